@@ -1,0 +1,93 @@
+"""The embedded bus: subscribers in the same process."""
+
+import asyncio
+import logging
+import random
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from fnplane_core.bus.port import MAX_PAYLOAD, Handler, Message
+
+log = logging.getLogger(__name__)
+
+_REMEMBERED_SUBJECTS = 50_000
+
+
+@dataclass(eq=False)
+class _Subscription:
+    handler: Handler
+    group: str
+    forget: Callable[["_Subscription"], None]
+    active: bool = True
+
+    def cancel(self) -> None:
+        if self.active:
+            self.active = False
+            self.forget(self)
+
+    def deliver(self, message: Message) -> None:
+        if self.active:
+            try:
+                self.handler(message)
+            except Exception:
+                log.exception("A subscriber failed", extra={"subject": message.subject})
+
+
+class MemoryBus:
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._exact: dict[str, list[_Subscription]] = {}
+        self._patterns: dict[_Subscription, re.Pattern[str]] = {}
+        self._receivers: dict[str, list[list[_Subscription]]] = {}
+
+    def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        if len(data) > MAX_PAYLOAD:
+            raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
+        receivers = self._receivers.get(subject) or self._find(subject)
+        message = Message(subject, data, reply)
+        for group in receivers:
+            subscription = group[0] if len(group) == 1 else random.choice(group)
+            # Later, as on a network: no handler runs inside its publisher.
+            self._loop.call_soon(subscription.deliver, message)
+        if reply and not receivers:
+            self.publish(reply, b"")
+        return True
+
+    def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
+        subscription = _Subscription(handler, group, lambda ended: self._forget(subject, ended))
+        parts = subject.split(".")
+        if "*" in parts or ">" in parts:
+            wildcards = {"*": r"[^.]+", ">": r".+"}
+            self._patterns[subscription] = re.compile(r"\.".join(wildcards.get(p) or re.escape(p) for p in parts))
+            self._receivers.clear()
+        else:
+            self._exact.setdefault(subject, []).append(subscription)
+            self._receivers.pop(subject, None)
+        return subscription
+
+    def check(self) -> None:
+        """It is never down."""
+
+    async def close(self) -> None:
+        await asyncio.sleep(0)
+
+    def _forget(self, subject: str, subscription: _Subscription) -> None:
+        if self._patterns.pop(subscription, None):
+            self._receivers.clear()
+            return
+        self._receivers.pop(subject, None)
+        self._exact[subject].remove(subscription)
+        if not self._exact[subject]:
+            del self._exact[subject]
+
+    def _find(self, subject: str) -> list[list[_Subscription]]:
+        """The subscriptions that match, in groups of which one member gets each message."""
+        matching = (subscription for subscription, pattern in self._patterns.items() if pattern.fullmatch(subject))
+        groups: dict[object, list[_Subscription]] = {}
+        for subscription in (*self._exact.get(subject, ()), *matching):
+            groups.setdefault(subscription.group or subscription, []).append(subscription)
+        if len(self._receivers) >= _REMEMBERED_SUBJECTS:
+            self._receivers.clear()
+        receivers = self._receivers[subject] = list(groups.values())
+        return receivers

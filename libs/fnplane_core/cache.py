@@ -1,0 +1,105 @@
+"""Answers of other services, kept so that a warm call asks nobody."""
+
+import asyncio
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from fnplane_core.errors import DomainError, Unavailable
+
+log = logging.getLogger(__name__)
+
+K = TypeVar("K", bound=Hashable)
+V = TypeVar("V")
+
+REFRESH_AFTER = 20.0
+TRUST_FOR = 30.0
+OUTAGE_GRACE = 3600.0
+_RETRY_AFTER = 1.0
+_PATIENCE = 1.0
+
+
+@dataclass(slots=True)
+class _Entry(Generic[V]):
+    value: V
+    fetched_at: float
+    refresh_at: float
+    source_down: bool = False
+
+
+class Cache(Generic[K, V]):
+    """A value in use is refreshed in the background, so it is never older than `TRUST_FOR` while its source answers.
+
+    While the source is unavailable a value is served for `OUTAGE_GRACE`. Any other refusal forgets it.
+    """
+
+    def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:
+        self._size = size
+        self._clock = clock
+        self._entries: OrderedDict[K, _Entry[V]] = OrderedDict()
+        self._fetches: dict[K, asyncio.Task[V]] = {}
+        self._tasks: set[asyncio.Task[V]] = set()
+
+    async def get(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
+        entry = self._entries.get(key)
+        now = self._clock()
+        if entry and now < entry.refresh_at:
+            return entry.value
+        task = self._fetches.get(key) or self._begin(key, fetch)
+        if entry and (age := now - entry.fetched_at) < OUTAGE_GRACE:
+            if age < TRUST_FOR or (entry.source_down and now - entry.refresh_at < TRUST_FOR):
+                return entry.value
+            await asyncio.wait([task], timeout=_PATIENCE)
+            if self._entries.get(key) is entry:
+                entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
+                return entry.value
+        return await asyncio.shield(task)
+
+    def invalidate(self, key: K) -> None:
+        """Forget the value. A fetch that is under way may have read the old one, so its answer is not kept."""
+        self._entries.pop(key, None)
+        self._fetches.pop(key, None)
+
+    async def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _begin(self, key: K, fetch: Callable[[], Awaitable[V]]) -> asyncio.Task[V]:
+        task = self._fetches[key] = asyncio.create_task(self._fetch(key, fetch))
+        self._tasks.add(task)
+        task.add_done_callback(self._finish)
+        return task
+
+    async def _fetch(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
+        began = self._clock()
+        try:
+            value = await fetch()
+        except Exception as error:
+            if self._still_wanted(key) and (entry := self._entries.get(key)):
+                if isinstance(error, Unavailable) and began - entry.fetched_at < OUTAGE_GRACE:
+                    entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
+                else:
+                    del self._entries[key]
+            raise
+        if self._still_wanted(key):
+            self._entries[key] = _Entry(value, began, began + REFRESH_AFTER)
+            self._entries.move_to_end(key)
+            if len(self._entries) > self._size:
+                self._entries.popitem(last=False)
+        return value
+
+    def _still_wanted(self, key: K) -> bool:
+        """End the current fetch, and say whether it has escaped invalidation."""
+        wanted = self._fetches.get(key) is asyncio.current_task()
+        if wanted:
+            del self._fetches[key]
+        return wanted
+
+    def _finish(self, task: asyncio.Task[V]) -> None:
+        self._tasks.remove(task)
+        if not task.cancelled() and (error := task.exception()) and not isinstance(error, DomainError):
+            log.error("A cache could not be filled", exc_info=error)

@@ -1,0 +1,138 @@
+"""Running control loops and other background work, each with an owner."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
+from contextlib import asynccontextmanager
+from typing import Any, Generic, TypeVar
+
+from fnplane_core.errors import Unavailable
+
+log = logging.getLogger(__name__)
+
+K = TypeVar("K", bound=Hashable)
+
+
+def backoff(failures: int, *, first: float, most: float) -> float:
+    """The seconds to wait after that many failures in a row."""
+    return min(most, first * 2.0 ** min(failures - 1, 30))
+
+
+@asynccontextmanager
+async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run coroutines for as long as the block lasts. If one fails, so does the block."""
+    try:
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(coroutine) for coroutine in work]
+            yield
+            for task in tasks:
+                task.cancel()
+    except ExceptionGroup as failures:
+        if len(failures.exceptions) > 1:
+            raise
+        (failure,) = failures.exceptions
+        raise failure from failure.__cause__
+
+
+async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:
+    """Do `work` now and then every so many seconds, for ever. After a failure, try again sooner."""
+    failures = 0
+    while True:
+        try:
+            await work()
+            failures = 0
+        except Exception as error:
+            failures += 1
+            _report(name, error, failures)
+        await asyncio.sleep(backoff(failures, first=0.1, most=min(every, 2)) if failures else every)
+
+
+class Loop(Generic[K]):
+    """Calls `reconcile` for a key when woken, and for all keys on a timer, so that a lost wake-up costs only time.
+
+    `reconcile` rereads the state, decides and applies. It returns the seconds after which it wants to run again, or
+    None. One key is never reconciled twice at once, and wake-ups during a pass cause one more.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reconcile: Callable[[K], Awaitable[float | None]],
+        keys: Callable[[], Awaitable[Iterable[K]]],
+        *,
+        every: float,
+        workers: int = 8,
+    ) -> None:
+        self._name = name
+        self._reconcile = reconcile
+        self._keys = keys
+        self._every = every
+        self._workers = workers
+        # Neither line holds a key twice, which bounds them. Woken keys go before those of the timer's sweep.
+        self._woken: dict[K, None] = {}
+        self._swept: dict[K, None] = {}
+        self._running: set[K] = set()
+        self._again: set[K] = set()
+        self._timers: dict[K, asyncio.TimerHandle] = {}
+        self._failures: dict[K, int] = {}
+        self._work_waits = asyncio.Event()
+
+    def wake(self, key: K) -> None:
+        if key in self._running:
+            self._again.add(key)
+        else:
+            self._swept.pop(key, None)
+            self._woken[key] = None
+            self._work_waits.set()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(repeat(self._name, self._sweep, every=self._every))
+                for _ in range(self._workers):
+                    group.create_task(self._work())
+        finally:
+            for timer in self._timers.values():
+                timer.cancel()
+
+    async def _sweep(self) -> None:
+        for key in await self._keys():
+            if key not in self._running and key not in self._woken:
+                self._swept[key] = None
+        self._work_waits.set()
+
+    async def _work(self) -> None:
+        while True:
+            if line := self._woken or self._swept:
+                key = next(iter(line))
+                del line[key]
+                await self._pass(key)
+                await asyncio.sleep(0)
+            else:
+                self._work_waits.clear()
+                await self._work_waits.wait()
+
+    async def _pass(self, key: K) -> None:
+        if timer := self._timers.pop(key, None):
+            timer.cancel()
+        self._running.add(key)
+        try:
+            delay = await self._reconcile(key)
+            self._failures.pop(key, None)
+        except Exception as error:
+            failures = self._failures[key] = self._failures.get(key, 0) + 1
+            _report(self._name, error, failures, key=str(key))
+            delay = backoff(failures, first=0.1, most=min(self._every, 2 if isinstance(error, Unavailable) else 60))
+        self._running.remove(key)
+        if key in self._again:
+            self._again.remove(key)
+            self.wake(key)
+        elif delay is not None:
+            self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
+
+
+def _report(name: str, error: Exception, failures: int, **context: str) -> None:
+    if not isinstance(error, Unavailable):
+        log.error("%s failed", name, exc_info=error, extra=context)
+    elif failures.bit_count() == 1:  # An outage is reported ever more rarely.
+        log.warning("%s is waiting: %s", name, error, extra=context)

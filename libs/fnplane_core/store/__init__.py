@@ -1,0 +1,8 @@
+"""The store port: records, the tables that hold them, and migrations."""
+
+from fnplane_core.store.keyspace import Keyspace, Migration, Schema
+from fnplane_core.store.port import Store
+from fnplane_core.store.record import BUCKETS, Record, bucket_of
+from fnplane_core.store.table import Table
+
+__all__ = ["BUCKETS", "Keyspace", "Migration", "Record", "Schema", "Store", "Table", "bucket_of"]

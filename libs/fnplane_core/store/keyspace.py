@@ -1,0 +1,105 @@
+"""One service's tables, and the migrations that make them."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from fnplane_core.errors import Misconfigured
+from fnplane_core.store.port import Store
+from fnplane_core.store.record import Codec, R, Record
+from fnplane_core.store.table import Table
+
+
+@dataclass(frozen=True)
+class Migration:
+    """One step. It only adds, so replicas of the release before keep working, and it is safe to repeat."""
+
+    number: int
+    adds: tuple[type[Record], ...]
+    """The records that are new, or that have new fields."""
+    oldest_code: int = 1
+    """The last migration that code must know to use the store after this one."""
+    backfill: Callable[["Keyspace"], Awaitable[None]] | None = None
+
+
+@dataclass(frozen=True)
+class Schema:
+    service: str
+    migrations: tuple[Migration, ...]
+
+    @property
+    def version(self) -> int:
+        return self.migrations[-1].number
+
+    @property
+    def records(self) -> list[type[Record]]:
+        return list(dict.fromkeys(record for migration in self.migrations for record in migration.adds))
+
+
+class SchemaVersion(Record):
+    partition_key = ("service",)
+
+    service: str
+    version: int = 0
+    oldest_code: int = 0
+
+
+class Keyspace:
+    """Hands out tables. The first use of any migrates the store, so a service can start before its store does."""
+
+    def __init__(self, store: Store, schema: Schema, *, migrated: bool = False) -> None:
+        self._store = store
+        self._schema = schema
+        self._migrated = migrated
+        self._migrating = asyncio.Lock()
+        self._versions = self.table(SchemaVersion)
+
+    def table(self, record: type[R]) -> Table[R]:
+        return Table(self._store, Codec(self._schema.service, record), self.migrate)
+
+    async def migrate(self) -> None:
+        if self._migrated:
+            return
+        async with self._migrating:
+            if not self._migrated:
+                await Keyspace(self._store, self._schema, migrated=True)._catch_up()
+                self._migrated = True
+
+    async def check(self) -> None:
+        """Raise unless the store answers and this code can use it."""
+        await self._usable_version()
+
+    async def _usable_version(self) -> int:
+        service = self._schema.service
+        stored = await self._versions.get(service) or SchemaVersion(service=service)
+        if stored.oldest_code > self._schema.version:
+            raise Misconfigured(
+                f"The store of {service} was upgraded by a newer fnplane: it needs code with schema "
+                f"{stored.oldest_code} or later, and this has {self._schema.version}."
+            )
+        return stored.version
+
+    async def _catch_up(self) -> None:
+        await self._ensure(SchemaVersion)
+        version = await self._usable_version()
+        for migration in self._schema.migrations:
+            if migration.number > version:
+                await self._apply(migration)
+
+    async def _apply(self, migration: Migration) -> None:
+        for record in migration.adds:
+            await self._ensure(record)
+        if migration.backfill:
+            await migration.backfill(self)
+
+        def advance(stored: SchemaVersion | None) -> SchemaVersion:
+            stored = stored or SchemaVersion(service=self._schema.service)
+            return stored.changed(
+                version=max(stored.version, migration.number),
+                oldest_code=max(stored.oldest_code, migration.oldest_code),
+            )
+
+        await self._versions.update((self._schema.service,), advance)
+
+    async def _ensure(self, record: type[Record]) -> None:
+        await self._store.ensure(Codec(self._schema.service, record).layout)

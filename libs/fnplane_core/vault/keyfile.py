@@ -1,0 +1,53 @@
+"""The embedded vault: one JSON file that only its owner can read."""
+
+import asyncio
+from pathlib import Path
+
+from filelock import FileLock
+from pydantic import TypeAdapter, ValidationError
+
+from fnplane_core.errors import Unavailable
+from fnplane_core.files import write_atomically
+from fnplane_core.vault.port import Entry
+
+_CONTENT = TypeAdapter(dict[str, Entry])
+
+
+class KeyFile:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+
+    async def read(self, name: str) -> Entry | None:
+        return self._load().get(name)
+
+    async def write(self, name: str, value: str, *, if_version: int) -> bool:
+        try:
+            return await asyncio.to_thread(self._write, name, value, if_version)
+        except OSError as error:
+            raise Unavailable(f"The key file {self._path.name} cannot be written: {error.strerror}.") from error
+
+    async def names(self) -> list[str]:
+        return sorted(self._load())
+
+    async def close(self) -> None:
+        """Nothing is held open."""
+
+    def _write(self, name: str, value: str, if_version: int) -> bool:
+        with FileLock(f"{self._path}.lock"):
+            entries = self._load()
+            if (entries[name].version if name in entries else 0) != if_version:
+                return False
+            entries[name] = Entry(value, if_version + 1)
+            write_atomically(self._path, _CONTENT.dump_json(entries, indent=2).decode())
+            return True
+
+    def _load(self) -> dict[str, Entry]:
+        try:
+            return _CONTENT.validate_json(self._path.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except OSError as error:
+            raise Unavailable(f"The key file {self._path.name} cannot be read: {error.strerror}.") from error
+        except ValidationError:
+            # Not chained: the parser's error quotes the keys.
+            raise Unavailable(f"The key file {self._path.name} is damaged; restore it from a backup.") from None

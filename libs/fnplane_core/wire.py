@@ -1,0 +1,69 @@
+"""The JSON conventions of NVCF's API, which our own routes share."""
+
+from datetime import timedelta
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class Wire(BaseModel):
+    """A JSON object with camelCase names. Unknown fields are ignored, and a null is the same as an absent field."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, given: Any) -> Any:
+        return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+    def changed(self, **fields: Any) -> Self:
+        return self.model_copy(update=fields)
+
+
+class Document(Wire):
+    """A value that is stored or passed on. It keeps the fields that only a newer release knows."""
+
+    model_config = ConfigDict(extra="allow")
+
+
+class Choice(StrEnum):
+    """An enumeration that is read in any case."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((member for member in cls if member.lower() == str(value).lower()), None)
+
+
+def _refuse_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _require_iso_8601(value: Any) -> Any:
+    if isinstance(value, timedelta) or (isinstance(value, str) and value.upper().startswith("P")):
+        return value.upper() if isinstance(value, str) else value
+    raise ValueError("must be an ISO 8601 duration, such as PT30S")
+
+
+def _refuse_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("must not contain a NUL character")
+    return value
+
+
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_booleans)]
+Number = Annotated[float, BeforeValidator(_refuse_booleans)]
+Text = Annotated[str, AfterValidator(_refuse_nul)]
+# A year would be written "P1Y", which NVCF's Java clients cannot read.
+Duration = Annotated[timedelta, Field(le=timedelta(days=364)), BeforeValidator(_require_iso_8601)]
+
+_DURATION = TypeAdapter(timedelta)
+
+
+def iso_duration(duration: timedelta) -> str:
+    return str(_DURATION.dump_python(duration, mode="json"))
