@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: up test lint format lock
+.PHONY: up test test-real lint format lock
 
 # Options of `fnplane up` go in ARGS: make up ARGS="--port 9000"
 up: $(VENV)/.runtime
@@ -10,6 +10,11 @@ up: $(VENV)/.runtime
 
 test: lint
 	$(BIN)/pytest -n 3 -m "not real"
+
+# Installs Cassandra, NATS and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
+test-real: $(VENV)/.development
+	$(BIN)/python -m tests.servers
+	$(BIN)/pytest -m real
 
 lint: $(VENV)/.development
 	$(BIN)/ruff format --check

@@ -1,0 +1,112 @@
+"""Installing the servers, each with its ecosystem's own client, into a cache that outlives the run."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+from filelock import FileLock
+
+CASSANDRA_VERSION = "5.0.9"
+NATS_VERSION = "2.15.3"
+VAULT_VERSION = "2.0.1"
+
+CASSANDRA_MAIN = "org.apache.cassandra.service.CassandraDaemon"
+
+_POM = f"""<project>
+  <modelVersion>4.0.0</modelVersion>
+  <groupId>fnplane</groupId><artifactId>test-servers</artifactId><version>0</version>
+  <dependencies><dependency>
+    <groupId>org.apache.cassandra</groupId><artifactId>cassandra-all</artifactId><version>{CASSANDRA_VERSION}</version>
+  </dependency></dependencies>
+</project>
+"""
+
+# What Cassandra's own conf/jvm17-server.options opens and exports.
+_OPENS = """
+    java.base/java.io java.base/java.nio java.base/java.math java.base/java.util java.base/java.util.concurrent
+    java.base/java.util.concurrent.atomic java.base/java.lang java.base/java.lang.module java.base/java.lang.reflect
+    java.base/sun.nio.ch java.base/jdk.internal.loader java.base/jdk.internal.ref java.base/jdk.internal.reflect
+    java.base/jdk.internal.math java.base/jdk.internal.module java.base/jdk.internal.util.jar
+    jdk.management/com.sun.management.internal
+"""
+_EXPORTS = """
+    java.base/jdk.internal.misc java.base/jdk.internal.ref java.base/jdk.internal.util java.base/sun.nio.ch
+    java.base/java.lang.ref java.rmi/sun.rmi.registry java.rmi/sun.rmi.server java.sql/java.sql jdk.unsupported/sun.misc
+    java.management.rmi/com.sun.jmx.remote.internal.rmi jdk.compiler/com.sun.tools.javac.file
+"""
+
+
+def tool(name: str) -> str:
+    if path := shutil.which(name):
+        return path
+    raise RuntimeError(f"The tests against real servers need `{name}` on the PATH.")
+
+
+def cassandra_class_path() -> list[Path]:
+    """Every jar of the server. They are all in one directory."""
+
+    def install(home: Path) -> None:
+        (home / "pom.xml").write_text(_POM)
+        goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={home / 'lib'}"]
+        _run(home, "mvn", "--batch-mode", "--quiet", *goal)
+
+    return sorted((_installed(f"cassandra-{CASSANDRA_VERSION}", install) / "lib").glob("*.jar"))
+
+
+def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
+    """What JDK 17 needs before `CASSANDRA_MAIN`, but for settings. `lib` is where the jars are, if they were copied."""
+    (agent,) = (jar for jar in cassandra_class_path() if jar.name.startswith("jamm-"))
+    lib = lib or agent.parent
+    return [
+        *("-cp", f"{lib}/*", f"-javaagent:{lib / agent.name}"),
+        *("-Djdk.attach.allowAttachSelf=true", "-Dcassandra-foreground=yes"),
+        *(f"--add-opens={package}=ALL-UNNAMED" for package in _OPENS.split()),
+        *(f"--add-exports={package}=ALL-UNNAMED" for package in _EXPORTS.split()),
+        # A small server that starts quickly, at some cost in peak speed.
+        *("-Xms1g", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
+        *("-Dcassandra.skip_wait_for_gossip_to_settle=0", "-Dcassandra.ring_delay_ms=0"),
+        *("-Dcassandra.superuser_setup_delay_ms=0", "-Dcassandra.auth_bcrypt_gensalt_log2_rounds=4"),
+    ]
+
+
+def nats_program() -> Path:
+    """A static binary, so it also runs in an empty image."""
+
+    def install(home: Path) -> None:
+        module = f"github.com/nats-io/nats-server/v2@v{NATS_VERSION}"
+        _run(home, "go", "install", module, GOBIN=str(home), CGO_ENABLED="0")
+
+    return _installed(f"nats-server-{NATS_VERSION}", install) / "nats-server"
+
+
+def vault_program() -> Path:
+    """HashiCorp Vault, standing in for its fork OpenBao, which none of these clients can install."""
+
+    def install(home: Path) -> None:
+        package = ["--channel", "conda-forge", f"vault={VAULT_VERSION}"]
+        _run(home, "micromamba", "create", "--yes", "--quiet", "--prefix", str(home / "env"), *package)
+
+    return _installed(f"vault-{VAULT_VERSION}", install) / "env" / "bin" / "vault"
+
+
+def _installed(name: str, install: Callable[[Path], None]) -> Path:
+    cache = Path(os.environ.get("FNPLANE_TEST_CACHE") or Path.home() / ".cache" / "fnplane-tests").resolve()
+    cache.mkdir(parents=True, exist_ok=True)
+    home = cache / name
+    with FileLock(cache / f"{name}.lock"):
+        if not (home / "complete").exists():
+            shutil.rmtree(home, ignore_errors=True)
+            home.mkdir()
+            install(home)
+            (home / "complete").touch()
+    return home
+
+
+def _run(directory: Path, name: str, *arguments: str, **environment: str) -> None:
+    done = subprocess.run(
+        [tool(name), *arguments], cwd=directory, env=os.environ | environment, capture_output=True, text=True
+    )
+    if done.returncode:
+        raise RuntimeError(f"`{name}` could not install {directory.name}:\n{done.stdout[-3000:]}{done.stderr[-3000:]}")
