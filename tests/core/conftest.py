@@ -1,4 +1,6 @@
-"""One fixture for each port, with a parameter for each backend."""
+"""One fixture for each port, with a parameter for each backend. A driver is imported only when its turn comes."""
+
+import secrets
 
 import pytest
 
@@ -7,22 +9,53 @@ from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault.keyfile import KeyFile
 
 
-@pytest.fixture(params=["sqlite"])
-async def store(tmp_path):
-    store = SqliteStore(tmp_path / "store.db")
+def real(backend):
+    return pytest.param(backend, marks=pytest.mark.real)
+
+
+@pytest.fixture
+def prefix():
+    """Keeps this test's data apart on a shared server."""
+    return f"t{secrets.token_hex(4)}_"
+
+
+@pytest.fixture(params=["sqlite", real("cassandra")])
+async def store(request, tmp_path, prefix):
+    if request.param == "sqlite":
+        store = SqliteStore(tmp_path / "store.db")
+    else:
+        from fnplane_core.store.cassandra import CassandraStore
+
+        store = CassandraStore(request.getfixturevalue("cassandra_server").url, keyspace_prefix=prefix)
     yield store
     await store.close()
 
 
-@pytest.fixture(params=["memory"])
-async def bus():
-    bus = MemoryBus()
-    yield bus
-    await bus.close()
+@pytest.fixture(params=["memory", real("nats")])
+async def bus(request):
+    if request.param == "memory":
+        bus = MemoryBus()
+        yield bus
+        await bus.close()
+    else:
+        from fnplane_core.bus.nats import NatsBus
+        from tests.servers import NatsServer
+
+        with NatsServer() as server:
+            bus = NatsBus(server.url, name="tests")
+            await bus.connected()
+            yield bus
+            await bus.close()
 
 
-@pytest.fixture(params=["keyfile"])
-async def vault(tmp_path):
-    vault = KeyFile(tmp_path / "keys.json")
+@pytest.fixture(params=["keyfile", real("openbao")])
+async def vault(request, tmp_path, prefix):
+    if request.param == "keyfile":
+        vault = KeyFile(tmp_path / "keys.json")
+    else:
+        from fnplane_core.vault.openbao import OpenBaoVault, TokenLogin
+
+        server = request.getfixturevalue("vault_server")
+        vault = OpenBaoVault(server.url, TokenLogin(server.token), prefix=prefix)
     yield vault
     await vault.close()

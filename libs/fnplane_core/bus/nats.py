@@ -1,0 +1,290 @@
+"""The bus at scale: core NATS.
+
+Each connection is a new nats-py client. Its own reconnecting would replay buffered messages, cannot await a token, and
+ends for good at some refusals. Its buffer and the task that flushes it serve as the outbox.
+"""
+
+import asyncio
+import logging
+import random
+import re
+import socket
+import ssl
+import struct
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+from urllib.parse import unquote, urlsplit
+
+from nats import errors
+from nats.aio.client import Client
+from nats.aio.msg import Msg
+from nats.aio.subscription import Subscription
+
+from fnplane_core.bus.port import MAX_PAYLOAD, Handler, Message
+from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_core.loops import backoff
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+_CONNECT_SECONDS = 3  # More than the 2 s for which a server waits for its auth callout.
+_TOKEN_SECONDS = 10
+_PING_SECONDS = 2
+_OUTBOX_BYTES = 64 * 1024 * 1024
+_INBOX_BYTES = 256 * 1024 * 1024
+_SUBJECT_CHARACTERS = 1000  # The server hangs up on a line of 4096 bytes.
+_PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
+
+
+@dataclass(frozen=True)
+class _Server:
+    url: str
+    user: str | None
+    password: str | None = field(repr=False)
+
+
+class _Connection(Client):
+    def __init__(self) -> None:
+        super().__init__()
+        self.lost = asyncio.Event()
+        self.finished = asyncio.Event()
+
+    async def settle(self) -> bool:
+        """Wait until the server has all that was sent so far, and say whether it has."""
+        with suppress(errors.Error, OSError):
+            for _ in range(2):  # A flush's ping overtakes the outbox.
+                await self.flush(_CONNECT_SECONDS)
+            return True
+        return False
+
+    async def _close(self, status: int, do_cbs: bool = True) -> None:
+        # Every way of closing comes through here. Left alone, nats-py would flush to a dead peer, which hangs or raises
+        # half way, and the kernel would deliver old messages when the peer came back. It has no setting for either.
+        if self.lost.is_set():
+            return
+        self.lost.set()
+        self._pending_data_size = 0
+        if writer := getattr(self._transport, "_bare_io_writer", None):
+            if not writer.transport.is_closing():
+                with suppress(OSError):
+                    reset = struct.pack("ii", 1, 0)
+                    writer.get_extra_info("socket").setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, reset)
+            writer.transport.abort()
+        try:
+            await super()._close(status, do_cbs)
+        finally:
+            self.finished.set()
+
+
+@dataclass(eq=False)
+class _Subscription:
+    subject: str
+    handler: Handler
+    group: str
+    forget: Callable[["_Subscription"], None]
+    active: bool = True
+    attached: Subscription | None = None
+
+    def attach(self, connection: Client) -> None:
+        self.attached = _at_once(
+            connection.subscribe(self.subject, self.group, self._deliver, pending_bytes_limit=_INBOX_BYTES)
+        )
+
+    def cancel(self) -> None:
+        if self.active:
+            self.active = False
+            self.forget(self)
+            if self.attached:
+                with suppress(errors.ConnectionClosedError):
+                    _at_once(self.attached.unsubscribe())
+
+    async def _deliver(self, message: Msg) -> None:
+        if self.active:
+            try:
+                self.handler(Message(message.subject, message.data, message.reply))
+            except Exception:
+                log.exception("A subscriber failed", extra={"subject": message.subject})
+
+
+class NatsBus:
+    """Connects in the background, and again for ever. It logs in with `token`, else `user`, else what the URL holds."""
+
+    def __init__(
+        self,
+        url: str,
+        *,
+        name: str,
+        user: str | None = None,
+        password: str | None = None,
+        token: Callable[[], Awaitable[str]] | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        self._servers = [_parse(part.strip(), user, password) for part in url.split(",")]
+        random.shuffle(self._servers)
+        self._name = name
+        self._token = token
+        if tls is None and any(server.url.startswith("tls:") for server in self._servers):
+            tls = ssl.create_default_context()
+        self._tls = tls
+        self._subscriptions: dict[_Subscription, None] = {}
+        self._connection: _Connection | None = None
+        self._up = asyncio.Event()
+        self._reason = "still connecting"
+        self._closed = False
+        self._task = asyncio.get_running_loop().create_task(self._stay_connected())
+
+    def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        """Also returns False while the outbox is full, as it is when the link is slower than the publisher."""
+        if len(data) > MAX_PAYLOAD:
+            raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
+        if len(subject) + len(reply) > _SUBJECT_CHARACTERS:
+            raise ValueError(f"A subject and its reply hold at most {_SUBJECT_CHARACTERS} characters.")
+        connection = self._live()
+        if connection is None or connection.pending_data_size > _OUTBOX_BYTES:
+            return False
+        try:
+            _at_once(connection.publish(subject, data, reply))
+        except errors.BadSubjectError as error:
+            raise ValueError(f"{subject!r} or its reply {reply!r} is not a subject.") from error
+        return True
+
+    def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
+        # Checked now, or one made while the bus is down would fail every connection after.
+        if len(subject + group) > _SUBJECT_CHARACTERS or not all(map(_PATTERN.fullmatch, (subject, group or "*"))):
+            raise ValueError(f"{subject!r} or its group {group!r} is not a subject.")
+        subscription = _Subscription(subject, handler, group, self._subscriptions.pop)
+        self._subscriptions[subscription] = None
+        if connection := self._live():
+            subscription.attach(connection)
+        return subscription
+
+    def check(self) -> None:
+        if self._live() is None:
+            raise Unavailable(f"The bus is down: {self._reason}.")
+
+    async def connected(self) -> None:
+        """Wait until the link is up, and the server knows of every subscription made so far."""
+        while not ((connection := self._live()) and await connection.settle()):
+            self._up.clear()
+            if self._live() is None:
+                await self._up.wait()
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            if connection := self._live():
+                await connection.settle()
+        finally:
+            self._task.cancel()
+            await asyncio.wait([self._task])
+            self._reason = "it is closed"
+
+    def _live(self) -> _Connection | None:
+        connection = self._connection
+        return connection if connection and not connection.lost.is_set() else None
+
+    async def _stay_connected(self) -> None:
+        failures = 0
+        while not self._closed:
+            server = self._servers.pop(0)
+            self._servers.append(server)
+            connection = _Connection()
+            try:
+                await self._connect(connection, server)
+                since = time.monotonic()
+                await self._hold(connection)
+                # A link that is dropped as soon as it is made must not be remade in a tight loop.
+                failures = 0 if time.monotonic() - since > 1 else failures + 1
+                self._reason = _explain(connection.last_error)
+            except Exception as error:
+                failures += 1
+                self._reason = _explain(error)
+                if not isinstance(error, Unavailable | errors.Error | OSError):
+                    log.exception("Connecting to the bus failed")
+            finally:
+                await connection.close()
+                await connection.finished.wait()
+            if failures.bit_count() <= 1:  # An outage is reported ever more rarely.
+                log.warning("The bus is down: %s", self._reason, extra={"server": server.url})
+            if failures:
+                await asyncio.sleep(backoff(failures, first=0.05, most=1) * random.uniform(0.5, 1))
+
+    async def _connect(self, connection: _Connection, server: _Server) -> None:
+        login: dict[str, Any] = {"user": server.user, "password": server.password}
+        if self._token:
+            async with asyncio.timeout(_TOKEN_SECONDS):
+                login = {"token": await self._token()}
+        try:
+            await connection.connect(
+                server.url,
+                name=self._name,
+                tls=self._tls,
+                error_cb=self._report,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,  # Even so it redials a closed port, and takes 0 to mean for ever.
+                reconnect_time_wait=0,
+                connect_timeout=_CONNECT_SECONDS,
+                ping_interval=_PING_SECONDS,
+                max_outstanding_pings=2,
+                pending_size=0,  # With neither of these limits, sending never waits. `publish` has the bound.
+                flusher_queue_size=0,
+                **login,
+            )
+        except errors.NoServersError as error:
+            raise Unavailable(f"{server.url} cannot be reached") from error
+        if connection.max_payload < MAX_PAYLOAD:
+            raise Unavailable(f"the server's max_payload must be at least {MAX_PAYLOAD}")
+
+    async def _hold(self, connection: _Connection) -> None:
+        if self._closed or connection.lost.is_set():  # Connecting can swallow a cancellation.
+            return
+        for subscription in self._subscriptions:
+            subscription.attach(connection)
+        self._connection = connection
+        self._reason = "the connection was lost"
+        self._up.set()
+        log.info("The bus is connected")
+        await connection.lost.wait()
+
+    async def _report(self, error: Exception) -> None:
+        """Refused subjects and dropped messages. What ends a connection is reported once, as the reason."""
+        if self._live() and not isinstance(error, errors.UnexpectedEOF | OSError):
+            log.warning("The bus reports: %s", _explain(error))
+
+
+def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run a nats-py method that only appends to the outbox. A task for it would cost order, and time on every call."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        result: T = done.value
+        return result
+    coroutine.close()
+    raise RuntimeError("This version of nats-py waits when sending.")
+
+
+def _parse(url: str, user: str | None, password: str | None) -> _Server:
+    with suppress(ValueError):  # Not chained: the parser's errors quote the URL.
+        parts = urlsplit(url)
+        if user is None and parts.username is not None:
+            user, password = unquote(parts.username), parts.password and unquote(parts.password)
+        plain = parts.path in ("", "/") and not parts.query and not parts.fragment
+        if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and plain:
+            if (user is None) != (password is None):
+                raise Misconfigured("The bus needs both a user and a password, or neither.")
+            return _Server(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", user, password)
+    raise Misconfigured("The bus's URL must look like nats://[USER:PASSWORD@]HOST[:PORT] or tls://..., with commas.")
+
+
+def _explain(error: Exception | None) -> str:
+    if isinstance(error, TimeoutError):
+        return "no answer in time"
+    if error is None or isinstance(error, errors.UnexpectedEOF):
+        return "the server hung up"
+    if isinstance(error, Unavailable | errors.Error | OSError):
+        return str(error).removeprefix("nats: ").strip("'.")
+    return type(error).__name__  # The text of an unforeseen error might hold a credential.

@@ -1,0 +1,254 @@
+"""The store at scale: Cassandra, with a keyspace for each service.
+
+Every write is conditional, since Cassandra orders those only among themselves. A row is written by UPDATE alone, as
+INSERT leaves a marker with a lifetime of its own. `KEEP_UNTIL` decides when a row is absent; the TTL, which is in whole
+seconds, only frees the space a moment later. All cells of a row share one TTL, so none outlives the rest.
+"""
+
+import asyncio
+import math
+import re
+import ssl
+import time
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, suppress
+from datetime import UTC, datetime
+from types import MappingProxyType
+from typing import Any, NamedTuple
+from uuid import NAMESPACE_OID, uuid5
+from weakref import WeakValueDictionary
+
+from cassandra.query import UNSET_VALUE
+
+from fnplane_core.clock import utc_now
+from fnplane_core.errors import Invalid, Misconfigured, Unavailable
+from fnplane_core.store.cassandra_link import REQUEST_SECONDS, Address, Link, Refused, Undecided
+from fnplane_core.store.port import KEEP_UNTIL, REVISION, Cell, Key, Kind, Layout, Row
+
+ONE_COPY: Mapping[str, str | int] = MappingProxyType({"class": "SimpleStrategy", "replication_factor": 1})
+
+_WRITE_SECONDS = 5.0
+_KEY_BYTES = 65_000
+# Cassandra 5 refuses a TTL that ends later, unless it has left the storage format of version 4.
+_LAST_TTL_END = datetime(2038, 1, 18, tzinfo=UTC)
+
+_TYPES = {
+    Kind.TEXT: "text",
+    Kind.INTEGER: "bigint",
+    Kind.FLOAT: "double",
+    Kind.BOOLEAN: "boolean",
+    Kind.BYTES: "blob",
+    Kind.UUID: "uuid",
+    Kind.TIME: "timestamp",
+}
+
+
+class _Expected(NamedTuple):
+    """The condition of a write. CQL has no OR, so a row with an expiry and one without need different ones."""
+
+    revision: Cell
+    expiry: str = "= null"
+
+    @property
+    def cql(self) -> str:
+        return f'IF "{REVISION}" = ? AND "{KEEP_UNTIL}" {self.expiry}'
+
+    @property
+    def values(self) -> tuple[Cell, ...]:
+        return (self.revision, utc_now()) if "?" in self.expiry else (self.revision,)
+
+
+class _Outcome(NamedTuple):
+    applied: bool
+    found: Row
+    """The revision and expiry that failed the condition."""
+
+
+class CassandraStore:
+    def __init__(
+        self,
+        url: str,
+        *,
+        keyspace_prefix: str = "fnplane_",
+        replication: Mapping[str, str | int] = ONE_COPY,
+        datacenter: str | None = None,
+        tls: ssl.SSLContext | None = None,
+    ) -> None:
+        if not re.fullmatch(r"\w{0,32}", keyspace_prefix, re.ASCII):
+            raise Misconfigured("The keyspace prefix may hold at most 32 letters, digits and underscores.")
+        if "class" not in replication:
+            raise Misconfigured('The replication setting needs a "class", such as NetworkTopologyStrategy.')
+        self._link = Link(Address.parse(url), datacenter, tls)
+        self._prefix = keyspace_prefix
+        self._replication = ", ".join(f"{_text(name)}: {_text(value)}" for name, value in replication.items())
+        self._writing: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+
+    async def ensure(self, layout: Layout) -> None:
+        table, partition = self._table(layout), _names(layout.partition_key)
+        with suppress(Refused):  # Unlike system_schema, this shows that the server can already use them.
+            await self._link.run(f"SELECT {_names(layout.columns)} FROM {table} WHERE token({partition}) = 0")
+            return
+        keyspace = self._prefix + layout.keyspace
+        definitions = {name: f'"{name}" {_TYPES[kind]}' for name, kind in layout.columns.items()}
+        key = ", ".join([f"({partition})", *(f'"{name}"' for name in layout.clustering_key)])
+        changes = [
+            # Two nodes that create a table at once would each give it a random id, and never agree.
+            f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions.values())}, PRIMARY KEY ({key})) "
+            f"WITH ID = {_text(uuid5(NAMESPACE_OID, table))}",
+            f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
+        ]
+        # Asked first, because a role that was given its keyspaces may lack the right to create one.
+        known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+        if not known.rows:
+            changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {{{self._replication}}}')
+        for change in changes:
+            await self._link.run(change, changes_schema=True)
+
+    async def get(self, layout: Layout, key: Key) -> Row | None:
+        rows = [row async for page in self.select(layout, key) for row in page]
+        return rows[0] if rows else None
+
+    async def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
+        if not _fits(layout, prefix):
+            return
+        cql = f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {_where(layout.key[: len(prefix)])}"
+        position = None
+        while True:
+            rows, position = await self._link.read(cql, prefix, page=position)
+            now = utc_now()
+            yield [row for row in map(_in_utc, rows) if not _expired(row, now)]
+            if not position:
+                return
+
+    async def insert(self, layout: Layout, row: Row) -> bool:
+        key = _key(layout, row)
+        if not _fits(layout, key):
+            raise Invalid(f"A name or id is empty, or longer than {_KEY_BYTES} bytes.")
+        # A null is a tombstone, which a new row has no need of.
+        cells = {name: UNSET_VALUE if cell is None else cell for name, cell in row.items()}
+        async with self._turn(layout, key):
+            outcome = await self._update(layout, cells, _Expected(None))
+            if _expired(outcome.found, utc_now()):
+                await self._delete(layout, key, _Expected(outcome.found[REVISION], "!= null"))
+                outcome = await self._update(layout, cells, _Expected(None))
+            return outcome.applied
+
+    async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
+        key = _key(layout, row)
+        lasting, expiring = _Expected(if_revision), _Expected(if_revision, "> ?")
+        async with self._turn(layout, key):
+            for expected in (expiring, lasting) if row[KEEP_UNTIL] else (lasting, expiring):
+                if expected is lasting and not row[KEEP_UNTIL]:
+                    cells = {**row, KEEP_UNTIL: UNSET_VALUE}
+                elif (newer := await self._newer_cells(layout, key, if_revision)) is not None:
+                    cells = newer | row
+                else:
+                    return False
+                outcome = await self._update(layout, cells, expected)
+                if outcome.found.get(REVISION) != if_revision:
+                    break
+            return outcome.applied
+
+    async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
+        async with self._turn(layout, key):
+            outcome = await self._delete(layout, key, _Expected(if_revision))
+            if outcome.found.get(REVISION) == if_revision:
+                outcome = await self._delete(layout, key, _Expected(if_revision, "> ?"))
+            return outcome.applied
+
+    async def close(self) -> None:
+        await self._link.close()
+
+    def _table(self, layout: Layout) -> str:
+        return f'"{self._prefix}{layout.keyspace}"."{layout.name}"'
+
+    def _turn(self, layout: Layout, key: Key) -> AbstractAsyncContextManager[None]:
+        """Conditional writes to one partition abort each other and back off, so this process sends one at a time."""
+        partition = (layout.keyspace, layout.name, *key[: len(layout.partition_key)])
+        return self._link.turn(self._writing.setdefault(partition, asyncio.Lock()))
+
+    async def _newer_cells(self, layout: Layout, key: Key, revision: str) -> Row | None:
+        """The cells that only newer code knows, which must get the row's new TTL too. None if the row has changed."""
+        columns = await self._link.read(
+            "SELECT column_name FROM system_schema.columns WHERE keyspace_name = ? AND table_name = ?",
+            [self._prefix + layout.keyspace, layout.name],
+        )
+        newer = [column["column_name"] for column in columns.rows if column["column_name"] not in layout.columns]
+        if not newer:
+            return {}
+        cql = f"SELECT {_names([REVISION, *newer])} FROM {self._table(layout)} {_where(layout.key)}"
+        rows = (await self._link.read(cql, key)).rows
+        if not rows or rows[0][REVISION] != revision:
+            return None
+        return {name: UNSET_VALUE if rows[0][name] is None else rows[0][name] for name in newer}
+
+    async def _update(self, layout: Layout, cells: Mapping[str, Any], expected: _Expected) -> _Outcome:
+        names = [name for name in cells if name not in layout.key]
+        assignments = ", ".join(f'"{name}" = ?' for name in names)
+        cql = f"UPDATE {self._table(layout)} USING TTL ? SET {assignments} {_where(layout.key)}"
+        values = [_ttl(cells[KEEP_UNTIL]), *(cells[name] for name in names), *_key(layout, cells)]
+        return await self._write(cql, values, expected, ours=cells[REVISION])
+
+    async def _delete(self, layout: Layout, key: Key, expected: _Expected) -> _Outcome:
+        return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
+
+    async def _write(self, cql: str, values: Sequence[object], expected: _Expected, *, ours: str | None) -> _Outcome:
+        """After a timeout, send the write again: it either applies, or reads serially what stands in its way."""
+        give_up = time.monotonic() + _WRITE_SECONDS
+        doubt: Undecided | None = None
+        while True:
+            timeout = min(REQUEST_SECONDS, give_up - time.monotonic())
+            try:
+                answer = await self._link.write(f"{cql} {expected.cql}", [*values, *expected.values], timeout=timeout)
+                break
+            except Undecided as error:
+                if give_up - time.monotonic() < 0.5:
+                    raise
+                doubt = error
+                await asyncio.sleep(0.1)
+        if answer.pop("[applied]") or (ours and answer.get(REVISION) == ours):
+            return _Outcome(True, {})
+        if doubt and answer.get(REVISION) != expected.revision:
+            # Ours may have come first, and a caller told otherwise would make its change twice.
+            raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from doubt
+        return _Outcome(False, _in_utc(answer))
+
+
+def _names(columns: Iterable[str]) -> str:
+    return ", ".join(f'"{name}"' for name in columns)
+
+
+def _where(columns: Sequence[str]) -> str:
+    return "WHERE " + " AND ".join(f'"{name}" = ?' for name in columns) if columns else ""
+
+
+def _text(value: object) -> str:
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def _key(layout: Layout, row: Mapping[str, Cell]) -> Key:
+    return tuple(row[name] for name in layout.key)
+
+
+def _fits(layout: Layout, key: Key) -> bool:
+    """Cassandra refuses even to look for an empty or an overlong key, which a caller's input can make."""
+    parts = [part.encode() if isinstance(part, str) else part for part in key]
+    if len(layout.partition_key) == 1 and parts[:1] == [b""]:
+        return False
+    return sum(len(part) for part in parts if isinstance(part, bytes)) <= _KEY_BYTES
+
+
+def _in_utc(row: Row) -> Row:
+    return {name: cell.replace(tzinfo=UTC) if isinstance(cell, datetime) else cell for name, cell in row.items()}
+
+
+def _expired(row: Row, now: datetime) -> bool:
+    keep_until = row.get(KEEP_UNTIL)
+    return isinstance(keep_until, datetime) and keep_until <= now
+
+
+def _ttl(keep_until: object) -> int:
+    """0 means for ever. The server counts from the start of the current second, hence one more."""
+    if not isinstance(keep_until, datetime) or keep_until > _LAST_TTL_END:
+        return 0
+    return max(0, math.ceil((keep_until - utc_now()).total_seconds())) + 1

@@ -1,0 +1,265 @@
+"""The connection to a Cassandra ring: the driver's threads and errors, made into coroutines and `Unavailable`."""
+
+import asyncio
+import ipaddress
+import ssl
+import time
+from collections.abc import AsyncIterator, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Self
+from urllib.parse import unquote, urlsplit
+
+import cassandra
+from cassandra import ConsistencyLevel
+from cassandra.auth import PlainTextAuthProvider
+from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, NoHostAvailable, Session
+from cassandra.connection import ConnectionBusy, ConnectionException
+from cassandra.io.libevreactor import LibevConnection
+from cassandra.policies import ConstantReconnectionPolicy, DCAwareRoundRobinPolicy, FallthroughRetryPolicy
+from cassandra.protocol import ErrorMessage
+from cassandra.query import PreparedStatement, dict_factory
+
+from fnplane_core.errors import Misconfigured, Unavailable
+
+REQUEST_SECONDS = 3.0  # More than the server's own limit for a write, so that it usually gives the reason.
+
+_SCHEMA_SECONDS = 30.0
+_RECONNECT_SECONDS = 0.5
+_PAGE_ROWS = 1000
+_IN_FLIGHT = 256  # Far below the number at which the driver blocks its caller.
+
+_DRIVER_ERRORS = (cassandra.DriverException, NoHostAvailable, ConnectionException, ErrorMessage, OSError)
+_NOT_RUN = (NoHostAvailable, cassandra.RequestValidationException)
+_SILENCE = (NoHostAvailable, cassandra.OperationTimedOut, TimeoutError)
+
+
+class Refused(Unavailable):
+    """The server found the statement invalid, as it does when a table or a column is missing."""
+
+
+class Undecided(Unavailable):
+    """The statement was sent, and may or may not have run."""
+
+
+class Page(NamedTuple):
+    rows: list[dict[str, Any]]
+    next: bytes | None
+
+
+@dataclass(frozen=True)
+class Address:
+    hosts: tuple[tuple[str, int], ...]
+    user: str | None
+    password: str | None = field(repr=False)
+
+    @classmethod
+    def parse(cls, url: str) -> Self:
+        """A host with no port has that of the first."""
+        with suppress(ValueError):  # Not chained: the parser's errors quote the URL.
+            scheme, _, rest = url.removesuffix("/").partition("://")
+            credentials, at, hosts = rest.rpartition("@")
+            user, colon, password = credentials.partition(":")
+            parts = [urlsplit(f"//{host}") for host in hosts.split(",")]
+            only_hosts = ",".join(part.netloc for part in parts if part.hostname) == hosts != ""
+            if scheme == "cassandra" and only_hosts and (not at or (user and colon)):
+                found = tuple((str(part.hostname), part.port or parts[0].port or 9042) for part in parts)
+                return cls(found, unquote(user), unquote(password)) if at else cls(found, None, None)
+        raise Misconfigured("The store's URL must look like cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...].")
+
+
+@dataclass(frozen=True)
+class _Connection:
+    session: Session
+    prepared: dict[str, PreparedStatement] = field(default_factory=dict)
+
+
+class Link:
+    """Connects on first use. With every node down it starts afresh, as their names may have new addresses by then."""
+
+    def __init__(self, address: Address, datacenter: str | None, tls: ssl.SSLContext | None) -> None:
+        self._address = address
+        self._datacenter = datacenter
+        self._tls = tls
+        self._threads = ThreadPoolExecutor(4, "cassandra")
+        self._in_flight = asyncio.Semaphore(_IN_FLIGHT)
+        self._preparing = asyncio.Lock()
+        self._connection: _Connection | None = None
+        self._connecting: asyncio.Task[None] | None = None
+        self._closed = False
+        self._reason = ""
+        self._silent_at = float("-inf")
+        """When a request last found nobody to answer it, unless one has been answered since."""
+
+    async def read(self, cql: str, values: Sequence[object], *, page: bytes | None = None) -> Page:
+        async with self._request() as connection:
+            statement = (await self._prepare(connection, cql)).bind(values)
+            return await _send(connection.session, statement, REQUEST_SECONDS, page)
+
+    async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
+        """Run a conditional statement at most once, and return its one row."""
+        async with self._request() as connection:
+            statement = (await self._prepare(connection, cql)).bind(values)
+            # Repeated by the driver, a write that had landed would fail its own condition and look like a lost race.
+            statement.retry_policy = FallthroughRetryPolicy()
+            return (await _send(connection.session, statement, timeout)).rows[0]
+
+    async def run(self, cql: str, *, changes_schema: bool = False) -> None:
+        """Run a statement unprepared. After a change of schema, the driver waits for the nodes to agree."""
+        async with self._request() as connection:
+            await _send(connection.session, cql, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
+
+    @asynccontextmanager
+    async def turn(self, line: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
+        """Wait in line. If those ahead got no answer, give up too, or each would add its timeout to the next's."""
+        arrived_at = time.monotonic()
+        async with line:
+            if self._silent_at > arrived_at:
+                raise Unavailable(self._reason)
+            yield
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._connecting:
+            await asyncio.shield(self._connecting)
+        self._disconnect()
+        await asyncio.to_thread(self._threads.shutdown)
+
+    @asynccontextmanager
+    async def _request(self) -> AsyncIterator[_Connection]:
+        connection = self._connection or await self._connect()
+        async with self.turn(self._in_flight):
+            try:
+                yield connection
+            except _DRIVER_ERRORS as error:
+                if isinstance(error, _SILENCE):
+                    self._note_silence(error)
+                    if connection is self._connection and not connection.session.get_pool_state():
+                        self._disconnect()
+                if isinstance(error, cassandra.InvalidRequest):
+                    raise Refused(_explain(error)) from error
+                raise (Unavailable if isinstance(error, _NOT_RUN) else Undecided)(_explain(error)) from error
+            self._silent_at = float("-inf")
+
+    async def _prepare(self, connection: _Connection, cql: str) -> PreparedStatement:
+        if cql not in connection.prepared:
+            async with self.turn(self._preparing), asyncio.timeout(REQUEST_SECONDS):
+                if cql not in connection.prepared:
+                    self._require_open()
+                    statement = await asyncio.wrap_future(self._threads.submit(connection.session.prepare, cql))
+                    statement.fetch_size = _PAGE_ROWS
+                    connection.prepared[cql] = statement
+        return connection.prepared[cql]
+
+    async def _connect(self) -> _Connection:
+        self._require_open()
+        if self._connecting is None or self._connecting.done():
+            if time.monotonic() - self._silent_at < _RECONNECT_SECONDS:
+                raise Unavailable(self._reason)
+            self._connecting = asyncio.create_task(self._try_to_connect())
+        # One attempt serves every caller, and goes on when they give up.
+        if not (await asyncio.wait([self._connecting], timeout=REQUEST_SECONDS + 1))[0]:
+            self._note_silence(TimeoutError())
+        if self._connection is None:
+            raise Unavailable(self._reason)
+        return self._connection
+
+    async def _try_to_connect(self) -> None:
+        try:
+            self._connection = _Connection(await asyncio.wrap_future(self._threads.submit(self._open_session)))
+            self._silent_at = float("-inf")
+        except Exception as error:
+            self._note_silence(error)
+
+    def _open_session(self) -> Session:
+        address = self._address
+        profile = ExecutionProfile(
+            DCAwareRoundRobinPolicy(self._datacenter or ""),
+            consistency_level=ConsistencyLevel.LOCAL_QUORUM,
+            serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
+            row_factory=dict_factory,
+        )
+        cluster = Cluster(
+            list(address.hosts),
+            port=address.hosts[0][1],
+            auth_provider=PlainTextAuthProvider(address.user, address.password) if address.user else None,
+            ssl_context=self._tls,
+            ssl_options=_certificate_name(address) if self._tls else None,
+            connection_class=LibevConnection,
+            execution_profiles={EXEC_PROFILE_DEFAULT: profile},
+            protocol_version=4,  # Version 5 adds checksums, which this driver computes in Python.
+            reconnection_policy=ConstantReconnectionPolicy(1, max_attempts=None),
+            connect_timeout=REQUEST_SECONDS,
+            control_connection_timeout=REQUEST_SECONDS,
+            idle_heartbeat_interval=5,
+            idle_heartbeat_timeout=5,
+            prepare_on_all_hosts=False,  # It would wait for a frozen node. Each learns a statement on first use.
+            schema_metadata_enabled=False,
+            token_metadata_enabled=False,
+            monitor_reporting_enabled=False,
+        )
+        try:
+            return cluster.connect()
+        except BaseException:
+            cluster.shutdown()
+            raise
+
+    def _disconnect(self) -> None:
+        if self._connection:
+            self._threads.submit(self._connection.session.cluster.shutdown)
+            self._connection = None
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise Unavailable("The store is closed.")
+
+    def _note_silence(self, error: Exception) -> None:
+        self._reason, self._silent_at = _explain(error), time.monotonic()
+
+
+async def _send(session: Session, statement: object, timeout: float, page: bytes | None = None) -> Page:
+    async with asyncio.timeout(timeout + 0.5):  # The driver's own timers stop with its last connection.
+        while True:
+            try:
+                response = session.execute_async(statement, timeout=timeout, paging_state=page)
+                await _finished(response)
+                result = response.result()
+                return Page(result.current_rows, result.paging_state)
+            except NoHostAvailable as error:
+                # While a socket's buffer is full, the driver refuses statements instead of queueing them.
+                if not any(isinstance(cause, ConnectionBusy) for cause in error.errors.values()):
+                    raise
+            await asyncio.sleep(0.005)
+
+
+def _finished(response: Any) -> asyncio.Future[None]:
+    finished: Future[None] = Future()
+
+    def finish(_: object) -> None:  # On the driver's thread, perhaps after the caller has left.
+        with suppress(InvalidStateError):
+            finished.set_result(None)
+
+    response.add_callbacks(finish, finish)
+    return asyncio.wrap_future(finished)
+
+
+def _certificate_name(address: Address) -> dict[str, str] | None:
+    """The driver knows nodes only by address, which is what it would look for in their certificates."""
+    name = address.hosts[0][0]
+    with suppress(ValueError):
+        ipaddress.ip_address(name)
+        return None
+    return {"server_hostname": name} if len(address.hosts) == 1 else None
+
+
+def _explain(error: BaseException) -> str:
+    if isinstance(error, NoHostAvailable):
+        if not (error.errors and isinstance(error.errors, dict)):
+            return "Cassandra cannot be used: no node of the datacenter is up."
+        error = next(iter(error.errors.values()))
+    if isinstance(error, cassandra.OperationTimedOut | TimeoutError):
+        return "Cassandra cannot be used: it does not answer in time."
+    if isinstance(error, cassandra.UnresolvableContactPoints):
+        return "Cassandra cannot be used: its host name is unknown."
+    return f"Cassandra cannot be used: {str(error).rstrip('.')}."

@@ -1,0 +1,252 @@
+"""The vault at scale: a KV version 2 engine in OpenBao. Only the API that HashiCorp Vault shares with it is used."""
+
+import asyncio
+import math
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote, urlsplit
+
+from hvac.adapters import RawAdapter
+
+from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_core.loops import repeat
+from fnplane_core.vault.port import Entry
+
+_REQUEST_SECONDS = 3
+_CALL_SECONDS = 5  # With its login, and the wait for a thread.
+_RELOGIN_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class TokenLogin:
+    """The token is renewed, but nothing can replace it at its maximum lifetime: use a periodic one."""
+
+    token: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class AppRoleLogin:
+    role_id: str
+    secret_id: str = field(repr=False)
+    mount: str = "approle"
+
+
+@dataclass(frozen=True)
+class KubernetesLogin:
+    role: str
+    token_file: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
+    mount: str = "kubernetes"
+
+
+Login = TokenLogin | AppRoleLogin | KubernetesLogin
+
+
+@dataclass(frozen=True)
+class _Lease:
+    token: str = field(repr=False)
+    seconds: int
+    """0 if it never ends."""
+    renewable: bool
+    since: float = field(default_factory=time.monotonic)
+
+    @property
+    def half_life(self) -> float:
+        return self.since + self.seconds / 2 if self.seconds else math.inf
+
+
+class _Answer(NamedTuple):
+    status: int
+    body: dict[str, Any]
+
+    @property
+    def errors(self) -> str:
+        return " ".join(" ".join(map(str, self.body.get("errors") or [])).split()).rstrip(".")
+
+    def require(self, part: str, doing: str) -> dict[str, Any]:
+        if self.status == 200 and isinstance(found := self.body.get(part), dict):
+            return found
+        if self.status == 503 and "sealed" in self.errors:
+            raise Unavailable("The vault is sealed.")
+        raise Unavailable(f"The vault refused {doing}: {self.errors or f'HTTP status {self.status}'}.")
+
+
+class OpenBaoVault:
+    """Made inside a running loop. It logs in at once, in the background, so that a token is renewed even if unused."""
+
+    def __init__(
+        self,
+        url: str,
+        login: Login,
+        *,
+        mount: str = "secret",
+        prefix: str = "fnplane",
+        ca_file: Path | None = None,
+        namespace: str | None = None,
+    ) -> None:
+        _check_settings(url, login, ca_file)
+        self._login = login
+        self._mount = mount.strip("/")
+        self._prefix = prefix.strip("/")
+        # hvac's Client would take a token, an address and certificates from the environment, behind the settings.
+        self._http = RawAdapter(
+            url,
+            verify=str(ca_file) if ca_file else True,  # type: ignore[arg-type]  # The stubs omit a path.
+            timeout=_REQUEST_SECONDS,
+            namespace=namespace,
+            ignore_exceptions=True,
+        )
+        self._threads = ThreadPoolExecutor(4, "vault")
+        self._lease: _Lease | None = None
+        self._logging_in = asyncio.Lock()
+        self._denied_at = -math.inf
+        self._renewing = asyncio.get_running_loop().create_task(repeat("The vault login", self._renew, every=1))
+
+    async def read(self, name: str) -> Entry | None:
+        answer = await self._call("GET", self._path("data", name))
+        if answer.status == 404 and answer.body.get("data"):
+            raise Unavailable(f"The vault's entry {name} has been deleted; undelete it, or restore it from a backup.")
+        if await self._absent(answer):
+            return None
+        match answer.require("data", f"to read {name}"):
+            case {"data": {"value": str(value)}, "metadata": {"version": int(version)}}:
+                return Entry(value, version)
+        raise Unavailable(f"The vault's entry {name} was not written by fnplane.")
+
+    async def write(self, name: str, value: str, *, if_version: int) -> bool:
+        body = {"data": {"value": value}, "options": {"cas": if_version}}
+        answer = await self._call("POST", self._path("data", name), body)
+        if answer.status == 400 and "check-and-set parameter did not match" in answer.errors:
+            return False
+        if answer.status in (204, 404):
+            await self._require_engine()
+        answer.require("data", f"to write {name}")
+        return True
+
+    async def names(self) -> list[str]:
+        return sorted(await self._names_under(""))
+
+    async def close(self) -> None:
+        self._renewing.cancel()
+        await asyncio.wait([self._renewing])
+        await asyncio.to_thread(self._threads.shutdown)
+        self._http.close()
+
+    def _path(self, section: str, name: str) -> str:
+        return quote(f"{self._mount}/{section}/{self._prefix}/{name}")
+
+    async def _names_under(self, folder: str) -> list[str]:
+        answer = await self._call("GET", self._path("metadata", folder) + "?list=true")
+        if await self._absent(answer):
+            return []
+        names: list[str] = []
+        for key in answer.require("data", "to list its entries")["keys"]:
+            names += await self._names_under(folder + key) if key.endswith("/") else [folder + key]
+        return names
+
+    async def _absent(self, answer: _Answer) -> bool:
+        """A caller told that there is no key makes a new one, so a 404 for any other reason must not pass for that."""
+        if answer.status != 404:
+            return False
+        await self._require_engine()
+        return answer.body.get("errors") == []
+
+    async def _require_engine(self) -> None:
+        # Unlike sys/mounts, this answers any token that has a right within the mount.
+        answer = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
+        if answer.status not in (400, 403, 404):
+            match answer.require("data", f"to describe {self._mount}/"):
+                case {"type": "kv", "options": {"version": "2"}}:
+                    return
+        raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
+
+    async def _call(self, method: str, path: str, body: object = None) -> _Answer:
+        try:
+            async with asyncio.timeout(_CALL_SECONDS):
+                lease = self._lease or await self._replace(None)
+                answer = await self._send(method, path, body, lease.token)
+                if answer.status != 403:
+                    return answer
+                # A revoked token and a missing right look the same, and the second must not mint a token per call.
+                if lease is self._lease and not self._logging_in.locked():
+                    if time.monotonic() - self._denied_at < _RELOGIN_SECONDS:
+                        return answer
+                    self._denied_at = time.monotonic()
+                return await self._send(method, path, body, (await self._replace(lease)).token)
+        except TimeoutError as error:
+            raise Unavailable("The vault cannot be reached: timed out.") from error
+
+    async def _renew(self) -> None:
+        lease = self._lease
+        if lease and time.monotonic() < lease.half_life:
+            return
+        if lease and lease.renewable:
+            answer = await self._send("POST", "auth/token/renew-self", {}, lease.token)
+            # Less time than before means that the token's maximum lifetime is near.
+            if answer.status == 200 and answer.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
+                if self._lease is lease:
+                    self._lease = replace(lease, since=time.monotonic())
+                return
+        await self._replace(lease)
+
+    async def _replace(self, stale: _Lease | None) -> _Lease:
+        async with self._logging_in:
+            if self._lease is None or self._lease is stale:
+                self._lease = await self._log_in()
+            return self._lease
+
+    async def _log_in(self) -> _Lease:
+        match login := self._login:
+            case TokenLogin():
+                token = login.token.strip()
+                found = (await self._send("GET", "auth/token/lookup-self", None, token)).require("data", "the token")
+                return _Lease(token, found["ttl"], found.get("renewable", False))
+            case AppRoleLogin():
+                body = {"role_id": login.role_id, "secret_id": login.secret_id}
+            case KubernetesLogin():
+                try:  # Read each time, as the kubelet replaces it.
+                    body = {"role": login.role, "jwt": login.token_file.read_text().strip()}
+                except OSError as error:
+                    raise Unavailable(f"The token file {login.token_file} cannot be read: {error.strerror}.") from error
+        found = (await self._send("POST", f"auth/{quote(login.mount)}/login", body)).require("auth", "the login")
+        return _Lease(found["client_token"], found["lease_duration"], found["renewable"])
+
+    async def _send(self, method: str, path: str, body: object, token: str = "") -> _Answer:
+        def send() -> _Answer:
+            headers = {"X-Vault-Token": token} if token else {}
+            response = self._http.request(method, f"/v1/{path}", headers, json=body)
+            with suppress(ValueError):
+                if isinstance(content := response.json(), dict):
+                    return _Answer(response.status_code, content)
+            return _Answer(response.status_code, {})
+
+        try:
+            return await asyncio.get_running_loop().run_in_executor(self._threads, send)
+        except OSError as error:
+            raise Unavailable(f"The vault cannot be reached: {_root_cause(error)}.") from error
+
+
+def _check_settings(url: str, login: Login, ca_file: Path | None) -> None:
+    if not _is_plain_url(url):
+        raise Misconfigured("The vault's URL must look like https://HOST[:PORT].")
+    if isinstance(login, TokenLogin) and not re.fullmatch(r"[!-~]+", login.token.strip()):
+        raise Misconfigured("The vault's token is empty, or has characters that no token has.")
+    if ca_file and not Path(ca_file).is_file():
+        raise Misconfigured(f"The vault's CA file {ca_file} does not exist.")
+
+
+def _is_plain_url(url: str) -> bool:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0 and "@" not in url
+    return False
+
+
+def _root_cause(error: BaseException) -> str:
+    while cause := error.__cause__ or error.__context__:
+        error = cause
+    return str(getattr(error, "strerror", None) or error).rstrip(".")
