@@ -28,6 +28,7 @@ from fnplane_core.store.port import KEEP_UNTIL, REVISION, Cell, Key, Kind, Layou
 ONE_COPY: Mapping[str, str | int] = MappingProxyType({"class": "SimpleStrategy", "replication_factor": 1})
 
 _WRITE_SECONDS = 5.0
+_SCHEMA_RETRIES = 10
 _KEY_BYTES = 65_000
 # Cassandra 5 refuses a TTL that ends later, unless it has left the storage format of version 4.
 _LAST_TTL_END = datetime(2038, 1, 18, tzinfo=UTC)
@@ -84,25 +85,12 @@ class CassandraStore:
         self._writing: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
     async def ensure(self, layout: Layout) -> None:
-        table, partition = self._table(layout), _names(layout.partition_key)
-        with suppress(Refused):  # Unlike system_schema, this shows that the server can already use them.
-            await self._link.run(f"SELECT {_names(layout.columns)} FROM {table} WHERE token({partition}) = 0")
-            return
-        keyspace = self._prefix + layout.keyspace
-        definitions = {name: f'"{name}" {_TYPES[kind]}' for name, kind in layout.columns.items()}
-        key = ", ".join([f"({partition})", *(f'"{name}"' for name in layout.clustering_key)])
-        changes = [
-            # Two nodes that create a table at once would each give it a random id, and never agree.
-            f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions.values())}, PRIMARY KEY ({key})) "
-            f"WITH ID = {_text(uuid5(NAMESPACE_OID, table))}",
-            f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
-        ]
-        # Asked first, because a role that was given its keyspaces may lack the right to create one.
-        known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
-        if not known.rows:
-            changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {{{self._replication}}}')
-        for change in changes:
-            await self._link.run(change, changes_schema=True)
+        nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
+        try:  # Unlike system_schema, a query shows that the server can already use the columns.
+            await self._link.run(f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {nothing}")
+        except Refused:
+            await self._create_or_extend(layout)
+        await self._link.await_agreement()
 
     async def get(self, layout: Layout, key: Key) -> Row | None:
         rows = [row async for page in self.select(layout, key) for row in page]
@@ -166,6 +154,31 @@ class CassandraStore:
         """Conditional writes to one partition abort each other and back off, so this process sends one at a time."""
         partition = (layout.keyspace, layout.name, *key[: len(layout.partition_key)])
         return self._link.turn(self._writing.setdefault(partition, asyncio.Lock()))
+
+    async def _create_or_extend(self, layout: Layout) -> None:
+        keyspace, table, partition = self._prefix + layout.keyspace, self._table(layout), _names(layout.partition_key)
+        definitions = {name: f'"{name}" {_TYPES[kind]}' for name, kind in layout.columns.items()}
+        key = ", ".join([f"({partition})", *(f'"{name}"' for name in layout.clustering_key)])
+        changes = [
+            # Two nodes that create a table at once would each give it a random id, and never agree.
+            f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions.values())}, PRIMARY KEY ({key})) "
+            f"WITH ID = {_text(uuid5(NAMESPACE_OID, table))}",
+            f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
+        ]
+        # Asked first, because a role that was given its keyspaces may lack the right to create one.
+        known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+        if not known.rows:
+            changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {{{self._replication}}}')
+        for change in changes:
+            await self._change_schema(change)
+
+    async def _change_schema(self, cql: str) -> None:
+        # If another process made the step before this one, the node that is asked may not have heard of it yet.
+        for _ in range(_SCHEMA_RETRIES):
+            with suppress(Refused):
+                return await self._link.run(cql, changes_schema=True)
+            await asyncio.sleep(0.5)
+        return await self._link.run(cql, changes_schema=True)
 
     async def _newer_cells(self, layout: Layout, key: Key, revision: str) -> Row | None:
         """The cells that only newer code knows, which must get the row's new TTL too. None if the row has changed."""

@@ -17,7 +17,12 @@ from cassandra.auth import PlainTextAuthProvider
 from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, NoHostAvailable, Session
 from cassandra.connection import ConnectionBusy, ConnectionException
 from cassandra.io.libevreactor import LibevConnection
-from cassandra.policies import ConstantReconnectionPolicy, DCAwareRoundRobinPolicy, FallthroughRetryPolicy
+from cassandra.policies import (
+    ConstantReconnectionPolicy,
+    ConstantSpeculativeExecutionPolicy,
+    DCAwareRoundRobinPolicy,
+    FallthroughRetryPolicy,
+)
 from cassandra.protocol import ErrorMessage
 from cassandra.query import PreparedStatement, dict_factory
 
@@ -26,6 +31,7 @@ from fnplane_core.errors import Misconfigured, Unavailable
 REQUEST_SECONDS = 3.0  # More than the server's own limit for a write, so that it usually gives the reason.
 
 _SCHEMA_SECONDS = 30.0
+_AGREEMENT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.5
 _PAGE_ROWS = 1000
 _IN_FLIGHT = 256  # Far below the number at which the driver blocks its caller.
@@ -36,7 +42,7 @@ _SILENCE = (NoHostAvailable, cassandra.OperationTimedOut, TimeoutError)
 
 
 class Refused(Unavailable):
-    """The server found the statement invalid, as it does when a table or a column is missing."""
+    """A node would not run the statement, as happens when it does not know of a table or a column."""
 
 
 class Undecided(Unavailable):
@@ -95,6 +101,7 @@ class Link:
     async def read(self, cql: str, values: Sequence[object], *, page: bytes | None = None) -> Page:
         async with self._request() as connection:
             statement = (await self._prepare(connection, cql)).bind(values)
+            statement.is_idempotent = True
             return await _send(connection.session, statement, REQUEST_SECONDS, page)
 
     async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
@@ -106,9 +113,16 @@ class Link:
             return (await _send(connection.session, statement, timeout)).rows[0]
 
     async def run(self, cql: str, *, changes_schema: bool = False) -> None:
-        """Run a statement unprepared. After a change of schema, the driver waits for the nodes to agree."""
+        """Run a statement unprepared."""
         async with self._request() as connection:
             await _send(connection.session, cql, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
+
+    async def await_agreement(self) -> None:
+        """Give the nodes time to learn of a change of schema. The driver does so only for those that it made itself."""
+        async with self._request() as connection:
+            self._require_open()
+            wait = connection.session.cluster.control_connection.wait_for_schema_agreement
+            await asyncio.wrap_future(self._threads.submit(wait, wait_time=_AGREEMENT_SECONDS))
 
     @asynccontextmanager
     async def turn(self, line: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
@@ -137,7 +151,7 @@ class Link:
                     self._note_silence(error)
                     if connection is self._connection and not connection.session.get_pool_state():
                         self._disconnect()
-                if isinstance(error, cassandra.InvalidRequest):
+                if isinstance(error, cassandra.InvalidRequest | cassandra.ReadFailure):
                     raise Refused(_explain(error)) from error
                 raise (Unavailable if isinstance(error, _NOT_RUN) else Undecided)(_explain(error)) from error
             self._silent_at = float("-inf")
@@ -179,6 +193,8 @@ class Link:
             consistency_level=ConsistencyLevel.LOCAL_QUORUM,
             serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
             row_factory=dict_factory,
+            # A frozen node looks up until a heartbeat fails. Meanwhile a slow read also asks the next one.
+            speculative_execution_policy=ConstantSpeculativeExecutionPolicy(0.5, max_attempts=2),
         )
         cluster = Cluster(
             list(address.hosts),
