@@ -58,6 +58,10 @@ class Cache(Generic[K, V]):
                 return entry.value
         return await asyncio.shield(task)
 
+    async def refresh(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
+        """Fetch now. Other readers keep getting the old value meanwhile."""
+        return await asyncio.shield(self._fetches.get(key) or self._begin(key, fetch))
+
     def invalidate(self, key: K) -> None:
         """Forget the value. A fetch that is under way may have read the old one, so its answer is not kept."""
         self._entries.pop(key, None)

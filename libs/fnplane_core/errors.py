@@ -29,6 +29,10 @@ class TooLarge(DomainError):
     """A body is past its limit."""
 
 
+class HeadTooLarge(DomainError):
+    """A request's target and headers are past their limit."""
+
+
 class Retryable(DomainError):
     """The same request may succeed later."""
 

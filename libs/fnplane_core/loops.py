@@ -19,19 +19,27 @@ def backoff(failures: int, *, first: float, most: float) -> float:
 
 
 @asynccontextmanager
-async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run coroutines for as long as the block lasts. If one fails, so does the block."""
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A `TaskGroup` that raises a lone failure as it is, so that callers can catch it by its class."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(coroutine) for coroutine in work]
-            yield
-            for task in tasks:
-                task.cancel()
+            yield group
     except ExceptionGroup as failures:
         if len(failures.exceptions) > 1:
             raise
         (failure,) = failures.exceptions
         raise failure from failure.__cause__
+
+
+@asynccontextmanager
+async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
+    """Run coroutines for as long as the block lasts. If one fails, so does the block."""
+    async with task_group() as group:
+        tasks = [group.create_task(coroutine) for coroutine in work]
+        yield
+        await asyncio.sleep(0)  # A task that is cancelled before its first step would skip its own clean-up.
+        for task in tasks:
+            task.cancel()
 
 
 async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:

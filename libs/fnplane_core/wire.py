@@ -29,6 +29,11 @@ class Document(Wire):
 
     model_config = ConfigDict(extra="allow")
 
+    @classmethod
+    def of_request(cls, given: BaseModel, **changes: Any) -> Self:
+        """Keep only the fields that this release knows, as a request's other fields are to be ignored."""
+        return cls.model_validate(given.model_dump(by_alias=False, exclude_none=True) | changes, extra="ignore")
+
 
 class Choice(StrEnum):
     """An enumeration that is read in any case."""
@@ -54,6 +59,16 @@ def _refuse_nul(value: str) -> str:
     if "\0" in value:
         raise ValueError("must not contain a NUL character")
     return value
+
+
+def refused(reason: str) -> BeforeValidator:
+    """For `Annotated[None, refused(...)]`: a field of NVCF's that would do nothing here. It may be sent empty."""
+
+    def refuse(value: Any) -> None:
+        if value:
+            raise ValueError(reason)
+
+    return BeforeValidator(refuse)
 
 
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_booleans)]

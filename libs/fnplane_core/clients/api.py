@@ -1,0 +1,44 @@
+"""The client of `api`."""
+
+from uuid import UUID
+
+from fnplane_core.clients.base import Client
+from fnplane_core.wire import Choice, Wire
+
+
+class FunctionStatus(Choice):
+    INACTIVE = "INACTIVE"
+    DEPLOYING = "DEPLOYING"
+    ACTIVE = "ACTIVE"
+    DEGRADING = "DEGRADING"
+    DEGRADED = "DEGRADED"
+    ERROR = "ERROR"
+
+    @property
+    def takes_calls(self) -> bool:
+        return self in (FunctionStatus.ACTIVE, FunctionStatus.DEGRADING)
+
+
+class Route(Wire):
+    """What a door needs to know about one deployed version."""
+
+    function_id: UUID
+    version_id: UUID
+    account: str
+    status: FunctionStatus
+    inference_url: str
+    draining: bool = False
+    """It takes no new calls, but still serves those that are queued."""
+    failure: str | None = None
+    """Why no instance is up or on its way, in words fit for any caller."""
+
+
+class Routes(Wire):
+    routes: list[Route]
+
+
+class ApiClient(Client):
+    service = "api"
+
+    async def routes(self, function_id: UUID) -> list[Route]:
+        return (await self._ask(Routes, "GET", f"/internal/v1/routes/{function_id}")).routes

@@ -1,0 +1,68 @@
+"""What the typed clients share: a deadline, a credential, and problems turned back into errors."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from typing import Any, ClassVar, TypeVar
+
+import httpx
+from opentelemetry import propagate
+from pydantic import BaseModel, ValidationError
+
+from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, Unavailable
+
+M = TypeVar("M", bound=BaseModel)
+
+Credential = Callable[[], Awaitable[str]]
+
+_DEADLINE_SECONDS = 10
+_REFUSALS: dict[int, type[DomainError]] = {400: Invalid, 404: NotFound, 409: Conflict}
+
+
+def fixed(credential: str) -> Credential:
+    async def same() -> str:
+        return credential
+
+    return same
+
+
+class CredentialRefused(Unavailable):
+    """A service refused our own credential. To whoever called us, that is an outage and no fault of theirs."""
+
+
+class _Problem(BaseModel):
+    detail: str
+
+
+class Client:
+    service: ClassVar[str]
+
+    def __init__(self, http: httpx.AsyncClient, credential: Credential | None = None) -> None:
+        self._http = http
+        self._credential = credential
+
+    async def _ask(self, reply: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any) -> M:
+        return reply.model_validate_json((await self._send(method, path, body, **options)).content)
+
+    async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
+        headers = {"authorization": f"Bearer {await self._credential()}"} if self._credential else {}
+        propagate.inject(headers)
+        if body is not None:
+            options["json"] = body.model_dump(mode="json", exclude_none=True)
+        try:
+            async with asyncio.timeout(_DEADLINE_SECONDS):
+                response = await self._http.request(method, f"http://{self.service}{path}", headers=headers, **options)
+        except (httpx.TransportError, TimeoutError) as error:
+            raise Unavailable(f"The {self.service} service does not answer: {str(error) or 'timed out'}.") from error
+        if response.is_success:
+            return response
+        raise self._refusal(response)
+
+    def _refusal(self, response: httpx.Response) -> DomainError:
+        status = response.status_code
+        try:
+            detail = _Problem.model_validate_json(response.content).detail
+        except ValidationError:
+            return Unavailable(f"Something other than the {self.service} service answered, with status {status}.")
+        if status in (401, 403):
+            return CredentialRefused(f"The {self.service} service refused our credential: {detail}")
+        return _REFUSALS.get(status, Unavailable)(detail)

@@ -1,0 +1,15 @@
+"""Host names as they come in headers and settings."""
+
+from ipaddress import ip_address
+
+
+def host_name(host: str) -> str:
+    """A `Host` header without its port or brackets, in lower case."""
+    return (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return ip_address(name).is_loopback
+    except ValueError:
+        return name == "localhost" or name.endswith(".localhost")

@@ -1,0 +1,17 @@
+"""How an agent proves which cluster it is: with a token shaped like Kubernetes' projected service account token."""
+
+from uuid import UUID
+
+from joserfc.jwk import ECKey
+
+from fnplane_core.identity import tokens
+
+AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
+AUDIENCE_PREFIX = "nvcf-icms:"
+HOST_ISSUER = "urn:fnplane:host"
+"""The `iss` of a host without Kubernetes, which signs its own tokens."""
+
+
+def host_token(key: ECKey, cluster_id: UUID) -> str:
+    claims = {"iss": HOST_ISSUER, "sub": AGENT_SUBJECT, "aud": [f"{AUDIENCE_PREFIX}{cluster_id}"]}
+    return tokens.sign(key, claims, lifetime=600)

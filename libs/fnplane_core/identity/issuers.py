@@ -1,0 +1,33 @@
+"""An issuer whose tokens are believed, and its published keys."""
+
+import math
+import time
+from collections.abc import Awaitable, Callable
+
+from joserfc.jwk import KeySet
+
+from fnplane_core.cache import Cache
+from fnplane_core.identity import tokens
+
+_REFETCH_SECONDS = 5
+
+
+class Issuer:
+    def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
+        self.name = name
+        self._audience = audience
+        self._fetch_keys = fetch_keys
+        self._cache: Cache[None, KeySet] = Cache()
+        self._refetched_at = -math.inf
+
+    async def verify(self, token: str) -> tokens.Claims:
+        key_id = tokens.Unverified.of(token).key_id
+        keys = await self._cache.get(None, self._fetch_keys)
+        # An unknown key may be a new one. Anyone can name one, so the issuer is asked only now and then.
+        if all(key.kid != key_id for key in keys) and time.monotonic() - self._refetched_at > _REFETCH_SECONDS:
+            self._refetched_at = time.monotonic()
+            keys = await self._cache.refresh(None, self._fetch_keys)
+        return tokens.verify(token, keys, issuer=self.name, audience=self._audience)
+
+    async def close(self) -> None:
+        await self._cache.close()

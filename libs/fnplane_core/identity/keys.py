@@ -1,0 +1,14 @@
+"""What every service needs to know about API keys."""
+
+import hashlib
+
+KEY_PREFIX = "nvapi-"
+
+FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
+TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
+EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
+
+
+def digest_of(key: str) -> str:
+    """How a key is stored and referred to. A key holds 256 random bits, so a salt or a slow hash would add nothing."""
+    return hashlib.sha256(key.encode()).hexdigest()

@@ -1,0 +1,63 @@
+"""Reading a request's body within limits."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic_core import from_json
+from starlette.datastructures import MutableHeaders
+from starlette.requests import Request
+
+from fnplane_core.errors import Invalid, TooLarge
+
+
+@dataclass(frozen=True)
+class BodyLimits:
+    size: int
+    depth: int
+
+
+async def read_body(request: Request, limit: int, setting: str = "FNPLANE_MAX_BODY_BYTES") -> bytes:
+    refusal = TooLarge(f"The body is larger than {limit} bytes ({setting}).")
+    if int(request.headers.get("content-length", 0)) > limit:
+        raise refusal
+    body = bytearray()
+    async for chunk in request.stream():
+        body += chunk
+        if len(body) > limit:
+            raise refusal
+    return bytes(body)
+
+
+def parse_json(body: bytes, max_depth: int) -> Any:
+    too_deep = Invalid(f"The body is nested more than {max_depth} deep (FNPLANE_MAX_JSON_DEPTH).")
+    try:
+        document = from_json(body, allow_inf_nan=False)
+    except ValueError as error:
+        raise too_deep if "recursion" in str(error) else Invalid(f"The body is not valid JSON: {error}.") from error
+    level = [document]
+    for _ in range(max_depth):
+        containers = (each.values() if isinstance(each, dict) else each for each in level if _nests(each))
+        level = [member for container in containers for member in container]
+    if any(_nests(each) for each in level):
+        raise too_deep
+    return document
+
+
+def _nests(value: object) -> bool:
+    return isinstance(value, dict | list)
+
+
+class JsonRequest(Request):
+    """A request whose body has been read as JSON, whatever its `Content-Type` said: `curl -d` calls it a form."""
+
+    def __init__(self, request: Request, body: bytes, max_depth: int) -> None:
+        MutableHeaders(scope=request.scope)["content-type"] = "application/json"
+        super().__init__(request.scope, request.receive)
+        self._raw = body
+        self._document = parse_json(body, max_depth) if body else None
+
+    async def body(self) -> bytes:
+        return self._raw
+
+    async def json(self) -> Any:
+        return self._document

@@ -1,0 +1,86 @@
+"""The one place where an error becomes HTTP."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+from typing import Any
+
+from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.responses import JSONResponse
+
+from fnplane_core import errors
+
+STATUS: dict[type[Exception], int] = {
+    errors.Invalid: 400,
+    errors.Unauthenticated: 401,
+    errors.Forbidden: 403,
+    errors.NotFound: 404,
+    errors.Conflict: 409,
+    errors.TooLarge: 413,
+    errors.Overloaded: 429,
+    errors.HeadTooLarge: 431,
+    errors.Unavailable: 503,
+    errors.Misconfigured: 503,
+    errors.TimedOut: 504,
+}
+_PHRASES = {status.value: status.phrase for status in HTTPStatus}
+_MOST_FAULTS_SHOWN = 10
+
+
+def problem_body(status: int, detail: str, *, source: str | None = "nv-boot") -> dict[str, Any]:
+    """NVCF's problem document. Clients match on the `type`, which names the `source` of the error."""
+    title = _PHRASES.get(status, "Error")
+    kind = f"urn:{source}:problem-details:{title.lower().replace(' ', '-')}" if source else "about:blank"
+    return {"type": kind, "title": title, "status": status, "detail": detail}
+
+
+def problem(
+    status: int, detail: str, path: str, *, source: str | None = "nv-boot", headers: Mapping[str, str] | None = None
+) -> JSONResponse:
+    body = problem_body(status, detail, source=source) | {"instance": path}
+    return JSONResponse(body, status, headers, media_type="application/problem+json")
+
+
+def as_problem(error: Exception, path: str) -> JSONResponse:
+    status = next(STATUS[kind] for kind in type(error).__mro__ if kind in STATUS)
+    headers = {}
+    if isinstance(error, errors.Retryable):
+        headers["retry-after"] = str(error.retry_after)
+    if isinstance(error, errors.Unauthenticated):
+        headers["www-authenticate"] = "Bearer"
+    return problem(status, str(error), path, headers=headers)
+
+
+def describe_faults(faults: Any) -> str:
+    """Name each field and what is wrong with it. The value is left out, as it may be a secret."""
+    described = []
+    for fault in faults[:_MOST_FAULTS_SHOWN]:
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in fault["loc"])
+        described.append(f"{field.lstrip('.') or 'body'}: {fault['msg'].removeprefix('Value error, ')}")
+    return f"Validation failed: {'; '.join(described)}"
+
+
+def install(app: FastAPI) -> None:
+    async def refused(request: Request, error: Exception) -> JSONResponse:
+        return as_problem(error, request.scope["path"])
+
+    for kind in STATUS:
+        app.add_exception_handler(kind, refused)
+
+    @app.exception_handler(RequestValidationError)
+    async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
+        # A location begins with the part of the request: "body", "path", "query" or "header".
+        faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]
+        return problem(400, describe_faults(faults), request.scope["path"], source=None)
+
+    @app.exception_handler(HTTPException)
+    async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
+        path = request.scope["path"]
+        detail = f"There is no route {request.method} {path}." if error.status_code in (404, 405) else error.detail
+        return problem(error.status_code, detail, path, headers=error.headers)
+
+    @app.exception_handler(ClientDisconnect)
+    async def abandoned(request: Request, error: ClientDisconnect) -> JSONResponse:
+        return problem(400, "The request ended before its body did.", request.scope["path"])

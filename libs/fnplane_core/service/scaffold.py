@@ -1,0 +1,135 @@
+"""Putting one service together."""
+
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeVar
+
+import httpx
+from fastapi import APIRouter, FastAPI
+from joserfc.jwk import KeySet
+from prometheus_client import CollectorRegistry, ProcessCollector
+from pydantic import Field, PositiveInt, SecretStr
+from starlette.middleware.cors import CORSMiddleware
+
+from fnplane_core import notices
+from fnplane_core.bus import Bus, Subscription
+from fnplane_core.clients.apikeys import ApiKeysClient, ServiceToken
+from fnplane_core.clients.base import Client
+from fnplane_core.errors import Misconfigured
+from fnplane_core.identity import tokens
+from fnplane_core.identity.authenticator import Authenticator
+from fnplane_core.identity.issuers import Issuer
+from fnplane_core.loops import background
+from fnplane_core.service import probes, problems
+from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.observed import Observed
+from fnplane_core.settings import Settings
+from fnplane_core.store import Keyspace, Schema, Store
+from fnplane_core.vault import Vault
+
+C = TypeVar("C", bound=Client)
+
+
+class ServiceSettings(Settings):
+    client_secret: SecretStr | None = None
+    max_body_bytes: PositiveInt = 1024 * 1024
+    max_json_depth: int = Field(64, ge=8, le=128)
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """A process's way to the outside. The ports are opened by the first service that asks for them."""
+
+    store: Callable[[], Store]
+    bus: Callable[[], Bus]
+    vault: Callable[[], Vault]
+    http: httpx.AsyncClient
+    """Reaches another service at `http://<its name>`."""
+
+
+class Service(AsyncExitStack):
+    """Gives a service what it asks for, counts that towards its readiness, and on exit undoes it all in reverse.
+
+    Nothing here waits for a backend or another service, so services can start in any order.
+    """
+
+    def __init__(self, name: str, settings: ServiceSettings, wiring: Wiring, *, alive: str = "UP") -> None:
+        super().__init__()
+        self.name = name
+        self.metrics = CollectorRegistry()
+        ProcessCollector(registry=self.metrics)
+        self._settings = settings
+        self._wiring = wiring
+        self._probes = probes.Probes(name, alive)
+
+    def keyspace(self, schema: Schema) -> Keyspace:
+        keyspace = Keyspace(self._wiring.store(), schema)
+        self.needs(keyspace.check)
+        return keyspace
+
+    @cached_property
+    def bus(self) -> Bus:
+        bus = self._wiring.bus()
+
+        async def connected() -> None:
+            bus.check()
+
+        self.needs(connected)
+        return bus
+
+    @cached_property
+    def vault(self) -> Vault:
+        return self._wiring.vault()
+
+    def client(self, kind: type[C]) -> C:
+        """A client of another service, which calls as this one."""
+        return kind(self._wiring.http, self._token)
+
+    def authenticator(self, *, api_keys: bool, keys: Callable[[], Awaitable[KeySet]] | None = None) -> Authenticator:
+        issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(self._wiring.http).signing_keys)
+        self.push_async_callback(issuer.close)
+        authenticator = Authenticator(issuer, self.client(ApiKeysClient).key_holder if api_keys else None)
+        self.push_async_callback(authenticator.close)
+        if api_keys:
+            self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget))
+        return authenticator
+
+    def needs(self, check: Callable[[], Awaitable[object]]) -> None:
+        self._probes.checks.append(check)
+
+    def hold(self, subscription: Subscription) -> None:
+        self.callback(subscription.cancel)
+
+    async def run(self, *work: Coroutine[Any, Any, object]) -> None:
+        await self.enter_async_context(background(*work))
+
+    def app(
+        self, routers: Iterable[APIRouter] = (), parts: Iterable[object] = (), *, cors: Mapping[str, Any] | None = None
+    ) -> FastAPI:
+        """`parts` are what routes ask for by class. `cors` opens the routes to browsers, with Starlette's options."""
+        app = FastAPI(
+            title=f"fnplane {self.name}",
+            version=probes.VERSION,
+            openapi_url="/v3/openapi",
+            docs_url=None,
+            redoc_url=None,
+            redirect_slashes=False,
+            telemetry={"logs": False, "metrics": False, "operation_spans": False},
+        )
+        limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
+        app.state.parts = {type(part): part for part in (self._probes, self.metrics, limits, *parts)}
+        for each in (probes.routes, *routers):
+            app.include_router(each)
+        problems.install(app)
+        app.add_middleware(Observed, self.metrics)
+        if cors is not None:
+            app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], **cors)
+        return app
+
+    @cached_property
+    def _token(self) -> ServiceToken:
+        if self._settings.client_secret is None:
+            raise Misconfigured(f"FNPLANE_CLIENT_SECRET: {self.name} needs its secret to call other services.")
+        return ServiceToken(ApiKeysClient(self._wiring.http), self.name, self._settings.client_secret)

@@ -1,0 +1,74 @@
+"""Listening, and stopping gracefully."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from fnplane_core.errors import Misconfigured
+
+_BACKLOG = 4096
+_KEEP_ALIVE_SECONDS = 95  # Longer than the pools of common proxies, which otherwise send into a closing connection.
+
+
+def bind(host: str, port: int) -> socket.socket:
+    """Take the port before anything else starts, so that a clash changes nothing."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
+        raise Misconfigured(
+            f"Cannot listen on {host} port {port}: {reason}. Choose another --host or --port."
+        ) from None
+
+
+def stop_requested() -> asyncio.Event:
+    """An event that SIGINT or SIGTERM sets. A second SIGINT ends the process at once."""
+    event = asyncio.Event()
+
+    def on_signal(number: signal.Signals) -> None:
+        if event.is_set() and number is signal.SIGINT:
+            os._exit(128 + number)
+        event.set()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
+    return event
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        yield  # The process has more to stop than this server, so signals are its affair.
+
+
+@asynccontextmanager
+async def serving(app: ASGIApp, listener: socket.socket, *, grace: int) -> AsyncIterator[None]:
+    """Serve for as long as the block lasts, then give open requests `grace` seconds to finish."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        http="httptools",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=_BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=grace,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task

@@ -1,0 +1,56 @@
+"""A process's logs and traces."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+from opentelemetry import trace
+from pythonjsonlogger.json import JsonFormatter
+
+from fnplane_core.settings import Settings
+
+
+class TelemetrySettings(Settings):
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["json", "text"] = "json"
+
+
+@contextmanager
+def telemetry(name: str, settings: TelemetrySettings) -> Iterator[None]:
+    """Log to standard error, and export spans if OpenTelemetry's own variables name an endpoint."""
+    _configure_logs(name, settings)
+    if not (os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
+        yield
+        return
+    # Imported late: the SDK costs memory and start-up time that most installations have no use for.
+    from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+    from opentelemetry.sdk.resources import Resource
+    from opentelemetry.sdk.trace import TracerProvider
+    from opentelemetry.sdk.trace.export import BatchSpanProcessor
+
+    provider = TracerProvider(resource=Resource.create({"service.name": os.getenv("OTEL_SERVICE_NAME", name)}))
+    provider.add_span_processor(BatchSpanProcessor(OTLPSpanExporter()))
+    trace.set_tracer_provider(provider)
+    try:
+        yield
+    finally:
+        provider.shutdown()
+
+
+def _configure_logs(name: str, settings: TelemetrySettings) -> None:
+    handler = logging.StreamHandler()
+    if settings.log_format == "json":
+        renamed = {"levelname": "level", "name": "logger"}
+        handler.setFormatter(
+            JsonFormatter([*renamed, "message"], rename_fields=renamed, static_fields={"service": name}, timestamp=True)
+        )
+    else:
+        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
+    # Libraries stay at warnings: below that some of them log addresses and credentials.
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It prints a trace for every failed connection.
+    for logger in list(logging.root.manager.loggerDict):
+        if logger.startswith("fnplane"):
+            logging.getLogger(logger.partition(".")[0]).setLevel(settings.log_level.upper())

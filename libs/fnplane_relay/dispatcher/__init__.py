@@ -1,0 +1,7 @@
+"""The callers' end of the relay."""
+
+from fnplane_relay.dispatcher.call import Call
+from fnplane_relay.dispatcher.hub import Dispatcher
+from fnplane_relay.dispatcher.queue import QueueLimits
+
+__all__ = ["Call", "Dispatcher", "QueueLimits"]

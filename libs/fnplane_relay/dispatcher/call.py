@@ -1,0 +1,73 @@
+"""One call, as a door holds it."""
+
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Open
+from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
+
+if TYPE_CHECKING:
+    from fnplane_relay.dispatcher.lane import Lane
+
+_GRACE_SECONDS = 2  # As in NVCF, a head may come this long after the poll seconds.
+
+
+class Call(Stream):
+    """A door submits it, reads a `Head` and then `Data` from it, writes the rest of the request, and closes it.
+
+    It is the same object while it is queued, offered, refused and offered again, so its reader never notices.
+    """
+
+    def __init__(self, request: Open, account: str, *, priority: int = 0) -> None:
+        super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
+        self.sent = 1
+        self.request = request
+        self.account = account
+        self.arrived = time.monotonic()
+        self.wait_until = self.arrived + request.patience
+        self.rank = (priority, 0, self.arrived, self.id)
+        """Its place in the queue: priority, the round of turns between accounts, then age."""
+        self.lane: Lane | None = None
+        self.failed_connects = 0
+        self.on_linger: Callable[[], None] | None = None
+        """Called once if the call is queued or lasts a while, so that quick calls need no watch on their caller."""
+
+    def is_overdue(self, now: float) -> bool:
+        return not self.received and now > self.wait_until + _GRACE_SECONDS
+
+    def linger(self) -> None:
+        if notify := self.on_linger:
+            self.on_linger = None
+            notify()
+
+    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        """While the call is queued its body gathers in its first chunk, so that the door goes on reading its caller."""
+        fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
+        if self.lane and self.link is None and fits and self.lane.queue.extend(self, body):
+            self.request.end = end
+        else:
+            await super().write(body, end, trailers)
+
+    def close(self, error: Exception | None = None) -> None:
+        """Withdraw or cancel whatever is left of the call. A reader or writer gets `error`."""
+        if self.lane:
+            abort = Abort(self.id, "The caller has gone.")
+            self.error = error
+            if self.link:
+                self.link.send(abort)
+            self.fail(Broken(abort))
+
+    def fail(self, error: Exception) -> None:
+        self._leave_lane()
+        super().fail(error)
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        super().on_chunk(chunk)
+        if chunk.end:  # The slot is free now, however slowly the caller reads the rest.
+            self._leave_lane()
+
+    def _leave_lane(self) -> None:
+        if lane := self.lane:
+            self.lane = None
+            lane.finish(self)

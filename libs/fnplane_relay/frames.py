@@ -1,0 +1,113 @@
+"""What a dispatcher and a worker say to each other.
+
+Frames are MessagePack arrays. A release may add frames, and fields with defaults at the end of a frame; older code
+skips both. Anything else needs a new version in `subjects`.
+"""
+
+import logging
+from enum import IntEnum
+
+import msgspec
+
+log = logging.getLogger(__name__)
+
+Headers = list[tuple[bytes, bytes]]
+
+CHUNK_BYTES = 512 * 1024
+HEAD_BYTES = 64 * 1024
+"""The most that a request or response head may hold, so that it fits in one message with a chunk."""
+
+
+class Mode(IntEnum):
+    STREAM = 0  # The function's answer passes untouched, as it comes.
+    COLLECT = 1  # The worker gathers the answer and replaces errors, as `pexec` promises.
+
+
+class Frame(msgspec.Struct, array_like=True, gc=False):
+    pass
+
+
+class Chunk(Frame):
+    """A numbered part of a request or of a response."""
+
+    call: str
+    number: int
+    body: bytes
+    end: bool
+
+
+class Open(Chunk, tag=1):
+    """Offers a call, with the start of its body. More follows only once the worker has given credit."""
+
+    method: str
+    target: bytes
+    headers: Headers
+    mode: Mode
+    patience: float
+    """The seconds that the caller will still wait for a head."""
+
+
+class Head(Chunk, tag=2):
+    status: int
+    headers: Headers
+
+
+class Data(Chunk, tag=3):
+    trailers: Headers | None = None
+
+
+class Credit(Frame, tag=4):
+    call: str
+    total: int
+    """How much the other end may have sent in all. It is absolute, so a later one makes up for a lost one."""
+
+
+class Abort(Frame, tag=5):
+    call: str
+    detail: str
+    status: int = 500
+    source: str = "nvcf-worker-service"
+
+
+class Pulse(Frame, tag=6):
+    calls: dict[str, tuple[int, int]]
+    """For each open call, the chunks sent and the credit given."""
+
+
+class Status(Frame, tag=7):
+    accepting: bool
+    limit: int
+    taken: dict[str, int]
+    """Slots in use or held, by dispatcher."""
+    invited: bool = False
+    """A slot is being held for the dispatcher that this is sent to."""
+    gone: bool = False
+
+
+class Refused(Frame, tag=8):
+    """The call did not reach the function, so it can be sent again."""
+
+    call: str
+    accepting: bool
+    unreachable: bool = False
+
+
+class Want(Frame, tag=9):
+    """Describes a dispatcher's first waiting call. Without `waited` it has none, and gives up any slot held for it."""
+
+    waited: float | None = None
+    priority: int = 0
+
+
+AnyFrame = Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want
+
+encode = msgspec.msgpack.Encoder().encode
+_decoder: msgspec.msgpack.Decoder[AnyFrame] = msgspec.msgpack.Decoder(AnyFrame)
+
+
+def decode(data: bytes) -> AnyFrame | None:
+    try:
+        return _decoder.decode(data)
+    except msgspec.DecodeError as error:
+        log.debug("Skipped a frame: %s", error)
+        return None

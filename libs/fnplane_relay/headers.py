@@ -1,0 +1,33 @@
+"""Which headers cross the relay."""
+
+from collections.abc import Iterable
+
+from fnplane_relay.frames import Headers
+
+HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+
+
+def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Headers:
+    """Keep order and repeats. Names are in lower case, and `dropped` must include `HOP_BY_HOP`."""
+    kept = []
+    named: set[bytes] = set()
+    for header in headers:
+        name = header[0]
+        if name not in dropped:
+            kept.append(header)
+        elif name == b"connection" and header[1] != b"keep-alive":
+            named.update(header[1].lower().replace(b",", b" ").split())
+    named.discard(b"content-length")  # Without it a body would be read as the next message.
+    return [header for header in kept if header[0] not in named] if named else kept

@@ -1,0 +1,169 @@
+"""The half of the protocol that both ends share: numbered chunks under a credit window, and noticing loss.
+
+The bus may drop any message. While calls are open each end lists them to the other every second, so a gap, an unknown
+call or a silent peer ends the call at both ends, and no lost message can hold a slot.
+"""
+
+import asyncio
+from collections import deque
+
+from fnplane_core.bus import Bus
+from fnplane_relay.frames import CHUNK_BYTES, Abort, AnyFrame, Chunk, Credit, Data, Frame, Headers, Pulse, encode
+
+WINDOW_BYTES = 4 * CHUNK_BYTES
+PULSE_SECONDS = 1.0
+_SILENT_PULSES = 3
+_CHUNK_OVERHEAD = 256  # So that the window also bounds the number of tiny chunks.
+_LOST = "A message between the platform and the instance was lost."
+
+
+class Broken(Exception):
+    """A call ended before its response did."""
+
+    def __init__(self, abort: Abort) -> None:
+        super().__init__(abort.detail)
+        self.abort = abort
+
+
+class Stream:
+    """One call at one end. It has at most one reader and one writer."""
+
+    def __init__(self, id: str, *, may_send: int, may_receive: int) -> None:
+        self.id = id
+        self.link: Link | None = None
+        self.error: Exception | None = None
+        # Each direction begins with chunk 0, an Open or a Head, which needs no credit.
+        self.sent = 0
+        self.received = 0
+        self.credit_given = may_receive
+        self._credit = may_send
+        self._spent = 0
+        self._consumed = 0
+        self._inbox: deque[Chunk] = deque()
+        self._reader: asyncio.Future[None] | None = None
+        self._writer: asyncio.Future[None] | None = None
+
+    async def read(self) -> Chunk:
+        """What arrived before a failure is read before the failure is raised."""
+        while not self._inbox:
+            if self.error:
+                raise self.error
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        chunk = self._inbox.popleft()
+        if chunk.number:
+            self._consumed += len(chunk.body) + _CHUNK_OVERHEAD
+            if self.credit_given - self._consumed < WINDOW_BYTES // 2:
+                self.give_credit()
+        return chunk
+
+    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        for start in range(0, len(body) or 1, CHUNK_BYTES):
+            while self.link is None or self._spent >= self._credit:
+                if self.error:
+                    raise self.error
+                self._writer = asyncio.get_running_loop().create_future()
+                await self._writer
+            part = body[start : start + CHUNK_BYTES]
+            last = end and start + CHUNK_BYTES >= len(body)
+            self._spent += len(part) + _CHUNK_OVERHEAD
+            self.link.send(Data(self.id, self.sent, part, last, trailers if last else None))
+            self.sent += 1
+
+    def give_credit(self) -> None:
+        if self.link:
+            self.credit_given = self._consumed + WINDOW_BYTES
+            self.link.send(Credit(self.id, self.credit_given))
+
+    def abort(self, abort: Abort) -> None:
+        """End the call here and at the other end."""
+        if self.link:
+            self.link.send(abort)
+        self.fail(Broken(abort))
+
+    def fail(self, error: Exception) -> None:
+        """End the call here."""
+        self.error = self.error or error
+        self.detach()
+        _wake(self._reader)
+        _wake(self._writer)
+
+    def attach(self, link: "Link") -> None:
+        self.link = link
+        link.streams[self.id] = self
+
+    def detach(self) -> None:
+        if self.link:
+            del self.link.streams[self.id]
+            self.link = None
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if chunk.number != self.received:
+            self.abort(Abort(self.id, _LOST))
+            return
+        self.received += 1
+        self._inbox.append(chunk)
+        _wake(self._reader)
+
+    def on_credit(self, total: int) -> None:
+        if total > self._credit:
+            self._credit = total
+            _wake(self._writer)
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter and not waiter.done():
+        waiter.set_result(None)
+
+
+class Link:
+    """The open calls between one dispatcher and one worker, as one of them sees it."""
+
+    def __init__(self, bus: Bus, subject: str) -> None:
+        self.streams: dict[str, Stream] = {}
+        self._bus = bus
+        self._subject = subject
+        self._silent_pulses = 0
+
+    def send(self, frame: Frame, reply: str = "") -> bool:
+        return self._bus.publish(self._subject, encode(frame), reply)
+
+    def receive(self, frame: AnyFrame) -> None:
+        self._silent_pulses = 0
+        if isinstance(frame, Chunk):
+            if stream := self.streams.get(frame.call):
+                stream.on_chunk(frame)
+        elif isinstance(frame, Credit):
+            if stream := self.streams.get(frame.call):
+                stream.on_credit(frame.total)
+        elif isinstance(frame, Abort):
+            if stream := self.streams.get(frame.call):
+                stream.fail(Broken(frame))
+        elif isinstance(frame, Pulse):
+            self._compare(frame)
+
+    @property
+    def is_silent(self) -> bool:
+        # Pulses are counted, not seconds, so that a stall of our own is not blamed on the other end.
+        return self._silent_pulses >= _SILENT_PULSES
+
+    def pulse(self) -> None:
+        """Call every `PULSE_SECONDS`."""
+        self._silent_pulses = self._silent_pulses + 1 if self.streams else 0
+        if self.streams:
+            self.send(Pulse({id: (stream.sent, stream.credit_given) for id, stream in self.streams.items()}))
+
+    def abort_all(self, detail: str) -> None:
+        for stream in list(self.streams.values()):
+            stream.abort(Abort(stream.id, detail))
+
+    def _compare(self, pulse: Pulse) -> None:
+        for id, (sent, credit) in pulse.calls.items():
+            stream = self.streams.get(id)
+            if stream is None:
+                # If the call has just ended well, its last chunk gets there first and this is ignored.
+                self.send(Abort(id, _LOST))
+            elif sent > stream.received:
+                stream.abort(Abort(id, _LOST))
+            else:
+                stream.on_credit(credit)

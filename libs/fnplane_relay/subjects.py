@@ -1,0 +1,52 @@
+"""Where the relay's messages go.
+
+Every subject that a worker may use names its version and instance. So a bus login can confine a worker to its own
+calls, and a dispatcher learns who is speaking from the subject, which the bus vouches for. A worker's address also
+holds a boot id, and a dispatcher's name is one, so nothing meant for a process reaches its successor.
+"""
+
+from typing import NamedTuple
+
+LOAD = "relay.v1.load"
+LOAD_WANTED = "relay.v1.load-wanted"
+
+
+class Address(NamedTuple):
+    version: str
+    instance: str
+    boot: str
+
+    def __str__(self) -> str:
+        return ".".join(self)
+
+    @classmethod
+    def ending(cls, subject: str) -> "Address":
+        return cls(*subject.rsplit(".", 3)[1:])
+
+
+EVERY_WORKER = Address("*", "*", "*")
+
+
+def to_worker(worker: Address, dispatcher: str) -> str:
+    return f"relay.v1.worker.{worker}.{dispatcher}"
+
+
+def to_dispatcher(dispatcher: str, worker: Address) -> str:
+    return f"relay.v1.dispatcher.{dispatcher}.{worker}"
+
+
+def announcement(worker: Address) -> str:
+    return f"relay.v1.status.{worker}"
+
+
+def roll_call(version: str, dispatcher: str) -> str:
+    return f"relay.v1.roll-call.{version}.{dispatcher}"
+
+
+def bounce(dispatcher: str, call: str) -> str:
+    """Where the bus says that nobody got a call. No worker can publish here."""
+    return f"relay.v1.bounce.{dispatcher}.{call}"
+
+
+def last_part(subject: str) -> str:
+    return subject.rpartition(".")[2]

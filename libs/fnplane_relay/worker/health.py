@@ -1,0 +1,64 @@
+"""A function's health check."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from fnplane_core.workloads import HealthCheck
+from fnplane_relay.worker.http import ConnectionBroken, Pool
+
+_HEALTHY_SECONDS = 10.0
+
+
+class Health:
+    def __init__(self, host: str, port: int, check: HealthCheck) -> None:
+        self.complaint = "it has not been checked yet"
+        self._pool = Pool(host, port)
+        self._host_line = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
+        self._check = check
+        self._doubted = asyncio.Event()
+
+    async def until_healthy(self) -> None:
+        """Probe often at first, so that a quick function loses no time, and then as NVCF does, twice a second."""
+        began = time.monotonic()
+        while not await self._passes():  # noqa: ASYNC110 (A function cannot tell us when it is ready.)
+            await asyncio.sleep(min(0.5, max(0.01, (time.monotonic() - began) / 50)))
+        self._doubted.clear()
+
+    async def until_unhealthy(self) -> None:
+        while not self._doubted.is_set():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._doubted.wait(), _HEALTHY_SECONDS)
+            if not self._doubted.is_set() and not await self._passes():
+                return
+
+    def doubt(self) -> None:
+        """A call could not connect, which counts as a failed check."""
+        self.complaint = "it refused a connection"
+        self._doubted.set()
+
+    async def _passes(self) -> bool:
+        try:
+            async with asyncio.timeout(self._check.timeout.total_seconds()):
+                status = await self._probe()
+        except TimeoutError:
+            self.complaint = f"GET {self._check.uri} timed out"
+        except OSError:
+            self.complaint = "nothing listens on its port"
+        except ConnectionBroken as error:
+            self.complaint = f"GET {self._check.uri} failed: {error}"
+        else:
+            self.complaint = f"GET {self._check.uri} answered {status}, not {self._check.expected_status}"
+            return status == self._check.expected_status
+        return False
+
+    async def _probe(self) -> int:
+        connection = await self._pool.connect()
+        try:
+            connection.request("GET", self._check.uri.encode(), [], self._host_line, b"", True)
+            await connection.head()
+            while not (await connection.read())[1]:
+                pass
+            return connection.status
+        finally:
+            connection.close()

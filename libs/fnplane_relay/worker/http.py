@@ -1,0 +1,224 @@
+"""A small HTTP/1.1 client for a relay, which must not decode, merge or reorder anything."""
+
+import asyncio
+import time
+
+import httptools
+
+from fnplane_relay.frames import CHUNK_BYTES, HEAD_BYTES, Headers
+
+IDLE_SECONDS = 0.5
+"""Shorter than any server's keep-alive, so a request is not sent into a connection that the function is closing."""
+
+
+class ConnectionBroken(Exception):
+    """The request may have reached the function, and no whole response will come."""
+
+
+class Connection(asyncio.Protocol):
+    """Carries one request at a time. One task may upload while another reads."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.trailers: Headers = []
+        self.idle_since = 0.0
+        self._transport: asyncio.Transport
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._body: list[bytes] = []
+        self._buffered = self._head_bytes = 0
+        self._request_sent = self._complete = True
+        self._wants_no_body = self._chunked = self._keep_alive = self._paused = False
+        self._error: str | None = None
+        self._reader: asyncio.Future[None] | None = None
+        self._writable = asyncio.Event()
+        self._writable.set()
+
+    @property
+    def is_reusable(self) -> bool:
+        return self._request_sent and self._complete and self._keep_alive and not self._body and not self._error
+
+    def request(self, method: str, target: bytes, headers: Headers, fixed: bytes, body: bytes, end: bool) -> None:
+        """Send a head, ending in the ready-made lines `fixed`, and the start of the body."""
+        self.status, self.headers, self.trailers, self._head_bytes = 0, [], [], 0
+        self._request_sent, self._complete, self._keep_alive = end, False, False
+        self._wants_no_body = method == "HEAD"
+        parts = [method.encode(), b" ", target, b" HTTP/1.1\r\n"]
+        has_length = False
+        for name, value in headers:
+            parts += (name, b": ", value, b"\r\n")
+            has_length = has_length or name == b"content-length"
+        self._chunked = not (has_length or end)
+        if self._chunked:
+            parts.append(b"transfer-encoding: chunked\r\n")
+        elif not has_length and (body or method in ("POST", "PUT", "PATCH")):
+            parts.append(b"content-length: %d\r\n" % len(body))
+        parts += (fixed, b"\r\n", self._framed(body, end))
+        self._transport.write(b"".join(parts))
+
+    async def upload(self, body: bytes, end: bool) -> None:
+        await self._writable.wait()
+        if not self._transport.is_closing():
+            self._transport.write(self._framed(body, end))
+            self._request_sent = end
+
+    async def head(self) -> None:
+        """Wait until `status` and `headers` are the response's."""
+        while not self.status:
+            await self._more()
+
+    def take(self) -> tuple[bytes, bool]:
+        """Up to a chunk of the body that has arrived, and whether that is the end of it."""
+        body = b"".join(self._body)
+        self._body = [body[CHUNK_BYTES:]] if len(body) > CHUNK_BYTES else []
+        self._buffered = max(0, len(body) - CHUNK_BYTES)
+        if self._paused and not self._body and not self._transport.is_closing():
+            self._paused = False
+            self._transport.resume_reading()
+        return body[:CHUNK_BYTES], self._complete and not self._body
+
+    async def read(self) -> tuple[bytes, bool]:
+        while not self._body and not self._complete:
+            await self._more()
+        return self.take()
+
+    def close(self) -> None:
+        self._error = self._error or "the connection was closed"
+        self._transport.abort()
+
+    def _framed(self, body: bytes, end: bool) -> bytes:
+        if not self._chunked:
+            return body
+        return (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + (b"0\r\n\r\n" if end else b"")
+
+    async def _more(self) -> None:
+        if self._error:
+            raise ConnectionBroken(self._error)
+        self._reader = asyncio.get_running_loop().create_future()
+        await self._reader
+
+    def _wake(self) -> None:
+        if self._reader and not self._reader.done():
+            self._reader.set_result(None)
+
+    def _break(self, reason: str) -> None:
+        self._error = self._error or reason
+        self._transport.abort()
+
+    # What the event loop calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = transport  # type: ignore[assignment]  # uvloop's transports are not subclasses.
+
+    def data_received(self, data: bytes) -> None:
+        if self._complete or self._parser is None:
+            self._break("it sent more than it was asked for")
+            return
+        try:
+            self._parser.feed_data(data)
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            self._break("its answer is not valid HTTP/1.1")
+        if not self.status and len(data) + self._head_bytes > 2 * HEAD_BYTES:
+            self._break(f"its headers are larger than {HEAD_BYTES} bytes")
+        elif not self.status:
+            self._head_bytes += len(data)
+        elif self._buffered >= CHUNK_BYTES and not self._paused and not self._error:
+            self._paused = True
+            self._transport.pause_reading()
+        self._wake()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        framed = any(
+            name == b"content-length" or (name == b"transfer-encoding" and b"chunked" in value.lower())
+            for name, value in self.headers
+        )
+        if self.status and not (framed or exc or self._error):
+            self._complete = True  # With no length given, closing is how a body ends.
+        self._error = self._error or "it closed the connection before the end of its answer"
+        self._parser = None  # It refers back to us.
+        self._writable.set()
+        self._wake()
+
+    def pause_writing(self) -> None:
+        self._writable.clear()
+
+    def resume_writing(self) -> None:
+        self._writable.set()
+
+    # What the parser calls.
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second response")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        (self.trailers if self.status else self.headers).append((name.lower(), value.rstrip(b" \t")))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser
+        status = self._parser.get_status_code()
+        if status < 200:
+            self.headers = []
+        elif status > 599:
+            raise ValueError("no such status")
+        elif sum(len(name) + len(value) for name, value in self.headers) > HEAD_BYTES:
+            self._break(f"its headers are larger than {HEAD_BYTES} bytes")
+        else:
+            self.status = status
+            # The parser does not know that this was a HEAD, and would wait for the body. So it is not used again.
+            self._complete = self._wants_no_body
+
+    def on_body(self, body: bytes) -> None:
+        if self.status and not self._complete:
+            self._body.append(body)
+            self._buffered += len(body)
+
+    def on_message_complete(self) -> None:
+        assert self._parser
+        if self.status and not self._complete:
+            self._complete, self._keep_alive = True, self._parser.should_keep_alive()
+
+
+class Pool:
+    """Keep-alive connections to one address. The worker's slots bound how many there are."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._host = host
+        self._port = port
+        self._idle: list[Connection] = []
+        self._expiry: asyncio.TimerHandle | None = None
+
+    def idle(self) -> Connection | None:
+        while self._idle:
+            connection = self._idle.pop()
+            if connection.is_reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS:
+                return connection
+            connection.close()
+        return None
+
+    async def connect(self) -> Connection:
+        """Raises `OSError`, which proves that nothing reached the function."""
+        _, connection = await asyncio.get_running_loop().create_connection(Connection, self._host, self._port)
+        return connection
+
+    def release(self, connection: Connection) -> None:
+        if not connection.is_reusable:
+            connection.close()
+            return
+        connection.idle_since = time.monotonic()
+        self._idle.append(connection)
+        if self._expiry is None:
+            self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS, self._expire)
+
+    def close(self) -> None:
+        if self._expiry:
+            self._expiry.cancel()
+        while self._idle:
+            self._idle.pop().close()
+
+    def _expire(self) -> None:
+        """A server that takes one connection at a time would otherwise wait on an idle one for ever."""
+        now = time.monotonic()
+        while self._idle and now - self._idle[0].idle_since >= IDLE_SECONDS:
+            self._idle.pop(0).close()
+        self._expiry = asyncio.get_running_loop().call_later(IDLE_SECONDS / 2, self._expire) if self._idle else None

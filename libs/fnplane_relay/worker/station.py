@@ -1,0 +1,163 @@
+"""The worker: it announces one instance on the bus, admits or refuses each call at once, and relays those admitted."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+
+from fnplane_core.bus import Bus, Message
+from fnplane_relay import frames, subjects
+from fnplane_relay.frames import Abort, Open, Refused, Status, Want
+from fnplane_relay.link import PULSE_SECONDS, Broken, Link
+from fnplane_relay.subjects import Address
+from fnplane_relay.worker.exchange import Exchange, Function, Unreachable
+from fnplane_relay.worker.http import ConnectionBroken, Pool
+from fnplane_relay.worker.results import NoResult
+from fnplane_relay.worker.slots import Slots
+
+log = logging.getLogger(__name__)
+
+_HOLD_SECONDS = 0.25
+
+
+class Worker:
+    def __init__(self, bus: Bus, function: Function, on_unreachable: Callable[[], None]) -> None:
+        self._bus = bus
+        self._function = function
+        self._on_unreachable = on_unreachable
+        self._address = Address(function.version_id, function.instance_id, secrets.token_hex(4))
+        self._pool = Pool(function.host, function.port)
+        self._slots = Slots(function.max_concurrency)
+        self._links: dict[str, Link] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._accepting = False
+        self._was_busy = False
+        self._subscriptions = [
+            bus.subscribe(subjects.to_worker(self._address, "*"), self._on_frame),
+            bus.subscribe(subjects.roll_call(function.version_id, "*"), self._on_roll_call),
+        ]
+
+    def accept(self, accepting: bool) -> None:
+        """Start or stop taking new calls. Those under way go on."""
+        self._accepting = accepting
+        self._announce(self._status())
+
+    def resize(self, max_concurrency: int) -> None:
+        if max_concurrency != self._slots.limit:
+            self._slots.limit = max_concurrency
+            self._announce(self._status())
+
+    async def drain(self) -> None:
+        """Take no more calls, and wait for those under way."""
+        self.accept(False)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+
+    async def run(self) -> None:
+        """Keep the links' time. When cancelled, end every call visibly and say goodbye."""
+        try:
+            while True:
+                await asyncio.sleep(PULSE_SECONDS)
+                self._pulse()
+        finally:
+            for subscription in self._subscriptions:
+                subscription.cancel()
+            for link in self._links.values():
+                link.abort_all("The instance was stopped before it had answered.")
+                link.send(Status(False, 0, {}, gone=True))
+            self._announce(Status(False, 0, {}))
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._pool.close()
+
+    def _pulse(self) -> None:
+        for dispatcher, link in list(self._links.items()):
+            if link.is_silent:
+                link.abort_all("The platform stopped answering.")
+            link.pulse()
+            if not link.streams:
+                del self._links[dispatcher]
+        if self._was_busy or self._slots.in_use:
+            self._announce(self._status())
+        self._was_busy = bool(self._slots.in_use)
+
+    def _on_frame(self, message: Message) -> None:
+        dispatcher = subjects.last_part(message.subject)
+        if frame := frames.decode(message.data):
+            link = self._link(dispatcher)
+            link.receive(frame)
+            if isinstance(frame, Open):
+                self._on_open(dispatcher, link, frame)
+            elif isinstance(frame, Want):
+                self._on_want(dispatcher, frame)
+
+    def _on_roll_call(self, message: Message) -> None:
+        dispatcher = subjects.last_part(message.subject)
+        if isinstance(want := frames.decode(message.data), Want) and dispatcher not in self._on_want(dispatcher, want):
+            self._link(dispatcher).send(self._status())
+
+    def _on_want(self, dispatcher: str, want: Want) -> list[str]:
+        if want.waited is None:
+            self._slots.withdraw(dispatcher)
+        else:
+            self._slots.want(dispatcher, want.priority, time.monotonic() - want.waited)
+        return self._invite()
+
+    def _on_open(self, dispatcher: str, link: Link, request: Open) -> None:
+        if not (self._accepting and self._slots.admit(dispatcher)):
+            link.send(Refused(request.call, self._accepting))
+            return
+        exchange = Exchange(request)
+        exchange.attach(link)
+        exchange.task = asyncio.create_task(self._serve(exchange, link))
+        exchange.task.add_done_callback(partial(self._on_done, dispatcher))
+        self._tasks.add(exchange.task)
+
+    async def _serve(self, exchange: Exchange, link: Link) -> None:
+        try:
+            await exchange.run(self._function, self._pool)
+        except Unreachable:
+            self._accepting = False
+            link.send(Refused(exchange.id, accepting=False, unreachable=True))
+            self._on_unreachable()
+        except ConnectionBroken as error:
+            exchange.abort(Abort(exchange.id, f"The function failed: {error}.", source="inference-connection"))
+        except NoResult as error:
+            exchange.abort(Abort(exchange.id, str(error), error.status, error.source))
+        except Broken:
+            pass
+        except Exception:
+            log.exception("A call could not be relayed", extra={"instance": self._function.instance_id})
+            exchange.abort(Abort(exchange.id, "The instance's worker failed."))
+        exchange.detach()
+
+    def _on_done(self, dispatcher: str, task: asyncio.Task[None]) -> None:
+        self._tasks.remove(task)
+        self._slots.release(dispatcher)
+        if self._slots.is_wanted:
+            self._invite()
+
+    def _invite(self) -> list[str]:
+        until = time.monotonic() + _HOLD_SECONDS
+        invited = self._slots.invite(until) if self._accepting else []
+        for dispatcher in invited:
+            self._link(dispatcher).send(self._status(invited=True))
+            asyncio.get_running_loop().call_later(_HOLD_SECONDS, self._lapse, dispatcher, until)
+        return invited
+
+    def _lapse(self, dispatcher: str, until: float) -> None:
+        self._slots.lapse(dispatcher, until)
+        self._invite()
+
+    def _link(self, dispatcher: str) -> Link:
+        link = self._links.get(dispatcher)
+        if link is None:
+            link = self._links[dispatcher] = Link(self._bus, subjects.to_dispatcher(dispatcher, self._address))
+        return link
+
+    def _status(self, *, invited: bool = False) -> Status:
+        return Status(self._accepting, self._slots.limit, self._slots.taken(), invited)
+
+    def _announce(self, status: Status) -> None:
+        self._bus.publish(subjects.announcement(self._address), frames.encode(status))
