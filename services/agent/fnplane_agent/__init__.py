@@ -1,0 +1,1 @@
+"""What runs on one cluster. It only dials out."""

@@ -1,0 +1,1 @@
+"""Clusters, their capacity, and the instances that run on them."""

@@ -1,0 +1,1 @@
+"""The doors through which functions are called."""

@@ -1,0 +1,121 @@
+"""The GPUs of this machine, and the instance types that they make."""
+
+import logging
+import platform
+import re
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import pynvml
+
+from fnplane_core.errors import Misconfigured
+from fnplane_core.workloads import Gpu, InstanceType
+
+log = logging.getLogger(__name__)
+
+CPU = "CPU"
+_CPU_INSTANCES = 64
+_PROVIDER = "NCP"
+
+
+@dataclass(frozen=True)
+class Device:
+    id: str
+    """As `CUDA_VISIBLE_DEVICES` takes it. A real GPU goes by UUID, since CUDA and NVML number them differently."""
+    name: str
+    memory_gib: int | None = None
+    driver: str | None = None
+
+
+def short_name(product: str) -> str:
+    """As NVCF names a GPU: "NVIDIA H100 80GB HBM3" is H100, and "NVIDIA GeForce RTX 4090" is RTX4090."""
+    words = [
+        word
+        for word in re.findall(r"[A-Z0-9]+", product.upper())
+        if word not in ("NVIDIA", "GEFORCE", "TESLA", "QUADRO")
+    ]
+    name, *rest = words or ["GPU"]
+    if name in ("RTX", "GTX"):
+        for word in rest:
+            name += word
+            if any(character.isdigit() for character in word):
+                break
+    return str(name[:22])
+
+
+def discover(only: Collection[int] | None) -> list[Device]:
+    """What NVML finds, by its own numbering. A machine without NVIDIA's driver has none."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if only:
+            raise Misconfigured(f"--gpus: NVML finds no GPU on this machine ({error}).") from error
+        log.debug("No GPU: %s", error)
+        return []
+    try:
+        present = range(pynvml.nvmlDeviceGetCount())
+        if missing := set(only or ()) - set(present):
+            raise Misconfigured(f"--gpus: there is no GPU {min(missing)}; this machine has {len(present)}.")
+        return [_describe(index) for index in present if only is None or index in only]
+    except pynvml.NVMLError as error:
+        raise Misconfigured(f"NVML cannot describe a GPU ({error}). Choose the working ones with --gpus.") from error
+    finally:
+        pynvml.nvmlShutdown()
+
+
+def _describe(index: int) -> Device:
+    handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+    try:
+        memory = round(pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30)
+    except pynvml.NVMLError_NotSupported:  # GPUs that share the host's memory.
+        memory = None
+    name = short_name(pynvml.nvmlDeviceGetName(handle))
+    return Device(pynvml.nvmlDeviceGetUUID(handle), name, memory, pynvml.nvmlSystemGetDriverVersion())
+
+
+def fake(counts: Mapping[str, int]) -> list[Device]:
+    names = [name for name, count in counts.items() for _ in range(count)]
+    return [Device(str(index), name) for index, name in enumerate(names)]
+
+
+class Inventory:
+    def __init__(self, devices: list[Device]) -> None:
+        self._devices: dict[str, list[Device]] = defaultdict(list)
+        for device in devices:
+            self._devices[device.name].append(device)
+
+    def offer(self) -> list[Gpu]:
+        cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
+        return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu, self._devices.values())]
+
+    def pick(self, gpu: str, count: int, taken: Collection[str]) -> list[str] | None:
+        """Free devices for one instance, or None if there are too few."""
+        if gpu == CPU:
+            return []
+        free = [device.id for device in self._devices.get(gpu, ()) if device.id not in taken]
+        return free[:count] if len(free) >= count else None
+
+
+def _gpu(devices: list[Device]) -> Gpu:
+    first, total = devices[0], len(devices)
+    counts = sorted({2**power for power in range(total.bit_length())} | {total})
+    types = [
+        _instance_type(f"{_PROVIDER}.GPU.{first.name}", count, f"{count} x {first.name}").changed(
+            gpu_memory=f"{first.memory_gib * count}Gi" if first.memory_gib else None, driver_version=first.driver
+        )
+        for count in counts
+    ]
+    return Gpu(name=first.name, capacity=total, instance_types=types)
+
+
+def _instance_type(value: str, count: int, description: str) -> InstanceType:
+    return InstanceType(
+        name=f"{value}_{count}x",
+        value=value,
+        description=description,
+        default=count == 1,
+        gpu_count=count,
+        cpu_arch=platform.machine(),
+        os=platform.system().lower(),
+    )

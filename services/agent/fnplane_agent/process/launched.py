@@ -1,0 +1,110 @@
+"""One supervised process, known only through the files in its directory."""
+
+import asyncio
+import os
+import shutil
+import signal
+import subprocess
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.wire import Wire
+
+HOST = "127.0.0.1"
+MARKER = "NVCF_INSTANCE_DIR"
+"""Inherited by all that the function starts, so that even a daemon can be found and ended."""
+
+_LOG_LINES = 20
+_LOG_CHARS = 4000
+
+
+class ProcessRecord(Wire):
+    assignment: Assignment
+    devices: list[str]
+    port: int
+    supervisor_pid: int
+    started_at: datetime
+
+
+class Process:
+    host = HOST
+
+    def __init__(self, home: Path, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
+        self.assignment = record.assignment
+        self.devices = record.devices
+        self.started_at = record.started_at
+        self.port = self.health_port = record.port
+        self.output_dir = home / "output"
+        self._home = home
+        self._pid = record.supervisor_pid
+        self._child = child
+        self._alive = os.open(home / "alive", os.O_RDONLY | os.O_NONBLOCK)
+
+    async def ended(self) -> str:
+        loop, gone = asyncio.get_running_loop(), asyncio.Event()
+        if self._is_supervised():
+            loop.add_reader(self._alive, gone.set)
+            try:
+                await gone.wait()
+            finally:
+                loop.remove_reader(self._alive)
+        if self._child:
+            await asyncio.to_thread(self._child.wait)
+        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110 (They are not our children to wait for.)
+            await asyncio.sleep(0.05)
+        try:
+            return (self._home / "exit").read_text(encoding="utf-8")[:1000]
+        except FileNotFoundError:
+            return "The function's supervisor was killed, or its machine was restarted."
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGUSR1)
+
+    def last_log_lines(self) -> str:
+        log = b"".join(path.read_bytes() for name in ("log.old", "log") if (path := self._home / name).exists())
+        return "\n".join(log[-_LOG_CHARS:].decode(errors="replace").splitlines()[-_LOG_LINES:])
+
+    def remove(self) -> None:
+        os.close(self._alive)
+        shutil.rmtree(self._home, ignore_errors=True)
+
+    def _is_supervised(self) -> bool:
+        """Nothing is ever written to the pipe, so it would block for exactly as long as the supervisor lives."""
+        try:
+            os.read(self._alive, 1)
+        except BlockingIOError:
+            return True
+        return False
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._is_supervised():  # Otherwise the id may be another process's by now.
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _kill_leftovers(self) -> bool:
+        """Kill what the supervisor could not: all of it if it was killed itself. True if there was any."""
+        # An id is not used again while a session has it, so since this boot and with its leader gone it is still ours.
+        session_is_ours = psutil.boot_time() < self.started_at.timestamp() and not _is_running(self._pid)
+        found = False
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                in_session = session_is_ours and os.getsid(pid) == self._pid
+                if (in_session or process.environ().get(MARKER) == str(self._home)) and _is_running(pid):
+                    process.kill()
+                    found = True
+        return found
+
+
+def _is_running(pid: int) -> bool:
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

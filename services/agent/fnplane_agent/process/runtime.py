@@ -1,0 +1,109 @@
+"""Starting and adopting supervised processes. Each has a directory, named after its instance."""
+
+import logging
+import marshal
+import os
+import random
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fnplane_agent.process.launched import HOST, MARKER, Process, ProcessRecord
+from fnplane_agent.runtime import Launched, StartFailed
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clock import utc_now
+from fnplane_core.files import write_atomically
+from fnplane_core.workloads import PROCESS_SCHEME, RuntimeKind
+
+log = logging.getLogger(__name__)
+
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_RECORD = "instance.json"
+_INHERITED = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
+_PORT_IN_ARGS = re.compile(r"\$PORT\b|\$\{PORT\}")
+# Below the ports that the kernel gives to outgoing connections, which could take one while a model loads.
+_PORTS = range(20_000, 30_000)
+
+
+class ProcessRuntime:
+    kind = RuntimeKind.PROCESS
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.resolve()
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._ports: dict[Path, int] = {}
+
+    def start(self, assignment: Assignment, devices: list[str], environment: Mapping[str, str]) -> Launched:
+        home = self._directory / assignment.instance_id
+        try:
+            (home / "output").mkdir(parents=True)
+            port = self._ports[home] = self._free_port()
+            return self._start(home, assignment, devices, port, environment)
+        except OSError as error:
+            shutil.rmtree(home, ignore_errors=True)
+            raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
+
+    def adopt(self) -> list[Launched]:
+        found: list[Launched] = []
+        for home in self._directory.iterdir():
+            try:
+                record = ProcessRecord.model_validate_json((home / _RECORD).read_bytes())
+                found.append(Process(home, record))
+                self._ports[home] = record.port
+            except (FileNotFoundError, ValidationError):
+                # Without a whole record, either its function was never started or the machine has lost power since.
+                shutil.rmtree(home, ignore_errors=True)
+            except NotADirectoryError:
+                log.warning("%s is not an instance's directory", home)
+        return found
+
+    def _start(
+        self, home: Path, assignment: Assignment, devices: list[str], port: int, environment: Mapping[str, str]
+    ) -> Process:
+        launch = assignment.launch
+        command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
+        inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+        ours = {"PORT": str(port), "CUDA_VISIBLE_DEVICES": ",".join(devices), MARKER: str(home)}
+        order = (launch.image.removeprefix(PROCESS_SCHEME), command, {**inherited, **environment, **ours})
+        os.mkfifo(home / "alive", 0o600)
+        alive = os.open(home / "alive", os.O_RDWR)
+        try:
+            child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, str(alive)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=home,
+                env={},
+                pass_fds=[alive],
+                start_new_session=True,
+            )
+        finally:
+            os.close(alive)
+        assert child.stdin
+        with child.stdin:
+            record = ProcessRecord(
+                assignment=assignment, devices=devices, port=port, supervisor_pid=child.pid, started_at=utc_now()
+            )
+            write_atomically(home / _RECORD, record.model_dump_json(), durable=False)
+            process = Process(home, record, child)
+            child.stdin.write(marshal.dumps(order))
+        return process
+
+    def _free_port(self) -> int:
+        """Free, and not promised to an instance that has yet to listen."""
+        self._ports = {home: port for home, port in self._ports.items() if home.exists()}
+        for port in random.sample(_PORTS, 200):
+            if port not in self._ports.values():
+                with suppress(OSError), socket.socket() as probe:
+                    probe.bind((HOST, port))
+                    return port
+        raise OSError(0, f"no port is free from {_PORTS.start} to {_PORTS.stop - 1}")

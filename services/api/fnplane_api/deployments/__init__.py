@@ -1,0 +1,1 @@
+"""Deploying a version, and following how it goes."""

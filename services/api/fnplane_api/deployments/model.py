@@ -1,0 +1,109 @@
+"""A deployment, and the rules by which its status follows its instances."""
+
+from datetime import datetime, timedelta
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field
+
+from fnplane_core.clients.api import FunctionStatus
+from fnplane_core.clients.icms import WorkloadView
+from fnplane_core.wire import Document, Duration, Integer
+from fnplane_core.workloads import InstanceState
+
+ERROR_KEPT = timedelta(days=7)
+
+MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
+MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
+Concurrency = Annotated[Integer, Field(ge=1, le=16384)]
+Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
+Word = Annotated[str, Field(max_length=128)]
+
+
+class SpecFields(Document):
+    """What a user says in a GPU specification."""
+
+    gpu: Word
+    instance_type: Word
+    min_instances: MinInstances
+    max_instances: MaxInstances
+    max_request_concurrency: Concurrency = 1
+    backend: Word | None = None
+    clusters: list[Word] | None = None
+    regions: list[Word] | None = None
+    availability_zones: list[Word] | None = None
+    attributes: list[Word] | None = None
+    preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
+    scale_to_zero_after: Timeout = timedelta(minutes=30)
+    startup_timeout: Timeout = timedelta(hours=1)
+    drain_timeout: Timeout = timedelta(minutes=2)
+
+
+class GpuSpec(SpecFields):
+    """Its id is also that of its workload in `icms`."""
+
+    gpu_specification_id: UUID
+    cpu_arch: str | None = None
+    os: str | None = None
+    driver_version: str | None = None
+    storage: str | None = None
+    system_memory: str | None = None
+    gpu_memory: str | None = None
+
+
+class HealthInfo(Document):
+    icms_request_id: UUID
+    gpu: str
+    backend: str
+    instance_type: str
+    error: str
+
+
+class Deployment(Document):
+    id: UUID
+    generation: int = 1
+    specs: list[GpuSpec]
+    created_at: datetime
+    updated_at: datetime
+    draining: bool = False
+    health: list[HealthInfo] = Field(default_factory=list)
+    failure: str | None = None
+    """Set while calls should fail at once, because every instance fails to start."""
+
+
+def first_status(specs: list[GpuSpec]) -> FunctionStatus:
+    return FunctionStatus.DEPLOYING if any(spec.min_instances for spec in specs) else FunctionStatus.ACTIVE
+
+
+def next_status(status: FunctionStatus, fleet: list[WorkloadView]) -> FunctionStatus:
+    """For a version that is deployed and not in error. `fleet` has a workload for each of its specifications."""
+    if all(workload.count(InstanceState.RUNNING) >= workload.spec.min_instances for workload in fleet):
+        return FunctionStatus.ACTIVE
+    wanted = [workload for workload in fleet if workload.wanted]
+    if status is FunctionStatus.DEPLOYING:
+        return FunctionStatus.ERROR if all(workload.all_failed for workload in wanted) else status
+    if not all(workload.stalled for workload in wanted):
+        return FunctionStatus.DEGRADING
+    # A specification at zero may still be woken by a call.
+    return status if status.takes_calls and len(wanted) < len(fleet) else FunctionStatus.DEGRADED
+
+
+def health_of(fleet: list[WorkloadView]) -> list[HealthInfo]:
+    return [
+        HealthInfo(
+            icms_request_id=workload.id,
+            gpu=workload.spec.placement.gpu,
+            backend=workload.spec.placement.backend or "",
+            instance_type=workload.spec.placement.instance_type,
+            error=str(workload.failure),
+        )
+        for workload in fleet
+        if workload.failure
+    ]
+
+
+def failure_of(fleet: list[WorkloadView]) -> str | None:
+    wanted = [workload for workload in fleet if workload.wanted]
+    if wanted and all(workload.stalled and workload.all_failed for workload in wanted) and wanted[0].failure:
+        return wanted[0].failure.cause
+    return None

@@ -1,0 +1,148 @@
+"""The loop that keeps a workload in `icms` for each GPU specification, and the version's status true to them."""
+
+from datetime import timedelta
+from uuid import UUID
+
+from fnplane_api.deployments import model
+from fnplane_api.deployments.model import Deployment, GpuSpec
+from fnplane_api.functions.model import DEFAULT_PORT, as_path
+from fnplane_api.store import Rollout, Version, VersionStore
+from fnplane_core.bus import Bus
+from fnplane_core.clients.api import FunctionStatus
+from fnplane_core.clients.icms import IcmsClient, WorkloadView
+from fnplane_core.clock import Clock
+from fnplane_core.loops import Loop
+from fnplane_core.notices import ROUTES_CHANGED
+from fnplane_core.workloads import HealthCheck, Launch, Placement, WorkloadSpec
+from fnplane_relay.load import LoadBoard
+
+_SWEEP_SECONDS = 30
+_UNSETTLED_SECONDS = 2.0
+_DRAIN_POLL_SECONDS = 0.5
+_AT_ONCE = 0.0
+_UNCONFIRMED_GRACE = timedelta(minutes=5)
+
+
+class Rollouts:
+    def __init__(self, store: VersionStore, icms: IcmsClient, bus: Bus, board: LoadBoard, clock: Clock) -> None:
+        self.loop = Loop("Rolling out", self.reconcile, store.deployment_ids, every=_SWEEP_SECONDS)
+        self._store = store
+        self._icms = icms
+        self._bus = bus
+        self._board = board
+        self._clock = clock
+
+    def changed(self, version: Version) -> None:
+        ROUTES_CHANGED.send(self._bus, version.function_id)
+        if version.deployment:
+            self.loop.wake(version.deployment.id)
+
+    async def reconcile(self, deployment_id: UUID) -> float | None:
+        # In this order: a rollout read as confirmed proves that the version, read later, has had the deployment.
+        rollout = await self._store.rollout(deployment_id)
+        if rollout is None:
+            return None
+        version = await self._store.versions.get(rollout.account, rollout.function_id, rollout.version_id)
+        if version is None or version.deployment is None or version.deployment.id != deployment_id:
+            if rollout.confirmed or self._clock() - rollout.created_at > _UNCONFIRMED_GRACE:
+                await self._remove_workloads(rollout)
+                await self._store.rollouts.delete(rollout)
+            return None
+        if not rollout.confirmed:
+            await self._store.rollouts.replace(rollout.changed(confirmed=True))
+            return _AT_ONCE
+        if await self._store.index(version):
+            ROUTES_CHANGED.send(self._bus, version.function_id)
+        if version.status is FunctionStatus.ERROR:
+            return await self._keep_in_error(rollout, version, version.deployment)
+        fleet = await self._put_workloads(version, version.deployment)
+        if fleet is None:
+            return _UNSETTLED_SECONDS
+        if version.deployment.draining:
+            return await self._drain(version, version.deployment)
+        return await self._follow(version, version.deployment, fleet)
+
+    async def _put_workloads(self, version: Version, deployment: Deployment) -> list[WorkloadView] | None:
+        """The deployment's workloads, or None if some had to be put first; `icms` then wakes us again."""
+        fleet = {it.id: it for it in await self._icms.fleet(version.id) if it.spec.deployment_id == deployment.id}
+        current = {id for id, workload in fleet.items() if workload.spec.generation >= deployment.generation}
+        stale = [spec for spec in deployment.specs if spec.gpu_specification_id not in current]
+        for spec in stale:
+            await self._icms.put_workload(spec.gpu_specification_id, _workload(version, deployment, spec))
+        return None if stale else list(fleet.values())
+
+    async def _follow(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> float | None:
+        status = model.next_status(version.status, fleet)
+        observed = deployment.changed(health=model.health_of(fleet), failure=model.failure_of(fleet))
+        if status is not version.status:
+            observed = observed.changed(updated_at=self._clock())
+        if (updated := version.changed(status=status, deployment=observed)) != version:
+            return await self._write(updated)
+        return None if status is FunctionStatus.ACTIVE and not observed.health else _UNSETTLED_SECONDS
+
+    async def _drain(self, version: Version, deployment: Deployment) -> float:
+        # The first wait lets calls that were routed just before the undeploy reach their queue.
+        if (self._clock() - deployment.updated_at).total_seconds() >= _DRAIN_POLL_SECONDS:
+            load = await self._board.fresh_load(version.id)
+            if load and not load.queued and not load.running:
+                return await self._write(version.changed(deployment=None))
+        return _DRAIN_POLL_SECONDS
+
+    async def _keep_in_error(self, rollout: Rollout, version: Version, deployment: Deployment) -> float | None:
+        if any(not workload.removed for workload in await self._icms.fleet(version.id)):
+            await self._remove_workloads(rollout)
+        if self._clock() - deployment.updated_at < model.ERROR_KEPT:
+            return None
+        return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=None))
+
+    async def _remove_workloads(self, rollout: Rollout) -> None:
+        for workload_id in rollout.workload_ids:
+            await self._icms.remove_workload(rollout.version_id, workload_id)
+
+    async def _write(self, version: Version) -> float:
+        """Whether or not the write wins, the next pass starts from what is stored."""
+        if await self._store.versions.replace(version):
+            ROUTES_CHANGED.send(self._bus, version.function_id)
+        return _AT_ONCE
+
+
+def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> WorkloadSpec:
+    definition, health = version.definition, version.definition.health
+    assert health
+    assert definition.container_image
+    return WorkloadSpec(
+        deployment_id=deployment.id,
+        generation=deployment.generation,
+        min_instances=spec.min_instances,
+        max_instances=spec.max_instances,
+        preferred_order=spec.preferred_order,
+        scale_to_zero_after=spec.scale_to_zero_after,
+        launch=Launch(
+            account=version.account,
+            function_id=version.function_id,
+            version_id=version.id,
+            function_name=definition.name,
+            image=definition.container_image,
+            args=definition.container_args or "",
+            environment={variable.key: variable.value for variable in definition.container_environment or ()},
+            port=definition.inference_port or DEFAULT_PORT,
+            health=HealthCheck(
+                uri=as_path(health.uri),
+                port=health.port,
+                timeout=health.timeout,
+                expected_status=health.expected_status_code,
+            ),
+            max_concurrency=spec.max_request_concurrency,
+            startup_timeout=spec.startup_timeout,
+            drain_timeout=spec.drain_timeout,
+        ),
+        placement=Placement(
+            gpu=spec.gpu,
+            instance_type=spec.instance_type,
+            backend=spec.backend,
+            clusters=spec.clusters or [],
+            regions=spec.regions or [],
+            zones=spec.availability_zones or [],
+            attributes=spec.attributes or [],
+        ),
+    )

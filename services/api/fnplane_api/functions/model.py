@@ -1,0 +1,109 @@
+"""What defines a function version. One declaration serves the request, the store and the reply."""
+
+import shlex
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from fnplane_core.wire import Choice, Document, Duration, Integer, Text
+from fnplane_core.workloads import PROCESS_SCHEME
+
+DEFAULT_PORT = 8000
+
+
+def _splits(args: str) -> str:
+    try:
+        shlex.split(args)
+    except ValueError as error:
+        raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
+    return args
+
+
+def _without_repeats(tags: list[str]) -> list[str]:
+    return list(dict.fromkeys(tags))
+
+
+Port = Annotated[Integer, Field(ge=1, le=65535)]
+# The characters of RFC 3986, and so nothing that could end a request line.
+Uri = Annotated[str, Field(pattern=r"^[A-Za-z0-9._~:/?#\[\]@!$&'()*+,;=%-]+$", max_length=2048)]
+Name = Annotated[Text, Field(min_length=1, max_length=256)]
+Tag = Annotated[str, Field(pattern=r"^[A-Za-z0-9_:=-]+$", max_length=128)]
+Tags = Annotated[list[Tag], AfterValidator(_without_repeats), Field(max_length=64)]
+
+
+class Protocol(Choice):
+    HTTP = "HTTP"
+    GRPC = "gRPC"
+
+
+class FunctionType(Choice):
+    DEFAULT = "DEFAULT"
+    STREAMING = "STREAMING"
+    LLM = "LLM"
+
+
+class BodyFormat(Choice):
+    CUSTOM = "CUSTOM"
+    PREDICT_V2 = "PREDICT_V2"
+
+
+class Health(Document):
+    protocol: Protocol
+    uri: Uri
+    port: Port
+    timeout: Annotated[Duration, Field(gt=timedelta(0))]
+    expected_status_code: Annotated[Integer, Field(ge=200, le=599)]
+
+
+class Variable(Document):
+    key: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
+    value: Text
+
+
+class Artifact(Document):
+    name: Name
+    version: Name
+    uri: Uri
+
+
+class LlmConfig(Document):
+    uris: Annotated[list[Uri], Field(min_length=1)]
+    routing_method: Name | None = None
+    token_rate_limit: Name | None = None
+    tokenizer: Name | None = None
+
+
+class Model(Document):
+    name: Name
+    version: Name | None = None
+    uri: Uri | None = None
+    llm_config: LlmConfig | None = None
+
+
+class Definition(Document):
+    """Absent and empty lists are both None, so that replies leave them out."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=128)]
+    description: Annotated[str, Field(max_length=256)] | None = None
+    function_type: FunctionType = FunctionType.DEFAULT
+    inference_url: Uri
+    inference_port: Port | None = None
+    api_body_format: BodyFormat = BodyFormat.CUSTOM
+    container_image: Annotated[Text, Field(min_length=1, max_length=4096)] | None = None
+    container_args: Annotated[Text, AfterValidator(_splits)] | None = None
+    container_environment: list[Variable] | None = None
+    helm_chart: Annotated[str, Field(pattern=r"^(oci|https?)://\S+$", max_length=2048)] | None = None
+    helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
+    health: Health | None = None
+    models: list[Model] | None = None
+    resources: list[Artifact] | None = None
+    tags: Tags | None = None
+
+    @property
+    def is_process(self) -> bool:
+        return (self.container_image or "").startswith(PROCESS_SCHEME)
+
+
+def as_path(uri: str) -> str:
+    return uri if uri.startswith("/") else f"/{uri}"

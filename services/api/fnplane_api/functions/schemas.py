@@ -1,0 +1,195 @@
+"""Requests and replies of the function routes, and the rules that span several fields."""
+
+import shlex
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Self
+from uuid import UUID
+
+from pydantic import model_validator
+
+from fnplane_api.functions.model import DEFAULT_PORT, Definition, FunctionType, Health, Protocol, Tags, Uri
+from fnplane_api.store import Version
+from fnplane_core.clients.api import FunctionStatus
+from fnplane_core.clients.icms import InstanceView, WorkloadView
+from fnplane_core.wire import Choice, Wire, refused
+from fnplane_core.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, InstanceState
+
+_TRITON = "tritonserver --model-repository=/config/models"
+
+NoRateLimit = Annotated[None, refused("request rate limits are not supported")]
+NoLlmRouting = Annotated[None, refused("LLM routing is not supported")]
+
+
+def require_unique(field: str, names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"{field} names {name} twice")
+        seen.add(name)
+
+
+class Telemetries(Wire):
+    logs_telemetry_id: UUID | None = None
+    metrics_telemetry_id: UUID | None = None
+    traces_telemetry_id: UUID | None = None
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("needs logsTelemetryId, metricsTelemetryId or tracesTelemetryId")
+        return self
+
+
+class NewFunction(Definition):
+    health_uri: Uri | None = None
+    secrets: Annotated[None, refused("secrets are not supported")] = None
+    rate_limit: NoRateLimit = None
+    telemetries: Telemetries | None = None
+    llm_invocation_config: NoLlmRouting = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _blank_is_absent(cls, given: Any) -> Any:
+        """Go clients send an empty string for a field that they have not set."""
+        return {name: value for name, value in given.items() if value != ""} if isinstance(given, dict) else given
+
+    @model_validator(mode="after")
+    def _has_one_thing_to_run(self) -> Self:
+        if not (self.container_image or self.helm_chart or self.models):
+            raise ValueError("one of containerImage, helmChart and models is required")
+        if self.helm_chart and (self.container_image or self.container_args or self.container_environment):
+            raise ValueError("helmChart cannot be given with containerImage, containerArgs or containerEnvironment")
+        if bool(self.helm_chart) != bool(self.helm_chart_service_name):
+            raise ValueError("helmChartServiceName is required with helmChart, and refused without it")
+        if self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
+            raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
+        if self.is_process and not any(shlex.split(self.container_args or "")[:1]):
+            raise ValueError(f"containerArgs must give the command of a {PROCESS_SCHEME} function")
+        return self
+
+    @model_validator(mode="after")
+    def _sets_only_its_own_variables(self) -> Self:
+        keys = [variable.key for variable in self.container_environment or ()]
+        require_unique("containerEnvironment", keys)
+        for key in keys:
+            if key.startswith("NVCF_") or (self.is_process and key in PROCESS_VARIABLES):
+                raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+        return self
+
+    @model_validator(mode="after")
+    def _has_whole_models(self) -> Self:
+        models, is_llm = self.models or [], self.function_type is FunctionType.LLM
+        require_unique("models", (model.name for model in models))
+        if is_llm and not (models and all(model.llm_config for model in models)):
+            raise ValueError("an LLM function needs models, each with an llmConfig")
+        if not is_llm and not all(model.version and model.uri and not model.llm_config for model in models):
+            raise ValueError("models need a version and a uri, and only an LLM function's take an llmConfig")
+        return self
+
+    def to_definition(self) -> Definition:
+        default_health = Health(
+            protocol=Protocol.GRPC if self.inference_url == "/grpc" else Protocol.HTTP,
+            uri=self.health_uri or "/v2/health/ready",
+            port=self.inference_port or DEFAULT_PORT,
+            timeout=timedelta(seconds=10),
+            expected_status_code=200,
+        )
+        only_models = not (self.container_image or self.helm_chart)
+        return Definition.of_request(
+            self,
+            description=self.description or self.name,
+            health=(self.health or default_health).model_dump(),
+            container_args=self.container_args or (_TRITON if only_models else None),
+            **{name: None for name, value in self if value == []},
+        )
+
+
+class FunctionUpdate(Wire):
+    tags: Tags | None = None
+    rate_limit: NoRateLimit = None
+    model_updates: NoLlmRouting = None
+    llm_invocation_config: NoLlmRouting = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if self.tags is None:
+            raise ValueError("one of tags, rateLimit, modelUpdates and llmInvocationConfig is required")
+        return self
+
+
+class Visibility(Choice):
+    PRIVATE = "private"
+    AUTHORIZED = "authorized"
+    PUBLIC = "public"
+
+
+class ActiveInstance(Wire):
+    instance_id: str
+    function_id: UUID
+    function_version_id: UUID
+    nca_id: str
+    instance_type: str
+    gpu: str
+    backend: str
+    location: str
+    instance_status: str
+    icms_request_id: UUID
+    instance_created_at: datetime
+    instance_updated_at: datetime
+
+    @classmethod
+    def of(cls, workload: WorkloadView, instance: InstanceView) -> Self:
+        launch, placement = workload.spec.launch, workload.spec.placement
+        shown_as_is = instance.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
+        return cls(
+            instance_id=instance.id,
+            function_id=launch.function_id,
+            function_version_id=launch.version_id,
+            nca_id=launch.account,
+            instance_type=placement.instance_type,
+            gpu=placement.gpu,
+            backend=instance.backend,
+            location=instance.location,
+            instance_status=instance.state if shown_as_is else InstanceState.STARTING,
+            icms_request_id=workload.id,
+            instance_created_at=instance.created_at,
+            instance_updated_at=instance.updated_at,
+        )
+
+
+class FunctionView(Definition):
+    id: UUID
+    version_id: UUID
+    nca_id: str
+    status: FunctionStatus
+    created_at: datetime
+    health_uri: str
+    active_instances: list[ActiveInstance] | None = None
+
+    @classmethod
+    def of(cls, version: Version, fleet: list[WorkloadView] | None = None) -> Self:
+        assert version.definition.health
+        instances = [ActiveInstance.of(workload, each) for workload in fleet or () for each in workload.instances]
+        return cls(
+            **dict(version.definition),
+            id=version.function_id,
+            version_id=version.id,
+            nca_id=version.account,
+            status=version.status,
+            created_at=version.created_at,
+            health_uri=version.definition.health.uri,
+            active_instances=None if fleet is None else instances,
+        )
+
+
+class OneFunction(Wire):
+    function: FunctionView
+
+
+class FunctionList(Wire):
+    functions: list[FunctionView]
+
+
+class FunctionIds(Wire):
+    function_ids: list[UUID]

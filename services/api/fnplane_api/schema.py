@@ -1,0 +1,4 @@
+from fnplane_api.store import FunctionOwner, Rollout, Version
+from fnplane_core.store import Migration, Schema
+
+SCHEMA = Schema("api", (Migration(1, adds=(Version, FunctionOwner, Rollout)),))

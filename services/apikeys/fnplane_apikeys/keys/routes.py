@@ -1,0 +1,103 @@
+"""The routes by which owners manage their keys, and services check them."""
+
+from typing import Annotated
+from uuid import UUID
+
+from fastapi import Depends, Header, Response
+
+from fnplane_apikeys.admission import TokenOrOpenAdmin
+from fnplane_apikeys.keys import model, schemas
+from fnplane_apikeys.keys.schemas import KeyList, KeyView, ServiceId, ServiceView
+from fnplane_apikeys.keys.service import Holding, Keys
+from fnplane_core.clients.apikeys import Evaluate, Evaluation
+from fnplane_core.errors import Forbidden, NotFound
+from fnplane_core.identity import AccountId, Principal, Scope
+from fnplane_core.service import provided, router
+
+CAN_MANAGE = Depends(TokenOrOpenAdmin(Scope.MANAGE_KEYS))
+CAN_CHECK = Depends(TokenOrOpenAdmin(Scope.CHECK_KEYS))
+OWNER_ID_CHARS = 256
+
+routes = router("/v1")
+
+TheKeys = Annotated[Keys, provided(Keys)]
+Issuer = Annotated[ServiceId, Header(alias="Key-Issuer-Id")]
+OwnerAccount = Annotated[AccountId | None, Header(alias="Key-Owner-Account")]
+
+
+async def _holding(
+    caller: Annotated[Principal, CAN_MANAGE],
+    issuer: Issuer,
+    owner_id: Annotated[str, Header(alias="Key-Owner-Id", min_length=1, max_length=OWNER_ID_CHARS)],
+    account: OwnerAccount = None,
+) -> Holding:
+    if account not in (None, caller.account) and not caller.is_admin:
+        raise Forbidden("Key-Owner-Account: only an admin can name another account.")
+    return Holding(caller, account or caller.account, owner_id, issuer)
+
+
+Owner = Annotated[Holding, Depends(_holding)]
+
+
+@routes.post("/keys")
+async def create_key(body: schemas.NewKey, owner: Owner, keys: TheKeys, response: Response) -> KeyView:
+    """The only reply that shows the whole key."""
+    key, value = await keys.create(
+        owner,
+        description=body.description,
+        expires_at=body.expires_at,
+        authorizations=body.authorizations,
+        audiences=body.audience_service_ids,
+    )
+    response.headers["cache-control"] = "no-store"
+    return KeyView.of(key, keys.clock()).model_copy(update={"value": value})
+
+
+@routes.get("/keys")
+async def list_keys(owner: Owner, keys: TheKeys) -> KeyList:
+    return KeyList.of(await keys.all_of(owner), keys.clock())
+
+
+@routes.get("/keys/{key_id}")
+async def get_key(key_id: UUID, owner: Owner, keys: TheKeys) -> KeyView:
+    return KeyView.of(await keys.get(owner, key_id), keys.clock())
+
+
+@routes.delete("/keys/{key_id}", status_code=204)
+async def revoke_key(key_id: UUID, owner: Owner, keys: TheKeys) -> None:
+    await keys.revoke(await keys.get(owner, key_id))
+
+
+@routes.put("/keys/{key_id}/authorizations")
+async def authorize_key(key_id: UUID, body: schemas.NewAuthorizations, owner: Owner, keys: TheKeys) -> KeyView:
+    return KeyView.of(await keys.authorize(owner, key_id, body.authorizations), keys.clock())
+
+
+@routes.post("/introspect", dependencies=[CAN_CHECK])
+async def introspect_key(body: schemas.Introspect, keys: TheKeys, response: Response) -> schemas.Introspection:
+    key = await keys.introspect(body.key, body.audience_service_id)
+    response.headers["cache-control"] = "max-age=360"
+    return schemas.Introspection(
+        owner_id=key.owner_id, key_id=key.id, issuer_service_id=key.issuer, authorizations=key.authorizations
+    )
+
+
+@routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
+async def evaluate_key(namespace: str, body: Evaluate, keys: TheKeys) -> Evaluation:
+    """A bad key is still a 200, with `allowed` false."""
+    if namespace not in model.NAMESPACES:
+        raise NotFound(f"The namespaces are {' and '.join(model.NAMESPACES)}.")
+    verdict = await keys.evaluate(body.input.api_key, model.NAMESPACES[namespace])
+    return Evaluation(namespace=namespace, rule_name="apikey.allow", result=verdict)
+
+
+@routes.get("/services", dependencies=[CAN_MANAGE])
+async def list_services() -> schemas.ServiceList:
+    return schemas.ServiceList(services=[await get_service(id) for id in model.SERVICES])
+
+
+@routes.get("/services/{service_id}", dependencies=[CAN_MANAGE])
+async def get_service(service_id: str) -> ServiceView:
+    if service_id not in model.SERVICES:
+        raise NotFound("There is no such service.")
+    return ServiceView(service_id=service_id, service_name=model.SERVICES[service_id])

@@ -1,0 +1,56 @@
+from typing import Annotated, Any
+
+from fastapi import Depends, HTTPException, Request, Response
+from fastapi.security import HTTPBasic, HTTPBasicCredentials
+from starlette.datastructures import QueryParams
+
+from fnplane_apikeys.admission import BootstrapGuard
+from fnplane_apikeys.tokens.service import Tokens
+from fnplane_core.clients.apikeys import AccessToken, AdminToken
+from fnplane_core.errors import Invalid, Unauthenticated
+from fnplane_core.service import PUBLIC, Guard, part, provided, router
+from fnplane_core.service.bodies import BodyLimits, read_body
+
+routes = router()
+
+TheTokens = Annotated[Tokens, provided(Tokens)]
+
+
+class ClientGuard(Guard):
+    """OAuth's `client_secret_basic`."""
+
+    _basic = HTTPBasic()
+    model, scheme_name = _basic.model, "client"
+
+    async def admit(self, request: Request) -> str:
+        try:
+            given: HTTPBasicCredentials | None = await self._basic(request)
+        except HTTPException:
+            given = None
+        if given is None or not part(request, Tokens).knows_client(given.username, given.password):
+            raise Unauthenticated("The client id or its secret is missing or wrong.")
+        return given.username
+
+
+@routes.post("/v1/admin/keys", dependencies=[Depends(BootstrapGuard())])
+async def issue_admin_token(tokens: TheTokens, response: Response) -> AdminToken:
+    """A token that holds every scope for 12 hours."""
+    response.headers["cache-control"] = "no-store"
+    return await tokens.for_admin()
+
+
+@routes.post("/v1/oauth/token")
+async def issue_service_token(
+    client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TheTokens, response: Response
+) -> AccessToken:
+    """OAuth's client-credentials grant."""
+    form = QueryParams(await read_body(request, part(request, BodyLimits).size))
+    if form.get("grant_type") != "client_credentials":
+        raise Invalid("grant_type must be client_credentials.")
+    response.headers["cache-control"] = "no-store"
+    return await tokens.for_service(client_id)
+
+
+@routes.get("/.well-known/jwks.json", dependencies=PUBLIC)
+async def list_signing_keys(tokens: TheTokens) -> dict[str, Any]:
+    return dict((await tokens.public_keys()).as_dict(private=False))

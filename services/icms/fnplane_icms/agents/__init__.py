@@ -1,0 +1,1 @@
+"""What agents ask and report."""

@@ -1,0 +1,1 @@
+"""Workloads, and the instances that are made and placed for them."""

@@ -1,0 +1,49 @@
+from typing import Annotated
+from uuid import UUID
+
+from fnplane_core.clients.icms import Events, Fleet, Scale, VersionIds
+from fnplane_core.errors import Invalid
+from fnplane_core.identity import Scope
+from fnplane_core.service import provided, requires, router
+from fnplane_core.workloads import WorkloadSpec
+from fnplane_icms.fleet.service import Workloads
+
+routes = router("/internal/v1/versions")
+
+TheWorkloads = Annotated[Workloads, provided(Workloads)]
+CAN_READ = [requires(Scope.READ_WORKLOADS)]
+CAN_WRITE = [requires(Scope.WRITE_WORKLOADS)]
+CAN_SCALE = [requires(Scope.SCALE_WORKLOADS)]
+
+
+@routes.get("/above-minimum", dependencies=CAN_READ)
+async def list_versions_above_minimum(workloads: TheWorkloads) -> VersionIds:
+    """Those that could scale down."""
+    return VersionIds(version_ids=await workloads.versions_above_minimum())
+
+
+@routes.get("/{version_id}/workloads", dependencies=CAN_READ)
+async def get_fleet(version_id: UUID, workloads: TheWorkloads) -> Fleet:
+    return Fleet(workloads=await workloads.fleet(version_id))
+
+
+@routes.get("/{version_id}/events", dependencies=CAN_READ)
+async def list_events(version_id: UUID, workloads: TheWorkloads) -> Events:
+    return Events(events=await workloads.events(version_id))
+
+
+@routes.put("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
+async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: TheWorkloads) -> None:
+    if body.launch.version_id != version_id:
+        raise Invalid("launch.versionId must be the version in the path.")
+    await workloads.put(version_id, workload_id, body)
+
+
+@routes.delete("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
+async def remove_workload(version_id: UUID, workload_id: UUID, workloads: TheWorkloads) -> None:
+    await workloads.remove(version_id, workload_id)
+
+
+@routes.put("/{version_id}/workloads/{workload_id}/wanted", dependencies=CAN_SCALE, status_code=204)
+async def scale_workload(version_id: UUID, workload_id: UUID, body: Scale, workloads: TheWorkloads) -> None:
+    await workloads.scale(version_id, workload_id, body)

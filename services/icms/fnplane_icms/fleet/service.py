@@ -1,0 +1,77 @@
+"""What `api` and the autoscaler ask of workloads."""
+
+from uuid import UUID
+
+from fnplane_core.clients.icms import Scale, WorkloadView
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Conflict, NotFound
+from fnplane_core.store import bucket_of
+from fnplane_core.workloads import Event, WorkloadSpec
+from fnplane_icms.fleet import model
+from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.fleet.store import FleetStore, Workload
+
+
+class Workloads:
+    def __init__(self, store: FleetStore, controller: Controller, clock: Clock) -> None:
+        self._store = store
+        self._controller = controller
+        self._clock = clock
+
+    async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
+        def change(workload: Workload | None) -> Workload:
+            workload = workload or _blank(version_id, id)
+            if workload.removed or (workload.spec and workload.spec.generation >= spec.generation):
+                return workload
+            return workload.changed(spec=spec, wanted=spec.clamp(workload.wanted))
+
+        await self._store.workloads.update(_key(version_id, id), change)
+        self._controller.loop.wake(version_id)
+        self._controller.announce(spec)
+        for instance in await self._store.instances.list(id):
+            self._controller.tell_agent(instance)
+
+    async def remove(self, version_id: UUID, id: UUID) -> None:
+        await self._store.workloads.update(
+            _key(version_id, id), lambda workload: (workload or _blank(version_id, id)).changed(removed=True, wanted=0)
+        )
+        self._controller.loop.wake(version_id)
+
+    async def scale(self, version_id: UUID, id: UUID, scale: Scale) -> None:
+        def change(workload: Workload | None) -> Workload:
+            if workload is None or workload.spec is None or workload.removed:
+                raise NotFound(f"There is no workload {id}.")
+            if workload.wanted != scale.if_wanted:
+                raise Conflict(f"The wanted count is now {workload.wanted}.")
+            return workload.changed(wanted=workload.spec.clamp(scale.wanted))
+
+        wanted = (await self._store.workloads.update(_key(version_id, id), change)).wanted
+        if wanted != scale.if_wanted:
+            self._controller.loop.wake(version_id)
+            reason = "ScaledUp" if wanted > scale.if_wanted else "ScaledDown"
+            await self._controller.note(
+                version_id, None, reason, f"From {scale.if_wanted} to {wanted}: {scale.reason}."
+            )
+
+    async def fleet(self, version_id: UUID) -> list[WorkloadView]:
+        views = [
+            model.view(workload, await self._store.instances.list(workload.id), self._clock())
+            for workload in await self._store.workloads_of(version_id)
+            if workload.spec and workload.keep_until is None
+        ]
+        return [view for view in views if view.instances or not view.removed]
+
+    async def versions_above_minimum(self) -> list[UUID]:
+        workloads = await self._store.all_workloads()
+        return list({it.version_id for it in workloads if it.spec and it.wanted > it.spec.min_instances})
+
+    async def events(self, version_id: UUID) -> list[Event]:
+        return await self._store.events(version_id, self._clock())
+
+
+def _key(version_id: UUID, id: UUID) -> tuple[int, UUID, UUID]:
+    return bucket_of(version_id), version_id, id
+
+
+def _blank(version_id: UUID, id: UUID) -> Workload:
+    return Workload(bucket=bucket_of(version_id), version_id=version_id, id=id)

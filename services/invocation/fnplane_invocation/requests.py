@@ -1,0 +1,84 @@
+"""What an HTTP request asks of the platform, and what of it the function may see."""
+
+from functools import lru_cache
+from urllib.parse import quote
+from uuid import UUID
+
+from starlette.types import Scope
+
+from fnplane_core.errors import HeadTooLarge, Invalid
+from fnplane_core.identity import Principal
+from fnplane_invocation.directory import Target
+from fnplane_relay.frames import HEAD_BYTES, Headers
+from fnplane_relay.headers import HOP_BY_HOP, end_to_end
+
+DEFAULT_POLL_SECONDS = 60
+MAX_POLL_SECONDS = 3600
+PASS_THROUGH = (b"nvcf-feature-disable-worker-compatibility", b"true")
+
+_SET_BY_PLATFORM = b"""
+    nvcf-reqid nvcf-sub nvcf-ncaid nvcf-function-id nvcf-function-version-id nvcf-function-name nvcf-large-output-dir
+    nvcf-asset-dir nvcf-function-asset-ids nvcf-max-response-size-bytes nvcf-backend nvcf-instancetype nvcf-region
+    nvcf-env nvcf-nspectid nvcf-invocation-region nvcf-poll-seconds nvcf-feature-disable-worker-compatibility
+""".split()
+_WITHHELD = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_PLAIN = "".join(map(chr, range(0x20, 0x7F)))
+
+
+@lru_cache(4096)
+def _uuid(text: bytes) -> UUID | None:
+    try:
+        return UUID(text.decode()) if len(text) == 36 else None
+    except ValueError:
+        return None
+
+
+def direct_target(headers: dict[bytes, bytes]) -> Target | None:
+    """From `function-id`, or else a host of the form `[<version>.]<function>.<anything>`."""
+    function_id = _uuid(headers.get(b"function-id", b"")[:37])
+    version_id = _uuid(headers.get(b"function-version-id", b"")[:37])
+    if function_id:
+        return Target(function_id, version_id)
+    host = headers.get(b"host", b"")
+    first, second = _uuid(host[:36]), _uuid(host[37:73])
+    if first is None:
+        return None
+    return Target(second, version_id or first) if second else Target(first, version_id)
+
+
+def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
+    given = headers.get(b"nvcf-poll-seconds")
+    if given is None:
+        return default
+    if not given.isdigit() or len(given) > 9 or int(given) > MAX_POLL_SECONDS:
+        raise Invalid(f"NVCF-POLL-SECONDS must be a whole number from 0 to {MAX_POLL_SECONDS}.")
+    return max(1, int(given))
+
+
+def forwarded_headers(scope: Scope, caller: Principal, request_id: bytes) -> Headers:
+    """The caller's own, then ours. The worker adds those that describe the instance."""
+    size = len(scope["raw_path"]) + len(scope["query_string"])
+    has_type = False
+    headers = []
+    for header in end_to_end(scope["headers"], _WITHHELD):
+        name = header[0]
+        size += len(name) + len(header[1]) + 4
+        has_type = has_type or name == b"content-type"
+        # Many servers read an underscore as a hyphen, which would let a caller pose as another.
+        if b"_" not in name or name.replace(b"_", b"-") not in _WITHHELD:
+            headers.append(header)
+    if size > HEAD_BYTES:
+        raise HeadTooLarge(f"The request's target and headers are larger than {HEAD_BYTES} bytes.")
+    if not has_type:
+        headers.append((b"content-type", b"application/json"))
+    headers += (
+        (b"nvcf-reqid", request_id),
+        (b"nvcf-sub", _header_value(caller.subject)),
+        (b"nvcf-ncaid", _header_value(caller.account)),
+    )
+    return headers
+
+
+@lru_cache(4096)
+def _header_value(text: str) -> bytes:
+    return quote(text, safe=_PLAIN).encode()
