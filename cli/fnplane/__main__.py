@@ -1,0 +1,3 @@
+from fnplane.main import app
+
+app(prog_name="fnplane")

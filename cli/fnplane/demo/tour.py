@@ -1,0 +1,96 @@
+"""Deploys the demo function and calls it, through the public API as any client would."""
+
+import asyncio
+import json
+import shlex
+import sys
+from pathlib import Path
+from typing import Any
+
+import httpx
+from starlette.types import ASGIApp
+
+_TAG = "fnplane-demo"
+_REQUEST = {"name": "world"}
+_DEFINITION = {
+    "name": "demo",
+    "description": "Made by fnplane up --demo",
+    "tags": [_TAG],
+    "inferenceUrl": "/greet",
+    "healthUri": "/health",
+    "containerImage": f"process://{Path(__file__).resolve().parent}",
+    "containerArgs": shlex.join([sys.executable, "-I", "greeter.py"]),
+}
+_SPECIFICATION = {
+    "gpu": "CPU",
+    "instanceType": "NCP.CPU_1x",
+    "minInstances": 1,
+    "maxInstances": 2,
+    "maxRequestConcurrency": 8,
+    "startupTimeout": "PT1M",
+}
+
+
+class TourFailed(Exception):
+    pass
+
+
+async def show(plane: ASGIApp, admin_token: str, url: str, token_command: str) -> None:
+    """A failure is printed and no more: the platform is up whatever becomes of its demo."""
+    headers = {"authorization": f"Bearer {admin_token}"}
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(plane), base_url=url, headers=headers) as http:
+        try:
+            function = await _registered(http)
+            await _deploy(http, function)
+            answer = await _ask(http, "POST", "/greet", json=_REQUEST, headers={"function-id": function["id"]})
+        except TourFailed as error:
+            print(f"The demo failed: {error}", file=sys.stderr, flush=True)
+            return
+    body = shlex.quote(json.dumps(_REQUEST))
+    print(
+        f"""
+The demo function is deployed. It answered {json.dumps(answer)}
+To call it yourself:
+
+  export NVCF_TOKEN=$({token_command} | python3 -c "import sys,json; print(json.load(sys.stdin)['value'])")
+  curl -s {url}/greet -H "function-id: {function["id"]}" -H "Authorization: Bearer $NVCF_TOKEN" -d {body}
+""",
+        flush=True,
+    )
+
+
+async def _registered(http: httpx.AsyncClient) -> dict[str, Any]:
+    """The demo's version from an earlier start, unless fnplane has moved since; then a new one replaces it."""
+    listed = (await _ask(http, "GET", "/v2/nvcf/functions"))["functions"]
+    earlier: list[dict[str, Any]] = [function for function in listed if _TAG in function.get("tags", ())]
+    for function in earlier:
+        if all(function.get(field) == _DEFINITION[field] for field in ("containerImage", "containerArgs")):
+            return function
+    path = f"/v2/nvcf/functions/{earlier[0]['id']}/versions" if earlier else "/v2/nvcf/functions"
+    registered: dict[str, Any] = (await _ask(http, "POST", path, json=_DEFINITION))["function"]
+    for function in earlier:
+        await _ask(http, "DELETE", f"/v2/nvcf/{_path(function)}")
+    return registered
+
+
+async def _deploy(http: httpx.AsyncClient, function: dict[str, Any]) -> None:
+    path = f"/v2/nvcf/deployments/{_path(function)}"
+    if function["status"] == "ERROR":
+        await _ask(http, "DELETE", path)
+    if function["status"] in ("ERROR", "INACTIVE"):
+        await _ask(http, "POST", path, json={"deploymentSpecifications": [_SPECIFICATION]})
+    while (deployment := (await _ask(http, "GET", path))["deployment"])["functionStatus"] != "ACTIVE":
+        if deployment["functionStatus"] == "ERROR":
+            raise TourFailed(deployment["healthInfo"][0]["error"])
+        await asyncio.sleep(0.05)
+
+
+def _path(function: dict[str, Any]) -> str:
+    return f"functions/{function['id']}/versions/{function['versionId']}"
+
+
+async def _ask(http: httpx.AsyncClient, method: str, path: str, **options: Any) -> Any:
+    response = await http.request(method, path, **options)
+    if not response.is_success:
+        raise TourFailed(f"{method} {path} answered {response.status_code}: {response.text}")
+    return response.json() if response.content else None

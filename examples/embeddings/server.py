@@ -1,0 +1,59 @@
+"""Sentence embeddings from all-MiniLM-L6-v2, through ONNX Runtime.
+
+The model is loaded before the server listens, so the instance gets no call until it can answer. MODEL is a Hugging Face
+repository, or a folder that holds tokenizer.json and onnx/model.onnx.
+"""
+
+import os
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import uvicorn
+from fastapi import FastAPI
+from huggingface_hub import hf_hub_download
+from pydantic import BaseModel, Field
+from tokenizers import Tokenizer
+
+MODEL = os.getenv("MODEL", "Xenova/all-MiniLM-L6-v2")
+MAX_TOKENS = 256
+
+
+def model_file(name: str) -> str:
+    return str(Path(MODEL, name)) if Path(MODEL).is_dir() else hf_hub_download(MODEL, name)
+
+
+tokenizer = Tokenizer.from_file(model_file("tokenizer.json"))
+tokenizer.enable_truncation(MAX_TOKENS)
+tokenizer.enable_padding()
+# With onnxruntime-gpu installed, this uses the GPUs in CUDA_VISIBLE_DEVICES.
+providers = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
+session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), providers=providers)
+app = FastAPI()
+
+
+class Texts(BaseModel):
+    texts: list[str] = Field(min_length=1, max_length=256)
+
+
+@app.get("/v2/health/ready")
+async def ready() -> None:
+    pass
+
+
+@app.post("/embed")
+def embed(request: Texts) -> dict[str, list[list[float]]]:
+    """One vector of unit length for each text: the mean of its tokens' vectors."""
+    encoded = tokenizer.encode_batch(request.texts)
+    mask = np.array([each.attention_mask for each in encoded], dtype=np.int64)
+    inputs = {
+        "input_ids": np.array([each.ids for each in encoded], dtype=np.int64),
+        "token_type_ids": np.zeros_like(mask),
+        "attention_mask": mask,
+    }
+    sums = (session.run(None, inputs)[0] * mask[:, :, np.newaxis]).sum(axis=1)
+    return {"embeddings": (sums / np.linalg.norm(sums, axis=1, keepdims=True)).tolist()}
+
+
+if __name__ == "__main__":
+    uvicorn.run(app, host=os.getenv("HOST", "127.0.0.1"), port=int(os.getenv("PORT", "8000")))

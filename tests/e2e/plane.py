@@ -1,0 +1,193 @@
+"""A running fnplane, as its users see it."""
+
+import json
+import shlex
+import socket
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+from uuid import uuid4
+
+import httpx
+import psutil
+
+from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from tests.waiting import DEADLINE, until
+
+PROBE = Path(__file__).with_name("probe.py")
+CPU = {"gpu": "CPU", "instanceType": "NCP.CPU_1x", "minInstances": 1, "maxInstances": 1}
+CONTAINER = {"name": "echo", "inferenceUrl": "/echo", "containerImage": "registry.example/acme/echo:1.0"}
+
+
+def ok(response, status=200):
+    assert response.status_code == status, f"{response.status_code}: {response.text}"
+    return response.json() if "json" in response.headers.get("content-type", "") else response.content
+
+
+def refused(response, status, naming=""):
+    assert response.status_code == status, f"{response.status_code}: {response.text}"
+    assert response.headers["content-type"] == "application/problem+json"
+    problem = response.json()
+    assert problem["status"] == status
+    assert naming in problem["detail"], problem
+    return problem
+
+
+def bearer(credential):
+    return {"authorization": f"Bearer {credential}"}
+
+
+def in_days(days):
+    return (datetime.now(UTC) + timedelta(days=days)).isoformat()
+
+
+def policy(*scopes, resources=(("account-functions", "*"),)):
+    covered = [{"type": kind, "id": id} for kind, id in resources]
+    return {"policies": [{"aud": FUNCTIONS_SERVICE, "resources": covered, "scopes": list(scopes)}]}
+
+
+def processes_in(directory):
+    """The live processes that work in or under a directory."""
+    found = []
+    for process in psutil.process_iter():
+        with suppress(psutil.Error):
+            if Path(process.cwd()).is_relative_to(directory) and process.status() != psutil.STATUS_ZOMBIE:
+                found.append(process)
+    return found
+
+
+class Plane:
+    """`http` is an admin, and `anonymous` sends no credential."""
+
+    def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
+        self.url = url
+        self.directory = directory
+        self.functions = []
+        options = {"base_url": url, "timeout": DEADLINE, "trust_env": False, "verify": verify or False}
+        self.anonymous = httpx.Client(**options, limits=httpx.Limits(max_connections=None))
+        self.threads = ThreadPoolExecutor(100)
+        issued = self.anonymous.post("/v1/admin/keys", headers=bearer(bootstrap_secret) if bootstrap_secret else {})
+        self.token = ok(issued)["value"]
+        self.http = httpx.Client(**options, limits=httpx.Limits(max_connections=None), headers=bearer(self.token))
+
+    def close(self):
+        self.http.close()
+        self.anonymous.close()
+        self.threads.shutdown(cancel_futures=True)
+
+    def key(self, *scopes, owner=None, account=None, expires_at=None, **covering):
+        """The key's JSON, with the `headers` that manage it."""
+        headers = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": owner or str(uuid4())}
+        headers |= {"Key-Owner-Account": account} if account else {}
+        body = {"description": "a test", "expires_at": expires_at or in_days(1)}
+        body["authorizations"] = policy(*scopes, **covering)
+        return ok(self.http.post("/v1/keys", json=body, headers=headers)) | {"headers": headers}
+
+    def register(self, definition, *, version_of=None, directory=None):
+        path = f"/v2/nvcf/functions/{version_of.id}/versions" if version_of else "/v2/nvcf/functions"
+        function = Function(self, ok(self.http.post(path, json=definition))["function"], directory)
+        self.functions.append(function)
+        return function
+
+    def probe(self, *, version_of=None, environment=None, files=(), **fields):
+        directory = Path(tempfile.mkdtemp(dir=self.directory, prefix="function-"))
+        for name in files:
+            (directory / name).touch()
+        definition = {
+            "name": "probe",
+            "inferenceUrl": "/inspect",
+            "containerImage": f"process://{directory}",
+            "containerArgs": shlex.join([sys.executable, "-S", str(PROBE)]),
+            "containerEnvironment": [{"key": key, "value": value} for key, value in (environment or {}).items()],
+        }
+        return self.register(definition | fields, version_of=version_of, directory=directory)
+
+    def connect(self):
+        """For requests that no polite client would send."""
+        return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=DEADLINE)
+
+
+class Function:
+    def __init__(self, plane, registered, directory):
+        self.plane = plane
+        self.registered = registered
+        self.directory = directory
+        self.id, self.version_id = registered["id"], registered["versionId"]
+        self.ids = f"functions/{self.id}/versions/{self.version_id}"
+        self.path, self.deployment_path = f"/v2/nvcf/{self.ids}", f"/v2/nvcf/deployments/{self.ids}"
+        self.pexec_path = f"/v2/nvcf/pexec/{self.ids}"
+
+    def try_deploy(self, **specification):
+        return self.plane.http.post(self.deployment_path, json={"deploymentSpecifications": [CPU | specification]})
+
+    def deploy(self, becomes="ACTIVE", **specification):
+        ok(self.try_deploy(**specification))
+        return self.until_status(becomes)
+
+    def until_status(self, status):
+        until(lambda: self.deployment()["functionStatus"] == status)
+        return self
+
+    def undeploy(self, **params):
+        return ok(self.plane.http.delete(self.deployment_path, params=params))["function"]
+
+    def deployment(self):
+        return ok(self.plane.http.get(self.deployment_path))["deployment"]
+
+    def try_patch(self, **changes):
+        deployment = self.deployment()
+        spec_id = deployment["deploymentSpecifications"][0]["gpuSpecificationId"]
+        path = f"/v2/nvcf/deployments/{deployment['deploymentId']}/gpu-specifications/{spec_id}"
+        return self.plane.http.patch(path, json=changes)
+
+    def patch(self, **changes):
+        return ok(self.try_patch(**changes))["gpuSpecification"]
+
+    def instances(self, status=None):
+        instances = ok(self.plane.http.get(self.path))["function"]["activeInstances"]
+        return [instance for instance in instances if status in (None, instance["instanceStatus"])]
+
+    def events(self, reason=None):
+        events = ok(self.plane.http.get(f"/v2/nvcf/events/{self.ids}"))["events"]
+        return [event for event in events if reason in (None, event["reason"])]
+
+    def trouble(self):
+        return " ".join(entry["error"] for entry in self.deployment().get("healthInfo", ()))
+
+    def request(self, path="/inspect", method="POST", headers=None, **options):
+        given = headers.items() if isinstance(headers, dict) else headers or ()
+        return self.plane.http.build_request(method, path, headers=[("function-id", self.id), *given], **options)
+
+    def call(self, *args, stream=False, **options):
+        return self.plane.http.send(self.request(*args, **options), stream=stream)
+
+    def call_soon(self, *args, **options):
+        return self.plane.threads.submit(self.call, *args, **options)
+
+    def raw_request(self, target, *lines):
+        return self.raw_pexec(f"function-id: {self.id}", *lines, target=target)
+
+    def raw_pexec(self, *lines, target=None):
+        head = [f"POST {target or self.pexec_path} HTTP/1.1", "host: localhost", *lines]
+        return "\r\n".join([*head, f"authorization: Bearer {self.plane.token}", "", ""]).encode()
+
+    def queue_depth(self):
+        (queue,) = ok(self.plane.http.get(f"/v2/nvcf/queues/{self.ids}"))["queues"]
+        return queue["queueDepth"]
+
+    def until_queued(self, depth):
+        until(lambda: self.queue_depth() == depth)
+
+    def journal(self, event):
+        path = self.directory / "journal"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [entry for entry in map(json.loads, lines) if entry["event"] == event]
+
+    def touch(self, name):
+        (self.directory / name).touch()
+
+    def pids(self):
+        return {process.pid for process in processes_in(self.directory)}

@@ -1,0 +1,185 @@
+"""A function that does what a test tells it, and keeps a journal in its working directory.
+
+It waits for a file named `boot` if BOOT_GATE is set, and is unhealthy while there is a file named `sick`.
+"""
+
+import hashlib
+import json
+import os
+import select
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+running = set()
+
+
+def note(event, **details):
+    with Path("journal").open("a") as journal:
+        journal.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
+
+
+class Probe(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    timeout = float(os.getenv("KEEP_ALIVE", "600"))
+
+    def __getattr__(self, name):
+        if not name.startswith("do_"):
+            raise AttributeError(name)
+        return self.answer
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        if "nvcf-reqid" not in self.headers:
+            self.reply(b"", 503 if Path("sick").exists() else 200)
+            return
+        url = urlsplit(self.path)
+        self.options = dict(parse_qsl(url.query)) | json.loads(self.headers.get("x-probe", "{}"))
+        self.id = self.headers["nvcf-reqid"]
+        running.add(self.id)
+        note("began", id=self.id, tag=self.options.get("tag"), at_once=len(running))
+        try:
+            getattr(self, "on_" + self.options.get("do", url.path.strip("/")), self.on_inspect)()
+        except ConnectionError:
+            note("closed", id=self.id, tag=self.options.get("tag"))
+            self.close_connection = True
+        finally:
+            running.discard(self.id)
+
+    def pieces(self):
+        if "chunked" in self.headers.get("transfer-encoding", ""):
+            while size := int(self.rfile.readline() or b"0", 16):
+                yield self.rfile.read(size + 2)[:-2]
+            self.rfile.readline()
+        left = int(self.headers.get("content-length", 0))
+        while left and (piece := self.rfile.read(min(left, 1 << 20))):
+            left -= len(piece)
+            yield piece
+
+    def reply(self, body, status=200):
+        running.discard(getattr(self, "id", None))
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json" if body.startswith(b'{"method"') else "text/plain")
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body * (self.command != "HEAD"))
+
+    def begin_stream(self):
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+
+    def chunk(self, body):
+        self.wfile.write(b"%x\r\n%b\r\n" % (len(body), body))
+
+    def wait_for(self, gate):
+        while not Path(gate).exists():
+            if select.select([self.connection], [], [], 0.01)[0] and not self.connection.recv(1, socket.MSG_PEEK):
+                raise ConnectionError
+
+    def on_inspect(self):
+        digest, size = hashlib.sha256(), 0
+        for piece in self.pieces():
+            digest.update(piece)
+            size += len(piece)
+        secrets = Path(os.getenv("SECRETS_PATH", "none"))
+        seen = {
+            "method": self.command,
+            "target": self.path,
+            "headers": [[name.lower(), value] for name, value in self.headers.items()],
+            "size": size,
+            "sha256": digest.hexdigest(),
+            "environment": dict(os.environ),
+            "argv": sys.argv[1:],
+            "pid": os.getpid(),
+            "output_dir_exists": Path(self.headers["nvcf-large-output-dir"]).is_dir(),
+            "secrets": json.loads(secrets.read_text()) if secrets.exists() else None,
+        }
+        self.reply(json.dumps(seen).encode())
+
+    def on_mirror(self):
+        self.reply(b"".join(self.pieces()))
+
+    def on_duplex(self):
+        self.begin_stream()
+        for piece in self.pieces():
+            self.chunk(piece)
+        self.chunk(b"")
+
+    def on_hold(self):
+        """Answer once the gate's file exists."""
+        list(self.pieces())
+        self.wait_for(self.options.get("gate", "go"))
+        self.reply(str(os.getpid()).encode())
+
+    def on_work(self):
+        list(self.pieces())
+        time.sleep(float(self.options["seconds"]))
+        self.reply(str(os.getpid()).encode())
+
+    def on_events(self):
+        """Each event after the first waits for a file named after its number."""
+        list(self.pieces())
+        self.begin_stream()
+        for number in range(3):
+            if number:
+                self.wait_for(f"event-{number}")
+            self.chunk(b"data: event %06d\n\n" % number)
+        self.chunk(b"")
+
+    def on_raw(self):
+        """The request's body is the whole response."""
+        self.wfile.write(b"".join(self.pieces()))
+        self.close_connection = True
+
+    def on_zeros(self):
+        list(self.pieces())
+        self.begin_stream()
+        left = int(self.options["bytes"])
+        while left:
+            self.chunk(bytes(size := min(left, 1 << 20)))
+            left -= size
+        self.chunk(b"")
+
+    def on_daemon(self):
+        daemon = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], start_new_session=True)
+        self.reply(str(daemon.pid).encode())
+
+    def on_crash(self):
+        print("out of cheese", flush=True)
+        os._exit(7)
+
+
+def linger(*_):
+    note("terminated")
+    threading.Thread(target=die_when_told).start()
+
+
+def die_when_told():
+    while not Path("die").exists():
+        time.sleep(0.01)
+    os._exit(0)
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 1024
+
+
+if __name__ == "__main__":
+    note("booted")
+    if Path("broken").exists():
+        sys.exit("loading the model\nweights are missing")
+    if os.getenv("SLOW_TO_DIE"):
+        signal.signal(signal.SIGTERM, linger)
+    while os.getenv("BOOT_GATE") and not Path("boot").exists():
+        time.sleep(0.01)
+    Server(("127.0.0.1", int(os.environ["PORT"])), Probe).serve_forever()

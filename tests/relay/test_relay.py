@@ -1,0 +1,268 @@
+"""Real dispatchers and workers, on a bus that loses the messages a test chooses."""
+
+import asyncio
+from contextlib import AsyncExitStack, suppress
+from uuid import uuid4
+
+import pytest
+
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.loops import background
+from fnplane_relay import frames
+from fnplane_relay.dispatcher import Call, Dispatcher, QueueLimits
+from fnplane_relay.frames import CHUNK_BYTES, Abort, Credit, Data, Head, Mode, Open, Status
+from fnplane_relay.link import WINDOW_BYTES, Broken
+from fnplane_relay.load import LoadBoard
+from fnplane_relay.worker import Function, Worker
+from tests.waiting import eventually
+
+VERSION = uuid4()
+
+
+class LossyBus(MemoryBus):
+    def __init__(self):
+        super().__init__()
+        self.loses = lambda subject, frame: False
+        self.frames = []
+
+    def publish(self, subject, data, reply=""):
+        frame = frames.decode(data)
+        self.frames.append(type(frame))
+        return self.loses(subject, frame) or super().publish(subject, data, reply)
+
+    def lose_one(self, kind, **fields):
+        def loses(_, frame):
+            lost = isinstance(frame, kind) and all(getattr(frame, name) == value for name, value in fields.items())
+            if lost:
+                self.loses = lambda *_: False
+            return lost
+
+        self.loses = loses
+
+
+class Rig:
+    """Its function answers GET /<bytes>/<tag> with that many bytes, once `gate` is open."""
+
+    def __init__(self, stack, directory):
+        self.stack, self.directory = stack, directory
+        self.bus = LossyBus()
+        self.gate = asyncio.Event()
+        self.gate.set()
+        self.began, self.closed = [], []
+        self.at_once = self.most_at_once = self.written = 0
+        self.handlers = set()
+
+    async def serve(self, reader, writer):
+        self.handlers.add(asyncio.current_task())
+        with suppress(ConnectionError, asyncio.IncompleteReadError, asyncio.CancelledError):
+            while True:
+                _, size, tag = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().split("/")
+                self.began.append(tag)
+                self.at_once += 1
+                self.most_at_once = max(self.most_at_once, self.at_once)
+                while not self.gate.is_set() and not reader.at_eof():
+                    await asyncio.sleep(0.005)
+                await asyncio.sleep(0)
+                self.at_once -= 1
+                if reader.at_eof():
+                    self.closed.append(tag)
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % int(size))
+                for start in range(0, int(size), CHUNK_BYTES):
+                    writer.write(bytes(min(CHUNK_BYTES, int(size) - start)))
+                    self.written += CHUNK_BYTES
+                    await writer.drain()
+        writer.transport.abort()
+
+    async def worker(self, limit=1, port=None, **options):
+        function = Function(
+            str(VERSION), str(uuid4()), "127.0.0.1", port or self.port, limit, {}, self.directory, **options
+        )
+        worker = Worker(self.bus, function, lambda: None)
+        await self.stack.enter_async_context(background(worker.run()))
+        worker.accept(True)
+        return worker
+
+    async def dispatcher(self):
+        dispatcher = Dispatcher(self.bus, QueueLimits())
+        await self.stack.enter_async_context(background(dispatcher.run()))
+        return dispatcher
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    rig = Rig(AsyncExitStack(), tmp_path)
+    async with await asyncio.start_server(rig.serve, "127.0.0.1", 0) as server:
+        rig.port = server.sockets[0].getsockname()[1]
+        yield rig
+        await rig.stack.aclose()
+        for handler in rig.handlers:
+            handler.cancel()
+        await asyncio.gather(*rig.handlers)
+
+
+def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM):
+    request = Open(str(uuid4()), 0, b"", True, "GET", f"/{size}/{tag}".encode(), [], mode, 60)
+    call = Call(request, account, priority=priority)
+    dispatcher.submit(str(VERSION), call)
+    return call
+
+
+async def size_of(call):
+    chunk = await call.read()
+    size = len(chunk.body)
+    while not chunk.end:
+        chunk = await call.read()
+        size += len(chunk.body)
+    return size
+
+
+async def test_a_warm_call_costs_one_message_each_way(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    await size_of(submit(dispatcher))
+    rig.bus.frames.clear()
+    await size_of(submit(dispatcher, size=0))
+    assert [kind for kind in rig.bus.frames if kind in (Open, Head, Data, Credit, Abort)] == [Open, Head]
+
+
+async def test_the_limit_holds_across_dispatchers_and_each_call_runs_once(rig):
+    await rig.worker(limit=2)
+    dispatchers = [await rig.dispatcher() for _ in range(3)]
+    calls = [submit(dispatchers[n % 3], str(n)) for n in range(150)]
+    assert await asyncio.gather(*map(size_of, calls)) == [1] * 150
+    assert sorted(rig.began) == sorted(map(str, range(150)))
+    assert rig.most_at_once == 2
+
+
+async def test_a_backlog_at_one_dispatcher_does_not_starve_another(rig):
+    await rig.worker()
+    busy, other = await rig.dispatcher(), await rig.dispatcher()
+    rig.gate.clear()
+    backlog = [submit(busy, "backlog") for _ in range(200)]
+    await eventually(lambda: rig.began)
+    lone = submit(other, "lone")
+    await eventually(lambda: other.has_workers(str(VERSION)))
+    rig.gate.set()
+    await asyncio.gather(*map(size_of, [*backlog, lone]))
+    assert rig.began.index("lone") < 5
+
+
+async def test_the_queue_orders_by_priority_then_turns_between_accounts_then_age(rig):
+    dispatcher = await rig.dispatcher()
+    queued = [("a1", 1), ("a2", 1), ("a3", 1), ("b1", 1), ("b2", 1), ("c1", 0)]
+    calls = [submit(dispatcher, tag, account=tag[0], priority=priority) for tag, priority in queued]
+    await rig.worker()
+    await asyncio.gather(*map(size_of, calls))
+    assert rig.began == ["c1", "a1", "b1", "a2", "b2", "a3"]
+
+
+async def test_a_reader_that_stalls_stops_the_function_within_a_window(rig):
+    await rig.worker()
+    call = submit(await rig.dispatcher(), size=200 * CHUNK_BYTES)
+    await eventually(lambda: rig.bus.frames.count(frames.Pulse) >= 4)
+    assert rig.written < WINDOW_BYTES + 40 * CHUNK_BYTES  # The rest is the kernel's socket buffers.
+    assert await size_of(call) == 200 * CHUNK_BYTES
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields", "size"),
+    [
+        (Open, {}, 1),
+        (Head, {}, 1),
+        (Head, {}, 3 * WINDOW_BYTES),
+        (Data, {}, 3 * WINDOW_BYTES),
+        (Data, {"end": True}, 3 * WINDOW_BYTES),
+    ],
+)
+async def test_a_lost_part_fails_the_call_visibly_and_frees_its_slot(rig, kind, fields, size):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    rig.bus.lose_one(kind, **fields)
+    with pytest.raises(Broken, match="lost"):
+        await size_of(submit(dispatcher, "unlucky", size))
+    assert await size_of(submit(dispatcher)) == 1
+    assert rig.began.count("unlucky") == (kind is not Open)
+
+
+async def test_lost_credit_is_made_up_for(rig):
+    await rig.worker()
+    rig.bus.loses = lambda _, frame: isinstance(frame, Credit)
+    assert await size_of(submit(await rig.dispatcher(), size=2 * WINDOW_BYTES)) == 2 * WINDOW_BYTES
+
+
+async def test_a_lost_announcement_strands_nothing(rig):
+    call = submit(await rig.dispatcher())
+    await asyncio.sleep(0)
+    rig.bus.lose_one(Status, accepting=True)
+    await rig.worker()
+    assert await size_of(call) == 1
+
+
+async def test_a_lost_cancellation_still_reaches_the_function(rig):
+    await rig.worker()
+    rig.gate.clear()
+    call = submit(await rig.dispatcher(), "left")
+    await eventually(lambda: rig.began)
+    rig.bus.lose_one(Abort)
+    call.close()
+    await eventually(lambda: rig.closed == ["left"])
+
+
+async def test_silence_ends_the_call_at_both_ends_and_calls_resume_with_the_link(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    rig.gate.clear()
+    call = submit(dispatcher, "cut")
+    await eventually(lambda: rig.began)
+    rig.bus.loses = lambda *_: True
+    with pytest.raises(Broken, match="stopped answering"):
+        await call.read()
+    await eventually(lambda: rig.closed == ["cut"])
+    later = submit(dispatcher, "later")
+    rig.bus.loses = lambda *_: False
+    rig.gate.set()
+    assert await size_of(later) == 1
+    assert rig.began == ["cut", "later"]
+
+
+async def test_a_call_that_nobody_got_goes_to_another_worker(rig):
+    dispatcher = await rig.dispatcher()
+    function = Function(str(VERSION), "vanishes", "127.0.0.1", rig.port, 9, {}, rig.directory)
+    vanishing = Worker(rig.bus, function, lambda: None)
+    async with background(vanishing.run()):
+        vanishing.accept(True)
+        await size_of(submit(dispatcher))
+        rig.bus.loses = lambda subject, frame: "vanishes" in subject and isinstance(frame, Status)
+    await rig.worker()
+    assert await size_of(submit(dispatcher)) == 1
+
+
+async def test_a_call_that_could_not_connect_goes_to_another_worker(rig, unused_tcp_port):
+    await rig.worker(limit=9, port=unused_tcp_port)
+    call = submit(await rig.dispatcher(), "once")
+    await eventually(lambda: frames.Refused in rig.bus.frames)
+    await rig.worker()
+    assert await size_of(call) == 1
+    assert rig.began == ["once"]
+
+
+async def test_a_collected_result_may_reach_its_limit_but_not_pass_it(rig):
+    await rig.worker(max_result_bytes=1000)
+    dispatcher = await rig.dispatcher()
+    assert await size_of(submit(dispatcher, size=1000, mode=Mode.COLLECT)) == 1000
+    with pytest.raises(Broken, match="FNPLANE_MAX_RESULT_BYTES") as failure:
+        await size_of(submit(dispatcher, size=1001, mode=Mode.COLLECT))
+    assert failure.value.abort.status == 502
+
+
+async def test_load_is_summed_over_live_dispatchers_and_silence_is_not_zero(rig):
+    now = [0.0]
+    board = LoadBoard(rig.bus, lambda: now[0])
+    board.listen()
+    assert board.load(VERSION) is None
+    for _ in range(2):
+        submit(await rig.dispatcher())
+    await eventually(lambda: (load := board.load(VERSION)) and load.queued == 2)
+    assert board.load(uuid4()).peak == 0
+    now[0] = 5.1
+    assert board.load(VERSION) is None

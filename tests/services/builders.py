@@ -1,0 +1,43 @@
+"""Values for tests of the services' rules."""
+
+from datetime import UTC, datetime, timedelta
+from uuid import uuid4
+
+from fnplane_core.clients.icms import InstanceView, WorkloadView
+from fnplane_core.workloads import HealthCheck, InstanceState, Launch, Placement, WorkloadSpec
+
+NOW = datetime(2026, 3, 1, tzinfo=UTC)
+
+
+def spec(least=1, most=None, concurrency=1, instance_type="NCP.GPU.H100_1x", **fields):
+    launch = Launch(
+        account="team",
+        function_id=uuid4(),
+        version_id=uuid4(),
+        function_name="f",
+        image="process:///srv",
+        args="serve",
+        port=8000,
+        health=HealthCheck(uri="/", port=8000, timeout=timedelta(seconds=1), expected_status=200),
+        max_concurrency=concurrency,
+        startup_timeout=timedelta(hours=1),
+        drain_timeout=timedelta(minutes=2),
+    )
+    return WorkloadSpec(
+        deployment_id=uuid4(),
+        generation=1,
+        launch=launch,
+        placement=Placement(gpu="H100", instance_type=instance_type),
+        min_instances=least,
+        max_instances=most or max(1, least),
+        **fields,
+    )
+
+
+def workload(spec, wanted=None, running=0, starting=0, **fields):
+    states = [InstanceState.RUNNING] * running + [InstanceState.STARTING] * starting
+    instances = [
+        InstanceView(id="i", state=s, backend="b", location="l", created_at=NOW, updated_at=NOW) for s in states
+    ]
+    wanted = spec.min_instances if wanted is None else wanted
+    return WorkloadView(id=uuid4(), spec=spec, wanted=wanted, instances=instances, **fields)

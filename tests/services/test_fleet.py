@@ -1,0 +1,187 @@
+"""`icms` on a real store, with an injected clock and the test playing the agent."""
+
+import asyncio
+import random
+from contextlib import suppress
+from datetime import timedelta
+from types import SimpleNamespace
+from uuid import uuid4
+
+import pytest
+
+from fnplane_agent.gpus import Inventory, fake
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.clients.agent_link import Report
+from fnplane_core.store import Keyspace
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.workloads import Failure, InstanceState, RuntimeKind
+from fnplane_icms.agents.service import Agents
+from fnplane_icms.clusters.store import Claim, Cluster, ClusterStore
+from fnplane_icms.fleet import model
+from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.fleet.service import Workloads
+from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_icms.schema import SCHEMA
+from fnplane_relay.load import LoadBoard
+from tests.services.builders import NOW, spec
+
+
+class Icms:
+    def __init__(self, store):
+        self.now = NOW
+        self.keyspace = Keyspace(store, SCHEMA)
+        self.clusters, self.fleet = ClusterStore(self.keyspace), FleetStore(self.keyspace)
+        self.controller = self.replica()
+        self.workloads = Workloads(self.fleet, self.controller, self.clock)
+        self.agents = Agents(self.clusters, self.fleet, self.controller, self.clock)
+
+    def clock(self):
+        return self.now
+
+    def replica(self):
+        bus = MemoryBus()
+        return Controller(self.fleet, self.clusters, bus, LoadBoard(bus), self.clock)
+
+    async def cluster(self, name, gpus):
+        known = {"group_id": uuid4(), "group_name": name, "provider": "NCP", "region": "r", "jwks": "", "issuer": ""}
+        offer = {"runtimes": [RuntimeKind.PROCESS], "gpus": Inventory(fake({"H100": gpus})).offer()}
+        cluster = Cluster(id=uuid4(), account="team", name=name, agent_version="1", seen_at=self.now, **known, **offer)
+        return await self.clusters.add(cluster)
+
+    async def put(self, spec):
+        ids = SimpleNamespace(version=spec.launch.version_id, workload=uuid4())
+        await self.workloads.put(ids.version, ids.workload, spec)
+        return ids
+
+    async def settle(self, ids, controller=None):
+        while await (controller or self.controller).reconcile(ids.version) == 0:
+            pass
+
+    async def assigned(self, cluster):
+        return {each.instance_id: each.state for each in (await self.agents.assignments(cluster)).assignments}
+
+    async def claims(self, cluster):
+        return set((await self.clusters.ledger(cluster.id)).claims)
+
+    async def report_all(self, cluster, state, failure=None):
+        for id in await self.assigned(cluster):
+            await self.agents.report(cluster, id, Report(state=state, failure=failure))
+
+
+@pytest.fixture
+async def icms(tmp_path):
+    store = SqliteStore(tmp_path / "store.db")
+    yield Icms(store)
+    await store.close()
+
+
+async def test_instances_spread_over_clusters_and_the_rest_say_why_they_wait(icms):
+    small, large = await icms.cluster("a", 2), await icms.cluster("b", 5)
+    ids = await icms.put(spec(4, instance_type="NCP.GPU.H100_2x"))
+    await icms.settle(ids)
+    assert (len(await icms.assigned(small)), len(await icms.assigned(large))) == (1, 2)
+    (view,) = await icms.workloads.fleet(ids.version)
+    assert "needs 2 H100" in view.failure.cause
+    assert "cluster b has 1 free" in view.failure.cause
+    assert not view.all_failed
+
+
+async def test_a_silent_cluster_gets_nothing(icms):
+    await icms.cluster("a", 2)
+    icms.now += timedelta(seconds=121)
+    ids = await icms.put(spec(1))
+    await icms.settle(ids)
+    (view,) = await icms.workloads.fleet(ids.version)
+    assert (view.stalled, view.failure.cause) == (True, "An instance needs 1 H100; cluster a is not connected.")
+
+
+async def test_racing_controllers_make_each_instance_once_and_never_overbook(icms):
+    cluster = await icms.cluster("a", 8)
+    fleets = [await icms.put(spec(3)) for _ in range(4)]
+    await asyncio.gather(*(icms.settle(ids, icms.replica()) for ids in fleets * 3))
+    assert len(await icms.assigned(cluster)) == len(await icms.claims(cluster)) == 8
+
+
+@pytest.mark.parametrize("seed", range(5))
+async def test_a_controller_cut_off_at_any_point_leaves_no_orphan_and_no_duplicate(icms, seed):
+    clusters = [await icms.cluster("a", 4), await icms.cluster("b", 4)]
+    chance = random.Random(seed)
+
+    async def crash_then_race(ids):
+        for _ in range(12):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(icms.settle(ids, icms.replica()), chance.uniform(0, 0.015))
+        await asyncio.gather(icms.settle(ids, icms.replica()), icms.settle(ids, icms.replica()))
+
+    ids = await icms.put(spec(5))
+    await crash_then_race(ids)
+    icms.now += timedelta(seconds=61)
+    await icms.controller.sweep_claims()
+    assigned = [id for cluster in clusters for id in await icms.assigned(cluster)]
+    assert len(assigned) == len(set(assigned)) == sum([len(await icms.claims(cluster)) for cluster in clusters]) == 5
+
+    await icms.workloads.remove(ids.version, ids.workload)
+    await crash_then_race(ids)
+    for cluster in clusters:
+        assert set((await icms.assigned(cluster)).values()) <= {InstanceState.TERMINATING}
+        await icms.report_all(cluster, InstanceState.ENDED)
+        assert await icms.claims(cluster) == set()
+
+
+async def test_a_claim_without_a_record_is_freed_only_after_a_grace(icms):
+    cluster = await icms.cluster("a", 1)
+    ids = {"version_id": uuid4(), "workload_id": uuid4(), "slot": 0, "generation": 1}
+    claim = Claim(**ids, gpu="H100", gpu_count=1, instance_type="t", made_at=NOW)
+    await icms.clusters.claim(cluster.id, "orphan", claim, capacity=1)
+    await icms.controller.sweep_claims()
+    assert await icms.claims(cluster) == {"orphan"}
+    icms.now += timedelta(seconds=61)
+    await icms.controller.sweep_claims()
+    assert await icms.claims(cluster) == set()
+
+
+async def test_a_late_write_neither_revives_a_workload_nor_undoes_a_change(icms):
+    await icms.cluster("a", 4)
+    first = spec(1)
+    ids = await icms.put(first)
+    await icms.workloads.put(ids.version, ids.workload, first.changed(generation=2, min_instances=2, max_instances=2))
+    await icms.workloads.put(ids.version, ids.workload, first)
+    assert [view.wanted for view in await icms.workloads.fleet(ids.version)] == [2]
+    await icms.workloads.remove(ids.version, ids.workload)
+    await icms.workloads.put(ids.version, ids.workload, first.changed(generation=3))
+    assert await icms.workloads.fleet(ids.version) == []
+
+
+async def test_one_cluster_cannot_report_on_the_instances_of_another(icms):
+    ours = await icms.cluster("a", 1)
+    await icms.settle(await icms.put(spec(1)))
+    (id,) = await icms.assigned(ours)
+    await icms.agents.report(await icms.cluster("b", 1), id, Report(state=InstanceState.ENDED))
+    assert await icms.assigned(ours) == {id: InstanceState.PENDING}
+
+
+@pytest.mark.parametrize(
+    ("healthy_seconds", "waits"),
+    [(None, [1, 2, 4, 8, 16, 32, 60, 60]), (1, [0, 0, 0, 1, 2, 4, 8, 16]), (10, [0] * 8)],
+)
+def test_only_instances_that_keep_failing_back_off(healthy_seconds, waits):
+    now, waited = NOW, []
+    workload = Workload(bucket=0, version_id=uuid4(), id=uuid4(), wanted=1)
+    instances = []
+    for _ in waits:
+        (instance,) = model.successors(workload, instances, now)
+        if healthy_seconds:
+            instance = model.after_report(instance, Report(state=InstanceState.RUNNING), now)
+            now += timedelta(seconds=healthy_seconds)
+        instances = [model.after_report(instance, Report(state=InstanceState.ENDED, failure=Failure(cause="x")), now)]
+        waited.append(((instances[0].retry_at or now) - now).total_seconds())
+    assert waited == waits
+
+
+def test_scaling_down_takes_starting_instances_then_idle_ones():
+    workload = Workload(bucket=0, version_id=uuid4(), id=uuid4(), wanted=1)
+    idle, starting, busy = (
+        Instance(workload_id=workload.id, slot=slot, state=state, created_at=NOW, updated_at=NOW)
+        for slot, state in enumerate([InstanceState.RUNNING, InstanceState.STARTING, InstanceState.RUNNING])
+    )
+    assert model.surplus(workload, [idle, starting, busy], {busy.id}) == [starting, idle]

@@ -1,0 +1,30 @@
+import pytest
+
+from fnplane_api.deployments.model import next_status
+from fnplane_core.clients.api import FunctionStatus
+from tests.services.builders import spec, workload
+
+FAILED = {"all_failed": True, "stalled": True}
+
+
+@pytest.mark.parametrize(
+    ("before", "fleet", "after"),
+    [
+        ("DEPLOYING", [workload(spec(2), running=1, starting=1)], "DEPLOYING"),
+        ("DEPLOYING", [workload(spec(2), running=2)], "ACTIVE"),
+        ("DEPLOYING", [workload(spec(1), running=1), workload(spec(1), starting=1)], "DEPLOYING"),
+        ("DEPLOYING", [workload(spec(1), stalled=True)], "DEPLOYING"),
+        ("DEPLOYING", [workload(spec(1), **FAILED), workload(spec(0))], "ERROR"),
+        ("DEPLOYING", [workload(spec(1), **FAILED), workload(spec(1), running=1)], "DEPLOYING"),
+        ("ACTIVE", [workload(spec(0), wanted=1, **FAILED)], "ACTIVE"),
+        ("ACTIVE", [workload(spec(2), running=1)], "DEGRADING"),
+        ("ACTIVE", [workload(spec(1))], "DEGRADING"),  # Its replacement is about to be placed.
+        ("ACTIVE", [workload(spec(1), **FAILED)], "DEGRADED"),
+        ("ACTIVE", [workload(spec(1), **FAILED), workload(spec(0))], "ACTIVE"),
+        ("DEGRADING", [workload(spec(1), stalled=True)], "DEGRADED"),
+        ("DEGRADED", [workload(spec(1), starting=1, all_failed=True)], "DEGRADING"),
+        ("DEGRADED", [workload(spec(1), running=1)], "ACTIVE"),
+    ],
+)
+def test_the_status_follows_the_instances(before, fleet, after):
+    assert next_status(FunctionStatus(before), fleet) == after
