@@ -7,6 +7,9 @@ Clock = Callable[[], datetime]
 
 
 def utc_now() -> datetime:
-    """The time to the millisecond, which is what every store can keep."""
-    now = datetime.now(UTC)
-    return now.replace(microsecond=now.microsecond // 1000 * 1000)
+    return as_stored(datetime.now(UTC))
+
+
+def as_stored(time: datetime) -> datetime:
+    """In UTC and to the millisecond, which is what every store can keep."""
+    return time.astimezone(UTC).replace(microsecond=time.microsecond // 1000 * 1000)

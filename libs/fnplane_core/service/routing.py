@@ -16,6 +16,8 @@ T = TypeVar("T")
 class GuardedRoute(APIRoute):
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         options["response_model_exclude_none"] = True
+        if options.get("status_code") == 204:
+            options["response_class"] = Response  # Or it would claim to be JSON.
         super().__init__(path, endpoint, **options)
 
     @property

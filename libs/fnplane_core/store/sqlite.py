@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import sqlalchemy as sql
 from sqlalchemy.exc import DatabaseError
 
-from fnplane_core.clock import utc_now
+from fnplane_core.clock import as_stored, utc_now
 from fnplane_core.errors import Unavailable
 from fnplane_core.store.port import KEEP_UNTIL, REVISION, Key, Kind, Layout, Row
 
@@ -26,7 +26,7 @@ class _UtcTime(sql.TypeDecorator[datetime]):
     cache_ok = True
 
     def process_bind_param(self, value: datetime | None, dialect: sql.Dialect) -> datetime | None:
-        return value and value.astimezone(UTC).replace(microsecond=value.microsecond // 1000 * 1000)
+        return value and as_stored(value)
 
     def process_result_value(self, value: datetime | None, dialect: sql.Dialect) -> datetime | None:
         return value and value.replace(tzinfo=UTC)

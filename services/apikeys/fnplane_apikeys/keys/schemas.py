@@ -1,7 +1,7 @@
 """The wire shapes of the key routes, which unlike the rest of NVCF's API are in snake_case."""
 
 import json
-from datetime import UTC, datetime
+from datetime import datetime
 from typing import Annotated, Literal, Self
 from uuid import UUID
 
@@ -90,7 +90,7 @@ class KeyView(Owned):
             audience_service_ids=key.audiences,
             description=key.description,
             created_at=key.created_at,
-            expires_at=key.expires_at.astimezone(UTC),
+            expires_at=key.expires_at,
             authorizations=key.authorizations,
         )
 

@@ -10,7 +10,7 @@ from fnplane_apikeys.keys.model import Authorizations, Status
 from fnplane_apikeys.keys.store import ApiKey, KeyOwner, KeyStore
 from fnplane_core.bus import Bus
 from fnplane_core.clients.apikeys import Verdict
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, as_stored
 from fnplane_core.errors import Invalid, NotFound
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
@@ -61,7 +61,7 @@ class Keys:
             audiences=audiences or [holding.issuer],
             authorizations=authorizations,
             created_at=now,
-            expires_at=expires_at,
+            expires_at=as_stored(expires_at),
             keep_until=expires_at + model.KEPT_AFTER_EXPIRY,
         )
         if stored := await self._store.add(key):

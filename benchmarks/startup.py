@@ -1,0 +1,59 @@
+"""How long `fnplane up` takes to be healthy, and what it holds when idle. Run as `python -m benchmarks.startup`."""
+
+import socket
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from http.client import HTTPConnection
+
+import psutil
+
+ROUNDS = 5
+IDLE_SECONDS = 5
+MIB = 1024 * 1024
+
+
+def is_healthy(port: int) -> bool:
+    connection = HTTPConnection("127.0.0.1", port, timeout=30)
+    try:
+        connection.request("GET", "/health")
+        return connection.getresponse().status == 200
+    except OSError:
+        return False
+    finally:
+        connection.close()
+
+
+def measure(*options: str) -> tuple[float, float, float, float]:
+    """Seconds to healthy on an empty data directory; then, idle, RSS and PSS of all its processes, and CPU."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as data_dir:
+        command = [sys.executable, "-m", "fnplane", "up", "--data-dir", data_dir, "--port", str(port), *options]
+        began = time.monotonic()
+        with psutil.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as up:
+            while not is_healthy(port):
+                if up.poll() is not None:
+                    sys.exit("fnplane up did not start")
+                time.sleep(0.01)
+            seconds = time.monotonic() - began
+            time.sleep(2)
+            cpu = up.cpu_percent(IDLE_SECONDS)
+            memory = [process.memory_full_info() for process in (up, *up.children(recursive=True))]
+            up.terminate()
+    return seconds, sum(each.rss for each in memory) / MIB, sum(each.pss for each in memory) / MIB, cpu
+
+
+def main() -> None:
+    print(f"| Median of {ROUNDS} | Start to healthy | RSS | PSS | CPU |\n|---|---|---|---|---|")
+    for options in ([], ["--demo"]):
+        seconds, rss, pss, cpu = map(statistics.median, zip(*(measure(*options) for _ in range(ROUNDS)), strict=True))
+        print(
+            f"| `{' '.join(['fnplane up', *options])}` | {seconds:.2f} s | {rss:.0f} MiB | {pss:.0f} MiB | {cpu:.1f}% |"
+        )
+
+
+if __name__ == "__main__":
+    main()
