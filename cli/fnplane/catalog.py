@@ -10,8 +10,8 @@ from fnplane_core.service import Wiring
 from fnplane_core.settings import load
 from fnplane_core.store import Schema
 
-SERVICES = ("apikeys", "icms", "api", "autoscaler", "invocation")
-STORING = ("apikeys", "icms", "api")
+SERVICES = ("ess", "apikeys", "icms", "api", "autoscaler", "invocation")
+STORING = ("ess", "apikeys", "icms", "api")
 
 
 def start(service: str, wiring: Wiring, **settings: Any) -> AbstractAsyncContextManager[ASGIApp]:

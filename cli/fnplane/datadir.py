@@ -1,9 +1,8 @@
 """The directory in which `up` or an agent keeps its state."""
 
 import os
-import secrets
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -13,6 +12,8 @@ from fnplane_core.errors import Misconfigured
 from fnplane_core.files import write_atomically
 
 BOOTSTRAP_SECRET = "bootstrap-secret"
+URL = "url"
+"""Where the `up` that last used the directory could be reached."""
 
 
 def default_data_dir() -> Path:
@@ -39,8 +40,12 @@ def holding(directory: Path) -> Iterator[None]:
         lock.release()
 
 
-def kept_secret(path: Path) -> str:
-    """Made the first time that it is asked for."""
+def read(path: Path) -> str | None:
+    return path.read_text(encoding="utf-8").strip() if os.access(path, os.R_OK) else None
+
+
+def kept(path: Path, make: Callable[[], str]) -> str:
+    """A secret in a file, made the first time that it is asked for."""
     if not path.exists():
-        write_atomically(path, secrets.token_urlsafe(32) + "\n")
+        write_atomically(path, make() + "\n")
     return path.read_text(encoding="utf-8").strip()

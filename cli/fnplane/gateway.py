@@ -1,17 +1,21 @@
 """One port in front of every service: by NVCF's host names or, on any other host, by path."""
 
+import asyncio
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import httpx
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fnplane_core.clients.base import Client
+from fnplane_core.errors import Unavailable
 from fnplane_core.hosts import host_name
 
-_BY_FIRST_LABEL = {"api-keys": "apikeys", "invocation": "invocation", "sis": "icms"}
+_BY_FIRST_LABEL = {"api-keys": "apikeys", "invocation": "invocation", "sis": "icms", "ess": "ess"}
 _BY_PATH = {
     "apikeys": r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
+    "ess": r"/v1/sys/",
     "icms": r"/v1/(accounts|si|nvca|agent)/",
     "invocation": r"/v2/nvcf/(pexec|exec)/",
 }
@@ -20,44 +24,50 @@ _FUNCTION_HOST = re.compile(rb"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12
 _WHOLE_PLANE = ("/health", "/ready")
 
 
-def service_for(scope: Scope) -> str | None:
+def service_for(scope: Scope, domain: str | None) -> str | None:
     """None if the request asks after the health of the whole plane."""
-    host = b""
-    for name, value in scope["headers"]:
-        if name == b"function-id":
-            return "invocation"
-        if name == b"host":
-            host = value
-    if _FUNCTION_HOST.match(host):
+    headers = dict(scope["headers"])
+    if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
         return "invocation"
-    label = host_name(host.decode("latin-1")).partition(".")[0]
+    host = host_name(headers.get(b"host", b"").decode("latin-1"))
+    label = "" if host == domain else host.partition(".")[0]  # The plane's own name may be sis.example.com.
     if label in _BY_FIRST_LABEL:
         return _BY_FIRST_LABEL[label]
+    if b"x-ess-namespace" in headers:
+        return "ess"
     if match := _PATHS.match(scope["path"]):
         return match.lastgroup
     return None if scope["path"] in _WHOLE_PLANE and label != "api" else "api"
 
 
-async def unready(http: httpx.AsyncClient, services: list[str]) -> dict[str, str]:
-    """The services that are not ready, and why."""
-    troubles = {}
-    for service in services:
+class Readiness(Client):
+    def __init__(self, http: httpx.AsyncClient, service: str) -> None:
+        super().__init__(http)
+        self.service = service
+
+    async def trouble(self) -> str | None:
         try:
-            response = await http.get(f"http://{service}/ready")
-            if not response.is_success:
-                troubles[service] = response.json()["detail"]
-        except httpx.TransportError:
-            troubles[service] = "It does not answer."
-    return troubles
+            await self._send("GET", "/ready")
+        except Unavailable as error:
+            return str(error)
+        return None
 
 
-def gateway(apps: Mapping[str, ASGIApp], http: httpx.AsyncClient) -> ASGIApp:
+def gateway(
+    apps: Mapping[str, ASGIApp], http: httpx.AsyncClient, services: Sequence[str], domain: str | None
+) -> ASGIApp:
+    """The plane is healthy when all of `services` are ready."""
+    domain = domain and domain.lower()
+
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if service := service_for(scope):
+        if service := service_for(scope, domain):
             await apps[service](scope, receive, send)
-        elif troubles := await unready(http, list(apps)):
-            await JSONResponse({"status": "DOWN", "services": troubles}, 503)(scope, receive, send)
-        else:
-            await JSONResponse({"status": "UP"})(scope, receive, send)
+            return
+        found = await asyncio.gather(*(Readiness(http, service).trouble() for service in services))
+        troubles = {service: trouble for service, trouble in zip(services, found, strict=True) if trouble}
+        health = (
+            JSONResponse({"status": "DOWN", "services": troubles}, 503) if troubles else JSONResponse({"status": "UP"})
+        )
+        await health(scope, receive, send)
 
     return app

@@ -10,6 +10,8 @@ from typing import Annotated, Any
 import typer
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+cluster = typer.Typer(no_args_is_help=True, help="The machines that run functions.")
+app.add_typer(cluster, name="cluster")
 
 
 @app.callback()
@@ -25,23 +27,141 @@ def flag(name: str, help: str) -> Any:
     return typer.Option(name, help=help, show_default=False)
 
 
+DataDir = Annotated[Path | None, option("Where all is kept; by default ~/.local/share/fnplane.", "DIR")]
+Host = Annotated[str | None, option("The address to listen on; by default 127.0.0.1.", "ADDRESS")]
+Port = Annotated[int | None, option("By default 8080; 0 takes any free one.", "NUMBER")]
+Domain = Annotated[str | None, option("The name by which other machines reach this one.", "NAME")]
+TlsCert = Annotated[Path | None, option("Serve TLS with this certificate, reloaded when it changes.", "FILE")]
+TlsKey = Annotated[Path | None, option("The certificate's key.", "FILE")]
+CaFile = Annotated[Path | None, option("Trust the authorities in this file, in place of the system's.", "FILE")]
+AllowPlaintext = Annotated[bool | None, flag("--allow-plaintext", "Allow traffic without TLS off loopback.")]
+Store = Annotated[str | None, option("sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]", "URL")]
+Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOKEN or another login.", "URL")]
+Server = Annotated[str | None, option("The plane's address.", "URL")]
+FakeGpus = Annotated[str | None, option("Offer GPUs that are not there, such as H100=8.", "NAME=N")]
+Gpus = Annotated[str | None, option("Offer only these of the machine's GPUs, such as 0,1.", "LIST")]
+KeepInstances = Annotated[bool | None, flag("--keep-instances", "On exit, leave functions running.")]
+AllowProcess = Annotated[bool | None, flag("--allow-process", "Run process:// functions off loopback.")]
+
+
 @app.command()
 def up(
     context: typer.Context,
-    data_dir: Annotated[Path | None, option("Where all is kept; by default ~/.local/share/fnplane.", "DIR")] = None,
-    host: Annotated[str | None, option("The address to listen on; by default 127.0.0.1.", "ADDRESS")] = None,
-    port: Annotated[int | None, option("By default 8080; 0 takes any free one.", "PORT")] = None,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
     demo: Annotated[bool | None, flag("--demo", "Deploy an example function and call it.")] = None,
-    fake_gpus: Annotated[str | None, option("Offer GPUs that are not there, such as H100=8.", "NAME=N")] = None,
-    gpus: Annotated[str | None, option("Offer only these of the machine's GPUs, such as 0,1.", "LIST")] = None,
-    keep_instances: Annotated[bool | None, flag("--keep-instances", "On exit, leave functions running.")] = None,
-    allow_process: Annotated[bool | None, flag("--allow-process", "Run process:// functions off loopback.")] = None,
-    allow_plaintext: Annotated[bool | None, flag("--allow-plaintext", "Serve without TLS off loopback.")] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    keep_instances: KeepInstances = None,
+    store: Store = None,
+    bus: Annotated[str | None, option("A NATS server, or spawn to run one for other machines.", "URL|spawn")] = None,
+    bus_port: Annotated[int | None, option("The port of a spawned bus; by default 4222.", "NUMBER")] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
 ) -> None:
     """Run the whole platform in this process, with this machine as the cluster "local"."""
     from fnplane.up import run
 
     _run(run(context.params))
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    service: Annotated[str, typer.Argument(help="api, apikeys, autoscaler, ess, icms, invocation or gateway.")],
+    host: Host = None,
+    port: Port = None,
+    store: Store = None,
+    bus: Annotated[str | None, option("nats://HOST[:PORT] or tls://HOST[:PORT], with commas.", "URL")] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run one service."""
+    from fnplane.serve import serve
+
+    _run(serve(service, _without("service", context)))
+
+
+@app.command()
+def agent(
+    context: typer.Context,
+    runtime: Annotated[str | None, option("How instances are run: process.", "KIND")] = None,
+    server: Server = None,
+    bus: Annotated[str | None, option("The bus, if not at the address that the plane gives.", "URL")] = None,
+    data_dir: Annotated[Path | None, option("By default under ~/.local/share/fnplane-agent.", "DIR")] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    keep_instances: KeepInstances = None,
+    host: Host = None,
+    port: Annotated[int | None, option("Serve probes and metrics here; by default nothing listens.", "NUMBER")] = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run a registered cluster's instances on this machine. FNPLANE_CLUSTER_KEY says which cluster it is."""
+    from fnplane.agent import run
+
+    _run(run(context.params))
+
+
+@cluster.command()
+def register(
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(help="A lower-case DNS label.")],
+    server: Server = None,
+    data_dir: Annotated[
+        Path | None, option("That of the `up` on this machine, which needs no other option.", "DIR")
+    ] = None,
+    account: Annotated[str | None, option("The owner; by default nvcf-default.", "ID")] = None,
+    region: Annotated[str | None, option("For deployments to select by.", "NAME")] = None,
+    replace_key: Annotated[bool | None, flag("--replace-key", "If it exists, keep it and give it a new key.")] = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Register a host, and print the command that runs its agent.
+
+    For another machine's plane, set FNPLANE_TOKEN to an admin token, or FNPLANE_BOOTSTRAP_SECRET.
+    """
+    from fnplane.cluster import register
+
+    _run(register(context.params))
+
+
+@app.command()
+def migrate(
+    context: typer.Context,
+    service: Annotated[str | None, typer.Argument(help="api, apikeys, ess or icms; by default all.")] = None,
+    store: Store = None,
+    data_dir: Annotated[Path | None, option("Migrate the embedded store in this directory.", "DIR")] = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Bring the store up to this release. Services also do this when they start."""
+    from fnplane.serve import migrate
+
+    _run(migrate(service, _without("service", context)))
+
+
+@app.command()
+def generate_secrets(directory: Path) -> None:
+    """Make the secrets that separate services and their NATS server need. Those that exist are kept."""
+    from fnplane.credentials import generate
+
+    _run(generate(directory))
+
+
+def _without(argument: str, context: typer.Context) -> dict[str, Any]:
+    return {name: value for name, value in context.params.items() if name != argument}
 
 
 def _run(command: Coroutine[Any, Any, None]) -> None:

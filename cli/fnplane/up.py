@@ -4,7 +4,8 @@ import asyncio
 import secrets
 import shlex
 from collections.abc import Mapping
-from contextlib import AsyncExitStack, closing
+from contextlib import AsyncExitStack, closing, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -12,37 +13,40 @@ import httpx
 from pydantic import Field, SecretStr, model_validator
 
 import fnplane_agent.app
-from fnplane import catalog, datadir, local_cluster
+from fnplane import catalog, datadir, hosts
+from fnplane.backends import Backends, BackendSettings
 from fnplane.demo import tour
-from fnplane.gateway import gateway, unready
+from fnplane.gateway import Readiness, gateway
+from fnplane.network import ListenSettings
 from fnplane_agent.settings import MachineSettings
-from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.clients.apikeys import ApiKeysClient
-from fnplane_core.clients.base import fixed
+from fnplane_core.clients.credentials import fixed
+from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.in_process import InProcess
+from fnplane_core.clock import utc_now
+from fnplane_core.files import write_atomically
 from fnplane_core.hosts import is_loopback
+from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.identity.scopes import SERVICE_SCOPES
-from fnplane_core.loops import background
-from fnplane_core.service import Wiring
-from fnplane_core.service.server import bind, serving, stop_requested
+from fnplane_core.loops import background, persist
+from fnplane_core.service.server import bind, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
-from fnplane_core.store.sqlite import SqliteStore
-from fnplane_core.vault.keyfile import KeyFile
 from fnplane_core.workloads import RuntimeKind
+from fnplane_ess.envelope import Envelope
+
+_PARTS = (*catalog.SERVICES, "agent")
+_LOCAL = "local"
 
 
-class UpSettings(MachineSettings, TelemetrySettings):
+class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySettings):
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
-    host: str = "127.0.0.1"
-    port: int = Field(8080, ge=0, le=65535)
     demo: bool = False
     allow_process: bool = False
-    allow_plaintext: bool = False
     open_admin: bool = True
     bootstrap_secret: SecretStr | None = None
-    shutdown_seconds: int = Field(120, ge=0)
+    bus_port: int = Field(4222, ge=0, le=65535)
     log_format: Literal["json", "text"] = "text"
 
     @property
@@ -54,9 +58,7 @@ class UpSettings(MachineSettings, TelemetrySettings):
         return {RuntimeKind.PROCESS} if self.allow_process or is_loopback(self.host) else set()
 
     @model_validator(mode="after")
-    def _is_safe_off_loopback(self) -> Self:
-        if not (is_loopback(self.host) or self.allow_plaintext):
-            raise ValueError(f"On {self.host}, credentials would cross the network in clear. Add --allow-plaintext.")
+    def _can_run_its_demo(self) -> Self:
         if self.demo and not self.runtimes:
             raise ValueError("--demo runs a process, which off loopback needs --allow-process.")
         return self
@@ -69,51 +71,82 @@ async def run(options: Mapping[str, Any]) -> None:
         stack.enter_context(telemetry("fnplane", settings))
         stack.enter_context(datadir.holding(settings.data_dir))
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-        transport = InProcess()
-        http = await stack.enter_async_context(httpx.AsyncClient(transport=transport, trust_env=False))
-        wiring = await _open_backends(settings, http, stack)
+        backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
         bootstrap_secret = _bootstrap_secret(settings)
-        for name, own in _service_settings(settings, bootstrap_secret).items():
-            transport.apps[name] = await stack.enter_async_context(catalog.start(name, wiring, **own))
+        own_settings = _service_settings(settings, bootstrap_secret)
+        if settings.bus and settings.bus.get_secret_value() == "spawn":
+            own_settings["icms"] |= await _spawn_bus(settings, backends, stack)
+        if settings.store is None and settings.vault is None:
+            await _prepare(backends)  # A file that cannot be used will not mend itself, so this one is not retried.
 
-        admin_token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
-        membership = await local_cluster.join(http, fixed(admin_token), wiring.bus())
+        transport = InProcess()
+        http = await stack.enter_async_context(settings.http_client(dict.fromkeys(_PARTS, transport)))
+        wiring = backends.wiring(http)
+        for name, own in own_settings.items():
+            transport.apps[name] = await stack.enter_async_context(catalog.start(name, wiring, **own))
+        # The agent starts after the port is served, which says 503 meanwhile, but must also stop after it.
+        agent_stack = await stack.enter_async_context(AsyncExitStack())
+        front = gateway(transport.apps, http, _PARTS, settings.domain)
+        await stack.enter_async_context(settings.serving(front, listener))
+
+        joined = await persist("Starting", partial(_join, backends, http, bootstrap_secret), unless=stop)
+        if joined is None:
+            return
+        admin_token, identity = joined
+        membership = fnplane_agent.app.Membership(
+            identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus)
+        )
         agent = fnplane_agent.app.start(settings, wiring, membership, settings.data_dir, settings.runtimes)
-        transport.apps["agent"] = await stack.enter_async_context(agent)
-        while not stop.is_set() and await unready(http, ["agent"]):  # noqa: ASYNC110 (As any outside probe would.)
+        transport.apps["agent"] = await agent_stack.enter_async_context(agent)
+        while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110 (As any probe would.)
             await asyncio.sleep(0.01)
 
-        front = gateway(transport.apps, http)
-        await stack.enter_async_context(serving(front, listener, grace=settings.shutdown_seconds))
-        url = _url(settings, listener.getsockname()[1])
+        url = settings.url_of(listener)
+        write_atomically(settings.data_dir / datadir.URL, url, durable=False)
         token_command = _greet(settings, url)
         async with background(*([tour.show(front, admin_token, url, token_command)] if settings.demo else [])):
             await stop.wait()
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
 
 
-async def _open_backends(settings: UpSettings, http: httpx.AsyncClient, stack: AsyncExitStack) -> Wiring:
-    store, bus, vault = (
-        SqliteStore(settings.data_dir / "store.db"),
-        MemoryBus(),
-        KeyFile(settings.data_dir / "keys.json"),
-    )
-    stack.push_async_callback(store.close)
-    for service in catalog.STORING:
-        await Keyspace(store, catalog.schema_of(service)).migrate()
-    return Wiring(lambda: store, lambda: bus, lambda: vault, http)
+async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
+    """Returns what `icms` needs to let agents in."""
+    from fnplane.nats_server import SpawnedNats
+
+    nats = SpawnedNats(settings.data_dir, settings.host, settings.bus_port, settings.certificate)
+    backends.bus = await stack.enter_async_context(nats.running())
+    return {"bus_login_seed": nats.seed, "agent_bus": nats.url_at(settings.public_host)}
+
+
+async def _prepare(backends: Backends) -> None:
+    """Raise `Misconfigured` if the store is too new for this code, or the vault is not this store's."""
+    keyspaces = {service: Keyspace(backends.store, catalog.schema_of(service)) for service in catalog.STORING}
+    for keyspace in keyspaces.values():
+        await keyspace.migrate()
+    await Envelope(keyspaces["ess"], backends.vault, utc_now).check()
+
+
+async def _join(backends: Backends, http: httpx.AsyncClient, bootstrap_secret: str) -> tuple[str, hosts.HostIdentity]:
+    """Register this machine as any other. Its key lasts as long as this process, and its id for ever."""
+    await _prepare(backends)
+    token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
+    icms = IcmsClient(http, fixed(token))
+    return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, region=_LOCAL, provider="NCP", replace_key=True)
 
 
 def _bootstrap_secret(settings: UpSettings) -> str:
     if settings.bootstrap_secret:
         return settings.bootstrap_secret.get_secret_value()
-    return datadir.kept_secret(settings.data_dir / datadir.BOOTSTRAP_SECRET)
+    return datadir.kept(settings.data_dir / datadir.BOOTSTRAP_SECRET, secrets.token_urlsafe)
 
 
 def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
     """What an operator of separate services would have to set. The client secrets never leave this process."""
-    client_secrets = {name: secrets.token_urlsafe(32) for name in SERVICE_SCOPES}
-    own: dict[str, dict[str, Any]] = {name: {"client_secret": client_secrets.get(name)} for name in catalog.SERVICES}
+    client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
+    own: dict[str, dict[str, Any]] = {
+        name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
+        for name in catalog.SERVICES
+    }
     own["apikeys"] |= {
         "bootstrap_secret": bootstrap_secret,
         "client_secrets": client_secrets,
@@ -121,11 +154,6 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
         "behind_gateway": False,
     }
     return own
-
-
-def _url(settings: UpSettings, port: int) -> str:
-    host = "localhost" if settings.host in ("127.0.0.1", "0.0.0.0", "::") else settings.host
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
 
 def _greet(settings: UpSettings, url: str) -> str:
@@ -136,7 +164,7 @@ def _greet(settings: UpSettings, url: str) -> str:
     print(f"fnplane is up at {url}, with its data in {settings.data_dir}.")
     if settings.admin_is_open:
         print("Open admin is on: any user of this machine is an admin.", flush=True)
-        return command
-    command += f' -H "Authorization: Bearer {secret}"'
-    print(f"For an admin token: {command}", flush=True)
+    if not (settings.admin_is_open and is_loopback(httpx.URL(url).host)):
+        command += f' -H "Authorization: Bearer {secret}"'
+        print(f"For an admin token: {command}", flush=True)
     return command

@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import FastAPI
 from huggingface_hub import hf_hub_download
 from pydantic import BaseModel, Field
-from tokenizers import Tokenizer
+from tokenizers import Padding, Tokenizer, Truncation
 
 MODEL = os.getenv("MODEL", "Xenova/all-MiniLM-L6-v2")
 MAX_TOKENS = 256
@@ -23,9 +23,9 @@ def model_file(name: str) -> str:
     return str(Path(MODEL, name)) if Path(MODEL).is_dir() else hf_hub_download(MODEL, name)
 
 
-tokenizer = Tokenizer.from_file(model_file("tokenizer.json"))
-tokenizer.enable_truncation(MAX_TOKENS)
-tokenizer.enable_padding()
+described = Tokenizer.from_file(model_file("tokenizer.json"))
+described.truncation, described.padding = Truncation(MAX_TOKENS), Padding()
+tokenizer = described.compile()
 # With onnxruntime-gpu installed, this uses the GPUs in CUDA_VISIBLE_DEVICES.
 providers = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
 session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), providers=providers)

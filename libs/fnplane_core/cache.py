@@ -62,6 +62,9 @@ class Cache(Generic[K, V]):
         """Fetch now. Other readers keep getting the old value meanwhile."""
         return await asyncio.shield(self._fetches.get(key) or self._begin(key, fetch))
 
+    def is_fetching(self, key: K) -> bool:
+        return key in self._fetches
+
     def invalidate(self, key: K) -> None:
         """Forget the value. A fetch that is under way may have read the old one, so its answer is not kept."""
         self._entries.pop(key, None)

@@ -13,3 +13,9 @@ def is_loopback(name: str) -> bool:
         return ip_address(name).is_loopback
     except ValueError:
         return name == "localhost" or name.endswith(".localhost")
+
+
+def is_exposed(url: str) -> bool:
+    """Whether traffic to a URL would cross a network in clear."""
+    scheme, _, rest = url.partition("://")
+    return scheme not in ("https", "tls") and not is_loopback(host_name(rest.partition("/")[0].rpartition("@")[2]))

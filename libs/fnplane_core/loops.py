@@ -3,14 +3,17 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from fnplane_core.errors import Unavailable
+from fnplane_core.errors import Misconfigured, Unavailable
 
 log = logging.getLogger(__name__)
 
 K = TypeVar("K", bound=Hashable)
+T = TypeVar("T")
+
+_OUTAGE_RETRY_SECONDS = 2
 
 
 def backoff(failures: int, *, first: float, most: float) -> float:
@@ -43,7 +46,7 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
 
 async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:
-    """Do `work` now and then every so many seconds, for ever. After a failure, try again sooner."""
+    """Do `work` now and then every so many seconds, for ever. After a failure, try again within moments."""
     failures = 0
     while True:
         try:
@@ -52,7 +55,22 @@ async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: flo
         except Exception as error:
             failures += 1
             _report(name, error, failures)
-        await asyncio.sleep(backoff(failures, first=0.1, most=min(every, 2)) if failures else every)
+        await asyncio.sleep(backoff(failures, first=0.1, most=_OUTAGE_RETRY_SECONDS) if failures else every)
+
+
+async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event) -> T | None:
+    """Do `work`, again and again while what it needs is unavailable. Returns None once `unless` is set."""
+    failures = 0
+    while not unless.is_set():
+        try:
+            return await work()
+        except Unavailable as error:
+            failures += 1
+            _report(name, error, failures)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(backoff(failures, first=0.1, most=_OUTAGE_RETRY_SECONDS)):
+                await unless.wait()
+    return None
 
 
 class Loop(Generic[K]):
@@ -130,7 +148,9 @@ class Loop(Generic[K]):
         except Exception as error:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
             _report(self._name, error, failures, key=str(key))
-            delay = backoff(failures, first=0.1, most=min(self._every, 2 if isinstance(error, Unavailable) else 60))
+            delay = backoff(
+                failures, first=0.1, most=_OUTAGE_RETRY_SECONDS if isinstance(error, Unavailable) else self._every
+            )
         self._running.remove(key)
         if key in self._again:
             self._again.remove(key)
@@ -140,7 +160,7 @@ class Loop(Generic[K]):
 
 
 def _report(name: str, error: Exception, failures: int, **context: str) -> None:
-    if not isinstance(error, Unavailable):
+    if not isinstance(error, Unavailable | Misconfigured):
         log.error("%s failed", name, exc_info=error, extra=context)
     elif failures.bit_count() == 1:  # An outage is reported ever more rarely.
         log.warning("%s is waiting: %s", name, error, extra=context)

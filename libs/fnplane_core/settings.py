@@ -1,5 +1,10 @@
-"""Settings come from `FNPLANE_<NAME>` variables, and a command's options outrank them."""
+"""Settings come from `FNPLANE_<NAME>` variables, and a command's options outrank them.
 
+A setting that is in neither may be in a file `fnplane_<name>`, in the directory `FNPLANE_SECRETS_DIR`.
+"""
+
+import os
+from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
@@ -19,12 +24,16 @@ S = TypeVar("S", bound=Settings)
 
 def load(kind: type[S], **options: Any) -> S:
     """Read the settings. An option of None was not given."""
+    secrets_dir = os.getenv(f"{PREFIX}SECRETS_DIR") or None
+    if secrets_dir and not (Path(secrets_dir).is_dir() and os.access(secrets_dir, os.R_OK | os.X_OK)):
+        raise Misconfigured(f"{PREFIX}SECRETS_DIR: {secrets_dir} is not a directory that can be read.")
     try:
-        return kind(**{name: value for name, value in options.items() if value is not None})
+        return kind(_secrets_dir=secrets_dir, **{name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
         first = error.errors()[0]
         setting = "".join(f"{PREFIX}{str(name).upper()}: " for name in first["loc"][:1])
-        raise Misconfigured(setting + first["msg"].removeprefix("Value error, ")) from None
+        within = "".join(f"{name}: " for name in first["loc"][1:] if isinstance(name, str))
+        raise Misconfigured(setting + within + first["msg"].removeprefix("Value error, ")) from None
     except SettingsError as error:
         name = str(error).split('"')[1]
         raise Misconfigured(f"{PREFIX}{name.upper()}: must be valid JSON") from None

@@ -41,6 +41,10 @@ class Launch(Document):
     max_concurrency: int
     startup_timeout: Duration
     drain_timeout: Duration
+    secrets_path: str | None = None
+    """Where in `ess` its secrets are, if it has any."""
+    secrets_revision: int = 0
+    """Rises when they change."""
 
     @property
     def runtimes(self) -> set[RuntimeKind]:

@@ -48,5 +48,11 @@ def bounce(dispatcher: str, call: str) -> str:
     return f"relay.v1.bounce.{dispatcher}.{call}"
 
 
+def worker_grant(version: str, instance: str) -> tuple[list[str], list[str]]:
+    """All that the worker of one instance may publish to, and all that it may subscribe to."""
+    worker = Address(version, instance, "*")
+    return [to_dispatcher("*", worker), announcement(worker)], [to_worker(worker, "*"), roll_call(version, "*")]
+
+
 def last_part(subject: str) -> str:
     return subject.rpartition(".")[2]

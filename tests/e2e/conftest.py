@@ -3,20 +3,27 @@ import pytest
 from tests.e2e.commands import Up
 
 
-@pytest.fixture(scope="session", params=["embedded"])
-def running_plane(tmp_path_factory):
-    with Up(tmp_path_factory.mktemp("plane"), "--fake-gpus", "H100=4,L40S=1") as up:
-        yield up.plane
+@pytest.fixture(scope="session")
+def embedded(tmp_path_factory):
+    with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1") as up:
+        yield up
         up.stop()
 
 
-@pytest.fixture
-def plane(running_plane):
+@pytest.fixture(scope="session")
+def separate(tmp_path_factory, cassandra_server, vault_server):
+    """Two replicas of every service. A test that stops one starts it again."""
+    from tests.e2e.separate import Separate
+
+    with Separate(tmp_path_factory.mktemp("separate"), cassandra_server, vault_server) as separate:
+        yield separate
+        for daemon in (separate.agent, *separate.daemons):
+            assert "Traceback" not in daemon.output, daemon.output
+
+
+@pytest.fixture(params=["embedded", pytest.param("separate", marks=pytest.mark.real)])
+def plane(request):
     """Shared between tests, each of which has functions of its own."""
-    yield running_plane
-    while running_plane.functions:
-        function = running_plane.functions.pop()
-        if function.directory:
-            for gate in ("go", "die"):
-                function.touch(gate)
-        running_plane.http.delete(function.path)
+    plane = request.getfixturevalue(request.param).plane
+    yield plane
+    plane.clear()

@@ -78,6 +78,15 @@ class Plane:
         self.anonymous.close()
         self.threads.shutdown(cancel_futures=True)
 
+    def clear(self):
+        """Delete the functions that were made through this object."""
+        while self.functions:
+            function = self.functions.pop()
+            if function.directory:
+                for gate in ("go", "die"):
+                    function.touch(gate)
+            self.http.delete(function.path)
+
     def key(self, *scopes, owner=None, account=None, expires_at=None, **covering):
         """The key's JSON, with the `headers` that manage it."""
         headers = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": owner or str(uuid4())}

@@ -11,7 +11,7 @@ from tests.e2e.plane import bearer, ok
 PUBLIC = {"/info", "/health", "/ready", "/metrics", "/.well-known/jwks.json"}
 
 
-@pytest.mark.parametrize("host", ["api", "api-keys", "sis", "invocation"])
+@pytest.mark.parametrize("host", ["api", "api-keys", "sis", "ess", "invocation"])
 def test_every_route_refuses_a_stranger_and_a_key_without_scopes(plane, host):
     host = {"host": f"{host}.example"}  # Not local, so not under open admin.
     powerless = bearer(plane.key()["value"])

@@ -6,7 +6,8 @@ from uuid import UUID
 from pydantic import Field
 
 from fnplane_core.clients.base import Client
-from fnplane_core.wire import Wire
+from fnplane_core.clients.credentials import Grant
+from fnplane_core.wire import Choice, Wire
 from fnplane_core.workloads import Failure, Gpu, InstanceState, Launch, RuntimeKind
 
 HEARTBEAT_SECONDS = 20
@@ -45,6 +46,17 @@ class Report(Wire):
     failure: Failure | None = None
 
 
+class Purpose(Choice):
+    """What an assertion for one instance is good for."""
+
+    BUS = "bus"
+    SECRETS = "secrets"
+
+
+class BusAddress(Wire):
+    url: str
+
+
 class AgentLink(Client):
     service = "icms"
 
@@ -56,3 +68,10 @@ class AgentLink(Client):
 
     async def report(self, cluster_id: UUID, instance_id: str, report: Report) -> None:
         await self._send("PUT", f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}", report)
+
+    async def bus_url(self, cluster_id: UUID) -> str:
+        return (await self._ask(BusAddress, "GET", f"/v1/agent/clusters/{cluster_id}/bus")).url
+
+    async def assertion(self, cluster_id: UUID, instance_id: str, purpose: Purpose) -> Grant:
+        path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/assertions/{purpose}"
+        return await self._ask(Grant, "POST", path)

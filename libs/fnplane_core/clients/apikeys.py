@@ -1,18 +1,19 @@
 """The client of `apikeys`."""
 
-import asyncio
-import time
 from datetime import datetime
+from typing import Any
 
 from joserfc.jwk import KeySet
 from pydantic import BaseModel, Field, SecretStr
 
 from fnplane_core.clients.base import Client
-from fnplane_core.errors import Unavailable
+from fnplane_core.clients.credentials import Grant
 from fnplane_core.identity import Principal, Resource
 from fnplane_core.identity.scopes import KEY_SCOPES
 from fnplane_core.identity.tokens import parse_key_set
 from fnplane_core.wire import Document, Wire
+
+ASSERTION_SECONDS = 3 * 3600
 
 
 class Policy(Document):
@@ -58,15 +59,25 @@ class AdminToken(BaseModel):
     expires_at: datetime
 
 
+class Notarize(BaseModel):
+    audience_service_ids: list[str] = Field(min_length=1)
+    data: dict[str, Any] = Field(min_length=1)
+
+
+class Notarized(BaseModel):
+    assertion: str
+
+
 class ApiKeysClient(Client):
     service = "apikeys"
 
     async def signing_keys(self) -> KeySet:
         return parse_key_set((await self._send("GET", "/.well-known/jwks.json")).content)
 
-    async def service_token(self, client_id: str, secret: str) -> AccessToken:
-        grant = {"grant_type": "client_credentials"}
-        return await self._ask(AccessToken, "POST", "/v1/oauth/token", data=grant, auth=(client_id, secret))
+    async def service_token(self, client_id: str, secret: SecretStr) -> Grant:
+        form, login = {"grant_type": "client_credentials"}, (client_id, secret.get_secret_value())
+        granted = await self._ask(AccessToken, "POST", "/v1/oauth/token", data=form, auth=login)
+        return Grant(token=granted.access_token, seconds=granted.expires_in)
 
     async def admin_token(self) -> str:
         """The credential is the bootstrap secret."""
@@ -85,33 +96,6 @@ class ApiKeysClient(Client):
             resources=frozenset((resource.type, resource.id.lower()) for resource in found.policy.resources),
         )
 
-
-class ServiceToken:
-    """A service's credential: got by the client-credentials grant, and renewed at half-life."""
-
-    def __init__(self, apikeys: ApiKeysClient, client_id: str, secret: SecretStr) -> None:
-        self._apikeys = apikeys
-        self._client_id = client_id
-        self._secret = secret
-        self._token = ""
-        self._renew_at = self._expires_at = 0.0
-        self._renewing = asyncio.Lock()
-
-    async def __call__(self) -> str:
-        usable = time.time() < self._expires_at
-        if time.time() >= self._renew_at and not (usable and self._renewing.locked()):
-            try:
-                await self._renew()
-            except Unavailable:
-                if not usable:
-                    raise
-                self._renew_at = min(time.time() + 30, self._expires_at)
-        return self._token
-
-    async def _renew(self) -> None:
-        async with self._renewing:
-            now = time.time()
-            if now >= self._renew_at:
-                granted = await self._apikeys.service_token(self._client_id, self._secret.get_secret_value())
-                self._token = granted.access_token
-                self._renew_at, self._expires_at = now + granted.expires_in / 2, now + granted.expires_in - 5
+    async def notarize(self, audience: str, data: Wire) -> Grant:
+        body = Notarize(audience_service_ids=[audience], data=data.model_dump(mode="json"))
+        return Grant(token=(await self._ask(Notarized, "POST", "/sign", body)).assertion, seconds=ASSERTION_SECONDS)

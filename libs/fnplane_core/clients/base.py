@@ -1,28 +1,19 @@
 """What the typed clients share: a deadline, a credential, and problems turned back into errors."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import httpx
 from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 
+from fnplane_core.clients.credentials import Credential
 from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, Unavailable
 
 M = TypeVar("M", bound=BaseModel)
 
-Credential = Callable[[], Awaitable[str]]
-
 _DEADLINE_SECONDS = 10
 _REFUSALS: dict[int, type[DomainError]] = {400: Invalid, 404: NotFound, 409: Conflict}
-
-
-def fixed(credential: str) -> Credential:
-    async def same() -> str:
-        return credential
-
-    return same
 
 
 class CredentialRefused(Unavailable):
@@ -34,7 +25,7 @@ class _Problem(BaseModel):
 
 
 class Client:
-    service: ClassVar[str]
+    service: str
 
     def __init__(self, http: httpx.AsyncClient, credential: Credential | None = None) -> None:
         self._http = http
@@ -44,7 +35,9 @@ class Client:
         return reply.model_validate_json((await self._send(method, path, body, **options)).content)
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
-        headers = {"authorization": f"Bearer {await self._credential()}"} if self._credential else {}
+        headers = dict(options.pop("headers", {}))
+        if self._credential:
+            headers["authorization"] = f"Bearer {await self._credential()}"
         propagate.inject(headers)
         if body is not None:
             options["json"] = body.model_dump(mode="json", exclude_none=True)

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Literal
 from uuid import UUID
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, RootModel
 
 from fnplane_core.clients.base import Client
 from fnplane_core.identity import AccountId
@@ -128,6 +128,9 @@ class IcmsClient(Client):
 
     async def clusters_open_to(self, account: str) -> list[ClusterView]:
         return (await self._ask(ClusterList, "GET", "/internal/v1/clusters", params={"account": account})).clusters
+
+    async def clusters_of(self, account: str) -> list[ClusterView]:
+        return (await self._ask(RootModel[list[ClusterView]], "GET", f"/v1/accounts/{account}/clusters")).root
 
     async def register_cluster(self, account: str, registration: Registration) -> ClusterIds:
         return await self._ask(ClusterIds, "POST", f"/v1/accounts/{account}/clusters", registration)

@@ -1,13 +1,15 @@
 """From an `Authorization` header to a principal."""
 
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
 from fnplane_core.cache import Cache
 from fnplane_core.errors import Forbidden, Unauthenticated
 from fnplane_core.identity.issuers import Issuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of
+from fnplane_core.identity.outsiders import Outsider
 from fnplane_core.identity.principal import Principal
+from fnplane_core.identity.tokens import Unverified
 
 KeyCheck = Callable[[str], Awaitable[Principal | None]]
 
@@ -22,8 +24,9 @@ def bearer_of(authorization: str | None) -> str:
 class Authenticator:
     """Remembers who a credential belongs to, so that a warm call costs one hash and asks nobody."""
 
-    def __init__(self, issuer: Issuer, check_key: KeyCheck | None) -> None:
+    def __init__(self, issuer: Issuer, outsiders: Iterable[Outsider], check_key: KeyCheck | None) -> None:
         self._issuer = issuer
+        self._outsiders = {outsider.name: outsider for outsider in outsiders}
         self._check_key = check_key
         self._known: Cache[str, Principal] = Cache()
 
@@ -50,5 +53,10 @@ class Authenticator:
         raise Forbidden("The API key is unknown, expired, suspended or revoked, or has no policy for this service.")
 
     async def _token_holder(self, token: str) -> Principal:
+        issuer = Unverified.of(token).issuer
+        if outsider := self._outsiders.get(issuer):
+            return await outsider.holder_of(token)
+        if issuer != self._issuer.name:
+            raise Unauthenticated("The token's issuer is not trusted (FNPLANE_TRUSTED_ISSUERS).")
         claims = await self._issuer.verify(token)
         return Principal(claims["sub"], claims.get("nca_id", ""), frozenset(claims["scopes"]), claims["exp"])

@@ -24,9 +24,11 @@ class Issuer:
         key_id = tokens.Unverified.of(token).key_id
         keys = await self._cache.get(None, self._fetch_keys)
         # An unknown key may be a new one. Anyone can name one, so the issuer is asked only now and then.
-        if all(key.kid != key_id for key in keys) and time.monotonic() - self._refetched_at > _REFETCH_SECONDS:
-            self._refetched_at = time.monotonic()
-            keys = await self._cache.refresh(None, self._fetch_keys)
+        if key_id and all(key.kid != key_id for key in keys):
+            if due := time.monotonic() - self._refetched_at > _REFETCH_SECONDS:
+                self._refetched_at = time.monotonic()
+            if due or self._cache.is_fetching(None):
+                keys = await self._cache.refresh(None, self._fetch_keys)
         return tokens.verify(token, keys, issuer=self.name, audience=self._audience)
 
     async def close(self) -> None:

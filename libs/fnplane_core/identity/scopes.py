@@ -25,6 +25,11 @@ class Scope(StrEnum):
     READ_WORKLOADS = "workloads:read"
     WRITE_WORKLOADS = "workloads:write"
     SCALE_WORKLOADS = "workloads:scale"
+    NOTARY_SIGN = "notary-sign"
+    READ_SECRETS = "ess:secrets-consumer"
+    ADMINISTER_SECRETS = "ess:secrets-admin"
+    ADMINISTER_ENTITIES = "ess:entities-admin"
+    ROTATE_KEYS = "keys:rotate"
 
 
 KEY_SCOPES = frozenset(
@@ -43,7 +48,8 @@ KEY_SCOPES = frozenset(
 """What an API key can hold. The rest need a token."""
 
 SERVICE_SCOPES: dict[str, frozenset[Scope]] = {
-    "api": frozenset({Scope.CHECK_KEYS, Scope.READ_WORKLOADS, Scope.WRITE_WORKLOADS}),
+    "api": frozenset({Scope.CHECK_KEYS, Scope.READ_WORKLOADS, Scope.WRITE_WORKLOADS, Scope.ADMINISTER_SECRETS}),
+    "icms": frozenset({Scope.NOTARY_SIGN}),
     "autoscaler": frozenset({Scope.READ_WORKLOADS, Scope.SCALE_WORKLOADS}),
     "invocation": frozenset({Scope.CHECK_KEYS, Scope.READ_ROUTES}),
 }

@@ -16,6 +16,8 @@ from fnplane_core.errors import Unauthenticated
 ISSUER = "http://api.nvcf.svc.cluster.local"
 """The `iss` of our access tokens. It is a name, as in NVCF, and is never fetched."""
 AUDIENCE = "s:api"
+NOTARY = "http://notary.nvcf.svc.cluster.local:8080"
+"""The `iss` of assertions: the same keys sign them, but they are not access tokens."""
 
 _ALGORITHMS = ["ES256", "ES384", "ES512", "RS256", "RS384", "RS512"]
 _CLOCK_SKEW_SECONDS = 30

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import httpx
@@ -15,12 +15,14 @@ from starlette.middleware.cors import CORSMiddleware
 
 from fnplane_core import notices
 from fnplane_core.bus import Bus, Subscription
-from fnplane_core.clients.apikeys import ApiKeysClient, ServiceToken
+from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.base import Client
+from fnplane_core.clients.credentials import Credential, Renewing
 from fnplane_core.errors import Misconfigured
 from fnplane_core.identity import tokens
 from fnplane_core.identity.authenticator import Authenticator
 from fnplane_core.identity.issuers import Issuer
+from fnplane_core.identity.outsiders import Outsider, TrustedIssuer
 from fnplane_core.loops import background
 from fnplane_core.service import probes, problems
 from fnplane_core.service.bodies import BodyLimits
@@ -36,6 +38,8 @@ class ServiceSettings(Settings):
     client_secret: SecretStr | None = None
     max_body_bytes: PositiveInt = 1024 * 1024
     max_json_depth: int = Field(64, ge=8, le=128)
+    trusted_issuers: list[TrustedIssuer] = Field(default_factory=list)
+    allow_plaintext: bool = False
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ class Wiring:
     bus: Callable[[], Bus]
     vault: Callable[[], Vault]
     http: httpx.AsyncClient
-    """Reaches another service at `http://<its name>`."""
+    """Reaches another service at `http://<its name>`, and any other host as usual."""
 
 
 class Service(AsyncExitStack):
@@ -88,13 +92,24 @@ class Service(AsyncExitStack):
         return kind(self._wiring.http, self._token)
 
     def authenticator(self, *, api_keys: bool, keys: Callable[[], Awaitable[KeySet]] | None = None) -> Authenticator:
-        issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(self._wiring.http).signing_keys)
-        self.push_async_callback(issuer.close)
-        authenticator = Authenticator(issuer, self.client(ApiKeysClient).key_holder if api_keys else None)
+        http, settings = self._wiring.http, self._settings
+        issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
+        outsiders = [
+            Outsider(each, http, allow_plaintext=settings.allow_plaintext) for each in settings.trusted_issuers
+        ]
+        for each in (issuer, *outsiders):
+            self.push_async_callback(each.close)
+        authenticator = Authenticator(issuer, outsiders, self.client(ApiKeysClient).key_holder if api_keys else None)
         self.push_async_callback(authenticator.close)
         if api_keys:
             self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget))
         return authenticator
+
+    def notary(self, audience: str) -> Issuer:
+        """Verifies the assertions that are made out to this service."""
+        notary = Issuer(tokens.NOTARY, audience, ApiKeysClient(self._wiring.http).signing_keys)
+        self.push_async_callback(notary.close)
+        return notary
 
     def needs(self, check: Callable[[], Awaitable[object]]) -> None:
         self._probes.checks.append(check)
@@ -129,7 +144,8 @@ class Service(AsyncExitStack):
         return app
 
     @cached_property
-    def _token(self) -> ServiceToken:
-        if self._settings.client_secret is None:
+    def _token(self) -> Credential:
+        secret = self._settings.client_secret
+        if secret is None:
             raise Misconfigured(f"FNPLANE_CLIENT_SECRET: {self.name} needs its secret to call other services.")
-        return ServiceToken(ApiKeysClient(self._wiring.http), self.name, self._settings.client_secret)
+        return Renewing(partial(ApiKeysClient(self._wiring.http).service_token, self.name, secret))

@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import socket
+import ssl
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 
@@ -16,7 +17,7 @@ _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 95  # Longer than the pools of common proxies, which otherwise send into a closing connection.
 
 
-def bind(host: str, port: int) -> socket.socket:
+def bind(host: str, port: int, option: str = "--port") -> socket.socket:
     """Take the port before anything else starts, so that a clash changes nothing."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -24,7 +25,7 @@ def bind(host: str, port: int) -> socket.socket:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "Unknown host"
         raise Misconfigured(
-            f"Cannot listen on {host} port {port}: {reason}. Choose another --host or --port."
+            f"Cannot listen on {host} port {port}: {reason}. Choose another --host or {option}."
         ) from None
 
 
@@ -49,8 +50,10 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket, *, grace: int) -> AsyncIterator[None]:
-    """Serve for as long as the block lasts, then give open requests `grace` seconds to finish."""
+async def serving(
+    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, *, grace: int, lame_duck: int = 0
+) -> AsyncIterator[None]:
+    """Serve for as long as the block lasts and `lame_duck` seconds more, then give open requests `grace` to finish."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
@@ -64,6 +67,8 @@ async def serving(app: ASGIApp, listener: socket.socket, *, grace: int) -> Async
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
         timeout_graceful_shutdown=grace,
+        timeout_lame_duck=lame_duck,
+        ssl_context_factory=(lambda *_: tls) if tls else None,
     )
     server = _Server(config)
     task = asyncio.create_task(server.serve([listener]))

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from fnplane_relay.frames import Head, Headers, Mode, Open
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
+from fnplane_relay.http import Connection, Pool
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
-from fnplane_relay.worker.http import Connection, Pool
 from fnplane_relay.worker.results import INLINE_BYTES, collect
 
 _CONNECT_SECONDS = 5

@@ -5,7 +5,7 @@ import time
 from contextlib import suppress
 
 from fnplane_core.workloads import HealthCheck
-from fnplane_relay.worker.http import ConnectionBroken, Pool
+from fnplane_relay.http import ConnectionBroken, Pool
 
 _HEALTHY_SECONDS = 10.0
 
@@ -28,7 +28,8 @@ class Health:
     async def until_unhealthy(self) -> None:
         while not self._doubted.is_set():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._doubted.wait(), _HEALTHY_SECONDS)
+                async with asyncio.timeout(_HEALTHY_SECONDS):
+                    await self._doubted.wait()
             if not self._doubted.is_set() and not await self._passes():
                 return
 

@@ -7,7 +7,7 @@ from typing import Self
 
 from fnplane_relay.frames import CHUNK_BYTES, Headers
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
-from fnplane_relay.worker.http import Connection
+from fnplane_relay.http import Connection
 
 INLINE_BYTES = 5 * 1024 * 1024
 

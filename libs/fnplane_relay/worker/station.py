@@ -10,10 +10,10 @@ from functools import partial
 from fnplane_core.bus import Bus, Message
 from fnplane_relay import frames, subjects
 from fnplane_relay.frames import Abort, Open, Refused, Status, Want
+from fnplane_relay.http import ConnectionBroken, Pool
 from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.subjects import Address
 from fnplane_relay.worker.exchange import Exchange, Function, Unreachable
-from fnplane_relay.worker.http import ConnectionBroken, Pool
 from fnplane_relay.worker.results import NoResult
 from fnplane_relay.worker.slots import Slots
 

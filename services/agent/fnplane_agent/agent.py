@@ -1,24 +1,23 @@
 """The loop that makes this machine run what its cluster is assigned, and reports how that goes."""
 
 import asyncio
-import logging
-from collections.abc import Callable
+from collections.abc import Coroutine, Mapping
 from contextlib import suppress
+from functools import partial
+from typing import Any
 from uuid import UUID
 
 from fnplane_agent.gpus import Inventory
-from fnplane_agent.instance import Instance, Surroundings, identity_of
-from fnplane_agent.runtime import Launched, Runtime, StartFailed
-from fnplane_core.clients.agent_link import AgentLink, Assignment, Assignments, Offer, Report
+from fnplane_agent.identity import Location
+from fnplane_agent.instance import Instance, Surroundings
+from fnplane_agent.runtime import Runtime
+from fnplane_core.clients.agent_link import AgentLink, Assignment, Offer, Report
 from fnplane_core.errors import DomainError, Unavailable
 from fnplane_core.loops import Loop
 from fnplane_core.service.probes import VERSION
 from fnplane_core.workloads import Failure, InstanceState
 
-log = logging.getLogger(__name__)
-
 _SYNC_SECONDS = 5
-_ENDED = Report(state=InstanceState.ENDED)
 
 
 class Agent:
@@ -29,7 +28,7 @@ class Agent:
         inventory: Inventory,
         runtimes: list[Runtime],
         tasks: asyncio.TaskGroup,
-        surroundings: Callable[[Callable[[], None]], Surroundings],
+        surroundings: Surroundings,
     ) -> None:
         self.loop = Loop("Following assignments", self._sync, self._own_cluster, every=_SYNC_SECONDS, workers=1)
         self._cluster_id = cluster_id
@@ -37,7 +36,8 @@ class Agent:
         self._inventory = inventory
         self._runtimes = runtimes
         self._tasks = tasks
-        self._surroundings = surroundings(lambda: self.loop.wake(cluster_id))
+        self._surroundings = surroundings
+        self._location = Location()
         self._inherited = [launched for runtime in runtimes for launched in runtime.adopt()]
         self._instances: dict[str, Instance] = {}
         self._lives: set[asyncio.Task[None]] = set()
@@ -64,7 +64,7 @@ class Agent:
         """Call after the loop has been stopped."""
         self._leaving = True
         if not keep_instances:
-            self._supervise_inherited(Assignments(serial=0, backend="", region="", assignments=[]))
+            self._adopt_inherited({})
         for instance in self._instances.values():
             instance.leave_running() if keep_instances else instance.stop()
         if self._lives:
@@ -81,23 +81,22 @@ class Agent:
             raise Unavailable(
                 "icms sent an older list of assignments than before. After a restore, restart this agent."
             )
-        self._serial = listed.serial
+        self._serial, self._location = listed.serial, Location(listed.backend, listed.region)
+        assigned = {assignment.instance_id: assignment for assignment in listed.assignments}
         if not self._leaving:
-            self._supervise_inherited(listed)
-        reports = [(assignment, self._apply(assignment, listed)) for assignment in listed.assignments]
-        assigned = {assignment.instance_id for assignment in listed.assignments}
-        for assignment, report in reports:
-            if report and report.state is not assignment.state:
+            self._adopt_inherited(assigned)
+        # Everything is started or stopped before anything is reported, so that no start waits for a report.
+        for assignment, report in [(assignment, self._apply(assignment)) for assignment in listed.assignments]:
+            if report and report.state not in (assignment.state, InstanceState.PENDING):
                 await self._link.report(cluster_id, assignment.instance_id, report)
                 if report.state is InstanceState.ENDED:
-                    assigned.remove(assignment.instance_id)
-        for id in self._instances.keys() - assigned:
-            if self._instances[id].has_ended:
-                self._instances.pop(id).launched.remove()
-            else:
-                self._instances[id].stop()
+                    del assigned[assignment.instance_id]
+        for id in self._instances.keys() - assigned.keys():
+            self._instances[id].stop()
+            if self._instances[id].has_ended and (launched := self._instances.pop(id).launched):
+                launched.remove()
 
-    def _apply(self, assignment: Assignment, listed: Assignments) -> Report | None:
+    def _apply(self, assignment: Assignment) -> Report | None:
         """Do what the assignment asks, and return what there is to say of it."""
         if instance := self._instances.get(assignment.instance_id):
             instance.update(assignment)
@@ -105,35 +104,34 @@ class Agent:
         if self._leaving:
             return None
         if assignment.state is not InstanceState.PENDING:
-            return _ENDED  # It was never started, or nothing is left of it. No id is started twice.
-        try:
-            return self._supervise(self._start(assignment, listed), listed).report
-        except StartFailed as error:
-            return Report(state=InstanceState.ENDED, failure=Failure(cause=str(error)))
-
-    def _start(self, assignment: Assignment, listed: Assignments) -> Launched:
+            return Report(state=InstanceState.ENDED)  # Nothing is left of it, and no id is started twice.
         runtime = next((runtime for runtime in self._runtimes if runtime.kind in assignment.launch.runtimes), None)
-        if runtime is None:
-            raise StartFailed("The cluster has no runtime for this function.")
-        taken = {device for it in self._instances.values() if not it.has_ended for device in it.launched.devices}
+        taken = {device for each in self._instances.values() if not each.has_ended for device in each.devices}
         devices = self._inventory.pick(assignment.gpu, assignment.gpu_count, taken)
-        if devices is None:
-            raise StartFailed(f"The cluster does not have {assignment.gpu_count} {assignment.gpu} free.")
-        identity = identity_of(assignment, listed.backend, listed.region)
-        return runtime.start(assignment, devices, assignment.launch.environment | identity)
+        if runtime is None or devices is None:
+            lack = f"{assignment.gpu_count} {assignment.gpu} free" if runtime else "a runtime for this function"
+            return Report(state=InstanceState.ENDED, failure=Failure(cause=f"The cluster does not have {lack}."))
+        self._live(self._add(assignment, devices).start(runtime))
+        return None
 
-    def _supervise_inherited(self, listed: Assignments) -> None:
+    def _adopt_inherited(self, assigned: Mapping[str, Assignment]) -> None:
         """Not before the first list, so that an instance that is no longer wanted never takes a call."""
         while self._inherited:
-            self._supervise(self._inherited.pop(), listed)
+            launched = self._inherited.pop()
+            assignment = assigned.get(launched.assignment.instance_id)
+            instance = self._add(assignment or launched.assignment, launched.devices)
+            if assignment is None:
+                instance.stop()
+            self._live(instance.adopt(launched))
 
-    def _supervise(self, launched: Launched, listed: Assignments) -> Instance:
-        id = launched.assignment.instance_id
-        identity = identity_of(launched.assignment, listed.backend, listed.region)
-        instance = self._instances[id] = Instance(launched, identity, self._surroundings)
-        if all(assignment.instance_id != id for assignment in listed.assignments):
-            instance.stop()
-        life = self._tasks.create_task(instance.run())
-        self._lives.add(life)
-        life.add_done_callback(self._lives.discard)
+    def _add(self, assignment: Assignment, devices: list[str]) -> Instance:
+        instance = Instance(
+            assignment, devices, self._location, self._surroundings, partial(self.loop.wake, self._cluster_id)
+        )
+        self._instances[assignment.instance_id] = instance
         return instance
+
+    def _live(self, life: Coroutine[Any, Any, None]) -> None:
+        task = self._tasks.create_task(life)
+        self._lives.add(task)
+        task.add_done_callback(self._lives.discard)

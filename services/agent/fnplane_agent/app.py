@@ -11,10 +11,12 @@ from fnplane_agent.agent import Agent
 from fnplane_agent.instance import Surroundings
 from fnplane_agent.process.runtime import ProcessRuntime
 from fnplane_agent.runtime import Runtime
+from fnplane_agent.secrets import SecretSource
 from fnplane_agent.settings import MachineSettings
 from fnplane_core.bus import Bus
 from fnplane_core.clients.agent_link import HEARTBEAT_SECONDS, AgentLink, Assignment
-from fnplane_core.clients.base import Credential
+from fnplane_core.clients.credentials import Credential
+from fnplane_core.clients.ess import EssClient
 from fnplane_core.errors import Misconfigured
 from fnplane_core.loops import background, repeat, task_group
 from fnplane_core.notices import ASSIGNMENTS_CHANGED
@@ -39,12 +41,10 @@ async def start(
         raise Misconfigured("--gpus chooses among real GPUs, so it cannot be given with --fake-gpus.")
     inventory = gpus.Inventory(gpus.fake(settings.fake_gpus) if settings.fake_gpus else gpus.discover(settings.gpus))
     runtimes: list[Runtime] = [ProcessRuntime(data_dir / "instances")] if RuntimeKind.PROCESS in kinds else []
-
-    def surroundings(on_change: Callable[[], None]) -> Surroundings:
-        return Surroundings(membership.worker_bus, on_change, settings.unhealthy_timeout, settings.max_result_bytes)
-
+    link = AgentLink(wiring.http, membership.token)
+    secrets = SecretSource(membership.cluster_id, link, EssClient(wiring.http))
+    surroundings = Surroundings(membership.worker_bus, secrets, settings.unhealthy_timeout, settings.max_result_bytes)
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
-        link = AgentLink(wiring.http, membership.token)
         agent = Agent(membership.cluster_id, link, inventory, runtimes, tasks, surroundings)
         service.needs(agent.check)
         service.hold(ASSIGNMENTS_CHANGED.listen(service.bus, agent.loop.wake, only=membership.cluster_id))

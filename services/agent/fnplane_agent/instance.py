@@ -1,4 +1,4 @@
-"""The life of one instance: its worker, its health, its deadlines and its end."""
+"""The life of one instance: its start, its worker, its health, its deadlines and its end."""
 
 import asyncio
 import logging
@@ -6,12 +6,17 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 
-from fnplane_agent.runtime import Launched
+from fnplane_agent import identity
+from fnplane_agent.identity import Location
+from fnplane_agent.runtime import Launched, Runtime, StartFailed
+from fnplane_agent.secrets import SecretSource
 from fnplane_core.bus import Bus
 from fnplane_core.clients.agent_link import Assignment, Report
 from fnplane_core.clock import utc_now
-from fnplane_core.loops import background
+from fnplane_core.errors import DomainError, NotFound
+from fnplane_core.loops import background, persist, repeat
 from fnplane_core.wire import iso_duration
 from fnplane_core.workloads import Failure, InstanceState
 from fnplane_relay.worker import Function, Health, Worker
@@ -28,39 +33,29 @@ class Surroundings:
     """What all the instances of one agent share."""
 
     worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
-    on_change: Callable[[], None]
+    secrets: SecretSource
     unhealthy_timeout: timedelta
     max_result_bytes: int
 
 
-def identity_of(assignment: Assignment, backend: str, region: str) -> dict[str, str]:
-    """What a function is told about itself, as NVCF's variables."""
-    launch = assignment.launch
-    return {
-        "NVCF_FUNCTION_ID": str(launch.function_id),
-        "NVCF_FUNCTION_VERSION_ID": str(launch.version_id),
-        "NVCF_FUNCTION_NAME": launch.function_name,
-        "NVCF_NCA_ID": launch.account,
-        "NVCF_BACKEND": backend,
-        "NVCF_INSTANCETYPE": assignment.instance_type,
-        "NVCF_INSTANCETYPE_VALUE": assignment.instance_type.rpartition("_")[0],
-        "NVCF_REGION": region,
-        "NVCF_ENV": "default",
-    }
-
-
-_ALSO_HEADERS = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND", "INSTANCETYPE", "REGION", "ENV")
-
-
 class Instance:
-    def __init__(self, launched: Launched, identity: dict[str, str], surroundings: Surroundings) -> None:
-        self.launched = launched
-        self.report = Report(state=InstanceState.STARTING)
-        self._assignment = launched.assignment
-        self._headers = {f"nvcf-{name.lower().replace('_', '-')}": identity[f"NVCF_{name}"] for name in _ALSO_HEADERS}
+    def __init__(
+        self,
+        assignment: Assignment,
+        devices: list[str],
+        location: Location,
+        surroundings: Surroundings,
+        on_change: Callable[[], None],
+    ) -> None:
+        self.devices = devices
+        self.launched: Launched | None = None
+        self.report = Report(state=InstanceState.PENDING)
+        self._assignment = assignment
+        self._location = location
         self._surroundings = surroundings
-        self._health = Health(launched.host, launched.health_port, launched.assignment.launch.health)
+        self._on_change = on_change
         self._worker: Worker | None = None
+        self._secrets_stale = asyncio.Event()
         self._wanted_out = asyncio.Event()
         self._keep_running = False
 
@@ -69,6 +64,8 @@ class Instance:
         return self.report.state is InstanceState.ENDED
 
     def update(self, assignment: Assignment) -> None:
+        if assignment.launch.secrets_revision != self._assignment.launch.secrets_revision:
+            self._secrets_stale.set()
         self._assignment = assignment
         if self._worker:
             self._worker.resize(assignment.launch.max_concurrency)
@@ -81,16 +78,43 @@ class Instance:
 
     def leave_running(self) -> None:
         """Finish the calls under way, and leave the function for the next agent to adopt."""
-        self._keep_running = True
+        self._keep_running = not self._wanted_out.is_set()
         self._wanted_out.set()
 
-    async def run(self) -> None:
+    async def start(self, runtime: Runtime) -> None:
+        """Live the instance's whole life."""
+        assignment = self._assignment
+        try:
+            fetch = partial(self._surroundings.secrets.fetch, assignment)
+            secrets = await persist("Fetching secrets", fetch, unless=self._wanted_out)
+            if self._wanted_out.is_set():
+                self._become(InstanceState.ENDED)
+                return
+            environment = assignment.launch.environment | identity.variables(assignment, self._location)
+            launched = await runtime.start(assignment, self.devices, environment, secrets)
+        except DomainError as error:
+            self._become(InstanceState.ENDED, Failure(cause=f"The function's secrets cannot be fetched. {error}"))
+        except StartFailed as error:
+            self._become(InstanceState.ENDED, Failure(cause=str(error)))
+        else:
+            await self._supervise(launched)
+
+    async def adopt(self, launched: Launched) -> None:
+        """Live the rest of the life of one that an earlier agent started."""
+        self._secrets_stale.set()
+        await self._supervise(launched)
+
+    async def _supervise(self, launched: Launched) -> None:
+        self.launched = launched
+        self._become(InstanceState.STARTING)
+        health = Health(launched.host, launched.health_port, self._assignment.launch.health)
+        keep_secrets = repeat("Updating secrets", partial(self._update_secrets, launched), every=0)
         async with asyncio.TaskGroup() as group, self._surroundings.worker_bus(self._assignment) as bus:
-            worker = self._worker = Worker(bus, self._function(), self._health.doubt)
-            ended = group.create_task(self.launched.ended())
-            given_up = group.create_task(self._follow_health(worker))
+            worker = self._worker = Worker(bus, self._function(launched), health.doubt)
+            ended = group.create_task(launched.ended())
+            given_up = group.create_task(self._follow_health(launched, health, worker))
             wanted_out = group.create_task(self._wanted_out.wait())
-            async with background(worker.run()):
+            async with background(worker.run(), keep_secrets):
                 done, _ = await asyncio.wait([ended, given_up, wanted_out], return_when=asyncio.FIRST_COMPLETED)
                 given_up.cancel()
                 wanted_out.cancel()
@@ -105,19 +129,25 @@ class Instance:
             if self._keep_running and cause is None:
                 ended.cancel()
                 return
-            await self._end(ended, deadline)
-        self._become(InstanceState.ENDED, Failure(cause=cause, log=self.launched.last_log_lines()) if cause else None)
+            await _end(launched, ended, deadline)
+        self._become(InstanceState.ENDED, Failure(cause=cause, log=launched.last_log_lines()) if cause else None)
 
-    async def _end(self, ended: asyncio.Task[str], deadline: float) -> None:
-        self.launched.terminate()
-        await asyncio.wait([ended], timeout=max(_LEAST_SECONDS_TO_EXIT, deadline - asyncio.get_running_loop().time()))
-        self.launched.kill()
-        await ended
+    async def _update_secrets(self, launched: Launched) -> None:
+        await self._secrets_stale.wait()
+        self._secrets_stale.clear()
+        try:
+            if (secrets := await self._surroundings.secrets.fetch(self._assignment)) is not None:
+                launched.write_secrets(secrets)
+        except NotFound:
+            pass  # The instance or its version is being removed.
+        except Exception:
+            self._secrets_stale.set()
+            raise
 
-    async def _follow_health(self, worker: Worker) -> str:
+    async def _follow_health(self, launched: Launched, health: Health, worker: Worker) -> str:
         """Take calls while the function is healthy. Returns only to give up on it, with the reason."""
         launch = self._assignment.launch
-        patience = max(_LEAST_STARTUP, self.launched.started_at + launch.startup_timeout - utc_now())
+        patience = max(_LEAST_STARTUP, launched.started_at + launch.startup_timeout - utc_now())
         missed = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
         has_been_ready = self._assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
         while True:
@@ -125,36 +155,41 @@ class Instance:
                 patience = self._surroundings.unhealthy_timeout
                 missed = f"stayed unhealthy for {iso_duration(patience)}"
             try:
-                await asyncio.wait_for(self._health.until_healthy(), patience.total_seconds())
+                async with asyncio.timeout(patience.total_seconds()):
+                    await health.until_healthy()
             except TimeoutError:
-                return f"The function {missed}: {self._health.complaint}."
+                return f"The function {missed}: {health.complaint}."
             has_been_ready = True
             worker.accept(True)
             self._become(InstanceState.RUNNING)
-            await self._health.until_unhealthy()
+            await health.until_unhealthy()
             worker.accept(False)
             self._become(InstanceState.UNHEALTHY)
 
-    def _function(self) -> Function:
+    def _function(self, launched: Launched) -> Function:
         return Function(
             version_id=str(self._assignment.launch.version_id),
             instance_id=self._assignment.instance_id,
-            host=self.launched.host,
-            port=self.launched.port,
+            host=launched.host,
+            port=launched.port,
             max_concurrency=self._assignment.launch.max_concurrency,
-            headers=self._headers | {"nvcf-nspectid": ""},
-            output_dir=self.launched.output_dir,
+            headers=identity.headers(self._assignment, self._location),
+            output_dir=launched.output_dir,
             max_result_bytes=self._surroundings.max_result_bytes,
         )
 
     def _become(self, state: InstanceState, failure: Failure | None = None) -> None:
         self.report = Report(state=state, failure=failure)
-        log.log(
-            logging.WARNING if failure else logging.INFO,
-            "Instance %s of %s: %s%s",
-            self._assignment.instance_id,
-            self._assignment.launch.function_name,
-            state.lower(),
-            f". {failure.cause}" if failure else "",
-        )
-        self._surroundings.on_change()
+        name = f"{self._assignment.instance_id} of {self._assignment.launch.function_name}"
+        if failure:
+            log.warning("Instance %s failed. %s", name, failure.cause)
+        else:
+            log.info("Instance %s: %s", name, state.lower())
+        self._on_change()
+
+
+async def _end(launched: Launched, ended: asyncio.Task[str], deadline: float) -> None:
+    launched.terminate()
+    await asyncio.wait([ended], timeout=max(_LEAST_SECONDS_TO_EXIT, deadline - asyncio.get_running_loop().time()))
+    launched.kill()
+    await ended

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clients.ess import SecretData
 from fnplane_core.workloads import RuntimeKind
 
 
@@ -34,6 +35,9 @@ class Launched(Protocol):
     async def ended(self) -> str:
         """Wait until nothing of it runs, and say how it ended, as a sentence."""
 
+    def write_secrets(self, secrets: SecretData) -> None:
+        """Replace its secrets file, so that a reader sees the old one or the new."""
+
     def terminate(self) -> None: ...
 
     def kill(self) -> None: ...
@@ -47,7 +51,9 @@ class Launched(Protocol):
 class Runtime(Protocol):
     kind: RuntimeKind
 
-    def start(self, assignment: Assignment, devices: list[str], environment: Mapping[str, str]) -> Launched:
+    async def start(
+        self, assignment: Assignment, devices: list[str], environment: Mapping[str, str], secrets: SecretData | None
+    ) -> Launched:
         """Raises `StartFailed`."""
 
     def adopt(self) -> list[Launched]:

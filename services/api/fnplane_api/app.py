@@ -10,9 +10,13 @@ from fnplane_api.deployments.service import Deployments
 from fnplane_api.functions import routes as function_routes
 from fnplane_api.functions.service import Functions
 from fnplane_api.schema import SCHEMA
+from fnplane_api.secrets import routes as secret_routes
+from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.store import VersionStore
+from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import utc_now
+from fnplane_core.loops import repeat
 from fnplane_core.notices import DEPLOYMENT_CHANGED
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_relay.load import LoadBoard
@@ -25,13 +29,15 @@ class Settings(ServiceSettings):
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("api", settings, wiring) as service:
-        store = VersionStore(service.keyspace(SCHEMA))
+        keyspace = service.keyspace(SCHEMA)
+        store = VersionStore(keyspace)
         icms = service.client(IcmsClient)
         board = LoadBoard(service.bus)
         rollouts = Rollouts(store, icms, service.bus, board, utc_now)
+        secrets = FunctionSecrets(keyspace, store, service.client(EssClient), rollouts.changed, utc_now)
         service.hold(board.listen())
         service.hold(DEPLOYMENT_CHANGED.listen(service.bus, rollouts.loop.wake))
-        await service.run(rollouts.loop.run())
+        await service.run(rollouts.loop.run(), repeat("Sweeping secrets", secrets.sweep, every=300))
         yield service.app(
             [
                 function_routes.routes,
@@ -39,9 +45,11 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 deployment_routes.internal,
                 cluster_groups.routes,
                 queues.routes,
+                secret_routes.routes,
             ],
             [
-                Functions(store, rollouts.changed, utc_now),
+                Functions(store, secrets, rollouts.changed, utc_now),
+                secrets,
                 Deployments(store, icms, rollouts.changed, utc_now),
                 icms,
                 board,

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from datetime import datetime
 from uuid import UUID
 
+from sqlmodel import Field
+
 from fnplane_api.deployments.model import Deployment
 from fnplane_api.functions.model import Definition
 from fnplane_core.clients.api import FunctionStatus
@@ -24,6 +26,13 @@ class Version(Record):
     definition: Definition
     status: FunctionStatus = FunctionStatus.INACTIVE
     deployment: Deployment | None = None
+    secret_names: list[str] = Field(default_factory=list)
+    secrets_revision: int = 0
+
+
+def secrets_path(function_id: UUID, version_id: UUID) -> str:
+    """Where in `ess` a version's secrets are."""
+    return f"functions/{function_id}/versions/{version_id}"
 
 
 class FunctionOwner(Record):

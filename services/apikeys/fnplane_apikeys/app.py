@@ -1,5 +1,8 @@
+import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
+from functools import partial
 from typing import Annotated
 
 from fastapi import FastAPI
@@ -15,7 +18,11 @@ from fnplane_apikeys.tokens import routes as token_routes
 from fnplane_apikeys.tokens.service import Tokens
 from fnplane_core.clock import utc_now
 from fnplane_core.identity.scopes import SERVICE_SCOPES
+from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.wire import Duration
+
+log = logging.getLogger(__name__)
 
 Secret = Annotated[SecretStr, Field(min_length=16)]
 
@@ -25,6 +32,9 @@ class Settings(ServiceSettings):
     client_secrets: dict[str, Secret]
     open_admin: bool = False
     behind_gateway: bool = True
+    signing_key_lifetime: Annotated[Duration, Field(ge=timedelta(hours=1))] = timedelta(days=30)
+    # A verifier asks about an unknown key at most every 5 s, so a new one must be public for longer before it signs.
+    signing_key_lead: Annotated[Duration, Field(ge=timedelta(seconds=6))] = timedelta(minutes=2)
 
     @field_validator("client_secrets")
     @classmethod
@@ -37,8 +47,13 @@ class Settings(ServiceSettings):
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("apikeys", settings, wiring) as service:
-        tokens = Tokens(service.vault, settings.client_secrets)
+        tokens = Tokens(service.vault, settings.client_secrets, settings.signing_key_lead)
         service.needs(tokens.public_keys)
+        await service.run(
+            repeat("Rotating the signing key", partial(tokens.rotate, settings.signing_key_lifetime), every=600)
+        )
+        if settings.open_admin and settings.behind_gateway:
+            log.warning("Open admin is on: anyone who reaches this service under a local host name is an admin")
         yield service.app(
             [token_routes.routes, key_routes.routes, admin_routes.routes],
             [

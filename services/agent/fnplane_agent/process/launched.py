@@ -1,6 +1,7 @@
 """One supervised process, known only through the files in its directory."""
 
 import asyncio
+import json
 import os
 import shutil
 import signal
@@ -12,9 +13,12 @@ from pathlib import Path
 import psutil
 
 from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clients.ess import SecretData
+from fnplane_core.files import write_atomically
 from fnplane_core.wire import Wire
 
 HOST = "127.0.0.1"
+SECRETS = "secrets.json"
 MARKER = "NVCF_INSTANCE_DIR"
 """Inherited by all that the function starts, so that even a daemon can be found and ended."""
 
@@ -28,6 +32,10 @@ class ProcessRecord(Wire):
     port: int
     supervisor_pid: int
     started_at: datetime
+
+
+def write_secrets(home: Path, secrets: SecretData) -> None:
+    write_atomically(home / SECRETS, json.dumps(secrets), durable=False)
 
 
 class Process:
@@ -56,10 +64,14 @@ class Process:
             await asyncio.to_thread(self._child.wait)
         while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110 (They are not our children to wait for.)
             await asyncio.sleep(0.05)
+        (self._home / SECRETS).unlink(missing_ok=True)
         try:
             return (self._home / "exit").read_text(encoding="utf-8")[:1000]
         except FileNotFoundError:
             return "The function's supervisor was killed, or its machine was restarted."
+
+    def write_secrets(self, secrets: SecretData) -> None:
+        write_secrets(self._home, secrets)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)

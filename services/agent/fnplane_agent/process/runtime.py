@@ -16,9 +16,10 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fnplane_agent.process.launched import HOST, MARKER, Process, ProcessRecord
+from fnplane_agent.process.launched import HOST, MARKER, SECRETS, Process, ProcessRecord, write_secrets
 from fnplane_agent.runtime import Launched, StartFailed
 from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clients.ess import SecretData
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.workloads import PROCESS_SCHEME, RuntimeKind
@@ -41,10 +42,14 @@ class ProcessRuntime:
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._ports: dict[Path, int] = {}
 
-    def start(self, assignment: Assignment, devices: list[str], environment: Mapping[str, str]) -> Launched:
+    async def start(
+        self, assignment: Assignment, devices: list[str], environment: Mapping[str, str], secrets: SecretData | None
+    ) -> Launched:
         home = self._directory / assignment.instance_id
         try:
             (home / "output").mkdir(parents=True)
+            if secrets is not None:
+                write_secrets(home, secrets)
             port = self._ports[home] = self._free_port()
             return self._start(home, assignment, devices, port, environment)
         except OSError as error:
@@ -71,7 +76,13 @@ class ProcessRuntime:
         launch = assignment.launch
         command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-        ours = {"PORT": str(port), "CUDA_VISIBLE_DEVICES": ",".join(devices), MARKER: str(home)}
+        ours = {
+            "PORT": str(port),
+            "CUDA_VISIBLE_DEVICES": ",".join(devices),
+            MARKER: str(home),
+            "SECRETS_PATH": str(home / SECRETS),
+            "ACCOUNTS_SECRETS_PATH": str(home / "accounts-secrets.json"),
+        }
         order = (launch.image.removeprefix(PROCESS_SCHEME), command, {**inherited, **environment, **ours})
         os.mkfifo(home / "alive", 0o600)
         alive = os.open(home / "alive", os.O_RDWR)

@@ -6,7 +6,7 @@ from uuid import UUID
 from fnplane_api.deployments import model
 from fnplane_api.deployments.model import Deployment, GpuSpec
 from fnplane_api.functions.model import DEFAULT_PORT, as_path
-from fnplane_api.store import Rollout, Version, VersionStore
+from fnplane_api.store import Rollout, Version, VersionStore, secrets_path
 from fnplane_core.bus import Bus
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import IcmsClient, WorkloadView
@@ -135,6 +135,8 @@ def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> Worklo
             max_concurrency=spec.max_request_concurrency,
             startup_timeout=spec.startup_timeout,
             drain_timeout=spec.drain_timeout,
+            secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
+            secrets_revision=version.secrets_revision,
         ),
         placement=Placement(
             gpu=spec.gpu,

@@ -1,6 +1,7 @@
 """What defines a function version. One declaration serves the request, the store and the reply."""
 
 import shlex
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated
 
@@ -18,6 +19,14 @@ def _splits(args: str) -> str:
     except ValueError as error:
         raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
     return args
+
+
+def require_unique(field: str, names: Iterable[str]) -> None:
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"{field} names {name} twice")
+        seen.add(name)
 
 
 def _without_repeats(tags: list[str]) -> list[str]:

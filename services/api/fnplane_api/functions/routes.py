@@ -13,6 +13,7 @@ from fnplane_api.functions.schemas import (
     OneFunction,
     Visibility,
 )
+from fnplane_api.secrets.schemas import as_data
 from fnplane_api.store import Version
 from fnplane_core.clients.icms import Events
 from fnplane_core.errors import NotFound
@@ -60,7 +61,8 @@ async def _register(
 ) -> OneFunction:
     if body.telemetries:
         raise NotFound("telemetries: this account has no telemetry with that id.")
-    return OneFunction(function=FunctionView.of(await functions.register(caller, body.to_definition(), function_id)))
+    version = await functions.register(caller, body.to_definition(), as_data(body.secrets or []), function_id)
+    return OneFunction(function=FunctionView.of(version, with_secrets=True))
 
 
 @routes.get("/functions")
@@ -81,12 +83,18 @@ async def list_versions(function_id: FunctionId, caller: CanList, functions: The
 
 @routes.get(VERSION)
 async def get_version(
-    function_id: FunctionId, version_id: VersionId, caller: CanList, functions: TheFunctions, icms: Icms
+    function_id: FunctionId,
+    version_id: VersionId,
+    caller: CanList,
+    functions: TheFunctions,
+    icms: Icms,
+    include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
 ) -> OneFunction:
-    """With the scope `list_functions_details`, its instances too."""
+    """With the scope `list_functions_details`, its instances and the names of its secrets too."""
     version = await functions.get(caller, function_id, version_id)
-    fleet = await icms.fleet(version.id) if Scope.LIST_FUNCTIONS_DETAILS in caller.scopes else None
-    return OneFunction(function=FunctionView.of(version, fleet))
+    if Scope.LIST_FUNCTIONS_DETAILS not in caller.scopes:
+        return OneFunction(function=FunctionView.of(version))
+    return OneFunction(function=FunctionView.of(version, await icms.fleet(version.id), with_secrets=include_secrets))
 
 
 @routes.put(VERSION)

@@ -1,14 +1,23 @@
 """Requests and replies of the function routes, and the rules that span several fields."""
 
 import shlex
-from collections.abc import Iterable
 from datetime import datetime, timedelta
 from typing import Annotated, Any, Self
 from uuid import UUID
 
 from pydantic import model_validator
 
-from fnplane_api.functions.model import DEFAULT_PORT, Definition, FunctionType, Health, Protocol, Tags, Uri
+from fnplane_api.functions.model import (
+    DEFAULT_PORT,
+    Definition,
+    FunctionType,
+    Health,
+    Protocol,
+    Tags,
+    Uri,
+    require_unique,
+)
+from fnplane_api.secrets.schemas import NamedSecrets
 from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import InstanceView, WorkloadView
@@ -19,14 +28,6 @@ _TRITON = "tritonserver --model-repository=/config/models"
 
 NoRateLimit = Annotated[None, refused("request rate limits are not supported")]
 NoLlmRouting = Annotated[None, refused("LLM routing is not supported")]
-
-
-def require_unique(field: str, names: Iterable[str]) -> None:
-    seen = set()
-    for name in names:
-        if name in seen:
-            raise ValueError(f"{field} names {name} twice")
-        seen.add(name)
 
 
 class Telemetries(Wire):
@@ -43,7 +44,7 @@ class Telemetries(Wire):
 
 class NewFunction(Definition):
     health_uri: Uri | None = None
-    secrets: Annotated[None, refused("secrets are not supported")] = None
+    secrets: NamedSecrets | None = None
     rate_limit: NoRateLimit = None
     telemetries: Telemetries | None = None
     llm_invocation_config: NoLlmRouting = None
@@ -165,10 +166,12 @@ class FunctionView(Definition):
     status: FunctionStatus
     created_at: datetime
     health_uri: str
+    secrets: list[str] | None = None
+    """Names only."""
     active_instances: list[ActiveInstance] | None = None
 
     @classmethod
-    def of(cls, version: Version, fleet: list[WorkloadView] | None = None) -> Self:
+    def of(cls, version: Version, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
         assert version.definition.health
         instances = [ActiveInstance.of(workload, each) for workload in fleet or () for each in workload.instances]
         return cls(
@@ -179,6 +182,7 @@ class FunctionView(Definition):
             status=version.status,
             created_at=version.created_at,
             health_uri=version.definition.health.uri,
+            secrets=(version.secret_names or None) if with_secrets else None,
             active_instances=None if fleet is None else instances,
         )
 

@@ -1,22 +1,30 @@
 """Registering, finding, changing and deleting function versions."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from uuid import UUID, uuid4
 
 from fnplane_api.functions.model import Definition, FunctionType
+from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.store import Version, VersionStore
+from fnplane_core.clients.ess import SecretData
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Invalid, NotFound
 from fnplane_core.identity import Principal, Scope
 
 
 class Functions:
-    def __init__(self, store: VersionStore, on_change: Callable[[Version], None], clock: Clock) -> None:
+    def __init__(
+        self, store: VersionStore, secrets: FunctionSecrets, on_change: Callable[[Version], None], clock: Clock
+    ) -> None:
         self._store = store
+        self._secrets = secrets
         self._on_change = on_change
         self._clock = clock
 
-    async def register(self, caller: Principal, definition: Definition, function_id: UUID | None = None) -> Version:
+    async def register(
+        self, caller: Principal, definition: Definition, secrets: SecretData, function_id: UUID | None
+    ) -> Version:
         """A new function, or with its id a new version."""
         caller.require_cover(function_id)
         if definition.is_process:
@@ -31,8 +39,10 @@ class Functions:
             id=uuid4(),
             created_at=self._clock(),
             definition=definition,
+            secret_names=list(secrets),
         )
-        await self._store.versions.insert(version)
+        async with self._secrets.creating(version, secrets):
+            await self._store.versions.insert(version)
         return version
 
     async def visible_to(self, caller: Principal) -> list[Version]:
@@ -55,11 +65,16 @@ class Functions:
         return changed
 
     async def delete(self, version: Version) -> None:
-        while not await self._store.versions.delete(version):
+        while not await self._try_delete(version):
             version = await self._store.get(version.account, version.function_id, version.id)
-        self._on_change(version)
         if not await self._store.versions.list(version.account, version.function_id):
             await self._store.owners.discard(version.function_id)
+
+    async def _try_delete(self, version: Version) -> bool:
+        async with self._secrets.following(version) if version.secret_names else nullcontext():
+            deleted = await self._store.versions.delete(version)
+            self._on_change(version)
+        return deleted
 
 
 def _covered(caller: Principal, versions: list[Version]) -> list[Version]:

@@ -1,15 +1,20 @@
+from datetime import datetime
 from typing import Annotated, Any
 
 from fastapi import Depends, HTTPException, Request, Response
 from fastapi.security import HTTPBasic, HTTPBasicCredentials
+from pydantic import BaseModel
 from starlette.datastructures import QueryParams
 
 from fnplane_apikeys.admission import BootstrapGuard
 from fnplane_apikeys.tokens.service import Tokens
-from fnplane_core.clients.apikeys import AccessToken, AdminToken
+from fnplane_core.clients.apikeys import AccessToken, AdminToken, Notarize, Notarized
 from fnplane_core.errors import Invalid, Unauthenticated
-from fnplane_core.service import PUBLIC, Guard, part, provided, router
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.service import PUBLIC, Guard, part, provided, requires, router
 from fnplane_core.service.bodies import BodyLimits, read_body
+
+_MOST_NOTARIZED_BYTES = 4096
 
 routes = router()
 
@@ -54,3 +59,25 @@ async def issue_service_token(
 @routes.get("/.well-known/jwks.json", dependencies=PUBLIC)
 async def list_signing_keys(tokens: TheTokens) -> dict[str, Any]:
     return dict((await tokens.public_keys()).as_dict(private=False))
+
+
+class NextKey(BaseModel):
+    kid: str
+    signs_from: datetime
+
+
+@routes.post("/v1/admin/signing-keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
+async def rotate_signing_key(tokens: TheTokens) -> NextKey:
+    """Tokens already issued stay valid until they expire."""
+    key = await tokens.rotate()
+    return NextKey(kid=key.id, signs_from=key.active_from)
+
+
+@routes.post("/sign")
+async def notarize(
+    body: Notarize, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TheTokens
+) -> Notarized:
+    """An assertion, good for 3 hours, that the caller vouches for `data`."""
+    if len(body.model_dump_json().encode()) > _MOST_NOTARIZED_BYTES:
+        raise Invalid(f"The body must be at most {_MOST_NOTARIZED_BYTES} bytes.")
+    return Notarized(assertion=await tokens.notarize(caller.subject, body))

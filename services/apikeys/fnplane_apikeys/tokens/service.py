@@ -1,6 +1,5 @@
-"""Signing tokens for admins and services."""
+"""Signing tokens for admins and services, and assertions as the notary."""
 
-import json
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from typing import Any
@@ -10,48 +9,61 @@ from joserfc.jwk import ECKey, KeySet
 from pydantic import SecretStr
 
 from fnplane_apikeys.admission import ADMIN, same_secret
-from fnplane_core.clients.apikeys import AccessToken, AdminToken
+from fnplane_core.clients.apikeys import ASSERTION_SECONDS, AccessToken, AdminToken, Notarize
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import tokens
 from fnplane_core.identity.scopes import SERVICE_SCOPES
-from fnplane_core.vault import Vault, read_or_create
+from fnplane_core.vault import Vault
+from fnplane_core.vault.keyring import Key, Keyring
 
 ADMIN_TOKEN_SECONDS = 12 * 3600
 SERVICE_TOKEN_SECONDS = 2 * 3600
+_LONGEST_TOKEN = timedelta(seconds=ADMIN_TOKEN_SECONDS)
 
 
 class Tokens:
-    def __init__(self, vault: Vault, client_secrets: Mapping[str, SecretStr]) -> None:
-        self._vault = vault
+    def __init__(self, vault: Vault, client_secrets: Mapping[str, SecretStr], lead: timedelta) -> None:
+        self._keyring = Keyring(
+            vault, "apikeys/signing-keys", lambda: dict(tokens.new_signing_key().as_dict(private=True)), utc_now
+        )
         self._client_secrets = client_secrets
+        self._lead = lead
 
     async def public_keys(self) -> KeySet:
-        return KeySet([ECKey.import_key((await self._key()).as_dict(private=False))])
+        """A key is published before it signs, and until the last token that it signed has expired."""
+        keys = await self._keyring.keys()
+        while len(keys) > 1 and keys[1].active_from < utc_now() - _LONGEST_TOKEN:
+            del keys[0]
+        return KeySet([ECKey.import_key(ECKey.import_key(key.jwk).as_dict(private=False)) for key in keys])
+
+    async def rotate(self, if_older_than: timedelta | None = None) -> Key:
+        return await self._keyring.rotate(if_older_than=if_older_than, lead=self._lead, keep_replaced=_LONGEST_TOKEN)
 
     async def for_admin(self) -> AdminToken:
         id, now = str(uuid4()), utc_now().replace(microsecond=0)
         return AdminToken(
             id=id,
-            value=await self._sign(ADMIN.subject, ADMIN.scopes, ADMIN_TOKEN_SECONDS, jti=id, nca_id=ADMIN.account),
+            value=await self._access(ADMIN.subject, ADMIN.scopes, ADMIN_TOKEN_SECONDS, jti=id, nca_id=ADMIN.account),
             status="ACTIVE",
             description="Admin token",
             created_at=now,
-            expires_at=now + timedelta(seconds=ADMIN_TOKEN_SECONDS),
+            expires_at=now + _LONGEST_TOKEN,
         )
 
     def knows_client(self, client_id: str, secret: str) -> bool:
         return same_secret(secret, self._client_secrets.get(client_id))
 
     async def for_service(self, client_id: str) -> AccessToken:
-        token = await self._sign(client_id, SERVICE_SCOPES[client_id], SERVICE_TOKEN_SECONDS)
+        token = await self._access(client_id, SERVICE_SCOPES[client_id], SERVICE_TOKEN_SECONDS)
         return AccessToken(access_token=token, expires_in=SERVICE_TOKEN_SECONDS)
 
-    async def _sign(self, client: str, scopes: Iterable[str], lifetime: int, **more: Any) -> str:
-        claims = {"iss": tokens.ISSUER, "sub": client, "azp": client, "aud": [client, tokens.AUDIENCE]}
-        return tokens.sign(await self._key(), claims | {"scopes": sorted(scopes), **more}, lifetime=lifetime)
+    async def notarize(self, subject: str, asked: Notarize) -> str:
+        claims = {"iss": tokens.NOTARY, "sub": subject, "aud": asked.audience_service_ids, "assertion": asked.data}
+        return await self._sign(claims, ASSERTION_SECONDS)
 
-    async def _key(self) -> ECKey:
-        entry = await read_or_create(
-            self._vault, "apikeys/signing-keys", lambda: json.dumps(tokens.new_signing_key().as_dict(private=True))
-        )
-        return ECKey.import_key(json.loads(entry.value))
+    async def _access(self, client: str, scopes: Iterable[str], lifetime: int, **more: Any) -> str:
+        claims = {"iss": tokens.ISSUER, "sub": client, "azp": client, "aud": [client, tokens.AUDIENCE]}
+        return await self._sign(claims | {"scopes": sorted(scopes), **more}, lifetime)
+
+    async def _sign(self, claims: Mapping[str, Any], lifetime: int) -> str:
+        return tokens.sign(ECKey.import_key((await self._keyring.current()).jwk), claims, lifetime=lifetime)

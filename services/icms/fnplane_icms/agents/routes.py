@@ -3,10 +3,12 @@ from uuid import UUID
 
 from fastapi import Depends, Request
 
-from fnplane_core.clients.agent_link import Assignments, Offer, Report
+from fnplane_core.clients.agent_link import Assignments, BusAddress, Offer, Purpose, Report
+from fnplane_core.clients.credentials import Grant
 from fnplane_core.errors import Unauthenticated
 from fnplane_core.identity.authenticator import bearer_of
 from fnplane_core.service import Guard, part, provided, router
+from fnplane_icms.agents.access import Access
 from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters.store import Cluster
 
@@ -30,6 +32,7 @@ async def _own_cluster(cluster_id: UUID, cluster: Annotated[Cluster, Depends(Clu
 
 
 OwnCluster = Annotated[Cluster, Depends(_own_cluster)]
+TheAccess = Annotated[Access, provided(Access)]
 TheAgents = Annotated[Agents, provided(Agents)]
 
 
@@ -47,3 +50,14 @@ async def get_assignments(cluster: OwnCluster, agents: TheAgents) -> Assignments
 @routes.put("/instances/{instance_id}", status_code=204)
 async def report_instance(instance_id: str, body: Report, cluster: OwnCluster, agents: TheAgents) -> None:
     await agents.report(cluster, instance_id, body)
+
+
+@routes.get("/bus")
+async def get_bus_address(cluster: OwnCluster, access: TheAccess) -> BusAddress:
+    return BusAddress(url=access.bus_url())
+
+
+@routes.post("/instances/{instance_id}/assertions/{purpose}")
+async def issue_assertion(instance_id: str, purpose: Purpose, cluster: OwnCluster, access: TheAccess) -> Grant:
+    """A token for one instance: its worker's login to the bus, or its leave to fetch its secrets."""
+    return await access.assertion(cluster, instance_id, purpose)

@@ -4,11 +4,11 @@ from uuid import UUID
 
 from fnplane_core.clients.agent_link import Assignment, Assignments, Offer, Report
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Unauthenticated
+from fnplane_core.errors import NotFound, Unauthenticated
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import AGENT_SUBJECT, AUDIENCE_PREFIX
 from fnplane_core.store import bucket_of
-from fnplane_core.workloads import InstanceState, WorkloadSpec
+from fnplane_core.workloads import InstanceState, Launch, WorkloadSpec
 from fnplane_icms.clusters.store import Claim, Cluster, ClusterStore
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import Controller
@@ -100,6 +100,12 @@ class Agents:
             self._controller.loop.wake(claim.version_id)
         if spec := await self._spec(claim):
             self._controller.announce(spec)
+
+    async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
+        claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
+        if claim and (spec := await self._spec(claim)):
+            return spec.launch
+        raise NotFound(f"Cluster {cluster.name} has no instance {instance_id}.")
 
     async def _spec(self, claim: Claim) -> WorkloadSpec | None:
         workload = await self._fleet.workloads.get(bucket_of(claim.version_id), claim.version_id, claim.workload_id)

@@ -1,6 +1,7 @@
 """A small HTTP/1.1 client for a relay, which must not decode, merge or reorder anything."""
 
 import asyncio
+import ssl
 import time
 
 import httptools
@@ -180,9 +181,10 @@ class Connection(asyncio.Protocol):
 
 
 class Pool:
-    """Keep-alive connections to one address. The worker's slots bound how many there are."""
+    """Keep-alive connections to one address. There are never more than there have been requests at once."""
 
-    def __init__(self, host: str, port: int) -> None:
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
+        self._tls = tls
         self._host = host
         self._port = port
         self._idle: list[Connection] = []
@@ -198,7 +200,9 @@ class Pool:
 
     async def connect(self) -> Connection:
         """Raises `OSError`, which proves that nothing reached the function."""
-        _, connection = await asyncio.get_running_loop().create_connection(Connection, self._host, self._port)
+        _, connection = await asyncio.get_running_loop().create_connection(
+            Connection, self._host, self._port, ssl=self._tls
+        )
         return connection
 
     def release(self, connection: Connection) -> None:

@@ -1,0 +1,158 @@
+"""From settings to the backends of the three ports. A driver is imported only if it is used."""
+
+from contextlib import AsyncExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+from pydantic import AliasChoices, Field, SecretStr
+
+from fnplane.network import ClientSettings
+from fnplane_core.bus import Bus
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.errors import Misconfigured
+from fnplane_core.service import Wiring
+from fnplane_core.store import Store
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.vault import Vault
+from fnplane_core.vault.keyfile import KeyFile
+
+_SQLITE, _FILE = "sqlite:///", "file://"
+
+
+class BackendSettings(ClientSettings):
+    store: SecretStr | None = None
+    store_tls: bool = False
+    store_datacenter: str | None = None
+    store_keyspace_prefix: str = "fnplane_"
+    store_replication: dict[str, str | int] = Field(default={"class": "SimpleStrategy", "replication_factor": 1})
+
+    bus: SecretStr | None = None
+    bus_user: str | None = None
+    bus_password: SecretStr | None = None
+
+    vault: str | None = None
+    vault_mount: str = "secret"
+    vault_prefix: str = "fnplane"
+    vault_namespace: str | None = None
+    vault_token: Annotated[
+        SecretStr | None, Field(validation_alias=AliasChoices("fnplane_vault_token", "vault_token"))
+    ] = None
+    vault_role_id: str | None = None
+    vault_secret_id: SecretStr | None = None
+    vault_kubernetes_role: str | None = None
+    vault_kubernetes_token_file: Path | None = None
+    vault_login_mount: str | None = None
+
+
+class Backends(AsyncExitStack):
+    """Each is opened on first use, and closed on exit. With a data directory, one that is not set is embedded there."""
+
+    def __init__(self, settings: BackendSettings, name: str, data_dir: Path | None = None) -> None:
+        super().__init__()
+        self._settings = settings
+        self._name = name
+        self._data_dir = data_dir
+
+    def wiring(self, http: httpx.AsyncClient) -> Wiring:
+        return Wiring(lambda: self.store, lambda: self.bus, lambda: self.vault, http)
+
+    @cached_property
+    def store(self) -> Store:
+        store = self._open_store()
+        self.push_async_callback(store.close)
+        return store
+
+    @cached_property
+    def bus(self) -> Bus:
+        bus = self._open_bus()
+        self.push_async_callback(bus.close)
+        return bus
+
+    @cached_property
+    def vault(self) -> Vault:
+        vault = self._open_vault()
+        self.push_async_callback(vault.close)
+        return vault
+
+    def _open_store(self) -> Store:
+        settings = self._settings
+        if settings.store is None:
+            return SqliteStore(self._embedded("--store") / "store.db")
+        url = settings.store.get_secret_value()
+        if url.startswith(_SQLITE):
+            return SqliteStore(Path(url.removeprefix(_SQLITE)))
+        if not url.startswith("cassandra://"):
+            raise Misconfigured("--store must be sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...].")
+        if not settings.store_tls:
+            settings.require_private("--store (FNPLANE_STORE_TLS)", _each_with_scheme(url))
+        from fnplane_core.store.cassandra import CassandraStore
+
+        return CassandraStore(
+            url,
+            keyspace_prefix=settings.store_keyspace_prefix,
+            replication=settings.store_replication,
+            datacenter=settings.store_datacenter,
+            tls=settings.trust if settings.store_tls else None,
+        )
+
+    def _open_bus(self) -> Bus:
+        settings = self._settings
+        if settings.bus is None:
+            self._embedded("--bus")
+            return MemoryBus()
+        url = settings.bus.get_secret_value()
+        if not url.startswith(("nats://", "tls://")):
+            raise Misconfigured("--bus must be nats://HOST[:PORT] or tls://HOST[:PORT], or for `up`, spawn.")
+        settings.require_private("--bus", url)
+        from fnplane_core.bus.nats import NatsBus
+
+        password = settings.bus_password.get_secret_value() if settings.bus_password else None
+        user = settings.bus_user or (self._name if password else None)
+        tls = settings.trust if url.startswith("tls:") else None
+        return NatsBus(url, name=f"fnplane-{self._name}", user=user, password=password, tls=tls)
+
+    def _open_vault(self) -> Vault:
+        settings = self._settings
+        if settings.vault is None:
+            return KeyFile(self._embedded("--vault") / "keys.json")
+        if settings.vault.startswith(_FILE):
+            return KeyFile(Path(settings.vault.removeprefix(_FILE)))
+        if not settings.vault.startswith(("http://", "https://")):
+            raise Misconfigured("--vault must be https://HOST[:PORT] or file:///FILE.")
+        settings.require_private("--vault", settings.vault)
+        from fnplane_core.vault import openbao
+
+        mount = {"mount": settings.vault_login_mount} if settings.vault_login_mount else {}
+        login: openbao.Login
+        if settings.vault_role_id and settings.vault_secret_id:
+            login = openbao.AppRoleLogin(settings.vault_role_id, settings.vault_secret_id.get_secret_value(), **mount)
+        elif settings.vault_kubernetes_role:
+            token_file = settings.vault_kubernetes_token_file or openbao.KubernetesLogin.token_file
+            login = openbao.KubernetesLogin(settings.vault_kubernetes_role, token_file, **mount)
+        elif settings.vault_token:
+            login = openbao.TokenLogin(settings.vault_token.get_secret_value())
+        else:
+            raise Misconfigured(
+                "--vault needs a login: VAULT_TOKEN, FNPLANE_VAULT_ROLE_ID with FNPLANE_VAULT_SECRET_ID, "
+                "or FNPLANE_VAULT_KUBERNETES_ROLE."
+            )
+        return openbao.OpenBaoVault(
+            settings.vault,
+            login,
+            mount=settings.vault_mount,
+            prefix=settings.vault_prefix,
+            ca_file=settings.ca_file,
+            namespace=settings.vault_namespace,
+        )
+
+    def _embedded(self, option: str) -> Path:
+        if self._data_dir is None:
+            raise Misconfigured(f"{self._name} needs {option} (FNPLANE_{option.lstrip('-').upper()}).")
+        return self._data_dir
+
+
+def _each_with_scheme(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    return ",".join(f"{scheme}://{host}" for host in rest.rpartition("@")[2].split(","))

@@ -1,0 +1,120 @@
+"""NATS's login settings, and the server that `up --bus spawn` runs."""
+
+import asyncio
+import json
+import secrets
+import shutil
+import signal
+import ssl
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fnplane_core.bus import MAX_PAYLOAD, logins
+from fnplane_core.bus.nats import NatsBus
+from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_core.files import write_atomically
+from fnplane_core.loops import background, repeat
+from fnplane_core.service.server import bind
+from fnplane_core.service.tls import Certificate
+
+_PROGRAM = "nats-server"
+_START_SECONDS = 30
+
+
+def login_config(passwords: Mapping[str, str], *, answering: str, seed: str) -> dict[str, Any]:
+    """Services log in with passwords. Every other login is put to the user `answering`, who alone can see them."""
+    blind = {"permissions": {"subscribe": {"deny": [logins.CALLOUT_SUBJECT]}}}
+    users = [{"user": user, "password": it, **({} if user == answering else blind)} for user, it in passwords.items()]
+    callout = {"issuer": logins.Signer(seed).public_key, "account": logins.ACCOUNT, "auth_users": list(passwords)}
+    return {
+        "max_payload": MAX_PAYLOAD,
+        # A vanished worker's subscriptions would otherwise swallow calls for minutes.
+        "ping_interval": "5s",
+        "accounts": {logins.ACCOUNT: {"users": users}},
+        "authorization": {"timeout": 2, "auth_callout": callout},
+    }
+
+
+class SpawnedNats:
+    """It holds no state, so its password is new at each start, and one that a killed `up` left is simply ended."""
+
+    def __init__(self, data_dir: Path, host: str, port: int, certificate: Certificate | None) -> None:
+        self.seed = logins.new_seed()
+        self._config = data_dir.resolve() / "nats.conf"
+        self._log = data_dir / "nats.log"
+        self._host = host
+        self._port = port
+        self._certificate = certificate
+        self._password = secrets.token_urlsafe(32)
+        self._process: asyncio.subprocess.Process | None = None
+
+    def url_at(self, host: str) -> str:
+        return f"{'tls' if self._certificate else 'nats'}://{host}:{self._port}"
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[NatsBus]:
+        if shutil.which(_PROGRAM) is None:
+            raise Misconfigured(f"--bus spawn needs {_PROGRAM}, 2.10 or later, on the PATH.")
+        await asyncio.to_thread(self._end_leftover)
+        with bind(self._host, self._port, "--bus-port") as probe:
+            self._port = probe.getsockname()[1]
+        self._write_config()
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(asyncio.to_thread, self._end_leftover)
+            await stack.enter_async_context(background(repeat("The NATS server", self._run, every=0)))
+            await self._until_listening()
+            bus = self._connect()
+            stack.push_async_callback(bus.close)
+            yield bus
+
+    async def _until_listening(self) -> None:
+        for _ in range(_START_SECONDS * 50):
+            await asyncio.sleep(0.02)
+            if self._process and self._process.returncode is not None:
+                break
+            if self._process and b"Server is ready" in self._log.read_bytes():
+                return
+        last_line = self._log.read_text(errors="replace").strip().rpartition("\n")[2]
+        raise Misconfigured(f"{_PROGRAM} did not start, and must be 2.10 or later. It said: {last_line}")
+
+    def _write_config(self) -> None:
+        config = login_config({"up": self._password}, answering="up", seed=self.seed)
+        config |= {"host": self._host, "port": self._port}
+        if certificate := self._certificate:
+            config["tls"] = {"cert_file": str(certificate.cert_file), "key_file": str(certificate.key_file)}
+            certificate.on_reload.append(self._reload)
+        write_atomically(self._config, json.dumps(config, indent=2, ensure_ascii=False))
+
+    def _connect(self) -> NatsBus:
+        # This is our own child, on this machine, and its certificate is for the name by which others know it.
+        unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
+        url = self.url_at(f"[{host}]" if ":" in host else host)
+        tls = unverified if self._certificate else None
+        return NatsBus(url, name="fnplane-up", user="up", password=self._password, tls=tls)
+
+    async def _run(self) -> None:
+        with self._log.open("wb") as output:
+            # In a session of its own, so that Ctrl-C does not end it before the calls that it carries.
+            self._process = await asyncio.create_subprocess_exec(
+                _PROGRAM, "--config", self._config, stdout=output, stderr=output, start_new_session=True
+            )
+        raise Unavailable(f"{_PROGRAM} exited with code {await self._process.wait()}; see {self._log}.")
+
+    def _reload(self) -> None:
+        if self._process and self._process.returncode is None:
+            self._process.send_signal(signal.SIGHUP)
+
+    def _end_leftover(self) -> None:
+        for process in psutil.process_iter(["cmdline"]):
+            if (process.info["cmdline"] or [])[-2:] == ["--config", str(self._config)]:
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+                    while process.status() != psutil.STATUS_ZOMBIE:
+                        time.sleep(0.01)

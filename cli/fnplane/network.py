@@ -1,0 +1,107 @@
+"""How a process listens, and how it reaches others."""
+
+import socket
+import ssl
+from collections.abc import AsyncIterator, Mapping
+from contextlib import asynccontextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+import httpx
+from pydantic import AfterValidator, Field, model_validator
+from starlette.types import ASGIApp
+
+from fnplane_core.clients.replicas import Replicas
+from fnplane_core.errors import Misconfigured
+from fnplane_core.hosts import is_exposed, is_loopback
+from fnplane_core.loops import background, repeat
+from fnplane_core.service.server import serving
+from fnplane_core.service.tls import Certificate
+from fnplane_core.settings import Settings
+
+_TIMEOUT = httpx.Timeout(8, connect=2)
+
+
+def _origins(urls: str) -> str:
+    for text in urls.split(","):
+        try:
+            url = httpx.URL(text)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.raw_path != b"/":
+            raise ValueError("must look like https://HOST[:PORT]")
+    return urls
+
+
+Origins = Annotated[str, AfterValidator(_origins)]
+"""One URL, or several with commas between."""
+
+
+class ClientSettings(Settings):
+    ca_file: Path | None = None
+    allow_plaintext: bool = False
+
+    @cached_property
+    def trust(self) -> ssl.SSLContext:
+        """The authorities in `ca_file` or, without one, the system's."""
+        try:
+            return ssl.create_default_context(cafile=self.ca_file)
+        except OSError as error:
+            raise Misconfigured(f"--ca-file {self.ca_file} cannot be used: {error.strerror}.") from None
+
+    def require_private(self, setting: str, urls: str) -> None:
+        if not self.allow_plaintext and any(map(is_exposed, urls.split(","))):
+            raise Misconfigured(
+                f"{setting}: credentials would cross the network in clear. Use TLS, or --allow-plaintext."
+            )
+
+    def http_client(self, services: Mapping[str, str | httpx.AsyncBaseTransport]) -> httpx.AsyncClient:
+        """Reaches each service at `http://<its name>`: through a transport, or at the URLs of its replicas."""
+        network = httpx.AsyncHTTPTransport(verify=self.trust, limits=httpx.Limits(max_keepalive_connections=32))
+        mounts = {
+            f"http://{name}": Replicas(way.split(","), network) if isinstance(way, str) else way
+            for name, way in services.items()
+        }
+        return httpx.AsyncClient(transport=network, mounts=mounts, timeout=_TIMEOUT, trust_env=False)
+
+
+class ListenSettings(ClientSettings):
+    host: str = "127.0.0.1"
+    port: int = Field(8080, ge=0, le=65535)
+    domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    shutdown_seconds: int = Field(120, ge=0)
+
+    @model_validator(mode="after")
+    def _is_private_off_loopback(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("--tls-cert and --tls-key go together.")
+        if not (is_loopback(self.host) or self.tls_cert or self.allow_plaintext):
+            raise ValueError(
+                f"On {self.host}, credentials would cross the network in clear. "
+                "Give --tls-cert and --tls-key, or --allow-plaintext."
+            )
+        return self
+
+    @cached_property
+    def certificate(self) -> Certificate | None:
+        return Certificate(self.tls_cert, self.tls_key) if self.tls_cert and self.tls_key else None
+
+    @property
+    def public_host(self) -> str:
+        """The name by which others reach this process, ready for a URL."""
+        host = self.domain or {"127.0.0.1": "localhost"}.get(self.host, self.host)
+        return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+
+    def url_of(self, listener: socket.socket) -> str:
+        return f"{'https' if self.tls_cert else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
+
+    @asynccontextmanager
+    async def serving(self, app: ASGIApp, listener: socket.socket, *, lame_duck: int = 0) -> AsyncIterator[None]:
+        certificate = self.certificate
+        upkeep = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
+        tls = certificate.context if certificate else None
+        async with background(*upkeep), serving(app, listener, tls, grace=self.shutdown_seconds, lame_duck=lame_duck):
+            yield

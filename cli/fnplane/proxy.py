@@ -1,0 +1,100 @@
+"""Passing requests on to the replicas of a service, streamed both ways and unchanged."""
+
+import asyncio
+import ssl
+from collections import deque
+from dataclasses import dataclass
+
+import httpx
+from starlette.types import Receive, Scope, Send
+
+from fnplane_core.errors import Unavailable
+from fnplane_core.service.problems import as_problem, problem
+from fnplane_relay.headers import HOP_BY_HOP, end_to_end
+from fnplane_relay.http import Connection, ConnectionBroken, Pool
+
+_CONNECT_SECONDS = 2
+_FROM_CALLERS = HOP_BY_HOP | {b"expect"}
+_FROM_SERVICES = HOP_BY_HOP | {b"date"}
+
+
+@dataclass
+class _Replica:
+    url: httpx.URL
+    pool: Pool
+    ready: bool = True
+
+
+class Proxy:
+    """An ASGI app. A request goes to another replica only if it could not connect, so none is ever sent twice."""
+
+    def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
+        self._service = service
+        self._replicas = deque(
+            _Replica(url, Pool(url.host, url.port or (443 if secure else 80), trust if secure else None))
+            for url in map(httpx.URL, urls.split(","))
+            for secure in [url.scheme == "https"]
+        )
+
+    async def probe(self, http: httpx.AsyncClient) -> None:
+        """Learn which replicas to avoid: those that are stopping, stuck, or cut off from a backend."""
+
+        async def probe(replica: _Replica) -> None:
+            try:
+                replica.ready = (await http.get(replica.url.join("/ready"), timeout=_CONNECT_SECONDS)).is_success
+            except httpx.TransportError:
+                replica.ready = False
+
+        if len(self._replicas) > 1:
+            await asyncio.gather(*map(probe, self._replicas))
+
+    def close(self) -> None:
+        for replica in self._replicas:
+            replica.pool.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            pool, connection = await self._connect()
+        except Unavailable as error:
+            await as_problem(error, scope["path"])(scope, receive, send)
+            return
+        headers = dict(scope["headers"])
+        has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
+        target = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
+        connection.request(scope["method"], target, end_to_end(scope["headers"], _FROM_CALLERS), b"", b"", not has_body)
+        upload = asyncio.create_task(_upload(receive, connection, has_body))
+        started = False
+        try:
+            await connection.head()
+            answer = end_to_end(connection.headers, _FROM_SERVICES)
+            await send({"type": "http.response.start", "status": connection.status, "headers": answer})
+            started, end = True, False
+            while not end:
+                body, end = await connection.read()
+                await send({"type": "http.response.body", "body": body, "more_body": not end})
+        except ConnectionBroken as error:
+            if not started:  # Otherwise returning cuts the connection, so that the answer cannot look whole.
+                await problem(502, f"The {self._service} service failed: {error}.", scope["path"])(scope, receive, send)
+        finally:
+            upload.cancel()
+            pool.release(connection)
+
+    async def _connect(self) -> tuple[Pool, Connection]:
+        self._replicas.rotate()
+        for replica in sorted(self._replicas, key=lambda replica: not replica.ready):
+            if connection := replica.pool.idle():
+                return replica.pool, connection
+            try:
+                async with asyncio.timeout(_CONNECT_SECONDS):
+                    return replica.pool, await replica.pool.connect()
+            except OSError:
+                replica.ready = False
+        raise Unavailable(f"No replica of the {self._service} service can be reached.")
+
+
+async def _upload(receive: Receive, connection: Connection, has_body: bool) -> None:
+    """Pass on the body, and then the caller's leaving."""
+    while (message := await receive())["type"] == "http.request":
+        if has_body:
+            await connection.upload(message["body"], not message["more_body"])
+    connection.close()

@@ -1,0 +1,74 @@
+"""A key that is replaced from time to time, kept in the vault with those that came before it."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Misconfigured
+from fnplane_core.vault.port import Entry, Vault, read_or_create
+
+Jwk = dict[str, Any]
+
+
+class Key(BaseModel, frozen=True):
+    jwk: Jwk = Field(repr=False)
+    active_from: datetime
+
+    @property
+    def id(self) -> str:
+        return str(self.jwk["kid"])
+
+
+_KEYS = TypeAdapter(list[Key])
+
+
+class Keyring:
+    """Keys come oldest first. None is cached, so all replicas see a rotation at once and a sealed vault does seal."""
+
+    def __init__(self, vault: Vault, name: str, generate: Callable[[], Jwk], clock: Clock) -> None:
+        self.name = name
+        self._vault = vault
+        self._generate = generate
+        self._clock = clock
+
+    async def existing(self) -> list[Key]:
+        entry = await self._vault.read(self.name)
+        return self._parse(entry) if entry else []
+
+    async def keys(self) -> list[Key]:
+        """The first is made on first use."""
+        return self._parse(await self._entry())
+
+    async def current(self) -> Key:
+        first, *later = await self.keys()
+        return next((key for key in reversed(later) if key.active_from <= self._clock()), first)
+
+    async def rotate(self, *, if_older_than: timedelta | None, lead: timedelta, keep_replaced: timedelta | None) -> Key:
+        """Add a key that becomes current after `lead`, and drop those that were replaced `keep_replaced` ago."""
+        while True:
+            entry, now = await self._entry(), self._clock()
+            keys = self._parse(entry)
+            if if_older_than is not None and now - keys[-1].active_from < if_older_than:
+                return keys[-1]
+            keys.append(Key(jwk=self._generate(), active_from=now + lead))
+            while keep_replaced is not None and keys[1].active_from < now - keep_replaced:
+                del keys[0]
+            if await self._vault.write(self.name, _KEYS.dump_json(keys).decode(), if_version=entry.version):
+                return keys[-1]
+
+    async def _entry(self) -> Entry:
+        def first() -> str:
+            return _KEYS.dump_json([Key(jwk=self._generate(), active_from=self._clock())]).decode()
+
+        return await read_or_create(self._vault, self.name, first)
+
+    def _parse(self, entry: Entry) -> list[Key]:
+        try:
+            return _KEYS.validate_json(entry.value)
+        except ValidationError:
+            raise Misconfigured(
+                f"The vault's entry {self.name} is not a list of keys."
+            ) from None  # It would quote them.

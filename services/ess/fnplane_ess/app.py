@@ -1,0 +1,43 @@
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from functools import partial
+from typing import Annotated
+
+from fastapi import FastAPI
+from pydantic import Field
+
+from fnplane_core.clients.ess import AUDIENCE
+from fnplane_core.clock import utc_now
+from fnplane_core.loops import repeat
+from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.wire import Duration
+from fnplane_ess import rotation
+from fnplane_ess.envelope import Envelope
+from fnplane_ess.schema import SCHEMA
+from fnplane_ess.secrets.routes import routes
+from fnplane_ess.secrets.service import Secrets
+
+
+class Settings(ServiceSettings):
+    master_key_lifetime: Annotated[Duration, Field(ge=timedelta(hours=1))] = timedelta(days=77)
+
+
+@asynccontextmanager
+async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    async with Service("ess", settings, wiring) as service:
+        keyspace = service.keyspace(SCHEMA)
+        envelope = Envelope(keyspace, service.vault, utc_now)
+        service.needs(envelope.check)
+        await service.run(
+            repeat("Rotating the master key", partial(envelope.rotate, settings.master_key_lifetime), every=600)
+        )
+        yield service.app(
+            [rotation.routes, routes],
+            [
+                envelope,
+                Secrets(keyspace, envelope, utc_now),
+                service.authenticator(api_keys=False),
+                service.notary(AUDIENCE),
+            ],
+        )

@@ -1,0 +1,1 @@
+"""Secrets: JSON objects under paths, each with a few versions."""
