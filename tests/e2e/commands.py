@@ -88,8 +88,12 @@ class Up(Daemon):
         super().__init__(directory, "up", "--data-dir", self.data_dir, *arguments, **{"port": 0} | settings)
         self.plane = None
 
+    def launch(self):
+        """Start it without waiting for it to be up."""
+        return self if self.process and self.process.poll() is None else super().start()
+
     def start(self):
-        super().start()
+        self.launch()
         self.settings["port"] = self.until_it_says(r"is up at \S+:(\d+)")[1]
         self.plane = self.plane or self.connect()
         return self

@@ -181,3 +181,16 @@ def test_a_store_that_is_too_new_or_damaged_is_refused_and_left_alone(up):
     path.write_bytes(b"not a database" * 100)
     assert "store.db" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", 0))
     assert path.read_bytes() == b"not a database" * 100
+
+
+def test_a_wrong_master_key_stops_start_up_and_the_right_one_still_works(up):
+    function = up.plane.probe(secrets=[{"name": "A", "value": "hunter2"}]).deploy()
+    up.stop()
+    assert not any(b"hunter2" in path.read_bytes() for path in up.directory.rglob("*") if path.is_file())
+    keys = up.data_dir / "keys.json"
+    aside = keys.rename(up.directory / "aside.json")
+    assert "master key" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", 0))
+    assert not keys.exists()
+    aside.rename(keys)
+    up.start()
+    assert ok(function.call())["secrets"] == {"A": "hunter2"}

@@ -1,0 +1,195 @@
+"""Separate services while their backends and their replicas fail."""
+
+import threading
+from collections import Counter
+from contextlib import closing, contextmanager
+
+import pytest
+
+from tests.e2e.commands import Up, fnplane
+from tests.e2e.plane import CONTAINER, bearer, ok, refused
+from tests.e2e.separate import status_of
+from tests.waiting import until
+
+pytestmark = pytest.mark.real
+
+SECRET = {"secrets": [{"name": "A", "value": "x"}]}
+
+
+@pytest.fixture
+def plane(separate):
+    yield separate.plane
+    separate.until_ready()
+    separate.plane.clear()
+
+
+@contextmanager
+def steady_calls(function):
+    """Counts the statuses of calls made one after another on several threads, each replica being warm to begin with."""
+    statuses, done = Counter(), threading.Event()
+    for _ in range(4):
+        ok(function.call())
+
+    def call():
+        while not done.wait(0.02):
+            statuses[function.call().status_code] += 1
+
+    callers = [function.plane.threads.submit(call) for _ in range(3)]
+    try:
+        yield statuses
+    finally:
+        done.set()
+    for caller in callers:
+        caller.result()
+
+
+def until_unready(separate, *services):
+    for replica in (replica for service in services for replica in separate.replicas[service]):
+        until(lambda replica=replica: status_of(f"{replica.url}/ready") == 503)
+        assert status_of(f"{replica.url}/health") == 200
+    assert status_of(f"{separate.url}/health") == 503
+
+
+def test_while_the_store_is_down_management_says_503_and_calls_go_on(separate, plane, cassandra_server):
+    function = plane.probe().deploy()
+    pids = function.pids()
+    with steady_calls(function) as statuses:
+        cassandra_server.stop()
+        try:
+            refused(plane.http.get("/v2/nvcf/functions"), 503, "store")
+            refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER), 503)
+            until_unready(separate, "api", "apikeys", "icms", "ess")
+        finally:
+            cassandra_server.start()
+        separate.until_ready()
+    assert statuses.keys() == {200}
+    assert function.pids() == pids
+    ok(plane.probe().deploy().call())
+
+
+def test_while_the_vault_is_sealed_secrets_and_tokens_say_503(separate, plane, vault_server):
+    function = plane.probe(**SECRET).deploy()
+    with steady_calls(function) as statuses:
+        vault_server.seal()
+        try:
+            refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER | SECRET | {"name": "sealed"}), 503, "sealed")
+            refused(plane.anonymous.post("/v1/admin/keys", headers=bearer(separate.bootstrap_secret)), 503, "sealed")
+            until_unready(separate, "apikeys", "ess")
+        finally:
+            vault_server.unseal()
+    assert statuses.keys() == {200}
+    assert '"sealed"' not in plane.http.get("/v2/nvcf/functions").text
+    assert ok(plane.probe(**SECRET).deploy().call())["secrets"] == {"A": "x"}
+
+
+def test_a_call_made_while_the_bus_is_down_runs_once_it_is_back(separate, plane):
+    function = plane.probe().deploy()
+    pids = function.pids()
+    ok(function.call())
+    separate.nats.stop()
+    try:
+        until_unready(separate, "invocation")
+        call = function.call_soon()
+    finally:
+        separate.nats.start()
+    assert {ok(call.result())["pid"]} == pids
+    assert len(function.journal("began")) == 2
+
+
+def test_restarting_every_replica_in_turn_fails_no_call(separate, plane):
+    function = plane.probe().deploy(maxRequestConcurrency=2)
+    with steady_calls(function) as statuses:
+        for half in (0, 1):
+            replicas = [replicas[half] for replicas in separate.replicas.values() if len(replicas) == 2]
+            for replica in replicas:
+                replica.process.terminate()
+            for replica in replicas:
+                replica.stop()
+            ok(plane.probe(**SECRET).deploy().call())
+            separate.until_ready(*(replica.start() for replica in replicas))
+    assert statuses.keys() == {200}
+    assert len(function.journal("booted")) == 1
+
+
+def test_a_key_revoked_through_one_replica_is_refused_by_all_and_stays_so(separate, plane):
+    function = plane.probe().deploy(maxRequestConcurrency=4)
+    key = plane.key("invoke_function")
+    headers = bearer(key["value"]) | {"function-id": function.id}
+    doors = [replica.url for replica in separate.replicas["invocation"]]
+
+    def statuses():
+        return [plane.anonymous.post(f"{door}/inspect", headers=headers).status_code for door in doors]
+
+    assert statuses() == [200, 200]
+    with closing(
+        plane.anonymous.send(plane.anonymous.build_request("POST", f"{doors[0]}/events", headers=headers), stream=True)
+    ) as older:
+        ok(plane.http.delete(f"{separate.replicas['apikeys'][1].url}/v1/keys/{key['id']}", headers=key["headers"]), 204)
+        until(lambda: statuses() == [403, 403], within=15)
+        for number in (1, 2):
+            function.touch(f"event-{number}")
+        assert older.read().count(b"data:") == 3
+    assert statuses() == [403, 403]
+
+
+def test_controllers_killed_mid_create_and_mid_delete_leave_no_orphan_or_duplicate(separate, plane):
+    staying, leaving = plane.probe(), plane.probe().deploy(minInstances=3, maxInstances=3)
+    ok(staying.try_deploy(minInstances=6, maxInstances=6))
+    leaving.undeploy()
+    until(staying.instances)
+    controllers = [*separate.replicas["icms"], *separate.replicas["api"], separate.agent]
+    for controller in controllers:
+        controller.kill()
+    for controller in controllers:
+        controller.start()
+    separate.until_ready()
+
+    staying.until_status("ACTIVE")
+    until(lambda: not leaving.instances() and not leaving.pids(), within=120)
+    assert len(staying.instances()) == len(staying.pids()) == 6
+    until(
+        lambda: ok(plane.http.get("/v1/accounts/nvcf-default/clusters"))[0]["gpuUsage"]["CPU"]["allocated"] == 6,
+        within=120,
+    )
+
+
+def test_a_killed_agent_fails_its_calls_visibly_and_the_next_adopts_its_instances(separate, plane):
+    function = plane.probe().deploy()
+    pids, call = function.pids(), function.call_soon("/hold")
+    until(lambda: function.journal("began"))
+    separate.agent.kill()
+    try:
+        refused(call.result(), 500, "stopped answering")
+    finally:
+        separate.agent.start()
+    assert {ok(function.call())["pid"]} == pids
+    assert len(function.journal("began")) == 2
+
+
+def test_services_hold_only_their_own_scopes(separate, plane):
+    def grant(secret):
+        form = {"grant_type": "client_credentials"}
+        return plane.anonymous.post("/v1/oauth/token", data=form, auth=("autoscaler", secret))
+
+    refused(grant("wrong"), 401)
+    token = bearer(
+        ok(grant((separate.secrets / "autoscaler" / "fnplane_client_secret").read_text().strip()))["access_token"]
+    )
+    ok(plane.anonymous.get("/internal/v1/versions/above-minimum", headers=token | {"host": "sis.localhost"}))
+    refused(plane.anonymous.get("/v2/nvcf/functions", headers=token), 403)
+    refused(plane.anonymous.get("/v1/functions/a/b", headers=token | {"x-ess-namespace": "nvcf"}), 403)
+
+
+def test_up_on_real_backends_waits_for_them(tmp_path, cassandra_server, vault_server):
+    ours = {"store_keyspace_prefix": "up_", "vault_prefix": "up", "VAULT_TOKEN": vault_server.token}
+    assert fnplane("migrate", "--store", cassandra_server.url, **ours).returncode == 0
+    up = Up(tmp_path, "--store", cassandra_server.url, "--vault", vault_server.url, **ours)
+    vault_server.seal()
+    try:
+        up.launch().until_it_says("Starting is waiting: .*sealed")
+    finally:
+        vault_server.unseal()
+    with up:
+        assert ok(up.plane.probe(**SECRET).deploy().call())["secrets"] == {"A": "x"}
+        up.stop()
+    assert not (up.data_dir / "store.db").exists()

@@ -1,0 +1,52 @@
+"""What separate services refuse to start with, and the commands that prepare for them."""
+
+import pytest
+
+from tests.e2e.commands import complaint, fnplane
+
+BACKENDS = {"store": "sqlite:///:memory:", "bus": "nats://127.0.0.1:1", "vault": "file:///dev/null"}
+PEERS = {f"{service}_url": "http://127.0.0.1:1" for service in ("apikeys", "api", "icms", "ess", "invocation")}
+
+
+@pytest.mark.parametrize(
+    ("service", "settings", "naming"),
+    [
+        ("everything", {}, "SERVICE"),
+        ("api", {}, "FNPLANE_CLIENT_SECRET"),
+        ("apikeys", {"bootstrap_secret": "x" * 20}, "FNPLANE_CLIENT_SECRETS"),
+        ("api", {"store": ""}, "--store"),
+        ("api", {"store": "postgres://user:hunter2@localhost"}, "--store"),
+        ("api", {"store": "cassandra://user:hunter2@db.example"}, "--allow-plaintext"),
+        ("autoscaler", {"bus": ""}, "--bus"),
+        ("ess", {"vault": "http://127.0.0.1:1"}, "VAULT_TOKEN"),
+        ("gateway", {"api_url": "localhost"}, "FNPLANE_API_URL"),
+        ("gateway", {"tls_cert": "missing.pem", "tls_key": "missing.pem"}, "--tls-cert"),
+    ],
+)
+def test_a_missing_or_bad_setting_is_named(service, settings, naming):
+    line = complaint(fnplane("serve", service, "--port", 0, log_level="error", **BACKENDS | PEERS | settings))
+    assert naming in line
+    assert "hunter2" not in line
+
+
+def test_migrating_is_safe_to_repeat(tmp_path):
+    store = f"sqlite:///{tmp_path}/store.db"
+    assert fnplane("migrate", "api", "--store", store).stdout == "api: the store has schema 1\n"
+    assert [line.partition(":")[0] for line in fnplane("migrate", store=store).stdout.splitlines()] == [
+        "ess",
+        "apikeys",
+        "icms",
+        "api",
+    ]
+    assert "SERVICE" in complaint(fnplane("migrate", "invocation", store=store))
+
+
+def test_generated_secrets_are_private_and_are_kept(tmp_path):
+    def generate():
+        assert fnplane("generate-secrets", tmp_path).returncode == 0
+        return {path: path.read_text() for path in tmp_path.glob("*/*")}
+
+    files = generate()
+    assert generate() == files
+    assert len(set(files.values())) == len(files)
+    assert {path.stat().st_mode & 0o777 for path in files} == {0o600}
