@@ -22,10 +22,23 @@ class Load(msgspec.Struct, frozen=True):
     """The most calls, queued or running, at any moment lately. Short calls show only here."""
     busy: frozenset[str] = frozenset()
     """The instances that hold a call."""
+    mean: float | None = None
+    """Call-seconds per second lately, queued or running. Each report stands alone, so losing one skews no other."""
+    sure_peak: int = 0
+    """The highest peak of any one dispatcher. Their sum overstates, as they may have come at different moments."""
+
+    @property
+    def average(self) -> float:
+        return self.queued + self.running if self.mean is None else self.mean
 
     def __add__(self, other: "Load") -> "Load":
         return Load(
-            self.queued + other.queued, self.running + other.running, self.peak + other.peak, self.busy | other.busy
+            self.queued + other.queued,
+            self.running + other.running,
+            self.peak + other.peak,
+            self.busy | other.busy,
+            self.average + other.average,
+            max(self.sure_peak, other.sure_peak),
         )
 
 

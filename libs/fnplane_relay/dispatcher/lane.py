@@ -8,7 +8,7 @@ from fnplane_relay import subjects
 from fnplane_relay.dispatcher.call import Call
 from fnplane_relay.dispatcher.queue import Queue, QueueLimits
 from fnplane_relay.frames import Abort, AnyFrame, Refused, Status, Want, encode
-from fnplane_relay.link import Broken, Link
+from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.load import Load
 from fnplane_relay.subjects import Address
 
@@ -43,6 +43,8 @@ class Lane:
         self._dispatcher = dispatcher
         self._roll_call = subjects.roll_call(version, dispatcher)
         self._peak = self._last_peak = 0
+        self._ended_seconds = 0.0
+        self._mark = self._last_mark = (self.used_at, 0.0)
 
     @property
     def has_workers(self) -> bool:
@@ -62,6 +64,7 @@ class Lane:
 
     def finish(self, call: Call) -> None:
         del self.calls[call.id]
+        self._ended_seconds += time.monotonic() - call.arrived
         if call.link:
             call.detach()
             self._dispatch()
@@ -108,12 +111,20 @@ class Lane:
             else:
                 peer.pulse()
         self._last_peak, self._peak = self._peak, len(self.calls)
+        self._last_mark, self._mark = self._mark, self._call_seconds()
 
     def load(self) -> Load | None:
         if not (peak := max(self._peak, self._last_peak)):
             return None
         busy = frozenset(peer.address.instance for peer in self.peers.values() if peer.streams)
-        return Load(len(self.queue.calls), len(self.calls) - len(self.queue.calls), peak, busy)
+        (then, before), (now, total) = self._last_mark, self._call_seconds()
+        mean = (total - before) / max(now - then, PULSE_SECONDS)
+        return Load(len(self.queue.calls), len(self.calls) - len(self.queue.calls), peak, busy, mean, peak)
+
+    def _call_seconds(self) -> tuple[float, float]:
+        """The time now, and how long all calls have been here by then."""
+        now = time.monotonic()
+        return now, self._ended_seconds + sum(now - call.arrived for call in self.calls.values())
 
     def _dispatch(self) -> None:
         """Give waiting calls every slot that seems free, and tell the workers we share that we want more."""
