@@ -11,7 +11,7 @@ from fnplane_core.settings import load
 from fnplane_core.store import Schema
 
 SERVICES = ("ess", "apikeys", "icms", "api", "autoscaler", "invocation")
-STORING = ("ess", "apikeys", "icms", "api")
+STORING = ("ess", "apikeys", "icms", "api", "invocation")
 
 
 def start(service: str, wiring: Wiring, **settings: Any) -> AbstractAsyncContextManager[ASGIApp]:

@@ -12,7 +12,14 @@ from fnplane_core.clients.base import Client
 from fnplane_core.errors import Unavailable
 from fnplane_core.hosts import host_name
 
-_BY_FIRST_LABEL = {"api-keys": "apikeys", "invocation": "invocation", "sis": "icms", "ess": "ess"}
+_BY_FIRST_LABEL = {
+    "api-keys": "apikeys",
+    "invocation": "invocation",
+    "sis": "icms",
+    "ess": "ess",
+    "autoscaler": "autoscaler",
+    "agent": "agent",
+}
 _BY_PATH = {
     "apikeys": r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
     "ess": r"/v1/sys/",
@@ -61,7 +68,7 @@ def gateway(
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if service := service_for(scope, domain):
-            await apps[service](scope, receive, send)
+            await apps.get(service, apps["api"])(scope, receive, send)
             return
         found = await asyncio.gather(*(Readiness(http, service).trouble() for service in services))
         troubles = {service: trouble for service, trouble in zip(services, found, strict=True) if trouble}

@@ -140,7 +140,9 @@ def register(
 @app.command()
 def migrate(
     context: typer.Context,
-    service: Annotated[str | None, typer.Argument(help="api, apikeys, ess or icms; by default all.")] = None,
+    service: Annotated[
+        str | None, typer.Argument(help="api, apikeys, ess, icms or invocation; by default all.")
+    ] = None,
     store: Store = None,
     data_dir: Annotated[Path | None, option("Migrate the embedded store in this directory.", "DIR")] = None,
     ca_file: CaFile = None,

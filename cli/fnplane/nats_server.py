@@ -19,6 +19,7 @@ from fnplane_core.bus.nats import NatsBus
 from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import background, repeat
+from fnplane_core.processes import is_running
 from fnplane_core.service.server import bind
 from fnplane_core.service.tls import Certificate
 
@@ -116,5 +117,5 @@ class SpawnedNats:
             if (process.info["cmdline"] or [])[-2:] == ["--config", str(self._config)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-                    while process.status() != psutil.STATUS_ZOMBIE:
-                        time.sleep(0.01)
+                while is_running(process.pid):
+                    time.sleep(0.01)

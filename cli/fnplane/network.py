@@ -73,6 +73,7 @@ class ListenSettings(ClientSettings):
     tls_cert: Path | None = None
     tls_key: Path | None = None
     shutdown_seconds: int = Field(120, ge=0)
+    client_timeout_seconds: int = Field(60, ge=1)
 
     @model_validator(mode="after")
     def _is_private_off_loopback(self) -> Self:
@@ -103,5 +104,15 @@ class ListenSettings(ClientSettings):
         certificate = self.certificate
         upkeep = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
         tls = certificate.context if certificate else None
-        async with background(*upkeep), serving(app, listener, tls, grace=self.shutdown_seconds, lame_duck=lame_duck):
+        async with (
+            background(*upkeep),
+            serving(
+                app,
+                listener,
+                tls,
+                grace=self.shutdown_seconds,
+                lame_duck=lame_duck,
+                patience=self.client_timeout_seconds,
+            ),
+        ):
             yield

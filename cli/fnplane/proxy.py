@@ -61,7 +61,8 @@ class Proxy:
         headers = dict(scope["headers"])
         has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
         target = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
-        connection.request(scope["method"], target, end_to_end(scope["headers"], _FROM_CALLERS), b"", b"", not has_body)
+        via = b"x-forwarded-proto: https\r\n" if scope["scheme"] == "https" else b""
+        connection.request(scope["method"], target, end_to_end(scope["headers"], _FROM_CALLERS), via, b"", not has_body)
         upload = asyncio.create_task(_upload(receive, connection, has_body))
         started = False
         try:

@@ -46,6 +46,7 @@ class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySett
     allow_process: bool = False
     open_admin: bool = True
     bootstrap_secret: SecretStr | None = None
+    blobs: str | None = None
     bus_port: int = Field(4222, ge=0, le=65535)
     log_format: Literal["json", "text"] = "text"
 
@@ -147,6 +148,7 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
         name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
         for name in catalog.SERVICES
     }
+    own["invocation"]["blobs"] = settings.blobs or str(settings.data_dir / "blobs")
     own["apikeys"] |= {
         "bootstrap_secret": bootstrap_secret,
         "client_secrets": client_secrets,

@@ -21,6 +21,17 @@ HEAD_BYTES = 64 * 1024
 class Mode(IntEnum):
     STREAM = 0  # The function's answer passes untouched, as it comes.
     COLLECT = 1  # The worker gathers the answer and replaces errors, as `pexec` promises.
+    POLL = 2  # Asks after a collected call that was still running. The target is that call's id.
+
+
+class Outcome(IntEnum):
+    ANSWER = 0
+    PENDING = 1  # The worker holds the call, and expects a poll.
+    ARCHIVE = 2  # The body is a zip of the answer and the files that came with it.
+
+
+HELD = "held"
+"""Stands for a dispatcher in the slots of calls that wait to be polled."""
 
 
 class Frame(msgspec.Struct, array_like=True, gc=False):
@@ -45,11 +56,14 @@ class Open(Chunk, tag=1):
     mode: Mode
     patience: float
     """The seconds that the caller will still wait for a head."""
+    trace: dict[str, str] | None = None
+    """The trace context of a sampled call."""
 
 
 class Head(Chunk, tag=2):
     status: int
     headers: Headers
+    outcome: Outcome = Outcome.ANSWER
 
 
 class Data(Chunk, tag=3):

@@ -28,7 +28,7 @@ class Connection(asyncio.Protocol):
         self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
         self._body: list[bytes] = []
         self._buffered = self._head_bytes = 0
-        self._request_sent = self._complete = True
+        self.request_sent = self._complete = True
         self._wants_no_body = self._chunked = self._keep_alive = self._paused = False
         self._error: str | None = None
         self._reader: asyncio.Future[None] | None = None
@@ -37,12 +37,12 @@ class Connection(asyncio.Protocol):
 
     @property
     def is_reusable(self) -> bool:
-        return self._request_sent and self._complete and self._keep_alive and not self._body and not self._error
+        return self.request_sent and self._complete and self._keep_alive and not self._body and not self._error
 
     def request(self, method: str, target: bytes, headers: Headers, fixed: bytes, body: bytes, end: bool) -> None:
         """Send a head, ending in the ready-made lines `fixed`, and the start of the body."""
         self.status, self.headers, self.trailers, self._head_bytes = 0, [], [], 0
-        self._request_sent, self._complete, self._keep_alive = end, False, False
+        self.request_sent, self._complete, self._keep_alive = end, False, False
         self._wants_no_body = method == "HEAD"
         parts = [method.encode(), b" ", target, b" HTTP/1.1\r\n"]
         has_length = False
@@ -61,7 +61,7 @@ class Connection(asyncio.Protocol):
         await self._writable.wait()
         if not self._transport.is_closing():
             self._transport.write(self._framed(body, end))
-            self._request_sent = end
+            self.request_sent = end
 
     async def head(self) -> None:
         """Wait until `status` and `headers` are the response's."""

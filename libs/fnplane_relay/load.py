@@ -4,15 +4,18 @@ import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from typing import Annotated, NamedTuple
 from uuid import UUID
 
 import msgspec
 
-from fnplane_core.bus import Bus, Message, Subscription
+from fnplane_core.bus import Bus, Message, Subscription, request
 from fnplane_relay import subjects
+from fnplane_relay.subjects import EVERY_WORKER, Address
 
 LIVE_SECONDS = 5.0
 _REFRESH_SECONDS = 0.5
+_Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Load(msgspec.Struct, frozen=True):
@@ -49,12 +52,28 @@ class LoadReport(msgspec.Struct):
     leaving: bool = False
 
 
+class Position(msgspec.Struct):
+    """The answer to a question about one call."""
+
+    account: str
+    function_id: UUID
+    version_id: UUID
+    ahead: int | None
+    """The calls before it in its dispatcher's queue, or None if it is no longer queued."""
+
+
 class LoadBoard:
     def __init__(self, bus: Bus, clock: Callable[[], float] = time.monotonic) -> None:
         self._bus = bus
         self._clock = clock
         self._reports: dict[str, tuple[float, LoadReport]] = {}
+        self._held: dict[str, dict[str, tuple[float, int]]] = {}
         self._arrived = asyncio.Event()
+
+    @property
+    def dispatchers(self) -> list[str]:
+        self._forget_silent()
+        return list(self._reports)
 
     def listen(self, on_load: Callable[[UUID], None] | None = None) -> Subscription:
         def note(message: Message) -> None:
@@ -62,24 +81,45 @@ class LoadBoard:
             self._reports[report.dispatcher] = (self._clock(), report)
             if report.leaving:
                 del self._reports[report.dispatcher]
+            self._forget_old_holds()
             self._arrived.set()
             self._arrived.clear()
             if on_load:
                 for version in report.versions:
                     on_load(UUID(version))
 
-        return self._bus.subscribe(subjects.LOAD, note)
+        def note_held(message: Message) -> None:
+            version, instance, _ = Address.ending(message.subject)
+            count = msgspec.msgpack.decode(message.data, type=_Count)
+            self._held.setdefault(version, {})[instance] = (self._clock(), count)
+            if on_load:
+                on_load(UUID(version))
+
+        return _Both(
+            self._bus.subscribe(subjects.LOAD, note), self._bus.subscribe(subjects.held(EVERY_WORKER), note_held)
+        )
 
     def load(self, version_id: UUID) -> Load | None:
         """The sum over live dispatchers. None if there are none: silence may be a fault, so it is not idleness."""
         self._forget_silent()
         if not self._reports:
             return None
-        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), Load())
+        held = {instance: count for instance, (_, count) in self._held.get(str(version_id), {}).items() if count}
+        calls = sum(held.values())
+        at_workers = Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
+        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
 
     async def fresh_load(self, version_id: UUID) -> Load | None:
         await self.refresh()
         return self.load(version_id)
+
+    async def position(self, call: UUID) -> Position | None:
+        """Every replica hears the question, and only one that knows the call answers."""
+        try:
+            answer = await request(self._bus, subjects.position(str(call)), b"?", timeout=2 * _REFRESH_SECONDS)
+        except TimeoutError:
+            return None
+        return msgspec.msgpack.decode(answer, type=Position)
 
     async def refresh(self) -> None:
         """Ask every dispatcher to report now, and wait a moment for those that are known."""
@@ -94,3 +134,19 @@ class LoadBoard:
     def _forget_silent(self) -> None:
         now = self._clock()
         self._reports = {name: last for name, last in self._reports.items() if now - last[0] <= LIVE_SECONDS}
+
+    def _forget_old_holds(self) -> None:
+        since = self._clock() - LIVE_SECONDS
+        recent = {
+            version: {id: it for id, it in holds.items() if it[0] >= since} for version, holds in self._held.items()
+        }
+        self._held = {version: holds for version, holds in recent.items() if holds}
+
+
+class _Both(NamedTuple):
+    first: Subscription
+    second: Subscription
+
+    def cancel(self) -> None:
+        self.first.cancel()
+        self.second.cancel()

@@ -39,6 +39,19 @@ def announcement(worker: Address) -> str:
     return f"relay.v1.status.{worker}"
 
 
+def held(worker: Address) -> str:
+    """Where a worker says how many calls wait there to be polled. No dispatcher has them, yet they are load."""
+    return f"relay.v1.held.{worker}"
+
+
+def position(call: str) -> str:
+    return f"relay.v1.position.{call}"
+
+
+def rate_counter(dispatcher: str) -> str:
+    return f"relay.v1.rates.{dispatcher}"
+
+
 def roll_call(version: str, dispatcher: str) -> str:
     return f"relay.v1.roll-call.{version}.{dispatcher}"
 
@@ -51,7 +64,10 @@ def bounce(dispatcher: str, call: str) -> str:
 def worker_grant(version: str, instance: str) -> tuple[list[str], list[str]]:
     """All that the worker of one instance may publish to, and all that it may subscribe to."""
     worker = Address(version, instance, "*")
-    return [to_dispatcher("*", worker), announcement(worker)], [to_worker(worker, "*"), roll_call(version, "*")]
+    return [to_dispatcher("*", worker), announcement(worker), held(worker)], [
+        to_worker(worker, "*"),
+        roll_call(version, "*"),
+    ]
 
 
 def last_part(subject: str) -> str:

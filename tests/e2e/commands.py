@@ -64,6 +64,9 @@ class Daemon:
 
     def stop(self):
         self.process.terminate()
+        self.until_stopped()
+
+    def until_stopped(self):
         assert self.process.wait(DEADLINE) == 0, self.output
         assert "Traceback" not in self.output, self.output
 

@@ -183,6 +183,14 @@ class Function:
         head = [f"POST {target or self.pexec_path} HTTP/1.1", "host: localhost", *lines]
         return "\r\n".join([*head, f"authorization: Bearer {self.plane.token}", "", ""]).encode()
 
+    def pexec(self, seconds=60, **options):
+        headers = {"nvcf-poll-seconds": str(seconds)} | options.pop("headers", {})
+        return self.plane.http.post(self.pexec_path, headers=headers, **options)
+
+    def poll(self, earlier, seconds=60, form="pexec", **headers):
+        path = f"/v2/nvcf/{form}/status/{earlier.headers['nvcf-reqid']}"
+        return self.plane.http.get(path, headers={"nvcf-poll-seconds": str(seconds)} | headers)
+
     def queue_depth(self):
         (queue,) = ok(self.plane.http.get(f"/v2/nvcf/queues/{self.ids}"))["queues"]
         return queue["queueDepth"]

@@ -13,11 +13,13 @@ import subprocess
 import sys
 import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 running = set()
+asked = Counter()
 
 
 def note(event, **details):
@@ -149,6 +151,17 @@ class Probe(BaseHTTPRequestHandler):
             self.chunk(bytes(size := min(left, 1 << 20)))
             left -= size
         self.chunk(b"")
+
+    def on_report(self):
+        """Hold, with the output directory noted for the test to write in."""
+        note("output", directory=self.headers["nvcf-large-output-dir"])
+        self.on_hold()
+
+    def on_later(self):
+        """Answer 202 to the call and to its first poll."""
+        list(self.pieces())
+        asked[self.id] += 1
+        self.reply(f"{self.command} {asked[self.id]}".encode(), 202 if asked[self.id] < 3 else 200)
 
     def on_daemon(self):
         daemon = subprocess.Popen([sys.executable, "-c", "import signal; signal.pause()"], start_new_session=True)

@@ -39,6 +39,7 @@ class Separate(ExitStack):
             "store_keyspace_prefix": self.prefix,
             "bus": self.nats.url,
             "agent_bus": self.nats.url,
+            "blobs": directory / "blobs",
             "vault": vault.url,
             "vault_prefix": self.prefix,
             "VAULT_TOKEN": vault.token,

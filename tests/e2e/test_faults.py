@@ -19,6 +19,9 @@ SECRET = {"secrets": [{"name": "A", "value": "x"}]}
 @pytest.fixture
 def plane(separate):
     yield separate.plane
+    for daemon in (*separate.daemons, separate.agent):
+        if daemon.process.poll() is not None:  # A failed test must not take the rest with it.
+            daemon.start()
     separate.until_ready()
     separate.plane.clear()
 
@@ -56,7 +59,7 @@ def test_while_the_store_is_down_management_says_503_and_calls_go_on(separate, p
     with steady_calls(function) as statuses:
         cassandra_server.stop()
         try:
-            refused(plane.http.get("/v2/nvcf/functions"), 503, "store")
+            refused(plane.http.get("/v2/nvcf/functions"), 503, "Cassandra")
             refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER), 503)
             until_unready(separate, "api", "apikeys", "icms", "ess")
         finally:
@@ -104,7 +107,7 @@ def test_restarting_every_replica_in_turn_fails_no_call(separate, plane):
             for replica in replicas:
                 replica.process.terminate()
             for replica in replicas:
-                replica.stop()
+                replica.until_stopped()
             ok(plane.probe(**SECRET).deploy().call())
             separate.until_ready(*(replica.start() for replica in replicas))
     assert statuses.keys() == {200}

@@ -37,8 +37,9 @@ def test_migrating_is_safe_to_repeat(tmp_path):
         "apikeys",
         "icms",
         "api",
+        "invocation",
     ]
-    assert "SERVICE" in complaint(fnplane("migrate", "invocation", store=store))
+    assert "SERVICE" in complaint(fnplane("migrate", "autoscaler", store=store))
 
 
 def test_generated_secrets_are_private_and_are_kept(tmp_path):

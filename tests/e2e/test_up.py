@@ -104,7 +104,7 @@ def test_a_stop_finishes_calls_and_the_next_start_brings_instances_back(up):
     up.until_it_says("Stopping")
     function.touch("go")
     ok(call.result())
-    up.stop()
+    up.until_stopped()
     assert processes_in(up.directory) == []
     up.start()
     ok(function.call())

@@ -250,9 +250,9 @@ async def test_a_collected_result_may_reach_its_limit_but_not_pass_it(rig):
     await rig.worker(max_result_bytes=1000)
     dispatcher = await rig.dispatcher()
     assert await size_of(submit(dispatcher, size=1000, mode=Mode.COLLECT)) == 1000
-    with pytest.raises(Broken, match="FNPLANE_MAX_RESULT_BYTES") as failure:
-        await size_of(submit(dispatcher, size=1001, mode=Mode.COLLECT))
-    assert failure.value.abort.status == 502
+    head = await submit(dispatcher, size=1001, mode=Mode.COLLECT).read()
+    assert head.status == 502
+    assert b"FNPLANE_MAX_RESULT_BYTES" in head.body
 
 
 async def test_load_is_summed_over_live_dispatchers_and_silence_is_not_zero(rig):

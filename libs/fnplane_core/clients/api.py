@@ -1,8 +1,10 @@
 """The client of `api`."""
 
+from functools import cached_property
 from uuid import UUID
 
 from fnplane_core.clients.base import Client
+from fnplane_core.rates import RateLimit
 from fnplane_core.wire import Choice, Wire
 
 
@@ -27,10 +29,15 @@ class Route(Wire):
     account: str
     status: FunctionStatus
     inference_url: str
+    rate_limit: RateLimit | None = None
     draining: bool = False
     """It takes no new calls, but still serves those that are queued."""
     failure: str | None = None
     """Why no instance is up or on its way, in words fit for any caller."""
+
+    @cached_property
+    def version(self) -> str:
+        return str(self.version_id)
 
 
 class Routes(Wire):

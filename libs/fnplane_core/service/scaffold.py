@@ -34,6 +34,11 @@ from fnplane_core.vault import Vault
 C = TypeVar("C", bound=Client)
 
 
+def _is_untraced(scope: Mapping[str, Any]) -> bool:
+    """Probes are noise, and the doors decide for themselves which calls are sampled."""
+    return bool(scope["path"].startswith(("/health", "/ready", "/metrics", "/v2/nvcf/pexec/", "/v2/nvcf/exec/")))
+
+
 class ServiceSettings(Settings):
     client_secret: SecretStr | None = None
     max_body_bytes: PositiveInt = 1024 * 1024
@@ -68,9 +73,10 @@ class Service(AsyncExitStack):
         self._wiring = wiring
         self._probes = probes.Probes(name, alive)
 
-    def keyspace(self, schema: Schema) -> Keyspace:
+    def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
         keyspace = Keyspace(self._wiring.store(), schema)
-        self.needs(keyspace.check)
+        if needed:
+            self.needs(keyspace.check)
         return keyspace
 
     @cached_property
@@ -131,7 +137,7 @@ class Service(AsyncExitStack):
             docs_url=None,
             redoc_url=None,
             redirect_slashes=False,
-            telemetry={"logs": False, "metrics": False, "operation_spans": False},
+            telemetry={"logs": False, "metrics": False, "operation_spans": False, "exclude": _is_untraced},
         )
         limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
         app.state.parts = {type(part): part for part in (self._probes, self.metrics, limits, *parts)}

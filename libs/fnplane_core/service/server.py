@@ -12,6 +12,8 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from fnplane_core.errors import Misconfigured
+from fnplane_core.loops import background, repeat
+from fnplane_core.service.connections import Connection
 
 _BACKLOG = 4096
 _KEEP_ALIVE_SECONDS = 95  # Longer than the pools of common proxies, which otherwise send into a closing connection.
@@ -51,13 +53,19 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, tls: ssl.SSLContext | None, *, grace: int, lame_duck: int = 0
+    app: ASGIApp,
+    listener: socket.socket,
+    tls: ssl.SSLContext | None,
+    *,
+    grace: int,
+    lame_duck: int = 0,
+    patience: int = 60,
 ) -> AsyncIterator[None]:
     """Serve for as long as the block lasts and `lame_duck` seconds more, then give open requests `grace` to finish."""
     config = uvicorn.Config(
         app,
         interface="asgi3",
-        http="httptools",
+        http=Connection,
         ws="none",
         lifespan="off",
         log_config=None,
@@ -71,9 +79,16 @@ async def serving(
         ssl_context_factory=(lambda *_: tls) if tls else None,
     )
     server = _Server(config)
-    task = asyncio.create_task(server.serve([listener]))
-    try:
-        yield
-    finally:
-        server.should_exit = True
-        await task
+
+    async def close_stalled() -> None:
+        for connection in list(server.server_state.connections):
+            if isinstance(connection, Connection):
+                connection.watch(patience)
+
+    async with background(repeat("Watching connections", close_stalled, every=1)):
+        task = asyncio.create_task(server.serve([listener]))
+        try:
+            yield
+        finally:
+            server.should_exit = True
+            await task

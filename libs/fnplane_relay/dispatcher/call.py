@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Open
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
+from fnplane_relay.subjects import Address
 
 if TYPE_CHECKING:
     from fnplane_relay.dispatcher.lane import Lane
 
-_GRACE_SECONDS = 2  # As in NVCF, a head may come this long after the poll seconds.
+GRACE_SECONDS = 2  # As in NVCF, a head may come this long after the poll seconds.
 
 
 class Call(Stream):
@@ -28,13 +29,17 @@ class Call(Stream):
         self.wait_until = self.arrived + request.patience
         self.rank = (priority, 0, self.arrived, self.id)
         """Its place in the queue: priority, the round of turns between accounts, then age."""
+        self.buffered_bytes = 0
+        """What its door holds of the body besides the first chunk. It counts towards the queue's limit."""
         self.lane: Lane | None = None
+        self.worker: Address | None = None
+        """The last that it was offered to."""
         self.failed_connects = 0
         self.on_linger: Callable[[], None] | None = None
         """Called once if the call is queued or lasts a while, so that quick calls need no watch on their caller."""
 
     def is_overdue(self, now: float) -> bool:
-        return not self.received and now > self.wait_until + _GRACE_SECONDS
+        return not self.received and now > self.wait_until + GRACE_SECONDS
 
     def linger(self) -> None:
         if notify := self.on_linger:

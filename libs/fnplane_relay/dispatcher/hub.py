@@ -44,6 +44,9 @@ class Dispatcher:
             lane.call_the_roll()
             self._report_soon()  # This is what begins a cold start.
 
+    def find(self, id: str) -> Call | None:
+        return next((lane.calls[id] for lane in self.lanes.values() if id in lane.calls), None)
+
     def has_workers(self, version: str) -> bool:
         return version in self.lanes and self.lanes[version].has_workers
 
@@ -85,11 +88,8 @@ class Dispatcher:
             lane.receive(address, frame)
 
     def _on_bounce(self, message: Message) -> None:
-        id = subjects.last_part(message.subject)
-        for lane in self.lanes.values():
-            if call := lane.calls.get(id):
-                lane.bounced(call)
-                return
+        if (call := self.find(subjects.last_part(message.subject))) and call.lane:
+            call.lane.bounced(call)
 
     def _report_soon(self) -> None:
         """One report answers for everything that happens in this turn of the event loop."""

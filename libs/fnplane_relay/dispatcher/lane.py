@@ -150,6 +150,7 @@ class Lane:
         sent = peer.send(call.request, subjects.bounce(self._dispatcher, call.id))
         if sent:
             call.attach(peer)
+            call.worker = peer.address
         return sent
 
     def _want(self) -> Want:

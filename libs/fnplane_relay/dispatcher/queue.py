@@ -75,4 +75,5 @@ class Queue:
 
 def _size(call: Call) -> int:
     request = call.request
-    return len(request.body) + len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+    head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
+    return head + len(request.body) + call.buffered_bytes

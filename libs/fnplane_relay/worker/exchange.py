@@ -4,16 +4,18 @@ import asyncio
 import math
 import os
 import shutil
-from collections.abc import Mapping
+import time
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from fnplane_relay.frames import Head, Headers, Mode, Open
+from fnplane_relay import tracing
+from fnplane_relay.frames import Head, Headers, Open, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
 from fnplane_relay.http import Connection, Pool
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
-from fnplane_relay.worker.results import INLINE_BYTES, collect
+from fnplane_relay.worker.results import INLINE_BYTES
 
 _CONNECT_SECONDS = 5
 
@@ -50,23 +52,29 @@ class Exchange(Stream):
         self.received = 1
         self.request = request
         self.task: asyncio.Task[None] | None = None
+        self.began = time.monotonic()
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
         if self.task and self.task is not asyncio.current_task():
             self.task.cancel()
 
-    def send_head(self, status: int, headers: Headers, body: bytes, end: bool) -> None:
+    def send_head(
+        self, status: int, headers: Headers, body: bytes, end: bool, outcome: Outcome = Outcome.ANSWER
+    ) -> None:
         if self.link:
-            self.link.send(Head(self.id, 0, body, end, status, headers))
+            self.link.send(Head(self.id, 0, body, end, status, headers, outcome))
             self.sent = 1
 
-    async def run(self, function: Function, pool: Pool) -> None:
+    async def run(self, function: Function, pool: Pool, answer: Callable[[Connection, str], Awaitable[None]]) -> None:
+        """Send the request, and leave it to `answer` to read the response and look in the output directory."""
         request = self.request
         output_dir = f"{function.output_dir}/{self.id}"
         os.mkdir(output_dir)  # noqa: PTH102 (pathlib would add a tenth to the cost of a call.)
-        connection = upload = None
+        connection = upload = span = None
         try:
+            if request.trace:
+                span, request.headers = tracing.begin("call function", request.trace, request.headers, tracing.CLIENT)
             connection = pool.idle() or await _connect(pool)
             lines = b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
                 function.header_lines,
@@ -77,16 +85,24 @@ class Exchange(Stream):
             if not request.end:
                 self.give_credit()
                 upload = asyncio.create_task(self._upload(connection))
-            await connection.head()
-            await (
-                self._pass_through(connection) if request.mode is Mode.STREAM else self._hand_over(connection, function)
-            )
+            await answer(connection, output_dir)
         finally:
+            if span:
+                span.set_attribute("faas.instance", function.instance_id)
+                tracing.end(span, connection.status if connection else 0)
             if upload:
                 upload.cancel()
             if connection:
                 pool.release(connection)
             _remove(output_dir)
+
+    async def pass_through(self, connection: Connection, output_dir: str) -> None:
+        await connection.head()
+        body, end = connection.take()
+        self.send_head(connection.status, end_to_end(connection.headers, HOP_BY_HOP), body, end)
+        while not end:
+            body, end = await connection.read()
+            await self.write(body, end, connection.trailers)
 
     async def _upload(self, connection: Connection) -> None:
         end = False
@@ -97,21 +113,6 @@ class Exchange(Stream):
                 return
             end = chunk.end
             await connection.upload(chunk.body, end)
-
-    async def _pass_through(self, connection: Connection) -> None:
-        body, end = connection.take()
-        self.send_head(connection.status, end_to_end(connection.headers, HOP_BY_HOP), body, end)
-        while not end:
-            body, end = await connection.read()
-            await self.write(body, end, connection.trailers)
-
-    async def _hand_over(self, connection: Connection, function: Function) -> None:
-        with await collect(connection, function.max_result_bytes) as result:
-            body, end = result.read()
-            self.send_head(result.status, result.headers, body, end)
-            while not end:
-                body, end = result.read()
-                await self.write(body, end)
 
 
 async def _connect(pool: Pool) -> Connection:

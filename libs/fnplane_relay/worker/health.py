@@ -13,6 +13,7 @@ _HEALTHY_SECONDS = 10.0
 class Health:
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
         self.complaint = "it has not been checked yet"
+        self.checks = 0
         self._pool = Pool(host, port)
         self._host_line = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
         self._check = check
@@ -39,6 +40,7 @@ class Health:
         self._doubted.set()
 
     async def _passes(self) -> bool:
+        self.checks += 1
         try:
             async with asyncio.timeout(self._check.timeout.total_seconds()):
                 status = await self._probe()

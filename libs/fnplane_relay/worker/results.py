@@ -1,78 +1,91 @@
-"""Gathering a function's whole answer, as `pexec` returns it."""
+"""A function's whole answer, as `pexec` returns it."""
 
+import asyncio
 import json
+import os
+import shutil
+import zipfile
+from collections.abc import Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
-from typing import Self
 
-from fnplane_relay.frames import CHUNK_BYTES, Headers
+from fnplane_core.service.problems import problem_body
+from fnplane_relay.frames import CHUNK_BYTES, Headers, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
-from fnplane_relay.http import Connection
+from fnplane_relay.http import Connection, ConnectionBroken
+from fnplane_relay.worker.outputs import output_files
 
 INLINE_BYTES = 5 * 1024 * 1024
 
 _DROPPED = HOP_BY_HOP | {b"content-length"}
 
 
-class NoResult(Exception):
-    """The caller gets a problem in place of the function's answer."""
-
-    def __init__(self, status: int, detail: str, source: str) -> None:
-        super().__init__(detail)
-        self.status = status
-        self.source = source
-
-
 class Result:
-    def __init__(self, status: int, headers: Headers) -> None:
+    """Past `INLINE_BYTES` its body is on disk."""
+
+    def __init__(self) -> None:
+        self.status = 0
+        self.headers: Headers = []
+        self.outcome = Outcome.ANSWER
+        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115 (`close` does it.)
+
+    def close(self) -> None:
+        self._body.close()
+
+    def chunks(self) -> Iterator[tuple[bytes, bool]]:
+        """From the start, each time that it is called."""
+        size = self._body.seek(0, os.SEEK_END)
+        for start in range(0, size or 1, CHUNK_BYTES):
+            self._body.seek(start)
+            yield self._body.read(CHUNK_BYTES), start + CHUNK_BYTES >= size
+
+    async def collect(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
+        """A failure becomes a result too, since a caller may come for it later."""
+        too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
+        try:
+            await connection.head()
+            end = False
+            while not end and self._body.tell() <= limit:
+                body, end = await connection.read()
+                self._body.write(body)
+        except ConnectionBroken as error:
+            self._become_problem(500, f"The function failed: {error}.", "inference-connection")
+            return
+        size, files = self._body.tell(), output_files(output_dir)
+        if connection.status >= 400:
+            self._become_problem(connection.status, _error_in(next(self.chunks())[0]), "inference-service")
+        elif size + sum(files.values()) > limit:
+            self._become_problem(502, too_large, "nvcf-worker-service")
+        elif files or size > INLINE_BYTES:
+            await asyncio.to_thread(self._become_archive, f"{call}.response", output_dir, list(files))
+        else:
+            self._describe(connection.status, end_to_end(connection.headers, _DROPPED))
+
+    def _describe(self, status: int, headers: Headers) -> None:
         self.status = status
-        self.size = 0
-        self._headers = headers
-        self._file = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115 (Closed by `__exit__`.)
-        self._offset = 0
+        self.headers = [*headers, (b"content-length", b"%d" % self._body.seek(0, os.SEEK_END))]
 
-    def __enter__(self) -> Self:
-        return self
+    def _become_problem(self, status: int, detail: str, source: str) -> None:
+        self._body.seek(0)
+        self._body.truncate()
+        self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())
+        self._describe(status, [(b"content-type", b"application/problem+json")])
 
-    def __exit__(self, *_: object) -> None:
-        self._file.close()
-
-    @property
-    def headers(self) -> Headers:
-        return [*self._headers, (b"content-length", b"%d" % self.size)]
-
-    def append(self, body: bytes) -> None:
-        self.size += self._file.write(body)
-
-    def read(self) -> tuple[bytes, bool]:
-        self._file.seek(self._offset)
-        body = self._file.read(CHUNK_BYTES)
-        self._offset += len(body)
-        return body, self._offset == self.size
-
-
-async def collect(connection: Connection, limit: int) -> Result:
-    result = Result(connection.status, end_to_end(connection.headers, _DROPPED))
-    try:
-        end = False
-        while not end:
-            body, end = await connection.read()
-            result.append(body)
-            if result.size > limit:
-                detail = (
-                    f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
-                )
-                raise NoResult(502, detail, "nvcf-worker-service")
-        if result.status >= 400:
-            raise NoResult(result.status, _error_in(result.read()[0]), "inference-service")
-    except BaseException:
-        result.__exit__()
-        raise
-    return result
+    def _become_archive(self, name: str, output_dir: str, files: list[str]) -> None:
+        answer, self._body = self._body, SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115
+        with answer, zipfile.ZipFile(self._body, "w", strict_timestamps=False) as archive:
+            answer.seek(0)
+            with archive.open(name, "w", force_zip64=True) as member:
+                shutil.copyfileobj(answer, member)
+            for file in files:
+                if file != name:
+                    archive.write(f"{output_dir}/{file}", os.fsencode(file).decode(errors="replace"))
+        self.outcome = Outcome.ARCHIVE
+        self._describe(200, [(b"content-type", b"application/zip")])
 
 
 def _error_in(body: bytes) -> str:
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         if isinstance(error := json.loads(body)["error"], str):
-            return error.encode(errors="replace").decode()
+            return error
     return "Inference error"

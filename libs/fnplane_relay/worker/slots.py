@@ -20,6 +20,11 @@ class Slots:
         self._users[dispatcher] = self._users.get(dispatcher, 0) + 1
         return True
 
+    def transfer(self, dispatcher: str, successor: str) -> None:
+        self.release(dispatcher)
+        self.in_use += 1
+        self._users[successor] = self._users.get(successor, 0) + 1
+
     def release(self, dispatcher: str) -> None:
         self.in_use -= 1
         self._users[dispatcher] -= 1

@@ -8,13 +8,14 @@ from collections.abc import Callable
 from functools import partial
 
 from fnplane_core.bus import Bus, Message
+from fnplane_core.service.metrics import Latencies
 from fnplane_relay import frames, subjects
-from fnplane_relay.frames import Abort, Open, Refused, Status, Want
+from fnplane_relay.frames import HELD, Abort, Mode, Open, Refused, Status, Want
 from fnplane_relay.http import ConnectionBroken, Pool
 from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.subjects import Address
 from fnplane_relay.worker.exchange import Exchange, Function, Unreachable
-from fnplane_relay.worker.results import NoResult
+from fnplane_relay.worker.job import Job
 from fnplane_relay.worker.slots import Slots
 
 log = logging.getLogger(__name__)
@@ -24,6 +25,7 @@ _HOLD_SECONDS = 0.25
 
 class Worker:
     def __init__(self, bus: Bus, function: Function, on_unreachable: Callable[[], None]) -> None:
+        self.latencies = Latencies()
         self._bus = bus
         self._function = function
         self._on_unreachable = on_unreachable
@@ -31,13 +33,19 @@ class Worker:
         self._pool = Pool(function.host, function.port)
         self._slots = Slots(function.max_concurrency)
         self._links: dict[str, Link] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: dict[asyncio.Task[None], str] = {}
+        """Each call's task, and in whose name it has its slot."""
+        self._held: dict[str, Job] = {}
         self._accepting = False
         self._was_busy = False
         self._subscriptions = [
             bus.subscribe(subjects.to_worker(self._address, "*"), self._on_frame),
             bus.subscribe(subjects.roll_call(function.version_id, "*"), self._on_roll_call),
         ]
+
+    @property
+    def calls(self) -> int:
+        return self._slots.in_use
 
     def accept(self, accepting: bool) -> None:
         """Start or stop taking new calls. Those under way go on."""
@@ -50,7 +58,7 @@ class Worker:
             self._announce(self._status())
 
     async def drain(self) -> None:
-        """Take no more calls, and wait for those under way."""
+        """Take no more calls, and wait for those under way, and for held results to be taken or to expire."""
         self.accept(False)
         while self._tasks:
             await asyncio.wait(self._tasks)
@@ -68,6 +76,8 @@ class Worker:
                 link.abort_all("The instance was stopped before it had answered.")
                 link.send(Status(False, 0, {}, gone=True))
             self._announce(Status(False, 0, {}))
+            for task in self._tasks:
+                task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             self._pool.close()
 
@@ -80,6 +90,8 @@ class Worker:
                 del self._links[dispatcher]
         if self._was_busy or self._slots.in_use:
             self._announce(self._status())
+        if self._held:
+            self._report_held()
         self._was_busy = bool(self._slots.in_use)
 
     def _on_frame(self, message: Message) -> None:
@@ -105,26 +117,40 @@ class Worker:
         return self._invite()
 
     def _on_open(self, dispatcher: str, link: Link, request: Open) -> None:
-        if not (self._accepting and self._slots.admit(dispatcher)):
+        if request.mode is Mode.POLL:
+            self._on_poll(link, request)
+        elif self._accepting and self._slots.admit(dispatcher):
+            exchange = Exchange(request)
+            exchange.attach(link)
+            task = exchange.task = asyncio.create_task(self._serve(exchange, link))
+            task.add_done_callback(partial(self._on_done, exchange))
+            self._tasks[task] = dispatcher
+        else:
             link.send(Refused(request.call, self._accepting))
-            return
-        exchange = Exchange(request)
-        exchange.attach(link)
-        exchange.task = asyncio.create_task(self._serve(exchange, link))
-        exchange.task.add_done_callback(partial(self._on_done, dispatcher))
-        self._tasks.add(exchange.task)
+
+    def _on_poll(self, link: Link, request: Open) -> None:
+        if job := self._held.get(request.target.decode()):
+            exchange = Exchange(request)
+            exchange.attach(link)
+            job.poll(exchange)
+        else:
+            link.send(Abort(request.call, "The instance no longer has the call: it was not polled in time."))
 
     async def _serve(self, exchange: Exchange, link: Link) -> None:
+        answer = exchange.pass_through
+        if exchange.request.mode is Mode.COLLECT:
+            task = exchange.task
+            assert task
+            job: Job = Job(exchange, self._function.max_result_bytes, lambda: self._hold(task, exchange.id, job, link))
+            answer = job.answer
         try:
-            await exchange.run(self._function, self._pool)
+            await exchange.run(self._function, self._pool, answer)
         except Unreachable:
             self._accepting = False
             link.send(Refused(exchange.id, accepting=False, unreachable=True))
             self._on_unreachable()
         except ConnectionBroken as error:
             exchange.abort(Abort(exchange.id, f"The function failed: {error}.", source="inference-connection"))
-        except NoResult as error:
-            exchange.abort(Abort(exchange.id, str(error), error.status, error.source))
         except Broken:
             pass
         except Exception:
@@ -132,11 +158,24 @@ class Worker:
             exchange.abort(Abort(exchange.id, "The instance's worker failed."))
         exchange.detach()
 
-    def _on_done(self, dispatcher: str, task: asyncio.Task[None]) -> None:
-        self._tasks.remove(task)
-        self._slots.release(dispatcher)
+    def _hold(self, task: asyncio.Task[None], id: str, job: Job, link: Link) -> None:
+        """The call's dispatcher is about to be done with it, and must not think that its slot is free."""
+        self._slots.transfer(self._tasks[task], HELD)
+        self._tasks[task], self._held[id] = HELD, job
+        link.send(self._status())
+        self._report_held()
+
+    def _on_done(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
+        self._slots.release(self._tasks.pop(task))
+        self.latencies.observe(time.monotonic() - exchange.began)
+        if self._held.pop(exchange.id, None):
+            self._announce(self._status())
+            self._report_held()
         if self._slots.is_wanted:
             self._invite()
+
+    def _report_held(self) -> None:
+        self._bus.publish(subjects.held(self._address), frames.encode(len(self._held)))
 
     def _invite(self) -> list[str]:
         until = time.monotonic() + _HOLD_SECONDS

@@ -39,7 +39,7 @@ class Agent:
         self._surroundings = surroundings
         self._location = Location()
         self._inherited = [launched for runtime in runtimes for launched in runtime.adopt()]
-        self._instances: dict[str, Instance] = {}
+        self.instances: dict[str, Instance] = {}
         self._lives: set[asyncio.Task[None]] = set()
         self._serial = 0
         self._leaving = False
@@ -65,7 +65,7 @@ class Agent:
         self._leaving = True
         if not keep_instances:
             self._adopt_inherited({})
-        for instance in self._instances.values():
+        for instance in self.instances.values():
             instance.leave_running() if keep_instances else instance.stop()
         if self._lives:
             await asyncio.wait(self._lives)
@@ -91,14 +91,14 @@ class Agent:
                 await self._link.report(cluster_id, assignment.instance_id, report)
                 if report.state is InstanceState.ENDED:
                     del assigned[assignment.instance_id]
-        for id in self._instances.keys() - assigned.keys():
-            self._instances[id].stop()
-            if self._instances[id].has_ended and (launched := self._instances.pop(id).launched):
+        for id in self.instances.keys() - assigned.keys():
+            self.instances[id].stop()
+            if self.instances[id].has_ended and (launched := self.instances.pop(id).launched):
                 launched.remove()
 
     def _apply(self, assignment: Assignment) -> Report | None:
         """Do what the assignment asks, and return what there is to say of it."""
-        if instance := self._instances.get(assignment.instance_id):
+        if instance := self.instances.get(assignment.instance_id):
             instance.update(assignment)
             return instance.report
         if self._leaving:
@@ -106,7 +106,7 @@ class Agent:
         if assignment.state is not InstanceState.PENDING:
             return Report(state=InstanceState.ENDED)  # Nothing is left of it, and no id is started twice.
         runtime = next((runtime for runtime in self._runtimes if runtime.kind in assignment.launch.runtimes), None)
-        taken = {device for each in self._instances.values() if not each.has_ended for device in each.devices}
+        taken = {device for each in self.instances.values() if not each.has_ended for device in each.devices}
         devices = self._inventory.pick(assignment.gpu, assignment.gpu_count, taken)
         if runtime is None or devices is None:
             lack = f"{assignment.gpu_count} {assignment.gpu} free" if runtime else "a runtime for this function"
@@ -128,7 +128,7 @@ class Agent:
         instance = Instance(
             assignment, devices, self._location, self._surroundings, partial(self.loop.wake, self._cluster_id)
         )
-        self._instances[assignment.instance_id] = instance
+        self.instances[assignment.instance_id] = instance
         return instance
 
     def _live(self, life: Coroutine[Any, Any, None]) -> None:

@@ -9,6 +9,7 @@ from fastapi import FastAPI
 from fnplane_agent import gpus
 from fnplane_agent.agent import Agent
 from fnplane_agent.instance import Surroundings
+from fnplane_agent.metrics import WorkerMetrics
 from fnplane_agent.process.runtime import ProcessRuntime
 from fnplane_agent.runtime import Runtime
 from fnplane_agent.secrets import SecretSource
@@ -47,6 +48,7 @@ async def start(
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
         agent = Agent(membership.cluster_id, link, inventory, runtimes, tasks, surroundings)
         service.needs(agent.check)
+        service.metrics.register(WorkerMetrics(agent.instances))
         service.hold(ASSIGNMENTS_CHANGED.listen(service.bus, agent.loop.wake, only=membership.cluster_id))
         async with background(repeat("The heartbeat", agent.heartbeat, every=HEARTBEAT_SECONDS)):
             try:

@@ -50,11 +50,12 @@ class Instance:
         self.devices = devices
         self.launched: Launched | None = None
         self.report = Report(state=InstanceState.PENDING)
-        self._assignment = assignment
+        self.assignment = assignment
         self._location = location
         self._surroundings = surroundings
         self._on_change = on_change
-        self._worker: Worker | None = None
+        self.worker: Worker | None = None
+        self.health: Health | None = None
         self._secrets_stale = asyncio.Event()
         self._wanted_out = asyncio.Event()
         self._keep_running = False
@@ -64,11 +65,11 @@ class Instance:
         return self.report.state is InstanceState.ENDED
 
     def update(self, assignment: Assignment) -> None:
-        if assignment.launch.secrets_revision != self._assignment.launch.secrets_revision:
+        if assignment.launch.secrets_revision != self.assignment.launch.secrets_revision:
             self._secrets_stale.set()
-        self._assignment = assignment
-        if self._worker:
-            self._worker.resize(assignment.launch.max_concurrency)
+        self.assignment = assignment
+        if self.worker:
+            self.worker.resize(assignment.launch.max_concurrency)
         if assignment.state is InstanceState.TERMINATING:
             self.stop()
 
@@ -83,7 +84,7 @@ class Instance:
 
     async def start(self, runtime: Runtime) -> None:
         """Live the instance's whole life."""
-        assignment = self._assignment
+        assignment = self.assignment
         try:
             fetch = partial(self._surroundings.secrets.fetch, assignment)
             secrets = await persist("Fetching secrets", fetch, unless=self._wanted_out)
@@ -107,10 +108,10 @@ class Instance:
     async def _supervise(self, launched: Launched) -> None:
         self.launched = launched
         self._become(InstanceState.STARTING)
-        health = Health(launched.host, launched.health_port, self._assignment.launch.health)
+        health = self.health = Health(launched.host, launched.health_port, self.assignment.launch.health)
         keep_secrets = repeat("Updating secrets", partial(self._update_secrets, launched), every=0)
-        async with asyncio.TaskGroup() as group, self._surroundings.worker_bus(self._assignment) as bus:
-            worker = self._worker = Worker(bus, self._function(launched), health.doubt)
+        async with asyncio.TaskGroup() as group, self._surroundings.worker_bus(self.assignment) as bus:
+            worker = self.worker = Worker(bus, self._function(launched), health.doubt)
             ended = group.create_task(launched.ended())
             given_up = group.create_task(self._follow_health(launched, health, worker))
             wanted_out = group.create_task(self._wanted_out.wait())
@@ -121,7 +122,7 @@ class Instance:
                 cause = None if wanted_out in done else (ended if ended in done else given_up).result()
                 if cause is None and not self._keep_running:
                     self._become(InstanceState.TERMINATING)
-                grace = _FAILED_GRACE if cause else self._assignment.launch.drain_timeout
+                grace = _FAILED_GRACE if cause else self.assignment.launch.drain_timeout
                 deadline = asyncio.get_running_loop().time() + grace.total_seconds()
                 with suppress(TimeoutError):
                     async with asyncio.timeout_at(deadline):
@@ -136,7 +137,7 @@ class Instance:
         await self._secrets_stale.wait()
         self._secrets_stale.clear()
         try:
-            if (secrets := await self._surroundings.secrets.fetch(self._assignment)) is not None:
+            if (secrets := await self._surroundings.secrets.fetch(self.assignment)) is not None:
                 launched.write_secrets(secrets)
         except NotFound:
             pass  # The instance or its version is being removed.
@@ -146,10 +147,10 @@ class Instance:
 
     async def _follow_health(self, launched: Launched, health: Health, worker: Worker) -> str:
         """Take calls while the function is healthy. Returns only to give up on it, with the reason."""
-        launch = self._assignment.launch
+        launch = self.assignment.launch
         patience = max(_LEAST_STARTUP, launched.started_at + launch.startup_timeout - utc_now())
         missed = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
-        has_been_ready = self._assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
+        has_been_ready = self.assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
         while True:
             if has_been_ready:
                 patience = self._surroundings.unhealthy_timeout
@@ -168,19 +169,19 @@ class Instance:
 
     def _function(self, launched: Launched) -> Function:
         return Function(
-            version_id=str(self._assignment.launch.version_id),
-            instance_id=self._assignment.instance_id,
+            version_id=str(self.assignment.launch.version_id),
+            instance_id=self.assignment.instance_id,
             host=launched.host,
             port=launched.port,
-            max_concurrency=self._assignment.launch.max_concurrency,
-            headers=identity.headers(self._assignment, self._location),
+            max_concurrency=self.assignment.launch.max_concurrency,
+            headers=identity.headers(self.assignment, self._location),
             output_dir=launched.output_dir,
             max_result_bytes=self._surroundings.max_result_bytes,
         )
 
     def _become(self, state: InstanceState, failure: Failure | None = None) -> None:
         self.report = Report(state=state, failure=failure)
-        name = f"{self._assignment.instance_id} of {self._assignment.launch.function_name}"
+        name = f"{self.assignment.instance_id} of {self.assignment.launch.function_name}"
         if failure:
             log.warning("Instance %s failed. %s", name, failure.cause)
         else:

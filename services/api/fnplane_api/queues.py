@@ -1,12 +1,14 @@
-"""How many calls wait, over all `invocation` replicas."""
+"""How many calls wait, over all `invocation` replicas, and where one of them stands."""
 
 from typing import Annotated
 from uuid import UUID
 
+from fastapi import Path
+
 from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, TheFunctions, version_in_path
 from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
-from fnplane_core.errors import NotFound, Unavailable
+from fnplane_core.errors import Invalid, NotFound, Unavailable
 from fnplane_core.identity import Principal, Scope
 from fnplane_core.service import provided, requires, router
 from fnplane_core.wire import Wire
@@ -30,6 +32,35 @@ class QueueView(Wire):
 class Queues(Wire):
     function_id: UUID
     queues: list[QueueView]
+
+
+class PositionView(Wire):
+    function_id: UUID
+    function_version_id: UUID
+    position_in_queue: int
+    """The calls ahead of it."""
+    position: int
+    """The same, under the name that nvcf-cli reads."""
+
+
+@routes.get("/{requestId}/position")
+async def get_position(
+    request_id: Annotated[UUID, Path(alias="requestId")],
+    caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
+    board: Board,
+) -> PositionView:
+    found = await board.position(request_id)
+    if found is None or found.account != caller.account:
+        raise NotFound(f"There is no request {request_id}.")
+    caller.require_cover(found.function_id, found.version_id)
+    if found.ahead is None:
+        raise Invalid(f"Request {request_id} is no longer in the queue.")
+    return PositionView(
+        function_id=found.function_id,
+        function_version_id=found.version_id,
+        position_in_queue=found.ahead,
+        position=found.ahead,
+    )
 
 
 @routes.get(FUNCTION)

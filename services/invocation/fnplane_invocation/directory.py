@@ -46,6 +46,9 @@ class Directory:
         """A call may be waiting for this version."""
         self._awaited_versions.setdefault(route.function_id, set()).add(route.version_id)
 
+    def watched_function(self, version_id: UUID) -> UUID | None:
+        return next((id for id, versions in self._awaited_versions.items() if version_id in versions), None)
+
     def changed(self, function_id: UUID) -> None:
         self._routes.invalidate(function_id)
         if function_id in self._awaited_versions:
@@ -59,7 +62,7 @@ class Directory:
 
     def _is_failing(self, route: Route) -> bool:
         # A worker on the bus is fresher news than the route.
-        return route.failure is not None and not self._dispatcher.has_workers(str(route.version_id))
+        return route.failure is not None and not self._dispatcher.has_workers(route.version)
 
     @staticmethod
     def _refusal(target: Target, routes: list[Route]) -> DomainError:

@@ -1,14 +1,19 @@
-"""Carrying one call between an ASGI connection and the dispatcher."""
+"""One HTTP request at a door, and the call or poll that answers it."""
 
 import asyncio
+import time
+from collections.abc import AsyncIterator
 from contextlib import suppress
 
+from opentelemetry.trace import Span
+from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from fnplane_core.errors import DomainError
+from fnplane_core.clients.api import Route
+from fnplane_core.errors import DomainError, TimedOut
 from fnplane_invocation import responses
-from fnplane_relay.dispatcher import Call
-from fnplane_relay.frames import Head
+from fnplane_relay.dispatcher import Call, Poll
+from fnplane_relay.frames import Chunk, Head
 from fnplane_relay.link import Broken
 
 
@@ -17,44 +22,85 @@ class CallerGone(Exception):
 
 
 class Relay:
-    def __init__(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-        self._call = call
-        self._scope = scope
-        self._receive = receive
+    def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
+        self.scope = scope
+        self.receive = receive
+        self.headers = headers
+        self.arrived = time.monotonic()
+        self.request_id = b""
+        """Set once the call is queued. Refusals before that carry none."""
+        self.route: Route | None = None
+        self.span: Span | None = None
+        self.status = 0
+        """What the caller has been sent."""
         self._send = send
+        self._stream: Call | Poll
+        self._attached = False
         self._listener: asyncio.Task[None] | None = None
 
-    def listen(self) -> None:
-        """Begin passing on the rest of the request, and watching for the caller to leave."""
-        if self._listener is None:
-            self._listener = asyncio.create_task(self._listen())
-
-    async def answer(self) -> None:
-        """Send the answer as it comes. A failure after its head cuts the connection, so that it cannot look whole."""
-        call, send, request_id = self._call, self._send, self._call.id.encode()
-        started = False
+    async def start_of_body(self, patience: float) -> tuple[bytes, bool]:
+        """A body of known length is waited for, so that a small one costs no second message. A chunked one is not."""
+        if b"transfer-encoding" in self.headers:
+            return b"", False
         try:
-            chunk = await call.read()
-            assert isinstance(chunk, Head)
-            headers = responses.answer_headers(chunk.status, chunk.headers, request_id)
-            await send({"type": "http.response.start", "status": chunk.status, "headers": headers})
-            started = True
-            while not chunk.end:
-                await send({"type": "http.response.body", "body": chunk.body, "more_body": True})
-                chunk = await call.read()
-            await send({"type": "http.response.body", "body": chunk.body})
-        except CallerGone:
-            pass
-        except (Broken, DomainError) as error:
-            if not started:
-                await responses.failure(error, self._scope["path"], request_id)(self._scope, self._receive, send)
-        finally:
-            call.close()
-            if self._listener:
-                self._listener.cancel()
+            async with asyncio.timeout(patience):
+                message = await self.receive()
+        except TimeoutError as error:
+            raise TimedOut("The request's body did not arrive within NVCF-POLL-SECONDS.") from error
+        if message["type"] != "http.request":
+            raise CallerGone
+        return message["body"], not message["more_body"]
 
-    async def _listen(self) -> None:
+    def attach(self, stream: Call | Poll) -> None:
+        self._stream, self._attached = stream, True
+
+    def listen(self, rest: bytes = b"") -> None:
+        """Begin passing on what is left of the request, `rest` if it was read already, and watching the caller."""
+        if self._listener is None:
+            self._listener = asyncio.create_task(self._listen(rest))
+
+    async def head(self) -> Head:
+        head = await self._stream.read()
+        assert isinstance(head, Head)
+        return head
+
+    async def body(self, head: Head) -> AsyncIterator[bytes]:
+        chunk: Chunk = head
+        yield chunk.body
+        while not chunk.end:
+            chunk = await self._stream.read()
+            yield chunk.body
+
+    async def pass_on(self, head: Head) -> None:
+        """Send the answer as it comes."""
+        send = self._send
+        headers = responses.answer_headers(head.status, head.headers, self.request_id)
+        self.status = head.status
+        await send({"type": "http.response.start", "status": head.status, "headers": headers})
+        chunk: Chunk = head
+        while not chunk.end:
+            await send({"type": "http.response.body", "body": chunk.body, "more_body": True})
+            chunk = await self._stream.read()
+        await send({"type": "http.response.body", "body": chunk.body})
+
+    async def respond(self, response: Response) -> None:
+        """Send an answer of our own."""
+        self.status = response.status_code
+        if self.request_id:
+            response.raw_headers += responses.call_headers(self.status, self.request_id)
+        await response(self.scope, self.receive, self._send)
+
+    def close(self) -> None:
+        if self._attached:
+            self._stream.close()
+        if self._listener:
+            self._listener.cancel()
+
+    async def _listen(self, rest: bytes) -> None:
         with suppress(Broken, DomainError):
-            while (message := await self._receive())["type"] == "http.request":
-                await self._call.write(message["body"], not message["more_body"])
-            self._call.close(CallerGone())
+            if rest:
+                await self._stream.write(rest, True)
+            while (message := await self.receive())["type"] == "http.request":
+                if isinstance(self._stream, Call):
+                    await self._stream.write(message["body"], not message["more_body"])
+            self._stream.close(CallerGone())

@@ -1,12 +1,12 @@
 """What an HTTP request asks of the platform, and what of it the function may see."""
 
+import re
+from collections.abc import Iterable
 from functools import lru_cache
 from urllib.parse import quote
 from uuid import UUID
 
-from starlette.types import Scope
-
-from fnplane_core.errors import HeadTooLarge, Invalid
+from fnplane_core.errors import HeadTooLarge, Invalid, NotFound
 from fnplane_core.identity import Principal
 from fnplane_invocation.directory import Target
 from fnplane_relay.frames import HEAD_BYTES, Headers
@@ -22,6 +22,7 @@ _SET_BY_PLATFORM = b"""
     nvcf-env nvcf-nspectid nvcf-invocation-region nvcf-poll-seconds nvcf-feature-disable-worker-compatibility
 """.split()
 _WITHHELD = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_PEXEC = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
 _PLAIN = "".join(map(chr, range(0x20, 0x7F)))
 
 
@@ -46,6 +47,12 @@ def direct_target(headers: dict[bytes, bytes]) -> Target | None:
     return Target(second, version_id or first) if second else Target(first, version_id)
 
 
+def pexec_target(path: bytes) -> Target | None:
+    match = _PEXEC.fullmatch(path)
+    function_id, version_id = (_uuid(match[1]), _uuid(match[2] or b"")) if match else (None, None)
+    return Target(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
+
+
 def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
     given = headers.get(b"nvcf-poll-seconds")
     if given is None:
@@ -55,12 +62,21 @@ def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECOND
     return max(1, int(given))
 
 
-def forwarded_headers(scope: Scope, caller: Principal, request_id: bytes) -> Headers:
+def refuse_assets(references: Iterable[bytes]) -> None:
+    """There is no way to make an asset, so any that is named is unknown."""
+    ids = [_uuid(reference.strip()[:37]) for reference in references if reference.strip()]
+    if None in ids:
+        raise Invalid("The input asset references must be UUIDs.")
+    if ids:
+        raise NotFound(f"There is no asset {ids[0]}.")
+
+
+def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
     """The caller's own, then ours. The worker adds those that describe the instance."""
-    size = len(scope["raw_path"]) + len(scope["query_string"])
+    size = len(target)
     has_type = False
     headers = []
-    for header in end_to_end(scope["headers"], _WITHHELD):
+    for header in end_to_end(given, _WITHHELD):
         name = header[0]
         size += len(name) + len(header[1]) + 4
         has_type = has_type or name == b"content-type"

@@ -20,10 +20,7 @@ def answer_headers(status: int, headers: Headers, request_id: bytes) -> Headers:
     return [header for header in headers if header[0] not in withheld] + call_headers(status, request_id)
 
 
-def failure(error: Exception, path: str, request_id: bytes) -> Response:
+def failure(error: Exception, path: str) -> Response:
     if isinstance(error, Broken):
-        response = problem(error.abort.status, error.abort.detail, path, source=error.abort.source)
-    else:
-        response = as_problem(error, path)
-    response.raw_headers += call_headers(response.status_code, request_id)
-    return response
+        return problem(error.abort.status, error.abort.detail, path, source=error.abort.source)
+    return as_problem(error, path)

@@ -15,6 +15,7 @@ import psutil
 from fnplane_core.clients.agent_link import Assignment
 from fnplane_core.clients.ess import SecretData
 from fnplane_core.files import write_atomically
+from fnplane_core.processes import is_running
 from fnplane_core.wire import Wire
 
 HOST = "127.0.0.1"
@@ -103,20 +104,13 @@ class Process:
     def _kill_leftovers(self) -> bool:
         """Kill what the supervisor could not: all of it if it was killed itself. True if there was any."""
         # An id is not used again while a session has it, so since this boot and with its leader gone it is still ours.
-        session_is_ours = psutil.boot_time() < self.started_at.timestamp() and not _is_running(self._pid)
+        session_is_ours = psutil.boot_time() < self.started_at.timestamp() and not is_running(self._pid)
         found = False
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 in_session = session_is_ours and os.getsid(pid) == self._pid
-                if (in_session or process.environ().get(MARKER) == str(self._home)) and _is_running(pid):
+                if (in_session or process.environ().get(MARKER) == str(self._home)) and is_running(pid):
                     process.kill()
                     found = True
         return found
-
-
-def _is_running(pid: int) -> bool:
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False

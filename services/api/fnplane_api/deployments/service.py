@@ -112,6 +112,7 @@ class Deployments:
                 account=version.account,
                 status=version.status,
                 inference_url=as_path(version.definition.inference_url),
+                rate_limit=version.definition.rate_limit,
                 draining=version.deployment.draining,
                 failure=version.deployment.failure,
             )

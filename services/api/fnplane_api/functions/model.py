@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from fnplane_core.rates import RateLimit
 from fnplane_core.wire import Choice, Document, Duration, Integer, Text
 from fnplane_core.workloads import PROCESS_SCHEME
 
@@ -108,6 +109,7 @@ class Definition(Document):
     models: list[Model] | None = None
     resources: list[Artifact] | None = None
     tags: Tags | None = None
+    rate_limit: RateLimit | None = None
 
     @property
     def is_process(self) -> bool:

@@ -100,7 +100,17 @@ async def get_version(
 @routes.put(VERSION)
 @routes.put("/metadata" + VERSION, deprecated=True)
 async def update_version(body: FunctionUpdate, version: ToUpdate, functions: TheFunctions) -> OneFunction:
-    return OneFunction(function=FunctionView.of(await functions.redefine(version, tags=body.tags or None)))
+    return OneFunction(function=FunctionView.of(await functions.redefine(version, **body.changes())))
+
+
+@routes.put("/ratelimit" + VERSION, status_code=204, deprecated=True)
+async def set_rate_limit(body: FunctionUpdate, version: ToUpdate, functions: TheFunctions) -> None:
+    await functions.redefine(version, **body.changes())
+
+
+@routes.delete("/ratelimit" + VERSION, status_code=204)
+async def remove_rate_limit(version: ToUpdate, functions: TheFunctions) -> None:
+    await functions.redefine(version, rate_limit=None)
 
 
 @routes.delete(VERSION, status_code=204)

@@ -21,12 +21,12 @@ from fnplane_api.secrets.schemas import NamedSecrets
 from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import InstanceView, WorkloadView
+from fnplane_core.rates import RateLimit
 from fnplane_core.wire import Choice, Wire, refused
 from fnplane_core.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, InstanceState
 
 _TRITON = "tritonserver --model-repository=/config/models"
 
-NoRateLimit = Annotated[None, refused("request rate limits are not supported")]
 NoLlmRouting = Annotated[None, refused("LLM routing is not supported")]
 
 
@@ -45,7 +45,6 @@ class Telemetries(Wire):
 class NewFunction(Definition):
     health_uri: Uri | None = None
     secrets: NamedSecrets | None = None
-    rate_limit: NoRateLimit = None
     telemetries: Telemetries | None = None
     llm_invocation_config: NoLlmRouting = None
 
@@ -108,15 +107,20 @@ class NewFunction(Definition):
 
 class FunctionUpdate(Wire):
     tags: Tags | None = None
-    rate_limit: NoRateLimit = None
+    rate_limit: RateLimit | None = None
     model_updates: NoLlmRouting = None
     llm_invocation_config: NoLlmRouting = None
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
-        if self.tags is None:
+        if not self.changes():
             raise ValueError("one of tags, rateLimit, modelUpdates and llmInvocationConfig is required")
         return self
+
+    def changes(self) -> dict[str, object]:
+        """Each field that is given is replaced whole."""
+        tags: dict[str, object] = {} if self.tags is None else {"tags": self.tags or None}
+        return tags | ({"rate_limit": RateLimit.of_request(self.rate_limit)} if self.rate_limit else {})
 
 
 class Visibility(Choice):

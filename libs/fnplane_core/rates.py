@@ -1,0 +1,59 @@
+"""A version's request rate limit: `api` keeps it, and `invocation` enforces it."""
+
+import re
+from functools import lru_cache
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fnplane_core.identity import AccountId
+from fnplane_core.wire import Document
+
+_UNITS = {"S": 1, "M": 60, "H": 3600, "D": 86400}
+_MOST_ACCOUNTS = 32
+
+Windows = tuple[tuple[int, int], ...]
+"""Each is its length in seconds, and the calls that it allows."""
+
+
+@lru_cache(4096)
+def windows_of(rate: str) -> Windows:
+    parts = [re.fullmatch(r"([1-9][0-9]{0,17})-([SMHD])", part.strip()) for part in rate.split(",")]
+    windows = {_UNITS[part[2]]: int(part[1]) for part in parts if part}
+    if len(windows) != len(parts):
+        raise ValueError("must be like 5-S or 5-S,300-H: counts of 1 or more per S, M, H or D, with no unit repeated")
+    return tuple(windows.items())
+
+
+def _is_a_rate(rate: str) -> str:
+    windows_of(rate)
+    return rate
+
+
+Rate = Annotated[str, Field(max_length=100), AfterValidator(_is_a_rate)]
+
+
+class RateLimit(Document):
+    rate_limit: Rate | None = None
+    exempted_nca_ids: Annotated[list[AccountId], Field(max_length=_MOST_ACCOUNTS)] | None = None
+    per_nca_id_rate: Annotated[dict[AccountId, Rate], Field(max_length=_MOST_ACCOUNTS)] | None = None
+    per_user_rate: Rate | None = None
+    sync_check: bool = False
+    """False allows a limit to be checked after the call and so overshot. Here it is always checked before."""
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if not (self.rate_limit or self.per_nca_id_rate or self.per_user_rate):
+            raise ValueError("needs rateLimit, perNcaIdRate or perUserRate")
+        if self.exempted_nca_ids and not self.rate_limit:
+            raise ValueError("exemptedNcaIds needs rateLimit")
+        if not set(self.exempted_nca_ids or ()).isdisjoint(self.per_nca_id_rate or ()):
+            raise ValueError("an account cannot be in both exemptedNcaIds and perNcaIdRate")
+        return self
+
+    def for_account(self, account: str) -> Windows:
+        rate = (self.per_nca_id_rate or {}).get(account, self.rate_limit)
+        return windows_of(rate) if rate and account not in (self.exempted_nca_ids or ()) else ()
+
+    def for_user(self) -> Windows:
+        return windows_of(self.per_user_rate) if self.per_user_rate else ()

@@ -1,0 +1,40 @@
+"""Large results: each is kept as a zip among the blobs, and its caller gets a link."""
+
+from starlette.responses import StreamingResponse
+
+from fnplane_core.blobs import Blobs
+from fnplane_core.errors import NotFound
+from fnplane_invocation.relay import Relay
+from fnplane_relay.frames import Abort, Head
+from fnplane_relay.link import Broken
+
+PATH = "/v2/nvcf/pexec/results"
+_KEPT_SECONDS = 3600
+
+
+class Archives:
+    def __init__(self, blobs: Blobs | None, public_url: str | None) -> None:
+        self._blobs = blobs
+        self._public_url = public_url
+
+    async def keep(self, relay: Relay, head: Head) -> str:
+        """Store what follows the head, and return its link."""
+        if self._blobs is None:
+            raise Broken(
+                Abort(head.call, "The result is too large to return inline, and FNPLANE_BLOBS is not set.", 502)
+            )
+        token = await self._blobs.write(relay.body(head), seconds=_KEPT_SECONDS)
+        secure = relay.scope["scheme"] == "https" or relay.headers.get(b"x-forwarded-proto") == b"https"
+        as_called = f"{'https' if secure else 'http'}://{relay.headers.get(b'host', b'localhost').decode('latin-1')}"
+        return f"{self._public_url or as_called}{PATH}/{token}/{relay.request_id.decode()}.zip"
+
+    async def size(self, token: str) -> int:
+        if self._blobs is None:
+            raise NotFound("No results are kept here.")
+        return await self._blobs.size(token)
+
+    def download(self, token: str, size: int) -> StreamingResponse:
+        assert self._blobs
+        return StreamingResponse(
+            self._blobs.read(token), media_type="application/zip", headers={"content-length": str(size)}
+        )

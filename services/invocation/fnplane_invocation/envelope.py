@@ -1,0 +1,69 @@
+"""The JSON in which the older `exec` form wraps a request and its answer. What is wrapped is never re-encoded."""
+
+from contextlib import suppress
+from typing import Annotated
+
+import msgspec
+from msgspec import UNSET, Raw, UnsetType
+from starlette.responses import Response
+
+from fnplane_core.errors import Invalid
+from fnplane_invocation import requests
+from fnplane_relay.frames import Abort, Head
+from fnplane_relay.link import Broken
+
+
+class _Header(msgspec.Struct, rename="camel"):
+    poll_duration_seconds: Annotated[int, msgspec.Meta(ge=0, le=requests.MAX_POLL_SECONDS)] | None = None
+    input_asset_references: list[str] | None = None
+
+
+class _Request(msgspec.Struct, rename="camel"):
+    request_body: Raw
+    request_header: _Header | None = None
+
+
+class _Reply(msgspec.Struct, rename="camel"):
+    req_id: str
+    status: str
+    response: Raw | UnsetType = UNSET
+    response_reference: str | UnsetType = UNSET
+    percent_complete: int | UnsetType = UNSET
+    error_code: int | UnsetType = UNSET
+
+
+def unwrap(body: bytes) -> tuple[bytes, int]:
+    """What the function is to get, and the poll seconds."""
+    try:
+        request = msgspec.json.decode(body, type=_Request)
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Invalid(f"The body is not an exec request: {error}.") from error
+    header = request.request_header or _Header()
+    requests.refuse_assets(reference.encode() for reference in header.input_asset_references or ())
+    seconds = header.poll_duration_seconds
+    return bytes(request.request_body), requests.DEFAULT_POLL_SECONDS if seconds is None else max(1, seconds)
+
+
+def wrap(request_id: str, head: Head, body: bytes) -> Response:
+    response: Raw | UnsetType = UNSET
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        response = msgspec.json.decode(body, type=Raw)
+    if head.status == 200:
+        if response is UNSET:
+            raise Broken(Abort(request_id, "The function's answer is not JSON, so exec cannot wrap it. Use pexec."))
+        return _respond(200, _Reply(request_id, "fulfilled", response, percent_complete=100))
+    if head.status == 202:
+        percent = dict(head.headers).get(b"nvcf-percent-complete", b"")
+        known = int(percent) if percent.isdigit() and len(percent) <= 3 else UNSET
+        return _respond(202, _Reply(request_id, "in-progress", response, percent_complete=known))
+    if head.status in (204, 304):
+        return Response(status_code=head.status)
+    return _respond(head.status, _Reply(request_id, "errored", response, error_code=head.status))
+
+
+def wrap_link(request_id: str, url: str) -> Response:
+    return _respond(200, _Reply(request_id, "fulfilled", response_reference=url, percent_complete=100))
+
+
+def _respond(status: int, reply: _Reply) -> Response:
+    return Response(msgspec.json.encode(reply), status, media_type="application/json")

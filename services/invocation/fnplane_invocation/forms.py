@@ -1,0 +1,106 @@
+"""The forms in which a function is called over HTTP: direct, `pexec` and `exec`, and the polls of the last two."""
+
+from contextlib import suppress
+from uuid import UUID
+
+from starlette.requests import Request
+from starlette.responses import RedirectResponse
+
+from fnplane_core.errors import Unavailable
+from fnplane_core.service.bodies import read_body
+from fnplane_invocation import envelope, requests
+from fnplane_invocation.archives import Archives
+from fnplane_invocation.calls import Calls
+from fnplane_invocation.directory import Target
+from fnplane_invocation.pending import Pending
+from fnplane_invocation.relay import Relay
+from fnplane_relay.frames import Head, Mode, Outcome
+
+_STREAM_POLL_SECONDS = 1200
+
+
+class Forms:
+    def __init__(self, calls: Calls, pending: Pending, archives: Archives, max_buffered_bytes: int) -> None:
+        self._calls = calls
+        self._pending = pending
+        self._archives = archives
+        self._max_buffered_bytes = max_buffered_bytes
+
+    async def direct(self, relay: Relay, target: Target) -> None:
+        calls, scope = self._calls, relay.scope
+        caller = await calls.caller(relay)
+        patience = requests.poll_seconds(relay.headers)
+        route = await calls.admit(relay, caller, target)
+        path = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
+        request = calls.request(caller, scope["method"], path, scope["headers"], Mode.STREAM, patience)
+        call = await calls.submit(relay, caller, route, request)
+        head = await relay.head()
+        if head.status == 202:
+            with suppress(Unavailable):  # The answer is the function's own, and worth more than the means to poll.
+                await self._pending.remember(call, route, head)
+        await relay.pass_on(head)
+
+    async def pexec(self, relay: Relay, target: Target) -> None:
+        calls, headers = self._calls, relay.headers
+        caller = await calls.caller(relay)
+        patience = _pexec_patience(relay)
+        if assets := headers.get(b"nvcf-input-asset-references"):
+            requests.refuse_assets(assets.split(b","))
+        route = await calls.admit(relay, caller, target)
+        streams = _wants_events(relay) or headers.get(requests.PASS_THROUGH[0], b"").lower() == b"true"
+        mode = Mode.STREAM if streams else Mode.COLLECT
+        request = calls.request(caller, "POST", route.inference_url.encode(), relay.scope["headers"], mode, patience)
+        call = await calls.submit(relay, caller, route, request)
+        head = await relay.head()
+        if head.status == 202:
+            await self._pending.remember(call, route, head)
+        await self._answer_pexec(relay, head)
+
+    async def pexec_status(self, relay: Relay, request_id: UUID) -> None:
+        caller = await self._calls.caller(relay)
+        await self._answer_pexec(relay, await self._pending.poll(relay, caller, request_id, _pexec_patience(relay)))
+
+    async def exec(self, relay: Relay, target: Target) -> None:
+        calls = self._calls
+        caller = await calls.caller(relay)
+        given = await read_body(
+            Request(relay.scope, relay.receive), self._max_buffered_bytes, "FNPLANE_MAX_BUFFERED_BYTES"
+        )
+        body, patience = envelope.unwrap(given)
+        del given
+        route = await calls.admit(relay, caller, target)
+        length = [(b"content-length", b"%d" % len(body))]
+        request = calls.request(caller, "POST", route.inference_url.encode(), length, Mode.COLLECT, patience)
+        call = await calls.submit(relay, caller, route, request, body)
+        head = await relay.head()
+        if head.status == 202:
+            await self._pending.remember(call, route, head)
+        await self._answer_exec(relay, head)
+
+    async def exec_status(self, relay: Relay, request_id: UUID) -> None:
+        caller = await self._calls.caller(relay)
+        patience = requests.poll_seconds(relay.headers)
+        await self._answer_exec(relay, await self._pending.poll(relay, caller, request_id, patience, collected=True))
+
+    async def _answer_pexec(self, relay: Relay, head: Head) -> None:
+        if head.outcome is Outcome.ARCHIVE:
+            await relay.respond(RedirectResponse(await self._archives.keep(relay, head), 302))
+        else:
+            await relay.pass_on(head)
+
+    async def _answer_exec(self, relay: Relay, head: Head) -> None:
+        id = relay.request_id.decode()
+        if head.outcome is Outcome.ARCHIVE:
+            await relay.respond(envelope.wrap_link(id, await self._archives.keep(relay, head)))
+        else:
+            await relay.respond(envelope.wrap(id, head, b"".join([chunk async for chunk in relay.body(head)])))
+
+
+def _wants_events(relay: Relay) -> bool:
+    return relay.headers.get(b"accept") == b"text/event-stream"
+
+
+def _pexec_patience(relay: Relay) -> int:
+    return requests.poll_seconds(
+        relay.headers, _STREAM_POLL_SECONDS if _wants_events(relay) else requests.DEFAULT_POLL_SECONDS
+    )

@@ -1,0 +1,49 @@
+from collections import Counter
+
+import pytest
+
+from tests.e2e.plane import CONTAINER, bearer, ok, refused
+from tests.waiting import until
+
+
+def statuses(function, count, **options):
+    return Counter(call.result().status_code for call in [function.call_soon(**options) for _ in range(count)])
+
+
+def test_a_rate_holds_exactly_over_all_replicas_until_it_is_changed(plane):
+    function = plane.probe(rateLimit={"rateLimit": "100-S,7-H"}).deploy()
+    assert statuses(function, 20) == {200: 7, 429: 13}
+    response = function.pexec()
+    refused(response, 429, "rateLimit")
+    assert 3000 < int(response.headers["retry-after"]) <= 3600
+    assert len(function.journal("began")) == 7
+
+    exempt = {"rateLimit": "1-H", "exemptedNcaIds": ["nvcf-default"], "syncCheck": True}
+    assert ok(plane.http.put(function.path, json={"rateLimit": exempt}))["function"]["rateLimit"] == exempt
+    until(lambda: statuses(function, 4) == {200: 4})
+    own = {"rateLimit": "1000-H", "perNcaIdRate": {"nvcf-default": "1-H"}}
+    ok(plane.http.put(f"/v2/nvcf/ratelimit/{function.ids}", json={"rateLimit": own}), 204)
+    until(lambda: statuses(function, 4) == {429: 4})
+    ok(plane.http.delete(f"/v2/nvcf/ratelimit/{function.ids}"), 204)
+    until(lambda: statuses(function, 4) == {200: 4})
+
+
+def test_one_users_refusals_spend_nothing_of_the_accounts_rate(plane):
+    function = plane.probe(rateLimit={"rateLimit": "5-H", "perUserRate": "3-H"}).deploy()
+    first, second = (bearer(plane.key("invoke_function")["value"]) for _ in range(2))
+    assert statuses(function, 10, headers=first) == {200: 3, 429: 7}
+    assert statuses(function, 3, headers=second) == {200: 2, 429: 1}
+
+
+@pytest.mark.parametrize(
+    "limit",
+    [
+        {},
+        *({"rateLimit": rate} for rate in ["0-S", "5-W", "5", "5-S,6-S", "", 5]),
+        {"perUserRate": "1-S", "exemptedNcaIds": ["a"]},
+        {"rateLimit": "1-S", "exemptedNcaIds": ["a"], "perNcaIdRate": {"a": "2-S"}},
+        {"perNcaIdRate": {f"a{n}": "1-S" for n in range(33)}},
+    ],
+)
+def test_a_bad_rate_is_named(plane, limit):
+    refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER | {"rateLimit": limit}), 400, "rateLimit")
