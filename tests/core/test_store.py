@@ -9,6 +9,7 @@ import pytest
 from fnplane_core.clock import utc_now
 from fnplane_core.errors import Misconfigured
 from fnplane_core.store import Keyspace, Migration, Record, Schema
+from fnplane_core.store.record import Codec
 from fnplane_core.wire import Choice, Document
 from tests.waiting import eventually
 
@@ -209,3 +210,28 @@ async def test_replicas_can_migrate_at_the_same_time(store):
     replicas = [keyspace(store).table(Note) for _ in range(3)]
     await asyncio.gather(*(table.insert(Note(owner="a", number=n)) for n, table in enumerate(replicas)))
     assert len(await replicas[0].list("a")) == 3
+
+
+async def test_columns_are_those_that_the_table_has_and_asking_makes_none(store):
+    older, newer = Codec("tests", Note).layout, Codec("tests", Newer.Note).layout
+    assert await store.columns(older) == set()
+    await store.ensure(older)
+    assert await store.columns(newer) == set(older.columns)
+    assert await store.columns(Codec("tests", Sample).layout) == set()
+    await store.ensure(newer)
+    assert await store.columns(older) == set(newer.columns)
+
+
+async def test_loading_fills_free_keys_and_leaves_taken_ones(store, notes):
+    taken = await notes.insert(Note(owner="a", number=70, text="first"))
+    expiry = (utc_now() + timedelta(days=1)).replace(microsecond=0)
+    loaded = [
+        Note(owner=owner, number=number, revision=f"{owner}{number}", keep_until=expiry if number % 2 else None)
+        for owner, count in [("a", 120), ("b", 1)]
+        for number in range(count)
+    ]
+    codec = Codec("tests", Note)
+    await store.load(codec.layout, [])
+    await store.load(codec.layout, [codec.encode(note) for note in loaded])
+    assert await notes.list("a") + await notes.list("b") == [*loaded[:70], taken, *loaded[71:]]
+    assert await notes.replace(loaded[0].changed(text="later"))

@@ -10,9 +10,10 @@ import math
 import re
 import ssl
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
+from itertools import groupby
 from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import NAMESPACE_OID, uuid5
@@ -30,6 +31,9 @@ ONE_COPY: Mapping[str, str | int] = MappingProxyType({"class": "SimpleStrategy",
 _WRITE_SECONDS = 5.0
 _SCHEMA_RETRIES = 10
 _KEY_BYTES = 65_000
+_BATCH_ROWS = 50
+_BATCH_BYTES = 1 << 20
+_LOADERS = 16
 # Cassandra 5 refuses a TTL that ends later, unless it has left the storage format of version 4.
 _LAST_TTL_END = datetime(2038, 1, 18, tzinfo=UTC)
 
@@ -92,6 +96,13 @@ class CassandraStore:
             await self._create_or_extend(layout)
         await self._link.await_agreement()
 
+    async def columns(self, layout: Layout) -> set[str]:
+        found = await self._link.read(
+            "SELECT column_name FROM system_schema.columns WHERE keyspace_name = ? AND table_name = ?",
+            [self._prefix + layout.keyspace, layout.name],
+        )
+        return {column["column_name"] for column in found.rows}
+
     async def get(self, layout: Layout, key: Key) -> Row | None:
         rows = [row async for page in self.select(layout, key) for row in page]
         return rows[0] if rows else None
@@ -112,14 +123,29 @@ class CassandraStore:
         key = _key(layout, row)
         if not _fits(layout, key):
             raise Invalid(f"A name or id is empty, or longer than {_KEY_BYTES} bytes.")
-        # A null is a tombstone, which a new row has no need of.
-        cells = {name: UNSET_VALUE if cell is None else cell for name, cell in row.items()}
+        cells = _without_nulls(row)
         async with self._turn(layout, key):
             outcome = await self._update(layout, cells, _Expected(None))
             if _expired(outcome.found, utc_now()):
                 await self._delete(layout, key, _Expected(outcome.found[REVISION], "!= null"))
                 outcome = await self._update(layout, cells, _Expected(None))
             return outcome.applied
+
+    async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
+        batches = _batches(layout, rows)
+
+        async def work() -> None:
+            for batch in batches:
+                if not await self._insert_together(layout, batch):
+                    for row in batch:
+                        await self.insert(layout, row)
+
+        try:
+            async with asyncio.TaskGroup() as loaders:
+                for _ in range(_LOADERS):
+                    loaders.create_task(work())
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
 
     async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
         key = _key(layout, row)
@@ -182,11 +208,7 @@ class CassandraStore:
 
     async def _newer_cells(self, layout: Layout, key: Key, revision: str) -> Row | None:
         """The cells that only newer code knows, which must get the row's new TTL too. None if the row has changed."""
-        columns = await self._link.read(
-            "SELECT column_name FROM system_schema.columns WHERE keyspace_name = ? AND table_name = ?",
-            [self._prefix + layout.keyspace, layout.name],
-        )
-        newer = [column["column_name"] for column in columns.rows if column["column_name"] not in layout.columns]
+        newer = sorted(await self.columns(layout) - layout.columns.keys())
         if not newer:
             return {}
         cql = f"SELECT {_names([REVISION, *newer])} FROM {self._table(layout)} {_where(layout.key)}"
@@ -195,12 +217,28 @@ class CassandraStore:
             return None
         return {name: UNSET_VALUE if rows[0][name] is None else rows[0][name] for name in newer}
 
+    async def _insert_together(self, layout: Layout, rows: Sequence[Row]) -> bool:
+        """Rows of one partition, in one round of consensus. False unless all are known to be in."""
+        keys = [_key(layout, row) for row in rows]
+        if len(rows) == 1 or not all(_fits(layout, key) for key in keys):
+            return False
+        updates = [self._update_of(layout, _without_nulls(row)) for row in rows]
+        statements = "".join(f'{cql} IF "{REVISION}" = null; ' for cql, _ in updates)
+        values = [value for _, its_values in updates for value in its_values]
+        with suppress(Undecided):
+            async with self._turn(layout, keys[0]):
+                answer = await self._link.write(f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=REQUEST_SECONDS)
+                return bool(answer["[applied]"])
+        return False
+
     async def _update(self, layout: Layout, cells: Mapping[str, Any], expected: _Expected) -> _Outcome:
+        return await self._write(*self._update_of(layout, cells), expected, ours=cells[REVISION])
+
+    def _update_of(self, layout: Layout, cells: Mapping[str, Any]) -> tuple[str, list[object]]:
         names = [name for name in cells if name not in layout.key]
         assignments = ", ".join(f'"{name}" = ?' for name in names)
         cql = f"UPDATE {self._table(layout)} USING TTL ? SET {assignments} {_where(layout.key)}"
-        values = [_ttl(cells[KEEP_UNTIL]), *(cells[name] for name in names), *_key(layout, cells)]
-        return await self._write(cql, values, expected, ours=cells[REVISION])
+        return cql, [_ttl(cells[KEEP_UNTIL]), *(cells[name] for name in names), *_key(layout, cells)]
 
     async def _delete(self, layout: Layout, key: Key, expected: _Expected) -> _Outcome:
         return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
@@ -241,6 +279,25 @@ def _text(value: object) -> str:
 
 def _key(layout: Layout, row: Mapping[str, Cell]) -> Key:
     return tuple(row[name] for name in layout.key)
+
+
+def _without_nulls(row: Row) -> dict[str, Any]:
+    """A null is a tombstone, which a new row has no need of."""
+    return {name: UNSET_VALUE if cell is None else cell for name, cell in row.items()}
+
+
+def _batches(layout: Layout, rows: Iterable[Row]) -> Iterator[list[Row]]:
+    """A conditional batch must keep to one partition."""
+    for _, neighbours in groupby(rows, lambda row: [row[name] for name in layout.partition_key]):
+        batch: list[Row] = []
+        size = 0
+        for row in neighbours:
+            if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+            batch.append(row)
+            size += sum(len(cell) for cell in row.values() if isinstance(cell, str | bytes))
+        yield batch
 
 
 def _fits(layout: Layout, key: Key) -> bool:

@@ -1,6 +1,6 @@
 """What a backend of the store must do. It is no more than Cassandra can promise."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from enum import Enum, auto
@@ -49,6 +49,9 @@ class Store(Protocol):
     async def ensure(self, layout: Layout) -> None:
         """Create the table, or add the columns that it lacks. Safe to repeat, and to run from two places at once."""
 
+    async def columns(self, layout: Layout) -> set[str]:
+        """Those that the table has now, whichever release made it. Empty if there is no such table."""
+
     async def get(self, layout: Layout, key: Key) -> Row | None: ...
 
     def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
@@ -59,6 +62,9 @@ class Store(Protocol):
 
     async def insert(self, layout: Layout, row: Row) -> bool:
         """Insert atomically; if the key is taken, change nothing and return False."""
+
+    async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
+        """Insert, of many rows, those whose keys are free. Much quicker than one by one, but not atomic."""
 
     async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool: ...
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime
 from pathlib import Path
@@ -76,6 +76,12 @@ class SqliteStore:
 
         await self._run(create_or_extend)
 
+    async def columns(self, layout: Layout) -> set[str]:
+        if not self._path.exists():  # Connecting would make the file.
+            return set()
+        described = sql.func.pragma_table_info(self._table(layout).name).table_valued("name")
+        return {str(row["name"]) for row in await self._read(sql.select(described.c.name))}
+
     async def get(self, layout: Layout, key: Key) -> Row | None:
         rows = await self._read(self._table(layout).select().where(*self._matching(layout, key)))
         return rows[0] if rows else None
@@ -99,6 +105,21 @@ class SqliteStore:
         # The row in the way may have expired since the last purge.
         in_the_way = [table.c[name] == row[name] for name in layout.key]
         return await self._write(statement) or (await self._purge(table, *in_the_way) and await self._write(statement))
+
+    async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
+        table = self._table(layout)
+
+        def insert_all(connection: sql.Connection) -> None:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")  # One wait for the disk, not one for each row.
+            try:
+                connection.execute(table.insert().prefix_with("OR IGNORE"), rows)
+                connection.exec_driver_sql("COMMIT")
+            finally:
+                connection.connection.rollback()
+
+        if rows:
+            await self._purge(table)
+            await self._run(insert_all)
 
     async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
         table = self._table(layout)
