@@ -42,6 +42,8 @@ class SchemaVersion(Record):
     service: str
     version: int = 0
     oldest_code: int = 0
+    restoring: bool = False
+    """Set from a restore's first write to its last, so that nothing runs on part of the data."""
 
 
 class Keyspace:
@@ -72,6 +74,8 @@ class Keyspace:
     async def _usable_version(self) -> int:
         service = self._schema.service
         stored = await self._versions.get(service) or SchemaVersion(service=service)
+        if stored.restoring:
+            raise Misconfigured(f"The store of {service} is only partly restored. Run `fnplane restore` to its end.")
         if stored.oldest_code > self._schema.version:
             raise Misconfigured(
                 f"The store of {service} was upgraded by a newer fnplane: it needs code with schema "

@@ -56,7 +56,10 @@ class Envelope:
 
     async def check(self) -> None:
         """Raise unless the vault's master keys open every data key."""
-        data_keys = await self._all()
+        await self.check_keys(await self._all())
+
+    async def check_keys(self, data_keys: list[DataKey]) -> None:
+        """As `check`, for data keys that the caller has read. It does not touch the store."""
         masters = await self._masters.existing()
         for data_key in data_keys:
             self._unwrap(data_key, masters)
