@@ -155,6 +155,44 @@ def migrate(
 
 
 @app.command()
+def backup(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="The file to make; it must not exist.")],
+    data_dir: DataDir = None,
+    store: Store = None,
+    vault: Vault = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Write the store and the vault's keys to one encrypted file. Stop the plane first.
+
+    The passphrase is FNPLANE_PASSPHRASE, or is asked for.
+    """
+    from fnplane.backup.take import backup
+
+    _run(backup(file, _without("file", context)))
+
+
+@app.command()
+def restore(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="A file that `fnplane backup` made.")],
+    data_dir: DataDir = None,
+    store: Store = None,
+    vault: Vault = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Fill an empty store and vault, of any kind, from a backup. If it is interrupted, run it again.
+
+    The passphrase is FNPLANE_PASSPHRASE, or is asked for.
+    """
+    from fnplane.backup.restore import restore
+
+    _run(restore(file, _without("file", context)))
+
+
+@app.command()
 def generate_secrets(directory: Path) -> None:
     """Make the secrets that separate services and their NATS server need. Those that exist are kept."""
     from fnplane.credentials import generate

@@ -1,0 +1,45 @@
+"""What both commands need: the backends, and the passphrase."""
+
+import signal
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
+from pathlib import Path
+
+import typer
+from pydantic import Field, SecretStr
+
+from fnplane import datadir
+from fnplane.backends import Backends, BackendSettings
+from fnplane_core.errors import Misconfigured
+from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+
+
+class BackupSettings(BackendSettings, TelemetrySettings):
+    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    passphrase: SecretStr | None = None
+
+    @property
+    def is_embedded(self) -> bool:
+        return self.store is None or self.vault is None
+
+    def obtain_passphrase(self, *, confirm: bool = False) -> str:
+        if self.passphrase:
+            return self.passphrase.get_secret_value()
+        if not (sys.stdin and sys.stdin.isatty()):
+            raise Misconfigured("A passphrase is needed: set FNPLANE_PASSPHRASE, or run this on a terminal.")
+        # The event loop's own handler would leave Ctrl-C waiting for the prompt to return.
+        handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            return str(typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True))
+        finally:
+            signal.signal(signal.SIGINT, handler)
+
+    @asynccontextmanager
+    async def backends(self, command: str) -> AsyncIterator[Backends]:
+        # An `up` holds its directory even when both its backends are elsewhere.
+        named = "data_dir" in self.model_fields_set and self.data_dir.is_dir()
+        lock = datadir.holding(self.data_dir) if self.is_embedded or named else nullcontext()
+        with telemetry(f"fnplane-{command}", self), lock:
+            async with Backends(self, command, self.data_dir) as backends:
+                yield backends

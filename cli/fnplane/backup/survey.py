@@ -1,0 +1,63 @@
+"""Finding out what a store and a vault hold, without changing either."""
+
+from collections.abc import AsyncIterator
+from dataclasses import dataclass, replace
+
+from fnplane import catalog
+from fnplane_core.errors import Misconfigured
+from fnplane_core.store import Record, Store
+from fnplane_core.store.keyspace import SchemaVersion
+from fnplane_core.store.port import REVISION, Key, Layout, Row
+from fnplane_core.store.record import Codec, R
+from fnplane_core.vault import Vault
+
+
+@dataclass(frozen=True)
+class Survey:
+    versions: dict[str, SchemaVersion]
+    layouts: list[Layout]
+    """With the columns that the store has, which are fewer than this code's if an older release made it."""
+    keys: dict[str, str]
+
+
+async def survey(store: Store, vault: Vault) -> Survey:
+    """Raises `Misconfigured` for a store with more in it than this code knows of."""
+    versions, layouts = {}, []
+    for service in catalog.STORING:
+        schema = catalog.schema_of(service)
+        for stored in await records(store, service, SchemaVersion):
+            if stored.version > schema.version:
+                raise _too_new(service)
+            versions[service] = stored
+        layouts += [layout for record in schema.records if (layout := await _as_stored(store, service, record))]
+    keys = {name: entry.value for name in await vault.names() if (entry := await vault.read(name))}
+    return Survey(versions, layouts, keys)
+
+
+async def records(store: Store, service: str, record: type[R]) -> list[R]:
+    layout, codec = await _as_stored(store, service, record), Codec(service, record)
+    return [codec.decode(row) async for row in rows(store, layout)] if layout else []
+
+
+async def rows(store: Store, layout: Layout) -> AsyncIterator[Row]:
+    async for page in store.select(layout, ()):
+        for row in page:
+            yield row
+
+
+def stamp(layout: Layout, row: Row) -> Key:
+    """Names one state of one row, as each write makes a new revision."""
+    return (f"{layout.keyspace}.{layout.name}", row[REVISION], *(row[name] for name in layout.key))
+
+
+async def _as_stored(store: Store, service: str, record: type[Record]) -> Layout | None:
+    layout = Codec(service, record).layout
+    stored = await store.columns(layout)
+    if stored - layout.columns.keys():
+        raise _too_new(service)
+    columns = {name: kind for name, kind in layout.columns.items() if name in stored}
+    return replace(layout, columns=columns) if columns else None
+
+
+def _too_new(service: str) -> Misconfigured:
+    return Misconfigured(f"The store of {service} was upgraded by a newer fnplane. Use that release.")
