@@ -4,9 +4,9 @@ import signal
 import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext
+from getpass import getpass
 from pathlib import Path
 
-import typer
 from pydantic import Field, SecretStr
 
 from fnplane import datadir
@@ -31,7 +31,12 @@ class BackupSettings(BackendSettings, TelemetrySettings):
         # The event loop's own handler would leave Ctrl-C waiting for the prompt to return.
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
-            return str(typer.prompt("Passphrase", hide_input=True, confirmation_prompt=confirm, err=True))
+            passphrase = getpass("Passphrase: ")
+            if confirm and getpass("Again: ") != passphrase:
+                raise Misconfigured("The two passphrases differ.")
+            return passphrase
+        except EOFError:
+            raise Misconfigured("No passphrase was typed.") from None
         finally:
             signal.signal(signal.SIGINT, handler)
 
