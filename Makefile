@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: up test test-real lint format lock
+.PHONY: up test test-real bench lint format lock
 
 # Options of `fnplane up` go in ARGS: make up ARGS="--port 9000"
 up: $(VENV)/.runtime
@@ -15,6 +15,11 @@ test: lint
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.servers
 	$(BIN)/pytest -m real
+
+# Needs wrk, nginx and go, and a machine that is doing nothing else.
+bench: $(VENV)/.development
+	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.calls $(ARGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff format --check

@@ -1,0 +1,82 @@
+"""The functions that the benchmarks call. Run as a script, it is the streaming one."""
+
+import asyncio
+import os
+import shlex
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+EVENTS_PER_STREAM = 2000
+GIB = 1024**3
+SLOW_BYTES_PER_SECOND = 100 * 1024**2
+
+_NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr;
+events { worker_connections 4096; }
+http {
+  access_log off; keepalive_requests 100000000;
+  client_body_temp_path tmp; proxy_temp_path tmp; fastcgi_temp_path tmp; uwsgi_temp_path tmp; scgi_temp_path tmp;
+  %s
+}
+"""
+
+
+def _nginx(directory: Path, http: str) -> list[str]:
+    """A command that serves on $PORT, from `directory`."""
+    directory.mkdir()
+    (directory / "template").write_text(_NGINX % http)
+    return ["sh", "-c", 'sed "s/@/$0/" template > nginx.conf && exec nginx -p . -c nginx.conf -e stderr', "$PORT"]
+
+
+def static_kib(directory: Path) -> list[str]:
+    return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
+
+
+def proxy(directory: Path, port: int) -> list[str]:
+    upstream = f"upstream backend {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}"
+    passing = 'proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";'
+    return _nginx(directory, f"{upstream} server {{ listen 127.0.0.1:@ backlog=4096; location / {{ {passing} }} }}")
+
+
+def streams(directory: Path) -> list[str]:
+    directory.mkdir()
+    return [sys.executable, __file__]
+
+
+def definition(directory: Path, command: list[str]) -> dict[str, str]:
+    image = f"process://{directory}"
+    return {"name": "bench", "inferenceUrl": "/", "containerImage": image, "containerArgs": shlex.join(command)}
+
+
+async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    event = b"28\r\ndata: " + b"x" * 32 + b"\n\n\r\n"
+    with suppress(ConnectionError, asyncio.IncompleteReadError):
+        while path := (await reader.readuntil(b"\r\n\r\n")).split()[1]:
+            if path == b"/events":
+                writer.write(
+                    b"HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\n"
+                )
+                for _ in range(EVENTS_PER_STREAM):
+                    writer.write(event)
+                    await writer.drain()
+                writer.write(b"0\r\n\r\n")
+            elif path == b"/download":
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % GIB)
+                for _ in range(1024):
+                    writer.write(bytes(GIB // 1024))
+                    await writer.drain()
+            else:
+                for _ in range(1024 if path == b"/upload" else 0):
+                    await reader.readexactly(GIB // 1024)
+                    await asyncio.sleep(GIB / 1024 / SLOW_BYTES_PER_SECOND)
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n")
+    writer.close()
+
+
+async def _main() -> None:
+    server = await asyncio.start_server(_serve, "127.0.0.1", int(os.environ["PORT"]), backlog=1024)
+    await server.serve_forever()
+
+
+if __name__ == "__main__":
+    asyncio.run(_main())

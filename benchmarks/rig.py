@@ -1,0 +1,111 @@
+"""The paths that are compared, all running side by side, and wrk to load them."""
+
+import json
+import os
+import shlex
+import socket
+import subprocess
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+
+from benchmarks import backends
+from tests.e2e.commands import Daemon, Up, fnplane
+from tests.e2e.plane import Function, ok
+from tests.servers import free_port, nats_program
+from tests.waiting import until
+
+_SCRIPT = """
+if %s then wrk.method = "POST"; wrk.body = string.rep("x", 1024) end
+function done(summary, latency)
+  local errors = summary.errors
+  io.stderr:write(string.format('[%%d, %%d, %%d, %%d]', summary.requests, summary.duration, latency:percentile(50),
+    errors.connect + errors.read + errors.write + errors.status + errors.timeout))
+end
+"""
+
+
+@dataclass(frozen=True)
+class Run:
+    per_second: float
+    median_ms: float
+    cpu_us: float
+    """For each request, in the processes between wrk and the backend."""
+
+
+@dataclass(frozen=True)
+class Way:
+    url: str
+    headers: dict[str, str] = field(default_factory=dict)
+    middle: list[psutil.Process] = field(default_factory=list)
+
+
+class Rig(ExitStack):
+    def __init__(self, directory: Path) -> None:
+        super().__init__()
+        self.directory = directory
+
+    def serve(self, directory: Path, command: list[str]) -> tuple[psutil.Popen, int]:
+        """Run a function's command by ourselves, and return once it listens."""
+        port = free_port()
+        command = [word.replace("$PORT", str(port)) for word in command]
+        process = self.enter_context(psutil.Popen(command, cwd=directory, env=os.environ | {"PORT": str(port)}))
+        self.callback(process.kill)
+        while process.poll() is None:
+            with socket.socket() as probe:
+                if probe.connect_ex(("127.0.0.1", port)) == 0:
+                    return process, port
+            time.sleep(0.001)
+        raise RuntimeError(f"{shlex.join(command)} did not start")
+
+    def wrk(self, path: Way, connections: int, seconds: int, *, post: bool = True) -> Run:
+        script = self.directory / "wrk.lua"
+        script.write_text(_SCRIPT % json.dumps(post))
+        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "60", "-s", str(script), path.url]
+        command += [f"-H{name}: {value}" for name, value in path.headers.items()]
+        before = _cpu_seconds(path.middle)
+        requests, micros, median, failed = json.loads(subprocess.run(command, capture_output=True, check=True).stderr)
+        if failed or not requests:
+            raise RuntimeError(f"{failed} of {requests} requests to {path.url} failed")
+        return Run(requests / micros * 1e6, median / 1000, (_cpu_seconds(path.middle) - before) / requests * 1e6)
+
+
+class Fnplane:
+    """`up` alone or, over NATS, `up --bus spawn` with its functions on an agent in another process."""
+
+    def __init__(self, rig: Rig, *, over_nats: bool) -> None:
+        self.name = "fnplane over NATS" if over_nats else "fnplane embedded"
+        self.directory = rig.directory / ("nats" if over_nats else "embedded")
+        self.directory.mkdir()
+        options = ["--bus", "spawn", "--bus-port", free_port()] if over_nats else []
+        path = {"PATH": f"{nats_program().parent}:{os.environ['PATH']}"}
+        up = rig.enter_context(Up(self.directory, *options, **path))
+        rig.callback(up.stop)
+        self.plane = up.plane
+        self.processes = [process := psutil.Process(up.process.pid), *process.children()]
+        self._cluster = "box" if over_nats else "local"
+        self._key = self.plane.key("invoke_function")["value"]
+        if over_nats:
+            key, _, *arguments = shlex.split(fnplane("cluster", "register", "box", "--data-dir", up.data_dir).stdout)
+            agent = Daemon(
+                self.directory, *arguments, cluster_key=key.partition("=")[2], XDG_DATA_HOME=self.directory, **path
+            )
+            rig.callback(agent.start().stop)
+            self.processes.append(psutil.Process(agent.process.pid))
+            clusters = "/v1/accounts/nvcf-default/clusters"
+            until(lambda: {cluster["status"] for cluster in ok(self.plane.http.get(clusters))} == {"READY"})
+
+    def deploy(self, directory: Path, command: list[str], **specification: object) -> Function:
+        function = self.plane.register(backends.definition(directory, command))
+        return function.deploy(clusters=[self._cluster], **specification)
+
+    def path(self, function: Function, target: str = "/") -> Way:
+        headers = {"Authorization": f"Bearer {self._key}", "function-id": function.id}
+        return Way(self.plane.url + target, headers, self.processes)
+
+
+def _cpu_seconds(processes: list[psutil.Process]) -> float:
+    return sum(sum(process.cpu_times()[:2]) for process in processes)
