@@ -21,7 +21,7 @@ HEAD_BYTES = 64 * 1024
 class Mode(IntEnum):
     STREAM = 0  # The function's answer passes untouched, as it comes.
     COLLECT = 1  # The worker gathers the answer and replaces errors, as `pexec` promises.
-    POLL = 2  # Asks after a collected call that was still running. The target is that call's id.
+    POLL = 2  # Asks after the collected call with this request id, which was still running.
 
 
 class Outcome(IntEnum):
@@ -50,6 +50,8 @@ class Chunk(Frame):
 class Open(Chunk, tag=1):
     """Offers a call, with the start of its body. More follows only once the worker has given credit."""
 
+    request_id: str
+    """The same in every offer of a call. `call` is not, so that nothing said of a refused offer can touch the next."""
     method: str
     target: bytes
     headers: Headers

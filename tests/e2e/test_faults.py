@@ -35,7 +35,8 @@ def steady_calls(function):
 
     def call():
         while not done.wait(0.02):
-            statuses[function.call().status_code] += 1
+            response = function.call()
+            statuses[response.status_code if response.is_success else response.text] += 1
 
     callers = [function.plane.threads.submit(call) for _ in range(3)]
     try:

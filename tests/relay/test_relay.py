@@ -8,7 +8,7 @@ import pytest
 
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.loops import background
-from fnplane_relay import frames
+from fnplane_relay import frames, subjects
 from fnplane_relay.dispatcher import Call, Dispatcher, QueueLimits
 from fnplane_relay.frames import CHUNK_BYTES, Abort, Credit, Data, Head, Mode, Open, Status
 from fnplane_relay.link import WINDOW_BYTES, Broken
@@ -101,7 +101,7 @@ async def rig(tmp_path):
 
 
 def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM):
-    request = Open(str(uuid4()), 0, b"", True, "GET", f"/{size}/{tag}".encode(), [], mode, 60)
+    request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60)
     call = Call(request, account, priority=priority)
     dispatcher.submit(str(VERSION), call)
     return call
@@ -244,6 +244,22 @@ async def test_a_call_that_could_not_connect_goes_to_another_worker(rig, unused_
     await rig.worker()
     assert await size_of(call) == 1
     assert rig.began == ["once"]
+
+
+async def test_what_a_worker_says_of_a_refused_offer_does_not_touch_the_next(rig):
+    worker, dispatcher = await rig.worker(), await rig.dispatcher()
+    await size_of(submit(dispatcher))
+    rig.gate.clear()
+    worker.accept(False)
+    call = submit(dispatcher, "twice")
+    refused_offer = call.id
+    await eventually(lambda: frames.Refused in rig.bus.frames)
+    worker.accept(True)
+    await eventually(lambda: "twice" in rig.began)
+    # Its answer to a pulse that crossed the refusal, arriving late.
+    rig.bus.publish(subjects.to_dispatcher(dispatcher.name, call.worker), frames.encode(Abort(refused_offer, "lost")))
+    rig.gate.set()
+    assert await size_of(call) == 1
 
 
 async def test_a_collected_result_may_reach_its_limit_but_not_pass_it(rig):

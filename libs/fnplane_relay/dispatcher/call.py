@@ -24,10 +24,11 @@ class Call(Stream):
         super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
         self.sent = 1
         self.request = request
+        self.request_id = request.request_id
         self.account = account
         self.arrived = time.monotonic()
         self.wait_until = self.arrived + request.patience
-        self.rank = (priority, 0, self.arrived, self.id)
+        self.rank = (priority, 0, self.arrived, self.request_id)
         """Its place in the queue: priority, the round of turns between accounts, then age."""
         self.buffered_bytes = 0
         """What its door holds of the body besides the first chunk. It counts towards the queue's limit."""

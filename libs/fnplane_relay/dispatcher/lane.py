@@ -1,5 +1,6 @@
 """One dispatcher's calls to one version, and what it believes about that version's workers."""
 
+import itertools
 import time
 
 from fnplane_core.bus import Bus
@@ -13,6 +14,7 @@ from fnplane_relay.load import Load
 from fnplane_relay.subjects import Address
 
 _MOST_FAILED_CONNECTS = 3
+_OFFERS = itertools.count()
 
 
 class Peer(Link):
@@ -55,7 +57,7 @@ class Lane:
         if not (peer and self._offer(call, peer)):
             self.queue.add(call)
         call.lane = self
-        self.calls[call.id] = call
+        self.calls[call.request_id] = call
         self.used_at = call.arrived
         self._peak = max(self._peak, len(self.calls))
         if call.link is None:
@@ -63,7 +65,7 @@ class Lane:
             self._dispatch()
 
     def finish(self, call: Call) -> None:
-        del self.calls[call.id]
+        del self.calls[call.request_id]
         self._ended_seconds += time.monotonic() - call.arrived
         if call.link:
             call.detach()
@@ -147,7 +149,8 @@ class Lane:
 
     def _offer(self, call: Call, peer: Peer) -> bool:
         call.request.patience = call.wait_until - time.monotonic()
-        sent = peer.send(call.request, subjects.bounce(self._dispatcher, call.id))
+        call.id = call.request.call = str(next(_OFFERS))
+        sent = peer.send(call.request, subjects.bounce(self._dispatcher, call.request_id))
         if sent:
             call.attach(peer)
             call.worker = peer.address
@@ -176,8 +179,8 @@ class Lane:
             peer.send(Want())
 
     def _on_refusal(self, peer: Peer, refusal: Refused) -> None:
-        call = self.calls.get(refusal.call)
-        if call is None or call.link is not peer:
+        call = peer.streams.get(refusal.call)
+        if not isinstance(call, Call):
             return
         peer.accepting = refusal.accepting
         call.failed_connects += refusal.unreachable

@@ -43,7 +43,7 @@ class Queue:
         if not self.calls:
             self._last_rounds.clear()
         turn = self._last_rounds[call.account] = max(self._round, self._last_rounds.get(call.account, 0)) + 1
-        call.rank = (call.rank[0], turn, call.arrived, call.id)
+        call.rank = (call.rank[0], turn, call.arrived, call.request_id)
         self.put_back(call)
 
     def put_back(self, call: Call) -> None:

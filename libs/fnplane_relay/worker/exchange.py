@@ -3,7 +3,6 @@
 import asyncio
 import math
 import os
-import shutil
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -11,10 +10,11 @@ from functools import cached_property
 from pathlib import Path
 
 from fnplane_relay import tracing
-from fnplane_relay.frames import Head, Headers, Open, Outcome
+from fnplane_relay.frames import Head, Headers, Mode, Open, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
 from fnplane_relay.http import Connection, Pool
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
+from fnplane_relay.worker.outputs import OutputDirs
 from fnplane_relay.worker.results import INLINE_BYTES
 
 _CONNECT_SECONDS = 5
@@ -33,6 +33,10 @@ class Function:
     """Sent with every call: what the function is, and where."""
     output_dir: Path
     max_result_bytes: int = 256 * 1024 * 1024
+
+    @cached_property
+    def outputs(self) -> OutputDirs:
+        return OutputDirs(self.output_dir)
 
     @cached_property
     def header_lines(self) -> bytes:
@@ -69,9 +73,10 @@ class Exchange(Stream):
     async def run(self, function: Function, pool: Pool, answer: Callable[[Connection, str], Awaitable[None]]) -> None:
         """Send the request, and leave it to `answer` to read the response and look in the output directory."""
         request = self.request
-        output_dir = f"{function.output_dir}/{self.id}"
-        os.mkdir(output_dir)  # noqa: PTH102 (pathlib would add a tenth to the cost of a call.)
+        collects = request.mode is Mode.COLLECT
+        output_dir = function.outputs.take(request.request_id, new=collects)
         connection = upload = span = None
+        answered = False
         try:
             if request.trace:
                 span, request.headers = tracing.begin("call function", request.trace, request.headers, tracing.CLIENT)
@@ -86,6 +91,7 @@ class Exchange(Stream):
                 self.give_credit()
                 upload = asyncio.create_task(self._upload(connection))
             await answer(connection, output_dir)
+            answered = True
         finally:
             if span:
                 span.set_attribute("faas.instance", function.instance_id)
@@ -94,7 +100,7 @@ class Exchange(Stream):
                 upload.cancel()
             if connection:
                 pool.release(connection)
-            _remove(output_dir)
+            function.outputs.give_back(output_dir, reusable=answered and not collects)
 
     async def pass_through(self, connection: Connection, output_dir: str) -> None:
         await connection.head()
@@ -121,10 +127,3 @@ async def _connect(pool: Pool) -> Connection:
             return await pool.connect()
     except OSError as error:
         raise Unreachable from error
-
-
-def _remove(directory: str) -> None:
-    try:
-        os.rmdir(directory)  # noqa: PTH106
-    except OSError:
-        shutil.rmtree(directory, ignore_errors=True)

@@ -37,7 +37,7 @@ class Job:
     async def answer(self, connection: Connection, output_dir: str) -> None:
         with closing(Result()) as result:
             collecting = asyncio.create_task(
-                result.collect(connection, self._first.id, output_dir, self._max_result_bytes)
+                result.collect(connection, self._first.request.request_id, output_dir, self._max_result_bytes)
             )
             collecting.add_done_callback(lambda _: self._news.set())
             try:

@@ -1,8 +1,11 @@
-"""What a function leaves in a call's output directory. Links are never followed: they could lead out of it."""
+"""A call's output directory, and what the function leaves in it. Links could lead out, so none is followed."""
 
 import io
 import os
+import shutil
 import stat
+from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import msgspec
@@ -10,6 +13,39 @@ import msgspec
 from fnplane_relay.frames import CHUNK_BYTES
 
 _PROGRESS = "progress"
+
+
+class OutputDirs:
+    """Every call has a directory, and making and removing one costs a third of a call.
+
+    So one that a streamed call has left untouched serves the next. A collected call's files go to its caller, so its
+    directory is always new, where no earlier call can write late.
+    """
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._spare: list[str] = []
+
+    def take(self, request_id: str, *, new: bool) -> str:
+        if self._spare and not new:
+            return self._spare.pop()
+        directory = f"{self._root}/{request_id}"
+        os.mkdir(directory)
+        os.utime(directory, ns=(0, 0))  # So that any change shows, however coarse the file system's clock.
+        return directory
+
+    def give_back(self, directory: str, *, reusable: bool) -> None:
+        with suppress(OSError):
+            if reusable and not os.stat(directory).st_mtime_ns:
+                self._spare.append(directory)
+                return
+            os.rmdir(directory)
+            return
+        shutil.rmtree(directory, ignore_errors=True)
+
+    def remove_spare(self) -> None:
+        while self._spare:
+            self.give_back(self._spare.pop(), reusable=False)
 
 
 class Progress(msgspec.Struct, rename="camel"):
@@ -43,7 +79,7 @@ def _without_following_or_waiting(path: str, flags: int) -> int:
 
 def output_files(output_dir: str) -> dict[str, int]:
     """The size of each regular file but the progress file, by its path within the directory."""
-    if os.path.islink(output_dir):  # noqa: PTH114
+    if os.path.islink(output_dir):
         return {}
     found = {}
     for folder, _, names in os.walk(output_dir):

@@ -80,6 +80,7 @@ class Worker:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             self._pool.close()
+            self._function.outputs.remove_spare()
 
     def _pulse(self) -> None:
         for dispatcher, link in list(self._links.items()):
@@ -92,6 +93,8 @@ class Worker:
             self._announce(self._status())
         if self._held:
             self._report_held()
+        if not self._slots.in_use:
+            self._function.outputs.remove_spare()
         self._was_busy = bool(self._slots.in_use)
 
     def _on_frame(self, message: Message) -> None:
@@ -129,7 +132,7 @@ class Worker:
             link.send(Refused(request.call, self._accepting))
 
     def _on_poll(self, link: Link, request: Open) -> None:
-        if job := self._held.get(request.target.decode()):
+        if job := self._held.get(request.request_id):
             exchange = Exchange(request)
             exchange.attach(link)
             job.poll(exchange)
@@ -141,7 +144,11 @@ class Worker:
         if exchange.request.mode is Mode.COLLECT:
             task = exchange.task
             assert task
-            job: Job = Job(exchange, self._function.max_result_bytes, lambda: self._hold(task, exchange.id, job, link))
+            job: Job = Job(
+                exchange,
+                self._function.max_result_bytes,
+                lambda: self._hold(task, exchange.request.request_id, job, link),
+            )
             answer = job.answer
         try:
             await exchange.run(self._function, self._pool, answer)
@@ -168,7 +175,7 @@ class Worker:
     def _on_done(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
         self._slots.release(self._tasks.pop(task))
         self.latencies.observe(time.monotonic() - exchange.began)
-        if self._held.pop(exchange.id, None):
+        if self._held.pop(exchange.request.request_id, None):
             self._announce(self._status())
             self._report_held()
         if self._slots.is_wanted:

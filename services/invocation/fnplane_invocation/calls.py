@@ -63,7 +63,7 @@ class Calls:
         headers.append(self._region)
         if mode is Mode.STREAM:
             headers.append(requests.PASS_THROUGH)
-        return Open(id, 0, b"", True, method, target, headers, mode, patience)
+        return Open(id, 0, b"", True, id, method, target, headers, mode, patience)
 
     async def submit(
         self, relay: Relay, caller: Principal, route: Route, request: Open, body: bytes | None = None
@@ -71,7 +71,7 @@ class Calls:
         """The body is the caller's own, streamed, unless one is given."""
         call, rest = Call(request, caller.account), b""
         if body is None:
-            request.body, request.end = await relay.start_of_body(request.patience)
+            request.body, request.end = await relay.start_of_body()
         else:
             request.body, rest = body[:CHUNK_BYTES], body[CHUNK_BYTES:]
             request.end, call.buffered_bytes = not rest, len(rest)
@@ -85,7 +85,7 @@ class Calls:
         call.on_linger = on_linger
         relay.attach(call)
         self._dispatcher.submit(route.version, call)
-        relay.request_id = call.id.encode()
+        relay.request_id = call.request_id.encode()
         if not request.end:
             relay.listen(rest)
         return call
@@ -103,7 +103,7 @@ class Calls:
         ids = {
             "function_id": str(route.function_id),
             "function_version_id": route.version,
-            "faas.invocation_id": request.call,
+            "faas.invocation_id": request.request_id,
         }
         relay.span.set_attributes(ids)
         request.trace = tracing.context_of(relay.span)

@@ -36,7 +36,7 @@ class Pending:
         if passed_through or head.outcome is Outcome.PENDING:
             await self._tickets.insert(
                 Ticket(
-                    request_id=UUID(call.id),
+                    request_id=UUID(call.request_id),
                     account=call.account,
                     function_id=route.function_id,
                     version_id=route.version_id,
@@ -84,7 +84,7 @@ class Pending:
 
     def _request(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Open:
         if ticket.function_polls_at is None:
-            return Open(str(uuid4()), 0, b"", True, "GET", relay.request_id, [], Mode.POLL, patience)
+            return Open(str(uuid4()), 0, b"", True, str(ticket.request_id), "GET", b"", [], Mode.POLL, patience)
         given = [header for header in relay.scope["headers"] if header[0] != b"content-length"]
         path = ticket.function_polls_at.encode()
         return self._calls.request(caller, "GET", path, given, Mode.STREAM, patience, relay.request_id)

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from fnplane_core.clients.api import Route
-from fnplane_core.errors import DomainError, TimedOut
+from fnplane_core.errors import DomainError
 from fnplane_invocation import responses
 from fnplane_relay.dispatcher import Call, Poll
 from fnplane_relay.frames import Chunk, Head
@@ -38,15 +38,11 @@ class Relay:
         self._attached = False
         self._listener: asyncio.Task[None] | None = None
 
-    async def start_of_body(self, patience: float) -> tuple[bytes, bool]:
+    async def start_of_body(self) -> tuple[bytes, bool]:
         """A body of known length is waited for, so that a small one costs no second message. A chunked one is not."""
         if b"transfer-encoding" in self.headers:
             return b"", False
-        try:
-            async with asyncio.timeout(patience):
-                message = await self.receive()
-        except TimeoutError as error:
-            raise TimedOut("The request's body did not arrive within NVCF-POLL-SECONDS.") from error
+        message = await self.receive()
         if message["type"] != "http.request":
             raise CallerGone
         return message["body"], not message["more_body"]
