@@ -1,0 +1,25 @@
+# One image for every service and the agent. The base needs a shell, and Python 3.11 or later with pip.
+ARG BASE_IMAGE=python:3.11-slim
+
+FROM ${BASE_IMAGE} AS wheel
+COPY . /source
+RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
+
+FROM ${BASE_IMAGE}
+# Bases differ in their tools for adding a user, and some libraries fail for one who has no name.
+RUN echo fnplane:x:10001:10001::/home/fnplane:/bin/sh >> /etc/passwd \
+    && echo fnplane:x:10001: >> /etc/group \
+    && mkdir -p /home/fnplane \
+    && chown 10001:10001 /home/fnplane
+COPY requirements.txt /usr/share/fnplane/
+RUN python -m pip install --no-cache-dir --requirement /usr/share/fnplane/requirements.txt
+COPY --from=wheel /wheel /usr/share/fnplane/
+RUN python -m pip install --no-cache-dir --no-deps /usr/share/fnplane/*.whl
+
+# A number, so that Kubernetes can tell that it is not root.
+USER 10001:10001
+WORKDIR /home/fnplane
+ENV PYTHONUNBUFFERED=1
+EXPOSE 8080
+ENTRYPOINT ["fnplane"]
+CMD ["--help"]

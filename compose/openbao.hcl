@@ -1,0 +1,15 @@
+storage "raft" {
+  path    = "/openbao/file"
+  node_id = "openbao"
+
+  # A cluster of one need not wait long to elect itself.
+  performance_multiplier = 1
+}
+
+listener "tcp" {
+  address     = "0.0.0.0:8200"
+  tls_disable = true
+}
+
+api_addr     = "http://openbao:8200"
+cluster_addr = "https://127.0.0.1:8201"

@@ -1,0 +1,59 @@
+import os
+
+import pytest
+
+from tests.compose import images
+from tests.compose.engine import Engine, output_of
+
+
+class Compose:
+    """The project's own docker-compose.yaml, given other images and nothing else."""
+
+    def __init__(self, engine, variables):
+        self._engine = engine
+        self._variables = variables
+        self._command = [
+            engine.compose_program,
+            "--file",
+            images.ROOT / "docker-compose.yaml",
+            "--env-file",
+            os.devnull,
+        ]
+
+    def __call__(self, *arguments, **options):
+        return output_of(self.attempt(*arguments, **options))
+
+    def attempt(self, *arguments, variables=None, **options):
+        variables = self._variables | (variables or {})
+        return self._engine.attempt(*self._command, *arguments, variables=variables, **options)
+
+    def up(self, **variables):
+        done = self.attempt("up", "--wait", "--wait-timeout", "600", variables=variables)
+        assert done.returncode == 0, f"{done.stderr[-4000:]}\n{self('logs', '--tail', '25')}"
+
+    def python(self, service, program):
+        return self("exec", "-T", service, "python", "-", input=program)
+
+
+@pytest.fixture(scope="module")
+def engine():
+    with Engine() as engine:
+        yield engine
+
+
+@pytest.fixture(scope="module")
+def base_image(engine):
+    return images.python(engine)
+
+
+@pytest.fixture(scope="module")
+def compose(engine, base_image):
+    stand_ins = {
+        "FNPLANE_BASE_IMAGE": base_image,
+        "CASSANDRA_IMAGE": images.cassandra(engine),
+        "NATS_IMAGE": images.nats(engine),
+        "OPENBAO_IMAGE": images.openbao(engine),
+    }
+    compose = Compose(engine, stand_ins)
+    compose.up()
+    return compose

@@ -1,0 +1,187 @@
+"""docker-compose.yaml and the Dockerfiles, on a real engine. The tests share one plane, and leave it running."""
+
+import json
+from contextlib import closing, contextmanager
+
+import httpx
+import pytest
+
+from tests.compose.images import ROOT
+from tests.e2e.plane import PROBE, Plane, bearer, ok, refused
+from tests.e2e.separate import status_of
+from tests.waiting import DEADLINE, until
+
+# The first test also waits for downloads and for the images.
+pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
+
+URL = "http://127.0.0.1:8080"
+CLUSTERS = "/v1/accounts/nvcf-default/clusters"
+
+
+@pytest.fixture(autouse=True)
+def _on_the_engines_host(engine):
+    with engine.as_localhost():
+        yield
+
+
+@pytest.fixture
+def plane(compose, tmp_path):
+    with closing(Plane(URL, tmp_path)) as plane:
+        yield plane
+
+
+def container(compose, service):
+    return compose("ps", "--all", "--quiet", service)
+
+
+def test_a_key_a_function_and_its_secret_outlast_down_and_up(engine, compose, plane):
+    def running():
+        return engine.docker("top", container(compose, "agent")).splitlines()[1:]
+
+    def secrets_seen():
+        return ok(plane.anonymous.post(function.pexec_path, headers=bearer(key)))["secrets"]
+
+    def serving():
+        return {instance["instanceId"] for instance in function.instances("ACTIVE")}
+
+    key = plane.key("invoke_function")["value"]
+    compose("exec", "-T", "agent", "sh", "-c", "cat > /home/fnplane/probe.py", input=PROBE.read_text())
+    definition = {"name": "probe", "inferenceUrl": "/inspect", "secrets": [{"name": "TOKEN", "value": "hunter2"}]}
+    definition |= {"containerImage": "process:///home/fnplane", "containerArgs": "python probe.py"}
+    function = plane.register(definition).deploy(minInstances=2, maxInstances=2)
+    until(lambda: len(serving()) == 2)
+    assert sum("probe.py" in line for line in running()) == 2
+    assert secrets_seen() == {"TOKEN": "hunter2"}
+    before = serving()
+    (cluster,) = ok(plane.http.get(CLUSTERS))
+
+    compose("down")
+    assert engine.docker("ps", "--all", "--quiet") == ""
+    compose.up()
+
+    assert [it["clusterId"] for it in ok(plane.http.get(CLUSTERS))] == [cluster["clusterId"]]
+    until(lambda: len(serving() - before) == 2)
+    assert secrets_seen() == {"TOKEN": "hunter2"}
+
+    function.undeploy()
+    until(lambda: function.instances() == [])
+    until(lambda: not any("probe.py" in line or "supervisor.py" in line for line in running()))
+
+
+def test_the_examples_are_there_to_run_and_a_second_up_disturbs_nothing(compose, plane):
+    definition = {"name": "echo", "inferenceUrl": "/echo"}
+    definition |= {"containerImage": "process:///examples/echo", "containerArgs": "python server.py"}
+    function = plane.register(definition).deploy()
+    agent = container(compose, "agent")
+    compose.up()
+    assert container(compose, "agent") == agent
+    assert ok(function.call("/echo", json={"message": "héllo"})) == {"message": "héllo"}
+    function.undeploy()
+
+
+def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
+    def unsealings():
+        return compose("logs", "unsealer").count("Unsealed")
+
+    before = unsealings()
+    engine.docker("restart", container(compose, "openbao"))
+    until(lambda: unsealings() > before)
+    until(lambda: "200" in vault_answers(compose, "ess", "ess/master-keys"))
+
+
+def vault_answers(compose, service, *entries):
+    """The statuses with which OpenBao answers a service's own login."""
+    program = f"""
+import httpx, pathlib
+login = {{it: pathlib.Path(f"/secrets/fnplane_vault_{{it}}").read_text() for it in ("role_id", "secret_id")}}
+auth = httpx.post("http://openbao:8200/v1/auth/approle/login", json=login).json().get("auth") or {{}}
+for entry in {entries!r}:
+    url = f"http://openbao:8200/v1/secret/data/fnplane/{{entry}}"
+    print(httpx.get(url, headers={{"X-Vault-Token": auth.get("client_token", "none")}}).status_code)
+"""
+    return compose.python(service, program).split()
+
+
+def test_a_service_reads_only_its_own_keys(compose):
+    entries = ("apikeys/signing-keys", "ess/master-keys")
+    assert vault_answers(compose, "apikeys", *entries) == ["200", "403"]
+    assert vault_answers(compose, "ess", *entries)[0] == "403"
+
+
+def test_cassandra_refuses_its_factory_password_and_another_services_tables(compose):
+    program = """
+import pathlib, urllib.parse
+from cassandra.auth import PlainTextAuthProvider
+from cassandra.cluster import Cluster
+own = urllib.parse.urlsplit(pathlib.Path("/secrets/fnplane_store").read_text())
+for login in [("cassandra", "cassandra"), (own.username, own.password)]:
+    try:
+        with Cluster(["cassandra"], auth_provider=PlainTextAuthProvider(*login), connect_timeout=60) as cluster:
+            cluster.connect().execute("SELECT * FROM fnplane_icms.instance_event", timeout=60)
+    except Exception as error:
+        print(error)
+"""
+    factory, neighbour = compose.python("api", program).splitlines()
+    assert "Bad credentials" in factory
+    assert "api has no SELECT permission" in neighbour
+
+
+def test_functions_are_kept_from_the_planes_secrets_and_from_open_admin(engine, compose):
+    (gateway,) = json.loads(engine.docker("inspect", container(compose, "gateway")))
+    address = gateway["NetworkSettings"]["Networks"]["fnplane_plane"]["IPAddress"]
+    program = f"""
+import httpx, os
+print(os.getuid(), *os.listdir("/secrets"))
+for host in ("agent-gateway", "{address}"):
+    try:
+        print(httpx.post(f"http://{{host}}:8080/v1/admin/keys", headers={{"host": "localhost"}}).status_code)
+    except (httpx.ConnectError, httpx.ConnectTimeout):
+        print("unreachable")
+"""
+    assert compose.python("agent", program).splitlines() == ["10001 fnplane_cluster_key", "404", "unreachable"]
+
+
+def test_only_the_gateway_is_published_and_only_on_loopback(engine, compose):
+    containers = json.loads(engine.docker("inspect", *compose("ps", "--quiet").split()))
+    published = [it for each in containers for ports in each["NetworkSettings"]["Ports"].values() for it in ports or ()]
+    assert published == [{"HostIp": "127.0.0.1", "HostPort": "8080"}]
+
+
+def test_open_admin_is_refused_off_loopback(compose):
+    done = compose.attempt("run", "--rm", "-T", "secrets", variables={"FNPLANE_PUBLISH_HOST": "0.0.0.0"})
+    assert done.returncode == 1
+    assert "Set FNPLANE_OPEN_ADMIN=false" in done.stdout + done.stderr
+
+
+def test_without_open_admin_the_bootstrap_secret_gets_a_token(compose):
+    compose.up(FNPLANE_OPEN_ADMIN="false")
+    secret = compose("exec", "-T", "apikeys", "cat", "/secrets/fnplane_bootstrap_secret")
+    with httpx.Client(base_url=URL, timeout=DEADLINE, trust_env=False) as http:
+        refused(http.post("/v1/admin/keys"), 401)
+        assert ok(http.post("/v1/admin/keys", headers=bearer(secret)))["value"]
+    compose.up()
+
+
+@contextmanager
+def example(engine, base_image, name):
+    tag = f"localhost/{name}"
+    engine.docker("build", "--build-arg", f"BASE_IMAGE={base_image}", "--tag", tag, ROOT / "examples" / name)
+    started = engine.docker("run", "--detach", "--publish", "127.0.0.1::8000", tag)
+    try:
+        url = f"http://{engine.docker('port', started, '8000')}"
+        until(lambda: status_of(f"{url}/v2/health/ready") == 200)
+        with httpx.Client(base_url=url, timeout=DEADLINE, trust_env=False) as http:
+            yield http
+    finally:
+        engine.docker("rm", "--force", started)
+
+
+def test_the_echo_example_runs_as_a_container(engine, base_image):
+    with example(engine, base_image, "echo") as http:
+        assert ok(http.post("/echo", json={"message": "héllo"})) == {"message": "héllo"}
+
+
+def test_the_streaming_example_runs_as_a_container(engine, base_image):
+    with example(engine, base_image, "streaming") as http:
+        events = http.post("/stream", json={"text": "one two"}).text
+    assert events == 'data: {"word": "one"}\n\ndata: {"word": "two"}\n\n'
