@@ -11,6 +11,7 @@ x-health: &health
   interval: 3s
   timeout: 10s
   start_period: 10m
+  retries: 40 # `up` gives up on an unhealthy container, and one is not ready while another is being replaced.
 
 x-service: &service
   <<: *fnplane

@@ -29,8 +29,10 @@ ROOT = Path(__file__).parents[2]
 # What a manylinux wheel may expect of a system.
 _SYSTEM_LIBRARIES = "c.so.6 m.so.6 dl.so.2 rt.so.1 util.so.1 pthread.so.0 gcc_s.so.1 stdc++.so.6 z.so.1"
 _LOGGING = """<configuration>
-  <appender name="out" class="ch.qos.logback.core.ConsoleAppender"><encoder><pattern>%msg%n</pattern></encoder></appender>
-  <root level="INFO"><appender-ref ref="out"/></root>
+  <appender name="out" class="ch.qos.logback.core.ConsoleAppender">
+    <encoder><pattern>%date %level %msg%n</pattern></encoder>
+  </appender>
+  <root level="WARN"><appender-ref ref="out"/></root>
 </configuration>
 """
 

@@ -42,7 +42,7 @@ def test_a_key_a_function_and_its_secret_outlast_down_and_up(engine, compose, pl
         return ok(plane.anonymous.post(function.pexec_path, headers=bearer(key)))["secrets"]
 
     def serving():
-        return {instance["instanceId"] for instance in function.instances("ACTIVE")}
+        return {instance["instanceId"] for instance in function.instances("RUNNING")}
 
     key = plane.key("invoke_function")["value"]
     compose("exec", "-T", "agent", "sh", "-c", "cat > /home/fnplane/probe.py", input=PROBE.read_text())
@@ -86,7 +86,7 @@ def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
     before = unsealings()
     engine.docker("restart", container(compose, "openbao"))
     until(lambda: unsealings() > before)
-    until(lambda: "200" in vault_answers(compose, "ess", "ess/master-keys"))
+    until(lambda: "200" in vault_answers(compose, "apikeys", "apikeys/signing-keys"))
 
 
 def vault_answers(compose, service, *entries):
