@@ -112,8 +112,11 @@ services:
   invocation:
     <<: *service
     command: [serve, invocation]
-    environment: *settings
-    volumes: ["secrets-invocation:/secrets:ro"]
+    environment:
+      <<: *settings
+      FNPLANE_BLOBS: /home/fnplane/blobs
+    # A new volume takes its owner from the directory that it covers, and only the home is the user's.
+    volumes: ["secrets-invocation:/secrets:ro", "blobs:/home/fnplane"]
     depends_on: *after-backends
 
   # The cluster "local". Functions run in the agent's container, so it is kept off the plane's network.
@@ -255,6 +258,7 @@ networks:
 volumes:
   cassandra:
   openbao:
+  blobs:
   agent-home:
   secrets-agent:
   secrets-api:

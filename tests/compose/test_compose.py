@@ -1,6 +1,9 @@
 """docker-compose.yaml and the Dockerfiles, on a real engine. The tests share one plane, and leave it running."""
 
+import io
 import json
+import os
+import zipfile
 from contextlib import closing, contextmanager
 
 import httpx
@@ -16,6 +19,12 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 
 URL = "http://127.0.0.1:8080"
 CLUSTERS = "/v1/accounts/nvcf-default/clusters"
+ECHO = {
+    "name": "echo",
+    "inferenceUrl": "/echo",
+    "containerImage": "process:///examples/echo",
+    "containerArgs": "python server.py",
+}
 
 
 @pytest.fixture(autouse=True)
@@ -69,13 +78,30 @@ def test_a_key_a_function_and_its_secret_outlast_down_and_up(engine, compose, pl
 
 
 def test_the_examples_are_there_to_run_and_a_second_up_disturbs_nothing(compose, plane):
-    definition = {"name": "echo", "inferenceUrl": "/echo"}
-    definition |= {"containerImage": "process:///examples/echo", "containerArgs": "python server.py"}
-    function = plane.register(definition).deploy()
+    function = plane.register(ECHO).deploy()
     agent = container(compose, "agent")
     compose.up()
     assert container(compose, "agent") == agent
     assert ok(function.call("/echo", json={"message": "héllo"})) == {"message": "héllo"}
+    function.undeploy()
+
+
+def test_a_large_result_is_kept_behind_a_link(plane):
+    function = plane.register(ECHO).deploy()
+    body = os.urandom(6 * 1024 * 1024)
+    response = function.pexec(content=body, headers={"content-type": "application/octet-stream"})
+    assert response.status_code == 302, response.text
+    with zipfile.ZipFile(io.BytesIO(ok(plane.anonymous.get(response.headers["location"])))) as archive:
+        assert [archive.read(name) for name in archive.namelist()] == [body]
+    function.undeploy()
+
+
+def test_a_slow_call_is_polled_for(plane):
+    streaming = {"name": "streaming", "inferenceUrl": "/stream", "containerImage": "process:///examples/streaming"}
+    function = plane.register(ECHO | streaming).deploy()
+    accepted = function.pexec(0, json={"text": "word " * 20})
+    assert accepted.status_code == 202, accepted.text
+    assert ok(function.poll(accepted)).count(b"data:") == 20
     function.undeploy()
 
 
