@@ -1,12 +1,12 @@
 """The words that `api`, `icms`, the autoscaler and agents share: what to run, where, and how it is going."""
 
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Self
 from uuid import UUID
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
-from fnplane_core.wire import Choice, Document, Duration, Integer, Text, Wire
+from fnplane_core.wire import Choice, Document, Duration, Integer, Number, Text, Wire
 
 PROCESS_SCHEME = "process://"
 PROCESS_VARIABLES = frozenset({"PORT", "CUDA_VISIBLE_DEVICES", "SECRETS_PATH", "ACCOUNTS_SECRETS_PATH"})
@@ -65,6 +65,43 @@ class Placement(Document):
     attributes: list[str] = Field(default_factory=list)
 
 
+class Stickiness(Document):
+    """Scale only when `threshold` of the last `size` was spent past the limit."""
+
+    size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
+    threshold: Annotated[Duration, Field(ge=timedelta(0))]
+
+    @model_validator(mode="after")
+    def _fits(self) -> Self:
+        if self.threshold >= self.size:
+            raise ValueError("threshold must be less than size")
+        return self
+
+
+class ScalingRule(Document):
+    factor: Number
+    threshold: Annotated[Integer, Field(ge=0)]
+    """Utilisation, in percent."""
+    stickiness: Stickiness | None = None
+    metric: Annotated[Text, Field(max_length=128)] | None = None
+    """Only a label, as in NVCF."""
+
+
+class ScaleUpRule(ScalingRule):
+    factor: Annotated[Number, Field(gt=1)]
+
+
+class ScaleDownRule(ScalingRule):
+    factor: Annotated[Number, Field(gt=0, lt=1)]
+
+
+class Autoscaling(Document):
+    """NVCF's `autoscalingConfiguration`. It is the same in all the specifications of a deployment."""
+
+    scale_up_details: ScaleUpRule | None = None
+    scale_down_details: ScaleDownRule | None = None
+
+
 class WorkloadSpec(Document):
     """One GPU specification of a deployment."""
 
@@ -77,6 +114,7 @@ class WorkloadSpec(Document):
     max_instances: int
     preferred_order: int = 1
     scale_to_zero_after: Duration = timedelta(minutes=30)
+    autoscaling: Autoscaling | None = None
 
     def clamp(self, count: int) -> int:
         return max(self.min_instances, min(count, self.max_instances))

@@ -10,6 +10,7 @@ from filelock import FileLock
 
 CASSANDRA_VERSION = "5.0.9"
 NATS_VERSION = "2.15.3"
+PROMETHEUS_VERSION = "2.34.0"
 VAULT_VERSION = "2.0.1"
 
 CASSANDRA_MAIN = "org.apache.cassandra.service.CassandraDaemon"
@@ -83,12 +84,19 @@ def nats_program() -> Path:
 
 def vault_program() -> Path:
     """HashiCorp Vault, standing in for its fork OpenBao, which none of these clients can install."""
+    return _conda_program("vault", VAULT_VERSION)
 
+
+def prometheus_program() -> Path:
+    return _conda_program("prometheus", PROMETHEUS_VERSION)
+
+
+def _conda_program(name: str, version: str) -> Path:
     def install(home: Path) -> None:
-        package = ["--channel", "conda-forge", f"vault={VAULT_VERSION}"]
+        package = ["--channel", "conda-forge", f"{name}={version}"]
         _run(home, "micromamba", "create", "--yes", "--quiet", "--prefix", str(home / "env"), *package)
 
-    return _installed(f"vault-{VAULT_VERSION}", install) / "env" / "bin" / "vault"
+    return _installed(f"{name}-{version}", install) / "env" / "bin" / name
 
 
 def _installed(name: str, install: Callable[[Path], None]) -> Path:

@@ -96,6 +96,10 @@ class WorkloadView(Wire):
     """Every wanted instance has failed to start, or could start nowhere."""
     stalled: bool = False
     """Instances are wanted, but none is up or starting and none can be started just now."""
+    blocked: int = 0
+    """How many of the wanted instances have no room, or fail to start."""
+    steady_seconds: float | None = None
+    """Since the wanted count last changed, if ever. An age, so that the reader's clock need not agree with ours."""
     removed: bool = False
 
     def count(self, *states: InstanceState) -> int:

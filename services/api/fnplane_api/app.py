@@ -35,6 +35,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         board = LoadBoard(service.bus)
         rollouts = Rollouts(store, icms, service.bus, board, utc_now)
         secrets = FunctionSecrets(keyspace, store, service.client(EssClient), rollouts.changed, utc_now)
+        service.metrics.register(rollouts.gauges)
         service.hold(board.listen())
         service.hold(DEPLOYMENT_CHANGED.listen(service.bus, rollouts.loop.wake))
         await service.run(rollouts.loop.run(), repeat("Sweeping secrets", secrets.sweep, every=300))

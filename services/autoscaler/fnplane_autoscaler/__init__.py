@@ -1,1 +1,1 @@
-"""Sets how many instances each workload should have, from the load that dispatchers report."""
+"""Sets how many instances each workload should have, from its load."""

@@ -1,25 +1,36 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from functools import partial
 
 from fastapi import FastAPI
 
+from fnplane_autoscaler.metrics import Metrics
+from fnplane_autoscaler.promql import PromqlSource
 from fnplane_autoscaler.scaler import Scaler
+from fnplane_autoscaler.settings import Settings
+from fnplane_autoscaler.timeseries import TimeseriesClient
 from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.loops import repeat
 from fnplane_core.notices import FLEET_CHANGED
-from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.service import Service, Wiring
 from fnplane_relay.load import LoadBoard
-
-
-class Settings(ServiceSettings):
-    pass
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("autoscaler", settings, wiring) as service:
         board = LoadBoard(service.bus)
-        scaler = Scaler(service.client(IcmsClient), board)
+        metrics = Metrics(service.metrics)
+        promql = None
+        if settings.timeseries_db_url:
+            client = TimeseriesClient(settings)
+            service.push_async_callback(client.close)
+            promql = PromqlSource(settings, client, metrics.queries)
+        scaler = Scaler(settings, service.client(IcmsClient), board, promql, metrics)
         service.hold(board.listen(scaler.loop.wake))
         service.hold(FLEET_CHANGED.listen(service.bus, scaler.fleet_changed))
         await service.run(scaler.loop.run())
+        if promql:
+            poll = partial(promql.poll, scaler.loop.wake)
+            await service.run(repeat("Reading load", poll, every=settings.timeseries_db_poll_seconds))
         yield service.app()

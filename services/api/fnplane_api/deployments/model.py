@@ -1,15 +1,17 @@
 """A deployment, and the rules by which its status follows its instances."""
 
+from collections.abc import Mapping
 from datetime import datetime, timedelta
-from typing import Annotated
+from typing import Annotated, Any
 from uuid import UUID
 
 from pydantic import Field
 
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import WorkloadView
-from fnplane_core.wire import Document, Duration, Integer
-from fnplane_core.workloads import InstanceState
+from fnplane_core.errors import Invalid
+from fnplane_core.wire import Choice, Document, Duration, Integer
+from fnplane_core.workloads import Autoscaling, InstanceState
 
 ERROR_KEPT = timedelta(days=7)
 
@@ -18,6 +20,11 @@ MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
 Concurrency = Annotated[Integer, Field(ge=1, le=16384)]
 Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 Word = Annotated[str, Field(max_length=128)]
+
+
+class Policy(Choice):
+    CUSTOM = "CUSTOM_CONFIGURATION"
+    PLATFORM = "PLATFORM_CONFIGURATION"
 
 
 class SpecFields(Document):
@@ -37,6 +44,8 @@ class SpecFields(Document):
     scale_to_zero_after: Timeout = timedelta(minutes=30)
     startup_timeout: Timeout = timedelta(hours=1)
     drain_timeout: Timeout = timedelta(minutes=2)
+    autoscaling_configuration: Autoscaling | None = None
+    autoscaling_configuration_policy: Policy | None = None
 
 
 class GpuSpec(SpecFields):
@@ -71,6 +80,43 @@ class Deployment(Document):
     """Set while calls should fail at once, because every instance fails to start."""
 
 
+def with_one_policy(specs: list[GpuSpec]) -> list[GpuSpec]:
+    """A version is scaled as a whole, so the policy given in one specification goes into all."""
+    given = [
+        _configuration(spec.autoscaling_configuration_policy, spec.autoscaling_configuration)
+        for spec in specs
+        if spec.autoscaling_configuration_policy or spec.autoscaling_configuration
+    ]
+    if any(configuration != given[0] for configuration in given):
+        raise Invalid("autoscalingConfiguration serves the whole deployment, so specifications must not differ in it.")
+    return _configured(specs, given[0] if given else None)
+
+
+def adjusted(specs: list[GpuSpec], changes: Mapping[UUID, Mapping[str, Any]]) -> list[GpuSpec]:
+    configuration = specs[0].autoscaling_configuration
+    for change in changes.values():
+        configuration = _configuration(
+            change.get("autoscaling_configuration_policy"), change.get("autoscaling_configuration", configuration)
+        )
+    specs = [spec.changed(**changes.get(spec.gpu_specification_id, {})) for spec in specs]
+    if any(spec.min_instances > spec.max_instances for spec in specs):
+        raise Invalid("minInstances must not be more than maxInstances.")
+    return _configured(specs, configuration)
+
+
+def _configuration(policy: Policy | None, configuration: Autoscaling | None) -> Autoscaling | None:
+    if policy is Policy.CUSTOM and configuration is None:
+        raise Invalid(f"autoscalingConfigurationPolicy: {policy} needs an autoscalingConfiguration.")
+    return Autoscaling.of_request(configuration) if configuration and policy is not Policy.PLATFORM else None
+
+
+def _configured(specs: list[GpuSpec], configuration: Autoscaling | None) -> list[GpuSpec]:
+    policy = Policy.CUSTOM if configuration else Policy.PLATFORM
+    return [
+        spec.changed(autoscaling_configuration=configuration, autoscaling_configuration_policy=policy) for spec in specs
+    ]
+
+
 def first_status(specs: list[GpuSpec]) -> FunctionStatus:
     return FunctionStatus.DEPLOYING if any(spec.min_instances for spec in specs) else FunctionStatus.ACTIVE
 
@@ -103,7 +149,7 @@ def health_of(fleet: list[WorkloadView]) -> list[HealthInfo]:
 
 
 def failure_of(fleet: list[WorkloadView]) -> str | None:
-    wanted = [workload for workload in fleet if workload.wanted]
-    if wanted and all(workload.stalled and workload.all_failed for workload in wanted) and wanted[0].failure:
-        return wanted[0].failure.cause
+    """None while any specification is untried, since a waiting call makes the autoscaler spill to it."""
+    if fleet and all(workload.stalled and workload.all_failed for workload in fleet) and fleet[0].failure:
+        return fleet[0].failure.cause
     return None

@@ -4,6 +4,7 @@ from datetime import timedelta
 from uuid import UUID
 
 from fnplane_api.deployments import model
+from fnplane_api.deployments.gauges import StateGauges
 from fnplane_api.deployments.model import Deployment, GpuSpec
 from fnplane_api.functions.model import DEFAULT_PORT, as_path
 from fnplane_api.store import Rollout, Version, VersionStore, secrets_path
@@ -25,7 +26,8 @@ _UNCONFIRMED_GRACE = timedelta(minutes=5)
 
 class Rollouts:
     def __init__(self, store: VersionStore, icms: IcmsClient, bus: Bus, board: LoadBoard, clock: Clock) -> None:
-        self.loop = Loop("Rolling out", self.reconcile, store.deployment_ids, every=_SWEEP_SECONDS)
+        self.loop = Loop("Rolling out", self.reconcile, self._deployment_ids, every=_SWEEP_SECONDS)
+        self.gauges = StateGauges()
         self._store = store
         self._icms = icms
         self._bus = bus
@@ -41,9 +43,11 @@ class Rollouts:
         # In this order: a rollout read as confirmed proves that the version, read later, has had the deployment.
         rollout = await self._store.rollout(deployment_id)
         if rollout is None:
+            self.gauges.forget(deployment_id)
             return None
         version = await self._store.versions.get(rollout.account, rollout.function_id, rollout.version_id)
         if version is None or version.deployment is None or version.deployment.id != deployment_id:
+            self.gauges.forget(deployment_id)
             if rollout.confirmed or self._clock() - rollout.created_at > _UNCONFIRMED_GRACE:
                 await self._remove_workloads(rollout)
                 await self._store.rollouts.delete(rollout)
@@ -54,13 +58,19 @@ class Rollouts:
         if await self._store.index(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.status is FunctionStatus.ERROR:
+            self.gauges.note(version, version.deployment, [])
             return await self._keep_in_error(rollout, version, version.deployment)
         fleet = await self._put_workloads(version, version.deployment)
         if fleet is None:
             return _UNSETTLED_SECONDS
+        self.gauges.note(version, version.deployment, fleet)
         if version.deployment.draining:
             return await self._drain(version, version.deployment)
         return await self._follow(version, version.deployment, fleet)
+
+    async def _deployment_ids(self) -> set[UUID]:
+        """With those that another replica has removed, whose gauges are still here."""
+        return {*await self._store.deployment_ids(), *self.gauges.deployment_ids}
 
     async def _put_workloads(self, version: Version, deployment: Deployment) -> list[WorkloadView] | None:
         """The deployment's workloads, or None if some had to be put first; `icms` then wakes us again."""
@@ -117,6 +127,7 @@ def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> Worklo
         max_instances=spec.max_instances,
         preferred_order=spec.preferred_order,
         scale_to_zero_after=spec.scale_to_zero_after,
+        autoscaling=spec.autoscaling_configuration,
         launch=Launch(
             account=version.account,
             function_id=version.function_id,

@@ -12,19 +12,18 @@ from fnplane_api.deployments.model import (
     HealthInfo,
     MaxInstances,
     MinInstances,
+    Policy,
     SpecFields,
     Timeout,
     Word,
 )
 from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
-from fnplane_core.wire import Wire, refused
-
-NoPolicy = Annotated[None, refused("custom autoscaling policies are not supported")]
+from fnplane_core.wire import Wire
+from fnplane_core.workloads import Autoscaling
 
 
 class NewSpec(SpecFields):
-    autoscaling_configuration: NoPolicy = None
     configuration: dict[str, Any] | None = None
     helm_validation_policy: dict[str, Any] | None = None
 
@@ -47,8 +46,8 @@ class SpecPatch(Wire):
     scale_to_zero_after: Timeout | None = None
     startup_timeout: Timeout | None = None
     drain_timeout: Timeout | None = None
-    autoscaling_configuration: NoPolicy = None
-    autoscaling_configuration_policy: NoPolicy = None
+    autoscaling_configuration: Autoscaling | None = None
+    autoscaling_configuration_policy: Policy | None = None
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:

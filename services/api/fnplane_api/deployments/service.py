@@ -37,6 +37,7 @@ class Deployments:
         admission.require_runnable(version.definition)
         clusters = await self._icms.clusters_open_to(version.account)
         specs = [admission.admit(f"deploymentSpecifications[{n}]", spec, clusters) for n, spec in enumerate(asked)]
+        specs = model.with_one_policy(specs)
         now = self._clock()
         deployment = Deployment(id=uuid4(), specs=specs, created_at=now, updated_at=now)
         await self._store.index(version)
@@ -76,9 +77,7 @@ class Deployments:
                 raise NotFound(f"The deployment has no GPU specification {unknown.pop()}.")
             if current.status in (FunctionStatus.ERROR, FunctionStatus.INACTIVE):
                 raise Invalid(f"A deployment cannot be changed while its function is {current.status}.")
-            specs = [spec.changed(**changes.get(spec.gpu_specification_id, {})) for spec in deployment.specs]
-            if any(spec.min_instances > spec.max_instances for spec in specs):
-                raise Invalid("minInstances must not be more than maxInstances.")
+            specs = model.adjusted(deployment.specs, changes)
             adjusted = deployment.changed(specs=specs, generation=deployment.generation + 1, updated_at=self._clock())
             return current.changed(deployment=adjusted)
 

@@ -98,4 +98,10 @@ def view(workload: Workload, instances: list[Instance], now: datetime) -> Worklo
         failure=failures[0] if failures else Failure(cause=unplaced) if unplaced else None,
         all_failed=bool(wanted) and (all(it.retry_at for it in wanted) or (workload.hopeless and not counted)),
         stalled=bool(coming) and not counted and not can_start,
+        blocked=_failing(counted) + (workload.wanted - len(counted) if unplaced else _failing(coming)),
+        steady_seconds=(now - workload.scaled_at).total_seconds() if workload.scaled_at else None,
     )
+
+
+def _failing(instances: list[Instance]) -> int:
+    return sum(instance.retry_at is not None for instance in instances)

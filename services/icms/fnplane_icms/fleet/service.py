@@ -19,17 +19,23 @@ class Workloads:
         self._clock = clock
 
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
+        before = blank = _blank(version_id, id)
+
         def change(workload: Workload | None) -> Workload:
-            workload = workload or _blank(version_id, id)
+            nonlocal before
+            before = workload = workload or blank
             if workload.removed or (workload.spec and workload.spec.generation >= spec.generation):
                 return workload
-            return workload.changed(spec=spec, wanted=spec.clamp(workload.wanted))
+            return self._wanting(workload.changed(spec=spec), spec.clamp(workload.wanted))
 
-        await self._store.workloads.update(_key(version_id, id), change)
+        after = await self._store.workloads.update(_key(version_id, id), change)
         self._controller.loop.wake(version_id)
         self._controller.announce(spec)
         for instance in await self._store.instances.list(id):
             self._controller.tell_agent(instance)
+        if before.spec and after.wanted != before.wanted:
+            bounds = f"the bounds are now {spec.min_instances} to {spec.max_instances}"
+            await self._note_scaling(spec, before.wanted, after.wanted, bounds)
 
     async def remove(self, version_id: UUID, id: UUID) -> None:
         await self._store.workloads.update(
@@ -43,15 +49,13 @@ class Workloads:
                 raise NotFound(f"There is no workload {id}.")
             if workload.wanted != scale.if_wanted:
                 raise Conflict(f"The wanted count is now {workload.wanted}.")
-            return workload.changed(wanted=workload.spec.clamp(scale.wanted))
+            return self._wanting(workload, workload.spec.clamp(scale.wanted))
 
-        wanted = (await self._store.workloads.update(_key(version_id, id), change)).wanted
-        if wanted != scale.if_wanted:
+        after = await self._store.workloads.update(_key(version_id, id), change)
+        if after.spec and after.wanted != scale.if_wanted:
             self._controller.loop.wake(version_id)
-            reason = "ScaledUp" if wanted > scale.if_wanted else "ScaledDown"
-            await self._controller.note(
-                version_id, None, reason, f"From {scale.if_wanted} to {wanted}: {scale.reason}."
-            )
+            self._controller.announce(after.spec)
+            await self._note_scaling(after.spec, scale.if_wanted, after.wanted, scale.reason)
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
         views = [
@@ -67,6 +71,14 @@ class Workloads:
 
     async def events(self, version_id: UUID) -> list[Event]:
         return await self._store.events(version_id, self._clock())
+
+    def _wanting(self, workload: Workload, wanted: int) -> Workload:
+        return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())
+
+    async def _note_scaling(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
+        reason = "ScaledUp" if after > before else "ScaledDown"
+        message = f"From {before} to {after} of {spec.placement.instance_type}: {why}."
+        await self._controller.note(spec.launch.version_id, None, reason, message)
 
 
 def _key(version_id: UUID, id: UUID) -> tuple[int, UUID, UUID]:

@@ -24,6 +24,7 @@ class Workload(Record):
     spec: WorkloadSpec | None = None
     """None only if it was removed before it was ever put."""
     wanted: int = 0
+    scaled_at: datetime | None = None
     removed: bool = False
     unplaced: str | None = None
     """Why the next instance has nowhere to go."""

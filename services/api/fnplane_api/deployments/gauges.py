@@ -1,0 +1,61 @@
+"""NVCF's state gauges, from what the rollout loop last saw of each deployment."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean
+from uuid import UUID
+
+from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from fnplane_api.deployments.model import Deployment
+from fnplane_api.store import Version
+from fnplane_core.clients.icms import WorkloadView
+from fnplane_core.workloads import InstanceState
+
+_LABELS = ["function_id", "function_version_id", "nca_id"]
+
+
+@dataclass(frozen=True)
+class _State:
+    labels: tuple[str, ...]
+    name: str
+    status: str
+    instances: int
+    concurrency: float
+
+
+class StateGauges(Collector):
+    def __init__(self) -> None:
+        self._states: dict[UUID, _State] = {}
+
+    @property
+    def deployment_ids(self) -> Iterable[UUID]:
+        return self._states.keys()
+
+    def note(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> None:
+        limits = [it.spec.launch.max_concurrency for it in fleet for _ in range(it.count(InstanceState.RUNNING))]
+        self._states[deployment.id] = _State(
+            labels=(str(version.function_id), str(version.id), version.account),
+            name=version.definition.name,
+            status=version.status,
+            instances=len(limits),
+            # The mean, so that instances times concurrency is the slots even where specifications differ.
+            concurrency=fmean(limits or [spec.max_request_concurrency for spec in deployment.specs]),
+        )
+
+    def forget(self, deployment_id: UUID) -> None:
+        self._states.pop(deployment_id, None)
+
+    def collect(self) -> Iterable[GaugeMetricFamily]:
+        instances = GaugeMetricFamily("nvcf_function_instances_current", "Instances that are ready", labels=_LABELS)
+        concurrency = GaugeMetricFamily("nvcf_function_concurrency", "Calls that an instance takes", labels=_LABELS)
+        status = GaugeMetricFamily("nvcf_function_status", "1 for the present status", labels=[*_LABELS, "status"])
+        info = GaugeMetricFamily("nvcf_function_info", "1 for a deployed version", labels=[*_LABELS, "name"])
+        # A version that was just deployed again may be here twice, and the later deployment speaks for it.
+        for state in {state.labels: state for state in self._states.values()}.values():
+            instances.add_metric(state.labels, state.instances)
+            concurrency.add_metric(state.labels, state.concurrency)
+            status.add_metric([*state.labels, state.status], 1)
+            info.add_metric([*state.labels, state.name], 1)
+        return instances, concurrency, status, info

@@ -1,0 +1,57 @@
+"""The autoscaler's metrics, under NVCF's names."""
+
+from contextlib import suppress
+from enum import IntEnum
+from uuid import UUID
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from fnplane_autoscaler.fleet import Change, ready
+from fnplane_core.clients.icms import WorkloadView
+
+
+class Status(IntEnum):
+    STEADY = 0
+    GROWING = 1
+    SHRINKING = 2
+    NO_DATA = 3
+
+
+class Metrics:
+    def __init__(self, registry: CollectorRegistry) -> None:
+        def gauge(name: str, meaning: str) -> Gauge:
+            return Gauge(f"nvcf_autoscaler_{name}", meaning, ["function_id", "function_version_id"], registry=registry)
+
+        def counter(name: str, meaning: str, *labels: str) -> Counter:
+            return Counter(f"nvcf_autoscaler_{name}_total", meaning, labels, registry=registry)
+
+        self.processed = counter("requests_processed", "Changes of a count that icms took")
+        self.rejected = counter("requests_rejected", "Changes of a count that something else had overtaken")
+        self.queries = counter("timeseries_db_requests", "Queries to the PromQL store", "outcome")
+        self._current = gauge("scaling_current_instances", "Instances that are ready")
+        self._desired = gauge("scaling_desired_instances", "Instances that are wanted")
+        self._utilisation = gauge("scaling_utilization", "Percent of slots in use over the newest sample")
+        self._status = gauge("autoscaling_status", "0 steady, 1 growing, 2 shrinking, 3 holding for lack of data")
+        self._labels: dict[UUID, tuple[UUID, UUID]] = {}
+
+    def note(self, fleet: list[WorkloadView], changes: list[Change], utilisation: float, *, has_data: bool) -> None:
+        launch = fleet[0].spec.launch
+        labels = self._labels[launch.version_id] = (launch.function_id, launch.version_id)
+        current = sum(map(ready, fleet))
+        desired = sum(it.wanted for it in fleet) + sum(it.wanted - it.workload.wanted for it in changes)
+        self._current.labels(*labels).set(current)
+        self._desired.labels(*labels).set(desired)
+        self._utilisation.labels(*labels).set(utilisation)
+        self._status.labels(*labels).set(_status(fleet, desired) if has_data else Status.NO_DATA)
+
+    def forget(self, version_id: UUID) -> None:
+        with suppress(KeyError):
+            labels = self._labels.pop(version_id)
+            for gauge in (self._current, self._desired, self._utilisation, self._status):
+                gauge.remove(*labels)
+
+
+def _status(fleet: list[WorkloadView], desired: int) -> Status:
+    if desired < sum(len(workload.instances) for workload in fleet):
+        return Status.SHRINKING
+    return Status.GROWING if desired > sum(map(ready, fleet)) else Status.STEADY

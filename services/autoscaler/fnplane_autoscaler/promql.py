@@ -1,0 +1,89 @@
+"""Reading load from a PromQL store that scrapes `invocation`, in place of the bus's reports."""
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from math import ceil
+from uuid import UUID
+
+from prometheus_client import Counter
+
+from fnplane_autoscaler.demand import Reading
+from fnplane_autoscaler.settings import Settings
+from fnplane_autoscaler.timeseries import Series, TimeseriesClient
+from fnplane_core.errors import Unavailable
+
+_FAILURES_FORGIVEN = 2
+_POLLS_FRESH = 3
+
+
+def query_for(labels: Mapping[str, str], window: int) -> str:
+    """One query for all versions. Its series are told apart by the label `signal`."""
+    only = "{" + ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items()) + "}"
+    lately = f"{only}[{window}s]"
+    per_version = {
+        "queued": f"nvcf_function_queue_depth{only}",
+        "running": f"fnplane_function_running_calls{only}",
+        "mean_queued": f"avg_over_time(nvcf_function_queue_depth{lately})",
+        "mean_running": f"avg_over_time(fnplane_function_running_calls{lately})",
+        "busy": f"rate(function_request_latency_sum{lately})",
+        # A counter is born at 1, so `rate` alone would miss a version's first call.
+        "arrivals": f"(function_request{only} unless function_request{only} offset {window}s)"
+        f" or increase(function_request{lately})",
+    }
+    signals = {name: f"sum by (function_version_id) ({series})" for name, series in per_version.items()}
+    # Scraped just now, and often enough for a rate.
+    signals["live"] = f"count(fnplane_dispatcher_up{only} and count_over_time(fnplane_dispatcher_up{lately}) > 1)"
+    return " or ".join(f'label_replace({query}, "signal", "{name}", "", "")' for name, query in signals.items())
+
+
+def readings_of(answer: list[Series]) -> dict[UUID, Reading] | None:
+    """None unless some dispatcher is being scraped: an empty answer may be a fault, so it is not idleness."""
+    if not any(series.metric.get("signal") == "live" for series in answer):
+        return None
+    versions: defaultdict[UUID, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
+    for series in answer:
+        with suppress(KeyError, ValueError):
+            versions[UUID(series.metric["function_version_id"])][series.metric["signal"]] = series.latest
+    return {id: _reading(signals) for id, signals in versions.items()}
+
+
+def _reading(signals: Mapping[str, float]) -> Reading:
+    # Scrapes miss short calls, which latency counts. But latency books a long call all at its end, hence the cap.
+    mean = max(signals["mean_queued"] + signals["mean_running"], min(signals["busy"], signals["arrivals"]))
+    return Reading(max(ceil(signals["queued"] + signals["running"]), int(signals["arrivals"] > 0)), mean)
+
+
+class PromqlSource:
+    def __init__(self, settings: Settings, client: TimeseriesClient, queries: Counter) -> None:
+        self._query = query_for(settings.timeseries_db_labels, settings.timeseries_db_window_seconds)
+        self._fresh_seconds = _POLLS_FRESH * settings.timeseries_db_poll_seconds
+        self._client = client
+        self._queries = queries
+        self._readings: dict[UUID, Reading] = {}
+        self._fresh_until = 0.0
+        self._failures = 0
+
+    def read(self, version_id: UUID) -> Reading | None:
+        return self._readings.get(version_id, Reading()) if time.monotonic() < self._fresh_until else None
+
+    async def poll(self, on_load: Callable[[UUID], None]) -> None:
+        try:
+            readings = readings_of(await self._client.query(self._query))
+        except Exception:
+            self._queries.labels("failed").inc()
+            self._failures += 1
+            if self._failures > _FAILURES_FORGIVEN:  # Quick retries, so that a blip does not restart the idle clocks.
+                self._fresh_until = 0.0
+            raise
+        self._failures = 0
+        self._queries.labels("empty" if readings is None else "ok").inc()
+        if readings is None:
+            self._fresh_until = 0.0
+            raise Unavailable("The PromQL store has no recent fnplane_dispatcher_up, so every count is held.")
+        self._readings, self._fresh_until = readings, time.monotonic() + self._fresh_seconds
+        for version_id, reading in readings.items():
+            if reading.calls:
+                on_load(version_id)

@@ -1,0 +1,130 @@
+"""The client of a PromQL store, such as Prometheus or VictoriaMetrics."""
+
+import asyncio
+import ssl
+import time
+from base64 import b64decode
+from contextlib import suppress
+from math import isfinite
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Literal
+
+import httpx
+from cryptography import x509
+from pydantic import BaseModel, Field, ValidationError
+
+from fnplane_autoscaler.settings import Settings
+from fnplane_core.clock import utc_now
+from fnplane_core.errors import Misconfigured, Unavailable
+
+_DEADLINE_SECONDS = 30
+_RENEW_EARLY_SECONDS = 180
+
+
+class Series(BaseModel):
+    metric: dict[str, str]
+    values: list[tuple[float, str]] = Field(min_length=1)
+
+    @property
+    def latest(self) -> float:
+        with suppress(ValueError):
+            if isfinite(value := float(self.values[-1][1])):
+                return max(0.0, value)
+        return 0.0
+
+
+class _Matrix(BaseModel):
+    result: list[Series]
+
+
+class _Answer(BaseModel):
+    status: Literal["success"]
+    data: _Matrix
+
+
+class _Grant(BaseModel):
+    token: str = Field(pattern=r"^[!-~]([ -~]*[!-~])?$")  # Else httpx would quote it in an error.
+    expires_in: float
+
+
+class TimeseriesClient:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._mode = settings.timeseries_db_auth_mode
+        try:
+            self._tls = ssl.create_default_context(cafile=settings.timeseries_db_ca_file)
+        except OSError as error:
+            raise Misconfigured(f"FNPLANE_TIMESERIES_DB_CA_FILE: it cannot be used: {error.strerror}.") from None
+        self._load_certificate()
+        self._http = httpx.AsyncClient(
+            base_url=settings.timeseries_db_url or "", verify=self._tls, timeout=None, trust_env=False
+        )
+        self._token = ""
+        self._renew_at = 0.0
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def query(self, promql: str) -> list[Series]:
+        """Its value now. It is asked as a range, since NVCF's token front serves nothing else."""
+        path = "/v1/query_range" if self._mode == "token" else "/api/v1/query_range"
+        try:
+            async with asyncio.timeout(_DEADLINE_SECONDS):
+                headers = {"authorizationToken": await self._current_token()} if self._mode == "token" else {}
+                now = round(time.time(), 3)
+                params = {"query": promql, "start": str(now), "end": str(now), "step": "60"}
+                response = await self._http.get(path, params=params, headers=headers)
+            if response.status_code in (401, 403):
+                self._renew_at = 0.0
+            return _Answer.model_validate_json(response.raise_for_status().content).data.result
+        except httpx.HTTPStatusError as error:
+            raise Unavailable(f"{error.request.url.host} answered with status {error.response.status_code}.") from None
+        except ValidationError:
+            raise Unavailable("The PromQL store or its token service gave an answer of the wrong shape.") from None
+        except (httpx.HTTPError, OSError) as error:
+            self._load_certificate()  # It may have been refused as expired, and its files renewed.
+            raise Unavailable(f"The PromQL store does not answer: {str(error) or type(error).__name__}.") from error
+
+    async def _current_token(self) -> str:
+        if (now := time.monotonic()) >= self._renew_at:
+            settings = self._settings
+            assert settings.timeseries_db_authn_url
+            assert settings.timeseries_db_password
+            login = (settings.timeseries_db_username or "", settings.timeseries_db_password.get_secret_value())
+            response = await self._http.get(settings.timeseries_db_authn_url, auth=login)
+            grant = _Grant.model_validate_json(response.raise_for_status().content)
+            self._token = grant.token
+            self._renew_at = now + max(grant.expires_in - _RENEW_EARLY_SECONDS, grant.expires_in / 2)
+        return self._token
+
+    def _load_certificate(self) -> None:
+        if self._mode != "mtls":
+            return
+        try:
+            certificate, key = _client_pair(self._settings)
+            leaf = x509.load_pem_x509_certificate(certificate)
+            with TemporaryDirectory() as directory:  # The ssl module reads a key only from a file.
+                pair = Path(directory, "pair.pem")
+                pair.write_bytes(certificate + b"\n" + key)
+                self._tls.load_cert_chain(pair, password="")
+        except (ssl.SSLError, ValueError):
+            trouble = "they are not a certificate and its unencrypted key"
+        except OSError as error:
+            trouble = f"{error.filename}: {error.strerror}"
+        else:
+            if leaf.not_valid_before_utc <= utc_now() <= leaf.not_valid_after_utc:
+                return
+            trouble = "the certificate has expired, or is not valid yet"
+        raise Misconfigured(f"FNPLANE_TIMESERIES_DB_CLIENT_CERTIFICATE_* and _PRIVATE_KEY_* cannot be used: {trouble}.")
+
+
+def _client_pair(settings: Settings) -> tuple[bytes, bytes]:
+    certificate = settings.timeseries_db_client_certificate_pem_b64
+    if certificate and (key := settings.timeseries_db_client_private_key_pem_b64):
+        return b64decode(certificate.get_secret_value()), b64decode(key.get_secret_value())
+    certificate_path = settings.timeseries_db_client_certificate_path
+    key_path = settings.timeseries_db_client_private_key_path
+    assert certificate_path
+    assert key_path
+    return certificate_path.read_bytes(), key_path.read_bytes()
