@@ -16,6 +16,14 @@ def until(condition, *, within=DEADLINE):
     return value
 
 
+def throughout(seconds, condition):
+    """For a promise that something does not happen. A slow machine makes it weaker, and never makes it fail."""
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        assert condition(), f"No longer true: {_source(condition)}"
+        time.sleep(0.1)
+
+
 async def eventually(condition, *, within=DEADLINE):
     """Return the first true value of a condition, which may be asynchronous."""
     give_up = time.monotonic() + within

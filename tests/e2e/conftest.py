@@ -2,10 +2,12 @@ import pytest
 
 from tests.e2e.commands import Up
 
+QUICK_STEPS = {"scaling_step_seconds": 1, "scaling_sample_seconds": 1}
+
 
 @pytest.fixture(scope="session")
 def embedded(tmp_path_factory):
-    with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1") as up:
+    with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1", **QUICK_STEPS) as up:
         yield up
         up.stop()
 
@@ -15,7 +17,7 @@ def separate(tmp_path_factory, cassandra_server, vault_server):
     """Two replicas of every service. A test that stops one starts it again."""
     from tests.e2e.separate import Separate
 
-    with Separate(tmp_path_factory.mktemp("separate"), cassandra_server, vault_server) as separate:
+    with Separate(tmp_path_factory.mktemp("separate"), cassandra_server, vault_server, **QUICK_STEPS) as separate:
         yield separate
         for daemon in (separate.agent, *separate.daemons):
             assert "Traceback" not in daemon.output, daemon.output

@@ -71,7 +71,9 @@ class Scaler:
         reading = await self._read(version_id, watch.fleet)
         now = self._observe(watch, reading)
         changes = self._decide(watch, now, step_is_due) if reading else []
-        if watch.fleet:
+        if not watch.fleet:
+            self._metrics.forget(version_id)
+        else:
             utilisation = stepping.utilisation(watch.fleet, watch.demand.sample(now))
             self._metrics.note(watch.fleet, changes, utilisation, has_data=reading is not None)
         if changes:

@@ -1,0 +1,299 @@
+"""The count of instances under load. A `scaleToZeroAfter` of seconds also makes the calm period that short."""
+
+import re
+import shlex
+import sys
+from contextlib import ExitStack
+from datetime import datetime
+
+import httpx
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.e2e.plane import CONTAINER, CPU, PROBE, ok, refused
+from tests.waiting import throughout, until
+
+UP, DOWN = {"factor": 2, "threshold": 70}, {"factor": 0.5, "threshold": 30}
+STEPS = {"scaleUpDetails": UP, "scaleDownDetails": DOWN}
+L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
+FROM_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S"}
+SLOW = {"BOOT_GATE": "1"}
+POLICIES = [{}, {"autoscalingConfiguration": STEPS}]
+"""Tests that mostly wait try both side by side."""
+
+either_policy = pytest.mark.parametrize("policy", POLICIES, ids=["default", "custom"])
+
+
+@pytest.fixture
+def gauges(request, plane):
+    """What a service's replicas say of a function: each metric's highest value."""
+
+    def scrape(service):
+        if request.node.callspec.params["plane"] == "embedded":
+            return [plane.anonymous.get("/metrics", headers={"host": f"{service}.localhost"}).text]
+        replicas = request.getfixturevalue("separate").replicas[service]
+        return [httpx.get(f"{replica.url}/metrics", trust_env=False).text for replica in replicas]
+
+    def gauges(service, function, **labels):
+        labels |= {"function_id": function.id, "function_version_id": function.version_id}
+        samples = [
+            sample
+            for text in scrape(service)
+            for family in text_string_to_metric_families(text)
+            for sample in family.samples
+            if sample.labels.items() >= labels.items()
+        ]
+        return {sample.name: sample.value for sample in sorted(samples, key=lambda sample: sample.value)}
+
+    return gauges
+
+
+def scalings(function):
+    return [event for event in function.events() if event["reason"].startswith("Scaled")]
+
+
+def counts(function):
+    """Each count that has been wanted since the first."""
+    return [int(re.match(r"From \d+ to (\d+)", event["message"])[1]) for event in scalings(function)]
+
+
+def seconds_between(first, second):
+    return (datetime.fromisoformat(second["time"]) - datetime.fromisoformat(first["time"])).total_seconds()
+
+
+def hold(function, calls, gate="go"):
+    return [function.call_soon(f"/hold?gate={gate}&tag={gate}") for _ in range(calls)]
+
+
+def holders(function, gate="go"):
+    return {entry["pid"] for entry in function.journal("began") if entry["tag"] == gate}
+
+
+def release(function, calls, gate="go", limit=1):
+    function.touch(gate)
+    assert [call.result().status_code for call in calls] == [200] * len(calls)
+    assert max(entry["at_once"] for entry in function.journal("began")) <= limit
+
+
+def deploy_with_slow_followers(plane, **specification):
+    function = plane.probe(environment=SLOW, files=["boot"]).deploy(**specification)
+    (function.directory / "boot").unlink()
+    return function
+
+
+def deploy_all(function, *specifications):
+    body = {"deploymentSpecifications": [CPU | each for each in specifications]}
+    return function.plane.http.post(function.deployment_path, json=body)
+
+
+def test_a_backlog_is_met_in_one_step_as_soon_as_the_bounds_allow(plane):
+    function = plane.probe().deploy(maxRequestConcurrency=2)
+    calls = hold(function, 7)
+    until(lambda: len(function.journal("began")) == 2)
+    function.until_queued(5)
+    function.patch(maxInstances=9)
+    until(lambda: len(function.journal("began")) == 7)
+    release(function, calls, limit=2)
+    assert [event["message"] for event in scalings(function)] == ["From 1 to 4 of NCP.CPU_1x: 7 queued or running."]
+
+
+def test_a_burst_during_a_scale_down_is_served_by_other_instances(plane):
+    function = plane.probe(environment={"SLOW_TO_DIE": "1"}).deploy(maxInstances=3, scaleToZeroAfter="PT1S")
+    calls = hold(function, 3, "first")
+    until(lambda: len(holders(function, "first")) == 3)
+    release(function, calls, "first")
+    until(lambda: len(function.journal("terminated")) == 2)
+    leaving = {entry["pid"] for entry in function.journal("terminated")}
+    calls = hold(function, 9)
+    until(lambda: len(holders(function)) == 3)
+    release(function, calls)
+    assert holders(function).isdisjoint(leaving)
+
+
+def test_a_lower_maximum_takes_the_idle_instances_and_says_why(plane):
+    function = plane.probe().deploy(minInstances=3, maxInstances=3)
+    calls = hold(function, 1)
+    busy = until(lambda: holders(function))
+    function.patch(minInstances=1, maxInstances=1)
+    until(lambda: function.pids() == busy)
+    release(function, calls)
+    (event,) = until(lambda: function.events("ScaledDown"))
+    assert event["message"] == "From 3 to 1 of NCP.CPU_1x: the bounds are now 1 to 1."
+
+
+def test_an_instance_that_is_no_longer_needed_goes_while_it_boots_and_service_has_no_gap(plane):
+    function = deploy_with_slow_followers(plane, maxInstances=2, scaleToZeroAfter="PT1S")
+    first = function.pids()
+    calls = hold(function, 2)
+    until(lambda: len(function.journal("booted")) == 2)
+    release(function, calls)
+    until(lambda: ok(function.call()) and function.pids() == first)
+    assert counts(function)[:2] == [2, 1]
+    assert len(function.events("Ready")) == 1
+
+
+def test_the_idle_clock_starts_when_a_long_call_ends_and_later_one_call_wakes_the_function(plane, gauges):
+    def check(policy):
+        function = plane.probe().deploy(**FROM_ZERO, **policy)
+        first = ok(function.call("/work?seconds=3"))
+        (stopped,) = until(lambda: function.events("ScaledDown"))
+        assert seconds_between(function.events("Started")[0], stopped) >= 4
+        until(lambda: not function.instances() and not gauges("autoscaler", function))  # It has been forgotten.
+        assert ok(function.call("/work?seconds=0")) != first
+        assert counts(function)[:3] == [1, 0, 1]
+
+    list(plane.threads.map(check, POLICIES))
+
+
+def test_steady_load_settles_though_booting_takes_several_steps(plane):
+    def check(policy, settled):
+        bounds = {"maxInstances": 20, "maxRequestConcurrency": 2, "scaleToZeroAfter": "PT1S"}
+        function = deploy_with_slow_followers(plane, **bounds, **policy)
+        calls = hold(function, 3)
+        until(lambda: counts(function))
+        throughout(2, lambda: counts(function) == [2])
+        function.touch("boot")
+        until(lambda: len(function.instances("RUNNING")) == settled[-1])
+        throughout(2, lambda: counts(function) == settled)
+        release(function, calls, limit=2)
+
+    list(plane.threads.map(check, POLICIES, [[2], [2, 4]]))
+
+
+def test_a_slow_load_outlives_its_callers_and_then_returns_to_zero(plane):
+    function = plane.probe(environment=SLOW).deploy(**FROM_ZERO, maxInstances=2)
+    with ExitStack() as impatient:
+        for _ in range(20):
+            impatient.enter_context(plane.connect()).sendall(function.raw_request("/inspect", "content-length: 0"))
+        function.until_queued(20)
+        calls = [function.call_soon(headers={"nvcf-poll-seconds": "1"}) for _ in range(30)]
+    for call in calls:
+        refused(call.result(), 504, "cold start")
+    function.until_queued(0)
+    throughout(3, lambda: not function.events("ScaledDown"))
+    function.touch("boot")
+    until(lambda: not function.instances())
+    throughout(1, lambda: not function.instances())
+    assert function.events("Ready")
+    assert function.journal("began") == []
+
+
+def test_a_function_that_cannot_start_is_given_up_once_nobody_calls(plane):
+    function = plane.probe(files=["broken"]).deploy(minInstances=0, scaleToZeroAfter="PT2S")
+    refused(function.call(), 503, "will start")
+    until(lambda: counts(function) == [1, 0])
+
+
+def test_a_new_version_that_never_turns_healthy_gets_no_traffic(plane):
+    old = plane.probe().deploy(maxInstances=2)
+    new = plane.probe(version_of=old, files=["sick"])
+
+    def all_are_served():
+        return all(ok(call.result()) for call in [old.call_soon() for _ in range(4)])
+
+    ok(new.try_deploy(startupTimeout="PT2S"))
+    until(lambda: all_are_served() and new.deployment()["functionStatus"] == "ERROR")
+    assert all_are_served()
+    assert new.journal("began") == []
+    assert max(entry["at_once"] for entry in old.journal("began")) == 1
+
+
+@either_policy
+def test_load_spills_to_the_next_specification_when_the_preferred_has_no_room(plane, policy):
+    function = plane.probe()
+    second = {"minInstances": 0, "maxInstances": 2, "preferredOrder": 2}
+    ok(deploy_all(function, second, L40S | {"maxInstances": 3} | policy))
+    calls = hold(function.until_status("ACTIVE"), 3)
+    until(lambda: len(holders(function)) == 3)
+    assert sorted(instance["gpu"] for instance in function.instances()) == ["CPU", "CPU", "L40S"]
+    release(function, calls)
+
+
+@either_policy
+def test_a_call_spills_to_the_next_specification_when_the_preferred_fails_to_start(plane, policy):
+    script = f'test -z "$CUDA_VISIBLE_DEVICES" && exec {shlex.join([sys.executable, "-S", str(PROBE)])}'
+    function = plane.probe(containerArgs=shlex.join(["sh", "-c", script]))
+    ok(deploy_all(function, L40S | {"minInstances": 0} | policy, {"minInstances": 0, "preferredOrder": 2}))
+    ok(function.call())
+    assert "NCP.GPU.L40S_1x" in scalings(function)[0]["message"]
+
+
+def test_a_patched_policy_acts_and_each_factor_is_applied_once_a_step(plane):
+    function = plane.probe().deploy(minInstances=4, maxInstances=4)
+    function.patch(minInstances=1, autoscalingConfiguration=STEPS)
+    until(lambda: counts(function) == [2, 1])
+    assert seconds_between(*scalings(function)) > 0.25
+    assert "below 30%" in scalings(function)[0]["message"]
+
+
+def test_many_short_calls_count_by_the_time_they_take(plane):
+    steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
+    function = plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
+    until(lambda: ok(function.call("/work?seconds=0.2")) and counts(function) == [2])
+
+
+def test_one_policy_serves_all_specifications_until_it_is_discarded(plane):
+    def policies():
+        specs = function.deployment()["deploymentSpecifications"]
+        return [(spec["autoscalingConfigurationPolicy"], spec.get("autoscalingConfiguration")) for spec in specs]
+
+    function, idle = plane.register(CONTAINER), {"minInstances": 0}
+    sticky = {"scaleUpDetails": UP | {"metric": "worker_utilization", "stickiness": stickiness("PT10M", "PT3M")}}
+    first, second = (idle | {"autoscalingConfiguration": each} for each in (STEPS, sticky))
+    refused(deploy_all(function, first, second), 400, "autoscalingConfiguration")
+    ok(deploy_all(function, idle, second))
+    function.patch(maxInstances=2, autoscalingConfigurationPolicy="CUSTOM_CONFIGURATION")
+    assert policies() == [("CUSTOM_CONFIGURATION", sticky)] * 2
+    patched = function.patch(autoscalingConfiguration=STEPS | {"scaleUpDetails": UP | {"unheardOf": 1}})
+    assert patched["autoscalingConfiguration"] == STEPS
+    assert policies() == [("CUSTOM_CONFIGURATION", STEPS)] * 2
+    function.patch(autoscalingConfiguration=STEPS, autoscalingConfigurationPolicy="PLATFORM_CONFIGURATION")
+    assert policies() == [("PLATFORM_CONFIGURATION", None)] * 2
+
+
+def stickiness(size, threshold):
+    return {"size": size, "threshold": threshold}
+
+
+def test_a_broken_rule_of_a_policy_is_named_at_deploy_and_at_patch(plane):
+    def up(**changes):
+        return {"autoscalingConfiguration": {"scaleUpDetails": UP | changes}}
+
+    def down(**changes):
+        return {"autoscalingConfiguration": {"scaleDownDetails": DOWN | changes}}
+
+    new, deployed = plane.register(CONTAINER), plane.register(CONTAINER).deploy(minInstances=0)
+    for fields, naming in [
+        (up(factor=1), "scaleUpDetails.factor"),
+        (up(factor=None), "scaleUpDetails.factor"),
+        (up(factor="Infinity"), "scaleUpDetails.factor"),
+        (down(factor=1), "scaleDownDetails.factor"),
+        (down(factor=0), "scaleDownDetails.factor"),
+        (up(threshold=-1), "scaleUpDetails.threshold"),
+        (up(threshold=70.5), "scaleUpDetails.threshold"),
+        (down(threshold=True), "scaleDownDetails.threshold"),
+        (down(threshold=None), "scaleDownDetails.threshold"),
+        (up(stickiness=stickiness("PT61M", "PT1M")), "stickiness.size"),
+        (up(stickiness=stickiness(600, "PT1M")), "stickiness.size"),
+        (up(stickiness=stickiness("PT5M", None)), "stickiness.threshold"),
+        (down(stickiness=stickiness("PT5M", "PT5M")), "stickiness: threshold"),
+        ({"autoscalingConfiguration": "fast"}, "autoscalingConfiguration"),
+        ({"autoscalingConfigurationPolicy": "STATIC"}, "autoscalingConfigurationPolicy"),
+        ({"autoscalingConfigurationPolicy": "CUSTOM_CONFIGURATION"}, "needs an autoscalingConfiguration"),
+    ]:
+        refused(new.try_deploy(**fields), 400, naming)
+        refused(deployed.try_patch(**fields), 400, naming)
+
+
+def test_gauges_follow_a_deployment_and_go_with_it(plane, gauges):
+    function = plane.probe().deploy(maxInstances=2, maxRequestConcurrency=2)
+    calls = hold(function, 3)
+    scaling = {"current_instances": 2, "desired_instances": 2, "utilization": pytest.approx(75, abs=1)}
+    expected = {f"nvcf_autoscaler_scaling_{name}": value for name, value in scaling.items()}
+    until(lambda: gauges("autoscaler", function) == expected | {"nvcf_autoscaler_autoscaling_status": 0})
+    state = {"instances_current": 2, "concurrency": 2, "status": 1, "info": 1}
+    until(lambda: gauges("api", function) == {f"nvcf_function_{name}": value for name, value in state.items()})
+    assert gauges("api", function, status="ACTIVE", nca_id=function.registered["ncaId"])
+    release(function, calls, limit=2)
+    function.undeploy()
+    until(lambda: not gauges("api", function) and not gauges("autoscaler", function))

@@ -1,0 +1,44 @@
+"""A real Prometheus."""
+
+import json
+import ssl
+
+import httpx
+
+from tests.servers.certificates import Certificates
+from tests.servers.process import Server
+from tests.servers.programs import prometheus_program
+
+
+class PrometheusServer(Server):
+    """It scrapes `invocation` on the `fnplane up` at `plane_url`. With `tls`, clients need a certificate of that CA."""
+
+    def __init__(self, plane_url: str | None = None, *, tls: Certificates | None = None) -> None:
+        super().__init__()
+        self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
+        self._plane_url = plane_url
+        self._tls = tls
+
+    def _command(self) -> list[str]:
+        # Naming the plane as a proxy sends it that Host, with no look-up of the name.
+        job = {
+            "job_name": "invocation",
+            "proxy_url": self._plane_url,
+            "static_configs": [{"targets": ["invocation.localhost"], "labels": {"environment": "test"}}],
+        }
+        config = {"global": {"scrape_interval": "1s"}, "scrape_configs": [job] if self._plane_url else []}
+        (self.directory / "prometheus.yml").write_text(json.dumps(config))
+        command = [str(prometheus_program()), f"--web.listen-address=127.0.0.1:{self.port}"]
+        if tls := self._tls:
+            files = {"cert_file": tls.cert_file, "key_file": tls.key_file, "client_ca_file": tls.ca_file}
+            web = {"tls_server_config": files | {"client_auth_type": "RequireAndVerifyClientCert"}}
+            (self.directory / "web.yml").write_text(json.dumps(web, default=str))
+            command.append("--web.config.file=web.yml")
+        return command
+
+    def _ready(self) -> bool:
+        verify: ssl.SSLContext | bool = False
+        if self._tls:
+            verify = self._tls.client_context()
+            verify.load_cert_chain(self._tls.cert_file, self._tls.key_file)
+        return httpx.get(f"{self.url}/-/ready", verify=verify, trust_env=False, timeout=30).is_success
