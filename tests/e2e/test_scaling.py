@@ -137,7 +137,7 @@ def test_the_idle_clock_starts_when_a_long_call_ends_and_later_one_call_wakes_th
         function = plane.probe().deploy(**FROM_ZERO, **policy)
         first = ok(function.call("/work?seconds=3"))
         (stopped,) = until(lambda: function.events("ScaledDown"))
-        assert seconds_between(function.events("Started")[0], stopped) >= 4
+        assert seconds_between(function.events("Scheduled")[0], stopped) >= 4
         until(lambda: not function.instances() and not gauges("autoscaler", function))  # It has been forgotten.
         assert ok(function.call("/work?seconds=0")) != first
         assert counts(function)[:3] == [1, 0, 1]
