@@ -12,6 +12,7 @@ import pytest
 from fnplane_agent.gpus import Inventory, fake
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.clients.agent_link import Report
+from fnplane_core.clients.icms import Scale
 from fnplane_core.store import Keyspace
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.workloads import Failure, InstanceState, RuntimeKind
@@ -185,3 +186,15 @@ def test_scaling_down_takes_starting_instances_then_idle_ones():
         for slot, state in enumerate([InstanceState.RUNNING, InstanceState.STARTING, InstanceState.RUNNING])
     )
     assert model.surplus(workload, [idle, starting, busy], {busy.id}) == [starting, idle]
+
+
+async def test_a_view_says_how_many_are_blocked_and_how_long_the_count_has_stood(icms):
+    cluster = await icms.cluster("a", 2)
+    ids = await icms.put(spec(0, 9))
+    await icms.workloads.scale(ids.version, ids.workload, Scale(wanted=5, if_wanted=0, reason="load"))
+    await icms.settle(ids)
+    icms.now += timedelta(seconds=7)
+    await icms.workloads.put(ids.version, ids.workload, spec(1, 9).changed(generation=2))
+    assert [(view.blocked, view.steady_seconds) for view in await icms.workloads.fleet(ids.version)] == [(3, 7)]
+    await icms.report_all(cluster, InstanceState.ENDED, Failure(cause="x"))
+    assert [view.blocked for view in await icms.workloads.fleet(ids.version)] == [5]

@@ -1,7 +1,8 @@
 import pytest
 
-from fnplane_api.deployments.model import next_status
+from fnplane_api.deployments.model import failure_of, next_status
 from fnplane_core.clients.api import FunctionStatus
+from fnplane_core.workloads import Failure
 from tests.services.builders import spec, workload
 
 FAILED = {"all_failed": True, "stalled": True}
@@ -28,3 +29,11 @@ FAILED = {"all_failed": True, "stalled": True}
 )
 def test_the_status_follows_the_instances(before, fleet, after):
     assert next_status(FunctionStatus(before), fleet) == after
+
+
+@pytest.mark.parametrize(
+    ("others", "failure"),
+    [([], "It exited."), ([workload(spec(0))], None), ([workload(spec(1), starting=1)], None)],
+)
+def test_calls_fail_at_once_only_when_every_specification_has_failed(others, failure):
+    assert failure_of([workload(spec(1), failure=Failure(cause="It exited."), **FAILED), *others]) == failure
