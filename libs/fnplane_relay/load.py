@@ -104,10 +104,14 @@ class LoadBoard:
         self._forget_silent()
         if not self._reports:
             return None
+        at_workers = self.held(version_id)
+        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
+
+    def held(self, version_id: UUID) -> Load:
+        """The calls that workers hold for polling, which no dispatcher counts."""
         held = {instance: count for instance, (_, count) in self._held.get(str(version_id), {}).items() if count}
         calls = sum(held.values())
-        at_workers = Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
-        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
+        return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
 
     async def fresh_load(self, version_id: UUID) -> Load | None:
         await self.refresh()

@@ -54,6 +54,12 @@ def test_scraped_load_scales_a_function_and_without_scrapes_its_count_holds(tmp_
             until(lambda: len(holders(function)) == 3)
             assert queries("ok")
 
+            polled = up.plane.probe(inferenceUrl="/hold").deploy(minInstances=0, scaleToZeroAfter="PT1S")
+            held = until(lambda: (response := polled.pexec(0)).status_code == 202 and response)
+            throughout(7, lambda: polled.poll(held, 1).status_code == 202 and counts(polled) == [1])
+            polled.touch("go")
+            ok(polled.poll(held))
+
             prometheus.stop()
             until(lambda: queries("failed"))
             calls += hold(function, 2)

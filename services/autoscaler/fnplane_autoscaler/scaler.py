@@ -93,7 +93,9 @@ class Scaler:
     async def _read(self, version_id: UUID, fleet: list[WorkloadView]) -> Reading | None:
         load = self._board.load(version_id)
         if self._promql and not (load and load.queued and is_cold(fleet)):  # A cold start waits for no scrape.
-            return self._promql.read(version_id)
+            scraped, held = self._promql.read(version_id), self._board.held(version_id).running
+            # Not a sum: the scraped calls may be the same ones, before their 202.
+            return Reading(max(scraped.calls, held), scraped.mean + held) if scraped else None
         if load and _would_grow_on_a_sum(Reading.of(load).calls, load.sure_peak, fleet):
             load = await self._board.fresh_load(version_id)
         return Reading.of(load) if load else None
