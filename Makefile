@@ -11,7 +11,7 @@ up: $(VENV)/.runtime
 test: lint
 	$(BIN)/pytest -n 3 -m "not real"
 
-# Installs Cassandra, NATS and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
+# Installs Cassandra, NATS, Prometheus and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.servers
 	$(BIN)/pytest -m real
