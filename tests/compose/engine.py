@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from tests.e2e.commands import environment
-from tests.servers.programs import _installed, _run
+from tests.servers.programs import installed, run_installer
 from tests.waiting import DEADLINE, until
 
 COMPOSE_VERSION = "5.5.1"
@@ -28,16 +28,18 @@ _COMMAND_SECONDS = 900
 
 def conda_environment(name, *packages):
     def install(home):
-        _run(home, "micromamba", "create", "--yes", "--quiet", "--prefix", "./env", "-c", "conda-forge", *packages)
+        run_installer(
+            home, "micromamba", "create", "--yes", "--quiet", "--prefix", "./env", "-c", "conda-forge", *packages
+        )
 
-    return _installed(name, install) / "env"
+    return installed(name, install) / "env"
 
 
 def _install_engine():
     if missing := [package for program, package in _DEBIAN_PACKAGES.items() if not shutil.which(program)]:
         apt = (Path("/"), "apt-get", "--option", "DPkg::Lock::Timeout=300")
-        _run(*apt, "update")
-        _run(*apt, "install", "--yes", "--no-install-recommends", *missing, DEBIAN_FRONTEND="noninteractive")
+        run_installer(*apt, "update")
+        run_installer(*apt, "install", "--yes", "--no-install-recommends", *missing, DEBIAN_FRONTEND="noninteractive")
 
 
 class Engine(ExitStack):

@@ -15,11 +15,11 @@ from pathlib import Path
 from tests.compose.engine import conda_environment
 from tests.servers.programs import (
     CASSANDRA_MAIN,
-    _installed,
-    _run,
     cassandra_class_path,
     cassandra_jvm_flags,
+    installed,
     nats_program,
+    run_installer,
     tool,
     vault_program,
 )
@@ -99,9 +99,11 @@ def python(engine):
     requirements = ROOT / "requirements.txt"
 
     def download(directory):
-        _run(directory, str(home / "bin/python"), "-m", "pip", "wheel", "--requirement", str(requirements), "hatchling")
+        run_installer(
+            directory, str(home / "bin/python"), "-m", "pip", "wheel", "--requirement", str(requirements), "hatchling"
+        )
 
-    wheels = _installed(f"wheels-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}", download)
+    wheels = installed(f"wheels-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}", download)
     image = Image(engine, "python")
     for folder in ("bin", "lib"):
         image.copy(home / folder, f"/usr/local/{folder}")

@@ -297,3 +297,13 @@ def test_gauges_follow_a_deployment_and_go_with_it(plane, gauges):
     release(function, calls, limit=2)
     function.undeploy()
     until(lambda: not gauges("api", function) and not gauges("autoscaler", function))
+
+
+def test_a_new_version_at_zero_is_woken_but_gets_no_call_until_it_is_healthy(plane):
+    old = plane.probe().deploy()
+    new = plane.probe(version_of=old, files=["sick"]).deploy(minInstances=0)
+    until(lambda: ok(old.call()) and new.journal("booted"))
+    assert {old.call().status_code for _ in range(30)} == {200}
+    assert new.journal("began") == []
+    (new.directory / "sick").unlink()
+    until(lambda: ok(old.call()) and new.journal("began"))

@@ -51,9 +51,9 @@ def cassandra_class_path() -> list[Path]:
     def install(home: Path) -> None:
         (home / "pom.xml").write_text(_POM)
         goal = ["dependency:copy-dependencies", "-DincludeScope=runtime", f"-DoutputDirectory={home / 'lib'}"]
-        _run(home, "mvn", "--batch-mode", "--quiet", *goal)
+        run_installer(home, "mvn", "--batch-mode", "--quiet", *goal)
 
-    return sorted((_installed(f"cassandra-{CASSANDRA_VERSION}", install) / "lib").glob("*.jar"))
+    return sorted((installed(f"cassandra-{CASSANDRA_VERSION}", install) / "lib").glob("*.jar"))
 
 
 def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
@@ -77,9 +77,9 @@ def nats_program() -> Path:
 
     def install(home: Path) -> None:
         module = f"github.com/nats-io/nats-server/v2@v{NATS_VERSION}"
-        _run(home, "go", "install", module, GOBIN=str(home), CGO_ENABLED="0")
+        run_installer(home, "go", "install", module, GOBIN=str(home), CGO_ENABLED="0")
 
-    return _installed(f"nats-server-{NATS_VERSION}", install) / "nats-server"
+    return installed(f"nats-server-{NATS_VERSION}", install) / "nats-server"
 
 
 def vault_program() -> Path:
@@ -94,12 +94,12 @@ def prometheus_program() -> Path:
 def _conda_program(name: str, version: str) -> Path:
     def install(home: Path) -> None:
         package = ["--channel", "conda-forge", f"{name}={version}"]
-        _run(home, "micromamba", "create", "--yes", "--quiet", "--prefix", str(home / "env"), *package)
+        run_installer(home, "micromamba", "create", "--yes", "--quiet", "--prefix", str(home / "env"), *package)
 
-    return _installed(f"{name}-{version}", install) / "env" / "bin" / name
+    return installed(f"{name}-{version}", install) / "env" / "bin" / name
 
 
-def _installed(name: str, install: Callable[[Path], None]) -> Path:
+def installed(name: str, install: Callable[[Path], None]) -> Path:
     cache = Path(os.environ.get("FNPLANE_TEST_CACHE") or Path.home() / ".cache" / "fnplane-tests").resolve()
     cache.mkdir(parents=True, exist_ok=True)
     home = cache / name
@@ -112,7 +112,7 @@ def _installed(name: str, install: Callable[[Path], None]) -> Path:
     return home
 
 
-def _run(directory: Path, name: str, *arguments: str, **environment: str) -> None:
+def run_installer(directory: Path, name: str, *arguments: str, **environment: str) -> None:
     done = subprocess.run(
         [tool(name), *arguments], cwd=directory, env=os.environ | environment, capture_output=True, text=True
     )

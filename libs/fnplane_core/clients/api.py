@@ -30,6 +30,8 @@ class Route(Wire):
     status: FunctionStatus
     inference_url: str
     rate_limit: RateLimit | None = None
+    keeps_instances: bool = False
+    """It has its minimum running, and that is more than none."""
     draining: bool = False
     """It takes no new calls, but still serves those that are queued."""
     failure: str | None = None

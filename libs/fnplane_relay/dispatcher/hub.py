@@ -36,13 +36,18 @@ class Dispatcher:
 
     def submit(self, version: str, call: Call) -> None:
         """Send the call, or queue it. Raises `Overloaded` if the queue is full."""
-        lane = self.lanes.get(version)
-        if lane is None:
-            lane = self.lanes[version] = Lane(self._bus, self.name, version, self._limits)
+        lane = self.lanes.get(version) or self._open_lane(version)
         lane.submit(call)
         if call.link is None and len(lane.queue.calls) == 1 and not lane.has_workers:
             lane.call_the_roll()
             self._report_soon()  # This is what begins a cold start.
+
+    def wake(self, version: str) -> None:
+        """Ask for an instance of a version, as a call would, without leaving a call to wait for it."""
+        lane = self.lanes.get(version) or self._open_lane(version)
+        if lane.count_absent_call():
+            lane.call_the_roll()
+            self._report_soon()
 
     def find(self, id: str) -> Call | None:
         return next((lane.calls[id] for lane in self.lanes.values() if id in lane.calls), None)
@@ -64,6 +69,10 @@ class Dispatcher:
             for subscription in self._subscriptions:
                 subscription.cancel()
             self._bus.publish(subjects.LOAD, frames.encode(LoadReport(self.name, {}, leaving=True)))
+
+    def _open_lane(self, version: str) -> Lane:
+        lane = self.lanes[version] = Lane(self._bus, self.name, version, self._limits)
+        return lane
 
     def _tick(self, ticks: int) -> None:
         now = time.monotonic()

@@ -64,6 +64,12 @@ class Lane:
             call.linger()
             self._dispatch()
 
+    def count_absent_call(self) -> bool:
+        """Show as one call in the load. True if there has been none since the last pulse."""
+        self.used_at, first = time.monotonic(), not self._peak
+        self._peak = self._peak or 1
+        return first
+
     def finish(self, call: Call) -> None:
         del self.calls[call.request_id]
         self._ended_seconds += time.monotonic() - call.arrived

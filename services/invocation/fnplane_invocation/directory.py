@@ -40,7 +40,7 @@ class Directory:
         serving = [route for route in allowed if route.status.takes_calls and not self._is_failing(route)]
         if not serving:
             raise self._refusal(target, allowed)
-        return serving[0] if len(serving) == 1 else random.choice(serving)
+        return serving[0] if len(serving) == 1 else self._pick(serving)
 
     def watch(self, route: Route) -> None:
         """A call may be waiting for this version."""
@@ -59,6 +59,15 @@ class Directory:
 
     async def _of(self, function_id: UUID) -> list[Route]:
         return await self._routes.get(function_id, partial(self._api.routes, function_id))
+
+    def _pick(self, routes: list[Route]) -> Route:
+        """At random, but a version at zero that may never start gets no call that another could serve. It is woken."""
+        picked = random.choice(routes)
+        warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
+        if picked in warm or not warm:
+            return picked
+        self._dispatcher.wake(picked.version)
+        return random.choice(warm)
 
     def _is_failing(self, route: Route) -> bool:
         # A worker on the bus is fresher news than the route.

@@ -112,6 +112,8 @@ class Deployments:
                 status=version.status,
                 inference_url=as_path(version.definition.inference_url),
                 rate_limit=version.definition.rate_limit,
+                keeps_instances=version.status is FunctionStatus.ACTIVE
+                and any(spec.min_instances for spec in version.deployment.specs),
                 draining=version.deployment.draining,
                 failure=version.deployment.failure,
             )
