@@ -47,9 +47,13 @@ def requests(rig: Rig, planes: list[Fnplane]) -> None:
     _, port = rig.serve(home := rig.directory / "static", backends.static_kib(home))
     nginx, proxy_port = rig.serve(home := rig.directory / "proxy", backends.proxy(home, port))
     ways = {"direct": Way(f"http://127.0.0.1:{port}/"), "nginx": Way(f"http://127.0.0.1:{proxy_port}/", middle=[nginx])}
+    bare, bare_port = rig.serve(home, [sys.executable, str(Path(__file__).with_name("bare_relay.py")), str(port)])
+    ways["a bare relay on uvicorn"] = Way(f"http://127.0.0.1:{bare_port}/", middle=[bare])
     for plane in planes:
         function = plane.deploy(home := plane.directory / "static", backends.static_kib(home), maxRequestConcurrency=64)
         ways[plane.name] = plane.path(function)
+        if plane is planes[0]:
+            ways[f"{plane.name}, pexec"] = plane.path(function, function.pexec_path, direct=False)
     runs = interleaved(rig, ways, [1, 64, 640])
     table(
         ["1 KiB POST", "req/s at 64", "over nginx", "CPU µs each", "median ms at 1", "over nginx", "640 over 64"],

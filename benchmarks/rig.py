@@ -102,8 +102,8 @@ class Fnplane:
         function = self.plane.register(backends.definition(directory, command))
         return function.deploy(clusters=[self._cluster], **specification)
 
-    def path(self, function: Function, target: str = "/") -> Way:
-        headers = {"Authorization": f"Bearer {self._key}", "function-id": function.id}
+    def path(self, function: Function, target: str = "/", *, direct: bool = True) -> Way:
+        headers = {"Authorization": f"Bearer {self._key}"} | ({"function-id": function.id} if direct else {})
         return Way(self.plane.url + target, headers, self.processes)
 
 

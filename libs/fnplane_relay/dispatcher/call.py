@@ -57,6 +57,7 @@ class Call(Stream):
 
     def close(self, error: Exception | None = None) -> None:
         """Withdraw or cancel whatever is left of the call. A reader or writer gets `error`."""
+        self.on_linger = None  # It refers back to us, and cycles would wake the garbage collector.
         if self.lane:
             abort = Abort(self.id, "The caller has gone.")
             self.error = error

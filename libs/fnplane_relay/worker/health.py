@@ -23,7 +23,7 @@ class Health:
         """Probe often at first, so that a quick function loses no time, and then as NVCF does, twice a second."""
         began = time.monotonic()
         while not await self._passes():  # noqa: ASYNC110 (A function cannot tell us when it is ready.)
-            await asyncio.sleep(min(0.5, max(0.01, (time.monotonic() - began) / 50)))
+            await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - began) / 50)))
         self._doubted.clear()
 
     async def until_unhealthy(self) -> None:

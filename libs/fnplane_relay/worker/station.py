@@ -21,6 +21,7 @@ from fnplane_relay.worker.slots import Slots
 log = logging.getLogger(__name__)
 
 _HOLD_SECONDS = 0.25
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
 
 
 class Worker:
@@ -50,7 +51,7 @@ class Worker:
     def accept(self, accepting: bool) -> None:
         """Start or stop taking new calls. Those under way go on."""
         self._accepting = accepting
-        self._announce(self._status())
+        self._announce_soonest(_FIRST_RETRY_SECONDS)
 
     def resize(self, max_concurrency: int) -> None:
         if max_concurrency != self._slots.limit:
@@ -70,6 +71,7 @@ class Worker:
                 await asyncio.sleep(PULSE_SECONDS)
                 self._pulse()
         finally:
+            self._accepting = False
             for subscription in self._subscriptions:
                 subscription.cancel()
             for link in self._links.values():
@@ -205,5 +207,10 @@ class Worker:
     def _status(self, *, invited: bool = False) -> Status:
         return Status(self._accepting, self._slots.limit, self._slots.taken(), invited)
 
-    def _announce(self, status: Status) -> None:
-        self._bus.publish(subjects.announcement(self._address), frames.encode(status))
+    def _announce(self, status: Status) -> bool:
+        return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
+
+    def _announce_soonest(self, retry: float) -> None:
+        """A quick function is ready before its worker has logged in, and a cold call should not wait for a roll call."""
+        if not self._announce(self._status()) and self._accepting and retry < _LAST_RETRY_SECONDS:
+            asyncio.get_running_loop().call_later(retry, self._announce_soonest, retry * 1.25)

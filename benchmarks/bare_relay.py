@@ -1,0 +1,25 @@
+"""The ceiling: the least that a relay on uvicorn can do, with no credential, route, slot, bus or metric."""
+
+import os
+import sys
+
+import uvicorn
+from starlette.types import Receive, Scope, Send
+
+from fnplane_relay.http import Pool
+
+pool = Pool("127.0.0.1", int(sys.argv[1]))
+
+
+async def app(scope: Scope, receive: Receive, send: Send) -> None:
+    body = (await receive()).get("body", b"")
+    connection = pool.idle() or await pool.connect()
+    connection.request(scope["method"], scope["raw_path"], scope["headers"], b"", body, True)
+    await connection.head()
+    body, _ = await connection.read()
+    await send({"type": "http.response.start", "status": connection.status, "headers": connection.headers})
+    await send({"type": "http.response.body", "body": body})
+    pool.release(connection)
+
+
+uvicorn.run(app, port=int(os.environ["PORT"]), lifespan="off", log_level="critical", proxy_headers=False)
