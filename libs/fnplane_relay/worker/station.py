@@ -211,6 +211,6 @@ class Worker:
         return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
 
     def _announce_soonest(self, retry: float) -> None:
-        """A quick function is ready before its worker has logged in, and a cold call should not wait for a roll call."""
+        """A quick function is ready before its worker has logged in, and its callers should not wait for a tick."""
         if not self._announce(self._status()) and self._accepting and retry < _LAST_RETRY_SECONDS:
             asyncio.get_running_loop().call_later(retry, self._announce_soonest, retry * 1.25)
