@@ -11,15 +11,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from fnplane_core.clients.base import Client
 from fnplane_core.errors import Unavailable
 from fnplane_core.hosts import host_name
+from fnplane_core.service.problems import as_problem
 
-_BY_FIRST_LABEL = {
-    "api-keys": "apikeys",
-    "invocation": "invocation",
-    "sis": "icms",
-    "ess": "ess",
-    "autoscaler": "autoscaler",
-    "agent": "agent",
-}
+_BY_FIRST_LABEL = {"api-keys": "apikeys", "invocation": "invocation", "sis": "icms", "ess": "ess"}
+_WITH_ONLY_METRICS = ("autoscaler", "agent")
 _BY_PATH = {
     "apikeys": r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
     "ess": r"/v1/sys/",
@@ -40,6 +35,8 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
     label = "" if host == domain else host.partition(".")[0]  # The plane's own name may be sis.example.com.
     if label in _BY_FIRST_LABEL:
         return _BY_FIRST_LABEL[label]
+    if label in _WITH_ONLY_METRICS and scope["path"] == "/metrics":
+        return label
     if b"x-ess-namespace" in headers:
         return "ess"
     if match := _PATHS.match(scope["path"]):
@@ -68,7 +65,8 @@ def gateway(
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if service := service_for(scope, domain):
-            await apps.get(service, apps["api"])(scope, receive, send)
+            serving = apps.get(service) or as_problem(Unavailable(f"{service} is not running here."), scope["path"])
+            await serving(scope, receive, send)
             return
         found = await asyncio.gather(*(Readiness(http, service).trouble() for service in services))
         troubles = {service: trouble for service, trouble in zip(services, found, strict=True) if trouble}

@@ -77,20 +77,23 @@ async def run(options: Mapping[str, Any]) -> None:
         own_settings = _service_settings(settings, bootstrap_secret)
         if settings.bus and settings.bus.get_secret_value() == "spawn":
             own_settings["icms"] |= await _spawn_bus(settings, backends, stack)
-        if settings.store is None and settings.vault is None:
-            await _prepare(backends)  # A file that cannot be used will not mend itself, so this one is not retried.
 
         transport = InProcess()
         http = await stack.enter_async_context(settings.http_client(dict.fromkeys(_PARTS, transport)))
-        wiring = backends.wiring(http)
-        for name, own in own_settings.items():
-            transport.apps[name] = await stack.enter_async_context(catalog.start(name, wiring, **own))
-        # The agent starts after the port is served, which says 503 meanwhile, but must also stop after it.
-        agent_stack = await stack.enter_async_context(AsyncExitStack())
+        # The parts start after the port is served, which says 503 meanwhile, but must also stop after it.
+        parts = await stack.enter_async_context(AsyncExitStack())
         front = gateway(transport.apps, http, _PARTS, settings.domain)
         await stack.enter_async_context(settings.serving(front, listener))
 
-        joined = await persist("Starting", partial(_join, backends, http, bootstrap_secret), unless=stop)
+        # A file that cannot be used will not mend itself, but a server may.
+        prepare, embedded = partial(_prepare, backends), settings.store is None and settings.vault is None
+        await (prepare() if embedded else persist("Starting", prepare, unless=stop))
+        if stop.is_set():
+            return
+        wiring = backends.wiring(http)
+        for name, own in own_settings.items():
+            transport.apps[name] = await parts.enter_async_context(catalog.start(name, wiring, **own))
+        joined = await persist("Starting", partial(_join, http, bootstrap_secret), unless=stop)
         if joined is None:
             return
         admin_token, identity = joined
@@ -98,7 +101,7 @@ async def run(options: Mapping[str, Any]) -> None:
             identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus)
         )
         agent = fnplane_agent.app.start(settings, wiring, membership, settings.data_dir, settings.runtimes)
-        transport.apps["agent"] = await agent_stack.enter_async_context(agent)
+        transport.apps["agent"] = await parts.enter_async_context(agent)
         while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110 (As any probe would.)
             await asyncio.sleep(0.01)
 
@@ -127,9 +130,8 @@ async def _prepare(backends: Backends) -> None:
     await Envelope(keyspaces["ess"], backends.vault, utc_now).check()
 
 
-async def _join(backends: Backends, http: httpx.AsyncClient, bootstrap_secret: str) -> tuple[str, hosts.HostIdentity]:
+async def _join(http: httpx.AsyncClient, bootstrap_secret: str) -> tuple[str, hosts.HostIdentity]:
     """Register this machine as any other. Its key lasts as long as this process, and its id for ever."""
-    await _prepare(backends)
     token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
     icms = IcmsClient(http, fixed(token))
     return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, region=_LOCAL, provider="NCP", replace_key=True)

@@ -32,7 +32,9 @@ class Document(Wire):
     @classmethod
     def of_request(cls, given: BaseModel, **changes: Any) -> Self:
         """Keep only the fields that this release knows, as a request's other fields are to be ignored."""
-        return cls.model_validate(given.model_dump(by_alias=False, exclude_none=True) | changes, extra="ignore")
+        # By alias, so that an unknown field spelled like one of our own attributes cannot take its place.
+        fields = given.model_dump(exclude_none=True) | {to_camel(name): value for name, value in changes.items()}
+        return cls.model_validate(fields, extra="ignore")
 
 
 class Choice(StrEnum):

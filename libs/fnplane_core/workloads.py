@@ -4,7 +4,7 @@ from datetime import datetime, timedelta
 from typing import Annotated, Self
 from uuid import UUID
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from fnplane_core.wire import Choice, Document, Duration, Integer, Number, Text, Wire
 
@@ -130,8 +130,8 @@ class InstanceState(Choice):
 
 
 class Failure(Document):
-    cause: Annotated[str, Field(max_length=1000)]
-    log: Annotated[str, Field(max_length=8000)] = ""
+    cause: Annotated[str, AfterValidator(lambda text: text[:1000])]
+    log: Annotated[str, AfterValidator(lambda text: text[-8000:])] = ""
     """The function's last lines, which only its owner may see."""
 
     def __str__(self) -> str:

@@ -58,6 +58,8 @@ class Open(Chunk, tag=1):
     mode: Mode
     patience: float
     """The seconds that the caller will still wait for a head."""
+    poll_seconds: int
+    """What that was to begin with."""
     trace: dict[str, str] | None = None
     """The trace context of a sampled call."""
 
@@ -115,7 +117,13 @@ class Want(Frame, tag=9):
     priority: int = 0
 
 
-AnyFrame = Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want
+class Cancel(Frame, tag=10):
+    """Ends a call that the worker holds for polling."""
+
+    request_id: str
+
+
+AnyFrame = Cancel | Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[AnyFrame] = msgspec.msgpack.Decoder(AnyFrame)

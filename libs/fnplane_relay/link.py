@@ -60,15 +60,18 @@ class Stream:
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             while self.link is None or self._spent >= self._credit:
-                if self.error:
-                    raise self.error
-                self._writer = asyncio.get_running_loop().create_future()
-                await self._writer
+                await self._until_writer_is_woken()
             part = body[start : start + CHUNK_BYTES]
             last = end and start + CHUNK_BYTES >= len(body)
             self._spent += len(part) + _CHUNK_OVERHEAD
             self.link.send(Data(self.id, self.sent, part, last, trailers if last else None))
             self.sent += 1
+
+    async def _until_writer_is_woken(self) -> None:
+        if self.error:
+            raise self.error
+        self._writer = asyncio.get_running_loop().create_future()
+        await self._writer
 
     def give_credit(self) -> None:
         if self.link:
@@ -96,6 +99,7 @@ class Stream:
         if self.link:
             del self.link.streams[self.id]
             self.link = None
+            _wake(self._writer)
 
     def on_chunk(self, chunk: Chunk) -> None:
         if chunk.number != self.received:

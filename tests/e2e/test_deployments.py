@@ -96,6 +96,11 @@ def test_a_definition_that_would_not_be_honoured_is_not_deployed(plane, fields):
     refused(plane.register(CONTAINER | fields).try_deploy(), 400, "cannot be deployed")
 
 
+def test_an_unknown_field_cannot_stand_in_for_a_known_one(plane):
+    deployed = ok(plane.probe().try_deploy(minInstances=0, min_instances=5, given=""))
+    assert deployed["deployment"]["deploymentSpecifications"][0]["minInstances"] == 0
+
+
 def test_of_racing_deployments_one_wins(plane):
     function = plane.probe()
     statuses = sorted(response.status_code for response in plane.threads.map(lambda _: function.try_deploy(), range(6)))

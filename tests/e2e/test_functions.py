@@ -17,7 +17,17 @@ def register(plane, body):
 
 
 def test_a_function_comes_back_with_nvcfs_defaults_and_without_unknown_or_empty_fields(plane):
-    extras = {"unknown": 1, "id": "mine", "tags": [], "secrets": [], "helmChart": "", "description": None}
+    extras = {
+        "unknown": 1,
+        "given": [],
+        "container_image": 5,
+        "inference_url": "a b",
+        "id": "mine",
+        "tags": [],
+        "secrets": [],
+        "helmChart": "",
+        "description": None,
+    }
     function = plane.register(CONTAINER | extras)
     assert function.registered == CONTAINER | {
         "id": function.id,
@@ -78,7 +88,7 @@ def test_the_default_health_check_follows_the_inference_url_and_port(plane):
         *((CONTAINER | {"name": name}, "name") for name in [None, "", "-a", "a b", "a\n", "x" * 129, 7]),
         *((CONTAINER | {"inferenceUrl": url}, "inferenceUrl") for url in [None, "/a b", "/a\r\nx: y", []]),
         *((CONTAINER | {"inferencePort": port}, "inferencePort") for port in [0, 65536, "http", True, 1.5, 10**30]),
-        *((CONTAINER | {"containerArgs": args}, "containerArgs") for args in ["say 'hi", "a\0b", ["a"]]),
+        *((CONTAINER | {"containerArgs": args}, "containerArgs") for args in ["say 'hi", "a\0b", ["a"], "a" * 32_769]),
         *((CONTAINER | {"tags": tags}, "tags") for tags in [["a b"], [""], "a", [f"t{n}" for n in range(65)]]),
         *((CONTAINER | {"health": HEALTH | {field: None}}, f"health.{field}") for field in HEALTH),
         *((CONTAINER | {"health": HEALTH | {"timeout": t}}, "timeout") for t in [5, "5s", "PT0S", "P9999999999D"]),
@@ -87,6 +97,7 @@ def test_the_default_health_check_follows_the_inference_url_and_port(plane):
             for variables in [
                 [{"key": "A=B", "value": "x"}],
                 [{"key": "A"}],
+                [{"key": "A", "value": "x" * 130_000}],
                 [{"key": "A", "value": "\0"}],
                 [{"key": "A", "value": "1"}, {"key": "A", "value": "2"}],
                 [{"key": "NVCF_NCA_ID", "value": "x"}],

@@ -198,3 +198,23 @@ def test_a_caller_that_leaves_mid_stream_frees_the_slot(function):
         next(response.iter_raw())
     until(lambda: function.journal("closed"))
     ok(function.call())
+
+
+@pytest.mark.parametrize(
+    "framing", [("content-length: 5", b"hello"), ("transfer-encoding: chunked", b"5\r\nhello\r\n0\r\n\r\n")]
+)
+def test_a_request_to_upgrade_is_served_as_it_is_with_its_body(plane, function, framing):
+    request = function.raw_request("/mirror", "connection: Upgrade, HTTP2-Settings", "upgrade: h2c", framing[0])
+    with plane.connect() as connection:
+        for _ in range(2):
+            connection.sendall(request + framing[1])
+            assert b"HTTP/1.1 200" in read_until(connection, b"hello")
+
+
+def test_a_head_without_end_is_cut_off_also_after_an_early_refusal(plane):
+    with plane.connect() as connection:
+        connection.sendall(b"POST /v2/nvcf/functions HTTP/1.1\r\nhost: localhost\r\ncontent-length: 2\r\n\r\n{")
+        read_until(connection, b"Bearer ...")
+        connection.sendall(b"}GET / HTTP/1.1\r\nx: ")
+        with pytest.raises(ConnectionError):
+            connection.sendall(b"x" * 50_000_000)

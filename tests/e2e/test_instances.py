@@ -104,7 +104,7 @@ def test_a_function_whose_replacements_fail_is_degraded_until_one_starts(plane):
 
 
 def test_an_instance_that_is_never_healthy_misses_its_deadline(plane):
-    function = plane.probe(files=["sick"]).deploy("ERROR", startupTimeout="PT3S")
+    function = plane.probe(files=["sick"], healthUri="/" + "long" * 400).deploy("ERROR", startupTimeout="PT3S")
     assert "not healthy within its startupTimeout of PT3S" in function.trouble()
     until(lambda: not function.pids())
 

@@ -23,7 +23,7 @@ class Provider(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Published)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.keys = [RSAKey.generate_key(2048, auto_kid=True)]
-        self.fetches = 0
+        self.fetches = self.misses = 0
 
     def token(self, key=None, **claims):
         key = key or self.keys[0]
@@ -45,6 +45,7 @@ class Published(BaseHTTPRequestHandler):
             "/.well-known/openid-configuration": {"issuer": provider.url, "jwks_uri": f"{provider.url}/keys"},
             "/keys": KeySet(provider.keys).as_dict(private=False),
         }
+        provider.misses += self.path not in documents
         self.send_response(200 if self.path in documents else 404)
         self.end_headers()
         self.wfile.write(json.dumps(documents.get(self.path)).encode())
@@ -90,7 +91,13 @@ def test_a_trusted_issuers_tokens_act_for_its_account(plane, provider):
         {"iss": tokens.ISSUER, "aud": "s:api"},
     ]:
         refused(listing(plane, provider.token(**claims)), 401)
-    refused(listing(plane, provider.token(iss=f"{provider.url}/broken")), 503, "cannot be fetched")
+
+
+def test_an_issuer_that_fails_is_not_asked_again_for_every_token(plane, provider):
+    began, before = time.monotonic(), provider.misses
+    for _ in range(30):
+        refused(listing(plane, provider.token(iss=f"{provider.url}/broken")), 503, "cannot be fetched")
+    assert provider.misses - before <= 1 + (time.monotonic() - began) / 5
 
 
 def test_an_outsider_gets_no_admin_scope_and_makes_no_key_stronger_than_itself(plane, provider):

@@ -91,6 +91,15 @@ def test_secrets_go_with_their_version(plane):
     refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404)
 
 
+def test_an_update_that_races_a_delete_leaves_no_secret_behind(plane):
+    for _ in range(8):
+        function = plane.register(CONTAINER | {"secrets": named(A="x")})
+        racing = plane.threads.submit(update, function, B="y")
+        ok(plane.http.delete(function.path), 204)
+        assert racing.result().status_code in (204, 404)
+        refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404)
+
+
 def test_the_secret_store_keeps_versions_and_folders(plane):
     entity = f"/v1/accounts/{uuid4()}"
 

@@ -118,6 +118,10 @@ def test_kept_instances_are_adopted(tmp_path):
         up.stop()
         up.start()
         assert {function.call().json()["pid"]} == pids == function.pids()
+        up.stop()
+        function.touch("sick")
+        up.start()
+        function.until_status("DEGRADING")
 
 
 def test_the_demo_prints_commands_that_work_and_is_reused(tmp_path):
@@ -190,6 +194,7 @@ def test_a_wrong_master_key_stops_start_up_and_the_right_one_still_works(up):
     keys = up.data_dir / "keys.json"
     aside = keys.rename(up.directory / "aside.json")
     assert "master key" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", 0))
+    assert "master key" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", 0, vault=f"file://{keys}"))
     assert not keys.exists()
     aside.rename(keys)
     up.start()

@@ -9,7 +9,7 @@ import pytest
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.loops import background
 from fnplane_relay import frames, subjects
-from fnplane_relay.dispatcher import Call, Dispatcher, QueueLimits
+from fnplane_relay.dispatcher import Call, Dispatcher, Polls, QueueLimits
 from fnplane_relay.frames import CHUNK_BYTES, Abort, Credit, Data, Head, Mode, Open, Status
 from fnplane_relay.link import WINDOW_BYTES, Broken
 from fnplane_relay.load import LoadBoard
@@ -101,7 +101,7 @@ async def rig(tmp_path):
 
 
 def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM):
-    request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60)
+    request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60, 60)
     call = Call(request, account, priority=priority)
     dispatcher.submit(str(VERSION), call)
     return call
@@ -260,6 +260,27 @@ async def test_what_a_worker_says_of_a_refused_offer_does_not_touch_the_next(rig
     rig.bus.publish(subjects.to_dispatcher(dispatcher.name, call.worker), frames.encode(Abort(refused_offer, "lost")))
     rig.gate.set()
     assert await size_of(call) == 1
+
+
+async def test_a_refused_call_takes_the_rest_of_a_small_body_into_the_queue(rig):
+    worker, dispatcher = await rig.worker(), await rig.dispatcher()
+    await size_of(submit(dispatcher))
+    worker.accept(False)
+    call = Call(Open("", 0, b"a", False, str(uuid4()), "POST", b"/1/", [], Mode.STREAM, 60, 60), "a")
+    dispatcher.submit(str(VERSION), call)
+    await call.write(b"b", True)
+    assert (call.request.body, call.request.end, call.link) == (b"ab", True, None)
+
+
+async def test_a_held_call_that_nobody_can_poll_is_cancelled(rig):
+    worker = await rig.worker()
+    rig.gate.clear()
+    call = Call(Open("", 0, b"", True, str(uuid4()), "GET", b"/1/held", [], Mode.COLLECT, 1, 3600), "a")
+    (await rig.dispatcher()).submit(str(VERSION), call)
+    assert (await call.read()).status == 202
+    assert worker.calls == 1
+    Polls(rig.bus).cancel(call.worker, call.request_id)
+    await eventually(lambda: rig.closed == ["held"] and not worker.calls)
 
 
 async def test_a_collected_result_may_reach_its_limit_but_not_pass_it(rig):

@@ -153,6 +153,16 @@ async def test_a_late_write_neither_revives_a_workload_nor_undoes_a_change(icms)
     assert await icms.workloads.fleet(ids.version) == []
 
 
+async def test_only_a_silent_clusters_instances_are_written_off(icms):
+    cluster = await icms.cluster("a", 1)
+    await icms.settle(await icms.put(spec(1)))
+    await icms.agents.write_off(cluster)
+    assert len(await icms.claims(cluster)) == 1
+    icms.now += timedelta(seconds=121)
+    await icms.agents.write_off(cluster)
+    assert await icms.claims(cluster) == set()
+
+
 async def test_one_cluster_cannot_report_on_the_instances_of_another(icms):
     ours = await icms.cluster("a", 1)
     await icms.settle(await icms.put(spec(1)))

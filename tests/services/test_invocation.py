@@ -37,7 +37,9 @@ async def test_a_queued_call_knows_how_many_are_ahead_of_it(tmp_path):
     directory.watch(route)
     ids = [uuid4() for _ in range(3)]
     for id in ids:
-        dispatcher.submit(route.version, Call(Open("", 0, b"", True, str(id), "GET", b"/", [], Mode.STREAM, 60), "a"))
+        dispatcher.submit(
+            route.version, Call(Open("", 0, b"", True, str(id), "GET", b"/", [], Mode.STREAM, 60, 60), "a")
+        )
     async with background(answer_positions(bus, dispatcher, Keyspace(store, SCHEMA).table(Ticket), directory)):
         await asyncio.sleep(0)
         positions = [await LoadBoard(bus).position(id) for id in ids]

@@ -7,16 +7,21 @@ from collections.abc import Awaitable, Callable
 from joserfc.jwk import KeySet
 
 from fnplane_core.cache import Cache
+from fnplane_core.errors import Unavailable
 from fnplane_core.identity import tokens
 
 _REFETCH_SECONDS = 5
 
 
 class Issuer:
+    _quiet_seconds = 0
+    """How long an issuer that has failed is left alone."""
+
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name
         self._audience = audience
-        self._fetch_keys = fetch_keys
+        self._source = fetch_keys
+        self._failed: tuple[float, str] = (-math.inf, "")
         self._cache: Cache[None, KeySet] = Cache()
         self._refetched_at = -math.inf
 
@@ -30,6 +35,16 @@ class Issuer:
             if due or self._cache.is_fetching(None):
                 keys = await self._cache.refresh(None, self._fetch_keys)
         return tokens.verify(token, keys, issuer=self.name, audience=self._audience)
+
+    async def _fetch_keys(self) -> KeySet:
+        failed_at, reason = self._failed
+        if time.monotonic() - failed_at < self._quiet_seconds:
+            raise Unavailable(reason)
+        try:
+            return await self._source()
+        except Unavailable as error:
+            self._failed = time.monotonic(), str(error)
+            raise
 
     async def close(self) -> None:
         await self._cache.close()

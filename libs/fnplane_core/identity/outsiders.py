@@ -41,6 +41,8 @@ class _Discovery(BaseModel):
 
 
 class Outsider(Issuer):
+    _quiet_seconds = 5
+
     def __init__(self, trusted: TrustedIssuer, http: httpx.AsyncClient, *, allow_plaintext: bool) -> None:
         super().__init__(trusted.issuer, trusted.audience, self._published_keys)
         self._trusted = trusted

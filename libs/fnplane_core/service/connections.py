@@ -1,5 +1,8 @@
-"""Closing the connections of clients that stall. uvicorn would wait for ever for a head, a body or a reader."""
+"""uvicorn's connections, with limits on a request's head and on clients that stall, and without upgrades."""
 
+import sys
+
+import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 _MOST_HEAD_BYTES = 1024 * 1024
@@ -10,15 +13,45 @@ class Connection(HttpToolsProtocol):
     _received = 0
     _drains = 0
     _head_bytes = 0
+    """What has come since a head last ended or some body came: a head, or trailers."""
+    _data = _again = b""
     _last_seen: object = None
     _stalled_seconds = 0
 
     def data_received(self, data: bytes) -> None:
         self._received += len(data)
-        super().data_received(data)
-        self._head_bytes = self._head_bytes + len(data) if self._is_between_requests else 0
-        if self._head_bytes > _MOST_HEAD_BYTES and not (self.cycle and self.cycle.more_body):
+        self._head_bytes += len(data)
+        while data:
+            self._data, self._again = data, b""
+            super().data_received(data)
+            self._data, data = b"", self._again
+        if self._head_bytes > _MOST_HEAD_BYTES:
             self.transport.abort()
+
+    def on_headers_complete(self) -> None:
+        self._head_bytes = 0
+        super().on_headers_complete()
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def _should_upgrade(self) -> bool:
+        return True  # So that every request to upgrade comes to the method below.
+
+    def handle_websocket_upgrade(self) -> None:
+        """Decline, by reading the request again without its `Upgrade`. Left alone, the parser would skip its body.
+
+        `curl --http2` and Java's HttpClient ask for an upgrade with every request.
+        """
+        stop = sys.exception()  # The parser's, which says where in the data the head ends.
+        if stop is None or self.scope["method"] == "CONNECT":
+            self.send_400_response("CONNECT is not supported.")
+            return
+        line = b"%b %b HTTP/%b\r\n" % (self.scope["method"].encode(), self.url, self.scope["http_version"].encode())
+        headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        self.parser = httptools.HttpRequestParser(self)
+        self._again = b"".join([line, *headers, b"\r\n", self._data[stop.args[0] :]])
 
     def resume_writing(self) -> None:
         self._drains += 1

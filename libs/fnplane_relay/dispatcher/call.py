@@ -50,10 +50,12 @@ class Call(Stream):
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         """While the call is queued its body gathers in its first chunk, so that the door goes on reading its caller."""
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
-        if self.lane and self.link is None and fits and self.lane.queue.extend(self, body):
-            self.request.end = end
-        else:
-            await super().write(body, end, trailers)
+        while fits and self.lane and not self._credit:  # Until it has credit, an offer may yet be refused.
+            if self.link is None and self.lane.queue.extend(self, body):
+                self.request.end = end
+                return
+            await self._until_writer_is_woken()
+        await super().write(body, end, trailers)
 
     def close(self, error: Exception | None = None) -> None:
         """Withdraw or cancel whatever is left of the call. A reader or writer gets `error`."""

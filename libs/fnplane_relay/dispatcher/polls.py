@@ -7,7 +7,7 @@ import time
 from fnplane_core.bus import Bus, Message
 from fnplane_relay import frames, subjects
 from fnplane_relay.dispatcher.call import GRACE_SECONDS
-from fnplane_relay.frames import Abort, Chunk, Open, Refused
+from fnplane_relay.frames import Abort, Cancel, Chunk, Open, Refused
 from fnplane_relay.link import PULSE_SECONDS, WINDOW_BYTES, Broken, Link, Stream
 from fnplane_relay.subjects import EVERY_WORKER, Address
 
@@ -52,6 +52,9 @@ class Polls:
         poll.attach(link)
         if not link.send(poll.request, subjects.bounce(self._name, poll.id)):
             poll.fail(Broken(Abort(poll.id, "The bus is down.")))
+
+    def cancel(self, worker: Address, request_id: str) -> None:
+        self._link(worker).send(Cancel(request_id))
 
     async def run(self) -> None:
         try:

@@ -22,7 +22,7 @@ class Health:
     async def until_healthy(self) -> None:
         """Probe often at first, so that a quick function loses no time, and then as NVCF does, twice a second."""
         began = time.monotonic()
-        while not await self._passes():  # noqa: ASYNC110 (A function cannot tell us when it is ready.)
+        while not await self.passes():  # noqa: ASYNC110 (A function cannot tell us when it is ready.)
             await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - began) / 50)))
         self._doubted.clear()
 
@@ -31,7 +31,7 @@ class Health:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEALTHY_SECONDS):
                     await self._doubted.wait()
-            if not self._doubted.is_set() and not await self._passes():
+            if not self._doubted.is_set() and not await self.passes():
                 return
 
     def doubt(self) -> None:
@@ -39,7 +39,7 @@ class Health:
         self.complaint = "it refused a connection"
         self._doubted.set()
 
-    async def _passes(self) -> bool:
+    async def passes(self) -> bool:
         self.checks += 1
         try:
             async with asyncio.timeout(self._check.timeout.total_seconds()):

@@ -20,6 +20,7 @@ class Job:
     """It keeps its slot until the result is taken, or until its caller stops polling, which cancels the work."""
 
     def __init__(self, first: Exchange, max_result_bytes: int, on_hold: Callable[[], None]) -> None:
+        self.task = first.task
         self._first = first
         self._max_result_bytes = max_result_bytes
         self._on_hold = on_hold
@@ -50,7 +51,7 @@ class Job:
     async def _attend(
         self, collecting: asyncio.Task[None], result: Result, connection: Connection, progress: ProgressFile
     ) -> None:
-        between_polls = max(2 * self._first.request.patience, _LEAST_SECONDS_BETWEEN_POLLS)
+        between_polls = max(2 * self._first.request.poll_seconds, _LEAST_SECONDS_BETWEEN_POLLS)
         attended_at = time.monotonic()
         while time.monotonic() - attended_at < between_polls:
             with suppress(TimeoutError):

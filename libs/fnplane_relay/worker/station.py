@@ -10,7 +10,7 @@ from functools import partial
 from fnplane_core.bus import Bus, Message
 from fnplane_core.service.metrics import Latencies
 from fnplane_relay import frames, subjects
-from fnplane_relay.frames import HELD, Abort, Mode, Open, Refused, Status, Want
+from fnplane_relay.frames import HELD, Abort, Cancel, Mode, Open, Refused, Status, Want
 from fnplane_relay.http import ConnectionBroken, Pool
 from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.subjects import Address
@@ -108,6 +108,8 @@ class Worker:
                 self._on_open(dispatcher, link, frame)
             elif isinstance(frame, Want):
                 self._on_want(dispatcher, frame)
+            elif isinstance(frame, Cancel) and (job := self._held.get(frame.request_id)) and job.task:
+                job.task.cancel()
 
     def _on_roll_call(self, message: Message) -> None:
         dispatcher = subjects.last_part(message.subject)

@@ -10,7 +10,7 @@ from uuid import UUID
 from fnplane_agent.gpus import Inventory
 from fnplane_agent.identity import Location
 from fnplane_agent.instance import Instance, Surroundings
-from fnplane_agent.runtime import Runtime
+from fnplane_agent.runtime import Launched, Runtime
 from fnplane_core.clients.agent_link import AgentLink, Assignment, Offer, Report
 from fnplane_core.errors import DomainError, Unavailable
 from fnplane_core.loops import Loop
@@ -27,6 +27,7 @@ class Agent:
         link: AgentLink,
         inventory: Inventory,
         runtimes: list[Runtime],
+        inherited: list[Launched],
         tasks: asyncio.TaskGroup,
         surroundings: Surroundings,
     ) -> None:
@@ -38,7 +39,7 @@ class Agent:
         self._tasks = tasks
         self._surroundings = surroundings
         self._location = Location()
-        self._inherited = [launched for runtime in runtimes for launched in runtime.adopt()]
+        self._inherited = inherited
         self.instances: dict[str, Instance] = {}
         self._lives: set[asyncio.Task[None]] = set()
         self._serial = 0
@@ -105,14 +106,18 @@ class Agent:
             return None
         if assignment.state is not InstanceState.PENDING:
             return Report(state=InstanceState.ENDED)  # Nothing is left of it, and no id is started twice.
-        runtime = next((runtime for runtime in self._runtimes if runtime.kind in assignment.launch.runtimes), None)
+        runtime = self._runtime_for(assignment)
         taken = {device for each in self.instances.values() if not each.has_ended for device in each.devices}
         devices = self._inventory.pick(assignment.gpu, assignment.gpu_count, taken)
         if runtime is None or devices is None:
             lack = f"{assignment.gpu_count} {assignment.gpu} free" if runtime else "a runtime for this function"
             return Report(state=InstanceState.ENDED, failure=Failure(cause=f"The cluster does not have {lack}."))
-        self._live(self._add(assignment, devices).start(runtime))
+        instance = self._add(assignment, devices)
+        self._run(instance.live(instance.start(runtime)))
         return None
+
+    def _runtime_for(self, assignment: Assignment) -> Runtime | None:
+        return next((runtime for runtime in self._runtimes if runtime.kind in assignment.launch.runtimes), None)
 
     def _adopt_inherited(self, assigned: Mapping[str, Assignment]) -> None:
         """Not before the first list, so that an instance that is no longer wanted never takes a call."""
@@ -120,9 +125,9 @@ class Agent:
             launched = self._inherited.pop()
             assignment = assigned.get(launched.assignment.instance_id)
             instance = self._add(assignment or launched.assignment, launched.devices)
-            if assignment is None:
+            if assignment is None or self._runtime_for(assignment) is None:
                 instance.stop()
-            self._live(instance.adopt(launched))
+            self._run(instance.live(instance.adopt(launched)))
 
     def _add(self, assignment: Assignment, devices: list[str]) -> Instance:
         instance = Instance(
@@ -131,7 +136,7 @@ class Agent:
         self.instances[assignment.instance_id] = instance
         return instance
 
-    def _live(self, life: Coroutine[Any, Any, None]) -> None:
+    def _run(self, life: Coroutine[Any, Any, None]) -> None:
         task = self._tasks.create_task(life)
         self._lives.add(task)
         task.add_done_callback(self._lives.discard)

@@ -41,12 +41,14 @@ async def start(
     if settings.fake_gpus and settings.gpus:
         raise Misconfigured("--gpus chooses among real GPUs, so it cannot be given with --fake-gpus.")
     inventory = gpus.Inventory(gpus.fake(settings.fake_gpus) if settings.fake_gpus else gpus.discover(settings.gpus))
-    runtimes: list[Runtime] = [ProcessRuntime(data_dir / "instances")] if RuntimeKind.PROCESS in kinds else []
+    known: list[Runtime] = [ProcessRuntime(data_dir / "instances")]
+    runtimes = [runtime for runtime in known if runtime.kind in kinds]
+    inherited = [launched for runtime in known for launched in runtime.adopt()]  # Even if only to be stopped.
     link = AgentLink(wiring.http, membership.token)
     secrets = SecretSource(membership.cluster_id, link, EssClient(wiring.http))
     surroundings = Surroundings(membership.worker_bus, secrets, settings.unhealthy_timeout, settings.max_result_bytes)
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
-        agent = Agent(membership.cluster_id, link, inventory, runtimes, tasks, surroundings)
+        agent = Agent(membership.cluster_id, link, inventory, runtimes, inherited, tasks, surroundings)
         service.needs(agent.check)
         service.metrics.register(WorkerMetrics(agent.instances))
         service.hold(ASSIGNMENTS_CHANGED.listen(service.bus, agent.loop.wake, only=membership.cluster_id))

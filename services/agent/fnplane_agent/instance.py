@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -105,6 +105,17 @@ class Instance:
         self._secrets_stale.set()
         await self._supervise(launched)
 
+    async def live(self, life: Awaitable[None]) -> None:
+        """Whatever goes wrong with one instance ends that instance, and not the agent."""
+        try:
+            await life
+        except Exception:
+            log.exception("Instance %s could not be supervised", self.assignment.instance_id)
+            if self.launched:
+                self.launched.kill()
+                await self.launched.ended()
+            self._become(InstanceState.ENDED, Failure(cause="The agent failed to supervise it; see the agent's log."))
+
     async def _supervise(self, launched: Launched) -> None:
         self.launched = launched
         self._become(InstanceState.STARTING)
@@ -151,6 +162,8 @@ class Instance:
         patience = max(_LEAST_STARTUP, launched.started_at + launch.startup_timeout - utc_now())
         missed = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
         has_been_ready = self.assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
+        if has_been_ready and not await health.passes():
+            self._become(InstanceState.UNHEALTHY)
         while True:
             if has_been_ready:
                 patience = self._surroundings.unhealthy_timeout

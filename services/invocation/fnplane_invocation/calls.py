@@ -63,7 +63,7 @@ class Calls:
         headers.append(self._region)
         if mode is Mode.STREAM:
             headers.append(requests.PASS_THROUGH)
-        return Open(id, 0, b"", True, id, method, target, headers, mode, patience)
+        return Open(id, 0, b"", True, id, method, target, headers, mode, patience, patience)
 
     async def submit(
         self, relay: Relay, caller: Principal, route: Route, request: Open, body: bytes | None = None
@@ -89,6 +89,10 @@ class Calls:
         if not request.end:
             relay.listen(rest)
         return call
+
+    def keep_awake(self, version: str) -> None:
+        """Count as load a request that does not pass through the dispatcher."""
+        self._dispatcher.wake(version)
 
     @staticmethod
     def _is_sampled(headers: dict[bytes, bytes], ratio: float) -> bool:

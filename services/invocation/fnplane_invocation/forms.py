@@ -1,12 +1,10 @@
 """The forms in which a function is called over HTTP: direct, `pexec` and `exec`, and the polls of the last two."""
 
-from contextlib import suppress
 from uuid import UUID
 
 from starlette.requests import Request
 from starlette.responses import RedirectResponse
 
-from fnplane_core.errors import Unavailable
 from fnplane_core.service.bodies import read_body
 from fnplane_invocation import envelope, requests
 from fnplane_invocation.archives import Archives
@@ -34,11 +32,7 @@ class Forms:
         path = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
         request = calls.request(caller, scope["method"], path, scope["headers"], Mode.STREAM, patience)
         call = await calls.submit(relay, caller, route, request)
-        head = await relay.head()
-        if head.status == 202:
-            with suppress(Unavailable):  # The answer is the function's own, and worth more than the means to poll.
-                await self._pending.remember(call, route, head)
-        await relay.pass_on(head)
+        await relay.pass_on(await self._pending.first_head(relay, call, route))
 
     async def pexec(self, relay: Relay, target: Target) -> None:
         calls, headers = self._calls, relay.headers
@@ -51,10 +45,7 @@ class Forms:
         mode = Mode.STREAM if streams else Mode.COLLECT
         request = calls.request(caller, "POST", route.inference_url.encode(), relay.scope["headers"], mode, patience)
         call = await calls.submit(relay, caller, route, request)
-        head = await relay.head()
-        if head.status == 202:
-            await self._pending.remember(call, route, head)
-        await self._answer_pexec(relay, head)
+        await self._answer_pexec(relay, await self._pending.first_head(relay, call, route))
 
     async def pexec_status(self, relay: Relay, request_id: UUID) -> None:
         caller = await self._calls.caller(relay)
@@ -72,10 +63,8 @@ class Forms:
         length = [(b"content-length", b"%d" % len(body))]
         request = calls.request(caller, "POST", route.inference_url.encode(), length, Mode.COLLECT, patience)
         call = await calls.submit(relay, caller, route, request, body)
-        head = await relay.head()
-        if head.status == 202:
-            await self._pending.remember(call, route, head)
-        await self._answer_exec(relay, head)
+        del body  # The queue's limit counts one copy.
+        await self._answer_exec(relay, await self._pending.first_head(relay, call, route))
 
     async def exec_status(self, relay: Relay, request_id: UUID) -> None:
         caller = await self._calls.caller(relay)

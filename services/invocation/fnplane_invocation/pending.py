@@ -4,6 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from uuid import UUID, uuid4
 
 from fnplane_core.clients.api import Route
@@ -30,22 +31,36 @@ class Pending:
         self._calls = calls
         self._clock = clock
 
-    async def remember(self, call: Call, route: Route, head: Head) -> None:
+    async def first_head(self, relay: Relay, call: Call, route: Route) -> Head:
+        """The head that answers a call. If it is a 202, the call can now be polled."""
+        collected = call.request.mode is Mode.COLLECT
+        try:
+            head = await relay.head()
+            if head.outcome is Outcome.PENDING:
+                await self._remember(call, route, None)
+            elif head.status == 202 and not collected:
+                with suppress(Unavailable):  # The answer is the function's own, and worth more than the means to poll.
+                    await self._remember(call, route, route.inference_url)
+        except BaseException:
+            if collected and call.worker:  # The worker may have begun to hold it, for a poll that cannot come.
+                self._polls.cancel(call.worker, call.request_id)
+            raise
+        return head
+
+    async def _remember(self, call: Call, route: Route, function_polls_at: str | None) -> None:
         assert call.worker
-        passed_through = call.request.mode is Mode.STREAM
-        if passed_through or head.outcome is Outcome.PENDING:
-            await self._tickets.insert(
-                Ticket(
-                    request_id=UUID(call.request_id),
-                    account=call.account,
-                    function_id=route.function_id,
-                    version_id=route.version_id,
-                    instance_id=call.worker.instance,
-                    worker_boot=call.worker.boot,
-                    function_polls_at=route.inference_url if passed_through else None,
-                    keep_until=self._clock() + _KEPT,
-                )
+        await self._tickets.insert(
+            Ticket(
+                request_id=UUID(call.request_id),
+                account=call.account,
+                function_id=route.function_id,
+                version_id=route.version_id,
+                instance_id=call.worker.instance,
+                worker_boot=call.worker.boot,
+                function_polls_at=function_polls_at,
+                keep_until=self._clock() + _KEPT,
             )
+        )
 
     async def poll(
         self, relay: Relay, caller: Principal, request_id: UUID, patience: int, *, collected: bool = False
@@ -57,14 +72,22 @@ class Pending:
         caller.require_cover(ticket.function_id, ticket.version_id)
         relay.request_id = str(request_id).encode()
         head = await self._ask(relay, caller, ticket, patience)
-        with suppress(
-            Unavailable
-        ):  # The worker has let go of a final answer, so it must be passed on whatever happens.
-            if not (head.status == 202 if ticket.function_polls_at else head.outcome is Outcome.PENDING):
-                await self._tickets.discard(request_id)
-            elif ticket.keep_until and ticket.keep_until - self._clock() < _KEPT - timedelta(minutes=1):
-                await self._tickets.replace(ticket.changed(keep_until=self._clock() + _KEPT))
+        if head.status == 202 if ticket.function_polls_at else head.outcome is Outcome.PENDING:
+            await self._prolong(ticket)
+        elif head.end:
+            await self._forget(ticket)
+        else:  # If this poller leaves part of the way through, the worker keeps the result for the next.
+            relay.before_end = partial(self._forget, ticket)
         return head
+
+    async def _prolong(self, ticket: Ticket) -> None:
+        if ticket.keep_until and ticket.keep_until - self._clock() < _KEPT - timedelta(minutes=1):
+            with suppress(Unavailable):
+                await self._tickets.replace(ticket.changed(keep_until=self._clock() + _KEPT))
+
+    async def _forget(self, ticket: Ticket) -> None:
+        with suppress(Unavailable):  # The worker has let go of the answer, so it is passed on whatever happens.
+            await self._tickets.discard(ticket.request_id)
 
     async def _ask(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Head:
         worker = Address(str(ticket.version_id), ticket.instance_id, ticket.worker_boot)
@@ -84,7 +107,10 @@ class Pending:
 
     def _request(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Open:
         if ticket.function_polls_at is None:
-            return Open(str(uuid4()), 0, b"", True, str(ticket.request_id), "GET", b"", [], Mode.POLL, patience)
+            return Open(
+                str(uuid4()), 0, b"", True, str(ticket.request_id), "GET", b"", [], Mode.POLL, patience, patience
+            )
+        self._calls.keep_awake(str(ticket.version_id))
         given = [header for header in relay.scope["headers"] if header[0] != b"content-length"]
         path = ticket.function_polls_at.encode()
         return self._calls.request(caller, "GET", path, given, Mode.STREAM, patience, relay.request_id)

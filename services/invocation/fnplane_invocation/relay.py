@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 
 from opentelemetry.trace import Span
@@ -33,6 +33,8 @@ class Relay:
         self.span: Span | None = None
         self.status = 0
         """What the caller has been sent."""
+        self.before_end: Callable[[], Awaitable[None]] | None = None
+        """Run when the last of an answer of several chunks has come, before the caller gets it."""
         self._send = send
         self._stream: Call | Poll
         self._attached = False
@@ -48,6 +50,8 @@ class Relay:
         return message["body"], not message["more_body"]
 
     def attach(self, stream: Call | Poll) -> None:
+        if self._listener and self._listener.done():  # Between polls, it ends only when the caller has left.
+            raise CallerGone
         self._stream, self._attached = stream, True
 
     def listen(self, rest: bytes = b"") -> None:
@@ -64,7 +68,7 @@ class Relay:
         chunk: Chunk = head
         yield chunk.body
         while not chunk.end:
-            chunk = await self._stream.read()
+            chunk = await self._next()
             yield chunk.body
 
     async def pass_on(self, head: Head) -> None:
@@ -76,7 +80,7 @@ class Relay:
         chunk: Chunk = head
         while not chunk.end:
             await send({"type": "http.response.body", "body": chunk.body, "more_body": True})
-            chunk = await self._stream.read()
+            chunk = await self._next()
         await send({"type": "http.response.body", "body": chunk.body})
 
     async def respond(self, response: Response) -> None:
@@ -91,6 +95,12 @@ class Relay:
             self._stream.close()
         if self._listener:
             self._listener.cancel()
+
+    async def _next(self) -> Chunk:
+        chunk = await self._stream.read()
+        if chunk.end and self.before_end:
+            await self.before_end()
+        return chunk
 
     async def _listen(self, rest: bytes) -> None:
         with suppress(Broken, DomainError):

@@ -4,7 +4,7 @@ from datetime import datetime
 from typing import Annotated, Any, Self
 from uuid import UUID
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from fnplane_api.deployments.model import (
     Concurrency,
@@ -24,6 +24,8 @@ from fnplane_core.workloads import Autoscaling
 
 
 class NewSpec(SpecFields):
+    model_config = ConfigDict(extra="ignore")
+
     configuration: dict[str, Any] | None = None
     helm_validation_policy: dict[str, Any] | None = None
 

@@ -1,6 +1,5 @@
 """What defines a function version. One declaration serves the request, the store and the reply."""
 
-import shlex
 from collections.abc import Iterable
 from datetime import timedelta
 from typing import Annotated
@@ -12,14 +11,6 @@ from fnplane_core.wire import Choice, Document, Duration, Integer, Text
 from fnplane_core.workloads import PROCESS_SCHEME
 
 DEFAULT_PORT = 8000
-
-
-def _splits(args: str) -> str:
-    try:
-        shlex.split(args)
-    except ValueError as error:
-        raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
-    return args
 
 
 def require_unique(field: str, names: Iterable[str]) -> None:
@@ -101,7 +92,7 @@ class Definition(Document):
     inference_port: Port | None = None
     api_body_format: BodyFormat = BodyFormat.CUSTOM
     container_image: Annotated[Text, Field(min_length=1, max_length=4096)] | None = None
-    container_args: Annotated[Text, AfterValidator(_splits)] | None = None
+    container_args: Annotated[Text, Field(max_length=32 * 1024)] | None = None
     container_environment: list[Variable] | None = None
     helm_chart: Annotated[str, Field(pattern=r"^(oci|https?)://\S+$", max_length=2048)] | None = None
     helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None

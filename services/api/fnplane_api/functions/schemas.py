@@ -5,7 +5,7 @@ from datetime import datetime, timedelta
 from typing import Annotated, Any, Self
 from uuid import UUID
 
-from pydantic import model_validator
+from pydantic import ConfigDict, field_validator, model_validator
 
 from fnplane_api.functions.model import (
     DEFAULT_PORT,
@@ -25,6 +25,7 @@ from fnplane_core.rates import RateLimit
 from fnplane_core.wire import Choice, Wire, refused
 from fnplane_core.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, InstanceState
 
+_ENVIRONMENT_BYTES = 120 * 1024
 _TRITON = "tritonserver --model-repository=/config/models"
 
 NoLlmRouting = Annotated[None, refused("LLM routing is not supported")]
@@ -43,6 +44,8 @@ class Telemetries(Wire):
 
 
 class NewFunction(Definition):
+    model_config = ConfigDict(extra="ignore")
+
     health_uri: Uri | None = None
     secrets: NamedSecrets | None = None
     telemetries: Telemetries | None = None
@@ -53,6 +56,15 @@ class NewFunction(Definition):
     def _blank_is_absent(cls, given: Any) -> Any:
         """Go clients send an empty string for a field that they have not set."""
         return {name: value for name, value in given.items() if value != ""} if isinstance(given, dict) else given
+
+    @field_validator("container_args")
+    @classmethod
+    def _splits(cls, args: str | None) -> str | None:
+        try:
+            shlex.split(args or "")
+        except ValueError as error:
+            raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
+        return args
 
     @model_validator(mode="after")
     def _has_one_thing_to_run(self) -> Self:
@@ -70,7 +82,10 @@ class NewFunction(Definition):
 
     @model_validator(mode="after")
     def _sets_only_its_own_variables(self) -> Self:
-        keys = [variable.key for variable in self.container_environment or ()]
+        variables = self.container_environment or []
+        if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _ENVIRONMENT_BYTES:
+            raise ValueError(f"containerEnvironment can hold {_ENVIRONMENT_BYTES} bytes in all")
+        keys = [variable.key for variable in variables]
         require_unique("containerEnvironment", keys)
         for key in keys:
             if key.startswith("NVCF_") or (self.is_process and key in PROCESS_VARIABLES):

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from datetime import timedelta
+from uuid import uuid4
 
 from fnplane_api.secrets.store import SecretsInDoubt
 from fnplane_api.store import Version, VersionStore, secrets_path
@@ -46,13 +47,18 @@ class FunctionSecrets:
         """If the version does not exist after the block, then neither will its secrets."""
         doubt = SecretsInDoubt(
             bucket=bucket_of(version.id),
+            id=uuid4(),
             version_id=version.id,
             account=version.account,
             function_id=version.function_id,
             since=self._clock(),
         )
-        doubt = await self._doubts.update((doubt.bucket, version.id), lambda _: doubt)
-        yield
+        await self._doubts.insert(doubt)
+        try:
+            yield
+        except (NotFound, Invalid):
+            await self._settle(doubt)
+            raise
         with suppress(Unavailable):
             await self._settle(doubt)
 
@@ -94,4 +100,4 @@ class FunctionSecrets:
     async def _settle(self, doubt: SecretsInDoubt) -> None:
         if await self._store.versions.get(doubt.account, doubt.function_id, doubt.version_id) is None:
             await self._ess.delete(secrets_path(doubt.function_id, doubt.version_id))
-        await self._doubts.delete(doubt)
+        await self._doubts.discard(doubt.bucket, doubt.id)

@@ -101,6 +101,12 @@ class Agents:
         if spec := await self._spec(claim):
             self._controller.announce(spec)
 
+    async def write_off(self, cluster: Cluster) -> None:
+        """Take the instances of a silent cluster to have ended, as its agent will never say so."""
+        if not cluster.is_connected(self._clock()):
+            for instance_id in (await self._clusters.ledger(cluster.id)).claims:
+                await self.report(cluster, instance_id, Report(state=InstanceState.ENDED))
+
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         if claim and (spec := await self._spec(claim)):

@@ -7,6 +7,7 @@ from fnplane_core.clients.icms import ClusterIds, ClusterKeys, ClusterList, Clus
 from fnplane_core.errors import Forbidden
 from fnplane_core.identity import AccountId, Principal, Scope
 from fnplane_core.service import provided, requires, router
+from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters.service import Clusters
 
 routes = router()
@@ -44,8 +45,13 @@ async def get_cluster(cluster_id: UUID, account: Account, clusters: TheClusters)
 
 
 @of_account.delete("/{cluster_id}", response_class=Response)
-async def delete_cluster(cluster_id: UUID, account: Account, clusters: TheClusters) -> None:
-    await clusters.remove(await clusters.get(account, cluster_id))
+async def delete_cluster(
+    cluster_id: UUID, account: Account, clusters: TheClusters, agents: Annotated[Agents, provided(Agents)]
+) -> None:
+    """409 while it has instances, unless it has been silent for two minutes."""
+    cluster = await clusters.get(account, cluster_id)
+    await agents.write_off(cluster)
+    await clusters.remove(cluster)
 
 
 @routes.put("/v1/nvca/clusters/{cluster_id}/jwks", response_class=Response)
