@@ -86,17 +86,18 @@ def test_while_the_vault_is_sealed_secrets_and_tokens_say_503(separate, plane, v
     assert ok(plane.probe(**SECRET).deploy().call())["secrets"] == {"A": "x"}
 
 
-def test_a_call_made_while_the_bus_is_down_runs_once_it_is_back(separate, plane):
+def test_while_the_bus_is_down_calls_say_503_and_its_instances_stay(separate, plane):
     function = plane.probe().deploy()
     pids = function.pids()
     ok(function.call())
     separate.nats.stop()
     try:
         until_unready(separate, "invocation")
-        call = function.call_soon()
+        refused(function.call(), 503, "The bus is down")
     finally:
         separate.nats.start()
-    assert {ok(call.result())["pid"]} == pids
+    separate.until_ready()
+    assert {ok(function.call())["pid"]} == pids
     assert len(function.journal("began")) == 2
 
 

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import httpx
+import pytest
 
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
 from tests.e2e.plane import CPU, in_days, policy, processes_in
@@ -27,6 +28,7 @@ def example(plane, name, url):
     }
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="It runs curl.")
 def test_make_a_key_register_deploy_call_and_undeploy(plane):
     port = httpx.URL(plane.url).port
 

@@ -1,6 +1,7 @@
 """Starting, stopping and killing `fnplane up`."""
 
 import re
+import shutil
 import socket
 import sqlite3
 import subprocess
@@ -124,6 +125,7 @@ def test_kept_instances_are_adopted(tmp_path):
         function.until_status("DEGRADING")
 
 
+@pytest.mark.skipif(not shutil.which("curl"), reason="It runs curl.")
 def test_the_demo_prints_commands_that_work_and_is_reused(tmp_path):
     with Up(tmp_path, "--demo") as up:
         for _ in range(2):

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING
 
 from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Open
@@ -38,6 +40,13 @@ class Call(Stream):
         self.failed_connects = 0
         self.on_linger: Callable[[], None] | None = None
         """Called once if the call is queued or lasts a while, so that quick calls need no watch on their caller."""
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes that it holds while it is queued."""
+        request = self.request
+        head = len(request.target) + sum(map(len, chain.from_iterable(request.headers)))
+        return head + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
         return not self.received and now > self.wait_until + GRACE_SECONDS

@@ -5,8 +5,10 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable
+from functools import partial
 
 from fnplane_core.bus import Bus, Message
+from fnplane_core.errors import Unavailable
 from fnplane_relay import frames, subjects
 from fnplane_relay.dispatcher.call import Call
 from fnplane_relay.dispatcher.lane import Lane
@@ -18,6 +20,7 @@ from fnplane_relay.subjects import EVERY_WORKER, Address
 _TICKS_PER_PULSE = 4
 _PULSES_PER_ROLL_CALL = 5
 _FORGET_SECONDS = 600
+_BUS_PATIENCE_SECONDS = 5
 
 
 class Dispatcher:
@@ -27,6 +30,7 @@ class Dispatcher:
         self._bus = bus
         self._limits = limits
         self._report_due = False
+        self._bus_up_at = time.monotonic()
         self._subscriptions = [
             bus.subscribe(subjects.to_dispatcher(self.name, EVERY_WORKER), self._on_frame),
             bus.subscribe(subjects.announcement(EVERY_WORKER), self._on_frame),
@@ -80,6 +84,7 @@ class Dispatcher:
         busy = [lane for lane in self.lanes.values() if lane.calls]
         for lane in busy:
             lane.tick(now)
+        self._mind_the_bus(now)
         if phase == 0 or any(lane.queue.calls for lane in busy):
             self._report()
         if phase:
@@ -90,6 +95,16 @@ class Dispatcher:
             lane.pulse(forget_before=now - _FORGET_SECONDS)
             if not lane.calls and lane.used_at < now - _FORGET_SECONDS:
                 del self.lanes[version]
+
+    def _mind_the_bus(self, now: float) -> None:
+        """Calls wait out a restart of the bus in their queues, but are told of a longer outage."""
+        try:
+            self._bus.check()
+            self._bus_up_at = now
+        except Unavailable as error:
+            if now - self._bus_up_at > _BUS_PATIENCE_SECONDS:
+                for version in self.lanes:
+                    self.fail_waiting(version, partial(Unavailable, f"The call did not run. {error}"))
 
     def _on_frame(self, message: Message) -> None:
         address = Address.ending(message.subject)

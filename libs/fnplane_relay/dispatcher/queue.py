@@ -38,7 +38,7 @@ class Queue:
             raise Overloaded(
                 f"{limits.calls_per_version} calls are queued for this version (FNPLANE_MAX_QUEUED_CALLS)."
             )
-        if limits.held_bytes + _size(call) > limits.bytes:
+        if limits.held_bytes + call.size > limits.bytes:
             raise Overloaded(f"Queued calls hold their limit of {limits.bytes} bytes (FNPLANE_MAX_QUEUED_BYTES).")
         if not self.calls:
             self._last_rounds.clear()
@@ -49,7 +49,7 @@ class Queue:
     def put_back(self, call: Call) -> None:
         """A refused call keeps its place, even in a full queue."""
         insort(self.calls, call, key=_RANK)
-        self._limits.held_bytes += _size(call)
+        self._limits.held_bytes += call.size
 
     def take(self) -> Call:
         call = self.calls[0]
@@ -59,7 +59,7 @@ class Queue:
 
     def remove(self, call: Call) -> None:
         del self.calls[self.position(call)]
-        self._limits.held_bytes -= _size(call)
+        self._limits.held_bytes -= call.size
 
     def position(self, call: Call) -> int:
         return bisect_left(self.calls, call.rank, key=_RANK)
@@ -69,11 +69,6 @@ class Queue:
         if self._limits.held_bytes + len(body) > self._limits.bytes:
             return False
         call.request.body += body
+        call.size += len(body)
         self._limits.held_bytes += len(body)
         return True
-
-
-def _size(call: Call) -> int:
-    request = call.request
-    head = len(request.target) + sum(len(name) + len(value) for name, value in request.headers)
-    return head + len(request.body) + call.buffered_bytes

@@ -1,0 +1,32 @@
+"""A record's columns change only by a migration, and only by adding. `schemas.json` holds those of every version."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+from fnplane import catalog
+from fnplane_core.store.record import Codec
+
+KNOWN = json.loads(Path(__file__).with_name("schemas.json").read_text())
+
+
+def tables_of(schema):
+    layouts = [Codec(schema.service, record).layout for record in schema.records]
+    return {
+        layout.name: {
+            "key": f"{' '.join(layout.partition_key)} / {' '.join(layout.clustering_key)}".strip(),
+            **{f"column {name}": kind.name for name, kind in layout.columns.items()},
+        }
+        for layout in layouts
+    }
+
+
+@pytest.mark.parametrize("service", catalog.STORING)
+def test_columns_change_only_with_a_migration_and_none_is_taken_away(service):
+    schema = catalog.schema_of(service)
+    tables = tables_of(schema)
+    assert tables == KNOWN[service].get(str(schema.version)), "Add a migration, and its version to schemas.json."
+    for earlier in KNOWN[service].values():
+        for name, table in earlier.items():
+            assert tables[name].items() >= table.items()
