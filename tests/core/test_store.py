@@ -2,12 +2,14 @@
 
 import asyncio
 from datetime import UTC, datetime, timedelta
+from functools import partial
 from uuid import UUID, uuid4
 
 import pytest
 
 from fnplane_core.clock import utc_now
 from fnplane_core.errors import Misconfigured
+from fnplane_core.loops import persist
 from fnplane_core.store import Keyspace, Migration, Record, Schema
 from fnplane_core.store.record import Codec
 from fnplane_core.wire import Choice, Document
@@ -208,7 +210,9 @@ async def test_code_older_than_the_store_allows_is_refused(store):
 
 async def test_replicas_can_migrate_at_the_same_time(store):
     replicas = [keyspace(store).table(Note) for _ in range(3)]
-    await asyncio.gather(*(table.insert(Note(owner="a", number=n)) for n, table in enumerate(replicas)))
+    # Cassandra fails a query of a table that it is still opening, so a replica may be told to try again, and does.
+    first_uses = [partial(table.insert, Note(owner="a", number=n)) for n, table in enumerate(replicas)]
+    await asyncio.gather(*(persist("Migrating", use, unless=asyncio.Event()) for use in first_uses))
     assert len(await replicas[0].list("a")) == 3
 
 
