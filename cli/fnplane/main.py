@@ -3,6 +3,7 @@
 An option defaults to None, which leaves the matter to its `FNPLANE_` variable and then to the setting's default.
 """
 
+import gc
 from collections.abc import Coroutine
 from pathlib import Path
 from typing import Annotated, Any
@@ -17,6 +18,7 @@ app.add_typer(cluster, name="cluster")
 @app.callback()
 def fnplane() -> None:
     """Serverless GPU functions on your own machines. Each option is also a variable, FNPLANE_<NAME>."""
+    gc.set_threshold(20_000)  # Neither importing nor relaying leaves cycles, so looking for them often is waste.
 
 
 def option(help: str, metavar: str | None = None) -> Any:

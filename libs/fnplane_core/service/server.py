@@ -46,12 +46,6 @@ def stop_requested() -> asyncio.Event:
     return event
 
 
-def _spare_the_collector() -> None:
-    """What start-up has made lives for ever, and a call's objects are freed without the cycle collector's help."""
-    gc.freeze()
-    gc.set_threshold(20_000)
-
-
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
@@ -86,7 +80,7 @@ async def serving(
         ssl_context_factory=(lambda *_: tls) if tls else None,
     )
     server = _Server(config)
-    _spare_the_collector()
+    gc.freeze()  # What start-up has made lives for ever.
 
     async def close_stalled() -> None:
         for connection in list(server.server_state.connections):

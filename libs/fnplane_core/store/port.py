@@ -47,7 +47,7 @@ class Store(Protocol):
     """
 
     async def ensure(self, layout: Layout) -> None:
-        """Create the table, or add the columns that it lacks. Safe to repeat, and to race: the loser may be unavailable."""
+        """Create the table, or add the columns that it lacks. Safe to repeat; the loser of a race may have to."""
 
     async def columns(self, layout: Layout) -> set[str]:
         """Those that the table has now, whichever release made it. Empty if there is no such table."""
