@@ -200,3 +200,18 @@ def test_exec_is_polled_and_reports_what_it_cannot_wrap(plane):
 )
 def test_a_bad_exec_request_is_named(plane, body, status, naming):
     refused(plane.http.post(f"/v2/nvcf/exec/functions/{uuid4()}", content=body), status, naming)
+
+
+def test_an_exec_caller_that_leaves_cancels_its_call_queued_or_running(plane):
+    function = plane.probe(inferenceUrl="/hold").deploy()
+    request = function.raw_pexec("content-length: 17", target=f"/v2/nvcf/exec/{function.ids}") + b'{"requestBody":1}'
+    with plane.connect() as running:
+        running.sendall(request)
+        until(lambda: function.journal("began"))
+        with plane.connect() as queued:
+            queued.sendall(request)
+            function.until_queued(1)
+        function.until_queued(0)
+    until(lambda: function.journal("closed"))
+    ok(function.call())
+    assert len(function.journal("began")) == 2

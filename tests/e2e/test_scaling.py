@@ -3,6 +3,7 @@
 import re
 import shlex
 import sys
+import time
 from contextlib import ExitStack
 from datetime import datetime
 
@@ -10,7 +11,8 @@ import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.e2e.plane import CONTAINER, CPU, PROBE, ok, refused
+from fnplane_core.cache import TRUST_FOR
+from tests.e2e.plane import CONTAINER, CPU, PROBE, bearer, ok, refused
 from tests.waiting import throughout, until
 
 UP, DOWN = {"factor": 2, "threshold": 70}, {"factor": 0.5, "threshold": 30}
@@ -307,3 +309,15 @@ def test_a_new_version_at_zero_is_woken_but_gets_no_call_until_it_is_healthy(pla
     assert new.journal("began") == []
     (new.directory / "sick").unlink()
     until(lambda: ok(old.call()) and new.journal("began"))
+
+
+@pytest.mark.real  # For its length, on the embedded plane too.
+def test_one_call_after_every_cache_has_gone_stale_starts_an_instance(plane):
+    function = plane.probe().deploy(minInstances=0, scaleToZeroAfter="PT1S")
+    key = bearer(plane.key("invoke_function")["value"])
+    for _ in range(2):  # With two replicas, both have it cached.
+        ok(function.call(headers=key))
+    until(lambda: not function.instances())
+    time.sleep(TRUST_FOR + 1)  # The idleness is the input under test.
+    ok(function.call(headers=key))
+    assert len(function.pids()) == 1
