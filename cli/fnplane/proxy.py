@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 
 from fnplane_core.errors import Unavailable
 from fnplane_core.service.problems import as_problem, problem
-from fnplane_relay.headers import HOP_BY_HOP, end_to_end
+from fnplane_relay.headers import HOP_BY_HOP, end_to_end, target_of
 from fnplane_relay.http import Connection, ConnectionBroken, Pool
 
 _CONNECT_SECONDS = 2
@@ -60,7 +60,7 @@ class Proxy:
             return
         headers = dict(scope["headers"])
         has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
-        target = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
+        target = target_of(scope)
         via = b"x-forwarded-proto: https\r\n" if scope["scheme"] == "https" else b""
         connection.request(scope["method"], target, end_to_end(scope["headers"], _FROM_CALLERS), via, b"", not has_body)
         upload = asyncio.create_task(_upload(receive, connection, has_body))

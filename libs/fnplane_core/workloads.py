@@ -141,18 +141,23 @@ class Failure(Document):
 GpuName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,22}$")]
 
 
-class InstanceType(Document):
-    name: Annotated[Text, Field(min_length=1, max_length=128)]
-    value: str | None = None
-    description: str = ""
-    default: bool = False
-    gpu_count: Annotated[Integer, Field(ge=1)] = 1
+class Hardware(Document):
+    """What is known of an instance type's machine. A deployment's specification repeats it."""
+
     cpu_arch: str | None = None
     os: str | None = None
     driver_version: str | None = None
     storage: str | None = None
     system_memory: str | None = None
     gpu_memory: str | None = None
+
+
+class InstanceType(Hardware):
+    name: Annotated[Text, Field(min_length=1, max_length=128)]
+    value: str | None = None
+    description: str = ""
+    default: bool = False
+    gpu_count: Annotated[Integer, Field(ge=1)] = 1
 
 
 class Gpu(Document):

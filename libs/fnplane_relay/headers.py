@@ -1,6 +1,8 @@
-"""Which headers cross the relay."""
+"""What of a request's or a response's head crosses a relay."""
 
 from collections.abc import Iterable
+
+from starlette.types import Scope
 
 from fnplane_relay.frames import Headers
 
@@ -31,3 +33,10 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]
             named.update(header[1].lower().replace(b",", b" ").split())
     named.discard(b"content-length")  # Without it a body would be read as the next message.
     return [header for header in kept if header[0] not in named] if named else kept
+
+
+def target_of(scope: Scope) -> bytes:
+    """A request's path and query as they were sent. ASGI's `path` has been percent-decoded."""
+    path: bytes = scope["raw_path"]
+    query: bytes = scope["query_string"]
+    return path + b"?" + query if query else path

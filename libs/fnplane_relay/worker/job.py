@@ -19,8 +19,10 @@ _LEAST_SECONDS_BETWEEN_POLLS = 10
 class Job:
     """It keeps its slot until the result is taken, or until its caller stops polling, which cancels the work."""
 
-    def __init__(self, first: Exchange, max_result_bytes: int, on_hold: Callable[[], None]) -> None:
+    def __init__(self, first: Exchange, max_result_bytes: int, on_hold: Callable[["Job"], None]) -> None:
+        assert first.task
         self.task = first.task
+        self.request_id = first.request.request_id
         self._first = first
         self._max_result_bytes = max_result_bytes
         self._on_hold = on_hold
@@ -38,7 +40,7 @@ class Job:
     async def answer(self, connection: Connection, output_dir: str) -> None:
         with closing(Result()) as result:
             collecting = asyncio.create_task(
-                result.collect(connection, self._first.request.request_id, output_dir, self._max_result_bytes)
+                result.collect(connection, self.request_id, output_dir, self._max_result_bytes)
             )
             collecting.add_done_callback(lambda _: self._news.set())
             try:
@@ -78,7 +80,7 @@ class Job:
     def _put_off(self, exchange: Exchange, news: Progress | None) -> None:
         if exchange is self._first:
             exchange.task = None  # From now on the caller's leaving cancels nothing.
-            self._on_hold()
+            self._on_hold(self)
         body = bytes(news.partial_response) if news else b""
         headers = [(b"content-length", b"%d" % len(body))]
         if news:

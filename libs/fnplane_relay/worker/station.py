@@ -108,7 +108,7 @@ class Worker:
                 self._on_open(dispatcher, link, frame)
             elif isinstance(frame, Want):
                 self._on_want(dispatcher, frame)
-            elif isinstance(frame, Cancel) and (job := self._held.get(frame.request_id)) and job.task:
+            elif isinstance(frame, Cancel) and (job := self._held.get(frame.request_id)):
                 job.task.cancel()
 
     def _on_roll_call(self, message: Message) -> None:
@@ -146,14 +146,7 @@ class Worker:
     async def _serve(self, exchange: Exchange, link: Link) -> None:
         answer = exchange.pass_through
         if exchange.request.mode is Mode.COLLECT:
-            task = exchange.task
-            assert task
-            job: Job = Job(
-                exchange,
-                self._function.max_result_bytes,
-                lambda: self._hold(task, exchange.request.request_id, job, link),
-            )
-            answer = job.answer
+            answer = Job(exchange, self._function.max_result_bytes, partial(self._hold, link)).answer
         try:
             await exchange.run(self._function, self._pool, answer)
         except Unreachable:
@@ -169,10 +162,10 @@ class Worker:
             exchange.abort(Abort(exchange.id, "The instance's worker failed."))
         exchange.detach()
 
-    def _hold(self, task: asyncio.Task[None], id: str, job: Job, link: Link) -> None:
+    def _hold(self, link: Link, job: Job) -> None:
         """The call's dispatcher is about to be done with it, and must not think that its slot is free."""
-        self._slots.transfer(self._tasks[task], HELD)
-        self._tasks[task], self._held[id] = HELD, job
+        self._slots.transfer(self._tasks[job.task], HELD)
+        self._tasks[job.task], self._held[job.request_id] = HELD, job
         link.send(self._status())
         self._report_held()
 

@@ -13,6 +13,7 @@ from fnplane_invocation.directory import Target
 from fnplane_invocation.pending import Pending
 from fnplane_invocation.relay import Relay
 from fnplane_relay.frames import Head, Mode, Outcome
+from fnplane_relay.headers import target_of
 
 _STREAM_POLL_SECONDS = 1200
 
@@ -29,8 +30,7 @@ class Forms:
         caller = await calls.caller(relay)
         patience = requests.poll_seconds(relay.headers)
         route = await calls.admit(relay, caller, target)
-        path = scope["raw_path"] + b"?" + scope["query_string"] if scope["query_string"] else scope["raw_path"]
-        request = calls.request(caller, scope["method"], path, scope["headers"], Mode.STREAM, patience)
+        request = calls.request(caller, scope["method"], target_of(scope), scope["headers"], Mode.STREAM, patience)
         call = await calls.submit(relay, caller, route, request)
         await relay.pass_on(await self._pending.first_head(relay, call, route))
 

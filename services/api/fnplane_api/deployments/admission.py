@@ -7,9 +7,7 @@ from fnplane_api.deployments.schemas import NewSpec
 from fnplane_api.functions.model import Definition, FunctionType, Protocol
 from fnplane_core.clients.icms import ClusterView
 from fnplane_core.errors import Invalid
-from fnplane_core.workloads import find_instance_type
-
-_DESCRIPTIVE = {"cpu_arch", "os", "driver_version", "storage", "system_memory", "gpu_memory"}
+from fnplane_core.workloads import Hardware, find_instance_type
 
 
 def require_runnable(definition: Definition) -> None:
@@ -50,5 +48,5 @@ def admit(field: str, asked: NewSpec, clusters: list[ClusterView]) -> GpuSpec:
         gpu_specification_id=uuid4(),
         gpu=gpu.name,
         instance_type=instance_type.name,
-        **instance_type.model_dump(by_alias=False, include=_DESCRIPTIVE),
+        **instance_type.model_dump(by_alias=False, include=set(Hardware.model_fields)),
     )

@@ -11,7 +11,7 @@ from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import WorkloadView
 from fnplane_core.errors import Invalid
 from fnplane_core.wire import Choice, Document, Duration, Integer
-from fnplane_core.workloads import Autoscaling, InstanceState
+from fnplane_core.workloads import Autoscaling, Hardware, InstanceState
 
 ERROR_KEPT = timedelta(days=7)
 
@@ -48,16 +48,10 @@ class SpecFields(Document):
     autoscaling_configuration_policy: Policy | None = None
 
 
-class GpuSpec(SpecFields):
+class GpuSpec(Hardware, SpecFields):
     """Its id is also that of its workload in `icms`."""
 
     gpu_specification_id: UUID
-    cpu_arch: str | None = None
-    os: str | None = None
-    driver_version: str | None = None
-    storage: str | None = None
-    system_memory: str | None = None
-    gpu_memory: str | None = None
 
 
 class HealthInfo(Document):
