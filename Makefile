@@ -2,24 +2,46 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: up test test-real bench lint format lock
+# Tests start hundreds of processes, and each would compile the source anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: up test test-real drill bench lint format lock generate k3d-up k3d-down
 
 # Options of `fnplane up` go in ARGS: make up ARGS="--port 9000"
 up: $(VENV)/.runtime
 	exec $(BIN)/fnplane up --demo $(ARGS)
 
 test: lint
-	$(BIN)/pytest -n 3 -m "not real"
+	$(BIN)/pytest -n 3 -m "not real and not slow"
 
 # Installs Cassandra, NATS, Prometheus and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.servers
-	$(BIN)/pytest -m real
+	$(BIN)/pytest -n 3 --dist loadgroup -m "real or slow"
+
+# Needs root, what test-real needs, and a machine that is doing nothing else.
+SEEDS ?= 1
+drill: $(VENV)/.development
+	$(BIN)/python -m tests.drill $(SEEDS) $(ARGS)
 
 # Needs wrk, nginx and go, and a machine that is doing nothing else.
 bench: $(VENV)/.development
 	$(BIN)/python -m benchmarks.startup
+	$(BIN)/python -m benchmarks.pool
 	$(BIN)/python -m benchmarks.calls $(ARGS)
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.soak
+
+# Needs Docker, k3d, kubectl and helm. COMPUTE=N makes N compute clusters, and 0 puts both planes on one.
+k3d-up: $(VENV)/.runtime
+	PATH="$(CURDIR)/$(BIN):$$PATH" helm/k3d/k3d.sh up
+
+k3d-down:
+	helm/k3d/k3d.sh down
+
+# The charts' schemas and dashboards, and docs/metrics.md.
+generate: $(VENV)/.development
+	$(BIN)/python -m helm.generate
 
 lint: $(VENV)/.development
 	$(BIN)/ruff format --check

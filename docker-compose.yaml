@@ -35,6 +35,8 @@ x-peers: &peers
   FNPLANE_API_URL: http://api:8080
   FNPLANE_ICMS_URL: http://icms:8080
   FNPLANE_ESS_URL: http://ess:8080
+  FNPLANE_REVAL_URL: http://reval:8080
+  FNPLANE_TASKS_URL: http://tasks:8080
   FNPLANE_INVOCATION_URL: http://invocation:8080
 
 # FNPLANE_STORE holds a password, so it is among each service's secrets.
@@ -58,6 +60,8 @@ x-after-services: &after-services
   icms: {condition: service_started}
   api: {condition: service_started}
   invocation: {condition: service_started}
+  reval: {condition: service_started}
+  tasks: {condition: service_started}
 
 services:
   # The control plane.
@@ -65,7 +69,9 @@ services:
   gateway:
     <<: *service
     command: [serve, gateway]
-    environment: *peers
+    environment:
+      <<: *peers
+      FNPLANE_UI_URL: http://ui:8080
     ports: ["${FNPLANE_PUBLISH_HOST:-127.0.0.1}:${FNPLANE_PUBLISH_PORT:-8080}:8080"]
     depends_on: *after-services
 
@@ -98,8 +104,10 @@ services:
   api:
     <<: *service
     command: [serve, api]
-    environment: *settings
-    volumes: ["secrets-api:/secrets:ro"]
+    environment:
+      <<: *settings
+      FNPLANE_BLOBS: /home/fnplane/blobs
+    volumes: ["secrets-api:/secrets:ro", "blobs:/home/fnplane"]
     depends_on: *after-backends
 
   autoscaler:
@@ -117,7 +125,35 @@ services:
       FNPLANE_BLOBS: /home/fnplane/blobs
     # A new volume takes its owner from the directory that it covers, and only the home is the user's.
     volumes: ["secrets-invocation:/secrets:ro", "blobs:/home/fnplane"]
+    ports: ["127.0.0.1:10081:10081"]
     depends_on: *after-backends
+
+  reval:
+    <<: *service
+    command: [serve, reval]
+    environment: *settings
+    volumes: ["secrets-reval:/secrets:ro"]
+    depends_on: *after-secrets
+
+  tasks:
+    <<: *service
+    command: [serve, tasks]
+    environment:
+      <<: *settings
+      FNPLANE_BLOBS: /home/fnplane/blobs
+    volumes: ["secrets-tasks:/secrets:ro", "blobs:/home/fnplane"]
+    depends_on: *after-backends
+
+  ui:
+    <<: *service
+    command: [serve, ui]
+    environment:
+      <<: *peers
+      FNPLANE_SECRETS_DIR: /secrets
+      FNPLANE_SERVER: http://gateway:8080
+      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-true}
+    volumes: ["secrets-ui:/secrets:ro"]
+    depends_on: *after-secrets
 
   # The cluster "local". Functions run in the agent's container, so it is kept off the plane's network.
 
@@ -202,6 +238,7 @@ services:
       context: .
       args:
         BASE_IMAGE: ${FNPLANE_BASE_IMAGE:-python:3.11-slim}
+        HELM_IMAGE: ${HELM_IMAGE:-alpine/helm:3.19.0}
     entrypoint: [python, /compose/make_secrets.py]
     user: root # New volumes are root's. It hands them over, and goes on as the image's user.
     environment:
@@ -217,14 +254,18 @@ services:
       - secrets-ess:/secrets/ess
       - secrets-icms:/secrets/icms
       - secrets-invocation:/secrets/invocation
+      - secrets-reval:/secrets/reval
+      - secrets-tasks:/secrets/tasks
+      - secrets-ui:/secrets/ui
       - secrets-nats:/secrets/nats
       - secrets-openbao:/secrets/openbao
       - secrets-register:/secrets/register
 
   cassandra-roles:
     <<: *fnplane
-    entrypoint: [python, /compose/cassandra_roles.py]
-    volumes: ["secrets-cassandra:/secrets:ro", "./compose:/compose:ro"]
+    entrypoint: [python, -m, fnplane.stack.roles]
+    environment: {FNPLANE_CASSANDRA_HOST: cassandra, FNPLANE_SECRETS_DIR: /secrets}
+    volumes: ["secrets-cassandra:/secrets:ro"]
     depends_on:
       <<: *after-secrets
       cassandra: {condition: service_healthy}
@@ -271,3 +312,6 @@ volumes:
   secrets-nats:
   secrets-openbao:
   secrets-register:
+  secrets-reval:
+  secrets-tasks:
+  secrets-ui:

@@ -1,6 +1,7 @@
 """The functions that the benchmarks call. Run as a script, it is the streaming one."""
 
 import asyncio
+import json
 import os
 import shlex
 import sys
@@ -30,6 +31,20 @@ def _nginx(directory: Path, http: str) -> list[str]:
 
 def static_kib(directory: Path) -> list[str]:
     return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
+
+
+def static_chat(directory: Path) -> list[str]:
+    """A streamed chat of about 1 KiB: a role, two pieces of text, the usage and the end."""
+    same = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    deltas = [{"role": "assistant"}, {"content": "x" * 150}, {"content": "x" * 150}]
+    reasons = [None, None, "stop"]
+    chunks = [
+        {"choices": [{"index": 0, "delta": it, "finish_reason": why}]} for it, why in zip(deltas, reasons, strict=True)
+    ]
+    chunks.append({"choices": [], "usage": {"prompt_tokens": 250, "completion_tokens": 75, "total_tokens": 325}})
+    events = "".join(f"data: {json.dumps(same | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+    answer = f"default_type text/event-stream; return 200 '{events}';"
+    return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; {answer} }}")
 
 
 def proxy(directory: Path, port: int) -> list[str]:

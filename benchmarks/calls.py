@@ -1,5 +1,6 @@
 """The call path against nginx, in one run. `python -m benchmarks.calls [PART...]`; it needs wrk, nginx and go."""
 
+import json
 import os
 import random
 import sys
@@ -7,6 +8,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from http.client import HTTPConnection
 from pathlib import Path
 from statistics import median
@@ -20,6 +22,7 @@ from tests.waiting import until
 ROUNDS = int(os.getenv("ROUNDS", "5"))
 SECONDS = int(os.getenv("SECONDS_PER_RUN", "3"))
 MIB = 1024**2
+CHAT = "/v1/chat/completions"
 
 
 def interleaved(
@@ -68,6 +71,44 @@ def requests(rig: Rig, planes: list[Fnplane]) -> None:
                 f"{ratio(runs[name, 640], runs[name, 64]):.2f}",
             ]
             for name in ways
+        ),
+    )
+
+
+def llm(rig: Rig, planes: list[Fnplane]) -> None:
+    """The same bytes go to the same kind of function, through the plain door and through the LLM door."""
+    ways, rows = {}, []
+    full = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
+    for plane in planes:
+        functions = {}
+        for name, config in {"usual": {}, "full": full}.items():
+            fields = {"functionType": "LLM", "models": [{"name": "m", "llmConfig": {"uris": [CHAT], **config}}]}
+            command = backends.static_chat(home := plane.directory / f"chat-{name}")
+            functions[name] = plane.deploy(
+                home, command, fields, minInstances=2, maxInstances=2, maxRequestConcurrency=64
+            )
+        for case, name, stream in [
+            ("plain door", "usual", True),
+            ("LLM door", "usual", False),
+            ("LLM door, streamed", "usual", True),
+            ("LLM door, streamed, prefix-aware, token limit", "full", True),
+        ]:
+            way = plane.path(functions[name], CHAT, direct=case == "plain door")
+            asked = {"model": f"{functions[name].id}/m", "messages": [{"role": "user", "content": "x" * 900}]}
+            headers, body = way.headers | {"Content-Type": "application/json"}, json.dumps(asked | {"stream": stream})
+            ways[f"{plane.name}, {case}"] = replace(way, headers=headers, body=body)
+            rows.append((f"{plane.name}, {case}", f"{plane.name}, plain door"))
+    runs = interleaved(rig, ways, [64])
+    table(
+        ["1 KiB chat, 2 instances", "req/s at 64", "over the plain door", "CPU µs each"],
+        *(
+            [
+                name,
+                f"{median(run.per_second for run in runs[name, 64]):,.0f}",
+                f"{ratio(runs[name, 64], runs[plain, 64]):.2f}",
+                f"{median(run.cpu_us for run in runs[name, 64]):.0f}",
+            ]
+            for name, plain in rows
         ),
     )
 
@@ -151,7 +192,7 @@ def main() -> None:
     os.environ["PATH"] += ":/usr/sbin"
     for program in ("wrk", "nginx"):
         tool(program)
-    parts = {part.__name__: part for part in (cold, streams, requests)}
+    parts = {part.__name__: part for part in (cold, streams, requests, llm)}
     with tempfile.TemporaryDirectory() as directory, Rig(Path(directory)) as rig:
         planes = [Fnplane(rig, over_nats=False), Fnplane(rig, over_nats=True)]
         for name in sys.argv[1:] or parts:

@@ -19,7 +19,7 @@ from tests.servers import free_port, nats_program
 from tests.waiting import until
 
 _SCRIPT = """
-if %s then wrk.method = "POST"; wrk.body = string.rep("x", 1024) end
+if %s then wrk.method = "POST"; wrk.body = [==[%s]==] end
 function done(summary, latency)
   local errors = summary.errors
   io.stderr:write(string.format('[%%d, %%d, %%d, %%d]', summary.requests, summary.duration, latency:percentile(50),
@@ -41,6 +41,7 @@ class Way:
     url: str
     headers: dict[str, str] = field(default_factory=dict)
     middle: list[psutil.Process] = field(default_factory=list)
+    body: str = "x" * 1024
 
 
 class Rig(ExitStack):
@@ -63,7 +64,7 @@ class Rig(ExitStack):
 
     def wrk(self, path: Way, connections: int, seconds: int, *, post: bool = True) -> Run:
         script = self.directory / "wrk.lua"
-        script.write_text(_SCRIPT % json.dumps(post))
+        script.write_text(_SCRIPT % (json.dumps(post), path.body))
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "60", "-s", str(script), path.url]
         command += [f"-H{name}: {value}" for name, value in path.headers.items()]
         before = _cpu_seconds(path.middle)
@@ -98,8 +99,10 @@ class Fnplane:
             clusters = "/v1/accounts/nvcf-default/clusters"
             until(lambda: {cluster["status"] for cluster in ok(self.plane.http.get(clusters))} == {"READY"})
 
-    def deploy(self, directory: Path, command: list[str], **specification: object) -> Function:
-        function = self.plane.register(backends.definition(directory, command))
+    def deploy(
+        self, directory: Path, command: list[str], fields: dict[str, object] | None = None, **specification: object
+    ) -> Function:
+        function = self.plane.register(backends.definition(directory, command) | (fields or {}))
         return function.deploy(clusters=[self._cluster], **specification)
 
     def path(self, function: Function, target: str = "/", *, direct: bool = True) -> Way:

@@ -1,4 +1,4 @@
-"""How long `fnplane up` takes to be healthy, and what it holds when idle. Run as `python -m benchmarks.startup`."""
+"""How long `fnplane up` and `--help` take, and what `up` holds when idle. Run as `python -m benchmarks.startup`."""
 
 import socket
 import statistics
@@ -46,6 +46,12 @@ def measure(*options: str) -> tuple[float, float, float, float]:
     return seconds, sum(each.rss for each in memory) / MIB, sum(each.pss for each in memory) / MIB, cpu
 
 
+def seconds_of(*arguments: str) -> float:
+    began = time.monotonic()
+    subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
+    return time.monotonic() - began
+
+
 def main() -> None:
     print(f"| Median of {ROUNDS} | Start to healthy | RSS | PSS | CPU |\n|---|---|---|---|---|")
     for options in ([], ["--demo"]):
@@ -53,6 +59,14 @@ def main() -> None:
         print(
             f"| `{' '.join(['fnplane up', *options])}` | {seconds:.2f} s | {rss:.0f} MiB | {pss:.0f} MiB | {cpu:.1f}% |"
         )
+    print(f"\n| Median of {ROUNDS} | Takes | Against a bare Python |\n|---|---|---|")
+    bare = statistics.median(seconds_of("-c", "") for _ in range(ROUNDS))
+    for name, arguments in {
+        "fnplane --help": ("-m", "fnplane", "--help"),
+        "import fnplane.client": ("-c", "import fnplane.client"),
+    }.items():
+        seconds = statistics.median(seconds_of(*arguments) for _ in range(ROUNDS))
+        print(f"| `{name}` | {seconds:.2f} s | {seconds / bare:.1f} times |")
 
 
 if __name__ == "__main__":

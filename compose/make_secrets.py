@@ -1,21 +1,16 @@
 """Fills the secret volumes, one for each container. What exists is kept."""
 
-import asyncio
 import os
 import pwd
-import secrets
 import sys
 from pathlib import Path
 
-from fnplane import catalog, credentials
-from fnplane.datadir import kept
+from fnplane.credentials import WITH_KEYS, Credentials
 from fnplane_core.errors import Misconfigured
-from fnplane_core.files import write_atomically
 from fnplane_core.hosts import host_name, is_loopback
 from fnplane_core.settings import Settings, load
 
 ROOT = Path("/secrets")
-WITH_KEYS = ("apikeys", "ess")
 
 
 class Exposure(Settings):
@@ -41,20 +36,17 @@ def hand_over_volumes() -> None:
     os.setuid(user.pw_uid)
 
 
-def password(path: str) -> str:
-    return kept(ROOT / path, lambda: secrets.token_hex(32))
-
-
 def generate() -> None:
-    asyncio.run(credentials.generate(ROOT))
-    write_atomically(ROOT / "register/fnplane_bootstrap_secret", password("apikeys/fnplane_bootstrap_secret"))
-    password("cassandra/cassandra.password")
-    for service in catalog.STORING:
-        login = f"{service}:{password(f'cassandra/{service}.password')}"
-        write_atomically(ROOT / service / "fnplane_store", f"cassandra://{login}@cassandra")
+    credentials = Credentials()
+    credentials.read(ROOT, *(volume.name for volume in ROOT.iterdir()))
+    credentials.add_for_services()
+    credentials.add_for_cassandra("cassandra")
+    files = credentials.files
+    files["register"]["fnplane_bootstrap_secret"] = files["apikeys"]["fnplane_bootstrap_secret"]
     for service in WITH_KEYS:
-        write_atomically(ROOT / service / "fnplane_vault_role_id", service)
-        write_atomically(ROOT / service / "fnplane_vault_secret_id", password(f"openbao/{service}.secret-id"))
+        files[service]["fnplane_vault_role_id"] = service
+        files[service]["fnplane_vault_secret_id"] = credentials.kept("openbao", f"{service}.secret-id")
+    credentials.write(ROOT)
 
 
 if __name__ == "__main__":

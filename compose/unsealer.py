@@ -1,76 +1,57 @@
 """Initialises OpenBao once, gives the services their logins, and unseals it whenever it has restarted."""
 
+import asyncio
 import json
-import sys
-import time
 from pathlib import Path
-from typing import Any
 
 import httpx
 
+from fnplane.stack import program
+from fnplane.stack.openbao import OpenBao, rights_of
+from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.files import write_atomically
 
+URL = "http://openbao:8200"
 SECRETS = Path("/secrets")
 KEYS = SECRETS / "init.json"
 READY = Path("/run/unsealer/ready")
 
-bao = httpx.Client(base_url="http://openbao:8200/v1", timeout=120, trust_env=False)
 
-
-def call(method: str, path: str, /, **body: object) -> Any:
-    response = bao.request(method, path, json=body or None).raise_for_status()
-    return response.json() if response.content else None
-
-
-def unseal() -> None:
-    status = call("GET", "sys/seal-status")
-    if not status["initialized"]:
+async def unseal(bao: OpenBao) -> None:
+    if not await bao.is_initialised():
         if KEYS.exists():
-            sys.exit("OpenBao is empty, but has been initialised before. Restore the volume openbao.")
-        write_atomically(KEYS, json.dumps(call("PUT", "sys/init", secret_shares=1, secret_threshold=1)))
+            raise Misconfigured("OpenBao is empty, but has been initialised before. Restore the volume openbao.")
+        write_atomically(KEYS, json.dumps(await bao.initialise()))
     if not KEYS.exists():
-        sys.exit("OpenBao is initialised, but its unseal key is gone. Restore the volume secrets-openbao.")
-    if status["sealed"]:
-        call("PUT", "sys/unseal", key=json.loads(KEYS.read_text())["keys"][0])
-        print("Unsealed OpenBao.")
+        raise Misconfigured("OpenBao is initialised, but its unseal key is gone. Restore the volume secrets-openbao.")
+    await bao.unseal(json.loads(KEYS.read_text())["keys"][0])
 
 
-def configure() -> None:
-    bao.headers["X-Vault-Token"] = json.loads(KEYS.read_text())["root_token"]
-    if "secret/" not in call("GET", "sys/mounts")["data"]:
-        call("POST", "sys/mounts/secret", type="kv", options={"version": "2"})
-    if "approle/" not in call("GET", "sys/auth")["data"]:
-        call("POST", "sys/auth/approle", type="approle")
+async def configure(root: OpenBao) -> None:
+    await root.enable_secrets()
+    await root.enable("auth", "approle", type="approle")
     for path in SECRETS.glob("*.secret-id"):
-        admit(path.stem, path.read_text().strip())
-
-
-def admit(service: str, secret_id: str) -> None:
-    rights = {
-        f"secret/data/fnplane/{service}/*": {"capabilities": ["create", "read", "update"]},
-        f"secret/metadata/fnplane/{service}/*": {"capabilities": ["list"]},
-    }
-    call("PUT", f"sys/policies/acl/{service}", policy=json.dumps({"path": rights}))
-    role = f"auth/approle/role/{service}"
-    call("POST", role, token_policies=[service], token_ttl="1h", token_max_ttl="24h")
-    call("POST", f"{role}/role-id", role_id=service)
-    if not bao.post("auth/approle/login", json={"role_id": service, "secret_id": secret_id}).is_success:
-        call("POST", f"{role}/custom-secret-id", secret_id=secret_id)
-
-
-def main() -> None:
-    while True:
+        service, secret_id = path.stem, path.read_text().strip()
+        await root.add_role("approle", service, rights_of(service))
+        await root.call("POST", f"auth/approle/role/{service}/role-id", role_id=service)
         try:
-            unseal()
-            if not READY.exists():
-                configure()
-                READY.touch()
-        except httpx.HTTPStatusError as error:
-            print(f"OpenBao refused {error.request.url.path}: {error.response.text.strip()}")
-        except httpx.TransportError as error:
-            print(f"OpenBao cannot be reached: {error}")
-        time.sleep(1)
+            await root.call("POST", "auth/approle/login", role_id=service, secret_id=secret_id)
+        except Unavailable:
+            await root.call("POST", f"auth/approle/role/{service}/custom-secret-id", secret_id=secret_id)
+
+
+async def main() -> None:
+    async with httpx.AsyncClient(trust_env=False) as http:
+        while True:
+            try:
+                await unseal(OpenBao(http, URL))
+                if not READY.exists():
+                    await configure(OpenBao(http, URL, json.loads(KEYS.read_text())["root_token"]))
+                    READY.touch()
+            except Unavailable as error:
+                print(error)
+            await asyncio.sleep(1)
 
 
 if __name__ == "__main__":
-    main()
+    program.run(main)

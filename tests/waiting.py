@@ -7,12 +7,12 @@ import time
 DEADLINE = 60
 
 
-def until(condition, *, within=DEADLINE):
+def until(condition, *, within=DEADLINE, every=0.05):
     """Return the condition's first true value."""
     give_up = time.monotonic() + within
     while not (value := condition()):
         assert time.monotonic() < give_up, f"Still not true after {within} s: {_source(condition)}"
-        time.sleep(0.05)
+        time.sleep(every)
     return value
 
 

@@ -1,107 +1,149 @@
-"""`fnplane agent`: runs a registered host's instances. It only dials out, unless it is given a port for its probes."""
+"""`fnplane agent`: runs a registered cluster's instances. Nothing listens, unless it is given a port for its probes."""
 
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, closing
-from functools import partial
+from collections.abc import Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, NoReturn, Self
+from typing import Annotated, Any, Literal, Self
+from uuid import UUID
 
 import httpx
 from pydantic import Field, PlainValidator, model_validator
 from pydantic_settings import NoDecode
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import fnplane_agent.app
 from fnplane import datadir
+from fnplane.dialing import DialingSettings, absent, projected
 from fnplane.hosts import HostIdentity
-from fnplane.network import ClientSettings, Origins
-from fnplane_agent.app import Membership
-from fnplane_agent.settings import MachineSettings
-from fnplane_core.bus import Bus, logins
-from fnplane_core.bus.nats import NatsBus
-from fnplane_core.clients.agent_link import AgentLink, Assignment, Purpose
-from fnplane_core.clients.credentials import Renewing
+from fnplane_agent.heartbeat import explained
+from fnplane_agent.machine import machine
+from fnplane_agent.settings import AgentSettings, MachineSettings
+from fnplane_agent.site import Membership, Site
+from fnplane_core.bus import logins
+from fnplane_core.clients.agent_link import AgentHealth, AgentLink
+from fnplane_core.clients.credentials import Credential
+from fnplane_core.errors import DomainError, Misconfigured, NotFound, Unavailable
 from fnplane_core.hosts import is_loopback
 from fnplane_core.loops import persist
 from fnplane_core.service import Wiring
+from fnplane_core.service.problems import as_problem
 from fnplane_core.service.server import bind, serving, stop_requested
-from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.service.telemetry import telemetry
 from fnplane_core.settings import load
+from fnplane_core.trust import Trust
 from fnplane_core.workloads import RuntimeKind
 
 log = logging.getLogger(__name__)
 
 
-class AgentSettings(MachineSettings, ClientSettings, TelemetrySettings):
-    runtime: Literal["process"]
-    server: Origins
-    cluster_key: Annotated[HostIdentity, NoDecode, PlainValidator(HostIdentity.decode)] = Field(repr=False)
-    data_dir: Path | None = None
-    bus: str | None = None
-    allow_process: bool = False
+class CommandSettings(AgentSettings, DialingSettings):
+    runtime: Literal["process", "docker", "kubernetes"]
     host: str = "127.0.0.1"
     port: int | None = Field(None, ge=0, le=65535)
 
+
+class HostSettings(MachineSettings, CommandSettings):
+    cluster_key: Annotated[HostIdentity, NoDecode, PlainValidator(HostIdentity.decode)] = Field(repr=False)
+    data_dir: Path | None = None
+    allow_process: bool = False
+
     @model_validator(mode="after")
     def _knows_what_it_allows(self) -> Self:
-        if not (self.allow_process or all(is_loopback(httpx.URL(url).host) for url in self.server.split(","))):
+        is_local = all(is_loopback(httpx.URL(url).host) for url in self.server.split(","))
+        if self.runtime == "process" and not (self.allow_process or is_local):
             raise ValueError(
                 "The process runtime lets the plane's admins run anything as this user. Add --allow-process."
             )
         return self
 
 
+@dataclass(frozen=True)
+class _Member:
+    cluster_id: UUID
+    token: Credential
+    site: Callable[[httpx.AsyncClient, Membership, str], AbstractAsyncContextManager[Site]]
+    """Given the plane's client, the membership and the bus's URL."""
+    is_watched: bool = True
+    """Whether someone sees it exit. A pod stays, so that the operator can show what is wrong."""
+
+
 async def run(options: Mapping[str, Any]) -> None:
-    settings = load(AgentSettings, **options)
-    settings.require_private("--server", settings.server)
-    identity, stop = settings.cluster_key, stop_requested()
-    data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
+    common = {name: value for name, value in options.items() if name in CommandSettings.model_fields}
+    settings, stop = load(CommandSettings, **common), stop_requested()
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry("fnplane-agent", settings))
-        stack.enter_context(datadir.holding(data_dir))
-        listener = None if settings.port is None else stack.enter_context(closing(bind(settings.host, settings.port)))
-        http = await stack.enter_async_context(settings.http_client({"icms": settings.server, "ess": settings.server}))
-        link = AgentLink(http, identity.token)
-        url = settings.bus or await persist(
-            "Joining the plane", partial(link.bus_url, identity.cluster_id), unless=stop
-        )
+        http = await stack.enter_async_context(settings.plane_client())
+        member = _in_kubernetes(settings, options) if settings.runtime == "kubernetes" else _on_host(options, stack)
+        link, probes = AgentLink(http, member.token), _Probes()
+        if settings.port is not None:
+            listener = stack.enter_context(closing(bind(settings.host, settings.port)))
+            await stack.enter_async_context(serving(probes, listener, None, grace=1))
+        url = settings.bus or await persist("Joining the plane", lambda: probes.join(link, member), unless=stop)
         if url is None:
             return
-        settings.require_private("The plane's bus", url)
-        connect = partial(_connection, settings, url)
-
-        def worker_bus(assignment: Assignment) -> AbstractAsyncContextManager[Bus]:
-            token = Renewing(partial(link.assertion, identity.cluster_id, assignment.instance_id, Purpose.BUS))
-            return connect(logins.WORKER, token)
-
-        bus = await stack.enter_async_context(connect(logins.AGENT, identity.token))
-        wiring = Wiring(_not_for_agents, lambda: bus, _not_for_agents, http)
-        membership = Membership(identity.cluster_id, identity.token, worker_bus)
-        runtimes = {RuntimeKind(settings.runtime)}
-        probes = await stack.enter_async_context(
-            fnplane_agent.app.start(settings, wiring, membership, data_dir, runtimes)
-        )
-        if listener:
-            await stack.enter_async_context(serving(probes, listener, None, grace=1))
-        log.info("The agent of cluster %s has started", identity.cluster_id)
+        bus = await stack.enter_async_context(settings.connection(url, logins.AGENT, member.token))
+        membership = Membership(member.cluster_id, member.token, settings.worker_bus(url, link, member.cluster_id))
+        site = await stack.enter_async_context(member.site(http, membership, url))
+        wiring = Wiring(absent, lambda: bus, absent, http)
+        agent = fnplane_agent.app.start(settings, wiring, membership, site)
+        probes.app = await stack.enter_async_context(agent)
+        log.info("The agent of cluster %s has started", member.cluster_id)
         await stop.wait()
 
 
-@asynccontextmanager
-async def _connection(
-    settings: AgentSettings, url: str, role: str, credential: Callable[[], Awaitable[str]]
-) -> AsyncIterator[Bus]:
-    async def token() -> str:
-        return role + await credential()
-
-    bus = NatsBus(
-        url, name=f"fnplane-{role.rstrip(':')}", token=token, tls=settings.trust if url.startswith("tls:") else None
+def _on_host(options: Mapping[str, Any], stack: AsyncExitStack) -> _Member:
+    settings = load(HostSettings, **options)
+    identity, kinds = settings.cluster_key, {RuntimeKind(settings.runtime)}
+    data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
+    stack.enter_context(datadir.holding(data_dir))
+    return _Member(
+        identity.cluster_id, identity.token, lambda http, joined, _: machine(settings, http, joined, data_dir, kinds)
     )
-    try:
-        yield bus
-    finally:
-        await bus.close()
 
 
-def _not_for_agents() -> NoReturn:
-    raise TypeError("An agent has no store and no vault.")
+def _in_kubernetes(command: CommandSettings, options: Mapping[str, Any]) -> _Member:
+    from fnplane_agent.kubernetes.settings import KubernetesSettings
+    from fnplane_agent.kubernetes.site import kubernetes_site
+    from fnplane_agent.kubernetes.upkeep import Plane
+
+    if given := [name for name, it in options.items() if it is not None and name not in CommandSettings.model_fields]:
+        raise Misconfigured(f"--{given[0].replace('_', '-')} is not for the kubernetes runtime.")
+    settings = load(KubernetesSettings, allow_plaintext=command.allow_plaintext)
+
+    def site(http: httpx.AsyncClient, membership: Membership, bus: str) -> AbstractAsyncContextManager[Site]:
+        plane = Plane(
+            command.server,
+            command.ess_server or command.server,
+            command.tasks_server or command.server,
+            bus,
+            command.trust if isinstance(command.trust, Trust) else None,
+        )
+        return kubernetes_site(settings, http, membership, plane)
+
+    return _Member(settings.cluster_id, projected(settings.cluster_token_file), site, is_watched=False)
+
+
+class _Probes:
+    """The agent's routes. Until it has joined the plane, they say what keeps it."""
+
+    def __init__(self) -> None:
+        self.app: ASGIApp | None = None
+        self._trouble = "The agent is starting."
+
+    async def join(self, link: AgentLink, member: _Member) -> str:
+        try:
+            return await link.bus_url(member.cluster_id)
+        except DomainError as error:
+            if isinstance(error, NotFound) and member.is_watched:
+                raise  # The plane has no bus for agents, which waiting does not mend.
+            self._trouble = explained(error)
+            raise Unavailable(self._trouble) from error
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        health = AgentHealth(status="unhealthy", message=self._trouble).model_dump(exclude_none=True)
+        early = {"/health": JSONResponse({"status": "UP"}), "/healthz": JSONResponse(health)}
+        app = self.app or early.get(scope["path"]) or as_problem(Unavailable(self._trouble), scope["path"])
+        await app(scope, receive, send)

@@ -1,17 +1,24 @@
 """The services of the control plane. Each is imported only by a process that runs it."""
 
+from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
 from importlib import import_module
 from typing import Any
 
 from starlette.types import ASGIApp
 
+from fnplane_core.errors import Misconfigured
 from fnplane_core.service import Wiring
 from fnplane_core.settings import load
 from fnplane_core.store import Schema
 
-SERVICES = ("ess", "apikeys", "icms", "api", "autoscaler", "invocation")
-STORING = ("ess", "apikeys", "icms", "api", "invocation")
+SERVICES = ("ess", "apikeys", "icms", "reval", "api", "tasks", "autoscaler", "invocation")
+STORING = ("ess", "apikeys", "icms", "api", "tasks", "invocation")
+
+
+def require_one_of(service: str, services: Collection[str]) -> None:
+    if service not in services:
+        raise Misconfigured(f"SERVICE must be one of {', '.join(sorted(services))}.")
 
 
 def start(service: str, wiring: Wiring, **settings: Any) -> AbstractAsyncContextManager[ASGIApp]:

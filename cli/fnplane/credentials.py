@@ -2,37 +2,74 @@
 
 import json
 import secrets
+from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 
 from fnplane import catalog
-from fnplane.datadir import kept
 from fnplane.nats_server import login_config
 from fnplane_core.bus import logins
 from fnplane_core.errors import Misconfigured
 from fnplane_core.files import write_atomically
 from fnplane_core.identity.scopes import SERVICE_SCOPES
 
-_ON_THE_BUS = [service for service in catalog.SERVICES if service != "ess"]
+WITH_KEYS = ("apikeys", "ess")
+"""The services that use the vault."""
+
+_ON_THE_BUS = [service for service in catalog.SERVICES if service not in ("ess", "reval")]
 
 
-async def generate(root: Path) -> None:
-    """Secrets that exist are kept, so running it again only adds what a newer release needs."""
+class Credentials:
+    """Secrets that exist are kept, so making them again only adds what a newer release needs."""
 
-    def secret(service: str, name: str) -> str:
-        return kept(root / service / f"fnplane_{name}", lambda: secrets.token_hex(32))
+    def __init__(self) -> None:
+        self.files: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """By their holder, and then by name."""
 
-    try:
-        for name in (*catalog.SERVICES, "nats"):
-            (root / name).mkdir(mode=0o700, parents=True, exist_ok=True)
-        secret("apikeys", "bootstrap_secret")
-        clients = {service: secret(service, "client_secret") for service in SERVICE_SCOPES}
-        write_atomically(root / "apikeys" / "fnplane_client_secrets", json.dumps(clients))
-        passwords = {service: secret(service, "bus_password") for service in _ON_THE_BUS}
-        seed = kept(root / "icms" / "fnplane_bus_login_seed", logins.new_seed)
+    def kept(self, holder: str, name: str, make: Callable[[], str] = lambda: secrets.token_hex(32)) -> str:
+        self.files[holder][name] = self.files[holder].get(name, "").strip() or make()
+        return self.files[holder][name]
+
+    def add_for_services(self) -> None:
+        self.kept("apikeys", "fnplane_bootstrap_secret")
+        self.kept("ui", "fnplane_session_secret")
+        clients = {service: self.kept(service, "fnplane_client_secret") for service in SERVICE_SCOPES}
+        self.files["apikeys"]["fnplane_client_secrets"] = json.dumps(clients)
+        passwords = {service: self.kept(service, "fnplane_bus_password") for service in _ON_THE_BUS}
+        seed = self.kept("icms", "fnplane_bus_login_seed", logins.new_seed)
         config = login_config(passwords, answering="icms", seed=seed)
         # Without the outer braces, so that a server's own settings can include it.
         lines = [f"{name}: {json.dumps(value, indent=2)}\n" for name, value in config.items()]
-        write_atomically(root / "nats" / "login.conf", "".join(lines))
+        self.files["nats"]["login.conf"] = "".join(lines)
+
+    def add_for_cassandra(self, host: str) -> None:
+        """For a Cassandra of the plane's own: the superuser's password, and a role for each service."""
+        self.kept("cassandra", "cassandra.password")
+        for service in catalog.STORING:
+            password = self.kept("cassandra", f"{service}.password")
+            self.files[service]["fnplane_store"] = f"cassandra://{service}:{password}@{host}"
+
+    def read(self, root: Path, *holders: str) -> None:
+        for holder in holders:
+            (root / holder).mkdir(mode=0o700, parents=True, exist_ok=True)
+            found = filter(Path.is_file, (root / holder).iterdir())
+            self.files[holder] = {path.name: path.read_text(encoding="utf-8") for path in found}
+
+    def write(self, root: Path) -> None:
+        for holder, files in self.files.items():
+            for name, content in files.items():
+                path = root / holder / name
+                if not (path.exists() and path.read_text(encoding="utf-8").strip() == content.strip()):
+                    path.parent.mkdir(mode=0o700, exist_ok=True)
+                    write_atomically(path, content.strip() + "\n")
+
+
+async def generate(root: Path) -> None:
+    credentials = Credentials()
+    try:
+        credentials.read(root, *catalog.SERVICES, "ui", "nats")
+        credentials.add_for_services()
+        credentials.write(root)
     except OSError as error:
         raise Misconfigured(f"{error.filename} cannot be written: {error.strerror}.") from None
     print(f"Give each service FNPLANE_SECRETS_DIR={root}/<service>, and have NATS include {root}/nats/login.conf.")

@@ -1,12 +1,11 @@
 """The directory in which `up` or an agent keeps its state."""
 
+import fcntl
 import os
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-
-from filelock import FileLock, Timeout
 
 from fnplane_core.errors import Misconfigured
 from fnplane_core.files import write_atomically
@@ -14,6 +13,8 @@ from fnplane_core.files import write_atomically
 BOOTSTRAP_SECRET = "bootstrap-secret"
 URL = "url"
 """Where the `up` that last used the directory could be reached."""
+TRUSTED = "trusted"
+"""Names the file of certificates by which that `up` is known, if it serves TLS."""
 
 
 def default_data_dir() -> Path:
@@ -23,6 +24,8 @@ def default_data_dir() -> Path:
 @contextmanager
 def holding(directory: Path) -> Iterator[None]:
     """Make the directory and keep other processes out. The kernel lets go if this one is killed."""
+    from filelock import FileLock, Timeout  # It imports asyncio, which a command that only reads has no use for.
+
     lock = FileLock(directory / "lock", blocking=False)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -38,6 +41,40 @@ def holding(directory: Path) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def announcing(directory: Path, url: str, trusted: Path | None) -> Iterator[None]:
+    """Let this user's commands find a running `up`, by a note that counts only while this process has it locked."""
+    write_atomically(directory / TRUSTED, str(trusted.absolute()) if trusted else "", durable=False)
+    write_atomically(directory / URL, url, durable=False)
+    with ExitStack() as stack:
+        with suppress(OSError):  # A service's user may have no home.
+            _notes().mkdir(mode=0o700, parents=True, exist_ok=True)
+            note = stack.enter_context(tempfile.NamedTemporaryFile(dir=_notes()))
+            fcntl.flock(note, fcntl.LOCK_EX)
+            note.write(bytes(directory.absolute()))
+            note.flush()
+        yield
+
+
+def of_running_ups() -> list[Path]:
+    found = []
+    for path in _notes().glob("*"):
+        with suppress(OSError), path.open("rb") as note:
+            if not (directory := note.read()):  # Its process is about to lock it.
+                continue
+            try:
+                fcntl.flock(note, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                path.unlink()  # Its process was killed.
+            except BlockingIOError:
+                found.append(Path(os.fsdecode(directory)))
+    return sorted(found)
+
+
+def _notes() -> Path:
+    usual = os.path.expanduser("~/.local/state")  # noqa: PTH111 (pathlib raises for a user with no home.)
+    return Path(os.getenv("XDG_STATE_HOME") or usual) / "fnplane" / "up"
 
 
 def read(path: Path) -> str | None:

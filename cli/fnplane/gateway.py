@@ -8,20 +8,13 @@ import httpx
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from fnplane_core.addresses import BY_FIRST_LABEL, owner_of
 from fnplane_core.clients.base import Client
 from fnplane_core.errors import Unavailable
 from fnplane_core.hosts import host_name
 from fnplane_core.service.problems import as_problem
 
-_BY_FIRST_LABEL = {"api-keys": "apikeys", "invocation": "invocation", "sis": "icms", "ess": "ess"}
 _WITH_ONLY_METRICS = ("autoscaler", "agent")
-_BY_PATH = {
-    "apikeys": r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
-    "ess": r"/v1/sys/",
-    "icms": r"/v1/(accounts|si|nvca|agent)/",
-    "invocation": r"/v2/nvcf/(pexec|exec)/",
-}
-_PATHS = re.compile("|".join(f"(?P<{service}>{pattern})" for service, pattern in _BY_PATH.items()))
 _FUNCTION_HOST = re.compile(rb"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\.")
 _WHOLE_PLANE = ("/health", "/ready")
 
@@ -33,15 +26,15 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
         return "invocation"
     host = host_name(headers.get(b"host", b"").decode("latin-1"))
     label = "" if host == domain else host.partition(".")[0]  # The plane's own name may be sis.example.com.
-    if label in _BY_FIRST_LABEL:
-        return _BY_FIRST_LABEL[label]
+    if label in BY_FIRST_LABEL:
+        return BY_FIRST_LABEL[label]
     if label in _WITH_ONLY_METRICS and scope["path"] == "/metrics":
         return label
     if b"x-ess-namespace" in headers:
         return "ess"
-    if match := _PATHS.match(scope["path"]):
-        return match.lastgroup
-    return None if scope["path"] in _WHOLE_PLANE and label != "api" else "api"
+    if scope["path"] in _WHOLE_PLANE and label != "api":
+        return None
+    return owner_of(scope["path"]) or "invocation"  # Only it knows the vanity hosts and their paths.
 
 
 class Readiness(Client):

@@ -1,18 +1,22 @@
-"""Registering a host without Kubernetes as a cluster. It proves itself with a key pair of its own."""
+"""Registering a cluster. A host without Kubernetes proves itself with a key pair of its own."""
 
 import base64
 import json
 from dataclasses import dataclass
+from typing import Annotated
 from uuid import UUID
 
 from joserfc.errors import JoseError
 from joserfc.jwk import ECKey, KeySet
+from pydantic import BeforeValidator
+from pydantic_settings import NoDecode
 
-from fnplane_core.clients.icms import ClusterKeys, IcmsClient, Registration
-from fnplane_core.errors import Invalid
+from fnplane_core.clients.icms import AccountOrAll, ClusterKeys, ClusterView, IcmsClient, Opening, Registration
+from fnplane_core.errors import Conflict, Invalid
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import HOST_ISSUER, host_token
 from fnplane_core.service.probes import VERSION
+from fnplane_core.settings import at_commas
 
 
 @dataclass(frozen=True)
@@ -37,20 +41,40 @@ class HostIdentity:
             raise ValueError("must be the whole key that `fnplane cluster register` printed") from None
 
 
-async def register(
-    icms: IcmsClient, account: str, name: str, *, region: str, provider: str, replace_key: bool
-) -> HostIdentity:
-    """With `replace_key`, a cluster that already has the name keeps its id, and its old key stops working."""
+OpenTo = Annotated[list[AccountOrAll] | None, NoDecode, BeforeValidator(at_commas)]
+"""The other accounts that may use a cluster, with commas between them."""
+
+
+@dataclass(frozen=True)
+class Terms:
+    region: str
+    provider: str
+    replace_key: bool
+    """A cluster that already has the name keeps its ids, and its old keys stop working."""
+    open_to: list[str] | None = None
+    """None leaves such a cluster open to those that it was."""
+
+
+async def enrol(icms: IcmsClient, account: str, name: str, keys: ClusterKeys, terms: Terms) -> ClusterView:
+    async def named() -> ClusterView | None:
+        return next((it for it in await icms.clusters_of(account) if it.cluster_name == name), None)
+
+    if cluster := await named():
+        if not terms.replace_key:
+            raise Invalid(f"A cluster named {name} already exists. --replace-key gives it a new key.")
+        if terms.open_to is not None:
+            await icms.open_cluster(account, cluster.cluster_id, Opening(authorized_nca_ids=terms.open_to))
+        await icms.replace_cluster_keys(cluster.cluster_id, keys)
+        return cluster
+    names = {"cluster_name": name, "cluster_group_name": name, "nca_id": account, "authorized_nca_ids": terms.open_to}
+    facts = {"region": terms.region, "cloud_provider": terms.provider, "nvca_version": VERSION}
+    await icms.register_cluster(account, Registration.model_validate(names | facts | keys.model_dump()))
+    if cluster := await named():
+        return cluster
+    raise Conflict(f"Cluster {name} was deleted as it was registered.")
+
+
+async def register(icms: IcmsClient, account: str, name: str, terms: Terms) -> HostIdentity:
     key = tokens.new_signing_key()
-    jwks = json.dumps(KeySet([key]).as_dict(private=False))
-    for cluster in await icms.clusters_of(account):
-        if cluster.cluster_name == name:
-            if not replace_key:
-                raise Invalid(f"A cluster named {name} already exists. --replace-key gives it a new key.")
-            await icms.replace_cluster_keys(cluster.cluster_id, ClusterKeys(jwks=jwks, oidc_issuer=HOST_ISSUER))
-            return HostIdentity(cluster.cluster_id, key)
-    fields = {"cluster_name": name, "cluster_group_name": name, "nca_id": account, "region": region}
-    registration = Registration.model_validate(
-        fields | {"cloud_provider": provider, "nvca_version": VERSION, "jwks": jwks, "oidc_issuer": HOST_ISSUER}
-    )
-    return HostIdentity((await icms.register_cluster(account, registration)).cluster_id, key)
+    keys = ClusterKeys(jwks=json.dumps(KeySet([key]).as_dict(private=False)), oidc_issuer=HOST_ISSUER)
+    return HostIdentity((await enrol(icms, account, name, keys, terms)).cluster_id, key)

@@ -1,5 +1,6 @@
 """How a process listens, and how it reaches others."""
 
+import logging
 import socket
 import ssl
 from collections.abc import AsyncIterator, Mapping
@@ -16,11 +17,15 @@ from fnplane_core.clients.replicas import Replicas
 from fnplane_core.errors import Misconfigured
 from fnplane_core.hosts import is_exposed, is_loopback
 from fnplane_core.loops import background, repeat
-from fnplane_core.service.server import serving
+from fnplane_core.service.server import Http2Port, bind, serving
 from fnplane_core.service.tls import Certificate
 from fnplane_core.settings import Settings
+from fnplane_core.trust import Trust
+
+log = logging.getLogger(__name__)
 
 _TIMEOUT = httpx.Timeout(8, connect=2)
+_GRPC_PORT = 10081
 
 
 def _origins(urls: str) -> str:
@@ -45,10 +50,7 @@ class ClientSettings(Settings):
     @cached_property
     def trust(self) -> ssl.SSLContext:
         """The authorities in `ca_file` or, without one, the system's."""
-        try:
-            return ssl.create_default_context(cafile=self.ca_file)
-        except OSError as error:
-            raise Misconfigured(f"--ca-file {self.ca_file} cannot be used: {error.strerror}.") from None
+        return Trust(self.ca_file, "--ca-file") if self.ca_file else ssl.create_default_context()
 
     def require_private(self, setting: str, urls: str) -> None:
         if not self.allow_plaintext and any(map(is_exposed, urls.split(","))):
@@ -69,9 +71,12 @@ class ClientSettings(Settings):
 class ListenSettings(ClientSettings):
     host: str = "127.0.0.1"
     port: int = Field(8080, ge=0, le=65535)
+    grpc_port: int | None = Field(None, ge=0, le=65535)
     domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
     tls_cert: Path | None = None
     tls_key: Path | None = None
+    tls_grpc_only: bool = False
+    """The main port is behind a gateway, and only the gRPC port is reached directly."""
     shutdown_seconds: int = Field(120, ge=0)
     client_timeout_seconds: int = Field(60, ge=1)
 
@@ -79,12 +84,16 @@ class ListenSettings(ClientSettings):
     def _is_private_off_loopback(self) -> Self:
         if bool(self.tls_cert) != bool(self.tls_key):
             raise ValueError("--tls-cert and --tls-key go together.")
-        if not (is_loopback(self.host) or self.tls_cert or self.allow_plaintext):
+        if not (is_loopback(self.host) or self._secures_main_port or self.allow_plaintext):
             raise ValueError(
                 f"On {self.host}, credentials would cross the network in clear. "
                 "Give --tls-cert and --tls-key, or --allow-plaintext."
             )
         return self
+
+    @property
+    def _secures_main_port(self) -> bool:
+        return bool(self.tls_cert) and not self.tls_grpc_only
 
     @cached_property
     def certificate(self) -> Certificate | None:
@@ -97,22 +106,37 @@ class ListenSettings(ClientSettings):
         return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
 
     def url_of(self, listener: socket.socket) -> str:
-        return f"{'https' if self.tls_cert else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
+        port = listener.getsockname()[1]
+        secure = self.tls_cert if port == (self.grpc_port or _GRPC_PORT) else self._secures_main_port
+        return f"{'https' if secure else 'http'}://{self.public_host}:{port}"
+
+    def grpc_listener(self) -> socket.socket:
+        """A port that was asked for must be had. Otherwise a second plane or replica should start all the same."""
+        if self.grpc_port is not None or self.port == 0:
+            return bind(self.host, self.grpc_port or 0, "--grpc-port")
+        try:
+            return bind(self.host, _GRPC_PORT)
+        except Misconfigured:
+            log.warning("Port %d is taken, so gRPC gets a free one. --grpc-port chooses it.", _GRPC_PORT)
+            return bind(self.host, 0, "--grpc-port")
 
     @asynccontextmanager
-    async def serving(self, app: ASGIApp, listener: socket.socket, *, lame_duck: int = 0) -> AsyncIterator[None]:
+    async def serving(
+        self, app: ASGIApp, listener: socket.socket, grpc: tuple[ASGIApp, socket.socket] | None, *, lame_duck: int = 0
+    ) -> AsyncIterator[None]:
         certificate = self.certificate
         upkeep = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
-        tls = certificate.context if certificate else None
+        tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
         async with (
             background(*upkeep),
             serving(
                 app,
                 listener,
-                tls,
+                tls if self._secures_main_port else None,
                 grace=self.shutdown_seconds,
                 lame_duck=lame_duck,
                 patience=self.client_timeout_seconds,
+                http2=Http2Port(*grpc, http2_tls) if grpc else None,
             ),
         ):
             yield

@@ -9,6 +9,7 @@ import httpx
 from starlette.types import Receive, Scope, Send
 
 from fnplane_core.errors import Unavailable
+from fnplane_core.service.client import ENDLESS, ENDLESS_HEADER, UPGRADE
 from fnplane_core.service.problems import as_problem, problem
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end, target_of
 from fnplane_relay.http import Connection, ConnectionBroken, Pool
@@ -16,6 +17,7 @@ from fnplane_relay.http import Connection, ConnectionBroken, Pool
 _CONNECT_SECONDS = 2
 _FROM_CALLERS = HOP_BY_HOP | {b"expect"}
 _FROM_SERVICES = HOP_BY_HOP | {b"date"}
+_ENDLESS = (ENDLESS_HEADER.encode(), b"true")
 
 
 @dataclass
@@ -62,12 +64,18 @@ class Proxy:
         has_body = b"transfer-encoding" in headers or headers.get(b"content-length", b"0") != b"0"
         target = target_of(scope)
         via = b"x-forwarded-proto: https\r\n" if scope["scheme"] == "https" else b""
-        connection.request(scope["method"], target, end_to_end(scope["headers"], _FROM_CALLERS), via, b"", not has_body)
-        upload = asyncio.create_task(_upload(receive, connection, has_body))
+        passed_on = end_to_end(scope["headers"], _FROM_CALLERS)
+        if UPGRADE in scope:
+            connection.handshake(target, passed_on, via)
+        else:
+            connection.request(scope["method"], target, passed_on, via, b"", not has_body)
+        upload = asyncio.create_task(_upload(receive, connection, has_body or UPGRADE in scope))
         started = False
         try:
             await connection.head()
             answer = end_to_end(connection.headers, _FROM_SERVICES)
+            if _ENDLESS in answer:
+                scope[ENDLESS] = True
             await send({"type": "http.response.start", "status": connection.status, "headers": answer})
             started, end = True, False
             while not end:

@@ -1,11 +1,10 @@
-"""`fnplane serve` and `fnplane migrate`: one service at a time."""
+"""`fnplane serve`: one service at a time."""
 
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import httpx
@@ -18,24 +17,29 @@ from fnplane.network import ListenSettings, Origins
 from fnplane.proxy import Proxy
 from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.loops import background, repeat
+from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
 from fnplane_core.service.server import bind, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
-from fnplane_core.store import Keyspace
 
 log = logging.getLogger(__name__)
 
-_ROUTED = ("ess", "apikeys", "icms", "api", "invocation")
+_ROUTED = ("ess", "apikeys", "icms", "reval", "api", "tasks", "invocation")
 _CALLS = {
     "ess": ("apikeys",),
     "apikeys": (),
     "icms": ("apikeys",),
+    "reval": ("apikeys",),
     "api": ("apikeys", "icms", "ess"),
+    "tasks": ("apikeys", "api", "icms", "ess"),
     "autoscaler": ("apikeys", "icms"),
     "invocation": ("apikeys", "api"),
+    "ui": (),
     "gateway": _ROUTED,
 }
+_MAY_CALL = {"apikeys": ("api",), "icms": ("api",), "api": ("tasks", "reval", "invocation"), "tasks": ("reval",)}
+"""For outside tokens, the audit record, usage and charts. Only those requests fail if the address cannot be used."""
 _PROBE_SECONDS = 1
 _LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to see that this replica is leaving.
 
@@ -47,63 +51,101 @@ class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
     api_url: Origins = "http://api.nvcf.svc.cluster.local:8080"
     icms_url: Origins = "http://api.sis.svc.cluster.local:8080"
     ess_url: Origins = "http://ess-api.ess.svc.cluster.local:8080"
+    reval_url: Origins = "http://reval.nvcf.svc.cluster.local:8080"
+    tasks_url: Origins = "http://nvct-api.nvcf.svc.cluster.local:8080"
     invocation_url: Origins = "http://invocation.nvcf.svc.cluster.local:8080"
+    ui_url: Origins | None = None
+    server: Origins | None = None
+    """The plane's gateway, which is all that the console calls."""
 
 
 async def serve(service: str, options: Mapping[str, Any]) -> None:
-    _require_one_of(service, list(_CALLS))
+    catalog.require_one_of(service, _CALLS)
     settings = load(ServeSettings, **options)
     peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in _CALLS[service]}
+    if service == "gateway" and settings.ui_url:
+        peers["ui"] = settings.ui_url
     stop = stop_requested()
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry(f"fnplane-{service}", settings))
         for name, urls in peers.items():
             settings.require_private(f"FNPLANE_{name.upper()}_URL", urls)
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-        http = await stack.enter_async_context(settings.http_client(peers))
+        grpc_listener = stack.enter_context(closing(settings.grpc_listener())) if service == "invocation" else None
+        http = await stack.enter_async_context(settings.http_client({**peers, **_occasional(service, settings)}))
         if service == "gateway":
             app = await stack.enter_async_context(_gateway(settings, peers, http))
         else:
             wiring = (await stack.enter_async_context(Backends(settings, service))).wiring(http)
             app = await stack.enter_async_context(
-                catalog.start(service, wiring, allow_plaintext=settings.allow_plaintext)
+                _console(settings, wiring)
+                if service == "ui"
+                else catalog.start(service, wiring, allow_plaintext=settings.allow_plaintext)
             )
+        grpc = (app, grpc_listener) if grpc_listener else None
         await stack.enter_async_context(
-            settings.serving(_unready_after(stop, app), listener, lame_duck=_LAME_DUCK_SECONDS)
+            settings.serving(_unready_after(stop, app), listener, grpc, lame_duck=_LAME_DUCK_SECONDS)
         )
+        if grpc_listener:
+            log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener))
         log.info("%s is up at %s", service, settings.url_of(listener))
         await stop.wait()
 
 
-class MigrateSettings(BackendSettings):
-    data_dir: Path | None = None
+class _Unusable(httpx.AsyncBaseTransport):
+    def __init__(self, why: str) -> None:
+        self._why = why
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        raise httpx.ConnectError(self._why)
 
 
-async def migrate(service: str | None, options: Mapping[str, Any]) -> None:
-    if service:
-        _require_one_of(service, list(catalog.STORING))
-    settings = load(MigrateSettings, **options)
-    with telemetry("fnplane-migrate", load(TelemetrySettings)):
-        async with Backends(settings, "migrate", settings.data_dir) as backends:
-            for name in [service] if service else catalog.STORING:
-                schema = catalog.schema_of(name)
-                await Keyspace(backends.store, schema).migrate()
-                print(f"{name}: the store has schema {schema.version}")
-
-
-def _require_one_of(service: str, services: list[str]) -> None:
-    if service not in services:
-        raise Misconfigured(f"SERVICE must be one of {', '.join(sorted(services))}.")
+def _occasional(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
+    ways: dict[str, str | httpx.AsyncBaseTransport] = {}
+    for name in _MAY_CALL.get(service, ()):
+        try:
+            settings.require_private(f"FNPLANE_{name.upper()}_URL", urls := getattr(settings, f"{name}_url"))
+            ways[name] = urls
+        except Misconfigured as error:
+            ways[name] = _Unusable(str(error).rstrip("."))
+    return ways
 
 
 @asynccontextmanager
 async def _gateway(
     settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
 ) -> AsyncIterator[ASGIApp]:
+    """The plane is healthy without its console."""
+    async with _proxies(settings, peers, http) as proxies:
+        yield gateway(proxies, http, _ROUTED, settings.domain)
+
+
+@asynccontextmanager
+async def _console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
+    from fnplane_ui.app import start
+    from fnplane_ui.plane import Plane
+    from fnplane_ui.settings import Settings
+
+    if settings.server is None:
+        raise Misconfigured("FNPLANE_SERVER: the console needs the plane's address.")
+    settings.require_private("FNPLANE_SERVER", settings.server)
+    own = load(Settings, allow_plaintext=settings.allow_plaintext)
+    host = httpx.URL(settings.server.partition(",")[0]).netloc.decode()
+    async with (
+        _proxies(settings, {"gateway": settings.server}, wiring.http) as proxies,
+        start(own, wiring, Plane(proxies["gateway"], host)) as app,
+    ):
+        yield app
+
+
+@asynccontextmanager
+async def _proxies(
+    settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
+) -> AsyncIterator[Mapping[str, Proxy]]:
     proxies = {name: Proxy(name, urls, settings.trust) for name, urls in peers.items()}
     probes = (repeat(f"Probing {name}", partial(it.probe, http), every=_PROBE_SECONDS) for name, it in proxies.items())
     async with background(*probes):
-        yield gateway(proxies, http, list(proxies), settings.domain)
+        yield proxies
     for proxy in proxies.values():
         proxy.close()
 

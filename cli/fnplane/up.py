@@ -1,4 +1,4 @@
-"""`fnplane up`: every service and an agent, in one process and behind one port."""
+"""`fnplane up`: every service and an agent, in one process."""
 
 import asyncio
 import secrets
@@ -11,6 +11,7 @@ from typing import Any, Literal, Self
 
 import httpx
 from pydantic import Field, SecretStr, model_validator
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 import fnplane_agent.app
 from fnplane import catalog, datadir, hosts
@@ -18,32 +19,39 @@ from fnplane.backends import Backends, BackendSettings
 from fnplane.demo import tour
 from fnplane.gateway import Readiness, gateway
 from fnplane.network import ListenSettings
+from fnplane_agent.machine import machine
 from fnplane_agent.settings import MachineSettings
+from fnplane_agent.site import Membership
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.in_process import InProcess
 from fnplane_core.clock import utc_now
-from fnplane_core.files import write_atomically
+from fnplane_core.errors import Unavailable
 from fnplane_core.hosts import is_loopback
 from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.identity.scopes import SERVICE_SCOPES
 from fnplane_core.loops import background, persist
+from fnplane_core.service import Wiring
+from fnplane_core.service.problems import as_problem
 from fnplane_core.service.server import bind, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace
 from fnplane_core.workloads import RuntimeKind
 from fnplane_ess.envelope import Envelope
+from fnplane_ui.settings import Settings as ConsoleSettings
 
 _PARTS = (*catalog.SERVICES, "agent")
 _LOCAL = "local"
+_SESSION_SECRET = "session-secret"
 
 
 class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySettings):
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
     demo: bool = False
     allow_process: bool = False
+    open_to: hosts.OpenTo = None
     open_admin: bool = True
     bootstrap_secret: SecretStr | None = None
     blobs: str | None = None
@@ -72,9 +80,11 @@ async def run(options: Mapping[str, Any]) -> None:
         stack.enter_context(telemetry("fnplane", settings))
         stack.enter_context(datadir.holding(settings.data_dir))
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
+        grpc_listener = stack.enter_context(closing(settings.grpc_listener()))
         backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
         bootstrap_secret = _bootstrap_secret(settings)
         own_settings = _service_settings(settings, bootstrap_secret)
+        console_settings = _console_settings(settings)
         if settings.bus and settings.bus.get_secret_value() == "spawn":
             own_settings["icms"] |= await _spawn_bus(settings, backends, stack)
 
@@ -83,7 +93,7 @@ async def run(options: Mapping[str, Any]) -> None:
         # The parts start after the port is served, which says 503 meanwhile, but must also stop after it.
         parts = await stack.enter_async_context(AsyncExitStack())
         front = gateway(transport.apps, http, _PARTS, settings.domain)
-        await stack.enter_async_context(settings.serving(front, listener))
+        await stack.enter_async_context(settings.serving(front, listener, (_invocation(transport), grpc_listener)))
 
         # A file that cannot be used will not mend itself, but a server may.
         prepare, embedded = partial(_prepare, backends), settings.store is None and settings.vault is None
@@ -91,26 +101,57 @@ async def run(options: Mapping[str, Any]) -> None:
         if stop.is_set():
             return
         wiring = backends.wiring(http)
+        _start_console_when_asked(transport.apps, parts, console_settings, wiring, front)
         for name, own in own_settings.items():
             transport.apps[name] = await parts.enter_async_context(catalog.start(name, wiring, **own))
-        joined = await persist("Starting", partial(_join, http, bootstrap_secret), unless=stop)
+        joined = await persist("Starting", partial(_join, http, bootstrap_secret, settings.open_to), unless=stop)
         if joined is None:
             return
         admin_token, identity = joined
-        membership = fnplane_agent.app.Membership(
-            identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus)
-        )
-        agent = fnplane_agent.app.start(settings, wiring, membership, settings.data_dir, settings.runtimes)
+        membership = Membership(identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus))
+        here = machine(settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER})
+        agent = fnplane_agent.app.start(settings, wiring, membership, await parts.enter_async_context(here))
         transport.apps["agent"] = await parts.enter_async_context(agent)
+        parts.callback(wiring.plane_is_ending.set)
         while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110 (As any probe would.)
             await asyncio.sleep(0.01)
 
         url = settings.url_of(listener)
-        write_atomically(settings.data_dir / datadir.URL, url, durable=False)
-        token_command = _greet(settings, url)
+        stack.enter_context(datadir.announcing(settings.data_dir, url, settings.tls_cert))
+        token_command = _greet(settings, url, settings.url_of(grpc_listener))
         async with background(*([tour.show(front, admin_token, url, token_command)] if settings.demo else [])):
             await stop.wait()
         print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
+
+
+def _invocation(transport: InProcess) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        serving = transport.apps.get("invocation") or as_problem(Unavailable("fnplane is starting."), scope["path"])
+        await serving(scope, receive, send)
+
+    return app
+
+
+def _start_console_when_asked(
+    apps: dict[str, ASGIApp], parts: AsyncExitStack, settings: ConsoleSettings, wiring: Wiring, front: ASGIApp
+) -> None:
+    async def first_request(scope: Scope, receive: Receive, send: Send) -> None:
+        from fnplane_ui.app import start
+        from fnplane_ui.plane import Plane
+
+        apps["ui"] = await parts.enter_async_context(start(settings, wiring, Plane(front, "localhost")))
+        await apps["ui"](scope, receive, send)
+
+    apps["ui"] = first_request
+
+
+def _console_settings(settings: UpSettings) -> ConsoleSettings:
+    return load(
+        ConsoleSettings,
+        session_secret=datadir.kept(settings.data_dir / _SESSION_SECRET, secrets.token_urlsafe),
+        open_admin=settings.admin_is_open,
+        allow_plaintext=settings.allow_plaintext,
+    )
 
 
 async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
@@ -130,11 +171,14 @@ async def _prepare(backends: Backends) -> None:
     await Envelope(keyspaces["ess"], backends.vault, utc_now).check()
 
 
-async def _join(http: httpx.AsyncClient, bootstrap_secret: str) -> tuple[str, hosts.HostIdentity]:
+async def _join(
+    http: httpx.AsyncClient, bootstrap_secret: str, open_to: list[str] | None
+) -> tuple[str, hosts.HostIdentity]:
     """Register this machine as any other. Its key lasts as long as this process, and its id for ever."""
     token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
     icms = IcmsClient(http, fixed(token))
-    return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, region=_LOCAL, provider="NCP", replace_key=True)
+    terms = hosts.Terms(region=_LOCAL, provider="NCP", replace_key=True, open_to=open_to)
+    return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, terms)
 
 
 def _bootstrap_secret(settings: UpSettings) -> str:
@@ -150,7 +194,8 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
         name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
         for name in catalog.SERVICES
     }
-    own["invocation"]["blobs"] = settings.blobs or str(settings.data_dir / "blobs")
+    for name in ("api", "invocation", "tasks"):
+        own[name]["blobs"] = settings.blobs or str(settings.data_dir / "blobs")
     own["apikeys"] |= {
         "bootstrap_secret": bootstrap_secret,
         "client_secrets": client_secrets,
@@ -160,12 +205,14 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
     return own
 
 
-def _greet(settings: UpSettings, url: str) -> str:
+def _greet(settings: UpSettings, url: str, grpc_url: str) -> str:
     """Say where and how to begin. Returns the command that fetches an admin token."""
     secret_file = shlex.quote(str(settings.data_dir / datadir.BOOTSTRAP_SECRET))
     secret = "$FNPLANE_BOOTSTRAP_SECRET" if settings.bootstrap_secret else f"$(cat {secret_file})"
     command = f"curl -s -X POST {url}/v1/admin/keys"
     print(f"fnplane is up at {url}, with its data in {settings.data_dir}.")
+    print(f"The console is at {url}/ui.")
+    print(f"gRPC and WebSocket are at {grpc_url}.")
     if settings.admin_is_open:
         print("Open admin is on: any user of this machine is an admin.", flush=True)
     if not (settings.admin_is_open and is_loopback(httpx.URL(url).host)):

@@ -1,4 +1,4 @@
-"""Large files that are kept for a while at one fsspec location, and fetched by whoever has their link."""
+"""Large files at one fsspec location: kept by name, or for a while and for whoever has their link."""
 
 import asyncio
 import hashlib
@@ -17,11 +17,8 @@ T = TypeVar("T")
 _READ_BYTES = 512 * 1024
 
 
-class Blobs:
-    """A blob's token holds its expiry and 256 random bits, and only the token's hash names the file.
-
-    So a link can be neither forged nor extended, a listing of the location gives none away, and replicas share no key.
-    """
+class Shelf:
+    """Blobs by name, until they are removed. Names are ours, never a user's."""
 
     def __init__(self, location: str, folder: str) -> None:
         try:
@@ -30,41 +27,91 @@ class Blobs:
             raise Misconfigured(f"FNPLANE_BLOBS: {str(error).splitlines()[0]}") from None
         self._folder = f"{root.rstrip('/')}/{folder}"
 
-    async def write(self, chunks: AsyncIterable[bytes], *, seconds: int) -> str:
-        """Return the token. A blob left unfinished has none, and is swept with the rest."""
-        token = f"{int(time.time()) + seconds}-{secrets.token_urlsafe()}"
-        await _off_loop(self._files.makedirs, self._folder, exist_ok=True)
-        file = await _off_loop(self._files.open, self._path(token), "wb")
+    async def write(self, name: str, chunks: AsyncIterable[bytes]) -> None:
+        """If it fails, part of the blob may be left."""
+        await _off_loop(self._files.makedirs, self._path(name).rpartition("/")[0], exist_ok=True)
+        file = await _off_loop(self._files.open, self._path(name), "wb")
         try:
             async for chunk in chunks:
                 await _off_loop(file.write, chunk)
         finally:
             await _off_loop(file.close)
+
+    async def size(self, name: str) -> int:
+        if not await _off_loop(self._files.exists, self._path(name)):
+            raise NotFound("There is no such file among the blobs.")
+        return int(await _off_loop(self._files.size, self._path(name)))
+
+    async def read(self, name: str) -> AsyncIterator[bytes]:
+        with await _off_loop(self._files.open, self._path(name), "rb") as file:
+            while chunk := await _off_loop(file.read, _READ_BYTES):
+                yield chunk
+
+    async def names(self) -> list[str]:
+        """Up to their first slash."""
+
+        def names() -> list[str]:
+            self._files.invalidate_cache()
+            with suppress(FileNotFoundError):
+                return [path.rpartition("/")[2] for path in self._files.ls(self._folder, detail=False)]
+            return []
+
+        return await _off_loop(names)
+
+    async def remove(self, name: str) -> None:
+        """With all whose names go on from it with a slash. It need not exist."""
+
+        def remove() -> None:
+            with suppress(FileNotFoundError):
+                self._files.rm(self._path(name), recursive=True)
+
+        await _off_loop(remove)
+
+    def _path(self, name: str) -> str:
+        return f"{self._folder}/{name}"
+
+
+class Blobs:
+    """A blob's token holds its expiry and 256 random bits, and only the token's hash names the file.
+
+    So a link can be neither forged nor extended, a listing of the location gives none away, and replicas share no key.
+    """
+
+    def __init__(self, location: str, folder: str) -> None:
+        self._shelf = Shelf(location, folder)
+
+    async def write(self, chunks: AsyncIterable[bytes], *, seconds: int) -> str:
+        """Return the token. A blob that a crash leaves unfinished has none, and is swept with the rest."""
+        token = f"{int(time.time()) + seconds}-{secrets.token_urlsafe()}"
+        try:
+            await self._shelf.write(_name(token), chunks)
+        except Exception:
+            with suppress(Unavailable):
+                await self.remove(token)
+            raise
         return token
 
     async def size(self, token: str) -> int:
         """Raises `NotFound` unless the token is good."""
-        if _has_expired(token) or not await _off_loop(self._files.exists, self._path(token)):
-            raise NotFound("The link is wrong, or has expired.")
-        return int(await _off_loop(self._files.size, self._path(token)))
+        if not _has_expired(token):
+            with suppress(NotFound):
+                return await self._shelf.size(_name(token))
+        raise NotFound("The link is wrong, or has expired.")
 
-    async def read(self, token: str) -> AsyncIterator[bytes]:
-        with await _off_loop(self._files.open, self._path(token), "rb") as file:
-            while chunk := await _off_loop(file.read, _READ_BYTES):
-                yield chunk
+    def read(self, token: str) -> AsyncIterator[bytes]:
+        return self._shelf.read(_name(token))
+
+    async def remove(self, token: str) -> None:
+        await self._shelf.remove(_name(token))
 
     async def sweep(self) -> None:
-        await _off_loop(self._remove_expired)
+        for name in await self._shelf.names():
+            if name[:1].isdigit() and _has_expired(name):
+                await self._shelf.remove(name)
 
-    def _remove_expired(self) -> None:
-        with suppress(FileNotFoundError):  # There are none yet, or another replica is sweeping.
-            self._files.invalidate_cache()
-            for path in self._files.ls(self._folder, detail=False):
-                if (name := path.rpartition("/")[2])[:1].isdigit() and _has_expired(name):
-                    self._files.rm_file(path)
 
-    def _path(self, token: str) -> str:
-        return f"{self._folder}/{token.partition('-')[0]}-{hashlib.sha256(token.encode()).hexdigest()}"
+def _name(token: str) -> str:
+    return f"{token.partition('-')[0]}-{hashlib.sha256(token.encode()).hexdigest()}"
 
 
 def _has_expired(name: str) -> bool:

@@ -70,6 +70,10 @@ class Cache(Generic[K, V]):
         self._entries.pop(key, None)
         self._fetches.pop(key, None)
 
+    def clear(self) -> None:
+        self._entries.clear()
+        self._fetches.clear()
+
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()

@@ -25,6 +25,10 @@ class Conflict(DomainError):
     """Something else got there first."""
 
 
+class PreconditionFailed(DomainError):
+    """As `Invalid`, for the rules to which NVCF gives this status."""
+
+
 class TooLarge(DomainError):
     """A body is past its limit."""
 

@@ -1,5 +1,6 @@
 """Host names as they come in headers and settings."""
 
+from collections.abc import Iterable
 from ipaddress import ip_address
 
 
@@ -19,3 +20,8 @@ def is_exposed(url: str) -> bool:
     """Whether traffic to a URL would cross a network in clear."""
     scheme, _, rest = url.partition("://")
     return scheme not in ("https", "tls") and not is_loopback(host_name(rest.partition("/")[0].rpartition("@")[2]))
+
+
+def is_forwarded(header_names: Iterable[str]) -> bool:
+    """Whether a proxy has left its mark on a request."""
+    return any(name.startswith(("forwarded", "via", "x-forwarded-", "x-real-ip")) for name in header_names)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable, Mapping
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
@@ -14,6 +14,7 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 _OUTAGE_RETRY_SECONDS = 2
+_UNCHANGED_PER_SWEEP = 50
 
 
 def backoff(failures: int, *, first: float, most: float) -> float:
@@ -58,9 +59,9 @@ async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: flo
         await asyncio.sleep(backoff(failures, first=0.1, most=_OUTAGE_RETRY_SECONDS) if failures else every)
 
 
-async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event) -> T | None:
+async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event | None = None) -> T | None:
     """Do `work`, again and again while what it needs is unavailable. Returns None once `unless` is set."""
-    failures = 0
+    failures, unless = 0, unless or asyncio.Event()
     while not unless.is_set():
         try:
             return await work()
@@ -73,11 +74,37 @@ async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asynci
     return None
 
 
+class Rounds(Generic[K]):
+    """Keeps a repair sweep from costing more the more there is that has not changed.
+
+    Each key has a mark, such as a revision, that changes when the key may need work. A sweep visits every key with a
+    new mark. For whatever marks miss, it also visits some of the others, in turn.
+    """
+
+    def __init__(self, unchanged_per_sweep: int) -> None:
+        self._unchanged_per_sweep = unchanged_per_sweep
+        self._visited: dict[K, object] = {}
+        """The longest ago first."""
+
+    def due(self, marks: Mapping[K, object]) -> list[K]:
+        """Each stays due until it is `visited`."""
+        unchanged = [(key, mark) for key, mark in self._visited.items() if key in marks and marks[key] == mark]
+        self._visited = dict(unchanged[self._unchanged_per_sweep :])
+        return [key for key in marks if key not in self._visited]
+
+    def visited(self, key: K, mark: object) -> None:
+        self._visited[key] = mark
+
+    def doubt(self, key: K) -> None:
+        self._visited.pop(key, None)
+
+
 class Loop(Generic[K]):
     """Calls `reconcile` for a key when woken, and for all keys on a timer, so that a lost wake-up costs only time.
 
     `reconcile` rereads the state, decides and applies. It returns the seconds after which it wants to run again, or
-    None. One key is never reconciled twice at once, and wake-ups during a pass cause one more.
+    None. One key is never reconciled twice at once, and wake-ups during a pass cause one more. If `keys` gives a
+    mapping, its values are marks, and the timer goes by `Rounds`.
     """
 
     def __init__(
@@ -97,6 +124,7 @@ class Loop(Generic[K]):
         # Neither line holds a key twice, which bounds them. Woken keys go before those of the timer's sweep.
         self._woken: dict[K, None] = {}
         self._swept: dict[K, None] = {}
+        self._rounds: Rounds[K] = Rounds(_UNCHANGED_PER_SWEEP)
         self._running: set[K] = set()
         self._again: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
@@ -122,7 +150,13 @@ class Loop(Generic[K]):
                 timer.cancel()
 
     async def _sweep(self) -> None:
-        for key in await self._keys():
+        keys = await self._keys()
+        if isinstance(marks := keys, Mapping):
+            # A pass that is under way may have begun before the change, so its key stays due.
+            keys = [key for key in self._rounds.due(marks) if key not in self._running]
+            for key in keys:
+                self._rounds.visited(key, marks[key])
+        for key in keys:
             if key not in self._running and key not in self._woken:
                 self._swept[key] = None
         self._work_waits.set()

@@ -33,5 +33,9 @@ FLEET_CHANGED = Notice("fleet", UUID)
 """By version id: its workloads or their instances have changed."""
 DEPLOYMENT_CHANGED = Notice("deployment", UUID)
 """The same, by deployment id."""
+TASK_CHANGED = Notice("task", UUID)
+"""The same, by task id."""
 ASSIGNMENTS_CHANGED = Notice("assignments", UUID)
 """By cluster id."""
+CLIENTS_CHANGED = Notice("clients", str)
+"""With the id "all": a client has joined or left an account."""

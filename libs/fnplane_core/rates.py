@@ -1,4 +1,4 @@
-"""A version's request rate limit: `api` keeps it, and `invocation` enforces it."""
+"""Limits on calls and on tokens: `api` keeps them, and `invocation` enforces them."""
 
 import re
 from functools import lru_cache
@@ -9,20 +9,26 @@ from pydantic import AfterValidator, Field, model_validator
 from fnplane_core.identity import AccountId
 from fnplane_core.wire import Document
 
-_UNITS = {"S": 1, "M": 60, "H": 3600, "D": 86400}
+_UNITS = {"S": 1, "M": 60, "H": 3600, "D": 86400, "W": 604800}
 _MOST_ACCOUNTS = 32
 
 Windows = tuple[tuple[int, int], ...]
-"""Each is its length in seconds, and the calls that it allows."""
+"""Each is its length in seconds, and the calls or tokens that it allows."""
 
 
 @lru_cache(4096)
-def windows_of(rate: str) -> Windows:
-    parts = [re.fullmatch(r"([1-9][0-9]{0,17})-([SMHD])", part.strip()) for part in rate.split(",")]
+def windows_of(rate: str, units: str = "SMHD") -> Windows:
+    parts = [re.fullmatch(rf"([1-9][0-9]{{0,17}})-([{units}])", part.strip()) for part in rate.split(",")]
     windows = {_UNITS[part[2]]: int(part[1]) for part in parts if part}
     if len(windows) != len(parts):
-        raise ValueError("must be like 5-S or 5-S,300-H: counts of 1 or more per S, M, H or D, with no unit repeated")
+        per = f"{', '.join(units[:-1])} or {units[-1]}"
+        raise ValueError(f"must be like 5-S or 5-S,300-H: counts of 1 or more per {per}, with no unit repeated")
     return tuple(windows.items())
+
+
+def token_windows_of(rate: str) -> Windows:
+    """Shortest first."""
+    return tuple(sorted(windows_of(rate, "SMHDW")))
 
 
 def _is_a_rate(rate: str) -> str:

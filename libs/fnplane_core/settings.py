@@ -19,6 +19,11 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 
 
+def at_commas(given: Any) -> Any:
+    """Before the validation of a list that is written with commas, and not as JSON."""
+    return [entry.strip() for entry in given.split(",") if entry.strip()] if isinstance(given, str) else given
+
+
 S = TypeVar("S", bound=Settings)
 
 

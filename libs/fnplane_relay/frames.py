@@ -6,6 +6,7 @@ skips both. Anything else needs a new version in `subjects`.
 
 import logging
 from enum import IntEnum
+from uuid import UUID
 
 import msgspec
 
@@ -22,6 +23,9 @@ class Mode(IntEnum):
     STREAM = 0  # The function's answer passes untouched, as it comes.
     COLLECT = 1  # The worker gathers the answer and replaces errors, as `pexec` promises.
     POLL = 2  # Asks after the collected call with this request id, which was still running.
+    UPGRADE = 3  # A WebSocket handshake. After a 101, both bodies are the connection's raw bytes.
+    HTTP2 = 4  # As STREAM, to a function that speaks HTTP/2.
+    BIND = 5  # Asks the worker to keep a slot for `target`, the owner, until it has been idle for `poll_seconds`.
 
 
 class Outcome(IntEnum):
@@ -31,7 +35,7 @@ class Outcome(IntEnum):
 
 
 HELD = "held"
-"""Stands for a dispatcher in the slots of calls that wait to be polled."""
+"""Stands for a dispatcher in the slots of bindings, and of calls that wait to be polled."""
 
 
 class Frame(msgspec.Struct, array_like=True, gc=False):
@@ -62,6 +66,8 @@ class Open(Chunk, tag=1):
     """What that was to begin with."""
     trace: dict[str, str] | None = None
     """The trace context of a sampled call."""
+    bound: bool = False
+    """It takes no slot, but runs in the binding with its request id."""
 
 
 class Head(Chunk, tag=2):
@@ -115,6 +121,8 @@ class Want(Frame, tag=9):
 
     waited: float | None = None
     priority: int = 0
+    accounts: tuple[str, ...] = ()
+    """Whose turns are next, beginning with that call's."""
 
 
 class Cancel(Frame, tag=10):
@@ -123,7 +131,34 @@ class Cancel(Frame, tag=10):
     request_id: str
 
 
-AnyFrame = Cancel | Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want
+class Join(Frame, tag=11):
+    """Adds a client connection to a binding."""
+
+    call: str
+
+
+class Joined(Frame, tag=12):
+    call: str
+    owner: bytes
+
+
+class Leave(Frame, tag=13):
+    binding: str
+    broken: bool
+    """The client did not mean to leave, and may be back."""
+
+
+class Laden(Frame, tag=14):
+    """Offers a call whose next chunks are assets. It is a frame apart, or older code would take them for the body."""
+
+    request: Open
+    assets: list[tuple[UUID, int]]
+    """The id and size of each, in the order in which they come. No chunk spans two."""
+
+
+AnyFrame = (
+    Laden | Cancel | Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want | Join | Joined | Leave
+)
 
 encode = msgspec.msgpack.Encoder().encode
 _decoder: msgspec.msgpack.Decoder[AnyFrame] = msgspec.msgpack.Decoder(AnyFrame)

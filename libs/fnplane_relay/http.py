@@ -10,6 +10,7 @@ from fnplane_relay.frames import CHUNK_BYTES, HEAD_BYTES, Headers
 
 IDLE_SECONDS = 0.5
 """Shorter than any server's keep-alive, so a request is not sent into a connection that the function is closing."""
+_SWITCHED = 101
 
 
 class ConnectionBroken(Exception):
@@ -29,7 +30,7 @@ class Connection(asyncio.Protocol):
         self._body: list[bytes] = []
         self._buffered = self._head_bytes = 0
         self.request_sent = self._complete = True
-        self._wants_no_body = self._chunked = self._keep_alive = self._paused = False
+        self._wants_no_body = self._chunked = self._keep_alive = self._paused = self._upgrades = False
         self._error: str | None = None
         self._reader: asyncio.Future[None] | None = None
         self._writable = asyncio.Event()
@@ -56,6 +57,11 @@ class Connection(asyncio.Protocol):
             parts.append(b"content-length: %d\r\n" % len(body))
         parts += (fixed, b"\r\n", self._framed(body, end))
         self._transport.write(b"".join(parts))
+
+    def handshake(self, target: bytes, headers: Headers, fixed: bytes) -> None:
+        """Ask for a WebSocket. After a 101, what is uploaded and read is the connection's raw bytes."""
+        self.request("GET", target, headers, fixed + b"connection: Upgrade\r\nupgrade: websocket\r\n", b"", True)
+        self._upgrades = True
 
     async def upload(self, body: bytes, end: bool) -> None:
         await self._writable.wait()
@@ -116,8 +122,16 @@ class Connection(asyncio.Protocol):
             self._break("it sent more than it was asked for")
             return
         try:
-            self._parser.feed_data(data)
-        except (httptools.HttpParserError, httptools.HttpParserUpgrade):
+            if self.status == _SWITCHED:
+                self.on_body(data)
+            else:
+                self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as stop:
+            if self.status == _SWITCHED:
+                self.on_body(data[stop.args[0] :])
+            else:
+                self._break("it switched protocols unasked")
+        except httptools.HttpParserError:
             self._break("its answer is not valid HTTP/1.1")
         if not self.status and len(data) + self._head_bytes > 2 * HEAD_BYTES:
             self._break(f"its headers are larger than {HEAD_BYTES} bytes")
@@ -158,7 +172,7 @@ class Connection(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._parser
         status = self._parser.get_status_code()
-        if status < 200:
+        if status < 200 and not (status == _SWITCHED and self._upgrades):
             self.headers = []
         elif status > 599:
             raise ValueError("no such status")
@@ -176,8 +190,8 @@ class Connection(asyncio.Protocol):
 
     def on_message_complete(self) -> None:
         assert self._parser
-        if self.status and not self._complete:
-            self._complete, self._keep_alive = True, self._parser.should_keep_alive()
+        if self.status >= 200 and not self._complete:
+            self._complete, self._keep_alive = True, self._parser.should_keep_alive() and not self._upgrades
 
 
 class Pool:

@@ -6,9 +6,11 @@ holds a boot id, and a dispatcher's name is one, so nothing meant for a process 
 """
 
 from typing import NamedTuple
+from uuid import uuid4
 
 LOAD = "relay.v1.load"
 LOAD_WANTED = "relay.v1.load-wanted"
+_VERSION_PREFIX = 8
 
 
 class Address(NamedTuple):
@@ -40,7 +42,7 @@ def announcement(worker: Address) -> str:
 
 
 def held(worker: Address) -> str:
-    """Where a worker says how many calls wait there to be polled. No dispatcher has them, yet they are load."""
+    """Where a worker says how many bindings and unpolled calls it has. No dispatcher has them, yet they are load."""
     return f"relay.v1.held.{worker}"
 
 
@@ -56,6 +58,15 @@ def roll_call(version: str, dispatcher: str) -> str:
     return f"relay.v1.roll-call.{version}.{dispatcher}"
 
 
+def new_binding_id(version: str) -> str:
+    """A UUID that begins as its version's does, so that the id alone gives a subject that its worker may hear."""
+    return version[:_VERSION_PREFIX] + str(uuid4())[_VERSION_PREFIX:]
+
+
+def binding(id: str, dispatcher: str) -> str:
+    return f"relay.v1.binding.{id[:_VERSION_PREFIX]}.{id}.{dispatcher}"
+
+
 def bounce(dispatcher: str, call: str) -> str:
     """Where the bus says that nobody got a call. No worker can publish here."""
     return f"relay.v1.bounce.{dispatcher}.{call}"
@@ -67,6 +78,7 @@ def worker_grant(version: str, instance: str) -> tuple[list[str], list[str]]:
     return [to_dispatcher("*", worker), announcement(worker), held(worker)], [
         to_worker(worker, "*"),
         roll_call(version, "*"),
+        f"relay.v1.binding.{version[:_VERSION_PREFIX]}.*.*",
     ]
 
 

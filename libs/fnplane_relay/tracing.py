@@ -1,15 +1,24 @@
 """Spans for sampled calls. Any other call makes none, and its trace headers pass through as they came."""
 
+import os
+import random
+import re
+import time
+from collections import deque
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from opentelemetry import propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from fnplane_relay.frames import Headers
+from fnplane_relay.frames import Headers, Open
 
 CLIENT, SERVER = SpanKind.CLIENT, SpanKind.SERVER
 
 _tracer = trace.get_tracer("fnplane")
+
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
+_MOST_UNSENT_SPANS = 4096
 
 
 def is_exported() -> bool:
@@ -36,3 +45,52 @@ def end(span: Span, status: int) -> None:
     if not 0 < status < 500:
         span.set_status(StatusCode.ERROR)
     span.end()
+
+
+@dataclass(slots=True, eq=False)
+class OwnerSpan:
+    """A span for a function's owner. It never meets the OpenTelemetry SDK, whose spans go to the plane's operator."""
+
+    name: str
+    trace_id: bytes
+    parent_id: bytes
+    id: bytes
+    attributes: dict[str, str | int]
+    began_ns: int
+    outbox: deque["OwnerSpan"]
+    ended_ns: int = 0
+    failed: bool = False
+
+    def end(self, status: int, *, whole: bool) -> None:
+        """A status of 0 means that there was no answer, and `whole` that the answer came to a good end."""
+        if status:
+            self.attributes["http.response.status_code"] = status
+        self.ended_ns, self.failed = time.time_ns(), not (whole and status < 500)
+        self.outbox.append(self)
+
+
+class Sampler:
+    """Only the owner's ratio decides, so that no caller of a shared function can run up the owner's bill."""
+
+    def __init__(self, ratio: float) -> None:
+        self.ended: deque[OwnerSpan] = deque(maxlen=_MOST_UNSENT_SPANS)
+        self._ratio = ratio
+
+    def begin(self, request: Open) -> OwnerSpan | None:
+        """If the call is sampled, its headers are changed so that the function continues from the span."""
+        if random.random() >= self._ratio:
+            return None
+        parent = _TRACEPARENT.fullmatch(next((value for name, value in request.headers if name == b"traceparent"), b""))
+        trace_id, parent_id = (
+            (bytes.fromhex(it.decode()) for it in parent.group(1, 2)) if parent else (os.urandom(16), b"")
+        )
+        attributes: dict[str, str | int] = {
+            "faas.invocation_id": request.request_id,
+            "http.request.method": request.method[:32],
+            "url.path": request.target.partition(b"?")[0][:256].decode("latin-1"),
+        }
+        span = OwnerSpan("call function", trace_id, parent_id, os.urandom(8), attributes, time.time_ns(), self.ended)
+        replaced = (b"traceparent",) if parent else (b"traceparent", b"tracestate")
+        ours = (b"traceparent", f"00-{trace_id.hex()}-{span.id.hex()}-01".encode())
+        request.headers = [*(header for header in request.headers if header[0] not in replaced), ours]
+        return span

@@ -3,7 +3,8 @@ import os
 import pytest
 
 from tests.compose import images
-from tests.compose.engine import Engine, output_of
+from tests.compose.engine import ComposeEngine
+from tests.containers.engine import output_of
 
 
 class Compose:
@@ -37,7 +38,7 @@ class Compose:
 
 @pytest.fixture(scope="module")
 def engine():
-    with Engine() as engine:
+    with ComposeEngine() as engine:
         yield engine
 
 
@@ -50,6 +51,7 @@ def base_image(engine):
 def compose(engine, base_image):
     stand_ins = {
         "FNPLANE_BASE_IMAGE": base_image,
+        "HELM_IMAGE": images.helm(engine),
         "CASSANDRA_IMAGE": images.cassandra(engine),
         "NATS_IMAGE": images.nats(engine),
         "OPENBAO_IMAGE": images.openbao(engine),

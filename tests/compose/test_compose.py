@@ -86,6 +86,13 @@ def test_the_examples_are_there_to_run_and_a_second_up_disturbs_nothing(compose,
     function.undeploy()
 
 
+def test_the_image_holds_the_console_and_a_local_admin_gets_in(plane):
+    browser, own_page = plane.anonymous, {"fnplane-console": "1"}
+    ok(browser.get("/ui/static/js/main.js"))
+    ok(browser.post("/ui/session", json={}, headers=own_page), 204)
+    ok(browser.get(f"/ui/api{CLUSTERS}", headers=own_page))
+
+
 def test_a_large_result_is_kept_behind_a_link(plane):
     function = plane.register(ECHO).deploy()
     body = os.urandom(6 * 1024 * 1024)
@@ -103,6 +110,11 @@ def test_a_slow_call_is_polled_for(plane):
     assert accepted.status_code == 202, accepted.text
     assert ok(function.poll(accepted)).count(b"data:") == 20
     function.undeploy()
+
+
+def test_reval_has_a_helm_that_renders(compose):
+    script = "cd /tmp && helm create chart && helm template chart"
+    assert "kind: Deployment" in compose("exec", "-T", "reval", "sh", "-c", script)
 
 
 def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
@@ -167,10 +179,10 @@ for host in ("agent-gateway", "{address}"):
     assert compose.python("agent", program).splitlines() == ["10001 fnplane_cluster_key", "404", "unreachable"]
 
 
-def test_only_the_gateway_is_published_and_only_on_loopback(engine, compose):
+def test_only_the_gateway_and_the_grpc_door_are_published_and_only_on_loopback(engine, compose):
     containers = json.loads(engine.docker("inspect", *compose("ps", "--quiet").split()))
     published = [it for each in containers for ports in each["NetworkSettings"]["Ports"].values() for it in ports or ()]
-    assert published == [{"HostIp": "127.0.0.1", "HostPort": "8080"}]
+    assert sorted((it["HostIp"], it["HostPort"]) for it in published) == [("127.0.0.1", "10081"), ("127.0.0.1", "8080")]
 
 
 def test_open_admin_is_refused_off_loopback(compose):

@@ -177,12 +177,27 @@ async def test_a_write_that_timed_out_is_resolved(relay, connect, lose):
     assert await notes.get("a", 1) == stored
 
 
-async def test_a_timed_out_write_that_was_overwritten_is_not_reported_as_lost(relay, connect):
+@pytest.mark.parametrize(
+    ("rivals_before", "rivals_after", "outcome"), [(0, 1, "made"), (1, 0, "lost"), (0, 2, "has changed since")]
+)
+async def test_a_timed_out_write_among_rivals_is_never_misreported(
+    relay, connect, rivals_before, rivals_after, outcome
+):
     notes, rival = connect(relay.url), connect()
-    note = await rival.insert(Note(owner="a"))
-    relay.lose_answer(b"in doubt", then=lambda: rival.update(("a", 1), lambda note: note.changed(text="later")))
-    with pytest.raises(Unavailable, match="has changed since"):
-        await notes.replace(note.changed(text="in doubt"))
+    note = await rival.insert(Note(owner="a", text=""))
+
+    async def overwrite(times):
+        for _ in range(times):
+            await rival.update(("a", 1), lambda note: note.changed(text=note.text + "!"))
+
+    await overwrite(rivals_before)
+    relay.lose_answer(b"in doubt", then=lambda: overwrite(rivals_after))
+    try:
+        told = "made" if await notes.replace(note.changed(text="in doubt")) else "lost"
+    except Unavailable as error:
+        told = str(error)
+    assert relay.faults == 1
+    assert outcome in told
 
 
 async def test_a_role_with_only_its_own_keyspace_logs_in_by_password(connect, cassandra_server, prefix):

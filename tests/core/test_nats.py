@@ -4,6 +4,7 @@ import asyncio
 from contextlib import AsyncExitStack
 
 import pytest
+import uvloop
 
 from fnplane_core.bus import MAX_PAYLOAD, request
 from fnplane_core.bus.nats import NatsBus
@@ -228,3 +229,19 @@ async def test_tls_verifies_the_server_and_reconnects(serve, connect, tmp_path):
 async def test_a_tls_url_never_falls_back_to_plain_text(serve, connect):
     bus = connect(serve().url.replace("nats:", "tls:"))
     await eventually(lambda: "secure connection" in trouble(bus))
+
+
+def test_a_socket_that_has_just_closed_takes_no_message_under_uvloop():
+    async def publish_as_it_closes(url):
+        bus = NatsBus(url, name="tests")
+        await bus.connected()
+        subscription = bus.subscribe("subject", print)
+        bus._connection._transport._bare_io_writer.transport.abort()  # As uvloop does when it sees a reset.
+        await asyncio.sleep(0)
+        assert not bus.publish("subject", b"")
+        subscription.cancel()
+        await assert_works(bus)
+        await bus.close()
+
+    with NatsServer() as server:
+        uvloop.run(publish_as_it_closes(server.url))

@@ -19,6 +19,8 @@ FNPLANE = [sys.executable, "-m", "fnplane"]
 def environment(**settings):
     """Ours, less any settings of the developer's own, and with these as FNPLANE_ variables."""
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FNPLANE_", "VAULT_"))}
+    inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test touches the developer's own engine.
+    inherited |= {"FNPLANE_PLANE": "local", "XDG_STATE_HOME": os.devnull}  # Nor their contexts, nor their own `up`.
     return inherited | {name if name.isupper() else f"FNPLANE_{name.upper()}": str(it) for name, it in settings.items()}
 
 

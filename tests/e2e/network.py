@@ -38,24 +38,19 @@ class Host:
             _check(_libc.setns(self._namespace, _CLONE_NEWNET))
             yield
 
-    def wire(self, address, other, other_address):
+    def wire(self, address, other, other_address, link="wire"):
+        """Join two hosts in a /24. The link has the same name on both, which neither may have used."""
         with self.entered():
-            ip(
-                "link",
-                "add",
-                "wire",
-                "type",
-                "veth",
-                "peer",
-                "name",
-                "wire",
-                "netns",
-                f"/proc/{os.getpid()}/fd/{other._namespace}",
-            )
+            ip("link", "add", link, "type", "veth", "peer", "name", link, "netns", other.path)
         for host, own in [(self, address), (other, other_address)]:
             with host.entered():
-                ip("address", "add", f"{own}/24", "dev", "wire")
-                ip("link", "set", "wire", "up")
+                ip("address", "add", f"{own}/24", "dev", link)
+                ip("link", "set", link, "up")
+
+    @property
+    def path(self):
+        """For `ip` and `nsenter`."""
+        return f"/proc/{os.getpid()}/fd/{self._namespace}"
 
     def close(self):
         os.close(self._namespace)

@@ -65,11 +65,12 @@ class Plane:
     def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
         self.url = url
         self.directory = directory
-        self.functions = []
+        self.functions, self.tasks = [], []
         options = {"base_url": url, "timeout": DEADLINE, "trust_env": False, "verify": verify or False}
         self.anonymous = httpx.Client(**options, limits=httpx.Limits(max_connections=None))
         self.threads = ThreadPoolExecutor(100)
-        issued = self.anonymous.post("/v1/admin/keys", headers=bearer(bootstrap_secret) if bootstrap_secret else {})
+        self.bootstrap = bearer(bootstrap_secret) if bootstrap_secret else {}
+        issued = self.anonymous.post("/v1/admin/keys", headers=self.bootstrap)
         self.token = ok(issued)["value"]
         self.http = httpx.Client(**options, limits=httpx.Limits(max_connections=None), headers=bearer(self.token))
 
@@ -79,7 +80,9 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions that were made through this object."""
+        """Delete the functions and tasks that were made through this object."""
+        while self.tasks:
+            self.http.delete(self.tasks.pop().path)
         while self.functions:
             function = self.functions.pop()
             if function.directory:

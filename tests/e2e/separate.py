@@ -10,6 +10,7 @@ from fnplane import catalog
 from tests.e2e.commands import Daemon, fnplane, kill_all_in
 from tests.e2e.plane import Plane
 from tests.servers import NatsServer, free_port
+from tests.servers.nats import NatsMember
 from tests.waiting import DEADLINE, until
 
 
@@ -23,36 +24,38 @@ def status_of(url):
 class Separate(ExitStack):
     """`replicas[service]` are its daemons, each with a `url`. `settings` go to every service."""
 
-    def __init__(self, directory, cassandra, vault, *, copies=2, **settings):
+    def __init__(self, directory, cassandra, vault, *, copies=2, gateways=1, buses=1, **settings):
         super().__init__()
         self.directory = directory
         self.secrets = directory / "secrets"
         assert fnplane("generate-secrets", self.secrets).returncode == 0
-        self.nats = NatsServer((self.secrets / "nats" / "login.conf").read_text())
+        logins = (self.secrets / "nats" / "login.conf").read_text()
+        self.buses = NatsMember.cluster(buses, logins) if buses > 1 else [NatsServer(logins)]
+        self.nats, bus_url = self.buses[0], ",".join(bus.url for bus in self.buses)
         self.prefix = f"t{secrets.token_hex(4)}_"
-        ports = {service: [free_port() for _ in range(copies)] for service in catalog.SERVICES} | {
-            "gateway": [free_port()]
-        }
+        counts = dict.fromkeys(catalog.SERVICES, copies) | {"gateway": gateways}
+        ports = {service: [free_port() for _ in range(count)] for service, count in counts.items()}
         self.settings = {
             **{f"{service}_url": ",".join(f"http://127.0.0.1:{port}" for port in ports[service]) for service in ports},
             "store": cassandra.url,
             "store_keyspace_prefix": self.prefix,
-            "bus": self.nats.url,
-            "agent_bus": self.nats.url,
+            "bus": bus_url,
+            "agent_bus": bus_url,
             "blobs": directory / "blobs",
             "vault": vault.url,
             "vault_prefix": self.prefix,
             "VAULT_TOKEN": vault.token,
             **settings,
         }
-        self.url = self.settings["gateway_url"]
         self.replicas = {service: [self._replica(service, port) for port in ports[service]] for service in ports}
+        self.url = self.replicas["gateway"][0].url
 
     def __enter__(self):
         with ExitStack() as undo:
             undo.callback(self.close)
             self.callback(kill_all_in, self.directory)
             self._start()
+            self._add_hosts()
             undo.pop_all()
         return self
 
@@ -60,9 +63,12 @@ class Separate(ExitStack):
         # Against the order of their needs, and before their bus: they must manage in any order.
         for daemon in reversed(self.daemons):
             self.callback(daemon.start().kill)
-        self.enter_context(self.nats)
+        for bus in self.buses:
+            self.enter_context(bus)
         self.until_ready()
         self.plane = self.connect(self.url)
+
+    def _add_hosts(self):
         self.agent = self.add_host("local", "--fake-gpus", "H100=4,L40S=1")
 
     @property
@@ -84,7 +90,13 @@ class Separate(ExitStack):
             until(lambda daemon=daemon: status_of(f"{daemon.url}/ready") == 200, within=2 * DEADLINE)
 
     def add_host(self, name, *options):
-        """Register a cluster, and run the line that was printed for it."""
+        agent = self.register_host(name, *options).start()
+        agent.until_it_says("has started")
+        until(lambda: status_of(f"{agent.url}/ready") == 200)
+        return agent
+
+    def register_host(self, name, *options):
+        """Register a cluster, and return the agent that would run the line that was printed for it."""
         registered = fnplane(
             "cluster", "register", name, "--server", self.url, "--region", "local", token=self.plane.token
         )
@@ -94,9 +106,7 @@ class Separate(ExitStack):
         options = (*options, "--data-dir", self.directory / f"agent-{name}", "--port", port)
         agent = Daemon(self.directory, *arguments, *options, cluster_key=key.partition("=")[2])
         agent.url = f"http://127.0.0.1:{port}"
-        self.callback(agent.start().kill)
-        agent.until_it_says("has started")
-        until(lambda: status_of(f"{agent.url}/ready") == 200)
+        self.callback(agent.kill)
         return agent
 
     def _replica(self, service, port):

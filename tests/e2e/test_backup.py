@@ -27,10 +27,15 @@ from fnplane_core.store.record import Codec
 from fnplane_core.store.sqlite import SqliteStore
 from tests.e2e.commands import FNPLANE, Up, complaint, environment, fnplane
 from tests.e2e.plane import CONTAINER, Function, bearer, ok
+from tests.e2e.played import ACCOUNT, PlayedCluster
+from tests.e2e.registries import add, login
 from tests.waiting import DEADLINE, until
+
+pytestmark = pytest.mark.slow
 
 PASSPHRASE = "correct horse battery"
 SECRET = "the-model-registry-password"
+PULL_LOGIN = login(f"puller:{SECRET}")
 MANY = 12_000
 FIRST_FORMAT = Path(__file__).with_name("format-1.backup")
 """Made by the first release, with one function and its secret. It is never to be made again."""
@@ -74,9 +79,13 @@ def origin(tmp_path_factory):
         key = up.plane.key("invoke_function")["value"]
         function = up.plane.probe(secrets=[{"name": "PASSWORD", "value": SECRET}]).deploy()
         (instance,) = function.instances()
+        add(up.plane, "registry.example", value=f"puller:{SECRET}")
+        (local,) = ok(up.plane.http.get(f"/v1/accounts/{ACCOUNT}/clusters"))
+        reservation = {"gpuType": "CPU", "reservedGpuCount": 2}
+        ok(up.plane.http.post(f"/v1/accounts/{ACCOUNT}/clusters/{local['clusterId']}/reservations", json=reservation))
     file = directory / "plane.backup"
     succeeded(backup(file, "--data-dir", up.data_dir))
-    private = [SECRET, key, (up.data_dir / "bootstrap-secret").read_text().strip()]
+    private = [SECRET, PULL_LOGIN, key, (up.data_dir / "bootstrap-secret").read_text().strip()]
     for keyring in contents(up.data_dir)[1].values():
         private += [each["jwk"].get("d") or each["jwk"]["k"] for each in json.loads(keyring)]
     return SimpleNamespace(
@@ -123,6 +132,12 @@ def assert_all_works(up, origin):
         assert ok(function.call(headers=bearer(origin.key)))["secrets"] == {"PASSWORD": SECRET}
         ok(up.plane.anonymous.get(function.path, headers=bearer(origin.token)))
         assert len(function.instances()) == 1
+        (reservation,) = ok(up.plane.http.get(f"/v1/accounts/{ACCOUNT}/reservations"))["reservations"]
+        assert reservation["availableGpuCount"] == 1
+        cluster = PlayedCluster(up.plane)
+        _, assignment = cluster.run()
+        pulls = ok(cluster.read(assignment, "pull", assignment["launch"]["pullSecretsPath"]))
+        assert list(pulls["data"]["data"].values()) == [PULL_LOGIN]
     finally:
         up.stop()
 

@@ -12,7 +12,7 @@ from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.credentials import fixed
 from fnplane_core.errors import Unavailable
 from fnplane_core.identity import tokens
-from fnplane_core.identity.clusters import host_token
+from fnplane_core.identity.clusters import HOST_ISSUER, WORKER_SUBJECT, host_token
 from fnplane_core.notices import ASSIGNMENTS_CHANGED, KEY_CHANGED
 from fnplane_relay import subjects
 from fnplane_relay.subjects import EVERY_WORKER, Address
@@ -119,6 +119,13 @@ async def test_strangers_and_the_workers_of_ended_instances_are_refused(separate
     until(lambda: not function.instances())
     forged = host_token(tokens.new_signing_key(), identity.cluster_id)
 
+    pod = {"iss": HOST_ISSUER, "sub": WORKER_SUBJECT, "kubernetes.io": {"pod": {"name": "pod"}}}
+    sidecars = [
+        role + tokens.sign(identity.key, pod | {"aud": [f"{audience}:{identity.cluster_id}"]}, lifetime=600)
+        for role in (logins.AGENT, logins.WORKER)
+        for audience in ("nvcf-worker", "nvcf-icms")
+    ]
+
     def is_refused(bus):
         try:
             bus.check()
@@ -126,5 +133,5 @@ async def test_strangers_and_the_workers_of_ended_instances_are_refused(separate
             return "authorization" in str(error).lower()
         pytest.fail("It was let in.")
 
-    for token in [None, "nonsense", logins.AGENT + forged, logins.WORKER + separate.plane.token, ended]:
+    for token in [None, "nonsense", logins.AGENT + forged, logins.WORKER + separate.plane.token, ended, *sidecars]:
         await eventually(lambda bus=connect(token): is_refused(bus))  # noqa: B008

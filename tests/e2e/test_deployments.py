@@ -87,13 +87,22 @@ def test_a_broken_rule_is_named_and_nothing_is_deployed(plane, changes, naming):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"containerImage": None, "helmChart": "oci://charts.example/a:1", "helmChartServiceName": "entry"},
-        {"models": [{"name": "m", "version": "1", "uri": "https://models.example/m"}]},
-        {"inferenceUrl": "/grpc"},
+        {"containerImage": None, "models": [{"name": "m", "version": "1", "uri": "https://models.example/m"}]},
+        {"containerImage": None, "functionType": "LLM", "models": [{"name": "m", "llmConfig": {"uris": ["/v1/x"]}}]},
     ],
 )
 def test_a_definition_that_would_not_be_honoured_is_not_deployed(plane, fields):
     refused(plane.register(CONTAINER | fields).try_deploy(), 400, "cannot be deployed")
+
+
+def test_a_volume_is_mounted_only_at_a_plain_path_that_hides_nothing(plane):
+    function = plane.register(CONTAINER)
+    malformed = ["", "/", "models", "/a/", "//a", "/a/../b", "/a/.", "/a:rw", "/a\n"]
+    for path in [*malformed, "/var", "/var/inf", "/var/secrets/a", "/dev", "/config", "/taken", "/taken/a"]:
+        volumes = [{"name": "a", "mountPath": "/taken"}, {"name": "b", "mountPath": path}]
+        refused(function.try_deploy(volumes=volumes), 400, "mountPath of b")
+    refused(function.try_deploy(volumes=[{"name": "a", "mountPath": path} for path in ("/a", "/b")]), 400, "twice")
+    refused(plane.probe().try_deploy(volumes=[{"name": "a", "mountPath": "/a"}]), 400, "only containers")
 
 
 def test_an_unknown_field_cannot_stand_in_for_a_known_one(plane):

@@ -209,3 +209,60 @@ def test_a_browser_may_call_from_any_origin(plane):
         allowed = plane.anonymous.options(path, headers=asking | {"access-control-request-headers": "authorization"})
         assert allowed.headers["access-control-allow-origin"] in ("*", "https://app.example")
     assert "access-control-allow-origin" not in plane.anonymous.options("/v1/admin/keys", headers=asking).headers
+
+
+def llm(uris=("/v1/chat/completions",), **config):
+    return LLM | {"models": [{"name": "m", "llmConfig": {"uris": list(uris), **config}}]}
+
+
+def llm_settings(plane, function):
+    found = ok(plane.http.get(function.path))["function"]
+    config = found["models"][0]["llmConfig"]
+    return config.get("routingMethod"), config.get("tokenRateLimit"), found.get("llmInvocationConfig")
+
+
+def test_bad_llm_settings_are_named(plane):
+    accounts = {f"a{n}": 1 for n in range(65)}
+    priorities = [{"defaultPriority": it} for it in (-1, 2**32, True)]
+    priorities += [{"perAccountPriority": {"a": 1}}, {"defaultPriority": 1, "perAccountPriority": accounts}]
+    for body, naming in [
+        (llm(uris=[]), "uris"),
+        *((llm(routingMethod=method), "routingMethod") for method in ["power-of-n", "fastest", 2]),
+        *((llm(tokenRateLimit=rate), "tokenRateLimit") for rate in ["0-S", "5", "5-Y", "5-S,6-S", 5]),
+        *((LLM | {"llmInvocationConfig": {"priority": priority}}, "priority") for priority in priorities),
+        (CONTAINER | {"llmInvocationConfig": {"priority": {"defaultPriority": 1}}}, "llmInvocationConfig"),
+    ]:
+        refused(register(plane, body), 400, naming)
+
+    function = plane.register(llm(tokenizer="t"))
+    versions = f"/v2/nvcf/functions/{function.id}/versions"
+    refused(plane.http.post(versions, json=llm(["/v1/responses"], tokenizer="t")), 400, "uris")
+    refused(plane.http.post(versions, json=llm(tokenizer="other")), 400, "tokenizer")
+    update = {"modelName": "m", "llmConfig": {"routingMethod": "random"}}
+    for updates, naming in [
+        ([update | {"modelName": "M"}], "no model M"),
+        ([update | {"llmConfig": {}}], "routingMethod or tokenRateLimit"),
+        ([update | {"llmConfig": {"tokenRateLimit": "1-X"}}], "tokenRateLimit"),
+        ([update, update], "twice"),
+    ]:
+        refused(plane.http.put(function.path, json={"modelUpdates": updates}), 400, naming)
+    refused(plane.http.put(plane.register(CONTAINER).path, json={"modelUpdates": [update]}), 400, "only for LLM")
+
+
+def test_llm_settings_are_shared_by_all_versions(plane):
+    urgent = {"priority": {"defaultPriority": 5, "perAccountPriority": {"a": 0}}}
+    first = plane.register(llm(routingMethod=" Round_Robin ", tokenRateLimit="9-W") | {"llmInvocationConfig": urgent})
+    second = plane.register(llm(["v1/Chat/completions/"], routingMethod="", tokenRateLimit="5-S"), version_of=first)
+    assert llm_settings(plane, first) == llm_settings(plane, second) == ("round-robin", "5-S", urgent)
+
+    change = {"modelUpdates": [{"modelName": "m", "llmConfig": {"routingMethod": "groq_multiregion"}}], "tags": ["t"]}
+    updated = ok(plane.http.put(first.path, json=change))["function"]
+    assert (updated["models"][0]["llmConfig"]["routingMethod"], updated["tags"]) == ("wait-and-widen", ["t"])
+    assert llm_settings(plane, second) == ("wait-and-widen", "5-S", urgent)
+
+    blank = {"modelName": "m", "llmConfig": {"routingMethod": "", "tokenRateLimit": ""}}
+    unset = {"modelUpdates": [blank], "llmInvocationConfig": {}}
+    narrow = plane.key("update_function", resources=[("function", f"{second.id}/{second.version_id}")])
+    refused(plane.anonymous.put(second.path, json=unset, headers=bearer(narrow["value"])), 403)
+    ok(plane.http.put(second.path, json=unset))
+    assert llm_settings(plane, first) == (None, None, None)

@@ -1,73 +1,41 @@
 """Tokens of an outside issuer, and the rotation of our own signing key."""
 
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from joserfc import jwt
-from joserfc.jwk import KeySet, RSAKey
 
 from fnplane_core.identity import tokens
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from fnplane_core.service import ServiceSettings
 from tests.e2e.commands import Up, complaint, fnplane
 from tests.e2e.plane import CONTAINER, bearer, in_days, ok, policy, refused
+from tests.e2e.provider import Provider
+from tests.e2e.teams import Team, ids_of
 from tests.waiting import DEADLINE, until
 
-
-class Provider(ThreadingHTTPServer):
-    """An identity provider with OpenID discovery."""
-
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), Published)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.keys = [RSAKey.generate_key(2048, auto_kid=True)]
-        self.fetches = self.misses = 0
-
-    def token(self, key=None, **claims):
-        key = key or self.keys[0]
-        claims = {
-            "iss": self.url,
-            "aud": "fnplane",
-            "sub": "ada",
-            "exp": time.time() + 600,
-            "scope": "list_functions",
-        } | claims
-        return jwt.encode({"alg": "RS256" if key.key_type == "RSA" else "ES256", "kid": key.kid}, claims, key)
-
-
-class Published(BaseHTTPRequestHandler):
-    def do_GET(self):
-        provider = self.server
-        provider.fetches += self.path == "/keys"
-        documents = {
-            "/.well-known/openid-configuration": {"issuer": provider.url, "jwks_uri": f"{provider.url}/keys"},
-            "/keys": KeySet(provider.keys).as_dict(private=False),
-        }
-        provider.misses += self.path not in documents
-        self.send_response(200 if self.path in documents else 404)
-        self.end_headers()
-        self.wfile.write(json.dumps(documents.get(self.path)).encode())
-
-    def log_message(self, *_):
-        pass
+GROUPS = {
+    "vision": {"account": "vision"},
+    "visitors": {"account": "speech", "scopes": ["list_functions"]},
+    "builders": {"account": "speech", "scopes": ["register_function"]},
+    "support": {"account": "nvcf-default", "scopes": ["admin:list_functions", "list_functions_details"]},
+}
 
 
 @pytest.fixture(scope="module")
 def provider():
     with Provider() as provider:
-        threading.Thread(target=provider.serve_forever).start()
         yield provider
-        provider.shutdown()
 
 
 @pytest.fixture(scope="module")
 def plane(provider, tmp_path_factory):
     issuers = [
-        {"issuer": provider.url, "audience": "fnplane"},
+        {"issuer": provider.url, "audience": "fnplane", "clients": True},
+        {"issuer": "urn:guests", "audience": "fnplane", "jwks_url": f"{provider.url}/keys"},
         {"issuer": "urn:lab", "audience": "fnplane", "jwks_url": f"{provider.url}/keys", "account": "lab"},
         {"issuer": f"{provider.url}/broken", "audience": "fnplane"},
+        {"issuer": "urn:staff", "audience": "fnplane", "jwks_url": f"{provider.url}/keys", "groups": GROUPS},
     ]
     with Up(tmp_path_factory.mktemp("issuers"), trusted_issuers=json.dumps(issuers), signing_key_lead="PT6S") as up:
         yield up.plane
@@ -93,6 +61,70 @@ def test_a_trusted_issuers_tokens_act_for_its_account(plane, provider):
         refused(listing(plane, provider.token(**claims)), 401)
 
 
+def test_a_group_gives_its_members_an_account_and_scopes(plane, provider):
+    def member(*groups):
+        return bearer(provider.token(iss="urn:staff", groups=groups, scope="delete_function account_setup"))
+
+    def register(*groups):
+        return plane.anonymous.post("/v2/nvcf/functions", json=CONTAINER, headers=member(*groups))
+
+    made = ok(register("other", "visitors", "vision"))["function"]
+    assert made["ncaId"] == "vision"
+    refused(register("visitors"), 403, "register_function")
+    assert ok(register("visitors", "builders"))["function"]["ncaId"] == "speech"
+    refused(register("other"), 403, "names no group")
+
+    twin = f"{Team(plane, 'vision').path}/{ids_of(made)}"
+    assert "activeInstances" not in ok(plane.anonymous.get(twin, headers=member("support")))["function"]
+    refused(plane.anonymous.delete(twin, headers=member("support")), 403, "admin:delete_function")
+
+
+def test_a_clients_token_acts_for_the_clients_account_in_every_service(plane, provider):
+    team, scope = Team(plane), "list_functions manage_keys gpu_listing"
+    token, function = provider.token(sub="robot", scope=scope), team.register().split("/")[1]
+    assert function not in listing(plane, token).text
+    ok(plane.http.patch(f"{team.path}/clients/associate", json={"adminClientId": "robot"}))
+    until(lambda: function in listing(plane, token).text, within=15)  # Sooner than a cache would forget.
+    keys = plane.anonymous.get("/v1/keys", headers=bearer(token) | team.owner)
+    assert [key["id"] for key in ok(keys)["keys"]] == [team.key["id"]]
+    assert function not in listing(plane, provider.token(sub="robot", iss="urn:lab")).text
+    refused(listing(plane, provider.token(sub="robot", iss="urn:staff")), 403, "names no group")
+    assert function not in listing(plane, provider.token(sub="robot", iss="urn:staff", groups=["visitors"])).text
+    refused(listing(plane, provider.token(sub="robot", iss="urn:guests")), 403, "its issuer lacks")
+
+
+def test_a_client_that_is_removed_acts_for_no_account_until_it_is_given_one(plane, provider):
+    token, client = provider.token(sub="leaver", scope="list_functions manage_keys"), {"adminClientId": "leaver"}
+    team = Team(plane, **client)
+
+    def until_answered(status):
+        owner = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": "ci"}
+        until(lambda: listing(plane, token).status_code == status)
+        until(lambda: plane.anonymous.get("/v1/keys", headers=bearer(token) | owner).status_code == status)
+
+    until_answered(200)
+    ok(plane.http.patch(f"{team.path}/clients/disassociate", json=client))
+    until_answered(403)
+    ok(plane.http.patch(f"{team.path}/clients/associate", json=client))
+    until_answered(200)
+    ok(plane.http.delete(team.path), 204)
+    until_answered(403)
+    refused(listing(plane, token), 403, "removed")
+
+
+def test_clients_belong_to_at_most_one_issuer():
+    def with_clients(*issuers):
+        given = [{"issuer": f"urn:{n}", "audience": "a"} | it for n, it in enumerate(issuers)]
+        return [it.clients for it in ServiceSettings(trusted_issuers=given).trusted_issuers]
+
+    assert with_clients({}) == [True]
+    assert with_clients({}, {}) == [False, False]
+    for sole in ({"groups": GROUPS}, {"account": "lab"}, {"clients": False}):
+        assert with_clients(sole) == [False]
+    with pytest.raises(ValueError, match="only one issuer"):
+        with_clients({"clients": True}, {"clients": True})
+
+
 def test_an_issuer_that_fails_is_not_asked_again_for_every_token(plane, provider):
     began, before = time.monotonic(), provider.misses
     for _ in range(30):
@@ -116,6 +148,7 @@ def test_an_outsider_gets_no_admin_scope_and_makes_no_key_stronger_than_itself(p
     refused(make_key("register_function", **{"Key-Owner-Account": "lab"}), 403, "Key-Owner-Account")
 
 
+@pytest.mark.slow
 def test_keys_come_and_go_with_no_restart_and_unknown_ones_cost_few_fetches(plane, provider):
     added = tokens.new_signing_key()
     provider.keys.append(added)
@@ -145,7 +178,13 @@ def test_rotating_the_signing_key_fails_no_request(plane):
 
 
 @pytest.mark.parametrize(
-    "issuers", ["[", '[{"issuer": "https://id.example"}]', '[{"issuer": "http://id.example", "audience": "a"}]']
+    "issuers",
+    [
+        "[",
+        '[{"issuer": "https://id.example"}]',
+        '[{"issuer": "http://id.example", "audience": "a"}]',
+        '[{"issuer": "a", "audience": "a", "groups": {"g": {"account": "a", "scopes": ["run_process"]}}}]',
+    ],
 )
 def test_a_bad_issuer_setting_is_named(tmp_path, issuers):
     line = complaint(fnplane("up", "--data-dir", tmp_path, "--port", 0, trusted_issuers=issuers))

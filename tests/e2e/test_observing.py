@@ -37,7 +37,7 @@ def collector():
 def plane(collector, tmp_path_factory):
     otel = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}", "OTEL_BSP_SCHEDULE_DELAY": 100}
     limits = {"client_timeout_seconds": 2, "max_buffered_bytes": 1000}
-    with Up(tmp_path_factory.mktemp("observing"), trace_ratio=0, **limits, **otel) as up:
+    with Up(tmp_path_factory.mktemp("observing"), trace_ratio=0, forwarded_metrics=False, **limits, **otel) as up:
         yield up.plane
         up.stop()
 
@@ -46,6 +46,12 @@ def samples(plane, service, **labels):
     text = plane.anonymous.get("/metrics", headers={"host": f"{service}.localhost"}).text
     found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {sample.name: sample.value for sample in found if sample.labels.items() >= labels.items()}
+
+
+def test_metrics_can_be_kept_from_those_who_come_through_a_proxy(plane):
+    assert plane.anonymous.get("/metrics").status_code == 200
+    for mark in ({"x-forwarded-proto": "https"}, {"x-forwarded-for": "192.0.2.1", "host": "invocation.localhost"}):
+        refused(plane.anonymous.get("/metrics", headers=mark), 403, "proxy")
 
 
 def test_calls_are_counted_under_nvcfs_names(plane):

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import select
 import signal
 import zipfile
 from pathlib import Path
@@ -12,7 +13,7 @@ import pytest
 
 from fnplane_relay.worker.results import INLINE_BYTES
 from tests.e2e.plane import bearer, ok, refused
-from tests.waiting import until
+from tests.waiting import DEADLINE, until
 
 
 def accepted(response):
@@ -73,12 +74,16 @@ def test_work_that_nobody_polls_for_is_cancelled(plane):
 def test_a_poller_that_leaves_cancels_nothing(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     first = accepted(function.pexec(0))
-    with plane.connect() as connection:
-        request = function.raw_pexec(target=f"/v2/nvcf/pexec/status/{first.headers['nvcf-reqid']}")
-        connection.sendall(request.replace(b"POST", b"GET", 1))
-        accepted(function.poll(first, 0))
+    request = function.raw_pexec(target=f"/v2/nvcf/pexec/status/{first.headers['nvcf-reqid']}")
+    with plane.connect() as one, plane.connect() as other:
+        for connection in (one, other):
+            connection.sendall(request.replace(b"POST", b"GET", 1))
+        # The later takes the earlier's place, so an answer shows that both have reached the worker.
+        (displaced, *_), _, _ = select.select([one, other], [], [], DEADLINE)
+        assert displaced.recv(12) == b"HTTP/1.1 202"
+    accepted(function.poll(first, 1))
     function.touch("go")
-    ok(until(lambda: (response := function.poll(first)).status_code != 202 and response))
+    ok(function.poll(first))
 
 
 def test_a_poll_learns_that_the_function_has_died(plane):

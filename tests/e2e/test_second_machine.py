@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import psutil
 import pytest
 
-from tests.e2e.commands import Daemon, Up, fnplane
+from tests.e2e.commands import Daemon, Up, complaint, fnplane
 from tests.e2e.network import Host
 from tests.e2e.plane import Plane, ok
 from tests.servers import make_certificates, nats_program
@@ -62,6 +62,7 @@ def trusts(certificates, port):
 
 def test_a_host_joins_and_serves_over_tls_accepting_no_connection(tmp_path, hosts):
     with TlsUp(tmp_path) as up, ExitStack() as stack:
+        assert "as --ca-file" in complaint(fnplane("cluster", "register", "box", "--data-dir", up.data_dir))
         registered = fnplane(
             "cluster", "register", "box", "--data-dir", up.data_dir, "--ca-file", up.certificates.ca_file
         )

@@ -78,7 +78,7 @@ def test_a_bad_secret_is_named_and_not_echoed(plane, secrets):
 
 
 def test_an_update_that_cannot_be_applied_changes_nothing(plane):
-    refused(update(plane.probe().deploy(minInstances=0), A="x"), 400, "Undeploy")
+    refused(update(plane.probe().deploy(minInstances=0), A="x"), 400, "Delete its deployment")
     function = plane.probe(secrets=named(A="x" * 20_000))
     refused(update(function, B="x" * 20_000), 400, "32768")
     assert ok(function.deploy().call())["secrets"].keys() == {"A"}

@@ -2,10 +2,13 @@
 
 import pytest
 
+from fnplane import catalog
 from tests.e2e.commands import complaint, fnplane
 
+pytestmark = pytest.mark.slow
+
 BACKENDS = {"store": "sqlite:///:memory:", "bus": "nats://127.0.0.1:1", "vault": "file:///dev/null"}
-PEERS = {f"{service}_url": "http://127.0.0.1:1" for service in ("apikeys", "api", "icms", "ess", "invocation")}
+PEERS = {f"{service}_url": "http://127.0.0.1:1" for service in catalog.SERVICES}
 
 
 @pytest.mark.parametrize(
@@ -31,15 +34,13 @@ def test_a_missing_or_bad_setting_is_named(service, settings, naming):
 
 def test_migrating_is_safe_to_repeat(tmp_path):
     store = f"sqlite:///{tmp_path}/store.db"
-    assert fnplane("migrate", "api", "--store", store).stdout == "api: the store has schema 1\n"
-    assert [line.partition(":")[0] for line in fnplane("migrate", store=store).stdout.splitlines()] == [
-        "ess",
-        "apikeys",
-        "icms",
-        "api",
-        "invocation",
-    ]
+    version = catalog.schema_of("api").version
+    assert fnplane("migrate", "api", "--store", store).stdout == f"api: the store has schema {version}\n"
+    assert [line.partition(":")[0] for line in fnplane("migrate", store=store).stdout.splitlines()] == list(
+        catalog.STORING
+    )
     assert "SERVICE" in complaint(fnplane("migrate", "autoscaler", store=store))
+    assert "--data-dir" in complaint(fnplane("migrate"))
 
 
 def test_generated_secrets_are_private_and_are_kept(tmp_path):

@@ -97,6 +97,7 @@ def test_a_kill_loses_nothing_and_no_instance_is_orphaned_or_doubled(up):
     assert not any(key.encode() in path.read_bytes() for path in up.data_dir.rglob("*") if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_stop_finishes_calls_and_the_next_start_brings_instances_back(up):
     function = up.plane.probe().deploy()
     call = function.call_soon("/hold")
@@ -112,6 +113,7 @@ def test_a_stop_finishes_calls_and_the_next_start_brings_instances_back(up):
     assert function.events("Failed") == []
 
 
+@pytest.mark.slow
 def test_kept_instances_are_adopted(tmp_path):
     with Up(tmp_path, "--keep-instances") as up:
         function = up.plane.probe().deploy()
@@ -126,6 +128,7 @@ def test_kept_instances_are_adopted(tmp_path):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="It runs curl.")
+@pytest.mark.slow
 def test_the_demo_prints_commands_that_work_and_is_reused(tmp_path):
     with Up(tmp_path, "--demo") as up:
         for _ in range(2):
@@ -149,6 +152,7 @@ def test_a_full_queue_refuses_at_once(tmp_path):
         assert sorted(call.result().status_code for call in calls) == [200, 200, 429]
 
 
+@pytest.mark.slow
 def test_a_port_or_directory_that_cannot_be_had_stops_start_up_with_one_line(up, tmp_path):
     assert "in use by another fnplane" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", 0))
     with socket.create_server(("127.0.0.1", 0)) as taken:
@@ -178,6 +182,7 @@ def test_a_bad_setting_is_named(tmp_path, arguments, settings, naming):
     assert "hunter2" not in line
 
 
+@pytest.mark.slow
 def test_a_store_that_is_too_new_or_damaged_is_refused_and_left_alone(up):
     up.stop()
     path = up.data_dir / "store.db"
@@ -189,6 +194,7 @@ def test_a_store_that_is_too_new_or_damaged_is_refused_and_left_alone(up):
     assert path.read_bytes() == b"not a database" * 100
 
 
+@pytest.mark.slow
 def test_a_wrong_master_key_stops_start_up_and_the_right_one_still_works(up):
     function = up.plane.probe(secrets=[{"name": "A", "value": "hunter2"}]).deploy()
     up.stop()

@@ -1,119 +1,19 @@
-"""Real dispatchers and workers, on a bus that loses the messages a test chooses."""
+"""The promises of the call protocol."""
 
 import asyncio
-from contextlib import AsyncExitStack, suppress
 from uuid import uuid4
 
 import pytest
 
-from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.loops import background
 from fnplane_relay import frames, subjects
-from fnplane_relay.dispatcher import Call, Dispatcher, Polls, QueueLimits
+from fnplane_relay.dispatcher import Call, Polls
 from fnplane_relay.frames import CHUNK_BYTES, Abort, Credit, Data, Head, Mode, Open, Status
 from fnplane_relay.link import WINDOW_BYTES, Broken
 from fnplane_relay.load import LoadBoard
 from fnplane_relay.worker import Function, Worker
+from tests.relay.rig import VERSION, OnlyTo, size_of, submit
 from tests.waiting import eventually
-
-VERSION = uuid4()
-
-
-class LossyBus(MemoryBus):
-    def __init__(self):
-        super().__init__()
-        self.loses = lambda subject, frame: False
-        self.frames = []
-
-    def publish(self, subject, data, reply=""):
-        frame = frames.decode(data)
-        self.frames.append(type(frame))
-        return self.loses(subject, frame) or super().publish(subject, data, reply)
-
-    def lose_one(self, kind, **fields):
-        def loses(_, frame):
-            lost = isinstance(frame, kind) and all(getattr(frame, name) == value for name, value in fields.items())
-            if lost:
-                self.loses = lambda *_: False
-            return lost
-
-        self.loses = loses
-
-
-class Rig:
-    """Its function answers GET /<bytes>/<tag> with that many bytes, once `gate` is open."""
-
-    def __init__(self, stack, directory):
-        self.stack, self.directory = stack, directory
-        self.bus = LossyBus()
-        self.gate = asyncio.Event()
-        self.gate.set()
-        self.began, self.closed = [], []
-        self.at_once = self.most_at_once = self.written = 0
-        self.handlers = set()
-
-    async def serve(self, reader, writer):
-        self.handlers.add(asyncio.current_task())
-        with suppress(ConnectionError, asyncio.IncompleteReadError, asyncio.CancelledError):
-            while True:
-                _, size, tag = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().split("/")
-                self.began.append(tag)
-                self.at_once += 1
-                self.most_at_once = max(self.most_at_once, self.at_once)
-                while not self.gate.is_set() and not reader.at_eof():
-                    await asyncio.sleep(0.005)
-                await asyncio.sleep(0)
-                self.at_once -= 1
-                if reader.at_eof():
-                    self.closed.append(tag)
-                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % int(size))
-                for start in range(0, int(size), CHUNK_BYTES):
-                    writer.write(bytes(min(CHUNK_BYTES, int(size) - start)))
-                    self.written += CHUNK_BYTES
-                    await writer.drain()
-        writer.transport.abort()
-
-    async def worker(self, limit=1, port=None, **options):
-        function = Function(
-            str(VERSION), str(uuid4()), "127.0.0.1", port or self.port, limit, {}, self.directory, **options
-        )
-        worker = Worker(self.bus, function, lambda: None)
-        await self.stack.enter_async_context(background(worker.run()))
-        worker.accept(True)
-        return worker
-
-    async def dispatcher(self):
-        dispatcher = Dispatcher(self.bus, QueueLimits())
-        await self.stack.enter_async_context(background(dispatcher.run()))
-        return dispatcher
-
-
-@pytest.fixture
-async def rig(tmp_path):
-    rig = Rig(AsyncExitStack(), tmp_path)
-    async with await asyncio.start_server(rig.serve, "127.0.0.1", 0) as server:
-        rig.port = server.sockets[0].getsockname()[1]
-        yield rig
-        await rig.stack.aclose()
-        for handler in rig.handlers:
-            handler.cancel()
-        await asyncio.gather(*rig.handlers)
-
-
-def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM):
-    request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60, 60)
-    call = Call(request, account, priority=priority)
-    dispatcher.submit(str(VERSION), call)
-    return call
-
-
-async def size_of(call):
-    chunk = await call.read()
-    size = len(chunk.body)
-    while not chunk.end:
-        chunk = await call.read()
-        size += len(chunk.body)
-    return size
 
 
 async def test_a_warm_call_costs_one_message_each_way(rig):
@@ -225,6 +125,38 @@ async def test_silence_ends_the_call_at_both_ends_and_calls_resume_with_the_link
     assert rig.began == ["cut", "later"]
 
 
+@pytest.mark.parametrize("in_use", [False, True])
+async def test_a_worker_that_is_cut_off_gets_no_calls_until_it_is_heard_again(rig, in_use):
+    await rig.worker(limit=9)
+    dispatcher = await rig.dispatcher()
+    await size_of(first := submit(dispatcher))
+    lane, cut_off = dispatcher.lanes[str(VERSION)], first.worker
+    rig.bus.loses = lambda subject, frame: cut_off.instance in subject
+    for _ in range(3):
+        if in_use:
+            dispatcher.wake(str(VERSION))
+        lane.pulse()
+    await rig.worker()
+    calls = [submit(dispatcher) for _ in range(5)]
+    assert [await size_of(call) for call in calls] == [1] * 5
+    assert cut_off not in {call.worker for call in calls}
+    rig.bus.loses = lambda *_: False
+    await eventually(lambda: dispatcher.wake(str(VERSION)) or len(dispatcher.lanes[str(VERSION)].workers) == 2)
+
+
+async def test_a_rest_forgets_no_worker_and_the_first_call_after_it_asks_at_once(rig):
+    await rig.worker()
+    dispatcher = await rig.dispatcher()
+    await size_of(submit(dispatcher))
+    for _ in range(20):
+        dispatcher.lanes[str(VERSION)].pulse()
+    assert dispatcher.has_workers(str(VERSION))
+    rig.bus.frames.clear()
+    call = submit(dispatcher)
+    assert rig.bus.frames == [frames.Want]
+    assert await size_of(call) == 1
+
+
 async def test_a_call_that_nobody_got_goes_to_another_worker(rig):
     dispatcher = await rig.dispatcher()
     function = Function(str(VERSION), "vanishes", "127.0.0.1", rig.port, 9, {}, rig.directory)
@@ -303,3 +235,22 @@ async def test_load_is_summed_over_live_dispatchers_and_silence_is_not_zero(rig)
     assert board.load(uuid4()).peak == 0
     now[0] = 5.1
     assert board.load(VERSION) is None
+
+
+async def test_a_call_that_waits_for_one_worker_keeps_nobody_from_another(rig):
+    for _ in range(2):
+        await rig.worker()
+    dispatcher, other = await rig.dispatcher(), await rig.dispatcher()
+    dispatcher.wake(str(VERSION))
+    await eventually(lambda: len(dispatcher.lanes[str(VERSION)].workers) == 2)
+    busy, idle = (OnlyTo(peer.address) for peer in dispatcher.lanes[str(VERSION)].workers)
+    rig.gate.clear()
+    calls = [submit(dispatcher, "first", steering=busy), submit(dispatcher, "waiting", steering=busy)]
+    passing = submit(dispatcher, "passing", steering=idle)
+    await eventually(lambda: sorted(rig.began) == ["first", "passing"])
+    passing.close()
+    calls.append(submit(other, "elsewhere"))
+    await eventually(lambda: "elsewhere" in rig.began)
+    rig.gate.set()
+    assert [await size_of(call) for call in calls] == [1, 1, 1]
+    assert [call.worker for call in calls] == [busy.address, busy.address, idle.address]

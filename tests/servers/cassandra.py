@@ -1,6 +1,7 @@
-"""A real Cassandra: one node that wants a password, and takes both TLS and plain connections on its one port."""
+"""A real Cassandra, alone or in a ring. It wants a password, and takes both TLS and plain connections on one port."""
 
 import json
+import subprocess
 from typing import Any
 
 from tests.servers.certificates import make_certificates
@@ -20,23 +21,35 @@ class CassandraServer(Server):
     """`url` holds the superuser's password. The certificate names `localhost`, and no address."""
 
     user = password = "cassandra"
+    _flags: tuple[str, ...] = ()
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.url = f"cassandra://{self.user}:{self.password}@127.0.0.1:{self.port}"
+    def __init__(self, host: str = "127.0.0.1", port: int | None = None) -> None:
+        super().__init__(host, port)
+        self.url = f"cassandra://{self.user}:{self.password}@{self.host}:{self.port}"
         self.certificates = make_certificates(self.directory / "tls", "localhost")
         self._storage_port = free_port()
+        self._seeds = [host]
+
+    @property
+    def endpoints(self) -> list[tuple[str, int]]:
+        return [*super().endpoints, (self.host, self._storage_port)]
 
     def execute(self, *statements: str) -> list[dict[str, Any]]:
-        """Run CQL as the superuser, and return the rows of the last statement."""
+        """Run CQL as the superuser, on every copy of the data, and return the rows of the last statement."""
+        from cassandra import ConsistencyLevel
         from cassandra.auth import PlainTextAuthProvider
         from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile
-        from cassandra.policies import RoundRobinPolicy
+        from cassandra.policies import WhiteListRoundRobinPolicy
         from cassandra.query import dict_factory
 
-        profile = ExecutionProfile(RoundRobinPolicy(), row_factory=dict_factory, request_timeout=60)
+        profile = ExecutionProfile(
+            WhiteListRoundRobinPolicy([self.host]),
+            consistency_level=ConsistencyLevel.ALL,
+            row_factory=dict_factory,
+            request_timeout=60,
+        )
         with Cluster(
-            ["127.0.0.1"],
+            [self.host],
             self.port,
             auth_provider=PlainTextAuthProvider(self.user, self.password),
             execution_profiles={EXEC_PROFILE_DEFAULT: profile},
@@ -48,9 +61,9 @@ class CassandraServer(Server):
             session = cluster.connect()
             return [list(session.execute(statement)) for statement in statements][-1]
 
-    def _command(self) -> list[str]:
+    def _settings(self) -> dict[str, Any]:
         pem = self.certificates.key_file.read_text() + self.certificates.cert_file.read_text()
-        settings = {
+        return {
             "cluster_name": "fnplane tests",
             "partitioner": "org.apache.cassandra.dht.Murmur3Partitioner",
             "endpoint_snitch": "SimpleSnitch",
@@ -58,11 +71,11 @@ class CassandraServer(Server):
             "seed_provider": [
                 {
                     "class_name": "org.apache.cassandra.locator.SimpleSeedProvider",
-                    "parameters": [{"seeds": f"127.0.0.1:{self._storage_port}"}],
+                    "parameters": [{"seeds": ",".join(f"{host}:{self._storage_port}" for host in self._seeds)}],
                 }
             ],
-            "listen_address": "127.0.0.1",
-            "rpc_address": "127.0.0.1",
+            "listen_address": self.host,
+            "rpc_address": self.host,
             "storage_port": self._storage_port,
             "native_transport_port": self.port,
             "start_native_transport": True,
@@ -80,7 +93,9 @@ class CassandraServer(Server):
             "commitlog_sync": "batch",
             "auto_snapshot": False,
         }
-        (self.directory / "cassandra.yaml").write_text(json.dumps(settings))
+
+    def _command(self) -> list[str]:
+        (self.directory / "cassandra.yaml").write_text(json.dumps(self._settings()))
         (self.directory / "logback.xml").write_text(_LOGGING)
         return [
             tool("java"),
@@ -90,6 +105,7 @@ class CassandraServer(Server):
             f"-Dlogback.configurationFile={self.directory / 'logback.xml'}",
             # Waiting for the disk guards only against a power cut, and would take most of the tests' time.
             "-Dcassandra.skip_sync=true",
+            *self._flags,
             CASSANDRA_MAIN,
         ]
 
@@ -100,3 +116,56 @@ class CassandraServer(Server):
             return bool(self.execute("SELECT key FROM system.local"))
         except NoHostAvailable:
             return False
+
+
+class CassandraMember(CassandraServer):
+    """One node of a ring in which each has all the data. Launch them all first, as a login needs a majority."""
+
+    _flags = (
+        *("-Xms512m", "-Xmx512m"),
+        # They have their places in the ring from the start, so none has to ask the others for one, or wait for them.
+        *("-Dcassandra.allow_unsafe_join=true", "-Dcassandra.ring_delay_ms=30000"),
+        "-Dcassandra.superuser_setup_delay_ms=1000",
+        # Saving the schema after each table would be most of the cost of starting. `save_schema` does it once.
+        "-Dcassandra.test.flush_local_schema_changes=false",
+    )
+
+    def __init__(self, host: str, port: int) -> None:
+        super().__init__(host, port)
+        self._jmx_port = free_port()
+        self._flags += (f"-Dcassandra.jmx.local.port={self._jmx_port}",)
+
+    @classmethod
+    def ring(cls, size: int) -> "list[CassandraMember]":
+        hosts, port, storage_port = [f"127.0.0.{number + 1}" for number in range(size)], free_port(), free_port()
+        members = [cls(host, port) for host in hosts]
+        for member in members:
+            member._seeds, member._storage_port = hosts, storage_port
+        return members
+
+    def save_schema(self) -> None:
+        """Call once the tables are made. A member that is killed before then forgets them."""
+        nodetool = [
+            tool("java"),
+            *cassandra_jvm_flags(),
+            "org.apache.cassandra.tools.NodeTool",
+            "-p",
+            str(self._jmx_port),
+        ]
+        subprocess.run([*nodetool, "flush", "system_schema"], cwd=self.directory, capture_output=True, check=True)
+
+    def reaches_its_peers(self) -> bool:
+        from cassandra import DriverException
+        from cassandra.cluster import NoHostAvailable
+
+        try:
+            return bool(self.execute("SELECT role FROM system_auth.roles WHERE role = 'cassandra'"))
+        except (NoHostAvailable, DriverException):
+            return False
+
+    def _settings(self) -> dict[str, Any]:
+        size = len(self._seeds)
+        return super()._settings() | {
+            "initial_token": str(self._seeds.index(self.host) * (2**64 // size) - 2**63 + 1),
+            "default_keyspace_rf": size,  # For `system_auth`, or the loss of one member would end all logins.
+        }

@@ -1,9 +1,11 @@
-"""A real nats-server."""
+"""A real nats-server, alone or in a cluster."""
 
 import socket
 
+import httpx
+
 from tests.servers.certificates import Certificates
-from tests.servers.process import Server
+from tests.servers.process import Server, free_port
 from tests.servers.programs import nats_program
 
 
@@ -23,3 +25,32 @@ class NatsServer(Server):
     def _ready(self) -> bool:
         with socket.create_connection(("127.0.0.1", self.port), timeout=30) as connection:
             return connection.recv(4) == b"INFO"
+
+
+class NatsMember(NatsServer):
+    """One server of a cluster, which `cluster` makes."""
+
+    def __init__(self, config: str) -> None:
+        super().__init__(config)
+        self._route_port, self._monitor_port = free_port(), free_port()
+        self._peers = 0
+
+    @classmethod
+    def cluster(cls, size: int, config: str) -> "list[NatsMember]":
+        members = [cls(config) for _ in range(size)]
+        for member in members:
+            routes = [f"nats://127.0.0.1:{other._route_port}" for other in members if other is not member]
+            member._peers = len(routes)
+            member.config += f"""
+                http: 127.0.0.1:{member._monitor_port}
+                cluster {{name: fnplane, listen: 127.0.0.1:{member._route_port}, routes: {routes}}}
+            """
+        return members
+
+    @property
+    def endpoints(self) -> list[tuple[str, int]]:
+        return [*super().endpoints, (self.host, self._route_port)]
+
+    def reaches_its_peers(self) -> bool:
+        routes = httpx.get(f"http://127.0.0.1:{self._monitor_port}/routez", verify=False, trust_env=False, timeout=30)
+        return len({route["remote_id"] for route in routes.json()["routes"]}) == self._peers

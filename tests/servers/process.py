@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
@@ -30,10 +31,12 @@ def free_port() -> int:
 
 
 class Server(ABC):
-    """`with` starts it, and at the end removes it and its data. Every method blocks until it has taken effect."""
+    """`with` starts it, and at the end removes it and its data. Each method but `launch` waits for its effect."""
 
-    def __init__(self) -> None:
-        self.port = free_port()
+    def __init__(self, host: str = "127.0.0.1", port: int | None = None) -> None:
+        self.host, self.port = host, port or free_port()
+        self.launcher: Sequence[str] = ()
+        """A command that the server's is appended to, and that becomes the server."""
         self.directory = Path(tempfile.mkdtemp(prefix=f"fnplane-{type(self).__name__}-"))
         self._process: subprocess.Popen | None = None
 
@@ -52,17 +55,31 @@ class Server(ABC):
     def log(self) -> str:
         return (self.directory / "log").read_text(errors="replace")
 
-    def start(self) -> None:
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    @property
+    def endpoints(self) -> list[tuple[str, int]]:
+        """Where it listens for clients and for its peers."""
+        return [(self.host, self.port)]
+
+    def launch(self) -> None:
+        """Start it without waiting, for members that need each other."""
         if self._process:
             return
+        command = [*self.launcher, *self._command()]
         with (self.directory / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                self._command(), cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
             )
         # The pipe closes however this process ends, even by SIGKILL, and the server then goes too.
         self._reaper = subprocess.Popen(
             ["sh", "-c", f"read _; kill -9 {self._process.pid}"], stdin=subprocess.PIPE, start_new_session=True
         )
+
+    def start(self) -> None:
+        self.launch()
         give_up = time.monotonic() + _START_SECONDS
         while not (self._listens() and self._ready()):
             if self._process.poll() is not None or time.monotonic() > give_up:
@@ -78,6 +95,12 @@ class Server(ABC):
             self._process.kill()
             self._process.wait()
             self._process = None
+
+    def shut_down(self) -> None:
+        """Ask it to stop, and let it say goodbye."""
+        self._process.terminate()
+        self._process.wait(_START_SECONDS)
+        self.stop()
 
     def pause(self) -> None:
         """Freeze it: connections stay open, and nothing answers."""
@@ -100,4 +123,4 @@ class Server(ABC):
 
     def _listens(self) -> bool:
         with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", self.port)) == 0
+            return probe.connect_ex((self.host, self.port)) == 0

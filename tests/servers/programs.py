@@ -10,6 +10,7 @@ from filelock import FileLock
 
 CASSANDRA_VERSION = "5.0.9"
 NATS_VERSION = "2.15.3"
+OASDIFF_VERSION = "1.39.0"
 PROMETHEUS_VERSION = "2.34.0"
 VAULT_VERSION = "2.0.1"
 
@@ -73,30 +74,42 @@ def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
 
 
 def nats_program() -> Path:
+    return _go_program("nats-server", "github.com/nats-io/nats-server/v2", NATS_VERSION)
+
+
+def oasdiff_program() -> Path:
+    return _go_program("oasdiff", "github.com/oasdiff/oasdiff", OASDIFF_VERSION)
+
+
+def _go_program(name: str, module: str, version: str) -> Path:
     """A static binary, so it also runs in an empty image."""
 
     def install(home: Path) -> None:
-        module = f"github.com/nats-io/nats-server/v2@v{NATS_VERSION}"
-        run_installer(home, "go", "install", module, GOBIN=str(home), CGO_ENABLED="0")
+        run_installer(home, "go", "install", f"{module}@v{version}", GOBIN=str(home), CGO_ENABLED="0")
 
-    return installed(f"nats-server-{NATS_VERSION}", install) / "nats-server"
+    return installed(f"{name}-{version}", install) / name
 
 
 def vault_program() -> Path:
     """HashiCorp Vault, standing in for its fork OpenBao, which none of these clients can install."""
-    return _conda_program("vault", VAULT_VERSION)
+    return conda_program("vault", VAULT_VERSION)
 
 
 def prometheus_program() -> Path:
-    return _conda_program("prometheus", PROMETHEUS_VERSION)
+    return conda_program("prometheus", PROMETHEUS_VERSION)
 
 
-def _conda_program(name: str, version: str) -> Path:
-    def install(home: Path) -> None:
-        package = ["--channel", "conda-forge", f"{name}={version}"]
-        run_installer(home, "micromamba", "create", "--yes", "--quiet", "--prefix", str(home / "env"), *package)
+def conda_program(package: str, version: str, name: str = "") -> Path:
+    return conda_environment(f"{package}-{version}", f"{package}={version}") / "bin" / (name or package)
 
-    return installed(f"{name}-{version}", install) / "env" / "bin" / name
+
+def conda_environment(name: str, *packages: str) -> Path:
+    return installed(name, lambda home: conda_create(home / "env", *packages)) / "env"
+
+
+def conda_create(prefix: Path, *packages: str) -> None:
+    options = ["--yes", "--quiet", "--prefix", str(prefix), "--channel", "conda-forge"]
+    run_installer(prefix.parent, "micromamba", "create", *options, *packages)
 
 
 def installed(name: str, install: Callable[[Path], None]) -> Path:

@@ -1,79 +1,20 @@
-"""`icms` on a real store, with an injected clock and the test playing the agent."""
+"""Making and ending instances: under races, crashes and late writes."""
 
 import asyncio
 import random
 from contextlib import suppress
 from datetime import timedelta
-from types import SimpleNamespace
 from uuid import uuid4
 
 import pytest
 
-from fnplane_agent.gpus import Inventory, fake
-from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.clients.agent_link import Report
 from fnplane_core.clients.icms import Scale
-from fnplane_core.store import Keyspace
-from fnplane_core.store.sqlite import SqliteStore
-from fnplane_core.workloads import Failure, InstanceState, RuntimeKind
-from fnplane_icms.agents.service import Agents
-from fnplane_icms.clusters.store import Claim, Cluster, ClusterStore
+from fnplane_core.workloads import Failure, InstanceState
+from fnplane_icms.clusters.ledger import Claim
 from fnplane_icms.fleet import model
-from fnplane_icms.fleet.controller import Controller
-from fnplane_icms.fleet.service import Workloads
-from fnplane_icms.fleet.store import FleetStore, Instance, Workload
-from fnplane_icms.schema import SCHEMA
-from fnplane_relay.load import LoadBoard
+from fnplane_icms.fleet.store import Instance, Workload
 from tests.services.builders import NOW, spec
-
-
-class Icms:
-    def __init__(self, store):
-        self.now = NOW
-        self.keyspace = Keyspace(store, SCHEMA)
-        self.clusters, self.fleet = ClusterStore(self.keyspace), FleetStore(self.keyspace)
-        self.controller = self.replica()
-        self.workloads = Workloads(self.fleet, self.controller, self.clock)
-        self.agents = Agents(self.clusters, self.fleet, self.controller, self.clock)
-
-    def clock(self):
-        return self.now
-
-    def replica(self):
-        bus = MemoryBus()
-        return Controller(self.fleet, self.clusters, bus, LoadBoard(bus), self.clock)
-
-    async def cluster(self, name, gpus):
-        known = {"group_id": uuid4(), "group_name": name, "provider": "NCP", "region": "r", "jwks": "", "issuer": ""}
-        offer = {"runtimes": [RuntimeKind.PROCESS], "gpus": Inventory(fake({"H100": gpus})).offer()}
-        cluster = Cluster(id=uuid4(), account="team", name=name, agent_version="1", seen_at=self.now, **known, **offer)
-        return await self.clusters.add(cluster)
-
-    async def put(self, spec):
-        ids = SimpleNamespace(version=spec.launch.version_id, workload=uuid4())
-        await self.workloads.put(ids.version, ids.workload, spec)
-        return ids
-
-    async def settle(self, ids, controller=None):
-        while await (controller or self.controller).reconcile(ids.version) == 0:
-            pass
-
-    async def assigned(self, cluster):
-        return {each.instance_id: each.state for each in (await self.agents.assignments(cluster)).assignments}
-
-    async def claims(self, cluster):
-        return set((await self.clusters.ledger(cluster.id)).claims)
-
-    async def report_all(self, cluster, state, failure=None):
-        for id in await self.assigned(cluster):
-            await self.agents.report(cluster, id, Report(state=state, failure=failure))
-
-
-@pytest.fixture
-async def icms(tmp_path):
-    store = SqliteStore(tmp_path / "store.db")
-    yield Icms(store)
-    await store.close()
 
 
 async def test_instances_spread_over_clusters_and_the_rest_say_why_they_wait(icms):
@@ -89,7 +30,7 @@ async def test_instances_spread_over_clusters_and_the_rest_say_why_they_wait(icm
 
 async def test_a_silent_cluster_gets_nothing(icms):
     await icms.cluster("a", 2)
-    icms.now += timedelta(seconds=121)
+    await icms.listen(130)
     ids = await icms.put(spec(1))
     await icms.settle(ids)
     (view,) = await icms.workloads.fleet(ids.version)
@@ -133,7 +74,7 @@ async def test_a_claim_without_a_record_is_freed_only_after_a_grace(icms):
     cluster = await icms.cluster("a", 1)
     ids = {"version_id": uuid4(), "workload_id": uuid4(), "slot": 0, "generation": 1}
     claim = Claim(**ids, gpu="H100", gpu_count=1, instance_type="t", made_at=NOW)
-    await icms.clusters.claim(cluster.id, "orphan", claim, capacity=1)
+    await icms.clusters.claim(cluster.id, "orphan", claim, cluster.gpu("H100"))
     await icms.controller.sweep_claims()
     assert await icms.claims(cluster) == {"orphan"}
     icms.now += timedelta(seconds=61)
@@ -158,8 +99,8 @@ async def test_only_a_silent_clusters_instances_are_written_off(icms):
     await icms.settle(await icms.put(spec(1)))
     await icms.agents.write_off(cluster)
     assert len(await icms.claims(cluster)) == 1
-    icms.now += timedelta(seconds=121)
-    await icms.agents.write_off(cluster)
+    await icms.listen(130)
+    await icms.agents.write_off(await icms.clusters.get(cluster.id))
     assert await icms.claims(cluster) == set()
 
 

@@ -1,12 +1,11 @@
 """The autoscaler's policies, as tables."""
 
-from datetime import timedelta
 from uuid import uuid4
 
 import pytest
 
 from fnplane_autoscaler import promql, sizing, stepping
-from fnplane_autoscaler.demand import Demand, Reading
+from fnplane_autoscaler.demand import Reading
 from fnplane_autoscaler.fleet import is_warming_up
 from fnplane_autoscaler.settings import Settings
 from fnplane_autoscaler.timeseries import Series
@@ -15,29 +14,9 @@ from fnplane_core.settings import load
 from fnplane_core.workloads import Autoscaling
 from fnplane_relay.load import Load
 from tests.services.builders import spec, workload
+from tests.services.fleets import after, policy, pool, rule, watched
 
 DEFAULTS = Autoscaling()
-
-
-def pool(running=0, *, starting=0, blocked=0, least=0, most=100, concurrency=1, order=1, idle=1800, **fields):
-    made = spec(least, most, concurrency, preferred_order=order, scale_to_zero_after=timedelta(seconds=idle))
-    return workload(made, running + starting + blocked, running, starting, blocked=blocked, **fields)
-
-
-def watched(*spans):
-    """The demand after these spans of (seconds, calls), seen each second, and the time by then."""
-    demand, now = Demand(0, 60), 0
-    for seconds, calls in spans:
-        for _ in range(seconds):
-            demand.observe(Reading(round(calls) or int(calls > 0), calls), now)
-            now += 1
-    demand.observe(demand.reading, now)
-    return demand, now
-
-
-def after(fleet, changes):
-    changed = {change.workload.id: change.wanted for change in changes}
-    return [changed.get(each.id, each.wanted) for each in fleet]
 
 
 def sized(fleet, *spans):
@@ -46,14 +25,6 @@ def sized(fleet, *spans):
 
 def stepped(fleet, *spans, policy=DEFAULTS, may_step=True):
     return after(fleet, stepping.decide(policy, fleet, *watched(*spans), may_step=may_step))
-
-
-def policy(up=None, down=None):
-    return Autoscaling.model_validate({"scaleUpDetails": up, "scaleDownDetails": down})
-
-
-def rule(factor, threshold, size=None, needed=None):
-    return {"factor": factor, "threshold": threshold, "stickiness": size and {"size": size, "threshold": needed}}
 
 
 @pytest.mark.parametrize(

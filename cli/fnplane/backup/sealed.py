@@ -21,6 +21,7 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.kdf.scrypt import Scrypt
 
 from fnplane_core.errors import Misconfigured
+from fnplane_core.files import sync_directory
 
 _FORMAT = 1
 _SALT_BYTES = _CHECK_BYTES = 16
@@ -127,8 +128,4 @@ def _publish(draft: Path, path: Path) -> None:
     except OSError:
         require_absent(path)
         draft.rename(path)  # Some file systems have no links.
-    directory = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(directory)
-    finally:
-        os.close(directory)
+    sync_directory(path.parent)

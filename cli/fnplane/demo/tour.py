@@ -3,6 +3,7 @@
 import asyncio
 import json
 import shlex
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -52,11 +53,20 @@ async def show(plane: ASGIApp, admin_token: str, url: str, token_command: str) -
 The demo function is deployed. It answered {json.dumps(answer)}
 To call it yourself:
 
+  {_command()} invoke demo {body}
+
+Or with curl:
+
   export NVCF_TOKEN=$({token_command} | python3 -c "import sys,json; print(json.load(sys.stdin)['value'])")
   curl -s {url}/greet -H "function-id: {function["id"]}" -H "Authorization: Bearer $NVCF_TOKEN" -d {body}
 """,
         flush=True,
     )
+
+
+def _command() -> str:
+    """`make up` leaves it off the PATH."""
+    return "fnplane" if shutil.which("fnplane") else shlex.quote(str(Path(sys.executable).with_name("fnplane")))
 
 
 async def _registered(http: httpx.AsyncClient) -> dict[str, Any]:

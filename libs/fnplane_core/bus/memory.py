@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import random
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -38,7 +37,7 @@ class MemoryBus:
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._exact: dict[str, list[_Subscription]] = {}
-        self._patterns: dict[_Subscription, re.Pattern[str]] = {}
+        self._patterns: dict[_Subscription, list[str]] = {}
         self._receivers: dict[str, list[list[_Subscription]]] = {}
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
@@ -58,8 +57,7 @@ class MemoryBus:
         subscription = _Subscription(handler, group, lambda ended: self._forget(subject, ended))
         parts = subject.split(".")
         if "*" in parts or ">" in parts:
-            wildcards = {"*": r"[^.]+", ">": r".+"}
-            self._patterns[subscription] = re.compile(r"\.".join(wildcards.get(p) or re.escape(p) for p in parts))
+            self._patterns[subscription] = parts
             self._receivers.clear()
         else:
             self._exact.setdefault(subject, []).append(subscription)
@@ -83,7 +81,8 @@ class MemoryBus:
 
     def _find(self, subject: str) -> list[list[_Subscription]]:
         """The subscriptions that match, in groups of which one member gets each message."""
-        matching = (subscription for subscription, pattern in self._patterns.items() if pattern.fullmatch(subject))
+        parts = subject.split(".")
+        matching = (subscription for subscription, pattern in self._patterns.items() if _matches(pattern, parts))
         groups: dict[object, list[_Subscription]] = {}
         for subscription in (*self._exact.get(subject, ()), *matching):
             groups.setdefault(subscription.group or subscription, []).append(subscription)
@@ -91,3 +90,9 @@ class MemoryBus:
             self._receivers.clear()
         receivers = self._receivers[subject] = list(groups.values())
         return receivers
+
+
+def _matches(pattern: list[str], parts: list[str]) -> bool:
+    """`*` stands for one part, and a last `>` for one or more."""
+    fits = len(parts) >= len(pattern) if pattern[-1] == ">" else len(parts) == len(pattern)
+    return fits and all(wanted in (part, "*", ">") for wanted, part in zip(pattern, parts, strict=False))

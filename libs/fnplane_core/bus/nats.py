@@ -53,6 +53,12 @@ class _Connection(Client):
         self.lost = asyncio.Event()
         self.finished = asyncio.Event()
 
+    @property
+    def is_connected(self) -> bool:
+        # The socket closes a turn or two before nats-py reads that it has. Under uvloop, a write meanwhile raises.
+        writer = getattr(self._transport, "_bare_io_writer", None)
+        return super().is_connected and not (writer and writer.transport.is_closing())
+
     async def settle(self) -> bool:
         """Wait until the server has all that was sent so far, and say whether it has."""
         with suppress(errors.Error, OSError):
@@ -185,7 +191,7 @@ class NatsBus:
 
     def _live(self) -> _Connection | None:
         connection = self._connection
-        return connection if connection and not connection.lost.is_set() else None
+        return connection if connection and connection.is_connected and not connection.lost.is_set() else None
 
     async def _stay_connected(self) -> None:
         failures = 0

@@ -62,6 +62,7 @@ class AdminToken(BaseModel):
 class Notarize(BaseModel):
     audience_service_ids: list[str] = Field(min_length=1)
     data: dict[str, Any] = Field(min_length=1)
+    seconds: int = Field(ASSERTION_SECONDS, gt=0, le=ASSERTION_SECONDS)
 
 
 class Notarized(BaseModel):
@@ -83,8 +84,8 @@ class ApiKeysClient(Client):
         """The credential is the bootstrap secret."""
         return (await self._ask(AdminToken, "POST", "/v1/admin/keys")).value
 
-    async def key_holder(self, key: str) -> Principal | None:
-        path = "/v1/namespaces/nvcf/evaluations/apikey.allow"
+    async def key_holder(self, key: str, namespace: str) -> Principal | None:
+        path = f"/v1/namespaces/{namespace}/evaluations/apikey.allow"
         found = (await self._ask(Evaluation, "POST", path, Evaluate(input=Question(api_key=key)))).result
         if not (found.allowed and found.owner_id and found.nca_id and found.policy and found.expires_at):
             return None
@@ -96,6 +97,6 @@ class ApiKeysClient(Client):
             resources=frozenset((resource.type, resource.id.lower()) for resource in found.policy.resources),
         )
 
-    async def notarize(self, audience: str, data: Wire) -> Grant:
-        body = Notarize(audience_service_ids=[audience], data=data.model_dump(mode="json"))
-        return Grant(token=(await self._ask(Notarized, "POST", "/sign", body)).assertion, seconds=ASSERTION_SECONDS)
+    async def notarize(self, audience: str, data: Wire, seconds: int = ASSERTION_SECONDS) -> Grant:
+        body = Notarize(audience_service_ids=[audience], data=data.model_dump(mode="json"), seconds=seconds)
+        return Grant(token=(await self._ask(Notarized, "POST", "/sign", body)).assertion, seconds=seconds)

@@ -8,12 +8,19 @@ from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 
 from fnplane_core.clients.credentials import Credential
-from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, Unavailable
+from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, PreconditionFailed, TooLarge, Unavailable
+from fnplane_core.trust import certificate_advice
 
 M = TypeVar("M", bound=BaseModel)
 
 _DEADLINE_SECONDS = 10
-_REFUSALS: dict[int, type[DomainError]] = {400: Invalid, 404: NotFound, 409: Conflict}
+_REFUSALS: dict[int, type[DomainError]] = {
+    400: Invalid,
+    404: NotFound,
+    409: Conflict,
+    412: PreconditionFailed,
+    413: TooLarge,
+}
 
 
 class CredentialRefused(Unavailable):
@@ -35,17 +42,19 @@ class Client:
         return reply.model_validate_json((await self._send(method, path, body, **options)).content)
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
-        headers = dict(options.pop("headers", {}))
+        headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
         if self._credential:
             headers["authorization"] = f"Bearer {await self._credential()}"
         propagate.inject(headers)
         if body is not None:
             options["json"] = body.model_dump(mode="json", exclude_none=True)
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS):
+            async with asyncio.timeout(deadline):
                 response = await self._http.request(method, f"http://{self.service}{path}", headers=headers, **options)
         except (httpx.TransportError, TimeoutError) as error:
-            raise Unavailable(f"The {self.service} service does not answer: {str(error) or 'timed out'}.") from error
+            cause = str(error) or "timed out"
+            said = f"The {self.service} service does not answer: {cause}. {certificate_advice(cause) or ''}"
+            raise Unavailable(said.rstrip()) from error
         if response.is_success:
             return response
         raise self._refusal(response)

@@ -1,48 +1,109 @@
 """The client of `icms` for services and operators. Agents have their own, in `agent_link`."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 from uuid import UUID
 
-from pydantic import AfterValidator, Field, RootModel
+from pydantic import AfterValidator, Field, RootModel, ValidationInfo, field_validator, model_validator
 
 from fnplane_core.clients.base import Client
+from fnplane_core.errors import Invalid, PreconditionFailed, TooLarge
 from fnplane_core.identity import AccountId
 from fnplane_core.identity.tokens import parse_key_set
-from fnplane_core.wire import Integer, Wire, refused
-from fnplane_core.workloads import Event, Failure, Gpu, InstanceState, RuntimeKind, WorkloadSpec
+from fnplane_core.notices import Notice
+from fnplane_core.wire import Integer, Wire
+from fnplane_core.workloads import (
+    Event,
+    Failure,
+    Gpu,
+    InstanceState,
+    InstanceType,
+    Placement,
+    RuntimeKind,
+    WorkloadSpec,
+    find_instance_type,
+)
+
+_MOST_KEY_SET_BYTES = 65_536
+_LONGEST_NAME = 32
 
 
 def _public_key_set(jwks: str) -> str:
+    if len(jwks.encode()) > _MOST_KEY_SET_BYTES:
+        raise ValueError(f"can be {_MOST_KEY_SET_BYTES} bytes long")
     if any(key.is_private for key in parse_key_set(jwks)):
         raise ValueError("must hold only public keys")
     return jwks
 
 
-KeySetText = Annotated[str, Field(max_length=65_536), AfterValidator(_public_key_set)]
-ClusterName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=32)]
+KeySetText = Annotated[str, AfterValidator(_public_key_set)]
+ClusterName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=_LONGEST_NAME)]
 Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 _.:=/-]*$", max_length=64)]
+AccountOrAll = AccountId | Literal["*"]
+Source = Literal["ngc-managed", "helm-managed"]
+
+OWNER_HEADER = "fnplane-account"
+MOST_TAIL = 10_000
+LOGS_CHANGED = Notice("logs", UUID)
+"""By version id."""
 
 
-class Registration(Wire):
-    cluster_name: ClusterName
+class Opening(Wire):
+    authorized_nca_ids: list[AccountOrAll] = Field(alias="authorizedNCAIds")
+
+
+class ClusterUpdate(Wire):
     cluster_group_name: Label
     cluster_description: Annotated[str, Field(max_length=256)] | None = None
-    nca_id: AccountId
-    authorized_nca_ids: list[AccountId | Literal["*"]] = Field(default_factory=list, alias="authorizedNCAIds")
+    authorized_nca_ids: list[AccountOrAll] = Field(default_factory=list, alias="authorizedNCAIds")
     cloud_provider: Literal["ON-PREM", "DGX-CLOUD", "AWS", "OCI", "AZURE", "GDN", "GFN", "GCP", "NCP"]
     region: Annotated[Label, AfterValidator(str.lower)]
     nvca_version: Annotated[str, Field(max_length=64)]
+    capabilities: list[Label] = Field(default_factory=list)
     attributes: list[Label] = Field(default_factory=list)
     custom_attributes: list[Label] = Field(default_factory=list)
-    jwks: KeySetText
-    oidc_issuer: Annotated[str, Field(min_length=1, max_length=2048)]
-    gpus: Annotated[None, refused("a cluster's agent reports its GPUs, so they cannot be listed here")] = None
+    cluster_source: Source = "ngc-managed"
+    gpus: None = None
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _are_discovered(cls, gpus: object, others: ValidationInfo) -> None:
+        if gpus:
+            refusal = PreconditionFailed if "DynamicGPUDiscovery" in others.data.get("capabilities", ()) else Invalid
+            raise refusal("gpus: a cluster's agent reports its GPUs, so they cannot be listed here.")
+
+
+class Registration(ClusterUpdate):
+    cluster_name: ClusterName
+    nca_id: AccountId
+    jwks: KeySetText = ""
+    """Until it has keys, no agent can speak for it."""
+    oidc_issuer: Annotated[str, Field(max_length=2048)] = ""
+
+    @field_validator("cluster_name", mode="before")
+    @classmethod
+    def _is_short(cls, name: object) -> object:
+        if isinstance(name, str) and len(name) > _LONGEST_NAME:
+            raise PreconditionFailed(f"clusterName can be {_LONGEST_NAME} characters long.")
+        return name
+
+    @model_validator(mode="after")
+    def _has_an_issuer(self) -> Self:
+        if self.jwks and not self.oidc_issuer:
+            raise ValueError("oidcIssuer is required with jwks")
+        return self
 
 
 class ClusterKeys(Wire):
     jwks: KeySetText
     oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
+
+    @field_validator("jwks", mode="before")
+    @classmethod
+    def _fits(cls, jwks: object) -> object:
+        if isinstance(jwks, str) and len(jwks.encode()) > _MOST_KEY_SET_BYTES:
+            raise TooLarge(f"jwks can be {_MOST_KEY_SET_BYTES} bytes long.")
+        return jwks
 
 
 class ClusterView(Wire):
@@ -51,19 +112,46 @@ class ClusterView(Wire):
     cluster_group_id: UUID
     cluster_group_name: str
     cluster_description: str | None = None
+    cluster_source: str | None = None
     nca_id: str
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
     cloud_provider: str
     region: str
     nvca_version: str
     k8s_version: str | None = Field(None, alias="k8sVersion")
+    capabilities: list[str] = Field(default_factory=list)
     attributes: list[str]
     custom_attributes: list[str]
+    enforced_attributes: list[str] = Field(default_factory=list)
     status: str
+    trouble: str | None = None
+    """Why its agent can start nothing."""
     nvca_last_connected: datetime | None = None
     gpus: list[Gpu]
     gpu_usage: dict[str, dict[str, int]]
     runtimes: list[RuntimeKind]
+    volumes: list[str] = Field(default_factory=list)
+    """Those that the asking account may mount."""
+
+
+def offered_type(field: str, asked: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
+    """Free capacity is no part of it. Raises `Invalid`, naming the request's `field`."""
+    if not clusters:
+        raise Invalid("No cluster is registered for this account.")
+    if asked.backend and not (clusters := [it for it in clusters if it.cluster_group_name == asked.backend]):
+        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account.")
+    if asked.clusters:
+        if not set(asked.clusters) <= {cluster.cluster_name for cluster in clusters}:
+            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account.")
+        clusters = [cluster for cluster in clusters if cluster.cluster_name in asked.clusters]
+    gpus = [gpu for cluster in clusters for gpu in cluster.gpus]
+    found = find_instance_type(gpus, asked.gpu, asked.instance_type)
+    if found is None:
+        offered = sorted({f"{kind.name} (gpu {gpu.name})" for gpu in gpus for kind in gpu.instance_types})
+        raise Invalid(
+            f"{field}: no cluster offers this gpu and instanceType. On offer: {', '.join(offered) or 'none'}."
+        )
+    return found
 
 
 class ClusterList(Wire):
@@ -83,6 +171,12 @@ class InstanceView(Wire):
     created_at: datetime
     updated_at: datetime
 
+    @property
+    def shown_state(self) -> InstanceState:
+        """NVCF's clients know fewer states."""
+        as_is = self.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
+        return self.state if as_is else InstanceState.STARTING
+
 
 class WorkloadView(Wire):
     id: UUID
@@ -101,6 +195,8 @@ class WorkloadView(Wire):
     steady_seconds: float | None = None
     """Since the wanted count last changed, if ever. An age, so that the reader's clock need not agree with ours."""
     removed: bool = False
+    completed: bool = False
+    """A task has exited with code 0. One that has ended in any other way has `all_failed`."""
 
     def count(self, *states: InstanceState) -> int:
         return sum(instance.state in states for instance in self.instances)
@@ -119,12 +215,37 @@ class Scale(Wire):
     reason: Annotated[str, Field(max_length=500)]
 
 
+class GpuLimit(Wire):
+    serial: Integer
+    """Rises with each change, so that a late one is ignored."""
+    gpus: Integer | None = None
+
+
 class VersionIds(Wire):
     version_ids: list[UUID]
 
 
+class VersionMarks(Wire):
+    marks: dict[UUID, int]
+
+
 class Events(Wire):
     events: list[Event]
+
+
+class LogQuestion(Wire):
+    """For the lines after a `cursor` or, without one, the last `tail` of those after `since`."""
+
+    cursor: dict[UUID, int] | None = None
+    tail: Annotated[Integer, Field(ge=0, le=MOST_TAIL)] = 0
+    since: datetime | None = None
+
+
+class LogReading(Wire):
+    lines: str
+    """JSON lines, as a user gets them."""
+    cursor: dict[UUID, int]
+    has_more: bool
 
 
 class IcmsClient(Client):
@@ -139,6 +260,12 @@ class IcmsClient(Client):
     async def register_cluster(self, account: str, registration: Registration) -> ClusterIds:
         return await self._ask(ClusterIds, "POST", f"/v1/accounts/{account}/clusters", registration)
 
+    async def open_cluster(self, account: str, cluster_id: UUID, opening: Opening) -> None:
+        await self._send("PATCH", f"/v1/accounts/{account}/clusters/{cluster_id}", opening)
+
+    async def limit_gpus(self, account: str, limit: GpuLimit) -> None:
+        await self._send("PUT", f"/internal/v1/gpu-limits/{account}", limit)
+
     async def replace_cluster_keys(self, cluster_id: UUID, keys: ClusterKeys) -> None:
         await self._send("PUT", f"/v1/nvca/clusters/{cluster_id}/jwks", keys)
 
@@ -151,11 +278,24 @@ class IcmsClient(Client):
     async def scale(self, version_id: UUID, workload_id: UUID, scale: Scale) -> None:
         await self._send("PUT", f"/internal/v1/versions/{version_id}/workloads/{workload_id}/wanted", scale)
 
+    async def terminate(self, instance_id: str, account: str | None) -> str | None:
+        """With an account, only one of its own. Returns whose it was, which an older `icms` does not say."""
+        params = {"instance_id": instance_id} | ({} if account is None else {"account": account})
+        response = await self._send("DELETE", "/internal/v1/instances", params=params)
+        owner: str | None = response.headers.get(OWNER_HEADER)
+        return owner
+
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
         return (await self._ask(Fleet, "GET", f"/internal/v1/versions/{version_id}/workloads")).workloads
 
     async def versions_above_minimum(self) -> list[UUID]:
         return (await self._ask(VersionIds, "GET", "/internal/v1/versions/above-minimum")).version_ids
 
+    async def marks(self) -> dict[UUID, int]:
+        return (await self._ask(VersionMarks, "GET", "/internal/v1/versions/marks")).marks
+
     async def events(self, version_id: UUID) -> list[Event]:
         return (await self._ask(Events, "GET", f"/internal/v1/versions/{version_id}/events")).events
+
+    async def logs(self, version_id: UUID, question: LogQuestion) -> LogReading:
+        return await self._ask(LogReading, "POST", f"/internal/v1/versions/{version_id}/logs", question)

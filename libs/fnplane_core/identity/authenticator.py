@@ -5,11 +5,13 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from fnplane_core.cache import Cache
 from fnplane_core.errors import Forbidden, Unauthenticated
+from fnplane_core.identity import delegation
 from fnplane_core.identity.issuers import Issuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of
 from fnplane_core.identity.outsiders import Outsider
 from fnplane_core.identity.principal import Principal
-from fnplane_core.identity.tokens import Unverified
+from fnplane_core.identity.scopes import EVERY_SCOPE, Scope
+from fnplane_core.identity.tokens import NOTARY, Unverified
 
 KeyCheck = Callable[[str], Awaitable[Principal | None]]
 
@@ -29,6 +31,10 @@ class Authenticator:
         self._outsiders = {outsider.name: outsider for outsider in outsiders}
         self._check_key = check_key
         self._known: Cache[str, Principal] = Cache()
+        self._notary: Issuer | None = None
+
+    def accept_delegated(self, notary: Issuer) -> None:
+        self._notary = notary
 
     async def authenticate(self, authorization: str | None) -> Principal:
         credential = bearer_of(authorization)
@@ -42,6 +48,9 @@ class Authenticator:
     def forget(self, digest: str) -> None:
         self._known.invalidate(digest)
 
+    def forget_all(self) -> None:
+        self._known.clear()
+
     async def close(self) -> None:
         await self._known.close()
 
@@ -53,10 +62,17 @@ class Authenticator:
         raise Forbidden("The API key is unknown, expired, suspended or revoked, or has no policy for this service.")
 
     async def _token_holder(self, token: str) -> Principal:
-        issuer = Unverified.of(token).issuer
+        unverified = Unverified.of(token)
+        issuer = unverified.issuer
+        if issuer == NOTARY and delegation.AUDIENCE in unverified.audiences:
+            if self._notary is None:
+                raise Forbidden("A delegated token can only call functions and poll for their answers.")
+            return delegation.delegate_of(await self._notary.verify(token))
         if outsider := self._outsiders.get(issuer):
             return await outsider.holder_of(token)
         if issuer != self._issuer.name:
             raise Unauthenticated("The token's issuer is not trusted (FNPLANE_TRUSTED_ISSUERS).")
         claims = await self._issuer.verify(token)
-        return Principal(claims["sub"], claims.get("nca_id", ""), frozenset(claims["scopes"]), claims["exp"])
+        # An admin token also holds the scopes that are newer than it is.
+        scopes = EVERY_SCOPE if Scope.ACCOUNT_SETUP in claims["scopes"] else frozenset(claims["scopes"])
+        return Principal(claims["sub"], claims.get("nca_id", ""), scopes, claims["exp"])

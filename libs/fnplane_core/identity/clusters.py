@@ -8,6 +8,9 @@ from fnplane_core.identity import tokens
 
 AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
 AUDIENCE_PREFIX = "nvcf-icms:"
+WORKER_SUBJECT = "system:serviceaccount:nvcf-backend:worker"
+WORKER_AUDIENCE_PREFIX = "nvcf-worker:"
+"""A worker in a pod has a projected token too. It is bound to that pod, which is named after its instance."""
 HOST_ISSUER = "urn:fnplane:host"
 """The `iss` of a host without Kubernetes, which signs its own tokens."""
 

@@ -12,3 +12,7 @@ EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
 def digest_of(key: str) -> str:
     """How a key is stored and referred to. A key holds 256 random bits, so a salt or a slow hash would add nothing."""
     return hashlib.sha256(key.encode()).hexdigest()
+
+
+def masked(key: str) -> str:
+    return KEY_PREFIX + "*" * 10 + key[-3:]

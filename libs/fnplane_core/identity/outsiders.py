@@ -1,18 +1,19 @@
 """Issuers other than our own, such as a company's identity provider."""
 
 import asyncio
-from typing import Annotated
+from typing import Annotated, Self
 
 import httpx
 from joserfc.jwk import KeySet
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 
-from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_core.errors import Forbidden, Misconfigured, Unavailable
 from fnplane_core.hosts import is_exposed
 from fnplane_core.identity import tokens
+from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.issuers import Issuer
 from fnplane_core.identity.principal import DEFAULT_ACCOUNT, AccountId, Principal
-from fnplane_core.identity.scopes import KEY_SCOPES, Scope
+from fnplane_core.identity.scopes import EVERY_SCOPE, KEY_SCOPES, Scope
 
 _FETCH_SECONDS = 5
 
@@ -23,6 +24,29 @@ def _not_ours(issuer: str) -> str:
     return issuer
 
 
+def _known(scope: str) -> str:
+    if scope not in EVERY_SCOPE:
+        raise ValueError(f"there is no scope {scope}")
+    return scope
+
+
+Scopes = frozenset[Annotated[str, AfterValidator(_known)]]
+_OF_USERS: Scopes = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_KEYS}
+
+
+class Group(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    account: AccountId
+    scopes: Scopes = _OF_USERS | {Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
+
+    @model_validator(mode="after")
+    def _keeps_processes_to_admins(self) -> Self:
+        if Scope.RUN_PROCESS in self.scopes and Scope.ACCOUNT_SETUP not in self.scopes:
+            raise ValueError("run_process is only for a group of admins, which has account_setup")
+        return self
+
+
 class TrustedIssuer(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -30,9 +54,44 @@ class TrustedIssuer(BaseModel):
     audience: str = Field(min_length=1)
     jwks_url: str | None = None
     """By default, what the issuer's OpenID configuration says."""
-    account: AccountId = DEFAULT_ACCOUNT
-    scopes: frozenset[Scope] = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_KEYS}
-    """The most that its tokens can hold."""
+    account: AccountId | None = None
+    """With one, no token of this issuer acts for another."""
+    clients: bool = False
+    """Whether accounts' clients are its subjects. A subject means nothing apart from its issuer."""
+    scopes: Scopes = _OF_USERS
+    """The most that its tokens can claim for themselves."""
+    groups_claim: str = Field("groups", min_length=1)
+    groups: dict[str, Group] = Field(default_factory=dict)
+    """With any, a token must be in one of them, or be a client's."""
+
+    @model_validator(mode="after")
+    def _has_one_way_to_accounts(self) -> Self:
+        if self.account and (self.groups or self.clients):
+            raise ValueError("an issuer with an account can have neither groups nor clients")
+        return self
+
+    def membership(self, claims: tokens.Claims) -> Group:
+        """The first group here that the token is in decides its account. Its others in that account add scopes."""
+        claimed = claims.get(self.groups_claim)
+        names = claimed if isinstance(claimed, list) else [claimed]
+        groups = [group for name, group in self.groups.items() if name in names]
+        if not groups:
+            raise Forbidden(f"The token's claim '{self.groups_claim}' names no group of FNPLANE_TRUSTED_ISSUERS.")
+        scopes = frozenset(scope for it in groups if it.account == groups[0].account for scope in it.scopes)
+        return groups[0].model_copy(update={"scopes": scopes})
+
+
+def _one_has_the_clients(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
+    """An issuer that is alone and names no accounts need not say so."""
+    if sum(it.clients for it in issuers) > 1:
+        raise ValueError("only one issuer can have clients")
+    match issuers:
+        case [TrustedIssuer(account=None) as sole] if not sole.groups and "clients" not in sole.model_fields_set:
+            return [sole.model_copy(update={"clients": True})]
+    return issuers
+
+
+TrustedIssuers = Annotated[list[TrustedIssuer], AfterValidator(_one_has_the_clients)]
 
 
 class _Discovery(BaseModel):
@@ -43,10 +102,18 @@ class _Discovery(BaseModel):
 class Outsider(Issuer):
     _quiet_seconds = 5
 
-    def __init__(self, trusted: TrustedIssuer, http: httpx.AsyncClient, *, allow_plaintext: bool) -> None:
+    def __init__(
+        self,
+        trusted: TrustedIssuer,
+        http: httpx.AsyncClient,
+        accounts: AccountDirectory | None,
+        *,
+        allow_plaintext: bool,
+    ) -> None:
         super().__init__(trusted.issuer, trusted.audience, self._published_keys)
         self._trusted = trusted
         self._http = http
+        self._accounts = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
         self._allow_plaintext = allow_plaintext
         if not self._may_fetch(url := trusted.jwks_url or trusted.issuer):
             raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
@@ -57,7 +124,20 @@ class Outsider(Issuer):
         claimed = claims.get("scopes", claims.get("scope"))
         names = claimed.split() if isinstance(claimed, str) else claimed if isinstance(claimed, list) else []
         scopes = self._trusted.scopes.intersection(map(str, names))
-        return Principal(claims["sub"], self._trusted.account, scopes, claims["exp"])
+        account = await self._account_of_client(claims["sub"])
+        if account is None and self._trusted.groups:
+            group = self._trusted.membership(claims)
+            account, scopes = group.account, group.scopes
+        return Principal(claims["sub"], account or self._trusted.account or DEFAULT_ACCOUNT, scopes, claims["exp"])
+
+    async def _account_of_client(self, subject: str) -> str | None:
+        """Whoever is or was an account's client must never fall through to the default account."""
+        account = await self._accounts.account_of(subject) if self._accounts else None
+        if account is not None and not self._trusted.clients:
+            raise Forbidden('The subject is a client, but its issuer lacks "clients": true (FNPLANE_TRUSTED_ISSUERS).')
+        if account == "":
+            raise Forbidden("The token's client has been removed from its account.")
+        return account
 
     async def _published_keys(self) -> KeySet:
         try:

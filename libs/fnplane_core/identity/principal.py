@@ -31,7 +31,9 @@ class Principal:
     scopes: frozenset[str]
     expires_at: float
     resources: frozenset[tuple[str, str]] | None = None
-    """The types and ids that an API key covers. None for a token, which covers its whole account."""
+    """The types and ids that a key or a delegated token covers. None for other tokens, which cover their account."""
+    client_id: str = ""
+    """Whom a delegated token was made for."""
 
     @property
     def is_admin(self) -> bool:
@@ -41,14 +43,31 @@ class Principal:
         if self.scopes.isdisjoint(any_of):
             raise Forbidden(f"This needs the scope {' or '.join(any_of)}.")
 
-    def covers(self, function_id: UUID | None = None, version_id: UUID | None = None) -> bool:
-        """Whether this reaches a version, a whole function, or with no ids every function of its own account."""
-        if self.resources is None or ("account-functions", "*") in self.resources:
+    def covers(self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False) -> bool:
+        """Whether this reaches a version, a whole function, or with no ids every function.
+
+        They are its own account's, or with `shared` those of others that its account may use.
+        """
+        if self.resources is None or ("authorized-functions" if shared else "account-functions", "*") in self.resources:
             return True
         named = {("function", f"{function_id}/{version}") for version in ("*", version_id) if function_id and version}
         return not self.resources.isdisjoint(named)
 
-    def require_cover(self, function_id: UUID | None = None, version_id: UUID | None = None) -> None:
-        if not self.covers(function_id, version_id):
+    def require_cover(
+        self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
+    ) -> None:
+        if not self.covers(function_id, version_id, shared=shared):
             target = f"function {function_id}" if function_id else "new functions"
-            raise Forbidden(f"The resources of this API key do not cover {target}.")
+            credential = "delegated token" if self.client_id else "API key"
+            why = (
+                ", which is another account's: that takes authorized-functions" if shared and not self.client_id else ""
+            )
+            raise Forbidden(f"The resources of this {credential} do not cover {target}{why}.")
+
+    def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
+        """For a lookup that gave nothing. `owner` is None unless the account may use the function.
+
+        So a function that is closed to the account looks just like one that does not exist.
+        """
+        if owner is not None or not self.covers(shared=True):
+            self.require_cover(function_id, version_id, shared=owner not in (None, self.account))

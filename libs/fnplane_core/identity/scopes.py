@@ -13,18 +13,45 @@ class Scope(StrEnum):
     INVOKE_FUNCTION = "invoke_function"
     QUEUE_DETAILS = "queue_details"
     UPDATE_SECRETS = "update_secrets"
+    LAUNCH_TASK = "launch_task"
+    LIST_TASKS = "list_tasks"
+    TASK_DETAILS = "task_details"
+    CANCEL_TASK = "cancel_task"
+    DELETE_TASK = "delete_task"
+    LIST_EVENTS = "list_events"
+    LIST_RESULTS = "list_results"
+    AUTHORIZE_CLIENTS = "authorize_clients"
+    MANAGE_TELEMETRIES = "manage_telemetries"
 
     LIST_CLUSTER_GROUPS = "list_cluster_groups"
     CLUSTER_MANAGEMENT = "cluster-management"
+    MANAGE_REGISTRY_CREDENTIALS = "manage_registry_credentials"
+    TERMINATE_INSTANCES = "admin:delete_function"
+    INSTANCE_REQUEST = "instance-request"
+    CLUSTER_LISTING = "cluster_listing"
+    INSTANCE_TYPES = "instance_types"
+    GPU_LISTING = "gpu_listing"
+    REGIONS_LISTING = "regions_listing"
+    CLUSTERS_LISTING = "clusters_listing"
+    ATTRIBUTES_LISTING = "attributes_listing"
+    GPU_USAGE = "gpu-usage"
+    READ_AUDIT = "read_audit"
     MANAGE_KEYS = "manage_keys"
     ACCOUNT_SETUP = "account_setup"
     RUN_PROCESS = "run_process"
 
     CHECK_KEYS = "keys:check"
     READ_ROUTES = "routes:read"
+    READ_ACCOUNTS = "accounts:read"
+    COLLECT_AUDIT = "audit:collect"
+    COLLECT_USAGE = "usage:collect"
+    COUNT_TASKS = "tasks:count"
+    HOLD_TELEMETRIES = "telemetries:hold"
     READ_WORKLOADS = "workloads:read"
     WRITE_WORKLOADS = "workloads:write"
     SCALE_WORKLOADS = "workloads:scale"
+    VALIDATE_CHARTS = "helmreval:validate"
+    RENDER_CHARTS = "helmreval:render"
     NOTARY_SIGN = "notary-sign"
     READ_SECRETS = "ess:secrets-consumer"
     ADMINISTER_SECRETS = "ess:secrets-admin"
@@ -43,14 +70,51 @@ KEY_SCOPES = frozenset(
         Scope.INVOKE_FUNCTION,
         Scope.QUEUE_DETAILS,
         Scope.UPDATE_SECRETS,
+        Scope.LAUNCH_TASK,
+        Scope.LIST_TASKS,
+        Scope.TASK_DETAILS,
+        Scope.CANCEL_TASK,
+        Scope.DELETE_TASK,
+        Scope.LIST_EVENTS,
+        Scope.LIST_RESULTS,
+        Scope.AUTHORIZE_CLIENTS,
+        Scope.MANAGE_TELEMETRIES,
     }
 )
 """What an API key can hold. The rest need a token."""
 
+ACCOUNT_SCOPES = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
+"""Each has a form that acts for any account: its name after `FOR_ANY_ACCOUNT`."""
+FOR_ANY_ACCOUNT = "admin:"
+EVERY_SCOPE = frozenset({*Scope, *(FOR_ANY_ACCOUNT + scope for scope in ACCOUNT_SCOPES)})
+
 SERVICE_SCOPES: dict[str, frozenset[Scope]] = {
-    "api": frozenset({Scope.CHECK_KEYS, Scope.READ_WORKLOADS, Scope.WRITE_WORKLOADS, Scope.ADMINISTER_SECRETS}),
-    "icms": frozenset({Scope.NOTARY_SIGN}),
+    "api": frozenset(
+        {
+            Scope.CHECK_KEYS,
+            Scope.NOTARY_SIGN,
+            Scope.READ_WORKLOADS,
+            Scope.WRITE_WORKLOADS,
+            Scope.ADMINISTER_SECRETS,
+            Scope.VALIDATE_CHARTS,
+            Scope.COLLECT_AUDIT,
+            Scope.COLLECT_USAGE,
+            Scope.COUNT_TASKS,
+        }
+    ),
+    "tasks": frozenset(
+        {
+            Scope.CHECK_KEYS,
+            Scope.READ_ACCOUNTS,
+            Scope.HOLD_TELEMETRIES,
+            Scope.READ_WORKLOADS,
+            Scope.WRITE_WORKLOADS,
+            Scope.ADMINISTER_SECRETS,
+            Scope.VALIDATE_CHARTS,
+        }
+    ),
+    "icms": frozenset({Scope.NOTARY_SIGN, Scope.READ_ACCOUNTS}),
     "autoscaler": frozenset({Scope.READ_WORKLOADS, Scope.SCALE_WORKLOADS}),
-    "invocation": frozenset({Scope.CHECK_KEYS, Scope.READ_ROUTES}),
+    "invocation": frozenset({Scope.CHECK_KEYS, Scope.READ_ROUTES, Scope.READ_ACCOUNTS}),
 }
 """The services that call others, and all that each may ask of them."""

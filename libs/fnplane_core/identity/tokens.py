@@ -8,7 +8,7 @@ from typing import Any
 from uuid import uuid4
 
 from joserfc import jws, jwt
-from joserfc.errors import ExpiredTokenError, JoseError
+from joserfc.errors import BadSignatureError, ExpiredTokenError, InvalidKeyIdError, InvalidKeyTypeError, JoseError
 from joserfc.jwk import ECKey, KeySet
 
 from fnplane_core.errors import Unauthenticated
@@ -23,6 +23,10 @@ _ALGORITHMS = ["ES256", "ES384", "ES512", "RS256", "RS384", "RS512"]
 _CLOCK_SKEW_SECONDS = 30
 
 Claims = dict[str, Any]
+
+
+class UnknownSigner(Unauthenticated):
+    """None of the keys has signed the token."""
 
 
 def new_signing_key() -> ECKey:
@@ -72,7 +76,9 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
         raise Unauthenticated("The token has expired.") from error
     except JoseError as error:
         claim = f" ({error.claim})" if hasattr(error, "claim") else ""
-        raise Unauthenticated(f"The token is not valid: {error.error.replace('_', ' ')}{claim}.") from error
+        foreign = isinstance(error, InvalidKeyIdError | InvalidKeyTypeError | BadSignatureError)
+        refusal = UnknownSigner if foreign else Unauthenticated
+        raise refusal(f"The token is not valid: {error.error.replace('_', ' ')}{claim}.") from error
     except (ValueError, TypeError) as error:
         raise Unauthenticated("The token is malformed.") from error
     return claims

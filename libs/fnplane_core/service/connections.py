@@ -1,12 +1,17 @@
-"""uvicorn's connections, with limits on a request's head and on clients that stall, and without upgrades."""
+"""uvicorn's connections, with limits on a request's head and on clients that stall, and our own upgrades."""
 
 import sys
+from functools import cached_property
 
 import httptools
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from fnplane_core.service.client import CLIENT, ENDLESS, ClientConnection
+from fnplane_core.service.upgrades import Upgrade, is_handshake
+
 _MOST_HEAD_BYTES = 1024 * 1024
 _GOODBYE_SECONDS = 1
+_HTTP2_PREFACE = b"PRI * HTTP/2.0"
 
 
 class Connection(HttpToolsProtocol):
@@ -17,8 +22,13 @@ class Connection(HttpToolsProtocol):
     _data = _again = b""
     _last_seen: object = None
     _stalled_seconds = 0
+    _is_stopping = False
+    _upgrade: Upgrade | None = None
 
     def data_received(self, data: bytes) -> None:
+        if self._upgrade:
+            self._upgrade.data_received(data)
+            return
         self._received += len(data)
         self._head_bytes += len(data)
         while data:
@@ -40,9 +50,9 @@ class Connection(HttpToolsProtocol):
         return True  # So that every request to upgrade comes to the method below.
 
     def handle_websocket_upgrade(self) -> None:
-        """Decline, by reading the request again without its `Upgrade`. Left alone, the parser would skip its body.
+        """Read the request again without its `Upgrade`. Left alone, the parser would skip its body.
 
-        `curl --http2` and Java's HttpClient ask for an upgrade with every request.
+        That declines all but a WebSocket. `curl --http2` and Java's HttpClient ask for an upgrade with every request.
         """
         stop = sys.exception()  # The parser's, which says where in the data the head ends.
         if stop is None or self.scope["method"] == "CONNECT":
@@ -51,7 +61,14 @@ class Connection(HttpToolsProtocol):
         line = b"%b %b HTTP/%b\r\n" % (self.scope["method"].encode(), self.url, self.scope["http_version"].encode())
         headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
-        self._again = b"".join([line, *headers, b"\r\n", self._data[stop.args[0] :]])
+        head, rest = b"".join([line, *headers, b"\r\n"]), self._data[stop.args[0] :]
+        if rest or not self._is_between_requests or not is_handshake(self.scope["method"], self.headers):
+            self._again = head + rest
+            return
+        upgrade = self._upgrade = Upgrade(self.app)
+        self.app = upgrade
+        super().data_received(head)
+        upgrade.begin(self.cycle)
 
     def resume_writing(self) -> None:
         self._drains += 1
@@ -59,16 +76,23 @@ class Connection(HttpToolsProtocol):
 
     def shutdown(self) -> None:
         super().shutdown()
+        self._is_stopping = True
+        self._cut_if_endless()
         if self.timeout_keep_alive_task and not self.transport.get_write_buffer_size():
             # Closing TLS waits for the client's goodbye, which one that is not using the connection never sends.
             self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
 
     def watch(self, patience: int) -> None:
         """Call once a second."""
+        self._cut_if_endless()
         progress = self._progress()
         self._stalled_seconds = self._stalled_seconds + 1 if progress is not None and progress == self._last_seen else 0
         self._last_seen = progress
         if self._stalled_seconds >= patience:
+            self.transport.abort()
+
+    def _cut_if_endless(self) -> None:
+        if self._is_stopping and not self._is_between_requests and ENDLESS in self.cycle.scope:
             self.transport.abort()
 
     @property
@@ -83,3 +107,50 @@ class Connection(HttpToolsProtocol):
             # A head has that long in all, however it trickles in. An idle connection has uvicorn's own timer.
             return None if self.timeout_keep_alive_task else ("head", id(self.cycle))
         return ("body", self._received) if self.cycle.more_body and not self.flow.read_paused else None
+
+
+class EitherConnection(Connection):
+    """HTTP/1.1 or HTTP/2, as its first bytes show. Its requests can tell that they share it."""
+
+    _first: bytes | None = b""
+
+    @cached_property
+    def _client(self) -> ClientConnection:
+        return ClientConnection()
+
+    def data_received(self, data: bytes) -> None:
+        if self._first is not None:
+            data = self._first = self._first + data
+            if _HTTP2_PREFACE.startswith(data):
+                return
+            self._first = None
+            if data.startswith(_HTTP2_PREFACE):
+                self._become_http2(data)
+                return
+        super().data_received(data)
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self.scope[CLIENT] = self._client  # type: ignore[literal-required]  # ASGI allows more keys.
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._client.close(broken=exc is not None)
+
+    def retire(self, within: float) -> None:
+        self._client.is_broken = True
+        super().retire(within)
+
+    def shutdown(self) -> None:
+        self._client.is_broken = True
+        super().shutdown()
+
+    def _become_http2(self, data: bytes) -> None:
+        from fnplane_core.service.http2 import Http2Connection
+
+        self._unset_keepalive_if_required()
+        self.connections.discard(self)
+        successor = Http2Connection(self.app, self.server_state, self._client, self.timeout_keep_alive)
+        self.transport.set_protocol(successor)
+        successor.connection_made(self.transport)
+        successor.data_received(data)

@@ -11,6 +11,7 @@ from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse
 
 from fnplane_core import errors
+from fnplane_core.service.twins import sent_path
 
 STATUS: dict[type[Exception], int] = {
     errors.Invalid: 400,
@@ -18,6 +19,7 @@ STATUS: dict[type[Exception], int] = {
     errors.Forbidden: 403,
     errors.NotFound: 404,
     errors.Conflict: 409,
+    errors.PreconditionFailed: 412,
     errors.TooLarge: 413,
     errors.Overloaded: 429,
     errors.HeadTooLarge: 431,
@@ -43,14 +45,21 @@ def problem(
     return JSONResponse(body, status, headers, media_type="application/problem+json")
 
 
+def status_of(error: Exception) -> int:
+    if isinstance(error, HTTPException):
+        return error.status_code
+    if isinstance(error, RequestValidationError | ClientDisconnect):
+        return 400
+    return next((STATUS[kind] for kind in type(error).__mro__ if kind in STATUS), 500)
+
+
 def as_problem(error: Exception, path: str) -> JSONResponse:
-    status = next(STATUS[kind] for kind in type(error).__mro__ if kind in STATUS)
     headers = {}
     if isinstance(error, errors.Retryable):
         headers["retry-after"] = str(error.retry_after)
     if isinstance(error, errors.Unauthenticated):
         headers["www-authenticate"] = "Bearer"
-    return problem(status, str(error), path, headers=headers)
+    return problem(status_of(error), str(error), path, headers=headers)
 
 
 def describe_faults(faults: Any) -> str:
@@ -64,7 +73,7 @@ def describe_faults(faults: Any) -> str:
 
 def install(app: FastAPI) -> None:
     async def refused(request: Request, error: Exception) -> JSONResponse:
-        return as_problem(error, request.scope["path"])
+        return as_problem(error, sent_path(request.scope))
 
     for kind in STATUS:
         app.add_exception_handler(kind, refused)
@@ -73,14 +82,14 @@ def install(app: FastAPI) -> None:
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
         # A location begins with the part of the request: "body", "path", "query" or "header".
         faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]
-        return problem(400, describe_faults(faults), request.scope["path"], source=None)
+        return problem(400, describe_faults(faults), sent_path(request.scope), source=None)
 
     @app.exception_handler(HTTPException)
     async def unrouted(request: Request, error: HTTPException) -> JSONResponse:
-        path = request.scope["path"]
+        path = sent_path(request.scope)
         detail = f"There is no route {request.method} {path}." if error.status_code in (404, 405) else error.detail
         return problem(error.status_code, detail, path, headers=error.headers)
 
     @app.exception_handler(ClientDisconnect)
     async def abandoned(request: Request, error: ClientDisconnect) -> JSONResponse:
-        return problem(400, "The request ended before its body did.", request.scope["path"])
+        return problem(400, "The request ended before its body did.", sent_path(request.scope))

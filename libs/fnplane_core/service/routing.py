@@ -1,14 +1,20 @@
-"""Routers whose routes cannot skip their guard or the body limits, and how a route gets its service's parts."""
+"""Routers whose routes cannot skip their guard, the body limits or the audit, and how a route gets its parts."""
 
 from collections.abc import Callable, Coroutine, Iterator
+from functools import partial
 from typing import Any, TypeVar
 
-from fastapi import APIRouter, Depends, Request, Response
+from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 
+from fnplane_core.audit import Trail
+from fnplane_core.errors import DomainError, Forbidden, NotFound
+from fnplane_core.identity import Principal
+from fnplane_core.service.auditing import MANAGE_NOTHING, recorded
 from fnplane_core.service.bodies import BodyLimits, JsonRequest, read_body
-from fnplane_core.service.guards import Guard, anyone
+from fnplane_core.service.guards import SENDER, Guard, ScopeGuard, anyone
+from fnplane_core.service.twins import SCOPES, twin_of
 
 T = TypeVar("T")
 
@@ -19,6 +25,8 @@ class GuardedRoute(APIRoute):
         if options.get("status_code") == 204:
             options["response_class"] = Response  # Or it would claim to be JSON.
         super().__init__(path, endpoint, **options)
+        if isinstance(guard := self.guard, ScopeGuard):
+            self.openapi_extra = {SCOPES: list(guard.any_of), **(self.openapi_extra or {})}
 
     @property
     def guard(self) -> Guard | None:
@@ -33,13 +41,31 @@ class GuardedRoute(APIRoute):
         guard = self.guard
         handle = super().get_route_handler()
 
-        async def guarded(request: Request) -> Response:
-            if guard:
-                request.scope["fnplane.caller"] = await guard.admit(request)
+        by_scope = isinstance(guard, ScopeGuard)
+        may_manage = not (isinstance(guard, ScopeGuard) and MANAGE_NOTHING.issuperset(guard.any_of))
+
+        async def answer(request: Request, refusal: DomainError | None) -> Response:
+            if refusal:
+                raise refusal
             if self.body_field:
                 limits = part(request, BodyLimits)
                 request = JsonRequest(request, await read_body(request, limits.size), limits.depth)
             return await handle(request)
+
+        async def guarded(request: Request) -> Response:
+            if twin_of(request.scope) and not by_scope:
+                raise HTTPException(404)
+            caller = refusal = None
+            try:
+                caller = request.scope["fnplane.caller"] = await guard.admit(request) if guard else None
+            except (Forbidden, NotFound) as error:
+                refusal = error
+            sender, trail = request.scope.get(SENDER, caller), request.app.state.parts.get(Trail)
+            # Services act for no account, and agents and workers are not principals.
+            is_user = isinstance(sender, Principal) and sender.account
+            if trail and is_user and may_manage and request.method not in ("GET", "HEAD"):
+                return await recorded(trail, request, sender, partial(answer, request, refusal), admitted=not refusal)
+            return await answer(request, refusal)
 
         return guarded
 
@@ -50,8 +76,8 @@ def _dependencies(dependant: Dependant) -> Iterator[object]:
         yield from _dependencies(dependency)
 
 
-def router(prefix: str = "") -> APIRouter:
-    return APIRouter(prefix=prefix, route_class=GuardedRoute)
+def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | None = None) -> APIRouter:
+    return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=responses)
 
 
 def part(request: Request, kind: type[T]) -> T:

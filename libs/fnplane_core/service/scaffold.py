@@ -1,10 +1,12 @@
 """Putting one service together."""
 
+import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
-from functools import cached_property, partial
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cache, cached_property, partial
+from typing import Annotated, Any, TypeVar
 
 import httpx
 from fastapi import APIRouter, FastAPI
@@ -14,37 +16,49 @@ from pydantic import Field, PositiveInt, SecretStr
 from starlette.middleware.cors import CORSMiddleware
 
 from fnplane_core import notices
+from fnplane_core.audit import AuditEntry, Trail
 from fnplane_core.bus import Bus, Subscription
+from fnplane_core.clients.accounts import AccountsClient
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.base import Client
 from fnplane_core.clients.credentials import Credential, Renewing
 from fnplane_core.errors import Misconfigured
 from fnplane_core.identity import tokens
+from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.authenticator import Authenticator
 from fnplane_core.identity.issuers import Issuer
-from fnplane_core.identity.outsiders import Outsider, TrustedIssuer
+from fnplane_core.identity.outsiders import Outsider, TrustedIssuers
+from fnplane_core.identity.scopes import SERVICE_SCOPES, Scope
 from fnplane_core.loops import background
-from fnplane_core.service import probes, problems
+from fnplane_core.service import audit_routes, caller_routes, openapi, probes, problems, twins
 from fnplane_core.service.bodies import BodyLimits
 from fnplane_core.service.observed import Observed
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
 from fnplane_core.vault import Vault
+from fnplane_core.wire import Duration
 
 C = TypeVar("C", bound=Client)
 
 
 def _is_untraced(scope: Mapping[str, Any]) -> bool:
-    """Probes are noise, and the doors decide for themselves which calls are sampled."""
-    return bool(scope["path"].startswith(("/health", "/ready", "/metrics", "/v2/nvcf/pexec/", "/v2/nvcf/exec/")))
+    """Probes are noise, the doors decide for themselves which calls are sampled, and a link is a credential."""
+    return bool(
+        scope["path"].startswith(
+            ("/health", "/ready", "/metrics", "/v2/nvcf/pexec/", "/v2/nvcf/exec/", "/v2/nvcf/asset-content/")
+        )
+    )
 
 
 class ServiceSettings(Settings):
     client_secret: SecretStr | None = None
     max_body_bytes: PositiveInt = 1024 * 1024
     max_json_depth: int = Field(64, ge=8, le=128)
-    trusted_issuers: list[TrustedIssuer] = Field(default_factory=list)
+    trusted_issuers: TrustedIssuers = Field(default_factory=list)
     allow_plaintext: bool = False
+    debug_routes: bool = False
+    forwarded_metrics: bool = True
+    keep_audit_for: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(days=90)
 
 
 @dataclass(frozen=True)
@@ -56,6 +70,8 @@ class Wiring:
     vault: Callable[[], Vault]
     http: httpx.AsyncClient
     """Reaches another service at `http://<its name>`, and any other host as usual."""
+    plane_is_ending: asyncio.Event = field(default_factory=asyncio.Event)
+    """Set where the whole plane is one process, just before its agent stops."""
 
 
 class Service(AsyncExitStack):
@@ -71,13 +87,21 @@ class Service(AsyncExitStack):
         ProcessCollector(registry=self.metrics)
         self._settings = settings
         self._wiring = wiring
-        self._probes = probes.Probes(name, alive)
+        self._probes = probes.Probes(name, alive, settings.forwarded_metrics)
+        self.trail: Trail | None = None
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
         keyspace = Keyspace(self._wiring.store(), schema)
         if needed:
             self.needs(keyspace.check)
+        if AuditEntry in schema.records:
+            self.trail = Trail(keyspace, self.name, self._settings.keep_audit_for)
         return keyspace
+
+    @cached_property
+    def accounts(self) -> AccountDirectory | None:
+        """None in a service that serves no account. One that has another way to them sets this."""
+        return self.client(AccountsClient) if Scope.READ_ACCOUNTS in SERVICE_SCOPES.get(self.name, ()) else None
 
     @cached_property
     def bus(self) -> Bus:
@@ -97,18 +121,25 @@ class Service(AsyncExitStack):
         """A client of another service, which calls as this one."""
         return kind(self._wiring.http, self._token)
 
-    def authenticator(self, *, api_keys: bool, keys: Callable[[], Awaitable[KeySet]] | None = None) -> Authenticator:
+    def authenticator(
+        self, *, api_keys: bool, namespace: str = "nvcf", keys: Callable[[], Awaitable[KeySet]] | None = None
+    ) -> Authenticator:
+        """`namespace` says which of an API key's policies counts."""
         http, settings = self._wiring.http, self._settings
         issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
         outsiders = [
-            Outsider(each, http, allow_plaintext=settings.allow_plaintext) for each in settings.trusted_issuers
+            Outsider(each, http, self.accounts, allow_plaintext=settings.allow_plaintext)
+            for each in settings.trusted_issuers
         ]
         for each in (issuer, *outsiders):
             self.push_async_callback(each.close)
-        authenticator = Authenticator(issuer, outsiders, self.client(ApiKeysClient).key_holder if api_keys else None)
+        holder = partial(self.client(ApiKeysClient).key_holder, namespace=namespace) if api_keys else None
+        authenticator = Authenticator(issuer, outsiders, holder)
         self.push_async_callback(authenticator.close)
         if api_keys:
             self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget))
+        if outsiders and self.accounts:
+            self.hold(notices.CLIENTS_CHANGED.listen(self.bus, lambda _: authenticator.forget_all()))
         return authenticator
 
     def notary(self, audience: str) -> Issuer:
@@ -143,7 +174,22 @@ class Service(AsyncExitStack):
         app.state.parts = {type(part): part for part in (self._probes, self.metrics, limits, *parts)}
         for each in (probes.routes, *routers):
             app.include_router(each)
+        if self.trail:
+            app.state.parts[Trail] = self.trail
+            app.include_router(audit_routes.routes)
+        if root := twins.ROOTS.get(self.name):
+            app.state.accounts = self.accounts
+            app.include_router(caller_routes.under(root))
+            twins.install(app, root)
+        if self._settings.debug_routes:
+            from fnplane_core.service import debug
+
+            app.include_router(debug.routes)
+            if Authenticator not in app.state.parts:
+                app.state.parts[Authenticator] = self.authenticator(api_keys=False)
         problems.install(app)
+        described = app.openapi
+        app.openapi = cache(lambda: openapi.corrected(described()))  # type: ignore[method-assign]  # FastAPI's way.
         app.add_middleware(Observed, self.metrics)
         if cors is not None:
             app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], **cors)

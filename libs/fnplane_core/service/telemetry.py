@@ -2,6 +2,7 @@
 
 import logging
 import os
+import pkgutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Literal
@@ -51,6 +52,6 @@ def _configure_logs(name: str, settings: TelemetrySettings) -> None:
     # Libraries stay at warnings: below that some of them log addresses and credentials.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It prints a trace for every failed connection.
-    for logger in list(logging.root.manager.loggerDict):
-        if logger.startswith("fnplane"):
-            logging.getLogger(logger.partition(".")[0]).setLevel(settings.log_level.upper())
+    for package in pkgutil.iter_modules():  # Also those that are imported only later.
+        if package.name.startswith("fnplane"):
+            logging.getLogger(package.name).setLevel(settings.log_level.upper())

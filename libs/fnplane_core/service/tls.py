@@ -17,9 +17,9 @@ class Certificate:
         self.on_reload: list[Callable[[], None]] = []
         self._seen = self._fingerprint()
         self._current = self._load()
-        self.context = self._load()
+        self.context, self.http2_context = self._load()
         # Each handshake moves to the newest pair, so a broken one never touches a context that is in use.
-        self.context.sni_callback = self._use_current
+        self.context.sni_callback = self.http2_context.sni_callback = self._use_current
 
     async def reload(self) -> None:
         """Take up changed files. A broken pair is logged, and the last good one stays."""
@@ -36,14 +36,22 @@ class Certificate:
             notify()
 
     def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        connection.context = self._current
+        plain, http2 = self._current
+        connection.context = http2 if connection.context is self.http2_context else plain
 
     def _fingerprint(self) -> list[tuple[int, int, int]]:
         stats = [path.stat() for path in (self.cert_file, self.key_file) if path.exists()]
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
-    def _load(self) -> ssl.SSLContext:
+    def _load(self) -> tuple[ssl.SSLContext, ssl.SSLContext]:
+        plain, http2 = self._new_context(), self._new_context()
+        http2.set_alpn_protocols(["h2", "http/1.1"])
+        return plain, http2
+
+    def _new_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        # A ticket that arrives during the first write hangs clients that read in another thread, as `websockets` does.
+        context.num_tickets = 0
         try:
             context.load_cert_chain(self.cert_file, self.key_file, password="")
         except OSError as error:

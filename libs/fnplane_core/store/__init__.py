@@ -3,6 +3,6 @@
 from fnplane_core.store.keyspace import Keyspace, Migration, Schema
 from fnplane_core.store.port import Store
 from fnplane_core.store.record import BUCKETS, Record, bucket_of
-from fnplane_core.store.table import Table
+from fnplane_core.store.table import Digest, Table
 
-__all__ = ["BUCKETS", "Keyspace", "Migration", "Record", "Schema", "Store", "Table", "bucket_of"]
+__all__ = ["BUCKETS", "Digest", "Keyspace", "Migration", "Record", "Schema", "Store", "Table", "bucket_of"]

@@ -23,6 +23,7 @@ from cassandra.query import UNSET_VALUE
 
 from fnplane_core.clock import utc_now
 from fnplane_core.errors import Invalid, Misconfigured, Unavailable
+from fnplane_core.store import revisions
 from fnplane_core.store.cassandra_link import REQUEST_SECONDS, Address, Link, Refused, Undecided
 from fnplane_core.store.port import KEEP_UNTIL, REVISION, Cell, Key, Kind, Layout, Row
 
@@ -244,7 +245,10 @@ class CassandraStore:
         return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
 
     async def _write(self, cql: str, values: Sequence[object], expected: _Expected, *, ours: str | None) -> _Outcome:
-        """After a timeout, send the write again: it either applies, or reads serially what stands in its way."""
+        """After a timeout, send the write again: it either applies, or reads serially what stands in its way.
+
+        In a ring, a write that merely races with another can end in a timeout too.
+        """
         give_up = time.monotonic() + _WRITE_SECONDS
         doubt: Undecided | None = None
         while True:
@@ -257,9 +261,10 @@ class CassandraStore:
                     raise
                 doubt = error
                 await asyncio.sleep(0.1)
-        if answer.pop("[applied]") or (ours and answer.get(REVISION) == ours):
+        found = answer.get(REVISION)
+        if answer.pop("[applied]") or (ours and found == ours) or revisions.follows(found, ours):
             return _Outcome(True, {})
-        if doubt and answer.get(REVISION) != expected.revision:
+        if doubt and found != expected.revision and not revisions.follows(found, expected.revision):
             # Ours may have come first, and a caller told otherwise would make its change twice.
             raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from doubt
         return _Outcome(False, _in_utc(answer))

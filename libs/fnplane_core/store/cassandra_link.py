@@ -17,16 +17,12 @@ from cassandra.auth import PlainTextAuthProvider
 from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile, NoHostAvailable, Session
 from cassandra.connection import ConnectionBusy, ConnectionException
 from cassandra.io.libevreactor import LibevConnection
-from cassandra.policies import (
-    ConstantReconnectionPolicy,
-    ConstantSpeculativeExecutionPolicy,
-    DCAwareRoundRobinPolicy,
-    FallthroughRetryPolicy,
-)
+from cassandra.policies import ConstantReconnectionPolicy, ConstantSpeculativeExecutionPolicy, FallthroughRetryPolicy
 from cassandra.protocol import ErrorMessage
 from cassandra.query import PreparedStatement, dict_factory
 
 from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_core.store.cassandra_nodes import Nodes
 
 REQUEST_SECONDS = 3.0  # More than the server's own limit for a write, so that it usually gives the reason.
 
@@ -189,7 +185,7 @@ class Link:
     def _open_session(self) -> Session:
         address = self._address
         profile = ExecutionProfile(
-            DCAwareRoundRobinPolicy(self._datacenter or ""),
+            Nodes(self._datacenter),
             consistency_level=ConsistencyLevel.LOCAL_QUORUM,
             serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
             row_factory=dict_factory,
@@ -235,11 +231,13 @@ class Link:
 
 
 async def _send(session: Session, statement: object, timeout: float, page: bytes | None = None) -> Page:
+    nodes: Nodes = session.get_execution_profile(EXEC_PROFILE_DEFAULT).load_balancing_policy
     async with asyncio.timeout(timeout + 0.5):  # The driver's own timers stop with its last connection.
         while True:
             try:
                 response = session.execute_async(statement, timeout=timeout, paging_state=page)
                 await _finished(response)
+                nodes.note(response.attempted_hosts, response.coordinator_host)
                 result = response.result()
                 return Page(result.current_rows, result.paging_state)
             except NoHostAvailable as error:

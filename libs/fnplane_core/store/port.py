@@ -1,9 +1,10 @@
 """What a backend of the store must do. It is no more than Cassandra can promise."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from enum import Enum, auto
+from functools import cached_property
 from typing import Protocol
 from uuid import UUID
 
@@ -38,6 +39,11 @@ class Layout:
     @property
     def key(self) -> tuple[str, ...]:
         return self.partition_key + self.clustering_key
+
+    @cached_property
+    def outline(self) -> "Layout":
+        """The same table, for reading only which rows it has, and at what revisions."""
+        return replace(self, columns={name: self.columns[name] for name in (*self.key, REVISION, KEEP_UNTIL)})
 
 
 class Store(Protocol):

@@ -43,6 +43,31 @@ _TYPES: dict[Kind, sql.types.TypeEngine[Any]] = {
 }
 
 
+class _Statements:
+    """Those of one table, built once, as building one costs more than running it. `_matching` gives their values."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.table = table = sql.Table(
+            f"{layout.keyspace}_{layout.name}",
+            sql.MetaData(),
+            *(sql.Column(name, _TYPES[kind]) for name, kind in layout.columns.items()),
+            sql.PrimaryKeyConstraint(*layout.key),
+        )
+        unexpired = table.c[KEEP_UNTIL].is_(None) | (table.c[KEEP_UNTIL] > sql.bindparam("_now"))
+        parts = [table.c[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(layout.key)]
+        page = table.select().where(unexpired).order_by(*table.primary_key).limit(_PAGE_ROWS)
+        self.select = [page.where(*parts[:length]) for length in range(len(parts) + 1)]
+        """By how much of the key is given."""
+        unchanged = [unexpired, *parts, table.c[REVISION] == sql.bindparam("_revision")]
+        self.insert = table.insert().prefix_with("OR IGNORE")
+        self.update = table.update().where(*unchanged)
+        self.delete = table.delete().where(*unchanged)
+
+
+def _matching(prefix: Key) -> Row:
+    return {"_now": utc_now(), **{f"_key_{n}": part for n, part in enumerate(prefix)}}
+
+
 class SqliteStore:
     """Each operation is one statement, so no transaction is ever left open. All run on one thread, off the loop."""
 
@@ -56,11 +81,11 @@ class SqliteStore:
         )
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._connection: sql.Connection | None = None
-        self._tables: dict[Layout, sql.Table] = {}
+        self._statements: dict[Layout, _Statements] = {}
         self._purged_at: dict[str, float] = {}
 
     async def ensure(self, layout: Layout) -> None:
-        table = self._table(layout)
+        table = self._of(layout).table
 
         def create_or_extend(connection: sql.Connection) -> None:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # Another process may be doing the same.
@@ -79,56 +104,55 @@ class SqliteStore:
     async def columns(self, layout: Layout) -> set[str]:
         if not self._path.exists():  # Connecting would make the file.
             return set()
-        described = sql.func.pragma_table_info(self._table(layout).name).table_valued("name")
-        return {str(row["name"]) for row in await self._read(sql.select(described.c.name))}
+        described = sql.func.pragma_table_info(self._of(layout).table.name).table_valued("name")
+        return {str(row["name"]) for row in await self._read(sql.select(described.c.name), {})}
 
     async def get(self, layout: Layout, key: Key) -> Row | None:
-        rows = await self._read(self._table(layout).select().where(*self._matching(layout, key)))
+        rows = await self._read(self._of(layout).select[len(key)], _matching(key))
         return rows[0] if rows else None
 
     async def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
-        table = self._table(layout)
-        order = [table.c[name] for name in layout.key]
-        first_page = table.select().where(*self._matching(layout, prefix)).order_by(*order).limit(_PAGE_ROWS)
-        rows = await self._read(first_page)
+        table = self._of(layout).table
+        order, first_page = [table.c[name] for name in layout.key], self._of(layout).select[len(prefix)]
+        rows = await self._read(first_page, _matching(prefix))
         yield rows
         while len(rows) == _PAGE_ROWS:
             last = [sql.literal(rows[-1][column.name], column.type) for column in order]
-            rows = await self._read(first_page.where(sql.tuple_(*order) > sql.tuple_(*last)))
+            rows = await self._read(first_page.where(sql.tuple_(*order) > sql.tuple_(*last)), _matching(prefix))
             yield rows
 
     async def insert(self, layout: Layout, row: Row) -> bool:
-        table = self._table(layout)
-        statement = table.insert().prefix_with("OR IGNORE").values(row)
+        statements = self._of(layout)
+        table, insert = statements.table, statements.insert
         if time.monotonic() - self._purged_at.get(table.name, 0) > _PURGE_SECONDS:
             await self._purge(table)
+        if await self._write(insert, row):
+            return True
         # The row in the way may have expired since the last purge.
         in_the_way = [table.c[name] == row[name] for name in layout.key]
-        return await self._write(statement) or (await self._purge(table, *in_the_way) and await self._write(statement))
+        return await self._purge(table, *in_the_way) and await self._write(insert, row)
 
     async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
-        table = self._table(layout)
+        statements = self._of(layout)
 
         def insert_all(connection: sql.Connection) -> None:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # One wait for the disk, not one for each row.
             try:
-                connection.execute(table.insert().prefix_with("OR IGNORE"), rows)
+                connection.execute(statements.insert, rows)
                 connection.exec_driver_sql("COMMIT")
             finally:
                 connection.connection.rollback()
 
         if rows:
-            await self._purge(table)
+            await self._purge(statements.table)
             await self._run(insert_all)
 
     async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
-        table = self._table(layout)
-        matching = self._matching(layout, tuple(row[name] for name in layout.key))
-        return await self._write(table.update().where(*matching, table.c[REVISION] == if_revision).values(row))
+        key = tuple(row[name] for name in layout.key)
+        return await self._write(self._of(layout).update, row | _matching(key) | {"_revision": if_revision})
 
     async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
-        table = self._table(layout)
-        return await self._write(table.delete().where(*self._matching(layout, key), table.c[REVISION] == if_revision))
+        return await self._write(self._of(layout).delete, _matching(key) | {"_revision": if_revision})
 
     async def close(self) -> None:
         def disconnect() -> None:
@@ -139,31 +163,26 @@ class SqliteStore:
         await asyncio.get_running_loop().run_in_executor(self._thread, disconnect)
         self._thread.shutdown()
 
-    def _table(self, layout: Layout) -> sql.Table:
-        if layout not in self._tables:
-            self._tables[layout] = sql.Table(
-                f"{layout.keyspace}_{layout.name}",
-                sql.MetaData(),
-                *(sql.Column(name, _TYPES[kind]) for name, kind in layout.columns.items()),
-                sql.PrimaryKeyConstraint(*layout.key),
-            )
-        return self._tables[layout]
-
-    def _matching(self, layout: Layout, prefix: Key) -> list[sql.ColumnElement[bool]]:
-        columns = self._table(layout).c
-        unexpired = columns[KEEP_UNTIL].is_(None) | (columns[KEEP_UNTIL] > utc_now())
-        return [unexpired, *(columns[name] == part for name, part in zip(layout.key, prefix, strict=False))]
+    def _of(self, layout: Layout) -> _Statements:
+        if layout not in self._statements:
+            self._statements[layout] = _Statements(layout)
+        return self._statements[layout]
 
     async def _purge(self, table: sql.Table, *only: sql.ColumnElement[bool]) -> bool:
         if not only:
             self._purged_at[table.name] = time.monotonic()
-        return await self._write(table.delete().where(table.c[KEEP_UNTIL] <= utc_now(), *only))
+        return await self._write(table.delete().where(table.c[KEEP_UNTIL] <= utc_now(), *only), {})
 
-    async def _read(self, query: sql.Select[Any]) -> list[Row]:
-        return await self._run(lambda connection: [dict(row) for row in connection.execute(query).mappings()])
+    async def _read(self, query: sql.Select[Any], values: Row) -> list[Row]:
+        def read(connection: sql.Connection) -> list[Row]:
+            result = connection.execute(query, values)
+            names = list(result.keys())
+            return [dict(zip(names, row, strict=True)) for row in result.all()]
 
-    async def _write(self, statement: sql.Executable) -> bool:
-        return await self._run(lambda connection: connection.execute(statement).rowcount > 0)
+        return await self._run(read)
+
+    async def _write(self, statement: sql.Executable, values: Row) -> bool:
+        return await self._run(lambda connection: connection.execute(statement, values).rowcount > 0)
 
     async def _run(self, work: Callable[[sql.Connection], T]) -> T:
         try:

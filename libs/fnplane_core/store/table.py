@@ -2,15 +2,18 @@
 
 import asyncio
 import random
-import secrets
-from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import Generic
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from typing import Generic, TypeVar
 
 from fnplane_core.errors import Unavailable
-from fnplane_core.store.port import Cell, Key, Store
+from fnplane_core.store import revisions
+from fnplane_core.store.port import REVISION, Cell, Key, Row, Store
 from fnplane_core.store.record import Codec, R
 
+V = TypeVar("V")
+
 _UPDATE_ATTEMPTS = 50
+_ROWS_PER_GET = 20  # A listing reads about so many rows in the time that it takes to get one.
 
 
 class Table(Generic[R]):
@@ -27,6 +30,12 @@ class Table(Generic[R]):
         row = await self._store.get(self._layout, key)
         return None if row is None else self._codec.decode(row)
 
+    async def keys(self, *partition: Cell) -> set[Key]:
+        """Those of one partition. Much quicker than listing it, as no record is built."""
+        await self._migrated()
+        pages = self._store.select(self._layout.outline, partition)
+        return {tuple(row[name] for name in self._layout.key) async for page in pages for row in page}
+
     async def list(self, *prefix: Cell) -> list[R]:
         """One partition in clustering order, narrowed by as much of the clustering key as is given."""
         if len(prefix) < len(self._layout.partition_key):
@@ -40,13 +49,13 @@ class Table(Generic[R]):
     async def insert(self, record: R) -> R | None:
         """Store a new record and return it as stored, or return None if its key is taken."""
         await self._migrated()
-        stored = _revised(record)
+        stored = record.changed(revision=revisions.after())
         return stored if await self._store.insert(self._layout, self._codec.encode(stored)) else None
 
     async def replace(self, record: R) -> R | None:
         """Store a changed record and return it as stored, or return None if the row has changed since it was read."""
         await self._migrated()
-        stored = _revised(record)
+        stored = record.changed(revision=revisions.after(record.revision))
         replaced = await self._store.replace(self._layout, self._codec.encode(stored), if_revision=record.revision)
         return stored if replaced else None
 
@@ -83,6 +92,38 @@ class Table(Generic[R]):
                 yield self._codec.decode(row)
 
 
-def _revised(record: R) -> R:
-    # Random, where a counter would start again after a delete and let a stale writer through.
-    return record.changed(revision=secrets.token_hex(12))
+class Digest(Generic[R, V]):
+    """What a function makes of each record, for a listing that is read again and again.
+
+    Every row's revision is read each time, so it is never stale. Only rows with a new one are fetched and built into
+    records, which is most of the cost of a listing.
+    """
+
+    def __init__(self, table: Table[R], of: Callable[[R], V]) -> None:
+        self._table = table
+        self._of = of
+        self._known: dict[Cell, V] = {}
+        """By revision."""
+
+    async def list(self, partitions: Iterable[Key]) -> list[V]:
+        """The partition `()` stands for the whole table."""
+        await self._table._migrated()
+        found: dict[Cell, V] = {}
+        for partition in partitions:
+            found |= await self._partition(partition)
+        self._known = found
+        return [*found.values()]
+
+    async def _partition(self, partition: Key) -> dict[Cell, V]:
+        store, layout, known = self._table._store, self._table._layout, self._known
+        rows = [row async for page in store.select(layout.outline, partition) for row in page]
+        new = [n for n, row in enumerate(rows) if row[REVISION] not in known]
+        if len(new) * _ROWS_PER_GET > len(rows):
+            pages = store.select(layout, partition)
+            return {row[REVISION]: self._digest(row, known) async for page in pages for row in page}
+        for n in new:
+            rows[n] = await store.get(layout, tuple(rows[n][name] for name in layout.key)) or {}
+        return {row[REVISION]: self._digest(row, known) for row in rows if row}
+
+    def _digest(self, row: Row, known: dict[Cell, V]) -> V:
+        return known[row[REVISION]] if row[REVISION] in known else self._of(self._table._codec.decode(row))

@@ -1,8 +1,10 @@
 """The callers' end of the relay."""
 
-from fnplane_relay.dispatcher.call import Call
+from fnplane_relay.dispatcher.call import Call, Steering
 from fnplane_relay.dispatcher.hub import Dispatcher
+from fnplane_relay.dispatcher.laden import Attachment, LadenCall
+from fnplane_relay.dispatcher.lane import Peer
 from fnplane_relay.dispatcher.polls import Busy, Poll, Polls
 from fnplane_relay.dispatcher.queue import QueueLimits
 
-__all__ = ["Busy", "Call", "Dispatcher", "Poll", "Polls", "QueueLimits"]
+__all__ = ["Attachment", "Busy", "Call", "Dispatcher", "LadenCall", "Peer", "Poll", "Polls", "QueueLimits", "Steering"]

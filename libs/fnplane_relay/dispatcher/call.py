@@ -4,16 +4,26 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Open
+from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Laden, Open
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
 from fnplane_relay.subjects import Address
 
 if TYPE_CHECKING:
-    from fnplane_relay.dispatcher.lane import Lane
+    from fnplane_relay.dispatcher.lane import Lane, Peer
 
 GRACE_SECONDS = 2  # As in NVCF, a head may come this long after the poll seconds.
+
+
+class Steering(Protocol):
+    """Picks a call's worker, which otherwise is the one with the most free slots."""
+
+    def choose(self, peers: "list[Peer]", waited: float) -> "Peer | None":
+        """One of the workers that take calls. The call waits, and is asked again, unless that one has a free slot."""
+
+    def offered(self, peer: "Peer") -> None:
+        """The call has been sent there. If it is refused, it will be asked to choose again."""
 
 
 class Call(Stream):
@@ -26,6 +36,7 @@ class Call(Stream):
         super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
         self.sent = 1
         self.request = request
+        self.offer: Open | Laden = request
         self.request_id = request.request_id
         self.account = account
         self.arrived = time.monotonic()
@@ -37,6 +48,7 @@ class Call(Stream):
         self.lane: Lane | None = None
         self.worker: Address | None = None
         """The last that it was offered to."""
+        self.steering: Steering | None = None
         self.failed_connects = 0
         self.on_linger: Callable[[], None] | None = None
         """Called once if the call is queued or lasts a while, so that quick calls need no watch on their caller."""

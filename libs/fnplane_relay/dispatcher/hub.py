@@ -5,13 +5,12 @@ import itertools
 import secrets
 import time
 from collections.abc import Callable
-from functools import partial
 
 from fnplane_core.bus import Bus, Message
 from fnplane_core.errors import Unavailable
 from fnplane_relay import frames, subjects
 from fnplane_relay.dispatcher.call import Call
-from fnplane_relay.dispatcher.lane import Lane
+from fnplane_relay.dispatcher.lane import Lane, Peer
 from fnplane_relay.dispatcher.queue import QueueLimits
 from fnplane_relay.link import PULSE_SECONDS
 from fnplane_relay.load import LoadReport
@@ -21,6 +20,7 @@ _TICKS_PER_PULSE = 4
 _PULSES_PER_ROLL_CALL = 5
 _FORGET_SECONDS = 600
 _BUS_PATIENCE_SECONDS = 5
+_LOOK_AGAIN_SECONDS = 0.002
 
 
 class Dispatcher:
@@ -59,10 +59,21 @@ class Dispatcher:
     def has_workers(self, version: str) -> bool:
         return version in self.lanes and self.lanes[version].has_workers
 
-    def fail_waiting(self, version: str, error: Callable[[], Exception]) -> None:
+    async def pool(self, versions: list[str]) -> list[Peer]:
+        """The workers of all these. A lane at rest doubts its own, so they are asked, or it would never be chosen."""
+        lanes = [self.lanes[version] for version in versions if version in self.lanes]
+        for lane in lanes:
+            lane.watch()
+        while any(lane.awaits_answers for lane in lanes):  # noqa: ASYNC110 (It lasts a quarter of a second at most.)
+            await asyncio.sleep(_LOOK_AGAIN_SECONDS)
+        return [peer for lane in lanes for peer in lane.workers]
+
+    def fail_waiting(self, version: str, error_for: Callable[[str], Exception | None]) -> None:
+        """End the queued calls of each account for which there is an error."""
         if lane := self.lanes.get(version):
-            for call in lane.queue:
-                call.close(error())
+            for account, calls in list(lane.queue.by_account.items()):
+                for call in list(calls) if error_for(account) else ():
+                    call.close(error_for(account))
 
     async def run(self) -> None:
         try:
@@ -92,7 +103,7 @@ class Dispatcher:
         for version, lane in list(self.lanes.items()):
             if pulses % _PULSES_PER_ROLL_CALL == 0 and lane.load():
                 lane.call_the_roll()  # Finds a worker whose announcement was lost.
-            lane.pulse(forget_before=now - _FORGET_SECONDS)
+            lane.pulse()
             if not lane.calls and lane.used_at < now - _FORGET_SECONDS:
                 del self.lanes[version]
 
@@ -103,8 +114,9 @@ class Dispatcher:
             self._bus_up_at = now
         except Unavailable as error:
             if now - self._bus_up_at > _BUS_PATIENCE_SECONDS:
+                detail = f"The call did not run. {error}"
                 for version in self.lanes:
-                    self.fail_waiting(version, partial(Unavailable, f"The call did not run. {error}"))
+                    self.fail_waiting(version, lambda _: Unavailable(detail))
 
     def _on_frame(self, message: Message) -> None:
         address = Address.ending(message.subject)

@@ -1,5 +1,6 @@
 """One dispatcher's calls to one version, and what it believes about that version's workers."""
 
+import asyncio
 import itertools
 import time
 
@@ -14,11 +15,20 @@ from fnplane_relay.load import Load
 from fnplane_relay.subjects import Address
 
 _MOST_FAILED_CONNECTS = 3
+_MOST_PASSED_OVER = 128
+_STEER_AGAIN_SECONDS = 0.025
+_ROLL_CALL_SECONDS = 0.05
+_RECALL_SECONDS = 0.25
+# After so many pulses without a word a worker is asked, then gets no calls until it answers, and then is forgotten.
+_ASK_AFTER, _DOUBT_AFTER, _FORGET_AFTER = 2, 3, 6
 _OFFERS = itertools.count()
 
 
 class Peer(Link):
-    """A worker. It is the authority on its slots; a wrong belief here costs a refusal and nothing more."""
+    """A worker. It is the authority on its slots; a wrong belief about them costs a refusal and nothing more.
+
+    A call that is sent to one that is cut off can never be sent again, so only those that were lately heard get any.
+    """
 
     def __init__(self, bus: Bus, dispatcher: str, address: Address) -> None:
         super().__init__(bus, subjects.to_worker(address, dispatcher))
@@ -28,11 +38,21 @@ class Peer(Link):
         self.others = 0
         """Slots that other dispatchers have."""
         self.knows_we_wait = False
-        self.heard_at = time.monotonic()
+        self.quiet_pulses = 0
+
+    @property
+    def is_doubted(self) -> bool:
+        return self.quiet_pulses >= _DOUBT_AFTER
+
+    @property
+    def load(self) -> int:
+        return self.others + len(self.streams)
 
     @property
     def free(self) -> int:
-        return self.limit - self.others - len(self.streams) if self.accepting else 0
+        if self.accepting and self.quiet_pulses < _DOUBT_AFTER:
+            return self.limit - self.others - len(self.streams)
+        return 0
 
 
 class Lane:
@@ -41,6 +61,13 @@ class Lane:
         self.calls: dict[str, Call] = {}
         self.peers: dict[Address, Peer] = {}
         self.used_at = time.monotonic()
+        self._steers_from = self.used_at + _ROLL_CALL_SECONDS
+        """Until then some workers may not have answered, and a choice among the others would be the wrong one."""
+        self._recalls_until = 0.0
+        """The same after a rest, for as long as a worker that we know has not answered."""
+        self._watched_until = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._resume_at = 0
         self._bus = bus
         self._dispatcher = dispatcher
         self._roll_call = subjects.roll_call(version, dispatcher)
@@ -52,8 +79,33 @@ class Lane:
     def has_workers(self) -> bool:
         return any(peer.accepting for peer in self.peers.values())
 
+    @property
+    def workers(self) -> list[Peer]:
+        return [peer for peer in self.peers.values() if peer.accepting and not peer.is_doubted]
+
+    @property
+    def _has_doubts(self) -> bool:
+        return any(peer.accepting and peer.is_doubted for peer in self.peers.values())
+
+    @property
+    def awaits_answers(self) -> bool:
+        """A choice among `workers` now could miss the right one."""
+        now = time.monotonic()
+        return now < self._steers_from or (now < self._recalls_until and self._has_doubts)
+
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(self._peak or self._last_peak) or time.monotonic() < self._watched_until
+
+    def watch(self) -> None:
+        """Keep in touch with the workers for a while, as if there were calls, but show no load."""
+        self._end_rest()
+        self.used_at = time.monotonic()
+        self._watched_until = self.used_at + 2 * PULSE_SECONDS
+
     def submit(self, call: Call) -> None:
-        peer = None if self.queue.calls else self._freest()
+        self._end_rest()
+        peer = None if self.queue.calls else self._peer_for(call)
         if not (peer and self._offer(call, peer)):
             self.queue.add(call)
         call.lane = self
@@ -63,6 +115,8 @@ class Lane:
         if call.link is None:
             call.linger()
             self._dispatch()
+            if call.link is None and (place := self.queue.position(call)) >= _MOST_PASSED_OVER:
+                self._scan(place, place + 1)
 
     def count_absent_call(self) -> bool:
         """Show as one call in the load. True if there has been none since the last pulse."""
@@ -85,6 +139,7 @@ class Lane:
             return
         # A worker that we had given up on must still be told that its calls are unknown here.
         peer = self.peers.get(address) or Peer(self._bus, self._dispatcher, address)
+        peer.quiet_pulses = 0
         peer.receive(frame)
         if isinstance(frame, Refused):
             self._on_refusal(peer, frame)
@@ -110,14 +165,16 @@ class Lane:
         if self.queue.calls:
             self.call_the_roll()
 
-    def pulse(self, forget_before: float) -> None:
+    def pulse(self) -> None:
+        in_use = self._is_in_use
         for peer in list(self.peers.values()):
-            if peer.is_silent:
+            peer.quiet_pulses += in_use or not peer.is_doubted  # A lane at rest asks nothing, so it forgets nobody.
+            if peer.is_silent or peer.quiet_pulses > _FORGET_AFTER:
                 self._drop(peer, "The instance stopped answering.")
-            elif not peer.streams and peer.heard_at < forget_before:
-                del self.peers[peer.address]
             else:
                 peer.pulse()
+        if in_use and any(peer.accepting and peer.quiet_pulses >= _ASK_AFTER for peer in self.peers.values()):
+            self.call_the_roll()
         self._last_peak, self._peak = self._peak, len(self.calls)
         self._last_mark, self._mark = self._mark, self._call_seconds()
 
@@ -129,6 +186,11 @@ class Lane:
         mean = (total - before) / max(now - then, PULSE_SECONDS)
         return Load(len(self.queue.calls), len(self.calls) - len(self.queue.calls), peak, busy, mean, peak)
 
+    def _end_rest(self) -> None:
+        if not self._is_in_use and self._has_doubts:
+            self._recalls_until = time.monotonic() + _RECALL_SECONDS
+            self.call_the_roll()
+
     def _call_seconds(self) -> tuple[float, float]:
         """The time now, and how long all calls have been here by then."""
         now = time.monotonic()
@@ -136,15 +198,40 @@ class Lane:
 
     def _dispatch(self) -> None:
         """Give waiting calls every slot that seems free, and tell the workers we share that we want more."""
-        while self.queue.calls and (peer := self._freest()):
-            call = self.queue.take()
-            if not self._offer(call, peer):
-                self.queue.put_back(call)
-                return
-        if self.queue.calls:
+        calls, place = self.queue.calls, self._scan(0, _MOST_PASSED_OVER)
+        if place == _MOST_PASSED_OVER:  # The rest get their look in turn, so that one pass has a bounded cost.
+            start = self._resume_at if place < self._resume_at < len(calls) else place
+            self._resume_at = self._scan(start, start + _MOST_PASSED_OVER)
+        if place and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_STEER_AGAIN_SECONDS, self._steer_again)
+        if calls:
             for peer in self.peers.values():
-                if peer.accepting and peer.others and not peer.knows_we_wait:
+                if peer.accepting and peer.others and peer.free <= 0 and not peer.knows_we_wait:
                     peer.knows_we_wait = peer.send(self._want())
+
+    def _scan(self, place: int, end: int) -> int:
+        """Offer calls from this place on, passing over those that wait for one worker. Returns where it stopped."""
+        calls = self.queue.calls
+        while place < len(calls) and place < end and (freest := self._freest()):
+            if (peer := self._peer_for(calls[place]) if calls[place].steering else freest) is None:
+                place += 1
+            elif not self._offer(call := self.queue.take(place), peer):
+                self.queue.put_back(call)
+                break
+        return place
+
+    def _steer_again(self) -> None:
+        """A call may settle for another worker as it waits."""
+        self._timer = None
+        self._dispatch()
+
+    def _peer_for(self, call: Call) -> Peer | None:
+        if call.steering is None:
+            return self._freest()
+        if self.awaits_answers or not (workers := self.workers):
+            return None
+        peer = call.steering.choose(workers, time.monotonic() - call.arrived)
+        return peer if peer and peer.free > 0 else None
 
     def _freest(self) -> Peer | None:
         freest, most = None, 0
@@ -156,17 +243,19 @@ class Lane:
     def _offer(self, call: Call, peer: Peer) -> bool:
         call.request.patience = call.wait_until - time.monotonic()
         call.id = call.request.call = str(next(_OFFERS))
-        sent = peer.send(call.request, subjects.bounce(self._dispatcher, call.request_id))
+        sent = peer.send(call.offer, subjects.bounce(self._dispatcher, call.request_id))
         if sent:
             call.attach(peer)
             call.worker = peer.address
+            if call.steering:
+                call.steering.offered(peer)
         return sent
 
     def _want(self) -> Want:
         if not self.queue.calls:
             return Want()
         first = self.queue.calls[0]
-        return Want(time.monotonic() - first.arrived, first.rank[0])
+        return Want(time.monotonic() - first.arrived, first.rank[0], self.queue.next_accounts())
 
     def _on_status(self, address: Address, status: Status) -> None:
         peer = self.peers.get(address)
@@ -175,13 +264,13 @@ class Lane:
         if status.gone:
             self._drop(peer, "The instance has stopped.")
             return
-        peer.accepting, peer.limit, peer.heard_at = status.accepting, status.limit, time.monotonic()
+        peer.accepting, peer.limit, peer.quiet_pulses = status.accepting, status.limit, 0
         peer.others = sum(status.taken.values()) - status.taken.get(self._dispatcher, 0)
         if status.invited:
             peer.knows_we_wait = False
         had = len(peer.streams)
         self._dispatch()
-        if status.invited and len(peer.streams) == had and not self.queue.calls:
+        if status.invited and len(peer.streams) == had and (peer.free > 0 or not self.queue.calls):
             peer.send(Want())
 
     def _on_refusal(self, peer: Peer, refusal: Refused) -> None:

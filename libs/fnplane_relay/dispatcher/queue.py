@@ -1,14 +1,28 @@
 """The calls that wait for a slot, in the order in which they will get one."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 
 from fnplane_core.errors import Overloaded
 from fnplane_relay.dispatcher.call import Call
 
 _RANK = attrgetter("rank")
+_TURNS_TOLD = 16
+
+
+class ByAccount(dict[str, dict[Call, None]]):
+    """Each account's calls, in the order in which they joined."""
+
+    def add(self, call: Call) -> None:
+        self.setdefault(call.account, {})[call] = None
+
+    def remove(self, call: Call) -> None:
+        del self[call.account][call]
+        if not self[call.account]:
+            del self[call.account]
 
 
 @dataclass
@@ -18,57 +32,110 @@ class QueueLimits:
     calls_per_version: int = 10_000
     bytes: int = 256 * 1024 * 1024
     held_bytes: int = 0
+    _calls: ByAccount = field(default_factory=ByAccount)
+    _sizes: Counter[str] = field(default_factory=Counter)
+
+    def hold(self, call: Call) -> None:
+        self._calls.add(call)
+        self.held_bytes += call.size
+        self._sizes[call.account] += call.size
+
+    def release(self, call: Call) -> None:
+        self._calls.remove(call)
+        self.held_bytes -= call.size
+        self._sizes[call.account] -= call.size
+        if call.account not in self._calls:
+            del self._sizes[call.account]
+
+    def make_room(self, call: Call) -> None:
+        """Only at the cost of accounts that hold more than the call's would, and only if that is enough."""
+        needed = self.held_bytes + call.size - self.bytes
+        if needed <= 0:
+            return
+        detail = f"Queued calls hold their limit of {self.bytes} bytes (FNPLANE_MAX_QUEUED_BYTES)."
+        share = self._sizes[call.account] + call.size
+        if sum(max(0, size - share) for size in self._sizes.values()) < needed:
+            raise Overloaded(detail)
+        while self.held_bytes + call.size > self.bytes:
+            _push_out(self._calls[max(self._sizes, key=self._sizes.__getitem__)], detail)
 
 
 class Queue:
-    """Within a priority, accounts take turns: an account's next call joins the round after that of its last one."""
+    """Within a priority, accounts take turns: an account's next call joins the round after that of its last one.
+
+    One account may fill the queue. Another's call then takes the place of the newest of whichever has most.
+    """
 
     def __init__(self, limits: QueueLimits) -> None:
         self.calls: list[Call] = []
+        self.by_account = ByAccount()
         self._limits = limits
-        self._round = 0
-        self._last_rounds: dict[str, int] = {}
+        self._rounds: dict[int, int] = {}
+        """By priority, or a busy higher one would put a newcomer to a lower one behind all that wait there."""
+        self._last_rounds: dict[tuple[int, str], int] = {}
 
     def __iter__(self) -> Iterator[Call]:
         return iter(self.calls.copy())
 
     def add(self, call: Call) -> None:
-        limits = self._limits
-        if len(self.calls) >= limits.calls_per_version:
-            raise Overloaded(
-                f"{limits.calls_per_version} calls are queued for this version (FNPLANE_MAX_QUEUED_CALLS)."
-            )
-        if limits.held_bytes + call.size > limits.bytes:
-            raise Overloaded(f"Queued calls hold their limit of {limits.bytes} bytes (FNPLANE_MAX_QUEUED_BYTES).")
+        self._make_room(call)
         if not self.calls:
             self._last_rounds.clear()
-        turn = self._last_rounds[call.account] = max(self._round, self._last_rounds.get(call.account, 0)) + 1
-        call.rank = (call.rank[0], turn, call.arrived, call.request_id)
+        priority = call.rank[0]
+        turn = max(self._rounds.get(priority, 0), self._last_rounds.get((priority, call.account), 0)) + 1
+        self._last_rounds[priority, call.account] = turn
+        call.rank = (priority, turn, call.arrived, call.request_id)
         self.put_back(call)
 
     def put_back(self, call: Call) -> None:
         """A refused call keeps its place, even in a full queue."""
         insort(self.calls, call, key=_RANK)
-        self._limits.held_bytes += call.size
+        self.by_account.add(call)
+        self._limits.hold(call)
 
-    def take(self) -> Call:
-        call = self.calls[0]
-        self._round = max(self._round, call.rank[1])
+    def take(self, place: int = 0) -> Call:
+        call = self.calls[place]
+        priority, turn, *_ = call.rank
+        self._rounds[priority] = max(self._rounds.get(priority, 0), turn)
         self.remove(call)
         return call
 
     def remove(self, call: Call) -> None:
         del self.calls[self.position(call)]
-        self._limits.held_bytes -= call.size
+        self.by_account.remove(call)
+        self._limits.release(call)
 
     def position(self, call: Call) -> int:
         return bisect_left(self.calls, call.rank, key=_RANK)
+
+    def next_accounts(self) -> tuple[str, ...]:
+        """Of the first priority, in order."""
+        calls = self.calls[:_TURNS_TOLD]
+        return tuple(dict.fromkeys(call.account for call in calls if call.rank[0] == calls[0].rank[0]))
 
     def extend(self, call: Call, body: bytes) -> bool:
         """Add to a queued call's body, if there is room."""
         if self._limits.held_bytes + len(body) > self._limits.bytes:
             return False
+        self._limits.release(call)
         call.request.body += body
         call.size += len(body)
-        self._limits.held_bytes += len(body)
+        self._limits.hold(call)
         return True
+
+    def _make_room(self, call: Call) -> None:
+        limit = self._limits.calls_per_version
+        if len(self.calls) < limit:
+            self._limits.make_room(call)
+            return
+        detail = f"{limit} calls are queued for this version (FNPLANE_MAX_QUEUED_CALLS)."
+        most = max(self.by_account.values(), key=len, default={})
+        if len(most) <= len(self.by_account.get(call.account, ())) + 1:
+            raise Overloaded(detail)
+        self._limits.make_room(call)
+        if len(self.calls) >= limit:
+            _push_out(most, detail)
+
+
+def _push_out(calls: dict[Call, None], detail: str) -> None:
+    next(reversed(calls)).close(Overloaded(f"{detail} The call did not run: its place went to an account with less."))

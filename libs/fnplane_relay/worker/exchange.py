@@ -4,16 +4,19 @@ import asyncio
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from uuid import UUID
 
 from fnplane_relay import tracing
-from fnplane_relay.frames import Head, Headers, Mode, Open, Outcome
+from fnplane_relay.frames import Abort, Head, Headers, Mode, Open, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
 from fnplane_relay.http import Connection, Pool
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
+from fnplane_relay.worker.assets import ASSETS, AssetDirs
 from fnplane_relay.worker.outputs import OutputDirs
 from fnplane_relay.worker.results import INLINE_BYTES
 
@@ -32,16 +35,35 @@ class Function:
     headers: Mapping[str, str]
     """Sent with every call: what the function is, and where."""
     output_dir: Path
+    """The directory of assets is beside it, both here and as the function sees them."""
     max_result_bytes: int = 256 * 1024 * 1024
+    output_dir_as_seen: str | None = None
+    """Where the function finds `output_dir`, if elsewhere."""
+    sampler: tracing.Sampler | None = None
+    """If its owner wants traces."""
+
+    def as_seen(self, directory: str) -> str:
+        """A call's output directory."""
+        return f"{self.output_dir_as_seen}/{directory.rpartition('/')[2]}" if self.output_dir_as_seen else directory
 
     @cached_property
     def outputs(self) -> OutputDirs:
         return OutputDirs(self.output_dir)
 
     @cached_property
+    def assets(self) -> AssetDirs:
+        return AssetDirs(
+            self.output_dir.with_name(ASSETS), Path(self.output_dir_as_seen or self.output_dir).with_name(ASSETS)
+        )
+
+    @cached_property
+    def host_line(self) -> bytes:
+        return f"host: {self.host}:{self.port}\r\n".encode()
+
+    @cached_property
     def header_lines(self) -> bytes:
-        headers = {"host": f"{self.host}:{self.port}", "nvcf-max-response-size-bytes": INLINE_BYTES, **self.headers}
-        return "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
+        headers = {"nvcf-max-response-size-bytes": INLINE_BYTES, **self.headers}
+        return self.host_line + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
 
 class Unreachable(Exception):
@@ -51,12 +73,14 @@ class Unreachable(Exception):
 class Exchange(Stream):
     """A call at the worker. If the call fails, the task that runs it is cancelled, and the function sees a close."""
 
-    def __init__(self, request: Open) -> None:
+    def __init__(self, request: Open, assets: Sequence[tuple[UUID, int]] = ()) -> None:
         super().__init__(request.call, may_send=WINDOW_BYTES, may_receive=0)
         self.received = 1
         self.request = request
+        self.assets = assets
         self.task: asyncio.Task[None] | None = None
         self.began = time.monotonic()
+        self.status = 0
 
     def fail(self, error: Exception) -> None:
         super().fail(error)
@@ -66,6 +90,7 @@ class Exchange(Stream):
     def send_head(
         self, status: int, headers: Headers, body: bytes, end: bool, outcome: Outcome = Outcome.ANSWER
     ) -> None:
+        self.status = status
         if self.link:
             self.link.send(Head(self.id, 0, body, end, status, headers, outcome))
             self.sent = 1
@@ -74,19 +99,27 @@ class Exchange(Stream):
         """Send the request, and leave it to `answer` to read the response and look in the output directory."""
         request = self.request
         collects = request.mode is Mode.COLLECT
-        output_dir = function.outputs.take(request.request_id, new=collects)
-        connection = upload = span = None
+        output_dir = "" if request.bound else function.outputs.take(request.request_id, new=collects)
+        connection = upload = span = sampled = None
         answered = False
         try:
             if request.trace:
                 span, request.headers = tracing.begin("call function", request.trace, request.headers, tracing.CLIENT)
+            sampled = function.sampler.begin(request) if function.sampler else None
+            if self.assets:
+                await self._receive_assets(function, pool)
             connection = pool.idle() or await _connect(pool)
-            lines = b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
-                function.header_lines,
-                os.fsencode(output_dir),
-                math.ceil(request.patience),
-            )
-            connection.request(request.method, request.target, request.headers, lines, request.body, request.end)
+            lines = function.host_line
+            if output_dir:
+                lines = b"%bnvcf-large-output-dir: %b\r\nnvcf-poll-seconds: %d\r\n" % (
+                    function.header_lines,
+                    os.fsencode(function.as_seen(output_dir)),
+                    math.ceil(request.patience),
+                )
+            if request.mode is Mode.UPGRADE:
+                connection.handshake(request.target, request.headers, lines)
+            else:
+                connection.request(request.method, request.target, request.headers, lines, request.body, request.end)
             if not request.end:
                 self.give_credit()
                 upload = asyncio.create_task(self._upload(connection))
@@ -96,11 +129,26 @@ class Exchange(Stream):
             if span:
                 span.set_attribute("faas.instance", function.instance_id)
                 tracing.end(span, connection.status if connection else 0)
+            if sampled:
+                sampled.end(connection.status if connection else 0, whole=answered)
             if upload:
                 upload.cancel()
             if connection:
                 pool.release(connection)
-            function.outputs.give_back(output_dir, reusable=answered and not collects)
+            if output_dir:
+                function.outputs.give_back(output_dir, reusable=answered and not collects)
+            if self.assets:
+                function.assets.remove(request.request_id)
+
+    async def _receive_assets(self, function: Function, pool: Pool) -> None:
+        (await _connect(pool)).close()  # Until they are asked for, the call can still go to another instance.
+        self.give_credit()
+        try:
+            self.request.headers += await function.assets.fill(self.request.request_id, self.assets, self)
+        except OSError as error:
+            abort = Abort(self.id, f"The call did not run: its assets cannot be stored: {error.strerror}.", 502)
+            self.abort(abort)
+            raise Broken(abort) from error
 
     async def pass_through(self, connection: Connection, output_dir: str) -> None:
         await connection.head()
@@ -121,9 +169,15 @@ class Exchange(Stream):
             await connection.upload(chunk.body, end)
 
 
-async def _connect(pool: Pool) -> Connection:
+@asynccontextmanager
+async def reaching() -> AsyncIterator[None]:
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
-            return await pool.connect()
+            yield
     except OSError as error:
         raise Unreachable from error
+
+
+async def _connect(pool: Pool) -> Connection:
+    async with reaching():
+        return await pool.connect()

@@ -14,6 +14,7 @@ class Health:
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
         self.complaint = "it has not been checked yet"
         self.checks = 0
+        self._address = (host, port)
         self._pool = Pool(host, port)
         self._host_line = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
         self._check = check
@@ -41,19 +42,28 @@ class Health:
 
     async def passes(self) -> bool:
         self.checks += 1
+        check = self._check
+        name, expected = (
+            ("the gRPC health check", "SERVING") if check.grpc else (f"GET {check.uri}", check.expected_status)
+        )
         try:
-            async with asyncio.timeout(self._check.timeout.total_seconds()):
-                status = await self._probe()
+            async with asyncio.timeout(check.timeout.total_seconds()):
+                status = await (self._probe_grpc() if check.grpc else self._probe())
         except TimeoutError:
-            self.complaint = f"GET {self._check.uri} timed out"
+            self.complaint = f"{name} timed out"
         except OSError:
             self.complaint = "nothing listens on its port"
         except ConnectionBroken as error:
-            self.complaint = f"GET {self._check.uri} failed: {error}"
+            self.complaint = f"{name} failed: {error}"
         else:
-            self.complaint = f"GET {self._check.uri} answered {status}, not {self._check.expected_status}"
-            return status == self._check.expected_status
+            self.complaint = f"{name} answered {status}, not {expected}"
+            return status == expected
         return False
+
+    async def _probe_grpc(self) -> str:
+        from fnplane_relay.worker import grpc
+
+        return await grpc.health(*self._address)
 
     async def _probe(self) -> int:
         connection = await self._pool.connect()

@@ -1,10 +1,16 @@
-"""A call's output directory, and what the function leaves in it. Links could lead out, so none is followed."""
+"""A call's output directory, and what the function leaves in it.
 
+A container can replace anything there with a link that leads out, at any moment, and the directory itself too. So each
+part of a path is opened from the one before it, and no link is followed.
+"""
+
+import errno
 import io
 import os
 import shutil
 import stat
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,6 +19,8 @@ import msgspec
 from fnplane_relay.frames import CHUNK_BYTES
 
 _PROGRESS = "progress"
+_MOST_ENTRIES = 10_000
+_MOST_LEVELS = 32
 
 
 class OutputDirs:
@@ -31,17 +39,20 @@ class OutputDirs:
             return self._spare.pop()
         directory = f"{self._root}/{request_id}"
         os.mkdir(directory)
-        os.utime(directory, ns=(0, 0))  # So that any change shows, however coarse the file system's clock.
+        with open_folder(directory) as opened:
+            os.chmod(opened, 0o777)  # The function may run as any user. What is above the root keeps others out.
+            os.utime(opened, ns=(0, 0))  # So that any change shows, however coarse the file system's clock.
         return directory
 
     def give_back(self, directory: str, *, reusable: bool) -> None:
         with suppress(OSError):
-            if reusable and not os.stat(directory).st_mtime_ns:
+            if reusable and not os.lstat(directory).st_mtime_ns:
                 self._spare.append(directory)
                 return
             os.rmdir(directory)
             return
-        shutil.rmtree(directory, ignore_errors=True)
+        with suppress(RecursionError):  # It then goes with the instance.
+            shutil.rmtree(directory, ignore_errors=True)
 
     def remove_spare(self) -> None:
         while self._spare:
@@ -55,13 +66,13 @@ class Progress(msgspec.Struct, rename="camel"):
 
 class ProgressFile:
     def __init__(self, output_dir: str) -> None:
-        self._path = f"{output_dir}/{_PROGRESS}"
+        self._output_dir = output_dir
         self._reported: tuple[int, bytes] | None = None
 
     def news(self) -> Progress | None:
         """What has been written since the last news. A file that does not parse may be half written, and is skipped."""
         try:
-            with io.FileIO(self._path, opener=_without_following_or_waiting) as file:
+            with open_output(self._output_dir, _PROGRESS) as file:
                 text = file.read(CHUNK_BYTES) or b""
                 written = os.fstat(file.fileno()).st_mtime_ns, text
             progress = msgspec.json.decode(text, type=Progress)
@@ -73,19 +84,48 @@ class ProgressFile:
         return progress
 
 
-def _without_following_or_waiting(path: str, flags: int) -> int:
-    return os.open(path, flags | os.O_NOFOLLOW | os.O_NONBLOCK)
+def open_output(output_dir: str, path: str) -> io.FileIO:
+    """Raises `OSError` for anything but a regular file."""
+    *folders, name = path.split("/")
+    with open_folder(output_dir, *folders) as folder:
+        opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(opened).st_mode):
+        os.close(opened)
+        raise OSError(errno.EINVAL, "Not a regular file")
+    return io.FileIO(opened)
 
 
-def output_files(output_dir: str) -> dict[str, int]:
-    """The size of each regular file but the progress file, by its path within the directory."""
-    if os.path.islink(output_dir):
-        return {}
-    found = {}
-    for folder, _, names in os.walk(output_dir):
-        for name in names:
-            status = os.lstat(path := f"{folder}/{name}")
-            if stat.S_ISREG(status.st_mode):
-                found[path.removeprefix(f"{output_dir}/")] = status.st_size
-    found.pop(_PROGRESS, None)
+def output_files(output_dir: str, *, skip: str = _PROGRESS) -> dict[str, int]:
+    """The size of each regular file but `skip`, by its path within the directory. Raises `OSError`."""
+    found, seen = {}, 0
+    unread: list[tuple[str, ...]] = [()]
+    while unread:
+        folders = unread.pop()
+        with (
+            suppress(FileNotFoundError, NotADirectoryError),
+            open_folder(output_dir, *folders) as folder,
+            os.scandir(folder) as entries,
+        ):
+            for entry in entries:
+                if (seen := seen + 1) > _MOST_ENTRIES or len(folders) > _MOST_LEVELS:
+                    raise OSError(errno.E2BIG, f"More than {_MOST_ENTRIES} entries or {_MOST_LEVELS} levels")
+                if entry.is_dir(follow_symlinks=False):
+                    unread.append((*folders, entry.name))
+                elif entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        found["/".join((*folders, entry.name))] = entry.stat(follow_symlinks=False).st_size
+    found.pop(skip, None)
     return found
+
+
+@contextmanager
+def open_folder(output_dir: str, *names: str) -> Iterator[int]:
+    flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+    opened = os.open(output_dir, flags)
+    try:
+        for name in names:
+            opened, parent = os.open(name, flags, dir_fd=opened), opened
+            os.close(parent)
+        yield opened
+    finally:
+        os.close(opened)

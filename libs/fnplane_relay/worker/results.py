@@ -13,7 +13,7 @@ from fnplane_core.service.problems import problem_body
 from fnplane_relay.frames import CHUNK_BYTES, Headers, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
 from fnplane_relay.http import Connection, ConnectionBroken
-from fnplane_relay.worker.outputs import output_files
+from fnplane_relay.worker.outputs import open_output, output_files
 
 INLINE_BYTES = 5 * 1024 * 1024
 
@@ -41,7 +41,6 @@ class Result:
 
     async def collect(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
         """A failure becomes a result too, since a caller may come for it later."""
-        too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
         try:
             await connection.head()
             end = False
@@ -51,13 +50,21 @@ class Result:
         except ConnectionBroken as error:
             self._become_problem(500, f"The function failed: {error}.", "inference-connection")
             return
-        size, files = self._body.tell(), output_files(output_dir)
         if connection.status >= 400:
             self._become_problem(connection.status, _error_in(next(self.chunks())[0]), "inference-service")
-        elif size + sum(files.values()) > limit:
+            return
+        try:
+            await self._add_outputs(connection, call, output_dir, limit)
+        except OSError as error:
+            self._become_problem(502, f"The output directory cannot be read: {error.strerror}.", "nvcf-worker-service")
+
+    async def _add_outputs(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
+        too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
+        size, files = self._body.tell(), output_files(output_dir)
+        if size + sum(files.values()) > limit:
             self._become_problem(502, too_large, "nvcf-worker-service")
         elif files or size > INLINE_BYTES:
-            await asyncio.to_thread(self._become_archive, f"{call}.response", output_dir, list(files))
+            await asyncio.to_thread(self._become_archive, f"{call}.response", output_dir, files)
         else:
             self._describe(connection.status, end_to_end(connection.headers, _DROPPED))
 
@@ -71,15 +78,18 @@ class Result:
         self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())
         self._describe(status, [(b"content-type", b"application/problem+json")])
 
-    def _become_archive(self, name: str, output_dir: str, files: list[str]) -> None:
+    def _become_archive(self, name: str, output_dir: str, files: dict[str, int]) -> None:
         answer, self._body = self._body, SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115
-        with answer, zipfile.ZipFile(self._body, "w", strict_timestamps=False) as archive:
+        with answer, zipfile.ZipFile(self._body, "w") as archive:
             answer.seek(0)
             with archive.open(name, "w", force_zip64=True) as member:
                 shutil.copyfileobj(answer, member)
-            for file in files:
-                if file != name:
-                    archive.write(f"{output_dir}/{file}", os.fsencode(file).decode(errors="replace"))
+            files.pop(name, None)
+            for path, left in files.items():
+                title = os.fsencode(path).decode(errors="replace")
+                with open_output(output_dir, path) as file, archive.open(title, "w", force_zip64=True) as member:
+                    while piece := file.read(min(left, CHUNK_BYTES)):  # No more than was counted, should it grow.
+                        left -= member.write(piece)
         self.outcome = Outcome.ARCHIVE
         self._describe(200, [(b"content-type", b"application/zip")])
 

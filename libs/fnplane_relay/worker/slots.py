@@ -2,19 +2,28 @@
 
 from collections import Counter
 
+_ACCOUNTS_REMEMBERED = 1024
+
 
 class Slots:
-    """A freed slot is held for the dispatcher with the oldest waiter. Else the last to use it would always win it."""
+    """A freed slot is held for one dispatcher, or else the last to use it would always win it.
+
+    That is by priority, then for the account whose turn was longest ago, then for the oldest waiter. So a backlog on
+    one replica does not hold up another account's call on the next.
+    """
 
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.in_use = 0
         self._users: dict[str, int] = {}
         self._holds: dict[str, float] = {}
-        self._waiting: dict[str, tuple[int, float]] = {}
+        self._waiting: dict[str, tuple[int, tuple[str, ...], float]] = {}
+        self._turns: dict[str, int] = {}
+        """The number of each account's last turn, oldest first."""
+        self._turn_count = 0
 
     def admit(self, dispatcher: str) -> bool:
-        if self._holds.pop(dispatcher, None) is None and not self._has_free:
+        if self._holds.pop(dispatcher, None) is None and not self.has_free:
             return False
         self.in_use += 1
         self._users[dispatcher] = self._users.get(dispatcher, 0) + 1
@@ -31,8 +40,8 @@ class Slots:
         if not self._users[dispatcher]:
             del self._users[dispatcher]
 
-    def want(self, dispatcher: str, priority: int, waiting_since: float) -> None:
-        self._waiting[dispatcher] = (priority, waiting_since)
+    def want(self, dispatcher: str, priority: int, accounts: tuple[str, ...], waiting_since: float) -> None:
+        self._waiting[dispatcher] = (priority, accounts or ("",), waiting_since)
 
     def withdraw(self, dispatcher: str) -> None:
         self._waiting.pop(dispatcher, None)
@@ -41,12 +50,22 @@ class Slots:
     def invite(self, until: float) -> list[str]:
         """Hold free slots for those that wait, and return who should be told."""
         invited = []
-        for dispatcher in sorted(self._waiting, key=self._waiting.__getitem__):
-            if dispatcher in self._holds or self._has_free:
-                del self._waiting[dispatcher]
+        for dispatcher in sorted(self._waiting, key=self._rank):
+            if dispatcher in self._holds or self.has_free:
+                self._count_turn(self._waiting.pop(dispatcher)[1][0])
                 self._holds[dispatcher] = until
                 invited.append(dispatcher)
         return invited
+
+    def _rank(self, dispatcher: str) -> tuple[int, int, float]:
+        priority, accounts, since = self._waiting[dispatcher]
+        return priority, min(self._turns.get(account, 0) for account in accounts), since
+
+    def _count_turn(self, account: str) -> None:
+        self._turns.pop(account, None)
+        self._turns[account] = self._turn_count = self._turn_count + 1
+        if len(self._turns) > _ACCOUNTS_REMEMBERED:
+            del self._turns[next(iter(self._turns))]
 
     def lapse(self, dispatcher: str, until: float) -> None:
         """End the hold that was to last `until`, if it has not been used."""
@@ -61,5 +80,5 @@ class Slots:
         return bool(self._waiting)
 
     @property
-    def _has_free(self) -> bool:
+    def has_free(self) -> bool:
         return self.in_use + len(self._holds) < self.limit

@@ -4,16 +4,18 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
+from uuid import UUID
 
 from fnplane_core.bus import Bus, Message
 from fnplane_core.service.metrics import Latencies
 from fnplane_relay import frames, subjects
-from fnplane_relay.frames import HELD, Abort, Cancel, Mode, Open, Refused, Status, Want
+from fnplane_relay.frames import HELD, Abort, Cancel, Join, Joined, Laden, Leave, Mode, Open, Refused, Status, Want
 from fnplane_relay.http import ConnectionBroken, Pool
 from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.subjects import Address
+from fnplane_relay.worker.binding import Binding
 from fnplane_relay.worker.exchange import Exchange, Function, Unreachable
 from fnplane_relay.worker.job import Job
 from fnplane_relay.worker.slots import Slots
@@ -36,9 +38,10 @@ class Worker:
         self._links: dict[str, Link] = {}
         self._tasks: dict[asyncio.Task[None], str] = {}
         """Each call's task, and in whose name it has its slot."""
-        self._held: dict[str, Job] = {}
-        self._accepting = False
+        self._held: dict[str, Job | Binding] = {}
+        self._accepting = self._is_draining = False
         self._was_busy = False
+        function.assets.clear()
         self._subscriptions = [
             bus.subscribe(subjects.to_worker(self._address, "*"), self._on_frame),
             bus.subscribe(subjects.roll_call(function.version_id, "*"), self._on_roll_call),
@@ -59,8 +62,13 @@ class Worker:
             self._announce(self._status())
 
     async def drain(self) -> None:
-        """Take no more calls, and wait for those under way, and for held results to be taken or to expire."""
+        """Take no more calls, and wait for those under way, for bindings, and for held results to go."""
+        self._is_draining, was_accepting = True, self._accepting
         self.accept(False)
+        for binding in self._deserted():
+            binding.end()
+        if was_accepting:  # A call on its way must be refused, and so sent elsewhere, before the goodbye would end it.
+            await asyncio.sleep(_HOLD_SECONDS)
         while self._tasks:
             await asyncio.wait(self._tasks)
 
@@ -106,10 +114,14 @@ class Worker:
             link.receive(frame)
             if isinstance(frame, Open):
                 self._on_open(dispatcher, link, frame)
+            elif isinstance(frame, Laden):
+                self._on_open(dispatcher, link, frame.request, frame.assets)
             elif isinstance(frame, Want):
                 self._on_want(dispatcher, frame)
             elif isinstance(frame, Cancel) and (job := self._held.get(frame.request_id)):
                 job.task.cancel()
+            elif isinstance(frame, Leave) and isinstance(binding := self._held.get(frame.binding), Binding):
+                binding.leave(broken=frame.broken and not self._is_draining)
 
     def _on_roll_call(self, message: Message) -> None:
         dispatcher = subjects.last_part(message.subject)
@@ -120,14 +132,18 @@ class Worker:
         if want.waited is None:
             self._slots.withdraw(dispatcher)
         else:
-            self._slots.want(dispatcher, want.priority, time.monotonic() - want.waited)
+            self._slots.want(dispatcher, want.priority, want.accounts, time.monotonic() - want.waited)
+            if not self._slots.has_free and (deserted := self._deserted()):
+                deserted[0].end()  # A caller that waits comes before one that might return.
         return self._invite()
 
-    def _on_open(self, dispatcher: str, link: Link, request: Open) -> None:
+    def _on_open(self, dispatcher: str, link: Link, request: Open, assets: Sequence[tuple[UUID, int]] = ()) -> None:
         if request.mode is Mode.POLL:
             self._on_poll(link, request)
+        elif request.bound:
+            self._on_bound(link, request)
         elif self._accepting and self._slots.admit(dispatcher):
-            exchange = Exchange(request)
+            exchange = Exchange(request, assets)
             exchange.attach(link)
             task = exchange.task = asyncio.create_task(self._serve(exchange, link))
             task.add_done_callback(partial(self._on_done, exchange))
@@ -136,22 +152,46 @@ class Worker:
             link.send(Refused(request.call, self._accepting))
 
     def _on_poll(self, link: Link, request: Open) -> None:
-        if job := self._held.get(request.request_id):
+        if isinstance(job := self._held.get(request.request_id), Job):
             exchange = Exchange(request)
             exchange.attach(link)
             job.poll(exchange)
         else:
-            link.send(Abort(request.call, "The instance no longer has the call: it was not polled in time."))
+            why = "it was not polled in time, or an earlier poll was sent its result"
+            link.send(Abort(request.call, f"The instance no longer has the call: {why}."))
 
-    async def _serve(self, exchange: Exchange, link: Link) -> None:
-        answer = exchange.pass_through
-        if exchange.request.mode is Mode.COLLECT:
+    def _on_bound(self, link: Link, request: Open) -> None:
+        if isinstance(binding := self._held.get(request.request_id), Binding) and not binding.has_ended:
+            exchange = Exchange(request)
+            exchange.attach(link)
+            binding.start(exchange, self._serve(exchange, link, binding))
+        else:
+            link.send(Refused(request.call, self._accepting))
+
+    def _on_join(self, binding: Binding, message: Message) -> None:
+        if isinstance(join := frames.decode(message.data), Join):
+            binding.join()
+            self._link(subjects.last_part(message.subject)).send(Joined(join.call, binding.owner))
+
+    async def _serve(self, exchange: Exchange, link: Link, binding: Binding | None = None) -> None:
+        answer, mode = exchange.pass_through, exchange.request.mode
+        if mode is Mode.COLLECT:
             answer = Job(exchange, self._function.max_result_bytes, partial(self._hold, link)).answer
         try:
-            await exchange.run(self._function, self._pool, answer)
+            if binding:
+                await binding.relay(exchange)
+            elif mode is Mode.BIND:
+                await self._bind(exchange, link)
+            else:
+                await exchange.run(self._function, self._pool, answer)
         except Unreachable:
             self._accepting = False
-            link.send(Refused(exchange.id, accepting=False, unreachable=True))
+            if exchange.credit_given:  # Its assets have been sent, and cannot be sent again.
+                exchange.abort(
+                    Abort(exchange.id, "The function accepts no connections.", source="inference-connection")
+                )
+            else:
+                link.send(Refused(exchange.id, accepting=False, unreachable=True))
             self._on_unreachable()
         except ConnectionBroken as error:
             exchange.abort(Abort(exchange.id, f"The function failed: {error}.", source="inference-connection"))
@@ -162,7 +202,21 @@ class Worker:
             exchange.abort(Abort(exchange.id, "The instance's worker failed."))
         exchange.detach()
 
-    def _hold(self, link: Link, job: Job) -> None:
+    async def _bind(self, exchange: Exchange, link: Link) -> None:
+        binding = Binding(exchange, self._function)
+        joining = self._bus.subscribe(subjects.binding(binding.request_id, "*"), partial(self._on_join, binding))
+        try:
+            self._hold(link, binding)
+            exchange.send_head(200, [], b"", True)
+            exchange.detach()
+            await binding.last()
+        finally:
+            joining.cancel()
+
+    def _deserted(self) -> list[Binding]:
+        return [it for it in self._held.values() if isinstance(it, Binding) and it.is_deserted and not it.has_ended]
+
+    def _hold(self, link: Link, job: Job | Binding) -> None:
         """The call's dispatcher is about to be done with it, and must not think that its slot is free."""
         self._slots.transfer(self._tasks[job.task], HELD)
         self._tasks[job.task], self._held[job.request_id] = HELD, job

@@ -80,7 +80,9 @@ def fake(counts: Mapping[str, int]) -> list[Device]:
 
 
 class Inventory:
-    def __init__(self, devices: list[Device]) -> None:
+    def __init__(self, devices: list[Device], *, is_fake: bool = False) -> None:
+        self.total = len(devices)
+        self.is_fake = is_fake
         self._devices: dict[str, list[Device]] = defaultdict(list)
         for device in devices:
             self._devices[device.name].append(device)

@@ -1,8 +1,11 @@
-"""What a function is told about itself."""
+"""What a function or a task is told about itself."""
 
 from dataclasses import dataclass
 
-from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clients.agent_link import Assignment, Assignments
+
+RESULTS = "/var/task/results"
+"""Where a task in a container writes."""
 
 _ALSO_HEADERS = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND", "INSTANCETYPE", "REGION", "ENV")
 
@@ -11,21 +14,39 @@ _ALSO_HEADERS = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND
 class Location:
     backend: str = ""
     region: str = ""
+    attributes: frozenset[str] = frozenset()
+    """Those that the cluster was registered with."""
+
+    @classmethod
+    def of(cls, listed: Assignments) -> "Location":
+        return cls(listed.backend, listed.region, frozenset(listed.attributes))
 
 
 def variables(assignment: Assignment, location: Location) -> dict[str, str]:
     launch = assignment.launch
-    return {
+    of_task = {
+        "NVCT_TASK_ID": str(launch.version_id),
+        "NVCT_TASK_NAME": launch.function_name,
+        "NVCT_NCA_ID": launch.account,
+    }
+    of_function = {
         "NVCF_FUNCTION_ID": str(launch.function_id),
         "NVCF_FUNCTION_VERSION_ID": str(launch.version_id),
         "NVCF_FUNCTION_NAME": launch.function_name,
         "NVCF_NCA_ID": launch.account,
+    }
+    return (of_task if launch.task else of_function) | {
         "NVCF_BACKEND": location.backend,
         "NVCF_INSTANCETYPE": assignment.instance_type,
         "NVCF_INSTANCETYPE_VALUE": assignment.instance_type.rpartition("_")[0],
         "NVCF_REGION": location.region,
         "NVCF_ENV": "default",
     }
+
+
+def result_variables(assignment: Assignment, directory: str = RESULTS) -> dict[str, str]:
+    named = {"NVCT_RESULTS_DIR": directory, "NVCT_PROGRESS_FILE_PATH": f"{directory}/progress"}
+    return named if assignment.launch.task else {}
 
 
 def headers(assignment: Assignment, location: Location) -> dict[str, str]:

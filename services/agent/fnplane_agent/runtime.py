@@ -1,20 +1,40 @@
 """What the agent needs of a way to run instances on its own machine."""
 
-from collections.abc import Mapping
-from datetime import datetime
-from pathlib import Path
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
 from typing import Protocol
 
-from fnplane_core.clients.agent_link import Assignment
-from fnplane_core.clients.ess import SecretData
+from fnplane_agent.attendant import Endpoint
+from fnplane_agent.logs import LogLine
+from fnplane_agent.secrets import SecretFiles
+from fnplane_core.clients.agent_link import Assignment, RuntimeEvent
 from fnplane_core.workloads import RuntimeKind
 
+LOG_LINES = 20
+_LOG_CHARS = 4000
 
-class StartFailed(Exception):
-    """The message is the cause, as a sentence."""
+
+def last_lines(log: str) -> str:
+    return "\n".join(log[-_LOG_CHARS:].splitlines()[-LOG_LINES:])
 
 
-class Launched(Protocol):
+@dataclass(frozen=True)
+class Order:
+    """What to start."""
+
+    assignment: Assignment
+    devices: list[str]
+    environment: Mapping[str, str]
+    secrets: SecretFiles = field(repr=False)
+    artifacts: Mapping[PurePosixPath, Path]
+    """The directory of each model and resource, by where the instance is to see it, such as `models/llama`."""
+    note: Callable[[RuntimeEvent], None]
+    before_start: Callable[[], Awaitable[None]]
+    """To be awaited when all is ready, just before anything runs."""
+
+
+class Launched(Endpoint, Protocol):
     """A function that was started, by this agent or by one before it. It outlives the agent."""
 
     @property
@@ -22,21 +42,14 @@ class Launched(Protocol):
     @property
     def devices(self) -> list[str]: ...
     @property
-    def started_at(self) -> datetime: ...
-    @property
-    def host(self) -> str: ...
-    @property
-    def port(self) -> int: ...
-    @property
-    def health_port(self) -> int: ...
-    @property
-    def output_dir(self) -> Path: ...
+    def has_succeeded(self) -> bool:
+        """Whether it has ended, with exit code 0."""
 
     async def ended(self) -> str:
         """Wait until nothing of it runs, and say how it ended, as a sentence."""
 
-    def write_secrets(self, secrets: SecretData) -> None:
-        """Replace its secrets file, so that a reader sees the old one or the new."""
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        """Replace its secrets' files."""
 
     def terminate(self) -> None: ...
 
@@ -44,17 +57,27 @@ class Launched(Protocol):
 
     def last_log_lines(self) -> str: ...
 
+    def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        """As `FollowLog` has it."""
+
+    @property
+    def log_bookmark(self) -> Path:
+        """A file that lasts as long as it does, for how far its log has been exported."""
+
     def remove(self) -> None:
         """Forget an ended instance."""
 
 
 class Runtime(Protocol):
     kind: RuntimeKind
+    trouble: str | None
+    """Why it can start nothing just now."""
 
-    async def start(
-        self, assignment: Assignment, devices: list[str], environment: Mapping[str, str], secrets: SecretData | None
-    ) -> Launched:
-        """Raises `StartFailed`."""
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        """Do its background work, if it has any, and tell of each change in `trouble`."""
+
+    async def start(self, order: Order) -> Launched:
+        """Raises `StartFailed`, or `Unavailable` to be tried again. If cancelled, it leaves nothing."""
 
     def adopt(self) -> list[Launched]:
         """Whatever an earlier agent left, running or ended."""

@@ -1,10 +1,52 @@
 """Fetching an instance's secrets from `ess`, with an assertion that `icms` makes out for that instance alone."""
 
-from dataclasses import dataclass
+import asyncio
+import base64
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Self
 from uuid import UUID
 
 from fnplane_core.clients.agent_link import AgentLink, Assignment, Purpose
+from fnplane_core.clients.credentials import Credential, Renewing
 from fnplane_core.clients.ess import EssClient, SecretData
+from fnplane_core.errors import NotFound
+from fnplane_core.files import write_atomically
+from fnplane_core.loops import repeat
+from fnplane_core.telemetries import Destination, destination_path
+
+SECRETS, ACCOUNTS_SECRETS = "secrets.json", "accounts-secrets.json"
+TELEMETRY_SECONDS = 60
+"""How often an instance looks for new telemetry credentials, in case nothing tells it."""
+
+SecretFiles = dict[str, SecretData]
+"""By the file's name."""
+
+
+def write_files(directory: Path, files: SecretFiles, mode: int = 0o600) -> None:
+    """A reader sees the old file or the new."""
+    for name, secrets in files.items():
+        write_atomically(directory / name, json.dumps(secrets), durable=False, mode=mode)
+
+
+def remove_files(directory: Path) -> None:
+    for name in (SECRETS, ACCOUNTS_SECRETS):
+        (directory / name).unlink(missing_ok=True)
+
+
+@dataclass(frozen=True)
+class RegistryLogin:
+    user: str
+    password: str = field(repr=False)
+
+    @classmethod
+    def decode(cls, encoded: str) -> Self:
+        """From base64 of `user:password`."""
+        return cls(*base64.b64decode(encoded).decode().split(":", 1))
 
 
 @dataclass(frozen=True)
@@ -13,8 +55,57 @@ class SecretSource:
     link: AgentLink
     ess: EssClient
 
-    async def fetch(self, assignment: Assignment) -> SecretData | None:
-        if assignment.launch.secrets_path is None:
-            return None
-        assertion = await self.link.assertion(self.cluster_id, assignment.instance_id, Purpose.SECRETS)
-        return (await self.ess.read(assignment.launch.secrets_path, assertion.token)).data
+    async def fetch(self, assignment: Assignment) -> SecretFiles:
+        files = {}
+        if path := assignment.launch.secrets_path:
+            files[SECRETS] = await self._read(assignment, path, Purpose.SECRETS)
+        if destinations := await self.destinations(assignment):
+            files[ACCOUNTS_SECRETS] = {it.name: it.value for it in destinations.values()}
+        return files
+
+    async def destinations(self, assignment: Assignment) -> dict[UUID, Destination]:
+        launch = assignment.launch
+        ids = dict.fromkeys(launch.telemetries.ids.values()) if launch.telemetries else {}
+        return {
+            id: Destination.model_validate(
+                await self._read(assignment, destination_path(launch.account, id), Purpose.SECRETS)
+            )
+            for id in ids
+        }
+
+    async def follow(self, assignment: Assignment, stale: asyncio.Event, write: Callable[[SecretFiles], None]) -> None:
+        """Write the secrets anew whenever `stale` is set."""
+
+        async def update() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TELEMETRY_SECONDS if assignment.launch.telemetries else None):
+                    await stale.wait()
+            stale.clear()
+            try:
+                write(await self.fetch(assignment))
+            except NotFound:
+                pass  # The instance or its version is being removed.
+            except Exception:
+                stale.set()
+                raise
+
+        await repeat("Updating secrets", update, every=0)
+
+    async def registry_logins(self, assignment: Assignment, path: str | None = None) -> list[RegistryLogin]:
+        """The account's credentials at `path`, or else for the image's registry. A public image needs none."""
+        found = await self.encoded_logins(assignment, path or assignment.launch.pull_secrets_path)
+        return [RegistryLogin.decode(value) for value in found]
+
+    async def encoded_logins(self, assignment: Assignment, path: str | None) -> list[str]:
+        """Base64 of `user:password`."""
+        try:
+            return [] if path is None else list((await self._read(assignment, path, Purpose.PULL)).values())
+        except NotFound:
+            return []
+
+    def credential(self, assignment: Assignment, purpose: Purpose) -> Credential:
+        return Renewing(partial(self.link.assertion, self.cluster_id, assignment.instance_id, purpose))
+
+    async def _read(self, assignment: Assignment, path: str, purpose: Purpose) -> SecretData:
+        assertion = await self.link.assertion(self.cluster_id, assignment.instance_id, purpose)
+        return (await self.ess.read(path, assertion.token)).data

@@ -2,13 +2,24 @@ import re
 from datetime import timedelta
 from typing import Annotated, Any
 
-from pydantic import BeforeValidator, NonNegativeInt, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from pydantic_settings import NoDecode
 
 from fnplane_agent.gpus import CPU
+from fnplane_core.artifacts import IDLE_TIMEOUT, MAX_BYTES, IdleTimeout
+from fnplane_core.clients.agent_link import Willingness
+from fnplane_core.cluster_options import Maintenance, Volumes
+from fnplane_core.outbound import AllowedHosts, Outbound
 from fnplane_core.service import ServiceSettings
+from fnplane_core.settings import Settings
 from fnplane_core.wire import Duration
 from fnplane_relay.worker import Function
+
+_WILLINGNESS = {
+    Maintenance.NONE: Willingness.READY,
+    Maintenance.CORDON: Willingness.CORDON,
+    Maintenance.DRAIN: Willingness.CORDON_AND_DRAIN,
+}
 
 
 def _counts(given: Any) -> Any:
@@ -25,11 +36,36 @@ def _listed(given: Any) -> Any:
     return given.split(",") if isinstance(given, str) else given
 
 
-class MachineSettings(ServiceSettings):
+class WorkerSettings(Settings):
+    unhealthy_timeout: Duration = timedelta(minutes=30)
+    progress_timeout: Duration = timedelta(minutes=5)
+    max_result_bytes: PositiveInt = Function.max_result_bytes
+    max_model_bytes: PositiveInt = MAX_BYTES
+    allowed_hosts: AllowedHosts = ()
+
+    @property
+    def outbound(self) -> Outbound:
+        return Outbound(self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend")
+
+
+class AgentSettings(WorkerSettings, ServiceSettings):
+    """What holds for an agent of any runtime."""
+
+    cluster_name: str = ""
+    cluster_account: str = ""
+    """These two only label its metrics."""
+    maintenance: Maintenance = Maintenance.NONE
+    volumes: Volumes = Field(default_factory=list)
+
+    @property
+    def willingness(self) -> Willingness:
+        return _WILLINGNESS[self.maintenance]
+
+
+class MachineSettings(AgentSettings):
     """How an agent treats the machine that it runs on."""
 
     fake_gpus: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_counts)] = None
     gpus: Annotated[frozenset[NonNegativeInt] | None, NoDecode, BeforeValidator(_listed)] = None
     keep_instances: bool = False
-    unhealthy_timeout: Duration = timedelta(minutes=30)
-    max_result_bytes: PositiveInt = Function.max_result_bytes
+    model_idle_timeout: IdleTimeout = IDLE_TIMEOUT

@@ -3,21 +3,24 @@
 from typing import Annotated, Any
 from uuid import UUID
 
-from fastapi import Depends, Path
+from fastapi import Depends, Path, Response
 
 from fnplane_api.functions.service import Functions
 from fnplane_api.store import Version
 from fnplane_core.clients.icms import IcmsClient
-from fnplane_core.identity import Principal
-from fnplane_core.service import provided
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.service import provided, requires
+from fnplane_core.wire import Wire
 
 FUNCTION = "/functions/{functionId}"
 VERSION = FUNCTION + "/versions/{versionId}"
+WATCHING = (Scope.LIST_FUNCTIONS, Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION)
 
 FunctionId = Annotated[UUID, Path(alias="functionId")]
 VersionId = Annotated[UUID, Path(alias="versionId")]
 TheFunctions = Annotated[Functions, provided(Functions)]
 Icms = Annotated[IcmsClient, provided(IcmsClient)]
+CanWatch = Annotated[Principal, requires(*WATCHING)]
 
 
 def version_in_path(guard: Any) -> Any:
@@ -29,3 +32,8 @@ def version_in_path(guard: Any) -> Any:
         return await functions.get(caller, function_id, version_id)
 
     return Depends(find)
+
+
+def with_nulls(view: Wire) -> Response:
+    """For an answer in which null says something. Other answers leave such fields out."""
+    return Response(view.model_dump_json(), media_type="application/json")

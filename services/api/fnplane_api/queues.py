@@ -5,7 +5,7 @@ from uuid import UUID
 
 from fastapi import Path
 
-from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, TheFunctions, version_in_path
+from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, TheFunctions, VersionId
 from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.errors import Invalid, NotFound, Unavailable
@@ -47,12 +47,13 @@ class PositionView(Wire):
 async def get_position(
     request_id: Annotated[UUID, Path(alias="requestId")],
     caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
+    functions: TheFunctions,
     board: Board,
 ) -> PositionView:
     found = await board.position(request_id)
     if found is None or found.account != caller.account:
         raise NotFound(f"There is no request {request_id}.")
-    caller.require_cover(found.function_id, found.version_id)
+    await functions.usable(caller, found.function_id, found.version_id)
     if found.ahead is None:
         raise Invalid(f"Request {request_id} is no longer in the queue.")
     return PositionView(
@@ -70,14 +71,18 @@ async def get_function_queues(
     functions: TheFunctions,
     board: Board,
 ) -> Queues:
-    return await _queues(await functions.versions(caller, function_id), board)
+    return await _queues(await functions.usable(caller, function_id), board)
 
 
 @routes.get(VERSION)
 async def get_version_queue(
-    version: Annotated[Version, version_in_path(requires(Scope.QUEUE_DETAILS))], board: Board
+    function_id: FunctionId,
+    version_id: VersionId,
+    caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
+    functions: TheFunctions,
+    board: Board,
 ) -> Queues:
-    return await _queues([version], board)
+    return await _queues(await functions.usable(caller, function_id, version_id), board)
 
 
 async def _queues(versions: list[Version], board: LoadBoard) -> Queues:

@@ -1,4 +1,4 @@
-"""Function versions, each with its deployment in the same row, and the two other ways to find them."""
+"""Function versions, each with its deployment in the same row, and the other ways to find them."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -8,9 +8,11 @@ from sqlmodel import Field
 
 from fnplane_api.deployments.model import Deployment
 from fnplane_api.functions.model import Definition
-from fnplane_core.clients.api import FunctionStatus
+from fnplane_api.sharing.store import Sharing, SharingLead
+from fnplane_api.traffic.store import Split
+from fnplane_core.clients.api import EVERYONE, FunctionStatus
 from fnplane_core.errors import NotFound
-from fnplane_core.store import BUCKETS, Keyspace, Record, bucket_of
+from fnplane_core.store import BUCKETS, Digest, Keyspace, Record, bucket_of
 
 
 class Version(Record):
@@ -68,6 +70,13 @@ class VersionStore:
         self.versions = keyspace.table(Version)
         self.owners = keyspace.table(FunctionOwner)
         self.rollouts = keyspace.table(Rollout)
+        self.sharings = keyspace.table(Sharing)
+        self.leads = keyspace.table(SharingLead)
+        self.splits = keyspace.table(Split)
+        self._all_rollouts = Digest(
+            self.rollouts, lambda it: (it.deployment_id, it.account, it.version_id, it.revision)
+        )
+        self._version_revisions = Digest(self.versions, lambda it: (it.id, it.revision))
 
     async def get(self, account: str, function_id: UUID, version_id: UUID) -> Version:
         return _found(await self.versions.get(account, function_id, version_id), function_id, version_id)
@@ -80,6 +89,31 @@ class VersionStore:
         owner = await self.owners.get(function_id)
         return await self.versions.list(owner.account, function_id) if owner else []
 
+    async def split_of(self, function_id: UUID, versions: list[Version]) -> Split:
+        split = await self.splits.get(function_id) or Split(function_id=function_id)
+        return split.among({version.id for version in versions})
+
+    async def has_traffic(self, version: Version) -> bool:
+        """Whether calls that name no version may go to it."""
+        split = await self.split_of(version.function_id, await self.versions.list(version.account, version.function_id))
+        return not split.weights or bool(split.weights.get(version.id))
+
+    async def open_to(self, account: str, function_id: UUID) -> list[Version]:
+        """The versions of a function that an account may use: its own, shared with it, or public."""
+        return await self.versions.list(account, function_id) or await self._granted(function_id, {account, EVERYONE})
+
+    async def shared_with(self, party: str) -> list[Version]:
+        """The versions that name this very party."""
+        leads = await self.leads.list(party)
+        return [version for lead in leads for version in await self._granted(lead.function_id, {party})]
+
+    async def _granted(self, function_id: UUID, parties: set[str]) -> list[Version]:
+        sharing = await self.sharings.get(function_id)
+        if sharing is None:
+            return []
+        versions = await self.versions.list(sharing.account, function_id)
+        return [version for version in versions if not parties.isdisjoint(sharing.parties_of(version.id))]
+
     async def index(self, version: Version) -> bool:
         """Make the version's function findable by its id. True if it was not."""
         if await self.owners.get(version.function_id):
@@ -89,8 +123,11 @@ class VersionStore:
     async def rollout(self, deployment_id: UUID) -> Rollout | None:
         return await self.rollouts.get(bucket_of(deployment_id), deployment_id)
 
-    async def deployment_ids(self) -> list[UUID]:
-        return [rollout.deployment_id for bucket in BUCKETS for rollout in await self.rollouts.list(bucket)]
+    async def deployments(self) -> dict[UUID, tuple[UUID, str]]:
+        """By deployment id, its version's id, and a mark that changes with the version or the rollout."""
+        rollouts = await self._all_rollouts.list((bucket,) for bucket in BUCKETS)
+        revisions = dict(await self._version_revisions.list({(account,) for _, account, _, _ in rollouts}))
+        return {id: (version, revision + revisions.get(version, "")) for id, _, version, revision in rollouts}
 
 
 def _found(version: Version | None, function_id: UUID, version_id: UUID) -> Version:

@@ -9,15 +9,14 @@ from pydantic import SecretStr
 from starlette.datastructures import Headers
 
 from fnplane_core.errors import Forbidden, Unauthenticated
-from fnplane_core.hosts import host_name, is_loopback
-from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT, Principal, Scope
+from fnplane_core.hosts import host_name, is_forwarded, is_loopback
+from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT, Principal
 from fnplane_core.identity.authenticator import bearer_of
+from fnplane_core.identity.scopes import EVERY_SCOPE
 from fnplane_core.service import Guard, part
 from fnplane_core.service.guards import ScopeGuard
 
-ADMIN = Principal(ADMIN_CLIENT, DEFAULT_ACCOUNT, frozenset(Scope), math.inf)
-
-_FORWARDING_HEADERS = ("forwarded", "via", "x-forwarded-", "x-real-ip")
+ADMIN = Principal(ADMIN_CLIENT, DEFAULT_ACCOUNT, EVERY_SCOPE, math.inf)
 
 
 def same_secret(given: str, known: SecretStr | None) -> bool:
@@ -40,7 +39,7 @@ class Admission:
             raise Forbidden("Open admin answers only to a local Host. Send the bootstrap secret or a token.")
         if "origin" in headers and headers["origin"].partition("://")[2] != host:
             raise Forbidden("Open admin refuses a foreign Origin. Send the bootstrap secret or a token.")
-        if not self.behind_gateway and any(name.startswith(_FORWARDING_HEADERS) for name in headers):
+        if not self.behind_gateway and is_forwarded(headers):
             raise Forbidden("Open admin refuses forwarded requests. Send the bootstrap secret or a token.")
         return True
 

@@ -16,6 +16,8 @@ from fnplane_apikeys.keys.store import KeyStore
 from fnplane_apikeys.schema import SCHEMA
 from fnplane_apikeys.tokens import routes as token_routes
 from fnplane_apikeys.tokens.service import Tokens
+from fnplane_core.clients.accounts import AccountsClient
+from fnplane_core.clients.credentials import Renewing
 from fnplane_core.clock import utc_now
 from fnplane_core.identity.scopes import SERVICE_SCOPES
 from fnplane_core.loops import repeat
@@ -48,6 +50,7 @@ class Settings(ServiceSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("apikeys", settings, wiring) as service:
         tokens = Tokens(service.vault, settings.client_secrets, settings.signing_key_lead)
+        service.accounts = AccountsClient(wiring.http, Renewing(tokens.for_itself))
         service.needs(tokens.public_keys)
         await service.run(
             repeat("Rotating the signing key", partial(tokens.rotate, settings.signing_key_lifetime), every=600)

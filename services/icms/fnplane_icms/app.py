@@ -1,32 +1,49 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Annotated
 
 from fastapi import FastAPI
-from pydantic import Field, SecretStr, field_validator
+from pydantic import Field, JsonValue, SecretStr, field_validator
 
 from fnplane_core.bus.logins import WORKER_AUDIENCE, Signer
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.wire import Duration
+from fnplane_icms.agents import introspection
 from fnplane_icms.agents import routes as agent_routes
 from fnplane_icms.agents.access import Access
 from fnplane_icms.agents.bus_logins import BusLogins
+from fnplane_icms.agents.hearing import Hearing
 from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters import routes as cluster_routes
 from fnplane_icms.clusters.service import Clusters
 from fnplane_icms.clusters.store import ClusterStore
 from fnplane_icms.fleet import routes as fleet_routes
+from fnplane_icms.fleet.allowance import Allowances
 from fnplane_icms.fleet.controller import SWEEP_SECONDS, Controller
 from fnplane_icms.fleet.service import Workloads
 from fnplane_icms.fleet.store import FleetStore
+from fnplane_icms.listings import routes as listing_routes
+from fnplane_icms.listings.service import Listings
+from fnplane_icms.logs import routes as log_routes
+from fnplane_icms.logs.service import Logs
+from fnplane_icms.logs.store import LogStore
+from fnplane_icms.reservations import routes as reservation_routes
+from fnplane_icms.reservations.service import Reservations
 from fnplane_icms.schema import SCHEMA
+from fnplane_icms.usage import routes as usage_routes
 from fnplane_relay.load import LoadBoard
 
 
 class Settings(ServiceSettings):
     agent_bus: str | None = Field(None, pattern=r"^(nats|tls)://[^@]+$")
     bus_login_seed: SecretStr | None = None
+    cluster_silence: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=120)
+    cluster_versions: dict[str, JsonValue] = Field(default_factory=dict)
+    keep_logs_for: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(days=7)
 
     @field_validator("bus_login_seed")
     @classmethod
@@ -43,18 +60,43 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         clusters, fleet = ClusterStore(keyspace), FleetStore(keyspace)
         board = LoadBoard(service.bus)
         service.hold(board.listen())
-        controller = Controller(fleet, clusters, service.bus, board, utc_now)
-        await service.run(controller.loop.run(), repeat("Freeing claims", controller.sweep_claims, every=SWEEP_SECONDS))
+        allowances = Allowances(keyspace, clusters)
+        controller = Controller(fleet, clusters, allowances, service.bus, board, utc_now, wiring.plane_is_ending.is_set)
+        hearing = Hearing(clusters, controller, settings.cluster_silence, utc_now)
+        await service.run(
+            controller.loop.run(),
+            repeat("Freeing claims", controller.sweep_claims, every=SWEEP_SECONDS),
+            repeat("Listening for clusters", hearing.look, every=hearing.interval.total_seconds()),
+        )
         if settings.bus_login_seed:
             signer = Signer(settings.bus_login_seed.get_secret_value())
             await service.run(BusLogins(service.bus, signer, clusters, service.notary(WORKER_AUDIENCE)).run())
         agents = Agents(clusters, fleet, controller, utc_now)
         yield service.app(
-            [cluster_routes.routes, fleet_routes.routes, agent_routes.routes],
             [
-                Clusters(clusters, utc_now),
-                Workloads(fleet, controller, utc_now),
+                cluster_routes.routes,
+                reservation_routes.routes,
+                usage_routes.routes,
+                listing_routes.routes,
+                fleet_routes.routes,
+                fleet_routes.instances,
+                agent_routes.routes,
+                log_routes.routes,
+                introspection.routes,
+            ],
+            [
+                Clusters(clusters, controller, utc_now),
+                cluster_routes.ClusterVersions(settings.cluster_versions),
+                Reservations(clusters, controller, utc_now),
+                Listings(clusters, fleet, utc_now),
+                Workloads(fleet, clusters, controller, utc_now),
+                Logs(LogStore(keyspace), clusters, fleet, service.bus, settings.keep_logs_for, utc_now),
                 agents,
+                allowances,
+                controller,
+                controller.meter,
+                clusters,
+                hearing,
                 Access(agents, service.client(ApiKeysClient), settings.agent_bus),
                 service.authenticator(api_keys=False),
             ],

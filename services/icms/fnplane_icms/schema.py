@@ -1,5 +1,50 @@
-from fnplane_core.store import Migration, Schema
-from fnplane_icms.clusters.store import Cluster, ClusterName, Ledger
-from fnplane_icms.fleet.store import Instance, InstanceEvent, Workload
+from functools import partial
+from uuid import UUID
 
-SCHEMA = Schema("icms", (Migration(1, adds=(Cluster, ClusterName, Ledger, Workload, Instance, InstanceEvent)),))
+from fnplane_core.audit import AUDIT_RECORDS
+from fnplane_core.quota import QuotaLedger
+from fnplane_core.store import Keyspace, Migration, Schema
+from fnplane_icms.clusters.ledger import Ledger
+from fnplane_icms.clusters.store import Cluster, ClusterName
+from fnplane_icms.fleet.allowance import GpuAllowance
+from fnplane_icms.fleet.store import Instance, InstanceEvent, Workload
+from fnplane_icms.logs.store import InstanceLog, LogPage
+from fnplane_icms.usage.store import GpuHold
+
+
+async def _name_the_accounts_of_claims(keyspace: Keyspace) -> None:
+    accounts = {it.id: it.spec.launch.account async for it in keyspace.table(Workload).scan() if it.spec}
+    ledgers = keyspace.table(Ledger)
+    async for ledger in ledgers.scan():
+        await ledgers.update((ledger.cluster_id,), partial(_with_accounts, accounts, ledger.cluster_id))
+
+
+def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger | None) -> Ledger:
+    ledger = ledger or Ledger(cluster_id=cluster_id)
+    claims = {id: it.changed(account=accounts.get(it.workload_id, it.account)) for id, it in ledger.claims.items()}
+    return ledger.changed(claims=claims)
+
+
+SCHEMA = Schema(
+    "icms",
+    (
+        Migration(1, adds=(Cluster, ClusterName, Ledger, Workload, Instance, InstanceEvent)),
+        # Workload, as the earliest stores of version 1 lack its `scaled_at`, and the backfill reads it.
+        Migration(
+            2,
+            adds=(
+                Cluster,
+                Ledger,
+                Workload,
+                Instance,
+                GpuAllowance,
+                GpuHold,
+                QuotaLedger,
+                InstanceLog,
+                LogPage,
+                *AUDIT_RECORDS,
+            ),
+            backfill=_name_the_accounts_of_claims,
+        ),
+    ),
+)

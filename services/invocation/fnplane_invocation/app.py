@@ -7,21 +7,32 @@ from starlette.types import ASGIApp
 from fnplane_core.blobs import Blobs
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.clock import utc_now
+from fnplane_core.identity import delegation
 from fnplane_core.loops import repeat
 from fnplane_core.notices import ROUTES_CHANGED
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_invocation.archives import Archives
+from fnplane_invocation.assets import Assets
 from fnplane_invocation.calls import Calls
 from fnplane_invocation.directory import Directory
-from fnplane_invocation.door import Door
+from fnplane_invocation.door import Door, without_grpc_port
 from fnplane_invocation.forms import Forms
+from fnplane_invocation.llm.door import LlmDoor
+from fnplane_invocation.llm.limits import TokenLimits
+from fnplane_invocation.llm.prefixes import Gossip, Prefixes
+from fnplane_invocation.llm.routing import Router
+from fnplane_invocation.llm.service import Models
+from fnplane_invocation.meter import SAVE_SECONDS, Meter
 from fnplane_invocation.metrics import Metrics
 from fnplane_invocation.pending import Pending
 from fnplane_invocation.positions import answer_positions
 from fnplane_invocation.rates import Rates
-from fnplane_invocation.routes import routes
+from fnplane_invocation.routes import internal, results, routes
 from fnplane_invocation.schema import SCHEMA
-from fnplane_invocation.store import Ticket
+from fnplane_invocation.sessions import BindingSettings, Sessions
+from fnplane_invocation.settings import DoorName, DoorSettings
+from fnplane_invocation.store import Ticket, UsageSheet
+from fnplane_relay import figures
 from fnplane_relay.dispatcher import Dispatcher, Polls, QueueLimits
 from fnplane_relay.load import LoadBoard
 
@@ -32,10 +43,9 @@ _CORS = {
 }
 
 
-class Settings(ServiceSettings):
+class Settings(ServiceSettings, DoorSettings, BindingSettings):
     max_queued_calls: PositiveInt = QueueLimits.calls_per_version
     max_queued_bytes: PositiveInt = QueueLimits.bytes
-    max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
     region: str = Field("local", pattern=r"^[A-Za-z0-9_.-]+$")
     blobs: str | None = None
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
@@ -46,21 +56,40 @@ class Settings(ServiceSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
     async with Service("invocation", settings, wiring, alive="OK") as service:
         bus = service.bus
-        # Only polls need the store, so a replica that has lost it is still ready for calls.
-        tickets = service.keyspace(SCHEMA, needed=False).table(Ticket)
+        # Only polls need the store at once, so a replica that has lost it is still ready for calls.
+        keyspace = service.keyspace(SCHEMA, needed=False)
+        tickets, meter = keyspace.table(Ticket), Meter(keyspace.table(UsageSheet), utc_now)
+        service.push_async_callback(meter.close)
         blobs = Blobs(settings.blobs, "results") if settings.blobs else None
         authenticator = service.authenticator(api_keys=True)
+        authenticator.accept_delegated(service.notary(delegation.AUDIENCE))
         dispatcher = Dispatcher(bus, QueueLimits(settings.max_queued_calls, settings.max_queued_bytes))
-        directory = Directory(service.client(ApiClient), dispatcher)
-        board, polls, metrics = LoadBoard(bus), Polls(bus), Metrics(dispatcher)
+        api = service.client(ApiClient)
+        directory = Directory(api, dispatcher)
+        board, polls, metrics = LoadBoard(bus), Polls(bus), Metrics(dispatcher, meter)
         rates = Rates(bus, board, dispatcher.name)
         calls = Calls(authenticator, directory, dispatcher, rates, metrics, settings.region, settings.trace_ratio)
         archives = Archives(blobs, settings.public_url)
-        door = Door(
-            Forms(calls, Pending(tickets, polls, calls, utc_now), archives, settings.max_buffered_bytes), metrics
-        )
+        assets = Assets(api, Blobs(settings.blobs, "assets") if settings.blobs else None)
+        pending = Pending(tickets, polls, calls, directory, utc_now)
+        door = Door(Forms(calls, pending, archives, assets, settings.max_buffered_bytes), metrics)
+        # Any replica may be the keeper of a token bucket, whichever doors it opens.
+        limits = TokenLimits(bus, board, dispatcher.name)
+        prefixes = Prefixes()
+        gossip = Gossip(bus, dispatcher.name, prefixes)
+        router = Router(prefixes, gossip.tell, home_size=settings.llm_session_instances)
+        models = Models(settings, calls, directory, dispatcher, limits, router, meter)
+        llm = LlmDoor(door, calls, models, api, settings.max_buffered_bytes)
 
+        async def report_figures() -> None:
+            figures.publish(bus, metrics.take_figures())
+
+        service.push_async_callback(report_figures)
         service.metrics.register(metrics)
+        service.metrics.register(models.metrics)
+        service.hold(limits.listen())
+        service.hold(gossip.listen())
+        service.needs(directory.check)
         service.push_async_callback(directory.close)
         for subscription in (board.listen(), rates.listen(), ROUTES_CHANGED.listen(bus, directory.changed)):
             service.hold(subscription)
@@ -69,8 +98,35 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             polls.run(),
             directory.loop.run(),
             answer_positions(bus, dispatcher, tickets, directory),
+            repeat("Reporting figures", report_figures, every=1),
+            repeat("Saving usage", meter.save, every=SAVE_SECONDS),
             repeat("Forgetting rate windows", rates.counters.forget_ended, every=60),
+            repeat("Forgetting token buckets", limits.buckets.forget_full, every=60),
+            repeat("Forgetting models", models.forget_unused, every=600),
             repeat("Forgetting metrics", metrics.forget_unused, every=600),
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),
         )
-        yield door.in_front_of(service.app([routes], [door, archives, authenticator], cors=_CORS))
+
+        routers = [routes, results, internal] if DoorName.HTTP in settings.doors else [results, internal]
+        fixed_routes = service.app(routers, [door, archives, meter, authenticator], cors=_CORS)
+        # Each door takes what is its own, and passes the rest to the one before.
+        app: ASGIApp = fixed_routes
+        if DoorName.LLM in settings.doors:
+            app = llm.in_front_of(app)
+        if DoorName.HTTP in settings.doors:
+            app = door.in_front_of(app)
+        if DoorName.VANITY in settings.doors and settings.vanity_file:
+            from fnplane_invocation.vanity.door import VanityDoor
+            from fnplane_invocation.vanity.file import VanityFile
+
+            file = VanityFile(settings.vanity_file)
+            vanity = VanityDoor(file, door, llm, calls, directory, utc_now)
+            service.push_async_callback(vanity.shadows.close)
+            await service.run(repeat("Reloading the vanity file", file.reload, every=1))
+            app = vanity.in_front_of(app, fixed_routes)
+        if DoorName.GRPC in settings.doors:
+            sessions = Sessions(settings, bus, door, calls, directory, dispatcher)
+            await service.run(sessions.run())
+            yield sessions.in_front_of(app)
+        else:
+            yield without_grpc_port(app)

@@ -4,6 +4,7 @@ from starlette.responses import StreamingResponse
 
 from fnplane_core.blobs import Blobs
 from fnplane_core.errors import NotFound
+from fnplane_core.service.links import origin_of
 from fnplane_invocation.relay import Relay
 from fnplane_relay.frames import Abort, Head
 from fnplane_relay.link import Broken
@@ -24,9 +25,7 @@ class Archives:
                 Abort(head.call, "The result is too large to return inline, and FNPLANE_BLOBS is not set.", 502)
             )
         token = await self._blobs.write(relay.body(head), seconds=_KEPT_SECONDS)
-        secure = relay.scope["scheme"] == "https" or relay.headers.get(b"x-forwarded-proto") == b"https"
-        as_called = f"{'https' if secure else 'http'}://{relay.headers.get(b'host', b'localhost').decode('latin-1')}"
-        return f"{self._public_url or as_called}{PATH}/{token}/{relay.request_id.decode()}.zip"
+        return f"{self._public_url or origin_of(relay.scope)}{PATH}/{token}/{relay.request_id.decode()}.zip"
 
     async def size(self, token: str) -> int:
         if self._blobs is None:

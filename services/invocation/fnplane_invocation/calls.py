@@ -1,19 +1,23 @@
 """What every form of call goes through: its caller's credential, its version's rate limit, and the dispatcher."""
 
 import random
+from functools import partial
 from uuid import uuid4
 
 from fnplane_core.clients.api import Route
+from fnplane_core.errors import Forbidden, Overloaded, TooLarge
 from fnplane_core.identity import Principal, Scope
 from fnplane_core.identity.authenticator import Authenticator
 from fnplane_invocation import requests
-from fnplane_invocation.directory import Directory, Target
+from fnplane_invocation.directory import Directory, Movable, Target
 from fnplane_invocation.metrics import Metrics
 from fnplane_invocation.rates import Rates
-from fnplane_invocation.relay import Relay
+from fnplane_invocation.relay import CallerGone, Relay
 from fnplane_relay import tracing
-from fnplane_relay.dispatcher import Call, Dispatcher
+from fnplane_relay.dispatcher import Attachment, Call, Dispatcher, LadenCall, Steering
 from fnplane_relay.frames import CHUNK_BYTES, Headers, Mode, Open
+
+_STRANGERS_BYTES = 1024 * 1024
 
 
 class Calls:
@@ -40,12 +44,36 @@ class Calls:
         caller.require(Scope.INVOKE_FUNCTION)
         return caller
 
+    async def read_body(self, relay: Relay, limit: int) -> bytes:
+        """For doors that read the body before they ask who sent it. Only a small one is held for a stranger."""
+        parts, size, known = [], 0, False
+        expected = int(relay.headers.get(b"content-length", 0))
+        while max(size, expected) <= limit:
+            if size > _STRANGERS_BYTES and not known:
+                known = bool(await self.caller(relay))
+            message = await relay.receive()
+            if message["type"] != "http.request":
+                raise CallerGone
+            parts.append(message["body"])
+            size += len(message["body"])
+            if not message["more_body"] and size <= limit:
+                return b"".join(parts)
+        raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
+
     async def admit(self, relay: Relay, caller: Principal, target: Target) -> Route:
-        route = relay.route = await self._directory.choose(caller, target)
+        route = _unmetered(await self._directory.choose(caller, target))
+        await self.admit_to(relay, caller, target, route)
+        return route
+
+    async def readmit(self, caller: Principal, route: Route) -> Route:
+        """The route as it is now, for one more call on a binding. Its rate is not counted again."""
+        return _unmetered(await self._directory.current(caller, route))
+
+    async def admit_to(self, relay: Relay, caller: Principal, target: Target, route: Route) -> None:
+        relay.route, relay.account, relay.names_version = route, caller.account, target.version_id is not None
         self._metrics.count_call(route, caller.account)
         if route.rate_limit:
             await self._rates.spend(route, route.rate_limit, caller)
-        return route
 
     def request(
         self,
@@ -66,21 +94,39 @@ class Calls:
         return Open(id, 0, b"", True, id, method, target, headers, mode, patience, patience)
 
     async def submit(
-        self, relay: Relay, caller: Principal, route: Route, request: Open, body: bytes | None = None
+        self,
+        relay: Relay,
+        caller: Principal,
+        route: Route,
+        request: Open,
+        body: bytes | None = None,
+        steering: Steering | None = None,
+        assets: list[Attachment] | None = None,
+        *,
+        model: str | None = None,
+        to_inference_url: bool = False,
     ) -> Call:
-        """The body is the caller's own, streamed, unless one is given."""
-        call, rest = Call(request, caller.account), b""
+        """The body is the caller's own, streamed, unless one is given. With assets, this returns once they are sent."""
+        account, priority, rest = caller.account, route.priority_of(caller.account) or 0, b""
+        laden = LadenCall(request, account, assets, priority=priority) if assets else None
+        call = laden or Call(request, account, priority=priority)
+        call.steering = steering
+        if route.llm:
+            request.headers = requests.for_llm(request.headers, route.priority_of(account))
         if body is None:
             request.body, request.end = await relay.start_of_body()
         else:
             request.body, rest = body[:CHUNK_BYTES], body[CHUNK_BYTES:]
             request.end, call.buffered_bytes = not rest, len(rest)
-        if self._trace_ratio is not None and self._is_sampled(relay.headers, self._trace_ratio):
-            self._trace(relay, route, request)
+        self.sample(relay, route, request)
 
         def on_linger() -> None:
             relay.listen(rest)
             self._directory.watch(route)
+            if not relay.names_version:
+                move = partial(self._move, relay, call, to_inference_url)
+                self._directory.movable[call] = Movable(caller, model, move)
+                relay.on_close = partial(self._directory.movable.pop, call)
 
         call.on_linger = on_linger
         relay.attach(call)
@@ -88,7 +134,27 @@ class Calls:
         relay.request_id = call.request_id.encode()
         if not request.end:
             relay.listen(rest)
+        if laden:
+            await laden.send_assets()
         return call
+
+    def _move(self, relay: Relay, call: Call, to_inference_url: bool, route: Route) -> None:
+        """From one version's queue to another's. No instance has admitted the call, so it does not run twice."""
+        assert call.lane
+        call.lane.finish(call)
+        call.lane, relay.route = None, route
+        if to_inference_url:
+            call.request.target = route.inference_url.encode()
+        self._directory.watch(route)
+        try:
+            self._dispatcher.submit(route.version, call)
+        except Overloaded as error:
+            call.fail(error)
+
+    def sample(self, relay: Relay, route: Route, request: Open) -> None:
+        """Begin the call's span, if it is one of those that are traced."""
+        if self._trace_ratio is not None and not relay.span and self._is_sampled(relay.headers, self._trace_ratio):
+            self._trace(relay, route, request)
 
     def keep_awake(self, version: str) -> None:
         """Count as load a request that does not pass through the dispatcher."""
@@ -111,3 +177,9 @@ class Calls:
         }
         relay.span.set_attributes(ids)
         request.trace = tracing.context_of(relay.span)
+
+
+def _unmetered(route: Route) -> Route:
+    if route.llm and route.llm.limits_tokens:
+        raise Forbidden("This function has a tokenRateLimit, so it takes calls only on OpenAI's routes.")
+    return route

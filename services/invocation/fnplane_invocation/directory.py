@@ -1,9 +1,10 @@
 """Choosing the version for a call, from routes that are cached so that a warm call asks nobody."""
 
 import random
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from uuid import UUID
 
 from fnplane_core.cache import Cache
@@ -11,7 +12,7 @@ from fnplane_core.clients.api import ApiClient, FunctionStatus, Route
 from fnplane_core.errors import DomainError, Invalid, NotFound, Unavailable
 from fnplane_core.identity import Principal
 from fnplane_core.loops import Loop
-from fnplane_relay.dispatcher import Dispatcher
+from fnplane_relay.dispatcher import Call, Dispatcher
 
 _RECHECK_SECONDS = 1.0
 _RETRY_AFTER_FAILURE = 5
@@ -23,24 +24,78 @@ class Target:
     version_id: UUID | None
 
 
+@dataclass(frozen=True, slots=True)
+class Movable:
+    """A call that named no version, so that it can go to another for as long as it is queued."""
+
+    caller: Principal
+    model: str | None
+    move: Callable[[Route], None]
+
+
 class Directory:
     def __init__(self, api: ApiClient, dispatcher: Dispatcher) -> None:
         self.loop = Loop("Checking on queued calls", self._check_waiting, self._awaited, every=_RECHECK_SECONDS)
+        self.movable: dict[Call, Movable] = {}
+        """Whoever adds a call removes it."""
         self._api = api
         self._dispatcher = dispatcher
         self._routes: Cache[UUID, list[Route]] = Cache()
         self._awaited_versions: dict[UUID, set[UUID]] = {}
+        self._has_asked = False
+
+    async def check(self) -> None:
+        """A new replica remembers no route and no caller, so it is not ready until it has once been able to ask."""
+        if not self._has_asked:
+            await self._api.routes(UUID(int=0))
+            self._has_asked = True
 
     async def choose(self, caller: Principal, target: Target) -> Route:
-        routes = await self._of(target.function_id)
-        named = [it for it in routes if it.account == caller.account and target.version_id in (None, it.version_id)]
-        allowed = [route for route in named if caller.covers(route.function_id, route.version_id)]
+        serving = self._serving(caller, target, await self._of(target.function_id))
+        return serving[0] if len(serving) == 1 else self.pick(serving)
+
+    async def serving(self, caller: Principal, target: Target, model: str | None = None) -> list[Route]:
+        """Every version that could take the call. With `model`, they are those of an LLM function that have it."""
+        return self._serving(caller, target, await self._of(target.function_id), model)
+
+    async def is_split(self, function_id: UUID) -> bool:
+        return any(route.weight is not None for route in await self._of(function_id))
+
+    def _serving(self, caller: Principal, target: Target, routes: list[Route], model: str | None = None) -> list[Route]:
+        account = caller.account
+        named = [it for it in routes if target.version_id in (None, it.version_id) and it.is_open_to(account)]
+        allowed = [it for it in named if caller.covers(it.function_id, it.version_id, shared=it.account != account)]
         if not allowed:
-            caller.require_cover(target.function_id, target.version_id)
+            caller.refuse_uncovered(target.function_id, target.version_id, named[0].account if named else None)
+        elif model is not None and not (allowed := [it for it in allowed if it.llm and model in it.llm.models]):
+            raise NotFound(f"Function {target.function_id} has no such model. GET /v1/models lists them.")
+        if allowed and target.version_id is None and not (allowed := [it for it in allowed if it.weight != 0]):
+            raise NotFound(
+                f"The traffic split of function {target.function_id} gives no weight to a deployed version that "
+                "this call could go to. Name a version, or change the split."
+            )
         serving = [route for route in allowed if route.status.takes_calls and not self._is_failing(route)]
         if not serving:
-            raise self._refusal(target, allowed)
-        return serving[0] if len(serving) == 1 else self._pick(serving)
+            raise self._refusal(account, target, allowed)
+        return serving
+
+    async def current(self, caller: Principal, route: Route) -> Route:
+        """For a caller that has an instance. It may go on whatever the status, but only while it has the right."""
+        route = await self._if_open(caller, Target(route.function_id, route.version_id)) or route
+        caller.require_cover(route.function_id, route.version_id, shared=route.account != caller.account)
+        return route
+
+    async def require_may_poll(self, caller: Principal, target: Target, *, shared: bool) -> None:
+        if shared:
+            await self._if_open(caller, target)
+        caller.require_cover(target.function_id, target.version_id, shared=shared)
+
+    async def _if_open(self, caller: Principal, target: Target) -> Route | None:
+        """None if it is no longer deployed, which calls under way outlast. Raises if it is no longer shared."""
+        route = next((it for it in await self._of(target.function_id) if it.version_id == target.version_id), None)
+        if route and not route.is_open_to(caller.account):
+            raise self._refusal(caller.account, target, [])
+        return route
 
     def watch(self, route: Route) -> None:
         """A call may be waiting for this version."""
@@ -60,26 +115,27 @@ class Directory:
     async def _of(self, function_id: UUID) -> list[Route]:
         return await self._routes.get(function_id, partial(self._api.routes, function_id))
 
-    def _pick(self, routes: list[Route]) -> Route:
-        """At random, but a version at zero that may never start gets no call that another could serve. It is woken."""
-        picked = random.choice(routes)
+    def pick(self, routes: list[Route]) -> Route:
+        """By weight, but a version at zero that may never start gets no call that another could serve. It is woken."""
+        picked = _draw(routes)
         warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
         if picked in warm or not warm:
             return picked
         self._dispatcher.wake(picked.version)
-        return random.choice(warm)
+        return _draw(warm)
 
     def _is_failing(self, route: Route) -> bool:
         # A worker on the bus is fresher news than the route.
         return route.failure is not None and not self._dispatcher.has_workers(route.version)
 
     @staticmethod
-    def _refusal(target: Target, routes: list[Route]) -> DomainError:
+    def _refusal(account: str, target: Target, routes: list[Route]) -> DomainError:
         for route in routes:
+            cause = route.failure if route.account == account else "Its owner can see why."
             if route.status is FunctionStatus.DEGRADED:
-                return Invalid(f"Version {route.version_id} is DEGRADED. {route.failure or 'No instance is running.'}")
+                return Invalid(f"Version {route.version_id} is DEGRADED. {cause or 'No instance is running.'}")
             if route.status.takes_calls:
-                detail = f"No instance of version {route.version_id} will start. {route.failure}"
+                detail = f"No instance of version {route.version_id} will start. {cause}"
                 return Unavailable(detail, retry_after=_RETRY_AFTER_FAILURE)
         which = f"Version {target.version_id} of function" if target.version_id else "Function"
         if routes:
@@ -97,11 +153,51 @@ class Directory:
         return list(self._awaited_versions)
 
     async def _check_waiting(self, function_id: UUID) -> None:
-        """Tell queued callers at once if their version has gone or cannot start, not when their time runs out."""
         with suppress(Unavailable):
-            routes = {route.version_id: route for route in await self._of(function_id)}
-            for version_id in self._awaited_versions.get(function_id, ()):
-                route = routes.get(version_id)
-                if route is None or not (route.status.takes_calls or route.draining) or self._is_failing(route):
-                    refusal = partial(self._refusal, Target(function_id, version_id), [route] if route else [])
-                    self._dispatcher.fail_waiting(str(version_id), refusal)
+            self._settle(function_id, await self._of(function_id))
+            awaited = map(str, self._awaited_versions.get(function_id, ()))
+            # Calls that wait for a version with no worker may be the only sign that the notice of a change was lost.
+            if any(self._queued(version) and not self._dispatcher.has_workers(version) for version in awaited):
+                await self._routes.refresh(function_id, partial(self._api.routes, function_id))
+                self._settle(function_id, await self._of(function_id))
+
+    def _settle(self, function_id: UUID, routes: list[Route]) -> None:
+        """Move queued calls that are better off elsewhere. End those whose version is gone, failing or closed."""
+        by_id = {route.version_id: route for route in routes}
+        for version_id in list(self._awaited_versions.get(function_id, ())):
+            awaited = Target(function_id, version_id)
+            better_for = cache(partial(self._better, awaited, routes))
+            for call in self._queued(str(version_id)) if by_id.keys() - {version_id} else ():
+                movable = self.movable.get(call) if call.lane and not call.link else None
+                if movable and (better := better_for(movable.caller, movable.model)):
+                    movable.move(self.pick(better))
+            self._dispatcher.fail_waiting(str(version_id), partial(self._verdict, awaited, by_id.get(version_id)))
+
+    def _queued(self, version: str) -> list[Call]:
+        lane = self._dispatcher.lanes.get(version)
+        return list(lane.queue) if lane else []
+
+    def _better(self, awaited: Target, routes: list[Route], caller: Principal, model: str | None) -> list[Route]:
+        try:
+            serving = self._serving(caller, Target(awaited.function_id, None), routes, model)
+        except DomainError:
+            return []
+        if model is None:
+            serving = [it for it in serving if not (it.llm and it.llm.limits_tokens)]
+        own = next((it for it in serving if it.version_id == awaited.version_id), None)
+        if own is None:
+            return serving
+        has_workers = self._dispatcher.has_workers
+        warmer = [it for it in serving if has_workers(it.version) or (it.keeps_instances and not own.keeps_instances)]
+        return [] if has_workers(own.version) else warmer
+
+    def _verdict(self, target: Target, route: Route | None, account: str) -> DomainError | None:
+        if route is None or not route.is_open_to(account):
+            return self._refusal(account, target, [])
+        if not (route.status.takes_calls or route.draining) or self._is_failing(route):
+            return self._refusal(account, target, [route])
+        return None
+
+
+def _draw(routes: list[Route]) -> Route:
+    return random.choices(routes, [route.weight or 1 for route in routes])[0]

@@ -3,10 +3,13 @@
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_core.errors import DomainError
+from fnplane_core.service.client import CLIENT
+from fnplane_core.service.problems import problem
 from fnplane_invocation import requests, responses
 from fnplane_invocation.directory import Target
 from fnplane_invocation.forms import Forms
@@ -20,6 +23,24 @@ T = TypeVar("T")
 Form = Callable[[Relay, T], Awaitable[None]]
 
 _CALLER_GONE = 499
+
+
+def for_browsers(app: ASGIApp) -> ASGIApp:
+    """Open a door to any origin. A credential is a header, which a browser never adds by itself."""
+    cors = CORSMiddleware(app, ["*"], ["*"], ["*"], expose_headers=["*"], max_age=86400)
+
+    async def opened(scope: Scope, receive: Receive, send: Send) -> None:
+        await (cors if b"origin" in dict(scope["headers"]) else app)(scope, receive, send)
+
+    return opened
+
+
+def without_grpc_port(others: ASGIApp) -> ASGIApp:
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        closed = CLIENT in scope and problem(404, "This replica takes no gRPC calls (FNPLANE_DOORS).", scope["path"])
+        await (closed or others)(scope, receive, send)
+
+    return app
 
 
 class Door:
@@ -55,6 +76,7 @@ class Door:
         except (CallerGone, ClientDisconnect):
             relay.status = relay.status or _CALLER_GONE
         except (Broken, DomainError) as error:
+            relay.failed = bool(relay.status)
             if not relay.status:
                 await relay.respond(responses.failure(error, relay.scope["path"]))
         finally:

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from typing import Annotated
+from uuid import UUID
 
 import msgspec
 from msgspec import UNSET, Raw, UnsetType
@@ -32,16 +33,16 @@ class _Reply(msgspec.Struct, rename="camel"):
     error_code: int | UnsetType = UNSET
 
 
-def unwrap(body: bytes) -> tuple[bytes, int]:
-    """What the function is to get, and the poll seconds."""
+def unwrap(body: bytes) -> tuple[bytes, int, list[UUID]]:
+    """What the function is to get, the poll seconds and the assets."""
     try:
         request = msgspec.json.decode(body, type=_Request)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Invalid(f"The body is not an exec request: {error}.") from error
     header = request.request_header or _Header()
-    requests.refuse_assets(reference.encode() for reference in header.input_asset_references or ())
+    assets = requests.asset_ids(reference.encode() for reference in header.input_asset_references or ())
     seconds = header.poll_duration_seconds
-    return bytes(request.request_body), requests.DEFAULT_POLL_SECONDS if seconds is None else max(1, seconds)
+    return bytes(request.request_body), requests.DEFAULT_POLL_SECONDS if seconds is None else max(1, seconds), assets
 
 
 def wrap(request_id: str, head: Head, body: bytes) -> Response:

@@ -8,6 +8,7 @@ from starlette.responses import RedirectResponse
 from fnplane_core.service.bodies import read_body
 from fnplane_invocation import envelope, requests
 from fnplane_invocation.archives import Archives
+from fnplane_invocation.assets import Assets
 from fnplane_invocation.calls import Calls
 from fnplane_invocation.directory import Target
 from fnplane_invocation.pending import Pending
@@ -16,36 +17,42 @@ from fnplane_relay.frames import Head, Mode, Outcome
 from fnplane_relay.headers import target_of
 
 _STREAM_POLL_SECONDS = 1200
+_ASSETS = b"nvcf-input-asset-references"
 
 
 class Forms:
-    def __init__(self, calls: Calls, pending: Pending, archives: Archives, max_buffered_bytes: int) -> None:
+    def __init__(
+        self, calls: Calls, pending: Pending, archives: Archives, assets: Assets, max_buffered_bytes: int
+    ) -> None:
         self._calls = calls
         self._pending = pending
         self._archives = archives
+        self._assets = assets
         self._max_buffered_bytes = max_buffered_bytes
 
-    async def direct(self, relay: Relay, target: Target) -> None:
+    async def direct(self, relay: Relay, target: Target, body: bytes | None = None) -> None:
         calls, scope = self._calls, relay.scope
         caller = await calls.caller(relay)
         patience = requests.poll_seconds(relay.headers)
         route = await calls.admit(relay, caller, target)
         request = calls.request(caller, scope["method"], target_of(scope), scope["headers"], Mode.STREAM, patience)
-        call = await calls.submit(relay, caller, route, request)
-        await relay.pass_on(await self._pending.first_head(relay, call, route))
+        call = await calls.submit(relay, caller, route, request, body)
+        await relay.pass_on(await self._pending.first_head(relay, call))
 
-    async def pexec(self, relay: Relay, target: Target) -> None:
+    async def pexec(self, relay: Relay, target: Target, body: bytes | None = None) -> None:
         calls, headers = self._calls, relay.headers
         caller = await calls.caller(relay)
         patience = _pexec_patience(relay)
-        if assets := headers.get(b"nvcf-input-asset-references"):
-            requests.refuse_assets(assets.split(b","))
+        assets = None
+        if _ASSETS in headers:
+            named = b",".join(value for name, value in relay.scope["headers"] if name == _ASSETS)
+            assets = await self._assets.attach(caller.account, requests.asset_ids(named.split(b",")))
         route = await calls.admit(relay, caller, target)
         streams = _wants_events(relay) or headers.get(requests.PASS_THROUGH[0], b"").lower() == b"true"
         mode = Mode.STREAM if streams else Mode.COLLECT
         request = calls.request(caller, "POST", route.inference_url.encode(), relay.scope["headers"], mode, patience)
-        call = await calls.submit(relay, caller, route, request)
-        await self._answer_pexec(relay, await self._pending.first_head(relay, call, route))
+        call = await calls.submit(relay, caller, route, request, body, assets=assets, to_inference_url=True)
+        await self._answer_pexec(relay, await self._pending.first_head(relay, call))
 
     async def pexec_status(self, relay: Relay, request_id: UUID) -> None:
         caller = await self._calls.caller(relay)
@@ -57,14 +64,15 @@ class Forms:
         given = await read_body(
             Request(relay.scope, relay.receive), self._max_buffered_bytes, "FNPLANE_MAX_BUFFERED_BYTES"
         )
-        body, patience = envelope.unwrap(given)
+        body, patience, asset_ids = envelope.unwrap(given)
         del given
+        assets = await self._assets.attach(caller.account, asset_ids)
         route = await calls.admit(relay, caller, target)
         length = [(b"content-length", b"%d" % len(body))]
         request = calls.request(caller, "POST", route.inference_url.encode(), length, Mode.COLLECT, patience)
-        call = await calls.submit(relay, caller, route, request, body)
+        call = await calls.submit(relay, caller, route, request, body, assets=assets, to_inference_url=True)
         del body  # The queue's limit counts one copy.
-        await self._answer_exec(relay, await self._pending.first_head(relay, call, route))
+        await self._answer_exec(relay, await self._pending.first_head(relay, call))
 
     async def exec_status(self, relay: Relay, request_id: UUID) -> None:
         caller = await self._calls.caller(relay)

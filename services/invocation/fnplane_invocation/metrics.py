@@ -1,4 +1,4 @@
-"""The door's metrics, under the names that NVCF's dashboards use."""
+"""What is noted of each call: metrics under the names that NVCF's dashboards use, recent figures, and usage."""
 
 import time
 from collections import Counter, defaultdict
@@ -16,8 +16,10 @@ from prometheus_client.registry import Collector
 
 from fnplane_core.clients.api import Route
 from fnplane_core.service.metrics import Latencies
+from fnplane_invocation.meter import Meter
 from fnplane_invocation.relay import Relay
 from fnplane_relay.dispatcher import Dispatcher
+from fnplane_relay.figures import Figures
 
 _VERSION = ["function_id", "function_version_id"]
 _FORGET_SECONDS = 3600
@@ -40,7 +42,9 @@ class Endpoint:
 
 
 class Metrics(Collector):
-    def __init__(self, dispatcher: Dispatcher) -> None:
+    def __init__(self, dispatcher: Dispatcher, meter: Meter) -> None:
+        self._meter = meter
+        self._figures: defaultdict[str, Figures] = defaultdict(Figures)
         self._dispatcher = dispatcher
         self._versions: dict[str, _Version] = {}
         self._endpoints: defaultdict[tuple[str, str], Endpoint] = defaultdict(Endpoint)
@@ -57,12 +61,20 @@ class Metrics(Collector):
         now = time.monotonic()
         endpoint.pending -= 1
         endpoint.by_status[relay.status].observe(now - relay.arrived)
-        if relay.route:
-            version = self._of(relay.route)
+        if route := relay.route:
+            version = self._of(route)
             version.used_at = now
             version.latencies.observe(now - relay.arrived)
             if relay.status >= 400:
                 version.errors[relay.status] += 1
+            failed = relay.failed or relay.status >= 500 or relay.status == 429
+            self._figures[route.version].count(now - relay.arrived, failed)
+            if relay.answered and relay.is_billed:
+                self._meter.of(relay.account, route).requests += 1
+
+    def take_figures(self) -> dict[str, Figures]:
+        figures, self._figures = self._figures, defaultdict(Figures)
+        return figures
 
     async def forget_unused(self) -> None:
         since, lanes = time.monotonic() - _FORGET_SECONDS, self._dispatcher.lanes

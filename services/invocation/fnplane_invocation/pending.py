@@ -13,6 +13,7 @@ from fnplane_core.errors import NotFound, TimedOut, Unavailable
 from fnplane_core.identity import Principal
 from fnplane_core.store import Table
 from fnplane_invocation.calls import Calls
+from fnplane_invocation.directory import Directory, Target
 from fnplane_invocation.relay import Relay
 from fnplane_invocation.store import Ticket
 from fnplane_relay.dispatcher import Busy, Call, Poll, Polls
@@ -25,17 +26,19 @@ _BUSY_SECONDS = 0.1
 
 
 class Pending:
-    def __init__(self, tickets: Table[Ticket], polls: Polls, calls: Calls, clock: Clock) -> None:
+    def __init__(self, tickets: Table[Ticket], polls: Polls, calls: Calls, directory: Directory, clock: Clock) -> None:
         self._tickets = tickets
         self._polls = polls
         self._calls = calls
+        self._directory = directory
         self._clock = clock
 
-    async def first_head(self, relay: Relay, call: Call, route: Route) -> Head:
+    async def first_head(self, relay: Relay, call: Call) -> Head:
         """The head that answers a call. If it is a 202, the call can now be polled."""
         collected = call.request.mode is Mode.COLLECT
         try:
-            head = await relay.head()
+            head, route = await relay.head(), relay.route
+            assert route
             if head.outcome is Outcome.PENDING:
                 await self._remember(call, route, None)
             elif head.status == 202 and not collected:
@@ -58,6 +61,7 @@ class Pending:
                 instance_id=call.worker.instance,
                 worker_boot=call.worker.boot,
                 function_polls_at=function_polls_at,
+                shared=route.account != call.account,
                 keep_until=self._clock() + _KEPT,
             )
         )
@@ -69,7 +73,8 @@ class Pending:
         ticket = await self._tickets.get(request_id)
         if ticket is None or ticket.account != caller.account or (collected and ticket.function_polls_at):
             raise NotFound(f"Request {request_id} is unknown, has had its final answer, or has expired.")
-        caller.require_cover(ticket.function_id, ticket.version_id)
+        target = Target(ticket.function_id, ticket.version_id)
+        await self._directory.require_may_poll(caller, target, shared=ticket.shared)
         relay.request_id = str(request_id).encode()
         head = await self._ask(relay, caller, ticket, patience)
         if head.status == 202 if ticket.function_polls_at else head.outcome is Outcome.PENDING:

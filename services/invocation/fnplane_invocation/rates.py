@@ -20,12 +20,16 @@ from fnplane_core.rates import RateLimit, Windows
 from fnplane_relay import frames, subjects
 from fnplane_relay.load import LoadBoard
 
-_ANSWER_SECONDS = 1.0
+ANSWER_SECONDS = 1.0
 
 Budgets = list[tuple[str, Windows]]
 """What a call draws on, in order, each under the name of its counters."""
 
 _budgets: msgspec.msgpack.Decoder[Budgets] = msgspec.msgpack.Decoder(Budgets)
+
+
+def keeper_of(key: str, own_name: str, board: LoadBoard) -> str:
+    return max({own_name, *board.dispatchers}, key=lambda name: hashlib.sha256(f"{name}{key}".encode()).digest())
 
 
 class Counters:
@@ -75,13 +79,12 @@ class Rates:
             raise Overloaded("This version's rateLimit has been reached.", retry_after=wait)
 
     async def _ask_keeper(self, version: str, budgets: Budgets) -> int:
-        replicas = {self._name, *self._board.dispatchers}
-        keeper = max(replicas, key=lambda name: hashlib.sha256(f"{name}{version}".encode()).digest())
+        keeper = keeper_of(version, self._name, self._board)
         if keeper == self._name:
             return self.counters.spend(budgets)
         with suppress(NoResponder, TimeoutError):
             answer = await request(
-                self._bus, subjects.rate_counter(keeper), frames.encode(budgets), timeout=_ANSWER_SECONDS
+                self._bus, subjects.rate_counter(keeper), frames.encode(budgets), timeout=ANSWER_SECONDS
             )
             return msgspec.msgpack.decode(answer, type=int)
         return 0

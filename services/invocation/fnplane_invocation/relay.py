@@ -11,9 +11,10 @@ from starlette.types import Receive, Scope, Send
 
 from fnplane_core.clients.api import Route
 from fnplane_core.errors import DomainError
+from fnplane_core.loops import background
 from fnplane_invocation import responses
 from fnplane_relay.dispatcher import Call, Poll
-from fnplane_relay.frames import Chunk, Head
+from fnplane_relay.frames import Chunk, Head, Headers
 from fnplane_relay.link import Broken
 
 
@@ -22,6 +23,8 @@ class CallerGone(Exception):
 
 
 class Relay:
+    is_billed = True
+
     def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
         self.scope = scope
         self.receive = receive
@@ -30,12 +33,20 @@ class Relay:
         self.request_id = b""
         """Set once the call is queued. Refusals before that carry none."""
         self.route: Route | None = None
+        self.account = ""
+        """The caller's, once it has a route."""
+        self.answered = False
+        """An instance has begun its answer."""
+        self.failed = False
+        """For a failure that `status` may not show."""
+        self.names_version = True
+        self.on_close: Callable[[], object] | None = None
         self.span: Span | None = None
         self.status = 0
         """What the caller has been sent."""
         self.before_end: Callable[[], Awaitable[None]] | None = None
         """Run when the last of an answer of several chunks has come, before the caller gets it."""
-        self._send = send
+        self.send = send
         self._stream: Call | Poll
         self._attached = False
         self._listener: asyncio.Task[None] | None = None
@@ -54,58 +65,84 @@ class Relay:
             raise CallerGone
         self._stream, self._attached = stream, True
 
+    def detach(self) -> None:
+        """End the call, so that another can take its place."""
+        if self._listener and self._listener.done():
+            raise CallerGone
+        self.close()
+        self._listener = None
+
     def listen(self, rest: bytes = b"") -> None:
         """Begin passing on what is left of the request, `rest` if it was read already, and watching the caller."""
         if self._listener is None:
-            self._listener = asyncio.create_task(self._listen(rest))
+            self._listener = asyncio.create_task(self._listen_and_write(rest) if rest else self._listen())
 
     async def head(self) -> Head:
         head = await self._stream.read()
         assert isinstance(head, Head)
+        self.answered = True
         return head
 
     async def body(self, head: Head) -> AsyncIterator[bytes]:
         chunk: Chunk = head
         yield chunk.body
         while not chunk.end:
-            chunk = await self._next()
+            chunk = await self.next()
             yield chunk.body
 
     async def pass_on(self, head: Head) -> None:
         """Send the answer as it comes."""
-        send = self._send
+        send = self.send
         headers = responses.answer_headers(head.status, head.headers, self.request_id)
         self.status = head.status
         await send({"type": "http.response.start", "status": head.status, "headers": headers})
         chunk: Chunk = head
         while not chunk.end:
             await send({"type": "http.response.body", "body": chunk.body, "more_body": True})
-            chunk = await self._next()
+            chunk = await self.next()
         await send({"type": "http.response.body", "body": chunk.body})
+
+    async def begin(self, status: int, headers: Headers) -> None:
+        self.status = status
+        await self.send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def write(self, body: bytes, *, end: bool = False) -> None:
+        await self.send({"type": "http.response.body", "body": body, "more_body": not end})
 
     async def respond(self, response: Response) -> None:
         """Send an answer of our own."""
         self.status = response.status_code
         if self.request_id:
             response.raw_headers += responses.call_headers(self.status, self.request_id)
-        await response(self.scope, self.receive, self._send)
+        await response(self.scope, self.receive, self.send)
 
     def close(self) -> None:
+        if on_close := self.on_close:
+            self.on_close = None
+            on_close()
         if self._attached:
             self._stream.close()
         if self._listener:
             self._listener.cancel()
 
-    async def _next(self) -> Chunk:
+    async def next(self) -> Chunk:
         chunk = await self._stream.read()
         if chunk.end and self.before_end:
             await self.before_end()
         return chunk
 
-    async def _listen(self, rest: bytes) -> None:
-        with suppress(Broken, DomainError):
-            if rest:
+    async def _listen_and_write(self, rest: bytes) -> None:
+        """Both at once, as a queued call cannot be written to, and its caller may leave meanwhile."""
+
+        async def write() -> None:
+            with suppress(Broken, DomainError, CallerGone):
                 await self._stream.write(rest, True)
+
+        async with background(write()):
+            await self._listen()
+
+    async def _listen(self) -> None:
+        with suppress(Broken, DomainError):
             while (message := await self.receive())["type"] == "http.request":
                 if isinstance(self._stream, Call):
                     await self._stream.write(message["body"], not message["more_body"])

@@ -6,7 +6,7 @@ from functools import lru_cache
 from urllib.parse import quote
 from uuid import UUID
 
-from fnplane_core.errors import HeadTooLarge, Invalid, NotFound
+from fnplane_core.errors import HeadTooLarge, Invalid
 from fnplane_core.identity import Principal
 from fnplane_invocation.directory import Target
 from fnplane_relay.frames import HEAD_BYTES, Headers
@@ -20,14 +20,17 @@ _SET_BY_PLATFORM = b"""
     nvcf-reqid nvcf-sub nvcf-ncaid nvcf-function-id nvcf-function-version-id nvcf-function-name nvcf-large-output-dir
     nvcf-asset-dir nvcf-function-asset-ids nvcf-max-response-size-bytes nvcf-backend nvcf-instancetype nvcf-region
     nvcf-env nvcf-nspectid nvcf-invocation-region nvcf-poll-seconds nvcf-feature-disable-worker-compatibility
+    nvcf-client-id
 """.split()
 _WITHHELD = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_MOST_ASSETS = 100
+_ROUTERS = frozenset(b"x-routing-key x-model x-input-tokens x-routing-method x-cache-affinity-key x-priority".split())
 _PEXEC = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
 _PLAIN = "".join(map(chr, range(0x20, 0x7F)))
 
 
 @lru_cache(4096)
-def _uuid(text: bytes) -> UUID | None:
+def uuid_of(text: bytes) -> UUID | None:
     try:
         return UUID(text.decode()) if len(text) == 36 else None
     except ValueError:
@@ -36,12 +39,12 @@ def _uuid(text: bytes) -> UUID | None:
 
 def direct_target(headers: dict[bytes, bytes]) -> Target | None:
     """From `function-id`, or else a host of the form `[<version>.]<function>.<anything>`."""
-    function_id = _uuid(headers.get(b"function-id", b"")[:37])
-    version_id = _uuid(headers.get(b"function-version-id", b"")[:37])
+    function_id = uuid_of(headers.get(b"function-id", b"")[:37])
+    version_id = uuid_of(headers.get(b"function-version-id", b"")[:37])
     if function_id:
         return Target(function_id, version_id)
     host = headers.get(b"host", b"")
-    first, second = _uuid(host[:36]), _uuid(host[37:73])
+    first, second = uuid_of(host[:36]), uuid_of(host[37:73])
     if first is None:
         return None
     return Target(second, version_id or first) if second else Target(first, version_id)
@@ -49,7 +52,7 @@ def direct_target(headers: dict[bytes, bytes]) -> Target | None:
 
 def pexec_target(path: bytes) -> Target | None:
     match = _PEXEC.fullmatch(path)
-    function_id, version_id = (_uuid(match[1]), _uuid(match[2] or b"")) if match else (None, None)
+    function_id, version_id = (uuid_of(match[1]), uuid_of(match[2] or b"")) if match else (None, None)
     return Target(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
 
 
@@ -62,13 +65,13 @@ def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECOND
     return max(1, int(given))
 
 
-def refuse_assets(references: Iterable[bytes]) -> None:
-    """There is no way to make an asset, so any that is named is unknown."""
-    ids = [_uuid(reference.strip()[:37]) for reference in references if reference.strip()]
+def asset_ids(references: Iterable[bytes]) -> list[UUID]:
+    ids = dict.fromkeys(uuid_of(reference.strip()[:37]) for reference in references if reference.strip())
     if None in ids:
         raise Invalid("The input asset references must be UUIDs.")
-    if ids:
-        raise NotFound(f"There is no asset {ids[0]}.")
+    if len(ids) > _MOST_ASSETS:
+        raise Invalid(f"A call can have at most {_MOST_ASSETS} input asset references.")
+    return [id for id in ids if id]
 
 
 def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
@@ -92,7 +95,15 @@ def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_
         (b"nvcf-sub", _header_value(caller.subject)),
         (b"nvcf-ncaid", _header_value(caller.account)),
     )
+    if caller.client_id:
+        headers.append((b"nvcf-client-id", _header_value(caller.client_id)))
     return headers
+
+
+def for_llm(headers: Headers, priority: int | None) -> Headers:
+    """A model server may trust a router's headers, so on no door can a caller set them."""
+    kept = [header for header in headers if header[0].replace(b"_", b"-") not in _ROUTERS]
+    return kept if priority is None else [*kept, (b"x-priority", b"%d" % priority)]
 
 
 @lru_cache(4096)

@@ -3,21 +3,27 @@
 from typing import Annotated, Generic, TypeVar
 from uuid import UUID
 
-from fastapi import Depends, Path, Request, Response
+from fastapi import Depends, Path, Query, Request, Response
 from starlette.types import Receive, Scope, Send
 
 from fnplane_core import identity
+from fnplane_core.clients import usage
 from fnplane_core.errors import Forbidden, NotFound
 from fnplane_core.service import Guard, part, provided, requires, router
+from fnplane_core.service.openapi import RELAYED
+from fnplane_core.usage import Period
 from fnplane_invocation import archives
 from fnplane_invocation.archives import Archives
 from fnplane_invocation.directory import Target
 from fnplane_invocation.door import Door, Form
+from fnplane_invocation.meter import Meter
 from fnplane_invocation.relay import Relay
 
 T = TypeVar("T")
 
-routes = router()
+routes = router(responses=RELAYED)
+results = router()
+internal = router()
 
 CAN_INVOKE = [requires(identity.Scope.INVOKE_FUNCTION)]
 TheDoor = Annotated[Door, provided(Door)]
@@ -79,9 +85,16 @@ class LinkGuard(Guard):
             raise Forbidden(str(error)) from error
 
 
-@routes.get(archives.PATH + "/{token}/{name}")
+@results.get(archives.PATH + "/{token}/{name}")
 async def download_result(
     token: str, name: str, size: Annotated[int, Depends(LinkGuard())], kept: Annotated[Archives, provided(Archives)]
 ) -> Response:
     """Where a 302 leads, for an hour."""
     return kept.download(token, size)
+
+
+@internal.get(usage.PATH, dependencies=[requires(identity.Scope.COLLECT_USAGE)])
+async def collect_usage(
+    account: identity.AccountId, period: Annotated[Period, Query()], meter: Annotated[Meter, provided(Meter)]
+) -> usage.Lines:
+    return usage.Lines(lines=await meter.lines(account, period))

@@ -1,30 +1,29 @@
 """One supervised process, known only through the files in its directory."""
 
 import asyncio
-import json
 import os
 import shutil
 import signal
 import subprocess
+from collections.abc import AsyncGenerator
 from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 
 import psutil
 
+from fnplane_agent.logs import LogLine
+from fnplane_agent.process import log
+from fnplane_agent.runtime import last_lines
+from fnplane_agent.secrets import SecretFiles, remove_files, write_files
 from fnplane_core.clients.agent_link import Assignment
-from fnplane_core.clients.ess import SecretData
-from fnplane_core.files import write_atomically
 from fnplane_core.processes import is_running
 from fnplane_core.wire import Wire
 
 HOST = "127.0.0.1"
-SECRETS = "secrets.json"
 MARKER = "NVCF_INSTANCE_DIR"
 """Inherited by all that the function starts, so that even a daemon can be found and ended."""
-
-_LOG_LINES = 20
-_LOG_CHARS = 4000
+_LAST_LINES_BYTES = 64 * 1024
 
 
 class ProcessRecord(Wire):
@@ -35,12 +34,9 @@ class ProcessRecord(Wire):
     started_at: datetime
 
 
-def write_secrets(home: Path, secrets: SecretData) -> None:
-    write_atomically(home / SECRETS, json.dumps(secrets), durable=False)
-
-
 class Process:
     host = HOST
+    output_dir_as_seen = None
 
     def __init__(self, home: Path, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
         self.assignment = record.assignment
@@ -48,6 +44,7 @@ class Process:
         self.started_at = record.started_at
         self.port = self.health_port = record.port
         self.output_dir = home / "output"
+        self.log_bookmark = home / "log.sent"
         self._home = home
         self._pid = record.supervisor_pid
         self._child = child
@@ -65,14 +62,18 @@ class Process:
             await asyncio.to_thread(self._child.wait)
         while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110 (They are not our children to wait for.)
             await asyncio.sleep(0.05)
-        (self._home / SECRETS).unlink(missing_ok=True)
+        remove_files(self._home)
         try:
             return (self._home / "exit").read_text(encoding="utf-8")[:1000]
         except FileNotFoundError:
             return "The function's supervisor was killed, or its machine was restarted."
 
-    def write_secrets(self, secrets: SecretData) -> None:
-        write_secrets(self._home, secrets)
+    @property
+    def has_succeeded(self) -> bool:
+        return (self._home / "succeeded").exists()
+
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        write_files(self._home, secrets)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -81,8 +82,11 @@ class Process:
         self._signal(signal.SIGUSR1)
 
     def last_log_lines(self) -> str:
-        log = b"".join(path.read_bytes() for name in ("log.old", "log") if (path := self._home / name).exists())
-        return "\n".join(log[-_LOG_CHARS:].decode(errors="replace").splitlines()[-_LOG_LINES:])
+        kept = b"".join(path.read_bytes() for name in ("log.old", "log") if (path := self._home / name).exists())
+        return last_lines(log.STAMP.sub("", kept[-_LAST_LINES_BYTES:].decode(errors="replace")))
+
+    def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        return log.follow(self._home, self._is_supervised, place, last)
 
     def remove(self) -> None:
         os.close(self._alive)

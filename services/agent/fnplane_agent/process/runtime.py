@@ -10,16 +10,18 @@ import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
 from pydantic import ValidationError
 
-from fnplane_agent.process.launched import HOST, MARKER, SECRETS, Process, ProcessRecord, write_secrets
-from fnplane_agent.runtime import Launched, StartFailed
-from fnplane_core.clients.agent_link import Assignment
-from fnplane_core.clients.ess import SecretData
+from fnplane_agent.identity import result_variables
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.models.paths import directory_variables
+from fnplane_agent.process.launched import HOST, MARKER, Process, ProcessRecord
+from fnplane_agent.runtime import Launched, Order
+from fnplane_agent.secrets import ACCOUNTS_SECRETS, SECRETS, write_files
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.workloads import PROCESS_SCHEME, RuntimeKind
@@ -36,22 +38,27 @@ _PORTS = range(20_000, 30_000)
 
 class ProcessRuntime:
     kind = RuntimeKind.PROCESS
+    trouble: str | None = None
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory.resolve()
         self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
         self._ports: dict[Path, int] = {}
 
-    async def start(
-        self, assignment: Assignment, devices: list[str], environment: Mapping[str, str], secrets: SecretData | None
-    ) -> Launched:
-        home = self._directory / assignment.instance_id
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        pass
+
+    async def start(self, order: Order) -> Launched:
+        home = self._directory / order.assignment.instance_id
+        await order.before_start()
         try:
             (home / "output").mkdir(parents=True)
-            if secrets is not None:
-                write_secrets(home, secrets)
+            write_files(home, order.secrets)
+            for seen, kept in order.artifacts.items():
+                (home / seen).parent.mkdir(parents=True, exist_ok=True)
+                (home / seen).symlink_to(kept)
             port = self._ports[home] = self._free_port()
-            return self._start(home, assignment, devices, port, environment)
+            return self._start(order, home, port)
         except OSError as error:
             shutil.rmtree(home, ignore_errors=True)
             raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
@@ -70,9 +77,8 @@ class ProcessRuntime:
                 log.warning("%s is not an instance's directory", home)
         return found
 
-    def _start(
-        self, home: Path, assignment: Assignment, devices: list[str], port: int, environment: Mapping[str, str]
-    ) -> Process:
+    def _start(self, order: Order, home: Path, port: int) -> Process:
+        assignment, devices = order.assignment, order.devices
         launch = assignment.launch
         command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
         inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
@@ -81,9 +87,11 @@ class ProcessRuntime:
             "CUDA_VISIBLE_DEVICES": ",".join(devices),
             MARKER: str(home),
             "SECRETS_PATH": str(home / SECRETS),
-            "ACCOUNTS_SECRETS_PATH": str(home / "accounts-secrets.json"),
+            "ACCOUNTS_SECRETS_PATH": str(home / ACCOUNTS_SECRETS),
+            **result_variables(assignment, str(home / "output")),
+            **directory_variables(launch, home),
         }
-        order = (launch.image.removeprefix(PROCESS_SCHEME), command, {**inherited, **environment, **ours})
+        task = (launch.image.removeprefix(PROCESS_SCHEME), command, {**inherited, **order.environment, **ours})
         os.mkfifo(home / "alive", 0o600)
         alive = os.open(home / "alive", os.O_RDWR)
         try:
@@ -106,7 +114,7 @@ class ProcessRuntime:
             )
             write_atomically(home / _RECORD, record.model_dump_json(), durable=False)
             process = Process(home, record, child)
-            child.stdin.write(marshal.dumps(order))
+            child.stdin.write(marshal.dumps(task))
         return process
 
     def _free_port(self) -> int:

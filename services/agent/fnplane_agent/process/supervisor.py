@@ -10,22 +10,31 @@ import os
 import signal
 import sys
 import threading
+import time
 
 LOG_BYTES = 1024 * 1024
 
 
 def keep_log(source: int, path: str) -> None:
-    """Keep between one and two `LOG_BYTES` of the latest output. A full disk loses output but stops nothing."""
-    size = 0
-    while output := os.read(source, 65536):
-        try:
-            if size >= LOG_BYTES:
-                size = 0
-                os.replace(path, f"{path}.old")
-            with open(path, "ab") as log:
-                size += log.write(output)
-        except OSError:
-            continue
+    """Keep between one and two `LOG_BYTES` of the latest output. A full disk loses output but stops nothing.
+
+    Each line begins with a stamp: the number of the file, by which a reader knows that it missed one, and the time.
+    """
+    size, number, is_new_line = 0, 0, True
+    while read := os.read(source, 65536):
+        cut = read.find(b"\n") + 1 if size >= LOG_BYTES else 0  # A file ends with a line, unless that is huge.
+        for output in filter(None, (read[:cut], read[cut:])):
+            try:
+                if size >= LOG_BYTES * (1 if is_new_line else 2):
+                    size, number = 0, number + 1
+                    os.replace(path, f"{path}.old")
+                stamp = b"\x1e%d:%d " % (number, time.time_ns())
+                stamped = stamp * is_new_line + output[:-1].replace(b"\n", b"\n" + stamp) + output[-1:]
+                is_new_line = output.endswith(b"\n")
+                with open(path, "ab") as log:
+                    size += log.write(stamped)
+            except OSError:
+                continue
 
 
 def signal_group(group: int, number: int) -> None:
@@ -71,6 +80,8 @@ def supervise(home: str, directory: str, command: list[str], environment: dict[s
     code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
     signal_group(pid, signal.SIGKILL)
     logger.join(0.5)  # A process that has left the group may hold the pipe open. The agent finds those.
+    if code == 0:
+        os.mkdir(f"{home}/succeeded")
     if code < 0:
         return f"The function was killed by signal {-code} ({signal.strsignal(-code)})."
     return f"The function exited with code {code}."

@@ -1,6 +1,6 @@
 """NVCF's state gauges, from what the rollout loop last saw of each deployment."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from statistics import fmean
 from uuid import UUID
@@ -26,7 +26,10 @@ class _State:
 
 
 class StateGauges(Collector):
-    def __init__(self) -> None:
+    def __init__(self, on_instances: Callable[[str, int], None]) -> None:
+        self._on_instances = on_instances
+        self._latest: dict[str, UUID] = {}
+        """Each version's deployment, as the one before it may be forgotten later."""
         self._states: dict[UUID, _State] = {}
 
     @property
@@ -43,9 +46,13 @@ class StateGauges(Collector):
             # The mean, so that instances times concurrency is the slots even where specifications differ.
             concurrency=fmean(limits or [spec.max_request_concurrency for spec in deployment.specs]),
         )
+        self._latest[str(version.id)] = deployment.id
+        self._on_instances(str(version.id), len(limits))
 
     def forget(self, deployment_id: UUID) -> None:
-        self._states.pop(deployment_id, None)
+        if (state := self._states.pop(deployment_id, None)) and self._latest.get(state.labels[1]) == deployment_id:
+            del self._latest[state.labels[1]]
+            self._on_instances(state.labels[1], 0)
 
     def collect(self) -> Iterable[GaugeMetricFamily]:
         instances = GaugeMetricFamily("nvcf_function_instances_current", "Instances that are ready", labels=_LABELS)

@@ -7,11 +7,12 @@ from uuid import UUID
 
 from pydantic import Field
 
+from fnplane_core.charts import Chart, ChartPolicy, Values
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import WorkloadView
 from fnplane_core.errors import Invalid
 from fnplane_core.wire import Choice, Document, Duration, Integer
-from fnplane_core.workloads import Autoscaling, Hardware, InstanceState
+from fnplane_core.workloads import Autoscaling, Hardware, InstanceState, Mounts, Placement
 
 ERROR_KEPT = timedelta(days=7)
 
@@ -40,6 +41,9 @@ class SpecFields(Document):
     regions: list[Word] | None = None
     availability_zones: list[Word] | None = None
     attributes: list[Word] | None = None
+    volumes: Mounts | None = None
+    configuration: Values | None = None
+    helm_validation_policy: ChartPolicy | None = None
     preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
     scale_to_zero_after: Timeout = timedelta(minutes=30)
     startup_timeout: Timeout = timedelta(hours=1)
@@ -52,6 +56,21 @@ class GpuSpec(Hardware, SpecFields):
     """Its id is also that of its workload in `icms`."""
 
     gpu_specification_id: UUID
+    image_registries: list[str] | None = None
+    """Those that a chart's images named when it was validated."""
+
+    def chart(self, url: str, service_name: str | None) -> Chart:
+        return Chart(
+            url=url,
+            service_name=service_name,
+            configuration=self.configuration or {},
+            policy=self.helm_validation_policy or ChartPolicy(),
+            registries=self.image_registries or [],
+        )
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.of_request(self, zones=self.availability_zones or [])
 
 
 class HealthInfo(Document):
@@ -69,9 +88,18 @@ class Deployment(Document):
     created_at: datetime
     updated_at: datetime
     draining: bool = False
+    warm_until: datetime | None = None
+    """It has no traffic, and keeps an instance until it is undeployed at this time. Traffic that returns ends that."""
     health: list[HealthInfo] = Field(default_factory=list)
     failure: str | None = None
     """Set while calls should fail at once, because every instance fails to start."""
+
+    def kept_warm(self, until: datetime | None) -> "Deployment":
+        return self.changed(warm_until=until, generation=self.generation + 1)
+
+    def minimum_of(self, spec: GpuSpec) -> int:
+        lacks_one = self.warm_until and not any(it.min_instances for it in self.specs)
+        return 1 if lacks_one and spec is min(self.specs, key=lambda it: it.preferred_order) else spec.min_instances
 
 
 def with_one_policy(specs: list[GpuSpec]) -> list[GpuSpec]:

@@ -1,20 +1,23 @@
 """The loop that keeps a workload in `icms` for each GPU specification, and the version's status true to them."""
 
+from contextlib import suppress
 from datetime import timedelta
 from uuid import UUID
 
 from fnplane_api.deployments import model
 from fnplane_api.deployments.gauges import StateGauges
 from fnplane_api.deployments.model import Deployment, GpuSpec
-from fnplane_api.functions.model import DEFAULT_PORT, as_path
+from fnplane_api.functions.model import DEFAULT_PORT, Protocol, as_path
 from fnplane_api.store import Rollout, Version, VersionStore, secrets_path
+from fnplane_core.artifacts import artifacts_of
 from fnplane_core.bus import Bus
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import IcmsClient, WorkloadView
 from fnplane_core.clock import Clock
+from fnplane_core.errors import NotFound
 from fnplane_core.loops import Loop
 from fnplane_core.notices import ROUTES_CHANGED
-from fnplane_core.workloads import HealthCheck, Launch, Placement, WorkloadSpec
+from fnplane_core.workloads import HealthCheck, Launch, WorkloadSpec, pull_secrets_path, registry_of
 from fnplane_relay.load import LoadBoard
 
 _SWEEP_SECONDS = 30
@@ -25,9 +28,11 @@ _UNCONFIRMED_GRACE = timedelta(minutes=5)
 
 
 class Rollouts:
-    def __init__(self, store: VersionStore, icms: IcmsClient, bus: Bus, board: LoadBoard, clock: Clock) -> None:
-        self.loop = Loop("Rolling out", self.reconcile, self._deployment_ids, every=_SWEEP_SECONDS)
-        self.gauges = StateGauges()
+    def __init__(
+        self, store: VersionStore, icms: IcmsClient, bus: Bus, board: LoadBoard, gauges: StateGauges, clock: Clock
+    ) -> None:
+        self.loop = Loop("Rolling out", self.reconcile, self._marks, every=_SWEEP_SECONDS)
+        self.gauges = gauges
         self._store = store
         self._icms = icms
         self._bus = bus
@@ -66,11 +71,18 @@ class Rollouts:
         self.gauges.note(version, version.deployment, fleet)
         if version.deployment.draining:
             return await self._drain(version, version.deployment)
+        if version.deployment.warm_until:
+            return await self._keep_warm(version, version.deployment, fleet)
         return await self._follow(version, version.deployment, fleet)
 
-    async def _deployment_ids(self) -> set[UUID]:
+    async def _marks(self) -> dict[UUID, object]:
         """With those that another replica has removed, whose gauges are still here."""
-        return {*await self._store.deployment_ids(), *self.gauges.deployment_ids}
+        deployments, fleets = await self._store.deployments(), {}
+        if deployments:
+            with suppress(NotFound):  # An `icms` of the release before has no marks.
+                fleets = await self._icms.marks()
+        marks = {id: (mark, fleets.get(version_id)) for id, (version_id, mark) in deployments.items()}
+        return {**dict.fromkeys(self.gauges.deployment_ids), **marks}
 
     async def _put_workloads(self, version: Version, deployment: Deployment) -> list[WorkloadView] | None:
         """The deployment's workloads, or None if some had to be put first; `icms` then wakes us again."""
@@ -89,6 +101,16 @@ class Rollouts:
         if (updated := version.changed(status=status, deployment=observed)) != version:
             return await self._write(updated)
         return None if status is FunctionStatus.ACTIVE and not observed.health else _UNSETTLED_SECONDS
+
+    async def _keep_warm(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> float:
+        assert deployment.warm_until
+        if await self._store.has_traffic(version):
+            return await self._write(version.changed(deployment=deployment.kept_warm(None)))
+        if self._clock() >= deployment.warm_until:
+            draining = deployment.changed(draining=True, updated_at=self._clock())
+            return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=draining))
+        delay = await self._follow(version, deployment, fleet)
+        return (deployment.warm_until - self._clock()).total_seconds() if delay is None else delay
 
     async def _drain(self, version: Version, deployment: Deployment) -> float:
         # The first wait lets calls that were routed just before the undeploy reach their queue.
@@ -119,11 +141,12 @@ class Rollouts:
 def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> WorkloadSpec:
     definition, health = version.definition, version.definition.health
     assert health
-    assert definition.container_image
+    image, url = definition.container_image or "", definition.helm_chart
+    pull_secrets = pull_secrets_path(version.account, registry_of(image))
     return WorkloadSpec(
         deployment_id=deployment.id,
         generation=deployment.generation,
-        min_instances=spec.min_instances,
+        min_instances=deployment.minimum_of(spec),
         max_instances=spec.max_instances,
         preferred_order=spec.preferred_order,
         scale_to_zero_after=spec.scale_to_zero_after,
@@ -133,7 +156,8 @@ def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> Worklo
             function_id=version.function_id,
             version_id=version.id,
             function_name=definition.name,
-            image=definition.container_image,
+            image=image,
+            chart=spec.chart(url, definition.helm_chart_service_name) if url else None,
             args=definition.container_args or "",
             environment={variable.key: variable.value for variable in definition.container_environment or ()},
             port=definition.inference_port or DEFAULT_PORT,
@@ -142,20 +166,17 @@ def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> Worklo
                 port=health.port,
                 timeout=health.timeout,
                 expected_status=health.expected_status_code,
+                grpc=health.protocol is Protocol.GRPC,
             ),
             max_concurrency=spec.max_request_concurrency,
             startup_timeout=spec.startup_timeout,
             drain_timeout=spec.drain_timeout,
             secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
             secrets_revision=version.secrets_revision,
+            pull_secrets_path=None if definition.is_process or url else pull_secrets,
+            artifacts=artifacts_of(definition.models, definition.resources),
+            volumes=spec.volumes or [],
+            telemetries=definition.telemetries,
         ),
-        placement=Placement(
-            gpu=spec.gpu,
-            instance_type=spec.instance_type,
-            backend=spec.backend,
-            clusters=spec.clusters or [],
-            regions=spec.regions or [],
-            zones=spec.availability_zones or [],
-            attributes=spec.attributes or [],
-        ),
+        placement=spec.placement,
     )

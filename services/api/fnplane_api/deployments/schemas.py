@@ -1,7 +1,7 @@
 """Requests and replies of the deployment routes."""
 
 from datetime import datetime
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Any, Self
 from uuid import UUID
 
 from pydantic import ConfigDict, Field, model_validator
@@ -17,17 +17,16 @@ from fnplane_api.deployments.model import (
     Timeout,
     Word,
 )
-from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.wire import Wire
 from fnplane_core.workloads import Autoscaling
 
+if TYPE_CHECKING:  # `fnplane deploy` checks files with these models, and should not wait for the store to load.
+    from fnplane_api.store import Version
+
 
 class NewSpec(SpecFields):
     model_config = ConfigDict(extra="ignore")
-
-    configuration: dict[str, Any] | None = None
-    helm_validation_policy: dict[str, Any] | None = None
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -83,6 +82,7 @@ class DeploymentView(Wire):
     function_status: FunctionStatus
     deployment_specifications: list[GpuSpec]
     health_info: list[HealthInfo] | None = None
+    warm_until: datetime | None = None
     created_at: datetime
     last_updated_at: datetime
 
@@ -91,7 +91,7 @@ class OneDeployment(Wire):
     deployment: DeploymentView
 
     @classmethod
-    def of(cls, version: Version) -> Self:
+    def of(cls, version: "Version") -> Self:
         deployment = version.deployment
         assert deployment
         return cls(
@@ -104,10 +104,15 @@ class OneDeployment(Wire):
                 function_status=version.status,
                 deployment_specifications=deployment.specs,
                 health_info=deployment.health or None,
+                warm_until=deployment.warm_until,
                 created_at=deployment.created_at,
                 last_updated_at=deployment.updated_at,
             )
         )
+
+
+class DeploymentList(Wire):
+    deployments: list[DeploymentView]
 
 
 class OneSpec(Wire):

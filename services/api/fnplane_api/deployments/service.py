@@ -1,15 +1,17 @@
 """Deploying, changing and undeploying. Each writes what is wanted; the rollout loop makes it so."""
 
 from collections.abc import Callable, Mapping
+from datetime import timedelta
 from typing import Any
 from uuid import UUID, uuid4
 
 from fnplane_api.deployments import admission, model
+from fnplane_api.deployments.charts import Charts
 from fnplane_api.deployments.model import Deployment, GpuSpec
 from fnplane_api.deployments.schemas import NewSpec, SpecReplacement
-from fnplane_api.functions.model import as_path
 from fnplane_api.store import Rollout, Version, VersionStore
-from fnplane_core.clients.api import FunctionStatus, Route
+from fnplane_core.clients.api import FunctionStatus
+from fnplane_core.clients.gpu_usage import Bounds, GpuUsage
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Invalid, NotFound
@@ -25,10 +27,11 @@ def deployment_of(version: Version) -> Deployment:
 
 class Deployments:
     def __init__(
-        self, store: VersionStore, icms: IcmsClient, on_change: Callable[[Version], None], clock: Clock
+        self, store: VersionStore, icms: IcmsClient, charts: Charts, on_change: Callable[[Version], None], clock: Clock
     ) -> None:
         self._store = store
         self._icms = icms
+        self._charts = charts
         self._on_change = on_change
         self._clock = clock
 
@@ -36,8 +39,11 @@ class Deployments:
         _require_undeployed(version)
         admission.require_runnable(version.definition)
         clusters = await self._icms.clusters_open_to(version.account)
-        specs = [admission.admit(f"deploymentSpecifications[{n}]", spec, clusters) for n, spec in enumerate(asked)]
-        specs = model.with_one_policy(specs)
+        specs = [
+            admission.admit(f"deploymentSpecifications[{n}]", spec, version.definition, clusters)
+            for n, spec in enumerate(asked)
+        ]
+        specs = await self._charts.admit(version, model.with_one_policy(specs))
         now = self._clock()
         deployment = Deployment(id=uuid4(), specs=specs, created_at=now, updated_at=now)
         await self._store.index(version)
@@ -67,6 +73,21 @@ class Deployments:
             if version.deployment and version.deployment.id == deployment_id:
                 return version
         raise NotFound(f"There is no deployment {deployment_id}.")
+
+    async def deployed(self, caller: Principal) -> list[Version]:
+        """Without those that are draining."""
+        versions = [
+            it for it in await self._store.versions.list(caller.account) if caller.covers(it.function_id, it.id)
+        ]
+        return [version for version in versions if version.deployment and not version.deployment.draining]
+
+    async def usage(self, caller: Principal) -> GpuUsage:
+        bounds = [
+            Bounds(spec.placement, spec.min_instances, spec.max_instances)
+            for version in await self.deployed(caller)
+            for spec in deployment_of(version).specs
+        ]
+        return GpuUsage.of(bounds, await self._icms.clusters_open_to(caller.account))
 
     async def adjust(self, version: Version, changes: Mapping[UUID, Mapping[str, Any]]) -> Version:
         """Change fields of the GPU specifications with these ids."""
@@ -103,23 +124,17 @@ class Deployments:
         self._on_change(version)
         return undeployed
 
-    async def routes(self, function_id: UUID) -> list[Route]:
-        return [
-            Route(
-                function_id=function_id,
-                version_id=version.id,
-                account=version.account,
-                status=version.status,
-                inference_url=as_path(version.definition.inference_url),
-                rate_limit=version.definition.rate_limit,
-                keeps_instances=version.status is FunctionStatus.ACTIVE
-                and any(spec.min_instances for spec in version.deployment.specs),
-                draining=version.deployment.draining,
-                failure=version.deployment.failure,
-            )
-            for version in await self._store.of_function(function_id)
-            if version.deployment
-        ]
+    async def keep_warm(self, version: Version, duration: timedelta) -> Version:
+        if await self._store.has_traffic(version):
+            raise Invalid("keepWarm is for a version to which the traffic split gives no share.")
+
+        def keep_warm(current: Version) -> Version:
+            deployment = deployment_of(current)
+            if current.status in (FunctionStatus.ERROR, FunctionStatus.INACTIVE):
+                raise Invalid(f"A version cannot be kept warm while it is {current.status}.")
+            return current.changed(deployment=deployment.kept_warm(self._clock() + duration))
+
+        return await self._change(version, keep_warm)
 
     async def _change(self, version: Version, change: Callable[[Version], Version]) -> Version:
         changed = await self._store.change(version, change)

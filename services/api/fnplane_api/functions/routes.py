@@ -4,6 +4,7 @@ from fastapi import Depends, Query
 from pydantic import BeforeValidator
 
 from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, Icms, TheFunctions, VersionId, version_in_path
+from fnplane_api.functions.model import Visibility
 from fnplane_api.functions.schemas import (
     FunctionIds,
     FunctionList,
@@ -11,12 +12,13 @@ from fnplane_api.functions.schemas import (
     FunctionView,
     NewFunction,
     OneFunction,
-    Visibility,
+    view_for,
 )
-from fnplane_api.secrets.schemas import as_data
 from fnplane_api.store import Version
+from fnplane_api.telemetries.routes import TheDestinations
 from fnplane_core.clients.icms import Events
-from fnplane_core.errors import NotFound
+from fnplane_core.definitions import as_data
+from fnplane_core.errors import Invalid
 from fnplane_core.identity import Principal, Scope
 from fnplane_core.service import requires, router
 
@@ -24,6 +26,7 @@ routes = router("/v2/nvcf")
 
 CanRegister = Annotated[Principal, requires(Scope.REGISTER_FUNCTION)]
 CanList = Annotated[Principal, requires(Scope.LIST_FUNCTIONS, Scope.LIST_FUNCTIONS_DETAILS)]
+CanUpdate = Annotated[Principal, requires(Scope.UPDATE_FUNCTION)]
 ToUpdate = Annotated[Version, version_in_path(requires(Scope.UPDATE_FUNCTION))]
 ToDelete = Annotated[Version, version_in_path(requires(Scope.DELETE_FUNCTION))]
 ToInspect = Annotated[Version, version_in_path(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION))]
@@ -37,48 +40,61 @@ async def _visible(
     caller: CanList,
     functions: TheFunctions,
     visibility: Annotated[list[Visibility], Query(default_factory=list), BeforeValidator(_split_at_commas)],
-) -> list[Version]:
-    return await functions.visible_to(caller) if not visibility or Visibility.PRIVATE in visibility else []
+) -> FunctionList:
+    return _listed(caller, await functions.visible_to(caller, set(visibility or Visibility)))
 
 
-Visible = Annotated[list[Version], Depends(_visible)]
+def _listed(caller: Principal, versions: list[Version]) -> FunctionList:
+    return FunctionList(functions=[view_for(caller.account, version) for version in versions])
+
+
+Visible = Annotated[FunctionList, Depends(_visible)]
 
 
 @routes.post("/functions")
-async def register_function(body: NewFunction, caller: CanRegister, functions: TheFunctions) -> OneFunction:
-    return await _register(None, body, caller, functions)
+async def register_function(
+    body: NewFunction, caller: CanRegister, functions: TheFunctions, destinations: TheDestinations
+) -> OneFunction:
+    return await _register(None, body, caller, functions, destinations)
 
 
 @routes.post(FUNCTION + "/versions")
 async def add_version(
-    function_id: FunctionId, body: NewFunction, caller: CanRegister, functions: TheFunctions
+    function_id: FunctionId,
+    body: NewFunction,
+    caller: CanRegister,
+    functions: TheFunctions,
+    destinations: TheDestinations,
 ) -> OneFunction:
-    return await _register(function_id, body, caller, functions)
+    return await _register(function_id, body, caller, functions, destinations)
 
 
 async def _register(
-    function_id: FunctionId | None, body: NewFunction, caller: Principal, functions: TheFunctions
+    function_id: FunctionId | None,
+    body: NewFunction,
+    caller: Principal,
+    functions: TheFunctions,
+    destinations: TheDestinations,
 ) -> OneFunction:
-    if body.telemetries:
-        raise NotFound("telemetries: this account has no telemetry with that id.")
-    version = await functions.register(caller, body.to_definition(), as_data(body.secrets or []), function_id)
+    async with destinations.holding(caller.account, body.telemetries):
+        version = await functions.register(caller, body.to_definition(), as_data(body.secrets or []), function_id)
     return OneFunction(function=FunctionView.of(version, with_secrets=True))
 
 
 @routes.get("/functions")
-async def list_functions(versions: Visible) -> FunctionList:
+async def list_functions(visible: Visible) -> FunctionList:
     """One entry for each version."""
-    return FunctionList(functions=[FunctionView.of(version) for version in versions])
+    return visible
 
 
 @routes.get("/functions/ids")
-async def list_function_ids(versions: Visible) -> FunctionIds:
-    return FunctionIds(function_ids=list(dict.fromkeys(version.function_id for version in versions)))
+async def list_function_ids(visible: Visible) -> FunctionIds:
+    return FunctionIds(function_ids=list(dict.fromkeys(version.id for version in visible.functions)))
 
 
 @routes.get(FUNCTION + "/versions")
 async def list_versions(function_id: FunctionId, caller: CanList, functions: TheFunctions) -> FunctionList:
-    return await list_functions(await functions.versions(caller, function_id))
+    return _listed(caller, await functions.usable(caller, function_id))
 
 
 @routes.get(VERSION)
@@ -90,21 +106,31 @@ async def get_version(
     icms: Icms,
     include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
 ) -> OneFunction:
-    """With the scope `list_functions_details`, its instances and the names of its secrets too."""
-    version = await functions.get(caller, function_id, version_id)
-    if Scope.LIST_FUNCTIONS_DETAILS not in caller.scopes:
-        return OneFunction(function=FunctionView.of(version))
-    return OneFunction(function=FunctionView.of(version, await icms.fleet(version.id), with_secrets=include_secrets))
+    """With the scope `list_functions_details`, its owner also gets its instances and the names of its secrets."""
+    (version,) = await functions.usable(caller, function_id, version_id)
+    if Scope.LIST_FUNCTIONS_DETAILS not in caller.scopes or version.account != caller.account:
+        return OneFunction(function=view_for(caller.account, version))
+    view = FunctionView.of(version, await icms.fleet(version.id), with_secrets=include_secrets)
+    annotations = version.definition.annotations if Scope.DEPLOY_FUNCTION in caller.scopes else None
+    return OneFunction(function=view.changed(annotations=annotations))
 
 
 @routes.put(VERSION)
 @routes.put("/metadata" + VERSION, deprecated=True)
-async def update_version(body: FunctionUpdate, version: ToUpdate, functions: TheFunctions) -> OneFunction:
+async def update_version(
+    function_id: FunctionId, version_id: VersionId, body: FunctionUpdate, caller: CanUpdate, functions: TheFunctions
+) -> OneFunction:
+    """`modelUpdates` and `llmInvocationConfig` change every version of the function."""
+    version = await functions.get(caller, function_id, version_id)
+    if shared := body.shared():
+        await functions.share(caller, version, shared)
     return OneFunction(function=FunctionView.of(await functions.redefine(version, **body.changes())))
 
 
 @routes.put("/ratelimit" + VERSION, status_code=204, deprecated=True)
 async def set_rate_limit(body: FunctionUpdate, version: ToUpdate, functions: TheFunctions) -> None:
+    if body.shared():
+        raise Invalid(f"modelUpdates and llmInvocationConfig are changed with PUT /v2/nvcf{VERSION}.")
     await functions.redefine(version, **body.changes())
 
 

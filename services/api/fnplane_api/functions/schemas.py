@@ -1,46 +1,68 @@
 """Requests and replies of the function routes, and the rules that span several fields."""
 
-import shlex
 from datetime import datetime, timedelta
-from typing import Annotated, Any, Self
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 from uuid import UUID
 
-from pydantic import ConfigDict, field_validator, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
 
+from fnplane_api.functions.llm import Shared
 from fnplane_api.functions.model import (
     DEFAULT_PORT,
+    Annotations,
+    BodyFormat,
     Definition,
     FunctionType,
     Health,
+    LlmConfig,
+    LlmInvocationConfig,
+    Model,
+    Name,
     Protocol,
-    Tags,
     Uri,
-    require_unique,
 )
-from fnplane_api.secrets.schemas import NamedSecrets
-from fnplane_api.store import Version
 from fnplane_core.clients.api import FunctionStatus
 from fnplane_core.clients.icms import InstanceView, WorkloadView
-from fnplane_core.rates import RateLimit
-from fnplane_core.wire import Choice, Wire, refused
-from fnplane_core.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, InstanceState
+from fnplane_core.definitions import NamedSecrets, Tags, check_program, require_unique, without_blanks
+from fnplane_core.llm import RoutingMethod
+from fnplane_core.rates import RateLimit, token_windows_of
+from fnplane_core.wire import Wire
 
-_ENVIRONMENT_BYTES = 120 * 1024
+if TYPE_CHECKING:  # `fnplane deploy` checks files with these models, and should not wait for the store to load.
+    from fnplane_api.store import Version
+
 _TRITON = "tritonserver --model-repository=/config/models"
 
-NoLlmRouting = Annotated[None, refused("LLM routing is not supported")]
+
+def _is_a_method(name: str) -> str:
+    try:
+        return name.strip() and RoutingMethod(name).value
+    except ValueError:
+        raise ValueError(f"must be one of {', '.join(RoutingMethod)}") from None
 
 
-class Telemetries(Wire):
-    logs_telemetry_id: UUID | None = None
-    metrics_telemetry_id: UUID | None = None
-    traces_telemetry_id: UUID | None = None
+def _is_a_token_rate(rate: str) -> str:
+    if rate := rate.strip():
+        token_windows_of(rate)
+    return rate
 
-    @model_validator(mode="after")
-    def _names_one(self) -> Self:
-        if not self.model_fields_set:
-            raise ValueError("needs logsTelemetryId, metricsTelemetryId or tracesTelemetryId")
-        return self
+
+MethodOrBlank = Annotated[str, AfterValidator(_is_a_method)]
+TokenRateOrBlank = Annotated[str, Field(max_length=128), AfterValidator(_is_a_token_rate)]
+
+
+class NewLlmConfig(LlmConfig):
+    routing_method: MethodOrBlank | None = None
+    token_rate_limit: TokenRateOrBlank | None = None
+
+    @field_validator("routing_method", "token_rate_limit")
+    @classmethod
+    def _blank_is_absent(cls, value: str | None) -> str | None:
+        return value or None
+
+
+class NewModel(Model):
+    llm_config: NewLlmConfig | None = None
 
 
 class NewFunction(Definition):
@@ -48,23 +70,9 @@ class NewFunction(Definition):
 
     health_uri: Uri | None = None
     secrets: NamedSecrets | None = None
-    telemetries: Telemetries | None = None
-    llm_invocation_config: NoLlmRouting = None
+    models: list[NewModel] | None = None  # type: ignore[assignment] # It is frozen, so a narrower list is safe.
 
-    @model_validator(mode="before")
-    @classmethod
-    def _blank_is_absent(cls, given: Any) -> Any:
-        """Go clients send an empty string for a field that they have not set."""
-        return {name: value for name, value in given.items() if value != ""} if isinstance(given, dict) else given
-
-    @field_validator("container_args")
-    @classmethod
-    def _splits(cls, args: str | None) -> str | None:
-        try:
-            shlex.split(args or "")
-        except ValueError as error:
-            raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
-        return args
+    _blank_is_absent = model_validator(mode="before")(without_blanks)
 
     @model_validator(mode="after")
     def _has_one_thing_to_run(self) -> Self:
@@ -74,22 +82,7 @@ class NewFunction(Definition):
             raise ValueError("helmChart cannot be given with containerImage, containerArgs or containerEnvironment")
         if bool(self.helm_chart) != bool(self.helm_chart_service_name):
             raise ValueError("helmChartServiceName is required with helmChart, and refused without it")
-        if self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
-            raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
-        if self.is_process and not any(shlex.split(self.container_args or "")[:1]):
-            raise ValueError(f"containerArgs must give the command of a {PROCESS_SCHEME} function")
-        return self
-
-    @model_validator(mode="after")
-    def _sets_only_its_own_variables(self) -> Self:
-        variables = self.container_environment or []
-        if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _ENVIRONMENT_BYTES:
-            raise ValueError(f"containerEnvironment can hold {_ENVIRONMENT_BYTES} bytes in all")
-        keys = [variable.key for variable in variables]
-        require_unique("containerEnvironment", keys)
-        for key in keys:
-            if key.startswith("NVCF_") or (self.is_process and key in PROCESS_VARIABLES):
-                raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+        check_program(self.container_image, self.container_args, self.container_environment or [], ("NVCF_",))
         return self
 
     @model_validator(mode="after")
@@ -100,6 +93,8 @@ class NewFunction(Definition):
             raise ValueError("an LLM function needs models, each with an llmConfig")
         if not is_llm and not all(model.version and model.uri and not model.llm_config for model in models):
             raise ValueError("models need a version and a uri, and only an LLM function's take an llmConfig")
+        if not is_llm and self.llm_invocation_config and self.llm_invocation_config.priority:
+            raise ValueError("llmInvocationConfig is only for LLM functions")
         return self
 
     def to_definition(self) -> Definition:
@@ -120,28 +115,51 @@ class NewFunction(Definition):
         )
 
 
-class FunctionUpdate(Wire):
-    tags: Tags | None = None
-    rate_limit: RateLimit | None = None
-    model_updates: NoLlmRouting = None
-    llm_invocation_config: NoLlmRouting = None
+class LlmConfigUpdate(Wire):
+    """A blank value unsets its field."""
+
+    routing_method: MethodOrBlank | None = None
+    token_rate_limit: TokenRateOrBlank | None = None
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
-        if not self.changes():
-            raise ValueError("one of tags, rateLimit, modelUpdates and llmInvocationConfig is required")
+        if not self.model_fields_set:
+            raise ValueError("needs routingMethod or tokenRateLimit")
+        return self
+
+
+class ModelUpdate(Wire):
+    model_name: Name
+    llm_config: LlmConfigUpdate
+
+
+class FunctionUpdate(Wire):
+    tags: Tags | None = None
+    annotations: Annotations | None = None
+    rate_limit: RateLimit | None = None
+    model_updates: list[ModelUpdate] | None = None
+    llm_invocation_config: LlmInvocationConfig | None = None
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        require_unique("modelUpdates", (update.model_name for update in self.model_updates or ()))
+        if not (self.changes() or self.shared()):
+            raise ValueError("one of tags, rateLimit, modelUpdates, llmInvocationConfig and annotations is required")
         return self
 
     def changes(self) -> dict[str, object]:
         """Each field that is given is replaced whole."""
-        tags: dict[str, object] = {} if self.tags is None else {"tags": self.tags or None}
-        return tags | ({"rate_limit": RateLimit.of_request(self.rate_limit)} if self.rate_limit else {})
+        labels: dict[str, object] = {"tags": self.tags, "annotations": self.annotations}
+        labels = {name: value or None for name, value in labels.items() if value is not None}
+        return labels | ({"rate_limit": RateLimit.of_request(self.rate_limit)} if self.rate_limit else {})
 
-
-class Visibility(Choice):
-    PRIVATE = "private"
-    AUTHORIZED = "authorized"
-    PUBLIC = "public"
+    def shared(self) -> Shared:
+        models = {
+            update.model_name: {field: value or None for field, value in update.llm_config if value is not None}
+            for update in self.model_updates or ()
+        }
+        invocation = self.llm_invocation_config
+        return Shared(models, LlmInvocationConfig.of_request(invocation) if invocation else None)
 
 
 class ActiveInstance(Wire):
@@ -161,7 +179,6 @@ class ActiveInstance(Wire):
     @classmethod
     def of(cls, workload: WorkloadView, instance: InstanceView) -> Self:
         launch, placement = workload.spec.launch, workload.spec.placement
-        shown_as_is = instance.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
         return cls(
             instance_id=instance.id,
             function_id=launch.function_id,
@@ -171,7 +188,7 @@ class ActiveInstance(Wire):
             gpu=placement.gpu,
             backend=instance.backend,
             location=instance.location,
-            instance_status=instance.state if shown_as_is else InstanceState.STARTING,
+            instance_status=instance.shown_state,
             icms_request_id=workload.id,
             instance_created_at=instance.created_at,
             instance_updated_at=instance.updated_at,
@@ -190,11 +207,11 @@ class FunctionView(Definition):
     active_instances: list[ActiveInstance] | None = None
 
     @classmethod
-    def of(cls, version: Version, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
+    def of(cls, version: "Version", fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
         assert version.definition.health
         instances = [ActiveInstance.of(workload, each) for workload in fleet or () for each in workload.instances]
         return cls(
-            **dict(version.definition),
+            **dict(version.definition.changed(annotations=None)),
             id=version.function_id,
             version_id=version.id,
             nca_id=version.account,
@@ -206,12 +223,37 @@ class FunctionView(Definition):
         )
 
 
+class SharedView(Wire):
+    """All that another account sees. A field that versions gain is hidden until it is listed here."""
+
+    id: UUID
+    version_id: UUID
+    nca_id: str
+    name: str
+    description: str | None = None
+    status: FunctionStatus
+    function_type: FunctionType
+    api_body_format: BodyFormat
+    health: Health
+    health_uri: str
+    tags: list[str] | None = None
+    created_at: datetime
+    owned_by_different_account: Literal[True]
+
+
+def view_for(account: str, version: "Version") -> FunctionView | SharedView:
+    whole = FunctionView.of(version)
+    if version.account == account:
+        return whole
+    return SharedView.model_validate(whole.model_dump() | {"ownedByDifferentAccount": True})
+
+
 class OneFunction(Wire):
-    function: FunctionView
+    function: FunctionView | SharedView
 
 
 class FunctionList(Wire):
-    functions: list[FunctionView]
+    functions: list[FunctionView | SharedView]
 
 
 class FunctionIds(Wire):

@@ -1,12 +1,15 @@
 """Registering, finding, changing and deleting function versions."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from uuid import UUID, uuid4
 
-from fnplane_api.functions.model import Definition, FunctionType
+from fnplane_api.accounts.quotas import FunctionQuota
+from fnplane_api.functions import llm
+from fnplane_api.functions.model import Definition, FunctionType, Visibility
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.store import Version, VersionStore
+from fnplane_core.clients.api import EVERYONE
 from fnplane_core.clients.ess import SecretData
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Invalid, NotFound
@@ -15,10 +18,16 @@ from fnplane_core.identity import Principal, Scope
 
 class Functions:
     def __init__(
-        self, store: VersionStore, secrets: FunctionSecrets, on_change: Callable[[Version], None], clock: Clock
+        self,
+        store: VersionStore,
+        secrets: FunctionSecrets,
+        quota: FunctionQuota,
+        on_change: Callable[[Version], None],
+        clock: Clock,
     ) -> None:
         self._store = store
         self._secrets = secrets
+        self._quota = quota
         self._on_change = on_change
         self._clock = clock
 
@@ -29,10 +38,12 @@ class Functions:
         caller.require_cover(function_id)
         if definition.is_process:
             caller.require(Scope.RUN_PROCESS)
-        if function_id:
-            types = {version.definition.function_type for version in await self.versions(caller, function_id)}
-            if (FunctionType.LLM in types) != (definition.function_type is FunctionType.LLM):
-                raise Invalid("functionType: a function's versions are either all LLM or none.")
+        earlier = await self.versions(caller, function_id) if function_id else []
+        shared = llm.Shared.given_in(definition)
+        for other in earlier:
+            llm.require_compatible(definition, other.definition)
+            definition = llm.Shared.given_in(other.definition).applied_to(definition)
+        definition = shared.applied_to(definition)
         version = Version(
             account=caller.account,
             function_id=function_id or uuid4(),
@@ -41,12 +52,26 @@ class Functions:
             definition=definition,
             secret_names=list(secrets),
         )
-        async with self._secrets.creating(version, secrets):
+        async with self._quota.admitting(version), self._secrets.creating(version, secrets):
             await self._store.versions.insert(version)
+        await self._apply(shared, earlier)
         return version
 
-    async def visible_to(self, caller: Principal) -> list[Version]:
-        return _covered(caller, await self._store.versions.list(caller.account))
+    async def visible_to(self, caller: Principal, kinds: set[Visibility]) -> list[Version]:
+        found = await self._store.versions.list(caller.account) if Visibility.PRIVATE in kinds else []
+        for kind, party in ((Visibility.AUTHORIZED, caller.account), (Visibility.PUBLIC, EVERYONE)):
+            found += await self._store.shared_with(party) if kind in kinds else []
+        return _covered(caller, list({version.id: version for version in found}.values()))
+
+    async def usable(self, caller: Principal, function_id: UUID, version_id: UUID | None = None) -> list[Version]:
+        """What the caller may list and call, whoever owns it. For anything more, ask `versions` or `get`."""
+        named = [it for it in await self._store.open_to(caller.account, function_id) if version_id in (None, it.id)]
+        if versions := _covered(caller, named):
+            return versions
+        caller.refuse_uncovered(function_id, version_id, named[0].account if named else None)
+        if version_id:
+            raise NotFound(f"Function {function_id} has no version {version_id}.")
+        raise NotFound(f"There is no function {function_id}.")
 
     async def versions(self, caller: Principal, function_id: UUID) -> list[Version]:
         versions = _covered(caller, await self._store.versions.list(caller.account, function_id))
@@ -64,11 +89,30 @@ class Functions:
         self._on_change(changed)
         return changed
 
+    async def share(self, caller: Principal, version: Version, shared: llm.Shared) -> None:
+        """Change LLM settings in every version. A failure may leave some unchanged, which asking again mends."""
+        caller.require_cover(version.function_id)
+        if version.definition.function_type is not FunctionType.LLM:
+            raise Invalid("modelUpdates and llmInvocationConfig are only for LLM functions.")
+        if unknown := shared.models.keys() - llm.configs_of(version.definition).keys():
+            raise Invalid(f"modelUpdates: this version has no model {min(unknown)}.")
+        await self._apply(shared, await self.versions(caller, version.function_id))
+
+    async def _apply(self, shared: llm.Shared, versions: list[Version]) -> None:
+        for version in versions if shared else ():
+            with suppress(NotFound):
+                self._on_change(
+                    await self._store.change(
+                        version, lambda it: it.changed(definition=shared.applied_to(it.definition))
+                    )
+                )
+
     async def delete(self, version: Version) -> None:
         while not await self._try_delete(version):
             version = await self._store.get(version.account, version.function_id, version.id)
         if not await self._store.versions.list(version.account, version.function_id):
             await self._store.owners.discard(version.function_id)
+            await self._store.splits.discard(version.function_id)
 
     async def _try_delete(self, version: Version) -> bool:
         async with self._secrets.following(version) if version.secret_names else nullcontext():
@@ -78,5 +122,5 @@ class Functions:
 
 
 def _covered(caller: Principal, versions: list[Version]) -> list[Version]:
-    covered = (version for version in versions if caller.covers(version.function_id, version.id))
+    covered = (it for it in versions if caller.covers(it.function_id, it.id, shared=it.account != caller.account))
     return sorted(covered, key=lambda version: version.created_at)

@@ -1,9 +1,9 @@
 from typing import Annotated
 
 from fnplane_api.dependencies import VERSION, version_in_path
-from fnplane_api.secrets.schemas import SecretsUpdate, as_data
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.store import Version
+from fnplane_core.definitions import SecretsUpdate, as_data
 from fnplane_core.identity import Scope
 from fnplane_core.service import provided, requires, router
 

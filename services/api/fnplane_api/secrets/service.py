@@ -1,20 +1,17 @@
 """Keeping a version's secrets in `ess`, for exactly as long as the version exists."""
 
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
-from datetime import timedelta
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from uuid import uuid4
 
+from fnplane_api.doubts import Doubts
 from fnplane_api.secrets.store import SecretsInDoubt
 from fnplane_api.store import Version, VersionStore, secrets_path
 from fnplane_core.clients.api import FunctionStatus
-from fnplane_core.clients.ess import NO_VERSION, EssClient, SecretData
+from fnplane_core.clients.ess import EssClient, SecretData
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound, Unavailable
-from fnplane_core.store import BUCKETS, Keyspace, bucket_of
-
-_SETTLED_AFTER = timedelta(minutes=5)
-_MERGE_ATTEMPTS = 20
+from fnplane_core.errors import Invalid
+from fnplane_core.store import Keyspace, bucket_of
 
 
 class FunctionSecrets:
@@ -26,7 +23,7 @@ class FunctionSecrets:
         on_change: Callable[[Version], None],
         clock: Clock,
     ) -> None:
-        self._doubts = keyspace.table(SecretsInDoubt)
+        self._doubts = Doubts(keyspace.table(SecretsInDoubt), self._mend, clock)
         self._store = store
         self._ess = ess
         self._on_change = on_change
@@ -42,8 +39,7 @@ class FunctionSecrets:
             await self._ess.write(secrets_path(version.function_id, version.id), data)
             yield
 
-    @asynccontextmanager
-    async def following(self, version: Version) -> AsyncIterator[None]:
+    def following(self, version: Version) -> AbstractAsyncContextManager[None]:
         """If the version does not exist after the block, then neither will its secrets."""
         doubt = SecretsInDoubt(
             bucket=bucket_of(version.id),
@@ -53,19 +49,15 @@ class FunctionSecrets:
             function_id=version.function_id,
             since=self._clock(),
         )
-        await self._doubts.insert(doubt)
-        try:
-            yield
-        except (NotFound, Invalid):
-            await self._settle(doubt)
-            raise
-        with suppress(Unavailable):
-            await self._settle(doubt)
+        return self._doubts.holding(doubt)
 
     async def merge(self, version: Version, data: SecretData) -> None:
         """Add or replace by name, and have running instances fetch them again."""
         if not version.secret_names and version.status is not FunctionStatus.INACTIVE:
-            raise Invalid("secrets: a deployed version that has none cannot be given any. Undeploy it first.")
+            raise Invalid(
+                "secrets: a deployed version that has none cannot be given any. Delete its deployment first, or make "
+                "a new version with them, as `fnplane deploy` does once fnplane.yaml lists them under `secrets`."
+            )
 
         def revise(current: Version) -> Version:
             deployment = current.deployment
@@ -76,28 +68,12 @@ class FunctionSecrets:
             )
 
         async with self.following(version):
-            await self._merge(secrets_path(version.function_id, version.id), data)
+            await self._ess.merge(secrets_path(version.function_id, version.id), data)
             self._on_change(await self._store.change(version, revise))
 
     async def sweep(self) -> None:
-        for bucket in BUCKETS:
-            for doubt in await self._doubts.list(bucket):
-                if self._clock() - doubt.since > _SETTLED_AFTER:
-                    await self._settle(doubt)
+        await self._doubts.sweep()
 
-    async def _merge(self, path: str, data: SecretData) -> None:
-        for _ in range(_MERGE_ATTEMPTS):
-            try:
-                stored = await self._ess.read(path)
-            except NotFound:
-                stored = None
-            with suppress(Conflict):
-                merged = stored.data | data if stored else data
-                await self._ess.write(path, merged, if_version=stored.metadata.version if stored else NO_VERSION)
-                return
-        raise Unavailable("Too many writers are changing this version's secrets.")
-
-    async def _settle(self, doubt: SecretsInDoubt) -> None:
+    async def _mend(self, doubt: SecretsInDoubt) -> None:
         if await self._store.versions.get(doubt.account, doubt.function_id, doubt.version_id) is None:
             await self._ess.delete(secrets_path(doubt.function_id, doubt.version_id))
-        await self._doubts.discard(doubt.bucket, doubt.id)

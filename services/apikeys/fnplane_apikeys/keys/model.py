@@ -45,10 +45,6 @@ def is_well_formed(key: str) -> bool:
     return match is not None and match[2] == _check_part(match[1])
 
 
-def masked(key: str) -> str:
-    return KEY_PREFIX + "*" * 10 + key[-3:]
-
-
 def _check_part(random: str) -> str:
     """Tells a mistyped key from a revoked one."""
     return base64.urlsafe_b64encode(hashlib.sha3_256(random.encode()).digest()).decode()[:21]

@@ -1,5 +1,7 @@
 """Making, changing and checking keys."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
@@ -13,7 +15,7 @@ from fnplane_core.clients.apikeys import Verdict
 from fnplane_core.clock import Clock, as_stored
 from fnplane_core.errors import Invalid, NotFound
 from fnplane_core.identity import Principal
-from fnplane_core.identity.keys import digest_of
+from fnplane_core.identity.keys import digest_of, masked
 from fnplane_core.notices import KEY_CHANGED
 
 
@@ -56,7 +58,7 @@ class Keys:
             issuer=holding.issuer,
             id=uuid4(),
             digest=digest_of(value),
-            masked=model.masked(value),
+            masked=masked(value),
             description=description,
             audiences=audiences or [holding.issuer],
             authorizations=authorizations,
@@ -78,8 +80,8 @@ class Keys:
         raise NotFound(f"This owner has no key {key_id} with this issuer.")
 
     async def revoke(self, key: ApiKey) -> None:
-        await self._store.remove(key)
-        KEY_CHANGED.send(self._bus, key.digest)
+        with self._announcing(key):
+            await self._store.remove(key)
 
     async def authorize(self, holding: Holding, key_id: UUID, authorizations: Authorizations) -> ApiKey:
         key = await self.get(holding, key_id)
@@ -141,9 +143,16 @@ class Keys:
                 raise NotFound(f"Key {key.id} has been revoked.")
             return current.changed(**fields)
 
-        changed = await self._store.keys.update((key.account, key.owner_id, key.issuer, key.place), change)
-        KEY_CHANGED.send(self._bus, key.digest)
-        return changed
+        with self._announcing(key):
+            return await self._store.keys.update((key.account, key.owner_id, key.issuer, key.place), change)
+
+    @contextmanager
+    def _announcing(self, key: ApiKey) -> Iterator[None]:
+        """Also after a write that fails: it may have been made, and asking again would then find no key to announce."""
+        try:
+            yield
+        finally:
+            KEY_CHANGED.send(self._bus, key.digest)
 
     async def _is_suspended(self, account: str, owner_id: str) -> bool:
         owner = await self._store.owners.get(account, owner_id)

@@ -77,7 +77,7 @@ async def rotate_signing_key(tokens: TheTokens) -> NextKey:
 async def notarize(
     body: Notarize, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TheTokens
 ) -> Notarized:
-    """An assertion, good for 3 hours, that the caller vouches for `data`."""
+    """An assertion, good for up to 3 hours, that the caller vouches for `data`."""
     if len(body.model_dump_json().encode()) > _MOST_NOTARIZED_BYTES:
         raise Invalid(f"The body must be at most {_MOST_NOTARIZED_BYTES} bytes.")
     return Notarized(assertion=await tokens.notarize(caller.subject, body))

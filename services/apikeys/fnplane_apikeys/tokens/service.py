@@ -9,10 +9,11 @@ from joserfc.jwk import ECKey, KeySet
 from pydantic import SecretStr
 
 from fnplane_apikeys.admission import ADMIN, same_secret
-from fnplane_core.clients.apikeys import ASSERTION_SECONDS, AccessToken, AdminToken, Notarize
+from fnplane_core.clients.apikeys import AccessToken, AdminToken, Notarize
+from fnplane_core.clients.credentials import Grant
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import tokens
-from fnplane_core.identity.scopes import SERVICE_SCOPES
+from fnplane_core.identity.scopes import SERVICE_SCOPES, Scope
 from fnplane_core.vault import Vault
 from fnplane_core.vault.keyring import Key, Keyring
 
@@ -57,9 +58,14 @@ class Tokens:
         token = await self._access(client_id, SERVICE_SCOPES[client_id], SERVICE_TOKEN_SECONDS)
         return AccessToken(access_token=token, expires_in=SERVICE_TOKEN_SECONDS)
 
+    async def for_itself(self) -> Grant:
+        """This service needs no secret to ask `api` whose client an outside token is."""
+        token = await self._access("apikeys", [Scope.READ_ACCOUNTS], SERVICE_TOKEN_SECONDS)
+        return Grant(token=token, seconds=SERVICE_TOKEN_SECONDS)
+
     async def notarize(self, subject: str, asked: Notarize) -> str:
         claims = {"iss": tokens.NOTARY, "sub": subject, "aud": asked.audience_service_ids, "assertion": asked.data}
-        return await self._sign(claims, ASSERTION_SECONDS)
+        return await self._sign(claims, asked.seconds)
 
     async def _access(self, client: str, scopes: Iterable[str], lifetime: int, **more: Any) -> str:
         claims = {"iss": tokens.ISSUER, "sub": client, "azp": client, "aud": [client, tokens.AUDIENCE]}

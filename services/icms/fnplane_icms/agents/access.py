@@ -3,7 +3,7 @@
 from uuid import UUID
 
 from fnplane_core.bus import logins
-from fnplane_core.clients import ess
+from fnplane_core.clients import ess, reval, tasks
 from fnplane_core.clients.agent_link import Purpose
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import Grant
@@ -34,8 +34,25 @@ class Access:
 
     async def assertion(self, cluster: Cluster, instance_id: str, purpose: Purpose) -> Grant:
         launch = await self._agents.launch_of(cluster, instance_id)
-        if purpose is Purpose.SECRETS:
-            paths = [launch.secrets_path] if launch.secrets_path else []
+        if purpose is Purpose.MODELS:
+            paths = sorted({it.secrets_path(launch.account) for it in launch.artifacts})
+            return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
+        if purpose is Purpose.TASK:
+            if launch.task is None:
+                raise NotFound(f"Instance {instance_id} is not a task's.")
+            return await self._notary.notarize(
+                tasks.AUDIENCE, tasks.TaskAssertion(account=launch.account, task_id=launch.version_id)
+            )
+        if purpose is Purpose.RENDER:
+            if launch.chart is None:
+                raise NotFound(f"Instance {instance_id} is not a chart's.")
+            return await self._notary.notarize(reval.AUDIENCE, reval.ChartAssertion(helm_chart=launch.chart.url))
+        if purpose is Purpose.PULL and launch.chart_secrets_path:
+            paths = [launch.chart_secrets_path, *launch.chart_pull_paths.values()]
+            return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
+        if purpose is not Purpose.BUS:
+            path = launch.pull_secrets_path if purpose is Purpose.PULL else launch.secrets_path
+            paths = ([path] if path else []) + (launch.telemetry_paths if purpose is Purpose.SECRETS else [])
             return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
         worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.version_id, instance_id=instance_id)
         return await self._notary.notarize(logins.WORKER_AUDIENCE, worker)

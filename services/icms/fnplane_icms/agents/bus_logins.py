@@ -12,12 +12,10 @@ from fnplane_core.bus import Bus, Message, logins
 from fnplane_core.bus.logins import Callout, Login, Signer
 from fnplane_core.cache import Cache
 from fnplane_core.errors import DomainError, Unauthenticated, Unavailable
-from fnplane_core.identity.clusters import AUDIENCE_PREFIX
 from fnplane_core.identity.issuers import Issuer
-from fnplane_core.identity.tokens import Unverified
 from fnplane_core.notices import ASSIGNMENTS_CHANGED
 from fnplane_icms.agents.access import WorkerAssertion
-from fnplane_icms.agents.service import verify_agent
+from fnplane_icms.agents.identity import cluster_named_by, verify_agent
 from fnplane_icms.clusters.store import Cluster, ClusterStore
 from fnplane_relay.subjects import worker_grant
 
@@ -70,15 +68,7 @@ class BusLogins:
             return self._signer.refuse(callout, str(error))
 
     async def _agent(self, token: str) -> Login:
-        named = [
-            each.removeprefix(AUDIENCE_PREFIX)
-            for each in Unverified.of(token).audiences
-            if each.startswith(AUDIENCE_PREFIX)
-        ]
-        try:
-            (id,) = map(UUID, named)
-        except ValueError as error:
-            raise Unauthenticated("The token's audience must name exactly one cluster.") from error
+        id = cluster_named_by(token)
         fetch = partial(self._cluster, id)
         try:
             verify_agent(token, await self._known.get(id, fetch))

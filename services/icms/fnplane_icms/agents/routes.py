@@ -1,33 +1,21 @@
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends, Request
+from fastapi import Depends
 
-from fnplane_core.clients.agent_link import Assignments, BusAddress, Offer, Purpose, Report
+from fnplane_core.clients.agent_link import Assignments, BusAddress, Offer, Purpose, Report, RuntimeEvents
 from fnplane_core.clients.credentials import Grant
-from fnplane_core.errors import Unauthenticated
-from fnplane_core.identity.authenticator import bearer_of
-from fnplane_core.service import Guard, part, provided, router
+from fnplane_core.service import provided, router
 from fnplane_icms.agents.access import Access
+from fnplane_icms.agents.guards import AgentGuard, InstanceGuard
+from fnplane_icms.agents.hearing import Hearing
 from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters.store import Cluster
 
 routes = router("/v1/agent/clusters/{cluster_id}")
 
 
-class ClusterGuard(Guard):
-    """Admits only the agent of the cluster in the path."""
-
-    async def admit(self, request: Request) -> Cluster:
-        token = bearer_of(request.headers.get("authorization"))
-        try:
-            cluster_id = UUID(request.path_params["cluster_id"])
-        except ValueError as error:
-            raise Unauthenticated("The path names no cluster.") from error
-        return await part(request, Agents).authenticate(token, cluster_id)
-
-
-async def _own_cluster(cluster_id: UUID, cluster: Annotated[Cluster, Depends(ClusterGuard())]) -> Cluster:
+async def _own_cluster(cluster_id: UUID, cluster: Annotated[Cluster, Depends(AgentGuard())]) -> Cluster:
     return cluster
 
 
@@ -43,13 +31,28 @@ async def put_offer(body: Offer, cluster: OwnCluster, agents: TheAgents) -> None
 
 
 @routes.get("/assignments")
-async def get_assignments(cluster: OwnCluster, agents: TheAgents) -> Assignments:
-    return await agents.assignments(cluster)
+async def get_assignments(
+    cluster: OwnCluster, agents: TheAgents, hearing: Annotated[Hearing, provided(Hearing)], known: int | None = None
+) -> Assignments:
+    """`known` is the serial of a steady list. If that still holds, the answer says only so."""
+    return (await agents.assignments(cluster, known)).changed(rest_seconds=hearing.rest_seconds(cluster))
 
 
 @routes.put("/instances/{instance_id}", status_code=204)
 async def report_instance(instance_id: str, body: Report, cluster: OwnCluster, agents: TheAgents) -> None:
     await agents.report(cluster, instance_id, body)
+
+
+@routes.post("/instances/{instance_id}/events", status_code=204)
+async def add_events(
+    cluster_id: UUID,
+    instance_id: str,
+    body: RuntimeEvents,
+    cluster: Annotated[Cluster, Depends(InstanceGuard())],
+    agents: TheAgents,
+) -> None:
+    """Safe to repeat. 404 once the instance has been reported as ended."""
+    await agents.add_events(cluster, instance_id, body.events)
 
 
 @routes.get("/bus")
@@ -58,6 +61,12 @@ async def get_bus_address(cluster: OwnCluster, access: TheAccess) -> BusAddress:
 
 
 @routes.post("/instances/{instance_id}/assertions/{purpose}")
-async def issue_assertion(instance_id: str, purpose: Purpose, cluster: OwnCluster, access: TheAccess) -> Grant:
-    """A token for one instance: its worker's login to the bus, or its leave to fetch its secrets."""
+async def issue_assertion(
+    cluster_id: UUID,
+    instance_id: str,
+    purpose: Purpose,
+    cluster: Annotated[Cluster, Depends(InstanceGuard())],
+    access: TheAccess,
+) -> Grant:
+    """A token for one instance: its worker's login to the bus, or leave to fetch its secrets or pull secrets."""
     return await access.assertion(cluster, instance_id, purpose)

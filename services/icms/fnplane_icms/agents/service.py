@@ -1,37 +1,29 @@
-"""Who an agent is, what its cluster should run, and what it says has happened."""
+"""What a cluster has, and what its agent says has happened."""
 
-from uuid import UUID
+from datetime import UTC, timedelta
 
-from fnplane_core.clients.agent_link import Assignment, Assignments, Offer, Report
+from fnplane_core.clients.agent_link import Offer, Report, RuntimeEvent
 from fnplane_core.clock import Clock
-from fnplane_core.errors import NotFound, Unauthenticated
-from fnplane_core.identity import tokens
-from fnplane_core.identity.clusters import AGENT_SUBJECT, AUDIENCE_PREFIX
-from fnplane_core.store import bucket_of
-from fnplane_core.workloads import InstanceState, Launch, WorkloadSpec
-from fnplane_icms.clusters.store import Claim, Cluster, ClusterStore
+from fnplane_core.errors import NotFound
+from fnplane_core.workloads import Event, InstanceState, Launch, WorkloadSpec
+from fnplane_icms.agents.assignments import Assigner
+from fnplane_icms.clusters.ledger import Claim
+from fnplane_icms.clusters.store import Cluster, ClusterStore
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import Controller
-from fnplane_icms.fleet.store import FleetStore, Instance
+from fnplane_icms.fleet.store import EVENT_DAYS, FleetStore, Instance
 
+_MOST_RUNTIME_EVENTS = 200
 _EVENTS = {
     InstanceState.STARTING: ("Started", "Waiting for its health check to pass."),
     InstanceState.RUNNING: ("Ready", "Its health check passes, and it takes calls."),
     InstanceState.UNHEALTHY: ("Unhealthy", "Its health check fails, so it gets no new calls."),
-    InstanceState.TERMINATING: ("Terminating", "Draining and stopping, as its agent is shutting down."),
+    InstanceState.TERMINATING: (
+        "Terminating",
+        "Draining and stopping, as its agent is shutting down or its pod is evicted.",
+    ),
     InstanceState.ENDED: ("Stopped", "It is gone, and its GPUs are free."),
 }
-
-
-def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
-    """The keys are those registered for the cluster. They are never fetched, and many clusters may share an issuer."""
-    if cluster is None:
-        raise Unauthenticated("There is no such cluster. Register it again.")
-    keys = tokens.parse_key_set(cluster.jwks)
-    claims = tokens.verify(token, keys, issuer=cluster.issuer, audience=f"{AUDIENCE_PREFIX}{cluster.id}")
-    if claims["sub"] != AGENT_SUBJECT:
-        raise Unauthenticated(f"The token's subject must be {AGENT_SUBJECT}.")
-    return cluster
 
 
 class Agents:
@@ -40,70 +32,78 @@ class Agents:
         self._fleet = fleet
         self._controller = controller
         self._clock = clock
-
-    async def authenticate(self, token: str, cluster_id: UUID) -> Cluster:
-        return verify_agent(token, await self._clusters.get(cluster_id))
+        self.assignments = Assigner(clusters, fleet, controller).assignments
 
     async def offer(self, cluster: Cluster, offer: Offer) -> None:
-        await self._clusters.change(
+        # An agent in trouble may not know what it has, and that is no reason to call a deployment hopeless.
+        known = cluster if offer.trouble else offer
+        offered = await self._clusters.change(
             cluster.id,
             agent_version=offer.agent_version,
-            runtimes=offer.runtimes,
-            gpus=offer.gpus,
+            runtimes=offer.runtimes or known.runtimes,
+            gpus=offer.gpus or known.gpus,
+            willingness=offer.status,
+            trouble=offer.trouble or None,
+            offered_attributes=offer.attributes,
+            volumes=offer.volumes,
+            k8s_version=offer.k8s_version or known.k8s_version,
             seen_at=self._clock(),
+            lost=False,
         )
-        self._controller.room_changed()
-
-    async def assignments(self, cluster: Cluster) -> Assignments:
-        ledger = await self._clusters.ledger(cluster.id)
-        assignments = []
-        specs: dict[UUID, WorkloadSpec | None] = {}
-        states: dict[str, InstanceState] = {}
-        for id, claim in ledger.claims.items():
-            if claim.workload_id not in specs:
-                specs[claim.workload_id] = await self._spec(claim)
-                records = await self._fleet.instances.list(claim.workload_id)
-                states |= {record.id: record.state for record in records if record.cluster_id == cluster.id}
-            if (spec := specs[claim.workload_id]) and states.get(id, InstanceState.ENDED) is not InstanceState.ENDED:
-                assignments.append(
-                    Assignment(
-                        instance_id=id,
-                        state=states[id],
-                        launch=spec.launch,
-                        gpu=claim.gpu,
-                        gpu_count=claim.gpu_count,
-                        instance_type=claim.instance_type,
-                    )
-                )
-        return Assignments(
-            serial=ledger.serial, backend=cluster.group_name, region=cluster.region, assignments=assignments
-        )
+        if offered.willingness is not cluster.willingness:
+            await self._controller.cluster_changed(cluster.id)
+        elif offered.changed(seen_at=cluster.seen_at, revision=cluster.revision) != cluster:
+            self._controller.room_changed()
 
     async def report(self, cluster: Cluster, instance_id: str, report: Report) -> None:
         """A report of an instance that is not, or no longer, this cluster's changes nothing."""
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         if claim is None:
             return
+        spec = await self._spec(claim)
+        after_report = model.after_task_report if spec and spec.launch.task else model.after_report
         while True:
-            before = await self._fleet.instances.get(claim.workload_id, claim.slot)
-            if before is None or before.id != instance_id or before.cluster_id != cluster.id:
+            before = await self._own_record(cluster, instance_id, claim)
+            if before is None:
                 return
-            after = model.after_report(before, report, self._clock())
+            after = after_report(before, report, self._clock())
+            if after.state is InstanceState.ENDED:  # First, as a record that says so may be deleted at once.
+                await self._controller.meter.end(cluster, instance_id, claim)
             if after == before or await self._fleet.instances.replace(after):
                 break
         if after != before:
-            await self._controller.note(claim.version_id, instance_id, *_describe(after))
+            await self._controller.news.note(claim.version_id, instance_id, *_describe(after))
         if after.state is InstanceState.ENDED:
             await self._clusters.release(cluster.id, instance_id, claim)
             self._controller.room_changed()
         if not after.counts:
             self._controller.loop.wake(claim.version_id)
-        if spec := await self._spec(claim):
-            self._controller.announce(spec)
+        if spec:
+            self._controller.news.announce(spec)
+
+    async def add_events(self, cluster: Cluster, instance_id: str, events: list[RuntimeEvent]) -> None:
+        """Repeats are dropped, and so is all past an instance's share, so that a noisy pod buries no other's events."""
+        claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
+        instance = await self._own_record(cluster, instance_id, claim) if claim else None
+        if claim is None or instance is None:
+            raise NotFound(f"Cluster {cluster.name} has no instance {instance_id}.")
+        now, added = self._clock(), 0
+        for given in events:
+            time = given.time if given.time.tzinfo else given.time.replace(tzinfo=UTC)
+            if instance.runtime_events + added < _MOST_RUNTIME_EVENTS and now - time < timedelta(days=EVENT_DAYS):
+                shown = min(time, now).astimezone(UTC)
+                event = Event(time=shown, instance_id=instance_id, reason=given.reason, message=given.message)
+                added += await self._fleet.note(
+                    claim.version_id, event, f"{instance_id} {time.timestamp()} {given.key}"
+                )
+        while added and instance:
+            if await self._fleet.instances.replace(instance.changed(runtime_events=instance.runtime_events + added)):
+                return
+            instance = await self._own_record(cluster, instance_id, claim)
 
     async def write_off(self, cluster: Cluster) -> None:
         """Take the instances of a silent cluster to have ended, as its agent will never say so."""
-        if not cluster.is_connected(self._clock()):
+        if not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.report(cluster, instance_id, Report(state=InstanceState.ENDED))
 
@@ -114,8 +114,11 @@ class Agents:
         raise NotFound(f"Cluster {cluster.name} has no instance {instance_id}.")
 
     async def _spec(self, claim: Claim) -> WorkloadSpec | None:
-        workload = await self._fleet.workloads.get(bucket_of(claim.version_id), claim.version_id, claim.workload_id)
-        return workload.spec if workload else None
+        return await self._fleet.spec_of(claim.version_id, claim.workload_id)
+
+    async def _own_record(self, cluster: Cluster, instance_id: str, claim: Claim) -> Instance | None:
+        record = await self._fleet.instances.get(claim.workload_id, claim.slot)
+        return record if record and (record.id, record.cluster_id) == (instance_id, cluster.id) else None
 
 
 def _describe(instance: Instance) -> tuple[str, str]:

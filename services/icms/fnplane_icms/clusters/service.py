@@ -1,19 +1,23 @@
 """Registering clusters and describing them."""
 
+from typing import Any
 from uuid import UUID, uuid4, uuid5
 
-from fnplane_core.clients.icms import ClusterView, Registration
+from fnplane_core.clients.icms import ClusterUpdate, ClusterView, Registration
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Conflict, Invalid, NotFound
 from fnplane_core.identity.tokens import parse_key_set
+from fnplane_icms.clusters.ledger import Ledger
 from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.controller import Controller
 
 _GROUPS = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
 
 
 class Clusters:
-    def __init__(self, store: ClusterStore, clock: Clock) -> None:
+    def __init__(self, store: ClusterStore, controller: Controller, clock: Clock) -> None:
         self._store = store
+        self._controller = controller
         self._clock = clock
 
     async def register(self, account: str, given: Registration) -> Cluster:
@@ -21,30 +25,23 @@ class Clusters:
             raise Invalid("ncaId must be the account in the path.")
         # nvcf-cli looks for the words "already exists".
         taken = Invalid(f"clusterName: a cluster named {given.cluster_name} already exists.")
-        clusters = await self._store.all()
-        if any((other.account, other.name) == (account, given.cluster_name) for other in clusters):
+        if any((other.account, other.name) == (account, given.cluster_name) for other in await self._store.all()):
             raise taken
-        _require_own_keys(given.jwks, clusters)
-        cluster = await self._store.add(
-            Cluster(
-                id=uuid4(),
-                account=account,
-                name=given.cluster_name,
-                group_id=uuid5(_GROUPS, f"{account}/{given.cluster_group_name}"),
-                group_name=given.cluster_group_name,
-                description=given.cluster_description,
-                authorized_accounts=given.authorized_nca_ids,
-                provider=given.cloud_provider,
-                region=given.region,
-                attributes=given.attributes,
-                custom_attributes=given.custom_attributes,
-                jwks=given.jwks,
-                issuer=given.oidc_issuer,
-                agent_version=given.nvca_version,
-            )
-        )
+        await self._require_own_keys(given.jwks, None)
+        identity: dict[str, Any] = {
+            "account": account,
+            "name": given.cluster_name,
+            "jwks": given.jwks,
+            "issuer": given.oidc_issuer,
+        }
+        cluster = await self._store.add(Cluster(id=uuid4(), **_fields(account, given) | identity))
         if cluster is None:
             raise taken
+        try:
+            await self._require_own_keys(given.jwks, cluster.id)
+        except Conflict:  # Another request raced this one, with the same keys.
+            await self._store.remove(cluster)
+            raise
         return cluster
 
     async def get(self, account: str | None, id: UUID) -> Cluster:
@@ -54,9 +51,33 @@ class Clusters:
             raise NotFound(f"There is no cluster {id}.")
         return cluster
 
+    async def update(self, cluster: Cluster, given: ClusterUpdate) -> None:
+        await self._change(cluster, _fields(cluster.account, given))
+
+    async def open(self, cluster: Cluster, accounts: list[str]) -> None:
+        await self._change(cluster, {"authorized_accounts": accounts})
+
+    async def _change(self, cluster: Cluster, fields: dict[str, Any]) -> None:
+        ledger, now = await self._store.ledger(cluster.id), self._clock()
+        users = {claim.account for claim in ledger.claims.values() if claim.account}
+        users |= {reservation.account for reservation in ledger.reservations if not reservation.has_ended(now)}
+        if shut_out := [account for account in sorted(users) if not cluster.changed(**fields).is_open_to(account)]:
+            raise Conflict(f"authorizedNCAIds: account {shut_out[0]} has instances or reservations on this cluster.")
+        await self._store.change(cluster.id, **fields)
+        self._controller.news.tell_agent(cluster.id)
+        self._controller.room_changed()
+
     async def replace_keys(self, cluster: Cluster, jwks: str, issuer: str | None) -> None:
-        _require_own_keys(jwks, [other for other in await self._store.all() if other.id != cluster.id])
-        await self._store.change(cluster.id, jwks=jwks, issuer=issuer or cluster.issuer)
+        issuer = (issuer or "").strip() or cluster.issuer
+        if not issuer:
+            raise Invalid("oidcIssuer: the cluster has none yet, so it must be given.")
+        await self._require_own_keys(jwks, cluster.id)
+        await self._store.change(cluster.id, jwks=jwks, issuer=issuer)
+        try:
+            await self._require_own_keys(jwks, cluster.id)
+        except Conflict:
+            await self._store.change(cluster.id, jwks=cluster.jwks, issuer=cluster.issuer)
+            raise
 
     async def remove(self, cluster: Cluster) -> None:
         if claims := (await self._store.ledger(cluster.id)).claims:
@@ -64,15 +85,18 @@ class Clusters:
         await self._store.remove(cluster)
 
     async def open_to(self, account: str) -> list[ClusterView]:
-        return [await self.view(cluster) for cluster in await self._store.all() if cluster.is_open_to(account)]
+        clusters = [cluster for cluster in await self._store.all() if cluster.is_open_to(account)]
+        ledgers = await self._store.ledgers(clusters)
+        return [self._view(cluster, ledgers[cluster.id], account) for cluster in clusters]
 
-    async def view(self, cluster: Cluster) -> ClusterView:
-        ledger = await self._store.ledger(cluster.id)
-        health = "READY" if cluster.is_connected(self._clock()) else "UNHEALTHY"
+    async def view(self, cluster: Cluster, account: str) -> ClusterView:
+        return self._view(cluster, await self._store.ledger(cluster.id), account)
+
+    @staticmethod
+    def _view(cluster: Cluster, ledger: Ledger, account: str) -> ClusterView:
         usage = {
-            gpu.name: {"capacity": gpu.capacity, "allocated": used, "available": max(0, gpu.capacity - used)}
+            gpu.name: {"capacity": gpu.capacity, "allocated": ledger.used(gpu.name), "available": ledger.idle(gpu)}
             for gpu in cluster.gpus
-            for used in [ledger.used(gpu.name)]
         }
         return ClusterView(
             cluster_id=cluster.id,
@@ -80,27 +104,48 @@ class Clusters:
             cluster_group_id=cluster.group_id,
             cluster_group_name=cluster.group_name,
             cluster_description=cluster.description,
+            cluster_source=cluster.source,
             nca_id=cluster.account,
             authorized_nca_ids=cluster.authorized_accounts,
             cloud_provider=cluster.provider,
             region=cluster.region,
             nvca_version=cluster.agent_version,
+            k8s_version=cluster.k8s_version,
+            capabilities=cluster.capabilities,
             attributes=cluster.attributes,
             custom_attributes=cluster.custom_attributes,
-            status=health if cluster.seen_at else "NOT_READY",
+            enforced_attributes=cluster.offered_attributes,
+            status=cluster.status,
+            trouble=cluster.trouble,
             nvca_last_connected=cluster.seen_at,
             gpus=cluster.gpus,
             gpu_usage=usage,
             runtimes=cluster.runtimes,
+            volumes=cluster.volumes_for(account),
         )
 
+    async def _require_own_keys(self, jwks: str, own_id: UUID | None) -> None:
+        """Two clusters that share a key could each speak for the other."""
+        ours = _thumbprints(jwks)
+        if any(other.id != own_id and ours & _thumbprints(other.jwks) for other in await self._store.all()):
+            raise Conflict("jwks: these keys belong to another cluster.")
 
-def _require_own_keys(jwks: str, others: list[Cluster]) -> None:
-    """Two clusters that share a key could each speak for the other."""
-    ours = _thumbprints(jwks)
-    if any(not ours.isdisjoint(_thumbprints(other.jwks)) for other in others):
-        raise Conflict("jwks: these keys belong to another cluster.")
+
+def _fields(account: str, given: ClusterUpdate) -> dict[str, Any]:
+    return {
+        "group_id": uuid5(_GROUPS, f"{account}/{given.cluster_group_name}"),
+        "group_name": given.cluster_group_name,
+        "description": given.cluster_description,
+        "authorized_accounts": given.authorized_nca_ids,
+        "provider": given.cloud_provider,
+        "region": given.region,
+        "capabilities": given.capabilities,
+        "attributes": given.attributes,
+        "custom_attributes": given.custom_attributes,
+        "source": given.cluster_source,
+        "agent_version": given.nvca_version,
+    }
 
 
 def _thumbprints(jwks: str) -> set[str]:
-    return {key.thumbprint() for key in parse_key_set(jwks)}
+    return {key.thumbprint() for key in parse_key_set(jwks)} if jwks else set()

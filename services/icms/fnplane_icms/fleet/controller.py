@@ -1,114 +1,172 @@
-"""The loop that makes each version's instance records match what is wanted.
+"""The loop that makes each version's instance records match what is wanted. Any number of replicas may run it."""
 
-Any number of replicas may run it. GPUs are claimed before a record is written, and every write is guarded by a
-revision, so the loser of a race leaves at worst a claim, which `sweep_claims` frees.
-"""
-
+from collections.abc import Callable
 from datetime import timedelta
 from uuid import UUID
 
-from fnplane_core import notices
 from fnplane_core.bus import Bus
 from fnplane_core.clock import Clock
-from fnplane_core.loops import Loop
-from fnplane_core.workloads import Event, InstanceState, WorkloadSpec
-from fnplane_icms.clusters.store import Claim, ClusterStore, NoRoom
-from fnplane_icms.fleet import model, placement
-from fnplane_icms.fleet.placement import Site, Unplaced
-from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_core.loops import Loop, Rounds
+from fnplane_core.workloads import Failure, InstanceState, WorkloadSpec
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet import model
+from fnplane_icms.fleet.allowance import Allowances
+from fnplane_icms.fleet.marks import Marks
+from fnplane_icms.fleet.news import News
+from fnplane_icms.fleet.placer import AT_ONCE, RETRY_SECONDS, Placer
+from fnplane_icms.fleet.store import Displacement, FleetStore, Instance, Workload
+from fnplane_icms.usage.service import GpuMeter
 from fnplane_relay.load import LoadBoard
 
 SWEEP_SECONDS = 30
-_AT_ONCE = 0.0
-_UNPLACED_RETRY_SECONDS = 2.0
 _CLAIM_GRACE = timedelta(seconds=60)
+_SOUND_CLAIMS_PER_SWEEP = 100
 _TOMBSTONE = timedelta(days=1)
+_DISPLACEMENTS = {
+    Displacement.LOST: ("ClusterLost", "Cluster {} has gone silent, so it is to be replaced on another."),
+    Displacement.DRAINED: ("ClusterDraining", "Cluster {} is being drained, so it is to be replaced on another."),
+    None: ("Kept", "Cluster {} is back in use, so it stays."),
+}
 
 
 class Controller:
-    def __init__(self, store: FleetStore, clusters: ClusterStore, bus: Bus, board: LoadBoard, clock: Clock) -> None:
-        self.loop = Loop("Placing instances", self.reconcile, self._versions, every=SWEEP_SECONDS)
+    def __init__(
+        self,
+        store: FleetStore,
+        clusters: ClusterStore,
+        allowances: Allowances,
+        bus: Bus,
+        board: LoadBoard,
+        clock: Clock,
+        is_ending: Callable[[], bool] = lambda: False,
+    ) -> None:
+        self.marks = Marks(store, clusters)
+        self.loop = Loop("Placing instances", self.reconcile, self.marks.take, every=SWEEP_SECONDS)
+        self.claim_rounds: Rounds[tuple[UUID, str]] = Rounds(_SOUND_CLAIMS_PER_SWEEP)
+        """By cluster and instance."""
+        self.news = News(store, bus, clock)
+        self.meter = GpuMeter(store, clusters, clock)
+        self._placer = Placer(store, clusters, allowances, self.news, clock)
         self._store = store
         self._clusters = clusters
-        self._bus = bus
         self._board = board
         self._clock = clock
-        self._waiting_for_room: set[UUID] = set()
+        self._is_ending = is_ending
 
     async def reconcile(self, version_id: UUID) -> float | None:
-        self._waiting_for_room.discard(version_id)
+        self._placer.waiting_for_room.discard(version_id)
         delays = [await self._reconcile(workload) for workload in await self._store.workloads_of(version_id)]
         return min((delay for delay in delays if delay is not None), default=None)
 
     def room_changed(self) -> None:
-        for version_id in self._waiting_for_room:
+        for version_id in self._placer.waiting_for_room:
             self.loop.wake(version_id)
 
-    def announce(self, spec: WorkloadSpec) -> None:
-        notices.FLEET_CHANGED.send(self._bus, spec.launch.version_id)
-        notices.DEPLOYMENT_CHANGED.send(self._bus, spec.deployment_id)
+    async def cluster_changed(self, cluster_id: UUID) -> None:
+        """Its instances may have to move, or may stay after all."""
+        for claim in (await self._clusters.ledger(cluster_id)).claims.values():
+            self.loop.wake(claim.version_id)
+        self.room_changed()
 
-    def tell_agent(self, instance: Instance) -> None:
-        if instance.cluster_id:
-            notices.ASSIGNMENTS_CHANGED.send(self._bus, instance.cluster_id)
+    async def stop(self, spec: WorkloadSpec, instance: Instance, why: str) -> bool:
+        """False if the record changed under us."""
+        stopping = instance.changed(state=InstanceState.TERMINATING, updated_at=self._clock())
+        if spec.launch.task:
+            stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {why}."))
+        if not await self._store.instances.replace(stopping):
+            return False
+        await self.reassign(instance.cluster_id)
+        self.news.announce(spec)
+        await self.news.note(spec.launch.version_id, instance.id, "Terminating", f"Draining and stopping, as {why}.")
+        return True
 
-    async def note(self, version_id: UUID, instance_id: str | None, reason: str, message: str) -> None:
-        event = Event(time=self._clock(), instance_id=instance_id, reason=reason, message=message)
-        await self._store.note(version_id, event)
+    async def reassign(self, cluster_id: UUID | None) -> None:
+        """Call after changing what its agent is to do with an instance that it has."""
+        if cluster_id:
+            await self._clusters.assignments_changed(cluster_id)
+            self.news.tell_agent(cluster_id)
 
     async def sweep_claims(self) -> None:
         """Free the claims that a crash or a lost race left behind."""
-        for cluster in await self._clusters.all():
-            for id, claim in (await self._clusters.ledger(cluster.id)).claims.items():
-                record = await self._store.instances.get(claim.workload_id, claim.slot)
-                if record is None or record.generation < claim.generation:
-                    orphaned = self._clock() - claim.made_at > _CLAIM_GRACE  # Else its record may be on its way.
-                else:
-                    orphaned = record.id != id or record.cluster_id != cluster.id or record.state is InstanceState.ENDED
-                if orphaned:
-                    await self._clusters.release(cluster.id, id, claim)
-                    self.room_changed()
-
-    async def _versions(self) -> set[UUID]:
-        return {workload.version_id for workload in await self._store.all_workloads()}
+        clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
+        ledgers = await self._clusters.ledgers(list(clusters.values()))
+        claims = {(on, id): claim for on, ledger in ledgers.items() for id, claim in ledger.claims.items()}
+        for on, id in self.claim_rounds.due(claims):
+            claim = claims[on, id]
+            record = await self._store.instances.get(claim.workload_id, claim.slot)
+            if record is None or record.generation < claim.generation:
+                orphaned = self._clock() - claim.made_at > _CLAIM_GRACE  # Else its record may be on its way.
+            else:
+                orphaned = record.id != id or record.cluster_id != on or record.state is InstanceState.ENDED
+                if not orphaned:
+                    self.claim_rounds.visited((on, id), claim)
+                elif record.id != id or record.cluster_id == on:  # Else it lost a race.
+                    await self.meter.end(clusters[on], id, claim)
+            if orphaned:
+                await self._clusters.release(on, id, claim)
+                self.room_changed()
 
     async def _reconcile(self, workload: Workload) -> float | None:
-        instances = await self._store.instances.list(workload.id)
-        if workload.spec and not await self._stop_surplus(workload, workload.spec, instances):
-            return _AT_ONCE
-        if await self._end_unclaimed(instances):
-            return _AT_ONCE
-        if workload.removed or workload.spec is None:
+        spec, instances = workload.spec, await self._store.instances.list(workload.id)
+        if spec and not (await self._follow_clusters(spec, instances) and await self._trim(workload, spec, instances)):
+            return AT_ONCE
+        if workload.removed or spec is None:
             await self._bury(workload, instances)
-            return None
-        return await self._start_missing(workload, workload.spec, instances)
+            delay = None
+        elif self._is_ending():
+            return None  # Nothing would start the instance, and its claim would be billed until the plane is back.
+        else:
+            delay = await self._placer.fill(workload, spec, instances)
+        if spec and delay != AT_ONCE and any(instance.is_displaced for instance in instances):
+            return min(delay or RETRY_SECONDS, await self._retire(workload, spec))
+        return delay
 
-    async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
-        """False if a record changed under us."""
+    async def _follow_clusters(self, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+        """Mark the instances that must move. False if a record has changed."""
+        live = [instance for instance in instances if instance.state is not InstanceState.ENDED]
+        clusters = await self._clusters.some({instance.cluster_id for instance in live if instance.cluster_id})
+        unchanged = True
+        for instance in live:
+            cluster = clusters.get(instance.cluster_id) if instance.cluster_id else None
+            if cluster is None or await self._is_unclaimed(instance, cluster):
+                await self._store.instances.replace(
+                    instance.changed(state=InstanceState.ENDED, updated_at=self._clock())
+                )
+                unchanged = False
+            elif instance.is_up and (displaced := model.displacement(cluster)) is not instance.displaced:
+                if await self._store.instances.replace(instance.changed(displaced=displaced)):
+                    reason, message = _DISPLACEMENTS[displaced]
+                    await self.news.note(spec.launch.version_id, instance.id, reason, message.format(cluster.name))
+                    self.news.announce(spec)
+                unchanged = False
+        return unchanged
+
+    async def _is_unclaimed(self, instance: Instance, cluster: Cluster) -> bool:
+        """A controller that stalled may write a record after its claim was swept. No agent would ever hear of it."""
+        return (
+            instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
+            and self._clock() - instance.created_at > _CLAIM_GRACE
+            and instance.id not in (await self._clusters.ledger(cluster.id)).claims
+        )
+
+    async def _trim(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+        """Stop the surplus. False if a record changed under us."""
         if not model.surplus(workload, instances, frozenset()):
             return True
         load = await self._board.fresh_load(workload.version_id) if workload.wanted else None
+        why = "its deployment has ended" if workload.removed else f"the wanted count is {workload.wanted}"
         for instance in model.surplus(workload, instances, load.busy if load else frozenset()):
-            stopping = instance.changed(state=InstanceState.TERMINATING, updated_at=self._clock())
-            if not await self._store.instances.replace(stopping):
+            if not await self.stop(spec, instance, why):
                 return False
-            self.tell_agent(instance)
-            self.announce(spec)
-            why = "its deployment has ended" if workload.removed else f"the wanted count is {workload.wanted}"
-            await self.note(workload.version_id, instance.id, "Terminating", f"Draining and stopping, as {why}.")
         return True
 
-    async def _end_unclaimed(self, instances: list[Instance]) -> bool:
-        """A controller that stalled may write a record after its claim was swept. No agent would ever hear of it."""
-        now = self._clock()
-        for instance in instances:
-            unheard_of = instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
-            if unheard_of and instance.cluster_id and now - instance.created_at > _CLAIM_GRACE:
-                claims = (await self._clusters.ledger(instance.cluster_id)).claims
-                if instance.id not in claims:
-                    await self._store.instances.replace(instance.changed(state=InstanceState.ENDED, updated_at=now))
-                    return True
-        return False
+    async def _retire(self, workload: Workload, spec: WorkloadSpec) -> float:
+        """Only after their replacements have had their chance to be placed."""
+        for instance in model.retiring(workload, await self._store.instances.list(workload.id)):
+            why = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"
+            if not await self.stop(spec, instance, f"cluster {instance.location} {why}"):
+                return AT_ONCE
+        return RETRY_SECONDS
 
     async def _bury(self, workload: Workload, instances: list[Instance]) -> None:
         if all(instance.state is InstanceState.ENDED for instance in instances):
@@ -116,66 +174,3 @@ class Controller:
                 await self._store.instances.delete(instance)
             if workload.keep_until is None:
                 await self._store.workloads.replace(workload.changed(keep_until=self._clock() + _TOMBSTONE))
-
-    async def _start_missing(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> float | None:
-        now = self._clock()
-        waits: list[float] = []
-        sites = unplaced = None
-        for instance in model.successors(workload, instances, now):
-            if instance.retry_at and model.must_wait(instance, now):
-                waits.append((instance.retry_at - now).total_seconds() + 0.01)
-                continue
-            if sites is None:
-                sites = placement.sites(spec, await self._clusters.all())
-                ids = [] if isinstance(sites, Unplaced) else [site.cluster.id for site in sites]
-                ledgers = {id: await self._clusters.ledger(id) for id in ids}
-            site = (
-                sites
-                if isinstance(sites, Unplaced)
-                else placement.choose(sites, ledgers, workload.id, instance.id, now)
-            )
-            if isinstance(site, Unplaced):
-                unplaced = site
-                self._waiting_for_room.add(workload.version_id)
-                waits.append(_UNPLACED_RETRY_SECONDS)
-                break
-            if not await self._place(spec, instance, site):
-                return _AT_ONCE
-            ledgers[site.cluster.id] = await self._clusters.ledger(site.cluster.id)
-        await self._record_unplaced(workload, spec, unplaced)
-        return min(waits, default=None)
-
-    async def _place(self, spec: WorkloadSpec, instance: Instance, site: Site) -> bool:
-        cluster, version_id = site.cluster, spec.launch.version_id
-        claim = Claim(
-            version_id=version_id,
-            workload_id=instance.workload_id,
-            slot=instance.slot,
-            generation=instance.generation,
-            gpu=site.gpu.name,
-            gpu_count=site.instance_type.gpu_count,
-            instance_type=site.instance_type.name,
-            made_at=self._clock(),
-        )
-        try:
-            await self._clusters.claim(cluster.id, instance.id, claim, capacity=site.gpu.capacity)
-        except NoRoom:
-            return False
-        placed = instance.changed(cluster_id=cluster.id, backend=cluster.group_name, location=cluster.name)
-        if not await self._store.instances.save(placed):
-            return False
-        self.tell_agent(placed)
-        self.announce(spec)
-        await self.note(
-            version_id, instance.id, "Scheduled", f"Placed on cluster {cluster.name} as {claim.instance_type}."
-        )
-        return True
-
-    async def _record_unplaced(self, workload: Workload, spec: WorkloadSpec, unplaced: Unplaced | None) -> None:
-        updated = workload.changed(
-            unplaced=unplaced.reason if unplaced else None, hopeless=bool(unplaced and unplaced.hopeless)
-        )
-        if updated != workload and await self._store.workloads.replace(updated):
-            if unplaced:
-                await self.note(workload.version_id, None, "Unplaced", unplaced.reason)
-            self.announce(spec)

@@ -4,15 +4,17 @@ from collections.abc import Iterator, Set
 from datetime import datetime, timedelta
 from itertools import chain, count, islice
 
-from fnplane_core.clients.agent_link import Report
+from fnplane_core.clients.agent_link import Report, Willingness
 from fnplane_core.clients.icms import InstanceView, WorkloadView
 from fnplane_core.loops import backoff
 from fnplane_core.workloads import Failure, InstanceState
-from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.clusters.store import Cluster
+from fnplane_icms.fleet.store import Displacement, Instance, Workload
 
 _PROVEN_AFTER = timedelta(seconds=10)
 _QUICK_CRASHES_FORGIVEN = 3
 _FAILURES_FORGOTTEN_AFTER = timedelta(minutes=10)
+_MOST_CLUSTERS_TRIED = 3
 _STOP_FIRST = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHEALTHY, InstanceState.RUNNING]
 
 
@@ -21,6 +23,39 @@ def surplus(workload: Workload, instances: list[Instance], busy: Set[str]) -> li
     counted = [instance for instance in instances if instance.counts]
     counted.sort(key=lambda it: (_STOP_FIRST.index(it.state), it.id in busy, -it.created_at.timestamp(), -it.slot))
     return counted[: max(0, len(counted) - workload.wanted)]
+
+
+def displacement(cluster: Cluster) -> Displacement | None:
+    if cluster.lost:
+        return Displacement.LOST
+    return Displacement.DRAINED if cluster.willingness is Willingness.CORDON_AND_DRAIN else None
+
+
+def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
+    """The displaced instances to stop now. One that serves goes on until its replacement is ready.
+
+    If there is no replacement, a drained cluster is emptied all the same, as its operator has asked. A lost one keeps
+    its instances: they may still be serving, and if it returns their models are loaded.
+    """
+    if workload.is_task:
+        return [instance for instance in instances if instance.is_displaced]
+    counted = [instance for instance in instances if instance.counts]
+    unready = workload.wanted - sum(instance.state is InstanceState.RUNNING for instance in counted)
+    coming = sum(instance.ready_at is None and not _has_failed(instance) for instance in counted)
+    displaced = [instance for instance in instances if instance.is_displaced]
+    displaced.sort(key=lambda it: (it.displaced is Displacement.LOST, -_STOP_FIRST.index(it.state), it.slot))
+    kept, stopping = 0, []
+    for instance in displaced:
+        serves = instance.state is InstanceState.RUNNING
+        if instance.displaced is Displacement.LOST:
+            needed = unready if serves else workload.wanted - len(counted)
+        else:
+            needed = coming if serves else 0
+        if kept < needed:
+            kept += 1
+        else:
+            stopping.append(instance)
+    return stopping
 
 
 def successors(workload: Workload, instances: list[Instance], now: datetime) -> Iterator[Instance]:
@@ -34,15 +69,22 @@ def successors(workload: Workload, instances: list[Instance], now: datetime) -> 
         for slot in count()
         if slot not in used
     )
-    missing = workload.wanted - sum(instance.counts for instance in instances)
+    # A task is placed once, whatever becomes of it.
+    missing = workload.wanted - sum(instance.counts or workload.is_task for instance in instances)
     return islice(chain(reused, fresh), max(0, missing))
 
 
 def _successor(ended: Instance, now: datetime) -> Instance:
     if now - ended.updated_at > _FAILURES_FORGOTTEN_AFTER:
-        ended = ended.changed(failure=None, failures=0, retry_at=None)
+        ended = ended.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     return ended.changed(
-        generation=ended.generation + 1, state=InstanceState.PENDING, created_at=now, updated_at=now, ready_at=None
+        generation=ended.generation + 1,
+        state=InstanceState.PENDING,
+        created_at=now,
+        updated_at=now,
+        ready_at=None,
+        displaced=None,
+        runtime_events=0,
     )
 
 
@@ -67,13 +109,25 @@ def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
     if state is not InstanceState.ENDED:
         return instance
     if stopping or report.failure is None:
-        return instance.changed(failure=None, failures=0, retry_at=None)
+        return instance.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     proven = instance.ready_at is not None and now - instance.ready_at >= _PROVEN_AFTER
     failures = 1 if proven else instance.failures + 1
     # One that had been healthy is replaced at once, unless dying just after starting has become a habit.
     strikes = failures - _QUICK_CRASHES_FORGIVEN if instance.ready_at else failures
     retry_at = now + timedelta(seconds=backoff(strikes, first=1, most=60)) if strikes > 0 else None
-    return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at)
+    earlier = [id for id in instance.failed_on if id != instance.cluster_id]
+    failed_on = [] if proven or instance.cluster_id is None else [*earlier, instance.cluster_id]
+    return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at, failed_on=failed_on)
+
+
+def after_task_report(instance: Instance, report: Report, now: datetime) -> Instance:
+    """How it ended is kept. A task that was told to stop has not completed, whatever its exit code."""
+    after = after_report(instance, report, now)
+    if after == instance:
+        return instance
+    return after.changed(
+        failure=instance.failure or report.failure, completed=report.completed and instance.is_up, retry_at=None
+    )
 
 
 def view(workload: Workload, instances: list[Instance], now: datetime) -> WorkloadView:
@@ -82,25 +136,47 @@ def view(workload: Workload, instances: list[Instance], now: datetime) -> Worklo
     # Past the slots that have a history, one fresh slot speaks for all.
     coming = list(islice(successors(workload, instances, now), len(instances) + 1))
     wanted = counted + coming
+    some_are_up = any(instance.is_up for instance in instances)
     unplaced = workload.unplaced if coming else None
     failures = [instance.failure for instance in wanted if instance.failure]
     can_start = not unplaced and not all(must_wait(instance, now) for instance in coming)
-    return WorkloadView(
+    shown = WorkloadView(
         id=workload.id,
         spec=workload.spec,
         wanted=workload.wanted,
         removed=workload.removed,
-        instances=[
-            InstanceView.model_validate(instance, from_attributes=True)
-            for instance in instances
-            if instance.state is not InstanceState.ENDED
-        ],
+        instances=[_shown(instance) for instance in instances if instance.state is not InstanceState.ENDED],
         failure=failures[0] if failures else Failure(cause=unplaced) if unplaced else None,
-        all_failed=bool(wanted) and (all(it.retry_at for it in wanted) or (workload.hopeless and not counted)),
-        stalled=bool(coming) and not counted and not can_start,
+        all_failed=bool(wanted) and (all(map(_has_failed, wanted)) or (workload.hopeless and not some_are_up)),
+        stalled=bool(coming) and not some_are_up and not can_start,
         blocked=_failing(counted) + (workload.wanted - len(counted) if unplaced else _failing(coming)),
         steady_seconds=(now - workload.scaled_at).total_seconds() if workload.scaled_at else None,
     )
+    return _with_outcome(shown, instances) if workload.is_task else shown
+
+
+def _with_outcome(shown: WorkloadView, instances: list[Instance]) -> WorkloadView:
+    """A task that no cluster can take has not failed: it waits for as long as it may."""
+    if not instances or instances[0].is_up:
+        return shown.changed(all_failed=False)
+    if instances[0].completed:
+        return shown.changed(completed=True)
+    unexplained = Failure(cause="The task's cluster has stopped it or lost it, and it is not started again.")
+    return shown.changed(all_failed=True, failure=instances[0].failure or unexplained)
+
+
+def _shown(instance: Instance) -> InstanceView:
+    shown = InstanceView.model_validate(instance, from_attributes=True)
+    unheard = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
+    return shown.changed(state=InstanceState.UNHEALTHY) if unheard else shown
+
+
+def _has_failed(instance: Instance) -> bool:
+    """One cluster's fault is not the function's, so a slot has failed only once the others have had their turn."""
+    if instance.failure and instance.failure.lacks_room:
+        return False
+    nowhere_else = instance.cluster_id in instance.failed_on and not instance.has_fallback
+    return instance.retry_at is not None and (nowhere_else or instance.failures >= _MOST_CLUSTERS_TRIED)
 
 
 def _failing(instances: list[Instance]) -> int:

@@ -1,14 +1,18 @@
 """Choosing a cluster for an instance, or saying why there is none."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
-from datetime import datetime
-from uuid import UUID
+from datetime import timedelta
 
-from fnplane_core.workloads import Gpu, InstanceType, RuntimeKind, WorkloadSpec, find_instance_type
-from fnplane_icms.clusters.store import Cluster, Ledger
+from fnplane_core.clients.agent_link import HEARTBEAT_SECONDS
+from fnplane_core.workloads import Gpu, InstanceState, InstanceType, RuntimeKind, WorkloadSpec, find_instance_type
+from fnplane_icms.clusters.store import Cluster
+from fnplane_icms.fleet.capacity import Capacity
+from fnplane_icms.fleet.store import Instance
 
 _MOST_CLUSTERS_NAMED = 5
+_QUIET_AFTER = timedelta(seconds=2 * HEARTBEAT_SECONDS)
 
 
 @dataclass(frozen=True)
@@ -19,9 +23,6 @@ class Site:
     gpu: Gpu
     instance_type: InstanceType
 
-    def free(self, ledger: Ledger) -> int:
-        return max(0, self.gpu.capacity - ledger.used(self.gpu.name))
-
 
 @dataclass(frozen=True)
 class Unplaced:
@@ -30,64 +31,112 @@ class Unplaced:
 
 
 def sites(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Site] | Unplaced:
-    wanted = spec.placement
+    wanted, account = spec.placement, spec.launch.account
     offering = [
         Site(cluster, *offer)
         for cluster in clusters
-        if cluster.is_open_to(spec.launch.account)
-        and (offer := find_instance_type(cluster.gpus, wanted.gpu, wanted.instance_type))
+        if cluster.is_open_to(account) and (offer := find_instance_type(cluster.gpus, wanted.gpu, wanted.instance_type))
     ]
     if not offering:
         return Unplaced(f"No cluster offers {wanted.instance_type}.", hopeless=True)
-    passing = [site for site in offering if _passes_filters(spec, site.cluster)]
+    passing = [site for site in offering if not _mismatch(spec, site.cluster)]
     if not passing:
-        filters = "backend, clusters, regions, availabilityZones and attributes"
-        return Unplaced(f"No cluster that offers {wanted.instance_type} matches the {filters}.", hopeless=True)
+        filters = "backend, clusters, regions, availabilityZones, attributes and volumes"
+        why = _listed((site, _mismatch(spec, site.cluster)) for site in offering)
+        return Unplaced(f"No cluster that offers {wanted.instance_type} matches the {filters}; {why}.", hopeless=True)
     able = [site for site in passing if not spec.launch.runtimes.isdisjoint(site.cluster.runtimes)]
     if not able:
         kind = "processes" if RuntimeKind.PROCESS in spec.launch.runtimes else "container images"
-        had = _listed(
-            [f"cluster {it.cluster.name} has {' and '.join(it.cluster.runtimes) or 'none'}" for it in passing]
-        )
+        kind = "charts" if spec.launch.chart else kind
+        had = _listed((site, f"has {' and '.join(site.cluster.runtimes) or 'none'}") for site in passing)
         return Unplaced(f"No cluster with {wanted.instance_type} has a runtime for {kind}; {had}.", hopeless=True)
     return able
 
 
-def choose(
-    sites: list[Site], ledgers: Mapping[UUID, Ledger], workload_id: UUID, instance_id: str, now: datetime
-) -> Site | Unplaced:
-    """Spread a workload over clusters, and among equals take the emptiest."""
-    for site in sites:
-        if instance_id in ledgers[site.cluster.id].claims:  # A controller got this far before.
-            return site
+def ranked(
+    sites: list[Site], capacity: Capacity, account: str, instance: Instance, siblings: list[Instance]
+) -> list[Site] | Unplaced:
+    """The sites that have room for an instance, best first."""
+    id, crowding = instance.id, Counter(it.cluster_id for it in siblings if it.state is not InstanceState.ENDED)
 
-    def crowding(site: Site) -> tuple[int, int]:
-        ledger = ledgers[site.cluster.id]
-        return sum(claim.workload_id == workload_id for claim in ledger.claims.values()), -site.free(ledger)
+    def is_claimed(site: Site) -> bool:
+        """A controller got this far before."""
+        return id in capacity.ledgers[site.cluster.id].claims
 
-    def has_room(site: Site) -> bool:
-        return site.cluster.is_connected(now) and site.free(ledgers[site.cluster.id]) >= site.instance_type.gpu_count
+    def rank(site: Site, free: int) -> tuple[int, ...]:
+        cluster = site.cluster
+        return (
+            not is_claimed(site),
+            instance.failed_on.index(cluster.id) if cluster.id in instance.failed_on else -1,
+            cluster.seen_at is None or capacity.now - cluster.seen_at > _QUIET_AFTER,
+            not capacity.unused(account, cluster, site.gpu),
+            crowding[cluster.id],
+            -free,
+        )
 
-    if roomy := list(filter(has_room, sites)):
-        return min(roomy, key=crowding)
-    lacks = [
-        f"cluster {site.cluster.name} "
-        + (f"has {site.free(ledgers[site.cluster.id])} free" if site.cluster.is_connected(now) else "is not connected")
-        for site in sites
-    ]
+    rooms = [(site, capacity.free(account, site.cluster, site.gpu)) for site in sites if site.cluster.takes_instances]
+    if roomy := [(site, free) for site, free in rooms if free >= site.instance_type.gpu_count or is_claimed(site)]:
+        return [site for site, _ in sorted(roomy, key=lambda room: rank(*room))]
+    lacks = [(site, _lack(site, capacity, account)) for site in sites]
     return Unplaced(f"An instance needs {sites[0].instance_type.gpu_count} {sites[0].gpu.name}; {_listed(lacks)}.")
 
 
-def _passes_filters(spec: WorkloadSpec, cluster: Cluster) -> bool:
+def tied_down(
+    sites: list[Site], capacity: Capacity, account: str, wanted: int, instances: list[Instance]
+) -> Unplaced | None:
+    """As many instances as a reservation without backup would hold wait for its cluster, and go nowhere else."""
+    waiting = {site.cluster.id: site for site in sites if site.cluster.is_unhealthy}
+    shares = {id: share for id, site in waiting.items() if (share := _unbacked(site, capacity, account, instances))}
+    elsewhere = sum(instance.counts and instance.cluster_id not in shares for instance in instances)
+    if not shares or elsewhere < wanted - sum(shares.values()):
+        return None
+    why = _listed((waiting[id], _lack(waiting[id], capacity, account)) for id in shares)
+    return Unplaced(f"An instance waits for its reservation, which has opted out of backup; {why}.")
+
+
+def _unbacked(site: Site, capacity: Capacity, account: str, instances: list[Instance]) -> int:
+    """How many of a workload's instances such reservations hold. They go to an account's oldest claims first."""
+    ledger, ours = capacity.ledgers[site.cluster.id], {instance.workload_id for instance in instances}
+    left, share = ledger.reserved(site.gpu.name, capacity.now, backup=False)[account], 0
+    for claim in sorted(ledger.claims_on(site.gpu.name, account), key=lambda claim: claim.made_at):
+        if claim.gpu_count <= left:
+            left -= claim.gpu_count
+            share += claim.workload_id in ours
+    return share + left // site.instance_type.gpu_count
+
+
+def _lack(site: Site, capacity: Capacity, account: str) -> str:
+    """Why a site has no room."""
+    cluster, gpu, ledger = site.cluster, site.gpu, capacity.ledgers[site.cluster.id]
+    if not cluster.is_connected:
+        return "is not connected"
+    if cluster.trouble:
+        return f"is unhealthy ({cluster.trouble.rstrip('.')})"
+    if not cluster.takes_instances:
+        return "is cordoned"
+    free = capacity.free(account, cluster, gpu)
+    if gpu.max_instances is not None and len(ledger.claims_on(gpu.name)) >= gpu.max_instances:
+        return "has no free node, and gives each instance one to itself"
+    kept = ledger.idle(gpu) - free
+    return f"has {free} free" + (f" and {kept} reserved for other accounts" if kept else "")
+
+
+def _mismatch(spec: WorkloadSpec, cluster: Cluster) -> str | None:
     wanted = spec.placement
-    return (
-        wanted.backend in (None, cluster.group_name)
-        and all(cluster.name in names for names in (wanted.clusters, wanted.zones) if names)  # A cluster is a zone.
-        and (not wanted.regions or cluster.region in map(str.lower, wanted.regions))
-        and set(wanted.attributes) <= {*cluster.attributes, *cluster.custom_attributes}
-    )
+    if wanted.backend not in (None, cluster.group_name):
+        return f"is of backend {cluster.group_name}"
+    if any(names and cluster.name not in names for names in (wanted.clusters, wanted.zones)):  # A cluster is a zone.
+        return "is not among those named"
+    if wanted.regions and cluster.region not in map(str.lower, wanted.regions):
+        return f"is in region {cluster.region}"
+    if missing := set(wanted.attributes) - cluster.effective_attributes:
+        return f"lacks the attribute {min(missing)}"
+    if missing := {mount.name for mount in spec.launch.volumes} - set(cluster.volumes_for(spec.launch.account)):
+        return f"offers this account no volume {min(missing)}"
+    return None
 
 
-def _listed(facts: list[str]) -> str:
-    more = len(facts) - _MOST_CLUSTERS_NAMED
-    return ", ".join(facts[:_MOST_CLUSTERS_NAMED]) + (f", and {more} more" if more > 0 else "")
+def _listed(facts: Iterable[tuple[Site, str | None]]) -> str:
+    told = sorted(f"cluster {site.cluster.name} {fact}" for site, fact in facts)
+    more = len(told) - _MOST_CLUSTERS_NAMED
+    return ", ".join(told[:_MOST_CLUSTERS_NAMED]) + (f", and {more} more" if more > 0 else "")

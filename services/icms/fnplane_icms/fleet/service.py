@@ -6,15 +6,17 @@ from fnplane_core.clients.icms import Scale, WorkloadView
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Conflict, NotFound
 from fnplane_core.store import bucket_of
-from fnplane_core.workloads import Event, WorkloadSpec
+from fnplane_core.workloads import Event, InstanceState, WorkloadSpec
+from fnplane_icms.clusters.store import ClusterStore
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import Controller
-from fnplane_icms.fleet.store import FleetStore, Workload
+from fnplane_icms.fleet.store import FleetStore, Instance, Workload
 
 
 class Workloads:
-    def __init__(self, store: FleetStore, controller: Controller, clock: Clock) -> None:
+    def __init__(self, store: FleetStore, clusters: ClusterStore, controller: Controller, clock: Clock) -> None:
         self._store = store
+        self._clusters = clusters
         self._controller = controller
         self._clock = clock
 
@@ -30,9 +32,9 @@ class Workloads:
 
         after = await self._store.workloads.update(_key(version_id, id), change)
         self._controller.loop.wake(version_id)
-        self._controller.announce(spec)
-        for instance in await self._store.instances.list(id):
-            self._controller.tell_agent(instance)
+        self._controller.news.announce(spec)
+        for cluster_id in {instance.cluster_id for instance in await self._store.instances.list(id)}:
+            await self._controller.reassign(cluster_id)
         if before.spec and after.wanted != before.wanted:
             bounds = f"the bounds are now {spec.min_instances} to {spec.max_instances}"
             await self._note_scaling(spec, before.wanted, after.wanted, bounds)
@@ -54,8 +56,20 @@ class Workloads:
         after = await self._store.workloads.update(_key(version_id, id), change)
         if after.spec and after.wanted != scale.if_wanted:
             self._controller.loop.wake(version_id)
-            self._controller.announce(after.spec)
+            self._controller.news.announce(after.spec)
             await self._note_scaling(after.spec, scale.if_wanted, after.wanted, scale.reason)
+
+    async def terminate(self, instance_id: str, account: str | None) -> tuple[str, Instance]:
+        """Returns its account, and it as it was. The wanted count stays, so another takes its place."""
+        while (instance := await self._store.instance(instance_id)) and instance.cluster_id:
+            claim = (await self._clusters.ledger(instance.cluster_id)).claims.get(instance_id)
+            spec = await self._store.spec_of(claim.version_id, claim.workload_id) if claim else None
+            if spec is None or account not in (None, spec.launch.account) or instance.state is InstanceState.ENDED:
+                break
+            if not instance.is_up or await self._controller.stop(spec, instance, "an operator has asked for it"):
+                self._controller.loop.wake(spec.launch.version_id)
+                return spec.launch.account, instance
+        raise NotFound("There is no such instance.")
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
         views = [
@@ -66,8 +80,7 @@ class Workloads:
         return [view for view in views if view.instances or not view.removed]
 
     async def versions_above_minimum(self) -> list[UUID]:
-        workloads = await self._store.all_workloads()
-        return list({it.version_id for it in workloads if it.spec and it.wanted > it.spec.min_instances})
+        return list({it.version_id for it in await self._store.outlines() if it.is_above_minimum})
 
     async def events(self, version_id: UUID) -> list[Event]:
         return await self._store.events(version_id, self._clock())
@@ -78,7 +91,7 @@ class Workloads:
     async def _note_scaling(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
         reason = "ScaledUp" if after > before else "ScaledDown"
         message = f"From {before} to {after} of {spec.placement.instance_type}: {why}."
-        await self._controller.note(spec.launch.version_id, None, reason, message)
+        await self._controller.news.note(spec.launch.version_id, None, reason, message)
 
 
 def _key(version_id: UUID, id: UUID) -> tuple[int, UUID, UUID]:

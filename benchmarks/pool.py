@@ -1,0 +1,138 @@
+"""The routing code on a simulated pool of model servers. `python -m benchmarks.pool`; it runs no model and no server.
+
+Each server keeps the blocks of prompts that it used last, and reads the rest of each prompt in turn. Conversations have
+one of many system prompts, some far more popular than others, and name no session unless the table says so.
+"""
+
+import hashlib
+import heapq
+import itertools
+import json
+import random
+from collections import OrderedDict, deque
+from collections.abc import Generator
+from dataclasses import dataclass, field
+from statistics import mean, median
+
+from fnplane_core.llm import RoutingMethod
+from fnplane_invocation.llm import prompts
+from fnplane_invocation.llm.prefixes import TELL_SECONDS, Prefixes
+from fnplane_invocation.llm.routing import Choice, Router
+from fnplane_relay.subjects import Address
+
+SERVERS, SLOTS, CALLERS, CALLS = 8, 32, 64, 5000
+SYSTEM_PROMPTS, SYSTEM_TOKENS, TURN_TOKENS, MOST_TURNS = 96, 2000, 100, 4
+BLOCK_TOKENS, CACHE_TOKENS = 32, 32_000
+READ_PER_SECOND, SECONDS_TO_GENERATE = 10_000, 2.0
+BYTES_PER_TOKEN = 4
+_ASK_AGAIN_SECONDS = 0.025
+
+
+@dataclass(eq=False)
+class Server:
+    address: Address
+    load: int = 0
+    reading_until: float = 0.0
+    call_seconds: float = 0.0
+    blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
+
+    @property
+    def free(self) -> int:
+        return SLOTS - self.load
+
+    def cached_tokens(self, text: bytes) -> int:
+        """Of this text, which is then cached itself. As in vLLM, a prompt's last blocks are the first to go."""
+        size = BLOCK_TOKENS * BYTES_PER_TOKEN
+        parts = (text[start : start + size] for start in range(0, len(text) - size + 1, size))
+        blocks = list(itertools.accumulate(parts, lambda before, part: hash((before, part)), initial=0))[1:]
+        hits = sum(1 for _ in itertools.takewhile(self.blocks.__contains__, blocks))
+        for block in reversed(blocks):
+            self.blocks[block] = self.blocks.pop(block, None)
+        while len(self.blocks) > CACHE_TOKENS // BLOCK_TOKENS:
+            self.blocks.popitem(last=False)
+        return hits * BLOCK_TOKENS
+
+
+class Simulation:
+    def __init__(self, method: RoutingMethod, *, replicas: int = 1, sessions: bool = False, calls: int = CALLS) -> None:
+        random.seed(0)  # The router's.
+        self.now = 0.0
+        self.servers = [Server(Address("version", f"instance-{number}", "boot")) for number in range(SERVERS)]
+        self.tokens = self.cached = 0
+        self.first_tokens: list[float] = []
+        self._method, self._sessions = method, sessions
+        untold: deque[tuple[float, list[int], str]] = deque()
+        routers = [
+            Router(Prefixes(), lambda *news: untold.append((self.now + TELL_SECONDS, *news)), clock=lambda: self.now)
+            for _ in range(replicas)
+        ]
+        self._routers = itertools.cycle(routers)
+        due = [(0.0, number, self._caller(random.Random(number))) for number in range(CALLERS)]
+        while len(self.first_tokens) < calls:
+            self.now, number, caller = heapq.heappop(due)
+            while untold and untold[0][0] <= self.now:
+                _, prefixes, instance = untold.popleft()
+                for router in routers:
+                    router.prefixes.remember(prefixes, instance)
+            heapq.heappush(due, (self.now + next(caller), number, caller))
+
+    @property
+    def hit_rate(self) -> float:
+        return self.cached / self.tokens
+
+    @property
+    def spread(self) -> float:
+        """The busiest server's mean calls in flight, over the pool's."""
+        loads = [server.call_seconds for server in self.servers]
+        return max(loads) / mean(loads)
+
+    def _caller(self, chance: random.Random) -> Generator[float, None, None]:
+        """Yields the seconds to wait."""
+        popularity = [1 / rank**0.7 for rank in range(1, SYSTEM_PROMPTS + 1)]
+        while True:
+            (topic,) = chance.choices(range(SYSTEM_PROMPTS), popularity)
+            system = "You are a helpful assistant. " * 4 + _text(topic, SYSTEM_TOKENS)
+            messages, session = [{"role": "system", "content": system}], str(chance.random())
+            for _ in range(chance.randint(1, MOST_TURNS)):
+                yield chance.expovariate(1)
+                messages.append({"role": "user", "content": _text(chance.random(), TURN_TOKENS)})
+                body = {"model": "m", "messages": messages} | ({"prompt_cache_key": session} if self._sessions else {})
+                yield from self._call(json.dumps(body).encode(), chance.expovariate(1 / SECONDS_TO_GENERATE))
+                messages.append({"role": "assistant", "content": _text(chance.random(), TURN_TOKENS)})
+
+    def _call(self, body: bytes, generating: float) -> Generator[float, None, None]:
+        prompt, arrived = prompts.read(prompts.Endpoint.CHAT, body, prompts.fields_of(body)[0], "m", b""), self.now
+        choice = Choice(next(self._routers), self._method, "pool", prompt)
+        while not ((server := choice.choose(self.servers, self.now - arrived)) and server.free):
+            yield _ASK_AGAIN_SECONDS
+        choice.offered(server)
+        server.load, began = server.load + 1, self.now
+        tokens, cached = len(prompt.opening) // BYTES_PER_TOKEN, server.cached_tokens(prompt.opening)
+        self.tokens, self.cached = self.tokens + tokens, self.cached + cached
+        server.reading_until = max(server.reading_until, self.now) + (tokens - cached) / READ_PER_SECOND
+        yield server.reading_until - self.now
+        choice.first_token()
+        self.first_tokens.append(self.now - arrived)
+        yield generating
+        server.load -= 1
+        server.call_seconds += self.now - began
+
+
+def _text(seed: float, tokens: int) -> str:
+    return hashlib.shake_128(str(seed).encode()).hexdigest(tokens * BYTES_PER_TOKEN // 2)
+
+
+def main() -> None:
+    runs = {method.value: Simulation(method) for method in RoutingMethod}
+    runs["prefix-aware, through 3 replicas"] = Simulation(RoutingMethod.PREFIX_AWARE, replicas=3)
+    for method in (RoutingMethod.PULSAR, RoutingMethod.PULSAR_WAIT_AND_WIDEN):
+        runs[f"{method}, callers name sessions"] = Simulation(method, sessions=True)
+    print("| Simulated pool of 8 | Prompt tokens cached | over random | Busiest over mean load | Median first token |")
+    print("|---|---|---|---|---|")
+    for name, run in runs.items():
+        figures = f"{run.hit_rate:.0%} | {run.hit_rate / runs['random'].hit_rate:.2f} | {run.spread:.2f}"
+        print(f"| {name} | {figures} | {median(run.first_tokens) * 1000:.0f} ms |")
+
+
+if __name__ == "__main__":
+    main()

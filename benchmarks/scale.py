@@ -1,0 +1,144 @@
+"""What ten times the functions, or ten times the clusters, costs a plane. Run as `python -m benchmarks.scale`.
+
+The two sizes of a pair are two real `fnplane up`, side by side, measured in turns. Only the function that is called is
+real: `estate.py` writes the others into the store, and plays their agents.
+"""
+
+import argparse
+import asyncio
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from pathlib import Path
+
+import psutil
+
+from benchmarks import backends, estate
+from benchmarks.estate import Size
+from benchmarks.rig import Rig, Way
+from tests.e2e.commands import Up
+from tests.e2e.plane import CONTAINER, ok
+from tests.waiting import until
+
+PAIRS = {
+    "functions": [Size(n, warm=n // 10, instances_each=1, clusters=10) for n in (1_000, 10_000)],
+    "clusters": [Size(4 * n, warm=4 * n, instances_each=10, clusters=n) for n in (50, 500)],
+}
+MIB = 1024**2
+SWEEP_SECONDS = 30
+ROUNDS = 5
+_SETTLING_SECONDS = 1800
+
+
+class Subject:
+    def __init__(self, rig: Rig, specimens: dict, size: Size) -> None:
+        self.rig, self.size = rig, size
+        directory = Path(tempfile.mkdtemp(dir=rig.directory))
+        self.up = Up(directory)
+        offers = asyncio.run(estate.fill(self.up.data_dir, specimens, size))
+        self.plane = rig.enter_context(self.up).plane
+        self.process = psutil.Process(self.up.process.pid)
+        self.agents = rig.enter_context(estate.Agents(offers).running(self.plane.url))
+        ok(self.plane.http.patch("/v2/nvcf/accounts/nvcf-default", json={"maxFunctionsAllowed": 2 * size.functions}))
+
+    def settle(self) -> None:
+        """A new process visits everything once."""
+        until(lambda: self._active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
+        until(lambda: self.process.cpu_percent(2) < 50, within=_SETTLING_SECONDS)
+        self.agents.polling = True
+        until(lambda: self.agents.all_have_polled, within=_SETTLING_SECONDS)
+        directory = self.up.directory / "function"
+        function = self.plane.register(backends.definition(directory, backends.static_kib(directory)))
+        function.deploy(maxRequestConcurrency=64)
+        key = self.plane.key("invoke_function")["value"]
+        self.way = Way(self.plane.url, {"Authorization": f"Bearer {key}", "function-id": function.id}, [self.process])
+        self.agents.failures = 0
+
+    def _active(self) -> int:
+        return self.plane.http.get("/metrics", headers={"host": "api.localhost"}).text.count('status="ACTIVE"')
+
+    def cpu_seconds(self) -> float:
+        return sum(self.process.cpu_times()[:2])
+
+    def turn(self) -> dict[str, float]:
+        times = [self._deploy_one() for _ in range(3)]
+        register, deploy, place = map(statistics.median, zip(*times, strict=True))
+        return {
+            "A call, at 1 connection, ms": self.rig.wrk(self.way, 1, 1).median_ms,
+            "A call, at 64 connections, CPU µs": self.rig.wrk(self.way, 64, 1).cpu_us,
+            "A placement, ms": place,
+            "The request that deploys, ms": deploy,
+            "The request that registers, ms": register,
+        }
+
+    def _deploy_one(self) -> tuple[float, float, float]:
+        """A placement lasts from the request that raises a function's minimum to the event that names a cluster."""
+        register, function = _timed(lambda: self.plane.register(CONTAINER))
+        deploy, deployed = _timed(lambda: ok(function.try_deploy(**estate.GPU, minInstances=0))["deployment"])
+        spec = deployed["deploymentSpecifications"][0]["gpuSpecificationId"]
+        path = f"/v2/nvcf/deployments/{deployed['deploymentId']}/gpu-specifications/{spec}"
+        time.sleep(0.1)  # What the deployment set going is no part of the placement.
+        asked = datetime.now(UTC)
+        ok(self.plane.http.patch(path, json={"minInstances": 1}))
+        time.sleep(0.1)
+        (event,) = until(lambda: function.events("Scheduled"), every=0.1)
+        return register, deploy, (datetime.fromisoformat(event["time"]) - asked).total_seconds() * 1000
+
+    def check(self) -> None:
+        """Figures from a plane that has dropped part of its work would prove nothing."""
+        clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
+        running = sum(it["gpuUsage"][estate.GPU["gpu"]]["allocated"] for it in clusters if it["status"] == "READY")
+        assert running == self.size.warm * self.size.instances_each + 3 * ROUNDS, running
+        assert not self.agents.failures, f"{self.agents.failures} requests of agents failed"
+        assert "Traceback" not in self.up.output, self.up.output
+
+
+def _timed(work: Callable):
+    began = time.perf_counter()
+    result = work()
+    return (time.perf_counter() - began) * 1000, result
+
+
+def compare(rig: Rig, specimens: dict, sizes: list[Size], sweeps: int) -> None:
+    pair = [Subject(rig, specimens, size) for size in reversed(sizes)][::-1]  # The larger takes longer to settle.
+    for subject in pair:
+        subject.settle()
+    time.sleep(5)  # A list that an agent has just read, it may read once more.
+    before, began = [it.cpu_seconds() for it in pair], time.monotonic()
+    time.sleep(sweeps * SWEEP_SECONDS)
+    idle = [(it.cpu_seconds() - cpu) / (time.monotonic() - began) * 100 for it, cpu in zip(pair, before, strict=True)]
+    memory = [it.process.memory_info().rss / MIB for it in pair]
+    rounds = [[subject.turn() for subject in pair] for _ in range(ROUNDS)]
+    print(f"\n| | {sizes[0]} | {sizes[1]} | Ratio |\n|---|---|---|---|")
+    for name in rounds[0][0]:
+        figures = [(small[name], large[name], large[name] / small[name]) for small, large in rounds]
+        _row(name, *map(statistics.median, zip(*figures, strict=True)))
+    _row("RSS, MiB", *memory, memory[1] / memory[0])
+    _row("Idle, % of a core", *idle, idle[1] / idle[0])
+    for subject in pair:
+        subject.check()
+
+
+def _row(name: str, small: float, large: float, ratio: float) -> None:
+    print(f"| {name} | {small:.3g} | {large:.3g} | {ratio:.2f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", choices=PAIRS)
+    parser.add_argument("--idle-sweeps", type=int, default=1, help=f"idle time, in periods of {SWEEP_SECONDS} s")
+    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as directory:
+        specimens = estate.specimens(Path(directory) / "specimen")
+        for name in [options.only] if options.only else PAIRS:
+            print(f"Measuring {name}.", file=sys.stderr)
+            with Rig(Path(directory)) as rig:
+                compare(rig, specimens, [size.over(options.shrink) for size in PAIRS[name]], options.idle_sweeps)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,113 @@
+"""Ten minutes of instances coming and going, and what `fnplane up` holds after each. `python -m benchmarks.soak`.
+
+Every instance is a real process. The plane is measured between bouts, with none left, so that like meets like.
+The functions stay the same, and one is deployed anew only once a bout; docs/performance.md says why.
+"""
+
+import argparse
+import re
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+
+from benchmarks import backends
+from tests.e2e.commands import Up
+from tests.e2e.plane import Function, Plane, ok
+from tests.waiting import until
+
+MIB = 1024**2
+BOUTS = 10
+WARM_UP_BOUTS = 2
+HEAP_WARM_UP_BOUTS = BOUTS // 2  # The heap rises while the recent figures of `api` gather.
+MOST_GROWTH = 0.02
+# An nginx of one process now and then misses a SIGTERM until its next connection, and has to be killed.
+AT_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": "PT3S"}
+
+
+class Held(NamedTuple):
+    mib: float
+    """Resident, less what is mapped from files, which the kernel drops at will and which could so hide a leak."""
+    tasks: int
+    descriptors: int
+    threads: int
+    children: int
+
+
+def held(up: Up) -> Held:
+    """The least of each over a few seconds, as loops hold a task or a file for a moment. Our own connections aside."""
+    process, samples = psutil.Process(up.process.pid), []
+    for _ in range(6):
+        tasks = len(re.findall("^Task ", ok(up.plane.http.get("/debug/stacks")).decode(), re.MULTILINE))
+        memory, children = process.memory_info(), len(process.children(recursive=True))
+        ours = sum(it.status == psutil.CONN_ESTABLISHED for it in psutil.Process().net_connections())
+        mib = (memory.rss - memory.shared) / MIB
+        samples.append((mib, tasks, process.num_fds() - ours, process.num_threads(), children))
+        time.sleep(0.5)
+    return Held(*map(min, zip(*samples, strict=True)))
+
+
+def register(plane: Plane, name: str) -> Function:
+    directory = Path(tempfile.mkdtemp(dir=plane.directory)) / name
+    return plane.register(backends.definition(directory, backends.static_kib(directory)), directory=directory)
+
+
+def from_zero(function: Function) -> int:
+    """Each of these returns the number of instances that it had started."""
+    ok(function.call("/"))
+    until(lambda: not function.instances(), every=0.2)
+    return 1
+
+
+def killed(function: Function) -> int:
+    function.patch(minInstances=1)
+    (first,) = until(lambda: function.instances("RUNNING"))
+    for process in map(psutil.Process, function.pids()):
+        if process.name() == "nginx":
+            process.kill()
+    until(lambda: {it["instanceId"] for it in function.instances("RUNNING")} - {first["instanceId"]}, every=0.2)
+    ok(function.pexec())
+    function.patch(minInstances=0)
+    until(lambda: not (function.pids() or function.instances()), every=0.2)
+    return 2
+
+
+def repeated(work: Callable[[], int], end: float) -> int:
+    instances = 0
+    while time.monotonic() < end:
+        instances += work()
+    return instances
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=10)
+    seconds = parser.parse_args().minutes * 60 / BOUTS
+    with tempfile.TemporaryDirectory() as directory, Up(Path(directory), debug_routes=True) as up:
+        plane, began, instances, after = up.plane, time.monotonic(), 0, []
+        sleeper = register(plane, "sleeper").deploy(**AT_ZERO)
+        victim = register(plane, "victim")
+        works = [lambda: from_zero(sleeper), lambda: killed(victim)]
+        print("| Minutes | Instances so far | Heap | Tasks | Descriptors | Threads | Children |\n" + "|---" * 7 + "|")
+        for bout in range(1, BOUTS + 1):
+            victim.deploy(**AT_ZERO)
+            instances += sum(plane.threads.map(repeated, works, [began + bout * seconds] * len(works)))
+            victim.undeploy()
+            after.append(held(up))
+            (mib, *counts), minutes = after[-1], (time.monotonic() - began) / 60
+            print(f"| {minutes:.1f} | {instances} | {mib:.1f} MiB | {' | '.join(map(str, counts))} |", flush=True)
+        up.stop()
+    warm = after[WARM_UP_BOUTS - 1]._replace(mib=after[HEAP_WARM_UP_BOUTS - 1].mib)
+    last = Held(*map(min, *after[-2:]))
+    allowed = warm._replace(mib=warm.mib * (1 + MOST_GROWTH))
+    if grown := [name for name, now, most in zip(Held._fields, last, allowed, strict=True) if now > most]:
+        sys.exit(f"Grown since warming up: {', '.join(grown)}.")
+    print(f"\nSince warming up, no count has grown, and memory by {last.mib / warm.mib - 1:.1%}.")
+
+
+if __name__ == "__main__":
+    main()

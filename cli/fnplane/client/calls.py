@@ -1,0 +1,151 @@
+"""Calling a function. No call is ever sent twice."""
+
+import json
+import math
+import re
+import time
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
+from contextlib import aclosing, asynccontextmanager
+from os import fsencode
+from typing import Any, TypedDict, Unpack
+
+import httpx
+
+from fnplane.client.errors import CallFailed, Error, Forbidden, Invalid, NotFound, TimedOut
+from fnplane.client.functions import Functions
+from fnplane.client.link import CONNECT_SECONDS, lines_of, refusal, segment
+from fnplane.client.models import Answer, Function, Version
+
+_DEFAULT_SECONDS = 300
+_LONGEST_POLL_SECONDS = 3600
+_POLL_PAUSE_SECONDS = 0.1
+_ARCHIVE = re.compile(r"/v2/nvcf/pexec/results/[\w-][\w.-]*/[\w-]+\.zip$")
+_PLANES_OWN_PROBLEM = b'"urn:nv-boot:problem-details:'
+
+Callee = Function | Version | str
+
+
+class CallOptions(TypedDict, total=False):
+    path: str | None
+    """Call this path, with any query, in place of the function's `inferenceUrl`."""
+    method: str
+    headers: Mapping[str, str]
+    timeout: float
+    """Seconds until the answer begins, the queue and a cold start included; then between its parts."""
+    on_progress: Callable[[Answer], None]
+    """Gets each 202."""
+
+
+class Calls(Functions):
+    """A `body` of bytes is sent as it is, None not at all, and anything else as JSON."""
+
+    _called: dict[str, str]
+    """Ids by name, so that a call costs one request."""
+
+    async def invoke(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
+        """The whole answer, polled for until it is ready. A large result comes as a zip."""
+        async with self._calling(function, body, {}, options) as (response, request_id):
+            return await _answer(response, request_id)
+
+    async def stream(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> AsyncGenerator[bytes]:
+        """The answer as it comes. Closing the generator cancels the call."""
+        async with self._calling(function, body, {"accept": "text/event-stream"}, options) as (response, _):
+            async for chunk in response.aiter_bytes():
+                yield chunk
+
+    async def stream_events(
+        self, function: Callee, body: Any = None, **options: Unpack[CallOptions]
+    ) -> AsyncGenerator[str]:
+        """The data of each server-sent event."""
+        data: list[bytes] = []
+        async with aclosing(self.stream(function, body, **options)) as chunks:
+            async for line in lines_of(chunks):
+                name, _, value = line.partition(b":")
+                if name == b"data":
+                    data.append(value.removeprefix(b" "))
+                elif data and not line:
+                    yield b"\n".join(data).decode(errors="replace")
+                    data = []
+
+    @asynccontextmanager
+    async def _calling(
+        self, function: Callee, body: Any, asking: dict[str, str], options: CallOptions
+    ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
+        seconds = options.get("timeout", _DEFAULT_SECONDS)
+        deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_SECONDS)
+        method, path, headers = _addressed(*await self._ids_of(function), options)
+        if not (body is None or isinstance(body, bytes)):
+            body, headers["content-type"] = json.dumps(body).encode(), "application/json"
+        headers.update(asking | _patience(deadline))
+        headers.update({fsencode(name): fsencode(value) for name, value in options.get("headers", {}).items()})
+        request: dict[str, Any] = {"content": body, "headers": headers}
+        request_id = None
+        while True:
+            async with self._link.opening(method, path, timeout=timeout, **request) as response:
+                request_id = response.headers.get("nvcf-reqid", request_id)
+                if response.is_error:
+                    error = await _failure(response)
+                    if isinstance(error, NotFound) and isinstance(function, str):
+                        self._called.pop(function, None)
+                    raise error
+                if (archive := _archive_of(response)) and not options.get("path"):
+                    method, path, request = "GET", archive, {"anonymous": True}
+                    continue
+                if response.status_code != 202 or not request_id or options.get("path"):
+                    yield response, request_id
+                    return
+                options.get("on_progress", lambda _: None)(await _answer(response, request_id))
+            if time.monotonic() >= deadline:
+                raise TimedOut(f"The call was still running after {seconds:g} s.", request_id=request_id)
+            await self._link.sleep(_POLL_PAUSE_SECONDS)
+            method, path = "GET", f"/v2/nvcf/pexec/status/{segment(request_id)}"
+            request = {"headers": asking | _patience(deadline)}
+
+    async def _ids_of(self, function: Callee) -> tuple[str, str | None]:
+        if isinstance(function, Version):
+            return function.function_id, function.id
+        if isinstance(function, Function):
+            return function.id, None
+        if function not in self._called:
+            try:
+                self._called[function] = await self._id_of(function)
+            except Forbidden as error:
+                raise Forbidden(f"Give the function's id, as its name cannot be looked up. {error}") from error
+        return self._called[function], None
+
+
+def _addressed(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
+    method = options.get("method", "POST").upper()
+    if path := options.get("path"):
+        headers = {"function-id": function_id} | ({"function-version-id": version_id} if version_id else {})
+        return method, "/" + path.lstrip("/"), httpx.Headers(headers)  # So it cannot name another host.
+    if method != "POST":
+        raise Invalid(f"A {method} needs a path.")
+    version = f"/versions/{version_id}" if version_id else ""
+    return method, f"/v2/nvcf/pexec/functions/{function_id}{version}", httpx.Headers()
+
+
+def _archive_of(response: httpx.Response) -> str | None:
+    """The path of a large result. A redirect of the function's own is just its answer."""
+    found = _ARCHIVE.search(response.headers.get("location", "")) if response.status_code == 302 else None
+    return found[0] if found else None
+
+
+def _patience(deadline: float) -> dict[str, str]:
+    return {"nvcf-poll-seconds": str(max(1, math.ceil(min(deadline - time.monotonic(), _LONGEST_POLL_SECONDS))))}
+
+
+async def _answer(response: httpx.Response, request_id: str | None) -> Answer:
+    return Answer(response.status_code, response.headers, await response.aread(), request_id)
+
+
+async def _failure(response: httpx.Response) -> Error:
+    content = await response.aread()
+    if "nvcf-reqid" not in response.headers or _PLANES_OWN_PROBLEM in content:
+        return refusal(response)
+    problem = response.headers.get("content-type") == "application/problem+json"
+    said = str(refusal(response)) if problem else response.text[:1000].strip() or response.reason_phrase
+    status, request_id = response.status_code, response.headers["nvcf-reqid"]
+    failed = CallFailed(f"The call failed with {status}: {said}", status=status, request_id=request_id)
+    failed.content = content
+    return failed

@@ -1,0 +1,110 @@
+"""Which plane is meant, and with what credential. Arguments outrank `FNPLANE_` variables, which outrank what is saved.
+
+A saved credential goes to the server that it was saved for, and to no other.
+"""
+
+import os
+from pathlib import Path
+
+import httpx
+from msgspec.structs import replace
+
+from fnplane import datadir
+from fnplane.client import contexts
+from fnplane.client.contexts import LOCAL, Context
+from fnplane.client.errors import Conflict, Invalid, Unreachable
+from fnplane_core.hosts import is_exposed
+
+_USUAL_SERVER = "http://localhost:8080"
+
+
+def find(
+    server: str | None = None,
+    token: str | None = None,
+    *,
+    plane: str | None = None,
+    data_dir: str | Path | None = None,
+    account: str | None = None,
+    ca_file: str | Path | None = None,
+    allow_plaintext: bool = False,
+) -> tuple[str | None, Context]:
+    """Also gives the context's name, if it has one."""
+    if not (server or plane or data_dir):
+        server, plane, data_dir = _setting("SERVER"), _setting("PLANE"), _setting("DATA_DIR")
+    name, found = _at(origin(server), plane, data_dir) if server else _chosen(plane, data_dir)
+    token, secret = token or _setting("TOKEN"), _setting("BOOTSTRAP_SECRET")
+    if token or secret:
+        found = replace(found, token=token, bootstrap_secret=secret, renewal=None)
+    found = replace(
+        found,
+        account=account or _setting("ACCOUNT") or found.account,
+        ca_file=str(ca_file or _setting("CA_FILE") or found.ca_file or "") or None,
+        allow_plaintext=allow_plaintext or found.allow_plaintext or _is_set("ALLOW_PLAINTEXT"),
+    )
+    require_private(found.server, found.allow_plaintext)
+    return name, found
+
+
+def origin(server: str) -> str:
+    try:
+        url = httpx.URL(server.partition(",")[0].strip())  # An agent's setting may list replicas.
+    except httpx.InvalidURL:
+        url = httpx.URL()
+    if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.raw_path != b"/":
+        raise Invalid("The server must look like https://HOST[:PORT].")
+    return str(url).rstrip("/")
+
+
+def require_private(url: str, allow_plaintext: bool) -> None:
+    if is_exposed(url) and not allow_plaintext:
+        raise Invalid(f"Credentials would cross the network to {url} in clear. Use https, or --allow-plaintext.")
+
+
+def _setting(name: str) -> str | None:
+    return os.getenv(f"FNPLANE_{name}", "").strip() or None
+
+
+def _is_set(name: str) -> bool:
+    return (_setting(name) or "").lower() in ("1", "true", "t", "yes", "y", "on")
+
+
+def _at(server: str, plane: str | None, data_dir: str | Path | None) -> tuple[str | None, Context]:
+    saved = contexts.load()
+    for name in [plane] if plane else [saved.current, *saved.contexts]:
+        if name != LOCAL and saved.named(name).server == server:
+            return name, saved.named(name)
+    for directory in [Path(data_dir)] if data_dir else datadir.of_running_ups():
+        if (local := _in(directory)) and _same(local.server, server):
+            return LOCAL, local
+    return None, Context(server)
+
+
+def _same(one: str, other: str) -> bool:
+    return one.replace("//localhost:", "//127.0.0.1:") == other.replace("//localhost:", "//127.0.0.1:")
+
+
+def _chosen(plane: str | None, data_dir: str | Path | None) -> tuple[str, Context]:
+    if data_dir and plane in (None, LOCAL):
+        if local := _in(Path(data_dir)):
+            return LOCAL, local
+        raise Unreachable(f"No `fnplane up` has run in {data_dir}, or this user may not read it.")
+    saved = contexts.load()
+    if (name := plane or saved.current) != LOCAL:
+        return name, saved.named(name)
+    directory = local_directory()
+    return LOCAL, (directory and _in(directory)) or Context(_USUAL_SERVER)
+
+
+def local_directory() -> Path | None:
+    """That of the `up` that this user has running. Of several, the one in the usual place."""
+    running, usual = datadir.of_running_ups(), datadir.default_data_dir().absolute()
+    if len(running) > 1 and usual not in running:
+        raise Conflict(f"Several planes run here. Choose one with --data-dir: {', '.join(map(str, running))}.")
+    return usual if usual in running else next(iter(running), None)
+
+
+def _in(directory: Path) -> Context | None:
+    if not (server := datadir.read(directory / datadir.URL)):
+        return None
+    secret, ca_file = (datadir.read(directory / name) or None for name in (datadir.BOOTSTRAP_SECRET, datadir.TRUSTED))
+    return Context(server, bootstrap_secret=secret, ca_file=ca_file, allow_plaintext=True)

@@ -1,0 +1,186 @@
+"""The connection to a plane: its credential, and how failures become errors."""
+
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from fnplane.client import errors
+from fnplane.client.contexts import Context
+from fnplane_core.hosts import is_loopback
+
+CONNECT_SECONDS = 10
+_ANSWER_SECONDS = 90
+_ADMIN_TOKEN_SECONDS = 3600
+_KINDS: dict[int, type[errors.Error]] = {
+    400: errors.Invalid,
+    401: errors.Unauthenticated,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    412: errors.Invalid,
+    413: errors.Invalid,
+    429: errors.Unavailable,
+    502: errors.Unavailable,
+    503: errors.Unavailable,
+    504: errors.TimedOut,
+}
+
+
+def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
+    """For httpx. A proxy of the environment is used, but never for this machine."""
+    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # So that the file may hold a server's own certificate.
+    try:
+        if ca_file:
+            trust.load_verify_locations(ca_file)
+        elif url.startswith("https:"):  # Reading them takes longer than a call.
+            trust.load_default_certs()
+    except OSError as error:
+        raise errors.Invalid(f"The CA file {ca_file} cannot be used: {error.strerror}.") from None
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+    return {"verify": trust, "trust_env": not is_loopback(httpx.URL(url).host), "limits": limits, "cookies": _no_jar()}
+
+
+def _no_jar() -> CookieJar:
+    """All functions share the plane's host, so one's cookies would go to the others."""
+    return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+
+
+@contextmanager
+def reaching(server: str) -> Iterator[None]:
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        raise errors.Unreachable(f"{server} cannot be reached: {error or 'timed out'}.") from error
+    except httpx.TimeoutException as error:
+        raise errors.TimedOut(f"{server} did not answer in time.") from error
+    except httpx.LocalProtocolError:  # Its message would quote the header.
+        raise errors.Invalid("The method or a header holds a character that HTTP does not allow.") from None
+    except httpx.RequestError as error:
+        raise errors.Unreachable(f"The answer from {server} broke off: {error or 'it was closed'}.") from error
+
+
+def refusal(response: httpx.Response, kind: type[errors.Error] | None = None) -> errors.Error:
+    message = f"{response.request.method} {response.url.path} answered {response.status_code} {response.reason_phrase}."
+    with suppress(ValueError, LookupError, TypeError):
+        message = str(response.json()["detail"])
+    retry_after = response.headers.get("retry-after", "")
+    return (kind or _KINDS.get(response.status_code, errors.Error))(
+        message,
+        status=response.status_code,
+        request_id=response.headers.get("nvcf-reqid"),
+        retry_after=int(retry_after) if retry_after.isdecimal() else None,
+    )
+
+
+async def require_success(response: httpx.Response) -> None:
+    if not response.is_success:
+        await response.aread()
+        raise refusal(response)
+
+
+async def lines_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """httpx would also split at the separators of Unicode, which a line may hold."""
+    rest = b""
+    async for chunk in chunks:
+        *lines, rest = (rest + chunk).split(b"\n")
+        for line in lines:
+            yield line.removesuffix(b"\r")
+    if rest:
+        yield rest
+
+
+def segment(text: str) -> str:
+    """Text as one part of a path, whatever is in it."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
+
+
+class Link:
+    def __init__(
+        self,
+        name: str | None,
+        context: Context,
+        transport: httpx.AsyncBaseTransport | None,
+        sleep: Callable[[float], Awaitable[None]],
+        in_thread: Callable[[Callable[[], Context]], Awaitable[Context]],
+    ) -> None:
+        self.name = name
+        self.context = context
+        self.sleep = sleep
+        self._in_thread = in_thread
+        self._admin_token, self._admin_token_due_at = "", 0.0
+        options = (
+            {"transport": transport, "cookies": _no_jar()}
+            if transport
+            else http_options(context.server, context.ca_file)
+        )
+        timeout = httpx.Timeout(_ANSWER_SECONDS, connect=CONNECT_SECONDS)
+        self.http = httpx.AsyncClient(base_url=context.server, timeout=timeout, **options)
+
+    def within(self, root: str) -> str:
+        """The routes under `root`, for the account that an admin acts for."""
+        return f"{root}/accounts/{segment(self.context.account)}" if self.context.account else root
+
+    async def ask(self, method: str, path: str, **options: Any) -> Any:
+        async with self.opening(method, path, **options) as response:
+            await require_success(response)
+            content = await response.aread()
+        return self.parse(content) if content else None
+
+    def parse(self, content: bytes | str) -> Any:
+        try:
+            return json.loads(content)
+        except ValueError:
+            raise errors.Error(f"{self.context.server} does not answer as fnplane would.") from None
+
+    @asynccontextmanager
+    async def opening(
+        self, method: str, path: str, *, anonymous: bool = False, **options: Any
+    ) -> AsyncIterator[httpx.Response]:
+        """Gives the answer before its body has come. A parameter of None is left out."""
+        params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
+        try:
+            request = self.http.build_request(method, path, params=params or None, **options)
+        except UnicodeError:  # Its message would quote the text, which may be a secret.
+            raise errors.Invalid("The request holds text that is not valid Unicode.") from None
+        except (httpx.InvalidURL, ValueError) as error:
+            raise errors.Invalid(f"The request cannot be made: {error}") from None
+        if not anonymous:
+            request.headers["authorization"] = f"Bearer {await self.token()}"
+        with reaching(self.context.server):
+            response = await self.http.send(request, stream=True)
+            try:
+                yield response
+            finally:
+                await response.aclose()
+
+    async def token(self) -> str:
+        if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
+            from fnplane.client.oidc import renewed
+
+            name, context = self.name, self.context
+            self.context = await self._in_thread(lambda: renewed(name, context))
+        if not self.context.token and self._admin_token_due_at < time.time():
+            self._admin_token = await self._become_admin()
+            self._admin_token_due_at = time.time() + _ADMIN_TOKEN_SECONDS
+        token = self.context.token or self._admin_token
+        if not (token.isascii() and token.isprintable()):
+            raise errors.Unauthenticated("The token holds characters that no token has.")
+        return token
+
+    async def _become_admin(self) -> str:
+        secret = self.context.bootstrap_secret
+        headers = {"authorization": f"Bearer {secret}".encode()} if secret else {}
+        try:
+            return str((await self.ask("POST", "/v1/admin/keys", anonymous=True, headers=headers))["value"])
+        except (errors.Unauthenticated, errors.Forbidden) as error:
+            cause = "refuses the bootstrap secret" if secret else "needs a credential"
+            message = f"{self.context.server} {cause}. Use `fnplane login`, or set FNPLANE_TOKEN."
+            raise errors.Unauthenticated(message, status=error.status) from None

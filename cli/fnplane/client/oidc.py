@@ -1,0 +1,122 @@
+"""Logging in at an OpenID provider with the device flow (RFC 8628), and renewing what it gives."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import httpx
+import msgspec
+from msgspec import Struct
+from msgspec.structs import replace
+
+from fnplane.client import contexts
+from fnplane.client.contexts import Context, Renewal
+from fnplane.client.errors import Invalid, Unauthenticated, Unavailable
+from fnplane.client.finding import require_private
+from fnplane.client.link import http_options, reaching
+
+_DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
+_SLOWING_SECONDS = 5
+_RENEWED_AFTER = 0.8
+"""Of a token's life."""
+
+T = TypeVar("T")
+
+
+class _Configuration(Struct):
+    issuer: str
+    token_endpoint: str = ""
+    device_authorization_endpoint: str = ""
+
+
+class Invitation(Struct):
+    device_code: str
+    user_code: str
+    verification_uri: str
+    expires_in: float
+    verification_uri_complete: str | None = None
+    interval: float = 5
+
+
+class _Tokens(Struct):
+    access_token: str
+    id_token: str | None = None
+    refresh_token: str | None = None
+    expires_in: float = 300
+
+
+class _Refusal(Struct):
+    error: str
+    error_description: str | None = None
+
+
+class _Refused(Unauthenticated):
+    code = ""
+
+
+def log_in(
+    context: Context, issuer: str, request: Mapping[str, str], use_id_token: bool, invite: Callable[[Invitation], None]
+) -> Context:
+    """`request` holds `client_id`, `scope` and whatever else the provider asks for."""
+    found = _ask(context, f"{issuer.rstrip('/')}/.well-known/openid-configuration", _Configuration)
+    if found.issuer.rstrip("/") != issuer.rstrip("/"):
+        raise Invalid(f"The OpenID configuration of {issuer} names another issuer.")
+    if not (found.device_authorization_endpoint and found.token_endpoint):
+        raise Invalid(f"{issuer} does not offer the device flow. Log in with a token.")
+    invitation = _ask(context, found.device_authorization_endpoint, Invitation, request)
+    invite(invitation)
+    renewal = Renewal(found.token_endpoint, request["client_id"], "", 0, use_id_token)
+    form = {"grant_type": _DEVICE_GRANT, "device_code": invitation.device_code, "client_id": renewal.client_id}
+    deadline, interval = time.monotonic() + invitation.expires_in, invitation.interval
+    while time.monotonic() < deadline:
+        time.sleep(interval)
+        try:
+            return _holding(context, renewal, _ask(context, renewal.endpoint, _Tokens, form))
+        except _Refused as refused:
+            if refused.code not in ("authorization_pending", "slow_down"):
+                raise
+            interval += _SLOWING_SECONDS if refused.code == "slow_down" else 0
+    raise Unauthenticated("The code expired before it was confirmed. Log in again.")
+
+
+def renewed(name: str, context: Context) -> Context:
+    """`context` with a fresh token, which is also saved. Another process may have fetched it meanwhile."""
+    with contexts.changing() as saved:
+        latest = saved.named(name)
+        if latest.server != context.server:
+            raise Unauthenticated(f"The context {name} is now that of another plane.")
+        if (renewal := latest.renewal) and renewal.due_at < time.time():
+            form = {"grant_type": "refresh_token", "refresh_token": renewal.refresh_token}
+            try:
+                tokens = _ask(latest, renewal.endpoint, _Tokens, form | {"client_id": renewal.client_id})
+            except _Refused as refused:
+                raise Unauthenticated(f"The login has ended. {refused} Run `fnplane login` again.") from None
+            latest = saved.contexts[name] = _holding(latest, renewal, tokens)
+    return replace(context, token=latest.token, renewal=latest.renewal)
+
+
+def _holding(context: Context, renewal: Renewal, tokens: _Tokens) -> Context:
+    if not (token := tokens.id_token if renewal.use_id_token else tokens.access_token):
+        raise Unauthenticated("The provider gave no ID token. Its scopes must include openid.")
+    due_at = time.time() + tokens.expires_in * _RENEWED_AFTER
+    renewal = replace(renewal, refresh_token=tokens.refresh_token or renewal.refresh_token, due_at=due_at)
+    return replace(context, token=token, bootstrap_secret=None, renewal=renewal if renewal.refresh_token else None)
+
+
+def _ask(context: Context, url: str, kind: type[T], form: Mapping[str, Any] | None = None) -> T:
+    if not url.startswith(("http://", "https://")):
+        raise Invalid(f"The provider's address {url!r} must start with https://.")
+    require_private(url, context.allow_plaintext)
+    options = http_options(url, context.ca_file)
+    options["verify"].load_default_certs()  # The plane's own authority seldom signs the provider too.
+    with reaching(url), httpx.Client(timeout=30, headers={"accept": "application/json"}, **options) as http:
+        response = http.request("POST" if form else "GET", url, data=form)
+    try:
+        if response.is_success:
+            return msgspec.json.decode(response.content, type=kind, strict=False)
+        refusal = msgspec.json.decode(response.content, type=_Refusal)
+    except msgspec.DecodeError:
+        raise Unavailable(f"{url} answered {response.status_code}, and not as an OpenID provider would.") from None
+    refused = _Refused(f"The provider says: {(refusal.error_description or refusal.error).rstrip('.')}.")
+    refused.code = refusal.error
+    raise refused

@@ -1,0 +1,1 @@
+"""The `fnplane cluster` commands."""

@@ -1,0 +1,72 @@
+"""The file that carries a registration to its cluster. It has NVCF's keys, and no secret."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from uuid import UUID
+
+import yaml
+from pydantic import Field, ValidationError
+
+from fnplane_core.errors import Misconfigured
+from fnplane_core.files import write_atomically
+from fnplane_core.wire import Wire, refused
+
+_NoOverride = Annotated[None, refused("is not supported: give the name in the URL, and make it resolve")]
+
+
+class Endpoints(Wire):
+    identity_source: Literal["psat"] = "psat"
+    icms_service_url: str = Field(alias="icmsServiceURL")
+    reval_service_url: str | None = Field(None, alias="revalServiceURL")
+    nats_url: str | None = Field(None, alias="natsURL")
+    icms_service_host_header_override: _NoOverride = None
+    nats_host_override: _NoOverride = None
+    # Ours:
+    ess_service_url: str | None = Field(None, alias="essServiceURL")
+    ca_bundle: str | None = None
+    allow_plaintext: bool | None = None
+
+
+class Handoff(Wire):
+    cluster_id: UUID = Field(alias="clusterID")
+    cluster_group_id: UUID = Field(alias="clusterGroupID")
+    nca_id: str = Field(alias="ncaID")
+    region: str
+    cluster_name: str | None = None
+    self_managed: Endpoints
+
+    @classmethod
+    def read(cls, file: Path) -> Self:
+        try:
+            # Every scalar stays text, so that an account named 0123 or a region named no is what it says.
+            return cls.model_validate(yaml.load(file.read_bytes(), yaml.BaseLoader))
+        except OSError as error:
+            raise Misconfigured(f"{file} cannot be read: {error.strerror}.") from None
+        except yaml.YAMLError as error:
+            raise Misconfigured(f"{file} is not YAML: {' '.join(str(error).split())}") from None
+        except ValidationError as error:
+            first = error.errors()[0]
+            field = ".".join(map(str, first["loc"])) or "its content"
+            raise Misconfigured(f"{file}: {field}: {first['msg'].removeprefix('Value error, ')}") from None
+
+    def write(self, file: Path) -> None:
+        text = yaml.safe_dump(self.model_dump(mode="json", exclude_none=True), sort_keys=False)
+        try:
+            write_atomically(file, text, mode=0o644)
+        except OSError as error:
+            raise Misconfigured(f"{file} cannot be written: {error.strerror}. Choose another --output.") from None
+
+    def backend_spec(self) -> dict[str, Any]:
+        """The part of an `NVCFBackend` that a registration decides."""
+        endpoints = {name: it for name, it in self.self_managed.model_dump(exclude_none=True).items() if it}
+        cluster = self.model_dump(mode="json", exclude_none=True, exclude={"nca_id", "self_managed"})
+        reval = self.self_managed.reval_service_url
+        return {
+            **({"miniService": {"helmReValServiceURL": reval}} if reval else {}),
+            "accountConfig": {"ncaID": self.nca_id},
+            "clusterConfig": cluster,
+            "icmsConfig": {name: endpoints[name] for name in ("icmsServiceURL", "essServiceURL") if name in endpoints},
+            "agentConfig": {
+                name: endpoints[name] for name in ("natsURL", "caBundle", "allowPlaintext") if name in endpoints
+            },
+        }

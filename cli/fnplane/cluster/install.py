@@ -1,0 +1,126 @@
+"""`fnplane cluster install` and `uninstall`: the operator and its `NVCFBackend`, on a Kubernetes cluster."""
+
+import asyncio
+import json
+import sys
+import time
+from collections.abc import Mapping
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import Field, NonNegativeInt
+
+from fnplane.cluster.handoff import Handoff
+from fnplane.cluster.kubectl import Context
+from fnplane_core.errors import Misconfigured
+from fnplane_core.kubernetes.client import Manifest
+from fnplane_core.kubernetes.names import OPERATOR_NAMESPACE, WORKLOAD_NAMESPACE
+from fnplane_core.settings import Settings, at_commas, load
+from fnplane_operator.backend import NVCFBackend, effective
+
+_BACKENDS = ("nvcfbackends.nvcf.nvidia.io", f"--namespace={OPERATOR_NAMESPACE}")
+_OPERATOR = ("deployment/nvca-operator", f"--namespace={OPERATOR_NAMESPACE}")
+_APPLY = ("apply", "--server-side", "--force-conflicts", "--field-manager=fnplane-install", "--filename=-")
+
+
+class UninstallSettings(Settings):
+    context: str | None = None
+    wait_seconds: NonNegativeInt = 600
+
+
+class InstallSettings(UninstallSettings):
+    image: str = Field(pattern=r"^[^\s@]+:\w[\w.-]*$")
+    image_pull_secret: str | None = None
+    allowed_hosts: str = ""
+    dry_run: bool = False
+
+
+async def install(file: Path, options: Mapping[str, Any]) -> None:
+    settings, handoff = load(InstallSettings, **options), Handoff.read(file)
+    foundation, backend = _foundation(settings), _backend(handoff, settings)
+    effective(backend["spec"])
+    if settings.dry_run:
+        print(yaml.safe_dump_all([*foundation, backend], sort_keys=False), end="")
+        return
+    context = Context.announced(settings.context)
+    if context.find("customresourcedefinition", _BACKENDS[0]):
+        for other in (context.find(*_BACKENDS) or {"items": []})["items"]:
+            if other["metadata"]["name"] != backend["metadata"]["name"]:
+                raise Misconfigured(f"This cluster already runs as {other['metadata']['name']}. Is --context right?")
+    context.run(*_APPLY, input=_listed(foundation))
+    context.run("wait", "--for=condition=Established", "customresourcedefinition", _BACKENDS[0])
+    if topologies := _topologies(context):
+        try:
+            context.run(*_APPLY, input=_listed(topologies))
+        except Misconfigured as error:  # Their schemas are another project's, and nothing else needs them.
+            print(f"Warning: the topology for gangs is refused. {error}", file=sys.stderr)
+    if settings.wait_seconds:  # The operator proves the image, before a running agent is stopped for it.
+        print("Waiting for the operator's pod.", file=sys.stderr)
+        context.run("rollout", "status", *_OPERATOR, f"--timeout={settings.wait_seconds}s")
+    context.run(*_APPLY, input=json.dumps(backend))
+    if settings.wait_seconds:
+        await _until_healthy(context, backend["metadata"]["name"], settings.wait_seconds)
+
+
+async def uninstall(options: Mapping[str, Any]) -> None:
+    settings = load(UninstallSettings, **options)
+    context, timeout = Context.announced(settings.context), f"--timeout={settings.wait_seconds}s"
+    if context.find("customresourcedefinition", _BACKENDS[0]):
+        print("Draining the cluster's instances.", file=sys.stderr)
+        context.run("delete", *_BACKENDS, "--all", timeout)
+    doomed = [*_foundation(None), *_topologies(context)]
+    if context.find("persistentvolumeclaims", f"--namespace={WORKLOAD_NAMESPACE}"):
+        print(f"The namespace {WORKLOAD_NAMESPACE} stays, as it has volume claims.", file=sys.stderr)
+        doomed = [each for each in doomed if each["metadata"]["name"] != WORKLOAD_NAMESPACE]
+    context.run("delete", "--ignore-not-found", "--filename=-", timeout, input=_listed(doomed))
+    print("Uninstalled. The cluster is still registered, and can be installed again from the same file.")
+
+
+def _foundation(settings: InstallSettings | None) -> list[Manifest]:
+    objects = list(yaml.safe_load_all((files("fnplane_operator") / "install.yaml").read_bytes()))
+    if settings:
+        (pod,) = (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment")
+        pod["containers"][0]["image"] = settings.image
+        pod["imagePullSecrets"] = [{"name": settings.image_pull_secret}] if settings.image_pull_secret else []
+    return objects
+
+
+def _topologies(context: Context) -> list[Manifest]:
+    defined = (each["spec"] for each in context.json("get", "customresourcedefinitions", "--output=json")["items"])
+    served = {(f"{it['group']}/{version['name']}", it["names"]["kind"]) for it in defined for version in it["versions"]}
+    objects = yaml.safe_load_all((files("fnplane_operator") / "topology.yaml").read_bytes())
+    return [each for each in objects if (each["apiVersion"], each["kind"]) in served]
+
+
+def _backend(handoff: Handoff, settings: InstallSettings) -> Manifest:
+    repository, _, tag = settings.image.rpartition(":")
+    spec: Manifest = {"version": tag, "nvcaImageConfig": {"repository": repository}} | handoff.backend_spec()
+    spec["agentConfig"]["imagePullSecrets"] = [settings.image_pull_secret] if settings.image_pull_secret else []
+    spec["agentConfig"]["allowedHosts"] = at_commas(settings.allowed_hosts)
+    metadata = {"name": handoff.cluster_name or str(handoff.cluster_id), "namespace": OPERATOR_NAMESPACE}
+    return {"apiVersion": NVCFBackend.api_version, "kind": NVCFBackend.__name__, "metadata": metadata, "spec": spec}
+
+
+def _listed(objects: list[Manifest]) -> str:
+    return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
+
+
+async def _until_healthy(context: Context, name: str, seconds: int) -> None:
+    deadline, said = time.monotonic() + seconds, ""
+    while time.monotonic() < deadline:
+        backend = context.json("get", *_BACKENDS, name, "--output=json")
+        status = backend.get("status", {})
+        if status.get("observedGeneration") != backend["metadata"]["generation"]:
+            status = {"message": f"Waiting for the operator's pod in the namespace {OPERATOR_NAMESPACE}."}
+        if status.get("refused"):
+            raise Misconfigured(status["message"])
+        if status.get("agentStatus") == "healthy":
+            capacity = ", ".join(f"{usage['capacity']} {gpu}" for gpu, usage in status["gpuUsage"].items())
+            print(f"The agent of {name} is healthy, and offers {capacity or 'nothing yet'}.")
+            return
+        if said != (said := status["message"]):
+            print(said, file=sys.stderr)
+        await asyncio.sleep(1)
+    raise Misconfigured(f"The agent is not healthy after {seconds} s. {said}")

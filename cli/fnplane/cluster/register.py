@@ -1,0 +1,127 @@
+"""`fnplane cluster register`: a host with a key pair of its own, or a Kubernetes cluster with its signing keys."""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import httpx
+from pydantic import Field, SecretStr, model_validator
+
+from fnplane import datadir, hosts
+from fnplane.cluster.handoff import Endpoints, Handoff
+from fnplane.cluster.kubectl import Context
+from fnplane.network import ClientSettings, Origins
+from fnplane_core.clients.agent_link import AgentLink
+from fnplane_core.clients.apikeys import ApiKeysClient
+from fnplane_core.clients.credentials import fixed
+from fnplane_core.clients.icms import ClusterKeys, ClusterName, IcmsClient, Label
+from fnplane_core.errors import Misconfigured, NotFound
+from fnplane_core.hosts import is_exposed, is_loopback
+from fnplane_core.identity import DEFAULT_ACCOUNT, AccountId
+from fnplane_core.settings import load
+
+
+class RegisterSettings(ClientSettings):
+    name: ClusterName
+    server: Origins | None = None
+    agent_server: Origins | None = None
+    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    token: SecretStr | None = None
+    bootstrap_secret: SecretStr | None = None
+    account: AccountId = DEFAULT_ACCOUNT
+    open_to: hosts.OpenTo = None
+    region: Label = "default"
+    runtime: Literal["process", "docker", "kubernetes"] | None = None
+    context: str | None = None
+    output: Path | None = None
+    replace_key: bool = False
+
+    @property
+    def is_kubernetes(self) -> bool:
+        return self.runtime == "kubernetes" or (self.runtime is None and self.context is not None)
+
+    @property
+    def terms(self) -> hosts.Terms:
+        return hosts.Terms(self.region, "ON-PREM", self.replace_key, self.open_to)
+
+    @model_validator(mode="after")
+    def _is_one_kind(self) -> Self:
+        if not self.is_kubernetes and (self.context or self.output):
+            raise ValueError("--context and --output are for --runtime kubernetes.")
+        return self
+
+
+async def register(options: Mapping[str, Any]) -> None:
+    settings = load(RegisterSettings, **options)
+    local_server = datadir.read(settings.data_dir / datadir.URL)
+    server = settings.server or local_server or "http://localhost:8080"
+    agent_server = settings.agent_server or server
+    settings.require_private("--server", server)
+    settings.require_private("--agent-server", agent_server)
+    async with settings.http_client({"apikeys": server, "icms": server}) as http:
+        # The secret in the data directory goes to the plane that wrote it, and to no other.
+        kept = datadir.read(settings.data_dir / datadir.BOOTSTRAP_SECRET) if server == local_server else None
+        icms = IcmsClient(http, fixed(await _token(settings, http, kept)))
+        if settings.is_kubernetes:
+            await _register_kubernetes(settings, icms, agent_server)
+        else:
+            await _register_host(settings, http, icms, agent_server)
+
+
+async def _register_host(settings: RegisterSettings, http: httpx.AsyncClient, icms: IcmsClient, server: str) -> None:
+    identity = await hosts.register(icms, settings.account, settings.name, settings.terms)
+    try:
+        bus = await AgentLink(http, identity.token).bus_url(identity.cluster_id)
+    except NotFound as error:
+        bus = server
+        print(f"Its agent cannot start yet. {error}", file=sys.stderr)
+    runtime = settings.runtime or "process"
+    command = ["fnplane", "agent", "--runtime", runtime, "--server", server]
+    command += ["--ca-file", str(settings.ca_file.absolute())] if settings.ca_file else []
+    command += ["--allow-plaintext"] if is_exposed(server) or is_exposed(bus) else []
+    command += ["--allow-process"] if runtime == "process" and not is_loopback(httpx.URL(server).host) else []
+    print(f"Registered cluster {settings.name} as {identity.cluster_id}.", file=sys.stderr)
+    print("Run this on its host. It holds the cluster's private key, which is not kept anywhere else.", file=sys.stderr)
+    print(f"FNPLANE_CLUSTER_KEY={identity.encode()} {shlex.join(command)}")
+
+
+async def _register_kubernetes(settings: RegisterSettings, icms: IcmsClient, server: str) -> None:
+    if is_loopback(httpx.URL(server).host):
+        raise Misconfigured(f"A pod cannot reach {server}. Give the plane's address for them as --agent-server.")
+    context = Context.announced(settings.context)
+    issuer = context.json("get", "--raw", "/.well-known/openid-configuration")["issuer"]
+    keys = ClusterKeys(jwks=context.run("get", "--raw", "/openid/v1/jwks"), oidc_issuer=issuer)
+    with suppress(Misconfigured):  # The user may not be allowed to look.
+        if context.find("service", "api", "--namespace=sis"):
+            print(
+                "Warning: this cluster hosts a control plane. If the GPUs are in another, register again with "
+                "that one's --context and --replace-key.",
+                file=sys.stderr,
+            )
+    cluster = await hosts.enrol(icms, settings.account, settings.name, keys, settings.terms)
+    file = settings.output or Path(f"{settings.name}-register-values.yaml")
+    Handoff(
+        cluster_id=cluster.cluster_id,
+        cluster_group_id=cluster.cluster_group_id,
+        nca_id=settings.account,
+        region=cluster.region,
+        cluster_name=settings.name,
+        self_managed=Endpoints(
+            icms_service_url=server,
+            ca_bundle=settings.ca_file.read_text(encoding="utf-8") if settings.ca_file else None,
+            allow_plaintext=settings.allow_plaintext or None,
+        ),
+    ).write(file)
+    print(f"Registered cluster {settings.name} as {cluster.cluster_id}, with the keys of {issuer}.", file=sys.stderr)
+    print(f"Wrote {file}. Install the agent with your image of fnplane:", file=sys.stderr)
+    print(shlex.join(["fnplane", "cluster", "install", str(file), "--context", context.name, "--image", "IMAGE:TAG"]))
+
+
+async def _token(settings: RegisterSettings, http: httpx.AsyncClient, kept_secret: str | None) -> str:
+    if settings.token:
+        return settings.token.get_secret_value()
+    secret = settings.bootstrap_secret.get_secret_value() if settings.bootstrap_secret else kept_secret
+    return await ApiKeysClient(http, fixed(secret) if secret else None).admin_token()

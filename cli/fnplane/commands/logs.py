@@ -1,0 +1,96 @@
+"""`logs`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fnplane.commands import output
+from fnplane.commands.options import Follow, Tail, flag
+from fnplane.commands.remote import FunctionName, Remote, VersionId, connect, finding, live, wants_json
+
+if TYPE_CHECKING:
+    from fnplane.client import LogLine, Version
+
+app = typer.Typer()
+
+_LOOK_SECONDS = 2
+_FORMER_VERSIONS_FOLLOWED = 2
+"""One that has been undeployed still drains, and may have something to say."""
+
+Bare = Annotated[bool, flag("--bare", "Only the lines, without their times and instances.")]
+
+
+@app.command(cls=Remote)
+def logs(
+    context: typer.Context,
+    name: FunctionName,
+    follow: Follow = False,
+    tail: Tail = 100,
+    version: VersionId = None,
+    bare: Bare = False,
+) -> None:
+    """Print what a function's instances have written."""
+    client, show = connect(context), printer(context, bare)
+    function = client.function(name)
+    if follow and not version:
+        import asyncio
+
+        asyncio.run(_follow(context, function.id, tail, show))
+        return
+    if version:
+        lines = client.logs(function.version(version), tail=tail, follow=follow)
+    else:
+        from heapq import merge
+
+        merged = list(merge(*(client.logs(it, tail=tail) for it in live(function)), key=lambda line: line.time))
+        lines = (line for line in merged[-tail:])
+    is_empty = True
+    for line in lines:
+        show(line)
+        is_empty = False
+    if is_empty and tail:
+        output.note(f"{function.name} has written nothing yet.")
+
+
+def printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
+    def show(line: "LogLine") -> None:
+        if wants_json(context):
+            output.print_json(line.raw, one_line=True)
+            return
+        writer = " ".join(filter(None, (output.short(line.instance_id), line.source)))
+        output.say(line.line if bare else f"{line.time.astimezone():%b %d %H:%M:%S} {writer} | {line.line}")
+
+    return show
+
+
+async def _follow(context: typer.Context, function_id: str, tail: int, show: Callable[["LogLine"], None]) -> None:
+    """Versions that are deployed meanwhile are followed too, from their first line."""
+    import asyncio
+    from contextlib import suppress
+
+    from fnplane.client import AsyncClient, NotFound, TimedOut, Unavailable, Unreachable
+
+    async def follow(version: "Version", tail: int | None) -> None:
+        with suppress(NotFound):
+            async for line in client.logs(version, tail=tail, follow=True):
+                show(line)
+
+    async with AsyncClient(**finding(context)) as client:
+        following = {it.id: asyncio.create_task(follow(it, tail)) for it in live(await client.function(function_id))}
+        try:
+            while True:
+                await asyncio.sleep(_LOOK_SECONDS)
+                for task in following.values():
+                    if task.done():
+                        task.result()
+                with suppress(Unreachable, Unavailable, TimedOut):  # If it lasts, the followers give up.
+                    versions = {it.id: it for it in live(await client.function(function_id))}
+                    for id in versions.keys() - following.keys():
+                        following[id] = asyncio.create_task(follow(versions[id], None))
+                    for id in [id for id in following if id not in versions][:-_FORMER_VERSIONS_FOLLOWED]:
+                        following.pop(id).cancel()
+        finally:
+            for task in following.values():
+                task.cancel()
+            await asyncio.gather(*following.values(), return_exceptions=True)

@@ -1,0 +1,76 @@
+"""Options that several commands share.
+
+One that defaults to None leaves the matter to its `FNPLANE_` variable, and then to the setting's default.
+"""
+
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+
+
+def option(help: str, metavar: str | None = None, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, show_default=False)
+
+
+def flag(name: str, help: str, *other_names: str) -> Any:
+    return typer.Option(name, *other_names, help=help, show_default=False)
+
+
+def argument(help: str, metavar: str | None = None) -> Any:
+    return typer.Argument(help=help, metavar=metavar, show_default=False)
+
+
+def duration(text: str) -> timedelta:
+    """Such as 90s, 1h30m or 7d."""
+    if not re.fullmatch(r"(\d{1,5}[smhd]){1,4}", text):
+        raise typer.BadParameter(f"{text!r} is not a time such as 90s, 15m, 1h30m or 7d.")
+    return timedelta(seconds=sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(.)", text)))
+
+
+def duration_option(help: str, *names: str) -> Any:
+    return typer.Option(*names, help=help, metavar="TIME", parser=duration, show_default=False)
+
+
+def iso(time: timedelta) -> str:
+    return f"PT{time.total_seconds():.0f}S"
+
+
+def pairs(given: list[str], form: str, separator: str = "=") -> dict[str, str]:
+    """The error does not repeat what was given, which may be a secret."""
+    parts = [each.partition(separator) for each in given]
+    if not all(name and found for name, found, _ in parts):
+        raise typer.BadParameter(f"Each must have the form {form}.")
+    return {name: value for name, _, value in parts}
+
+
+def listed(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]
+
+
+DataDir = Annotated[Path | None, option("Where all is kept; by default ~/.local/share/fnplane.", "DIR")]
+Host = Annotated[str | None, option("The address to listen on; by default 127.0.0.1.", "ADDRESS")]
+Port = Annotated[int | None, option("By default 8080; 0 takes any free one.", "NUMBER")]
+GrpcPort = Annotated[int | None, option("For gRPC and WebSocket; by default 10081, or a free one.", "NUMBER")]
+Domain = Annotated[str | None, option("The name by which other machines reach this one.", "NAME")]
+TlsCert = Annotated[Path | None, option("Serve TLS with this certificate, reloaded when it changes.", "FILE")]
+TlsKey = Annotated[Path | None, option("The certificate's key.", "FILE")]
+CaFile = Annotated[Path | None, option("Trust the authorities in this file, in place of the system's.", "FILE")]
+AllowPlaintext = Annotated[bool | None, flag("--allow-plaintext", "Allow traffic without TLS off loopback.")]
+Store = Annotated[str | None, option("sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]", "URL")]
+Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOKEN or another login.", "URL")]
+Server = Annotated[str | None, option("The plane's address.", "URL")]
+KubeContext = Annotated[str | None, option("A kube context; by default the current one.", "NAME")]
+WaitSeconds = Annotated[int | None, option("How long to wait for it; by default 600.", "NUMBER")]
+FakeGpus = Annotated[str | None, option("Offer GPUs that are not there, such as H100=8.", "NAME=N")]
+Gpus = Annotated[str | None, option("Offer only these of the machine's GPUs, such as 0,1.", "LIST")]
+KeepInstances = Annotated[bool | None, flag("--keep-instances", "On exit, leave functions running.")]
+OpenTo = Annotated[str | None, option("Other accounts that may run containers on it, or * for all.", "LIST")]
+AllowProcess = Annotated[bool | None, flag("--allow-process", "Run process:// functions off loopback.")]
+Yes = Annotated[bool, flag("--yes", "Do not ask.", "-y")]
+Follow = Annotated[bool, flag("--follow", "Go on printing lines as they come.", "-f")]
+Tail = Annotated[int, typer.Option("--tail", "-n", min=0, metavar="NUMBER", help="How many earlier lines.")]

@@ -1,0 +1,142 @@
+"""The commands that run fnplane itself."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnplane.commands.options import (
+    AllowPlaintext,
+    AllowProcess,
+    CaFile,
+    DataDir,
+    Domain,
+    FakeGpus,
+    Gpus,
+    GrpcPort,
+    Host,
+    KeepInstances,
+    OpenTo,
+    Port,
+    Server,
+    Store,
+    TlsCert,
+    TlsKey,
+    Vault,
+    flag,
+    option,
+)
+from fnplane.commands.running import run_to_end, without
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    context: typer.Context,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    demo: Annotated[bool | None, flag("--demo", "Deploy an example function and call it.")] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    open_to: OpenTo = None,
+    keep_instances: KeepInstances = None,
+    store: Store = None,
+    bus: Annotated[str | None, option("A NATS server, or spawn to run one for other machines.", "URL|spawn")] = None,
+    bus_port: Annotated[int | None, option("The port of a spawned bus; by default 4222.", "NUMBER")] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run the whole platform in this process, with this machine as the cluster "local"."""
+    from fnplane.up import run
+
+    run_to_end(run(context.params))
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    service: Annotated[
+        str, typer.Argument(help="api, apikeys, autoscaler, ess, icms, invocation, reval, tasks, ui or gateway.")
+    ],
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    store: Store = None,
+    bus: Annotated[str | None, option("nats://HOST[:PORT] or tls://HOST[:PORT], with commas.", "URL")] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run one service."""
+    from fnplane.serve import serve
+
+    run_to_end(serve(service, without("service", context)))
+
+
+@app.command()
+def agent(
+    context: typer.Context,
+    runtime: Annotated[str | None, option("How instances are run: process, docker or kubernetes.", "KIND")] = None,
+    server: Server = None,
+    bus: Annotated[str | None, option("The bus, if not at the address that the plane gives.", "URL")] = None,
+    data_dir: Annotated[Path | None, option("By default under ~/.local/share/fnplane-agent.", "DIR")] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    keep_instances: KeepInstances = None,
+    maintenance: Annotated[str | None, option("Take no new instances, or also give up these.", "cordon|drain")] = None,
+    host: Host = None,
+    port: Annotated[int | None, option("Serve probes and metrics here; by default nothing listens.", "NUMBER")] = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run a registered cluster's instances. On a host, FNPLANE_CLUSTER_KEY says which cluster it is."""
+    from fnplane.agent import run
+
+    run_to_end(run(context.params))
+
+
+@app.command(hidden=True)
+def operator(context: typer.Context, host: Host = None, port: Port = None) -> None:
+    """Run the agent that an NVCFBackend describes. `fnplane cluster install` starts this in a cluster."""
+    from fnplane.operator import run
+
+    run_to_end(run(context.params))
+
+
+@app.command(hidden=True)
+def worker(
+    context: typer.Context,
+    secrets_only: Annotated[bool | None, flag("--secrets-only", "Write the function's secrets, and end.")] = None,
+) -> None:
+    """Relay calls to the function in this pod. The agent starts this as its sidecar."""
+    from fnplane.worker import run
+
+    run_to_end(run(context.params))
+
+
+@app.command(hidden=True)
+def fetch_models() -> None:
+    """Download the models of the instance in this pod. The agent starts this as an init container."""
+    from fnplane.models import fetch
+
+    run_to_end(fetch())
+
+
+@app.command(hidden=True)
+def evict_models() -> None:
+    """Remove unused entries from a cluster's model cache. The agent starts this in a pod."""
+    from fnplane.models import evict
+
+    run_to_end(evict())

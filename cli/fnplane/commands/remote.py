@@ -1,0 +1,125 @@
+"""What every command that talks to a plane has: its options, its client, and an exit code for each error."""
+
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperCommand
+
+from fnplane.commands import output
+from fnplane.commands.options import AllowPlaintext, CaFile, Server, flag, option
+
+if TYPE_CHECKING:
+    from fnplane.client import Client, Function, Version
+
+_FINDING, _JSON = "fnplane.finding", "fnplane.json"
+
+
+def context_names() -> list[str]:
+    from fnplane.client import Error, contexts
+
+    try:
+        return [contexts.LOCAL, *contexts.load().contexts]
+    except Error:
+        return []
+
+
+def _function_names(context: typer.Context) -> list[str]:
+    from fnplane.client import Client, Error
+
+    given: dict[str, Any] = {name: context.params.get(name) for name in ("server", "plane", "data_dir", "account")}
+    try:
+        with Client(**given) as client:
+            return [function.name for function in client.functions()]
+    except Error:
+        return []
+
+
+FunctionName = Annotated[
+    str, typer.Argument(metavar="FUNCTION", help="Its name or id.", autocompletion=_function_names)
+]
+VersionId = Annotated[str | None, option("A version: the start of its id, or latest.", "ID", "--version", "-v")]
+
+
+def _shared(
+    json: Annotated[bool, flag("--json", "Print JSON, for scripts.")] = False,
+    plane: Annotated[
+        str | None, typer.Option(help="A context other than the current.", metavar="NAME", autocompletion=context_names)
+    ] = None,
+    server: Server = None,
+    data_dir: Annotated[Path | None, option("That of the `up` to talk to, if several run here.", "DIR")] = None,
+    account: Annotated[str | None, option("For an admin, the account to act for.", "ID")] = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    pass
+
+
+@cache
+def _shared_options() -> list[Any]:
+    """Made once, since every start of fnplane builds every command."""
+    holder = typer.Typer(add_completion=False)
+    holder.command()(_shared)
+    return typer.main.get_command(holder).params
+
+
+class Reporting(TyperCommand):
+    """Ends with one line and an exit code when the client raises."""
+
+    def invoke(self, ctx: Any) -> Any:
+        from fnplane import client
+
+        try:
+            return super().invoke(ctx)
+        except client.NotFound as error:
+            output.fail(str(error), 3)
+        except client.Unauthenticated as error:
+            output.fail(str(error) if "login" in f"{error} {self.name}" else f"{error} Try `fnplane login`.", 4)
+        except client.Forbidden as error:
+            output.fail(str(error), 4)
+        except client.Unreachable as error:
+            output.fail(f"{error} `fnplane doctor` says more.", 5)
+        except (client.Unavailable, client.TimedOut) as error:
+            output.fail(str(error), 5)
+        except client.Error as error:
+            output.fail(str(error))
+
+
+class Remote(Reporting):
+    """As a command's `cls`, it adds the shared options. `connect` and `wants_json` read them."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.params = [*self.params, *_shared_options()]
+
+    def invoke(self, ctx: Any) -> Any:
+        given = {shared.name: ctx.params.pop(shared.name) for shared in _shared_options()}
+        ctx.meta.update({_JSON: given.pop("json"), _FINDING: given})
+        return super().invoke(ctx)
+
+
+def finding(context: typer.Context) -> dict[str, Any]:
+    """The arguments of a client."""
+    return dict(context.meta[_FINDING])
+
+
+def connect(context: typer.Context) -> "Client":
+    """It is closed when the command ends."""
+    from fnplane.client import Client
+
+    return context.with_resource(Client(**finding(context)))
+
+
+def wants_json(context: typer.Context) -> bool:
+    return bool(context.meta[_JSON])
+
+
+def report(context: typer.Context, document: Any, sentence: str) -> None:
+    """What a command has done."""
+    output.print_json(document) if wants_json(context) else output.say(sentence)
+
+
+def live(function: "Function") -> "list[Version]":
+    """Its deployed versions or, if it has none, its latest."""
+    return [version for version in function.versions if version.status != "INACTIVE"] or [function.latest]

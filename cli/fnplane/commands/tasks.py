@@ -1,0 +1,163 @@
+"""The `task` group, but for `run`."""
+
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from fnplane.commands import output
+from fnplane.commands.logs import Bare, printer
+from fnplane.commands.options import Follow, Tail, Yes, argument, option
+from fnplane.commands.output import short
+from fnplane.commands.remote import Remote, connect, report, wants_json
+
+if TYPE_CHECKING:
+    from fnplane.client import Client, Result, Task
+
+app = typer.Typer()
+
+_PATIENCE_SECONDS = 120
+
+TaskName = Annotated[str, argument("Its id, or its name: then the newest that has it.", "TASK")]
+
+
+@app.command("list", cls=Remote)
+def list_tasks(context: typer.Context) -> None:
+    """List the tasks, newest first."""
+    tasks = connect(context).tasks()
+    if wants_json(context):
+        output.print_json([it.raw for it in tasks])
+        return
+    rows = [(it.name, it.status, _percent(it), it.created_at, short(it.id)) for it in tasks]
+    output.table(("NAME", "STATUS", "DONE>", "MADE", "ID"), rows, "There are no tasks. `fnplane task run` starts one.")
+
+
+@app.command(cls=Remote)
+def status(context: typer.Context, name: TaskName) -> None:
+    """Show how a task is doing, and its results."""
+    client = connect(context)
+    task = client.task(name)
+    events, results = client.events(task), client.results(task)
+    if wants_json(context):
+        output.print_json(task.raw | {"events": [it.raw for it in events], "results": [it.raw for it in results]})
+        return
+    output.say(_summary(task))
+    for headings, rows in (
+        (("WHEN", "EVENT"), [(it.time, it.message.partition(" with error")[0]) for it in events]),
+        (
+            ("WHEN", "RESULT", "METADATA"),
+            [(it.created_at, _name_of(it), json.dumps(it.metadata, ensure_ascii=False)) for it in results],
+        ),
+    ):
+        if rows:
+            output.say("")
+            output.table(headings, rows)
+
+
+@app.command(cls=Remote)
+def logs(context: typer.Context, name: TaskName, follow: Follow = False, tail: Tail = 100, bare: Bare = False) -> None:
+    """Print what a task has written."""
+    client, show = connect(context), printer(context, bare)
+    for line in client.logs(client.task(name), tail=tail, follow=follow):
+        show(line)
+
+
+@app.command(cls=Remote)
+def wait(context: typer.Context, name: TaskName) -> None:
+    """Wait for a task's end. The exit code is 0 only if it has completed."""
+    client = connect(context)
+    report_end(context, client, client.task(name))
+
+
+def watch(client: "Client", task: "Task", until: Callable[["Task"], bool]) -> "Task":
+    """It says why the task waits, and sits out a restart of the plane."""
+    from fnplane.client import Unavailable, Unreachable
+
+    pause, heard_at = 0.05, time.monotonic()
+    while not until(task):
+        time.sleep(pause := min(2, pause * 1.5))
+        try:
+            before, task, heard_at = task.trouble, client.task(task.id), time.monotonic()
+        except (Unavailable, Unreachable):
+            if time.monotonic() - heard_at > _PATIENCE_SECONDS:
+                raise
+            continue
+        if task.trouble and task.trouble != before and not task.has_ended:
+            output.note(f"Waiting. {task.trouble.error}")
+    return task
+
+
+def report_end(context: typer.Context, client: "Client", task: "Task") -> None:
+    task = watch(client, task, until=lambda it: it.has_ended)
+    if wants_json(context):
+        output.print_json(task.raw)
+    if task.status != "COMPLETED":
+        output.fail(_summary(task))
+    output.note(_summary(task))
+
+
+@app.command(cls=Remote)
+def download(
+    context: typer.Context,
+    name: TaskName,
+    result: Annotated[
+        str | None, argument("A result's name or id; by default the latest with files.", "RESULT")
+    ] = None,
+    file: Annotated[Path | None, option("It must not exist; by default RESULT.zip.", "FILE", "--output", "-o")] = None,
+) -> None:
+    """Save the files of a task's result, as a zip."""
+    from fnplane.client.names import one_of
+
+    client = connect(context)
+    task = client.task(name)
+    if not (results := [it for it in client.results(task) if it.download_url]):
+        output.fail(f"{task.name} has no result with files.", 3)
+    named = [it for it in results if result in (None, _name_of(it))]
+    chosen = named[-1] if named else one_of(results, result or "", "result")
+    file = file or Path(f"{Path(_name_of(chosen)).name}.zip")
+    try:
+        with file.open("xb") as saved:
+            try:
+                saved.writelines(client.download(chosen))
+            except BaseException:
+                file.unlink()  # A part must not pass for the whole.
+                raise
+    except OSError as error:
+        output.fail(f"{file} cannot be written: {error.strerror}.")
+    report(context, chosen.raw | {"file": str(file)}, f"Wrote {file}.")
+
+
+@app.command(cls=Remote)
+def cancel(context: typer.Context, name: TaskName) -> None:
+    """Stop a task."""
+    client = connect(context)
+    task = client.cancel_task(client.task(name))
+    report(context, task.raw, _summary(task))
+
+
+@app.command(cls=Remote)
+def delete(context: typer.Context, name: TaskName, yes: Yes = False) -> None:
+    """Stop a task, and remove it with its results."""
+    client = connect(context)
+    task = client.task(name)
+    output.confirm(f"Delete {task.name} ({short(task.id)}) and its results?", yes)
+    client.delete_task(task)
+    report(context, {"deleted": task.id}, f"Deleted {task.name} ({short(task.id)}).")
+
+
+def _name_of(result: "Result") -> str:
+    return result.name.removesuffix(f"_{result.id}")
+
+
+def _percent(task: "Task") -> str | None:
+    return None if task.percent_complete is None else f"{task.percent_complete}%"
+
+
+def _summary(task: "Task") -> str:
+    progress = f", {_percent(task)} done" if task.percent_complete and task.status != "COMPLETED" else ""
+    return f"{task.name} ({short(task.id)}) is {task.status}{progress}." + (
+        f" {task.trouble.error}" if task.trouble else ""
+    )

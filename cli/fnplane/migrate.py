@@ -1,0 +1,30 @@
+"""`fnplane migrate`. A service also migrates its own keyspace when it starts."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnplane import catalog
+from fnplane.backends import Backends, BackendSettings
+from fnplane_core.errors import Misconfigured
+from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.settings import load
+from fnplane_core.store import Keyspace
+
+
+class MigrateSettings(BackendSettings):
+    data_dir: Path | None = None
+
+
+async def migrate(service: str | None, options: Mapping[str, Any]) -> None:
+    if service:
+        catalog.require_one_of(service, catalog.STORING)
+    settings = load(MigrateSettings, **options)
+    if not (settings.store or settings.data_dir):  # With a default, a job that lacks its --store would seem to succeed.
+        raise Misconfigured("migrate needs --store (FNPLANE_STORE), or --data-dir for the store of `fnplane up`.")
+    with telemetry("fnplane-migrate", load(TelemetrySettings)):
+        async with Backends(settings, "migrate", settings.data_dir) as backends:
+            for name in [service] if service else catalog.STORING:
+                schema = catalog.schema_of(name)
+                await Keyspace(backends.store, schema).migrate()
+                print(f"{name}: the store has schema {schema.version}")

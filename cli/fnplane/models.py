@@ -1,0 +1,82 @@
+"""`fnplane fetch-models` and `evict-models`, which the agent runs in pods."""
+
+import asyncio
+import os
+from contextlib import suppress
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+from uuid import UUID
+
+from fnplane.dialing import DialingSettings, projected
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.kubernetes import brief, sidecar
+from fnplane_agent.kubernetes.model_pods import CACHE
+from fnplane_agent.models.cache import Cache
+from fnplane_agent.models.logins import artifact_logins
+from fnplane_agent.secrets import SecretSource
+from fnplane_agent.settings import WorkerSettings
+from fnplane_core.clients.agent_link import AgentLink, RuntimeEvent
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.errors import DomainError, Misconfigured
+from fnplane_core.loops import background, persist
+from fnplane_core.service.server import stop_requested
+from fnplane_core.settings import Settings, load
+
+_FLUSH_SECONDS = 2
+
+
+class FetchSettings(WorkerSettings, DialingSettings):
+    cluster_id: UUID
+
+
+class EvictSettings(Settings):
+    in_use: frozenset[str]
+    unused_since: datetime
+
+
+async def fetch() -> None:
+    os.umask(0o022)
+    stop, fetching = stop_requested(), asyncio.ensure_future(_fetch())
+    stopping = asyncio.ensure_future(stop.wait())
+    stopping.add_done_callback(lambda _: fetching.cancel())
+    try:
+        await fetching
+        return
+    except asyncio.CancelledError:  # It must not succeed, or the function would start without its files.
+        cause = "The download of the function's models was stopped."
+    except (StartFailed, Misconfigured) as error:
+        cause = str(error)
+    except DomainError as error:
+        cause = f"The credentials for the function's models cannot be fetched. {error}"
+    Path("/dev/termination-log").write_text(cause, encoding="utf-8")
+    raise SystemExit(brief.GAVE_UP)
+
+
+async def _fetch() -> None:
+    settings, assignment = load(FetchSettings), sidecar.read_brief().assignment
+    events = asyncio.Queue[RuntimeEvent]()  # A few for each download, and one every few minutes.
+    async with settings.plane_client() as http:
+        link = AgentLink(http, projected(brief.PRIVATE / brief.TOKEN))
+        logins = partial(artifact_logins, SecretSource(settings.cluster_id, link, EssClient(http)), assignment)
+        launch = assignment.launch
+
+        async def send_events() -> None:
+            while True:
+                event = await events.get()
+                with suppress(DomainError):
+                    await link.add_events(settings.cluster_id, assignment.instance_id, [event])
+                events.task_done()
+
+        fill = partial(
+            Cache(CACHE).fill, launch, logins, settings.outbound, settings.max_model_bytes, events.put_nowait
+        )
+        async with background(send_events()):
+            await persist("Fetching credentials", fill)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(events.join(), _FLUSH_SECONDS)
+
+
+async def evict() -> None:
+    settings = load(EvictSettings)
+    await Cache(CACHE).evict(settings.in_use, settings.unused_since)

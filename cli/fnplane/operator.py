@@ -1,0 +1,31 @@
+"""`fnplane operator`: what `fnplane cluster install` runs in a cluster."""
+
+from collections.abc import Mapping
+from contextlib import closing
+from typing import Any
+
+from pydantic import Field
+
+import fnplane_operator.app
+from fnplane.dialing import absent
+from fnplane.network import ClientSettings
+from fnplane_core.service import ServiceSettings, Wiring
+from fnplane_core.service.server import bind, serving, stop_requested
+from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.settings import load
+
+
+class OperatorSettings(ServiceSettings, ClientSettings, TelemetrySettings):
+    host: str = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
+
+
+async def run(options: Mapping[str, Any]) -> None:
+    settings, stop = load(OperatorSettings, **options), stop_requested()
+    with telemetry("fnplane-operator", settings), closing(bind(settings.host, settings.port)) as listener:
+        async with (
+            settings.http_client({}) as http,
+            fnplane_operator.app.start(settings, Wiring(absent, absent, absent, http)) as app,
+            serving(app, listener, None, grace=1),
+        ):
+            await stop.wait()

@@ -1,0 +1,89 @@
+"""A process function runs from a copy of its directory, so that editing the code changes no version that exists.
+
+The copy is named by a digest of the code, and is the version's image. So a change of code is a change of image.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fnplane.rollout.source import Mistake
+
+LARGEST_COPIED = 10 * 2**20
+MOST_FILES = 10_000
+_LEFT_OUT = ("__pycache__", "*~", ".*.sw?")
+_NOT_CODE = (".*", "node_modules", "*.log", "nohup.out")
+
+
+@dataclass(frozen=True)
+class Code:
+    directory: Path
+    copy: Path
+    files: tuple[Path, ...]
+    links: tuple[Path, ...]
+    """What the copy only points to. Both are relative to the directory."""
+
+    @classmethod
+    def of(cls, directory: Path, copies: Path, *, ignore: Sequence[str], besides: Path) -> "Code":
+        """Reads, and writes nothing. `besides` is the description, which has its own effects."""
+        digest, files, links = hashlib.sha256(os.fsencode(directory)), list[Path](), list[Path]()
+        try:
+            for path, is_code in _walk(directory, directory, ignore, {besides, copies}):
+                name = path.relative_to(directory)
+                if not is_code:
+                    links.append(name)
+                    continue
+                is_copied, stamp = _stamp(path)
+                (files if is_copied else links).append(name)
+                digest.update(f"{(str(name), stamp)!r}".encode())
+                if len(files) > MOST_FILES:
+                    trouble = f"{directory} has over {MOST_FILES} files; list those that are not code under ignore"
+                    raise Mistake(("directory",), trouble)
+        except OSError as error:
+            raise Mistake(("directory",), f"{error.filename} cannot be read: {error.strerror}") from None
+        return cls(directory, copies / digest.hexdigest()[:16], tuple(files), tuple(links))
+
+    def keep(self) -> None:
+        """Make the copy, unless it is there. Links are added each time, as for a virtual environment made later."""
+        if not self.copy.exists():
+            for private in (self.copy.parent.parent, self.copy.parent):  # `up` may later keep its store in the first.
+                private.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.copy.parent, prefix=".") as drafts:
+                (draft := Path(drafts) / "copy").mkdir()
+                for name in self.files:
+                    if (self.directory / name).is_dir():
+                        (draft / name).mkdir()
+                    else:
+                        shutil.copy2(self.directory / name, draft / name)
+                draft.rename(self.copy)
+        for name in self.links:
+            if not os.path.lexists(link := self.copy / name) and link.parent.is_dir():
+                link.symlink_to(self.directory / name)
+
+
+def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Each entry, and whether it is code."""
+    for path in sorted(directory.iterdir()):
+        if path in skipped or any(fnmatchcase(path.name, pattern) for pattern in _LEFT_OUT):
+            continue
+        names = (path.name, path.relative_to(root).as_posix())
+        is_ignored = any(fnmatchcase(name, it.strip("/")) for it in (*_NOT_CODE, *ignore) for name in names)
+        is_code = not is_ignored and (path.is_file() or path.is_dir()) and not (path / "pyvenv.cfg").exists()
+        yield path, is_code
+        if is_code and path.is_dir() and not path.is_symlink():
+            yield from _walk(root, path, ignore, skipped)
+
+
+def _stamp(path: Path) -> tuple[bool, object]:
+    """Whether it is copied, and what stands for its content."""
+    if path.is_dir():
+        return not path.is_symlink(), str(path.resolve())
+    status = path.stat()
+    if status.st_size > LARGEST_COPIED:
+        return False, (status.st_size, status.st_mtime_ns)
+    return True, (hashlib.sha256(path.read_bytes()).hexdigest(), status.st_mode & 0o100)

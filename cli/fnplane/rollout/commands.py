@@ -1,0 +1,90 @@
+"""`init`, `deploy` and `rollback`."""
+
+import re
+import shlex
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnplane.commands import output
+from fnplane.commands.options import argument, duration_option, flag, option
+from fnplane.commands.remote import FunctionName, Remote, connect, report
+
+FILE_NAME = "fnplane.yaml"
+_STARTER = Path(__file__).with_name("starter")
+
+KeepWarm = Annotated[timedelta | None, duration_option("Keep the old version running so long, for a quick return.")]
+Replace = Annotated[bool, flag("--replace", "If no GPUs are spare, take the old version's, an instance at a time.")]
+DryRun = Annotated[bool, flag("--dry-run", "Print the steps, and change nothing.")]
+
+app = typer.Typer()
+
+
+@app.command()
+def init(directory: Annotated[Path, argument("It names the function; by default this one.")] = Path()) -> None:
+    """Write a small function that is ready to deploy."""
+    name = re.sub(r"[^A-Za-z0-9]+", "-", directory.resolve().name).strip("-")[:128] or "hello"
+    files = {directory / it: (_STARTER / it).read_text(encoding="utf-8") for it in (FILE_NAME, "server.py")}
+    if there := [str(path) for path in files if path.exists() or path.is_symlink()]:
+        output.fail(f"Nothing was written, so as not to overwrite {' and '.join(there)}.")
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path, text in files.items():
+            with path.open("x", encoding="utf-8") as file:
+                file.write(
+                    text.replace("name: hello", f'name: "{name}"' if name.lower() == "null" else f"name: {name}")
+                )
+    except OSError as error:
+        output.fail(f"{error.filename} cannot be written: {error.strerror}.")
+    where = "" if directory == Path() else f" {shlex.quote(str(directory))}"
+    output.say(f"Wrote {' and '.join(map(str, files))}. Next:\n  fnplane deploy{where}")
+    output.say(f"""  fnplane invoke {name} '{{"name": "world"}}'""")
+
+
+@app.command(cls=Remote)
+def deploy(
+    context: typer.Context,
+    file: Annotated[Path, argument(f"A description, a folder with a {FILE_NAME}, or NVCF's JSON.")] = Path(),
+    deployment: Annotated[Path | None, argument("With NVCF's JSON, the file of its deployment.")] = None,
+    canary: Annotated[
+        int | None, typer.Option(min=1, max=99, metavar="PERCENT", help="Give the new version only this share.")
+    ] = None,
+    keep_warm: KeepWarm = None,
+    replace: Replace = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Make a function what its description says, and fail no call."""
+    _check(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
+    from fnplane.rollout import service
+    from fnplane.rollout.plan import Manner
+
+    file = file / FILE_NAME if file.is_dir() else file
+    outcome = service.deploy(connect(context), file, deployment, Manner(canary, keep_warm, replace), dry_run)
+    report(context, outcome.document, outcome.sentence)
+
+
+@app.command(cls=Remote)
+def rollback(
+    context: typer.Context,
+    name: FunctionName,
+    to: Annotated[str | None, option("This version: the start of its id.", "VERSION")] = None,
+    keep_warm: KeepWarm = None,
+    replace: Replace = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Return to the version before, or abandon a canary."""
+    _check(keep_warm, {"--keep-warm": keep_warm, "--replace": replace})
+    from fnplane.rollout import service
+    from fnplane.rollout.plan import Manner
+
+    outcome = service.roll_back(connect(context), name, to, Manner(None, keep_warm, replace), dry_run)
+    report(context, outcome.document, outcome.sentence)
+
+
+def _check(keep_warm: timedelta | None, fates: dict[str, object]) -> None:
+    if keep_warm is not None and not timedelta(0) < keep_warm <= timedelta(days=364):
+        raise typer.BadParameter("--keep-warm must be from 1s to 364d.")
+    if len(given := [name for name, value in fates.items() if value]) > 1:
+        raise typer.BadParameter(f"{' and '.join(given)} each say what becomes of the old version, so give one.")

@@ -1,0 +1,11 @@
+name: hello
+command: python3 server.py # Or run a container, with `image: registry.example.com/team/app:1.0`.
+concurrency: 8 # The calls that an instance takes at once.
+minInstances: 0 # When it is idle, nothing runs.
+maxInstances: 2
+startupTimeout: 2m # The time that it has to answer GET /health.
+
+# gpu: H100
+# env:
+#   GREETING: Welcome
+# secrets: [API_TOKEN] # Their values come from the environment of `fnplane deploy`.

@@ -1,0 +1,131 @@
+"""What a plan is made of. Each step says itself as `--dry-run` prints it."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+from uuid import UUID
+
+from fnplane.rollout.state import NEW, Memo, Specs, Weights
+from fnplane_api.functions.model import Definition
+
+
+def short(version: UUID) -> str:
+    return "the new version" if version == NEW else str(version)[:8]
+
+
+def _instances(count: int) -> str:
+    return "1 instance" if count == 1 else f"{count} instances"
+
+
+def _bounds(specs: Specs) -> str:
+    return " and ".join(f"{it.min_instances} to {it.max_instances} of {it.instance_type}" for it in specs)
+
+
+@dataclass(frozen=True)
+class Register:
+    definition: Definition
+    memo: Memo
+
+    def __str__(self) -> str:
+        return "Register a new version"
+
+
+@dataclass(frozen=True)
+class Remember:
+    """Only bookkeeping, which is not shown."""
+
+    version: UUID
+    memo: Memo
+
+
+@dataclass(frozen=True)
+class Amend:
+    """Change those fields of a definition that can change."""
+
+    version: UUID
+    definition: Definition
+
+    def __str__(self) -> str:
+        return f"Update the settings of {short(self.version)}"
+
+
+@dataclass(frozen=True)
+class Deploy:
+    version: UUID
+    specs: Specs
+
+    def __str__(self) -> str:
+        return f"Deploy {short(self.version)} with {_bounds(self.specs)}"
+
+
+@dataclass(frozen=True)
+class Resize:
+    version: UUID
+    specs: Specs
+
+    def __str__(self) -> str:
+        return f"Give {short(self.version)} {_bounds(self.specs)}"
+
+
+@dataclass(frozen=True)
+class Prove:
+    """Wait until the version takes calls. The instances past `needed` are waited for only if they have room."""
+
+    version: UUID
+    needed: int
+    hoped: int = 0
+
+    def __str__(self) -> str:
+        if count := max(self.needed, self.hoped):
+            return f"See {_instances(count)} of {short(self.version)} healthy"
+        return f"See {short(self.version)} ready to queue calls"
+
+
+@dataclass(frozen=True)
+class FindRoom:
+    """Wait until nothing of the version waits for GPUs. A minimum without room would make it refuse calls."""
+
+    version: UUID
+
+    def __str__(self) -> str:
+        return f"Pass the freed GPUs to {short(self.version)}"
+
+
+@dataclass(frozen=True)
+class Split:
+    weights: Weights
+
+    def __str__(self) -> str:
+        return "Send " + ", ".join(f"{percent}% to {short(id)}" for id, percent in self.weights.items())
+
+
+@dataclass(frozen=True)
+class Undeploy:
+    version: UUID
+    graceful: bool = True
+
+    def __str__(self) -> str:
+        return f"Undeploy {short(self.version)}"
+
+
+@dataclass(frozen=True)
+class KeepWarm:
+    version: UUID
+    duration: timedelta
+
+    def __str__(self) -> str:
+        return f"Keep {short(self.version)} warm for {self.duration}"
+
+
+@dataclass(frozen=True)
+class Drain:
+    """Wait until the version holds the GPUs of no more than `left` instances."""
+
+    version: UUID
+    left: int = 0
+
+    def __str__(self) -> str:
+        return f"Drain {short(self.version)}" + (f" to {_instances(self.left)}" if self.left else "")
+
+
+Shown = Register | Amend | Deploy | Resize | Prove | FindRoom | Split | Undeploy | KeepWarm | Drain
+Step = Shown | Remember

@@ -1,0 +1,29 @@
+"""Secrets as plain text, and the metadata of all that is made outside Helm, so that it outlives the release."""
+
+from base64 import b64decode, b64encode
+from collections.abc import Mapping
+
+from fnplane_core.kubernetes.client import Kubernetes, Manifest
+from fnplane_core.kubernetes.objects import Secret
+
+MANAGER = "fnplane-stack"
+
+
+def manifest(kind: str, name: str, namespace: str | None = None, **fields: object) -> Manifest:
+    labels = {"app.kubernetes.io/part-of": "fnplane", "app.kubernetes.io/managed-by": MANAGER}
+    place = {"namespace": namespace} if namespace else {}
+    return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **place, "labels": labels}, **fields}
+
+
+async def read_secret(kubernetes: Kubernetes, name: str, namespace: str) -> dict[str, str]:
+    """Empty if there is none."""
+    secret = await kubernetes.get(Secret, name, namespace)
+    # An issuer may add key stores, which are not text.
+    return {key: b64decode(value).decode(errors="replace") for key, value in secret.data.items()} if secret else {}
+
+
+async def write_secret(
+    kubernetes: Kubernetes, name: str, namespace: str, files: Mapping[str, str], type: str = "Opaque"
+) -> None:
+    data = {key: b64encode(value.encode()).decode() for key, value in files.items()}
+    await kubernetes.apply(manifest("Secret", name, namespace, type=type, data=data))

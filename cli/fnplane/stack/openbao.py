@@ -1,0 +1,64 @@
+"""Administering an OpenBao of the plane's own. Every step is safe to repeat."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import httpx
+
+from fnplane_core.errors import Unavailable
+
+Rights = Mapping[str, list[str]]
+
+_TIMEOUT = httpx.Timeout(120, connect=3)
+
+
+def rights_of(service: str) -> Rights:
+    return {
+        f"secret/data/fnplane/{service}/*": ["create", "read", "update"],
+        f"secret/metadata/fnplane/{service}/*": ["list"],
+    }
+
+
+class OpenBao:
+    def __init__(self, http: httpx.AsyncClient, url: str, token: str = "") -> None:
+        self.url = url
+        self._http = http
+        self._headers = {"X-Vault-Token": token} if token else {}
+
+    async def call(self, method: str, path: str, /, **body: object) -> Any:
+        try:
+            response = await self._http.request(
+                method, f"{self.url}/v1/{path}", json=body or None, headers=self._headers, timeout=_TIMEOUT
+            )
+        except httpx.TransportError as error:
+            raise Unavailable(f"OpenBao cannot be reached at {self.url}: {str(error) or 'timed out'}") from error
+        if not response.is_success:
+            raise Unavailable(f"OpenBao refused {path}: {response.text.strip()}")
+        return response.json() if response.content else None
+
+    async def is_initialised(self) -> bool:
+        return bool((await self.call("GET", "sys/seal-status"))["initialized"])
+
+    async def initialise(self) -> dict[str, Any]:
+        """Its answer holds `keys` and `root_token`, which it never gives again."""
+        return dict(await self.call("PUT", "sys/init", secret_shares=1, secret_threshold=1))
+
+    async def unseal(self, key: str) -> None:
+        if (await self.call("GET", "sys/seal-status"))["sealed"]:
+            await self.call("PUT", "sys/unseal", key=key)
+            print(f"Unsealed {self.url}.")
+
+    async def enable(self, table: str, path: str, **settings: object) -> None:
+        """`table` is `mounts` for an engine, or `auth` for a way to log in."""
+        if f"{path}/" not in (await self.call("GET", f"sys/{table}"))["data"]:
+            await self.call("POST", f"sys/{table}/{path}", **settings)
+
+    async def enable_secrets(self) -> None:
+        await self.enable("mounts", "secret", type="kv", options={"version": "2"})
+
+    async def add_role(self, login: str, name: str, rights: Rights, **conditions: object) -> None:
+        policy = {"path": {path: {"capabilities": verbs} for path, verbs in rights.items()}}
+        await self.call("PUT", f"sys/policies/acl/{name}", policy=json.dumps(policy))
+        lifetime = {"token_ttl": "1h", "token_max_ttl": "24h"}
+        await self.call("POST", f"auth/{login}/role/{name}", token_policies=[name], **lifetime, **conditions)

@@ -1,0 +1,154 @@
+"""The plane's own authority, and the checks on certificates that an operator brings."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from ipaddress import ip_address
+from typing import Self
+
+from cryptography import x509
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
+from cryptography.hazmat.primitives import hashes
+from cryptography.hazmat.primitives.asymmetric import ec, rsa
+from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+from cryptography.x509.verification import Criticality, ExtensionPolicy, PolicyBuilder, Store, VerificationError
+
+from fnplane_core.errors import Misconfigured
+
+_AUTHORITY_LIFE = timedelta(days=20 * 365)
+_SERVER_LIFE = timedelta(days=2 * 365)  # Apple's clients refuse more than 825 days.
+_RENEWAL_AGE = timedelta(days=30)
+_CLOCK_SKEW = timedelta(hours=1)
+_ANY = Criticality.AGNOSTIC
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A certificate, with any intermediates after it, and its key."""
+
+    chain: list[x509.Certificate]
+    key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
+
+    @classmethod
+    def parse(cls, files: dict[str, str], source: str) -> Self:
+        try:
+            chain = x509.load_pem_x509_certificates(files["tls.crt"].encode())
+            key = load_pem_private_key(files["tls.key"].encode(), None)
+        except (KeyError, ValueError, TypeError, UnsupportedAlgorithm):
+            raise Misconfigured(f"{source} must exist, with tls.crt and an unencrypted tls.key in PEM.") from None
+        if not isinstance(key, ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey) or _is_weak(chain[0]):
+            raise Misconfigured(f"{source} needs an ECDSA key, or an RSA key of 2048 bits or more.")
+        if key.public_key() != chain[0].public_key():
+            raise Misconfigured(f"{source}: tls.key is not the key of tls.crt.")
+        return cls(chain, key)
+
+    @property
+    def files(self) -> dict[str, str]:
+        key = self.key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+        return {"tls.crt": pem(self.chain), "tls.key": key.decode()}
+
+    def first_name(self, source: str) -> str:
+        for extension in self.chain[0].extensions:
+            if isinstance(extension.value, x509.SubjectAlternativeName):
+                for host in extension.value:
+                    if isinstance(host, x509.DNSName | x509.IPAddress):
+                        return str(host.value).replace("*", "any")
+        raise Misconfigured(f"{source} names no host among its subject alternative names.")
+
+    def verify(self, name: str, trusted: list[x509.Certificate], now: datetime, source: str) -> None:
+        """As a client that dials `name` would."""
+        policy = PolicyBuilder().store(Store(trusted)).time(now)
+        # The rules of the public web are stricter than any of our clients.
+        policy = policy.extension_policies(
+            ca_policy=ExtensionPolicy.permit_all().require_present(x509.BasicConstraints, _ANY, None),
+            ee_policy=ExtensionPolicy.permit_all().require_present(x509.SubjectAlternativeName, _ANY, None),
+        )
+        try:
+            policy.build_server_verifier(_general(name)).verify(self.chain[0], self.chain[1:])
+        except VerificationError as error:
+            raise Misconfigured(
+                f"{source} must be valid now, name {name}, and lead to its ca.crt, to tls.trustBundle or to a "
+                f"public authority ({error})."
+            ) from None
+
+
+def new_authority(now: datetime) -> Pair:
+    key = ec.generate_private_key(ec.SECP256R1())
+    name = _name(f"fnplane authority {now:%Y-%m-%d %H:%M:%S}")
+    signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
+    draft = _draft(name, name, key, now, _AUTHORITY_LIFE)
+    draft = draft.add_extension(x509.BasicConstraints(True, 0), True).add_extension(signs_certificates, True)
+    return Pair([draft.sign(key, hashes.SHA256())], key)
+
+
+def renewed(present: Pair | None, authority: Pair, names: Sequence[str], now: datetime) -> Pair:
+    """The present one while it is young, the authority's, and for just these names."""
+    hosts = x509.SubjectAlternativeName([_general(name) for name in names])
+    if present and now - present.chain[0].not_valid_before_utc < _RENEWAL_AGE:
+        with suppress(ValueError, TypeError, InvalidSignature, x509.ExtensionNotFound):
+            present.chain[0].verify_directly_issued_by(authority.chain[0])
+            if present.chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value == hosts:
+                return present
+    key = ec.generate_private_key(ec.SECP256R1())
+    draft = _draft(authority.chain[0].subject, _name("fnplane"), key, now, _SERVER_LIFE)
+    signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
+    for extension in (hosts, signer, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])):
+        draft = draft.add_extension(extension, False)
+    return Pair([draft.sign(authority.key, hashes.SHA256())], key)
+
+
+def bundle(text: str, now: datetime, source: str) -> list[x509.Certificate]:
+    """Authorities that are fit to be trusted."""
+    if not text.strip():
+        return []
+    if "PRIVATE KEY" in text:
+        raise Misconfigured(f"{source} holds a private key. Give only certificates, and replace that key.")
+    try:
+        found = x509.load_pem_x509_certificates(text.encode())
+    except ValueError:
+        found = []
+    if not found or len(found) != text.count("-----BEGIN"):
+        raise Misconfigured(f"{source} must be whole certificates in PEM.")
+    for certificate in found:
+        if flaw := _flaw(certificate, now):
+            raise Misconfigured(f"{source}: {certificate.subject.rfc4514_string()} {flaw}. Remove it.")
+    return found
+
+
+def pem(certificates: Sequence[x509.Certificate]) -> str:
+    return "".join(each.public_bytes(Encoding.PEM).decode() for each in dict.fromkeys(certificates))
+
+
+def _flaw(certificate: x509.Certificate, now: datetime) -> str | None:
+    if certificate.not_valid_after_utc < now:
+        return "has expired"
+    if _is_weak(certificate):
+        return "has a key that is too short"
+    constraints = [each.value for each in certificate.extensions if isinstance(each.value, x509.BasicConstraints)]
+    return None if constraints and constraints[0].ca else "is not an authority"
+
+
+def _is_weak(certificate: x509.Certificate) -> bool:
+    key = certificate.public_key()
+    return bool(getattr(key, "key_size", 2048) < (256 if isinstance(key, ec.EllipticCurvePublicKey) else 2048))
+
+
+def _draft(
+    issuer: x509.Name, subject: x509.Name, key: ec.EllipticCurvePrivateKey, now: datetime, life: timedelta
+) -> x509.CertificateBuilder:
+    public = key.public_key()
+    draft = x509.CertificateBuilder(issuer, subject, public, x509.random_serial_number(), now - _CLOCK_SKEW, now + life)
+    return draft.add_extension(x509.SubjectKeyIdentifier.from_public_key(public), False)
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _general(name: str) -> x509.DNSName | x509.IPAddress:
+    try:
+        return x509.IPAddress(ip_address(name))
+    except ValueError:
+        return x509.DNSName(name)

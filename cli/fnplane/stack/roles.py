@@ -1,0 +1,80 @@
+"""Replaces the password that Cassandra's superuser starts with, and gives each service a role."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from pathlib import Path
+
+from fnplane.stack import program
+from fnplane_core.errors import Unavailable
+from fnplane_core.settings import Settings, load
+from fnplane_core.store.cassandra_link import Address, Link
+
+_SUPERUSER = _FACTORY_PASSWORD = "cassandra"
+_PORT = 9042
+
+
+class RolesSettings(Settings):
+    cassandra_host: str
+    secrets_dir: Path
+    """Has a file `<role>.password` for each role."""
+    patience_seconds: int = 600
+
+
+async def make_roles(host: str, passwords: dict[str, str]) -> None:
+    async with _as_superuser(host, passwords[_SUPERUSER]) as link:
+        known = {row["role"] for row in (await link.read("SELECT role FROM system_auth.roles", [])).rows}
+        for role, password in passwords.items():
+            if role != _SUPERUSER:
+                verb = "ALTER" if role in known else "CREATE"
+                await _run(link, f"{verb} ROLE {_text(role)} WITH LOGIN = true AND PASSWORD = {_text(password)}")
+                # A role has every right on the keyspace that it creates, and can read or write no other.
+                await _run(link, f"GRANT CREATE ON ALL KEYSPACES TO {_text(role)}")
+
+
+@asynccontextmanager
+async def _as_superuser(host: str, password: str) -> AsyncIterator[Link]:
+    ours, factory = (
+        Link(Address(((host, _PORT),), _SUPERUSER, it), None, None) for it in (password, _FACTORY_PASSWORD)
+    )
+    try:
+        try:
+            await _run(ours, "SELECT key FROM system.local")
+        except Unavailable:
+            await _run(factory, f"ALTER ROLE {_SUPERUSER} WITH PASSWORD = {_text(password)}")
+            yield factory
+        else:
+            yield ours
+    finally:
+        await ours.close()
+        await factory.close()
+
+
+async def _run(link: Link, statement: str) -> None:
+    await link.run(statement, changes_schema=True)  # For the longer time limit.
+
+
+def _text(value: str) -> str:
+    return "'" + value.replace("'", "''") + "'"
+
+
+async def main() -> None:
+    settings = load(RolesSettings)
+    passwords = {path.stem: path.read_text().strip() for path in settings.secrets_dir.glob("*.password")}
+    give_up, said = time.monotonic() + settings.patience_seconds, None
+    while True:
+        try:
+            await make_roles(settings.cassandra_host, passwords)
+            break
+        except Unavailable as error:  # The port opens before the superuser exists, so a refusal may only be early.
+            if time.monotonic() > give_up:
+                raise Unavailable(f"{error} If it refuses the password, restore the secrets of its data.") from None
+            if said != (said := str(error)):
+                print(f"Waiting. {error}")
+            await asyncio.sleep(1)
+    print(f"Cassandra has the roles {', '.join(sorted(passwords))}.")
+
+
+if __name__ == "__main__":
+    program.run(main)

@@ -1,0 +1,4 @@
+name: grpc
+command: .venv/bin/python server.py
+path: /grpc
+concurrency: 8

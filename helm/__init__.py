@@ -1,0 +1,1 @@
+"""The Helm charts. Only `generate` is Python."""

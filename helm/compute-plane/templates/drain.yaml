@@ -1,0 +1,25 @@
+# While the operator still runs, the NVCFBackend is deleted, and so the cluster's instances are drained.
+# The Job has an account of its own, so that a release whose install failed can be removed too.
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "hookMetadata" (list "nvca-drain" "pre-delete" 0) | nindent 2 }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {{- include "hookMetadata" (list "nvca-drain" "pre-delete" 0) | nindent 2 }}
+rules: [{apiGroups: [nvcf.nvidia.io], resources: [nvcfbackends], verbs: [list, delete]}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {{- include "hookMetadata" (list "nvca-drain" "pre-delete" 1) | nindent 2 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca-drain}
+subjects: [{kind: ServiceAccount, name: nvca-drain, namespace: nvca-operator}]
+---
+apiVersion: batch/v1
+kind: Job
+metadata: {{- include "hookMetadata" (list "nvca-drain" "pre-delete" 2) | nindent 2 }}
+spec:
+  activeDeadlineSeconds: 1800
+  ttlSecondsAfterFinished: 3600
+  template:
+    spec: {{- include "hookPod" (list . (list "drain") (dict "serviceAccountName" "nvca-drain") dict) | nindent 6 }}

@@ -1,0 +1,14 @@
+{{- /* In NVCF these are services of their own. Here they are doors of invocation. */}}
+{{ include "plane.service" (list . "grpc" "nvcf" "invocation" "grpc" .Values.grpcproxy.service) }}
+{{- if .Values.addons.llm.enabled }}
+{{ include "plane.service" (list . "llm-api-gateway" "nvcf" "invocation" "http" (dict "port" 8080)) }}
+{{- end }}
+{{- if .Values.addons.vanityGateway.enabled }}
+{{ include "plane.service" (list . "vanity-gateway" "nvcf" "invocation" "http" (dict "port" 8080)) }}
+---
+apiVersion: v1
+kind: ConfigMap
+metadata: {{- include "plane.metadata" (list . "vanity-gateway" "nvcf") | nindent 2 }}
+data:
+  config.yaml: {{ toYaml .Values.addons.vanityGateway.config | quote }}
+{{- end }}

@@ -1,0 +1,60 @@
+{{- if .Values.ingress.gatewayApi.enabled }}
+{{- $api := .Values.ingress.gatewayApi }}
+{{- $addons := .Values.addons }}
+{{- /* By key: the Service, its namespace and port, the hosts under the domain, and whether it is there at all. */}}
+{{- $http := dict
+    "gateway" (list "gateway" "nvcf" .Values.gateway.service.port (list "") .Values.gateway.enabled)
+    "nvcfApi" (list "api" "nvcf" 8080 (list "api.") true)
+    "nvctApi" (list "nvct-api" "nvcf" 8080 (list "tasks.") true)
+    "apiKeys" (list "api-keys" "api-keys" 8080 (list "api-keys.") true)
+    "invocation" (list "invocation" "nvcf" 8080 (list "invocation." "*.invocation.") true)
+    "llmApiGateway" (list "llm-api-gateway" "nvcf" 8080 (list "llm.") $addons.llm.enabled)
+    "vanityGateway" (list "vanity-gateway" "nvcf" 8080 (list "vanity.") $addons.vanityGateway.enabled)
+    "sis" (list "api" "sis" 8080 (list "sis.") true)
+    "reval" (list "reval" "nvcf" 8080 (list "reval.") true)
+    "ess" (list "ess-api" "ess" 8080 (list "ess.") true)
+    "nvcfUi" (list "nvcf-ui" "nvcf-ui" 8300 (list "nvcf-ui.") $addons.nvcfUi.enabled) }}
+{{- range $key, $to := $http }}
+{{- $route := get $api.routes $key }}
+{{- if and $route.enabled (index $to 4) }}
+{{- $hostnames := list }}
+{{- range index $to 3 }}{{ $hostnames = append $hostnames (print . $.Values.global.domain) }}{{ end }}
+---
+apiVersion: gateway.networking.k8s.io/v1
+kind: HTTPRoute
+metadata: {{- include "plane.metadata" (list $ (index $to 0) (index $to 1)) | nindent 2 }}
+spec:
+  parentRefs: [{{ include "plane.parent" (list $ "shared" $key) }}]
+  hostnames: {{ $route.hostnames | default $hostnames | toJson }}
+  rules:
+    - backendRefs: [{name: {{ index $to 0 }}, port: {{ index $to 2 }}}]
+      # Calls, uploads and logs may stream for hours. The services have limits of their own.
+      timeouts: {request: 0s}
+{{- end }}
+{{- end }}
+
+{{- $tcp := dict "grpc" (list "nvcf" .Values.grpcproxy.service.port) "nats" (list "nats-system" .Values.nats.service.port) }}
+{{- /* The standard channel of Gateway API 1.6 serves only v1, and earlier releases have only v1alpha2. */}}
+{{- $version := .Capabilities.APIVersions.Has "gateway.networking.k8s.io/v1/TCPRoute" | ternary "v1" "v1alpha2" }}
+{{- range $key, $to := $tcp }}
+{{- if (get $api.routes $key).enabled }}
+---
+apiVersion: gateway.networking.k8s.io/{{ $version }}
+kind: TCPRoute
+metadata: {{- include "plane.metadata" (list $ $key (index $to 0)) | nindent 2 }}
+spec:
+  parentRefs: [{{ include "plane.parent" (list $ $key $key) }}]
+  rules:
+    - backendRefs: [{name: {{ $key }}, port: {{ index $to 1 }}}]
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- /* (list $ GATEWAY ROUTE) */}}
+{{- define "plane.parent" -}}
+{{- $gateway := get (index . 0).Values.ingress.gatewayApi.gateways (index . 1) }}
+{{- if not (and $gateway.name $gateway.namespace) }}
+  {{- fail (printf "ingress.gatewayApi.gateways.%s needs a name and a namespace, or routes.%s.enabled must be false." (index . 1) (index . 2)) }}
+{{- end }}
+{{- $gateway.sectionName | empty | ternary (omit $gateway "sectionName") $gateway | toJson }}
+{{- end }}

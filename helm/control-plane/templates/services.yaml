@@ -1,0 +1,88 @@
+{{- range $name, $service := include "plane.services" . | fromJson }}
+{{- $values := $service.values }}
+{{- $namespace := $service.namespace }}
+{{- $settings := include "plane.settings" (list $ $service) | fromJson }}
+{{- $volumes := dict
+    "tmp" (dict "emptyDir" dict)
+    "secrets" (dict "secret" (dict "secretName" (print "fnplane-" $name)))
+    "trust" (dict "configMap" (dict "name" "fnplane-trust")) }}
+{{- if $settings.FNPLANE_TLS_CERT }}
+  {{- $_ := set $volumes "tls" (dict "secret" (dict "secretName" (include "plane.tlsSecret" $))) }}
+{{- end }}
+{{- if $settings.FNPLANE_VAULT_KUBERNETES_ROLE }}
+  {{- $token := dict "serviceAccountToken" (dict "path" "token" "audience" "openbao" "expirationSeconds" 3600) }}
+  {{- $_ := set $volumes "identity" (dict "projected" (dict "sources" (list $token))) }}
+{{- end }}
+{{- if and (has "blobs" $service.uses) (include "plane.blobClaim" $) }}
+  {{- $_ := set $volumes "blobs" (dict "persistentVolumeClaim" (dict "claimName" (include "plane.blobClaim" $))) }}
+{{- end }}
+{{- if and (eq $name "invocation") $.Values.addons.vanityGateway.enabled }}
+  {{- $_ := set $volumes "vanity" (dict "configMap" (dict "name" "vanity-gateway")) }}
+{{- end }}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {{- include "plane.metadata" (list $ $name $namespace) | nindent 2 }}
+automountServiceAccountToken: false
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {{- include "plane.metadata" (list $ $name $namespace) | nindent 2 }}
+spec:
+  replicas: {{ $values.replicaCount }}
+  strategy:
+    rollingUpdate: {{ toJson $values.strategy }}
+  selector:
+    matchLabels: {{- include "plane.selector" (list $ $name) | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "plane.podLabels" (list $ $name (eq $name "gateway" | ternary "gateway" "control-plane")) | nindent 8 }}
+      {{- with $values.podAnnotations }}
+      annotations: {{ toJson . }}
+      {{- end }}
+    spec:
+      {{- include "plane.pod" (list $ $name $values 10001) | nindent 6 }}
+      serviceAccountName: {{ $name }}
+      terminationGracePeriodSeconds: {{ add $values.preStopSeconds $values.shutdownSeconds 15 }}
+      containers:
+        - name: {{ $name }}
+          args: [serve, {{ $name }}]
+          {{- include "plane.container" (list $ (include "plane.image" $) $values.resources) | nindent 10 }}
+          env: {{- include "plane.env" $settings | trim | nindent 12 }}
+          {{- with $values.envFrom }}
+          envFrom: {{ toJson . }}
+          {{- end }}
+          ports:
+            - {name: http, containerPort: {{ $service.port }}}
+            {{- if eq $name "invocation" }}
+            - {name: grpc, containerPort: 10081}
+            {{- end }}
+          {{- /* The gateway's /health is that of the whole plane, and it is of use while any part is up. */}}
+          {{- $alive := eq $name "gateway" | ternary "tcpSocket: {port: http}" "httpGet: {port: http, path: /health}" }}
+          startupProbe: { {{- $alive }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
+          livenessProbe: { {{- $alive }}, periodSeconds: 20, timeoutSeconds: 15, failureThreshold: 4}
+          readinessProbe: { {{- $alive | replace "/health" "/ready" }}, periodSeconds: 3, timeoutSeconds: 10, failureThreshold: 4}
+          {{- with $values.preStopSeconds }}
+          lifecycle:
+            preStop:
+              sleep: {seconds: {{ . }}}
+          {{- end }}
+          volumeMounts:
+            {{- range $volume, $_ := $volumes }}
+            - {name: {{ $volume }}, mountPath: /{{ $volume }}}
+            {{- end }}
+            {{- range $values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        {{- range $volume, $source := $volumes }}
+        - {{ set $source "name" $volume | toJson }}
+        {{- end }}
+        {{- range $values.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+{{- range $service.names }}
+{{ include "plane.service" (list $ . $namespace $name "http" ($values.service | default (dict "port" $service.port))) }}
+{{- end }}
+{{ include "plane.budget" (list $ $name $namespace $values) }}
+{{- end }}

@@ -1,0 +1,63 @@
+"""As much of Grafana's JSON as the dashboards need."""
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+_SOURCE = {"type": "prometheus", "uid": "${source}"}
+_WIDTH, _HEIGHT, _COLUMNS = 8, 8, 3
+
+
+@dataclass(frozen=True)
+class Panel:
+    title: str
+    unit: str
+    queries: dict[str, str]
+    """By their legends."""
+
+    def json(self, number: int) -> dict[str, Any]:
+        row, column = divmod(number, _COLUMNS)
+        return {
+            "id": number + 1,
+            "type": "timeseries",
+            "title": self.title,
+            "datasource": _SOURCE,
+            "gridPos": {"x": column * _WIDTH, "y": row * _HEIGHT, "w": _WIDTH, "h": _HEIGHT},
+            "fieldConfig": {"defaults": {"unit": self.unit, "min": 0}, "overrides": []},
+            "targets": [
+                {"refId": chr(ord("A") + place), "expr": query, "legendFormat": legend}
+                for place, (legend, query) in enumerate(self.queries.items())
+            ],
+        }
+
+
+@dataclass(frozen=True)
+class Dashboard:
+    name: str
+    """It starts with the plane whose metrics it shows."""
+    title: str
+    choices: dict[str, str]
+    """The labels by which a viewer narrows it, each with a series that has its values."""
+    panels: list[Panel]
+
+    def json(self) -> str:
+        source = {"name": "source", "type": "datasource", "query": "prometheus"}
+        choice = {"type": "query", "datasource": _SOURCE, "refresh": 2, "sort": 1, "multi": True, "includeAll": True}
+        choice |= {"allValue": ".*", "current": {"text": "All", "value": "$__all"}}
+        choices = [
+            {"name": label, "query": f"label_values({series}, {label})"} | choice
+            for label, series in self.choices.items()
+        ]
+        dashboard = {
+            "uid": f"fnplane-{self.name}",
+            "title": f"fnplane / {self.title}",
+            "tags": ["fnplane"],
+            "schemaVersion": 39,
+            "refresh": "30s",
+            "time": {"from": "now-1h", "to": "now"},
+            "graphTooltip": 1,
+            "links": [{"type": "dashboards", "tags": ["fnplane"]}],
+            "templating": {"list": [source, *choices]},
+            "panels": [panel.json(number) for number, panel in enumerate(self.panels)],
+        }
+        return json.dumps(dashboard, indent=1) + "\n"

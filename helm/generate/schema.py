@@ -1,0 +1,50 @@
+"""A chart's values.schema.json, from a model of its values."""
+
+import json
+from typing import Any, Literal
+
+from pydantic import Field
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
+
+from fnplane_core.cluster_options import Option
+from fnplane_core.kubernetes.options import Toleration
+
+Switch = Literal[True, False, "auto"]
+
+
+class Reference(Option):
+    name: str = Field(min_length=1)
+
+
+class ChartValues(Option):
+    image_pull_secrets: list[Reference]
+    node_selector: dict[str, str]
+    tolerations: list[Toleration]
+    parent: dict[str, Any] | None = Field(None, alias="global")
+    """Helm adds it to a subchart's values."""
+
+
+class _ForHelm(GenerateJsonSchema):
+    """Helm drops null values, fills in no default, and reports each branch of a union that fails."""
+
+    def nullable_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def default_schema(self, schema: Any) -> JsonSchemaValue:
+        return self.generate_inner(schema["schema"])
+
+    def timedelta_schema(self, schema: Any) -> JsonSchemaValue:
+        return {"type": "string", "pattern": "^P[0-9.DTHMS]+$"}
+
+    def dict_schema(self, schema: Any) -> JsonSchemaValue:
+        made = super().dict_schema(schema)
+        return made | {"additionalProperties": False} if "patternProperties" in made else made
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def values_schema(values: type[ChartValues]) -> str:
+    schema = values.model_json_schema(schema_generator=_ForHelm)
+    head = {"$schema": "http://json-schema.org/draft-07/schema#", "$comment": "Made by `python -m helm.generate`."}
+    return json.dumps(head | schema, indent=2) + "\n"

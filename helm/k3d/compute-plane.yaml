@@ -1,0 +1,2 @@
+# For a laptop. Functions' images are imported into the nodes, and are in no registry.
+agent: {workload: {imagePullPolicy: IfNotPresent}}

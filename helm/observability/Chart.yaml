@@ -1,0 +1,7 @@
+apiVersion: v2
+name: fnplane-observability
+description: Collects the metrics of fnplane's planes, with dashboards and alert rules
+type: application
+version: 0.1.0
+appVersion: 0.1.0
+kubeVersion: ">=1.30.0-0"

@@ -1,0 +1,31 @@
+"""Which service a host name or a path belongs to, where one port serves them all."""
+
+import re
+
+BY_FIRST_LABEL = {
+    "api-keys": "apikeys",
+    "ess": "ess",
+    "invocation": "invocation",
+    "llm": "invocation",
+    "reval": "reval",
+    "sis": "icms",
+    "tasks": "tasks",
+    "vanity": "invocation",
+}
+_BY_PATH = {
+    "apikeys": r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
+    "ess": r"/v1/sys/",
+    "icms": r"/v1/(accounts|si|nvca|agent)/",
+    "reval": r"/v1/(validate|render)$",
+    "tasks": r"/v1/nvct/",
+    "ui": r"/ui(/|$)",
+    "invocation": r"/v2/nvcf/(pexec|exec)/",
+    "api": r"/v2/nvcf/|/internal/|/(v3/openapi|info|metrics|health|ready)$",
+}
+_PATHS = re.compile("|".join(f"(?P<{service}>{pattern})" for service, pattern in _BY_PATH.items()))
+
+
+def owner_of(path: str) -> str | None:
+    """None if the path is free for a door to use."""
+    match = _PATHS.match(path)
+    return match.lastgroup if match else None

@@ -1,0 +1,217 @@
+"""What both ends of an HTTP/2 connection share. `h2` does the framing; this adds waiting, and bounds what is held."""
+
+import asyncio
+from collections.abc import Iterable
+
+from h2 import events
+from h2.config import H2Configuration
+from h2.connection import H2Connection
+from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from h2.settings import SettingCodes, Settings
+from hyperframe.frame import Frame, GoAwayFrame
+
+Headers = list[tuple[bytes, bytes]]
+
+STREAM_WINDOW = 512 * 1024
+_MOST_STREAMS = 256
+_CONNECTION_WINDOW = 16 * STREAM_WINDOW
+_MOST_UNSENT_BYTES = 16 * STREAM_WINDOW
+_OUR_SETTINGS = {
+    SettingCodes.ENABLE_PUSH: 0,
+    SettingCodes.INITIAL_WINDOW_SIZE: STREAM_WINDOW,
+    SettingCodes.MAX_CONCURRENT_STREAMS: _MOST_STREAMS,
+    SettingCodes.MAX_HEADER_LIST_SIZE: H2Connection.DEFAULT_MAX_HEADER_LIST_SIZE,
+}
+
+
+class StreamBroken(Exception):
+    """The stream was reset, or its connection has gone."""
+
+
+class Stream:
+    """One request and its response. One task may write while another reads."""
+
+    def __init__(self, connection: "Connection", id: int) -> None:
+        self.id = id
+        self.headers: Headers = []
+        self.trailers: Headers = []
+        self.received_all = self.sent_all = False
+        self.error: str | None = None
+        self._connection = connection
+        self._body = bytearray()
+        self._window_used = 0
+        self._changed = asyncio.Event()
+
+    async def head(self) -> None:
+        while not self.headers:
+            await self.until_changed()
+
+    def take(self) -> tuple[bytes, bool]:
+        """What has come, and whether that is the end. Only taking it lets the peer send more."""
+        body, self._body = bytes(self._body), bytearray()
+        if self._window_used >= STREAM_WINDOW // 4 and not (self.received_all or self.error):
+            self._connection.h2.increment_flow_control_window(self._window_used, self.id)
+            self._window_used = 0
+            self._connection.flush()
+        return body, self.received_all
+
+    async def read(self) -> tuple[bytes, bool]:
+        while not any(taken := self.take()):  # Taking nothing still gives back the room that padding used.
+            await self.until_changed()
+        return taken
+
+    def send_headers(self, headers: Headers, end: bool) -> None:
+        self._require_open()
+        self._connection.h2.send_headers(self.id, headers, end)
+        self.sent_all = end
+        self._connection.flush()
+
+    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        connection, h2, sent = self._connection, self._connection.h2, 0
+        while sent < len(body):
+            self._require_open()
+            room = min(len(body) - sent, h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)
+            if room > 0 and connection.is_writable:
+                self.sent_all = end and not trailers and sent + room == len(body)
+                h2.send_data(self.id, body[sent : sent + room], self.sent_all)
+                sent += room
+                connection.flush()
+            else:
+                await self.until_changed()
+        if end and trailers:
+            self.send_headers(trailers, True)
+        elif end and not self.sent_all:
+            self._require_open()
+            h2.end_stream(self.id)
+            self.sent_all = True
+            connection.flush()
+
+    def close(self, code: ErrorCodes = ErrorCodes.CANCEL) -> None:
+        """Reset it with `code`, unless it has ended both ways."""
+        if not (self.error or (self.sent_all and self.received_all)):
+            self._connection.h2.reset_stream(self.id, code)
+            self._connection.flush()
+        self.fail("the stream was closed")
+        self._connection.forget(self)
+
+    def fail(self, reason: str) -> None:
+        self.error = self.error or reason
+        self.wake()
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def until_changed(self) -> None:
+        self._require_open()
+        self._changed.clear()
+        await self._changed.wait()
+
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._body += event.data
+            self._window_used += event.flow_controlled_length
+        elif isinstance(event, events.RequestReceived | events.ResponseReceived):
+            self.headers = _plain(event.headers)
+        elif isinstance(event, events.TrailersReceived):
+            self.trailers = _plain(event.headers)
+        elif isinstance(event, events.StreamEnded):
+            self.received_all = True
+        elif isinstance(event, events.StreamReset):
+            self.fail(f"it reset the stream with {getattr(event.error_code, 'name', event.error_code)}")
+        self.wake()
+
+    def _require_open(self) -> None:
+        if self.error:
+            raise StreamBroken(self.error)
+
+
+def _plain(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
+    return [(name, value) for name, value in headers]
+
+
+class _Framing(H2Connection):
+    def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
+        """`h2` takes a GOAWAY for the end, but it only forbids new streams. Those under way must finish."""
+        event = events.ConnectionTerminated()
+        event.last_stream_id = frame.last_stream_id
+        return [], [event]
+
+
+class Connection(asyncio.Protocol):
+    """Each stream has its own window and the connection's is always refilled, so a stalled stream holds up no other."""
+
+    def __init__(self, *, client: bool) -> None:
+        # What is sent has been through a parser already, and a refusal half-way would corrupt the compression.
+        self.h2 = _Framing(H2Configuration(client_side=client, validate_outbound_headers=False))
+        self.h2.local_settings = Settings(client, _OUR_SETTINGS)
+        self.streams: dict[int, Stream] = {}
+        self.transport: asyncio.Transport
+        self.is_writable = True
+        self.is_ending = False
+        """It takes no new streams, and closes after the last."""
+
+    def flush(self) -> None:
+        if (data := self.h2.data_to_send()) and not self.transport.is_closing():
+            self.transport.write(data)
+
+    def forget(self, stream: Stream) -> None:
+        self.streams.pop(stream.id, None)
+        self.close_if_done()
+
+    def close_if_done(self) -> None:
+        if self.is_ending and not self.streams:
+            self.transport.close()
+
+    def on_event(self, event: events.Event) -> None:
+        if stream := self.streams.get(getattr(event, "stream_id", 0)):
+            stream.on_event(event)
+        elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
+            self._wake_all()
+        elif isinstance(event, events.ConnectionTerminated):
+            self.is_ending = True
+            self.close_if_done()
+
+    def _wake_all(self) -> None:
+        for stream in self.streams.values():
+            stream.wake()
+
+    def _fail_all(self, reason: str) -> None:
+        self.is_ending = True
+        for stream in self.streams.values():
+            stream.fail(reason)
+
+    def _refill(self) -> None:
+        if (room := self.h2.inbound_flow_control_window) < _CONNECTION_WINDOW // 2:
+            self.h2.increment_flow_control_window(_CONNECTION_WINDOW - room)
+
+    # What the event loop calls.
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = transport  # type: ignore[assignment]  # uvloop's transports are not subclasses.
+        self.h2.initiate_connection()
+        self._refill()
+        self.flush()
+
+    def data_received(self, data: bytes) -> None:
+        try:
+            for event in self.h2.receive_data(data):
+                self.on_event(event)
+            self._refill()
+        except ProtocolError:
+            self._fail_all("it does not speak valid HTTP/2")
+            self.flush()
+            self.transport.close()
+        self.flush()
+        if self.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:  # It asks for replies and reads none.
+            self.transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._fail_all("it closed the connection before the end of its answer")
+
+    def pause_writing(self) -> None:
+        self.is_writable = False
+
+    def resume_writing(self) -> None:
+        self.is_writable = True
+        self._wake_all()

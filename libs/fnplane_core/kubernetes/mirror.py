@@ -1,0 +1,65 @@
+"""A copy of some of a cluster's objects, which a watch keeps current."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Generic
+
+from fnplane_core.errors import DomainError, NotFound, Unavailable
+from fnplane_core.kubernetes.client import Kubernetes, O
+from fnplane_core.loops import repeat
+
+_RELIST_SECONDS = 600  # Also what ends a watch whose connection has died in silence.
+
+
+class Mirror(Generic[O]):
+    """While the API server is away, it keeps what it last saw. A kind that is `optional` need not be served."""
+
+    def __init__(
+        self,
+        kubernetes: Kubernetes,
+        kind: type[O],
+        *,
+        optional: bool = False,
+        key: Callable[[O], str] = lambda each: each.metadata.name,
+        **selection: Any,
+    ) -> None:
+        self.items: dict[str, O] = {}
+        self._key = key
+        self.trouble: str | None = f"The cluster's {kind.__name__}s have not been listed yet."
+        self.has_listed = False
+        self._kubernetes = kubernetes
+        self._kind = kind
+        self._optional = optional
+        self._selection = selection
+
+    async def run(self, on_change: Callable[[O], None]) -> None:
+        """`on_change` is given each object that comes, changes or goes."""
+
+        async def follow() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_RELIST_SECONDS):
+                    await self._follow(on_change)
+
+        await repeat(f"Watching {self._kind.__name__}s", follow, every=0)
+
+    async def _follow(self, on_change: Callable[[O], None]) -> None:
+        try:
+            found, version = await self._kubernetes.find(self._kind, **self._selection)
+        except DomainError as error:
+            if self._optional and isinstance(error, NotFound):
+                self.trouble, self.has_listed = None, True
+                await asyncio.Event().wait()
+            self.trouble = str(error)
+            raise Unavailable(self.trouble) from error
+        before, self.items = self.items, {self._key(each): each for each in found}
+        self.trouble, self.has_listed = None, True
+        for name, each in (before | self.items).items():
+            if before.get(name) != self.items.get(name):
+                on_change(each)
+        async for each, deleted in self._kubernetes.watch(self._kind, version, **self._selection):
+            if deleted:
+                self.items.pop(self._key(each), None)
+            else:
+                self.items[self._key(each)] = each
+            on_change(each)

@@ -1,0 +1,92 @@
+"""What a process is doing, for admins. A service has these routes only with FNPLANE_DEBUG_ROUTES.
+
+They show code and line numbers, never a variable's value.
+"""
+
+import asyncio
+import sys
+import threading
+import traceback
+import tracemalloc
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager
+from types import FrameType
+from typing import Annotated, Literal
+
+from fastapi import Query
+from starlette.responses import PlainTextResponse, Response
+
+from fnplane_core.errors import Conflict
+from fnplane_core.identity import Scope
+from fnplane_core.service.guards import requires
+from fnplane_core.service.routing import router
+
+routes = router("/debug")
+
+IS_ADMIN = [requires(Scope.ACCOUNT_SETUP)]
+Seconds = Annotated[float, Query(gt=0, le=60)]
+_HEAP_LINES = 50
+_profiling = threading.Lock()  # One for the process, which may hold several services.
+
+
+@routes.get("/stacks", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+async def stacks() -> str:
+    """Where each thread is, and what each task waits for."""
+    names = {thread.ident: thread.name for thread in threading.enumerate()}
+    threads = [
+        (f"Thread {names.get(id, id)}", traceback.extract_stack(frame)) for id, frame in sys._current_frames().items()
+    ]
+    tasks = [
+        (f"Task {task.get_name()}", traceback.StackSummary.extract(_awaited(task.get_coro())))
+        for task in asyncio.all_tasks()
+    ]
+    return "\n".join(f"{title}\n{''.join(stack.format())}" for title, stack in threads + tasks)
+
+
+@routes.get("/cpu", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+async def cpu_profile(seconds: Seconds = 10, format: Literal["text", "speedscope"] = "text") -> Response:
+    """Samples the thread of the event loop for so many seconds."""
+    from pyinstrument import Profiler, renderers
+
+    async with _alone():
+        with Profiler(async_mode="disabled") as profiler:
+            await asyncio.sleep(seconds)
+    if format == "speedscope":
+        return Response(
+            await asyncio.to_thread(profiler.output, renderers.SpeedscopeRenderer()), media_type="application/json"
+        )
+    return PlainTextResponse(await asyncio.to_thread(profiler.output_text, show_all=True))
+
+
+@routes.get("/heap", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+async def heap_profile(seconds: Seconds = 10) -> str:
+    """The lines whose allocations in so many seconds are still live. With PYTHONTRACEMALLOC=1, all since the start."""
+    async with _alone():
+        was_tracing = tracemalloc.is_tracing()
+        tracemalloc.start()
+        try:
+            await asyncio.sleep(seconds)
+            snapshot = tracemalloc.take_snapshot()
+        finally:
+            if not was_tracing:
+                tracemalloc.stop()
+    lines = await asyncio.to_thread(snapshot.statistics, "lineno")
+    total = f"{sum(line.size for line in lines)} bytes in {sum(line.count for line in lines)} blocks"
+    return "".join(f"{line}\n" for line in [total, *lines[:_HEAP_LINES]])
+
+
+@asynccontextmanager
+async def _alone() -> AsyncIterator[None]:
+    if not _profiling.acquire(blocking=False):
+        raise Conflict("Another profile of this process is being taken.")
+    try:
+        yield
+    finally:
+        _profiling.release()
+
+
+def _awaited(coroutine: object) -> Iterator[tuple[FrameType, int]]:
+    """A suspended task's own stack has only its outermost frame."""
+    while frame := getattr(coroutine, "cr_frame", None):
+        yield frame, frame.f_lineno
+        coroutine = getattr(coroutine, "cr_await", None)

@@ -1,0 +1,174 @@
+"""Serving an ASGI app over HTTP/2, as one of a uvicorn server's connections.
+
+The last message of a response may have `trailers`. A request's task is cancelled when its stream is reset.
+"""
+
+import asyncio
+import logging
+import re
+from contextlib import suppress
+from urllib.parse import unquote
+
+from h2 import events
+from h2.errors import ErrorCodes
+from hyperframe.frame import GoAwayFrame
+from starlette.types import ASGIApp, Message, Scope
+from uvicorn.server import ServerState
+
+from fnplane_core import http2
+from fnplane_core.service.client import CLIENT, ClientConnection
+
+log = logging.getLogger(__name__)
+
+_GOODBYE_SECONDS = 1
+_ANY_STREAM = 2**31 - 1
+# `h2` lets through more than HTTP/1.1 could carry, and a request may go on in that.
+_REQUEST_LINE = re.compile(rb"[A-Z-]+ /[!-~]*")
+
+
+class _Request(http2.Stream):
+    def __init__(self, connection: "Http2Connection", id: int) -> None:
+        super().__init__(connection, id)
+        self.task: asyncio.Task[None] | None = None
+        self._head: http2.Headers = []
+        self._bytes_due: int | None = None
+        self._wants_no_body = self._has_ended = False
+
+    def scope(self) -> Scope | None:
+        """None if the request is malformed."""
+        named = dict(self.headers)
+        method, target = named[b":method"], named.get(b":path", b"")
+        if not _REQUEST_LINE.fullmatch(b"%b %b" % (method, target)):
+            return None
+        headers = [header for header in self.headers if not header[0].startswith(b":") and header[0] != b"host"]
+        headers.append((b"host", named.get(b":authority") or named.get(b"host", b"")))
+        path, _, query = target.partition(b"?")
+        self._wants_no_body = method == b"HEAD"
+        self._bytes_due = int(named[b"content-length"]) if b"content-length" in named else None
+        return {
+            "type": "http",
+            "http_version": "2",
+            "method": method.decode(),
+            "path": unquote(path),
+            "raw_path": path,
+            "query_string": query,
+            "headers": headers,
+        }
+
+    async def receive(self) -> Message:
+        with suppress(http2.StreamBroken):
+            while self._has_ended:
+                await self.until_changed()
+            body, self._has_ended = await self.read()
+            return {"type": "http.request", "body": body, "more_body": not self._has_ended}
+        return {"type": "http.disconnect"}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            # It waits for the first of the body, since gRPC can tell a head that ends the stream from one that doesn't.
+            self._head = [(b":status", b"%d" % message["status"]), *message.get("headers", ())]
+            return
+        body = b"" if self._wants_no_body else message.get("body", b"")
+        end, trailers = not message.get("more_body"), message.get("trailers")
+        with suppress(http2.StreamBroken):
+            if self._head:
+                self.send_headers(self._head, end and not body and not trailers)
+                self._head = []
+            await self.write(body, end, trailers)
+
+    def on_event(self, event: events.Event) -> None:
+        if self._bytes_due and isinstance(event, events.DataReceived):
+            self._bytes_due -= len(event.data)
+        if self._bytes_due and isinstance(event, events.StreamEnded):
+            self.close(ErrorCodes.PROTOCOL_ERROR)
+        else:
+            super().on_event(event)
+
+    def fail(self, reason: str) -> None:
+        if self.task and not self.error:
+            self.task.cancel()
+        super().fail(reason)
+
+
+class Http2Connection(http2.Connection):
+    def __init__(self, app: ASGIApp, server: ServerState, client: ClientConnection, keep_alive: int) -> None:
+        super().__init__(client=False)
+        self._app = app
+        self._server = server
+        self._client = client
+        self._keep_alive = keep_alive
+        self._idle_seconds = self._silent_seconds = 0
+        self._has_said_goodbye = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        super().connection_made(transport)
+        self._server.connections.add(self)  # type: ignore[arg-type]  # uvicorn's annotation lists its own classes.
+
+    def data_received(self, data: bytes) -> None:
+        self._silent_seconds = 0
+        super().data_received(data)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._server.connections.discard(self)
+        super().connection_lost(exc)
+        self._client.close(broken=exc is not None)
+
+    def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.RequestReceived):
+            request = self.streams[event.stream_id] = _Request(self, event.stream_id)
+            request.on_event(event)
+            self._begin(request)
+        else:
+            super().on_event(event)
+
+    def retire(self, within: float) -> None:
+        """Ask the client to make its next requests elsewhere. Those that it has already sent are still served."""
+        if not self._has_said_goodbye and not self.transport.is_closing():
+            self._has_said_goodbye = self._client.is_broken = True
+            self.transport.write(GoAwayFrame(last_stream_id=_ANY_STREAM).serialize())
+
+    def shutdown(self) -> None:
+        self.retire(within=0)
+        asyncio.get_running_loop().call_later(_GOODBYE_SECONDS, self._end)
+
+    def watch(self, patience: int) -> None:
+        """Call once a second. A stream may be quiet for as long as its client answers pings."""
+        self._idle_seconds = 0 if self.streams else self._idle_seconds + 1
+        self._silent_seconds += 1
+        if self._idle_seconds == self._keep_alive:
+            self.shutdown()
+        if self._silent_seconds == patience and not self.transport.is_closing():
+            self.h2.ping(bytes(8))
+            self.flush()
+        if self._silent_seconds >= 2 * patience:
+            self._client.is_broken = True
+            self.transport.abort()
+
+    def _end(self) -> None:
+        self.is_ending = True
+        if not (self.streams or self.transport.get_write_buffer_size()):
+            self.transport.abort()  # Closing TLS would wait for a goodbye that an idle client never sends.
+        self.close_if_done()
+
+    def _begin(self, request: _Request) -> None:
+        scope = request.scope()
+        if scope is None:
+            request.close(ErrorCodes.PROTOCOL_ERROR)
+            return
+        scope[CLIENT] = self._client
+        scope["scheme"] = "https" if self.transport.get_extra_info("sslcontext") else "http"
+
+        async def run() -> None:
+            try:
+                await self._app(scope, request.receive, request.send)
+            except Exception:
+                log.exception("A request failed")
+
+        def finish(task: asyncio.Task[None]) -> None:
+            self._server.tasks.discard(task)
+            request.close(ErrorCodes.NO_ERROR if request.sent_all else ErrorCodes.INTERNAL_ERROR)
+
+        self._idle_seconds = 0
+        task = request.task = asyncio.create_task(run())
+        task.add_done_callback(finish)
+        self._server.tasks.add(task)

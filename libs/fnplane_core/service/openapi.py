@@ -1,0 +1,49 @@
+"""What FastAPI cannot know of a service's OpenAPI document."""
+
+from typing import Any
+
+_ANYTHING: dict[str, Any] = {"*/*": {}}
+_UNTYPED: dict[str, Any] = {"application/json": {"schema": {}}}
+_PROBLEM = {
+    "type": "object",
+    "required": ["type", "title", "status", "detail"],
+    "properties": {
+        "status": {"type": "integer"},
+        **{name: {"type": "string"} for name in ("type", "title", "detail", "instance")},
+    },
+}
+_REFUSAL = {"content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}}
+
+RELAYED: dict[int | str, dict[str, Any]] = {
+    202: {"description": "The call is still under way. Poll for it with its NVCF-REQID."},
+    302: {"description": "The result is large, and Location has its link."},
+    "default": {"description": "The function's own answer, or a problem.", "content": _ANYTHING},
+}
+"""The `responses` of routes that pass a function's answer on."""
+
+
+def corrected(document: dict[str, Any]) -> dict[str, Any]:
+    schemas = document["components"]["schemas"]
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            _correct_responses(operation["responses"])
+    for unused in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(unused, None)
+    for schema in schemas.values():
+        if "required" in schema:  # A null is left out.
+            fields = schema["properties"]
+            schema["required"] = [
+                it for it in schema["required"] if {"type": "null"} not in fields[it].get("anyOf", ())
+            ]
+    schemas["Problem"] = _PROBLEM
+    return document
+
+
+def _correct_responses(responses: dict[str, Any]) -> None:
+    responses.pop("422", None)
+    for response in responses.values():
+        if response.get("content") == _UNTYPED:  # The route makes its own response, which need not be JSON.
+            response["content"] = _ANYTHING
+    if "default" not in responses:
+        responses["4XX"] = _REFUSAL | {"description": "The request is refused."}
+        responses["5XX"] = _REFUSAL | {"description": "Something that it needs is down, or too slow."}

@@ -1,0 +1,121 @@
+"""A WebSocket, as a request and a response whose bodies are the connection's bytes.
+
+Its frames are not parsed, so pings, extensions and close codes work from end to end and no message is held whole.
+"""
+
+import asyncio
+import socket
+import sys
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+from fnplane_core.service.client import UPGRADE
+
+Headers = list[tuple[bytes, bytes]]
+
+_PROTOCOLS = b"sec-websocket-protocol"
+_IN_PLACE_OF_HEADERS = (b"function-id", b"function-version-id", b"nvcf-reqid", b"authorization")
+_LAST_WORDS_SECONDS = 0.25
+_PROBE_AFTER = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
+
+
+def is_handshake(method: str, headers: Headers) -> bool:
+    named = dict(headers)
+    has_body = b"transfer-encoding" in named or named.get(b"content-length", b"0") != b"0"
+    return method == "GET" and named.get(b"upgrade", b"").lower() == b"websocket" and not has_body
+
+
+def lift_protocols(headers: Headers) -> tuple[Headers, bytes | None]:
+    """A browser can set no headers on a WebSocket, so it offers them as subprotocols: `function-id.<id>`.
+
+    Returns the headers with those made real, and one of them to agree to, since a browser insists that one is.
+    """
+    offered = [item.strip() for name, value in headers if name == _PROTOCOLS for item in value.split(b",")]
+    kept = [header for header in headers if header[0] != _PROTOCOLS]
+    given, lifted = dict(kept), []
+    for name in _IN_PLACE_OF_HEADERS:
+        items = [item for item in offered if item.startswith(name + b".")]
+        if items and name not in given:
+            value = items[0][len(name) + 1 :]
+            kept.append((name, b"Bearer " + value if name == b"authorization" else value))
+        lifted += items
+    if real := [item for item in offered if item and item not in lifted]:
+        kept.append((_PROTOCOLS, b", ".join(real)))
+    return kept, lifted[0] if lifted else None
+
+
+class Upgrade:
+    """Stands between uvicorn and the app for one handshake. Any answer but 101 is sent as usual."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._cycle: RequestResponseCycle
+        self._agreeable: bytes | None = None
+        self._is_open = self._has_ended = False
+
+    def begin(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        cycle.keep_alive = False
+        # A quiet WebSocket may last, but one whose client has vanished must give up its slot.
+        connection = cycle.transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((_PROBE_AFTER, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["headers"], self._agreeable = lift_protocols(scope["headers"])
+        scope[UPGRADE] = True
+        try:
+            await self._app(scope, self._receive, self._send)
+        except asyncio.CancelledError:
+            # A WebSocket that outlasts the server's grace is nothing to log a trace for. This is the task's last frame.
+            self._cycle.disconnected = True
+            self._cycle.transport.abort()
+
+    def data_received(self, data: bytes) -> None:
+        cycle = self._cycle
+        if not self._is_open:  # A function that declines would read these bytes as a request that nobody had checked.
+            cycle.transport.abort()
+            return
+        cycle.body += data
+        cycle.message_event.set()
+        if len(cycle.body) > HIGH_WATER_LIMIT:
+            cycle.flow.pause_reading()
+
+    async def _receive(self) -> Message:
+        message: Message = dict(await self._cycle.receive())
+        if message["type"] == "http.request":
+            return {**message, "more_body": True}
+        if self._is_open and not self._has_ended:
+            # A closing page sends its close frame and hangs up at once. That frame should still arrive.
+            self._has_ended = True
+            return {"type": "http.request", "body": bytes(self._cycle.body), "more_body": False}
+        if self._is_open:
+            await asyncio.sleep(_LAST_WORDS_SECONDS)
+        return message
+
+    async def _send(self, message: Message) -> None:
+        cycle = self._cycle
+        if message.get("status") == 101:
+            self._is_open = cycle.response_started = True
+            await self._write(self._head(message["headers"]))
+        elif not self._is_open:
+            await cycle.send(message)  # type: ignore[arg-type]  # uvicorn's messages are typed and Starlette's not.
+        else:
+            await self._write(message["body"])
+            if not message.get("more_body"):
+                cycle.response_complete = True
+                cycle.transport.close()
+
+    async def _write(self, data: bytes) -> None:
+        await self._cycle.flow.drain()
+        if not self._cycle.transport.is_closing():
+            self._cycle.transport.write(data)
+
+    def _head(self, headers: Headers) -> bytes:
+        headers = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), *headers]
+        if self._agreeable and _PROTOCOLS not in dict(headers):
+            headers.append((_PROTOCOLS, self._agreeable))
+        return b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % b"".join(b"%b: %b\r\n" % header for header in headers)

@@ -1,0 +1,106 @@
+"""Where a function's or a task's logs, metrics and traces go. `api` keeps each destination in `ess` for agents."""
+
+import base64
+import re
+from typing import Annotated, Any, Self
+from uuid import UUID
+
+from pydantic import ConfigDict, Field, model_validator
+
+from fnplane_core.wire import Choice, Document, Number
+
+_HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
+
+
+class Signal(Choice):
+    LOGS = "LOGS"
+    METRICS = "METRICS"
+    TRACES = "TRACES"
+
+
+class Transport(Choice):
+    HTTP = "HTTP"
+    GRPC = "GRPC"
+
+
+class Provider(Choice):
+    OTEL_COLLECTOR = "OTEL_COLLECTOR"
+    GRAFANA_CLOUD = "GRAFANA_CLOUD"
+    SERVICENOW = "SERVICENOW"
+    PROMETHEUS = "PROMETHEUS"
+    VICTORIAMETRICS = "VICTORIAMETRICS"
+    SPLUNK = "SPLUNK"
+    DATADOG = "DATADOG"
+    KRATOS = "KRATOS"
+    KRATOS_THANOS = "KRATOS_THANOS"
+    TIMESTREAM = "TIMESTREAM"
+    AZURE_MONITOR = "AZURE_MONITOR"
+
+
+class Telemetries(Document):
+    logs_telemetry_id: UUID | None = None
+    metrics_telemetry_id: UUID | None = None
+    traces_telemetry_id: UUID | None = None
+    traces_sample_ratio: Annotated[Number, Field(ge=0, le=1)] | None = None
+    """The share of calls that get a span. By default all do."""
+
+    @model_validator(mode="after")
+    def _names_one(self) -> Self:
+        if not self.ids:
+            raise ValueError("needs logsTelemetryId, metricsTelemetryId or tracesTelemetryId")
+        if self.traces_sample_ratio is not None and not self.traces_telemetry_id:
+            raise ValueError("tracesSampleRatio needs tracesTelemetryId")
+        return self
+
+    @property
+    def ids(self) -> dict[Signal, UUID]:
+        given = (self.logs_telemetry_id, self.metrics_telemetry_id, self.traces_telemetry_id)
+        return {signal: id for signal, id in zip(Signal, given, strict=True) if id}
+
+    @property
+    def sample_ratio(self) -> float:
+        return 1 if self.traces_sample_ratio is None else self.traces_sample_ratio
+
+    def paths(self, account: str) -> list[str]:
+        return list(dict.fromkeys(destination_path(account, id) for id in self.ids.values()))
+
+
+def destination_path(account: str, id: UUID) -> str:
+    """An instance is let read only under its own account, so no id can lead to another's endpoint."""
+    return f"accounts/{account}/telemetries/{id}"
+
+
+class Destination(Document):
+    """A secret as a whole. The credential is kept with its endpoint, so that it is never sent to any other."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    name: str
+    url: str
+    protocol: Transport
+    provider: Provider
+    value: Any = Field(repr=False)
+
+    def credential(self) -> dict[str, str]:
+        """As headers. Raises `ValueError`, which says what the value must be."""
+        if self.provider is Provider.SERVICENOW:
+            return {"lightstep-access-token": _token(self.value, "an access token")}
+        if self.provider is Provider.GRAFANA_CLOUD:
+            return {"authorization": _basic(self.value, "instanceId", "apiKey")}
+        if isinstance(self.value, dict):
+            return {"authorization": _basic(self.value, "username", "password")}
+        token = _token(self.value, "a token, or an object with username and password")
+        return {"authorization": token if " " in token else f"Bearer {token}"}
+
+
+def _token(value: Any, wanted: str) -> str:
+    if not (isinstance(value, str) and _HEADER_VALUE.fullmatch(value.strip())):
+        raise ValueError(f"must be {wanted}, on one line of ASCII")
+    return value.strip()
+
+
+def _basic(value: Any, user: str, password: str) -> str:
+    pair = [value.get(user), value.get(password)] if isinstance(value, dict) else [None]
+    if not all(part and isinstance(part, str | int) for part in pair):
+        raise ValueError(f"must be an object with {user} and {password}")
+    return "Basic " + base64.b64encode(":".join(map(str, pair)).encode()).decode()

@@ -1,0 +1,72 @@
+"""The authorities that a client trusts, read again from their file for each new connection."""
+
+import logging
+import ssl
+from pathlib import Path
+from typing import Any, Self
+
+from fnplane_core.errors import Misconfigured
+
+log = logging.getLogger(__name__)
+
+
+def certificate_advice(error: str) -> str | None:
+    """What to do about a connection that failed in these words, if the server's certificate is the cause."""
+    if "CERTIFICATE_VERIFY_FAILED" not in error:
+        return None
+    if "mismatch" in error:
+        return "Use a name that its certificate lists."
+    if "has expired" in error:
+        return "Renew its certificate."
+    return "Give the authority that signed its certificate as --ca-file."
+
+
+class Trust(ssl.SSLContext):
+    """A context can gain authorities but never lose one, so this one hands each connection to the newest of a series.
+
+    Open connections are left alone. A broken file is logged, and the last good one stays.
+    """
+
+    def __new__(cls, file: Path, setting: str) -> Self:
+        return super().__new__(cls, ssl.PROTOCOL_TLS_CLIENT)
+
+    def __init__(self, file: Path, setting: str) -> None:
+        self._file, self._setting = file.absolute(), setting
+        self._complaint = ""
+        self._good = self._load(self._read())
+
+    def bundle(self) -> str:
+        return self._newest()[0]
+
+    def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
+        return self._newest()[1].wrap_bio(*arguments, **options)
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        return self._newest()[1].wrap_socket(*arguments, **options)
+
+    def _newest(self) -> tuple[str, ssl.SSLContext]:
+        try:
+            if (bundle := self._read()) != self._good[0]:
+                self._good = self._load(bundle)
+                log.info("Reloaded the authorities in %s", self._file)
+            self._complaint = ""
+        except Misconfigured as error:
+            if self._complaint != str(error):
+                self._complaint = str(error)
+                log.warning("%s The last good authorities stay in use.", error)
+        return self._good
+
+    def _read(self) -> str:
+        try:
+            return self._file.read_text(encoding="ascii", errors="ignore")  # Only a comment can be anything else.
+        except OSError as error:
+            raise self._unusable(error.strerror) from None
+
+    def _load(self, bundle: str) -> tuple[str, ssl.SSLContext]:
+        try:
+            return bundle, ssl.create_default_context(cadata=bundle or "\n")  # Nothing would mean the system's.
+        except ssl.SSLError:
+            raise self._unusable("it is not a whole bundle of PEM certificates") from None
+
+    def _unusable(self, reason: str | None) -> Misconfigured:
+        return Misconfigured(f"{self._setting} {self._file} cannot be used: {reason}.")

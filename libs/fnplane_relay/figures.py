@@ -1,0 +1,53 @@
+"""What each `invocation` replica says once a second of the calls that have ended."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import islice
+
+import msgspec
+
+from fnplane_core.bus import Bus, Subscription
+
+_SUBJECT = "relay.v1.figures"
+_VERSIONS_PER_MESSAGE = 500
+_RATIO = 1.1
+_BOUNDS = [0.0001 * _RATIO**power for power in range(220)]
+"""In seconds, up to more than a day. Replicas of two releases must agree on them."""
+
+
+class Figures(msgspec.Struct, gc=False):
+    errors: int = 0
+    latencies: dict[int, int] = {}
+    """How many calls fell under each bound. Unlike percentiles, these can be added up."""
+
+    @property
+    def calls(self) -> int:
+        return sum(self.latencies.values())
+
+    def count(self, seconds: float, failed: bool) -> None:
+        bucket = bisect_left(_BOUNDS, seconds)
+        self.latencies[bucket] = self.latencies.get(bucket, 0) + 1
+        self.errors += failed
+
+    def add(self, other: "Figures") -> None:
+        self.errors += other.errors
+        for bucket, calls in other.latencies.items():
+            self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
+
+    def milliseconds(self, percentile: int) -> float | None:
+        """To within 5%."""
+        left = self.calls * percentile
+        for bucket, calls in sorted(self.latencies.items()):
+            if (left := left - 100 * calls) <= 0:
+                return float(f"{1000 * _BOUNDS[0] * _RATIO ** (bucket - 0.5):.3g}")
+        return None
+
+
+def publish(bus: Bus, by_version: dict[str, Figures]) -> None:
+    items = iter(by_version.items())
+    while batch := dict(islice(items, _VERSIONS_PER_MESSAGE)):
+        bus.publish(_SUBJECT, msgspec.msgpack.encode(batch))
+
+
+def listen(bus: Bus, heard: Callable[[dict[str, Figures]], None]) -> Subscription:
+    return bus.subscribe(_SUBJECT, lambda it: heard(msgspec.msgpack.decode(it.data, type=dict[str, Figures])))

@@ -1,0 +1,65 @@
+"""A small client of cleartext HTTP/2, which is what a gRPC function speaks."""
+
+import asyncio
+
+from h2 import events
+
+from fnplane_core import http2
+from fnplane_relay.frames import Headers
+from fnplane_relay.http import ConnectionBroken
+
+
+class _Connection(http2.Connection):
+    def __init__(self) -> None:
+        super().__init__(client=True)
+        self.greeted = asyncio.Event()
+
+    @property
+    def has_room(self) -> bool:
+        return not self.is_ending and len(self.streams) < self.h2.remote_settings.max_concurrent_streams
+
+    def on_event(self, event: events.Event) -> None:
+        self.greeted.set()  # A server's first frame gives its limits.
+        if isinstance(event, events.ConnectionTerminated):
+            for id, stream in self.streams.items():
+                if id > (event.last_stream_id or 0):
+                    stream.fail("it was closing the connection, and did not take the call")
+        super().on_event(event)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self.greeted.set()
+
+
+class Channel:
+    """One connection to an address, and more only while the server's limit on streams requires it."""
+
+    def __init__(self, host: str, port: int) -> None:
+        self._host = host
+        self._port = port
+        self._connections: list[_Connection] = []
+        self._connecting = asyncio.Lock()
+
+    async def request(self, method: str, target: bytes, headers: Headers, end: bool) -> http2.Stream:
+        """Send a head. Raises `OSError`, which proves that nothing reached the function."""
+        async with self._connecting:
+            connection = next((it for it in self._connections if it.has_room), None) or await self._connect()
+        id = connection.h2.get_next_available_stream_id()
+        stream = connection.streams[id] = http2.Stream(connection, id)
+        authority = f"{self._host}:{self._port}".encode()
+        line = [(b":method", method.encode()), (b":scheme", b"http"), (b":authority", authority), (b":path", target)]
+        stream.send_headers([*line, (b"te", b"trailers"), *headers], end)
+        return stream
+
+    def close(self) -> None:
+        while self._connections:
+            self._connections.pop().transport.abort()
+
+    async def _connect(self) -> _Connection:
+        _, connection = await asyncio.get_running_loop().create_connection(_Connection, self._host, self._port)
+        self._connections = [*(it for it in self._connections if not it.transport.is_closing()), connection]
+        await connection.greeted.wait()
+        if not connection.has_room:
+            connection.transport.abort()
+            raise ConnectionBroken("it does not speak HTTP/2, which gRPC needs")
+        return connection

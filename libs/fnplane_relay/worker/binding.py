@@ -1,0 +1,94 @@
+"""A binding: one slot, shared by all the calls of the client connections that have joined it."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fnplane_relay.frames import Abort, Mode
+from fnplane_relay.http import Pool
+from fnplane_relay.worker.exchange import Exchange, Function
+
+if TYPE_CHECKING:
+    from fnplane_relay.http2 import Channel
+
+
+class Binding:
+    """It ends when its last connection closes, or once it has been idle, so no lost message holds the slot for long."""
+
+    def __init__(self, first: Exchange, function: Function) -> None:
+        assert first.task
+        request = first.request
+        self.task = first.task
+        self.request_id = request.request_id
+        self.owner = request.target
+        self._function = function
+        self._idle_seconds = request.poll_seconds
+        self._pool = Pool(function.host, function.port)
+        self._connections = 1
+        self._calls: dict[asyncio.Task[None], Exchange] = {}
+        self._used_at = time.monotonic()
+        self._ended = asyncio.Event()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def is_deserted(self) -> bool:
+        """Its last connection broke, and it is waiting to be joined again."""
+        return self._connections <= 0
+
+    def join(self) -> None:
+        self._connections += 1
+
+    def leave(self, *, broken: bool) -> None:
+        self._connections -= 1
+        if self.is_deserted and not broken:
+            self.end()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    def start(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        task = exchange.task = asyncio.create_task(work)
+        task.add_done_callback(self._on_done)
+        self._calls[task] = exchange
+
+    async def last(self) -> None:
+        try:
+            with closing(self._pool):
+                while not self.has_ended and (seconds := self._seconds_left()) > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(seconds):
+                            await self._ended.wait()
+        finally:
+            self.end()
+            for exchange in self._calls.values():
+                exchange.abort(Abort(exchange.id, "The binding has ended."))
+            await asyncio.gather(*self._calls, return_exceptions=True)
+            if "_channel" in vars(self):
+                self._channel.close()
+
+    async def relay(self, exchange: Exchange) -> None:
+        if exchange.request.mode is Mode.HTTP2:
+            from fnplane_relay.worker import grpc
+
+            await grpc.relay(exchange, self._channel, self._function.sampler)
+        else:
+            await exchange.run(self._function, self._pool, exchange.pass_through)
+
+    @cached_property
+    def _channel(self) -> "Channel":
+        from fnplane_relay.http2 import Channel
+
+        return Channel(self._function.host, self._function.port)
+
+    def _seconds_left(self) -> float:
+        return self._idle_seconds - (0 if self._calls else time.monotonic() - self._used_at)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        del self._calls[task]
+        self._used_at = time.monotonic()

@@ -1,0 +1,82 @@
+"""Talking to a function over HTTP/2. It is imported only by a worker that has to."""
+
+import asyncio
+from contextlib import closing, suppress
+
+from fnplane_core.http2 import Stream, StreamBroken
+from fnplane_relay.frames import Headers
+from fnplane_relay.headers import HOP_BY_HOP, end_to_end
+from fnplane_relay.http import ConnectionBroken
+from fnplane_relay.http2 import Channel
+from fnplane_relay.link import Broken
+from fnplane_relay.tracing import Sampler
+from fnplane_relay.worker.exchange import Exchange, reaching
+
+_CHECK = b"/grpc.health.v1.Health/Check"
+_EMPTY_MESSAGE = bytes(5)
+_STATUSES = {b"": "UNKNOWN", b"\x08\x01": "SERVING", b"\x08\x02": "NOT_SERVING", b"\x08\x03": "SERVICE_UNKNOWN"}
+"""A `HealthCheckResponse` has one field, so there are only so many."""
+_UNIMPLEMENTED = b"12"
+
+
+async def relay(exchange: Exchange, channel: Channel, sampler: Sampler | None) -> None:
+    """Messages are not parsed. If the call is cancelled, the function sees its stream reset."""
+    request, is_ok = exchange.request, False
+    sampled = sampler.begin(request) if sampler else None
+    async with reaching():
+        stream = await channel.request(request.method, request.target, request.headers, False)
+    if not request.end:
+        exchange.give_credit()
+    upload = asyncio.create_task(_upload(exchange, stream))
+    try:
+        await stream.head()
+        body, end = stream.take()
+        exchange.send_head(*_head_of(stream), body, end and not stream.trailers)
+        if end and stream.trailers:
+            await exchange.write(b"", True, stream.trailers)
+        while not end:
+            body, end = await stream.read()
+            await exchange.write(body, end, stream.trailers)
+        is_ok = dict(stream.trailers or stream.headers).get(b"grpc-status", b"0") == b"0"
+    except StreamBroken as error:
+        raise ConnectionBroken(str(error)) from error
+    finally:
+        if sampled:
+            sampled.end(exchange.status, whole=is_ok)
+        upload.cancel()
+        stream.close()
+
+
+async def health(host: str, port: int) -> str:
+    """What the standard health service says of the whole server."""
+    with closing(Channel(host, port)) as channel:
+        try:
+            stream = await channel.request("POST", _CHECK, [(b"content-type", b"application/grpc")], False)
+            with suppress(StreamBroken):  # It may have answered already.
+                await stream.write(_EMPTY_MESSAGE, True)
+            message, end = b"", False
+            while not end:
+                body, end = await stream.read()
+                message = (message + body)[:64]
+        except StreamBroken as error:
+            raise ConnectionBroken(str(error)) from error
+    status = dict(stream.trailers or stream.headers).get(b"grpc-status", b"none")
+    if status == b"0":
+        return _STATUSES.get(message[len(_EMPTY_MESSAGE) :], "UNKNOWN")
+    return "UNIMPLEMENTED" if status == _UNIMPLEMENTED else f"gRPC status {status[:8].decode('latin-1')}"
+
+
+def _head_of(stream: Stream) -> tuple[int, Headers]:
+    (_, status), *headers = stream.headers
+    if not (len(status) == 3 and status.isdigit() and 200 <= int(status) < 600):
+        raise ConnectionBroken("its answer has no valid status")
+    return int(status), end_to_end(headers, HOP_BY_HOP)
+
+
+async def _upload(exchange: Exchange, stream: Stream) -> None:
+    """A function may answer without reading it all, so how the call went is for the reader to say."""
+    with suppress(Broken, StreamBroken):
+        await stream.write(exchange.request.body, exchange.request.end)
+        while not stream.sent_all:
+            chunk = await exchange.read()
+            await stream.write(chunk.body, chunk.end)

@@ -1,0 +1,1 @@
+"""The `docker` runtime: an instance is a container, on Docker or Podman."""

@@ -1,0 +1,168 @@
+"""What an instance's container is to be, and how each engine is told so."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from fnplane_agent.instance import StartFailed
+from fnplane_core.cluster_options import Volume
+from fnplane_core.workloads import Launch
+
+LOOPBACK = "127.0.0.1"
+
+_CAPABILITIES = ["NET_BIND_SERVICE"]
+_LOG_BYTES = 10_000_000
+_USABLE_MEMORY = 0.9  # The rest is for the agent, the engine and the system.
+_CPU_TYPE_FRACTION = 0.25
+_MACHINE_PIDS, _LEAST_PIDS = 65_536, 2048
+_CPU_PERIOD = 100_000
+
+
+@dataclass(frozen=True)
+class Share:
+    """The most that an instance may use of its machine."""
+
+    cores: float
+    memory: int
+    pids: int
+    oom_score: int
+    """CPU instances can add up to more than there is, so they are the first to go if the machine runs out."""
+
+    @classmethod
+    def of(cls, cores: int, memory: int, *, gpus: int, out_of: int) -> Self:
+        fraction = gpus / out_of if gpus else _CPU_TYPE_FRACTION
+        return cls(
+            cores=max(1, cores * fraction),
+            memory=int(memory * _USABLE_MEMORY * fraction) >> 20 << 20,
+            pids=max(_LEAST_PIDS, int(_MACHINE_PIDS * fraction)),
+            oom_score=0 if gpus else 500,
+        )
+
+    @property
+    def cpu_quota(self) -> int:
+        return int(self.cores * _CPU_PERIOD)
+
+
+@dataclass(frozen=True)
+class Bind:
+    source: Path
+    target: str
+    writable: bool
+    private: bool = False
+    """No other container mounts it, so SELinux may label it for this one."""
+
+
+def volume_binds(declared: list[Volume], launch: Launch) -> list[Bind]:
+    """Placement has checked the account too, but this host has the last word on its own disks."""
+    allowed = {volume.name: volume for volume in declared if volume.offer.is_open_to(launch.account)}
+    binds = []
+    for mount in launch.volumes:
+        volume = allowed.get(mount.name)
+        if not (volume and volume.host_path):
+            raise StartFailed(f"The cluster has no volume {mount.name} that this account may mount.")
+        binds.append(Bind(Path(volume.host_path), mount.mount_path, volume.writable))
+    return binds
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    name: str
+    labels: Mapping[str, str]
+    image_id: str
+    args: list[str]
+    environment: Mapping[str, str]
+    network: str
+    ports: Collection[int]
+    binds: list[Bind]
+    share: Share
+    gpus: list[str]
+    gpus_are_fake: bool
+
+    def for_docker(self, cdi_devices: Collection[str]) -> dict[str, Any]:
+        """GPUs come through CDI if the engine has found them there, and otherwise from the Container Toolkit's hook."""
+        share, requests = self.share, list[dict[str, Any]]()
+        by_cdi = bool(self._cdi_names) and set(self._cdi_names) <= set(cdi_devices)
+        if by_cdi:
+            requests = [{"Driver": "cdi", "DeviceIDs": self._cdi_names}]
+        elif self._cdi_names:
+            requests = [{"DeviceIDs": self.gpus, "Capabilities": [["gpu"]]}]
+        host = {
+            "Init": True,
+            "CapDrop": ["ALL"],
+            "CapAdd": _CAPABILITIES,
+            "SecurityOpt": ["no-new-privileges"],
+            "NetworkMode": self.network,
+            "PortBindings": {f"{port}/tcp": [{"HostIp": LOOPBACK}] for port in self.ports},
+            "Mounts": [
+                {"Type": "bind", "Source": str(bind.source), "Target": bind.target, "ReadOnly": not bind.writable}
+                for bind in self.binds
+            ],
+            "DeviceRequests": requests,
+            "CpuPeriod": _CPU_PERIOD,
+            "CpuQuota": share.cpu_quota,
+            "Memory": share.memory,
+            "MemorySwap": share.memory,
+            "ShmSize": share.memory,
+            "PidsLimit": share.pids,
+            "OomScoreAdj": share.oom_score,
+            "LogConfig": {"Type": "json-file", "Config": {"max-size": str(_LOG_BYTES // 2), "max-file": "2"}},
+        }
+        return {
+            "Image": self.image_id,
+            "Cmd": self.args or None,
+            "Env": [f"{name}={value}" for name, value in self._variables(by_cdi=by_cdi).items()],
+            "Labels": self.labels,
+            "ExposedPorts": {f"{port}/tcp": {} for port in self.ports},
+            "Healthcheck": {"Test": ["NONE"]},
+            "HostConfig": host,
+        }
+
+    def for_podman(self) -> dict[str, Any]:
+        """In its own API. Its copy of Docker's accepts a request for GPUs, and starts the container without them."""
+        share = self.share
+        return {
+            "name": self.name,
+            "image": self.image_id,
+            "command": self.args or None,
+            "env": self._variables(by_cdi=bool(self._cdi_names)),
+            "httpproxy": False,
+            "labels": self.labels,
+            "healthconfig": {"Test": ["NONE"]},
+            "init": True,
+            "cap_drop": ["ALL"],
+            "cap_add": _CAPABILITIES,
+            "no_new_privileges": True,
+            "netns": {"nsmode": "bridge"},
+            "Networks": {self.network: {}},
+            "portmappings": [{"host_ip": LOOPBACK, "container_port": port} for port in self.ports],
+            "mounts": [
+                {
+                    "type": "bind",
+                    "source": str(bind.source),
+                    "destination": bind.target,
+                    "options": ["rbind", "rw" if bind.writable else "ro", *(["Z"] if bind.private else [])],
+                }
+                for bind in self.binds
+            ],
+            "devices": [{"path": name} for name in self._cdi_names],
+            "resource_limits": {
+                "cpu": {"period": _CPU_PERIOD, "quota": share.cpu_quota},
+                "memory": {"limit": share.memory, "swap": share.memory},
+                "pids": {"limit": share.pids},
+            },
+            "shm_size": share.memory,
+            "oom_score_adj": share.oom_score or None,
+            "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
+        }
+
+    @property
+    def _cdi_names(self) -> list[str]:
+        return [] if self.gpus_are_fake else [f"nvidia.com/gpu={gpu}" for gpu in self.gpus]
+
+    def _variables(self, *, by_cdi: bool) -> dict[str, str]:
+        """Where NVIDIA's runtime is the default, it would give an image or a function whatever GPUs this names."""
+        return {
+            **self.environment,
+            "NVIDIA_VISIBLE_DEVICES": "void" if by_cdi or not self.gpus else ",".join(self.gpus),
+        }

@@ -1,0 +1,167 @@
+"""One container, and the directory on the host that holds its record, its secrets and its outputs."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Mapping
+from contextlib import aclosing, suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from fnplane_agent.docker.blueprint import LOOPBACK, Bind
+from fnplane_agent.docker.engine import Engine, Missing, Refused
+from fnplane_agent.identity import RESULTS
+from fnplane_agent.logs import LogLine, follow_stamped
+from fnplane_agent.runtime import LOG_LINES, last_lines
+from fnplane_agent.secrets import SecretFiles, remove_files, write_files
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.errors import Unavailable
+from fnplane_core.loops import background
+from fnplane_core.wire import Wire
+from fnplane_relay.worker.assets import ASSETS
+
+_OUTPUT_DIR = "/var/inf/response"
+_RETRY_SECONDS = 0.5
+_KILLED = 128 + 9
+
+
+class ContainerRecord(Wire):
+    """Enough to go on serving, even while the engine does not answer."""
+
+    assignment: Assignment
+    devices: list[str]
+    host: str
+    port: int
+    health_port: int
+    started_at: datetime
+
+
+class Home:
+    """Named as its container is. Any user in the container can read what is mounted, and no other on the host."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.name
+        self.record = path / "instance.json"
+        self.output = path / "output"
+        self.assets = path / ASSETS
+        self.secrets = path / "secrets"
+
+    def make(self, *, is_task: bool) -> list[Bind]:
+        self.path.mkdir(mode=0o700)
+        for mounted in (self.output, self.assets, self.secrets):
+            mounted.mkdir()
+            mounted.chmod(0o777 if is_task and mounted == self.output else 0o755)
+        return [
+            Bind(self.secrets, "/var/secrets", writable=False, private=True),
+            Bind(self.output, RESULTS if is_task else _OUTPUT_DIR, writable=True, private=True),
+            *([] if is_task else [Bind(self.assets, f"/var/inf/{ASSETS}", writable=False, private=True)]),
+        ]
+
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        write_files(self.secrets, secrets, mode=0o644)
+
+
+def address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
+    """The container's own if this machine is on its network, and else, as with a rootless engine, a published port.
+
+    The engine's proxy accepts a connection even when the function is dead, and such a call cannot safely be sent again.
+    """
+    settings = inspected["NetworkSettings"]
+    own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
+    for network in (settings.get("Networks") or {}).values():
+        if network.get("Gateway") in own and network.get("IPAddress"):
+            return network["IPAddress"], port
+    published = (settings.get("Ports") or {}).get(f"{port}/tcp")
+    return LOOPBACK, int(published[0]["HostPort"]) if published else 0  # It has none if it has exited already.
+
+
+class Container:
+    output_dir_as_seen = _OUTPUT_DIR
+
+    def __init__(self, engine: Engine, home: Home, record: ContainerRecord, discard: Callable[[Home], None]) -> None:
+        self.assignment = record.assignment
+        self.devices = record.devices
+        self.started_at = record.started_at
+        self.host, self.port, self.health_port = record.host, record.port, record.health_port
+        self.output_dir = home.output
+        self.log_bookmark = home.path / "log.sent"
+        self._engine = engine
+        self._home = home
+        self._discard = discard
+        self._signals = {"SIGTERM": asyncio.Event(), "SIGKILL": asyncio.Event()}
+        self._log = ""
+        self._has_ended = False
+        self.has_succeeded = False
+
+    async def ended(self) -> str:
+        """Only the engine's word ends it, however long that takes. Signals are sent while this waits."""
+        async with background(*map(self._send_when_due, self._signals)):
+            while (cause := await self._exit()) is None:  # noqa: ASYNC110 (Nothing says when an engine is back.)
+                await asyncio.sleep(_RETRY_SECONDS)
+        self._has_ended = True
+        remove_files(self._home.secrets)
+        return cause
+
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        self._home.write_secrets(secrets)
+
+    def terminate(self) -> None:
+        self._signals["SIGTERM"].set()
+
+    def kill(self) -> None:
+        self._signals["SIGKILL"].set()
+
+    def last_log_lines(self) -> str:
+        return self._log
+
+    def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        return follow_stamped(self._read_log, lambda: self._has_ended, place, last)
+
+    def remove(self) -> None:
+        self._discard(self._home)
+
+    async def _read_log(self, since: int, last: int | None) -> AsyncGenerator[str, None]:
+        """Soon after a container's end, Podman leaves out lines at random for a follower. So the rest is read anew."""
+        follow = not self._has_ended
+        async with aclosing(self._engine.read_log(self._home.name, since, last, follow=follow)) as lines:
+            async for line in lines:
+                if follow and self._has_ended:
+                    return
+                yield line
+
+    async def _exit(self) -> str | None:
+        name = self._home.name
+        try:
+            with suppress(Refused):
+                await self._engine.wait(name)
+            inspected = await self._engine.inspect(name)
+            if inspected["State"]["Running"] or inspected["State"]["Paused"]:
+                return None
+            with suppress(Refused):
+                self._log = last_lines(await self._engine.log(name, LOG_LINES))
+        except Missing:
+            return "The function's container was removed from its host."
+        except (Unavailable, Refused):
+            return None
+        self.has_succeeded = inspected["State"]["ExitCode"] == 0
+        return _cause(inspected)
+
+    async def _send_when_due(self, signal: str) -> None:
+        await self._signals[signal].wait()
+        while True:
+            with suppress(Unavailable, Refused):
+                return await self._engine.signal(self._home.name, signal)
+            await asyncio.sleep(_RETRY_SECONDS)
+
+
+def _cause(inspected: Mapping[str, Any]) -> str:
+    code, memory = inspected["State"]["ExitCode"], f"{inspected['HostConfig']['Memory'] >> 20} MiB"
+    if inspected["State"]["OOMKilled"]:
+        return f"The function ran out of memory, of which it may use {memory}, and exited with code {code}."
+    if code == _KILLED:  # An engine can miss the kernel's notice.
+        return (
+            f"The function exited with code {code}: it was killed, or ran out of memory, of which it may use {memory}."
+        )
+    return f"The function exited with code {code}."

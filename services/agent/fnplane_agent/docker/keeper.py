@@ -1,0 +1,89 @@
+"""What the cluster has in the engine and on disk, and the one sweep that removes the rest.
+
+Whatever has the cluster's label and belongs to no instance goes. So an ordinary end, a start that failed or was
+stopped, and a crash at any step are all cleared away alike, and nothing of anyone else's is touched.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import UUID
+
+from fnplane_agent.docker.container import Home
+from fnplane_agent.docker.engine import Engine, Refused
+from fnplane_agent.secrets import remove_files
+from fnplane_core.loops import repeat
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS = 60
+
+
+class Keeper:
+    def __init__(self, engine: Engine, directory: Path, cluster_id: UUID) -> None:
+        self.labels = {"fnplane.cluster": str(cluster_id)}
+        self._engine = engine
+        self._directory = directory
+        self._cluster_id = cluster_id
+        self._kept: dict[str, str] = {}
+        """The containers that instances have or are about to have, and the network of each."""
+        self._lock = asyncio.Lock()
+        self._untidy = asyncio.Event()
+
+    def keep(self, home: Home, account: str) -> None:
+        """Each account has a network of its own, and no traffic passes between them."""
+        self._kept[home.name] = "fnplane-" + hashlib.sha256(f"{self._cluster_id} {account}".encode()).hexdigest()[:16]
+
+    def discard(self, home: Home) -> None:
+        del self._kept[home.name]
+        self._untidy.set()
+        remove_files(home.secrets)
+        home.record.unlink(missing_ok=True)
+
+    async def make_room(self, home: Home) -> str:
+        """See that no stray container has the GPUs, and that the account's network is there. Returns its name."""
+        network = self._kept[home.name]
+        async with self._lock:
+            await self._sweep_containers()
+            if network not in await self._engine.networks(self.labels):
+                await self._engine.create_network(network, self.labels)
+        return network
+
+    async def run(self) -> None:
+        async def sweep_and_rest() -> None:
+            self._untidy.clear()
+            await self.sweep()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._untidy.wait()
+
+        await repeat("Removing old containers", sweep_and_rest, every=0)
+
+    async def sweep(self) -> None:
+        async with self._lock:
+            with _if_it_will("list what it has"):
+                await self._sweep_containers()
+                for network in await self._engine.networks(self.labels):
+                    if network not in self._kept.values():
+                        with _if_it_will(f"remove network {network}"):
+                            await self._engine.remove_network(network)
+        if strays := [path for path in self._directory.iterdir() if path.name not in self._kept]:
+            # A function can leave a tree that is too deep for `shutil`. Neither follows links.
+            await (await asyncio.create_subprocess_exec("rm", "-rf", "--", *strays)).wait()
+
+    async def _sweep_containers(self) -> None:
+        for name in await self._engine.containers(self.labels):
+            if name not in self._kept:
+                with _if_it_will(f"remove container {name}"):
+                    await self._engine.remove(name)
+
+
+@contextmanager
+def _if_it_will(what: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        log.warning("The container engine would not %s, and will be asked again: %s", what, error)

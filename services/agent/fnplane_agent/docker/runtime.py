@@ -1,0 +1,140 @@
+"""Starting and adopting containers, and watching whether the engine answers."""
+
+import asyncio
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import Self
+
+from pydantic import ValidationError
+
+from fnplane_agent import identity
+from fnplane_agent.docker.blueprint import Bind, Blueprint, Share, volume_binds
+from fnplane_agent.docker.container import Container, ContainerRecord, Home, address
+from fnplane_agent.docker.engine import Engine, Refused
+from fnplane_agent.docker.images import Images
+from fnplane_agent.docker.keeper import Keeper
+from fnplane_agent.gpus import Inventory
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.models.paths import IN_CONTAINERS, directory_variables
+from fnplane_agent.runtime import Launched, Order
+from fnplane_agent.secrets import SecretSource
+from fnplane_core.clock import utc_now
+from fnplane_core.cluster_options import Volume
+from fnplane_core.errors import Unavailable
+from fnplane_core.files import write_atomically
+from fnplane_core.loops import background
+from fnplane_core.outbound import Outbound
+from fnplane_core.workloads import RuntimeKind
+
+_PING_EVERY, _PING_SECONDS, _FIRST_PING_SECONDS = 2, 10, 2
+_LAST_SWEEP_SECONDS = 20
+
+
+class DockerRuntime:
+    kind = RuntimeKind.DOCKER
+
+    def __init__(
+        self,
+        socket: Path,
+        directory: Path,
+        inventory: Inventory,
+        volumes: list[Volume],
+        secrets: SecretSource,
+        outbound: Outbound,
+    ) -> None:
+        self.trouble: str | None = None
+        self._directory = directory.resolve()
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        self._engine = Engine(socket)
+        self._images = Images(self._engine, secrets, outbound, directory.with_name("pulled"))
+        self._inventory = inventory
+        self._volumes = volumes
+        self._keeper = Keeper(self._engine, self._directory, secrets.cluster_id)
+
+    async def __aenter__(self) -> Self:
+        await self._ping(_FIRST_PING_SECONDS)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with suppress(Unavailable, TimeoutError):  # The next agent sweeps too.
+            async with asyncio.timeout(0 if self.trouble else _LAST_SWEEP_SECONDS):
+                await self._keeper.sweep()
+        await self._engine.close()
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        async with background(self._keeper.run()):
+            while True:
+                await asyncio.sleep(_PING_EVERY)
+                before = self.trouble
+                await self._ping(_PING_SECONDS)
+                if self.trouble != before:
+                    on_change()
+
+    def adopt(self) -> list[Launched]:
+        found: list[Launched] = []
+        for home in map(Home, self._directory.iterdir()):
+            with suppress(OSError, ValidationError):  # Without a whole record it never took a call, and is swept.
+                record = ContainerRecord.model_validate_json(home.record.read_bytes())
+                self._keeper.keep(home, record.assignment.launch.account)
+                found.append(Container(self._engine, home, record, self._keeper.discard))
+        return found
+
+    async def start(self, order: Order) -> Launched:
+        # Each try has a name of its own, since the engine may yet finish a request that was given up on.
+        home = Home(self._directory / f"fnplane-{order.assignment.instance_id}-{token_hex(2)}")
+        self._keeper.keep(home, order.assignment.launch.account)
+        try:
+            return await self._start(order, home)
+        except BaseException as error:
+            self._keeper.discard(home)
+            if isinstance(error, Refused | OSError):
+                raise StartFailed(f"The container could not be started: {error}.") from error
+            raise
+
+    async def _start(self, order: Order, home: Home) -> Container:
+        assignment, launch = order.assignment, order.assignment.launch
+        volumes = volume_binds(self._volumes, launch)
+        volumes += [Bind(kept, str(IN_CONTAINERS / seen), writable=False) for seen, kept in order.artifacts.items()]
+        image_id = await self._images.obtain(assignment, order.note)
+        facts = await self._engine.facts()
+        blueprint = Blueprint(
+            name=home.name,
+            labels=self._keeper.labels
+            | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.function_name},
+            image_id=image_id,
+            args=shlex.split(launch.args),
+            environment={**order.environment, **identity.result_variables(assignment), **directory_variables(launch)},
+            network=await self._keeper.make_room(home),
+            ports=launch.ports,
+            binds=home.make(is_task=launch.task is not None) + volumes,
+            share=Share.of(facts.cores, facts.memory, gpus=len(order.devices), out_of=self._inventory.total),
+            gpus=order.devices,
+            gpus_are_fake=self._inventory.is_fake,
+        )
+        home.write_secrets(order.secrets)
+        await order.before_start()
+        await self._engine.run(blueprint, facts)
+        inspected = await self._engine.inspect(home.name)
+        host, port = address(inspected, launch.port)
+        record = ContainerRecord(
+            assignment=assignment,
+            devices=order.devices,
+            host=host,
+            port=port,
+            health_port=address(inspected, launch.health.port)[1] if launch.health else 0,
+            started_at=utc_now(),
+        )
+        write_atomically(home.record, record.model_dump_json(), durable=False)
+        return Container(self._engine, home, record, self._keeper.discard)
+
+    async def _ping(self, seconds: float) -> None:
+        try:
+            await self._engine.ping(seconds)
+            self.trouble = None
+        except Unavailable as error:
+            self.trouble = str(error)
+        except Refused as error:
+            self.trouble = f"The container engine fails: {str(error)[:900]}."

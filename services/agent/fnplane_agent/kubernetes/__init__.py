@@ -1,0 +1,1 @@
+"""The Kubernetes runtime: a pod for each instance, with the worker as its sidecar."""

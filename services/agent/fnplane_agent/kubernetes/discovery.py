@@ -1,0 +1,141 @@
+"""Which devices a node has, going by the GPU Operator's labels and resources, and by DRA's slices."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass
+
+from lightkube.utils.quantity import parse_quantity
+
+from fnplane_agent.gpus import CPU, short_name
+from fnplane_core.kubernetes.objects import Device, Node, ResourceSlice
+from fnplane_core.kubernetes.options import PASSTHROUGH, TIME_SLICING
+from fnplane_core.workloads import Isolation
+
+DRA_DRIVER = "gpu.nvidia.com"
+PRESENT = "nvidia.com/gpu.present"
+
+_PRODUCT = "nvidia.com/gpu.product"
+_PRODUCT_OVERRIDE = "nvca.nvcf.nvidia.io/gpu.product"
+_KATA_NODE = ("nvidia.com/gpu.workload.config", "vm-passthrough")
+_NAME_LENGTH = 22
+
+Selector = tuple[tuple[str, str | None], ...]
+"""Labels that a node has or, with None, lacks."""
+
+
+@dataclass(frozen=True)
+class Stock:
+    """A node's devices of one kind. On a node without GPUs they are its cores."""
+
+    name: str
+    count: int
+    selector: Selector
+    resource: str | None = None
+    """What a container requests: an extended resource or, with `claim_filter`, a device class."""
+    claim_filter: str | None = None
+    """A CEL expression."""
+    memory_mib: int | None = None
+    driver: str | None = None
+    is_shared: bool = False
+    """Each is a turn at a GPU, so that two are no better than one."""
+    is_usable: bool = True
+    """False while the node's device plugin is down, as after a reboot. Then only its labels tell of them."""
+
+
+def amount(node: Node, resource: str) -> float:
+    return float(parse_quantity(node.status.allocatable.get(resource)) or 0)
+
+
+def gpu_name(product: str) -> str:
+    """As NVCF names it. A MIG profile stays: NVIDIA-H200-MIG-7g.141gb is H200-MIG-7g-141gb."""
+    card, _, profile = product.removesuffix("-SHARED").partition("-MIG-")
+    return short_name(card) + (f"-MIG-{re.sub(r'[^A-Za-z0-9]', '-', profile)}" if profile else "")
+
+
+def stocks(node: Node, slices: Iterable[ResourceSlice], attributes: Set[str]) -> list[Stock]:
+    labels, devices = node.metadata.labels, _current_devices(slices)
+    if found := list(_from_plugin(node, attributes)):
+        return found
+    if devices:
+        return [] if Isolation.KATA in attributes else list(_from_slices(devices))
+    if labels.get(PRESENT) == "true" or _PRODUCT in labels:
+        return list(_from_plugin(node, attributes, by_labels=True))
+    return [Stock(CPU, int(amount(node, "cpu")), ((PRESENT, labels.get(PRESENT)), (_PRODUCT, None)))]
+
+
+def _from_plugin(node: Node, attributes: Set[str], *, by_labels: bool = False) -> Iterator[Stock]:
+    labels = node.metadata.labels
+    required: Selector = (_KATA_NODE,) if Isolation.KATA in attributes else ()
+    if labels.get(PRESENT) != "true" or any(labels.get(key) != value for key, value in required):
+        return
+    passthrough = not attributes.isdisjoint({Isolation.KATA, PASSTHROUGH})
+    offered = r"nvidia\.com/pgpu" if passthrough else r"nvidia\.com/(gpu|mig-[\w.-]+?)(\.shared)?"
+    for resource in sorted(node.status.allocatable):
+        # With the mixed MIG strategy, each profile is a resource with labels of its own.
+        prefix = resource.removesuffix(".shared") if "/mig-" in resource else "nvidia.com/gpu"
+        if re.fullmatch(offered, resource) and (
+            count := _number(labels.get(f"{prefix}.count")) if by_labels else int(amount(node, resource))
+        ):
+            named_by = [f"{prefix}.product", *([] if "/mig-" in resource else [_PRODUCT_OVERRIDE])]
+            if product := labels.get(named_by[-1]) or labels.get(named_by[0]):
+                is_shared = resource.endswith(".shared") or labels.get(named_by[0], "").endswith("-SHARED")
+                memory = _number(labels.get(f"{prefix}.memory"))
+                if is_shared and labels.get(f"{prefix}.sharing-strategy") == "mps":
+                    memory //= _number(labels.get(f"{prefix}.replicas")) or 1
+                # Whoever asks for a GPU gets a whole one, unless the whole cluster is declared to share them.
+                suffix = "-SHARED" if is_shared and TIME_SLICING not in attributes else ""
+                driver = [labels.get(f"nvidia.com/cuda.driver.{part}") for part in ("major", "minor", "rev")]
+                yield Stock(
+                    name=gpu_name(product)[: _NAME_LENGTH - len(suffix)] + suffix,
+                    count=count,
+                    selector=(*((key, labels.get(key)) for key in named_by), *required),
+                    resource=resource,
+                    memory_mib=memory or None,
+                    driver=".".join(filter(None, driver)) or None,
+                    is_shared=is_shared,
+                    is_usable=not by_labels,
+                )
+
+
+def _current_devices(slices: Iterable[ResourceSlice]) -> list[Device]:
+    """Of each pool, only the latest generation counts."""
+    specs = [each.spec for each in slices]
+    return [
+        device
+        for spec in specs
+        if all(other.pool.generation <= spec.pool.generation for other in specs if other.pool.name == spec.pool.name)
+        for device in spec.devices
+    ]
+
+
+def _from_slices(devices: list[Device]) -> Iterator[Stock]:
+    counts: Counter[tuple[str, str, str, int, str]] = Counter(
+        (
+            device.attribute("type"),
+            device.attribute("productName"),
+            device.attribute("profile"),
+            int(parse_quantity(device.capacity.get("memory", {}).get("value")) or 0) // 2**20,
+            device.attribute("driverVersion"),
+        )
+        for device in devices
+        # MIG devices that are made on demand overlap each other and their GPU, so they cannot be counted.
+        if device.attribute("type") == "gpu" or (device.attribute("type") == "mig" and not device.consumes_counters)
+    )
+    for (kind, product, profile, memory, driver), count in counts.items():
+        wanted = {"productName": product} | ({"profile": profile} if profile else {})
+        yield Stock(
+            name=gpu_name(f"{product}-MIG-{profile}" if profile else product)[:_NAME_LENGTH],
+            count=count,
+            selector=(),
+            resource=f"{kind}.nvidia.com",
+            claim_filter=" && ".join(
+                f"device.attributes[{DRA_DRIVER!r}].{name} == {value!r}" for name, value in wanted.items()
+            ),
+            memory_mib=memory or None,
+            driver=driver or None,
+        )
+
+
+def _number(label: str | None) -> int:
+    return int(label) if label and label.isdecimal() else 0

@@ -1,0 +1,38 @@
+"""The agent's share of a pod's telemetry: its log, and all of a task's. A function's sidecar sends the rest."""
+
+import asyncio
+
+from fnplane_agent.kubernetes.log import PodLog
+from fnplane_agent.telemetry.exporter import Exporter
+from fnplane_agent.telemetry.sources import TaskRun
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clock import utc_now
+
+
+class PodExport:
+    def __init__(self, assignment: Assignment, exporter: Exporter, log: PodLog) -> None:
+        self._assignment = assignment
+        self._exporter = exporter
+        self._log = log
+        self._started = asyncio.Event()
+        self._run: TaskRun | None = None
+        self._is_flushed = False
+
+    def look(self) -> None:
+        """Exporting begins when the container has."""
+        if not self._started.is_set() and (state := self._log.started):
+            if self._assignment.launch.task:
+                self._run = TaskRun(self._assignment, state.started_at or utc_now())
+            self._started.set()
+
+    async def run(self) -> None:
+        await self._started.wait()
+        await self._exporter.run(self._log.for_export(), self._run.measures if self._run else None)
+
+    async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
+        """Only the first call counts."""
+        if self._started.is_set() and not self._is_flushed:
+            self._is_flushed = True
+            if self._run and has_ended:
+                self._run.end(succeeded=succeeded)
+            await self._exporter.flush(has_ended=has_ended)

@@ -1,0 +1,88 @@
+"""Following the log of a pod's container, through the API server."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from datetime import UTC, datetime
+
+from fnplane_agent.logs import LogLine, Splitter, follow_stamped
+from fnplane_agent.telemetry.sources import Log
+from fnplane_core.errors import DomainError, Invalid, NotFound
+from fnplane_core.kubernetes.client import Kubernetes
+from fnplane_core.kubernetes.mirror import Mirror
+from fnplane_core.kubernetes.objects import ContainerState, ContainerStatus, Pod
+
+_BOOKMARK = "fnplane/sent"
+_SAVE_SECONDS = 10  # Each is a write to the cluster's store.
+
+
+def containers_of(pod: Pod) -> list[ContainerStatus]:
+    return [*pod.status.init_container_statuses, *pod.status.container_statuses]
+
+
+class PodLog:
+    def __init__(self, kubernetes: Kubernetes, pods: Mirror[Pod], key: str, container: str) -> None:
+        self._kubernetes = kubernetes
+        self._pods = pods
+        self._key = key
+        self._container = container
+        self._mark = f"{_BOOKMARK}-{container}"[:71].rstrip("-")
+
+    @property
+    def started(self) -> ContainerState | None:
+        """The container's state, once it has a log."""
+        return self._states.get("running") or self._states.get("terminated")
+
+    @property
+    def run(self) -> tuple[str, int] | None:
+        """Which run of the container has written last. None if it has no log yet."""
+        status = self._status
+        return (self._key, status.restart_count) if status and (self.started or status.last_state) else None
+
+    @property
+    def has_ended(self) -> bool:
+        return self._pod is None or "terminated" in self._states
+
+    def follow(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        """Call it once the mirror has the pod."""
+        return follow_stamped(self._read, lambda: self.has_ended, place, last)
+
+    def for_export(self) -> Log:
+        return Log(self.follow, self._bookmark, self._save, _SAVE_SECONDS)
+
+    @property
+    def _pod(self) -> Pod | None:
+        return self._pods.items.get(self._key)
+
+    @property
+    def _status(self) -> ContainerStatus | None:
+        statuses = containers_of(self._pod) if self._pod else []
+        return next((each for each in statuses if each.name == self._container), None)
+
+    @property
+    def _states(self) -> dict[str, ContainerState]:
+        return self._status.state if self._status else {}
+
+    async def _read(self, since: int, last: int | None) -> AsyncGenerator[str, None]:
+        if self._pod is None or self.run is None:
+            return
+        meta = self._pod.metadata
+        lines, path = Splitter(), f"/api/v1/namespaces/{meta.namespace}/pods/{meta.name}/log"
+        query = {"follow": "true", "timestamps": "true", "sinceTime": datetime.fromtimestamp(since, UTC).isoformat()}
+        query |= {"tailLines": str(last)} if last else {}
+        stamp = ""  # Each piece of a long line gets the time of the first.
+        with suppress(Invalid, NotFound):
+            async with aclosing(self._kubernetes.stream(path, container=self._container, **query)) as chunks:
+                async for chunk in chunks:
+                    for text, _ in lines.feed(chunk):
+                        stamp = stamp if lines.continues else text.partition(" ")[0]
+                        yield f"{stamp} {text}" if lines.continues else text
+            if lines.rest:
+                yield f"{stamp} " * lines.continues + lines.rest.decode(errors="replace")
+
+    def _bookmark(self) -> str:
+        return self._pod.metadata.annotations.get(self._mark, "") if self._pod else ""
+
+    async def _save(self, place: str) -> None:
+        if pod := self._pod:
+            with suppress(DomainError):
+                await self._kubernetes.patch(pod, {"metadata": {"annotations": {self._mark: place}}})

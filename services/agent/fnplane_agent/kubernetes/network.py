@@ -1,0 +1,117 @@
+"""The network policies of the namespaces that instances run in. All that they do not allow is denied."""
+
+import asyncio
+import re
+import socket
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from ipaddress import ip_address, ip_network
+from urllib.parse import urlsplit
+
+from fnplane_agent.kubernetes.plan import metadata
+from fnplane_core.errors import Unavailable
+from fnplane_core.kubernetes.client import Kubernetes, Manifest
+from fnplane_core.kubernetes.names import CHART_LABEL, MANAGED, WORKLOAD_NAMESPACE, chart_namespace
+from fnplane_core.kubernetes.objects import NetworkPolicy, Service
+from fnplane_core.kubernetes.options import NetworkOptions
+from fnplane_core.outbound import Allowance, AllowedHosts
+
+_LINK_LOCAL = [ip_network("169.254.0.0/16"), ip_network("fe80::/10")]  # Clouds serve a node's credentials there.
+_TO_PLANE = "allow-egress-control-plane"
+_PORTS = {"http": 80, "https": 443, "nats": 4222, "tls": 4222}
+_SERVICE = re.compile(r"([^.]+)\.([^.]+)\.svc(\..*)?")
+
+
+async def wanted(
+    kubernetes: Kubernetes, options: NetworkOptions, plane: Iterable[str], allowed: AllowedHosts
+) -> dict[str, Manifest]:
+    """`plane` has the URLs that workers dial. Names may move, so this is to be repeated."""
+    urls = map(urlsplit, dict.fromkeys(plane))
+    ways = [await _way_to(kubernetes, url.hostname or "", url.port or _PORTS[url.scheme]) for url in urls]
+    specs = policies(options, [way for way in ways if way["to"]])
+    if ways_out := [way for entry in allowed if (way := await _way_allowed(kubernetes, Allowance.parse(entry)))]:
+        specs["allow-egress-allowed-hosts"] = {"policyTypes": ["Egress"], "egress": ways_out}
+    return specs
+
+
+async def enforce(kubernetes: Kubernetes, namespace: str, specs: Mapping[str, Manifest]) -> None:
+    for name, spec in specs.items():
+        await kubernetes.apply(policy(metadata(name, namespace=namespace), spec))
+    found, _ = await kubernetes.find(NetworkPolicy, namespace=namespace, labels=MANAGED)
+    for name in {each.metadata.name for each in found} - specs.keys():
+        await kubernetes.delete(NetworkPolicy, name, namespace)
+
+
+def policy(meta: Manifest, spec: Manifest) -> Manifest:
+    whole: Manifest = {"podSelector": {}} | spec
+    return {"apiVersion": NetworkPolicy.api_version, "kind": "NetworkPolicy", "metadata": meta, "spec": whole}
+
+
+def of_chart(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: bool) -> dict[str, Manifest]:
+    """Its pods reach each other, and its own worker reaches them. Only a sidecar has business with the plane."""
+    own: Manifest = {"podSelector": {}}
+    its_worker = {"podSelector": {"matchLabels": {CHART_LABEL: instance_id}}}
+    callers = [own, _namespace(WORKLOAD_NAMESPACE) | its_worker]
+    return {name: spec for name, spec in shared.items() if has_sidecars or name != _TO_PLANE} | {
+        "allow-egress-intra-namespace": {"policyTypes": ["Egress"], "egress": [{"to": [own]}]},
+        "allow-ingress-own-instance": {"policyTypes": ["Ingress"], "ingress": [{"from": callers}]},
+    }
+
+
+def of_worker(instance_id: str) -> Manifest:
+    return {
+        "podSelector": {"matchLabels": {CHART_LABEL: instance_id}},
+        "policyTypes": ["Egress"],
+        "egress": [{"to": [_namespace(chart_namespace(instance_id))]}],
+    }
+
+
+def policies(options: NetworkOptions, ways_to_plane: list[Manifest]) -> dict[str, Manifest]:
+    closed = [*options.cluster_network_cidrs, *_LINK_LOCAL]
+    internet = [
+        {"ipBlock": {"cidr": everything, "except": [str(each) for each in closed if each.version == version]}}
+        for version, everything in ((4, "0.0.0.0/0"), (6, "::/0"))
+        if ip_network(everything) not in closed
+    ]
+    dns = {"to": [_namespace("kube-system")], "ports": [{"protocol": each, "port": 53} for each in ("UDP", "TCP")]}
+    scrapes = {"from": [_namespace("monitoring")], "ports": [{"port": "worker-metrics"}]}
+    return {
+        "allow-egress-internet-no-internal-no-api": {
+            "policyTypes": ["Egress"],
+            "egress": [dns, *([{"to": internet}] if internet else [])],  # A rule with no peer would allow them all.
+        },
+        _TO_PLANE: {"policyTypes": ["Egress"], "egress": ways_to_plane},
+        "allow-ingress-monitoring": {"policyTypes": ["Ingress"], "ingress": [scrapes]},
+        **{f"nvcf-custom-{name}": spec for name, spec in options.custom_policies.items()},
+    }
+
+
+async def _way_allowed(kubernetes: Kubernetes, allowance: Allowance) -> Manifest | None:
+    """For sidecars to export telemetry. A policy cannot tell one from the function in the same pod."""
+    host, port = allowance.host, allowance.port
+    if not isinstance(host, str):
+        inside = [str(it) for it in _LINK_LOCAL if it[0] in host and it.prefixlen > host.prefixlen]
+        return {"to": [{"ipBlock": {"cidr": str(host), "except": inside}}], "ports": [{"port": port}] if port else []}
+    with suppress(Unavailable):  # It may be a registry that only the nodes know.
+        way = await _way_to(kubernetes, host, port)
+        return way if way["to"] else None
+    return None
+
+
+async def _way_to(kubernetes: Kubernetes, host: str, port: int | None) -> Manifest:
+    # Policies see a Service's pods and their ports, never its own address.
+    if (local := _SERVICE.fullmatch(host)) and (service := await kubernetes.get(Service, local[1], local[2])):
+        targets = [{"port": each.target_port} for each in service.spec.ports if port in (None, each.port)]
+        if service.spec.selector and targets:
+            pods = _namespace(local[2]) | {"podSelector": {"matchLabels": service.spec.selector}}
+            return {"to": [pods], "ports": targets}
+    try:
+        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+    except OSError as error:
+        raise Unavailable(f"{host} cannot be resolved: {error.strerror}.") from error
+    addresses = sorted({str(ip_network(each[4][0])) for each in found if not ip_address(each[4][0]).is_link_local})
+    return {"to": [{"ipBlock": {"cidr": address}} for address in addresses], "ports": [{"port": port}] if port else []}
+
+
+def _namespace(name: str) -> Manifest:
+    return {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": name}}}

@@ -1,0 +1,160 @@
+"""What holds for every pod of an instance, a function's or a chart's: its ids, and where it may run."""
+
+import hashlib
+import math
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Any
+
+from fnplane_agent import identity
+from fnplane_agent.identity import Location
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.kubernetes.catalog import ACCOUNT_LABEL, GPU_TAINT, Shape
+from fnplane_agent.kubernetes.settings import KubernetesSettings
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.kubernetes.client import Manifest
+from fnplane_core.kubernetes.manifests import leaving_lost_nodes, plain
+from fnplane_core.kubernetes.names import INSTANCE_LABEL, MANAGED, WORKLOAD_NAMESPACE
+from fnplane_core.workloads import Isolation, Launch
+
+_NODE = "kubernetes.io/hostname"
+_NODE_LOST_SECONDS = 60
+_EXIT_SECONDS = 2
+
+KAI_QUEUE = "default-queue"
+VISIBLE = "NVIDIA_VISIBLE_DEVICES"
+"""The device plugin sets this to the assigned GPUs. A pod's own value would beat it, as an image's would with none."""
+REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
+PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
+
+
+def grace_seconds(assignment: Assignment) -> int:
+    return math.ceil(assignment.launch.drain_timeout.total_seconds()) + _EXIT_SECONDS
+
+
+def metadata(name: str, **more: Any) -> Manifest:
+    return {"name": name, "namespace": WORKLOAD_NAMESPACE, "labels": MANAGED} | more
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One instance, as it is to be made."""
+
+    assignment: Assignment
+    location: Location
+    shape: Shape
+    attributes: Set[str]
+    settings: KubernetesSettings
+    worker_environment: Mapping[str, str]
+
+    @property
+    def launch(self) -> Launch:
+        return self.assignment.launch
+
+    @property
+    def is_claimed(self) -> bool:
+        return self.shape.stocks[0].claim_filter is not None
+
+    @property
+    def account(self) -> str:
+        """As a label's value. An id that is too long for one must still differ from every other."""
+        account = self.launch.account
+        return f"nca-{account}-nca" if len(account) <= 55 else hashlib.sha256(account.encode()).hexdigest()[:63]
+
+    @property
+    def labels(self) -> dict[str, str]:
+        launch = self.launch
+        of_function = {"function-id": str(launch.function_id), "function-version-id": str(launch.version_id)}
+        ids = ({"task-id": str(launch.version_id)} if launch.task else of_function) | {ACCOUNT_LABEL: self.account}
+        id = self.assignment.instance_id
+        own = {INSTANCE_LABEL: id, "icms-request-id": id, "gpu-name": self.assignment.gpu.strip("-_")}
+        options = self.settings.pods
+        if options.kai_scheduler:
+            own["kai.scheduler/queue"] = KAI_QUEUE
+        if not launch.task and not {"*", launch.function_id}.isdisjoint(options.gpu_profiling.function_ids):
+            own["nvidia-nsight-profile"] = "enabled"
+        return own | ids | {name.upper().replace("-", "_"): value for name, value in ids.items()}
+
+    @property
+    def runtime_class(self) -> str | None:
+        if Isolation.KATA in self.attributes:
+            return "kata-qemu-nvidia-gpu" if self.shape.stocks[0].resource else "kata-qemu"
+        return self.settings.pods.runtime_class_name
+
+    @property
+    def affinity(self) -> Manifest:
+        terms = [{"matchExpressions": [_is(*label) for label in selector]} for selector in self.shape.selectors]
+        apart = {Isolation.HOST: INSTANCE_LABEL, Isolation.ACCOUNT: ACCOUNT_LABEL}
+        strangers = [
+            {
+                "topologyKey": _NODE,
+                "namespaceSelector": {},
+                "labelSelector": {
+                    "matchExpressions": [
+                        {"key": label, "operator": "Exists"},
+                        {"key": label, "operator": "NotIn", "values": [self.labels[label]]},
+                    ]
+                },
+            }
+            for isolation, label in apart.items()
+            if isolation in self.attributes
+        ]
+        nodes = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}} if all(self.shape.selectors) else {}
+        # The scheduler would spread small instances over all nodes, and leave none whole for a large one.
+        alike = {"topologyKey": _NODE, "labelSelector": {"matchLabels": {"gpu-name": self.labels["gpu-name"]}}}
+        packed = {PREFERRED: [{"weight": 50, "podAffinityTerm": alike}]}
+        return nodes | {"podAffinity": packed, "podAntiAffinity": {REQUIRED: strangers}}
+
+    @property
+    def tolerations(self) -> list[Manifest]:
+        return [
+            *(plain(each) for each in (GPU_TAINT, *self.settings.pods.tolerations)),
+            {"key": ACCOUNT_LABEL, "value": self.account, "effect": "NoExecute"},
+            *([] if self.launch.task else leaving_lost_nodes(_NODE_LOST_SECONDS)),  # A task cannot move.
+        ]
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        options, annotations = self.settings.pods, dict(self.shape.extras.annotations)
+        if options.checkpoints and not self.launch.task:
+            checkpoint = options.restore_from.get(self.launch.version_id)
+            annotations |= (
+                {"nvsnap.io/restore-from": checkpoint} if checkpoint else {"nvsnap.io/checkpoint-on-warm": "true"}
+            )
+        return annotations
+
+    @property
+    def scheduler(self) -> Manifest:
+        return {"schedulerName": "kai-scheduler"} if self.settings.pods.kai_scheduler else {}
+
+    def environment(self, *, has_gpus: bool) -> dict[str, str]:
+        """`has_gpus` is whether the device plugin gives the container any."""
+        own = {name: value for name, value in self.launch.environment.items() if name != VISIBLE}
+        known = identity.variables(self.assignment, self.location) | identity.result_variables(self.assignment)
+        return own | known | ({} if has_gpus else {VISIBLE: "void"})
+
+    def named_volumes(self) -> list[Manifest]:
+        return [self._named(mount.name) for mount in self.launch.volumes]
+
+    def named_mounts(self) -> list[Manifest]:
+        writable = {volume.name for volume in self.settings.volumes if volume.writable}
+        return [
+            {"name": f"named-{it.name}", "mountPath": it.mount_path, "readOnly": it.name not in writable}
+            for it in self.launch.volumes
+        ]
+
+    def _named(self, name: str) -> Manifest:
+        for volume in self.settings.volumes:
+            if volume.name == name and volume.offer.is_open_to(self.launch.account):
+                if volume.claim:
+                    return {"name": f"named-{name}", "persistentVolumeClaim": {"claimName": volume.claim}}
+                return {"name": f"named-{name}", "hostPath": {"path": volume.host_path, "type": "Directory"}}
+        raise StartFailed(f"The cluster has no volume {name} that this account may mount.")
+
+
+def _is(label: str, value: str | None) -> Manifest:
+    return (
+        {"key": label, "operator": "DoesNotExist"}
+        if value is None
+        else {"key": label, "operator": "In", "values": [value]}
+    )

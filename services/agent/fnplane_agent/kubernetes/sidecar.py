@@ -1,0 +1,203 @@
+"""What runs beside the function in its pod. It needs the agent for nothing, so an agent's restart cuts no call."""
+
+import asyncio
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+
+from fnplane_agent.attendant import Attendant
+from fnplane_agent.identity import RESULTS, Location
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.kubernetes import brief
+from fnplane_agent.kubernetes.brief import Brief
+from fnplane_agent.metrics import Collected, worker_metrics
+from fnplane_agent.secrets import SecretFiles, SecretSource, write_files
+from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.tasks.reporter import Reporter
+from fnplane_agent.telemetry.exporter import Exporter
+from fnplane_agent.telemetry.sources import Measures
+from fnplane_core.bus import Bus
+from fnplane_core.clients.agent_link import RuntimeEvent
+from fnplane_core.clients.tasks import TaskLink
+from fnplane_core.clock import utc_now
+from fnplane_core.errors import DomainError, Unavailable
+from fnplane_core.loops import background, persist, repeat
+from fnplane_core.workloads import InstanceState
+
+_HOOK_SECONDS = 1
+_EXIT_SEEN_SECONDS = 15  # The news of a task's exit comes by way of the kubelet and the agent.
+_CUT_OFF = "The pod could not reach {} within its startupTimeout. Check the cluster's network policies and DNS."
+_FLUSH_SECONDS = 2
+
+TASK_APP = Router([Route("/ready", Response()), Route("/metrics", Response())])
+
+
+def read_brief() -> Brief:
+    return Brief.model_validate_json((brief.PRIVATE / brief.BRIEF).read_bytes())
+
+
+async def place_secrets(source: SecretSource, stop: asyncio.Event) -> None:
+    """Before the function starts. Raises `StartFailed`."""
+    assignment = read_brief().assignment
+    try:
+        async with asyncio.timeout(assignment.launch.startup_timeout.total_seconds()):
+            secrets = await persist("Fetching secrets", partial(source.fetch, assignment), unless=stop)
+    except TimeoutError:
+        raise StartFailed(_CUT_OFF.format("the plane for its secrets")) from None
+    except DomainError as error:
+        raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
+    if secrets is not None:
+        _write_secrets(secrets)
+
+
+def _write_secrets(secrets: SecretFiles) -> None:
+    write_files(brief.SECRETS, secrets, mode=0o444)
+
+
+@dataclass(frozen=True)
+class _Neighbour:
+    port: int
+    health_port: int
+    host: str
+    output_dir: Path = brief.OUTPUTS / "response"
+    output_dir_as_seen: None = None
+    started_at: datetime = field(default_factory=utc_now)
+
+
+class Sidecar:
+    def __init__(self, told: Brief, bus: Bus, secrets: SecretSource, settings: WorkerSettings) -> None:
+        launch = told.assignment.launch
+        assert launch.health
+        neighbour = _Neighbour(launch.port, launch.health.port, told.host)
+        neighbour.output_dir.mkdir(exist_ok=True)
+        location = Location(told.backend, told.region)
+        self._attendant = Attendant(told.assignment, location, neighbour, bus, settings)
+        self._unsent = asyncio.Queue[RuntimeEvent]()  # At most one for each telemetry.
+        self._exporter = Exporter(
+            lambda: self._attendant.assignment, location, secrets, settings.outbound, self._unsent.put_nowait
+        )
+        self._bus = bus
+        self._secrets = secrets
+        self._state = InstanceState.STARTING
+        self._secrets_stale = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._hook_came = asyncio.Event()
+        self._metrics = CollectorRegistry()
+        self._metrics.register(Collected(partial(worker_metrics, [self._attendant])))
+        self.app = Router(
+            [Route("/ready", self._ready), Route("/drained", self._until_drained), Route("/metrics", self._scrape)]
+        )
+
+    async def run(self, stop: asyncio.Event) -> str | None:
+        """Serve until `stop`, and drain. Returns the reason if it gives up on the function before that."""
+        async with background(self._exporter.run(None, Measures.of(self._attendant)), self._send_events()):
+            cause = await self._serve(stop)
+            await self._exporter.flush(has_ended=True, seconds=_FLUSH_SECONDS)
+        return cause
+
+    async def _send_events(self) -> None:
+        send = partial(self._secrets.link.add_events, self._secrets.cluster_id, self._attendant.assignment.instance_id)
+        while True:
+            with suppress(DomainError):
+                await persist("Noting an event", partial(send, [await self._unsent.get()]))
+
+    async def _serve(self, stop: asyncio.Event) -> str | None:
+        attendant = self._attendant
+        self._secrets_stale.set()  # They may have changed while the image was pulled.
+        keep_secrets = self._keep_secrets()
+        async with background(attendant.worker.run(), keep_secrets, repeat("Reading the brief", self._reread, every=1)):
+            given_up = asyncio.create_task(self._attend())
+            stopped = asyncio.create_task(stop.wait())
+            await asyncio.wait([given_up, stopped], return_when=asyncio.FIRST_COMPLETED)
+            cause = None if stop.is_set() else given_up.result()
+            given_up.cancel()
+            stopped.cancel()
+            self._become(InstanceState.TERMINATING)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0 if cause else attendant.assignment.launch.drain_timeout.total_seconds()):
+                    await attendant.worker.drain()
+        self._drained.set()
+        with suppress(TimeoutError):  # If the kubelet's hook found nobody here, it would report a failure.
+            async with asyncio.timeout(0 if cause else _HOOK_SECONDS):
+                await self._hook_came.wait()
+        return cause
+
+    async def _keep_secrets(self) -> None:
+        if not self._attendant.assignment.launch.chart:  # The agent keeps those of a chart's pods.
+            await self._secrets.follow(self._attendant.assignment, self._secrets_stale, _write_secrets)
+
+    async def _attend(self) -> str:
+        """The agent's way to the bus is not the pod's, so a healthy function is not yet one that can be called."""
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._attendant.assignment.launch.startup_timeout.total_seconds()):
+                while not self._is_connected():  # noqa: ASYNC110 (The bus has no event for it.)
+                    await asyncio.sleep(0.02)
+        return await self._attendant.follow_health(self._become) if self._is_connected() else _CUT_OFF.format("NATS")
+
+    def _is_connected(self) -> bool:
+        with suppress(Unavailable):
+            self._bus.check()
+            return True
+        return False
+
+    async def _reread(self) -> None:
+        assignment = read_brief().assignment
+        if assignment.launch.secrets_revision != self._attendant.assignment.launch.secrets_revision:
+            self._secrets_stale.set()
+        self._attendant.update(assignment)
+
+    def _become(self, state: InstanceState) -> None:
+        self._state = state
+
+    async def _ready(self, request: Request) -> Response:
+        return Response(self._attendant.health.complaint, 200 if self._state is InstanceState.RUNNING else 503)
+
+    async def _until_drained(self, request: Request) -> Response:
+        """It only waits, so nobody can drain an instance by asking."""
+        await self._drained.wait()
+        self._hook_came.set()
+        return Response()
+
+    async def _scrape(self, request: Request) -> Response:
+        return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)
+
+
+async def report_chart_pod(told: Brief, link: TaskLink, settings: WorkerSettings, stop: asyncio.Event) -> None:
+    """The kubelet stops it when the pod's own containers have ended, and would restart it if it left sooner."""
+    await Reporter(told.assignment.launch, Path(RESULTS), link, settings.progress_timeout).run(stop.is_set)
+    await stop.wait()
+
+
+class TaskSidecar:
+    def __init__(self, told: Brief, link: TaskLink, secrets: SecretSource, settings: WorkerSettings) -> None:
+        self._told = told
+        self._secrets = secrets
+        self._secrets_stale = asyncio.Event()
+        self._reporter = Reporter(
+            told.assignment.launch, Path(RESULTS), link, settings.progress_timeout, _EXIT_SEEN_SECONDS
+        )
+
+    async def run(self, stop: asyncio.Event) -> None:
+        """Until the task has exited and all is reported, or until `stop`."""
+
+        async def report() -> None:
+            await self._reporter.run(lambda: self._told.has_exited)
+            if self._told.has_exited:
+                stop.set()
+
+        self._secrets_stale.set()
+        keep_secrets = self._secrets.follow(self._told.assignment, self._secrets_stale, _write_secrets)
+        async with background(report(), keep_secrets, repeat("Reading the brief", self._reread, every=0.2)):
+            await stop.wait()
+
+    async def _reread(self) -> None:
+        before, self._told = self._told, read_brief()
+        if before.assignment.launch.secrets_revision != self._told.assignment.launch.secrets_revision:
+            self._secrets_stale.set()

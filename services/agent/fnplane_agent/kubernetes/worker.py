@@ -1,0 +1,69 @@
+"""The worker's container: beside a function, beside a chart's Service, or in a pod of a chart's task."""
+
+from fnplane_agent.kubernetes import brief
+from fnplane_agent.kubernetes.plan import Plan, grace_seconds
+from fnplane_core.identity.clusters import WORKER_AUDIENCE_PREFIX
+from fnplane_core.kubernetes.client import Manifest
+from fnplane_core.kubernetes.manifests import confined, own_address, plain, variables
+from fnplane_core.kubernetes.names import WORKER
+
+SIDECAR = "utils"
+TRUST = "fnplane-trust"
+"""The ConfigMap with the authorities that workers trust."""
+
+
+def container(plan: Plan, name: str, mounts: list[Manifest], *options: str) -> Manifest:
+    """Its pod needs `volumes`."""
+    return {
+        "name": name,
+        "image": plan.settings.worker_image,
+        "imagePullPolicy": "IfNotPresent",
+        "args": ["worker", *options],
+        "env": [own_address("FNPLANE_HOST"), *variables(plan.worker_environment)],
+        "resources": plain(plan.settings.pods.worker_resources),
+        # It reads and removes the function's outputs, which may be any user's.
+        "securityContext": confined("DAC_OVERRIDE")
+        | {"runAsUser": 0, "runAsNonRoot": False, "readOnlyRootFilesystem": True},
+        "volumeMounts": [
+            *mounts,
+            {"name": "fnplane-private", "mountPath": str(brief.PRIVATE), "readOnly": True},
+            {"name": "fnplane-spill", "mountPath": "/tmp"},
+        ],
+    }
+
+
+def volumes(plan: Plan) -> list[Manifest]:
+    audience = f"{WORKER_AUDIENCE_PREFIX}{plan.settings.cluster_id}"
+    annotation = {"fieldPath": f"metadata.annotations['{brief.ANNOTATION}']"}
+    private = [
+        {"serviceAccountToken": {"path": brief.TOKEN, "audience": audience, "expirationSeconds": 3600}},
+        {"downwardAPI": {"items": [{"path": brief.BRIEF, "fieldRef": annotation}]}},
+        {"configMap": {"name": TRUST, "optional": True}},
+    ]
+    return [{"name": "fnplane-spill", "emptyDir": {}}, {"name": "fnplane-private", "projected": {"sources": private}}]
+
+
+def pod_spec(plan: Plan) -> Manifest:
+    """For a pod whose name proves to the plane whose worker it has."""
+    return {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": grace_seconds(plan.assignment),
+        "serviceAccountName": WORKER,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "imagePullSecrets": [{"name": name} for name in plan.settings.worker_pull_secrets],
+        "tolerations": plan.tolerations,
+    }
+
+
+def probed(port: int) -> Manifest:
+    return {
+        "ports": [{"name": "worker-metrics", "containerPort": port}],
+        "readinessProbe": {
+            "httpGet": {"path": "/ready", "port": port},
+            "periodSeconds": 1,
+            "timeoutSeconds": 5,
+            "failureThreshold": 1,
+        },
+    }

@@ -1,0 +1,181 @@
+"""The life of an instance on the agent's own machine: its start, its worker, its deadlines and its end."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+import httpx
+
+from fnplane_agent import identity
+from fnplane_agent.attendant import Attendant
+from fnplane_agent.identity import Location
+from fnplane_agent.instance import Instance, StartFailed
+from fnplane_agent.models.cache import Cache, places
+from fnplane_agent.models.logins import artifact_logins
+from fnplane_agent.runtime import Launched, Order, Runtime
+from fnplane_agent.secrets import SecretSource
+from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.telemetry.exporter import Exporter
+from fnplane_agent.telemetry.sources import Log, Measures
+from fnplane_core.bus import Bus
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.errors import DomainError, Unavailable
+from fnplane_core.loops import background, persist, task_group
+from fnplane_core.workloads import Failure, InstanceState
+
+_FAILED_GRACE = timedelta(seconds=5)
+_LEAST_SECONDS_TO_EXIT = 1.0
+
+
+@dataclass(frozen=True)
+class Surroundings:
+    """What all the instances of one machine share."""
+
+    worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
+    secrets: SecretSource
+    http: httpx.AsyncClient
+    settings: WorkerSettings
+    models: Cache
+
+
+class LocalInstance(Instance):
+    """It is started by `runtime`, or was by an earlier agent and is `launched` already."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        devices: list[str],
+        location: Location,
+        surroundings: Surroundings,
+        *,
+        runtime: Runtime | None = None,
+        launched: Launched | None = None,
+    ) -> None:
+        super().__init__(assignment)
+        self.devices = devices
+        self.attendant: Attendant | None = None
+        self._location = location
+        self._surroundings = surroundings
+        self._runtime = runtime
+        self._launched = launched
+        self._secrets_stale = asyncio.Event()
+        self._is_recorded = asyncio.Event()
+        self._may_retry = True
+        self._exporter = Exporter(
+            lambda: self.assignment, location, surroundings.secrets, surroundings.settings.outbound, self.note
+        )
+
+    def update(self, assignment: Assignment) -> None:
+        if assignment.launch.secrets_revision != self.assignment.launch.secrets_revision:
+            self._secrets_stale.set()
+        if self.attendant:
+            self.attendant.update(assignment)
+        if assignment.state is InstanceState.STARTING:
+            self._is_recorded.set()
+        super().update(assignment)
+
+    async def remove(self) -> None:
+        if self._launched:
+            self._launched.remove()
+
+    async def _live(self) -> None:
+        if self._runtime:
+            self._launched = await self._start(self._runtime)
+        else:
+            self._secrets_stale.set()
+        if self._launched:
+            self.shipping.add(self._launched.follow_log)
+            await self._supervise(self._launched)
+        elif not self._keep_running:  # Otherwise the next agent starts it.
+            self._become(InstanceState.ENDED)
+
+    async def _abandon(self) -> None:
+        if self._launched:
+            self._launched.kill()
+            await self._launched.ended()
+
+    async def _start(self, runtime: Runtime) -> Launched | None:
+        """None if it was stopped first, as it may be during a long pull or download."""
+        async with task_group() as group:
+            starting = group.create_task(
+                persist("Starting an instance", partial(self._try_start, runtime), unless=self._wanted_out)
+            )
+            wanted_out = group.create_task(self._wanted_out.wait())
+            await asyncio.wait([starting, wanted_out], return_when=asyncio.FIRST_COMPLETED)
+            starting.cancel()
+            wanted_out.cancel()
+        return None if starting.cancelled() else starting.result()
+
+    async def _try_start(self, runtime: Runtime) -> Launched:
+        assignment = self.assignment
+        environment = assignment.launch.environment | identity.variables(assignment, self._location)
+        try:
+            artifacts = await self._download()
+            secrets = await self._surroundings.secrets.fetch(assignment)
+            return await runtime.start(
+                Order(assignment, self.devices, environment, secrets, artifacts, self.note, self._before_start)
+            )
+        except Unavailable as error:
+            if self._may_retry:
+                raise
+            raise StartFailed(f"It is not known whether it started. {error}") from error
+        except DomainError as error:
+            raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
+
+    async def _download(self) -> dict[PurePosixPath, Path]:
+        launch, cache, settings = self.assignment.launch, self._surroundings.models, self._surroundings.settings
+        logins = partial(artifact_logins, self._surroundings.secrets, self.assignment)
+        await cache.fill(launch, logins, settings.outbound, settings.max_model_bytes, self.note)
+        return {seen: cache.root / kept for seen, kept in places(launch).items()}
+
+    async def _before_start(self) -> None:
+        pass
+
+    async def _supervise(self, launched: Launched) -> None:
+        self._become(InstanceState.STARTING)
+        surroundings = self._surroundings
+        async with asyncio.TaskGroup() as group, surroundings.worker_bus(self.assignment) as bus:
+            attendant = Attendant(self.assignment, self._location, launched, bus, surroundings.settings)
+            self.attendant = attendant
+            exporting = group.create_task(self._export(launched, Measures.of(attendant)))
+            ended = group.create_task(launched.ended())
+            given_up = group.create_task(attendant.follow_health(self._become))
+            wanted_out = group.create_task(self._wanted_out.wait())
+            keep_secrets = surroundings.secrets.follow(self.assignment, self._secrets_stale, launched.write_secrets)
+            async with background(attendant.worker.run(), keep_secrets):
+                done, _ = await asyncio.wait([ended, given_up, wanted_out], return_when=asyncio.FIRST_COMPLETED)
+                given_up.cancel()
+                wanted_out.cancel()
+                cause = None if wanted_out in done else (ended if ended in done else given_up).result()
+                if cause is None and not self._keep_running:
+                    self._become(InstanceState.TERMINATING)
+                grace = _FAILED_GRACE if cause else self.assignment.launch.drain_timeout
+                deadline = asyncio.get_running_loop().time() + grace.total_seconds()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout_at(deadline):
+                        await attendant.worker.drain()
+            if self._keep_running and cause is None:
+                ended.cancel()
+                await self._flush(exporting, has_ended=False)
+                return
+            await end(launched, ended, deadline)
+            await self._flush(exporting, has_ended=True)
+        self._become(InstanceState.ENDED, Failure(cause=cause, log=launched.last_log_lines()) if cause else None)
+
+    async def _export(self, launched: Launched, measures: Measures) -> None:
+        await self._exporter.run(Log.marked_in(launched.log_bookmark, launched.follow_log), measures)
+
+    async def _flush(self, exporting: asyncio.Task[None], *, has_ended: bool) -> None:
+        await self._exporter.flush(has_ended=has_ended)
+        exporting.cancel()
+
+
+async def end(launched: Launched, ended: asyncio.Task[str], deadline: float) -> None:
+    launched.terminate()
+    await asyncio.wait([ended], timeout=max(_LEAST_SECONDS_TO_EXIT, deadline - asyncio.get_running_loop().time()))
+    launched.kill()
+    await ended

@@ -1,0 +1,1 @@
+"""Downloading models and resources, and keeping them for the next instance."""

@@ -1,0 +1,146 @@
+"""A directory of downloads, which any number of processes and machines may share.
+
+An entry has `parts` while it is being downloaded, and `draft` while it is put together. One rename then makes that
+`files`, which is all that is ever mounted. The time of an entry's directory is when it was last known to be in use.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from fnplane_agent.instance import StartFailed
+from fnplane_agent.models.files import in_thread, remove, seal, stepwise
+from fnplane_agent.secrets import RegistryLogin
+from fnplane_core.artifacts import Artifact
+from fnplane_core.clients.agent_link import RuntimeEvent
+from fnplane_core.clock import utc_now
+from fnplane_core.errors import DomainError
+from fnplane_core.outbound import Outbound
+from fnplane_core.workloads import Launch
+
+_FILES, _DRAFT, _PARTS = "files", "draft", "parts"
+_LOCK_POLL_SECONDS = 0.2
+
+Logins = Callable[[Artifact], Awaitable[list[RegistryLogin]]]
+Note = Callable[[RuntimeEvent], None]
+
+
+def key_of(account: str, artifact: Artifact) -> str:
+    """Accounts share nothing, as finding an entry proves no right to its source."""
+    return hashlib.sha256(json.dumps([account, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
+
+
+def keys_of(launches: Iterable[Launch]) -> set[str]:
+    return {key_of(launch.account, artifact) for launch in launches for artifact in launch.artifacts}
+
+
+def places(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
+    """By where an instance sees each, such as `models/llama`, where it is within a cache."""
+    return {
+        PurePosixPath(it.kind, it.name): PurePosixPath("entries", key_of(launch.account, it), _FILES)
+        for it in launch.artifacts
+    }
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path
+
+    async def fill(self, launch: Launch, logins: Logins, outbound: Outbound, limit: int, note: Note) -> None:
+        """Have all that it lists. Raises `StartFailed`, or what `logins` does."""
+        for artifact in launch.artifacts:
+            job = _Job(artifact, self.root / "entries" / key_of(launch.account, artifact), note)
+            try:
+                lock = await self._locked(job)
+                try:
+                    await job.run(logins, outbound, limit)
+                finally:
+                    lock.release()
+            except OSError as error:
+                raise StartFailed(f"The {job.what} cannot be stored: {error.strerror}.") from error
+
+    async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
+        for entry in list(self.root.glob("entries/*")):
+            with suppress(Timeout, FileNotFoundError), self._lock(entry):  # One that is locked is being downloaded.
+                if entry.name in in_use:
+                    os.utime(entry)
+                elif entry.stat().st_mtime < unused_since.timestamp():
+                    await in_thread(remove, entry / _DRAFT)
+                    with suppress(FileNotFoundError):  # So that a removal that is cut short leaves nothing to mount.
+                        (entry / _FILES).rename(entry / _DRAFT)
+                    await in_thread(remove, entry)
+
+    async def _locked(self, job: "_Job") -> FileLock:
+        lock, has_waited = self._lock(job.entry), False
+        while True:
+            with suppress(Timeout):
+                lock.acquire()
+                return lock
+            if not (has_waited or (job.entry / _FILES).exists()):
+                job.say("Downloading", f"Waiting for another instance to download the {job.what}.")
+            has_waited = True
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+
+    def _lock(self, entry: Path) -> FileLock:
+        """The kernel releases it however its holder ends."""
+        return FileLock(self.root / "locks" / entry.name, blocking=False)
+
+
+@dataclass(frozen=True)
+class _Job:
+    artifact: Artifact
+    entry: Path
+    note: Note
+
+    @property
+    def what(self) -> str:
+        return f"{self.artifact.kind.name.lower()} {self.artifact.name}"
+
+    def say(self, reason: str, message: str) -> None:
+        self.note(RuntimeEvent(key=str(uuid4()), time=utc_now(), reason=reason, message=message[:2000]))
+
+    async def run(self, logins: Logins, outbound: Outbound, limit: int) -> None:
+        self.entry.mkdir(parents=True, exist_ok=True)
+        try:
+            if (self.entry / _FILES).exists():
+                self.say("Cached", f"The {self.what} is in the cache.")
+            else:
+                await self._download(await logins(self.artifact), outbound, limit)
+            await in_thread(remove, self.entry / _PARTS)
+        finally:
+            os.utime(self.entry)
+
+    async def _download(self, logins: list[RegistryLogin], outbound: Outbound, limit: int) -> None:
+        from fnplane_agent.models.download import download  # Most agents never need it.
+
+        source, began = self.artifact.source, time.monotonic()
+        parts, draft = self.entry / _PARTS, self.entry / _DRAFT
+        await in_thread(remove, draft)
+        draft.mkdir()
+        parts.mkdir(exist_ok=True)
+        self.say("Downloading", f"Downloading the {self.what} from {source.registry}.")
+        try:
+            size = await download(source, logins, outbound, parts=parts, into=draft, limit=limit, progress=self._report)
+        except (DomainError, OSError) as error:
+            await in_thread(remove, draft)
+            if source.unpack and not any(parts.glob("*.part")):  # A mended archive may take its place.
+                await in_thread(remove, parts)
+            if isinstance(error, OSError):
+                raise
+            raise StartFailed(f"The {self.what} cannot be downloaded. {error}") from error
+        await stepwise(seal(draft))
+        draft.rename(self.entry / _FILES)
+        self.say("Downloaded", f"Downloaded the {self.what}: {size:,} bytes in {time.monotonic() - began:.1f} s.")
+
+    def _report(self, received: int) -> None:
+        self.say("Downloading", f"{received:,} bytes of the {self.what} have arrived.")

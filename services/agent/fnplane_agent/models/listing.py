@@ -1,0 +1,126 @@
+"""Which files a source has."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, suppress
+from fnmatch import fnmatchcase
+from urllib.parse import quote, urlencode
+from xml.etree import ElementTree
+
+from pydantic import Field, NonNegativeInt, TypeAdapter
+
+from fnplane_agent.models.files import MOST_FILES, plain_path
+from fnplane_agent.models.remote import Digest, Remote, RemoteFile, retrying
+from fnplane_core.artifacts import Source
+from fnplane_core.errors import Forbidden, Invalid
+from fnplane_core.wire import Wire
+
+_MOST_PAGES = 1000
+_ENDLESS = f"Its list of files has more than {_MOST_PAGES} pages."
+
+Files = AsyncGenerator[RemoteFile, None]
+
+
+async def list_files(remote: Remote) -> list[RemoteFile]:
+    source, found = remote.source, dict[str, RemoteFile]()
+    try:
+        async with aclosing({"https": _one, "hf": _repository, "s3": _objects}[source.scheme](remote)) as files:
+            async for file in files:
+                if _is_wanted(file.name, source):
+                    found[plain_path(file.name)] = file
+                if len(found) > MOST_FILES:
+                    raise Invalid(f"It has more than {MOST_FILES} files.")
+    except (ValueError, ElementTree.ParseError):
+        raise Invalid(f"{source.registry} answered with something other than a list of files.") from None
+    if not found:
+        raise Invalid("It has no files" + (" that include and exclude leave." if _is_filtered(source) else "."))
+    return list(found.values())
+
+
+def _is_filtered(source: Source) -> bool:
+    return bool(source.include or source.exclude)
+
+
+def _is_wanted(name: str, source: Source) -> bool:
+    is_included = any(fnmatchcase(name, it) for it in source.include or ("*",))
+    return is_included and not any(fnmatchcase(name, it) for it in source.exclude)
+
+
+def _promised(source: Source) -> Digest | None:
+    return Digest("sha256", source.sha256) if source.sha256 else None
+
+
+async def _one(remote: Remote) -> Files:
+    yield RemoteFile(remote.source.path, remote.source.url, digest=_promised(remote.source))
+
+
+class _Commit(Wire):
+    sha: str = Field(pattern="^[0-9a-f]{40,64}$")
+
+
+class _LargeFile(Wire):
+    oid: str
+
+
+class _TreeEntry(Wire):
+    type: str
+    path: str
+    oid: str
+    size: NonNegativeInt = 0
+    lfs: _LargeFile | None = None
+
+    @property
+    def digest(self) -> Digest | None:
+        if self.lfs is None:
+            return Digest("git", self.oid)
+        return None if "*" in self.lfs.oid else Digest("sha256", self.lfs.oid)  # A gated repository may mask it.
+
+
+async def _repository(remote: Remote) -> Files:
+    """All from one commit, even if the branch moves meanwhile."""
+    source = remote.source
+    api = f"{source.url}/api/{'' if source.path.count('/') > 1 else 'models/'}{source.path}"
+    body, _ = await remote.page(f"{api}/revision/{quote(source.revision, safe='')}")
+    commit = _Commit.model_validate_json(body).sha
+    url = f"{api}/tree/{commit}?recursive=true"
+    for _ in range(_MOST_PAGES):
+        body, following = await remote.page(url)
+        for it in TypeAdapter(list[_TreeEntry]).validate_json(body):
+            if it.type == "file":
+                address = f"{source.url}/{source.path}/resolve/{commit}/{quote(it.path)}"
+                yield RemoteFile(it.path, address, it.size, it.digest)
+        if following is None:
+            return
+        url = following
+    raise Invalid(_ENDLESS)
+
+
+async def _objects(remote: Remote) -> Files:
+    """The object with that key, or else all those under it."""
+    source = remote.source
+    url, name = f"{source.url}/{quote(source.path)}", source.path.rpartition("/")[2]
+    if name and (source.sha256 or source.unpack or await retrying(lambda: _exists(remote, url))):
+        yield RemoteFile(name, url, digest=_promised(source))
+        return
+    if source.sha256:
+        raise Invalid("A sha256 is that of one object, and the URI names a directory.")
+    prefix = f"{source.path}/" if name else source.path
+    query = {"list-type": "2", "prefix": prefix}
+    for _ in range(_MOST_PAGES):
+        body, _ = await remote.page(f"{source.url}/?{urlencode(query, quote_via=quote)}")
+        page = ElementTree.fromstring(body)
+        for it in page.iterfind("{*}Contents"):
+            key, size = it.findtext("{*}Key", ""), int(it.findtext("{*}Size", ""))
+            if not key.endswith("/"):  # Consoles make such objects to stand for folders.
+                address = f"{source.url}/{quote(key)}"
+                yield RemoteFile(key.removeprefix(prefix), address, max(0, size), etag=it.findtext("{*}ETag") or None)
+        if not (token := page.findtext("{*}NextContinuationToken")):
+            return
+        query["continuation-token"] = token
+    raise Invalid(_ENDLESS)
+
+
+async def _exists(remote: Remote, url: str) -> bool:
+    with suppress(Forbidden):
+        async with remote.open(url, method="HEAD"):
+            return True
+    return False

@@ -1,0 +1,16 @@
+"""The account's credentials for the host of a model or a resource."""
+
+from fnplane_agent.secrets import RegistryLogin, SecretSource
+from fnplane_core.artifacts import Artifact
+from fnplane_core.clients.agent_link import Assignment, Purpose
+from fnplane_core.errors import NotFound
+
+
+async def artifact_logins(secrets: SecretSource, assignment: Assignment, artifact: Artifact) -> list[RegistryLogin]:
+    """What is public needs none."""
+    assertion = await secrets.link.assertion(secrets.cluster_id, assignment.instance_id, Purpose.MODELS)
+    try:
+        found = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)
+    except NotFound:
+        return []
+    return [RegistryLogin.decode(value) for value in found.data.values()]

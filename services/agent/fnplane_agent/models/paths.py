@@ -1,0 +1,13 @@
+"""Where an instance finds its models and resources."""
+
+from pathlib import PurePath, PurePosixPath
+
+from fnplane_core.artifacts import Kind
+from fnplane_core.workloads import Launch
+
+IN_CONTAINERS = PurePosixPath("/config")
+
+
+def directory_variables(launch: Launch, parent: PurePath = IN_CONTAINERS) -> dict[str, str]:
+    listed = {it.kind for it in launch.artifacts}
+    return {f"NVCF_{kind.upper()}_DIR": str(parent / kind) for kind in Kind if kind in listed}

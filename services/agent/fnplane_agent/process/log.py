@@ -1,0 +1,105 @@
+"""Following the log that a supervisor keeps, as it moves from `log` to `log.old`."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncGenerator, Callable, Reversible
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fnplane_agent.logs import LINE_BYTES, LogLine, Splitter
+
+STAMP = re.compile(r"^\x1e([0-9]{1,12}):([0-9]{1,19}) ", re.MULTILINE)
+_POLL_SECONDS = 0.2
+_TYPICAL_LINE_BYTES = 100
+
+
+class _Stamps:
+    def __init__(self, file_number: int) -> None:
+        self._file_number = file_number
+        self._time = 0
+        self.has_skipped = False
+        self.file_time = 0
+
+    def line(self, text: str, place: str, *, continues: bool) -> LogLine:
+        """Without a stamp, as from a supervisor of the release before, a line's time is that of its file."""
+        is_after_gap, self.has_skipped = self.has_skipped, False
+        if not continues and (stamp := STAMP.match(text)):
+            is_after_gap |= int(stamp[1]) > self._file_number + 1
+            self._file_number, self._time, text = int(stamp[1]), int(stamp[2]), text[stamp.end() :]
+        return LogLine(self._time or self.file_time, text, f"{place}:{self._file_number}", is_after_gap)
+
+
+async def follow(
+    home: Path, is_running: Callable[[], bool], place: str, last: int | None = None
+) -> AsyncGenerator[LogLine, None]:
+    """A place is an inode, an offset and, since lines have had stamps, the number of the file."""
+    inode, offset, file_number, *_ = map(int, f"{place or '0:0'}:-1".split(":"))
+    lines, stamps, files = Splitter(), _Stamps(file_number), dict[int, BinaryIO]()
+    try:
+        _open_new(home, files)
+        if inode in files and offset <= _size(files[inode]) and _may_be(files[inode], file_number):
+            files[inode].seek(offset)
+            for older in list(files)[: list(files).index(inode)]:
+                files.pop(older).close()
+        if last:
+            stamps.has_skipped = _skip(files.values(), last * _TYPICAL_LINE_BYTES)
+        while True:
+            is_last = not is_running()
+            _open_new(home, files)
+            for inode, file in list(files.items()):
+                while chunk := file.read(65536):
+                    offset, stamps.file_time = file.tell(), os.fstat(file.fileno()).st_mtime_ns
+                    for text, after in lines.feed(chunk):
+                        yield stamps.line(text, f"{inode}:{offset - after}", continues=lines.continues)
+                    await asyncio.sleep(0)
+                if len(files) > 1:  # There was a newer one before this was read, so this is whole.
+                    files.pop(inode).close()
+            if is_last:
+                break
+            await asyncio.sleep(_POLL_SECONDS)
+        if lines.rest:
+            yield stamps.line(lines.rest.decode(errors="replace"), f"{inode}:{offset}", continues=lines.continues)
+    finally:
+        for file in files.values():
+            file.close()
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _may_be(file: BinaryIO, number: int) -> bool:
+    """The inode of a file that has gone is soon another's."""
+    stamp = STAMP.search(os.pread(file.fileno(), 2 * LINE_BYTES, 0).decode(errors="replace"))
+    return stamp is None or number < 0 or int(stamp[1]) <= number + 1  # A huge line spans two.
+
+
+def _skip(files: Reversible[BinaryIO], keep: int) -> bool:
+    """Go on to the first line in the last `keep` bytes. Returns whether that passed anything over."""
+    has_skipped = False
+    for file in reversed(files):
+        if (unread := (size := _size(file)) - file.tell()) > keep:
+            has_skipped = True
+            file.seek(size - keep + os.pread(file.fileno(), keep, size - keep).find(b"\n", 0, -1) + 1)
+        keep = max(0, keep - unread)
+    return has_skipped
+
+
+def _open_new(home: Path, files: dict[int, BinaryIO]) -> None:
+    """Add those that are newer than any in `files`, which are by inode. While one is open, no other gets its inode."""
+    found = []
+    for name in ("log", "log.old"):  # In this order, a move between the two misses neither.
+        with suppress(FileNotFoundError):
+            found.append((home / name).open("rb", buffering=0))
+    new = dict[int, BinaryIO]()
+    for file in found:
+        inode = os.fstat(file.fileno()).st_ino
+        if inode in files:
+            break
+        new.setdefault(inode, file)
+    files.update(reversed(new.items()))
+    for file in found:
+        if file not in new.values():
+            file.close()

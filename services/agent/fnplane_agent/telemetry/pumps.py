@@ -1,0 +1,98 @@
+"""A loop for each signal. Each holds one batch and a bounded queue, and pauses, so that none crowds out calls."""
+
+import asyncio
+import itertools
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from contextlib import aclosing, suppress
+from dataclasses import dataclass
+
+from prometheus_client.metrics_core import Metric
+
+from fnplane_agent.logs import LogLine
+from fnplane_agent.telemetry.courier import Courier
+from fnplane_agent.telemetry.otlp import Encoder
+from fnplane_agent.telemetry.sources import Log
+from fnplane_core.loops import background, backoff
+from fnplane_core.telemetries import Signal
+from fnplane_relay.tracing import OwnerSpan
+
+_BATCH_LINES, _BATCH_CHARS, _BATCH_SPANS = 500, 256 * 1024, 250
+_IDLE_SECONDS, _BUSY_SECONDS, _LAST_SECONDS = 1, 0.1, 0.02
+_METRICS_SECONDS, _MOST_RETRY_SECONDS = 15, 10
+
+
+@dataclass(frozen=True)
+class Pumps:
+    """Once `closing` is set, each sends what is left, tries nothing twice, and returns."""
+
+    courier: Courier
+    encoder: Encoder
+    closing: asyncio.Event
+    has_ended: Callable[[], bool]
+
+    async def metrics(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        """Soon at first, so that a wrong endpoint shows at once. They are totals, so a lost batch needs no retry."""
+        for round in itertools.count(1):
+            is_last = self.closing.is_set()
+            await self.courier.deliver(Signal.METRICS, self.encoder.metrics(collect()))
+            if is_last:
+                return
+            await self._pause(backoff(round, first=1, most=_METRICS_SECONDS))
+
+    async def spans(self, ended: deque[OwnerSpan]) -> None:
+        while ended or not self.closing.is_set():
+            batch = [ended.popleft() for _ in range(min(len(ended), _BATCH_SPANS))]
+            if batch and not await self._insist(Signal.TRACES, self.encoder.spans(batch)):
+                return
+            await self._pause(_BUSY_SECONDS if len(batch) == _BATCH_SPANS else _IDLE_SECONDS)
+
+    async def logs(self, log: Log) -> None:
+        """The bookmark follows what has been delivered, so a crash repeats lines and loses none."""
+        queue, all_read = asyncio.Queue[LogLine](_BATCH_LINES), asyncio.Event()
+        sent = saved = log.bookmark()
+        save_at = 0.0
+
+        async def read() -> None:
+            async with aclosing(log.follow(sent)) as lines:
+                async for line in lines:
+                    await queue.put(line)
+            all_read.set()
+
+        async with background(read()):
+            while not (self.closing.is_set() and (not self.has_ended() or (all_read.is_set() and queue.empty()))):
+                is_busy, batch = queue.full(), _take(queue)
+                if batch:
+                    if not await self._insist(Signal.LOGS, self.encoder.logs(batch)):
+                        break
+                    sent = batch[-1].place
+                if sent != saved and time.monotonic() >= save_at:
+                    await log.save(saved := sent)
+                    save_at = time.monotonic() + log.save_seconds
+                await self._pause(_BUSY_SECONDS if is_busy or not queue.empty() else _IDLE_SECONDS)
+        if sent != saved:
+            await log.save(sent)
+
+    async def _insist(self, signal: Signal, body: bytes) -> bool:
+        failures = 0
+        while True:
+            is_last = self.closing.is_set()
+            if (is_done := await self.courier.deliver(signal, body)) or is_last:
+                return is_done
+            failures += 1
+            await self._pause(backoff(failures, first=0.5, most=_MOST_RETRY_SECONDS))
+
+    async def _pause(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await self.closing.wait()
+            await asyncio.sleep(_LAST_SECONDS)
+
+
+def _take(queue: asyncio.Queue[LogLine]) -> list[LogLine]:
+    batch, size = [], 0
+    while size < _BATCH_CHARS and not queue.empty():
+        batch.append(line := queue.get_nowait())
+        size += len(line.text)
+    return batch

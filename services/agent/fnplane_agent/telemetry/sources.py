@@ -1,0 +1,79 @@
+"""What there is to export of an instance."""
+
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import Self
+
+from prometheus_client.metrics_core import GaugeMetricFamily, Metric
+
+from fnplane_agent.attendant import Attendant
+from fnplane_agent.identity import Location
+from fnplane_agent.logs import FollowLog
+from fnplane_agent.metrics import worker_metrics
+from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.files import write_atomically
+from fnplane_relay.tracing import OwnerSpan
+
+
+@dataclass(frozen=True)
+class Log:
+    follow: FollowLog
+    bookmark: Callable[[], str]
+    """The place up to which an earlier agent had sent it."""
+    save: Callable[[str], Awaitable[None]]
+    save_seconds: float = 0
+
+    @classmethod
+    def marked_in(cls, path: Path, follow: FollowLog) -> Self:
+        async def save(place: str) -> None:
+            with suppress(OSError):
+                write_atomically(path, place, durable=False)
+
+        return cls(follow, lambda: path.read_text() if path.exists() else "", save)
+
+
+@dataclass(frozen=True)
+class Measures:
+    metrics: Callable[[], Iterable[Metric]]
+    spans: deque[OwnerSpan]
+
+    @classmethod
+    def of(cls, attendant: Attendant) -> Self:
+        return cls(lambda: worker_metrics([attendant]), attendant.sampler.ended if attendant.sampler else deque())
+
+
+class TaskRun:
+    """A task has no worker and no calls. Its metric is how long it has run, and its span is the whole run."""
+
+    def __init__(self, assignment: Assignment, started_at: datetime) -> None:
+        self.measures = Measures(self._metrics, deque())
+        self._launch = assignment.launch
+        self._started_at = started_at.timestamp()
+
+    def end(self, *, succeeded: bool) -> None:
+        """Its trace has the task's id, so that it is easy to find and the task can add spans of its own."""
+        id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
+        if telemetries and int.from_bytes(id[-4:]) < telemetries.sample_ratio * 2**32:
+            span = OwnerSpan("run task", id, b"", id[:8], {}, int(self._started_at * 10**9), self.measures.spans)
+            span.end(0, whole=succeeded)
+
+    def _metrics(self) -> Iterable[Metric]:
+        yield GaugeMetricFamily("nvct_task_running_seconds", "Time since its start", time.time() - self._started_at)
+
+
+def resource_of(assignment: Assignment, location: Location) -> dict[str, str]:
+    launch = assignment.launch
+    of_function = {"function_id": str(launch.function_id), "function_version_id": str(launch.version_id)}
+    return ({"task_id": str(launch.version_id)} if launch.task else of_function) | {
+        "service.name": launch.function_name,
+        "service.instance.id": assignment.instance_id,
+        "nca_id": launch.account,
+        "instance_type": assignment.instance_type,
+        "backend": location.backend,
+        "cloud.region": location.region,
+    }

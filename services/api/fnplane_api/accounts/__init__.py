@@ -1,0 +1,1 @@
+"""Accounts, their clients and their quotas."""

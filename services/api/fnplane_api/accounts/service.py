@@ -1,0 +1,135 @@
+"""What an admin does to accounts and their clients."""
+
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from fnplane_api.accounts.gpu_limits import GpuLimits
+from fnplane_api.accounts.holdings import Holdings
+from fnplane_api.accounts.schemas import AccountDetails, AccountPatch, AccountView, NewAccount
+from fnplane_api.accounts.store import SHELF, Account, AccountClient, Accounts
+from fnplane_api.registries.schemas import CredentialView
+from fnplane_core.bus import Bus
+from fnplane_core.clients.accounts import Limits
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Conflict, Invalid, NotFound
+from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT
+from fnplane_core.notices import CLIENTS_CHANGED
+
+
+@dataclass(frozen=True)
+class Administration:
+    accounts: Accounts
+    gpu_limits: GpuLimits
+    holdings: Holdings
+    bus: Bus
+    clock: Clock
+
+    async def create(self, id: str, given: NewAccount) -> Account:
+        """It takes over whatever keys and issuers have already made under that id."""
+        before = await self.accounts.records.get(SHELF, id) or Account(id=id, name=id, updated_at=self.clock())
+        wanted = self._limited(before.changed(name=given.name, limits={}, deleted=False), given.limits())
+        if await self.accounts.exists(id) or (account := await self.accounts.records.save(wanted)) is None:
+            raise Conflict(f"Account {id} already exists.")
+        async with AsyncExitStack() as undo:
+            undo.push_async_callback(self._restore, before)
+            if given.admin_client_id:
+                was_known = await self.accounts.account_of(given.admin_client_id) is not None
+                await self.associate(id, given.admin_client_id)
+                undo.push_async_callback(self._remove if was_known else self._forget, given.admin_client_id)
+            for credential in given.registry_credentials:
+                added = await self.holdings.registries.add(id, credential, system=True)
+                undo.push_async_callback(self.holdings.registries.discard, id, added)
+            await self.gpu_limits.tell(account)
+            undo.pop_all()
+        return account
+
+    async def patch(self, id: str, given: AccountPatch) -> Account:
+        account = await self.accounts.change(
+            id, lambda it: self._limited(it.changed(name=given.name or it.name), given.limits())
+        )
+        await self.gpu_limits.tell(account)
+        return account
+
+    async def delete(self, id: str) -> None:
+        """Its record stays with every limit at 0, so that a key which outlives it can make nothing."""
+        await self.accounts.get(id)
+        if id == DEFAULT_ACCOUNT:
+            raise Invalid("The default account cannot be deleted.")
+        await self.holdings.clear(id)
+        for client_id in (await self.clients()).get(id, ()):
+            await self.disassociate(id, client_id)
+        nothing = dict.fromkeys(Limits.model_fields, 0)
+        await self.gpu_limits.tell(
+            await self.accounts.change(id, lambda it: self._limited(it.changed(deleted=True), nothing))
+        )
+
+    async def associate(self, id: str, client_id: str) -> None:
+        await self.accounts.get(id)
+
+        def claim(known: AccountClient | None) -> AccountClient:
+            if client_id == ADMIN_CLIENT or (known and known.account):
+                raise Conflict("adminClientId: this client already belongs to an account.")
+            return AccountClient(id=client_id, account=id)
+
+        await self.accounts.clients.update((SHELF, client_id), claim)
+        CLIENTS_CHANGED.send(self.bus, "all")
+
+    async def disassociate(self, id: str, client_id: str) -> None:
+        await self.accounts.get(id)
+        if await self.owner_of(client_id) != id:
+            raise Invalid("adminClientId: this client belongs to another account.")
+        if client_id == ADMIN_CLIENT:
+            raise Invalid("adminClientId: this is the client of admin tokens, which stays with the default account.")
+        await self._remove(client_id)
+
+    async def owner_of(self, client_id: str) -> str:
+        if owner := DEFAULT_ACCOUNT if client_id == ADMIN_CLIENT else await self.accounts.account_of(client_id):
+            return owner
+        raise NotFound("There is no such client.")
+
+    async def clients(self) -> dict[str, list[str]]:
+        """By account."""
+        found = {DEFAULT_ACCOUNT: [ADMIN_CLIENT]}
+        for client in await self.accounts.clients.list(SHELF):
+            found.setdefault(client.account, []).append(client.id)
+        return found
+
+    async def views(self, *accounts: Account) -> list[AccountView]:
+        clients = await self.clients()
+        return [AccountView(**self._shown(it), admin_client_ids=clients.get(it.id, [])) for it in accounts]
+
+    async def details(self, id: str) -> AccountDetails:
+        return AccountDetails(
+            **self._shown(await self.accounts.get(id)),
+            client_ids=(await self.clients()).get(id, []),
+            current_number_functions=await self.holdings.functions(id),
+            telemetries=await self.holdings.telemetries.all(id),
+            registry_credentials=[
+                CredentialView.of(id, credential) for credential in await self.holdings.registries.all(id)
+            ],
+        )
+
+    def _shown(self, account: Account) -> dict[str, Any]:
+        limits = dict(self.accounts.limits_of(account))
+        return limits | {"nca_id": account.id, "name": account.name, "last_updated_at": account.updated_at}
+
+    def _limited(self, account: Account, limits: Mapping[str, int]) -> Account:
+        # One that has had a GPU limit may be losing it.
+        serial = account.gpu_limit_serial + bool("max_gpus_allowed" in limits or account.gpu_limit_serial)
+        return account.changed(limits={**account.limits, **limits}, gpu_limit_serial=serial, updated_at=self.clock())
+
+    async def _remove(self, client_id: str) -> None:
+        await self.accounts.clients.update((SHELF, client_id), lambda _: AccountClient(id=client_id, account=""))
+        CLIENTS_CHANGED.send(self.bus, "all")
+
+    async def _forget(self, client_id: str) -> None:
+        await self.accounts.clients.discard(SHELF, client_id)
+        CLIENTS_CHANGED.send(self.bus, "all")
+
+    async def _restore(self, before: Account) -> None:
+        """Undo a creation. The record stays, since the serial of its GPU limit must never fall."""
+        await self.accounts.change(
+            before.id, lambda it: self._limited(it.changed(deleted=True, limits={}), before.limits)
+        )

@@ -1,0 +1,1 @@
+"""Assets: files that a caller uploads once, and names in its calls."""

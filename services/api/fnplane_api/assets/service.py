@@ -1,0 +1,150 @@
+"""Assets, their content among the blobs, and the links by which it comes and goes."""
+
+import math
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from uuid import UUID, uuid4
+
+from pydantic import Field, PositiveInt
+
+from fnplane_api.assets.store import Asset, AssetLink
+from fnplane_core.blobs import Blobs
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Forbidden, Invalid, NotFound, TooLarge, Unavailable
+from fnplane_core.identity.keys import digest_of
+from fnplane_core.settings import Settings
+from fnplane_core.store import Keyspace
+
+_YEAR_SECONDS = 365 * 86400
+
+
+class AssetSettings(Settings):
+    blobs: str | None = None
+    public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
+    max_asset_bytes: PositiveInt = 5 * 1024**3
+    asset_seconds: int = Field(86400, gt=0, le=_YEAR_SECONDS)
+    asset_link_seconds: int = Field(35 * 60, gt=0, le=_YEAR_SECONDS)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """An account's assets, or with a maker only those that it made."""
+
+    account: str
+    maker: str | None = None
+
+    def has(self, asset: Asset) -> bool:
+        return self.maker in (None, asset.maker)
+
+
+class Assets:
+    def __init__(self, keyspace: Keyspace, settings: AssetSettings, clock: Clock) -> None:
+        self.settings = settings
+        self._assets = keyspace.table(Asset)
+        self._links = keyspace.table(AssetLink)
+        self._location = Blobs(settings.blobs, "assets") if settings.blobs else None
+        self._clock = clock
+
+    async def create(self, reach: Reach, content_type: str, description: str) -> Asset:
+        self._blobs()
+        now = self._clock()
+        asset = Asset(
+            account=reach.account,
+            maker=reach.maker,
+            id=uuid4(),
+            content_type=content_type,
+            description=description,
+            created_at=now,
+            keep_until=now + timedelta(seconds=self.settings.asset_seconds),
+        )
+        await self._assets.insert(asset)
+        return asset
+
+    async def all_of(self, reach: Reach) -> list[Asset]:
+        return sorted(filter(reach.has, await self._assets.list(reach.account)), key=lambda asset: asset.created_at)
+
+    async def get(self, reach: Reach, id: UUID) -> Asset:
+        asset = await self._assets.get(reach.account, id)
+        return _found(asset if asset and reach.has(asset) else None, id)
+
+    async def delete(self, asset: Asset) -> None:
+        while not await self._assets.delete(asset):
+            asset = await self.get(Reach(asset.account), asset.id)
+        await self._discard(asset.blob)
+
+    async def link(self, asset: Asset, *, uploads: bool) -> str:
+        """Return its token."""
+        token, until = secrets.token_urlsafe(), self._clock() + timedelta(seconds=self.settings.asset_link_seconds)
+        await self._links.insert(
+            AssetLink(
+                digest=digest_of(token), account=asset.account, asset_id=asset.id, uploads=uploads, keep_until=until
+            )
+        )
+        return token
+
+    async def follow(self, token: str, *, uploads: bool) -> Asset:
+        link = await self._links.get(digest_of(token))
+        if link and link.uploads == uploads and (asset := await self._assets.get(link.account, link.asset_id)):
+            return asset
+        raise Forbidden("The link is wrong or has expired, or its asset is gone.")
+
+    async def upload(self, asset: Asset, chunks: AsyncIterable[bytes], declared_bytes: int) -> None:
+        """An earlier upload is replaced, but only by one that is whole."""
+        assert asset.keep_until
+        self._require_fits(declared_bytes)
+        seconds = math.ceil((asset.keep_until - self._clock()).total_seconds()) + 1
+        blob, replaced = await self._blobs().write(self._bounded(chunks), seconds=seconds), None
+
+        def fill(current: Asset | None) -> Asset:
+            nonlocal replaced
+            replaced = _found(current, asset.id).blob
+            return _found(current, asset.id).changed(blob=blob)
+
+        try:
+            await self._assets.update((asset.account, asset.id), fill)
+        except NotFound:
+            await self._discard(blob)
+            raise
+        await self._discard(replaced)
+
+    async def download(self, asset: Asset) -> tuple[int, AsyncIterator[bytes]]:
+        return await self._blobs().size(blob_of(asset)), self._blobs().read(blob_of(asset))
+
+    async def sweep(self) -> None:
+        if self._location:
+            await self._location.sweep()
+
+    def _blobs(self) -> Blobs:
+        if self._location is None:
+            raise Invalid("This plane has nowhere to keep assets (FNPLANE_BLOBS).")
+        return self._location
+
+    async def _discard(self, blob: str | None) -> None:
+        if blob and self._location:
+            with suppress(Unavailable):  # It is then swept when it expires.
+                await self._location.remove(blob)
+
+    async def _bounded(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+        size = 0
+        async for chunk in chunks:
+            self._require_fits(size := size + len(chunk))
+            yield chunk
+
+    def _require_fits(self, size: int) -> None:
+        if size > self.settings.max_asset_bytes:
+            raise TooLarge(f"The asset is larger than {self.settings.max_asset_bytes} bytes (FNPLANE_MAX_ASSET_BYTES).")
+
+
+def blob_of(asset: Asset) -> str:
+    if asset.blob is None:
+        raise NotFound(f"Asset {asset.id} has no content yet. PUT it to the uploadUrl.")
+    return asset.blob
+
+
+def _found(asset: Asset | None, id: UUID) -> Asset:
+    if asset is None:
+        raise NotFound(f"There is no asset {id}.")
+    return asset

@@ -1,0 +1,31 @@
+"""The routes of the function API that `icms` answers."""
+
+from typing import Annotated
+
+from fastapi import Path, Request, Response
+
+from fnplane_api.dependencies import Icms
+from fnplane_core.clients.cluster_groups import ClusterGroups
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.service import requires, router
+from fnplane_core.service.auditing import ACTED_FOR
+
+routes = router("/v2/nvcf")
+
+
+@routes.get("/clusterGroups")
+async def list_cluster_groups(
+    caller: Annotated[Principal, requires(Scope.LIST_CLUSTER_GROUPS)], icms: Icms
+) -> ClusterGroups:
+    return ClusterGroups.of(await icms.clusters_open_to(caller.account))
+
+
+@routes.delete("/instances/{instanceId}", response_class=Response)
+async def terminate_instance(
+    instance_id: Annotated[str, Path(alias="instanceId")],
+    caller: Annotated[Principal, requires(Scope.TERMINATE_INSTANCES)],
+    icms: Icms,
+    request: Request,
+) -> None:
+    """It finishes its calls and stops, and another takes its place."""
+    request.scope[ACTED_FOR] = await icms.terminate(instance_id, None if caller.is_admin else caller.account)

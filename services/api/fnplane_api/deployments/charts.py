@@ -1,0 +1,35 @@
+"""A chart is validated when it is deployed, as only then are its values known."""
+
+from dataclasses import dataclass
+
+from fnplane_api.deployments.model import GpuSpec
+from fnplane_api.functions.model import DEFAULT_PORT
+from fnplane_api.registries.values import Values
+from fnplane_api.store import Version
+from fnplane_core.chart_admission import ChartAdmission
+from fnplane_core.charts import Chart, host_of
+from fnplane_core.errors import Invalid
+from fnplane_core.workloads import canonical_registry
+
+
+@dataclass(frozen=True)
+class Charts:
+    admission: ChartAdmission
+    credentials: Values
+
+    async def admit(self, version: Version, specs: list[GpuSpec]) -> list[GpuSpec]:
+        definition, account = version.definition, version.account
+        if not (url := definition.helm_chart):
+            return specs
+        await self.credentials.publish(account, canonical_registry(host_of(url)))
+        admitted: dict[str, Chart] = {}  # Specifications often share their values.
+        result, port = [], definition.inference_port or DEFAULT_PORT
+        for n, spec in enumerate(specs):
+            chart = spec.chart(url, definition.helm_chart_service_name)
+            if (key := chart.model_dump_json()) not in admitted:
+                try:
+                    admitted[key] = await self.admission.admit(account, chart, port)
+                except Invalid as error:
+                    raise Invalid(f"deploymentSpecifications[{n}]: {error}") from None
+            result.append(spec.changed(image_registries=admitted[key].registries))
+        return result

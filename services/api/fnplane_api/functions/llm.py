@@ -1,0 +1,69 @@
+"""What the versions of an LLM function have in common. Their instances form one pool, so they are routed alike."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+from fnplane_api.functions.model import Definition, FunctionType, LlmConfig, LlmInvocationConfig
+from fnplane_core.clients.api import ServedModel
+from fnplane_core.errors import Invalid
+from fnplane_core.llm import as_endpoint
+from fnplane_core.rates import Windows, token_windows_of
+
+
+def configs_of(definition: Definition) -> dict[str, LlmConfig]:
+    return {model.name: model.llm_config for model in definition.models or () if model.llm_config}
+
+
+@dataclass(frozen=True)
+class Shared:
+    """Settings to give to every version."""
+
+    models: dict[str, dict[str, str | None]]
+    """Fields of `llmConfig`, by model name."""
+    invocation: LlmInvocationConfig | None
+
+    @classmethod
+    def given_in(cls, definition: Definition) -> Self:
+        models = {
+            name: config.model_dump(by_alias=False, exclude_none=True, include={"routing_method", "token_rate_limit"})
+            for name, config in configs_of(definition).items()
+        }
+        return cls(models, definition.llm_invocation_config)
+
+    def __bool__(self) -> bool:
+        return any(self.models.values()) or self.invocation is not None
+
+    def applied_to(self, definition: Definition) -> Definition:
+        if definition.function_type is not FunctionType.LLM:
+            return definition
+        models = [
+            model.changed(llm_config=model.llm_config and model.llm_config.changed(**self.models.get(model.name, {})))
+            for model in definition.models or ()
+        ]
+        invocation = self.invocation or definition.llm_invocation_config
+        return definition.changed(
+            models=models, llm_invocation_config=invocation if invocation and invocation.priority else None
+        )
+
+
+def require_compatible(new: Definition, earlier: Definition) -> None:
+    if (new.function_type is FunctionType.LLM) != (earlier.function_type is FunctionType.LLM):
+        raise Invalid("functionType: a function's versions are either all LLM or none.")
+    before = configs_of(earlier)
+    for name, config in configs_of(new).items():
+        if name in before and _endpoints(config) != _endpoints(before[name]):
+            raise Invalid(f"models: the llmConfig.uris of {name} must match those of earlier versions.")
+        if name in before and config.tokenizer != before[name].tokenizer:
+            raise Invalid(f"models: the llmConfig.tokenizer of {name} must match that of earlier versions.")
+
+
+def served(config: LlmConfig) -> ServedModel:
+    limit: Windows = ()
+    with suppress(ValueError):  # There is none, or it was stored by a release that took any text.
+        limit = token_windows_of(config.token_rate_limit or "")
+    return ServedModel(endpoints=_endpoints(config), routing_method=config.routing_method, token_limit=limit)
+
+
+def _endpoints(config: LlmConfig) -> frozenset[str]:
+    return frozenset(map(as_endpoint, config.uris))

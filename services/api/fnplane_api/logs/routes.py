@@ -1,0 +1,28 @@
+from typing import Annotated
+
+from fastapi import Request, Response
+
+from fnplane_api.dependencies import VERSION, TheFunctions, version_in_path
+from fnplane_api.store import Version
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.service import provided, requires, router
+from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, Subject
+
+routes = router("/v2/nvcf/logs")
+
+
+@routes.get(VERSION, **AS_JSON_LINES)
+async def read_function_log(
+    version: Annotated[Version, version_in_path(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION))],
+    asked: LogQuery,
+    request: Request,
+    functions: TheFunctions,
+    readers: Annotated[LogReaders, provided(LogReaders)],
+) -> Response:
+    """JSON lines of `{time, instanceId, line}`, from all its instances, those that have ended too."""
+
+    async def is_over(caller: Principal) -> bool:
+        await functions.get(caller, version.function_id, version.id)
+        return False  # It can always be deployed again.
+
+    return readers.respond(request, Subject(version.account, version.id, is_over), asked)

@@ -1,0 +1,1 @@
+"""The credentials with which clusters pull from private registries."""

@@ -1,0 +1,118 @@
+"""Requests and replies of the registry routes."""
+
+import base64
+import re
+from datetime import datetime
+from typing import Annotated, Self
+from uuid import UUID
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fnplane_api.functions.model import Name
+from fnplane_api.registries.model import ArtifactType, Credential
+from fnplane_core.definitions import Tags
+from fnplane_core.wire import Choice, Text, Wire
+
+_HOST = re.compile(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?|\[[0-9a-f:.]+\])(:(?P<port>[1-9][0-9]{0,4}))?")
+_IMAGES_AND_CHARTS = {"docker.io": "Docker Hub", "public.ecr.aws": "Amazon ECR Public", "nvcr.io": "NGC"}
+WELL_KNOWN = {
+    ArtifactType.CONTAINER: _IMAGES_AND_CHARTS,
+    ArtifactType.HELM: _IMAGES_AND_CHARTS | {"helm.ngc.nvidia.com": "NGC"},
+    ArtifactType.MODEL: {"api.ngc.nvidia.com": "NGC"},
+    ArtifactType.RESOURCE: {"api.ngc.nvidia.com": "NGC"},
+}
+"""Names by host. They are only suggestions, as any host is accepted."""
+
+
+def _host(given: str) -> str:
+    match = _HOST.fullmatch(given.lower())
+    if match is None or int(match["port"] or 0) > 65535:
+        raise ValueError("must be a host with an optional port, and no scheme or path")
+    return match[0]
+
+
+def _login(given: str) -> str:
+    encoded = "".join(given.split())  # The base64 command wraps long lines.
+    try:
+        user, _, password = base64.b64decode(encoded, validate=True).decode().partition(":")
+    except ValueError:
+        user = password = ""
+    if not (user and password):
+        raise ValueError("must be base64 of user:password")
+    return encoded
+
+
+class Provisioner(Choice):
+    SYSTEM = "SYSTEM"
+    USER = "USER"
+
+
+class Login(Wire):
+    name: Name
+    value: Annotated[str, Field(max_length=16 * 1024, repr=False), AfterValidator(_login)]
+
+
+class NewCredential(Wire):
+    registry_hostname: Annotated[str, Field(max_length=260), AfterValidator(_host)]
+    secret: Login
+    artifact_types: Annotated[list[ArtifactType], Field(min_length=1)]
+    tags: Tags | None = None
+    description: Annotated[Text, Field(max_length=256)] | None = None
+
+
+class CredentialPatch(Wire):
+    secret: Login | None = None
+    artifact_type_enums: list[ArtifactType] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not (self.secret or self.artifact_type_enums):
+            raise ValueError("give secret, artifactTypeEnums or both")
+        return self
+
+
+class CredentialView(Wire):
+    registry_credential_id: UUID
+    registry_credential_name: str
+    registry_name: str
+    registry_hostname: str
+    nca_id: str
+    artifact_types: list[ArtifactType]
+    provisioned_by: Provisioner
+    tags: list[str] | None = None
+    description: str | None = None
+    created_at: datetime
+    last_updated_at: datetime
+
+    @classmethod
+    def of(cls, account: str, credential: Credential) -> Self:
+        return cls(
+            registry_credential_id=credential.id,
+            registry_credential_name=credential.name,
+            registry_name=WELL_KNOWN[credential.artifact_types[0]].get(credential.registry, credential.host),
+            registry_hostname=credential.host,
+            nca_id=account,
+            artifact_types=credential.artifact_types,
+            provisioned_by=Provisioner.SYSTEM if credential.system else Provisioner.USER,
+            tags=credential.tags,
+            description=credential.description,
+            created_at=credential.created_at,
+            last_updated_at=credential.updated_at,
+        )
+
+
+class OneCredential(Wire):
+    registry_credential: CredentialView
+
+
+class CredentialList(Wire):
+    registry_credentials: list[CredentialView]
+
+
+class Registry(Wire):
+    name: str
+    hostname: str
+
+
+class RecognizedRegistries(Wire):
+    recognized_registries: dict[ArtifactType, list[Registry]]

@@ -1,0 +1,79 @@
+"""Keeping `ess` true to an account's credentials: the value of each, and for each registry what agents read."""
+
+from contextlib import AbstractAsyncContextManager, suppress
+from uuid import UUID, uuid4
+
+from fnplane_api.doubts import Doubts
+from fnplane_api.registries import model
+from fnplane_api.registries.model import ArtifactType, Credential
+from fnplane_api.registries.store import RegistryCredentials, RegistryInDoubt
+from fnplane_core.clients.ess import NO_VERSION, EssClient, Secret
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Conflict, NotFound, Unavailable
+from fnplane_core.store import Keyspace, bucket_of
+
+SWEEP_SECONDS = 30
+_ATTEMPTS = 20
+
+
+class Values:
+    def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
+        self._accounts = keyspace.table(RegistryCredentials)
+        self._doubts = Doubts(keyspace.table(RegistryInDoubt), self._mend, clock)
+        self._ess = ess
+        self._clock = clock
+
+    async def credentials(self, account: str) -> list[Credential]:
+        stored = await self._accounts.get(account)
+        return stored.credentials if stored else []
+
+    async def write(self, account: str, value_id: UUID, value: str) -> None:
+        await self._ess.write(model.value_path(account, value_id), {"value": value})
+
+    def following(self, account: str, registry: str, *value_ids: UUID) -> AbstractAsyncContextManager[None]:
+        """Whatever the block does to the credentials of a registry, `ess` will follow."""
+        id = uuid4()
+        doubt = RegistryInDoubt(
+            bucket=bucket_of(id), id=id, account=account, registry=registry, value_ids=[*value_ids], since=self._clock()
+        )
+        return self._doubts.holding(doubt, Conflict)
+
+    async def publish(self, account: str, registry: str) -> None:
+        """For HELM credentials from a release that did not publish them."""
+        async with self.following(account, registry):
+            pass
+
+    async def sweep(self) -> None:
+        # A request that is under way may be about to name a new value, so none is deleted meanwhile.
+        await self._doubts.sweep(meanwhile=lambda doubt: self._publish(doubt.account, doubt.registry))
+
+    async def _mend(self, doubt: RegistryInDoubt) -> None:
+        await self._publish(doubt.account, doubt.registry)
+        for value_id in set(doubt.value_ids) - {it.value_id for it in await self.credentials(doubt.account)}:
+            await self._ess.delete(model.value_path(doubt.account, value_id))
+
+    async def _publish(self, account: str, registry: str) -> None:
+        for kind, path in model.published_paths(account, registry).items():
+            await self._publish_kind(account, registry, kind, path)
+
+    async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
+        """Ends only on seeing that the two agree, so a writer that raced with older news mends its own work."""
+        for _ in range(_ATTEMPTS):
+            stored = await self._read(path)
+            with suppress(NotFound, Conflict):
+                wanted = {
+                    str(it.id): (await self._ess.read(model.value_path(account, it.value_id))).data["value"]
+                    for it in model.for_pulls(await self.credentials(account), registry, kind)
+                }
+                if wanted == (stored.data if stored else {}):
+                    return
+                if wanted:
+                    await self._ess.write(path, wanted, if_version=stored.metadata.version if stored else NO_VERSION)
+                else:
+                    await self._ess.delete(path)
+        raise Unavailable("Too many writers are changing this registry's credentials.")
+
+    async def _read(self, path: str) -> Secret | None:
+        with suppress(NotFound):
+            return await self._ess.read(path)
+        return None

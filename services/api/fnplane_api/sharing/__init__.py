@@ -1,0 +1,1 @@
+"""Which other accounts may list and call a function."""

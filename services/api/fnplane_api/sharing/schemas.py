@@ -1,0 +1,56 @@
+from typing import Annotated, Literal, Self
+from uuid import UUID
+
+from pydantic import Field, model_validator
+
+from fnplane_api.sharing.store import Sharing
+from fnplane_core.clients.api import EVERYONE
+from fnplane_core.definitions import require_unique
+from fnplane_core.identity import AccountId
+from fnplane_core.wire import Text, Wire
+
+MOST_PARTIES = 1000
+
+
+class Party(Wire):
+    nca_id: AccountId | Literal["*"]
+    client_id: Annotated[Text, Field(max_length=256)] | None = None
+    """It must be one of the account's, and is not kept: the whole account is the party."""
+
+
+class Parties(Wire):
+    authorized_parties: Annotated[list[Party], Field(min_length=1, max_length=MOST_PARTIES)]
+
+    @model_validator(mode="after")
+    def _names_each_once(self) -> Self:
+        parties = self.authorized_parties
+        require_unique("authorizedParties", (party.nca_id for party in parties))
+        if any(party.nca_id == EVERYONE and (party.client_id or len(parties) > 1) for party in parties):
+            raise ValueError(f"the ncaId {EVERYONE} must stand alone, with no clientId")
+        return self
+
+
+class OneParty(Wire):
+    authorized_party: Party
+
+
+class SharingView(Wire):
+    id: UUID
+    nca_id: str
+    version_id: UUID | None = None
+    authorized_parties: list[Party] | None = None
+
+    @classmethod
+    def of(cls, sharing: Sharing, version_id: UUID | None, parties: list[str]) -> Self:
+        listed = [Party(nca_id=party) for party in parties]
+        return cls(
+            id=sharing.function_id, nca_id=sharing.account, version_id=version_id, authorized_parties=listed or None
+        )
+
+
+class OneSharing(Wire):
+    function: SharingView
+
+
+class SharingList(Wire):
+    functions: list[SharingView]

@@ -1,0 +1,1 @@
+"""The last minutes of each version's calls, queue and instances."""

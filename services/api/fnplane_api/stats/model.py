@@ -1,0 +1,79 @@
+"""Recent figures, in memory. They are filed by step, so that forgetting costs nothing for each version."""
+
+import time
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from math import ceil
+from uuid import UUID
+
+from fnplane_relay.figures import Figures
+from fnplane_relay.load import Load
+
+STEP_SECONDS = 5
+KEPT_SECONDS = 900
+_MOST_SAMPLES = 200_000
+
+
+@dataclass(slots=True)
+class Sample:
+    """Of one version during one step."""
+
+    figures: Figures = field(default_factory=Figures)
+    queued: int = 0
+    running: int = 0
+    """These two are the most that were reported."""
+    instances_before: int | None = None
+    """Set if their number changed."""
+
+
+@dataclass(frozen=True)
+class Point:
+    began_at: int
+    sample: Sample
+    instances: int
+
+
+class Recent:
+    def __init__(self, clock: Callable[[], float] = time.time) -> None:
+        self._clock = clock
+        self._steps: deque[tuple[int, defaultdict[str, Sample]]] = deque()
+        self._instances: dict[str, int] = {}
+
+    def note_calls(self, by_version: dict[str, Figures]) -> None:
+        samples = self._samples()
+        for version, figures in by_version.items():
+            samples[version].figures.add(figures)
+
+    def note_load(self, version_id: UUID, load: Load | None) -> None:
+        if load and (load.queued or load.running):
+            sample = self._samples()[str(version_id)]
+            sample.queued, sample.running = max(sample.queued, load.queued), max(sample.running, load.running)
+
+    def note_instances(self, version: str, count: int) -> None:
+        before = self._instances.pop(version, 0)
+        if count:
+            self._instances[version] = count
+        if count != before and (sample := self._samples()[version]).instances_before is None:
+            sample.instances_before = before
+
+    def points(self, version_id: UUID, seconds: int) -> list[Point]:
+        """Oldest first. The last is of the step that is under way."""
+        version, now, steps = str(version_id), self._step(), dict(self._steps)
+        instances, points = self._instances.get(version, 0), []
+        for step in range(now, now - ceil(seconds / STEP_SECONDS), -1):
+            sample = (steps[step].get(version) if step in steps else None) or Sample()
+            points.append(Point(step * STEP_SECONDS, sample, instances))
+            instances = instances if sample.instances_before is None else sample.instances_before
+        return points[::-1]
+
+    def _step(self) -> int:
+        return int(self._clock() // STEP_SECONDS)
+
+    def _samples(self) -> defaultdict[str, Sample]:
+        now, steps = self._step(), self._steps
+        if not steps or steps[-1][0] < now:
+            steps.append((now, defaultdict(Sample)))
+            while steps[0][0] < now - KEPT_SECONDS // STEP_SECONDS or sum(len(it) for _, it in steps) > _MOST_SAMPLES:
+                steps.popleft()
+        return steps[-1][1]

@@ -1,0 +1,28 @@
+from typing import Annotated
+
+from fastapi import Query, Response
+
+from fnplane_api.dependencies import FUNCTION, CanWatch, FunctionId, TheFunctions, with_nulls
+from fnplane_api.stats.model import KEPT_SECONDS, STEP_SECONDS, Recent
+from fnplane_api.stats.schemas import Stats, VersionStats
+from fnplane_core.service import provided, router
+
+routes = router("/v2/nvcf/stats")
+
+
+@routes.get(FUNCTION, response_model=Stats)
+async def get_stats(
+    function_id: FunctionId,
+    caller: CanWatch,
+    functions: TheFunctions,
+    recent: Annotated[Recent, provided(Recent)],
+    seconds: Annotated[int, Query(ge=1, le=KEPT_SECONDS)] = 300,
+) -> Response:
+    """For its owner: the versions that are deployed, or had calls or instances in that time."""
+    found = [(it, recent.points(it.id, seconds)) for it in await functions.versions(caller, function_id)]
+    versions = [
+        VersionStats.of(version.id, points)
+        for version, points in found
+        if version.deployment or any(point.instances or point.sample.figures.calls for point in points)
+    ]
+    return with_nulls(Stats(step_seconds=STEP_SECONDS, versions=versions))

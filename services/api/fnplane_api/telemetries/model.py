@@ -1,0 +1,82 @@
+"""A telemetry, and what each provider can take."""
+
+import re
+from datetime import datetime
+from uuid import UUID
+
+import httpx
+
+from fnplane_core.definitions import NamedSecret
+from fnplane_core.errors import Invalid
+from fnplane_core.outbound import Barred, Outbound
+from fnplane_core.telemetries import Destination, Provider, Signal, Transport
+from fnplane_core.wire import Document
+
+_ONLY_METRICS = (Provider.PROMETHEUS, Provider.VICTORIAMETRICS)
+_ONLY_HTTP = (*_ONLY_METRICS, Provider.GRAFANA_CLOUD)
+_DIRECT = (*_ONLY_HTTP, Provider.SERVICENOW, Provider.OTEL_COLLECTOR)
+_URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[1-9]\d{0,4})?(/[\w.~%:+=/-]*)?", re.ASCII | re.IGNORECASE)
+
+
+class Telemetry(Document):
+    telemetry_id: UUID
+    name: str
+    """Its secret's."""
+    endpoint: str
+    protocol: Transport
+    provider: Provider
+    types: list[Signal]
+    created_at: datetime
+
+    @property
+    def url(self) -> str:
+        """Without the path that OTLP gives each signal. As is usual for gRPC, a bare `host:port` means TLS."""
+        is_bare = self.protocol is Transport.GRPC and "://" not in self.endpoint
+        return re.sub(r"/v1/(logs|metrics|traces)$", "", ("https://" * is_bare + self.endpoint).rstrip("/"))
+
+    def destination(self, secret: NamedSecret) -> Destination:
+        destination = Destination(
+            name=secret.name, url=self.url, protocol=self.protocol, provider=self.provider, value=secret.value
+        )
+        try:
+            destination.credential()
+        except ValueError as error:
+            raise Invalid(f"secret.value: for {self.provider} it {error}.") from None
+        return destination
+
+
+def check(telemetry: Telemetry, outbound: Outbound) -> None:
+    """No endpoint is contacted, or its name looked up, as only clusters may be able to."""
+    provider, is_grpc = telemetry.provider, telemetry.protocol is Transport.GRPC
+    if provider not in _DIRECT:
+        raise Invalid(
+            f"provider: {provider} is reached through a collector. Run an OpenTelemetry Collector that exports to it, "
+            f"and register that as {Provider.OTEL_COLLECTOR}."
+        )
+    if provider in _ONLY_METRICS and telemetry.types != [Signal.METRICS]:
+        raise Invalid(f"types: {provider} takes only METRICS.")
+    if provider in _ONLY_HTTP and is_grpc:
+        raise Invalid(f"protocol: {provider} takes OTLP only over HTTP.")
+    url = _parsed(telemetry.url)
+    if is_grpc and url.path != "/":
+        raise Invalid("endpoint: a GRPC endpoint has no path.")
+    try:
+        outbound.check(url.host, url.port or (443 if url.scheme == "https" else 80))
+    except Barred as error:
+        raise Invalid(f"endpoint: {error}") from None
+
+
+def with_one(telemetries: list[Telemetry], telemetry: Telemetry) -> list[Telemetry]:
+    """Add it, or put it in the place of the one with its id."""
+    if any(it.name == telemetry.name and it.telemetry_id != telemetry.telemetry_id for it in telemetries):
+        raise Invalid(f"secret.name: there is already a telemetry named {telemetry.name}.")
+    return list({it.telemetry_id: it for it in (*telemetries, telemetry)}.values())
+
+
+def _parsed(text: str) -> httpx.URL:
+    try:
+        if _URL.fullmatch(text) and (url := httpx.URL(text)).host and (url.port or 0) <= 65535:
+            return url
+    except (httpx.InvalidURL, UnicodeError):
+        pass
+    raise Invalid("endpoint: must be an http:// or https:// URL with no user name, password or query.")

@@ -1,0 +1,160 @@
+"""Adding, changing and deleting telemetries, and keeping those that are in use."""
+
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from uuid import UUID, uuid4
+
+from fnplane_api.accounts.store import Accounts
+from fnplane_api.doubts import SETTLED_AFTER
+from fnplane_api.store import Version, VersionStore
+from fnplane_api.telemetries import model
+from fnplane_api.telemetries.credentials import Credentials
+from fnplane_api.telemetries.model import Telemetry
+from fnplane_api.telemetries.schemas import NewTelemetry
+from fnplane_api.telemetries.store import AccountTelemetries, Hold
+from fnplane_core.clock import Clock
+from fnplane_core.definitions import NamedSecret
+from fnplane_core.errors import Invalid, NotFound, Unavailable
+from fnplane_core.outbound import Outbound
+from fnplane_core.quota import reached
+from fnplane_core.store import Table
+from fnplane_core.telemetries import Telemetries
+
+_ATTEMPTS = 20
+
+
+@dataclass(frozen=True)
+class Destinations:
+    rows: Table[AccountTelemetries]
+    credentials: Credentials
+    versions: VersionStore
+    accounts: Accounts
+    outbound: Outbound
+    on_change: Callable[[Version], None]
+    clock: Clock
+
+    async def all(self, account: str) -> list[Telemetry]:
+        return (await self._row(account)).telemetries
+
+    async def get(self, account: str, id: UUID) -> Telemetry:
+        return _find(await self._row(account), id)
+
+    async def add(self, account: str, given: NewTelemetry) -> Telemetry:
+        telemetry = Telemetry(
+            telemetry_id=uuid4(),
+            name=given.secret.name,
+            endpoint=given.endpoint,
+            protocol=given.protocol,
+            provider=given.provider,
+            types=list(dict.fromkeys(given.types)),
+            created_at=self.clock(),
+        )
+        model.check(telemetry, self.outbound)
+        destination = telemetry.destination(given.secret)
+        limit = (await self.accounts.limits(account)).max_telemetries_allowed
+
+        def add(row: AccountTelemetries) -> AccountTelemetries:
+            if len(row.telemetries) >= limit:
+                raise reached(account, "telemetries", limit)
+            return row.changed(telemetries=model.with_one(row.telemetries, telemetry))
+
+        async with self.credentials.following(account, telemetry.telemetry_id):
+            await self.credentials.write(account, telemetry.telemetry_id, destination)
+            await self._change(account, add)
+        return telemetry
+
+    async def replace_secret(self, account: str, id: UUID, secret: NamedSecret) -> None:
+        """Functions' instances are told at once. All instances also look for themselves, so a crash costs only time."""
+        destination = (await self.get(account, id)).destination(secret)
+
+        def rename(row: AccountTelemetries) -> AccountTelemetries:
+            return row.changed(telemetries=model.with_one(row.telemetries, _find(row, id).changed(name=secret.name)))
+
+        async with self.credentials.following(account, id):
+            await self._change(account, rename)
+            await self.credentials.write(account, id, destination)
+        for version in await self._users(account, id):
+            with suppress(NotFound):
+                self.on_change(await self.versions.change(version, _with_new_secrets))
+
+    async def delete(self, account: str, id: UUID) -> None:
+        await self.get(account, id)
+        async with self.credentials.following(account, id):
+            for _ in range(_ATTEMPTS):
+                # In this order: a function that is stored after the list is read has changed the row, by its hold.
+                row = self._without_lapsed(await self._row(account))
+                telemetry = _find(row, id)
+                for version in await self._users(account, id):
+                    raise Invalid(f"Function {version.function_id} uses telemetry {telemetry.name}.")
+                for holder, hold in row.holds.items():
+                    if id in hold.ids:
+                        user = "A function that is being registered" if hold.until else f"Task {holder}"
+                        raise Invalid(f"{user} uses telemetry {telemetry.name}.")
+                if await self.rows.replace(row.changed(telemetries=[it for it in row.telemetries if it != telemetry])):
+                    return
+            raise Unavailable("Too many writers are changing this account's telemetries.")
+
+    async def any_held(self, account: str) -> bool:
+        return any(hold.ids for hold in self._without_lapsed(await self._row(account)).holds.values())
+
+    async def hold(self, account: str, holder: UUID, wanted: Telemetries, until: datetime | None = None) -> None:
+        def hold(row: AccountTelemetries) -> AccountTelemetries:
+            for signal, id in wanted.ids.items():
+                if signal not in (telemetry := _find(row, id, "telemetries: this")).types:
+                    raise Invalid(f"telemetries: {telemetry.name} does not have the type {signal}.")
+            return row.changed(holds=row.holds | {str(holder): Hold(ids=list(wanted.ids.values()), until=until)})
+
+        await self._change(account, hold)
+
+    async def release(self, account: str, holder: UUID) -> None:
+        if str(holder) in (await self._row(account)).holds:
+            await self._change(
+                account, lambda row: row.changed(holds={by: it for by, it in row.holds.items() if by != str(holder)})
+            )
+
+    @asynccontextmanager
+    async def holding(self, account: str, wanted: Telemetries | None) -> AsyncIterator[None]:
+        """For as long as it takes to store a function that uses them."""
+        if wanted is None:
+            yield
+            return
+        holder = uuid4()
+        await self.hold(account, holder, wanted, until=self.clock() + SETTLED_AFTER)
+        try:
+            yield
+        finally:
+            with suppress(Unavailable):
+                await self.release(account, holder)
+
+    async def _users(self, account: str, id: UUID) -> list[Version]:
+        versions = await self.versions.versions.list(account)
+        return [it for it in versions if it.definition.telemetries and id in it.definition.telemetries.ids.values()]
+
+    async def _row(self, account: str) -> AccountTelemetries:
+        return await self.rows.get(account) or AccountTelemetries(account=account)
+
+    async def _change(self, account: str, change: Callable[[AccountTelemetries], AccountTelemetries]) -> None:
+        await self.rows.update(
+            (account,), lambda row: change(self._without_lapsed(row or AccountTelemetries(account=account)))
+        )
+
+    def _without_lapsed(self, row: AccountTelemetries) -> AccountTelemetries:
+        now = self.clock()
+        return row.changed(holds={by: it for by, it in row.holds.items() if it.until is None or it.until > now})
+
+
+def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry:
+    for telemetry in row.telemetries:
+        if telemetry.telemetry_id == id:
+            return telemetry
+    raise NotFound(f"{subject} account has no telemetry {id}.")
+
+
+def _with_new_secrets(version: Version) -> Version:
+    deployment = version.deployment
+    return version.changed(
+        secrets_revision=version.secrets_revision + 1,
+        deployment=deployment and deployment.changed(generation=deployment.generation + 1),
+    )

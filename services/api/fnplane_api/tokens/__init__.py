@@ -1,0 +1,1 @@
+"""Delegated tokens: short-lived, and good only for calling a few functions."""

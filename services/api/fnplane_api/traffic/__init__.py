@@ -1,0 +1,1 @@
+"""Splitting a function's calls between its versions."""

@@ -1,0 +1,24 @@
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field, field_validator
+
+from fnplane_core.wire import Integer, Wire
+
+
+class NewSplit(Wire):
+    weights: dict[UUID, Annotated[Integer, Field(ge=0, le=100)]]
+
+    @field_validator("weights")
+    @classmethod
+    def _add_up(cls, weights: dict[UUID, int]) -> dict[UUID, int]:
+        if (total := sum(weights.values())) != 100:
+            raise ValueError(f"must add up to 100, and these make {total}")
+        return weights
+
+
+class SplitView(Wire):
+    weights: dict[UUID, int]
+    """Empty if there is no split."""
+    previous: dict[UUID, int] | None = None
+    """What a rollback would bring back."""

@@ -1,0 +1,1 @@
+"""An account's usage: calls, tokens and GPU time."""

@@ -1,0 +1,23 @@
+"""Adding up the services' parts of an account's usage."""
+
+from collections.abc import Callable
+
+from fnplane_api.usage.schemas import Asked, Usage
+from fnplane_core.clients.usage import UsageClient
+from fnplane_core.clock import Clock
+from fnplane_core.identity import Principal
+from fnplane_core.usage import Totals
+
+
+class Bills:
+    def __init__(self, client: Callable[[], UsageClient], clock: Clock) -> None:
+        self._parts = [client().of("invocation"), client().of("icms")]
+        self._clock = clock
+
+    async def usage(self, caller: Principal, asked: Asked) -> Usage:
+        """A part that does not answer fails the whole, which would otherwise look complete."""
+        period, totals = asked.period(self._clock()), Totals()
+        for part in self._parts:
+            totals.add(await part.lines(caller.account, period))
+        lines = [it for it in totals.values() if caller.covers(it.function_id, it.version_id, shared=it.shared)]
+        return Usage.of(period, sorted(lines, key=lambda it: (it.hour or 0, it.function_id, it.version_id)))

@@ -1,0 +1,64 @@
+"""Finding that a cluster is lost, and that it is back.
+
+Each replica counts, by its own clock, how long it has watched a cluster's `seen_at` stand still. So time in which it
+did not run or could not read the store is no part of a silence, and replicas' clocks need not agree.
+"""
+
+import logging
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from fnplane_core.clients.agent_link import HEARTBEAT_SECONDS, POLL_SECONDS
+from fnplane_core.clock import Clock
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.controller import Controller
+
+log = logging.getLogger(__name__)
+
+_POLLS_PER_SECOND = 5
+_LONGEST_REST_SECONDS = 30
+
+
+class Hearing:
+    def __init__(self, clusters: ClusterStore, controller: Controller, silence: timedelta, clock: Clock) -> None:
+        self.interval = silence / 24
+        self._clusters = clusters
+        self._controller = controller
+        self._silence = silence
+        self._renewal = min(silence / 6, timedelta(seconds=HEARTBEAT_SECONDS))
+        self._clock = clock
+        self._connected = 0
+        self._looked_at = clock()
+        self._silent: dict[tuple[UUID, datetime], timedelta] = {}
+
+    async def heard(self, cluster: Cluster) -> Cluster:
+        """A cluster's life begins with its first offer. Other calls renew it, and write to the store only at times."""
+        if cluster.seen_at is None:
+            return cluster
+        now = self._clock()
+        self._silent.pop((cluster.id, cluster.seen_at), None)
+        if not cluster.lost and abs(now - cluster.seen_at) < self._renewal:
+            return cluster
+        renewed = await self._clusters.change(cluster.id, seen_at=now, lost=False)
+        if cluster.lost:
+            log.info("Cluster %s is back", cluster.name)
+            await self._controller.cluster_changed(cluster.id)
+        return renewed
+
+    def rest_seconds(self, cluster: Cluster) -> float:
+        """The more agents there are, the more slowly each is to poll. Changes still reach them at once, on the bus."""
+        rest = min(self._connected / _POLLS_PER_SECOND, _LONGEST_REST_SECONDS, self._silence.total_seconds() / 4)
+        return rest if cluster.seen_at and rest > POLL_SECONDS else 0
+
+    async def look(self) -> None:
+        """Call once in each `interval`."""
+        clusters, now = await self._clusters.all(), self._clock()
+        watched = max(timedelta(0), min(now - self._looked_at, 2 * self.interval))
+        self._looked_at = now
+        connected = {(it.id, it.seen_at): it for it in clusters if it.seen_at and not it.lost}
+        self._connected = len(connected)
+        self._silent = {key: self._silent[key] + watched if key in self._silent else timedelta(0) for key in connected}
+        for cluster in [connected[key] for key, silent in self._silent.items() if silent >= self._silence]:
+            if await self._clusters.replace(cluster.changed(lost=True)):
+                log.warning("Cluster %s is lost, as it has been silent since %s", cluster.name, cluster.seen_at)
+                await self._controller.cluster_changed(cluster.id)

@@ -1,0 +1,69 @@
+"""Which cluster a token speaks for.
+
+The keys are those registered for the cluster. They are never fetched, and many clusters may share an issuer.
+"""
+
+from uuid import UUID
+
+from fnplane_core.errors import HeadTooLarge, Unauthenticated
+from fnplane_core.identity import tokens
+from fnplane_core.identity.clusters import AGENT_SUBJECT, AUDIENCE_PREFIX, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT
+from fnplane_core.identity.tokens import Claims, UnknownSigner, Unverified
+from fnplane_core.kubernetes.names import chart_namespace
+from fnplane_icms.clusters.store import Cluster
+
+_MOST_TOKEN_BYTES = 2048
+_OTHER_KEYS = "This cluster's keys do not match the registered ones. Register its present keys as cluster {}."
+
+
+class Misdirected(Unauthenticated):
+    """A cluster's keys have signed the token, but it is not for this cluster, or not from its registered issuer."""
+
+
+def require_short(token: str) -> str:
+    if len(token.encode()) > _MOST_TOKEN_BYTES:
+        raise HeadTooLarge(f"A cluster's token can be {_MOST_TOKEN_BYTES} bytes long.")
+    return token
+
+
+def named_by(token: str, prefix: str) -> list[str]:
+    return [each.removeprefix(prefix) for each in Unverified.of(token).audiences if each.startswith(prefix)]
+
+
+def cluster_named_by(token: str, prefix: str = AUDIENCE_PREFIX) -> UUID:
+    try:
+        (id,) = map(UUID, named_by(require_short(token), prefix))
+    except ValueError as error:
+        raise Unauthenticated(f"The token's audience must name exactly one cluster, as {prefix}<id>.") from error
+    return id
+
+
+def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
+    return _verify(token, cluster, AUDIENCE_PREFIX, AGENT_SUBJECT)[0]
+
+
+def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Cluster:
+    """A chart's task has a worker in each of its pods, so there the namespace names the instance."""
+    in_chart = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
+    cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, in_chart)
+    match claims:
+        case {"kubernetes.io": {"pod": {"name": name}}} if name == instance_id or claims["sub"] == in_chart:
+            return cluster
+    raise Unauthenticated("The token is not bound to the pod of this instance.")
+
+
+def _verify(token: str, cluster: Cluster | None, prefix: str, *subjects: str) -> tuple[Cluster, Claims]:
+    if cluster is None:
+        raise Unauthenticated("There is no such cluster. Register it again.")
+    if not cluster.jwks:
+        raise Unauthenticated(_OTHER_KEYS.format(cluster.id))
+    keys, issuer = tokens.parse_key_set(cluster.jwks), Unverified.of(token).issuer
+    try:
+        claims = tokens.verify(token, keys, issuer=issuer, audience=f"{prefix}{cluster.id}")
+    except UnknownSigner as error:
+        raise Unauthenticated(_OTHER_KEYS.format(cluster.id)) from error
+    if claims["sub"] not in subjects:
+        raise Unauthenticated(f"The token's subject must be {subjects[0]}.")
+    if issuer != cluster.issuer:
+        raise Misdirected("The token's issuer (iss) is not the registered one. Register the cluster's keys again.")
+    return cluster, claims

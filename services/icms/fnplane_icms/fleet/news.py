@@ -1,0 +1,31 @@
+"""Telling of a change: to the loops that follow it, to an agent, and in a version's events."""
+
+from uuid import UUID
+
+from fnplane_core import notices
+from fnplane_core.bus import Bus
+from fnplane_core.clock import Clock
+from fnplane_core.workloads import Event, WorkloadSpec
+from fnplane_icms.fleet.store import FleetStore
+
+
+class News:
+    def __init__(self, store: FleetStore, bus: Bus, clock: Clock) -> None:
+        self._store = store
+        self._bus = bus
+        self._clock = clock
+
+    def announce(self, spec: WorkloadSpec) -> None:
+        if spec.launch.task:
+            notices.TASK_CHANGED.send(self._bus, spec.launch.version_id)
+            return
+        notices.FLEET_CHANGED.send(self._bus, spec.launch.version_id)
+        notices.DEPLOYMENT_CHANGED.send(self._bus, spec.deployment_id)
+
+    def tell_agent(self, cluster_id: UUID | None) -> None:
+        if cluster_id:
+            notices.ASSIGNMENTS_CHANGED.send(self._bus, cluster_id)
+
+    async def note(self, version_id: UUID, instance_id: str | None, reason: str, message: str) -> None:
+        event = Event(time=self._clock(), instance_id=instance_id, reason=reason, message=message)
+        await self._store.note(version_id, event)

@@ -1,0 +1,1 @@
+"""What an account can deploy on, and what it uses."""

@@ -1,0 +1,1 @@
+"""The latest lines of each instance, which its agent sends."""

@@ -1,0 +1,77 @@
+"""A line is kept as the JSON that its reader gets. That begins with a time of fixed width, so it sorts unparsed."""
+
+from collections import Counter
+from collections.abc import Container, Iterable
+from datetime import UTC, datetime, timedelta
+from heapq import merge
+from typing import Protocol, TypeVar
+
+from pydantic_core import to_json
+
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_TIME = slice(len('{"time":"'), len('{"time":"2000-01-01T00:00:00.000000Z'))
+_ENDED_INSTANCES, _SOURCES_EACH = 20, 100
+
+TOO_FAST = "Lines were dropped here, as they came faster than they can be sent."
+TOO_OLD = "Earlier lines were dropped, as only the latest are kept."
+TOO_SLOW = "{} lines were dropped here, as they were not read in time."
+TOO_MUCH = "Earlier lines were dropped, as an answer can be only so long."
+
+
+class Log(Protocol):
+    @property
+    def instance_id(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def written_at(self) -> datetime: ...
+
+
+L = TypeVar("L", bound=Log)
+
+
+def stamp(time: datetime) -> str:
+    return max(time, _EPOCH).astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
+
+
+def time_of(line: bytes) -> bytes:
+    return line[_TIME]
+
+
+def render(log: Log, microseconds: int, text: str | None) -> bytes:
+    time = stamp(_EPOCH + timedelta(microseconds=microseconds))
+    return _notice(log, time, TOO_FAST) if text is None else _line(log, time, text)
+
+
+def notice_before(line: bytes, log: Log, text: str) -> bytes:
+    return _notice(log, time_of(line).decode(), text)
+
+
+def in_order(*logs: Iterable[bytes]) -> list[bytes]:
+    """By time, though the lines of one log keep their order even if its clock was set back."""
+    return list(merge(*logs, key=time_of))
+
+
+def surplus(logs: Iterable[L], live: Container[str]) -> list[L]:
+    """Those of all but the latest instances to have ended, and of all but each instance's latest containers."""
+    ended, sources, found = set[str](), Counter[str](), []
+    for log in sorted(logs, key=lambda log: log.written_at, reverse=True):
+        if log.instance_id not in live and len(ended) < _ENDED_INSTANCES:
+            ended.add(log.instance_id)
+        sources[log.instance_id] += 1
+        if sources[log.instance_id] > _SOURCES_EACH or not (log.instance_id in live or log.instance_id in ended):
+            found.append(log)
+    return found
+
+
+def _notice(log: Log, time: str, text: str) -> bytes:
+    return _line(log, time, f"[fnplane] {text}", dropped=True)
+
+
+def _line(log: Log, time: str, text: str, **more: object) -> bytes:
+    """In ASCII, since some clients take U+2028 for the end of a line."""
+    source = {"source": log.source} if log.source else {}
+    return (
+        to_json({"time": time, "instanceId": log.instance_id, **source, "line": text, **more}, ensure_ascii=True)
+        + b"\n"
+    )

@@ -1,0 +1,128 @@
+"""Keeping the lines that agents send, and reading them: the latest of a version, or those after a cursor."""
+
+import asyncio
+import random
+from contextlib import aclosing
+from datetime import datetime, timedelta
+from itertools import accumulate
+from uuid import UUID, uuid4
+
+from fnplane_core.bus import Bus
+from fnplane_core.clients.agent_link import LogBatch
+from fnplane_core.clients.icms import LOGS_CHANGED, LogQuestion, LogReading
+from fnplane_core.clock import Clock
+from fnplane_core.errors import NotFound
+from fnplane_core.workloads import InstanceState
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.store import FleetStore
+from fnplane_icms.logs import model
+from fnplane_icms.logs.store import InstanceLog, LogStore
+
+_ANSWER_BYTES = 4 * 1024 * 1024
+_FOLLOWER_BYTES = 1024 * 1024
+
+
+class Logs:
+    def __init__(
+        self, store: LogStore, clusters: ClusterStore, fleet: FleetStore, bus: Bus, kept_for: timedelta, clock: Clock
+    ) -> None:
+        self._store = store
+        self._clusters = clusters
+        self._fleet = fleet
+        self._bus = bus
+        self._kept_for = kept_for
+        self._clock = clock
+
+    async def add(self, cluster: Cluster, instance_id: str, batch: LogBatch) -> str:
+        """Returns the place up to which the log has been kept."""
+        while True:
+            log = await self._store.logs.get(batch.version_id, instance_id, batch.source)
+            if log is None or log.cluster_id != cluster.id:
+                log = await self._claimed(cluster, instance_id, batch, log)
+            if not batch.lines or batch.id == log.batch_id:
+                return log.place
+            now = self._clock()
+            log = log.changed(batch_id=batch.id, place=batch.place, written_at=now, keep_until=now + self._kept_for)
+            if await self._store.append(log, [model.render(log, *line) for line in batch.lines]):
+                break
+        LOGS_CHANGED.send(self._bus, batch.version_id)
+        if not log.revision:
+            await self._prune(batch.version_id)
+        return log.place
+
+    async def read(self, version_id: UUID, question: LogQuestion) -> LogReading:
+        logs = await self._store.logs.list(version_id)
+        if question.cursor is None:
+            lines, cursor = await self._tail(logs, question.tail, question.since), {it.id: it.line_count for it in logs}
+        else:
+            cursor = {log.id: question.cursor.get(log.id, 0) for log in logs}
+            lines = await self._advance(logs, cursor)
+        has_more = any(cursor[log.id] < log.line_count for log in logs)
+        return LogReading(lines=b"".join(lines).decode(), cursor=cursor, has_more=has_more)
+
+    async def _claimed(self, cluster: Cluster, id: str, batch: LogBatch, log: InstanceLog | None) -> InstanceLog:
+        claim = (await self._clusters.ledger(cluster.id)).claims.get(id)
+        if claim is None or claim.version_id != batch.version_id or log:
+            raise NotFound(f"Cluster {cluster.name} has no instance {id}.")
+        return InstanceLog(
+            version_id=claim.version_id,
+            instance_id=id,
+            source=batch.source,
+            id=uuid4(),
+            cluster_id=cluster.id,
+            written_at=self._clock(),
+        )
+
+    async def _prune(self, version_id: UUID) -> None:
+        logs = await self._store.logs.list(version_id)
+        if model.surplus(logs, ()):
+            live = {
+                instance.id
+                for workload in await self._fleet.workloads_of(version_id)
+                for instance in await self._fleet.instances.list(workload.id)
+                if instance.state is not InstanceState.ENDED
+            }
+            for log in model.surplus(logs, live):
+                await self._store.remove(log)
+
+    async def _tail(self, logs: list[InstanceLog], count: int, since: datetime | None) -> list[bytes]:
+        lines, floor = list[bytes](), model.stamp(since).encode() if since else b""
+        cut_from: InstanceLog | None = None
+        for log in sorted(logs, key=lambda log: log.written_at, reverse=True) if count else ():
+            if own := await self._last(log, count, floor):
+                lines = model.in_order(own, lines)[-count:]
+                fitting = sum(size <= _ANSWER_BYTES for size in accumulate(map(len, reversed(lines))))
+                if fitting < len(lines):
+                    lines, cut_from = lines[-fitting:], log
+                if cut_from or len(lines) == count:
+                    floor = model.time_of(lines[0])
+            await asyncio.sleep(0)
+        if cut_from and len(lines) < count:
+            lines.insert(0, model.notice_before(lines[0], cut_from, model.TOO_MUCH))
+        return lines
+
+    async def _last(self, log: InstanceLog, count: int, floor: bytes) -> list[bytes]:
+        """Enough of its lines later than `floor` to fill an answer, if it has that many."""
+        lines, size, start = list[bytes](), 0, 0
+        async with aclosing(self._store.backwards(log)) as pages:
+            async for start, page in pages:  # noqa: B007 (The last one says whether the beginning was reached.)
+                later = [line for line in page if model.time_of(line) > floor]
+                lines, size = later + lines, size + sum(map(len, later))
+                if len(later) < len(page) or len(lines) >= count or size > _ANSWER_BYTES:
+                    return lines[-count:]
+        return [model.notice_before(lines[0], log, model.TOO_OLD), *lines] if start and lines else lines
+
+    async def _advance(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
+        """The lines after `cursor`, which is moved past them. If not all fit, chance decides whose come first."""
+        found, size = [], 0
+        for log in random.sample(logs, len(logs)):
+            own = list[bytes]()
+            for index, (start, end) in enumerate(zip(log.starts, [*log.starts[1:], log.line_count], strict=True)):
+                seen = cursor[log.id]
+                if seen < end and size < _FOLLOWER_BYTES and (page := await self._store.page(log, index)):
+                    if seen < start:
+                        own.append(model.notice_before(page[0], log, model.TOO_SLOW.format(start - seen)))
+                    own += (unseen := page[max(0, seen - start) :])
+                    cursor[log.id], size = end, size + sum(map(len, unseen))
+            found.append(own)
+        return model.in_order(*found)

@@ -1,0 +1,84 @@
+"""Each log is a row with its latest lines, and a ring of pages with those before. Lines are numbered from 0."""
+
+import zlib
+from collections.abc import AsyncGenerator
+from datetime import datetime
+from uuid import UUID
+
+from sqlmodel import Field
+
+from fnplane_core.store import Keyspace, Record
+
+_PAGES, _LEAST_PAGE_BYTES = 16, 32 * 1024
+
+
+class InstanceLog(Record):
+    """Its pages are written before it, so a crash leaves only a page that the next write replaces."""
+
+    partition_key = ("version_id",)
+    clustering_key = ("instance_id", "source")
+
+    version_id: UUID
+    instance_id: str
+    source: str
+    """In a chart, the pod and container."""
+    id: UUID
+    cluster_id: UUID
+    written_at: datetime
+    batch_id: str = ""
+    place: str = ""
+    """Where in the runtime's own log its agent is to go on."""
+    line_count: int = 0
+    page_count: int = 0
+    starts: list[int] = Field(default_factory=lambda: [0])
+    """The number of the first line of each page that is kept, and then of `latest`."""
+    latest: bytes = b""
+
+
+class LogPage(Record):
+    partition_key = ("log_id", "slot")
+
+    log_id: UUID
+    slot: int
+    start: int
+    packed: bytes
+
+
+class LogStore:
+    def __init__(self, keyspace: Keyspace) -> None:
+        self.logs = keyspace.table(InstanceLog)
+        self._pages = keyspace.table(LogPage)
+
+    async def append(self, log: InstanceLog, lines: list[bytes]) -> bool:
+        """Also stores what else has been changed in `log`. False if its row is no longer the one that was read."""
+        text, count = b"".join([*_unpack(log.latest), *lines]), log.line_count + len(lines)
+        log = log.changed(line_count=count, latest=zlib.compress(text, 1))
+        if len(text) >= _LEAST_PAGE_BYTES:
+            slot, start = log.page_count % _PAGES, log.starts[-1]
+            page = LogPage(log_id=log.id, slot=slot, start=start, packed=log.latest, keep_until=log.keep_until)
+            await self._pages.update((log.id, slot), lambda _: page)
+            log = log.changed(latest=b"", page_count=log.page_count + 1, starts=[*log.starts[-_PAGES:], count])
+        return await self.logs.save(log) is not None
+
+    async def backwards(self, log: InstanceLog) -> AsyncGenerator[tuple[int, list[bytes]], None]:
+        """The lines that are kept, a page at a time from the latest, each with the number of its first."""
+        for index in reversed(range(len(log.starts))):
+            if (lines := await self.page(log, index)) is None:
+                return
+            yield log.starts[index], lines
+
+    async def page(self, log: InstanceLog, index: int) -> list[bytes] | None:
+        """The lines from `log.starts[index]` on. None if they have expired, or are overwritten since `log` was read."""
+        if (back := len(log.starts) - 1 - index) == 0:
+            return _unpack(log.latest)
+        page = await self._pages.get(log.id, (log.page_count - back) % _PAGES)
+        return _unpack(page.packed) if page and page.start == log.starts[index] else None
+
+    async def remove(self, log: InstanceLog) -> None:
+        if await self.logs.delete(log):
+            for slot in range(min(log.page_count, _PAGES)):
+                await self._pages.discard(log.id, slot)
+
+
+def _unpack(packed: bytes) -> list[bytes]:
+    return zlib.decompress(packed).splitlines(keepends=True) if packed else []

@@ -1,0 +1,1 @@
+"""GPUs of a cluster that are kept for one account."""

@@ -1,0 +1,105 @@
+"""Making and ending reservations. They are in the cluster's ledger, so none can race a claim or another."""
+
+from datetime import datetime
+from uuid import UUID, uuid4
+
+from fnplane_core.clock import Clock
+from fnplane_core.errors import Conflict, Invalid, NotFound
+from fnplane_icms.clusters.ledger import Ledger, Reservation
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.reservations.schemas import NewReservation, ReservationView
+
+_MOST_PER_CLUSTER = 200
+
+
+class Reservations:
+    def __init__(self, store: ClusterStore, controller: Controller, clock: Clock) -> None:
+        self._store = store
+        self._controller = controller
+        self._clock = clock
+
+    async def add(self, cluster: Cluster, given: NewReservation) -> ReservationView:
+        now, account, gpu = self._clock(), given.nca_id or cluster.account, cluster.gpu(given.gpu_type)
+        if not cluster.is_open_to(account):
+            raise Invalid(f"ncaId: {account} is not among the authorizedNCAIds of cluster {cluster.name}.")
+        if gpu is None:
+            offered = ", ".join(gpu.name for gpu in cluster.gpus) or "none"
+            raise Invalid(f"gpuType: cluster {cluster.name} has no {given.gpu_type}. It has: {offered}.")
+        new = Reservation(
+            id=uuid4(),
+            name=given.name,
+            account=account,
+            gpu=gpu.name,
+            gpu_count=given.reserved_gpu_count,
+            start=given.start_time or now,
+            end=given.end_time,
+            backup=not given.reservation_back_up_disabled,
+        )
+        if new.has_ended(max(now, new.start)):
+            raise Invalid("endTime must be in the future, and after startTime.")
+
+        def add(ledger: Ledger) -> Ledger:
+            others = [reservation for reservation in ledger.reservations if not reservation.has_ended(now)]
+            if len(others) >= _MOST_PER_CLUSTER:
+                raise Invalid(f"A cluster can have {_MOST_PER_CLUSTER} reservations.")
+            if (taken := _most_reserved(ledger, new, now)) + new.gpu_count > gpu.capacity:
+                had = f"cluster {cluster.name} has {gpu.capacity} {gpu.name}"
+                raise Conflict(f"reservedGpuCount: {had}, of which {taken} are reserved in that time.")
+            return ledger.changed(reservations=[*others, new])
+
+        ledger = await self._store.change_ledger(cluster.id, add)
+        self._controller.room_changed()
+        return _views(ledger, now)[-1]
+
+    async def on(self, cluster: Cluster) -> list[ReservationView]:
+        """Those that have not ended."""
+        return _views(await self._store.ledger(cluster.id), self._clock())
+
+    async def get(self, cluster: Cluster, id: UUID) -> ReservationView:
+        for view in await self.on(cluster):
+            if view.reservation_id == id:
+                return view
+        raise NotFound(f"Cluster {cluster.name} has no reservation {id}.")
+
+    async def held_by(self, account: str) -> list[ReservationView]:
+        clusters = [cluster for cluster in await self._store.all() if cluster.is_open_to(account)]
+        return [view for cluster in clusters for view in await self.on(cluster) if view.nca_id == account]
+
+    async def delete(self, cluster: Cluster, id: UUID) -> None:
+        await self.get(cluster, id)
+        await self._store.change_ledger(
+            cluster.id, lambda ledger: ledger.changed(reservations=[it for it in ledger.reservations if it.id != id])
+        )
+        self._controller.room_changed()
+
+
+def _most_reserved(ledger: Ledger, new: Reservation, now: datetime) -> int:
+    """At any one moment of a new reservation's time. The number only rises when one starts."""
+    starts = {max(now, reservation.start) for reservation in [new, *ledger.reservations]}
+    return max(ledger.reserved(new.gpu, moment).total() for moment in starts if new.is_active(moment))
+
+
+def _views(ledger: Ledger, now: datetime) -> list[ReservationView]:
+    """An account's instances fill its reservations in the order in which those were made."""
+    to_cover = {(it.gpu, it.account): ledger.used(it.gpu, it.account) for it in ledger.reservations}
+    views = []
+    for it in (reservation for reservation in ledger.reservations if not reservation.has_ended(now)):
+        used = min(it.gpu_count, to_cover[it.gpu, it.account]) if it.is_active(now) else 0
+        to_cover[it.gpu, it.account] -= used
+        views.append(
+            ReservationView(
+                reservation_id=it.id,
+                cluster_id=ledger.cluster_id,
+                nca_id=it.account,
+                name=it.name,
+                gpu_type=it.gpu,
+                reserved_gpu_count=it.gpu_count,
+                available_gpu_count=it.gpu_count - used,
+                start_time=it.start,
+                end_time=it.end,
+                reservation_back_up_disabled=not it.backup,
+                active=it.is_active(now),
+            )
+        )
+    return views

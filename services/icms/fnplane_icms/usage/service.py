@@ -1,0 +1,80 @@
+"""GPU time. A claim says since when it has been held, so nothing is written until it is released."""
+
+from datetime import datetime
+from typing import NamedTuple
+from uuid import UUID
+
+from fnplane_core.clock import Clock
+from fnplane_core.usage import KEPT, Line, Period, Totals, start_of
+from fnplane_icms.clusters.ledger import Claim
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.store import FleetStore
+from fnplane_icms.usage.store import GpuHold, months
+
+_NO_GPU = "CPU"
+
+
+class _Holder(NamedTuple):
+    account: str
+    function_id: UUID
+    is_task: bool
+
+
+class GpuMeter:
+    def __init__(self, fleet: FleetStore, clusters: ClusterStore, clock: Clock) -> None:
+        self._fleet = fleet
+        self._clusters = clusters
+        self._clock = clock
+        self._holders: dict[UUID, _Holder] = {}
+        """By workload, as claims do not say. Each reading drops those that have no claim."""
+
+    async def end(self, cluster: Cluster, instance_id: str, claim: Claim) -> None:
+        """Before the claim is released. Only the first time counts."""
+        if hold := await self._hold(cluster, instance_id, claim):
+            for month in months(max(hold.began_at, hold.ended_at - KEPT), hold.ended_at):
+                await self._fleet.holds.insert(hold.changed(month=month, keep_until=hold.ended_at + KEPT))
+
+    async def lines(self, account: str, period: Period) -> list[Line]:
+        # In this order, so that an instance that ends meanwhile is seen at least once.
+        holds = await self._open_holds(account)
+        for month in months(start_of(period.first), start_of(period.end) - datetime.resolution):
+            holds |= {hold.instance_id: hold for hold in await self._fleet.holds.list(account, month)}
+        totals = Totals()
+        for hold in holds.values():
+            totals.add(hold.lines(period))
+        return list(totals.values())
+
+    async def _open_holds(self, account: str) -> dict[str, GpuHold]:
+        holds, workloads = {}, set()
+        clusters = await self._clusters.all()
+        ledgers = await self._clusters.ledgers(clusters)
+        for cluster in clusters:
+            for id, claim in ledgers[cluster.id].claims.items():
+                workloads.add(claim.workload_id)
+                # A claim from the release before names no account.
+                if claim.account in (account, "") and (hold := await self._hold(cluster, id, claim)):
+                    self._holders[claim.workload_id] = _Holder(hold.account, hold.function_id, hold.is_task)
+                    if hold.account == account:
+                        holds[id] = hold
+        self._holders = {id: holder for id, holder in self._holders.items() if id in workloads}
+        return holds
+
+    async def _hold(self, cluster: Cluster, instance_id: str, claim: Claim) -> GpuHold | None:
+        if claim.gpu == _NO_GPU or not (holder := self._holders.get(claim.workload_id) or await self._holder(claim)):
+            return None
+        return GpuHold(
+            account=holder.account,
+            month=0,
+            instance_id=instance_id,
+            function_id=holder.function_id,
+            version_id=claim.version_id,
+            is_task=holder.is_task,
+            gpus=claim.gpu_count,
+            began_at=claim.made_at,
+            # Nothing shows that the instances of a lost cluster outlived its last word.
+            ended_at=cluster.seen_at if cluster.lost and cluster.seen_at else self._clock(),
+        )
+
+    async def _holder(self, claim: Claim) -> _Holder | None:
+        spec = await self._fleet.spec_of(claim.version_id, claim.workload_id)
+        return _Holder(spec.launch.account, spec.launch.function_id, spec.launch.task is not None) if spec else None

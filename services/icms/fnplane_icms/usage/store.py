@@ -1,0 +1,40 @@
+from collections.abc import Iterator
+from datetime import datetime
+from uuid import UUID
+
+from fnplane_core.store import Record
+from fnplane_core.usage import HOUR, Line, Period, hour_of, start_of
+
+
+class GpuHold(Record):
+    """The time for which an instance held its claim. It is written once, into each month that it touches."""
+
+    partition_key = ("account", "month")
+    clustering_key = ("instance_id",)
+
+    account: str
+    month: int
+    instance_id: str
+    function_id: UUID
+    version_id: UUID
+    is_task: bool
+    gpus: int
+    began_at: datetime
+    ended_at: datetime
+
+    def lines(self, period: Period) -> Iterator[Line]:
+        start, end = max(self.began_at, start_of(period.first)), min(self.ended_at, start_of(period.end))
+        while start < end:
+            until = min(end, start_of(hour_of(start)) + HOUR) if period.by_hour else end
+            yield Line(
+                function_id=self.function_id,
+                version_id=self.version_id,
+                hour=hour_of(start) if period.by_hour else None,
+                is_task=self.is_task,
+                gpu_seconds=self.gpus * (until - start).total_seconds(),
+            )
+            start = until
+
+
+def months(start: datetime, end: datetime) -> range:
+    return range(start.year * 12 + start.month, end.year * 12 + end.month + 1)

@@ -1,0 +1,27 @@
+"""The assets that a call names. Only `api` knows whose they are; their content is read from the blobs."""
+
+from functools import partial
+from uuid import UUID
+
+from fnplane_core.blobs import Blobs
+from fnplane_core.clients.api import ApiClient
+from fnplane_core.errors import Invalid, NotFound
+from fnplane_relay.dispatcher import Attachment
+
+
+class Assets:
+    def __init__(self, api: ApiClient, blobs: Blobs | None) -> None:
+        self._api = api
+        self._blobs = blobs
+
+    async def attach(self, account: str, ids: list[UUID]) -> list[Attachment]:
+        return [await self._attachment(account, id) for id in ids]
+
+    async def _attachment(self, account: str, id: UUID) -> Attachment:
+        blob = await self._api.asset_blob(account, id)
+        if self._blobs is None:
+            raise Invalid("Calls cannot have assets here: FNPLANE_BLOBS is not set for invocation.")
+        try:
+            return Attachment(id, await self._blobs.size(blob), partial(self._blobs.read, blob))
+        except NotFound:
+            raise NotFound(f"The content of asset {id} is not among the blobs (FNPLANE_BLOBS).") from None

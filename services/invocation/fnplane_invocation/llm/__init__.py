@@ -1,0 +1,1 @@
+"""The LLM door: OpenAI's routes in front of LLM functions."""

@@ -1,0 +1,54 @@
+"""Errors that both kinds of client can read: OpenAI's SDKs look for `error`, and NVCF's for `message`."""
+
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from fnplane_core import errors
+from fnplane_core.service.problems import STATUS
+from fnplane_relay.frames import Headers
+from fnplane_relay.link import Broken
+
+QUOTED_BYTES = 32 * 1024
+_TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
+
+
+class Failure(errors.DomainError):
+    def __init__(self, status: int, message: str, headers: Headers | None = None, **details: Any) -> None:
+        """`details` go in the `error` object."""
+        super().__init__(message)
+        self.status = status
+        self.headers = headers or []
+        self.details = details
+
+    @property
+    def body(self) -> bytes:
+        kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
+        error = {"message": str(self), "type": kind, "param": None, "code": None} | self.details
+        return msgspec.json.encode({"error": error, "message": str(self)})
+
+
+def as_failure(error: Broken | errors.DomainError) -> Failure:
+    if isinstance(error, Failure):
+        return error
+    if isinstance(error, Broken):
+        return Failure(502, str(error))
+    failure = Failure(next(STATUS[kind] for kind in type(error).__mro__ if kind in STATUS), str(error))
+    if isinstance(error, errors.Retryable):
+        failure.headers.append((b"retry-after", b"%d" % error.retry_after))
+    if isinstance(error, errors.Unauthenticated):
+        failure.headers.append((b"www-authenticate", b"Bearer"))
+    return failure
+
+
+def of_server(status: int, body: bytes, headers: Headers | None = None) -> Failure:
+    """What a model server said, in its own `error` object if it gave one."""
+    failure = Failure(status, body[:QUOTED_BYTES].decode(errors="replace") or f"The function answered {status}.")
+    with suppress(msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError):
+        error = msgspec.json.decode(body)["error"]
+        if isinstance(error["message"], str):
+            failure = Failure(status, error["message"])
+            failure.details = error
+    failure.headers = headers or []
+    return failure

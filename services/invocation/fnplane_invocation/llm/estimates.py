@@ -1,0 +1,69 @@
+"""How many tokens a model will read, guessed without a tokenizer. It is all that a caller who leaves early pays."""
+
+import msgspec
+from msgspec import Raw
+
+Fields = dict[str, Raw]
+
+# A server may put any field in its template, so only those known to stay out of it are free.
+_UNREAD = frozenset(
+    {
+        *("model", "stream_options", "encoding_format", "service_tier", "user", "safety_identifier", "metadata"),
+        *("prompt_cache_key", "conversation", "previous_response_id"),
+    }
+)
+# What these cost has nothing to do with their size.
+_MEDIA = frozenset({"image_url", "image_embeds", "video_url", "audio_url", "input_audio", "file"})
+_LABELS = frozenset({"role", "type"})
+_LABEL_BYTES = 32
+
+_text = msgspec.json.Decoder(str).decode
+_content = msgspec.json.Decoder(str | list[str | Fields]).decode
+
+
+def of_value(value: str | Raw) -> int:
+    return 5 + (len(value.encode() if isinstance(value, str) else value) + 3) // 4
+
+
+def of_message(message: Fields) -> int:
+    size = 0
+    for name, value in message.items():
+        size += _content_bytes(value) if name == "content" else _field_bytes(name, value)
+    return 5 + size // 4
+
+
+def of_others(fields: Fields, counted: str) -> int:
+    """Of a request's fields but that one."""
+    return sum(of_value(it) for name, it in fields.items() if name != counted and name not in _UNREAD and _has_text(it))
+
+
+def _content_bytes(value: Raw) -> int:
+    try:
+        content = _content(value)
+    except (msgspec.DecodeError, ValueError):  # Whether it is allowed is for the server to say.
+        return _field_bytes("content", value)
+    return len(content.encode()) if isinstance(content, str) else sum(map(_part_bytes, content))
+
+
+def _part_bytes(part: str | Fields) -> int:
+    if isinstance(part, str):
+        return len(part.encode())
+    return sum(
+        _text_bytes(it) if name == "text" else _field_bytes(name, it) for name, it in part.items() if name not in _MEDIA
+    )
+
+
+def _text_bytes(value: Raw) -> int:
+    try:
+        return len(_text(value).encode())
+    except (msgspec.DecodeError, ValueError):
+        return len(value)
+
+
+def _field_bytes(name: str, value: Raw) -> int:
+    is_label = name in _LABELS and len(value) <= _LABEL_BYTES
+    return len(value) if not is_label and _has_text(value) else 0
+
+
+def _has_text(value: Raw) -> bool:
+    return memoryview(value)[0] in b'"[{'

@@ -1,0 +1,32 @@
+"""Server-sent events, from bytes that may be cut anywhere."""
+
+_RETURN, _LINE_FEED = b"\r\n"  # Bytes are searched far faster for a number.
+
+
+class Events:
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+        self._after_return = False
+
+    def feed(self, data: bytes, end: bool) -> list[bytes]:
+        """The events that are now whole. Each has LF between its lines, and none after the last."""
+        if data:
+            halved, self._after_return = self._after_return, data.endswith(b"\r")
+            data = data.removeprefix(b"\n") if halved else data
+            if _RETURN in data:
+                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        unseen = max(0, len(self.unfinished) - 1)
+        self.unfinished += data
+        cut = len(self.unfinished) if end else self.unfinished.rfind(b"\n\n", unseen)
+        if cut < 0:
+            return []
+        whole = bytes(self.unfinished[:cut])
+        del self.unfinished[:cut]
+        return [event for block in whole.split(b"\n\n") if (event := block.strip(b"\n"))]
+
+
+def data_of(event: bytes) -> bytes:
+    """Empty if it has none, like a comment."""
+    if event[:5] == b"data:" and _LINE_FEED not in event:
+        return event[5:].strip()
+    return b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()

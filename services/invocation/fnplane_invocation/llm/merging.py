@@ -1,0 +1,68 @@
+"""Putting the chunks of a chat together into the completion that the server would have sent whole."""
+
+from typing import Any
+
+Json = dict[str, Any]
+
+_SAID_ONCE = frozenset({"index", "role", "id", "type", "finish_reason", "native_finish_reason", "stop_reason"})
+_SEQUENCES = (str, list)
+
+
+class Completion:
+    """It knows few fields by name, so reasoning, log probabilities and a server's own additions all survive."""
+
+    def __init__(self) -> None:
+        self._fields: Json = {}
+        self._choices: dict[int, Json] = {}
+
+    def add(self, chunk: Json) -> None:
+        for choice in chunk.pop("choices", None) or ():
+            index = choice.setdefault("index", 0)
+            if index in self._choices:
+                _append(self._choices[index], choice)
+            else:
+                self._choices[index] = choice
+        if all(chunk.values()):
+            self._fields.update(chunk)
+        else:  # An empty value does not replace an earlier one.
+            self._fields = chunk | self._fields | {name: value for name, value in chunk.items() if value}
+
+    def whole(self) -> Json:
+        choices = [self._choices[index] for index in sorted(self._choices)]
+        for choice in choices:
+            choice.setdefault("finish_reason", None)
+            if "text" not in choice:
+                message = choice["message"] = {"content": None} | (choice.pop("delta", None) or {})
+                message["role"] = message.get("role") or "assistant"
+                for call in message.get("tool_calls") or ():
+                    call.pop("index", None)
+        kind = (self._fields.get("object") or "chat.completion").removesuffix(".chunk")
+        return self._fields | {"object": kind, "choices": choices}
+
+
+def _append(into: Json, part: Json) -> None:
+    for name, value in part.items():
+        before = into.get(name)
+        if before is None or name in _SAID_ONCE:
+            into[name] = before or value
+        elif name == "name" and value == before:  # Some servers repeat it, and others send it in pieces.
+            continue
+        elif name == "tool_calls":
+            _append_calls(before, value or [])
+        elif isinstance(value, dict):
+            _append(before, value)
+        elif isinstance(value, _SEQUENCES):
+            into[name] += value
+        elif value is not None:
+            into[name] = value
+
+
+def _append_calls(calls: list[Json], parts: list[Json]) -> None:
+    for part in parts:
+        index = part.get("index")
+        same = next((call for call in reversed(calls) if call.get("index") == index), None)
+        # Some servers number no call, or all alike, and tell them apart by id.
+        if same is None or (part.get("id") and same.get("id") and part["id"] != same["id"]):
+            calls.append(part)
+        else:
+            _append(same, part)

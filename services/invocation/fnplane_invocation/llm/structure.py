@@ -1,0 +1,25 @@
+"""A bound on what decoding a body can cost, which goes by its number of values far more than by its size."""
+
+from fnplane_core.errors import Invalid
+
+MOST_VALUES = 100_000
+_SLICE_BYTES = 256 * 1024
+_ALL_BUT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
+
+
+def require_simple(body: bytes) -> None:
+    """Counts strings, arrays and objects, without making any. Numbers are free, so arrays of them must stay `Raw`."""
+    if len(body) <= 2 * MOST_VALUES:
+        return
+    quotes = brackets = 0
+    open_escape = b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        text = open_escape + body[start : start + _SLICE_BYTES]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        between_quotes = text.translate(None, _ALL_BUT_OPENERS).split(b'"')
+        brackets += sum(map(len, between_quotes[quotes % 2 :: 2]))
+        quotes += len(between_quotes) - 1
+        if quotes // 2 + brackets > MOST_VALUES:
+            raise Invalid(f"The body holds more than {MOST_VALUES} strings, arrays and objects.")

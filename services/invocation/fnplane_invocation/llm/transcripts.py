@@ -1,0 +1,176 @@
+"""Reading a model server's events: for what the caller gets, the tokens used, and whether any are missing."""
+
+import re
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import msgspec
+from msgspec import Raw
+
+from fnplane_invocation.llm import errors
+from fnplane_invocation.llm.events import data_of
+from fnplane_invocation.llm.merging import Completion, Json
+from fnplane_invocation.llm.prompts import Prompt, encode
+
+DONE = b"data: [DONE]\n\n"
+_TERMINAL = ("response.completed", "response.incomplete", "response.failed")
+_ERROR_LINE = re.compile(rb"^(?:error:(.*)|event: *error *)$", re.MULTILINE)
+
+
+class Usage(NamedTuple):
+    input: int
+    output: int
+
+
+class _Event(msgspec.Struct, gc=False):
+    type: Any = None
+    response: Raw = Raw()
+
+
+class _Counted(msgspec.Struct, gc=False):
+    usage: Any = None
+
+
+_object = msgspec.json.Decoder(Json).decode
+_event = msgspec.json.Decoder(_Event).decode
+_counted = msgspec.json.Decoder(_Counted).decode
+
+
+def decode_object(data: bytes) -> Json:
+    """A chunk or a completion. Raises if the server has put its error in the place of one."""
+    said = _object(data)
+    if said.get("error") or said.get("object") == "error":
+        raise _failure(data)
+    return said
+
+
+def _raise_if_error(event: bytes) -> None:
+    """For an event that says so outside its data, where SDKs do not look."""
+    if line := _ERROR_LINE.search(event):
+        raise _failure((line[1] or data_of(event)).strip())
+
+
+def _failure(said: bytes) -> errors.Failure:
+    """An error that came under status 200: in an `error` object, as that object alone, or as text."""
+    error: Any = None
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        document = _object(said)
+        error = document.get("error") or document
+    if not isinstance(error, dict):
+        return errors.of_server(502, said or b"The function reported an error.")
+    status = code if isinstance(code := error.get("code"), int) and 400 <= code < 600 else 502
+    return errors.of_server(status, encode({"error": error}))
+
+
+def usage_of(counts: Any) -> Usage | None:
+    if not isinstance(counts, dict):
+        return None
+    input = counts.get("prompt_tokens", counts.get("input_tokens"))
+    output = counts.get("completion_tokens", counts.get("output_tokens")) or 0
+    sound = isinstance(input, int) and isinstance(output, int) and 0 <= input < 2**53 and 0 <= output < 2**53
+    return Usage(input, output) if sound and input is not None else None
+
+
+def usage_in(document: bytes | Raw) -> Usage | None:
+    try:
+        return usage_of(_counted(document).usage)
+    except (msgspec.DecodeError, ValueError, RecursionError):
+        return None
+
+
+class Transcript:
+    def __init__(self) -> None:
+        self.usage: Usage | None = None
+        self.events = 0
+        """Those with data."""
+        self.finished = False
+        """The server has said that this is all."""
+
+    def read(self, event: bytes) -> bytes:
+        """What a streaming caller is to get for it."""
+        raise NotImplementedError
+
+    def close(self) -> bytes:
+        """What is still owed to a streaming caller, or all that is owed to another. Raises if events are missing."""
+        raise NotImplementedError
+
+    def _cut_short(self) -> errors.Failure:
+        return errors.Failure(502, f"The function's stream ended {'early' if self.events else 'with no event'}.")
+
+
+class Chunks(Transcript):
+    """Of a chat or a completion."""
+
+    def __init__(self, prompt: Prompt, model: str) -> None:
+        super().__init__()
+        self._model = model
+        self._hides_usage = prompt.streams and not prompt.wants_usage
+        self._completion = None if prompt.streams else Completion()
+        self._asked_choices = prompt.choices
+        self._open_choices: dict[int, bool] = {}
+
+    def read(self, event: bytes) -> bytes:
+        if not self.finished and b"error" in event:
+            _raise_if_error(event)
+        data = data_of(event)
+        if not data:
+            return event + b"\n\n"
+        if self.finished or data == b"[DONE]":
+            if self.events and not self._open_choices:
+                raise errors.Failure(502, "The function's stream ended with no choice.")
+            was_finished, self.finished = self.finished, True
+            return DONE if self.events and not was_finished else b""
+        chunk = decode_object(data)
+        self.events += 1
+        chunk["model"], choices = self._model, chunk.get("choices") or ()
+        for choice in choices:
+            index = choice.get("index", 0)
+            self._open_choices[index] = self._open_choices.get(index, True) and not choice.get("finish_reason")
+        if usage := chunk.pop("usage", None) if self._hides_usage else chunk.get("usage"):
+            self.usage = usage_of(usage)
+        if self._completion:
+            self._completion.add(chunk)
+            return b""
+        return b"" if self._hides_usage and usage and not choices else b"data: %b\n\n" % encode(chunk)
+
+    def close(self) -> bytes:
+        # Not every server sends [DONE]. One that does is believed: not all of them give a finish_reason, or heed `n`.
+        all_stopped = len(self._open_choices) >= self._asked_choices and not any(self._open_choices.values())
+        if not (self.events and (self.finished or all_stopped)):
+            raise self._cut_short()
+        if self._completion:
+            return encode(self._completion.whole())
+        return b"" if self.finished else DONE
+
+
+class ResponseEvents(Transcript):
+    def __init__(self, prompt: Prompt) -> None:
+        super().__init__()
+        self._streams = prompt.streams
+        self._response = b""
+
+    def read(self, event: bytes) -> bytes:
+        if not self.finished and b"error" in event:
+            self._check(event)
+        if (data := data_of(event)) and data != b"[DONE]":
+            self.events += 1
+            said = _event(data)
+            if said.type in _TERMINAL and said.response:
+                self.finished, self.usage, self._response = True, usage_in(said.response), bytes(said.response)
+        return event + b"\n\n"
+
+    def close(self) -> bytes:
+        if not self.finished:
+            raise self._cut_short()
+        return b"" if self._streams else self._response
+
+    def _check(self, event: bytes) -> None:
+        """This API has an event for errors, which a streaming caller gets like any other."""
+        data = data_of(event)
+        kind = _event(data).type if data.startswith(b"{") else None
+        if kind is None:
+            _raise_if_error(event)
+            if data.startswith(b"{"):
+                decode_object(data)
+        elif kind == "error" and not self._streams:
+            raise _failure(data)

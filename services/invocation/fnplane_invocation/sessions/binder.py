@@ -1,0 +1,170 @@
+"""Which bindings each client connection has, and getting it one."""
+
+import asyncio
+import math
+import re
+from dataclasses import dataclass, replace
+from functools import partial
+from uuid import UUID
+from weakref import WeakValueDictionary
+
+from pydantic import PositiveInt
+
+from fnplane_core.clients.api import Route
+from fnplane_core.errors import NotFound, TimedOut
+from fnplane_core.service.client import ClientConnection
+from fnplane_core.settings import Settings
+from fnplane_invocation.calls import Calls
+from fnplane_invocation.directory import Directory, Movable, Target
+from fnplane_invocation.relay import CallerGone, Relay
+from fnplane_invocation.sessions.asked import Asked
+from fnplane_invocation.sessions.errors import Foreign, Stale
+from fnplane_relay import subjects
+from fnplane_relay.bindings import Bindings
+from fnplane_relay.dispatcher import Call, Dispatcher
+from fnplane_relay.frames import Mode, Open
+from fnplane_relay.subjects import Address
+
+_ID = re.compile(r"[0-9a-f-]{36}")
+
+
+class BindingSettings(Settings):
+    binding_wait_seconds: PositiveInt = 30
+    binding_idle_seconds: PositiveInt = 30
+
+
+@dataclass(slots=True)
+class Binding:
+    id: str
+    worker: Address
+    owner: bytes
+    route: Route
+    is_new: bool = True
+    """The connection has not been sent its cookie."""
+
+
+class _Moved(Exception):
+    """The version for whose slot a call was waiting is no longer the one to wait for."""
+
+
+class Binder:
+    """The worker is the authority on a binding. What is kept here may be out of date, which costs one refusal."""
+
+    def __init__(
+        self, settings: BindingSettings, bindings: Bindings, calls: Calls, directory: Directory, dispatcher: Dispatcher
+    ) -> None:
+        self._settings = settings
+        self._bindings = bindings
+        self._calls = calls
+        self._directory = directory
+        self._dispatcher = dispatcher
+        self._known: dict[ClientConnection, list[Binding]] = {}
+        self._turns: WeakValueDictionary[tuple[ClientConnection, bytes], asyncio.Lock] = WeakValueDictionary()
+
+    async def binding(self, client: ClientConnection, relay: Relay, asked: Asked) -> Binding:
+        """The caller's rights and the route are checked every time, and its rate only when it gets a binding."""
+        drawn = await self._drawn(asked)
+        binding = self._existing(client, drawn) or await self._obtain(client, relay, asked, drawn)
+        try:
+            binding.route = await self._calls.readmit(asked.caller, binding.route)
+        except NotFound:  # The whole account has lost the function, so no other key has a use for the slot.
+            self.forget(client, binding)
+            raise
+        return binding
+
+    def forget(self, client: ClientConnection, binding: Binding) -> None:
+        if binding in self._known.get(client, ()):
+            self._known[client].remove(binding)
+            self._bindings.leave(binding.worker, binding.id, broken=False)
+
+    async def _drawn(self, asked: Asked) -> Asked:
+        """Under a split, each call is drawn a version, whatever bindings its connection and its cookie have."""
+        if not (asked.may_move and await self._directory.is_split(asked.target.function_id)):
+            return asked
+        route = await self._directory.choose(asked.caller, asked.target)
+        # A binding's id begins as its version's does.
+        id = asked.binding_id if (asked.binding_id or "").startswith(route.version.partition("-")[0]) else None
+        return replace(asked, target=Target(route.function_id, route.version_id), binding_id=id)
+
+    def _existing(self, client: ClientConnection, asked: Asked) -> Binding | None:
+        for it in self._known.get(client, ()):
+            if it.owner == asked.owner and asked.allows(it.route.version) and asked.binding_id in (None, it.id):
+                return it
+        return None
+
+    async def _obtain(self, client: ClientConnection, relay: Relay, asked: Asked, drawn: Asked) -> Binding:
+        seconds = self._settings.binding_wait_seconds
+        try:
+            async with asyncio.timeout(seconds):
+                while True:
+                    try:
+                        return await self._in_turn(client, relay, drawn, may_move=asked.may_move)
+                    except _Moved:
+                        drawn = await self._drawn(asked)
+        except TimeoutError:
+            detail = f"The call did not run: no instance was free within {seconds} s (FNPLANE_BINDING_WAIT_SECONDS)."
+            raise TimedOut(detail, retry_after=5) from None
+
+    async def _in_turn(self, client: ClientConnection, relay: Relay, asked: Asked, *, may_move: bool) -> Binding:
+        """Calls that begin together take turns, so that the first one's binding serves them all."""
+        async with self._turns.setdefault((client, asked.owner), asyncio.Lock()):
+            if binding := self._existing(client, asked):
+                return binding
+            if asked.binding_id and (binding := await self._rejoin(relay, asked, asked.binding_id)):
+                return self._keep(client, binding)
+            binding = self._existing(client, replace(asked, binding_id=None))
+            return binding or self._keep(client, await self._bind(relay, asked, may_move=may_move))
+
+    async def _bind(self, relay: Relay, asked: Asked, *, may_move: bool) -> Binding:
+        route = await self._calls.admit(relay, asked.caller, asked.target)
+        id, idle = subjects.new_binding_id(route.version), self._settings.binding_idle_seconds
+        account = asked.caller.account
+        request = Open(id, 0, b"", True, id, "", asked.owner, [], Mode.BIND, math.inf, idle)
+        call = Call(request, account, priority=route.priority_of(account) or 0)
+        call.on_linger = partial(self._directory.watch, route)
+        self._dispatcher.submit(route.version, call)
+        if may_move:  # Its id ties it to this version, so it begins again.
+            self._directory.movable[call] = Movable(asked.caller, None, lambda _: call.close(_Moved()))
+        try:
+            await call.read()
+        except BaseException:
+            call.close()
+            if call.worker:  # It may have been granted in this very moment.
+                self._bindings.leave(call.worker, id, broken=False)
+            raise
+        finally:
+            self._directory.movable.pop(call, None)
+        assert call.worker
+        return Binding(id, call.worker, asked.owner, route)
+
+    async def _rejoin(self, relay: Relay, asked: Asked, id: str) -> Binding | None:
+        """None if a cookie is of no use. A browser sends it unasked, and has one for all the functions on a host."""
+        found = await self._bindings.join(id) if _ID.fullmatch(id) else None
+        if found is None:
+            if asked.by_cookie:
+                return None
+            raise Stale
+        binding = None
+        try:
+            if found.owner == asked.owner and asked.allows(found.worker.version):
+                target = Target(asked.target.function_id, UUID(found.worker.version))
+                binding = Binding(id, found.worker, found.owner, await self._calls.admit(relay, asked.caller, target))
+            elif not asked.by_cookie:
+                raise Foreign
+        finally:
+            if binding is None:
+                self._bindings.leave(found.worker, id, broken=True)
+        return binding
+
+    def _keep(self, client: ClientConnection, binding: Binding) -> Binding:
+        if client not in self._known:
+            client.on_close.append(partial(self._part_with, client))
+        self._known.setdefault(client, []).append(binding)
+        if client.is_closed:
+            self._part_with(client)
+            raise CallerGone
+        return binding
+
+    def _part_with(self, client: ClientConnection) -> None:
+        for binding in self._known.pop(client):
+            self._bindings.leave(binding.worker, binding.id, broken=client.is_broken)

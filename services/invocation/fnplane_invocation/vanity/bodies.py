@@ -1,0 +1,34 @@
+"""The little that a vanity host reads of a body, or changes in it."""
+
+import re
+
+from fnplane_core.errors import Invalid
+from fnplane_invocation.llm import prompts
+
+_PART_HEAD_BYTES = 8192
+_MOST_PARTS = 256
+_DISPOSITION = re.compile(rb"\r\ncontent-disposition:([^\r]*)", re.IGNORECASE)
+_PARAMETER = re.compile(rb';\s*([^\s;="]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^\s;]*))')
+
+
+def model_in(body: bytes, content_type: bytes) -> str:
+    """From JSON, or from the form in which images are sent."""
+    if not content_type.lower().startswith(b"multipart/"):
+        return prompts.fields_of(body)[1]
+    if not (boundary := _parameter(content_type, b"boundary")):
+        raise Invalid("The Content-Type of a form must have a `boundary`.")
+    for part in (b"\r\n" + body).split(b"\r\n--" + boundary, _MOST_PARTS):
+        head, _, value = part.partition(b"\r\n\r\n")
+        disposition = _DISPOSITION.search(head, 0, _PART_HEAD_BYTES)
+        if value and disposition and _parameter(disposition[1], b"name") == b"model":
+            return value.decode(errors="replace")
+    raise Invalid("The request must name a `model`.")
+
+
+def for_model(body: bytes, name: str) -> bytes:
+    return prompts.encode(prompts.fields_of(body)[0] | {"model": name})
+
+
+def _parameter(header: bytes, name: bytes) -> bytes:
+    """Forms have no use for mail's `name*=`, on which the `email` package raises errors of many kinds."""
+    return next((it[2] or it[3] or b"" for it in _PARAMETER.finditer(header) if it[1].lower() == name), b"")

@@ -1,0 +1,84 @@
+"""Copies of calls, sent to other models. Nobody waits for them, and their answers are dropped."""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import Message
+
+from fnplane_invocation.relay import Relay
+from fnplane_invocation.vanity.model import JsonEntry
+from fnplane_relay.frames import Head
+
+log = logging.getLogger(__name__)
+
+HEADER = (b"nvcf-shadow", b"true")
+_MOST_AT_ONCE = 256
+_MOST_BYTES = 64 * 1024 * 1024
+_MOST_SECONDS = 600
+
+
+def is_sampled(entry: JsonEntry, authorization: bytes) -> bool:
+    if entry.shadow_sampling_method == "perBearerKey":
+        return int.from_bytes(hashlib.sha256(authorization.split()[-1]).digest()) % 100 < entry.shadow_percentage
+    return random.randrange(100) < entry.shadow_percentage
+
+
+async def never_leaves() -> Message:
+    return await asyncio.Future[Message]()
+
+
+async def reads_nothing(message: Message) -> None:
+    pass
+
+
+class Shadowed(Relay):
+    """A request that may be copied, once the platform has admitted it."""
+
+    on_admitted: Callable[[], None] | None = None
+
+    async def head(self) -> Head:
+        """Only a call that has passed every limit, and is queued, waits for an answer."""
+        on_admitted, self.on_admitted = self.on_admitted, None
+        if on_admitted:
+            on_admitted()
+        return await super().head()
+
+
+class Copy(Relay):
+    """The operator asked for it, and not the caller whose credential it has."""
+
+    is_billed = False
+
+
+class Shadows:
+    def __init__(self) -> None:
+        self._sizes: dict[asyncio.Task[None], int] = {}
+
+    def has_room(self, size: int) -> bool:
+        """A slow shadow loses copies. It must not cost the calls that it shadows anything."""
+        return len(self._sizes) < _MOST_AT_ONCE and sum(self._sizes.values()) + size <= _MOST_BYTES
+
+    def start(self, call: Coroutine[Any, Any, None], size: int) -> asyncio.Task[None]:
+        task = asyncio.create_task(call)
+        deadline = asyncio.get_running_loop().call_later(_MOST_SECONDS, task.cancel)
+        self._sizes[task] = size
+
+        def end(task: asyncio.Task[None]) -> None:
+            deadline.cancel()
+            del self._sizes[task]
+            with suppress(asyncio.CancelledError):
+                if error := task.exception():
+                    log.error("A shadow call failed", exc_info=error)
+
+        task.add_done_callback(end)
+        return task
+
+    async def close(self) -> None:
+        for task in self._sizes:
+            task.cancel()
+        await asyncio.gather(*self._sizes, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""The operator: it runs the agent that a cluster's `NVCFBackend` describes."""

@@ -1,0 +1,18 @@
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from fnplane_core.clock import utc_now
+from fnplane_core.kubernetes.client import connect
+from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_operator.controller import Controller
+
+
+@asynccontextmanager
+async def start(settings: ServiceSettings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    async with connect("fnplane-operator") as kubernetes, Service("operator", settings, wiring) as service:
+        controller = Controller(kubernetes, wiring.http, utc_now)
+        service.needs(controller.check)
+        await service.run(controller.run())
+        yield service.app()

@@ -1,0 +1,182 @@
+"""The `NVCFBackend` resource. Its kind and the fields that NVCF has are as NVCF names them."""
+
+import re
+from datetime import timedelta
+from typing import Annotated, Any, Literal, Self
+from uuid import UUID
+
+from lightkube.generic_resource import create_namespaced_resource
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WithJsonSchema, model_validator
+
+from fnplane_core.cluster_options import Maintenance, Option, Volumes
+from fnplane_core.errors import Invalid
+from fnplane_core.hosts import is_exposed
+from fnplane_core.kubernetes.objects import Object
+from fnplane_core.kubernetes.options import Amounts, Attributes, PodOptions, Resources, Toleration
+from fnplane_core.outbound import AllowedHosts
+from fnplane_core.wire import Duration
+from fnplane_operator.trust import TrustBundle
+
+FORCED_ROLLOUT = "nvca.nvcf.nvidia.io/forcedRolloutAt"
+
+_MAINTENANCE = {"CordonAndDrainMaintenance": Maintenance.DRAIN, "CordonMaintenance": Maintenance.CORDON}
+_SHARES = "EnforceContainerFunctionResourceLimits"
+_DISCOVERY = "DynamicGPUDiscovery"
+_SWITCHES = {"KAIScheduler": "kai_scheduler", "NvSnapCheckpointRestore": "checkpoints"}
+_GATES = [_DISCOVERY, _SHARES, *_MAINTENANCE, *_SWITCHES]
+
+create_namespaced_resource("nvcf.nvidia.io", "v1", "NVCFBackend", "nvcfbackends")
+
+
+class NVCFBackend(Object):
+    api_version = "nvcf.nvidia.io/v1"
+
+    spec: dict[str, Any] = Field(default_factory=dict)
+    """As it was written. The API server takes anything, so that the status can say what is wrong with it."""
+    status: dict[str, Any] = Field(default_factory=dict)
+
+    @property
+    def applied(self) -> dict[str, Any]:
+        """The last specification that was not refused. The status repeats it."""
+        names = {field.alias for field in Spec.model_fields.values()}
+        return {name: value for name, value in self.status.items() if name in names}
+
+
+def _go_duration(given: Any) -> Any:
+    parts = re.fullmatch(r"(?=.)(\d+h)?(\d+m)?(\d+s)?", str(given))
+    return f"PT{given}" if parts else given
+
+
+def _gates(given: list[str]) -> list[str]:
+    """Switching off what does not exist here does what it says."""
+    for gate in given:
+        if gate == f"-{_DISCOVERY}":
+            raise ValueError(f"{_DISCOVERY} cannot be switched off")
+        if not gate.startswith("-") and gate not in _GATES:
+            raise ValueError(f"{gate} is not one of {', '.join(_GATES)}")
+    return given
+
+
+Text = Annotated[str, Field(min_length=1)]
+Url = Annotated[str, Field(pattern=r"^https?://[^/\s]+/?$")]
+BusUrl = Annotated[str, Field(pattern=r"^(nats|tls)://\S+$")]
+Gates = Annotated[
+    list[str],
+    AfterValidator(_gates),
+    WithJsonSchema({"type": "array", "items": {"pattern": f"^({'|'.join(_GATES)}|-.+)$", "type": "string"}}),
+]
+Period = Annotated[
+    Duration,
+    BeforeValidator(_go_duration),
+    WithJsonSchema({"type": "string", "pattern": r"^(P[0-9.DTHMS]+|(\d+[hms])+)$"}),
+]
+
+
+class ImageConfig(Option):
+    repository: Text
+    tag: Text | None = None
+    """By default the specification's `version`."""
+
+
+class AccountConfig(Option):
+    nca_id: str = Field("", alias="ncaID")
+
+
+class ClusterConfig(Option):
+    """Only the id and the attributes act. The rest repeats the registration, for people and for metrics' labels."""
+
+    cluster_id: UUID = Field(alias="clusterID")
+    cluster_name: str = ""
+    cluster_group_id: str = Field("", alias="clusterGroupID")
+    cloud_provider: str = ""
+    region: str = ""
+    attributes: Attributes = Field(default_factory=list)
+
+
+class IcmsConfig(Option):
+    icms_service_url: Url = Field(alias="icmsServiceURL")
+    ess_service_url: Url | None = Field(None, alias="essServiceURL")
+    tasks_service_url: Url | None = Field(None, alias="tasksServiceURL")
+
+
+class MiniService(Option):
+    reval_service_url: Url | None = Field(None, alias="helmReValServiceURL")
+
+
+class AgentOptions(Option):
+    worker_degradation_period: Period = timedelta(minutes=30)
+    allowed_hosts: AllowedHosts = ()
+    debug_routes: bool = False
+    resources: Resources = Resources(requests=Amounts(cpu="100m", memory="192Mi"))
+    node_selector: dict[str, str] = Field(default_factory=dict)
+    tolerations: list[Toleration] = Field(default_factory=list)
+    volumes: Volumes = Field(default_factory=list)
+    workload: PodOptions = PodOptions()
+
+
+class AgentConfig(AgentOptions):
+    nats_url: BusUrl | None = Field(None, alias="natsURL")
+    ca_bundle: TrustBundle | None = None
+    allow_plaintext: bool = False
+    image_pull_secrets: list[Text] = Field(default_factory=list)
+
+
+class FeatureGate(Option):
+    values: Gates = Field(default_factory=list)
+
+    def is_on(self, gate: str, *, by_default: bool = False) -> bool:
+        return f"-{gate}" not in self.values and (by_default or gate in self.values)
+
+
+class Spec(Option):
+    version: Text
+    nvca_image_config: ImageConfig
+    cluster_source: Literal["self-hosted", "self-managed"] = "self-hosted"
+    account_config: AccountConfig = AccountConfig()
+    cluster_config: ClusterConfig
+    icms_config: IcmsConfig
+    mini_service: MiniService = MiniService()
+    agent_config: AgentConfig = AgentConfig()
+    feature_gate: FeatureGate = FeatureGate()
+
+    @model_validator(mode="after")
+    def _is_private(self) -> Self:
+        config = self.agent_config
+        urls = [*self.icms_config.model_dump().values(), self.mini_service.reval_service_url, config.nats_url]
+        if not config.allow_plaintext and (exposed := next(filter(is_exposed, filter(None, urls)), None)):
+            shown = re.sub(r"//.*@", "//", exposed)
+            raise ValueError(f"credentials would go to {shown} in clear. Use TLS, or agentConfig.allowPlaintext")
+        return self
+
+    @property
+    def image(self) -> str:
+        return f"{self.nvca_image_config.repository}:{self.nvca_image_config.tag or self.version}"
+
+    @property
+    def maintenance(self) -> Maintenance:
+        return next((mode for gate, mode in _MAINTENANCE.items() if self.feature_gate.is_on(gate)), Maintenance.NONE)
+
+    @property
+    def pods(self) -> PodOptions:
+        switched = {option: True for gate, option in _SWITCHES.items() if self.feature_gate.is_on(gate)}
+        options = self.agent_config.workload.changed(**switched)
+        return options if self.feature_gate.is_on(_SHARES, by_default=True) else options.changed(enforce_shares=False)
+
+
+def effective(written: dict[str, Any]) -> Spec:
+    """With `overrides` laid over the rest. Raises `Invalid`, naming the field."""
+    base = dict(written)
+    overrides = base.pop("overrides", None) or {}
+    try:
+        return Spec.model_validate(_laid_over(base, overrides))
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = ".".join(["spec", *map(str, first["loc"])])
+        raise Invalid(f"{field}: {first['msg'].removeprefix('Value error, ')}") from None
+
+
+def _laid_over(base: Any, overrides: Any) -> Any:
+    """Objects are merged, and anything else is replaced."""
+    if not (isinstance(base, dict) and isinstance(overrides, dict)):
+        return overrides
+    return base | {name: _laid_over(base.get(name), value) for name, value in overrides.items()}

@@ -1,0 +1,260 @@
+# All that a cluster needs before its NVCFBackend. `fnplane cluster install` applies it, and helm/compute-plane is made from it.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: nvcfbackends.nvcf.nvidia.io}
+spec:
+  group: nvcf.nvidia.io
+  scope: Namespaced
+  names: {kind: NVCFBackend, plural: nvcfbackends, singular: nvcfbackend}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      subresources: {status: {}}
+      additionalPrinterColumns:
+        - {name: Version, type: string, jsonPath: .status.version}
+        - {name: Health, type: string, jsonPath: .status.agentStatus}
+        - {name: Message, type: string, jsonPath: .status.message}
+        - {name: Age, type: date, jsonPath: .metadata.creationTimestamp}
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
+            status: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata: {name: modelcachebindings.nvcf.nvidia.io}
+spec:
+  group: nvcf.nvidia.io
+  scope: Namespaced
+  names: {kind: ModelCacheBinding, plural: modelcachebindings, singular: modelcachebinding}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      additionalPrinterColumns:
+        - {name: Class, type: string, jsonPath: .spec.storageClassName}
+        - {name: Provisioner, type: string, jsonPath: .spec.provisioner}
+        - {name: Size, type: string, jsonPath: .spec.size}
+      schema:
+        openAPIV3Schema:
+          type: object
+          properties:
+            spec: {type: object, x-kubernetes-preserve-unknown-fields: true}
+---
+{apiVersion: v1, kind: Namespace, metadata: {name: nvca-operator}}
+---
+{apiVersion: v1, kind: Namespace, metadata: {name: nvca-system}}
+---
+{apiVersion: v1, kind: Namespace, metadata: {name: nvcf-backend}}
+---
+{apiVersion: v1, kind: ServiceAccount, metadata: {name: nvca-operator, namespace: nvca-operator}}
+---
+{apiVersion: v1, kind: ServiceAccount, metadata: {name: nvca, namespace: nvca-system}}
+---
+apiVersion: v1
+kind: ServiceAccount
+metadata: {name: worker, namespace: nvcf-backend}
+automountServiceAccountToken: false
+---
+# The policy nvca-confinement keeps what this lets the agent change to the namespaces of its instances.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nvca}
+rules:
+  - {apiGroups: [""], resources: [nodes, events], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [services], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces], verbs: [get, list, watch, create, patch, delete]}
+  # A namespace that is being deleted loses its role bindings, and may still have pods on a lost node.
+  - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [rolebindings], verbs: [create, patch]}
+  - apiGroups: [rbac.authorization.k8s.io]
+    resources: [clusterroles]
+    resourceNames: [nvca-charts, nvca-chart-extras]
+    verbs: [bind]
+  - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch]}
+  - {apiGroups: [storage.k8s.io], resources: [storageclasses], verbs: [get]}
+  - {nonResourceURLs: [/version, /openid/v1/jwks], verbs: [get]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nvca}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nvca}
+subjects: [{kind: ServiceAccount, name: nvca, namespace: nvca-system}]
+---
+# The agent binds this and the next in the namespace of each chart. A ClusterRole with the label adds to this one.
+# None of ours has the label: if both were deleted together, Kubernetes could bring this one back as it updates it.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nvca-chart-extras}
+aggregationRule: {clusterRoleSelectors: [{matchLabels: {fnplane/for-charts: "true"}}]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nvca-charts}
+rules:
+  - apiGroups: [""]
+    resources: [configmaps, persistentvolumeclaims, resourcequotas, secrets, serviceaccounts, services]
+    verbs: [create, patch]
+  - {apiGroups: [""], resources: [pods], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [get, create]}
+  - {apiGroups: [batch], resources: [jobs, cronjobs], verbs: [get, create]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create, patch, delete]}
+  - {apiGroups: [resource.nvidia.com], resources: [computedomains], verbs: [create]}
+  - {apiGroups: [scheduling.run.ai], resources: [podgroups], verbs: [get, create]}
+  - apiGroups: [grove.io, scheduler.grove.io]
+    resources: [podcliquesets, podcliques, podcliquescalinggroups, podgangs]
+    verbs: [get, create]
+---
+# RBAC cannot grant by a prefix of names.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: nvca-confinement}
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: ["", rbac.authorization.k8s.io]
+        apiVersions: ["*"]
+        operations: [CREATE, UPDATE, DELETE]
+        resources: [namespaces, pods, rolebindings]
+  matchConditions:
+    - name: ours
+      expression: >-
+        request.userInfo.username in
+        ["system:serviceaccount:nvca-system:nvca", "system:serviceaccount:nvca-operator:nvca-operator"]
+  variables:
+    - name: home
+      expression: 'request.resource.resource != "namespaces" ? namespaceObject : oldObject != null ? oldObject : object'
+  validations:
+    - expression: >-
+        variables.home.metadata.name == "nvcf-backend" ? request.resource.resource == "pods" :
+        variables.home.metadata.name.startsWith("sr-") &&
+        has(variables.home.metadata.labels) && "fnplane/chart" in variables.home.metadata.labels
+      message: fnplane changes only the namespaces of its instances.
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: nvca-confinement}
+spec: {policyName: nvca-confinement, validationActions: [Deny]}
+---
+# Isolation rests on these labels. A controller may make pods from something that the agent did not take for a template.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: nvca-chart-pods}
+spec:
+  matchConstraints:
+    namespaceSelector: {matchExpressions: [{key: fnplane/chart, operator: Exists}]}
+    resourceRules: [{apiGroups: [""], apiVersions: [v1], operations: [CREATE, UPDATE], resources: [pods]}]
+  validations:
+    - expression: >-
+        has(object.metadata.labels) && ["fnplane/chart", "fnplane/instance", "nca-id"].all(key,
+        key in object.metadata.labels && object.metadata.labels[key] == namespaceObject.metadata.labels[key])
+      message: A chart's pod must have the labels of its instance. Make it from a pod template in the chart.
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: nvca-chart-pods}
+spec: {policyName: nvca-chart-pods, validationActions: [Deny]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nvca, namespace: nvcf-backend}
+rules:
+  - {apiGroups: [nvcf.nvidia.io], resources: [modelcachebindings], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [persistentvolumeclaims], verbs: [create, patch]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, create, patch, delete]}
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
+  - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch]}
+  - {apiGroups: [""], resources: [configmaps], verbs: [create, patch]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [create, patch]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nvca, namespace: nvcf-backend}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca}
+subjects: [{kind: ServiceAccount, name: nvca, namespace: nvca-system}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nvca-operator, namespace: nvca-operator}
+rules:
+  - {apiGroups: [nvcf.nvidia.io], resources: [nvcfbackends, nvcfbackends/status], verbs: [get, list, watch, patch]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nvca-operator, namespace: nvca-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca-operator}
+subjects: [{kind: ServiceAccount, name: nvca-operator, namespace: nvca-operator}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nvca-operator, namespace: nvca-system}
+rules:
+  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [services, configmaps], verbs: [get, create, patch, delete]}
+  - {apiGroups: [apps], resources: [deployments], verbs: [get, create, patch, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nvca-operator, namespace: nvca-system}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca-operator}
+subjects: [{kind: ServiceAccount, name: nvca-operator, namespace: nvca-operator}]
+---
+# These two are to clear up after the agent.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata: {name: nvca-operator}
+rules:
+  - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRoleBinding
+metadata: {name: nvca-operator}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nvca-operator}
+subjects: [{kind: ServiceAccount, name: nvca-operator, namespace: nvca-operator}]
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: Role
+metadata: {name: nvca-operator, namespace: nvcf-backend}
+rules:
+  - {apiGroups: [""], resources: [configmaps], verbs: [list, delete]}
+  - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, delete]}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata: {name: nvca-operator, namespace: nvcf-backend}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca-operator}
+subjects: [{kind: ServiceAccount, name: nvca-operator, namespace: nvca-operator}]
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata: {name: nvca-operator, namespace: nvca-operator}
+spec:
+  replicas: 1
+  strategy: {type: Recreate}
+  selector: {matchLabels: {app.kubernetes.io/name: nvca-operator}}
+  template:
+    metadata: {labels: {app.kubernetes.io/name: nvca-operator}}
+    spec:
+      serviceAccountName: nvca-operator
+      enableServiceLinks: false
+      securityContext: {runAsNonRoot: true, seccompProfile: {type: RuntimeDefault}}
+      tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+      containers:
+        - name: operator
+          image: fnplane
+          args: [operator]
+          env: [{name: FNPLANE_HOST, valueFrom: {fieldRef: {fieldPath: status.podIP}}}]
+          ports: [{name: http, containerPort: 8000}]
+          startupProbe: {httpGet: {path: /health, port: http}, periodSeconds: 1, failureThreshold: 120}
+          livenessProbe: {httpGet: {path: /health, port: http}, timeoutSeconds: 5}
+          readinessProbe: {httpGet: {path: /ready, port: http}, timeoutSeconds: 5}
+          resources: {requests: {cpu: 20m, memory: 128Mi}, limits: {memory: 512Mi}}
+          securityContext:
+            allowPrivilegeEscalation: false
+            readOnlyRootFilesystem: true
+            capabilities: {drop: [ALL]}

@@ -1,0 +1,99 @@
+"""The objects that run the agent."""
+
+import json
+
+from pydantic_core import to_jsonable_python
+
+from fnplane_core.cluster_options import Maintenance
+from fnplane_core.identity.clusters import AUDIENCE_PREFIX
+from fnplane_core.kubernetes.client import Manifest
+from fnplane_core.kubernetes.manifests import confined, leaving_lost_nodes, own_address, plain, variables
+from fnplane_core.kubernetes.names import AGENT, AGENT_LABELS, AGENT_NAMESPACE, AGENT_PORT, MANAGED
+from fnplane_operator.backend import FORCED_ROLLOUT, Spec
+
+_PRIVATE = "/var/run/fnplane"
+_NODE_LOST_SECONDS = 10  # It must be running elsewhere before the plane takes the whole cluster for lost.
+_METADATA = {"name": AGENT, "namespace": AGENT_NAMESPACE, "labels": MANAGED | AGENT_LABELS}
+
+
+def agent_objects(spec: Spec, maintenance: Maintenance, forced_at: str) -> list[Manifest]:
+    bundle = spec.agent_config.ca_bundle or ""  # The kubelet updates the file, and the agent rereads it.
+    deployment = {
+        "replicas": 1,
+        "strategy": {"type": "Recreate"},  # Calls do not pass through the agent, so a gap costs only time.
+        "selector": {"matchLabels": AGENT_LABELS},
+        "template": {
+            "metadata": {"labels": AGENT_LABELS, "annotations": {FORCED_ROLLOUT: forced_at}},
+            "spec": _pod(spec, maintenance),
+        },
+    }
+    service = {"selector": AGENT_LABELS, "ports": [{"name": "http", "port": AGENT_PORT}]}
+    return [
+        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": _METADATA, "data": {"ca.crt": bundle}},
+        {"apiVersion": "v1", "kind": "Service", "metadata": _METADATA, "spec": service},
+        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": _METADATA, "spec": deployment},
+    ]
+
+
+def _pod(spec: Spec, maintenance: Maintenance) -> Manifest:
+    config = spec.agent_config
+    alive = {"httpGet": {"path": "/health", "port": AGENT_PORT}, "timeoutSeconds": 5}
+    agent = {
+        "name": "agent",
+        "image": spec.image,
+        "args": ["agent", "--runtime", "kubernetes", "--port", str(AGENT_PORT)],
+        "env": [
+            own_address("FNPLANE_HOST"),
+            *variables(_settings(spec, maintenance)),
+        ],
+        "ports": [{"name": "http", "containerPort": AGENT_PORT}],
+        # Readiness is only that it answers, so that an agent in trouble can be asked what the trouble is.
+        "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
+        "livenessProbe": alive,
+        "resources": plain(config.resources),
+        "securityContext": confined() | {"readOnlyRootFilesystem": True, "runAsNonRoot": True},
+        "volumeMounts": [{"name": "private", "mountPath": _PRIVATE, "readOnly": True}],
+    }
+    token = {"path": "token", "audience": f"{AUDIENCE_PREFIX}{spec.cluster_config.cluster_id}"}
+    sources = [{"serviceAccountToken": token | {"expirationSeconds": 3600}}, {"configMap": {"name": AGENT}}]
+    return {
+        "serviceAccountName": AGENT,
+        "enableServiceLinks": False,
+        "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
+        "imagePullSecrets": [{"name": name} for name in config.image_pull_secrets],
+        "nodeSelector": config.node_selector,
+        "tolerations": [*map(plain, config.tolerations), *leaving_lost_nodes(_NODE_LOST_SECONDS)],
+        "containers": [agent],
+        "volumes": [{"name": "private", "projected": {"sources": sources}}],
+    }
+
+
+def _settings(spec: Spec, maintenance: Maintenance) -> dict[str, str]:
+    cluster, config = spec.cluster_config, spec.agent_config
+    settings = {
+        "server": spec.icms_config.icms_service_url,
+        "ess_server": spec.icms_config.ess_service_url,
+        "tasks_server": spec.icms_config.tasks_service_url,
+        "reval_server": spec.mini_service.reval_service_url,
+        "bus": config.nats_url,
+        "ca_file": f"{_PRIVATE}/ca.crt" if config.ca_bundle else None,
+        "allow_plaintext": config.allow_plaintext,
+        "allowed_hosts": ",".join(config.allowed_hosts) or None,
+        "debug_routes": config.debug_routes,
+        "cluster_id": cluster.cluster_id,
+        "cluster_token_file": f"{_PRIVATE}/token",
+        "cluster_name": cluster.cluster_name,
+        "cluster_account": spec.account_config.nca_id,
+        "attributes": cluster.attributes,
+        "maintenance": maintenance,
+        "unhealthy_timeout": config.worker_degradation_period,
+        "volumes": config.volumes,
+        "worker_image": spec.image,
+        "worker_pull_secrets": config.image_pull_secrets,
+        "pods": spec.pods,
+    }
+    return {
+        f"FNPLANE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)
+        for name, value in to_jsonable_python(settings).items()
+        if value is not None
+    }

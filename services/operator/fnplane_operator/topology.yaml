@@ -1,0 +1,12 @@
+# What charts name to keep a gang within one NVLink clique. Those whose kind the cluster has are installed.
+apiVersion: kai.scheduler/v1alpha1
+kind: Topology
+metadata: {name: nvcf-mnnvl-topology}
+spec:
+  levels: [{nodeLabel: nvidia.com/gpu.clique}, {nodeLabel: kubernetes.io/hostname}]
+---
+apiVersion: grove.io/v1alpha1
+kind: ClusterTopologyBinding
+metadata: {name: nvcf-mnnvl-topology-binding}
+spec:
+  levels: [{domain: gpuclique, key: nvidia.com/gpu.clique}, {domain: hostname, key: kubernetes.io/hostname}]

@@ -1,0 +1,33 @@
+"""What the authorities must be like, before an agent and its workers are given them to trust."""
+
+from typing import Annotated
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives.asymmetric import rsa
+from pydantic import AfterValidator
+
+from fnplane_core.clock import utc_now
+
+_FEWEST_BITS = 2048
+
+
+def _sound(bundle: str) -> str:
+    if "PRIVATE KEY" in bundle:
+        raise ValueError("holds a private key, which every worker could read. Give only certificates")
+    try:
+        certificates = x509.load_pem_x509_certificates(bundle.encode())
+        keys = [each.public_key() for each in certificates]
+    except (ValueError, UnsupportedAlgorithm, x509.InvalidVersion):
+        raise ValueError("must be certificates in PEM, and cannot be read") from None
+    if len(certificates) != bundle.count("-----BEGIN"):
+        raise ValueError("has a block that is cut short, or is no certificate")
+    for certificate, key in zip(certificates, keys, strict=True):
+        if isinstance(key, rsa.RSAPublicKey) and key.key_size < _FEWEST_BITS:
+            raise ValueError(f"{certificate.subject.rfc4514_string()} has a key of only {key.key_size} bits")
+    if all(each.not_valid_after_utc < utc_now() for each in certificates):  # An old one may stay beside its successor.
+        raise ValueError("has only certificates that have expired")
+    return bundle
+
+
+TrustBundle = Annotated[str, AfterValidator(_sound)]

@@ -1,0 +1,1 @@
+"""Validates and renders Helm charts. It stores nothing."""

@@ -1,0 +1,21 @@
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from fastapi import FastAPI
+
+from fnplane_core.clients.reval import AUDIENCE
+from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_reval.routes import routes
+from fnplane_reval.service import Reviews
+from fnplane_reval.settings import ChartSettings
+
+
+class Settings(ServiceSettings, ChartSettings):
+    pass
+
+
+@asynccontextmanager
+async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    async with Service("reval", settings, wiring) as service:
+        parts = [Reviews(settings, service.metrics), service.authenticator(api_keys=False), service.notary(AUDIENCE)]
+        yield service.app([routes], parts)

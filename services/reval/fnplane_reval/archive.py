@@ -1,0 +1,118 @@
+"""Checking a chart's archive. It is packed again, so that `helm` reads only what was read here. None is extracted."""
+
+import gzip
+import io
+import json
+import re
+import tarfile
+import zlib
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+from typing import IO, Any
+
+from fnplane_reval.faults import BadChart
+
+_MOST_ENTRIES = 20_000
+_DEEPEST = 10
+_HEADER_BYTES = 16 * 1024
+_MOST_ATTRIBUTES = 64
+_SCHEMA_BYTES = 5 * 2**20
+_KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019-09|2020-12)/)?schema#?")
+
+
+def repack(archive: bytes, target: Path, limit: int) -> None:
+    """`limit` is for all that it unpacks to, with the archives of its subcharts."""
+    with target.open("wb") as file:
+        _Packer(limit).copy(archive, file, "the archive", 0)
+
+
+class _Headers(io.BytesIO):
+    """What `tarfile` reads of an archive. It would parse a header of any size, into many times as much memory."""
+
+    allowance = _HEADER_BYTES
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is None or not 0 <= size <= self.allowance:
+            raise ValueError("a header is too long")
+        self.allowance -= size
+        return super().read(size)
+
+
+def _entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    headers = _Headers(tar)
+    with tarfile.open(fileobj=headers, mode="r:") as source:
+        for member in source:
+            if member.size < 0 or len(member.pax_headers) > _MOST_ATTRIBUTES:
+                raise ValueError("a header is malformed")
+            headers.allowance = _HEADER_BYTES
+            yield member, tar[member.offset_data : member.offset_data + member.size] if member.isfile() else b""
+
+
+class _Packer:
+    def __init__(self, limit: int) -> None:
+        self._limit = self._left = limit
+        self._entries = 0
+
+    def copy(self, archive: bytes, target: IO[bytes], what: str, depth: int) -> None:
+        if depth > _DEEPEST:
+            raise BadChart(f"helmChart: subcharts are nested more than {_DEEPEST} deep. Flatten them.")
+        try:
+            with tarfile.open(fileobj=target, mode="w:gz", compresslevel=1) as packed:
+                for member, content in _entries(self._inflated(archive)):
+                    path = self._admit(member)
+                    # macOS adds a ._ file beside each, which Helm would take for a template.
+                    if member.isfile() and not path.name.startswith("._"):
+                        self._add(packed, path, content, depth)
+        except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError, RecursionError):
+            raise BadChart(f"helmChart: {what} is not a whole .tgz file. Make it with `helm package`.") from None
+
+    def _inflated(self, archive: bytes) -> bytes:
+        inflated = io.BytesIO()
+        with gzip.open(io.BytesIO(archive)) as source:
+            while chunk := source.read(2**20):
+                self._left -= inflated.write(chunk)
+                if self._left < 0:
+                    raise BadChart(
+                        f"helmChart: it unpacks to over {self._limit} bytes (FNPLANE_MAX_CHART_UNPACKED_BYTES). "
+                        "Make it smaller."
+                    )
+        return inflated.getvalue()
+
+    def _admit(self, member: tarfile.TarInfo) -> PurePosixPath:
+        self._entries += 1
+        if self._entries > _MOST_ENTRIES:
+            raise BadChart(f"helmChart: it has over {_MOST_ENTRIES} files. Leave some out with .helmignore.")
+        path, name = PurePosixPath(member.name[:4096].replace("\\", "/")), ascii(member.name[:200])
+        if path.is_absolute() or ".." in path.parts:
+            raise BadChart(f"helmChart: the file {name} is outside the chart's directory. Remove it.")
+        if member.issparse() or not (member.isfile() or member.isdir()):
+            raise BadChart(f"helmChart: {name} is a link or a special file. Make the archive with `helm package`.")
+        return path
+
+    def _add(self, packed: tarfile.TarFile, path: PurePosixPath, content: bytes, depth: int) -> None:
+        what = ascii(str(path)[:200])
+        if path.suffix == ".tgz" and path.parent.name == "charts":
+            subchart = io.BytesIO()
+            self.copy(content, subchart, what, depth + 1)
+            content = subchart.getvalue()
+        elif path.name == "values.schema.json" and _refers_outside(content, what):
+            return  # Helm would fetch what it refers to, from any address or from this machine's files.
+        entry = tarfile.TarInfo(str(path))
+        entry.size = len(content)
+        packed.addfile(entry, io.BytesIO(content))
+
+
+def _refers_outside(schema: bytes, what: str) -> bool:
+    outside = False
+
+    def look(pairs: list[tuple[str, Any]]) -> None:
+        nonlocal outside
+        for key, value in pairs:
+            if isinstance(value, str) and key in ("$ref", "$dynamicRef", "$recursiveRef", "$schema"):
+                outside |= not (_KNOWN_DRAFT.fullmatch(value) if key == "$schema" else value.startswith("#"))
+
+    try:
+        json.loads(schema[:_SCHEMA_BYTES] or b"{}", object_pairs_hook=look)
+    except (ValueError, RecursionError):
+        raise BadChart(f"helmChart: {what} is not JSON of at most {_SCHEMA_BYTES} bytes. Correct it.") from None
+    return outside or len(schema) > _SCHEMA_BYTES

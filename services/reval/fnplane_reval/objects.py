@@ -1,0 +1,113 @@
+"""A rendered object, decoded as far as the rules need."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+
+from fnplane_core.clients.reval import Object
+from fnplane_reval.faults import BadChart
+from fnplane_reval.shapes import Head, Labels, PodTemplate, ServiceSpec, Shape
+
+S = TypeVar("S", bound=Shape)
+
+_TEMPLATE = ("spec", "template")
+_POD_TEMPLATES = {
+    "core/v1.Pod": (),
+    "apps/v1.Deployment": _TEMPLATE,
+    "apps/v1.ReplicaSet": _TEMPLATE,
+    "apps/v1.StatefulSet": _TEMPLATE,
+    "apps/v1.DaemonSet": _TEMPLATE,  # Only a policy's extra types let one in.
+    "batch/v1.Job": _TEMPLATE,
+    "batch/v1.CronJob": ("spec", "jobTemplate", *_TEMPLATE),
+}
+_STATEFUL_LABELS = {"apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"}
+"""Kubernetes adds these to the pods of a StatefulSet."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """`raw` may be rewritten. The rest stays as the chart wrote it."""
+
+    raw: Object
+    head: Head
+    type: str
+    pod: PodTemplate | None
+    service: ServiceSpec | None
+
+    @classmethod
+    def of(cls, raw: Object) -> Self:
+        head = _decode(Head, raw, ())
+        type = f"{'' if '/' in head.api_version else 'core/'}{head.api_version}.{head.kind}"
+        if head.api_version.startswith("core/"):
+            raise BadChart(f"{_title(raw)}: apiVersion has the group core, which has no name. Write v1.")
+        pod = _decode(PodTemplate, raw, _POD_TEMPLATES[type]) if type in _POD_TEMPLATES else None
+        return cls(raw, head, type, pod, _decode(ServiceSpec, raw, ("spec",)) if type == "core/v1.Service" else None)
+
+    @property
+    def title(self) -> str:
+        return _title(self.raw)
+
+    @property
+    def pod_field(self) -> str:
+        return ".".join((*_POD_TEMPLATES[self.type], "spec"))
+
+    @property
+    def raw_pod(self) -> Object:
+        found: Object = _at(self.raw, _POD_TEMPLATES[self.type])
+        return found
+
+    def is_selected_by(self, selector: Labels) -> bool:
+        if not (self.pod and selector):
+            return False
+        labels = self.pod.metadata.labels if self.pod.metadata else {}
+        added = _STATEFUL_LABELS if self.head.kind == "StatefulSet" else set()
+        return all(key in added or (key in labels and labels[key] == value) for key, value in selector.items())
+
+
+def stateful_part(selector: Labels) -> Labels:
+    return {key: value for key, value in selector.items() if key in _STATEFUL_LABELS}
+
+
+def images_in(value: Any) -> Iterator[str]:
+    """Those of pods within custom resources too."""
+    if isinstance(value, dict):
+        for field in ("containers", "initContainers"):
+            containers = value[field] if isinstance(value.get(field), list) else []
+            yield from (it["image"] for it in containers if isinstance(it, dict) and isinstance(it.get("image"), str))
+    for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        yield from images_in(child)
+
+
+def _title(raw: Object) -> str:
+    return f"{str(raw['kind'])[:64]} {str(raw['metadata']['name'])[:253]}"
+
+
+def _at(value: Any, path: tuple[str, ...]) -> Any:
+    for field in path:
+        value = value.get(field) if isinstance(value, dict) else None
+    return {} if value is None else value
+
+
+def _decode(shape: type[S], raw: Object, path: tuple[str, ...]) -> S:
+    try:
+        return shape.model_validate(_at(raw, path))
+    except ValidationError as error:
+        fault = error.errors(include_input=False)[0]
+        field = "".join(f"[{it}]" if isinstance(it, int) else f".{it[:64]}" for it in (*path, *fault["loc"]))
+        kind = fault["type"].removesuffix("_type")
+        mend = _MENDS.get(kind, "is not valid. Correct it")
+        raise BadChart(f"{_title(raw)}: {field.lstrip('.')} {mend}.") from None
+
+
+_MENDS = {
+    "missing": "is missing. Add it",
+    "too_short": "is empty. Add to it",
+    "string": "is not a string. Put it in quotes",
+    "int": "is not a whole number. Write one, without quotes",
+    "bool": "is not true or false. Write one of them, without quotes",
+    "tuple": "is not a list. Make it one",
+    "dict": "is not a map. Make it one",
+    "model": "is not a map. Make it one",
+}

@@ -1,0 +1,117 @@
+"""The fields of Kubernetes objects that the rules read, with the types that an API server would insist on."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ConfigDict, Field, StrictBool, StrictInt
+
+from fnplane_core.wire import Wire
+
+Labels = dict[str, str | None]
+
+
+class Shape(Wire):
+    model_config = ConfigDict(validate_by_name=False, defer_build=True)
+
+
+class Metadata(Shape):
+    name: str = ""
+    labels: Labels = Field(default_factory=dict)
+    annotations: Labels = Field(default_factory=dict)
+
+
+class Head(Shape):
+    api_version: str
+    kind: str
+    metadata: Metadata
+
+
+class Profile(Shape):
+    type: str = ""
+
+
+class SeLinux(Shape):
+    user: str = ""
+    role: str = ""
+    type: str = ""
+
+
+class Capabilities(Shape):
+    add: tuple[str, ...] = ()
+    drop: tuple[str, ...] = ()
+
+
+class Security(Shape):
+    privileged: StrictBool = False
+    allow_privilege_escalation: StrictBool = False
+    read_only_root_filesystem: StrictBool = False
+    proc_mount: str = "Default"
+    capabilities: Capabilities | None = None
+    run_as_non_root: StrictBool | None = None
+    run_as_user: StrictInt | None = None
+    seccomp_profile: Profile | None = None
+    app_armor_profile: Profile | None = None
+    se_linux_options: SeLinux | None = None
+
+
+class ContainerPort(Shape):
+    name: str = ""
+    container_port: StrictInt
+    host_port: StrictInt = 0
+
+
+class Container(Shape):
+    name: str
+    image: str = ""
+    ports: tuple[ContainerPort, ...] = ()
+    security_context: Security | None = None
+
+
+class Projected(Shape):
+    sources: tuple[dict[str, Any], ...] = ()
+
+
+class Volume(Shape):
+    model_config = ConfigDict(extra="allow")
+
+    name: str
+    projected: Projected | None = None
+
+
+class PodSpec(Shape):
+    containers: tuple[Container, ...] = Field(min_length=1)
+    init_containers: tuple[Container, ...] = ()
+    ephemeral_containers: tuple[Container, ...] = ()
+    volumes: tuple[Volume, ...] = ()
+    affinity: dict[str, Any] | None = None
+    security_context: Security | None = None
+    host_ipc: StrictBool = Field(False, alias="hostIPC")
+    host_pid: StrictBool = Field(False, alias="hostPID")
+    host_network: StrictBool = False
+    automount_service_account_token: StrictBool = False
+
+    def every_container(self) -> Iterator[tuple[str, Container]]:
+        """Each with its field."""
+        groups = {
+            "containers": self.containers,
+            "initContainers": self.init_containers,
+            "ephemeralContainers": self.ephemeral_containers,
+        }
+        return ((f"{field}[{it.name[:64]}]", it) for field, containers in groups.items() for it in containers)
+
+
+class PodTemplate(Shape):
+    metadata: Metadata | None = None
+    spec: PodSpec
+
+
+class ServicePort(Shape):
+    port: StrictInt
+    target_port: StrictInt | str = 0
+
+
+class ServiceSpec(Shape):
+    type: str = ""
+    selector: Labels = Field(default_factory=dict)
+    ports: tuple[ServicePort, ...] = ()
+    external_ips: tuple[str, ...] = Field((), alias="externalIPs")

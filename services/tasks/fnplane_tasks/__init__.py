@@ -1,0 +1,1 @@
+"""Batch tasks: workloads that run once, to their end."""

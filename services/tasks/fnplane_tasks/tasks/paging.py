@@ -1,0 +1,25 @@
+"""Pages of a list. A cursor is the last item's place in the order, so it outlives that item."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from fastapi import Depends, Query
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Paging:
+    limit: Annotated[int, Query(ge=1, le=1000)] = 10
+    cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$")] = ""
+
+    def page(self, items: Iterable[T], place: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
+        """The items, and the reply's `limit` and `cursor`. `place` rises along the list, and is never negative."""
+        after = int(self.cursor, 16) if self.cursor else -1
+        left = sorted((item for item in items if place(item) > after), key=place)
+        page = left[: self.limit]
+        return page, {"limit": self.limit, "cursor": f"{place(page[-1]):x}"} if len(left) > self.limit else {}
+
+
+Paging = Annotated[_Paging, Depends()]

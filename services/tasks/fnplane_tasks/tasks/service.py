@@ -1,0 +1,126 @@
+"""What users ask of tasks."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from uuid import UUID, uuid4
+
+from fnplane_core.chart_admission import ChartAdmission
+from fnplane_core.charts import task_values
+from fnplane_core.clients.accounts import AccountsClient
+from fnplane_core.clients.ess import EssClient, SecretData
+from fnplane_core.clients.icms import IcmsClient, offered_type
+from fnplane_core.clock import Clock
+from fnplane_core.definitions import as_data
+from fnplane_core.errors import DomainError, Forbidden, Invalid, NotFound, Unavailable
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.quota import Exceeded, Quota, Use, reached
+from fnplane_core.store import bucket_of
+from fnplane_core.workloads import Placement
+from fnplane_tasks import model
+from fnplane_tasks.archives import Archives
+from fnplane_tasks.definition import Strategy
+from fnplane_tasks.runs import Runs
+from fnplane_tasks.store import Errand, Status, Task, TaskStore
+from fnplane_tasks.tasks.schemas import NewTask
+
+
+def _covers(caller: Principal, id: UUID | None) -> bool:
+    return caller.resources is None or not caller.resources.isdisjoint({("account-tasks", "*"), ("task", str(id))})
+
+
+@dataclass(frozen=True)
+class Tasks:
+    store: TaskStore
+    quota: Quota
+    runs: Runs
+    archives: Archives
+    accounts: AccountsClient
+    icms: IcmsClient
+    ess: EssClient
+    charts: ChartAdmission
+    clock: Clock
+
+    async def launch(self, caller: Principal, given: NewTask) -> Task:
+        if not _covers(caller, None):
+            raise Forbidden("The resources of this API key do not cover new tasks.")
+        if given.is_process:
+            caller.require(Scope.RUN_PROCESS)
+        if given.result_handling_strategy is Strategy.UPLOAD:
+            self.archives.require_shelf()
+        account, now, secrets = caller.account, self.clock(), as_data(given.secrets or [])
+        limit = (await self.accounts.limits(account)).max_tasks_allowed
+        clusters = await self.icms.clusters_open_to(account)
+        gpu, kind = offered_type("gpuSpecification", Placement.of_request(given.gpu_specification), clusters)
+        definition = given.to_definition(gpu.name, kind.name)
+        if chart := definition.chart:
+            admitted = await self.charts.admit(account, chart, values=task_values(account, uuid4(), definition.name))
+            definition, now = definition.changed(image_registries=admitted.registries), self.clock()
+        task = Task(account=account, id=uuid4(), definition=definition, created_at=now, secret_names=list(secrets))
+        errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=account, since=now)
+        await self.store.errands.insert(errand)
+        try:
+            await self._claim(task, limit)
+            if secrets:
+                await self.ess.write(task.secrets_path, secrets)
+            await self._hold_telemetries(task)
+        except DomainError:
+            await self.quota.release(account, str(task.id))  # The loop removes the rest.
+            raise
+        await self.store.tasks.insert(task)
+        self.runs.loop.wake(task.id)
+        return task
+
+    async def get(self, caller: Principal, id: UUID) -> Task:
+        if not _covers(caller, id):
+            raise Forbidden(f"The resources of this API key do not cover task {id}.")
+        return await self.store.get(caller.account, id)
+
+    async def visible_to(self, caller: Principal) -> list[Task]:
+        return [task for task in await self.store.tasks.list(caller.account) if _covers(caller, task.id)]
+
+    async def cancel(self, task: Task) -> Task:
+        canceled = await self.store.change(
+            task.account, task.id, lambda current: model.moved(_unfinished(current), Status.CANCELED, self.clock())
+        )
+        self.runs.loop.wake(task.id)
+        return canceled
+
+    async def delete(self, task: Task) -> None:
+        errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=task.account, since=task.created_at)
+        await self.store.errands.update((errand.bucket, task.id), lambda _: errand.changed(erasing=True))
+        await self.store.tasks.discard(task.account, task.id)
+        with suppress(Unavailable):
+            await self.quota.release(task.account, str(task.id))
+        self.runs.loop.wake(task.id)
+
+    async def merge_secrets(self, task: Task, secrets: SecretData) -> None:
+        """Add or replace by name, and have its instance fetch them again."""
+
+        def revise(current: Task) -> Task:
+            names = list(dict.fromkeys([*current.secret_names, *secrets]))
+            return current.changed(secret_names=names, secrets_revision=current.secrets_revision + 1)
+
+        if not _unfinished(task).secret_names:
+            raise Invalid("secrets: a task that began with none cannot be given any.")
+        await self.ess.merge(task.secrets_path, secrets, create=False)
+        await self.store.change(task.account, task.id, revise)
+        self.runs.loop.wake(task.id)
+
+    async def _hold_telemetries(self, task: Task) -> None:
+        if task.definition.telemetries:
+            try:
+                await self.runs.telemetries.hold(task.account, task.id, task.definition.telemetries)
+            except NotFound as error:
+                raise Invalid(str(error)) from None
+
+    async def _claim(self, task: Task, limit: int) -> None:
+        try:
+            await self.quota.claim(task.account, str(task.id), Use(since=task.created_at), limit)
+        except Exceeded:
+            raise reached(task.account, "tasks", limit) from None
+
+
+def _unfinished(task: Task) -> Task:
+    if task.status.is_final:
+        raise Invalid(f"Task {task.id} has already ended, as {task.status}.")
+    return task

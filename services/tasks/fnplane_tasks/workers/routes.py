@@ -1,0 +1,40 @@
+from typing import Annotated
+from uuid import UUID
+
+from fastapi import Depends, Request
+from pydantic import ValidationError
+
+from fnplane_core.clients.tasks import PATH, News, Standing, TaskAssertion
+from fnplane_core.errors import Unauthenticated
+from fnplane_core.identity.authenticator import bearer_of
+from fnplane_core.identity.issuers import Issuer
+from fnplane_core.service import Guard, part, provided, router
+from fnplane_tasks.workers.service import Workers
+
+routes = router(PATH)
+
+
+class WorkerGuard(Guard):
+    """Admits an assertion that `icms` has made out for one task."""
+
+    async def admit(self, request: Request) -> TaskAssertion:
+        claims = await part(request, Issuer).verify(bearer_of(request.headers.get("authorization")))
+        try:
+            return TaskAssertion.model_validate(claims.get("assertion"))
+        except ValidationError as error:
+            raise Unauthenticated("The assertion names no task.") from error
+
+
+Worker = Annotated[TaskAssertion, Depends(WorkerGuard())]
+TheWorkers = Annotated[Workers, provided(Workers)]
+
+
+@routes.post("/news")
+async def hear_from_worker(body: News, worker: Worker, workers: TheWorkers) -> Standing:
+    """Safe to repeat."""
+    return await workers.hear(worker, body)
+
+
+@routes.put("/archives/{archive}", status_code=204)
+async def upload_archive(archive: UUID, request: Request, worker: Worker, workers: TheWorkers) -> None:
+    await workers.receive(worker, archive, request.stream())

@@ -1,0 +1,59 @@
+// The latest lines of a version's or a task's instances.
+
+import { getLines } from "./api.js";
+import { following, h, patch } from "./dom.js";
+import { clock } from "./format.js";
+import { repeat } from "./live.js";
+import { card, code, empty, failure, instanceName } from "./widgets.js";
+
+const TAIL = 500;
+const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
+
+/** It polls. A stream for each open tab would use up the browser's six connections, and delay a restart. */
+export function logs(signal, path) {
+  let [lines, error] = [null, null];
+  const filter = h("input", {
+    type: "search",
+    placeholder: "Filter lines",
+    "aria-label": "Filter lines",
+    oninput: draw,
+  });
+  const output = h("pre.output", {
+    tabindex: 0,
+    role: "log",
+    "aria-live": "off",
+    "aria-label": "Log lines",
+    hidden: true,
+  });
+  const instead = h("div", h("p.loading", "Loading…"));
+
+  function draw() {
+    const shown = (lines ?? []).filter((it) => it.line.toLowerCase().includes(filter.value.toLowerCase()));
+    output.hidden = !shown.length;
+    following(output, () => patch(output, shown.map(row)));
+    if (error) patch(instead, failure(error));
+    else if (lines?.length === 0)
+      patch(instead, empty("lines", "No lines yet", "What an instance prints appears here as it runs."));
+    else if (lines)
+      patch(instead, output.hidden && empty("lines", "No line matches", `The filter looks at the latest ${TAIL}.`));
+  }
+
+  repeat(signal, 2, async () => {
+    try {
+      [lines, error] = [await getLines(`${path}?tail=${TAIL}`), null];
+    } catch (refusal) {
+      error = refusal;
+    }
+    if (getSelection().isCollapsed || !output.contains(getSelection().anchorNode)) draw();
+  });
+  return card("Logs", [output, instead], filter);
+}
+
+const row = ({ time, instanceId, source, line }) =>
+  h(
+    "span",
+    h("time", { datetime: time }, clock(time)),
+    instanceName(instanceId),
+    code(source),
+    line.replace(TERMINAL_CODES, ""),
+  );

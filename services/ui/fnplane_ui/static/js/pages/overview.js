@@ -1,0 +1,88 @@
+import { get, ifAllowed, nvcf, nvct } from "../api.js";
+import { capacityMeters, capacityOf, loadClusters } from "../clusters.js";
+import { h } from "../dom.js";
+import { compact, count, hours, number, sum, words } from "../format.js";
+import { loadFunctions, pathOf, takesCalls, troubleOf } from "../functions.js";
+import { live } from "../live.js";
+import { href } from "../router.js";
+import { account, may } from "../session.js";
+import { badge, card, empty, heading, headline, lacking, padded, tile } from "../widgets.js";
+import { noClusters } from "./clusters.js";
+import { deployButton, functionTable, mayList, mayWatch, noFunctions } from "./functions.js";
+
+const LATEST = 6;
+
+/** Each part may be null, so that the page can say which service is down. */
+async function load() {
+  const orNothing = (request) => request.catch((error) => (error.status >= 500 ? null : Promise.reject(error)));
+  const [health, functions, clusters, tasks, usage] = await Promise.all([
+    get("/health").catch((error) => error.body ?? Promise.reject(error)),
+    mayList() ? orNothing(loadFunctions()) : null,
+    orNothing(loadClusters()),
+    may("list_tasks") ? orNothing(get(nvct("/tasks?status=RUNNING&limit=1000"))) : null,
+    mayWatch() ? orNothing(ifAllowed(get(nvcf("/usage")))) : null,
+  ]);
+  return { health, functions, clusters, tasks: tasks?.tasks, usage: usage && [...usage.usage, ...usage.tasks] };
+}
+
+export default (signal) => [
+  heading("Overview", { about: `What the account ${account()} runs, and on what.`, actions: deployButton() }),
+  live(signal, 4, load, (all) => [
+    tiles(all),
+    h("div.columns", card("GPUs", gpus(all), h("a", { href: href("/clusters") }, "Clusters")), health(all)),
+    card("Latest functions", latest(all), h("a", { href: href("/functions") }, "All functions")),
+  ]),
+];
+
+function tiles({ functions, clusters, tasks, usage }) {
+  const gpus = capacityOf(clusters ?? []).filter((it) => it.name !== "CPU" && !Number.isNaN(it.capacity));
+  const all = [
+    functions &&
+      tile("Active functions", number(functions.filter(takesCalls).length), `of ${number(functions.length)}`),
+    gpus.length > 0 && tile("GPUs in use", number(sum(gpus, "allocated")), `of ${number(sum(gpus, "capacity"))}`),
+    tasks && tile("Running tasks", number(tasks.length), "now"),
+    usage && tile("Calls", compact(sum(usage, "requests")), "this month"),
+    usage && tile("GPU-hours", hours(sum(usage, "gpuSeconds")), "this month"),
+  ].filter(Boolean);
+  return all.length > 0 && h("div.tiles", all);
+}
+
+const unknown = () => empty("alert", "Not known just now", "A service that knows it is down.");
+
+function gpus({ clusters }) {
+  if (!may("cluster-management", "list_cluster_groups")) return lacking("list_cluster_groups", "Seeing GPUs");
+  return !clusters ? unknown() : clusters.length ? padded(capacityMeters(clusters)) : noClusters();
+}
+
+function latest({ functions }) {
+  if (!mayList()) return lacking("list_functions", "Seeing functions");
+  return !functions ? unknown() : functions.length ? functionTable(functions.slice(0, LATEST)) : noFunctions();
+}
+
+function health({ health, functions, clusters }) {
+  const issue = (name, status, why) =>
+    h("li", h("div.row.apart", name, badge(status)), h("small", why && headline(why)));
+  const link = (name, path) => h("a", { href: href(path) }, h("strong", name));
+  const down = health.services ?? (health.status === "UP" ? {} : { gateway: health.detail });
+  const versions = functions?.flatMap((it) => it.versions) ?? [];
+  const ailing = versions.filter((it) => troubleOf(it) || /^(ERROR|DEGRAD)/.test(it.status));
+  const unready = clusters?.filter((it) => it.trouble || (it.status && it.status !== "READY")) ?? [];
+  const issues = [
+    ...Object.entries(down).map(([name, why]) => issue(h("strong", `The ${name} service`), "DOWN", why)),
+    ...unready.map((it) =>
+      issue(
+        link(it.clusterName, "/clusters"),
+        it.status,
+        it.trouble ?? `This cluster is ${words(it.status).toLowerCase()}.`,
+      ),
+    ),
+    ...ailing.map((it) => issue(link(it.name, pathOf(it)), it.status, troubleOf(it))),
+  ];
+  if (!issues.length)
+    return card(
+      "Health",
+      empty("check", "All is well", "Every service is ready, and nothing that you can see needs attention."),
+      badge("HEALTHY"),
+    );
+  return card("Health", padded(h("ul.issues", issues)), h("span.badge.warn", count(issues.length, "issue")));
+}

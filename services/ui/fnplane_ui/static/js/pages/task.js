@@ -1,0 +1,123 @@
+import { api, get, nvct } from "../api.js";
+import { h } from "../dom.js";
+import { duration } from "../format.js";
+import { confirm } from "../forms.js";
+import { hardwareName } from "../functions.js";
+import { live } from "../live.js";
+import { logs } from "../logs.js";
+import { go, href } from "../router.js";
+import { may } from "../session.js";
+import { button, card, code, empty, facts, heading, lacking, notice, padded, report, table, when } from "../widgets.js";
+import { progress } from "./tasks.js";
+
+const isOver = (task) => !["QUEUED", "LAUNCHED", "RUNNING"].includes(task.status);
+
+export default async function page(signal, id) {
+  const path = nvct(`/tasks/${id}`);
+  await get(path);
+  const load = () =>
+    Promise.all([
+      get(path),
+      may("list_events") && get(`${path}/events?limit=1000`),
+      may("list_results") && get(`${path}/results?limit=1000`),
+    ]);
+  return [
+    live(signal, 2, load, ([{ task }, { events }, { results }]) => [
+      heading(task.name, {
+        trail: [["Tasks", href("/tasks")]],
+        status: task.status,
+        about: task.description,
+        actions: actions(task, path),
+      }),
+      task.healthInfo && notice(isOver(task) ? "bad" : "warn", report(task.healthInfo.error)),
+      h(
+        "div.columns",
+        card("Definition", padded(definition(task))),
+        card("Events", events ? eventTable(events) : lacking("list_events", "Seeing events")),
+      ),
+      card("Results", results ? resultTable(results) : lacking("list_results", "Seeing results")),
+    ]),
+    logs(signal, nvct(`/tasks/${id}/logs`)),
+  ];
+}
+
+function actions(task, path) {
+  const cancel = () =>
+    confirm(
+      "Cancel this task?",
+      "It is asked to stop, and cannot be resumed. Its results so far are kept.",
+      "Cancel task",
+      async () => {
+        await api("POST", `${path}/cancel`);
+        return "The task is canceled.";
+      },
+    );
+  const remove = () =>
+    confirm(
+      "Delete this task?",
+      "It is stopped, and its events, results and secrets go with it.",
+      "Delete",
+      async () => {
+        await api("DELETE", path);
+        go(href("/tasks"));
+        return "The task is deleted.";
+      },
+    );
+  return [
+    may("cancel_task") && !isOver(task) && button("Cancel task", cancel),
+    may("delete_task") && button("Delete", remove, { look: "danger" }),
+  ];
+}
+
+const definition = (task) =>
+  facts({
+    Progress: task.percentComplete != null && progress(task),
+    Id: code(task.id),
+    Launched: when(task.createdAt),
+    Hardware: hardwareName(task.gpuSpecification),
+    Image: code(task.containerImage),
+    Chart: code(task.helmChart),
+    Arguments: code(task.containerArgs),
+    "Time limit": task.maxRuntimeDuration && duration(task.maxRuntimeDuration),
+    Secrets: code(task.secrets?.join(", ")),
+  });
+
+const eventTable = (events) =>
+  events.length
+    ? table(
+        events.toReversed(),
+        [
+          ["Time", (it) => when(it.createdAt)],
+          ["Message", (it) => report(it.message), "prose"],
+        ],
+        { short: true },
+      )
+    : empty("lines", "No events yet", "The task is waiting for its place on a cluster.");
+
+const resultTable = (results) =>
+  results.length
+    ? table(
+        results.toReversed(),
+        [
+          ["Name", (it) => h("span", { title: it.name }, it.name.replace(/_[0-9a-f-]{36}$/, ""))],
+          ["Reported", (it) => when(it.createdAt)],
+          [
+            "Metadata",
+            (it) =>
+              code(
+                Object.entries(it.metadata)
+                  .map(([name, value]) => `${name}: ${JSON.stringify(value)}`)
+                  .join(", "),
+              ),
+            "prose",
+          ],
+          [
+            "",
+            (it) =>
+              it.downloadUrl &&
+              h("a.button.small", { href: `/ui/api${it.downloadUrl}`, download: `${it.name}.zip` }, "Download"),
+          ],
+        ],
+        { short: true },
+      )
+    : empty("download", "No results", "A task reports each one in its progress file.");

@@ -1,0 +1,173 @@
+import { activity } from "../activity.js";
+import { api, get, ifAllowed, nvcf } from "../api.js";
+import { h } from "../dom.js";
+import { clock, duration, shortId } from "../format.js";
+import { confirm } from "../forms.js";
+import { boundsOf, hardwareOf, isDeployed, pathOf, troubleOf } from "../functions.js";
+import { live } from "../live.js";
+import { logs } from "../logs.js";
+import { go, href } from "../router.js";
+import { may } from "../session.js";
+import {
+  badge,
+  button,
+  card,
+  code,
+  empty,
+  facts,
+  heading,
+  instanceName,
+  lacking,
+  notice,
+  padded,
+  report,
+  table,
+  when,
+} from "../widgets.js";
+import { changeButton, tryButton } from "./function.js";
+
+const EVENTS = 200;
+
+export default async function page(signal, id, versionId) {
+  const path = pathOf({ id, versionId });
+  async function load() {
+    const { function: version } = await get(nvcf(path));
+    const canSee = may("deploy_function") && isDeployed(version) && !version.ownedByDifferentAccount;
+    return { ...version, ...(canSee && (await ifAllowed(get(nvcf(`/deployments${path}`))))) };
+  }
+  const top = () =>
+    live(signal, 2, load, (version) => [
+      heading(`${version.name} ${shortId(versionId)}`, {
+        trail: [
+          ["Functions", href("/functions")],
+          [version.name, href(`/functions/${id}`)],
+        ],
+        status: version.status,
+        actions: actions(version),
+      }),
+      troubleOf(version) ? notice(version.status === "ERROR" ? "bad" : "warn", report(troubleOf(version))) : null,
+      h("div.columns", card("Definition", padded(definition(version))), card("Deployment", deployment(version))),
+    ]);
+  if ((await load()).ownedByDifferentAccount) return top();
+  if (!may("list_functions_details", "deploy_function")) {
+    return [
+      top(),
+      activity(signal, id, versionId),
+      card("Logs and events", lacking("list_functions_details", "Reading these")),
+    ];
+  }
+  return [
+    top(),
+    logs(signal, nvcf(`/logs${path}`)),
+    live(
+      signal,
+      3,
+      () => get(nvcf(`/events${path}`)),
+      ({ events }) => card("Events", eventTable(events)),
+    ),
+    activity(signal, id, versionId),
+  ];
+}
+
+function actions(version) {
+  const undeploy = () =>
+    confirm(
+      "Undeploy this version?",
+      "Its calls finish, and then its instances stop. It can be deployed again.",
+      "Undeploy",
+      async () => {
+        await api("DELETE", nvcf(`/deployments${pathOf(version)}?graceful=true`));
+        return "The version is undeployed.";
+      },
+    );
+  const remove = () =>
+    confirm(
+      "Delete this version?",
+      "Its deployment and secrets go with it. This cannot be undone.",
+      "Delete",
+      async () => {
+        await api("DELETE", nvcf(pathOf(version)));
+        go(href("/functions"));
+        return "The version is deleted.";
+      },
+    );
+  const isOwn = !version.ownedByDifferentAccount;
+  return [
+    isDeployed(version) && tryButton(version, version.versionId),
+    isOwn && may("deploy_function") && [changeButton(version), isDeployed(version) && button("Undeploy", undeploy)],
+    isOwn && may("delete_function") && button("Delete", remove, { look: "danger" }),
+  ];
+}
+
+const definition = (version) =>
+  facts({
+    "Function id": code(version.id),
+    "Version id": code(version.versionId),
+    Created: when(version.createdAt),
+    Image: code(version.containerImage),
+    Chart: code(version.helmChart),
+    Arguments: code(version.containerArgs),
+    Path: code(version.inferenceUrl),
+    "Health path": code(version.healthUri),
+    Models: version.models?.map((it) => it.name).join(", "),
+    Environment: code(version.containerEnvironment?.map((it) => it.key).join(", ")),
+    Secrets: code(version.secrets?.join(", ")),
+    Tags: version.tags?.join(", "),
+  });
+
+function deployment(version) {
+  if (version.ownedByDifferentAccount)
+    return empty("lock", `Shared by ${version.ncaId}`, "Only its owner sees how it is deployed.");
+  if (!isDeployed(version))
+    return empty("functions", "Not deployed", "It has no instances, and takes no calls until it is deployed.");
+  const spec = version.deployment?.deploymentSpecifications[0];
+  const instances = version.activeInstances;
+  if (!spec && !instances) return lacking("deploy_function", "Seeing a deployment");
+  return [
+    padded(
+      facts({
+        Hardware: spec && hardwareOf([version]),
+        Instances: spec && boundsOf([version]),
+        "Calls at once": spec && `${spec.maxRequestConcurrency} for each instance`,
+        "Scales to zero": spec?.minInstances === 0 && `after ${duration(spec.scaleToZeroAfter)} idle`,
+        "Kept warm":
+          version.deployment?.warmUntil && `until ${new Date(version.deployment.warmUntil).toLocaleString()}`,
+        Running: instances?.length === 0 && (version.status === "ACTIVE" ? "None. The next call starts one." : "None"),
+      }),
+    ),
+    instances?.length > 0 &&
+      table(
+        instances,
+        [
+          ["Instance", (it) => instanceName(it.instanceId)],
+          ["State", (it) => badge(it.instanceStatus)],
+          ["Cluster", (it) => it.backend],
+          ["Started", (it) => when(it.instanceCreatedAt), "number"],
+        ],
+        { short: true },
+      ),
+  ];
+}
+
+function eventTable(events) {
+  if (!events.length)
+    return empty("lines", "No events yet", "Each start, stop and failure of an instance is noted here for 7 days.");
+  return table(
+    events.slice(-EVENTS).reverse(),
+    [
+      [
+        "Time",
+        (it) =>
+          h(
+            "time",
+            { title: new Date(it.time).toLocaleString() },
+            Date.now() - new Date(it.time) < 864e5 ? clock(it.time) : when(it.time),
+          ),
+      ],
+      ["Instance", (it) => it.instanceId && instanceName(it.instanceId)],
+      ["Reason", (it) => it.reason],
+      ["Message", (it) => report(it.message), "prose"],
+    ],
+    { short: true },
+  );
+}

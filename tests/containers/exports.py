@@ -1,0 +1,49 @@
+"""What holds for the telemetry of a container, in an engine or in a pod."""
+
+import json
+
+from tests.e2e.otlp import add_telemetry, using
+from tests.e2e.plane import ok
+from tests.e2e.tasks import Task
+from tests.waiting import until
+
+
+def check_exports(rig, sink, restart_agent, gpu):
+    """The sink's port is allowed, and the next one is not."""
+    telemetry = add_telemetry(rig.plane, sink.url)
+    barred = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")
+    function = rig.function(telemetries=using(telemetry)).deploy(**gpu)
+
+    def say(words):
+        ok(function.call("/say", params={"words": words}))
+
+    seen = ok(function.call())
+    (span,) = until(sink.spans)
+    assert seen["headers"]["traceparent"] == f"00-{span.trace_id.hex()}-{span.span_id.hex()}-01"
+    until(lambda: sink.calls_counted(function) == 1)
+    read = function.call("/read", params={"path": "/var/secrets/accounts-secrets.json"})
+    assert json.loads(ok(read)) == {telemetry["name"]: "t0ken"}
+
+    say("twice\ntwice")
+    until(lambda: sink.lines() == ["loading the model", "twice", "twice"])
+    restart_agent()
+    until(lambda: function.call().status_code == 200)
+    say("später")
+    function.call("/crash")
+    until(lambda: "out of cheese" in sink.lines())
+    assert sink.lines()[:5] == ["loading the model", "twice", "twice", "später", "out of cheese"]
+    assert not function.events("TelemetryFailed")
+    rig.plane.clear()
+
+    refusing = rig.function(telemetries=using(barred, "metrics")).deploy(**gpu)
+    assert "FNPLANE_ALLOWED_HOSTS" in until(lambda: refusing.events("TelemetryFailed"))[0]["message"]
+    stray = rig.function(containerImage=f"127.0.0.1:{sink.server_port}/acme/model:1").deploy("ERROR", **gpu)
+    assert f"FNPLANE_ALLOWED_HOSTS=127.0.0.1:{sink.server_port} " in stray.trouble()
+    rig.plane.clear()
+
+    failing = {"containerImage": rig.image, "containerEnvironment": [{"key": "EXIT_AT_BOOT", "value": "3"}]}
+    task = Task(rig.plane, failing | {"gpuSpecification": gpu, "telemetries": using(telemetry)})
+    task.error()
+    assert sorted(sink.lines(task)) == ["loading the model", "weights are missing"]
+    assert [span.status.code for span in sink.spans(task)] == [2]
+    ok(rig.plane.http.delete(task.path), 204)

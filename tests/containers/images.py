@@ -1,0 +1,138 @@
+"""Container images, put together from this machine's files with no engine and no download."""
+
+import hashlib
+import inspect
+import io
+import json
+import platform
+import re
+import subprocess
+import tarfile
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+
+from tests.containers.packages import need
+from tests.servers.programs import installed, tool
+
+PATH = "/usr/local/bin:/usr/bin:/bin"
+
+_ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
+
+
+class Files(tarfile.TarFile):
+    """A layer that is being written."""
+
+    def __init__(self, file):
+        super().__init__(fileobj=file, mode="w")
+        self._copied = set()
+
+    def entry(self, path, content=None, **fields):
+        entry = tarfile.TarInfo(path.lstrip("/"))
+        for name, value in ({"mode": 0o755} | fields).items():
+            setattr(entry, name, value)
+        self.addfile(entry, content)
+
+    def write(self, path, text):
+        self.entry(path, io.BytesIO(text.encode()), size=len(text.encode()))
+
+    def copy(self, source, path, without=()):
+        """A file or a whole directory, less what has one of the names in `without`."""
+        if str(path) not in self._copied:
+            self._copied.add(str(path))
+            self.add(Path(source).resolve(), str(path), filter=lambda it: None if Path(it.name).name in without else it)
+
+    def program(self, source, path):
+        self.copy(source, path)
+        self.libraries_of(source)
+
+    def libraries_of(self, *programs):
+        for library in re.findall(r"(/\S+) \(0x", output("ldd", *programs)):
+            if library.startswith(("/lib", "/usr/lib")) and ".." not in library:
+                self.copy(library, library)
+
+    def base(self, user="nobody", home="/nonexistent"):
+        """A shell and BusyBox's tools, root, and the user 999, who owns `home`."""
+        need({"busybox": "busybox-static"})
+        self.entry("/tmp", type=tarfile.DIRTYPE, mode=0o1777)
+        self.entry("/root", type=tarfile.DIRTYPE, mode=0o700)
+        self.entry(home, type=tarfile.DIRTYPE, uid=999, gid=999)
+        self.write("/etc/passwd", f"root:x:0:0::/root:/bin/sh\n{user}:x:999:999::{home}:/bin/sh\n")
+        self.write("/etc/group", f"root:x:0:\n{user}:x:999:\n")
+        self.program(tool("busybox"), "/bin/busybox")
+        for applet in sorted(set(output(tool("busybox"), "--list").split()) - {"busybox"}):
+            self.entry(f"/bin/{applet}", type=tarfile.SYMTYPE, linkname="busybox")
+
+
+@dataclass(frozen=True)
+class Blob:
+    digest: str
+    content: bytes | Path
+
+    @classmethod
+    def of(cls, content):
+        return cls(f"sha256:{hashlib.sha256(content).hexdigest()}", content)
+
+    @property
+    def size(self):
+        return self.content.stat().st_size if isinstance(self.content, Path) else len(self.content)
+
+    def open(self):
+        return self.content.open("rb") if isinstance(self.content, Path) else io.BytesIO(self.content)
+
+
+def layer(fill):
+    """A small one, of what `fill` puts in the `Files` that it is given."""
+    with Files(content := io.BytesIO()) as files:
+        fill(files)
+    return Blob.of(content.getvalue())
+
+
+def cached_layer(name, fill, key=""):
+    """A big one. It is made again only when `key`, or the source of `fill` or of `Files`, has changed."""
+
+    def make(home):
+        with (home / "layer.tar").open("w+b") as file:
+            with Files(file) as files:
+                fill(files)
+            file.seek(0)
+            (home / "digest").write_text(f"sha256:{hashlib.file_digest(file, 'sha256').hexdigest()}")
+
+    recipe = key + inspect.getsource(fill) + inspect.getsource(Files)
+    home = installed(f"layer-{name}-{hashlib.sha256(recipe.encode()).hexdigest()[:12]}", make)
+    return Blob((home / "digest").read_text(), home / "layer.tar")
+
+
+@dataclass(frozen=True)
+class Image:
+    layers: list[Blob]
+    entrypoint: list[str] = field(default_factory=list)
+    command: list[str] = field(default_factory=list)
+    user: str = ""
+    environment: dict[str, str] = field(default_factory=dict)
+
+    @cached_property
+    def config(self):
+        variables = [f"{name}={value}" for name, value in ({"PATH": PATH} | self.environment).items()]
+        config = {
+            "architecture": _ARCHITECTURE,
+            "os": "linux",
+            "config": {"Entrypoint": self.entrypoint, "Cmd": self.command, "User": self.user, "Env": variables},
+            "rootfs": {"type": "layers", "diff_ids": [each.digest for each in self.layers]},
+        }
+        return Blob.of(json.dumps(config).encode())
+
+    def save(self, path, *names):
+        """As an archive for `docker load` or `ctr images import`. Each name has a tag."""
+        members = {blob.digest.replace(":", "/"): blob for blob in (self.config, *self.layers)}
+        config, *layers = members
+        with Path(path).open("wb") as file, Files(file) as archive:
+            archive.write("manifest.json", json.dumps([{"Config": config, "RepoTags": names, "Layers": layers}]))
+            for name, blob in members.items():
+                with blob.open() as content:
+                    archive.entry(name, content, size=blob.size)
+        return path
+
+
+def output(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout

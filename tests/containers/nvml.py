@@ -1,0 +1,19 @@
+"""Put on an agent's path as `pynvml`, it shows one GPU that the agent takes for real."""
+
+from types import SimpleNamespace
+
+NVMLError = NVMLError_NotSupported = LookupError
+
+_ANSWERS = {
+    "nvmlDeviceGetCount": 1,
+    "nvmlDeviceGetMemoryInfo": SimpleNamespace(total=24 << 30),
+    "nvmlDeviceGetName": "NVIDIA L4",
+    "nvmlDeviceGetUUID": "GPU-0",
+    "nvmlSystemGetDriverVersion": "580.1",
+}
+
+
+def __getattr__(name):
+    if not name.startswith("nvml"):
+        raise AttributeError(name)
+    return lambda *_: _ANSWERS.get(name)

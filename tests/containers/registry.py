@@ -1,0 +1,63 @@
+"""A real image registry, over plain HTTP, in the network namespace of the thread that starts it."""
+
+import json
+import socket
+
+import httpx
+
+from tests.containers.images import output
+from tests.containers.packages import need
+from tests.servers.process import Server
+from tests.waiting import DEADLINE
+
+_OCI = "application/vnd.oci.image"
+
+
+class Registry(Server):
+    """`logins` maps users to passwords. With none, it lets anyone in."""
+
+    def __init__(self, address="127.0.0.1", port=None, logins=None):
+        need({"docker-registry": "docker-registry", "htpasswd": "apache2-utils"})
+        super().__init__()
+        self.address, self.port, self.logins = address, port or self.port, logins or {}
+        self.host = f"{self.address}:{self.port}"
+        self.digests = {}
+        """By the names that `push` has returned."""
+
+    def push(self, image, name):
+        """`name` is a repository and a tag. Returns the name to pull it by."""
+        repository, tag = name.split(":")
+        login = next(iter(self.logins.items()), None)
+        with httpx.Client(base_url=f"http://{self.host}/v2", auth=login, timeout=DEADLINE, trust_env=False) as http:
+            for blob in (image.config, *image.layers):
+                upload = httpx.URL(http.post(f"/{repository}/blobs/uploads/").raise_for_status().headers["location"])
+                with blob.open() as content:
+                    http.put(upload.copy_add_param("digest", blob.digest), content=content).raise_for_status()
+            manifest = {
+                "schemaVersion": 2,
+                "mediaType": f"{_OCI}.manifest.v1+json",
+                "config": _described(image.config, "config.v1+json"),
+                "layers": [_described(layer, "layer.v1.tar") for layer in image.layers],
+            }
+            headers = {"content-type": manifest["mediaType"]}
+            stored = http.put(f"/{repository}/manifests/{tag}", json=manifest, headers=headers).raise_for_status()
+        self.digests[f"{self.host}/{name}"] = stored.headers["docker-content-digest"]
+        return f"{self.host}/{name}"
+
+    def _command(self):
+        storage = {"filesystem": {"rootdirectory": str(self.directory / "images")}}
+        settings = {"version": 0.1, "storage": storage, "http": {"addr": self.host}}
+        if self.logins:
+            passwords = self.directory / "passwords"
+            passwords.write_text("".join(output("htpasswd", "-nbB", *login) for login in self.logins.items()))
+            settings["auth"] = {"htpasswd": {"realm": "tests", "path": str(passwords)}}
+        (self.directory / "settings.yaml").write_text(json.dumps(settings))
+        return ["docker-registry", "serve", "settings.yaml"]
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex((self.address, self.port)) == 0
+
+
+def _described(blob, kind):
+    return {"mediaType": f"{_OCI}.{kind}", "digest": blob.digest, "size": blob.size}

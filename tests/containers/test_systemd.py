@@ -1,0 +1,26 @@
+"""The units in systemd/. No systemd runs here, so they are checked, and their commands are run."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.containers.packages import need
+from tests.e2e.commands import fnplane
+
+pytestmark = pytest.mark.real
+
+UNITS = sorted((Path(__file__).parents[2] / "systemd").glob("*.service"))
+
+
+@pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)
+def test_a_unit_is_valid_and_its_command_is_one_of_ours(unit, tmp_path):
+    need({"systemd-analyze": "systemd"})
+    (tmp_path / unit.name).write_text(unit.read_text().replace("/opt/fnplane/bin/fnplane", sys.executable))
+    checked = subprocess.run(["systemd-analyze", "verify", tmp_path / unit.name], capture_output=True, text=True)
+    assert (checked.returncode, unit.name in checked.stderr) == (0, False), checked.stderr
+
+    (command,) = (line for line in unit.read_text().splitlines() if line.startswith("ExecStart="))
+    assert fnplane(*shlex.split(command)[1:], "--help").returncode == 0

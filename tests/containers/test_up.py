@@ -1,0 +1,33 @@
+"""`fnplane up` on a machine that has an engine."""
+
+import pytest
+
+from tests.containers.engine import Engine
+from tests.containers.stand_in import stand_in
+from tests.e2e.commands import Up
+from tests.e2e.plane import CONTAINER, ok
+from tests.waiting import until
+
+pytestmark = pytest.mark.real
+
+
+def test_up_runs_an_image_of_its_own_machine_and_goes_on_without_the_engine(tmp_path):
+    def runtimes():
+        (local,) = ok(up.plane.http.get("/v1/accounts/nvcf-default/clusters"))
+        return local["runtimes"]
+
+    with Engine() as engine, engine.as_localhost(), Up(tmp_path, DOCKER_HOST=engine.url) as up:
+        image = engine.load(stand_in(), "localhost/built-here:latest")
+        function = up.plane.register(CONTAINER | {"containerImage": image}).deploy()
+        boot = ok(function.call())["boot"]
+        up.kill()
+        with engine.frozen():
+            up.start()
+            assert runtimes() == ["process"]
+            assert ok(function.call())["boot"] == boot
+        until(lambda: runtimes() == ["process", "docker"])
+        assert ok(function.call())["boot"] == boot
+        up.stop()
+        assert engine.containers() == []
+        assert engine.docker("network", "ls", "--quiet", "--filter", "label=fnplane.cluster") == ""
+        assert list((up.data_dir / "containers").iterdir()) == []

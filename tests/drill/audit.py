@@ -1,0 +1,78 @@
+"""What is there when a drill ends: in the store, on the clusters and in the logs."""
+
+from collections import defaultdict
+from contextlib import suppress
+
+import psutil
+
+from tests.drill.history import Headcount
+from tests.drill.parts import InstancePart
+from tests.drill.writers import owner_of
+from tests.e2e.plane import ok, processes_in
+from tests.e2e.tasks import TASKS
+
+CLUSTERS_PATH = "/v1/accounts/nvcf-default/clusters"
+
+
+def instances_in(directory, plane):
+    found = []
+    for process in processes_in(directory):
+        with suppress(psutil.Error, KeyError):  # It has just ended, or is a supervisor about to start its function.
+            found.append(InstancePart(process, plane))
+    return found
+
+
+def functions(plane):
+    return ok(plane.http.get("/v2/nvcf/functions"))["functions"]
+
+
+def tasks(plane):
+    return ok(plane.http.get(TASKS, params={"limit": 1000}))["tasks"]
+
+
+def task_starts(directory):
+    return path.read_text().split() if (path := directory / "tasks").exists() else []
+
+
+def path_of(function):
+    return "/v2/nvcf/functions/{id}/versions/{versionId}".format(**function)
+
+
+def stored(plane, subjects):
+    """The value of each subject that exists, in the writers' words."""
+    found = {
+        it["name"]: " ".join(["idle" if it["status"] == "INACTIVE" else "deployed", *it.get("tags", ())])
+        for it in functions(plane)
+        if it["name"].startswith("function-")
+    }
+    found |= {task["name"]: "made" for task in tasks(plane)}
+    keys = [subject for subject in subjects if subject.startswith("key-")]
+    return found | {key: "made" for key in keys if ok(plane.http.get("/v1/keys", headers=owner_of(key)))["keys"]}
+
+
+def headcounts(plane, directory):
+    deployments = ok(plane.http.get("/v2/nvcf/deployments"))["deployments"]
+    wanted = {it["functionVersionId"]: it["deploymentSpecifications"][0]["minInstances"] for it in deployments}
+    processes = defaultdict(tuple)
+    for instance in instances_in(directory, plane):
+        processes[instance.function] += (instance.name,)
+    counts = {name: Headcount(0, frozenset(), running) for name, running in processes.items()}
+    for function in functions(plane):
+        if count := wanted.get(function["versionId"]):
+            listed = ok(plane.http.get(path_of(function)))["function"]["activeInstances"]
+            ids = frozenset(it["instanceId"] for it in listed if it["instanceStatus"] == "RUNNING")
+            counts[function["name"]] = Headcount(count, ids, processes[function["name"]])
+    return counts
+
+
+def claimed(plane):
+    return sum(cluster["gpuUsage"]["CPU"]["allocated"] for cluster in ok(plane.http.get(CLUSTERS_PATH)))
+
+
+def tracebacks(directory):
+    return {
+        f"{log} says: {line[:200]} ... {line[-300:]}"
+        for log in directory.glob("logs/*/*.log")
+        for line in log.read_text().splitlines()
+        if "Traceback" in line
+    }

@@ -1,0 +1,97 @@
+"""The steady calls, and the function's side of them."""
+
+import itertools
+import json
+import math
+import shlex
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from tests.drill.history import Call, Run
+from tests.e2e.plane import bearer
+
+INSTANCES, LIMIT = 4, 2
+_BURST_SECONDS = 0.5
+_BURST = (0.8, *[0.08] * 9)
+"""How long each call works. There are more than the slots, and half of the slots can keep up with them."""
+_MOST_OPEN = 80
+
+
+def definition(name, directory):
+    command = [sys.executable, "-S", str(Path(__file__).with_name("function.py"))]
+    image = f"process://{directory}"
+    return {"name": name, "inferenceUrl": "/", "containerImage": image, "containerArgs": shlex.join(command)}
+
+
+class Callers:
+    """They keep their pace whatever becomes of earlier calls, so a part that holds calls does not slow them."""
+
+    def __init__(self, site, history, function_id):
+        self._site = site
+        self._history = history
+        self._headers = bearer(site.plane.key("invoke_function")["value"]) | {"function-id": function_id}
+        self._numbers = itertools.count()
+        self._threads = ThreadPoolExecutor(_MOST_OPEN)
+        self._room = threading.Semaphore(_MOST_OPEN)
+
+    def run(self, done):
+        with self._threads:
+            while not done.is_set():
+                for seconds in _BURST:
+                    self.call(seconds)
+                due = time.monotonic() + _BURST_SECONDS
+                done.wait(_BURST_SECONDS)
+                self._history.stall = max(self._history.stall, time.monotonic() - due)
+
+    def call(self, seconds):
+        """Begin a call that works for so long, and return its id. One in three gets its head before the work."""
+        id = f"call-{(number := next(self._numbers))}"
+        self._room.acquire()
+        self._history.sent.append(id)
+        self._threads.submit(self._record, id, seconds, number % 3 == 0)
+        return id
+
+    def send(self, id, seconds, streamed=False):
+        headers = self._headers | {"x-call": id, "x-seconds": str(seconds)}
+        return self._site.ask("POST", "/", headers=headers | ({"x-stream": "1"} if streamed else {}))
+
+    def have_ended(self, count):
+        """Whether the first so many calls have."""
+        return {call.id for call in self._history.calls} >= set(self._history.sent[:count])
+
+    def _record(self, id, seconds, streamed):
+        reply = self.send(id, seconds, streamed)
+        self._history.calls.append(Call(id, reply.began, reply.ended, reply.via, reply.status, reply.text))
+        self._room.release()
+
+
+class Journals:
+    """Follows what the function's processes write."""
+
+    def __init__(self, directory):
+        self._directory = directory
+        self._read = {}
+        self._runs = []
+        self._open = {}
+
+    def runs(self):
+        for path in self._directory.glob("*.journal"):
+            with path.open("rb") as file:
+                file.seek(self._read.setdefault(path, 0))
+                for line in file:
+                    if line.endswith(b"\n"):
+                        self._read[path] += len(line)
+                        self._take(path, json.loads(line))
+        return self._runs
+
+    def _take(self, path, entry):
+        if "began" in entry:
+            self._open[path, entry["call"]] = len(self._runs)
+            self._runs.append(Run(**entry, ended=math.inf))
+        else:
+            place = self._open[path, entry["call"]]
+            self._runs[place] = replace(self._runs[place], ended=entry["ended"])

@@ -1,0 +1,181 @@
+"""One drill: it keeps up the load, strikes, waits for the plane to recover, and audits it at the end."""
+
+import random
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from tests.drill import audit, checker
+from tests.drill.callers import INSTANCES, LIMIT, Callers, Journals, definition
+from tests.drill.history import Action, Fault, History
+from tests.drill.plan import Step
+from tests.drill.site import together
+from tests.drill.writers import Writers, owner_of
+from tests.e2e.plane import ok
+from tests.e2e.tasks import TASKS
+from tests.waiting import DEADLINE, until
+
+_PATIENCE_SECONDS = 2 * DEADLINE  # The slowest repair, of a claim with no record, takes up to 90 s.
+_NEEDING = {
+    "api": "/v2/nvcf/functions",
+    "cassandra": "/v2/nvcf/functions",
+    "apikeys": "/v1/keys",
+    "icms": audit.CLUSTERS_PATH,
+}
+
+patiently = partial(until, within=_PATIENCE_SECONDS, every=0.2)
+
+
+class Drill:
+    def __init__(self, site, seed):
+        self.site = site
+        self.history = History(tuple(door.name for door in site.parts["invocation"]), LIMIT)
+        self.directory = Path(tempfile.mkdtemp(dir=site.directory, prefix=f"seed{seed}-"))
+        self.function = site.plane.register(definition("steady", self.directory))
+        self.callers = Callers(site, self.history, self.function.id)
+        self.writers = Writers(site, self.history, self.directory)
+        self._journals = Journals(self.directory)
+        self._random = random.Random(seed)
+        self._old_tracebacks = audit.tracebacks(site.directory)
+
+    @contextmanager
+    def under_load(self):
+        """A fault from which the plane does not recover ends the block, and goes into the history."""
+        self.function.deploy(minInstances=INSTANCES, maxInstances=INSTANCES, maxRequestConcurrency=LIMIT)
+        done, writers = threading.Event(), self.writers
+        watchers = [partial(writers.watch_door, door) for door in self.site.parts["invocation"]]
+        loops = [self.callers.run, writers.churn_functions, writers.launch_tasks, writers.churn_keys, *watchers]
+        running = [self.site.plane.threads.submit(loop, done) for loop in loops]
+        try:
+            self._settle([])
+            yield
+        except AssertionError as error:
+            self.history.mishaps.append(str(error))
+        finally:
+            done.set()
+            for loop in running:
+                loop.result()
+
+    def strike(self, step):
+        self._strike(step, self._victims(step))
+        # Instances that have moved are moved back, so that a later fault in either cluster meets some.
+        while (fullest := Counter(it.cluster for it in self.instances()).most_common()[0])[1] > INSTANCES / 2:
+            self._strike(
+                Step(Action.STOP, "instance", 0), [it for it in self.instances() if it.cluster == fullest[0]][:1]
+            )
+
+    def runs(self):
+        """All that the function has noted so far, which also goes into the history."""
+        self.history.runs = self._journals.runs()
+        return self.history.runs
+
+    def instances(self):
+        return [it for it in audit.instances_in(self.directory, self.site.plane) if it.function == "steady"]
+
+    def audit(self, patience=_PATIENCE_SECONDS):
+        """Complete the history, giving the plane `patience` seconds for what it may still be putting right."""
+        history, plane, doors = self.history, self.site.plane, self.site.parts["invocation"]
+
+        def is_in_order():
+            history.headcounts, history.claimed = audit.headcounts(plane, self.directory), audit.claimed(plane)
+            return not any(checker.no_orphans(history))
+
+        self.writers.forget_refusals()
+        with suppress(AssertionError):  # The checker says what is wrong.
+            patiently(lambda: all([is_in_order(), *map(self.writers.try_revoked_keys, doors)]), within=patience)
+        history.stored = audit.stored(plane, {write.subject for write in history.writes})
+        self.runs()
+        history.task_starts = audit.task_starts(self.directory)
+        history.mishaps += audit.tracebacks(self.site.directory) - self._old_tracebacks
+        return history
+
+    def clear(self):
+        """Leave the site as it was found."""
+        plane = self.site.plane
+        paths = [*map(audit.path_of, audit.functions(plane)), *(f"{TASKS}/{it['id']}" for it in audit.tasks(plane))]
+        for path in paths:
+            ok(plane.http.delete(path), 204)
+        patiently(lambda: not audit.claimed(plane))
+
+    def _victims(self, step):
+        if step.action is Action.OUTAGE:
+            return self.site.parts[step.role]
+        if step.role == "instance":
+            return [self._random.choice(sorted(self.instances(), key=lambda instance: instance.cluster))]
+        return [self._random.choice(self.site.parts[role]) for role in step.role.split("+")]
+
+    def _strike(self, step, victims):
+        names, seen = frozenset(victim.name for victim in victims), {}
+        before = {(it.name, it.cluster) for it in self.instances()}
+        if step.role == "nats":
+            seen["clients"] = self.site.clients_of(victims)
+        self._until_in_a_burst()
+        began = struck = healed = time.monotonic()
+        try:
+            with self._injury(step.action, victims):
+                struck = time.monotonic()
+                seen |= self._meanwhile(step, names)
+                time.sleep(step.seconds)
+            healed = time.monotonic()
+            self._settle(victims)
+        except AssertionError as error:
+            raise AssertionError(f"after {step}: {error}") from error
+        finally:
+            removed = frozenset(before - {(it.name, it.cluster) for it in self.instances()})
+            times = began, struck, healed, time.monotonic()
+            self.history.faults.append(Fault(step.action, step.role, names, *times, removed=removed, **seen))
+
+    def _until_in_a_burst(self):
+        """So that the fault meets calls on every path."""
+        known = len(self.runs())
+        patiently(lambda: len(self.runs()) >= known + INSTANCES, every=0.01)
+
+    def _injury(self, action, victims):
+        if action in (Action.CUT, Action.LOSE):
+            return self.site.cutting(victims)
+        undo = ExitStack()
+        if action is Action.PAUSE:
+            for process in (victim.process for victim in victims):
+                process.suspend()
+                undo.callback(process.resume)
+        else:
+            together(lambda victim: victim.stop() if action is Action.STOP else victim.kill(), victims)
+            undo.callback(together, lambda victim: victim.start(), victims)
+        return undo
+
+    def _meanwhile(self, step, victims):
+        """Do what goes with the fault, and return what was seen."""
+        if step.restarting:
+            newcomer = self._random.choice(self.site.parts[step.restarting])
+            newcomer.stop()
+            newcomer.start()
+            newcomer.until_listening()
+        if step.action is Action.LOSE:
+            patiently(lambda: sum(it.cluster not in victims for it in self.instances()) == INSTANCES)
+            patiently(lambda: len(self._listed()) == INSTANCES)
+            return {"replaced": time.monotonic()}
+        if step.action is Action.OUTAGE and step.role in _NEEDING:
+            return {"management": self.site.ask("GET", _NEEDING[step.role], headers=owner_of("nobody")).status}
+        return {}
+
+    def _settle(self, victims):
+        healed, sent = time.monotonic(), len(self.history.sent)
+
+        def is_every_path_used():
+            instances = {it.name for it in self.instances()}
+            paths = {(run.door, run.instance) for run in self.runs() if run.began > healed}
+            used = all((door, instance) in paths for door in self.history.doors for instance in instances)
+            return used and len(instances) == INSTANCES and instances == self._listed()
+
+        self.site.until_well(*victims)
+        patiently(lambda: self.callers.have_ended(sent))
+        patiently(is_every_path_used)
+
+    def _listed(self):
+        reply = self.site.ask("GET", self.function.path)
+        instances = reply.json["function"]["activeInstances"] if reply.status == 200 else []
+        return {it["instanceId"] for it in instances if it["instanceStatus"] == "RUNNING"}

@@ -1,0 +1,70 @@
+"""The drill's function. It notes when each call begins and ends, in a journal of its own in its working directory."""
+
+import json
+import os
+import select
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+INSTANCE = Path(os.environ["SECRETS_PATH"]).parent.name
+
+journal = Path(f"{os.getpid()}.journal")
+running = {}
+lock = threading.Lock()
+
+
+def note(**entry):
+    with journal.open("a") as file:
+        file.write(json.dumps(entry) + "\n")
+
+
+def hangs_up(connection, within):
+    poll = select.poll()
+    poll.register(connection, select.POLLRDHUP)
+    return bool(poll.poll(within * 1000))
+
+
+def end(handler):
+    if id := running.pop(handler, None):
+        note(call=id, ended=time.monotonic())
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def log_message(self, *_):
+        pass
+
+    def do_GET(self):
+        self.send_head(0)
+
+    def do_POST(self):
+        id, door = self.headers["x-call"], self.headers["nvcf-invocation-region"]
+        with lock:
+            # A cancelled call has given up its slot, even if its thread has yet to notice.
+            for cancelled in [other for other in running if hangs_up(other.connection, 0)]:
+                end(cancelled)
+            running[self] = id
+            note(call=id, began=time.monotonic(), door=door, cluster=os.environ["NVCF_BACKEND"], instance=INSTANCE)
+        try:
+            if streams := "x-stream" in self.headers:
+                self.send_head(len(id))
+            hangs_up(self.connection, float(self.headers["x-seconds"]))
+        finally:
+            with lock:
+                end(self)
+        if not streams:
+            self.send_head(len(id))
+        self.wfile.write(id.encode())
+
+    def send_head(self, length):
+        self.send_response(200)
+        self.send_header("Content-Length", str(length))
+        self.end_headers()
+
+
+ThreadingHTTPServer.request_queue_size = 128
+ThreadingHTTPServer(("127.0.0.1", int(os.environ["PORT"])), Handler).serve_forever()

@@ -1,0 +1,49 @@
+"""The drill's HTTP client, which never sends a request twice and never raises."""
+
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from typing import NamedTuple
+
+from tests.drill.history import BROKEN, UNANSWERED
+
+_CONNECT_SECONDS = 1
+
+
+class Reply(NamedTuple):
+    status: int
+    text: str
+    began: float
+    ended: float
+    via: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+
+def ask(parts, method, path, headers=None, body=None, *, patience=90):
+    """Ask the first of `parts` that takes a connection, as a load balancer would."""
+    began = time.monotonic()
+    for part in parts:
+        with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:
+            try:
+                connection.connect()
+            except OSError:
+                continue
+            connection.sock.settimeout(patience)
+            status, text = _exchange(connection, method, path, headers or {}, body)
+            return Reply(status, text, began, time.monotonic(), part.name)
+    return Reply(BROKEN, "Nothing takes a connection.", began, time.monotonic(), "")
+
+
+def _exchange(connection, method, path, headers, body):
+    try:
+        connection.request(method, path, body and json.dumps(body), headers | {"content-type": "application/json"})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except TimeoutError:
+        return UNANSWERED, ""
+    except (OSError, HTTPException) as error:
+        return BROKEN, repr(error)

@@ -1,0 +1,106 @@
+"""The plane that is drilled: two of every service and of the gateway, three NATS servers and two clusters."""
+
+import json
+import random
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+from tests.drill.firewall import Firewall
+from tests.drill.parts import DaemonPart, ServerPart
+from tests.drill.requests import ask
+from tests.e2e.commands import fnplane
+from tests.e2e.network import Host
+from tests.e2e.plane import bearer
+from tests.e2e.separate import Separate
+from tests.servers import VaultServer
+from tests.servers.cassandra import CassandraMember
+from tests.waiting import DEADLINE, until
+
+CLUSTERS = ("east", "west")
+SILENCE_SECONDS = 20
+
+
+class Site(Separate):
+    """`parts[role]` are what faults can strike. With a firewall they can also be cut off."""
+
+    def __init__(self, directory, cassandra, vault, firewall=None, **settings):
+        super().__init__(directory, cassandra, vault, gateways=2, buses=3, **settings)
+        self.firewall = firewall
+        self.parts = {}
+        self.enlist(ServerPart, "nats", self.buses)
+        for service, daemons in self.replicas.items():
+            self.enlist(DaemonPart, service, daemons)
+        for door in self.parts["invocation"]:
+            door.daemon.settings |= {"region": door.name, "grpc_port": 0}  # A function is told its door's region.
+
+    def enlist(self, kind, role, things, names=None):
+        names = names or [f"{role}-{number + 1}" for number in range(len(things))]
+        self.parts[role] = [kind(name, thing) for name, thing in zip(names, things, strict=True)]
+        for part in self.parts[role] if self.firewall else ():
+            part.run_by(self.firewall.launcher(part.name))
+
+    def _add_hosts(self):
+        agents = [self.register_host(name, "--server", self.settings["gateway_url"]) for name in CLUSTERS]
+        self.enlist(DaemonPart, "agent", agents, CLUSTERS)
+        for agent in agents:
+            agent.settings["keep_instances"] = True
+            agent.start()
+        self.until_well()
+
+    @property
+    def all_parts(self):
+        return [part for parts in self.parts.values() for part in parts]
+
+    def until_well(self, *also):
+        for part in (*also, *(part for part in self.all_parts if isinstance(part, DaemonPart))):
+            until(part.is_well, within=2 * DEADLINE, every=0.2)
+
+    def ask(self, method, path, body=None, headers=None):
+        """As the admin, through a gateway that is not being stopped."""
+        gateways = sorted(self.parts["gateway"], key=lambda gateway: (gateway.is_leaving, random.random()))
+        return ask(gateways, method, path, bearer(self.plane.token) | (headers or {}), body)
+
+    def cutting(self, parts):
+        return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
+
+    def clients_of(self, parts):
+        endpoints = {endpoint for part in parts for endpoint in part.endpoints}
+        askers = self.parts["invocation"] + self.parts["agent"]
+        return frozenset(it.name for it in askers if endpoints & {each.raddr for each in it.process.net_connections()})
+
+
+def together(work, things):
+    with ThreadPoolExecutor(len(things)) as threads:
+        list(threads.map(work, things))
+
+
+@contextmanager
+def full_site(directory):
+    """With a ring of three and a vault of its own, in a network namespace that this thread is in meanwhile."""
+    with ExitStack() as stack:
+        host = Host()
+        stack.callback(host.close)
+        stack.enter_context(host.entered())
+        ring, vault = CassandraMember.ring(3), VaultServer()
+        for member in ring:
+            stack.callback(member.remove)
+        settings = {
+            "store": ",".join([ring[0].url, *(member.host for member in ring[1:])]),
+            "store_replication": json.dumps({"class": "NetworkTopologyStrategy", "datacenter1": len(ring)}),
+            "cluster_silence": f"PT{SILENCE_SECONDS}S",
+        }
+        vault.launcher = (firewall := Firewall(host)).launcher("vault-1")
+        stack.enter_context(vault)
+        site = Site(directory, ring[0], vault, firewall, **settings)
+        site.parts["vault"] = [ServerPart("vault-1", vault)]
+        site.enlist(ServerPart, "cassandra", ring)
+        together(CassandraMember.start, ring)
+        until(lambda: all(member.reaches_its_peers() for member in ring))
+        migrated = fnplane("migrate", **site.settings)
+        assert migrated.returncode == 0, migrated.stderr
+        together(CassandraMember.save_schema, ring)
+        stack.enter_context(site)
+        for part in (*site.parts["cassandra"], *site.parts["nats"]):
+            stack.callback(shutil.copy, part.server.directory / "log", directory / "logs" / f"{part.name}.log")
+        yield site

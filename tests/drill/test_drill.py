@@ -1,0 +1,90 @@
+"""A short drill on one Cassandra member, the same with its promises broken on purpose, and the cutting of a link."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from tests.containers.packages import need
+from tests.drill import checker, plan, report
+from tests.drill.callers import INSTANCES, LIMIT
+from tests.drill.drill import Drill
+from tests.drill.firewall import TOOLS, Firewall
+from tests.drill.site import Site
+from tests.e2e.network import Host
+from tests.e2e.plane import ok
+from tests.servers import NatsServer
+from tests.servers.programs import tool
+from tests.waiting import DEADLINE, until
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(600)]
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory, cassandra_server, vault_server):
+    with Site(tmp_path_factory.mktemp("drill"), cassandra_server, vault_server) as site:
+        yield site
+
+
+def test_a_short_drill_keeps_every_promise(site):
+    drill = Drill(site, seed=1)
+    with drill.under_load():
+        for step in plan.shuffled(plan.SHORT, seed=1):
+            drill.strike(step)
+    history = drill.audit()
+    assert not checker.broken(history), "\n".join(report.lines(history))
+    assert len(history.faults) >= len(plan.SHORT)
+    assert history.revocations
+    drill.clear()
+
+
+def test_a_drill_that_is_sabotaged_behind_its_back_fails(site, cassandra_server):
+    drill = Drill(site, seed=1)
+    history = drill.history
+
+    def keys_made():
+        return [it.subject for it in history.writes if it.subject.startswith("key-") and it.value and it.acknowledged]
+
+    with drill.under_load():
+        # A gateway that retries.
+        drill.callers.send(until(lambda: [call.id for call in history.calls if not call.failed])[0], 0)
+        # Workers that admit too many.
+        bounds = {"minInstances": INSTANCES, "maxInstances": INSTANCES, "maxRequestConcurrency": 4 * LIMIT}
+        ok(site.plane.http.put(drill.function.deployment_path, json={"deploymentSpecifications": [bounds]}))
+        held = {drill.callers.call(DEADLINE) for _ in range(INSTANCES * LIMIT + 1)}
+        until(lambda: held <= {run.call for run in drill.runs()})
+        # Instances that die under those calls, in no fault.
+        for instance in drill.instances():
+            instance.kill()
+        until(keys_made)
+    assert not history.mishaps
+    # A store that forgets.
+    where = f"account = 'nvcf-default' AND owner_id = '{keys_made()[-1]}'"
+    cassandra_server.execute(f"DELETE FROM {site.prefix}apikeys.api_key WHERE {where}")
+    # A process that its agent has lost track of.
+    identity = {"SECRETS_PATH": "/stray/secrets", "NVCF_FUNCTION_NAME": "steady", "NVCF_BACKEND": "east"}
+    with subprocess.Popen([tool("cat")], stdin=subprocess.PIPE, env=identity, cwd=drill.directory):
+        until(lambda: "stray" in {instance.name for instance in drill.instances()})
+        broken = checker.broken(drill.audit(patience=0))
+
+    expected = (checker.none_twice, checker.within_the_limit, checker.only_the_victims_calls, checker.writes_stay)
+    assert broken.keys() >= {promise.__doc__ for promise in expected}
+    assert "'stray'" in " ".join(broken[checker.no_orphans.__doc__])
+
+
+def test_a_cut_silences_one_process_until_it_is_healed():
+    need(TOOLS)
+    with closing(Host()) as host, host.entered(), NatsServer() as server:
+        firewall = Firewall(host)
+        launchers = {name: firewall.launcher(name) for name in ("victim", "bystander", "server")}
+
+        def connects(name, patience=DEADLINE):
+            dial = f"import socket; socket.create_connection(('127.0.0.1', {server.port}), {patience})"
+            return subprocess.run([*launchers[name], sys.executable, "-Sc", dial], capture_output=True).returncode == 0
+
+        with firewall.cutting(["victim"], {"server": server.endpoints}):
+            assert (connects("victim", 0.3), connects("bystander")) == (False, True)
+        with firewall.cutting(["server"], {"server": server.endpoints}):
+            assert not connects("bystander", 0.3)
+        assert connects("victim")

@@ -1,0 +1,88 @@
+"""A real Chromium, and the words in which tests drive the console."""
+
+import shutil
+from contextlib import contextmanager
+from urllib.parse import urlsplit
+
+from playwright.sync_api import expect, sync_playwright
+
+from tests.containers.packages import need
+from tests.waiting import DEADLINE
+
+
+class Tab:
+    """It finds things as a screen reader would, by role and label. An open dialog hides the rest."""
+
+    def __init__(self, context, faults):
+        self.page = page = context.new_page()
+        self.faults = faults
+        page.set_default_timeout(1000 * DEADLINE)
+        page.on("pageerror", lambda error: self.faults.append(error.stack))
+        page.on("console", self._note_message)
+        page.on("request", self._note_request)
+
+    def _note_message(self, message):
+        if message.type == "error" and not message.text.startswith("Failed to load resource"):
+            self.faults.append(message.text)
+
+    def _note_request(self, request):
+        if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1"):
+            self.faults.append(f"It fetched {request.url}")
+
+    @contextmanager
+    def another(self, url):
+        tab = Tab(self.page.context, self.faults)
+        tab.page.goto(url)
+        yield tab
+        tab.page.close()
+
+    @property
+    def _front(self):
+        return self.page.locator("dialog[open], body:not(:has(dialog[open]))").last
+
+    def role(self, role, name=None):
+        return self._front.get_by_role(role, name=name, exact=True)
+
+    def press(self, name):
+        self.role("button", name).or_(self.role("link", name)).first.press("Enter")
+
+    def field(self, label):
+        return self._front.get_by_label(label, exact=True)
+
+    def fill(self, values):
+        for label, value in values.items():
+            self.field(label).fill(str(value))
+
+    def sees(self, *texts):
+        for text in texts:
+            expect(self.page.get_by_text(text).first).to_be_visible()
+
+    def is_at(self, heading):
+        expect(self.page.get_by_role("heading", name=heading, level=1)).to_be_visible()
+
+    def visit(self, section):
+        self.role("navigation", "Sections").get_by_role("link", name=section).press("Enter")
+        self.is_at(section)
+
+    def download(self, name):
+        with self.page.expect_download() as download:
+            self.press(name)
+        return download.value.path()
+
+
+@contextmanager
+def chromium():
+    """No script may fail, break the security policy or fetch from elsewhere."""
+    need({"chromium": "chromium"})
+    expect.set_options(timeout=1000 * DEADLINE)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-gpu", "--disable-quic", "--no-proxy-server"]
+        )
+        tab = Tab(browser.new_context(), [])
+        try:
+            yield tab
+        finally:
+            print(*tab.faults, tab.page.url, tab.page.inner_text("body"), sep="\n")  # pytest shows it on a failure.
+            browser.close()
+        assert not tab.faults

@@ -1,0 +1,92 @@
+"""Functions and clients for the tests of gRPC and WebSocket."""
+
+import json
+import shlex
+import sys
+from pathlib import Path
+
+import grpc
+import httpx
+import pytest
+
+from tests.waiting import DEADLINE, until
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+embedded_only = pytest.mark.parametrize("plane", ["embedded"], indirect=True)
+
+
+def grpc_url(daemon):
+    port = daemon.until_it_says(r"gRPC and WebSocket are at \S+:(\d+)")[1]
+    return httpx.URL(f"http://127.0.0.1:{port}")
+
+
+def doors_of(request):
+    """The gRPC port of each replica of the `plane` fixture."""
+    kind = request.node.callspec.params["plane"]
+    running = request.getfixturevalue(kind)
+    return [grpc_url(daemon) for daemon in ([running] if kind == "embedded" else running.replicas["invocation"])]
+
+
+def function_of(plane, script, **fields):
+    return plane.probe(containerArgs=shlex.join([sys.executable, str(Path(__file__).parent / script)]), **fields)
+
+
+def grpc_function(plane, **fields):
+    return function_of(plane, "grpc_probe.py", inferenceUrl="/grpc", **fields)
+
+
+def websocket_function(plane, **fields):
+    return function_of(plane, "websocket_probe.py", **fields)
+
+
+def naming(function):
+    return {"authorization": f"Bearer {function.plane.token}", "function-id": function.id}
+
+
+def failure(call):
+    with pytest.raises(grpc.RpcError) as caught:
+        call()
+    return caught.value
+
+
+def settled(count):
+    """Its value once it has stopped rising."""
+    seen = []
+    until(lambda: seen.append(count()) or (len(seen) > 20 and seen[-20] == seen[-1] > 0))
+    return seen[-1]
+
+
+class Caller:
+    """One gRPC connection. Keywords are metadata, and None leaves one out."""
+
+    def __init__(self, door, function, credentials=None):
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
+        options.append(("grpc.enable_http_proxy", 0))
+        address = f"{door.host}:{door.port}"
+        self.function = function
+        self.channel = (
+            grpc.secure_channel(address, credentials, options)
+            if credentials
+            else grpc.insecure_channel(address, options)
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.channel.close()
+
+    def options(self, timeout=DEADLINE, **metadata):
+        given = naming(self.function) | {name.replace("_", "-"): value for name, value in metadata.items()}
+        return {"timeout": timeout, "metadata": [item for item in given.items() if item[1] is not None]}
+
+    def unary(self, method, message=b"", **metadata):
+        return self.channel.unary_unary(f"/probe.Probe/{method}").future(message, **self.options(**metadata))
+
+    def stream(self, method, message=b"", **metadata):
+        return self.channel.unary_stream(f"/probe.Probe/{method}")(message, **self.options(**metadata))
+
+    def inspect(self, tag=b"", **metadata):
+        call = self.unary("Inspect", tag, **metadata)
+        return json.loads(call.result()) | {"binding": dict(call.initial_metadata())["nvcf-reqid"]}

@@ -1,0 +1,90 @@
+"""The probe, speaking OpenAI's API.
+
+A request's field `test` tells it what to do, or `metadata` where that must cost no tokens. `user` is its tag.
+"""
+
+import json
+import os
+import time
+from pathlib import Path
+
+from probe import Probe, Server, note
+
+USAGE = {"prompt_tokens": 11, "completion_tokens": 29, "total_tokens": 40}
+WORDS = ["Grüße ", "aus ", "東京"]
+
+
+class Model(Probe):
+    def answer(self):
+        if "nvcf-reqid" not in self.headers:
+            self.reply(b"")
+            return
+        raw = b"".join(self.pieces())
+        self.asked = json.loads(raw) if raw.startswith(b"{") else {}
+        tag, test = self.asked.get("user"), self.asked.get("test") or self.asked.get("metadata", {})
+        headers = [[name.lower(), value] for name, value in self.headers.items()]
+        note("began", tag=tag, target=self.path, raw=raw[:10_000].decode("latin-1"), size=len(raw), headers=headers)
+        try:
+            self.generate(test)
+        except ConnectionError:
+            note("closed", tag=tag)
+            self.close_connection = True
+
+    def head(self, status, headers):
+        self.send_response(status)
+        for name, value in {"Transfer-Encoding": "chunked", "X-Pid": os.getpid(), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def generate(self, test):
+        if test.get("hold") == "head":
+            self.wait_for("go")
+        if "status" in test and test.get("pid", os.getpid()) == os.getpid():
+            self.head(test["status"], {"Content-Type": "text/event-stream"} | test.get("headers", {}))
+            pieces = [test["body"].encode()] if test.get("body") else []
+        elif self.asked.get("stream"):
+            self.head(200, {"Content-Type": "text/event-stream"})
+            pieces = self.response_events() if self.path == "/v1/responses" else self.chunks()
+        else:
+            self.head(200, {"Content-Type": "application/json"})
+            results = {"choices": [{"index": 0, "text": "".join(WORDS)}], "data": [{"embedding": [0.5], "index": 0}]}
+            pieces = [json.dumps({"model": self.asked.get("model"), "usage": USAGE} | results).encode()]
+        if cut := test.get("cut"):
+            whole = b"".join(pieces)
+            self.chunk(whole[:cut])
+            time.sleep(0.005)  # So that the relay reads the halves apart.
+            pieces = [whole[cut:]]
+        for piece in pieces:
+            self.chunk(piece)
+            if test.get("hold") == "stream":
+                self.wait_for("go")
+            if test.get("drop"):
+                self.close_connection = True
+                return
+        self.chunk(b"")
+
+    def chunks(self):
+        parts = [{"text": it} if self.path == "/v1/completions" else {"delta": {"content": it}} for it in WORDS]
+        chunks = [{"choices": [{"index": 0, **part}]} for part in parts]
+        chunks[-1]["choices"][0]["finish_reason"] = "stop"
+        if self.asked.get("stream_options", {}).get("include_usage"):
+            chunks.append({"choices": [], "usage": USAGE})
+        for chunk in chunks:
+            yield event({"id": "c", "object": "chat.completion.chunk", "model": self.asked["model"]} | chunk)
+        yield b"data: [DONE]\n\n"
+
+    def response_events(self):
+        for word in WORDS:
+            yield b"event: response.output_text.delta\n" + event({"type": "response.output_text.delta", "delta": word})
+        output = [{"type": "message", "content": [{"type": "output_text", "text": "".join(WORDS)}]}]
+        response = {"model": self.asked["model"], "output": output, "usage": {"input_tokens": 11, "output_tokens": 29}}
+        yield event({"type": "response.completed", "response": response})
+
+
+def event(data):
+    return b"data: %b\n\n" % json.dumps(data, ensure_ascii=False).encode()
+
+
+if Path("broken").exists():
+    raise SystemExit("weights are missing")
+Server(("127.0.0.1", int(os.environ["PORT"])), Model).serve_forever()

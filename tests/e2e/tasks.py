@@ -1,0 +1,102 @@
+"""Tasks, as their users see them."""
+
+import json
+import shlex
+import sys
+import tempfile
+import zipfile
+from io import BytesIO
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.plane import ok
+from tests.waiting import until
+
+TASKS = "/v1/nvct/tasks"
+EXAMPLE = Path(__file__).parents[2] / "examples" / "batch" / "job.py"
+ON_CPU = {"gpu": "CPU", "instanceType": "NCP.CPU_1x"}
+FINAL = ("COMPLETED", "ERRORED", "CANCELED", "EXCEEDED_MAX_QUEUED_DURATION", "EXCEEDED_MAX_RUNTIME_DURATION")
+
+_PRELUDE = """
+import datetime, json, os, pathlib, signal, sys, time
+results = pathlib.Path(os.environ["NVCT_RESULTS_DIR"])
+def write(text):
+    (results / "progress").write_text(text)
+def report(percent, **more):
+    now = datetime.datetime.now(datetime.UTC).isoformat()
+    write(json.dumps({"percentComplete": percent, "lastUpdatedAt": now} | more))
+def wait(gate):
+    while not os.path.exists(gate):
+        time.sleep(0.02)
+def mark(name):
+    with open(name, "a") as file:
+        file.write("x")
+"""
+
+
+def python(program):
+    """The arguments that run it, with a few helpers defined."""
+    return ["-S", "-c", _PRELUDE + program]
+
+
+class Task:
+    def __init__(self, plane, definition, directory=None):
+        self.http, self.directory = plane.http, directory
+        self.created = ok(self.http.post(TASKS, json={"name": "job", "gpuSpecification": ON_CPU} | definition))["task"]
+        self.id = self.created["id"]
+        self.path = f"{TASKS}/{self.id}"
+        plane.tasks.append(self)
+
+    @classmethod
+    def process(cls, plane, program, **fields):
+        directory = Path(tempfile.mkdtemp(dir=plane.directory, prefix="task-"))
+        command = shlex.join([sys.executable, *python(program)])
+        return cls(plane, {"containerImage": f"process://{directory}", "containerArgs": command} | fields, directory)
+
+    def get(self):
+        return ok(self.http.get(self.path))["task"]
+
+    def until(self, status):
+        """Returns it as it then is. Ending in another way fails at once."""
+        task = until(lambda: (task := self.get())["status"] in (status, *FINAL) and task, within=120)
+        assert task["status"] == status, task.get("healthInfo")
+        return task
+
+    def until_gone(self):
+        until(lambda: not self.get()["instances"])
+
+    def error(self):
+        return self.until("ERRORED")["healthInfo"]["error"]
+
+    def events(self):
+        return [event["message"] for event in ok(self.http.get(f"{self.path}/events"))["events"]]
+
+    def results(self):
+        return ok(self.http.get(f"{self.path}/results", params={"limit": 100}))["results"]
+
+    def download(self, result):
+        archive = zipfile.ZipFile(BytesIO(ok(self.http.get(result["downloadUrl"]))))
+        return {name: archive.read(name) for name in archive.namelist()}
+
+    def touch(self, name):
+        (self.directory / name).touch()
+
+    def marks(self, name):
+        return len(path.read_text()) if (path := self.directory / name).exists() else 0
+
+
+def check_the_example(task):
+    """It is the same on every runtime."""
+    assert task.until("COMPLETED")["percentComplete"] == 100
+    steps = [("QUEUED", "LAUNCHED"), ("LAUNCHED", "RUNNING"), ("RUNNING", "COMPLETED")]
+    assert task.events() == [f"Changing status from '{before}' to '{after}'" for before, after in steps]
+    results = task.results()
+    percents = [result["metadata"]["percentComplete"] for result in results]
+    assert percents == sorted(percents)
+    (last,) = (result for result in results if result["name"].startswith("epoch-4"))
+    assert (last["name"], percents[-1], last["metadata"]["loss"] < 0.02) == (f"epoch-4_{last['resultId']}", 100, True)
+    assert json.loads(task.download(last)["weights.json"])["slope"] == pytest.approx(3, abs=0.1)
+    # A checkpoint whose report was overwritten before anyone looked is in the rest.
+    assert sum(len(task.download(result)) for result in results) == 4
+    task.until_gone()

@@ -1,0 +1,41 @@
+"""Accounts besides the admin's, as their users see the plane."""
+
+from uuid import uuid4
+
+from tests.e2e.plane import bearer, ok
+from tests.waiting import until
+
+EVERYTHING = (("account-functions", "*"), ("authorized-functions", "*"))
+USES = ("invoke_function", "list_functions_details", "queue_details")
+
+
+class Tenant:
+    def __init__(self, plane, *scopes):
+        self.plane = plane
+        self.id = f"team-{uuid4().hex[:8]}"
+        ok(plane.http.post(f"/v2/nvcf/accounts/{self.id}", json={"name": self.id}))
+        self.headers = self.key(*(scopes or USES))
+
+    def key(self, *scopes, resources=EVERYTHING):
+        return bearer(self.plane.key(*scopes, account=self.id, resources=resources)["value"])
+
+    def send(self, method, path, headers=None, **options):
+        return self.plane.http.request(method, path, headers=self.headers | (headers or {}), **options)
+
+    def get(self, path, **options):
+        return self.send("GET", path, **options)
+
+
+def share(function, *accounts):
+    """With every version."""
+    parties = {"authorizedParties": [{"ncaId": account} for account in accounts]}
+    return ok(function.plane.http.post(f"/v2/nvcf/authorizations/functions/{function.id}", json=parties))["function"]
+
+
+def unshare(function):
+    return ok(function.plane.http.delete(f"/v2/nvcf/authorizations/functions/{function.id}"))["function"]
+
+
+def until_answered(status, function, headers):
+    """By every replica."""
+    until(lambda: all(function.call(headers=headers).status_code == status for _ in range(4)))

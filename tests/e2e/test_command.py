@@ -1,0 +1,176 @@
+"""The commands that talk to a plane."""
+
+import csv
+import hashlib
+import json
+import os
+import pty
+import shlex
+import signal
+import subprocess
+import sys
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+import pytest
+
+from tests.e2e.commands import FNPLANE, Daemon, environment
+from tests.e2e.plane import CONTAINER, PROBE, ok
+from tests.e2e.tasks import EXAMPLE
+from tests.e2e.terminal import admin, document, home, refusal, row, run  # noqa: F401 (Fixtures.)
+from tests.waiting import DEADLINE, until
+
+pytestmark = pytest.mark.usefixtures("admin")
+
+HOSTILE = "[bold]\x1b]0;title\x07\x1b[31mred\x1b[0m\u2028[/oops]"
+TAMED = r"[bold]\x1b]0;title\x07red\u2028[/oops]"
+
+
+@pytest.fixture
+def name():
+    return f"f{uuid4().hex[:12]}"
+
+
+def saying(text):
+    """The fields of a probe that first writes a line."""
+    program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
+    return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
+
+
+def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):
+    old = plane.probe(name=name, secrets=[{"name": "first", "value": "1"}], **saying(HOSTILE)).deploy()
+    assert row(name, "list")[1:5] == ["ACTIVE", "CPU_1x", "1-1", "1"]
+    assert [it["name"] for it in document("list") if it["id"] == old.id] == [name]
+
+    typed = {"_FNPLANE_COMPLETE": "complete_bash", "COMP_WORDS": f"fnplane logs {name[:-1]}", "COMP_CWORD": "2"}
+    assert run(env=typed, prog_name="fnplane").stdout == f"{name}\n"
+
+    (tmp_path / "body").write_bytes(binary := bytes(range(256)))
+    assert run("invoke", name, f"@{tmp_path}/body", "--path", "/mirror", "--stream").stdout_bytes == binary
+    seen = document("invoke", name, "-", "-H", "X-Note: a:b", input='{"a": 1}')["body"]
+    assert seen["sha256"] == hashlib.sha256(b'{"a": 1}').hexdigest()
+    assert {("x-note", "a:b"), ("content-type", "application/json")} <= set(map(tuple, seen["headers"]))
+    failure = f"HTTP/1.1 500 No\r\ncontent-length: {len(HOSTILE.encode())}\r\n\r\n{HOSTILE}"
+    assert refusal("invoke", name, failure, "--path", "/raw") == f"fnplane: The call failed with 500: {TAMED}\n"
+
+    assert until(lambda: run("logs", name, "--bare").stdout) == f"{TAMED}\n"
+    assert document("logs", name)["line"] == HOSTILE
+    until(lambda: row(old.version_id[:8], "status", name)[5:9] == ["1", "3", "1", "(33.3%)"], every=0.3)
+    assert document("status", name)["versions"][0]["stats"]["p50Ms"] > 0
+
+    run("secret", "set", name, "second", input="two\r\n")
+    assert [it["name"] for it in document("secret", "list", name)] == ["first", "second"]
+    assert "hunter2" not in refusal("secret", "set", name, "third=hunter2", code=2)
+    until(lambda: ok(old.call())["secrets"] == {"first": "1", "second": "two"})
+
+    new = plane.probe(name=name, version_of=old).deploy(minInstances=0)
+    assert "--version" in refusal("scale", name, "--max", 2)
+    assert "100" in refusal("traffic", name, "latest=10")
+    assert row(new.version_id[:8], "traffic", name, f"{old.version_id[:6]}=100%", "latest=0")[2] == "0%"
+    assert "1 to 3 instances" in run("scale", name, "--max", 3, "--idle", "1h30m").stdout
+    assert old.deployment()["deploymentSpecifications"][0]["scaleToZeroAfter"] == "PT1H30M"
+    assert document("traffic", name, "--clear")["weights"] == {}
+
+    assert "--yes" in refusal("delete", name, code=2)
+    assert document("delete", name, "--version", "latest", "--yes")["deleted"] == [new.version_id]
+    run("delete", name, "-y")
+    assert name in refusal("status", name, code=3)
+
+
+def test_a_failing_function_is_explained(plane, name):
+    plane.probe(name=name, files=["broken"]).deploy(becomes="ERROR")
+    assert "weights are missing" in run("status", name).stdout
+    (found,) = until(lambda: [it for it in document("doctor", code=1) if it["text"].startswith(name)])
+    assert (found["level"], f"fnplane logs {name}" in found["mend"]) == ("fail", True)
+
+
+def test_a_task_is_run_to_its_end(plane, name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = run("task", "run", name, "-e", "EPOCH_SECONDS=0.05", "--gpu", "H100=2", "--", sys.executable, "-S", EXAMPLE)
+    assert done.stdout.splitlines()[-1].startswith("epoch 4: loss")
+    assert row(name, "task", "list")[1:3] == ["COMPLETED", "100%"]
+    status = document("task", "status", name)
+    assert status["gpuSpecification"]["instanceType"] == "NCP.GPU.H100_2x"
+    run("task", "download", name, "epoch-4", "-o", "last.zip")
+    assert "exists" in refusal("task", "download", name, "-o", "last.zip")
+    assert zipfile.ZipFile("last.zip").namelist() == ["weights.json"]
+
+    Path("secret").write_text("swordfish\n")
+    failing = ["--secret", "word=secret", "--", "sh", "-c", 'cat "$SECRETS_PATH"; echo; exit 3']
+    failed = run("task", "run", name, *failing, code=1)
+    assert (json.loads(failed.stdout), "ERRORED" in failed.stderr) == ({"word": "swordfish"}, True)
+    run("task", "run", name, "--detach", "--", "sleep", "600")
+    assert document("task", "cancel", name)["status"] == "CANCELED"
+    assert "CANCELED" in refusal("task", "wait", name)
+    for _ in range(3):
+        run("task", "delete", name, "--yes")
+    refusal("task", "logs", name, code=3)
+
+
+def test_a_team_gets_an_account_and_a_key(plane, name):
+    own = plane.register(CONTAINER | {"name": name})
+    run("account", "create", name, "--max-gpus", 2)
+    run("account", "set", name, "--max-functions", 5)
+    assert row(name, "account", "list") == [name, name, "2", "5", "-"]
+    until(lambda: run("list", "--account", name, "--json", code=None).stdout == "[]\n")
+
+    key = run("key", "create", "ci", "--can", "read", "--expires", "1d", "--account", name).stdout.strip()
+    assert key not in run("key", "list", "--account", name).stdout
+    team = {"env": {"FNPLANE_TOKEN": key}}
+    assert (document("list", **team), document("task", "list", **team)) == ([], [])
+    refusal("status", own.id, code=3, **team)
+    assert "account_setup" in refusal("account", "list", code=4, **team)
+    run("key", "revoke", "ci", "--account", name)
+    until(lambda: run("list", code=None, **team).exit_code == 4)
+    run("account", "delete", name, "--yes")
+
+    plane.register(CONTAINER)
+    key = document("key", "create", "one", "--function", name, "--owner", name)["value"]
+    assert [it["id"] for it in document("list", env={"FNPLANE_TOKEN": key})] == [own.id]
+
+
+def test_clusters_are_listed_opened_and_deleted(name):
+    assert row("H100", "cluster", "gpus")[:3] == ["H100", "1", "NCP.GPU.H100_1x"]
+    run("cluster", "register", name)
+    assert set(document("cluster", "open", name, "vision, speech")["authorizedNCAIds"]) == {"vision", "speech"}
+    assert row(name, "cluster", "list")[1] == "NOT_READY"
+    until(lambda: f"The cluster {name} has had no word" in run("doctor", code=None).stdout)
+    run("cluster", "delete", name, "--yes")
+    refusal("cluster", "delete", name, "--yes", code=3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
+def test_a_terminal_gets_text_logs_follow_new_versions_and_usage_adds_up(plane, name, tmp_path):
+    old = plane.probe(name=name, **saying("the old")).deploy()
+    settings = {"server": plane.url, "token": plane.token}
+    follower = Daemon(tmp_path, "logs", name, "--follow", **settings).start()
+    try:
+        assert _on_a_terminal("invoke", name, HOSTILE, "--path", "/mirror", **settings) == f"{TAMED}\r\n"
+        follower.until_it_says(r"\| the old\n")
+        new = plane.probe(name=name, version_of=old, **saying("the new")).deploy()
+        follower.until_it_says(r"\| the new\n")
+        follower.process.send_signal(signal.SIGINT)
+        assert (follower.process.wait(DEADLINE), follower.output.count("the old")) == (130, 1)
+    finally:
+        follower.kill()
+
+    until(lambda: run("invoke", name, "--version", new.version_id, code=None).exit_code == 0)
+    until(lambda: [it["requests"] for it in document("usage", name, "--from", "2d")] == [2], every=0.5)
+    rows = csv.DictReader(run("usage", name, "--from", "2d", "--by", "version", "--csv").stdout.splitlines())
+    assert {it["functionVersionId"]: it["requests"] for it in rows} == {old.version_id: "1", new.version_id: "1"}
+    assert row("total", "usage", name, "--from", "2d", "--by", "version")[1] == "2"
+
+
+def _on_a_terminal(*arguments, **settings):
+    ours, theirs = pty.openpty()
+    with os.fdopen(ours, "rb", buffering=0) as screen:
+        subprocess.run([*FNPLANE, *arguments], env=environment(**settings), stdout=theirs, check=True, timeout=DEADLINE)
+        os.close(theirs)
+        shown = b""
+        with suppress(OSError):  # That is how a terminal ends.
+            while part := screen.read(4096):
+                shown += part
+    return shown.decode()

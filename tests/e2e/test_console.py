@@ -1,0 +1,153 @@
+"""The console's server, as a browser meets it. The pages are in test_console_pages.py."""
+
+import re
+from uuid import uuid4
+
+import httpx
+import pytest
+
+from fnplane_core.errors import Misconfigured
+from fnplane_core.identity.keys import TASKS_SERVICE
+from fnplane_core.settings import load
+from fnplane_ui.settings import Settings
+from tests.e2e.plane import bearer, ok, refused
+from tests.waiting import DEADLINE, until
+
+FUNCTIONS = "/ui/api/v2/nvcf/functions"
+
+
+@pytest.fixture
+def plane(embedded):
+    yield embedded.plane
+    embedded.plane.clear()
+
+
+@pytest.fixture
+def page(plane):
+    """Sends what the console's own script does, and keeps cookies."""
+    headers = {"fnplane-console": "1", "origin": plane.url}
+    with httpx.Client(base_url=plane.url, headers=headers, timeout=DEADLINE, trust_env=False, verify=False) as page:
+        yield page
+
+
+def sign_in(page, credential=None):
+    answer = page.post("/ui/session", json={"credential": credential})
+    ok(answer, 204)
+    return answer
+
+
+def caller(page):
+    return ok(page.get("/ui/session")).get("caller")
+
+
+def test_every_page_is_one_file_that_may_load_only_the_packages_own(plane):
+    http = plane.anonymous
+    home = http.get("/ui", follow_redirects=True)
+    assert http.get(f"/ui/functions/{uuid4()}").text == home.text
+    policy = dict(rule.split(" ", 1) for rule in home.headers["content-security-policy"].split("; "))
+    assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
+    assert set(policy.values()) == {"'none'", "'self'", "'script'"}
+    for address in re.findall(r'(?:src|href)="([^"]+)"', home.text):
+        tag = http.get(address).raise_for_status().headers["etag"]
+        assert http.get(address, headers={"if-none-match": tag}).status_code == 304
+    refused(http.get("/ui/static/%2e%2e/app.py"), 404)
+
+
+def test_a_token_a_key_the_bootstrap_secret_or_being_local_signs_in_and_no_page_can_read_it(embedded, plane, page):
+    refused(page.get(FUNCTIONS), 401, "not signed in")
+    secret = (embedded.data_dir / "bootstrap-secret").read_text()
+    for credential in (f"Bearer {plane.token}", secret, None):
+        cookie = sign_in(page, credential).headers["set-cookie"]
+        assert {"HttpOnly", "Path=/ui", "SameSite=strict"} <= set(cookie.split("; "))
+        assert not re.search(r"eyJ\w+\.", cookie + page.get("/ui/session").text)
+        assert "account_setup" in caller(page)["scopes"]
+        ok(page.get(FUNCTIONS))
+        ok(page.delete("/ui/session"), 204)
+        assert not page.cookies
+
+    key = plane.key("list_functions", owner="ada", account="vision")
+    sign_in(page, key["value"])
+    assert caller(page).items() >= {"subject": "ada", "ncaId": "vision", "scopes": ["list_functions"]}.items()
+    refused(page.post(FUNCTIONS, json={}), 403, "register_function")
+    ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
+    assert "revoked" in until(lambda: ok(page.get("/ui/session")).get("refusal"))
+
+
+def test_a_key_for_tasks_alone_signs_in(plane, page):
+    like = plane.key()
+    policy = {"aud": TASKS_SERVICE, "resources": [{"type": "account-tasks", "id": "*"}], "scopes": ["list_tasks"]}
+    body = like | {"audience_service_ids": [TASKS_SERVICE], "authorizations": {"policies": [policy]}}
+    sign_in(page, ok(plane.http.post("/v1/keys", json=body, headers=like["headers"]))["value"])
+    assert caller(page)["scopes"] == ["list_tasks"]
+
+
+def test_a_bad_credential_or_cookie_gets_nobody_in(plane, page):
+    for credential, status, naming in [
+        ("hunter2", 401, "not a token, an API key or the bootstrap secret"),
+        ("nvapi-hunter2", 403, "API key is unknown"),
+        (plane.token[:-6] + "AAAAAA", 401, "not valid"),
+        ("hunter2\r\nhost: x", 400, "credential"),
+        ("hünter2", 400, "credential"),
+        ("", 400, "credential"),
+    ]:
+        assert "nter2" not in str(refused(page.post("/ui/session", json={"credential": credential}), status, naming))
+    assert not page.cookies
+    sign_in(page)
+    ((name, sealed),) = page.cookies.items()
+    for forged in (plane.token, sealed[:40] + sealed[40:].swapcase(), "\xff"):
+        refused(page.get(FUNCTIONS, headers={"cookie": f"{name}={forged}".encode("latin-1")}), 401)
+
+
+def test_only_the_consoles_own_pages_can_use_its_cookie_or_open_admin(plane, page):
+    sign_in(page)
+    del page.headers["fnplane-console"], page.headers["origin"]
+    marked = {"fnplane-console": "1"}
+    routes = [("POST", "/ui/session"), ("PUT", "/ui/session"), ("DELETE", "/ui/session"), ("GET", "/ui/session")]
+    routes += [("POST", "/ui/oidc"), ("GET", FUNCTIONS), ("POST", FUNCTIONS), ("GET", f"/ui/call/{uuid4()}/")]
+    for headers in (
+        {},
+        {"origin": plane.url, "sec-fetch-site": "same-origin"},
+        marked | {"origin": "http://127.0.0.1:1"},
+        marked | {"origin": "null"},
+        marked | {"sec-fetch-site": "same-site"},
+    ):
+        for method, path in routes:
+            refused(page.request(method, path, headers=headers, content="{}"), 403, "own pages")
+    asking = {"origin": "https://other.example", "access-control-request-method": "POST"}
+    assert "access-control-allow-origin" not in page.options(FUNCTIONS, headers=asking).headers
+    refused(page.post("/ui/api/v1/admin/keys", headers=marked), 404)
+
+    rebound = {"host": "other.example", "origin": "http://other.example"}
+    refused(page.post("/ui/session", json={}, headers=marked | rebound), 403, "local Host")
+    refused(page.post("/ui/session", json={}, headers=marked | {"x-forwarded-for": "192.0.2.1"}), 403, "forwarded")
+
+
+def test_a_function_keeps_its_own_ui_path_and_cannot_reach_the_consoles_cookies(plane, page):
+    function = plane.probe().deploy()
+    assert ok(function.call("/ui/x"))["target"] == "/ui/x"
+    by_host = bearer(plane.token) | {"host": f"{function.id}.invocation.localhost"}
+    assert ok(plane.anonymous.get("/ui", headers=by_host))["target"] == "/ui"
+
+    sign_in(page)
+    seen = ok(page.put(f"/ui/call/{function.id}.{function.version_id}/a%20b?c=d", content="four"))
+    assert (seen["method"], seen["target"], seen["size"]) == ("PUT", "/a%20b?c=d", 4)
+    assert not {"cookie", "authorization"} & dict(seen["headers"]).keys()
+
+    head = ["HTTP/1.1 302 Found", "Content-Type: text/html", "Set-Cookie: a=b", "Location: /ui/", "Content-Length: 0"]
+    answer = page.post(f"/ui/call/{function.id}/raw", content="\r\n".join([*head, "", ""]))
+    assert answer.status_code == 302
+    assert not {"set-cookie", "location"} & answer.headers.keys()
+    assert answer.headers["content-security-policy"].startswith("sandbox;")
+
+
+@pytest.mark.parametrize(
+    ("settings", "naming"),
+    [
+        ({"session_secret": "short"}, "FNPLANE_SESSION_SECRET"),
+        ({"oidc_issuer": "https://id.example.com"}, "FNPLANE_OIDC_CLIENT_ID"),
+        ({"oidc_issuer": "http://id.example.com", "oidc_client_id": "console"}, "FNPLANE_OIDC_ISSUER.*https"),
+    ],
+)
+def test_a_bad_setting_is_named(settings, naming):
+    with pytest.raises(Misconfigured, match=naming):
+        load(Settings, **{"session_secret": "x" * 16} | settings)

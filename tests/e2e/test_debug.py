@@ -1,0 +1,37 @@
+"""The profiling routes."""
+
+import pytest
+
+from tests.e2e.commands import Up
+from tests.e2e.plane import bearer, ok, refused
+
+
+def test_they_are_off_by_default(plane):
+    refused(plane.http.get("/debug/stacks"), 404)
+
+
+@pytest.mark.real
+def test_an_admin_takes_one_profile_at_a_time(tmp_path):
+    with Up(tmp_path, debug_routes=True) as up:
+        plane = up.plane
+        key = bearer(plane.key("list_functions")["value"])
+        for host in ("api", "api-keys", "sis", "ess", "invocation"):
+            named = {"host": f"{host}.localhost"}
+            assert "in _work" in ok(plane.http.get("/debug/stacks", headers=named)).decode()
+            for path in ("stacks", "cpu", "heap"):
+                refused(plane.anonymous.get(f"/debug/{path}", headers=named), 401)
+                refused(plane.anonymous.get(f"/debug/{path}", headers=named | key), 403)
+        refused(plane.http.get("/debug/cpu?seconds=61"), 400, "seconds")
+
+        def profile(path):
+            taking = [plane.threads.submit(plane.http.get, path) for _ in range(2)]
+            while not all(it.done() for it in taking):
+                ok(plane.http.get("/v2/nvcf/functions"))
+            taken, second = sorted((it.result() for it in taking), key=lambda response: response.status_code)
+            refused(second, 409)
+            return taken.raise_for_status()
+
+        assert "fnplane_api/functions/" in profile("/debug/cpu?seconds=3").text
+        assert ".py:" in profile("/debug/heap?seconds=2").text
+        assert ok(plane.http.get("/debug/cpu?seconds=0.1&format=speedscope"))["profiles"]
+        up.stop()

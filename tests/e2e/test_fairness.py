@@ -1,0 +1,81 @@
+"""Two accounts on one function."""
+
+import pytest
+
+from tests.e2e.commands import Up
+from tests.e2e.llms import chat, llm
+from tests.e2e.plane import ok, refused
+from tests.e2e.tenants import Tenant, share, until_answered
+from tests.waiting import until
+
+pytestmark = pytest.mark.real
+
+
+def shared(function):
+    tenants = [Tenant(function.plane) for _ in range(2)]
+    share(function, *(tenant.id for tenant in tenants))
+    until_answered(200, function, tenants[0].headers)
+    return function, *tenants
+
+
+def work(function, tenant, tag, count=1):
+    """Each holds its slot until the gate opens."""
+    return [function.call_soon("/hold", params={"tag": tag}, headers=tenant.headers) for _ in range(count)]
+
+
+def tags(function):
+    return [entry["tag"] for entry in function.journal("began") if entry["tag"]]
+
+
+def test_a_backlog_does_not_starve_another_account(plane):
+    function, greedy, modest = shared(plane.probe().deploy())
+    calls = work(function, greedy, "greedy", 41)
+    function.until_queued(40)
+    calls += work(function, modest, "modest", 2)
+    function.until_queued(42)
+    function.touch("go")
+    assert {call.result().status_code for call in calls} == {200}
+    assert "modest" not in tags(function)[12:]
+
+
+def test_a_backlog_that_fills_the_queue_gives_way_to_another_account(tmp_path):
+    with Up(tmp_path, max_queued_calls=4) as up:
+        function, greedy, modest = shared(up.plane.probe().deploy())
+        backlog = work(function, greedy, "greedy", 5)
+        function.until_queued(4)
+        refused(function.call(headers=greedy.headers), 429, "FNPLANE_MAX_QUEUED_CALLS")
+        (admitted,) = work(function, modest, "modest")
+        (pushed_out,) = until(lambda: [call.result() for call in backlog if call.done()])
+        refused(pushed_out, 429, "did not run")
+        assert pushed_out.headers["retry-after"]
+        function.touch("go")
+        ok(admitted.result())
+        assert sorted(call.result().status_code for call in backlog) == [200, 200, 200, 200, 429]
+        assert tags(function) == ["greedy", "greedy", "modest", "greedy", "greedy"]
+        up.stop()
+
+
+def test_an_accounts_priority_puts_it_ahead_of_those_that_came_first(plane):
+    function, usual, favoured = shared(llm(plane).deploy())
+    priority = {"defaultPriority": 5, "perAccountPriority": {favoured.id: 0}}
+    ok(plane.http.put(function.path, json={"llmInvocationConfig": {"priority": priority}}))
+
+    def ask(tenant, tag, count):
+        fields = {"user": tag, "test": {"hold": "head"}}
+        return [plane.threads.submit(chat, function, tenant.headers, **fields) for _ in range(count)]
+
+    calls = ask(usual, "usual", 7)
+    function.until_queued(6)
+    calls += ask(favoured, "favoured", 3)
+    function.until_queued(9)
+    function.touch("go")
+    assert {call.result().status_code for call in calls} == {200}
+    assert "favoured" not in tags(function)[6:]
+
+
+def test_each_account_has_its_own_rate(plane):
+    function, usual, named = shared(plane.probe().deploy())
+    limit = {"rateLimit": "2-H", "perNcaIdRate": {named.id: "4-H"}, "exemptedNcaIds": ["nvcf-default"]}
+    limited = plane.probe(version_of=function, rateLimit=limit).deploy()
+    for headers, allowed in [(usual.headers, 2), (named.headers, 4), ({}, 6)]:
+        assert [limited.pexec(headers=headers).status_code for _ in range(6)] == [200] * allowed + [429] * (6 - allowed)

@@ -1,0 +1,198 @@
+"""Real gRPC clients and servers, with the plane between them."""
+
+import os
+import queue
+import signal
+from uuid import uuid4
+
+import pytest
+from grpc import StatusCode
+from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
+from tests.e2e.lasting import EXAMPLES, Caller, doors_of, embedded_only, failure, function_of, grpc_function, settled
+from tests.waiting import throughout, until
+
+MIB = 1 << 20
+
+
+@pytest.fixture
+def door(request, plane):
+    return doors_of(request)[0]
+
+
+@pytest.fixture
+def function(plane):
+    return grpc_function(plane).deploy()
+
+
+@pytest.fixture
+def caller(door, function):
+    with Caller(door, function) as caller:
+        yield caller
+
+
+def test_all_four_kinds_of_call_work_with_their_metadata_status_and_reflection(caller, function):
+    binary = bytes(range(256))
+    for body in (b"", b"hello", os.urandom(5 * MIB)):
+        call = caller.unary("Mirror", body, blob_bin=binary)
+        assert call.result() == body
+        assert {("first", "1"), ("blob-bin", binary)} < set(call.initial_metadata())
+        assert list(call.trailing_metadata()) == [("last", "1"), ("last", "2"), ("blob-bin", binary)]
+
+    assert list(caller.stream("Flood", b"3")) == [bytes(MIB)] * 3
+    assert caller.channel.stream_unary("/probe.Probe/Total")(iter([b"ab", b"", b"cde"]), **caller.options()) == b"5"
+
+    said = queue.Queue()
+    heard = caller.channel.stream_stream("/probe.Probe/Shout")(iter(said.get, None), **caller.options())
+    for word in (b"one", b"two"):
+        said.put(word)
+        assert next(heard) == word.upper()
+    said.put(None)
+    assert list(heard) == []
+
+    error = failure(caller.unary("Refuse").result)
+    assert (error.code(), error.details()) == (StatusCode.FAILED_PRECONDITION, "100% wrong: née")
+    assert ("why-bin", b"\x00\xff") in error.trailing_metadata()
+    assert failure(caller.unary("Absent").result).code() is StatusCode.UNIMPLEMENTED
+
+    question = reflection_pb2.ServerReflectionRequest(list_services="")
+    stub = reflection_pb2_grpc.ServerReflectionStub(caller.channel)
+    (answer,) = stub.ServerReflectionInfo(iter([question]), **caller.options())
+    assert "grpc.health.v1.Health" in [service.name for service in answer.list_services_response.service]
+
+    seen = caller.inspect(timeout=50, mine="kept", nvcf_sub="forged")
+    metadata = {name: value for name, value in seen["metadata"] if name != "user-agent"}
+    assert metadata == {"function-id": function.id, "mine": "kept", "nvcf-reqid": seen["binding"]}
+    assert 0 < seen["seconds"] < 51
+
+
+def test_each_refusal_has_its_status(plane, caller):
+    caller.inspect()
+    elsewhere = plane.key("invoke_function", resources=[("function", f"{uuid4()}/*")])["value"]
+    for metadata, code in [
+        ({"authorization": None}, StatusCode.UNAUTHENTICATED),
+        ({"authorization": f"Bearer {plane.key('list_functions')['value']}"}, StatusCode.PERMISSION_DENIED),
+        ({"authorization": f"Bearer {elsewhere}"}, StatusCode.PERMISSION_DENIED),
+        ({"function_id": None}, StatusCode.INVALID_ARGUMENT),
+        ({"function_version_id": "latest"}, StatusCode.INVALID_ARGUMENT),
+        ({"function_id": str(uuid4())}, StatusCode.NOT_FOUND),
+        ({"function_version_id": str(uuid4())}, StatusCode.NOT_FOUND),
+        ({"nvcf_reqid": str(uuid4())}, StatusCode.NOT_FOUND),
+        ({"nvcf_reqid": "*.>"}, StatusCode.NOT_FOUND),
+    ]:
+        assert failure(caller.unary("Inspect", b"refused", **metadata).result).code() is code, metadata
+    assert caller.inspect(function_version_id="")
+    assert "refused" not in [entry["tag"] for entry in caller.function.journal("began")]
+
+
+@pytest.mark.real
+@embedded_only
+def test_calls_share_their_connections_slot_beyond_the_functions_own_limit_on_streams(caller, function):
+    held = [caller.stream("Hold") for _ in range(10)]
+    assert [next(call) for call in held] == [b"held"] * 10
+    assert len({dict(call.initial_metadata())["nvcf-reqid"] for call in held}) == 1
+    function.touch("go")
+    assert [list(call) for call in held] == [[b"released"]] * 10
+
+
+@pytest.mark.real
+def test_a_caller_that_leaves_or_runs_out_of_time_cancels_its_call(door, function):
+    with Caller(door, function) as first, Caller(door, function) as second:
+        midway, before_head = first.stream("Hold", b"midway"), first.stream("Hold", b"silent")
+        until(lambda: len(function.journal("began")) == 2)
+        queued = second.unary("Inspect", b"queued")
+        function.until_queued(1)
+        queued.cancel()
+        function.until_queued(0)
+        assert failure(second.unary("Inspect", b"late", timeout=0.3).result).code() is StatusCode.DEADLINE_EXCEEDED
+        function.until_queued(0)
+
+        next(midway)
+        midway.cancel()
+        before_head.cancel()
+        until(lambda: len(function.journal("closed")) == 2)
+        assert failure(lambda: list(first.stream("Hold", b"slow", timeout=2))).code() is StatusCode.DEADLINE_EXCEEDED
+        until(lambda: len(function.journal("closed")) == 3)
+
+        dropped = first.stream("Hold", b"dropped")
+        next(dropped)
+        first.channel.close()
+        until(lambda: len(function.journal("closed")) == 4)
+        assert second.inspect(b"next", timeout=20)
+    assert {entry["tag"] for entry in function.journal("began")} == {"midway", "silent", "slow", "dropped", "next"}
+
+
+@pytest.mark.real
+def test_a_slow_end_holds_back_the_other_and_no_other_call(caller, function):
+    unread = caller.stream("Flood", b"200")
+    assert settled(lambda: len(function.journal("sent"))) < 40
+    assert caller.inspect()
+    assert sum(map(len, unread)) == 200 * MIB
+
+    function.touch("deaf")
+    sent = []
+    messages = (sent.append(1) or bytes(MIB) for _ in range(200))
+    unheard = caller.channel.stream_unary("/probe.Probe/Total").future(messages, **caller.options())
+    assert settled(lambda: len(sent)) < 40
+    assert caller.inspect()
+    (function.directory / "deaf").unlink()
+    assert int(unheard.result()) == 200 * MIB
+
+
+@pytest.mark.real
+def test_a_dying_function_is_an_error_and_the_connection_moves_to_its_successor(caller):
+    before, held = caller.inspect(), caller.stream("Hold")
+    next(held)
+    os.kill(before["pid"], signal.SIGKILL)
+    assert failure(lambda: list(held)).code() is StatusCode.UNAVAILABLE
+    caller.function.until_status("ACTIVE")
+    until(lambda: caller.function.pids() - {before["pid"]} and not caller.unary("Inspect").exception())
+    after = caller.inspect()
+    assert after["pid"] != before["pid"]
+    assert after["binding"] != before["binding"]
+
+
+@pytest.mark.real
+@embedded_only
+def test_a_function_that_says_goodbye_finishes_its_call(caller):
+    assert list(caller.stream("Leave")) == [b"before", b"after"]
+
+
+@pytest.mark.real
+def test_a_revoked_key_opens_nothing_new_on_a_bound_connection(plane, caller):
+    key = plane.key("invoke_function")
+    authorization = f"Bearer {key['value']}"
+    held = caller.stream("Hold", authorization=authorization)
+    next(held)
+    plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]).raise_for_status()
+    error = until(lambda: caller.unary("Inspect", authorization=authorization).exception())
+    assert error.code() is StatusCode.PERMISSION_DENIED
+    caller.function.touch("go")
+    assert list(held) == [b"released"]
+
+
+@pytest.mark.real
+@embedded_only
+def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane):
+    function = grpc_function(plane, files=["sick"]).deploy(becomes="DEPLOYING")
+    until(function.pids)
+    throughout(2, lambda: not function.instances("RUNNING"))
+    (function.directory / "sick").unlink()
+    function.until_status("ACTIVE")
+
+
+@pytest.mark.real
+@embedded_only
+def test_a_function_that_fails_the_grpc_health_check_is_told_why(plane):
+    without = grpc_function(plane, files=["no-health"]).deploy(becomes="DEPLOYING", startupTimeout="PT6S")
+    not_grpc = plane.probe(inferenceUrl="/grpc").deploy(becomes="DEPLOYING", startupTimeout="PT6S")
+    until(lambda: "answered UNIMPLEMENTED, not SERVING" in without.trouble())
+    until(lambda: "does not speak HTTP/2" in not_grpc.trouble())
+
+
+@pytest.mark.real
+@embedded_only
+def test_the_example_shouts(plane, door):
+    with Caller(door, function_of(plane, EXAMPLES / "grpc/server.py", inferenceUrl="/grpc").deploy()) as caller:
+        shout = caller.channel.stream_stream("/example.Shouter/Shout")
+        assert list(shout(iter([b"one", b"two"]), **caller.options())) == [b"ONE", b"TWO"]

@@ -1,0 +1,129 @@
+"""Reading and following the logs of functions and tasks."""
+
+import shlex
+import sys
+from datetime import UTC, datetime
+from itertools import pairwise
+
+import pytest
+
+from tests.e2e.commands import Up
+from tests.e2e.logs import following, path_of, read, texts
+from tests.e2e.plane import PROBE, bearer, ok, refused
+from tests.e2e.tasks import Task
+from tests.waiting import until
+
+
+def talker(plane):
+    """The probe, after a greeting."""
+    command = f"echo hello; echo trouble >&2; exec {shlex.join([sys.executable, '-S', str(PROBE)])}"
+    return plane.probe(containerArgs=shlex.join(["sh", "-c", command]))
+
+
+def test_a_follower_gets_every_instance_and_a_dead_ones_lines_are_kept(plane):
+    function, key = talker(plane), plane.key("list_functions_details")
+    assert read(plane, function) == []
+    with following(plane, function, bearer(key["value"])) as follower:
+        function.deploy()
+        (first,) = (instance["instanceId"] for instance in function.instances())
+        function.call("/crash")
+        until(lambda: len(follower.entries) == 5)
+        assert texts(follower.entries) == ["hello", "trouble", "out of cheese", "hello", "trouble"]
+        assert [entry["instanceId"] == first for entry in follower.entries] == [True] * 3 + [False] * 2
+        function.undeploy()
+        assert plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]).is_success
+        follower.until_it_ends()
+
+    until(lambda: not function.instances())
+    entries = read(plane, function)
+    assert entries == follower.entries
+    assert {tuple(entry) for entry in entries} == {("time", "instanceId", "line")}
+    assert [read(plane, function, tail=count) for count in (0, 3)] == [[], entries[2:]]
+    assert read(plane, function, since=entries[2]["time"]) == entries[3:]
+    assert read(plane, function, since="0001-01-01T00:00:00+23:00") == entries
+    assert read(plane, function, since="9999-12-31T23:59:59-23:00") == []
+    for name, wrong in [("tail", -1), ("tail", 10_001), ("tail", "all"), ("follow", "maybe"), ("since", "2026-01-01")]:
+        refused(plane.http.get(path_of(function), params={name: wrong}), 400, name)
+    refused(plane.http.get(path_of(function), headers=bearer(plane.key("invoke_function")["value"])), 403)
+
+
+def test_a_tasks_follower_ends_with_it_and_gets_any_bytes_as_text_with_their_true_times(plane):
+    program = """
+print(time.time(), flush=True)
+wait("go")
+for number in range(3000):
+    print(number)
+sys.stdout.flush()
+sys.stdout.buffer.write(b'\\xff\\x00"\\x1b[2J\\r\\n' + "\\u20ac".encode() * 20_000 + "\\nno\\u2028newline".encode())
+"""
+    task = Task.process(plane, program)
+    with following(plane, task) as follower:
+        (first,) = until(lambda: follower.entries)
+        assert float(first["line"]) - 0.001 <= datetime.fromisoformat(first["time"]).timestamp()
+        assert datetime.fromisoformat(first["time"]) <= datetime.now(UTC)
+        task.touch("go")
+        follower.until_it_ends()
+    assert follower.ended_whole
+    lines = texts(follower.entries)
+    assert lines[1:3002] == [*map(str, range(3000)), '\ufffd\0"\x1b[2J']
+    assert ("".join(lines[3002:-1]), len(lines[3002:-1]), lines[-1]) == ("€" * 20_000, 4, "no\u2028newline")
+    assert read(plane, task, tail=10_000) == follower.entries
+    assert read(plane, task) == follower.entries[-1000:]
+
+
+def test_a_flood_loses_its_middle_visibly_and_keeps_its_end(plane):
+    task = Task.process(plane, "for number in range(400_000): print(number)")
+    task.until("COMPLETED")
+    until(lambda: texts(read(plane, task, tail=1)) == ["399999"])
+    entries = read(plane, task, tail=10_000)
+    assert texts(entries[-300:]) == [str(number) for number in range(399_700, 400_000)]
+    assert any(entry.get("dropped") and "dropped" in entry["line"] for entry in entries)
+    for before, after in pairwise(entries):
+        assert "dropped" in before | after or int(after["line"]) == int(before["line"]) + 1
+
+
+@pytest.mark.real
+def test_a_follower_holds_up_neither_the_gateway_nor_a_replica(separate):
+    function = separate.plane.probe()
+    for daemons in (separate.replicas["gateway"], separate.replicas["api"]):
+        with following(separate.plane, function) as follower:
+            for daemon in daemons:
+                daemon.process.terminate()
+            try:
+                for daemon in daemons:
+                    daemon.until_stopped()
+                    assert "graceful shutdown exceeded" not in daemon.output
+            finally:
+                for daemon in daemons:
+                    daemon.kill()
+                    daemon.start()
+                separate.until_ready()
+            follower.until_it_ends()
+        assert not follower.ended_whole
+    separate.plane.clear()
+
+
+@pytest.mark.real
+def test_followers_are_counted_and_hold_up_no_stop_and_a_restart_repeats_no_line(tmp_path):
+    program = "print('before', flush=True); wait('go'); print('between', flush=True); wait('end')"
+    with Up(tmp_path, max_log_readers_per_account=2) as up:
+        task = Task.process(up.plane, program)
+        with following(up.plane, task) as follower:
+            with following(up.plane, task):
+                refused(up.plane.http.get(path_of(task)), 429, "FNPLANE_MAX_LOG_READERS_PER_ACCOUNT")
+            until(lambda: follower.entries and up.plane.http.get(path_of(task)).is_success)
+            up.stop()
+            follower.until_it_ends()
+        assert not follower.ended_whole
+        assert "graceful shutdown exceeded" not in up.output
+
+        task.touch("go")
+        until(lambda: b"between" in b"".join(log.read_bytes() for log in up.data_dir.glob("instances/*/log")))
+        before_the_agent = datetime.now(UTC)
+        up.start()
+        entries = until(lambda: len(found := read(up.plane, task)) > 1 and found)
+        assert texts(entries) == ["before", "between"]
+        assert datetime.fromisoformat(entries[1]["time"]) < before_the_agent
+        ok(up.plane.http.delete(task.path), 204)
+        refused(up.plane.http.get(path_of(task)), 404)
+        up.stop()

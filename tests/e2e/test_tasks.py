@@ -1,0 +1,250 @@
+"""Batch tasks, as processes."""
+
+import json
+import sys
+from uuid import uuid4
+
+import pytest
+
+from fnplane_core.identity.keys import TASKS_SERVICE
+from tests.e2e.commands import Up
+from tests.e2e.plane import bearer, in_days, ok, processes_in, refused
+from tests.e2e.played import PlayedCluster
+from tests.e2e.tasks import EXAMPLE, ON_CPU, TASKS, Task, check_the_example
+from tests.waiting import throughout, until
+
+L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
+IMAGE = {"name": "job", "gpuSpecification": ON_CPU, "containerImage": "registry.example/job"}
+
+
+def test_a_real_job_reports_progress_writes_results_and_completes(plane):
+    definition = {
+        "containerImage": f"process://{EXAMPLE.parent}",
+        "containerArgs": f"{sys.executable} job.py",
+        "containerEnvironment": [{"key": "EPOCH_SECONDS", "value": "0.2"}],
+        "resultHandlingStrategy": "UPLOAD",
+    }
+    task = Task(plane, definition | {"maxQueuedDuration": "P3D"})
+    assert (task.created["status"], task.created["maxQueuedDuration"]) == ("QUEUED", "PT72H")
+    check_the_example(task)
+    link = task.results()[-1]["downloadUrl"]
+    ok(plane.http.delete(task.path), 204)
+    refused(plane.http.get(link), 404)
+    until(lambda: not list(plane.directory.glob(f"**/tasks/{task.id}")))
+
+
+def test_the_exit_code_decides_and_a_failure_has_its_last_lines(plane):
+    quiet = Task.process(plane, "print(json.dumps(dict(os.environ)), file=open('environment', 'w'))")
+    failing = Task.process(plane, "report(100); print('no space left'); sys.exit(3)")
+    assert quiet.until("COMPLETED")["resultHandlingStrategy"] == "NONE"
+    assert (quiet.results(), len(quiet.events())) == ([], 2)
+    seen = json.loads((quiet.directory / "environment").read_text())
+    assert (seen["NVCT_TASK_ID"], seen["NVCT_TASK_NAME"], seen["NVCT_NCA_ID"]) == (quiet.id, "job", "nvcf-default")
+    assert failing.error() == "The task exited with code 3. Last log lines:\nno space left"
+    assert failing.events()[-1].startswith("Changing status from 'RUNNING' to 'ERRORED' with error 'The task exited")
+
+
+def test_a_broken_progress_file_or_result_name_fails_the_task_with_the_reason(plane):
+    cases = {
+        "write('{')": "it is not JSON",
+        "report(50); wait('told'); report(40)": "fallen from 50 to 40",
+        "report(1, lastUpdatedAt='2020-01-01T00:00:00Z')": "lastUpdatedAt is more than PT5M old",
+        "report(1, name='../secrets.json')": "name must be that of a directory",
+        "(results / 'out').symlink_to('/etc'); report(1, name='out')": "no directory out",
+    }
+    tasks = [Task.process(plane, f"{program}; wait('never')", resultHandlingStrategy="UPLOAD") for program in cases]
+    until(tasks[1].results)
+    tasks[1].touch("told")
+    for task, reason in zip(tasks, cases.values(), strict=True):
+        assert reason in task.error()
+        task.until_gone()
+        assert not [result for result in task.results() if "downloadUrl" in result]
+
+
+def test_whatever_is_written_after_a_report_is_uploaded_too(plane):
+    program = """
+(results / "out").mkdir(); (results / "out" / "a").write_text("a")
+report(100, name="out", metadata={"loss": float("nan")}); wait("told")
+(results / "out" / "b").write_text("b"); (results / "model").write_text("m")"""
+    task = Task.process(plane, program, resultHandlingStrategy="UPLOAD")
+    until(task.results)
+    task.touch("told")
+    task.until("COMPLETED")
+    named, rest = task.results()
+    assert (named["metadata"], task.download(named)) == ({"loss": None, "percentComplete": 100}, {"a": b"a"})
+    assert task.download(rest) == {"out/b": b"b", "model": b"m"}
+
+
+def test_cancelling_gives_it_its_grace_and_later_progress_changes_nothing(plane):
+    program = """
+signal.signal(signal.SIGTERM, lambda *_: (report(100, name="late"), mark("told")))
+report(10, name="first", metadata={"step": 1})
+wait("never")"""
+    task = Task.process(plane, program, terminationGracePeriodDuration="PT1S")
+    (instance,) = task.until("RUNNING")["instances"]
+    assert instance["taskId"] == task.id
+    assert ok(plane.http.post(f"{task.path}/cancel"))["task"]["status"] == "CANCELED"
+    task.until_gone()
+    assert (task.marks("told"), processes_in(task.directory)) == (1, [])
+    assert (task.get()["status"], task.get()["percentComplete"]) == ("CANCELED", 10)
+    assert [(it["name"], it["metadata"]) for it in task.results()] == [("first", {"step": 1, "percentComplete": 10})]
+    refused(plane.http.post(f"{task.path}/cancel"), 400, "already ended")
+
+
+def test_tasks_queue_for_busy_gpus_and_each_duration_ends_one(plane):
+    first = Task.process(plane, "wait('go')", gpuSpecification=L40S)
+    first.until("LAUNCHED")
+    second = Task.process(plane, "pass", gpuSpecification=L40S)
+    impatient = Task.process(plane, "pass", gpuSpecification=L40S, maxQueuedDuration="PT1S")
+    endless = Task.process(plane, "report(1); wait('never')", maxRuntimeDuration="PT1S")
+    assert "maxQueuedDuration" in impatient.until("EXCEEDED_MAX_QUEUED_DURATION")["healthInfo"]["error"]
+    assert "needs 1 L40S" in until(lambda: second.get().get("healthInfo"))["error"]
+    assert second.get()["status"] == "QUEUED"
+    first.touch("go")
+    assert "healthInfo" not in second.until("COMPLETED")
+    endless.until("EXCEEDED_MAX_RUNTIME_DURATION")
+    endless.until_gone()
+
+
+def test_secrets_reach_a_task_and_are_updated_while_it_runs(plane):
+    program = """
+read = lambda: json.load(open(os.environ["SECRETS_PATH"]))
+report(1, metadata=read())
+while "B" not in read(): time.sleep(0.02)
+report(2, metadata=read())"""
+    task = Task.process(plane, program, secrets=[{"name": "A", "value": "one"}])
+    task.until("RUNNING")
+    path, more = f"/v1/nvct/secrets/tasks/{task.id}", {"secrets": [{"name": "B", "value": "two"}]}
+    ok(plane.http.put(path, json=more), 204)
+    assert task.until("COMPLETED")["secrets"] == ["A", "B"]
+    assert task.results()[-1]["metadata"] == {"A": "one", "B": "two", "percentComplete": 2}
+    refused(plane.http.put(path, json=more), 400, "already ended")
+
+
+def test_lists_come_in_order_and_in_pages_and_keys_reach_what_they_cover(plane):
+    tasks = [Task(plane, IMAGE) for _ in range(3)]
+    ok(plane.http.post(f"{tasks[1].path}/cancel"))
+    page = ok(plane.http.get(TASKS, params={"limit": 2}))
+    rest = ok(plane.http.get(TASKS, params={"limit": 2, "cursor": page["cursor"]}))
+    assert [it["id"] for it in page["tasks"] + rest["tasks"]] == [task.id for task in reversed(tasks)]
+    assert "cursor" not in rest
+    assert [it["id"] for it in ok(plane.http.get(TASKS, params={"status": "CANCELED", "limit": 1}))["tasks"]] == [
+        tasks[1].id
+    ]
+    refused(plane.http.get(TASKS, params={"cursor": "?"}), 400, "cursor")
+    (summary,) = ok(plane.http.post(f"{TASKS}/bulk", json={"taskIds": [tasks[0].id]}))["tasks"]
+    assert summary == {"id": tasks[0].id, "name": "job", "status": "QUEUED"}
+    refused(plane.http.post(f"{TASKS}/bulk", json={"taskIds": [tasks[0].id, str(uuid4())]}), 404)
+
+    def key(kind, id):
+        policy = {"aud": TASKS_SERVICE, "resources": [{"type": kind, "id": id}]}
+        policy["scopes"] = ["launch_task", "list_tasks", "task_details"]
+        body = {"description": "a test", "expires_at": in_days(1), "authorizations": {"policies": [policy]}}
+        headers = {"Key-Issuer-Id": TASKS_SERVICE, "Key-Owner-Id": str(uuid4())}
+        return bearer(ok(plane.http.post("/v1/keys", json=body, headers=headers))["value"]) | {
+            "host": "tasks.localhost"
+        }
+
+    narrow, wide = key("task", tasks[0].id), key("account-tasks", "*")
+    assert [it["id"] for it in ok(plane.http.get(TASKS, headers=narrow))["tasks"]] == [tasks[0].id]
+    refused(plane.http.get(tasks[2].path, headers=narrow), 403)
+    refused(plane.http.post(TASKS, json=IMAGE, headers=narrow), 403)
+    ok(plane.http.delete(f"{TASKS}/{ok(plane.http.post(TASKS, json=IMAGE, headers=wide))['task']['id']}"), 204)
+    process = IMAGE | {"containerImage": "process:///", "containerArgs": "true"}
+    refused(plane.http.post(TASKS, json=process, headers=wide), 403, "run_process")
+    refused(plane.http.get(TASKS, headers=bearer(plane.key("list_tasks")["value"])), 403)
+
+
+def test_a_bad_task_is_refused_by_field(plane):
+    for change, naming in [
+        ({"gpuSpecification": ON_CPU | {"gpu": "TPU"}}, "On offer"),
+        ({"gpuSpecification": ON_CPU | {"configuration": {"a": 1}}}, "configuration"),
+        ({"helmChart": "oci://a/b"}, "helmChart"),
+        ({"containerEnvironment": [{"key": "NVCT_TASK_ID", "value": "x"}]}, "reserved"),
+        ({"maxRuntimeDuration": "PT1M", "terminationGracePeriodDuration": "PT2M"}, "terminationGracePeriodDuration"),
+        ({"maxQueuedDuration": "PT0S"}, "maxQueuedDuration"),
+        ({"resultsLocation": "a/b"}, "UPLOAD"),
+    ]:
+        refused(plane.http.post(TASKS, json=IMAGE | change), 400, naming)
+
+
+def played_task(plane, cluster):
+    """A task, its assignment, and a function that sends news as its worker would."""
+    task = Task(plane, IMAGE | {"gpuSpecification": {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}})
+    (assignment,) = until(lambda: cluster.assignments("PENDING"))
+    grant = ok(cluster.ask("POST", f"/instances/{assignment['instanceId']}/assertions/task"))
+    cluster.report(assignment, "RUNNING")
+
+    def tell(**news):
+        return ok(plane.anonymous.post("/v1/nvct/worker/news", json=news, headers=bearer(grant["token"])))
+
+    return task, assignment, tell
+
+
+def test_progress_that_comes_after_the_end_changes_nothing(plane):
+    cluster = PlayedCluster(plane)
+    task, assignment, tell = played_task(plane, cluster)
+    for _ in range(2):
+        assert not tell(progress={"percent": 30, "name": "a"})["isFinal"]
+    cluster.report(assignment, "ENDED")
+    assert "not started again" in task.error()
+    before = task.get(), task.events(), task.results()
+    for news in ({"progress": {"percent": 100, "name": "b"}}, {"lingers": True}, {"problem": "late"}):
+        assert tell(**news)["isFinal"]
+    assert (task.get(), task.events(), task.results()) == before
+    assert (len(task.results()), cluster.assignments()) == (1, [])
+
+
+def test_a_task_whose_cluster_is_drained_fails_and_is_placed_nowhere_else(plane):
+    cluster = PlayedCluster(plane)
+    task, assignment, _ = played_task(plane, cluster)
+    other = PlayedCluster(plane, gpu=cluster.gpu)
+    cluster.offer(status="CORDON_AND_DRAIN")
+    assert task.error() == f"The task was stopped, as cluster {cluster.name} is being drained."
+    cluster.report(assignment, "ENDED")
+    task.until_gone()
+    assert other.assignments() == []
+
+
+def test_racing_launches_fill_the_quota_exactly(plane):
+    account = f"team-{uuid4().hex[:8]}"
+    ok(plane.http.post(f"/v2/nvcf/accounts/{account}", json={"name": account, "maxTasksAllowed": 3}))
+    cluster, path = PlayedCluster(plane, authorizedNCAIds=[account]), f"/v1/nvct/accounts/{account}/tasks"
+    body = IMAGE | {"gpuSpecification": {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}}
+    answers = list(plane.threads.map(lambda _: plane.http.post(path, json=body), range(12)))
+    assert sorted(answer.status_code for answer in answers) == [200] * 3 + [400] * 9
+    refused(plane.http.post(path, json=body), 400, "number of tasks allowed: 3")
+    for task in ok(plane.http.get(path))["tasks"]:
+        ok(plane.http.delete(f"{path}/{task['id']}"), 204)
+    ok(plane.http.delete(f"{path}/{ok(plane.http.post(path, json=body))['task']['id']}"), 204)
+
+
+@pytest.mark.real
+def test_a_task_outlives_a_stop_and_a_kill_of_the_plane_and_runs_once(tmp_path):
+    program = """
+mark("runs"); report(10); wait("go")
+(results / "model").mkdir(); (results / "model" / "a").write_text("weights"); (results / "log").write_text("done")
+report(60, name="model")"""
+    with Up(tmp_path) as up:
+        task = Task.process(up.plane, program, resultHandlingStrategy="UPLOAD")
+        lost = Task.process(up.plane, "mark('runs'); wait('never')")
+        lingering = Task.process(up.plane, "report(100); wait('never')")
+        task.until("RUNNING")
+        until(lambda: lost.marks("runs"))
+        up.stop()
+        up.start()
+        lingering.until("COMPLETED")
+        lingering.until_gone()
+        up.kill()
+        task.touch("go")
+        for process in processes_in(lost.directory):
+            process.kill()
+        until(lambda: not processes_in(task.directory))
+        up.start()
+
+        task.until("COMPLETED")
+        _, model, rest = task.results()
+        assert (task.download(model), task.download(rest)) == ({"a": b"weights"}, {"log": b"done"})
+        assert "killed by signal 9" in lost.error()
+        throughout(1, lambda: (task.marks("runs"), lost.marks("runs")) == (1, 1))
+        up.stop()

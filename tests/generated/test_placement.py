@@ -1,0 +1,95 @@
+"""Two controllers on a real store, through any history of deployments, reports and lost clusters."""
+
+import asyncio
+import tempfile
+from collections import Counter
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fnplane_core.clients.agent_link import Report
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.workloads import Failure, InstanceState
+from tests.generated.seeded import examples, seeded
+from tests.services.builders import spec
+from tests.services.icms import Icms
+
+WHICH = st.integers(0, 9)
+STEPS = st.one_of(
+    st.tuples(st.just("deploy"), st.integers(1, 5), st.sampled_from([1, 2])),
+    st.tuples(st.just("resize"), WHICH, st.integers(0, 5)),
+    st.tuples(st.just("advance"), WHICH),
+    st.tuples(st.just("crash"), WHICH),
+    st.tuples(st.just("lose"), WHICH),
+)
+
+
+class World:
+    """`held` is each agent's own count: what it was told to run and has not reported as ended."""
+
+    def __init__(self, icms, clusters):
+        self.icms, self.clusters, self.rival = icms, clusters, icms.replica()
+        self.workloads, self.held = [], {cluster.id: {} for cluster in clusters}
+
+    async def deploy(self, count, gpus):
+        wanted = spec(count, instance_type=f"NCP.GPU.H100_{gpus}x")
+        self.workloads.append([await self.icms.put(wanted), wanted, gpus])
+
+    async def resize(self, which, count):
+        if self.workloads:
+            ids, was, _ = workload = self.workloads[which % len(self.workloads)]
+            workload[1] = was.changed(generation=was.generation + 1, min_instances=count, max_instances=count or 1)
+            await self.icms.workloads.put(ids.version, ids.workload, workload[1])
+
+    async def advance(self, which):
+        cluster = self.clusters[which % len(self.clusters)]
+        for id, state in (await self.icms.assigned(cluster)).items():
+            await self.report(cluster, id, InstanceState.ENDED if state == "TERMINATING" else InstanceState.RUNNING)
+
+    async def crash(self, which):
+        cluster = self.clusters[which % len(self.clusters)]
+        for id in list(self.held[cluster.id])[:1]:
+            await self.report(cluster, id, InstanceState.ENDED, Failure(cause="It crashed."))
+
+    async def lose(self, which):
+        await self.icms.listen(130, *(it for n, it in enumerate(self.clusters) if n != which % len(self.clusters)))
+
+    async def report(self, cluster, id, state, failure=None):
+        await self.icms.agents.report(cluster, id, Report(state=state, failure=failure))
+        if state is InstanceState.ENDED:
+            self.held[cluster.id].pop(id, None)
+
+    async def settle_and_check(self):
+        self.icms.now += timedelta(seconds=1)
+        controllers = (self.icms.controller, self.rival)
+        await asyncio.gather(*(self.icms.settle(ids, it) for ids, *_ in self.workloads for it in controllers))
+        sizes, places = {ids.version: gpus for ids, _, gpus in self.workloads}, Counter()
+        for cluster in self.clusters:
+            held = self.held[cluster.id]
+            for it in (await self.icms.agents.assignments(cluster)).assignments:
+                held[it.instance_id] = sizes[it.launch.version_id]
+            assert sum(held.values()) <= cluster.gpu("H100").capacity
+            places.update(held.keys())
+        assert set(places.values()) <= {1}
+
+
+@pytest.mark.slow
+@seeded
+@settings(max_examples=examples(20))
+@given(st.lists(st.integers(2, 5), min_size=1, max_size=3), st.lists(STEPS, min_size=4, max_size=10))
+def test_no_cluster_is_given_more_than_it_has_and_no_instance_is_in_two(capacities, steps):
+    async def live(store):
+        try:
+            icms = Icms(store)
+            world = World(icms, [await icms.cluster(f"c{n}", gpus) for n, gpus in enumerate(capacities)])
+            for name, *arguments in [("deploy", 2, 1), *steps]:
+                await getattr(world, name)(*arguments)
+                await world.settle_and_check()
+        finally:
+            await store.close()
+
+    with tempfile.TemporaryDirectory() as directory:
+        asyncio.run(live(SqliteStore(Path(directory, "store.db"))))

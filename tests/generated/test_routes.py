@@ -1,0 +1,97 @@
+"""Schemathesis on every service's OpenAPI document."""
+
+import json
+from collections import Counter
+from contextlib import closing
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+
+from fnplane_core.identity import tokens
+from fnplane_core.identity.scopes import EVERY_SCOPE, Scope
+from tests.e2e.commands import Up
+from tests.e2e.estate import Estate, routes_of
+from tests.e2e.network import Host
+from tests.e2e.plane import bearer, ok
+from tests.e2e.provider import Provider
+from tests.generated.seeded import examples, seeded
+from tests.waiting import DEADLINE
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+# What is made is read and changed before it is deleted, and what a whole hangs on is deleted last.
+ORDER = ["GET", "HEAD", "POST", "PATCH", "PUT", "DELETE"]
+
+
+@pytest.fixture
+def estate(tmp_path):
+    """On a host with no way out, since generated requests name hosts. The token cannot start a process."""
+    with closing(Host()) as host, host.entered(), Provider() as provider:
+        provider.keys = [tokens.new_signing_key()]
+        scopes = sorted(EVERY_SCOPE - {Scope.RUN_PROCESS})
+        issuer = {"issuer": "urn:lab", "audience": "fnplane", "jwks_url": f"{provider.url}/keys", "account": "lab"}
+        with Up(tmp_path, "--open-to", "lab", trusted_issuers=json.dumps([issuer | {"scopes": scopes}])) as up:
+            estate = Estate(up.plane)
+            estate.up, estate.token = up, lambda: provider.token(iss="urn:lab", scopes=scopes)
+            yield estate
+
+
+def blended(draw, good, generated):
+    """Wholly generated input seldom gets far, so most of the time only a part of it is."""
+    if isinstance(good, dict) and isinstance(generated, dict) and generated and draw(st.integers(0, 4)) < 4:
+        name = draw(st.sampled_from(sorted(generated)))
+        return good | {name: blended(draw, good.get(name), generated[name])}
+    if good and isinstance(good, list) and isinstance(generated, list) and generated:
+        return [blended(draw, good[0], generated[0]), *good[1:]]
+    return generated
+
+
+def try_route(estate, route, operation):
+    """The statuses that it gave."""
+    from schemathesis import GenerationMode, checks
+
+    wanted = [checks.status_code_conformance, checks.content_type_conformance, checks.response_schema_conformance]
+    is_agents = route.template.startswith("/v1/agent/")
+    headers = bearer(estate.cluster.token() if is_agents else estate.token())
+    headers |= {"host": f"{route.host}.example", "nvcf-poll-seconds": "0"}
+    headers |= {"api-keys": estate.team.owner, "ess": {"x-ess-namespace": "nvcf"}}.get(route.host, {})
+    named = {name: (estate.words | estate.ids)[name] for name in route.parameters}
+    good, statuses = estate.bodies.get(route.name), Counter()
+    if route.is_twin:  # It shares its code with the plain route, and bodies are costly to generate.
+        cases, count = operation.as_strategy(**{"body": good} if good else {}), 2
+    else:
+        cases, count = st.one_of([operation.as_strategy(it) for it in GenerationMode]), 6 if route.has_body else 2
+
+    @seeded
+    @settings(max_examples=examples(count), phases=[Phase.generate])
+    @given(cases, st.data())
+    def send(case, data):
+        case.path_parameters = named if data.draw(st.integers(0, 4)) < 4 else case.path_parameters
+        case.body = blended(data.draw, good, case.body)
+        case.query = {name: it for name, it in (case.query or {}).items() if name != "follow"}  # It would never end.
+        response = case.call(estate.plane.url, headers=headers, timeout=DEADLINE, allow_redirects=False)
+        statuses[response.status_code] += 1
+        assert response.status_code != 500, case.as_curl_command()
+        case.validate_response(response, checks=wanted)
+
+    send()
+    return statuses
+
+
+def test_no_request_gets_a_500_or_a_reply_outside_its_schema(estate, subtests):
+    from schemathesis import Config, checks, openapi
+
+    checks.load_all_checks()
+    config = Config.from_dict({"generation": {"with-security-parameters": False}})
+    routes = sorted(routes_of(estate.plane), key=lambda it: (ORDER.index(it.method), -len(it.template), it.template))
+    documents = {
+        host: openapi.from_dict(ok(estate.plane.anonymous.get("/v3/openapi", headers={"host": host})), config=config)
+        for host in {route.host for route in routes}
+    }
+    statuses = {}
+    for route in routes:
+        with subtests.test(f"{route.method} {route.template}"):
+            statuses[route] = try_route(estate, route, documents[route.host][route.template][route.method])
+    assert sum(min(it) < 300 for it in statuses.values()) > len(routes) / 2, "Most routes should also succeed."
+    assert "Traceback" not in estate.up.output, estate.up.output

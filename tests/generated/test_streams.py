@@ -1,0 +1,118 @@
+"""The two parsers that read a function's bytes, which may be cut anywhere."""
+
+import asyncio
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fnplane_invocation.llm.events import Events, data_of
+from fnplane_relay.http import Connection, ConnectionBroken
+from tests.generated.seeded import examples, seeded
+
+CUTS = st.lists(st.integers(0, 400), max_size=12)
+LINES = st.text("ab{}: é", min_size=1, max_size=8).map(lambda text: b"x" + text.encode() + b"x")
+FIELDS = st.lists(
+    st.tuples(
+        st.sampled_from([b"x-a", b"x-b", b"set-cookie"]), st.text("ab,;= ", max_size=6).map(str.strip).map(str.encode)
+    ),
+    max_size=4,
+)
+
+
+def pieces(data, cuts):
+    edges = sorted({0, len(data), *(cut % (len(data) + 1) for cut in cuts)})
+    return [data[start:end] for start, end in pairwise(edges)]
+
+
+@seeded
+@settings(max_examples=examples(200))
+@given(st.lists(st.lists(LINES, min_size=1, max_size=3), max_size=5), st.sampled_from([b"\n", b"\r\n", b"\r"]), CUTS)
+def test_events_are_the_same_wherever_their_bytes_are_cut(events, newline, cuts):
+    blocks = [[b": a comment", *(b"data:" + line for line in lines)] for lines in events]
+    stream, reader = b"".join(newline.join([*block, b"", b""]) for block in blocks), Events()
+    read = [event for piece in pieces(stream, cuts) for event in reader.feed(piece, False)]
+    assert [data_of(event) for event in read] == [b"\n".join(lines) for lines in events]
+    assert reader.feed(b"", True) == []
+
+
+class Wire(asyncio.Transport):
+    """The function's end of a connection."""
+
+    def __init__(self):
+        super().__init__()
+        self.aborted = False
+
+    def write(self, data):
+        pass
+
+    def abort(self):
+        self.aborted = True
+
+    def is_closing(self):
+        return self.aborted
+
+
+def received(data, cuts):
+    """What the worker makes of an answer, after which the function hangs up."""
+
+    async def read():
+        connection, wire = Connection(), Wire()
+        connection.connection_made(wire)
+        connection.request("GET", b"/", [], b"", b"", True)
+        for piece in pieces(data, cuts):
+            if not wire.aborted:
+                connection.data_received(piece)
+        connection.connection_lost(None)
+        await connection.head()
+        body, end = b"", False
+        while not end:
+            part, end = await connection.read()
+            body += part
+        return connection.status, [it for it in connection.headers if it[0][:2] in b"x-se"], body, connection.trailers
+
+    return asyncio.run(read())
+
+
+@st.composite
+def answers(draw):
+    """An answer that says where it ends, and what it means."""
+    status, headers = draw(st.sampled_from([200, 201, 404, 599])), draw(FIELDS)
+    parts, trailers = draw(st.lists(st.binary(min_size=1, max_size=40), max_size=4)), draw(st.none() | FIELDS)
+
+    def lines(fields):
+        return b"".join(b"%b: %b\r\n" % (name.title(), value) for name, value in fields) + b"\r\n"
+
+    body = b"".join(parts)
+    data = (
+        draw(st.sampled_from([b"", b"HTTP/1.1 103 Early Hints\r\nX-A: early\r\n\r\n"])) + b"HTTP/1.1 %d X\r\n" % status
+    )
+    if trailers is None:
+        data += lines([*headers, (b"content-length", b"%d" % len(body))]) + body
+    else:
+        chunks = b"".join(b"%x\r\n%b\r\n" % (len(part), part) for part in parts)
+        data += lines([*headers, (b"transfer-encoding", b"chunked")]) + chunks + b"0\r\n" + lines(trailers)
+    return data, (status, headers, body, trailers or [])
+
+
+@seeded
+@settings(max_examples=examples(150))
+@given(answers(), CUTS, st.integers(0, 400))
+def test_an_answer_is_read_whole_wherever_it_is_cut_and_a_part_of_one_never_looks_whole(answer, cuts, lost):
+    data, meaning = answer
+    assert received(data, cuts) == meaning
+    with pytest.raises(ConnectionBroken):
+        received(data[: lost % len(data)], cuts)
+
+
+@seeded
+@settings(max_examples=examples(150))
+@given(answers(), CUTS, st.integers(0, 400), st.binary(min_size=1, max_size=8))
+def test_a_garbled_answer_is_read_or_called_broken(answer, cuts, place, noise):
+    data, place = answer[0], place % len(answer[0])
+    try:
+        status, *_ = received(data[:place] + noise + data[place + 1 :], cuts)
+    except ConnectionBroken:
+        return
+    assert 200 <= status <= 599

@@ -1,0 +1,194 @@
+"""What the control plane's chart renders and refuses, and what its first step makes of certificates."""
+
+import json
+from datetime import timedelta
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives.asymmetric import rsa
+from cryptography.hazmat.primitives.hashes import SHA256
+
+from fnplane import catalog
+from fnplane.serve import ServeSettings
+from fnplane.stack import pki
+from fnplane.stack.keeper import KeeperSettings
+from fnplane.stack.plan import PrepareSettings
+from fnplane_core.clock import utc_now
+from fnplane_core.errors import Misconfigured
+from fnplane_core.service.scaffold import ServiceSettings
+from tests.helm.control_plane import EXISTING, GATEWAYS, PROFILES, render
+from tests.helm.stacks import of_kind, template
+from tests.kubernetes.helm import HELMS
+
+pytestmark = pytest.mark.real
+
+NOW = utc_now()
+AUTHORITY = pki.new_authority(NOW)
+NATS = "nats.nats-system.svc.cluster.local"
+
+
+def pod_of(workload):
+    return workload["spec"]["template"]["spec"]
+
+
+def read(kind, workload):
+    """Its variables, as its program would."""
+    given = {it["name"]: it["value"].replace("$$", "$") for it in pod_of(workload)["containers"][0]["env"]}
+    with pytest.MonkeyPatch.context() as environment:
+        for name, value in given.items():
+            environment.setenv(name, value)
+        return kind()
+
+
+@pytest.mark.parametrize("profile", PROFILES)
+def test_both_helms_render_the_same_and_the_programs_can_read_it(profile):
+    found, other = (render(PROFILES[profile], version=version) for version in HELMS)
+    assert sorted(map(json.dumps, found)) == sorted(map(json.dumps, other))
+    deployments, jobs = of_kind(found, "Deployment"), of_kind(found, "Job")
+    assert read(PrepareSettings, jobs["fnplane-prepare"]).plan.holders.keys() >= {*catalog.SERVICES, "nats"}
+    assert {name for name in jobs if name.startswith("migrate-")} == {f"migrate-{it}" for it in catalog.STORING}
+    if "keeper" in deployments:
+        assert read(KeeperSettings, deployments["keeper"]).logins.keys() == {"apikeys", "ess"}
+
+    services = {f"{it['metadata']['name']}.{it['metadata']['namespace']}" for it in found if it["kind"] == "Service"}
+    for name in catalog.SERVICES:
+        assert not read(ServiceSettings, deployments[name]).forwarded_metrics
+        settings = read(ServeSettings, deployments[name])
+        for field, default in ServeSettings.model_fields.items():
+            if field.endswith("_url") and default.default:
+                assert getattr(settings, field) == default.default
+                assert default.default.removeprefix("http://").partition(".svc")[0] in services
+    assert not of_kind(found, "Secret")
+
+
+def test_the_production_example_can_lose_one_of_anything():
+    found = render(PROFILES["production"])
+    assert {name: it["spec"]["replicas"] for name, it in of_kind(found, "StatefulSet").items()} == dict.fromkeys(
+        EXISTING, 3
+    )
+    for name in (*catalog.SERVICES, "gateway"):
+        spec = of_kind(found, "Deployment")[name]["spec"]
+        assert (spec["replicas"], spec["strategy"]["rollingUpdate"]["maxUnavailable"]) == (2, 0)
+    assert of_kind(found, "PodDisruptionBudget").keys() == {*catalog.SERVICES, "gateway", *EXISTING}
+    assert read(ServeSettings, of_kind(found, "Deployment")["api"]).store_replication["datacenter1"] == 3
+
+
+def test_existing_servers_replace_the_bundled_ones():
+    found = render(PROFILES["existing"])
+    assert not {it["metadata"].get("namespace") for it in found} & {"cassandra-system", "nats-system", "vault-system"}
+    settings = read(ServeSettings, of_kind(found, "Deployment")["apikeys"])
+    assert (settings.vault, settings.vault_kubernetes_role, settings.store_tls) == ("https://bao.example", None, True)
+    assert settings.bus.get_secret_value() == "tls://nats.example:4222"
+
+
+def test_each_route_leads_to_a_service_and_can_be_switched_off():
+    found = render(PROFILES["routed"], "--set", "ingress.gatewayApi.routes.reval.enabled=false")
+    ports = {
+        (it["metadata"]["namespace"], it["metadata"]["name"], it["spec"]["ports"][0]["port"])
+        for it in found
+        if it["kind"] == "Service"
+    }
+    hosts = {}
+    for route in (it for it in found if it["kind"].endswith("Route")):
+        (backend,) = route["spec"]["rules"][0]["backendRefs"]
+        assert (route["metadata"]["namespace"], backend["name"], backend["port"]) in ports
+        hosts |= dict.fromkeys(
+            route["spec"].get("hostnames", ()), f"{backend['name']}.{route['metadata']['namespace']}"
+        )
+    assert (hosts["sis.example.com"], hosts["*.invocation.example.com"]) == ("api.sis", "invocation.nvcf")
+    assert hosts["example.com"] == "gateway.nvcf"
+    assert "reval.example.com" not in hosts
+    assert of_kind(found, "TCPRoute").keys() == {"grpc", "nats"}
+    newer = render(PROFILES["routed"], "--api-versions", "gateway.networking.k8s.io/v1/TCPRoute")
+    assert {it["apiVersion"] for it in of_kind(newer, "TCPRoute").values()} == {"gateway.networking.k8s.io/v1"}
+
+
+def test_a_section_is_laid_over_the_defaults_and_text_stays_text():
+    odd = 'a: "b" $(HOME) $$ {{ c }}\n'
+    values = {
+        "defaults": {"replicaCount": 2, "env": {"FNPLANE_DEBUG_ROUTES": True, "FNPLANE_MAX_BODY_BYTES": 2097152}},
+        "api": {"replicaCount": 0, "env": {"FNPLANE_DEBUG_ROUTES": False, "FNPLANE_CLIENT_SECRET": odd}},
+        "nvctApi": {"jwt": {"issuerUri": "https://tasks.example"}},
+    }
+    values["api"]["jwt"] = {"issuerUri": "https://id.example", "jwkSetUri": "https://id.example/keys"}
+    deployments = of_kind(render(values), "Deployment")
+    api, ess, tasks = (read(ServiceSettings, deployments[name]) for name in ("api", "ess", "tasks"))
+    assert [deployments[name]["spec"]["replicas"] for name in ("api", "ess")] == [0, 2]
+    assert (api.debug_routes, ess.debug_routes, api.max_body_bytes) == (False, True, 2097152)
+    assert api.client_secret.get_secret_value() == odd
+    assert [it.jwks_url for it in ess.trusted_issuers] == ["https://id.example/keys"]
+    assert [it.issuer for it in tasks.trusted_issuers] == ["https://tasks.example"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "naming"),
+    [
+        ("api.replicas=2", "replicas"),
+        ("cassandra.existing.host=a", "host"),
+        ("icms.resources.limits.memory=lots", "icms/resources/limits/memory"),
+        ("icms.resources.limits.memory=512m", "icms/resources/limits/memory"),
+        ("openbao.storageSize=10GB", "openbao/storageSize"),
+        ("ess.resources.requests.memory=0.6Gi", "ess.resources.requests.memory"),
+        ("cassandra.heap=2G", "cassandra.heap"),
+        ("api.podDisruptionBudget.enabled=true", "api.podDisruptionBudget"),
+        ("nats.podDisruptionBudget.enabled=true,nats.podDisruptionBudget.minAvailable=2", "nats.podDisruptionBudget"),
+        ("reval.strategy.maxSurge=0", "reval.strategy"),
+        ("nats.mode=existing", "nats.existing.url"),
+        ("openbao.existing.url=https://bao.example", "openbao.existing.url"),
+        ("openbao.existing.pkiPath=other/sign/role", "openbao.existing.pkiPath"),
+        ("cassandra.existing.tls=false", "cassandra.existing.tls"),
+        ("openbao.mode=existing,openbao.existing.url=http://bao.example", "openbao.existing.url means plain text"),
+        ("blobs.storageClass=files", "blobs.storageClass"),
+        ("tls.existingSecret=mine", "tls.existingSecret"),
+        ("tls.mode=certManager,tls.certManager.issuerName=mine", "tls.trustBundle"),
+        ("tls.trustBundle=ca.pem", "tls.trustBundle"),
+        ("global.workerEndpoints.nats=nats://nats.example", "global.workerEndpoints.nats"),
+        ("ingress.gatewayApi.enabled=true,gateway.service.type=LoadBalancer", "gateway.service.type"),
+        ("ingress.gatewayApi.enabled=true,ingress.gatewayApi.gateways.grpc.name=", "gateways.grpc"),
+        ("apikeys.openAdmin=true,global.domain=example.com", "apikeys.openAdmin"),
+        ("api.env.FNPLANE_BUS=nats://other", "api.env.FNPLANE_BUS"),
+        ("blobs.size=1Gi,blobs.url=s3://bucket", "blobs"),
+    ],
+)
+def test_a_bad_value_is_named(settings, naming):
+    done = template("control-plane", "nvcf", {"ingress": {"gatewayApi": {"gateways": GATEWAYS}}}, "--set", settings)
+    assert done.returncode == 1
+    assert naming in done.stderr
+
+
+def test_the_planes_own_certificate_is_kept_until_it_ages_or_its_names_or_authority_change():
+    names = [NATS, "*.example.com", "10.0.0.1"]
+    first = pki.Pair.parse(pki.renewed(None, AUTHORITY, names, NOW).files, "It")
+    for name in (NATS, "api.example.com", "10.0.0.1"):
+        first.verify(name, AUTHORITY.chain, NOW, "It")
+    assert pki.renewed(first, AUTHORITY, names, NOW + timedelta(days=1)) is first
+    assert pki.renewed(first, AUTHORITY, names, NOW + timedelta(days=31)) is not first
+    assert pki.renewed(first, AUTHORITY, names[:1], NOW) is not first
+    assert pki.renewed(first, pki.new_authority(NOW), names, NOW) is not first
+
+
+def test_a_certificate_that_clients_would_refuse_is_refused():
+    pair = pki.renewed(None, AUTHORITY, [NATS], NOW)
+    late, stranger = NOW + timedelta(days=800), pki.new_authority(NOW)
+    for name, authority, now in [("other.example", AUTHORITY, NOW), (NATS, stranger, NOW), (NATS, AUTHORITY, late)]:
+        with pytest.raises(Misconfigured, match=f"It must be valid now, name {name}"):
+            pair.verify(name, authority.chain, now, "It")
+    with pytest.raises(Misconfigured, match="is not the key of"):
+        pki.Pair.parse(pair.files | {"tls.key": stranger.files["tls.key"]}, "It")
+    with pytest.raises(Misconfigured, match="It must exist"):
+        pki.Pair.parse({}, "It")
+
+
+def test_an_insecure_or_broken_bundle_is_refused():
+    good, key, name = AUTHORITY.files["tls.crt"], rsa.generate_private_key(65537, 1024), AUTHORITY.chain[0].subject
+    weak = x509.CertificateBuilder(name, name, key.public_key(), 1, NOW, NOW + timedelta(days=1)).sign(key, SHA256())
+    assert pki.bundle(f"# Ours\r\n{good}".replace("\n", "\r\n"), NOW, "It") == AUTHORITY.chain
+    for added, flaw in [
+        (AUTHORITY.files["tls.key"], "holds a private key"),
+        (good[:200], "must be whole certificates"),
+        (pki.pem([weak]), "too short"),
+        (pki.renewed(None, AUTHORITY, [NATS], NOW).files["tls.crt"], "is not an authority"),
+        (pki.new_authority(NOW - timedelta(days=8000)).files["tls.crt"], "has expired"),
+    ]:
+        with pytest.raises(Misconfigured, match=flaw):
+            pki.bundle(good + added, NOW, "It")

@@ -1,0 +1,1 @@
+"""The Kubernetes runtime and the operator, on a real cluster. They need root."""

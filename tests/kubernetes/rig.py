@@ -1,0 +1,144 @@
+"""A plane on one host, and a Kubernetes cluster on another that can only dial out to it."""
+
+import json
+import shlex
+from contextlib import ExitStack, closing, contextmanager
+from functools import partial
+
+from tests import waiting
+from tests.containers.registry import Registry
+from tests.containers.stand_in import stand_in
+from tests.e2e.commands import fnplane
+from tests.e2e.network import Host, ip
+from tests.e2e.plane import ok
+from tests.e2e.test_second_machine import BOX, PLANE, TlsUp
+from tests.kubernetes import images
+from tests.kubernetes.cluster import PAUSE, Cluster, programs
+from tests.reval.charts import helm_program, with_helm
+
+NAME = "gpu-a"
+IMAGE, NEXT_IMAGE = "localhost/fnplane:1", "localhost/fnplane:2"
+LOGIN = {"dev": "pass:word"}
+H100 = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x"}
+GPU_LABELS = {
+    "nvidia.com/gpu.present": "true",
+    "nvidia.com/gpu.product": "NVIDIA-H100-SXM4-80GB",
+    "nvidia.com/gpu.memory": "81559",
+}
+TELEMETRY_PORT = 4318
+BACKEND = ("nvcfbackend", NAME)
+
+until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)  # Each look may be a run of kubectl.
+
+
+class Rig(ExitStack):
+    """Within it, this thread is on the plane's host."""
+
+    def __init__(self, directory):
+        super().__init__()
+        self.directory = directory
+
+    def __enter__(self):
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            self._start()
+            undo.pop_all()
+        return self
+
+    def _start(self):
+        programs()
+        own, function, registry = images.fnplane(), stand_in(), Registry(port=5000, logins=LOGIN)
+        charts = Registry(PLANE, 5001, LOGIN)
+        helm = with_helm(charts)
+        preloaded = [(images.pause(), [PAUSE]), (own, [IMAGE, NEXT_IMAGE])]
+        self.home, self.host = self.enter_context(closing(Host())), self.enter_context(closing(Host()))
+        self.home.wire(PLANE, self.host, BOX)
+        self.cluster = self.enter_context(Cluster(self.host, preloaded))
+        with self.host.entered():
+            self.registry = self.enter_context(registry)
+            self.image = registry.push(function, "acme/model:1")
+        self.cluster.patch("node", "real", changes={"metadata": {"labels": GPU_LABELS}})
+        gpus = {"status": {"capacity": {"nvidia.com/gpu": "4"}}}
+        self.cluster.patch("node", "real", "--subresource", "status", changes=gpus)
+
+        self.enter_context(self.home.entered())
+        up = TlsUp(self.directory)
+        up.settings |= {"scaling_step_seconds": 1, "scaling_sample_seconds": 1, "cluster_silence": "PT15S"}
+        up.settings["allowed_hosts"] = PLANE
+        self.charts = self.enter_context(charts)
+        up.settings |= helm | {"PATH": f"{up.settings['PATH']}:{helm_program().parent}"}
+        self.up = self.enter_context(up)
+        self.plane = up.plane
+        self.handoff = self.directory / "handoff.yaml"
+        self.bootstrap_secret = (up.data_dir / "bootstrap-secret").read_text().strip()
+        self.trust = up.certificates.client_context()
+
+    def command(self, *arguments, **settings):
+        """As an admin who can reach both the plane and the cluster."""
+        with self.host.entered():
+            return fnplane(*arguments, **self.cluster.variables, **settings)
+
+    def register(self, *options, name=NAME):
+        plane = ["--server", self.plane.url, "--ca-file", self.up.certificates.ca_file]
+        where = ["--context", "test", "--output", self.handoff]
+        return self.command("cluster", "register", name, *plane, *where, *options, token=self.plane.token)
+
+    def join(self):
+        """Register the cluster, and run the line that is printed."""
+        self.registered = self.register()
+        assert self.registered.returncode == 0, self.registered.stderr
+        _, *arguments = shlex.split(self.registered.stdout.replace("IMAGE:TAG", IMAGE))
+        self.installed = self.command(*arguments, *self.allowed_hosts)
+        assert self.installed.returncode == 0, self.installed.stderr
+
+    @property
+    def allowed_hosts(self):
+        """The test's own registry and telemetry endpoint are at private addresses."""
+        return "--allowed-hosts", f"{self.registry.host},{PLANE}:{TELEMETRY_PORT}"
+
+    def view(self, name=NAME):
+        listed = ok(self.plane.http.get("/v1/accounts/nvcf-default/clusters"))
+        return next(each for each in listed if each["clusterName"] == name)
+
+    def backend(self):
+        return self.cluster.get(*BACKEND, namespace="nvca-operator")
+
+    def status(self):
+        """Once it speaks of the specification as it is now."""
+        backend = until(lambda: _if_observed(self.backend()))
+        return backend["status"]
+
+    def override(self, overrides, *, until_healthy=True):
+        patch = json.dumps([{"op": "add", "path": "/spec/overrides", "value": overrides}])
+        self.cluster.kubectl("patch", *BACKEND, "--namespace", "nvca-operator", "--type", "json", "--patch", patch)
+        if until_healthy:
+            self.until_healthy()
+
+    def until_healthy(self):
+        until(lambda: self.status()["agentStatus"] == "healthy")
+        assert not self.status()["refused"], self.status()["message"]
+
+    def agent_pod(self):
+        (pod,) = until(lambda: len(pods := self.cluster.get("pods", namespace="nvca-system")) == 1 and pods)
+        return pod
+
+    def pods(self, function):
+        return self.cluster.get("pods", "--selector", f"function-version-id={function.version_id}")
+
+    def function(self, **fields):
+        definition = {"name": "model", "inferenceUrl": "/inspect", "inferencePort": 8000, "containerImage": self.image}
+        return self.plane.register(definition | fields)
+
+    @contextmanager
+    def cut_off(self):
+        with self.host.entered():
+            ip("link", "set", "wire", "down")
+        try:
+            yield
+        finally:
+            with self.host.entered():
+                ip("link", "set", "wire", "up")
+
+
+def _if_observed(backend):
+    return backend.get("status", {}).get("observedGeneration") == backend["metadata"]["generation"] and backend

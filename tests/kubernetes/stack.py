@@ -1,0 +1,133 @@
+"""A cluster of its own for the charts, with DNS, volumes, and stand-ins for the servers' images."""
+
+import base64
+import json
+import os
+import ssl
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from tests.containers.packages import need
+from tests.e2e.commands import environment
+from tests.e2e.network import Host
+from tests.e2e.plane import Plane
+from tests.kubernetes import dns, images
+from tests.kubernetes.cluster import NODE, PAUSE, Cluster, programs
+from tests.kubernetes.helm import HELMS, helm_of
+from tests.kubernetes.rig import IMAGE, NEXT_IMAGE
+from tests.waiting import DEADLINE
+
+HELM = os.getenv("FNPLANE_TEST_HELM", HELMS[-1])
+GATEWAY_PORT, GRPC_PORT, NATS_PORT = 30080, 30081, 30222
+URL = f"https://{NODE}:{GATEWAY_PORT}"
+ECHO = "docker.io/library/fnplane-echo:local"
+
+_SERVERS = ("cassandra", "nats", "openbao")
+VALUES = {
+    "tls": {"ipAddresses": [NODE]},
+    "defaults": {"resources": {"requests": {"cpu": "10m"}}},
+    "invocation": {"resources": {"requests": {"cpu": "100m"}}},
+    "addons": {"nvcfUi": {"enabled": True}},
+    "apikeys": {"openAdmin": False},
+    "gateway": {"service": {"type": "NodePort", "nodePort": GATEWAY_PORT}},
+    "grpcproxy": {"service": {"type": "NodePort", "nodePort": GRPC_PORT}},
+    **{server: {"image": f"localhost/{server}:1"} for server in _SERVERS},
+}
+VALUES["nats"]["service"] = {"type": "NodePort", "nodePort": NATS_PORT}
+
+
+class Stack(ExitStack):
+    """Within it, this thread is on the cluster's node."""
+
+    def __init__(self, directory):
+        super().__init__()
+        self.directory = directory
+
+    def __enter__(self):
+        with ExitStack() as undo:
+            undo.callback(self.close)
+            self._start()
+            undo.pop_all()
+        return self
+
+    def _start(self):
+        programs()
+        need({"curl": "curl", "/usr/sbin/dnsmasq": "dnsmasq-base"})
+        self._helms = {version: helm_of(version) for version in {*HELMS, HELM}}
+        preloaded = [(images.pause(), [PAUSE]), (images.fnplane(), [IMAGE, NEXT_IMAGE]), (images.echo(), [ECHO])]
+        preloaded += [(getattr(images, server)(), [f"localhost/{server}:1"]) for server in _SERVERS]
+        host = self.enter_context(closing(Host()))
+        kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # So that a changed Secret soon reaches its pods.
+        self.cluster = self.enter_context(Cluster(host, preloaded, pod_memory=12 * 2**30, kubelet=kubelet))
+        self.enter_context(dns.dns_of(self.cluster))
+        self.enter_context(host.entered())
+        self.add_volumes(3)
+
+    def add_volumes(self, count):
+        """Nothing here provisions them."""
+        node = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
+        volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"generateName": "local-"}}
+        spec = {"capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteOnce"]}
+        spec["nodeAffinity"] = {"required": {"nodeSelectorTerms": [node]}}
+        paths = [tempfile.mkdtemp(dir=self.cluster.directory) for _ in range(count)]
+        self.cluster.create(listed(volume | {"spec": spec | {"local": {"path": path}}} for path in paths))
+
+    def attempt(self, *command, helm=HELM, image=IMAGE):
+        path = f"{self._helms[helm].parent}:{Path(sys.executable).parent}:{self.cluster.variables['PATH']}"
+        variables = {"PATH": path, "STATE": self.directory, "IMAGE": image, "ECHO_IMAGE": ECHO, "PLANE": URL}
+        return subprocess.run(
+            list(map(str, command)),
+            env=environment(**self.cluster.variables | variables),
+            capture_output=True,
+            text=True,
+            timeout=15 * DEADLINE,
+        )
+
+    def step(self, name, *arguments, **options):
+        """One of those of `make k3d-up`."""
+        return self.attempt(images.ROOT / "helm/k3d/steps.sh", name, "test", *arguments, **options)
+
+    def install(self, *arguments, **options):
+        """Or upgrade."""
+        (values := self.directory / "values.json").write_text(json.dumps(VALUES))
+        return self.step("control-plane", "--values", values, "--timeout", "10m", *arguments, **options)
+
+    def succeeds(self, done):
+        assert done.returncode == 0, f"{done.stderr}\n{self._troubles()}"
+        return done.stdout
+
+    def connect(self):
+        authority = self.cluster.get("configmap", "fnplane-trust", namespace="nvcf")["data"]["ca.crt"]
+        self.trust = ssl.create_default_context(cadata=authority)
+        secret = self.secret("fnplane-apikeys", "api-keys")["fnplane_bootstrap_secret"]
+        return self.enter_context(closing(Plane(URL, self.directory, bootstrap_secret=secret, verify=self.trust)))
+
+    def secret(self, name, namespace):
+        found = self.cluster.get("secret", name, namespace=namespace)["data"]
+        return {key: base64.b64decode(value).decode() for key, value in found.items()}
+
+    def everywhere(self, kind, selector="app.kubernetes.io/part-of=fnplane"):
+        return self.cluster.get(kind, "--all-namespaces", "--selector", selector)
+
+    def accepts(self, objects):
+        """As new objects. One that is there already is checked all the same, and then refused for that alone."""
+        distinct = {json.dumps(each): each for each in objects}.values()
+        done = self.cluster.attempt("create", "--dry-run=server", "--filename", "-", input=listed(distinct))
+        assert not [line for line in done.stderr.splitlines() if "(AlreadyExists)" not in line], done.stderr
+        assert len(done.stdout.splitlines()) + len(done.stderr.splitlines()) == len(distinct)
+
+    def _troubles(self):
+        said = [self.cluster.kubectl("get", "pods", "--all-namespaces")]
+        for pod in self.cluster.get("pods", "--all-namespaces"):
+            if not all(each["ready"] for each in pod["status"].get("containerStatuses", ())):
+                name, namespace = pod["metadata"]["name"], pod["metadata"]["namespace"]
+                logs = self.cluster.attempt("logs", name, "--namespace", namespace, "--all-containers", "--tail", 15)
+                said.append(f"{name}: {logs.stdout}{logs.stderr}")
+        return "\n".join(said)
+
+
+def listed(objects):
+    return {"apiVersion": "v1", "kind": "List", "items": list(objects)}

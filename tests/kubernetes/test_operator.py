@@ -1,0 +1,163 @@
+"""The operator, its chart and the `cluster` commands."""
+
+import json
+
+import pytest
+import yaml
+from joserfc.jwk import KeySet
+
+from fnplane_core.identity.tokens import new_signing_key
+from tests.e2e.commands import complaint
+from tests.e2e.plane import ok
+from tests.helm.stacks import CHARTS, run
+from tests.kubernetes.charts import function_of, namespaces, template, workload
+from tests.kubernetes.helm import HELMS, helm_of
+from tests.kubernetes.rig import BACKEND, H100, IMAGE, NAME, NEXT_IMAGE, until
+from tests.servers.certificates import make_certificates
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+
+def test_registering_shows_the_context_and_writes_the_handoff_file(rig):
+    assert "Using the context test, whose server is https://127.0.0.1:6443." in rig.registered.stderr
+    assert "Warning" not in rig.registered.stderr
+    before, view = rig.handoff.read_text(), rig.view()
+    values = yaml.safe_load(before)
+    assert (values["clusterID"], values["clusterGroupID"]) == (view["clusterId"], view["clusterGroupId"])
+    assert values["selfManaged"]["icmsServiceURL"] == rig.plane.url
+
+    assert "--replace-key" in rig.register().stderr
+    assert "belong to another cluster" in rig.register(name="twin").stderr
+    assert "nowhere" in complaint(rig.register("--context", "nowhere"))
+    rig.cluster.kubectl("create", "namespace", "sis")
+    rig.cluster.kubectl("create", "service", "clusterip", "api", "--tcp", "8080", "--namespace", "sis")
+    again = rig.register("--replace-key")
+    assert "this cluster hosts a control plane" in again.stderr
+    assert (again.returncode, rig.handoff.read_text()) == (0, before)
+
+
+def test_keys_from_the_wrong_cluster_show_in_the_status_with_the_mend(rig):
+    strange = json.dumps(KeySet([new_signing_key()]).as_dict(private=False))
+    ok(rig.plane.http.put(f"/v1/nvca/clusters/{rig.view()['clusterId']}/jwks", json={"jwks": strange}))
+    rig.cluster.kubectl(
+        "annotate", *BACKEND, "-n", "nvca-operator", "nvca.nvcf.nvidia.io/forcedRolloutAt=1", "--overwrite"
+    )
+    message = until(lambda: (status := rig.status())["agentStatus"] == "unhealthy" and status["message"])
+    assert "keys do not match the registered ones" in message
+    assert "--replace-key" in message
+    assert rig.register("--replace-key").returncode == 0
+    rig.until_healthy()
+
+
+def test_an_upgrade_and_a_forced_rollout_disturb_no_instance_and_no_call(rig):
+    function = rig.function().deploy(**H100, maxRequestConcurrency=2)
+    boots, agents = {ok(function.call())["boot"]}, [rig.agent_pod()]
+    held = function.call_soon("/shell", params={"command": "until [ -e /tmp/go ]; do sleep .1; done"})
+
+    def is_replaced():
+        boots.add(ok(function.call())["boot"])
+        pods = [it for it in rig.cluster.get("pods", namespace="nvca-system") if it["status"]["phase"] == "Running"]
+        is_new = len(pods) == 1 and pods[0]["metadata"]["name"] != agents[-1]["metadata"]["name"]
+        return is_new and rig.status()["agentStatus"] == "healthy" and pods[0]
+
+    rig.override({"version": "2"}, until_healthy=False)
+    agents.append(until(is_replaced))
+    assert (agents[-1]["spec"]["containers"][0]["image"], rig.status()["version"]) == (NEXT_IMAGE, "2")
+    rig.cluster.kubectl(
+        "annotate", *BACKEND, "-n", "nvca-operator", "nvca.nvcf.nvidia.io/forcedRolloutAt=2", "--overwrite"
+    )
+    until(is_replaced)
+
+    ok(function.call("/write", params={"path": "/tmp/go"}))
+    assert ok(held.result())["code"] == 0
+    assert len(boots) == len(function.events("Scheduled")) == 1
+    until(lambda: rig.status()["gpuUsage"] == {"H100": {"capacity": 4, "allocated": 1, "available": 3}})
+    agent = "/api/v1/namespaces/nvca-system/services/nvca:8000/proxy"
+    assert json.loads(rig.cluster.kubectl("get", "--raw", f"{agent}/info"))["service"] == "fnplane-agent"
+    metrics = rig.cluster.kubectl("get", "--raw", f"{agent}/metrics").splitlines()
+    (free,) = (it for it in metrics if it.startswith('nvca_instance_type_allocatable{instance_type="NCP.GPU.H100_1x"'))
+    assert f'nvca_cluster_name="{NAME}"' in free
+    assert free.endswith(" 3.0")
+
+
+def test_a_bad_specification_is_refused_by_field_and_the_agent_goes_on(rig):
+    agent, before = rig.agent_pod()["metadata"]["name"], rig.backend()["spec"].get("overrides", {})
+    for overrides, field in [
+        ({"agentConfig": {"resources": {"limits": {"memory": "lots"}}}}, "spec.agentConfig.resources.limits.memory"),
+        ({"agentConfig": {"nodeSelector": {"a": "not a label"}}}, "nodeSelector"),
+        ({"clusterConfig": {"attributes": ["HostIsolation", "AccountIsolation"]}}, "exclude each other"),
+    ]:
+        rig.override(overrides, until_healthy=False)
+        status = rig.status()
+        assert (status["refused"], status["agentStatus"]) == (True, "healthy")
+        assert field in status["message"]
+    successor = make_certificates(rig.directory / "successor").ca_file.read_text()
+    bundle = rig.up.certificates.ca_file.read_text() + successor
+    rig.override(before | {"agentConfig": before.get("agentConfig", {}) | {"caBundle": bundle}})
+    assert rig.cluster.get("configmap", "nvca", namespace="nvca-system")["data"]["ca.crt"] == bundle
+    rig.override(before)
+    assert rig.agent_pod()["metadata"]["name"] == agent
+
+
+def test_the_command_and_the_chart_each_install_and_drain_and_leave_nothing_but_claims(rig):
+    function = rig.function().deploy(**H100)
+    chart = function_of(rig, workload("Deployment", "front", template("front", rig.image))).deploy(**H100)
+    claim = {"accessModes": ["ReadOnlyMany"], "resources": {"requests": {"storage": "1Gi"}}}
+    metadata = {"name": "kept", "namespace": "nvcf-backend"}
+    rig.cluster.create({"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim})
+    removed = rig.command("cluster", "uninstall")
+    assert removed.returncode == 0, removed.stderr
+
+    assert not function.instances()
+    assert not chart.instances()
+    assert not namespaces(rig)
+    chart.undeploy()
+    assert not rig.cluster.get("pods,networkpolicies,roles,secrets")
+    assert "kept" in [each["metadata"]["name"] for each in rig.cluster.get("persistentvolumeclaims")]
+    rest = rig.cluster.kubectl("get", "namespaces,clusterroles,clusterrolebindings,customresourcedefinitions")
+    assert "nvca" not in rest
+    assert "nvcfbackends" not in rest
+
+    _install_and_uninstall_with_helm(rig, function)
+    assert rig.command("cluster", "install", rig.handoff, "--image", IMAGE, *rig.allowed_hosts).returncode == 0
+
+
+def _install_and_uninstall_with_helm(rig, function):
+    program = helm_of(HELMS[-1])
+    values = {"image": {"repository": IMAGE.split(":")[0], "tag": "1"}, "agent": {"allowedHosts": [rig.registry.host]}}
+    install = ["upgrade", "--install", "compute", CHARTS / "compute-plane", "--create-namespace"]
+    install += ["--values", rig.handoff, "--values", "-"]
+
+    def helm(*arguments):
+        with rig.host.entered():
+            return run(program, *arguments, "-n", "nvca-operator", input=json.dumps(values), **rig.cluster.variables)
+
+    installed = helm(*install)
+    assert installed.returncode == 0, installed.stderr
+    rig.until_healthy()
+    until(lambda: function.instances("RUNNING"))
+
+    before = rig.backend()["spec"]
+    assert "already runs as gpu-a" in helm(*install, "--set", "clusterName=gpu-b").stderr
+    torn = rig.directory / "torn.pem"
+    lines = rig.up.certificates.ca_file.read_text().splitlines(keepends=True)
+    torn.write_text("".join(lines[:2] + lines[3:]))
+    refused = helm(*install, "--set-file", f"selfManaged.caBundle={torn}")
+    assert refused.returncode
+    assert "caBundle: must be certificates in PEM" in refused.stdout + refused.stderr
+    assert "/agent/resources/limits/memory" in helm(*install, "--set", "agent.resources.limits.memory=lots").stderr
+    assert rig.backend()["spec"] == before
+    ok(function.call())
+    assert helm(*install, "--set", "agent.resources.limits.memory=2Gi").returncode == 0
+    assert rig.status()["agentConfig"]["resources"]["limits"] == {"memory": "2Gi"}
+
+    rig.override({"misspelt": True}, until_healthy=False)  # It must not keep the agent from draining.
+    assert rig.status()["refused"]
+    removed = helm("uninstall", "compute")
+    assert removed.returncode == 0, removed.stderr
+    assert not function.instances()
+    assert not rig.cluster.get("pods,networkpolicies,roles")
+    assert not rig.cluster.get("nvcfbackends,deployments,roles", namespace="nvca-operator")
+    assert not rig.cluster.get("deployments,pods", namespace="nvca-system")
+    assert "nvca" not in rig.cluster.kubectl("get", "clusterroles,clusterrolebindings,validatingadmissionpolicies")
+    assert "kept" in [each["metadata"]["name"] for each in rig.cluster.get("persistentvolumeclaims")]

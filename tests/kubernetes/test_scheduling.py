@@ -1,0 +1,237 @@
+"""Where the real scheduler puts pods, given nodes that have no kubelet. Such a pod is placed, and never starts."""
+
+from collections import Counter
+from contextlib import contextmanager
+
+import pytest
+
+from tests.e2e.plane import Plane, bearer, ok
+from tests.kubernetes.rig import H100, until
+
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
+
+A100 = {"gpu": "A100", "instanceType": "NCP.GPU.A100_1x", "drainTimeout": "PT1S"}
+A100_LABELS = {"nvidia.com/gpu.present": "true", "nvidia.com/gpu.product": "NVIDIA-A100-SXM4-40GB"}
+FAKE = {"key": "fake", "effect": "NoSchedule"}
+
+
+def configure(rig, attributes=(), gates=(), volumes=(), **workload):
+    workload = {"tolerations": [FAKE | {"operator": "Exists"}], "schedulingTimeout": "PT2S"} | workload
+    rig.override(
+        {
+            "clusterConfig": {"attributes": attributes},
+            "featureGate": {"values": gates},
+            "agentConfig": {"workload": workload, "volumes": volumes},
+        }
+    )
+
+
+@contextmanager
+def nodes(rig, *names, labels=A100_LABELS, resources=(("nvidia.com/gpu", "4"),)):
+    capacity = {"cpu": "32", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": "110"} | dict(resources)
+    for name in names:
+        node = {
+            "metadata": {"name": name, "labels": labels | {"kubernetes.io/hostname": name}},
+            "spec": {"taints": [FAKE]},
+            "status": {"capacity": capacity, "conditions": [{"type": "Ready", "status": "True"}]},
+        }
+        rig.cluster.create({"apiVersion": "v1", "kind": "Node", **node})
+    try:
+        yield
+    finally:
+        rig.plane.clear()
+        rig.cluster.kubectl("delete", "node", *names)
+
+
+def until_offered(rig, gpu, capacity):
+    until(lambda: rig.view()["gpuUsage"].get(gpu, {}).get("capacity") == capacity)
+
+
+def until_placed(rig, function, count):
+    def placed():
+        pods = [pod for pod in rig.pods(function) if "nodeName" in pod["spec"]]
+        return len(pods) == count and pods
+
+    return until(placed)
+
+
+def occupy(rig, namespace, node, labels):
+    """As an instance in a namespace of its own would."""
+    rig.cluster.kubectl("create", "namespace", namespace)
+    until(lambda: rig.cluster.get("serviceaccounts", namespace=namespace))
+    spec = {"nodeName": node, "containers": [{"name": "a", "image": "a"}]}
+    metadata = {"name": "stranger", "namespace": namespace, "labels": labels}
+    rig.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec})
+
+
+def test_host_isolation_gives_each_instance_a_node_of_its_own(rig):
+    configure(rig, ["HostIsolation"])
+    with nodes(rig, "h1", "h2", "h3"):
+        occupy(rig, "other-instance", "h3", {"fnplane/instance": "other"})
+        until_offered(rig, "A100", 12)
+        pair = rig.function()
+        ok(pair.try_deploy(**A100, minInstances=2, maxInstances=2, attributes=["HostIsolation"]))
+        assert {pod["spec"]["nodeName"] for pod in until_placed(rig, pair, 2)} == {"h1", "h2"}
+
+        third = rig.function().deploy("DEPLOYING", **A100)
+        trouble = until(lambda: "No node" in (said := third.trouble()) and said)
+        assert third.deployment()["functionStatus"] == "DEPLOYING"
+        assert "3 node(s) didn't match pod anti-affinity rules" in trouble
+
+
+def test_account_isolation_keeps_accounts_off_each_others_nodes(rig):
+    configure(rig, ["AccountIsolation"])
+    path = f"/v1/accounts/nvcf-default/clusters/{rig.view()['clusterId']}"
+    ok(rig.plane.http.put(path, json=rig.view() | {"authorizedNCAIds": ["team-b"], "gpus": []}))
+    key = rig.plane.key("register_function", "deploy_function", "delete_function", account="team-b")["value"]
+    team_b = Plane(rig.plane.url, rig.directory, bootstrap_secret=rig.bootstrap_secret, verify=rig.trust)
+    team_b.http.headers.update(bearer(key))
+    with nodes(rig, "a1", "a2", "a3"):
+        occupy(rig, "other-account", "a3", {"nca-id": "nca-team-c-nca"})
+        until_offered(rig, "A100", 12)
+        theirs, ours = team_b.register({"name": "b", "inferenceUrl": "/", "containerImage": "b"}), rig.function()
+        ok(theirs.try_deploy(**A100))
+        (their_pod,) = until_placed(rig, theirs, 1)
+        ok(ours.try_deploy(**A100, minInstances=5, maxInstances=5))
+        (free,) = {"a1", "a2"} - {their_pod["spec"]["nodeName"]}
+        assert Counter(pod["spec"]["nodeName"] for pod in until_placed(rig, ours, 4)) == {free: 4}
+        assert "anti-affinity" in until(ours.trouble)
+        team_b.clear()
+    team_b.close()
+
+
+def test_kata_runs_on_passthrough_nodes_in_its_runtime_class(rig):
+    configure(rig, ["KataRuntimeIsolation"])
+    kata = {"metadata": {"name": "kata-qemu-nvidia-gpu"}, "handler": "kata"}
+    rig.cluster.create({"apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", **kata})
+    labels = A100_LABELS | {"nvidia.com/gpu.workload.config": "vm-passthrough"}
+    with nodes(rig, "vm", labels=labels, resources={"nvidia.com/pgpu": "2"}), nodes(rig, "plain"):
+        until_offered(rig, "A100", 2)
+        function = rig.function()
+        ok(function.try_deploy(**A100))
+        (pod,) = until_placed(rig, function, 1)
+        assert (pod["spec"]["nodeName"], pod["spec"]["runtimeClassName"]) == ("vm", "kata-qemu-nvidia-gpu")
+        assert pod["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/pgpu"] == "1"
+
+
+class TestWithOptions:
+    """These share one configuration, as each change of it restarts the agent."""
+
+    @pytest.fixture(scope="class", autouse=True)
+    @staticmethod
+    def options(joined):
+        weights = joined.directory / "weights"
+        weights.mkdir()
+        (weights / "model.bin").write_text("tensors")
+        volumes = [
+            {"name": "weights", "hostPath": str(weights), "accounts": ["nvcf-default"]},
+            {"name": "claimed", "claim": "models", "accounts": ["*"], "writable": True},
+            {"name": "private", "hostPath": str(weights), "accounts": ["team-b"]},
+        ]
+        source = {"capacity": {"storage": "1Gi"}, "hostPath": {"path": str(weights)}, "accessModes": ["ReadWriteMany"]}
+        joined.cluster.create(
+            {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"name": "models"}, "spec": source}
+        )
+        claim = {
+            "accessModes": ["ReadWriteMany"],
+            "resources": {"requests": {"storage": "1Gi"}},
+            "volumeName": "models",
+        }
+        metadata = {"name": "models", "namespace": "nvcf-backend"}
+        joined.cluster.create(
+            {"apiVersion": "v1", "kind": "PersistentVolumeClaim", "metadata": metadata, "spec": claim}
+        )
+        rdma = {
+            "resources": {"rdma/ib": 1},
+            "annotations": {"k8s.v1.cni.cncf.io/networks": "ib"},
+            "capabilities": ["IPC_LOCK"],
+        }
+        policy = {"policyTypes": ["Egress"], "egress": [{"to": [{"ipBlock": {"cidr": "10.9.0.0/16"}}]}]}
+        configure(
+            joined,
+            volumes=volumes,
+            instanceTypes={"NCP.GPU.A100_4x": rdma},
+            networkPolicy={"customPolicies": {"storage": policy}},
+        )
+
+    def test_named_volumes_are_mounted_for_the_accounts_that_may(self, rig):
+        mounts = [{"name": "weights", "mountPath": "/weights"}, {"name": "claimed", "mountPath": "/cache"}]
+        function = rig.function().deploy(**H100, volumes=mounts)
+        assert ok(function.call("/read", params={"path": "/weights/model.bin"})) == "tensors"
+        assert "Read-only" in ok(function.call("/write", params={"path": "/weights/x"}), 500)["error"]
+        assert ok(function.call("/write", params={"path": "/cache/x", "text": "abc"})) == 3
+        denied = rig.function().deploy("ERROR", **H100, volumes=[{"name": "private", "mountPath": "/weights"}])
+        assert "private" in denied.trouble()
+
+    def test_a_type_with_extra_devices_goes_where_they_are(self, rig):
+        with nodes(rig, "slow"), nodes(rig, "fast", resources={"nvidia.com/gpu": "4", "rdma/ib": "8"}):
+            until_offered(rig, "A100", 8)
+            function = rig.function()
+            ok(function.try_deploy(**A100 | {"instanceType": "NCP.GPU.A100_4x"}))
+            (pod,) = until_placed(rig, function, 1)
+            assert (pod["spec"]["nodeName"], pod["metadata"]["annotations"]["k8s.v1.cni.cncf.io/networks"]) == (
+                "fast",
+                "ib",
+            )
+            assert "IPC_LOCK" in pod["spec"]["containers"][0]["securityContext"]["capabilities"]["add"]
+
+    def test_dra_devices_are_discovered_and_claimed(self, rig):
+        products = ["NVIDIA L4", "NVIDIA B200", "NVIDIA B200"]
+        devices = [
+            {"name": f"gpu-{n}", "attributes": {"type": {"string": "gpu"}, "productName": {"string": product}}}
+            for n, product in enumerate(products)
+        ]
+        pool = {"name": "dra", "generation": 1, "resourceSliceCount": 1}
+        for kind, spec in {
+            "DeviceClass": {"selectors": [{"cel": {"expression": "device.driver == 'gpu.nvidia.com'"}}]},
+            "ResourceSlice": {"driver": "gpu.nvidia.com", "nodeName": "dra", "pool": pool, "devices": devices},
+        }.items():
+            rig.cluster.create(
+                {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": "gpu.nvidia.com"}, "spec": spec}
+            )
+        with nodes(rig, "dra", labels={}, resources={}):
+            until_offered(rig, "B200", 2)
+            function = rig.function()
+            ok(function.try_deploy(**A100 | {"gpu": "B200", "instanceType": "NCP.GPU.B200_2x"}))
+            until_placed(rig, function, 1)
+            (claim,) = rig.cluster.get("resourceclaims")
+            assert {it["device"] for it in claim["status"]["allocation"]["devices"]["results"]} == {"gpu-1", "gpu-2"}
+        until(lambda: not rig.cluster.get("resourceclaims"))
+
+    def test_a_node_without_gpus_offers_its_cores(self, rig):
+        with nodes(rig, "cores", labels={}, resources={}):
+            until_offered(rig, "CPU", 32)
+            function = rig.function()
+            ok(function.try_deploy(clusters=[rig.view()["clusterName"]], drainTimeout="PT1S"))
+            (pod,) = until_placed(rig, function, 1)
+            assert pod["spec"]["nodeName"] == "cores"
+            assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"} in pod["spec"]["containers"][0]["env"]
+
+    def test_network_policies_close_all_but_the_internet_and_the_plane(self, rig):
+        policies = {it["metadata"]["name"]: it["spec"] for it in rig.cluster.get("networkpolicies")}
+        _, internet = policies["allow-egress-internet-no-internal-no-api"]["egress"]
+        assert {"169.254.0.0/16", "10.0.0.0/8", "fe80::/10"} <= {
+            it for to in internet["to"] for it in to["ipBlock"]["except"]
+        }
+        ways = policies["allow-egress-control-plane"]["egress"]
+        assert [(way["to"], way["ports"][0]["port"]) for way in ways] == [
+            ([{"ipBlock": {"cidr": "10.77.0.1/32"}}], port) for port in (8443, 4222)
+        ]
+        assert policies["nvcf-custom-storage"]["egress"] == [{"to": [{"ipBlock": {"cidr": "10.9.0.0/16"}}]}]
+
+
+def test_a_cordoned_cluster_keeps_its_instances_and_a_drained_one_does_not(rig):
+    function = rig.function().deploy(**H100)
+    boot = ok(function.call())["boot"]
+    configure(rig, gates=["CordonMaintenance"])
+    assert rig.view()["status"] == "CORDON"
+    assert "nvcf-custom-storage" not in rig.cluster.kubectl("get", "networkpolicies", "--all-namespaces")
+    late = rig.function()
+    ok(late.try_deploy(**H100))
+    assert "cordon" in until(late.trouble).lower()
+    assert ok(function.call())["boot"] == boot
+
+    configure(rig, gates=["CordonAndDrainMaintenance"])
+    until(lambda: not rig.cluster.get("pods"))
+    rig.override({})
+    late.until_status("ACTIVE")

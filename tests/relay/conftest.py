@@ -1,0 +1,9 @@
+import pytest
+
+from tests.relay.rig import open_rig
+
+
+@pytest.fixture
+async def rig(tmp_path):
+    async with open_rig(tmp_path) as rig:
+        yield rig

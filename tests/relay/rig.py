@@ -1,0 +1,125 @@
+"""Real dispatchers and workers, on a bus that loses the messages a test chooses."""
+
+import asyncio
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from uuid import uuid4
+
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.loops import background
+from fnplane_relay import frames
+from fnplane_relay.dispatcher import Call, Dispatcher, QueueLimits
+from fnplane_relay.frames import CHUNK_BYTES, Mode, Open
+from fnplane_relay.worker import Function, Worker
+
+VERSION = uuid4()
+
+
+class LossyBus(MemoryBus):
+    def __init__(self):
+        super().__init__()
+        self.loses = lambda subject, frame: False
+        self.frames = []
+
+    def publish(self, subject, data, reply=""):
+        frame = frames.decode(data)
+        self.frames.append(type(frame))
+        return self.loses(subject, frame) or super().publish(subject, data, reply)
+
+    def lose_one(self, kind, **fields):
+        def loses(_, frame):
+            lost = isinstance(frame, kind) and all(getattr(frame, name) == value for name, value in fields.items())
+            if lost:
+                self.loses = lambda *_: False
+            return lost
+
+        self.loses = loses
+
+
+class Rig:
+    """Its function answers GET /<bytes>/<tag> with that many bytes, once `gate` is open."""
+
+    def __init__(self, stack, directory):
+        self.stack, self.directory = stack, directory
+        self.bus = LossyBus()
+        self.gate = asyncio.Event()
+        self.gate.set()
+        self.began, self.closed = [], []
+        self.at_once = self.most_at_once = self.written = 0
+        self.handlers = set()
+
+    async def serve(self, reader, writer):
+        self.handlers.add(asyncio.current_task())
+        with suppress(ConnectionError, asyncio.IncompleteReadError, asyncio.CancelledError):
+            while True:
+                _, size, tag = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().split("/")
+                self.began.append(tag)
+                self.at_once += 1
+                self.most_at_once = max(self.most_at_once, self.at_once)
+                while not self.gate.is_set() and not reader.at_eof():
+                    await asyncio.sleep(0.005)
+                await asyncio.sleep(0)
+                self.at_once -= 1
+                if reader.at_eof():
+                    self.closed.append(tag)
+                writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % int(size))
+                for start in range(0, int(size), CHUNK_BYTES):
+                    writer.write(bytes(min(CHUNK_BYTES, int(size) - start)))
+                    self.written += CHUNK_BYTES
+                    await writer.drain()
+        writer.transport.abort()
+
+    async def worker(self, limit=1, port=None, **options):
+        function = Function(
+            str(VERSION), str(uuid4()), "127.0.0.1", port or self.port, limit, {}, self.directory, **options
+        )
+        worker = Worker(self.bus, function, lambda: None)
+        await self.stack.enter_async_context(background(worker.run()))
+        worker.accept(True)
+        return worker
+
+    async def dispatcher(self):
+        dispatcher = Dispatcher(self.bus, QueueLimits())
+        await self.stack.enter_async_context(background(dispatcher.run()))
+        return dispatcher
+
+
+@asynccontextmanager
+async def open_rig(directory):
+    rig = Rig(AsyncExitStack(), directory)
+    async with await asyncio.start_server(rig.serve, "127.0.0.1", 0) as server:
+        rig.port = server.sockets[0].getsockname()[1]
+        try:
+            yield rig
+        finally:
+            await rig.stack.aclose()
+            for handler in rig.handlers:
+                handler.cancel()
+            await asyncio.gather(*rig.handlers, return_exceptions=True)
+
+
+def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM, steering=None):
+    request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60, 60)
+    call = Call(request, account, priority=priority)
+    call.steering = steering
+    dispatcher.submit(str(VERSION), call)
+    return call
+
+
+async def size_of(call):
+    chunk = await call.read()
+    size = len(chunk.body)
+    while not chunk.end:
+        chunk = await call.read()
+        size += len(chunk.body)
+    return size
+
+
+class OnlyTo:
+    def __init__(self, address):
+        self.address = address
+
+    def choose(self, peers, waited):
+        return next(peer for peer in peers if peer.address == self.address)
+
+    def offered(self, peer):
+        assert peer.address == self.address

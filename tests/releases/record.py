@@ -1,0 +1,88 @@
+"""`python -m tests.releases.record` keeps what this release stores and serves, to test later ones against."""
+
+import json
+import shutil
+import tempfile
+import time
+from pathlib import Path
+
+from fnplane_core.service.probes import VERSION
+from tests.e2e.commands import Up, fnplane
+from tests.e2e.estate import HOSTS
+from tests.e2e.plane import CPU, Function, ok
+from tests.e2e.played import PlayedCluster
+from tests.e2e.registries import add
+from tests.e2e.tasks import Task
+from tests.e2e.teams import Team
+from tests.waiting import until
+
+RELEASES = Path(__file__).parent
+PASSPHRASE = "a fixture"
+SECRETS = {"password": "open sesame"}
+
+# These name no path, so they run on any machine. The function serves its own secrets.
+_FUNCTION = """sh -c 'cd "$(dirname "$SECRETS_PATH")" && exec python3 -m http.server -b 127.0.0.1 $PORT'"""
+_TASK = "sh -c 'echo finished'"
+
+
+def document_of(plane, host):
+    return ok(plane.anonymous.get("/v3/openapi", headers={"host": host}))
+
+
+def fill(plane):
+    """Store one of everything. Returns what a later release needs to read it back."""
+
+    def post(path, body):
+        return ok(plane.http.post(path, json=body))
+
+    secrets = [{"name": name, "value": value} for name, value in SECRETS.items()]
+    program = {"containerImage": "process:///", "containerArgs": _FUNCTION}
+    definition = {"name": "served", "inferenceUrl": "/", "healthUri": "/", "description": "Grüße", "secrets": secrets}
+    function = plane.register(definition | program | {"rateLimit": {"rateLimit": "100-S"}})
+    function.deploy(**CPU | {"minInstances": 0, "scaleToZeroAfter": "PT1S"})
+    ok(plane.http.put(f"/v2/nvcf/traffic/functions/{function.id}", json={"weights": {function.version_id: 100}}))
+    assert call(function) == SECRETS
+    guest = Team(plane, "guest", maxGpusAllowed=3)
+    post(f"/v2/nvcf/authorizations/{function.ids}", {"authorizedParties": [{"ncaId": guest.id}]})
+    add(plane, "registry.example")
+    telemetry = {"endpoint": "https://otel.example", "protocol": "HTTP", "provider": "OTEL_COLLECTOR"}
+    post("/v2/nvcf/telemetries", telemetry | {"types": ["LOGS"], "secret": secrets[0]})
+    post("/v2/nvcf/assets", {"contentType": "text/plain", "description": "an asset"})
+    Team(plane, "lab")
+    cluster = PlayedCluster(plane, gpu="H100")
+    post(f"{cluster.path}/reservations", {"gpuType": "H100", "reservedGpuCount": 1})
+    task = Task(plane, {"containerImage": "process:///", "containerArgs": _TASK})
+    task.until("COMPLETED")
+    until(lambda: not function.instances() and ok(plane.http.get("/v2/nvcf/usage"))["usage"])
+    kinds = ("", "deployments/", "authorizations/", "events/")
+    paths = [
+        *(f"/v2/nvcf/{kind}{function.ids}" for kind in kinds),
+        *(f"/v2/nvcf/{kind}" for kind in ("registry-credentials", "telemetries", "assets", "usage", "audit")),
+        f"/v2/nvcf/traffic/functions/{function.id}",
+        *(guest.path, cluster.path, f"{cluster.path}/reservations", task.path, f"{task.path}/events"),
+    ]
+    return {"function": function.registered, "key": guest.key["value"], "paths": paths}
+
+
+def call(function: Function, **options):
+    return json.loads(function.call("/secrets.json", "GET", **options).raise_for_status().content)
+
+
+def record(directory, home):
+    with Up(directory) as up:
+        kept = fill(up.plane)
+        up.stop()
+        up.start()  # What was only in memory has now been stored.
+        kept["views"] = {path: ok(up.plane.http.get(path)) for path in kept.pop("paths")}
+        for host in HOSTS:
+            (home / f"{host}.openapi.json").write_text(json.dumps(document_of(up.plane, host)) + "\n")
+        up.stop()
+    (home / "expected.json").write_text(json.dumps(kept | {"time": round(time.time())}, indent=1) + "\n")
+    fnplane("backup", home / "plane.backup", "--data-dir", up.data_dir, passphrase=PASSPHRASE).check_returncode()
+    shutil.make_archive(str(home / "data"), "xztar", up.data_dir)
+
+
+if __name__ == "__main__":
+    (RELEASES / VERSION).mkdir()  # What a release has recorded is never recorded again.
+    with tempfile.TemporaryDirectory() as scratch:
+        record(Path(scratch), RELEASES / VERSION)

@@ -1,0 +1,72 @@
+"""What each release stored still opens whole, and what was written against its routes still works."""
+
+import json
+import shutil
+import subprocess
+import time
+
+import pytest
+
+from tests.containers.packages import need
+from tests.e2e.commands import Up, fnplane
+from tests.e2e.plane import Function, bearer, ok
+from tests.releases.record import PASSPHRASE, RELEASES, SECRETS, call, document_of
+from tests.servers.programs import oasdiff_program
+
+pytestmark = pytest.mark.real
+
+FAKETIME = "/usr/$LIB/faketime/libfaketimeMT.so.1"
+HOMES = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
+each_release = pytest.mark.parametrize("home", HOMES, ids=lambda home: home.name)
+
+
+def shown(then, now):
+    """`now`, less what has been added since `then`."""
+    if isinstance(then, dict) and isinstance(now, dict):
+        return {name: shown(then[name], value) for name, value in now.items() if name in then}
+    if isinstance(then, list) and isinstance(now, list):
+        return [item for item in then if any(shown(item, other) == item for other in now)]
+    return now
+
+
+def breaking_changes(then, now):
+    command = [oasdiff_program(), "breaking", "--format", "json", "--unmatch-path", "^/internal/", then, now]
+    changes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    return [f"{it['operation']} {it['path']}: {it['text']}" for it in changes]
+
+
+@each_release
+@pytest.mark.parametrize("form", ["data directory", "backup"])
+def test_what_a_release_stored_opens_whole(home, form, tmp_path):
+    expected, data_dir = json.loads((home / "expected.json").read_text()), tmp_path / "data"
+    need({"faketime": "faketime"})  # Keys, tasks and usage expire, so it is opened on the day that it was made.
+    offset = f"{expected['time'] - round(time.time()):+d}"
+    then = {"LD_PRELOAD": FAKETIME, "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": 1}
+    if form == "backup":
+        restored = fnplane("restore", home / "plane.backup", "--data-dir", data_dir, passphrase=PASSPHRASE, **then)
+        assert restored.returncode == 0, restored.stderr
+    else:
+        shutil.unpack_archive(home / "data.tar.xz", data_dir, filter="tar")
+    with Up(tmp_path, **then) as up:
+        for path, view in expected["views"].items():
+            assert shown(view, ok(up.plane.http.get(path))) == view, path
+        function = Function(up.plane, expected["function"], None)
+        assert call(function, headers=bearer(expected["key"])) == SECRETS
+
+
+@each_release
+def test_no_route_has_changed_in_a_way_that_breaks_a_client(home, tmp_path):
+    with Up(tmp_path) as up:
+        for then in home.glob("*.openapi.json"):
+            (now := tmp_path / then.name).write_text(json.dumps(document_of(up.plane, then.name.partition(".")[0])))
+            assert breaking_changes(then, now) == []
+
+
+def test_a_field_that_is_gone_counts_as_a_break(tmp_path):
+    document = json.loads((then := HOMES[0] / "tasks.openapi.json").read_text())
+    info = document["components"]["schemas"]["Info"]
+    info["required"].remove("commit")
+    del info["properties"]["commit"]
+    (now := tmp_path / "now.json").write_text(json.dumps(document))
+    (change,) = breaking_changes(then, now)
+    assert "GET /info" in change

@@ -1,0 +1,1 @@
+"""Charts, against the real helm, a real registry and HTTPS servers on loopback."""

@@ -1,0 +1,63 @@
+"""Making charts and serving them. A plane needs `with_helm()` among its settings to take them."""
+
+import hashlib
+import io
+import os
+import tarfile
+
+import httpx
+import yaml
+
+from tests.kubernetes.helm import helm_of
+from tests.waiting import DEADLINE
+
+HELM_VERSION = os.getenv("FNPLANE_TEST_HELM", "3.19.0")
+CHART_YAML = "apiVersion: v2\nname: chart\nversion: 1.0.0\n"
+
+
+def helm_program():
+    return helm_of(HELM_VERSION)
+
+
+def with_helm(*registries):
+    """Settings for `Up`. The registries must be in its `allowed_hosts` too."""
+    path = f"{os.environ['PATH']}{os.pathsep}{helm_program().parent}"
+    return {"PATH": path, "plain_http_registries": ",".join(it.host for it in registries)}
+
+
+def package(files, *, root="chart/"):
+    """A chart's archive. `files` maps paths to text or bytes, and needs no Chart.yaml."""
+    archive = io.BytesIO()
+    with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as packed:
+        for name, given in ({"Chart.yaml": CHART_YAML} | files).items():
+            content = given.encode() if isinstance(given, str) else given
+            entry = tarfile.TarInfo(root + name)
+            entry.size = len(content)
+            packed.addfile(entry, io.BytesIO(content))
+    return archive.getvalue()
+
+
+def chart_of(*objects):
+    return package({"templates/objects.yaml": yaml.safe_dump_all(objects)})
+
+
+def push_chart(registry, archive, name="charts/chart:1.0.0"):
+    """To a `Registry`, as `helm push` would. Returns its oci:// URL."""
+    repository, tag = name.split(":")
+    login = next(iter(registry.logins.items()), None)
+    with httpx.Client(base_url=f"http://{registry.host}/v2", auth=login, timeout=DEADLINE, trust_env=False) as http:
+
+        def upload(content, kind):
+            digest = f"sha256:{hashlib.sha256(content).hexdigest()}"
+            place = httpx.URL(http.post(f"/{repository}/blobs/uploads/").raise_for_status().headers["location"])
+            http.put(place.copy_add_param("digest", digest), content=content).raise_for_status()
+            return {"mediaType": f"application/vnd.cncf.helm.{kind}", "digest": digest, "size": len(content)}
+
+        manifest = {
+            "schemaVersion": 2,
+            "config": upload(b"{}", "config.v1+json"),
+            "layers": [upload(archive, "chart.content.v1.tar+gzip")],
+        }
+        headers = {"content-type": "application/vnd.oci.image.manifest.v1+json"}
+        http.put(f"/{repository}/manifests/{tag}", json=manifest, headers=headers).raise_for_status()
+    return f"oci://{registry.host}/{name}"

@@ -1,0 +1,138 @@
+"""Charts as people write them, and charts that go too far."""
+
+import gzip
+import io
+import json
+import os
+import tarfile
+from base64 import b64encode
+
+import psutil
+import pytest
+
+from tests.reval.charts import CHART_YAML, chart_of, package
+from tests.reval.objects import config_map
+
+pytestmark = pytest.mark.real
+
+MAP = "apiVersion: v1\nkind: ConfigMap\nmetadata:\n  name: a\n"
+MIB = 2**20
+
+
+def template(text, **files):
+    return package({"templates/a.yaml": text} | files)
+
+
+def subchart(files):
+    return package(files | {"Chart.yaml": CHART_YAML.replace("chart", "sub")}, root="sub/")
+
+
+def test_a_chart_is_read_as_people_write_them(reval):
+    untidy = f"\ufeff---\n\n--- # none\n# nothing\n---\n{MAP}data:\n  text: |\n    a\n    ---\n...\n---\n"
+    listed = {"apiVersion": "v1", "kind": "List", "items": [config_map("b"), None, config_map("c")]}
+    files = {
+        "Chart.yaml": f"{CHART_YAML}dependencies: [{{name: sub, version: 1.0.0}}]".replace("\n", "\r\n"),
+        "templates/a.yaml": untidy.replace("\n", "\r\n"),
+        "templates/list.yaml": json.dumps(listed),
+        "templates/anchors.yml": "{apiVersion: v1, kind: ConfigMap, metadata: &it {name: d}, data: {<<: *it, b: c}}",
+        "templates/cr.yaml": "\r---\r".join(json.dumps(config_map(name)) for name in "hi"),
+        "templates/kindless.yaml": "note: not an object",
+        "templates/hook.yaml": f"{MAP}  annotations: {{helm.sh/hook: test}}",
+        "templates/NOTES.txt": "Thanks: {{ .Release.Name }}: :",
+        "templates/._a.yaml": b"\0\5\26\7{{",
+        "charts/sub-1.0.0.tgz": subchart({"templates/a.yaml": json.dumps(config_map("e"))}),
+        "charts/open/Chart.yaml": CHART_YAML.replace("chart", "open"),
+        "charts/open/templates/a.yaml": json.dumps(config_map("f")),
+        "crds/a.yaml": json.dumps(config_map("g")),
+    }
+    found = {it["metadata"]["name"]: it["data"] for it in reval.objects(package(files, root="./chart/"))}
+    assert found == {name: {} for name in "bcefghi"} | {"a": {"text": "a\n---\n"}, "d": {"name": "d", "b": "c"}}
+
+
+def test_values_and_objects_mean_what_they_do_to_helm_and_kubernetes(reval):
+    values = {"big": 1000000, "float": "1e5", "octal": "012", "word": "on", "gone": None, "odd": "é😀\x85\u2028\x7f\t"}
+    text = MAP + "data: {{ toJson .Values }}\nbare: [{{ .Values.big }}, 1e5, 012, on, y, 1:30, 2026-01-01, 0o12]"
+    text = text.replace("toJson .Values", 'set .Values "odd" (b64enc .Values.odd) | toJson')
+    (found,) = reval.objects(template(text, **{"values.yaml": "gone: here"}), configuration=values)
+    odd = b64encode(values["odd"].encode()).decode()
+    assert found["data"] == {"big": 1000000, "float": "1e5", "octal": "012", "word": "on", "odd": odd}
+    assert json.dumps(found["bare"]) == '[1000000, 100000, 10, true, true, "1:30", "2026-01-01", 10]'
+
+
+def test_a_chart_sees_its_cluster_as_it_is_described(reval):
+    seen = "{{ .Release.Name }} {{ .Release.Namespace }} {{ .Capabilities.KubeVersion }}"
+    chart = template(MAP + f'seen: {seen} {{{{ .Capabilities.APIVersions.Has "a.io/v1" }}}}')
+    assert reval.objects(chart, releaseName="r")[0]["seen"] == "mini-service r v1.34.0 false"
+    (found,) = reval.objects(chart, namespace="n", k8sVersion="v1.31.2", apiVersions=["a.io/v1"])
+    assert found["seen"] == "mini-service n v1.31.2 true"
+    assert reval.fault(chart, k8sVersion="latest").startswith("k8sVersion")
+
+
+def link():
+    archive, entry = io.BytesIO(), tarfile.TarInfo("chart/values.yaml")
+    entry.type, entry.linkname = tarfile.SYMTYPE, "../elsewhere"
+    with tarfile.open(fileobj=archive, mode="w:gz") as packed:
+        packed.addfile(entry)
+    return archive.getvalue()
+
+
+def long_header():
+    archive, entry = io.BytesIO(), tarfile.TarInfo("chart/Chart.yaml")
+    entry.pax_headers = {f"a{n}": "" for n in range(10_000)}
+    with tarfile.open(fileobj=archive, mode="w:gz") as packed:
+        packed.addfile(entry)
+    return archive.getvalue()
+
+
+def laughs():
+    levels = (f"l{n + 1}: &l{n + 1} [{', '.join([f'*l{n}'] * 9)}]" for n in range(12))
+    return template(MAP + "\n".join(["l0: &l0 ha", *levels]))
+
+
+BAD = {
+    "not an archive": (lambda: b"<html>", "not a whole .tgz file"),
+    "cut short": (lambda: template(MAP)[:-20], "not a whole .tgz file"),
+    "climbing": (lambda: package({"../../a": ""}), "outside the chart's directory"),
+    "absolute": (lambda: package({}, root="/chart/"), "outside the chart's directory"),
+    "climbing within": (lambda: package({"charts/a.tgz": subchart({"../../a": ""})}), "outside the chart's directory"),
+    "long header": (long_header, "not a whole .tgz file"),
+    "link": (link, "is a link"),
+    "large": (lambda: os.urandom(10 * MIB + 1), "FNPLANE_MAX_CHART_BYTES"),
+    "bomb": (lambda: gzip.compress(bytes(MIB)) * 5000, "FNPLANE_MAX_CHART_UNPACKED_BYTES"),
+    "bomb within": (lambda: package({"charts/a.tgz": gzip.compress(bytes(MIB)) * 200}), "UNPACKED_BYTES"),
+    "library": (lambda: package({"Chart.yaml": f"{CHART_YAML}type: library"}), "library charts are not installable"),
+    "unbundled": (lambda: package({"Chart.yaml": f"{CHART_YAML}dependencies: [{{name: db}}]"}), "missing in charts/"),
+    "failing": (lambda: template("{{ .Values.a.b }}"), "chart/templates/a.yaml:1"),
+    "not yaml": (lambda: package({"crds/a.yaml": "a: [b"}), "crds/a.yaml is not valid YAML"),
+    "nameless": (lambda: template("{apiVersion: v1, kind: Secret}"), "a.yaml: a Secret has no metadata.name"),
+    "many": (lambda: chart_of(*(config_map(f"a{n}") for n in range(301))), "301 objects, and the limit is 300"),
+    "many listed": (lambda: chart_of({"apiVersion": "v1", "kind": "List", "items": [config_map("a")] * 301}), "301"),
+    "one large": (lambda: template(MAP + 'a: {{ repeat 1049600 "a" }}'), "an object is over 1049600 bytes"),
+    "all large": (lambda: template(MAP + 'a: {{ repeat 9000000 "a" }}'), "FNPLANE_MAX_CHART_RENDERED_BYTES"),
+    "deep": (lambda: template(f"{MAP}a: {'[' * 2000}{']' * 2000}"), "nested over 100 deep"),
+    "laughs": (laughs, "excessive aliasing"),
+    "greedy": (lambda: template('{{ repeat 4000000000 "a" }}'), "FNPLANE_MAX_CHART_MEMORY_BYTES"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_chart_is_refused_with_its_cause(reval, name):
+    make, naming = BAD[name]
+    assert naming in reval.fault(make())
+
+
+def test_as_many_objects_as_the_limit_pass(reval):
+    assert len(reval.objects(template(f"{{{{ range until 300 }}}}\n---\n{MAP}a: {'b' * 20_000}\n{{{{ end }}}}"))) == 300
+
+
+def test_a_chart_just_under_the_limits_on_size_passes_and_one_just_over_does_not(reval):
+    files = {f"noise{n}": os.urandom(MIB) for n in range(9)} | {f"zeros{n}": bytes(MIB) for n in range(90)}
+    assert 9.3 * MIB < len(archive := template(MAP, **files)) < 10 * MIB
+    assert len(reval.objects(archive)) == 1
+    assert "FNPLANE_MAX_CHART_UNPACKED_BYTES" in reval.fault(template(MAP, **files, more=bytes(MIB)))
+
+
+def test_a_chart_that_renders_for_ever_is_stopped(strict):
+    endless = template("{{ $all := until 100000 }}{{ range $all }}{{ range $all }}{{ end }}{{ end }}")
+    assert "over 5 s (FNPLANE_MAX_CHART_RENDER_SECONDS)" in strict.fault(endless)
+    assert "helm" not in [it.name() for it in psutil.Process(strict.up.process.pid).children(recursive=True)]

@@ -1,0 +1,165 @@
+"""Each rule on objects, with a chart that breaks it alone. Rules 1 to 6 are with the sources and the rendering."""
+
+import pytest
+
+from tests.e2e.plane import ok, refused
+from tests.e2e.registries import add, login
+from tests.e2e.tasks import ON_CPU, TASKS
+from tests.reval.charts import chart_of, push_chart
+from tests.reval.objects import config_map, deployment, pod_spec, service
+
+pytestmark = pytest.mark.real
+
+ENTRY = {"helmChartServiceName": "entry", "helmChartServicePort": 8000}
+GANG = {"apiVersion": "grove.io/v1alpha1", "kind": "PodCliqueSet", "metadata": {"name": "gang"}}
+GANGS = {"allowedExtraKubernetesTypes": [{"group": "grove.io", "version": "v1alpha1", "kind": "PodCliqueSet"}]}
+POD = "Deployment model: spec.template.spec."
+MAIN = f"{POD}containers[main]."
+SECURITY = f"{MAIN}securityContext."
+TOKEN = {"name": "v", "projected": {"sources": [{"secret": {"name": "a"}}, {"serviceAccountToken": {"path": "t"}}]}}
+ALWAYS = [
+    (9, {"hostIPC": True}, f"{POD}hostIPC"),
+    (9, {"hostNetwork": True}, f"{POD}hostNetwork"),
+    (9, {"hostPID": True}, f"{POD}hostPID"),
+    (9, {"automountServiceAccountToken": True}, f"{POD}automountServiceAccountToken"),
+    (9, {"container": {"ports": [{"name": "http", "containerPort": 1, "hostPort": 1}]}}, f"{MAIN}ports[1].hostPort"),
+    (10, {"volumes": [{"name": "v", "emptyDir": {}, "hostPath": {"path": "/"}}]}, f"{POD}volumes[v].hostPath"),
+    (10, {"volumes": [TOKEN]}, f"{POD}volumes[v].projected.sources has serviceAccountToken"),
+    (12, {"security": {"privileged": True}}, f"{SECURITY}privileged"),
+    (6, {"hostPID": "true"}, f"{POD}hostPID is not true or false"),
+    (6, {"containers": []}, f"{POD}containers is empty"),
+    (6, {"container": {"ports": [{"containerPort": "80"}]}}, f"{POD}containers[0].ports[0].containerPort"),
+]
+OPTIONAL = [
+    (8, {"container": {"image": None}}, f"{MAIN}image"),
+    (11, {"security": {"capabilities": {"drop": ["CHOWN"]}}}, f"{SECURITY}capabilities.drop"),
+    (11, {"security": {"capabilities": {"drop": ["ALL"], "add": ["IPC_LOCK"]}}}, f"{SECURITY}capabilities.add"),
+    (12, {"security": {"allowPrivilegeEscalation": True}}, f"{SECURITY}allowPrivilegeEscalation"),
+    (12, {"security": {"procMount": "Unmasked"}}, f"{SECURITY}procMount"),
+    (12, {"security": {"readOnlyRootFilesystem": None}}, f"{SECURITY}readOnlyRootFilesystem"),
+    (13, {"security": {"runAsNonRoot": False}, "securityContext": {"runAsNonRoot": True}}, f"{SECURITY}runAsNonRoot"),
+    (13, {"securityContext": {"runAsUser": 0}}, f"{SECURITY}runAsUser"),
+    (14, {"security": {"seccompProfile": {"type": "Unconfined"}}}, f"{SECURITY}seccompProfile"),
+    (14, {"securityContext": {"appArmorProfile": {"type": "Unconfined"}}}, f"{SECURITY}appArmorProfile"),
+    (15, {"security": {"seLinuxOptions": {"role": "sysadm_r"}}}, f"{SECURITY}seLinuxOptions has"),
+    (15, {"securityContext": {"seLinuxOptions": {"type": "spc_t"}}}, f"{SECURITY}seLinuxOptions.type"),
+]
+
+
+@pytest.fixture(scope="module")
+def image(site):
+    site.page("/v2/model/manifests/1", lambda _: (200, {}, b"{}"))
+    return f"{site.host}/model:1"
+
+
+def test_a_careful_chart_passes_every_rule(strict, image):
+    inheriting = {"security": {"runAsNonRoot": None}, "securityContext": {"runAsNonRoot": True}}
+    assert len(strict.objects(chart_of(deployment(image, **inheriting), service()), **ENTRY)) == 2
+
+
+@pytest.mark.parametrize(("rule", "changes", "naming"), ALWAYS)
+def test_a_pod_breaks_one_rule_that_always_holds(reval, strict, image, rule, changes, naming):
+    for each in (reval, strict):
+        assert each.fault(chart_of(deployment(image, **changes), service()), **ENTRY).startswith(naming)
+
+
+@pytest.mark.parametrize(("rule", "changes", "naming"), OPTIONAL)
+def test_a_pod_breaks_one_rule_that_is_a_setting(reval, strict, image, rule, changes, naming):
+    chart = chart_of(deployment(image, **changes), service())
+    assert strict.fault(chart, **ENTRY).startswith(naming)
+    assert len(reval.objects(chart, **ENTRY)) == 2
+
+
+@pytest.mark.parametrize(
+    ("rule", "objects", "naming"),
+    [
+        (7, [service(), GANG], "unsupported types: grove.io/v1alpha1.PodCliqueSet (PodCliqueSet gang)"),
+        (7, [service(), config_map("a") | {"kind": "Namespace"}], "unsupported types: core/v1.Namespace"),
+        (16, [service(type="NodePort")], "Service entry: spec.type is NodePort"),
+        (16, [service(externalIPs=["192.0.2.1"])], "Service entry: spec.externalIPs"),
+        (17, [service("other")], "helmChartServiceName: the chart has no Service entry. Add it, or name one"),
+        (18, [service(ports=[{"port": 9000}])], "Service entry: spec.ports has no port 8000"),
+        (19, [service(ports=[{"port": 8000}])], "Service entry: spec.ports[8000].targetPort is 8000"),
+        (19, [service(selector={"app": "other"})], "Service entry: spec.selector matches no pod"),
+    ],
+)
+def test_an_object_breaks_one_rule(reval, image, rule, objects, naming):
+    assert reval.fault(chart_of(deployment(image), *objects), **ENTRY).startswith(naming)
+
+
+def test_an_image_must_exist_and_may_need_a_credential(reval, strict, registry, site):
+    assert f"{MAIN}image {site.host}/no:1 cannot be pulled" in strict.fault(chart_of(deployment(f"{site.host}/no:1")))
+    assert "not a valid reference" in strict.fault(chart_of(deployment(f"{site.host}/UPPER")))
+    chart = chart_of(deployment(push_chart(registry, b"any", "acme/model:1").removeprefix("oci://")))
+    assert "CONTAINER registry credential" in reval.fault(chart, validateImages=True)
+    assert strict.objects(chart, validateImages=False)
+    auths = {"k8sSecrets": [{"auths": {f"https://{registry.host}/v1/": {"auth": login("dev:open sesame")}}}]}
+    assert strict.objects(chart, imageRegistryAuthConfig=auths)
+
+
+def test_a_task_whose_images_are_checked_gets_its_accounts_credentials(strict, registry, site):
+    image = push_chart(registry, b"any", "acme/job:1").removeprefix("oci://")
+    task = {"name": "job", "gpuSpecification": ON_CPU, "helmChart": site.serve(chart_of(deployment(image)))}
+    refused(strict.plane.http.post(TASKS, json=task), 400, "cannot be pulled")
+    add(strict.plane, registry.host, value="dev:open sesame")
+    assert ok(strict.plane.http.post(TASKS, json=task))["task"]["imageRegistries"] == [registry.host]
+
+
+def test_pods_are_found_in_every_kind_and_init_containers_too(reval):
+    template = {"spec": pod_spec("a", initContainers=[{"name": "first", "securityContext": {"privileged": True}}])}
+    specs = {
+        ("v1", "Pod"): template["spec"],
+        **{("apps/v1", kind): {"template": template} for kind in ("Deployment", "ReplicaSet", "StatefulSet")},
+        ("batch/v1", "Job"): {"template": template},
+        ("batch/v1", "CronJob"): {"jobTemplate": {"spec": {"template": template}}},
+    }
+    objects = [{"apiVersion": a, "kind": k, "metadata": {"name": "x"}, "spec": spec} for (a, k), spec in specs.items()]
+    faults = ok(reval.ask(chart_of(*objects)))["validationErrors"]
+    assert [it.split()[0] for it in faults] == sorted(kind for _, kind in specs)
+    assert all("initContainers[first].securityContext.privileged" in it for it in faults)
+
+
+def test_a_chart_is_valid_if_any_policy_passes_it(reval):
+    policies = [
+        {"id": "plain", "name": "Default"},
+        {"id": "free", "name": "Unrestricted"},
+        {"id": "gangs", "name": "Default"} | GANGS,
+        {"id": "both", "name": "Unrestricted"} | GANGS,
+    ]
+
+    def passed(*objects):
+        verdict = ok(reval.ask(chart_of(*objects), "validate", validationPolicies=policies, **ENTRY))
+        ids = [it["id"] for it in verdict["validationPolicies"] if it["valid"]]
+        assert (verdict["valid"], "output" in verdict) == (bool(ids), False)
+        return ids
+
+    assert passed(GANG) == ["gangs", "both"]
+    assert passed(GANG, service(ports=[])) == ["both"]
+    assert passed(deployment("a", hostPID=True), service()) == ["free", "both"]
+    assert passed(GANG | {"kind": "Other"}) == []
+    core = {"id": "a", "name": "Default", "allowedExtraKubernetesTypes": [{"version": "v1", "kind": "Node"}]}
+    for bad, naming in [({"name": "Default"}, "id"), ({"id": "a", "name": "Lax"}, "name"), (core, "group")]:
+        refused(reval.ask(chart_of(GANG), "validate", validationPolicies=[bad]), 400, naming)
+
+
+def test_the_default_policy_takes_placement_and_identity_from_a_pod(reval):
+    taken = {"nodeSelector": {"a": "b"}, "nodeName": "a", "serviceAccountName": "s", "priorityClassName": "p"}
+    written = deployment("a", affinity={"nodeAffinity": {}, "podAffinity": {}}, **taken)
+    rewritten = deployment(
+        "a",
+        affinity={"podAffinity": {}},
+        automountServiceAccountToken=False,
+        security={"allowPrivilegeEscalation": False},
+    )
+    assert reval.objects(chart_of(written)) == [rewritten]
+    assert reval.objects(chart_of(written), validationPolicy={"name": "Unrestricted"}) == [written]
+
+
+def test_sanitized_objects_still_find_their_pods(strict, image):
+    written = deployment(image)
+    written["metadata"] |= {"labels": {"team": "a", "other": "b"}, "ownerReferences": [{}], "annotations": {"a": "b"}}
+    entry, model = strict.objects(chart_of(written, service()), **ENTRY)
+    assert model["metadata"] == {"name": "model", "labels": {"team": "a"}, "annotations": {}}
+    labels = model["spec"]["template"]["metadata"]["labels"]
+    assert labels == model["spec"]["selector"]["matchLabels"] | entry["spec"]["selector"]
+    assert [key[:21] for key in labels] == ["autogen-label-control", "autogen-label-service"]

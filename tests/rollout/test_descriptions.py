@@ -1,0 +1,221 @@
+"""What a file means, and what is said of a wrong one."""
+
+import json
+import os
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+from fnplane.client import Invalid
+from fnplane.main import app
+from fnplane.rollout import code, wish
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+OFFERS = {
+    "CPU": ["NCP.CPU_1x"],
+    "H100": ["NCP.GPU.H100_1x", "NCP.GPU.H100_2x", "NCP.GPU.H100_8x.x2"],
+    "L4": ["AWS.GPU.L4_1x", "GCP.GPU.L4_1x"],
+}
+BASE = "name: a\nimage: a:1\n"
+FULL = """\
+name: chat
+image: vllm/vllm-openai:v1
+command: [--model, two words]
+port: 9000
+health: {path: /ok, timeout: 1m30s}
+gpu: h100
+gpuCount: 2
+minInstances: 2
+env:
+  VERSION: 1.10
+  DEBUG: no
+  NOTE: |
+    crème
+    brûlée
+secrets: [TOKEN]
+volumes: {weights: /models}
+rateLimit: 5-S
+llm: {models: tiny, routing: Prefix_Aware}
+models: [{name: tiny, version: 1.0, uri: "hf://a/b"}]
+"""
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, name="fnplane.yaml"):
+        (file := tmp_path / "project" / name).parent.mkdir(exist_ok=True)
+        file.write_bytes(text if isinstance(text, bytes) else text.encode())
+        return wish.read(file, None, {"TOKEN": "hunter2", "BIG": "hunter2" * 9000}, lambda: OFFERS, tmp_path / "code")
+
+    return read
+
+
+def test_a_description_becomes_the_apis_definition_and_specification(read):
+    wished = read(FULL)
+    assert wished.definition.model_dump(mode="json", exclude_defaults=True) == {
+        "name": "chat",
+        "description": "chat",
+        "functionType": "LLM",
+        "inferenceUrl": "/",
+        "inferencePort": 9000,
+        "containerImage": "vllm/vllm-openai:v1",
+        "containerArgs": "--model 'two words'",
+        "containerEnvironment": [
+            {"key": "DEBUG", "value": "no"},
+            {"key": "NOTE", "value": "crème\nbrûlée\n"},
+            {"key": "VERSION", "value": "1.10"},
+        ],
+        "health": {"protocol": "HTTP", "uri": "/ok", "port": 9000, "timeout": "PT1M30S", "expectedStatusCode": 200},
+        "rateLimit": {"rateLimit": "5-S"},
+        "models": [
+            {
+                "name": "tiny",
+                "version": "1.0",
+                "uri": "hf://a/b",
+                "llmConfig": {"uris": ["/v1/chat/completions", "/v1/completions"], "routingMethod": "prefix-aware"},
+            }
+        ],
+    }
+    (spec,) = wished.specs
+    assert (spec.gpu, spec.instance_type, spec.min_instances, spec.max_instances) == ("H100", "NCP.GPU.H100_2x", 2, 2)
+    assert [(it.name, it.mount_path) for it in spec.volumes] == [("weights", "/models")]
+    assert wished.secrets == {"TOKEN": "hunter2"}
+    assert "hunter2" not in repr(wished)
+
+
+def test_a_charts_values_keep_their_types(read):
+    values = '{replicas: 2, "on": true, big: 1000000, zip: "012", day: 2026-01-02, 7: null, again: {<<: {a: 1.5}}}'
+    wished = read(f"name: a\nchart: oci://r/a:1\nservice: front\nscaleToZeroAfter: PT5M\nvalues: {values}")
+    expected = {"replicas": 2, "on": True, "big": 1000000, "zip": "012", "day": "2026-01-02", "7": None}
+    assert wished.specs[0].configuration == expected | {"again": {"a": 1.5}}
+    assert wished.specs[0].scale_to_zero_after == timedelta(minutes=5)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(read, encoding):
+    assert read(FULL.replace("\n", "\r\n").encode(encoding)) == read(FULL)
+    nvcf = {"name": "a", "inferenceUrl": "/", "containerImage": "a:1", "description": "crème 🍮"}
+    saved = json.dumps(nvcf, indent="\t").replace("\n", "\r\n").encode(encoding)
+    assert read(saved, "function.JSON").definition.description == "crème 🍮"
+
+
+@pytest.mark.parametrize(
+    ("text", "complaint"),
+    [
+        ("", "line 1: must be a mapping of fields"),
+        ("image: a:1", "line 1: name: is required"),
+        ("name: a", "line 1: one of command, image and chart is required"),
+        (BASE + "max_instances: 2", "line 3: max_instances: there is no such field; maxInstances may be meant"),
+        (BASE + "health:\n  url: /a", "line 4: health.url: there is no such field"),
+        (BASE + "concurrency: many", "line 3: concurrency: must be a whole number"),
+        (BASE + "name: b", "line 3: name: is given twice"),
+        (BASE + "drainTimeout: 30", "line 3: drainTimeout: must be a time with its unit"),
+        (BASE + "minInstances: 3\nmaxInstances: 2", "line 3: minInstances: must not be more than maxInstances"),
+        (BASE + "env:\n  A: b\n  NVCF_X: c", "line 5: env.NVCF_X: is set by the platform"),
+        (BASE + "env:\n  A: [b]", "line 4: env.A: must be text"),
+        (BASE + "env:\n  A B: c", "line 4: env.A B: "),
+        (BASE + "env:\n  A: " + "b" * 130_000, "line 3: env: can hold"),
+        (BASE + "secrets:\n- TOKEN\n- GONE", "line 5: secrets[1]: the environment variable GONE is not set"),
+        (BASE + "secrets: [TOKEN=hunter2]", "line 3: secrets: must be a list of the names"),
+        (BASE + "secrets: {TOKEN: hunter2}", "line 3: secrets: must be a list of the names"),
+        (BASE + "secrets: [BIG]", "line 3: secrets: can hold"),
+        (BASE + "gpu: A100", "line 3: gpu: no cluster offers A100; on offer: CPU, H100, L4"),
+        (BASE + "gpu: H100\ngpuCount: 8", "line 4: gpuCount: no cluster offers that; H100 comes as"),
+        (BASE + "gpu: L4", "line 3: gpu: could be AWS.GPU.L4_1x or GCP.GPU.L4_1x"),
+        (BASE + "values: {a: 1}", "line 3: values: is only for a chart"),
+        (BASE + "volumes: {a: /dev/shm}", "line 3: volumes: the mountPath of a overlaps"),
+        (BASE + "llm: {models: [a, a]}", "line 3: llm.models: has a name twice"),
+        (BASE + "rateLimit: 5/s", "line 3: rateLimit.rateLimit: must be like 5-S"),
+        ("name: a\ncommand: x\nport: 80", "line 3: port: is not for a process"),
+        ("name: a\ncommand: x\ndirectory: gone", "line 3: directory: "),
+        ("name: a\ncommand: x 'y", "line 2: command: must split"),
+        ("name: a\nchart: oci://r/a:1", "line 2: chart: needs service"),
+        (BASE + 'description: "hunter2\ntags: a\n', "line 3: is not YAML"),
+        (BASE + "env:\n\tA: b", "line 4: is not YAML"),
+        (BASE + "description: \x01", "line 3: is not YAML (it has a control character)"),
+        (BASE + 'description: "\\UFFFFFFFF"', "line 3: is not YAML"),
+        (BASE + "env: &a {b: *a}", "line 1: is nested too deep"),
+        ((BASE + "description: crème").encode("cp1252"), "line 3: is not UTF-8 text"),
+    ],
+    ids=lambda it: repr(it)[-40:],
+)
+def test_a_mistake_names_its_line_and_field_and_no_secret(read, text, complaint):
+    with pytest.raises(Invalid) as caught:
+        read(text)
+    assert f"fnplane.yaml, {complaint}" in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("fields", "complaint"),
+    [
+        ('"inferencePort": 0', "line 3: inferencePort: "),
+        ('"secrets": [{"name": "a b", "value": "hunter2"}]', "line 3: secrets[0].name: "),
+        ('"deploymentSpecifications": [\n{"gpu": "CPU"}]', "line 4: deploymentSpecifications[0].instanceType: is req"),
+        ('"tags": [hunter2]', "line 3: is not JSON"),
+    ],
+)
+def test_so_does_one_in_nvcfs_json(read, fields, complaint):
+    with pytest.raises(Invalid) as caught:
+        read(f'{{"name": "a", "inferenceUrl": "/",\n"containerImage": "a:1",\n{fields}}}', "function.json")
+    assert complaint in str(caught.value)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(("fields", "name"), [("", "NCP.CPU_1x"), ("gpu: H100\ngpuCount: 4", "NCP.GPU.H100_4x")])
+def test_a_key_that_cannot_list_the_types_uses_the_agents_names(tmp_path, fields, name):
+    (file := tmp_path / "fnplane.yaml").write_text(BASE + fields)
+    assert wish.read(file, None, {}, lambda: None, tmp_path).specs[0].instance_type == name
+
+
+def test_the_examples_are_sound(tmp_path):
+    files = [(it, None) for it in EXAMPLES.glob("*/*.yaml")]
+    files += [(it, it.with_name("deployment.json")) for it in EXAMPLES.glob("*/function.json")]
+    wishes = [wish.read(*pair, {}, lambda: OFFERS, tmp_path) for pair in files]
+    assert {"echo", "chat", "vllm", "vllm-chat"} < {it.definition.name for it in wishes if it.specs}
+
+
+def test_a_first_copy_leaves_the_data_directory_private(tmp_path):
+    (project := tmp_path / "project").mkdir()
+    code.Code.of(project, tmp_path / "data/code", ignore=(), besides=project / "fnplane.yaml").keep()
+    assert [(tmp_path / it).stat().st_mode & 0o777 for it in ("data", "data/code")] == [0o700, 0o700]
+
+
+def test_only_a_change_of_code_changes_the_image_and_a_copy_keeps_the_old(read, tmp_path, monkeypatch):
+    monkeypatch.setattr(code, "LARGEST_COPIED", 100)
+    description, project = "name: a\ncommand: x\nignore: [data/, '*.csv']\n", tmp_path / "project"
+
+    def after(name, text="1"):
+        (project / name).parent.mkdir(parents=True, exist_ok=True)
+        (project / name).write_text(text)
+        found = read(f"{description}# {name}").code
+        found.keep()
+        return found.copy
+
+    first = after("lib/model.py")
+    for name in (".git/HEAD", "env/pyvenv.cfg", "lib/__pycache__/a.pyc", "data/a", "lib/a.csv", "out.log"):
+        assert after(name) == first
+    assert (first / "env").readlink() == project / "env"
+    assert not (first / "lib/__pycache__").exists()
+
+    second = after("lib/model.py", "2")
+    assert [(it / "lib/model.py").read_text() for it in (first, second)] == ["1", "2"]
+    assert after("lib/model.py", "1") == first
+    third = after("weights", "w" * 101)
+    assert (third / "weights").is_symlink()
+    os.utime(project / "weights", (1, 1))
+    assert after("out.log") not in (first, third)
+
+
+@pytest.mark.parametrize(("folder", "name"), [("My app (2)", "My-app-2"), ("null", "null"), ("日本", "hello")])
+def test_init_writes_a_sound_description_and_overwrites_nothing(tmp_path, folder, name):
+    directory = tmp_path / folder
+    assert CliRunner().invoke(app, ["init", str(directory)]).exit_code == 0
+    assert wish.read(directory / "fnplane.yaml", None, {}, lambda: OFFERS, tmp_path).definition.name == name
+
+    (directory / "fnplane.yaml").unlink()
+    (directory / "server.py").write_text("mine")
+    assert CliRunner().invoke(app, ["init", str(directory)]).exit_code == 1
+    assert [it.read_text() for it in directory.iterdir()] == ["mine"]

@@ -1,0 +1,265 @@
+"""Plans as tables. Versions are named A, B and so on, after their images and in the order of their making."""
+
+from dataclasses import replace
+from datetime import timedelta
+from itertools import takewhile
+from uuid import UUID
+
+import pytest
+
+from fnplane.client import Invalid
+from fnplane.rollout import goal, steps
+from fnplane.rollout.plan import Manner, plan, undo
+from fnplane.rollout.state import NEW, Function, Version, canonical
+from fnplane.rollout.wish import Wish
+from fnplane_api.deployments.model import SpecFields
+from fnplane_api.functions.model import Definition
+from fnplane_core.clients.api import FunctionStatus as Status
+
+A, B, C, D = IDS = [UUID(letter * 32) for letter in "abcd"]
+
+
+def wished(image, least=0, most=4, gpus=1, concurrency=1, **fields):
+    bounds = {"min_instances": least, "max_instances": most, "max_request_concurrency": concurrency}
+    spec = SpecFields(gpu="H100", instance_type=f"H100_{gpus}x", **bounds)
+    return Wish(Definition(name="f", inference_url="/", container_image=image, **fields), canonical([spec]))
+
+
+def after(function, planned):
+    """What the steps leave, if each does as it says."""
+    versions, weights, previous = dict(function.versions), function.weights, function.previous
+    new = IDS[len(versions)]
+
+    def change(step, **fields):
+        id = new if step.version == NEW else step.version
+        versions[id] = replace(versions[id], **fields)
+
+    for step in planned:
+        match step:
+            case steps.Register():
+                versions[new] = Version(new, step.definition, memo=step.memo)
+            case steps.Split():
+                weights, previous = {new if id == NEW else id: it for id, it in step.weights.items()}, weights
+                versions |= {id: replace(versions[id], is_kept_warm=False) for id in weights}
+            case steps.Remember():
+                change(step, memo=step.memo)
+            case steps.Amend():
+                change(step, definition=step.definition)
+            case steps.Deploy():
+                change(
+                    step, specs=step.specs, status=Status.DEPLOYING if step.specs[0].min_instances else Status.ACTIVE
+                )
+            case steps.Resize():
+                change(step, specs=step.specs)
+            case steps.Prove():
+                change(step, status=Status.ACTIVE, instances=max(step.needed, step.hoped))
+            case steps.Undeploy():
+                change(step, status=Status.INACTIVE, specs=[], instances=0, is_kept_warm=False)
+            case steps.Drain():
+                change(step, instances=step.left)
+            case steps.KeepWarm():
+                change(step, is_kept_warm=True)
+    return Function(A, versions, weights, previous)
+
+
+def deploy(*args, canary=None, keep_warm=None, replace=False, **fields):
+    manner = Manner(canary, keep_warm and timedelta(hours=keep_warm), replace)
+    return lambda function: plan(function, goal.of_wish(function, wished(*args, **fields)), manner)
+
+
+def rollback(**manner):
+    return lambda function: plan(function, goal.of_rollback(function), Manner(**manner))
+
+
+def traffic(weights):
+    return lambda function: [steps.Split(weights)]
+
+
+def history(*commands):
+    function = Function()
+    for command in commands:
+        function = after(function, command(function))
+    return function
+
+
+def brief(planned):
+    said = "; ".join(str(it) for it in planned if not isinstance(it, steps.Remember))
+    for long, short in {"the new version": "N", "a" * 8: "A", "b" * 8: "B", "c" * 8: "C", " of H100_1x": ""}.items():
+        said = said.replace(long, short)
+    for word in (" a new version", " instances of", " instance of", " instances", " instance", " healthy", " with"):
+        said = said.replace(word, "")
+    return said
+
+
+def outcome(function):
+    """The shares, the bounds of what is deployed, and what is unfinished."""
+    deployed = {id: it for id, it in function.versions.items() if it.is_deployed}
+    bounds = {
+        id: (it.specs[0].min_instances, it.specs[0].max_instances, it.is_kept_warm) for id, it in deployed.items()
+    }
+    return function.shares, bounds, {id for id, it in deployed.items() if it.stage}
+
+
+ROLLOUTS = {
+    "the first": ([], deploy("a"), "Register; Deploy N 1 to 4; See 1 N; Give N 0 to 4"),
+    "no change": ([deploy("a")], deploy("a"), ""),
+    "bounds": ([deploy("a")], deploy("a", most=8), "Give A 0 to 8"),
+    "tags": ([deploy("a")], deploy("a", tags=["x"]), "Update the settings of A"),
+    "a change": (
+        [deploy("a")],
+        deploy("b"),
+        "Send 100% to A; Register; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy A; Drain A; Give N 0 to 4",
+    ),
+    "concurrency, of a busy function": (
+        [deploy("a", 3)],
+        deploy("a", 1, concurrency=2),
+        "Send 100% to A; Register; Deploy N 3 to 4; See 3 N; Send 100% to N; Undeploy A; Drain A; Give N 1 to 4",
+    ),
+    "an earlier description, keeping warm": (
+        [deploy("a", 1), deploy("b", 1)],
+        deploy("a", 1, keep_warm=1),
+        "Deploy A 1 to 4; See 1 A; Send 100% to A; Keep B warm for 1:00:00",
+    ),
+    "a canary": (
+        [deploy("a", 4)],
+        deploy("b", 4, canary=10),
+        "Send 100% to A; Register; Deploy N 1 to 4; See 1 N; Send 90% to A, 10% to N",
+    ),
+    "a wider canary": (
+        [deploy("a", 4), deploy("b", 4, canary=10)],
+        deploy("b", 4, canary=60),
+        "Give B 3 to 4; See 3 B; Send 40% to A, 60% to B",
+    ),
+    "another canary": (
+        [deploy("a", 1), deploy("b", 1, canary=60)],
+        deploy("c", 1, canary=5),
+        "Register; Deploy N 1 to 4; See 1 N; Send 95% to A, 5% to N; Undeploy B; Drain B",
+    ),
+    "promotion": (
+        [deploy("a", 4), deploy("b", 4, canary=10)],
+        deploy("b", 4),
+        "Give B 4 to 4; See 4 B; Send 100% to B; Undeploy A; Drain A",
+    ),
+    "the old description during a canary": (
+        [deploy("a"), deploy("b", canary=60)],
+        deploy("a"),
+        "Send 100% to A; Undeploy B; Drain B",
+    ),
+    "after a canary was promoted by its share alone": (
+        [deploy("a", 1), deploy("b", 1, canary=10), traffic({B: 100})],
+        deploy("c", 1),
+        "Register; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy A; Drain A; Undeploy B; Drain B",
+    ),
+    "replacing three": (
+        [deploy("a", 3)],
+        deploy("b", 3, replace=True),
+        "Send 100% to A; Register; Deploy N 0 to 4; See N ready to queue calls; "
+        "Give A 2 to 2; Drain A to 2; Give N 1 to 4; See 1 N; Send 67% to A, 33% to N; "
+        "Give A 1 to 1; Drain A to 1; Give N 2 to 4; See 2 N; Send 33% to A, 67% to N; "
+        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 3 to 4; See 3 N",
+    ),
+    "replacing two small by one large": (
+        [deploy("a", 2)],
+        deploy("b", 1, gpus=2, replace=True),
+        "Send 100% to A; Register; Deploy N 0 to 4 of H100_2x; See N ready to queue calls; "
+        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 1 to 4 of H100_2x; See 1 N",
+    ),
+    "replacing a warm version": (
+        [deploy("a", 1), deploy("b", 1, keep_warm=1)],
+        deploy("c", 1, replace=True),
+        "Register; Undeploy A; Drain A; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy B; Drain B",
+    ),
+}
+ROLLBACKS = {
+    "to what is undeployed": (
+        [deploy("a", 2, 3), deploy("b"), deploy("b", most=9)],
+        rollback(),
+        "Deploy A 2 to 3; See 2 A; Send 100% to A; Undeploy B; Drain B",
+    ),
+    "to what is warm": (
+        [deploy("a", 1), deploy("b", keep_warm=1)],
+        rollback(),
+        "See 1 A; Send 100% to A; Undeploy B; Drain B",
+    ),
+    "of a canary": ([deploy("a"), deploy("b", canary=60)], rollback(), "Send 100% to A; Undeploy B; Drain B"),
+    "of a promotion": (
+        [deploy("a", 1), deploy("b", canary=10), deploy("b", keep_warm=1)],
+        rollback(),
+        "See 1 A; Send 100% to A; Undeploy B; Drain B",
+    ),
+    "a second time": (
+        [deploy("a", 1), deploy("b"), deploy("c"), rollback()],
+        rollback(),
+        "Deploy A 1 to 4; See 1 A; Send 100% to A; Undeploy B; Drain B",
+    ),
+    "to the bounds that a replacement took away": (
+        [deploy("a", 2), deploy("b", 2, replace=True)],
+        rollback(),
+        "Deploy A 2 to 4; See 2 A; Send 100% to A; Undeploy B; Drain B",
+    ),
+}
+CASES = ROLLOUTS | ROLLBACKS
+each_case = pytest.mark.parametrize(("earlier", "command", "expected"), CASES.values(), ids=CASES)
+
+
+@each_case
+def test_the_steps(earlier, command, expected):
+    assert brief(command(history(*earlier))) == expected
+
+
+@each_case
+def test_wherever_it_is_cut_short_a_second_run_ends_the_same(earlier, command, expected):
+    before = history(*earlier)
+    planned = command(before)
+    for done in range(1, len(planned)):
+        cut = after(before, planned[:done])
+        assert outcome(after(cut, command(cut))) == outcome(after(before, planned)), planned[done]
+
+
+@pytest.mark.parametrize(("earlier", "command", "expected"), ROLLOUTS.values(), ids=ROLLOUTS)
+def test_once_done_there_is_nothing_to_do(earlier, command, expected):
+    assert command(history(*earlier, command)) == []
+
+
+@pytest.mark.parametrize("command", [deploy("b", 3), deploy("b", 3, canary=10), deploy("b", 3, replace=True)])
+def test_wherever_it_fails_or_is_rolled_back_the_old_version_has_all_again(command):
+    before = history(deploy("a", 3))
+    planned = command(before)
+    for done in range(2, len(planned)):
+        cut = after(before, planned[:done])
+        if isinstance(planned[done], steps.Prove):
+            assert outcome(after(cut, undo(before, cut, Version(B, wished("b").definition)))) == outcome(before)
+            # The same, if it is the second run that fails.
+            assert outcome(after(cut, undo(cut, cut, cut.versions[B]))) == outcome(before)
+        assert outcome(after(cut, rollback()(cut))) == outcome(before), planned[done]
+
+
+@pytest.mark.parametrize("command", [deploy("b", 4), deploy("b", 4, canary=60)])
+def test_a_canary_without_room_to_grow_stays_as_it_was(command):
+    before = history(deploy("a", 4), deploy("b", 4, canary=10))
+    cut = after(before, list(takewhile(lambda it: not isinstance(it, steps.Prove), command(before))))
+    assert cut != before
+    assert after(cut, undo(before, cut, before.versions[B], only_lacks_room=True)) == before
+
+
+def test_a_version_deployed_through_the_api_is_taken_over():
+    versions = {id: Version(id, wished(id.hex).definition, Status.ACTIVE, wished("x", 1).specs, 1) for id in (A, B)}
+    function = Function(A, versions)
+    assert brief(deploy("c", 1)(function)) == (
+        "Send 50% to A, 50% to B; Register; Deploy N 1 to 4; See 1 N; Send 100% to N; "
+        "Undeploy A; Drain A; Undeploy B; Drain B"
+    )
+    assert goal.of_rollback(replace(function, weights={B: 100}, previous={A: 70, B: 30})) == {A: 70, B: 30}
+
+
+@pytest.mark.parametrize(
+    ("earlier", "command", "complaint"),
+    [
+        ([], deploy("a", canary=10), "none serves"),
+        ([deploy("a")], deploy("a", most=9, canary=10), "needs a new version"),
+        ([deploy("a")], rollback(), "No version served before"),
+    ],
+)
+def test_what_cannot_be_done_is_refused(earlier, command, complaint):
+    with pytest.raises(Invalid, match=complaint):
+        command(history(*earlier))

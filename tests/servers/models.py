@@ -1,0 +1,22 @@
+"""The server and the model of examples/chat, installed as its README says."""
+
+import sys
+from pathlib import Path
+
+from tests.servers.programs import conda_create, installed, run_installer
+
+LLAMA_VERSION = "9222"
+CHAT_EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
+
+
+def chat_example() -> Path:
+    """A folder like the example's, once its steps have been followed."""
+
+    def install(home: Path) -> None:
+        conda_create(home / ".llama", f"llama.cpp={LLAMA_VERSION}=cpu*")
+        python = str(home / ".venv" / "bin" / "python")
+        run_installer(home, sys.executable, "-m", "venv", ".venv")
+        run_installer(home, python, "-m", "pip", "install", "--requirement", str(CHAT_EXAMPLE / "requirements.txt"))
+        run_installer(home, python, str(CHAT_EXAMPLE / "convert.py"), "model.gguf")
+
+    return installed(f"chat-{LLAMA_VERSION}", install)

@@ -1,0 +1,101 @@
+"""`icms` on a real store, with an injected clock and the test playing the agent."""
+
+from datetime import timedelta
+from types import SimpleNamespace
+from uuid import uuid4
+
+from fnplane_agent.gpus import Inventory, fake
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.clients.agent_link import Offer, Report
+from fnplane_core.store import Keyspace
+from fnplane_core.workloads import InstanceState, RuntimeKind
+from fnplane_icms.agents.hearing import Hearing
+from fnplane_icms.agents.service import Agents
+from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.fleet.allowance import Allowances
+from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.fleet.service import Workloads
+from fnplane_icms.fleet.store import FleetStore
+from fnplane_icms.reservations.schemas import NewReservation
+from fnplane_icms.reservations.service import Reservations
+from fnplane_icms.schema import SCHEMA
+from fnplane_relay.load import LoadBoard
+from tests.services.builders import NOW, spec
+
+
+class Icms:
+    def __init__(self, store):
+        self.now, self.store = NOW, store
+        self.keyspace = Keyspace(store, SCHEMA)
+        self.clusters, self.fleet = ClusterStore(self.keyspace), FleetStore(self.keyspace)
+        self.allowances = Allowances(self.keyspace, self.clusters)
+        self.controller = self.replica()
+        self.workloads = Workloads(self.fleet, self.clusters, self.controller, self.clock)
+        self.agents = Agents(self.clusters, self.fleet, self.controller, self.clock)
+        self.hearing = Hearing(self.clusters, self.controller, timedelta(seconds=120), self.clock)
+
+    def clock(self):
+        return self.now
+
+    def replica(self):
+        bus = MemoryBus()
+        return Controller(self.fleet, self.clusters, self.allowances, bus, LoadBoard(bus), self.clock)
+
+    async def cluster(self, name, gpus, **fields):
+        known = {"group_id": uuid4(), "group_name": name, "provider": "NCP", "region": "r", "jwks": "", "issuer": ""}
+        offer = {"runtimes": [RuntimeKind.PROCESS], "gpus": Inventory(fake({"H100": gpus})).offer()}
+        cluster = Cluster(id=uuid4(), account="team", name=name, agent_version="1", seen_at=self.now, **known, **offer)
+        return await self.clusters.add(cluster.changed(**{"authorized_accounts": ["*"]} | fields))
+
+    async def offer(self, cluster, **fields):
+        offer = Offer(agent_version="1", runtimes=cluster.runtimes, gpus=cluster.gpus, **fields)
+        await self.agents.offer(await self.clusters.get(cluster.id), offer)
+
+    async def reserve(self, cluster, account, count, **fields):
+        given = NewReservation(nca_id=account, gpu_type="H100", reserved_gpu_count=count, **fields)
+        return await Reservations(self.clusters, self.controller, self.clock).add(cluster, given)
+
+    async def deploy(self, count, account="team", *, on=()):
+        """Place instances, and have them run on these clusters."""
+        wanted = spec(count)
+        ids = await self.put(wanted.changed(launch=wanted.launch.changed(account=account)))
+        await self.settle(ids)
+        for cluster in on:
+            await self.report_all(cluster, InstanceState.RUNNING)
+        return ids
+
+    async def view(self, ids):
+        await self.settle(ids)
+        (view,) = await self.workloads.fleet(ids.version)
+        return view
+
+    async def places(self, ids):
+        """As in "a:RUNNING b:PENDING"."""
+        return " ".join(sorted(f"{it.location}:{it.state}" for it in (await self.view(ids)).instances))
+
+    async def listen(self, seconds, *talking):
+        """Let time pass, in which only these clusters are heard from."""
+        for _ in range(seconds // 10):
+            self.now += timedelta(seconds=10)
+            for cluster in talking:
+                await self.hearing.heard(await self.clusters.get(cluster.id))
+            await self.hearing.look()
+
+    async def put(self, spec):
+        ids = SimpleNamespace(version=spec.launch.version_id, workload=uuid4())
+        await self.workloads.put(ids.version, ids.workload, spec)
+        return ids
+
+    async def settle(self, ids, controller=None):
+        while await (controller or self.controller).reconcile(ids.version) == 0:
+            pass
+
+    async def assigned(self, cluster):
+        return {each.instance_id: each.state for each in (await self.agents.assignments(cluster)).assignments}
+
+    async def claims(self, cluster):
+        return set((await self.clusters.ledger(cluster.id)).claims)
+
+    async def report_all(self, cluster, state, failure=None):
+        for id in await self.assigned(cluster):
+            await self.agents.report(cluster, id, Report(state=state, failure=failure))
