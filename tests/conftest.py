@@ -28,12 +28,34 @@ def vault_server():
         yield server
 
 
+def _fixtures_of(item):
+    """With those that it gets by a parameter's value."""
+    return {*item.fixturenames, *map(str, item.callspec.params.values() if hasattr(item, "callspec") else ())}
+
+
+def _group_of(item):
+    """Tests that share servers run in one worker, so that those start once. Others go wherever there is room."""
+    if item.path.parent.name in ("compose", "containers", "kubernetes"):
+        return "engines"
+    if item.get_closest_marker("real") and (item.path.parent.name == "core" or _fixtures_of(item) & _SERVERS):
+        return "servers"
+    return None
+
+
+# The processes of `separate` use CPU even when idle. These hooks start them late, and stop them after their last test.
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Each set of servers starts once, in a lane of its own. Other tests go wherever there is room."""
+    items.sort(key=lambda item: "separate" in _fixtures_of(item))
     for item in items:
-        asked_for = {*item.fixturenames, *map(str, item.callspec.params.values() if hasattr(item, "callspec") else ())}
-        if item.path.parent.name in ("compose", "containers", "kubernetes"):
-            item.add_marker(pytest.mark.xdist_group("engines"))
-        elif item.get_closest_marker("real") and (item.path.parent.name == "core" or asked_for & _SERVERS):
-            item.add_marker(pytest.mark.xdist_group("servers"))
+        if group := _group_of(item):
+            item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item, nextitem):
+    """With no next item, pytest tears down the session's fixtures."""
+    if nextitem and item.config.getoption("loadgroup", False) and _group_of(item) not in (None, _group_of(nextitem)):
+        return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
+    return None

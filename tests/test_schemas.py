@@ -1,4 +1,4 @@
-"""A record's columns change only by a migration, and only by adding. `schemas.json` holds those of every version."""
+"""A record's columns change only by a migration, and only by adding. `schemas/` holds those of every version."""
 
 import json
 from pathlib import Path
@@ -8,7 +8,7 @@ import pytest
 from fnplane import catalog
 from fnplane_core.store.record import Codec
 
-KNOWN = json.loads(Path(__file__).with_name("schemas.json").read_text())
+KNOWN = {path.stem: json.loads(path.read_text()) for path in Path(__file__).with_name("schemas").glob("*.json")}
 
 
 def tables_of(schema):
@@ -26,7 +26,7 @@ def tables_of(schema):
 def test_columns_change_only_with_a_migration_and_none_is_taken_away(service):
     schema = catalog.schema_of(service)
     tables = tables_of(schema)
-    assert tables == KNOWN[service].get(str(schema.version)), "Add a migration, and its version to schemas.json."
+    assert tables == KNOWN[service].get(str(schema.version)), f"Add a migration, and pin it in schemas/{service}.json."
     for earlier in KNOWN[service].values():
         for name, table in earlier.items():
             assert tables[name].items() >= table.items()

@@ -1,6 +1,7 @@
 """The audit record. Each service keeps that of its own routes, in its own keyspace, and `api` merges them."""
 
 from datetime import datetime, timedelta
+from typing import Self
 from uuid import UUID
 
 from pydantic import AwareDatetime, Field
@@ -37,6 +38,12 @@ class Window(Wire):
     cursor: str | None = Field(None, pattern=r"^[0-9]{19}-[0-9a-f]{8}$")
     """The id of the last entry of the page before."""
     limit: int = Field(100, ge=1, le=1000)
+
+    def within(self, start: datetime | None, end: datetime | None) -> Self:
+        return self.changed(
+            start=max(filter(None, (self.start, start)), default=None),
+            end=min(filter(None, (self.end, end)), default=None),
+        )
 
     def holds(self, entry: Entry) -> bool:
         return (

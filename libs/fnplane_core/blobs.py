@@ -2,15 +2,20 @@
 
 import asyncio
 import hashlib
+import os
 import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, TypeVar
 
 from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
 
 from fnplane_core.errors import Misconfigured, NotFound, Unavailable
+from fnplane_core.files import sync_directory
+from fnplane_core.store.expiry import ExpiryClock
 
 T = TypeVar("T")
 
@@ -28,14 +33,25 @@ class Shelf:
         self._folder = f"{root.rstrip('/')}/{folder}"
 
     async def write(self, name: str, chunks: AsyncIterable[bytes]) -> None:
-        """If it fails, part of the blob may be left."""
-        await _off_loop(self._files.makedirs, self._path(name).rpartition("/")[0], exist_ok=True)
-        file = await _off_loop(self._files.open, self._path(name), "wb")
+        """Store a blob. It gets its name only when it is whole, and then survives a power cut.
+
+        So a backup never copies part of one, and an upload that fails late does not spoil its own retry.
+        """
+        path = self._path(name)
+        draft = f"{path}.{secrets.token_hex(4)}.part"
+        await _off_loop(self._files.makedirs, path.rpartition("/")[0], exist_ok=True)
         try:
-            async for chunk in chunks:
-                await _off_loop(file.write, chunk)
-        finally:
-            await _off_loop(file.close)
+            file = await _off_loop(self._files.open, draft, "wb")
+            try:
+                async for chunk in chunks:
+                    await _off_loop(file.write, chunk)
+            finally:
+                await _off_loop(file.close)
+            await _off_loop(self._publish, draft, name)
+        except BaseException:
+            with suppress(Unavailable):
+                await _off_loop(self._files.rm_file, draft)
+            raise
 
     async def size(self, name: str) -> int:
         if not await _off_loop(self._files.exists, self._path(name)):
@@ -67,6 +83,16 @@ class Shelf:
 
         await _off_loop(remove)
 
+    def _publish(self, draft: str, name: str) -> None:
+        if not isinstance(self._files, LocalFileSystem):
+            self._files.mv(draft, self._path(name))
+            return
+        with Path(draft).open("rb") as file:
+            os.fsync(file.fileno())
+        path = Path(draft).replace(self._path(name))
+        for directory in path.parents[: name.count("/") + 2]:  # Up to the location, as its folders may be new.
+            sync_directory(directory)
+
     def _path(self, name: str) -> str:
         return f"{self._folder}/{name}"
 
@@ -79,44 +105,41 @@ class Blobs:
 
     def __init__(self, location: str, folder: str) -> None:
         self._shelf = Shelf(location, folder)
+        self._expiry = ExpiryClock()
 
     async def write(self, chunks: AsyncIterable[bytes], *, seconds: int) -> str:
         """Return the token. A blob that a crash leaves unfinished has none, and is swept with the rest."""
         token = f"{int(time.time()) + seconds}-{secrets.token_urlsafe()}"
-        try:
-            await self._shelf.write(_name(token), chunks)
-        except Exception:
-            with suppress(Unavailable):
-                await self.remove(token)
-            raise
+        await self._shelf.write(name_of(token), chunks)
         return token
 
     async def size(self, token: str) -> int:
         """Raises `NotFound` unless the token is good."""
-        if not _has_expired(token):
+        if not _has_expired(token, time.time()):
             with suppress(NotFound):
-                return await self._shelf.size(_name(token))
+                return await self._shelf.size(name_of(token))
         raise NotFound("The link is wrong, or has expired.")
 
     def read(self, token: str) -> AsyncIterator[bytes]:
-        return self._shelf.read(_name(token))
+        return self._shelf.read(name_of(token))
 
     async def remove(self, token: str) -> None:
-        await self._shelf.remove(_name(token))
+        await self._shelf.remove(name_of(token))
 
     async def sweep(self) -> None:
+        now = self._expiry.now().timestamp()
         for name in await self._shelf.names():
-            if name[:1].isdigit() and _has_expired(name):
+            if name[:1].isdigit() and _has_expired(name, now):
                 await self._shelf.remove(name)
 
 
-def _name(token: str) -> str:
+def name_of(token: str) -> str:
     return f"{token.partition('-')[0]}-{hashlib.sha256(token.encode()).hexdigest()}"
 
 
-def _has_expired(name: str) -> bool:
+def _has_expired(name: str, now: float) -> bool:
     expiry = name.partition("-")[0]
-    return not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20) or int(expiry) <= time.time()
+    return not (expiry.isascii() and expiry.isdigit() and len(expiry) < 20) or int(expiry) <= now
 
 
 async def _off_loop(work: Callable[..., T], *arguments: Any, **options: Any) -> T:

@@ -5,6 +5,7 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Hashable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -58,6 +59,17 @@ class Cache(Generic[K, V]):
                 return entry.value
         return await asyncio.shield(task)
 
+    async def get_latest(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
+        """Return a value whose fetch began after this call, or the cached one if the source is down or slow."""
+        entry = self._entries.get(key)
+        if not (entry and entry.source_down):
+            with suppress(TimeoutError, Unavailable):
+                async with asyncio.timeout(_PATIENCE):
+                    if earlier := self._fetches.get(key):
+                        await asyncio.wait([earlier])
+                    return await self.refresh(key, fetch)
+        return await self.get(key, fetch)
+
     async def refresh(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
         """Fetch now. Other readers keep getting the old value meanwhile."""
         return await asyncio.shield(self._fetches.get(key) or self._begin(key, fetch))
@@ -69,6 +81,12 @@ class Cache(Generic[K, V]):
         """Forget the value. A fetch that is under way may have read the old one, so its answer is not kept."""
         self._entries.pop(key, None)
         self._fetches.pop(key, None)
+
+    def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
+        """Forget the matching values, and every fetch that is under way, as its value is not yet known."""
+        for key in [key for key, entry in self._entries.items() if is_outdated(entry.value)]:
+            del self._entries[key]
+        self._fetches.clear()
 
     def clear(self) -> None:
         self._entries.clear()

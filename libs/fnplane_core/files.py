@@ -7,13 +7,18 @@ from pathlib import Path
 
 def write_atomically(path: Path, text: str, *, durable: bool = True, mode: int = 0o600) -> None:
     """Replace `path` with a file that by default only its owner can read. A durable write survives a power cut."""
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, prefix=".", delete=False) as draft:
-        draft.write(text)
-        os.fchmod(draft.fileno(), mode)
-        if durable:
-            draft.flush()
-            os.fsync(draft.fileno())
-    Path(draft.name).replace(path)
+    descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
+    try:
+        with os.fdopen(descriptor, "w", encoding="utf-8") as draft:
+            draft.write(text)
+            os.fchmod(descriptor, mode)
+            if durable:
+                draft.flush()
+                os.fsync(descriptor)
+        Path(name).replace(path)
+    except BaseException:
+        Path(name).unlink(missing_ok=True)
+        raise
     if durable:
         sync_directory(path.parent)
 

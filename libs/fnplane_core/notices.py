@@ -27,6 +27,8 @@ class Notice(Generic[Id]):
 
 KEY_CHANGED = Notice("key", str)
 """By the digest of an API key that was revoked or changed."""
+ACCOUNT_DELETED = Notice("account", str)
+"""By the digest of its id, since an id may hold dots."""
 ROUTES_CHANGED = Notice("routes", UUID)
 """By function id."""
 FLEET_CHANGED = Notice("fleet", UUID)

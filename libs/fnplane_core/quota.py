@@ -96,7 +96,7 @@ class Quota:
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:
             ledger = ledger or QuotaLedger(quota=self._name, account=account)
-            recent = {other: it for other, it in ledger.uses.items() if use.since - it.since < _LONGEST_MAKING}
+            recent = {other: it for other, it in ledger.uses.items() if abs(use.since - it.since) < _LONGEST_MAKING}
             return ledger.changed(uses=recent | {id: use})
 
         making = (await self._ledgers.update((self._name, account), join)).uses

@@ -2,6 +2,7 @@
 
 import base64
 import re
+from contextlib import suppress
 from typing import Annotated, Any, Self
 from uuid import UUID
 
@@ -91,6 +92,15 @@ class Destination(Document):
             return {"authorization": _basic(self.value, "username", "password")}
         token = _token(self.value, "a token, or an object with username and password")
         return {"authorization": token if " " in token else f"Bearer {token}"}
+
+
+def basic_credentials(value: Any) -> list[str]:
+    """The `Authorization` values that a telemetry's credential can be sent as, if it has a user and a password."""
+    found = []
+    for names in (("username", "password"), ("instanceId", "apiKey")):
+        with suppress(ValueError):
+            found.append(_basic(value, *names))
+    return found
 
 
 def _token(value: Any, wanted: str) -> str:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 from typing import Annotated, Self
 from uuid import UUID
 
-from pydantic import Field, model_validator
+from pydantic import AwareDatetime, Field, model_validator
 
 from fnplane_core.errors import Invalid
 from fnplane_core.wire import Wire
@@ -31,12 +31,20 @@ class Period(Wire):
     first: _Hour
     end: _Hour
     by_hour: bool = False
+    generation: int = 0
+    """Which of the accounts that have had the id. Calls are counted by this number."""
+    since: AwareDatetime | None = None
+    until: AwareDatetime | None = None
+    """That account's lifetime. GPU time counts for the account in whose lifetime its instance was placed."""
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
         if not 0 <= self.end - self.first <= KEPT // HOUR + 1:
             raise ValueError(f"must run forwards, for at most {KEPT.days} days")
         return self
+
+    def is_in_lifetime(self, time: datetime) -> bool:
+        return (self.since is None or self.since <= time) and (self.until is None or time < self.until)
 
 
 class Line(Wire):

@@ -103,6 +103,8 @@ class Launch(Document):
     """All that an agent needs to start an instance. It never holds a secret's value."""
 
     account: str
+    account_generation: int = 0
+    """How many deleted accounts had the same id before this one."""
     function_id: UUID
     version_id: UUID
     function_name: str
@@ -129,6 +131,16 @@ class Launch(Document):
     """The models and resources to download."""
     volumes: list[Mount] = Field(default_factory=list)
     telemetries: Telemetries | None = None
+
+    @property
+    def tenant(self) -> str:
+        """Names the account in what a cluster keeps for it. No earlier or later account with its id has this name."""
+        return f"{self.account}/{self.account_generation}" if self.account_generation else self.account
+
+    @property
+    def uploads(self) -> bool:
+        """Whether it is a task whose files are kept."""
+        return self.task is not None and self.task.uploads
 
     @property
     def telemetry_paths(self) -> list[str]:

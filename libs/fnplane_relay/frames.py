@@ -37,6 +37,9 @@ class Outcome(IntEnum):
 HELD = "held"
 """Stands for a dispatcher in the slots of bindings, and of calls that wait to be polled."""
 
+GONE = 504
+"""The status of an `Abort` which says that no worker has a polled call any more."""
+
 
 class Frame(msgspec.Struct, array_like=True, gc=False):
     pass
@@ -68,12 +71,16 @@ class Open(Chunk, tag=1):
     """The trace context of a sampled call."""
     bound: bool = False
     """It takes no slot, but runs in the binding with its request id."""
+    stores: bool = False
+    """It is a poll whose sender stores the result, and sends `Cancel` once it has. Until then the worker keeps it."""
 
 
 class Head(Chunk, tag=2):
     status: int
     headers: Headers
     outcome: Outcome = Outcome.ANSWER
+    held_seconds: float = 0
+    """For the result of a call that answered 202, how long the call ran after that."""
 
 
 class Data(Chunk, tag=3):
@@ -84,6 +91,10 @@ class Credit(Frame, tag=4):
     call: str
     total: int
     """How much the other end may have sent in all. It is absolute, so a later one makes up for a lost one."""
+
+
+INSTANCE_STOPPED = "The instance was stopped before it had answered."
+"""The detail of an `Abort` that is no fault of the function's."""
 
 
 class Abort(Frame, tag=5):
@@ -126,7 +137,7 @@ class Want(Frame, tag=9):
 
 
 class Cancel(Frame, tag=10):
-    """Ends a call that the worker holds for polling."""
+    """Ends a call that the worker holds for polling, or lets it drop the result."""
 
     request_id: str
 
@@ -156,8 +167,29 @@ class Laden(Frame, tag=14):
     """The id and size of each, in the order in which they come. No chunk spans two."""
 
 
+class Finished(Frame, tag=15):
+    """Asks any one replica to fetch and store the result of a call that answered 202. It is repeated until `Cancel`."""
+
+    request_id: str
+    seconds_ago: float
+
+
 AnyFrame = (
-    Laden | Cancel | Open | Head | Data | Credit | Abort | Pulse | Status | Refused | Want | Join | Joined | Leave
+    Laden
+    | Cancel
+    | Open
+    | Head
+    | Data
+    | Credit
+    | Abort
+    | Pulse
+    | Status
+    | Refused
+    | Want
+    | Join
+    | Joined
+    | Leave
+    | Finished
 )
 
 encode = msgspec.msgpack.Encoder().encode

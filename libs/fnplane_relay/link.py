@@ -6,6 +6,7 @@ call or a silent peer ends the call at both ends, and no lost message can hold a
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
 
 from fnplane_core.bus import Bus
 from fnplane_relay.frames import CHUNK_BYTES, Abort, AnyFrame, Chunk, Credit, Data, Frame, Headers, Pulse, encode
@@ -56,6 +57,14 @@ class Stream:
             if self.credit_given - self._consumed < WINDOW_BYTES // 2:
                 self.give_credit()
         return chunk
+
+    async def body(self, first: Chunk) -> AsyncIterator[bytes]:
+        """Yield the body of a chunk that has been read, and of all that follow."""
+        chunk = first
+        yield chunk.body
+        while not chunk.end:
+            chunk = await self.read()
+            yield chunk.body
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         for start in range(0, len(body) or 1, CHUNK_BYTES):

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from typing import Annotated, NamedTuple
 from uuid import UUID
@@ -99,23 +99,27 @@ class LoadBoard:
             self._bus.subscribe(subjects.LOAD, note), self._bus.subscribe(subjects.held(EVERY_WORKER), note_held)
         )
 
-    def load(self, version_id: UUID) -> Load | None:
+    def load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
         """The sum over live dispatchers. None if there are none: silence may be a fault, so it is not idleness."""
         self._forget_silent()
         if not self._reports:
             return None
-        at_workers = self.held(version_id)
+        at_workers = self.held(version_id, instances)
         return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
 
-    def held(self, version_id: UUID) -> Load:
-        """The calls that workers hold for polling, which no dispatcher counts."""
-        held = {instance: count for instance, (_, count) in self._held.get(str(version_id), {}).items() if count}
+    def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
+        """The calls that workers hold for polling, which no dispatcher counts.
+
+        With `instances`, only their workers are counted. A connection can outlast its instance and its cluster.
+        """
+        reports = self._held.get(str(version_id), {})
+        held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}
         calls = sum(held.values())
         return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
 
-    async def fresh_load(self, version_id: UUID) -> Load | None:
+    async def fresh_load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
         await self.refresh()
-        return self.load(version_id)
+        return self.load(version_id, instances)
 
     async def position(self, call: UUID) -> Position | None:
         """Every replica hears the question, and only one that knows the call answers."""

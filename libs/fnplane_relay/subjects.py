@@ -37,6 +37,11 @@ def to_dispatcher(dispatcher: str, worker: Address) -> str:
     return f"relay.v1.dispatcher.{dispatcher}.{worker}"
 
 
+def finished(worker: Address) -> str:
+    """Where a worker announces results. It has a dispatcher's form, so that every worker's login allows it."""
+    return to_dispatcher("results", worker)
+
+
 def announcement(worker: Address) -> str:
     return f"relay.v1.status.{worker}"
 

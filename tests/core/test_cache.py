@@ -78,6 +78,31 @@ async def test_a_source_that_hangs_counts_as_down(source):
     assert await source.get() == "first"
 
 
+async def test_the_latest_value_comes_from_one_fetch_begun_after_the_readers_asked(source):
+    await source.get()
+    source.now = REFRESH_AFTER
+    source.open.clear()
+    await source.get()
+    await eventually(lambda: source.fetches == 2)
+    source.answer = "second"
+    readers = asyncio.gather(*(source.cache.get_latest("key", source.fetch) for _ in range(20)))
+    asyncio.get_running_loop().call_soon(source.open.set)
+    assert await readers == ["second"] * 20
+    assert source.fetches == 3
+
+
+async def test_the_cached_value_is_the_latest_while_its_source_hangs_or_is_down(source):
+    await source.get()
+    source.answer = Unavailable("down")
+    source.open.clear()
+    assert await source.cache.get_latest("key", source.fetch) == "first"
+    source.open.set()
+    assert await source.cache.get_latest("key", source.fetch) == "first"
+    fetches = source.fetches
+    assert await source.cache.get_latest("key", source.fetch) == "first"
+    assert source.fetches == fetches
+
+
 async def test_an_invalidation_beats_a_fetch_begun_before_it(source):
     source.open.clear()
     early = asyncio.create_task(source.get())

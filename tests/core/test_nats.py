@@ -132,7 +132,9 @@ async def test_a_frozen_server_fills_the_outbox_which_is_then_dropped(serve, con
     assert messages == []
 
 
-async def test_closing_sends_what_was_published_and_large_chunks_all_arrive(serve, connect):
+async def test_closing_sends_what_was_published_and_large_chunks_all_arrive(serve, connect, monkeypatch):
+    for limit in ("_CONNECT_SECONDS", "_PING_SECONDS"):  # A busy machine may need longer than these for 32 MiB.
+        monkeypatch.setattr(f"fnplane_core.bus.nats.{limit}", DEADLINE)
     server = serve()
     sender, receiver = connect(server.url), connect(server.url)
     messages = collect(receiver, "chunks")

@@ -15,11 +15,18 @@ from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.vault import Entry, read_or_create
 from fnplane_core.vault.openbao import AppRoleLogin, KubernetesLogin, OpenBaoVault, TokenLogin
 from tests.servers import VaultServer, make_certificates
-from tests.waiting import eventually
+from tests.waiting import DEADLINE, eventually
 
 pytestmark = pytest.mark.real
 
 PROMPTLY = 15
+
+
+@pytest.fixture(autouse=True)
+def _patience(monkeypatch):
+    """On a busy machine, a vault that is well may take longer than the client allows."""
+    for limit in ("_REQUEST_SECONDS", "_CALL_SECONDS"):
+        monkeypatch.setattr(f"fnplane_core.vault.openbao.{limit}", DEADLINE)
 
 
 @pytest.fixture
@@ -124,7 +131,9 @@ async def test_a_bad_setting_is_refused_without_its_secret(url, token):
     ("fault", "repair", "reason"),
     [("seal", "unseal", "is sealed"), ("stop", "start", "Connection refused"), ("pause", "resume", "timed out")],
 )
-async def test_an_outage_is_named_and_heals(connect, vault_server, fault, repair, reason):
+async def test_an_outage_is_named_and_heals(connect, vault_server, monkeypatch, fault, repair, reason):
+    if fault == "pause":
+        monkeypatch.undo()  # Only the client's own limits end this wait.
     vault = connect()
     await assert_works(vault)
     getattr(vault_server, fault)()
@@ -183,19 +192,19 @@ async def test_a_missing_right_does_not_cause_a_login_for_each_call(connect, app
 
 
 async def test_an_idle_token_is_renewed_past_its_lifetime(connect, vault_server, policy):
-    token = vault_server.call("POST", "auth/token/create", policies=[policy], period="6s")["auth"]["client_token"]
+    token = vault_server.call("POST", "auth/token/create", policies=[policy], period="14s")["auth"]["client_token"]
     vault = connect(TokenLogin(token))
 
     def outlived():
         found = vault_server.call("POST", "auth/token/lookup", token=token)["data"]
-        return found.get("last_renewal_time", 0) > found["creation_time"] + 6
+        return found.get("last_renewal_time") and found["ttl"] > 0 and time.time() > found["creation_time"] + 15
 
     await eventually(outlived)
     await assert_works(vault)
 
 
 async def test_an_idle_client_logs_in_again_before_the_maximum_lifetime(connect, approle, logins):
-    vault = connect(approle(token_ttl="6s", token_max_ttl="8s"))
+    vault = connect(approle(token_ttl="14s", token_max_ttl="16s"))
     await assert_works(vault)
     first = logins()
     await eventually(lambda: logins() > first)

@@ -38,6 +38,10 @@ def test_a_wrong_claim_is_named(changes, reason):
         verify(tokens.sign(KEY, CLAIMS | changes, lifetime=60))
 
 
+def test_a_token_from_a_clock_that_is_ahead_is_accepted():
+    assert verify(tokens.sign(KEY, CLAIMS, lifetime=60, now=time.time() + 600))["sub"] == "someone"
+
+
 def test_a_token_is_refused_from_the_second_that_it_expires():
     with pytest.raises(Unauthenticated, match="expired"):
         verify(tokens.sign(KEY, CLAIMS, lifetime=0))

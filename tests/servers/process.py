@@ -70,8 +70,9 @@ class Server(ABC):
             return
         command = [*self.launcher, *self._command()]
         with (self.directory / "log").open("ab") as log:
+            # Linux shares the CPU between sessions, so in its own a server is not starved by the tests' processes.
             self._process = subprocess.Popen(
-                command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
         # The pipe closes however this process ends, even by SIGKILL, and the server then goes too.
         self._reaper = subprocess.Popen(

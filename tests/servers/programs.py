@@ -70,6 +70,7 @@ def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
         *("-Xms1g", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
         *("-Dcassandra.skip_wait_for_gossip_to_settle=0", "-Dcassandra.ring_delay_ms=0"),
         *("-Dcassandra.superuser_setup_delay_ms=0", "-Dcassandra.auth_bcrypt_gensalt_log2_rounds=4"),
+        "-Dcassandra.approximate_time_precision_ms=20",  # Waking every 2 ms is most of what an idle server does.
     ]
 
 

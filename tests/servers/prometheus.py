@@ -13,6 +13,8 @@ from tests.servers.programs import prometheus_program
 class PrometheusServer(Server):
     """It scrapes `invocation` on the `fnplane up` at `plane_url`. With `tls`, clients need a certificate of that CA."""
 
+    METRICS_TOKEN = "what-prometheus-sends"
+
     def __init__(self, plane_url: str | None = None, *, tls: Certificates | None = None) -> None:
         super().__init__()
         self.url = f"{'https' if tls else 'http'}://127.0.0.1:{self.port}"
@@ -23,6 +25,7 @@ class PrometheusServer(Server):
         # Naming the plane as a proxy sends it that Host, with no look-up of the name.
         job = {
             "job_name": "invocation",
+            "authorization": {"credentials": self.METRICS_TOKEN},
             "proxy_url": self._plane_url,
             "static_configs": [{"targets": ["invocation.localhost"], "labels": {"environment": "test"}}],
         }

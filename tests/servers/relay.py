@@ -1,9 +1,18 @@
-"""A faulty network between a client and a server on loopback."""
+"""A proxy for Cassandra's protocol, version 4, that can lose one request or its answer."""
 
 import asyncio
+import struct
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Self
+from typing import NamedTuple, Self
+
+_HEADER = struct.Struct("!2xhxi")  # The stream id, which an answer shares with its request, and the body's length.
+
+
+class _Fault(NamedTuple):
+    containing: bytes
+    reaches_server: bool
+    then: Callable[[], Awaitable[object]] | None = None
 
 
 class Relay:
@@ -12,7 +21,10 @@ class Relay:
     def __init__(self, server_port: int) -> None:
         self._server_port = server_port
         self._links: set[asyncio.Task] = set()
-        self._fault: tuple[bytes, bool, Callable[[], Awaitable[object]] | None] | None = None
+        self._fault: _Fault | None = None
+        self._passing = asyncio.Event()
+        """Clear from a request whose answer will be lost to the end of `then`, so that no retry overtakes either."""
+        self._passing.set()
         self.faults = 0
 
     async def __aenter__(self) -> Self:
@@ -27,42 +39,52 @@ class Relay:
         await asyncio.gather(*self._links, return_exceptions=True)
 
     def lose_request(self, containing: bytes) -> None:
-        self._fault = (containing, False, None)
+        self._fault = _Fault(containing, reaches_server=False)
 
     def lose_answer(self, to_request_containing: bytes, *, then: Callable[[], Awaitable[object]] | None = None) -> None:
-        self._fault = (to_request_containing, True, then)
+        self._fault = _Fault(to_request_containing, reaches_server=True, then=then)
 
     async def _link(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:
         self._links.add(asyncio.current_task())
         from_server, to_server = await asyncio.open_connection("127.0.0.1", self._server_port)
-        doomed = []
+        unanswered: dict[int, _Fault] = {}
 
         async def requests() -> None:
-            while data := await from_client.read(65536):
-                if self._fault and self._fault[0] in data:
-                    (_, arrives, then), self._fault = self._fault, None
+            while True:
+                stream, frame = await _read_frame(from_client)
+                await self._passing.wait()
+                if (fault := self._fault) and fault.containing in frame:
+                    self._fault = None
                     self.faults += 1
-                    if not arrives:
+                    if not fault.reaches_server:
                         continue
-                    doomed.append(then)
-                to_server.write(data)
-            raise ConnectionError
+                    unanswered[stream] = fault
+                    self._passing.clear()
+                to_server.write(frame)
 
         async def answers() -> None:
-            while data := await from_server.read(65536):
-                if not doomed:
-                    to_client.write(data)
-                elif then := doomed.pop():
-                    await then()
-            raise ConnectionError
+            while True:
+                stream, frame = await _read_frame(from_server)
+                if fault := unanswered.pop(stream, None):
+                    if fault.then:
+                        await fault.then()
+                    self._passing.set()
+                else:
+                    to_client.write(frame)
 
         with suppress(asyncio.CancelledError):
             try:
                 async with asyncio.TaskGroup() as group:
                     group.create_task(requests())
                     group.create_task(answers())
-            except* ConnectionError:
+            except* (ConnectionError, asyncio.IncompleteReadError):
                 pass
             finally:
                 to_client.close()
                 to_server.close()
+
+
+async def _read_frame(reader: asyncio.StreamReader) -> tuple[int, bytes]:
+    header = await reader.readexactly(_HEADER.size)
+    stream, length = _HEADER.unpack(header)
+    return stream, header + await reader.readexactly(length)

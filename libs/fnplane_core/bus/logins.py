@@ -3,7 +3,6 @@
 import base64
 import json
 import os
-import time
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,11 +30,15 @@ class Callout:
     server_id: str
     user_key: str
     token: str
+    now: int
+    """The server's time. It judges a login's expiry by its own clock, whatever ours says."""
 
     @classmethod
     def parse(cls, data: bytes) -> "Callout":
-        asked = json.loads(base64.urlsafe_b64decode(data.split(b".")[1] + b"=="))["nats"]
-        return cls(asked["server_id"]["id"], asked["user_nkey"], asked["connect_opts"].get("auth_token", ""))
+        claims = json.loads(base64.urlsafe_b64decode(data.split(b".")[1] + b"=="))
+        asked = claims["nats"]
+        token = asked["connect_opts"].get("auth_token", "")
+        return cls(asked["server_id"]["id"], asked["user_nkey"], token, claims["iat"])
 
 
 def new_seed() -> str:
@@ -58,7 +61,7 @@ class Signer:
 
         rights: dict[str, Any] = {"type": "user", "pub": only(login.publish), "sub": only(login.subscribe)}
         rights |= {"subs": -1, "data": -1, "payload": -1}  # Left out, these limits would be zero.
-        expiry = {"exp": int(time.time()) + login.seconds} if login.seconds else {}
+        expiry = {"exp": callout.now + login.seconds} if login.seconds else {}
         user = self._token(callout, ACCOUNT, rights, name=login.name, **expiry)
         return self._response(callout, jwt=user.decode())
 
@@ -70,7 +73,7 @@ class Signer:
 
     def _token(self, callout: Callout, audience: str, nats: dict[str, Any], **more: Any) -> bytes:
         """NATS signs with an algorithm of its own naming, which no JOSE library writes."""
-        claims = {"iss": self.public_key, "sub": callout.user_key, "aud": audience, "iat": int(time.time()), **more}
+        claims = {"iss": self.public_key, "sub": callout.user_key, "aud": audience, "iat": callout.now, **more}
         parts = ({"typ": "JWT", "alg": "ed25519-nkey"}, claims | {"nats": nats | {"version": 2}})
         signed = b".".join(_base64url(json.dumps(part).encode()) for part in parts)
         return signed + b"." + _base64url(self._key.sign(signed))

@@ -53,6 +53,14 @@ class NoResponder(Unavailable):
     """Nobody got the request, so it is safe to send again."""
 
 
+def is_connected(bus: Bus) -> bool:
+    try:
+        bus.check()
+    except Unavailable:
+        return False
+    return True
+
+
 async def request(bus: Bus, subject: str, data: bytes, *, timeout: float) -> bytes:
     """Publish, and return the first reply, which must not be empty. Raises `NoResponder` or `TimeoutError`."""
     replies: asyncio.Queue[Message] = asyncio.Queue()

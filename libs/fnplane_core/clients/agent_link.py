@@ -44,6 +44,8 @@ class Offer(Wire):
     """Those that the agent enforces."""
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
+    firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
+    """Why it cannot keep containers from its host and link-local addresses. It then runs only its owner's."""
 
 
 class Assignment(Wire):
@@ -54,6 +56,8 @@ class Assignment(Wire):
     gpu: str
     gpu_count: int
     instance_type: str
+    is_foreign: bool = False
+    """Its account is not the cluster's owner."""
 
 
 class Assignments(Wire):

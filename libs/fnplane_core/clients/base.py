@@ -1,13 +1,16 @@
 """What the typed clients share: a deadline, a credential, and problems turned back into errors."""
 
 import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import httpx
 from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 
-from fnplane_core.clients.credentials import Credential
+from fnplane_core.clients.credentials import Credential, Renewing
 from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, PreconditionFailed, TooLarge, Unavailable
 from fnplane_core.trust import certificate_advice
 
@@ -31,6 +34,18 @@ class _Problem(BaseModel):
     detail: str
 
 
+@contextmanager
+def unavailable_if_too_old(message: str) -> Iterator[None]:
+    """Turn the 404 of an older release, which lacks the route, into `Unavailable`.
+
+    Passed on as it is, it would tell our own caller that the thing it asked about does not exist.
+    """
+    try:
+        yield
+    except NotFound as error:
+        raise Unavailable(message) from error
+
+
 class Client:
     service: str
 
@@ -43,21 +58,34 @@ class Client:
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
         headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
-        if self._credential:
-            headers["authorization"] = f"Bearer {await self._credential()}"
         propagate.inject(headers)
         if body is not None:
             options["json"] = body.model_dump(mode="json", exclude_none=True)
+        send = partial(self._request, method, path, deadline, headers, options=options)
+        token = await self._credential() if self._credential else None
+        response = await send(token)
+        if response.status_code == 401 and self._credential and token:
+            # A step of either side's clock can expire a token early. The request has not run, so it is sent again.
+            if isinstance(self._credential, Renewing):
+                self._credential.refused(token)
+            if "content" not in options and (fresh := await self._credential()) != token:  # A stream is spent.
+                response = await send(fresh)
+        if response.is_success:
+            return response
+        raise self._refusal(response)
+
+    async def _request(
+        self, method: str, path: str, deadline: float, headers: dict[str, str], token: str | None, options: Any
+    ) -> httpx.Response:
+        if token is not None:
+            headers = headers | {"authorization": f"Bearer {token}"}
         try:
             async with asyncio.timeout(deadline):
-                response = await self._http.request(method, f"http://{self.service}{path}", headers=headers, **options)
+                return await self._http.request(method, f"http://{self.service}{path}", headers=headers, **options)
         except (httpx.TransportError, TimeoutError) as error:
             cause = str(error) or "timed out"
             said = f"The {self.service} service does not answer: {cause}. {certificate_advice(cause) or ''}"
             raise Unavailable(said.rstrip()) from error
-        if response.is_success:
-            return response
-        raise self._refusal(response)
 
     def _refusal(self, response: httpx.Response) -> DomainError:
         status = response.status_code

@@ -4,14 +4,14 @@ from datetime import datetime
 from typing import Annotated, Literal, Self
 from uuid import UUID
 
-from pydantic import AfterValidator, Field, RootModel, ValidationInfo, field_validator, model_validator
+from pydantic import AfterValidator, Field, RootModel, StrictBool, ValidationInfo, field_validator, model_validator
 
-from fnplane_core.clients.base import Client
+from fnplane_core.clients.base import Client, unavailable_if_too_old
 from fnplane_core.errors import Invalid, PreconditionFailed, TooLarge
 from fnplane_core.identity import AccountId
 from fnplane_core.identity.tokens import parse_key_set
 from fnplane_core.notices import Notice
-from fnplane_core.wire import Integer, Wire
+from fnplane_core.wire import Choice, Integer, Wire
 from fnplane_core.workloads import (
     Event,
     Failure,
@@ -46,6 +46,10 @@ OWNER_HEADER = "fnplane-account"
 MOST_TAIL = 10_000
 LOGS_CHANGED = Notice("logs", UUID)
 """By version id."""
+WORKERS_CHANGED = "notice.v1.workers"
+"""The list of trusted workers has changed. Given a reply subject, a replica sends its name once it has the new list."""
+_TOO_OLD_TO_DELETE = "The icms service must be upgraded before an account can be deleted."
+_SEE_OFFERS = "`fnplane cluster offers` lists the clusters of other accounts that it can accept."
 
 
 class Opening(Wire):
@@ -97,6 +101,8 @@ class Registration(ClusterUpdate):
 class ClusterKeys(Wire):
     jwks: KeySetText
     oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
+    keep_instances: StrictBool = False
+    """The old keys did not leak, so the logins and assertions that were obtained with them stay valid."""
 
     @field_validator("jwks", mode="before")
     @classmethod
@@ -115,6 +121,8 @@ class ClusterView(Wire):
     cluster_source: str | None = None
     nca_id: str
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
+    pending_nca_ids: list[str] = Field(default_factory=list, alias="pendingNCAIds")
+    """For its owner, the authorized accounts that cannot use it, since they have not accepted it or have withdrawn."""
     cloud_provider: str
     region: str
     nvca_version: str
@@ -126,6 +134,8 @@ class ClusterView(Wire):
     status: str
     trouble: str | None = None
     """Why its agent can start nothing."""
+    firewall_trouble: str | None = None
+    """Why its agent runs containers only for its owner."""
     nvca_last_connected: datetime | None = None
     gpus: list[Gpu]
     gpu_usage: dict[str, dict[str, int]]
@@ -134,15 +144,40 @@ class ClusterView(Wire):
     """Those that the asking account may mount."""
 
 
+class Consent(Choice):
+    """Whether an account's instances may run on a cluster that another account offers it."""
+
+    PENDING = "PENDING"
+    APPROVED = "APPROVED"  # An admin opened the cluster to the account.
+    ACCEPTED = "ACCEPTED"
+    WITHDRAWN = "WITHDRAWN"
+
+
+class ClusterOffer(Wire):
+    cluster_id: UUID
+    cluster_name: str
+    cluster_group_name: str
+    nca_id: str
+    """The cluster's owner."""
+    region: str
+    status: str
+    gpu_types: list[str]
+    consent: Consent
+
+
+class ClusterOffers(Wire):
+    offers: list[ClusterOffer]
+
+
 def offered_type(field: str, asked: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
     """Free capacity is no part of it. Raises `Invalid`, naming the request's `field`."""
     if not clusters:
-        raise Invalid("No cluster is registered for this account.")
+        raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")
     if asked.backend and not (clusters := [it for it in clusters if it.cluster_group_name == asked.backend]):
-        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account.")
+        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account. {_SEE_OFFERS}")
     if asked.clusters:
         if not set(asked.clusters) <= {cluster.cluster_name for cluster in clusters}:
-            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account.")
+            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account. {_SEE_OFFERS}")
         clusters = [cluster for cluster in clusters if cluster.cluster_name in asked.clusters]
     gpus = [gpu for cluster in clusters for gpu in cluster.gpus]
     found = find_instance_type(gpus, asked.gpu, asked.instance_type)
@@ -202,6 +237,10 @@ class WorkloadView(Wire):
         return sum(instance.state in states for instance in self.instances)
 
 
+def instance_ids(fleet: list[WorkloadView]) -> set[str]:
+    return {instance.id for workload in fleet for instance in workload.instances}
+
+
 class Fleet(Wire):
     """The workloads of one version."""
 
@@ -219,6 +258,32 @@ class GpuLimit(Wire):
     serial: Integer
     """Rises with each change, so that a late one is ignored."""
     gpus: Integer | None = None
+
+
+class AccountRelease(Wire):
+    generation: Integer
+    """Which of the accounts that have had this id was deleted. A late repeat does not touch its successor."""
+
+
+class ClusterNames(Wire):
+    names: list[str]
+
+
+class KnownWorkers(Wire):
+    revisions: dict[UUID, str] = Field(default_factory=dict)
+    """By cluster id, the revision of each list that the caller has."""
+
+
+class ClusterWorkers(Wire):
+    """The instances of one cluster whose workers may be sent calls."""
+
+    revision: str
+    instance_ids: list[str] | None = None
+    """None if the caller has this revision."""
+
+
+class TrustedWorkers(Wire):
+    clusters: dict[UUID, ClusterWorkers]
 
 
 class VersionIds(Wire):
@@ -262,6 +327,20 @@ class IcmsClient(Client):
 
     async def open_cluster(self, account: str, cluster_id: UUID, opening: Opening) -> None:
         await self._send("PATCH", f"/v1/accounts/{account}/clusters/{cluster_id}", opening)
+
+    async def clusters_owned_by(self, account: str) -> list[str]:
+        """Returns their names."""
+        with unavailable_if_too_old(_TOO_OLD_TO_DELETE):
+            return (await self._ask(ClusterNames, "GET", f"/internal/v1/accounts/{account}/clusters")).names
+
+    async def release_account(self, account: str, generation: int) -> None:
+        """Removes a deleted account's reservations, consents and places in clusters' lists. Safe to repeat."""
+        with unavailable_if_too_old(_TOO_OLD_TO_DELETE):
+            await self._send("PUT", f"/internal/v1/accounts/{account}/release", AccountRelease(generation=generation))
+
+    async def trusted_workers(self, known: KnownWorkers) -> dict[UUID, ClusterWorkers]:
+        with unavailable_if_too_old("The icms service is of an older release. Upgrade it first."):
+            return (await self._ask(TrustedWorkers, "POST", "/internal/v1/workers", known)).clusters
 
     async def limit_gpus(self, account: str, limit: GpuLimit) -> None:
         await self._send("PUT", f"/internal/v1/gpu-limits/{account}", limit)

@@ -20,5 +20,5 @@ class UsageClient(Client):
         return self
 
     async def lines(self, account: str, period: Period) -> list[Line]:
-        path = PATH.format(account=account)
-        return (await self._ask(Lines, "GET", path, params=period.model_dump(), deadline=_DEADLINE_SECONDS)).lines
+        path, params = PATH.format(account=account), period.model_dump(mode="json", exclude_none=True)
+        return (await self._ask(Lines, "GET", path, params=params, deadline=_DEADLINE_SECONDS)).lines

@@ -4,6 +4,13 @@ from typing import Protocol
 
 
 class AccountDirectory(Protocol):
-    async def exists(self, id: str) -> bool: ...
+    async def is_managed(self, id: str) -> bool:
+        """Whether an admin can act for the account."""
+
+    async def generation(self, id: str, issued_at: float | None = None) -> int | None:
+        """Return how many deleted accounts had this id before the present one, or None if that is deleted too.
+
+        Given the time at which a token was issued, also return None if an account has been deleted since.
+        """
 
     async def account_of(self, client_id: str) -> str | None: ...

@@ -15,6 +15,6 @@ HOST_ISSUER = "urn:fnplane:host"
 """The `iss` of a host without Kubernetes, which signs its own tokens."""
 
 
-def host_token(key: ECKey, cluster_id: UUID) -> str:
+def host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> str:
     claims = {"iss": HOST_ISSUER, "sub": AGENT_SUBJECT, "aud": [f"{AUDIENCE_PREFIX}{cluster_id}"]}
-    return tokens.sign(key, claims, lifetime=600)
+    return tokens.sign(key, claims, lifetime=600, now=now)

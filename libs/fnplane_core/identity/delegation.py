@@ -28,6 +28,10 @@ class Delegation(Wire):
     intended_functions: list[IntendedFunction]
     expires_at: int
     """Exact, where `exp` is counted from the moment of signing."""
+    generation: int = 0
+    key: str = ""
+    issuer: str = ""
+    """These three are those of the credential that asked, so that the token ends when that is revoked."""
 
 
 def delegate_of(claims: Claims) -> Principal:
@@ -47,4 +51,7 @@ def delegate_of(claims: Claims) -> Principal:
         expires_at=given.expires_at,
         resources=frozenset(("function", id) for id in ids),
         client_id=given.client_id,
+        generation=given.generation,
+        key=given.key,
+        issuer=given.issuer,
     )

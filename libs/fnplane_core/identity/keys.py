@@ -14,5 +14,10 @@ def digest_of(key: str) -> str:
     return hashlib.sha256(key.encode()).hexdigest()
 
 
+def reference_of(digest: str) -> str:
+    """Names a key in what others may read, such as a delegated token. It reveals neither the key nor its digest."""
+    return digest_of(digest)
+
+
 def masked(key: str) -> str:
     return KEY_PREFIX + "*" * 10 + key[-3:]

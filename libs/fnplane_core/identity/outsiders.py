@@ -113,7 +113,8 @@ class Outsider(Issuer):
         super().__init__(trusted.issuer, trusted.audience, self._published_keys)
         self._trusted = trusted
         self._http = http
-        self._accounts = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
+        self._accounts = accounts
+        self._clients = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
         self._allow_plaintext = allow_plaintext
         if not self._may_fetch(url := trusted.jwks_url or trusted.issuer):
             raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
@@ -124,15 +125,21 @@ class Outsider(Issuer):
         claimed = claims.get("scopes", claims.get("scope"))
         names = claimed.split() if isinstance(claimed, str) else claimed if isinstance(claimed, list) else []
         scopes = self._trusted.scopes.intersection(map(str, names))
-        account = await self._account_of_client(claims["sub"])
+        account = await self.account_of_client(claims["sub"])
+        # A client is given to one account. The setting names only an id, which a deleted account may have had.
+        issued_at = claims["iat"] if account is None and isinstance(claims.get("iat"), int | float) else None
         if account is None and self._trusted.groups:
             group = self._trusted.membership(claims)
             account, scopes = group.account, group.scopes
-        return Principal(claims["sub"], account or self._trusted.account or DEFAULT_ACCOUNT, scopes, claims["exp"])
+        account = account or self._trusted.account or DEFAULT_ACCOUNT
+        generation = await self._accounts.generation(account, issued_at) if self._accounts else 0
+        if generation is None:
+            raise Forbidden(f"The token is of account {account}, which has been deleted.")
+        return Principal(claims["sub"], account, scopes, claims["exp"], generation=generation)
 
-    async def _account_of_client(self, subject: str) -> str | None:
+    async def account_of_client(self, subject: str) -> str | None:
         """Whoever is or was an account's client must never fall through to the default account."""
-        account = await self._accounts.account_of(subject) if self._accounts else None
+        account = await self._clients.account_of(subject) if self._clients else None
         if account is not None and not self._trusted.clients:
             raise Forbidden('The subject is a client, but its issuer lacks "clients": true (FNPLANE_TRUSTED_ISSUERS).')
         if account == "":

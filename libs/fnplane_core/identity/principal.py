@@ -1,7 +1,7 @@
 """A verified caller."""
 
-from dataclasses import dataclass
-from typing import Annotated
+from dataclasses import dataclass, replace
+from typing import Annotated, NamedTuple
 from uuid import UUID
 
 from pydantic import StringConstraints
@@ -23,6 +23,16 @@ class Resource(Document):
     id: str
 
 
+class Origin(NamedTuple):
+    """The revocable things behind a credential. A delegated token has those of the credential that asked for it."""
+
+    account: str
+    generation: int
+    subject: str
+    key: str
+    issuer: str
+
+
 @dataclass(frozen=True, slots=True)
 class Principal:
     subject: str
@@ -34,6 +44,18 @@ class Principal:
     """The types and ids that a key or a delegated token covers. None for other tokens, which cover their account."""
     client_id: str = ""
     """Whom a delegated token was made for."""
+    generation: int = 0
+    """How many deleted accounts had the same id before this one."""
+    key: str = ""
+    """The reference of the API key that this is, or that delegated this token."""
+    issuer: str = ""
+    """The outside issuer of this token, or of the token that delegated it."""
+    parent: "Principal | None" = None
+    """The key that delegated this token, as it is now. The token covers no more than that does."""
+
+    @property
+    def origin(self) -> Origin:
+        return Origin(self.account, self.generation, self.subject, self.key, self.issuer)
 
     @property
     def is_admin(self) -> bool:
@@ -48,6 +70,8 @@ class Principal:
 
         They are its own account's, or with `shared` those of others that its account may use.
         """
+        if self.parent and not self.parent.covers(function_id, version_id, shared=shared):
+            return False
         if self.resources is None or ("authorized-functions" if shared else "account-functions", "*") in self.resources:
             return True
         named = {("function", f"{function_id}/{version}") for version in ("*", version_id) if function_id and version}
@@ -69,5 +93,8 @@ class Principal:
 
         So a function that is closed to the account looks just like one that does not exist.
         """
-        if owner is not None or not self.covers(shared=True):
+        if self.parent:
+            for each in (replace(self, parent=None), self.parent):
+                each.refuse_uncovered(function_id, version_id, owner)
+        elif owner is not None or not self.covers(shared=True):
             self.require_cover(function_id, version_id, shared=owner not in (None, self.account))

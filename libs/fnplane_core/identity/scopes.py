@@ -41,6 +41,7 @@ class Scope(StrEnum):
     RUN_PROCESS = "run_process"
 
     CHECK_KEYS = "keys:check"
+    REVOKE_KEYS = "keys:revoke"
     READ_ROUTES = "routes:read"
     READ_ACCOUNTS = "accounts:read"
     COLLECT_AUDIT = "audit:collect"
@@ -92,6 +93,7 @@ SERVICE_SCOPES: dict[str, frozenset[Scope]] = {
     "api": frozenset(
         {
             Scope.CHECK_KEYS,
+            Scope.REVOKE_KEYS,
             Scope.NOTARY_SIGN,
             Scope.READ_WORKLOADS,
             Scope.WRITE_WORKLOADS,

@@ -33,9 +33,9 @@ def new_signing_key() -> ECKey:
     return ECKey.generate_key("P-256", {"use": "sig", "alg": "ES256"}, auto_kid=True)
 
 
-def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int) -> str:
-    now = int(time.time())
-    stamps = {"iat": now, "nbf": now, "exp": now + lifetime, "jti": str(uuid4())}
+def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int, now: float | None = None) -> str:
+    issued = int(time.time() if now is None else now)
+    stamps = {"iat": issued, "nbf": issued, "exp": issued + lifetime, "jti": str(uuid4())}
     return jwt.encode({"alg": "ES256", "kid": key.kid}, stamps | dict(claims), key)
 
 
@@ -60,6 +60,11 @@ class Unverified:
 
 
 def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
+    """Return a token's claims, or raise `Unauthenticated`.
+
+    A token may have been issued at a time that is still to come here, since a clock has stepped or two disagree. That
+    is no reason to refuse it. Its `nbf` counts only if the issuer has put it later than `iat`, on purpose.
+    """
     rules = jwt.JWTClaimsRegistry(
         leeway=_CLOCK_SKEW_SECONDS,
         iss={"essential": True, "value": issuer},
@@ -69,8 +74,10 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
     )
     try:
         claims = jwt.decode(token, keys, _ALGORITHMS).claims
-        rules.validate(claims)
-        if claims["exp"] <= time.time():  # The leeway is for tokens from a clock that runs ahead, not for old ones.
+        is_postdated = "nbf" in claims and claims["nbf"] > claims.get("iat", 0)
+        ignored = ("iat",) if is_postdated else ("iat", "nbf")
+        rules.validate({name: value for name, value in claims.items() if name not in ignored})
+        if claims["exp"] <= time.time():  # The leeway is only for `nbf`.
             raise ExpiredTokenError("exp")
     except ExpiredTokenError as error:
         raise Unauthenticated("The token has expired.") from error

@@ -71,6 +71,7 @@ class ContainerStatus(Wire):
 
 class PodSpec(Wire):
     node_name: str | None = None
+    share_process_namespace: bool = False
     scheduling_gates: list[dict[str, str]] = Field(default_factory=list)
 
 

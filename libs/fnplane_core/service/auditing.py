@@ -35,6 +35,9 @@ MANAGE_NOTHING = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK
 ACTED_FOR = "fnplane.acted_for"
 """The key in the ASGI scope for a route that learns whose thing it has changed only by changing it."""
 
+ONLY_SIGNS_IN = "fnplane.only_signs_in"
+"""Set in the ASGI scope for a request that stores nothing. If its entry cannot be stored either, that is logged."""
+
 _LONGEST_PATH = 512
 _OWNER_HEADER = "Key-Owner-Account"
 
@@ -55,7 +58,13 @@ async def recorded(
         method=request.method,
         path=sent_path(request.scope)[:_LONGEST_PATH],
     )
-    rows = [await trail.begin(it, entry) for it in dict.fromkeys((caller.account, entry.nca_id))]
+    try:
+        rows = [await trail.begin(it, entry) for it in dict.fromkeys((caller.account, entry.nca_id))]
+    except Unavailable as error:
+        if ONLY_SIGNS_IN not in request.scope:
+            raise
+        log.warning("This audit entry cannot be stored. %s %s", error, entry.model_dump_json(exclude_none=True))
+        return await answer()
     try:
         response = await answer()
     except Exception as error:

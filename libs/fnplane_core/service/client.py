@@ -5,7 +5,7 @@ from collections.abc import Callable
 CLIENT = "client_connection"
 """The key of a `ClientConnection` in the scope, on a port that serves HTTP/2 as well."""
 UPGRADE = "websocket_upgrade"
-"""In the scope of a WebSocket handshake. If the app answers 101, the two bodies are the connection's raw bytes."""
+"""The key of the `Upgrade` in a WebSocket handshake's scope. After a 101, the bodies are the connection's bytes."""
 ENDLESS, ENDLESS_HEADER = "endless_answer", "fnplane-endless"
 """Set in the scope, and sent for the gateway, if an answer may never end. A server that stops cuts it at once."""
 

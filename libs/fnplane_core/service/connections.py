@@ -8,9 +8,11 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from fnplane_core.service.client import CLIENT, ENDLESS, ClientConnection
 from fnplane_core.service.upgrades import Upgrade, is_handshake
+from fnplane_core.service.websocket_frames import SERVICE_RESTART
 
 _MOST_HEAD_BYTES = 1024 * 1024
 _GOODBYE_SECONDS = 1
+_CLOSING_SECONDS = 5
 _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 
 
@@ -74,10 +76,21 @@ class Connection(HttpToolsProtocol):
         self._drains += 1
         super().resume_writing()
 
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        if self._upgrade:
+            self._upgrade.connection_lost()
+
+    def drain(self) -> None:
+        """End what would never end by itself, as the server is stopping. Other requests are still served."""
+        self._is_stopping = True
+        if self._upgrade:
+            self._upgrade.close(SERVICE_RESTART, "The server is stopping. Connect again.", within=_CLOSING_SECONDS)
+        self._cut_if_endless()
+
     def shutdown(self) -> None:
         super().shutdown()
-        self._is_stopping = True
-        self._cut_if_endless()
+        self.drain()
         if self.timeout_keep_alive_task and not self.transport.get_write_buffer_size():
             # Closing TLS waits for the client's goodbye, which one that is not using the connection never sends.
             self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
@@ -141,9 +154,9 @@ class EitherConnection(Connection):
         self._client.is_broken = True
         super().retire(within)
 
-    def shutdown(self) -> None:
+    def drain(self) -> None:
         self._client.is_broken = True
-        super().shutdown()
+        super().drain()
 
     def _become_http2(self, data: bytes) -> None:
         from fnplane_core.service.http2 import Http2Connection

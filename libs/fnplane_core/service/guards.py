@@ -51,7 +51,7 @@ class ScopeGuard(Guard):
         if principal.scopes.isdisjoint(needed):
             raise Forbidden(f"This needs a token with the scope {' or '.join(needed)}.")
         accounts: AccountDirectory = request.app.state.accounts
-        if not (is_account_id(twin.account) and (self._outlives_account or await accounts.exists(twin.account))):
+        if not (is_account_id(twin.account) and (self._outlives_account or await accounts.is_managed(twin.account))):
             raise NotFound(f"There is no account {twin.account}.")
         return twin.acting(principal)
 

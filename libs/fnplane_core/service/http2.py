@@ -21,6 +21,8 @@ from fnplane_core.service.client import CLIENT, ClientConnection
 log = logging.getLogger(__name__)
 
 _GOODBYE_SECONDS = 1
+_IDLE_STREAM_SECONDS = 3
+_STOPPING = [(b"grpc-status", b"14"), (b"grpc-message", b"The server is stopping. Call again.")]
 _ANY_STREAM = 2**31 - 1
 # `h2` lets through more than HTTP/1.1 could carry, and a request may go on in that.
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ /[!-~]*")
@@ -33,6 +35,8 @@ class _Request(http2.Stream):
         self._head: http2.Headers = []
         self._bytes_due: int | None = None
         self._wants_no_body = self._has_ended = False
+        self._has_answered = self._awaits_answer = self._is_writing = False
+        self._quiet_seconds = 0
 
     def scope(self) -> Scope | None:
         """None if the request is malformed."""
@@ -70,13 +74,31 @@ class _Request(http2.Stream):
             return
         body = b"" if self._wants_no_body else message.get("body", b"")
         end, trailers = not message.get("more_body"), message.get("trailers")
+        self._has_answered = self._is_writing = True
+        self._awaits_answer = self._awaits_answer and not body
         with suppress(http2.StreamBroken):
             if self._head:
                 self.send_headers(self._head, end and not body and not trailers)
                 self._head = []
             await self.write(body, end, trailers)
+        self._is_writing, self._quiet_seconds = False, 0
+
+    def watch(self, *, stopping: bool) -> None:
+        """Call once a second. At a stop, end a gRPC stream that is only waiting for its client's next message."""
+        self._quiet_seconds += 1
+        is_busy = self.received_all or self.sent_all or self._awaits_answer or self._is_writing or self.error
+        if stopping and not is_busy and self._quiet_seconds > _IDLE_STREAM_SECONDS and self._is_grpc:
+            head = [] if self._has_answered else [(b":status", b"200"), (b"content-type", b"application/grpc")]
+            self.send_headers(head + _STOPPING, True)
+            self.close(ErrorCodes.NO_ERROR)
+
+    @property
+    def _is_grpc(self) -> bool:
+        return dict(self.headers).get(b"content-type", b"").partition(b"+")[0] == b"application/grpc"
 
     def on_event(self, event: events.Event) -> None:
+        if isinstance(event, events.DataReceived):
+            self._awaits_answer = True
         if self._bytes_due and isinstance(event, events.DataReceived):
             self._bytes_due -= len(event.data)
         if self._bytes_due and isinstance(event, events.StreamEnded):
@@ -98,7 +120,7 @@ class Http2Connection(http2.Connection):
         self._client = client
         self._keep_alive = keep_alive
         self._idle_seconds = self._silent_seconds = 0
-        self._has_said_goodbye = False
+        self._has_said_goodbye = self._is_stopping = False
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         super().connection_made(transport)
@@ -127,14 +149,22 @@ class Http2Connection(http2.Connection):
             self._has_said_goodbye = self._client.is_broken = True
             self.transport.write(GoAwayFrame(last_stream_id=_ANY_STREAM).serialize())
 
-    def shutdown(self) -> None:
+    def drain(self) -> None:
+        """Send new requests elsewhere and end idle gRPC streams, as the server is stopping."""
+        self._is_stopping = True
         self.retire(within=0)
+
+    def shutdown(self) -> None:
+        self.drain()
         asyncio.get_running_loop().call_later(_GOODBYE_SECONDS, self._end)
 
     def watch(self, patience: int) -> None:
         """Call once a second. A stream may be quiet for as long as its client answers pings."""
         self._idle_seconds = 0 if self.streams else self._idle_seconds + 1
         self._silent_seconds += 1
+        for request in list(self.streams.values()):
+            assert isinstance(request, _Request)
+            request.watch(stopping=self._is_stopping)
         if self._idle_seconds == self._keep_alive:
             self.shutdown()
         if self._silent_seconds == patience and not self.transport.is_closing():

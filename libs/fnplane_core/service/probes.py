@@ -7,11 +7,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import version
 from typing import Annotated
 
-from fastapi import Request, Response
-from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
-
-from fnplane_core.errors import Forbidden, Unavailable
-from fnplane_core.hosts import is_forwarded
+from fnplane_core.errors import Unavailable
 from fnplane_core.service.guards import PUBLIC
 from fnplane_core.service.routing import provided, router
 from fnplane_core.wire import Wire
@@ -27,7 +23,6 @@ class Probes:
     service: str
     alive: str
     """NVCF's services disagree on the word."""
-    forwarded_metrics: bool
     checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
     """Each raises if something that the service cannot work without is missing."""
 
@@ -66,12 +61,3 @@ async def ready(probes: TheProbes) -> Health:
     except TimeoutError as error:
         raise Unavailable(f"A backend has not answered in {_CHECK_SECONDS} s.") from error
     return Health(status=probes.alive)
-
-
-@routes.get("/metrics", dependencies=PUBLIC, response_class=Response)
-async def metrics(
-    request: Request, probes: TheProbes, registry: Annotated[CollectorRegistry, provided(CollectorRegistry)]
-) -> Response:
-    if not probes.forwarded_metrics and is_forwarded(request.headers):
-        raise Forbidden("Metrics are not served through a proxy. Scrape each replica at its own address.")
-    return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)

@@ -1,11 +1,12 @@
 """Putting one service together."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache, cached_property, partial
+from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import httpx
@@ -22,6 +23,7 @@ from fnplane_core.clients.accounts import AccountsClient
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.base import Client
 from fnplane_core.clients.credentials import Credential, Renewing
+from fnplane_core.disk import check_room
 from fnplane_core.errors import Misconfigured
 from fnplane_core.identity import tokens
 from fnplane_core.identity.accounts import AccountDirectory
@@ -30,8 +32,9 @@ from fnplane_core.identity.issuers import Issuer
 from fnplane_core.identity.outsiders import Outsider, TrustedIssuers
 from fnplane_core.identity.scopes import SERVICE_SCOPES, Scope
 from fnplane_core.loops import background
-from fnplane_core.service import audit_routes, caller_routes, openapi, probes, problems, twins
+from fnplane_core.service import audit_routes, caller_routes, openapi, probes, problems, scraping, twins
 from fnplane_core.service.bodies import BodyLimits
+from fnplane_core.service.draining import Drain
 from fnplane_core.service.observed import Observed
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
@@ -57,7 +60,7 @@ class ServiceSettings(Settings):
     trusted_issuers: TrustedIssuers = Field(default_factory=list)
     allow_plaintext: bool = False
     debug_routes: bool = False
-    forwarded_metrics: bool = True
+    metrics_token: Annotated[SecretStr, Field(min_length=16)] | None = None
     keep_audit_for: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(days=90)
 
 
@@ -72,6 +75,9 @@ class Wiring:
     """Reaches another service at `http://<its name>`, and any other host as usual."""
     plane_is_ending: asyncio.Event = field(default_factory=asyncio.Event)
     """Set where the whole plane is one process, just before its agent stops."""
+    disks: Sequence[Path] = ()
+    """Directories that must have room for the service to be ready."""
+    drain: Drain = field(default_factory=Drain)
 
 
 class Service(AsyncExitStack):
@@ -87,7 +93,9 @@ class Service(AsyncExitStack):
         ProcessCollector(registry=self.metrics)
         self._settings = settings
         self._wiring = wiring
-        self._probes = probes.Probes(name, alive, settings.forwarded_metrics)
+        self._probes = probes.Probes(name, alive)
+        for directory in wiring.disks:
+            self.needs(partial(check_room, directory))
         self.trail: Trail | None = None
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
@@ -133,13 +141,16 @@ class Service(AsyncExitStack):
         ]
         for each in (issuer, *outsiders):
             self.push_async_callback(each.close)
-        holder = partial(self.client(ApiKeysClient).key_holder, namespace=namespace) if api_keys else None
-        authenticator = Authenticator(issuer, outsiders, holder)
+        key_checks = self.client(ApiKeysClient) if api_keys else None
+        accounts = self.accounts if api_keys else None
+        authenticator = Authenticator(issuer, outsiders, key_checks, namespace, accounts)
         self.push_async_callback(authenticator.close)
         if api_keys:
-            self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget))
+            self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget_key))
+        if api_keys or (outsiders and self.accounts):
+            self.hold(notices.ACCOUNT_DELETED.listen(self.bus, authenticator.forget_account))
         if outsiders and self.accounts:
-            self.hold(notices.CLIENTS_CHANGED.listen(self.bus, lambda _: authenticator.forget_all()))
+            self.hold(notices.CLIENTS_CHANGED.listen(self.bus, lambda _: authenticator.forget_outsiders()))
         return authenticator
 
     def notary(self, audience: str) -> Issuer:
@@ -171,8 +182,11 @@ class Service(AsyncExitStack):
             telemetry={"logs": False, "metrics": False, "operation_spans": False, "exclude": _is_untraced},
         )
         limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
-        app.state.parts = {type(part): part for part in (self._probes, self.metrics, limits, *parts)}
-        for each in (probes.routes, *routers):
+        metrics = scraping.Metrics(self.metrics, self._settings.metrics_token)
+        app.state.parts = {type(part): part for part in (self._probes, metrics, limits, *parts)}
+        if Authenticator not in app.state.parts:
+            app.state.parts[Authenticator] = self.authenticator(api_keys=False)
+        for each in (probes.routes, scraping.routes, *routers):
             app.include_router(each)
         if self.trail:
             app.state.parts[Trail] = self.trail
@@ -185,8 +199,6 @@ class Service(AsyncExitStack):
             from fnplane_core.service import debug
 
             app.include_router(debug.routes)
-            if Authenticator not in app.state.parts:
-                app.state.parts[Authenticator] = self.authenticator(api_keys=False)
         problems.install(app)
         described = app.openapi
         app.openapi = cache(lambda: openapi.corrected(described()))  # type: ignore[method-assign]  # FastAPI's way.

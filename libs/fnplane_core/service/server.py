@@ -2,25 +2,35 @@
 
 import asyncio
 import gc
+import logging
 import os
 import resource
 import signal
 import socket
 import ssl
-from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_core.errors import Misconfigured
 from fnplane_core.loops import background, repeat
+from fnplane_core.service.client import UPGRADE
 from fnplane_core.service.connections import Connection, EitherConnection
+from fnplane_core.service.draining import Drain
+from fnplane_core.service.problems import problem
+
+log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
 _OPEN_FILES = 2**17  # Functions inherit it, and some programs close every possible descriptor when they start.
 _KEEP_ALIVE_SECONDS = 95  # Longer than the pools of common proxies, which otherwise send into a closing connection.
+_LAST_SECONDS = 2  # The least that requests which came during a drain get, once the ports have closed.
+_LOOK_SECONDS = 0.05
+_CUT = "fnplane stopped before this request had ended (FNPLANE_SHUTDOWN_SECONDS). It may have run."
 
 
 def bind(host: str, port: int, option: str = "--port") -> socket.socket:
@@ -65,9 +75,14 @@ class Http2Port(NamedTuple):
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, config: uvicorn.Config, http2: Http2Port | None) -> None:
+    def __init__(
+        self, config: uvicorn.Config, http2: Http2Port | None, drain: Drain, grace: int, lame_duck: int
+    ) -> None:
         super().__init__(config)
         self._http2 = http2
+        self._drain = drain
+        self._grace = grace
+        self._lame_duck = lame_duck
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
@@ -75,7 +90,7 @@ class _Server(uvicorn.Server):
 
             def connection() -> EitherConnection:
                 made = EitherConnection(self.config, self.server_state, {})
-                made.app = port.app
+                made.app = _failing_cleanly(port.app)
                 return made
 
             loop = asyncio.get_running_loop()
@@ -86,6 +101,68 @@ class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
         yield  # The process has more to stop than this server, so signals are its affair.
+
+    async def drain(self) -> None:
+        """Wait for the open requests to end, and cut those that outlast the grace. The ports answer throughout."""
+        state = self.server_state
+        if self._drain.begun.is_set():
+            return
+        if self._lame_duck:
+            state.lame_duck = True
+            for connection in list(state.connections):
+                connection.retire(within=self._lame_duck / 2)
+            await asyncio.sleep(self._lame_duck)
+        self._drain.begin()
+        self.watch_drain()
+        open_before = set(state.tasks)
+        while awaited := (open_before & state.tasks) - self._drain.not_awaited:
+            if self._seconds_left <= 0:
+                await _cut(awaited)
+                return
+            await asyncio.sleep(_LOOK_SECONDS)
+
+    def watch_drain(self) -> None:
+        """End what would never end by itself, such as a WebSocket, including any that has begun since."""
+        for connection in list(self.server_state.connections) if self._drain.begun.is_set() else ():
+            connection.drain()  # type: ignore[union-attr]  # They are all ours.
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._drain.closing.set()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(max(self._seconds_left, _LAST_SECONDS)):
+                await super().shutdown(sockets)
+        await _cut(self.server_state.tasks)
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+
+    @property
+    def _seconds_left(self) -> float:
+        return self._drain.began_at + self._grace - time.monotonic()
+
+
+async def _cut(requests: Iterable[asyncio.Task[None]]) -> None:
+    if tasks := list(requests):
+        log.warning("Cutting off %d requests that outlasted FNPLANE_SHUTDOWN_SECONDS", len(tasks))
+        for task in tasks:
+            task.cancel()
+        await asyncio.wait(tasks, timeout=_LAST_SECONDS)
+
+
+def _failing_cleanly(app: ASGIApp) -> ASGIApp:
+    """Answer a request that a stop cuts off with a problem document, where uvicorn would log a traceback."""
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await app(scope, receive, send)
+        except asyncio.CancelledError:
+            if scope["http_version"] == "2" or UPGRADE in scope:  # Its stream or its connection is reset.
+                raise
+            # If the answer has begun this is refused, and returning then cuts the connection.
+            with suppress(RuntimeError, TimeoutError):
+                async with asyncio.timeout(_LAST_SECONDS / 2):
+                    await problem(500, _CUT, scope["path"])(scope, receive, send)
+
+    return guarded
 
 
 @asynccontextmanager
@@ -98,10 +175,14 @@ async def serving(
     lame_duck: int = 0,
     patience: int = 60,
     http2: Http2Port | None = None,
-) -> AsyncIterator[None]:
-    """Serve for as long as the block lasts and `lame_duck` seconds more, then give open requests `grace` to finish."""
+    drain: Drain | None = None,
+) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+    """Serve for as long as the block lasts and `lame_duck` seconds more, then drain for up to `grace` seconds.
+
+    The block gets a function that drains at once, for a process that has more to stop before its ports may close.
+    """
     config = uvicorn.Config(
-        app,
+        _failing_cleanly(app),
         interface="asgi3",
         http=Connection,
         ws="none",
@@ -112,21 +193,23 @@ async def serving(
         server_header=False,
         backlog=_BACKLOG,
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=grace,
-        timeout_lame_duck=lame_duck,
         ssl_context_factory=(lambda *_: tls) if tls else None,
     )
-    server = _Server(config, http2)
+    server = _Server(config, http2, drain or Drain(), grace, lame_duck)
     gc.freeze()  # What start-up has made lives for ever.
 
-    async def close_stalled() -> None:
+    async def watch() -> None:
+        server.watch_drain()
         for connection in list(server.server_state.connections):
             connection.watch(patience)  # type: ignore[union-attr]  # They are all ours.
 
-    async with background(repeat("Watching connections", close_stalled, every=1)):
+    async with background(repeat("Watching connections", watch, every=1)):
         task = asyncio.create_task(server.serve([listener]))
         try:
-            yield
+            yield server.drain
         finally:
-            server.should_exit = True
-            await task
+            try:
+                await server.drain()
+            finally:
+                server.should_exit = True
+                await task

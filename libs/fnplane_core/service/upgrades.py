@@ -1,6 +1,7 @@
 """A WebSocket, as a request and a response whose bodies are the connection's bytes.
 
-Its frames are not parsed, so pings, extensions and close codes work from end to end and no message is held whole.
+Only the boundaries of its frames are tracked, so pings, extensions and close codes work from end to end, and no
+message is held whole.
 """
 
 import asyncio
@@ -12,12 +13,14 @@ from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
 from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
 
 from fnplane_core.service.client import UPGRADE
+from fnplane_core.service.websocket_frames import Direction
 
 Headers = list[tuple[bytes, bytes]]
 
 _PROTOCOLS = b"sec-websocket-protocol"
 _IN_PLACE_OF_HEADERS = (b"function-id", b"function-version-id", b"nvcf-reqid", b"authorization")
 _LAST_WORDS_SECONDS = 0.25
+_SCANNED_AT_ONCE = 64 * 1024
 _PROBE_AFTER = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
 
 
@@ -54,6 +57,12 @@ class Upgrade:
         self._cycle: RequestResponseCycle
         self._agreeable: bytes | None = None
         self._is_open = self._has_ended = False
+        self._from_client, self._from_app = Direction(masked=True), Direction(masked=False)
+        self._closing: tuple[int, str, float] | None = None
+        self._deadline = asyncio.timeout(None)
+        self._client_is_done = asyncio.Event()
+        """It has sent a close frame, or has gone."""
+        self._is_running = False
 
     def begin(self, cycle: RequestResponseCycle) -> None:
         self._cycle = cycle
@@ -66,23 +75,56 @@ class Upgrade:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scope["headers"], self._agreeable = lift_protocols(scope["headers"])
-        scope[UPGRADE] = True
+        scope[UPGRADE], self._is_running = self, True
+        cycle = self._cycle
         try:
-            await self._app(scope, self._receive, self._send)
-        except asyncio.CancelledError:
-            # A WebSocket that outlasts the server's grace is nothing to log a trace for. This is the task's last frame.
-            self._cycle.disconnected = True
-            self._cycle.transport.abort()
+            async with self._deadline:
+                await self._app(scope, self._receive, self._send)
+                if self._is_open and self._closing and self._from_app.is_closed:
+                    # Hanging up on a client that is still sending resets the connection, and can lose the close frame.
+                    await self._client_is_done.wait()
+                    cycle.response_complete = True
+                    cycle.transport.close()
+        except (asyncio.CancelledError, TimeoutError):
+            # A WebSocket that outlasts its time to close is nothing to log a trace for. This is the task's last frame.
+            cycle.disconnected = True
+            cycle.transport.abort()
+        finally:
+            self._is_running = False
+
+    def close(self, code: int, reason: str, *, within: float) -> None:
+        """Send both ends a close frame, each after the frame that it is receiving. Cut them off after `within` seconds.
+
+        If the handshake has not been answered yet, this takes effect when it is. Only the first call counts.
+        """
+        if self._closing is None:
+            self._closing = code, reason, within
+            if self._is_open and self._is_running:
+                self._begin_closing(*self._closing)
 
     def data_received(self, data: bytes) -> None:
-        cycle = self._cycle
         if not self._is_open:  # A function that declines would read these bytes as a request that nobody had checked.
-            cycle.transport.abort()
+            self._cycle.transport.abort()
             return
-        cycle.body += data
-        cycle.message_event.set()
-        if len(cycle.body) > HIGH_WATER_LIMIT:
-            cycle.flow.pause_reading()
+        self._pass_to_app(self._from_client.filter(data))
+        if self._from_client.sender_has_closed:
+            self._client_is_done.set()
+
+    def connection_lost(self) -> None:
+        self._client_is_done.set()
+
+    def _begin_closing(self, code: int, reason: str, within: float) -> None:
+        self._deadline.reschedule(asyncio.get_running_loop().time() + within)
+        self._write(self._from_app.close(code, reason))
+        self._pass_to_app(self._from_client.close(code, reason))
+
+    def _pass_to_app(self, data: bytes) -> None:
+        cycle = self._cycle
+        if data:
+            cycle.body += data
+            cycle.message_event.set()
+            if len(cycle.body) > HIGH_WATER_LIMIT:
+                cycle.flow.pause_reading()
 
     async def _receive(self) -> Message:
         message: Message = dict(await self._cycle.receive())
@@ -100,17 +142,25 @@ class Upgrade:
         cycle = self._cycle
         if message.get("status") == 101:
             self._is_open = cycle.response_started = True
-            await self._write(self._head(message["headers"]))
+            self._write(self._head(message["headers"]))
+            if self._closing:
+                self._begin_closing(*self._closing)
         elif not self._is_open:
             await cycle.send(message)  # type: ignore[arg-type]  # uvicorn's messages are typed and Starlette's not.
         else:
-            await self._write(message["body"])
-            if not message.get("more_body"):
+            await self._pass_to_client(message["body"])
+            if not (message.get("more_body") or self._from_app.is_closed):
                 cycle.response_complete = True
                 cycle.transport.close()
 
-    async def _write(self, data: bytes) -> None:
-        await self._cycle.flow.drain()
+    async def _pass_to_client(self, data: bytes) -> None:
+        for start in range(0, len(data), _SCANNED_AT_ONCE):
+            if start:
+                await asyncio.sleep(0)  # A large chunk of tiny frames must not hold the event loop.
+            await self._cycle.flow.drain()
+            self._write(self._from_app.filter(data[start : start + _SCANNED_AT_ONCE]))
+
+    def _write(self, data: bytes) -> None:
         if not self._cycle.transport.is_closing():
             self._cycle.transport.write(data)
 

@@ -6,6 +6,7 @@ seconds, only frees the space a moment later. All cells of a row share one TTL, 
 """
 
 import asyncio
+import logging
 import math
 import re
 import ssl
@@ -14,7 +15,6 @@ from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, suppress
 from datetime import UTC, datetime
 from itertools import groupby
-from types import MappingProxyType
 from typing import Any, NamedTuple
 from uuid import NAMESPACE_OID, uuid5
 from weakref import WeakValueDictionary
@@ -23,11 +23,13 @@ from cassandra.query import UNSET_VALUE
 
 from fnplane_core.clock import utc_now
 from fnplane_core.errors import Invalid, Misconfigured, Unavailable
-from fnplane_core.store import revisions
+from fnplane_core.store import cassandra_replication, revisions
 from fnplane_core.store.cassandra_link import REQUEST_SECONDS, Address, Link, Refused, Undecided
+from fnplane_core.store.cassandra_replication import Replication, as_cql, quoted
+from fnplane_core.store.expiry import ExpiryClock
 from fnplane_core.store.port import KEEP_UNTIL, REVISION, Cell, Key, Kind, Layout, Row
 
-ONE_COPY: Mapping[str, str | int] = MappingProxyType({"class": "SimpleStrategy", "replication_factor": 1})
+log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 5.0
 _SCHEMA_RETRIES = 10
@@ -76,17 +78,19 @@ class CassandraStore:
         url: str,
         *,
         keyspace_prefix: str = "fnplane_",
-        replication: Mapping[str, str | int] = ONE_COPY,
+        replication: Replication | None = None,
         datacenter: str | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
         if not re.fullmatch(r"\w{0,32}", keyspace_prefix, re.ASCII):
             raise Misconfigured("The keyspace prefix may hold at most 32 letters, digits and underscores.")
-        if "class" not in replication:
+        if replication is not None and "class" not in replication:
             raise Misconfigured('The replication setting needs a "class", such as NetworkTopologyStrategy.')
         self._link = Link(Address.parse(url), datacenter, tls)
         self._prefix = keyspace_prefix
-        self._replication = ", ".join(f"{_text(name)}: {_text(value)}" for name, value in replication.items())
+        self._replication = replication
+        self._replicating: dict[str, asyncio.Task[None]] = {}
+        self._expiry = ExpiryClock()
         self._writing: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
     async def ensure(self, layout: Layout) -> None:
@@ -96,6 +100,9 @@ class CassandraStore:
         except Refused:
             await self._create_or_extend(layout)
         await self._link.await_agreement()
+        if self._replication is None and (keyspace := self._prefix + layout.keyspace) not in self._replicating:
+            is_first = not self._replicating
+            self._replicating[keyspace] = asyncio.create_task(self._keep_replicated(keyspace, check_logins=is_first))
 
     async def columns(self, layout: Layout) -> set[str]:
         found = await self._link.read(
@@ -114,7 +121,7 @@ class CassandraStore:
         cql = f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {_where(layout.key[: len(prefix)])}"
         position = None
         while True:
-            rows, position = await self._link.read(cql, prefix, page=position)
+            rows, position = await self._link.read(cql, prefix, page=position, rows=layout.page_rows(prefix))
             now = utc_now()
             yield [row for row in map(_in_utc, rows) if not _expired(row, now)]
             if not position:
@@ -127,7 +134,7 @@ class CassandraStore:
         cells = _without_nulls(row)
         async with self._turn(layout, key):
             outcome = await self._update(layout, cells, _Expected(None))
-            if _expired(outcome.found, utc_now()):
+            if _expired(outcome.found, self._expiry.for_reuse()):
                 await self._delete(layout, key, _Expected(outcome.found[REVISION], "!= null"))
                 outcome = await self._update(layout, cells, _Expected(None))
             return outcome.applied
@@ -172,7 +179,17 @@ class CassandraStore:
             return outcome.applied
 
     async def close(self) -> None:
+        for task in self._replicating.values():
+            task.cancel()
+        await asyncio.gather(*self._replicating.values(), return_exceptions=True)
         await self._link.close()
+
+    async def _keep_replicated(self, keyspace: str, *, check_logins: bool) -> None:
+        with suppress(Unavailable):
+            # It belongs to the whole ring, so it is for the ring's operator to change.
+            if check_logins and await cassandra_replication.has_few_copies(self._link, "system_auth"):
+                log.warning("Cassandra's system_auth has too few copies: the loss of one member could end all logins")
+        await cassandra_replication.keep_replicated(self._link, keyspace)
 
     def _table(self, layout: Layout) -> str:
         return f'"{self._prefix}{layout.keyspace}"."{layout.name}"'
@@ -189,13 +206,14 @@ class CassandraStore:
         changes = [
             # Two nodes that create a table at once would each give it a random id, and never agree.
             f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions.values())}, PRIMARY KEY ({key})) "
-            f"WITH ID = {_text(uuid5(NAMESPACE_OID, table))}",
+            f"WITH ID = {quoted(uuid5(NAMESPACE_OID, table))}",
             f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
         ]
         # Asked first, because a role that was given its keyspaces may lack the right to create one.
         known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
         if not known.rows:
-            changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {{{self._replication}}}')
+            replication = as_cql(self._replication or cassandra_replication.default_for(await self._link.members()))
+            changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {replication}')
         for change in changes:
             await self._change_schema(change)
 
@@ -239,7 +257,8 @@ class CassandraStore:
         names = [name for name in cells if name not in layout.key]
         assignments = ", ".join(f'"{name}" = ?' for name in names)
         cql = f"UPDATE {self._table(layout)} USING TTL ? SET {assignments} {_where(layout.key)}"
-        return cql, [_ttl(cells[KEEP_UNTIL]), *(cells[name] for name in names), *_key(layout, cells)]
+        ttl = _ttl(cells[KEEP_UNTIL], self._expiry.now())
+        return cql, [ttl, *(cells[name] for name in names), *_key(layout, cells)]
 
     async def _delete(self, layout: Layout, key: Key, expected: _Expected) -> _Outcome:
         return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
@@ -276,10 +295,6 @@ def _names(columns: Iterable[str]) -> str:
 
 def _where(columns: Sequence[str]) -> str:
     return "WHERE " + " AND ".join(f'"{name}" = ?' for name in columns) if columns else ""
-
-
-def _text(value: object) -> str:
-    return "'" + str(value).replace("'", "''") + "'"
 
 
 def _key(layout: Layout, row: Mapping[str, Cell]) -> Key:
@@ -322,8 +337,8 @@ def _expired(row: Row, now: datetime) -> bool:
     return isinstance(keep_until, datetime) and keep_until <= now
 
 
-def _ttl(keep_until: object) -> int:
+def _ttl(keep_until: object, now: datetime) -> int:
     """0 means for ever. The server counts from the start of the current second, hence one more."""
     if not isinstance(keep_until, datetime) or keep_until > _LAST_TTL_END:
         return 0
-    return max(0, math.ceil((keep_until - utc_now()).total_seconds())) + 1
+    return max(0, math.ceil((keep_until - now).total_seconds())) + 1

@@ -4,6 +4,7 @@ import asyncio
 import ipaddress
 import ssl
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
@@ -19,17 +20,18 @@ from cassandra.connection import ConnectionBusy, ConnectionException
 from cassandra.io.libevreactor import LibevConnection
 from cassandra.policies import ConstantReconnectionPolicy, ConstantSpeculativeExecutionPolicy, FallthroughRetryPolicy
 from cassandra.protocol import ErrorMessage
-from cassandra.query import PreparedStatement, dict_factory
+from cassandra.query import PreparedStatement, SimpleStatement, dict_factory
 
 from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.store.cassandra_nodes import Nodes
+from fnplane_core.store.port import PAGE_ROWS
 
 REQUEST_SECONDS = 3.0  # More than the server's own limit for a write, so that it usually gives the reason.
 
 _SCHEMA_SECONDS = 30.0
 _AGREEMENT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.5
-_PAGE_ROWS = 1000
+_REPAIR_ROWS = 100
 _IN_FLIGHT = 256  # Far below the number at which the driver blocks its caller.
 
 _DRIVER_ERRORS = (cassandra.DriverException, NoHostAvailable, ConnectionException, ErrorMessage, OSError)
@@ -94,10 +96,12 @@ class Link:
         self._silent_at = float("-inf")
         """When a request last found nobody to answer it, unless one has been answered since."""
 
-    async def read(self, cql: str, values: Sequence[object], *, page: bytes | None = None) -> Page:
+    async def read(
+        self, cql: str, values: Sequence[object], *, page: bytes | None = None, rows: int = PAGE_ROWS
+    ) -> Page:
         async with self._request() as connection:
             statement = (await self._prepare(connection, cql)).bind(values)
-            statement.is_idempotent = True
+            statement.is_idempotent, statement.fetch_size = True, rows
             return await _send(connection.session, statement, REQUEST_SECONDS, page)
 
     async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
@@ -113,12 +117,28 @@ class Link:
         async with self._request() as connection:
             await _send(connection.session, cql, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
 
-    async def await_agreement(self) -> None:
+    async def read_every_copy(self, cql: str) -> None:
+        """Run a query to its end on all replicas, for the sake of the read repair that this causes."""
+        statement, page = SimpleStatement(cql, consistency_level=ConsistencyLevel.ALL, fetch_size=_REPAIR_ROWS), None
+        while True:
+            async with self._request() as connection:
+                if not (page := (await _send(connection.session, statement, _SCHEMA_SECONDS, page)).next):
+                    return
+
+    async def members(self) -> Counter[str]:
+        """How many nodes each datacenter has, whether they are up or down."""
+        return Counter(node.datacenter for node in await self._nodes())
+
+    async def all_are_up(self) -> bool:
+        # The driver does not watch the nodes of other datacenters, whose state is therefore None.
+        return all(node.is_up is not False for node in await self._nodes())
+
+    async def await_agreement(self) -> bool:
         """Give the nodes time to learn of a change of schema. The driver does so only for those that it made itself."""
         async with self._request() as connection:
             self._require_open()
             wait = connection.session.cluster.control_connection.wait_for_schema_agreement
-            await asyncio.wrap_future(self._threads.submit(wait, wait_time=_AGREEMENT_SECONDS))
+            return bool(await asyncio.wrap_future(self._threads.submit(wait, wait_time=_AGREEMENT_SECONDS)))
 
     @asynccontextmanager
     async def turn(self, line: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
@@ -135,6 +155,12 @@ class Link:
             await asyncio.shield(self._connecting)
         self._disconnect()
         await asyncio.to_thread(self._threads.shutdown)
+
+    async def _nodes(self) -> list[Any]:
+        async with self._request() as connection:
+            known = connection.session.cluster.metadata.all_hosts()
+        # An address in the URL may be no member's, or a second address of one.
+        return list({node.host_id: node for node in known if node.host_id and node.datacenter}.values())
 
     @asynccontextmanager
     async def _request(self) -> AsyncIterator[_Connection]:
@@ -158,7 +184,6 @@ class Link:
                 if cql not in connection.prepared:
                     self._require_open()
                     statement = await asyncio.wrap_future(self._threads.submit(connection.session.prepare, cql))
-                    statement.fetch_size = _PAGE_ROWS
                     connection.prepared[cql] = statement
         return connection.prepared[cql]
 

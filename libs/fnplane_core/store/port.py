@@ -14,6 +14,8 @@ Key = tuple[Cell, ...]
 
 REVISION = "revision"
 KEEP_UNTIL = "keep_until"
+PAGE_ROWS = 1000
+_LARGE_PAGE_ROWS = 16
 
 
 class Kind(Enum):
@@ -39,6 +41,10 @@ class Layout:
     @property
     def key(self) -> tuple[str, ...]:
         return self.partition_key + self.clustering_key
+
+    def page_rows(self, prefix: Key) -> int:
+        """How many rows to read at once. A scan takes few if they hold bytes, as those can be large."""
+        return _LARGE_PAGE_ROWS if not prefix and Kind.BYTES in self.columns.values() else PAGE_ROWS
 
     @cached_property
     def outline(self) -> "Layout":

@@ -1,24 +1,36 @@
 """The embedded store: one SQLite file, with each service's tables under its name."""
 
 import asyncio
-import time
+import sqlite3
 from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import sqlalchemy as sql
 from sqlalchemy.exc import DatabaseError
 
 from fnplane_core.clock import as_stored, utc_now
+from fnplane_core.disk import check_room
 from fnplane_core.errors import Unavailable
+from fnplane_core.loops import repeat
+from fnplane_core.store import sqlite_purge
+from fnplane_core.store.expiry import ExpiryClock
 from fnplane_core.store.port import KEEP_UNTIL, REVISION, Key, Kind, Layout, Row
 
 T = TypeVar("T")
 
-_PAGE_ROWS = 1000
-_PURGE_SECONDS = 60
+_PURGE_SECONDS = 20
+_PRAGMAS = (
+    "journal_mode = WAL",
+    "synchronous = FULL",  # An acknowledged write survives a power cut.
+    "fullfsync = ON",  # On macOS too.
+    "secure_delete = ON",
+    "temp_store = MEMORY",  # So that no read needs room on a disk.
+)
 
 
 class _UtcTime(sql.TypeDecorator[datetime]):
@@ -55,8 +67,8 @@ class _Statements:
         )
         unexpired = table.c[KEEP_UNTIL].is_(None) | (table.c[KEEP_UNTIL] > sql.bindparam("_now"))
         parts = [table.c[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(layout.key)]
-        page = table.select().where(unexpired).order_by(*table.primary_key).limit(_PAGE_ROWS)
-        self.select = [page.where(*parts[:length]) for length in range(len(parts) + 1)]
+        page = table.select().where(unexpired).order_by(*table.primary_key)
+        self.select = [page.where(*parts[:n]).limit(layout.page_rows(layout.key[:n])) for n in range(len(parts) + 1)]
         """By how much of the key is given."""
         unchanged = [unexpired, *parts, table.c[REVISION] == sql.bindparam("_revision")]
         self.insert = table.insert().prefix_with("OR IGNORE")
@@ -69,20 +81,42 @@ def _matching(prefix: Key) -> Row:
 
 
 class SqliteStore:
-    """Each operation is one statement, so no transaction is ever left open. All run on one thread, off the loop."""
+    """Each operation is one transaction. All run on one thread, off the loop.
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    From the first `ensure` on, the store purges its file of expired and deleted rows. One that only reads does not.
+    """
+
+    def __init__(self, path: Path, *, purge_seconds: float = _PURGE_SECONDS) -> None:
+        self.path = path
         self._engine = sql.create_engine(
             sql.URL.create("sqlite", database=str(path)),
             isolation_level="AUTOCOMMIT",
             hide_parameters=True,
-            connect_args={"timeout": 10},
+            connect_args={"timeout": sqlite_purge.BUSY_SECONDS},
         )
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._connection: sql.Connection | None = None
         self._statements: dict[Layout, _Statements] = {}
-        self._purged_at: dict[str, float] = {}
+        self._expiry = ExpiryClock()
+        self._scrubber = sqlite_purge.Scrubber(path)
+        self._purge_seconds = purge_seconds
+        self._purging: asyncio.Task[None] | None = None
+
+    @asynccontextmanager
+    async def snapshot(self) -> AsyncIterator["SqliteStore"]:
+        """A store for reading the file as it is now, whatever is written to it meanwhile."""
+
+        def begin(connection: sql.Connection) -> None:
+            connection.exec_driver_sql("BEGIN")
+            connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()  # The first read fixes the moment.
+
+        reader = SqliteStore(self.path)
+        try:
+            if self.path.exists():
+                await reader._run(begin)
+            yield reader
+        finally:
+            await reader.close()
 
     async def ensure(self, layout: Layout) -> None:
         table = self._of(layout).table
@@ -96,13 +130,15 @@ class SqliteStore:
                     if column.name not in present:
                         definition = sql.schema.CreateColumn(column).compile(connection)
                         connection.exec_driver_sql(f'ALTER TABLE "{table.name}" ADD COLUMN {definition}')
-            finally:
                 connection.exec_driver_sql("COMMIT")
+            finally:
+                connection.connection.rollback()
 
         await self._run(create_or_extend)
+        self._purging = self._purging or asyncio.create_task(self._keep_purging())
 
     async def columns(self, layout: Layout) -> set[str]:
-        if not self._path.exists():  # Connecting would make the file.
+        if not self.path.exists():  # Connecting would make the file.
             return set()
         described = sql.func.pragma_table_info(self._of(layout).table.name).table_valued("name")
         return {str(row["name"]) for row in await self._read(sql.select(described.c.name), {})}
@@ -116,7 +152,7 @@ class SqliteStore:
         order, first_page = [table.c[name] for name in layout.key], self._of(layout).select[len(prefix)]
         rows = await self._read(first_page, _matching(prefix))
         yield rows
-        while len(rows) == _PAGE_ROWS:
+        while len(rows) == layout.page_rows(prefix):
             last = [sql.literal(rows[-1][column.name], column.type) for column in order]
             rows = await self._read(first_page.where(sql.tuple_(*order) > sql.tuple_(*last)), _matching(prefix))
             yield rows
@@ -124,13 +160,12 @@ class SqliteStore:
     async def insert(self, layout: Layout, row: Row) -> bool:
         statements = self._of(layout)
         table, insert = statements.table, statements.insert
-        if time.monotonic() - self._purged_at.get(table.name, 0) > _PURGE_SECONDS:
-            await self._purge(table)
         if await self._write(insert, row):
             return True
         # The row in the way may have expired since the last purge.
         in_the_way = [table.c[name] == row[name] for name in layout.key]
-        return await self._purge(table, *in_the_way) and await self._write(insert, row)
+        expired = table.c[KEEP_UNTIL] <= self._expiry.for_reuse()
+        return await self._delete(table.delete().where(expired, *in_the_way), {}) and await self._write(insert, row)
 
     async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
         statements = self._of(layout)
@@ -144,7 +179,7 @@ class SqliteStore:
                 connection.connection.rollback()
 
         if rows:
-            await self._purge(statements.table)
+            await self._purge_table(statements.table.name)
             await self._run(insert_all)
 
     async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
@@ -152,7 +187,7 @@ class SqliteStore:
         return await self._write(self._of(layout).update, row | _matching(key) | {"_revision": if_revision})
 
     async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
-        return await self._write(self._of(layout).delete, _matching(key) | {"_revision": if_revision})
+        return await self._delete(self._of(layout).delete, _matching(key) | {"_revision": if_revision})
 
     async def close(self) -> None:
         def disconnect() -> None:
@@ -160,6 +195,9 @@ class SqliteStore:
                 self._connection.close()
             self._engine.dispose()
 
+        if self._purging:
+            self._purging.cancel()
+            await asyncio.wait([self._purging])
         await asyncio.get_running_loop().run_in_executor(self._thread, disconnect)
         self._thread.shutdown()
 
@@ -168,10 +206,25 @@ class SqliteStore:
             self._statements[layout] = _Statements(layout)
         return self._statements[layout]
 
-    async def _purge(self, table: sql.Table, *only: sql.ColumnElement[bool]) -> bool:
-        if not only:
-            self._purged_at[table.name] = time.monotonic()
-        return await self._write(table.delete().where(table.c[KEEP_UNTIL] <= utc_now(), *only), {})
+    async def _keep_purging(self) -> None:
+        await asyncio.sleep(self._purge_seconds)  # A machine that has just booted may be about to correct its clock.
+        await repeat("Purging the store", self._purge, every=self._purge_seconds)
+
+    async def _purge(self) -> None:
+        try:
+            for table in await self._run_on_driver(sqlite_purge.expiring_tables):
+                await self._purge_table(table)
+        finally:  # On a full disk, emptying the log may be what makes room.
+            await self._run_on_driver(self._scrubber.scrub)
+
+    async def _purge_table(self, name: str) -> None:
+        while await self._run_on_driver(partial(sqlite_purge.delete_expired, table=name, now=self._expiry.now())):
+            self._scrubber.rows_were_deleted = True
+
+    async def _delete(self, statement: sql.Delete, values: Row) -> bool:
+        if deleted := await self._write(statement, values):
+            self._scrubber.rows_were_deleted = True
+        return deleted
 
     async def _read(self, query: sql.Select[Any], values: Row) -> list[Row]:
         def read(connection: sql.Connection) -> list[Row]:
@@ -188,12 +241,34 @@ class SqliteStore:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._connect()))
         except DatabaseError as error:
-            raise Unavailable(f"The store {self._path.name} cannot be used: {error.orig}.") from error
+            raise Unavailable(await self._explain(error.orig)) from error
+        except sqlite3.DatabaseError as error:
+            raise Unavailable(await self._explain(error)) from error
+
+    async def _run_on_driver(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return await self._run(lambda it: work(cast(sqlite3.Connection, it.connection.driver_connection)))
+
+    async def _explain(self, error: BaseException | None) -> str:
+        code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+        if code == sqlite3.SQLITE_FULL:
+            return f"The disk that holds the store {self.path.name} is full."
+        # SQLite reports a lack of inodes, or a quota, as a file that it cannot open or as an I/O error.
+        if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR) and self.path.parent.is_dir():
+            try:
+                await check_room(self.path.parent)
+            except Unavailable as trouble:
+                return str(trouble)
+        return f"The store {self.path.name} cannot be used: {error}."
 
     def _connect(self) -> sql.Connection:
         if self._connection is None:
             connection = self._engine.connect()
-            connection.exec_driver_sql("PRAGMA journal_mode = WAL")
-            connection.exec_driver_sql("PRAGMA synchronous = FULL")  # An acknowledged write survives a power cut.
+            try:
+                for pragma in _PRAGMAS:
+                    connection.exec_driver_sql(f"PRAGMA {pragma}")
+            except DatabaseError:
+                connection.invalidate()  # The pool is small, and the next operation tries again.
+                connection.close()
+                raise
             self._connection = connection
         return self._connection

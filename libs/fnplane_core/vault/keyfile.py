@@ -15,7 +15,7 @@ _CONTENT = TypeAdapter(dict[str, Entry])
 
 class KeyFile:
     def __init__(self, path: Path) -> None:
-        self._path = path
+        self.path = path
 
     async def read(self, name: str) -> Entry | None:
         return self._load().get(name)
@@ -24,7 +24,7 @@ class KeyFile:
         try:
             return await asyncio.to_thread(self._write, name, value, if_version)
         except OSError as error:
-            raise Unavailable(f"The key file {self._path.name} cannot be written: {error.strerror}.") from error
+            raise Unavailable(f"The key file {self.path.name} cannot be written: {error.strerror}.") from error
 
     async def names(self) -> list[str]:
         return sorted(self._load())
@@ -33,21 +33,21 @@ class KeyFile:
         """Nothing is held open."""
 
     def _write(self, name: str, value: str, if_version: int) -> bool:
-        with FileLock(f"{self._path}.lock"):
+        with FileLock(f"{self.path}.lock"):
             entries = self._load()
             if (entries[name].version if name in entries else 0) != if_version:
                 return False
             entries[name] = Entry(value, if_version + 1)
-            write_atomically(self._path, _CONTENT.dump_json(entries, indent=2).decode())
+            write_atomically(self.path, _CONTENT.dump_json(entries, indent=2).decode())
             return True
 
     def _load(self) -> dict[str, Entry]:
         try:
-            return _CONTENT.validate_json(self._path.read_bytes())
+            return _CONTENT.validate_json(self.path.read_bytes())
         except FileNotFoundError:
             return {}
         except OSError as error:
-            raise Unavailable(f"The key file {self._path.name} cannot be read: {error.strerror}.") from error
+            raise Unavailable(f"The key file {self.path.name} cannot be read: {error.strerror}.") from error
         except ValidationError:
             # Not chained: the parser's error quotes the keys.
-            raise Unavailable(f"The key file {self._path.name} is damaged; restore it from a backup.") from None
+            raise Unavailable(f"The key file {self.path.name} is damaged; restore it from a backup.") from None

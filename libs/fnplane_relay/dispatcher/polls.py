@@ -3,11 +3,13 @@
 import asyncio
 import secrets
 import time
+from collections.abc import Callable
+from typing import Self
 
-from fnplane_core.bus import Bus, Message
+from fnplane_core.bus import Bus, Message, Subscription
 from fnplane_relay import frames, subjects
 from fnplane_relay.dispatcher.call import GRACE_SECONDS
-from fnplane_relay.frames import Abort, Cancel, Chunk, Open, Refused
+from fnplane_relay.frames import GONE, Abort, Cancel, Chunk, Finished, Mode, Open, Refused
 from fnplane_relay.link import PULSE_SECONDS, WINDOW_BYTES, Broken, Link, Stream
 from fnplane_relay.subjects import EVERY_WORKER, Address
 
@@ -24,6 +26,11 @@ class Poll(Stream):
         self.sent = 1
         self.request = request
         self.wait_until = time.monotonic() + request.patience
+
+    @classmethod
+    def of_held_call(cls, request_id: str, patience: int, *, stores: bool) -> Self:
+        id = secrets.token_hex(8)
+        return cls(Open(id, 0, b"", True, request_id, "GET", b"", [], Mode.POLL, patience, patience, stores=stores))
 
     def close(self, error: Exception | None = None) -> None:
         self.error = self.error or error
@@ -56,6 +63,15 @@ class Polls:
     def cancel(self, worker: Address, request_id: str) -> None:
         self._link(worker).send(Cancel(request_id))
 
+    def listen(self, on_finished: Callable[[Address, Finished], None]) -> Subscription:
+        """Hear of results that wait to be stored. Each announcement goes to one replica."""
+
+        def note(message: Message) -> None:
+            if isinstance(frame := frames.decode(message.data), Finished):
+                on_finished(Address.ending(message.subject), frame)
+
+        return self._bus.subscribe(subjects.finished(EVERY_WORKER), note, group="results")
+
     async def run(self) -> None:
         try:
             while True:
@@ -87,7 +103,7 @@ class Polls:
         id = subjects.last_part(message.subject)
         for link in self._links.values():
             if poll := link.streams.get(id):
-                poll.fail(Broken(Abort(id, "The instance that had the call is gone.")))
+                poll.fail(Broken(Abort(id, "The instance that had the call is gone.", GONE)))
 
     def _link(self, worker: Address) -> Link:
         if worker not in self._links:

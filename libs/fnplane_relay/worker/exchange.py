@@ -18,7 +18,7 @@ from fnplane_relay.http import Connection, Pool
 from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
 from fnplane_relay.worker.assets import ASSETS, AssetDirs
 from fnplane_relay.worker.outputs import OutputDirs
-from fnplane_relay.worker.results import INLINE_BYTES
+from fnplane_relay.worker.results import INLINE_BYTES, Result
 
 _CONNECT_SECONDS = 5
 
@@ -88,18 +88,31 @@ class Exchange(Stream):
             self.task.cancel()
 
     def send_head(
-        self, status: int, headers: Headers, body: bytes, end: bool, outcome: Outcome = Outcome.ANSWER
+        self,
+        status: int,
+        headers: Headers,
+        body: bytes,
+        end: bool,
+        outcome: Outcome = Outcome.ANSWER,
+        held_seconds: float = 0,
     ) -> None:
         self.status = status
         if self.link:
-            self.link.send(Head(self.id, 0, body, end, status, headers, outcome))
+            self.link.send(Head(self.id, 0, body, end, status, headers, outcome, held_seconds))
             self.sent = 1
+
+    async def send_result(self, result: Result, held_seconds: float = 0) -> None:
+        """Send a whole result, and end the exchange. Raises `Broken` if the other end leaves first."""
+        chunks = result.chunks()
+        self.send_head(result.status, result.headers, *next(chunks), result.outcome, held_seconds)
+        for body, end in chunks:
+            await self.write(body, end)
+        self.detach()
 
     async def run(self, function: Function, pool: Pool, answer: Callable[[Connection, str], Awaitable[None]]) -> None:
         """Send the request, and leave it to `answer` to read the response and look in the output directory."""
         request = self.request
-        collects = request.mode is Mode.COLLECT
-        output_dir = "" if request.bound else function.outputs.take(request.request_id, new=collects)
+        output_dir = "" if request.bound else function.outputs.make(request.request_id)
         connection = upload = span = sampled = None
         answered = False
         try:
@@ -136,7 +149,7 @@ class Exchange(Stream):
             if connection:
                 pool.release(connection)
             if output_dir:
-                function.outputs.give_back(output_dir, reusable=answered and not collects)
+                function.outputs.remove(output_dir)
             if self.assets:
                 function.assets.remove(request.request_id)
 

@@ -3,29 +3,45 @@
 import asyncio
 import time
 from collections.abc import Callable
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 
+from fnplane_core.bus import Bus, is_connected
 from fnplane_relay.frames import Abort, Outcome
 from fnplane_relay.http import Connection
-from fnplane_relay.link import Broken
 from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.finished import FinishedCalls
 from fnplane_relay.worker.outputs import Progress, ProgressFile
 from fnplane_relay.worker.results import Result
 
 _LOOK_SECONDS = 0.1
 _LEAST_SECONDS_BETWEEN_POLLS = 10
+_NOT_POLLED = "The call was cancelled, as it was not polled in time."
 
 
 class Job:
-    """It keeps its slot until the result is taken, or until its caller stops polling, which cancels the work."""
+    """Keeps a call's slot until the call finishes, or until its caller stops polling, which cancels the work.
 
-    def __init__(self, first: Exchange, max_result_bytes: int, on_hold: Callable[["Job"], None]) -> None:
+    If the call has answered 202 by then, its result goes to `finished`.
+    """
+
+    def __init__(
+        self,
+        first: Exchange,
+        max_result_bytes: int,
+        bus: Bus,
+        finished: FinishedCalls,
+        on_hold: Callable[["Job"], None],
+    ) -> None:
         assert first.task
         self.task = first.task
         self.request_id = first.request.request_id
+        self.has_ended = False
         self._first = first
         self._max_result_bytes = max_result_bytes
+        self._bus = bus
+        self._finished = finished
         self._on_hold = on_hold
+        self._held_at: float | None = None
         self._waiting: Exchange | None = None
         self._answer_by = 0.0
         self._news = asyncio.Event()
@@ -38,21 +54,34 @@ class Job:
         self._wait(exchange)
 
     async def answer(self, connection: Connection, output_dir: str) -> None:
-        with closing(Result()) as result:
+        with ExitStack() as cleanup:
+            result = cleanup.enter_context(closing(Result()))
             collecting = asyncio.create_task(
                 result.collect(connection, self.request_id, output_dir, self._max_result_bytes)
             )
             collecting.add_done_callback(lambda _: self._news.set())
             try:
-                await self._attend(collecting, result, connection, ProgressFile(output_dir))
-            finally:
-                collecting.cancel()
+                if await self._attend(collecting, connection, ProgressFile(output_dir)):
+                    collecting.result()
+                    cleanup.pop_all()
+                else:
+                    result = Result()
+                    result.become_problem(504, _NOT_POLLED, "nvcf-worker-service")
+            except BaseException:
                 if self._waiting and self._waiting is not self._first:
                     self._waiting.abort(Abort(self._waiting.id, "The call has ended."))
+                raise
+            finally:
+                collecting.cancel()
+                self.has_ended = True
+        if self._held_at is None:
+            with closing(result):
+                await self._first.send_result(result)
+        else:
+            await self._finished.keep(self.request_id, result, time.monotonic() - self._held_at, self._waiting)
 
-    async def _attend(
-        self, collecting: asyncio.Task[None], result: Result, connection: Connection, progress: ProgressFile
-    ) -> None:
+    async def _attend(self, collecting: asyncio.Task[None], connection: Connection, progress: ProgressFile) -> bool:
+        """Answer 202 whenever one is due, until the call finishes. Returns False if its caller stops polling first."""
         between_polls = max(2 * self._first.request.poll_seconds, _LEAST_SECONDS_BETWEEN_POLLS)
         attended_at = time.monotonic()
         while time.monotonic() - attended_at < between_polls:
@@ -60,17 +89,17 @@ class Job:
                 async with asyncio.timeout(_LOOK_SECONDS):
                     await self._news.wait()
             self._news.clear()
-            exchange = self._waiting
-            if exchange is None or exchange.link is None:
-                continue
             if collecting.done():
-                collecting.result()
-                if await self._hand_over(exchange, result):
-                    return
-            # A 202 ends the caller's request, so it must wait until the function has all of it.
-            elif connection.request_sent and ((news := progress.news()) or time.monotonic() >= self._answer_by):
-                self._put_off(exchange, news)
+                return True
+            exchange = self._waiting
+            if exchange and exchange.link:
+                # A 202 ends the caller's request, so it must wait until the function has all of it.
+                if connection.request_sent and ((news := progress.news()) or time.monotonic() >= self._answer_by):
+                    self._put_off(exchange, news)
+            elif is_connected(self._bus):  # Otherwise no poll could have come.
+                continue
             attended_at = time.monotonic()
+        return False
 
     def _wait(self, exchange: Exchange) -> None:
         self._waiting, self._answer_by = exchange, time.monotonic() + exchange.request.patience
@@ -80,6 +109,7 @@ class Job:
     def _put_off(self, exchange: Exchange, news: Progress | None) -> None:
         if exchange is self._first:
             exchange.task = None  # From now on the caller's leaving cancels nothing.
+            self._held_at = time.monotonic()
             self._on_hold(self)
         body = bytes(news.partial_response) if news else b""
         headers = [(b"content-length", b"%d" % len(body))]
@@ -88,16 +118,3 @@ class Job:
         exchange.send_head(202, headers, body, True, Outcome.PENDING)
         exchange.detach()
         self._waiting = None
-
-    async def _hand_over(self, exchange: Exchange, result: Result) -> bool:
-        """False if the poller left part of the way through."""
-        self._waiting = None
-        chunks = result.chunks()
-        exchange.send_head(result.status, result.headers, *next(chunks), result.outcome)
-        try:
-            for body, end in chunks:
-                await exchange.write(body, end)
-        except Broken:
-            return False
-        exchange.detach()
-        return True

@@ -7,10 +7,12 @@ part of a path is opened from the one before it, and no link is followed.
 import errno
 import io
 import os
+import re
 import shutil
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Annotated
 
@@ -18,45 +20,51 @@ import msgspec
 
 from fnplane_relay.frames import CHUNK_BYTES
 
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
+
 _PROGRESS = "progress"
 _MOST_ENTRIES = 10_000
 _MOST_LEVELS = 32
+_REQUEST_ID = re.compile(r"[0-9a-f-]{36}")
 
 
 class OutputDirs:
-    """Every call has a directory, and making and removing one costs a third of a call.
+    """Makes a new directory for every call, and removes it afterwards.
 
-    So one that a streamed call has left untouched serves the next. A collected call's files go to its caller, so its
-    directory is always new, where no earlier call can write late.
+    None is used again, even under a new name: a function that still has it open could write there during the next call.
     """
 
     def __init__(self, root: Path) -> None:
         self._root = root
-        self._spare: list[str] = []
+        self._in_use: set[str] = set()
 
-    def take(self, request_id: str, *, new: bool) -> str:
-        if self._spare and not new:
-            return self._spare.pop()
+    def make(self, request_id: str) -> str:
+        """Return the directory's path. On a full disk it is not made, and the call goes on without it."""
         directory = f"{self._root}/{request_id}"
-        os.mkdir(directory)
-        with open_folder(directory) as opened:
-            os.chmod(opened, 0o777)  # The function may run as any user. What is above the root keeps others out.
-            os.utime(opened, ns=(0, 0))  # So that any change shows, however coarse the file system's clock.
+        try:
+            os.mkdir(directory)
+            with open_folder(directory) as opened:
+                os.chmod(opened, 0o777)  # The function may run as any user. What is above the root keeps others out.
+        except OSError as error:
+            if error.errno not in DISK_FULL:
+                raise
+        self._in_use.add(directory)
         return directory
 
-    def give_back(self, directory: str, *, reusable: bool) -> None:
+    def remove(self, directory: str) -> None:
+        self._in_use.discard(directory)
         with suppress(OSError):
-            if reusable and not os.lstat(directory).st_mtime_ns:
-                self._spare.append(directory)
-                return
             os.rmdir(directory)
             return
         with suppress(RecursionError):  # It then goes with the instance.
             shutil.rmtree(directory, ignore_errors=True)
 
-    def remove_spare(self) -> None:
-        while self._spare:
-            self.give_back(self._spare.pop(), reusable=False)
+    def sweep(self) -> None:
+        """Remove the directories of calls that have ended, which a killed worker or a late write can leave."""
+        with suppress(OSError), os.scandir(self._root) as entries:
+            for entry in list(islice(entries, _MOST_ENTRIES)):
+                if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:
+                    self.remove(entry.path)
 
 
 class Progress(msgspec.Struct, rename="camel"):

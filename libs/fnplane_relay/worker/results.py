@@ -13,11 +13,12 @@ from fnplane_core.service.problems import problem_body
 from fnplane_relay.frames import CHUNK_BYTES, Headers, Outcome
 from fnplane_relay.headers import HOP_BY_HOP, end_to_end
 from fnplane_relay.http import Connection, ConnectionBroken
-from fnplane_relay.worker.outputs import open_output, output_files
+from fnplane_relay.worker.outputs import DISK_FULL, open_output, output_files
 
 INLINE_BYTES = 5 * 1024 * 1024
 
 _DROPPED = HOP_BY_HOP | {b"content-length"}
+_NO_ROOM = "The call ran, but its instance cannot hold a result of this size: {}."
 
 
 class Result:
@@ -30,11 +31,16 @@ class Result:
         self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115 (`close` does it.)
 
     def close(self) -> None:
-        self._body.close()
+        with suppress(OSError):  # It tries once more to write what a full disk refused.
+            self._body.close()
+
+    @property
+    def size(self) -> int:
+        return self._body.seek(0, os.SEEK_END)
 
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
         """From the start, each time that it is called."""
-        size = self._body.seek(0, os.SEEK_END)
+        size = self.size
         for start in range(0, size or 1, CHUNK_BYTES):
             self._body.seek(start)
             yield self._body.read(CHUNK_BYTES), start + CHUNK_BYTES >= size
@@ -47,22 +53,27 @@ class Result:
             while not end and self._body.tell() <= limit:
                 body, end = await connection.read()
                 self._body.write(body)
+            self._body.flush()
         except ConnectionBroken as error:
-            self._become_problem(500, f"The function failed: {error}.", "inference-connection")
+            self.become_problem(500, f"The function failed: {error}.", "inference-connection")
+            return
+        except OSError as error:
+            self.become_problem(502, _NO_ROOM.format(error.strerror), "nvcf-worker-service")
             return
         if connection.status >= 400:
-            self._become_problem(connection.status, _error_in(next(self.chunks())[0]), "inference-service")
+            self.become_problem(connection.status, _error_in(next(self.chunks())[0]), "inference-service")
             return
         try:
             await self._add_outputs(connection, call, output_dir, limit)
         except OSError as error:
-            self._become_problem(502, f"The output directory cannot be read: {error.strerror}.", "nvcf-worker-service")
+            detail = _NO_ROOM if error.errno in DISK_FULL else "The output directory cannot be read: {}."
+            self.become_problem(502, detail.format(error.strerror), "nvcf-worker-service")
 
     async def _add_outputs(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
         too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
         size, files = self._body.tell(), output_files(output_dir)
         if size + sum(files.values()) > limit:
-            self._become_problem(502, too_large, "nvcf-worker-service")
+            self.become_problem(502, too_large, "nvcf-worker-service")
         elif files or size > INLINE_BYTES:
             await asyncio.to_thread(self._become_archive, f"{call}.response", output_dir, files)
         else:
@@ -70,11 +81,11 @@ class Result:
 
     def _describe(self, status: int, headers: Headers) -> None:
         self.status = status
-        self.headers = [*headers, (b"content-length", b"%d" % self._body.seek(0, os.SEEK_END))]
+        self.headers = [*headers, (b"content-length", b"%d" % self.size)]
 
-    def _become_problem(self, status: int, detail: str, source: str) -> None:
-        self._body.seek(0)
-        self._body.truncate()
+    def become_problem(self, status: int, detail: str, source: str) -> None:
+        self.close()
+        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115
         self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())
         self._describe(status, [(b"content-type", b"application/problem+json")])
 
@@ -90,8 +101,8 @@ class Result:
                 with open_output(output_dir, path) as file, archive.open(title, "w", force_zip64=True) as member:
                     while piece := file.read(min(left, CHUNK_BYTES)):  # No more than was counted, should it grow.
                         left -= member.write(piece)
-        self.outcome = Outcome.ARCHIVE
         self._describe(200, [(b"content-type", b"application/zip")])
+        self.outcome = Outcome.ARCHIVE
 
 
 def _error_in(body: bytes) -> str:

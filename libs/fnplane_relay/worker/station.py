@@ -1,6 +1,7 @@
 """The worker: it announces one instance on the bus, admits or refuses each call at once, and relays those admitted."""
 
 import asyncio
+import itertools
 import logging
 import secrets
 import time
@@ -11,18 +12,35 @@ from uuid import UUID
 from fnplane_core.bus import Bus, Message
 from fnplane_core.service.metrics import Latencies
 from fnplane_relay import frames, subjects
-from fnplane_relay.frames import HELD, Abort, Cancel, Join, Joined, Laden, Leave, Mode, Open, Refused, Status, Want
+from fnplane_relay.frames import (
+    GONE,
+    HELD,
+    Abort,
+    Cancel,
+    Finished,
+    Join,
+    Joined,
+    Laden,
+    Leave,
+    Mode,
+    Open,
+    Refused,
+    Status,
+    Want,
+)
 from fnplane_relay.http import ConnectionBroken, Pool
 from fnplane_relay.link import PULSE_SECONDS, Broken, Link
 from fnplane_relay.subjects import Address
 from fnplane_relay.worker.binding import Binding
 from fnplane_relay.worker.exchange import Exchange, Function, Unreachable
+from fnplane_relay.worker.finished import FinishedCalls
 from fnplane_relay.worker.job import Job
 from fnplane_relay.worker.slots import Slots
 
 log = logging.getLogger(__name__)
 
 _HOLD_SECONDS = 0.25
+_PULSES_PER_SWEEP = 60
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
 
 
@@ -39,6 +57,7 @@ class Worker:
         self._tasks: dict[asyncio.Task[None], str] = {}
         """Each call's task, and in whose name it has its slot."""
         self._held: dict[str, Job | Binding] = {}
+        self._finished = FinishedCalls(self._announce_finished)
         self._accepting = self._is_draining = False
         self._was_busy = False
         function.assets.clear()
@@ -62,7 +81,7 @@ class Worker:
             self._announce(self._status())
 
     async def drain(self) -> None:
-        """Take no more calls, and wait for those under way, for bindings, and for held results to go."""
+        """Take no more calls, and wait for those under way, for bindings, and for results to be stored."""
         self._is_draining, was_accepting = True, self._accepting
         self.accept(False)
         for binding in self._deserted():
@@ -71,26 +90,29 @@ class Worker:
             await asyncio.sleep(_HOLD_SECONDS)
         while self._tasks:
             await asyncio.wait(self._tasks)
+        await self._finished.until_stored()
 
     async def run(self) -> None:
         """Keep the links' time. When cancelled, end every call visibly and say goodbye."""
         try:
-            while True:
+            for pulses in itertools.count(1):
                 await asyncio.sleep(PULSE_SECONDS)
                 self._pulse()
+                if pulses % _PULSES_PER_SWEEP == 0:
+                    self._function.outputs.sweep()
         finally:
             self._accepting = False
             for subscription in self._subscriptions:
                 subscription.cancel()
             for link in self._links.values():
-                link.abort_all("The instance was stopped before it had answered.")
+                link.abort_all(frames.INSTANCE_STOPPED)
                 link.send(Status(False, 0, {}, gone=True))
             self._announce(Status(False, 0, {}))
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             self._pool.close()
-            self._function.outputs.remove_spare()
+            self._finished.close()
 
     def _pulse(self) -> None:
         for dispatcher, link in list(self._links.items()):
@@ -103,8 +125,7 @@ class Worker:
             self._announce(self._status())
         if self._held:
             self._report_held()
-        if not self._slots.in_use:
-            self._function.outputs.remove_spare()
+        self._finished.pulse()
         self._was_busy = bool(self._slots.in_use)
 
     def _on_frame(self, message: Message) -> None:
@@ -118,8 +139,8 @@ class Worker:
                 self._on_open(dispatcher, link, frame.request, frame.assets)
             elif isinstance(frame, Want):
                 self._on_want(dispatcher, frame)
-            elif isinstance(frame, Cancel) and (job := self._held.get(frame.request_id)):
-                job.task.cancel()
+            elif isinstance(frame, Cancel):
+                self._on_cancel(frame.request_id)
             elif isinstance(frame, Leave) and isinstance(binding := self._held.get(frame.binding), Binding):
                 binding.leave(broken=frame.broken and not self._is_draining)
 
@@ -152,13 +173,20 @@ class Worker:
             link.send(Refused(request.call, self._accepting))
 
     def _on_poll(self, link: Link, request: Open) -> None:
-        if isinstance(job := self._held.get(request.request_id), Job):
-            exchange = Exchange(request)
-            exchange.attach(link)
+        exchange = Exchange(request)
+        exchange.attach(link)
+        if request.request_id in self._finished:
+            self._finished.send(exchange)
+        elif isinstance(job := self._held.get(request.request_id), Job) and not job.has_ended:
             job.poll(exchange)
         else:
-            why = "it was not polled in time, or an earlier poll was sent its result"
-            link.send(Abort(request.call, f"The instance no longer has the call: {why}."))
+            exchange.abort(Abort(request.call, "The instance no longer has the call.", GONE))
+
+    def _on_cancel(self, request_id: str) -> None:
+        if request_id in self._finished:
+            self._finished.remove(request_id)
+        elif job := self._held.get(request_id):
+            job.task.cancel()
 
     def _on_bound(self, link: Link, request: Open) -> None:
         if isinstance(binding := self._held.get(request.request_id), Binding) and not binding.has_ended:
@@ -176,7 +204,8 @@ class Worker:
     async def _serve(self, exchange: Exchange, link: Link, binding: Binding | None = None) -> None:
         answer, mode = exchange.pass_through, exchange.request.mode
         if mode is Mode.COLLECT:
-            answer = Job(exchange, self._function.max_result_bytes, partial(self._hold, link)).answer
+            hold = partial(self._hold, link)
+            answer = Job(exchange, self._function.max_result_bytes, self._bus, self._finished, hold).answer
         try:
             if binding:
                 await binding.relay(exchange)
@@ -234,6 +263,9 @@ class Worker:
 
     def _report_held(self) -> None:
         self._bus.publish(subjects.held(self._address), frames.encode(len(self._held)))
+
+    def _announce_finished(self, finished: Finished) -> None:
+        self._bus.publish(subjects.finished(self._address), frames.encode(finished))
 
     def _invite(self) -> list[str]:
         until = time.monotonic() + _HOLD_SECONDS

@@ -1,0 +1,87 @@
+"""Finds the frame boundaries in one direction of a WebSocket (RFC 6455), so that a close frame can be inserted."""
+
+import os
+from itertools import cycle
+
+POLICY_VIOLATION, SERVICE_RESTART = 1008, 1012
+
+_FINAL, _MASKED, _OPCODE, _LENGTH = 0x80, 0x80, 0x0F, 0x7F
+_CLOSE = 8
+_EXTENDED_LENGTH_BYTES = {126: 2, 127: 8}
+_MASK_BYTES = 4
+_MOST_REASON_BYTES = 123
+
+
+def close_frame(code: int, reason: str, *, masked: bool) -> bytes:
+    """A frame from a client must be masked, and one from a server must not."""
+    payload = code.to_bytes(2) + reason.encode()[:_MOST_REASON_BYTES].decode(errors="ignore").encode()
+    if not masked:
+        return bytes([_FINAL | _CLOSE, len(payload)]) + payload
+    mask = os.urandom(_MASK_BYTES)
+    return bytes([_FINAL | _CLOSE, _MASKED | len(payload), *mask, *(a ^ b for a, b in zip(payload, cycle(mask)))])
+
+
+class FrameScanner:
+    """Reads the frames' headers and skips their payloads. It neither validates nor holds a frame."""
+
+    def __init__(self) -> None:
+        self.has_seen_close = False
+        self._header = b""
+        """The part that has come of an incomplete header."""
+        self._payload_left = 0
+
+    @property
+    def is_at_boundary(self) -> bool:
+        return not (self._header or self._payload_left)
+
+    def scan(self, data: bytes, *, to_boundary: bool = False) -> int:
+        """Advance over `data`, or only as far as the next boundary. Returns the number of bytes passed."""
+        carried = len(self._header)
+        data, self._header = self._header + data, b""
+        at, size = self._payload_left, len(data)
+        while at < size and not (to_boundary and (at or not carried)):
+            second = data[at + 1] if at + 1 < size else 0
+            length = second & _LENGTH
+            extended = _EXTENDED_LENGTH_BYTES.get(length, 0)
+            payload_at = at + 2 + extended + (_MASK_BYTES if second & _MASKED else 0)
+            if payload_at > size:
+                self._header, at = data[at:], size
+                break
+            if data[at] & _OPCODE == _CLOSE:
+                self.has_seen_close = True
+            at = payload_at + (int.from_bytes(data[at + 2 : at + 2 + extended]) if extended else length)
+        self._payload_left = max(0, at - size)
+        return min(at, size) - carried
+
+
+class Direction:
+    """What one end sends. After `close`, the frame under way is passed on, then a close frame, then nothing more."""
+
+    def __init__(self, *, masked: bool) -> None:
+        self._masked = masked
+        self._frames = FrameScanner()
+        self._close: bytes | None = None
+        self.is_closed = False
+        """The close frame has been passed on."""
+
+    @property
+    def sender_has_closed(self) -> bool:
+        return self._frames.has_seen_close
+
+    def close(self, code: int, reason: str) -> bytes:
+        """Returns what can be passed on at once."""
+        self._close = close_frame(code, reason, masked=self._masked)
+        return self.filter(b"")
+
+    def filter(self, data: bytes) -> bytes:
+        """Returns what to pass on of the sender's next bytes."""
+        passed = b""
+        if self._close is None:
+            passed = data
+        elif not self.is_closed:
+            end = self._frames.scan(data, to_boundary=True)
+            passed, data, self.is_closed = data[:end], data[end:], self._frames.is_at_boundary
+            if self.is_closed and not self.sender_has_closed:
+                passed += self._close
+        self._frames.scan(data)
+        return passed

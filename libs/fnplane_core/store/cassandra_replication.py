@@ -1,0 +1,106 @@
+"""The default replication: in each datacenter three copies, or as many as it has members.
+
+A keyspace with fewer, made by an older release or on a smaller ring, is raised to that while it is in use. Going from
+one copy to three at once would let a quorum of the two empty replicas answer a read. So it gains one copy at a time,
+and before each step every row is read at ALL, which makes Cassandra write it to any replica that lacks it. A quorum
+then always includes a replica that has the row.
+"""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+
+from fnplane_core.errors import Unavailable
+from fnplane_core.loops import backoff
+from fnplane_core.store.cassandra_link import Link
+
+log = logging.getLogger(__name__)
+
+Replication = Mapping[str, str | int]
+
+_COPIES = 3
+_CHECK_SECONDS = 600
+_SIMPLE_FACTOR = "replication_factor"
+_MARKED_TABLE, _UNFILLED = "schema_version", "A new replica is being filled."
+"""Every keyspace has that table. It has that comment from before a step until all replicas have every row."""
+
+
+def as_cql(replication: Replication) -> str:
+    return "{" + ", ".join(f"{quoted(name)}: {quoted(value)}" for name, value in replication.items()) + "}"
+
+
+def quoted(value: object) -> str:
+    return "'" + str(value).replace("'", "''") + "'"
+
+
+def default_for(members: Mapping[str, int]) -> Replication:
+    """`members` counts the nodes of each datacenter."""
+    return {"class": "NetworkTopologyStrategy", **{name: min(count, _COPIES) for name, count in members.items()}}
+
+
+def next_step(current: Replication, members: Mapping[str, int]) -> Replication | None:
+    """One more copy wherever there are too few, or None. A datacenter that has no copy was left out on purpose."""
+    wanted = {name: min(count, _COPIES) for name, count in members.items()}
+    if str(current["class"]).endswith("SimpleStrategy"):
+        # It ignores datacenters, so with several a local quorum need not include an earlier replica.
+        wanted = {_SIMPLE_FACTOR: min(wanted.values())} if len(wanted) == 1 else {}
+    copies = {name: int(count) for name in wanted if str(count := current.get(name, 0)).isdigit()}
+    raised = {name: count + 1 for name, count in copies.items() if 0 < count < wanted[name]}
+    return {**current, **raised} if raised else None
+
+
+async def keep_replicated(link: Link, keyspace: str) -> None:
+    """Raise the keyspace to the default, now and whenever the ring has grown."""
+    failures = 0
+    while True:
+        try:
+            await replicate(link, keyspace)
+        except Unavailable as error:
+            if (failures := failures + 1).bit_count() == 1:
+                log.warning("The replication of %s cannot be checked or raised yet: %s", keyspace, error)
+            await asyncio.sleep(backoff(failures, first=2, most=_CHECK_SECONDS))
+        else:
+            failures = 0
+            await asyncio.sleep(_CHECK_SECONDS)
+
+
+async def replicate(link: Link, keyspace: str) -> None:
+    """Safe to repeat, to interrupt and to run in several processes. It needs every member to be up."""
+    before = await _replication_of(link, keyspace)
+    while before and (step := next_step(before, await link.members())):
+        await _fill_replicas(link, keyspace)
+        if (current := await _replication_of(link, keyspace)) == before:  # Else another process has taken the step.
+            await _set_comment(link, keyspace, _UNFILLED)
+            await link.run(f'ALTER KEYSPACE "{keyspace}" WITH replication = {as_cql(step)}', changes_schema=True)
+            log.info("The keyspace %s now has the replication %s", keyspace, as_cql(current := step))
+        before = current
+    query = "SELECT comment FROM system_schema.tables WHERE keyspace_name = ? AND table_name = ?"
+    if (await link.read(query, [keyspace, _MARKED_TABLE])).rows == [{"comment": _UNFILLED}]:
+        await _fill_replicas(link, keyspace)
+        await _set_comment(link, keyspace, "")
+
+
+async def has_few_copies(link: Link, keyspace: str) -> bool:
+    current = await _replication_of(link, keyspace)
+    return bool(current and next_step(current, await link.members()))
+
+
+async def _set_comment(link: Link, keyspace: str, comment: str) -> None:
+    await link.run(f'ALTER TABLE "{keyspace}"."{_MARKED_TABLE}" WITH comment = {quoted(comment)}', changes_schema=True)
+
+
+async def _replication_of(link: Link, keyspace: str) -> Replication | None:
+    found = await link.read("SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+    return (
+        {name: int(it) if it.isdigit() else it for name, it in found.rows[0]["replication"].items()}
+        if found.rows
+        else None
+    )
+
+
+async def _fill_replicas(link: Link, keyspace: str) -> None:
+    if not (await link.await_agreement() and await link.all_are_up()):
+        raise Unavailable("A member of the ring is down, or has yet to learn of a change of schema.")
+    tables = await link.read("SELECT table_name FROM system_schema.tables WHERE keyspace_name = ?", [keyspace])
+    for table in tables.rows:
+        await link.read_every_copy(f'SELECT * FROM "{keyspace}"."{table["table_name"]}"')

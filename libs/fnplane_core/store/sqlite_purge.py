@@ -1,0 +1,64 @@
+"""Removing expired rows from a SQLite file, and the bytes that deleted rows leave behind.
+
+`secure_delete` zeroes a row where it is, and a checkpoint empties the write-ahead log of its earlier pages. But when
+SQLite moves a row between pages it can leave a copy in unused space, which only VACUUM removes.
+"""
+
+import shutil
+import sqlite3
+import time
+from datetime import datetime
+from pathlib import Path
+
+from fnplane_core.store.port import KEEP_UNTIL
+
+BUSY_SECONDS = 10
+_BATCH_ROWS = 1000
+# VACUUM rewrites the file and blocks the store meanwhile, so a larger file gets it more rarely.
+_VACUUM_BYTES_PER_SECOND = 128 * 1024
+_LARGEST_VACUUM_BYTES = 128 * 1024**2
+
+
+def expiring_tables(database: sqlite3.Connection) -> list[str]:
+    """Every table in the file whose rows can expire, whichever service or release made it."""
+    query = "SELECT t.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.name = ?"
+    return [name for (name,) in database.execute(query, [KEEP_UNTIL])]
+
+
+def delete_expired(database: sqlite3.Connection, table: str, now: datetime) -> int:
+    """Delete one batch, and return its size."""
+    index = f'"{table}_by_expiry" ON "{table}" ({KEEP_UNTIL}) WHERE {KEEP_UNTIL} IS NOT NULL'
+    database.execute(f"CREATE INDEX IF NOT EXISTS {index}")
+    batch = f'SELECT rowid FROM "{table}" WHERE {KEEP_UNTIL} <= ? LIMIT {_BATCH_ROWS}'
+    return database.execute(f'DELETE FROM "{table}" WHERE rowid IN ({batch})', [f"{now:%F %T.%f}"]).rowcount
+
+
+class Scrubber:
+    """Overwrites what deleted rows have left in the file and its log."""
+
+    def __init__(self, path: Path) -> None:
+        self.rows_were_deleted = True  # Perhaps by the process before this one.
+        self._path = path
+        self._vacuumed_at = float("-inf")
+
+    def scrub(self, database: sqlite3.Connection) -> None:
+        if _empty_log(database) and self.rows_were_deleted and self._can_vacuum():
+            self._vacuumed_at = time.monotonic()
+            database.execute("VACUUM")
+            self.rows_were_deleted = False
+            _empty_log(database)
+
+    def _can_vacuum(self) -> bool:
+        size = self._path.stat().st_size
+        allowed = min((time.monotonic() - self._vacuumed_at) * _VACUUM_BYTES_PER_SECOND, _LARGEST_VACUUM_BYTES)
+        return size <= allowed and shutil.disk_usage(self._path).free > 2 * size
+
+
+def _empty_log(database: sqlite3.Connection) -> bool:
+    """Returns False, without waiting, while another process such as a backup is reading the log."""
+    database.execute("PRAGMA busy_timeout = 0")
+    try:
+        busy, _, _ = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()
+        return not busy
+    finally:
+        database.execute(f"PRAGMA busy_timeout = {BUSY_SECONDS * 1000}")

@@ -1,0 +1,47 @@
+"""A view of the bus that carries frames only to and from trusted workers.
+
+The bus confines a worker to the subjects of its own instance, but goes on doing so after that instance has ended or its
+cluster has been revoked. Everything that talks to workers uses this view, so such a worker seems to have gone.
+"""
+
+from collections.abc import Callable, Container
+from functools import partial
+
+from fnplane_core.bus import Bus, Message, Subscription
+from fnplane_core.bus.port import Handler
+from fnplane_relay import subjects
+from fnplane_relay.subjects import EVERY_WORKER
+
+_TO_WORKER = subjects.to_worker(EVERY_WORKER, "*").partition("*")[0]
+_FROM_WORKER = f".{EVERY_WORKER}"
+
+
+class ScreenedBus:
+    """`trusted` holds instance ids. `on_stranger` is called for each message from any other instance."""
+
+    def __init__(self, bus: Bus, trusted: Container[str], on_stranger: Callable[[], None]) -> None:
+        self._bus = bus
+        self._trusted = trusted
+        self._on_stranger = on_stranger
+
+    def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        if subject.startswith(_TO_WORKER) and subject.rsplit(".", 3)[1] not in self._trusted:
+            # As if nobody subscribed, which tells a dispatcher that its call is safe to send elsewhere.
+            return self._bus.publish(reply, b"") if reply else True
+        return self._bus.publish(subject, data, reply)
+
+    def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:
+        screened = partial(self._screen, handler) if subject.endswith(_FROM_WORKER) else handler
+        return self._bus.subscribe(subject, screened, group=group)
+
+    def check(self) -> None:
+        self._bus.check()
+
+    async def close(self) -> None:
+        await self._bus.close()
+
+    def _screen(self, handler: Handler, message: Message) -> None:
+        if message.subject.rsplit(".", 2)[1] in self._trusted:
+            handler(message)
+        else:
+            self._on_stranger()

@@ -1,0 +1,94 @@
+"""How many copies a keyspace gets when no replication is set."""
+
+import asyncio
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+
+import pytest
+
+from fnplane_core.loops import persist
+from fnplane_core.store import Keyspace, Migration, Record, Schema
+from fnplane_core.store.cassandra import CassandraStore
+from fnplane_core.store.cassandra_replication import default_for, next_step
+from fnplane_core.store.record import Codec
+from tests.drill.site import together
+from tests.servers.cassandra import CassandraMember
+from tests.waiting import DEADLINE, eventually, until
+
+SIMPLE, BY_DATACENTER = {"class": "SimpleStrategy"}, {"class": "NetworkTopologyStrategy"}
+
+
+class Note(Record):
+    partition_key = ("number",)
+
+    number: int
+    text: str = "kept"
+
+
+def schema(service):
+    return Schema(service, (Migration(1, adds=(Note,)),))
+
+
+def test_each_datacenter_gets_three_copies_or_one_for_each_member():
+    assert default_for({"a": 1, "b": 2, "c": 7}) == BY_DATACENTER | {"a": 1, "b": 2, "c": 3}
+
+
+@pytest.mark.parametrize(
+    ("current", "members", "raised"),
+    [
+        (SIMPLE | {"replication_factor": 1}, {"a": 5}, {"replication_factor": 2}),
+        (SIMPLE | {"replication_factor": 1}, {"a": 1}, None),
+        (SIMPLE | {"replication_factor": 1}, {"a": 3, "b": 3}, None),
+        (BY_DATACENTER | {"a": 2, "b": 1}, {"a": 3, "b": 1}, {"a": 3}),
+        (BY_DATACENTER | {"a": 3}, {"a": 9, "b": 3}, None),
+        (BY_DATACENTER | {"a": 5}, {"a": 4}, None),
+    ],
+)
+def test_a_keyspace_gains_one_copy_at_a_time_and_never_loses_one(current, members, raised):
+    assert next_step(current, members) == (raised and current | raised)
+
+
+@pytest.fixture
+def ring():
+    with ExitStack() as stack:
+        members = CassandraMember.ring(3)
+        for member in members:
+            stack.callback(member.remove)
+        together(CassandraMember.start, members)
+        until(lambda: all(member.reaches_its_peers() for member in members))
+        yield members
+
+
+@pytest.mark.real
+@pytest.mark.timeout(900)
+async def test_on_a_ring_of_three_new_and_old_keyspaces_outlast_a_member(ring):
+    def replication_of(service):
+        query = f"SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = 'fnplane_{service}'"
+        return dict(ring[0].execute(query)[0]["replication"])
+
+    async def numbers():
+        return sorted([note.number async for note in notes.scan()])
+
+    async def has_three_copies():
+        assert await persist("Reading", numbers) == list(range(40))  # At every step on the way.
+        query = "SELECT comment FROM system_schema.tables WHERE keyspace_name = 'fnplane_old'"
+        is_raised = replication_of("old")["replication_factor"] == "3"
+        return is_raised and not any(table["comment"] for table in ring[0].execute(query))  # One marks a fill.
+
+    async with AsyncExitStack() as stack:
+        await stack.enter_async_context(asyncio.timeout(5 * DEADLINE))
+        earlier = CassandraStore(ring[0].url, replication=SIMPLE | {"replication_factor": 1})
+        store = CassandraStore(ring[0].url)  # The URL names one member.
+        for each in (earlier, store):
+            stack.push_async_callback(each.close)
+        notes = Keyspace(earlier, schema("old")).table(Note)
+        for number in range(40):
+            await persist("Writing", partial(notes.insert, Note(number=number)))  # A new ring is slow at first.
+        assert replication_of("old")["replication_factor"] == "1"
+
+        await persist("Creating", partial(store.ensure, Codec("new", Note).layout))
+        assert replication_of("new")["datacenter1"] == "3"
+        notes = Keyspace(store, schema("old")).table(Note)
+        await eventually(has_three_copies, within=3 * DEADLINE)
+        ring[2].stop()
+        assert await persist("Reading", numbers) == list(range(40))
