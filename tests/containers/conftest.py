@@ -16,13 +16,15 @@ from tests.containers.registry import Registry
 from tests.containers.stand_in import stand_in
 from tests.e2e.commands import Up
 from tests.e2e.conftest import QUICK_STEPS
-from tests.e2e.network import Host
+from tests.e2e.network import Host, ip
 from tests.e2e.plane import Plane, bearer, ok
 from tests.servers import nats_program
 from tests.waiting import DEADLINE, until
 
 PLANE = "10.78.0.1"
 TELEMETRY_PORT = 4318
+DENIED, OPEN_PORT = "10.79.0.1", 7001
+"""An address of the plane's host that containers may not reach, and a port that is allowed there and on the box."""
 GPUS = psutil.virtual_memory().total >> 29
 """So many that one's share of the memory is soon used up."""
 
@@ -48,7 +50,8 @@ class Rig:
 
     def leftovers(self):
         networks = self.box.engine.docker("network", "ls", "--quiet", "--filter", "label=fnplane.cluster").split()
-        return [*self.box.engine.containers(), *networks, *(self.box.data_dir / "containers").iterdir()]
+        homes = (self.box.data_dir / "containers").iterdir()
+        return [*self.box.engine.containers(), *networks, *self.box.engine.firewall(), *homes]
 
     @contextmanager
     def stranger(self):
@@ -103,13 +106,16 @@ def shared_rig(request, tmp_path_factory):
             stack.enter_context(part)
         stack.callback(up.stop)
         _open_to_all(up.plane, box.name)
+        ip("address", "add", f"{DENIED}/32", "dev", "lo")
+        opened = f"{DENIED}:{OPEN_PORT},{box.address}:{OPEN_PORT}"
         box.join(
             up,
             "--allow-plaintext",
             "--replace-key",
             fake_gpus=f"H100={GPUS}",
             keep_instances=True,
-            allowed_hosts=f"{private.host},{public.host},{PLANE}:{TELEMETRY_PORT}",
+            allowed_hosts=f"{private.host},{public.host},{PLANE}:{TELEMETRY_PORT},{opened}",
+            denied_networks=f"{DENIED}/32",
             volumes=json.dumps(volumes),
         )
         add_login(up.plane, private, "dev", "s3cret-pull")

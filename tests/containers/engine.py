@@ -1,5 +1,6 @@
 """Docker or Podman in namespaces of its own. It has no route out, and leaves no rule, mount or process behind."""
 
+import base64
 import json
 import os
 import subprocess
@@ -14,7 +15,14 @@ from tests.e2e.commands import environment
 from tests.e2e.network import Host
 from tests.waiting import DEADLINE, until
 
-_TOOLS = {"catatonit": "catatonit", "dockerd": "docker.io", "ip": "iproute2", "iptables": "iptables", "ps": "procps"}
+_TOOLS = {
+    "catatonit": "catatonit",
+    "dockerd": "docker.io",
+    "ip": "iproute2",
+    "iptables": "iptables",
+    "nft": "nftables",
+    "ps": "procps",
+}
 _UNSHARE = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--"]
 _COMMAND_SECONDS = 900
 
@@ -119,6 +127,12 @@ class Engine(ExitStack):
     def inspect(self, container):
         return json.loads(self.docker("container", "inspect", container))[0]
 
+    def firewall(self):
+        """The agents' tables on its host, as nft lists them."""
+        with self.host.entered():
+            tables = output_of(self.attempt("nft", "list", "ruleset", "inet"))
+        return [table for table in tables.split("table inet ") if table.startswith("fnplane_")]
+
     def as_localhost(self):
         """Within the block, this thread's loopback is the engine's, where ports are published."""
         return self.host.entered()
@@ -136,6 +150,18 @@ class Podman(Engine):
         options = ["--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
         service = ["podman", *options, "system", "service", "--time", "0", self.url]
         return ["env", f"CONTAINERS_REGISTRIES_CONF={registries}", *service]
+
+    @contextmanager
+    def logged_in(self, registry, user, password):
+        """As after `podman login` on its host."""
+        path = Path(f"/proc/{until(self._find_daemon).pid}/root/run/containers/0/auth.json")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        login = base64.b64encode(f"{user}:{password}".encode()).decode()
+        path.write_text(json.dumps({"auths": {registry: {"auth": login}}}))
+        try:
+            yield
+        finally:
+            path.unlink()
 
     def __enter__(self):
         self.callback(_remove_cgroups, "libpod_parent")

@@ -2,6 +2,8 @@
 
 import json
 
+from tests.e2e import logs
+from tests.e2e.logs import texts
 from tests.e2e.otlp import add_telemetry, using
 from tests.e2e.plane import ok
 from tests.e2e.tasks import Task
@@ -12,7 +14,7 @@ def check_exports(rig, sink, restart_agent, gpu):
     """The sink's port is allowed, and the next one is not."""
     telemetry = add_telemetry(rig.plane, sink.url)
     barred = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")
-    function = rig.function(telemetries=using(telemetry)).deploy(**gpu)
+    function = rig.function(telemetries=using(telemetry), secrets=[{"name": "A", "value": "hush-old"}]).deploy(**gpu)
 
     def say(words):
         ok(function.call("/say", params={"words": words}))
@@ -22,16 +24,24 @@ def check_exports(rig, sink, restart_agent, gpu):
     assert seen["headers"]["traceparent"] == f"00-{span.trace_id.hex()}-{span.span_id.hex()}-01"
     until(lambda: sink.calls_counted(function) == 1)
     read = function.call("/read", params={"path": "/var/secrets/accounts-secrets.json"})
+    assert seen["environment"]["PYTHONUNBUFFERED"] == "1"
     assert json.loads(ok(read)) == {telemetry["name"]: "t0ken"}
 
     say("twice\ntwice")
     until(lambda: sink.lines() == ["loading the model", "twice", "twice"])
+    rotation = {"secrets": [{"name": "A", "value": "hush-new"}]}
+    ok(rig.plane.http.put(f"/v2/nvcf/secrets/{function.ids}", json=rotation), 204)
+    until(lambda: ok(function.call())["secrets"] == {"A": "hush-new"})
     restart_agent()
     until(lambda: function.call().status_code == 200)
     say("später")
+    say(f"{'.' * 16_380}hush-old hush-new t0ken")
     function.call("/crash")
     until(lambda: "out of cheese" in sink.lines())
-    assert sink.lines()[:5] == ["loading the model", "twice", "twice", "später", "out of cheese"]
+    said = "loading the modeltwicetwicespäter*** *** ***out of cheese"
+    assert "".join(sink.lines()).replace(".", "").startswith(said)
+    assert "...*** *** ***\nout of cheese" in until(lambda: function.events("Failed"))[0]["message"]
+    assert "".join(texts(logs.read(rig.plane, function))).replace(".", "").startswith(said)
     assert not function.events("TelemetryFailed")
     rig.plane.clear()
 

@@ -29,12 +29,12 @@ def start_a_flood(rig, image, gpu):
     return Task(rig.plane, {"containerImage": image, "containerArgs": arguments, "gpuSpecification": gpu})
 
 
-def check_the_flood(rig, task, *, marks_every_gap=True, keeps_the_end=True):
+def check_the_flood(rig, task, *, keeps_the_end=True):
     """containerd drops what is still in a container's pipes when it exits, even in the middle of a line."""
     task.until("COMPLETED")
     if keeps_the_end:
         until(lambda: texts(read(rig.plane, task, tail=1)) == [str(FLOOD - 1)])
     entries = read(rig.plane, task, tail=10_000)[: None if keeps_the_end else -1]
     assert int(entries[-1]["line"]) > FLOOD / 2
-    for before, after in pairwise(entries if marks_every_gap else ()):
+    for before, after in pairwise(entries):
         assert "dropped" in before | after or int(after["line"]) == int(before["line"]) + 1

@@ -3,31 +3,39 @@
 import io
 import json
 import os
+import shlex
+import socket
+import subprocess
 import zipfile
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
+import httpx
 import psutil
 import pytest
 
 from tests.containers.assets import check_assets
 from tests.containers.box import add_login
-from tests.containers.conftest import PLANE, TELEMETRY_PORT
+from tests.containers.conftest import DENIED, OPEN_PORT, PLANE, TELEMETRY_PORT
 from tests.containers.engine import Engine, Podman
 from tests.containers.exports import check_exports
 from tests.containers.logs import check_a_functions_log, check_the_flood, start_a_flood
 from tests.containers.stand_in import job_image, stand_in
 from tests.e2e.artifacts import FILES, check_containers, in_bucket
+from tests.e2e.logs import BAR, check_prints_and_bars
+from tests.e2e.network import ip
 from tests.e2e.otlp import Sink
 from tests.e2e.plane import ok, refused
-from tests.e2e.tasks import ON_CPU, Task, check_the_example
+from tests.e2e.tasks import CHECKPOINTS, ON_CPU, SAVES_ON_SIGTERM, STAYS, Task, check_the_example, python
 from tests.servers.origins import Origin
-from tests.waiting import throughout, until
+from tests.waiting import DEADLINE, throughout, until
 
 pytestmark = pytest.mark.real
 
 H100 = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x"}
 EXAMPLES = Path(__file__).parents[2] / "examples"
 NET_BIND_SERVICE = 1 << 10
+DNS_PORT = 53
 
 on_one_engine = pytest.mark.parametrize("shared_rig", [Engine], ids=["docker"], indirect=True)
 
@@ -53,7 +61,7 @@ def test_a_private_image_is_deployed_on_a_gpu_called_scaled_to_zero_and_woken(ri
 
     inspected = rig.box.engine.inspect(rig.container(function))
     assert "hunter2" not in json.dumps(inspected)
-    assert [it["HostIp"] for it in inspected["NetworkSettings"]["Ports"]["8000/tcp"]] == ["127.0.0.1"]
+    assert not inspected["NetworkSettings"]["Ports"]
     limits = inspected["HostConfig"]
     assert 400 << 20 < limits["Memory"] == seen["shm_bytes"] < 512 << 20
     assert (limits["CpuQuota"] > 0, limits["PidsLimit"] > 0) == (True, True)
@@ -111,6 +119,75 @@ def test_accounts_share_no_image_network_or_volume(rig):
         assert [ok(it.call("/connect", params=where)) for it in (ours, theirs)] == [True, False]
         for copy in copies:
             assert "cannot be pulled without credentials" in copy.until_status("ERROR").trouble()
+
+
+@pytest.mark.parametrize("shared_rig", [Podman], ids=["podman"], indirect=True)
+def test_no_account_pulls_with_the_hosts_own_login(rig):
+    with rig.box.engine.logged_in(rig.private.host, "dev", "s3cret-pull"), rig.stranger() as stranger:
+        transport = httpx.HTTPTransport(uds=rig.box.engine.url.removeprefix("unix://"))
+        with httpx.Client(transport=transport, timeout=DEADLINE) as engine:  # A pull with no logins uses the host's.
+            pulled = engine.post("http://localhost/images/create", params={"fromImage": rig.image})
+        assert pulled.is_success
+        assert '"error"' not in pulled.text
+        assert "cannot be pulled without credentials" in rig.function(plane=stranger).deploy("ERROR").trouble()
+
+
+def test_a_container_reaches_only_what_is_allowed_and_only_the_agent_reaches_it(rig):
+    box, function = rig.box, rig.function().deploy()
+    (network,) = box.engine.inspect(rig.container(function))["NetworkSettings"]["Networks"].values()
+    address, closed_port = network["IPAddress"], OPEN_PORT + 1
+
+    def reaches(host, port):
+        return ok(function.call("/connect", params={"host": host, "port": port}))
+
+    def connects(user, patience=5):
+        dial = ["timeout", str(patience), "bash", "-c", f": </dev/tcp/{address}/8000"]
+        return subprocess.run(dial, user=user, cwd="/", capture_output=True).returncode == 0
+
+    def check():
+        assert reaches(PLANE, closed_port)
+        for host in (DENIED, box.address):
+            assert [reaches(host, port) for port in (closed_port, OPEN_PORT, DNS_PORT)] == [False, True, True]
+        assert not reaches(network["Gateway"], closed_port)
+        assert not connects("root")  # From the next machine, which has a route to it.
+        with box.engine.as_localhost():
+            assert [connects("root", DEADLINE), connects("nobody")] == [True, False]
+
+    with ExitStack() as stack:
+        for host in (nullcontext, box.engine.as_localhost):
+            with host():
+                for port in (closed_port, OPEN_PORT, DNS_PORT):
+                    stack.enter_context(socket.create_server(("", port)))
+        ip("route", "add", address, "via", box.address)
+        stack.callback(ip, "route", "delete", address)
+        check()
+        with box.engine.stopped():
+            pass
+        check()
+    (rules,) = box.engine.firewall()
+    assert all(f"daddr {link_local} goto refuse" in rules for link_local in ("169.254.0.0/16", "fe80::/10"))
+
+
+@on_one_engine
+def test_an_agent_without_a_firewall_takes_only_its_owners_containers(rig, tmp_path):
+    (tmp_path / "nft").write_text("#!/bin/sh\necho Operation not supported >&2; exit 1")
+    (tmp_path / "nft").chmod(0o755)
+    agent, image = rig.box.agent, rig.public.push(stand_in(), "acme/public:1")
+    usual = agent.settings
+    agent.settings = usual | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    with rig.stranger() as stranger:
+        theirs = rig.function(image, plane=stranger)
+        try:
+            restart(rig.box, "H100")
+            until(lambda: rig.box.cluster().get("firewallTrouble"))
+            ok(theirs.try_deploy(**H100))
+            ok(rig.function(image).deploy(**H100).call())
+            assert "Operation not supported" in until(theirs.trouble)
+            assert not theirs.events("Scheduled")
+        finally:
+            agent.settings = usual
+            restart(rig.box, "H100")
+        theirs.until_status("ACTIVE")
 
 
 def test_each_failure_shows_with_its_cause(rig):
@@ -251,11 +328,32 @@ def test_the_shapes_of_the_stock_vllm_and_triton_definitions_deploy(rig):
 
 
 def test_a_task_runs_in_a_container(rig):
-    job = {"containerImage": rig.private.push(job_image(), "acme/job:1"), "resultHandlingStrategy": "UPLOAD"}
+    job = {"containerImage": rig.private.push(job_image(), "acme/job:1")}
     failing = Task(rig.plane, job | {"containerArgs": "-S -c 'print(1 / 0)'"})
+    killed = Task(rig.plane, job | STAYS | {"containerArgs": shlex.join(python(SAVES_ON_SIGTERM))})
+    killed.until("RUNNING")
+    killed.cancel()
     check_the_example(Task(rig.plane, job | {"containerEnvironment": [{"key": "EPOCH_SECONDS", "value": "0.2"}]}))
+    assert killed.files() == CHECKPOINTS
     assert failing.error().startswith("The task exited with code 1.")
     assert "ZeroDivisionError" in failing.error()
+
+
+def test_an_agent_that_cannot_override_permissions_stores_and_removes_a_tasks_private_files(rig):
+    program = "os.umask(0o077); (results / 'last').mkdir(); (results / 'last' / 'weights').write_text('trained')"
+    job = {"containerImage": rig.public.push(job_image(), "acme/job:1"), "containerArgs": shlex.join(python(program))}
+    agent = rig.box.agent
+    usual = agent.command
+    agent.command = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner", *usual]
+    try:
+        restart(rig.box, "H100")
+        task = Task(rig.plane, job | {"resultHandlingStrategy": "UPLOAD"})
+        task.until("COMPLETED")
+        assert [task.download(result) for result in task.results()] == [{"last/weights": b"trained"}]
+        until(lambda: not rig.leftovers())
+    finally:
+        agent.command = usual
+        restart(rig.box, "H100")
 
 
 def test_any_user_in_a_container_reads_its_assets_and_not_even_root_writes_beside_them(rig):
@@ -276,7 +374,17 @@ def test_telemetry_reaches_its_owner_and_only_hosts_that_are_allowed(rig):
 def test_a_containers_log_is_followed_and_outlasts_it(rig):
     flood = start_a_flood(rig, rig.public.push(job_image(), "acme/job:1"), H100)
     check_a_functions_log(rig, H100)
-    check_the_flood(rig, flood, marks_every_gap=not isinstance(rig.box.engine, Podman))
+    check_the_flood(rig, flood)
+
+
+def test_a_plain_print_shows_at_once_and_a_progress_bar_by_its_latest_state(rig):
+    def release(task):
+        (results,) = rig.box.data_dir.glob("containers/*/output")
+        (results / "go").touch()
+
+    arguments = shlex.join(python(f"os.chdir(results); time.sleep(1){BAR}"))
+    job = {"containerImage": rig.public.push(job_image(), "acme/job:1"), "containerArgs": arguments}
+    check_prints_and_bars(rig.plane, Task(rig.plane, job), release)
 
 
 @pytest.mark.timeout(600)

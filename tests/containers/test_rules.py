@@ -1,6 +1,7 @@
 """What the container runtime decides without an engine."""
 
 from dataclasses import replace
+from ipaddress import ip_network
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,6 +10,7 @@ import pytest
 from fnplane_agent.docker.blueprint import Bind, Blueprint, Share, volume_binds
 from fnplane_agent.docker.container import address
 from fnplane_agent.docker.images import full_name
+from fnplane_agent.docker.rules import ruleset
 from fnplane_agent.instance import StartFailed
 from fnplane_agent.machine import machine
 from fnplane_agent.settings import MachineSettings
@@ -17,7 +19,9 @@ from fnplane_core.errors import Misconfigured
 from fnplane_core.workloads import Mount, RuntimeKind
 
 GIB = 1 << 30
-BLUEPRINT = Blueprint("name", {}, "id", [], {}, "network", [8000], [], Share(1, GIB, 100, 0), ["GPU-a"], False)
+BLUEPRINT = Blueprint(
+    "name", {}, "id", [], {}, "network", [8000], [], Share(1, GIB, 100, 0), ["GPU-a"], False, Path("log")
+)
 
 
 @pytest.mark.parametrize(
@@ -105,3 +109,8 @@ async def test_an_agent_does_not_start_with_a_volume_or_an_engine_that_it_cannot
     membership = SimpleNamespace(cluster_id=None, token=None)
     with pytest.raises(Misconfigured, match=complaint):
         await machine(settings, None, membership, tmp_path, {RuntimeKind.DOCKER}).__aenter__()
+
+
+def test_only_an_allowance_within_its_range_opens_a_metadata_address():
+    rules = ruleset("table", ["bridge"], [(ip_network(it), None) for it in ("0.0.0.0/0", "169.254.7.0/24")], [], 0)
+    assert rules.index("169.254.7.0/24") < rules.index("169.254.0.0/16 goto refuse") < rules.index("0.0.0.0/0")

@@ -123,8 +123,11 @@ def reval(tmp_path_factory, certificates, site, mirror, registry):
 
 @pytest.fixture(scope="session")
 def strict(tmp_path_factory, certificates, site, mirror, registry):
-    """With every rule on, and little patience."""
+    """With every rule on."""
     settings = {"extra_chart_rules": "all", "sanitize_chart_metadata": True, "preserved_chart_labels": "team"}
-    yield from _reviewer(
-        tmp_path_factory.mktemp("strict"), certificates, site, mirror, registry, max_chart_render_seconds=5, **settings
-    )
+    yield from _reviewer(tmp_path_factory.mktemp("strict"), certificates, site, mirror, registry, **settings)
+
+
+@pytest.fixture
+def hasty(tmp_path, certificates, site, mirror, registry):
+    yield from _reviewer(tmp_path, certificates, site, mirror, registry, max_chart_render_seconds=5)

@@ -132,7 +132,7 @@ def test_a_chart_just_under_the_limits_on_size_passes_and_one_just_over_does_not
     assert "FNPLANE_MAX_CHART_UNPACKED_BYTES" in reval.fault(template(MAP, **files, more=bytes(MIB)))
 
 
-def test_a_chart_that_renders_for_ever_is_stopped(strict):
+def test_a_chart_that_renders_for_ever_is_stopped(hasty):
     endless = template("{{ $all := until 100000 }}{{ range $all }}{{ range $all }}{{ end }}{{ end }}")
-    assert "over 5 s (FNPLANE_MAX_CHART_RENDER_SECONDS)" in strict.fault(endless)
-    assert "helm" not in [it.name() for it in psutil.Process(strict.up.process.pid).children(recursive=True)]
+    assert "over 5 s (FNPLANE_MAX_CHART_RENDER_SECONDS)" in hasty.fault(endless)
+    assert "helm" not in [it.name() for it in psutil.Process(hasty.up.process.pid).children(recursive=True)]

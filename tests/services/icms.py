@@ -26,34 +26,52 @@ from tests.services.builders import NOW, spec
 class Icms:
     def __init__(self, store):
         self.now, self.store = NOW, store
+        self.stepped = timedelta(0)
         self.keyspace = Keyspace(store, SCHEMA)
         self.clusters, self.fleet = ClusterStore(self.keyspace), FleetStore(self.keyspace)
         self.allowances = Allowances(self.keyspace, self.clusters)
         self.controller = self.replica()
         self.workloads = Workloads(self.fleet, self.clusters, self.controller, self.clock)
         self.agents = Agents(self.clusters, self.fleet, self.controller, self.clock)
-        self.hearing = Hearing(self.clusters, self.controller, timedelta(seconds=120), self.clock)
+        self.hearing = Hearing(self.clusters, self.controller, timedelta(seconds=120))
 
     def clock(self):
         return self.now
 
-    def replica(self):
+    def monotonic(self):
+        return (self.now - self.stepped - NOW).total_seconds()
+
+    def step_clock(self, by):
+        """Set the wall clock. Adding to `now` lets time pass instead."""
+        self.now += by
+        self.stepped += by
+
+    def replica(self, clock=None):
         bus = MemoryBus()
-        return Controller(self.fleet, self.clusters, self.allowances, bus, LoadBoard(bus), self.clock)
+        return Controller(
+            self.fleet,
+            self.clusters,
+            self.allowances,
+            bus,
+            LoadBoard(bus),
+            clock or self.clock,
+            monotonic=self.monotonic,
+        )
 
     async def cluster(self, name, gpus, **fields):
         known = {"group_id": uuid4(), "group_name": name, "provider": "NCP", "region": "r", "jwks": "", "issuer": ""}
         offer = {"runtimes": [RuntimeKind.PROCESS], "gpus": Inventory(fake({"H100": gpus})).offer()}
         cluster = Cluster(id=uuid4(), account="team", name=name, agent_version="1", seen_at=self.now, **known, **offer)
-        return await self.clusters.add(cluster.changed(**{"authorized_accounts": ["*"]} | fields))
+        opened = dict.fromkeys(("authorized_accounts", "approved_accounts"), fields.get("authorized_accounts", ["*"]))
+        return await self.clusters.add(cluster.changed(**opened | fields))
 
     async def offer(self, cluster, **fields):
         offer = Offer(agent_version="1", runtimes=cluster.runtimes, gpus=cluster.gpus, **fields)
         await self.agents.offer(await self.clusters.get(cluster.id), offer)
 
-    async def reserve(self, cluster, account, count, **fields):
+    async def reserve(self, cluster, account, count, *, by_admin=True, **fields):
         given = NewReservation(nca_id=account, gpu_type="H100", reserved_gpu_count=count, **fields)
-        return await Reservations(self.clusters, self.controller, self.clock).add(cluster, given)
+        return await Reservations(self.clusters, self.controller, self.clock).add(cluster, given, by_admin=by_admin)
 
     async def deploy(self, count, account="team", *, on=()):
         """Place instances, and have them run on these clusters."""

@@ -1,18 +1,14 @@
 import asyncio
 from uuid import uuid4
 
-import pytest
-
-from fnplane_core.blobs import Blobs
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.clients.api import FunctionStatus, Route
-from fnplane_core.errors import NotFound
 from fnplane_core.loops import background
 from fnplane_core.store import Keyspace
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_invocation.directory import Directory
 from fnplane_invocation.positions import answer_positions
-from fnplane_invocation.rates import Counters
+from fnplane_invocation.rates import FixedWindows
 from fnplane_invocation.schema import SCHEMA
 from fnplane_invocation.store import Ticket
 from fnplane_relay.dispatcher import Call, Dispatcher, QueueLimits
@@ -22,7 +18,7 @@ from fnplane_relay.load import LoadBoard, Position
 
 def test_a_window_opens_with_its_first_call_and_refusals_count_in_the_longer_ones():
     now = 0.0
-    counters = Counters(lambda: now)
+    counters = FixedWindows(lambda: now)
     waits = []
     for now in [0.5, 0.6, 1.4, 1.5, 1.6, 30, 60.5]:  # noqa: B007 (The clock reads it.)
         waits.append(counters.spend([("name", ((1, 2), (60, 5)))]))
@@ -45,18 +41,3 @@ async def test_a_queued_call_knows_how_many_are_ahead_of_it(tmp_path):
         positions = [await LoadBoard(bus).position(id) for id in ids]
     await store.close()
     assert positions == [Position("a", route.function_id, route.version_id, ahead) for ahead in range(3)]
-
-
-async def test_a_blob_lasts_as_long_as_its_link(tmp_path):
-    async def chunks():
-        yield b"some"
-        yield b"thing"
-
-    blobs = Blobs(str(tmp_path), "results")
-    lasting, expired = await blobs.write(chunks(), seconds=600), await blobs.write(chunks(), seconds=0)
-    with pytest.raises(NotFound):
-        await blobs.size(expired)
-    await blobs.sweep()
-    (file,) = (tmp_path / "results").iterdir()
-    assert lasting not in file.name
-    assert b"".join([chunk async for chunk in blobs.read(lasting)]) == b"something"

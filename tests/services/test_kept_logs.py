@@ -9,7 +9,6 @@ from uuid import uuid4
 
 import pytest
 
-from fnplane_agent.process.log import follow
 from fnplane_agent.shipping import Shipper
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.clients.agent_link import LogBatch
@@ -18,6 +17,7 @@ from fnplane_core.errors import NotFound, Unavailable
 from fnplane_icms.logs import model
 from fnplane_icms.logs.service import Logs
 from fnplane_icms.logs.store import LogStore
+from tests.services.test_logs import follow
 
 
 @pytest.fixture

@@ -73,6 +73,14 @@ def test_a_chart_cannot_choose_its_ids_its_namespace_or_its_way_around_the_sched
     assert (spec["imagePullSecrets"], spec["terminationGracePeriodSeconds"]) == ([{"name": "pull"}], 12)
 
 
+def test_python_is_unbuffered_unless_the_chart_says_otherwise():
+    for given, value in [([], "1"), ([{"name": "PYTHONUNBUFFERED", "value": "0"}], "0")]:
+        (ours,) = rewritten(plan(), [pod(container={"env": given})], [])
+        assert [it["value"] for it in ours["spec"]["containers"][0]["env"] if it["name"] == "PYTHONUNBUFFERED"] == [
+            value
+        ]
+
+
 def test_a_chart_reaches_neither_more_gpus_nor_other_namespaces_nor_another_queue():
     sources = [{"configMapRef": {"name": "c"}}, {"configMapRef": {"name": "c"}, "prefix": "NVIDIA_"}]
     everywhere = {"topologyKey": "kubernetes.io/os", "namespaceSelector": {}, "namespaces": ["nvcf-backend"]}

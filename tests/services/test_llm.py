@@ -13,13 +13,11 @@ from fnplane_core.llm import RoutingMethod
 from fnplane_invocation.llm import prompts, structure
 from fnplane_invocation.llm.errors import Failure
 from fnplane_invocation.llm.events import Events
-from fnplane_invocation.llm.limits import Buckets, Charge, TokenLimits, go_duration
+from fnplane_invocation.llm.limits import Buckets, Charge, go_duration
 from fnplane_invocation.llm.prefixes import Gossip, Prefixes
 from fnplane_invocation.llm.prompts import Endpoint, Prompt
 from fnplane_invocation.llm.routing import Choice, Router
 from fnplane_invocation.llm.transcripts import Chunks, ResponseEvents, decode_object
-from fnplane_relay import frames, subjects
-from fnplane_relay.load import LoadBoard, LoadReport
 from fnplane_relay.subjects import Address
 from tests.waiting import eventually
 
@@ -248,27 +246,8 @@ def test_a_bucket_refills_evenly_and_all_units_must_agree():
     assert [go_duration(it) for it in (0, 0.25, 2, 62.5, 3600)] == ["1ms", "250ms", "2s", "1m2.5s", "1h0m0s"]
 
 
-async def test_replicas_share_buckets_and_prefixes():
+async def test_replicas_share_prefixes():
     bus = MemoryBus()
-    board = LoadBoard(bus)
-    board.listen()
-    replicas = [TokenLimits(bus, board, name) for name in "ab"]
-    for name, replica in zip("ab", replicas, strict=True):
-        replica.listen()
-        bus.publish(subjects.LOAD, frames.encode(LoadReport(name, {})))
-    await eventually(lambda: len(board.dispatchers) == 2)
-    charge = Charge("bucket", ((86400, 100),), 40)
-    for replica in replicas:
-        replica.settle(await replica.reserve(charge), 35)
-
-    async def remaining(replica):
-        with pytest.raises(Failure) as refusal:
-            await replica.reserve(charge)
-        return dict(refusal.value.headers)[b"x-ratelimit-remaining-tokens"]
-
-    await remaining(replicas[0]), await remaining(replicas[1])  # Each question follows its replica's correction.
-    assert [await remaining(replica) for replica in replicas] == [b"30", b"30"]
-
     heard = Prefixes()
     Gossip(bus, "a", heard).listen()
     Gossip(bus, "b", Prefixes()).tell([1, 2], "instance")

@@ -5,9 +5,23 @@ import threading
 import time
 from contextlib import aclosing
 
-from fnplane_agent.logs import LINE_BYTES, follow_stamped
-from fnplane_agent.process import supervisor
-from fnplane_agent.process.log import follow
+from fnplane_agent import logs
+from fnplane_agent.lines import lines_of
+from fnplane_agent.logs import LINE_BYTES, Stamped
+from fnplane_agent.masking import Masker
+from fnplane_agent.process import log, supervisor
+
+
+def follow(home, is_running, place, last=None):
+    return lines_of(log.follow(home, is_running, place, last), Masker(), place)
+
+
+def follow_stamped(read, has_ended, place, last=None):
+    async def stamped(since, last):
+        async for text in read(since, last):
+            yield Stamped(text.encode())
+
+    return lines_of(logs.follow_stamped(stamped, has_ended, place, last), Masker(), place)
 
 
 async def test_a_process_log_is_followed_across_its_moves_and_from_any_place(tmp_path):
@@ -56,7 +70,7 @@ async def test_skipping_to_the_last_lines_tells_of_a_gap_only_if_there_is_one():
 
 def supervised(home, output):
     source, sink = os.pipe()
-    (keeper := threading.Thread(target=supervisor.keep_log, args=(source, str(home / "log")))).start()
+    (keeper := threading.Thread(target=supervisor.LogFile(str(home / "log")).copy_from, args=(source,))).start()
     with os.fdopen(sink, "wb") as pipe:
         pipe.write(output)
     keeper.join()

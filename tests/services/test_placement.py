@@ -69,7 +69,7 @@ async def test_a_cluster_that_has_gone_quiet_is_the_last_choice(icms):
 
 async def test_silence_counts_only_while_a_replica_can_hear(icms):
     silent, talking = await icms.cluster("a", 1), await icms.cluster("b", 1)
-    other = Hearing(icms.clusters, icms.controller, timedelta(seconds=120), lambda: icms.now + timedelta(hours=1))
+    other = Hearing(icms.clusters, icms.replica(lambda: icms.now + timedelta(hours=1)), timedelta(seconds=120))
 
     async def statuses():
         return [(await icms.clusters.get(cluster.id)).status for cluster in (silent, talking)]

@@ -93,7 +93,7 @@ async def test_agents_are_given_a_rest_that_grows_with_their_number(icms):
             rests[count] = icms.hearing.rest_seconds(cluster)
     assert rests == {25: 0, 50: 10, 160: 30}
     assert icms.hearing.rest_seconds(cluster.changed(seen_at=None)) == 0, "Its first offer is still wanted."
-    impatient = Hearing(icms.clusters, icms.controller, timedelta(seconds=40), icms.clock)
+    impatient = Hearing(icms.clusters, icms.controller, timedelta(seconds=40))
     await impatient.look()
     assert impatient.rest_seconds(cluster) == 10
 

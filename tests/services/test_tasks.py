@@ -14,13 +14,13 @@ GOOD = {"percentComplete": 5, "lastUpdatedAt": "2026-01-01T00:00:00.123456789+01
 
 
 def parse(**fields):
-    return progress.parse(json.dumps(GOOD | fields).encode(), ID, uploads=True).progress
+    return progress.parse(json.dumps(GOOD | fields).encode(), ID).progress
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_progress_file_is_read_as_programs_write_it(encoding):
     text = json.dumps(GOOD | {"taskId": str(ID).upper(), "name": None, "metadata": {"a": "é"}, "more": 1}, indent=2)
-    written = progress.parse(text.replace("\n", "\r\n").encode(encoding), ID, uploads=False).progress
+    written = progress.parse(text.replace("\n", "\r\n").encode(encoding), ID).progress
     assert (written.percent, written.name, written.metadata) == (5, "", {"a": "é"})
 
 
@@ -37,7 +37,6 @@ def test_a_progress_file_is_read_as_programs_write_it(encoding):
         ({"metadata": []}, "metadata"),
         ({"metadata": {"a": "x" * 70_000}}, "larger than"),
         ({"metadata": {"a": "\ud800"}}, "JSON"),
-        *(({"name": name}, "name must be") for name in ("..", ".", "a/b", "/etc", "a b", "x" * 191)),
     ],
 )
 def test_a_broken_rule_is_named(fields, reason):
@@ -48,7 +47,7 @@ def test_a_broken_rule_is_named(fields, reason):
 @pytest.mark.parametrize("text", [b"", b"[]", b"\xff\xfe\xfd", b"[" * 60_000])
 def test_what_is_no_object_is_broken(text):
     with pytest.raises(progress.Broken):
-        progress.parse(text, ID, uploads=False)
+        progress.parse(text, ID)
 
 
 @pytest.mark.parametrize(("seconds", "text"), [(259_200, "PT72H"), (600, "PT10M"), (3690.5, "PT1H1M30.5S")])

@@ -103,7 +103,7 @@ async def test_replicas_add_up_and_a_write_whose_answer_was_lost_is_not_counted_
     one, other, routes = Meter(table, icms.clock), Meter(table, icms.clock), [route() for _ in range(250)]
     for meter in (one, other):
         for each in routes:
-            meter.of("team", each).requests += 1
+            meter.of("team", each, 0).requests += 1
     await other.close()
 
     async def stored_but_unanswered(*arguments):
@@ -116,8 +116,8 @@ async def test_replicas_add_up_and_a_write_whose_answer_was_lost_is_not_counted_
         with pytest.raises(Unavailable):
             await one.save()
     icms.now += timedelta(hours=1)
-    one.of("team", routes[0]).requests += 5
-    one.of("friend", routes[0]).output_tokens += 7
+    one.of("team", routes[0], 0).requests += 5
+    one.of("friend", routes[0], 0).output_tokens += 7
 
     both = Period(first=FIRST, end=FIRST + 2)
     assert sorted(line.requests for line in await one.lines("team", both)) == [2] * 249 + [7]

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from datetime import datetime, timedelta
+from datetime import timedelta
 from pathlib import Path
 from typing import Protocol
 
@@ -11,7 +11,6 @@ from fnplane_agent.identity import Location
 from fnplane_agent.settings import WorkerSettings
 from fnplane_core.bus import Bus
 from fnplane_core.clients.agent_link import Assignment
-from fnplane_core.clock import utc_now
 from fnplane_core.wire import iso_duration
 from fnplane_core.workloads import InstanceState
 from fnplane_relay.tracing import Sampler
@@ -23,8 +22,6 @@ _LEAST_STARTUP = timedelta(seconds=1)
 class Endpoint(Protocol):
     """A started function, as its worker reaches it."""
 
-    @property
-    def started_at(self) -> datetime: ...
     @property
     def host(self) -> str: ...
     @property
@@ -44,7 +41,6 @@ class Attendant:
     ) -> None:
         assert assignment.launch.health
         self.assignment = assignment
-        self._started_at = endpoint.started_at
         self._unhealthy_timeout = settings.unhealthy_timeout
         telemetries = assignment.launch.telemetries
         self.sampler = Sampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
@@ -67,10 +63,10 @@ class Attendant:
         self.assignment = assignment
         self.worker.resize(assignment.launch.max_concurrency)
 
-    async def follow_health(self, become: Callable[[InstanceState], None]) -> str:
+    async def follow_health(self, become: Callable[[InstanceState], None], started_seconds_ago: float = 0) -> str:
         """Take calls while the function is healthy. Returns only to give up on it, with the reason."""
         launch, health = self.assignment.launch, self.health
-        patience = max(_LEAST_STARTUP, self._started_at + launch.startup_timeout - utc_now())
+        patience = max(_LEAST_STARTUP, launch.startup_timeout - timedelta(seconds=started_seconds_ago))
         missed = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
         has_been_ready = self.assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
         if has_been_ready and not await health.passes():

@@ -27,6 +27,8 @@ class Instance(ABC):
         self.shipping = Shipping(assignment.launch.version_id)
         self._on_change: Callable[[], None] = lambda: None
         self._wanted_out = asyncio.Event()
+        self._left = asyncio.Event()
+        """The agent is stopping, and the next one takes over."""
         self._keep_running = False
 
     @property
@@ -51,6 +53,7 @@ class Instance(ABC):
         """Leave the function for the next agent to adopt, unless it is already stopping."""
         self._keep_running = not self._wanted_out.is_set()
         self._wanted_out.set()
+        self._left.set()
 
     def note(self, event: RuntimeEvent) -> None:
         self.unsent_events.append(event)
@@ -65,7 +68,10 @@ class Instance(ABC):
             self._become(InstanceState.ENDED, Failure(cause=str(error)))
         except Exception:
             log.exception("Instance %s could not be supervised", self.assignment.instance_id)
-            await self._abandon()
+            try:
+                await self._abandon()
+            except Exception:
+                log.exception("Instance %s could not be ended", self.assignment.instance_id)
             self._become(InstanceState.ENDED, Failure(cause="The agent failed to supervise it; see the agent's log."))
 
     @abstractmethod
@@ -80,9 +86,13 @@ class Instance(ABC):
     async def remove(self) -> None:
         """Forget an instance whose end has been reported."""
 
+    def _reworded(self, failure: Failure) -> Failure:
+        """Runtimes call whatever they run a function."""
+        is_task = self.assignment.launch.task
+        return failure.changed(cause=failure.cause.replace("The function", "The task", 1)) if is_task else failure
+
     def _become(self, state: InstanceState, failure: Failure | None = None, *, completed: bool = False) -> None:
-        if failure and self.assignment.launch.task:  # Runtimes call whatever they run a function.
-            failure = failure.changed(cause=failure.cause.replace("The function", "The task", 1))
+        failure = failure and self._reworded(failure)
         self.report = Report(state=state, failure=failure, completed=completed)
         name = f"{self.assignment.instance_id} of {self.assignment.launch.function_name}"
         if failure:

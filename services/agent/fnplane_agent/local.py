@@ -19,6 +19,7 @@ from fnplane_agent.models.logins import artifact_logins
 from fnplane_agent.runtime import Launched, Order, Runtime
 from fnplane_agent.secrets import SecretSource
 from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.stopwatch import seconds_since_first_call
 from fnplane_agent.telemetry.exporter import Exporter
 from fnplane_agent.telemetry.sources import Log, Measures
 from fnplane_core.bus import Bus
@@ -40,6 +41,11 @@ class Surroundings:
     http: httpx.AsyncClient
     settings: WorkerSettings
     models: Cache
+
+    @property
+    def unstored(self) -> Path:
+        """Where a task's files go if the plane can never take them. It is in the agent's data directory."""
+        return self.models.root.with_name("unstored")
 
 
 class LocalInstance(Instance):
@@ -137,13 +143,13 @@ class LocalInstance(Instance):
 
     async def _supervise(self, launched: Launched) -> None:
         self._become(InstanceState.STARTING)
-        surroundings = self._surroundings
+        surroundings, age = self._surroundings, seconds_since_first_call(mark_of(launched, "started"))
         async with asyncio.TaskGroup() as group, surroundings.worker_bus(self.assignment) as bus:
             attendant = Attendant(self.assignment, self._location, launched, bus, surroundings.settings)
             self.attendant = attendant
             exporting = group.create_task(self._export(launched, Measures.of(attendant)))
             ended = group.create_task(launched.ended())
-            given_up = group.create_task(attendant.follow_health(self._become))
+            given_up = group.create_task(attendant.follow_health(self._become, age))
             wanted_out = group.create_task(self._wanted_out.wait())
             keep_secrets = surroundings.secrets.follow(self.assignment, self._secrets_stale, launched.write_secrets)
             async with background(attendant.worker.run(), keep_secrets):
@@ -172,6 +178,11 @@ class LocalInstance(Instance):
     async def _flush(self, exporting: asyncio.Task[None], *, has_ended: bool) -> None:
         await self._exporter.flush(has_ended=has_ended)
         exporting.cancel()
+
+
+def mark_of(launched: Launched, name: str) -> Path:
+    """Return the path of a file that tells the next agent something, and is removed with the instance."""
+    return launched.log_bookmark.with_name(f"{name}.mark")
 
 
 async def end(launched: Launched, ended: asyncio.Task[str], deadline: float) -> None:

@@ -55,7 +55,7 @@ async def machine(
         if socket := _engine(needed=RuntimeKind.DOCKER in kinds, welcome=is_welcome):
             from fnplane_agent.docker.runtime import DockerRuntime  # Its client is slow to import.
 
-            docker = DockerRuntime(socket, containers, inventory, settings.volumes, secrets, settings.outbound)
+            docker = DockerRuntime(socket, containers, inventory, secrets, settings)
             known.append(await stack.enter_async_context(docker))
         models = Cache(data_dir.resolve() / "models")
         models.root.mkdir(mode=0o700, exist_ok=True)
@@ -119,6 +119,7 @@ class Machine:
             runtimes=[runtime.kind for runtime in offered],
             gpus=self._inventory.offer(),
             trouble=next((runtime.trouble for runtime in offered if runtime.trouble), None),
+            firewall_trouble=next(filter(None, (runtime.firewall_trouble for runtime in offered)), None),
             volumes=self._volumes,
         )
 

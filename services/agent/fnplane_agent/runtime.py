@@ -2,21 +2,25 @@
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
+from datetime import datetime
 from pathlib import Path, PurePosixPath
 from typing import Protocol
 
 from fnplane_agent.attendant import Endpoint
 from fnplane_agent.logs import LogLine
+from fnplane_agent.masking import Masker
 from fnplane_agent.secrets import SecretFiles
 from fnplane_core.clients.agent_link import Assignment, RuntimeEvent
 from fnplane_core.workloads import RuntimeKind
 
 LOG_LINES = 20
-_LOG_CHARS = 4000
+_LOG_CHARS, _MASKED_CHARS = 4000, 64 * 1024
 
 
-def last_lines(log: str) -> str:
-    return "\n".join(log[-_LOG_CHARS:].splitlines()[-LOG_LINES:])
+def last_lines(log: str, masker: Masker) -> str:
+    """The end of a log, for a failure's report: masked, and with only the last state of each progress bar."""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.removesuffix("\n").split("\n")[-LOG_LINES:]]
+    return masker.mask("\n".join(lines)[-_MASKED_CHARS:])[-_LOG_CHARS:]
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Launched(Endpoint, Protocol):
     @property
     def assignment(self) -> Assignment: ...
     @property
+    def started_at(self) -> datetime: ...
+    @property
     def devices(self) -> list[str]: ...
     @property
     def has_succeeded(self) -> bool:
@@ -55,10 +61,11 @@ class Launched(Endpoint, Protocol):
 
     def kill(self) -> None: ...
 
-    def last_log_lines(self) -> str: ...
+    def last_log_lines(self) -> str:
+        """With its secrets masked."""
 
     def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """As `FollowLog` has it."""
+        """As `FollowLog` has it, with its secrets masked."""
 
     @property
     def log_bookmark(self) -> Path:
@@ -73,8 +80,12 @@ class Runtime(Protocol):
     trouble: str | None
     """Why it can start nothing just now."""
 
+    @property
+    def firewall_trouble(self) -> str | None:
+        """Why it cannot keep its containers from their host, and so may start only those of the cluster's owner."""
+
     async def watch(self, on_change: Callable[[], None]) -> None:
-        """Do its background work, if it has any, and tell of each change in `trouble`."""
+        """Do its background work, if it has any, and tell of each change in its troubles."""
 
     async def start(self, order: Order) -> Launched:
         """Raises `StartFailed`, or `Unavailable` to be tried again. If cancelled, it leaves nothing."""

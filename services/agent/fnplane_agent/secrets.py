@@ -8,16 +8,17 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from uuid import UUID
 
+from fnplane_agent.masking import Masker
 from fnplane_core.clients.agent_link import AgentLink, Assignment, Purpose
 from fnplane_core.clients.credentials import Credential, Renewing
 from fnplane_core.clients.ess import EssClient, SecretData
-from fnplane_core.errors import NotFound
+from fnplane_core.errors import NotFound, Unavailable
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import repeat
-from fnplane_core.telemetries import Destination, destination_path
+from fnplane_core.telemetries import Destination, basic_credentials, destination_path
 
 SECRETS, ACCOUNTS_SECRETS = "secrets.json", "accounts-secrets.json"
 TELEMETRY_SECONDS = 60
@@ -28,14 +29,55 @@ SecretFiles = dict[str, SecretData]
 
 
 def write_files(directory: Path, files: SecretFiles, mode: int = 0o600) -> None:
-    """A reader sees the old file or the new."""
+    """Write those that have changed. A reader sees the old file or the new."""
     for name, secrets in files.items():
-        write_atomically(directory / name, json.dumps(secrets), durable=False, mode=mode)
+        path, text = directory / name, json.dumps(secrets)
+        if not path.exists() or path.read_bytes() != text.encode():
+            write_atomically(path, text, durable=False, mode=mode)
 
 
-def remove_files(directory: Path) -> None:
-    for name in (SECRETS, ACCOUNTS_SECRETS):
-        (directory / name).unlink(missing_ok=True)
+def values_of(files: SecretFiles) -> list[Any]:
+    """All that is to be masked. A telemetry's user and password also count as the header that they are sent in."""
+    values = [value for secrets in files.values() for value in secrets.values()]
+    for value in files.get(ACCOUNTS_SECRETS, {}).values():
+        values += basic_credentials(value)
+    return values
+
+
+class SecretDirectory:
+    """An instance's secrets on its host, and a record of every value that it has had, which a later agent must mask.
+
+    The record is in `home`, and goes with that, as the log is sent after the instance has ended.
+    """
+
+    def __init__(self, path: Path, home: Path, mode: int = 0o600) -> None:
+        self.masker = Masker()
+        self._path = path
+        self._record = home / "masked.json"
+        self._mode = mode
+        self._recorded = _read(self._record) or []
+        self.masker.learn(self._recorded)
+        if files := {name: it for name in (SECRETS, ACCOUNTS_SECRETS) if isinstance(it := _read(path / name), dict)}:
+            self.masker.learn(values_of(files))
+
+    def write(self, files: SecretFiles) -> None:
+        """Record the values first, so that the function never has one that is not masked."""
+        self.masker.learn(values_of(files))
+        if any(value not in self._recorded for value in self.masker.values):
+            write_atomically(self._record, json.dumps(self.masker.values))
+            self._recorded = self.masker.values
+        write_files(self._path, files, self._mode)
+
+    def remove_files(self) -> None:
+        for name in (SECRETS, ACCOUNTS_SECRETS):
+            (self._path / name).unlink(missing_ok=True)
+
+
+def _read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
 
 
 @dataclass(frozen=True)
@@ -85,6 +127,9 @@ class SecretSource:
                 write(await self.fetch(assignment))
             except NotFound:
                 pass  # The instance or its version is being removed.
+            except OSError as error:
+                stale.set()
+                raise Unavailable(f"They cannot be written: {error.strerror}.") from error
             except Exception:
                 stale.set()
                 raise

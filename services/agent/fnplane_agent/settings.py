@@ -1,5 +1,6 @@
 import re
 from datetime import timedelta
+from ipaddress import IPv4Network, IPv6Network
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
@@ -11,7 +12,7 @@ from fnplane_core.clients.agent_link import Willingness
 from fnplane_core.cluster_options import Maintenance, Volumes
 from fnplane_core.outbound import AllowedHosts, Outbound
 from fnplane_core.service import ServiceSettings
-from fnplane_core.settings import Settings
+from fnplane_core.settings import Settings, at_commas
 from fnplane_core.wire import Duration
 from fnplane_relay.worker import Function
 
@@ -68,4 +69,6 @@ class MachineSettings(AgentSettings):
     fake_gpus: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_counts)] = None
     gpus: Annotated[frozenset[NonNegativeInt] | None, NoDecode, BeforeValidator(_listed)] = None
     keep_instances: bool = False
+    denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(at_commas)] = ()
+    """What containers may not reach, besides their host and link-local addresses."""
     model_idle_timeout: IdleTimeout = IDLE_TIMEOUT

@@ -6,6 +6,7 @@ from pydantic import NonNegativeInt
 
 from fnplane_api import clusters, directory, queues
 from fnplane_api.accounts import routes as account_routes
+from fnplane_api.accounts.cleanup import Cleaner
 from fnplane_api.accounts.gpu_limits import GpuLimits
 from fnplane_api.accounts.holdings import Holdings
 from fnplane_api.accounts.quotas import FunctionQuota
@@ -78,7 +79,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         icms = service.client(IcmsClient)
         board = LoadBoard(service.bus)
         recent = Recent()
-        rollouts = Rollouts(store, icms, service.bus, board, StateGauges(recent.note_instances), utc_now)
+        rollouts = Rollouts(store, accounts, icms, service.bus, board, StateGauges(recent.note_instances), utc_now)
         secrets = FunctionSecrets(keyspace, store, service.client(EssClient), rollouts.changed, utc_now)
         values = Values(keyspace, service.client(EssClient), utc_now)
         charts = Charts(ChartAdmission(service.client(RevalClient), service.client(EssClient)), values)
@@ -91,7 +92,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         sharings = Sharings(store, accounts, rollouts.changed, utc_now)
         assets = Assets(keyspace, settings, utc_now)
         registries, gpu_limits = Registries(keyspace, store, values, accounts, utc_now), GpuLimits(accounts, icms)
-        holdings = Holdings(store, registries, destinations, assets, service.client(TaskCountClient))
+        holdings = Holdings(store, registries, destinations, assets, service.client(TaskCountClient), icms)
+        audit = Audit(service.trail, lambda: service.client(AuditClient))
+        cleaner = Cleaner(accounts, holdings, gpu_limits, service.client(ApiKeysClient), audit, service.bus, utc_now)
         service.metrics.register(rollouts.gauges)
         service.hold(board.listen(lambda version_id: recent.note_load(version_id, board.load(version_id))))
         service.hold(figures.listen(service.bus, recent.note_calls))
@@ -99,6 +102,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         await service.run(
             rollouts.loop.run(),
             repeat("Telling GPU limits", gpu_limits.sweep, every=10),
+            repeat("Cleaning up after deleted accounts", cleaner.sweep, every=10),
             repeat("Sweeping telemetry credentials", credentials.sweep, every=300),
             repeat("Sweeping sharing", sharings.sweep, every=3600),
             repeat("Sweeping assets", assets.sweep, every=600),
@@ -137,8 +141,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 Deployments(store, icms, charts, rollouts.changed, utc_now),
                 Splits(store, functions, rollouts.changed),
                 registries,
-                Administration(accounts, gpu_limits, holdings, service.bus, utc_now),
-                Audit(service.trail, lambda: service.client(AuditClient)),
+                Administration(accounts, gpu_limits, holdings, cleaner, service.bus, utc_now),
+                audit,
                 accounts,
                 store,
                 icms,

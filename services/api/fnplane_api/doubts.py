@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 from typing import Generic, TypeVar
 from uuid import UUID
 
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, age
 from fnplane_core.errors import DomainError, Invalid, NotFound, Unavailable
 from fnplane_core.store import BUCKETS, Record, Table
 
@@ -53,7 +53,7 @@ class Doubts(Generic[D]):
         """`meanwhile` is given each doubt whose request may still be under way."""
         for bucket in BUCKETS:
             for doubt in await self._table.list(bucket):
-                if self._clock() - doubt.since > SETTLED_AFTER:
+                if age(doubt.since, self._clock()) > SETTLED_AFTER:
                     await self._settle(doubt)
                 elif meanwhile:
                     await meanwhile(doubt)

@@ -32,5 +32,6 @@ SCHEMA = Schema(
                 Split,
             ),
         ),
+        Migration(3, adds=(Account, AssetLink)),
     ),
 )

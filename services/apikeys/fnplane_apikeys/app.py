@@ -9,11 +9,14 @@ from fastapi import FastAPI
 from pydantic import Field, SecretStr, field_validator
 
 from fnplane_apikeys.admission import Admission
-from fnplane_apikeys.keys import admin_routes
+from fnplane_apikeys.keys import admin_routes, internal_routes
 from fnplane_apikeys.keys import routes as key_routes
 from fnplane_apikeys.keys.service import Keys
 from fnplane_apikeys.keys.store import KeyStore
 from fnplane_apikeys.schema import SCHEMA
+from fnplane_apikeys.sessions import routes as session_routes
+from fnplane_apikeys.sessions.service import Sessions
+from fnplane_apikeys.sessions.store import ConsoleSession
 from fnplane_apikeys.tokens import routes as token_routes
 from fnplane_apikeys.tokens.service import Tokens
 from fnplane_core.clients.accounts import AccountsClient
@@ -57,11 +60,19 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         )
         if settings.open_admin and settings.behind_gateway:
             log.warning("Open admin is on: anyone who reaches this service under a local host name is an admin")
+        keyspace = service.keyspace(SCHEMA)
         yield service.app(
-            [token_routes.routes, key_routes.routes, admin_routes.routes],
+            [
+                token_routes.routes,
+                key_routes.routes,
+                admin_routes.routes,
+                internal_routes.routes,
+                session_routes.routes,
+            ],
             [
                 tokens,
-                Keys(KeyStore(service.keyspace(SCHEMA)), service.bus, utc_now),
+                Keys(KeyStore(keyspace), service.bus, utc_now),
+                Sessions(keyspace.table(ConsoleSession), utc_now),
                 Admission(settings.bootstrap_secret, settings.open_admin, settings.behind_gateway),
                 service.authenticator(api_keys=False, keys=tokens.public_keys),
             ],

@@ -14,7 +14,7 @@ from fnplane_autoscaler.fleet import Change, is_cold, is_warming_up
 from fnplane_autoscaler.metrics import Metrics
 from fnplane_autoscaler.promql import PromqlSource
 from fnplane_autoscaler.settings import Settings
-from fnplane_core.clients.icms import IcmsClient, Scale, WorkloadView
+from fnplane_core.clients.icms import IcmsClient, Scale, WorkloadView, instance_ids
 from fnplane_core.errors import Conflict, NotFound
 from fnplane_core.loops import Loop
 from fnplane_core.workloads import Autoscaling
@@ -91,13 +91,14 @@ class Scaler:
             watch.fleet = [workload for workload in await self._icms.fleet(version_id) if not workload.removed]
 
     async def _read(self, version_id: UUID, fleet: list[WorkloadView]) -> Reading | None:
-        load = self._board.load(version_id)
+        instances = instance_ids(fleet)
+        load = self._board.load(version_id, instances)
         if self._promql and not (load and load.queued and is_cold(fleet)):  # A cold start waits for no scrape.
-            scraped, held = self._promql.read(version_id), self._board.held(version_id).running
+            scraped, held = self._promql.read(version_id), self._board.held(version_id, instances).running
             # Not a sum: the scraped calls may be the same ones, before their 202.
             return Reading(max(scraped.calls, held), scraped.mean + held) if scraped else None
         if load and _would_grow_on_a_sum(Reading.of(load).calls, load.sure_peak, fleet):
-            load = await self._board.fresh_load(version_id)
+            load = await self._board.fresh_load(version_id, instances)
         return Reading.of(load) if load else None
 
     @staticmethod

@@ -9,6 +9,7 @@ from pydantic import Field
 
 from fnplane_core.clients.ess import AUDIENCE
 from fnplane_core.clock import utc_now
+from fnplane_core.identity.origins import Revocations
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_core.wire import Duration
@@ -39,5 +40,6 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 Secrets(keyspace, envelope, utc_now),
                 service.authenticator(api_keys=False),
                 service.notary(AUDIENCE),
+                Revocations(wiring.http),
             ],
         )

@@ -7,12 +7,13 @@ from fastapi import FastAPI
 from pydantic import Field, JsonValue, SecretStr, field_validator
 
 from fnplane_core.bus.logins import WORKER_AUDIENCE, Signer
+from fnplane_core.clients import ess, tasks
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_core.wire import Duration
-from fnplane_icms.agents import introspection
+from fnplane_icms.agents import introspection, revocation
 from fnplane_icms.agents import routes as agent_routes
 from fnplane_icms.agents.access import Access
 from fnplane_icms.agents.bus_logins import BusLogins
@@ -20,7 +21,9 @@ from fnplane_icms.agents.hearing import Hearing
 from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters import routes as cluster_routes
 from fnplane_icms.clusters.service import Clusters
+from fnplane_icms.clusters.sharing import Sharing
 from fnplane_icms.clusters.store import ClusterStore
+from fnplane_icms.clusters.workers import Workers
 from fnplane_icms.fleet import routes as fleet_routes
 from fnplane_icms.fleet.allowance import Allowances
 from fnplane_icms.fleet.controller import SWEEP_SECONDS, Controller
@@ -62,7 +65,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         service.hold(board.listen())
         allowances = Allowances(keyspace, clusters)
         controller = Controller(fleet, clusters, allowances, service.bus, board, utc_now, wiring.plane_is_ending.is_set)
-        hearing = Hearing(clusters, controller, settings.cluster_silence, utc_now)
+        hearing = Hearing(clusters, controller, settings.cluster_silence)
         await service.run(
             controller.loop.run(),
             repeat("Freeing claims", controller.sweep_claims, every=SWEEP_SECONDS),
@@ -72,6 +75,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             signer = Signer(settings.bus_login_seed.get_secret_value())
             await service.run(BusLogins(service.bus, signer, clusters, service.notary(WORKER_AUDIENCE)).run())
         agents = Agents(clusters, fleet, controller, utc_now)
+        workers = Workers(clusters, service.bus, board)
         yield service.app(
             [
                 cluster_routes.routes,
@@ -83,9 +87,12 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 agent_routes.routes,
                 log_routes.routes,
                 introspection.routes,
+                revocation.routes,
             ],
             [
-                Clusters(clusters, controller, utc_now),
+                Clusters(clusters, controller, workers, utc_now),
+                Sharing(clusters, controller, workers),
+                workers,
                 cluster_routes.ClusterVersions(settings.cluster_versions),
                 Reservations(clusters, controller, utc_now),
                 Listings(clusters, fleet, utc_now),
@@ -97,6 +104,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 controller.meter,
                 clusters,
                 hearing,
+                revocation.Notaries({it: service.notary(it) for it in (ess.AUDIENCE, tasks.AUDIENCE)}),
                 Access(agents, service.client(ApiKeysClient), settings.agent_bus),
                 service.authenticator(api_keys=False),
             ],

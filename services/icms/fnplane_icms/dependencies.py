@@ -2,11 +2,12 @@
 
 from typing import Annotated, Any
 
-from fastapi import Depends
+from fastapi import Depends, Request
 
 from fnplane_core.errors import Forbidden
 from fnplane_core.identity import AccountId, Principal, Scope
 from fnplane_core.service import provided, requires
+from fnplane_core.service.guards import SENDER
 from fnplane_icms.clusters.service import Clusters
 
 ACCOUNT = "/accounts/{nca_id}"
@@ -24,4 +25,13 @@ def account_in_path(*any_of: Scope) -> Any:
 
 
 Manager = Annotated[str, account_in_path(Scope.CLUSTER_MANAGEMENT)]
+
+
+async def _is_admin(request: Request) -> bool:
+    """For a route that also names `Manager`, whose guard has admitted the caller."""
+    sender: Principal = request.scope[SENDER]
+    return sender.is_admin
+
+
+ByAdmin = Annotated[bool, Depends(_is_admin)]
 TheClusters = Annotated[Clusters, provided(Clusters)]

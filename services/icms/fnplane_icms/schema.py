@@ -2,11 +2,12 @@ from functools import partial
 from uuid import UUID
 
 from fnplane_core.audit import AUDIT_RECORDS
+from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.quota import QuotaLedger
 from fnplane_core.store import Keyspace, Migration, Schema
 from fnplane_icms.clusters.ledger import Ledger
 from fnplane_icms.clusters.store import Cluster, ClusterName
-from fnplane_icms.fleet.allowance import GpuAllowance
+from fnplane_icms.fleet.allowance import GpuAllowance, ReleasedAccount
 from fnplane_icms.fleet.store import Instance, InstanceEvent, Workload
 from fnplane_icms.logs.store import InstanceLog, LogPage
 from fnplane_icms.usage.store import GpuHold
@@ -23,6 +24,17 @@ def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger |
     ledger = ledger or Ledger(cluster_id=cluster_id)
     claims = {id: it.changed(account=accounts.get(it.workload_id, it.account)) for id, it in ledger.claims.items()}
     return ledger.changed(claims=claims)
+
+
+async def _approve_the_offers_of_admins(keyspace: Keyspace) -> None:
+    """Nothing records who opened a cluster before this version, so only those of the admins' account stay open."""
+    clusters = keyspace.table(Cluster)
+    async for stored in clusters.scan():
+        cluster: Cluster | None = stored
+        while cluster and cluster.account == DEFAULT_ACCOUNT and cluster.authorized_accounts:
+            if await clusters.replace(cluster.changed(approved_accounts=cluster.authorized_accounts)):
+                break
+            cluster = await clusters.get(cluster.shelf, cluster.id)
 
 
 SCHEMA = Schema(
@@ -46,5 +58,6 @@ SCHEMA = Schema(
             ),
             backfill=_name_the_accounts_of_claims,
         ),
+        Migration(3, adds=(Cluster, ReleasedAccount), backfill=_approve_the_offers_of_admins),
     ),
 )

@@ -6,6 +6,7 @@ from starlette.types import ASGIApp
 
 from fnplane_core.blobs import Blobs
 from fnplane_core.clients.api import ApiClient
+from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import delegation
 from fnplane_core.loops import repeat
@@ -14,6 +15,8 @@ from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_invocation.archives import Archives
 from fnplane_invocation.assets import Assets
 from fnplane_invocation.calls import Calls
+from fnplane_invocation.collector import Collector
+from fnplane_invocation.counter_store import RateCounter
 from fnplane_invocation.directory import Directory
 from fnplane_invocation.door import Door, without_grpc_port
 from fnplane_invocation.forms import Forms
@@ -27,11 +30,14 @@ from fnplane_invocation.metrics import Metrics
 from fnplane_invocation.pending import Pending
 from fnplane_invocation.positions import answer_positions
 from fnplane_invocation.rates import Rates
+from fnplane_invocation.results import Results
+from fnplane_invocation.revocations import CHECK_SECONDS, Revocations
 from fnplane_invocation.routes import internal, results, routes
 from fnplane_invocation.schema import SCHEMA
 from fnplane_invocation.sessions import BindingSettings, Sessions
 from fnplane_invocation.settings import DoorName, DoorSettings
 from fnplane_invocation.store import Ticket, UsageSheet
+from fnplane_invocation.workers import TrustedWorkers
 from fnplane_relay import figures
 from fnplane_relay.dispatcher import Dispatcher, Polls, QueueLimits
 from fnplane_relay.load import LoadBoard
@@ -55,7 +61,8 @@ class Settings(ServiceSettings, DoorSettings, BindingSettings):
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
     async with Service("invocation", settings, wiring, alive="OK") as service:
-        bus = service.bus
+        workers = TrustedWorkers(service.client(IcmsClient), service.bus)
+        bus = workers.bus
         # Only polls need the store at once, so a replica that has lost it is still ready for calls.
         keyspace = service.keyspace(SCHEMA, needed=False)
         tickets, meter = keyspace.table(Ticket), Meter(keyspace.table(UsageSheet), utc_now)
@@ -67,14 +74,21 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         api = service.client(ApiClient)
         directory = Directory(api, dispatcher)
         board, polls, metrics = LoadBoard(bus), Polls(bus), Metrics(dispatcher, meter)
-        rates = Rates(bus, board, dispatcher.name)
-        calls = Calls(authenticator, directory, dispatcher, rates, metrics, settings.region, settings.trace_ratio)
+        counters, revocations = keyspace.table(RateCounter), Revocations(authenticator, directory)
+        rates = Rates(bus, board, dispatcher.name, counters)
+        calls = Calls(
+            authenticator, directory, dispatcher, rates, metrics, settings.region, settings.trace_ratio, wiring.drain
+        )
         archives = Archives(blobs, settings.public_url)
         assets = Assets(api, Blobs(settings.blobs, "assets") if settings.blobs else None)
-        pending = Pending(tickets, polls, calls, directory, utc_now)
-        door = Door(Forms(calls, pending, archives, assets, settings.max_buffered_bytes), metrics)
+        stored = Results(keyspace, blobs, metrics, utc_now)
+        collector = Collector(tickets, polls, stored, has_blobs=blobs is not None)
+        pending = Pending(tickets, polls, stored, collector, calls, directory, wiring.drain, utc_now)
+        door = Door(Forms(calls, pending, archives, assets, settings.max_buffered_bytes), metrics, revocations)
         # Any replica may be the keeper of a token bucket, whichever doors it opens.
-        limits = TokenLimits(bus, board, dispatcher.name)
+        limits = TokenLimits(bus, board, dispatcher.name, counters)
+        service.push_async_callback(rates.close)
+        service.push_async_callback(limits.close)
         prefixes = Prefixes()
         gossip = Gossip(bus, dispatcher.name, prefixes)
         router = Router(prefixes, gossip.tell, home_size=settings.llm_session_instances)
@@ -87,21 +101,29 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.push_async_callback(report_figures)
         service.metrics.register(metrics)
         service.metrics.register(models.metrics)
-        service.hold(limits.listen())
         service.hold(gossip.listen())
+        service.hold(polls.listen(collector.on_finished))
+        service.needs(wiring.drain.check)
         service.needs(directory.check)
+        service.needs(workers.check)
         service.push_async_callback(directory.close)
-        for subscription in (board.listen(), rates.listen(), ROUTES_CHANGED.listen(bus, directory.changed)):
+        service.push_async_callback(revocations.close)
+        for subscription in (board.listen(), ROUTES_CHANGED.listen(bus, directory.changed)):
             service.hold(subscription)
         await service.run(
+            workers.run(dispatcher.name),
             dispatcher.run(),
             polls.run(),
+            collector.run(),
+            calls.refuse_queued_at_stop(),
+            pending.release_polls_at_stop(),
             directory.loop.run(),
             answer_positions(bus, dispatcher, tickets, directory),
             repeat("Reporting figures", report_figures, every=1),
             repeat("Saving usage", meter.save, every=SAVE_SECONDS),
-            repeat("Forgetting rate windows", rates.counters.forget_ended, every=60),
-            repeat("Forgetting token buckets", limits.buckets.forget_full, every=60),
+            repeat("Checking open calls for revocations", revocations.check, every=CHECK_SECONDS),
+            rates.run(),
+            limits.run(),
             repeat("Forgetting models", models.forget_unused, every=600),
             repeat("Forgetting metrics", metrics.forget_unused, every=600),
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),

@@ -3,13 +3,14 @@
 from starlette.responses import StreamingResponse
 
 from fnplane_core.blobs import Blobs
-from fnplane_core.errors import NotFound
+from fnplane_core.errors import NotFound, Unavailable
 from fnplane_core.service.links import origin_of
 from fnplane_invocation.relay import Relay
 from fnplane_relay.frames import Abort, Head
 from fnplane_relay.link import Broken
 
 PATH = "/v2/nvcf/pexec/results"
+NO_BLOBS = "The result is too large to return inline, and FNPLANE_BLOBS is not set."
 _KEPT_SECONDS = 3600
 
 
@@ -21,10 +22,13 @@ class Archives:
     async def keep(self, relay: Relay, head: Head) -> str:
         """Store what follows the head, and return its link."""
         if self._blobs is None:
-            raise Broken(
-                Abort(head.call, "The result is too large to return inline, and FNPLANE_BLOBS is not set.", 502)
-            )
-        token = await self._blobs.write(relay.body(head), seconds=_KEPT_SECONDS)
+            raise Broken(Abort(head.call, NO_BLOBS, 502))
+        try:
+            return self.link(relay, await self._blobs.write(relay.body(head), seconds=_KEPT_SECONDS))
+        except Unavailable as error:  # Not a 503, which would invite the caller to run it again.
+            raise Broken(Abort(head.call, f"The call ran, but its result cannot be stored. {error}", 502)) from error
+
+    def link(self, relay: Relay, token: str) -> str:
         return f"{self._public_url or origin_of(relay.scope)}{PATH}/{token}/{relay.request_id.decode()}.zip"
 
     async def size(self, token: str) -> int:

@@ -1,13 +1,15 @@
 """What every form of call goes through: its caller's credential, its version's rate limit, and the dispatcher."""
 
+import asyncio
 import random
 from functools import partial
 from uuid import uuid4
 
 from fnplane_core.clients.api import Route
-from fnplane_core.errors import Forbidden, Overloaded, TooLarge
+from fnplane_core.errors import Forbidden, Overloaded, TooLarge, Unavailable
 from fnplane_core.identity import Principal, Scope
 from fnplane_core.identity.authenticator import Authenticator
+from fnplane_core.service.draining import DRAINING_HEADER, Drain
 from fnplane_invocation import requests
 from fnplane_invocation.directory import Directory, Movable, Target
 from fnplane_invocation.metrics import Metrics
@@ -18,6 +20,7 @@ from fnplane_relay.dispatcher import Attachment, Call, Dispatcher, LadenCall, St
 from fnplane_relay.frames import CHUNK_BYTES, Headers, Mode, Open
 
 _STRANGERS_BYTES = 1024 * 1024
+_LOOK_SECONDS = 0.1
 
 
 class Calls:
@@ -30,18 +33,24 @@ class Calls:
         metrics: Metrics,
         region: str,
         trace_ratio: float,
+        drain: Drain,
     ) -> None:
         self._authenticator = authenticator
         self._directory = directory
         self._dispatcher = dispatcher
         self._rates = rates
         self._metrics = metrics
+        self._drain = drain
         self._region = (b"nvcf-invocation-region", region.encode())
         self._trace_ratio = trace_ratio if tracing.is_exported() else None
 
-    async def caller(self, relay: Relay) -> Principal:
+    async def caller(self, relay: Relay, *, is_poll: bool = False) -> Principal:
+        """Authenticate a request. While this replica or its gateway drains, only polls get further."""
+        if not is_poll and (relay.arrived >= self._drain.began_at or DRAINING_HEADER in relay.headers):
+            raise _stopping()
         caller = await self._authenticator.authenticate(relay.headers.get(b"authorization", b"").decode("latin-1"))
         caller.require(Scope.INVOKE_FUNCTION)
+        relay.caller = caller
         return caller
 
     async def read_body(self, relay: Relay, limit: int) -> bytes:
@@ -156,6 +165,15 @@ class Calls:
         if self._trace_ratio is not None and not relay.span and self._is_sampled(relay.headers, self._trace_ratio):
             self._trace(relay, route, request)
 
+    async def refuse_queued_at_stop(self) -> None:
+        """Wait for a drain, and then refuse the queued calls, including those that a worker sends back later."""
+        await self._drain.begun.wait()
+        await asyncio.sleep(self._drain.queue_seconds)
+        while True:
+            for version in self._dispatcher.lanes:
+                self._dispatcher.fail_waiting(version, lambda _: _stopping())
+            await asyncio.sleep(_LOOK_SECONDS)
+
     def keep_awake(self, version: str) -> None:
         """Count as load a request that does not pass through the dispatcher."""
         self._dispatcher.wake(version)
@@ -177,6 +195,10 @@ class Calls:
         }
         relay.span.set_attributes(ids)
         request.trace = tracing.context_of(relay.span)
+
+
+def _stopping() -> Unavailable:
+    return Unavailable("The call did not run: this server is stopping. Send it again.")
 
 
 def _unmetered(route: Route) -> Route:

@@ -51,12 +51,18 @@ class Directory:
             self._has_asked = True
 
     async def choose(self, caller: Principal, target: Target) -> Route:
-        serving = self._serving(caller, target, await self._of(target.function_id))
+        serving = await self.serving(caller, target)
         return serving[0] if len(serving) == 1 else self.pick(serving)
 
     async def serving(self, caller: Principal, target: Target, model: str | None = None) -> list[Route]:
         """Every version that could take the call. With `model`, they are those of an LLM function that have it."""
-        return self._serving(caller, target, await self._of(target.function_id), model)
+        routes = await self._of(target.function_id)
+        try:
+            return self._serving(caller, target, routes, model)
+        except DomainError:
+            # The caller may have seen a change, such as ACTIVE, before the notice of it has reached this replica.
+            routes = await self._routes.get_latest(target.function_id, partial(self._api.routes, target.function_id))
+        return self._serving(caller, target, routes, model)
 
     async def is_split(self, function_id: UUID) -> bool:
         return any(route.weight is not None for route in await self._of(function_id))
@@ -89,6 +95,11 @@ class Directory:
         if shared:
             await self._if_open(caller, target)
         caller.require_cover(target.function_id, target.version_id, shared=shared)
+
+    async def is_open_to(self, account: str, target: Target) -> bool:
+        """False if the version is deployed and the account may not call it."""
+        routes = await self._of(target.function_id)
+        return all(it.is_open_to(account) for it in routes if it.version_id == target.version_id)
 
     async def _if_open(self, caller: Principal, target: Target) -> Route | None:
         """None if it is no longer deployed, which calls under way outlast. Raises if it is no longer shared."""

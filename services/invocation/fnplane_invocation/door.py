@@ -15,6 +15,7 @@ from fnplane_invocation.directory import Target
 from fnplane_invocation.forms import Forms
 from fnplane_invocation.metrics import Metrics
 from fnplane_invocation.relay import CallerGone, Relay
+from fnplane_invocation.revocations import Revocations
 from fnplane_relay import tracing
 from fnplane_relay.link import Broken
 
@@ -44,8 +45,9 @@ def without_grpc_port(others: ASGIApp) -> ASGIApp:
 
 
 class Door:
-    def __init__(self, forms: Forms, metrics: Metrics) -> None:
+    def __init__(self, forms: Forms, metrics: Metrics, revocations: Revocations) -> None:
         self.forms = forms
+        self.revocations = revocations
         self._metrics = metrics
 
     def in_front_of(self, fixed_routes: ASGIApp) -> ASGIApp:
@@ -71,6 +73,7 @@ class Door:
     async def serve(self, form: Form[T], subject: T, relay: Relay) -> None:
         """A failure after the head has gone cuts the connection, so that the answer cannot look whole."""
         endpoint = self._metrics.begin(form.__name__, relay.scope["method"])
+        self.revocations.add(relay)
         try:
             await form(relay, subject)
         except (CallerGone, ClientDisconnect):
@@ -80,6 +83,7 @@ class Door:
             if not relay.status:
                 await relay.respond(responses.failure(error, relay.scope["path"]))
         finally:
+            self.revocations.remove(relay)
             relay.close()
             self._metrics.end(endpoint, relay)
             if relay.span:

@@ -13,6 +13,7 @@ from fnplane_invocation.calls import Calls
 from fnplane_invocation.directory import Target
 from fnplane_invocation.pending import Pending
 from fnplane_invocation.relay import Relay
+from fnplane_invocation.results import Archived
 from fnplane_relay.frames import Head, Mode, Outcome
 from fnplane_relay.headers import target_of
 
@@ -55,7 +56,7 @@ class Forms:
         await self._answer_pexec(relay, await self._pending.first_head(relay, call))
 
     async def pexec_status(self, relay: Relay, request_id: UUID) -> None:
-        caller = await self._calls.caller(relay)
+        caller = await self._calls.caller(relay, is_poll=True)
         await self._answer_pexec(relay, await self._pending.poll(relay, caller, request_id, _pexec_patience(relay)))
 
     async def exec(self, relay: Relay, target: Target) -> None:
@@ -75,22 +76,28 @@ class Forms:
         await self._answer_exec(relay, await self._pending.first_head(relay, call))
 
     async def exec_status(self, relay: Relay, request_id: UUID) -> None:
-        caller = await self._calls.caller(relay)
+        caller = await self._calls.caller(relay, is_poll=True)
         patience = requests.poll_seconds(relay.headers)
         await self._answer_exec(relay, await self._pending.poll(relay, caller, request_id, patience, collected=True))
 
-    async def _answer_pexec(self, relay: Relay, head: Head) -> None:
-        if head.outcome is Outcome.ARCHIVE:
-            await relay.respond(RedirectResponse(await self._archives.keep(relay, head), 302))
+    async def _answer_pexec(self, relay: Relay, answer: Head | Archived) -> None:
+        if isinstance(answer, Archived) or answer.outcome is Outcome.ARCHIVE:
+            await relay.respond(RedirectResponse(await self._link(relay, answer), 302))
         else:
-            await relay.pass_on(head)
+            await relay.pass_on(answer)
 
-    async def _answer_exec(self, relay: Relay, head: Head) -> None:
+    async def _answer_exec(self, relay: Relay, answer: Head | Archived) -> None:
         id = relay.request_id.decode()
-        if head.outcome is Outcome.ARCHIVE:
-            await relay.respond(envelope.wrap_link(id, await self._archives.keep(relay, head)))
+        if isinstance(answer, Archived) or answer.outcome is Outcome.ARCHIVE:
+            await relay.respond(envelope.wrap_link(id, await self._link(relay, answer)))
         else:
-            await relay.respond(envelope.wrap(id, head, b"".join([chunk async for chunk in relay.body(head)])))
+            body = answer.body if answer.end else b"".join([chunk async for chunk in relay.body(answer)])
+            await relay.respond(envelope.wrap(id, answer, body))
+
+    async def _link(self, relay: Relay, answer: Head | Archived) -> str:
+        if isinstance(answer, Archived):
+            return self._archives.link(relay, answer.token)
+        return await self._archives.keep(relay, answer)
 
 
 def _wants_events(relay: Relay) -> bool:

@@ -32,6 +32,7 @@ class Count:
 @dataclass(eq=False)
 class _Sheet:
     account: str
+    generation: int
     hour: int
     id: UUID = field(default_factory=uuid4)
     lines: Totals = field(default_factory=Totals)
@@ -41,18 +42,18 @@ class Meter:
     def __init__(self, table: Table[UsageSheet], clock: Clock) -> None:
         self._table = table
         self._clock = clock
-        self._counts: dict[tuple[str, str], Count] = {}
+        self._counts: dict[tuple[str, int, str], Count] = {}
         self._hour = 0
-        self._sheets: dict[str, list[_Sheet]] = {}
-        """This hour's, by account."""
+        self._sheets: dict[tuple[str, int], list[_Sheet]] = {}
+        """This hour's, by account and generation."""
         self._unsaved: dict[_Sheet, None] = {}
         self._saving = asyncio.Lock()
 
-    def of(self, account: str, route: Route) -> Count:
-        """To be added to at once."""
-        count = self._counts.get((account, route.version))
+    def of(self, account: str, route: Route, generation: int) -> Count:
+        """Return the count of an account's calls to a version. Add to it at once, as the next save replaces it."""
+        count = self._counts.get((account, generation, route.version))
         if count is None:
-            count = self._counts[account, route.version] = Count(route)
+            count = self._counts[account, generation, route.version] = Count(route)
         return count
 
     async def save(self) -> None:
@@ -75,7 +76,7 @@ class Meter:
         totals = Totals()
         for day in range(period.first // 24, (period.end + 23) // 24):
             for sheet in await self._table.list(account, day):
-                if period.first <= sheet.hour < period.end:
+                if sheet.generation == period.generation and period.first <= sheet.hour < period.end:
                     totals.add((it.changed(hour=sheet.hour) for it in sheet.lines) if period.by_hour else sheet.lines)
         return list(totals.values())
 
@@ -83,8 +84,8 @@ class Meter:
         if (hour := hour_of(self._clock())) != self._hour:
             self._hour, self._sheets = hour, {}
         counts, self._counts = self._counts, {}
-        for (account, _), count in counts.items():
-            sheet = self._sheet_for(account, count.route.version_id)
+        for (account, generation, _), count in counts.items():
+            sheet = self._sheet_for(account, generation, count.route.version_id)
             line = Line(
                 function_id=count.route.function_id,
                 version_id=count.route.version_id,
@@ -96,17 +97,18 @@ class Meter:
             sheet.lines.add([line])
             self._unsaved[sheet] = None
 
-    def _sheet_for(self, account: str, version_id: UUID) -> _Sheet:
-        sheets = self._sheets.setdefault(account, [])
+    def _sheet_for(self, account: str, generation: int, version_id: UUID) -> _Sheet:
+        sheets = self._sheets.setdefault((account, generation), [])
         for sheet in sheets:
             if (None, version_id) in sheet.lines or len(sheet.lines) < _LINES_PER_SHEET:
                 return sheet
-        sheets.append(_Sheet(account, self._hour))
+        sheets.append(_Sheet(account, generation, self._hour))
         return sheets[-1]
 
     async def _write(self, sheet: _Sheet) -> None:
         record = UsageSheet(
             account=sheet.account,
+            generation=sheet.generation,
             day=sheet.hour // 24,
             id=sheet.id,
             hour=sheet.hour,

@@ -18,6 +18,7 @@ from fnplane_core.clients.api import Route
 from fnplane_core.service.metrics import Latencies
 from fnplane_invocation.meter import Meter
 from fnplane_invocation.relay import Relay
+from fnplane_invocation.store import Ticket
 from fnplane_relay.dispatcher import Dispatcher
 from fnplane_relay.figures import Figures
 
@@ -62,15 +63,23 @@ class Metrics(Collector):
         endpoint.pending -= 1
         endpoint.by_status[relay.status].observe(now - relay.arrived)
         if route := relay.route:
-            version = self._of(route)
-            version.used_at = now
-            version.latencies.observe(now - relay.arrived)
-            if relay.status >= 400:
-                version.errors[relay.status] += 1
-            failed = relay.failed or relay.status >= 500 or relay.status == 429
-            self._figures[route.version].count(now - relay.arrived, failed)
+            if not relay.is_pending:
+                self._count_end(route.version, self._of(route), relay.status, now - relay.arrived, failed=relay.failed)
             if relay.answered and relay.is_billed:
-                self._meter.of(relay.account, route).requests += 1
+                self._meter.of(relay.account, route, relay.generation).requests += 1
+
+    def end_pending(self, ticket: Ticket, status: int, seconds: float) -> None:
+        """Count the outcome of a call that answered 202, maybe through another replica."""
+        id = str(ticket.version_id)
+        version = self._versions.setdefault(id, _Version(str(ticket.function_id), ticket.owner or ticket.account))
+        self._count_end(id, version, status, seconds, failed=False)
+
+    def _count_end(self, id: str, version: _Version, status: int, seconds: float, *, failed: bool) -> None:
+        version.used_at = time.monotonic()
+        version.latencies.observe(seconds)
+        if status >= 400:
+            version.errors[status] += 1
+        self._figures[id].count(seconds, failed or status >= 500 or status == 429)
 
     def take_figures(self) -> dict[str, Figures]:
         figures, self._figures = self._figures, defaultdict(Figures)

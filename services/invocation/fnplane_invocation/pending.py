@@ -4,118 +4,188 @@ import asyncio
 import time
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
-from uuid import UUID, uuid4
+from uuid import UUID
 
 from fnplane_core.clients.api import Route
 from fnplane_core.clock import Clock
 from fnplane_core.errors import NotFound, TimedOut, Unavailable
 from fnplane_core.identity import Principal
+from fnplane_core.service.draining import Drain
 from fnplane_core.store import Table
 from fnplane_invocation.calls import Calls
+from fnplane_invocation.collector import Collector
 from fnplane_invocation.directory import Directory, Target
 from fnplane_invocation.relay import Relay
+from fnplane_invocation.requests import MAX_POLL_SECONDS
+from fnplane_invocation.results import KEPT, Archived, Results
 from fnplane_invocation.store import Ticket
 from fnplane_relay.dispatcher import Busy, Call, Poll, Polls
-from fnplane_relay.frames import Head, Mode, Open, Outcome
+from fnplane_relay.frames import GONE, Head, Mode, Outcome
 from fnplane_relay.link import Broken
 from fnplane_relay.subjects import Address
 
-_KEPT = timedelta(hours=1)
+_KEPT_WHILE_RUNNING = timedelta(days=366)
+"""Expiry is by the wall clock. A step of that must not take a running call's ticket, or its polls would stop."""
 _BUSY_SECONDS = 0.1
+_STORE_AGAIN_SECONDS = 2
+
+
+class _PortClosing(Exception):
+    """A waiting poll must be answered now."""
 
 
 class Pending:
-    def __init__(self, tickets: Table[Ticket], polls: Polls, calls: Calls, directory: Directory, clock: Clock) -> None:
+    def __init__(
+        self,
+        tickets: Table[Ticket],
+        polls: Polls,
+        results: Results,
+        collector: Collector,
+        calls: Calls,
+        directory: Directory,
+        drain: Drain,
+        clock: Clock,
+    ) -> None:
         self._tickets = tickets
         self._polls = polls
+        self._results = results
+        self._collector = collector
         self._calls = calls
         self._directory = directory
+        self._drain = drain
         self._clock = clock
+        self._waiting: set[Poll] = set()
 
     async def first_head(self, relay: Relay, call: Call) -> Head:
-        """The head that answers a call. If it is a 202, the call can now be polled."""
+        """Return the head that answers a call. If it is a 202, the call can now be polled."""
         collected = call.request.mode is Mode.COLLECT
         try:
             head, route = await relay.head(), relay.route
             assert route
             if head.outcome is Outcome.PENDING:
-                await self._remember(call, route, None)
+                head = await self._promise(relay, call, route, head)
             elif head.status == 202 and not collected:
                 with suppress(Unavailable):  # The answer is the function's own, and worth more than the means to poll.
-                    await self._remember(call, route, route.inference_url)
+                    await self._remember(relay, call, route, route.inference_url)
         except BaseException:
             if collected and call.worker:  # The worker may have begun to hold it, for a poll that cannot come.
                 self._polls.cancel(call.worker, call.request_id)
             raise
         return head
 
-    async def _remember(self, call: Call, route: Route, function_polls_at: str | None) -> None:
+    async def poll(
+        self, relay: Relay, caller: Principal, request_id: UUID, patience: int, *, collected: bool = False
+    ) -> Head | Archived:
+        """Return another 202, or the final answer. With `collected`, streamed calls are unknown."""
+        ticket = await self._tickets.get(request_id)
+        is_callers = ticket and (ticket.account, ticket.generation) == (caller.account, caller.generation)
+        if ticket is None or not is_callers or (collected and ticket.function_polls_at):
+            raise NotFound(f"Request {request_id} is unknown, never answered 202, or has expired.")
+        target = Target(ticket.function_id, ticket.version_id)
+        await self._directory.require_may_poll(caller, target, shared=ticket.shared)
+        relay.polled = target, ticket.shared
+        relay.request_id = str(request_id).encode()
+        if ticket.result:
+            return await self._results.load(ticket)
+        try:
+            if ticket.function_polls_at:
+                return await self._ask_function(relay, caller, ticket, patience)
+            return await self._ask_worker(relay, ticket, patience)
+        except Broken as error:
+            # The result may have been stored, and dropped by its worker, since the ticket was read.
+            ticket = await self._tickets.get(request_id)
+            if ticket and ticket.result:
+                return await self._results.load(ticket)
+            if ticket and error.abort.status == GONE and not ticket.function_polls_at:
+                await self._results.count_lost(ticket)
+            raise TimedOut(str(error)) from error
+
+    async def release_polls_at_stop(self) -> None:
+        """Wait until the ports close, and then have the waiting polls answer 202, so that their callers poll again."""
+        await self._drain.closing.wait()
+        for poll in self._waiting:
+            if not poll.received:
+                poll.close(_PortClosing())
+
+    async def _promise(self, relay: Relay, call: Call, route: Route, head: Head) -> Head:
+        """Store the ticket that a 202 needs. While the store cannot take it, the caller waits on for the result."""
+        assert call.worker
+        while head.outcome is Outcome.PENDING:
+            try:
+                await self._remember(relay, call, route, None)
+            except Unavailable as error:
+                if time.monotonic() - relay.arrived > MAX_POLL_SECONDS:
+                    raise Unavailable(f"The call was cancelled, as it could not be polled. {error}") from error
+                poll = Poll.of_held_call(call.request_id, _STORE_AGAIN_SECONDS, stores=False)
+                head = await self._submit(relay, call.worker, poll)
+            else:
+                relay.is_pending = True
+                break
+        return head
+
+    async def _remember(self, relay: Relay, call: Call, route: Route, function_polls_at: str | None) -> None:
         assert call.worker
         await self._tickets.insert(
             Ticket(
                 request_id=UUID(call.request_id),
                 account=call.account,
+                generation=relay.generation,
                 function_id=route.function_id,
                 version_id=route.version_id,
                 instance_id=call.worker.instance,
                 worker_boot=call.worker.boot,
                 function_polls_at=function_polls_at,
                 shared=route.account != call.account,
-                keep_until=self._clock() + _KEPT,
+                owner=route.account,
+                waited_seconds=time.monotonic() - relay.arrived,
+                keep_until=self._clock() + (KEPT if function_polls_at else _KEPT_WHILE_RUNNING),
             )
         )
 
-    async def poll(
-        self, relay: Relay, caller: Principal, request_id: UUID, patience: int, *, collected: bool = False
-    ) -> Head:
-        """Another 202, or the final answer, which is given once. With `collected`, streamed calls are unknown."""
-        ticket = await self._tickets.get(request_id)
-        if ticket is None or ticket.account != caller.account or (collected and ticket.function_polls_at):
-            raise NotFound(f"Request {request_id} is unknown, has had its final answer, or has expired.")
-        target = Target(ticket.function_id, ticket.version_id)
-        await self._directory.require_may_poll(caller, target, shared=ticket.shared)
-        relay.request_id = str(request_id).encode()
-        head = await self._ask(relay, caller, ticket, patience)
-        if head.status == 202 if ticket.function_polls_at else head.outcome is Outcome.PENDING:
-            await self._prolong(ticket)
-        elif head.end:
-            await self._forget(ticket)
-        else:  # If this poller leaves part of the way through, the worker keeps the result for the next.
-            relay.before_end = partial(self._forget, ticket)
+    async def _ask_worker(self, relay: Relay, ticket: Ticket, patience: int) -> Head | Archived:
+        poll = Poll.of_held_call(str(ticket.request_id), 0 if self._drain.closing.is_set() else patience, stores=True)
+        self._waiting.add(poll)
+        try:
+            with self._drain.not_waiting():
+                head = await self._submit(relay, ticket.worker, poll)
+        except _PortClosing:
+            return _still_running(ticket)
+        finally:
+            self._waiting.remove(poll)
+        if head.outcome is not Outcome.PENDING:
+            return await self._collector.take(ticket, poll, head)
+        await self._prolong(ticket, _KEPT_WHILE_RUNNING)
         return head
 
-    async def _prolong(self, ticket: Ticket) -> None:
-        if ticket.keep_until and ticket.keep_until - self._clock() < _KEPT - timedelta(minutes=1):
-            with suppress(Unavailable):
-                await self._tickets.replace(ticket.changed(keep_until=self._clock() + _KEPT))
-
-    async def _forget(self, ticket: Ticket) -> None:
-        with suppress(Unavailable):  # The worker has let go of the answer, so it is passed on whatever happens.
-            await self._tickets.discard(ticket.request_id)
-
-    async def _ask(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Head:
-        worker = Address(str(ticket.version_id), ticket.instance_id, ticket.worker_boot)
-        give_up = time.monotonic() + patience
+    async def _ask_function(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Head:
+        """Pass the poll on to the function whose own 202 it was. That takes a slot."""
+        assert ticket.function_polls_at
+        path = ticket.function_polls_at.encode()
+        given = [header for header in relay.scope["headers"] if header[0] != b"content-length"]
+        head, give_up = _still_running(ticket), time.monotonic() + patience
         while time.monotonic() < give_up:
-            poll = Poll(self._request(relay, caller, ticket, patience))
-            relay.attach(poll)
-            self._polls.submit(worker, poll)
-            relay.listen()
+            self._calls.keep_awake(str(ticket.version_id))
+            request = self._calls.request(caller, "GET", path, given, Mode.STREAM, patience, relay.request_id)
             try:
-                return await relay.head()
+                head = await self._submit(relay, ticket.worker, Poll(request))
+                break
             except Busy:
                 await asyncio.sleep(_BUSY_SECONDS)
-            except Broken as error:
-                raise TimedOut(str(error)) from error
-        return Head(str(ticket.request_id), 0, b"", True, 202, [(b"content-length", b"0")])
+        if head.status == 202:
+            await self._prolong(ticket, KEPT)
+        return head
 
-    def _request(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Open:
-        if ticket.function_polls_at is None:
-            return Open(
-                str(uuid4()), 0, b"", True, str(ticket.request_id), "GET", b"", [], Mode.POLL, patience, patience
-            )
-        self._calls.keep_awake(str(ticket.version_id))
-        given = [header for header in relay.scope["headers"] if header[0] != b"content-length"]
-        path = ticket.function_polls_at.encode()
-        return self._calls.request(caller, "GET", path, given, Mode.STREAM, patience, relay.request_id)
+    async def _submit(self, relay: Relay, worker: Address, poll: Poll) -> Head:
+        relay.attach(poll)
+        self._polls.submit(worker, poll)
+        relay.listen()
+        return await relay.head()
+
+    async def _prolong(self, ticket: Ticket, by: timedelta) -> None:
+        if ticket.keep_until and ticket.keep_until - self._clock() < KEPT - timedelta(minutes=1):
+            with suppress(Unavailable):
+                await self._tickets.replace(ticket.changed(keep_until=self._clock() + by))
+
+
+def _still_running(ticket: Ticket) -> Head:
+    return Head(str(ticket.request_id), 0, b"", True, 202, [(b"content-length", b"0")], Outcome.PENDING)

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 
 from opentelemetry.trace import Span
@@ -11,11 +11,17 @@ from starlette.types import Receive, Scope, Send
 
 from fnplane_core.clients.api import Route
 from fnplane_core.errors import DomainError
+from fnplane_core.identity import Principal
 from fnplane_core.loops import background
+from fnplane_core.service.client import UPGRADE
+from fnplane_core.service.websocket_frames import POLICY_VIOLATION
 from fnplane_invocation import responses
+from fnplane_invocation.directory import Target
 from fnplane_relay.dispatcher import Call, Poll
 from fnplane_relay.frames import Chunk, Head, Headers
 from fnplane_relay.link import Broken
+
+_CLOSING_SECONDS = 2
 
 
 class CallerGone(Exception):
@@ -24,6 +30,12 @@ class CallerGone(Exception):
 
 class Relay:
     is_billed = True
+    caller: Principal | None = None
+    polled: tuple[Target, bool] | None = None
+    """The version that a poll is for, and whether that is another account's."""
+    revoked: DomainError | None = None
+    """Why its caller may not go on."""
+    on_revoked: Callable[[], object] | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
         self.scope = scope
@@ -44,12 +56,34 @@ class Relay:
         self.span: Span | None = None
         self.status = 0
         """What the caller has been sent."""
-        self.before_end: Callable[[], Awaitable[None]] | None = None
-        """Run when the last of an answer of several chunks has come, before the caller gets it."""
+        self.is_pending = False
+        """The call has answered 202 and goes on, so its outcome is counted when its result is stored."""
         self.send = send
         self._stream: Call | Poll
         self._attached = False
         self._listener: asyncio.Task[None] | None = None
+
+    @property
+    def generation(self) -> int:
+        """How many deleted accounts had the id of the caller's account before."""
+        return self.caller.generation if self.caller else 0
+
+    @property
+    def access(self) -> tuple[Target, bool] | None:
+        if route := self.route:
+            return Target(route.function_id, route.version_id), route.account != self.account
+        return self.polled
+
+    def end(self, error: DomainError) -> None:
+        """End the request, whose caller has lost the right to it. Its reader gets `error`."""
+        if self.status == 101:
+            self.scope[UPGRADE].close(POLICY_VIOLATION, str(error), within=_CLOSING_SECONDS)
+        elif self.revoked is None:
+            self.revoked = error
+            if self._attached:
+                self._stream.close(error)
+            if self.on_revoked:
+                self.on_revoked()
 
     async def start_of_body(self) -> tuple[bytes, bool]:
         """A body of known length is waited for, so that a small one costs no second message. A chunked one is not."""
@@ -61,6 +95,8 @@ class Relay:
         return message["body"], not message["more_body"]
 
     def attach(self, stream: Call | Poll) -> None:
+        if self.revoked:
+            raise self.revoked
         if self._listener and self._listener.done():  # Between polls, it ends only when the caller has left.
             raise CallerGone
         self._stream, self._attached = stream, True
@@ -83,12 +119,8 @@ class Relay:
         self.answered = True
         return head
 
-    async def body(self, head: Head) -> AsyncIterator[bytes]:
-        chunk: Chunk = head
-        yield chunk.body
-        while not chunk.end:
-            chunk = await self.next()
-            yield chunk.body
+    def body(self, head: Head) -> AsyncIterator[bytes]:
+        return self._stream.body(head)
 
     async def pass_on(self, head: Head) -> None:
         """Send the answer as it comes."""
@@ -126,10 +158,7 @@ class Relay:
             self._listener.cancel()
 
     async def next(self) -> Chunk:
-        chunk = await self._stream.read()
-        if chunk.end and self.before_end:
-            await self.before_end()
-        return chunk
+        return await self._stream.read()
 
     async def _listen_and_write(self, rest: bytes) -> None:
         """Both at once, as a queued call cannot be written to, and its caller may leave meanwhile."""

@@ -55,7 +55,7 @@ async def pexec_version(function_id: FunctionId, version_id: VersionId, door: Th
 
 @routes.get("/v2/nvcf/pexec/status/{requestId}", dependencies=CAN_INVOKE)
 async def pexec_status(request_id: RequestId, door: TheDoor) -> Response:
-    """After a 202: another 202, or the final answer, once."""
+    """After a 202: another 202, or the final answer, which can be fetched again for an hour."""
     return Relayed(door, door.forms.pexec_status, request_id)
 
 

@@ -9,7 +9,7 @@ from lightkube.operators import exists
 from pydantic import ValidationError
 
 from fnplane_core.clients.agent_link import AgentHealth
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, age
 from fnplane_core.cluster_options import Maintenance
 from fnplane_core.errors import Invalid, NotFound, Unavailable
 from fnplane_core.kubernetes.client import Kubernetes
@@ -102,8 +102,9 @@ class Controller:
         workers, _ = await kubernetes.find(Pod, labels=of_charts, **in_workloads)
         pods += workers
         health = await self._ask_agent()
-        is_late = self._clock() - backend.metadata.deletion_timestamp > _DRAIN
-        is_overdue = self._clock() - backend.metadata.deletion_timestamp > _DRAIN + _TIME_TO_DIE  # Its node is gone.
+        waited = age(backend.metadata.deletion_timestamp, self._clock())
+        is_late = waited > _DRAIN
+        is_overdue = waited > _DRAIN + _TIME_TO_DIE  # Its node is gone.
         if not is_late and (pods or health.instances) and health.status != "unhealthy":
             return await self._install(backend)
         if not workers:  # Until they have drained, their charts must answer.

@@ -1,11 +1,9 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from datetime import timedelta
 
 from fastapi import FastAPI
 from pydantic import PositiveInt
 
-from fnplane_core.blobs import Shelf
 from fnplane_core.chart_admission import ChartAdmission
 from fnplane_core.clients.accounts import AccountsClient
 from fnplane_core.clients.ess import EssClient
@@ -14,6 +12,7 @@ from fnplane_core.clients.reval import RevalClient
 from fnplane_core.clients.tasks import AUDIENCE
 from fnplane_core.clients.telemetries import TelemetriesClient
 from fnplane_core.clock import utc_now
+from fnplane_core.identity.origins import Revocations
 from fnplane_core.notices import TASK_CHANGED
 from fnplane_core.quota import Quota
 from fnplane_core.service import Service, ServiceSettings, Wiring
@@ -33,7 +32,7 @@ from fnplane_tasks.workers.service import Workers
 class Settings(ServiceSettings, LogSettings):
     blobs: str | None = None
     max_task_result_bytes: PositiveInt = 2**40
-    keep_tasks_for: Duration = timedelta(days=7)
+    keep_tasks_for: Duration | None = None
 
 
 @asynccontextmanager
@@ -43,19 +42,19 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         store, quota = TaskStore(keyspace), Quota(keyspace, "tasks")
         icms, ess = service.client(IcmsClient), service.client(EssClient)
         charts = ChartAdmission(service.client(RevalClient), ess)
-        archives = Archives(Shelf(settings.blobs, "tasks") if settings.blobs else None, settings.max_task_result_bytes)
-        runs = Runs(
-            store, quota, archives, icms, ess, service.client(TelemetriesClient), settings.keep_tasks_for, utc_now
-        )
+        archives = Archives(settings.blobs, settings.max_task_result_bytes)
+        accounts, telemetries = service.client(AccountsClient), service.client(TelemetriesClient)
+        runs = Runs(store, quota, archives, accounts, icms, ess, telemetries, settings.keep_tasks_for, utc_now)
         service.hold(TASK_CHANGED.listen(service.bus, runs.loop.wake))
         await service.run(runs.loop.run())
         yield service.app(
             [task_routes.routes, usage.routes, worker_routes.routes],
             [
-                Tasks(store, quota, runs, archives, service.client(AccountsClient), icms, ess, charts, utc_now),
+                Tasks(store, quota, runs, archives, accounts, icms, ess, charts, utc_now),
                 Workers(store, archives, runs, utc_now),
                 LogReaders(icms, service.bus, settings),
                 service.notary(AUDIENCE),
+                Revocations(wiring.http),
                 service.authenticator(api_keys=True, namespace="nvct"),
             ],
             cors={},

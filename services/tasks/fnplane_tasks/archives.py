@@ -1,28 +1,34 @@
 """Uploaded results: a zip each, among the blobs, for as long as their task exists."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Set
 from uuid import UUID
 
 from fnplane_core.blobs import Shelf
 from fnplane_core.errors import Invalid, TooLarge
 
+_FOLDER = "tasks"
+
 
 class Archives:
-    def __init__(self, shelf: Shelf | None, most_bytes: int) -> None:
-        self._shelf = shelf
-        self._most_bytes = most_bytes
+    def __init__(self, location: str | None, most_bytes: int) -> None:
+        self._location = location
+        self._shelf = Shelf(location, _FOLDER) if location else None
+        self.most_bytes = most_bytes
 
     def require_shelf(self) -> Shelf:
         if self._shelf is None:
-            raise Invalid("resultHandlingStrategy: this plane has nowhere to keep results (FNPLANE_BLOBS).")
+            raise Invalid(
+                "resultHandlingStrategy: this plane has nowhere to keep a task's files. Its operator must set "
+                "FNPLANE_BLOBS. To run the task and discard its files, ask for NONE."
+            )
         return self._shelf
 
     async def write(self, task_id: UUID, id: UUID, content: AsyncIterable[bytes]) -> None:
         async def bounded() -> AsyncIterator[bytes]:
             size = 0
             async for chunk in content:
-                if (size := size + len(chunk)) > self._most_bytes:
-                    raise TooLarge(f"A result can be {self._most_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES).")
+                if (size := size + len(chunk)) > self.most_bytes:
+                    raise TooLarge(f"A result can be {self.most_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES).")
                 yield chunk
 
         await self.require_shelf().write(f"{task_id}/{id}", bounded())
@@ -30,6 +36,13 @@ class Archives:
     async def read(self, task_id: UUID, id: UUID) -> tuple[int, AsyncIterator[bytes]]:
         shelf, name = self.require_shelf(), f"{task_id}/{id}"
         return await shelf.size(name), shelf.read(name)
+
+    async def remove_others(self, task_id: UUID, kept: Set[UUID]) -> None:
+        """Remove a task's uploads that never became results, as when a worker was killed before it reported one."""
+        if self._location:
+            own = Shelf(self._location, f"{_FOLDER}/{task_id}")
+            for name in set(await own.names()) - set(map(str, kept)):
+                await own.remove(name)
 
     async def remove(self, task_id: UUID) -> None:
         if self._shelf:

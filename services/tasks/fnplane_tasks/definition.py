@@ -63,6 +63,7 @@ class Definition(Document):
     max_queued_duration: Period = timedelta(hours=72)
     termination_grace_period_duration: Period = timedelta(hours=1)
     result_handling_strategy: Strategy = Strategy.NONE
+    """A new task has its own default."""
     results_location: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){1,2}$", max_length=256)] | None = None
     """Only a label: results stay with the plane."""
     telemetries: Telemetries | None = None
@@ -70,6 +71,10 @@ class Definition(Document):
     @property
     def is_process(self) -> bool:
         return (self.container_image or "").startswith(PROCESS_SCHEME)
+
+    @property
+    def uploads(self) -> bool:
+        return self.result_handling_strategy is Strategy.UPLOAD
 
     @property
     def chart(self) -> Chart | None:

@@ -3,12 +3,16 @@
 from datetime import datetime, timedelta
 
 from fnplane_core.clients.icms import WorkloadView
-from fnplane_core.clients.tasks import Progress
+from fnplane_core.clients.tasks import News, Progress
 from fnplane_core.workloads import InstanceState
 from fnplane_tasks.definition import in_hours
 from fnplane_tasks.store import Change, Status, Task
 
 MOST_RESULTS = 10_000
+MOST_RESULTS_WITH_LAST_FILES = 2 * MOST_RESULTS
+"""A task that has too many results is ended, and needs room for the files that it leaves."""
+
+_LOST = "Its instance ended before all of its files had been stored."
 
 
 def moved(task: Task, status: Status, now: datetime, error: str | None = None) -> Task:
@@ -16,60 +20,85 @@ def moved(task: Task, status: Status, now: datetime, error: str | None = None) -
         return task
     # Replicas' clocks differ, and the order of events must not.
     at = max(now, task.changes[-1].at + timedelta(milliseconds=1) if task.changes else task.created_at)
-    return task.changed(changes=[*task.changes, Change(status=status, at=at, error=error)], updated_at=at, waiting=None)
+    changes, awaits_files = [*task.changes, Change(status=status, at=at, error=error)], task.definition.uploads
+    return task.changed(changes=changes, updated_at=at, waiting=None, awaits_files=awaits_files and status.is_final)
 
 
 def launched(task: Task, now: datetime) -> Task:
     return moved(task, Status.LAUNCHED, now) if task.status is Status.QUEUED else task
 
 
-def adds_result(task: Task, progress: Progress) -> bool:
-    """Anything else is a heartbeat."""
-    latest = task.latest or Progress(percent=0)
-    return (progress.name, progress.percent) != (latest.name, latest.percent) or progress.archive not in (
-        None,
-        latest.archive,
-    )
+def heard(task: Task, news: News, now: datetime) -> Task:
+    """Apply a worker's news. If the count of results rises, the news is the new result."""
+    if not task.status.is_final:
+        task = launched(task, now).changed(heard_at=now, has_exited=task.has_exited or news.has_exited)
+    if news.storage_error:
+        task = task.changed(storage_error=news.storage_error)
+    if news.has_unstored_files is not None:
+        task = task.changed(has_unstored_files=news.has_unstored_files, storage_error=None)
+    if news.problem:
+        return moved(task, Status.ERRORED, now, news.problem)
+    if news.lingers:
+        return moved(task, Status.COMPLETED, now)
+    return _progressed(task, news.progress, now) if news.progress else task
 
 
-def progressed(task: Task, progress: Progress, now: datetime) -> Task:
-    """For a task that has not ended."""
-    task = moved(launched(task, now), Status.RUNNING, now)
-    if not adds_result(task, progress):
+def percent_of(task: Task, progress: Progress) -> int:
+    return _latest(task).percent if progress.is_rest else progress.percent
+
+
+def _latest(task: Task) -> Progress:
+    return task.latest or Progress(percent=0)
+
+
+def _progressed(task: Task, progress: Progress, now: datetime) -> Task:
+    latest, percent = _latest(task), percent_of(task, progress)
+    has_files = progress.archive is not None and task.definition.uploads
+    if not progress.is_rest:
+        task = moved(task, Status.RUNNING, now)
+        if not has_files and (progress.name, percent) == (latest.name, latest.percent):
+            return task  # It is only a heartbeat.
+        if percent < latest.percent:
+            fall = f"percentComplete has fallen from {latest.percent} to {percent}"
+            task = moved(task, Status.ERRORED, now, f"The progress file is broken: {fall}.")
+        elif task.results >= MOST_RESULTS:
+            task = moved(task, Status.ERRORED, now, f"A task can have {MOST_RESULTS} results.")
+    if task.status.is_final and not (has_files and task.results < MOST_RESULTS_WITH_LAST_FILES):
         return task
-    if task.latest and progress.percent < task.latest.percent:
-        fall = f"percentComplete has fallen from {task.latest.percent} to {progress.percent}"
-        return moved(task, Status.ERRORED, now, f"The progress file is broken: {fall}.")
-    if task.results >= MOST_RESULTS:
-        return moved(task, Status.ERRORED, now, f"A task can have {MOST_RESULTS} results.")
-    return task.changed(latest=progress.changed(metadata={}), results=task.results + 1, updated_at=now)
+    if not (task.status.is_final or progress.is_rest):
+        task = task.changed(latest=progress.changed(metadata={}))
+    return task.changed(results=task.results + 1, updated_at=now, storage_error=None)
 
 
 def followed(task: Task, workload: WorkloadView, now: datetime) -> Task:
-    if task.status.is_final:
-        return task
+    """Apply what `icms` knows of the instance of a task that has not ended."""
     if workload.count(InstanceState.RUNNING) or workload.completed:
         task = launched(task, now)
     if workload.completed:
-        return moved(task, Status.COMPLETED, now)
-    if workload.all_failed:
-        return moved(task, Status.ERRORED, now, str(workload.failure))
-    for deadline, status, error in _deadlines(task):
-        if deadline <= now:
-            return moved(task, status, now, error)
-    return task.changed(waiting=workload.failure.cause if workload.failure else None)
+        task = moved(task, Status.COMPLETED, now)
+    elif workload.all_failed:
+        task = moved(task, Status.ERRORED, now, str(workload.failure))
+    else:
+        return task.changed(waiting=workload.failure.cause if workload.failure else None)
+    return task if workload.instances else without_instance(task)
 
 
-def next_deadline(task: Task) -> datetime | None:
-    return min((deadline for deadline, _, _ in _deadlines(task)), default=None)
+def without_instance(task: Task) -> Task:
+    """Note that an ended task's instance is gone, so that no more files will come."""
+    error = f"{_LOST} {task.storage_error or ''}".strip() if task.has_unstored_files else task.storage_error
+    return task.changed(awaits_files=False, has_unstored_files=False, storage_error=error)
 
 
-def _deadlines(task: Task) -> list[tuple[datetime, Status, str | None]]:
-    queued, runtime = task.definition.max_queued_duration, task.definition.max_runtime_duration
+def time_limit(task: Task) -> timedelta | None:
+    """Return how long a task may keep its status. So its runtime starts again when its progress file appears."""
     if task.status is Status.QUEUED:
-        error = f"It was not launched within its maxQueuedDuration of {in_hours(queued)}. {task.waiting or ''}"
-        return [(task.created_at + queued, Status.EXCEEDED_MAX_QUEUED_DURATION, error.strip())]
-    if runtime:  # From its progress file's appearance or, while it has none, from its launch.
-        error = f"It ran for longer than its maxRuntimeDuration of {in_hours(runtime)}."
-        return [(task.changes[-1].at + runtime, Status.EXCEEDED_MAX_RUNTIME_DURATION, error)]
-    return []
+        return task.definition.max_queued_duration
+    return None if task.status.is_final or task.has_exited else task.definition.max_runtime_duration
+
+
+def timed_out(task: Task, limit: timedelta, now: datetime) -> Task:
+    if task.status is Status.QUEUED:
+        error = f"It was not launched within its maxQueuedDuration of {in_hours(limit)}. {task.waiting or ''}"
+        return moved(task, Status.EXCEEDED_MAX_QUEUED_DURATION, now, error.strip())
+    error = f"It ran for longer than its maxRuntimeDuration of {in_hours(limit)}."
+    return moved(task, Status.EXCEEDED_MAX_RUNTIME_DURATION, now, error)

@@ -1,28 +1,31 @@
 """The loop that keeps a workload in `icms` for each task until it ends, and in time removes all that is left of it."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
 
 from fnplane_core.artifacts import artifacts_of
+from fnplane_core.clients.accounts import AccountsClient
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.telemetries import TelemetriesClient
 from fnplane_core.clock import Clock
-from fnplane_core.errors import NotFound
+from fnplane_core.errors import NotFound, Unavailable
 from fnplane_core.loops import Loop
 from fnplane_core.quota import Quota
+from fnplane_core.store.expiry import ExpiryClock
 from fnplane_core.workloads import Launch, Placement, TaskLaunch, WorkloadSpec, pull_secrets_path, registry_of
 from fnplane_tasks import model
 from fnplane_tasks.archives import Archives
-from fnplane_tasks.definition import Strategy
-from fnplane_tasks.store import Errand, Task, TaskStore, secrets_path
+from fnplane_tasks.store import NEVER, Errand, Task, TaskStore, secrets_path
+from fnplane_tasks.timers import Timers
 
 _SWEEP_SECONDS = 30
 _AT_ONCE = 0.0
 _UNSTORED_GRACE = timedelta(minutes=5)
+_EXPIRY = timedelta(days=7)
 
 
 @dataclass
@@ -30,62 +33,115 @@ class Runs:
     store: TaskStore
     quota: Quota
     archives: Archives
+    accounts: AccountsClient
     icms: IcmsClient
     ess: EssClient
     telemetries: TelemetriesClient
-    kept_for: timedelta
+    retention: timedelta | None
+    """From any task's end to its purge. Without one, only tasks that have stored no files are purged."""
     clock: Clock
+    _expiry: ExpiryClock = field(default_factory=ExpiryClock)
+    _timers: Timers = field(default_factory=Timers)
 
     @cached_property
     def loop(self) -> Loop[UUID]:
-        return Loop("Running tasks", self.reconcile, lambda: self.store.due(self.clock()), every=_SWEEP_SECONDS)
+        return Loop("Running tasks", self.reconcile, self._due, every=_SWEEP_SECONDS)
 
     async def reconcile(self, task_id: UUID) -> float | None:
-        errand, now = await self.store.errand(task_id), self.clock()
+        try:
+            return await self._reconcile(task_id)
+        except Unavailable:
+            self._timers.interrupt(task_id)
+            raise
+
+    async def _reconcile(self, task_id: UUID) -> float | None:
+        errand, now = await self.store.errand(task_id), self._expiry.now()
         if errand is None:
             return None
         task = await self.store.tasks.get(errand.account, task_id)
-        is_abandoned = task is None and now - errand.since > _UNSTORED_GRACE
-        if errand.erasing or is_abandoned or (errand.rests_until and errand.rests_until <= now):
+        if errand.erasing or (task is None and now - errand.since > _UNSTORED_GRACE):
             await self.erase(errand)
         elif task and not task.status.is_final:
             return await self._follow(task)
-        elif task and errand.rests_until is None:
-            await self.icms.remove_workload(task_id, task_id)
-            if task.definition.telemetries:
-                await self.telemetries.release(task.account, task_id)
-            await self.store.errands.replace(errand.changed(rests_until=task.changes[-1].at + self.kept_for))
+        elif task and (errand.rests_until is None or task.awaits_files):
+            return await self._stop(task, errand)
+        elif task and errand.has_expired(now, self.retention):
+            await self._expire(task, errand)
         return None
 
     async def erase(self, errand: Errand) -> None:
         """Safe to repeat."""
         id = errand.task_id
         await self.store.tasks.discard(errand.account, id)
-        await self.quota.release(errand.account, str(id))
+        await self._release(errand)
         await self.icms.remove_workload(id, id)
-        with suppress(NotFound):
-            await self.ess.delete(secrets_path(id))
         await self.telemetries.release(errand.account, id)
         await self.archives.remove(id)
         for result in await self.store.results.list(id):
             await self.store.results.delete(result)
         await self.store.errands.discard(errand.bucket, id)
 
+    async def _due(self) -> list[UUID]:
+        self._timers.keep_only(due := await self.store.due(self._expiry.now(), self.retention))
+        return due
+
+    async def _stop(self, task: Task, errand: Errand) -> float | None:
+        """Stop an ended task's instance, and wait until it has stored its files and gone."""
+        await self.icms.remove_workload(task.id, task.id)
+        if task.definition.telemetries:
+            await self.telemetries.release(task.account, task.id)
+        if task.awaits_files:
+            if any(workload.instances for workload in await self.icms.fleet(task.id)):
+                return None  # `icms` wakes us when the instance has ended.
+            await self.store.tasks.replace(model.without_instance(task))
+            return _AT_ONCE
+        rests_until = task.changes[-1].at + (_EXPIRY if self.retention is None else self.retention)
+        await self.store.errands.replace(errand.changed(rests_until=rests_until))
+        return None
+
+    async def _expire(self, task: Task, errand: Errand) -> None:
+        """Purge a task. One that is kept for its files only stops counting against its account's quota."""
+        kept = errand.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
+        archives = {result.id for result in await self.store.results_of(task) if result.has_archive}
+        if archives and not kept.has_expired(self._expiry.now(), self.retention):
+            await self._release(errand)
+            await self.archives.remove_others(task.id, archives)
+            await self.store.errands.replace(kept)
+        else:
+            await self.erase(errand)
+
+    async def _release(self, errand: Errand) -> None:
+        """Free a task's place in the quota, and delete its secrets."""
+        await self.quota.release(errand.account, str(errand.task_id))
+        with suppress(NotFound):
+            await self.ess.delete(secrets_path(errand.task_id))
+
     async def _follow(self, task: Task) -> float | None:
         # Its removal, once the task has ended, outlasts a late put: `icms` remembers it. So a task is placed once.
-        workload, spec = next(iter(await self.icms.fleet(task.id)), None), _workload(task)
+        workload = next(iter(await self.icms.fleet(task.id)), None)
+        # `api` is asked only at first, so a task that has its workload is followed while that is down.
+        generation = (
+            workload.spec.launch.account_generation if workload else await self.accounts.generation(task.account)
+        )
+        if generation is None:  # Its account was deleted as it was being launched.
+            return None
+        spec = _workload(task, generation)
         if workload is None or workload.spec.generation < spec.generation:
             await self.icms.put_workload(task.id, spec)  # `icms` then wakes us.
             return None
-        now = self.clock()
-        if (updated := model.followed(task, workload, now)) != task:
+        now, seconds_left = self.clock(), None
+        updated = model.followed(task, workload, now)
+        if limit := model.time_limit(updated):
+            updated, seconds_left = self._timers.check(updated, limit, now)
+            if seconds_left <= 0:
+                updated = model.timed_out(updated, limit, now)
+        if updated != task:
             await self.store.tasks.replace(updated)
             return _AT_ONCE
-        deadline = model.next_deadline(task)
-        return None if deadline is None else (deadline - now).total_seconds() + 0.01
+        return seconds_left
 
 
-def _workload(task: Task) -> WorkloadSpec:
+def _workload(task: Task, account_generation: int) -> WorkloadSpec:
     definition, where = task.definition, task.definition.gpu_specification
     image, chart = definition.container_image or "", definition.chart
     pull_secrets = pull_secrets_path(task.account, registry_of(image))
@@ -96,6 +152,7 @@ def _workload(task: Task) -> WorkloadSpec:
         max_instances=1,
         launch=Launch(
             account=task.account,
+            account_generation=account_generation,
             function_id=task.id,
             version_id=task.id,
             function_name=definition.name,
@@ -110,7 +167,7 @@ def _workload(task: Task) -> WorkloadSpec:
             artifacts=artifacts_of(definition.models, definition.resources),
             volumes=where.volumes or [],
             telemetries=definition.telemetries,
-            task=TaskLaunch(uploads=definition.result_handling_strategy is Strategy.UPLOAD),
+            task=TaskLaunch(uploads=definition.uploads),
         ),
         placement=Placement.of_request(where),
     )

@@ -1,7 +1,7 @@
 """Tasks, their results, and the index by which the loop finds them."""
 
 from collections.abc import Callable
-from datetime import datetime
+from datetime import UTC, datetime, timedelta
 from uuid import UUID
 
 from pydantic import JsonValue
@@ -9,9 +9,11 @@ from sqlmodel import Field
 
 from fnplane_core.clients.tasks import Progress
 from fnplane_core.errors import NotFound
-from fnplane_core.store import BUCKETS, Keyspace, Record, bucket_of
+from fnplane_core.store import BUCKETS, Digest, Keyspace, Record, bucket_of
 from fnplane_core.wire import Choice, Document
 from fnplane_tasks.definition import Definition
+
+NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Status(Choice):
@@ -35,8 +37,19 @@ class Change(Document):
     error: str | None = None
 
 
+class Timer(Document):
+    """How long a task has had its status. See `timers`."""
+
+    changes: int | None = None
+    """How many changes of status the task had had when this was started. None before its first start."""
+    seconds: float = 0
+    boot: str = ""
+    started: float = 0
+    """On the monotonic clock of that boot."""
+
+
 class Task(Record):
-    """Its status, its events and the count of its results are one row, so nothing is added to a task that has ended."""
+    """Its status, its events and the count of its results are one row, so that they change together."""
 
     partition_key = ("account",)
     clustering_key = ("id",)
@@ -54,10 +67,20 @@ class Task(Record):
     results: int = 0
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
+    timer: Timer | None = None
+    has_exited: bool = False
+    awaits_files: bool = False
+    """It has ended, and its instance is still there to store what it wrote."""
+    has_unstored_files: bool = False
+    storage_error: str | None = None
 
     @property
     def status(self) -> Status:
         return self.changes[-1].status if self.changes else Status.QUEUED
+
+    @property
+    def results_pending(self) -> bool:
+        return self.awaits_files or not self.status.is_final
 
     @property
     def secrets_path(self) -> str:
@@ -69,7 +92,7 @@ def secrets_path(task_id: UUID) -> str:
 
 
 class TaskResult(Record):
-    """Written before its task counts it. One that is never counted is never shown."""
+    """Written once, before its task counts it. It is shown only when it has been counted."""
 
     partition_key = ("task_id",)
     clustering_key = ("number",)
@@ -81,6 +104,8 @@ class TaskResult(Record):
     facts: dict[str, JsonValue]
     has_archive: bool = False
     as_of: int = 0
+    digest: str = ""
+    part: int = 1
     created_at: datetime
 
 
@@ -95,8 +120,15 @@ class Errand(Record):
     account: str
     since: datetime
     rests_until: datetime | None = None
-    """Set once the task has ended and its instance has been told: when it is to be purged."""
+    """Set once the task has ended and its instance is gone: when it expires."""
+    kept_since: datetime | None = None
+    """The task's end, if it has expired and is kept for its files. It then rests until `NEVER`."""
     erasing: bool = False
+
+    def has_expired(self, now: datetime, retention: timedelta | None) -> bool:
+        if self.kept_since and retention is not None:
+            return self.kept_since + retention <= now
+        return self.rests_until is not None and self.rests_until <= now
 
 
 class TaskStore:
@@ -104,6 +136,7 @@ class TaskStore:
         self.tasks = keyspace.table(Task)
         self.results = keyspace.table(TaskResult)
         self.errands = keyspace.table(Errand)
+        self._all_errands = Digest(self.errands, lambda errand: errand)
 
     async def get(self, account: str, id: UUID) -> Task:
         return _found(await self.tasks.get(account, id), id)
@@ -117,9 +150,9 @@ class TaskStore:
     async def errand(self, task_id: UUID) -> Errand | None:
         return await self.errands.get(bucket_of(task_id), task_id)
 
-    async def due(self, now: datetime) -> list[UUID]:
-        errands = [errand for bucket in BUCKETS for errand in await self.errands.list(bucket)]
-        return [it.task_id for it in errands if it.erasing or it.rests_until is None or it.rests_until <= now]
+    async def due(self, now: datetime, retention: timedelta | None) -> list[UUID]:
+        errands = await self._all_errands.list((bucket,) for bucket in BUCKETS)
+        return [it.task_id for it in errands if it.erasing or it.rests_until is None or it.has_expired(now, retention)]
 
 
 def _found(task: Task | None, id: UUID) -> Task:

@@ -1,16 +1,18 @@
-"""What the console remembers of a browser is sealed in that browser's cookies, so any replica can serve it."""
+"""What the console remembers of a browser is sealed and kept by that browser, so any replica can serve it."""
 
 import hashlib
 import zlib
 from base64 import urlsafe_b64encode
-from datetime import timedelta
-from typing import ClassVar, Literal, TypeVar
+from datetime import UTC, datetime, timedelta
+from typing import ClassVar, TypeVar
 
 from cryptography.fernet import Fernet, InvalidToken
 from pydantic import BaseModel, Field, SecretStr, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
+from fnplane_core.clients.apikeys import SESSION_LIFETIME
+from fnplane_core.clock import age
 from fnplane_core.errors import Invalid
 from fnplane_core.service.links import origin_of
 
@@ -19,38 +21,47 @@ _MOST_PARTS = 4
 
 
 class Sealed(BaseModel):
-    cookie: ClassVar[str]
     lifetime: ClassVar[timedelta]
-    same_site: ClassVar[Literal["strict", "lax"]]
 
 
-class Session(Sealed):
-    cookie, lifetime, same_site = "session", timedelta(hours=12), "strict"
+class Download(Sealed):
+    """Stands in for a session's proof in one link, which cannot carry a header."""
 
+    lifetime = timedelta(minutes=1)
+
+    session_id: str = Field(repr=False)
+    path: str
+
+
+class Cookie(Sealed):
+    cookie: ClassVar[str]
+
+
+class Session(Cookie):
+    cookie, lifetime = "session", SESSION_LIFETIME
+
+    id: str = Field(repr=False)
+    """By which `apikeys` knows it. A renewal keeps it, so signing out ends every copy of the cookie."""
+    proof: str = Field(repr=False)
+    """What the page that signed in must send with the cookie."""
     token: str = Field(repr=False)
     refresh_token: str | None = Field(None, repr=False)
     name: str | None = None
 
 
-class Errand(Sealed):
-    """A visit to the identity provider, from whose site the browser must bring this back."""
+class Errand(Cookie):
+    """A sign-in that is under way at the identity provider."""
 
-    cookie, lifetime, same_site = "errand", timedelta(minutes=10), "lax"
+    cookie, lifetime = "errand", timedelta(minutes=10)
 
     state: str
     verifier: str = Field(repr=False)
     back_to: str
-
-
-class Refusal(Sealed):
-    """Why such a visit failed. In a URL, anyone could put words of theirs on the login page."""
-
-    cookie, lifetime, same_site = "refusal", timedelta(minutes=1), "strict"
-
-    why: str
+    proof: str = Field(repr=False)
 
 
 S = TypeVar("S", bound=Sealed)
+C = TypeVar("C", bound=Cookie)
 
 
 class Cookies:
@@ -62,33 +73,40 @@ class Cookies:
         """The console's, as the browser has it."""
         return self._public_url or origin_of(request.scope)
 
-    def read(self, request: Request, kind: type[S]) -> S | None:
-        sealed = "".join(request.cookies.get(name, "") for name in _names(request, kind))
+    def seal(self, value: Sealed) -> str:
+        return self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
+
+    def unseal(self, sealed: str, kind: type[S]) -> S | None:
+        """Return None for text that is forged, of another kind or too old."""
         try:
-            opened = self._fernet.decrypt(sealed.encode(), int(kind.lifetime.total_seconds()))
-            return kind.model_validate_json(zlib.decompress(opened))
+            if age(datetime.fromtimestamp(self._fernet.extract_timestamp(sealed.encode()), UTC)) > kind.lifetime:
+                return None
+            return kind.model_validate_json(zlib.decompress(self._fernet.decrypt(sealed.encode())))
         except (InvalidToken, ValidationError):
             return None
 
-    def write(self, request: Request, response: Response, value: Sealed) -> None:
-        sealed = self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
+    def read(self, request: Request, kind: type[C]) -> C | None:
+        return self.unseal("".join(request.cookies.get(name, "") for name in _names(request, kind)), kind)
+
+    def write(self, request: Request, response: Response, value: Cookie) -> None:
+        sealed = self.seal(value)
         if len(sealed) > _PART_CHARS * _MOST_PARTS:
             raise Invalid("The credential is too long for a browser's cookies.")
         self._set(request, response, type(value), sealed)
 
-    def remove(self, request: Request, response: Response, kind: type[Sealed]) -> None:
+    def remove(self, request: Request, response: Response, kind: type[Cookie]) -> None:
         self._set(request, response, kind, "")
 
-    def _set(self, request: Request, response: Response, kind: type[Sealed], sealed: str) -> None:
+    def _set(self, request: Request, response: Response, kind: type[Cookie], sealed: str) -> None:
         secure = self.origin(request).startswith("https:")
         for number, name in enumerate(_names(request, kind)):
             part = sealed[number * _PART_CHARS :][:_PART_CHARS]
             if part or name in request.cookies:
-                age = int(kind.lifetime.total_seconds()) if part else 0
-                response.set_cookie(name, part, age, path="/ui", secure=secure, httponly=True, samesite=kind.same_site)
+                seconds = int(kind.lifetime.total_seconds()) if part else 0
+                response.set_cookie(name, part, seconds, path="/ui", secure=secure, httponly=True, samesite="strict")
 
 
-def _names(request: Request, kind: type[Sealed]) -> list[str]:
+def _names(request: Request, kind: type[Cookie]) -> list[str]:
     """All the ports of a host share their cookies, and two planes on one machine should not sign each other out."""
     port = request.headers.get("host", "").rpartition(":")[2]
     prefix = f"fnplane{port if port.isascii() and port.isdigit() else ''}"

@@ -1,15 +1,26 @@
-"""A browser sends its cookies whoever wrote the request, so each request must show that our own page did."""
+"""A browser sends its cookies whoever wrote the request, so each request must show that our own page did.
 
+It also sends them to every port of the host, where another user's server can collect them. So a session's cookie counts
+only with its proof, which the page keeps in `localStorage`. That belongs to one origin, port included.
+"""
+
+import secrets
 from typing import Annotated
 
 from fastapi import Depends, Request
 
 from fnplane_core.errors import Forbidden, Unauthenticated
 from fnplane_core.service import Guard, part
-from fnplane_ui.cookies import Cookies, Session
+from fnplane_ui.cookies import Cookies, Download, Session
+from fnplane_ui.plane import Plane
 
 MARK = "fnplane-console"
-"""A header. No form or link can add one, and another origin's script needs a permission that we never give."""
+"""A header. No form or link can add one, and another origin's script needs a permission that we never give.
+
+Its value is the session's proof, which the answer to a sign-in gives in the same header.
+"""
+TICKET = "ticket"
+"""The query parameter that holds a sealed `Download`."""
 
 
 def require_own_page(request: Request, *, marked: bool = True) -> None:
@@ -23,10 +34,35 @@ def require_own_page(request: Request, *, marked: bool = True) -> None:
         raise Forbidden("Only the console's own pages can ask this.")
 
 
-def session_of(request: Request) -> Session:
-    if session := part(request, Cookies).read(request, Session):
-        return session
-    raise Unauthenticated("You are not signed in.")
+def has_proof(request: Request, proof: str) -> bool:
+    return secrets.compare_digest(request.headers.get(MARK, "").encode(), proof.encode())
+
+
+def proven_session(request: Request) -> Session | None:
+    """Return what the cookie holds, if the request has its proof. The session may have ended."""
+    session = part(request, Cookies).read(request, Session)
+    return session if session and has_proof(request, session.proof) else None
+
+
+async def session_of(request: Request) -> Session:
+    require_own_page(request)
+    return await _live(request, proven_session(request))
+
+
+async def session_of_link(request: Request) -> Session:
+    """As `session_of`, for a request whose proof is a ticket for its path."""
+    require_own_page(request, marked=False)
+    cookies = part(request, Cookies)
+    session, ticket = cookies.read(request, Session), cookies.unseal(request.query_params.get(TICKET, ""), Download)
+    is_proven = session and ticket == Download(session_id=session.id, path=request.scope["path"])
+    return await _live(request, session if is_proven else None)
+
+
+async def _live(request: Request, session: Session | None) -> Session:
+    if session is None:
+        raise Unauthenticated("You are not signed in.")
+    await part(request, Plane).check_session(session.id)
+    return session
 
 
 class OwnPage(Guard):
@@ -36,8 +72,7 @@ class OwnPage(Guard):
 
 class SignedIn(Guard):
     async def admit(self, request: Request) -> Session:
-        require_own_page(request)
-        return session_of(request)
+        return await session_of(request)
 
 
 OWN_PAGE = [Depends(OwnPage())]

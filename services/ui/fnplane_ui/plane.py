@@ -1,14 +1,15 @@
 """The public API, which is all that the console knows of the plane."""
 
 import asyncio
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
 from pydantic import BaseModel, ValidationError
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from fnplane_core.clients.apikeys import AdminToken
+from fnplane_core.clients.apikeys import SESSION_PATH, AdminToken, NewSession
 from fnplane_core.errors import DomainError, Forbidden, Unauthenticated, Unavailable
 from fnplane_core.identity.keys import KEY_PREFIX
 from fnplane_core.service.caller_routes import Caller
@@ -45,10 +46,29 @@ class Plane:
             await self._ask("POST", "/v1/admin/keys", _bearer(bootstrap_secret))
         ).value
 
-    async def open_admin_token(self, browsers: Iterable[tuple[bytes, bytes]]) -> str:
-        """`apikeys` tells a local user by the headers, so it gets the browser's own."""
-        headers = [(name, value) for name, value in browsers if name not in (b"cookie", b"content-length")]
-        return AdminToken.model_validate_json(await self._ask("POST", "/v1/admin/keys", headers)).value
+    async def open_admin_token(self, browser: Scope) -> str:
+        """Ask for an admin token with a browser's own headers and connection, by which `apikeys` tells a local user."""
+
+        async def as_browser(scope: Scope, receive: Receive, send: Send) -> None:
+            await self.app({**scope, "client": browser["client"], "server": browser["server"]}, receive, send)
+
+        headers = [(name, value) for name, value in browser["headers"] if name not in (b"cookie", b"content-length")]
+        answer = await Plane(as_browser, self.host)._ask("POST", "/v1/admin/keys", headers)
+        return AdminToken.model_validate_json(answer).value
+
+    async def start_session(self, credential: str) -> str:
+        return NewSession.model_validate_json(await self._ask("POST", SESSION_PATH, _bearer(credential))).id
+
+    async def check_session(self, id: str) -> None:
+        """Raise `Unauthenticated` if the session has ended, on whichever replica."""
+        await self._ask("GET", SESSION_PATH, _bearer(id))
+
+    async def renew_session(self, id: str) -> None:
+        await self._ask("PUT", SESSION_PATH, _bearer(id))
+
+    async def end_session(self, id: str) -> None:
+        with suppress(Unauthenticated):
+            await self._ask("DELETE", SESSION_PATH, _bearer(id))
 
     async def _ask(self, method: str, path: str, headers: Mapping[str, str] | list[tuple[bytes, bytes]]) -> bytes:
         request = httpx.Request(method, f"http://{self.host}{path}", headers=headers)

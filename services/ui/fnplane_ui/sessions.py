@@ -6,18 +6,18 @@ from typing import Annotated
 from urllib.parse import urlsplit
 
 from fastapi import Query, Request, Response
-from fastapi.responses import RedirectResponse
-from pydantic import StringConstraints
+from pydantic import BaseModel, Field, StringConstraints
 
-from fnplane_core.errors import DomainError, Forbidden, Misconfigured, Unauthenticated
+from fnplane_core.errors import Forbidden, Unauthenticated
 from fnplane_core.identity.keys import KEY_PREFIX
-from fnplane_core.service import PUBLIC, provided, router
+from fnplane_core.service import provided, router
 from fnplane_core.service.caller_routes import Caller
 from fnplane_core.wire import Wire
-from fnplane_ui.cookies import Cookies, Errand, Refusal, Session
-from fnplane_ui.guards import OWN_PAGE, TheSession
+from fnplane_ui.cookies import Cookies, Download, Errand, Session
+from fnplane_ui.guards import MARK, OWN_PAGE, TICKET, TheSession, has_proof, proven_session
 from fnplane_ui.oidc import Grant, Provider
 from fnplane_ui.plane import Plane
+from fnplane_ui.relay import DOWNLOAD
 from fnplane_ui.settings import Settings
 
 routes = router("/ui")
@@ -47,18 +47,13 @@ class Standing(Wire):
 
 
 @routes.get("/session", dependencies=OWN_PAGE)
-async def get_session(
-    request: Request, response: Response, cookies: TheCookies, plane: ThePlane, settings: TheSettings
-) -> Standing:
+async def get_session(request: Request, plane: ThePlane, settings: TheSettings) -> Standing:
     standing = Standing(open_admin=settings.open_admin, provider=urlsplit(settings.oidc_issuer or "").hostname)
-    if session := cookies.read(request, Session):
+    if (session := proven_session(request)) and await _is_live(session, plane):
         try:
             return standing.changed(caller=await plane.caller(session.token), name=session.name)
         except (Unauthenticated, Forbidden) as error:
             standing = standing.changed(refusal=str(error), renewable=bool(session.refresh_token))
-    if refusal := cookies.read(request, Refusal):
-        cookies.remove(request, response, Refusal)
-        standing = standing.changed(refusal=refusal.why)
     return standing
 
 
@@ -69,7 +64,7 @@ async def sign_in(
     if body.credential is None:
         if not settings.open_admin:
             raise Unauthenticated("Open admin is off. Give a token, an API key or the bootstrap secret.")
-        token = await plane.open_admin_token(request.headers.raw)
+        token = await plane.open_admin_token(request.scope)
     elif (token := body.credential.removeprefix("Bearer ")).startswith(KEY_PREFIX) or _TOKEN.fullmatch(token):
         await plane.caller(token)
     else:
@@ -77,7 +72,8 @@ async def sign_in(
             token = await plane.admin_token(token)
         except Unauthenticated:
             raise Unauthenticated("That is not a token, an API key or the bootstrap secret.") from None
-    cookies.write(request, response, Session(token=token))
+    await _end_session(request, plane)
+    await _start_session(request, response, cookies, plane, token)
 
 
 @routes.put("/session", status_code=204)
@@ -92,12 +88,16 @@ async def renew_session(
     """A provider's token often lasts only minutes."""
     if session.refresh_token is None:
         raise Unauthenticated("The session has ended.")
-    renewed = await _session_from(await provider.refresh(session.refresh_token), plane)
-    cookies.write(request, response, renewed.model_copy(update={"name": renewed.name or session.name}))
+    await plane.renew_session(session.id)  # First, as a failure would waste a refresh token that is good only once.
+    grant = await provider.refresh(session.refresh_token)
+    renewed = {"token": await _token_of(grant, plane), "refresh_token": grant.refresh_token}
+    cookies.write(request, response, session.model_copy(update=renewed | {"name": grant.name or session.name}))
 
 
 @routes.delete("/session", dependencies=OWN_PAGE, status_code=204)
-async def sign_out(request: Request, response: Response, cookies: TheCookies) -> None:
+async def sign_out(request: Request, response: Response, cookies: TheCookies, plane: ThePlane) -> None:
+    """If the session cannot be ended, the cookie stays, so that its user can try again."""
+    await _end_session(request, plane)
     cookies.remove(request, response, Session)
 
 
@@ -105,40 +105,94 @@ class Link(Wire):
     url: str
 
 
+class WantedFile(Wire):
+    path: Annotated[str, Field(pattern=DOWNLOAD, max_length=512)]
+
+
+@routes.post("/downloads")
+async def link_to_download(body: WantedFile, session: TheSession, cookies: TheCookies) -> Link:
+    """A link that works for a minute, with this session's cookie."""
+    return Link(url=f"{body.path}?{TICKET}={cookies.seal(Download(session_id=session.id, path=body.path))}")
+
+
 @routes.post("/oidc", dependencies=OWN_PAGE)
 async def leave_for_provider(
     request: Request,
     response: Response,
     cookies: TheCookies,
+    plane: ThePlane,
     provider: TheProvider,
     back_to: Annotated[str, Query(alias="backTo", pattern="^/ui/", max_length=1024)] = _HOME,
 ) -> Link:
-    errand = Errand(state=secrets.token_urlsafe(), verifier=secrets.token_urlsafe(48), back_to=back_to)
+    """Begin a sign-in at the provider. The page gets a proof, which it needs to finish it."""
+    proof = secrets.token_urlsafe()
+    errand = Errand(state=secrets.token_urlsafe(), verifier=secrets.token_urlsafe(48), back_to=back_to, proof=proof)
+    url = await provider.link(errand, cookies.origin(request) + _CALLBACK)
+    await _end_session(request, plane)
     cookies.write(request, response, errand)
-    return Link(url=await provider.link(errand, cookies.origin(request) + _CALLBACK))
+    response.headers[MARK] = proof
+    return Link(url=url)
 
 
-@routes.get("/oidc/callback", dependencies=PUBLIC)
+class ProviderAnswer(BaseModel):
+    """The query with which the provider sent the browser back."""
+
+    state: str = ""
+    code: str | None = None
+    error: str = "it sent no code"
+    error_description: str | None = None
+
+
+@routes.post("/oidc/callback", dependencies=OWN_PAGE)
 async def return_from_provider(
-    request: Request, cookies: TheCookies, plane: ThePlane, provider: TheProvider
-) -> Response:
-    errand, answer = cookies.read(request, Errand), request.query_params
-    response = RedirectResponse(errand.back_to if errand else _HOME, 303)
+    answer: ProviderAnswer,
+    request: Request,
+    response: Response,
+    cookies: TheCookies,
+    plane: ThePlane,
+    provider: TheProvider,
+) -> Link:
+    """Finish a sign-in for the page that began it, and say where it goes next.
+
+    The cookie and the state do not show which page that was, as a server on another port of the host can plant both.
+    So the provider's redirect only loads the page, which posts the answer with its proof.
+    """
+    errand = cookies.read(request, Errand)
+    if not (errand and has_proof(request, errand.proof) and answer.state == errand.state):
+        raise Unauthenticated("That sign-in was not begun in this browser, or took too long. Try again.")
+    if answer.code is None:
+        raise Unauthenticated(f"The identity provider refused: {(answer.error_description or answer.error)[:1000]}")
+    grant = await provider.redeem(answer.code, errand, cookies.origin(request) + _CALLBACK)
+    token = await _token_of(grant, plane)
+    await _start_session(request, response, cookies, plane, token, refresh_token=grant.refresh_token, name=grant.name)
+    cookies.remove(request, response, Errand)
+    return Link(url=errand.back_to)
+
+
+async def _start_session(
+    request: Request, response: Response, cookies: Cookies, plane: Plane, token: str, **granted: str | None
+) -> None:
+    """Give the browser a new session's cookie, and its page the proof."""
+    session = Session(id=await plane.start_session(token), proof=secrets.token_urlsafe(), token=token, **granted)
+    cookies.write(request, response, session)
+    response.headers[MARK] = session.proof
+
+
+async def _end_session(request: Request, plane: Plane) -> None:
+    """End the browser's session, if it has one. A new sign-in does so too, as nobody could sign that one out later."""
+    if session := proven_session(request):
+        await plane.end_session(session.id)
+
+
+async def _is_live(session: Session, plane: Plane) -> bool:
     try:
-        if not (errand and secrets.compare_digest(answer.get("state", "").encode(), errand.state.encode())):
-            raise Unauthenticated("That sign-in was not begun in this browser, or took too long. Try again.")
-        cookies.remove(request, response, Errand)
-        if "code" not in answer:
-            why = answer.get("error_description") or answer.get("error", "it sent no code")
-            raise Unauthenticated(f"The identity provider refused: {why}")
-        grant = await provider.redeem(answer["code"], errand, cookies.origin(request) + _CALLBACK)
-        cookies.write(request, response, await _session_from(grant, plane))
-    except (DomainError, Misconfigured) as error:
-        cookies.write(request, response, Refusal(why=str(error)[:1000]))
-    return response
+        await plane.check_session(session.id)
+    except Unauthenticated:
+        return False
+    return True
 
 
-async def _session_from(grant: Grant, plane: Plane) -> Session:
+async def _token_of(grant: Grant, plane: Plane) -> str:
     """Many providers make their access tokens opaque, or for another audience. Then it takes the ID token."""
     try:
         await plane.caller(token := grant.access_token)
@@ -146,4 +200,4 @@ async def _session_from(grant: Grant, plane: Plane) -> Session:
         if grant.id_token is None:
             raise
         await plane.caller(token := grant.id_token)
-    return Session(token=token, refresh_token=grant.refresh_token, name=grant.name)
+    return token

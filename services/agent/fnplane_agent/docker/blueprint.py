@@ -78,6 +78,7 @@ class Blueprint:
     share: Share
     gpus: list[str]
     gpus_are_fake: bool
+    podman_log: Path
 
     def for_docker(self, cdi_devices: Collection[str]) -> dict[str, Any]:
         """GPUs come through CDI if the engine has found them there, and otherwise from the Container Toolkit's hook."""
@@ -153,7 +154,7 @@ class Blueprint:
             },
             "shm_size": share.memory,
             "oom_score_adj": share.oom_score or None,
-            "log_configuration": {"driver": "k8s-file", "size": _LOG_BYTES},
+            "log_configuration": {"driver": "k8s-file", "path": str(self.podman_log), "size": _LOG_BYTES},
         }
 
     @property

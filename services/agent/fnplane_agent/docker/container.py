@@ -1,6 +1,7 @@
 """One container, and the directory on the host that holds its record, its secrets and its outputs."""
 
 import asyncio
+import os
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, suppress
 from datetime import datetime
@@ -9,12 +10,16 @@ from typing import Any
 
 import psutil
 
+from fnplane_agent.docker import podman_log
 from fnplane_agent.docker.blueprint import LOOPBACK, Bind
 from fnplane_agent.docker.engine import Engine, Missing, Refused
+from fnplane_agent.docker.permissions import open_up
+from fnplane_agent.docker.progress import ProgressBars
 from fnplane_agent.identity import RESULTS
-from fnplane_agent.logs import LogLine, follow_stamped
+from fnplane_agent.lines import lines_of
+from fnplane_agent.logs import LogLine, Stamped, follow_stamped
 from fnplane_agent.runtime import LOG_LINES, last_lines
-from fnplane_agent.secrets import SecretFiles, remove_files, write_files
+from fnplane_agent.secrets import SecretDirectory, SecretFiles
 from fnplane_core.clients.agent_link import Assignment
 from fnplane_core.errors import Unavailable
 from fnplane_core.loops import background
@@ -24,6 +29,7 @@ from fnplane_relay.worker.assets import ASSETS
 _OUTPUT_DIR = "/var/inf/response"
 _RETRY_SECONDS = 0.5
 _KILLED = 128 + 9
+_NOT_STARTED = ("created", "configured", "initialized")
 
 
 class ContainerRecord(Wire):
@@ -31,9 +37,9 @@ class ContainerRecord(Wire):
 
     assignment: Assignment
     devices: list[str]
-    host: str
-    port: int
-    health_port: int
+    host: str = LOOPBACK
+    port: int = 0
+    health_port: int = 0
     started_at: datetime
 
 
@@ -44,23 +50,22 @@ class Home:
         self.path = path
         self.name = path.name
         self.record = path / "instance.json"
+        self.podman_log = path / "podman.log"
         self.output = path / "output"
         self.assets = path / ASSETS
-        self.secrets = path / "secrets"
+        self._secrets = path / "secrets"
+        self.secrets = SecretDirectory(self._secrets, path, mode=0o644)
 
     def make(self, *, is_task: bool) -> list[Bind]:
         self.path.mkdir(mode=0o700)
-        for mounted in (self.output, self.assets, self.secrets):
+        for mounted in (self.output, self.assets, self._secrets):
             mounted.mkdir()
             mounted.chmod(0o777 if is_task and mounted == self.output else 0o755)
         return [
-            Bind(self.secrets, "/var/secrets", writable=False, private=True),
+            Bind(self._secrets, "/var/secrets", writable=False, private=True),
             Bind(self.output, RESULTS if is_task else _OUTPUT_DIR, writable=True, private=True),
             *([] if is_task else [Bind(self.assets, f"/var/inf/{ASSETS}", writable=False, private=True)]),
         ]
-
-    def write_secrets(self, secrets: SecretFiles) -> None:
-        write_files(self.secrets, secrets, mode=0o644)
 
 
 def address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
@@ -92,20 +97,21 @@ class Container:
         self._discard = discard
         self._signals = {"SIGTERM": asyncio.Event(), "SIGKILL": asyncio.Event()}
         self._log = ""
+        self._bars = ProgressBars(engine, home.name)
         self._has_ended = False
         self.has_succeeded = False
 
     async def ended(self) -> str:
         """Only the engine's word ends it, however long that takes. Signals are sent while this waits."""
-        async with background(*map(self._send_when_due, self._signals)):
+        async with background(self._bars.watch(), *map(self._send_when_due, self._signals)):
             while (cause := await self._exit()) is None:  # noqa: ASYNC110 (Nothing says when an engine is back.)
                 await asyncio.sleep(_RETRY_SECONDS)
         self._has_ended = True
-        remove_files(self._home.secrets)
+        self._home.secrets.remove_files()
         return cause
 
     def write_secrets(self, secrets: SecretFiles) -> None:
-        self._home.write_secrets(secrets)
+        self._home.secrets.write(secrets)
 
     def terminate(self) -> None:
         self._signals["SIGTERM"].set()
@@ -117,12 +123,18 @@ class Container:
         return self._log
 
     def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        return follow_stamped(self._read_log, lambda: self._has_ended, place, last)
+        # Docker has no such file, and an agent that does not run as Podman's user may not read it.
+        read = self._read_file if os.access(self._home.podman_log, os.R_OK) else self._read_log
+        fragments = follow_stamped(read, lambda: self._has_ended, place, last)
+        return lines_of(fragments, self._home.secrets.masker, place, self._bars.follow())
 
     def remove(self) -> None:
         self._discard(self._home)
 
-    async def _read_log(self, since: int, last: int | None) -> AsyncGenerator[str, None]:
+    def _read_file(self, since: int, last: int | None) -> AsyncGenerator[Stamped, None]:
+        return podman_log.read_log(self._home.podman_log, since, last, lambda: self._has_ended)
+
+    async def _read_log(self, since: int, last: int | None) -> AsyncGenerator[Stamped, None]:
         """Soon after a container's end, Podman leaves out lines at random for a follower. So the rest is read anew."""
         follow = not self._has_ended
         async with aclosing(self._engine.read_log(self._home.name, since, last, follow=follow)) as lines:
@@ -134,13 +146,16 @@ class Container:
     async def _exit(self) -> str | None:
         name = self._home.name
         try:
+            if (await self._engine.inspect(name))["State"]["Status"] in _NOT_STARTED:  # Its exit code reads as 0.
+                return "The function was not started, as its agent stopped while making its container."
             with suppress(Refused):
                 await self._engine.wait(name)
             inspected = await self._engine.inspect(name)
             if inspected["State"]["Running"] or inspected["State"]["Paused"]:
                 return None
             with suppress(Refused):
-                self._log = last_lines(await self._engine.log(name, LOG_LINES))
+                self._log = last_lines(await self._engine.log(name, LOG_LINES), self._home.secrets.masker)
+            await open_up(self._engine, name, inspected, self._home.output)
         except Missing:
             return "The function's container was removed from its host."
         except (Unavailable, Refused):

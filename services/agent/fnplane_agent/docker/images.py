@@ -56,12 +56,14 @@ class Images:
                 raise StartFailed(f"The host has no image {name}, and none under {_OWN}/ is ever pulled.") from None
         await check_registry(name, self._outbound)
         logins = await self._secrets.registry_logins(assignment)
-        receipt = self._receipts / hashlib.sha256(f"{assignment.launch.account} {name}".encode()).hexdigest()
+        receipt = self._receipts / hashlib.sha256(f"{assignment.launch.tenant} {name}".encode()).hexdigest()
         note(_event("Pulling", f"Pulling image {name}."))
         began = time.monotonic()
         if (refusal := await self._pull(name, logins)) is None:
             image_id = await self._engine.image_id(name)
-            write_atomically(receipt, image_id, durable=False)
+            receipt.unlink(missing_ok=True)
+            with suppress(OSError):  # It is needed only while the registry is down.
+                write_atomically(receipt, image_id, durable=False)
             note(_event("Pulled", f"Pulled image {name} in {time.monotonic() - began:.1f} s."))
             return image_id
         if OUTAGE.search(refusal):

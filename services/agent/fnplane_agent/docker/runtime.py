@@ -14,19 +14,20 @@ from fnplane_agent import identity
 from fnplane_agent.docker.blueprint import Bind, Blueprint, Share, volume_binds
 from fnplane_agent.docker.container import Container, ContainerRecord, Home, address
 from fnplane_agent.docker.engine import Engine, Refused
+from fnplane_agent.docker.firewall import Firewall
 from fnplane_agent.docker.images import Images
 from fnplane_agent.docker.keeper import Keeper
 from fnplane_agent.gpus import Inventory
 from fnplane_agent.instance import StartFailed
+from fnplane_agent.logs import UNBUFFERED
 from fnplane_agent.models.paths import IN_CONTAINERS, directory_variables
 from fnplane_agent.runtime import Launched, Order
 from fnplane_agent.secrets import SecretSource
+from fnplane_agent.settings import MachineSettings
 from fnplane_core.clock import utc_now
-from fnplane_core.cluster_options import Volume
 from fnplane_core.errors import Unavailable
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import background
-from fnplane_core.outbound import Outbound
 from fnplane_core.workloads import RuntimeKind
 
 _PING_EVERY, _PING_SECONDS, _FIRST_PING_SECONDS = 2, 10, 2
@@ -41,21 +42,28 @@ class DockerRuntime:
         socket: Path,
         directory: Path,
         inventory: Inventory,
-        volumes: list[Volume],
         secrets: SecretSource,
-        outbound: Outbound,
+        settings: MachineSettings,
     ) -> None:
         self.trouble: str | None = None
         self._directory = directory.resolve()
         self._directory.mkdir(mode=0o700, exist_ok=True)
         self._engine = Engine(socket)
-        self._images = Images(self._engine, secrets, outbound, directory.with_name("pulled"))
+        self._images = Images(self._engine, secrets, settings.outbound, directory.with_name("pulled"))
         self._inventory = inventory
-        self._volumes = volumes
-        self._keeper = Keeper(self._engine, self._directory, secrets.cluster_id)
+        self._volumes = settings.volumes
+        self._firewall = Firewall(self._engine, secrets.cluster_id, settings.allowed_hosts, settings.denied_networks)
+        self._keeper = Keeper(self._engine, self._firewall, self._directory, secrets.cluster_id)
+
+    @property
+    def firewall_trouble(self) -> str | None:
+        return self._firewall.trouble
 
     async def __aenter__(self) -> Self:
         await self._ping(_FIRST_PING_SECONDS)
+        with suppress(Unavailable, TimeoutError):  # So that the first offer says whether there is a firewall.
+            async with asyncio.timeout(0 if self.trouble else _PING_SECONDS):
+                await self._keeper.renew_rules()
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -66,11 +74,11 @@ class DockerRuntime:
 
     async def watch(self, on_change: Callable[[], None]) -> None:
         async with background(self._keeper.run()):
+            told = self.trouble, self.firewall_trouble
             while True:
                 await asyncio.sleep(_PING_EVERY)
-                before = self.trouble
                 await self._ping(_PING_SECONDS)
-                if self.trouble != before:
+                if told != (told := (self.trouble, self.firewall_trouble)):
                     on_change()
 
     def adopt(self) -> list[Launched]:
@@ -78,14 +86,14 @@ class DockerRuntime:
         for home in map(Home, self._directory.iterdir()):
             with suppress(OSError, ValidationError):  # Without a whole record it never took a call, and is swept.
                 record = ContainerRecord.model_validate_json(home.record.read_bytes())
-                self._keeper.keep(home, record.assignment.launch.account)
+                self._keeper.keep(home, record.assignment.launch.tenant)
                 found.append(Container(self._engine, home, record, self._keeper.discard))
         return found
 
     async def start(self, order: Order) -> Launched:
         # Each try has a name of its own, since the engine may yet finish a request that was given up on.
         home = Home(self._directory / f"fnplane-{order.assignment.instance_id}-{token_hex(2)}")
-        self._keeper.keep(home, order.assignment.launch.account)
+        self._keeper.keep(home, order.assignment.launch.tenant)
         try:
             return await self._start(order, home)
         except BaseException as error:
@@ -100,34 +108,41 @@ class DockerRuntime:
         volumes += [Bind(kept, str(IN_CONTAINERS / seen), writable=False) for seen, kept in order.artifacts.items()]
         image_id = await self._images.obtain(assignment, order.note)
         facts = await self._engine.facts()
+        network = await self._keeper.make_room(home)
+        if self.firewall_trouble and assignment.is_foreign:
+            raise StartFailed(f"The cluster runs containers only for its owner. {self.firewall_trouble}")
         blueprint = Blueprint(
             name=home.name,
             labels=self._keeper.labels
             | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.function_name},
             image_id=image_id,
             args=shlex.split(launch.args),
-            environment={**order.environment, **identity.result_variables(assignment), **directory_variables(launch)},
-            network=await self._keeper.make_room(home),
-            ports=launch.ports,
+            environment={
+                **UNBUFFERED,
+                **order.environment,
+                **identity.result_variables(assignment),
+                **directory_variables(launch),
+            },
+            network=network,
+            # Any user of the host can reach a published port. Where there are rules, the agent is on the bridge.
+            ports=launch.ports if self.firewall_trouble else (),
             binds=home.make(is_task=launch.task is not None) + volumes,
             share=Share.of(facts.cores, facts.memory, gpus=len(order.devices), out_of=self._inventory.total),
             gpus=order.devices,
             gpus_are_fake=self._inventory.is_fake,
+            podman_log=home.podman_log,
         )
-        home.write_secrets(order.secrets)
+        home.secrets.write(order.secrets)
         await order.before_start()
+        record = ContainerRecord(assignment=assignment, devices=order.devices, started_at=utc_now())
+        if launch.task:  # It runs only once, so it must not depend on a write that may fail after it has begun.
+            write_atomically(home.record, record.model_dump_json())
         await self._engine.run(blueprint, facts)
-        inspected = await self._engine.inspect(home.name)
-        host, port = address(inspected, launch.port)
-        record = ContainerRecord(
-            assignment=assignment,
-            devices=order.devices,
-            host=host,
-            port=port,
-            health_port=address(inspected, launch.health.port)[1] if launch.health else 0,
-            started_at=utc_now(),
-        )
-        write_atomically(home.record, record.model_dump_json(), durable=False)
+        if launch.health:
+            inspected = await self._engine.inspect(home.name)
+            (host, port), (_, health_port) = address(inspected, launch.port), address(inspected, launch.health.port)
+            record = record.changed(host=host, port=port, health_port=health_port, started_at=utc_now())
+            write_atomically(home.record, record.model_dump_json(), durable=False)
         return Container(self._engine, home, record, self._keeper.discard)
 
     async def _ping(self, seconds: float) -> None:

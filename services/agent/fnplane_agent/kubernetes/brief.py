@@ -32,6 +32,9 @@ class Brief(Wire):
     region: str
     has_exited: bool = False
     """A task's container has, which its sidecar cannot see."""
+    exit_code: int | None = None
+    is_stopping: bool = False
+    """The sidecar is to stop its task, store its files, and exit."""
     host: str = "127.0.0.1"
     """Where the function is: in the same pod, or behind a chart's Service."""
 

@@ -4,7 +4,9 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
 from datetime import UTC, datetime
 
-from fnplane_agent.logs import LogLine, Splitter, follow_stamped
+from fnplane_agent.kubernetes.masking import KnownSecrets
+from fnplane_agent.lines import lines_of
+from fnplane_agent.logs import Fragment, LogLine, Splitter, Stamped, follow_stamped
 from fnplane_agent.telemetry.sources import Log
 from fnplane_core.errors import DomainError, Invalid, NotFound
 from fnplane_core.kubernetes.client import Kubernetes
@@ -12,6 +14,7 @@ from fnplane_core.kubernetes.mirror import Mirror
 from fnplane_core.kubernetes.objects import ContainerState, ContainerStatus, Pod
 
 _BOOKMARK = "fnplane/sent"
+_WITHHELD = b"The rest of this log is withheld, as the secrets to mask in it have been deleted.\n"
 _SAVE_SECONDS = 10  # Each is a write to the cluster's store.
 
 
@@ -20,7 +23,10 @@ def containers_of(pod: Pod) -> list[ContainerStatus]:
 
 
 class PodLog:
-    def __init__(self, kubernetes: Kubernetes, pods: Mirror[Pod], key: str, container: str) -> None:
+    def __init__(
+        self, kubernetes: Kubernetes, pods: Mirror[Pod], secrets: KnownSecrets, key: str, container: str
+    ) -> None:
+        self._secrets = secrets
         self._kubernetes = kubernetes
         self._pods = pods
         self._key = key
@@ -44,7 +50,7 @@ class PodLog:
 
     def follow(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
         """Call it once the mirror has the pod."""
-        return follow_stamped(self._read, lambda: self.has_ended, place, last)
+        return lines_of(self._fragments(place, last), self._secrets.masker, place)
 
     def for_export(self) -> Log:
         return Log(self.follow, self._bookmark, self._save, _SAVE_SECONDS)
@@ -62,22 +68,33 @@ class PodLog:
     def _states(self) -> dict[str, ContainerState]:
         return self._status.state if self._status else {}
 
-    async def _read(self, since: int, last: int | None) -> AsyncGenerator[str, None]:
+    async def _fragments(self, place: str, last: int | None) -> AsyncGenerator[Fragment, None]:
+        """Each waits until the secrets that it may hold are known."""
+        async with aclosing(follow_stamped(self._read, lambda: self.has_ended, place, last)) as fragments:
+            async for fragment in fragments:
+                if not await self._secrets.wait():
+                    yield fragment._replace(data=_WITHHELD, is_after_gap=True, is_preview=False)
+                    return
+                yield fragment
+
+    async def _read(self, since: int, last: int | None) -> AsyncGenerator[Stamped, None]:
         if self._pod is None or self.run is None:
             return
         meta = self._pod.metadata
         lines, path = Splitter(), f"/api/v1/namespaces/{meta.namespace}/pods/{meta.name}/log"
         query = {"follow": "true", "timestamps": "true", "sinceTime": datetime.fromtimestamp(since, UTC).isoformat()}
         query |= {"tailLines": str(last)} if last else {}
-        stamp = ""  # Each piece of a long line gets the time of the first.
+        stamp = b""  # Each piece of a long line gets the time of the first.
         with suppress(Invalid, NotFound):
             async with aclosing(self._kubernetes.stream(path, container=self._container, **query)) as chunks:
                 async for chunk in chunks:
                     for text, _ in lines.feed(chunk):
-                        stamp = stamp if lines.continues else text.partition(" ")[0]
-                        yield f"{stamp} {text}" if lines.continues else text
+                        stamp = stamp if lines.continues else text.partition(b" ")[0] + b" "
+                        yield Stamped(stamp * lines.continues + text)
+                    if states := lines.rest[: lines.rest.rfind(b"\r") + 1]:  # What follows may be half of one.
+                        yield Stamped(stamp * lines.continues + states, is_preview=True)
             if lines.rest:
-                yield f"{stamp} " * lines.continues + lines.rest.decode(errors="replace")
+                yield Stamped(stamp * lines.continues + lines.rest)
 
     def _bookmark(self) -> str:
         return self._pod.metadata.annotations.get(self._mark, "") if self._pod else ""

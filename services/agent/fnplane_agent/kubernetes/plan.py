@@ -4,6 +4,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 from fnplane_agent import identity
@@ -11,6 +12,7 @@ from fnplane_agent.identity import Location
 from fnplane_agent.instance import StartFailed
 from fnplane_agent.kubernetes.catalog import ACCOUNT_LABEL, GPU_TAINT, Shape
 from fnplane_agent.kubernetes.settings import KubernetesSettings
+from fnplane_agent.logs import UNBUFFERED
 from fnplane_core.clients.agent_link import Assignment
 from fnplane_core.kubernetes.client import Manifest
 from fnplane_core.kubernetes.manifests import leaving_lost_nodes, plain
@@ -30,6 +32,11 @@ PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 def grace_seconds(assignment: Assignment) -> int:
     return math.ceil(assignment.launch.drain_timeout.total_seconds()) + _EXIT_SECONDS
+
+
+def upload_time(launch: Launch) -> timedelta:
+    """Return how long a pod that is being deleted may stay after its task's grace period, to store its files."""
+    return timedelta(days=1 if launch.uploads else 0)
 
 
 def metadata(name: str, **more: Any) -> Manifest:
@@ -131,7 +138,7 @@ class Plan:
         """`has_gpus` is whether the device plugin gives the container any."""
         own = {name: value for name, value in self.launch.environment.items() if name != VISIBLE}
         known = identity.variables(self.assignment, self.location) | identity.result_variables(self.assignment)
-        return own | known | ({} if has_gpus else {VISIBLE: "void"})
+        return UNBUFFERED | own | known | ({} if has_gpus else {VISIBLE: "void"})
 
     def named_volumes(self) -> list[Manifest]:
         return [self._named(mount.name) for mount in self.launch.volumes]

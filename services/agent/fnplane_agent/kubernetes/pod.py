@@ -27,7 +27,7 @@ class PodInstance(Watched):
 
     def __init__(self, assignment: Assignment, location: Location, cluster: Cluster, *, adopted: bool) -> None:
         super().__init__(assignment, location, cluster, adopted=adopted)
-        self._log = PodLog(cluster.kubernetes, cluster.pods, self._id, self._CONTAINER)
+        self._log = PodLog(cluster.kubernetes, cluster.pods, self._secrets, self._id, self._CONTAINER)
         self._export = PodExport(assignment, self._new_exporter(), self._log)
 
     async def _abandon(self) -> None:
@@ -37,6 +37,7 @@ class PodInstance(Watched):
         # The mirror may lag behind a pod that was just made, so only the API server can say that there is none.
         pod = self._cluster.pods.items.get(self._id) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
         self._exists |= pod is not None
+        await self._secrets.update(pod)
         self._export.look()
         self._ship({"": self._log})
         is_wanted = not (self._wanted_out.is_set() or self._failure)
@@ -45,7 +46,7 @@ class PodInstance(Watched):
         elif pod and pod.metadata.deletion_timestamp:
             await self._see_out(pod)
         elif not is_wanted:
-            await self._delete_own(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
+            await self._stop(pod)
         elif pod is None or GATE in pod.spec.scheduling_gates:
             await self._make(pod)
         else:
@@ -89,6 +90,9 @@ class PodInstance(Watched):
             self._be_ready(pod.status.is_ready)
             await self._brief(pod, Brief.of(self.assignment, self._location))
 
+    async def _stop(self, pod: Pod | None) -> None:
+        await self._delete_own(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
+
     async def _see_out(self, pod: Pod) -> None:
         if self._failure is None:  # Told that it is terminating, `icms` would take its end for one that was asked for.
             self._be(InstanceState.TERMINATING)
@@ -97,5 +101,5 @@ class PodInstance(Watched):
     async def _last_log_lines(self) -> str:
         return await self._tail(WORKLOAD_NAMESPACE, self._id, self._CONTAINER)
 
-    async def _delete_own(self, grace: int) -> None:
+    async def _delete_own(self, grace: int | None) -> None:
         await self._kubernetes.delete(Pod, self._id, WORKLOAD_NAMESPACE, grace=grace)

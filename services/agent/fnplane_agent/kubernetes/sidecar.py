@@ -1,9 +1,9 @@
 """What runs beside the function in its pod. It needs the agent for nothing, so an agent's restart cuts no call."""
 
 import asyncio
+import time
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -13,30 +13,24 @@ from starlette.responses import Response
 from starlette.routing import Route, Router
 
 from fnplane_agent.attendant import Attendant
-from fnplane_agent.identity import RESULTS, Location
+from fnplane_agent.identity import Location
 from fnplane_agent.instance import StartFailed
 from fnplane_agent.kubernetes import brief
 from fnplane_agent.kubernetes.brief import Brief
 from fnplane_agent.metrics import Collected, worker_metrics
 from fnplane_agent.secrets import SecretFiles, SecretSource, write_files
 from fnplane_agent.settings import WorkerSettings
-from fnplane_agent.tasks.reporter import Reporter
 from fnplane_agent.telemetry.exporter import Exporter
 from fnplane_agent.telemetry.sources import Measures
-from fnplane_core.bus import Bus
+from fnplane_core.bus import Bus, is_connected
 from fnplane_core.clients.agent_link import RuntimeEvent
-from fnplane_core.clients.tasks import TaskLink
-from fnplane_core.clock import utc_now
-from fnplane_core.errors import DomainError, Unavailable
+from fnplane_core.errors import DomainError
 from fnplane_core.loops import background, persist, repeat
 from fnplane_core.workloads import InstanceState
 
 _HOOK_SECONDS = 1
-_EXIT_SEEN_SECONDS = 15  # The news of a task's exit comes by way of the kubelet and the agent.
 _CUT_OFF = "The pod could not reach {} within its startupTimeout. Check the cluster's network policies and DNS."
 _FLUSH_SECONDS = 2
-
-TASK_APP = Router([Route("/ready", Response()), Route("/metrics", Response())])
 
 
 def read_brief() -> Brief:
@@ -54,10 +48,10 @@ async def place_secrets(source: SecretSource, stop: asyncio.Event) -> None:
     except DomainError as error:
         raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
     if secrets is not None:
-        _write_secrets(secrets)
+        write_secrets(secrets)
 
 
-def _write_secrets(secrets: SecretFiles) -> None:
+def write_secrets(secrets: SecretFiles) -> None:
     write_files(brief.SECRETS, secrets, mode=0o444)
 
 
@@ -68,7 +62,6 @@ class _Neighbour:
     host: str
     output_dir: Path = brief.OUTPUTS / "response"
     output_dir_as_seen: None = None
-    started_at: datetime = field(default_factory=utc_now)
 
 
 class Sidecar:
@@ -131,21 +124,18 @@ class Sidecar:
 
     async def _keep_secrets(self) -> None:
         if not self._attendant.assignment.launch.chart:  # The agent keeps those of a chart's pods.
-            await self._secrets.follow(self._attendant.assignment, self._secrets_stale, _write_secrets)
+            await self._secrets.follow(self._attendant.assignment, self._secrets_stale, write_secrets)
 
     async def _attend(self) -> str:
         """The agent's way to the bus is not the pod's, so a healthy function is not yet one that can be called."""
+        began = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._attendant.assignment.launch.startup_timeout.total_seconds()):
-                while not self._is_connected():  # noqa: ASYNC110 (The bus has no event for it.)
+                while not is_connected(self._bus):  # noqa: ASYNC110 (The bus has no event for it.)
                     await asyncio.sleep(0.02)
-        return await self._attendant.follow_health(self._become) if self._is_connected() else _CUT_OFF.format("NATS")
-
-    def _is_connected(self) -> bool:
-        with suppress(Unavailable):
-            self._bus.check()
-            return True
-        return False
+        if not is_connected(self._bus):
+            return _CUT_OFF.format("NATS")
+        return await self._attendant.follow_health(self._become, time.monotonic() - began)
 
     async def _reread(self) -> None:
         assignment = read_brief().assignment
@@ -167,37 +157,3 @@ class Sidecar:
 
     async def _scrape(self, request: Request) -> Response:
         return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)
-
-
-async def report_chart_pod(told: Brief, link: TaskLink, settings: WorkerSettings, stop: asyncio.Event) -> None:
-    """The kubelet stops it when the pod's own containers have ended, and would restart it if it left sooner."""
-    await Reporter(told.assignment.launch, Path(RESULTS), link, settings.progress_timeout).run(stop.is_set)
-    await stop.wait()
-
-
-class TaskSidecar:
-    def __init__(self, told: Brief, link: TaskLink, secrets: SecretSource, settings: WorkerSettings) -> None:
-        self._told = told
-        self._secrets = secrets
-        self._secrets_stale = asyncio.Event()
-        self._reporter = Reporter(
-            told.assignment.launch, Path(RESULTS), link, settings.progress_timeout, _EXIT_SEEN_SECONDS
-        )
-
-    async def run(self, stop: asyncio.Event) -> None:
-        """Until the task has exited and all is reported, or until `stop`."""
-
-        async def report() -> None:
-            await self._reporter.run(lambda: self._told.has_exited)
-            if self._told.has_exited:
-                stop.set()
-
-        self._secrets_stale.set()
-        keep_secrets = self._secrets.follow(self._told.assignment, self._secrets_stale, _write_secrets)
-        async with background(report(), keep_secrets, repeat("Reading the brief", self._reread, every=0.2)):
-            await stop.wait()
-
-    async def _reread(self) -> None:
-        before, self._told = self._told, read_brief()
-        if before.assignment.launch.secrets_revision != self._told.assignment.launch.secrets_revision:
-            self._secrets_stale.set()

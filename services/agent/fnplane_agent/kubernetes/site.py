@@ -27,7 +27,6 @@ from fnplane_agent.kubernetes.watched import Cluster, Watched
 from fnplane_agent.secrets import SecretSource
 from fnplane_agent.site import Membership, Site
 from fnplane_core.clients.agent_link import AgentLink, Assignment, Offer
-from fnplane_core.clients.credentials import Credential
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.reval import RevalClient
@@ -50,7 +49,7 @@ async def kubernetes_site(
     async with client.connect("fnplane-agent") as kubernetes:
         upkeep = Upkeep(kubernetes, IcmsClient(http, membership.token), plane, settings)
         secrets = SecretSource(membership.cluster_id, AgentLink(http, membership.token), EssClient(http))
-        yield KubernetesSite(kubernetes, upkeep, secrets, partial(RevalClient, http), settings)
+        yield KubernetesSite(kubernetes, upkeep, secrets, http, settings)
 
 
 class KubernetesSite:
@@ -61,7 +60,7 @@ class KubernetesSite:
         kubernetes: client.Kubernetes,
         upkeep: Upkeep,
         secrets: SecretSource,
-        reval: Callable[[Credential], RevalClient],
+        http: httpx.AsyncClient,
         settings: KubernetesSettings,
     ) -> None:
         mirror = partial(Mirror, kubernetes)
@@ -82,6 +81,7 @@ class KubernetesSite:
             settings.pods.scheduling_timeout,
             settings.outbound,
             ModelCache(kubernetes, settings, settings.pods.model_cache),
+            http,
         )
         of_charts = {CHART_LABEL: exists()}
         self._charts = Charts(
@@ -89,7 +89,7 @@ class KubernetesSite:
             Mirror(
                 kubernetes, Pod, namespace=client.ALL_NAMESPACES, key=lambda pod: pod.metadata.uid, labels=of_charts
             ),
-            Installer(kubernetes, secrets, reval, upkeep, self._devices),
+            Installer(kubernetes, secrets, partial(RevalClient, http), upkeep, self._devices),
             settings,
         )
         self._location = Location()

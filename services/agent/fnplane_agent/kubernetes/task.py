@@ -1,6 +1,7 @@
 """A pod that is a task. It is kept until its end has been reported, as only it knows how the task ended."""
 
 from datetime import timedelta
+from functools import partial
 
 from fnplane_agent.kubernetes import verdict
 from fnplane_agent.kubernetes.brief import Brief
@@ -8,7 +9,7 @@ from fnplane_agent.kubernetes.manifests import TASK
 from fnplane_agent.kubernetes.pod import PodInstance
 from fnplane_agent.kubernetes.worker import SIDECAR
 from fnplane_core.clock import utc_now
-from fnplane_core.kubernetes.objects import Pod
+from fnplane_core.kubernetes.objects import ContainerState, Pod
 from fnplane_core.workloads import Failure, InstanceState
 
 
@@ -28,8 +29,18 @@ class PodTask(PodInstance):
     def _scheduling_timeout(self) -> timedelta:
         return timedelta.max  # It has its maxQueuedDuration.
 
+    async def _abandon(self) -> None:
+        await self._insist(partial(self._delete_own, None))  # With the pod's own grace period, for its files.
+
+    async def _stop(self, pod: Pod | None) -> None:
+        """Have the sidecar stop the task, and keep the pod until the sidecar has stored its files and exited."""
+        if pod and _may_hold_files(pod):
+            await self._brief(pod, Brief.of(self.assignment, self._location).changed(is_stopping=True))
+        else:
+            await super()._stop(pod)
+
     async def _follow(self, pod: Pod) -> None:
-        states = {container.name: container.state for container in pod.status.container_statuses}
+        states = _states(pod)
         exited, sidecar = states.get(TASK, {}).get("terminated"), states.get(SIDECAR, {})
         reported = sidecar.get("terminated")
         if (
@@ -39,13 +50,28 @@ class PodTask(PodInstance):
         ):
             await super()._follow(pod)
         elif reported is None:
-            await self._brief(pod, Brief.of(self.assignment, self._location).changed(has_exited=True))
+            await self._brief(
+                pod, Brief.of(self.assignment, self._location).changed(has_exited=True, exit_code=exited.exit_code)
+            )
         elif exited.exit_code == reported.exit_code == 0:
             await self._end(completed=True)
         else:
             failed = verdict.failure(pod, None, utc_now(), self._scheduling_timeout) if exited.exit_code else None
             cause = failed.cause if failed else "The task's worker ended before it had reported all of its results."
             await self._end(Failure(cause=cause, log=await self._last_log_lines()))
+
+
+def _states(pod: Pod) -> dict[str, dict[str, ContainerState]]:
+    return {container.name: container.state for container in pod.status.container_statuses}
+
+
+def _may_hold_files(pod: Pod) -> bool:
+    """Return whether the task has started, and has a sidecar that can stop it and store what it wrote."""
+    states = _states(pod)
+    task, sidecar = states.get(TASK, {}), states.get(SIDECAR, {})
+    is_able = "running" in sidecar or ("waiting" in sidecar and _is_starting(sidecar["waiting"].reason))
+    has_started = "running" in task or "terminated" in task
+    return pod.spec.share_process_namespace and has_started and is_able and not pod.status.reason
 
 
 def _is_starting(reason: str) -> bool:

@@ -9,13 +9,17 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Protocol
 
+import httpx
+
 from fnplane_agent.identity import Location
 from fnplane_agent.instance import Instance
 from fnplane_agent.kubernetes import verdict
 from fnplane_agent.kubernetes.brief import ANNOTATION, Brief
 from fnplane_agent.kubernetes.log import PodLog
+from fnplane_agent.kubernetes.masking import KnownSecrets
 from fnplane_agent.kubernetes.model_cache import ModelCache
-from fnplane_agent.kubernetes.plan import Plan
+from fnplane_agent.kubernetes.plan import Plan, upload_time
+from fnplane_agent.runtime import last_lines
 from fnplane_agent.secrets import SecretSource
 from fnplane_agent.telemetry.exporter import Exporter
 from fnplane_core.clients.agent_link import Assignment, RuntimeEvent
@@ -45,6 +49,8 @@ class Cluster:
     scheduling_timeout: timedelta
     outbound: Outbound
     models: ModelCache
+    http: httpx.AsyncClient
+    """To the plane."""
     instances: dict[str, "Watched"] = field(default_factory=dict)
     failures: Counter[str] = field(default_factory=Counter)
 
@@ -63,6 +69,7 @@ class Watched(Instance):
         self._location = location
         self._cluster = cluster
         self._kubernetes = cluster.kubernetes
+        self._secrets = KnownSecrets(lambda: self.assignment, cluster.secrets, cluster.kubernetes)
         self._exists = adopted
         self._was_ready = assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
         self._failure: Failure | None = None
@@ -70,7 +77,6 @@ class Watched(Instance):
         self._logs: dict[str, PodLog] = {}
         self._heard: deque[str] = deque(maxlen=100)
         self._stirred = asyncio.Event()
-        self._left = asyncio.Event()
         cluster.instances[self._id] = self
 
     def stir(self) -> None:
@@ -105,7 +111,10 @@ class Watched(Instance):
             time, prefix = (
                 (event.time, f"Node {about.name}: ") if about.kind == "Node" else (meta.creation_timestamp, "")
             )
-            reason, message = f"{about.kind}{event.reason}"[:128], f"{prefix}{event.message}"[:2000]
+            reason, message = (
+                f"{about.kind}{event.reason}"[:128],
+                self._secrets.masker.mask(prefix + event.message)[:2000],
+            )
             self.note(RuntimeEvent(key=key, time=time, reason=reason, message=message))
 
     async def remove(self) -> None:
@@ -162,14 +171,17 @@ class Watched(Instance):
     async def _force_out(self, pod: Pod) -> None:
         """A pod that is being deleted, if it is late and no kubelet is left to confirm its end."""
         node = self._cluster.nodes.items.get(pod.spec.node_name or "")
-        is_overdue = pod.metadata.deletion_timestamp is not None and pod.metadata.deletion_timestamp < utc_now()
+        due = pod.metadata.deletion_timestamp
+        is_overdue = due is not None and due - upload_time(self.assignment.launch) < utc_now()
         if is_overdue and not (node and node.status.is_ready):
             await self._delete(pod, 0)
 
     async def _tail(self, namespace: str, pod: str, container: str) -> str:
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}/log"
         with suppress(Invalid, NotFound, Unavailable):  # It never started, or its node is out of reach.
-            return (await self._kubernetes.read(path, container=container, **_LOG)).rstrip()
+            if self._secrets.is_complete:
+                log = await self._kubernetes.read(path, container=container, **_LOG)
+                return last_lines(log.rstrip(), self._secrets.masker)
         return ""
 
     async def _delete(self, pod: Pod, grace: int | None) -> None:
@@ -190,7 +202,7 @@ class Watched(Instance):
                 self.shipping.add(log.follow, source, log.run)
 
     def _fail(self, failure: Failure) -> None:
-        self._failure = failure
+        self._failure = failure.changed(cause=self._secrets.masker.mask(failure.cause))
         self.stir()
 
     def _be(self, state: InstanceState) -> None:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path, PurePosixPath
 from uuid import uuid4
 
@@ -23,7 +23,7 @@ from fnplane_agent.models.files import in_thread, remove, seal, stepwise
 from fnplane_agent.secrets import RegistryLogin
 from fnplane_core.artifacts import Artifact
 from fnplane_core.clients.agent_link import RuntimeEvent
-from fnplane_core.clock import utc_now
+from fnplane_core.clock import age, utc_now
 from fnplane_core.errors import DomainError
 from fnplane_core.outbound import Outbound
 from fnplane_core.workloads import Launch
@@ -35,19 +35,19 @@ Logins = Callable[[Artifact], Awaitable[list[RegistryLogin]]]
 Note = Callable[[RuntimeEvent], None]
 
 
-def key_of(account: str, artifact: Artifact) -> str:
+def key_of(tenant: str, artifact: Artifact) -> str:
     """Accounts share nothing, as finding an entry proves no right to its source."""
-    return hashlib.sha256(json.dumps([account, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps([tenant, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
 
 
 def keys_of(launches: Iterable[Launch]) -> set[str]:
-    return {key_of(launch.account, artifact) for launch in launches for artifact in launch.artifacts}
+    return {key_of(launch.tenant, artifact) for launch in launches for artifact in launch.artifacts}
 
 
 def places(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
     """By where an instance sees each, such as `models/llama`, where it is within a cache."""
     return {
-        PurePosixPath(it.kind, it.name): PurePosixPath("entries", key_of(launch.account, it), _FILES)
+        PurePosixPath(it.kind, it.name): PurePosixPath("entries", key_of(launch.tenant, it), _FILES)
         for it in launch.artifacts
     }
 
@@ -59,7 +59,7 @@ class Cache:
     async def fill(self, launch: Launch, logins: Logins, outbound: Outbound, limit: int, note: Note) -> None:
         """Have all that it lists. Raises `StartFailed`, or what `logins` does."""
         for artifact in launch.artifacts:
-            job = _Job(artifact, self.root / "entries" / key_of(launch.account, artifact), note)
+            job = _Job(artifact, self.root / "entries" / key_of(launch.tenant, artifact), note)
             try:
                 lock = await self._locked(job)
                 try:
@@ -74,7 +74,7 @@ class Cache:
             with suppress(Timeout, FileNotFoundError), self._lock(entry):  # One that is locked is being downloaded.
                 if entry.name in in_use:
                     os.utime(entry)
-                elif entry.stat().st_mtime < unused_since.timestamp():
+                elif age(datetime.fromtimestamp(entry.stat().st_mtime, UTC)) > utc_now() - unused_since:
                     await in_thread(remove, entry / _DRAFT)
                     with suppress(FileNotFoundError):  # So that a removal that is cut short leaves nothing to mount.
                         (entry / _FILES).rename(entry / _DRAFT)

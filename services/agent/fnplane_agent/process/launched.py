@@ -1,7 +1,9 @@
 """One supervised process, known only through the files in its directory."""
 
 import asyncio
+import hashlib
 import os
+import resource
 import shutil
 import signal
 import subprocess
@@ -12,18 +14,24 @@ from pathlib import Path
 
 import psutil
 
+from fnplane_agent.lines import lines_of
 from fnplane_agent.logs import LogLine
 from fnplane_agent.process import log
+from fnplane_agent.process.supervisor import RLIMIT_LOCKS, SUCCESS
 from fnplane_agent.runtime import last_lines
-from fnplane_agent.secrets import SecretFiles, remove_files, write_files
+from fnplane_agent.secrets import SecretDirectory, SecretFiles
 from fnplane_core.clients.agent_link import Assignment
 from fnplane_core.processes import is_running
 from fnplane_core.wire import Wire
 
 HOST = "127.0.0.1"
 MARKER = "NVCF_INSTANCE_DIR"
-"""Inherited by all that the function starts, so that even a daemon can be found and ended."""
 _LAST_LINES_BYTES = 64 * 1024
+
+
+def mark_of(home: Path) -> int:
+    """The value of `RLIMIT_LOCKS` in the processes of that instance. It is too large to be anyone's real limit."""
+    return 1 << 62 | int.from_bytes(hashlib.sha256(bytes(home)).digest()[:7])
 
 
 class ProcessRecord(Wire):
@@ -46,9 +54,11 @@ class Process:
         self.output_dir = home / "output"
         self.log_bookmark = home / "log.sent"
         self._home = home
+        self._secrets = SecretDirectory(home, home)
         self._pid = record.supervisor_pid
         self._child = child
         self._alive = os.open(home / "alive", os.O_RDONLY | os.O_NONBLOCK)
+        self._was_seen_running = self._is_supervised()
 
     async def ended(self) -> str:
         loop, gone = asyncio.get_running_loop(), asyncio.Event()
@@ -62,18 +72,15 @@ class Process:
             await asyncio.to_thread(self._child.wait)
         while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110 (They are not our children to wait for.)
             await asyncio.sleep(0.05)
-        remove_files(self._home)
-        try:
-            return (self._home / "exit").read_text(encoding="utf-8")[:1000]
-        except FileNotFoundError:
-            return "The function's supervisor was killed, or its machine was restarted."
+        self._secrets.remove_files()
+        return self._exit() or "The function's supervisor was killed, or its machine was restarted."
 
     @property
     def has_succeeded(self) -> bool:
-        return (self._home / "succeeded").exists()
+        return self._exit() == SUCCESS
 
     def write_secrets(self, secrets: SecretFiles) -> None:
-        write_files(self._home, secrets)
+        self._secrets.write(secrets)
 
     def terminate(self) -> None:
         self._signal(signal.SIGTERM)
@@ -83,14 +90,21 @@ class Process:
 
     def last_log_lines(self) -> str:
         kept = b"".join(path.read_bytes() for name in ("log.old", "log") if (path := self._home / name).exists())
-        return last_lines(log.STAMP.sub("", kept[-_LAST_LINES_BYTES:].decode(errors="replace")))
+        return last_lines(log.STAMP.sub(b"", kept[-_LAST_LINES_BYTES:]).decode(errors="replace"), self._secrets.masker)
 
     def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        return log.follow(self._home, self._is_supervised, place, last)
+        return lines_of(log.follow(self._home, self._is_supervised, place, last), self._secrets.masker, place)
 
     def remove(self) -> None:
         os.close(self._alive)
         shutil.rmtree(self._home, ignore_errors=True)
+
+    def _exit(self) -> str:
+        """How the function ended, or nothing if the supervisor has not said. The reserved space reads as zeros."""
+        try:
+            return (self._home / "exit").read_bytes().rstrip(b"\0").decode(errors="replace")[:1000]
+        except FileNotFoundError:
+            return ""
 
     def _is_supervised(self) -> bool:
         """Nothing is ever written to the pipe, so it would block for exactly as long as the supervisor lives."""
@@ -107,14 +121,18 @@ class Process:
 
     def _kill_leftovers(self) -> bool:
         """Kill what the supervisor could not: all of it if it was killed itself. True if there was any."""
-        # An id is not used again while a session has it, so since this boot and with its leader gone it is still ours.
-        session_is_ours = psutil.boot_time() < self.started_at.timestamp() and not is_running(self._pid)
-        found = False
+        # An id is not used again while a session has it, but it is after a reboot.
+        session_is_ours = self._was_seen_running and not is_running(self._pid)
+        found, mark = False, mark_of(self._home)
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
-                in_session = session_is_ours and os.getsid(pid) == self._pid
-                if (in_session or process.environ().get(MARKER) == str(self._home)) and is_running(pid):
+                is_ours = (
+                    (session_is_ours and os.getsid(pid) == self._pid)
+                    or resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark
+                    or process.environ().get(MARKER) == str(self._home)  # Last, as a process may forbid reading it.
+                )
+                if is_ours and is_running(pid):
                     process.kill()
                     found = True
         return found

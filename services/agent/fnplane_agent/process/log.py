@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from fnplane_agent.logs import LINE_BYTES, LogLine, Splitter
+from fnplane_agent.logs import LINE_BYTES, Fragment, Splitter
 
-STAMP = re.compile(r"^\x1e([0-9]{1,12}):([0-9]{1,19}) ", re.MULTILINE)
+STAMP = re.compile(rb"^\x1e([0-9]{1,12}):([0-9]{1,19}) ", re.MULTILINE)
 _POLL_SECONDS = 0.2
 _TYPICAL_LINE_BYTES = 100
 
@@ -22,18 +22,18 @@ class _Stamps:
         self.has_skipped = False
         self.file_time = 0
 
-    def line(self, text: str, place: str, *, continues: bool) -> LogLine:
+    def fragment(self, text: bytes, place: str, *, continues: bool) -> Fragment:
         """Without a stamp, as from a supervisor of the release before, a line's time is that of its file."""
         is_after_gap, self.has_skipped = self.has_skipped, False
         if not continues and (stamp := STAMP.match(text)):
             is_after_gap |= int(stamp[1]) > self._file_number + 1
             self._file_number, self._time, text = int(stamp[1]), int(stamp[2]), text[stamp.end() :]
-        return LogLine(self._time or self.file_time, text, f"{place}:{self._file_number}", is_after_gap)
+        return Fragment(self._time or self.file_time, text, f"{place}:{self._file_number}", is_after_gap)
 
 
 async def follow(
     home: Path, is_running: Callable[[], bool], place: str, last: int | None = None
-) -> AsyncGenerator[LogLine, None]:
+) -> AsyncGenerator[Fragment, None]:
     """A place is an inode, an offset and, since lines have had stamps, the number of the file."""
     inode, offset, file_number, *_ = map(int, f"{place or '0:0'}:-1".split(":"))
     lines, stamps, files = Splitter(), _Stamps(file_number), dict[int, BinaryIO]()
@@ -46,21 +46,23 @@ async def follow(
         if last:
             stamps.has_skipped = _skip(files.values(), last * _TYPICAL_LINE_BYTES)
         while True:
-            is_last = not is_running()
+            is_last, rest = not is_running(), lines.rest
             _open_new(home, files)
             for inode, file in list(files.items()):
                 while chunk := file.read(65536):
                     offset, stamps.file_time = file.tell(), os.fstat(file.fileno()).st_mtime_ns
                     for text, after in lines.feed(chunk):
-                        yield stamps.line(text, f"{inode}:{offset - after}", continues=lines.continues)
+                        yield stamps.fragment(text, f"{inode}:{offset - after}", continues=lines.continues)
                     await asyncio.sleep(0)
                 if len(files) > 1:  # There was a newer one before this was read, so this is whole.
                     files.pop(inode).close()
             if is_last:
                 break
+            if lines.rest and lines.rest != rest:
+                yield Fragment(stamps.file_time, STAMP.sub(b"", lines.rest), "", is_preview=True)
             await asyncio.sleep(_POLL_SECONDS)
         if lines.rest:
-            yield stamps.line(lines.rest.decode(errors="replace"), f"{inode}:{offset}", continues=lines.continues)
+            yield stamps.fragment(lines.rest, f"{inode}:{offset}", continues=lines.continues)
     finally:
         for file in files.values():
             file.close()
@@ -72,7 +74,7 @@ def _size(file: BinaryIO) -> int:
 
 def _may_be(file: BinaryIO, number: int) -> bool:
     """The inode of a file that has gone is soon another's."""
-    stamp = STAMP.search(os.pread(file.fileno(), 2 * LINE_BYTES, 0).decode(errors="replace"))
+    stamp = STAMP.search(os.pread(file.fileno(), 2 * LINE_BYTES, 0))
     return stamp is None or number < 0 or int(stamp[1]) <= number + 1  # A huge line spans two.
 
 

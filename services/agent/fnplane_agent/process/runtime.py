@@ -18,10 +18,12 @@ from pydantic import ValidationError
 
 from fnplane_agent.identity import result_variables
 from fnplane_agent.instance import StartFailed
+from fnplane_agent.logs import UNBUFFERED
 from fnplane_agent.models.paths import directory_variables
-from fnplane_agent.process.launched import HOST, MARKER, Process, ProcessRecord
+from fnplane_agent.process.launched import HOST, MARKER, Process, ProcessRecord, mark_of
+from fnplane_agent.process.supervisor import EXIT_BYTES
 from fnplane_agent.runtime import Launched, Order
-from fnplane_agent.secrets import ACCOUNTS_SECRETS, SECRETS, write_files
+from fnplane_agent.secrets import ACCOUNTS_SECRETS, SECRETS, SecretDirectory
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.workloads import PROCESS_SCHEME, RuntimeKind
@@ -39,6 +41,7 @@ _PORTS = range(20_000, 30_000)
 class ProcessRuntime:
     kind = RuntimeKind.PROCESS
     trouble: str | None = None
+    firewall_trouble = None
 
     def __init__(self, directory: Path) -> None:
         self._directory = directory.resolve()
@@ -53,7 +56,7 @@ class ProcessRuntime:
         await order.before_start()
         try:
             (home / "output").mkdir(parents=True)
-            write_files(home, order.secrets)
+            SecretDirectory(home, home).write(order.secrets)
             for seen, kept in order.artifacts.items():
                 (home / seen).parent.mkdir(parents=True, exist_ok=True)
                 (home / seen).symlink_to(kept)
@@ -71,7 +74,7 @@ class ProcessRuntime:
                 found.append(Process(home, record))
                 self._ports[home] = record.port
             except (FileNotFoundError, ValidationError):
-                # Without a whole record, either its function was never started or the machine has lost power since.
+                # Nothing was started before its record was whole. Only a function's can be lost in a power cut.
                 shutil.rmtree(home, ignore_errors=True)
             except NotADirectoryError:
                 log.warning("%s is not an instance's directory", home)
@@ -91,7 +94,11 @@ class ProcessRuntime:
             **result_variables(assignment, str(home / "output")),
             **directory_variables(launch, home),
         }
-        task = (launch.image.removeprefix(PROCESS_SCHEME), command, {**inherited, **order.environment, **ours})
+        environment = {**inherited, **UNBUFFERED, **order.environment, **ours}
+        task = (launch.image.removeprefix(PROCESS_SCHEME), command, environment, mark_of(home))
+        (home / "log").touch()
+        with (home / "exit").open("wb") as exit_file:  # The disk may be full by the time that the function ends.
+            os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
         os.mkfifo(home / "alive", 0o600)
         alive = os.open(home / "alive", os.O_RDWR)
         try:
@@ -112,7 +119,7 @@ class ProcessRuntime:
             record = ProcessRecord(
                 assignment=assignment, devices=devices, port=port, supervisor_pid=child.pid, started_at=utc_now()
             )
-            write_atomically(home / _RECORD, record.model_dump_json(), durable=False)
+            write_atomically(home / _RECORD, record.model_dump_json(), durable=launch.task is not None)
             process = Process(home, record, child)
             child.stdin.write(marshal.dumps(task))
         return process

@@ -2,39 +2,84 @@
 
 It is started as a script in the instance's directory, and imports little, since every instance has one and every cold
 start waits for it. It inherits the write end of a named pipe, whose closing tells an agent that it has gone.
-SIGTERM is passed on to the function's process group, and SIGUSR1 kills the group.
+SIGTERM is passed on to the function's process group, and SIGUSR1 kills the group. As a subreaper it becomes the parent
+of every orphan among the function's descendants, and it kills them all when the function has ended.
 """
 
+import ctypes
 import marshal
 import os
+import resource
 import signal
 import sys
 import threading
 import time
 
 LOG_BYTES = 1024 * 1024
+EXIT_BYTES = 4096
+SUCCESS = "The function exited with code 0."
+RLIMIT_LOCKS = 10
+"""Linux does not enforce this limit, and children inherit it whatever they do to their session and environment. So its
+value can mark an instance's processes, for the agent to find them if the supervisor is killed."""
+
+_PR_SET_CHILD_SUBREAPER = 36
+_PASSED_ON = {signal.SIGTERM, signal.SIGUSR1}
+_READ_BYTES = 65536
 
 
-def keep_log(source: int, path: str) -> None:
-    """Keep between one and two `LOG_BYTES` of the latest output. A full disk loses output but stops nothing.
+class LogFile:
+    """Keeps between one and two `LOG_BYTES` of the latest output. A full disk loses whole lines but stops nothing.
 
-    Each line begins with a stamp: the number of the file, by which a reader knows that it missed one, and the time.
+    Each line begins with a stamp: the number of the file and the time. A number that is skipped tells a reader that
+    it has missed something.
     """
-    size, number, is_new_line = 0, 0, True
-    while read := os.read(source, 65536):
-        cut = read.find(b"\n") + 1 if size >= LOG_BYTES else 0  # A file ends with a line, unless that is huge.
-        for output in filter(None, (read[:cut], read[cut:])):
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._size = self._number = 0
+        self._is_new_line = True
+        self._unwritten = b""
+
+    def copy_from(self, source: int) -> None:
+        while read := os.read(source, _READ_BYTES):
+            cut = (
+                read.find(b"\n") + 1 if self._size >= LOG_BYTES else 0
+            )  # A file ends with a line, unless that is huge.
+            for output in filter(None, (read[:cut], read[cut:])):
+                self._add(output)
+        self._flush()
+
+    def _add(self, output: bytes) -> None:
+        self._flush()
+        if len(self._unwritten) > _READ_BYTES:
+            self._drop_lines()
+        if not self._unwritten and self._size >= LOG_BYTES * (1 if self._is_new_line else 2):
             try:
-                if size >= LOG_BYTES * (1 if is_new_line else 2):
-                    size, number = 0, number + 1
-                    os.replace(path, f"{path}.old")
-                stamp = b"\x1e%d:%d " % (number, time.time_ns())
-                stamped = stamp * is_new_line + output[:-1].replace(b"\n", b"\n" + stamp) + output[-1:]
-                is_new_line = output.endswith(b"\n")
-                with open(path, "ab") as log:
-                    size += log.write(stamped)
+                os.replace(self._path, f"{self._path}.old")
+                self._size, self._number = 0, self._number + 1
+            except FileNotFoundError:
+                self._size = 0
             except OSError:
-                continue
+                pass
+        stamp = b"\x1e%d:%d " % (self._number, time.time_ns())
+        self._unwritten += stamp * self._is_new_line + output[:-1].replace(b"\n", b"\n" + stamp) + output[-1:]
+        self._is_new_line = output.endswith(b"\n")
+        self._flush()
+
+    def _drop_lines(self) -> None:
+        """Keep only the end of the line that is partly in the file, and the start of the one that is being written."""
+        first, newline, rest = self._unwritten.partition(b"\n")
+        self._unwritten = first[:_READ_BYTES] + newline + rest.rpartition(b"\n")[2][:_READ_BYTES]
+        self._number += 2
+
+    def _flush(self) -> None:
+        try:
+            while self._unwritten:
+                with open(self._path, "ab", buffering=0) as log:
+                    written = log.write(self._unwritten)
+                self._size, self._unwritten = self._size + written, self._unwritten[written:]
+        except OSError:
+            pass
 
 
 def signal_group(group: int, number: int) -> None:
@@ -44,10 +89,34 @@ def signal_group(group: int, number: int) -> None:
         pass
 
 
-def supervise(home: str, directory: str, command: list[str], environment: dict[str, str]) -> str:
+def kill_children() -> list[int]:
+    """Returns the ids of those that it may signal. No other process can get such an id until the child is reaped."""
+    killed = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                parent = int(stat.read().rpartition(b")")[2].split()[1])
+            if parent == os.getpid():
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+        except (OSError, IndexError):
+            continue
+    return killed
+
+
+def kill_descendants() -> None:
+    """Kill them one generation at a time, as the children of each become ours."""
+    while killed := kill_children():
+        for pid in killed:
+            os.waitpid(pid, 0)
+
+
+def supervise(home: str, directory: str, command: list[str], environment: dict[str, str], mark: int) -> str:
     """Return how the function ended."""
-    passed_on = {signal.SIGTERM, signal.SIGUSR1}
-    signal.pthread_sigmask(signal.SIG_BLOCK, passed_on)
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    if resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(RLIMIT_LOCKS, (mark, resource.RLIM_INFINITY))
     output, function_output = os.pipe()
     os.environ["PATH"] = environment.get("PATH", os.defpath)
     try:
@@ -72,19 +141,34 @@ def supervise(home: str, directory: str, command: list[str], environment: dict[s
         return f"The function's command {command[0][:200]} cannot be run: {error.strerror}."
     os.chdir(home)
     os.close(function_output)
-    logger = threading.Thread(target=keep_log, args=(output, f"{home}/log"), daemon=True)
+    logger = threading.Thread(target=LogFile(f"{home}/log").copy_from, args=(output,), daemon=True)
     logger.start()
     signal.signal(signal.SIGTERM, lambda *_: signal_group(pid, signal.SIGTERM))
     signal.signal(signal.SIGUSR1, lambda *_: signal_group(pid, signal.SIGKILL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, passed_on)
-    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _PASSED_ON)
+    while (reaped := os.wait())[0] != pid:
+        pass
+    signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     signal_group(pid, signal.SIGKILL)
-    logger.join(0.5)  # A process that has left the group may hold the pipe open. The agent finds those.
-    if code == 0:
-        os.mkdir(f"{home}/succeeded")
-    if code < 0:
+    kill_descendants()
+    logger.join(2)  # A process of another user, which cannot be killed, may hold the pipe open.
+    if (code := os.waitstatus_to_exitcode(reaped[1])) < 0:
         return f"The function was killed by signal {-code} ({signal.strsignal(-code)})."
-    return f"The function exited with code {code}."
+    return f"The function exited with code {code}." if code else SUCCESS
+
+
+def record_exit(file: int, outcome: str) -> None:
+    """Write into the space that the agent has reserved.
+
+    A full copy-on-write file system may refuse even that. Then wait for room, unless the instance is told to stop.
+    """
+    while True:
+        try:
+            os.pwrite(file, outcome.encode(errors="replace")[:EXIT_BYTES], 0)
+            return
+        except OSError:
+            if signal.sigtimedwait(_PASSED_ON, 1):
+                return
 
 
 def main() -> None:
@@ -92,9 +176,8 @@ def main() -> None:
     os.set_inheritable(int(sys.argv[1]), False)
     # The agent sends this only once its record of us is on disk. If it dies first, nothing runs unrecorded.
     if order := sys.stdin.buffer.read():
-        outcome = supervise(home, *marshal.loads(order))
-        with open(f"{home}/exit", "w", encoding="utf-8") as file:
-            file.write(outcome)
+        exit_file = os.open("exit", os.O_WRONLY)
+        record_exit(exit_file, supervise(home, *marshal.loads(order)))
 
 
 if __name__ == "__main__":

@@ -2,42 +2,45 @@
 
 import asyncio
 import io
-import os
 import zipfile
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import Any
 
+from fnplane_agent.tasks.files import File, title
 from fnplane_relay.frames import CHUNK_BYTES
 from fnplane_relay.worker.outputs import open_output
 
 
 class _Outlet(io.RawIOBase):
     def __init__(self) -> None:
-        self._pieces: list[bytes] = []
+        self.unsent = bytearray()
 
     def write(self, piece: Any) -> int:
-        self._pieces.append(bytes(piece))
+        self.unsent += piece
         return len(piece)
 
     def take(self) -> bytes:
-        pieces, self._pieces = self._pieces, []
-        return b"".join(pieces)
+        unsent, self.unsent = self.unsent, bytearray()
+        return bytes(unsent)
 
 
-async def zipped(directory: str, files: Mapping[str, int]) -> AsyncIterator[bytes]:
-    """`files` has the size of each, by its path in the directory. Raises `OSError`."""
-    chunks = _chunks(directory, files)
+async def zipped(directory: str, top: str, files: Iterable[File]) -> AsyncIterator[bytes]:
+    """Yield a zip of `files`, named from the folder `top`. Any that are gone are left out. Raises `OSError`."""
+    chunks = _chunks(directory, top, files)
     while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
         yield chunk
 
 
-def _chunks(directory: str, files: Mapping[str, int]) -> Iterator[bytes]:
+def _chunks(directory: str, top: str, files: Iterable[File]) -> Iterator[bytes]:
     with zipfile.ZipFile(outlet := _Outlet(), "w") as archive:
-        for path, left in files.items():
-            # Where a backslash parts a path, a name with one could lead out of the folder that it is unpacked in.
-            title = os.fsencode(path).decode(errors="replace").replace("\\", "_")
-            with open_output(directory, path) as file, archive.open(title, "w", force_zip64=True) as member:
+        for path, left, _ in files:
+            try:
+                file = open_output(directory, path)
+            except FileNotFoundError:
+                continue
+            with file, archive.open(title(path.removeprefix(f"{top}/")), "w", force_zip64=True) as member:
                 while piece := file.read(min(left, CHUNK_BYTES)):  # No more than was counted, should it grow.
                     left -= member.write(piece)
-                    yield outlet.take()
+                    if len(outlet.unsent) >= CHUNK_BYTES:
+                        yield outlet.take()
     yield outlet.take()

@@ -1,9 +1,13 @@
 """A task's progress file, and the rules that it must keep."""
 
+import asyncio
 import json
 import math
-import re
-from datetime import datetime, timedelta
+import os
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from datetime import timedelta
 from typing import Annotated
 from uuid import UUID
 
@@ -14,8 +18,9 @@ from fnplane_core.wire import Text, Wire, iso_duration
 from fnplane_relay.worker.outputs import open_output
 
 FILE = "progress"
+LOOK_SECONDS = 0.05
 
-_RESULT_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9!_.*'()-]{1,190}")
+_HALF_WRITTEN_SECONDS = 1
 
 
 class Broken(Exception):
@@ -33,9 +38,46 @@ class Written(Wire):
     def progress(self) -> Progress:
         return Progress(percent=self.percent_complete, name=self.name, metadata=self.metadata)
 
-    def require_fresh(self, now: datetime, timeout: timedelta) -> None:
-        if self.percent_complete < 100 and now - self.last_updated_at > timeout:
-            raise Broken(f"lastUpdatedAt is more than {iso_duration(timeout)} old")
+
+async def follow(
+    directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
+) -> AsyncIterator[Written]:
+    """Yield each write that changes the name or the percentage, until the task has exited. Raises `Broken`.
+
+    `lastUpdatedAt` must change within `timeout`. It is never compared with the wall clock, which may step.
+    """
+    latest: Written | None = None
+    seen, is_last = None, False
+    broken_since, updated_at = math.inf, time.monotonic()
+    while not is_last:
+        is_last, now, before = has_exited(), time.monotonic(), latest
+        try:
+            if (text := read(directory)) is not None and text != seen:
+                seen, latest = text, parse(text, task_id)
+            broken_since = math.inf
+        except Broken:
+            broken_since = math.inf if _is_full(directory) else min(broken_since, now)
+            if now - broken_since >= (0 if is_last else _HALF_WRITTEN_SECONDS):
+                raise
+        if latest is None or before is None or latest.last_updated_at != before.last_updated_at:
+            updated_at = now
+        elif latest.percent_complete < 100 and not is_last and now - updated_at > timeout.total_seconds():
+            if not _is_full(directory):
+                raise Broken(f"lastUpdatedAt has not changed for {iso_duration(timeout)}")
+            updated_at = now
+        if latest and (
+            before is None or (latest.name, latest.percent_complete) != (before.name, before.percent_complete)
+        ):
+            yield latest
+        await asyncio.sleep(0 if is_last else LOOK_SECONDS)
+
+
+def _is_full(directory: str) -> bool:
+    """Return whether the disk is out of bytes or inodes. A task cannot then be blamed for its progress file."""
+    with suppress(OSError):
+        disk = os.statvfs(directory)
+        return bool((disk.f_blocks and not disk.f_bavail) or (disk.f_files and not disk.f_favail))
+    return False
 
 
 def read(directory: str) -> bytes | None:
@@ -48,7 +90,7 @@ def read(directory: str) -> bytes | None:
         raise Broken(f"it cannot be read ({error.strerror})") from error
 
 
-def parse(text: bytes, task_id: UUID, *, uploads: bool) -> Written:
+def parse(text: bytes, task_id: UUID) -> Written:
     if len(text) > PROGRESS_BYTES:
         raise Broken(f"it is larger than {PROGRESS_BYTES} bytes")
     try:
@@ -62,8 +104,6 @@ def parse(text: bytes, task_id: UUID, *, uploads: bool) -> Written:
         raise Broken("taskId is not this task's")
     if written.name and written.percent_complete == 0:
         raise Broken("percentComplete must be at least 1 once there is a name")
-    if uploads and written.name and not _RESULT_NAME.fullmatch(written.name):
-        raise Broken("name must be that of a directory beside it: 1 to 190 letters, digits and !-_.*'()")
     return written
 
 

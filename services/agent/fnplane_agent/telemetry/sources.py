@@ -1,6 +1,5 @@
 """What there is to export of an instance."""
 
-import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
@@ -16,6 +15,7 @@ from fnplane_agent.identity import Location
 from fnplane_agent.logs import FollowLog
 from fnplane_agent.metrics import worker_metrics
 from fnplane_core.clients.agent_link import Assignment
+from fnplane_core.clock import age
 from fnplane_core.files import write_atomically
 from fnplane_relay.tracing import OwnerSpan
 
@@ -53,17 +53,21 @@ class TaskRun:
     def __init__(self, assignment: Assignment, started_at: datetime) -> None:
         self.measures = Measures(self._metrics, deque())
         self._launch = assignment.launch
-        self._started_at = started_at.timestamp()
+        self._started_at = started_at
 
     def end(self, *, succeeded: bool) -> None:
         """Its trace has the task's id, so that it is easy to find and the task can add spans of its own."""
         id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
         if telemetries and int.from_bytes(id[-4:]) < telemetries.sample_ratio * 2**32:
-            span = OwnerSpan("run task", id, b"", id[:8], {}, int(self._started_at * 10**9), self.measures.spans)
+            span = OwnerSpan(
+                "run task", id, b"", id[:8], {}, int(self._started_at.timestamp() * 10**9), self.measures.spans
+            )
             span.end(0, whole=succeeded)
 
     def _metrics(self) -> Iterable[Metric]:
-        yield GaugeMetricFamily("nvct_task_running_seconds", "Time since its start", time.time() - self._started_at)
+        yield GaugeMetricFamily(
+            "nvct_task_running_seconds", "Time since its start", age(self._started_at).total_seconds()
+        )
 
 
 def resource_of(assignment: Assignment, location: Location) -> dict[str, str]:

@@ -1,6 +1,6 @@
 from typing import Annotated
 
-from fastapi import Path
+from fastapi import Path, Query
 
 from fnplane_api.accounts.schemas import (
     AccountList,
@@ -15,7 +15,7 @@ from fnplane_api.accounts.schemas import (
 )
 from fnplane_api.accounts.service import Administration
 from fnplane_api.accounts.store import Account, Accounts
-from fnplane_core.clients.accounts import Found, Limits
+from fnplane_core.clients.accounts import Found, FoundAccount, Limits
 from fnplane_core.identity import AccountId, Scope
 from fnplane_core.service import provided, requires, router
 
@@ -85,8 +85,13 @@ async def get_limits(account: AccountId, accounts: TheAccounts) -> Limits:
 
 
 @routes.get("/internal/v1/accounts", dependencies=CAN_READ)
-async def find_account(id: str, accounts: TheAccounts) -> Found:
-    return Found(nca_id=id if await accounts.exists(id) else None)
+async def find_account(
+    id: str, accounts: TheAccounts, issued_at: Annotated[float | None, Query(alias="issuedAt")] = None
+) -> FoundAccount:
+    generation = await accounts.generation(id, issued_at)
+    return FoundAccount(
+        nca_id=id if await accounts.is_managed(id) else None, generation=generation or 0, deleted=generation is None
+    )
 
 
 @routes.get("/internal/v1/clients", dependencies=CAN_READ)

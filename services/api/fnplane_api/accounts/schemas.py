@@ -66,6 +66,8 @@ class _Shown(Limits):
     nca_id: str
     name: str
     last_updated_at: datetime
+    generation: int
+    """How many deleted accounts had this id before."""
 
 
 class AccountView(_Shown):

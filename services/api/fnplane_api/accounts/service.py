@@ -5,15 +5,16 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from fnplane_api.accounts.cleanup import Cleaner
 from fnplane_api.accounts.gpu_limits import GpuLimits
 from fnplane_api.accounts.holdings import Holdings
 from fnplane_api.accounts.schemas import AccountDetails, AccountPatch, AccountView, NewAccount
-from fnplane_api.accounts.store import SHELF, Account, AccountClient, Accounts
+from fnplane_api.accounts.store import SHELF, Account, AccountClient, Accounts, Cleanup
 from fnplane_api.registries.schemas import CredentialView
 from fnplane_core.bus import Bus
 from fnplane_core.clients.accounts import Limits
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound
+from fnplane_core.errors import Conflict, Invalid, NotFound, Unavailable
 from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT
 from fnplane_core.notices import CLIENTS_CHANGED
 
@@ -23,13 +24,22 @@ class Administration:
     accounts: Accounts
     gpu_limits: GpuLimits
     holdings: Holdings
+    cleaner: Cleaner
     bus: Bus
     clock: Clock
 
     async def create(self, id: str, given: NewAccount) -> Account:
-        """It takes over whatever keys and issuers have already made under that id."""
-        before = await self.accounts.records.get(SHELF, id) or Account(id=id, name=id, updated_at=self.clock())
-        wanted = self._limited(before.changed(name=given.name, limits={}, deleted=False), given.limits())
+        """Make an account. It adopts what keys and issuers have made under its id, but nothing of a deleted one's."""
+        if (before := await self.accounts.record(id)).is_closed:
+            try:
+                await self.cleaner.clean(before)
+            except Invalid as obstacle:
+                raise Conflict(f"The deleted account with this id is not gone yet. {obstacle}") from obstacle
+            before = await self.accounts.record(id)
+            if before.is_closed and before.cleanup is not Cleanup.DONE:
+                raise Conflict(f"Account {id} is being deleted.")
+        blank = before.changed(name=given.name, limits={}, deleted=False, cleanup=Cleanup.NONE)
+        wanted = self._limited(blank, given.limits())
         if await self.accounts.exists(id) or (account := await self.accounts.records.save(wanted)) is None:
             raise Conflict(f"Account {id} already exists.")
         async with AsyncExitStack() as undo:
@@ -42,6 +52,7 @@ class Administration:
                 added = await self.holdings.registries.add(id, credential, system=True)
                 undo.push_async_callback(self.holdings.registries.discard, id, added)
             await self.gpu_limits.tell(account)
+            await self.cleaner.tell_apikeys(account)
             undo.pop_all()
         return account
 
@@ -53,17 +64,23 @@ class Administration:
         return account
 
     async def delete(self, id: str) -> None:
-        """Its record stays with every limit at 0, so that a key which outlives it can make nothing."""
-        await self.accounts.get(id)
+        """Delete an account, or finish doing so. Its record stays, with every limit at 0."""
         if id == DEFAULT_ACCOUNT:
             raise Invalid("The default account cannot be deleted.")
-        await self.holdings.clear(id)
-        for client_id in (await self.clients()).get(id, ()):
-            await self.disassociate(id, client_id)
-        nothing = dict.fromkeys(Limits.model_fields, 0)
-        await self.gpu_limits.tell(
-            await self.accounts.change(id, lambda it: self._limited(it.changed(deleted=True), nothing))
-        )
+        account = await self.accounts.record(id)
+        if not account.is_closed or account.cleanup is Cleanup.DONE:
+            await self.accounts.get(id)
+            await self.holdings.require_deletable(id)
+            nothing = dict.fromkeys(Limits.model_fields, 0)
+            account = await self.accounts.change(
+                id, lambda it: self._limited(it.changed(deleted=True, cleanup=Cleanup.NONE), nothing)
+            )
+        try:
+            await self.cleaner.clean(account)
+        except Unavailable as outage:
+            raise Unavailable(f"Account {id} is deleted, and the rest follows by itself. {outage}") from outage
+        except Invalid as obstacle:
+            raise Conflict(f"Account {id} is deleted, but is not gone yet. {obstacle}") from obstacle
 
     async def associate(self, id: str, client_id: str) -> None:
         await self.accounts.get(id)
@@ -113,7 +130,8 @@ class Administration:
 
     def _shown(self, account: Account) -> dict[str, Any]:
         limits = dict(self.accounts.limits_of(account))
-        return limits | {"nca_id": account.id, "name": account.name, "last_updated_at": account.updated_at}
+        names = {"nca_id": account.id, "name": account.name, "generation": account.generation}
+        return limits | names | {"last_updated_at": account.updated_at}
 
     def _limited(self, account: Account, limits: Mapping[str, int]) -> Account:
         # One that has had a GPU limit may be losing it.
@@ -131,5 +149,6 @@ class Administration:
     async def _restore(self, before: Account) -> None:
         """Undo a creation. The record stays, since the serial of its GPU limit must never fall."""
         await self.accounts.change(
-            before.id, lambda it: self._limited(it.changed(deleted=True, limits={}), before.limits)
+            before.id,
+            lambda it: self._limited(it.changed(deleted=True, limits={}, cleanup=before.cleanup), before.limits),
         )

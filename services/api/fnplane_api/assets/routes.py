@@ -4,14 +4,17 @@ from uuid import UUID
 from fastapi import Depends, Path, Request, Response
 from starlette.responses import StreamingResponse
 
+from fnplane_api.accounts.store import Accounts
 from fnplane_api.assets.schemas import AssetList, AssetView, CreatedAsset, DownloadLink, NewAsset, OneAsset
 from fnplane_api.assets.service import Assets, Reach, blob_of
 from fnplane_api.assets.store import Asset
 from fnplane_core.clients.api import AssetContent
+from fnplane_core.errors import Forbidden
 from fnplane_core.identity import AccountId, Principal, Scope
-from fnplane_core.identity.authenticator import bearer_of
+from fnplane_core.identity.authenticator import Authenticator, bearer_of
 from fnplane_core.identity.keys import digest_of
 from fnplane_core.service import Guard, part, provided, requires, router
+from fnplane_core.service.guards import SENDER
 from fnplane_core.service.links import origin_of
 
 routes = router()
@@ -25,10 +28,15 @@ TheAssets = Annotated[Assets, provided(Assets)]
 
 
 class LinkGuard(Guard):
-    """The link is its own credential. Gives its asset."""
+    """The link is its own credential, which ends with its account and with the key that made it. Gives its asset."""
 
     async def admit(self, request: Request) -> Asset:
-        return await part(request, Assets).follow(request.path_params["token"], uploads=request.method == "PUT")
+        link, asset = await part(request, Assets).follow(request.path_params["token"], uploads=request.method == "PUT")
+        if await part(request, Accounts).generation(link.account) is None:
+            raise Forbidden("The link's account has been deleted.")
+        if link.key:
+            await part(request, Authenticator).require_key(link.account, link.key_owner, link.key)
+        return asset
 
 
 async def _reach(caller: Annotated[Principal, requires(Scope.INVOKE_FUNCTION)], request: Request) -> Reach:
@@ -90,4 +98,4 @@ async def locate_asset(id: AssetId, account: AccountId, assets: TheAssets) -> As
 
 async def _url(request: Request, assets: Assets, asset: Asset, *, uploads: bool) -> str:
     origin = assets.settings.public_url or origin_of(request.scope)
-    return origin + LINK.format(token=await assets.link(asset, uploads=uploads))
+    return origin + LINK.format(token=await assets.link(asset, request.scope[SENDER], uploads=uploads))

@@ -14,6 +14,7 @@ from fnplane_api.assets.store import Asset, AssetLink
 from fnplane_core.blobs import Blobs
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Forbidden, Invalid, NotFound, TooLarge, Unavailable
+from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace
@@ -75,20 +76,26 @@ class Assets:
             asset = await self.get(Reach(asset.account), asset.id)
         await self._discard(asset.blob)
 
-    async def link(self, asset: Asset, *, uploads: bool) -> str:
-        """Return its token."""
+    async def link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
+        """Make a link, and return its token."""
         token, until = secrets.token_urlsafe(), self._clock() + timedelta(seconds=self.settings.asset_link_seconds)
         await self._links.insert(
             AssetLink(
-                digest=digest_of(token), account=asset.account, asset_id=asset.id, uploads=uploads, keep_until=until
+                digest=digest_of(token),
+                account=asset.account,
+                asset_id=asset.id,
+                uploads=uploads,
+                key=caller.key,
+                key_owner=caller.subject if caller.key else "",
+                keep_until=until,
             )
         )
         return token
 
-    async def follow(self, token: str, *, uploads: bool) -> Asset:
+    async def follow(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
         link = await self._links.get(digest_of(token))
         if link and link.uploads == uploads and (asset := await self._assets.get(link.account, link.asset_id)):
-            return asset
+            return link, asset
         raise Forbidden("The link is wrong or has expired, or its asset is gone.")
 
     async def upload(self, asset: Asset, chunks: AsyncIterable[bytes], declared_bytes: int) -> None:

@@ -30,3 +30,6 @@ class AssetLink(Record):
     account: str
     asset_id: UUID
     uploads: bool
+    key: str = ""
+    """The reference of the API key that asked for it, with which it ends. Empty if a token asked."""
+    key_owner: str = ""

@@ -1,8 +1,9 @@
 from typing import Annotated
 
-from fastapi import Query
-from pydantic import Field
+from fastapi import Query, Request
+from pydantic import Field, NonNegativeInt
 
+from fnplane_api.accounts.generations import generation_asked_for
 from fnplane_api.audit.service import Audit, Audited
 from fnplane_core.audit import Window
 from fnplane_core.clients.audit import Entries
@@ -14,13 +15,17 @@ routes = router("/v2/nvcf")
 
 class Filters(Window):
     service: list[Audited] = Field(default_factory=list)
+    generation: NonNegativeInt | None = None
 
 
 @routes.get("/audit")
 async def list_audit(
     caller: Annotated[Principal, requires(Scope.READ_AUDIT, outlives_account=True)],
     filters: Annotated[Filters, Query()],
+    request: Request,
     audit: Annotated[Audit, provided(Audit)],
 ) -> Entries:
     """Newest first. Send a page's `cursor` for the next."""
-    return await audit.page(caller.account, Window(**filters.model_dump(exclude={"service"})), filters.service)
+    generation = await generation_asked_for(request, caller, filters.generation)
+    window = Window(**filters.model_dump(exclude={"service", "generation"}))
+    return await audit.page(caller.account, window.within(generation.since, generation.until), filters.service)

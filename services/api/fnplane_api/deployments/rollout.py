@@ -4,6 +4,7 @@ from contextlib import suppress
 from datetime import timedelta
 from uuid import UUID
 
+from fnplane_api.accounts.store import Accounts
 from fnplane_api.deployments import model
 from fnplane_api.deployments.gauges import StateGauges
 from fnplane_api.deployments.model import Deployment, GpuSpec
@@ -12,8 +13,8 @@ from fnplane_api.store import Rollout, Version, VersionStore, secrets_path
 from fnplane_core.artifacts import artifacts_of
 from fnplane_core.bus import Bus
 from fnplane_core.clients.api import FunctionStatus
-from fnplane_core.clients.icms import IcmsClient, WorkloadView
-from fnplane_core.clock import Clock
+from fnplane_core.clients.icms import IcmsClient, WorkloadView, instance_ids
+from fnplane_core.clock import Clock, age
 from fnplane_core.errors import NotFound
 from fnplane_core.loops import Loop
 from fnplane_core.notices import ROUTES_CHANGED
@@ -29,11 +30,19 @@ _UNCONFIRMED_GRACE = timedelta(minutes=5)
 
 class Rollouts:
     def __init__(
-        self, store: VersionStore, icms: IcmsClient, bus: Bus, board: LoadBoard, gauges: StateGauges, clock: Clock
+        self,
+        store: VersionStore,
+        accounts: Accounts,
+        icms: IcmsClient,
+        bus: Bus,
+        board: LoadBoard,
+        gauges: StateGauges,
+        clock: Clock,
     ) -> None:
         self.loop = Loop("Rolling out", self.reconcile, self._marks, every=_SWEEP_SECONDS)
         self.gauges = gauges
         self._store = store
+        self._accounts = accounts
         self._icms = icms
         self._bus = bus
         self._board = board
@@ -53,7 +62,7 @@ class Rollouts:
         version = await self._store.versions.get(rollout.account, rollout.function_id, rollout.version_id)
         if version is None or version.deployment is None or version.deployment.id != deployment_id:
             self.gauges.forget(deployment_id)
-            if rollout.confirmed or self._clock() - rollout.created_at > _UNCONFIRMED_GRACE:
+            if rollout.confirmed or age(rollout.created_at, self._clock()) > _UNCONFIRMED_GRACE:
                 await self._remove_workloads(rollout)
                 await self._store.rollouts.delete(rollout)
             return None
@@ -70,7 +79,7 @@ class Rollouts:
             return _UNSETTLED_SECONDS
         self.gauges.note(version, version.deployment, fleet)
         if version.deployment.draining:
-            return await self._drain(version, version.deployment)
+            return await self._drain(version, version.deployment, fleet)
         if version.deployment.warm_until:
             return await self._keep_warm(version, version.deployment, fleet)
         return await self._follow(version, version.deployment, fleet)
@@ -90,7 +99,8 @@ class Rollouts:
         current = {id for id, workload in fleet.items() if workload.spec.generation >= deployment.generation}
         stale = [spec for spec in deployment.specs if spec.gpu_specification_id not in current]
         for spec in stale:
-            await self._icms.put_workload(spec.gpu_specification_id, _workload(version, deployment, spec))
+            workload = _workload(version, deployment, spec, (await self._accounts.record(version.account)).generation)
+            await self._icms.put_workload(spec.gpu_specification_id, workload)
         return None if stale else list(fleet.values())
 
     async def _follow(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> float | None:
@@ -112,10 +122,10 @@ class Rollouts:
         delay = await self._follow(version, deployment, fleet)
         return (deployment.warm_until - self._clock()).total_seconds() if delay is None else delay
 
-    async def _drain(self, version: Version, deployment: Deployment) -> float:
+    async def _drain(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> float:
         # The first wait lets calls that were routed just before the undeploy reach their queue.
-        if (self._clock() - deployment.updated_at).total_seconds() >= _DRAIN_POLL_SECONDS:
-            load = await self._board.fresh_load(version.id)
+        if age(deployment.updated_at, self._clock()).total_seconds() >= _DRAIN_POLL_SECONDS:
+            load = await self._board.fresh_load(version.id, instance_ids(fleet))
             if load and not load.queued and not load.running:
                 return await self._write(version.changed(deployment=None))
         return _DRAIN_POLL_SECONDS
@@ -123,7 +133,7 @@ class Rollouts:
     async def _keep_in_error(self, rollout: Rollout, version: Version, deployment: Deployment) -> float | None:
         if any(not workload.removed for workload in await self._icms.fleet(version.id)):
             await self._remove_workloads(rollout)
-        if self._clock() - deployment.updated_at < model.ERROR_KEPT:
+        if age(deployment.updated_at, self._clock()) < model.ERROR_KEPT:
             return None
         return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=None))
 
@@ -138,7 +148,7 @@ class Rollouts:
         return _AT_ONCE
 
 
-def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> WorkloadSpec:
+def _workload(version: Version, deployment: Deployment, spec: GpuSpec, account_generation: int) -> WorkloadSpec:
     definition, health = version.definition, version.definition.health
     assert health
     image, url = definition.container_image or "", definition.helm_chart
@@ -153,6 +163,7 @@ def _workload(version: Version, deployment: Deployment, spec: GpuSpec) -> Worklo
         autoscaling=spec.autoscaling_configuration,
         launch=Launch(
             account=version.account,
+            account_generation=account_generation,
             function_id=version.function_id,
             version_id=version.id,
             function_name=definition.name,

@@ -10,7 +10,7 @@ from fnplane_api.sharing.schemas import MOST_PARTIES, Party
 from fnplane_api.sharing.store import Sharing, SharingLead
 from fnplane_api.store import Version, VersionStore
 from fnplane_core.clients.api import EVERYONE
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, age
 from fnplane_core.errors import Conflict, Invalid, NotFound
 from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT
 
@@ -81,7 +81,7 @@ class Sharings:
             elif kept != sharing.version_parties:
                 await store.sharings.replace(sharing.changed(version_parties=kept))
         async for lead in store.leads.scan():
-            if self._clock() - lead.written_at > _SETTLED_AFTER:
+            if age(lead.written_at, self._clock()) > _SETTLED_AFTER:
                 granted = await store.sharings.get(lead.function_id)
                 if not (granted and granted.names(lead.party)):
                     await store.leads.delete(lead)

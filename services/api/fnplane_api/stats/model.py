@@ -68,10 +68,14 @@ class Recent:
         return points[::-1]
 
     def _step(self) -> int:
-        return int(self._clock() // STEP_SECONDS)
+        now = int(self._clock() // STEP_SECONDS)
+        if self._steps and (ahead := self._steps[-1][0] - now) > 0:  # The clock has stepped back, so the past does too.
+            self._steps = deque((step - ahead, samples) for step, samples in self._steps)
+        return now
 
     def _samples(self) -> defaultdict[str, Sample]:
-        now, steps = self._step(), self._steps
+        now = self._step()
+        steps = self._steps
         if not steps or steps[-1][0] < now:
             steps.append((now, defaultdict(Sample)))
             while steps[0][0] < now - KEPT_SECONDS // STEP_SECONDS or sum(len(it) for _, it in steps) > _MOST_SAMPLES:

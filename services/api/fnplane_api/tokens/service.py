@@ -1,4 +1,4 @@
-"""Issuing delegated tokens. None is stored, so none can be revoked: they are short-lived instead."""
+"""Issuing delegated tokens. None is stored: each names the credential that asked for it, and ends with that."""
 
 from fnplane_api.functions.service import Functions
 from fnplane_core.clients.apikeys import ApiKeysClient
@@ -27,5 +27,8 @@ class DelegatedTokens:
             client_id=client_id,
             intended_functions=intended,
             expires_at=int(min(now + _SECONDS, caller.expires_at)),
+            generation=caller.generation,
+            key=caller.key,
+            issuer=caller.issuer,
         )
         return await self._notary.notarize(AUDIENCE, delegation, max(1, delegation.expires_at - now))

@@ -2,7 +2,7 @@ from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 from uuid import UUID
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, NonNegativeInt
 
 from fnplane_core.errors import Invalid
 from fnplane_core.usage import KEPT, Line, Period, hour_of, start_of
@@ -15,6 +15,7 @@ class Asked(Wire):
     start: Time | None = Field(None, alias="from")
     end: Time | None = Field(None, alias="to")
     by: Literal["hour"] | None = None
+    generation: NonNegativeInt | None = None
 
     def period(self, now: datetime) -> Period:
         """The hours that it touches, as far as they are kept. By default it begins with the month in which it ends."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from fnplane_api.accounts.generations import Generation
 from fnplane_api.usage.schemas import Asked, Usage
 from fnplane_core.clients.usage import UsageClient
 from fnplane_core.clock import Clock
@@ -14,9 +15,10 @@ class Bills:
         self._parts = [client().of("invocation"), client().of("icms")]
         self._clock = clock
 
-    async def usage(self, caller: Principal, asked: Asked) -> Usage:
+    async def usage(self, caller: Principal, asked: Asked, generation: Generation) -> Usage:
         """A part that does not answer fails the whole, which would otherwise look complete."""
         period, totals = asked.period(self._clock()), Totals()
+        period = period.changed(generation=generation.number, since=generation.since, until=generation.until)
         for part in self._parts:
             totals.add(await part.lines(caller.account, period))
         lines = [it for it in totals.values() if caller.covers(it.function_id, it.version_id, shared=it.shared)]

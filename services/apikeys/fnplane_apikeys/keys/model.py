@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fnplane_core.clients.apikeys import Policy
-from fnplane_core.errors import Forbidden
+from fnplane_core.errors import Forbidden, NotFound
 from fnplane_core.identity import Principal, Resource, Scope
 from fnplane_core.identity.keys import EVENTS_SERVICE, FUNCTIONS_SERVICE, KEY_PREFIX, TASKS_SERVICE
 from fnplane_core.wire import Choice
@@ -33,6 +33,12 @@ class Status(Choice):
     ACTIVE = "ACTIVE"
     SUSPENDED = "SUSPENDED"
     EXPIRED = "EXPIRED"
+
+
+def audience_of(namespace: str) -> str:
+    if namespace not in NAMESPACES:
+        raise NotFound(f"The namespaces are {' and '.join(NAMESPACES)}.")
+    return NAMESPACES[namespace]
 
 
 def new_key() -> str:

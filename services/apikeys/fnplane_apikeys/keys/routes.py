@@ -85,9 +85,7 @@ async def introspect_key(body: schemas.Introspect, keys: TheKeys, response: Resp
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
 async def evaluate_key(namespace: str, body: Evaluate, keys: TheKeys) -> Evaluation:
     """A bad key is still a 200, with `allowed` false."""
-    if namespace not in model.NAMESPACES:
-        raise NotFound(f"The namespaces are {' and '.join(model.NAMESPACES)}.")
-    verdict = await keys.evaluate(body.input.api_key, model.NAMESPACES[namespace])
+    verdict = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
     return Evaluation(namespace=namespace, rule_name="apikey.allow", result=verdict)
 
 

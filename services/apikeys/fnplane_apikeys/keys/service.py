@@ -9,13 +9,13 @@ from uuid import UUID, uuid4
 
 from fnplane_apikeys.keys import model
 from fnplane_apikeys.keys.model import Authorizations, Status
-from fnplane_apikeys.keys.store import ApiKey, KeyOwner, KeyStore
+from fnplane_apikeys.keys.store import ApiKey, KeyAccount, KeyOwner, KeyStore
 from fnplane_core.bus import Bus
-from fnplane_core.clients.apikeys import Verdict
+from fnplane_core.clients.apikeys import AccountState, KeyReference, Verdict
 from fnplane_core.clock import Clock, as_stored
-from fnplane_core.errors import Invalid, NotFound
+from fnplane_core.errors import Forbidden, Invalid, NotFound
 from fnplane_core.identity import Principal
-from fnplane_core.identity.keys import digest_of, masked
+from fnplane_core.identity.keys import digest_of, masked, reference_of
 from fnplane_core.notices import KEY_CHANGED
 
 
@@ -50,7 +50,8 @@ class Keys:
         if not now < expires_at <= now + model.MAX_LIFETIME:
             raise Invalid(f"expires_at must be within the next {model.MAX_LIFETIME.days} days.")
         model.check_grant(holding.caller, authorizations)
-        if await self._is_suspended(holding.account, holding.owner_id):
+        account = await self._live_account(holding)
+        if await self._is_suspended(account, holding.owner_id):
             raise Invalid("Key-Owner-Id: this owner is suspended.")
         key = ApiKey(
             account=holding.account,
@@ -64,14 +65,19 @@ class Keys:
             authorizations=authorizations,
             created_at=now,
             expires_at=as_stored(expires_at),
+            generation=account.generation,
             keep_until=expires_at + model.KEPT_AFTER_EXPIRY,
         )
-        if stored := await self._store.add(key):
-            return stored, value
-        raise Invalid(f"This owner already has {model.MAX_KEYS_PER_OWNER} keys with this issuer. Revoke one first.")
+        if (stored := await self._store.add(key)) is None:
+            raise Invalid(f"This owner already has {model.MAX_KEYS_PER_OWNER} keys with this issuer. Revoke one first.")
+        if not (await self._store.account(key.account)).has(key):  # The deletion's sweep may have passed already.
+            await self.revoke(stored)
+            raise Invalid(f"Account {key.account} has been deleted.")
+        return stored, value
 
     async def all_of(self, holding: Holding) -> list[ApiKey]:
-        return await self._store.keys.list(holding.account, holding.owner_id, *filter(None, [holding.issuer]))
+        keys = await self._store.keys.list(holding.account, holding.owner_id, *filter(None, [holding.issuer]))
+        return list(filter((await self._store.account(holding.account)).has, keys))
 
     async def get(self, holding: Holding, key_id: UUID) -> ApiKey:
         for key in await self.all_of(holding):
@@ -96,18 +102,37 @@ class Keys:
         return await self._change(key, suspended=suspended)
 
     async def owner(self, holding: Holding) -> KeyOwner:
-        if owner := await self._store.owners.get(holding.account, holding.owner_id):
+        account = await self._store.account(holding.account)
+        if (owner := await self._store.owners.get(holding.account, holding.owner_id)) and account.has(owner):
             return owner
         if keys := await self.all_of(holding):
             return self._owner(holding, False, min(key.created_at for key in keys))
         raise NotFound("There is no such owner.")
 
     async def set_owner_suspended(self, holding: Holding, suspended: bool) -> KeyOwner:
-        wanted = self._owner(holding, suspended, self.clock())
+        account = await self._live_account(holding)
+        wanted = self._owner(holding, suspended, self.clock()).changed(generation=account.generation)
         owner = await self._store.owners.update((holding.account, holding.owner_id), lambda _: wanted)
         for key in await self.all_of(holding):
             KEY_CHANGED.send(self._bus, key.digest)
         return owner
+
+    async def set_account_state(self, id: str, state: AccountState) -> None:
+        """Record that an account was deleted or made again, and remove the keys that this revokes. Safe to repeat."""
+        wanted = KeyAccount(id=id, serial=state.serial, generation=state.generation, deleted=state.deleted)
+        account = await self._store.accounts.update(
+            (id,), lambda known: known if known and known.serial >= state.serial else wanted
+        )
+        if account.swept:
+            return
+        # Keys are stored by owner, and nothing lists an account's owners.
+        async for key in self._store.keys.scan():
+            if account.has_revoked(key):
+                await self.revoke(key)
+        async for owner in self._store.owners.scan():
+            if account.has_revoked(owner):
+                await self._store.owners.delete(owner)
+        await self._store.accounts.replace(account.changed(swept=True))
 
     async def look_up(self, value: str) -> ApiKey:
         if not model.is_well_formed(value):
@@ -119,23 +144,51 @@ class Keys:
     async def introspect(self, value: str, audience: str) -> ApiKey:
         """The key, if it can be used with that service."""
         key = await self.look_up(value)
-        if key.status(self.clock()) is not Status.ACTIVE or await self._is_suspended(key.account, key.owner_id):
-            raise NotFound("The key is expired or suspended.")
+        if not await self.is_active(key):
+            raise NotFound("The key is expired, suspended or revoked.")
         if audience not in key.audiences:
             raise Invalid("audience_service_id: the key is not for this service.")
         return key
 
     async def evaluate(self, value: str, audience: str) -> Verdict:
-        try:
-            key = await self.introspect(value, audience)
-        except (Invalid, NotFound):
-            return Verdict(allowed=False)
-        for policy in model.policies_of(key.authorizations):
-            if policy.aud == audience:
-                return Verdict(
-                    allowed=True, nca_id=key.account, owner_id=key.owner_id, policy=policy, expires_at=key.expires_at
-                )
+        key = await self._store.by_digest(digest_of(value)) if model.is_well_formed(value) else None
+        return await self._verdict(key if key and self.clock() < key.expires_at else None, audience)
+
+    async def evaluate_reference(self, named: KeyReference, audience: str) -> Verdict:
+        """As `evaluate`, but the caller applies the key's expiry."""
+        keys = await self._store.keys.list(named.account, named.owner_id)
+        return await self._verdict(
+            next((it for it in keys if reference_of(it.digest) == named.reference), None), audience
+        )
+
+    async def is_active(self, key: ApiKey) -> bool:
+        return self.clock() < key.expires_at and await self._is_enabled(key)
+
+    async def _is_enabled(self, key: ApiKey) -> bool:
+        account = await self._store.account(key.account)
+        return account.has(key) and not key.suspended and not await self._is_suspended(account, key.owner_id)
+
+    async def _verdict(self, key: ApiKey | None, audience: str) -> Verdict:
+        if key and audience in key.audiences and await self._is_enabled(key):
+            for policy in model.policies_of(key.authorizations):
+                if policy.aud == audience:
+                    return Verdict(
+                        allowed=True,
+                        nca_id=key.account,
+                        generation=key.generation,
+                        owner_id=key.owner_id,
+                        policy=policy,
+                        expires_at=key.expires_at,
+                    )
         return Verdict(allowed=False)
+
+    async def _live_account(self, holding: Holding) -> KeyAccount:
+        account, caller = await self._store.account(holding.account), holding.caller
+        if account.deleted:
+            raise Invalid(f"Account {account.id} has been deleted. Make it again first.")
+        if caller.account == account.id and caller.generation != account.generation:
+            raise Forbidden("The token's account has been deleted.")
+        return account
 
     async def _change(self, key: ApiKey, **fields: Any) -> ApiKey:
         def change(current: ApiKey | None) -> ApiKey:
@@ -154,9 +207,9 @@ class Keys:
         finally:
             KEY_CHANGED.send(self._bus, key.digest)
 
-    async def _is_suspended(self, account: str, owner_id: str) -> bool:
-        owner = await self._store.owners.get(account, owner_id)
-        return owner is not None and owner.suspended
+    async def _is_suspended(self, account: KeyAccount, owner_id: str) -> bool:
+        owner = await self._store.owners.get(account.id, owner_id)
+        return owner is not None and account.has(owner) and owner.suspended
 
     @staticmethod
     def _owner(holding: Holding, suspended: bool, since: datetime) -> KeyOwner:

@@ -25,6 +25,8 @@ class ApiKey(Record):
     authorizations: Authorizations
     created_at: datetime
     expires_at: datetime
+    generation: int = 0
+    """That of its account when it was made."""
 
     def status(self, now: datetime) -> Status:
         return Status.SUSPENDED if self.suspended else Status.EXPIRED if self.expires_at <= now else Status.ACTIVE
@@ -49,13 +51,41 @@ class KeyOwner(Record):
     owner_id: str
     suspended: bool
     status_updated_at: datetime
+    generation: int = 0
+
+
+class KeyAccount(Record):
+    """What `api` last said of an account id. Only ids that have been deleted have one.
+
+    A key works only while its generation is the live one, so the one write of this row revokes all of an account's.
+    """
+
+    partition_key = ("id",)
+
+    id: str
+    serial: int = 0
+    generation: int = 0
+    deleted: bool = False
+    swept: bool = False
+    """The rows of the keys that it revoked have been removed."""
+
+    def has(self, record: ApiKey | KeyOwner) -> bool:
+        return not self.deleted and record.generation == self.generation
+
+    def has_revoked(self, record: ApiKey | KeyOwner) -> bool:
+        """False for a record of a later generation, which an outdated copy of this row must leave alone."""
+        return record.account == self.id and record.generation <= self.generation and not self.has(record)
 
 
 class KeyStore:
     def __init__(self, keyspace: Keyspace) -> None:
         self.keys = keyspace.table(ApiKey)
         self.owners = keyspace.table(KeyOwner)
+        self.accounts = keyspace.table(KeyAccount)
         self._digests = keyspace.table(KeyDigest)
+
+    async def account(self, id: str) -> KeyAccount:
+        return await self.accounts.get(id) or KeyAccount(id=id)
 
     async def add(self, key: ApiKey) -> ApiKey | None:
         """Store the key in a free place, or return None if there is none."""

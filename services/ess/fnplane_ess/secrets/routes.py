@@ -9,6 +9,7 @@ from fnplane_core.clients.ess import Fetched, SecretsAssertion, Write, Written
 from fnplane_core.errors import Forbidden, Invalid, NotFound
 from fnplane_core.identity import Principal, Scope
 from fnplane_core.identity.issuers import Issuer
+from fnplane_core.identity.origins import Revocations
 from fnplane_core.service import Guard, part, provided, requires, router
 from fnplane_core.service.guards import ScopeGuard
 from fnplane_core.wire import Choice
@@ -39,6 +40,7 @@ class ReaderGuard(Guard):
         if assertion is None or "authorization" in request.headers:
             return await ScopeGuard(Scope.READ_SECRETS, Scope.ADMINISTER_SECRETS).admit(request)
         claims = await part(request, Issuer).verify(assertion)
+        await part(request, Revocations).require_unrevoked(assertion, claims)
         try:
             return SecretsAssertion.model_validate(claims.get("assertion"))
         except ValidationError as error:

@@ -8,7 +8,9 @@ from fnplane_core.clients.agent_link import Purpose
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import Grant
 from fnplane_core.errors import NotFound
+from fnplane_core.identity.origins import ClusterAssertion, Origin
 from fnplane_core.wire import Wire
+from fnplane_core.workloads import Launch
 from fnplane_icms.agents.service import Agents
 from fnplane_icms.clusters.store import Cluster
 
@@ -34,25 +36,35 @@ class Access:
 
     async def assertion(self, cluster: Cluster, instance_id: str, purpose: Purpose) -> Grant:
         launch = await self._agents.launch_of(cluster, instance_id)
-        if purpose is Purpose.MODELS:
-            paths = sorted({it.secrets_path(launch.account) for it in launch.artifacts})
-            return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
-        if purpose is Purpose.TASK:
-            if launch.task is None:
-                raise NotFound(f"Instance {instance_id} is not a task's.")
-            return await self._notary.notarize(
-                tasks.AUDIENCE, tasks.TaskAssertion(account=launch.account, task_id=launch.version_id)
-            )
-        if purpose is Purpose.RENDER:
-            if launch.chart is None:
-                raise NotFound(f"Instance {instance_id} is not a chart's.")
-            return await self._notary.notarize(reval.AUDIENCE, reval.ChartAssertion(helm_chart=launch.chart.url))
-        if purpose is Purpose.PULL and launch.chart_secrets_path:
-            paths = [launch.chart_secrets_path, *launch.chart_pull_paths.values()]
-            return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
-        if purpose is not Purpose.BUS:
-            path = launch.pull_secrets_path if purpose is Purpose.PULL else launch.secrets_path
-            paths = ([path] if path else []) + (launch.telemetry_paths if purpose is Purpose.SECRETS else [])
-            return await self._notary.notarize(ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths))
-        worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.version_id, instance_id=instance_id)
-        return await self._notary.notarize(logins.WORKER_AUDIENCE, worker)
+        if purpose is Purpose.BUS:
+            worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.version_id, instance_id=instance_id)
+            return await self._notary.notarize(logins.WORKER_AUDIENCE, worker)
+        # A task that is being stopped can still hand in its files.
+        account = None if purpose is Purpose.TASK else launch.account
+        if account and cluster.is_refused_by(account):
+            raise NotFound(f"The account of instance {instance_id} has withdrawn from this cluster.")
+        audience, rights = _rights(launch, instance_id, purpose)
+        origin = Origin(
+            cluster_id=cluster.id, key_generation=cluster.key_generation, instance_id=instance_id, account=account
+        )
+        return await self._notary.notarize(audience, ClusterAssertion(origin=origin, **rights.model_dump(mode="json")))
+
+
+def _rights(launch: Launch, instance_id: str, purpose: Purpose) -> tuple[str, Wire]:
+    """Returns the audience of an assertion, and what it allows there."""
+    if purpose is Purpose.TASK:
+        if launch.task is None:
+            raise NotFound(f"Instance {instance_id} is not a task's.")
+        return tasks.AUDIENCE, tasks.TaskAssertion(account=launch.account, task_id=launch.version_id)
+    if purpose is Purpose.RENDER:
+        if launch.chart is None:
+            raise NotFound(f"Instance {instance_id} is not a chart's.")
+        return reval.AUDIENCE, reval.ChartAssertion(helm_chart=launch.chart.url)
+    if purpose is Purpose.MODELS:
+        paths = sorted({it.secrets_path(launch.account) for it in launch.artifacts})
+    elif purpose is Purpose.PULL and launch.chart_secrets_path:
+        paths = [launch.chart_secrets_path, *launch.chart_pull_paths.values()]
+    else:
+        path = launch.pull_secrets_path if purpose is Purpose.PULL else launch.secrets_path
+        paths = ([path] if path else []) + (launch.telemetry_paths if purpose is Purpose.SECRETS else [])
+    return ess.AUDIENCE, ess.SecretsAssertion(secret_paths=paths)

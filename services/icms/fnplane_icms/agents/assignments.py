@@ -28,7 +28,8 @@ class Assigner:
         ledger = await self._clusters.ledger(cluster.id)
         unchanged = ledger.is_long and ledger.serial == known
         gather = self._gather_in_turn if ledger.is_long else self._gather
-        assignments = [] if unchanged else await gather(ledger)
+        gathered = [] if unchanged else await gather(ledger)
+        assignments = [it.changed(is_foreign=it.launch.account != cluster.account) for it in gathered]
         return Assignments(
             serial=ledger.serial,
             backend=cluster.group_name,

@@ -71,9 +71,11 @@ class BusLogins:
         id = cluster_named_by(token)
         fetch = partial(self._cluster, id)
         try:
-            verify_agent(token, await self._known.get(id, fetch))
-        except Unauthenticated:  # Its keys may just have been replaced.
-            verify_agent(token, await self._known.refresh(id, fetch))
+            async with asyncio.timeout(_STORE_SECONDS):
+                cluster = await self._known.refresh(id, fetch)
+        except (Unavailable, TimeoutError):
+            cluster = await self._known.get(id, fetch)
+        verify_agent(token, cluster)
         return Login(f"cluster-{id}", [], [ASSIGNMENTS_CHANGED.subject(id)], _AGENT_LOGIN_SECONDS)
 
     async def _worker(self, token: str) -> Login:
@@ -84,8 +86,9 @@ class BusLogins:
             raise Unauthenticated("The assertion names no instance.") from error
         with suppress(Unavailable, TimeoutError):
             async with asyncio.timeout(_STORE_SECONDS):
-                if worker.instance_id not in (await self._clusters.ledger(worker.cluster_id)).claims:
-                    raise Unauthenticated(f"Instance {worker.instance_id} has ended.")
+                claim = (await self._clusters.ledger(worker.cluster_id)).claims.get(worker.instance_id)
+                if claim is None or not (await self._cluster(worker.cluster_id)).trusts(claim):
+                    raise Unauthenticated(f"Instance {worker.instance_id} has ended, or has been revoked.")
         return Login(f"worker-{worker.instance_id}", *worker_grant(str(worker.version_id), worker.instance_id))
 
     async def _cluster(self, id: UUID) -> Cluster:

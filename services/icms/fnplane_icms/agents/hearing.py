@@ -1,7 +1,7 @@
 """Finding that a cluster is lost, and that it is back.
 
-Each replica counts, by its own clock, how long it has watched a cluster's `seen_at` stand still. So time in which it
-did not run or could not read the store is no part of a silence, and replicas' clocks need not agree.
+Each replica counts, by its monotonic clock, how long it has watched a cluster's `seen_at` stand still. So time in which
+it did not run or could not read the store is no part of a silence, and replicas' clocks need not agree.
 """
 
 import logging
@@ -9,7 +9,6 @@ from datetime import datetime, timedelta
 from uuid import UUID
 
 from fnplane_core.clients.agent_link import HEARTBEAT_SECONDS, POLL_SECONDS
-from fnplane_core.clock import Clock
 from fnplane_icms.clusters.store import Cluster, ClusterStore
 from fnplane_icms.fleet.controller import Controller
 
@@ -20,27 +19,28 @@ _LONGEST_REST_SECONDS = 30
 
 
 class Hearing:
-    def __init__(self, clusters: ClusterStore, controller: Controller, silence: timedelta, clock: Clock) -> None:
+    def __init__(self, clusters: ClusterStore, controller: Controller, silence: timedelta) -> None:
         self.interval = silence / 24
         self._clusters = clusters
         self._controller = controller
         self._silence = silence
         self._renewal = min(silence / 6, timedelta(seconds=HEARTBEAT_SECONDS))
-        self._clock = clock
+        self._heartbeats = controller.heartbeats
         self._connected = 0
-        self._looked_at = clock()
+        self._looked_at = controller.monotonic()
         self._silent: dict[tuple[UUID, datetime], timedelta] = {}
 
     async def heard(self, cluster: Cluster) -> Cluster:
         """A cluster's life begins with its first offer. Other calls renew it, and write to the store only at times."""
         if cluster.seen_at is None:
             return cluster
-        now = self._clock()
         self._silent.pop((cluster.id, cluster.seen_at), None)
-        if not cluster.lost and abs(now - cluster.seen_at) < self._renewal:
+        is_back = cluster.lost or cluster.awaits_agent
+        has_stepped = self._heartbeats.clock_steps(cluster) != cluster.clock_steps
+        if not (is_back or has_stepped) and self._heartbeats.silence(cluster) < self._renewal.total_seconds():
             return cluster
-        renewed = await self._clusters.change(cluster.id, seen_at=now, lost=False)
-        if cluster.lost:
+        renewed = await self._clusters.update_as_agent(cluster, self._heartbeats.renewed)
+        if is_back:
             log.info("Cluster %s is back", cluster.name)
             await self._controller.cluster_changed(cluster.id)
         return renewed
@@ -52,8 +52,9 @@ class Hearing:
 
     async def look(self) -> None:
         """Call once in each `interval`."""
-        clusters, now = await self._clusters.all(), self._clock()
-        watched = max(timedelta(0), min(now - self._looked_at, 2 * self.interval))
+        clusters, now = await self._clusters.all(), self._controller.monotonic()
+        self._heartbeats.observe(clusters)
+        watched = min(timedelta(seconds=now - self._looked_at), 2 * self.interval)
         self._looked_at = now
         connected = {(it.id, it.seen_at): it for it in clusters if it.seen_at and not it.lost}
         self._connected = len(connected)

@@ -37,19 +37,21 @@ class Agents:
     async def offer(self, cluster: Cluster, offer: Offer) -> None:
         # An agent in trouble may not know what it has, and that is no reason to call a deployment hopeless.
         known = cluster if offer.trouble else offer
-        offered = await self._clusters.change(
-            cluster.id,
-            agent_version=offer.agent_version,
-            runtimes=offer.runtimes or known.runtimes,
-            gpus=offer.gpus or known.gpus,
-            willingness=offer.status,
-            trouble=offer.trouble or None,
-            offered_attributes=offer.attributes,
-            volumes=offer.volumes,
-            k8s_version=offer.k8s_version or known.k8s_version,
-            seen_at=self._clock(),
-            lost=False,
-        )
+
+        def record(stored: Cluster) -> Cluster:
+            return self._controller.heartbeats.renewed(stored).changed(
+                agent_version=offer.agent_version,
+                runtimes=offer.runtimes or known.runtimes,
+                gpus=offer.gpus or known.gpus,
+                willingness=offer.status,
+                trouble=offer.trouble or None,
+                firewall_trouble=offer.firewall_trouble or None,
+                offered_attributes=offer.attributes,
+                volumes=offer.volumes,
+                k8s_version=offer.k8s_version or known.k8s_version,
+            )
+
+        offered = await self._clusters.update_as_agent(cluster, record)
         if offered.willingness is not cluster.willingness:
             await self._controller.cluster_changed(cluster.id)
         elif offered.changed(seen_at=cluster.seen_at, revision=cluster.revision) != cluster:
@@ -76,6 +78,7 @@ class Agents:
         if after.state is InstanceState.ENDED:
             await self._clusters.release(cluster.id, instance_id, claim)
             self._controller.room_changed()
+            self._controller.news.workers_changed()
         if not after.counts:
             self._controller.loop.wake(claim.version_id)
         if spec:
@@ -103,13 +106,19 @@ class Agents:
 
     async def write_off(self, cluster: Cluster) -> None:
         """Take the instances of a silent cluster to have ended, as its agent will never say so."""
-        if not cluster.is_connected:
+        if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.report(cluster, instance_id, Report(state=InstanceState.ENDED))
 
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
-        if claim and (spec := await self._spec(claim)):
+        # A newer claim was made after this caller's key was revoked. One without a record lost to another cluster's.
+        if (
+            claim
+            and claim.key_generation <= cluster.key_generation
+            and await self._own_record(cluster, instance_id, claim)
+            and (spec := await self._spec(claim))
+        ):
             return spec.launch
         raise NotFound(f"Cluster {cluster.name} has no instance {instance_id}.")
 

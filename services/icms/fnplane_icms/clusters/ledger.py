@@ -28,6 +28,10 @@ class Claim(Document):
     account: str = ""
     backup: bool = False
     """It stands in for reserved GPUs of a cluster that was unhealthy."""
+    key_generation: int = 0
+    """The cluster's when the claim was made."""
+    clock_steps: float = 0
+    """The cluster's when the claim was made."""
 
 
 class Reservation(Document):
@@ -39,12 +43,16 @@ class Reservation(Document):
     start: datetime
     end: datetime | None = None
     backup: bool = True
+    immediate: bool = False
+    """It was made with no start time, so it has started even if the clock is then set back."""
+    by_admin: bool = True
+    """If not, its backup is kept only on the clusters of the same owner."""
 
     def has_ended(self, now: datetime) -> bool:
         return self.end is not None and self.end <= now
 
     def is_active(self, now: datetime) -> bool:
-        return self.start <= now and not self.has_ended(now)
+        return (self.immediate or self.start <= now) and not self.has_ended(now)
 
 
 class Ledger(Record):

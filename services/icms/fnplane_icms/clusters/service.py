@@ -1,26 +1,30 @@
 """Registering clusters and describing them."""
 
+from collections.abc import Callable
 from typing import Any
 from uuid import UUID, uuid4, uuid5
 
-from fnplane_core.clients.icms import ClusterUpdate, ClusterView, Registration
+from fnplane_core.clients.icms import ClusterKeys, ClusterUpdate, ClusterView, Registration
 from fnplane_core.clock import Clock
 from fnplane_core.errors import Conflict, Invalid, NotFound
 from fnplane_core.identity.tokens import parse_key_set
 from fnplane_icms.clusters.ledger import Ledger
+from fnplane_icms.clusters.sharing import offered_to
 from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.clusters.workers import Workers
 from fnplane_icms.fleet.controller import Controller
 
 _GROUPS = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
 
 
 class Clusters:
-    def __init__(self, store: ClusterStore, controller: Controller, clock: Clock) -> None:
+    def __init__(self, store: ClusterStore, controller: Controller, workers: Workers, clock: Clock) -> None:
         self._store = store
         self._controller = controller
+        self._workers = workers
         self._clock = clock
 
-    async def register(self, account: str, given: Registration) -> Cluster:
+    async def register(self, account: str, given: Registration, *, by_admin: bool) -> Cluster:
         if given.nca_id != account:
             raise Invalid("ncaId must be the account in the path.")
         # nvcf-cli looks for the words "already exists".
@@ -34,7 +38,8 @@ class Clusters:
             "jwks": given.jwks,
             "issuer": given.oidc_issuer,
         }
-        cluster = await self._store.add(Cluster(id=uuid4(), **_fields(account, given) | identity))
+        new, accounts = Cluster(id=uuid4(), **_fields(account, given) | identity), given.authorized_nca_ids
+        cluster = await self._store.add(offered_to(new, accounts, accounts if by_admin else []))
         if cluster is None:
             raise taken
         try:
@@ -51,38 +56,63 @@ class Clusters:
             raise NotFound(f"There is no cluster {id}.")
         return cluster
 
-    async def update(self, cluster: Cluster, given: ClusterUpdate) -> None:
-        await self._change(cluster, _fields(cluster.account, given))
+    async def update(self, cluster: Cluster, given: ClusterUpdate, *, by_admin: bool) -> None:
+        """An admin approves only the accounts that this adds, since a client sends back the whole list that it read."""
+        accounts, fields = given.authorized_nca_ids, _fields(cluster.account, given)
+        added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []
+        await self._change(cluster, lambda it: offered_to(it, accounts, added).changed(**fields))
 
-    async def open(self, cluster: Cluster, accounts: list[str]) -> None:
-        await self._change(cluster, {"authorized_accounts": accounts})
+    async def open(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
+        await self._change(cluster, lambda it: offered_to(it, accounts, accounts if by_admin else []))
 
-    async def _change(self, cluster: Cluster, fields: dict[str, Any]) -> None:
+    async def _change(self, cluster: Cluster, change: Callable[[Cluster], Cluster]) -> None:
         ledger, now = await self._store.ledger(cluster.id), self._clock()
         users = {claim.account for claim in ledger.claims.values() if claim.account}
         users |= {reservation.account for reservation in ledger.reservations if not reservation.has_ended(now)}
-        if shut_out := [account for account in sorted(users) if not cluster.changed(**fields).is_open_to(account)]:
+        if shut_out := [account for account in sorted(users) if not change(cluster).is_offered_to(account)]:
             raise Conflict(f"authorizedNCAIds: account {shut_out[0]} has instances or reservations on this cluster.")
-        await self._store.change(cluster.id, **fields)
+        await self._store.update(cluster.id, change)
         self._controller.news.tell_agent(cluster.id)
         self._controller.room_changed()
 
-    async def replace_keys(self, cluster: Cluster, jwks: str, issuer: str | None) -> None:
-        issuer = (issuer or "").strip() or cluster.issuer
+    async def replace_keys(self, cluster: Cluster, given: ClusterKeys, *, by_agent: bool) -> None:
+        """Replaces its keys. A manager that removes one also revokes all that was obtained with the old keys."""
+        issuer = (given.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:
             raise Invalid("oidcIssuer: the cluster has none yet, so it must be given.")
-        await self._require_own_keys(jwks, cluster.id)
-        await self._store.change(cluster.id, jwks=jwks, issuer=issuer)
+
+        before = cluster
+
+        def replace(current: Cluster) -> Cluster:
+            nonlocal before
+            before = current
+            after = before.changed(jwks=given.jwks, issuer=issuer)
+            if by_agent or given.keep_instances or _thumbprints(before.jwks) <= _thumbprints(given.jwks):
+                return after
+            return after.changed(key_generation=before.key_generation + 1, awaits_agent=before.seen_at is not None)
+
+        await self._require_own_keys(given.jwks, cluster.id)
+        store = self._store
+        replaced = await (store.update_as_agent(cluster, replace) if by_agent else store.update(cluster.id, replace))
         try:
-            await self._require_own_keys(jwks, cluster.id)
-        except Conflict:
-            await self._store.change(cluster.id, jwks=cluster.jwks, issuer=cluster.issuer)
+            await self._require_own_keys(given.jwks, cluster.id)
+        except Conflict:  # Another request raced this one, with the same keys.
+            # After any later write, the new keys may have been used, so the revocation has to stand.
+            if not await store.replace(before.changed(revision=replaced.revision)):
+                await store.change(cluster.id, jwks=before.jwks, issuer=before.issuer)
             raise
+        if replaced.key_generation != cluster.key_generation:
+            await self._controller.cluster_changed(cluster.id)
+            await self._workers.enforce()
 
     async def remove(self, cluster: Cluster) -> None:
         if claims := (await self._store.ledger(cluster.id)).claims:
             raise Conflict(f"Cluster {cluster.name} still has {len(claims)} instances.")
         await self._store.remove(cluster)
+        await self._workers.enforce()
+
+    async def names_owned_by(self, account: str) -> list[str]:
+        return sorted(cluster.name for cluster in await self._store.all() if cluster.account == account)
 
     async def open_to(self, account: str) -> list[ClusterView]:
         clusters = [cluster for cluster in await self._store.all() if cluster.is_open_to(account)]
@@ -98,6 +128,7 @@ class Clusters:
             gpu.name: {"capacity": gpu.capacity, "allocated": ledger.used(gpu.name), "available": ledger.idle(gpu)}
             for gpu in cluster.gpus
         }
+        pending = [it for it in cluster.authorized_accounts if not cluster.is_open_to(it)]
         return ClusterView(
             cluster_id=cluster.id,
             cluster_name=cluster.name,
@@ -107,6 +138,7 @@ class Clusters:
             cluster_source=cluster.source,
             nca_id=cluster.account,
             authorized_nca_ids=cluster.authorized_accounts,
+            pending_nca_ids=pending if account == cluster.account else [],
             cloud_provider=cluster.provider,
             region=cluster.region,
             nvca_version=cluster.agent_version,
@@ -116,7 +148,8 @@ class Clusters:
             custom_attributes=cluster.custom_attributes,
             enforced_attributes=cluster.offered_attributes,
             status=cluster.status,
-            trouble=cluster.trouble,
+            trouble=cluster.problem,
+            firewall_trouble=cluster.firewall_trouble,
             nvca_last_connected=cluster.seen_at,
             gpus=cluster.gpus,
             gpu_usage=usage,
@@ -136,7 +169,6 @@ def _fields(account: str, given: ClusterUpdate) -> dict[str, Any]:
         "group_id": uuid5(_GROUPS, f"{account}/{given.cluster_group_name}"),
         "group_name": given.cluster_group_name,
         "description": given.cluster_description,
-        "authorized_accounts": given.authorized_nca_ids,
         "provider": given.cloud_provider,
         "region": given.region,
         "capabilities": given.capabilities,

@@ -7,13 +7,19 @@ from uuid import UUID
 from sqlmodel import Field
 
 from fnplane_core.clients.agent_link import VolumeOffer, Willingness
-from fnplane_core.errors import NotFound
+from fnplane_core.clients.icms import Consent
+from fnplane_core.errors import NotFound, Unauthenticated
 from fnplane_core.store import Digest, Keyspace, Record
 from fnplane_core.workloads import Gpu, Isolation, RuntimeKind
 from fnplane_icms.clusters.ledger import Claim, Ledger
 
 _SHELF = 0  # Placement reads every cluster, and they are few, so they share one partition.
 _FEW = 8  # Up to so many rows are quicker read one by one than with all the others.
+_KEY_REPLACED = "Its key was replaced, and no agent has used the new one yet."
+
+
+def covers(accounts: list[str], account: str) -> bool:
+    return account in accounts or "*" in accounts
 
 
 class Cluster(Record):
@@ -28,17 +34,28 @@ class Cluster(Record):
     group_name: str
     description: str | None = None
     authorized_accounts: list[str] = Field(default_factory=list)
+    """The accounts that it is offered to, or `*`."""
+    approved_accounts: list[str] = Field(default_factory=list)
+    """The accounts that an admin has opened it to, or `*`."""
+    consents: dict[str, bool] = Field(default_factory=dict)
+    """True for an account that has accepted the offer, and False for one that has withdrawn."""
     provider: str
     region: str
     attributes: list[str] = Field(default_factory=list)
     custom_attributes: list[str] = Field(default_factory=list)
     jwks: str
     issuer: str
+    key_generation: int = 0
+    """Rises each time that its keys are revoked. Its agent's own rotation of keys does not count."""
+    awaits_agent: bool = False
+    """Its keys were revoked, and no agent has called with the new ones."""
     agent_version: str
     runtimes: list[RuntimeKind] = Field(default_factory=list)
     gpus: list[Gpu] = Field(default_factory=list)
     seen_at: datetime | None = None
     """None until its agent's first offer."""
+    clock_steps: float = 0
+    """The sum, in seconds, of the steps that the wall clock took between its heartbeats, up to `seen_at`."""
     lost: bool = False
     capabilities: list[str] = Field(default_factory=list)
     source: str | None = None
@@ -47,9 +64,34 @@ class Cluster(Record):
     offered_attributes: list[str] = Field(default_factory=list)
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: str | None = None
+    firewall_trouble: str | None = None
+    """Why its agent runs containers only for its owner."""
+
+    def is_offered_to(self, account: str) -> bool:
+        return account == self.account or covers(self.authorized_accounts, account)
+
+    def consent_of(self, account: str) -> Consent:
+        if account in self.consents:
+            return Consent.ACCEPTED if self.consents[account] else Consent.WITHDRAWN
+        return Consent.APPROVED if covers(self.approved_accounts, account) else Consent.PENDING
 
     def is_open_to(self, account: str) -> bool:
-        return account == self.account or not {account, "*"}.isdisjoint(self.authorized_accounts)
+        """Whether the owner offers it to the account, and an admin or the account has agreed."""
+        return account == self.account or (
+            self.is_offered_to(account) and self.consent_of(account) in (Consent.APPROVED, Consent.ACCEPTED)
+        )
+
+    def admits(self, account: str, runtimes: Set[RuntimeKind] = frozenset(RuntimeKind)) -> bool:
+        """Whether it is open to the account, and its agent would run that account's instances in those runtimes."""
+        only_docker = runtimes & set(self.runtimes) == {RuntimeKind.DOCKER}
+        return account == self.account or (self.is_open_to(account) and not (self.firewall_trouble and only_docker))
+
+    def is_refused_by(self, account: str) -> bool:
+        return self.consents.get(account) is False
+
+    def trusts(self, claim: Claim) -> bool:
+        """Whether the worker of that instance may be sent calls."""
+        return claim.key_generation >= self.key_generation and not self.is_refused_by(claim.account)
 
     def gpu(self, name: str) -> Gpu | None:
         return next((gpu for gpu in self.gpus if gpu.name.lower() == name.lower()), None)
@@ -67,8 +109,13 @@ class Cluster(Record):
         return self.seen_at is not None and not self.lost
 
     @property
+    def problem(self) -> str | None:
+        """Why it can start nothing, other than being lost."""
+        return _KEY_REPLACED if self.awaits_agent else self.trouble
+
+    @property
     def is_unhealthy(self) -> bool:
-        return self.lost or bool(self.trouble)
+        return self.lost or bool(self.problem)
 
     @property
     def status(self) -> str:
@@ -118,20 +165,34 @@ class ClusterStore:
         return await self._clusters.insert(cluster.changed(id=name.cluster_id))
 
     async def change(self, id: UUID, **fields: object) -> Cluster:
-        def change(cluster: Cluster | None) -> Cluster:
+        return await self.update(id, lambda cluster: cluster.changed(**fields))
+
+    async def update(self, id: UUID, change: Callable[[Cluster], Cluster]) -> Cluster:
+        def if_present(cluster: Cluster | None) -> Cluster:
             if cluster is None:
                 raise NotFound(f"There is no cluster {id}.")
-            return cluster.changed(**fields)
+            return change(cluster)
 
-        return await self._clusters.update((_SHELF, id), change)
+        return await self._clusters.update((_SHELF, id), if_present)
+
+    async def update_as_agent(self, verified: Cluster, change: Callable[[Cluster], Cluster]) -> Cluster:
+        """Updates the cluster, unless its keys have been revoked since a token was verified against it."""
+
+        def if_unrevoked(cluster: Cluster) -> Cluster:
+            if cluster.key_generation != verified.key_generation:
+                raise Unauthenticated("The cluster's keys have just been replaced.")
+            return change(cluster)
+
+        return await self.update(verified.id, if_unrevoked)
 
     async def replace(self, cluster: Cluster) -> Cluster | None:
         """None if it has changed since it was read."""
         return await self._clusters.replace(cluster)
 
     async def remove(self, cluster: Cluster) -> None:
-        await self._clusters.discard(_SHELF, cluster.id)
+        # The name goes first. Left behind, it would give the next cluster this id, and so revive its assertions.
         await self._names.discard(cluster.account, cluster.name)
+        await self._clusters.discard(_SHELF, cluster.id)
         await self._ledgers.discard(cluster.id)
 
     async def ledger(self, cluster_id: UUID) -> Ledger:
@@ -151,6 +212,13 @@ class ClusterStore:
     async def change_ledger(self, cluster_id: UUID, change: Callable[[Ledger], Ledger]) -> Ledger:
         return await self._ledgers.update((cluster_id,), lambda ledger: change(ledger or Ledger(cluster_id=cluster_id)))
 
+    async def drop_reservations(self, cluster_id: UUID, account: str) -> None:
+        def drop(ledger: Ledger) -> Ledger:
+            return ledger.changed(reservations=[it for it in ledger.reservations if it.account != account])
+
+        if any(it.account == account for it in (await self.ledger(cluster_id)).reservations):
+            await self.change_ledger(cluster_id, drop)
+
     async def claim(self, cluster_id: UUID, instance_id: str, claim: Claim, gpu: Gpu, held: int = 0) -> None:
         """Safe to repeat. Raises `NoRoom`."""
 
@@ -160,7 +228,9 @@ class ClusterStore:
                 and ledger.free(gpu, claim.account, claim.made_at, held) < claim.gpu_count
             ):
                 raise NoRoom
-            return ledger.changed(claims=ledger.claims | {instance_id: claim}, serial=ledger.serial + 1)
+            # A worker may have logged in under the earlier claim, so a repeat must not undo a revocation.
+            kept = claim.changed(key_generation=ledger.claims.get(instance_id, claim).key_generation)
+            return ledger.changed(claims=ledger.claims | {instance_id: kept}, serial=ledger.serial + 1)
 
         await self.change_ledger(cluster_id, add)
 

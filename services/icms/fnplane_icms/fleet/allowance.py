@@ -27,6 +27,15 @@ class GpuAllowance(Record):
     gpus: int | None = None
 
 
+class ReleasedAccount(Record):
+    """The latest deleted account with this id that has been removed from the clusters."""
+
+    partition_key = ("account",)
+
+    account: str
+    generation: int
+
+
 class OverQuota(Exception):
     pass
 
@@ -34,12 +43,21 @@ class OverQuota(Exception):
 class Allowances:
     def __init__(self, keyspace: Keyspace, clusters: ClusterStore) -> None:
         self._allowances = keyspace.table(GpuAllowance)
+        self._released = keyspace.table(ReleasedAccount)
         self._placing = Quota(keyspace, "gpus")
         self._clusters = clusters
 
     async def set(self, account: str, limit: GpuLimit) -> None:
         given = GpuAllowance(account=account, serial=limit.serial, gpus=limit.gpus)
         await self._allowances.update((account,), lambda it: it if it and it.serial >= given.serial else given)
+
+    async def is_released(self, account: str, generation: int) -> bool:
+        released = await self._released.get(account)
+        return released is not None and released.generation >= generation
+
+    async def mark_released(self, account: str, generation: int) -> None:
+        given = ReleasedAccount(account=account, generation=generation)
+        await self._released.update((account,), lambda it: it if it and it.generation >= generation else given)
 
     @asynccontextmanager
     async def admitting(self, instance_id: str, claim: Claim) -> AsyncIterator[None]:
@@ -66,7 +84,7 @@ class Allowances:
             )
 
     async def _held_beside(self, claim: Claim) -> dict[str, int]:
-        """By instance. Those on a lost cluster do not count against their own replacements, or none could be made."""
+        """By instance. Those that no agent may ever report do not count against their own replacements."""
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)
         return {
@@ -75,5 +93,5 @@ class Allowances:
             for id, other in ledgers[cluster.id].claims.items()
             if other.account == claim.account
             and other.gpu != _NO_GPU
-            and not (cluster.lost and other.workload_id == claim.workload_id)
+            and not ((cluster.lost or not cluster.trusts(other)) and other.workload_id == claim.workload_id)
         }

@@ -23,18 +23,7 @@ class Capacity:
     @cached_property
     def owed(self) -> Counter[str]:
         """By account, the backup GPUs that it may still take."""
-        owed: Counter[str] = Counter()
-        if not any(cluster.is_unhealthy for cluster in self.clusters):
-            return owed
-        for cluster, gpu, ledger in self._pools:
-            if cluster.is_unhealthy:
-                backed = ledger.reserved(gpu.name, self.now, backup=True)
-                # A cluster that only cannot start instances keeps those that it has.
-                owed.update(backed if cluster.lost else backed & ledger.unused(gpu.name, self.now))
-            if not cluster.lost:
-                for claim in ledger.claims_on(gpu.name):
-                    owed[claim.account] -= claim.gpu_count if claim.backup else 0
-        return +owed
+        return self._owed()
 
     def held_from(self, account: str, cluster: Cluster) -> int:
         """The GPUs of a cluster that are set aside as the backup of other accounts."""
@@ -51,14 +40,38 @@ class Capacity:
     def _held(self) -> dict[tuple[UUID, str], int]:
         """Taken in a fixed order, so that every controller sets the same GPUs aside."""
         held, owed = {}, self.owed.copy()
+        by_owner: dict[str, Counter[str]] = {}
         for cluster, gpu, ledger in self._pools:
             if owed and cluster.takes_instances:
                 spare = max(0, ledger.idle(gpu) - ledger.unused(gpu.name, self.now).total())
-                for account in sorted(filter(cluster.is_open_to, owed)):
-                    count = held[cluster.id, account] = min(spare, owed[account])
+                if cluster.account not in by_owner:
+                    by_owner[cluster.account] = self._owed(cluster.account)
+                owed_here = by_owner[cluster.account]
+                for account in sorted(filter(cluster.admits, owed)):
+                    count = held[cluster.id, account] = min(spare, owed[account], owed_here[account])
                     spare -= count
                     owed[account] -= count
+                    owed_here[account] -= count
         return held
+
+    def _owed(self, owner: str | None = None) -> Counter[str]:
+        """With an `owner`, counts only the backup that may be kept on that account's clusters."""
+        owed: Counter[str] = Counter()
+        if not any(cluster.is_unhealthy for cluster in self.clusters):
+            return owed
+        for cluster, gpu, ledger in self._pools:
+            if cluster.is_unhealthy:
+                # Otherwise an account could hold anyone's GPUs, by reserving those of a cluster that it made up.
+                is_binding = owner in (None, cluster.account)
+                valid = [it for it in ledger.reservations if cluster.is_open_to(it.account)]
+                counted = ledger.changed(reservations=[it for it in valid if is_binding or it.by_admin])
+                backed = counted.reserved(gpu.name, self.now, backup=True)
+                # A cluster that only cannot start instances keeps those that it has.
+                owed.update(backed if cluster.lost else backed & ledger.unused(gpu.name, self.now))
+            if not cluster.lost:
+                for claim in ledger.claims_on(gpu.name):
+                    owed[claim.account] -= claim.gpu_count if claim.backup else 0
+        return +owed
 
     @cached_property
     def _pools(self) -> list[tuple[Cluster, Gpu, Ledger]]:

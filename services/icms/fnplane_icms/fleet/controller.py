@@ -1,13 +1,15 @@
 """The loop that makes each version's instance records match what is wanted. Any number of replicas may run it."""
 
+import time
 from collections.abc import Callable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from uuid import UUID
 
 from fnplane_core.bus import Bus
 from fnplane_core.clock import Clock
 from fnplane_core.loops import Loop, Rounds
 from fnplane_core.workloads import Failure, InstanceState, WorkloadSpec
+from fnplane_icms.clusters.heartbeats import Heartbeats
 from fnplane_icms.clusters.store import Cluster, ClusterStore
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.allowance import Allowances
@@ -39,19 +41,24 @@ class Controller:
         board: LoadBoard,
         clock: Clock,
         is_ending: Callable[[], bool] = lambda: False,
+        monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
+        self.monotonic = monotonic
+        self.heartbeats = Heartbeats(clock, monotonic)
         self.marks = Marks(store, clusters)
         self.loop = Loop("Placing instances", self.reconcile, self.marks.take, every=SWEEP_SECONDS)
         self.claim_rounds: Rounds[tuple[UUID, str]] = Rounds(_SOUND_CLAIMS_PER_SWEEP)
         """By cluster and instance."""
         self.news = News(store, bus, clock)
-        self.meter = GpuMeter(store, clusters, clock)
-        self._placer = Placer(store, clusters, allowances, self.news, clock)
+        self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
+        self._placer = Placer(store, clusters, allowances, self.news, self.heartbeats, clock)
         self._store = store
         self._clusters = clusters
         self._board = board
         self._clock = clock
         self._is_ending = is_ending
+        self._unrecorded_since: dict[tuple[UUID, str, datetime], float] = {}
+        """When this replica first saw each claim that has no record yet."""
 
     async def reconcile(self, version_id: UUID) -> float | None:
         self._placer.waiting_for_room.discard(version_id)
@@ -91,11 +98,14 @@ class Controller:
         clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
         ledgers = await self._clusters.ledgers(list(clusters.values()))
         claims = {(on, id): claim for on, ledger in ledgers.items() for id, claim in ledger.claims.items()}
+        unrecorded_since = {}
         for on, id in self.claim_rounds.due(claims):
             claim = claims[on, id]
             record = await self._store.instances.get(claim.workload_id, claim.slot)
             if record is None or record.generation < claim.generation:
-                orphaned = self._clock() - claim.made_at > _CLAIM_GRACE  # Else its record may be on its way.
+                key, now = (on, id, claim.made_at), self.monotonic()
+                since = unrecorded_since[key] = self._unrecorded_since.get(key, now)
+                orphaned = now - since >= _CLAIM_GRACE.total_seconds()  # Else its record may be on its way.
             else:
                 orphaned = record.id != id or record.cluster_id != on or record.state is InstanceState.ENDED
                 if not orphaned:
@@ -105,6 +115,8 @@ class Controller:
             if orphaned:
                 await self._clusters.release(on, id, claim)
                 self.room_changed()
+                self.news.workers_changed()
+        self._unrecorded_since = unrecorded_since
 
     async def _reconcile(self, workload: Workload) -> float | None:
         spec, instances = workload.spec, await self._store.instances.list(workload.id)
@@ -133,6 +145,9 @@ class Controller:
                     instance.changed(state=InstanceState.ENDED, updated_at=self._clock())
                 )
                 unchanged = False
+            elif instance.is_up and (why := await self._why_distrusted(spec, instance, cluster)):
+                await self.stop(spec, instance, why)
+                unchanged = False
             elif instance.is_up and (displaced := model.displacement(cluster)) is not instance.displaced:
                 if await self._store.instances.replace(instance.changed(displaced=displaced)):
                     reason, message = _DISPLACEMENTS[displaced]
@@ -141,11 +156,25 @@ class Controller:
                 unchanged = False
         return unchanged
 
+    async def _why_distrusted(self, spec: WorkloadSpec, instance: Instance, cluster: Cluster) -> str | None:
+        """Says why an instance must be replaced, if it must.
+
+        A login under the old key can still read what is sent to its instance, so that id never gets calls again. A task
+        has no login, and goes on under the agent that has the new key.
+        """
+        if cluster.is_refused_by(spec.launch.account):
+            return f"its account has withdrawn from cluster {cluster.name}"
+        if cluster.key_generation and not spec.launch.task:
+            claim = (await self._clusters.ledger(cluster.id)).claims.get(instance.id)
+            if claim and not cluster.trusts(claim):
+                return f"the key of cluster {cluster.name} was replaced"
+        return None
+
     async def _is_unclaimed(self, instance: Instance, cluster: Cluster) -> bool:
         """A controller that stalled may write a record after its claim was swept. No agent would ever hear of it."""
         return (
             instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
-            and self._clock() - instance.created_at > _CLAIM_GRACE
+            and abs(self._clock() - instance.created_at) > _CLAIM_GRACE
             and instance.id not in (await self._clusters.ledger(cluster.id)).claims
         )
 

@@ -27,7 +27,7 @@ class Marks:
         for cluster in clusters:
             fate = zlib.crc32(f"{cluster.id} {model.displacement(cluster)}".encode())
             for id, claim in ledgers[cluster.id].claims.items():
-                marks[claim.version_id] += zlib.crc32(id.encode(), fate)
+                marks[claim.version_id] += zlib.crc32(id.encode(), fate) + (not cluster.trusts(claim))
         self._latest = dict(marks)
         return self._latest
 

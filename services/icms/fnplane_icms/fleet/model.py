@@ -14,6 +14,7 @@ from fnplane_icms.fleet.store import Displacement, Instance, Workload
 _PROVEN_AFTER = timedelta(seconds=10)
 _QUICK_CRASHES_FORGIVEN = 3
 _FAILURES_FORGOTTEN_AFTER = timedelta(minutes=10)
+_LONGEST_BACKOFF_SECONDS = 60
 _MOST_CLUSTERS_TRIED = 3
 _STOP_FIRST = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHEALTHY, InstanceState.RUNNING]
 
@@ -75,7 +76,7 @@ def successors(workload: Workload, instances: list[Instance], now: datetime) -> 
 
 
 def _successor(ended: Instance, now: datetime) -> Instance:
-    if now - ended.updated_at > _FAILURES_FORGOTTEN_AFTER:
+    if abs(now - ended.updated_at) > _FAILURES_FORGOTTEN_AFTER:
         ended = ended.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     return ended.changed(
         generation=ended.generation + 1,
@@ -89,7 +90,9 @@ def _successor(ended: Instance, now: datetime) -> Instance:
 
 
 def must_wait(successor: Instance, now: datetime) -> bool:
-    return successor.retry_at is not None and successor.retry_at > now
+    """A `retry_at` further off than the longest back-off means that the clock was set back, and is not waited for."""
+    left = (successor.retry_at - now).total_seconds() if successor.retry_at else 0
+    return 0 < left <= _LONGEST_BACKOFF_SECONDS
 
 
 def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
@@ -110,11 +113,13 @@ def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
         return instance
     if stopping or report.failure is None:
         return instance.changed(failure=None, failures=0, retry_at=None, failed_on=[])
-    proven = instance.ready_at is not None and now - instance.ready_at >= _PROVEN_AFTER
+    proven = instance.ready_at is not None and abs(now - instance.ready_at) >= _PROVEN_AFTER
     failures = 1 if proven else instance.failures + 1
     # One that had been healthy is replaced at once, unless dying just after starting has become a habit.
     strikes = failures - _QUICK_CRASHES_FORGIVEN if instance.ready_at else failures
-    retry_at = now + timedelta(seconds=backoff(strikes, first=1, most=60)) if strikes > 0 else None
+    retry_at = (
+        now + timedelta(seconds=backoff(strikes, first=1, most=_LONGEST_BACKOFF_SECONDS)) if strikes > 0 else None
+    )
     earlier = [id for id in instance.failed_on if id != instance.cluster_id]
     failed_on = [] if proven or instance.cluster_id is None else [*earlier, instance.cluster_id]
     return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at, failed_on=failed_on)
@@ -150,7 +155,6 @@ def view(workload: Workload, instances: list[Instance], now: datetime) -> Worklo
         all_failed=bool(wanted) and (all(map(_has_failed, wanted)) or (workload.hopeless and not some_are_up)),
         stalled=bool(coming) and not some_are_up and not can_start,
         blocked=_failing(counted) + (workload.wanted - len(counted) if unplaced else _failing(coming)),
-        steady_seconds=(now - workload.scaled_at).total_seconds() if workload.scaled_at else None,
     )
     return _with_outcome(shown, instances) if workload.is_task else shown
 

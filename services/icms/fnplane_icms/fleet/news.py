@@ -4,6 +4,7 @@ from uuid import UUID
 
 from fnplane_core import notices
 from fnplane_core.bus import Bus
+from fnplane_core.clients.icms import WORKERS_CHANGED
 from fnplane_core.clock import Clock
 from fnplane_core.workloads import Event, WorkloadSpec
 from fnplane_icms.fleet.store import FleetStore
@@ -25,6 +26,9 @@ class News:
     def tell_agent(self, cluster_id: UUID | None) -> None:
         if cluster_id:
             notices.ASSIGNMENTS_CHANGED.send(self._bus, cluster_id)
+
+    def workers_changed(self) -> None:
+        self._bus.publish(WORKERS_CHANGED, b"")
 
     async def note(self, version_id: UUID, instance_id: str | None, reason: str, message: str) -> None:
         event = Event(time=self._clock(), instance_id=instance_id, reason=reason, message=message)

@@ -1,13 +1,16 @@
 """Choosing a cluster for an instance, or saying why there is none."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass
 from datetime import timedelta
+from uuid import UUID
 
 from fnplane_core.clients.agent_link import HEARTBEAT_SECONDS
+from fnplane_core.clients.icms import Consent
+from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.workloads import Gpu, InstanceState, InstanceType, RuntimeKind, WorkloadSpec, find_instance_type
-from fnplane_icms.clusters.store import Cluster
+from fnplane_icms.clusters.store import Cluster, covers
 from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.store import Instance
 
@@ -35,14 +38,16 @@ def sites(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Site] | Unplaced:
     offering = [
         Site(cluster, *offer)
         for cluster in clusters
-        if cluster.is_open_to(account) and (offer := find_instance_type(cluster.gpus, wanted.gpu, wanted.instance_type))
+        if cluster.admits(account, spec.launch.runtimes)
+        and (offer := find_instance_type(cluster.gpus, wanted.gpu, wanted.instance_type))
     ]
     if not offering:
         return Unplaced(f"No cluster offers {wanted.instance_type}.", hopeless=True)
-    passing = [site for site in offering if not _mismatch(spec, site.cluster)]
+    lookalikes = _lookalikes(spec, [cluster for cluster in clusters if cluster.is_open_to(account)])
+    passing = [site for site in offering if not _mismatch(spec, site.cluster, lookalikes)]
     if not passing:
         filters = "backend, clusters, regions, availabilityZones, attributes and volumes"
-        why = _listed((site, _mismatch(spec, site.cluster)) for site in offering)
+        why = _listed((site, _mismatch(spec, site.cluster, lookalikes)) for site in offering)
         return Unplaced(f"No cluster that offers {wanted.instance_type} matches the {filters}; {why}.", hopeless=True)
     able = [site for site in passing if not spec.launch.runtimes.isdisjoint(site.cluster.runtimes)]
     if not able:
@@ -51,6 +56,51 @@ def sites(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Site] | Unplaced:
         had = _listed((site, f"has {' and '.join(site.cluster.runtimes) or 'none'}") for site in passing)
         return Unplaced(f"No cluster with {wanted.instance_type} has a runtime for {kind}; {had}.", hopeless=True)
     return able
+
+
+def with_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
+    """Adds the clusters that are offered to the account and would fit, but do not admit it. The instance then waits."""
+    wanted, account = spec.placement, spec.launch.account
+    closed = [
+        (Site(cluster, *offer), _why_closed(cluster, account))
+        for cluster in clusters
+        if cluster.is_offered_to(account)
+        and not cluster.admits(account, spec.launch.runtimes)
+        and not _mismatch(spec, cluster)
+        if (offer := find_instance_type(cluster.gpus, wanted.gpu, wanted.instance_type))
+    ]
+    if not closed:
+        return unplaced
+    reason = f"No cluster that it may use offers {wanted.instance_type}." if unplaced.hopeless else unplaced.reason
+    return Unplaced(f"{reason} Of the other accounts' clusters, {_listed(closed)}.")
+
+
+def _why_closed(cluster: Cluster, account: str) -> str:
+    if cluster.is_open_to(account):
+        return f"runs containers only for its owner ({(cluster.firewall_trouble or '').rstrip('.')})"
+    state = "has withdrawn from it" if cluster.consent_of(account) is Consent.WITHDRAWN else "has not accepted it"
+    return f"is offered by {cluster.account}, but this account {state} (`fnplane cluster accept {cluster.id}`)"
+
+
+def _lookalikes(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
+    """Returns the clusters that have a name which the specification gives, but are not what it means.
+
+    Owners choose their own names. So a name means the account's own clusters, and those that an admin runs for it. If
+    none of these has it, it means another account's, provided that only one account uses it.
+    """
+    wanted, account = spec.placement, spec.launch.account
+    namesakes = [[it for it in clusters if it.name == name] for name in {*wanted.clusters, *wanted.zones}]
+    namesakes.append([it for it in clusters if it.group_name == wanted.backend])
+    found: set[UUID] = set()
+    for group in namesakes:
+        others = [it for it in group if it.account != account and not _is_run_by_admin(it, account)]
+        if len(others) < len(group) or len({it.account for it in others}) > 1:
+            found.update(it.id for it in others)
+    return found
+
+
+def _is_run_by_admin(cluster: Cluster, account: str) -> bool:
+    return cluster.account == DEFAULT_ACCOUNT and covers(cluster.approved_accounts, account)
 
 
 def ranked(
@@ -68,7 +118,7 @@ def ranked(
         return (
             not is_claimed(site),
             instance.failed_on.index(cluster.id) if cluster.id in instance.failed_on else -1,
-            cluster.seen_at is None or capacity.now - cluster.seen_at > _QUIET_AFTER,
+            cluster.seen_at is None or abs(capacity.now - cluster.seen_at) > _QUIET_AFTER,
             not capacity.unused(account, cluster, site.gpu),
             crowding[cluster.id],
             -free,
@@ -110,8 +160,8 @@ def _lack(site: Site, capacity: Capacity, account: str) -> str:
     cluster, gpu, ledger = site.cluster, site.gpu, capacity.ledgers[site.cluster.id]
     if not cluster.is_connected:
         return "is not connected"
-    if cluster.trouble:
-        return f"is unhealthy ({cluster.trouble.rstrip('.')})"
+    if cluster.problem:
+        return f"is unhealthy ({cluster.problem.rstrip('.')})"
     if not cluster.takes_instances:
         return "is cordoned"
     free = capacity.free(account, cluster, gpu)
@@ -121,8 +171,10 @@ def _lack(site: Site, capacity: Capacity, account: str) -> str:
     return f"has {free} free" + (f" and {kept} reserved for other accounts" if kept else "")
 
 
-def _mismatch(spec: WorkloadSpec, cluster: Cluster) -> str | None:
+def _mismatch(spec: WorkloadSpec, cluster: Cluster, lookalikes: Set[UUID] = frozenset()) -> str | None:
     wanted = spec.placement
+    if cluster.id in lookalikes:
+        return f"of account {cluster.account} shares the name asked for with another account's cluster"
     if wanted.backend not in (None, cluster.group_name):
         return f"is of backend {cluster.group_name}"
     if any(names and cluster.name not in names for names in (wanted.clusters, wanted.zones)):  # A cluster is a zone.

@@ -9,6 +9,7 @@ from uuid import UUID
 
 from fnplane_core.clock import Clock
 from fnplane_core.workloads import WorkloadSpec
+from fnplane_icms.clusters.heartbeats import Heartbeats
 from fnplane_icms.clusters.ledger import Claim
 from fnplane_icms.clusters.store import ClusterStore, NoRoom
 from fnplane_icms.fleet import model, placement
@@ -25,13 +26,20 @@ _RETRIES_AT_ONCE = 20  # A longer queue is tried more slowly. Room that this rep
 
 class Placer:
     def __init__(
-        self, store: FleetStore, clusters: ClusterStore, allowances: Allowances, news: News, clock: Clock
+        self,
+        store: FleetStore,
+        clusters: ClusterStore,
+        allowances: Allowances,
+        news: News,
+        heartbeats: Heartbeats,
+        clock: Clock,
     ) -> None:
         self.waiting_for_room: set[UUID] = set()
         self._store = store
         self._clusters = clusters
         self._allowances = allowances
         self._news = news
+        self._heartbeats = heartbeats
         self._clock = clock
 
     async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> float | None:
@@ -45,6 +53,8 @@ class Placer:
                 continue
             capacity = capacity or await self._capacity(spec.placement.gpu)
             sites = _choices(workload, spec, instances, instance, capacity)
+            if isinstance(sites, Unplaced):
+                sites = placement.with_closed_clusters(sites, spec, capacity.clusters)
             placed = sites if isinstance(sites, Unplaced) else await self._place(spec, instance, sites, capacity)
             if isinstance(placed, Unplaced):
                 unplaced = placed
@@ -81,6 +91,8 @@ class Placer:
             made_at=self._clock(),
             account=account,
             backup=not reserved and account in capacity.owed,
+            key_generation=cluster.key_generation,
+            clock_steps=self._heartbeats.clock_steps(cluster),
         )
         try:
             async with self._allowances.admitting(instance.id, claim):
@@ -99,6 +111,7 @@ class Placer:
             )
         )
         if placed:
+            self._news.workers_changed()
             self._news.tell_agent(cluster.id)
             self._news.announce(spec)
             how = ", on reserved GPUs" if reserved else ", as backup for a reservation" if claim.backup else ""

@@ -3,7 +3,7 @@
 from uuid import UUID
 
 from fnplane_core.clients.icms import Scale, WorkloadView
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, age
 from fnplane_core.errors import Conflict, NotFound
 from fnplane_core.store import bucket_of
 from fnplane_core.workloads import Event, InstanceState, WorkloadSpec
@@ -73,7 +73,9 @@ class Workloads:
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
         views = [
-            model.view(workload, await self._store.instances.list(workload.id), self._clock())
+            model.view(workload, await self._store.instances.list(workload.id), self._clock()).changed(
+                steady_seconds=self._steady_seconds(workload)
+            )
             for workload in await self._store.workloads_of(version_id)
             if workload.spec and workload.keep_until is None
         ]
@@ -87,6 +89,9 @@ class Workloads:
 
     def _wanting(self, workload: Workload, wanted: int) -> Workload:
         return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())
+
+    def _steady_seconds(self, workload: Workload) -> float | None:
+        return age(workload.scaled_at, self._clock()).total_seconds() if workload.scaled_at else None
 
     async def _note_scaling(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
         reason = "ScaledUp" if after > before else "ScaledDown"

@@ -33,7 +33,7 @@ class Listings:
         names = {gpu.name for cluster in clusters for gpu in cluster.gpus}
         capacities = {name: Capacity(name, clusters, ledgers, self._clock()) for name in names}
         found = []
-        for cluster in (it for it in clusters if it.is_open_to(account) and it.takes_instances):
+        for cluster in (it for it in clusters if it.admits(account) and it.takes_instances):
             for gpu in cluster.gpus:
                 free = capacities[gpu.name].free(account, cluster, gpu)
                 nodes = (gpu.max_instances or gpu.capacity) - len(ledgers[cluster.id].claims_on(gpu.name))

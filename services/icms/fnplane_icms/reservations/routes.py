@@ -5,7 +5,7 @@ from fastapi import Depends, Response
 
 from fnplane_core.service import provided, router
 from fnplane_icms.clusters.store import Cluster
-from fnplane_icms.dependencies import ACCOUNT, Manager, TheClusters
+from fnplane_icms.dependencies import ACCOUNT, ByAdmin, Manager, TheClusters
 from fnplane_icms.reservations.schemas import NewReservation, ReservationList, ReservationView
 from fnplane_icms.reservations.service import Reservations
 
@@ -25,9 +25,11 @@ TheReservations = Annotated[Reservations, provided(Reservations)]
 
 
 @of_account.post(ALL)
-async def reserve(body: NewReservation, cluster: Owned, reservations: TheReservations) -> ReservationView:
+async def reserve(
+    body: NewReservation, cluster: Owned, by_admin: ByAdmin, reservations: TheReservations
+) -> ReservationView:
     """No instance is stopped for it: GPUs that others use are kept as they come free."""
-    return await reservations.add(cluster, body)
+    return await reservations.add(cluster, body, by_admin=by_admin)
 
 
 @of_account.get(ALL)

@@ -19,10 +19,12 @@ class Reservations:
         self._controller = controller
         self._clock = clock
 
-    async def add(self, cluster: Cluster, given: NewReservation) -> ReservationView:
+    async def add(self, cluster: Cluster, given: NewReservation, *, by_admin: bool) -> ReservationView:
         now, account, gpu = self._clock(), given.nca_id or cluster.account, cluster.gpu(given.gpu_type)
-        if not cluster.is_open_to(account):
+        if not cluster.is_offered_to(account):
             raise Invalid(f"ncaId: {account} is not among the authorizedNCAIds of cluster {cluster.name}.")
+        if not cluster.is_open_to(account):
+            raise Invalid(f"ncaId: {account} has not accepted cluster {cluster.name}.")
         if gpu is None:
             offered = ", ".join(gpu.name for gpu in cluster.gpus) or "none"
             raise Invalid(f"gpuType: cluster {cluster.name} has no {given.gpu_type}. It has: {offered}.")
@@ -35,6 +37,8 @@ class Reservations:
             start=given.start_time or now,
             end=given.end_time,
             backup=not given.reservation_back_up_disabled,
+            immediate=given.start_time is None,
+            by_admin=by_admin,
         )
         if new.has_ended(max(now, new.start)):
             raise Invalid("endTime must be in the future, and after startTime.")

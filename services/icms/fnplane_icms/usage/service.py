@@ -1,11 +1,12 @@
 """GPU time. A claim says since when it has been held, so nothing is written until it is released."""
 
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import NamedTuple
 from uuid import UUID
 
-from fnplane_core.clock import Clock
+from fnplane_core.clock import Clock, as_stored
 from fnplane_core.usage import KEPT, Line, Period, Totals, start_of
+from fnplane_icms.clusters.heartbeats import Heartbeats
 from fnplane_icms.clusters.ledger import Claim
 from fnplane_icms.clusters.store import Cluster, ClusterStore
 from fnplane_icms.fleet.store import FleetStore
@@ -21,9 +22,10 @@ class _Holder(NamedTuple):
 
 
 class GpuMeter:
-    def __init__(self, fleet: FleetStore, clusters: ClusterStore, clock: Clock) -> None:
+    def __init__(self, fleet: FleetStore, clusters: ClusterStore, heartbeats: Heartbeats, clock: Clock) -> None:
         self._fleet = fleet
         self._clusters = clusters
+        self._heartbeats = heartbeats
         self._clock = clock
         self._holders: dict[UUID, _Holder] = {}
         """By workload, as claims do not say. Each reading drops those that have no claim."""
@@ -41,7 +43,8 @@ class GpuMeter:
             holds |= {hold.instance_id: hold for hold in await self._fleet.holds.list(account, month)}
         totals = Totals()
         for hold in holds.values():
-            totals.add(hold.lines(period))
+            if period.is_in_lifetime(hold.began_at):
+                totals.add(hold.lines(period))
         return list(totals.values())
 
     async def _open_holds(self, account: str) -> dict[str, GpuHold]:
@@ -62,6 +65,12 @@ class GpuMeter:
     async def _hold(self, cluster: Cluster, instance_id: str, claim: Claim) -> GpuHold | None:
         if claim.gpu == _NO_GPU or not (holder := self._holders.get(claim.workload_id) or await self._holder(claim)):
             return None
+        if cluster.lost and cluster.seen_at:  # Nothing shows that its instances outlived its last heartbeat.
+            ended_at, steps = cluster.seen_at, cluster.clock_steps
+        else:
+            ended_at, steps = self._clock(), self._heartbeats.clock_steps(cluster)
+        # The start moves with each step of the clock since, which keeps the duration true.
+        began_at = as_stored(claim.made_at + timedelta(seconds=steps - claim.clock_steps))
         return GpuHold(
             account=holder.account,
             month=0,
@@ -70,9 +79,8 @@ class GpuMeter:
             version_id=claim.version_id,
             is_task=holder.is_task,
             gpus=claim.gpu_count,
-            began_at=claim.made_at,
-            # Nothing shows that the instances of a lost cluster outlived its last word.
-            ended_at=cluster.seen_at if cluster.lost and cluster.seen_at else self._clock(),
+            began_at=min(began_at, ended_at),
+            ended_at=ended_at,
         )
 
     async def _holder(self, claim: Claim) -> _Holder | None:

@@ -1,23 +1,23 @@
-"""Token limits that hold across replicas. One replica keeps each bucket, and if it is silent the call passes."""
+"""Token limits that hold across replicas. One replica keeps each bucket."""
 
 import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 
 import msgspec
 
-from fnplane_core.bus import Bus, Message, NoResponder, Subscription, request
+from fnplane_core.bus import Bus
 from fnplane_core.rates import Windows
+from fnplane_core.store import Table
+from fnplane_invocation.counter_store import Counter, Counters, Key, RateCounter
+from fnplane_invocation.keepers import Keeper
 from fnplane_invocation.llm.errors import Failure
-from fnplane_invocation.rates import ANSWER_SECONDS, keeper_of
 from fnplane_relay import frames
 from fnplane_relay.frames import Headers
 from fnplane_relay.load import LoadBoard
 
 _SDKS_WAIT_SECONDS = 60
-_SUBJECT = "llm.v1.tokens.{}"
 
 
 class Charge(msgspec.Struct, array_like=True):
@@ -35,16 +35,12 @@ class Verdict(msgspec.Struct, array_like=True):
     until_full: float
 
 
-_charges = msgspec.msgpack.Decoder(Charge)
-_verdicts = msgspec.msgpack.Decoder(Verdict)
-
-
-class Buckets:
+class Buckets(Counters):
     """Each starts full and refills evenly. What is kept is what is missing from it, so a new limit acts at once."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
         self._clock = clock
-        self._spent: dict[tuple[str, int], tuple[float, float]] = {}
 
     def take(self, charge: Charge) -> Verdict:
         now, wait = self._clock(), 0.0
@@ -60,15 +56,15 @@ class Buckets:
         """Take tokens, or give some back, whatever is left."""
         now = self._clock()
         for seconds, size in charge.windows:
-            self._spent[charge.bucket, seconds] = (self._missing(charge, seconds, size, now) + charge.tokens, now)
-
-    async def forget_full(self) -> None:
-        now = self._clock()
-        self._spent = {key: spent for key, spent in self._spent.items() if now - spent[1] < key[1]}
+            missing = self._missing(charge, seconds, size, now)
+            counter = self.by_key.get((charge.bucket, seconds)) or Counter(0, now)
+            counter.amount, counter.since, counter.size = min(size, missing + charge.tokens), now, size
+            counter.unsaved += counter.amount - missing
+            self.put((charge.bucket, seconds), counter)
 
     def _missing(self, charge: Charge, seconds: int, size: int, now: float) -> float:
-        spent, then = self._spent.get((charge.bucket, seconds), (0, now))
-        return max(0, min(spent, size) - max(0, now - then) * size / seconds)
+        counter = self.by_key.get((charge.bucket, seconds))
+        return max(0, min(counter.amount, size) - max(0, now - counter.since) * size / seconds) if counter else 0
 
 
 @dataclass(slots=True)
@@ -78,28 +74,18 @@ class Reservation:
     headers: Headers
 
 
-class TokenLimits:
-    def __init__(self, bus: Bus, board: LoadBoard, name: str) -> None:
-        self.buckets = Buckets()
-        self._bus = bus
-        self._board = board
-        self._name = name
+class TokenLimits(Keeper[Charge, Verdict]):
+    _kind = "token buckets"
+    _subject = staticmethod("llm.v1.tokens.{}".format)
+    _charges = msgspec.msgpack.Decoder(Charge)
+    _answers = msgspec.msgpack.Decoder(Verdict)
 
-    def listen(self) -> Subscription:
-        def answer(message: Message) -> None:
-            charge = _charges.decode(message.data)
-            if message.reply:
-                self._bus.publish(message.reply, frames.encode(self.buckets.take(charge)))
-            else:
-                self.buckets.correct(charge)
+    def __init__(self, bus: Bus, board: LoadBoard, name: str, table: Table[RateCounter]) -> None:
+        self._buckets = Buckets()
+        super().__init__(bus, board, name, self._buckets, table)
 
-        return self._bus.subscribe(_SUBJECT.format(self._name), answer)
-
-    async def reserve(self, charge: Charge) -> Reservation | None:
-        keeper = keeper_of(charge.bucket, self._name, self._board)
-        verdict = self.buckets.take(charge) if keeper == self._name else await self._ask(keeper, charge)
-        if verdict is None:
-            return None
+    async def reserve(self, charge: Charge) -> Reservation:
+        keeper, verdict = await self._ask(charge.bucket, charge)
         headers = [
             (b"x-ratelimit-limit-tokens", b"%d" % charge.windows[0][1]),
             (b"x-ratelimit-remaining-tokens", b"%d" % max(0, verdict.remaining)),
@@ -113,15 +99,18 @@ class TokenLimits:
         reserved = reservation.charge
         difference = Charge(reserved.bucket, reserved.windows, used - reserved.tokens)
         if reservation.keeper == self._name:
-            self.buckets.correct(difference)
+            self._correct(difference)
         else:
-            self._bus.publish(_SUBJECT.format(reservation.keeper), frames.encode(difference))
+            self._bus.publish(self._subject(reservation.keeper), frames.encode(difference))
 
-    async def _ask(self, keeper: str, charge: Charge) -> Verdict | None:
-        with suppress(NoResponder, TimeoutError):
-            subject = _SUBJECT.format(keeper)
-            return _verdicts.decode(await request(self._bus, subject, frames.encode(charge), timeout=ANSWER_SECONDS))
-        return None
+    def _keys(self, charge: Charge) -> list[Key]:
+        return [(charge.bucket, seconds) for seconds, _ in charge.windows]
+
+    def _decide(self, charge: Charge) -> Verdict:
+        return self._buckets.take(charge)
+
+    def _correct(self, charge: Charge) -> None:
+        self._buckets.correct(charge)
 
 
 def _refusal(charge: Charge, wait: int, headers: Headers) -> Failure:

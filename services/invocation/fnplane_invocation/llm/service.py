@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from fnplane_core.clients.api import Route, ServedModel
-from fnplane_core.errors import Invalid
+from fnplane_core.errors import DomainError, Invalid
 from fnplane_core.identity import Principal
 from fnplane_core.llm import RoutingMethod
 from fnplane_invocation import requests
@@ -18,6 +18,7 @@ from fnplane_invocation.llm.prompts import SESSION, Endpoint, Prompt
 from fnplane_invocation.llm.routing import Choice, Router
 from fnplane_invocation.llm.transcripts import Usage
 from fnplane_invocation.meter import Meter
+from fnplane_invocation.rates import counted_as
 from fnplane_invocation.relay import CallerGone, Relay
 from fnplane_invocation.settings import DoorSettings
 from fnplane_relay.dispatcher import Dispatcher
@@ -74,11 +75,9 @@ class Models:
             order.headers.append((SESSION, prompt.session))
         reservation = None
         if model.token_limit:
-            charge = Charge(
-                f"{order.caller.account}/{pool}", model.token_limit, prompt.input_tokens + prompt.output_tokens
-            )
-            reservation = await self._limits.reserve(charge)
-            order.headers += reservation.headers if reservation else ()
+            bucket, tokens = f"{counted_as(order.caller)}/{pool}", prompt.input_tokens + prompt.output_tokens
+            reservation = await self._limits.reserve(Charge(bucket, model.token_limit, tokens))
+            order.headers += reservation.headers
         tally, settled = self.metrics.of(prompt.endpoint, function_id), False
 
         def on_first() -> None:
@@ -94,7 +93,8 @@ class Models:
             if not settled and (usage or unreported_output):
                 self._bill(relay, usage or Usage(prompt.input_tokens, unreported_output))
             if reservation and not settled:
-                self._limits.settle(reservation, sum(usage) if usage else prompt.input_tokens + unreported_output)
+                used = sum(usage) if usage else prompt.input_tokens + answer.transcript.events
+                self._limits.settle(reservation, used)
             settled = True
 
         answer = Answer(relay, prompt, order.model, order.headers, self._settings.max_buffered_bytes, on_first, on_last)
@@ -108,8 +108,9 @@ class Models:
                     left = max(1, round(relay.arrived + patience - time.monotonic()))
                     head = await self._ask(relay, order, route, choice, left)
             await answer.give(head)
-        except CallerGone:  # Or leaving just before the count would make any answer free.
-            on_last(answer.transcript.usage, answer.transcript.events)
+        except (CallerGone, DomainError) as error:
+            if isinstance(error, CallerGone) or relay.revoked:  # Or ending before the count would make an answer free.
+                on_last(answer.transcript.usage, answer.transcript.events)
             raise
         finally:
             on_last(answer.transcript.usage)
@@ -121,7 +122,7 @@ class Models:
 
     def _bill(self, relay: Relay, usage: Usage) -> None:
         if relay.route and relay.is_billed:
-            count = self._meter.of(relay.account, relay.route)
+            count = self._meter.of(relay.account, relay.route, relay.generation)
             count.input_tokens += usage.input
             count.output_tokens += usage.output
 

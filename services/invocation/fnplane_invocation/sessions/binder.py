@@ -3,7 +3,9 @@
 import asyncio
 import math
 import re
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from functools import partial
 from uuid import UUID
 from weakref import WeakValueDictionary
@@ -11,12 +13,15 @@ from weakref import WeakValueDictionary
 from pydantic import PositiveInt
 
 from fnplane_core.clients.api import Route
-from fnplane_core.errors import NotFound, TimedOut
-from fnplane_core.service.client import ClientConnection
+from fnplane_core.errors import DomainError, NotFound, TimedOut
+from fnplane_core.identity import Principal
+from fnplane_core.identity.principal import Origin
+from fnplane_core.service.client import UPGRADE, ClientConnection
 from fnplane_core.settings import Settings
 from fnplane_invocation.calls import Calls
 from fnplane_invocation.directory import Directory, Movable, Target
 from fnplane_invocation.relay import CallerGone, Relay
+from fnplane_invocation.revocations import Revocations
 from fnplane_invocation.sessions.asked import Asked
 from fnplane_invocation.sessions.errors import Foreign, Stale
 from fnplane_relay import subjects
@@ -33,7 +38,20 @@ class BindingSettings(Settings):
     binding_idle_seconds: PositiveInt = 30
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
+class _Use:
+    """A credential's use of a binding. A connection gives up the binding when all its uses have been revoked."""
+
+    caller: Principal
+    access: tuple[Target, bool]
+    on_revoked: Callable[[], None]
+    arrived: float = field(default_factory=time.monotonic)
+
+    def end(self, error: DomainError) -> None:
+        self.on_revoked()
+
+
+@dataclass(slots=True, eq=False)
 class Binding:
     id: str
     worker: Address
@@ -41,6 +59,7 @@ class Binding:
     route: Route
     is_new: bool = True
     """The connection has not been sent its cookie."""
+    uses: dict[Origin, _Use] = field(default_factory=dict)
 
 
 class _Moved(Exception):
@@ -51,8 +70,15 @@ class Binder:
     """The worker is the authority on a binding. What is kept here may be out of date, which costs one refusal."""
 
     def __init__(
-        self, settings: BindingSettings, bindings: Bindings, calls: Calls, directory: Directory, dispatcher: Dispatcher
+        self,
+        settings: BindingSettings,
+        bindings: Bindings,
+        calls: Calls,
+        directory: Directory,
+        dispatcher: Dispatcher,
+        revocations: Revocations,
     ) -> None:
+        self._revocations = revocations
         self._settings = settings
         self._bindings = bindings
         self._calls = calls
@@ -70,12 +96,32 @@ class Binder:
         except NotFound:  # The whole account has lost the function, so no other key has a use for the slot.
             self.forget(client, binding)
             raise
+        # A WebSocket's binding ends with its connection, after the function has been sent the close frame.
+        if UPGRADE not in relay.scope and asked.caller.origin not in binding.uses:
+            self._note_use(client, binding, asked.caller)
         return binding
 
     def forget(self, client: ClientConnection, binding: Binding) -> None:
         if binding in self._known.get(client, ()):
             self._known[client].remove(binding)
-            self._bindings.leave(binding.worker, binding.id, broken=False)
+            self._leave(binding, broken=False)
+
+    def _note_use(self, client: ClientConnection, binding: Binding, caller: Principal) -> None:
+        def on_revoked() -> None:
+            self._revocations.remove(binding.uses.pop(caller.origin))
+            if not binding.uses:
+                self.forget(client, binding)
+
+        if binding in self._known.get(client, ()):
+            route = binding.route
+            access = Target(route.function_id, route.version_id), route.account != caller.account
+            use = binding.uses[caller.origin] = _Use(caller, access, on_revoked)
+            self._revocations.add(use)
+
+    def _leave(self, binding: Binding, *, broken: bool) -> None:
+        while binding.uses:
+            self._revocations.remove(binding.uses.popitem()[1])
+        self._bindings.leave(binding.worker, binding.id, broken=broken)
 
     async def _drawn(self, asked: Asked) -> Asked:
         """Under a split, each call is drawn a version, whatever bindings its connection and its cookie have."""
@@ -167,4 +213,4 @@ class Binder:
 
     def _part_with(self, client: ClientConnection) -> None:
         for binding in self._known.pop(client):
-            self._bindings.leave(binding.worker, binding.id, broken=client.is_broken)
+            self._leave(binding, broken=client.is_broken)

@@ -4,6 +4,7 @@ import asyncio
 import math
 import secrets
 from dataclasses import replace
+from functools import partial
 
 from starlette.types import Send
 
@@ -17,6 +18,7 @@ from fnplane_invocation.sessions import errors
 from fnplane_invocation.sessions.asked import Asked, is_grpc, metadata, seconds_left
 from fnplane_invocation.sessions.binder import Binder, Binding
 from fnplane_invocation.sessions.upload import Upload
+from fnplane_invocation.sessions.websockets import closing_if_stopped
 from fnplane_relay.bindings import Bindings, BoundCall, Unbound
 from fnplane_relay.frames import Chunk, Head, Mode, Open
 from fnplane_relay.headers import target_of
@@ -35,7 +37,8 @@ class Bound:
     async def bound(self, relay: Relay, send: Send) -> None:
         """A failure after the head ends gRPC with a status, and cuts anything else off."""
         try:
-            await self._within_deadline(relay, send)
+            with closing_if_stopped(relay):
+                await self._within_deadline(relay, send)
         except asyncio.CancelledError:
             relay.status = relay.status or _CALLER_GONE
             raise
@@ -50,13 +53,16 @@ class Bound:
         asked = Asked.of(await self._calls.caller(relay), relay.headers)
         upload = Upload(relay.receive)
         try:
-            async with asyncio.timeout(seconds_left(relay)), background(upload.listen()):
+            async with asyncio.timeout(seconds_left(relay)) as deadline, background(upload.listen()):
+                relay.on_revoked = partial(_expire, deadline)
                 await asyncio.sleep(0)  # So that a body which came with the head leaves with it.
                 await self._call(relay, asked, upload, send)
         except TimeoutError:
-            raise TimedOut("The call's deadline has passed.") from None
+            raise relay.revoked or TimedOut("The call's deadline has passed.") from None
         except ExceptionGroup as failures:  # The call failed as its caller left.
             raise (failures.split((CallerGone, Broken, DomainError))[1] or CallerGone) from None
+        finally:
+            relay.on_revoked = None
 
     async def _call(self, relay: Relay, asked: Asked, upload: Upload, send: Send) -> None:
         """A binding that has gone is replaced unnoticed, unless the caller named that one in nvcf-reqid."""
@@ -90,6 +96,11 @@ class Bound:
         if relay.span is None:
             self._calls.sample(relay, binding.route, request)
         return request
+
+
+def _expire(deadline: asyncio.Timeout) -> None:
+    if not deadline.expired():
+        deadline.reschedule(0)
 
 
 async def _pass_on(relay: Relay, binding: Binding, call: BoundCall, send: Send) -> None:

@@ -14,6 +14,7 @@ from fnplane_invocation.door import Door
 from fnplane_invocation.relay import Relay
 from fnplane_invocation.sessions.binder import Binder, BindingSettings
 from fnplane_invocation.sessions.bound import Bound
+from fnplane_invocation.sessions.websockets import closing_if_stopped
 from fnplane_relay.bindings import Bindings
 from fnplane_relay.dispatcher import Dispatcher
 from fnplane_relay.frames import Mode
@@ -36,7 +37,8 @@ class Sessions:
         self._door = door
         self._calls = calls
         self._bindings = Bindings(bus)
-        self._bound = Bound(calls, Binder(settings, self._bindings, calls, directory, dispatcher), self._bindings)
+        binder = Binder(settings, self._bindings, calls, directory, dispatcher, door.revocations)
+        self._bound = Bound(calls, binder, self._bindings)
 
     async def run(self) -> None:
         await self._bindings.run()
@@ -69,4 +71,5 @@ class Sessions:
         route = await calls.admit(relay, caller, target)
         request = calls.request(caller, "GET", target_of(scope), scope["headers"], Mode.UPGRADE, patience)
         await calls.submit(relay, caller, route, request)
-        await relay.pass_on(await relay.head())
+        with closing_if_stopped(relay):
+            await relay.pass_on(await relay.head())

@@ -117,7 +117,8 @@ async def list_results(
 ) -> ResultList:
     """Oldest first."""
     page, more = paging.page(await tasks.store.results_of(task), lambda result: result.number)
-    return ResultList(results=[ResultView.of(task, result, sent_path(request.scope)) for result in page], **more)
+    results = [ResultView.of(task, result, sent_path(request.scope)) for result in page]
+    return ResultList(results=results, results_pending=task.results_pending, **more)
 
 
 @routes.get(_TASK + "/results/{resultId}/content", response_class=StreamingResponse)

@@ -24,6 +24,7 @@ class NewTask(Definition):
     model_config = ConfigDict(extra="ignore")
 
     gpu_specification: NewGpuSpecification
+    result_handling_strategy: Strategy = Strategy.UPLOAD
     secrets: NamedSecrets | None = None
 
     _blank_is_absent = model_validator(mode="before")(without_blanks)
@@ -50,7 +51,7 @@ class NewTask(Definition):
         grace_is_given = "termination_grace_period_duration" in self.model_fields_set
         if grace_is_given and self.termination_grace_period_duration > (self.max_runtime_duration or timedelta.max):
             raise ValueError("terminationGracePeriodDuration must not be longer than maxRuntimeDuration")
-        if self.results_location and self.result_handling_strategy is not Strategy.UPLOAD:
+        if self.results_location and not self.uploads:
             raise ValueError("resultsLocation needs the resultHandlingStrategy UPLOAD")
         if self.gpu_specification.volumes and self.is_process:
             raise ValueError("gpuSpecification.volumes: only containers have volumes")
@@ -115,6 +116,10 @@ class TaskView(Definition):
     last_heartbeat_at: datetime | None = None
     percent_complete: int | None = None
     health_info: HealthInfo | None = None
+    results_pending: bool
+    """More results may come. That can be so after its end, until its files have been stored."""
+    results_error: str | None = None
+    """Why some of its files are not stored. While results are pending, that is being retried."""
     secrets: list[str] | None = None
     """Names only."""
     instances: list[TaskInstance] | None = None
@@ -133,6 +138,8 @@ class TaskView(Definition):
             last_heartbeat_at=task.heard_at,
             percent_complete=100 if task.status is Status.COMPLETED else task.latest.percent if task.latest else None,
             health_info=HealthInfo(**place, error=error) if error else None,
+            results_pending=task.results_pending,
+            results_error=task.storage_error,
             secrets=(task.secret_names or None) if with_secrets else None,
             instances=None if fleet is None else list(TaskInstance.all_of(task, fleet)),
         )
@@ -164,6 +171,8 @@ class ResultView(Wire):
     created_at: datetime
     download_url: str | None = None
     """A path, to be fetched with the same credential."""
+    part: int | None = None
+    """From 2 on, for files that did not fit in the result of this name before it."""
 
     @classmethod
     def of(cls, task: Task, result: TaskResult, path: str) -> Self:
@@ -175,6 +184,7 @@ class ResultView(Wire):
             metadata=result.facts,
             created_at=result.created_at,
             download_url=f"{path}/{result.id}/content" if result.has_archive else None,
+            part=result.part if result.part > 1 else None,
         )
 
 
@@ -199,6 +209,7 @@ class EventList(Paged):
 
 class ResultList(Paged):
     results: list[ResultView]
+    results_pending: bool
 
 
 class TaskIds(Wire):

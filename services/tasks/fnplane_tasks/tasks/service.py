@@ -18,9 +18,8 @@ from fnplane_core.store import bucket_of
 from fnplane_core.workloads import Placement
 from fnplane_tasks import model
 from fnplane_tasks.archives import Archives
-from fnplane_tasks.definition import Strategy
 from fnplane_tasks.runs import Runs
-from fnplane_tasks.store import Errand, Status, Task, TaskStore
+from fnplane_tasks.store import Errand, Status, Task, TaskStore, Timer
 from fnplane_tasks.tasks.schemas import NewTask
 
 
@@ -45,7 +44,7 @@ class Tasks:
             raise Forbidden("The resources of this API key do not cover new tasks.")
         if given.is_process:
             caller.require(Scope.RUN_PROCESS)
-        if given.result_handling_strategy is Strategy.UPLOAD:
+        if given.uploads:
             self.archives.require_shelf()
         account, now, secrets = caller.account, self.clock(), as_data(given.secrets or [])
         limit = (await self.accounts.limits(account)).max_tasks_allowed
@@ -55,7 +54,14 @@ class Tasks:
         if chart := definition.chart:
             admitted = await self.charts.admit(account, chart, values=task_values(account, uuid4(), definition.name))
             definition, now = definition.changed(image_registries=admitted.registries), self.clock()
-        task = Task(account=account, id=uuid4(), definition=definition, created_at=now, secret_names=list(secrets))
+        task = Task(
+            account=account,
+            id=uuid4(),
+            definition=definition,
+            created_at=now,
+            secret_names=list(secrets),
+            timer=Timer(),
+        )
         errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=account, since=now)
         await self.store.errands.insert(errand)
         try:

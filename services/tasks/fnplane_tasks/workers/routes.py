@@ -1,3 +1,4 @@
+from contextlib import suppress
 from typing import Annotated
 from uuid import UUID
 
@@ -5,9 +6,10 @@ from fastapi import Depends, Request
 from pydantic import ValidationError
 
 from fnplane_core.clients.tasks import PATH, News, Standing, TaskAssertion
-from fnplane_core.errors import Unauthenticated
+from fnplane_core.errors import Unauthenticated, Unavailable
 from fnplane_core.identity.authenticator import bearer_of
 from fnplane_core.identity.issuers import Issuer
+from fnplane_core.identity.origins import Revocations
 from fnplane_core.service import Guard, part, provided, router
 from fnplane_tasks.workers.service import Workers
 
@@ -18,7 +20,10 @@ class WorkerGuard(Guard):
     """Admits an assertion that `icms` has made out for one task."""
 
     async def admit(self, request: Request) -> TaskAssertion:
-        claims = await part(request, Issuer).verify(bearer_of(request.headers.get("authorization")))
+        token = bearer_of(request.headers.get("authorization"))
+        claims = await part(request, Issuer).verify(token)
+        with suppress(Unavailable):  # A task must be able to hand in its files while `icms` is down.
+            await part(request, Revocations).require_unrevoked(token, claims)
         try:
             return TaskAssertion.model_validate(claims.get("assertion"))
         except ValidationError as error:

@@ -3,7 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import datetime, timedelta
+from datetime import timedelta
 from functools import partial
 
 from fnplane_agent.identity import Location
@@ -21,8 +21,9 @@ from fnplane_agent.kubernetes.settings import KubernetesSettings
 from fnplane_agent.kubernetes.verdict import Snag
 from fnplane_agent.kubernetes.watched import FAILED_GRACE_SECONDS, Cluster, Watched
 from fnplane_agent.secrets import TELEMETRY_SECONDS
-from fnplane_core.clients.agent_link import Assignment
-from fnplane_core.clock import utc_now
+from fnplane_core.clients.agent_link import Assignment, Purpose
+from fnplane_core.clients.tasks import News, TaskLink
+from fnplane_core.clock import age, utc_now
 from fnplane_core.errors import DomainError, Invalid, NotFound, Unavailable
 from fnplane_core.kubernetes.client import Manifest
 from fnplane_core.kubernetes.mirror import Mirror
@@ -32,6 +33,7 @@ from fnplane_core.wire import iso_duration
 from fnplane_core.workloads import Failure, InstanceState
 
 _INSTALLED = "fnplane/installed"
+_EMPTIED = "fnplane/emptied"
 _SECRETS_REVISION = "fnplane/secrets-revision"
 _MOST_WARNINGS = 50
 _AFTERMATH_SECONDS, _REST_SECONDS = 4, 15
@@ -63,11 +65,12 @@ class ChartInstance(Watched):
         self._installer = charts.installer
         self._name = chart_namespace(self._id)
         self._release: Release | None = None
-        self._unready_since: datetime | None = None
+        self._unready_since: float | None = None
         self._stirred_at = 0.0
+        self._has_completed = False
         self._fenced: object = None
         self._secrets_placed: object = None
-        self._log_of = partial(PodLog, cluster.kubernetes, charts.pods)
+        self._log_of = partial(PodLog, cluster.kubernetes, charts.pods, self._secrets)
         self._export = ChartExport(assignment, self._new_exporter, self._log_of)
 
     def stir(self) -> None:
@@ -90,10 +93,11 @@ class ChartInstance(Watched):
     async def _step(self) -> None:
         home = self._charts.namespaces.items.get(self._name) or await self._kubernetes.get(Namespace, self._name)
         self._exists |= home is not None
+        await self._secrets.update(home)
         is_wanted = not (self._wanted_out.is_set() or self._failure)
         try:
             if home is None and (self._exists or not is_wanted):
-                await self._end(self._failure)
+                await self._end(self._failure, completed=self._has_completed)
             elif home and (home.metadata.deletion_timestamp or not is_wanted):
                 await self._take_down(home)
             elif home is None or _INSTALLED not in home.metadata.annotations:
@@ -116,7 +120,7 @@ class ChartInstance(Watched):
         try:
             is_prepared = await self._installer.prepare(plan, home)
         except Invalid as error:
-            if utc_now() - home.metadata.creation_timestamp < _RIGHTS_PATIENCE:
+            if age(home.metadata.creation_timestamp) < _RIGHTS_PATIENCE:
                 return
             raise StartFailed(f"The namespace cannot be prepared. {error}") from error
         # A task starts only once `icms` knows, so that no later agent can take it for one that has never run.
@@ -158,6 +162,11 @@ class ChartInstance(Watched):
             self._be(InstanceState.RUNNING if self._was_ready else InstanceState.STARTING)
         elif status.has_lost_results((await self._kubernetes.find(Pod, namespace=self._name))[0]):
             raise StartFailed("The task's worker ended before it had reported all of its results.")
+        elif self.assignment.launch.uploads and any(pod.status.phase == "Running" for pod in pods):
+            # The pods that served the others may have files too. The plane has them stopped, and waits for those.
+            credential = self._cluster.secrets.credential(self.assignment, Purpose.TASK)
+            await TaskLink(self._cluster.http, credential).tell(News(lingers=True))
+            self._has_completed = True
         else:
             await self._end(completed=True)
 
@@ -174,11 +183,11 @@ class ChartInstance(Watched):
                 await self._brief(pod, Brief.of(self.assignment, self._location).changed(host=told.host))
         elif pod:
             await self._force_out(pod)
-        self._unready_since = (self._unready_since or utc_now()) if awaited else None
+        self._unready_since = (self._unready_since or time.monotonic()) if awaited else None
         patience = self._charts.settings.unhealthy_timeout
         if awaited and not self._was_ready:
             self._require_in_time(home, f"{', '.join(awaited)} did not become ready")
-        elif self._unready_since and utc_now() - self._unready_since > patience:
+        elif self._unready_since and time.monotonic() - self._unready_since > patience.total_seconds():
             raise StartFailed(f"{', '.join(awaited)} stayed unready for {iso_duration(patience)}.")
         self._be_ready(pod is not None and pod.status.is_ready and not awaited)
 
@@ -215,9 +224,14 @@ class ChartInstance(Watched):
             if pod.metadata.deletion_timestamp:
                 await self._force_out(pod)
             else:  # The namespace's controller would wait some seconds first.
-                await self._delete(pod, FAILED_GRACE_SECONDS if self._failure else None)
+                is_hurried = self._failure and not self.assignment.launch.uploads
+                await self._delete(pod, FAILED_GRACE_SECONDS if is_hurried else None)
         if not pods:
-            await self._end(self._failure)
+            # If the namespace's controller saw a pod, it waits for half of that pod's grace period, which can be a day.
+            # Any change to the namespace has it look again, and delete the rest, secrets included.
+            with suppress(DomainError):
+                await self._kubernetes.patch(home, {"metadata": {"annotations": {_EMPTIED: "true"}}})
+            await self._end(self._failure, completed=self._has_completed)
 
     async def _keep_current(self, home: Namespace, pods: list[Pod]) -> None:
         upkeep, launch = self._installer.upkeep, self.assignment.launch
@@ -272,6 +286,6 @@ class ChartInstance(Watched):
 
     def _require_in_time(self, home: Namespace, complaint: str) -> None:
         launch = self.assignment.launch
-        if not launch.task and utc_now() - home.metadata.creation_timestamp > launch.startup_timeout:
+        if not launch.task and age(home.metadata.creation_timestamp) > launch.startup_timeout:
             timeout = iso_duration(launch.startup_timeout)
             raise StartFailed(f"The chart has missed its startupTimeout of {timeout}: {complaint}.")

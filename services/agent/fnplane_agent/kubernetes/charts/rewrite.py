@@ -15,6 +15,7 @@ from fnplane_agent.kubernetes.charts.surroundings import GPU, SECRETS, labels
 from fnplane_agent.kubernetes.charts.templates import Template, entries, section, templates
 from fnplane_agent.kubernetes.model_pods import MODELS_INIT, with_models
 from fnplane_agent.kubernetes.plan import KAI_QUEUE, PREFERRED, REQUIRED, VISIBLE, Plan, grace_seconds
+from fnplane_agent.logs import UNBUFFERED
 from fnplane_core.kubernetes.client import Manifest
 from fnplane_core.kubernetes.manifests import variables
 from fnplane_core.kubernetes.names import chart_namespace
@@ -96,7 +97,8 @@ def _rewrite_pod(plan: Plan, pod: Template, pull_secrets: Sequence[str]) -> None
     entries(pod.spec, "volumes").extend(volumes)
     with_gpus = [container for container in pod.containers if _give_gpus(plan, container)]
     for container in pod.containers:
-        ids = plan.environment(has_gpus=container in with_gpus)
+        chosen = {each["name"] for each in entries(container, "env")} & UNBUFFERED.keys()  # Ours is only a default.
+        ids = {name: it for name, it in plan.environment(has_gpus=container in with_gpus).items() if name not in chosen}
         # Of a name that is set twice, as Helm lets pass, the last counts.
         own = {each["name"]: each for each in entries(container, "env") if each["name"] not in (*ids, VISIBLE)}
         entries(section(container, "securityContext", "capabilities"), "drop").append("NET_RAW")
@@ -172,7 +174,9 @@ def _add_workers(plan: Plan, pod: Template) -> None:
     if plan.launch.task:  # Its worker starts first and is stopped last, with the grace period to send what is left.
         probe = {"httpGet": {"path": "/ready", "port": told.worker_port}, "periodSeconds": 1, "failureThreshold": 300}
         sidecar = worker.container(plan, WORKER, [_RESULTS]) | {"restartPolicy": "Always", "startupProbe": probe}
+        if plan.launch.uploads:
+            sidecar["lifecycle"] = {"preStop": {"httpGet": {"path": "/stopping", "port": told.worker_port}}}
         entries(pod.spec, "initContainers").insert(0, sidecar)
-        pod.spec["terminationGracePeriodSeconds"] = grace_seconds(plan.assignment)
+        pod.spec.update(worker.stopping(plan))
     uncached = plan.settings.pods.model_cache.changed(enabled=False)  # A claim serves only its own namespace.
     pod.spec.update(with_models(pod.spec, plan.launch, worker.container(plan, MODELS_INIT, []), readers, uncached))

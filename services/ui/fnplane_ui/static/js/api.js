@@ -1,7 +1,9 @@
 // The public API, for the account that is being looked at.
 
+import { h } from "./dom.js";
 import { ask, checked } from "./http.js";
 import { account, isAway, sendSignedIn } from "./session.js";
+import { toast } from "./widgets.js";
 
 export const api = (method, path, body, headers) =>
   ask(method, `/api${path}`, { body, headers, through: sendSignedIn });
@@ -18,6 +20,13 @@ export async function getLines(path) {
     .filter(Boolean)
     .map((line) => JSON.parse(line));
 }
+
+/** Has the browser save a task's result, which may be too large to fetch into memory. */
+export const download = (path, name) =>
+  ask("POST", "/downloads", { body: { path: `/ui/api${path}` }, through: sendSignedIn }).then(
+    ({ url }) => h("a", { href: url, download: name }).click(),
+    (error) => toast(error.message),
+  );
 
 /** For what a page can do without: null if it is refused or is not there. */
 export const ifAllowed = (request) =>

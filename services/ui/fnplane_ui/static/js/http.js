@@ -7,12 +7,18 @@ export class Refusal extends Error {
   }
 }
 
+// The cookie counts only with the proof that a sign-in gives. Other ports of this host get the cookie, but not this.
+const PROOF = "fnplane-console";
+
+export const forgetProof = () => localStorage.removeItem(PROOF);
+
 export async function send(path, { headers, ...options } = {}) {
-  try {
-    return await fetch(`/ui${path}`, { ...options, headers: { ...headers, "fnplane-console": "1" } });
-  } catch (error) {
+  headers = { ...headers, [PROOF]: localStorage.getItem(PROOF) ?? "none" };
+  const response = await fetch(`/ui${path}`, { ...options, headers }).catch((error) => {
     throw options.signal?.aborted ? error : new Refusal(0, "fnplane cannot be reached.");
-  }
+  });
+  if (response.headers.has(PROOF)) localStorage.setItem(PROOF, response.headers.get(PROOF));
+  return response;
 }
 
 export async function checked(response) {

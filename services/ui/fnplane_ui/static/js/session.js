@@ -1,14 +1,27 @@
 // Who is signed in, which account they are looking at, and what they may do there.
 
-import { ask, Refusal, send } from "./http.js";
+import { ask, forgetProof, Refusal, send } from "./http.js";
 import { query } from "./router.js";
 
 export let standing;
 let renewal;
 
 export async function loadSession() {
+  const refusal = location.pathname === "/ui/oidc/callback" && (await returnFromProvider());
   standing = await ask("GET", "/session");
   if (standing.renewable && (await renew())) standing = await ask("GET", "/session");
+  if (refusal) standing.refusal = refusal;
+}
+
+/** Finishes a sign-in with the provider's answer, which is in the address. Returns why it failed, if it did. */
+async function returnFromProvider() {
+  const body = Object.fromEntries(new URLSearchParams(location.search));
+  history.replaceState(null, "", "/ui/");
+  try {
+    history.replaceState(null, "", (await ask("POST", "/oidc/callback", { body })).url);
+  } catch (refusal) {
+    return refusal.message;
+  }
 }
 
 /** Requests that fail together share one renewal, as a refresh token may be good for only one. */
@@ -45,6 +58,7 @@ export async function signInAtProvider() {
 
 export async function signOut() {
   await ask("DELETE", "/session");
+  forgetProof();
   location.assign("/ui/");
 }
 

@@ -1,4 +1,4 @@
-import { api, get, nvct } from "../api.js";
+import { api, download, get, nvct } from "../api.js";
 import { h } from "../dom.js";
 import { duration } from "../format.js";
 import { confirm } from "../forms.js";
@@ -30,6 +30,8 @@ export default async function page(signal, id) {
         actions: actions(task, path),
       }),
       task.healthInfo && notice(isOver(task) ? "bad" : "warn", report(task.healthInfo.error)),
+      isOver(task) && task.resultsPending && notice("warn", "Its last files are still to be stored."),
+      task.resultsError && notice(task.resultsPending ? "warn" : "bad", report(task.resultsError)),
       h(
         "div.columns",
         card("Definition", padded(definition(task))),
@@ -45,7 +47,7 @@ function actions(task, path) {
   const cancel = () =>
     confirm(
       "Cancel this task?",
-      "It is asked to stop, and cannot be resumed. Its results so far are kept.",
+      "It is asked to stop, and cannot be resumed. Its results are kept.",
       "Cancel task",
       async () => {
         await api("POST", `${path}/cancel`);
@@ -94,12 +96,14 @@ const eventTable = (events) =>
       )
     : empty("lines", "No events yet", "The task is waiting for its place on a cluster.");
 
+const titleOf = ({ name, part }) => name.replace(/_[0-9a-f-]{36}$/, "") + (part ? `, part ${part}` : "");
+
 const resultTable = (results) =>
   results.length
     ? table(
         results.toReversed(),
         [
-          ["Name", (it) => h("span", { title: it.name }, it.name.replace(/_[0-9a-f-]{36}$/, ""))],
+          ["Name", (it) => h("span", { title: it.name }, titleOf(it))],
           ["Reported", (it) => when(it.createdAt)],
           [
             "Metadata",
@@ -114,8 +118,7 @@ const resultTable = (results) =>
           [
             "",
             (it) =>
-              it.downloadUrl &&
-              h("a.button.small", { href: `/ui/api${it.downloadUrl}`, download: `${it.name}.zip` }, "Download"),
+              it.downloadUrl && button("Download", () => download(it.downloadUrl, `${it.name}.zip`), { look: "small" }),
           ],
         ],
         { short: true },

@@ -67,7 +67,7 @@ async function launchDialog() {
     nameField(),
     programFields(),
     await hardwareField(),
-    checkbox("Keep the results that it reports, for download", "upload"),
+    checkbox("Keep the files that it writes, for download", "upload", { checked: true }),
     h("details", h("summary", "Environment and secrets"), variableFields()),
   ];
   formDialog("Launch a task", fields, "Launch", async (values) => {

@@ -1,0 +1,64 @@
+"""Letting an agent that is not root read and remove the files that a container has left."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnplane_agent.docker.engine import Engine, Refused
+
+log = logging.getLogger(__name__)
+
+HELPER_SUFFIX = "-chmod"
+_HELPER_SECONDS = 120
+
+
+async def open_up(engine: Engine, container: str, inspected: Mapping[str, Any], directory: Path) -> None:
+    """Run the `chmod` of an ended container's image on its output, if that is needed. Raises `Unavailable`.
+
+    That is the tenant's program, so it runs in a container too, which has no network and no other mount.
+    """
+    if not directory.exists() or await asyncio.to_thread(_is_open, directory):
+        return
+    host = {
+        "Binds": [f"{directory}:/var/task:Z"],
+        "NetworkMode": "none",
+        "CapDrop": ["ALL"],
+        "CapAdd": ["DAC_OVERRIDE", "FOWNER"],
+        "SecurityOpt": ["no-new-privileges"],
+        "Memory": 256 << 20,
+        "PidsLimit": 16,
+        "LogConfig": {"Type": "none"},
+    }
+    helper = {
+        "Image": inspected["Image"],
+        "Entrypoint": ["chmod"],
+        "Cmd": ["-R", "a+rwX", "/var/task"],
+        "User": "0",
+        "Env": ["NVIDIA_VISIBLE_DEVICES=void"],
+        "Labels": inspected["Config"]["Labels"],
+        "HostConfig": host,
+    }
+    try:
+        await engine.run_briefly(container + HELPER_SUFFIX, helper, _HELPER_SECONDS)
+    except Refused as error:
+        log.warning("Some files in %s may stay unreadable: %s", directory, error)
+
+
+def _is_open(top: Path) -> bool:
+    pending = [str(top)]
+    try:
+        while pending:
+            if not os.access(directory := pending.pop(), os.R_OK | os.W_OK | os.X_OK):
+                return False
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False) and not os.access(entry, os.R_OK):
+                        return False
+    except OSError:
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""The nftables rules for a cluster's container networks.
+
+They are a table of their own. So an engine, which rewrites only its own chains, leaves them alone when it restarts, and
+they only ever refuse: what they let pass must still pass the engine's rules and the host's.
+"""
+
+from collections.abc import Collection, Iterable
+from ipaddress import IPv4Network, IPv6Network, ip_network
+
+Network = IPv4Network | IPv6Network
+Opening = tuple[Network, int | None]
+"""A network that the operator allows, on one port or on all."""
+
+# Link-local addresses, and the others at which clouds serve a machine's credentials.
+_METADATA = [
+    ip_network(it)
+    for it in (
+        *("169.254.0.0/16", "100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),
+        *("fe80::/10", "fd00:ec2::/32", "fd20:ce::254/128"),
+    )
+]
+
+
+def removal(table: str) -> str:
+    """Declaring the table first makes this succeed whether or not it exists."""
+    return f"table inet {table}\ndelete table inet {table}\n"
+
+
+def ruleset(
+    table: str, bridges: Collection[str], allowed: Collection[Opening], denied: Iterable[Network], agent_uid: int
+) -> str:
+    """Replaces the table in one transaction. A wide allowance, such as 0.0.0.0/0, opens no metadata address."""
+    ours = _set(f'"{bridge}"' for bridge in bridges)
+    same_bridge = _set(f'"{bridge}" . "{bridge}"' for bridge in bridges)
+    narrow = [it for it in allowed if any(it[0][0] in each and it[0][-1] in each for each in _METADATA)]
+    outgoing = [
+        "ct direction reply accept",
+        "meta l4proto { tcp, udp } th dport 53 accept",  # A name server is often the host, or link-local.
+        *map(_accept, narrow),
+        *map(_refuse, _METADATA),
+        *map(_accept, allowed),
+        *map(_refuse, denied),
+    ]
+    newline = "\n"
+    return f"""{removal(table)}
+table inet {table} {{
+    chain refuse {{
+        ct state invalid drop comment "a reset for a stray packet would end its connection"
+        meta l4proto tcp reject with tcp reset
+        reject
+    }}
+    chain outgoing {{
+        {newline.join(outgoing)}
+    }}
+    chain input {{
+        type filter hook input priority -10
+        iifname != {ours} accept
+        icmpv6 type {{ nd-neighbor-solicit, nd-neighbor-advert }} accept
+        jump outgoing
+        goto refuse
+    }}
+    chain forward {{
+        type filter hook forward priority -10
+        iifname . oifname {same_bridge} accept
+        oifname {ours} ct direction reply accept
+        oifname {ours} goto refuse
+        iifname != {ours} accept
+        jump outgoing
+        ct status dnat goto refuse comment "a port of the host that leads to another container"
+    }}
+    chain output {{
+        type filter hook output priority -10
+        oifname {ours} ct direction original meta skuid != {_set(map(str, {0, agent_uid}))} goto refuse
+    }}
+}}
+"""
+
+
+def _set(elements: Iterable[str]) -> str:
+    return f"{{ {', '.join(sorted(elements))} }}"
+
+
+def _family(network: Network) -> str:
+    return "ip" if network.version == 4 else "ip6"
+
+
+def _accept(opening: Opening) -> str:
+    """By the address that the container dialled, which the host may have translated since."""
+    network, port = opening
+    ports = [f"meta l4proto {protocol} ct original proto-dst {port}" for protocol in ("tcp", "udp")] if port else [""]
+    return "\n".join(f"ct original {_family(network)} daddr {network} {on_port} accept" for on_port in ports)
+
+
+def _refuse(network: Network) -> str:
+    return f"{_family(network)} daddr {network} goto refuse"

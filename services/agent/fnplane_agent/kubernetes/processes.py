@@ -1,0 +1,49 @@
+"""Stopping a task from its sidecar, in a pod whose containers share one process namespace.
+
+Kubernetes kills all of a pod's containers when its grace period ends, and would leave the sidecar no time to store the
+task's files. So such a pod has a longer grace period, and its sidecar enforces the task's own.
+"""
+
+import asyncio
+import os
+import signal
+from contextlib import suppress
+from datetime import timedelta
+
+import psutil
+
+_LOOK_SECONDS = 0.1
+_SIDECAR_UID = 65533
+
+
+def refuse_signals() -> None:
+    """Keep a task that runs as root from ending its sidecar, as `pkill python` would. The effective user stays root."""
+    with suppress(PermissionError):
+        os.setresuid(_SIDECAR_UID, -1, _SIDECAR_UID)
+
+
+def terminate() -> None:
+    """Send SIGTERM to each container's main process, which is one whose parent is outside the namespace."""
+    _signal([process for process in _others() if process.info["ppid"] == 0], signal.SIGTERM)
+
+
+async def end_within(grace: timedelta) -> None:
+    """Wait until the task's processes have exited, and kill those that are left after `grace`."""
+    deadline = asyncio.get_running_loop().time() + grace.total_seconds()
+    while others := await asyncio.to_thread(_others):
+        if asyncio.get_running_loop().time() >= deadline:
+            _signal(others, signal.SIGKILL)
+        await asyncio.sleep(_LOOK_SECONDS)
+
+
+def _others() -> list[psutil.Process]:
+    """Return the live processes, but for the sidecar's own and for process 1, which holds the pod's namespaces."""
+    ours = {1, os.getpid(), os.getppid()}
+    listed = psutil.process_iter(["ppid", "status"])
+    return [it for it in listed if it.pid not in ours and it.info["status"] != psutil.STATUS_ZOMBIE]
+
+
+def _signal(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with suppress(ProcessLookupError):
+            os.kill(process.pid, number)

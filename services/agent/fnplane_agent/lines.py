@@ -1,0 +1,168 @@
+"""Turning the fragments of a runtime's log into the lines that leave the agent.
+
+Fragments are joined, secrets are masked, and only then is a long line cut. Of a line that is redrawn after carriage
+returns, as a progress bar is, the latest state is shown every `REDRAW_SECONDS`, and the last one when the line ends.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from fnplane_agent.logs import LINE_BYTES, Fragment, LogLine, between_characters
+from fnplane_agent.masking import Masker, masked
+
+REDRAW_SECONDS = 3.0
+_READ_AHEAD = 32
+
+
+async def lines_of(
+    fragments: AsyncGenerator[Fragment, None],
+    masker: Masker,
+    place: str,
+    previews: AsyncGenerator[Fragment, None] | None = None,
+) -> AsyncGenerator[LogLine, None]:
+    """`fragments` begin at `place`. They are read by a task, so that a bar is also shown while none arrives."""
+    queue = asyncio.Queue[Fragment | Exception | None](_READ_AHEAD)
+
+    async def read(source: AsyncGenerator[Fragment, None]) -> None:
+        try:
+            async with aclosing(source):
+                async for fragment in source:
+                    await queue.put(fragment)
+        except Exception as error:
+            await queue.put(error)
+        if source is fragments:
+            await queue.put(None)
+
+    readers = [asyncio.create_task(read(source)) for source in (fragments, previews) if source]
+    assembler = Assembler(masker, place)
+    try:
+        while True:
+            for line in assembler.due(time.monotonic()):
+                yield line
+            if not queue.empty():
+                item = queue.get_nowait()
+            else:
+                try:
+                    async with asyncio.timeout(assembler.seconds_until_due(time.monotonic())):
+                        item = await queue.get()
+                except TimeoutError:
+                    continue
+            if isinstance(item, Exception):
+                raise item
+            for line in assembler.feed(item, time.monotonic()) if item else assembler.finish():
+                yield line
+            if item is None:
+                return
+            if len(item.data) > LINE_BYTES // 16:  # Masking takes time, and workers may share the event loop.
+                await asyncio.sleep(0)
+    finally:
+        for reader in readers:
+            reader.cancel()
+        await asyncio.wait(readers)
+
+
+class _OpenLine:
+    """A line whose newline has not come yet."""
+
+    def __init__(self, *, cut_before: bool) -> None:
+        self.text = b""
+        self.time_ns = 0
+        self.cut_before = cut_before
+        """Its start may be missing."""
+        self.ends: list[tuple[int, str]] = []
+        """Where each fragment ends in `text`, and its place."""
+        self.is_redrawn = False
+        self.state = self.shown = b""
+        self.due_at: float | None = None
+
+    def redraw(self, state: bytes, time_ns: int, now: float) -> None:
+        self.state, self.time_ns = state, max(self.time_ns, time_ns)
+        if not state.strip() or state == self.shown:
+            self.due_at = None
+        elif self.due_at is None:
+            self.due_at = now + REDRAW_SECONDS
+
+
+class Assembler:
+    """Holds one open line for each stream. Times named `now` are monotonic."""
+
+    def __init__(self, masker: Masker, place: str) -> None:
+        self._masker = masker
+        self._place = self._last_place = place
+        self._is_after_gap = False
+        self._open: dict[int, _OpenLine] = {}
+
+    def feed(self, fragment: Fragment, now: float) -> Iterator[LogLine]:
+        if fragment.is_after_gap:
+            yield from self.finish()
+            self._is_after_gap = True
+        line = self._open.get(fragment.stream) or self._open.setdefault(fragment.stream, _OpenLine(cut_before=True))
+        text = line.text + fragment.data.removesuffix(b"\n")
+        earlier, has_return, state = text.rstrip(b"\r").rpartition(b"\r")
+        is_redrawn = line.is_redrawn or b"\r" in text
+        if fragment.is_preview:
+            if is_redrawn:
+                line.redraw(state, fragment.time_ns, now)
+            return
+        if not line.text:
+            line.time_ns = max(line.time_ns, fragment.time_ns)
+        if has_return:
+            text, line.ends, line.cut_before = text[len(earlier) + 1 :], [], False
+            self._place = self._last_place
+        line.text, line.is_redrawn, self._last_place = text, is_redrawn, fragment.place
+        if fragment.data.endswith(b"\n"):
+            yield from self._close(line, cut_after=False)
+            self._open[fragment.stream] = _OpenLine(cut_before=False)
+            return
+        line.ends.append((len(text), fragment.place))
+        while len(line.text) >= LINE_BYTES + max(1, self._masker.longest):  # So any secret at the cut is whole.
+            yield self._cut(line, cut_after=False)
+        if is_redrawn:
+            is_full = len(fragment.data) > LINE_BYTES // 2  # Then it ends where a buffer did, in the middle of a state.
+            line.redraw(earlier.rpartition(b"\r")[2] if is_full else state, fragment.time_ns, now)
+
+    def seconds_until_due(self, now: float) -> float | None:
+        return min((line.due_at - now for line in self._open.values() if line.due_at is not None), default=None)
+
+    def due(self, now: float) -> Iterator[LogLine]:
+        """The latest state of each bar that is to be shown now."""
+        for line in self._open.values():
+            if line.due_at is not None and line.due_at <= now:
+                line.shown, line.due_at = line.state, None
+                yield self._line(line, self._masker.mask(line.state[:LINE_BYTES].decode(errors="replace")))
+
+    def finish(self) -> Iterator[LogLine]:
+        """What is left at the end of the log, or before a gap."""
+        lines, self._open = self._open, {}
+        for line in lines.values():
+            if line.text:
+                yield from self._close(line, cut_after=True)
+
+    def _close(self, line: _OpenLine, *, cut_after: bool) -> Iterator[LogLine]:
+        line.text = line.text.rstrip(b"\r")
+        while len(line.text) > LINE_BYTES:
+            yield self._cut(line, cut_after=cut_after)
+            if not line.text:
+                return
+        self._place = self._last_place
+        if not line.shown or line.text != line.shown:
+            spans = self._masker.spans(line.text, cut_before=line.cut_before, cut_after=cut_after)
+            yield self._line(line, masked(line.text, spans))
+
+    def _cut(self, line: _OpenLine, *, cut_after: bool) -> LogLine:
+        """Take a piece off a long line: where a fragment ends if that is near the limit, and never inside a secret."""
+        ends = [end for end, _ in line.ends if LINE_BYTES // 2 <= end <= LINE_BYTES]
+        cut = between_characters(line.text, max(ends, default=LINE_BYTES))
+        spans = self._masker.spans(line.text, cut_before=line.cut_before, cut_after=cut_after)
+        spans = [(start, end) for start, end in spans if start < cut]
+        cut = max([cut, *(end for _, end in spans)])
+        self._place = next((place for end, place in reversed(line.ends) if end <= cut), self._place)
+        piece, line.text, line.cut_before = line.text[:cut], line.text[cut:], False
+        line.ends = [(end - cut, place) for end, place in line.ends if end > cut]
+        return self._line(line, masked(piece, spans))
+
+    def _line(self, line: _OpenLine, text: str) -> LogLine:
+        is_after_gap, self._is_after_gap = self._is_after_gap, False
+        return LogLine(line.time_ns, text, self._place, is_after_gap)

@@ -1,0 +1,18 @@
+"""Measuring a duration on the monotonic clock across restarts of the agent."""
+
+import time
+from contextlib import suppress
+from pathlib import Path
+
+
+def seconds_since_first_call(mark: Path) -> float:
+    """Return the time since this was first called with the file `mark`, by any process since the machine started.
+
+    If the file cannot be written, as on a full disk, the next agent starts again from 0.
+    """
+    now = time.monotonic()
+    with suppress(OSError, ValueError):
+        return max(0, now - float(mark.read_text(encoding="ascii")))
+    with suppress(OSError):
+        mark.write_text(repr(now), encoding="ascii")
+    return 0

@@ -1,0 +1,20 @@
+"""The routes that only the other services use."""
+
+from fnplane_apikeys.keys import model
+from fnplane_apikeys.keys.routes import TheKeys
+from fnplane_core.clients.apikeys import AccountState, KeyReference, Verdict
+from fnplane_core.identity import AccountId, Scope
+from fnplane_core.service import requires, router
+
+routes = router("/internal/v1")
+
+
+@routes.post("/namespaces/{namespace}/evaluations", dependencies=[requires(Scope.CHECK_KEYS)])
+async def evaluate_key_reference(namespace: str, body: KeyReference, keys: TheKeys) -> Verdict:
+    """Evaluate the key from which a delegated token or a link was made."""
+    return await keys.evaluate_reference(body, model.audience_of(namespace))
+
+
+@routes.put("/accounts/{account}", dependencies=[requires(Scope.REVOKE_KEYS)], status_code=204)
+async def set_account_state(account: AccountId, body: AccountState, keys: TheKeys) -> None:
+    await keys.set_account_state(account, body)

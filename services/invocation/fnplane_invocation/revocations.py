@@ -1,0 +1,121 @@
+"""Ends open calls and bindings whose caller has lost the right to them.
+
+The checks read the same caches as new calls do, which bus messages invalidate and which are refreshed within 30 s.
+Only a refusal ends a call: an outage does not, and neither does the expiry of the token that opened it.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Coroutine, Hashable
+from functools import partial
+from typing import Any, Protocol
+
+from fnplane_core.errors import DomainError, Forbidden, NotFound
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.identity.authenticator import KEY_EXPIRED, Authenticator
+from fnplane_core.identity.principal import Origin
+from fnplane_invocation.directory import Directory, Target
+
+log = logging.getLogger(__name__)
+
+CHECK_SECONDS = 0.5
+_BEGUN_AT_ONCE = 100
+
+
+class Revocable(Protocol):
+    @property
+    def arrived(self) -> float:
+        """By the monotonic clock."""
+
+    @property
+    def caller(self) -> Principal | None: ...
+
+    @property
+    def access(self) -> tuple[Target, bool] | None:
+        """The version that it uses, and whether that is another account's."""
+
+    def end(self, error: DomainError) -> None:
+        """May be called more than once."""
+
+
+class Revocations:
+    def __init__(self, authenticator: Authenticator, directory: Directory) -> None:
+        self._authenticator = authenticator
+        self._directory = directory
+        self._open: dict[Revocable, float] = {}
+        """Each with the wall-clock time of its arrival."""
+        self._checks: dict[Hashable, asyncio.Task[None]] = {}
+        """Those under way, by what they check."""
+
+    def add(self, opened: Revocable) -> None:
+        self._open[opened] = time.time()
+
+    def remove(self, opened: Revocable) -> None:
+        self._open.pop(opened, None)
+
+    async def check(self) -> None:
+        """Call every `CHECK_SECONDS`. It only begins the checks, so that a slow source delays none but its own."""
+        by_origin: dict[Origin, list[Revocable]] = {}
+        by_sharing: dict[tuple[str, Target], list[Revocable]] = {}
+        for opened in reversed(self._open):  # Newest first, or a queued call could take the slot of one that is ended.
+            if caller := opened.caller:
+                by_origin.setdefault(caller.origin, []).append(opened)
+                if (access := opened.access) and access[1]:
+                    by_sharing.setdefault((caller.account, access[0]), []).append(opened)
+        just_admitted = time.monotonic() - CHECK_SECONDS  # A group of only such calls needs no check yet.
+        for origin, group in by_origin.items():
+            if group[-1].arrived < just_admitted:
+                await self._begin(origin, partial(self._check_credential, origin, group))
+        for sharing, group in by_sharing.items():
+            if group[-1].arrived < just_admitted:
+                await self._begin(sharing, partial(self._check_sharing, *sharing, group))
+
+    async def close(self) -> None:
+        for task in self._checks.values():
+            task.cancel()
+        await asyncio.gather(*self._checks.values(), return_exceptions=True)
+
+    async def _begin(self, subject: Hashable, check: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        def finish(task: asyncio.Task[None]) -> None:
+            del self._checks[subject]
+            if not task.cancelled() and (error := task.exception()) and not isinstance(error, DomainError):
+                log.error("Open calls could not be checked", exc_info=error)
+
+        if subject not in self._checks:
+            self._checks[subject] = asyncio.create_task(check())
+            self._checks[subject].add_done_callback(finish)
+            if len(self._checks) % _BEGUN_AT_ONCE == 0:
+                await asyncio.sleep(0)
+
+    async def _check_credential(self, origin: Origin, group: list[Revocable]) -> None:
+        try:
+            key = await self._authenticator.recheck(origin)
+        except Forbidden as error:
+            for opened in group:
+                self._end(opened, Forbidden(str(error)))  # A shared exception would gather the traceback of each.
+            return
+        if key:
+            for opened in group:
+                try:
+                    self._require_allowed(opened, key)
+                except Forbidden as error:
+                    self._end(opened, error)
+
+    async def _check_sharing(self, account: str, target: Target, group: list[Revocable]) -> None:
+        if not await self._directory.is_open_to(account, target):
+            for opened in group:
+                self._end(opened, NotFound(f"Function {target.function_id} is no longer shared with this account."))
+
+    def _require_allowed(self, opened: Revocable, key: Principal) -> None:
+        key.require(Scope.INVOKE_FUNCTION)
+        if access := opened.access:
+            key.require_cover(access[0].function_id, access[0].version_id, shared=access[1])
+        # Both clocks must say that the key has expired, so that a step of the wall clock ends nothing.
+        steady = self._open.get(opened, 0) + time.monotonic() - opened.arrived
+        if key.expires_at <= min(steady, time.time()):
+            raise Forbidden(KEY_EXPIRED)
+
+    def _end(self, opened: Revocable, error: DomainError) -> None:
+        if opened in self._open:
+            opened.end(error)

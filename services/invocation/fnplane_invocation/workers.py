@@ -1,0 +1,78 @@
+"""This replica's copy of the instances that `icms` trusts with calls. It is kept while `icms` is down."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from functools import partial
+from uuid import UUID
+
+from fnplane_core.bus import Bus, Message
+from fnplane_core.clients.icms import WORKERS_CHANGED, ClusterWorkers, IcmsClient, KnownWorkers
+from fnplane_core.loops import repeat
+from fnplane_relay.screening import ScreenedBus
+
+_REFRESH_SECONDS = 5
+"""The longest that a lost notice goes unnoticed."""
+_PAUSE_SECONDS = 0.05
+_STRANGER_SECONDS = 1
+_MOST_CONFIRMATIONS = 1000
+
+
+class TrustedWorkers:
+    def __init__(self, icms: IcmsClient, bus: Bus) -> None:
+        self._icms = icms
+        self._instance_ids: set[str] = set()
+        self.bus = ScreenedBus(bus, self._instance_ids, self._on_stranger)
+        self._clusters: dict[UUID, ClusterWorkers] = {}
+        self._has_fetched = False
+        self._fetching = asyncio.Lock()
+        self._stale = asyncio.Event()
+        self._reply_to: set[str] = set()
+        self._stranger_at = -math.inf
+
+    async def check(self) -> None:
+        """Keeps a new replica unready until it has the list, as it could send no call."""
+        if not self._has_fetched:
+            await self._fetch()
+
+    async def run(self, replica: str) -> None:
+        """Follows the list. `replica` is the name under which this replica confirms a revocation."""
+        subscription = self.bus.subscribe(WORKERS_CHANGED, self._on_notice)
+        try:
+            await repeat("Following the trusted workers", partial(self._follow, replica), every=0)
+        finally:
+            subscription.cancel()
+
+    async def _follow(self, replica: str) -> None:
+        self._stale.clear()
+        # Only a fetch that begins after a notice can confirm it. If this one fails, icms asks again.
+        reply_to, self._reply_to = self._reply_to, set()
+        await self._fetch()
+        for subject in reply_to:
+            self.bus.publish(subject, replica.encode())
+        await asyncio.sleep(_PAUSE_SECONDS)  # A burst of notices costs one fetch.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stale.wait(), _REFRESH_SECONDS)
+
+    async def _fetch(self) -> None:
+        async with self._fetching:
+            known = KnownWorkers(revisions={id: it.revision for id, it in self._clusters.items()})
+            listed = await self._icms.trusted_workers(known)
+            clusters = {id: self._clusters[id] if it.instance_ids is None else it for id, it in listed.items()}
+            if clusters != self._clusters:
+                self._clusters = clusters
+                self._instance_ids.clear()
+                self._instance_ids.update(*(it.instance_ids or () for it in clusters.values()))
+            self._has_fetched = True
+
+    def _on_notice(self, message: Message) -> None:
+        if message.reply and len(self._reply_to) < _MOST_CONFIRMATIONS:
+            self._reply_to.add(message.reply)
+        self._stale.set()
+
+    def _on_stranger(self) -> None:
+        """It may be a new instance whose notice was lost. A revoked one can keep talking, so this is rate limited."""
+        if (now := time.monotonic()) - self._stranger_at > _STRANGER_SECONDS:
+            self._stranger_at = now
+            self._stale.set()

@@ -1,0 +1,36 @@
+"""Which workers the autoscaler believes about the calls that they hold for polling."""
+
+from types import SimpleNamespace
+
+import msgspec
+from prometheus_client import CollectorRegistry
+
+from fnplane_autoscaler.metrics import Metrics
+from fnplane_autoscaler.scaler import Scaler
+from fnplane_autoscaler.settings import Settings
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_relay import frames, subjects
+from fnplane_relay.load import LoadBoard, LoadReport
+from tests.services.builders import spec
+from tests.waiting import eventually
+
+
+async def test_a_worker_whose_instance_is_gone_cannot_scale_its_version_up(icms):
+    cluster, ids = await icms.cluster("a", 8), await icms.put(spec(1, 8))
+    await icms.settle(ids)
+    (present,) = await icms.claims(cluster)
+    bus, wanted = MemoryBus(), []
+    board = LoadBoard(bus, clock=lambda: 0)
+    board.listen()
+    bus.publish(subjects.LOAD, msgspec.msgpack.encode(LoadReport("dispatcher", {})))
+    for instance, count in [(present, 2), ("gone", 100)]:
+        bus.publish(subjects.held(subjects.Address(str(ids.version), instance, "boot")), frames.encode(count))
+    await eventually(lambda: board.held(ids.version).running == 102)
+
+    async def scale(version_id, workload_id, given):
+        wanted.append(given.wanted)
+
+    client = SimpleNamespace(fleet=icms.workloads.fleet, scale=scale, versions_above_minimum=None)
+    await Scaler(Settings(), client, board, None, Metrics(CollectorRegistry())).reconcile(ids.version)
+    assert wanted == [2]
+    await bus.close()

@@ -1,0 +1,45 @@
+import asyncio
+import math
+from dataclasses import dataclass
+
+from fnplane_core.errors import Forbidden, Unavailable
+from fnplane_core.identity import Principal, Scope
+from fnplane_core.identity.authenticator import Authenticator
+from fnplane_core.loops import background, repeat
+from fnplane_invocation.revocations import CHECK_SECONDS, Revocations
+from tests.waiting import eventually
+
+
+class ApiKeys:
+    """Answers as each key's reference says."""
+
+    async def key_holder_by_reference(self, account, owner_id, reference, namespace):
+        if reference == "down":
+            raise Unavailable("It does not answer.")
+        await asyncio.sleep({"stuck": math.inf, "slowly revoked": 1.5 * CHECK_SECONDS}[reference])
+
+
+@dataclass(eq=False)
+class Opened:
+    caller: Principal
+    arrived = 0
+    access = ended_by = None
+
+    def end(self, error):
+        self.ended_by = error
+
+
+async def test_a_slow_refusal_ends_its_call_while_other_checks_fail_or_hang():
+    authenticator = Authenticator(None, [], ApiKeys(), "nvcf", None)
+    revocations = Revocations(authenticator, None)
+    calls = stuck, down, revoked = [
+        Opened(Principal("me", "a", frozenset({Scope.INVOKE_FUNCTION}), math.inf, key=key))
+        for key in ("stuck", "down", "slowly revoked")
+    ]
+    for call in calls:
+        revocations.add(call)
+    async with background(repeat("Checking", revocations.check, every=CHECK_SECONDS)):
+        assert isinstance(await eventually(lambda: revoked.ended_by), Forbidden)
+    assert stuck.ended_by is down.ended_by is None
+    await revocations.close()
+    await authenticator.close()

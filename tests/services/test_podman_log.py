@@ -1,0 +1,52 @@
+"""Reading the file in which Podman logs a container."""
+
+from contextlib import aclosing
+from functools import partial
+
+from fnplane_agent.docker.podman_log import read_log
+from fnplane_agent.lines import lines_of
+from fnplane_agent.logs import follow_stamped
+from fnplane_agent.masking import Masker
+
+
+def records(*written, first_second=0):
+    return "".join(
+        f"2026-01-01T02:00:{second:02}.123456789+02:00 {record}\n"
+        for second, record in enumerate(written, first_second)
+    )
+
+
+def follow(path, place="", last=None, has_ended=lambda: True):
+    read = partial(read_log, path, has_ended=has_ended)
+    return lines_of(follow_stamped(read, has_ended, place, last), Masker(), place)
+
+
+async def test_lines_written_in_parts_are_whole_from_any_place_and_in_any_tail(tmp_path):
+    path = tmp_path / "log"
+    parts = ["P 599", "P 96", "F ", "F 599 97", "P 59998", "F ", "F ", "P 59999", "F "]
+    path.write_text(records(*(f"stdout {part}" for part in parts)))
+    texts = ["59996", "599 97", "59998", "", "59999"]
+    lines = [line async for line in follow(path)]
+    assert [line.text for line in lines] == texts
+    for index, line in enumerate(lines):
+        assert [it.text async for it in follow(path, line.place)] == texts[index + 1 :]
+    for last, kept in [(1, 1), (2, 1), (3, 2), (4, 3), (7, 5), (100, 5)]:
+        assert [line.text async for line in follow(path, last=last)] == texts[-kept:]
+
+
+async def test_streams_stay_apart_and_a_damaged_record_is_left_out(tmp_path):
+    (tmp_path / "log").write_text(records("stdout P out", "stderr F error", "std", "stdout F put"))
+    assert [line.text async for line in follow(tmp_path / "log")] == ["error", "output"]
+
+
+async def test_a_follower_waits_for_the_end_of_a_record_and_goes_on_in_the_next_file(tmp_path):
+    path, ended = tmp_path / "log", []
+    path.write_text(records("stdout F one", "stdout F tw").removesuffix("\n"))
+    async with aclosing(follow(path, has_ended=lambda: bool(ended))) as lines:
+        assert (await anext(lines)).text == "one"
+        with path.open("a") as file:
+            file.write("o\n")
+        (tmp_path / "next").write_text(records("stdout F three", first_second=2))
+        (tmp_path / "next").replace(path)
+        ended.append(True)
+        assert [line.text async for line in lines] == ["two", "three"]
