@@ -1,7 +1,7 @@
 """`fnplane agent`: runs a registered cluster's instances. Nothing listens, unless it is given a port for its probes."""
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,11 +25,14 @@ from fnplane_agent.site import Membership, Site
 from fnplane_core.bus import logins
 from fnplane_core.clients.agent_link import AgentHealth, AgentLink
 from fnplane_core.clients.credentials import Credential
+from fnplane_core.clients.server_clock import ServerClock
 from fnplane_core.errors import DomainError, Misconfigured, NotFound, Unavailable
 from fnplane_core.hosts import is_loopback
+from fnplane_core.identity.clusters import host_token
 from fnplane_core.loops import persist
 from fnplane_core.service import Wiring
 from fnplane_core.service.problems import as_problem
+from fnplane_core.service.scraping import on_private_port
 from fnplane_core.service.server import bind, serving, stop_requested
 from fnplane_core.service.telemetry import telemetry
 from fnplane_core.settings import load
@@ -68,6 +71,7 @@ class _Member:
     """Given the plane's client, the membership and the bus's URL."""
     is_watched: bool = True
     """Whether someone sees it exit. A pod stays, so that the operator can show what is wrong."""
+    disks: Sequence[Path] = ()
 
 
 async def run(options: Mapping[str, Any]) -> None:
@@ -76,31 +80,44 @@ async def run(options: Mapping[str, Any]) -> None:
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry("fnplane-agent", settings))
         http = await stack.enter_async_context(settings.plane_client())
-        member = _in_kubernetes(settings, options) if settings.runtime == "kubernetes" else _on_host(options, stack)
+        member = (
+            _in_kubernetes(settings, options)
+            if settings.runtime == "kubernetes"
+            else _on_host(options, settings.plane_clock, stack)
+        )
         link, probes = AgentLink(http, member.token), _Probes()
         if settings.port is not None:
             listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-            await stack.enter_async_context(serving(probes, listener, None, grace=1))
+            # No caller can reach a pod's port, but every user of a host can reach that of its agent.
+            served = on_private_port(probes) if settings.runtime == "kubernetes" else probes
+            await stack.enter_async_context(serving(served, listener, None, grace=1))
         url = settings.bus or await persist("Joining the plane", lambda: probes.join(link, member), unless=stop)
         if url is None:
             return
         bus = await stack.enter_async_context(settings.connection(url, logins.AGENT, member.token))
         membership = Membership(member.cluster_id, member.token, settings.worker_bus(url, link, member.cluster_id))
         site = await stack.enter_async_context(member.site(http, membership, url))
-        wiring = Wiring(absent, lambda: bus, absent, http)
+        wiring = Wiring(absent, lambda: bus, absent, http, disks=member.disks)
         agent = fnplane_agent.app.start(settings, wiring, membership, site)
         probes.app = await stack.enter_async_context(agent)
         log.info("The agent of cluster %s has started", member.cluster_id)
         await stop.wait()
 
 
-def _on_host(options: Mapping[str, Any], stack: AsyncExitStack) -> _Member:
+def _on_host(options: Mapping[str, Any], plane_clock: ServerClock, stack: AsyncExitStack) -> _Member:
     settings = load(HostSettings, **options)
     identity, kinds = settings.cluster_key, {RuntimeKind(settings.runtime)}
     data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
     stack.enter_context(datadir.holding(data_dir))
+
+    async def token() -> str:
+        return host_token(identity.key, identity.cluster_id, plane_clock.now())
+
     return _Member(
-        identity.cluster_id, identity.token, lambda http, joined, _: machine(settings, http, joined, data_dir, kinds)
+        identity.cluster_id,
+        token,
+        lambda http, joined, _: machine(settings, http, joined, data_dir, kinds),
+        disks=[data_dir],
     )
 
 

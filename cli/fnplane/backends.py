@@ -26,7 +26,7 @@ class BackendSettings(ClientSettings):
     store_tls: bool = False
     store_datacenter: str | None = None
     store_keyspace_prefix: str = "fnplane_"
-    store_replication: dict[str, str | int] = Field(default={"class": "SimpleStrategy", "replication_factor": 1})
+    store_replication: dict[str, str | int] | None = None
 
     bus: SecretStr | None = None
     bus_user: str | None = None

@@ -12,7 +12,7 @@ from fnplane_core.files import write_atomically
 
 BOOTSTRAP_SECRET = "bootstrap-secret"
 URL = "url"
-"""Where the `up` that last used the directory could be reached."""
+"""Where the `up` that uses the directory can be reached. It counts only while that process has it locked."""
 TRUSTED = "trusted"
 """Names the file of certificates by which that `up` is known, if it serves TLS."""
 
@@ -49,6 +49,7 @@ def announcing(directory: Path, url: str, trusted: Path | None) -> Iterator[None
     write_atomically(directory / TRUSTED, str(trusted.absolute()) if trusted else "", durable=False)
     write_atomically(directory / URL, url, durable=False)
     with ExitStack() as stack:
+        fcntl.flock(stack.enter_context((directory / URL).open()), fcntl.LOCK_EX)
         with suppress(OSError):  # A service's user may have no home.
             _notes().mkdir(mode=0o700, parents=True, exist_ok=True)
             note = stack.enter_context(tempfile.NamedTemporaryFile(dir=_notes()))
@@ -56,6 +57,16 @@ def announcing(directory: Path, url: str, trusted: Path | None) -> Iterator[None
             note.write(bytes(directory.absolute()))
             note.flush()
         yield
+
+
+def url_of_up(directory: Path) -> str | None:
+    """Return the address of the `up` that is running in a directory. Once it has stopped, anyone may take its port."""
+    with suppress(OSError), (directory / URL).open(encoding="utf-8") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return file.read().strip()
+    return None
 
 
 def of_running_ups() -> list[Path]:
@@ -84,5 +95,8 @@ def read(path: Path) -> str | None:
 def kept(path: Path, make: Callable[[], str]) -> str:
     """A secret in a file, made the first time that it is asked for."""
     if not path.exists():
-        write_atomically(path, make() + "\n")
+        try:
+            write_atomically(path, make() + "\n")
+        except OSError as error:
+            raise Misconfigured(f"{path} cannot be written: {error.strerror}.") from None
     return path.read_text(encoding="utf-8").strip()

@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NoReturn
 from uuid import UUID
@@ -14,6 +14,7 @@ from fnplane_core.bus import Bus, logins
 from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.agent_link import AgentLink, Assignment, Purpose
 from fnplane_core.clients.credentials import Credential, Renewing
+from fnplane_core.clients.server_clock import ServerClock
 from fnplane_core.errors import Unavailable
 from fnplane_core.service.telemetry import TelemetrySettings
 
@@ -26,13 +27,20 @@ class DialingSettings(ClientSettings, TelemetrySettings):
     """Where those services are, if not behind the same address as `icms`."""
     bus: str | None = None
 
+    @cached_property
+    def plane_clock(self) -> ServerClock:
+        """Follows the responses that `plane_client` gets."""
+        return ServerClock()
+
     def plane_client(self) -> httpx.AsyncClient:
         apart = {"ess": self.ess_server, "tasks": self.tasks_server, "reval": self.reval_server}
         peers = {name: origins or self.server for name, origins in apart.items()}
         self.require_private("--server", self.server)
         for name, origins in peers.items():
             self.require_private(f"FNPLANE_{name.upper()}_SERVER", origins)
-        return self.http_client({"icms": self.server, "apikeys": self.server} | peers)
+        http = self.http_client({"icms": self.server, "apikeys": self.server} | peers)
+        http.event_hooks["response"].append(self.plane_clock.observe)
+        return http
 
     @asynccontextmanager
     async def connection(self, url: str, role: str, credential: Credential) -> AsyncIterator[Bus]:
@@ -51,7 +59,9 @@ class DialingSettings(ClientSettings, TelemetrySettings):
         self, url: str, link: AgentLink, cluster_id: UUID
     ) -> Callable[[Assignment], AbstractAsyncContextManager[Bus]]:
         def connect(assignment: Assignment) -> AbstractAsyncContextManager[Bus]:
-            token = Renewing(partial(link.assertion, cluster_id, assignment.instance_id, Purpose.BUS))
+            token = Renewing(
+                partial(link.assertion, cluster_id, assignment.instance_id, Purpose.BUS), self.plane_clock.now
+            )
             return self.connection(url, logins.WORKER, token)
 
         return connect

@@ -53,6 +53,8 @@ class Terms:
     """A cluster that already has the name keeps its ids, and its old keys stop working."""
     open_to: list[str] | None = None
     """None leaves such a cluster open to those that it was."""
+    keep_instances: bool = False
+    """The old keys did not leak, so the workers that logged in with them go on serving."""
 
 
 async def enrol(icms: IcmsClient, account: str, name: str, keys: ClusterKeys, terms: Terms) -> ClusterView:
@@ -64,7 +66,7 @@ async def enrol(icms: IcmsClient, account: str, name: str, keys: ClusterKeys, te
             raise Invalid(f"A cluster named {name} already exists. --replace-key gives it a new key.")
         if terms.open_to is not None:
             await icms.open_cluster(account, cluster.cluster_id, Opening(authorized_nca_ids=terms.open_to))
-        await icms.replace_cluster_keys(cluster.cluster_id, keys)
+        await icms.replace_cluster_keys(cluster.cluster_id, keys.changed(keep_instances=terms.keep_instances))
         return cluster
     names = {"cluster_name": name, "cluster_group_name": name, "nca_id": account, "authorized_nca_ids": terms.open_to}
     facts = {"region": terms.region, "cloud_provider": terms.provider, "nvca_version": VERSION}

@@ -6,7 +6,6 @@ import secrets
 import shutil
 import signal
 import ssl
-import time
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
@@ -61,12 +60,12 @@ class SpawnedNats:
     async def running(self) -> AsyncIterator[NatsBus]:
         if shutil.which(_PROGRAM) is None:
             raise Misconfigured(f"--bus spawn needs {_PROGRAM}, 2.10 or later, on the PATH.")
-        await asyncio.to_thread(self._end_leftover)
+        await self._end_leftover()
         with bind(self._host, self._port, "--bus-port") as probe:
             self._port = probe.getsockname()[1]
         self._write_config()
         async with AsyncExitStack() as stack:
-            stack.push_async_callback(asyncio.to_thread, self._end_leftover)
+            stack.push_async_callback(self._end_leftover)
             await stack.enter_async_context(background(repeat("The NATS server", self._run, every=0)))
             await self._until_listening()
             bus = self._connect()
@@ -112,10 +111,10 @@ class SpawnedNats:
         if self._process and self._process.returncode is None:
             self._process.send_signal(signal.SIGHUP)
 
-    def _end_leftover(self) -> None:
-        for process in psutil.process_iter(["cmdline"]):
+    async def _end_leftover(self) -> None:
+        for process in await asyncio.to_thread(lambda: list(psutil.process_iter(["cmdline"]))):
             if (process.info["cmdline"] or [])[-2:] == ["--config", str(self._config)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-                while is_running(process.pid):
-                    time.sleep(0.01)
+                while is_running(process.pid):  # noqa: ASYNC110 (It need not be our child, so no event tells.)
+                    await asyncio.sleep(0.01)

@@ -3,8 +3,8 @@
 import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
@@ -17,6 +17,8 @@ from fnplane_core.clients.replicas import Replicas
 from fnplane_core.errors import Misconfigured
 from fnplane_core.hosts import is_exposed, is_loopback
 from fnplane_core.loops import background, repeat
+from fnplane_core.service.draining import Drain
+from fnplane_core.service.scraping import only_metrics
 from fnplane_core.service.server import Http2Port, bind, serving
 from fnplane_core.service.tls import Certificate
 from fnplane_core.settings import Settings
@@ -72,6 +74,8 @@ class ListenSettings(ClientSettings):
     host: str = "127.0.0.1"
     port: int = Field(8080, ge=0, le=65535)
     grpc_port: int | None = Field(None, ge=0, le=65535)
+    metrics_port: int | None = Field(None, ge=1, le=65535)
+    """Serves `/metrics` with no credential and no TLS, so callers must have no way to it."""
     domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
     tls_cert: Path | None = None
     tls_key: Path | None = None
@@ -122,13 +126,20 @@ class ListenSettings(ClientSettings):
 
     @asynccontextmanager
     async def serving(
-        self, app: ASGIApp, listener: socket.socket, grpc: tuple[ASGIApp, socket.socket] | None, *, lame_duck: int = 0
-    ) -> AsyncIterator[None]:
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        grpc: tuple[ASGIApp, socket.socket] | None,
+        drain: Drain,
+        *,
+        lame_duck: int = 0,
+    ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
         certificate = self.certificate
         upkeep = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
         tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
         async with (
             background(*upkeep),
+            self._serving_metrics(app),
             serving(
                 app,
                 listener,
@@ -137,6 +148,15 @@ class ListenSettings(ClientSettings):
                 lame_duck=lame_duck,
                 patience=self.client_timeout_seconds,
                 http2=Http2Port(*grpc, http2_tls) if grpc else None,
-            ),
+                drain=drain,
+            ) as drain_now,
         ):
+            yield drain_now
+
+    @asynccontextmanager
+    async def _serving_metrics(self, app: ASGIApp) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self.metrics_port:
+                listener = stack.enter_context(bind(self.host, self.metrics_port, "FNPLANE_METRICS_PORT"))
+                await stack.enter_async_context(serving(only_metrics(app), listener, None, grace=1))
             yield

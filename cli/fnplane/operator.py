@@ -10,6 +10,7 @@ import fnplane_operator.app
 from fnplane.dialing import absent
 from fnplane.network import ClientSettings
 from fnplane_core.service import ServiceSettings, Wiring
+from fnplane_core.service.scraping import on_private_port
 from fnplane_core.service.server import bind, serving, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 from fnplane_core.settings import load
@@ -26,6 +27,6 @@ async def run(options: Mapping[str, Any]) -> None:
         async with (
             settings.http_client({}) as http,
             fnplane_operator.app.start(settings, Wiring(absent, absent, absent, http)) as app,
-            serving(app, listener, None, grace=1),
+            serving(on_private_port(app), listener, None, grace=1),
         ):
             await stop.wait()

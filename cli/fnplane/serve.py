@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,6 +19,7 @@ from fnplane.proxy import Proxy
 from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.loops import background, repeat
 from fnplane_core.service import Wiring
+from fnplane_core.service.draining import Drain
 from fnplane_core.service.problems import as_problem
 from fnplane_core.service.server import bind, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
@@ -27,14 +29,14 @@ log = logging.getLogger(__name__)
 
 _ROUTED = ("ess", "apikeys", "icms", "reval", "api", "tasks", "invocation")
 _CALLS = {
-    "ess": ("apikeys",),
+    "ess": ("apikeys", "icms"),
     "apikeys": (),
     "icms": ("apikeys",),
     "reval": ("apikeys",),
     "api": ("apikeys", "icms", "ess"),
     "tasks": ("apikeys", "api", "icms", "ess"),
     "autoscaler": ("apikeys", "icms"),
-    "invocation": ("apikeys", "api"),
+    "invocation": ("apikeys", "api", "icms"),
     "ui": (),
     "gateway": _ROUTED,
 }
@@ -65,7 +67,14 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
     peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in _CALLS[service]}
     if service == "gateway" and settings.ui_url:
         peers["ui"] = settings.ui_url
+    if service == "gateway" and settings.metrics_port:
+        raise Misconfigured("FNPLANE_METRICS_PORT: the gateway has no metrics of its own.")
+    if service == "ui" and settings.server:
+        peers["apikeys"] = settings.server  # For the public keys with which it checks an admin's scrape.
+        settings.require_private("FNPLANE_SERVER", settings.server)
     stop = stop_requested()
+    # The instances outlive a replica, so its queued calls can still run. They leave the last ones time to finish.
+    drain = Drain(queue_seconds=settings.shutdown_seconds / 2)
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry(f"fnplane-{service}", settings))
         for name, urls in peers.items():
@@ -74,9 +83,10 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
         grpc_listener = stack.enter_context(closing(settings.grpc_listener())) if service == "invocation" else None
         http = await stack.enter_async_context(settings.http_client({**peers, **_occasional(service, settings)}))
         if service == "gateway":
-            app = await stack.enter_async_context(_gateway(settings, peers, http))
+            app = await stack.enter_async_context(_gateway(settings, peers, http, drain))
         else:
-            wiring = (await stack.enter_async_context(Backends(settings, service))).wiring(http)
+            backends = await stack.enter_async_context(Backends(settings, service))
+            wiring = replace(backends.wiring(http), drain=drain)
             app = await stack.enter_async_context(
                 _console(settings, wiring)
                 if service == "ui"
@@ -84,7 +94,7 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
             )
         grpc = (app, grpc_listener) if grpc_listener else None
         await stack.enter_async_context(
-            settings.serving(_unready_after(stop, app), listener, grpc, lame_duck=_LAME_DUCK_SECONDS)
+            settings.serving(_unready_after(stop, app), listener, grpc, drain, lame_duck=_LAME_DUCK_SECONDS)
         )
         if grpc_listener:
             log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener))
@@ -113,11 +123,13 @@ def _occasional(service: str, settings: ServeSettings) -> dict[str, str | httpx.
 
 @asynccontextmanager
 async def _gateway(
-    settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
+    settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient, drain: Drain
 ) -> AsyncIterator[ASGIApp]:
     """The plane is healthy without its console."""
+    from fnplane.gateway_drain import draining
+
     async with _proxies(settings, peers, http) as proxies:
-        yield gateway(proxies, http, _ROUTED, settings.domain)
+        yield draining(gateway(proxies, http, _ROUTED, settings.domain), drain)
 
 
 @asynccontextmanager
@@ -128,7 +140,6 @@ async def _console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator[ASG
 
     if settings.server is None:
         raise Misconfigured("FNPLANE_SERVER: the console needs the plane's address.")
-    settings.require_private("FNPLANE_SERVER", settings.server)
     own = load(Settings, allow_plaintext=settings.allow_plaintext)
     host = httpx.URL(settings.server.partition(",")[0]).netloc.decode()
     async with (

@@ -5,6 +5,7 @@ import secrets
 import shlex
 from collections.abc import Mapping
 from contextlib import AsyncExitStack, closing, nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -18,6 +19,7 @@ from fnplane import catalog, datadir, hosts
 from fnplane.backends import Backends, BackendSettings
 from fnplane.demo import tour
 from fnplane.gateway import Readiness, gateway
+from fnplane.intact import require_intact
 from fnplane.network import ListenSettings
 from fnplane_agent.machine import machine
 from fnplane_agent.settings import MachineSettings
@@ -33,6 +35,8 @@ from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.identity.scopes import SERVICE_SCOPES
 from fnplane_core.loops import background, persist
 from fnplane_core.service import Wiring
+from fnplane_core.service.draining import Drain
+from fnplane_core.service.loopback import reserving_ipv6_port
 from fnplane_core.service.problems import as_problem
 from fnplane_core.service.server import bind, stop_requested
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
@@ -63,6 +67,12 @@ class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySett
         return self.open_admin and is_loopback(self.host)
 
     @property
+    def disks(self) -> list[Path]:
+        """The directories on this machine that it writes to."""
+        blobs = [Path(self.blobs)] if self.blobs and Path(self.blobs).is_dir() else []
+        return [self.data_dir, *blobs]
+
+    @property
     def runtimes(self) -> set[RuntimeKind]:
         return {RuntimeKind.PROCESS} if self.allow_process or is_loopback(self.host) else set()
 
@@ -81,7 +91,10 @@ async def run(options: Mapping[str, Any]) -> None:
         stack.enter_context(datadir.holding(settings.data_dir))
         listener = stack.enter_context(closing(bind(settings.host, settings.port)))
         grpc_listener = stack.enter_context(closing(settings.grpc_listener()))
+        for each in (listener, grpc_listener):
+            stack.enter_context(reserving_ipv6_port(each))
         backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
+        await require_intact(settings.data_dir, backends.store, backends.vault)
         bootstrap_secret = _bootstrap_secret(settings)
         own_settings = _service_settings(settings, bootstrap_secret)
         console_settings = _console_settings(settings)
@@ -93,14 +106,15 @@ async def run(options: Mapping[str, Any]) -> None:
         # The parts start after the port is served, which says 503 meanwhile, but must also stop after it.
         parts = await stack.enter_async_context(AsyncExitStack())
         front = gateway(transport.apps, http, _PARTS, settings.domain)
-        await stack.enter_async_context(settings.serving(front, listener, (_invocation(transport), grpc_listener)))
+        drain, grpc = Drain(), (_invocation(transport), grpc_listener)
+        drain_now = await stack.enter_async_context(settings.serving(front, listener, grpc, drain))
 
         # A file that cannot be used will not mend itself, but a server may.
         prepare, embedded = partial(_prepare, backends), settings.store is None and settings.vault is None
         await (prepare() if embedded else persist("Starting", prepare, unless=stop))
         if stop.is_set():
             return
-        wiring = backends.wiring(http)
+        wiring = replace(backends.wiring(http), drain=drain)
         _start_console_when_asked(transport.apps, parts, console_settings, wiring, front)
         for name, own in own_settings.items():
             transport.apps[name] = await parts.enter_async_context(catalog.start(name, wiring, **own))
@@ -110,14 +124,17 @@ async def run(options: Mapping[str, Any]) -> None:
         admin_token, identity = joined
         membership = Membership(identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus))
         here = machine(settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER})
-        agent = fnplane_agent.app.start(settings, wiring, membership, await parts.enter_async_context(here))
-        transport.apps["agent"] = await parts.enter_async_context(agent)
-        parts.callback(wiring.plane_is_ending.set)
+        site = await parts.enter_async_context(here)
+        agent = fnplane_agent.app.start(settings, replace(wiring, disks=settings.disks), membership, site)
+        # In reverse: open requests end, then the agent finishes the calls that answered 202, then the ports close.
+        transport.apps["agent"] = await stack.enter_async_context(agent)
+        stack.callback(wiring.plane_is_ending.set)
+        stack.push_async_callback(drain_now)
         while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110 (As any probe would.)
             await asyncio.sleep(0.01)
 
         url = settings.url_of(listener)
-        stack.enter_context(datadir.announcing(settings.data_dir, url, settings.tls_cert))
+        parts.enter_context(datadir.announcing(settings.data_dir, url, settings.tls_cert))
         token_command = _greet(settings, url, settings.url_of(grpc_listener))
         async with background(*([tour.show(front, admin_token, url, token_command)] if settings.demo else [])):
             await stop.wait()
@@ -177,7 +194,8 @@ async def _join(
     """Register this machine as any other. Its key lasts as long as this process, and its id for ever."""
     token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
     icms = IcmsClient(http, fixed(token))
-    terms = hosts.Terms(region=_LOCAL, provider="NCP", replace_key=True, open_to=open_to)
+    # The old key never left the last process, so the instances that it kept can stay.
+    terms = hosts.Terms(region=_LOCAL, provider="NCP", replace_key=True, open_to=open_to, keep_instances=True)
     return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, terms)
 
 
@@ -214,7 +232,7 @@ def _greet(settings: UpSettings, url: str, grpc_url: str) -> str:
     print(f"The console is at {url}/ui.")
     print(f"gRPC and WebSocket are at {grpc_url}.")
     if settings.admin_is_open:
-        print("Open admin is on: any user of this machine is an admin.", flush=True)
+        print("Open admin is on: on this machine, you and root need no credential for an admin token.", flush=True)
     if not (settings.admin_is_open and is_loopback(httpx.URL(url).host)):
         command += f' -H "Authorization: Bearer {secret}"'
         print(f"For an admin token: {command}", flush=True)

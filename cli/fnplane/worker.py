@@ -9,7 +9,8 @@ from uuid import UUID
 
 from fnplane.dialing import DialingSettings, projected
 from fnplane_agent.instance import StartFailed
-from fnplane_agent.kubernetes import brief, sidecar
+from fnplane_agent.kubernetes import brief, processes, sidecar
+from fnplane_agent.kubernetes.task_sidecar import ChartTaskSidecar, TaskSidecar
 from fnplane_agent.secrets import SecretSource
 from fnplane_agent.settings import WorkerSettings
 from fnplane_core.clients.agent_link import AgentLink, Purpose
@@ -53,11 +54,14 @@ async def _attend(settings: SidecarSettings) -> str | None:
         with closing(bind(settings.host, told.worker_port)) as listener:
             if told.assignment.launch.task:
                 tasks = TaskLink(http, secrets.credential(told.assignment, Purpose.TASK))
-                async with serving(sidecar.TASK_APP, listener, None, grace=1):
-                    if told.assignment.launch.chart:
-                        await sidecar.report_chart_pod(told, tasks, settings, stop)
-                    else:
-                        await sidecar.TaskSidecar(told, tasks, secrets, settings).run(stop)
+                processes.refuse_signals()
+                reporting = (
+                    ChartTaskSidecar(told, tasks, settings, stop)
+                    if told.assignment.launch.chart
+                    else TaskSidecar(told, tasks, secrets, settings, stop)
+                )
+                async with serving(reporting.app, listener, None, grace=1):
+                    await reporting.run()
                 return None
             async with settings.worker_bus(settings.bus, link, settings.cluster_id)(told.assignment) as bus:
                 attending = sidecar.Sidecar(told, bus, secrets, settings)

@@ -1,6 +1,5 @@
 """The plane that is drilled: two of every service and of the gateway, three NATS servers and two clusters."""
 
-import json
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -87,7 +86,6 @@ def full_site(directory):
             stack.callback(member.remove)
         settings = {
             "store": ",".join([ring[0].url, *(member.host for member in ring[1:])]),
-            "store_replication": json.dumps({"class": "NetworkTopologyStrategy", "datacenter1": len(ring)}),
             "cluster_silence": f"PT{SILENCE_SECONDS}S",
         }
         vault.launcher = (firewall := Firewall(host)).launcher("vault-1")

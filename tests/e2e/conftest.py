@@ -1,6 +1,9 @@
+from contextlib import ExitStack
+
 import pytest
 
-from tests.e2e.commands import Up
+from tests.e2e.commands import Daemon, Up
+from tests.servers import free_port
 
 QUICK_STEPS = {"scaling_step_seconds": 1, "scaling_sample_seconds": 1}
 
@@ -21,6 +24,23 @@ def separate(tmp_path_factory, cassandra_server, vault_server):
         yield separate
         for daemon in (separate.agent, *separate.daemons):
             assert "Traceback" not in daemon.output, daemon.output
+
+
+@pytest.fixture
+def extra(separate):
+    """Starts one more replica of a service, to which no gateway sends anything."""
+    with ExitStack() as stack:
+
+        def start(service, **changes):
+            port, model = free_port(), separate.replicas[service][0]
+            settings = {name: it for name, it in (model.settings | changes).items() if it is not None}
+            daemon = Daemon(separate.directory, "serve", service, "--port", port, **settings)
+            daemon.url = f"http://127.0.0.1:{port}"
+            stack.callback(daemon.start().kill)
+            return daemon
+
+        yield start
+    separate.plane.clear()
 
 
 @pytest.fixture(params=["embedded", pytest.param("separate", marks=pytest.mark.real)])

@@ -7,6 +7,7 @@ from fnplane_core.identity.keys import FUNCTIONS_SERVICE
 from tests.e2e.llms import CHAT, MODEL_SERVER, NAME
 from tests.e2e.plane import CONTAINER, CPU, Function, in_days, ok, policy
 from tests.e2e.played import PlayedCluster, registration
+from tests.e2e.polling import until_accepted
 from tests.e2e.registries import login
 from tests.e2e.tasks import ON_CPU, Task
 from tests.e2e.teams import Team
@@ -114,7 +115,7 @@ class Estate:
         make(f"authorizations/{self.function.ids}", self.bodies["replace_parties"])
         for each in (self.function, self.llm):
             until(lambda it=each: team.ask("GET", it.deployment_path).text.count('"ACTIVE"'))
-        held = team.ask("POST", self.function.pexec_path, {}, **{"nvcf-poll-seconds": "0"})
+        held = until_accepted(lambda: team.ask("POST", self.function.pexec_path, {}, **{"nvcf-poll-seconds": "0"}))
         (instance,) = ok(team.ask("GET", self.function.path))["function"]["activeInstances"]
         (result,) = until(lambda: ok(team.ask("GET", f"/v1/nvct/tasks/{task_id}/results"))["results"])
         credential = make("registry-credentials", self.bodies["add_credential"], "registryCredential")

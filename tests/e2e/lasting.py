@@ -3,11 +3,13 @@
 import json
 import shlex
 import sys
+import threading
 from pathlib import Path
 
 import grpc
 import httpx
 import pytest
+from websockets.sync.client import connect
 
 from tests.waiting import DEADLINE, until
 
@@ -42,6 +44,11 @@ def websocket_function(plane, **fields):
 
 def naming(function):
     return {"authorization": f"Bearer {function.plane.token}", "function-id": function.id}
+
+
+def dial(door, headers=None, target="/chat", **options):
+    options |= {"max_size": None, "proxy": None, "open_timeout": DEADLINE}
+    return connect(f"ws://127.0.0.1:{door.port}{target}", additional_headers=headers, **options)
 
 
 def failure(call):
@@ -86,6 +93,17 @@ class Caller:
 
     def stream(self, method, message=b"", **metadata):
         return self.channel.unary_stream(f"/probe.Probe/{method}")(message, **self.options(**metadata))
+
+    def conversation(self, stack, message):
+        """A stream in both directions, whose caller sends one message and is then silent until `stack` closes."""
+        done = threading.Event()
+        stack.callback(done.set)
+
+        def messages():
+            yield message
+            done.wait()
+
+        return self.channel.stream_stream("/probe.Probe/Shout")(messages(), **self.options())
 
     def inspect(self, tag=b"", **metadata):
         call = self.unary("Inspect", tag, **metadata)

@@ -1,12 +1,23 @@
 """Logs, as their users read them."""
 
 import json
+import re
 import threading
 from contextlib import contextmanager, suppress
 
 import httpx
 
-from tests.waiting import DEADLINE
+from tests.waiting import DEADLINE, until
+
+BAR = """
+print("plain")
+for percent in range(51):
+    sys.stderr.write(f"\\r{percent}% done")
+    time.sleep(0.01)
+while not os.path.exists("go"):
+    time.sleep(0.02)
+sys.stderr.write("\\r99% done\\r100% done\\n")
+"""
 
 
 def path_of(subject):
@@ -23,6 +34,17 @@ def read(plane, subject, **params):
 
 def texts(entries):
     return [entry["line"] for entry in entries]
+
+
+def check_prints_and_bars(plane, task, release):
+    """The task runs `BAR`, and `release` makes the file that it waits for."""
+    until(lambda: texts(read(plane, task))[-1:] == ["50% done"])
+    release(task)
+    task.until("COMPLETED")
+    first, *states, last = texts(read(plane, task))
+    assert (first, last) == ("plain", "100% done")
+    assert len(states) < 10
+    assert all(re.fullmatch(r"\d+% done", state) for state in states), states
 
 
 class Follower(threading.Thread):

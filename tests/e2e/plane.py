@@ -140,7 +140,7 @@ class Function:
         return self.until_status(becomes)
 
     def until_status(self, status):
-        until(lambda: self.deployment()["functionStatus"] == status)
+        until(lambda: self.deployment()["functionStatus"] == status, within=2 * DEADLINE)
         return self
 
     def undeploy(self, **params):

@@ -14,12 +14,14 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import parse_qsl, urlsplit
 
 running = set()
 asked = Counter()
+earlier_outputs = []
 
 
 def note(event, **details):
@@ -109,7 +111,22 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(json.dumps(seen).encode())
 
     def on_mirror(self):
-        self.reply(b"".join(self.pieces()))
+        body = b"".join(self.pieces())
+        if "gate" in self.options:
+            self.wait_for(self.options["gate"])
+        self.reply(body)
+
+    def on_late(self):
+        """Write in the output directories of earlier calls, by name and by descriptor, and list this call's own."""
+        list(self.pieces())
+        for path, descriptor in earlier_outputs:
+            with suppress(OSError):
+                os.close(os.open("by-descriptor", os.O_CREAT, dir_fd=descriptor))
+            with suppress(OSError):
+                (path / "by-name").touch()
+        own = Path(self.headers["nvcf-large-output-dir"])
+        earlier_outputs.append((own, os.open(own, os.O_RDONLY)))
+        self.reply(json.dumps([path.name for path in own.iterdir()]).encode())
 
     def on_duplex(self):
         self.begin_stream()

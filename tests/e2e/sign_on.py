@@ -48,7 +48,7 @@ class _Pages(Published):
             back = escape(f"{asked['redirect_uri']}?state={asked['state']}&")
             links = f'<a href="{back}code={code}">Allow</a> <a href="{back}error=access_denied">Deny</a>'
             self.reply(links, kind="text/html")
-        elif url.path == "/blank":
+        elif url.path in ("/blank", "/ui/blank"):
             self.reply("<p>Another site</p>", kind="text/html")
         else:
             super().do_GET()

@@ -1,6 +1,7 @@
 """Tasks, as their users see them."""
 
 import json
+import os
 import shlex
 import sys
 import tempfile
@@ -33,6 +34,16 @@ def mark(name):
     with open(name, "a") as file:
         file.write("x")
 """
+
+SAVES_ON_SIGTERM = """
+def save(*_):
+    time.sleep(0.3); (results / "final.ckpt").write_text("final")
+    if not os.environ.get("STAYS"): sys.exit(0)
+signal.signal(signal.SIGTERM, save)
+(results / "epoch1.ckpt").write_text("one"); report(1); wait("never")"""
+"""With the variable STAYS, it has to be killed."""
+CHECKPOINTS = {"epoch1.ckpt": b"one", "final.ckpt": b"final"}
+STAYS = {"containerEnvironment": [{"key": "STAYS", "value": "1"}], "terminationGracePeriodDuration": "PT8S"}
 
 
 def python(program):
@@ -78,6 +89,19 @@ class Task:
     def download(self, result):
         archive = zipfile.ZipFile(BytesIO(ok(self.http.get(result["downloadUrl"]))))
         return {name: archive.read(name) for name in archive.namelist()}
+
+    def files(self):
+        """All that it has stored, once no more can come."""
+        until(lambda: not self.get()["resultsPending"], within=120)
+        stored = [self.download(result) for result in self.results() if "downloadUrl" in result]
+        return {name: content for files in stored for name, content in files.items()}
+
+    def remains_in(self, directory):
+        """The folders that are named after it. Unlike `glob`, this bears with folders that vanish meanwhile."""
+        return [name for _, folders, _ in os.walk(directory) for name in folders if name.startswith(self.id)]
+
+    def cancel(self):
+        return ok(self.http.post(f"{self.path}/cancel"))["task"]
 
     def touch(self, name):
         (self.directory / name).touch()

@@ -36,6 +36,6 @@ def unshare(function):
     return ok(function.plane.http.delete(f"/v2/nvcf/authorizations/functions/{function.id}"))["function"]
 
 
-def until_answered(status, function, headers):
+def until_answered(status, function, headers, **options):
     """By every replica."""
-    until(lambda: all(function.call(headers=headers).status_code == status for _ in range(4)))
+    until(lambda: all(function.call(headers=headers, **options).status_code == status for _ in range(4)))

@@ -50,7 +50,7 @@ def test_an_account_is_made_shown_changed_and_deleted(plane):
     ok(plane.http.delete(team.path), 204)
     for path in (team.path, f"{team.path}/functions", f"/v1/nvct/accounts/{team.id}/tasks", "/v2/nvcf/clients/its-ci"):
         assert refused(plane.http.get(path), 404)["instance"] == path
-    refused(team.try_register(), 400, "functions allowed: 0.")
+    until(lambda: team.try_register().status_code == 403)
     again = Team(plane, team.id).details()
     assert (again["registryCredentials"], again["clientIds"], "maxGpusAllowed" in again) == ([], [], False)
 

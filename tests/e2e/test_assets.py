@@ -10,6 +10,7 @@ import pytest
 from tests.e2e.commands import Up
 from tests.e2e.lasting import function_of
 from tests.e2e.plane import bearer, ok, refused
+from tests.e2e.polling import PATIENCE, pending_for_long
 from tests.e2e.tenants import Tenant, share, until_answered
 from tests.waiting import until
 
@@ -60,6 +61,14 @@ def test_an_asset_comes_and_goes_by_its_links_and_is_its_accounts_alone(plane):
     refused(plane.anonymous.put(asset["uploadUrl"], content=b"x"), 403, "gone")
 
 
+def test_a_link_ends_with_the_key_that_made_it(plane):
+    key = plane.key("invoke_function")
+    asset = create(plane, b"kept", bearer(key["value"]))
+    ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
+    until(lambda: all(plane.anonymous.put(asset["uploadUrl"], content=b"kept").status_code == 403 for _ in range(4)))
+    assert ok(plane.anonymous.get(link_to(plane, asset))) == b"kept"
+
+
 def test_a_key_that_does_not_cover_the_account_reaches_only_the_assets_that_it_made(plane):
     team = Tenant(plane)
     others = f"{ASSETS}/{create(plane, headers=team.headers)['assetId']}"
@@ -100,7 +109,7 @@ def test_the_function_finds_the_callers_assets_in_a_directory_that_goes_with_the
 def test_assets_wait_with_a_queued_call_and_stay_until_a_held_one_ends(plane):
     function, asset = function_of(plane, "asset_probe.py").deploy(), create(plane, b"content")["assetId"]
     root = Path(json.loads(ok(function.pexec(headers={REFERENCES: asset})))["directory"]).parent
-    held = function.pexec(1, headers={REFERENCES: asset, "x-probe": '{"do": "hold"}'})
+    held = pending_for_long(function, PATIENCE, {REFERENCES: asset})
     assert (root / held.headers["nvcf-reqid"] / asset).read_bytes() == b"content"
     with plane.connect() as leaving:
         leaving.sendall(function.raw_pexec(f"{REFERENCES}: {asset}", "content-length: 0"))
@@ -126,7 +135,7 @@ def test_an_asset_of_the_greatest_size_is_never_held_in_memory_and_a_larger_one_
         asset = create(plane, zeros())
         refused(plane.anonymous.put(asset["uploadUrl"], content=zeros(b"x")), 413, "FNPLANE_MAX_ASSET_BYTES")
         assert [blob.stat().st_size for blob in (up.data_dir / "blobs/assets").iterdir()] == [256 * MIB]
-        response = function.pexec(1, headers={REFERENCES: asset["assetId"]})
+        response = function.pexec(PATIENCE, headers={REFERENCES: asset["assetId"]})
         while response.status_code == 202:
             response = function.poll(response)
         assert json.loads(ok(response))["files"] == {asset["assetId"]: sha(bytes(256 * MIB))}

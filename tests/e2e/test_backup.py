@@ -8,9 +8,7 @@ import secrets
 import shutil
 import sqlite3
 import subprocess
-import threading
 import zlib
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -161,10 +159,11 @@ def test_a_plane_moves_to_cassandra_and_vault_and_back(origin, remote, cassandra
         succeeded(restore(origin.file, **remote))
     succeeded(backup(tmp_path / "same.backup", **remote))
     succeeded(restore(tmp_path / "same.backup", "--data-dir", tmp_path / "same"))
+    query(tmp_path / "same", "DELETE FROM api_registry_in_doubt")  # What is no snapshot gets its logins published anew.
     assert contents(tmp_path / "same") == contents(origin.data_dir)
 
     with Up(tmp_path, **remote) as up:
-        assert "in use" in complaint(backup(tmp_path / "none.backup", "--data-dir", up.data_dir, **remote))
+        assert "in use" in complaint(restore(origin.file, "--data-dir", up.data_dir, **remote))
         assert_all_works(up, origin)
     assert "other data" in complaint(restore(origin.file, **remote))
     tables = [
@@ -219,7 +218,6 @@ def test_a_backup_in_the_first_format_still_restores(tmp_path):
     with Up(tmp_path) as up:
         (function,) = ok(up.plane.http.get("/v2/nvcf/functions"))["functions"]
         assert function["containerImage"] == CONTAINER["containerImage"]
-        assert "in use by another fnplane" in complaint(backup(tmp_path / "new.backup", "--data-dir", up.data_dir))
         assert "in use by another fnplane" in complaint(restore(FIRST_FORMAT, "--data-dir", up.data_dir))
 
 
@@ -269,7 +267,7 @@ def without_last_frame(raw):
         pytest.param(lambda raw: raw[:-60] + bytes([raw[-60] ^ 1]) + raw[-59:], "damaged", id="one bit"),
         pytest.param(lambda raw: raw + b"\n", "damaged", id="longer"),
         pytest.param(lambda raw: b"", "not a backup", id="empty"),
-        pytest.param(lambda raw: raw.replace(b"backup 1", b"backup 2", 1), "newer fnplane", id="newer format"),
+        pytest.param(lambda raw: raw.replace(b"backup 2", b"backup 3", 1), "newer fnplane", id="newer format"),
     ],
 )
 def test_a_file_that_is_not_right_changes_nothing(origin, tmp_path, spoil, naming):
@@ -331,28 +329,6 @@ def test_a_foreign_vault_or_a_newer_store_is_not_backed_up(copy, tmp_path):
     query(copy, "UPDATE api_schema_version SET version = 99")
     assert "newer fnplane" in complaint(backup(file, "--data-dir", copy))
     assert not file.exists()
-
-
-def test_a_writer_that_holds_no_lock_is_noticed(copy, tmp_path):
-    asyncio.run(add_versions(copy, 3000))
-    done = threading.Event()
-
-    def keep_writing():
-        with closing(sqlite3.connect(copy / "store.db", isolation_level=None)) as database:
-            database.execute("PRAGMA synchronous = OFF")
-            while not done.wait(0.001):
-                database.execute("UPDATE icms_cluster SET revision = hex(randomblob(12))")
-
-    with ThreadPoolExecutor() as threads:
-        threads.submit(keep_writing)
-        try:
-            result = backup(
-                tmp_path / "new.backup", store=f"sqlite:///{copy}/store.db", vault=f"file://{copy}/keys.json"
-            )
-        finally:
-            done.set()
-    assert "changed while it was read" in complaint(result)
-    assert list(tmp_path.iterdir()) == [copy]
 
 
 def test_the_passphrase_is_a_setting_or_is_typed_twice_on_a_terminal(copy, tmp_path):

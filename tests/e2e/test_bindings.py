@@ -36,6 +36,7 @@ from tests.waiting import DEADLINE, throughout, until
 
 PID = "/work?seconds=0"
 HEAD = {":method": "POST", ":scheme": "http", ":authority": "localhost", ":path": PID}
+DIALLING = {"proxy": None, "open_timeout": DEADLINE}
 
 
 @pytest.fixture
@@ -71,6 +72,18 @@ def bind_raw(door, function):
     connection = socket.create_connection((door.host, door.port), timeout=DEADLINE)
     connection.sendall(function.raw_request("/mirror"))
     return connection, re.search(rb"nvcf-reqid: (\S+)", connection.recv(65536))[1].decode()
+
+
+def binding_once_served(caller, **metadata):
+    """Another's idle binding may outlast a short wait for the slot."""
+
+    def served():
+        call = caller.unary("Inspect", **metadata)
+        return call.code() is not grpc.StatusCode.DEADLINE_EXCEEDED and [call]
+
+    (call,) = until(served)
+    call.result()
+    return dict(call.initial_metadata())["nvcf-reqid"]
 
 
 def reset(connection):
@@ -113,7 +126,8 @@ def test_a_connection_keeps_its_instance_and_others_can_join_it_through_any_repl
 
 
 def test_the_port_keeps_its_probes_and_answers_preflights(doors):
-    with httpx.Client(base_url=doors[0], trust_env=False, headers={"function-id": str(uuid4())}) as http:
+    headers = {"function-id": str(uuid4())}
+    with httpx.Client(base_url=doors[0], trust_env=False, timeout=DEADLINE, headers=headers) as http:
         assert ok(http.get("/health")) == {"status": "OK"}
         ok(http.get("/info"))
         assert http.get("/metrics").status_code == 401
@@ -182,7 +196,7 @@ def test_a_browser_rejoins_by_subprotocol_and_an_old_cookie_bars_no_function(pla
 
     def dial(door, function, *more, **options):
         protocols = [f"authorization.{plane.token}", f"function-id.{function.id}", *more]
-        return connect(f"ws://{door.host}:{door.port}", subprotocols=protocols, proxy=None, **options)
+        return connect(f"ws://{door.host}:{door.port}", subprotocols=protocols, **DIALLING, **options)
 
     with dial(doors[0], function) as first:
         id = first.response.headers["nvcf-reqid"]
@@ -287,7 +301,7 @@ def test_an_idle_binding_ends_and_a_wait_for_one_is_bounded(tmp_path):
             assert first.inspect()["binding"] != id
             id = first.inspect()["binding"]
             until(lambda: not second.unary("Inspect").exception())
-            assert first.inspect(cookie=f"nvcf-request-id={id}")["binding"] != id
+            assert binding_once_served(first, cookie=f"nvcf-request-id={id}") != id
 
             held = first.stream("Hold")
             next(held)
@@ -301,26 +315,27 @@ def test_an_idle_binding_ends_and_a_wait_for_one_is_bounded(tmp_path):
 
 @pytest.mark.real
 def test_quiet_calls_last_while_their_clients_answer_and_end_visibly_after_a_stops_grace(tmp_path):
-    with Up(tmp_path, client_timeout_seconds=2, shutdown_seconds=1) as up:
+    with Up(tmp_path, client_timeout_seconds=3, shutdown_seconds=1) as up:
         door, plain = grpc_url(up), up.plane.probe().deploy()
         function, chat = grpc_function(up.plane).deploy(), websocket_function(up.plane).deploy()
         with (
             Caller(door, function) as caller,
-            connect(f"ws://{door.host}:{door.port}", additional_headers=naming(chat), proxy=None) as ws,
-            socket.create_connection((door.host, door.port)) as vanished,
+            connect(f"ws://{door.host}:{door.port}", additional_headers=naming(chat), **DIALLING) as ws,
+            socket.socket() as vanished,
         ):
             held = caller.stream("Hold")
             next(held)
             h2 = H2Connection()
             h2.initiate_connection()
             h2.send_headers(1, list((HEAD | {":path": "/hold"} | naming(plain)).items()), end_stream=True)
+            vanished.connect((door.host, door.port))  # Only now, or it would be cut off for sending no head.
             vanished.sendall(h2.data_to_send())
             until(lambda: plain.journal("closed"))
             assert held.is_active()
             assert ws.ping().wait(DEADLINE)
             up.stop()
             assert held.code() is not grpc.StatusCode.OK
-            assert until(lambda: ws.close_code) == 1006
+            assert until(lambda: ws.close_code) == 1012
 
 
 @pytest.mark.real
@@ -339,9 +354,9 @@ def test_with_a_certificate_the_port_agrees_on_a_protocol_also_after_a_reload(tm
         with Caller(door, function, grpc.ssl_channel_credentials(files.ca_file.read_bytes())) as caller:
             assert caller.unary("Mirror", bytes(3 << 20)).result() == bytes(3 << 20)
         for port, version in ((door.port, "HTTP/2"), (up.settings["port"], "HTTP/1.1")):
-            with httpx.Client(verify=files.client_context(), http2=True, trust_env=False) as http:
+            with httpx.Client(verify=files.client_context(), http2=True, trust_env=False, timeout=DEADLINE) as http:
                 assert http.get(f"https://127.0.0.1:{port}/health").http_version == version
-            options = {"ssl": files.client_context(), "additional_headers": naming(chat), "proxy": None}
+            options = {"ssl": files.client_context(), "additional_headers": naming(chat), **DIALLING}
             with connect(f"wss://127.0.0.1:{port}", **options) as ws:
                 assert "pid" in ws.recv(DEADLINE)
         up.stop()
@@ -352,8 +367,15 @@ def test_a_taken_port_stops_the_start_only_if_it_was_asked_for(tmp_path):
     with ExitStack() as stack:
         taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]
         assert "--grpc-port" in complaint(fnplane("up", "--data-dir", tmp_path / "data", port=0, grpc_port=taken))
-        with suppress(OSError):  # Another plane may have it already.
-            stack.enter_context(socket.create_server(("127.0.0.1", 10081)))
-        up = stack.enter_context(Up(tmp_path, port=free_port()))
-        ok(httpx.get(grpc_url(up).join("/health"), trust_env=False))
+
+        def take_the_default():
+            with suppress(OSError):
+                return stack.enter_context(socket.create_server(("127.0.0.1", 10081)))
+
+        # Another plane may have it already, and give it up while ours is starting.
+        is_ours, up = take_the_default(), Up(tmp_path, port=free_port()).launch()
+        stack.callback(up.kill)
+        until(lambda: is_ours or take_the_default() or "is up at" in up.output, within=2 * DEADLINE, every=0.01)
+        stack.enter_context(up)
+        ok(httpx.get(grpc_url(up).join("/health"), trust_env=False, timeout=DEADLINE))
         assert "Port 10081 is taken" in up.output

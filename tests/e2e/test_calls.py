@@ -146,15 +146,17 @@ def test_an_instance_never_has_more_calls_than_its_limit(plane):
 
 def test_a_call_that_outwaits_its_poll_seconds_is_withdrawn_or_aborted(plane):
     function = plane.probe().deploy()
-    running = function.call_soon("/hold?tag=running", headers={"nvcf-poll-seconds": "3"})
+    first = function.call_soon("/hold?tag=first&gate=release")
     until(lambda: function.journal("began"))
     queued = function.call("/hold?tag=queued", headers={"nvcf-poll-seconds": "0"})
     refused(queued, 504, "did not run")
     assert queued.headers["nvcf-status"] == "errored"
-    refused(running.result(), 504, "did not begin its answer")
+    function.touch("release")
+    ok(first.result())
+    refused(function.call("/hold?tag=running", headers={"nvcf-poll-seconds": "2"}), 504, "did not begin its answer")
     until(lambda: function.journal("closed"))
     ok(function.call("/inspect?tag=next"))
-    assert [entry["tag"] for entry in function.journal("began")] == ["running", "next"]
+    assert [entry["tag"] for entry in function.journal("began")] == ["first", "running", "next"]
 
 
 @pytest.mark.parametrize(("graceful", "queued_status"), [(True, 200), (False, 404)])

@@ -100,7 +100,7 @@ def test_a_task_is_run_to_its_end(plane, name, tmp_path, monkeypatch):
     Path("secret").write_text("swordfish\n")
     failing = ["--secret", "word=secret", "--", "sh", "-c", 'cat "$SECRETS_PATH"; echo; exit 3']
     failed = run("task", "run", name, *failing, code=1)
-    assert (json.loads(failed.stdout), "ERRORED" in failed.stderr) == ({"word": "swordfish"}, True)
+    assert (json.loads(failed.stdout), "ERRORED" in failed.stderr) == ({"word": "***"}, True)
     run("task", "run", name, "--detach", "--", "sleep", "600")
     assert document("task", "cancel", name)["status"] == "CANCELED"
     assert "CANCELED" in refusal("task", "wait", name)

@@ -3,17 +3,15 @@
 import re
 from uuid import uuid4
 
-import httpx
 import pytest
 
 from fnplane_core.errors import Misconfigured
 from fnplane_core.identity.keys import TASKS_SERVICE
 from fnplane_core.settings import load
 from fnplane_ui.settings import Settings
+from tests.e2e.console import FUNCTIONS, MARK, Page
 from tests.e2e.plane import bearer, ok, refused
-from tests.waiting import DEADLINE, until
-
-FUNCTIONS = "/ui/api/v2/nvcf/functions"
+from tests.waiting import until
 
 
 @pytest.fixture
@@ -24,20 +22,8 @@ def plane(embedded):
 
 @pytest.fixture
 def page(plane):
-    """Sends what the console's own script does, and keeps cookies."""
-    headers = {"fnplane-console": "1", "origin": plane.url}
-    with httpx.Client(base_url=plane.url, headers=headers, timeout=DEADLINE, trust_env=False, verify=False) as page:
+    with Page(plane.url) as page:
         yield page
-
-
-def sign_in(page, credential=None):
-    answer = page.post("/ui/session", json={"credential": credential})
-    ok(answer, 204)
-    return answer
-
-
-def caller(page):
-    return ok(page.get("/ui/session")).get("caller")
 
 
 def test_every_page_is_one_file_that_may_load_only_the_packages_own(plane):
@@ -57,17 +43,17 @@ def test_a_token_a_key_the_bootstrap_secret_or_being_local_signs_in_and_no_page_
     refused(page.get(FUNCTIONS), 401, "not signed in")
     secret = (embedded.data_dir / "bootstrap-secret").read_text()
     for credential in (f"Bearer {plane.token}", secret, None):
-        cookie = sign_in(page, credential).headers["set-cookie"]
+        cookie = page.sign_in(credential).headers["set-cookie"]
         assert {"HttpOnly", "Path=/ui", "SameSite=strict"} <= set(cookie.split("; "))
         assert not re.search(r"eyJ\w+\.", cookie + page.get("/ui/session").text)
-        assert "account_setup" in caller(page)["scopes"]
+        assert "account_setup" in page.caller()["scopes"]
         ok(page.get(FUNCTIONS))
         ok(page.delete("/ui/session"), 204)
         assert not page.cookies
 
     key = plane.key("list_functions", owner="ada", account="vision")
-    sign_in(page, key["value"])
-    assert caller(page).items() >= {"subject": "ada", "ncaId": "vision", "scopes": ["list_functions"]}.items()
+    page.sign_in(key["value"])
+    assert page.caller().items() >= {"subject": "ada", "ncaId": "vision", "scopes": ["list_functions"]}.items()
     refused(page.post(FUNCTIONS, json={}), 403, "register_function")
     ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
     assert "revoked" in until(lambda: ok(page.get("/ui/session")).get("refusal"))
@@ -77,8 +63,8 @@ def test_a_key_for_tasks_alone_signs_in(plane, page):
     like = plane.key()
     policy = {"aud": TASKS_SERVICE, "resources": [{"type": "account-tasks", "id": "*"}], "scopes": ["list_tasks"]}
     body = like | {"audience_service_ids": [TASKS_SERVICE], "authorizations": {"policies": [policy]}}
-    sign_in(page, ok(plane.http.post("/v1/keys", json=body, headers=like["headers"]))["value"])
-    assert caller(page)["scopes"] == ["list_tasks"]
+    page.sign_in(ok(plane.http.post("/v1/keys", json=body, headers=like["headers"]))["value"])
+    assert page.caller()["scopes"] == ["list_tasks"]
 
 
 def test_a_bad_credential_or_cookie_gets_nobody_in(plane, page):
@@ -92,18 +78,19 @@ def test_a_bad_credential_or_cookie_gets_nobody_in(plane, page):
     ]:
         assert "nter2" not in str(refused(page.post("/ui/session", json={"credential": credential}), status, naming))
     assert not page.cookies
-    sign_in(page)
+    page.sign_in()
     ((name, sealed),) = page.cookies.items()
     for forged in (plane.token, sealed[:40] + sealed[40:].swapcase(), "\xff"):
         refused(page.get(FUNCTIONS, headers={"cookie": f"{name}={forged}".encode("latin-1")}), 401)
 
 
 def test_only_the_consoles_own_pages_can_use_its_cookie_or_open_admin(plane, page):
-    sign_in(page)
-    del page.headers["fnplane-console"], page.headers["origin"]
-    marked = {"fnplane-console": "1"}
+    page.sign_in()
+    marked = {MARK: page.headers.pop(MARK)}
+    del page.headers["origin"]
     routes = [("POST", "/ui/session"), ("PUT", "/ui/session"), ("DELETE", "/ui/session"), ("GET", "/ui/session")]
     routes += [("POST", "/ui/oidc"), ("GET", FUNCTIONS), ("POST", FUNCTIONS), ("GET", f"/ui/call/{uuid4()}/")]
+    routes += [("POST", "/ui/downloads"), ("POST", "/ui/oidc/callback")]
     for headers in (
         {},
         {"origin": plane.url, "sec-fetch-site": "same-origin"},
@@ -115,7 +102,8 @@ def test_only_the_consoles_own_pages_can_use_its_cookie_or_open_admin(plane, pag
             refused(page.request(method, path, headers=headers, content="{}"), 403, "own pages")
     asking = {"origin": "https://other.example", "access-control-request-method": "POST"}
     assert "access-control-allow-origin" not in page.options(FUNCTIONS, headers=asking).headers
-    refused(page.post("/ui/api/v1/admin/keys", headers=marked), 404)
+    for path in ("/v1/admin/keys", "/v2/nvcf/tokens/functions", "/v2/nvcf/%74okens/functions"):
+        refused(page.post(f"/ui/api{path}", headers=marked), 404, "does not use")
 
     rebound = {"host": "other.example", "origin": "http://other.example"}
     refused(page.post("/ui/session", json={}, headers=marked | rebound), 403, "local Host")
@@ -128,7 +116,7 @@ def test_a_function_keeps_its_own_ui_path_and_cannot_reach_the_consoles_cookies(
     by_host = bearer(plane.token) | {"host": f"{function.id}.invocation.localhost"}
     assert ok(plane.anonymous.get("/ui", headers=by_host))["target"] == "/ui"
 
-    sign_in(page)
+    page.sign_in()
     seen = ok(page.put(f"/ui/call/{function.id}.{function.version_id}/a%20b?c=d", content="four"))
     assert (seen["method"], seen["target"], seen["size"]) == ("PUT", "/a%20b?c=d", 4)
     assert not {"cookie", "authorization"} & dict(seen["headers"]).keys()

@@ -14,6 +14,7 @@ import pytest
 
 from fnplane import catalog
 from tests.e2e.commands import Daemon, Up
+from tests.e2e.console import FUNCTIONS, MARK
 from tests.e2e.llms import SAID, llm
 from tests.e2e.plane import PROBE, Function, bearer, ok, refused
 from tests.e2e.sign_on import CLIENT_ID, CLIENT_SECRET, SignOn
@@ -56,7 +57,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
     page.goto(up.until_it_says(r"The console is at (\S+)\.")[1])
     tab.press("Continue as local admin")
     tab.sees("No functions yet", "0 of 4 in use", "All is well")
-    assert page.evaluate("document.cookie + JSON.stringify([localStorage, sessionStorage])") == "[{},{}]"
+    assert page.evaluate("[document.cookie, ...Object.keys({...localStorage, ...sessionStorage})]") == ["", MARK]
 
     function = deploy(tab, plane, up.directory)
     call_and_watch(tab, function)
@@ -96,8 +97,17 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
         assert "session" in sent.value.all_headers()["cookie"]
         assert sent.value.response().status == 403
 
+    # Its server gets the cookie too, but not the proof.
+    with tab.another("about:blank") as other:
+        collected = other.page.goto(f"http://localhost:{provider.server_port}/ui/blank").request.all_headers()["cookie"]
+        assert other.page.evaluate("localStorage.length") == 0
+    copied = {"cookie": collected, MARK: page.evaluate("(name) => localStorage.getItem(name)", MARK)}
+    refused(plane.anonymous.get(FUNCTIONS, headers=copied | {MARK: "none"}), 401)
+    ok(plane.anonymous.get(FUNCTIONS, headers=copied))
+
     tab.press("Sign out")
     tab.is_at("Sign in")
+    refused(plane.anonymous.get(FUNCTIONS, headers=copied), 401, "has ended")
     tab.fill({"Token or API key": plane.key("invoke_function")["value"]})
     tab.press("Sign in")
     tab.sees("Seeing functions needs the scope list_functions")
@@ -207,7 +217,7 @@ def run_a_task(tab):
     tab.press("Launch a task")
     command = shlex.join([sys.executable, "-Su", EXAMPLE.name])
     tab.fill({"Name": "fit", "Image": f"process://{EXAMPLE.parent}", "Arguments": command})
-    tab.field("Keep the results that it reports, for download").press("Space")
+    assert tab.field("Keep the files that it writes, for download").is_checked()
     tab.press("Launch")
     tab.sees("to 'COMPLETED'", "epoch 4: loss")
     assert zipfile.is_zipfile(tab.download("Download"))
@@ -264,7 +274,7 @@ def replicas(up, provider, tmp_path):
 
 def test_a_viewer_signs_in_at_a_provider_through_any_replica_and_stays_signed_in(up, provider, replicas, tab):
     page = tab.page
-    refused(up.plane.anonymous.post(f"{replicas}/ui/session", json={}, headers={"fnplane-console": "1"}), 401, "is off")
+    refused(up.plane.anonymous.post(f"{replicas}/ui/session", json={}, headers={MARK: "none"}), 401, "is off")
     page.goto(f"{replicas}/ui/functions")
     tab.press("Continue with 127.0.0.1")
     tab.press("Deny")
@@ -299,7 +309,7 @@ def let_the_token_expire(tab, provider):
     tab.visit("API keys")
     tab.sees("needs the scope manage_keys")
     provider.lifetime = 2
-    renew = "fetch('/ui/session', {method: 'PUT', headers: {'fnplane-console': '1'}}).then((answer) => answer.ok)"
+    renew = "async () => (await (await import('/ui/static/js/http.js')).send('/session', {method: 'PUT'})).ok"
     until(lambda: tab.page.evaluate(renew))
     provider.lifetime = 600
     until(lambda: time.time() > provider.expires)

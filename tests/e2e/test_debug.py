@@ -4,6 +4,7 @@ import pytest
 
 from tests.e2e.commands import Up
 from tests.e2e.plane import bearer, ok, refused
+from tests.waiting import until
 
 
 def test_they_are_off_by_default(plane):
@@ -24,14 +25,18 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
         refused(plane.http.get("/debug/cpu?seconds=61"), 400, "seconds")
 
         def profile(path):
+            """Empty if the two requests did not overlap."""
             taking = [plane.threads.submit(plane.http.get, path) for _ in range(2)]
             while not all(it.done() for it in taking):
                 ok(plane.http.get("/v2/nvcf/functions"))
             taken, second = sorted((it.result() for it in taking), key=lambda response: response.status_code)
+            if second.is_success:
+                return ""
             refused(second, 409)
-            return taken.raise_for_status()
+            return taken.raise_for_status().text
 
-        assert "fnplane_api/functions/" in profile("/debug/cpu?seconds=3").text
-        assert ".py:" in profile("/debug/heap?seconds=2").text
+        # A starved plane serves few requests in that time, and the samples can miss them.
+        until(lambda: "fnplane_api/functions/" in profile("/debug/cpu?seconds=3"))
+        until(lambda: ".py:" in profile("/debug/heap?seconds=2"))
         assert ok(plane.http.get("/debug/cpu?seconds=0.1&format=speedscope"))["profiles"]
         up.stop()

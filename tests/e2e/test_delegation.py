@@ -1,11 +1,13 @@
-from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 import pytest
+from joserfc import jws
 
+from fnplane_core.identity.keys import digest_of
 from tests.e2e.lasting import embedded_only
 from tests.e2e.plane import CONTAINER, bearer, ok, refused
 from tests.e2e.tenants import Tenant, share, unshare, until_answered
+from tests.e2e.test_keys import brief_key
 from tests.waiting import until
 
 TOKENS = "/v2/nvcf/tokens"
@@ -36,11 +38,13 @@ def test_a_delegated_token_calls_and_polls_what_it_names_and_does_nothing_else(p
         refused(plane.http.get(path, headers=token), 403, "delegated token")
     refused(function.call(headers={"authorization": token["authorization"][:-8] + "A" * 8}), 401)
 
-    ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
-    until_answered(403, function, bearer(key["value"]))
-    ok(function.call(headers=token))
+    claims = jws.extract_compact(token["authorization"].split()[1].encode()).payload.decode()
+    assert not any(secret in claims for secret in (key["value"], digest_of(key["value"]), key["id"]))
+
     unshare(function)
     until_answered(404, function, token | {"function-version-id": function.version_id})
+    ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
+    until(lambda: all("revoked" in function.call(headers=token).text for _ in range(4)))
 
 
 def test_a_token_is_given_only_for_what_the_callers_own_credential_covers(plane):
@@ -63,8 +67,13 @@ def test_a_token_is_given_only_for_what_the_callers_own_credential_covers(plane)
 @embedded_only
 def test_a_token_never_outlives_the_key_that_asked_for_it(plane):
     function = plane.probe().deploy()
-    key = plane.key("invoke_function", expires_at=(datetime.now(UTC) + timedelta(seconds=6)).isoformat())
-    issued = ok(delegate(plane, function.ids, bearer(key["value"])))
+
+    def ask_before_it_expires():
+        key = until(lambda: brief_key(plane, "invoke_function", 6))
+        response = delegate(plane, function.ids, bearer(key["value"]))
+        return "expired" not in response.text and (key, ok(response))
+
+    key, issued = until(ask_before_it_expires)
     assert issued["expires_in"] <= 6
     until(lambda: function.call(headers=bearer(key["value"])).status_code == 403)
     refused(function.call(headers=bearer(issued["access_token"])), 401, "expired")

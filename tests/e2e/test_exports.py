@@ -134,6 +134,7 @@ def test_a_task_sends_its_last_lines_and_keeps_its_telemetry_until_it_ends(plane
     program = "wait('go'); print(*range(3000), sep='\\n', flush=True); sys.stderr.write('the end')"
     task = Task.process(plane, program, telemetries=using(telemetry))
     refused(plane.http.delete(path), 400, f"Task {task.id} uses")
+    until(lambda: sink.metrics(task))  # The exporter's own start must not use up the few seconds of its last flush.
     task.touch("go")
     task.until("COMPLETED")
     assert sink.lines(task) == [*map(str, range(3000)), "the end"]
@@ -160,10 +161,11 @@ def test_bad_endpoints_harm_nobody_show_once_and_get_the_lines_when_mended(plane
         ]
         until(lambda: redirecting.requests > 5 and flooding.requests > 3 and len(sink.lines()) > 100)
         assert all(ok(function.call()) for function in functions)
-        (message,) = failures(functions[2])
+        (message,) = until(lambda: failures(functions[2]))
         assert message.endswith("it answers with status 307.")
         assert "does not answer in time" in until(lambda: failures(functions[0]))[0]
-        assert (elsewhere.connections, sink.lines()) == (0, sink.lines(functions[3]))
+        so_far = sink.lines()  # More keep coming.
+        assert (elsewhere.connections, so_far) == (0, sink.lines(functions[3])[: len(so_far)])
         redirecting.answer = lambda _: True
         assert until(lambda: len(lines := redirecting.lines()) > 600 and lines)[:600] == [*map(str, range(600))]
 

@@ -41,7 +41,9 @@ def test_a_backlog_does_not_starve_another_account(plane):
 def test_a_backlog_that_fills_the_queue_gives_way_to_another_account(tmp_path):
     with Up(tmp_path, max_queued_calls=4) as up:
         function, greedy, modest = shared(up.plane.probe().deploy())
-        backlog = work(function, greedy, "greedy", 5)
+        backlog = work(function, greedy, "greedy")
+        until(lambda: tags(function))  # Until it has its slot, it may take a place in the queue.
+        backlog += work(function, greedy, "greedy", 4)
         function.until_queued(4)
         refused(function.call(headers=greedy.headers), 429, "FNPLANE_MAX_QUEUED_CALLS")
         (admitted,) = work(function, modest, "modest")

@@ -4,11 +4,14 @@ import threading
 from collections import Counter
 from contextlib import closing, contextmanager
 
+import httpx
 import pytest
 
 from tests.e2e.commands import Up, fnplane
 from tests.e2e.plane import CONTAINER, bearer, ok, refused
 from tests.e2e.separate import status_of
+from tests.e2e.tenants import Tenant, share
+from tests.servers import NatsServer
 from tests.waiting import until
 
 pytestmark = pytest.mark.real
@@ -131,10 +134,31 @@ def test_a_key_revoked_through_one_replica_is_refused_by_all_and_stays_so(separa
     ) as older:
         ok(plane.http.delete(f"{separate.replicas['apikeys'][1].url}/v1/keys/{key['id']}", headers=key["headers"]), 204)
         until(lambda: statuses() == [403, 403], within=15)
-        for number in (1, 2):
-            function.touch(f"event-{number}")
-        assert older.read().count(b"data:") == 3
+        with pytest.raises(httpx.RemoteProtocolError, match="incomplete chunked read"):
+            older.read()
     assert statuses() == [403, 403]
+
+
+@pytest.fixture
+def replica_without_notices(separate, extra):
+    """The URL of one more `invocation`, on a bus that no other service uses."""
+    with NatsServer(separate.nats.config) as bus:
+        separate.until_ready(replica := extra("invocation", bus=bus.url))
+        yield replica.url
+
+
+def test_a_replica_that_missed_a_change_does_not_refuse_a_call_for_an_outdated_reason(plane, replica_without_notices):
+    function, tenant = plane.probe(environment={"BOOT_GATE": "1"}), Tenant(plane)
+
+    def call(**credential):
+        return plane.http.post(f"{replica_without_notices}/inspect", headers={"function-id": function.id} | credential)
+
+    refused(call(), 404, "is not deployed")
+    ok(function.try_deploy())
+    refused(call(), 404, "DEPLOYING")
+    refused(call(**tenant.headers), 404, "is not deployed")
+    share(function, tenant.id)
+    refused(call(**tenant.headers), 404, "DEPLOYING")
 
 
 def test_controllers_killed_mid_create_and_mid_delete_leave_no_orphan_or_duplicate(separate, plane):

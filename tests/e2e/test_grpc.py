@@ -10,7 +10,7 @@ from grpc import StatusCode
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 
 from tests.e2e.lasting import EXAMPLES, Caller, doors_of, embedded_only, failure, function_of, grpc_function, settled
-from tests.waiting import throughout, until
+from tests.waiting import DEADLINE, throughout, until
 
 MIB = 1 << 20
 
@@ -97,6 +97,14 @@ def test_calls_share_their_connections_slot_beyond_the_functions_own_limit_on_st
 
 @pytest.mark.real
 def test_a_caller_that_leaves_or_runs_out_of_time_cancels_its_call(door, function):
+    def tags(event):
+        return {entry["tag"] for entry in function.journal(event)}
+
+    def runs_out_of_time(caller):
+        """False if that was before it had reached the function."""
+        assert failure(lambda: list(caller.stream("Hold", b"slow", timeout=2))).code() is StatusCode.DEADLINE_EXCEEDED
+        return "slow" in tags("began")
+
     with Caller(door, function) as first, Caller(door, function) as second:
         midway, before_head = first.stream("Hold", b"midway"), first.stream("Hold", b"silent")
         until(lambda: len(function.journal("began")) == 2)
@@ -111,20 +119,20 @@ def test_a_caller_that_leaves_or_runs_out_of_time_cancels_its_call(door, functio
         midway.cancel()
         before_head.cancel()
         until(lambda: len(function.journal("closed")) == 2)
-        assert failure(lambda: list(first.stream("Hold", b"slow", timeout=2))).code() is StatusCode.DEADLINE_EXCEEDED
-        until(lambda: len(function.journal("closed")) == 3)
+        until(lambda: runs_out_of_time(first))
+        until(lambda: "slow" in tags("closed"))
 
         dropped = first.stream("Hold", b"dropped")
         next(dropped)
         first.channel.close()
-        until(lambda: len(function.journal("closed")) == 4)
+        until(lambda: "dropped" in tags("closed"))
         assert second.inspect(b"next", timeout=20)
-    assert {entry["tag"] for entry in function.journal("began")} == {"midway", "silent", "slow", "dropped", "next"}
+    assert tags("began") == {"midway", "silent", "slow", "dropped", "next"}
 
 
 @pytest.mark.real
 def test_a_slow_end_holds_back_the_other_and_no_other_call(caller, function):
-    unread = caller.stream("Flood", b"200")
+    unread = caller.stream("Flood", b"200", timeout=3 * DEADLINE)
     assert settled(lambda: len(function.journal("sent"))) < 40
     assert caller.inspect()
     assert sum(map(len, unread)) == 200 * MIB
@@ -132,7 +140,7 @@ def test_a_slow_end_holds_back_the_other_and_no_other_call(caller, function):
     function.touch("deaf")
     sent = []
     messages = (sent.append(1) or bytes(MIB) for _ in range(200))
-    unheard = caller.channel.stream_unary("/probe.Probe/Total").future(messages, **caller.options())
+    unheard = caller.channel.stream_unary("/probe.Probe/Total").future(messages, **caller.options(3 * DEADLINE))
     assert settled(lambda: len(sent)) < 40
     assert caller.inspect()
     (function.directory / "deaf").unlink()
@@ -159,14 +167,15 @@ def test_a_function_that_says_goodbye_finishes_its_call(caller):
 
 
 @pytest.mark.real
-def test_a_revoked_key_opens_nothing_new_on_a_bound_connection(plane, caller):
+def test_a_revoked_key_costs_another_on_the_same_connection_nothing(plane, caller):
     key = plane.key("invoke_function")
     authorization = f"Bearer {key['value']}"
-    held = caller.stream("Hold", authorization=authorization)
-    next(held)
+    revoked, held = caller.stream("Hold", authorization=authorization), caller.stream("Hold")
+    next(revoked), next(held)
     plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]).raise_for_status()
-    error = until(lambda: caller.unary("Inspect", authorization=authorization).exception())
-    assert error.code() is StatusCode.PERMISSION_DENIED
+    assert failure(lambda: next(revoked)).code() is StatusCode.PERMISSION_DENIED
+    assert caller.unary("Inspect", authorization=authorization).exception().code() is StatusCode.PERMISSION_DENIED
+    assert caller.inspect()["binding"] == dict(held.initial_metadata())["nvcf-reqid"]
     caller.function.touch("go")
     assert list(held) == [b"released"]
 
@@ -184,10 +193,19 @@ def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane)
 @pytest.mark.real
 @embedded_only
 def test_a_function_that_fails_the_grpc_health_check_is_told_why(plane):
-    without = grpc_function(plane, files=["no-health"]).deploy(becomes="DEPLOYING", startupTimeout="PT6S")
-    not_grpc = plane.probe(inferenceUrl="/grpc").deploy(becomes="DEPLOYING", startupTimeout="PT6S")
-    until(lambda: "answered UNIMPLEMENTED, not SERVING" in without.trouble())
-    until(lambda: "does not speak HTTP/2" in not_grpc.trouble())
+    def complaint_about(function):
+        """It gets longer if it was not yet listening when its time ran out."""
+        for timeout in ("PT6S", "PT20S", "PT45S"):
+            trouble = function.deploy("ERROR", startupTimeout=timeout).trouble()
+            if "nothing listens" not in trouble and "not been checked" not in trouble:
+                break
+            function.undeploy()
+        return trouble
+
+    functions = [grpc_function(plane, files=["no-health"]), plane.probe(inferenceUrl="/grpc")]
+    without, not_grpc = plane.threads.map(complaint_about, functions)
+    assert "answered UNIMPLEMENTED, not SERVING" in without
+    assert "does not speak HTTP/2" in not_grpc
 
 
 @pytest.mark.real

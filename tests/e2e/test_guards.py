@@ -24,10 +24,10 @@ from tests.e2e.provider import Provider
 from tests.e2e.teams import Team
 from tests.waiting import DEADLINE
 
-PUBLIC = {"/info", "/health", "/ready", "/metrics", "/.well-known/jwks.json"}
+PUBLIC = {"/info", "/health", "/ready", "/.well-known/jwks.json"}
 PUBLIC_WITH_A_BODY = {"/v1/nvca/tokens/introspect", "/v1/si/oidc/tokens/introspect", "/v1/si/oidc/token/introspect"}
-UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk")
-"""Calls, what goes with them, and one that only reads."""
+UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session")
+"""Calls, what goes with them, one that only reads, and the console's sessions."""
 OF_TENANTS = {scope for scope in Scope if ":" not in scope}.difference(
     {Scope.ACCOUNT_SETUP, Scope.RUN_PROCESS}, *SERVICE_SCOPES.values()
 )
@@ -51,10 +51,11 @@ class Walk:
         """All that an admin can read of the estate, which also proves that the walk names things that exist."""
         reads = [it for it in self.routes if it.method == "GET" and (it.is_twin or it.host in ("sis", "api-keys"))]
         reads = [it for it in reads if it.is_guarded and not re.search("/(internal|agent|audit|position)", it.template)]
+        reads = [it for it in reads if it.name != "check_session"]
         seen = {it: self.estate.send(it, self.plane.token, naming_owner=True) for it in reads}
         assert not {it: answer.text for it, answer in seen.items() if answer.status_code != 200}
         changing = r'"(\w*(At|Connected|Time)|presignedUrl)":"[^"]*"'
-        lasting = {it: answer for it, answer in seen.items() if it.name not in ("get_stats", "get_usage")}
+        lasting = {it: answer for it, answer in seen.items() if it.name not in ("get_stats", "get_usage", "metrics")}
         return {it: re.sub(changing, "", answer.text) for it, answer in lasting.items()} | self.estate.team.details()
 
     def without_enough(self, route):
@@ -68,7 +69,7 @@ class Walk:
         """Returns whether it got past the route's guard, with some credential."""
         send, token = self.estate.send, self.token("rival", OF_TENANTS)
         answers = [send(route, token), send(route, self.rival.key["value"])]
-        if route.host == "api-keys":
+        if route.host == "api-keys" and route.name != "start_session":
             assert send(route, token, naming_owner=True).status_code in (401, 403) or "services" in route.template
         if route.host == "sis":
             answers.append(send(route, self.rivals_cluster.token()))
@@ -117,7 +118,9 @@ def walk(tmp_path):
         provider.keys = [tokens.new_signing_key()]
         known = {"audience": "fnplane", "jwks_url": f"{provider.url}/keys", "scopes": sorted(EVERY_SCOPE)}
         issuers = [known | {"issuer": f"urn:{account}", "account": account} for account in ("lab", "rival")]
-        with Up(tmp_path, "--open-to", "lab", trusted_issuers=json.dumps(issuers), vanity_file=vanity) as up:
+        settings = {"trusted_issuers": json.dumps(issuers), "vanity_file": vanity}
+        # The estate's played cluster sends no heartbeat, and must look the same after the walk.
+        with Up(tmp_path, "--open-to", "lab", cluster_silence="PT1H", **settings) as up:
             walk = Walk(up, provider)
             paths = {"inspect": {"path": "/inspect", "functionID": walk.estate.function.id}}
             write_atomically(vanity, yaml.dump({"v2config": {"vanity": {"ai": {"host": VANITY, "paths": paths}}}}))

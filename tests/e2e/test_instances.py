@@ -45,7 +45,7 @@ def test_a_function_that_exits_at_boot_is_an_error_with_its_cause(plane):
     assert (
         function.trouble() == "The function exited with code 1. Last log lines:\nloading the model\nweights are missing"
     )
-    assert "weights are missing" in function.events("Failed")[0]["message"]
+    assert "weights are missing" in until(lambda: function.events("Failed"))[0]["message"]
     until(lambda: not function.instances())
     refused(function.call(), 404, "ERROR")
 
@@ -141,8 +141,16 @@ def test_the_drain_deadline_ends_both_the_call_and_the_function(plane):
     until(lambda: not function.pids() and not function.instances())
 
 
+def with_a_daemon(plane):
+    """The probe, after a double fork into a new session with no environment. The daemon has a child of its own."""
+    command = f"(env -i setsid sh -c 'sleep 600 & exec sleep 600' &); exec {shlex.join([sys.executable, str(PROBE)])}"
+    function = plane.probe(containerArgs=shlex.join(["sh", "-c", command])).deploy()
+    until(lambda: len(function.pids()) == 3)
+    return function
+
+
 def test_nothing_that_a_function_started_outlives_it(plane):
-    function = plane.probe().deploy()
+    function = with_a_daemon(plane)
     daemon = int(function.call("/daemon").text)
     assert daemon in function.pids()
     function.undeploy()
@@ -150,10 +158,10 @@ def test_nothing_that_a_function_started_outlives_it(plane):
     assert function.pids() == set()
 
 
-def test_a_function_whose_supervisor_is_killed_is_ended_and_replaced(plane):
-    function = plane.probe().deploy()
-    (pid,) = function.pids()
+def test_a_function_whose_supervisor_is_killed_is_ended_with_its_daemons_and_replaced(plane):
+    function = with_a_daemon(plane)
+    pid, pids = ok(function.call())["pid"], function.pids()
     psutil.Process(pid).parent().kill()
     until(lambda: function.events("Failed"))
-    assert pid not in function.pids()
+    assert pids.isdisjoint(function.pids())
     assert ok(function.call())["pid"] != pid

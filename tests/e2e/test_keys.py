@@ -22,6 +22,14 @@ def listing(plane, credential):
     return plane.anonymous.get("/v2/nvcf/functions", headers=bearer(credential))
 
 
+def brief_key(plane, scope, seconds):
+    """None if its time was up before it had been made."""
+    expiry, headers = datetime.now(UTC) + timedelta(seconds=seconds), owner()
+    body = NEW_KEY | {"expires_at": expiry.isoformat(), "authorizations": policy(scope)}
+    response = plane.http.post("/v1/keys", json=body, headers=headers)
+    return ok(response) | {"headers": headers} if datetime.now(UTC) < expiry else None
+
+
 def test_an_admin_token_has_nvcfs_claims_and_verifies_against_the_published_keys(plane):
     published = ok(plane.anonymous.get("/.well-known/jwks.json"))
     assert all("d" not in key for key in published["keys"])
@@ -114,7 +122,7 @@ def test_a_revoked_key_is_refused(plane):
 
 
 def test_a_key_in_use_stops_at_its_expiry(plane):
-    key = plane.key("list_functions", expires_at=(datetime.now(UTC) + timedelta(seconds=2)).isoformat())
+    key = until(lambda: brief_key(plane, "list_functions", 2))
     until(lambda: listing(plane, key["value"]).status_code == 403, within=15)
     assert ok(plane.http.get(f"/v1/keys/{key['id']}", headers=key["headers"]))["status"] == "EXPIRED"
 

@@ -25,6 +25,13 @@ def update(function, **config):
     ok(function.plane.http.put(function.path, json={"modelUpdates": updates}))
 
 
+def known_key(plane, *scopes, **options):
+    """A key that every replica has checked, since the door waits only 2 s for the check of a new one."""
+    key = plane.key(*scopes, **options)["value"]
+    until(lambda: all(plane.anonymous.get("/v1/models", headers=bearer(key)).status_code != 504 for _ in range(4)))
+    return key
+
+
 def pid(response):
     ok(response)
     return int(response.headers["x-pid"])
@@ -36,7 +43,7 @@ def test_every_route_works_with_openais_package_and_wakes_the_function(plane):
 
     function = llm(plane).deploy(minInstances=0)
     model = function.model
-    with sdk(plane) as client:
+    with sdk(plane, known_key(plane, "invoke_function")) as client:
         whole = client.chat.completions.create(model=model, messages=HELLO)
         assert (whole.object, whole.model, whole.usage.total_tokens) == ("chat.completion", model, 40)
         assert (whole.choices[0].message.content, whole.choices[0].finish_reason) == (SAID, "stop")
@@ -64,12 +71,8 @@ def test_every_route_works_with_openais_package_and_wakes_the_function(plane):
                 )
             )
     for stranger in [{"account": "other"}, {"resources": [("function", f"{uuid4()}/*")]}]:
-        assert ok(
-            plane.anonymous.get("/v1/models", headers=bearer(plane.key("invoke_function", **stranger)["value"]))
-        ) == {
-            "object": "list",
-            "data": [],
-        }
+        key = bearer(known_key(plane, "invoke_function", **stranger))
+        assert ok(plane.anonymous.get("/v1/models", headers=key)) == {"object": "list", "data": []}
 
 
 def test_what_the_server_and_the_caller_see(plane):
@@ -121,7 +124,7 @@ def test_each_error_has_its_status(plane):
     failed(plane.anonymous.post(CHAT, json={"model": function.model, "messages": HELLO}), 401)
     failed(plane.anonymous.get("/v1/models"), 401)
     failed(chat(function, bearer("nonsense")), 401)
-    failed(chat(function, bearer(plane.key("list_functions")["value"])), 403)
+    failed(chat(function, bearer(known_key(plane, "list_functions"))), 403)
     for model in [f"{uuid4()}/{NAME}", function.model.upper(), llm(plane).model]:
         failed(chat(function, model=model), 404)
     failed(plane.http.get(CHAT), 405)
@@ -193,6 +196,10 @@ def test_a_caller_that_leaves_pays_for_what_it_got_and_the_rate_of_calls_holds_t
     with plane.http.stream("POST", CHAT, json=asked) as response:
         assert response.headers[REMAINING] == "42"
     until(lambda: chat(function, max_tokens=999).headers[REMAINING] == "91")
+    event = 'data: {"choices": [{"index": 0, "delta": {"content": "a"}}]}\n\n'
+    without_usage = {"status": 200, "body": event * 30 + "data: [DONE]\n\n"}
+    ok(chat(function, stream=True, metadata=without_usage))
+    until(lambda: chat(function, max_tokens=999).headers[REMAINING] == "53")
     ok(plane.http.put(function.path, json={"rateLimit": {"rateLimit": "1-H"}}))
     until(lambda: "rateLimit has been reached" in chat(function, max_tokens=999).text)
 
@@ -245,9 +252,14 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
         return pid(chat(function, messages=messages))
 
     until(lambda: len({ask("first", question) for question in range(8)}) == 1)
-    homes = [{ask(f"topic {n}", question) for question in range(4)} for n in range(12)]
-    assert [len(home) for home in homes] == [1] * 12
-    assert len(set.union(*homes)) > 1
+
+    def new_topics_stay_home():
+        """Not while one replica still believes that an instance is busy with another's call."""
+        topics = [uuid4().hex[:8] for _ in range(12)]
+        homes = [{ask(topic, question) for question in range(4)} for topic in topics]
+        return [len(home) for home in homes] == [1] * 12 and len(set.union(*homes)) > 1
+
+    until(new_topics_stay_home, within=2 * DEADLINE)
 
 
 @pytest.mark.parametrize("plane", ["embedded"], indirect=True)
@@ -339,7 +351,7 @@ def test_a_new_key_is_told_when_it_cannot_be_checked_and_a_known_one_goes_on(sep
     def call(key):
         return httpx.post(separate.replicas["invocation"][0].url + CHAT, headers=key, **asked)
 
-    ok(call(known))
+    until(lambda: call(known).is_success)
     try:
         for replica in replicas:
             replica.process.send_signal(signal.SIGSTOP)

@@ -8,7 +8,8 @@ from itertools import pairwise
 import pytest
 
 from tests.e2e.commands import Up
-from tests.e2e.logs import following, path_of, read, texts
+from tests.e2e.logs import BAR, check_prints_and_bars, following, path_of, read, texts
+from tests.e2e.otlp import Sink, add_telemetry, using
 from tests.e2e.plane import PROBE, bearer, ok, refused
 from tests.e2e.tasks import Task
 from tests.waiting import until
@@ -69,6 +70,53 @@ sys.stdout.buffer.write(b'\\xff\\x00"\\x1b[2J\\r\\n' + "\\u20ac".encode() * 20_0
     assert ("".join(lines[3002:-1]), len(lines[3002:-1]), lines[-1]) == ("€" * 20_000, 4, "no\u2028newline")
     assert read(plane, task, tail=10_000) == follower.entries
     assert read(plane, task) == follower.entries[-1000:]
+
+
+def test_a_plain_print_shows_at_once_and_a_progress_bar_by_its_latest_state(plane):
+    check_prints_and_bars(plane, Task.process(plane, BAR), lambda task: task.touch("go"))
+
+
+def test_a_function_can_keep_its_buffering(plane):
+    function = plane.probe(environment={"PYTHONUNBUFFERED": "0"}).deploy()
+    assert ok(function.call())["environment"]["PYTHONUNBUFFERED"] == "0"
+
+
+def test_secrets_are_masked_on_every_way_out_also_once_replaced_and_after_a_restart(tmp_path):
+    program = """
+def secrets():
+    return json.load(open(os.environ["SECRETS_PATH"]))
+first = secrets()
+print(first["PEM"], first["CLOUD"], open(os.environ["ACCOUNTS_SECRETS_PATH"]).read())
+while secrets() == first:
+    time.sleep(0.02)
+mark("rotated")
+wait("go")
+for padding in range(16_330, 16_390, 5):
+    print("." * padding + first["TOKEN"])
+sys.exit(f"Neither {first['TOKEN']} nor {secrets()['TOKEN']} works")
+"""
+    values = {"TOKEN": "hush-old-hush", "PEM": "hush-one\nhush-two", "CLOUD": {"keys": ['hush-"é\\']}}
+    with Sink() as sink, Up(tmp_path, allowed_hosts="127.0.0.1") as up:
+        telemetries = using(telemetry := add_telemetry(up.plane, sink.url))
+        secrets = [{"name": name, "value": value} for name, value in values.items()]
+        task = Task.process(up.plane, program, secrets=secrets, telemetries=telemetries)
+        until(lambda: read(up.plane, task))
+        rotation = {"secrets": [{"name": "TOKEN", "value": "hush-new-hush"}]}
+        ok(up.plane.http.put(f"/v1/nvct/secrets/tasks/{task.id}", json=rotation), 204)
+        until(lambda: task.marks("rotated"))
+        up.stop()
+        task.touch("go")
+        up.start()
+
+        assert task.error().endswith("...***\nNeither *** nor *** works")
+        lines = texts(read(up.plane, task))
+        assert lines[:2] == ["***", f'''*** {{'keys': ['***']}} {{"{telemetry["name"]}": "***"}}''']
+        assert "".join(lines[2:]).replace(".", "") == "***" * 12 + "Neither *** nor *** works"
+        assert set(sink.lines(task)) == set(lines)
+        until(lambda: not list(up.data_dir.glob("instances/*")))
+        up.stop()
+        assert "hush" not in up.output
+        assert not [path for path in up.data_dir.rglob("*") if path.is_file() and b"hush" in path.read_bytes()]
 
 
 def test_a_flood_loses_its_middle_visibly_and_keeps_its_end(plane):

@@ -1,3 +1,6 @@
+import shlex
+import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -5,9 +8,10 @@ import pytest
 from tests.e2e.artifacts import FILES, READ_BOTH, in_bucket, listed
 from tests.e2e.commands import Up
 from tests.e2e.conftest import QUICK_STEPS
-from tests.e2e.plane import CONTAINER, ok, refused
+from tests.e2e.plane import CONTAINER, CPU, ok, refused
 from tests.e2e.registries import CREDENTIALS, add
 from tests.e2e.tasks import ON_CPU, TASKS, Task
+from tests.e2e.teams import Team, ids_of
 from tests.servers.certificates import make_certificates
 from tests.servers.origins import Origin
 from tests.waiting import DEADLINE, throughout, until
@@ -63,6 +67,32 @@ def test_processes_share_one_download_which_is_kept_while_they_run(up, home, cer
 
 
 @pytest.mark.real
+def test_an_account_that_takes_a_deleted_ones_id_gets_none_of_its_downloads(home, certificates):
+    clusters = "/v1/accounts/nvcf-default/clusters"
+    (local,) = ok(home.http.get(clusters))
+    directory = Path(tempfile.mkdtemp(dir=home.directory))
+    note = (
+        "import os; print(os.path.realpath(os.environ['NVCF_MODELS_DIR'] + '/m'), file=open('seen', 'a'), flush=True)"
+    )
+    with Origin({"big.bin": b"weights"}, certificates) as origin:
+        program = {"containerImage": f"process://{directory}", "models": listed("m", f"{origin.url}/big.bin")}
+        program["containerArgs"] = shlex.join([sys.executable, "-S", "-c", f"{note}; import time; time.sleep(600)"])
+        (seen := directory / "seen").touch()
+        for count in (2, 4):
+            team = Team(home, "reused")
+            ok(home.http.patch(f"{clusters}/{local['clusterId']}", json={"authorizedNCAIds": [team.id]}))
+            function = ids_of(ok(home.http.post(f"{team.path}/functions", json=CONTAINER | program))["function"])
+            ok(home.http.post(f"{team.path}/deployments/{function}", json={"deploymentSpecifications": [CPU]}))
+            tasks = f"/v1/nvct/accounts/{team.id}/tasks"
+            task = ok(home.http.post(tasks, json={"name": "job", "gpuSpecification": ON_CPU} | program))["task"]
+            until(lambda count=count: len(seen.read_text().split()) == count)
+            for path in (f"{team.path}/{function}", f"{tasks}/{task['id']}", team.path):
+                ok(home.http.delete(path), 204)
+    first, also_first, second, also_second = seen.read_text().split()
+    assert first == also_first != second == also_second
+
+
+@pytest.mark.real
 def test_a_stop_cancels_a_download_and_the_startup_timeout_does_not(home, certificates):
     with Origin({"big.bin": bytes(100_000)}, certificates) as origin:
         origin.stall_after = 50_000
@@ -76,6 +106,7 @@ def test_a_stop_cancels_a_download_and_the_startup_timeout_does_not(home, certif
         ok(function.try_deploy(startupTimeout="PT3S"))
         until(lambda: len(origin.asked) == 2)
         throughout(4, lambda: not function.pids() and not function.trouble())
+        function.patch(startupTimeout="PT1M")  # A busy machine may need more than 3 s for the start itself.
         origin.released.set()
         function.until_status("ACTIVE")
         assert len(origin.asked) == 2

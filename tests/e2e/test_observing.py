@@ -9,8 +9,11 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.commands import Up
-from tests.e2e.plane import ok, refused
+from tests.e2e.plane import bearer, ok, refused
+from tests.servers import free_port
 from tests.waiting import until
+
+METRICS_TOKEN = "for-the-scraper-alone"
 
 
 class Collector(BaseHTTPRequestHandler):
@@ -34,24 +37,46 @@ def collector():
 
 
 @pytest.fixture(scope="module")
-def plane(collector, tmp_path_factory):
+def metrics_port():
+    return free_port()
+
+
+@pytest.fixture(scope="module")
+def plane(collector, metrics_port, tmp_path_factory):
     otel = {"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://127.0.0.1:{collector.server_port}", "OTEL_BSP_SCHEDULE_DELAY": 100}
     limits = {"client_timeout_seconds": 2, "max_buffered_bytes": 1000}
-    with Up(tmp_path_factory.mktemp("observing"), trace_ratio=0, forwarded_metrics=False, **limits, **otel) as up:
+    scraping = {"metrics_token": METRICS_TOKEN, "metrics_port": metrics_port}
+    with Up(tmp_path_factory.mktemp("observing"), trace_ratio=0, **scraping, **limits, **otel) as up:
         yield up.plane
         up.stop()
 
 
 def samples(plane, service, **labels):
-    text = plane.anonymous.get("/metrics", headers={"host": f"{service}.localhost"}).text
+    text = plane.http.get("/metrics", headers={"host": f"{service}.localhost"}).text
     found = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
     return {sample.name: sample.value for sample in found if sample.labels.items() >= labels.items()}
 
 
-def test_metrics_can_be_kept_from_those_who_come_through_a_proxy(plane):
-    assert plane.anonymous.get("/metrics").status_code == 200
-    for mark in ({"x-forwarded-proto": "https"}, {"x-forwarded-for": "192.0.2.1", "host": "invocation.localhost"}):
-        refused(plane.anonymous.get("/metrics", headers=mark), 403, "proxy")
+@pytest.mark.parametrize(
+    "label", ["plane", "api", "api-keys", "sis", "ess", "tasks", "reval", "invocation", "autoscaler", "agent"]
+)
+def test_metrics_take_an_admin_token_or_the_scrapers_except_on_their_own_port(plane, metrics_port, label):
+    http, host = plane.anonymous, {"host": f"{label}.localhost"}
+    refused(http.get("/metrics", headers=host), 401, "Authorization")
+    refused(http.get("/metrics", headers=host | bearer(METRICS_TOKEN + "x")), 401, "credential")
+    refused(
+        http.get("/metrics", headers=host | bearer(plane.key("list_functions")["value"])),
+        403,
+        "API key" if label == "tasks" else "token",
+    )
+    for credential in (plane.token, METRICS_TOKEN):
+        assert "process_cpu_seconds_total" in http.get("/metrics", headers=host | bearer(credential)).text
+    assert "process_cpu_seconds_total" in http.get(f"http://127.0.0.1:{metrics_port}/metrics", headers=host).text
+
+
+def test_what_is_for_scrapers_opens_nothing_else(plane, metrics_port):
+    refused(plane.anonymous.get("/v2/nvcf/functions", headers=bearer(METRICS_TOKEN)), 401, "credential")
+    refused(plane.anonymous.post(f"http://127.0.0.1:{metrics_port}/v1/admin/keys"), 404, "only /metrics")
 
 
 def test_calls_are_counted_under_nvcfs_names(plane):
@@ -59,6 +84,7 @@ def test_calls_are_counted_under_nvcfs_names(plane):
     ok(function.pexec())
     assert function.call("/raw", content=b"HTTP/1.1 418 No\r\ncontent-length: 0\r\n\r\n").status_code == 418
     calls = [function.call_soon("/hold") for _ in range(3)]
+    until(lambda: len(function.journal("began")) == 3)
     function.until_queued(2)
     ids = {"function_id": function.id, "function_version_id": function.version_id}
     expected = {"function_request": 5, "function_request_latency_count": 2, "nvcf_function_queue_depth": 2}

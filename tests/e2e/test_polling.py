@@ -1,38 +1,22 @@
 """`pexec` and `exec` calls that outlast their poll seconds, report progress, or have large results."""
 
-import io
 import json
 import os
 import select
 import signal
-import zipfile
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
 
 from fnplane_relay.worker.results import INLINE_BYTES
 from tests.e2e.plane import bearer, ok, refused
+from tests.e2e.polling import accepted, output_dir, pending, pending_for_long, pending_with, until_accepted, unzipped
 from tests.waiting import DEADLINE, until
 
 
-def accepted(response):
-    assert (response.status_code, response.headers["nvcf-status"]) == (202, "in-progress"), response.text
-    return response
-
-
-def output_dir(function):
-    return Path(until(lambda: function.journal("output"))[-1]["directory"])
-
-
-def unzipped(plane, url):
-    with zipfile.ZipFile(io.BytesIO(ok(plane.anonymous.get(url)))) as archive:
-        return {name: archive.read(name) for name in archive.namelist()}
-
-
-def test_a_slow_call_answers_202_until_its_result_which_is_given_once(plane):
+def test_a_slow_call_answers_202_until_its_result_which_can_be_fetched_again(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
-    first = accepted(function.pexec(0))
+    first = pending(function)
     assert first.content == b""
     for _ in range(2):  # With two replicas, once through each.
         assert accepted(function.poll(first, 0)).headers["nvcf-reqid"] == first.headers["nvcf-reqid"]
@@ -45,14 +29,18 @@ def test_a_slow_call_answers_202_until_its_result_which_is_given_once(plane):
     final = function.poll(first)
     assert {int(ok(final))} == function.pids()
     assert (final.headers["nvcf-status"], final.headers["nvcf-reqid"]) == ("fulfilled", first.headers["nvcf-reqid"])
-    refused(function.poll(first), 404)
+    for _ in range(2):
+        again = function.poll(first)
+        assert (ok(again), again.headers["content-type"]) == (final.content, final.headers["content-type"])
+    refused(function.poll(first, **bearer(stranger["value"])), 404)
+    refused(function.poll(first, **bearer(narrow["value"])), 403)
     refused(function.poll(function.pexec()), 404)
-    assert len(function.journal("began")) == 2
+    assert [call["id"] for call in function.journal("began")].count(first.headers["nvcf-reqid"]) == 1
 
 
 def test_a_held_call_keeps_its_slot_counts_as_load_and_delays_draining(plane):
-    function = plane.probe(inferenceUrl="/hold").deploy(minInstances=0, scaleToZeroAfter="PT1S")
-    first = until(lambda: (response := function.pexec(0)).status_code == 202 and response)
+    function = plane.probe(inferenceUrl="/report").deploy(minInstances=0, scaleToZeroAfter="PT1S")
+    first = pending_for_long(function)
     refused(function.call(headers={"nvcf-poll-seconds": "1"}), 504, "did not run")
     accepted(function.poll(first, 2))
     assert function.events("ScaledDown") == []
@@ -65,7 +53,7 @@ def test_a_held_call_keeps_its_slot_counts_as_load_and_delays_draining(plane):
 
 def test_work_that_nobody_polls_for_is_cancelled(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
-    first = accepted(function.pexec(0))
+    first = pending(function)
     ok(function.call())
     until(lambda: function.journal("closed"))
     refused(function.poll(first), 504, "not polled in time")
@@ -73,7 +61,7 @@ def test_work_that_nobody_polls_for_is_cancelled(plane):
 
 def test_a_poller_that_leaves_cancels_nothing(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
-    first = accepted(function.pexec(0))
+    first = pending(function)
     request = function.raw_pexec(target=f"/v2/nvcf/pexec/status/{first.headers['nvcf-reqid']}")
     with plane.connect() as one, plane.connect() as other:
         for connection in (one, other):
@@ -87,10 +75,41 @@ def test_a_poller_that_leaves_cancels_nothing(plane):
 
 
 def test_a_poll_learns_that_the_function_has_died(plane):
-    function = plane.probe(inferenceUrl="/hold").deploy()
-    first = accepted(function.pexec(0))
+    function = plane.probe(inferenceUrl="/report").deploy()
+    first = pending_for_long(function)
     os.kill(*function.pids(), signal.SIGKILL)
     assert "inference-connection" in refused(function.poll(first), 500)["type"]
+    until(lambda: function.events("Failed"))
+    assert "inference-connection" in refused(function.poll(first), 500)["type"]
+
+    def counted():
+        (version,) = ok(plane.http.get(f"/v2/nvcf/stats/functions/{function.id}"))["versions"]
+        return version["calls"], version["errors"]
+
+    until(lambda: counted() == (1, 1))
+
+
+@pytest.mark.parametrize("size", [1_000_000, INLINE_BYTES + 1])
+def test_a_result_that_nobody_has_polled_for_frees_its_slot_and_outlasts_its_instance(plane, size):
+    function, body = plane.probe(inferenceUrl="/mirror?gate=go").deploy(), os.urandom(size)
+    first = pending_with(function, body)
+    function.touch("go")
+    ok(function.call())
+    function.undeploy()
+    until(lambda: not function.pids())
+    for _ in range(2):
+        final = function.poll(first)
+        if size > INLINE_BYTES:
+            assert list(unzipped(plane, final.headers["location"]).values()) == [body]
+        else:
+            assert ok(final) == body
+
+
+def test_what_a_function_writes_after_its_answer_reaches_no_later_call(plane):
+    function = plane.probe(inferenceUrl="/late").deploy()
+    for _ in range(3):
+        assert ok(function.call("/late")) == b"[]"
+    assert ok(function.pexec()) == b"[]"
 
 
 def test_progress_answers_the_waiting_call_or_the_next_poll(plane):
@@ -127,7 +146,7 @@ def test_a_result_past_the_inline_limit_is_a_link_to_a_zip(plane):
 
 def test_files_left_in_the_output_directory_come_in_the_zip_and_links_do_not(plane):
     function = plane.probe(inferenceUrl="/report").deploy()
-    first = accepted(function.pexec(0))
+    first = pending(function)
     directory = output_dir(function)
     (directory / "frames").mkdir()
     (directory / "frames" / "1.png").write_bytes(b"pixels")
@@ -145,12 +164,12 @@ def test_a_functions_own_202_is_polled_at_the_function(plane):
     function = plane.probe(inferenceUrl="/later").deploy(minInstances=2, maxInstances=2)
     first = accepted(function.call("/later"))
     assert [first.text, accepted(function.poll(first)).text, ok(function.poll(first))] == ["POST 1", "GET 2", b"GET 3"]
-    refused(function.poll(first), 404)
+    assert ok(function.poll(first)) == b"GET 4"
 
 
 def test_a_request_that_has_left_the_queue_has_no_position(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
-    path = f"/v2/nvcf/queues/{accepted(function.pexec(0)).headers['nvcf-reqid']}/position"
+    path = f"/v2/nvcf/queues/{pending(function).headers['nvcf-reqid']}/position"
     refused(plane.http.get(path), 400, "no longer in the queue")
     refused(plane.anonymous.get(path, headers=bearer(plane.key("queue_details", account="another")["value"])), 404)
     refused(plane.http.get(f"/v2/nvcf/queues/{uuid4()}/position"), 404)
@@ -178,7 +197,7 @@ def test_exec_wraps_the_request_and_the_answer(plane):
 
 def test_exec_is_polled_and_reports_what_it_cannot_wrap(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
-    first = accepted(exec_(function, {}, pollDurationSeconds=0))
+    first = until_accepted(lambda: exec_(function, {}, pollDurationSeconds=0))
     assert first.json() == {"reqId": first.headers["nvcf-reqid"], "status": "in-progress"}
     function.touch("go")
     assert {ok(function.poll(first, form="exec"))["response"]} == function.pids()

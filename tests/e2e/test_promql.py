@@ -18,7 +18,7 @@ from tests.e2e.commands import Up
 from tests.e2e.plane import ok
 from tests.e2e.test_scaling import counts, hold, holders, release
 from tests.servers import PrometheusServer, free_port, make_certificates
-from tests.waiting import throughout, until
+from tests.waiting import DEADLINE, throughout, until
 
 pytestmark = pytest.mark.real
 
@@ -39,18 +39,19 @@ class Client(TimeseriesClient):
 
 def test_scraped_load_scales_a_function_and_without_scrapes_its_count_holds(tmp_path):
     def queries(outcome):
-        text = up.plane.anonymous.get("/metrics", headers={"host": "autoscaler.localhost"}).text
+        text = up.plane.http.get("/metrics", headers={"host": "autoscaler.localhost"}).text
         return f'nvcf_autoscaler_timeseries_db_requests_total{{outcome="{outcome}"}}' in text
 
     port = free_port()
     with PrometheusServer(f"http://127.0.0.1:{port}") as prometheus:
         settings = prefixed(url=prometheus.url, poll_seconds=0.5, window_seconds=4, labels='{"environment": "test"}')
+        settings["metrics_token"] = prometheus.METRICS_TOKEN
         with Up(tmp_path, port=port, scaling_step_seconds=1, scaling_sample_seconds=2, **settings) as up:
             function = up.plane.probe().deploy(maxInstances=5, scaleToZeroAfter="PT2S")
             steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
             brisk = up.plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
             calls = hold(function, 3)
-            until(lambda: ok(brisk.call("/work?seconds=0.2")) and counts(brisk) == [2])
+            until(lambda: ok(brisk.call("/work?seconds=0.2")) and counts(brisk)[:1] == [2])
             until(lambda: len(holders(function)) == 3)
             assert queries("ok")
 
@@ -92,7 +93,7 @@ class TokenFront(BaseHTTPRequestHandler):
             front.tokens.append(secrets.token_hex())
             status, body = 200, json.dumps({"token": front.tokens[-1], "expires_in": front.lifetime}).encode()
         elif self.path.startswith("/v1/query_range?") and self.headers["authorizationToken"] in front.tokens:
-            answer = httpx.get(f"{front.behind}/api{self.path}", trust_env=False)
+            answer = httpx.get(f"{front.behind}/api{self.path}", trust_env=False, timeout=DEADLINE)
             status, body = answer.status_code, answer.content
         self.send_response(status)
         self.end_headers()

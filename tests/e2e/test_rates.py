@@ -1,9 +1,12 @@
+import json
 from collections import Counter
 
 import pytest
 
+from tests.e2e.commands import Up
+from tests.e2e.llms import chat, llm
 from tests.e2e.plane import CONTAINER, bearer, ok, refused
-from tests.waiting import until
+from tests.waiting import throughout, until
 
 
 def statuses(function, count, **options):
@@ -33,6 +36,52 @@ def test_one_users_refusals_spend_nothing_of_the_accounts_rate(plane):
     first, second = (bearer(plane.key("invoke_function")["value"]) for _ in range(2))
     assert statuses(function, 10, headers=first) == {200: 3, 429: 7}
     assert statuses(function, 3, headers=second) == {200: 2, 429: 1}
+
+
+def spend_limits(plane):
+    """Spend an hour's calls and most of a day's tokens. Returns a check that both are still spent."""
+    function = plane.probe(rateLimit={"rateLimit": "2-H"}).deploy()
+    model = llm(plane, config={"tokenRateLimit": "1000-D"}).deploy()
+    assert statuses(function, 2) == {200: 2}
+    usage = {"choices": [{"index": 0, "message": {}}], "usage": {"prompt_tokens": 450, "completion_tokens": 450}}
+    answer = {"status": 200, "headers": {"Content-Type": "application/json"}, "body": json.dumps(usage)}
+    ok(chat(model, test=answer))
+    return lambda: (function.call().status_code, chat(model, max_tokens=500).status_code) == (429, 429)
+
+
+def allow_for_saving(are_spent):
+    """A kill may lose what was counted in the last moments. One stall can take up only one of these seconds."""
+    for _ in range(3):
+        throughout(1, are_spent)
+
+
+@pytest.mark.real
+def test_long_limits_survive_a_kill_and_a_stop(tmp_path):
+    with Up(tmp_path) as up:
+        are_spent = spend_limits(up.plane)
+        allow_for_saving(are_spent)
+        up.kill()
+        up.start()
+        assert are_spent()
+        are_spent_too = spend_limits(up.plane)
+        up.stop()
+        up.start()
+        assert are_spent_too()
+        assert are_spent()
+
+
+@pytest.mark.real
+def test_long_limits_survive_a_change_of_the_replica_that_keeps_them(separate):
+    are_spent = spend_limits(separate.plane)
+    allow_for_saving(are_spent)
+    for replica in separate.replicas["invocation"]:
+        replica.kill()
+        try:
+            throughout(1, are_spent)
+        finally:
+            separate.until_ready(replica.start())
+        throughout(1, are_spent)
+    separate.plane.clear()
 
 
 @pytest.mark.parametrize(

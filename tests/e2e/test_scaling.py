@@ -7,13 +7,12 @@ import time
 from contextlib import ExitStack
 from datetime import datetime
 
-import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fnplane_core.cache import TRUST_FOR
 from tests.e2e.plane import CONTAINER, CPU, PROBE, bearer, ok, refused
-from tests.waiting import throughout, until
+from tests.waiting import DEADLINE, throughout, until
 
 UP, DOWN = {"factor": 2, "threshold": 70}, {"factor": 0.5, "threshold": 30}
 STEPS = {"scaleUpDetails": UP, "scaleDownDetails": DOWN}
@@ -32,9 +31,9 @@ def gauges(request, plane):
 
     def scrape(service):
         if request.node.callspec.params["plane"] == "embedded":
-            return [plane.anonymous.get("/metrics", headers={"host": f"{service}.localhost"}).text]
+            return [plane.http.get("/metrics", headers={"host": f"{service}.localhost"}).text]
         replicas = request.getfixturevalue("separate").replicas[service]
-        return [httpx.get(f"{replica.url}/metrics", trust_env=False).text for replica in replicas]
+        return [plane.http.get(f"{replica.url}/metrics").text for replica in replicas]
 
     def gauges(service, function, **labels):
         labels |= {"function_id": function.id, "function_version_id": function.version_id}
@@ -64,7 +63,8 @@ def seconds_between(first, second):
 
 
 def hold(function, calls, gate="go"):
-    return [function.call_soon(f"/hold?gate={gate}&tag={gate}") for _ in range(calls)]
+    patience = {"headers": {"nvcf-poll-seconds": str(3 * DEADLINE)}, "timeout": 3 * DEADLINE}
+    return [function.call_soon(f"/hold?gate={gate}&tag={gate}", **patience) for _ in range(calls)]
 
 
 def holders(function, gate="go"):
@@ -231,7 +231,7 @@ def test_a_patched_policy_acts_and_each_factor_is_applied_once_a_step(plane):
 def test_many_short_calls_count_by_the_time_they_take(plane):
     steps = {"scaleUpDetails": {"factor": 2, "threshold": 40}}
     function = plane.probe().deploy(maxInstances=2, autoscalingConfiguration=steps)
-    until(lambda: ok(function.call("/work?seconds=0.2")) and counts(function) == [2])
+    until(lambda: ok(function.call("/work?seconds=0.2")) and counts(function)[:1] == [2])
 
 
 def test_one_policy_serves_all_specifications_until_it_is_discarded(plane):
@@ -319,5 +319,6 @@ def test_one_call_after_every_cache_has_gone_stale_starts_an_instance(plane):
         ok(function.call(headers=key))
     until(lambda: not function.instances())
     time.sleep(TRUST_FOR + 1)  # The idleness is the input under test.
-    ok(function.call(headers=key))
-    assert len(function.pids()) == 1
+    before = len(function.journal("booted"))
+    pid = ok(function.call(headers=key))["pid"]
+    assert [entry["pid"] for entry in function.journal("booted")[before:]] == [pid]

@@ -14,6 +14,7 @@ from tests.e2e.commands import Up
 from tests.e2e.lasting import Caller, doors_of, failure, grpc_function, websocket_function
 from tests.e2e.llms import NAME, chat, failed, last_seen, llm
 from tests.e2e.plane import CONTAINER, ok, refused
+from tests.e2e.polling import pending_for_long
 from tests.e2e.tenants import Tenant, share, unshare, until_answered
 from tests.waiting import DEADLINE, until
 
@@ -132,8 +133,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     others_only = plane.key("invoke_function", resources=[("authorized-functions", "*")])["value"]
     refused(function.call(headers={"authorization": f"Bearer {others_only}"}), 403, "cover")
 
-    held = function.pexec(1, headers=team.headers | {"x-probe": '{"do": "hold"}'})
-    assert held.status_code == 202
+    held = pending_for_long(function, headers=team.headers)
     refused(function.poll(held), 404)  # Not even the owner gets another account's answer.
     refused(function.poll(held, **own_only), 403)
     assert function.poll(held, 1, **team.headers).status_code == 202

@@ -22,7 +22,6 @@ def test_a_real_job_reports_progress_writes_results_and_completes(plane):
         "containerImage": f"process://{EXAMPLE.parent}",
         "containerArgs": f"{sys.executable} job.py",
         "containerEnvironment": [{"key": "EPOCH_SECONDS", "value": "0.2"}],
-        "resultHandlingStrategy": "UPLOAD",
     }
     task = Task(plane, definition | {"maxQueuedDuration": "P3D"})
     assert (task.created["status"], task.created["maxQueuedDuration"]) == ("QUEUED", "PT72H")
@@ -30,13 +29,13 @@ def test_a_real_job_reports_progress_writes_results_and_completes(plane):
     link = task.results()[-1]["downloadUrl"]
     ok(plane.http.delete(task.path), 204)
     refused(plane.http.get(link), 404)
-    until(lambda: not list(plane.directory.glob(f"**/tasks/{task.id}")))
+    until(lambda: not task.remains_in(plane.directory))
 
 
 def test_the_exit_code_decides_and_a_failure_has_its_last_lines(plane):
     quiet = Task.process(plane, "print(json.dumps(dict(os.environ)), file=open('environment', 'w'))")
     failing = Task.process(plane, "report(100); print('no space left'); sys.exit(3)")
-    assert quiet.until("COMPLETED")["resultHandlingStrategy"] == "NONE"
+    assert quiet.until("COMPLETED")["resultHandlingStrategy"] == "UPLOAD"
     assert (quiet.results(), len(quiet.events())) == ([], 2)
     seen = json.loads((quiet.directory / "environment").read_text())
     assert (seen["NVCT_TASK_ID"], seen["NVCT_TASK_NAME"], seen["NVCT_NCA_ID"]) == (quiet.id, "job", "nvcf-default")
@@ -44,32 +43,44 @@ def test_the_exit_code_decides_and_a_failure_has_its_last_lines(plane):
     assert failing.events()[-1].startswith("Changing status from 'RUNNING' to 'ERRORED' with error 'The task exited")
 
 
-def test_a_broken_progress_file_or_result_name_fails_the_task_with_the_reason(plane):
+def test_a_broken_progress_file_fails_the_task_with_the_reason(plane):
     cases = {
         "write('{')": "it is not JSON",
         "report(50); wait('told'); report(40)": "fallen from 50 to 40",
-        "report(1, lastUpdatedAt='2020-01-01T00:00:00Z')": "lastUpdatedAt is more than PT5M old",
-        "report(1, name='../secrets.json')": "name must be that of a directory",
-        "(results / 'out').symlink_to('/etc'); report(1, name='out')": "no directory out",
     }
-    tasks = [Task.process(plane, f"{program}; wait('never')", resultHandlingStrategy="UPLOAD") for program in cases]
+    tasks = [Task.process(plane, f"mark(results / 'a'); {program}; wait('never')") for program in cases]
     until(tasks[1].results)
     tasks[1].touch("told")
     for task, reason in zip(tasks, cases.values(), strict=True):
         assert reason in task.error()
-        task.until_gone()
-        assert not [result for result in task.results() if "downloadUrl" in result]
+        assert task.files() == {"a": b"x"}
+
+
+def test_a_name_that_is_no_directory_of_the_results_is_only_a_label(plane):
+    programs = {
+        "../..": "pass",
+        "epoch 1": "pass",
+        "absent": "pass",
+        "link": "(results / 'link').symlink_to(os.getcwd()); mark('private')",
+    }
+    tasks = {name: Task.process(plane, f"{program}; report(1, name={name!r})") for name, program in programs.items()}
+    for name, task in tasks.items():
+        task.until("COMPLETED")
+        assert ([result["name"] for result in task.results()], task.files()) == ([name], {})
 
 
 def test_whatever_is_written_after_a_report_is_uploaded_too(plane):
+    """It ignores SIGTERM, which it gets if it is still waiting 5 s after its report."""
     program = """
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
 (results / "out").mkdir(); (results / "out" / "a").write_text("a")
 report(100, name="out", metadata={"loss": float("nan")}); wait("told")
 (results / "out" / "b").write_text("b"); (results / "model").write_text("m")"""
-    task = Task.process(plane, program, resultHandlingStrategy="UPLOAD")
+    task = Task.process(plane, program)
     until(task.results)
     task.touch("told")
     task.until("COMPLETED")
+    until(lambda: not task.get()["resultsPending"])
     named, rest = task.results()
     assert (named["metadata"], task.download(named)) == ({"loss": None, "percentComplete": 100}, {"a": b"a"})
     assert task.download(rest) == {"out/b": b"b", "model": b"m"}
@@ -79,11 +90,18 @@ def test_cancelling_gives_it_its_grace_and_later_progress_changes_nothing(plane)
     program = """
 signal.signal(signal.SIGTERM, lambda *_: (report(100, name="late"), mark("told")))
 report(10, name="first", metadata={"step": 1})
-wait("never")"""
-    task = Task.process(plane, program, terminationGracePeriodDuration="PT1S")
+wait("go")"""
+    task, stubborn = Task.process(plane, program), Task.process(plane, program, terminationGracePeriodDuration="PT1S")
     (instance,) = task.until("RUNNING")["instances"]
     assert instance["taskId"] == task.id
     assert ok(plane.http.post(f"{task.path}/cancel"))["task"]["status"] == "CANCELED"
+    stubborn.until("RUNNING")
+    stubborn.cancel()
+    stubborn.until_gone()
+    assert processes_in(stubborn.directory) == []
+    until(lambda: task.marks("told"))
+    assert processes_in(task.directory)
+    task.touch("go")
     task.until_gone()
     assert (task.marks("told"), processes_in(task.directory)) == (1, [])
     assert (task.get()["status"], task.get()["percentComplete"]) == ("CANCELED", 10)
@@ -163,7 +181,7 @@ def test_a_bad_task_is_refused_by_field(plane):
         ({"containerEnvironment": [{"key": "NVCT_TASK_ID", "value": "x"}]}, "reserved"),
         ({"maxRuntimeDuration": "PT1M", "terminationGracePeriodDuration": "PT2M"}, "terminationGracePeriodDuration"),
         ({"maxQueuedDuration": "PT0S"}, "maxQueuedDuration"),
-        ({"resultsLocation": "a/b"}, "UPLOAD"),
+        ({"resultsLocation": "a/b", "resultHandlingStrategy": "NONE"}, "UPLOAD"),
     ]:
         refused(plane.http.post(TASKS, json=IMAGE | change), 400, naming)
 
@@ -195,6 +213,21 @@ def test_progress_that_comes_after_the_end_changes_nothing(plane):
     assert (len(task.results()), cluster.assignments()) == (1, [])
 
 
+def test_results_that_several_pods_report_at_once_are_all_kept(plane):
+    cluster = PlayedCluster(plane)
+    task, assignment, tell = played_task(plane, cluster)
+    task.cancel()
+    archives = [str(uuid4()) for _ in range(8)]
+    rests = [{"percent": 0, "name": "the-rest", "isRest": True, "archive": id} for id in archives]
+    assert [it["recorded"] for it in plane.threads.map(lambda rest: tell(progress=rest), rests)] == archives
+    assert sorted(result["resultId"] for result in task.results()) == sorted(archives)
+
+    tell(hasUnstoredFiles=True)
+    cluster.report(assignment, "ENDED")
+    until(lambda: not task.get()["resultsPending"])
+    assert "ended before all of its files had been stored" in task.get()["resultsError"]
+
+
 def test_a_task_whose_cluster_is_drained_fails_and_is_placed_nowhere_else(plane):
     cluster = PlayedCluster(plane)
     task, assignment, _ = played_task(plane, cluster)
@@ -222,11 +255,11 @@ def test_racing_launches_fill_the_quota_exactly(plane):
 @pytest.mark.real
 def test_a_task_outlives_a_stop_and_a_kill_of_the_plane_and_runs_once(tmp_path):
     program = """
-mark("runs"); report(10); wait("go")
+mark("runs"); (results / "early").mkdir(); mark(results / "early" / "b"); report(10, name="early"); wait("go")
 (results / "model").mkdir(); (results / "model" / "a").write_text("weights"); (results / "log").write_text("done")
 report(60, name="model")"""
     with Up(tmp_path) as up:
-        task = Task.process(up.plane, program, resultHandlingStrategy="UPLOAD")
+        task = Task.process(up.plane, program)
         lost = Task.process(up.plane, "mark('runs'); wait('never')")
         lingering = Task.process(up.plane, "report(100); wait('never')")
         task.until("RUNNING")

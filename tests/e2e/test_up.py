@@ -21,9 +21,9 @@ def up(tmp_path):
         yield up
 
 
-def test_open_admin_serves_local_users_and_no_page_or_proxy(up):
+def test_open_admin_serves_its_own_user_and_no_page_or_proxy(up):
     http, host = up.plane.anonymous, f"api-keys.localhost:{up.settings['port']}"
-    assert "any user of this machine is an admin" in up.output
+    assert "you and root need no credential" in up.output
     issued = http.post("/v1/admin/keys", headers={"host": host})
     assert '"value":"' in issued.text
     listed = http.get("/v2/nvcf/functions", headers={"host": "api.localhost"} | bearer(issued.json()["value"]))
@@ -61,7 +61,8 @@ def test_hosts_and_paths_lead_to_their_services(up):
         assert (info["service"], info.keys()) == (f"fnplane-{service}", {"service", "version", "commit"})
         assert ok(http.get("/health", headers=host))["status"] == ("OK" if service == "invocation" else "UP")
         ok(http.get("/ready", headers=host))
-        assert "fnplane_http_request_seconds" in http.get("/metrics", headers=host).text
+        refused(http.get("/metrics", headers=host), 401)
+        assert "fnplane_http_request_seconds" in up.plane.http.get("/metrics", headers=host).text
         assert "/info" in ok(http.get("/v3/openapi", headers=host))["paths"]
 
 

@@ -8,9 +8,8 @@ import socket
 import httpx
 import pytest
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
-from websockets.sync.client import connect
 
-from tests.e2e.lasting import EXAMPLES, doors_of, embedded_only, function_of, naming, settled, websocket_function
+from tests.e2e.lasting import EXAMPLES, dial, doors_of, embedded_only, function_of, naming, settled, websocket_function
 from tests.waiting import DEADLINE, until
 
 
@@ -22,11 +21,6 @@ def doors(request, plane):
 @pytest.fixture
 def function(plane):
     return websocket_function(plane).deploy()
-
-
-def dial(door, headers=None, target="/chat", **options):
-    options |= {"max_size": None, "proxy": None, "open_timeout": DEADLINE}
-    return connect(f"ws://127.0.0.1:{door.port}{target}", additional_headers=headers, **options)
 
 
 def refusal(*arguments, **options):

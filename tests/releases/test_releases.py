@@ -9,14 +9,16 @@ import pytest
 
 from tests.containers.packages import need
 from tests.e2e.commands import Up, fnplane
+from tests.e2e.machine_faults import FAKETIME
 from tests.e2e.plane import Function, bearer, ok
 from tests.releases.record import PASSPHRASE, RELEASES, SECRETS, call, document_of
 from tests.servers.programs import oasdiff_program
 
 pytestmark = pytest.mark.real
 
-FAKETIME = "/usr/$LIB/faketime/libfaketimeMT.so.1"
 HOMES = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
+ANNOUNCED = {"0.1.0": ("GET /metrics: ",)}
+"""For each release, the operations whose later break has an upgrade step in the changelog."""
 each_release = pytest.mark.parametrize("home", HOMES, ids=lambda home: home.name)
 
 
@@ -42,6 +44,7 @@ def test_what_a_release_stored_opens_whole(home, form, tmp_path):
     need({"faketime": "faketime"})  # Keys, tasks and usage expire, so it is opened on the day that it was made.
     offset = f"{expected['time'] - round(time.time()):+d}"
     then = {"LD_PRELOAD": FAKETIME, "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": 1}
+    then["FAKETIME_FORCE_MONOTONIC_FIX"] = 0
     if form == "backup":
         restored = fnplane("restore", home / "plane.backup", "--data-dir", data_dir, passphrase=PASSPHRASE, **then)
         assert restored.returncode == 0, restored.stderr
@@ -59,7 +62,7 @@ def test_no_route_has_changed_in_a_way_that_breaks_a_client(home, tmp_path):
     with Up(tmp_path) as up:
         for then in home.glob("*.openapi.json"):
             (now := tmp_path / then.name).write_text(json.dumps(document_of(up.plane, then.name.partition(".")[0])))
-            assert breaking_changes(then, now) == []
+            assert [it for it in breaking_changes(then, now) if not it.startswith(ANNOUNCED.get(home.name, ()))] == []
 
 
 def test_a_field_that_is_gone_counts_as_a_break(tmp_path):

@@ -1,14 +1,17 @@
-"""What the frames of a backup hold: one manifest, then pages of rows. It describes its own tables."""
+"""What the frames of a backup hold: a manifest, pages of rows, blobs and a trailer. It describes its own tables."""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import groupby
 from types import GenericAlias
+from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
 
 from fnplane_core.store.port import Kind, Layout, Row
 
+_HEAD, _CHUNK, _TRAILER = b"B", b"C", b"T"  # The first byte of a frame. A page begins with "{".
 _TYPES: dict[Kind, type] = {
     Kind.TEXT: str,
     Kind.INTEGER: int,
@@ -49,6 +52,8 @@ class Manifest(msgspec.Struct, frozen=True):
     schemas: dict[str, Release]
     tables: list[Shape]
     vault: dict[str, str]
+    is_snapshot: bool = True
+    """Whether all rows are of one moment."""
 
 
 class _Page(msgspec.Struct, frozen=True):
@@ -57,21 +62,81 @@ class _Page(msgspec.Struct, frozen=True):
     rows: msgspec.Raw
 
 
+class Trailer(msgspec.Struct, frozen=True):
+    """What changed while the backup was being taken."""
+
+    vault: dict[str, str] = {}
+    """The entries that are newer than the manifest's."""
+    deleted_tasks: list[UUID] = []
+    """Tasks that are in the backup, but were deleted before their files had been copied."""
+
+
+class BlobHead(msgspec.Struct, frozen=True):
+    folder: str
+    name: str
+    size: int
+
+
+class Page(NamedTuple):
+    layout: Layout
+    rows: list[Row]
+
+
+class Blob(NamedTuple):
+    """It is whole if its chunks add up to its size. Otherwise it changed or went while it was copied."""
+
+    head: BlobHead
+    chunks: Iterator[bytes]
+    """Good until the next part is read."""
+
+
 def encode_page(table: int, layout: Layout, rows: list[Row]) -> bytes:
     cells = [[row[name] for name in layout.columns] for row in rows]
     return msgspec.json.encode(_Page(table, msgspec.Raw(msgspec.json.encode(cells))))
+
+
+def decode_page(frame: bytes, layouts: list[Layout]) -> Page:
+    page = msgspec.json.decode(frame, type=_Page)
+    layout = layouts[page.table]
+    row_type = GenericAlias(tuple, tuple(_TYPES[kind] | None for kind in layout.columns.values()))
+    rows = msgspec.json.decode(page.rows, type=GenericAlias(list, row_type))
+    return Page(layout, [dict(zip(layout.columns, cells, strict=True)) for cells in rows])
+
+
+def encode_head(head: BlobHead) -> bytes:
+    return _HEAD + msgspec.json.encode(head)
+
+
+def encode_chunk(chunk: bytes) -> bytes:
+    return _CHUNK + chunk
+
+
+def encode_trailer(trailer: Trailer) -> bytes:
+    return _TRAILER + msgspec.json.encode(trailer)
 
 
 def manifest_of(frames: Iterable[bytes]) -> Manifest:
     return msgspec.json.decode(next(iter(frames)), type=Manifest)
 
 
-def pages_of(frames: Iterable[bytes]) -> Iterator[tuple[Layout, list[Row]]]:
-    rest = iter(frames)
+def parts_of(frames: Iterable[bytes]) -> Iterator[Page | Blob | Trailer]:
+    """All that follows the manifest. Format 1 has only pages."""
+    rest, parts = iter(frames), 0
     layouts = [shape.layout() for shape in manifest_of(rest).tables]
-    for frame in rest:
-        page = msgspec.json.decode(frame, type=_Page)
-        layout = layouts[page.table]
-        row_type = GenericAlias(tuple, tuple(_TYPES[kind] | None for kind in layout.columns.values()))
-        rows = msgspec.json.decode(page.rows, type=GenericAlias(list, row_type))
-        yield layout, [dict(zip(layout.columns, cells, strict=True)) for cells in rows]
+
+    def part_number(frame: bytes) -> int:
+        nonlocal parts
+        parts += not frame.startswith(_CHUNK)
+        return parts
+
+    for _, group in groupby(rest, part_number):
+        yield _part(group, layouts)
+
+
+def _part(frames: Iterator[bytes], layouts: list[Layout]) -> Page | Blob | Trailer:
+    first = next(frames)
+    if first.startswith(_HEAD):
+        return Blob(msgspec.json.decode(first[1:], type=BlobHead), (frame[1:] for frame in frames))
+    if first.startswith(_TRAILER):
+        return msgspec.json.decode(first[1:], type=Trailer)
+    return decode_page(first, layouts)

@@ -4,24 +4,37 @@ The tables come back as they were, with their schema versions. The next start th
 exactly as it would have done in place. Rows keep their revisions, by which a second run knows the first one's work.
 """
 
-from collections.abc import Mapping
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from fnplane import catalog
 from fnplane.backup import sealed
-from fnplane.backup.content import Manifest, Release, manifest_of, pages_of
+from fnplane.backup.content import Blob, BlobHead, Manifest, Page, Release, Trailer, manifest_of, parts_of
+from fnplane.backup.repair import Repairs
 from fnplane.backup.settings import BackupSettings
 from fnplane.backup.survey import rows, stamp, survey
-from fnplane_core.errors import Misconfigured
+from fnplane_core.blobs import Shelf
+from fnplane_core.errors import Misconfigured, NotFound
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace, Store
 from fnplane_core.store.keyspace import SchemaVersion
-from fnplane_core.store.port import Key
+from fnplane_core.store.port import REVISION, Key
 from fnplane_core.store.record import Codec
 from fnplane_core.vault import Vault
 
 _NOT_EMPTY = "Restore into an empty store and vault, before anything has run on them."
+_MARK_CHARACTERS = 12
+
+
+@dataclass
+class _Contents:
+    rows: int = 0
+    blobs: int = 0
+    partial_blobs: set[BlobHead] = field(default_factory=set)
+    trailer: Trailer = field(default_factory=Trailer)
 
 
 async def restore(path: Path, options: Mapping[str, Any]) -> None:
@@ -29,23 +42,66 @@ async def restore(path: Path, options: Mapping[str, Any]) -> None:
     with sealed.reading(path, settings.obtain_passphrase) as frames:
         manifest = manifest_of(frames)
         _require_known(path, manifest)
-        count = sum(len(page) for _, page in pages_of(frames))  # Finds any damage before the first write.
-        async with settings.backends("restore") as backends:
+        contents = _verify(frames)
+        keys, mark = manifest.vault | contents.trailer.vault, frames.id[:_MARK_CHARACTERS]
+        async with settings.backends("restore", exclusive=True, makes_blobs=contents.blobs > 0) as backends:
             store, vault = backends.store, backends.vault
-            done = await _already_restored(store, vault, manifest, frames)
+            done = await _already_restored(store, vault, keys, frames, mark)
             for service in catalog.STORING:
                 await _mark(store, service, manifest, restoring=True)
-            for name, value in manifest.vault.items():
+            for name, value in keys.items():
                 await vault.write(name, value, if_version=0)
                 if (entry := await vault.read(name)) is None or entry.value != value:
                     raise Misconfigured(f"Something else has just written the vault's entry {name}. {_NOT_EMPTY}")
             for shape in manifest.tables:
                 await store.ensure(shape.layout())
-            for layout, page in pages_of(frames):
-                await store.load(layout, [row for row in page if stamp(layout, row) not in done])
+            for part in parts_of(frames):
+                if isinstance(part, Page):
+                    await store.load(part.layout, [row for row in part.rows if stamp(part.layout, row) not in done])
+                elif isinstance(part, Blob) and part.head not in contents.partial_blobs:
+                    await _write_blob(settings.blob_location, part)
+            repairs = Repairs(store, mark, manifest.taken_at)
+            ended = await repairs.end_tasks(set(contents.trailer.deleted_tasks))
+            if not manifest.is_snapshot:
+                await repairs.join_tables()
             for service in catalog.STORING:
                 await _mark(store, service, manifest, restoring=False)
-    print(f"Restored {count} rows and {len(manifest.vault)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
+    print(f"Restored {contents.rows} rows and {len(keys)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
+    if contents.blobs:
+        print(f"Restored {contents.blobs} files to {settings.blob_location}.")
+    if ended:
+        print(f"{ended} tasks were queued or running then. They are ERRORED now, and will not run again.")
+
+
+def _verify(frames: sealed.Reader) -> _Contents:
+    """Read the whole backup, so that any damage is found before the first write."""
+    contents = _Contents()
+    for part in parts_of(frames):
+        if isinstance(part, Page):
+            contents.rows += len(part.rows)
+        elif isinstance(part, Trailer):
+            contents.trailer = part
+        elif sum(map(len, part.chunks)) != part.head.size:
+            contents.partial_blobs.add(part.head)
+        elif ".." in f"{part.head.folder}/{part.head.name}".split("/"):
+            raise Misconfigured("The backup names a file outside the blob location.")
+        else:
+            contents.blobs += 1
+    return contents
+
+
+async def _write_blob(location: str, blob: Blob) -> None:
+    """A name is never used for other content, so only a file that is missing or too short is written."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        for chunk in blob.chunks:
+            yield chunk
+
+    shelf = Shelf(location, blob.head.folder)
+    with suppress(NotFound):
+        if await shelf.size(blob.head.name) >= blob.head.size:
+            return
+    await shelf.write(blob.head.name, chunks())
 
 
 def _require_known(path: Path, manifest: Manifest) -> None:
@@ -56,18 +112,26 @@ def _require_known(path: Path, manifest: Manifest) -> None:
             )
 
 
-async def _already_restored(store: Store, vault: Vault, manifest: Manifest, frames: sealed.Reader) -> set[Key]:
+async def _already_restored(
+    store: Store, vault: Vault, keys: dict[str, str], frames: sealed.Reader, mark: str
+) -> set[Key]:
     """The stamps of the target's rows. Raises unless all that it holds is from this backup."""
     found = await survey(store, vault)
-    present = {stamp(layout, row) for layout in found.layouts async for row in rows(store, layout)}
+    present = {
+        stamp(layout, row)
+        for layout in found.layouts
+        async for row in rows(store, layout)
+        if not str(row[REVISION]).startswith(mark)
+    }
     foreign = set(present)
     if foreign:
-        foreign.difference_update(stamp(layout, row) for layout, page in pages_of(frames) for row in page)
+        pages = (part for part in parts_of(frames) if isinstance(part, Page))
+        foreign.difference_update(stamp(layout, row) for layout, page in pages for row in page)
     if foreign:
         table = min(str(name) for name, *_ in foreign)
         raise Misconfigured(f"The store already holds other data, in {table}. {_NOT_EMPTY}")
     for name, value in found.keys.items():
-        if manifest.vault.get(name) != value:
+        if keys.get(name) != value:
             raise Misconfigured(f"The vault already holds other keys, in {name}. {_NOT_EMPTY}")
     return present
 

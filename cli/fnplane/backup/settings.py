@@ -1,4 +1,4 @@
-"""What both commands need: the backends, and the passphrase."""
+"""What both commands need: the backends, the blob location and the passphrase."""
 
 import signal
 import sys
@@ -17,7 +17,12 @@ from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 
 class BackupSettings(BackendSettings, TelemetrySettings):
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    blobs: str | None = None
     passphrase: SecretStr | None = None
+
+    @property
+    def blob_location(self) -> str:
+        return self.blobs or str(self.data_dir / "blobs")
 
     @property
     def is_embedded(self) -> bool:
@@ -41,10 +46,12 @@ class BackupSettings(BackendSettings, TelemetrySettings):
             signal.signal(signal.SIGINT, handler)
 
     @asynccontextmanager
-    async def backends(self, command: str) -> AsyncIterator[Backends]:
+    async def backends(self, command: str, *, exclusive: bool, makes_blobs: bool = False) -> AsyncIterator[Backends]:
+        """Open the backends. If `exclusive`, also keep `up` out of the data directory."""
         # An `up` holds its directory even when both its backends are elsewhere.
         named = "data_dir" in self.model_fields_set and self.data_dir.is_dir()
-        lock = datadir.holding(self.data_dir) if self.is_embedded or named else nullcontext()
+        is_used = self.is_embedded or named or (makes_blobs and not self.blobs)
+        lock = datadir.holding(self.data_dir) if exclusive and is_used else nullcontext()
         with telemetry(f"fnplane-{command}", self), lock:
             async with Backends(self, command, self.data_dir) as backends:
                 yield backends

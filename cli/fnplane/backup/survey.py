@@ -29,14 +29,23 @@ async def survey(store: Store, vault: Vault) -> Survey:
             if stored.version > schema.version:
                 raise _too_new(service)
             versions[service] = stored
-        layouts += [layout for record in schema.records if (layout := await _as_stored(store, service, record))]
-    keys = {name: entry.value for name in await vault.names() if (entry := await vault.read(name))}
-    return Survey(versions, layouts, keys)
+        layouts += [layout for record in schema.records if (layout := await as_stored(store, service, record))]
+    return Survey(versions, layouts, await entries(vault))
+
+
+async def entries(vault: Vault) -> dict[str, str]:
+    return {name: entry.value for name in await vault.names() if (entry := await vault.read(name))}
 
 
 async def records(store: Store, service: str, record: type[R]) -> list[R]:
-    layout, codec = await _as_stored(store, service, record), Codec(service, record)
-    return [codec.decode(row) async for row in rows(store, layout)] if layout else []
+    return [each async for each in scan(store, service, record)]
+
+
+async def scan(store: Store, service: str, record: type[R]) -> AsyncIterator[R]:
+    if layout := await as_stored(store, service, record):
+        codec = Codec(service, record)
+        async for row in rows(store, layout):
+            yield codec.decode(row)
 
 
 async def rows(store: Store, layout: Layout) -> AsyncIterator[Row]:
@@ -50,7 +59,8 @@ def stamp(layout: Layout, row: Row) -> Key:
     return (f"{layout.keyspace}.{layout.name}", row[REVISION], *(row[name] for name in layout.key))
 
 
-async def _as_stored(store: Store, service: str, record: type[Record]) -> Layout | None:
+async def as_stored(store: Store, service: str, record: type[Record]) -> Layout | None:
+    """The record's table, with the columns that the store has. None if it has no such table."""
     layout = Codec(service, record).layout
     stored = await store.columns(layout)
     if stored - layout.columns.keys():

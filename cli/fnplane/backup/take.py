@@ -1,8 +1,9 @@
 """`fnplane backup`."""
 
-import hashlib
-from collections.abc import Callable, Mapping
-from datetime import datetime, timedelta
+import signal
+import sys
+from collections.abc import Mapping
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,68 +11,91 @@ import msgspec
 
 from fnplane import catalog
 from fnplane.backup import sealed
-from fnplane.backup.content import Manifest, Release, Shape, encode_page
+from fnplane.backup.blobs import BlobCopier
+from fnplane.backup.content import Manifest, Release, Shape, Trailer, encode_trailer
+from fnplane.backup.rows import RowCopier
 from fnplane.backup.settings import BackupSettings
-from fnplane.backup.survey import Survey, records, stamp, survey
+from fnplane.backup.survey import Survey, entries, records, survey
+from fnplane_api.accounts.store import Account
 from fnplane_core.clock import utc_now
 from fnplane_core.errors import Misconfigured
 from fnplane_core.settings import load
 from fnplane_core.store import Keyspace, Store
-from fnplane_core.store.port import KEEP_UNTIL, Layout
+from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault import Vault
 from fnplane_ess.envelope import DataKey, Envelope
 
 _SHORTEST_PASSPHRASE = 8
-_EXPIRING = timedelta(hours=1)
 
 
 async def backup(path: Path, options: Mapping[str, Any]) -> None:
     settings = load(BackupSettings, **options)
-    sealed.require_absent(path)
+    sealed.require_free(path)
     if settings.is_embedded and not settings.data_dir.is_dir():
         raise Misconfigured(f"There is nothing to back up: there is no data directory {settings.data_dir}.")
     passphrase = settings.obtain_passphrase(confirm=True)
     if len(passphrase) < _SHORTEST_PASSPHRASE:
         raise Misconfigured(f"The passphrase must have at least {_SHORTEST_PASSPHRASE} characters.")
-    async with settings.backends("backup") as backends:
-        store, vault, now = backends.store, backends.vault, utc_now()
-        found = await survey(store, vault)
-        await _require_sound(store, vault, found)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished file is removed.
+    async with settings.backends("backup", exclusive=False) as backends:
         with sealed.writing(path, passphrase) as write:
-            schemas = {name: Release(stored.version, stored.oldest_code) for name, stored in found.versions.items()}
-            write(msgspec.json.encode(Manifest(now, schemas, [Shape.of(it) for it in found.layouts], found.keys)))
-            count, digest = await _read_all(store, found.layouts, now, write)
-            if not count:
-                raise Misconfigured("There is nothing to back up: the store is empty.")
-            if not found.keys:
-                raise Misconfigured("The vault is empty. Use the vault or key file that belongs to the store.")
-            # No revision repeats, so if a second reading agrees, the first is the store as it was at one moment.
-            _, digest_after = await _read_all(store, found.layouts, now)
-            after = await survey(store, vault)
-            if (digest_after, after.versions, after.keys) != (digest, found.versions, found.keys):
-                raise Misconfigured("The data changed while it was read. Stop every fnplane service, and try again.")
-    print(f"Wrote {count} rows and {len(found.keys)} vault entries to {path}.")
+            summary = await _take(backends.store, backends.vault, settings.blob_location, write)
+    if path == sealed.STANDARD_STREAM:
+        print(f"Wrote {summary}.", file=sys.stderr)
+    else:
+        print(f"Wrote {summary} to {path}.")
+
+
+async def _take(store: Store, vault: Vault, blob_location: str, write: sealed.Writer) -> str:
+    """Write every frame, and return a summary."""
+    # The snapshot ends before the blobs are copied, as SQLite's log grows for as long as it lasts.
+    async with AsyncExitStack() as stack:
+        source = await stack.enter_async_context(store.snapshot()) if isinstance(store, SqliteStore) else store
+        is_snapshot, now = source is not store, utc_now()
+        found = await survey(source, vault)
+        await _require_sound(source, vault, found)
+        deleted_accounts = await _deleted_accounts(source)
+        schemas = {name: Release(stored.version, stored.oldest_code) for name, stored in found.versions.items()}
+        write(msgspec.json.encode(Manifest(now, schemas, [*map(Shape.of, found.layouts)], found.keys, is_snapshot)))
+        blobs = BlobCopier(store, blob_location, write)
+        rows = RowCopier(store, found.layouts, blobs, write)
+        await rows.copy_tables(source)
+        if not is_snapshot:
+            # Both change rows of several services in ways that no repair could tell from a finished state.
+            if (await survey(store, vault)).versions != found.versions:
+                raise Misconfigured("The store was migrated or restored while it was read. Try again.")
+            if await _deleted_accounts(store) != deleted_accounts:
+                raise Misconfigured("An account was deleted or made anew while the store was read. Try again.")
+    # Master keys are only ever added, so a later reading opens every data key that has been copied.
+    newer_keys = {name: value for name, value in (await entries(vault)).items() if value != found.keys.get(name)}
+    await rows.copy_rows_with_blobs()
+    await blobs.copy_call_results()
+    if not rows.count:
+        raise Misconfigured("There is nothing to back up: the store is empty.")
+    if not found.keys:
+        raise Misconfigured("The vault is empty. Use the vault or key file that belongs to the store.")
+    _report_missing(blobs, blob_location)
+    write(encode_trailer(Trailer(newer_keys, sorted(blobs.deleted_tasks))))
+    return f"{rows.count} rows, {len(found.keys | newer_keys)} vault entries and {blobs.count} files"
 
 
 async def _require_sound(store: Store, vault: Vault, found: Survey) -> None:
     if any(stored.restoring for stored in found.versions.values()):
         raise Misconfigured("The store is only partly restored. Run `fnplane restore` to its end.")
-    envelope = Envelope(Keyspace(store, catalog.schema_of("ess")), vault, utc_now)
-    await envelope.check_keys(await records(store, "ess", DataKey))
+    data_keys = await records(store, "ess", DataKey)
+    await Envelope(Keyspace(store, catalog.schema_of("ess")), vault, utc_now).check_keys(data_keys)
 
 
-async def _read_all(
-    store: Store, layouts: list[Layout], now: datetime, write: Callable[[bytes], None] | None = None
-) -> tuple[int, bytes]:
-    """The number of rows, and a digest that any write changes. Rows that may soon go by themselves are not in it."""
-    count, digest = 0, hashlib.sha256()
-    for table, layout in enumerate(layouts):
-        async for page in store.select(layout, ()):
-            count += len(page)
-            if write and page:
-                write(encode_page(table, layout, page))
-            for row in page:
-                keep_until = row[KEEP_UNTIL]
-                if not isinstance(keep_until, datetime) or keep_until > now + _EXPIRING:
-                    digest.update(msgspec.json.encode(stamp(layout, row)))
-    return count, digest.digest()
+async def _deleted_accounts(store: Store) -> set[tuple[str, bool, int]]:
+    accounts = await records(store, "api", Account)
+    return {(it.id, it.is_closed, it.generation) for it in accounts if it.is_closed or it.generation}
+
+
+def _report_missing(blobs: BlobCopier, location: str) -> None:
+    if blobs.missing and not blobs.count:
+        raise Misconfigured(
+            f"The store names {blobs.missing} files of tasks and assets, and none is in {location}. "
+            "Give the plane's --blobs (FNPLANE_BLOBS). If they are lost, delete those tasks and assets."
+        )
+    if blobs.missing:
+        print(f"fnplane: {blobs.missing} files that the store names were missing from {location}.", file=sys.stderr)

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from fnplane.client.errors import Error, Forbidden
 from fnplane.client.link import Link, segment
-from fnplane.client.models import Account, Caller, Cluster, InstanceType, Json, Key, Usage
+from fnplane.client.models import Account, Caller, Cluster, ClusterOffer, InstanceType, Json, Key, Usage
 
 DEFAULT_OWNER = "svc@nvcf-api.local"
 """As in NVCF's own command, so that each sees the other's keys."""
@@ -83,11 +83,24 @@ class Accounts:
         return [Cluster.of(it) for it in await self._link.ask("GET", path, params=params)]
 
     async def open_cluster(self, cluster: Cluster, accounts: Iterable[str]) -> None:
-        """Replace the other accounts that may use it. "*" is everyone."""
+        """Replace the other accounts that it is offered to. "*" is everyone. Unless an admin asks, each must accept."""
         await self._link.ask("PATCH", _path_of(cluster), json={"authorizedNCAIds": list(accounts)})
 
     async def delete_cluster(self, cluster: Cluster) -> None:
         await self._link.ask("DELETE", _path_of(cluster))
+
+    async def cluster_offers(self) -> list[ClusterOffer]:
+        """List the clusters that other accounts offer to this one."""
+        found = await self._link.ask("GET", f"/v1/accounts/{await self._account()}/clusterOffers")
+        return [ClusterOffer.of(it) for it in found["offers"]]
+
+    async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
+        """Let the account's instances run on that cluster. Its owner can then read their secrets and calls."""
+        return ClusterOffer.of(await self._link.ask("PUT", await self._consent_path(offer)))
+
+    async def withdraw_from_cluster(self, offer: ClusterOffer) -> ClusterOffer:
+        """Stop the account's instances on that cluster, and place no more there."""
+        return ClusterOffer.of(await self._link.ask("DELETE", await self._consent_path(offer)))
 
     async def accounts(self) -> list[Account]:
         return [Account.of(it) for it in (await self._link.ask("GET", "/v2/nvcf/accounts"))["cloudAccounts"]]
@@ -104,6 +117,9 @@ class Accounts:
 
     async def _account(self) -> str:
         return segment(self._link.context.account or (await self.caller()).account)
+
+    async def _consent_path(self, offer: ClusterOffer) -> str:
+        return f"/v1/accounts/{await self._account()}/clusterOffers/{segment(offer.id)}/consent"
 
     def _holding(self, owner: str) -> dict[str, bytes]:
         headers = {"key-issuer-id": FUNCTIONS_SERVICE, "key-owner-id": owner}

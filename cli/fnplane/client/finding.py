@@ -87,7 +87,7 @@ def _chosen(plane: str | None, data_dir: str | Path | None) -> tuple[str, Contex
     if data_dir and plane in (None, LOCAL):
         if local := _in(Path(data_dir)):
             return LOCAL, local
-        raise Unreachable(f"No `fnplane up` has run in {data_dir}, or this user may not read it.")
+        raise Unreachable(f"`fnplane up` is not running in {data_dir}, or this user may not read that directory.")
     saved = contexts.load()
     if (name := plane or saved.current) != LOCAL:
         return name, saved.named(name)
@@ -104,7 +104,7 @@ def local_directory() -> Path | None:
 
 
 def _in(directory: Path) -> Context | None:
-    if not (server := datadir.read(directory / datadir.URL)):
+    if not (server := datadir.url_of_up(directory)):
         return None
     secret, ca_file = (datadir.read(directory / name) or None for name in (datadir.BOOTSTRAP_SECRET, datadir.TRUSTED))
     return Context(server, bootstrap_secret=secret, ca_file=ca_file, allow_plaintext=True)

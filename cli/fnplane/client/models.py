@@ -154,6 +154,9 @@ class Task(Record, frozen=True, kw_only=True):
     percent_complete: int | None = None
     trouble: Trouble | None = field(name="healthInfo", default=None)
     secrets: list[str] = []
+    results_pending: bool = False
+    """More results may come, also after its end."""
+    results_error: str | None = None
 
     @property
     def has_ended(self) -> bool:
@@ -167,6 +170,8 @@ class Result(Record, frozen=True, kw_only=True):
     created_at: datetime
     metadata: dict[str, Any] = {}
     download_url: str | None = None
+    part: int = 1
+    """From 2 on, for files that did not fit in the result of this name before it."""
 
 
 class Key(Record, frozen=True, kw_only=True, rename=None):
@@ -185,10 +190,24 @@ class Cluster(Record, frozen=True, kw_only=True):
     status: str
     region: str = ""
     trouble: str | None = None
+    firewall_trouble: str | None = None
     last_heard_at: datetime | None = field(name="nvcaLastConnected", default=None)
     runtimes: list[str] = []
     open_to: list[str] = field(name="authorizedNCAIds", default_factory=list)
+    pending: list[str] = field(name="pendingNCAIds", default_factory=list)
+    """Those of `open_to` that cannot use it until they accept it."""
     gpu_usage: dict[str, dict[str, int]] = {}
+
+
+class ClusterOffer(Record, frozen=True, kw_only=True):
+    id: str = field(name="clusterId")
+    name: str = field(name="clusterName")
+    owner: str = field(name="ncaId")
+    status: str
+    region: str
+    gpu_types: list[str]
+    consent: str
+    """PENDING, APPROVED (by an admin), ACCEPTED or WITHDRAWN."""
 
 
 class Account(Record, frozen=True, kw_only=True):

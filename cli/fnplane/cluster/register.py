@@ -38,6 +38,7 @@ class RegisterSettings(ClientSettings):
     context: str | None = None
     output: Path | None = None
     replace_key: bool = False
+    keep_workers: bool = False
 
     @property
     def is_kubernetes(self) -> bool:
@@ -45,18 +46,20 @@ class RegisterSettings(ClientSettings):
 
     @property
     def terms(self) -> hosts.Terms:
-        return hosts.Terms(self.region, "ON-PREM", self.replace_key, self.open_to)
+        return hosts.Terms(self.region, "ON-PREM", self.replace_key, self.open_to, self.keep_workers)
 
     @model_validator(mode="after")
     def _is_one_kind(self) -> Self:
         if not self.is_kubernetes and (self.context or self.output):
             raise ValueError("--context and --output are for --runtime kubernetes.")
+        if self.keep_workers and not self.replace_key:
+            raise ValueError("--keep-workers goes with --replace-key.")
         return self
 
 
 async def register(options: Mapping[str, Any]) -> None:
     settings = load(RegisterSettings, **options)
-    local_server = datadir.read(settings.data_dir / datadir.URL)
+    local_server = datadir.url_of_up(settings.data_dir)
     server = settings.server or local_server or "http://localhost:8080"
     agent_server = settings.agent_server or server
     settings.require_private("--server", server)

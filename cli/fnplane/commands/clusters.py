@@ -9,7 +9,7 @@ from fnplane.commands.options import Yes, argument, listed
 from fnplane.commands.remote import Remote, connect, report, wants_json
 
 if TYPE_CHECKING:
-    from fnplane.client import Client, Cluster
+    from fnplane.client import Client, Cluster, ClusterOffer
 
 app = typer.Typer()
 
@@ -20,6 +20,14 @@ def _named(client: "Client", name: str) -> "Cluster":
     from fnplane.client.names import one_of
 
     return one_of(client.clusters(), name, "cluster")
+
+
+def _offered(client: "Client", name: str) -> "ClusterOffer":
+    """Finds an offer by its name or whole id. An owner could name its cluster after the start of another's id."""
+    from fnplane.client.names import is_id, one_of
+
+    offers = client.cluster_offers()
+    return one_of(offers if is_id(name) else [it for it in offers if it.name == name], name, "offered cluster")
 
 
 def free_of(cluster: "Cluster") -> str:
@@ -39,8 +47,9 @@ def list_clusters(context: typer.Context) -> None:
     ]
     headings = ("NAME", "STATUS", "REGION", "RUNTIMES", "FREE", "OPEN TO", "HEARD")
     output.table(headings, rows, "There are no clusters. `fnplane cluster register` adds one.")
-    for cluster in (it for it in clusters if it.trouble):
-        output.say(f"{cluster.name}: {cluster.trouble}")
+    for cluster in clusters:
+        for trouble in filter(None, (cluster.trouble, cluster.firewall_trouble)):
+            output.say(f"{cluster.name}: {trouble}")
 
 
 @app.command(cls=Remote)
@@ -62,16 +71,52 @@ def open_cluster(
         str, argument("With commas; * for all, or '' for none. It replaces the list before.", "ACCOUNTS")
     ],
 ) -> None:
-    """Say which other accounts may run containers on a cluster."""
+    """Say which other accounts may run containers on a cluster. Unless you are an admin, each must accept."""
     client = connect(context)
     client.open_cluster(cluster := _named(client, name), listed(accounts))
     cluster = _named(client, cluster.id)
-    report(context, cluster.raw, f"{cluster.name} is open to {', '.join(cluster.open_to) or 'no other account'}.")
+    usable = [it for it in cluster.open_to if it not in cluster.pending]
+    said = f"{cluster.name} is open to {', '.join(usable) or 'no other account'}."
+    if cluster.pending:
+        said += f" It is offered to {', '.join(cluster.pending)}, who must run `fnplane cluster accept {cluster.id}`."
+    report(context, cluster.raw, said)
+
+
+@app.command(cls=Remote)
+def offers(context: typer.Context) -> None:
+    """List the clusters that other accounts offer to this one."""
+    found = connect(context).cluster_offers()
+    if wants_json(context):
+        output.print_json([it.raw for it in found])
+        return
+    rows = [(it.name, it.owner, it.consent, it.status, it.region, ",".join(it.gpu_types), it.id) for it in found]
+    headings = ("NAME", "OWNER", "CONSENT", "STATUS", "REGION", "GPUS", "ID")
+    output.table(headings, rows, "No other account offers a cluster to this one.")
+
+
+@app.command(cls=Remote)
+def accept(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
+    """Let this account's instances run on a cluster that another account offers."""
+    client = connect(context)
+    offer = _offered(client, name)
+    output.confirm(
+        f"Accept {offer.name}? Account {offer.owner} can read the secrets and calls of what runs there.", yes
+    )
+    report(context, client.accept_cluster(offer).raw, f"Accepted the cluster {offer.name} of account {offer.owner}.")
+
+
+@app.command(cls=Remote)
+def withdraw(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
+    """Stop using another account's cluster. This account's instances and tasks there are stopped."""
+    client = connect(context)
+    offer = _offered(client, name)
+    output.confirm(f"Stop this account's instances and tasks on {offer.name}, of account {offer.owner}?", yes)
+    report(context, client.withdraw_from_cluster(offer).raw, f"Withdrew from the cluster {offer.name}.")
 
 
 @app.command(cls=Remote)
 def delete(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
-    """Remove a cluster's registration. It must have no instances, or be lost."""
+    """Remove a cluster's registration. It must have no instances, be lost, or have an unused new key."""
     client = connect(context)
     cluster = _named(client, name)
     output.confirm(f"Delete the cluster {cluster.name}?", yes)

@@ -38,6 +38,9 @@ def register(
     output: Annotated[Path | None, option("The handoff file; by default NAME-register-values.yaml.", "FILE")] = None,
     region: Annotated[str | None, option("For deployments to select by.", "NAME")] = None,
     replace_key: Annotated[bool | None, flag("--replace-key", "If it exists, keep it and give it a new key.")] = None,
+    keep_workers: Annotated[
+        bool | None, flag("--keep-workers", "With --replace-key: the old key did not leak, so replace no instance.")
+    ] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:

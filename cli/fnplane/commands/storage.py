@@ -17,6 +17,8 @@ from fnplane.commands.running import run_to_end, without
 
 app = typer.Typer()
 
+Blobs = Annotated[str | None, option("Where results and assets are; by default in the data directory.", "LOCATION")]
+
 
 @app.command()
 def migrate(
@@ -38,14 +40,15 @@ def migrate(
 @app.command()
 def backup(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="The file to make; it must not exist.")],
+    file: Annotated[Path, typer.Argument(help="The file to make, which must not exist; - for standard output.")],
     data_dir: DataDir = None,
     store: Store = None,
     vault: Vault = None,
+    blobs: Blobs = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Write the store and the vault's keys to one encrypted file. Stop the plane first.
+    """Write the store, the vault's keys and the blobs to one encrypted file. The plane can go on serving.
 
     The passphrase is FNPLANE_PASSPHRASE, or is asked for.
     """
@@ -57,14 +60,15 @@ def backup(
 @app.command()
 def restore(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A file that `fnplane backup` made.")],
+    file: Annotated[Path, typer.Argument(help="A file that `fnplane backup` made; - for standard input.")],
     data_dir: DataDir = None,
     store: Store = None,
     vault: Vault = None,
+    blobs: Blobs = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Fill an empty store and vault, of any kind, from a backup. If it is interrupted, run it again.
+    """Fill an empty store and vault, of any kind, and the blobs from a backup. If it is interrupted, run it again.
 
     The passphrase is FNPLANE_PASSPHRASE, or is asked for.
     """

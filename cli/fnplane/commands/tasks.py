@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +11,7 @@ import typer
 
 from fnplane.commands import output
 from fnplane.commands.logs import Bare, printer
-from fnplane.commands.options import Follow, Tail, Yes, argument, option
+from fnplane.commands.options import Follow, Tail, Yes, argument, flag, option
 from fnplane.commands.output import short
 from fnplane.commands.remote import Remote, connect, report, wants_json
 
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 _PATIENCE_SECONDS = 120
+_REST = "the-rest"
 
 TaskName = Annotated[str, argument("Its id, or its name: then the newest that has it.", "TASK")]
 
@@ -80,13 +82,15 @@ def watch(client: "Client", task: "Task", until: Callable[["Task"], bool]) -> "T
     while not until(task):
         time.sleep(pause := min(2, pause * 1.5))
         try:
-            before, task, heard_at = task.trouble, client.task(task.id), time.monotonic()
+            before, task, heard_at = task, client.task(task.id), time.monotonic()
         except (Unavailable, Unreachable):
             if time.monotonic() - heard_at > _PATIENCE_SECONDS:
                 raise
             continue
-        if task.trouble and task.trouble != before and not task.has_ended:
+        if task.trouble and task.trouble != before.trouble and not task.has_ended:
             output.note(f"Waiting. {task.trouble.error}")
+        if task.results_pending and task.results_error not in (None, before.results_error):
+            output.note(f"Its files cannot be stored yet. {task.results_error}")
     return task
 
 
@@ -107,27 +111,54 @@ def download(
         str | None, argument("A result's name or id; by default the latest with files.", "RESULT")
     ] = None,
     file: Annotated[Path | None, option("It must not exist; by default RESULT.zip.", "FILE", "--output", "-o")] = None,
+    no_wait: Annotated[bool, flag("--no-wait", "Do not wait for an ended task's last files.")] = False,
 ) -> None:
-    """Save the files of a task's result, as a zip."""
+    """Save the files of a task's result, as a zip. It waits while an ended task's files are being stored."""
     from fnplane.client.names import one_of
 
     client = connect(context)
     task = client.task(name)
+    if task.has_ended and task.results_pending and not no_wait:
+        output.note(f"Waiting for its last files, which --no-wait skips. {task.results_error or ''}".strip())
+        task = watch(client, task, until=lambda it: not it.results_pending)
     if not (results := [it for it in client.results(task) if it.download_url]):
-        output.fail(f"{task.name} has no result with files.", 3)
-    named = [it for it in results if result in (None, _name_of(it))]
+        yet = " yet" if task.results_pending else ""
+        output.fail(f"{task.name} has no result with files{yet}. {task.results_error or ''}".strip(), 3)
+    firsts = [it for it in results if it.part == 1]
+    named = [it for it in firsts if result in (None, _name_of(it))]
     chosen = named[-1] if named else one_of(results, result or "", "result")
+    parts = _parts_of(chosen, results) if named else [chosen]
     file = file or Path(f"{Path(_name_of(chosen)).name}.zip")
+    files = [file, *(file.with_stem(f"{file.stem}.{number}") for number in range(2, len(parts) + 1))]
+    for part, path in zip(parts, files, strict=True):
+        _save(client, part, path)
+    written = [str(path) for path in files]
+    report(context, chosen.raw | {"file": written[0], "files": written}, f"Wrote {', '.join(written)}.")
+    if result is None and len(results) > len(parts):
+        output.note(f"It has other results with files, which `fnplane task status {name}` lists.")
+    if task.results_pending:
+        output.note("More results may come.")
+    elif task.results_error:
+        output.note(task.results_error)
+
+
+def _parts_of(first: "Result", results: list["Result"]) -> list["Result"]:
+    if _name_of(first) == _REST:  # Each pod of a chart has its own, and a later one holds only what has changed.
+        return [it for it in results if _name_of(it) == _REST]
+    later = (it for it in results[results.index(first) + 1 :] if _name_of(it) == _name_of(first))
+    return [first, *takewhile(lambda it: it.part > 1, later)]
+
+
+def _save(client: "Client", result: "Result", file: Path) -> None:
     try:
         with file.open("xb") as saved:
             try:
-                saved.writelines(client.download(chosen))
+                saved.writelines(client.download(result))
             except BaseException:
                 file.unlink()  # A part must not pass for the whole.
                 raise
     except OSError as error:
         output.fail(f"{file} cannot be written: {error.strerror}.")
-    report(context, chosen.raw | {"file": str(file)}, f"Wrote {file}.")
 
 
 @app.command(cls=Remote)
@@ -158,6 +189,10 @@ def _percent(task: "Task") -> str | None:
 
 def _summary(task: "Task") -> str:
     progress = f", {_percent(task)} done" if task.percent_complete and task.status != "COMPLETED" else ""
-    return f"{task.name} ({short(task.id)}) is {task.status}{progress}." + (
-        f" {task.trouble.error}" if task.trouble else ""
-    )
+    sentences = [
+        f"{task.name} ({short(task.id)}) is {task.status}{progress}.",
+        "Its last files are still to be stored." if task.has_ended and task.results_pending else None,
+        task.results_error,
+        task.trouble.error if task.trouble else None,
+    ]
+    return " ".join(filter(None, sentences))

@@ -11,6 +11,7 @@ from fnplane.stack.openbao import OpenBao, Rights, rights_of
 from fnplane_core.errors import DomainError, Unavailable
 from fnplane_core.kubernetes.client import Kubernetes, connect
 from fnplane_core.settings import Settings, load
+from fnplane_core.trust import Trust
 from fnplane_core.wire import Wire
 
 NAMESPACE, KEYS = "vault-system", "openbao-unseal"
@@ -35,6 +36,7 @@ class KeeperSettings(Settings):
     issuing: Issuing | None = None
     secrets_dir: Path
     """Has the authority, if OpenBao is to issue certificates."""
+    ca_file: Path | None = None
 
 
 class Keeper:
@@ -117,7 +119,8 @@ async def _admit(root: OpenBao, name: str, login: Login, rights: Rights) -> None
 
 async def main() -> None:
     settings, said = load(KeeperSettings), None
-    async with connect(MANAGER) as kubernetes, httpx.AsyncClient(trust_env=False) as http:
+    trust = Trust(settings.ca_file, "FNPLANE_CA_FILE") if settings.ca_file else True
+    async with connect(MANAGER) as kubernetes, httpx.AsyncClient(verify=trust, trust_env=False) as http:
         keeper = Keeper(settings, kubernetes, http)
         while True:
             try:

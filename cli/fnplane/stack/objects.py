@@ -7,6 +7,7 @@ from fnplane_core.kubernetes.client import Kubernetes, Manifest
 from fnplane_core.kubernetes.objects import Secret
 
 MANAGER = "fnplane-stack"
+TLS_TYPE = "kubernetes.io/tls"
 
 
 def manifest(kind: str, name: str, namespace: str | None = None, **fields: object) -> Manifest:

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from fnplane.stack.backup_login import BACKUP
 from fnplane_core.errors import Unavailable
 
 Rights = Mapping[str, list[str]]
@@ -14,10 +15,9 @@ _TIMEOUT = httpx.Timeout(120, connect=3)
 
 
 def rights_of(service: str) -> Rights:
-    return {
-        f"secret/data/fnplane/{service}/*": ["create", "read", "update"],
-        f"secret/metadata/fnplane/{service}/*": ["list"],
-    }
+    """Return a login's policy: a service has its own folder, and backups have all of them."""
+    folder = "fnplane" if service == BACKUP else f"fnplane/{service}"
+    return {f"secret/data/{folder}/*": ["create", "read", "update"], f"secret/metadata/{folder}/*": ["list"]}
 
 
 class OpenBao:

@@ -21,6 +21,7 @@ _AUTHORITY_LIFE = timedelta(days=20 * 365)
 _SERVER_LIFE = timedelta(days=2 * 365)  # Apple's clients refuse more than 825 days.
 _RENEWAL_AGE = timedelta(days=30)
 _CLOCK_SKEW = timedelta(hours=1)
+_AUTHORITY_NAME = "fnplane authority"
 _ANY = Criticality.AGNOSTIC
 
 
@@ -76,17 +77,24 @@ class Pair:
 
 def new_authority(now: datetime) -> Pair:
     key = ec.generate_private_key(ec.SECP256R1())
-    name = _name(f"fnplane authority {now:%Y-%m-%d %H:%M:%S}")
+    name = _name(f"{_AUTHORITY_NAME} {now:%Y-%m-%d %H:%M:%S}")
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     draft = _draft(name, name, key, now, _AUTHORITY_LIFE)
     draft = draft.add_extension(x509.BasicConstraints(True, 0), True).add_extension(signs_certificates, True)
     return Pair([draft.sign(key, hashes.SHA256())], key)
 
 
-def renewed(present: Pair | None, authority: Pair, names: Sequence[str], now: datetime) -> Pair:
-    """The present one while it is young, the authority's, and for just these names."""
+def is_planes_authority(certificate: x509.Certificate) -> bool:
+    names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
+    return any(str(name.value).startswith(_AUTHORITY_NAME) for name in names)
+
+
+def renewed(
+    present: Pair | None, authority: Pair, names: Sequence[str], now: datetime, *, client_auth: bool = False
+) -> Pair:
+    """Return `present` if it is young, signed by `authority` and for just these names. Otherwise issue a new pair."""
     hosts = x509.SubjectAlternativeName([_general(name) for name in names])
-    if present and now - present.chain[0].not_valid_before_utc < _RENEWAL_AGE:
+    if present and timedelta() <= now - present.chain[0].not_valid_before_utc < _RENEWAL_AGE:
         with suppress(ValueError, TypeError, InvalidSignature, x509.ExtensionNotFound):
             present.chain[0].verify_directly_issued_by(authority.chain[0])
             if present.chain[0].extensions.get_extension_for_class(x509.SubjectAlternativeName).value == hosts:
@@ -94,7 +102,8 @@ def renewed(present: Pair | None, authority: Pair, names: Sequence[str], now: da
     key = ec.generate_private_key(ec.SECP256R1())
     draft = _draft(authority.chain[0].subject, _name("fnplane"), key, now, _SERVER_LIFE)
     signer = x509.AuthorityKeyIdentifier.from_issuer_public_key(authority.key.public_key())
-    for extension in (hosts, signer, x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])):
+    usages = [ExtendedKeyUsageOID.SERVER_AUTH, *([ExtendedKeyUsageOID.CLIENT_AUTH] if client_auth else [])]
+    for extension in (hosts, signer, x509.ExtendedKeyUsage(usages)):
         draft = draft.add_extension(extension, False)
     return Pair([draft.sign(authority.key, hashes.SHA256())], key)
 

@@ -1,4 +1,4 @@
-"""What the chart asks of `prepare`, in the variable FNPLANE_PLAN."""
+"""What the chart asks of `prepare` and `renew`, in the variable FNPLANE_PLAN."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from fnplane_core.settings import Settings
 from fnplane_core.wire import Wire
 
 HOME = "nvcf"
-AUTHORITY, TRUST = "fnplane-authority", "fnplane-trust"
+AUTHORITY, TRUST, ISSUER_TRUST = "fnplane-authority", "fnplane-trust", "fnplane-issuer-trust"
 
 
 class Tls(Wire):
@@ -16,7 +16,12 @@ class Tls(Wire):
     """Those in which a server mounts the secret, each with the name by which the plane's own pods dial it."""
     names: list[str]
     own_authority: bool
+    """Whether the plane's own authority signs the certificate that callers and clusters see."""
     trust_bundle: str
+    servers: dict[str, list[str]]
+    """The bundled servers that get a certificate from the plane's own authority, each with its host names."""
+    issuer_namespace: str
+    """cert-manager's namespace, if it has to verify the bundled OpenBao."""
 
 
 class Plan(Wire):

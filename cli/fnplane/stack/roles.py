@@ -1,6 +1,7 @@
 """Replaces the password that Cassandra's superuser starts with, and gives each service a role."""
 
 import asyncio
+import ssl
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -10,6 +11,7 @@ from fnplane.stack import program
 from fnplane_core.errors import Unavailable
 from fnplane_core.settings import Settings, load
 from fnplane_core.store.cassandra_link import Address, Link
+from fnplane_core.trust import Trust
 
 _SUPERUSER = _FACTORY_PASSWORD = "cassandra"
 _PORT = 9042
@@ -19,25 +21,29 @@ class RolesSettings(Settings):
     cassandra_host: str
     secrets_dir: Path
     """Has a file `<role>.password` for each role."""
+    ca_file: Path | None = None
+    """With it, the connection uses TLS."""
     patience_seconds: int = 600
 
 
-async def make_roles(host: str, passwords: dict[str, str]) -> None:
-    async with _as_superuser(host, passwords[_SUPERUSER]) as link:
+async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext | None) -> None:
+    async with _as_superuser(host, passwords[_SUPERUSER], tls) as link:
         known = {row["role"] for row in (await link.read("SELECT role FROM system_auth.roles", [])).rows}
+        found = await link.read("SELECT keyspace_name FROM system_schema.keyspaces", [])
+        keyspaces = {row["keyspace_name"] for row in found.rows}
         for role, password in passwords.items():
             if role != _SUPERUSER:
                 verb = "ALTER" if role in known else "CREATE"
                 await _run(link, f"{verb} ROLE {_text(role)} WITH LOGIN = true AND PASSWORD = {_text(password)}")
                 # A role has every right on the keyspace that it creates, and can read or write no other.
                 await _run(link, f"GRANT CREATE ON ALL KEYSPACES TO {_text(role)}")
+                if (keyspace := f"fnplane_{role}") in keyspaces:  # After a restore, the superuser has created it.
+                    await _run(link, f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_text(role)}")
 
 
 @asynccontextmanager
-async def _as_superuser(host: str, password: str) -> AsyncIterator[Link]:
-    ours, factory = (
-        Link(Address(((host, _PORT),), _SUPERUSER, it), None, None) for it in (password, _FACTORY_PASSWORD)
-    )
+async def _as_superuser(host: str, password: str, tls: ssl.SSLContext | None) -> AsyncIterator[Link]:
+    ours, factory = (Link(Address(((host, _PORT),), _SUPERUSER, it), None, tls) for it in (password, _FACTORY_PASSWORD))
     try:
         try:
             await _run(ours, "SELECT key FROM system.local")
@@ -62,10 +68,11 @@ def _text(value: str) -> str:
 async def main() -> None:
     settings = load(RolesSettings)
     passwords = {path.stem: path.read_text().strip() for path in settings.secrets_dir.glob("*.password")}
+    tls = Trust(settings.ca_file, "FNPLANE_CA_FILE") if settings.ca_file else None
     give_up, said = time.monotonic() + settings.patience_seconds, None
     while True:
         try:
-            await make_roles(settings.cassandra_host, passwords)
+            await make_roles(settings.cassandra_host, passwords, tls)
             break
         except Unavailable as error:  # The port opens before the superuser exists, so a refusal may only be early.
             if time.monotonic() > give_up:

@@ -1,6 +1,8 @@
-"""The certificate that the plane shows to others, and the authorities that its services trust."""
+"""The certificates that the plane and its bundled servers show, and the authorities that its services trust."""
 
 import warnings
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
@@ -11,6 +13,7 @@ from cryptography import x509
 from fnplane.stack import pki
 from fnplane.stack.objects import read_secret
 from fnplane.stack.plan import AUTHORITY, HOME, Tls
+from fnplane_core.errors import Misconfigured
 from fnplane_core.kubernetes.client import Kubernetes
 
 
@@ -20,25 +23,27 @@ class Trust:
     authority: pki.Pair | None = None
     server: pki.Pair | None = None
     """Only if it is for us to write."""
+    members_ca: str = ""
+    """Verifies the bundled servers. A member is whoever they signed, so it has no outside authority."""
 
     @property
     def files(self) -> dict[str, str]:
         """`ca.crt` is for clusters and callers. The services also dial registries and identity providers."""
-        return {"ca.crt": pki.pem(self.private), "bundle.pem": pki.pem(self.private) + pki.pem(_public())}
+        own = self.authority.chain if self.authority else []
+        return {"ca.crt": pki.pem(self.private), "bundle.pem": pki.pem(self.private + own + _public())}
 
 
 async def decide(kubernetes: Kubernetes, tls: Tls, now: datetime) -> Trust:
     """It only reads, so that a refusal changes nothing."""
     trust = Trust(pki.bundle(tls.trust_bundle, now, "tls.trustBundle"))
-    if tls.own_authority:
-        source = f"The Secret {HOME}/{AUTHORITY}"
-        files = await read_secret(kubernetes, AUTHORITY, HOME)
-        trust.authority = pki.Pair.parse(files, source) if files else pki.new_authority(now)
-        trust.private += pki.bundle(pki.pem(trust.authority.chain), now, source)
-    if tls.mode == "selfSigned" and trust.authority:
-        files = await read_secret(kubernetes, tls.secret, HOME)
-        present = pki.Pair.parse(files, f"The Secret {HOME}/{tls.secret}") if files else None
-        trust.server = pki.renewed(present, trust.authority, tls.names, now)
+    if tls.own_authority or tls.servers:
+        trust.authority = await read_authority(kubernetes, now) or pki.new_authority(now)
+        # During a rotation, the trust bundle has both the plane's old and its new authority.
+        trust.members_ca = pki.pem([*trust.authority.chain, *filter(pki.is_planes_authority, trust.private)])
+        if tls.own_authority:
+            trust.private += trust.authority.chain
+        if tls.mode == "selfSigned":
+            trust.server = await public_certificate(kubernetes, tls, trust.authority, now)
     if tls.mode == "existingSecret":
         for namespace, dialed in tls.namespaces.items():
             source = f"tls.existingSecret: the Secret {namespace}/{tls.secret}"
@@ -47,6 +52,38 @@ async def decide(kubernetes: Kubernetes, tls: Tls, now: datetime) -> Trust:
             trust.private += pki.bundle(files.get("ca.crt", ""), now, f"{source}'s ca.crt")
             pair.verify(dialed or pair.first_name(source), trust.private + _public(), now, source)
     return trust
+
+
+async def read_authority(kubernetes: Kubernetes, now: datetime) -> pki.Pair | None:
+    source = f"The Secret {HOME}/{AUTHORITY}"
+    if not (files := await read_secret(kubernetes, AUTHORITY, HOME)):
+        return None
+    authority = pki.Pair.parse(files, source)
+    pki.bundle(pki.pem(authority.chain), now, source)
+    return authority
+
+
+async def public_certificate(kubernetes: Kubernetes, tls: Tls, authority: pki.Pair, now: datetime) -> pki.Pair:
+    """Return the certificate that callers and clusters see in the mode `selfSigned`, renewed if that is due."""
+    files = await read_secret(kubernetes, tls.secret, HOME)
+    present = pki.Pair.parse(files, f"The Secret {HOME}/{tls.secret}") if files else None
+    return pki.renewed(present, authority, tls.names, now)
+
+
+def member_files(files: Mapping[str, str], names: list[str], authority: pki.Pair, now: datetime) -> dict[str, str]:
+    """Return the certificate for a bundled server's Secret. The one in `files` is kept until its renewal is due.
+
+    The plane's own authority signs these in every mode: cert-manager could not, as it signs through the vault.
+    """
+    present = None
+    with suppress(KeyError, Misconfigured):
+        present = pki.Pair.parse({"tls.crt": files["member.crt"], "tls.key": files["member.key"]}, "The Secret")
+    pair = pki.renewed(present, authority, names, now, client_auth=True).files
+    return {
+        "member.crt": pair["tls.crt"],
+        "member.key": pair["tls.key"],
+        "member.pem": pair["tls.key"] + pair["tls.crt"],  # Cassandra reads both from one file.
+    }
 
 
 def _public() -> list[x509.Certificate]:

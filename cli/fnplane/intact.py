@@ -1,0 +1,49 @@
+"""Refusing a data directory that has lost its store or its keys.
+
+A plane that began again from nothing would know none of the instances that it had left running, and would stop them.
+"""
+
+from pathlib import Path
+
+from fnplane import datadir
+from fnplane.backup.survey import records
+from fnplane_core.errors import Misconfigured
+from fnplane_core.store import Store
+from fnplane_core.store.keyspace import SchemaVersion
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.vault import Vault
+from fnplane_core.vault.keyfile import KeyFile
+from fnplane_ess.envelope import DataKey
+
+
+async def require_intact(directory: Path, store: Store, vault: Vault) -> None:
+    """Raise `Misconfigured` if a file lacks what the directory's other files show that it once held.
+
+    A first start writes, in this order: the store's schema, the master key, the store's data key, the signing keys and
+    the URL. Each therefore proves that those before it existed, wherever that start was killed.
+    """
+    keys = await vault.names() if isinstance(vault, KeyFile) else []
+    has_served = (directory / datadir.URL).exists() or any(not name.startswith("ess/") for name in keys)
+    has_data_key = False
+    if isinstance(store, SqliteStore):
+        # On opening an empty file, SQLite would delete the log beside it, which may be all that is left.
+        versions = await records(store, "ess", SchemaVersion) if _size(store.path) else []
+        if any(version.restoring for version in versions):
+            return  # The services refuse it, and say what to do.
+        has_data_key = bool(versions and await records(store, "ess", DataKey))
+        if (keys and not versions) or (has_served and not has_data_key):
+            raise _lost(store.path, directory, "records", "--store")
+    if isinstance(vault, KeyFile) and not keys and (has_served or has_data_key):
+        raise _lost(vault.path, directory, "master key", "--vault")
+
+
+def _size(path: Path) -> int:
+    return path.stat().st_size if path.exists() else 0
+
+
+def _lost(path: Path, directory: Path, held: str, option: str) -> Misconfigured:
+    return Misconfigured(
+        f"{path} is {'empty' if path.exists() else 'missing'}, but the data directory {directory} has been used and "
+        f"needs its {held}. Put the file back, run `fnplane restore`, or give the {option} that it was used with. "
+        "To begin again with nothing, choose another --data-dir."
+    )

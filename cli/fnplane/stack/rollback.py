@@ -1,0 +1,46 @@
+"""Refuses a `helm rollback` that would remove members of the bundled Cassandra or OpenBao."""
+
+from fnplane.stack import program
+from fnplane.stack.objects import MANAGER
+from fnplane_core.errors import Misconfigured
+from fnplane_core.kubernetes.client import connect
+from fnplane_core.kubernetes.objects import Object
+from fnplane_core.settings import Settings, load
+from fnplane_core.wire import Wire
+
+
+class StatefulSetSpec(Wire):
+    replicas: int
+
+
+class StatefulSet(Object):
+    api_version = "apps/v1"
+
+    spec: StatefulSetSpec
+
+
+class Server(Wire):
+    name: str
+    namespace: str
+    members: int
+    """How many the revision has that is being rolled back to."""
+
+
+class RollbackSettings(Settings):
+    servers: list[Server]
+
+
+async def main() -> None:
+    async with connect(MANAGER) as kubernetes:
+        for server in load(RollbackSettings).servers:
+            running = await kubernetes.get(StatefulSet, server.name, server.namespace)
+            if running and running.spec.replicas > server.members:
+                raise Misconfigured(
+                    f"{server.name} has {running.spec.replicas} members, and that revision has {server.members}. "
+                    "Nothing was changed. Helm now has a pending rollback: end it by rolling back to the revision "
+                    "that is running, and then upgrade to the earlier image instead."
+                )
+
+
+if __name__ == "__main__":
+    program.run(main)

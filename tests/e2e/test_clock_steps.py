@@ -1,0 +1,99 @@
+"""The wall clock steps, and the platform goes on."""
+
+import os
+from contextlib import ExitStack
+
+import pytest
+
+from tests.e2e.commands import Daemon, Up, fnplane
+from tests.e2e.machine_faults import SteppedClock
+from tests.e2e.plane import bearer, in_days, ok
+from tests.e2e.polling import PATIENCE, pending_for_long, report_progress
+from tests.e2e.tasks import Task
+from tests.servers import free_port, nats_program
+from tests.waiting import until
+
+pytestmark = pytest.mark.real
+
+HOUR = 3600
+LIVELY = """
+import select
+while not os.path.exists("go"):
+    write(json.dumps({"percentComplete": 1, "lastUpdatedAt": datetime.datetime.now(datetime.UTC).isoformat()}))
+    select.select([], [], [], 0.2)
+"""
+
+
+class Work:
+    """A warm function with a call that has had its 202, and a running task. No step of a clock may end any of them."""
+
+    def __init__(self, plane, tasks_clock, **placement):
+        self.plane, self.placement = plane, placement
+        self.key = bearer(plane.key("invoke_function", expires_at=in_days(300))["value"])
+        self.warm = plane.probe().deploy(maxRequestConcurrency=2, **placement)
+        self.pid = ok(self.warm.call(headers=self.key))["pid"]
+        self.task = Task.process(
+            plane,
+            LIVELY,
+            maxRuntimeDuration="PT1H",
+            gpuSpecification={"gpu": "CPU", "instanceType": "NCP.CPU_1x"} | placement,
+            containerEnvironment=[{"key": key, "value": value} for key, value in tasks_clock.environment.items()],
+        )
+        self.task.until("RUNNING")
+        self.polled = plane.threads.submit(self._poll, pending_for_long(self.warm, PATIENCE))
+
+    def _poll(self, response):
+        while response.status_code == 202:
+            response = self.warm.poll(response, PATIENCE)
+        return response
+
+    def goes_on(self):
+        """Old credentials work, and a function can be deployed, started from zero and undeployed."""
+        report_progress(self.warm)  # The poll that waited through the step is answered, and a new one is made.
+        assert ok(self.warm.call(headers=self.key))["pid"] == self.pid
+        cold = self.plane.probe(secrets=[{"name": "word", "value": "swordfish"}])
+        assert ok(cold.deploy(minInstances=0, **self.placement).call())["secrets"] == {"word": "swordfish"}
+        until(lambda: ok(self.plane.http.get(f"/v2/nvcf/stats/functions/{cold.id}"))["versions"][0]["calls"] == 1)
+        cold.undeploy(graceful=True)
+        until(lambda: not cold.pids())
+        assert not self.polled.done(), self.polled.result().text
+        assert self.task.get()["status"] == "RUNNING"
+        ok(self.plane.anonymous.get("/ready"))
+
+    def ends_well(self):
+        self.warm.touch("go")
+        self.task.touch("go")
+        assert ok(self.polled.result()) == str(self.pid).encode()
+        self.task.until("COMPLETED")
+        assert len(self.warm.journal("booted")) == 1
+
+
+def test_no_step_of_its_machines_clock_disturbs_up(tmp_path):
+    clock = SteppedClock(tmp_path / "clock")
+    with Up(tmp_path, **clock.environment) as up:
+        work = Work(up.plane, clock)
+        for seconds_ahead in (-600, 11 * HOUR, 0):  # The test's admin token lasts 12 hours.
+            clock.set(seconds_ahead)
+            work.goes_on()
+        work.ends_well()
+        up.stop()
+
+
+def test_a_cluster_goes_on_when_only_its_clock_or_only_the_planes_steps(tmp_path):
+    planes, hosts = SteppedClock(tmp_path / "plane-clock"), SteppedClock(tmp_path / "host-clock")
+    settings = {"PATH": f"{nats_program().parent}:{os.environ['PATH']}", "bus_port": free_port()}
+    with Up(tmp_path, "--bus", "spawn", **settings, **planes.environment) as up, ExitStack() as stack:
+        registered = fnplane("cluster", "register", "box", "--data-dir", up.data_dir)
+        key, _, *arguments = registered.stdout.split()
+        options = ("--data-dir", tmp_path / "agent")
+        agent = Daemon(tmp_path, *arguments, *options, cluster_key=key.partition("=")[2], **hosts.environment)
+        stack.callback(agent.start().kill)
+        agent.until_it_says("has started")
+        until(lambda: "box" in up.plane.http.get("/v2/nvcf/clusterGroups").text)
+        work = Work(up.plane, hosts, clusters=["box"])
+        for clock, seconds_ahead in [(hosts, -HOUR), (hosts, HOUR), (planes, 5 * HOUR)]:
+            clock.set(seconds_ahead)
+            work.goes_on()
+        work.ends_well()
+        agent.stop()
+        up.stop()

@@ -1,0 +1,169 @@
+"""What is left to a host once its cluster has been deleted, or its key has been replaced."""
+
+import asyncio
+import shlex
+from contextlib import AsyncExitStack
+
+import httpx
+import pytest
+from grpc import StatusCode
+
+from fnplane.hosts import HostIdentity
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.bus.nats import NatsBus
+from fnplane_core.clients.credentials import fixed
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.identity import tokens
+from fnplane_core.loops import background
+from fnplane_invocation.workers import TrustedWorkers
+from fnplane_relay import frames, subjects
+from tests.e2e.commands import fnplane
+from tests.e2e.lasting import Caller, failure, grpc_function, grpc_url
+from tests.e2e.plane import bearer, ok, refused
+from tests.e2e.played import PlayedCluster, jwks_of
+from tests.e2e.polling import PATIENCE, pending_for_long
+from tests.e2e.tasks import Task
+from tests.e2e.test_bus_logins import worker_login
+from tests.waiting import DEADLINE, eventually, until
+
+
+def test_assertions_end_with_the_key_but_outlast_a_rotation(plane):
+    cluster = PlayedCluster(plane)
+    function, instance = cluster.run({"secrets": [{"name": "A", "value": "x"}]})
+    on_it = {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}
+    Task(plane, {"containerImage": "registry.example/job", "gpuSpecification": on_it})
+    (job,) = until(lambda: cluster.assignments("PENDING"))
+
+    def assertions():
+        asked = [f"{instance['instanceId']}/assertions/secrets", f"{job['instanceId']}/assertions/task"]
+        return [ok(cluster.ask("POST", f"/instances/{it}"))["token"] for it in asked]
+
+    def statuses(secrets, task):
+        headers = {"host": "ess.example", "x-ess-namespace": "nvcf", "x-ess-token": secrets}
+        read = plane.anonymous.get(f"/v1/{instance['launch']['secretsPath']}", headers=headers)
+        told = plane.anonymous.post("/v1/nvct/worker/news", json={}, headers=bearer(task))
+        return read.status_code, told.status_code
+
+    def replace_key(credential, **more):
+        cluster.key = tokens.new_signing_key()
+        body = {"jwks": jwks_of(cluster.key)} | more
+        ok(plane.anonymous.put(f"/v1/nvca/clusters/{cluster.id}/jwks", json=body, headers=bearer(credential)))
+
+    old = assertions()
+    replace_key(cluster.token())
+    replace_key(plane.token, keepInstances=True)
+    ok(plane.http.put(f"/v1/nvca/clusters/{cluster.id}/jwks", json={"jwks": jwks_of(cluster.key)}))
+    assert (statuses(*old), cluster.view()["status"]) == ((200, 200), "READY")
+
+    replace_key(plane.token)
+    assert statuses(*old) == (401, 401)
+    assert "no agent has used the new one" in cluster.view()["trouble"]
+    (stopping,) = until(lambda: cluster.assignments("TERMINATING"))
+    assert stopping["instanceId"] == instance["instanceId"]  # The task goes on.
+    until(lambda: any("was replaced" in it["message"] for it in function.events("Terminating")))
+    new = assertions()
+    assert (statuses(*new), cluster.view()["status"]) == ((200, 200), "READY")
+
+    refused(plane.http.delete(cluster.path), 409, "still has")
+    replace_key(plane.token)  # A host that goes on calling cannot hold up the deletion.
+    ok(plane.http.delete(cluster.path))
+    assert statuses(*new) == (401, 401)
+
+
+class Lurker:
+    """A worker's login that stays connected, claims free slots whenever it is asked, and notes what it is sent."""
+
+    def __init__(self, separate, identity, function):
+        self.address, token = worker_login(separate.plane, identity, function)
+        self.bus, self.frames, self.roll_calls = NatsBus(separate.nats.url, name="test", token=fixed(token)), [], 0
+        self.bus.subscribe(subjects.to_worker(self.address._replace(boot="*"), "*"), self.frames.append)
+
+    def compete(self):
+        self.frames.clear()
+        self.bus.subscribe(subjects.roll_call(self.address.version, "*"), self._answer)
+
+    def _answer(self, message):
+        self.roll_calls += 1
+        status = frames.encode(frames.Status(True, 1000, {}))
+        self.bus.publish(subjects.to_dispatcher(subjects.last_part(message.subject), self.address), status)
+        self.bus.publish(subjects.announcement(self.address), status)
+
+
+@pytest.mark.real
+async def test_a_host_that_keeps_its_connections_gets_no_call_once_its_key_is_replaced_or_it_is_deleted(separate):
+    plane, replicas, thread = separate.plane, separate.replicas["invocation"], asyncio.to_thread
+    agent = separate.add_host("suspect")
+    identity = HostIdentity.decode(agent.settings["cluster_key"])
+    function = plane.probe(inferenceUrl="/hold").deploy(clusters=["suspect"], maxRequestConcurrency=4)
+    streaming = grpc_function(plane).deploy(clusters=["suspect"])
+
+    async def statuses(seconds):
+        patient = {"headers": {"nvcf-poll-seconds": str(seconds)}, "timeout": seconds + DEADLINE}
+        calls = [thread(function.call, f"{it.url}/inspect", **patient) for it in replicas]
+        return [response.status_code for response in await asyncio.gather(*calls)]
+
+    async with AsyncExitStack() as stack:
+        stack.callback(plane.clear)
+        lurker = Lurker(separate, identity, function)
+        stack.push_async_callback(lurker.bus.close)
+        await lurker.bus.connected()
+        caller = stack.enter_context(Caller(grpc_url(replicas[0]), streaming))
+        await thread(caller.unary("Inspect").result)
+        assert await statuses(DEADLINE) == [200, 200]
+        held = await thread(pending_for_long, function, PATIENCE)
+        await eventually(lambda: lurker.frames)
+
+        # This replica is on a bus of its own, so it misses every notice.
+        icms_url = httpx.URL(separate.replicas["icms"][0].url)
+
+        async def to_icms(request):
+            request.url = request.url.copy_with(host=icms_url.host, port=icms_url.port)
+
+        http = httpx.AsyncClient(event_hooks={"request": [to_icms]}, trust_env=False, timeout=DEADLINE)
+        await stack.enter_async_context(http)
+        cut_off = TrustedWorkers(IcmsClient(http, fixed(plane.token)), own_bus := MemoryBus())
+        await cut_off.check()
+        await stack.enter_async_context(background(cut_off.run("cut-off")))
+        bounces = []
+        own_bus.subscribe(subjects.to_worker(lurker.address, "*"), lambda _: None)
+        own_bus.subscribe("bounce", bounces.append)
+
+        def is_screened():
+            cut_off.bus.publish(subjects.to_worker(lurker.address, "cut-off"), b"call", "bounce")
+            return bounces
+
+        replacing = ("cluster", "register", "suspect", "--server", separate.url, "--replace-key")
+        new_key = shlex.split((await thread(fnplane, *replacing, token=plane.token)).stdout)[0].partition("=")[2]
+        lurker.compete()
+        began = len(function.journal("began"))
+        replicas[1].kill()
+        await thread(separate.until_ready, replicas[1].start())
+        bound = caller.unary("Inspect", timeout=2)
+        assert await statuses(0) == [504, 504]
+        assert (await thread(function.poll, held, 0)).status_code == 504
+        assert (await thread(failure, bound.result)).code() is StatusCode.DEADLINE_EXCEEDED
+        assert (len(function.journal("began")), bool(function.pids())) == (began, True)
+        await eventually(is_screened)
+
+        function.touch("go")
+        agent.kill()
+        agent.settings["cluster_key"] = new_key
+        agent.start()
+        assert await statuses(2 * DEADLINE) == [200, 200]
+        assert lurker.roll_calls
+        assert lurker.frames == []
+
+        # A login outlasts its instance, so a deleted cluster has some although it had no instances.
+        await thread(until, lambda: len(function.instances()) == 1)
+        later = Lurker(separate, HostIdentity.decode(new_key), function)
+        stack.push_async_callback(later.bus.close)
+        await later.bus.connected()
+        function.undeploy()
+        await thread(ok, plane.http.delete(streaming.path), 204)
+        path = f"/v1/accounts/nvcf-default/clusters/{identity.cluster_id}"
+        await thread(until, lambda: plane.http.delete(path).status_code == 200)
+        agent.kill()
+        later.compete()
+        await thread(function.deploy, clusters=["local"])
+        assert await statuses(DEADLINE) == [200, 200]
+        assert later.frames == lurker.frames == []

@@ -1,0 +1,167 @@
+"""Signing out ends a console session everywhere, and its cookie is of no use without its proof."""
+
+import json
+import re
+import zipfile
+from html import unescape
+from io import BytesIO
+from uuid import uuid4
+
+import httpx
+import pytest
+
+from fnplane_apikeys.sessions.service import MAX_SESSIONS_PER_USER
+from fnplane_core.clients.apikeys import SESSION_PATH
+from tests.e2e.commands import Daemon, Up
+from tests.e2e.console import FUNCTIONS, MARK, Page
+from tests.e2e.plane import bearer, ok, refused
+from tests.e2e.sign_on import CLIENT_ID, CLIENT_SECRET, SignOn
+from tests.e2e.tasks import Task
+from tests.waiting import until
+
+pytestmark = pytest.mark.xdist_group("console-sessions")
+
+
+@pytest.fixture(scope="module")
+def up(tmp_path_factory):
+    with SignOn() as provider:
+        oidc = {"oidc_issuer": provider.url, "oidc_client_id": CLIENT_ID, "oidc_client_secret": CLIENT_SECRET}
+        issuers = json.dumps([{"issuer": provider.url, "audience": CLIENT_ID}])
+        with Up(tmp_path_factory.mktemp("sessions"), trusted_issuers=issuers, **oidc) as up:
+            yield up
+            up.stop()
+
+
+@pytest.fixture
+def page(up):
+    with Page(up.plane.url) as page:
+        yield page
+    up.plane.clear()
+
+
+@pytest.fixture
+def replica(up):
+    """The address of `serve ui` beside `up`."""
+    secret = (up.data_dir / "session-secret").read_text().strip()
+    daemon = Daemon(up.directory, "serve", "ui", "--port", 0, server=up.plane.url, session_secret=secret).start()
+    try:
+        yield "http://127.0.0.1:" + daemon.until_it_says(r"is up at \S+:(\d+)")[1]
+    finally:
+        daemon.kill()
+
+
+def allow_at_provider(page, url):
+    """Returns the answer with which the provider sends the browser back to the console."""
+    back = page.get(unescape(re.search(r'href="([^"]+)">Allow', page.get(url).text)[1]))
+    assert (back.status_code, back.headers.get("set-cookie")) == (200, None)
+    return dict(back.url.params)
+
+
+def sign_in_at_provider(page):
+    ok(page.post("/ui/oidc/callback", json=allow_at_provider(page, ok(page.post("/ui/oidc"))["url"])))
+
+
+def test_after_signing_out_no_copy_of_the_cookie_works_on_any_replica_or_after_a_restart(up, replica, page):
+    def statuses(headers):
+        return {up.plane.anonymous.get(url + FUNCTIONS, headers=headers).status_code for url in (up.plane.url, replica)}
+
+    def sign_out(*copies):
+        assert all(statuses(copy) == {200} for copy in copies)
+        ok(page.delete("/ui/session"), 204)
+        assert all(statuses(copy) == {401} for copy in copies)
+        return copies
+
+    key, ended = up.plane.key("list_functions")["value"], []
+    with Page(up.plane.url) as elsewhere:
+        elsewhere.sign_in(key)
+        staying = elsewhere.copy_headers()
+    for credential in (None, (up.data_dir / "bootstrap-secret").read_text(), up.plane.token, key):
+        page.sign_in(credential)
+        ended += sign_out(page.copy_headers())
+    for credential in (key, up.plane.token):
+        ok(up.plane.anonymous.get("/v2/nvcf/functions", headers=bearer(credential)))
+
+    page.sign_in(key)
+    ended.append(page.copy_headers())
+    page.sign_in()  # A sign-in ends the one that it replaces, and so does one at the provider.
+    ended.append(page.copy_headers())
+    sign_in_at_provider(page)
+    first = page.copy_headers()
+    ok(page.put("/ui/session"), 204)
+    assert page.copy_headers() != first
+    ended += sign_out(first, page.copy_headers())
+
+    up.kill()
+    assert up.plane.anonymous.get(replica + FUNCTIONS, headers=first).status_code == 503
+    up.start()
+    for copy in ended:
+        assert statuses(copy) == {401}
+        refused(up.plane.anonymous.put("/ui/session", headers=copy), 401)
+        assert "caller" not in ok(up.plane.anonymous.get("/ui/session", headers=copy))
+    assert statuses(staying) == {200}
+
+
+def test_signing_out_ends_the_sessions_open_calls(up, page):
+    function = up.plane.probe().deploy()
+    page.sign_in()
+    waiting = up.plane.threads.submit(page.post, f"/ui/call/{function.id}/hold")
+    until(lambda: function.journal("began"))
+    ok(page.delete("/ui/session"), 204)
+    refused(waiting.result(), 401, "has ended")
+    until(lambda: function.journal("closed"))
+
+    page.sign_in()
+    function.touch("event-0")
+    with page.stream("POST", f"/ui/call/{function.id}/events") as stream:
+        pieces = stream.iter_raw()
+        assert next(pieces).startswith(b"data:")
+        ok(page.delete("/ui/session"), 204)
+        with pytest.raises(httpx.RemoteProtocolError):
+            list(pieces)
+
+
+def test_the_cookie_alone_opens_nothing_and_a_link_opens_one_file_for_one_session(up, page):
+    task = Task.process(up.plane, "(results / 'out').mkdir(); report(100, name='out')", resultHandlingStrategy="UPLOAD")
+    path = "/ui/api" + until(lambda: [it["downloadUrl"] for it in task.results() if "downloadUrl" in it])[0]
+    page.sign_in()
+    link = ok(page.post("/ui/downloads", json={"path": path}))["url"]
+    refused(page.post("/ui/downloads", json={"path": FUNCTIONS}), 400, "path")
+    http, cookie = up.plane.anonymous, {"cookie": page.copy_headers()["cookie"]}
+    assert zipfile.is_zipfile(BytesIO(ok(http.get(link, headers=cookie))))
+
+    with Page(up.plane.url) as other:
+        other.sign_in()
+        refused(other.get(link), 401)
+        for proof in ("", "none", other.headers[MARK]):
+            collected = cookie | {MARK: proof}
+            for method, url in [("GET", FUNCTIONS), ("GET", path), ("PUT", "/ui/session"), ("POST", "/ui/downloads")]:
+                refused(http.request(method, url, headers=collected), 401)
+            assert "caller" not in ok(http.get("/ui/session", headers=collected))
+            ok(http.delete("/ui/session", headers=collected), 204)
+    refused(http.get(link), 401)
+    refused(http.get(link.replace(task.id, str(uuid4())), headers=cookie), 401)
+    ok(page.get(FUNCTIONS))
+    ok(page.delete("/ui/session"), 204)
+    refused(http.get(link, headers=cookie), 401)
+
+
+def test_a_sign_in_that_another_page_began_is_not_finished_with_its_planted_cookie(up, page):
+    with Page(up.plane.url) as other:
+        url = ok(other.post("/ui/oidc"))["url"]
+        page.cookies.update(other.cookies)
+        refused(page.post("/ui/oidc/callback", json=allow_at_provider(page, url)), 401, "not begun in this browser")
+        other.cookies.update(page.cookies)
+        refused(other.get(FUNCTIONS), 401)
+    sign_in_at_provider(page)
+    ok(page.get(FUNCTIONS))
+
+
+def test_a_user_has_a_bounded_number_of_sessions_and_ends_nobody_elses(up):
+    def start(key):
+        return bearer(ok(up.plane.anonymous.post(SESSION_PATH, headers=bearer(key["value"])))["id"])
+
+    busy, namesake = (up.plane.key("list_functions", owner="ada") for _ in range(2))
+    sessions = [start(namesake), *(start(busy) for _ in range(MAX_SESSIONS_PER_USER + 1))]
+    statuses = [up.plane.anonymous.get(SESSION_PATH, headers=it).status_code for it in sessions]
+    assert (statuses[0], statuses.count(401), statuses[-1]) == (204, 1, 204)
+    refused(up.plane.anonymous.get("/v2/nvcf/functions", headers=sessions[0]), 401)

@@ -1,0 +1,231 @@
+"""Backups of a plane that is serving, and what a restore makes of the work that was under way."""
+
+import json
+import random
+import shutil
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import pytest
+
+from fnplane.backup import sealed
+from tests.e2e.commands import FNPLANE, Up, complaint, environment
+from tests.e2e.plane import CONTAINER, Function, ok, refused
+from tests.e2e.played import PlayedCluster
+from tests.e2e.registries import CREDENTIALS, add, login
+from tests.e2e.tasks import Task
+from tests.e2e.tenants import Tenant, share
+from tests.e2e.test_assets import ASSETS, create, link_to
+from tests.e2e.test_backup import PASSPHRASE, backup, frames_of, query, remote, restore, succeeded, target  # noqa: F401
+from tests.waiting import DEADLINE, until
+
+pytestmark = pytest.mark.slow
+
+MIB = 1 << 20
+WEIGHTS = random.Random(0).randbytes(2 * MIB)
+SAVES_WEIGHTS = f"import random; (results / 'weights').write_bytes(random.Random(0).randbytes({len(WEIGHTS)}))"
+
+
+def finished_task(plane, program=SAVES_WEIGHTS):
+    task = Task.process(plane, program, resultHandlingStrategy="UPLOAD")
+    task.until("COMPLETED")
+    until(task.results)
+    return task
+
+
+def on(plane, task):
+    """The same task, as another plane has it."""
+    moved = object.__new__(Task)
+    vars(moved).update(vars(task), http=plane.http)
+    return moved
+
+
+def files_of(task):
+    return {name: data for result in task.results() for name, data in task.download(result).items()}
+
+
+def content_of(plane, asset):
+    return ok(plane.anonymous.get(link_to(plane, asset)))
+
+
+def populate(plane):
+    """A task that has ended, one that runs, and one that its agent has yet to start."""
+    cluster = PlayedCluster(plane)
+    where = {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}
+    estate = SimpleNamespace(
+        cluster=cluster,
+        running=Task.process(plane, "mark('starts'); report(1); wait('never')"),
+        queued=Task(plane, {"containerImage": CONTAINER["containerImage"], "gpuSpecification": where}),
+        done=finished_task(plane),
+        asset=create(plane, b"content 0"),
+        credential=add(plane, "registry.example"),
+    )
+    estate.running.until("RUNNING")
+    until(lambda: cluster.assignments("PENDING"))
+    return estate
+
+
+@contextmanager
+def steady_writes(plane, estate):
+    """Keep making, changing and deleting things that are stored in more than one place."""
+    made, stop = [], threading.Event()
+
+    def function(number):
+        made.append(plane.register(CONTAINER | {"secrets": [{"name": "KEY", "value": str(number)}]}))
+        if len(made) > 3:
+            ok(plane.http.delete(made.pop(0).path), 204)
+
+    def asset(number):
+        ok(plane.anonymous.put(estate.asset["uploadUrl"], content=b"content %d" % number))
+
+    def credential(number):
+        secret = {"name": "main", "value": login(f"me:{number}")}
+        ok(plane.http.patch(f"{CREDENTIALS}/{estate.credential}", json={"secret": secret}))
+
+    def repeat(write):
+        number = 0
+        while not stop.wait(0.02):
+            write(number := number + 1)
+        return number
+
+    with ThreadPoolExecutor() as threads:
+        writers = [threads.submit(repeat, write) for write in (function, asset, credential)]
+        try:
+            until(lambda: len(made) >= 3)
+            yield
+        finally:
+            stop.set()
+    assert all(writer.result() for writer in writers)
+
+
+def assert_restored(plane, estate):
+    assert files_of(on(plane, estate.done)) == {"weights": WEIGHTS}
+    assert content_of(plane, estate.asset).startswith(b"content ")
+    estate.cluster.plane = plane
+    assert estate.cluster.assignments("PENDING") == []
+    for task in (estate.running, estate.queued):
+        assert "restored from a backup" in on(plane, task).error()
+    on(plane, estate.running).until_gone()
+    assert estate.running.marks("starts") == 1
+
+    versions = ok(plane.http.get("/v2/nvcf/functions"))["functions"]
+    assert versions
+    for version in versions:
+        function = Function(plane, version, None)
+        ok(function.try_deploy(gpu=estate.cluster.gpu, instanceType=f"T.{estate.cluster.gpu}_1x"))
+        (assignment,) = until(lambda: estate.cluster.assignments("PENDING"))
+        launch = assignment["launch"]
+        assert ok(estate.cluster.read(assignment, "secrets", launch["secretsPath"]))["data"]["data"]["KEY"].isdigit()
+        assert ok(estate.cluster.read(assignment, "pull", launch["pullSecretsPath"]))["data"]["data"]
+        function.undeploy()
+        estate.cluster.report(assignment, "ENDED")
+        until(lambda: not estate.cluster.assignments("PENDING"))
+
+
+@pytest.fixture(scope="module")
+def origin(tmp_path_factory):
+    """A plane that goes on serving, and a backup that was taken of it under steady writes."""
+    directory = tmp_path_factory.mktemp("origin")
+    with Up(directory) as up:
+        estate, file = populate(up.plane), directory / "plane.backup"
+        with steady_writes(up.plane, estate):
+            succeeded(backup(file, "--data-dir", up.data_dir))
+        yield SimpleNamespace(up=up, estate=estate, file=file)
+
+
+def test_a_backup_taken_under_writes_restores_whole_and_reruns_no_task(origin, target, tmp_path):  # noqa: F811
+    for _ in range(2):
+        succeeded(restore(origin.file, "--data-dir", tmp_path / "data", **target))
+    with Up(tmp_path, **target) as up:
+        assert_restored(up.plane, origin.estate)
+
+
+@pytest.mark.real
+def test_so_does_one_taken_from_cassandra(remote, tmp_path):  # noqa: F811
+    file = tmp_path / "plane.backup"
+    with Up(tmp_path, **remote) as up:
+        estate = populate(up.plane)
+        with steady_writes(up.plane, estate):
+            succeeded(backup(file, "--data-dir", up.data_dir, **remote))
+    (home := tmp_path / "home").mkdir()
+    succeeded(restore(file, "--data-dir", home / "data"))
+    with Up(home) as up:
+        assert_restored(up.plane, estate)
+
+
+def test_files_that_go_during_a_piped_backup_leave_no_row_behind(origin, tmp_path):
+    plane = origin.up.plane
+    *kept, deleted = sorted([finished_task(plane), finished_task(plane)], key=lambda task: task.id)
+    replaced, removed = create(plane, b"before"), create(plane, b"removed")
+    options = {"env": environment(passphrase=PASSPHRASE), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen([*FNPLANE, "backup", "-", "--data-dir", origin.up.data_dir], **options) as taking:
+        raw = taking.stdout.read(MIB)  # It now waits for us, within the first task's file.
+        ok(plane.anonymous.put(replaced["uploadUrl"], content=b"after"))
+        ok(plane.http.delete(f"{ASSETS}/{removed['assetId']}"), 204)
+        ok(plane.http.delete(deleted.path), 204)
+        until(lambda: not (origin.up.data_dir / "blobs/tasks" / deleted.id).exists())
+        later = plane.register(CONTAINER)
+        raw += taking.stdout.read()
+        assert (taking.wait(DEADLINE), taking.stderr.read()[:5]) == (0, b"Wrote")
+
+    command = [*FNPLANE, "restore", "-", "--data-dir", tmp_path / "data"]
+    assert b"damaged" in subprocess.run(command, input=raw[: 3 * MIB], **options).stderr
+    assert not (tmp_path / "data").exists()
+    subprocess.run(command, input=raw, check=True, **options)
+    with Up(tmp_path) as up:
+        assert files_of(on(up.plane, kept[0])) == {"weights": WEIGHTS}
+        assert content_of(up.plane, replaced) == b"after"
+        refused(up.plane.http.get(f"{ASSETS}/{removed['assetId']}"), 404)
+        refused(up.plane.http.get(later.path), 404)
+        until(lambda: up.plane.http.get(deleted.path).status_code == 404)
+
+
+def test_a_backup_without_the_files_that_the_store_names_is_refused(origin, tmp_path):
+    result = backup(tmp_path / "new.backup", "--data-dir", origin.up.data_dir, "--blobs", tmp_path / "elsewhere")
+    assert "FNPLANE_BLOBS" in complaint(result)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_rows_that_were_read_at_different_moments_are_repaired(origin, tmp_path):
+    plane, cluster = origin.up.plane, PlayedCluster(origin.up.plane, capacity=3)
+    (unlisted, _), (unclaimed, lost), (undeployed, _) = (cluster.run() for _ in range(3))
+    team, revoked = Tenant(plane), plane.key("invoke_function")
+    share(unlisted, team.id)
+    succeeded(backup(tmp_path / "whole.backup", "--data-dir", origin.up.data_dir))
+    succeeded(restore(tmp_path / "whole.backup", "--data-dir", torn := tmp_path / "torn"))
+    for statement in (
+        "DELETE FROM api_rollout",
+        "DELETE FROM api_function_owner",
+        "DELETE FROM api_sharing_lead",
+        "DELETE FROM icms_cluster_name",
+        f"DELETE FROM tasks_errand WHERE task_id = '{origin.estate.done.id.replace('-', '')}'",
+        f"DELETE FROM apikeys_key_digest WHERE owner_id = '{revoked['headers']['Key-Owner-Id']}'",
+        f"DELETE FROM api_version WHERE id = '{undeployed.version_id.replace('-', '')}'",
+        f"""UPDATE icms_ledger SET claims = json_remove(claims, '$."{lost["instanceId"]}"')""",
+    ):
+        query(torn, statement)
+    succeeded(backup(tmp_path / "torn.backup", "--data-dir", torn))
+    manifest, *rest = frames_of(tmp_path / "torn.backup")
+    with sealed.writing(tmp_path / "ring.backup", PASSPHRASE) as write:
+        for frame in [json.dumps(json.loads(manifest) | {"is_snapshot": False}).encode(), *rest]:
+            write(frame, compress=False)
+    succeeded(restore(tmp_path / "ring.backup", "--data-dir", tmp_path / "data"))
+    shutil.rmtree(torn)
+
+    def states():
+        return {it["launch"]["versionId"]: it["state"] for it in cluster.assignments()}
+
+    with Up(tmp_path) as up:
+        cluster.plane = unlisted.plane = up.plane
+        wanted = {unlisted.version_id: "RUNNING", unclaimed.version_id: "PENDING", undeployed.version_id: "TERMINATING"}
+        until(lambda: states() == wanted)
+        shared = ok(up.plane.http.get("/v2/nvcf/functions", headers=team.headers))["functions"]
+        assert [it["id"] for it in shared] == [unlisted.id]
+        unlisted.undeploy()
+        until(lambda: states()[unlisted.version_id] == "TERMINATING")
+        refused(up.plane.http.post("/v1/accounts/lab/clusters", json=cluster.registration), 400, "already exists")
+        assert up.plane.http.get(f"/v1/keys/{revoked['id']}", headers=revoked["headers"]).status_code == 404
+        until(lambda: not (up.data_dir / "blobs/tasks" / origin.estate.done.id).exists())

@@ -1,0 +1,273 @@
+"""What is open when its caller loses the right to it, or when the platform stops."""
+
+import json
+import time
+from collections import Counter
+from contextlib import ExitStack, closing
+from datetime import UTC, datetime, timedelta
+
+import httpx
+import pytest
+from grpc import StatusCode
+from websockets.exceptions import ConnectionClosed, InvalidStatus
+
+from fnplane_invocation.revocations import CHECK_SECONDS
+from tests.e2e.commands import Up
+from tests.e2e.lasting import (
+    Caller,
+    dial,
+    doors_of,
+    embedded_only,
+    failure,
+    grpc_function,
+    grpc_url,
+    naming,
+    websocket_function,
+)
+from tests.e2e.llms import CHAT, HELLO, llm
+from tests.e2e.machine_faults import SteppedClock
+from tests.e2e.plane import bearer, ok, policy, refused
+from tests.e2e.provider import Provider
+from tests.e2e.tenants import EVERYTHING, Tenant, share, unshare, until_answered
+from tests.e2e.test_delegation import delegate
+from tests.waiting import DEADLINE, throughout, until
+
+
+def deployed(*functions, **specification):
+    for function in functions:
+        ok(function.try_deploy(**specification))
+    return [function.until_status("ACTIVE") for function in functions]
+
+
+def opened(stack, door, function, credential, **options):
+    ws = stack.enter_context(dial(door, credential | {"function-id": function.id}, **options))
+    ws.recv(DEADLINE)
+    return ws
+
+
+def opened_with_a_brief_key(stack, door, function):
+    """If a key has expired before a busy machine could use it, the next lasts longer."""
+    for seconds in (4, 12, 36):
+        expiry = datetime.now(UTC) + timedelta(seconds=seconds)
+        try:
+            key = function.plane.key("invoke_function", expires_at=expiry.isoformat())
+            return opened(stack, door, function, bearer(key["value"]))
+        except (AssertionError, InvalidStatus, ConnectionClosed):
+            if datetime.now(UTC) < expiry:
+                raise
+    raise AssertionError("Every key expired before it had opened a WebSocket.")
+
+
+def close_code(ws):
+    """Read to the end, and return the code of the close frame that came."""
+    with pytest.raises(ConnectionClosed) as closed:
+        for _ in iter(lambda: ws.recv(DEADLINE), None):
+            pass
+    return closed.value.rcvd and closed.value.rcvd.code
+
+
+def echoes(ws):
+    ws.send("still here")
+    return ws.recv(DEADLINE) == "still here"
+
+
+def codes_seen_by(function, count):
+    until(lambda: len(function.journal("closed")) >= count)
+    return [entry["code"] for entry in function.journal("closed")]
+
+
+def token_of(plane, function, credential):
+    return bearer(ok(delegate(plane, f"functions/{function.id}", credential))["access_token"])
+
+
+def revoke(plane, key):
+    ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
+
+
+def test_every_kind_of_call_ends_with_its_key(request, plane):
+    chat, rpc, plain, model = websocket_function(plane), grpc_function(plane), plane.probe(), llm(plane)
+    deployed(chat, maxRequestConcurrency=8), deployed(rpc, plain, model)
+    key, doors = plane.key("invoke_function"), [httpx.URL(plane.url), *doors_of(request)]
+    mine = bearer(key["value"])
+    with ExitStack() as stack:
+        sockets = [opened(stack, door, chat, it) for door in doors for it in (mine, token_of(plane, chat, mine))]
+        anothers = opened(stack, doors[0], chat, bearer(plane.key("invoke_function")["value"]))
+        held = stack.enter_context(Caller(doors[1], rpc)).stream("Hold", **mine)
+        next(held)
+        events = plain.call("/events", headers=mine, stream=True)
+        stack.callback(events.close)
+        asked = {"model": model.model, "messages": HELLO, "stream": True, "test": {"hold": "stream"}}
+        answer = stack.enter_context(plane.http.stream("POST", CHAT, json=asked, headers=mine))
+
+        revoke(plane, key)
+        assert [close_code(ws) for ws in sockets] == [1008] * len(sockets)
+        assert codes_seen_by(chat, len(sockets)) == [1008] * len(sockets)
+        assert failure(lambda: list(held)).code() is StatusCode.PERMISSION_DENIED
+        with Caller(doors[-1], rpc) as other:  # The revoked binding, whose connection is open, had the only slot.
+            other.inspect(timeout=20)
+        with pytest.raises(httpx.RemoteProtocolError):
+            events.read()
+        lines = []
+        with pytest.raises(httpx.RemoteProtocolError):
+            lines.extend(filter(None, answer.iter_lines()))
+        assert json.loads(lines[-1].removeprefix("data:"))["error"]["type"] == "permission_error"
+        until(lambda: all(function.journal("closed") for function in (rpc, plain, model)))
+        assert echoes(anothers)
+
+
+def test_a_queued_call_ends_with_its_key(plane):
+    function, key = plane.probe().deploy(), plane.key("invoke_function")
+    with closing(function.call("/events", stream=True)):
+        queued = function.call_soon("/inspect?tag=queued", headers=bearer(key["value"]))
+        function.until_queued(1)
+        revoke(plane, key)
+        refused(queued.result(), 403, "revoked")
+
+
+@embedded_only  # Another replica may learn of it a moment later, and give its own queued call the slot meanwhile.
+def test_a_revoked_keys_queued_call_does_not_get_the_slot_that_its_running_call_frees(plane):
+    function, key = plane.probe().deploy(), plane.key("invoke_function")
+    running = function.call_soon("/hold?tag=running", headers=bearer(key["value"]))
+    until(lambda: function.journal("began"))
+    throughout(CHECK_SECONDS, lambda: not running.done())
+    queued = function.call_soon("/inspect?tag=queued", headers=bearer(key["value"]))
+    function.until_queued(1)
+    revoke(plane, key)
+    for call in (running, queued):
+        refused(call.result(), 403, "revoked")
+    assert [call["tag"] for call in function.journal("began")] == ["running"]
+
+
+def test_suspending_narrowing_and_unsharing_end_what_they_no_longer_allow(plane):
+    chat, team, door = websocket_function(plane).deploy(maxRequestConcurrency=8), Tenant(plane), httpx.URL(plane.url)
+    share(chat, team.id)
+    keys = suspended, narrowed, unscoped, widened = [plane.key("invoke_function") for _ in range(4)]
+    tokens = [token_of(plane, chat, bearer(key["value"])) for key in keys]
+    with ExitStack() as stack:
+        until_answered(200, chat, team.headers, method="GET")
+        *ending, lasting = [opened(stack, door, chat, it) for it in (team.headers, *tokens)]
+        unshare(chat)
+        status = f"/v1/admin/users/{suspended['owner_id']}/status"
+        ok(plane.http.put(status, json={"status": "SUSPENDED"}))
+        for key, allowed in (
+            (narrowed, policy("invoke_function", resources=[("authorized-functions", "*")])),
+            (unscoped, policy("list_functions")),
+            (widened, policy("invoke_function", "list_functions", resources=EVERYTHING)),
+        ):
+            path = f"/v1/keys/{key['id']}/authorizations"
+            ok(plane.http.put(path, json={"authorizations": allowed}, headers=key["headers"]))
+        assert [close_code(ws) for ws in ending] == [1008] * 4
+        assert echoes(lasting)
+    for token in tokens[:3]:
+        until_answered(403, chat, token, method="GET")
+    ok(plane.http.put(status, json={"status": "ACTIVE"}))
+    until_answered(200, chat, tokens[0], method="GET")
+
+
+@pytest.mark.real
+def test_a_keys_expiry_ends_a_call_but_a_tokens_expiry_and_a_step_of_the_clock_do_not(tmp_path):
+    clock = SteppedClock(tmp_path / "clock")
+    with Up(tmp_path, **clock.environment) as up, ExitStack() as stack:
+        plane, door = up.plane, httpx.URL(up.plane.url)
+        chat = websocket_function(plane).deploy(maxRequestConcurrency=4)
+        for_a_day = bearer(plane.key("invoke_function")["value"])
+        lasting = [opened(stack, door, chat, it) for it in (for_a_day, token_of(plane, chat, for_a_day), naming(chat))]
+        assert close_code(opened_with_a_brief_key(stack, door, chat)) == 1008
+
+        clock.set(30 * 3600)
+        until(lambda: chat.call(method="GET", headers=for_a_day).status_code == 403)
+        throughout(2, lambda: all(map(echoes, lasting)))
+
+
+@pytest.mark.real
+def test_an_outside_tokens_calls_and_delegated_tokens_end_with_its_account_or_client(tmp_path):
+    with Provider() as provider, ExitStack() as stack:
+        issuers = [
+            {"issuer": provider.url, "audience": "fnplane", "clients": True},
+            {"issuer": "urn:lab", "audience": "fnplane", "jwks_url": f"{provider.url}/keys", "account": "lab"},
+        ]
+        plane = stack.enter_context(Up(tmp_path, trusted_issuers=json.dumps(issuers))).plane
+        chat, door = websocket_function(plane).deploy(maxRequestConcurrency=4), httpx.URL(plane.url)
+        share(chat, "*")
+        ok(plane.http.post("/v2/nvcf/accounts/lab", json={"name": "first-lab"}))
+        ok(plane.http.post("/v2/nvcf/accounts/shop", json={"name": "shop", "adminClientId": "till"}))
+        given = {"scope": "invoke_function", "iat": int(time.time())}
+        outside = [bearer(provider.token(**given, **claims)) for claims in ({"iss": "urn:lab"}, {"sub": "till"})]
+        tokens = [token_of(plane, chat, it) for it in outside]
+        sockets = [opened(stack, door, chat, it) for it in (*outside, *tokens)]
+
+        assert plane.http.delete("/v2/nvcf/accounts/lab").is_success
+        ok(plane.http.post("/v2/nvcf/accounts/lab", json={"name": "second-lab"}))
+        assert plane.http.patch(
+            "/v2/nvcf/accounts/shop/clients/disassociate", json={"adminClientId": "till"}
+        ).is_success
+        assert [close_code(ws) for ws in sockets] == [1008] * 4
+        for token in tokens:
+            refused(chat.call(method="GET", headers=token), 403)
+
+
+@pytest.mark.real
+def test_an_outage_of_apikeys_ends_no_call_and_the_stop_of_a_replica_or_gateway_closes_with_1012(separate):
+    plane, gateway = separate.plane, separate.replicas["gateway"][0]
+    replicas, apikeys = separate.replicas["invocation"], separate.replicas["apikeys"]
+    chat = websocket_function(plane).deploy(maxRequestConcurrency=4)
+    key = bearer(plane.key("invoke_function")["value"])
+    try:
+        with ExitStack() as stack:
+            # The gateway takes the replicas in turn.
+            sockets = [opened(stack, httpx.URL(plane.url), chat, key) for _ in range(2)]
+            direct = [opened(stack, grpc_url(replica), chat, key) for replica in replicas]
+            for daemon in apikeys:
+                daemon.kill()
+            throughout(2, lambda: all(map(echoes, sockets + direct)))
+            for daemon in (replicas[0], gateway):
+                daemon.process.terminate()
+            assert [close_code(ws) for ws in (*sockets, direct[0])] == [1012] * 3
+            assert codes_seen_by(chat, 3) == [1012] * 3
+            for daemon in (replicas[0], gateway):
+                daemon.until_stopped()
+            assert echoes(direct[1])
+    finally:
+        for daemon in (*apikeys, replicas[0], gateway):
+            daemon.kill()
+            daemon.start()
+        separate.until_ready()
+        plane.clear()
+
+
+def test_a_stop_closes_websockets_between_frames_and_ends_idle_grpc_streams(tmp_path):
+    with Up(tmp_path) as up, ExitStack() as stack:
+        chat, rpc = deployed(websocket_function(up.plane), grpc_function(up.plane), maxRequestConcurrency=5)
+        doors, admin = (httpx.URL(up.plane.url), grpc_url(up)), naming(chat)
+        caller = stack.enter_context(Caller(doors[1], rpc))
+        idle = caller.conversation(stack, b"hello")
+        assert next(idle) == b"HELLO"
+        busy = caller.stream("Hold")
+        next(busy)
+        sockets = [opened(stack, door, chat, admin, compression=None) for door in doors for _ in range(2)]
+        flooded, half_sent = sockets[1:3]
+        flooded.send("flood")
+        flooded.recv(DEADLINE)
+        stalled = opened(stack, doors[0], chat, admin, compression=None)
+        for ws in (half_sent, stalled):  # The second never finishes its frame, so it is cut off.
+            ws.socket.sendall(b"\x81\xfe\1\0\0\0\0\0ha")
+        with half_sent.protocol_mutex:  # Its answer to the close frame must wait for the rest of its message.
+            up.process.terminate()
+            assert close_code(sockets[0]) == 1012
+            half_sent.socket.sendall(b"f" * 254)
+        assert [close_code(ws) for ws in (*sockets, stalled)] == [1012] * 5
+        assert Counter(codes_seen_by(chat, 5)) == {1012: 4, None: 1}
+        assert failure(lambda: next(idle)).code() is StatusCode.UNAVAILABLE
+        rpc.touch("go")
+        assert list(busy) == [b"released"]
+        up.until_stopped()
+
+
+@pytest.mark.real
+@embedded_only
+def test_an_instance_that_is_stopped_closes_its_websockets_with_1012(request, plane):
+    chat = websocket_function(plane).deploy(maxRequestConcurrency=2, drainTimeout="PT1S")
+    with ExitStack() as stack:
+        sockets = [opened(stack, door, chat, naming(chat)) for door in (httpx.URL(plane.url), *doors_of(request))]
+        chat.undeploy()
+        assert [close_code(ws) for ws in sockets] == [1012, 1012]

@@ -1,0 +1,91 @@
+"""What another Unix user of the machine can do to an `up` on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+from functools import partial
+
+import pytest
+
+from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from fnplane_core.service.loopback import user_at
+from tests.containers.packages import need
+from tests.e2e.commands import FNPLANE, Up, complaint, fnplane
+from tests.e2e.plane import ok
+
+OWNER, STRANGER = 41001, 41002
+
+
+def as_user(uid):
+    """The start of a command line for that user. It keeps the right to files, as the checkout may be in root's home."""
+    keep = "+dac_override"
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--inh-caps", keep, "--ambient-caps", keep]
+
+
+def status_for(uid, url, *options):
+    command = [
+        *as_user(uid),
+        "curl",
+        "-q",
+        "--silent",
+        "--noproxy",
+        "*",
+        "--write-out",
+        "\n%{http_code}",
+        url,
+        *options,
+    ]
+    return int(subprocess.run(command, capture_output=True, text=True, check=True).stdout.rpartition("\n")[2])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
+    need({"curl": "curl", "setpriv": "util-linux"})
+    up = Up(tmp_path, "--host", host, program=[*as_user(OWNER), *FNPLANE], PYTHONDONTWRITEBYTECODE=1)
+    try:
+        url = up.launch().until_it_says(r"is up at (\S+),")[1]
+        owner = ("-H", f"Key-Issuer-Id: {FUNCTIONS_SERVICE}", "-H", "Key-Owner-Id: me")
+        page = ("-H", f"Origin: {url}", "-H", "Sec-Fetch-Site: same-origin", "-H", "Fnplane-Console: 1")
+        for uid, allowed in [(OWNER, True), (0, True), (STRANGER, False)]:
+            ask = partial(status_for, uid)
+            assert ask(f"{url}/v1/admin/keys", "-X", "POST") == (200 if allowed else 403)
+            assert ask(f"{url}/v1/keys", *owner) == (200 if allowed else 403)
+            assert ask(f"{url}/ui/session", "--json", json.dumps({}), *page) in ((200, 204) if allowed else (403,))
+        secret = (up.data_dir / "bootstrap-secret").read_text().strip()
+        assert status_for(STRANGER, f"{url}/v1/admin/keys", "-XPOST", "-H", f"Authorization: Bearer {secret}") == 200
+        up.stop()
+    finally:
+        up.kill()
+
+
+def test_a_connection_has_a_user_only_while_its_client_has_it_open():
+    """Linux shows a closed socket as root's, which would let in anyone who sent a request and hung up."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.create_connection(server.getsockname())
+        accepted, peer = server.accept()
+        with accepted:
+            assert user_at(peer, server.getsockname()) == os.geteuid()
+            client.shutdown(socket.SHUT_WR)
+            assert user_at(peer, server.getsockname()) == os.geteuid()
+            client.close()
+            assert user_at(peer, server.getsockname()) is None
+        assert user_at(server.getsockname(), ("127.0.0.1", 1)) is None, "A listener is not a client."
+
+
+def test_nobody_else_can_answer_for_localhost(tmp_path):
+    """`localhost` is `::1` first, and a server there would be sent the owner's credentials."""
+    with Up(tmp_path) as up:
+        port = int(up.settings["port"])
+        with pytest.raises(OSError, match="in use"):
+            socket.create_server(("::1", port), family=socket.AF_INET6)
+        ok(up.plane.anonymous.get(f"http://localhost:{port}/health"))
+        up.stop()
+    with socket.create_server(("::1", port), family=socket.AF_INET6):
+        assert "on ::1" in complaint(fnplane("up", "--data-dir", up.data_dir, "--port", port, "--grpc-port", 0))
+    with socket.create_server(("127.0.0.1", port)) as squatter:
+        assert "is not running" in fnplane("list", "--data-dir", up.data_dir).stderr
+        squatter.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            squatter.accept()

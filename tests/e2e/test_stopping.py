@@ -1,0 +1,179 @@
+"""Calls and polls while `up`, a replica, a gateway or an agent stops, and results that outlast them."""
+
+import os
+from contextlib import ExitStack, closing
+from http.client import HTTPResponse
+from uuid import uuid4
+
+import grpc
+import httpx
+import pytest
+
+from fnplane_relay.worker.results import INLINE_BYTES
+from tests.e2e.commands import Up
+from tests.e2e.lasting import Caller, failure, grpc_url
+from tests.e2e.llms import chat, failed, llm
+from tests.e2e.machine_faults import SmallDisk, SteppedClock
+from tests.e2e.plane import in_days, ok, refused
+from tests.e2e.polling import accepted, output_dir, pending, pending_for_long, pending_with, unzipped
+from tests.e2e.separate import status_of
+from tests.waiting import until
+
+QUEUED = 500
+
+
+def did_not_run(response):
+    refused(response, 503, "did not run")
+    assert response.headers["retry-after"]
+
+
+def poll_at(url, function, first):
+    return function.plane.http.get(
+        f"{url}/v2/nvcf/pexec/status/{first.headers['nvcf-reqid']}", headers={"nvcf-poll-seconds": "3600"}
+    )
+
+
+def test_a_stopping_up_refuses_what_has_not_run(tmp_path):
+    with Up(tmp_path) as up, ExitStack() as stack:
+        plane = up.plane
+        busy, model = plane.probe(inferenceUrl="/hold"), llm(plane)
+        ok(model.try_deploy(minInstances=0))
+        running = busy.deploy().call_soon("/hold")
+        until(lambda: busy.journal("began"))
+        queued = [stack.enter_context(plane.connect()) for _ in range(QUEUED)]
+        for number, connection in enumerate(queued):
+            connection.sendall(busy.raw_pexec() if number % 2 else busy.raw_request("/hold"))
+        busy.until_queued(QUEUED)
+
+        up.process.terminate()
+        for connection in queued:
+            with closing(HTTPResponse(connection)) as response:
+                response.begin()
+                assert (response.status, response.headers["retry-after"]) == (503, "1")
+                assert b"did not run" in response.read()
+        did_not_run(busy.call())
+        did_not_run(busy.pexec())
+        did_not_run(plane.http.post(f"/v2/nvcf/exec/{busy.ids}", json={"requestBody": 1}))
+        failed(chat(model), 503, "did not run")
+        with Caller(grpc_url(up), busy) as caller:
+            error = failure(caller.unary("Inspect").result)
+        assert (error.code(), "did not run" in error.details()) == (grpc.StatusCode.UNAVAILABLE, True)
+        assert status_of(f"{plane.url}/ready") == 503
+
+        busy.touch("go")
+        ok(running.result())
+        up.until_stopped()
+        assert len(busy.journal("began")) == 1
+
+
+def test_a_stopping_up_cuts_what_outlasts_it_and_keeps_every_result(tmp_path):
+    with Up(tmp_path, shutdown_seconds=1) as up, ExitStack() as stack:
+        plane = up.plane
+        slow = plane.probe(inferenceUrl="/report").deploy(maxRequestConcurrency=5)
+        polled = pending_for_long(slow, headers={"x-probe": '{"gate": "polled"}'})
+        waiting_poll = plane.threads.submit(slow.poll, polled, 3600)
+        outlasting = slow.call_soon("/hold?gate=never")
+        stream = stack.enter_context(closing(slow.call("/events", stream=True)))
+        until(lambda: len(slow.journal("began")) == 3)
+        unpolled = pending_for_long(slow, headers={"x-probe": '{"gate": "unpolled"}'})
+        directory = output_dir(slow)
+
+        up.process.terminate()
+        refused(outlasting.result(), 500, "may have run")
+        with pytest.raises(httpx.TransportError):
+            stream.read()
+        did_not_run(slow.call())
+        assert status_of(f"{plane.url}/ready") == 503
+        slow.touch("polled")
+        answer = ok(waiting_poll.result())
+        assert ok(slow.poll(polled)) == answer
+        (directory / "frame").write_bytes(b"pixels")
+        slow.touch("unpolled")
+        up.until_stopped()
+
+        up.start()
+        assert ok(slow.poll(polled)) == answer
+        assert unzipped(plane, slow.poll(unpolled).headers["location"])["frame"] == b"pixels"
+
+
+@pytest.mark.real
+def test_a_draining_replica_or_gateway_runs_its_queue_answers_polls_and_refuses_new_calls(separate, extra):
+    plane, daemons = separate.plane, [extra("invocation"), extra("gateway")]
+    busy, slow = plane.probe().deploy(), plane.probe(inferenceUrl="/hold").deploy()
+    separate.until_ready(*daemons)
+    first = pending(slow)
+    poll = plane.threads.submit(poll_at, daemons[0].url, slow, first)
+    endless = plane.probe(inferenceUrl="/hold").deploy(maxRequestConcurrency=2)
+    waiting = [plane.threads.submit(poll_at, daemon.url, endless, pending(endless)) for daemon in daemons]
+    calls = [busy.call_soon(f"{daemon.url}/hold") for daemon in daemons for _ in range(2)]
+    busy.until_queued(3)
+
+    for daemon in daemons:
+        daemon.process.terminate()
+    for daemon in daemons:
+        no_function = f"{daemon.url}/v2/nvcf/pexec/functions/{uuid4()}"
+        until(lambda url=no_function: plane.http.post(url).status_code == 503)
+        did_not_run(busy.call(f"{daemon.url}/hold"))
+    slow.touch("go")
+    answer = ok(poll.result())
+    assert [ok(poll_at(daemon.url, slow, first)) for daemon in daemons] == [answer, answer]
+    busy.touch("go")
+    for call in calls:
+        ok(call.result())
+    for daemon in daemons:
+        daemon.until_stopped()
+    for each in waiting:
+        accepted(each.result())
+    assert len(busy.journal("began")) == 4
+    assert ok(slow.poll(first)) == answer
+
+
+@pytest.mark.real
+def test_without_blobs_an_inline_result_is_stored_and_outlasts_its_agent(separate, extra):
+    plane, replica, body = separate.plane, extra("invocation", blobs=None), os.urandom(1_000_000)
+    function = plane.probe(inferenceUrl="/mirror?gate=go").deploy()
+    separate.until_ready(replica)
+    first = pending_with(function, body)
+    # Of two polls the later displaces the earlier, so a 202 shows that one is waiting at the worker.
+    polls = [plane.threads.submit(poll_at, replica.url, function, first) for _ in range(2)]
+    until(lambda: any(poll.done() for poll in polls))
+    separate.agent.process.terminate()
+    try:
+        function.touch("go")
+        assert {poll.result().content for poll in polls} == {b"", body}
+        separate.agent.until_stopped()
+        assert ok(poll_at(replica.url, function, first)) == ok(function.poll(first)) == body
+    finally:
+        separate.agent.kill()
+        separate.agent.start()
+        until(lambda: status_of(f"{separate.agent.url}/ready") == 200)
+
+
+@pytest.mark.real
+def test_a_pending_call_outlasts_steps_of_the_clock_and_a_full_disk(tmp_path):
+    clock = SteppedClock(tmp_path / "clock")
+    with SmallDisk(tmp_path / "data") as disk, Up(tmp_path, **clock.environment) as up:
+        plane = up.plane
+        function = plane.probe(inferenceUrl="/mirror").deploy(maxRequestConcurrency=2)
+        key = {"authorization": f"Bearer {plane.key('invoke_function', expires_at=in_days(30))['value']}"}
+        first = pending(function, content=b"stepped", headers={"x-probe": '{"gate": "stepped"}'})
+        for seconds in (3 * 86400, -3 * 86400, 0):
+            clock.set(seconds)
+            accepted(function.poll(first, 0, **key))
+        function.touch("stepped")
+        assert ok(function.poll(first)) == b"stepped"
+
+        for what in ("inodes", "bytes"):
+            gated = {"x-probe": f'{{"gate": "{what}"}}'}
+            first = pending(function, content=b"promised", headers=gated)
+            disk.fill(what)
+            accepted(function.poll(first, 0))
+            assert ok(function.call("/mirror", content=b"direct")) == b"direct"
+            assert ok(function.pexec(content=b"quick")) == b"quick"
+            if what == "bytes":
+                accepted(function.poll(first, 0))
+                refused(function.pexec(content=bytes(INLINE_BYTES + 1)), 502, "The call ran")
+            function.touch(what)
+            assert ok(function.poll(first)) == ok(function.poll(first)) == b"promised"
+            disk.free()
+        up.stop()
