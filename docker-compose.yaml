@@ -17,8 +17,10 @@ x-service: &service
   <<: *fnplane
   restart: unless-stopped
   stop_grace_period: 150s # Calls in flight get two minutes.
-  healthcheck:
+  healthcheck: &service-health
     <<: *health
+    interval: 15s # Each check starts a Python process, and nothing waits for these services by their own check.
+    retries: 8
     test:
       - CMD
       - python
@@ -27,6 +29,10 @@ x-service: &service
         import socket, sys; probe = socket.create_connection(("127.0.0.1", 8080));
         probe.sendall(b"GET /ready HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
         answer = probe.makefile().read(); print(answer); sys.exit(answer.split()[1] != "200")
+
+# For the containers that `up` waits for in turn. A gateway is healthy when the services behind it are ready.
+x-awaited: &awaited
+  <<: [*health, *service-health]
 
 x-peers: &peers
   FNPLANE_HOST: 0.0.0.0
@@ -73,6 +79,7 @@ services:
       <<: *peers
       FNPLANE_UI_URL: http://ui:8080
     ports: ["${FNPLANE_PUBLISH_HOST:-127.0.0.1}:${FNPLANE_PUBLISH_PORT:-8080}:8080"]
+    healthcheck: *awaited
     depends_on: *after-services
 
   apikeys:
@@ -80,8 +87,8 @@ services:
     command: [serve, apikeys]
     environment:
       <<: *settings
-      # Whoever reaches the gateway is an admin.
-      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-true}
+      # If it is true, whoever reaches the gateway is an admin: every user of this machine.
+      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}
     volumes: ["secrets-apikeys:/secrets:ro"]
     depends_on: *after-backends
 
@@ -151,7 +158,7 @@ services:
       <<: *peers
       FNPLANE_SECRETS_DIR: /secrets
       FNPLANE_SERVER: http://gateway:8080
-      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-true}
+      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}
     volumes: ["secrets-ui:/secrets:ro"]
     depends_on: *after-secrets
 
@@ -170,6 +177,7 @@ services:
     # Instances end with the container, and their secret files should never reach a disk.
     tmpfs: ["/run/fnplane:uid=10001,gid=10001,mode=0700"]
     volumes: ["secrets-agent:/secrets:ro", "agent-home:/home/fnplane", "./examples:/examples:ro"]
+    healthcheck: *awaited
     depends_on:
       register: {condition: service_completed_successfully}
       agent-gateway: {condition: service_healthy}
@@ -182,6 +190,7 @@ services:
       # This gateway has no way to apikeys, so that open admin is not open to functions: api answers 404 in its place.
       FNPLANE_APIKEYS_URL: http://api:8080
     networks: [plane, functions]
+    healthcheck: *awaited
     depends_on: *after-services
 
   # The backends.
@@ -242,7 +251,7 @@ services:
     entrypoint: [python, /compose/make_secrets.py]
     user: root # New volumes are root's. It hands them over, and goes on as the image's user.
     environment:
-      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-true}
+      FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}
       FNPLANE_PUBLISH_HOST: ${FNPLANE_PUBLISH_HOST:-127.0.0.1}
     volumes:
       - ./compose:/compose:ro
@@ -250,6 +259,7 @@ services:
       - secrets-api:/secrets/api
       - secrets-apikeys:/secrets/apikeys
       - secrets-autoscaler:/secrets/autoscaler
+      - secrets-backup:/secrets/backup
       - secrets-cassandra:/secrets/cassandra
       - secrets-ess:/secrets/ess
       - secrets-icms:/secrets/icms
@@ -292,6 +302,19 @@ services:
     depends_on:
       gateway: {condition: service_healthy}
 
+  # Only for `docker compose run`, with `backup -` or `restore -`.
+
+  backup:
+    <<: *fnplane
+    profiles: [backup]
+    environment:
+      <<: *settings
+      FNPLANE_BLOBS: /home/fnplane/blobs
+      FNPLANE_PASSPHRASE:
+    logging: {driver: none} # Its output is the backup.
+    volumes: ["secrets-backup:/secrets:ro", "blobs:/home/fnplane"]
+    depends_on: *after-backends
+
 networks:
   plane:
   functions:
@@ -305,6 +328,7 @@ volumes:
   secrets-api:
   secrets-apikeys:
   secrets-autoscaler:
+  secrets-backup:
   secrets-cassandra:
   secrets-ess:
   secrets-icms:

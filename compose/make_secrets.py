@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from fnplane.credentials import WITH_KEYS, Credentials
+from fnplane.stack.backup_login import BACKUP, add_backup_store
 from fnplane_core.errors import Misconfigured
 from fnplane_core.hosts import host_name, is_loopback
 from fnplane_core.settings import Settings, load
@@ -41,9 +42,10 @@ def generate() -> None:
     credentials.read(ROOT, *(volume.name for volume in ROOT.iterdir()))
     credentials.add_for_services()
     credentials.add_for_cassandra("cassandra")
+    add_backup_store(credentials, "cassandra")
     files = credentials.files
     files["register"]["fnplane_bootstrap_secret"] = files["apikeys"]["fnplane_bootstrap_secret"]
-    for service in WITH_KEYS:
+    for service in (*WITH_KEYS, BACKUP):
         files[service]["fnplane_vault_role_id"] = service
         files[service]["fnplane_vault_secret_id"] = credentials.kept("openbao", f"{service}.secret-id")
     credentials.write(ROOT)

@@ -2,6 +2,6 @@ apiVersion: v2
 name: fnplane-compute-plane
 description: Joins a Kubernetes cluster to an fnplane control plane, with the operator and the agent that it runs
 type: application
-version: 0.1.0
-appVersion: 0.1.0
+version: 0.2.0
+appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"

@@ -13,9 +13,7 @@ global:
   nodeSelector: {}
   tolerations: []
   # Settings of every service, such as FNPLANE_LOG_LEVEL.
-  env:
-    # Metrics name accounts and functions and need no login, so the gateway and the routes must not pass them on.
-    FNPLANE_FORWARDED_METRICS: false
+  env: {}
   # Identity providers, as in FNPLANE_TRUSTED_ISSUERS.
   trustedIssuers: []
   workerEndpoints:
@@ -25,6 +23,7 @@ global:
     tracing: {endpoint: ""} # OTLP over HTTP.
 
 # The certificate of the gateway, the gRPC port and NATS: all that callers and other clusters dial.
+# In every mode but plaintext, the bundled servers get theirs from the plane's own authority.
 tls:
   # selfSigned, certManager, existingSecret or, for development, plaintext.
   mode: selfSigned
@@ -101,10 +100,12 @@ addons:
   vanityGateway: {enabled: false, config: {}}
   nvcfUi: {enabled: false}
 
-# Where assets, large results and tasks' results are kept. Give one of size, existingClaim and url.
+# Where assets, large results and tasks' results are kept. Give at most one of size, existingClaim and url.
+# With none, the chart makes a ReadWriteOnce claim of 20Gi.
 blobs:
   size: ""
   storageClass: ""
+  # Of the claim that size or existingClaim gives. With ReadWriteOnce, the pods that mount it are kept on one node.
   accessMode: ReadWriteMany
   existingClaim: ""
   url: ""
@@ -138,8 +139,20 @@ migrations:
   # For each Job of the chart.
   deadlineSeconds: 900
 
-# Only the plane's own pods reach the bundled Cassandra and OpenBao, and only NATS its cluster port.
-networkPolicies: {enabled: true}
+# An idle pod in which to run `fnplane backup` and `fnplane restore`.
+backup:
+  enabled: true
+  resources:
+    requests: {cpu: 10m, memory: 16Mi}
+    limits: {memory: 1Gi}
+
+# Only the plane's own pods reach the services and the bundled Cassandra and OpenBao, and only NATS its cluster port.
+networkPolicies:
+  enabled: true
+  # Namespaces that may also call the services directly, in plain text, instead of through the gateway.
+  callers: []
+  # Namespaces that may reach the metrics ports, besides monitoring.
+  scrapers: []
 
 cassandra:
   mode: bundled # Or existing.
@@ -152,6 +165,8 @@ cassandra:
     limits: {memory: 2Gi}
   storageSize: 20Gi
   podDisruptionBudget: {enabled: false}
+  # Only for the upgrade that moves a ring to TLS, if it is rendered by `helm template`. `helm upgrade` sees the need itself.
+  acceptPlaintext: false
   # Laid over the chart's cassandra.yaml.
   config: {}
   existing:

@@ -24,9 +24,9 @@ _HEAD = """# Metrics
 
 <!-- Made by `python -m helm.generate`. -->
 
-Every service, agent and worker serves these at `/metrics`, with no credential. Under `fnplane up`, name the service
-as the host: `invocation.localhost`, `agent.localhost` and so on.
-[Observability](observability.md) collects them on Kubernetes.
+Every service, agent and worker serves these at `/metrics`. On a port that callers reach, that
+[needs a credential](security.md#metrics). Under `fnplane up`, name the service as the host: `invocation.localhost`,
+`agent.localhost` and so on. [Observability](observability.md) collects them on Kubernetes.
 """
 
 

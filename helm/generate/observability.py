@@ -78,6 +78,7 @@ class Values(ChartValues):
     labels: dict[LabelName, LabelValue] = Field(json_schema_extra={"required": ["cluster"]})
     monitors: Monitors
     metrics_backend: Backend
+    readers: list[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list)
     prometheus_operator: PrometheusOperator
     collector: Collector
     victoria_metrics: VictoriaMetrics

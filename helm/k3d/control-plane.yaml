@@ -3,4 +3,3 @@ apikeys: {openAdmin: true}
 gateway: {service: {type: LoadBalancer}}
 grpcproxy: {service: {type: LoadBalancer}}
 nats: {service: {type: LoadBalancer}}
-blobs: {size: 5Gi, accessMode: ReadWriteOnce}

@@ -23,6 +23,9 @@ metricsBackend:
   caSecretName: "" # With ca.crt. By default the images' own authorities.
   allowPlaintext: false # Lets a token go to an http:// address.
 
+# Namespaces that may reach VictoriaMetrics and vmalert, such as your Grafana's. `monitoring` and the autoscaler always may.
+readers: []
+
 # PodMonitors and a PrometheusRule. With `auto`, they are installed if the cluster has their kinds.
 prometheusOperator:
   enabled: auto

@@ -1,4 +1,5 @@
 import os
+import shlex
 
 import pytest
 
@@ -31,6 +32,11 @@ class Compose:
     def up(self, **variables):
         done = self.attempt("up", "--wait", "--wait-timeout", "600", variables=variables)
         assert done.returncode == 0, f"{done.stderr[-4000:]}\n{self('logs', '--tail', '25')}"
+
+    def shell(self, arguments, **variables):
+        """With redirections, as the docs have them."""
+        line = f"{shlex.join(map(str, self._command))} {arguments}"
+        return output_of(self._engine.attempt("sh", "-c", line, variables=self._variables | variables))
 
     def python(self, service, program):
         return self("exec", "-T", service, "python", "-", input=program)

@@ -122,8 +122,10 @@ def add_cassandra(files):
         "-Dlogback.configurationFile=/opt/logback.xml",
         "-Dcassandra.skip_sync=true",
     ]
-    launcher = f'#!/bin/sh\n[ "$1" = -f ] && shift && exec {shlex.join(java)} "$@" {CASSANDRA_MAIN}\n'
-    files.write("/usr/local/bin/cassandra", launcher)
+    server = f'{shlex.join(java)} -Dcassandra.jmx.local.port=7199 "$@" {CASSANDRA_MAIN}'
+    files.write("/usr/local/bin/cassandra", f'#!/bin/sh\n[ "$1" = -f ] && shift && exec {server}\n')
+    nodetool = f'{shlex.join(java)} -Xms32m -Xmx128m org.apache.cassandra.tools.NodeTool "$@"'
+    files.write("/usr/local/bin/nodetool", f"#!/bin/sh\nexec {nodetool}\n")
 
 
 def add_nats(files):

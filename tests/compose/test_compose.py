@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shlex
 import zipfile
 from contextlib import closing, contextmanager
 
@@ -10,6 +11,8 @@ import httpx
 import pytest
 
 from tests.compose.images import ROOT
+from tests.containers.packages import need
+from tests.e2e.console import Page
 from tests.e2e.plane import PROBE, Plane, bearer, ok, refused
 from tests.e2e.separate import status_of
 from tests.waiting import DEADLINE, until
@@ -18,6 +21,7 @@ from tests.waiting import DEADLINE, until
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 
 URL = "http://127.0.0.1:8080"
+PASSPHRASE = "correct horse battery staple"
 CLUSTERS = "/v1/accounts/nvcf-default/clusters"
 ECHO = {
     "name": "echo",
@@ -33,9 +37,13 @@ def _on_the_engines_host(engine):
         yield
 
 
+def bootstrap_secret(compose):
+    return compose("exec", "-T", "apikeys", "cat", "/secrets/fnplane_bootstrap_secret")
+
+
 @pytest.fixture
 def plane(compose, tmp_path):
-    with closing(Plane(URL, tmp_path)) as plane:
+    with closing(Plane(URL, tmp_path, bootstrap_secret=bootstrap_secret(compose))) as plane:
         yield plane
 
 
@@ -86,11 +94,21 @@ def test_the_examples_are_there_to_run_and_a_second_up_disturbs_nothing(compose,
     function.undeploy()
 
 
-def test_the_image_holds_the_console_and_a_local_admin_gets_in(plane):
-    browser, own_page = plane.anonymous, {"fnplane-console": "1"}
-    ok(browser.get("/ui/static/js/main.js"))
-    ok(browser.post("/ui/session", json={}, headers=own_page), 204)
-    ok(browser.get(f"/ui/api{CLUSTERS}", headers=own_page))
+def test_only_the_bootstrap_secret_gets_an_admin_token(compose, plane):
+    refused(plane.anonymous.post("/v1/admin/keys"), 401)
+    refused(plane.anonymous.get("/metrics"), 401)
+    need({"curl": "curl"})
+    docs = (ROOT / "docs/compose.md").read_text().splitlines()
+    (line,) = (it.removeprefix("docker compose ") for it in docs if "| curl" in it)
+    ok(plane.anonymous.get(CLUSTERS, headers=bearer(json.loads(compose.shell(line))["value"])))
+
+
+def test_the_image_holds_the_console_and_the_bootstrap_secret_signs_in(compose):
+    with Page(URL) as page:
+        ok(page.get("/ui/static/js/main.js"))
+        refused(page.post("/ui/session", json={}), 401)
+        page.sign_in(bootstrap_secret(compose))
+        ok(page.get(f"/ui/api{CLUSTERS}"))
 
 
 def test_a_large_result_is_kept_behind_a_link(plane):
@@ -132,10 +150,10 @@ def vault_answers(compose, service, *entries):
     program = f"""
 import httpx, pathlib
 login = {{it: pathlib.Path(f"/secrets/fnplane_vault_{{it}}").read_text() for it in ("role_id", "secret_id")}}
-auth = httpx.post("http://openbao:8200/v1/auth/approle/login", json=login).json().get("auth") or {{}}
+auth = httpx.post("http://openbao:8200/v1/auth/approle/login", json=login, timeout=60).json().get("auth") or {{}}
 for entry in {entries!r}:
     url = f"http://openbao:8200/v1/secret/data/fnplane/{{entry}}"
-    print(httpx.get(url, headers={{"X-Vault-Token": auth.get("client_token", "none")}}).status_code)
+    print(httpx.get(url, headers={{"X-Vault-Token": auth.get("client_token", "none")}}, timeout=60).status_code)
 """
     return compose.python(service, program).split()
 
@@ -152,9 +170,10 @@ import pathlib, urllib.parse
 from cassandra.auth import PlainTextAuthProvider
 from cassandra.cluster import Cluster
 own = urllib.parse.urlsplit(pathlib.Path("/secrets/fnplane_store").read_text())
+options = {"connect_timeout": 60, "control_connection_timeout": 60, "schema_metadata_enabled": False}
 for login in [("cassandra", "cassandra"), (own.username, own.password)]:
     try:
-        with Cluster(["cassandra"], auth_provider=PlainTextAuthProvider(*login), connect_timeout=60) as cluster:
+        with Cluster(["cassandra"], auth_provider=PlainTextAuthProvider(*login), **options) as cluster:
             cluster.connect().execute("SELECT * FROM fnplane_icms.instance_event", timeout=60)
     except Exception as error:
         print(error)
@@ -170,9 +189,10 @@ def test_functions_are_kept_from_the_planes_secrets_and_from_open_admin(engine, 
     program = f"""
 import httpx, os
 print(os.getuid(), *os.listdir("/secrets"))
+http = httpx.Client(timeout=httpx.Timeout(60, connect=5))
 for host in ("agent-gateway", "{address}"):
     try:
-        print(httpx.post(f"http://{{host}}:8080/v1/admin/keys", headers={{"host": "localhost"}}).status_code)
+        print(http.post(f"http://{{host}}:8080/v1/admin/keys", headers={{"host": "localhost"}}).status_code)
     except (httpx.ConnectError, httpx.ConnectTimeout):
         print("unreachable")
 """
@@ -186,18 +206,35 @@ def test_only_the_gateway_and_the_grpc_door_are_published_and_only_on_loopback(e
 
 
 def test_open_admin_is_refused_off_loopback(compose):
-    done = compose.attempt("run", "--rm", "-T", "secrets", variables={"FNPLANE_PUBLISH_HOST": "0.0.0.0"})
+    public = {"FNPLANE_PUBLISH_HOST": "0.0.0.0", "FNPLANE_OPEN_ADMIN": "true"}
+    done = compose.attempt("run", "--rm", "-T", "secrets", variables=public)
     assert done.returncode == 1
     assert "Set FNPLANE_OPEN_ADMIN=false" in done.stdout + done.stderr
 
 
-def test_without_open_admin_the_bootstrap_secret_gets_a_token(compose):
-    compose.up(FNPLANE_OPEN_ADMIN="false")
-    secret = compose("exec", "-T", "apikeys", "cat", "/secrets/fnplane_bootstrap_secret")
-    with httpx.Client(base_url=URL, timeout=DEADLINE, trust_env=False) as http:
-        refused(http.post("/v1/admin/keys"), 401)
-        assert ok(http.post("/v1/admin/keys", headers=bearer(secret)))["value"]
+def test_open_admin_can_be_turned_on(compose):
+    compose.up(FNPLANE_OPEN_ADMIN="true")
+    assert ok(httpx.post(f"{URL}/v1/admin/keys", timeout=DEADLINE, trust_env=False))["value"]
+    with Page(URL) as page:
+        page.sign_in()
+
+
+def test_a_backup_of_the_running_plane_restores_after_every_volume_is_lost(compose, plane, tmp_path):
+    function = plane.register(ECHO | {"secrets": [{"name": "TOKEN", "value": "hunter2"}]}).deploy()
+    key = plane.key("invoke_function")["value"]
+    large = function.pexec(content=os.urandom(6 * 1024 * 1024), headers={"content-type": "application/octet-stream"})
+    result = ok(plane.anonymous.get(large.headers["location"]))
+
+    file = shlex.quote(str(tmp_path / "plane.backup"))
+    # A plane's first call makes `invocation` create its tables, and a backup that overlaps a migration is refused.
+    compose("exec", "-T", "invocation", "fnplane", "migrate", "invocation")
+    compose.shell(f"run --rm -T --no-deps backup backup - > {file}", FNPLANE_PASSPHRASE=PASSPHRASE)
+    compose("down", "--volumes")
+    compose.shell(f"run --rm -T backup restore - < {file}", FNPLANE_PASSPHRASE=PASSPHRASE)
     compose.up()
+
+    until(lambda: plane.anonymous.post(function.pexec_path, json=[1], headers=bearer(key)).content == b"[1]")
+    assert ok(plane.anonymous.get(large.headers["location"])) == result
 
 
 @contextmanager

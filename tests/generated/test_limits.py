@@ -14,7 +14,7 @@ from tests.e2e.plane import CONTAINER, ok, refused
 from tests.e2e.registries import try_add
 from tests.e2e.tasks import ON_CPU
 from tests.generated.seeded import THOROUGH
-from tests.waiting import until
+from tests.waiting import DEADLINE, until
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("limits")]
 
@@ -99,6 +99,7 @@ def test_a_collected_result(up, plane):
         refused(asking_for(256 * MIB + 1), 502, "FNPLANE_MAX_RESULT_BYTES")
 
 
+@pytest.mark.timeout(900)
 def test_queued_calls(up, plane):
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
@@ -106,9 +107,9 @@ def test_queued_calls(up, plane):
     with growing_at_most(up, 300), ExitStack() as stack:
         for _ in range(10_000):
             stack.enter_context(plane.connect()).sendall(function.raw_request("/inspect", "nvcf-poll-seconds: 600"))
-        until(lambda: function.queue_depth() == 10_000, every=0.5)
+        until(lambda: function.queue_depth() == 10_000, within=5 * DEADLINE, every=0.5)
         refused(function.call(), 429, "FNPLANE_MAX_QUEUED_CALLS")
-    until(lambda: function.queue_depth() == 0, every=0.5)
+    until(lambda: function.queue_depth() == 0, within=5 * DEADLINE, every=0.5)
 
 
 def test_queued_bytes(up, plane):

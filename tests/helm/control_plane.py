@@ -1,8 +1,10 @@
 """Ways to install the control plane that between them use every template."""
 
+import json
+
 import yaml
 
-from tests.helm.stacks import CHARTS, objects, template
+from tests.helm.stacks import CHARTS, objects, of_kind, template
 
 CHART = CHARTS / "control-plane"
 NAMESPACES = ("nvcf", "sis", "ess", "api-keys", "nvcf-ui", "cassandra-system", "nats-system", "vault-system")
@@ -48,6 +50,12 @@ PROFILES = {
 
 def render(values, *options, **choice):
     return objects(template("control-plane", "nvcf", values, *options, **choice))
+
+
+def plan_of(found):
+    """What a rendered chart asks of its first step."""
+    (variable,) = of_kind(found, "Job")["fnplane-prepare"]["spec"]["template"]["spec"]["containers"][0]["env"]
+    return json.loads(variable["value"])
 
 
 def definitions():

@@ -2,15 +2,17 @@
 
 import json
 from datetime import timedelta
+from urllib.parse import urlsplit
 
 import pytest
+import yaml
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import rsa
 from cryptography.hazmat.primitives.hashes import SHA256
 
 from fnplane import catalog
 from fnplane.serve import ServeSettings
-from fnplane.stack import pki
+from fnplane.stack import pki, trust
 from fnplane.stack.keeper import KeeperSettings
 from fnplane.stack.plan import PrepareSettings
 from fnplane_core.clock import utc_now
@@ -48,11 +50,10 @@ def test_both_helms_render_the_same_and_the_programs_can_read_it(profile):
     assert read(PrepareSettings, jobs["fnplane-prepare"]).plan.holders.keys() >= {*catalog.SERVICES, "nats"}
     assert {name for name in jobs if name.startswith("migrate-")} == {f"migrate-{it}" for it in catalog.STORING}
     if "keeper" in deployments:
-        assert read(KeeperSettings, deployments["keeper"]).logins.keys() == {"apikeys", "ess"}
+        assert read(KeeperSettings, deployments["keeper"]).logins.keys() == {"apikeys", "ess", "backup"}
 
     services = {f"{it['metadata']['name']}.{it['metadata']['namespace']}" for it in found if it["kind"] == "Service"}
     for name in catalog.SERVICES:
-        assert not read(ServiceSettings, deployments[name]).forwarded_metrics
         settings = read(ServeSettings, deployments[name])
         for field, default in ServeSettings.model_fields.items():
             if field.endswith("_url") and default.default:
@@ -71,6 +72,75 @@ def test_the_production_example_can_lose_one_of_anything():
         assert (spec["replicas"], spec["strategy"]["rollingUpdate"]["maxUnavailable"]) == (2, 0)
     assert of_kind(found, "PodDisruptionBudget").keys() == {*catalog.SERVICES, "gateway", *EXISTING}
     assert read(ServeSettings, of_kind(found, "Deployment")["api"]).store_replication["datacenter1"] == 3
+
+
+@pytest.mark.parametrize(
+    ("tls", "secured"),
+    [
+        ({"mode": "selfSigned"}, True),
+        ({"mode": "certManager"}, True),
+        ({"mode": "certManager", "certManager": {"issuerName": "a"}, "trustBundle": pki.pem(AUTHORITY.chain)}, True),
+        ({"mode": "existingSecret", "existingSecret": "wildcard"}, True),
+        ({"mode": "plaintext"}, False),
+    ],
+)
+def test_every_client_of_the_bundled_servers_dials_a_name_of_their_certificates(tls, secured):
+    found = render({"tls": tls, "openbao": {"replicaCount": 3}})
+    workloads = of_kind(found, "Deployment") | of_kind(found, "Job")
+    plan, keeper = read(PrepareSettings, workloads["fnplane-prepare"]).plan, read(KeeperSettings, workloads["keeper"])
+    clients = (*catalog.STORING, *(f"migrate-{it}" for it in catalog.STORING), "backup")
+    assert {read(ServeSettings, workloads[name]).store_tls for name in clients} == {secured}
+    urls = [*keeper.members, *(read(ServeSettings, workloads[name]).vault for name in keeper.logins)]
+    assert {urlsplit(url).scheme for url in urls} == {"https" if secured else "http"}
+    assert bool(plan.tls.servers) == bool(of_kind(found, "CronJob")) == secured
+    if secured:
+        dialed = {"cassandra": [f"//{plan.cassandra_hosts}"], "openbao": urls}
+        for server, addresses in (dialed | {"nats": [f"//{it}" for it in plan.nats_routes]}).items():
+            files = trust.member_files({}, plan.tls.servers[server], AUTHORITY, NOW)
+            pair = pki.Pair.parse({"tls.crt": files["member.crt"], "tls.key": files["member.key"]}, server)
+            for address in addresses:
+                pair.verify(urlsplit(address).hostname, AUTHORITY.chain, NOW, server)
+            assert trust.member_files(files, plan.tls.servers[server], AUTHORITY, NOW) == files
+
+
+def test_a_ring_encrypts_syncs_copies_its_logins_and_is_repaired():
+    found = render(PROFILES["production"])
+    config = yaml.safe_load(of_kind(found, "ConfigMap")["cassandra"]["data"]["cassandra.yaml"])
+    assert (config["commitlog_sync"], config["default_keyspace_rf"]) == ("batch", 3)
+    members = {"internode_encryption": "all", "require_client_auth": True, "optional": False}
+    assert config["server_encryption_options"].items() >= members.items()
+    _, repair = pod_of(of_kind(found, "StatefulSet")["cassandra"])["containers"]
+    assert "nodetool repair" in repair["command"][-1]
+
+
+def test_only_monitoring_reaches_the_metrics_ports_and_only_the_plane_a_services_own_port():
+    found = render({})
+    policies = of_kind(found, "NetworkPolicy")
+    monitoring = {"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "monitoring"}}}
+    for name in catalog.SERVICES:
+        sources = {rule["ports"][0]["port"]: rule.get("from") for rule in policies[name]["spec"]["ingress"]}
+        assert sources["metrics"] == [monitoring]
+        assert [it["podSelector"]["matchLabels"] for it in sources["http"]] == [
+            {"app.kubernetes.io/part-of": "fnplane"}
+        ]
+    assert "metrics" not in {it["spec"]["ports"][0]["targetPort"] for it in found if it["kind"] == "Service"}
+
+
+def test_blobs_have_a_lasting_claim_by_default_and_its_pods_share_a_node_only_if_they_must():
+    def on_one_node(found):
+        pods = {name: pod_of(it) for name, it in of_kind(found, "Deployment").items()}
+        return {name for name, pod in pods.items() if "podAffinity" in pod.get("affinity", {})}
+
+    found = render({"api": {"affinity": {"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": []}}}})
+    claim = of_kind(found, "PersistentVolumeClaim")["blobs"]
+    assert claim["spec"]["accessModes"] == ["ReadWriteOnce"]
+    assert claim["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
+    assert on_one_node(found) == {"api", "tasks", "invocation", "backup"}
+    assert pod_of(of_kind(found, "Deployment")["api"])["affinity"].keys() == {"nodeAffinity", "podAffinity"}
+    assert not on_one_node(render(PROFILES["production"]))
+    elsewhere = render({"blobs": {"url": "s3://bucket"}})
+    assert not on_one_node(elsewhere)
+    assert not of_kind(elsewhere, "PersistentVolumeClaim")
 
 
 def test_existing_servers_replace_the_bundled_ones():
@@ -138,7 +208,10 @@ def test_a_section_is_laid_over_the_defaults_and_text_stays_text():
         ("openbao.existing.pkiPath=other/sign/role", "openbao.existing.pkiPath"),
         ("cassandra.existing.tls=false", "cassandra.existing.tls"),
         ("openbao.mode=existing,openbao.existing.url=http://bao.example", "openbao.existing.url means plain text"),
-        ("blobs.storageClass=files", "blobs.storageClass"),
+        ("blobs.storageClass=files,blobs.url=s3://bucket", "blobs.storageClass"),
+        ("api.podDisruptionBudget.enabled=true,api.podDisruptionBudget.maxUnavailable=1", "Set blobs.size"),
+        ("invocation.nodeSelector.pool=edge", "differing nodeSelectors"),
+        ("cassandra.acceptPlaintext=true,tls.mode=plaintext", "cassandra.acceptPlaintext"),
         ("tls.existingSecret=mine", "tls.existingSecret"),
         ("tls.mode=certManager,tls.certManager.issuerName=mine", "tls.trustBundle"),
         ("tls.trustBundle=ca.pem", "tls.trustBundle"),

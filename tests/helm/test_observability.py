@@ -58,6 +58,18 @@ def test_a_profile_has_the_shared_parts_and_what_its_planes_need(profile, planes
     promtool("check", "rules", tmp_path / "rules.yaml")
 
 
+def test_only_monitoring_the_autoscaler_and_the_named_readers_reach_the_series():
+    def admitted(name):
+        (rule,) = policies[name]["spec"]["ingress"]
+        return [
+            [label for it in peer.values() for label in it.get("matchLabels", {}).values()] for peer in rule["from"]
+        ]
+
+    policies = of_kind(objects(observability({"readers": ["grafana"]})), "NetworkPolicy")
+    assert admitted("vmsingle") == [[], ["nvcf", "fnplane", "autoscaler"], ["grafana"]]
+    assert admitted("vmalert") == [[], ["grafana"]]
+
+
 def test_each_alert_fires_for_its_fault_and_not_otherwise():
     cases = Path(__file__).with_name("alerts.yaml")
     promtool("test", "rules", cases)

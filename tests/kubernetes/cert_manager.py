@@ -1,5 +1,6 @@
 """Does what cert-manager would with a Certificate whose ClusterIssuer is a vault, from those objects alone."""
 
+import ssl
 from ipaddress import ip_address
 
 import httpx
@@ -35,7 +36,15 @@ def issue(stack, certificate):
     server = httpx.URL(vault["server"])
     service, namespace = server.host.split(".")[:2]
     address = cluster.get("service", service, namespace=namespace)["spec"]["clusterIP"]
-    with httpx.Client(base_url=server.copy_with(host=address), timeout=DEADLINE, trust_env=False) as http:
+    reference = vault["caBundleSecretRef"]
+    trust = ssl.create_default_context(cadata=stack.secret(reference["name"], NAMESPACE)[reference["key"]])
+    with httpx.Client(
+        base_url=server.copy_with(host=address),
+        verify=trust,
+        event_hooks={"request": [lambda request: request.extensions.update(sni_hostname=server.host)]},
+        timeout=DEADLINE,
+        trust_env=False,
+    ) as http:
         auth = ok(http.post(f"{login['mountPath']}/login", json={"role": login["role"], "jwt": token}))["auth"]
         http.headers["x-vault-token"] = auth["client_token"]
         signed = ok(http.post(f"/v1/{vault['path']}", json=body))["data"]["certificate"]

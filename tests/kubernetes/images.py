@@ -20,11 +20,11 @@ def pause():
     return Image([layer(lambda files: files.program(tool("catatonit"), "/pause"))], ["/pause", "-P"])
 
 
-def fnplane():
-    """As the Dockerfile's: the wheel, the pinned libraries, its entry point and its user."""
+def fnplane(source=ROOT):
+    """As the Dockerfile's: the wheel of `source`, the pinned libraries, its entry point and its user."""
     need({_PYTHON: "python3.11"})
     libraries = cached_layer("libraries", _libraries, (ROOT / "requirements.txt").read_text())
-    wheel = layer(lambda files: _install(files, "/app", "--no-deps", ROOT))
+    wheel = layer(lambda files: _install(files, "/app", "--no-deps", source))
     return Image(
         [libraries, wheel], ["python3", "-m", "fnplane"], user="10001", environment={"PYTHONPATH": "/app:/libraries"}
     )

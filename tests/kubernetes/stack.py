@@ -3,11 +3,13 @@
 import base64
 import json
 import os
+import re
+import socket
 import ssl
 import subprocess
 import sys
 import tempfile
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from tests.containers.packages import need
@@ -17,7 +19,7 @@ from tests.e2e.plane import Plane
 from tests.kubernetes import dns, images
 from tests.kubernetes.cluster import NODE, PAUSE, Cluster, programs
 from tests.kubernetes.helm import HELMS, helm_of
-from tests.kubernetes.rig import IMAGE, NEXT_IMAGE
+from tests.kubernetes.rig import IMAGE, NAME, NEXT_IMAGE
 from tests.waiting import DEADLINE
 
 HELM = os.getenv("FNPLANE_TEST_HELM", HELMS[-1])
@@ -26,6 +28,11 @@ URL = f"https://{NODE}:{GATEWAY_PORT}"
 ECHO = "docker.io/library/fnplane-echo:local"
 
 _SERVERS = ("cassandra", "nats", "openbao")
+_TLS_SERVERS = {"cassandra": ("cassandra.cassandra-system", 9042), "openbao": ("openbao-server.vault-system", 8200)}
+_PLAIN_EXCHANGES = {
+    "cassandra": (bytes.fromhex("04 00 0000 05 00000000"), bytes.fromhex("84 00 0000 06")),  # OPTIONS, and SUPPORTED.
+    "openbao": (b"GET /v1/sys/seal-status HTTP/1.0\r\n\r\n", b"HTTP/1.0 200"),
+}
 VALUES = {
     "tls": {"ipAddresses": [NODE]},
     "defaults": {"resources": {"requests": {"cpu": "10m"}}},
@@ -42,9 +49,10 @@ VALUES["nats"]["service"] = {"type": "NodePort", "nodePort": NATS_PORT}
 class Stack(ExitStack):
     """Within it, this thread is on the cluster's node."""
 
-    def __init__(self, directory):
+    def __init__(self, directory, more_images=()):
         super().__init__()
         self.directory = directory
+        self._more_images = more_images
 
     def __enter__(self):
         with ExitStack() as undo:
@@ -59,6 +67,7 @@ class Stack(ExitStack):
         self._helms = {version: helm_of(version) for version in {*HELMS, HELM}}
         preloaded = [(images.pause(), [PAUSE]), (images.fnplane(), [IMAGE, NEXT_IMAGE]), (images.echo(), [ECHO])]
         preloaded += [(getattr(images, server)(), [f"localhost/{server}:1"]) for server in _SERVERS]
+        preloaded += self._more_images
         host = self.enter_context(closing(Host()))
         kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # So that a changed Secret soon reaches its pods.
         self.cluster = self.enter_context(Cluster(host, preloaded, pod_memory=12 * 2**30, kubelet=kubelet))
@@ -86,14 +95,22 @@ class Stack(ExitStack):
             timeout=15 * DEADLINE,
         )
 
-    def step(self, name, *arguments, **options):
+    def step(self, name, *arguments, source=images.ROOT, **options):
         """One of those of `make k3d-up`."""
-        return self.attempt(images.ROOT / "helm/k3d/steps.sh", name, "test", *arguments, **options)
+        return self.attempt(source / "helm/k3d/steps.sh", name, "test", *arguments, **options)
 
     def install(self, *arguments, **options):
         """Or upgrade."""
         (values := self.directory / "values.json").write_text(json.dumps(VALUES))
         return self.step("control-plane", "--values", values, "--timeout", "10m", *arguments, **options)
+
+    def bring_up(self, **options):
+        """Install both planes by the steps of `make k3d-up`. The last of them has a function answer."""
+        self.succeeds(self.step("fake-gpus", **options))
+        self.succeeds(self.install(**options))
+        self.succeeds(self.step("join", "test", NAME, **options))
+        self.echo = re.search(r"(\S+) answers", self.succeeds(self.step("call", NAME, **options)))[1]
+        self.plane = self.connect()
 
     def succeeds(self, done):
         assert done.returncode == 0, f"{done.stderr}\n{self._troubles()}"
@@ -111,6 +128,29 @@ class Stack(ExitStack):
 
     def everywhere(self, kind, selector="app.kubernetes.io/part-of=fnplane"):
         return self.cluster.get(kind, "--all-namespaces", "--selector", selector)
+
+    def address_of(self, name):
+        """The address of one running pod of a service or server."""
+        pods = self.everywhere("pods", f"app.kubernetes.io/name={name}")
+        return next(pod["status"]["podIP"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
+
+    def certificate_of(self, server):
+        """What the bundled `cassandra` or `openbao` shows to a client that verifies it as the services do."""
+        host, port = _TLS_SERVERS[server]
+        with (
+            socket.create_connection((self.address_of(server), port), DEADLINE) as connection,
+            self.trust.wrap_socket(connection, server_hostname=f"{host}.svc.cluster.local") as secured,
+        ):
+            return ssl.DER_cert_to_PEM_cert(secured.getpeercert(binary_form=True))
+
+    def answers_plain_text(self, server):
+        """Whether the bundled `cassandra` or `openbao` answers a request that has no TLS."""
+        request, answer = _PLAIN_EXCHANGES[server]
+        with socket.create_connection((self.address_of(server), _TLS_SERVERS[server][1]), DEADLINE) as connection:
+            connection.sendall(request)
+            with suppress(ConnectionResetError):
+                return connection.recv(1024).startswith(answer)
+        return False
 
     def accepts(self, objects):
         """As new objects. One that is there already is checked all the same, and then refused for that alone."""

@@ -7,7 +7,7 @@ import pytest
 from tests.containers.stand_in import job_image
 from tests.e2e.otlp import Sink, add_telemetry, using
 from tests.e2e.plane import ok
-from tests.e2e.tasks import Task, check_the_example, python
+from tests.e2e.tasks import CHECKPOINTS, SAVES_ON_SIGTERM, Task, check_the_example, python
 from tests.e2e.test_second_machine import PLANE
 from tests.kubernetes.charts import (
     function_of,
@@ -92,12 +92,33 @@ def test_a_chart_task_completes_or_says_why_not(rig):
     broken = publish(rig, job("train", template("train", image, args=says, env=named)))
 
     failing = Task(rig.plane, {"helmChart": broken, "gpuSpecification": H100, "secrets": [{"name": "A", "value": "b"}]})
-    check_the_example(
-        Task(rig.plane, {"helmChart": example, "gpuSpecification": H100, "resultHandlingStrategy": "UPLOAD"})
-    )
+    check_the_example(Task(rig.plane, {"helmChart": example, "gpuSpecification": H100}))
     error = failing.error()
     assert error.startswith("Job train has failed")
     assert error.endswith('ended with code 4. Last log lines:\njob {"A": "b"}')
+    until_nothing_is_left(rig)
+
+
+def test_a_chart_tasks_files_are_kept_from_a_pod_that_is_killed_and_from_one_that_only_served(rig):
+    with rig.host.entered():
+        image = rig.registry.push(job_image(), "acme/job:1")
+    stays = template("train", image, args=python(SAVES_ON_SIGTERM), env=[{"name": "STAYS", "value": "1"}])
+    # Long enough for the namespace's controller to find the pod still running, and to put off its next pass.
+    brief = {"gpuSpecification": H100, "terminationGracePeriodDuration": "PT12S"}
+    killed = Task(rig.plane, {"helmChart": publish(rig, job("train", stays))} | brief)
+    server = workload("Deployment", "server", template("server", image, args=python(SAVES_ON_SIGTERM)))
+    client = job("train", template("train", image, args=python("wait('/tmp/go')")))
+    served = Task(rig.plane, {"helmChart": publish(rig, server, client), "gpuSpecification": H100})
+
+    killed.until("RUNNING")
+    killed.cancel()
+    (instance,) = served.until("RUNNING")["instances"]
+    inside = ["exec", "--namespace", f"sr-{instance['instanceId']}", "job/train", "--container", "main", "--"]
+    until(
+        lambda: rig.cluster.attempt(*inside, "touch", "/tmp/go").returncode == 0 or served.get()["status"] != "RUNNING"
+    )
+    served.until("COMPLETED")
+    assert (killed.files(), served.files()) == (CHECKPOINTS, CHECKPOINTS)
     until_nothing_is_left(rig)
 
 

@@ -1,27 +1,31 @@
 """The charts, installed and upgraded on a real cluster. The tests share one plane, and leave it running."""
 
 import json
-import re
 import socket
+import subprocess
 import threading
 from collections import Counter
 from contextlib import contextmanager
+from datetime import timedelta
 
 import httpx
 import pytest
+import yaml
 
 from fnplane import catalog
 from fnplane.stack import pki
 from fnplane.stack.objects import manifest
 from fnplane_core.clock import utc_now
 from fnplane_core.store.cassandra_link import Address
-from tests.e2e.plane import CONTAINER, ok
+from tests.e2e.commands import environment
+from tests.e2e.plane import CONTAINER, ok, refused
 from tests.helm import control_plane
-from tests.helm.stacks import of_kind
-from tests.kubernetes import cert_manager
+from tests.helm.profiles import observability
+from tests.helm.stacks import objects, of_kind
+from tests.kubernetes import cert_manager, scraping
 from tests.kubernetes.cluster import NODE
 from tests.kubernetes.helm import HELMS
-from tests.kubernetes.rig import NAME, NEXT_IMAGE, until
+from tests.kubernetes.rig import NEXT_IMAGE, until
 from tests.kubernetes.stack import GATEWAY_PORT, GRPC_PORT, NATS_PORT, URL, Stack, listed
 from tests.waiting import DEADLINE
 
@@ -33,15 +37,10 @@ SERVICES = "app.kubernetes.io/component in (control-plane, gateway)"
 
 @pytest.fixture(scope="module")
 def stack(tmp_path_factory):
-    """Both planes on one cluster, by the steps of `make k3d-up`. The last of them has a function answer."""
     with Stack(tmp_path_factory.mktemp("stack")) as stack:
         stack.cluster.create(listed(control_plane.definitions()))
         stack.cluster.kubectl("create", "namespace", cert_manager.NAMESPACE)
-        stack.succeeds(stack.step("fake-gpus"))
-        stack.succeeds(stack.install())
-        stack.succeeds(stack.step("join", "test", NAME))
-        stack.echo = re.search(r"(\S+) answers", stack.succeeds(stack.step("call", NAME)))[1]
-        stack.plane = stack.connect()
+        stack.bring_up()
         yield stack
 
 
@@ -93,7 +92,7 @@ def shown(stack, port):
 def test_every_pod_is_ready_and_meets_the_restricted_standard(stack):
     pods = [pod for pod in stack.everywhere("pods") if pod["status"]["phase"] != "Succeeded"]
     names = {pod["metadata"]["labels"]["app.kubernetes.io/name"] for pod in pods}
-    assert names >= {*catalog.SERVICES, "gateway", "cassandra", "nats", "openbao", "keeper"}
+    assert names >= {*catalog.SERVICES, "gateway", "cassandra", "nats", "openbao", "keeper", "backup"}
     assert ok(stack.plane.http.get("/health")) == {"status": "UP"}
     signing_in = {"json": {"credential": stack.plane.token}, "headers": {"fnplane-console": "1", "origin": URL}}
     ok(stack.plane.anonymous.post("/ui/session", **signing_in), 204)  # The console asks the gateway in turn.
@@ -102,6 +101,57 @@ def test_every_pod_is_ready_and_meets_the_restricted_standard(stack):
     enforced = stack.cluster.attempt("label", "namespace", *namespaces, "pod-security.kubernetes.io/enforce=restricted")
     assert (enforced.returncode, enforced.stderr) == (0, "")  # It warns of any pod that does not.
     assert "fnplane-prepare" not in stack.cluster.kubectl("get", "clusterrolebindings")
+
+
+def test_the_store_and_the_vault_take_only_tls_and_a_renewed_certificate_needs_no_restart(stack):
+    authority = pki.Pair.parse(stack.secret("fnplane-authority", "nvcf"), "It")
+    servers = uids(stack, "app.kubernetes.io/component=server")
+    plan = control_plane.plan_of(control_plane.render({}))
+    aged = {}
+    for server in ("cassandra", "openbao"):
+        name, namespace = f"fnplane-{server}", plan["holders"][server]
+        assert stack.certificate_of(server) == stack.secret(name, namespace)["member.crt"]
+        assert not stack.answers_plain_text(server)
+        pair = pki.renewed(None, authority, plan["tls"]["servers"][server], utc_now() - timedelta(days=31)).files
+        aged[server] = {"member.crt": pair["tls.crt"], "member.key": pair["tls.key"]}
+        stack.cluster.patch("secret", name, changes={"stringData": aged[server]}, namespace=namespace)
+
+    stack.cluster.kubectl("create", "job", "renew-now", "--from", "cronjob/fnplane-renew", "--namespace", "nvcf")
+    stack.cluster.kubectl("wait", "job/renew-now", "--for", "condition=complete", "--timeout", "3m", "-n", "nvcf")
+    renewed = {server: stack.secret(f"fnplane-{server}", plan["holders"][server])["member.crt"] for server in aged}
+    assert all(renewed[server] != aged[server]["member.crt"] for server in aged)
+    until(lambda: stack.certificate_of("openbao") == renewed["openbao"])
+
+    def in_cassandra(*command):
+        return stack.cluster.kubectl("exec", "cassandra-0", "--namespace", "cassandra-system", "--", *command)
+
+    until(lambda: in_cassandra("cat", "/tls/member.pem").endswith(renewed["cassandra"]))
+    in_cassandra("nodetool", "reloadssl")  # It would do so itself within ten minutes.
+    assert stack.certificate_of("cassandra") == renewed["cassandra"]
+    assert uids(stack, "app.kubernetes.io/component=server") == servers
+
+
+def test_the_collector_scrapes_each_service_at_a_port_that_callers_do_not_reach(stack):
+    found = objects(observability({"monitors": {"interval": "1s"}, "observability": {"profile": "control"}}))
+    collector = yaml.safe_load(of_kind(found, "ConfigMap")["nvcf-observability"]["data"]["collector.yaml"])
+    with scraping.prometheus(stack.cluster, found, collector) as ask:
+        until(lambda: {it["service"] for it in ask("max_over_time(up[5m]) == 1")} == {*catalog.SERVICES, "ui"})
+        assert ask("last_over_time(fnplane_dispatcher_up[5m])")  # Without it, the autoscaler's PromQL source holds.
+    refused(stack.plane.anonymous.get("/metrics"), 401)
+    refused(httpx.get(f"http://{stack.address_of('invocation')}:8080/metrics", timeout=DEADLINE, trust_env=False), 401)
+
+
+def test_a_backup_is_taken_while_the_plane_serves(stack):
+    script = "FNPLANE_PASSPHRASE=$(cat) python3 -m fnplane backup -"
+    done = subprocess.run(
+        ["kubectl", "exec", "-i", "-n", "nvcf", "deploy/backup", "--", "sh", "-c", script],
+        input=b"correct horse battery staple\n",
+        env=environment(**stack.cluster.variables),
+        capture_output=True,
+        timeout=4 * DEADLINE,
+    )
+    assert done.returncode == 0, done.stderr
+    assert done.stdout
 
 
 def test_an_upgrade_rolls_every_service_and_changes_the_certificate_and_no_call_fails(stack):
@@ -117,8 +167,8 @@ def test_an_upgrade_rolls_every_service_and_changes_the_certificate_and_no_call_
 
     assert len(uids(stack, SERVICES)) == len(services) == len([*catalog.SERVICES, "gateway", "ui"])
     assert uids(stack, "app.kubernetes.io/component=server") == servers
-    changed = {place[1] for place, it in made_secrets(stack).items() if it != secrets[place]}
-    assert changed == {"fnplane-tls", "fnplane-openbao"}  # The second now has the authority.
+    changed = {place[1] for place, it in made_secrets(stack).items() if it != secrets.get(place)}
+    assert changed == {"fnplane-tls", "fnplane-issuer-trust", "fnplane-openbao"}  # The last now has the authority.
     headers = {"authorization": f"Bearer {key}"}
     assert ok(stack.plane.anonymous.post(f"/v2/nvcf/pexec/{stack.echo}", json=[1], headers=headers)) == [1]
     assert stack.cluster.get(*RECEIPT, namespace="nvcf")["data"]["image"] == NEXT_IMAGE
@@ -139,7 +189,7 @@ def test_a_path_or_a_bundle_that_is_refused_changes_nothing(stack):
         return done.stdout + done.stderr
 
     before, receipt = state(), stack.cluster.get(*RECEIPT, namespace="nvcf")["data"]
-    for version, helm in zip(("0.0.9", "0.2.0"), HELMS, strict=True):
+    for version, helm in zip(("0.0.9", "0.3.0"), HELMS, strict=True):
         stack.cluster.patch(*RECEIPT, changes={"data": {"stackVersion": version}}, namespace="nvcf")
         assert f"version {version} is installed" in refusal(helm=helm)
     stack.cluster.patch(*RECEIPT, changes={"data": receipt}, namespace="nvcf")
@@ -153,6 +203,24 @@ def test_a_path_or_a_bundle_that_is_refused_changes_nothing(stack):
     assert state() == before
 
 
+def test_a_rollback_that_would_drop_members_changes_nothing(stack):
+    def helm(*arguments):
+        return stack.attempt("helm", *arguments, "--namespace", "nvcf")
+
+    def scale_openbao(members):
+        stack.cluster.kubectl("scale", "statefulset/openbao", "--replicas", members, "--namespace", "vault-system")
+
+    running = [it for it in json.loads(helm("history", "fnplane", "-o", "json").stdout) if it["status"] == "deployed"]
+    before = uids(stack, SERVICES)
+    scale_openbao(2)  # No volume is left for the second member, so it never starts.
+    assert helm("rollback", "fnplane", 1).returncode == 1
+    said = stack.cluster.kubectl("logs", "job/fnplane-rollback", "--namespace", "nvcf")
+    assert said.startswith("fnplane: openbao has 2 members, and that revision has 1.")
+    scale_openbao(1)
+    stack.succeeds(helm("rollback", "fnplane", running[0]["revision"]))
+    assert uids(stack, SERVICES) == before
+
+
 def test_openbao_is_unsealed_again_after_a_restart(stack):
     function = stack.plane.register(CONTAINER | {"secrets": [{"name": "TOKEN", "value": "hunter2"}]})
     assert function.registered["secrets"] == ["TOKEN"]
@@ -160,7 +228,7 @@ def test_openbao_is_unsealed_again_after_a_restart(stack):
 
     def is_ready():
         pods = stack.everywhere("pods", "app.kubernetes.io/name=openbao")
-        return [each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", ())] == [True]
+        return {each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", ())} == {True}
 
     until(is_ready)
     until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)  # Which reads the keys, and writes one.
@@ -175,9 +243,8 @@ def test_the_logins_of_existing_servers_and_a_certificate_of_the_operators_are_c
     def prepare():
         return stack.attempt("env", f"FNPLANE_PLAN={json.dumps(plan)}", "python", "-m", "fnplane.stack.prepare")
 
-    job = of_kind(control_plane.render(control_plane.PROFILES["existing"]), "Job")["fnplane-prepare"]
-    (variable,) = job["spec"]["template"]["spec"]["containers"][0]["env"]
-    plan = json.loads(variable["value"]) | {"namespace": "elsewhere", "trusting": ["elsewhere"]}
+    plan = control_plane.plan_of(control_plane.render(control_plane.PROFILES["existing"]))
+    plan |= {"namespace": "elsewhere", "trusting": ["elsewhere"]}
     plan["holders"], plan["tls"]["namespaces"] = dict.fromkeys(plan["holders"], "elsewhere"), {"elsewhere": ""}
     stack.cluster.kubectl("create", "namespace", "elsewhere")
     authority = pki.new_authority(utc_now())

@@ -12,7 +12,7 @@ import pytest
 from tests.containers.assets import check_assets
 from tests.containers.stand_in import job_image
 from tests.e2e.plane import ok
-from tests.e2e.tasks import Task, check_the_example, python
+from tests.e2e.tasks import CHECKPOINTS, SAVES_ON_SIGTERM, STAYS, Task, check_the_example, python
 from tests.kubernetes.rig import H100, LOGIN, NAME, until
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
@@ -21,7 +21,7 @@ NET_BIND_SERVICE = 1 << 10
 
 
 def test_the_journey_from_a_private_registry_to_zero_and_back(rig):
-    assert rig.status()["agentStatus"] == "healthy"
+    rig.until_healthy()
     until(lambda: rig.view()["gpuUsage"].get("H100", {}).get("capacity") == 4)
     assert (rig.view()["status"], rig.view()["k8sVersion"][:5]) == ("READY", "v1.34")
     function = rig.function(secrets=[{"name": "TOKEN", "value": "s3cr3t"}])
@@ -104,11 +104,11 @@ def test_what_keeps_a_pod_from_serving_shows_in_its_health_info(rig):
     deaf = rig.function(inferencePort=8001)
     ok(missing.try_deploy(**H100))
     ok(exits.try_deploy(**H100))
-    ok(deaf.try_deploy(**H100, startupTimeout="PT1S"))
+    ok(deaf.try_deploy(**H100, startupTimeout="PT8S"))  # Its worker must also reach the bus in that time.
     for function, *words in [
         (missing, "image cannot be pulled", "not found"),
         (exits, "exited with code 3", "weights are missing"),
-        (deaf, "startupTimeout of PT1S: nothing listens", "loading the model"),
+        (deaf, "startupTimeout of PT8S: nothing listens", "loading the model"),
     ]:
         trouble = function.until_status("ERROR").trouble()
         assert all(each in trouble for each in words), trouble
@@ -146,14 +146,29 @@ def test_a_task_runs_as_a_pod_and_outlives_its_agent(rig):
     failing = Task(
         rig.plane, job | {"containerArgs": shlex.join(python(held)), "secrets": [{"name": "A", "value": "seen"}]}
     )
-    check_the_example(Task(rig.plane, job | {"resultHandlingStrategy": "UPLOAD"}))
+    check_the_example(Task(rig.plane, job))
 
     (instance,) = failing.until("RUNNING")["instances"]
     rig.cluster.kubectl("delete", "pods", "--all", "--namespace", "nvca-system", "--wait=false")
     inside = ["exec", "--namespace", "nvcf-backend", instance["instanceId"], "--container", "task", "--"]
     rig.cluster.attempt(*inside, "touch", "/tmp/go")
-    assert failing.error() == 'The task exited with code 4. Last log lines:\n{"A": "seen"}'
+    assert failing.error() == 'The task exited with code 4. Last log lines:\n{"A": "***"}'
     rig.until_healthy()
+
+
+def test_a_pods_files_are_kept_when_its_task_is_canceled_killed_or_evicted(rig):
+    with rig.host.entered():
+        image = rig.registry.push(job_image(), "acme/job:1")
+    job = {"containerImage": image, "gpuSpecification": H100, "containerArgs": shlex.join(python(SAVES_ON_SIGTERM))}
+    canceled, killed, evicted = Task(rig.plane, job), Task(rig.plane, job | STAYS), Task(rig.plane, job | STAYS)
+    for task in (canceled, killed):
+        task.until("RUNNING")
+        task.cancel()
+    (instance,) = evicted.until("RUNNING")["instances"]
+    rig.cluster.kubectl("delete", "pod", instance["instanceId"], "--namespace", "nvcf-backend", "--wait=false")
+    evicted.until("ERRORED")
+    for task in (canceled, killed, evicted):
+        assert (task.files(), task.get().get("resultsError")) == (CHECKPOINTS, None)
 
 
 def test_a_pod_finds_a_calls_assets(rig):

@@ -2,9 +2,7 @@
 
 import json
 import re
-from contextlib import contextmanager
 
-import httpx
 import pytest
 import yaml
 
@@ -13,27 +11,14 @@ from tests.e2e.llms import chat, llm
 from tests.e2e.plane import ok
 from tests.helm.profiles import observability
 from tests.helm.stacks import CHARTS, objects, of_kind
+from tests.kubernetes import scraping
 from tests.kubernetes.rig import H100, until
-from tests.servers.prometheus import PrometheusServer
-from tests.waiting import DEADLINE
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 SERVICES = ("api", "autoscaler", "invocation", "reval")
 _SELECTOR = re.compile(r"\b([A-Za-z_]\w*)\b(?!\s*\(| by)(\{[^}]*\})?")
 _GROUPING = re.compile(r"\bby \(([^)]*)\)")
-
-
-class Scraper(PrometheusServer):
-    def __init__(self, config, rules):
-        super().__init__()
-        (self.directory / "rules.yml").write_text(json.dumps(rules))
-        self._config = config | {"rule_files": ["rules.yml"]}
-
-    def _command(self):
-        command = super()._command()
-        (self.directory / "prometheus.yml").write_text(json.dumps(self._config))
-        return command
 
 
 @pytest.fixture
@@ -58,7 +43,8 @@ def test_every_metric_and_label_that_dashboards_and_rules_use_is_exported(rig, u
     with rig.home.entered():
         function = rig.function().deploy(**H100)
     model, failing = llm(up.plane).deploy(minInstances=0), up.plane.probe().deploy()
-    with _scraping(rig, up, found, yaml.safe_load(files["collector.yaml"]), rules) as ask:
+    collector = _with_targets_of(up, yaml.safe_load(files["collector.yaml"]))
+    with scraping.prometheus(rig.cluster, found, collector, rules) as ask:
         # On a busy machine any one scrape may time out, so what counts is that each has been seen.
         jobs = [f'up{{job="fnplane-{job}"}} == 1' for job in ("control", "operator", "agent", "workers")]
         unanswered = [*shown, *jobs, 'fnplane_http_request_seconds_count{operation="ready"}']
@@ -96,42 +82,11 @@ def _check_labels(query, ask):
         assert any(wanted <= series.keys() for series in seen), f"No {metric} has {wanted}, for {query}"
 
 
-@contextmanager
-def _scraping(rig, up, found, collector, rules):
-    """With the collector's own settings and rights. The plane is outside the cluster, so its targets are given."""
-    access = [each for each in found if each["kind"] in ("ServiceAccount", "ClusterRole", "ClusterRoleBinding")]
-    access = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "monitoring"}}, *access]
-    rig.cluster.kubectl(
-        "apply",
-        "--server-side",
-        "-n",
-        "monitoring",
-        "-f",
-        "-",
-        input={"apiVersion": "v1", "kind": "List", "items": access},
-    )
-    login = {
-        "api_server": "https://127.0.0.1:6443",
-        "bearer_token": rig.cluster.kubectl("create", "token", "nvcf-observability", "-n", "monitoring").strip(),
-        "tls_config": {"ca_file": str(rig.cluster.directory / "tls.crt")},
-    }
-    config = collector["receivers"]["prometheus"]["config"]
-    jobs = {job["job_name"]: job for job in config["scrape_configs"]}
-    for job in jobs.values():
-        job["kubernetes_sd_configs"][0] |= login
-
-    pod, name = (
-        {"__meta_kubernetes_pod_container_port_name": "http"},
-        "__meta_kubernetes_pod_label_app_kubernetes_io_name",
-    )
+def _with_targets_of(up, collector):
+    """The plane is outside the cluster, so its targets are given. They are on its main port, which needs a token."""
+    pod = {"__meta_kubernetes_pod_container_port_name": "metrics"}
+    name = "__meta_kubernetes_pod_label_app_kubernetes_io_name"
     targets = [{"targets": [f"{each}.localhost"], "labels": pod | {name: each}} for each in SERVICES]
-    jobs["fnplane-control"] |= {"static_configs": targets, "proxy_url": up.plane.url}
-
-    def ask(query):
-        return [each["metric"] for each in ok(http.get("/api/v1/query", params={"query": query}))["data"]["result"]]
-
-    with (
-        Scraper(config, rules) as scraper,
-        httpx.Client(base_url=scraper.url, timeout=DEADLINE, trust_env=False) as http,
-    ):
-        yield ask
+    way = {"static_configs": targets, "proxy_url": up.plane.url, "bearer_token": up.plane.token}
+    scraping.jobs_of(collector)["fnplane-control"].update(way)
+    return collector

@@ -42,9 +42,10 @@ def test_keys_from_the_wrong_cluster_show_in_the_status_with_the_mend(rig):
     rig.cluster.kubectl(
         "annotate", *BACKEND, "-n", "nvca-operator", "nvca.nvcf.nvidia.io/forcedRolloutAt=1", "--overwrite"
     )
-    message = until(lambda: (status := rig.status())["agentStatus"] == "unhealthy" and status["message"])
-    assert "keys do not match the registered ones" in message
-    assert "--replace-key" in message
+    # A new agent is at first unhealthy only because it has not reached the plane yet.
+    status = until(lambda: "keys do not match the registered ones" in (said := rig.status())["message"] and said)
+    assert status["agentStatus"] == "unhealthy"
+    assert "--replace-key" in status["message"]
     assert rig.register("--replace-key").returncode == 0
     rig.until_healthy()
 
@@ -52,7 +53,8 @@ def test_keys_from_the_wrong_cluster_show_in_the_status_with_the_mend(rig):
 def test_an_upgrade_and_a_forced_rollout_disturb_no_instance_and_no_call(rig):
     function = rig.function().deploy(**H100, maxRequestConcurrency=2)
     boots, agents = {ok(function.call())["boot"]}, [rig.agent_pod()]
-    held = function.call_soon("/shell", params={"command": "until [ -e /tmp/go ]; do sleep .1; done"})
+    patient = {"headers": {"nvcf-poll-seconds": "300"}, "timeout": 300}  # It has to outlast two rollouts.
+    held = function.call_soon("/shell", params={"command": "until [ -e /tmp/go ]; do sleep .1; done"}, **patient)
 
     def is_replaced():
         boots.add(ok(function.call())["boot"])
@@ -88,8 +90,8 @@ def test_a_bad_specification_is_refused_by_field_and_the_agent_goes_on(rig):
         ({"clusterConfig": {"attributes": ["HostIsolation", "AccountIsolation"]}}, "exclude each other"),
     ]:
         rig.override(overrides, until_healthy=False)
-        status = rig.status()
-        assert (status["refused"], status["agentStatus"]) == (True, "healthy")
+        status = until(lambda: (said := rig.status())["agentStatus"] == "healthy" and said)
+        assert status["refused"]
         assert field in status["message"]
     successor = make_certificates(rig.directory / "successor").ca_file.read_text()
     bundle = rig.up.certificates.ca_file.read_text() + successor
@@ -119,6 +121,7 @@ def test_the_command_and_the_chart_each_install_and_drain_and_leave_nothing_but_
     assert "nvcfbackends" not in rest
 
     _install_and_uninstall_with_helm(rig, function)
+    function.undeploy()  # A pod that was stopped just as it started would miss its SIGTERM, and outstay the test.
     assert rig.command("cluster", "install", rig.handoff, "--image", IMAGE, *rig.allowed_hosts).returncode == 0
 
 

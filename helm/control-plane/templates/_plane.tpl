@@ -36,6 +36,31 @@
 {{- end }}
 {{- end }}
 
+{{/* Not empty if the bundled servers use TLS. */}}
+{{- define "plane.serversUseTls" -}}
+{{ if ne .Values.tls.mode "plaintext" }}true{{ end }}
+{{- end }}
+
+{{/* (list $ NAME NAMESPACE): not empty if a running member of that server differs from this release in using TLS. */}}
+{{- define "plane.changesTls" -}}
+{{- $root := index . 0 }}{{ $name := index . 1 }}{{ $differs := "" }}
+{{- range (lookup "v1" "Pod" (index . 2) "").items }}
+  {{- if eq (dig "metadata" "labels" "app.kubernetes.io/name" "" .) $name }}
+    {{- if ne (dig "metadata" "annotations" "fnplane/tls" "" .) (include "plane.serversUseTls" $root) }}{{ $differs = "true" }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- $differs }}
+{{- end }}
+
+{{/* Not empty while a ring of several members moves to TLS. They restart one at a time, so each must accept both. */}}
+{{- define "plane.cassandraAcceptsPlaintext" -}}
+{{- $values := .Values.cassandra }}
+{{- if and (eq $values.mode "bundled") (include "plane.serversUseTls" .) }}
+  {{- $moving := and (gt (int $values.replicaCount) 1) (include "plane.changesTls" (list . "cassandra" "cassandra-system")) }}
+  {{- if or $values.acceptPlaintext $moving }}true{{ end }}
+{{- end }}
+{{- end }}
+
 {{- define "plane.tlsSecret" -}}
 {{ if ne .Values.tls.mode "plaintext" }}{{ .Values.tls.existingSecret | default "fnplane-tls" }}{{ end }}
 {{- end }}
@@ -68,8 +93,14 @@
 {{- end }}
 {{- end }}
 
+{{/* (list $ HOST): the bundled OpenBao at that host. */}}
+{{- define "plane.openbaoAt" -}}
+http{{ if include "plane.serversUseTls" (index . 0) }}s{{ end }}://{{ index . 1 }}:8200
+{{- end }}
+
 {{- define "plane.vaultUrl" -}}
-{{ .Values.openbao.existing.url | default (printf "http://%s:8200" (include "plane.host" (list . "openbao-server.vault-system"))) }}
+{{- $bundled := include "plane.openbaoAt" (list . (include "plane.host" (list . "openbao-server.vault-system"))) }}
+{{- .Values.openbao.existing.url | default $bundled }}
 {{- end }}
 
 {{/* How many members of the bundled Cassandra have each row. */}}
@@ -79,7 +110,7 @@
 
 {{/*
 Not empty if migration Jobs run before this upgrade. They do not while the bundled Cassandra is down, since this
-upgrade may be the one that mends it. A service migrates its own keyspace anyway.
+upgrade may be the one that mends it, nor if this upgrade turns its TLS on or off. A service migrates its own keyspace anyway.
 */}}
 {{- define "plane.migrates" -}}
 {{- $down := false }}
@@ -87,6 +118,7 @@ upgrade may be the one that mends it. A service migrates its own keyspace anyway
   {{- $down = not (dig "status" "readyReplicas" 0 (lookup "apps/v1" "StatefulSet" "cassandra-system" "cassandra")) }}
   {{- /* `helm template` sees no cluster at all. */}}
   {{- $down = and $down (not (empty (lookup "v1" "Namespace" "" "nvcf"))) }}
+  {{- $down = or $down (include "plane.changesTls" (list . "cassandra" "cassandra-system")) }}
 {{- end }}
 {{- if and .Values.migrations.enabled (not $down) }}true{{ end }}
 {{- end }}

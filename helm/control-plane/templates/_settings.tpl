@@ -2,14 +2,14 @@
 
 {{/* What a service and its migration share. */}}
 {{- define "plane.commonSettings" -}}
-{{- /* Within the cluster, services reach each other and the bundled servers but NATS without TLS. */}}
+{{- /* Within the cluster, services reach each other without TLS, behind network policies. */}}
 {{- dict "FNPLANE_SECRETS_DIR" "/secrets" "FNPLANE_CA_FILE" "/trust/bundle.pem" "FNPLANE_ALLOW_PLAINTEXT" true | toJson }}
 {{- end }}
 
 {{- define "plane.storeSettings" -}}
 {{- if eq .Values.cassandra.mode "bundled" }}
   {{- $replication := dict "class" "NetworkTopologyStrategy" "datacenter1" (include "plane.copies" . | int) }}
-  {{- dict "FNPLANE_STORE_REPLICATION" $replication | toJson }}
+  {{- dict "FNPLANE_STORE_REPLICATION" $replication "FNPLANE_STORE_TLS" (include "plane.serversUseTls" . | eq "true") | toJson }}
 {{- else }}
   {{- with .Values.cassandra.existing }}
   {{- dict "FNPLANE_STORE_REPLICATION" .replication "FNPLANE_STORE_TLS" .tls "FNPLANE_STORE_DATACENTER" .datacenter
@@ -76,6 +76,16 @@ FNPLANE_SERVER: {{ include "plane.gatewayScheme" $root }}://{{ include "plane.ho
 {{- if and (eq $name "gateway") (eq (include "plane.gatewayScheme" $root) "https") }}true{{ end }}
 {{- end }}
 
+{{/* (list $ SERVICE): those of the backends that it uses. */}}
+{{- define "plane.backendSettings" -}}
+{{- $root := index . 0 }}{{ $uses := (index . 1).uses }}{{ $settings := dict }}
+{{- if has "store" $uses }}{{ $_ := merge $settings (include "plane.storeSettings" $root | fromJson) }}{{ end }}
+{{- if has "vault" $uses }}{{ $_ := merge $settings (include "plane.vaultSettings" . | fromJson) }}{{ end }}
+{{- if has "bus" $uses }}{{ $_ := set $settings "FNPLANE_BUS" (include "plane.busUrl" $root) }}{{ end }}
+{{- if has "blobs" $uses }}{{ $_ := set $settings "FNPLANE_BLOBS" ($root.Values.blobs.url | default "/blobs") }}{{ end }}
+{{- toJson $settings }}
+{{- end }}
+
 {{/* (list $ SERVICE): all of them, with the operator's own. */}}
 {{- define "plane.settings" -}}
 {{- $root := index . 0 }}{{ $service := index . 1 }}{{ $values := $root.Values }}
@@ -86,12 +96,8 @@ FNPLANE_SERVER: {{ include "plane.gatewayScheme" $root }}://{{ include "plane.ho
   {{- $host := include "plane.host" (list $root (printf "%s.%s" (first $peer.names) $peer.namespace)) }}
   {{- $_ := set $settings (printf "FNPLANE_%s_URL" (upper $name)) (printf "http://%s:8080" $host) }}
 {{- end }}
-{{- if has "store" $service.uses }}{{ $_ := merge $settings (include "plane.storeSettings" $root | fromJson) }}{{ end }}
-{{- if has "vault" $service.uses }}{{ $_ := merge $settings (include "plane.vaultSettings" . | fromJson) }}{{ end }}
-{{- if has "bus" $service.uses }}{{ $_ := set $settings "FNPLANE_BUS" (include "plane.busUrl" $root) }}{{ end }}
-{{- if has "blobs" $service.uses }}
-  {{- $_ := set $settings "FNPLANE_BLOBS" (include "plane.blobClaim" $root | empty | ternary $values.blobs.url "/blobs") }}
-{{- end }}
+{{- $_ := merge $settings (include "plane.backendSettings" . | fromJson) }}
+{{- if ne $service.name "gateway" }}{{ $_ := set $settings "FNPLANE_METRICS_PORT" 9464 }}{{ end }}
 {{- if include "plane.hasCertificate" . }}
   {{- $_ := merge $settings (dict "FNPLANE_TLS_CERT" "/tls/tls.crt" "FNPLANE_TLS_KEY" "/tls/tls.key") }}
 {{- end }}
@@ -106,8 +112,4 @@ FNPLANE_SERVER: {{ include "plane.gatewayScheme" $root }}://{{ include "plane.ho
   {{- end }}
 {{- end }}
 {{- merge $settings $given | toJson }}
-{{- end }}
-
-{{- define "plane.blobClaim" -}}
-{{ if .Values.blobs.size }}blobs{{ else }}{{ .Values.blobs.existingClaim }}{{ end }}
 {{- end }}

@@ -18,6 +18,16 @@
     "authorizer" "CassandraAuthorizer"
     "default_keyspace_rf" $copies
     "commitlog_sync" "batch" }}
+{{- $tls := include "plane.serversUseTls" . }}
+{{- if $tls }}
+  {{- /* Cassandra looks for new files every ten minutes. */}}
+  {{- $files := dict "keystore" "/tls/member.pem" "truststore" "/tls/members-ca.crt"
+      "ssl_context_factory" (dict "class_name" "org.apache.cassandra.security.PEMBasedSslContextFactory")
+      "optional" (include "plane.cassandraAcceptsPlaintext" . | eq "true") }}
+  {{- $_ := set $config "client_encryption_options" (merge (dict "enabled" true) $files) }}
+  {{- $members := dict "internode_encryption" "all" "require_client_auth" true "outbound_keystore" "/tls/member.pem" }}
+  {{- $_ := set $config "server_encryption_options" (merge $members $files) }}
+{{- end }}
 {{- range $name, $value := $values.config }}{{ $_ := set $config $name $value }}{{ end }}
 apiVersion: v1
 kind: ConfigMap
@@ -37,7 +47,11 @@ spec:
   template:
     metadata:
       labels: {{- include "plane.podLabels" (list . "cassandra" "server") | nindent 8 }}
-      annotations: {checksum/config: {{ toYaml $config | sha256sum | quote }}}
+      annotations:
+        checksum/config: {{ toYaml $config | sha256sum | quote }}
+        {{- if $tls }}
+        fnplane/tls: "true"
+        {{- end }}
     spec:
       {{- include "plane.pod" (list . "cassandra" $values 999) | nindent 6 }}
       automountServiceAccountToken: false
@@ -68,8 +82,25 @@ spec:
             - {name: config, mountPath: /config}
             - {name: logs, mountPath: /var/log/cassandra}
             - {name: tmp, mountPath: /tmp}
+            {{- if $tls }}
+            - {name: tls, mountPath: /tls}
+            {{- end }}
+        {{- if gt $copies 1 }}
+        - name: repair
+          {{- $resources := dict "requests" (dict "cpu" "10m" "memory" "64Mi") "limits" (dict "memory" "512Mi") }}
+          {{- include "plane.container" (list . $values.image $resources) | nindent 10 }}
+          command: [bash, -c, {{ .Files.Get "repair.sh" | replace "$" "$$" | toJson }}]
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+        {{- end }}
       volumes:
         - {name: config, configMap: {name: cassandra}}
+        {{- if $tls }}
+        - name: tls
+          secret:
+            secretName: fnplane-cassandra
+            items: [{key: member.pem, path: member.pem}, {key: members-ca.crt, path: members-ca.crt}]
+        {{- end }}
         - {name: logs, emptyDir: {}}
         - {name: tmp, emptyDir: {}}
   volumeClaimTemplates: {{- include "plane.claim" (list . $values) | nindent 4 }}
@@ -81,7 +112,7 @@ apiVersion: batch/v1
 kind: Job
 metadata:
   {{- /* A Job cannot be changed, and under `helm template` the revision is always 1. */}}
-  {{- $name := printf "roles-%d-%s" .Release.Revision (list .Chart.Version .Values.global .Values.migrations | toJson | sha256sum | trunc 6) }}
+  {{- $name := printf "roles-%d-%s" .Release.Revision (list .Chart.Version .Values.global .Values.migrations $tls | toJson | sha256sum | trunc 6) }}
   {{- include "plane.metadata" (list . $name "cassandra-system") | nindent 2 }}
   {{- /* Migrations need the roles first. Otherwise it is no hook, as it must run while Helm waits for the services. */}}
   {{- if and .Release.IsUpgrade (include "plane.migrates" .) }}
@@ -101,6 +132,9 @@ spec:
           env:
             - {name: FNPLANE_CASSANDRA_HOST, value: {{ include "plane.host" (list . "cassandra.cassandra-system") }}}
             - {name: FNPLANE_SECRETS_DIR, value: /secrets}
+            {{- if $tls }}
+            - {name: FNPLANE_CA_FILE, value: /secrets/members-ca.crt}
+            {{- end }}
             - {name: FNPLANE_PATIENCE_SECONDS, value: {{ quote .Values.migrations.deadlineSeconds }}}
           volumeMounts:
             - {name: secrets, mountPath: /secrets}

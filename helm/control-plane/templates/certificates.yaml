@@ -30,8 +30,10 @@ spec:
     {{- with $openbao.namespace }}
     namespace: {{ quote . }}
     {{- end }}
-    {{- if and $openbao.url .Values.tls.trustBundle }}
+    {{- if $openbao.url }}
     caBundle: {{ b64enc .Values.tls.trustBundle }}
+    {{- else }}
+    caBundleSecretRef: {name: fnplane-issuer-trust, key: ca.crt}
     {{- end }}
     auth:
       kubernetes:

@@ -127,7 +127,27 @@
 {{- if gt (list $values.blobs.size $values.blobs.existingClaim $values.blobs.url | compact | len) 1 }}
   {{- fail "blobs takes only one of size, existingClaim and url." }}
 {{- end }}
-{{- if and $values.blobs.storageClass (not $values.blobs.size) }}{{ fail "blobs.storageClass needs blobs.size." }}{{ end }}
+{{- if and $values.blobs.storageClass (or $values.blobs.existingClaim $values.blobs.url) }}
+  {{- fail "blobs.storageClass is for the claim that the chart makes, and not for existingClaim or url." }}
+{{- end }}
+{{- if not (or $values.blobs.size $values.blobs.existingClaim $values.blobs.url) }}
+  {{- $selectors := list }}{{ $obstacles := list }}
+  {{- range $section := list "api" "nvctApi" "invocation" }}
+    {{- $workload := get $workloads $section }}
+    {{- $selectors = append $selectors ($workload.nodeSelector | default $values.global.nodeSelector | toJson) }}
+    {{- if $workload.podDisruptionBudget.enabled }}{{ $obstacles = append $obstacles (print $section ".podDisruptionBudget") }}{{ end }}
+    {{- if dig "affinity" "podAntiAffinity" "requiredDuringSchedulingIgnoredDuringExecution" list $workload }}
+      {{- $obstacles = append $obstacles (print $section ".affinity") }}
+    {{- end }}
+  {{- end }}
+  {{- if gt (uniq $selectors | len) 1 }}{{ $obstacles = append $obstacles "their differing nodeSelectors" }}{{ end }}
+  {{- with $obstacles }}
+    {{- fail (printf "The default claim for blobs keeps api, nvctApi and invocation on one node, which conflicts with %s. Set blobs.size, blobs.existingClaim or blobs.url." (first .)) }}
+  {{- end }}
+{{- end }}
+{{- if and $values.cassandra.acceptPlaintext (not (include "plane.cassandraAcceptsPlaintext" .)) }}
+  {{- fail "cassandra.acceptPlaintext is for a bundled Cassandra that uses TLS." }}
+{{- end }}
 {{- if and $values.addons.nvcfUi.enabled (not $values.gateway.enabled) }}
   {{- fail "addons.nvcfUi.enabled needs gateway.enabled, through which the console calls the plane." }}
 {{- end }}

@@ -2,15 +2,16 @@
 {{- if eq .Values.openbao.mode "bundled" }}
 {{- $members := list }}
 {{- range include "plane.members" (list . "openbao" "vault-system") | fromJsonArray }}
-  {{- $members = append $members (printf "http://%s:8200" .) }}
+  {{- $members = append $members (include "plane.openbaoAt" (list $ .)) }}
 {{- end }}
-{{- $logins := dict }}
+{{- $logins := dict "backup" (dict "serviceAccount" "backup" "namespace" "nvcf" "audience" "openbao") }}
 {{- range $name, $service := include "plane.services" . | fromJson }}
   {{- if has "vault" $service.uses }}
     {{- $_ := set $logins $name (dict "serviceAccount" $name "namespace" $service.namespace "audience" "openbao") }}
   {{- end }}
 {{- end }}
 {{- $settings := dict "FNPLANE_MEMBERS" $members "FNPLANE_LOGINS" $logins "FNPLANE_SECRETS_DIR" "/secrets" }}
+{{- if include "plane.serversUseTls" . }}{{ $_ := set $settings "FNPLANE_CA_FILE" "/secrets/members-ca.crt" }}{{ end }}
 {{- if include "plane.hasIssuer" . }}
   {{- $domains := list }}
   {{- range include "plane.dnsNames" . | fromJsonArray }}{{ $domains = append $domains (trimPrefix "*." .) }}{{ end }}

@@ -1,24 +1,8 @@
 {{- range $name, $service := include "plane.services" . | fromJson }}
-{{- $values := $service.values }}
+{{- $values := include "plane.withBlobAffinity" (list $ $service) | fromJson }}
 {{- $namespace := $service.namespace }}
 {{- $settings := include "plane.settings" (list $ $service) | fromJson }}
-{{- $volumes := dict
-    "tmp" (dict "emptyDir" dict)
-    "secrets" (dict "secret" (dict "secretName" (print "fnplane-" $name)))
-    "trust" (dict "configMap" (dict "name" "fnplane-trust")) }}
-{{- if $settings.FNPLANE_TLS_CERT }}
-  {{- $_ := set $volumes "tls" (dict "secret" (dict "secretName" (include "plane.tlsSecret" $))) }}
-{{- end }}
-{{- if $settings.FNPLANE_VAULT_KUBERNETES_ROLE }}
-  {{- $token := dict "serviceAccountToken" (dict "path" "token" "audience" "openbao" "expirationSeconds" 3600) }}
-  {{- $_ := set $volumes "identity" (dict "projected" (dict "sources" (list $token))) }}
-{{- end }}
-{{- if and (has "blobs" $service.uses) (include "plane.blobClaim" $) }}
-  {{- $_ := set $volumes "blobs" (dict "persistentVolumeClaim" (dict "claimName" (include "plane.blobClaim" $))) }}
-{{- end }}
-{{- if and (eq $name "invocation") $.Values.addons.vanityGateway.enabled }}
-  {{- $_ := set $volumes "vanity" (dict "configMap" (dict "name" "vanity-gateway")) }}
-{{- end }}
+{{- $volumes := include "plane.volumes" (list $ $service $settings) | fromJson }}
 ---
 apiVersion: v1
 kind: ServiceAccount
@@ -37,6 +21,9 @@ spec:
   template:
     metadata:
       labels: {{- include "plane.podLabels" (list $ $name (eq $name "gateway" | ternary "gateway" "control-plane")) | nindent 8 }}
+        {{- if include "plane.staysWithBlobs" (list $ $service) }}
+        fnplane/mounts: blobs
+        {{- end }}
       {{- with $values.podAnnotations }}
       annotations: {{ toJson . }}
       {{- end }}
@@ -54,6 +41,9 @@ spec:
           {{- end }}
           ports:
             - {name: http, containerPort: {{ $service.port }}}
+            {{- with $settings.FNPLANE_METRICS_PORT }}
+            - {name: metrics, containerPort: {{ . }}}
+            {{- end }}
             {{- if eq $name "invocation" }}
             - {name: grpc, containerPort: 10081}
             {{- end }}
@@ -67,20 +57,7 @@ spec:
             preStop:
               sleep: {seconds: {{ . }}}
           {{- end }}
-          volumeMounts:
-            {{- range $volume, $_ := $volumes }}
-            - {name: {{ $volume }}, mountPath: /{{ $volume }}}
-            {{- end }}
-            {{- range $values.volumeMounts }}
-            - {{ toJson . }}
-            {{- end }}
-      volumes:
-        {{- range $volume, $source := $volumes }}
-        - {{ set $source "name" $volume | toJson }}
-        {{- end }}
-        {{- range $values.volumes }}
-        - {{ toJson . }}
-        {{- end }}
+      {{- include "plane.mounts" (list $volumes $values) | indent 6 }}
 {{- range $service.names }}
 {{ include "plane.service" (list $ . $namespace $name "http" ($values.service | default (dict "port" $service.port))) }}
 {{- end }}

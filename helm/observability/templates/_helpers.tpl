@@ -17,6 +17,10 @@
 {{- if eq .Values.metricsBackend.mode "install" }}{{ include "isOn" . }}{{ end -}}
 {{- end -}}
 
+{{- define "evaluatesAlerts" -}}
+{{- if and .Values.alerts.enabled (or (include "isBundled" .) .Values.metricsBackend.promqlEndpoint) }}{{ include "isOn" . }}{{ end -}}
+{{- end -}}
+
 {{/* The pods to scrape, by job. Both the collector and the PodMonitors are made from this. */}}
 {{- define "monitors" -}}
 {{- $planes := include "planes" . | fromYamlArray -}}
@@ -24,7 +28,7 @@
 fnplane-control:
   namespaces: [nvcf, sis, ess, api-keys, nvcf-ui]
   labels: {app.kubernetes.io/part-of: fnplane, app.kubernetes.io/component: control-plane}
-  port: http
+  port: metrics
 {{- end }}
 {{- if has "compute" $planes }}
 fnplane-operator: {namespaces: [nvca-operator], labels: {app.kubernetes.io/name: nvca-operator}, port: http}

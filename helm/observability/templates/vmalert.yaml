@@ -1,5 +1,5 @@
 {{- $backend := .Values.metricsBackend }}
-{{- if and .Values.alerts.enabled (include "isOn" .) (or (include "isBundled" .) $backend.promqlEndpoint) }}
+{{- if include "evaluatesAlerts" . }}
 apiVersion: v1
 kind: ConfigMap
 metadata: {name: vmalert}

@@ -1,0 +1,51 @@
+"""A real Prometheus in the place of the observability chart's collector, with that collector's settings and rights."""
+
+import json
+from contextlib import contextmanager
+
+import httpx
+
+from tests.e2e.plane import ok
+from tests.kubernetes.stack import listed
+from tests.servers.prometheus import PrometheusServer
+from tests.waiting import DEADLINE
+
+
+class _Scraper(PrometheusServer):
+    def __init__(self, config, rules):
+        super().__init__()
+        (self.directory / "rules.yml").write_text(json.dumps(rules))
+        self._config = config | {"rule_files": ["rules.yml"]}
+
+    def _command(self):
+        command = super()._command()
+        (self.directory / "prometheus.yml").write_text(json.dumps(self._config))
+        return command
+
+
+def jobs_of(collector):
+    return {job["job_name"]: job for job in collector["receivers"]["prometheus"]["config"]["scrape_configs"]}
+
+
+@contextmanager
+def prometheus(cluster, found, collector, rules=None):
+    """Yield a function that returns the labels of a query's series. `found` are the chart's objects."""
+    access = [each for each in found if each["kind"] in ("ServiceAccount", "ClusterRole", "ClusterRoleBinding")]
+    access = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "monitoring"}}, *access]
+    cluster.kubectl("apply", "--server-side", "-n", "monitoring", "-f", "-", input=listed(access))
+    login = {
+        "api_server": "https://127.0.0.1:6443",
+        "bearer_token": cluster.kubectl("create", "token", "nvcf-observability", "-n", "monitoring").strip(),
+        "tls_config": {"ca_file": str(cluster.directory / "tls.crt")},
+    }
+    for job in jobs_of(collector).values():
+        job["kubernetes_sd_configs"][0] |= login
+
+    def ask(query):
+        return [each["metric"] for each in ok(http.get("/api/v1/query", params={"query": query}))["data"]["result"]]
+
+    with (
+        _Scraper(collector["receivers"]["prometheus"]["config"], rules or {"groups": []}) as scraper,
+        httpx.Client(base_url=scraper.url, timeout=DEADLINE, trust_env=False) as http,
+    ):
+        yield ask

@@ -1,0 +1,63 @@
+"""`helm upgrade` from the chart and the image of release 0.1.0, `helm rollback` to them, and the upgrade again.
+
+It takes minutes and a cluster of its own, so it runs only where FNPLANE_TEST_RELEASE names a checkout of that release.
+"""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.e2e.plane import CONTAINER, bearer, ok
+from tests.kubernetes import images
+from tests.kubernetes.rig import until
+from tests.kubernetes.stack import Stack
+
+RELEASE, OLD_IMAGE = os.getenv("FNPLANE_TEST_RELEASE"), "localhost/fnplane:0.1.0"
+SERVERS = ("cassandra", "openbao")
+
+pytestmark = [
+    pytest.mark.real,
+    pytest.mark.timeout(3600),
+    pytest.mark.skipif(not RELEASE, reason="FNPLANE_TEST_RELEASE names no checkout of 0.1.0"),
+]
+
+
+@pytest.fixture
+def stack(tmp_path):
+    with Stack(tmp_path, [(images.fnplane(Path(RELEASE)), [OLD_IMAGE])]) as stack:
+        stack.bring_up(source=Path(RELEASE), image=OLD_IMAGE)
+        yield stack
+
+
+def test_an_install_of_the_last_release_moves_to_tls_and_back_and_loses_nothing(stack):
+    def register():
+        return stack.plane.register(CONTAINER | {"secrets": [{"name": "TOKEN", "value": "hunter2"}]})
+
+    def check(*, plain):
+        assert [stack.answers_plain_text(server) for server in SERVERS] == [plain, plain]
+        call = {"json": [1], "headers": bearer(key)}
+        until(lambda: stack.plane.anonymous.post(f"/v2/nvcf/pexec/{stack.echo}", **call).content == b"[1]")
+        until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)  # It reads and writes the vault.
+        functions.append(register())
+        for function in functions:
+            assert ok(stack.plane.http.get(function.path))["function"]["secrets"] == ["TOKEN"]
+
+    key, functions = stack.plane.key("invoke_function")["value"], [register()]
+    check(plain=True)
+
+    stack.succeeds(stack.install())
+    check(plain=False)
+    assert all(map(stack.certificate_of, SERVERS))
+
+    stack.succeeds(stack.attempt("helm", "rollback", "fnplane", "--namespace", "nvcf"))
+    stack.cluster.kubectl("delete", "pod", "openbao-0", "--namespace", "vault-system")
+    for workload in stack.everywhere("deployments,statefulsets"):
+        name, namespace = workload["metadata"]["name"], workload["metadata"]["namespace"]
+        if name not in ("nats", "openbao"):  # These have no rollout to wait for.
+            rollout = ("rollout", "status", f"{workload['kind']}/{name}", "--namespace", namespace, "--timeout", "10m")
+            stack.succeeds(stack.attempt("kubectl", *rollout))
+    check(plain=True)
+
+    stack.succeeds(stack.install())
+    check(plain=False)
