@@ -50,14 +50,19 @@ def worker_login(plane, identity, function):
 
 async def heard(listener, speaker, patterns, forbidden, allowed):
     """The subjects that get through. `allowed` is sent last, so its arrival shows that the rest will not come."""
-    messages = []
+    subjects_heard = set()
+
+    def record(message):
+        if message.data == b"?":  # The plane's services publish on the same subjects.
+            subjects_heard.add(message.subject)
+
     for pattern in patterns:
-        listener.subscribe(pattern, messages.append)
+        listener.subscribe(pattern, record)
     await asyncio.gather(listener.connected(), speaker.connected())
     for subject in (*forbidden, allowed):
         speaker.publish(subject, b"?")
-    await eventually(lambda: any(message.subject == allowed for message in messages))
-    return {message.subject for message in messages if message.data == b"?"}
+    await eventually(lambda: allowed in subjects_heard)
+    return subjects_heard
 
 
 async def test_a_worker_can_neither_read_nor_answer_the_calls_of_another(separate, identity, connect):
