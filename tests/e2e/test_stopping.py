@@ -1,6 +1,8 @@
 """Calls and polls while `up`, a replica, a gateway or an agent stops, and results that outlast them."""
 
 import os
+import socket
+import time
 from contextlib import ExitStack, closing
 from http.client import HTTPResponse
 from uuid import uuid4
@@ -8,6 +10,8 @@ from uuid import uuid4
 import grpc
 import httpx
 import pytest
+from h2.connection import H2Connection
+from h2.events import ConnectionTerminated
 
 from fnplane_relay.worker.results import INLINE_BYTES
 from tests.e2e.commands import Up
@@ -17,7 +21,7 @@ from tests.e2e.machine_faults import SmallDisk, SteppedClock
 from tests.e2e.plane import in_days, ok, refused
 from tests.e2e.polling import accepted, output_dir, pending, pending_for_long, pending_with, unzipped
 from tests.e2e.separate import status_of
-from tests.waiting import until
+from tests.waiting import DEADLINE, until
 
 QUEUED = 500
 
@@ -64,6 +68,29 @@ def test_a_stopping_up_refuses_what_has_not_run(tmp_path):
         ok(running.result())
         up.until_stopped()
         assert len(busy.journal("began")) == 1
+
+
+def test_a_stopping_up_sends_no_goaway_with_the_handshake(tmp_path):
+    """grpcio would miss it, and retry on that connection until the call's deadline."""
+    with Up(tmp_path) as up:
+        busy, url = up.plane.probe(inferenceUrl="/hold"), grpc_url(up)
+        running = busy.deploy().call_soon("/hold")
+        until(lambda: busy.journal("began"))
+        up.process.terminate()
+        until(lambda: status_of(f"{up.plane.url}/ready") == 503)
+
+        began, client, events = time.monotonic(), H2Connection(), []
+        client.initiate_connection()
+        with socket.create_connection((url.host, url.port), DEADLINE) as connection:
+            while not any(isinstance(event, ConnectionTerminated) for event in events):
+                connection.sendall(client.data_to_send())
+                data = connection.recv(4096)
+                assert data, "The connection closed without a GOAWAY."
+                events = client.receive_data(data)
+        assert time.monotonic() - began > 1
+
+        busy.touch("go")
+        ok(running.result())
 
 
 def test_a_stopping_up_cuts_what_outlasts_it_and_keeps_every_result(tmp_path):
