@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import socket
 import sys
 import threading
 from pathlib import Path
@@ -44,6 +45,16 @@ def websocket_function(plane, **fields):
 
 def naming(function):
     return {"authorization": f"Bearer {function.plane.token}", "function-id": function.id}
+
+
+def http2_reads(door, client):
+    """Connect an `h2` client, and yield the events of each read. Fails if the server closes the connection."""
+    with socket.create_connection((door.host, door.port), timeout=DEADLINE) as connection:
+        while True:
+            connection.sendall(client.data_to_send())
+            data = connection.recv(65536)
+            assert data, "The server closed the connection."
+            yield client.receive_data(data)
 
 
 def dial(door, headers=None, target="/chat", **options):

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 import struct
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from uuid import uuid4
 
 import grpc
@@ -25,6 +25,7 @@ from tests.e2e.lasting import (
     failure,
     grpc_function,
     grpc_url,
+    http2_reads,
     naming,
     websocket_function,
 )
@@ -164,12 +165,9 @@ def test_an_http2_request_that_http1_could_not_carry_reaches_no_function(plane, 
     for number, odd in enumerate(requests):
         h2.send_headers(2 * number + 1, list((HEAD | naming(function) | odd).items()), end_stream=True)
     outcomes = {}
-    with socket.create_connection((doors[0].host, doors[0].port), timeout=DEADLINE) as connection:
+    with closing(http2_reads(doors[0], h2)) as reads:
         while len(outcomes) < len(requests):
-            connection.sendall(h2.data_to_send())
-            data = connection.recv(65536)
-            assert data
-            events = h2.receive_data(data)
+            events = next(reads)
             outcomes |= {it.stream_id: type(it) for it in events if isinstance(it, StreamReset | ResponseReceived)}
     assert outcomes == {1: StreamReset, 3: StreamReset, 5: StreamReset, 7: ResponseReceived}
     assert len(function.journal("began")) == 1

@@ -1,7 +1,6 @@
 """Calls and polls while `up`, a replica, a gateway or an agent stops, and results that outlast them."""
 
 import os
-import socket
 import time
 from contextlib import ExitStack, closing
 from http.client import HTTPResponse
@@ -15,13 +14,13 @@ from h2.events import ConnectionTerminated
 
 from fnplane_relay.worker.results import INLINE_BYTES
 from tests.e2e.commands import Up
-from tests.e2e.lasting import Caller, failure, grpc_url
+from tests.e2e.lasting import Caller, failure, grpc_url, http2_reads
 from tests.e2e.llms import chat, failed, llm
 from tests.e2e.machine_faults import SmallDisk, SteppedClock
 from tests.e2e.plane import in_days, ok, refused
 from tests.e2e.polling import accepted, output_dir, pending, pending_for_long, pending_with, unzipped
 from tests.e2e.separate import status_of
-from tests.waiting import DEADLINE, until
+from tests.waiting import until
 
 QUEUED = 500
 
@@ -79,14 +78,10 @@ def test_a_stopping_up_sends_no_goaway_with_the_handshake(tmp_path):
         up.process.terminate()
         until(lambda: status_of(f"{up.plane.url}/ready") == 503)
 
-        began, client, events = time.monotonic(), H2Connection(), []
+        began, client = time.monotonic(), H2Connection()
         client.initiate_connection()
-        with socket.create_connection((url.host, url.port), DEADLINE) as connection:
-            while not any(isinstance(event, ConnectionTerminated) for event in events):
-                connection.sendall(client.data_to_send())
-                data = connection.recv(4096)
-                assert data, "The connection closed without a GOAWAY."
-                events = client.receive_data(data)
+        with closing(http2_reads(url, client)) as reads:
+            assert any(isinstance(event, ConnectionTerminated) for events in reads for event in events)
         assert time.monotonic() - began > 1
 
         busy.touch("go")

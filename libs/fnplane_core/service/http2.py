@@ -146,16 +146,17 @@ class Http2Connection(http2.Connection):
 
     def retire(self, within: float) -> None:
         """Ask the client to make its next requests elsewhere. Those that it has already sent are still served."""
+        self._client.is_broken = True
         # grpcio misses a GOAWAY that comes with the handshake, and retries on that connection until the call's
         # deadline. A new connection is left for a later call of `drain`, which a stopping server makes every second.
         is_new = not self.h2.highest_inbound_stream_id and self._idle_seconds < _NEW_CONNECTION_SECONDS
         if not (is_new or self._has_said_goodbye or self.transport.is_closing()):
-            self._has_said_goodbye = self._client.is_broken = True
+            self._has_said_goodbye = True
             self.transport.write(GoAwayFrame(last_stream_id=_ANY_STREAM).serialize())
 
     def drain(self) -> None:
         """Send new requests elsewhere and end idle gRPC streams, as the server is stopping."""
-        self._is_stopping = self._client.is_broken = True
+        self._is_stopping = True
         self.retire(within=0)
 
     def shutdown(self) -> None:
