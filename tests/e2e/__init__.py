@@ -1,3 +1,5 @@
+"""Harnesses, fake servers and probe functions that the tests share."""
+
 import pytest
 
-pytest.register_assert_rewrite("tests.e2e.plane", "tests.e2e.commands", "tests.e2e.separate")
+pytest.register_assert_rewrite("tests.support.plane", "tests.support.commands", "tests.support.distributed_stack")

@@ -1,4 +1,4 @@
-"""What holds for models and resources on every runtime."""
+"""Checks of model and resource downloads that the tests of every runtime share."""
 
 import json
 import shlex
@@ -16,11 +16,15 @@ report(100, name="done")
 
 
 def listed(name, uri, version="1"):
+    """Return a value for a definition's `models` or `resources` field that lists one artifact."""
     return [{"name": name, "version": version, "uri": uri}]
 
 
 def in_bucket(plane, origin):
-    """The fields of a definition that needs all of `FILES`. They are private, and the account can read them."""
+    """Return the `models` and `resources` fields of a definition that needs all of `FILES` from an S3 bucket.
+
+    Also make the fake `origin` server require credentials, and give the account those credentials.
+    """
     origin.admits = lambda headers: "Credential=KEY/" in headers.get("authorization", "")
     add(plane, origin.host, value="KEY:s3cret-key", artifactTypes=["MODEL", "RESOURCE"])
     return {
@@ -30,7 +34,10 @@ def in_bucket(plane, origin):
 
 
 def check_containers(rig, origin, fields, where, job):
-    """Two instances and a task read what was downloaded once, and cannot change it. `job` is an image of Python."""
+    """Check that two instances and a task share one download of the artifacts, and that it is mounted read-only.
+
+    `task_image` is a container image that runs Python.
+    """
     function = rig.function(**fields).deploy(**where)
 
     def ask(do, **options):

@@ -1,4 +1,4 @@
-"""The probe, which also says what is in its asset directory."""
+"""A variant of the probe function that responds with the SHA-256 of each file in the call's asset directory."""
 
 import hashlib
 import json

@@ -1,4 +1,4 @@
-"""A real Chromium, and the words in which tests drive the console."""
+"""Drives the web console in a real Chromium, through Playwright."""
 
 import shutil
 from contextlib import contextmanager
@@ -11,7 +11,10 @@ from tests.waiting import DEADLINE
 
 
 class Tab:
-    """It finds things as a screen reader would, by role and label. An open dialog hides the rest."""
+    """A browser tab that finds elements as a screen reader would, by role and label.
+
+    While a dialog is open, only the elements in that dialog are found.
+    """
 
     def __init__(self, context, faults):
         self.page = page = context.new_page()
@@ -27,10 +30,11 @@ class Tab:
 
     def _note_request(self, request):
         if urlsplit(request.url).hostname not in ("localhost", "127.0.0.1"):
-            self.faults.append(f"It fetched {request.url}")
+            self.faults.append(f"The page fetched the external URL {request.url}")
 
     @contextmanager
     def another(self, url):
+        """Open `url` in a second tab that shares this tab's cookies, and close that tab after the block."""
         tab = Tab(self.page.context, self.faults)
         tab.page.goto(url)
         yield tab
@@ -61,10 +65,12 @@ class Tab:
         expect(self.page.get_by_role("heading", name=heading, level=1)).to_be_visible()
 
     def visit(self, section):
+        """Follow the navigation link to a section of the console, and wait for the section's heading."""
         self.role("navigation", "Sections").get_by_role("link", name=section).press("Enter")
         self.is_at(section)
 
     def download(self, name):
+        """Press the button or link called `name`, and return the path of the file that it downloads."""
         with self.page.expect_download() as download:
             self.press(name)
         return download.value.path()
@@ -72,7 +78,10 @@ class Tab:
 
 @contextmanager
 def chromium():
-    """No script may fail, break the security policy or fetch from elsewhere."""
+    """Start Chromium and yield a tab.
+
+    The test fails if a script raises an error, violates the content security policy or fetches from another host.
+    """
     need({"chromium": "chromium"})
     expect.set_options(timeout=1000 * DEADLINE)
     with sync_playwright() as playwright:

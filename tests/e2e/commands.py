@@ -1,4 +1,4 @@
-"""Running the `fnplane` command."""
+"""Runs the `fnplane` command as a subprocess, either to completion or as a daemon."""
 
 import os
 import re
@@ -17,28 +17,32 @@ FNPLANE = [sys.executable, "-m", "fnplane"]
 
 
 def environment(**settings):
-    """Ours, less any settings of the developer's own, and with these as FNPLANE_ variables."""
+    """Return the environment for a child process: this process's, without the developer's own fnplane settings.
+
+    Each lower-case keyword becomes an `FNPLANE_` variable. Upper-case keywords are set as they are.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FNPLANE_", "VAULT_"))}
-    inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test touches the developer's own engine.
-    inherited |= {"FNPLANE_PLANE": "local", "XDG_STATE_HOME": os.devnull}  # Nor their contexts, nor their own `up`.
+    inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test may touch the developer's own Docker engine.
+    # Hide the developer's saved contexts and any `fnplane up` that the developer is running.
+    inherited |= {"FNPLANE_PLANE": "local", "XDG_STATE_HOME": os.devnull}
     return inherited | {name if name.isupper() else f"FNPLANE_{name.upper()}": str(it) for name, it in settings.items()}
 
 
 def fnplane(*arguments, **settings):
-    """Run a command that ends by itself."""
+    """Run an `fnplane` command to completion, and return the finished process with its output."""
     command = [*FNPLANE, *map(str, arguments)]
     return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, timeout=4 * DEADLINE)
 
 
 def complaint(result):
-    """The one line with which a command gave up."""
+    """Assert that a command exited with code 1 and one line on stderr, and return that line."""
     assert result.returncode == 1, result
     (line,) = result.stderr.splitlines()
     return line
 
 
 class Daemon:
-    """A command that runs until it is stopped."""
+    """A command that runs in the background until it is stopped, with its output captured in a file."""
 
     def __init__(self, directory, *arguments, program=FNPLANE, **settings):
         self.directory = directory
@@ -59,6 +63,7 @@ class Daemon:
         return self
 
     def until_it_says(self, pattern):
+        """Wait until the output matches a regular expression, and return the match. Fail if the process exits first."""
         until(lambda: re.search(pattern, self.output) or self.process.poll() is not None, within=2 * DEADLINE)
         match = re.search(pattern, self.output)
         assert match, self.output
@@ -69,6 +74,7 @@ class Daemon:
         self.until_stopped()
 
     def until_stopped(self):
+        """Wait for the process to exit, and assert that it exited with code 0 and logged no traceback."""
         assert self.process.wait(DEADLINE) == 0, self.output
         assert "Traceback" not in self.output, self.output
 
@@ -79,14 +85,17 @@ class Daemon:
 
 
 def kill_all_in(directory):
-    """Whatever a failing test has left. Only its own processes work in its directory."""
+    """Kill every process whose working directory is under `directory`, to clean up after a failed test.
+
+    Each test has its own directory, so no other process is affected.
+    """
     for process in processes_in(directory):
         with suppress(psutil.Error):
             process.kill()
 
 
 class Up(Daemon):
-    """`fnplane up`. After a restart it has the same port, so its `plane` goes on working."""
+    """An `fnplane up` process. It keeps its port across restarts, so its `plane` client stays usable."""
 
     def __init__(self, directory, *arguments, **settings):
         self.data_dir = directory / "data"
@@ -94,7 +103,7 @@ class Up(Daemon):
         self.plane = None
 
     def launch(self):
-        """Start it without waiting for it to be up."""
+        """Start the process unless it is already running, without waiting for it to be ready."""
         return self if self.process and self.process.poll() is None else super().start()
 
     def start(self):

@@ -1,3 +1,5 @@
+"""Fixtures that provide the control planes and backends for the end-to-end tests."""
+
 from contextlib import ExitStack
 
 import pytest
@@ -10,6 +12,7 @@ QUICK_STEPS = {"scaling_step_seconds": 1, "scaling_sample_seconds": 1}
 
 @pytest.fixture(scope="session")
 def embedded(tmp_path_factory):
+    """One `fnplane up` process with fake GPUs, shared by the whole test session."""
     with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1", **QUICK_STEPS) as up:
         yield up
         up.stop()
@@ -17,10 +20,10 @@ def embedded(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def separate(tmp_path_factory, cassandra_server, vault_server):
-    """Two replicas of every service. A test that stops one starts it again."""
+    """A control plane with two replicas of every service. A test that stops a replica must start it again."""
     from tests.e2e.separate import Separate
 
-    with Separate(tmp_path_factory.mktemp("separate"), cassandra_server, vault_server, **QUICK_STEPS) as separate:
+    with Separate(tmp_path_factory.mktemp("distributed"), cassandra_server, vault_server, **QUICK_STEPS) as separate:
         yield separate
         for daemon in (separate.agent, *separate.daemons):
             assert "Traceback" not in daemon.output, daemon.output
@@ -28,7 +31,7 @@ def separate(tmp_path_factory, cassandra_server, vault_server):
 
 @pytest.fixture
 def extra(separate):
-    """Starts one more replica of a service, to which no gateway sends anything."""
+    """A function that starts one more replica of a service. No gateway routes requests to that replica."""
     with ExitStack() as stack:
 
         def start(service, **changes):
@@ -43,9 +46,12 @@ def extra(separate):
     separate.plane.clear()
 
 
-@pytest.fixture(params=["embedded", pytest.param("separate", marks=pytest.mark.real)])
+@pytest.fixture(params=["embedded", pytest.param("distributed", marks=pytest.mark.real)])
 def plane(request):
-    """Shared between tests, each of which has functions of its own."""
+    """A client of a shared control plane. A test that uses it runs twice: embedded and distributed.
+
+    Each test creates its own functions and tasks, which are deleted after the test.
+    """
     plane = request.getfixturevalue(request.param).plane
     yield plane
     plane.clear()

@@ -1,4 +1,4 @@
-"""The console's server, as its own script talks to it."""
+"""An HTTP client that calls the console's server in the way that the console's JavaScript does."""
 
 import httpx
 
@@ -10,7 +10,7 @@ FUNCTIONS = "/ui/api/v2/nvcf/functions"
 
 
 class Page(httpx.Client):
-    """Keeps cookies as a browser does, and the session's proof as the script does."""
+    """A client that keeps cookies as a browser does, and resends the session's proof header as the console does."""
 
     def __init__(self, url):
         headers, hooks = {MARK: "none", "origin": url}, {"response": [self._keep_proof]}
@@ -28,8 +28,9 @@ class Page(httpx.Client):
         return answer
 
     def caller(self):
+        """Return the signed-in user as the server describes it, or None if nobody is signed in."""
         return ok(self.get("/ui/session")).get("caller")
 
     def copy_headers(self):
-        """All that it would send now, for a replay."""
+        """Return the headers, cookies included, that a request would carry now, so that a test can replay them."""
         return dict(self.build_request("GET", FUNCTIONS).headers)

@@ -1,4 +1,4 @@
-"""An identity provider that also has the device flow (RFC 8628), and honours each refresh token once."""
+"""A fake identity provider that supports the device flow (RFC 8628) and accepts each refresh token only once."""
 
 import json
 import secrets
@@ -9,17 +9,21 @@ from tests.e2e.provider import Provider, Published
 
 
 class DeviceProvider(Provider):
-    """`refusals` are its next answers to a poll, before the user has confirmed."""
+    """A fake identity provider for the device flow.
+
+    `refusals` lists the OAuth errors that the next polls of the token endpoint get, before a poll gets tokens.
+    """
 
     def __init__(self, **claims):
         super().__init__()
         self.RequestHandlerClass = _Endpoints
         self.claims = claims
         self.refusals, self.grants = [], []
-        self.asked = self.refresh_token = None
+        self.device_request = self.refresh_token = None
         self.expires_in = 600
 
     def grant(self, form):
+        """Return the HTTP status and the JSON body for a request to the token endpoint."""
         if form["grant_type"] == "refresh_token":
             error = form["refresh_token"] != self.refresh_token and "invalid_grant"
         else:
@@ -39,18 +43,18 @@ class _Endpoints(Published, BaseHTTPRequestHandler):
             super().do_GET()
             return
         endpoints = {"token_endpoint": f"{url}/token", "device_authorization_endpoint": f"{url}/device"}
-        self.answer(200, {"issuer": url, "jwks_uri": f"{url}/keys"} | endpoints)
+        self.respond(200, {"issuer": url, "jwks_uri": f"{url}/keys"} | endpoints)
 
     def do_POST(self):
         form = dict(parse_qsl(self.rfile.read(int(self.headers["content-length"])).decode()))
         if self.path == "/token":
-            self.answer(*self.server.grant(form))
+            self.respond(*self.server.grant(form))
             return
-        self.server.asked = form
+        self.server.device_request = form
         invitation = {"device_code": "device", "user_code": "WDJB-MJHT", "verification_uri": f"{self.server.url}/ok"}
-        self.answer(200, invitation | {"expires_in": 600, "interval": 0.01})
+        self.respond(200, invitation | {"expires_in": 600, "interval": 0.01})
 
-    def answer(self, status, document):
+    def respond(self, status, document):
         self.send_response(status)
         self.end_headers()
         self.wfile.write(json.dumps(document).encode())

@@ -1,4 +1,4 @@
-"""An account that has one of everything, and what it takes to name each in a request."""
+"""An account seeded with one resource of every kind, for tests that send a request to every API route."""
 
 import re
 from dataclasses import dataclass
@@ -18,6 +18,8 @@ HOSTS = ("api", "api-keys", "sis", "ess", "invocation", "tasks", "reval")
 
 @dataclass(frozen=True)
 class Route:
+    """One operation in a service's OpenAPI document."""
+
     host: str
     method: str
     template: str
@@ -28,6 +30,7 @@ class Route:
 
     @property
     def is_twin(self):
+        """Whether this route is the admin's form of an account's route, with the account's id in its path."""
         return "{ncaId}/" in self.template and "/clients/" not in self.template
 
     @property
@@ -36,6 +39,7 @@ class Route:
 
 
 def routes_of(plane):
+    """Yield every route that the services list in their OpenAPI documents."""
     for host in HOSTS:
         for template, methods in ok(plane.anonymous.get("/v3/openapi", headers={"host": host}))["paths"].items():
             for method, it in methods.items():
@@ -44,7 +48,11 @@ def routes_of(plane):
 
 
 class Estate:
-    """`ids` are by the names of path parameters, and `bodies` by those of routes."""
+    """An account named `lab` that owns one resource of every kind.
+
+    `ids` maps each path parameter's name to the id of a resource. `bodies` maps each route's name to a valid request
+    body.
+    """
 
     def __init__(self, plane):
         self.team = team = Team(plane, "lab", adminClientId="lab-ci")
@@ -151,9 +159,12 @@ class Estate:
         }
 
     def send(self, route, credential, *, account="lab", naming_owner=False):
-        """The request that would act on this estate. A parameter that it does not know is a `KeyError`."""
+        """Send a request to `route` that targets this account's resources, and return the response.
+
+        Raise `KeyError` if the route has a path parameter for which this class has no value.
+        """
         named = self.words | self.ids | dict.fromkeys(("ncaId", "nca_id", "account"), account)
-        # The host is not a local one, so open admin does not apply.
+        # The host name is not a local one, so open admin does not apply.
         headers = {"host": f"{route.host}.example", "nvcf-poll-seconds": "0", "x-ess-namespace": "nvcf"}
         headers = {name: value for name, value in headers.items() if "ess" not in name or route.host == "ess"}
         headers |= {name: value for name, value in self.team.owner.items() if naming_owner or "Account" not in name}

@@ -1,4 +1,7 @@
-"""A gRPC function that does what a test tells it. Its messages are plain bytes, and its journal is the probe's."""
+"""A gRPC function whose methods each give a test one behavior, such as holding a stream or failing.
+
+Its messages are raw bytes. It records events in the same journal file as the HTTP probe function.
+"""
 
 import json
 import os
@@ -34,7 +37,7 @@ def refuse(request, context):
 
 
 def hold(request, context):
-    """Sends one message unless told to be silent, then waits for a file named `go`."""
+    """Send one message unless the request is `silent`, then hold the stream open until a file named `go` exists."""
     note("began", tag=request.decode())
     if request != b"silent":
         yield b"held"
@@ -52,13 +55,14 @@ def flood(request, context):
 
 
 def total(requests, context):
+    """Return the total size of the request messages. Read none of them while a file named `deaf` exists."""
     while Path("deaf").exists():
         time.sleep(0.01)
     return b"%d" % sum(map(len, requests))
 
 
 def leave(request, context):
-    """Sends GOAWAY, as a server that is being stopped does, and then finishes this call."""
+    """Send GOAWAY, as a server that is shutting down does, and then finish this call."""
     yield b"before"
     server.stop(grace=60)
     time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""Functions and clients for the tests of gRPC and WebSocket."""
+"""Probe functions and clients for the tests of gRPC and WebSocket calls."""
 
 import json
 import shlex
@@ -20,19 +20,23 @@ embedded_only = pytest.mark.parametrize("plane", ["embedded"], indirect=True)
 
 
 def grpc_url(daemon):
+    """Return the URL of the gRPC and WebSocket port that a daemon announces in its output."""
     port = daemon.until_it_says(r"gRPC and WebSocket are at \S+:(\d+)")[1]
     return httpx.URL(f"http://127.0.0.1:{port}")
 
 
 def doors_of(request):
-    """The gRPC port of each replica of the `plane` fixture."""
+    """Return the URL of the gRPC port of each invocation replica behind the test's `plane` fixture."""
     kind = request.node.callspec.params["plane"]
     running = request.getfixturevalue(kind)
     return [grpc_url(daemon) for daemon in ([running] if kind == "embedded" else running.replicas["invocation"])]
 
 
 def function_of(plane, script, **fields):
-    return plane.probe(containerArgs=shlex.join([sys.executable, str(Path(__file__).parent / script)]), **fields)
+    """Register a function that runs a Python script, given as an absolute path or as a file name in `probes/`."""
+    return plane.probe(
+        containerArgs=shlex.join([sys.executable, str(Path(__file__).parent / "probes" / script)]), **fields
+    )
 
 
 def grpc_function(plane, **fields):
@@ -44,11 +48,12 @@ def websocket_function(plane, **fields):
 
 
 def naming(function):
+    """Return the headers that select a function and authenticate as the admin."""
     return {"authorization": f"Bearer {function.plane.token}", "function-id": function.id}
 
 
 def http2_reads(door, client):
-    """Connect an `h2` client, and yield the events of each read. Fails if the server closes the connection."""
+    """Connect an `h2` client to a frontend, and yield the events of each read. Fail if the server disconnects."""
     with socket.create_connection((door.host, door.port), timeout=DEADLINE) as connection:
         while True:
             connection.sendall(client.data_to_send())
@@ -63,20 +68,24 @@ def dial(door, headers=None, target="/chat", **options):
 
 
 def failure(call):
+    """Run `call`, assert that it raises a gRPC error, and return the error."""
     with pytest.raises(grpc.RpcError) as caught:
         call()
     return caught.value
 
 
 def settled(count):
-    """Its value once it has stopped rising."""
+    """Poll the function `count` until its value is positive and has stopped changing, and return that value."""
     seen = []
     until(lambda: seen.append(count()) or (len(seen) > 20 and seen[-20] == seen[-1] > 0))
     return seen[-1]
 
 
 class Caller:
-    """One gRPC connection. Keywords are metadata, and None leaves one out."""
+    """A client with one gRPC connection of its own to a probe function.
+
+    The keyword arguments of its calls are sent as metadata. A value of None omits that key.
+    """
 
     def __init__(self, door, function, credentials=None):
         options = [("grpc.use_local_subchannel_pool", 1), ("grpc.max_receive_message_length", -1)]
@@ -106,7 +115,7 @@ class Caller:
         return self.channel.unary_stream(f"/probe.Probe/{method}")(message, **self.options(**metadata))
 
     def conversation(self, stack, message):
-        """A stream in both directions, whose caller sends one message and is then silent until `stack` closes."""
+        """Open a bidirectional stream that sends one message and then stays idle until `stack` closes."""
         done = threading.Event()
         stack.callback(done.set)
 
@@ -117,5 +126,6 @@ class Caller:
         return self.channel.stream_stream("/probe.Probe/Shout")(messages(), **self.options())
 
     def inspect(self, tag=b"", **metadata):
+        """Call `Inspect`, and return what the function received, with the sticky session's id under `session_id`."""
         call = self.unary("Inspect", tag, **metadata)
-        return json.loads(call.result()) | {"binding": dict(call.initial_metadata())["nvcf-reqid"]}
+        return json.loads(call.result()) | {"session_id": dict(call.initial_metadata())["nvcf-reqid"]}

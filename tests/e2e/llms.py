@@ -1,4 +1,4 @@
-"""LLM functions on the scripted model server, and how to call them."""
+"""Helpers that register and call LLM functions, which run on the fake model server."""
 
 import json
 import shlex
@@ -11,10 +11,11 @@ CHAT = "/v1/chat/completions"
 NAME = "acme/tiny"
 SAID = "Grüße aus 東京"
 HELLO = [{"role": "user", "content": "Hello, world"}]
-MODEL_SERVER = shlex.join([sys.executable, "-S", str(Path(__file__).with_name("model_server.py"))])
+MODEL_SERVER = shlex.join([sys.executable, "-S", str(Path(__file__).parent / "probes" / "model_server.py")])
 
 
 def llm(plane, *, uris=(CHAT, "/v1/responses"), names=(NAME,), config=None, **fields):
+    """Register an LLM function on the fake model server. Its `model` attribute is the name that clients send."""
     models = [{"name": name, "llmConfig": {"uris": list(uris), **(config or {})}} for name in names]
     function = plane.probe(containerArgs=MODEL_SERVER, functionType="LLM", models=models, **fields)
     function.model = f"{function.id}/{names[0]}"
@@ -35,6 +36,7 @@ def sdk(plane, key=None):
 
 
 def failed(response, status, naming=""):
+    """Assert that a response is an OpenAI-style error with this status and message fragment, and return its body."""
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     body = response.json()
     assert naming in body["message"], body
@@ -44,14 +46,17 @@ def failed(response, status, naming=""):
 
 
 def last_seen(function):
-    """The last request that it got, with its `body`, and its headers `by_name`."""
+    """Return the last request that the model server received.
+
+    The result also has the parsed JSON under `body`, and the headers as a dictionary under `by_name`.
+    """
     seen = function.journal("began")[-1]
     whole = seen["raw"].startswith("{") and len(seen["raw"]) == seen["size"]
     return seen | {"body": whole and json.loads(seen["raw"].encode("latin-1")), "by_name": dict(seen["headers"])}
 
 
 def post_raw(plane, path, body, host="localhost"):
-    """A connection on which a call has been made."""
+    """Send a JSON POST on a new socket, and return the socket without reading the response."""
     body = json.dumps(body).encode()
     head = [f"POST {path} HTTP/1.1", f"host: {host}", f"authorization: Bearer {plane.token}"]
     head += ["content-type: application/json", f"content-length: {len(body)}", "", ""]
@@ -61,7 +66,10 @@ def post_raw(plane, path, body, host="localhost"):
 
 
 def leave_at_each_stage(function, path, model, host="localhost"):
-    """The function must have one slot."""
+    """Check that a disconnect cancels a call while it is queued, before its response headers, and mid-stream.
+
+    The function must have exactly one slot.
+    """
 
     def call(tag, **fields):
         return post_raw(function.plane, path, {"model": model, "messages": HELLO, "user": tag} | fields, host)

@@ -1,4 +1,4 @@
-"""Logs, as their users read them."""
+"""Helpers that read and follow the logs of functions and tasks through the API."""
 
 import json
 import re
@@ -21,7 +21,7 @@ sys.stderr.write("\\r99% done\\r100% done\\n")
 
 
 def path_of(subject):
-    """A task's or a function's."""
+    """Return the API path of the logs of a function or a task."""
     return f"/v2/nvcf/logs/{subject.ids}" if hasattr(subject, "ids") else f"{subject.path}/logs"
 
 
@@ -37,7 +37,10 @@ def texts(entries):
 
 
 def check_prints_and_bars(plane, task, release):
-    """The task runs `BAR`, and `release` makes the file that it waits for."""
+    """Check that a task's log keeps a plain print, and collapses a progress bar into a few lines.
+
+    The task must run `PROGRESS_BAR_PROGRAM`. `release(task)` must create the file that the program waits for.
+    """
     until(lambda: texts(read(plane, task))[-1:] == ["50% done"])
     release(task)
     task.until("COMPLETED")
@@ -48,7 +51,10 @@ def check_prints_and_bars(plane, task, release):
 
 
 class Follower(threading.Thread):
-    """It reads until the answer ends, or until the first keep-alive after `is_wanted` is cleared."""
+    """A thread that collects the entries of a streaming log response.
+
+    It stops when the response ends, or at the first line or keep-alive after `is_wanted` is set to False.
+    """
 
     def __init__(self, response):
         super().__init__(daemon=True)

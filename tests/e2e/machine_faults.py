@@ -1,4 +1,4 @@
-"""A wall clock that steps and a disk that fills, for the processes of one test. Both need root."""
+"""Fault injection for the processes of one test: a wall clock that jumps, and a disk that fills. Both need root."""
 
 import errno
 import itertools
@@ -12,9 +12,9 @@ FAKETIME = "/usr/$LIB/faketime/libfaketimeMT.so.1"
 
 
 class SteppedClock:
-    """The wall clock of the processes that have `environment`. Their monotonic clock is the real one.
+    """A fake wall clock for the processes that are started with its `environment`. Their monotonic clock is real.
 
-    `time.sleep` fails in them, so a test's program waits with `select`.
+    `time.sleep` fails in those processes, so a test's program must wait with `select` instead.
     """
 
     def __init__(self, file):
@@ -23,14 +23,15 @@ class SteppedClock:
         self.environment = {
             "LD_PRELOAD": FAKETIME,
             "FAKETIME_TIMESTAMP_FILE": str(file),
-            "FAKETIME_CACHE_DURATION": "0",  # It reads the file once a second. With no cache, a plane crawls.
+            # libfaketime reads the file once a second. With no cache at all, fnplane is far too slow.
+            "FAKETIME_CACHE_DURATION": "0",
             "FAKETIME_DONT_FAKE_MONOTONIC": "1",
-            "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # With it, threads spin while they wait for the interpreter.
+            "FAKETIME_FORCE_MONOTONIC_FIX": "0",  # With this fix on, threads spin while they wait for the GIL.
         }
         file.write_text("+0\n")
 
     def set(self, seconds_ahead):
-        """Returns once every process will see the step."""
+        """Set the clock's offset from real time, and return once every process will see the new time."""
         (draft := self._file.with_suffix(".new")).write_text(f"{seconds_ahead:+d}\n")
         draft.replace(self._file)
         second = int(time.time())
@@ -38,7 +39,7 @@ class SteppedClock:
 
 
 class SmallDisk:
-    """A small file system at `path`, for as long as the block lasts."""
+    """A context manager that mounts a small tmpfs at `path`."""
 
     def __init__(self, path, megabytes=32):
         self.path = path
@@ -54,7 +55,7 @@ class SmallDisk:
         subprocess.run(["umount", "--lazy", self.path], check=True)
 
     def fill(self, what):
-        """Use up all of its `"bytes"` or its `"inodes"`."""
+        """Use up all of the file system's free space or inodes. `resource` is `"bytes"` or `"inodes"`."""
         try:
             while True:
                 with (self.path / f"filler-{next(self._names)}").open("wb", buffering=0) as file:

@@ -1,6 +1,7 @@
-"""The probe, speaking OpenAI's API.
+"""A fake model server: a variant of the probe function that implements OpenAI's API.
 
-A request's field `test` tells it what to do, or `metadata` where that must cost no tokens. `user` is its tag.
+A request's `test` field scripts the response. Use the `metadata` field instead where the script must not count as
+prompt tokens. The request's `user` field becomes its tag in the journal.
 """
 
 import json
@@ -15,13 +16,13 @@ WORDS = ["Grüße ", "aus ", "東京"]
 
 
 class Model(Probe):
-    def answer(self):
+    def handle_call(self):
         if "nvcf-reqid" not in self.headers:
             self.reply(b"")
             return
         raw = b"".join(self.pieces())
-        self.asked = json.loads(raw) if raw.startswith(b"{") else {}
-        tag, test = self.asked.get("user"), self.asked.get("test") or self.asked.get("metadata", {})
+        self.payload = json.loads(raw) if raw.startswith(b"{") else {}
+        tag, test = self.payload.get("user"), self.payload.get("test") or self.payload.get("metadata", {})
         headers = [[name.lower(), value] for name, value in self.headers.items()]
         note("began", tag=tag, target=self.path, raw=raw[:10_000].decode("latin-1"), size=len(raw), headers=headers)
         try:
@@ -30,7 +31,7 @@ class Model(Probe):
             note("closed", tag=tag)
             self.close_connection = True
 
-    def head(self, status, headers):
+    def send_headers(self, status, headers):
         self.send_response(status)
         for name, value in {"Transfer-Encoding": "chunked", "X-Pid": os.getpid(), **headers}.items():
             self.send_header(name, value)
@@ -40,19 +41,19 @@ class Model(Probe):
         if test.get("hold") == "head":
             self.wait_for("go")
         if "status" in test and test.get("pid", os.getpid()) == os.getpid():
-            self.head(test["status"], {"Content-Type": "text/event-stream"} | test.get("headers", {}))
+            self.send_headers(test["status"], {"Content-Type": "text/event-stream"} | test.get("headers", {}))
             pieces = [test["body"].encode()] if test.get("body") else []
-        elif self.asked.get("stream"):
-            self.head(200, {"Content-Type": "text/event-stream"})
+        elif self.payload.get("stream"):
+            self.send_headers(200, {"Content-Type": "text/event-stream"})
             pieces = self.response_events() if self.path == "/v1/responses" else self.chunks()
         else:
-            self.head(200, {"Content-Type": "application/json"})
+            self.send_headers(200, {"Content-Type": "application/json"})
             results = {"choices": [{"index": 0, "text": "".join(WORDS)}], "data": [{"embedding": [0.5], "index": 0}]}
-            pieces = [json.dumps({"model": self.asked.get("model"), "usage": USAGE} | results).encode()]
+            pieces = [json.dumps({"model": self.payload.get("model"), "usage": USAGE} | results).encode()]
         if cut := test.get("cut"):
             whole = b"".join(pieces)
             self.chunk(whole[:cut])
-            time.sleep(0.005)  # So that the relay reads the halves apart.
+            time.sleep(0.005)  # Pause, so that the worker receives the two halves in separate reads.
             pieces = [whole[cut:]]
         for piece in pieces:
             self.chunk(piece)
@@ -67,17 +68,21 @@ class Model(Probe):
         parts = [{"text": it} if self.path == "/v1/completions" else {"delta": {"content": it}} for it in WORDS]
         chunks = [{"choices": [{"index": 0, **part}]} for part in parts]
         chunks[-1]["choices"][0]["finish_reason"] = "stop"
-        if self.asked.get("stream_options", {}).get("include_usage"):
+        if self.payload.get("stream_options", {}).get("include_usage"):
             chunks.append({"choices": [], "usage": USAGE})
         for chunk in chunks:
-            yield event({"id": "c", "object": "chat.completion.chunk", "model": self.asked["model"]} | chunk)
+            yield event({"id": "c", "object": "chat.completion.chunk", "model": self.payload["model"]} | chunk)
         yield b"data: [DONE]\n\n"
 
     def response_events(self):
         for word in WORDS:
             yield b"event: response.output_text.delta\n" + event({"type": "response.output_text.delta", "delta": word})
         output = [{"type": "message", "content": [{"type": "output_text", "text": "".join(WORDS)}]}]
-        response = {"model": self.asked["model"], "output": output, "usage": {"input_tokens": 11, "output_tokens": 29}}
+        response = {
+            "model": self.payload["model"],
+            "output": output,
+            "usage": {"input_tokens": 11, "output_tokens": 29},
+        }
         yield event({"type": "response.completed", "response": response})
 
 

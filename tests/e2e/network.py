@@ -1,4 +1,4 @@
-"""Hosts of the tests' own: network namespaces that this thread can step into. It needs root and iproute2."""
+"""Simulates separate hosts with network namespaces that the current thread can enter. Needs root and iproute2."""
 
 import ctypes
 import os
@@ -25,6 +25,8 @@ def ip(*arguments):
 
 
 class Host:
+    """A simulated host: a new network namespace that starts with only a loopback interface."""
+
     def __init__(self):
         with self._returning():
             _check(_libc.unshare(_CLONE_NEWNET))
@@ -33,13 +35,18 @@ class Host:
 
     @contextmanager
     def entered(self):
-        """Sockets and processes that this thread makes in the block are on this host."""
+        """Enter the namespace, so that the sockets and processes that this thread creates in the block are on this
+        host.
+        """
         with self._returning():
             _check(_libc.setns(self._namespace, _CLONE_NEWNET))
             yield
 
     def wire(self, address, other, other_address, link="wire"):
-        """Join two hosts in a /24. The link has the same name on both, which neither may have used."""
+        """Connect this host to another with a veth pair, and give each end its address in a /24 network.
+
+        The interface is named `link` on both hosts, so neither may already have an interface with that name.
+        """
         with self.entered():
             ip("link", "add", link, "type", "veth", "peer", "name", link, "netns", other.path)
         for host, own in [(self, address), (other, other_address)]:
@@ -49,7 +56,7 @@ class Host:
 
     @property
     def path(self):
-        """For `ip` and `nsenter`."""
+        """The path of the namespace's file, to pass to `ip` or `nsenter`."""
         return f"/proc/{os.getpid()}/fd/{self._namespace}"
 
     def close(self):

@@ -1,4 +1,4 @@
-"""An OTLP endpoint of the test's own, and telemetries as their users see them."""
+"""A fake OTLP collector, and helpers that register telemetry endpoints through the API."""
 
 import gzip
 import threading
@@ -22,6 +22,7 @@ REQUESTS = {
 
 
 def telemetry(endpoint="https://otel.example", value="t0ken", **fields):
+    """Return the request body that registers a telemetry endpoint."""
     body = {"endpoint": endpoint, "protocol": "HTTP", "provider": "OTEL_COLLECTOR", "types": list(REQUESTS)}
     return body | {"secret": {"name": f"otel-{uuid4().hex[:8]}", "value": value}} | fields
 
@@ -31,6 +32,7 @@ def add_telemetry(plane, *args, headers=None, **fields):
 
 
 def using(telemetry, *signals):
+    """Return a definition's `telemetries` field that sends `signals` (by default all three) to this telemetry."""
     return {f"{signal}TelemetryId": telemetry["telemetryId"] for signal in signals or REQUESTS}
 
 
@@ -46,7 +48,10 @@ class Export:
 
 
 class Sink(ThreadingHTTPServer):
-    """It keeps what it accepts. `answer` can be replaced, and returns whether to accept."""
+    """An OTLP/HTTP server that stores the exports that it accepts.
+
+    A test can replace `answer`, a callback that takes the request handler and returns whether to accept the export.
+    """
 
     def __init__(self, address="127.0.0.1", port=0, tls=None):
         super().__init__((address, port), _Handler)
@@ -66,7 +71,7 @@ class Sink(ThreadingHTTPServer):
         self.server_close()
 
     def server_bind(self):
-        """Without the look-up of its own name."""
+        """Bind the socket without the base class's DNS lookup of the server's name."""
         self.socket.bind(self.server_address)
         self.server_port = self.socket.getsockname()[1]
 
@@ -84,7 +89,7 @@ class Sink(ThreadingHTTPServer):
         return [span for group in self._groups("traces", of) for span in group.scope_spans[0].spans]
 
     def metrics(self, of=None):
-        """The latest of each."""
+        """Return the most recently exported version of each metric, by name."""
         return {it.name: it for group in self._groups("metrics", of) for it in group.scope_metrics[0].metrics}
 
     def calls_counted(self, of=None):
@@ -92,7 +97,10 @@ class Sink(ThreadingHTTPServer):
         return counter and counter.sum.data_points[0].as_double
 
     def _groups(self, signal, of):
-        """`of` is a function or a task."""
+        """Return the received resource groups of one signal.
+
+        If `of` is a function or a task, return only its groups.
+        """
         field = {"traces": "resource_spans"}.get(signal, f"resource_{signal}")
         groups = (group for it in list(self.exports) if it.signal == signal for group in getattr(it.message, field))
         return [group for group in groups if of is None or of.id in attributes(group.resource).values()]

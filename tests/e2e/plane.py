@@ -1,4 +1,4 @@
-"""A running fnplane, as its users see it."""
+"""Clients for a running control plane and its functions, and the assertions on responses that most tests use."""
 
 import json
 import shlex
@@ -17,17 +17,19 @@ import psutil
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
 from tests.waiting import DEADLINE, until
 
-PROBE = Path(__file__).with_name("probe.py")
+PROBE = Path(__file__).parent / "probes" / "probe.py"
 CPU = {"gpu": "CPU", "instanceType": "NCP.CPU_1x", "minInstances": 1, "maxInstances": 1}
 CONTAINER = {"name": "echo", "inferenceUrl": "/echo", "containerImage": "registry.example/acme/echo:1.0"}
 
 
 def ok(response, status=200):
+    """Assert that a response has this status, and return its parsed JSON, or its bytes if it is not JSON."""
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     return response.json() if "json" in response.headers.get("content-type", "") else response.content
 
 
 def refused(response, status, naming=""):
+    """Assert that a response is a problem document with this status and `fragment` in its detail, and return it."""
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     assert response.headers["content-type"] == "application/problem+json"
     problem = response.json()
@@ -45,12 +47,13 @@ def in_days(days):
 
 
 def policy(*scopes, resources=(("account-functions", "*"),)):
+    """Return an API key's `authorizations` that grant `scopes` on `resources`, which are (type, id) pairs."""
     covered = [{"type": kind, "id": id} for kind, id in resources]
     return {"policies": [{"aud": FUNCTIONS_SERVICE, "resources": covered, "scopes": list(scopes)}]}
 
 
 def processes_in(directory):
-    """The live processes that work in or under a directory."""
+    """Return the live processes whose working directory is `directory` or is under it."""
     found = []
     for process in psutil.process_iter():
         with suppress(psutil.Error):
@@ -60,7 +63,7 @@ def processes_in(directory):
 
 
 class Plane:
-    """`http` is an admin, and `anonymous` sends no credential."""
+    """A client of a running control plane. `http` sends an admin token, and `anonymous` sends no credential."""
 
     def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
         self.url = url
@@ -80,7 +83,7 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were made through this object."""
+        """Delete the functions and tasks that were created through this client."""
         while self.tasks:
             self.http.delete(self.tasks.pop().path)
         while self.functions:
@@ -91,7 +94,7 @@ class Plane:
             self.http.delete(function.path)
 
     def key(self, *scopes, owner=None, account=None, expires_at=None, **covering):
-        """The key's JSON, with the `headers` that manage it."""
+        """Create an API key, and return its JSON, with the request headers needed to manage it under `headers`."""
         headers = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": owner or str(uuid4())}
         headers |= {"Key-Owner-Account": account} if account else {}
         body = {"description": "a test", "expires_at": expires_at or in_days(1)}
@@ -105,6 +108,7 @@ class Plane:
         return function
 
     def probe(self, *, version_of=None, environment=None, files=(), **fields):
+        """Register a function that runs `probes/probe.py` in a new directory, where `files` are created empty."""
         directory = Path(tempfile.mkdtemp(dir=self.directory, prefix="function-"))
         for name in files:
             (directory / name).touch()
@@ -118,11 +122,13 @@ class Plane:
         return self.register(definition | fields, version_of=version_of, directory=directory)
 
     def connect(self):
-        """For requests that no polite client would send."""
+        """Open a raw TCP connection to the control plane, for requests that an HTTP library would not send."""
         return socket.create_connection(("127.0.0.1", httpx.URL(self.url).port), timeout=DEADLINE)
 
 
 class Function:
+    """A registered function version, with methods to deploy, call and observe it."""
+
     def __init__(self, plane, registered, directory):
         self.plane = plane
         self.registered = registered
@@ -136,6 +142,7 @@ class Function:
         return self.plane.http.post(self.deployment_path, json={"deploymentSpecifications": [CPU | specification]})
 
     def deploy(self, becomes="ACTIVE", **specification):
+        """Deploy the version, and wait until its status is `becomes`."""
         ok(self.try_deploy(**specification))
         return self.until_status(becomes)
 
@@ -167,6 +174,7 @@ class Function:
         return [event for event in events if reason in (None, event["reason"])]
 
     def trouble(self):
+        """Return the error messages in the deployment's `healthInfo`, joined into one string."""
         return " ".join(entry["error"] for entry in self.deployment().get("healthInfo", ()))
 
     def request(self, path="/inspect", method="POST", headers=None, **options):
@@ -177,6 +185,7 @@ class Function:
         return self.plane.http.send(self.request(*args, **options), stream=stream)
 
     def call_soon(self, *args, **options):
+        """Make a call in another thread, and return a future of its response."""
         return self.plane.threads.submit(self.call, *args, **options)
 
     def raw_request(self, target, *lines):
@@ -202,11 +211,13 @@ class Function:
         until(lambda: self.queue_depth() == depth)
 
     def journal(self, event):
+        """Return the entries of one kind that the function's instances have written to their journal file."""
         path = self.directory / "journal"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
     def touch(self, name):
+        """Create a file in the function's working directory. The probe function treats such files as signals."""
         (self.directory / name).touch()
 
     def pids(self):

@@ -1,4 +1,4 @@
-"""A registered cluster whose agent the test plays. It has a GPU of its own, so it draws no other test's work."""
+"""A registered cluster with no real agent: the test makes the agent's API calls itself."""
 
 import json
 from uuid import uuid4
@@ -18,6 +18,7 @@ def jwks_of(*keys):
 
 
 def registration(key, **fields):
+    """Return the request body that registers a cluster with a random name and this signing key."""
     name = f"c{uuid4().hex[:8]}"
     known = {"ncaId": "lab", "cloudProvider": "ON-PREM", "region": "US-West-1", "nvcaVersion": "0.0.0"}
     return (
@@ -28,6 +29,11 @@ def registration(key, **fields):
 
 
 class PlayedCluster:
+    """A registered cluster whose agent is simulated by the test.
+
+    By default it offers a GPU type with a random name, so no other test's instances are placed on it.
+    """
+
     def __init__(self, plane, *, gpu=None, capacity=4, **fields):
         self.plane, self.key = plane, tokens.new_signing_key()
         self.gpu, self.capacity = gpu or f"G{uuid4().hex[:8].upper()}", capacity
@@ -47,10 +53,12 @@ class PlayedCluster:
         return self.token(**known | claims)
 
     def ask(self, method, path, token=None, **options):
+        """Send a request to one of the cluster's agent routes, by default with the agent's token."""
         url = f"/v1/agent/clusters/{self.id}{path}"
         return self.plane.anonymous.request(method, url, headers=bearer(token or self.token()), **options)
 
     def offer(self, **fields):
+        """Report the cluster's capacity and instance types, as an agent does."""
         types = [{"name": f"T.{self.gpu}_{count}x", "gpuCount": count, "default": count == 1} for count in (1, 2)]
         gpus = [{"name": self.gpu, "capacity": self.capacity, "instanceTypes": types}]
         ok(self.ask("PUT", "/offer", json={"agentVersion": "1", "runtimes": ["docker"], "gpus": gpus} | fields), 204)
@@ -70,14 +78,14 @@ class PlayedCluster:
         return function
 
     def run(self, definition=None, **specification):
-        """Deploy, and return the function and the assignment of its instance."""
+        """Deploy a function and report its instance as running. Return the function and the instance's assignment."""
         function = self.deploy(definition, **specification)
         assignment = until(lambda: self.assignments("PENDING"))[0]
         self.report(assignment, "RUNNING")
         return function, assignment
 
     def read(self, assignment, purpose, path, token=None):
-        """What `ess` gives for an assertion."""
+        """Get an assertion for an instance, use it to read `path` from the secret store, and return the response."""
         grant = ok(self.ask("POST", f"/instances/{assignment['instanceId']}/assertions/{purpose}", token))
         return self.plane.anonymous.get(
             f"/v1/{path}", headers={"x-ess-namespace": "nvcf", "x-ess-token": grant["token"]}

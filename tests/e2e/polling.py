@@ -1,4 +1,4 @@
-"""Helpers that get a `pexec` or `exec` call to its 202, and read what it leaves."""
+"""Helpers that bring a `pexec` or `exec` call to its 202 response, and read its output files."""
 
 import io
 import itertools
@@ -9,7 +9,7 @@ from tests.e2e.plane import ok
 from tests.waiting import until
 
 PATIENCE = 50
-"""Poll seconds that a busy machine does not use up."""
+"""A value for NVCF-POLL-SECONDS that is long enough not to run out on a busy machine."""
 
 
 def accepted(response):
@@ -18,23 +18,32 @@ def accepted(response):
 
 
 def until_accepted(send):
-    """A call with no poll seconds has only 2 s to reach its function. After that it is cancelled, with a 504."""
+    """Repeat `send` until it does not time out, assert that the response is a 202, and return the response.
+
+    A call with zero poll seconds has only 2 s to reach its function. After that it is cancelled with a 504.
+    """
     return accepted(until(lambda: (response := send()).status_code != 504 and response))
 
 
 def pending(function, **options):
-    """The 202 of a call with no poll seconds, which must then be polled every 10 s."""
+    """Start a call with zero poll seconds, and return its 202. Unless polled every 10 s, the call is cancelled."""
     return until_accepted(lambda: function.pexec(0, **options))
 
 
 def pending_with(function, body):
-    """The same for a body that may take longer than 2 s to pass."""
+    """Start a call with a large body, and return its 202.
+
+    The upload may take more than 2 s, so each retry asks for more poll seconds.
+    """
     seconds = itertools.count(0, 4)
     return until_accepted(lambda: function.pexec(next(seconds), content=body))
 
 
 def pending_for_long(function, seconds=3600, headers=None):
-    """The 202 that progress gives a call of `report`. Long poll seconds let its work go on without a poll."""
+    """Start a call to the probe's `report` action with long poll seconds, and return its 202.
+
+    A progress report triggers the 202 early. The long poll seconds let the call keep running without being polled.
+    """
     before = len(function.journal("output"))
     headers = {"x-probe": '{"do": "report"}'} | (headers or {})
     call = function.plane.threads.submit(function.pexec, seconds, headers=headers)
@@ -44,11 +53,12 @@ def pending_for_long(function, seconds=3600, headers=None):
 
 
 def report_progress(function):
-    """Gives a 202 to the waiting request of the latest call of `report`, or else to its next poll."""
+    """Write a progress file for the latest `report` call, so that its waiting request or its next poll gets a 202."""
     (output_dir(function) / "progress").write_text('{"progress": 1}')
 
 
 def output_dir(function):
+    """Wait for a call to the probe's `report` action, and return the output directory of the latest one."""
     return Path(until(lambda: function.journal("output"))[-1]["directory"])
 
 

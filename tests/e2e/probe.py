@@ -1,6 +1,8 @@
-"""A function that does what a test tells it, and keeps a journal in its working directory.
+"""The probe: an HTTP function whose behavior tests control, and which logs events to a file named `journal`.
 
-It waits for a file named `boot` if BOOT_GATE is set, and is unhealthy while there is a file named `sick`.
+A call selects an `on_*` action by its path, or by a `do` option in its query or its `x-probe` header. If BOOT_GATE is
+set, the probe does not listen until a file named `boot` exists. It is unhealthy while a file named `sick` exists. All
+of these files are in its working directory.
 """
 
 import hashlib
@@ -25,6 +27,7 @@ earlier_outputs = []
 
 
 def note(event, **details):
+    """Append an event to the journal, where the test reads it."""
     with Path("journal").open("a") as journal:
         journal.write(json.dumps({"event": event, "pid": os.getpid(), **details}) + "\n")
 
@@ -37,12 +40,12 @@ class Probe(BaseHTTPRequestHandler):
     def __getattr__(self, name):
         if not name.startswith("do_"):
             raise AttributeError(name)
-        return self.answer
+        return self.handle_call
 
     def log_message(self, *_):
         pass
 
-    def answer(self):
+    def handle_call(self):
         if "nvcf-reqid" not in self.headers:
             self.reply(b"", 503 if Path("sick").exists() else 200)
             return
@@ -60,6 +63,7 @@ class Probe(BaseHTTPRequestHandler):
             running.discard(self.id)
 
     def pieces(self):
+        """Yield the request body in pieces, whether it is chunked or has a Content-Length."""
         if "chunked" in self.headers.get("transfer-encoding", ""):
             while size := int(self.rfile.readline() or b"0", 16):
                 yield self.rfile.read(size + 2)[:-2]
@@ -86,6 +90,7 @@ class Probe(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%b\r\n" % (len(body), body))
 
     def wait_for(self, gate):
+        """Block until the file named `gate` exists. Raise `ConnectionError` if the caller disconnects first."""
         while not Path(gate).exists():
             if select.select([self.connection], [], [], 0.01)[0] and not self.connection.recv(1, socket.MSG_PEEK):
                 raise ConnectionError
@@ -117,7 +122,10 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(body)
 
     def on_late(self):
-        """Write in the output directories of earlier calls, by name and by descriptor, and list this call's own."""
+        """Try to write into earlier calls' output directories, and respond with this call's file names.
+
+        Each write is tried both by path and through a file descriptor that was kept open.
+        """
         list(self.pieces())
         for path, descriptor in earlier_outputs:
             with suppress(OSError):
@@ -135,7 +143,7 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_hold(self):
-        """Answer once the gate's file exists."""
+        """Respond once the gate file exists. The `gate` option names the file, which is `go` by default."""
         list(self.pieces())
         self.wait_for(self.options.get("gate", "go"))
         self.reply(str(os.getpid()).encode())
@@ -146,7 +154,7 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(str(os.getpid()).encode())
 
     def on_events(self):
-        """Each event after the first waits for a file named after its number."""
+        """Stream three server-sent events. Each event after the first waits for a file named `event-<number>`."""
         list(self.pieces())
         self.begin_stream()
         for number in range(3):
@@ -156,7 +164,7 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_raw(self):
-        """The request's body is the whole response."""
+        """Send the request body back as the raw HTTP response, including its status line and headers."""
         self.wfile.write(b"".join(self.pieces()))
         self.close_connection = True
 
@@ -170,12 +178,12 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_report(self):
-        """Hold, with the output directory noted for the test to write in."""
+        """Record the call's output directory in the journal for the test to write in, and hold the call."""
         note("output", directory=self.headers["nvcf-large-output-dir"])
         self.on_hold()
 
     def on_later(self):
-        """Answer 202 to the call and to its first poll."""
+        """Respond with 202 to the call and to its first poll, and with 200 to later polls."""
         list(self.pieces())
         asked[self.id] += 1
         self.reply(f"{self.command} {asked[self.id]}".encode(), 202 if asked[self.id] < 3 else 200)

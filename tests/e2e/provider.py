@@ -1,4 +1,4 @@
-"""An outside issuer of tokens."""
+"""A fake external identity provider, which issues tokens that fnplane can be configured to trust."""
 
 import json
 import threading
@@ -10,7 +10,7 @@ from joserfc.jwk import KeySet, RSAKey
 
 
 class Provider(ThreadingHTTPServer):
-    """An identity provider with OpenID discovery."""
+    """An HTTP server that publishes an OpenID discovery document and its keys, and signs tokens for tests."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), Published)

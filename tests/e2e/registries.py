@@ -1,4 +1,4 @@
-"""Adding registry credentials."""
+"""Helpers that add registry credentials to an account."""
 
 import base64
 
@@ -17,4 +17,5 @@ def try_add(plane, host, name="main", value="me:pass:word", kind="CONTAINER", **
 
 
 def add(*args, **options):
+    """Add a registry credential, and return its id."""
     return ok(try_add(*args, **options))["registryCredential"]["registryCredentialId"]

@@ -1,4 +1,4 @@
-"""A plane of separate processes on real Cassandra, NATS and Vault, behind the gateway and with an agent of its own."""
+"""A control plane with one process per replica, a gateway and an agent, on real Cassandra, NATS and Vault."""
 
 import secrets
 import shlex
@@ -15,6 +15,7 @@ from tests.waiting import DEADLINE, until
 
 
 def status_of(url):
+    """Return the HTTP status of a GET to `url`, or None if the connection fails."""
     try:
         return httpx.get(url, trust_env=False, verify=False, timeout=DEADLINE).status_code
     except httpx.TransportError:
@@ -22,7 +23,10 @@ def status_of(url):
 
 
 class Separate(ExitStack):
-    """`replicas[service]` are its daemons, each with a `url`. `settings` go to every service."""
+    """A context manager that runs every service as separate processes.
+
+    `replicas[service]` lists a service's daemons, each of which has a `url`. `settings` are passed to every service.
+    """
 
     def __init__(self, directory, cassandra, vault, *, copies=2, gateways=1, buses=1, **settings):
         super().__init__()
@@ -60,7 +64,7 @@ class Separate(ExitStack):
         return self
 
     def _start(self):
-        # Against the order of their needs, and before their bus: they must manage in any order.
+        # Start the services in reverse dependency order, and before NATS, because they must tolerate any start order.
         for daemon in reversed(self.daemons):
             self.callback(daemon.start().kill)
         for bus in self.buses:
@@ -96,7 +100,7 @@ class Separate(ExitStack):
         return agent
 
     def register_host(self, name, *options):
-        """Register a cluster, and return the agent that would run the line that was printed for it."""
+        """Register a cluster, and return an unstarted daemon for the agent command that the registration printed."""
         registered = fnplane(
             "cluster", "register", name, "--server", self.url, "--region", "local", token=self.plane.token
         )

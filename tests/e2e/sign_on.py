@@ -1,4 +1,4 @@
-"""An identity provider at which a browser signs in, by the code flow."""
+"""A fake identity provider at which a browser signs in with the OAuth authorization code flow."""
 
 import hashlib
 import json
@@ -14,7 +14,10 @@ CLIENT_ID, CLIENT_SECRET = "fnplane", "a-client-secret"
 
 
 class SignOn(Provider):
-    """Its access tokens are opaque, and each code works once. `claims` go into its ID tokens."""
+    """A fake identity provider that issues opaque access tokens, and ID tokens that hold `claims`.
+
+    Each authorization code can be redeemed only once.
+    """
 
     def __init__(self, **claims):
         super().__init__()
@@ -23,6 +26,7 @@ class SignOn(Provider):
         self.codes, self.refresh_tokens = {}, set()
 
     def grant(self, form):
+        """Return the tokens for a request to the token endpoint. Raise `KeyError` if the grant is invalid."""
         if form["grant_type"] == "refresh_token":
             if form["refresh_token"] not in self.refresh_tokens:
                 raise KeyError

@@ -1,4 +1,4 @@
-"""Tasks, as their users see them."""
+"""A client for batch tasks, and the small Python programs that tests run as tasks."""
 
 import json
 import os
@@ -41,17 +41,19 @@ def save(*_):
     if not os.environ.get("STAYS"): sys.exit(0)
 signal.signal(signal.SIGTERM, save)
 (results / "epoch1.ckpt").write_text("one"); report(1); wait("never")"""
-"""With the variable STAYS, it has to be killed."""
+"""A program that saves a final checkpoint on SIGTERM. If the variable STAYS is set, it then does not exit."""
 CHECKPOINTS = {"epoch1.ckpt": b"one", "final.ckpt": b"final"}
 STAYS = {"containerEnvironment": [{"key": "STAYS", "value": "1"}], "terminationGracePeriodDuration": "PT8S"}
 
 
 def python(program):
-    """The arguments that run it, with a few helpers defined."""
+    """Return the interpreter arguments that run `program`, with `write`, `report`, `wait` and `mark` predefined."""
     return ["-S", "-c", _PRELUDE + program]
 
 
 class Task:
+    """A task that is launched on construction, with methods to observe and cancel it."""
+
     def __init__(self, plane, definition, directory=None):
         self.http, self.directory = plane.http, directory
         self.created = ok(self.http.post(TASKS, json={"name": "job", "gpuSpecification": ON_CPU} | definition))["task"]
@@ -61,6 +63,7 @@ class Task:
 
     @classmethod
     def process(cls, plane, program, **fields):
+        """Launch a task that runs Python source code as a local process in a new directory."""
         directory = Path(tempfile.mkdtemp(dir=plane.directory, prefix="task-"))
         command = shlex.join([sys.executable, *python(program)])
         return cls(plane, {"containerImage": f"process://{directory}", "containerArgs": command} | fields, directory)
@@ -69,7 +72,10 @@ class Task:
         return ok(self.http.get(self.path))["task"]
 
     def until(self, status):
-        """Returns it as it then is. Ending in another way fails at once."""
+        """Wait until the task has this status, and return its JSON.
+
+        Fail at once if the task ends with another status.
+        """
         task = until(lambda: (task := self.get())["status"] in (status, *FINAL) and task, within=120)
         assert task["status"] == status, task.get("healthInfo")
         return task
@@ -78,6 +84,7 @@ class Task:
         until(lambda: not self.get()["instances"])
 
     def error(self):
+        """Wait until the task has failed, and return its error message."""
         return self.until("ERRORED")["healthInfo"]["error"]
 
     def events(self):
@@ -91,13 +98,16 @@ class Task:
         return {name: archive.read(name) for name in archive.namelist()}
 
     def files(self):
-        """All that it has stored, once no more can come."""
+        """Wait until no results are pending, and return the content of every stored file, by name."""
         until(lambda: not self.get()["resultsPending"], within=120)
         stored = [self.download(result) for result in self.results() if "downloadUrl" in result]
         return {name: content for files in stored for name, content in files.items()}
 
     def remains_in(self, directory):
-        """The folders that are named after it. Unlike `glob`, this bears with folders that vanish meanwhile."""
+        """Return the names of the directories under `directory` that start with the task's id.
+
+        This uses `os.walk` because, unlike `glob`, it tolerates directories that are deleted during the search.
+        """
         return [name for _, folders, _ in os.walk(directory) for name in folders if name.startswith(self.id)]
 
     def cancel(self):
@@ -107,11 +117,12 @@ class Task:
         (self.directory / name).touch()
 
     def marks(self, name):
+        """Return how many times the task's program has called `mark(name)`."""
         return len(path.read_text()) if (path := self.directory / name).exists() else 0
 
 
 def check_the_example(task):
-    """It is the same on every runtime."""
+    """Check the events and results of a task that runs `examples/batch`. They are the same on every runtime."""
     assert task.until("COMPLETED")["percentComplete"] == 100
     steps = [("QUEUED", "LAUNCHED"), ("LAUNCHED", "RUNNING"), ("RUNNING", "COMPLETED")]
     assert task.events() == [f"Changing status from '{before}' to '{after}'" for before, after in steps]
@@ -121,6 +132,6 @@ def check_the_example(task):
     (last,) = (result for result in results if result["name"].startswith("epoch-4"))
     assert (last["name"], percents[-1], last["metadata"]["loss"] < 0.02) == (f"epoch-4_{last['resultId']}", 100, True)
     assert json.loads(task.download(last)["weights.json"])["slope"] == pytest.approx(3, abs=0.1)
-    # A checkpoint whose report was overwritten before anyone looked is in the rest.
+    # If a checkpoint's report was overwritten before it was read, its file is in the result for unreported files.
     assert sum(len(task.download(result)) for result in results) == 4
     task.until_gone()

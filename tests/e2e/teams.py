@@ -1,4 +1,4 @@
-"""Accounts other than the default one, and acting for them."""
+"""Creates accounts other than the default one, and manages them as an admin."""
 
 from uuid import uuid4
 
@@ -10,7 +10,11 @@ ACCOUNTS = "/v2/nvcf/accounts"
 
 
 class Team:
-    """`ask` sends its own key, which holds all that a key can. `path` leads to the admin's twins."""
+    """A new account, with an API key that has every scope that a key can have.
+
+    `ask` sends a request with that key. `path` is the prefix of the admin routes for the account. With `made=False`,
+    only the key is created, and the account is not.
+    """
 
     def __init__(self, plane, id=None, *, made=True, **fields):
         self.plane, self.id = plane, id or f"team-{uuid4().hex[:8]}"
@@ -34,7 +38,7 @@ class Team:
         return self.ask("POST", "/v2/nvcf/functions" + (f"/{function_id}/versions" if function_id else ""), CONTAINER)
 
     def register(self):
-        """Returns what follows /v2/nvcf/ in its path."""
+        """Register a function, and return `functions/<id>/versions/<id>`, the part of its path after `/v2/nvcf/`."""
         return ids_of(ok(self.try_register())["function"])
 
     def details(self):

@@ -1,4 +1,4 @@
-"""Accounts besides the admin's, as their users see the plane."""
+"""Accounts that call other accounts' functions, and helpers that share functions with them."""
 
 from uuid import uuid4
 
@@ -10,6 +10,8 @@ USES = ("invoke_function", "list_functions_details", "queue_details")
 
 
 class Tenant:
+    """A new account with an API key that, by default, can call and view the functions available to the account."""
+
     def __init__(self, plane, *scopes):
         self.plane = plane
         self.id = f"team-{uuid4().hex[:8]}"
@@ -27,7 +29,7 @@ class Tenant:
 
 
 def share(function, *accounts):
-    """With every version."""
+    """Share every version of a function with these accounts."""
     parties = {"authorizedParties": [{"ncaId": account} for account in accounts]}
     return ok(function.plane.http.post(f"/v2/nvcf/authorizations/functions/{function.id}", json=parties))["function"]
 
@@ -37,5 +39,5 @@ def unshare(function):
 
 
 def until_answered(status, function, headers, **options):
-    """By every replica."""
+    """Wait until four calls in a row return `status`, which shows that every replica returns it."""
     until(lambda: all(function.call(headers=headers, **options).status_code == status for _ in range(4)))

@@ -1,4 +1,4 @@
-"""Accounts, their clients and quotas, and the admin's twins of every route."""
+"""Tests of accounts: their clients, quotas and audit log, and the admin routes that act for an account."""
 
 import sqlite3
 from collections import Counter
@@ -116,7 +116,7 @@ def test_two_accounts_share_a_function_exhaust_a_quota_and_have_it_raised(plane)
     until(lambda: call() == 200)
     refused(plane.http.delete(guest.path), 400, "shared with it")
 
-    guest.register()  # What is shared with it does not count.
+    guest.register()  # A function that is shared with the account does not count toward its quota.
     for team in (owner, guest):
         full = f"Account '{team.id}': Reached or exceeded the max limit for the number of functions allowed: 1."
         refused(team.try_register(), 400, full)

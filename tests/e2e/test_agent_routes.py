@@ -1,4 +1,4 @@
-"""What a cluster's tokens open, and what its agent can say."""
+"""Tests of the routes that agents and workers call: which tokens they accept, and what an agent can report."""
 
 import re
 from datetime import UTC, datetime, timedelta
@@ -58,7 +58,7 @@ def test_a_workers_token_opens_only_the_bus_and_secrets_of_its_own_pod(plane):
     refused(cluster.read(assignment, "secrets", assignment["launch"]["pullSecretsPath"], token), 403)
     refused(cluster.ask("POST", f"{assertions}/PULL", token), 403)
     for method, path in agent_routes(plane, id):
-        if not path.endswith("/events"):  # It may say that its telemetry fails.
+        if not path.endswith("/events"):  # A worker may post events, to report that its telemetry export fails.
             refused(cluster.ask(method, path, token), 403 if "assertions" in path else 401)
     in_chart = cluster.worker_token("any-pod", sub=f"system:serviceaccount:sr-{id}:default")
     ok(cluster.ask("POST", f"{assertions}/secrets", in_chart))

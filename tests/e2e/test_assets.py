@@ -1,3 +1,5 @@
+"""Tests of assets: files that a caller uploads once and then references in calls."""
+
 import hashlib
 import json
 import os
@@ -20,6 +22,7 @@ MIB = 1 << 20
 
 
 def create(plane, content=None, headers=None):
+    """Create an asset, upload `content` unless it is None, and return the asset's JSON."""
     asset = ok(plane.http.post(ASSETS, json={"contentType": "text/html", "description": "a page"}, headers=headers))
     if content is not None:
         ok(plane.anonymous.put(asset["uploadUrl"], content=content))

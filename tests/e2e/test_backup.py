@@ -1,4 +1,4 @@
-"""`fnplane backup` and `fnplane restore`, within the embedded backends and between them and the real ones."""
+"""Tests of `fnplane backup` and `fnplane restore`, on the embedded backends and on Cassandra and Vault."""
 
 import asyncio
 import json
@@ -35,8 +35,8 @@ PASSPHRASE = "correct horse battery"
 SECRET = "the-model-registry-password"
 PULL_LOGIN = login(f"puller:{SECRET}")
 MANY = 12_000
-FIRST_FORMAT = Path(__file__).with_name("format-1.backup")
-"""Made by the first release, with one function and its secret. It is never to be made again."""
+FIRST_FORMAT = Path(__file__).parents[2] / "releases" / "format-1.backup"
+"""A backup written by the first release, with one function and its secret. Never regenerate this file."""
 
 
 def backup(file, *options, **settings):
@@ -48,30 +48,33 @@ def restore(file, *options, **settings):
 
 
 def succeeded(result):
+    """Assert that a command exited with code 0 and nothing on stderr, and return its stdout."""
     assert (result.returncode, result.stderr) == (0, ""), result
     return result.stdout
 
 
 def query(data_dir, statement):
+    """Run an SQL statement on a data directory's SQLite store, commit, and return the rows."""
     with closing(sqlite3.connect(data_dir / "store.db", timeout=DEADLINE)) as database, database:
         return database.execute(statement).fetchall()
 
 
 def contents(data_dir):
-    """Every row of the services' tables, and the vault's values."""
+    """Return the rows of every service table and the values in the vault file of a data directory."""
     names = query(data_dir, "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT LIKE '%schema_version'")
     tables = {name: set(query(data_dir, f"SELECT * FROM {name}")) for (name,) in names}
     return tables, {name: entry["value"] for name, entry in json.loads((data_dir / "keys.json").read_text()).items()}
 
 
 def frames_of(file):
+    """Decrypt a backup file, and return its frames. The first frame is the manifest."""
     with sealed.reading(file, lambda: PASSPHRASE) as frames:
         return list(frames)
 
 
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):
-    """A plane that was killed while its function ran, and the backup that was then taken."""
+    """The data of a control plane that was killed while a function was running, and a backup taken afterwards."""
     directory = tmp_path_factory.mktemp("origin")
     with Up(directory) as up:
         key = up.plane.key("invoke_function")["value"]
@@ -99,7 +102,7 @@ def origin(tmp_path_factory):
 
 @pytest.fixture
 def copy(origin, tmp_path):
-    """The origin's data directory, to spoil."""
+    """A copy of the `origin` fixture's data directory, which the test may damage."""
     (directory := tmp_path / "copy").mkdir()
     for path in [*origin.data_dir.glob("store.db*"), origin.data_dir / "keys.json"]:
         shutil.copy(path, directory)
@@ -108,6 +111,7 @@ def copy(origin, tmp_path):
 
 @pytest.fixture
 def remote(cassandra_server, vault_server):
+    """The settings for an empty Cassandra keyspace prefix and Vault prefix of the test's own."""
     prefix = f"t{secrets.token_hex(4)}_"
     return {
         "store": cassandra_server.url,
@@ -118,9 +122,10 @@ def remote(cassandra_server, vault_server):
     }
 
 
-@pytest.fixture(params=["embedded", pytest.param("remote", marks=pytest.mark.real)])
+@pytest.fixture(params=["embedded", pytest.param("remote_backends", marks=pytest.mark.real)])
 def target(request):
-    return request.getfixturevalue("remote") if request.param == "remote" else {}
+    """The backend settings to restore into. The test runs twice: embedded, and on Cassandra and Vault."""
+    return request.getfixturevalue("remote_backends") if request.param == "remote_backends" else {}
 
 
 def assert_all_works(up, origin):
@@ -159,7 +164,8 @@ def test_a_plane_moves_to_cassandra_and_vault_and_back(origin, remote, cassandra
         succeeded(restore(origin.file, **remote))
     succeeded(backup(tmp_path / "same.backup", **remote))
     succeeded(restore(tmp_path / "same.backup", "--data-dir", tmp_path / "same"))
-    query(tmp_path / "same", "DELETE FROM api_registry_in_doubt")  # What is no snapshot gets its logins published anew.
+    # Restoring a backup that is not a snapshot adds write intents, which publish the registry credentials again.
+    query(tmp_path / "same", "DELETE FROM api_registry_in_doubt")
     assert contents(tmp_path / "same") == contents(origin.data_dir)
 
     with Up(tmp_path, **remote) as up:
@@ -260,7 +266,7 @@ def without_last_frame(raw):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "naming"),
+    ("corrupt", "fragment"),
     [
         pytest.param(lambda raw: raw[: len(raw) // 2], "damaged", id="halved"),
         pytest.param(without_last_frame, "damaged", id="cut between frames"),
@@ -270,9 +276,9 @@ def without_last_frame(raw):
         pytest.param(lambda raw: raw.replace(b"backup 2", b"backup 3", 1), "newer fnplane", id="newer format"),
     ],
 )
-def test_a_file_that_is_not_right_changes_nothing(origin, tmp_path, spoil, naming):
-    (file := tmp_path / "spoilt.backup").write_bytes(spoil(origin.file.read_bytes()))
-    assert naming in complaint(restore(file, "--data-dir", tmp_path / "data"))
+def test_a_file_that_is_not_right_changes_nothing(origin, tmp_path, corrupt, fragment):
+    (file := tmp_path / "spoilt.backup").write_bytes(corrupt(origin.file.read_bytes()))
+    assert fragment in complaint(restore(file, "--data-dir", tmp_path / "data"))
     assert not (tmp_path / "data").exists()
 
 

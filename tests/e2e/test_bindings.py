@@ -1,4 +1,4 @@
-"""What ties a connection on the gRPC port to an instance, and the HTTP that the port speaks."""
+"""Tests of sticky sessions, which pin a connection on the gRPC port to one instance, and of HTTP on that port."""
 
 import json
 import os
@@ -47,7 +47,7 @@ def doors(request, plane):
 
 @pytest.fixture
 def client():
-    """Makes HTTP clients, each with a connection of its own."""
+    """A function that creates HTTP clients, each with its own connection."""
     with ExitStack() as stack:
 
         def make(door, function, *, http2=False, **headers):
@@ -76,7 +76,10 @@ def bind_raw(door, function):
 
 
 def binding_once_served(caller, **metadata):
-    """Another's idle binding may outlast a short wait for the slot."""
+    """Call `Inspect` until it is served, and return the id of its sticky session.
+
+    A single call may time out, because another client's idle session can hold the only slot for longer than the wait.
+    """
 
     def served():
         call = caller.unary("Inspect", **metadata)
@@ -88,6 +91,7 @@ def binding_once_served(caller, **metadata):
 
 
 def reset(connection):
+    """Close a connection with a TCP reset."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
 
@@ -267,7 +271,7 @@ def test_a_binding_outlives_its_replica_but_a_call_does_not_outlive_its_worker(s
             before = caller.inspect()
             leaving.stop()
         with Caller(grpc_url(staying), function) as caller:
-            assert caller.inspect(nvcf_reqid=before["binding"])["pid"] == before["pid"]
+            assert caller.inspect(nvcf_reqid=before["session_id"])["pid"] == before["pid"]
             held = caller.stream("Hold")
             next(held)
             separate.agent.kill()
@@ -292,12 +296,12 @@ def test_an_idle_binding_ends_and_a_wait_for_one_is_bounded(tmp_path):
             error = failure(second.inspect)
             assert error.code() is grpc.StatusCode.DEADLINE_EXCEEDED
             assert "FNPLANE_BINDING_WAIT_SECONDS" in error.details()
-            id = first.inspect()["binding"]
+            id = first.inspect()["session_id"]
             held.cancel()
             until(lambda: not second.unary("Inspect").exception())
             until(lambda: not first.unary("Inspect").exception())
-            assert first.inspect()["binding"] != id
-            id = first.inspect()["binding"]
+            assert first.inspect()["session_id"] != id
+            id = first.inspect()["session_id"]
             until(lambda: not second.unary("Inspect").exception())
             assert binding_once_served(first, cookie=f"nvcf-request-id={id}") != id
 
@@ -326,7 +330,8 @@ def test_quiet_calls_last_while_their_clients_answer_and_end_visibly_after_a_sto
             h2 = H2Connection()
             h2.initiate_connection()
             h2.send_headers(1, list((HEAD | {":path": "/hold"} | naming(plain)).items()), end_stream=True)
-            vanished.connect((door.host, door.port))  # Only now, or it would be cut off for sending no head.
+            # Connect only now, because a connection that sends no request headers would have timed out.
+            vanished.connect((door.host, door.port))
             vanished.sendall(h2.data_to_send())
             until(lambda: plain.journal("closed"))
             assert held.is_active()
@@ -370,7 +375,7 @@ def test_a_taken_port_stops_the_start_only_if_it_was_asked_for(tmp_path):
             with suppress(OSError):
                 return stack.enter_context(socket.create_server(("127.0.0.1", 10081)))
 
-        # Another plane may have it already, and give it up while ours is starting.
+        # Another test's control plane may hold the default port now, and release it while this one starts.
         is_ours, up = take_the_default(), Up(tmp_path, port=free_port()).launch()
         stack.callback(up.kill)
         until(lambda: is_ours or take_the_default() or "is up at" in up.output, within=2 * DEADLINE, every=0.01)

@@ -1,4 +1,4 @@
-"""What a real NATS server lets agents and workers do, once `icms` has answered its callout."""
+"""Tests of what a real NATS server allows agents and workers to do, after `icms` responds to its auth callout."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -42,6 +42,7 @@ async def connect(separate):
 
 
 def worker_login(plane, identity, function):
+    """Return a bus address and a NATS token for a worker of the function's first instance."""
     instance = function.instances()[0]["instanceId"]
     path = f"/v1/agent/clusters/{identity.cluster_id}/instances/{instance}/assertions/bus"
     granted = plane.anonymous.post(path, headers=bearer(host_token(identity.key, identity.cluster_id)))
@@ -49,11 +50,14 @@ def worker_login(plane, identity, function):
 
 
 async def heard(listener, speaker, patterns, forbidden, allowed):
-    """The subjects that get through. `allowed` is sent last, so its arrival shows that the rest will not come."""
+    """Publish to the `forbidden` subjects and then to `allowed`, and return the subjects that the subscriber received.
+
+    `allowed` is published last, so once it has arrived, no earlier message is still on its way.
+    """
     subjects_heard = set()
 
     def record(message):
-        if message.data == b"?":  # The plane's services publish on the same subjects.
+        if message.data == b"?":  # Ignore what the control plane's services publish on the same subjects.
             subjects_heard.add(message.subject)
 
     for pattern in patterns:
@@ -136,7 +140,7 @@ async def test_strangers_and_the_workers_of_ended_instances_are_refused(separate
             bus.check()
         except Unavailable as error:
             return "authorization" in str(error).lower()
-        pytest.fail("It was let in.")
+        pytest.fail("NATS accepted the connection.")
 
     for token in [None, "nonsense", logins.AGENT + forged, logins.WORKER + separate.plane.token, ended, *sidecars]:
         await eventually(lambda bus=connect(token): is_refused(bus))  # noqa: B008

@@ -1,4 +1,4 @@
-"""Who can call what, and what each side sees."""
+"""Tests of HTTP calls to functions: routing, authorization, and the headers that the caller and the function see."""
 
 from pathlib import Path
 from uuid import UUID, uuid4

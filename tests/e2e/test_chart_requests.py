@@ -1,3 +1,5 @@
+"""Tests that deployments and tasks have their Helm charts checked by the validation service, `reval`."""
+
 import shutil
 
 from tests.e2e.plane import CONTAINER, refused

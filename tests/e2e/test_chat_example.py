@@ -1,4 +1,4 @@
-"""OpenAI's own package, and a real model on llama.cpp's server."""
+"""Tests of the chat example, with OpenAI's Python package and a real model on llama.cpp's server."""
 
 import shutil
 from pathlib import Path
@@ -17,7 +17,8 @@ QUESTION = "What is the capital of France?"
 
 def definition_in(file, plane):
     offers = {"CPU": ["NCP.CPU_1x"], "H100": ["NCP.GPU.H100_1x"]}
-    wished = wish.read(file, None, {}, lambda: offers, plane.directory / "code")  # What runs there goes with the plane.
+    # The code is copied under the control plane's directory, so the test's cleanup kills the processes that run it.
+    wished = wish.read(file, None, {}, lambda: offers, plane.directory / "code")
     if wished.code:
         wished.code.keep()
     return wished.definition.model_dump(mode="json", exclude_none=True)
@@ -28,7 +29,7 @@ def test_openais_package_wakes_a_real_model_and_chats_with_it(plane):
     for name in (".llama", "model.gguf"):
         (directory / name).symlink_to(chat_example() / name)
     definition = definition_in(Path(shutil.copy(CHAT_EXAMPLE / "fnplane.yaml", directory)), plane)
-    definition["containerArgs"] += " --threads 1"  # Its threads wait for each other by spinning.
+    definition["containerArgs"] += " --threads 1"  # llama.cpp's threads busy-wait for each other.
     definition["models"][0]["llmConfig"]["tokenRateLimit"] = "1000-W"
     function = plane.register(definition).deploy(minInstances=0, scaleToZeroAfter="PT2S")
     model = f"{function.id}/smollm2"
@@ -44,7 +45,7 @@ def test_openais_package_wakes_a_real_model_and_chats_with_it(plane):
         raw = client.chat.completions.with_raw_response.create(**asked)
         whole = raw.parse()
         assert "Paris" in whole.choices[0].message.content
-        # The stream paid for what the server counted, though its caller never asked for that.
+        # The streamed call was charged the tokens that the server counted, although it did not ask for usage.
         reserved = 5 + len(QUESTION) // 4 + asked["max_tokens"]
         assert int(raw.headers["x-ratelimit-remaining-tokens"]) == 1000 - whole.usage.total_tokens - reserved
 

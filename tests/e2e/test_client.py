@@ -1,4 +1,4 @@
-"""The Python client."""
+"""Tests of the Python client, `fnplane.client`."""
 
 import asyncio
 import json
@@ -117,7 +117,10 @@ def test_calls_are_answered_polled_and_streamed(plane, client, function):
 
 
 def _if_started(client, function, headers, on_progress):
-    """On a slow machine the call can still be queued when its one second is over."""
+    """Make a call and check its result. Return False if the call timed out, so that the test can retry.
+
+    On a slow machine, the call can still be queued when its one poll second runs out.
+    """
     try:
         answer = client.invoke(function.name, headers=headers, on_progress=on_progress)
     except TimedOut:
@@ -136,5 +139,5 @@ async def test_the_asynchronous_client_does_not_block(function):
         assert not held.done()
         function.touch("go")
         assert (await held).status == 200
-    with Client() as blocking:  # As in a notebook, where a loop is running.
+    with Client() as blocking:  # The blocking client must work while an event loop is running, as in a notebook.
         assert blocking.function(function.name).id == function.id

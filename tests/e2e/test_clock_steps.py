@@ -1,4 +1,4 @@
-"""The wall clock steps, and the platform goes on."""
+"""Tests that calls, tasks and credentials keep working when the wall clock jumps."""
 
 import os
 from contextlib import ExitStack
@@ -25,7 +25,10 @@ while not os.path.exists("go"):
 
 
 class Work:
-    """A warm function with a call that has had its 202, and a running task. No step of a clock may end any of them."""
+    """A warm function with a pending call, and a running task.
+
+    No jump of a clock may end the instance, call or task.
+    """
 
     def __init__(self, plane, tasks_clock, **placement):
         self.plane, self.placement = plane, placement
@@ -48,8 +51,8 @@ class Work:
         return response
 
     def goes_on(self):
-        """Old credentials work, and a function can be deployed, started from zero and undeployed."""
-        report_progress(self.warm)  # The poll that waited through the step is answered, and a new one is made.
+        """Assert that old credentials work, and that a function can be deployed, woken and undeployed."""
+        report_progress(self.warm)  # This ends the poll that waited through the jump, and starts a new one.
         assert ok(self.warm.call(headers=self.key))["pid"] == self.pid
         cold = self.plane.probe(secrets=[{"name": "word", "value": "swordfish"}])
         assert ok(cold.deploy(minInstances=0, **self.placement).call())["secrets"] == {"word": "swordfish"}

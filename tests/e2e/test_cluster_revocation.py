@@ -1,4 +1,4 @@
-"""What is left to a host once its cluster has been deleted, or its key has been replaced."""
+"""Tests that a host loses its access when its cluster is deleted or its key is replaced."""
 
 import asyncio
 import shlex
@@ -59,31 +59,33 @@ def test_assertions_end_with_the_key_but_outlast_a_rotation(plane):
     assert statuses(*old) == (401, 401)
     assert "no agent has used the new one" in cluster.view()["trouble"]
     (stopping,) = until(lambda: cluster.assignments("TERMINATING"))
-    assert stopping["instanceId"] == instance["instanceId"]  # The task goes on.
+    # Only the function's instance is stopped. The task keeps running.
+    assert stopping["instanceId"] == instance["instanceId"]
     until(lambda: any("was replaced" in it["message"] for it in function.events("Terminating")))
     new = assertions()
     assert (statuses(*new), cluster.view()["status"]) == ((200, 200), "READY")
 
     refused(plane.http.delete(cluster.path), 409, "still has")
-    replace_key(plane.token)  # A host that goes on calling cannot hold up the deletion.
+    replace_key(plane.token)  # A host that keeps calling the API cannot block the deletion.
     ok(plane.http.delete(cluster.path))
     assert statuses(*new) == (401, 401)
 
 
 class Lurker:
-    """A worker's login that stays connected, claims free slots whenever it is asked, and notes what it is sent."""
+    """A fake worker that stays connected to the bus, and records the frames that are sent to it."""
 
     def __init__(self, separate, identity, function):
         self.address, token = worker_login(separate.plane, identity, function)
-        self.bus, self.frames, self.roll_calls = NatsBus(separate.nats.url, name="test", token=fixed(token)), [], 0
+        self.bus, self.frames, self.probe_count = NatsBus(separate.nats.url, name="test", token=fixed(token)), [], 0
         self.bus.subscribe(subjects.to_worker(self.address._replace(boot="*"), "*"), self.frames.append)
 
     def compete(self):
+        """Start responding to every dispatcher's probe with a claim of 1,000 free slots."""
         self.frames.clear()
         self.bus.subscribe(subjects.roll_call(self.address.version, "*"), self._answer)
 
     def _answer(self, message):
-        self.roll_calls += 1
+        self.probe_count += 1
         status = frames.encode(frames.Status(True, 1000, {}))
         self.bus.publish(subjects.to_dispatcher(subjects.last_part(message.subject), self.address), status)
         self.bus.publish(subjects.announcement(self.address), status)
@@ -113,7 +115,7 @@ async def test_a_host_that_keeps_its_connections_gets_no_call_once_its_key_is_re
         held = await thread(pending_for_long, function, PATIENCE)
         await eventually(lambda: lurker.frames)
 
-        # This replica is on a bus of its own, so it misses every notice.
+        # This simulated replica is on a bus of its own, so it misses every notice.
         icms_url = httpx.URL(separate.replicas["icms"][0].url)
 
         async def to_icms(request):
@@ -150,10 +152,11 @@ async def test_a_host_that_keeps_its_connections_gets_no_call_once_its_key_is_re
         agent.settings["cluster_key"] = new_key
         agent.start()
         assert await statuses(2 * DEADLINE) == [200, 200]
-        assert lurker.roll_calls
+        assert lurker.probe_count
         assert lurker.frames == []
 
-        # A login outlasts its instance, so a deleted cluster has some although it had no instances.
+        # A worker's bus credentials outlive its instance, so a deleted cluster can hold some although it had no
+        # instances.
         await thread(until, lambda: len(function.instances()) == 1)
         later = Lurker(separate, HostIdentity.decode(new_key), function)
         stack.push_async_callback(later.bus.close)

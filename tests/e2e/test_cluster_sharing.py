@@ -1,4 +1,4 @@
-"""An account's instances go to another account's cluster only with an admin's approval or its own consent."""
+"""Tests that an account's instances run on another account's cluster only with its consent or an admin's approval."""
 
 import json
 
@@ -74,7 +74,8 @@ def check_offers_and_consent(plane, owner, member):
     assert ok(plane.http.get(f"{cluster.path}/reservations"))["reservations"] == []
     cluster.report(until(lambda: cluster.assignments("TERMINATING"))[0], "ENDED")
     until(lambda: f"fnplane cluster accept {cluster.id}" in function.trouble())
-    ok(plane.http.patch(cluster.path, json={"authorizedNCAIds": ["*"]}))  # The account's refusal outranks an admin.
+    # The account's refusal overrides an admin's approval.
+    ok(plane.http.patch(cluster.path, json={"authorizedNCAIds": ["*"]}))
     assert (cluster.assignments(), is_listed()) == ([], False)
 
     ok(as_owner("PATCH", cluster.path, {"authorizedNCAIds": []}))

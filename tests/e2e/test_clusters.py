@@ -1,4 +1,4 @@
-"""The registry of clusters, their listings and reservations, and terminating an instance."""
+"""Tests of cluster registration, capacity listings, GPU reservations and instance termination."""
 
 import json
 

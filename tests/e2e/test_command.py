@@ -1,4 +1,4 @@
-"""The commands that talk to a plane."""
+"""Tests of the `fnplane` commands that call a control plane's API."""
 
 import csv
 import hashlib
@@ -34,7 +34,7 @@ def name():
 
 
 def saying(text):
-    """The fields of a probe that first writes a line."""
+    """Return the definition fields for a probe function that prints `text` before it starts serving."""
     program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
     return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
 
@@ -170,7 +170,7 @@ def _on_a_terminal(*arguments, **settings):
         subprocess.run([*FNPLANE, *arguments], env=environment(**settings), stdout=theirs, check=True, timeout=DEADLINE)
         os.close(theirs)
         shown = b""
-        with suppress(OSError):  # That is how a terminal ends.
+        with suppress(OSError):  # Reading a closed pseudo-terminal raises OSError.
             while part := screen.read(4096):
                 shown += part
     return shown.decode()

@@ -1,4 +1,4 @@
-"""The console's server, as a browser meets it. The pages are in test_console_pages.py."""
+"""Tests of the console's server, over HTTP. The pages themselves are tested in `test_pages.py`."""
 
 import re
 from uuid import uuid4
@@ -129,13 +129,13 @@ def test_a_function_keeps_its_own_ui_path_and_cannot_reach_the_consoles_cookies(
 
 
 @pytest.mark.parametrize(
-    ("settings", "naming"),
+    ("settings", "fragment"),
     [
         ({"session_secret": "short"}, "FNPLANE_SESSION_SECRET"),
         ({"oidc_issuer": "https://id.example.com"}, "FNPLANE_OIDC_CLIENT_ID"),
         ({"oidc_issuer": "http://id.example.com", "oidc_client_id": "console"}, "FNPLANE_OIDC_ISSUER.*https"),
     ],
 )
-def test_a_bad_setting_is_named(settings, naming):
-    with pytest.raises(Misconfigured, match=naming):
+def test_a_bad_setting_is_named(settings, fragment):
+    with pytest.raises(Misconfigured, match=fragment):
         load(Settings, **{"session_secret": "x" * 16} | settings)

@@ -1,4 +1,4 @@
-"""The console in a real Chromium, driven by keyboard."""
+"""Tests of the console's pages in a real Chromium, operated by keyboard."""
 
 import csv
 import json
@@ -30,7 +30,7 @@ VIEWERS = {"viewers": {"account": "vision", "scopes": ["list_functions"]}}
 
 @pytest.fixture(scope="module")
 def provider():
-    # So many groups that the token needs several cookies.
+    # The user has so many groups that the token needs several cookies.
     with SignOn(name=MARKUP, groups=["viewers", *(secrets.token_hex(16) for _ in range(150))]) as provider:
         yield provider
 
@@ -86,7 +86,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
     page.reload()
     assert page.evaluate(background) != light
 
-    # Another port of this host is the same site, to which the browser lends the cookie.
+    # Another port of this host counts as the same site, so the browser sends the cookie with that page's requests.
     console = page.url.partition("/ui")[0]
     with tab.another(f"http://localhost:{provider.server_port}/blank") as other:
         other.page.set_content(
@@ -97,7 +97,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
         assert "session" in sent.value.all_headers()["cookie"]
         assert sent.value.response().status == 403
 
-    # Its server gets the cookie too, but not the proof.
+    # The server on that port receives the cookie too, but its page cannot read the session's proof.
     with tab.another("about:blank") as other:
         collected = other.page.goto(f"http://localhost:{provider.server_port}/ui/blank").request.all_headers()["cookie"]
         assert other.page.evaluate("localStorage.length") == 0
@@ -115,12 +115,14 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
     tab.fill({"Function id": function.id})
     tab.field("Function id").press("Tab")
     tab.press("Send")
-    tab.sees("data: event 000002")  # From its own path, which this key cannot see.
+    # The call went to the function's inference path, although this key cannot read that path.
+    tab.sees("data: event 000002")
     tab.sees("ended in")
     tab.fill({"Path": "/../../api/mirror?do=mirror", "Body": "by id"})
     tab.press("Send")
     until(lambda: tab.field("Answer").inner_text() == "by id")
-    tab.fill({"Function id": "'; reboot '"})  # A link can fill this in.
+    # A link from another site can prefill this field, so the curl command must quote it.
+    tab.fill({"Function id": "'; reboot '"})
     assert "function-id: '; reboot '" in shlex.split(page.get_by_text("curl -N").inner_text())
 
 
@@ -155,7 +157,7 @@ def call_and_watch(tab, function):
     with tab.another(tab.page.url) as playground:
         playground.press("Try it")
         playground.press("Send")
-        for number in range(3):  # The function holds back each event until the one before is on the page.
+        for number in range(3):  # The function sends each event only after the previous one is on the page.
             function.touch(f"event-{number}")
             playground.sees(f"data: event 00000{number}")
         playground.sees("ended in")
@@ -242,7 +244,7 @@ def make_and_revoke_a_key(tab, function):
 def export_usage(tab, function):
     until(lambda: sum(it["requests"] for it in ok(function.plane.http.get("/v2/nvcf/usage"))["usage"]) >= 3)
     tab.visit("Usage")
-    tab.fill({"From": "0026-01-01"})  # A slip, which must not draw a bar for each day since.
+    tab.fill({"From": "0026-01-01"})  # A mistyped year must not make the chart draw a bar for each day since then.
     tab.press("Show")
     rows = list(csv.DictReader(tab.download("Export CSV").read_text().splitlines()))
     assert sum(int(row["requests"]) for row in rows if row["name"] == "probe") >= 3
@@ -255,7 +257,7 @@ def export_usage(tab, function):
 
 @pytest.fixture
 def replicas(up, provider, tmp_path):
-    """Two of `serve ui`, and a gateway that takes turns between them. Gives the gateway's address."""
+    """The URL of a gateway that alternates between two replicas of `serve ui`."""
     ports = [free_port() for _ in range(3)]
     oidc = {"oidc_issuer": provider.url, "oidc_client_id": CLIENT_ID, "oidc_client_secret": CLIENT_SECRET}
     own = {"server": f"http://127.0.0.1:{ports[0]}", "session_secret": secrets.token_urlsafe(), **oidc}
@@ -305,7 +307,10 @@ def test_a_viewer_signs_in_at_a_provider_through_any_replica_and_stays_signed_in
 
 
 def let_the_token_expire(tab, provider):
-    """Swaps it for a brief one, on a page that asks for nothing meanwhile."""
+    """Renew the session's token with a lifetime of 2 s, and wait until it has expired.
+
+    The tab waits on a page that makes no requests, so that nothing renews the token in the meantime.
+    """
     tab.visit("API keys")
     tab.sees("needs the scope manage_keys")
     provider.lifetime = 2

@@ -1,4 +1,4 @@
-"""Signing out ends a console session everywhere, and its cookie is of no use without its proof."""
+"""Tests that signing out ends a console session on every replica, and that its cookie is useless without its proof."""
 
 import json
 import re
@@ -41,7 +41,7 @@ def page(up):
 
 @pytest.fixture
 def replica(up):
-    """The address of `serve ui` beside `up`."""
+    """The URL of a `serve ui` process that runs in addition to the console of `up`."""
     secret = (up.data_dir / "session-secret").read_text().strip()
     daemon = Daemon(up.directory, "serve", "ui", "--port", 0, server=up.plane.url, session_secret=secret).start()
     try:
@@ -51,7 +51,7 @@ def replica(up):
 
 
 def allow_at_provider(page, url):
-    """Returns the answer with which the provider sends the browser back to the console."""
+    """Approve a sign-in at the provider, and return the query parameters of its redirect back to the console."""
     back = page.get(unescape(re.search(r'href="([^"]+)">Allow', page.get(url).text)[1]))
     assert (back.status_code, back.headers.get("set-cookie")) == (200, None)
     return dict(back.url.params)
@@ -83,7 +83,7 @@ def test_after_signing_out_no_copy_of_the_cookie_works_on_any_replica_or_after_a
 
     page.sign_in(key)
     ended.append(page.copy_headers())
-    page.sign_in()  # A sign-in ends the one that it replaces, and so does one at the provider.
+    page.sign_in()  # Each sign-in ends the session that it replaces. So does a sign-in at the provider.
     ended.append(page.copy_headers())
     sign_in_at_provider(page)
     first = page.copy_headers()

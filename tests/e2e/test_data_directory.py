@@ -1,4 +1,4 @@
-"""`fnplane up` on a data directory that has lost a file."""
+"""Tests of `fnplane up` on a data directory in which a file is missing or empty."""
 
 import secrets
 import shutil
@@ -79,7 +79,7 @@ async def test_a_store_that_was_made_anew_is_still_refused(released):
 
 
 async def test_a_first_start_may_have_been_killed_at_any_step(tmp_path):
-    for name in ("code", "instances", "models"):  # The command's, and an agent's.
+    for name in ("code", "instances", "models"):  # The CLI or an agent may have created these already.
         (tmp_path / name).mkdir()
     for name in ("lock", "bootstrap-secret", "session-secret", "store.db"):
         await check(tmp_path)
@@ -90,7 +90,7 @@ async def test_a_first_start_may_have_been_killed_at_any_step(tmp_path):
         await check(tmp_path)
         await Envelope(keyspace, KeyFile(tmp_path / "keys.json"), utc_now).check()
     await check(tmp_path)
-    query(tmp_path, "DELETE FROM ess_data_key")  # The master key is made first.
+    query(tmp_path, "DELETE FROM ess_data_key")  # The master key is created before any data key.
     await check(tmp_path)
 
 

@@ -1,4 +1,4 @@
-"""The profiling routes."""
+"""Tests of the profiling routes under `/debug`."""
 
 import pytest
 
@@ -25,7 +25,10 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
         refused(plane.http.get("/debug/cpu?seconds=61"), 400, "seconds")
 
         def profile(path):
-            """Empty if the two requests did not overlap."""
+            """Request two profiles at once, assert that one gets a 409, and return the other.
+
+            Return an empty string if the two requests did not overlap.
+            """
             taking = [plane.threads.submit(plane.http.get, path) for _ in range(2)]
             while not all(it.done() for it in taking):
                 ok(plane.http.get("/v2/nvcf/functions"))
@@ -35,7 +38,7 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
             refused(second, 409)
             return taken.raise_for_status().text
 
-        # A starved plane serves few requests in that time, and the samples can miss them.
+        # On a busy machine few requests are served during a profile, and the sampler can miss them, so retry.
         until(lambda: "fnplane_api/functions/" in profile("/debug/cpu?seconds=3"))
         until(lambda: ".py:" in profile("/debug/heap?seconds=2"))
         assert ok(plane.http.get("/debug/cpu?seconds=0.1&format=speedscope"))["profiles"]

@@ -1,3 +1,5 @@
+"""Tests of delegated tokens: short-lived tokens that let a client, such as a browser, call specific functions."""
+
 from uuid import uuid4
 
 import pytest
@@ -15,6 +17,7 @@ CLIENT = {"clientId": "a browser"}
 
 
 def delegate(plane, path, headers=None, **fields):
+    """Request a delegated token for the functions that `path` names, and return the response."""
     return plane.http.post(f"{TOKENS}/{path}", json=CLIENT | fields, headers=headers)
 
 

@@ -1,4 +1,4 @@
-"""Deleting an account ends its credentials, and the next account with its id inherits nothing."""
+"""Tests that deleting an account revokes its credentials, and that a new account with the same id inherits nothing."""
 
 import json
 import sqlite3
@@ -25,14 +25,14 @@ ASSET = {"contentType": "text/plain", "description": "an asset"}
 
 
 def usage_of(team, generation=""):
-    """The requests and whether it had GPUs, as an admin reads them."""
+    """Return an account's request count and whether it used any GPU time, as read through the admin route."""
     path = USAGE.replace("/v2/nvcf", team.path) + (generation and f"&generation={generation}")
     rows = ok(team.plane.http.get(path))["usage"]
     return sum(it["requests"] for it in rows), any(it["gpuSeconds"] for it in rows)
 
 
 def register_cluster(team):
-    """Returns the path of a cluster that the team owns."""
+    """Register a cluster that the team owns, and return the cluster's API path."""
     clusters, body = f"/v1/accounts/{team.id}/clusters", registration(new_signing_key(), ncaId=team.id)
     return f"{clusters}/{ok(team.plane.http.post(clusters, json=body))['clusterId']}"
 
@@ -50,7 +50,7 @@ def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_no
     held = pending_for_long(public, PATIENCE, key)
     link = ok(old.ask("POST", ASSETS, ASSET))["uploadUrl"]
     ok(plane.anonymous.put(link, content="private"))
-    for _ in range(7):  # With the first, they fill the owner's places.
+    for _ in range(7):  # Together with the team's first key, these reach the owner's limit of eight keys.
         plane.key("list_functions", owner="ci", account=old.id)
     ok(plane.http.put("/v1/admin/users/ada/status", json={"status": "SUSPENDED"}, headers=old.owner))
 
@@ -60,7 +60,8 @@ def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_no
     own = old.register()
     where = {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x", "minInstances": 1, "maxInstances": 1}
     ok(old.ask("POST", f"/v2/nvcf/deployments/{own}", {"deploymentSpecifications": [where]}))
-    cluster.report(until(cluster.assignments)[0], "RUNNING")  # It holds its GPU until after the id is taken again.
+    # This instance keeps its GPU until after the account's id has been reused.
+    cluster.report(until(cluster.assignments)[0], "RUNNING")
     ok(old.ask("DELETE", f"/v2/nvcf/{own}"), 204)
     owned = register_cluster(old)
     refused(plane.http.delete(old.path), 400, "owns a cluster")
@@ -145,7 +146,7 @@ def test_a_deletion_that_a_crash_cut_short_or_that_the_last_release_made_is_fini
         until(lambda: cut.ask("GET", ASSETS).status_code == 503 and statuses(members[0]) == {403})
         up.kill()
         store.execute("ALTER TABLE elsewhere RENAME TO apikeys_key_account")
-        # All that release 0.1.0 wrote to delete an account.
+        # These are the only changes that release 0.1.0 made to delete an account.
         nothing = json.dumps(dict.fromkeys(Limits.model_fields, 0))
         changes = "deleted = 1, limits = ?, gpu_limit_serial = 1, deletions = NULL, cleanup = NULL"
         store.execute(f"UPDATE api_account SET {changes} WHERE id = 'earlier'", [nothing])

@@ -1,3 +1,5 @@
+"""Tests of deployments: their lifecycle, validation, instance bounds and GPU placement."""
+
 from uuid import uuid4
 
 import pytest
@@ -55,7 +57,7 @@ def test_a_deployment_goes_from_deploying_to_active_to_inactive(plane):
 
 
 @pytest.mark.parametrize(
-    ("changes", "naming"),
+    ("changes", "fragment"),
     [
         ({"gpu": None}, "gpu"),
         ({"gpu": "A100"}, "NCP.GPU.H100_1x"),
@@ -78,9 +80,9 @@ def test_a_deployment_goes_from_deploying_to_active_to_inactive(plane):
         ({"drainTimeout": "soon"}, "drainTimeout"),
     ],
 )
-def test_a_broken_rule_is_named_and_nothing_is_deployed(plane, changes, naming):
+def test_a_broken_rule_is_named_and_nothing_is_deployed(plane, changes, fragment):
     function = plane.register(CONTAINER)
-    refused(function.try_deploy(**changes), 400, naming)
+    refused(function.try_deploy(**changes), 400, fragment)
     assert ok(plane.http.get(function.path))["function"]["status"] == "INACTIVE"
 
 

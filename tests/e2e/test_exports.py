@@ -1,4 +1,4 @@
-"""Logs, metrics and traces on their way to their owners' endpoints."""
+"""Tests of the export of a function's or task's logs, metrics and traces to its owner's OTLP endpoints."""
 
 import json
 import shlex
@@ -9,8 +9,8 @@ from pathlib import Path
 import grpc
 import pytest
 
-from tests.e2e import lasting
 from tests.e2e.commands import Up
+from tests.e2e.lasting import Caller, grpc_function, grpc_url
 from tests.e2e.otlp import TELEMETRIES, Sink, add_telemetry, attributes, using
 from tests.e2e.plane import PROBE, ok, refused
 from tests.e2e.tasks import Task
@@ -120,8 +120,8 @@ def test_grpc_carries_all_three_and_its_refusal_is_shown(plane, sink):
 
 
 def test_a_grpc_call_has_a_span_with_its_outcome(up, plane, sink):
-    function = lasting.grpc_function(plane, telemetries=using(add_telemetry(plane, sink.url), "traces")).deploy()
-    with lasting.Caller(lasting.grpc_url(up), function) as caller:
+    function = grpc_function(plane, telemetries=using(add_telemetry(plane, sink.url), "traces")).deploy()
+    with Caller(grpc_url(up), function) as caller:
         caller.inspect()
         with pytest.raises(grpc.RpcError):
             caller.unary("Refuse").result()
@@ -134,7 +134,8 @@ def test_a_task_sends_its_last_lines_and_keeps_its_telemetry_until_it_ends(plane
     program = "wait('go'); print(*range(3000), sep='\\n', flush=True); sys.stderr.write('the end')"
     task = Task.process(plane, program, telemetries=using(telemetry))
     refused(plane.http.delete(path), 400, f"Task {task.id} uses")
-    until(lambda: sink.metrics(task))  # The exporter's own start must not use up the few seconds of its last flush.
+    # Wait for the exporter to start, so that its start-up does not use up the few seconds allowed for the final flush.
+    until(lambda: sink.metrics(task))
     task.touch("go")
     task.until("COMPLETED")
     assert sink.lines(task) == [*map(str, range(3000)), "the end"]
@@ -164,7 +165,7 @@ def test_bad_endpoints_harm_nobody_show_once_and_get_the_lines_when_mended(plane
         (message,) = until(lambda: failures(functions[2]))
         assert message.endswith("it answers with status 307.")
         assert "does not answer in time" in until(lambda: failures(functions[0]))[0]
-        so_far = sink.lines()  # More keep coming.
+        so_far = sink.lines()  # Take a snapshot, because more lines keep arriving.
         assert (elsewhere.connections, so_far) == (0, sink.lines(functions[3])[: len(so_far)])
         redirecting.answer = lambda _: True
         assert until(lambda: len(lines := redirecting.lines()) > 600 and lines)[:600] == [*map(str, range(600))]

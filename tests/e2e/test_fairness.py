@@ -1,4 +1,4 @@
-"""Two accounts on one function."""
+"""Tests of fair queueing, priorities and rate limits when two accounts call one function."""
 
 import pytest
 
@@ -19,7 +19,7 @@ def shared(function):
 
 
 def work(function, tenant, tag, count=1):
-    """Each holds its slot until the gate opens."""
+    """Start calls that each hold a slot until the file `go` exists, and return their futures."""
     return [function.call_soon("/hold", params={"tag": tag}, headers=tenant.headers) for _ in range(count)]
 
 
@@ -42,7 +42,7 @@ def test_a_backlog_that_fills_the_queue_gives_way_to_another_account(tmp_path):
     with Up(tmp_path, max_queued_calls=4) as up:
         function, greedy, modest = shared(up.plane.probe().deploy())
         backlog = work(function, greedy, "greedy")
-        until(lambda: tags(function))  # Until it has its slot, it may take a place in the queue.
+        until(lambda: tags(function))  # Until the first call has its slot, it may take up a place in the queue.
         backlog += work(function, greedy, "greedy", 4)
         function.until_queued(4)
         refused(function.call(headers=greedy.headers), 429, "FNPLANE_MAX_QUEUED_CALLS")

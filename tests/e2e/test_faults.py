@@ -1,4 +1,4 @@
-"""Separate services while their backends and their replicas fail."""
+"""Tests of the distributed control plane while its backends or its replicas fail."""
 
 import threading
 from collections import Counter
@@ -23,7 +23,8 @@ SECRET = {"secrets": [{"name": "A", "value": "x"}]}
 def plane(separate):
     yield separate.plane
     for daemon in (*separate.daemons, separate.agent):
-        if daemon.process.poll() is not None:  # A failed test must not take the rest with it.
+        # Restart whatever a failed test left stopped, so that later tests can pass.
+        if daemon.process.poll() is not None:
             daemon.start()
     separate.until_ready()
     separate.plane.clear()
@@ -31,7 +32,10 @@ def plane(separate):
 
 @contextmanager
 def steady_calls(function):
-    """Counts the statuses of calls made one after another on several threads, each replica being warm to begin with."""
+    """Call a function continuously from three threads, and yield a counter of the outcomes.
+
+    A success is counted by its status, and a failure by its body. A few calls first warm each replica's caches.
+    """
     statuses, done = Counter(), threading.Event()
     for _ in range(4):
         ok(function.call())
@@ -141,7 +145,7 @@ def test_a_key_revoked_through_one_replica_is_refused_by_all_and_stays_so(separa
 
 @pytest.fixture
 def replica_without_notices(separate, extra):
-    """The URL of one more `invocation`, on a bus that no other service uses."""
+    """The URL of an extra `invocation` replica on a NATS server of its own, where it misses every change notice."""
     with NatsServer(separate.nats.config) as bus:
         separate.until_ready(replica := extra("invocation", bus=bus.url))
         yield replica.url

@@ -1,4 +1,4 @@
-"""The disk that holds the data directory fills up."""
+"""Tests of `fnplane up` when the disk that holds its data directory is full."""
 
 import pytest
 
@@ -19,8 +19,8 @@ sys.exit({})
 """
 
 
-@pytest.mark.parametrize("lacking", ["inodes", "bytes"])
-def test_on_a_full_disk_calls_go_on_and_outcomes_stay_true(tmp_path, lacking):
+@pytest.mark.parametrize("resource", ["inodes", "bytes"])
+def test_on_a_full_disk_calls_go_on_and_outcomes_stay_true(tmp_path, resource):
     with SmallDisk(tmp_path / "data") as disk, Up(tmp_path) as up:
         plane = up.plane
         function = plane.probe().deploy()
@@ -28,7 +28,7 @@ def test_on_a_full_disk_calls_go_on_and_outcomes_stay_true(tmp_path, lacking):
         good, bad = (Task.process(plane, SAVES_AND_EXITS.format(code)) for code in (0, 3))
         until(lambda: good.marks("saved") and bad.marks("saved"))
 
-        disk.fill(lacking)
+        disk.fill(resource)
         ready = plane.anonymous.get("/ready")
         assert ready.status_code == 503
         assert f"The disk that holds {up.data_dir} cannot be written: No space left on device." in ready.text

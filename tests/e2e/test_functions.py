@@ -1,3 +1,5 @@
+"""Tests of function definitions: registration, validation, versions, listing and updates."""
+
 import json
 from uuid import uuid4
 
@@ -52,7 +54,7 @@ def test_a_function_comes_back_with_nvcfs_defaults_and_without_unknown_or_empty_
 
 
 @pytest.mark.parametrize(
-    ("given", "expected"),
+    ("fields", "expected"),
     [
         (
             {"health": HEALTH | {"protocol": "http", "odd": 1}, "healthUri": "/old"},
@@ -72,8 +74,8 @@ def test_a_function_comes_back_with_nvcfs_defaults_and_without_unknown_or_empty_
         ),
     ],
 )
-def test_fields_are_read_as_nvcf_reads_them(plane, given, expected):
-    registered = plane.register(CONTAINER | given).registered
+def test_fields_are_read_as_nvcf_reads_them(plane, fields, expected):
+    registered = plane.register(CONTAINER | fields).registered
     assert {field: registered[field] for field in expected} == expected
 
 
@@ -83,7 +85,7 @@ def test_the_default_health_check_follows_the_inference_url_and_port(plane):
 
 
 @pytest.mark.parametrize(
-    ("body", "naming"),
+    ("body", "fragment"),
     [
         *((CONTAINER | {"name": name}, "name") for name in [None, "", "-a", "a b", "a\n", "x" * 129, 7]),
         *((CONTAINER | {"inferenceUrl": url}, "inferenceUrl") for url in [None, "/a b", "/a\r\nx: y", []]),
@@ -122,8 +124,8 @@ def test_the_default_health_check_follows_the_inference_url_and_port(plane):
         ([], "body"),
     ],
 )
-def test_a_broken_rule_is_named(plane, body, naming):
-    assert refused(register(plane, body), 400, naming)["detail"].startswith("Validation failed")
+def test_a_broken_rule_is_named(plane, body, fragment):
+    assert refused(register(plane, body), 400, fragment)["detail"].startswith("Validation failed")
 
 
 def test_a_refusal_does_not_echo_the_value(plane):

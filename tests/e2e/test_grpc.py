@@ -1,4 +1,4 @@
-"""Real gRPC clients and servers, with the plane between them."""
+"""Tests of gRPC calls from a real gRPC client, through the control plane, to a real gRPC server."""
 
 import os
 import queue
@@ -62,7 +62,7 @@ def test_all_four_kinds_of_call_work_with_their_metadata_status_and_reflection(c
 
     seen = caller.inspect(timeout=50, mine="kept", nvcf_sub="forged")
     metadata = {name: value for name, value in seen["metadata"] if name != "user-agent"}
-    assert metadata == {"function-id": function.id, "mine": "kept", "nvcf-reqid": seen["binding"]}
+    assert metadata == {"function-id": function.id, "mine": "kept", "nvcf-reqid": seen["session_id"]}
     assert 0 < seen["seconds"] < 51
 
 
@@ -101,7 +101,7 @@ def test_a_caller_that_leaves_or_runs_out_of_time_cancels_its_call(door, functio
         return {entry["tag"] for entry in function.journal(event)}
 
     def runs_out_of_time(caller):
-        """False if that was before it had reached the function."""
+        """Make a call that exceeds its deadline, and return whether it reached the function before that."""
         assert failure(lambda: list(caller.stream("Hold", b"slow", timeout=2))).code() is StatusCode.DEADLINE_EXCEEDED
         return "slow" in tags("began")
 
@@ -157,7 +157,7 @@ def test_a_dying_function_is_an_error_and_the_connection_moves_to_its_successor(
     until(lambda: caller.function.pids() - {before["pid"]} and not caller.unary("Inspect").exception())
     after = caller.inspect()
     assert after["pid"] != before["pid"]
-    assert after["binding"] != before["binding"]
+    assert after["session_id"] != before["session_id"]
 
 
 @pytest.mark.real
@@ -175,7 +175,7 @@ def test_a_revoked_key_costs_another_on_the_same_connection_nothing(plane, calle
     plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]).raise_for_status()
     assert failure(lambda: next(revoked)).code() is StatusCode.PERMISSION_DENIED
     assert caller.unary("Inspect", authorization=authorization).exception().code() is StatusCode.PERMISSION_DENIED
-    assert caller.inspect()["binding"] == dict(held.initial_metadata())["nvcf-reqid"]
+    assert caller.inspect()["session_id"] == dict(held.initial_metadata())["nvcf-reqid"]
     caller.function.touch("go")
     assert list(held) == [b"released"]
 
@@ -194,7 +194,10 @@ def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane)
 @embedded_only
 def test_a_function_that_fails_the_grpc_health_check_is_told_why(plane):
     def complaint_about(function):
-        """It gets longer if it was not yet listening when its time ran out."""
+        """Deploy a function that must fail its health check, and return the deployment's error.
+
+        Retry with a longer startup timeout if the function was not yet listening when the timeout ran out.
+        """
         for timeout in ("PT6S", "PT20S", "PT45S"):
             trouble = function.deploy("ERROR", startupTimeout=timeout).trouble()
             if "nothing listens" not in trouble and "not been checked" not in trouble:

@@ -1,4 +1,7 @@
-"""Walks every route of every service. A new route fails here until it is covered, or is listed as public."""
+"""Tests the authorization of every route of every service.
+
+A new route fails these tests until `SeededAccount` can build a request for it, or it is listed as public.
+"""
 
 import json
 import re
@@ -27,7 +30,8 @@ from tests.waiting import DEADLINE
 PUBLIC = {"/info", "/health", "/ready", "/.well-known/jwks.json"}
 PUBLIC_WITH_A_BODY = {"/v1/nvca/tokens/introspect", "/v1/si/oidc/tokens/introspect", "/v1/si/oidc/token/introspect"}
 UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session")
-"""Calls, what goes with them, one that only reads, and the console's sessions."""
+"""The routes whose non-GET requests are not audited: calls, assets, delegated tokens, a bulk read and console sessions.
+"""
 OF_TENANTS = {scope for scope in Scope if ":" not in scope}.difference(
     {Scope.ACCOUNT_SETUP, Scope.RUN_PROCESS}, *SERVICE_SCOPES.values()
 )
@@ -35,9 +39,11 @@ VANITY = "ai.example.com"
 
 
 class Walk:
+    """Sends a request to every route with credentials that must not give access to a seeded account."""
+
     def __init__(self, up, provider):
         self.up, self.plane, self._provider, self._tokens = up, up.plane, provider, {}
-        self.estate, self.rival = Estate(self.plane), Team(self.plane, "rival")
+        self.seeded, self.rival = Estate(self.plane), Team(self.plane, "rival")
         self.routes = list(routes_of(self.plane))
         self.rivals_cluster = PlayedCluster(self.plane, authorizedNCAIds=[])
 
@@ -48,26 +54,35 @@ class Walk:
         return self._tokens[key]
 
     def seen_by_its_owner(self):
-        """All that an admin can read of the estate, which also proves that the walk names things that exist."""
+        """Return everything that an admin can read about the seeded account, without the fields that change over time.
+
+        Every read must succeed, which also proves that the requests name resources that exist.
+        """
         reads = [it for it in self.routes if it.method == "GET" and (it.is_twin or it.host in ("sis", "api-keys"))]
         reads = [it for it in reads if it.is_guarded and not re.search("/(internal|agent|audit|position)", it.template)]
         reads = [it for it in reads if it.name != "check_session"]
-        seen = {it: self.estate.send(it, self.plane.token, naming_owner=True) for it in reads}
+        seen = {it: self.seeded.send(it, self.plane.token, naming_owner=True) for it in reads}
         assert not {it: answer.text for it, answer in seen.items() if answer.status_code != 200}
         changing = r'"(\w*(At|Connected|Time)|presignedUrl)":"[^"]*"'
         lasting = {it: answer for it, answer in seen.items() if it.name not in ("get_stats", "get_usage", "metrics")}
-        return {it: re.sub(changing, "", answer.text) for it, answer in lasting.items()} | self.estate.team.details()
+        return {it: re.sub(changing, "", answer.text) for it, answer in lasting.items()} | self.seeded.team.details()
 
     def without_enough(self, route):
-        """No credential, a false one, and one of the owner's with every scope but those that the route asks for."""
+        """Assert that a route refuses a missing credential, an invalid one, and one without the route's scopes.
+
+        The last is a token of the owning account with every other scope.
+        """
         weak = self.token("lab", EVERY_SCOPE - route.scopes if route.scopes else ())
-        statuses = [self.estate.send(route, credential).status_code for credential in (None, "nonsense", weak)]
+        statuses = [self.seeded.send(route, credential).status_code for credential in (None, "nonsense", weak)]
         assert set(statuses) <= {401, 403}
         assert statuses[1:] == [401, 403] or not route.scopes
 
     def as_the_rival(self, route):
-        """Returns whether it got past the route's guard, with some credential."""
-        send, token = self.estate.send, self.token("rival", OF_TENANTS)
+        """Assert that another account can neither read nor change the seeded account's resources through a route.
+
+        Return whether the other account's token passed the route's guard.
+        """
+        send, token = self.seeded.send, self.token("rival", OF_TENANTS)
         answers = [send(route, token), send(route, self.rival.key["value"])]
         if route.host == "api-keys" and route.name != "start_session":
             assert send(route, token, naming_owner=True).status_code in (401, 403) or "services" in route.template
@@ -76,18 +91,20 @@ class Walk:
         if "nca_id" in route.parameters:
             assert answers[0].status_code == 403
             answers[0] = send(route, token, account="rival")
-        asked = route.template.format(**self.estate.words | self.estate.ids) + str(self.estate.bodies.get(route.name))
-        named = {id for id in self.estate.ids.values() if id in asked}
+        asked = route.template.format(**self.seeded.words | self.seeded.ids) + str(self.seeded.bodies.get(route.name))
+        named = {id for id in self.seeded.ids.values() if id in asked}
         admitted = answers[0].status_code not in (401, 403)
-        assert not (admitted and route.has_body) or route.name in self.estate.bodies, "Give it a body."
+        assert not (admitted and route.has_body) or route.name in self.seeded.bodies, (
+            "Add a request body for this route to SeededAccount.bodies."
+        )
         for answer in answers:
-            assert not [id for id in {*self.estate.ids.values(), '"lab"', "hunter2"} - named if id in answer.text]
+            assert not [id for id in {*self.seeded.ids.values(), '"lab"', "hunter2"} - named if id in answer.text]
             assert answer.status_code in (401, 403, 404, 409) if named else answer.status_code < 500, answer.text
         return admitted
 
     def knock_at_the_doors(self, credential):
-        """The statuses with which they answer a call of the estate's functions."""
-        function, http = self.estate.function, self.plane.anonymous
+        """Call the seeded account's functions through every frontend, and return the set of HTTP statuses."""
+        function, http = self.seeded.function, self.plane.anonymous
         proof = bearer(credential) if credential else {}
         naming = proof | {"function-id": function.id}
         statuses = [
@@ -95,10 +112,10 @@ class Walk:
             http.post("/inspect", headers=proof | {"host": f"{function.id}.invocation.example"}).status_code,
             http.post("/inspect", headers=proof | {"host": VANITY}).status_code,
             http.post(
-                CHAT, json={"model": f"{self.estate.llm.id}/{NAME}", "messages": HELLO}, headers=proof
+                CHAT, json={"model": f"{self.seeded.llm.id}/{NAME}", "messages": HELLO}, headers=proof
             ).status_code,
         ]
-        assert self.estate.llm.id not in http.get("/v1/models", headers=proof).text
+        assert self.seeded.llm.id not in http.get("/v1/models", headers=proof).text
         door = grpc_url(self.up)
         with (
             pytest.raises(InvalidStatus) as caught,
@@ -119,10 +136,10 @@ def walk(tmp_path):
         known = {"audience": "fnplane", "jwks_url": f"{provider.url}/keys", "scopes": sorted(EVERY_SCOPE)}
         issuers = [known | {"issuer": f"urn:{account}", "account": account} for account in ("lab", "rival")]
         settings = {"trusted_issuers": json.dumps(issuers), "vanity_file": vanity}
-        # The estate's played cluster sends no heartbeat, and must look the same after the walk.
+        # The seeded account's fake cluster sends no heartbeat, and its status must not change during the test.
         with Up(tmp_path, "--open-to", "lab", cluster_silence="PT1H", **settings) as up:
             walk = Walk(up, provider)
-            paths = {"inspect": {"path": "/inspect", "functionID": walk.estate.function.id}}
+            paths = {"inspect": {"path": "/inspect", "functionID": walk.seeded.function.id}}
             write_atomically(vanity, yaml.dump({"v2config": {"vanity": {"ai": {"host": VANITY, "paths": paths}}}}))
             yield walk
             assert "Traceback" not in up.output, up.output
@@ -139,19 +156,20 @@ def test_no_route_shows_or_changes_what_an_account_has_to_anyone_without_the_rig
             if walk.as_the_rival(route) and route.method != "GET" and not UNAUDITED.search(route.template):
                 writes.add(route.name)
         else:
-            assert walk.estate.send(route, None).status_code == (200 if route.template in PUBLIC else 400)
+            assert walk.seeded.send(route, None).status_code == (200 if route.template in PUBLIC else 400)
 
     walk.up.until_it_says("Reloaded")
     assert walk.knock_at_the_doors(None) == {401}
     assert walk.knock_at_the_doors(walk.token("lab", EVERY_SCOPE - {Scope.INVOKE_FUNCTION})) == {403}
     assert walk.knock_at_the_doors(walk.token("rival", OF_TENANTS)) == {404}
-    assert (len(walk.estate.function.journal("began")), walk.estate.llm.journal("began")) == (1, [])
+    assert (len(walk.seeded.function.journal("began")), walk.seeded.llm.journal("began")) == (1, [])
 
     assert walk.seen_by_its_owner() == before
-    poll = f"/v2/nvcf/pexec/status/{walk.estate.ids['requestId']}"
-    assert walk.estate.team.ask("GET", poll, **{"nvcf-poll-seconds": "0"}).status_code in (202, 504)  # It is known.
+    poll = f"/v2/nvcf/pexec/status/{walk.seeded.ids['requestId']}"
+    # The pending call still exists.
+    assert walk.seeded.team.ask("GET", poll, **{"nvcf-poll-seconds": "0"}).status_code in (202, 504)
     assert writes <= {entry["operation"] for entry in walk.rival.audit(limit=1000)["entries"]}
-    assert "rival" not in str(walk.estate.team.audit(limit=1000))
+    assert "rival" not in str(walk.seeded.team.audit(limit=1000))
 
 
 def test_every_route_that_is_not_listed_as_public_refuses_a_stranger(plane):

@@ -1,4 +1,4 @@
-"""The relay changes nothing that HTTP does not make it change."""
+"""Tests that requests and responses pass between caller and function unchanged, except where HTTP requires a change."""
 
 import gzip
 import hashlib
@@ -23,7 +23,7 @@ def function(plane):
 
 
 def answering(function, *head, body=b"", **options):
-    """Have the function answer with exactly these bytes."""
+    """Make a call to which the function responds with exactly this status line, these header lines and this body."""
     return function.call("/raw", content="\r\n".join([*head, "", ""]).encode() + body, **options)
 
 
@@ -71,10 +71,10 @@ def test_a_body_shorter_than_its_length_never_looks_finished(function):
 
 
 @pytest.mark.parametrize(
-    "answer", ["nonsense", "HTTP/1.1 999 No", "HTTP/1.1 200 OK\r\nx: " + "x" * 200_000, ""], ids=len
+    "raw_response", ["nonsense", "HTTP/1.1 999 No", "HTTP/1.1 200 OK\r\nx: " + "x" * 200_000, ""], ids=len
 )
-def test_an_answer_that_is_not_http_is_an_error(function, answer):
-    assert "inference-connection" in refused(answering(function, answer), 500)["type"]
+def test_an_answer_that_is_not_http_is_an_error(function, raw_response):
+    assert "inference-connection" in refused(answering(function, raw_response), 500)["type"]
     ok(function.call())
 
 
@@ -169,16 +169,16 @@ def test_a_function_that_closes_idle_connections_fails_no_call(plane):
     assert list(plane.threads.map(call_at_intervals, functions, [0.95, 1.0, 1.05])) == [4, 4, 4]
 
 
-@pytest.mark.parametrize("door", ["direct", "pexec"])
+@pytest.mark.parametrize("frontend", ["direct", "pexec"])
 @pytest.mark.parametrize(
     "framing", [("content-length: 2", b"hi"), ("transfer-encoding: chunked", b"2\r\nhi\r\n0\r\n\r\n")]
 )
-def test_a_caller_that_leaves_cancels_its_call_queued_or_running(plane, door, framing):
+def test_a_caller_that_leaves_cancels_its_call_queued_or_running(plane, frontend, framing):
     function = plane.probe(inferenceUrl="/hold").deploy()
 
     def begin(tag):
         lines = [f'x-probe: {{"tag": "{tag}"}}', framing[0]]
-        request = function.raw_request("/hold", *lines) if door == "direct" else function.raw_pexec(*lines)
+        request = function.raw_request("/hold", *lines) if frontend == "direct" else function.raw_pexec(*lines)
         connection = plane.connect()
         connection.sendall(request + framing[1])
         return connection

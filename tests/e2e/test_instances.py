@@ -1,4 +1,4 @@
-"""How instances start, fail and end."""
+"""Tests of how instances start, fail and stop."""
 
 import os
 import re
@@ -142,7 +142,10 @@ def test_the_drain_deadline_ends_both_the_call_and_the_function(plane):
 
 
 def with_a_daemon(plane):
-    """The probe, after a double fork into a new session with no environment. The daemon has a child of its own."""
+    """Deploy a probe function that first starts a daemon, which has a child of its own.
+
+    The daemon double-forks into a new session with an empty environment.
+    """
     command = f"(env -i setsid sh -c 'sleep 600 & exec sleep 600' &); exec {shlex.join([sys.executable, str(PROBE)])}"
     function = plane.probe(containerArgs=shlex.join(["sh", "-c", command])).deploy()
     until(lambda: len(function.pids()) == 3)

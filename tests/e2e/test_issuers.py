@@ -1,4 +1,4 @@
-"""Tokens of an outside issuer, and the rotation of our own signing key."""
+"""Tests of tokens from external issuers, and of the rotation of fnplane's own signing key."""
 
 import json
 import time
@@ -84,7 +84,8 @@ def test_a_clients_token_acts_for_the_clients_account_in_every_service(plane, pr
     token, function = provider.token(sub="robot", scope=scope), team.register().split("/")[1]
     assert function not in listing(plane, token).text
     ok(plane.http.patch(f"{team.path}/clients/associate", json={"adminClientId": "robot"}))
-    until(lambda: function in listing(plane, token).text, within=15)  # Sooner than a cache would forget.
+    # The change must take effect before the cache entry would expire.
+    until(lambda: function in listing(plane, token).text, within=15)
     keys = plane.anonymous.get("/v1/keys", headers=bearer(token) | team.owner)
     assert [key["id"] for key in ok(keys)["keys"]] == [team.key["id"]]
     assert function not in listing(plane, provider.token(sub="robot", iss="urn:lab")).text

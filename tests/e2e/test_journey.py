@@ -1,4 +1,4 @@
-"""What a new user does first, with curl alone."""
+"""Tests of a new user's first steps with the example functions, using only curl or plain HTTP."""
 
 import json
 import shlex
@@ -14,7 +14,7 @@ from fnplane_core.identity.keys import FUNCTIONS_SERVICE
 from tests.e2e.plane import CPU, in_days, policy, processes_in
 from tests.waiting import until
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 
 
 def example(plane, name, url):
@@ -28,7 +28,7 @@ def example(plane, name, url):
     }
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="It runs curl.")
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed.")
 def test_make_a_key_register_deploy_call_and_undeploy(plane):
     port = httpx.URL(plane.url).port
 

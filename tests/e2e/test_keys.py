@@ -1,3 +1,5 @@
+"""Tests of admin tokens and API keys: their creation, scopes, expiry, suspension and revocation."""
+
 import re
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
@@ -15,6 +17,7 @@ NEW_KEY = {"description": "a test", "expires_at": in_days(1), "authorizations": 
 
 
 def owner(id=None, issuer=FUNCTIONS_SERVICE):
+    """Return the headers that name an API key's issuer and owner. The owner is random by default."""
     return {"Key-Issuer-Id": issuer, "Key-Owner-Id": id or str(uuid4())}
 
 
@@ -23,7 +26,7 @@ def listing(plane, credential):
 
 
 def brief_key(plane, scope, seconds):
-    """None if its time was up before it had been made."""
+    """Create an API key that expires after `seconds`. Return None if it expired before the request finished."""
     expiry, headers = datetime.now(UTC) + timedelta(seconds=seconds), owner()
     body = NEW_KEY | {"expires_at": expiry.isoformat(), "authorizations": policy(scope)}
     response = plane.http.post("/v1/keys", json=body, headers=headers)
@@ -135,10 +138,10 @@ def test_new_authorizations_replace_the_old(plane):
     until(lambda: listing(plane, key["value"]).status_code == 200, within=15)
 
 
-@pytest.mark.parametrize("what", ["admin/users/{user}/status", "service-admin/users/{user}/keys/{id}/status"])
-def test_suspension_stops_a_key_until_it_is_lifted(plane, what):
+@pytest.mark.parametrize("path_template", ["admin/users/{user}/status", "service-admin/users/{user}/keys/{id}/status"])
+def test_suspension_stops_a_key_until_it_is_lifted(plane, path_template):
     key = plane.key("list_functions")
-    path = "/v1/" + what.format(user=key["owner_id"], id=key["id"])
+    path = "/v1/" + path_template.format(user=key["owner_id"], id=key["id"])
     for status, outcome in [("SUSPENDED", 403), ("ACTIVE", 200)]:
         assert ok(plane.http.put(path, json={"status": status}, headers=key["headers"]))["status"] == status
         until(lambda outcome=outcome: listing(plane, key["value"]).status_code == outcome, within=15)

@@ -1,4 +1,4 @@
-"""Backups of a plane that is serving, and what a restore makes of the work that was under way."""
+"""Tests of backups taken while a control plane is serving, and of how a restore treats work that was in progress."""
 
 import json
 import random
@@ -19,7 +19,7 @@ from tests.e2e.registries import CREDENTIALS, add, login
 from tests.e2e.tasks import Task
 from tests.e2e.tenants import Tenant, share
 from tests.e2e.test_assets import ASSETS, create, link_to
-from tests.e2e.test_backup import PASSPHRASE, backup, frames_of, query, remote, restore, succeeded, target  # noqa: F401
+from tests.e2e.test_backup import PASSPHRASE, backup, frames_of, query, restore, succeeded
 from tests.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
@@ -37,7 +37,7 @@ def finished_task(plane, program=SAVES_WEIGHTS):
 
 
 def on(plane, task):
-    """The same task, as another plane has it."""
+    """Return a copy of a task object that sends its requests to another control plane."""
     moved = object.__new__(Task)
     vars(moved).update(vars(task), http=plane.http)
     return moved
@@ -52,10 +52,13 @@ def content_of(plane, asset):
 
 
 def populate(plane):
-    """A task that has ended, one that runs, and one that its agent has yet to start."""
+    """Create the resources to back up, and return them.
+
+    They are a fake cluster, an asset, a registry credential, and three tasks: one finished, one running and one queued.
+    """
     cluster = PlayedCluster(plane)
     where = {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}
-    estate = SimpleNamespace(
+    seeded = SimpleNamespace(
         cluster=cluster,
         running=Task.process(plane, "mark('starts'); report(1); wait('never')"),
         queued=Task(plane, {"containerImage": CONTAINER["containerImage"], "gpuSpecification": where}),
@@ -63,14 +66,14 @@ def populate(plane):
         asset=create(plane, b"content 0"),
         credential=add(plane, "registry.example"),
     )
-    estate.running.until("RUNNING")
+    seeded.running.until("RUNNING")
     until(lambda: cluster.assignments("PENDING"))
-    return estate
+    return seeded
 
 
 @contextmanager
-def steady_writes(plane, estate):
-    """Keep making, changing and deleting things that are stored in more than one place."""
+def steady_writes(plane, seeded):
+    """Keep creating, changing and deleting resources that are stored in more than one place, while the block runs."""
     made, stop = [], threading.Event()
 
     def function(number):
@@ -79,11 +82,11 @@ def steady_writes(plane, estate):
             ok(plane.http.delete(made.pop(0).path), 204)
 
     def asset(number):
-        ok(plane.anonymous.put(estate.asset["uploadUrl"], content=b"content %d" % number))
+        ok(plane.anonymous.put(seeded.asset["uploadUrl"], content=b"content %d" % number))
 
     def credential(number):
         secret = {"name": "main", "value": login(f"me:{number}")}
-        ok(plane.http.patch(f"{CREDENTIALS}/{estate.credential}", json={"secret": secret}))
+        ok(plane.http.patch(f"{CREDENTIALS}/{seeded.credential}", json={"secret": secret}))
 
     def repeat(write):
         number = 0
@@ -101,59 +104,59 @@ def steady_writes(plane, estate):
     assert all(writer.result() for writer in writers)
 
 
-def assert_restored(plane, estate):
-    assert files_of(on(plane, estate.done)) == {"weights": WEIGHTS}
-    assert content_of(plane, estate.asset).startswith(b"content ")
-    estate.cluster.plane = plane
-    assert estate.cluster.assignments("PENDING") == []
-    for task in (estate.running, estate.queued):
+def assert_restored(plane, seeded):
+    assert files_of(on(plane, seeded.done)) == {"weights": WEIGHTS}
+    assert content_of(plane, seeded.asset).startswith(b"content ")
+    seeded.cluster.plane = plane
+    assert seeded.cluster.assignments("PENDING") == []
+    for task in (seeded.running, seeded.queued):
         assert "restored from a backup" in on(plane, task).error()
-    on(plane, estate.running).until_gone()
-    assert estate.running.marks("starts") == 1
+    on(plane, seeded.running).until_gone()
+    assert seeded.running.marks("starts") == 1
 
     versions = ok(plane.http.get("/v2/nvcf/functions"))["functions"]
     assert versions
     for version in versions:
         function = Function(plane, version, None)
-        ok(function.try_deploy(gpu=estate.cluster.gpu, instanceType=f"T.{estate.cluster.gpu}_1x"))
-        (assignment,) = until(lambda: estate.cluster.assignments("PENDING"))
+        ok(function.try_deploy(gpu=seeded.cluster.gpu, instanceType=f"T.{seeded.cluster.gpu}_1x"))
+        (assignment,) = until(lambda: seeded.cluster.assignments("PENDING"))
         launch = assignment["launch"]
-        assert ok(estate.cluster.read(assignment, "secrets", launch["secretsPath"]))["data"]["data"]["KEY"].isdigit()
-        assert ok(estate.cluster.read(assignment, "pull", launch["pullSecretsPath"]))["data"]["data"]
+        assert ok(seeded.cluster.read(assignment, "secrets", launch["secretsPath"]))["data"]["data"]["KEY"].isdigit()
+        assert ok(seeded.cluster.read(assignment, "pull", launch["pullSecretsPath"]))["data"]["data"]
         function.undeploy()
-        estate.cluster.report(assignment, "ENDED")
-        until(lambda: not estate.cluster.assignments("PENDING"))
+        seeded.cluster.report(assignment, "ENDED")
+        until(lambda: not seeded.cluster.assignments("PENDING"))
 
 
 @pytest.fixture(scope="module")
 def origin(tmp_path_factory):
-    """A plane that goes on serving, and a backup that was taken of it under steady writes."""
+    """A running control plane, and a backup that was taken of it during continuous writes."""
     directory = tmp_path_factory.mktemp("origin")
     with Up(directory) as up:
-        estate, file = populate(up.plane), directory / "plane.backup"
-        with steady_writes(up.plane, estate):
+        seeded, file = populate(up.plane), directory / "plane.backup"
+        with steady_writes(up.plane, seeded):
             succeeded(backup(file, "--data-dir", up.data_dir))
-        yield SimpleNamespace(up=up, estate=estate, file=file)
+        yield SimpleNamespace(up=up, seeded=seeded, file=file)
 
 
-def test_a_backup_taken_under_writes_restores_whole_and_reruns_no_task(origin, target, tmp_path):  # noqa: F811
+def test_a_backup_taken_under_writes_restores_whole_and_reruns_no_task(origin, target_backends, tmp_path):
     for _ in range(2):
-        succeeded(restore(origin.file, "--data-dir", tmp_path / "data", **target))
-    with Up(tmp_path, **target) as up:
-        assert_restored(up.plane, origin.estate)
+        succeeded(restore(origin.file, "--data-dir", tmp_path / "data", **target_backends))
+    with Up(tmp_path, **target_backends) as up:
+        assert_restored(up.plane, origin.seeded)
 
 
 @pytest.mark.real
-def test_so_does_one_taken_from_cassandra(remote, tmp_path):  # noqa: F811
+def test_so_does_one_taken_from_cassandra(remote_backends, tmp_path):
     file = tmp_path / "plane.backup"
-    with Up(tmp_path, **remote) as up:
-        estate = populate(up.plane)
-        with steady_writes(up.plane, estate):
-            succeeded(backup(file, "--data-dir", up.data_dir, **remote))
+    with Up(tmp_path, **remote_backends) as up:
+        seeded = populate(up.plane)
+        with steady_writes(up.plane, seeded):
+            succeeded(backup(file, "--data-dir", up.data_dir, **remote_backends))
     (home := tmp_path / "home").mkdir()
     succeeded(restore(file, "--data-dir", home / "data"))
     with Up(home) as up:
-        assert_restored(up.plane, estate)
+        assert_restored(up.plane, seeded)
 
 
 def test_files_that_go_during_a_piped_backup_leave_no_row_behind(origin, tmp_path):
@@ -162,7 +165,7 @@ def test_files_that_go_during_a_piped_backup_leave_no_row_behind(origin, tmp_pat
     replaced, removed = create(plane, b"before"), create(plane, b"removed")
     options = {"env": environment(passphrase=PASSPHRASE), "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen([*FNPLANE, "backup", "-", "--data-dir", origin.up.data_dir], **options) as taking:
-        raw = taking.stdout.read(MIB)  # It now waits for us, within the first task's file.
+        raw = taking.stdout.read(MIB)  # The backup now blocks on the pipe, partway through the first task's file.
         ok(plane.anonymous.put(replaced["uploadUrl"], content=b"after"))
         ok(plane.http.delete(f"{ASSETS}/{removed['assetId']}"), 204)
         ok(plane.http.delete(deleted.path), 204)
@@ -201,7 +204,7 @@ def test_rows_that_were_read_at_different_moments_are_repaired(origin, tmp_path)
         "DELETE FROM api_function_owner",
         "DELETE FROM api_sharing_lead",
         "DELETE FROM icms_cluster_name",
-        f"DELETE FROM tasks_errand WHERE task_id = '{origin.estate.done.id.replace('-', '')}'",
+        f"DELETE FROM tasks_errand WHERE task_id = '{origin.seeded.done.id.replace('-', '')}'",
         f"DELETE FROM apikeys_key_digest WHERE owner_id = '{revoked['headers']['Key-Owner-Id']}'",
         f"DELETE FROM api_version WHERE id = '{undeployed.version_id.replace('-', '')}'",
         f"""UPDATE icms_ledger SET claims = json_remove(claims, '$."{lost["instanceId"]}"')""",
@@ -228,4 +231,4 @@ def test_rows_that_were_read_at_different_moments_are_repaired(origin, tmp_path)
         until(lambda: states()[unlisted.version_id] == "TERMINATING")
         refused(up.plane.http.post("/v1/accounts/lab/clusters", json=cluster.registration), 400, "already exists")
         assert up.plane.http.get(f"/v1/keys/{revoked['id']}", headers=revoked["headers"]).status_code == 404
-        until(lambda: not (up.data_dir / "blobs/tasks" / origin.estate.done.id).exists())
+        until(lambda: not (up.data_dir / "blobs/tasks" / origin.seeded.done.id).exists())

@@ -1,4 +1,4 @@
-"""The LLM door, on a scripted model server."""
+"""Tests of the OpenAI-compatible LLM frontend, against the fake model server."""
 
 import hashlib
 import json
@@ -26,7 +26,10 @@ def update(function, **config):
 
 
 def known_key(plane, *scopes, **options):
-    """A key that every replica has checked, since the door waits only 2 s for the check of a new one."""
+    """Create an API key, and return it once every replica has cached it.
+
+    The LLM frontend waits only 2 s for a new key to be verified, which a busy machine can exceed.
+    """
     key = plane.key(*scopes, **options)["value"]
     until(lambda: all(plane.anonymous.get("/v1/models", headers=bearer(key)).status_code != 504 for _ in range(4)))
     return key
@@ -37,7 +40,8 @@ def pid(response):
     return int(response.headers["x-pid"])
 
 
-@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")  # The package says so of completions.
+# OpenAI's package marks the completions API as deprecated.
+@pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 def test_every_route_works_with_openais_package_and_wakes_the_function(plane):
     import openai
 
@@ -163,7 +167,8 @@ def test_tokens_are_counted_from_usage_over_all_replicas(plane):
     def until_remaining(tokens):
         until(lambda: {chat(function, max_tokens=999).headers[REMAINING] for _ in range(2)} == {str(tokens)})
 
-    first = chat(function, max_tokens=100)  # Its prompt is estimated at 8, and each call turns out to use 40.
+    # The prompt is estimated at 8 tokens, and the server reports that each call used 40.
+    first = chat(function, max_tokens=100)
     assert (first.headers["x-ratelimit-limit-tokens"], first.headers[REMAINING]) == ("200", "92")
     assert first.headers["x-ratelimit-reset-tokens"] == "12h57m36s"
     until_remaining(160)
@@ -229,7 +234,11 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     (lone,) = second.pids()
 
     def sessions_stay_home():
-        """Not before every replica has the method, nor while a slow answer makes one widen."""
+        """Return whether each session's calls all reach one instance, and the sessions use more than one instance.
+
+        This is false until every replica has the new routing method, and while a slow response makes a replica try
+        other instances.
+        """
         homes = [{pid(chat(function, prompt_cache_key=f"s{n}", user=turn)) for turn in "abc"} for n in range(12)]
         return [len(home) for home in homes] == [1] * 12 and len(set.union(*homes)) > 1
 
@@ -254,7 +263,10 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     until(lambda: len({ask("first", question) for question in range(8)}) == 1)
 
     def new_topics_stay_home():
-        """Not while one replica still believes that an instance is busy with another's call."""
+        """Return whether the prompts with each new prefix all reach one instance, and several instances are used.
+
+        This is false while one replica still believes that an instance is busy with another replica's call.
+        """
         topics = [uuid4().hex[:8] for _ in range(12)]
         homes = [{ask(topic, question) for question in range(4)} for topic in topics]
         return [len(home) for home in homes] == [1] * 12 and len(set.union(*homes)) > 1
@@ -312,12 +324,13 @@ def test_the_count_holds_while_no_replica_reports_the_load(separate):
     for _ in range(2):
         separate.plane.threads.submit(chat, function, test={"hold": "head"})
     until(lambda: len(function.journal("began")) == 2)
-    until(lambda: len(function.instances("RUNNING")) == 2)  # A worker takes calls before its agent has reported.
+    # A worker accepts calls before its agent has reported it as running.
+    until(lambda: len(function.instances("RUNNING")) == 2)
     replicas = separate.replicas["invocation"]
     try:
         for replica in replicas:
             replica.kill()
-        # One replica's last report may outlive the other's by a second or two, and show no load.
+        # One replica's last load report may outlive the other's by a second or two, and show no load.
         throughout(12, lambda: len(function.instances("RUNNING")) == 2)
     finally:
         separate.until_ready(*[replica.start() for replica in replicas])

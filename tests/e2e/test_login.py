@@ -1,4 +1,4 @@
-"""How the command finds its plane and its credential."""
+"""Tests of `fnplane login`, and of how the command finds its control plane and its credentials."""
 
 import json
 import stat
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.slow
 
 
 class ClosedUp(Up):
-    """It has TLS, no open admin, and a port and a data directory that nobody is told."""
+    """An `fnplane up` with TLS and without open admin, whose port and data directory the command cannot discover."""
 
     def __init__(self, directory, provider):
         self.tls = make_certificates(directory / "tls")
@@ -80,7 +80,7 @@ def test_the_device_flow_logs_in_and_its_token_is_renewed(up, provider):
     provider.refusals = ["authorization_pending", "access_denied"]
     assert "access_denied" in log_in(up, "--issuer", provider.url, code=4).stderr
     assert "as ada-by-id" in log_in(up, "--issuer", provider.url, "--id-token", "--audience", "fnplane").stdout
-    assert provider.asked == {"client_id": "fnplane", "scope": "openid offline_access", "audience": "fnplane"}
+    assert provider.device_request == {"client_id": "fnplane", "scope": "openid offline_access", "audience": "fnplane"}
 
     provider.refusals, provider.grants, provider.expires_in = ["authorization_pending"] * 2, [], 0
     done = log_in(up, "--issuer", provider.url)

@@ -1,4 +1,4 @@
-"""Reading and following the logs of functions and tasks."""
+"""Tests of reading and following the logs of functions and tasks."""
 
 import shlex
 import sys
@@ -16,7 +16,7 @@ from tests.waiting import until
 
 
 def talker(plane):
-    """The probe, after a greeting."""
+    """Register a probe function that prints one line on stdout and one on stderr before it starts serving."""
     command = f"echo hello; echo trouble >&2; exec {shlex.join([sys.executable, '-S', str(PROBE)])}"
     return plane.probe(containerArgs=shlex.join(["sh", "-c", command]))
 

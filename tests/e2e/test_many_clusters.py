@@ -1,4 +1,4 @@
-"""Two real agents under one plane: one is cut off, drained, or holds a reservation."""
+"""Tests of two real agents under one control plane, while one is unreachable, is drained or has a reservation."""
 
 import os
 import shlex
@@ -19,7 +19,7 @@ SILENCE = 10
 
 
 class Box(Daemon):
-    """A registered host with two GPUs."""
+    """The agent process of a newly registered cluster with two fake GPUs."""
 
     def __init__(self, up, name):
         key, _, *arguments = shlex.split(fnplane("cluster", "register", name, "--data-dir", up.data_dir).stdout)
@@ -44,6 +44,7 @@ class Box(Daemon):
 
     @contextmanager
     def frozen(self):
+        """Suspend the agent during the block, which starts once the control plane considers the cluster unhealthy."""
         self.process.send_signal(signal.SIGSTOP)
         try:
             self.until_status("UNHEALTHY")

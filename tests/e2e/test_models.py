@@ -1,3 +1,5 @@
+"""Tests of how models and resources are downloaded, cached and evicted on the process runtime."""
+
 import shlex
 import sys
 import tempfile
@@ -34,7 +36,7 @@ def up(tmp_path_factory, certificates):
 
 @pytest.fixture
 def home(up):
-    """A plane that may download from loopback. Every test also shows that what is no longer used is evicted."""
+    """A control plane that may download from loopback. After each test, checks that unused downloads are evicted."""
     yield up.plane
     up.plane.clear()
     until(lambda: not list(up.data_dir.glob("models/entries/*")))

@@ -1,4 +1,4 @@
-"""Metrics, traces, and clients that stall."""
+"""Tests of the control plane's metrics and traces, and of its timeouts for clients that stall."""
 
 import threading
 from contextlib import closing, suppress

@@ -1,4 +1,4 @@
-"""What is open when its caller loses the right to it, or when the platform stops."""
+"""Tests of calls that are still open when their caller loses authorization, or when the platform stops."""
 
 import json
 import time
@@ -46,7 +46,10 @@ def opened(stack, door, function, credential, **options):
 
 
 def opened_with_a_brief_key(stack, door, function):
-    """If a key has expired before a busy machine could use it, the next lasts longer."""
+    """Open a WebSocket with an API key that expires within seconds.
+
+    If the key expires before a busy machine can use it, retry with a key that lasts longer.
+    """
     for seconds in (4, 12, 36):
         expiry = datetime.now(UTC) + timedelta(seconds=seconds)
         try:
@@ -59,7 +62,7 @@ def opened_with_a_brief_key(stack, door, function):
 
 
 def close_code(ws):
-    """Read to the end, and return the code of the close frame that came."""
+    """Read a WebSocket until it closes, and return the code of the close frame received, or None if there was none."""
     with pytest.raises(ConnectionClosed) as closed:
         for _ in iter(lambda: ws.recv(DEADLINE), None):
             pass
@@ -103,7 +106,8 @@ def test_every_kind_of_call_ends_with_its_key(request, plane):
         assert [close_code(ws) for ws in sockets] == [1008] * len(sockets)
         assert codes_seen_by(chat, len(sockets)) == [1008] * len(sockets)
         assert failure(lambda: list(held)).code() is StatusCode.PERMISSION_DENIED
-        with Caller(doors[-1], rpc) as other:  # The revoked binding, whose connection is open, had the only slot.
+        # This needs the only slot, which the revoked session held. That session's connection is still open.
+        with Caller(doors[-1], rpc) as other:
             other.inspect(timeout=20)
         with pytest.raises(httpx.RemoteProtocolError):
             events.read()
@@ -124,7 +128,8 @@ def test_a_queued_call_ends_with_its_key(plane):
         refused(queued.result(), 403, "revoked")
 
 
-@embedded_only  # Another replica may learn of it a moment later, and give its own queued call the slot meanwhile.
+# Another replica may learn of the revocation a moment later, and give the slot to its own queued call before then.
+@embedded_only
 def test_a_revoked_keys_queued_call_does_not_get_the_slot_that_its_running_call_frees(plane):
     function, key = plane.probe().deploy(), plane.key("invoke_function")
     running = function.call_soon("/hold?tag=running", headers=bearer(key["value"]))
@@ -214,7 +219,7 @@ def test_an_outage_of_apikeys_ends_no_call_and_the_stop_of_a_replica_or_gateway_
     key = bearer(plane.key("invoke_function")["value"])
     try:
         with ExitStack() as stack:
-            # The gateway takes the replicas in turn.
+            # The gateway alternates between the replicas, so each replica gets one of these.
             sockets = [opened(stack, httpx.URL(plane.url), chat, key) for _ in range(2)]
             direct = [opened(stack, grpc_url(replica), chat, key) for replica in replicas]
             for daemon in apikeys:
@@ -249,9 +254,10 @@ def test_a_stop_closes_websockets_between_frames_and_ends_idle_grpc_streams(tmp_
         flooded.send("flood")
         flooded.recv(DEADLINE)
         stalled = opened(stack, doors[0], chat, admin, compression=None)
-        for ws in (half_sent, stalled):  # The second never finishes its frame, so it is cut off.
+        for ws in (half_sent, stalled):  # The second client never finishes its frame, so it is disconnected.
             ws.socket.sendall(b"\x81\xfe\1\0\0\0\0\0ha")
-        with half_sent.protocol_mutex:  # Its answer to the close frame must wait for the rest of its message.
+        # The client's reply to the close frame must wait until the rest of its message is sent.
+        with half_sent.protocol_mutex:
             up.process.terminate()
             assert close_code(sockets[0]) == 1012
             half_sent.socket.sendall(b"f" * 254)

@@ -1,4 +1,4 @@
-"""What another Unix user of the machine can do to an `up` on loopback."""
+"""Tests that other Unix users of the machine get no admin access to an `fnplane up` that listens on loopback."""
 
 import json
 import os
@@ -18,7 +18,10 @@ OWNER, STRANGER = 41001, 41002
 
 
 def as_user(uid):
-    """The start of a command line for that user. It keeps the right to files, as the checkout may be in root's home."""
+    """Return a command prefix that runs a program as the user `uid`.
+
+    The program keeps its access to all files, because the checkout may be in root's home directory.
+    """
     keep = "+dac_override"
     return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--inh-caps", keep, "--ambient-caps", keep]
 
@@ -61,7 +64,7 @@ def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
 
 
 def test_a_connection_has_a_user_only_while_its_client_has_it_open():
-    """Linux shows a closed socket as root's, which would let in anyone who sent a request and hung up."""
+    """Linux reports a closed socket as root's, which would admit anyone who sent a request and then disconnected."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         client = socket.create_connection(server.getsockname())
         accepted, peer = server.accept()
@@ -75,7 +78,7 @@ def test_a_connection_has_a_user_only_while_its_client_has_it_open():
 
 
 def test_nobody_else_can_answer_for_localhost(tmp_path):
-    """`localhost` is `::1` first, and a server there would be sent the owner's credentials."""
+    """`localhost` resolves to `::1` first, so another user's server there would receive the owner's credentials."""
     with Up(tmp_path) as up:
         port = int(up.settings["port"])
         with pytest.raises(OSError, match="in use"):

@@ -1,4 +1,4 @@
-"""`pexec` and `exec` calls that outlast their poll seconds, report progress, or have large results."""
+"""Tests of `pexec` and `exec` calls that outlast their poll seconds, report progress or have large results."""
 
 import json
 import os
@@ -18,7 +18,7 @@ def test_a_slow_call_answers_202_until_its_result_which_can_be_fetched_again(pla
     function = plane.probe(inferenceUrl="/hold").deploy()
     first = pending(function)
     assert first.content == b""
-    for _ in range(2):  # With two replicas, once through each.
+    for _ in range(2):  # With two replicas, this polls once through each.
         assert accepted(function.poll(first, 0)).headers["nvcf-reqid"] == first.headers["nvcf-reqid"]
     stranger = plane.key("invoke_function", account="another")
     refused(function.poll(first, **bearer(stranger["value"])), 404)
@@ -66,7 +66,7 @@ def test_a_poller_that_leaves_cancels_nothing(plane):
     with plane.connect() as one, plane.connect() as other:
         for connection in (one, other):
             connection.sendall(request.replace(b"POST", b"GET", 1))
-        # The later takes the earlier's place, so an answer shows that both have reached the worker.
+        # The later poll displaces the earlier one, so a response shows that both have reached the worker.
         (displaced, *_), _, _ = select.select([one, other], [], [], DEADLINE)
         assert displaced.recv(12) == b"HTTP/1.1 202"
     accepted(function.poll(first, 1))
@@ -208,7 +208,7 @@ def test_exec_is_polled_and_reports_what_it_cannot_wrap(plane):
 
 
 @pytest.mark.parametrize(
-    ("body", "status", "naming"),
+    ("body", "status", "fragment"),
     [
         ("{", 400, "exec request"),
         ("{}", 400, "requestBody"),
@@ -222,8 +222,8 @@ def test_exec_is_polled_and_reports_what_it_cannot_wrap(plane):
         pytest.param('{"requestBody": ' + "[" * 100_000, 400, "exec request", id="deep"),
     ],
 )
-def test_a_bad_exec_request_is_named(plane, body, status, naming):
-    refused(plane.http.post(f"/v2/nvcf/exec/functions/{uuid4()}", content=body), status, naming)
+def test_a_bad_exec_request_is_named(plane, body, status, fragment):
+    refused(plane.http.post(f"/v2/nvcf/exec/functions/{uuid4()}", content=body), status, fragment)
 
 
 def test_an_exec_caller_that_leaves_cancels_its_call_queued_or_running(plane):

@@ -1,4 +1,4 @@
-"""The autoscaler with a real Prometheus as its source of load."""
+"""Tests of the autoscaler with a real Prometheus as its source of load metrics."""
 
 import json
 import secrets
@@ -85,7 +85,7 @@ def test_a_store_that_scrapes_nothing_holds_the_count(tmp_path):
 
 
 class TokenFront(BaseHTTPRequestHandler):
-    """Gives tokens for a password, and passes queries that bear one to Prometheus."""
+    """A proxy that issues tokens in exchange for a password, and forwards queries with a valid token to Prometheus."""
 
     def do_GET(self):
         front, status, body = self.server, 403, b""

@@ -1,3 +1,5 @@
+"""Tests of rate limits on calls and tokens, across replicas and restarts."""
+
 import json
 from collections import Counter
 
@@ -39,7 +41,10 @@ def test_one_users_refusals_spend_nothing_of_the_accounts_rate(plane):
 
 
 def spend_limits(plane):
-    """Spend an hour's calls and most of a day's tokens. Returns a check that both are still spent."""
+    """Use up one function's hourly call limit and most of another's daily token limit.
+
+    Return a function that tells whether both limits still refuse calls.
+    """
     function = plane.probe(rateLimit={"rateLimit": "2-H"}).deploy()
     model = llm(plane, config={"tokenRateLimit": "1000-D"}).deploy()
     assert statuses(function, 2) == {200: 2}
@@ -50,7 +55,10 @@ def spend_limits(plane):
 
 
 def allow_for_saving(are_spent):
-    """A kill may lose what was counted in the last moments. One stall can take up only one of these seconds."""
+    """Wait for the rate counters to be saved, because a kill can lose the most recent counts.
+
+    The wait is three separate seconds, so that one stall of the machine can use up only one of them.
+    """
     for _ in range(3):
         throughout(1, are_spent)
 

@@ -1,4 +1,4 @@
-"""The README's first screen, run as it is written."""
+"""Runs the README's quick-start script exactly as it is written."""
 
 import re
 import subprocess
@@ -17,11 +17,11 @@ GREETING = re.compile(r'\{"greeting".*?\}')
 
 
 def test_a_new_user_deploys_calls_tries_a_canary_and_rolls_back(embedded):
-    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    readme = (Path(__file__).parents[3] / "README.md").read_text()
     (script,) = (it for it in re.findall(r"```sh\n(.*?)```", readme, re.DOTALL) if "fnplane init" in it)
     (home := embedded.directory / "home").mkdir()
     (home / ".venv").symlink_to(sys.prefix)
-    # Other tests run planes beside this one, so it has to be named.
+    # Other tests run control planes at the same time, so select this one by its data directory.
     settings = environment(HOME=home, XDG_DATA_HOME="", XDG_CONFIG_HOME="", data_dir=embedded.data_dir)
 
     ran = subprocess.run(

@@ -1,4 +1,4 @@
-"""Registry credentials, and what an agent reads of them."""
+"""Tests of registry credentials, and of the pull secrets that an agent reads for them."""
 
 import base64
 from uuid import uuid4

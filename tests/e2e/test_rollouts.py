@@ -1,4 +1,4 @@
-"""`init`, `deploy` and `rollback`, as their users run them."""
+"""Tests of the `fnplane init`, `deploy` and `rollback` commands."""
 
 import json
 import sys
@@ -21,7 +21,7 @@ from tests.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 GATED = """
 import os, time
 while os.getenv("GATE") and not os.path.exists(os.environ["GATE"]):
@@ -30,12 +30,12 @@ while os.getenv("GATE") and not os.path.exists(os.environ["GATE"]):
 
 
 class Project:
-    """The starter, in a folder of its own."""
+    """The starter project that `fnplane init` creates, in a directory of its own."""
 
     def __init__(self, up, name):
         self.name, self.plane = name, up.plane
         self.directory = up.directory / name
-        # The copies of its code are made under the plane's directory, so that what runs there goes with the plane.
+        # The code is copied under the control plane's directory, so the test's cleanup kills the processes that run it.
         self.settings = {"FNPLANE_DATA_DIR": str(up.data_dir), "XDG_DATA_HOME": str(up.directory / "share")}
         self.settings |= {"XDG_CONFIG_HOME": str(up.directory / "config")}
         self.api = Client(self.plane.url, self.plane.token)
@@ -57,6 +57,7 @@ class Project:
         return json.loads(self.run("rollback", self.name, "--json", *options).stdout)
 
     def describe(self, **fields):
+        """Set fields in the project's `fnplane.yaml`."""
         file = self.directory / "fnplane.yaml"
         file.write_text(yaml.safe_dump(yaml.safe_load(file.read_text()) | fields))
 
@@ -68,7 +69,7 @@ class Project:
         return self.api.invoke(self.name, {}).json()["greeting"].removesuffix(", world!")
 
     def bounds(self):
-        """Of each deployed version."""
+        """Return the minimum and maximum instance counts of each deployed version, by version id."""
         ours = [it for it in self.api.deployments() if it.function_id == self.api.function(self.name).id]
         return {it.version_id: (it.specifications[0].min_instances, it.specifications[0].max_instances) for it in ours}
 
@@ -77,7 +78,10 @@ class Project:
 
     @contextmanager
     def steady_calls(self):
-        """Yields a count of the greetings, all of which must arrive."""
+        """Call the function continuously while the block runs, and yield a counter of the greetings.
+
+        No call may fail.
+        """
         answers, done, naming = Counter(), threading.Event(), {"function-id": self.api.function(self.name).id}
 
         def call():
@@ -134,7 +138,7 @@ def test_redeploys_a_canary_failures_and_rollbacks_fail_no_call(project):
         assert f"100% on version {second[:8]}" in complaint
         assert project.bounds() == {second: (0, 1)}
 
-        # It is deployed again, from the code that it had and not from what is in the folder now.
+        # The rollback redeploys the old version's saved code, not the code that is in the directory now.
         assert project.roll_back()["versionId"] == first
         assert project.bounds() == {first: (0, 1)}
         assert project.greeting() == "Hello"
@@ -160,7 +164,7 @@ def test_a_secret_is_noticed_and_never_shown_and_warmth_outlasts_the_command(pro
     assert "annotations" not in ok(project.plane.anonymous.get(f"/v2/nvcf/{path}", headers=lister))["function"]
     refused(project.plane.http.delete(f"/v2/nvcf/deployments/{path}?keepWarm=PT1H"), 400, "no share")
 
-    # Its minimum is 0, and it keeps an instance all the same. The rollback uses that very one.
+    # The old version keeps one instance although its minimum is 0. The rollback reuses that instance.
     project.api.scale(it := project.api.deployment(old), it.specifications[0], {"scaleToZeroAfter": "PT1S"})
     (warm,) = project.instances(first)
     project.roll_back("--keep-warm", "2s")
@@ -196,7 +200,8 @@ def test_nvcfs_json_for_an_llm_is_amended_in_place_by_a_key_with_the_documented_
     assert "has a runtime for container images" in deploy(code=1, containerImage="registry.example/a:1")
     assert project.bounds() == {version.id: (0, 3)}
 
-    # The slower of two commands that deploy one version must not take that for a failure, and undo the other's work.
+    # If two commands deploy the same version, the slower must not treat the conflict as a failed rollout and undo the
+    # other's work.
     remote, id = Remote(project.api, project.api.function(project.name)), UUID(version.id)
     with pytest.raises(Conflict, match="Somebody else"):
         remote.deploy(id, remote.observe().versions[id].specs)

@@ -1,4 +1,7 @@
-"""The count of instances under load. A `scaleToZeroAfter` of seconds also makes the calm period that short."""
+"""Tests of autoscaling under load.
+
+Setting `scaleToZeroAfter` to a few seconds also shortens the scale-down stabilization window to that time.
+"""
 
 import re
 import shlex
@@ -20,19 +23,19 @@ L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
 FROM_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S"}
 SLOW = {"BOOT_GATE": "1"}
 POLICIES = [{}, {"autoscalingConfiguration": STEPS}]
-"""Tests that mostly wait try both side by side."""
+"""The default and a custom scaling policy. Tests that mostly wait run both concurrently."""
 
 either_policy = pytest.mark.parametrize("policy", POLICIES, ids=["default", "custom"])
 
 
 @pytest.fixture
 def gauges(request, plane):
-    """What a service's replicas say of a function: each metric's highest value."""
+    """A function that returns a service's metrics for a function version, each as the maximum over replicas."""
 
     def scrape(service):
         if request.node.callspec.params["plane"] == "embedded":
             return [plane.http.get("/metrics", headers={"host": f"{service}.localhost"}).text]
-        replicas = request.getfixturevalue("separate").replicas[service]
+        replicas = request.getfixturevalue("distributed").replicas[service]
         return [plane.http.get(f"{replica.url}/metrics").text for replica in replicas]
 
     def gauges(service, function, **labels):
@@ -54,7 +57,7 @@ def scalings(function):
 
 
 def counts(function):
-    """Each count that has been wanted since the first."""
+    """Return the desired instance count after each scaling event, oldest first."""
     return [int(re.match(r"From \d+ to (\d+)", event["message"])[1]) for event in scalings(function)]
 
 
@@ -63,21 +66,25 @@ def seconds_between(first, second):
 
 
 def hold(function, calls, gate="go"):
+    """Start calls that each hold a slot until the file named `gate` exists, and return their futures."""
     patience = {"headers": {"nvcf-poll-seconds": str(3 * DEADLINE)}, "timeout": 3 * DEADLINE}
     return [function.call_soon(f"/hold?gate={gate}&tag={gate}", **patience) for _ in range(calls)]
 
 
 def holders(function, gate="go"):
+    """Return the process ids of the instances that received a call from `hold_calls` with this gate."""
     return {entry["pid"] for entry in function.journal("began") if entry["tag"] == gate}
 
 
 def release(function, calls, gate="go", limit=1):
+    """Let held calls finish, and assert that all succeeded and that no instance ran more than `limit` at once."""
     function.touch(gate)
     assert [call.result().status_code for call in calls] == [200] * len(calls)
     assert max(entry["at_once"] for entry in function.journal("began")) <= limit
 
 
 def deploy_with_slow_followers(plane, **specification):
+    """Deploy a function whose first instance starts at once, and whose later instances wait for a file named `boot`."""
     function = plane.probe(environment=SLOW, files=["boot"]).deploy(**specification)
     (function.directory / "boot").unlink()
     return function
@@ -140,7 +147,8 @@ def test_the_idle_clock_starts_when_a_long_call_ends_and_later_one_call_wakes_th
         first = ok(function.call("/work?seconds=3"))
         (stopped,) = until(lambda: function.events("ScaledDown"))
         assert seconds_between(function.events("Scheduled")[0], stopped) >= 4
-        until(lambda: not function.instances() and not gauges("autoscaler", function))  # It has been forgotten.
+        # The autoscaler no longer tracks the function.
+        until(lambda: not function.instances() and not gauges("autoscaler", function))
         assert ok(function.call("/work?seconds=0")) != first
         assert counts(function)[:3] == [1, 0, 1]
 
@@ -311,11 +319,11 @@ def test_a_new_version_at_zero_is_woken_but_gets_no_call_until_it_is_healthy(pla
     until(lambda: ok(old.call()) and new.journal("began"))
 
 
-@pytest.mark.real  # For its length, on the embedded plane too.
+@pytest.mark.real  # Marked `real` because it is slow, even on the embedded control plane.
 def test_one_call_after_every_cache_has_gone_stale_starts_an_instance(plane):
     function = plane.probe().deploy(minInstances=0, scaleToZeroAfter="PT1S")
     key = bearer(plane.key("invoke_function")["value"])
-    for _ in range(2):  # With two replicas, both have it cached.
+    for _ in range(2):  # With two replicas, this fills the caches of both.
         ok(function.call(headers=key))
     until(lambda: not function.instances())
     time.sleep(TRUST_FOR + 1)  # The idleness is the input under test.

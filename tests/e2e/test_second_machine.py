@@ -1,4 +1,4 @@
-"""`up --bus spawn` on one host and an agent on another, with TLS between them."""
+"""Tests of `fnplane up --bus spawn` on one host and an agent on another, with TLS between them."""
 
 import os
 import shlex
@@ -22,6 +22,8 @@ PLANE, BOX = "10.77.0.1", "10.77.0.2"
 
 
 class TlsUp(Up):
+    """An `fnplane up` that serves TLS at `PLANE_ADDRESS` and spawns its own NATS server."""
+
     def __init__(self, directory):
         self.certificates = tls = make_certificates(directory / "tls", PLANE)
         options = ["--host", "0.0.0.0", "--domain", PLANE, "--tls-cert", tls.cert_file, "--tls-key", tls.key_file]
@@ -52,7 +54,7 @@ def hosts():
 def trusts(certificates, port):
     with socket.create_connection((PLANE, port)) as connection:
         if port == 4222:
-            connection.recv(65536)  # NATS speaks first, and only then starts TLS.
+            connection.recv(65536)  # NATS sends its INFO line first, and only then starts TLS.
         try:
             certificates.client_context().wrap_socket(connection, server_hostname=PLANE).close()
         except ssl.SSLCertVerificationError:
@@ -90,7 +92,7 @@ def test_a_host_joins_and_serves_over_tls_accepting_no_connection(tmp_path, host
         assert {int(remote.partition(":")[2], 16) for _, remote in sockets} == {8443, 4222}
         assert not [it for it in psutil.Process(agent.process.pid).net_connections() if it.status == psutil.CONN_LISTEN]
 
-        up.kill()  # Its NATS server is left behind, for the next start to clear away.
+        up.kill()  # The kill leaves its NATS server running, and the next start must clean that up.
         up.start()
         assert ok(function.call())["pid"] == seen["pid"]
         agent.stop()

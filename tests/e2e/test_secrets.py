@@ -1,3 +1,5 @@
+"""Tests of function secrets, and of the secret store (`ess`) that holds them."""
+
 import json
 from pathlib import Path
 from uuid import uuid4

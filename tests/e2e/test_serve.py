@@ -1,4 +1,4 @@
-"""What separate services refuse to start with, and the commands that prepare for them."""
+"""Tests of the settings that `fnplane serve` refuses, and of the `migrate` and `generate-secrets` commands."""
 
 import pytest
 
@@ -12,7 +12,7 @@ PEERS = {f"{service}_url": "http://127.0.0.1:1" for service in catalog.SERVICES}
 
 
 @pytest.mark.parametrize(
-    ("service", "settings", "naming"),
+    ("service", "settings", "fragment"),
     [
         ("everything", {}, "SERVICE"),
         ("api", {}, "FNPLANE_CLIENT_SECRET"),
@@ -26,9 +26,9 @@ PEERS = {f"{service}_url": "http://127.0.0.1:1" for service in catalog.SERVICES}
         ("gateway", {"tls_cert": "missing.pem", "tls_key": "missing.pem"}, "--tls-cert"),
     ],
 )
-def test_a_missing_or_bad_setting_is_named(service, settings, naming):
+def test_a_missing_or_bad_setting_is_named(service, settings, fragment):
     line = complaint(fnplane("serve", service, "--port", 0, log_level="error", **BACKENDS | PEERS | settings))
-    assert naming in line
+    assert fragment in line
     assert "hunter2" not in line
 
 

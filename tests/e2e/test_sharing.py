@@ -1,4 +1,4 @@
-"""Who may see and call a function."""
+"""Tests of sharing a function with other accounts, which the API calls authorized parties."""
 
 import json
 from uuid import uuid4
@@ -134,7 +134,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     refused(function.call(headers={"authorization": f"Bearer {others_only}"}), 403, "cover")
 
     held = pending_for_long(function, headers=team.headers)
-    refused(function.poll(held), 404)  # Not even the owner gets another account's answer.
+    refused(function.poll(held), 404)  # Not even the function's owner can read another account's result.
     refused(function.poll(held, **own_only), 403)
     assert function.poll(held, 1, **team.headers).status_code == 202
     queued = function.call_soon(headers=team.headers)
@@ -180,7 +180,8 @@ def test_no_door_lets_a_caller_set_the_routers_headers(request, plane):
     share(function, team.id)
     until_answered(200, function, team.headers)
     forged = team.headers | {"x-priority": "0", "x_priority": "0", "x-routing-key": "k", "function-id": function.id}
-    for url in ("/any", function.pexec_path, f"{doors_of(request)[0]}/any"):  # The last keeps the slot.
+    # The gRPC port comes last, because its session keeps the slot.
+    for url in ("/any", function.pexec_path, f"{doors_of(request)[0]}/any"):
         headers = {name: it for name, it in forged.items() if name != "function-id" or "any" in url}
         ok(plane.http.post(url, json={"model": NAME}, headers=headers))
         assert [it for it in last_seen(function)["headers"] if it[0].startswith("x")] == [["x-priority", "7"]]

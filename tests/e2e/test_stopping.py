@@ -1,4 +1,4 @@
-"""Calls and polls while `up`, a replica, a gateway or an agent stops, and results that outlast them."""
+"""Tests of calls, polls and stored results while `fnplane up`, a replica, a gateway or an agent shuts down."""
 
 import os
 import time
@@ -70,7 +70,7 @@ def test_a_stopping_up_refuses_what_has_not_run(tmp_path):
 
 
 def test_a_stopping_up_sends_no_goaway_with_the_handshake(tmp_path):
-    """grpcio would miss it, and retry on that connection until the call's deadline."""
+    """grpcio would miss a GOAWAY sent that early, and retry on the same connection until the call's deadline."""
     with Up(tmp_path) as up:
         busy, url = up.plane.probe(inferenceUrl="/hold"), grpc_url(up)
         running = busy.deploy().call_soon("/hold")
@@ -156,7 +156,7 @@ def test_without_blobs_an_inline_result_is_stored_and_outlasts_its_agent(separat
     function = plane.probe(inferenceUrl="/mirror?gate=go").deploy()
     separate.until_ready(replica)
     first = pending_with(function, body)
-    # Of two polls the later displaces the earlier, so a 202 shows that one is waiting at the worker.
+    # The later poll displaces the earlier one, so a 202 shows that one poll is waiting at the worker.
     polls = [plane.threads.submit(poll_at, replica.url, function, first) for _ in range(2)]
     until(lambda: any(poll.done() for poll in polls))
     separate.agent.process.terminate()

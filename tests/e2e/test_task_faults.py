@@ -1,4 +1,4 @@
-"""Tasks when their files cannot be stored, when the disk is full, and when the wall clock steps."""
+"""Tests of tasks when their files cannot be stored, when the disk is full, and when the wall clock jumps."""
 
 import shutil
 
@@ -64,16 +64,16 @@ def test_the_files_of_a_task_that_the_plane_has_forgotten_are_set_aside(tmp_path
         assert {file.name: file.read_bytes() for file in kept.glob("*.ckpt")} == CHECKPOINTS
 
 
-@pytest.mark.parametrize("lacking", ["inodes", "bytes"])
-def test_on_a_full_disk_a_task_that_exits_0_completes_and_its_files_follow(tmp_path, lacking):
+@pytest.mark.parametrize("resource", ["inodes", "bytes"])
+def test_on_a_full_disk_a_task_that_exits_0_completes_and_its_files_follow(tmp_path, resource):
     with SmallDisk(tmp_path / "data") as disk, Up(tmp_path) as up:
         function = up.plane.probe().deploy()
         pids = function.pids()
         task = Task.process(up.plane, "(results / 'model').write_text('weights'); report(1); wait('go')")
         task.until("RUNNING")
-        disk.fill(lacking)
+        disk.fill(resource)
         task.touch("go")
-        if lacking == "inodes":
+        if resource == "inodes":
             task.until("COMPLETED")
         else:  # The store cannot record the outcome yet.
             until(lambda: "Reporting a task is waiting" in up.output or task.get()["status"] != "RUNNING")
@@ -116,7 +116,7 @@ def test_a_stepped_clock_ends_nothing_that_is_healthy_and_limits_still_hold(tmp_
         limited.until("EXCEEDED_MAX_RUNTIME_DURATION")
         assert (running.get()["status"], queued.get()["status"]) == ("RUNNING", "QUEUED")
 
-        # A week after its end, a task is purged unless it has files. Either way it no longer counts.
+        # A week after it ends, a task is purged unless it has files. Either way, it no longer counts toward the quota.
         until(lambda: plane.http.get(empty.path).status_code == 404 and not orphan.exists())
         assert kept.files() == {"a": b"x"}
         stored = len(ok(plane.http.get(TASKS))["tasks"])

@@ -1,4 +1,4 @@
-"""A task's files are kept however it ends."""
+"""Tests that a task's result files are stored however the task ends."""
 
 import zipfile
 
@@ -27,7 +27,8 @@ def test_what_a_task_wrote_is_kept_however_it_ends(plane):
     assert ok(plane.http.get(f"{canceled.path}/results"))["resultsPending"]
     canceled.touch("go")
 
-    for longer in ("PT12S", "PT48S"):  # On a busy machine its time may be up before it has begun to work.
+    # On a busy machine, the time limit may pass before the task has started its work.
+    for longer in ("PT12S", "PT48S"):
         if not late.until("EXCEEDED_MAX_RUNTIME_DURATION").get("percentComplete"):
             late = Task.process(plane, SAVES_ON_SIGTERM, maxRuntimeDuration=longer)
     late.until("EXCEEDED_MAX_RUNTIME_DURATION")

@@ -1,4 +1,4 @@
-"""Batch tasks, as processes."""
+"""Tests of batch tasks that run as processes."""
 
 import json
 import sys
@@ -70,7 +70,7 @@ def test_a_name_that_is_no_directory_of_the_results_is_only_a_label(plane):
 
 
 def test_whatever_is_written_after_a_report_is_uploaded_too(plane):
-    """It ignores SIGTERM, which it gets if it is still waiting 5 s after its report."""
+    """The task ignores SIGTERM, which it gets if it is still running 5 s after it reports 100%."""
     program = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 (results / "out").mkdir(); (results / "out" / "a").write_text("a")
@@ -187,7 +187,10 @@ def test_a_bad_task_is_refused_by_field(plane):
 
 
 def played_task(plane, cluster):
-    """A task, its assignment, and a function that sends news as its worker would."""
+    """Start a task on a fake cluster.
+
+    Return the task, its assignment, and a function that reports as its worker would.
+    """
     task = Task(plane, IMAGE | {"gpuSpecification": {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}})
     (assignment,) = until(lambda: cluster.assignments("PENDING"))
     grant = ok(cluster.ask("POST", f"/instances/{assignment['instanceId']}/assertions/task"))

@@ -1,4 +1,4 @@
-"""The telemetry routes. Nothing here is deployed, so no endpoint is dialled."""
+"""Tests of the routes that manage telemetry endpoints. Nothing is deployed, so no endpoint is contacted."""
 
 from uuid import uuid4
 

@@ -1,4 +1,4 @@
-"""Traffic splits, on every door."""
+"""Tests of traffic splits between a function's versions, on every frontend."""
 
 import json
 import threading
@@ -8,11 +8,10 @@ from uuid import uuid4
 import httpx
 import pytest
 
-from tests.e2e.lasting import doors_of, naming, websocket_function
+from tests.e2e.lasting import dial, doors_of, naming, websocket_function
 from tests.e2e.llms import chat, llm
 from tests.e2e.plane import bearer, ok, refused
 from tests.e2e.tenants import Tenant, share
-from tests.e2e.test_websocket import dial
 from tests.waiting import DEADLINE, until
 
 PID = "/work?seconds=0"
@@ -43,7 +42,7 @@ def served_by(response):
 
 
 def until_only(version, call):
-    """Enough calls in a row that every replica has had some."""
+    """Wait until `version` serves eight calls in a row, which is enough for every replica to have handled some."""
     until(lambda: all(call() == version.version_id for _ in range(8)))
 
 

@@ -1,4 +1,4 @@
-"""Starting, stopping and killing `fnplane up`."""
+"""Tests of starting, stopping and killing `fnplane up`."""
 
 import re
 import shutil
@@ -128,7 +128,7 @@ def test_kept_instances_are_adopted(tmp_path):
         function.until_status("DEGRADING")
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="It runs curl.")
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed.")
 @pytest.mark.slow
 def test_the_demo_prints_commands_that_work_and_is_reused(tmp_path):
     with Up(tmp_path, "--demo") as up:
@@ -166,7 +166,7 @@ def test_a_port_or_directory_that_cannot_be_had_stops_start_up_with_one_line(up,
 
 
 @pytest.mark.parametrize(
-    ("arguments", "settings", "naming"),
+    ("arguments", "settings", "fragment"),
     [
         (["--fake-gpus", "H100"], {}, "--fake-gpus"),
         (["--host", "0.0.0.0"], {}, "--allow-plaintext"),
@@ -177,9 +177,9 @@ def test_a_port_or_directory_that_cannot_be_had_stops_start_up_with_one_line(up,
         ([], {"bootstrap_secret": "hunter2"}, "FNPLANE_BOOTSTRAP_SECRET"),
     ],
 )
-def test_a_bad_setting_is_named(tmp_path, arguments, settings, naming):
+def test_a_bad_setting_is_named(tmp_path, arguments, settings, fragment):
     line = complaint(fnplane("up", "--data-dir", tmp_path, "--port", 0, *arguments, **settings))
-    assert naming in line
+    assert fragment in line
     assert "hunter2" not in line
 
 

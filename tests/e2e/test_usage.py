@@ -1,4 +1,4 @@
-"""Usage and recent figures, as they follow from real calls."""
+"""Tests that usage records and recent stats match the calls that were made."""
 
 import sqlite3
 import time
@@ -17,7 +17,7 @@ from tests.waiting import DEADLINE, until
 
 USAGE = "/v2/nvcf/usage"
 SINCE = {"from": in_days(-1)}
-"""Not the default, as a month may end during a test."""
+"""The start of the usage period. The default period is the current month, which may end during a test."""
 TWO_GPUS = {"gpu": "H100", "instanceType": "NCP.GPU.H100_2x"}
 
 
@@ -97,7 +97,7 @@ def test_a_graceful_restart_loses_no_usage_and_counts_none_twice(tmp_path):
         stopped_at = time.time()
         with closing(sqlite3.connect(up.data_dir / "store.db")) as store:
             assert store.execute("SELECT claims FROM icms_ledger").fetchall() == [("{}",)]
-        time.sleep(1)  # Not a wait: this is time that must not be counted.
+        time.sleep(1)  # This downtime is the input under test: it must not be counted as GPU time.
         down_for = time.time() - stopped_at
         up.start()
         ok(function.call())

@@ -1,4 +1,4 @@
-"""Vanity hosts, behind `up` and behind the gateway of separate services."""
+"""Tests of vanity hosts, both on `fnplane up` and behind the gateway of a distributed control plane."""
 
 import json
 from uuid import uuid4
@@ -22,6 +22,7 @@ class Hosts:
         self.plane, self.file, self.daemons = plane, file, daemons
 
     def write(self, text, until_they_say):
+        """Replace the vanity file, and wait until every daemon has logged `expected_log` once more."""
         before = [daemon.output.count(until_they_say) for daemon in self.daemons]
         write_atomically(self.file, text)
         until(lambda: all(it.output.count(until_they_say) > n for it, n in zip(self.daemons, before, strict=True)))
@@ -37,7 +38,7 @@ class Hosts:
         return self.plane.http.post(CHAT, json={"model": model, "messages": HELLO} | fields, headers=OPENAI)
 
 
-@pytest.fixture(scope="module", params=["up", "separate"])
+@pytest.fixture(scope="module", params=["up", "distributed"])
 def running(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("vanity")
     (file := directory / "vanity.yaml").write_text("v2config: {}")
@@ -46,7 +47,7 @@ def running(request, tmp_path_factory):
             yield Hosts(up.plane, file, [up])
             up.stop()
         return
-    separate = request.getfixturevalue("separate")
+    separate = request.getfixturevalue("distributed")
     replicas = separate.replicas["invocation"]
 
     def restart(vanity_file):
@@ -143,7 +144,8 @@ def test_models_lead_to_functions_and_their_shadows(hosts):
     assert ok(hosts.chat("limited"), 429)["message"] == "rate limit exceeded Ask for more."
 
     plain.touch("go")
-    ok(hosts.chat("shadowed", test={"hold": "head"}))  # The shadow has not answered.
+    # The caller gets its response although the shadow has not responded.
+    ok(hosts.chat("shadowed", test={"hold": "head"}))
     until(lambda: shadow.journal("began"))
     assert (last_seen(shadow)["body"]["model"], last_seen(shadow)["by_name"]["nvcf-shadow"]) == ("next", "true")
     assert "nvcf-shadow" not in last_seen(plain)["by_name"]

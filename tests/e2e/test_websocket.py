@@ -1,4 +1,4 @@
-"""Real WebSocket clients and servers, through the main port and the gRPC port."""
+"""Tests of WebSocket calls from a real client to a real server, through both the main port and the gRPC port."""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""A WebSocket function. It first says what it was sent, and then echoes. Its journal is the probe's."""
+"""A WebSocket function that first sends a description of the handshake that it received, then echoes messages.
+
+It records events in the same journal file as the HTTP probe function.
+"""
 
 import json
 import os
