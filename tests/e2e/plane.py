@@ -38,6 +38,12 @@ def refused(response, status, naming=""):
     return problem
 
 
+def saying(text):
+    """Return the definition fields for a probe function that prints `text` before it starts serving."""
+    program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
+    return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
+
+
 def bearer(credential):
     return {"authorization": f"Bearer {credential}"}
 

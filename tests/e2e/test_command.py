@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import pty
-import shlex
 import signal
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from uuid import uuid4
 import pytest
 
 from tests.e2e.commands import FNPLANE, Daemon, environment
-from tests.e2e.plane import CONTAINER, PROBE, ok
+from tests.e2e.plane import CONTAINER, ok, saying
 from tests.e2e.tasks import EXAMPLE
 from tests.e2e.terminal import admin, document, home, refusal, row, run  # noqa: F401 (Fixtures.)
 from tests.waiting import DEADLINE, until
@@ -31,12 +30,6 @@ TAMED = r"[bold]\x1b]0;title\x07red\u2028[/oops]"
 @pytest.fixture
 def name():
     return f"f{uuid4().hex[:12]}"
-
-
-def saying(text):
-    """Return the definition fields for a probe function that prints `text` before it starts serving."""
-    program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
-    return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
 
 
 def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):

@@ -10,9 +10,8 @@ import pytest
 from fnplane.client import Client, Forbidden, Unauthenticated, contexts
 from tests.e2e.commands import Up
 from tests.e2e.device_flow import DeviceProvider
-from tests.e2e.plane import Plane, ok
+from tests.e2e.plane import Plane, ok, saying
 from tests.e2e.terminal import document, home, refusal, run  # noqa: F401 (A fixture.)
-from tests.e2e.test_command import saying
 from tests.servers.certificates import make_certificates
 from tests.waiting import until
 
