@@ -1,4 +1,7 @@
-"""The functions that the benchmarks call. Run as a script, it is the streaming one."""
+"""The commands of the functions that the benchmarks call.
+
+Most are nginx with a fixed response. Run as a script, this module is the server for the streaming benchmarks.
+"""
 
 import asyncio
 import json
@@ -23,18 +26,22 @@ http {
 
 
 def _nginx(directory: Path, http: str) -> list[str]:
-    """A command that serves on $PORT, from `directory`."""
+    """Write an nginx configuration into `directory`, and return a command that serves it on $PORT."""
     directory.mkdir()
     (directory / "template").write_text(_NGINX % http)
     return ["sh", "-c", 'sed "s/@/$0/" template > nginx.conf && exec nginx -p . -c nginx.conf -e stderr', "$PORT"]
 
 
 def static_kib(directory: Path) -> list[str]:
+    """Return the command of a server that responds to every request with a fixed 1 KiB body."""
     return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
 
 
 def static_chat(directory: Path) -> list[str]:
-    """A streamed chat of about 1 KiB: a role, two pieces of text, the usage and the end."""
+    """Return the command of a server that responds with a fixed, streamed chat completion of about 1 KiB.
+
+    The stream's events are a role, two pieces of text, the token usage and `[DONE]`.
+    """
     same = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
     deltas = [{"role": "assistant"}, {"content": "x" * 150}, {"content": "x" * 150}]
     reasons = [None, None, "stop"]
@@ -48,22 +55,26 @@ def static_chat(directory: Path) -> list[str]:
 
 
 def proxy(directory: Path, port: int) -> list[str]:
+    """Return the command of an nginx reverse proxy to a local port."""
     upstream = f"upstream backend {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}"
     passing = 'proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";'
     return _nginx(directory, f"{upstream} server {{ listen 127.0.0.1:@ backlog=4096; location / {{ {passing} }} }}")
 
 
 def streams(directory: Path) -> list[str]:
+    """Return the command that runs this module as the streaming server."""
     directory.mkdir()
     return [sys.executable, __file__]
 
 
 def definition(directory: Path, command: list[str]) -> dict[str, str]:
+    """Return the request body that registers `command` as a process function."""
     image = f"process://{directory}"
     return {"name": "bench", "inferenceUrl": "/", "containerImage": image, "containerArgs": shlex.join(command)}
 
 
 async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Serve one connection: an event stream at /events, 1 GiB at /download, and a slowly read 1 GiB at /upload."""
     event = b"28\r\ndata: " + b"x" * 32 + b"\n\n\r\n"
     with suppress(ConnectionError, asyncio.IncompleteReadError):
         while path := (await reader.readuntil(b"\r\n\r\n")).split()[1]:

@@ -1,4 +1,7 @@
-"""The ceiling: the least that a relay on uvicorn can do, with no credential, route, slot, bus or metric."""
+"""A minimal reverse proxy on uvicorn, which shows the best throughput that fnplane's proxy could reach.
+
+It has no authentication, routing, concurrency slots, message bus or metrics.
+"""
 
 import os
 import sys

@@ -1,4 +1,7 @@
-"""The call path against nginx, in one run. `python -m benchmarks.calls [PART...]`; it needs wrk, nginx and go."""
+"""Benchmarks the invocation path against nginx, side by side in one run.
+
+Run `python -m benchmarks.calls [PART...]`. It needs wrk, nginx and go.
+"""
 
 import json
 import os
@@ -28,7 +31,10 @@ CHAT = "/v1/chat/completions"
 def interleaved(
     rig: Rig, ways: dict[str, Way], connections: list[int], *, post: bool = True
 ) -> dict[tuple[str, int], list[Run]]:
-    """Every round runs everything once, in a new order, so that a slow minute hurts all alike."""
+    """Load each target at each number of connections, once in every round, and return the results.
+
+    Each round uses a new random order, so that a slow period on the machine affects all targets alike.
+    """
     runs = defaultdict(list)
     cases = [(name, count) for name in ways for count in connections]
     for _ in range(ROUNDS):
@@ -38,15 +44,18 @@ def interleaved(
 
 
 def ratio(ours: list[Run], theirs: list[Run], measure: str = "per_second") -> float:
+    """Return the median ratio of one measurement to the baseline's, comparing the runs round by round."""
     return median(getattr(a, measure) / getattr(b, measure) for a, b in zip(ours, theirs, strict=True))
 
 
 def table(*rows: list[str]) -> None:
+    """Print a Markdown table whose first row is the header."""
     lines = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
     print("\n".join(f"| {' | '.join(line)} |" for line in lines), end="\n\n", flush=True)
 
 
 def requests(rig: Rig, planes: list[Fnplane]) -> None:
+    """Compare throughput, latency and CPU time for 1 KiB requests: direct, through nginx and through fnplane."""
     _, port = rig.serve(home := rig.directory / "static", backends.static_kib(home))
     nginx, proxy_port = rig.serve(home := rig.directory / "proxy", backends.proxy(home, port))
     ways = {"direct": Way(f"http://127.0.0.1:{port}/"), "nginx": Way(f"http://127.0.0.1:{proxy_port}/", middle=[nginx])}
@@ -76,7 +85,7 @@ def requests(rig: Rig, planes: list[Fnplane]) -> None:
 
 
 def llm(rig: Rig, planes: list[Fnplane]) -> None:
-    """The same bytes go to the same kind of function, through the plain door and through the LLM door."""
+    """Compare the LLM frontend with the HTTP frontend, sending the same request to the same kind of function."""
     ways, rows = {}, []
     full = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
     for plane in planes:
@@ -88,19 +97,19 @@ def llm(rig: Rig, planes: list[Fnplane]) -> None:
                 home, command, fields, minInstances=2, maxInstances=2, maxRequestConcurrency=64
             )
         for case, name, stream in [
-            ("plain door", "usual", True),
-            ("LLM door", "usual", False),
-            ("LLM door, streamed", "usual", True),
-            ("LLM door, streamed, prefix-aware, token limit", "full", True),
+            ("HTTP frontend", "usual", True),
+            ("LLM frontend", "usual", False),
+            ("LLM frontend, streamed", "usual", True),
+            ("LLM frontend, streamed, prefix-aware, token limit", "full", True),
         ]:
-            way = plane.path(functions[name], CHAT, direct=case == "plain door")
+            way = plane.path(functions[name], CHAT, direct=case == "HTTP frontend")
             asked = {"model": f"{functions[name].id}/m", "messages": [{"role": "user", "content": "x" * 900}]}
             headers, body = way.headers | {"Content-Type": "application/json"}, json.dumps(asked | {"stream": stream})
             ways[f"{plane.name}, {case}"] = replace(way, headers=headers, body=body)
-            rows.append((f"{plane.name}, {case}", f"{plane.name}, plain door"))
+            rows.append((f"{plane.name}, {case}", f"{plane.name}, HTTP frontend"))
     runs = interleaved(rig, ways, [64])
     table(
-        ["1 KiB chat, 2 instances", "req/s at 64", "over the plain door", "CPU µs each"],
+        ["1 KiB chat, 2 instances", "req/s at 64", "over the HTTP frontend", "CPU µs each"],
         *(
             [
                 name,
@@ -114,7 +123,7 @@ def llm(rig: Rig, planes: list[Fnplane]) -> None:
 
 
 def call(way: Way, method: str = "GET", *, upload: bool = False) -> None:
-    """Read the answer slowly."""
+    """Make one request, optionally with a 1 GiB body, and read the response at a limited rate."""
     url = urlsplit(way.url)
     connection = HTTPConnection(url.netloc, timeout=120)
     length = {"content-length": str(backends.GIB)} if upload else {}
@@ -127,6 +136,7 @@ def call(way: Way, method: str = "GET", *, upload: bool = False) -> None:
 
 
 def cold(rig: Rig, planes: list[Fnplane]) -> None:
+    """Measure how much a call to a function at zero instances adds to the function's own start-up time."""
     rows = []
     for plane in planes:
         command = backends.static_kib(home := plane.directory / "cold")
@@ -144,11 +154,11 @@ def cold(rig: Rig, planes: list[Fnplane]) -> None:
             until(lambda function=function: not function.instances())
         beyond = median(call - boot for call, boot in zip(calls, boots, strict=True))
         rows.append([plane.name, *(f"{seconds * 1000:.0f} ms" for seconds in (median(calls), median(boots), beyond))])
-    table(["Cold start", "The call", "The function's own boot", "Beyond it"], *rows)
+    table(["Cold start", "Call", "Function start-up", "Overhead"], *rows)
 
 
 def growth(way: Way, *, upload: bool) -> float:
-    """The most that the plane's processes grow by together, in MiB."""
+    """Return the peak growth, in MiB, of the control plane's total resident memory during a 1 GiB transfer."""
 
     def resident() -> int:
         return sum(process.memory_info().rss for process in way.middle)
@@ -164,6 +174,7 @@ def growth(way: Way, *, upload: bool) -> float:
 
 
 def streams(rig: Rig, planes: list[Fnplane]) -> None:
+    """Measure the rate of server-sent events, and the memory growth during large uploads and downloads."""
     _, port = rig.serve(home := rig.directory / "streams", backends.streams(home))
     ways, grown = {"direct": Way(f"http://127.0.0.1:{port}/events")}, {"direct": ["", ""]}
     for plane in planes:

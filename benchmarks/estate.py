@@ -1,4 +1,8 @@
-"""A large plane: a store filled with copies of what one real deployment wrote, and agents that run nothing."""
+"""Simulates a large installation for the scale benchmark.
+
+The store is filled with copies of the records that one real deployment wrote, and fake agents report instances that do
+not exist.
+"""
 
 import asyncio
 import itertools
@@ -45,10 +49,12 @@ _OWNERS = dict.fromkeys([Version, FunctionOwner, Rollout], "api") | dict.fromkey
 
 @dataclass(frozen=True)
 class Size:
+    """The numbers of functions, instances and clusters in a simulated installation."""
+
     functions: int
-    """All are deployed."""
+    """The number of functions, all of which are deployed."""
     warm: int
-    """Those that have instances. The others are at zero."""
+    """How many of the functions have instances. The others are scaled to zero."""
     instances_each: int
     clusters: int
 
@@ -60,7 +66,7 @@ class Size:
 
 
 def specimens(directory: Path) -> dict:
-    """One record of each kind, as a real plane stores them for a function with a running instance."""
+    """Return one record of each class, as a real control plane stores them for a function with a running instance."""
 
     async def read() -> dict:
         store = SqliteStore(up.data_dir / _STORE)
@@ -81,7 +87,7 @@ def specimens(directory: Path) -> dict:
 
 
 async def fill(data_dir: Path, specimen: dict, size: Size) -> list[tuple[HostIdentity, Offer]]:
-    """Returns each cluster's agent, with what it offers."""
+    """Fill a new store with copies of the sample records, and return each cluster's agent identity and offer."""
     records, claims, clusters, agents = defaultdict(list), defaultdict(dict), [], []
     for n in range(size.clusters):
         identity, name = HostIdentity(uuid4(), tokens.new_signing_key()), f"sim-{n}"
@@ -112,6 +118,7 @@ async def fill(data_dir: Path, specimen: dict, size: Size) -> list[tuple[HostIde
 
 
 def _deployed(specimen: dict, count: int) -> tuple[Version, FunctionOwner, Rollout, Workload]:
+    """Return the records of one new deployed function that wants `count` instances."""
     function_id, version_id, deployment_id, workload_id = (uuid4() for _ in range(4))
     ids, bounds = {"function_id": function_id, "version_id": version_id}, {"min_instances": count, "max_instances": 100}
     deployment, spec = specimen[Version].deployment, specimen[Workload].spec
@@ -131,11 +138,14 @@ def _deployed(specimen: dict, count: int) -> tuple[Version, FunctionOwner, Rollo
 
 
 class Agents:
-    """They beat and poll as often as real ones and through the same code, and say at once what is asked is done."""
+    """Fake agents that run no instances, and report every assignment as done at once.
+
+    They send heartbeats and poll as often as real agents, and through the same code.
+    """
 
     def __init__(self, offers: list[tuple[HostIdentity, Offer]]) -> None:
         self.polling = False
-        """Until it is set, they send only heartbeats."""
+        """Whether the agents poll for assignments. While this is False, they only send heartbeats."""
         self.have_polled: set[UUID] = set()
         self.failures = 0
         self._offers = offers
@@ -147,6 +157,7 @@ class Agents:
 
     @contextmanager
     def running(self, url: str):
+        """Run the agents against the control plane at `url`, in a background thread."""
         stop = threading.Event()
 
         async def run() -> None:
@@ -186,6 +197,7 @@ class Agents:
 
 
 async def _obey(roster: Roster) -> None:
+    """Report each pending instance as running, and each terminating instance as ended."""
     done = {InstanceState.PENDING: InstanceState.RUNNING, InstanceState.TERMINATING: InstanceState.ENDED}
     for assignment in (await roster.read()).assignments:
         if state := done.get(assignment.state):

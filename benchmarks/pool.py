@@ -1,7 +1,10 @@
-"""The routing code on a simulated pool of model servers. `python -m benchmarks.pool`; it runs no model and no server.
+"""Benchmarks the LLM routing methods on a simulated pool of model servers.
 
-Each server keeps the blocks of prompts that it used last, and reads the rest of each prompt in turn. Conversations have
-one of many system prompts, some far more popular than others, and name no session unless the table says so.
+Run `python -m benchmarks.pool`. It starts no model and no server.
+
+Each simulated server caches its most recently used prompt blocks, and prefills the uncached part of one prompt at a
+time. Each conversation uses one of many system prompts, some far more popular than others. Callers send a session key
+only in the rows of the output that say so.
 """
 
 import hashlib
@@ -30,6 +33,8 @@ _ASK_AGAIN_SECONDS = 0.025
 
 @dataclass(eq=False)
 class Server:
+    """A model server with a fixed number of slots and a least-recently-used prefix cache."""
+
     address: Address
     load: int = 0
     reading_until: float = 0.0
@@ -41,7 +46,10 @@ class Server:
         return SLOTS - self.load
 
     def cached_tokens(self, text: bytes) -> int:
-        """Of this text, which is then cached itself. As in vLLM, a prompt's last blocks are the first to go."""
+        """Return how many leading tokens of `text` are cached, and then cache all of `text`.
+
+        As in vLLM, a prompt's last blocks are evicted first.
+        """
         size = BLOCK_TOKENS * BYTES_PER_TOKEN
         parts = (text[start : start + size] for start in range(0, len(text) - size + 1, size))
         blocks = list(itertools.accumulate(parts, lambda before, part: hash((before, part)), initial=0))[1:]
@@ -54,8 +62,10 @@ class Server:
 
 
 class Simulation:
+    """One simulated run of a routing method. The constructor runs it to its end."""
+
     def __init__(self, method: RoutingMethod, *, replicas: int = 1, sessions: bool = False, calls: int = CALLS) -> None:
-        random.seed(0)  # The router's.
+        random.seed(0)  # The router uses the global random generator.
         self.now = 0.0
         self.servers = [Server(Address("version", f"instance-{number}", "boot")) for number in range(SERVERS)]
         self.tokens = self.cached = 0
@@ -78,16 +88,17 @@ class Simulation:
 
     @property
     def hit_rate(self) -> float:
+        """The fraction of all prompt tokens that were found in a cache."""
         return self.cached / self.tokens
 
     @property
     def spread(self) -> float:
-        """The busiest server's mean calls in flight, over the pool's."""
+        """The busiest server's mean number of calls in flight, divided by the pool's mean."""
         loads = [server.call_seconds for server in self.servers]
         return max(loads) / mean(loads)
 
     def _caller(self, chance: random.Random) -> Generator[float, None, None]:
-        """Yields the seconds to wait."""
+        """Simulate one caller's conversations, yielding each number of seconds that the caller waits."""
         popularity = [1 / rank**0.7 for rank in range(1, SYSTEM_PROMPTS + 1)]
         while True:
             (topic,) = chance.choices(range(SYSTEM_PROMPTS), popularity)
@@ -101,6 +112,7 @@ class Simulation:
                 messages.append({"role": "assistant", "content": _text(chance.random(), TURN_TOKENS)})
 
     def _call(self, body: bytes, generating: float) -> Generator[float, None, None]:
+        """Simulate one call from routing to its last token, yielding each number of seconds that passes."""
         prompt, arrived = prompts.read(prompts.Endpoint.CHAT, body, prompts.fields_of(body)[0], "m", b""), self.now
         choice = Choice(next(self._routers), self._method, "pool", prompt)
         while not ((server := choice.choose(self.servers, self.now - arrived)) and server.free):

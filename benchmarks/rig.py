@@ -1,4 +1,4 @@
-"""The paths that are compared, all running side by side, and wrk to load them."""
+"""Starts the servers that a benchmark compares, side by side, and loads them with wrk."""
 
 import json
 import os
@@ -30,14 +30,18 @@ end
 
 @dataclass(frozen=True)
 class Run:
+    """The measurements of one wrk run."""
+
     per_second: float
     median_ms: float
     cpu_us: float
-    """For each request, in the processes between wrk and the backend."""
+    """The CPU time per request, in microseconds, of the processes between wrk and the backend."""
 
 
 @dataclass(frozen=True)
 class Way:
+    """A request for wrk to repeat, and the proxy processes whose CPU time it costs."""
+
     url: str
     headers: dict[str, str] = field(default_factory=dict)
     middle: list[psutil.Process] = field(default_factory=list)
@@ -45,12 +49,14 @@ class Way:
 
 
 class Rig(ExitStack):
+    """Owns a benchmark's processes, and stops them on exit."""
+
     def __init__(self, directory: Path) -> None:
         super().__init__()
         self.directory = directory
 
     def serve(self, directory: Path, command: list[str]) -> tuple[psutil.Popen, int]:
-        """Run a function's command by ourselves, and return once it listens."""
+        """Run a function's command directly, without fnplane. Return its process and port once it listens."""
         port = free_port()
         command = [word.replace("$PORT", str(port)) for word in command]
         process = self.enter_context(psutil.Popen(command, cwd=directory, env=os.environ | {"PORT": str(port)}))
@@ -63,6 +69,7 @@ class Rig(ExitStack):
         raise RuntimeError(f"{shlex.join(command)} did not start")
 
     def wrk(self, path: Way, connections: int, seconds: int, *, post: bool = True) -> Run:
+        """Load a target with wrk. Raise RuntimeError if any request fails."""
         script = self.directory / "wrk.lua"
         script.write_text(_SCRIPT % (json.dumps(post), path.body))
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "--timeout", "60", "-s", str(script), path.url]
@@ -75,7 +82,10 @@ class Rig(ExitStack):
 
 
 class Fnplane:
-    """`up` alone or, over NATS, `up --bus spawn` with its functions on an agent in another process."""
+    """A running `fnplane up` for a benchmark to call.
+
+    With `over_nats`, it runs with `--bus spawn`, and its functions run on an agent in a separate process.
+    """
 
     def __init__(self, rig: Rig, *, over_nats: bool) -> None:
         self.name = "fnplane over NATS" if over_nats else "fnplane embedded"
@@ -106,6 +116,7 @@ class Fnplane:
         return function.deploy(clusters=[self._cluster], **specification)
 
     def path(self, function: Function, target: str = "/", *, direct: bool = True) -> Way:
+        """Return the target that calls a function. With `direct`, the `function-id` header names the function."""
         headers = {"Authorization": f"Bearer {self._key}"} | ({"function-id": function.id} if direct else {})
         return Way(self.plane.url + target, headers, self.processes)
 

@@ -1,7 +1,8 @@
-"""What ten times the functions, or ten times the clusters, costs a plane. Run as `python -m benchmarks.scale`.
+"""Measures what ten times as many functions, or ten times as many clusters, costs the control plane.
 
-The two sizes of a pair are two real `fnplane up`, side by side, measured in turns. Only the function that is called is
-real: `estate.py` writes the others into the store, and plays their agents.
+Run `python -m benchmarks.scale`. The two sizes are two real `fnplane up` processes that run side by side and are
+measured in turns. Only the function that is called is real: `synthetic_fleet.py` writes the others into the store, and
+runs fake agents for them.
 """
 
 import argparse
@@ -34,6 +35,8 @@ _SETTLING_SECONDS = 1800
 
 
 class Subject:
+    """One `fnplane up` process with a synthetic fleet of a given size."""
+
     def __init__(self, rig: Rig, specimens: dict, size: Size) -> None:
         self.rig, self.size = rig, size
         directory = Path(tempfile.mkdtemp(dir=rig.directory))
@@ -45,7 +48,7 @@ class Subject:
         ok(self.plane.http.patch("/v2/nvcf/accounts/nvcf-default", json={"maxFunctionsAllowed": 2 * size.functions}))
 
     def settle(self) -> None:
-        """A new process visits everything once."""
+        """Wait until the new process has reconciled every record once, then deploy the function to be called."""
         until(lambda: self._active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
         until(lambda: self.process.cpu_percent(2) < 50, within=_SETTLING_SECONDS)
         self.agents.polling = True
@@ -64,6 +67,7 @@ class Subject:
         return sum(self.process.cpu_times()[:2])
 
     def turn(self) -> dict[str, float]:
+        """Take each latency and CPU measurement once, and return them by their labels."""
         times = [self._deploy_one() for _ in range(3)]
         register, deploy, place = map(statistics.median, zip(*times, strict=True))
         return {
@@ -75,12 +79,15 @@ class Subject:
         }
 
     def _deploy_one(self) -> tuple[float, float, float]:
-        """A placement lasts from the request that raises a function's minimum to the event that names a cluster."""
+        """Deploy a new function, and return the milliseconds taken to register, deploy and place it.
+
+        Placement is timed from the request that raises the function's minimum to the event that names a cluster.
+        """
         register, function = _timed(lambda: self.plane.register(CONTAINER))
         deploy, deployed = _timed(lambda: ok(function.try_deploy(**estate.GPU, minInstances=0))["deployment"])
         spec = deployed["deploymentSpecifications"][0]["gpuSpecificationId"]
         path = f"/v2/nvcf/deployments/{deployed['deploymentId']}/gpu-specifications/{spec}"
-        time.sleep(0.1)  # What the deployment set going is no part of the placement.
+        time.sleep(0.1)  # Keep the deployment's background work out of the placement time.
         asked = datetime.now(UTC)
         ok(self.plane.http.patch(path, json={"minInstances": 1}))
         time.sleep(0.1)
@@ -88,7 +95,7 @@ class Subject:
         return register, deploy, (datetime.fromisoformat(event["time"]) - asked).total_seconds() * 1000
 
     def check(self) -> None:
-        """Figures from a plane that has dropped part of its work would prove nothing."""
+        """Assert that the control plane did all of its work, because the measurements would mean nothing otherwise."""
         clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
         running = sum(it["gpuUsage"][estate.GPU["gpu"]]["allocated"] for it in clusters if it["status"] == "READY")
         assert running == self.size.warm * self.size.instances_each + 3 * ROUNDS, running
@@ -97,16 +104,19 @@ class Subject:
 
 
 def _timed(work: Callable):
+    """Call `work`, and return the milliseconds that it took and its result."""
     began = time.perf_counter()
     result = work()
     return (time.perf_counter() - began) * 1000, result
 
 
 def compare(rig: Rig, specimens: dict, sizes: list[Size], sweeps: int) -> None:
-    pair = [Subject(rig, specimens, size) for size in reversed(sizes)][::-1]  # The larger takes longer to settle.
+    """Measure two sizes of installation in turns, and print a table of the results and their ratios."""
+    # Start the larger one first, because it takes longer to settle.
+    pair = [Subject(rig, specimens, size) for size in reversed(sizes)][::-1]
     for subject in pair:
         subject.settle()
-    time.sleep(5)  # A list that an agent has just read, it may read once more.
+    time.sleep(5)  # An agent may fetch its assignments once more just after its first poll.
     before, began = [it.cpu_seconds() for it in pair], time.monotonic()
     time.sleep(sweeps * SWEEP_SECONDS)
     idle = [(it.cpu_seconds() - cpu) / (time.monotonic() - began) * 100 for it, cpu in zip(pair, before, strict=True)]
@@ -129,8 +139,10 @@ def _row(name: str, small: float, large: float, ratio: float) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=PAIRS)
-    parser.add_argument("--idle-sweeps", type=int, default=1, help=f"idle time, in periods of {SWEEP_SECONDS} s")
-    parser.add_argument("--shrink", type=int, default=1, help="divide the sizes, for a trial")
+    parser.add_argument(
+        "--idle-sweeps", type=int, default=1, help=f"how long to measure idle CPU use, in periods of {SWEEP_SECONDS} s"
+    )
+    parser.add_argument("--shrink", type=int, default=1, help="divide every size by this number, for a quick trial")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
         specimens = estate.specimens(Path(directory) / "specimen")

@@ -1,7 +1,8 @@
-"""Ten minutes of instances coming and going, and what `fnplane up` holds after each. `python -m benchmarks.soak`.
+"""Starts and stops instances for ten minutes, and checks that `fnplane up` leaks no resources.
 
-Every instance is a real process. The plane is measured between bouts, with none left, so that like meets like.
-The functions stay the same, and one is deployed anew only once a bout; docs/performance.md says why.
+Run `python -m benchmarks.soak`. Every instance is a real process. Resource use is measured between rounds, when no
+instance is running, so that the measurements are comparable. The same two functions are used throughout, and one of
+them is redeployed only once in each round; docs/performance.md explains why.
 """
 
 import argparse
@@ -23,15 +24,18 @@ from tests.waiting import until
 MIB = 1024**2
 BOUTS = 10
 WARM_UP_BOUTS = 2
-HEAP_WARM_UP_BOUTS = BOUTS // 2  # The heap rises while the recent figures of `api` gather.
+HEAP_WARM_UP_BOUTS = BOUTS // 2  # The heap grows until `api` has filled its window of recent stats.
 MOST_GROWTH = 0.02
-# An nginx of one process now and then misses a SIGTERM until its next connection, and has to be killed.
+# A single-process nginx sometimes misses a SIGTERM until its next connection, so a short drain timeout is needed to
+# kill it.
 AT_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": "PT3S"}
 
 
 class Held(NamedTuple):
+    """The resources that the `fnplane up` process holds."""
+
     mib: float
-    """Resident, less what is mapped from files, which the kernel drops at will and which could so hide a leak."""
+    """Resident memory in MiB, without file mappings. The kernel can drop those at any time, which could hide a leak."""
     tasks: int
     descriptors: int
     threads: int
@@ -39,7 +43,11 @@ class Held(NamedTuple):
 
 
 def held(up: Up) -> Held:
-    """The least of each over a few seconds, as loops hold a task or a file for a moment. Our own connections aside."""
+    """Return the minimum use of each resource over a few seconds.
+
+    The minimum ignores the tasks and files that background loops hold briefly. The benchmark's own connections are not
+    counted.
+    """
     process, samples = psutil.Process(up.process.pid), []
     for _ in range(6):
         tasks = len(re.findall("^Task ", ok(up.plane.http.get("/debug/stacks")).decode(), re.MULTILINE))
@@ -57,13 +65,14 @@ def register(plane: Plane, name: str) -> Function:
 
 
 def from_zero(function: Function) -> int:
-    """Each of these returns the number of instances that it had started."""
+    """Call a function that is scaled to zero, and wait until it is back at zero. Return the instances started."""
     ok(function.call("/"))
     until(lambda: not function.instances(), every=0.2)
     return 1
 
 
 def killed(function: Function) -> int:
+    """Start an instance, kill it, call its replacement and scale to zero. Return the instances started."""
     function.patch(minInstances=1)
     (first,) = until(lambda: function.instances("RUNNING"))
     for process in map(psutil.Process, function.pids()):
@@ -77,6 +86,7 @@ def killed(function: Function) -> int:
 
 
 def repeated(work: Callable[[], int], end: float) -> int:
+    """Repeat `work` until the monotonic time `end`, and return the total number of instances started."""
     instances = 0
     while time.monotonic() < end:
         instances += work()
@@ -85,7 +95,7 @@ def repeated(work: Callable[[], int], end: float) -> int:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--minutes", type=float, default=10, help="how long to run")
     seconds = parser.parse_args().minutes * 60 / BOUTS
     with tempfile.TemporaryDirectory() as directory, Up(Path(directory), debug_routes=True) as up:
         plane, began, instances, after = up.plane, time.monotonic(), 0, []
@@ -105,7 +115,7 @@ def main() -> None:
     last = Held(*map(min, *after[-2:]))
     allowed = warm._replace(mib=warm.mib * (1 + MOST_GROWTH))
     if grown := [name for name, now, most in zip(Held._fields, last, allowed, strict=True) if now > most]:
-        sys.exit(f"Grown since warming up: {', '.join(grown)}.")
+        sys.exit(f"These have grown since the warm-up: {', '.join(grown)}.")
     print(f"\nSince warming up, no count has grown, and memory by {last.mib / warm.mib - 1:.1%}.")
 
 

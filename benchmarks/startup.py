@@ -1,4 +1,7 @@
-"""How long `fnplane up` and `--help` take, and what `up` holds when idle. Run as `python -m benchmarks.startup`."""
+"""Measures how long `fnplane up` and `fnplane --help` take to start, and what an idle `up` uses.
+
+Run `python -m benchmarks.startup`.
+"""
 
 import socket
 import statistics
@@ -27,7 +30,11 @@ def is_healthy(port: int) -> bool:
 
 
 def measure(*options: str) -> tuple[float, float, float, float]:
-    """Seconds to healthy on an empty data directory; then, idle, RSS and PSS of all its processes, and CPU."""
+    """Start `fnplane up` on an empty data directory, and return four measurements.
+
+    They are the seconds until it is healthy, the idle RSS and PSS of all its processes in MiB, and the main process's
+    idle CPU use in percent.
+    """
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     with tempfile.TemporaryDirectory() as data_dir:
@@ -47,6 +54,7 @@ def measure(*options: str) -> tuple[float, float, float, float]:
 
 
 def seconds_of(*arguments: str) -> float:
+    """Run Python with these arguments, and return the seconds that it took."""
     began = time.monotonic()
     subprocess.run([sys.executable, *arguments], stdout=subprocess.DEVNULL, check=True)
     return time.monotonic() - began

@@ -1,4 +1,4 @@
-"""Fills the secret volumes, one for each container. What exists is kept."""
+"""Generates the secrets for Docker Compose, into one volume for each container. Existing secrets are kept."""
 
 import os
 import pwd
@@ -15,12 +15,19 @@ ROOT = Path("/secrets")
 
 
 class Exposure(Settings):
+    """The settings that decide who can reach the stack and become an admin."""
+
     open_admin: bool
+    """Whether a local caller becomes an admin without credentials."""
     publish_host: str
+    """The host address on which Compose publishes the stack's ports."""
 
 
 def refuse_public_open_admin() -> None:
-    """Open admin asks only for a local `Host`, which any program can send."""
+    """Raise Misconfigured if open admin is on while the ports are published beyond loopback.
+
+    Behind the gateway, open admin only requires a local `Host` header, which any client can send.
+    """
     exposure = load(Exposure)
     if exposure.open_admin and not is_loopback(host_name(exposure.publish_host)):
         raise Misconfigured(
@@ -29,6 +36,7 @@ def refuse_public_open_admin() -> None:
 
 
 def hand_over_volumes() -> None:
+    """Make the secret volumes private to the user `fnplane`, and switch this process to that user."""
     user = pwd.getpwnam("fnplane")
     for volume in ROOT.iterdir():
         os.chown(volume, user.pw_uid, user.pw_gid)

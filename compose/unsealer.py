@@ -1,4 +1,7 @@
-"""Initialises OpenBao once, gives the services their logins, and unseals it whenever it has restarted."""
+"""Keeps OpenBao usable under Docker Compose.
+
+It initialises OpenBao once, creates each service's AppRole credentials, and unseals OpenBao after every restart.
+"""
 
 import asyncio
 import json
@@ -18,6 +21,7 @@ READY = Path("/run/unsealer/ready")
 
 
 async def unseal(bao: OpenBao) -> None:
+    """Initialise OpenBao if it is new, and unseal it. Raise Misconfigured if its data or its unseal key is lost."""
     if not await bao.is_initialised():
         if KEYS.exists():
             raise Misconfigured("OpenBao is empty, but has been initialised before. Restore the volume openbao.")
@@ -28,6 +32,7 @@ async def unseal(bao: OpenBao) -> None:
 
 
 async def configure(root: OpenBao) -> None:
+    """Enable the secrets engine and AppRole, and create a role for each service that has a secret id file."""
     await root.enable_secrets()
     await root.enable("auth", "approle", type="approle")
     for path in SECRETS.glob("*.secret-id"):

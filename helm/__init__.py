@@ -1,1 +1,1 @@
-"""The Helm charts. Only `generate` is Python."""
+"""The Helm charts. The only Python here is the `generate` package."""

@@ -1,6 +1,7 @@
-"""Turn SmolLM2 from Hugging Face into the one file that llama.cpp loads: `python convert.py model.gguf`.
+"""Converts SmolLM2 from Hugging Face to a GGUF file for llama.cpp: `python convert.py model.gguf`.
 
-MODEL is a repository or a folder, of any SmolLM2. Most larger models are published as GGUF, and need none of this.
+The variable MODEL names a repository or a folder that holds any SmolLM2 model. Most larger models are published as
+GGUF, and need no conversion.
 """
 
 import json
@@ -45,7 +46,9 @@ gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
 
 names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 for name, weights in load_file(folder / "model.safetensors").items():
-    if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates neighbours, where transformers rotates halves.
+    # Reorder the attention weights: llama.cpp's rotary embedding pairs adjacent dimensions, while transformers pairs
+    # the two halves.
+    if count := heads.get(name.split(".")[-2]):
         weights = weights.reshape(count, 2, -1, weights.shape[1]).swapaxes(1, 2).reshape(weights.shape)
     kind = np.float16 if weights.ndim > 1 else np.float32
     writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), weights.astype(kind))

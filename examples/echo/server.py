@@ -1,4 +1,4 @@
-"""Answers POST /echo with the body that it was sent. It needs only Python."""
+"""An HTTP function that responds to POST /echo with the request's body. It needs only Python."""
 
 import os
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer

@@ -1,7 +1,7 @@
-"""Sentence embeddings from all-MiniLM-L6-v2, through ONNX Runtime.
+"""An HTTP function that computes sentence embeddings with all-MiniLM-L6-v2 and ONNX Runtime.
 
-The model is loaded before the server listens, so the instance gets no call until it can answer. MODEL is a Hugging Face
-repository, or a folder that holds tokenizer.json and onnx/model.onnx.
+The model is loaded before the server listens, so the instance receives no call until it is ready. The variable MODEL
+names a Hugging Face repository, or a folder that holds tokenizer.json and onnx/model.onnx.
 """
 
 import os
@@ -26,7 +26,7 @@ def model_file(name: str) -> str:
 described = Tokenizer.from_file(model_file("tokenizer.json"))
 described.truncation, described.padding = Truncation(MAX_TOKENS), Padding()
 tokenizer = described.compile()
-# With onnxruntime-gpu installed, this uses the GPUs in CUDA_VISIBLE_DEVICES.
+# If onnxruntime-gpu is installed, the session uses the GPUs in CUDA_VISIBLE_DEVICES.
 providers = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
 session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), providers=providers)
 app = FastAPI()
@@ -34,6 +34,7 @@ app = FastAPI()
 
 class Texts(BaseModel):
     texts: list[str] = Field(min_length=1, max_length=256)
+    """The texts to embed."""
 
 
 @app.get("/v2/health/ready")
@@ -43,7 +44,7 @@ async def ready() -> None:
 
 @app.post("/embed")
 def embed(request: Texts) -> dict[str, list[list[float]]]:
-    """One vector of unit length for each text: the mean of its tokens' vectors."""
+    """Return one embedding for each text: the mean of its token vectors, scaled to unit length."""
     encoded = tokenizer.encode_batch(request.texts)
     mask = np.array([each.attention_mask for each in encoded], dtype=np.int64)
     inputs = {

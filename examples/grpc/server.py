@@ -1,4 +1,7 @@
-"""Answers each message of /example.Shouter/Shout in capitals. Messages are plain bytes, so nothing is generated."""
+"""A gRPC function that returns each message sent to /example.Shouter/Shout in upper case.
+
+The messages are plain bytes, so no code has to be generated from a .proto file.
+"""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

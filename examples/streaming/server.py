@@ -1,4 +1,7 @@
-"""Answers POST /stream, given {"text": "..."}, with one server-sent event for each word. It needs only Python."""
+"""An HTTP function that streams one server-sent event for each word of a text. It needs only Python.
+
+Call it with POST /stream and the body {"text": "..."}.
+"""
 
 import json
 import os
@@ -28,7 +31,7 @@ class Words(BaseHTTPRequestHandler):
         self.send_header("Content-Type", "text/event-stream")
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        with suppress(ConnectionError):  # A closed connection is how a function learns that its caller has left.
+        with suppress(ConnectionError):  # fnplane closes the connection when the caller disconnects.
             for word in words:
                 self.send_chunk(f"data: {json.dumps({'word': word})}\n\n".encode())
                 time.sleep(SECONDS_PER_WORD)

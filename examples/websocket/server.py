@@ -1,4 +1,4 @@
-"""Answers each number sent on a WebSocket with the total so far."""
+"""A WebSocket function that responds to each number with the running total."""
 
 import os
 

@@ -1,3 +1,5 @@
+"""Writes every generated file into the repository."""
+
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -7,6 +9,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def generated() -> Iterator[tuple[Path, str]]:
+    """Yield the path and the content of each generated file."""
     quantities = Path(__file__).with_name("_quantities.tpl").read_text(encoding="utf-8")
     shared = {"templates/_quantities.tpl": "{{/* Copied by `python -m helm.generate`. */}}\n" + quantities}
     for chart, files in {"compute-plane": compute_plane.files(), "observability": observability.files()}.items():

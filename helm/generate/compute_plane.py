@@ -1,4 +1,8 @@
-"""The compute plane's chart has the objects of `fnplane cluster install`, and takes the operator's own options."""
+"""Generates the compute-plane chart's manifests and its values schema.
+
+The manifests are the objects that `fnplane cluster install` applies, and the schema reuses the operator's option
+models.
+"""
 
 from importlib import resources
 from typing import Annotated, Any, Literal
@@ -18,7 +22,7 @@ _SOURCE = resources.files("fnplane_operator")
 _HEAD = "# Made by `python -m helm.generate` from services/operator/fnplane_operator.\n"
 _PLACES = {"CustomResourceDefinition": "crds/crds.yaml", "Deployment": "files/operator.yaml", "Namespace": None}
 
-# A handoff file may have these empty.
+# The values file from a cluster's registration may leave these URLs empty.
 Url = Annotated[str, Field(pattern=r"^(https?://[^/\s]+/?)?$")]
 BusUrl = Annotated[str, Field(pattern=r"^((nats|tls)://\S+)?$")]
 Unsupported = Literal[""]
@@ -80,6 +84,7 @@ class Values(ChartValues):
 
 
 def files() -> dict[str, str]:
+    """Return the content of each generated file, by its path in the chart."""
     documents: dict[str, list[str]] = {"files/topology.yaml": [_read("topology.yaml")]}
     for text in _read("install.yaml").split("---\n"):
         if place := _PLACES.get(yaml.safe_load(text)["kind"], "templates/access.yaml"):
@@ -89,5 +94,5 @@ def files() -> dict[str, str]:
 
 
 def _read(name: str) -> str:
-    """Without the comment on its first line."""
+    """Return one of the operator's YAML files, without the comment on its first line."""
     return (_SOURCE / name).read_text(encoding="utf-8").partition("\n")[2]

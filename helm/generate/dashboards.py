@@ -1,4 +1,4 @@
-"""What the dashboards show."""
+"""Defines the panels and the PromQL queries of the Grafana dashboards."""
 
 from helm.generate.grafana import Dashboard, Panel
 
@@ -9,24 +9,28 @@ REQUEST = f'{SERVICE}, operation!~"health|ready|metrics"'
 
 
 def rate(counter: str, only: str, by: str) -> str:
+    """Return a query for a counter's rate, summed by `labels`."""
     return f"sum by ({by}) (rate({counter}{{{only}}}[$__rate_interval]))"
 
 
 def total(gauge: str, only: str, by: str) -> str:
+    """Return a query for a gauge, summed by `labels`."""
     return f"sum by ({by}) ({gauge}{{{only}}})"
 
 
 def agreed(gauge: str, by: str, how: str = "sum") -> str:
-    """Of a gauge that every replica exports for each version."""
+    """Return a query that aggregates a gauge which every replica exports, counting each function version once."""
     return f"{how} by ({by}) (max by ({by}, function_version_id) ({gauge}{{{FUNCTION}}}))"
 
 
 def percentiles(histogram: str, only: str, by: str) -> dict[str, str]:
+    """Return the queries for a histogram's 50th and 95th percentiles, by their legends."""
     buckets = rate(f"{histogram}_bucket", only, f"le, {by}")
     return {f"p{share} {legend(by)}": f"histogram_quantile(0.{share}, {buckets})" for share in (50, 95)}
 
 
 def legend(labels: str) -> str:
+    """Return the Grafana legend template for a comma-separated list of labels."""
     return " ".join("{{" + label + "}}" for label in labels.split(", "))
 
 
@@ -41,7 +45,7 @@ def totals(title: str, unit: str, gauge: str, only: str, by: str) -> Panel:
 _FUNCTIONS = [
     rates("Calls", "reqps", "function_request", FUNCTION, "function_id"),
     rates("Failed calls", "reqps", "app_invocation_error", FUNCTION, "function_id, http_status_code"),
-    Panel("Time to the end of the answer", "s", percentiles("function_request_latency", FUNCTION, "function_id")),
+    Panel("Response time", "s", percentiles("function_request_latency", FUNCTION, "function_id")),
     totals("Queued calls", "short", "nvcf_function_queue_depth", FUNCTION, "function_id"),
     totals("Running calls", "short", "fnplane_function_running_calls", FUNCTION, "function_id"),
     rates("Calls by account", "reqps", "function_request", FUNCTION, "nca_id"),
@@ -69,10 +73,10 @@ _FUNCTIONS = [
 ]
 
 _SERVICES = [
-    totals("Replicas that answer", "short", "up", SERVICE, "service"),
+    totals("Replicas up", "short", "up", SERVICE, "service"),
     rates("Requests", "reqps", "fnplane_http_request_seconds_count", REQUEST, "service, status"),
-    Panel("Time to answer", "s", percentiles("fnplane_http_request_seconds", REQUEST, "service")),
-    rates("Calls at the door", "reqps", "axum_http_requests_total", CLUSTER, "endpoint, status"),
+    Panel("Response time", "s", percentiles("fnplane_http_request_seconds", REQUEST, "service")),
+    rates("Calls by endpoint", "reqps", "axum_http_requests_total", CLUSTER, "endpoint, status"),
     rates("Cores", "short", "process_cpu_seconds_total", SERVICE, "service, instance"),
     totals("Memory", "bytes", "process_resident_memory_bytes", SERVICE, "service, instance"),
     totals("Open files and connections", "short", "process_open_fds", SERVICE, "service, instance"),
@@ -83,15 +87,21 @@ _SLOTS = total("nvcf_worker_service_worker_thread_count_total", FUNCTION, "funct
 _BUSY = rate("nvcf_worker_service_worker_thread_busy_seconds_total", FUNCTION, "function_id")
 _CLUSTERS = [
     totals("Capacity, in instances", "short", "nvca_instance_type_capacity", CLUSTER, "cluster, instance_type"),
-    totals("Still free", "short", "nvca_instance_type_allocatable", CLUSTER, "cluster, instance_type"),
-    totals("Lost to closed nodes", "short", "nvca_instance_type_unschedulable", CLUSTER, "cluster, instance_type"),
+    totals("Free capacity", "short", "nvca_instance_type_allocatable", CLUSTER, "cluster, instance_type"),
+    totals(
+        "Capacity on unschedulable nodes",
+        "short",
+        "nvca_instance_type_unschedulable",
+        CLUSTER,
+        "cluster, instance_type",
+    ),
     totals("Instances", "short", "nvca_scheduler_workload_count", CLUSTER, "cluster"),
     Panel(
         "GPU nodes",
         "short",
         {
             "all {{cluster}}": total("nvca_gpu_node_total_count", CLUSTER, "cluster"),
-            "offering nothing {{cluster}}": total("nvca_gpu_node_unclassified_count", CLUSTER, "cluster"),
+            "without an instance type {{cluster}}": total("nvca_gpu_node_unclassified_count", CLUSTER, "cluster"),
         },
     ),
     Panel(

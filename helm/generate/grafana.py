@@ -1,4 +1,4 @@
-"""As much of Grafana's JSON as the dashboards need."""
+"""Builds Grafana's dashboard JSON, with only the features that fnplane's dashboards use."""
 
 import json
 from dataclasses import dataclass
@@ -10,12 +10,15 @@ _WIDTH, _HEIGHT, _COLUMNS = 8, 8, 3
 
 @dataclass(frozen=True)
 class Panel:
+    """A time-series panel."""
+
     title: str
     unit: str
     queries: dict[str, str]
-    """By their legends."""
+    """The PromQL queries, by their legends."""
 
     def json(self, number: int) -> dict[str, Any]:
+        """Return the panel's JSON model, placed at the given position in a grid of three columns."""
         row, column = divmod(number, _COLUMNS)
         return {
             "id": number + 1,
@@ -34,10 +37,10 @@ class Panel:
 @dataclass(frozen=True)
 class Dashboard:
     name: str
-    """It starts with the plane whose metrics it shows."""
+    """The dashboard's name, which starts with `control` or `compute` for the plane whose metrics it shows."""
     title: str
     choices: dict[str, str]
-    """The labels by which a viewer narrows it, each with a series that has its values."""
+    """The labels by which a viewer can filter, each mapped to a series that supplies the label's values."""
     panels: list[Panel]
 
     def json(self) -> str:

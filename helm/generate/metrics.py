@@ -1,4 +1,4 @@
-"""docs/metrics.md, from the collectors themselves. They are given stand-ins for the state that they would count."""
+"""Generates docs/metrics.md from the metric collectors themselves, which are given mocks as their state."""
 
 from collections.abc import Iterable, Iterator
 from inspect import signature
@@ -35,6 +35,7 @@ def reference() -> str:
 
 
 def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]]]:
+    """Yield the title, the introductory note and the metrics of each section."""
     state, registry = MagicMock(), CollectorRegistry()
     yield (
         "Every service",
@@ -43,7 +44,7 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`invocation`",
-        "Each replica counts its own calls, so add them up. A function's series go after an hour without a call.\n"
+        "Each replica counts its own calls, so add them up. A function's series expire after an hour without a call.\n"
         "The two that are untyped are counters, whose names lack `_total` in NVCF too.",
         [*_idle(fnplane_invocation.metrics.Metrics).collect(), *_idle(LlmMetrics).collect()],
     )
@@ -55,7 +56,7 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`reval`",
-        "It has no series before the first such chart.",
+        "There are no series until the first chart has been checked.",
         _made_by(Reviews(ChartSettings.model_construct(), registry)),
     )
     yield (
@@ -69,10 +70,12 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
 
 
 def _idle(kind: type[Collector]) -> Collector:
+    """Construct a collector with a mock for each argument."""
     return kind(*(MagicMock() for _ in signature(kind).parameters))
 
 
 def _made_by(owner: object) -> list[MetricWrapperBase]:
+    """Return the metrics that are attributes of `owner`."""
     return [each for each in vars(owner).values() if isinstance(each, MetricWrapperBase)]
 
 

@@ -1,4 +1,4 @@
-"""The observability chart's schema and dashboards."""
+"""Generates the observability chart's values schema and its dashboard files."""
 
 from typing import Annotated, Literal
 
@@ -9,10 +9,11 @@ from fnplane_core.kubernetes.options import Quantity, Resources
 from helm.generate.dashboards import DASHBOARDS
 from helm.generate.schema import ChartValues, Switch, values_schema
 
-Url = Annotated[str, Field(pattern=r"^(https?://[^/\s@]+(/\S*)?)?$")]  # A password in it would be in a ConfigMap.
+# A URL may hold no password, because it is stored in a ConfigMap.
+Url = Annotated[str, Field(pattern=r"^(https?://[^/\s@]+(/\S*)?)?$")]
 Name = Annotated[str, Field(pattern=r"^([a-z0-9]([a-z0-9.-]*[a-z0-9])?)?$")]
 LabelName = Annotated[str, Field(pattern=r"^[a-zA-Z][a-zA-Z0-9_]*$")]
-LabelValue = Annotated[str, Field(pattern=r"^[^$]+$")]  # Both the collector and Prometheus would expand it.
+LabelValue = Annotated[str, Field(pattern=r"^[^$]+$")]  # The collector and Prometheus would both expand a `$`.
 
 
 class Profile(Option):
@@ -25,7 +26,8 @@ class Dcgm(Option):
 
 
 class Monitors(Option):
-    interval: str = Field(pattern=r"^([1-9]|[1-5]\d|60)s$")  # The rules take rates over two minutes.
+    # At most 60 s, because the alert rules take rates over two minutes.
+    interval: str = Field(pattern=r"^([1-9]|[1-5]\d|60)s$")
     dcgm: Dcgm
 
 
@@ -87,5 +89,6 @@ class Values(ChartValues):
 
 
 def files() -> dict[str, str]:
+    """Return the content of each generated file, by its path in the chart."""
     dashboards = {f"dashboards/{each.name}.json": each.json() for each in DASHBOARDS}
     return dashboards | {"values.schema.json": values_schema(Values)}

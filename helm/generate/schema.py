@@ -1,4 +1,4 @@
-"""A chart's values.schema.json, from a model of its values."""
+"""Generates a chart's values.schema.json from a pydantic model of its values."""
 
 import json
 from typing import Any, Literal
@@ -17,15 +17,20 @@ class Reference(Option):
 
 
 class ChartValues(Option):
+    """The values that every chart with a generated schema accepts."""
+
     image_pull_secrets: list[Reference]
     node_selector: dict[str, str]
     tolerations: list[Toleration]
     parent: dict[str, Any] | None = Field(None, alias="global")
-    """Helm adds it to a subchart's values."""
+    """The global values, which Helm adds to a subchart's values."""
 
 
 class _ForHelm(GenerateJsonSchema):
-    """Helm drops null values, fills in no default, and reports each branch of a union that fails."""
+    """Generates a JSON schema without nulls or defaults, to suit Helm.
+
+    Helm drops null values, applies no schema defaults, and reports an error for every branch of a union that fails.
+    """
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:
         return self.generate_inner(schema["schema"])

@@ -1,1 +1,1 @@
-"""API keys, signing keys, and the tokens of admins and services."""
+"""The `apikeys` service: it manages API keys and console sessions, and signs admin and service tokens."""

@@ -1,4 +1,7 @@
-"""Who counts as an admin without a token: the holder of the bootstrap secret and, under open admin, a local user."""
+"""Decides who is an admin without a token.
+
+The holder of the bootstrap secret always is. When open admin is on, so is a local caller who sends no credential.
+"""
 
 import math
 import os
@@ -22,27 +25,35 @@ ADMIN = Principal(ADMIN_CLIENT, DEFAULT_ACCOUNT, EVERY_SCOPE, math.inf)
 
 
 def same_secret(given: str, known: SecretStr | None) -> bool:
+    """Compare a secret in constant time. Return False if there is no expected secret."""
     return known is not None and secrets.compare_digest(given.encode(), known.get_secret_value().encode())
 
 
 @dataclass(frozen=True)
 class Admission:
+    """The settings that let a caller become an admin without a token."""
+
     bootstrap_secret: SecretStr | None
     open_admin: bool
     behind_gateway: bool
-    """False in `up`, where callers connect directly, and open admin is only for the user who runs it and for root."""
+    """False under `fnplane up`, where callers connect directly.
+
+    Open admin is then limited to root and the Unix user who runs fnplane.
+    """
 
     def lets_in_without_credential(self, request: Request) -> bool:
-        """Say whether open admin applies to a request. Raises `Forbidden` if it would, but not for this sender.
+        """Return whether a request without a credential is to be treated as an admin's.
 
-        A web page can send requests to localhost, and a proxy makes anyone look local. Their headers give both away.
+        Return False if open admin is off or the request has an Authorization header. Raise `Forbidden` if the sender is
+        not a trusted local caller: a web page can send requests to localhost, and a proxy makes every caller look
+        local, but the request's headers reveal both.
         """
         headers = request.headers
         if not self.open_admin or "authorization" in headers:
             return False
         host = headers.get("host", "")
         if not is_loopback(host_name(host)):
-            raise Forbidden("Open admin answers only to a local Host. Send the bootstrap secret or a token.")
+            raise Forbidden("Open admin accepts only a local Host. Send the bootstrap secret or a token.")
         if "origin" in headers and headers["origin"].partition("://")[2] != host:
             raise Forbidden("Open admin refuses a foreign Origin. Send the bootstrap secret or a token.")
         if self.behind_gateway:
@@ -57,11 +68,11 @@ class Admission:
 
 
 def _user_of(request: Request) -> int | None:
-    """Return the uid of the local process that sent a request, or None if there is none."""
+    """Return the uid of the local process that sent a request, or None if no local process sent it."""
     client, server = request.scope.get("client"), request.scope.get("server")
     try:
         return user_at(client, server) if client and server else None
-    except ValueError:  # A request from within this process has a name in place of an address.
+    except ValueError:  # An in-process request has a name in place of an IP address.
         return None
     except OSError as error:
         raise Forbidden(
@@ -70,8 +81,12 @@ def _user_of(request: Request) -> int | None:
 
 
 class BootstrapGuard(Guard):
+    """Admits the holder of the bootstrap secret, or a local caller under open admin."""
+
     async def admit(self, request: Request) -> Principal:
-        request.scope[ONLY_SIGNS_IN] = True  # Or a full disk would shut out the admin who has to look into it.
+        # Let the sign-in proceed even if it cannot be audited, or a full disk would lock out the admin who has to fix
+        # it.
+        request.scope[ONLY_SIGNS_IN] = True
         admission = part(request, Admission)
         if admission.lets_in_without_credential(request):
             return ADMIN
@@ -82,6 +97,8 @@ class BootstrapGuard(Guard):
 
 
 class TokenOrOpenAdmin(ScopeGuard):
+    """Admits a token that has the required scope, or a local caller under open admin."""
+
     async def admit(self, request: Request) -> Principal:
         if part(request, Admission).lets_in_without_credential(request):
             return ADMIN

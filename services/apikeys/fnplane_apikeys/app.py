@@ -1,3 +1,5 @@
+"""The settings and start-up of the `apikeys` service."""
+
 import logging
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -34,23 +36,38 @@ Secret = Annotated[SecretStr, Field(min_length=16)]
 
 class Settings(ServiceSettings):
     bootstrap_secret: Secret
+    """The secret that is exchanged for an admin token. At least 16 characters."""
     client_secrets: dict[str, Secret]
+    """A JSON object that maps each service's name to its secret for service tokens."""
     open_admin: bool = False
+    """Whether a local caller becomes an admin without credentials.
+
+    `fnplane up` turns this on when it listens on loopback.
+    """
     behind_gateway: bool = True
+    """Whether requests arrive through a gateway.
+
+    If false, as in `fnplane up`, open admin is limited to root and the service's own Unix user, and refuses requests
+    with forwarding headers.
+    """
     signing_key_lifetime: Annotated[Duration, Field(ge=timedelta(hours=1))] = timedelta(days=30)
-    # A verifier asks about an unknown key at most every 5 s, so a new one must be public for longer before it signs.
+    """How long a key signs tokens before it is replaced. At least one hour."""
+    # Verifiers refetch the public keys at most every 5 s, so a new key must be published for longer than that before it
+    # signs.
     signing_key_lead: Annotated[Duration, Field(ge=timedelta(seconds=6))] = timedelta(minutes=2)
+    """How long a new signing key is published before it starts to sign. At least 6 seconds."""
 
     @field_validator("client_secrets")
     @classmethod
     def _of_services(cls, secrets: dict[str, SecretStr]) -> dict[str, SecretStr]:
         if not secrets.keys() <= SERVICE_SCOPES.keys():
-            raise ValueError(f"the services with a secret are {', '.join(SERVICE_SCOPES)}")
+            raise ValueError(f"only these services have a secret: {', '.join(SERVICE_SCOPES)}")
         return secrets
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the service and its signing key rotation, and yield its app."""
     async with Service("apikeys", settings, wiring) as service:
         tokens = Tokens(service.vault, settings.client_secrets, settings.signing_key_lead)
         service.accounts = AccountsClient(wiring.http, Renewing(tokens.for_itself))

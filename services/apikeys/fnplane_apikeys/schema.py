@@ -1,3 +1,5 @@
+"""The tables and migrations of the `apikeys` service."""
+
 from fnplane_apikeys.keys.store import ApiKey, KeyAccount, KeyDigest, KeyOwner
 from fnplane_apikeys.sessions.store import ConsoleSession
 from fnplane_core.audit import AUDIT_RECORDS

@@ -1,1 +1,1 @@
-"""Sets how many instances each workload should have, from its load."""
+"""The `autoscaler` service: it sets each workload's wanted number of instances from its function's load."""

@@ -1,3 +1,5 @@
+"""The start-up of the `autoscaler` service."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
@@ -18,6 +20,7 @@ from fnplane_relay.load import LoadBoard
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the scaling reconciler and its sources of load, and yield the service's app."""
     async with Service("autoscaler", settings, wiring) as service:
         board = LoadBoard(service.bus)
         metrics = Metrics(service.metrics)

@@ -1,4 +1,7 @@
-"""What has been seen of one version's load. It lives in memory only: a restart holds every count for a while."""
+"""Keeps the recent load of one function version, for the scaling policies.
+
+The history is in memory only, so after a restart nothing is scaled down until enough load has been observed again.
+"""
 
 from bisect import bisect_right
 from collections import deque
@@ -8,32 +11,36 @@ from typing import Self
 from fnplane_relay.load import Load
 
 CALM_SECONDS = 60.0
-_HISTORY_SECONDS = 3600.0  # The longest stickiness.
+_HISTORY_SECONDS = 3600.0  # The longest stickiness window that a policy can have.
 _MARKS_PER_SAMPLE = 12
 
 
 @dataclass(frozen=True)
 class Reading:
-    """A version's calls, queued or running."""
+    """One measurement of a function version's load, which is its queued and running calls."""
 
     calls: int = 0
-    """How many are surely there at once. It is at least 1 if there has been any."""
+    """A lower bound on the number of concurrent calls. It is at least 1 if there was any call."""
     mean: float = 0.0
+    """The mean number of concurrent calls."""
 
     @classmethod
     def of(cls, load: Load) -> Self:
-        # Without a queue every call has a slot, and a sum over dispatchers may count one caller several times.
+        # Use the sum over dispatchers only if calls are queued. Without a queue every call has a slot, and the sum may
+        # count one caller several times.
         pressing = load.queued + load.running if load.queued else 0
         return cls(max(pressing, load.sure_peak, min(load.peak, 1)), load.average)
 
 
 class Demand:
+    """One function version's recent peaks, mean load and idle time."""
+
     def __init__(self, now: float, sample_seconds: float) -> None:
         self.reading = Reading()
         self.sample_seconds = sample_seconds
         self._peaks: deque[tuple[float, int]] = deque()
         self._marks: list[tuple[float, float]] = []
-        """Times, each with the call-seconds up to it."""
+        """Pairs of a time and the cumulative call-seconds up to that time."""
         self.restart_clocks(now)
 
     @property
@@ -41,6 +48,7 @@ class Demand:
         return self.reading.calls
 
     def observe(self, reading: Reading, now: float) -> None:
+        """Record a new reading, and drop the history that no policy can use any more."""
         then, total = self._marks[-1]
         if len(self._marks) > 1 and then - self._marks[-2][0] < self.sample_seconds / _MARKS_PER_SAMPLE:
             self._marks.pop()
@@ -59,7 +67,10 @@ class Demand:
             self._peaks.popleft()
 
     def restart_clocks(self, now: float) -> None:
-        """Time that could not be watched, or in which nothing could have been served, was not calm or idle."""
+        """Restart the idle time and the scale-down window, and discard the samples.
+
+        A period without load data, or without an instance that could serve calls, must not count as low load.
+        """
         self._watched_since = self._busy_at = now
         self._marks = [(now, 0.0)]
 
@@ -70,17 +81,21 @@ class Demand:
         return now - self._busy_at
 
     def peak_over(self, seconds: float, now: float) -> int | None:
-        """None until that long has been watched."""
+        """Return the peak number of calls in the last `seconds`, or None if load has been observed for less time."""
         if self.watched_for(now) < seconds:
             return None
         return next((calls for seen_at, calls in self._peaks if seen_at >= now - seconds), self.calls)
 
     def sample(self, now: float, *, ago: int = 0) -> float:
-        """The mean calls during the newest sample, or one that many before. Unwatched time counts as idle."""
+        """Return the mean number of calls during the newest sample, or the one `ago` samples earlier.
+
+        Time that was not observed counts as having no calls.
+        """
         end = now - ago * self.sample_seconds
         return (self._call_seconds(end) - self._call_seconds(end - self.sample_seconds)) / self.sample_seconds
 
     def _call_seconds(self, until: float) -> float:
+        """Return the cumulative call-seconds up to a time, interpolated between checkpoints."""
         index = bisect_right(self._marks, until, key=lambda mark: mark[0])
         if index in (0, len(self._marks)):
             return self._marks[max(0, index - 1)][1]

@@ -1,4 +1,4 @@
-"""What both policies know of a version's workloads."""
+"""The questions that both scaling policies ask about a fleet, which is the list of a function version's workloads."""
 
 from dataclasses import dataclass
 
@@ -8,35 +8,43 @@ from fnplane_core.workloads import InstanceState
 
 @dataclass(frozen=True)
 class Change:
+    """A decision to change one workload's wanted number of instances."""
+
     workload: WorkloadView
     wanted: int
     reason: str
 
 
 def preferred_first(fleet: list[WorkloadView]) -> list[WorkloadView]:
+    """Return the workloads in the order in which they should be filled."""
     return sorted(fleet, key=lambda workload: (workload.spec.preferred_order, workload.id))
 
 
 def ready(workload: WorkloadView) -> int:
-    """Those that serve and are not about to be stopped."""
+    """Return how many of a workload's instances are running and not about to be stopped."""
     return min(workload.wanted, workload.count(InstanceState.RUNNING))
 
 
 def viable(workload: WorkloadView) -> int:
-    """Those that serve or can be expected to."""
+    """Return how many of a workload's wanted instances are running or can be expected to start."""
     return workload.wanted - workload.blocked
 
 
 def is_cold(fleet: list[WorkloadView]) -> bool:
+    """Return whether no instance is running or can be expected to start."""
     return not any(map(viable, fleet))
 
 
 def is_warming_up(fleet: list[WorkloadView]) -> bool:
-    """Instances are on their way and none is ready. A model may load for longer than its first callers wait."""
+    """Return whether instances are starting and none has become ready yet.
+
+    A model can take longer to load than its first callers wait, so this period must not count as idle time.
+    """
     return not is_cold(fleet) and not any(it.count(InstanceState.RUNNING, InstanceState.UNHEALTHY) for it in fleet)
 
 
 def retire_idle(fleet: list[WorkloadView], idle_seconds: float) -> list[Change]:
+    """Return the changes that take each workload to its minimum if it has been idle for its `scaleToZeroAfter`."""
     return [
         Change(workload, workload.spec.min_instances, f"no call for {limit:.0f} s")
         for workload in fleet

@@ -1,4 +1,4 @@
-"""The autoscaler's metrics, under NVCF's names."""
+"""The autoscaler's Prometheus metrics, which have NVCF's names."""
 
 from contextlib import suppress
 from enum import IntEnum
@@ -11,6 +11,8 @@ from fnplane_core.clients.icms import WorkloadView
 
 
 class Status(IntEnum):
+    """The values of the gauge `nvcf_autoscaler_autoscaling_status`."""
+
     STEADY = 0
     GROWING = 1
     SHRINKING = 2
@@ -25,8 +27,8 @@ class Metrics:
         def counter(name: str, meaning: str, *labels: str) -> Counter:
             return Counter(f"nvcf_autoscaler_{name}_total", meaning, labels, registry=registry)
 
-        self.processed = counter("requests_processed", "Changes of a count that icms took")
-        self.rejected = counter("requests_rejected", "Changes of a count that something else had overtaken")
+        self.processed = counter("requests_processed", "Changes of an instance count that icms accepted")
+        self.rejected = counter("requests_rejected", "Changes of an instance count that icms rejected as stale")
         self.queries = counter("timeseries_db_requests", "Queries to the PromQL store", "outcome")
         self._current = gauge("scaling_current_instances", "Instances that are ready")
         self._desired = gauge("scaling_desired_instances", "Instances that are wanted")
@@ -35,6 +37,7 @@ class Metrics:
         self._labels: dict[UUID, tuple[UUID, UUID]] = {}
 
     def note(self, fleet: list[WorkloadView], changes: list[Change], utilisation: float, *, has_data: bool) -> None:
+        """Set a function version's gauges from its workloads and the changes that are about to be applied."""
         launch = fleet[0].spec.launch
         labels = self._labels[launch.version_id] = (launch.function_id, launch.version_id)
         current = sum(map(ready, fleet))
@@ -45,6 +48,7 @@ class Metrics:
         self._status.labels(*labels).set(_status(fleet, desired) if has_data else Status.NO_DATA)
 
     def forget(self, version_id: UUID) -> None:
+        """Remove a function version's gauges."""
         with suppress(KeyError):
             labels = self._labels.pop(version_id)
             for gauge in (self._current, self._desired, self._utilisation, self._status):

@@ -1,4 +1,4 @@
-"""Reading load from a PromQL store that scrapes `invocation`, in place of the bus's reports."""
+"""Reads load from a PromQL store that scrapes `invocation`, as an alternative to the load reports on the bus."""
 
 import json
 import time
@@ -20,7 +20,10 @@ _POLLS_FRESH = 3
 
 
 def query_for(labels: Mapping[str, str], window: int) -> str:
-    """One query for all versions. Its series are told apart by the label `signal`."""
+    """Return one PromQL query for the load of all function versions.
+
+    The label `signal` says what each series measures.
+    """
     only = "{" + ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items()) + "}"
     lately = f"{only}[{window}s]"
     per_version = {
@@ -29,18 +32,21 @@ def query_for(labels: Mapping[str, str], window: int) -> str:
         "mean_queued": f"avg_over_time(nvcf_function_queue_depth{lately})",
         "mean_running": f"avg_over_time(fnplane_function_running_calls{lately})",
         "busy": f"rate(function_request_latency_sum{lately})",
-        # A counter is born at 1, so `rate` alone would miss a version's first call.
+        # A counter's first sample is already 1, so `increase` alone would miss a version's first call.
         "arrivals": f"(function_request{only} unless function_request{only} offset {window}s)"
         f" or increase(function_request{lately})",
     }
     signals = {name: f"sum by (function_version_id) ({series})" for name, series in per_version.items()}
-    # Scraped just now, and often enough for a rate.
+    # Count the dispatchers that are being scraped now, and have enough samples for a rate.
     signals["live"] = f"count(fnplane_dispatcher_up{only} and count_over_time(fnplane_dispatcher_up{lately}) > 1)"
     return " or ".join(f'label_replace({query}, "signal", "{name}", "", "")' for name, query in signals.items())
 
 
 def readings_of(answer: list[Series]) -> dict[UUID, Reading] | None:
-    """None unless some dispatcher is being scraped: an empty answer may be a fault, so it is not idleness."""
+    """Return each function version's load from the query's result, or None if no dispatcher is being scraped.
+
+    An empty result may mean that scraping is broken, so it must not be read as idleness.
+    """
     if not any(series.metric.get("signal") == "live" for series in answer):
         return None
     versions: defaultdict[UUID, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
@@ -51,12 +57,15 @@ def readings_of(answer: list[Series]) -> dict[UUID, Reading] | None:
 
 
 def _reading(signals: Mapping[str, float]) -> Reading:
-    # Scrapes miss short calls, which latency counts. But latency books a long call all at its end, hence the cap.
+    # The gauges miss calls that fit between two scrapes, but the latency sum includes them. That sum adds a long call's
+    # whole duration when the call ends, so it is capped at the number of arrivals.
     mean = max(signals["mean_queued"] + signals["mean_running"], min(signals["busy"], signals["arrivals"]))
     return Reading(max(ceil(signals["queued"] + signals["running"]), int(signals["arrivals"] > 0)), mean)
 
 
 class PromqlSource:
+    """Polls the PromQL store, and keeps the latest load of every function version."""
+
     def __init__(self, settings: Settings, client: TimeseriesClient, queries: Counter) -> None:
         self._query = query_for(settings.timeseries_db_labels, settings.timeseries_db_window_seconds)
         self._fresh_seconds = _POLLS_FRESH * settings.timeseries_db_poll_seconds
@@ -67,22 +76,27 @@ class PromqlSource:
         self._failures = 0
 
     def read(self, version_id: UUID) -> Reading | None:
+        """Return a function version's latest load, or None if the data is stale or missing."""
         return self._readings.get(version_id, Reading()) if time.monotonic() < self._fresh_until else None
 
     async def poll(self, on_load: Callable[[UUID], None]) -> None:
+        """Query the store, and call `on_load` for each function version that has calls."""
         try:
             readings = readings_of(await self._client.query(self._query))
         except Exception:
             self._queries.labels("failed").inc()
             self._failures += 1
-            if self._failures > _FAILURES_FORGIVEN:  # Quick retries, so that a blip does not restart the idle clocks.
+            # Tolerate a brief outage, which would otherwise reset the idle time.
+            if self._failures > _FAILURES_FORGIVEN:
                 self._fresh_until = 0.0
             raise
         self._failures = 0
         self._queries.labels("empty" if readings is None else "ok").inc()
         if readings is None:
             self._fresh_until = 0.0
-            raise Unavailable("The PromQL store has no recent fnplane_dispatcher_up, so every count is held.")
+            raise Unavailable(
+                "The PromQL store has no recent fnplane_dispatcher_up, so every count is held at its current value."
+            )
         self._readings, self._fresh_until = readings, time.monotonic() + self._fresh_seconds
         for version_id, reading in readings.items():
             if reading.calls:

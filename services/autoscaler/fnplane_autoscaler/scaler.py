@@ -1,7 +1,8 @@
-"""The loop that observes a version, decides and applies.
+"""The reconciler that reads each function version's load, chooses its instance counts and sends them to `icms`.
 
-Replicas need no leader. Counts are absolute, and each write names the count that it replaces, so of two that decide
-alike the second changes nothing. A factor is applied only to a count that `icms` says has stood for a whole step.
+Replicas need no leader. Each write sets an absolute count and names the count that it replaces, so if two replicas make
+the same decision, the second write changes nothing. A scaling factor is applied only to a count that `icms` reports as
+unchanged for a whole step.
 """
 
 import time
@@ -27,6 +28,8 @@ _FLEET_FRESH_SECONDS = 5.0
 
 @dataclass
 class _Watch:
+    """The load history and the cached workloads of one function version."""
+
     demand: Demand
     fleet: list[WorkloadView] = field(default_factory=list)
     fresh_until: float = 0.0
@@ -34,11 +37,15 @@ class _Watch:
 
     @property
     def policy(self) -> Autoscaling | None:
-        """That of the newest specification, as a change reaches the workloads one by one."""
+        """The autoscaling policy of the newest workload specification, because an update reaches the workloads one at a
+        time.
+        """
         return max(self.fleet, key=lambda it: it.spec.generation).spec.autoscaling if self.fleet else None
 
 
 class Scaler:
+    """Scales every function version that has calls or is above its minimum."""
+
     def __init__(
         self, settings: Settings, icms: IcmsClient, board: LoadBoard, promql: PromqlSource | None, metrics: Metrics
     ) -> None:
@@ -52,16 +59,18 @@ class Scaler:
         self._watches: dict[UUID, _Watch] = {}
 
     def fleet_changed(self, version_id: UUID) -> None:
+        """Expire a function version's cached workloads, and reconcile the version at once."""
         if watch := self._watches.get(version_id):
             watch.fresh_until = watch.step_at = 0.0
         self.loop.wake(version_id)
 
     async def reconcile(self, version_id: UUID) -> float | None:
+        """Scale one function version. Return the seconds until its next pass, or None to stop tracking it."""
         now = time.monotonic()
         watch = self._watches.setdefault(version_id, _Watch(Demand(now, self._sample_seconds)))
         step_is_due = now >= watch.step_at
         if step_is_due and watch.policy:
-            watch.fresh_until = 0.0  # Another replica may have stepped, and its notice been lost.
+            watch.fresh_until = 0.0  # Refetch, in case another replica took a step and its notification was lost.
         try:
             await self._fetch_fleet(version_id, watch, now)
         except Exception:
@@ -87,15 +96,19 @@ class Scaler:
 
     async def _fetch_fleet(self, version_id: UUID, watch: _Watch, now: float) -> None:
         if now >= watch.fresh_until:
-            watch.fresh_until = now + _FLEET_FRESH_SECONDS  # First, so that a notice during the fetch undoes it.
+            # Set this first, so that a notification during the fetch resets it.
+            watch.fresh_until = now + _FLEET_FRESH_SECONDS
             watch.fleet = [workload for workload in await self._icms.fleet(version_id) if not workload.removed]
 
     async def _read(self, version_id: UUID, fleet: list[WorkloadView]) -> Reading | None:
+        """Return a function version's load from the PromQL store or the bus, or None if there is no data."""
         instances = instance_ids(fleet)
         load = self._board.load(version_id, instances)
-        if self._promql and not (load and load.queued and is_cold(fleet)):  # A cold start waits for no scrape.
+        # A cold start uses the bus, so that it need not wait for a scrape.
+        if self._promql and not (load and load.queued and is_cold(fleet)):
             scraped, held = self._promql.read(version_id), self._board.held(version_id, instances).running
-            # Not a sum: the scraped calls may be the same ones, before their 202.
+            # Take the larger count and not the sum, because a held call may also have been scraped before its 202
+            # response.
             return Reading(max(scraped.calls, held), scraped.mean + held) if scraped else None
         if load and _would_grow_on_a_sum(Reading.of(load).calls, load.sure_peak, fleet):
             load = await self._board.fresh_load(version_id, instances)
@@ -103,6 +116,7 @@ class Scaler:
 
     @staticmethod
     def _observe(watch: _Watch, reading: Reading | None) -> float:
+        """Add a reading to the history, and return its time. Missing data or a warm-up resets the idle time."""
         now = time.monotonic()
         watch.demand.observe(reading or Reading(), now)
         if reading is None or is_warming_up(watch.fleet):
@@ -122,7 +136,7 @@ class Scaler:
             scale = Scale(wanted=change.wanted, if_wanted=change.workload.wanted, reason=change.reason)
             try:
                 await self._icms.scale(version_id, change.workload.id, scale)
-            except (Conflict, NotFound):  # The other changes rest on the same stale view.
+            except (Conflict, NotFound):  # The remaining changes are based on the same stale data.
                 self._metrics.rejected.inc()
                 return
             self._metrics.processed.inc()
@@ -130,12 +144,15 @@ class Scaler:
     def _is_worth_watching(self, watch: _Watch, now: float) -> bool:
         if watch.demand.calls or any(workload.wanted > workload.spec.min_instances for workload in watch.fleet):
             return True
-        # Calls that come in bursts add up to a utilisation only if they are remembered in between.
+        # Keep the history between bursts of calls, so that the bursts count towards the utilisation.
         return watch.policy is not None and stepping.remembers_calls(watch.policy, watch.demand, now)
 
 
 def _would_grow_on_a_sum(calls: int, sure_calls: int, fleet: list[WorkloadView]) -> bool:
-    """Reports are up to a second apart, so a caller that moved between dispatchers may be in two of them."""
+    """Return whether the concurrency policy would scale up based on a sum of calls that may be too high.
+
+    Dispatchers report up to a second apart, so a caller that moved between two of them may appear in both reports.
+    """
     if is_cold(fleet) or any(workload.spec.autoscaling for workload in fleet):
         return False
     return calls > sure_calls and bool(sizing.growth(fleet, calls))

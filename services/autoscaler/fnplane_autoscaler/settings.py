@@ -1,3 +1,5 @@
+"""The settings of the `autoscaler` service."""
+
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
@@ -24,21 +26,47 @@ LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 class Settings(ServiceSettings):
     scaling_step_seconds: float = Field(15, ge=0.1, le=3600)
+    """The seconds between scaling steps, for deployments that have an `autoscalingConfiguration`."""
     scaling_sample_seconds: float = Field(60, ge=1, le=600)
+    """The length in seconds of one utilisation sample."""
 
     timeseries_db_url: Url | None = None
+    """The URL of a PromQL store that scrapes `invocation`, without `/api/v1`.
+
+    If set, load is read from this store instead of from the reports on the bus.
+    """
     timeseries_db_poll_seconds: float = Field(5, ge=0.1, le=600)
+    """The seconds between queries to the PromQL store. One query covers all functions."""
     timeseries_db_window_seconds: int = Field(60, ge=1, le=3600)
+    """The range in seconds over which rates are computed. Make it at least three scrape intervals."""
     timeseries_db_labels: dict[LabelName, str] = Field(default_factory=dict)
+    """A JSON object of the labels that select this control plane's series in a shared store, such as `{"environment":
+    "prod"}`.
+    """
     timeseries_db_auth_mode: Literal["none", "token", "mtls"] = "none"
+    """How to authenticate to the PromQL store: `none`, `token` or `mtls`."""
     timeseries_db_authn_url: Url | None = None
+    """For `token`: the URL where a GET with basic authentication returns `token` and `expires_in`.
+
+    The token is renewed 3 minutes before it expires (halfway, if it is short-lived), and after a 401 or 403.
+    """
     timeseries_db_username: str | None = None
+    """For `token`: the user name for the token service."""
     timeseries_db_password: SecretStr | None = None
+    """For `token`: the password for the token service."""
     timeseries_db_client_certificate_path: Path | None = None
+    """For `mtls`: the client certificate's PEM file. It is read again after a failed connection."""
     timeseries_db_client_private_key_path: Path | None = None
+    """For `mtls`: the PEM file of the client's unencrypted private key. It is read again after a failed connection."""
     timeseries_db_client_certificate_pem_b64: SecretStr | None = None
+    """For `mtls`: the client certificate as base64-encoded PEM, instead of a file."""
     timeseries_db_client_private_key_pem_b64: SecretStr | None = None
+    """For `mtls`: the client's private key as base64-encoded PEM, instead of a file."""
     timeseries_db_ca_file: Path | None = None
+    """A PEM file of the certificate authorities to trust for the PromQL store and its token service.
+
+    By default, the system's.
+    """
 
     @model_validator(mode="after")
     def _can_log_in(self) -> Self:

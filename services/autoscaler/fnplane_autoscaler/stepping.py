@@ -1,6 +1,7 @@
-"""NVCF's policy, for a version with an `autoscalingConfiguration`: a factor a step, while utilisation is past a limit.
+"""NVCF's step scaling policy, for a function version that has an `autoscalingConfiguration`.
 
-Factors apply to the instances that are ready, so those that boot slowly do not compound.
+While utilisation is past a threshold, each step multiplies the instance count by a factor. The factor applies to the
+ready instances only, so that steps do not compound while instances are still starting.
 """
 
 from dataclasses import dataclass
@@ -20,7 +21,7 @@ _MINUTE = timedelta(minutes=1)
 
 @dataclass(frozen=True)
 class _Window:
-    """How many of the latest samples are looked at, and how many of them must be past the limit."""
+    """A rule's stickiness in samples: `needed` of the latest `size` samples must be past the threshold."""
 
     size: int = 1
     needed: int = 1
@@ -29,7 +30,10 @@ class _Window:
 def decide(
     policy: Autoscaling, fleet: list[WorkloadView], demand: Demand, now: float, *, may_step: bool
 ) -> list[Change]:
-    """Leaving zero and returning to it wait for no step."""
+    """Return the changes that this policy makes now.
+
+    A factor is applied only if `may_step` is true. Starting from zero and scaling down an idle function never wait.
+    """
     if retired := retire_idle(fleet, demand.idle_for(now)):
         return retired
     if demand.calls and is_cold(fleet):
@@ -55,24 +59,32 @@ def decide(
 
 
 def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
-    """In percent of the slots that there are now, so that load which a step has answered does not cause another."""
+    """Return `mean_calls` as a percentage of the slots that are ready now.
+
+    Old samples are also compared with the current slots, so that load which already caused a step does not cause
+    another.
+    """
     slots = sum(ready(workload) * workload.spec.launch.max_concurrency for workload in fleet)
-    return round(100 * mean_calls / slots, 6) if slots else 0.0  # Float error must not tip an exact threshold.
+    # Rounding keeps a float error from crossing an exact threshold.
+    return round(100 * mean_calls / slots, 6) if slots else 0.0
 
 
 def seconds_to_step(fleet: list[WorkloadView], step_seconds: float) -> float:
-    """What is left of the step in which a count last changed, whichever replica changed it."""
+    """Return the seconds until a full step has passed since any replica last changed an instance count."""
     return max([0.0, *(step_seconds - it.steady_seconds for it in fleet if it.steady_seconds is not None)])
 
 
 def remembers_calls(policy: Autoscaling, demand: Demand, now: float) -> bool:
-    """Whether past calls can still count towards a step up."""
+    """Return whether the scale-up window still holds calls that could count towards a step."""
     window = _window(_rules(policy)[0], demand.sample_seconds)
     return any(demand.sample(now, ago=ago) for ago in range(window.size))
 
 
 def _rules(policy: Autoscaling) -> tuple[ScalingRule, ScalingRule]:
-    """A direction that is not given gets NVCF's default, moved if need be so that the two do not overlap."""
+    """Return the scale-up and scale-down rules.
+
+    A missing rule gets NVCF's default, with its threshold moved if it would overlap the other rule's.
+    """
     up, down = policy.scale_up_details or _UP, policy.scale_down_details or _DOWN
     if up.threshold <= down.threshold:
         if up is _UP:
@@ -83,6 +95,7 @@ def _rules(policy: Autoscaling) -> tuple[ScalingRule, ScalingRule]:
 
 
 def _window(rule: ScalingRule, sample_seconds: float) -> _Window:
+    """Convert a rule's stickiness to samples, after cutting its durations to whole minutes."""
     if rule.stickiness is None or rule.stickiness.threshold < _MINUTE:
         return _Window()
     size, needed = (60 * (span // _MINUTE) for span in (rule.stickiness.size, rule.stickiness.threshold))
@@ -90,11 +103,15 @@ def _window(rule: ScalingRule, sample_seconds: float) -> _Window:
 
 
 def _times(count: int, factor: float) -> Fraction:
-    """Exactly, as the factor was written: in floats, 50 times 1.1 is just over 55."""
+    """Multiply by the factor's exact decimal value.
+
+    In floats, 50 times 1.1 is just over 55, and would round up to 56.
+    """
     return count * Fraction(str(factor))
 
 
 def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[Change]:
+    """Return the changes that raise the fleet to `total` viable instances, filling preferred workloads first."""
     missing = total - sum(map(viable, fleet))
     changes = []
     for workload in preferred_first(fleet):
@@ -106,7 +123,10 @@ def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[Change]:
 
 
 def _shrink(fleet: list[WorkloadView], total: int, reason: str) -> list[Change]:
-    """Whatever is not ready goes, and then the least preferred."""
+    """Return the changes that reduce the fleet to `total` ready instances.
+
+    Instances that are not ready are removed first, and then those of the least preferred workloads.
+    """
     surplus = sum(map(ready, fleet)) - total
     changes = []
     for workload in reversed(preferred_first(fleet)):

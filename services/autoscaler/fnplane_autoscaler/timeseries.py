@@ -1,4 +1,4 @@
-"""The client of a PromQL store, such as Prometheus or VictoriaMetrics."""
+"""A client for a PromQL store, such as Prometheus or VictoriaMetrics."""
 
 import asyncio
 import ssl
@@ -23,11 +23,14 @@ _RENEW_EARLY_SECONDS = 180
 
 
 class Series(BaseModel):
+    """One time series in a query's result."""
+
     metric: dict[str, str]
     values: list[tuple[float, str]] = Field(min_length=1)
 
     @property
     def latest(self) -> float:
+        """The newest sample's value, or 0 if that is negative or not a finite number."""
         with suppress(ValueError):
             if isfinite(value := float(self.values[-1][1])):
                 return max(0.0, value)
@@ -44,7 +47,8 @@ class _Answer(BaseModel):
 
 
 class _Grant(BaseModel):
-    token: str = Field(pattern=r"^[!-~]([ -~]*[!-~])?$")  # Else httpx would quote it in an error.
+    # Must be a valid header value, or httpx would leak it in an error.
+    token: str = Field(pattern=r"^[!-~]([ -~]*[!-~])?$")
     expires_in: float
 
 
@@ -67,7 +71,10 @@ class TimeseriesClient:
         await self._http.aclose()
 
     async def query(self, promql: str) -> list[Series]:
-        """Its value now. It is asked as a range, since NVCF's token front serves nothing else."""
+        """Return a query's current result, or raise Unavailable.
+
+        It is sent as a range query of one instant, because NVCF's token-authenticated proxy serves only range queries.
+        """
         path = "/v1/query_range" if self._mode == "token" else "/api/v1/query_range"
         try:
             async with asyncio.timeout(_DEADLINE_SECONDS):
@@ -79,11 +86,11 @@ class TimeseriesClient:
                 self._renew_at = 0.0
             return _Answer.model_validate_json(response.raise_for_status().content).data.result
         except httpx.HTTPStatusError as error:
-            raise Unavailable(f"{error.request.url.host} answered with status {error.response.status_code}.") from None
+            raise Unavailable(f"{error.request.url.host} responded with status {error.response.status_code}.") from None
         except ValidationError:
-            raise Unavailable("The PromQL store or its token service gave an answer of the wrong shape.") from None
+            raise Unavailable("The PromQL store or its token service sent a malformed response.") from None
         except (httpx.HTTPError, OSError) as error:
-            self._load_certificate()  # It may have been refused as expired, and its files renewed.
+            self._load_certificate()  # The certificate may have expired, and been renewed on disk since.
             raise Unavailable(f"The PromQL store does not answer: {str(error) or type(error).__name__}.") from error
 
     async def _current_token(self) -> str:
@@ -99,12 +106,13 @@ class TimeseriesClient:
         return self._token
 
     def _load_certificate(self) -> None:
+        """In `mtls` mode, load the client certificate into the TLS context. Raise Misconfigured if it is unusable."""
         if self._mode != "mtls":
             return
         try:
             certificate, key = _client_pair(self._settings)
             leaf = x509.load_pem_x509_certificate(certificate)
-            with TemporaryDirectory() as directory:  # The ssl module reads a key only from a file.
+            with TemporaryDirectory() as directory:  # The ssl module can load a key only from a file.
                 pair = Path(directory, "pair.pem")
                 pair.write_bytes(certificate + b"\n" + key)
                 self._tls.load_cert_chain(pair, password="")

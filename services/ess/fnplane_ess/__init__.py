@@ -1,1 +1,4 @@
-"""The encrypted secret store. Users never call it: `api` writes their secrets, and agents fetch them."""
+"""The `ess` service, an encrypted secret store.
+
+Users never call it directly: `api` and `tasks` write their secrets, and agents fetch them.
+"""

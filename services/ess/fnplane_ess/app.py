@@ -1,3 +1,5 @@
+"""The settings and start-up of the `ess` service."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -22,10 +24,12 @@ from fnplane_ess.secrets.service import Secrets
 
 class Settings(ServiceSettings):
     master_key_lifetime: Annotated[Duration, Field(ge=timedelta(hours=1))] = timedelta(days=77)
+    """How long a master key is used before a new one replaces it. At least one hour."""
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the service and its master key rotation, and yield its app."""
     async with Service("ess", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         envelope = Envelope(keyspace, service.vault, utc_now)

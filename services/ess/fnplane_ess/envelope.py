@@ -1,7 +1,10 @@
-"""Envelope encryption. A data key encrypts secrets; the store holds it only wrapped, by a master key in the vault.
+"""Envelope encryption for secrets.
 
-Rotation adds a master key and a data key, and wraps every data key anew. Secrets are not encrypted again, and old
-master keys stay in the vault, where older snapshots of the store need them.
+Data keys encrypt the secrets. The store holds each data key only in wrapped form, encrypted by a master key that is
+kept in the vault.
+
+Rotation adds a master key and a data key, and rewraps every data key. Secrets are not re-encrypted. Old master keys
+stay in the vault, because older snapshots of the store need them.
 """
 
 import json
@@ -21,12 +24,17 @@ from fnplane_core.vault.keyring import Jwk, Key, Keyring
 
 
 class DataKey(Record):
+    """A key that encrypts secrets, stored wrapped by a master key."""
+
     partition_key = ("namespace",)
     clustering_key = ("number",)
 
     namespace: str = NAMESPACE
     number: int
-    """Counted, so that replicas that both make the next one agree on it."""
+    """The key's sequence number.
+
+    Two replicas that both create the next key pick the same number, so only one is stored.
+    """
     master_id: str
     wrapped: str
     created_at: datetime
@@ -37,17 +45,26 @@ class DataKey(Record):
 
 
 class Envelope:
+    """Encrypts and decrypts secrets, and rotates the keys that protect them."""
+
     def __init__(self, keyspace: Keyspace, vault: Vault, clock: Clock) -> None:
         self._data_keys = keyspace.table(DataKey)
         self._masters = Keyring(vault, "ess/master-keys", _new_key, clock)
         self._clock = clock
 
     async def seal(self, address: str, plain: bytes) -> tuple[int, str]:
-        """The number of the data key, and a text that opens only at that address."""
+        """Encrypt a secret with the newest data key, and return that key's number and the ciphertext.
+
+        The ciphertext can be decrypted only with the same `address`.
+        """
         newest = (await self._all())[-1]
         return newest.number, _encrypt(self._unwrap(newest, await self._masters.existing()), address, plain)
 
     async def open(self, address: str, number: int, sealed: str) -> bytes:
+        """Decrypt a secret.
+
+        Raise Misconfigured if it was altered or moved to another address, or if its key is missing.
+        """
         data_key = await self._data_keys.get(NAMESPACE, number)
         plain = _decrypt(self._unwrap(data_key, await self._masters.existing()), address, sealed) if data_key else None
         if plain is None:
@@ -55,20 +72,27 @@ class Envelope:
         return plain
 
     async def check(self) -> None:
-        """Raise unless the vault's master keys open every data key."""
+        """Raise Misconfigured unless the vault's master keys can unwrap every stored data key."""
         await self.check_keys(await self._all())
 
     async def check_keys(self, data_keys: list[DataKey]) -> None:
-        """As `check`, for data keys that the caller has read. It does not touch the store."""
+        """Raise Misconfigured unless the vault's master keys can unwrap these data keys.
+
+        The store is not accessed.
+        """
         masters = await self._masters.existing()
         for data_key in data_keys:
             self._unwrap(data_key, masters)
 
     async def rotate(self, if_older_than: timedelta | None = None) -> Key:
-        """Safe to repeat, and to run beside readers and writers. Repeating it finishes one that a crash cut short."""
-        await self.check()  # Nothing is written to a vault that is not this store's.
+        """Add a master key and a data key, rewrap the other data keys, and return the newest master key.
+
+        With `if_older_than`, a master key is added only if the newest is that old. Rotation is safe to repeat and to
+        run alongside reads and writes, and a repeat finishes a rotation that a crash interrupted.
+        """
+        await self.check()  # Never write to a vault that belongs to another store.
         await self._masters.rotate(if_older_than=if_older_than, lead=timedelta(0), keep_replaced=None)
-        # The rows first: a master key that any of them names is then sure to be in the list.
+        # Read the data keys before the master keys, so that every master key that they name is in the list.
         data_keys = await self._all()
         masters = await self._masters.existing()
         if data_keys[-1].master_id != masters[-1].id:
@@ -79,8 +103,9 @@ class Envelope:
         return masters[-1]
 
     async def _all(self) -> list[DataKey]:
+        """Return all data keys, oldest first, creating the first one if the store has none."""
         while not (data_keys := await self._data_keys.list(NAMESPACE)):
-            # Only a store with no data key may cause a master key to be made.
+            # The first master key may be created only while the store has no data key.
             await self._add(1, (await self._masters.keys())[-1])
         return data_keys
 
@@ -106,18 +131,20 @@ def _new_key() -> Jwk:
 
 
 def _wrapped(data_key: DataKey, jwk: Jwk, master: Key) -> DataKey:
+    """Return the data key's record with `jwk` encrypted by the master key."""
     return data_key.changed(
         master_id=master.id, wrapped=_encrypt(master.jwk, data_key.address, json.dumps(jwk).encode())
     )
 
 
 def _encrypt(key: Jwk, address: str, plain: bytes) -> str:
-    # The address is encrypted with the text, so a row copied to another place does not open there.
+    # The address is encrypted with the secret, so that a row copied to another address fails to decrypt.
     header = {"alg": "dir", "enc": "A256GCM", "kid": key["kid"]}
     return jwe.encrypt_compact(header, address.encode() + b"\n" + plain, OctKey.import_key(key))
 
 
 def _decrypt(key: Jwk, address: str, sealed: str) -> bytes | None:
+    """Return the plaintext, or None if the key is wrong or the ciphertext was altered or made for another address."""
     try:
         text = jwe.decrypt_compact(sealed, OctKey.import_key(key), ["dir", "A256GCM"]).plaintext or b""
     except (JoseError, ValueError):

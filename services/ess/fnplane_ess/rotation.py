@@ -1,4 +1,4 @@
-"""The route by which an operator rotates keys ahead of their time."""
+"""The route through which an admin rotates the encryption keys ahead of schedule."""
 
 from typing import Annotated
 
@@ -13,9 +13,13 @@ routes = router("/v1/sys")
 
 class Rotated(BaseModel):
     master_key_id: str
+    """The id of the new master key."""
 
 
 @routes.post("/keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
 async def rotate_keys(envelope: Annotated[Envelope, provided(Envelope)]) -> Rotated:
-    """Add a master key and a data key, and wrap every data key with the new master key."""
+    """Rotate the encryption keys.
+
+    This adds a master key and a data key, and rewraps every data key with the new master key.
+    """
     return Rotated(master_key_id=(await envelope.rotate()).id)

@@ -1,1 +1,1 @@
-"""The operator: it runs the agent that a cluster's `NVCFBackend` describes."""
+"""The Kubernetes operator, which installs and runs the agent that a cluster's `NVCFBackend` describes."""

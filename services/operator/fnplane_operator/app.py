@@ -1,3 +1,5 @@
+"""The start-up of the operator."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -11,6 +13,7 @@ from fnplane_operator.controller import Controller
 
 @asynccontextmanager
 async def start(settings: ServiceSettings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Connect to Kubernetes, start the controller, and yield the app that serves its health and metrics."""
     async with connect("fnplane-operator") as kubernetes, Service("operator", settings, wiring) as service:
         controller = Controller(kubernetes, wiring.http, utc_now)
         service.needs(controller.check)

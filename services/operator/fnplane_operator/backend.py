@@ -1,4 +1,7 @@
-"""The `NVCFBackend` resource. Its kind and the fields that NVCF has are as NVCF names them."""
+"""The `NVCFBackend` custom resource, which configures a cluster's agent.
+
+The kind, and every field that NVCF also has, use NVCF's names.
+"""
 
 import re
 from datetime import timedelta
@@ -32,23 +35,30 @@ class NVCFBackend(Object):
     api_version = "nvcf.nvidia.io/v1"
 
     spec: dict[str, Any] = Field(default_factory=dict)
-    """As it was written. The API server takes anything, so that the status can say what is wrong with it."""
+    """The specification, unvalidated.
+
+    The API server accepts anything, so that the operator can report errors in the status.
+    """
     status: dict[str, Any] = Field(default_factory=dict)
 
     @property
     def applied(self) -> dict[str, Any]:
-        """The last specification that was not refused. The status repeats it."""
+        """The last specification that the operator accepted, which it copies into the status."""
         names = {field.alias for field in Spec.model_fields.values()}
         return {name: value for name, value in self.status.items() if name in names}
 
 
 def _go_duration(given: Any) -> Any:
+    """Convert a Go duration such as `1h30m` to ISO 8601. Return any other value unchanged."""
     parts = re.fullmatch(r"(?=.)(\d+h)?(\d+m)?(\d+s)?", str(given))
     return f"PT{given}" if parts else given
 
 
 def _gates(given: list[str]) -> list[str]:
-    """Switching off what does not exist here does what it says."""
+    """Reject unknown feature gates, and turning off GPU discovery.
+
+    An unknown gate may be turned off, with a leading `-`, because a feature that fnplane lacks is off already.
+    """
     for gate in given:
         if gate == f"-{_DISCOVERY}":
             raise ValueError(f"{_DISCOVERY} cannot be switched off")
@@ -74,16 +84,22 @@ Period = Annotated[
 
 class ImageConfig(Option):
     repository: Text
+    """The image repository of the agent and its workers."""
     tag: Text | None = None
-    """By default the specification's `version`."""
+    """The image tag. By default, the specification's `version`."""
 
 
 class AccountConfig(Option):
     nca_id: str = Field("", alias="ncaID")
+    """The id of the account that owns the cluster."""
 
 
 class ClusterConfig(Option):
-    """Only the id and the attributes act. The rest repeats the registration, for people and for metrics' labels."""
+    """The cluster's identity.
+
+    Only the id and the attributes affect behaviour. The other fields repeat the registration, for readers and for
+    metric labels.
+    """
 
     cluster_id: UUID = Field(alias="clusterID")
     cluster_name: str = ""
@@ -95,40 +111,61 @@ class ClusterConfig(Option):
 
 class IcmsConfig(Option):
     icms_service_url: Url = Field(alias="icmsServiceURL")
+    """The URL of the control plane."""
     ess_service_url: Url | None = Field(None, alias="essServiceURL")
+    """The URL of `ess`, if it has its own address."""
     tasks_service_url: Url | None = Field(None, alias="tasksServiceURL")
+    """The URL of `tasks`, if it has its own address."""
 
 
 class MiniService(Option):
     reval_service_url: Url | None = Field(None, alias="helmReValServiceURL")
+    """The URL of `reval`, which renders charts, if it has its own address."""
 
 
 class AgentOptions(Option):
+    """The agent's options that the Helm chart also exposes as values."""
+
     worker_degradation_period: Period = timedelta(minutes=30)
+    """How long an instance that was healthy may fail its health check."""
     allowed_hosts: AllowedHosts = ()
+    """The private hosts and networks that tenants' images and telemetry may use."""
     debug_routes: bool = False
+    """Whether the agent serves its `/debug` routes."""
     resources: Resources = Resources(requests=Amounts(cpu="100m", memory="192Mi"))
+    """The resource requests and limits of the agent's pod."""
     node_selector: dict[str, str] = Field(default_factory=dict)
+    """The node selector of the agent's pod."""
     tolerations: list[Toleration] = Field(default_factory=list)
+    """The tolerations of the agent's pod."""
     volumes: Volumes = Field(default_factory=list)
+    """The volumes that deployments may mount."""
     workload: PodOptions = PodOptions()
+    """The options for the pods that run functions and tasks."""
 
 
 class AgentConfig(AgentOptions):
     nats_url: BusUrl | None = Field(None, alias="natsURL")
+    """The URL of the message bus. By default, the one that the control plane advertises."""
     ca_bundle: TrustBundle | None = None
+    """The certificate authorities that the agent and its workers trust, in PEM."""
     allow_plaintext: bool = False
+    """Whether `http://` and `nats://` addresses are allowed."""
     image_pull_secrets: list[Text] = Field(default_factory=list)
+    """The names of the Secrets for pulling the image of the agent and its workers."""
 
 
 class FeatureGate(Option):
     values: Gates = Field(default_factory=list)
+    """The feature gates to turn on or, with a leading `-`, off."""
 
     def is_on(self, gate: str, *, by_default: bool = False) -> bool:
         return f"-{gate}" not in self.values and (by_default or gate in self.values)
 
 
 class Spec(Option):
+    """The validated specification of an `NVCFBackend`."""
+
     version: Text
     nvca_image_config: ImageConfig
     cluster_source: Literal["self-hosted", "self-managed"] = "self-hosted"
@@ -141,6 +178,7 @@ class Spec(Option):
 
     @model_validator(mode="after")
     def _is_private(self) -> Self:
+        """Reject a URL that would carry credentials over the network unencrypted, unless plaintext is allowed."""
         config = self.agent_config
         urls = [*self.icms_config.model_dump().values(), self.mini_service.reval_service_url, config.nats_url]
         if not config.allow_plaintext and (exposed := next(filter(is_exposed, filter(None, urls)), None)):
@@ -158,13 +196,14 @@ class Spec(Option):
 
     @property
     def pods(self) -> PodOptions:
+        """The options for workload pods, with the feature gates applied."""
         switched = {option: True for gate, option in _SWITCHES.items() if self.feature_gate.is_on(gate)}
         options = self.agent_config.workload.changed(**switched)
         return options if self.feature_gate.is_on(_SHARES, by_default=True) else options.changed(enforce_shares=False)
 
 
 def effective(written: dict[str, Any]) -> Spec:
-    """With `overrides` laid over the rest. Raises `Invalid`, naming the field."""
+    """Merge a specification's `overrides` into it and validate the result. Raise `Invalid`, naming the bad field."""
     base = dict(written)
     overrides = base.pop("overrides", None) or {}
     try:
@@ -176,7 +215,7 @@ def effective(written: dict[str, Any]) -> Spec:
 
 
 def _laid_over(base: Any, overrides: Any) -> Any:
-    """Objects are merged, and anything else is replaced."""
+    """Return `base` with `overrides` applied. Objects are merged recursively, and any other value is replaced."""
     if not (isinstance(base, dict) and isinstance(overrides, dict)):
         return overrides
     return base | {name: _laid_over(base.get(name), value) for name, value in overrides.items()}

@@ -1,4 +1,4 @@
-"""The loop that makes the agent match the `NVCFBackend`, says how it is doing, and removes it in the end."""
+"""The controller that makes the agent match the `NVCFBackend`, reports its health, and uninstalls it on deletion."""
 
 import logging
 from contextlib import suppress
@@ -54,6 +54,7 @@ class Controller:
             await self._backends.run(lambda backend: self._loop.wake(backend.metadata.name))
 
     async def check(self) -> None:
+        """Raise Unavailable while the watch on `NVCFBackend` objects is failing."""
         if self._backends.trouble:
             raise Unavailable(self._backends.trouble)
 
@@ -61,6 +62,12 @@ class Controller:
         return list(self._backends.items)
 
     async def _reconcile(self, name: str) -> float | None:
+        """Install, update or uninstall the agent.
+
+        Return the seconds until the next pass, or None once it is healthy.
+
+        A cluster has one agent, so only the `NVCFBackend` that holds the finalizer is acted on.
+        """
         backend = await self._kubernetes.get(NVCFBackend, name, OPERATOR_NAMESPACE)
         if backend is None:
             return None
@@ -78,7 +85,11 @@ class Controller:
         return None if health.status == _HEALTHY and not meta.deletion_timestamp else _UNSETTLED_SECONDS
 
     async def _install(self, backend: NVCFBackend) -> AgentHealth:
-        """A specification that is refused changes nothing: the agent goes on as it was, and can still drain."""
+        """Apply the agent's manifests, update the status, and return the agent's health.
+
+        An invalid specification changes nothing and is reported in the status. During deletion the last accepted
+        specification is applied in drain mode, so the agent can drain even if the current one is invalid.
+        """
         spec, refusal = None, None
         try:
             spec = effective((backend.metadata.deletion_timestamp and backend.applied) or backend.spec)
@@ -93,7 +104,12 @@ class Controller:
         return health
 
     async def _uninstall(self, backend: NVCFBackend) -> AgentHealth:
-        """The agent is told to drain, so that the plane moves its instances. What is left in the end is deleted."""
+        """Take the next step of uninstalling the agent, and return the agent's health.
+
+        The agent first drains, so that the control plane moves its instances elsewhere. Once it has drained, is
+        unhealthy or has run out of time, the remaining workloads and the agent are deleted, and the finalizer is
+        removed.
+        """
         assert backend.metadata.deletion_timestamp
         kubernetes, in_workloads = self._kubernetes, {"namespace": WORKLOAD_NAMESPACE}
         pods, _ = await kubernetes.find(Pod, labels={INSTANCE_LABEL: exists()}, **in_workloads)
@@ -104,22 +120,22 @@ class Controller:
         health = await self._ask_agent()
         waited = age(backend.metadata.deletion_timestamp, self._clock())
         is_late = waited > _DRAIN
-        is_overdue = waited > _DRAIN + _TIME_TO_DIE  # Its node is gone.
+        is_overdue = waited > _DRAIN + _TIME_TO_DIE  # A pod that is still there by then is on a lost node.
         if not is_late and (pods or health.instances) and health.status != "unhealthy":
             return await self._install(backend)
-        if not workers:  # Until they have drained, their charts must answer.
+        if not workers:  # A chart must keep serving until its workers have drained.
             for chart in charts:
                 await kubernetes.delete(Namespace, chart.metadata.name, None)
                 pods += (await kubernetes.find(Pod, namespace=chart.metadata.name))[0]
         for pod in pods:
             meta = pod.metadata
             await kubernetes.delete(Pod, meta.name, meta.namespace, grace=0 if is_overdue else 2 if is_late else None)
-        if pods or (charts and not is_overdue):  # They keep their network policies to the end.
+        if pods or (charts and not is_overdue):  # Keep the network policies until the last workload is gone.
             return health
         for kind in (Deployment, Service, ConfigMap):
             await kubernetes.delete(kind, AGENT, AGENT_NAMESPACE)
         if (await kubernetes.find(Pod, namespace=AGENT_NAMESPACE, labels=AGENT_LABELS))[0] and not is_late:
-            return health  # While the agent runs, it would put back what follows.
+            return health  # A running agent would recreate the objects that are deleted below.
         for made in (NetworkPolicy, ConfigMap):
             for each in (await kubernetes.find(made, labels=MANAGED, **in_workloads))[0]:
                 await kubernetes.delete(made, each.metadata.name, WORKLOAD_NAMESPACE)
@@ -128,6 +144,9 @@ class Controller:
         return health
 
     async def _ask_agent(self) -> AgentHealth:
+        """Return the health that the agent reports or, if it cannot be reached, an unknown status with the likely
+        cause.
+        """
         deployment = await self._kubernetes.get(Deployment, AGENT, AGENT_NAMESPACE)
         service = await self._kubernetes.get(Service, AGENT, AGENT_NAMESPACE)
         if not (deployment and service):
@@ -135,7 +154,7 @@ class Controller:
         if deployment.is_rolled_out:
             with suppress(httpx.HTTPError, ValidationError):
                 url = httpx.URL(scheme="http", host=service.spec.cluster_ip, port=AGENT_PORT, path="/healthz")
-                # A kept connection would stay with the pod of an earlier rollout.
+                # Do not reuse the connection, which would stay attached to the pod of an earlier rollout.
                 answer = await self._http.get(url, headers={"connection": "close"})
                 return AgentHealth.model_validate_json(answer.raise_for_status().content)
         pods, _ = await self._kubernetes.find(Pod, namespace=AGENT_NAMESPACE, labels=AGENT_LABELS)
@@ -146,6 +165,7 @@ class Controller:
     async def _say(
         self, backend: NVCFBackend, health: AgentHealth, refusal: str | None = None, applied: Spec | None = None
     ) -> None:
+        """Update the status, if it has changed, with the agent's health and the accepted or rejected specification."""
         before = {name: value for name, value in backend.status.items() if name != "lastUpdatedAgentStatus"}
         status = (plain(applied) if applied else before) | {
             "observedGeneration": backend.metadata.generation,

@@ -1,4 +1,4 @@
-"""The Jobs of the Helm chart: `check FILE` before an install or an upgrade, and `drain` before an uninstall."""
+"""The Helm chart's hook Jobs. Usage: `check FILE` before an install or upgrade, or `drain` before an uninstall."""
 
 import asyncio
 import json
@@ -12,7 +12,10 @@ from fnplane_operator.backend import NVCFBackend, effective
 
 
 def check(file: Path) -> None:
-    """That it runs at all proves the image, before a running agent is stopped for it."""
+    """Exit with an error if the file holds an invalid `NVCFBackend` specification.
+
+    Running this hook also proves that the new image works, before the running agent is stopped to use it.
+    """
     try:
         effective(json.loads(file.read_bytes()))
     except Invalid as error:
@@ -20,7 +23,10 @@ def check(file: Path) -> None:
 
 
 async def drain() -> None:
-    """Helm would remove the operator along with the `NVCFBackend`, which nothing could then let go."""
+    """Delete every `NVCFBackend`, and wait until the operator has finalized them.
+
+    Otherwise Helm would delete the operator at the same time, and nothing would be left to remove the finalizer.
+    """
     async with connect("fnplane-operator") as kubernetes:
         while backends := (await kubernetes.find(NVCFBackend, namespace=OPERATOR_NAMESPACE))[0]:
             for backend in backends:

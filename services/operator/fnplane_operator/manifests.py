@@ -1,4 +1,4 @@
-"""The objects that run the agent."""
+"""Builds the Kubernetes objects that run the agent."""
 
 import json
 
@@ -12,15 +12,17 @@ from fnplane_core.kubernetes.names import AGENT, AGENT_LABELS, AGENT_NAMESPACE, 
 from fnplane_operator.backend import FORCED_ROLLOUT, Spec
 
 _PRIVATE = "/var/run/fnplane"
-_NODE_LOST_SECONDS = 10  # It must be running elsewhere before the plane takes the whole cluster for lost.
+_NODE_LOST_SECONDS = 10  # Short, so that the agent is rescheduled before the control plane declares the cluster lost.
 _METADATA = {"name": AGENT, "namespace": AGENT_NAMESPACE, "labels": MANAGED | AGENT_LABELS}
 
 
 def agent_objects(spec: Spec, maintenance: Maintenance, forced_at: str) -> list[Manifest]:
-    bundle = spec.agent_config.ca_bundle or ""  # The kubelet updates the file, and the agent rereads it.
+    """Return the agent's ConfigMap, Service and Deployment. A new `forced_at` value restarts the agent."""
+    # A new bundle needs no restart: the kubelet updates the file, and the agent rereads it.
+    bundle = spec.agent_config.ca_bundle or ""
     deployment = {
         "replicas": 1,
-        "strategy": {"type": "Recreate"},  # Calls do not pass through the agent, so a gap costs only time.
+        "strategy": {"type": "Recreate"},  # Calls bypass the agent, so downtime only delays scaling.
         "selector": {"matchLabels": AGENT_LABELS},
         "template": {
             "metadata": {"labels": AGENT_LABELS, "annotations": {FORCED_ROLLOUT: forced_at}},
@@ -47,7 +49,7 @@ def _pod(spec: Spec, maintenance: Maintenance) -> Manifest:
             *variables(_settings(spec, maintenance)),
         ],
         "ports": [{"name": "http", "containerPort": AGENT_PORT}],
-        # Readiness is only that it answers, so that an agent in trouble can be asked what the trouble is.
+        # There is no readiness probe, so that an unhealthy agent stays reachable and can report its error.
         "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
         "livenessProbe": alive,
         "resources": plain(config.resources),
@@ -69,6 +71,7 @@ def _pod(spec: Spec, maintenance: Maintenance) -> Manifest:
 
 
 def _settings(spec: Spec, maintenance: Maintenance) -> dict[str, str]:
+    """Return the agent's settings as environment variables."""
     cluster, config = spec.cluster_config, spec.agent_config
     settings = {
         "server": spec.icms_config.icms_service_url,

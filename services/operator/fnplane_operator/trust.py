@@ -1,4 +1,4 @@
-"""What the authorities must be like, before an agent and its workers are given them to trust."""
+"""Validates a bundle of certificate authorities before the agent and its workers are told to trust it."""
 
 from typing import Annotated
 
@@ -13,6 +13,7 @@ _FEWEST_BITS = 2048
 
 
 def _sound(bundle: str) -> str:
+    """Reject a PEM bundle that holds a private key, a damaged block, a weak RSA key or only expired certificates."""
     if "PRIVATE KEY" in bundle:
         raise ValueError("holds a private key, which every worker could read. Give only certificates")
     try:
@@ -25,7 +26,8 @@ def _sound(bundle: str) -> str:
     for certificate, key in zip(certificates, keys, strict=True):
         if isinstance(key, rsa.RSAPublicKey) and key.key_size < _FEWEST_BITS:
             raise ValueError(f"{certificate.subject.rfc4514_string()} has a key of only {key.key_size} bits")
-    if all(each.not_valid_after_utc < utc_now() for each in certificates):  # An old one may stay beside its successor.
+    # An expired certificate may stay beside its replacement.
+    if all(each.not_valid_after_utc < utc_now() for each in certificates):
         raise ValueError("has only certificates that have expired")
     return bundle
 

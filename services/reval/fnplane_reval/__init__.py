@@ -1,1 +1,1 @@
-"""Validates and renders Helm charts. It stores nothing."""
+"""The `reval` service: it validates and renders Helm charts, and stores nothing."""

@@ -1,3 +1,5 @@
+"""The settings and start-up of the `reval` service."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -16,6 +18,7 @@ class Settings(ServiceSettings, ChartSettings):
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the service, and yield its app."""
     async with Service("reval", settings, wiring) as service:
         parts = [Reviews(settings, service.metrics), service.authenticator(api_keys=False), service.notary(AUDIENCE)]
         yield service.app([routes], parts)

@@ -1,4 +1,7 @@
-"""Checking a chart's archive. It is packed again, so that `helm` reads only what was read here. None is extracted."""
+"""Checks a chart's archive and repacks it, so that `helm` reads only the files that passed the checks.
+
+Nothing is extracted to disk.
+"""
 
 import gzip
 import io
@@ -21,13 +24,19 @@ _KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019
 
 
 def repack(archive: bytes, target: Path, limit: int) -> None:
-    """`limit` is for all that it unpacks to, with the archives of its subcharts."""
+    """Write a checked copy of a chart's archive to `target`, or raise InvalidChart.
+
+    `limit` is the maximum unpacked size in bytes, including the archives of subcharts.
+    """
     with target.open("wb") as file:
         _Packer(limit).copy(archive, file, "the archive", 0)
 
 
 class _Headers(io.BytesIO):
-    """What `tarfile` reads of an archive. It would parse a header of any size, into many times as much memory."""
+    """An in-memory tar file that limits how many bytes `tarfile` may read for each header.
+
+    `tarfile` would otherwise parse a header of any size, using many times that size in memory.
+    """
 
     allowance = _HEADER_BYTES
 
@@ -39,6 +48,7 @@ class _Headers(io.BytesIO):
 
 
 def _entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+    """Yield each member of an uncompressed tar file with its content."""
     headers = _Headers(tar)
     with tarfile.open(fileobj=headers, mode="r:") as source:
         for member in source:
@@ -49,6 +59,8 @@ def _entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
 
 
 class _Packer:
+    """Copies a chart and its subcharts, enforcing one limit on their total size and number of files."""
+
     def __init__(self, limit: int) -> None:
         self._limit = self._left = limit
         self._entries = 0
@@ -60,7 +72,7 @@ class _Packer:
             with tarfile.open(fileobj=target, mode="w:gz", compresslevel=1) as packed:
                 for member, content in _entries(self._inflated(archive)):
                     path = self._admit(member)
-                    # macOS adds a ._ file beside each, which Helm would take for a template.
+                    # Skip the ._ files that macOS adds, which Helm would treat as templates.
                     if member.isfile() and not path.name.startswith("._"):
                         self._add(packed, path, content, depth)
         except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError, RecursionError):
@@ -79,6 +91,10 @@ class _Packer:
         return inflated.getvalue()
 
     def _admit(self, member: tarfile.TarInfo) -> PurePosixPath:
+        """Return an entry's path.
+
+        Raise InvalidChart for one entry too many, a path outside the chart or a special file.
+        """
         self._entries += 1
         if self._entries > _MOST_ENTRIES:
             raise BadChart(f"helmChart: it has over {_MOST_ENTRIES} files. Leave some out with .helmignore.")
@@ -96,13 +112,14 @@ class _Packer:
             self.copy(content, subchart, what, depth + 1)
             content = subchart.getvalue()
         elif path.name == "values.schema.json" and _refers_outside(content, what):
-            return  # Helm would fetch what it refers to, from any address or from this machine's files.
+            return  # Drop the schema, as Helm would fetch its references from any URL or local file.
         entry = tarfile.TarInfo(str(path))
         entry.size = len(content)
         packed.addfile(entry, io.BytesIO(content))
 
 
 def _refers_outside(schema: bytes, what: str) -> bool:
+    """Return whether a values schema may refer to another document. A schema too large to check is assumed to."""
     outside = False
 
     def look(pairs: list[tuple[str, Any]]) -> None:

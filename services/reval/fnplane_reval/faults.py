@@ -1,8 +1,11 @@
-"""What is wrong with a chart."""
+"""The exceptions that say why a chart cannot be fetched or is invalid."""
 
 
 class BadChart(Exception):
-    """Faults that end a review. They are its verdict, and not an error of the request."""
+    """Raised for errors in a chart that stop its validation.
+
+    They are returned as the validation's result, and do not fail the HTTP request.
+    """
 
     def __init__(self, *faults: str) -> None:
         super().__init__(" ".join(faults))

@@ -1,4 +1,4 @@
-"""Running `helm` on local files, with nothing of this process's environment, under caps on memory, time and output."""
+"""Runs `helm` on local files, without this process's environment and with limits on memory, CPU time and output."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ _COMPLAINT_BYTES = 64 * 1024
 
 
 def find_helm() -> str:
+    """Return the path of the `helm` program, or raise Unavailable."""
     if program := shutil.which("helm"):
         return str(Path(program).absolute())
     raise Unavailable("Charts need the program helm, which is not on the PATH of the reval service.", retry_after=60)
@@ -34,11 +35,14 @@ class Helm:
     settings: ChartSettings
 
     async def template(self, chart: str, values: Any, *options: str, limit: int) -> str:
-        """`chart` is a path within `scratch`. The caller sets the deadline."""
+        """Run `helm template` and return its output, which may be at most `limit` bytes.
+
+        `chart` is a path within the scratch directory. The caller must apply a timeout.
+        """
         (self.scratch / "values.json").write_bytes(_as_yaml(values))
         memory, seconds = self.settings.max_chart_memory_bytes, self.settings.max_chart_render_seconds
         process = await asyncio.create_subprocess_exec(
-            # The cap on processor time ends a helm that outlives this process.
+            # The CPU time limit ends a helm process that outlives this service.
             *("/bin/sh", "-c", _CAPPED, "sh", str(memory // 1024), str(2 * seconds + 5), self.program),
             *("template", RELEASE, f"./{chart}", "--values=values.json", *options),
             cwd=self.scratch,
@@ -67,6 +71,7 @@ class Helm:
         return output.decode(errors="replace")
 
     def _failure(self, complaint: str, status: int) -> Exception:
+        """Return the exception for a failed run: InvalidChart if the chart is at fault, and Unavailable otherwise."""
         _, is_reported, report = complaint.partition("Error: ")
         if not is_reported and _OUT_OF_MEMORY.search(complaint):
             return BadChart(
@@ -88,7 +93,10 @@ def too_much_output(settings: ChartSettings) -> BadChart:
 
 
 async def _last_words(stream: asyncio.StreamReader) -> str:
-    """Warnings come before the error, and there may be any number of them."""
+    """Read helm's standard error to its end, and return a bounded part that includes the error message.
+
+    Any number of warnings can precede the error, so the oldest of them are dropped.
+    """
     kept = b""
     while chunk := await stream.read(_COMPLAINT_BYTES):
         has_begun = b"Error: " in kept or b"fatal error" in kept
@@ -97,5 +105,9 @@ async def _last_words(stream: asyncio.StreamReader) -> str:
 
 
 def _as_yaml(values: Any) -> bytes:
-    """JSON quotes every string, so none changes its type. YAML has no surrogate pairs, and alters a few characters."""
+    """Serialise chart values as JSON that is also valid YAML with the same meaning.
+
+    JSON quotes every string, so YAML cannot read one as another type. Non-ASCII characters are written as they are,
+    because YAML has no surrogate pairs, except for the few that YAML would alter, which are escaped.
+    """
     return _NOT_IN_YAML.sub(lambda it: f"\\u{ord(it[0]):04x}", json.dumps(values, ensure_ascii=False)).encode()

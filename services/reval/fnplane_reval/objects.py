@@ -1,4 +1,4 @@
-"""A rendered object, decoded as far as the rules need."""
+"""Decodes a rendered Kubernetes object as far as the validation rules need."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -18,17 +18,20 @@ _POD_TEMPLATES = {
     "apps/v1.Deployment": _TEMPLATE,
     "apps/v1.ReplicaSet": _TEMPLATE,
     "apps/v1.StatefulSet": _TEMPLATE,
-    "apps/v1.DaemonSet": _TEMPLATE,  # Only a policy's extra types let one in.
+    "apps/v1.DaemonSet": _TEMPLATE,  # Allowed only if a policy lists it as an extra type.
     "batch/v1.Job": _TEMPLATE,
     "batch/v1.CronJob": ("spec", "jobTemplate", *_TEMPLATE),
 }
 _STATEFUL_LABELS = {"apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"}
-"""Kubernetes adds these to the pods of a StatefulSet."""
+"""The labels that Kubernetes adds to the pods of a StatefulSet."""
 
 
 @dataclass(frozen=True)
 class Decoded:
-    """`raw` may be rewritten. The rest stays as the chart wrote it."""
+    """A rendered Kubernetes object, with typed views of its header and of its pod template or Service spec.
+
+    Rewrites change only `raw`. The typed views keep what the chart rendered.
+    """
 
     raw: Object
     head: Head
@@ -47,18 +50,22 @@ class Decoded:
 
     @property
     def title(self) -> str:
+        """The object's kind and name, for error messages."""
         return _title(self.raw)
 
     @property
     def pod_field(self) -> str:
+        """The dotted path of the object's pod spec, for error messages."""
         return ".".join((*_POD_TEMPLATES[self.type], "spec"))
 
     @property
     def raw_pod(self) -> Object:
+        """The pod template within `raw`, for rewrites to change in place."""
         found: Object = _at(self.raw, _POD_TEMPLATES[self.type])
         return found
 
     def is_selected_by(self, selector: Labels) -> bool:
+        """Return whether a Service's selector matches this object's pods."""
         if not (self.pod and selector):
             return False
         labels = self.pod.metadata.labels if self.pod.metadata else {}
@@ -67,11 +74,12 @@ class Decoded:
 
 
 def stateful_part(selector: Labels) -> Labels:
+    """Return the entries of a selector that match the labels which Kubernetes adds to a StatefulSet's pods."""
     return {key: value for key, value in selector.items() if key in _STATEFUL_LABELS}
 
 
 def images_in(value: Any) -> Iterator[str]:
-    """Those of pods within custom resources too."""
+    """Yield the image of every container at any depth of an object, so that pods in custom resources are included."""
     if isinstance(value, dict):
         for field in ("containers", "initContainers"):
             containers = value[field] if isinstance(value.get(field), list) else []
@@ -91,6 +99,7 @@ def _at(value: Any, path: tuple[str, ...]) -> Any:
 
 
 def _decode(shape: type[S], raw: Object, path: tuple[str, ...]) -> S:
+    """Parse the part of an object at `path`. Raise InvalidChart with the first bad field and how to fix it."""
     try:
         return shape.model_validate(_at(raw, path))
     except ValidationError as error:

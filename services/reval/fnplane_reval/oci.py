@@ -1,4 +1,4 @@
-"""The reading side of the OCI distribution protocol, for charts and for images."""
+"""A read-only client of the OCI distribution protocol, which pulls charts and checks that images exist."""
 
 import hashlib
 import re
@@ -36,10 +36,12 @@ _DOCUMENT_BYTES = 2**20
 
 @dataclass(frozen=True)
 class Reference:
+    """The address of a chart or an image in an OCI registry."""
+
     host: str
     repository: str
     version: str | None
-    """A digest or a tag."""
+    """A digest or a tag, or None if the reference has neither."""
 
     @classmethod
     def parse(cls, text: str) -> Self:
@@ -51,6 +53,7 @@ class Reference:
 
     @classmethod
     def of_image(cls, image: str) -> Self:
+        """Parse a container image's name, applying Docker's default registry and `library` namespace."""
         host, (first, slash, rest) = registry_of(image), image.partition("/")
         path = rest if slash and canonical_registry(first) == host else image
         return cls.parse(f"{host}/library/{path}" if host == "docker.io" and "/" not in path else f"{host}/{path}")
@@ -75,7 +78,10 @@ class _Token(Shape):
 
 
 class Repository:
-    """`kind` is that of the registry credential which would open it."""
+    """One repository in an OCI registry, accessed with each of the given Authorization values in turn.
+
+    `credential_kind` is the kind of registry credential that error messages tell the user to check.
+    """
 
     def __init__(self, web: Web, reference: Reference, logins: list[str | None], kind: str) -> None:
         self._web = web
@@ -86,12 +92,15 @@ class Repository:
         self._base = f"{web.origin_of(host)}/v2/{reference.repository}"
 
     async def manifest(self, version: str) -> bytes:
-        # A tag cannot hold a plus, so Helm writes an underscore.
+        # A tag cannot contain a plus sign, so Helm replaces it with an underscore.
         manifest = await self._get(f"manifests/{version.replace('+', '_')}", _DOCUMENT_BYTES)
         return _verified(manifest, version) if version.startswith("sha256:") else manifest
 
     async def chart(self, limit: int) -> bytes:
-        """If it is past `limit`, only enough of it to show that."""
+        """Download the chart's archive and verify its digest.
+
+        An archive larger than `limit` bytes is returned truncated but still over the limit, for the caller to reject.
+        """
         manifest = self._parse(_Manifest, await self.manifest(self._reference.version or await self._newest()))
         layer = next((it for it in manifest.layers if it.media_type in _CHART_LAYERS), None)
         if layer is None or not re.fullmatch("sha256:[0-9a-f]{64}", layer.digest):
@@ -100,6 +109,7 @@ class Repository:
         return archive if len(archive) > limit else _verified(archive, layer.digest)
 
     async def _newest(self) -> str:
+        """Return the tag with the highest semantic version. A release ranks above its pre-releases."""
         tags = self._parse(_Tags, await self._get("tags/list", _DOCUMENT_BYTES)).tags
         if not (versions := [match for tag in tags if (match := _VERSION.fullmatch(tag))]):
             raise Unfetched("It has no tag that is a version. Name its tag, as in :1.0.0.")
@@ -118,6 +128,7 @@ class Repository:
         raise refusal(self._reference.host, answer.status, self._kind)
 
     async def _token(self, challenged: Answer, login: str | None) -> str | None:
+        """Return a bearer token from the service that a 401 response names, or an empty value if none is granted."""
         scheme, _, rest = challenged.headers.get("www-authenticate", "").partition(" ")
         if scheme.lower() != "bearer":
             return None

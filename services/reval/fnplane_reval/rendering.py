@@ -1,7 +1,7 @@
-"""From a chart's archive to its objects.
+"""Renders a chart's archive into Kubernetes objects.
 
-YAML parsers disagree about `1e5`, `y` and `1:30`. So `helm` also turns its own output into JSON, with the parser that
-Kubernetes uses, and those objects are both what is validated and what is deployed.
+YAML parsers disagree about values such as `1e5`, `y` and `1:30`. So `helm`, which uses the same parser as Kubernetes,
+is run a second time to convert its own output to JSON. Those JSON objects are both validated and deployed.
 """
 
 import asyncio
@@ -34,12 +34,14 @@ _PARSER = {
 
 
 def kubernetes_version(given: str) -> str:
+    """Return the Kubernetes version to render for, or the default if none is given. Raise InvalidChart if malformed."""
     if given and not _VERSION.fullmatch(given):
         raise BadChart("k8sVersion is not a version. Write it as in v1.34.0.")
     return given or _KUBERNETES
 
 
 async def render(program: str, archive: bytes, question: Question, settings: ChartSettings) -> list[Object]:
+    """Render a chart with the `helm` at `program`. Raise InvalidChart if that fails or exceeds a limit."""
     seconds, limit = settings.max_chart_render_seconds, settings.max_chart_rendered_bytes
     options = [
         *("--include-crds", "--no-hooks", f"--namespace={question.namespace or question.release_name or RELEASE}"),
@@ -66,6 +68,7 @@ async def render(program: str, archive: bytes, question: Question, settings: Cha
 
 
 async def _parse(helm: Helm, documents: list[str], limit: int) -> list[str]:
+    """Convert each YAML document to base64-encoded JSON, by rendering a small chart that calls Helm's `fromYaml`."""
     (helm.scratch / "parser/templates").mkdir(parents=True)
     for name, content in _PARSER.items():
         (helm.scratch / "parser" / name).write_text(content)
@@ -92,6 +95,10 @@ def _objects(documents: list[str], parsed: list[str]) -> list[Object]:
 
 
 def _flattened(found: Any, source: str) -> Iterator[Object]:
+    """Yield a document's object, or each item if it is a List.
+
+    A document without a kind or apiVersion yields nothing.
+    """
     if not (isinstance(found, dict) and found.get("apiVersion") and found.get("kind")):
         return
     if str(found["kind"]).endswith("List") and ("items" in found or found["kind"] == "List"):

@@ -1,4 +1,7 @@
-"""What the policy Default changes in a chart's objects. Where pods run, and as whom, is for the platform to say."""
+"""The changes that the `Default` validation policy makes to a chart's objects.
+
+The platform, and not the chart, decides which nodes and service account the pods use.
+"""
 
 import hashlib
 import secrets
@@ -12,6 +15,11 @@ _CONTROLLER_LABEL = "autogen-label-controller"
 
 
 def confine(workload: Decoded) -> None:
+    """Remove a pod template's node placement, service account and priority, and set safe defaults.
+
+    Unless the chart sets them, the service account token is not mounted, and a container with a security context may
+    not escalate its privileges.
+    """
     spec = workload.raw_pod["spec"]
     for field in _PLATFORM_FIELDS:
         spec.pop(field, None)
@@ -25,7 +33,10 @@ def confine(workload: Decoded) -> None:
 
 
 def sanitize(objects: list[Decoded], labels: frozenset[str], annotations: frozenset[str]) -> None:
-    """Drop all labels and annotations but these, and tie controllers and Services to their pods by new labels."""
+    """Remove owner references, and every label and annotation except the given ones.
+
+    Controllers and Services then select their pods by generated labels.
+    """
     for it in objects:
         for holder in (it.raw, it.raw_pod) if it.pod else (it.raw,):
             metadata = _map_at(holder, "metadata")
@@ -47,17 +58,18 @@ def sanitize(objects: list[Decoded], labels: frozenset[str], annotations: frozen
             selected = [each for each in objects if each.is_selected_by(selector)]
             for workload in selected:
                 workload.raw_pod["metadata"]["labels"] |= tie
-            if selected:  # Otherwise its pods may be those of a custom resource, which keep their labels.
+            if selected:  # Otherwise it may select a custom resource's pods, which keep their labels.
                 it.raw["spec"]["selector"] = tie | stateful_part(selector)
 
 
 def _must_escalate(context: Object) -> bool:
-    """Kubernetes refuses such a container if it may not."""
+    """Return whether Kubernetes would reject `allowPrivilegeEscalation: false` in this security context."""
     added = (context.get("capabilities") or {}).get("add") or ()
     return bool(context.get("privileged")) or "CAP_SYS_ADMIN" in added or "SYS_ADMIN" in added
 
 
 def _map_at(holder: Object, field: str) -> dict[str, Any]:
+    """Return the map in a field, first setting the field to an empty map if it is missing or null."""
     found: dict[str, Any] = holder.get(field) or {}
     holder[field] = found
     return found

@@ -1,3 +1,5 @@
+"""The routes that validate and render charts."""
+
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
@@ -17,7 +19,7 @@ routes = router("/v1")
 
 
 class RendererGuard(Guard):
-    """A token or, from an agent, the assertion of an instance that it has been assigned."""
+    """Admits a token that may render charts, or the assertion that an agent received for one of its instances."""
 
     async def admit(self, request: Request) -> Principal | ChartAssertion:
         bearer = bearer_of(request.headers.get("authorization"))
@@ -36,11 +38,16 @@ Renderer = Annotated[Principal | ChartAssertion, Depends(RendererGuard())]
 
 @routes.post("/validate", dependencies=[requires(Scope.VALIDATE_CHARTS)])
 async def validate_chart(body: Question, reviews: TheReviews) -> Verdict:
+    """Check a Helm chart against one or more validation policies. It is valid if it passes at least one.
+
+    An invalid chart also gets status 200, with `valid` set to false and a list of errors.
+    """
     return await reviews.validate(body)
 
 
 @routes.post("/render")
 async def render_chart(body: Question, caller: Renderer, reviews: TheReviews, response: Response) -> Verdict:
+    """Validate a Helm chart and, if it is valid, get the Kubernetes objects to deploy."""
     if isinstance(caller, ChartAssertion) and caller.helm_chart != body.helm_chart:
         raise Forbidden("The assertion is for another chart.")
     response.headers["cache-control"] = "no-store"

@@ -1,4 +1,7 @@
-"""Rules 7 to 19, as numbered in docs/reval.md. Each fault names the object, the field and the mend."""
+"""The chart validation rules 7 to 19, as numbered in docs/reval.md.
+
+Each error message names the object and the field, and says how to fix it.
+"""
 
 from collections.abc import Iterator
 from typing import Any
@@ -8,7 +11,7 @@ from fnplane_reval.objects import Decoded
 from fnplane_reval.shapes import Capabilities, Container, PodSpec, Security, SeLinux
 
 Fault = tuple[int | None, str]
-"""The optional rule that it breaks, or None if it is always refused, and the words."""
+"""The number of the optional rule that was broken, or None if the rule is always enforced, and the error message."""
 
 _TYPES = {
     *(f"core/v1.{it}" for it in ("Pod", "Service", "ConfigMap", "Secret", "PersistentVolumeClaim", "ServiceAccount")),
@@ -22,6 +25,7 @@ _SE_LINUX_TYPES = ("container_t", "container_init_t", "container_kvm_t", "contai
 
 
 def unsupported_types(objects: list[Decoded], policy: Policy) -> list[str]:
+    """Return one error that lists the objects whose types the policy does not allow, or an empty list."""
     allowed = _TYPES.union(map(str, policy.allowed_extra_kubernetes_types))
     found = sorted(f"{it.type[:256]} ({it.title})" for it in objects if it.type not in allowed)
     mend = "Remove these objects, or list their types in helmValidationPolicy.extraKubernetesTypes."
@@ -29,6 +33,7 @@ def unsupported_types(objects: list[Decoded], policy: Policy) -> list[str]:
 
 
 def object_faults(objects: list[Decoded], extra_rules: frozenset[int]) -> Iterator[str]:
+    """Yield an error for each pod or Service that breaks a mandatory rule or one of the enabled `extra_rules`."""
     for it in objects:
         for rule, words in _pod(it.pod.spec) if it.pod else ():
             if rule is None or rule in extra_rules:
@@ -40,7 +45,10 @@ def object_faults(objects: list[Decoded], extra_rules: frozenset[int]) -> Iterat
 
 
 def entry_faults(objects: list[Decoded], name: str, port: int, *, waived: bool) -> Iterator[str]:
-    """`waived` where a custom resource may make the Service, or its pods."""
+    """Yield errors unless the Service that receives a function's calls exists and leads to a declared container port.
+
+    With `waived`, a missing Service or pod is accepted, because a custom resource may create it.
+    """
     services = {it.head.metadata.name: it.service for it in objects if it.service}
     if (service := services.get(name)) is None:
         if not waived:
@@ -114,7 +122,10 @@ def _privileges(own: Security) -> Iterator[Fault]:
 
 
 def _identity(own: Security, pod: Security) -> Iterator[Fault]:
-    """A container has its pod's value where it has none."""
+    """Yield the violations of the user, seccomp, AppArmor and SELinux rules.
+
+    A container inherits from its pod each field that it does not set.
+    """
     seen = pod.changed(**{field: value for field, value in own if value is not None})
     if not seen.run_as_non_root:
         yield 13, "runAsNonRoot is not true. Set it to true, here or on the pod."

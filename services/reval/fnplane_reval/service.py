@@ -1,4 +1,4 @@
-"""Reviewing a chart: fetch it, render it, and judge its objects by each policy."""
+"""Validates a chart: fetches it, renders it, and checks its objects against each policy."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -27,14 +27,17 @@ _MOST_REGISTRIES = 32
 
 
 class Reviews:
+    """Validates and renders charts, with limits on how many are in progress and how long each may take."""
+
     def __init__(self, settings: ChartSettings, metrics: CollectorRegistry) -> None:
         self._settings = settings
-        self._outbound = Outbound(settings.allowed_hosts, ", on the plane")
+        self._outbound = Outbound(settings.allowed_hosts, ", on the control plane")
         self._slots = asyncio.Semaphore(settings.max_charts_at_once)
         self._under_way = 0
         self._invalid = Counter("nvcf_reval_invalid_chart", "Charts found invalid", ["method"], registry=metrics)
 
     async def validate(self, question: Question) -> Verdict:
+        """Check a chart against each requested policy, or the default one. It is valid if it passes any of them."""
         policies = question.validation_policies
         if not all(policy.id for policy in policies):
             raise Invalid("validationPolicies: each needs an id.")
@@ -46,6 +49,7 @@ class Reviews:
         return self._verdict("validate", objects, faults).changed(validation_policies=each or None)
 
     async def render(self, question: Question) -> Verdict:
+        """Check a chart against one policy and, if it is valid, return its objects with that policy's rewrites."""
         policy, settings = question.validation_policy or _DEFAULT, self._settings
         objects, faults = await self._review(question, [policy])
         verdict = self._verdict("render", objects, faults)
@@ -64,7 +68,10 @@ class Reviews:
         return Verdict(valid=valid, validation_errors=errors, registries=registries[:_MOST_REGISTRIES])
 
     async def _review(self, question: Question, policies: list[Policy]) -> tuple[list[Decoded], list[list[str]]]:
-        """The objects, and each policy's faults. No rewrite mends or breaks a rule, so these are as it wrote them."""
+        """Fetch and render a chart, and return its objects and each policy's errors.
+
+        The objects are checked as the chart rendered them, because no rewrite fixes or breaks a rule.
+        """
         helm = find_helm()
         async with self._admitted() as web:
             try:
@@ -90,6 +97,10 @@ class Reviews:
 
     @asynccontextmanager
     async def _admitted(self) -> AsyncIterator[Web]:
+        """Admit one request under the overall timeout, and yield its fetcher.
+
+        Raise Overloaded if too many are running.
+        """
         from fnplane_core.outbound_http import guarded_client
 
         if self._under_way >= _MOST_UNDER_WAY:
@@ -105,6 +116,7 @@ class Reviews:
 
 
 async def _image_faults(web: Web, objects: list[Decoded], question: Question) -> list[str]:
+    """Return an error for each container whose image cannot be pulled."""
     images = {
         f"{it.title}: {it.pod_field}.{field}.image": container.image
         for it in objects

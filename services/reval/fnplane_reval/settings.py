@@ -1,4 +1,4 @@
-"""What an operator decides about charts."""
+"""The settings that control how charts are fetched, limited and validated."""
 
 from typing import Annotated, Any
 
@@ -33,15 +33,36 @@ Rules = Annotated[
 
 class ChartSettings(Settings):
     allowed_hosts: AllowedHosts = ()
+    """The private hosts, `host:port` pairs and networks, separated by commas, that charts may be fetched from."""
     plain_http_registries: Words = frozenset()
+    """The OCI registries, as `host:port`, that are reached without TLS."""
     extra_chart_rules: Rules = frozenset()
+    """The optional validation rules to enforce: `all`, or some of `8,11,12,13,14,15,20`."""
     sanitize_chart_metadata: bool = False
+    """Whether the `Default` policy drops labels, annotations and owner references, and makes controllers and Services
+    select their pods by generated labels.
+    """
     preserved_chart_labels: Words = frozenset()
+    """The labels that are kept when chart metadata is sanitized."""
     preserved_chart_annotations: Words = frozenset()
+    """The annotations that are kept when chart metadata is sanitized."""
     max_chart_bytes: PositiveInt = 10 * _MIB
+    """The maximum size of a chart's archive, in bytes."""
     max_chart_unpacked_bytes: PositiveInt = 100 * _MIB
+    """The maximum unpacked size of a chart with its subcharts, in bytes. A chart can also have at most 20,000 files."""
     max_chart_rendered_bytes: PositiveInt = 8 * _MIB
+    """The maximum size of a chart's rendered output, in bytes."""
     max_chart_objects: PositiveInt = 300
+    """The maximum number of objects that a chart may render."""
     max_chart_render_seconds: int = Field(60, ge=1, le=100)
+    """The seconds after which a rendering `helm` process is killed.
+
+    Fetching a chart may take 45 s, and a whole request 120 s.
+    """
     max_chart_memory_bytes: int = Field(768 * _MIB, ge=256 * _MIB)
+    """The memory limit of one `helm` process on Linux, in bytes."""
     max_charts_at_once: PositiveInt = 2
+    """How many charts one replica renders at once.
+
+    Others wait, and with 32 requests in progress a new one gets status 429.
+    """

@@ -1,4 +1,4 @@
-"""The fields of Kubernetes objects that the rules read, with the types that an API server would insist on."""
+"""Models of the Kubernetes fields that the validation rules read, with types as strict as the API server's."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +11,8 @@ Labels = dict[str, str | None]
 
 
 class Shape(Wire):
+    """A model that accepts only the camelCase names of its fields, as Kubernetes does."""
+
     model_config = ConfigDict(validate_by_name=False, defer_build=True)
 
 
@@ -91,7 +93,7 @@ class PodSpec(Shape):
     automount_service_account_token: StrictBool = False
 
     def every_container(self) -> Iterator[tuple[str, Container]]:
-        """Each with its field."""
+        """Yield every regular, init and ephemeral container, each with its field path for error messages."""
         groups = {
             "containers": self.containers,
             "initContainers": self.init_containers,

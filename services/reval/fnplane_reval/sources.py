@@ -1,4 +1,4 @@
-"""Fetching a chart, and seeing that its images exist."""
+"""Fetches a chart's archive, and checks that its images can be pulled."""
 
 import asyncio
 from collections.abc import Iterable
@@ -15,6 +15,7 @@ _IMAGES_AT_ONCE = 5
 
 
 async def fetch_chart(web: Web, question: Question, limit: int) -> bytes:
+    """Download a chart of at most `limit` bytes over HTTPS or from an OCI registry, or raise InvalidChart."""
     url = _address(question.helm_chart)
     host = url.netloc.decode()
     logins = logins_at(host, question.helm_registry_auth_config, question.api_key)
@@ -35,7 +36,7 @@ async def fetch_chart(web: Web, question: Question, limit: int) -> bytes:
 
 
 async def missing_images(web: Web, question: Question, images: Iterable[str]) -> dict[str, str]:
-    """Why each of those that cannot be pulled cannot."""
+    """Return the images that cannot be pulled, each mapped to the reason."""
     missing, slots = {}, asyncio.Semaphore(_IMAGES_AT_ONCE)
 
     async def check(image: str) -> None:
@@ -66,6 +67,7 @@ def _address(given: str) -> httpx.URL:
 
 
 async def _download(web: Web, url: httpx.URL, logins: list[str | None], limit: int) -> bytes:
+    """Download a URL, trying each Authorization value until one is accepted."""
     for login in logins:
         answer = await web.get(url, login, limit)
         if answer.status == 200:

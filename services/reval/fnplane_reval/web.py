@@ -1,4 +1,4 @@
-"""Requests to the hosts that a chart names: guarded, bounded, and with their credentials tried in turn."""
+"""Makes size-limited HTTP requests to the hosts that a chart names, through the egress guard."""
 
 import re
 from base64 import b64encode
@@ -12,7 +12,7 @@ from fnplane_core.clients.reval import Logins
 from fnplane_core.outbound import Barred
 
 REFUSED = (401, 403, 404)
-"""Many hosts hide what a caller may not see."""
+"""The statuses after which the next credential is tried. Many hosts respond with 404 to hide private content."""
 
 _MOST_REDIRECTS = 10
 _NGC_HOSTS = ("nvcr.io", "helm.ngc.nvidia.com", "api.ngc.nvidia.com")
@@ -20,7 +20,10 @@ _TIMEOUT = httpx.Timeout(30, connect=10)
 
 
 class Unfetched(Exception):
-    """The message is a sentence. It names at most a host, as the rest of an address may be a secret."""
+    """Raised when a chart or an image cannot be fetched.
+
+    The message is a full sentence for the user. It names at most the host, because the rest of a URL may be secret.
+    """
 
 
 @dataclass(frozen=True)
@@ -31,18 +34,21 @@ class Answer:
 
 
 def logins_at(host: str, given: Logins, api_key: str) -> list[str | None]:
-    """Values for the header `Authorization`. The last is none at all."""
+    """Return the Authorization header values to try for a host, in order. The last is None, for anonymous access."""
     ngc = [b64encode(f"$oauthtoken:{api_key}".encode()).decode()] if api_key and host in _NGC_HOSTS else []
     well_formed = (it for it in [*ngc, *given.at(host)] if re.fullmatch(r"[A-Za-z0-9+/]+=*", it))
     return [*(f"Basic {it}" for it in dict.fromkeys(well_formed)), None]
 
 
 def refusal(host: str, status: int, kind: str) -> Unfetched:
+    """Return the FetchError for an unsuccessful status, with advice on what to check."""
     mend = f"Check the name and version, and the account's {kind} registry credential for {host}."
     return Unfetched(f"{host} answered {status}. {mend if status in REFUSED else 'Try again later.'}")
 
 
 class Web:
+    """An HTTP client that follows redirects itself, and requires HTTPS except for the listed registries."""
+
     def __init__(self, http: httpx.AsyncClient, plain_hosts: frozenset[str]) -> None:
         self._http = http
         self._plain_hosts = plain_hosts
@@ -53,7 +59,10 @@ class Web:
     async def get(
         self, url: str | httpx.URL, authorization: str | None, limit: int, headers: Mapping[str, str] | None = None
     ) -> Answer:
-        """Reads at most one chunk past `limit`, and nothing is decompressed on the way."""
+        """GET a URL, following redirects. Raise FetchError if no response can be had.
+
+        The body is not decompressed, and reading stops at the first chunk that takes it past `limit` bytes.
+        """
         sent = {"accept-encoding": "identity", **(headers or {})}
         sent |= {"authorization": authorization} if authorization else {}
         host = "The host"
@@ -68,7 +77,7 @@ class Web:
                 async with aclosing(await self._http.send(request, stream=True)) as response:
                     if response.next_request is None:
                         return Answer(response.status_code, response.headers, await _body(response, limit))
-                    request = response.next_request  # It has the credential only if it stays at that origin.
+                    request = response.next_request  # httpx drops the Authorization header if the origin changes.
         except Barred as error:
             raise Unfetched(str(error)) from None
         except (httpx.InvalidURL, UnicodeError):

@@ -1,1 +1,1 @@
-"""Batch tasks: workloads that run once, to their end."""
+"""The `tasks` service: it runs batch tasks, which are workloads that run once to completion."""

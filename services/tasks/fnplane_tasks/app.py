@@ -1,3 +1,5 @@
+"""The settings and start-up of the `tasks` service."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -31,12 +33,22 @@ from fnplane_tasks.workers.service import Workers
 
 class Settings(ServiceSettings, LogSettings):
     blobs: str | None = None
+    """Where tasks' result files are stored. If unset, a task that asks to upload its files is refused."""
     max_task_result_bytes: PositiveInt = 2**40
+    """The maximum size in bytes of one uploaded result.
+
+    Further files go into more parts. A single larger file is not stored, and the task's `resultsError` says so.
+    """
     keep_tasks_for: Duration | None = None
+    """How long after its end any task is purged.
+
+    If unset, a task with files is kept until it is deleted, and any other for 7 days.
+    """
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the task reconciler, and yield the service's app."""
     async with Service("tasks", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         store, quota = TaskStore(keyspace), Quota(keyspace, "tasks")

@@ -1,4 +1,4 @@
-"""What defines a task. One declaration serves the request, the store and the reply."""
+"""The fields that define a task, declared once for the request, the store and the response."""
 
 from datetime import timedelta
 from typing import Annotated
@@ -13,7 +13,7 @@ from fnplane_core.workloads import PROCESS_SCHEME, Mounts
 
 
 def in_hours(duration: timedelta) -> str:
-    """As NVCF writes a duration: three days are PT72H."""
+    """Format a duration in ISO 8601 as NVCF does, with hours as the largest unit: three days are PT72H."""
     minutes, seconds = divmod(duration.total_seconds(), 60)
     parts = zip((*divmod(minutes, 60), seconds), "HMS", strict=True)
     return "PT" + "".join(f"{f'{amount:f}'.rstrip('0').rstrip('.')}{unit}" for amount, unit in parts if amount)
@@ -24,49 +24,84 @@ Word = Annotated[str, Field(max_length=128)]
 
 
 class Strategy(Choice):
+    """Whether the files that a task writes are discarded or uploaded."""
+
     NONE = "NONE"
     UPLOAD = "UPLOAD"
 
 
 class GpuSpecification(Document):
+    """The GPUs that a task needs, and where it may run."""
+
     gpu: Word
+    """The GPU model, such as `H100`."""
     instance_type: Word
+    """The instance type, which sets the number of GPUs."""
     backend: Word | None = None
+    """The cluster group to run on."""
     clusters: list[Word] | None = None
+    """The names of the clusters that the task may run on."""
     regions: list[Word] | None = None
+    """The regions that the task may run in."""
     attributes: list[Word] | None = None
+    """The attributes that the cluster must have."""
     volumes: Mounts | None = None
+    """The cluster's volumes to mount in the container."""
     configuration: Values | None = None
+    """The Helm values for the task's chart."""
     helm_validation_policy: ChartPolicy | None = None
+    """The validation policy for the task's chart."""
 
 
 class Download(Document):
+    """A model or a resource that is downloaded before the task starts."""
+
     name: Annotated[str, Field(max_length=256)]
+    """The name of the model or resource."""
     version: Annotated[Text, Field(min_length=1, max_length=256)]
+    """The version of the model or resource."""
     uri: Annotated[str, Field(pattern=r"^[!-~]+$", max_length=2048)]
+    """The address to download it from."""
 
 
 class Definition(Document):
     name: WorkloadName
+    """The name of the task."""
     description: Description | None = None
+    """A description of the task."""
     tags: Tags | None = None
+    """Labels for the task."""
     gpu_specification: GpuSpecification
+    """The GPUs that the task needs, and where it may run."""
     container_image: Image | None = None
+    """The container image to run, or `process://` and a directory. Required unless `helmChart` is given."""
     helm_chart: ChartUrl | None = None
+    """The URL of a Helm chart to run instead of a container image."""
     image_registries: list[str] | None = None
-    """Those that a chart's images named when it was validated."""
+    """The registries of the chart's images, as found when it was validated. Ignored in a request."""
     container_args: Args | None = None
+    """The container's arguments, as one string."""
     container_environment: list[Variable] | None = None
+    """The container's environment variables."""
     models: list[Download] | None = None
+    """The models to download before the task starts."""
     resources: list[Download] | None = None
+    """The resources to download before the task starts."""
     max_runtime_duration: Period | None = None
+    """How long the task may run, in ISO 8601, counted from its first progress report or else its launch.
+
+    Unlimited if absent.
+    """
     max_queued_duration: Period = timedelta(hours=72)
+    """How long the task may wait to be launched, in ISO 8601, including the time to pull its image."""
     termination_grace_period_duration: Period = timedelta(hours=1)
+    """The time between SIGTERM and SIGKILL when the task is stopped, in ISO 8601."""
     result_handling_strategy: Strategy = Strategy.NONE
-    """A new task has its own default."""
+    """Whether the task's files are stored (`UPLOAD`) or discarded (`NONE`). A new task defaults to `UPLOAD`."""
     results_location: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){1,2}$", max_length=256)] | None = None
-    """Only a label: results stay with the plane."""
+    """A label for the results. It does not affect where they are stored, which is always the control plane."""
     telemetries: Telemetries | None = None
+    """The telemetry endpoints that receive the task's logs, metrics and traces."""
 
     @property
     def is_process(self) -> bool:

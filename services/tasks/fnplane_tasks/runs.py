@@ -1,4 +1,4 @@
-"""The loop that keeps a workload in `icms` for each task until it ends, and in time removes all that is left of it."""
+"""The reconciler that keeps a workload in `icms` for each unfinished task, and purges tasks after their end."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,6 +30,8 @@ _EXPIRY = timedelta(days=7)
 
 @dataclass
 class Runs:
+    """Drives each task from its launch to its purge."""
+
     store: TaskStore
     quota: Quota
     archives: Archives
@@ -38,7 +40,7 @@ class Runs:
     ess: EssClient
     telemetries: TelemetriesClient
     retention: timedelta | None
-    """From any task's end to its purge. Without one, only tasks that have stored no files are purged."""
+    """How long after its end any task is purged. If None, only the tasks without stored files are purged."""
     clock: Clock
     _expiry: ExpiryClock = field(default_factory=ExpiryClock)
     _timers: Timers = field(default_factory=Timers)
@@ -48,6 +50,7 @@ class Runs:
         return Loop("Running tasks", self.reconcile, self._due, every=_SWEEP_SECONDS)
 
     async def reconcile(self, task_id: UUID) -> float | None:
+        """Take a task's next step. Return the seconds until its next pass, or None to wait for a change or a resync."""
         try:
             return await self._reconcile(task_id)
         except Unavailable:
@@ -70,7 +73,7 @@ class Runs:
         return None
 
     async def erase(self, errand: Errand) -> None:
-        """Safe to repeat."""
+        """Delete a task with its workload, secrets, results and index entry. This is idempotent."""
         id = errand.task_id
         await self.store.tasks.discard(errand.account, id)
         await self._release(errand)
@@ -86,13 +89,16 @@ class Runs:
         return due
 
     async def _stop(self, task: Task, errand: Errand) -> float | None:
-        """Stop an ended task's instance, and wait until it has stored its files and gone."""
+        """Stop an ended task's instance.
+
+        Once the instance has stored its files and exited, schedule the task's expiry.
+        """
         await self.icms.remove_workload(task.id, task.id)
         if task.definition.telemetries:
             await self.telemetries.release(task.account, task.id)
         if task.awaits_files:
             if any(workload.instances for workload in await self.icms.fleet(task.id)):
-                return None  # `icms` wakes us when the instance has ended.
+                return None  # `icms` sends a notification when the instance has ended.
             await self.store.tasks.replace(model.without_instance(task))
             return _AT_ONCE
         rests_until = task.changes[-1].at + (_EXPIRY if self.retention is None else self.retention)
@@ -100,7 +106,10 @@ class Runs:
         return None
 
     async def _expire(self, task: Task, errand: Errand) -> None:
-        """Purge a task. One that is kept for its files only stops counting against its account's quota."""
+        """Purge an expired task, unless it is kept for its files.
+
+        A kept task loses only its place in the quota, its secrets and its orphaned uploads.
+        """
         kept = errand.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
         archives = {result.id for result in await self.store.results_of(task) if result.has_archive}
         if archives and not kept.has_expired(self._expiry.now(), self.retention):
@@ -111,23 +120,24 @@ class Runs:
             await self.erase(errand)
 
     async def _release(self, errand: Errand) -> None:
-        """Free a task's place in the quota, and delete its secrets."""
+        """Stop counting a task against its account's quota, and delete its secrets."""
         await self.quota.release(errand.account, str(errand.task_id))
         with suppress(NotFound):
             await self.ess.delete(secrets_path(errand.task_id))
 
     async def _follow(self, task: Task) -> float | None:
-        # Its removal, once the task has ended, outlasts a late put: `icms` remembers it. So a task is placed once.
+        """Create or update an unfinished task's workload, and update the task from that workload and its time limit."""
+        # `icms` remembers that an ended task's workload was removed and ignores a late put, so a task never runs twice.
         workload = next(iter(await self.icms.fleet(task.id)), None)
-        # `api` is asked only at first, so a task that has its workload is followed while that is down.
+        # `api` is called only until the workload exists, so that a running task is still tracked while `api` is down.
         generation = (
             workload.spec.launch.account_generation if workload else await self.accounts.generation(task.account)
         )
-        if generation is None:  # Its account was deleted as it was being launched.
+        if generation is None:  # The account was deleted while the task was being launched.
             return None
         spec = _workload(task, generation)
         if workload is None or workload.spec.generation < spec.generation:
-            await self.icms.put_workload(task.id, spec)  # `icms` then wakes us.
+            await self.icms.put_workload(task.id, spec)  # `icms` then sends a notification.
             return None
         now, seconds_left = self.clock(), None
         updated = model.followed(task, workload, now)
@@ -142,6 +152,7 @@ class Runs:
 
 
 def _workload(task: Task, account_generation: int) -> WorkloadSpec:
+    """Return the single-instance workload that runs a task. The task's id serves as its function and version id."""
     definition, where = task.definition, task.definition.gpu_specification
     image, chart = definition.container_image or "", definition.chart
     pull_secrets = pull_secrets_path(task.account, registry_of(image))

@@ -1,3 +1,5 @@
+"""The tables and migrations of the `tasks` service."""
+
 from fnplane_core.audit import AUDIT_RECORDS
 from fnplane_core.quota import QuotaLedger
 from fnplane_core.store import Migration, Schema

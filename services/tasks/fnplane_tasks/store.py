@@ -1,4 +1,4 @@
-"""Tasks, their results, and the index by which the loop finds them."""
+"""The records of tasks and their results, and the index through which the reconciler finds the tasks."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
@@ -17,6 +17,8 @@ NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
 class Status(Choice):
+    """The status of a task. Every status but QUEUED, LAUNCHED and RUNNING is final."""
+
     QUEUED = "QUEUED"
     LAUNCHED = "LAUNCHED"
     RUNNING = "RUNNING"
@@ -32,24 +34,28 @@ class Status(Choice):
 
 
 class Change(Document):
+    """One change of a task's status, which users see as an event."""
+
     status: Status
     at: datetime
     error: str | None = None
 
 
 class Timer(Document):
-    """How long a task has had its status. See `timers`."""
+    """The saved measurement of how long a task has had its current status. The `timers` module maintains it."""
 
     changes: int | None = None
-    """How many changes of status the task had had when this was started. None before its first start."""
+    """How many status changes the task had when this timer started, or None if it has never been started."""
     seconds: float = 0
+    """The seconds that had elapsed when the timer was saved."""
     boot: str = ""
+    """The boot id of the machine that saved the timer."""
     started: float = 0
-    """On the monotonic clock of that boot."""
+    """When the timer started, on that boot's monotonic clock."""
 
 
 class Task(Record):
-    """Its status, its events and the count of its results are one row, so that they change together."""
+    """A stored task. Its status, its events and its count of results are in one row, so that they change atomically."""
 
     partition_key = ("account",)
     clustering_key = ("id",)
@@ -61,16 +67,19 @@ class Task(Record):
     updated_at: datetime | None = None
     changes: list[Change] = Field(default_factory=list)
     waiting: str | None = None
-    """Why it has no GPUs yet."""
+    """Why the task has no running instance yet."""
     heard_at: datetime | None = None
+    """When the task's worker last reported."""
     latest: Progress | None = None
+    """The latest progress report, without its metadata."""
     results: int = 0
+    """The number of results. Only those with a lower `number` are shown."""
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
     timer: Timer | None = None
     has_exited: bool = False
     awaits_files: bool = False
-    """It has ended, and its instance is still there to store what it wrote."""
+    """Whether the task has ended but its instance may still be uploading files."""
     has_unstored_files: bool = False
     storage_error: str | None = None
 
@@ -80,6 +89,7 @@ class Task(Record):
 
     @property
     def results_pending(self) -> bool:
+        """Whether the task may still add results."""
         return self.awaits_files or not self.status.is_final
 
     @property
@@ -92,7 +102,10 @@ def secrets_path(task_id: UUID) -> str:
 
 
 class TaskResult(Record):
-    """Written once, before its task counts it. It is shown only when it has been counted."""
+    """One result of a task.
+
+    It is written once, before the task's count of results is raised, and is shown only after that count includes it.
+    """
 
     partition_key = ("task_id",)
     clustering_key = ("number",)
@@ -102,6 +115,7 @@ class TaskResult(Record):
     id: UUID
     name: str
     facts: dict[str, JsonValue]
+    """The result's metadata, including `percentComplete`."""
     has_archive: bool = False
     as_of: int = 0
     digest: str = ""
@@ -110,7 +124,10 @@ class TaskResult(Record):
 
 
 class Errand(Record):
-    """Written before all else of a task and removed after it, so that whatever a crash leaves is found."""
+    """An entry in the index of all tasks, which the reconciler scans.
+
+    It is written before a task's other data and removed after it, so that anything a crash leaves behind is found.
+    """
 
     partition_key = ("bucket",)
     clustering_key = ("task_id",)
@@ -119,11 +136,16 @@ class Errand(Record):
     task_id: UUID
     account: str
     since: datetime
+    """When the task was created."""
     rests_until: datetime | None = None
-    """Set once the task has ended and its instance is gone: when it expires."""
+    """When the task expires.
+
+    It is set once the task has ended and its instance is gone, and the reconciler skips the task until then.
+    """
     kept_since: datetime | None = None
-    """The task's end, if it has expired and is kept for its files. It then rests until `NEVER`."""
+    """When the task ended, if it has expired but is kept for its files. `rests_until` is then `NEVER`."""
     erasing: bool = False
+    """Whether a user has deleted the task, so that its remaining data must be removed."""
 
     def has_expired(self, now: datetime, retention: timedelta | None) -> bool:
         if self.kept_since and retention is not None:
@@ -142,15 +164,18 @@ class TaskStore:
         return _found(await self.tasks.get(account, id), id)
 
     async def change(self, account: str, id: UUID, change: Callable[[Task], Task]) -> Task:
+        """Apply `change` to the stored task atomically and return the result, or raise NotFound."""
         return await self.tasks.update((account, id), lambda task: change(_found(task, id)))
 
     async def results_of(self, task: Task) -> list[TaskResult]:
+        """Return the results that a task has counted."""
         return [result for result in await self.results.list(task.id) if result.number < task.results]
 
     async def errand(self, task_id: UUID) -> Errand | None:
         return await self.errands.get(bucket_of(task_id), task_id)
 
     async def due(self, now: datetime, retention: timedelta | None) -> list[UUID]:
+        """Return the ids of the tasks that need reconciling: those that are active, expired or being deleted."""
         errands = await self._all_errands.list((bucket,) for bucket in BUCKETS)
         return [it.task_id for it in errands if it.erasing or it.rests_until is None or it.has_expired(now, retention)]
 

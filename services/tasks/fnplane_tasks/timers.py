@@ -1,4 +1,4 @@
-"""Measuring how long a task has had its status, on the monotonic clock and across restarts."""
+"""Measures how long each task has had its current status, on the monotonic clock and across restarts."""
 
 import time
 from collections.abc import Iterable
@@ -24,8 +24,9 @@ class _Running:
 class Timers:
     """Keeps a timer for each task that has a time limit.
 
-    The task's row holds the timer's start, which is exact for any process on the same machine until it reboots. It
-    also holds the seconds counted so far, from which any other machine goes on. Both can only underestimate.
+    The task's row holds the timer's start, which any process on the same machine can use until that machine reboots.
+    The row also holds the seconds counted so far, from which any other machine continues. Either method can only
+    underestimate the elapsed time.
     """
 
     def __init__(self) -> None:
@@ -33,19 +34,19 @@ class Timers:
         self._running: dict[UUID, _Running] = {}
 
     def check(self, task: Task, limit: timedelta, now: datetime) -> tuple[Task, float]:
-        """Return the task, with a new timer if one is due to be saved, and the seconds that it has left."""
+        """Return the task, with an updated timer if one is due to be saved, and the seconds left until its limit."""
         reading, changes, seconds = time.monotonic(), len(task.changes), limit.total_seconds()
         saved = task.timer if task.timer and task.timer.changes == changes else None
         if saved:
             started = saved.started if saved.boot == self._boot else reading - saved.seconds
         elif task.timer:
             started = reading
-        else:  # An earlier release launched it, and kept only wall-clock times.
+        else:  # An earlier release launched this task, and stored only wall-clock times.
             since = task.changes[-1].at if task.changes else task.created_at
             started = reading - max(0, (now - since).total_seconds())
         known = self._running.get(task.id)
         if known is None or known.changes != changes:
-            # After an outage, an agent needs a moment to report that the task had started or exited in time.
+            # After an outage, give the agent time to report that the task started or exited within its limit.
             is_resumed = saved is not None or task.timer is None
             known = _Running(changes, started, reading + _CATCH_UP_SECONDS * is_resumed)
         started = min(started, known.started)
@@ -56,16 +57,17 @@ class Timers:
         return task, max(started + seconds, known.not_before) - reading
 
     def interrupt(self, task_id: UUID) -> None:
-        """Note an outage, after which the task's agent gets the same time to catch up as after a restart."""
+        """Forget a task's running timer after an outage, so that its agent gets time to catch up as after a restart."""
         self._running.pop(task_id, None)
 
     def keep_only(self, task_ids: Iterable[UUID]) -> None:
+        """Forget the running timers of all tasks except these."""
         for id in self._running.keys() - set(task_ids):
             del self._running[id]
 
 
 def _boot_id() -> str:
-    """Return a name for the monotonic clock that this process reads."""
+    """Return the kernel's boot id, which identifies the monotonic clock, or a random id if it cannot be read."""
     with suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text(encoding="ascii").strip()
     return str(uuid4())

@@ -1,4 +1,4 @@
-"""How many tasks an account has, and the instances that they ask for."""
+"""The routes that report how many tasks an account has, and how many instances those ask for."""
 
 from typing import Annotated
 
@@ -14,7 +14,7 @@ routes = router()
 
 @routes.get(PATH, dependencies=[requires(Scope.COUNT_TASKS)])
 async def count_tasks(account: AccountId, tasks: Annotated[Tasks, provided(Tasks)]) -> TaskCount:
-    """Ended ones too."""
+    """Count an account's tasks, including those that have ended."""
     return TaskCount(tasks=len(await tasks.store.tasks.keys(account)))
 
 
@@ -22,7 +22,7 @@ async def count_tasks(account: AccountId, tasks: Annotated[Tasks, provided(Tasks
 async def get_gpu_usage(
     caller: Annotated[Principal, requires(Scope.LAUNCH_TASK)], tasks: Annotated[Tasks, provided(Tasks)]
 ) -> GpuUsage:
-    """One for each task that has not ended."""
+    """Get the GPU usage of the account's tasks. Each task that has not ended counts as one instance."""
     unfinished = [task for task in await tasks.visible_to(caller) if not task.status.is_final]
     bounds = [Bounds(Placement.of_request(task.definition.gpu_specification), 1, 1) for task in unfinished]
     return GpuUsage.of(bounds, await tasks.icms.clusters_open_to(caller.account))

@@ -1,1 +1,1 @@
-"""The console: pages for a browser, and a relay that adds their user's credential to what they ask of the API."""
+"""The web console: its static pages, and a proxy that adds the signed-in user's credential to their API requests."""

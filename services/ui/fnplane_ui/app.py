@@ -1,3 +1,5 @@
+"""The start-up of the console."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -14,10 +16,11 @@ from fnplane_ui.settings import Settings
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring, plane: Plane) -> AsyncIterator[ASGIApp]:
+    """Start the console, and yield its app. It reaches the API only through `control_plane`."""
     async with Service("ui", settings, wiring) as service:
         cookies = Cookies(settings.session_secret, settings.public_url)
         app = service.app([sessions.routes], [settings, plane, cookies, Provider(settings, wiring.http), pages.Files()])
         for prefix in ("/ui/api", "/ui/call"):
             app.mount(prefix, Relay(plane))
-        app.include_router(pages.routes)  # Last, as it takes every path that is left.
+        app.include_router(pages.routes)  # Added last, because these routes match every remaining path.
         yield pages.guarded(app)

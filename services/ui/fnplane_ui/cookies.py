@@ -1,4 +1,4 @@
-"""What the console remembers of a browser is sealed and kept by that browser, so any replica can serve it."""
+"""Keeps the console's per-browser state in encrypted cookies, so that any replica can serve any browser."""
 
 import hashlib
 import zlib
@@ -16,16 +16,19 @@ from fnplane_core.clock import age
 from fnplane_core.errors import Invalid
 from fnplane_core.service.links import origin_of
 
-_PART_CHARS = 3800  # A browser drops a cookie of over 4 KiB, and the token of someone in many groups is longer.
+# A browser drops a cookie over 4 KiB, and the token of a user in many groups is longer, so a value is split into parts.
+_PART_CHARS = 3800
 _MOST_PARTS = 4
 
 
 class Sealed(BaseModel):
+    """A value that is encrypted and given to the browser, and is accepted back until its `lifetime` has passed."""
+
     lifetime: ClassVar[timedelta]
 
 
 class Download(Sealed):
-    """Stands in for a session's proof in one link, which cannot carry a header."""
+    """A short-lived ticket in a download link. It replaces the session's proof, because a link cannot send a header."""
 
     lifetime = timedelta(minutes=1)
 
@@ -34,23 +37,27 @@ class Download(Sealed):
 
 
 class Cookie(Sealed):
+    """An encrypted value that is stored in the cookie named by `cookie`."""
+
     cookie: ClassVar[str]
 
 
 class Session(Cookie):
+    """The state of a signed-in browser, including the user's credential."""
+
     cookie, lifetime = "session", SESSION_LIFETIME
 
     id: str = Field(repr=False)
-    """By which `apikeys` knows it. A renewal keeps it, so signing out ends every copy of the cookie."""
+    """The session's id in `apikeys`. Renewal keeps the id, so signing out invalidates every copy of the cookie."""
     proof: str = Field(repr=False)
-    """What the page that signed in must send with the cookie."""
+    """The secret that the page which signed in must send in a header, along with the cookie."""
     token: str = Field(repr=False)
     refresh_token: str | None = Field(None, repr=False)
     name: str | None = None
 
 
 class Errand(Cookie):
-    """A sign-in that is under way at the identity provider."""
+    """The state of a sign-in that is in progress at the identity provider."""
 
     cookie, lifetime = "errand", timedelta(minutes=10)
 
@@ -65,19 +72,21 @@ C = TypeVar("C", bound=Cookie)
 
 
 class Cookies:
+    """Encrypts values, and reads and writes them as cookies of up to four parts."""
+
     def __init__(self, secret: SecretStr, public_url: str | None) -> None:
         self._fernet = Fernet(urlsafe_b64encode(hashlib.sha256(secret.get_secret_value().encode()).digest()))
         self._public_url = public_url
 
     def origin(self, request: Request) -> str:
-        """The console's, as the browser has it."""
+        """Return the console's origin as the browser sees it."""
         return self._public_url or origin_of(request.scope)
 
     def seal(self, value: Sealed) -> str:
         return self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
 
     def unseal(self, sealed: str, kind: type[S]) -> S | None:
-        """Return None for text that is forged, of another kind or too old."""
+        """Return the decrypted value, or None if the ciphertext is forged, expired or of another kind."""
         try:
             if age(datetime.fromtimestamp(self._fernet.extract_timestamp(sealed.encode()), UTC)) > kind.lifetime:
                 return None
@@ -107,7 +116,11 @@ class Cookies:
 
 
 def _names(request: Request, kind: type[Cookie]) -> list[str]:
-    """All the ports of a host share their cookies, and two planes on one machine should not sign each other out."""
+    """Return the names of a cookie's parts.
+
+    The names include the port, because all ports of a host share their cookies, and two consoles on one machine must
+    not overwrite each other's sessions.
+    """
     port = request.headers.get("host", "").rpartition(":")[2]
     prefix = f"fnplane{port if port.isascii() and port.isdigit() else ''}"
     return [f"{prefix}-{kind.cookie}-{number}" for number in range(_MOST_PARTS)]

@@ -1,7 +1,9 @@
-"""A browser sends its cookies whoever wrote the request, so each request must show that our own page did.
+"""Protects the console against cross-site request forgery and stolen cookies.
 
-It also sends them to every port of the host, where another user's server can collect them. So a session's cookie counts
-only with its proof, which the page keeps in `localStorage`. That belongs to one origin, port included.
+A browser attaches its cookies no matter which page made a request, so each request must show that it came from the
+console's own page. A browser also sends cookies to every port of a host, where another user's server could collect
+them. So a session cookie is accepted only together with a secret, the proof. The page keeps the proof in
+`localStorage`, which is private to one origin, including its port.
 """
 
 import secrets
@@ -15,19 +17,21 @@ from fnplane_ui.cookies import Cookies, Download, Session
 from fnplane_ui.plane import Plane
 
 MARK = "fnplane-console"
-"""A header. No form or link can add one, and another origin's script needs a permission that we never give.
+"""The header that carries the session's proof, both in requests and in the response to a sign-in.
 
-Its value is the session's proof, which the answer to a sign-in gives in the same header.
+A form or a link cannot add a header, and a script from another origin would need a CORS permission that the console
+never grants.
 """
 TICKET = "ticket"
-"""The query parameter that holds a sealed `Download`."""
+"""The query parameter that holds an encrypted `DownloadTicket`."""
 
 
 def require_own_page(request: Request, *, marked: bool = True) -> None:
+    """Raise Forbidden unless the request comes from the console's origin and, if required, has the proof header."""
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         is_ours = site == "same-origin"
-    else:  # Browsers send that header only over TLS and to loopback.
+    else:  # Browsers send Sec-Fetch-Site only over TLS and to loopback.
         hosts = (headers.get("host"), part(request, Cookies).origin(request).partition("://")[2])
         is_ours = "origin" not in headers or headers["origin"].partition("://")[2] in hosts
     if not is_ours or (marked and MARK not in headers):
@@ -39,18 +43,19 @@ def has_proof(request: Request, proof: str) -> bool:
 
 
 def proven_session(request: Request) -> Session | None:
-    """Return what the cookie holds, if the request has its proof. The session may have ended."""
+    """Return the session in the cookie if the request also has its proof, or None. The session may have ended."""
     session = part(request, Cookies).read(request, Session)
     return session if session and has_proof(request, session.proof) else None
 
 
 async def session_of(request: Request) -> Session:
+    """Return the live session of a same-origin request that has the session's proof, or raise an error."""
     require_own_page(request)
     return await _live(request, proven_session(request))
 
 
 async def session_of_link(request: Request) -> Session:
-    """As `session_of`, for a request whose proof is a ticket for its path."""
+    """Return the live session of a download link, which has a ticket for its path in place of the proof header."""
     require_own_page(request, marked=False)
     cookies = part(request, Cookies)
     session, ticket = cookies.read(request, Session), cookies.unseal(request.query_params.get(TICKET, ""), Download)
@@ -66,11 +71,15 @@ async def _live(request: Request, session: Session | None) -> Session:
 
 
 class OwnPage(Guard):
+    """Admits any request from the console's own page, signed in or not."""
+
     async def admit(self, request: Request) -> None:
         require_own_page(request)
 
 
 class SignedIn(Guard):
+    """Admits a request from a signed-in page, and returns its session."""
+
     async def admit(self, request: Request) -> Session:
         return await session_of(request)
 

@@ -1,4 +1,7 @@
-"""OpenID Connect's code flow, with PKCE. The console believes no token: the API does, or refuses it."""
+"""Signs users in through OpenID Connect's authorization code flow, with PKCE.
+
+The console does not verify the provider's tokens. It passes them to the API, which accepts or rejects them.
+"""
 
 import hashlib
 import json
@@ -35,13 +38,18 @@ class _Error(BaseModel):
 
 
 class Grant(BaseModel):
+    """The tokens that the identity provider granted."""
+
     access_token: str = Field(repr=False, pattern=_TOKEN)
     id_token: str | None = Field(None, repr=False, pattern=_TOKEN)
     refresh_token: str | None = Field(None, repr=False)
 
     @property
     def name(self) -> str | None:
-        """Only for greeting its holder, as a subject is often a number."""
+        """The user's display name from the ID token, as the subject is often a number.
+
+        It is unverified, and only for display.
+        """
         with suppress(JoseError, ValueError, AttributeError):
             claims = json.loads(jws.extract_compact((self.id_token or "").encode()).payload)
             if name := claims.get("name") or claims.get("preferred_username") or claims.get("email"):
@@ -50,11 +58,14 @@ class Grant(BaseModel):
 
 
 class Provider:
+    """A client of the configured OpenID Connect provider."""
+
     def __init__(self, settings: Settings, http: httpx.AsyncClient) -> None:
         self._settings = settings
         self._http = http
 
     async def link(self, errand: Errand, redirect_uri: str) -> str:
+        """Return the provider's URL to which the browser is sent to sign in."""
         challenge = urlsafe_b64encode(hashlib.sha256(errand.verifier.encode()).digest()).decode().rstrip("=")
         query = {
             "response_type": "code",
@@ -72,6 +83,7 @@ class Provider:
         return await self._grant({"grant_type": "authorization_code", **form})
 
     async def refresh(self, refresh_token: str) -> Grant:
+        """Exchange a refresh token for new tokens. The old refresh token is kept if the provider sends no new one."""
         grant = await self._grant({"grant_type": "refresh_token", "refresh_token": refresh_token})
         return grant.model_copy(update={"refresh_token": grant.refresh_token or refresh_token})
 
@@ -109,5 +121,5 @@ class Provider:
                 refusal = _Error.model_validate_json(response.content)
                 raise Unauthenticated(f"The identity provider refused: {refusal.error_description or refusal.error}")
             return reply.model_validate_json(response.content)
-        except ValidationError:  # Its text would show the tokens.
+        except ValidationError:  # Not chained, because the validation error's text would reveal the tokens.
             raise Unavailable(f"{url} did not answer as OpenID does (status {response.status_code}).") from None

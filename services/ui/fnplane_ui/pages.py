@@ -1,4 +1,4 @@
-"""The files that a browser runs, and the headers that hold it to them."""
+"""Serves the console's static files, and sets the security headers that let a browser run nothing else."""
 
 import hashlib
 from pathlib import Path
@@ -29,7 +29,10 @@ _HEADERS = {
 
 
 class Files:
-    """They are few and small. A tag of the content is the same on every replica, as a file's time would not be."""
+    """The console's static files, held in memory because they are few and small.
+
+    Each ETag is a hash of the content, which unlike a modification time is the same on every replica.
+    """
 
     def __init__(self) -> None:
         root = Path(__file__).with_name("static")
@@ -47,21 +50,25 @@ class Files:
 @routes.get("/", dependencies=PUBLIC)
 @routes.get("/ui", dependencies=PUBLIC)
 async def go_home() -> Response:
+    """Redirect to the console's home page."""
     return RedirectResponse("/ui/")
 
 
 @routes.get("/ui/static/{name:path}", dependencies=PUBLIC)
 async def get_file(name: str, request: Request) -> Response:
+    """Get one of the console's scripts, style sheets or images."""
     return part(request, Files).answer(request, name)
 
 
 @routes.get("/ui/{page:path}", dependencies=PUBLIC)
 async def get_page(page: str, request: Request) -> Response:
-    """Every page is the same file, whose script reads the address."""
+    """Get a console page. Every page is the same HTML file, whose script chooses what to show from the URL."""
     return part(request, Files).answer(request, "index.html")
 
 
 def guarded(app: ASGIApp) -> ASGIApp:
+    """Wrap an app so that each response gets every security header that it has not set itself."""
+
     async def with_headers(scope: Scope, receive: Receive, send: Send) -> None:
         async def add(message: Message) -> None:
             if "status" in message:

@@ -1,4 +1,4 @@
-"""The public API, which is all that the console knows of the plane."""
+"""A client of the control plane's public API, which is the console's only way to reach the control plane."""
 
 import asyncio
 from collections.abc import Mapping
@@ -26,11 +26,14 @@ class _Problem(BaseModel):
 @dataclass(frozen=True)
 class Plane:
     app: ASGIApp
-    """The gateway of this process, or a proxy to one."""
+    """The gateway in this process, or a proxy to a remote gateway."""
     host: str
 
     async def caller(self, credential: str) -> Caller:
-        """An API key has a policy for functions, for tasks or for each. Its scopes are those of all that it has."""
+        """Return whom a credential identifies, and its scopes.
+
+        An API key can have one policy for functions and another for tasks, so its scopes are the union of both.
+        """
         found, refusals = [], []
         for root in ROOTS.values() if credential.startswith(KEY_PREFIX) else [ROOTS["api"]]:
             try:
@@ -42,12 +45,17 @@ class Plane:
         return found[0].changed(scopes=sorted({scope for each in found for scope in each.scopes}))
 
     async def admin_token(self, bootstrap_secret: str) -> str:
+        """Exchange the bootstrap secret for an admin token."""
         return AdminToken.model_validate_json(
             await self._ask("POST", "/v1/admin/keys", _bearer(bootstrap_secret))
         ).value
 
     async def open_admin_token(self, browser: Scope) -> str:
-        """Ask for an admin token with a browser's own headers and connection, by which `apikeys` tells a local user."""
+        """Request an admin token under open admin, on behalf of a browser.
+
+        The request carries the browser's own headers and socket addresses, from which `apikeys` decides whether the
+        user is local.
+        """
 
         async def as_browser(scope: Scope, receive: Receive, send: Send) -> None:
             await self.app({**scope, "client": browser["client"], "server": browser["server"]}, receive, send)
@@ -60,7 +68,7 @@ class Plane:
         return NewSession.model_validate_json(await self._ask("POST", SESSION_PATH, _bearer(credential))).id
 
     async def check_session(self, id: str) -> None:
-        """Raise `Unauthenticated` if the session has ended, on whichever replica."""
+        """Raise `Unauthenticated` if the session has ended, no matter which replica ended it."""
         await self._ask("GET", SESSION_PATH, _bearer(id))
 
     async def renew_session(self, id: str) -> None:
@@ -71,6 +79,7 @@ class Plane:
             await self._ask("DELETE", SESSION_PATH, _bearer(id))
 
     async def _ask(self, method: str, path: str, headers: Mapping[str, str] | list[tuple[bytes, bytes]]) -> bytes:
+        """Send a request and return the response body. Raise Unauthenticated, Forbidden or Unavailable on failure."""
         request = httpx.Request(method, f"http://{self.host}{path}", headers=headers)
         try:
             async with asyncio.timeout(_DEADLINE_SECONDS):
@@ -80,9 +89,9 @@ class Plane:
                 return body
             raise _REFUSALS.get(response.status_code, Unavailable)(_Problem.model_validate_json(body).detail)
         except TimeoutError:
-            raise Unavailable(f"The API has not answered in {_DEADLINE_SECONDS} s.") from None
+            raise Unavailable(f"The API did not respond within {_DEADLINE_SECONDS} s.") from None
         except ValidationError:
-            raise Unavailable(f"Something other than the API answered, with status {response.status_code}.") from None
+            raise Unavailable(f"Something other than the API responded, with status {response.status_code}.") from None
 
 
 def _bearer(credential: str) -> dict[str, str]:

@@ -1,4 +1,4 @@
-"""Passes a page's requests to the API with its user's credential, streamed both ways."""
+"""Proxies a page's requests to the API with the signed-in user's credential, streaming in both directions."""
 
 import asyncio
 import re
@@ -22,18 +22,24 @@ _API = re.compile(
 )
 _ANY_CALL = re.compile(rb"/ui/(call/|api/v2/nvcf/p?exec/|api/v1/(chat|completions|responses|embeddings))")
 DOWNLOAD = r"^/ui/api/v1/nvct/(accounts/[A-Za-z0-9_.-]+/)?tasks/[0-9a-f-]{36}/results/[0-9a-f-]{36}/content$"
-"""Fetched by a link, which cannot carry the console's mark. It is always an attachment."""
+"""The path of a task result. A browser fetches it by a link, without the proof header, and always as an attachment."""
 _DELEGATION = "/ui/api/v2/nvcf/tokens"
-"""Not relayed, as a delegated token would outlive the session."""
+"""The path that issues delegated tokens. It is not proxied, because such a token would outlive the session."""
 _CHECK_SECONDS = 1
 
 _TO_API = (b"accept", b"content-type", b"content-length", b"transfer-encoding", b"key-", b"nvcf-")
 _TO_PAGE = (b"content-type", b"content-length", b"content-encoding", b"content-disposition", b"retry-after", b"nvcf-")
-"""The beginnings of names. So a function never sees our cookies, and cannot set one or send the browser elsewhere."""
+"""The prefixes of the header names that are forwarded in each direction.
+
+All other headers are dropped, so a function never sees the console's cookies, and cannot set one or redirect the
+browser.
+"""
 _INERT = (b"content-security-policy", b"sandbox; default-src 'none'")
 
 
 class Relay:
+    """An ASGI app that proxies the allowed API routes, and aborts a request if its session ends."""
+
     def __init__(self, plane: Plane) -> None:
         self._plane = plane
 
@@ -69,18 +75,19 @@ class Relay:
 
         async def end_with_session() -> None:
             if request.method != "GET" and not _ANY_CALL.match(asked):
-                await answering.wait()  # A management write is never left half made.
+                await answering.wait()  # Never interrupt a management write halfway.
             await self._watch(session)
 
         try:
             async with background(end_with_session()):
                 await self._plane.app(inner, receive, answer)
         except Unauthenticated:
-            if not answering.is_set():  # Otherwise returning cuts the connection, so the answer cannot look whole.
+            # If the response has started, returning drops the connection, so it cannot look complete.
+            if not answering.is_set():
                 raise
 
     async def _watch(self, session: Session) -> None:
-        """Raise `Unauthenticated` once the session has ended. An outage ends nothing that is under way."""
+        """Poll the session, and raise `Unauthenticated` once it has ended. An outage does not abort the request."""
         while True:
             await asyncio.sleep(_CHECK_SECONDS)
             with suppress(Unavailable):

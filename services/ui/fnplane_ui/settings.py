@@ -1,4 +1,4 @@
-"""Apart from the app, so that `up` can check them without loading the console."""
+"""The console's settings. They are separate from the app so that `fnplane up` can check them without importing it."""
 
 from typing import Annotated, Self
 
@@ -10,12 +10,32 @@ from fnplane_core.service import ServiceSettings
 
 class Settings(ServiceSettings):
     session_secret: Annotated[SecretStr, Field(min_length=16)]
+    """The secret that encrypts session cookies: at least 16 characters, and the same on every replica.
+
+    Changing it signs everyone out. `fnplane generate-secrets` creates one, and `fnplane up` always uses the file
+    `session-secret` in its data directory.
+    """
     open_admin: bool = False
+    """Whether the console offers to sign in as an admin with one click. `apikeys` must allow open admin too."""
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
+    """The origin that browsers use to reach the console, if a proxy hides it.
+
+    By default, it is taken from each request.
+    """
     oidc_issuer: str | None = Field(None, pattern=r"^https?://\S+$")
+    """The issuer URL of the OpenID Connect provider for single sign-on.
+
+    It must be https unless plaintext is allowed.
+    """
     oidc_client_id: str | None = None
+    """The console's client id at the OpenID Connect provider. Required with the issuer."""
     oidc_client_secret: SecretStr | None = None
+    """The console's client secret at the OpenID Connect provider. Omit it for a public client."""
     oidc_scopes: str = "openid profile email"
+    """The scopes that are requested from the provider.
+
+    Some providers issue a refresh token only with `offline_access`.
+    """
 
     @model_validator(mode="after")
     def _has_a_whole_provider(self) -> Self:

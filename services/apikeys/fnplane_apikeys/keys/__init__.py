@@ -1,1 +1,1 @@
-"""API keys and their policies."""
+"""API keys, and the policies that say what each key may do."""

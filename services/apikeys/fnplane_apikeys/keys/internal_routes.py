@@ -1,4 +1,4 @@
-"""The routes that only the other services use."""
+"""The API key routes that only fnplane's other services call."""
 
 from fnplane_apikeys.keys import model
 from fnplane_apikeys.keys.routes import TheKeys
@@ -11,10 +11,14 @@ routes = router("/internal/v1")
 
 @routes.post("/namespaces/{namespace}/evaluations", dependencies=[requires(Scope.CHECK_KEYS)])
 async def evaluate_key_reference(namespace: str, body: KeyReference, keys: TheKeys) -> Verdict:
-    """Evaluate the key from which a delegated token or a link was made."""
+    """Check whether the API key behind a delegated token or a signed link is still enabled, and get its policy.
+
+    The key's expiry is returned but not checked.
+    """
     return await keys.evaluate_reference(body, model.audience_of(namespace))
 
 
 @routes.put("/accounts/{account}", dependencies=[requires(Scope.REVOKE_KEYS)], status_code=204)
 async def set_account_state(account: AccountId, body: AccountState, keys: TheKeys) -> None:
+    """Record that an account was deleted or created again, and revoke the API keys that it had before."""
     await keys.set_account_state(account, body)

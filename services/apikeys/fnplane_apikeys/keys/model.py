@@ -1,4 +1,4 @@
-"""The form of a key, the services that it can be for, and what its policies may grant."""
+"""The format of an API key, the services that a key can be used with, and what its policies may grant."""
 
 import base64
 import hashlib
@@ -30,34 +30,42 @@ _FORM = re.compile(rf"{KEY_PREFIX}([\w-]{{43}})([\w-]{{21}})", re.ASCII)
 
 
 class Status(Choice):
+    """The status of an API key or of its owner."""
+
     ACTIVE = "ACTIVE"
     SUSPENDED = "SUSPENDED"
     EXPIRED = "EXPIRED"
 
 
 def audience_of(namespace: str) -> str:
+    """Return the id of the service that a policy namespace stands for, or raise NotFound."""
     if namespace not in NAMESPACES:
         raise NotFound(f"The namespaces are {' and '.join(NAMESPACES)}.")
     return NAMESPACES[namespace]
 
 
 def new_key() -> str:
+    """Return a new API key: the prefix, a random part and a checksum."""
     random = secrets.token_urlsafe(32)
     return KEY_PREFIX + random + _check_part(random)
 
 
 def is_well_formed(key: str) -> bool:
+    """Return whether a string has the format of an API key and a correct checksum."""
     match = _FORM.fullmatch(key)
     return match is not None and match[2] == _check_part(match[1])
 
 
 def _check_part(random: str) -> str:
-    """Tells a mistyped key from a revoked one."""
+    """Return the checksum of a key's random part, which distinguishes a mistyped key from a revoked one."""
     return base64.urlsafe_b64encode(hashlib.sha3_256(random.encode()).digest()).decode()[:21]
 
 
 def policies_of(authorizations: Authorizations) -> list[Policy]:
-    """As in NVCF, authorizations are kept as given, and a malformed part of them grants nothing."""
+    """Return the well-formed policies in a key's authorizations.
+
+    As in NVCF, authorizations are stored as they were sent, and a malformed policy or resource grants nothing.
+    """
     policies = []
     for given in _objects(authorizations.get("policies")):
         resources = []
@@ -70,11 +78,15 @@ def policies_of(authorizations: Authorizations) -> list[Policy]:
 
 
 def _objects(value: Any) -> list[dict[str, Any]]:
+    """Return the JSON objects in `value`, or an empty list if `value` is not a list."""
     return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
 
 
 def check_grant(maker: Principal, authorizations: Authorizations) -> None:
-    """A key never holds more than the credential that made it."""
+    """Raise Forbidden if the authorizations grant a scope that the key's creator may not grant.
+
+    A creator who is not an admin can grant only the scopes that they hold. No key may hold the scope to run processes.
+    """
     asked = {scope for policy in policies_of(authorizations) for scope in policy.scopes}
     if Scope.RUN_PROCESS in asked:
         raise Forbidden(f"authorizations: only an admin token can hold the scope {Scope.RUN_PROCESS}.")

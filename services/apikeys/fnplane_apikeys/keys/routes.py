@@ -1,4 +1,4 @@
-"""The routes by which owners manage their keys, and services check them."""
+"""The routes through which owners manage their API keys, and services check them."""
 
 from typing import Annotated
 from uuid import UUID
@@ -41,7 +41,7 @@ Owner = Annotated[Holding, Depends(_holding)]
 
 @routes.post("/keys")
 async def create_key(body: schemas.NewKey, owner: Owner, keys: TheKeys, response: Response) -> KeyView:
-    """The only reply that shows the whole key."""
+    """Create an API key. This is the only response that contains the key's full value."""
     key, value = await keys.create(
         owner,
         description=body.description,
@@ -55,26 +55,31 @@ async def create_key(body: schemas.NewKey, owner: Owner, keys: TheKeys, response
 
 @routes.get("/keys")
 async def list_keys(owner: Owner, keys: TheKeys) -> KeyList:
+    """List the owner's API keys from this issuer, with masked values and without authorizations."""
     return KeyList.of(await keys.all_of(owner), keys.clock())
 
 
 @routes.get("/keys/{key_id}")
 async def get_key(key_id: UUID, owner: Owner, keys: TheKeys) -> KeyView:
+    """Get one API key, with its value masked."""
     return KeyView.of(await keys.get(owner, key_id), keys.clock())
 
 
 @routes.delete("/keys/{key_id}", status_code=204)
 async def revoke_key(key_id: UUID, owner: Owner, keys: TheKeys) -> None:
+    """Revoke an API key permanently."""
     await keys.revoke(await keys.get(owner, key_id))
 
 
 @routes.put("/keys/{key_id}/authorizations")
 async def authorize_key(key_id: UUID, body: schemas.NewAuthorizations, owner: Owner, keys: TheKeys) -> KeyView:
+    """Replace the authorizations of an active API key."""
     return KeyView.of(await keys.authorize(owner, key_id, body.authorizations), keys.clock())
 
 
 @routes.post("/introspect", dependencies=[CAN_CHECK])
 async def introspect_key(body: schemas.Introspect, keys: TheKeys, response: Response) -> schemas.Introspection:
+    """Get the owner and the authorizations of an API key, if the key is active and valid for the given service."""
     key = await keys.introspect(body.key, body.audience_service_id)
     response.headers["cache-control"] = "max-age=360"
     return schemas.Introspection(
@@ -84,18 +89,23 @@ async def introspect_key(body: schemas.Introspect, keys: TheKeys, response: Resp
 
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
 async def evaluate_key(namespace: str, body: Evaluate, keys: TheKeys) -> Evaluation:
-    """A bad key is still a 200, with `allowed` false."""
+    """Check whether an API key may be used in a namespace, and get its policy.
+
+    An invalid key also gets status 200, with `allowed` set to false.
+    """
     verdict = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
     return Evaluation(namespace=namespace, rule_name="apikey.allow", result=verdict)
 
 
 @routes.get("/services", dependencies=[CAN_MANAGE])
 async def list_services() -> schemas.ServiceList:
+    """List the services that an API key can be issued for."""
     return schemas.ServiceList(services=[await get_service(id) for id in model.SERVICES])
 
 
 @routes.get("/services/{service_id}", dependencies=[CAN_MANAGE])
 async def get_service(service_id: str) -> ServiceView:
+    """Get one service that an API key can be issued for, with the limits on its keys."""
     if service_id not in model.SERVICES:
         raise NotFound("There is no such service.")
     return ServiceView(service_id=service_id, service_name=model.SERVICES[service_id])

@@ -1,4 +1,4 @@
-"""The wire shapes of the key routes, which unlike the rest of NVCF's API are in snake_case."""
+"""The requests and responses of the API key routes. Unlike the rest of NVCF's API, their fields are in snake_case."""
 
 import json
 from datetime import datetime
@@ -30,16 +30,24 @@ ServiceId = Annotated[str, AfterValidator(_known_service)]
 
 class NewAuthorizations(BaseModel):
     authorizations: Annotated[Authorizations, AfterValidator(_within_size)]
+    """What the key may do: an object whose `policies` each name a service, scopes and resources.
+
+    At most 2,048 characters of JSON.
+    """
 
 
 class NewKey(NewAuthorizations):
     description: str = Field(pattern=r"^[A-Za-z0-9\s_-]+$", max_length=64)
+    """A label for the key: up to 64 letters, digits, spaces, hyphens and underscores."""
     expires_at: AwareDatetime
+    """When the key expires, at most 365 days from now."""
     audience_service_ids: Annotated[list[ServiceId], Field(min_length=1, max_length=len(model.SERVICES))] | None = None
+    """The ids of the services that accept the key. By default, only the issuer."""
 
 
 class NewStatus(BaseModel):
     status: Status
+    """The new status: `ACTIVE` or `SUSPENDED`."""
 
     @field_validator("status")
     @classmethod
@@ -51,33 +59,49 @@ class NewStatus(BaseModel):
 
 class Lookup(BaseModel):
     key: str
+    """The full value of the API key."""
 
 
 class Introspect(Lookup):
     audience_service_id: ServiceId
+    """The id of the service that the key is being used with."""
 
 
 class Owned(BaseModel):
     owner_type: Literal["USER"] = "USER"
+    """The kind of owner, which is always `USER`."""
     owner_id: str
+    """The id of the owner."""
 
 
 class Introspection(Owned):
     key_id: UUID
+    """The id of the key."""
     issuer_service_id: str
+    """The id of the service that issued the key."""
     authorizations: Authorizations
+    """What the key may do, as it was set."""
 
 
 class KeyView(Owned):
     id: UUID
+    """The id of the key."""
     value: str | None
+    """The key itself, in full only when it is created and masked afterwards."""
     status: Status
+    """Whether the key is active, suspended or expired."""
     issuer_service_id: str
+    """The id of the service that issued the key."""
     audience_service_ids: list[str]
+    """The ids of the services that accept the key."""
     description: str
+    """The key's label."""
     created_at: datetime
+    """When the key was created."""
     expires_at: datetime
+    """When the key expires."""
     authorizations: Authorizations | None
+    """What the key may do. Lists and lookups omit this."""
 
     @classmethod
     def of(cls, key: ApiKey, now: datetime) -> Self:
@@ -97,6 +121,7 @@ class KeyView(Owned):
 
 class KeyList(BaseModel):
     keys: list[KeyView]
+    """The owner's keys."""
 
     @classmethod
     def of(cls, keys: list[ApiKey], now: datetime) -> Self:
@@ -105,7 +130,9 @@ class KeyList(BaseModel):
 
 class OwnerView(Owned):
     status: Status
+    """Whether the owner is active or suspended."""
     status_updated_at: datetime
+    """When the status was last set or, if it never was, when the owner's oldest key was created."""
 
     @classmethod
     def of(cls, owner: KeyOwner) -> Self:
@@ -115,13 +142,21 @@ class OwnerView(Owned):
 
 class ServiceView(BaseModel):
     service_id: str
+    """The id of the service."""
     service_name: str
+    """The name of the service."""
     audience_service_ids: list[str] = list(model.SERVICES)
+    """The ids of the services that a key from this issuer can be used with."""
     max_api_keys_per_user: int = model.MAX_KEYS_PER_OWNER
+    """The maximum number of keys that one owner can have from this issuer."""
     max_api_key_ttl_days: int = model.MAX_LIFETIME.days
+    """The maximum lifetime of a key, in days."""
     max_authz_size_chars: int = model.MAX_AUTHORIZATIONS_CHARS
+    """The maximum size of a key's authorizations, in characters of JSON."""
     min_authz_update_interval_seconds: int = 0
+    """The minimum time between changes to a key's authorizations, in seconds."""
 
 
 class ServiceList(BaseModel):
     services: list[ServiceView]
+    """The services that a key can be issued for."""

@@ -1,4 +1,4 @@
-"""Making, changing and checking keys."""
+"""Creates, changes, revokes and evaluates API keys."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -21,7 +21,7 @@ from fnplane_core.notices import KEY_CHANGED
 
 @dataclass(frozen=True)
 class Holding:
-    """The keys of one owner: with one issuer, or with all."""
+    """Selects the keys that a request is about: those of one owner, from one issuer or, if that is None, from all."""
 
     caller: Principal
     account: str
@@ -30,6 +30,8 @@ class Holding:
 
 
 class Keys:
+    """The operations on API keys. Each change is announced on the bus, so that services drop their cached copy."""
+
     def __init__(self, store: KeyStore, bus: Bus, clock: Clock) -> None:
         self._store = store
         self._bus = bus
@@ -44,7 +46,7 @@ class Keys:
         authorizations: Authorizations,
         audiences: list[str] | None,
     ) -> tuple[ApiKey, str]:
-        """Return the record and, this once, the key."""
+        """Create a key, and return its record and its full value. The value is not stored and cannot be read again."""
         assert holding.issuer
         now, value = self.clock(), model.new_key()
         if not now < expires_at <= now + model.MAX_LIFETIME:
@@ -70,12 +72,14 @@ class Keys:
         )
         if (stored := await self._store.add(key)) is None:
             raise Invalid(f"This owner already has {model.MAX_KEYS_PER_OWNER} keys with this issuer. Revoke one first.")
-        if not (await self._store.account(key.account)).has(key):  # The deletion's sweep may have passed already.
+        # If the account was deleted meanwhile, the cleanup may have missed this key.
+        if not (await self._store.account(key.account)).has(key):
             await self.revoke(stored)
             raise Invalid(f"Account {key.account} has been deleted.")
         return stored, value
 
     async def all_of(self, holding: Holding) -> list[ApiKey]:
+        """Return the keys in the scope, leaving out those that an account's deletion revoked."""
         keys = await self._store.keys.list(holding.account, holding.owner_id, *filter(None, [holding.issuer]))
         return list(filter((await self._store.account(holding.account)).has, keys))
 
@@ -102,6 +106,7 @@ class Keys:
         return await self._change(key, suspended=suspended)
 
     async def owner(self, holding: Holding) -> KeyOwner:
+        """Return an owner's record. An owner who has keys but no stored record is reported as active."""
         account = await self._store.account(holding.account)
         if (owner := await self._store.owners.get(holding.account, holding.owner_id)) and account.has(owner):
             return owner
@@ -118,14 +123,17 @@ class Keys:
         return owner
 
     async def set_account_state(self, id: str, state: AccountState) -> None:
-        """Record that an account was deleted or made again, and remove the keys that this revokes. Safe to repeat."""
+        """Record that an account was deleted or created again, and remove the keys that this revokes.
+
+        This is idempotent, and never replaces a newer state with an older one.
+        """
         wanted = KeyAccount(id=id, serial=state.serial, generation=state.generation, deleted=state.deleted)
         account = await self._store.accounts.update(
             (id,), lambda known: known if known and known.serial >= state.serial else wanted
         )
         if account.swept:
             return
-        # Keys are stored by owner, and nothing lists an account's owners.
+        # Keys are partitioned by owner, and no index lists an account's owners, so the whole table is scanned.
         async for key in self._store.keys.scan():
             if account.has_revoked(key):
                 await self.revoke(key)
@@ -135,6 +143,10 @@ class Keys:
         await self._store.accounts.replace(account.changed(swept=True))
 
     async def look_up(self, value: str) -> ApiKey:
+        """Return the record of the key with this value.
+
+        Raise Invalid if it is malformed, or NotFound if it is unknown.
+        """
         if not model.is_well_formed(value):
             raise Invalid("key: this is not the form of an API key, or it was mistyped.")
         if key := await self._store.by_digest(digest_of(value)):
@@ -142,7 +154,10 @@ class Keys:
         raise NotFound("There is no such key.")
 
     async def introspect(self, value: str, audience: str) -> ApiKey:
-        """The key, if it can be used with that service."""
+        """Return the record of the key with this value.
+
+        Raise an error unless the key is active and valid for `audience`.
+        """
         key = await self.look_up(value)
         if not await self.is_active(key):
             raise NotFound("The key is expired, suspended or revoked.")
@@ -151,20 +166,23 @@ class Keys:
         return key
 
     async def evaluate(self, value: str, audience: str) -> Verdict:
+        """Return whether the key with this value may be used with the service `audience` and, if so, its policy."""
         key = await self._store.by_digest(digest_of(value)) if model.is_well_formed(value) else None
         return await self._verdict(key if key and self.clock() < key.expires_at else None, audience)
 
     async def evaluate_reference(self, named: KeyReference, audience: str) -> Verdict:
-        """As `evaluate`, but the caller applies the key's expiry."""
+        """Evaluate the key that a reference names, without checking its expiry. The caller must check that."""
         keys = await self._store.keys.list(named.account, named.owner_id)
         return await self._verdict(
             next((it for it in keys if reference_of(it.digest) == named.reference), None), audience
         )
 
     async def is_active(self, key: ApiKey) -> bool:
+        """Return whether a key is unexpired and enabled."""
         return self.clock() < key.expires_at and await self._is_enabled(key)
 
     async def _is_enabled(self, key: ApiKey) -> bool:
+        """Return whether a key's account still exists, and neither the key nor its owner is suspended."""
         account = await self._store.account(key.account)
         return account.has(key) and not key.suspended and not await self._is_suspended(account, key.owner_id)
 
@@ -183,6 +201,10 @@ class Keys:
         return Verdict(allowed=False)
 
     async def _live_account(self, holding: Holding) -> KeyAccount:
+        """Return the scope's account.
+
+        Raise an error if it is deleted, or the caller's token predates a deletion of it.
+        """
         account, caller = await self._store.account(holding.account), holding.caller
         if account.deleted:
             raise Invalid(f"Account {account.id} has been deleted. Make it again first.")
@@ -201,7 +223,10 @@ class Keys:
 
     @contextmanager
     def _announcing(self, key: ApiKey) -> Iterator[None]:
-        """Also after a write that fails: it may have been made, and asking again would then find no key to announce."""
+        """Announce on the bus that a key has changed, after the enclosed write, even if that write fails.
+
+        A write that reports failure may still have been applied, and a retry would then find no key to announce.
+        """
         try:
             yield
         finally:

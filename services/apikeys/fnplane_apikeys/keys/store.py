@@ -1,4 +1,4 @@
-"""Keys by owner, and by digest. A key itself is never stored."""
+"""Stores API keys by owner, with an index by digest. A key's value is never stored."""
 
 from datetime import datetime
 from uuid import UUID
@@ -8,6 +8,8 @@ from fnplane_core.store import Keyspace, Record
 
 
 class ApiKey(Record):
+    """An API key's stored details. The value is kept only as a digest and in masked form."""
+
     partition_key = ("account", "owner_id")
     clustering_key = ("issuer", "place")
 
@@ -15,7 +17,10 @@ class ApiKey(Record):
     owner_id: str
     issuer: str
     place: int = 0
-    """An owner has a fixed number of places with each issuer, so racing requests cannot pass the limit."""
+    """The slot that the key occupies.
+
+    An owner has a fixed number of slots for each issuer, so concurrent requests cannot exceed the limit on keys.
+    """
     id: UUID
     digest: str
     masked: str
@@ -26,14 +31,17 @@ class ApiKey(Record):
     created_at: datetime
     expires_at: datetime
     generation: int = 0
-    """That of its account when it was made."""
+    """The generation that the key's account had when the key was created."""
 
     def status(self, now: datetime) -> Status:
         return Status.SUSPENDED if self.suspended else Status.EXPIRED if self.expires_at <= now else Status.ACTIVE
 
 
 class KeyDigest(Record):
-    """Written before its key and removed after it. One left by a crash leads to no key, and expires."""
+    """An index entry that leads from a key's digest to its owner.
+
+    It is written before the key and removed after it. An entry left behind by a crash matches no key, and expires.
+    """
 
     partition_key = ("digest",)
 
@@ -43,7 +51,7 @@ class KeyDigest(Record):
 
 
 class KeyOwner(Record):
-    """Only owners whose status has been set have one."""
+    """The status of a key owner. The record exists only once an admin has set the status."""
 
     partition_key = ("account", "owner_id")
 
@@ -55,9 +63,10 @@ class KeyOwner(Record):
 
 
 class KeyAccount(Record):
-    """What `api` last said of an account id. Only ids that have been deleted have one.
+    """The state of an account id, as `api` last reported it. Only ids that have ever been deleted have a record.
 
-    A key works only while its generation is the live one, so the one write of this row revokes all of an account's.
+    A key works only while its generation equals the account's, so one write of this record revokes all of the account's
+    keys.
     """
 
     partition_key = ("id",)
@@ -67,13 +76,18 @@ class KeyAccount(Record):
     generation: int = 0
     deleted: bool = False
     swept: bool = False
-    """The rows of the keys that it revoked have been removed."""
+    """Whether the records of the revoked keys have been removed."""
 
     def has(self, record: ApiKey | KeyOwner) -> bool:
+        """Return whether a key or an owner belongs to the current generation of this account, which is not deleted."""
         return not self.deleted and record.generation == self.generation
 
     def has_revoked(self, record: ApiKey | KeyOwner) -> bool:
-        """False for a record of a later generation, which an outdated copy of this row must leave alone."""
+        """Return whether a deletion of this account revoked a key or an owner.
+
+        The result is False for a record of a later generation, so that a stale copy of the account cannot remove new
+        keys.
+        """
         return record.account == self.id and record.generation <= self.generation and not self.has(record)
 
 
@@ -85,10 +99,11 @@ class KeyStore:
         self._digests = keyspace.table(KeyDigest)
 
     async def account(self, id: str) -> KeyAccount:
+        """Return an account's record, or a default one if the account has never been deleted."""
         return await self.accounts.get(id) or KeyAccount(id=id)
 
     async def add(self, key: ApiKey) -> ApiKey | None:
-        """Store the key in a free place, or return None if there is none."""
+        """Store a key in one of its owner's free slots. Return None if all slots are taken."""
         taken = {other.place for other in await self.keys.list(key.account, key.owner_id, key.issuer)}
         await self._digests.insert(
             KeyDigest(digest=key.digest, account=key.account, owner_id=key.owner_id, keep_until=key.keep_until)

@@ -1,1 +1,1 @@
-"""Which of the console's sessions are live. The console has no store, so its replicas ask here."""
+"""Tracks which console sessions are live. The console has no store of its own, so its replicas ask this service."""

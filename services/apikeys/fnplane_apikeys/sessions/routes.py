@@ -1,3 +1,5 @@
+"""The routes through which the console starts, checks, renews and ends its sessions."""
+
 from typing import Annotated
 
 from fastapi import Depends, Request, Response
@@ -17,7 +19,7 @@ TheSessions = Annotated[Sessions, provided(Sessions)]
 
 
 class UserGuard(Guard):
-    """Admits any user's token or API key, and gives a name that no other user can take."""
+    """Admits any user's token or API key, and returns a string that uniquely identifies that user or key."""
 
     async def admit(self, request: Request) -> str:
         authorization = request.headers.get("authorization")
@@ -41,7 +43,7 @@ class UserGuard(Guard):
 
 
 class SessionGuard(Guard):
-    """The credential is the id of a live session."""
+    """Admits a request whose bearer credential is the id of a live console session."""
 
     async def admit(self, request: Request) -> ConsoleSession:
         return await part(request, Sessions).get(bearer_of(request.headers.get("authorization")))
@@ -54,20 +56,24 @@ LIVE = Depends(SessionGuard())
 async def start_session(
     user: Annotated[str, Depends(UserGuard())], sessions: TheSessions, response: Response
 ) -> NewSession:
+    """Start a console session for the holder of a token or an API key, and get the session's id."""
     response.headers["cache-control"] = "no-store"
     return NewSession(id=await sessions.start(user))
 
 
 @routes.get(SESSION_PATH, dependencies=[LIVE], status_code=204)
 async def check_session(response: Response) -> None:
+    """Check that the session whose id is the bearer credential is live. An ended session gets status 401."""
     response.headers["cache-control"] = "no-store"
 
 
 @routes.put(SESSION_PATH, status_code=204)
 async def renew_session(session: Annotated[ConsoleSession, LIVE], sessions: TheSessions) -> None:
+    """Extend the session whose id is the bearer credential by a full session lifetime from now."""
     await sessions.renew(session)
 
 
 @routes.delete(SESSION_PATH, status_code=204)
 async def end_session(session: Annotated[ConsoleSession, LIVE], sessions: TheSessions) -> None:
+    """End the session whose id is the bearer credential."""
     await sessions.end(session)

@@ -1,4 +1,4 @@
-"""Starting, checking, renewing and ending sessions."""
+"""Starts, checks, renews and ends console sessions."""
 
 import re
 import secrets
@@ -21,7 +21,7 @@ class Sessions:
         self._clock = clock
 
     async def start(self, user: str) -> str:
-        """Return a new session's id. If the user has too many, those nearest to their expiry end."""
+        """Start a session and return its id. If the user is over the limit, end the sessions that expire soonest."""
         user = digest_of(user)
         id = f"{user}.{secrets.token_urlsafe(32)}"
         new = ConsoleSession(user=user, digest=digest_of(id), keep_until=self._clock() + SESSION_LIFETIME)
@@ -33,6 +33,7 @@ class Sessions:
         return id
 
     async def get(self, id: str) -> ConsoleSession:
+        """Return the live session with this id, or raise Unauthenticated."""
         match = _ID.fullmatch(id)
         return _live(await self._table.get(match["user"], digest_of(id)) if match else None)
 

@@ -1,13 +1,15 @@
+"""The stored record of a console session."""
+
 from fnplane_core.store import Record
 
 
 class ConsoleSession(Record):
-    """A sign-in that has not ended. The row expires with it."""
+    """A live console session. The record expires when the session does."""
 
     partition_key = ("user",)
     clustering_key = ("digest",)
 
     user: str
-    """A hash of who signed in."""
+    """A hash that identifies the user or API key that signed in."""
     digest: str
     """The hash of the session's id."""

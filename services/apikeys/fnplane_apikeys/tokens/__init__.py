@@ -1,1 +1,1 @@
-"""The tokens that this plane signs."""
+"""The admin tokens, service tokens and assertions that the control plane signs."""

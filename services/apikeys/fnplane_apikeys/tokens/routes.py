@@ -1,3 +1,5 @@
+"""The routes that issue tokens and assertions, and publish and rotate the signing keys."""
+
 from datetime import datetime
 from typing import Annotated, Any
 
@@ -22,7 +24,7 @@ TheTokens = Annotated[Tokens, provided(Tokens)]
 
 
 class ClientGuard(Guard):
-    """OAuth's `client_secret_basic`."""
+    """Admits a service by its client id and secret, sent as OAuth's `client_secret_basic`, and returns the id."""
 
     _basic = HTTPBasic()
     model, scheme_name = _basic.model, "client"
@@ -39,7 +41,10 @@ class ClientGuard(Guard):
 
 @routes.post("/v1/admin/keys", dependencies=[Depends(BootstrapGuard())])
 async def issue_admin_token(tokens: TheTokens, response: Response) -> AdminToken:
-    """A token that holds every scope for 12 hours."""
+    """Exchange the bootstrap secret for an admin token, which holds every scope for 12 hours.
+
+    Under open admin, a local caller needs no secret.
+    """
     response.headers["cache-control"] = "no-store"
     return await tokens.for_admin()
 
@@ -48,7 +53,7 @@ async def issue_admin_token(tokens: TheTokens, response: Response) -> AdminToken
 async def issue_service_token(
     client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TheTokens, response: Response
 ) -> AccessToken:
-    """OAuth's client-credentials grant."""
+    """Issue a token to one of fnplane's services, through OAuth's client credentials grant."""
     form = QueryParams(await read_body(request, part(request, BodyLimits).size))
     if form.get("grant_type") != "client_credentials":
         raise Invalid("grant_type must be client_credentials.")
@@ -58,17 +63,20 @@ async def issue_service_token(
 
 @routes.get("/.well-known/jwks.json", dependencies=PUBLIC)
 async def list_signing_keys(tokens: TheTokens) -> dict[str, Any]:
+    """Get the public keys that verify this control plane's tokens, as a JSON Web Key Set."""
     return dict((await tokens.public_keys()).as_dict(private=False))
 
 
 class NextKey(BaseModel):
     kid: str
+    """The id of the new signing key."""
     signs_from: datetime
+    """When the new key starts to sign tokens."""
 
 
 @routes.post("/v1/admin/signing-keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
 async def rotate_signing_key(tokens: TheTokens) -> NextKey:
-    """Tokens already issued stay valid until they expire."""
+    """Create a new signing key, which takes over after a short delay. Existing tokens stay valid until they expire."""
     key = await tokens.rotate()
     return NextKey(kid=key.id, signs_from=key.active_from)
 
@@ -77,7 +85,7 @@ async def rotate_signing_key(tokens: TheTokens) -> NextKey:
 async def notarize(
     body: Notarize, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TheTokens
 ) -> Notarized:
-    """An assertion, good for up to 3 hours, that the caller vouches for `data`."""
+    """Sign an assertion that the caller vouches for `data`. The assertion is valid for up to 3 hours."""
     if len(body.model_dump_json().encode()) > _MOST_NOTARIZED_BYTES:
         raise Invalid(f"The body must be at most {_MOST_NOTARIZED_BYTES} bytes.")
     return Notarized(assertion=await tokens.notarize(caller.subject, body))

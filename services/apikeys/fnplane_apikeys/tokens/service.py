@@ -1,4 +1,4 @@
-"""Signing tokens for admins and services, and assertions as the notary."""
+"""Signs admin tokens, service tokens and assertions, with keys that are kept in the vault."""
 
 from collections.abc import Iterable, Mapping
 from datetime import timedelta
@@ -31,13 +31,17 @@ class Tokens:
         self._lead = lead
 
     async def public_keys(self) -> KeySet:
-        """A key is published before it signs, and until the last token that it signed has expired."""
+        """Return the public keys that verifiers should trust.
+
+        A key is included from before it starts to sign until the last token that it signed has expired.
+        """
         keys = await self._keyring.keys()
         while len(keys) > 1 and keys[1].active_from < utc_now() - _LONGEST_TOKEN:
             del keys[0]
         return KeySet([ECKey.import_key(ECKey.import_key(key.jwk).as_dict(private=False)) for key in keys])
 
     async def rotate(self, if_older_than: timedelta | None = None) -> Key:
+        """Add a signing key, or do so only if the newest is older than `if_older_than`. Return the newest key."""
         return await self._keyring.rotate(if_older_than=if_older_than, lead=self._lead, keep_replaced=_LONGEST_TOKEN)
 
     async def for_admin(self) -> AdminToken:
@@ -59,11 +63,15 @@ class Tokens:
         return AccessToken(access_token=token, expires_in=SERVICE_TOKEN_SECONDS)
 
     async def for_itself(self) -> Grant:
-        """This service needs no secret to ask `api` whose client an outside token is."""
+        """Return a token with which `apikeys` itself asks `api` which account an external issuer's client belongs to.
+
+        This service signs the token directly, so it needs no client secret.
+        """
         token = await self._access("apikeys", [Scope.READ_ACCOUNTS], SERVICE_TOKEN_SECONDS)
         return Grant(token=token, seconds=SERVICE_TOKEN_SECONDS)
 
     async def notarize(self, subject: str, asked: Notarize) -> str:
+        """Return a signed assertion in which `subject` vouches for the request's data."""
         claims = {"iss": tokens.NOTARY, "sub": subject, "aud": asked.audience_service_ids, "assertion": asked.data}
         return await self._sign(claims, asked.seconds)
 

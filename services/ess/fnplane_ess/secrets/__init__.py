@@ -1,1 +1,1 @@
-"""Secrets: JSON objects under paths, each with a few versions."""
+"""Secrets, which are JSON objects that are stored under paths and keep their latest few versions."""

@@ -1,3 +1,5 @@
+"""The routes that write, read, list and delete secrets. An entity is a function, an account or a task."""
+
 from typing import Annotated, Literal
 from uuid import UUID
 
@@ -19,6 +21,8 @@ routes = router("/v1/{entity_type}/{entity_id}")
 
 
 class Query(Choice):
+    """What a GET request asks for: a secret, its versions, or the contents of a folder."""
+
     FETCH_SECRET = "FETCH_SECRET"
     LIST_VERSIONS = "LIST_VERSIONS"
     LIST_SECRETS = "LIST_SECRETS"
@@ -26,14 +30,16 @@ class Query(Choice):
 
 class Keys(BaseModel):
     keys: list[str]
+    """The paths in the folder, or the ids of the secret's versions."""
 
 
 class Listed(BaseModel):
     data: Keys
+    """The result of the listing."""
 
 
 class ReaderGuard(Guard):
-    """A service's token or, in its place, an assertion that names the paths which may be fetched."""
+    """Admits a service token or, if there is none, an assertion that names the paths which its holder may fetch."""
 
     async def admit(self, request: Request) -> Principal | SecretsAssertion:
         assertion = request.headers.get(ess.ASSERTION_HEADER)
@@ -81,6 +87,7 @@ CAN_WRITE = [requires(Scope.ADMINISTER_SECRETS)]
 
 @routes.put("/{path:path}", dependencies=CAN_WRITE)
 async def write_secret(body: Write, address: AtPath, secrets: TheSecrets) -> Written:
+    """Write a new version of a secret. With `options.cas`, the write succeeds only if that is the latest version."""
     return Written(data=await secrets.write(address, body.data, body.options.cas if body.options else None))
 
 
@@ -93,6 +100,10 @@ async def read_secret(
     query_type: Query = Query.FETCH_SECRET,
     version: UUID | None = None,
 ) -> Fetched | Listed:
+    """Fetch a secret, list its versions or list a folder, as `query_type` selects.
+
+    An assertion permits only fetching the latest version of the paths that it names.
+    """
     if isinstance(reader, SecretsAssertion):
         allowed = reader.namespace == ess.NAMESPACE and str(address) in reader.secret_paths
         if not allowed or query_type is not Query.FETCH_SECRET or version:
@@ -107,6 +118,7 @@ async def read_secret(
 
 @routes.delete("/{path:path}", dependencies=CAN_WRITE, status_code=204)
 async def delete_secret(address: AtPath, secrets: TheSecrets) -> None:
+    """Delete a secret with all of its versions."""
     await secrets.delete(address)
 
 
@@ -114,6 +126,7 @@ async def delete_secret(address: AtPath, secrets: TheSecrets) -> None:
 async def list_entity(
     reader: Reader, entity: Entity, secrets: TheSecrets, response: Response, query_type: Query = Query.FETCH_SECRET
 ) -> Fetched | Listed:
+    """List the secrets and folders at an entity's top level. Set `query_type` to `LIST_SECRETS`."""
     return await read_secret(reader, Address(entity, ""), secrets, response, query_type)
 
 
@@ -123,10 +136,12 @@ async def list_entity(
     response_class=Response,
 )
 async def check_entity(entity: Entity, secrets: TheSecrets) -> None:
+    """Check whether an entity has any secrets. The status is 404 if it has none."""
     if not await secrets.children(Address(entity, "")):
         raise NotFound(f"{entity} has no secrets.")
 
 
 @routes.delete("", dependencies=[requires(Scope.ADMINISTER_ENTITIES)], status_code=204)
 async def delete_entity(entity: Entity, secrets: TheSecrets) -> None:
+    """Delete all of an entity's secrets."""
     await secrets.delete_entity(entity)

@@ -1,4 +1,4 @@
-"""Writing, reading, listing and deleting secrets."""
+"""Writes, reads, lists and deletes secrets."""
 
 import json
 from dataclasses import dataclass
@@ -16,6 +16,8 @@ VERSIONS_KEPT = 5
 
 @dataclass(frozen=True)
 class Address:
+    """The location of a secret or a folder: an entity, such as `functions/<id>`, and a path within it."""
+
     entity: str
     path: str
 
@@ -30,6 +32,11 @@ class Secrets:
         self._clock = clock
 
     async def write(self, address: Address, data: SecretData, if_version: UUID | None) -> Meta:
+        """Store a new version of a secret, and return that version's metadata.
+
+        Raise Conflict if `if_version` is given and is not the latest, or if one secret's path would be a folder of
+        another's.
+        """
         plain = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
         if len(plain) > MAX_SECRET_BYTES:
             raise Invalid(f"The secrets at one path can hold {MAX_SECRET_BYTES} bytes of JSON together.")
@@ -49,6 +56,7 @@ class Secrets:
         return _meta(sealed)
 
     async def read(self, address: Address, version: UUID | None) -> Secret:
+        """Return one version of a secret, or the latest if `version` is None."""
         for sealed in await self._versions(address):
             if version in (None, sealed.version):
                 plain = await self._envelope.open(str(address), sealed.data_key, sealed.text)
@@ -59,7 +67,7 @@ class Secrets:
         return [str(sealed.version) for sealed in await self._versions(address)]
 
     async def children(self, folder: Address) -> list[str]:
-        """What is directly in a folder, as whole paths. Those of folders end in a slash."""
+        """Return the full paths of a folder's direct children. A subfolder's path ends in a slash."""
         prefix = f"{folder.path}/".lstrip("/")
         inside = (
             it.path.removeprefix(prefix) for it in await self._table.list(folder.entity) if it.path.startswith(prefix)
@@ -74,7 +82,7 @@ class Secrets:
             await self._table.discard(entity, stored.path)
 
     async def _versions(self, address: Address) -> list[Sealed]:
-        """Newest first."""
+        """Return a secret's versions, newest first, or raise NotFound."""
         stored = await self._table.get(address.entity, address.path)
         if stored is None:
             raise NotFound(f"There is no secret at {address}.")

@@ -1,3 +1,5 @@
+"""The stored records of secrets."""
+
 from datetime import datetime
 from uuid import UUID
 
@@ -6,6 +8,8 @@ from fnplane_core.wire import Document
 
 
 class Sealed(Document):
+    """One version of a secret: its ciphertext, and the number of the data key that encrypted it."""
+
     version: UUID
     created_at: datetime
     data_key: int
@@ -17,7 +21,7 @@ class StoredSecret(Record):
     clustering_key = ("path",)
 
     entity: str
-    """A type and an id, such as `functions/<id>`."""
+    """The type and id of the secret's owner, such as `functions/<id>`."""
     path: str
     versions: list[Sealed]
-    """Oldest first."""
+    """The retained versions, oldest first."""

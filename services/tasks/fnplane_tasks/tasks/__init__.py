@@ -1,1 +1,1 @@
-"""What users ask of tasks."""
+"""The user-facing API for launching, inspecting, cancelling and deleting tasks."""

@@ -1,4 +1,7 @@
-"""Pages of a list. A cursor is the last item's place in the order, so it outlives that item."""
+"""Cursor pagination for lists.
+
+A cursor holds the last item's position in the sort order, so it still works if that item is deleted.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -15,7 +18,10 @@ class _Paging:
     cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$")] = ""
 
     def page(self, items: Iterable[T], place: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
-        """The items, and the reply's `limit` and `cursor`. `place` rises along the list, and is never negative."""
+        """Return one page of items, and the response's `limit` and `cursor` fields if more items follow.
+
+        `position` gives each item's sort key, which must not be negative.
+        """
         after = int(self.cursor, 16) if self.cursor else -1
         left = sorted((item for item in items if place(item) > after), key=place)
         page = left[: self.limit]

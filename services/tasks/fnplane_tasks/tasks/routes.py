@@ -1,3 +1,5 @@
+"""The routes through which users manage their tasks."""
+
 from typing import Annotated, Any
 from uuid import UUID
 
@@ -37,6 +39,8 @@ _END_OF_TIME = 2**48
 
 
 def _task_for(scope: Scope) -> Any:
+    """Return a dependency that requires `scope` and loads the task named in the path."""
+
     async def find(
         caller: Annotated[Principal, requires(scope)], id: Annotated[UUID, Path(alias="taskId")], tasks: TheTasks
     ) -> Task:
@@ -49,12 +53,13 @@ def _task_for(scope: Scope) -> Any:
 async def launch_task(
     body: NewTask, caller: Annotated[Principal, requires(Scope.LAUNCH_TASK)], tasks: TheTasks
 ) -> OneTask:
+    """Create a task and queue it. It runs once, as soon as its GPUs are free."""
     return OneTask(task=TaskView.of(await tasks.launch(caller, body), with_secrets=True))
 
 
 @routes.get("/tasks")
 async def list_tasks(caller: CanList, tasks: TheTasks, paging: Paging, status: Status | None = None) -> TaskList:
-    """Newest first."""
+    """List tasks, newest first, optionally only those with one status."""
     found = [task for task in await tasks.visible_to(caller) if status in (None, task.status)]
     page, more = paging.page(found, lambda it: _END_OF_TIME - int(it.created_at.timestamp() * 1000) << 128 | it.id.int)
     return TaskList(tasks=[TaskView.of(task) for task in page], **more)
@@ -62,6 +67,7 @@ async def list_tasks(caller: CanList, tasks: TheTasks, paging: Paging, status: S
 
 @routes.post("/tasks/bulk")
 async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TheTasks) -> Summaries:
+    """Get the name and status of several tasks by their ids."""
     found = [await tasks.get(caller, id) for id in dict.fromkeys(body.task_ids)]
     summaries = [Summary(id=task.id, name=task.definition.name, status=task.status) for task in found]
     return Summaries(nca_id=caller.account, tasks=summaries)
@@ -73,23 +79,25 @@ async def get_task(
     tasks: TheTasks,
     include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
 ) -> OneTask:
+    """Get a task with its instances. `healthInfo` says why it is waiting or has failed."""
     return OneTask(task=TaskView.of(task, await tasks.icms.fleet(task.id), with_secrets=include_secrets))
 
 
 @routes.post(_TASK + "/cancel")
 async def cancel_task(task: Annotated[Task, _task_for(Scope.CANCEL_TASK)], tasks: TheTasks) -> OneTask:
+    """Cancel a task that has not ended. Its instance is stopped, and its results are kept."""
     return OneTask(task=TaskView.of(await tasks.cancel(task)))
 
 
 @routes.delete(_TASK, status_code=204)
 async def delete_task(task: Annotated[Task, _task_for(Scope.DELETE_TASK)], tasks: TheTasks) -> None:
-    """It is stopped, and its events, results and secrets go with it."""
+    """Stop a task and delete it, with its events, results and secrets."""
     await tasks.delete(task)
 
 
 @routes.get(_TASK + "/events")
 async def list_task_events(task: Annotated[Task, _task_for(Scope.LIST_EVENTS)], paging: Paging) -> EventList:
-    """Oldest first."""
+    """List a task's status changes, oldest first."""
     page, more = paging.page(enumerate(EventView.all_of(task)), lambda numbered: numbered[0])
     return EventList(events=[event for _, event in page], **more)
 
@@ -102,7 +110,7 @@ async def read_task_log(
     tasks: TheTasks,
     readers: Annotated[LogReaders, provided(LogReaders)],
 ) -> Response:
-    """JSON lines of `{time, instanceId, line}`. Following ends with the task."""
+    """Read a task's output as JSON lines of `{time, instanceId, line}`. A followed log ends when the task does."""
 
     async def is_over(caller: Principal) -> bool:
         is_final = (await tasks.get(caller, task.id)).status.is_final
@@ -115,7 +123,7 @@ async def read_task_log(
 async def list_results(
     task: Annotated[Task, _task_for(Scope.LIST_RESULTS)], tasks: TheTasks, paging: Paging, request: Request
 ) -> ResultList:
-    """Oldest first."""
+    """List a task's results, oldest first."""
     page, more = paging.page(await tasks.store.results_of(task), lambda result: result.number)
     results = [ResultView.of(task, result, sent_path(request.scope)) for result in page]
     return ResultList(results=results, results_pending=task.results_pending, **more)
@@ -125,6 +133,7 @@ async def list_results(
 async def download_result(
     task: Annotated[Task, _task_for(Scope.LIST_RESULTS)], id: Annotated[UUID, Path(alias="resultId")], tasks: TheTasks
 ) -> StreamingResponse:
+    """Download the files of one result as a zip archive."""
     if not any(result.id == id and result.has_archive for result in await tasks.store.results_of(task)):
         raise NotFound(f"The task has no uploaded result {id}.")
     size, content = await tasks.archives.read(task.id, id)
@@ -136,4 +145,5 @@ async def download_result(
 async def update_task_secrets(
     body: SecretsUpdate, task: Annotated[Task, _task_for(Scope.UPDATE_SECRETS)], tasks: TheTasks
 ) -> None:
+    """Add or replace secrets of a task that has not ended. The task must have been created with at least one secret."""
     await tasks.merge_secrets(task, as_data(body.secrets))

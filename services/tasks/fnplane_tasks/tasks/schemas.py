@@ -1,4 +1,4 @@
-"""Requests and replies of the task routes."""
+"""The requests and responses of the task routes."""
 
 from collections.abc import Iterator
 from datetime import datetime, timedelta
@@ -24,8 +24,11 @@ class NewTask(Definition):
     model_config = ConfigDict(extra="ignore")
 
     gpu_specification: NewGpuSpecification
+    """The GPUs that the task needs, and where it may run."""
     result_handling_strategy: Strategy = Strategy.UPLOAD
+    """Whether the files that the task writes are stored (`UPLOAD`) or discarded (`NONE`)."""
     secrets: NamedSecrets | None = None
+    """The secrets to give to the task, each with a name and a value."""
 
     _blank_is_absent = model_validator(mode="before")(without_blanks)
 
@@ -58,6 +61,10 @@ class NewTask(Definition):
         return self
 
     def to_definition(self, gpu: str, instance_type: str) -> Definition:
+        """Return the definition to store, with the resolved GPU and instance type.
+
+        The grace period is capped at the maximum runtime, and empty lists are dropped.
+        """
         where = GpuSpecification.of_request(self.gpu_specification, gpu=gpu, instance_type=instance_type)
         grace = min(self.termination_grace_period_duration, self.max_runtime_duration or timedelta.max)
         return Definition.of_request(
@@ -70,23 +77,38 @@ class NewTask(Definition):
 
 class HealthInfo(Wire):
     gpu: str
+    """The GPU model that the task asked for."""
     backend: str
+    """The cluster group that the task asked for, or an empty string."""
     instance_type: str
+    """The instance type that the task asked for."""
     error: str
+    """Why the task is waiting or has failed."""
 
 
 class TaskInstance(Wire):
     instance_id: str
+    """The id of the instance."""
     task_id: UUID
+    """The id of the task."""
     nca_id: str
+    """The id of the account that owns the task."""
     instance_type: str
+    """The instance type."""
     gpu: str
+    """The GPU model."""
     backend: str
+    """The cluster group that runs the instance."""
     location: str
+    """The name of the cluster that runs the instance."""
     instance_state: InstanceState
+    """The state of the instance."""
     icms_request_id: UUID
+    """The id of the request for the instance, which equals the task's id."""
     instance_created_at: datetime
+    """When the instance was created."""
     instance_updated_at: datetime
+    """When the instance last changed."""
 
     @classmethod
     def all_of(cls, task: Task, fleet: list[WorkloadView]) -> Iterator[Self]:
@@ -109,20 +131,29 @@ class TaskInstance(Wire):
 
 class TaskView(Definition):
     id: UUID
+    """The id of the task."""
     nca_id: str
+    """The id of the account that owns the task."""
     status: Status
+    """The status of the task."""
     created_at: datetime
+    """When the task was created."""
     last_updated_at: datetime | None = None
+    """When the task's status last changed or it last added a result."""
     last_heartbeat_at: datetime | None = None
+    """When the task's worker last reported."""
     percent_complete: int | None = None
+    """The progress that the task last reported, from 0 to 100."""
     health_info: HealthInfo | None = None
+    """Why the task is waiting or has failed."""
     results_pending: bool
-    """More results may come. That can be so after its end, until its files have been stored."""
+    """Whether more results may come. This stays true after the task's end until its files have been stored."""
     results_error: str | None = None
-    """Why some of its files are not stored. While results are pending, that is being retried."""
+    """Why some of the task's files are not stored. While `resultsPending` is true, storing is being retried."""
     secrets: list[str] | None = None
-    """Names only."""
+    """The names of the task's secrets. Their values are never returned."""
     instances: list[TaskInstance] | None = None
+    """The task's instances. Only the response for a single task lists them."""
 
     @classmethod
     def of(cls, task: Task, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
@@ -147,10 +178,15 @@ class TaskView(Definition):
 
 class EventView(Wire):
     event_id: UUID
+    """The id of the event."""
     task_id: UUID
+    """The id of the task."""
     nca_id: str
+    """The id of the account that owns the task."""
     message: str
+    """The change of status, with its error if there was one."""
     created_at: datetime
+    """When the status changed."""
 
     @classmethod
     def all_of(cls, task: Task) -> Iterator[Self]:
@@ -164,15 +200,21 @@ class EventView(Wire):
 
 class ResultView(Wire):
     result_id: UUID
+    """The id of the result."""
     task_id: UUID
+    """The id of the task."""
     nca_id: str
+    """The id of the account that owns the task."""
     name: str
+    """The name that the task reported. A result with files has its id appended."""
     metadata: dict[str, JsonValue]
+    """The metadata that the task reported, and its `percentComplete`."""
     created_at: datetime
+    """When the result was recorded."""
     download_url: str | None = None
-    """A path, to be fetched with the same credential."""
+    """The path of the result's zip archive, if it has files. Fetch it with the same credential."""
     part: int | None = None
-    """From 2 on, for files that did not fit in the result of this name before it."""
+    """The part number, from 2 up, if this holds files that did not fit in the previous result of the same name."""
 
     @classmethod
     def of(cls, task: Task, result: TaskResult, path: str) -> Self:
@@ -190,38 +232,51 @@ class ResultView(Wire):
 
 class OneTask(Wire):
     task: TaskView
+    """The task."""
 
 
 class Paged(Wire):
-    """These two come only when more follows."""
+    """A page of a list. `limit` and `cursor` are present only if more items follow."""
 
     limit: int | None = None
+    """The page size that was used, if more items follow."""
     cursor: str | None = None
+    """The cursor to send for the next page, if more items follow."""
 
 
 class TaskList(Paged):
     tasks: list[TaskView]
+    """The tasks, newest first."""
 
 
 class EventList(Paged):
     events: list[EventView]
+    """The events, oldest first."""
 
 
 class ResultList(Paged):
     results: list[ResultView]
+    """The results, oldest first."""
     results_pending: bool
+    """Whether more results may come."""
 
 
 class TaskIds(Wire):
     task_ids: Annotated[list[UUID], Field(min_length=1, max_length=1000)]
+    """The ids of the tasks to look up."""
 
 
 class Summary(Wire):
     id: UUID
+    """The id of the task."""
     name: str
+    """The name of the task."""
     status: Status
+    """The status of the task."""
 
 
 class Summaries(Wire):
     nca_id: str
+    """The id of the account that owns the tasks."""
     tasks: list[Summary]
+    """The requested tasks."""

@@ -1,4 +1,4 @@
-"""What users ask of tasks."""
+"""Launches, reads, cancels and deletes tasks on behalf of users."""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,6 +24,7 @@ from fnplane_tasks.tasks.schemas import NewTask
 
 
 def _covers(caller: Principal, id: UUID | None) -> bool:
+    """Return whether the caller's resources cover the task with this id or, if the id is None, new tasks."""
     return caller.resources is None or not caller.resources.isdisjoint({("account-tasks", "*"), ("task", str(id))})
 
 
@@ -40,6 +41,7 @@ class Tasks:
     clock: Clock
 
     async def launch(self, caller: Principal, given: NewTask) -> Task:
+        """Validate and store a new task, count it against the account's quota, and wake the reconciler."""
         if not _covers(caller, None):
             raise Forbidden("The resources of this API key do not cover new tasks.")
         if given.is_process:
@@ -70,7 +72,7 @@ class Tasks:
                 await self.ess.write(task.secrets_path, secrets)
             await self._hold_telemetries(task)
         except DomainError:
-            await self.quota.release(account, str(task.id))  # The loop removes the rest.
+            await self.quota.release(account, str(task.id))  # The reconciler removes everything else.
             raise
         await self.store.tasks.insert(task)
         self.runs.loop.wake(task.id)
@@ -92,6 +94,7 @@ class Tasks:
         return canceled
 
     async def delete(self, task: Task) -> None:
+        """Hide a task and free its quota at once. The reconciler then stops its instance and removes its data."""
         errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=task.account, since=task.created_at)
         await self.store.errands.update((errand.bucket, task.id), lambda _: errand.changed(erasing=True))
         await self.store.tasks.discard(task.account, task.id)
@@ -100,7 +103,7 @@ class Tasks:
         self.runs.loop.wake(task.id)
 
     async def merge_secrets(self, task: Task, secrets: SecretData) -> None:
-        """Add or replace by name, and have its instance fetch them again."""
+        """Add or replace a task's secrets by name, and make its instance fetch them again."""
 
         def revise(current: Task) -> Task:
             names = list(dict.fromkeys([*current.secret_names, *secrets]))
@@ -113,6 +116,7 @@ class Tasks:
         self.runs.loop.wake(task.id)
 
     async def _hold_telemetries(self, task: Task) -> None:
+        """Mark the task's telemetry endpoints as in use. Raise Invalid if one does not exist."""
         if task.definition.telemetries:
             try:
                 await self.runs.telemetries.hold(task.account, task.id, task.definition.telemetries)

@@ -1,1 +1,1 @@
-"""What a task's worker reports and uploads."""
+"""The API through which a task's worker reports progress and uploads files."""

@@ -1,3 +1,5 @@
+"""The routes that a task's worker calls."""
+
 from contextlib import suppress
 from typing import Annotated
 from uuid import UUID
@@ -17,12 +19,12 @@ routes = router(PATH)
 
 
 class WorkerGuard(Guard):
-    """Admits an assertion that `icms` has made out for one task."""
+    """Admits an assertion that `icms` obtained for one task."""
 
     async def admit(self, request: Request) -> TaskAssertion:
         token = bearer_of(request.headers.get("authorization"))
         claims = await part(request, Issuer).verify(token)
-        with suppress(Unavailable):  # A task must be able to hand in its files while `icms` is down.
+        with suppress(Unavailable):  # A task must be able to upload its files while `icms` is down.
             await part(request, Revocations).require_unrevoked(token, claims)
         try:
             return TaskAssertion.model_validate(claims.get("assertion"))
@@ -36,10 +38,11 @@ TheWorkers = Annotated[Workers, provided(Workers)]
 
 @routes.post("/news")
 async def hear_from_worker(body: News, worker: Worker, workers: TheWorkers) -> Standing:
-    """Safe to repeat."""
+    """Report a task's progress or state, and learn whether the task has ended. Repeating a report is safe."""
     return await workers.hear(worker, body)
 
 
 @routes.put("/archives/{archive}", status_code=204)
 async def upload_archive(archive: UUID, request: Request, worker: Worker, workers: TheWorkers) -> None:
+    """Upload a zip archive of a task's files. It becomes a result once a report names it."""
     await workers.receive(worker, archive, request.stream())

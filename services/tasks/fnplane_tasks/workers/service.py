@@ -1,4 +1,4 @@
-"""Taking in what a task's worker reports and uploads. Once the task has ended, only its files are still accepted."""
+"""Handles the reports and uploads of a task's worker. After a task's end, only its files are still accepted."""
 
 from collections.abc import AsyncIterable
 from dataclasses import dataclass
@@ -21,6 +21,10 @@ class Workers:
     clock: Clock
 
     async def hear(self, worker: TaskAssertion, news: News) -> Standing:
+        """Apply a worker's report to its task, store any new result, and return the task's state.
+
+        The update is retried on a write conflict. A repeated report of the same archive adds no second result.
+        """
         archive = news.progress.archive if news.progress else None
         while (task := await self.store.tasks.get(worker.account, worker.task_id)) is not None:
             needs_results = task.definition.uploads and (archive or news.has_unstored_files or news == News())
@@ -29,7 +33,8 @@ class Workers:
             heard = task if is_repeat else model.heard(task, news, self.clock())
             is_added = heard.results > task.results
             if news.progress and is_added and not await self._add_result(task, news.progress):
-                # Another pod's result has that number, or one that a crash left uncounted. Count it, and try again.
+                # That number is taken by another pod's result, or by one that a crash left uncounted. Count it and try
+                # again.
                 await self.store.tasks.replace(task.changed(results=task.results + 1))
                 continue
             if heard == task or await self.store.tasks.replace(heard):
@@ -47,6 +52,7 @@ class Workers:
         return Standing(is_final=True, is_deleted=True)
 
     async def receive(self, worker: TaskAssertion, archive: UUID, content: AsyncIterable[bytes]) -> None:
+        """Store an uploaded archive, and remove it again if the task was deleted during the upload."""
         task = await self.store.tasks.get(worker.account, worker.task_id)
         if task is None or not task.definition.uploads:
             raise Conflict("The task has been deleted, or does not keep its files.")
@@ -61,7 +67,7 @@ class Workers:
                 await self.archives.remove(task.id)
 
     async def _add_result(self, task: Task, progress: Progress) -> bool:
-        """Write the task's next result. Return False if another is in its place."""
+        """Write the task's next result. Return False if a different result already has that number."""
         id = progress.archive or uuid4()
         result = TaskResult(
             task_id=task.id,
