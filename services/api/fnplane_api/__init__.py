@@ -1,1 +1,1 @@
-"""Functions, their versions and their deployments."""
+"""The `api` service, which manages accounts, functions, their versions and their deployments."""

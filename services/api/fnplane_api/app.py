@@ -1,3 +1,5 @@
+"""The settings of the `api` service, and the start-up code that wires its features together."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -66,11 +68,15 @@ from fnplane_relay.load import LoadBoard
 
 class Settings(ServiceSettings, LogSettings, AssetSettings):
     max_registry_credentials: NonNegativeInt = 50
+    """The maximum number of registry credentials for an account that has no limit of its own."""
     allowed_hosts: AllowedHosts = ()
+    """The private hosts, `host:port` pairs and networks that tenants' telemetry endpoints may use, separated by commas.
+    """
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the service's background loops and yield its FastAPI application."""
     async with Service("api", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         store = VersionStore(keyspace)
@@ -84,7 +90,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         values = Values(keyspace, service.client(EssClient), utc_now)
         charts = Charts(ChartAdmission(service.client(RevalClient), service.client(EssClient)), values)
         credentials = Credentials(keyspace, service.client(EssClient), utc_now)
-        outbound = Outbound(settings.allowed_hosts, ", on the plane and on each cluster")
+        outbound = Outbound(settings.allowed_hosts, ", on the control plane and on each cluster")
         destinations = Destinations(
             keyspace.table(AccountTelemetries), credentials, store, accounts, outbound, rollouts.changed, utc_now
         )
@@ -101,7 +107,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         service.hold(DEPLOYMENT_CHANGED.listen(service.bus, rollouts.loop.wake))
         await service.run(
             rollouts.loop.run(),
-            repeat("Telling GPU limits", gpu_limits.sweep, every=10),
+            repeat("Syncing GPU limits", gpu_limits.sweep, every=10),
             repeat("Cleaning up after deleted accounts", cleaner.sweep, every=10),
             repeat("Sweeping telemetry credentials", credentials.sweep, every=300),
             repeat("Sweeping sharing", sharings.sweep, every=3600),

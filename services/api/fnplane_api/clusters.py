@@ -1,4 +1,4 @@
-"""The routes of the function API that `icms` answers."""
+"""HTTP routes of the function API that `icms` serves: listing cluster groups and terminating an instance."""
 
 from typing import Annotated
 
@@ -17,6 +17,7 @@ routes = router("/v2/nvcf")
 async def list_cluster_groups(
     caller: Annotated[Principal, requires(Scope.LIST_CLUSTER_GROUPS)], icms: Icms
 ) -> ClusterGroups:
+    """List the cluster groups that the account can deploy to, with their GPUs and instance types."""
     return ClusterGroups.of(await icms.clusters_open_to(caller.account))
 
 
@@ -27,5 +28,5 @@ async def terminate_instance(
     icms: Icms,
     request: Request,
 ) -> None:
-    """It finishes its calls and stops, and another takes its place."""
+    """Terminate an instance. It finishes its running calls and stops, and a new instance replaces it."""
     request.scope[ACTED_FOR] = await icms.terminate(instance_id, None if caller.is_admin else caller.account)

@@ -1,4 +1,4 @@
-"""What the routes of every feature ask for."""
+"""Paths and FastAPI dependencies shared by the routes that act on a function or a version."""
 
 from typing import Annotated, Any
 from uuid import UUID
@@ -24,7 +24,11 @@ CanWatch = Annotated[Principal, requires(*WATCHING)]
 
 
 def version_in_path(guard: Any) -> Any:
-    """For `Annotated[Version, version_in_path(requires(...))]`: the version, if it is the caller's and is covered."""
+    """Return a dependency that authorizes the caller with `guard` and loads the version named in the path.
+
+    The version must belong to the caller's account, and the caller's credential must cover it. Use it as
+    `Annotated[FunctionVersion, version_in_path(requires(...))]`.
+    """
 
     async def find(
         caller: Annotated[Principal, guard], function_id: FunctionId, version_id: VersionId, functions: TheFunctions
@@ -35,5 +39,8 @@ def version_in_path(guard: Any) -> Any:
 
 
 def with_nulls(view: Wire) -> Response:
-    """For an answer in which null says something. Other answers leave such fields out."""
+    """Return a JSON response that keeps null fields, for models in which null has a meaning.
+
+    Other responses omit null fields.
+    """
     return Response(view.model_dump_json(), media_type="application/json")

@@ -1,4 +1,4 @@
-"""What `invocation` asks: the deployed versions of a function, and how to call them."""
+"""Internal routes from which `invocation` learns a function's deployed versions and how to call them."""
 
 from typing import Annotated
 
@@ -20,6 +20,7 @@ Store = Annotated[VersionStore, provided(VersionStore)]
 
 @routes.get("/routes/{functionId}", dependencies=CAN_READ)
 async def list_routes(function_id: FunctionId, store: Store) -> Routes:
+    """List a function's deployed versions, with their status, rate limits, traffic weights and authorized parties."""
     versions, sharing = await store.of_function(function_id), await store.sharings.get(function_id)
     weights = (await store.split_of(function_id, versions)).weights
     return Routes(
@@ -33,7 +34,7 @@ async def list_routes(function_id: FunctionId, store: Store) -> Routes:
 
 @routes.get("/llm-routes", dependencies=CAN_READ)
 async def list_llm_routes(account: AccountId, store: Store) -> Routes:
-    """Those that the account may call. They do not say who else may."""
+    """List the deployed LLM function versions that an account may call. Their authorized parties are omitted."""
     usable = await store.versions.list(account) + await store.shared_with(account) + await store.shared_with(EVERYONE)
     versions = [it for it in usable if it.definition.function_type is FunctionType.LLM]
     deployed = {it.function_id for it in versions if it.deployment}

@@ -1,4 +1,4 @@
-"""Changes to both the store and `ess`, which no transaction joins."""
+"""Write intents, which make a change to both the store and `ess` recoverable although no transaction spans the two."""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -14,14 +14,17 @@ SETTLED_AFTER = timedelta(minutes=5)
 
 
 class Doubt(Record):
-    """Written before such a change and removed after it, so that a sweep finds what a crash or an outage leaves."""
+    """A record that is written before a change to both the store and `ess`, and deleted afterwards.
+
+    If a crash or an outage interrupts the change, the record remains, and a periodic sweep repairs `ess`.
+    """
 
     partition_key = ("bucket",)
     clustering_key = ("id",)
 
     bucket: int
     id: UUID
-    """One for each operation, so that of two that race, neither clears the other's."""
+    """Unique to each operation, so that concurrent operations do not delete each other's intents."""
     since: datetime
 
 
@@ -29,7 +32,10 @@ D = TypeVar("D", bound=Doubt)
 
 
 class Doubts(Generic[D]):
-    """`mend` makes `ess` agree with the store, and is safe to repeat."""
+    """Records write intents of one kind, and repairs `ess` for each of them.
+
+    The `repair` callback must make `ess` agree with the store, and must be idempotent.
+    """
 
     def __init__(self, table: Table[D], mend: Callable[[D], Awaitable[None]], clock: Clock) -> None:
         self._table = table
@@ -38,7 +44,11 @@ class Doubts(Generic[D]):
 
     @asynccontextmanager
     async def holding(self, doubt: D, *other_refusals: type[DomainError]) -> AsyncIterator[None]:
-        """Make the change within the block. Unless that ends well or is refused, the doubt is left to the sweep."""
+        """Store an intent while the `with` block makes its change, then repair `ess` and delete the intent.
+
+        This happens if the block succeeds, or if it raises `NotFound`, `Invalid` or one of `other_refusals`. After any
+        other error, the intent is left for the sweep.
+        """
         await self._table.insert(doubt)
         refusals: tuple[type[DomainError], ...] = (NotFound, Invalid, *other_refusals)
         try:
@@ -50,7 +60,7 @@ class Doubts(Generic[D]):
             await self._settle(doubt)
 
     async def sweep(self, meanwhile: Callable[[D], Awaitable[None]] | None = None) -> None:
-        """`meanwhile` is given each doubt whose request may still be under way."""
+        """Repair stale write intents, and pass recent ones, whose requests may still be running, to `on_recent`."""
         for bucket in BUCKETS:
             for doubt in await self._table.list(bucket):
                 if age(doubt.since, self._clock()) > SETTLED_AFTER:

@@ -1,4 +1,4 @@
-"""How many calls wait, over all `invocation` replicas, and where one of them stands."""
+"""HTTP routes that report queue depths, summed over all `invocation` replicas, and a call's position in its queue."""
 
 from typing import Annotated
 from uuid import UUID
@@ -21,26 +21,35 @@ Board = Annotated[LoadBoard, provided(LoadBoard)]
 
 class QueueView(Wire):
     function_id: UUID
+    """The function's id."""
     function_version_id: UUID
+    """The version's id."""
     function_name: str
+    """The function's name."""
     function_status: FunctionStatus
+    """The version's deployment status."""
     queue_depth: int
+    """The number of calls that are waiting for an instance."""
     size: int
-    """The same as `queue_depth`, under the name that nvcf-cli reads."""
+    """The same as `queueDepth`, under the name that nvcf-cli reads."""
 
 
 class Queues(Wire):
     function_id: UUID
+    """The function's id."""
     queues: list[QueueView]
+    """One queue for each deployed version."""
 
 
 class PositionView(Wire):
     function_id: UUID
+    """The id of the function that was called."""
     function_version_id: UUID
+    """The id of the version that the call is queued for."""
     position_in_queue: int
-    """The calls ahead of it."""
+    """The number of calls ahead of this one."""
     position: int
-    """The same, under the name that nvcf-cli reads."""
+    """The same as `positionInQueue`, under the name that nvcf-cli reads."""
 
 
 @routes.get("/{requestId}/position")
@@ -50,6 +59,7 @@ async def get_position(
     functions: TheFunctions,
     board: Board,
 ) -> PositionView:
+    """Get a call's position in its queue. Returns 400 if the call is no longer queued."""
     found = await board.position(request_id)
     if found is None or found.account != caller.account:
         raise NotFound(f"There is no request {request_id}.")
@@ -71,6 +81,7 @@ async def get_function_queues(
     functions: TheFunctions,
     board: Board,
 ) -> Queues:
+    """Get the queue depth of each of a function's deployed versions. Returns 404 if none is deployed."""
     return await _queues(await functions.usable(caller, function_id), board)
 
 
@@ -82,6 +93,7 @@ async def get_version_queue(
     functions: TheFunctions,
     board: Board,
 ) -> Queues:
+    """Get the queue depth of a version. Returns 404 if the version is not deployed."""
     return await _queues(await functions.usable(caller, function_id, version_id), board)
 
 

@@ -1,3 +1,5 @@
+"""The tables of the `api` service, and their migrations."""
+
 from fnplane_api.accounts.store import Account, AccountClient
 from fnplane_api.assets.store import Asset, AssetLink
 from fnplane_api.registries.store import RegistryCredentials, RegistryInDoubt

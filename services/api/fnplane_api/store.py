@@ -1,4 +1,4 @@
-"""Function versions, each with its deployment in the same row, and the other ways to find them."""
+"""Stored records of function versions, and the indexes that find them by function id, deployment id or party."""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -16,7 +16,10 @@ from fnplane_core.store import BUCKETS, Digest, Keyspace, Record, bucket_of
 
 
 class Version(Record):
-    """Deploying, undeploying and deleting are each one write to this row, so they cannot cross."""
+    """A function version, with its deployment.
+
+    Deploying, undeploying and deleting are each one conditional write to this row, so they cannot interleave.
+    """
 
     partition_key = ("account",)
     clustering_key = ("function_id", "id")
@@ -33,12 +36,15 @@ class Version(Record):
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:
-    """Where in `ess` a version's secrets are."""
+    """Return the `ess` path of a version's secrets."""
     return f"functions/{function_id}/versions/{version_id}"
 
 
 class FunctionOwner(Record):
-    """Leads from the function id in a call to its versions. Deploying writes it, and the rollout loop repairs it."""
+    """An index from a function id to its account, which is needed to find the versions for a call.
+
+    Deploying writes the entry, and the deployment reconciler restores it if it is missing.
+    """
 
     partition_key = ("function_id",)
 
@@ -47,9 +53,11 @@ class FunctionOwner(Record):
 
 
 class Rollout(Record):
-    """The rollout loop's list of work. It is written before its deployment, and goes after the workloads do.
+    """An index entry for one deployment. These entries are the deployment reconciler's work list.
 
-    Workloads are made only once it is confirmed. One never confirmed is the trace of a crash, and is dropped in time.
+    An entry is written before its deployment, and deleted after the deployment's workloads are removed. Workloads are
+    created only once the reconciler has seen the deployment and confirmed the entry. An entry that is never confirmed
+    was left by a crash, and is deleted after a grace period.
     """
 
     partition_key = ("bucket",)
@@ -94,16 +102,16 @@ class VersionStore:
         return split.among({version.id for version in versions})
 
     async def has_traffic(self, version: Version) -> bool:
-        """Whether calls that name no version may go to it."""
+        """Return whether calls that name no version may be routed to this version."""
         split = await self.split_of(version.function_id, await self.versions.list(version.account, version.function_id))
         return not split.weights or bool(split.weights.get(version.id))
 
     async def open_to(self, account: str, function_id: UUID) -> list[Version]:
-        """The versions of a function that an account may use: its own, shared with it, or public."""
+        """Return the versions of a function that an account may use: its own, those shared with it, and public ones."""
         return await self.versions.list(account, function_id) or await self._granted(function_id, {account, EVERYONE})
 
     async def shared_with(self, party: str) -> list[Version]:
-        """The versions that name this very party."""
+        """Return the versions that are shared with exactly this party. An account does not match `EVERYONE` here."""
         leads = await self.leads.list(party)
         return [version for lead in leads for version in await self._granted(lead.function_id, {party})]
 
@@ -115,7 +123,7 @@ class VersionStore:
         return [version for version in versions if not parties.isdisjoint(sharing.parties_of(version.id))]
 
     async def index(self, version: Version) -> bool:
-        """Make the version's function findable by its id. True if it was not."""
+        """Index the version's function by its id. Return True if the entry was missing and has been added."""
         if await self.owners.get(version.function_id):
             return False
         return bool(await self.owners.insert(FunctionOwner(function_id=version.function_id, account=version.account)))
@@ -124,7 +132,9 @@ class VersionStore:
         return await self.rollouts.get(bucket_of(deployment_id), deployment_id)
 
     async def deployments(self) -> dict[UUID, tuple[UUID, str]]:
-        """By deployment id, its version's id, and a mark that changes with the version or the rollout."""
+        """Return, by deployment id, the version's id and a fingerprint that changes with the version or the index
+        entry.
+        """
         rollouts = await self._all_rollouts.list((bucket,) for bucket in BUCKETS)
         revisions = dict(await self._version_revisions.list({(account,) for _, account, _, _ in rollouts}))
         return {id: (version, revision + revisions.get(version, "")) for id, _, version, revision in rollouts}

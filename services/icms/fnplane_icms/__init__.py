@@ -1,1 +1,1 @@
-"""Clusters, their capacity, and the instances that run on them."""
+"""The `icms` service, which tracks clusters and their capacity, and places instances on them."""

@@ -1,3 +1,5 @@
+"""The settings of the `icms` service, and the start-up code that wires its features together."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import timedelta
@@ -43,10 +45,21 @@ from fnplane_relay.load import LoadBoard
 
 class Settings(ServiceSettings):
     agent_bus: str | None = Field(None, pattern=r"^(nats|tls)://[^@]+$")
+    """The URL at which agents and workers reach the bus.
+
+    It starts with `nats://` or `tls://`, and has no credentials.
+    """
     bus_login_seed: SecretStr | None = None
+    """The NATS key seed that signs the bus logins of agents and workers. Without it, `icms` authorizes no logins."""
     cluster_silence: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=120)
+    """How long a cluster's agent may be silent before the cluster is marked as lost, as an ISO 8601 duration.
+
+    Agents call every 5 seconds, or more slowly when there are many.
+    """
     cluster_versions: dict[str, JsonValue] = Field(default_factory=dict)
+    """The JSON object that `GET .../clusterVersions` returns."""
     keep_logs_for: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(days=7)
+    """How long instance logs are kept, as an ISO 8601 duration."""
 
     @field_validator("bus_login_seed")
     @classmethod
@@ -58,6 +71,7 @@ class Settings(ServiceSettings):
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
+    """Start the service's background loops and yield its FastAPI application."""
     async with Service("icms", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         clusters, fleet = ClusterStore(keyspace), FleetStore(keyspace)
@@ -69,7 +83,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         await service.run(
             controller.loop.run(),
             repeat("Freeing claims", controller.sweep_claims, every=SWEEP_SECONDS),
-            repeat("Listening for clusters", hearing.look, every=hearing.interval.total_seconds()),
+            repeat("Checking cluster liveness", hearing.look, every=hearing.interval.total_seconds()),
         )
         if settings.bus_login_seed:
             signer = Signer(settings.bus_login_seed.get_secret_value())

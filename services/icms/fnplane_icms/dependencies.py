@@ -1,4 +1,4 @@
-"""What the routes of every feature ask for."""
+"""FastAPI dependencies that authorize the account in a route's path, shared by all features."""
 
 from typing import Annotated, Any
 
@@ -14,7 +14,11 @@ ACCOUNT = "/accounts/{nca_id}"
 
 
 def account_in_path(*any_of: Scope) -> Any:
-    """For `Annotated[str, account_in_path(...)]`: the caller's own account or, for an admin, any."""
+    """Return a dependency that requires one of the scopes, and gives the account id in the path.
+
+    The account must be the caller's own, unless the caller is an admin. Use it as `Annotated[str,
+    account_in_path(...)]`.
+    """
 
     async def account(nca_id: AccountId, caller: Annotated[Principal, requires(*any_of)]) -> str:
         if nca_id != caller.account and not caller.is_admin:
@@ -28,7 +32,7 @@ Manager = Annotated[str, account_in_path(Scope.CLUSTER_MANAGEMENT)]
 
 
 async def _is_admin(request: Request) -> bool:
-    """For a route that also names `Manager`, whose guard has admitted the caller."""
+    """Return whether the caller is an admin. The route must also depend on `ManagedAccount`, which authenticates it."""
     sender: Principal = request.scope[SENDER]
     return sender.is_admin
 

@@ -1,3 +1,5 @@
+"""The tables of the `icms` service, and their migrations."""
+
 from functools import partial
 from uuid import UUID
 
@@ -27,7 +29,11 @@ def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger |
 
 
 async def _approve_the_offers_of_admins(keyspace: Keyspace) -> None:
-    """Nothing records who opened a cluster before this version, so only those of the admins' account stay open."""
+    """Approve the existing offers of the default account's clusters.
+
+    Earlier schema versions did not record who shared a cluster, so only the clusters of the default account, which
+    admins use, stay usable without consent.
+    """
     clusters = keyspace.table(Cluster)
     async for stored in clusters.scan():
         cluster: Cluster | None = stored
@@ -41,7 +47,7 @@ SCHEMA = Schema(
     "icms",
     (
         Migration(1, adds=(Cluster, ClusterName, Ledger, Workload, Instance, InstanceEvent)),
-        # Workload, as the earliest stores of version 1 lack its `scaled_at`, and the backfill reads it.
+        # Workload is listed because the earliest version 1 stores lack `scaled_at`, and the backfill reads that table.
         Migration(
             2,
             adds=(

@@ -1,1 +1,1 @@
-"""Accounts, their clients and their quotas."""
+"""Account records, with their clients, limits and generations. `account_admin` has the routes that change them."""

@@ -1,7 +1,8 @@
-"""Revoking a deleted account's credentials, and removing what it had.
+"""Revokes a deleted account's credentials and removes its resources.
 
-The deletion itself is one write to the account's record. Each step here is safe to repeat, and a sweep repeats them
-until all have succeeded, so a crash or an outage only delays them. The id cannot be used again before then.
+The deletion itself is a single write to the account's record. Each cleanup step is idempotent, and a periodic sweep
+repeats the steps until all have succeeded, so a crash or an outage only delays them. The account id cannot be reused
+until then.
 """
 
 import logging
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Cleaner:
+    """Finishes account deletions, both during the delete request and in a periodic sweep."""
+
     accounts: Accounts
     holdings: Holdings
     gpu_limits: GpuLimits
@@ -35,11 +38,14 @@ class Cleaner:
     bus: Bus
     clock: Clock
     _told: dict[str, int] = field(default_factory=dict)
-    """The serial that `apikeys` has for each id. It is not stored, so a restart also repairs a restored store."""
+    """The last serial that was sent to `apikeys`, by account id.
+
+    It is kept only in memory, so a restart sends every state again, which also repairs a store restored from backup.
+    """
     _warned: set[str] = field(default_factory=set)
 
     async def clean(self, account: Account) -> None:
-        """Finish a deletion. Raises `Invalid` if the account has something that an admin must delete."""
+        """Finish deleting an account. Raise `Invalid` if it has a resource that an admin must delete first."""
         if account.cleanup is Cleanup.NONE:
             deletions = [*account.deletions, self.clock()]
             await self._change(account, deletions=deletions, cleanup=Cleanup.PENDING)
@@ -48,38 +54,42 @@ class Cleaner:
         await self.gpu_limits.tell(await self.accounts.record(account.id))
         try:
             await self.holdings.require_deletable(account.id)
-        except Invalid:  # Release 0.1 left it, or a request that was under way at the deletion made it.
+        except Invalid:  # The resource was left by release 0.1, or created by a request that raced the deletion.
             await self._change(account, cleanup=Cleanup.PENDING)
             raise
         await self._remove_holdings(account)
         if account.cleanup is not Cleanup.DONE:
-            # Every entry so far is the deleted account's, even one that a clock which ran ahead has dated.
+            # All audit entries so far belong to the deleted account, so its generation must end after the newest one,
+            # even if a clock that ran ahead dated that entry.
             newest = (await self.audit.page(account.id, Window(limit=1), [])).entries
             ended_at = max([self.clock(), *(entry.time + timedelta(milliseconds=1) for entry in newest)])
             deletions = [*account.deletions[: account.generation], ended_at]
             await self._change(account, deletions=deletions, cleanup=Cleanup.DONE)
 
     async def tell_apikeys(self, account: Account) -> None:
-        """Have `apikeys` revoke the keys of the id's deleted accounts, and allow those of its present one."""
+        """Send the account's state to `apikeys`.
+
+        `apikeys` then revokes the keys of deleted accounts that had this id, and accepts those of the current account.
+        """
         state = AccountState(serial=account.gpu_limit_serial, generation=account.generation, deleted=account.is_closed)
         if not (account.is_closed or account.deletions) or self._told.get(account.id) == state.serial:
             return
         try:
             await self.apikeys.set_account_state(account.id, state)
             self._told[account.id] = state.serial
-        finally:  # Also if `apikeys` is down, as the services would go on trusting the keys that they have cached.
+        finally:  # Notify even if `apikeys` is down, or services would keep trusting their cached keys.
             if account.is_closed:
                 ACCOUNT_DELETED.send(self.bus, digest_of(account.id))
 
     async def sweep(self) -> None:
-        """Finish the deletions that were interrupted, and those that release 0.1 made."""
+        """Finish deletions that were interrupted, and those that release 0.1 made without a cleanup."""
         accounts = await self.accounts.records.list(SHELF)
-        for account in accounts:  # First, so that no other service's outage delays a revocation.
+        for account in accounts:  # Revoke keys first, so that another service's outage cannot delay that.
             await self.tell_apikeys(account)
         for account in accounts:
             if account.is_closed and account.cleanup is not Cleanup.DONE:
                 await self._clean_or_warn(account)
-            elif not account.is_closed and account.cleanup is not Cleanup.NONE:  # A 0.1 replica has made it again.
+            elif not account.is_closed and account.cleanup is not Cleanup.NONE:  # A release 0.1 replica recreated it.
                 await self.accounts.records.replace(account.changed(cleanup=Cleanup.NONE))
 
     async def _clean_or_warn(self, account: Account) -> None:
@@ -96,7 +106,8 @@ class Cleaner:
             *(partial(self._remove_client, it) for it in clients),
             *await self.holdings.removals(account.id),
         ]
-        # Checked after listing: another replica may have finished, and what is listed may be the next account's.
+        # Check after listing: another replica may have finished the cleanup, and the listed resources may then belong
+        # to a new account with the same id.
         if _is_same(await self.accounts.record(account.id), account):
             for remove in removals:
                 with suppress(NotFound):
@@ -107,7 +118,7 @@ class Cleaner:
         CLIENTS_CHANGED.send(self.bus, "all")
 
     async def _change(self, account: Account, **fields: object) -> None:
-        """Change the record, unless another replica has moved the cleanup on or the id has been taken."""
+        """Update the account's record, unless another replica has finished the cleanup or the id has been reused."""
 
         def change(current: Account | None) -> Account:
             assert current

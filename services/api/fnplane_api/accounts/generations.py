@@ -1,4 +1,8 @@
-"""Which of the accounts that have had an id a request for audit entries or usage is about."""
+"""Resolves which account generation an audit or usage request refers to.
+
+An account id can be reused after its account is deleted. The accounts that have had one id are numbered from 0, and
+that number is the generation.
+"""
 
 from dataclasses import dataclass
 from datetime import datetime
@@ -14,15 +18,21 @@ from fnplane_core.service.twins import twin_of
 
 @dataclass(frozen=True)
 class Generation:
+    """One of the accounts that have had an id, and the period in which it had the id."""
+
     number: int
     since: datetime | None
-    """When the one before it was deleted."""
+    """When the previous generation was deleted. None for the first generation."""
     until: datetime | None
-    """When it was deleted, if another has followed it."""
+    """When this generation was deleted. None for the latest generation."""
 
 
 async def generation_asked_for(request: Request, caller: Principal, number: int | None) -> Generation:
-    """Return the caller's own generation. Through a twin it is the latest, unless the admin names another."""
+    """Return the account generation that a request may read.
+
+    A caller gets only its own generation. On an admin route the default is the latest generation, and `number` can
+    select another.
+    """
     account = await part(request, Accounts).record(caller.account)
     if twin_of(request.scope):
         number = account.generation if number is None else number

@@ -1,4 +1,4 @@
-"""Telling `icms` each account's GPU limit. It keeps its own copy, so that the limit holds while `api` is down."""
+"""Sends each account's GPU limit to `icms`, which keeps a copy so that it can enforce it while `api` is down."""
 
 from fnplane_api.accounts.store import SHELF, Account, Accounts
 from fnplane_core.clients.icms import GpuLimit, IcmsClient
@@ -10,12 +10,13 @@ class GpuLimits:
         self._icms = icms
 
     async def tell(self, account: Account) -> None:
+        """Send the account's GPU limit to `icms`, unless `icms` is known to have it already."""
         if account.gpu_limit_told != account.gpu_limit_serial:
             limit = GpuLimit(serial=account.gpu_limit_serial, gpus=self._accounts.limits_of(account).max_gpus_allowed)
             await self._icms.limit_gpus(account.id, limit)
             await self._accounts.records.replace(account.changed(gpu_limit_told=limit.serial))
 
     async def sweep(self) -> None:
-        """For the changes that a crash, an outage or a racing writer left untold."""
+        """Send any limit that was not delivered because of a crash, an outage or a concurrent write."""
         for account in await self._accounts.records.list(SHELF):
             await self.tell(account)

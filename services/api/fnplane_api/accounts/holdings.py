@@ -1,4 +1,4 @@
-"""What an account has in the other features and services."""
+"""Finds and removes the resources that an account owns in other features and services."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -28,7 +28,7 @@ class Holdings:
         return len(await self.store.versions.keys(account))
 
     async def require_deletable(self, account: str) -> None:
-        """Raise `Invalid` if the account has something that is never deleted along with it."""
+        """Raise `Invalid` if the account has a resource that is not deleted automatically with the account."""
         if await self.functions(account) or await self.store.shared_with(account):
             raise Invalid(f"Account {account} still owns a function, or one is shared with it.")
         if await self.tasks.count(account):
@@ -39,10 +39,11 @@ class Holdings:
             raise Invalid(f"A task, or a function that is being registered, uses a telemetry of account {account}.")
 
     async def leave_clusters(self, account: str, generation: int) -> None:
+        """Remove a deleted account from every cluster's offers, consents and reservations."""
         await self.icms.release_account(account, generation)
 
     async def removals(self, account: str) -> list[Removal]:
-        """Return a call for each thing that goes with the account, which deletes it."""
+        """Return a callable that deletes each of the account's telemetries, registry credentials and assets."""
         return [
             *(partial(self.telemetries.delete, account, it.telemetry_id) for it in await self.telemetries.all(account)),
             *(partial(self.registries.discard, account, it) for it in await self.registries.all(account)),

@@ -1,4 +1,4 @@
-"""The quota of functions, in which every version counts."""
+"""Enforces an account's limit on functions. Every version counts as one function."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -21,7 +21,10 @@ class FunctionQuota:
 
     @asynccontextmanager
     async def admitting(self, version: Version) -> AsyncIterator[None]:
-        """Store the version within the block. Deleting it is all that it takes to free its place."""
+        """Reserve quota for a version, which the caller must store inside the `with` block.
+
+        Nothing has to be released later: deleting the version frees its quota.
+        """
         account, use = version.account, Use(since=version.created_at)
         limit = (await self._accounts.limits(account)).max_functions_allowed
         async with self._quota.admitting(account, str(version.id), use, limit, partial(self._stored, account)):

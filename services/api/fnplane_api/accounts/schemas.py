@@ -1,4 +1,4 @@
-"""Requests and replies of the account routes."""
+"""Request and response models of the account routes."""
 
 from datetime import datetime
 from typing import Annotated, Self
@@ -22,18 +22,27 @@ Few = Annotated[Integer, Field(ge=0, le=50)]
 
 class _SetsLimits(Wire):
     def limits(self) -> dict[str, int]:
+        """Return the limits that this request sets, by their field names in `Limits`."""
         return {name: limit for name in Limits.model_fields if (limit := getattr(self, name)) is not None}
 
 
 class NewAccount(_SetsLimits):
     name: Name
+    """The account's display name."""
     admin_client_id: ClientId | None = None
+    """A client to associate with the account: the subject of its tokens from an external issuer."""
     registry_credentials: list[NewCredential] = Field(default_factory=list)
+    """Registry credentials to create with the account. If given, they must cover CONTAINER and HELM once each."""
     max_functions_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
+    """The maximum number of function versions."""
     max_tasks_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
+    """The maximum number of tasks."""
     max_telemetries_allowed: Annotated[Integer, Field(ge=1, le=25)] = 25
+    """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: Annotated[Integer, Field(ge=1, le=25)] = 25
+    """The maximum number of registry credentials."""
     max_gpus_allowed: Many | None = None
+    """The maximum number of GPUs that the account's instances may hold at once. Unlimited by default."""
 
     @model_validator(mode="after")
     def _can_pull_images_and_charts(self) -> Self:
@@ -45,11 +54,17 @@ class NewAccount(_SetsLimits):
 
 class AccountPatch(_SetsLimits):
     name: Name | None = None
+    """The account's new display name."""
     max_functions_allowed: Many | None = None
+    """The maximum number of function versions."""
     max_tasks_allowed: Many | None = None
+    """The maximum number of tasks."""
     max_telemetries_allowed: Few | None = None
+    """The maximum number of telemetry endpoints."""
     max_registry_credentials_allowed: Few | None = None
+    """The maximum number of registry credentials."""
     max_gpus_allowed: Many | None = None
+    """The maximum number of GPUs that the account's instances may hold at once."""
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
@@ -60,44 +75,60 @@ class AccountPatch(_SetsLimits):
 
 class Association(Wire):
     admin_client_id: ClientId
+    """The client's id: the subject of its tokens from an external issuer."""
 
 
 class _Shown(Limits):
     nca_id: str
+    """The account's id."""
     name: str
+    """The account's display name."""
     last_updated_at: datetime
+    """When the account was last changed."""
     generation: int
-    """How many deleted accounts had this id before."""
+    """The number of deleted accounts that had this id before."""
 
 
 class AccountView(_Shown):
     admin_client_ids: list[str]
+    """The ids of the clients that are associated with the account."""
 
 
 class AccountDetails(_Shown):
     client_ids: list[str]
+    """The ids of the clients that are associated with the account."""
     current_number_functions: int
+    """The number of function versions that the account has."""
     telemetries: list[Telemetry]
+    """The account's telemetry endpoints."""
     registry_credentials: list[CredentialView]
+    """The account's registry credentials, without their secret values."""
 
 
 class OneAccount(Wire):
     account: AccountView
+    """The account."""
 
 
 class OneInDetail(Wire):
     account: AccountDetails
+    """The account, with its resources."""
 
 
 class AccountList(Wire):
     cloud_accounts: list[AccountView]
+    """All accounts."""
 
 
 class ClientView(Wire):
     client_id: str
+    """The client's id."""
     nca_id: str
+    """The id of the client's account."""
     name: str
+    """The name of the client's account."""
 
 
 class OneClient(Wire):
     client: ClientView
+    """The client."""

@@ -1,4 +1,4 @@
-"""What an admin does to accounts and their clients."""
+"""Creates, changes and deletes accounts and their clients, on behalf of an admin."""
 
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
@@ -29,7 +29,11 @@ class Administration:
     clock: Clock
 
     async def create(self, id: str, given: NewAccount) -> Account:
-        """Make an account. It adopts what keys and issuers have made under its id, but nothing of a deleted one's."""
+        """Create an account, and undo the creation if any step fails.
+
+        The account adopts the resources that API keys and external tokens already created under its id. It inherits
+        nothing from a deleted account with the same id.
+        """
         if (before := await self.accounts.record(id)).is_closed:
             try:
                 await self.cleaner.clean(before)
@@ -64,7 +68,7 @@ class Administration:
         return account
 
     async def delete(self, id: str) -> None:
-        """Delete an account, or finish doing so. Its record stays, with every limit at 0."""
+        """Delete an account, or finish an interrupted deletion. Its record remains, with every limit set to 0."""
         if id == DEFAULT_ACCOUNT:
             raise Invalid("The default account cannot be deleted.")
         account = await self.accounts.record(id)
@@ -78,7 +82,9 @@ class Administration:
         try:
             await self.cleaner.clean(account)
         except Unavailable as outage:
-            raise Unavailable(f"Account {id} is deleted, and the rest follows by itself. {outage}") from outage
+            raise Unavailable(
+                f"Account {id} is deleted, and its cleanup will be retried automatically. {outage}"
+            ) from outage
         except Invalid as obstacle:
             raise Conflict(f"Account {id} is deleted, but is not gone yet. {obstacle}") from obstacle
 
@@ -102,12 +108,13 @@ class Administration:
         await self._remove(client_id)
 
     async def owner_of(self, client_id: str) -> str:
+        """Return the id of the account that a client belongs to, or raise `NotFound`."""
         if owner := DEFAULT_ACCOUNT if client_id == ADMIN_CLIENT else await self.accounts.account_of(client_id):
             return owner
         raise NotFound("There is no such client.")
 
     async def clients(self) -> dict[str, list[str]]:
-        """By account."""
+        """Return the client ids of every account, by account id."""
         found = {DEFAULT_ACCOUNT: [ADMIN_CLIENT]}
         for client in await self.accounts.clients.list(SHELF):
             found.setdefault(client.account, []).append(client.id)
@@ -134,11 +141,12 @@ class Administration:
         return limits | names | {"last_updated_at": account.updated_at}
 
     def _limited(self, account: Account, limits: Mapping[str, int]) -> Account:
-        # One that has had a GPU limit may be losing it.
+        # Any change to an account that has had a GPU limit raises the serial, as the change may remove that limit.
         serial = account.gpu_limit_serial + bool("max_gpus_allowed" in limits or account.gpu_limit_serial)
         return account.changed(limits={**account.limits, **limits}, gpu_limit_serial=serial, updated_at=self.clock())
 
     async def _remove(self, client_id: str) -> None:
+        """Remove a client from its account, but keep its record, so that its tokens act for no account."""
         await self.accounts.clients.update((SHELF, client_id), lambda _: AccountClient(id=client_id, account=""))
         CLIENTS_CHANGED.send(self.bus, "all")
 
@@ -147,7 +155,7 @@ class Administration:
         CLIENTS_CHANGED.send(self.bus, "all")
 
     async def _restore(self, before: Account) -> None:
-        """Undo a creation. The record stays, since the serial of its GPU limit must never fall."""
+        """Undo a failed creation. The record is kept, because its GPU limit serial must never decrease."""
         await self.accounts.change(
             before.id,
             lambda it: self._limited(it.changed(deleted=True, limits={}, cleanup=before.cleanup), before.limits),

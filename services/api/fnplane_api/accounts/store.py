@@ -1,4 +1,4 @@
-"""Accounts and their clients."""
+"""Stored records of accounts and their clients, and the queries on them."""
 
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -12,11 +12,11 @@ from fnplane_core.errors import NotFound
 from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.store import Keyspace, Record
 
-SHELF = 0  # Accounts and clients are few and are listed whole, so each kind shares one partition.
+SHELF = 0  # Accounts and clients are few and are listed in full, so each table uses a single partition.
 
 
 class Cleanup(StrEnum):
-    """How far the removal of a deleted account's credentials and resources has come."""
+    """The progress of removing a deleted account's credentials and resources."""
 
     NONE = "NONE"
     PENDING = "PENDING"
@@ -24,7 +24,11 @@ class Cleanup(StrEnum):
 
 
 class Account(Record):
-    """An account id. The record outlives each account that has the id, and numbers them by generation, from 0."""
+    """The record of an account id.
+
+    The record is kept when its account is deleted, and the id can be reused. The accounts that have had the id are
+    numbered from 0, and that number is the generation.
+    """
 
     partition_key = ("shelf",)
     clustering_key = ("id",)
@@ -33,47 +37,59 @@ class Account(Record):
     id: str
     name: str
     limits: dict[str, int] = Field(default_factory=dict)
-    """Those that an admin has set, by their names in `Limits`."""
+    """The limits that an admin has set, by their field names in `Limits`."""
     updated_at: datetime
     deleted: bool = False
     gpu_limit_serial: int = 0
-    """Rises with each change of the GPU limit, so that `icms` can ignore a late one.
+    """Increases with each change of the GPU limit, so that `icms` can ignore an update that arrives late.
 
-    It also rises with a deletion and with every change after one, so it orders what `apikeys` is told as well.
+    It also increases with a deletion and with every later change, so it orders the updates to `apikeys` too.
     """
     gpu_limit_told: int = 0
-    """The last serial that `icms` is known to have."""
+    """The last `gpu_limit_serial` that `icms` is known to have received."""
     deletions: list[datetime] = Field(default_factory=list)
-    """When each generation ended."""
+    """The time at which each generation ended."""
     cleanup: Cleanup = Cleanup.NONE
-    """`deletions` has a deleted account's own time from `PENDING` on."""
+    """The progress of the cleanup. From `PENDING` on, `deletions` includes the time of this deletion."""
 
     @property
     def is_closed(self) -> bool:
-        """Whether an admin has deleted it. A failed creation also sets `deleted`, but puts the limits back."""
+        """Whether an admin has deleted the account, which also sets all its limits to 0.
+
+        `deleted` alone is not enough: a failed creation sets it too, but restores the previous limits.
+        """
         return self.deleted and self.limits.get("max_functions_allowed") == 0
 
     @property
     def generation(self) -> int:
-        """That of the present account, or of the last one while the id is unused."""
+        """The generation of the current account, or of the last deleted one while the id is unused."""
         return len(self.deletions) - (self.is_closed and self.cleanup is not Cleanup.NONE)
 
 
 class AccountClient(Record):
+    """Maps a client, which is the subject of tokens from an external issuer, to its account."""
+
     partition_key = ("shelf",)
     clustering_key = ("id",)
 
     shelf: int = SHELF
     id: str
     account: str
-    """Empty once it is removed. The record stays, or its tokens would act for the default account."""
+    """The client's account, or empty once the client is removed.
+
+    The record is kept after removal, because the tokens of a client without a record act for the default account.
+    """
 
 
 _DEFAULT = Account(id=DEFAULT_ACCOUNT, name=DEFAULT_ACCOUNT, updated_at=datetime.fromtimestamp(0, UTC))
 
 
 class Accounts:
-    """The default account exists without a record. Keys and issuers can also name accounts that were never made."""
+    """Reads and writes account and client records.
+
+    The default account exists without a record. API keys and external issuers can also name accounts that were never
+    created.
+    """
 
     def __init__(self, keyspace: Keyspace, defaults: Limits) -> None:
         self.records = keyspace.table(Account)
@@ -85,25 +101,34 @@ class Accounts:
         return not account.deleted if account else id == DEFAULT_ACCOUNT
 
     async def is_managed(self, id: str) -> bool:
-        """Whether an admin can act for it. That lasts until its cleanup is done, to delete what holds that up."""
+        """Return whether an admin can act for the account.
+
+        This remains true for a deleted account until its cleanup is done, so that the admin can delete any resource
+        that blocks the cleanup.
+        """
         if (account := await self.records.get(SHELF, id)) is None:
             return id == DEFAULT_ACCOUNT
         return not account.deleted or (account.is_closed and account.cleanup is not Cleanup.DONE)
 
     async def record(self, id: str) -> Account:
-        """Return the id's record, or a blank one that is not stored."""
+        """Return the record of an account id, or a blank, unsaved record if there is none."""
         return await self.records.get(SHELF, id) or Account(id=id, name=id, updated_at=_DEFAULT.updated_at)
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
+        """Return the account's generation, or None if the account is deleted.
+
+        Also return None if an account with this id was deleted after `issued_at`, a token's issue time in Unix seconds.
+        """
         account = await self.record(id)
-        # A deletion that seems to lie ahead was timed before the clock stepped back, and would refuse new tokens.
+        # Ignore a deletion dated in the future. The clock has stepped back since, and counting it would refuse new
+        # tokens.
         deleted_since = issued_at is not None and any(
             issued_at < it.timestamp() and it <= utc_now() for it in account.deletions
         )
         return None if account.is_closed or deleted_since else account.generation
 
     async def limits(self, id: str) -> Limits:
-        """An account that was never made has those that the default account starts with."""
+        """Return the account's limits, or the default limits if the account was never created."""
         account = await self.records.get(SHELF, id)
         return self.limits_of(account) if account else self._defaults
 
@@ -121,7 +146,7 @@ class Accounts:
         return await self.records.update((SHELF, id), lambda account: change(_found(account, id)))
 
     async def account_of(self, client_id: str) -> str | None:
-        """Empty for a client that has been removed, and None for a subject that never was one."""
+        """Return the id of a client's account: empty if the client was removed, and None if it never existed."""
         client = await self.clients.get(SHELF, client_id)
         return client.account if client else None
 

@@ -1,1 +1,1 @@
-"""Assets: files that a caller uploads once, and names in its calls."""
+"""Assets: files that a caller uploads once, and then refers to by id in its function calls."""

@@ -1,3 +1,5 @@
+"""Request and response models of the asset routes."""
+
 from datetime import datetime
 from typing import Annotated, Self
 from uuid import UUID
@@ -10,19 +12,25 @@ from fnplane_core.wire import Text, Wire
 
 class NewAsset(Wire):
     content_type: Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$", max_length=256)]
-    """It becomes a header, so it is printable ASCII."""
+    """The content's media type. It is sent as a header, so it must be printable ASCII."""
     description: Annotated[Text, Field(min_length=1, max_length=1024)]
+    """A description of the asset."""
 
 
 class CreatedAsset(NewAsset):
     asset_id: UUID
+    """The asset's id, by which calls refer to it."""
     upload_url: str
+    """A temporary URL to `PUT` the content to. It needs no credential."""
 
 
 class AssetView(NewAsset):
     asset_id: UUID
+    """The asset's id, by which calls refer to it."""
     created_at: datetime
+    """When the asset was created."""
     expires_at: datetime | None
+    """When the asset and its content are deleted."""
 
     @classmethod
     def of(cls, asset: Asset) -> Self:
@@ -37,11 +45,14 @@ class AssetView(NewAsset):
 
 class OneAsset(Wire):
     asset: AssetView
+    """The asset."""
 
 
 class AssetList(Wire):
     assets: list[AssetView]
+    """The assets, oldest first."""
 
 
 class DownloadLink(Wire):
     presigned_url: str
+    """A temporary URL that downloads the content. It needs no credential."""

@@ -1,4 +1,4 @@
-"""Assets, their content among the blobs, and the links by which it comes and goes."""
+"""Manages assets, their content in the blob store, and the presigned links that upload and download it."""
 
 import math
 import secrets
@@ -24,15 +24,23 @@ _YEAR_SECONDS = 365 * 86400
 
 class AssetSettings(Settings):
     blobs: str | None = None
+    """The fsspec location where assets are kept. `api`, `invocation` and `tasks` must all use the same one.
+
+    `fnplane up` defaults to a folder in its data directory. Without a location, assets are refused.
+    """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
+    """The scheme and host that links to assets start with. By default, those of the request."""
     max_asset_bytes: PositiveInt = 5 * 1024**3
+    """The maximum size of an asset, in bytes. A larger upload gets 413."""
     asset_seconds: int = Field(86400, gt=0, le=_YEAR_SECONDS)
+    """How long an asset is kept, in seconds."""
     asset_link_seconds: int = Field(35 * 60, gt=0, le=_YEAR_SECONDS)
+    """How long an upload or download link is valid, in seconds."""
 
 
 @dataclass(frozen=True)
 class Reach:
-    """An account's assets, or with a maker only those that it made."""
+    """The assets that a caller may use: all of an account's, or only those created by the key whose hash is `maker`."""
 
     account: str
     maker: str | None = None
@@ -77,7 +85,7 @@ class Assets:
         await self._discard(asset.blob)
 
     async def link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
-        """Make a link, and return its token."""
+        """Create a presigned upload or download link for the asset, and return its token."""
         token, until = secrets.token_urlsafe(), self._clock() + timedelta(seconds=self.settings.asset_link_seconds)
         await self._links.insert(
             AssetLink(
@@ -93,13 +101,17 @@ class Assets:
         return token
 
     async def follow(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
+        """Return the link that has this token, and its asset.
+
+        Raise `Forbidden` if the link is invalid or has expired.
+        """
         link = await self._links.get(digest_of(token))
         if link and link.uploads == uploads and (asset := await self._assets.get(link.account, link.asset_id)):
             return link, asset
-        raise Forbidden("The link is wrong or has expired, or its asset is gone.")
+        raise Forbidden("The link is invalid or has expired, or its asset is gone.")
 
     async def upload(self, asset: Asset, chunks: AsyncIterable[bytes], declared_bytes: int) -> None:
-        """An earlier upload is replaced, but only by one that is whole."""
+        """Store the asset's content. Earlier content is replaced only once the new upload is complete."""
         assert asset.keep_until
         self._require_fits(declared_bytes)
         seconds = math.ceil((asset.keep_until - self._clock()).total_seconds()) + 1
@@ -118,20 +130,22 @@ class Assets:
         await self._discard(replaced)
 
     async def download(self, asset: Asset) -> tuple[int, AsyncIterator[bytes]]:
+        """Return the size of the asset's content in bytes, and a stream of it."""
         return await self._blobs().size(blob_of(asset)), self._blobs().read(blob_of(asset))
 
     async def sweep(self) -> None:
+        """Delete the blobs that have expired."""
         if self._location:
             await self._location.sweep()
 
     def _blobs(self) -> Blobs:
         if self._location is None:
-            raise Invalid("This plane has nowhere to keep assets (FNPLANE_BLOBS).")
+            raise Invalid("This control plane has nowhere to keep assets (FNPLANE_BLOBS).")
         return self._location
 
     async def _discard(self, blob: str | None) -> None:
         if blob and self._location:
-            with suppress(Unavailable):  # It is then swept when it expires.
+            with suppress(Unavailable):  # The sweep deletes the blob when it expires.
                 await self._location.remove(blob)
 
     async def _bounded(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:

@@ -1,3 +1,5 @@
+"""Stored records of assets and their presigned links."""
+
 from datetime import datetime
 from uuid import UUID
 
@@ -5,7 +7,10 @@ from fnplane_core.store import Record
 
 
 class Asset(Record):
-    """Its content expires when it does, so a blob that a crash leaves without a record is swept like any other."""
+    """An asset's metadata.
+
+    Its blob has the same expiry time, so a blob that a crash leaves without a record is still swept.
+    """
 
     partition_key = ("account",)
     clustering_key = ("id",)
@@ -16,13 +21,13 @@ class Asset(Record):
     description: str
     created_at: datetime
     maker: str | None = None
-    """The hash of the key that made it, if that key does not cover the whole account."""
+    """The hash of the API key that created the asset, if that key is restricted to some functions."""
     blob: str | None = None
-    """None until an upload is whole."""
+    """The name of the blob that holds the content. None until an upload has completed."""
 
 
 class AssetLink(Record):
-    """Lets whoever has a token upload an asset, or download it. Only the token's hash is kept."""
+    """A presigned link, whose token lets anyone upload or download one asset. Only the token's hash is stored."""
 
     partition_key = ("digest",)
 
@@ -31,5 +36,8 @@ class AssetLink(Record):
     asset_id: UUID
     uploads: bool
     key: str = ""
-    """The reference of the API key that asked for it, with which it ends. Empty if a token asked."""
+    """The reference of the API key that requested the link, or empty if a token requested it.
+
+    The link stops working when that key does.
+    """
     key_owner: str = ""

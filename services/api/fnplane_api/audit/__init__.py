@@ -1,1 +1,1 @@
-"""Listing an account's audit record."""
+"""Lists an account's audit log."""

@@ -1,3 +1,5 @@
+"""The HTTP route that lists an account's audit log."""
+
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -15,7 +17,9 @@ routes = router("/v2/nvcf")
 
 class Filters(Window):
     service: list[Audited] = Field(default_factory=list)
+    """The services whose entries to list. By default, all of them."""
     generation: NonNegativeInt | None = None
+    """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
 
 
 @routes.get("/audit")
@@ -25,7 +29,10 @@ async def list_audit(
     request: Request,
     audit: Annotated[Audit, provided(Audit)],
 ) -> Entries:
-    """Newest first. Send a page's `cursor` for the next."""
+    """List the account's audit log entries, newest first.
+
+    To get the next page, send the `cursor` from the response.
+    """
     generation = await generation_asked_for(request, caller, filters.generation)
     window = Window(**filters.model_dump(exclude={"service", "generation"}))
     return await audit.page(caller.account, window.within(generation.since, generation.until), filters.service)

@@ -1,4 +1,4 @@
-"""Merging the services' parts of the record."""
+"""Merges the audit logs that the individual services keep."""
 
 from collections.abc import Callable
 from typing import Literal, get_args
@@ -18,7 +18,10 @@ class Audit:
         }
 
     async def page(self, account: str, window: Window, services: list[Audited]) -> Entries:
-        """A part that does not answer fails the page, which would otherwise have gaps that nobody could see."""
+        """Return one page of the account's entries from the selected services, newest first.
+
+        If any service fails to respond, the whole request fails. The page would otherwise have invisible gaps.
+        """
         parts = [part for name, part in self._parts.items() if name in services or not services]
         try:
             async with task_group() as group:

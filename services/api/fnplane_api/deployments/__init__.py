@@ -1,1 +1,1 @@
-"""Deploying a version, and following how it goes."""
+"""Deploys function versions, and keeps their status in line with their instances."""

@@ -1,4 +1,4 @@
-"""Whether a version can be deployed as asked. Free capacity is no part of it: that is placement's affair."""
+"""Validates that a version can be deployed as requested. Free capacity is not checked here, but at placement."""
 
 from uuid import uuid4
 
@@ -12,7 +12,10 @@ from fnplane_core.workloads import Hardware, Placement, spans_nodes
 
 
 def require_runnable(definition: Definition) -> None:
-    """NVCF's definitions can all be registered, but one is deployed only if all of it will be honoured."""
+    """Raise `Invalid` if fnplane cannot run everything that the definition asks for.
+
+    Any valid NVCF definition can be registered, so unsupported features are refused only at deployment.
+    """
     if not (definition.container_image or definition.helm_chart):
         raise Invalid("containerImage: functions without an image cannot be deployed by this version of fnplane.")
     try:
@@ -22,6 +25,10 @@ def require_runnable(definition: Definition) -> None:
 
 
 def admit(field: str, asked: NewSpec, definition: Definition, clusters: list[ClusterView]) -> GpuSpec:
+    """Validate a requested GPU specification, and return it with an id and the hardware of its instance type.
+
+    `field` is the specification's path in the request, for error messages.
+    """
     if not definition.helm_chart and (asked.configuration is not None or asked.helm_validation_policy is not None):
         raise Invalid(f"{field}: configuration and helmValidationPolicy are only for functions with a helmChart.")
     if asked.volumes and definition.helm_chart:

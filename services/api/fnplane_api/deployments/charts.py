@@ -1,4 +1,4 @@
-"""A chart is validated when it is deployed, as only then are its values known."""
+"""Validates a function's Helm chart at deployment, because the chart's values are not known before then."""
 
 from dataclasses import dataclass
 
@@ -18,11 +18,12 @@ class Charts:
     credentials: Values
 
     async def admit(self, version: Version, specs: list[GpuSpec]) -> list[GpuSpec]:
+        """Validate the chart with each specification's values, and add the chart's image registries to each one."""
         definition, account = version.definition, version.account
         if not (url := definition.helm_chart):
             return specs
         await self.credentials.publish(account, canonical_registry(host_of(url)))
-        admitted: dict[str, Chart] = {}  # Specifications often share their values.
+        admitted: dict[str, Chart] = {}  # Specifications often have the same values, so validate each set once.
         result, port = [], definition.inference_port or DEFAULT_PORT
         for n, spec in enumerate(specs):
             chart = spec.chart(url, definition.helm_chart_service_name)

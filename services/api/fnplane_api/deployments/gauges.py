@@ -1,4 +1,4 @@
-"""NVCF's state gauges, from what the rollout loop last saw of each deployment."""
+"""Exports NVCF's function state gauges, from the deployment reconciler's last view of each deployment."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -29,7 +29,10 @@ class StateGauges(Collector):
     def __init__(self, on_instances: Callable[[str, int], None]) -> None:
         self._on_instances = on_instances
         self._latest: dict[str, UUID] = {}
-        """Each version's deployment, as the one before it may be forgotten later."""
+        """The latest deployment id, by version id.
+
+        A version's previous deployment may be forgotten after it is added.
+        """
         self._states: dict[UUID, _State] = {}
 
     @property
@@ -43,7 +46,7 @@ class StateGauges(Collector):
             name=version.definition.name,
             status=version.status,
             instances=len(limits),
-            # The mean, so that instances times concurrency is the slots even where specifications differ.
+            # Use the mean, so that instances times concurrency equals the total slots even if specifications differ.
             concurrency=fmean(limits or [spec.max_request_concurrency for spec in deployment.specs]),
         )
         self._latest[str(version.id)] = deployment.id
@@ -59,7 +62,7 @@ class StateGauges(Collector):
         concurrency = GaugeMetricFamily("nvcf_function_concurrency", "Calls that an instance takes", labels=_LABELS)
         status = GaugeMetricFamily("nvcf_function_status", "1 for the present status", labels=[*_LABELS, "status"])
         info = GaugeMetricFamily("nvcf_function_info", "1 for a deployed version", labels=[*_LABELS, "name"])
-        # A version that was just deployed again may be here twice, and the later deployment speaks for it.
+        # A version that was just redeployed may have two entries. The later deployment wins.
         for state in {state.labels: state for state in self._states.values()}.values():
             instances.add_metric(state.labels, state.instances)
             concurrency.add_metric(state.labels, state.concurrency)

@@ -1,4 +1,4 @@
-"""A deployment, and the rules by which its status follows its instances."""
+"""The rules that derive a deployed version's status and health from its workloads."""
 
 from collections.abc import Mapping
 from datetime import datetime, timedelta
@@ -24,40 +24,62 @@ Word = Annotated[str, Field(max_length=128)]
 
 
 class Policy(Choice):
+    """Whether a deployment scales by its own `autoscalingConfiguration`, or by the platform's default policy."""
+
     CUSTOM = "CUSTOM_CONFIGURATION"
     PLATFORM = "PLATFORM_CONFIGURATION"
 
 
 class SpecFields(Document):
-    """What a user says in a GPU specification."""
+    """The fields of a GPU specification that the user sets."""
 
     gpu: Word
+    """The name of the GPU, or `CPU` for none."""
     instance_type: Word
+    """The instance type, which sets the number of GPUs that each instance has."""
     min_instances: MinInstances
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
     max_instances: MaxInstances
+    """The maximum number of instances."""
     max_request_concurrency: Concurrency = 1
+    """The maximum number of calls that one instance handles at once."""
     backend: Word | None = None
+    """The cluster group to run in. By default, any. It cannot be combined with `clusters`."""
     clusters: list[Word] | None = None
+    """The names of the clusters to run on. By default, any."""
     regions: list[Word] | None = None
+    """The regions to run in. By default, any."""
     availability_zones: list[Word] | None = None
+    """The availability zones to run in. A zone is a cluster's name. By default, any."""
     attributes: list[Word] | None = None
+    """The attributes that a cluster must have."""
     volumes: Mounts | None = None
+    """The cluster volumes to mount in each container."""
     configuration: Values | None = None
+    """The values for the function's Helm chart."""
     helm_validation_policy: ChartPolicy | None = None
+    """The policy that the function's Helm chart is validated against."""
     preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
+    """The order in which specifications are filled with instances, lowest first."""
     scale_to_zero_after: Timeout = timedelta(minutes=30)
+    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
     startup_timeout: Timeout = timedelta(hours=1)
+    """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
     drain_timeout: Timeout = timedelta(minutes=2)
+    """The time that a stopping instance has to finish its calls and exit, as an ISO 8601 duration."""
     autoscaling_configuration: Autoscaling | None = None
+    """Custom scaling thresholds and factors. They apply to the whole deployment."""
     autoscaling_configuration_policy: Policy | None = None
+    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
 
 
 class GpuSpec(Hardware, SpecFields):
-    """Its id is also that of its workload in `icms`."""
+    """A GPU specification of a deployment, with the hardware of its instance type."""
 
     gpu_specification_id: UUID
+    """The specification's id, which is also the id of its workload in `icms`."""
     image_registries: list[str] | None = None
-    """Those that a chart's images named when it was validated."""
+    """The registries that the Helm chart's images referred to when the chart was validated."""
 
     def chart(self, url: str, service_name: str | None) -> Chart:
         return Chart(
@@ -74,36 +96,58 @@ class GpuSpec(Hardware, SpecFields):
 
 
 class HealthInfo(Document):
+    """Why the instances of one GPU specification are failing."""
+
     icms_request_id: UUID
+    """The id of the GPU specification."""
     gpu: str
+    """The specification's GPU."""
     backend: str
+    """The cluster group that the specification asks for, or empty for any."""
     instance_type: str
+    """The specification's instance type."""
     error: str
+    """Why its instances failed, or cannot be placed."""
 
 
 class Deployment(Document):
+    """The deployment of a function version, which is stored in the version's record."""
+
     id: UUID
     generation: int = 1
+    """Increases whenever the deployment's workloads must be sent to `icms` again."""
     specs: list[GpuSpec]
     created_at: datetime
     updated_at: datetime
     draining: bool = False
+    """Whether the version was undeployed gracefully, and is still serving its queued and running calls."""
     warm_until: datetime | None = None
-    """It has no traffic, and keeps an instance until it is undeployed at this time. Traffic that returns ends that."""
+    """If set, the version has no traffic share, but keeps an instance until it is undeployed at this time.
+
+    The field is cleared if the version gets a traffic share again.
+    """
     health: list[HealthInfo] = Field(default_factory=list)
     failure: str | None = None
-    """Set while calls should fail at once, because every instance fails to start."""
+    """The cause of failure, while every instance fails to start. Calls then fail at once instead of waiting."""
 
     def kept_warm(self, until: datetime | None) -> "Deployment":
         return self.changed(warm_until=until, generation=self.generation + 1)
 
     def minimum_of(self, spec: GpuSpec) -> int:
+        """Return a specification's effective minimum.
+
+        If a deployment is kept warm and all its minimums are 0, its most preferred specification has a minimum of 1.
+        """
         lacks_one = self.warm_until and not any(it.min_instances for it in self.specs)
         return 1 if lacks_one and spec is min(self.specs, key=lambda it: it.preferred_order) else spec.min_instances
 
 
 def with_one_policy(specs: list[GpuSpec]) -> list[GpuSpec]:
-    """A version is scaled as a whole, so the policy given in one specification goes into all."""
+    """Return the specifications with one autoscaling configuration copied into all of them.
+
+    A version is scaled as a whole, so a configuration given in one specification applies to all. Raise `Invalid` if two
+    specifications give different ones.
+    """
     given = [
         _configuration(spec.autoscaling_configuration_policy, spec.autoscaling_configuration)
         for spec in specs
@@ -115,6 +159,10 @@ def with_one_policy(specs: list[GpuSpec]) -> list[GpuSpec]:
 
 
 def adjusted(specs: list[GpuSpec], changes: Mapping[UUID, Mapping[str, Any]]) -> list[GpuSpec]:
+    """Return the specifications with `changes` applied, which holds new field values by specification id.
+
+    An autoscaling change applies to every specification. Raise `Invalid` if a minimum would exceed its maximum.
+    """
     configuration = specs[0].autoscaling_configuration
     for change in changes.values():
         configuration = _configuration(
@@ -144,7 +192,10 @@ def first_status(specs: list[GpuSpec]) -> FunctionStatus:
 
 
 def next_status(status: FunctionStatus, fleet: list[WorkloadView]) -> FunctionStatus:
-    """For a version that is deployed and not in error. `fleet` has a workload for each of its specifications."""
+    """Return the next status of a version that is deployed and not in ERROR.
+
+    `workloads` must have one workload for each of the deployment's GPU specifications.
+    """
     if all(workload.count(InstanceState.RUNNING) >= workload.spec.min_instances for workload in fleet):
         return FunctionStatus.ACTIVE
     wanted = [workload for workload in fleet if workload.wanted]
@@ -152,7 +203,7 @@ def next_status(status: FunctionStatus, fleet: list[WorkloadView]) -> FunctionSt
         return FunctionStatus.ERROR if all(workload.all_failed for workload in wanted) else status
     if not all(workload.stalled for workload in wanted):
         return FunctionStatus.DEGRADING
-    # A specification at zero may still be woken by a call.
+    # A call may still start an instance of a specification that is scaled to zero.
     return status if status.takes_calls and len(wanted) < len(fleet) else FunctionStatus.DEGRADED
 
 
@@ -171,7 +222,10 @@ def health_of(fleet: list[WorkloadView]) -> list[HealthInfo]:
 
 
 def failure_of(fleet: list[WorkloadView]) -> str | None:
-    """None while any specification is untried, since a waiting call makes the autoscaler spill to it."""
+    """Return the cause of failure if every specification has failed and none can start an instance.
+
+    Return None while any specification is untried, because a waiting call makes the autoscaler spill over to it.
+    """
     if fleet and all(workload.stalled and workload.all_failed for workload in fleet) and fleet[0].failure:
         return fleet[0].failure.cause
     return None

@@ -1,4 +1,4 @@
-"""The loop that keeps a workload in `icms` for each GPU specification, and the version's status true to them."""
+"""Reconciles deployments: keeps one workload in `icms` for each GPU specification, and updates the version's status."""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -39,7 +39,7 @@ class Rollouts:
         gauges: StateGauges,
         clock: Clock,
     ) -> None:
-        self.loop = Loop("Rolling out", self.reconcile, self._marks, every=_SWEEP_SECONDS)
+        self.loop = Loop("Reconciling deployments", self.reconcile, self._marks, every=_SWEEP_SECONDS)
         self.gauges = gauges
         self._store = store
         self._accounts = accounts
@@ -49,12 +49,17 @@ class Rollouts:
         self._clock = clock
 
     def changed(self, version: Version) -> None:
+        """Notify `invocation` that the function's routes have changed, and schedule a reconcile pass for the
+        deployment.
+        """
         ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.deployment:
             self.loop.wake(version.deployment.id)
 
     async def reconcile(self, deployment_id: UUID) -> float | None:
-        # In this order: a rollout read as confirmed proves that the version, read later, has had the deployment.
+        """Run one reconcile pass. Return the seconds until the next pass, or None to wait for a change."""
+        # Read the index entry before the version. If the entry is confirmed, the version had the deployment before we
+        # read it, so a missing deployment has been removed and is not merely unwritten.
         rollout = await self._store.rollout(deployment_id)
         if rollout is None:
             self.gauges.forget(deployment_id)
@@ -85,16 +90,22 @@ class Rollouts:
         return await self._follow(version, version.deployment, fleet)
 
     async def _marks(self) -> dict[UUID, object]:
-        """With those that another replica has removed, whose gauges are still here."""
+        """Return a fingerprint of each deployment's state, by which the periodic resync detects changes.
+
+        Deployments that another replica has removed are included while this replica still exports their gauges.
+        """
         deployments, fleets = await self._store.deployments(), {}
         if deployments:
-            with suppress(NotFound):  # An `icms` of the release before has no marks.
+            with suppress(NotFound):  # An `icms` of the previous release does not have this route.
                 fleets = await self._icms.marks()
         marks = {id: (mark, fleets.get(version_id)) for id, (version_id, mark) in deployments.items()}
         return {**dict.fromkeys(self.gauges.deployment_ids), **marks}
 
     async def _put_workloads(self, version: Version, deployment: Deployment) -> list[WorkloadView] | None:
-        """The deployment's workloads, or None if some had to be put first; `icms` then wakes us again."""
+        """Send any missing or outdated workloads to `icms`, or return the deployment's workloads if all are current.
+
+        Return None if any had to be sent. `icms` then triggers another reconcile pass.
+        """
         fleet = {it.id: it for it in await self._icms.fleet(version.id) if it.spec.deployment_id == deployment.id}
         current = {id for id, workload in fleet.items() if workload.spec.generation >= deployment.generation}
         stale = [spec for spec in deployment.specs if spec.gpu_specification_id not in current]
@@ -123,7 +134,7 @@ class Rollouts:
         return (deployment.warm_until - self._clock()).total_seconds() if delay is None else delay
 
     async def _drain(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> float:
-        # The first wait lets calls that were routed just before the undeploy reach their queue.
+        # Wait before the first check, so that calls routed just before the undeploy can reach their queue.
         if age(deployment.updated_at, self._clock()).total_seconds() >= _DRAIN_POLL_SECONDS:
             load = await self._board.fresh_load(version.id, instance_ids(fleet))
             if load and not load.queued and not load.running:
@@ -142,7 +153,10 @@ class Rollouts:
             await self._icms.remove_workload(rollout.version_id, workload_id)
 
     async def _write(self, version: Version) -> float:
-        """Whether or not the write wins, the next pass starts from what is stored."""
+        """Write the version, and ask for an immediate reconcile pass.
+
+        Losing to a concurrent write is harmless, because the next pass reads the stored version again.
+        """
         if await self._store.versions.replace(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)
         return _AT_ONCE

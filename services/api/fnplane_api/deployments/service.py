@@ -1,13 +1,16 @@
-"""Deploying, changing and undeploying. Each writes what is wanted; the rollout loop makes it so."""
+"""Deploys, changes and undeploys versions.
+
+Each operation only writes the desired state. `DeploymentReconciler` then applies it to `icms`.
+"""
 
 from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 from uuid import UUID, uuid4
 
-from fnplane_api.deployments import admission, model
+from fnplane_api.deployments import admission
 from fnplane_api.deployments.charts import Charts
-from fnplane_api.deployments.model import Deployment, GpuSpec
+from fnplane_api.deployments.model import Deployment, GpuSpec, adjusted, first_status, with_one_policy
 from fnplane_api.deployments.schemas import NewSpec, SpecReplacement
 from fnplane_api.store import Rollout, Version, VersionStore
 from fnplane_core.clients.api import FunctionStatus
@@ -43,7 +46,7 @@ class Deployments:
             admission.admit(f"deploymentSpecifications[{n}]", spec, version.definition, clusters)
             for n, spec in enumerate(asked)
         ]
-        specs = await self._charts.admit(version, model.with_one_policy(specs))
+        specs = await self._charts.admit(version, with_one_policy(specs))
         now = self._clock()
         deployment = Deployment(id=uuid4(), specs=specs, created_at=now, updated_at=now)
         await self._store.index(version)
@@ -61,11 +64,12 @@ class Deployments:
 
         def deploy(current: Version) -> Version:
             _require_undeployed(current)
-            return current.changed(deployment=deployment, status=model.first_status(specs))
+            return current.changed(deployment=deployment, status=first_status(specs))
 
         return await self._change(version, deploy)
 
     async def find(self, caller: Principal, deployment_id: UUID) -> Version:
+        """Return the version that has this deployment, if the caller may access it."""
         rollout = await self._store.rollout(deployment_id)
         if rollout and rollout.account == caller.account:
             caller.require_cover(rollout.function_id, rollout.version_id)
@@ -75,7 +79,7 @@ class Deployments:
         raise NotFound(f"There is no deployment {deployment_id}.")
 
     async def deployed(self, caller: Principal) -> list[Version]:
-        """Without those that are draining."""
+        """Return the caller's deployed versions, except those that are draining."""
         versions = [
             it for it in await self._store.versions.list(caller.account) if caller.covers(it.function_id, it.id)
         ]
@@ -90,7 +94,7 @@ class Deployments:
         return GpuUsage.of(bounds, await self._icms.clusters_open_to(caller.account))
 
     async def adjust(self, version: Version, changes: Mapping[UUID, Mapping[str, Any]]) -> Version:
-        """Change fields of the GPU specifications with these ids."""
+        """Change fields of a deployment's GPU specifications. `changes` holds the new values by specification id."""
 
         def adjust(current: Version) -> Version:
             deployment = deployment_of(current)
@@ -98,9 +102,9 @@ class Deployments:
                 raise NotFound(f"The deployment has no GPU specification {unknown.pop()}.")
             if current.status in (FunctionStatus.ERROR, FunctionStatus.INACTIVE):
                 raise Invalid(f"A deployment cannot be changed while its function is {current.status}.")
-            specs = model.adjusted(deployment.specs, changes)
-            adjusted = deployment.changed(specs=specs, generation=deployment.generation + 1, updated_at=self._clock())
-            return current.changed(deployment=adjusted)
+            specs = adjusted(deployment.specs, changes)
+            updated = deployment.changed(specs=specs, generation=deployment.generation + 1, updated_at=self._clock())
+            return current.changed(deployment=updated)
 
         return await self._change(version, adjust)
 
@@ -109,11 +113,11 @@ class Deployments:
         only = next(iter(specs)) if len(specs) == 1 else None
         by_id = {replacement.gpu_specification_id or only: replacement for replacement in given}
         if len(given) != len(specs) or by_id.keys() != specs.keys():
-            raise Invalid("deploymentSpecifications must give each of the deployment's once, by gpuSpecificationId.")
+            raise Invalid("deploymentSpecifications must list each specification once, by gpuSpecificationId.")
         return await self.adjust(version, {id: _replaced_fields(spec, by_id[id]) for id, spec in specs.items()})
 
     async def undeploy(self, version: Version, *, graceful: bool) -> Version:
-        """A graceful one keeps its instances until no call is queued or running."""
+        """Remove a version's deployment. If `graceful`, its instances run until no call is queued or running."""
 
         def undeploy(current: Version) -> Version:
             draining = deployment_of(current).changed(draining=True, updated_at=self._clock())
@@ -125,6 +129,7 @@ class Deployments:
         return undeployed
 
     async def keep_warm(self, version: Version, duration: timedelta) -> Version:
+        """Keep an instance of a version that has no traffic share for `duration`, and then undeploy the version."""
         if await self._store.has_traffic(version):
             raise Invalid("keepWarm is for a version to which the traffic split gives no share.")
 

@@ -1,1 +1,1 @@
-"""Functions and their versions."""
+"""Registers, lists, updates and deletes functions and their versions."""

@@ -1,4 +1,7 @@
-"""What the versions of an LLM function have in common. Their instances form one pool, so they are routed alike."""
+"""The settings that all versions of an LLM function share.
+
+The instances of all versions form one pool, so they must all be routed in the same way.
+"""
 
 from contextlib import suppress
 from dataclasses import dataclass
@@ -12,15 +15,16 @@ from fnplane_core.rates import Windows, token_windows_of
 
 
 def configs_of(definition: Definition) -> dict[str, LlmConfig]:
+    """Return the `llmConfig` of each of the definition's models, by model name."""
     return {model.name: model.llm_config for model in definition.models or () if model.llm_config}
 
 
 @dataclass(frozen=True)
 class Shared:
-    """Settings to give to every version."""
+    """LLM settings to apply to every version of a function."""
 
     models: dict[str, dict[str, str | None]]
-    """Fields of `llmConfig`, by model name."""
+    """The `llmConfig` fields to set, by model name. A value of None unsets the field."""
     invocation: LlmInvocationConfig | None
 
     @classmethod
@@ -35,6 +39,10 @@ class Shared:
         return any(self.models.values()) or self.invocation is not None
 
     def applied_to(self, definition: Definition) -> Definition:
+        """Return the definition with these settings applied.
+
+        A definition that is not an LLM function's is unchanged.
+        """
         if definition.function_type is not FunctionType.LLM:
             return definition
         models = [
@@ -48,6 +56,9 @@ class Shared:
 
 
 def require_compatible(new: Definition, earlier: Definition) -> None:
+    """Raise `Invalid` if a new version disagrees with an earlier one on being an LLM, or on a model's URIs or
+    tokenizer.
+    """
     if (new.function_type is FunctionType.LLM) != (earlier.function_type is FunctionType.LLM):
         raise Invalid("functionType: a function's versions are either all LLM or none.")
     before = configs_of(earlier)
@@ -59,8 +70,9 @@ def require_compatible(new: Definition, earlier: Definition) -> None:
 
 
 def served(config: LlmConfig) -> ServedModel:
+    """Convert a model's `llmConfig` to the form that `invocation` routes by."""
     limit: Windows = ()
-    with suppress(ValueError):  # There is none, or it was stored by a release that took any text.
+    with suppress(ValueError):  # There is no limit, or an older release stored one without validating it.
         limit = token_windows_of(config.token_rate_limit or "")
     return ServedModel(endpoints=_endpoints(config), routing_method=config.routing_method, token_limit=limit)
 

@@ -1,3 +1,5 @@
+"""HTTP routes that register, list, update and delete functions and their versions."""
+
 from typing import Annotated
 
 from fastapi import Depends, Query
@@ -55,6 +57,7 @@ Visible = Annotated[FunctionList, Depends(_visible)]
 async def register_function(
     body: NewFunction, caller: CanRegister, functions: TheFunctions, destinations: TheDestinations
 ) -> OneFunction:
+    """Create a function with its first version. The version takes no calls until it is deployed."""
     return await _register(None, body, caller, functions, destinations)
 
 
@@ -66,6 +69,7 @@ async def add_version(
     functions: TheFunctions,
     destinations: TheDestinations,
 ) -> OneFunction:
+    """Add a version to an existing function. The version takes no calls until it is deployed."""
     return await _register(function_id, body, caller, functions, destinations)
 
 
@@ -83,17 +87,23 @@ async def _register(
 
 @routes.get("/functions")
 async def list_functions(visible: Visible) -> FunctionList:
-    """One entry for each version."""
+    """List the functions that the caller can see, with one entry for each version.
+
+    `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), and `public`
+    ones. By default, all three are listed.
+    """
     return visible
 
 
 @routes.get("/functions/ids")
 async def list_function_ids(visible: Visible) -> FunctionIds:
+    """List the ids of the functions that the caller can see. `visibility` filters them as in the function list."""
     return FunctionIds(function_ids=list(dict.fromkeys(version.id for version in visible.functions)))
 
 
 @routes.get(FUNCTION + "/versions")
 async def list_versions(function_id: FunctionId, caller: CanList, functions: TheFunctions) -> FunctionList:
+    """List the versions of a function that the caller can see, oldest first."""
     return _listed(caller, await functions.usable(caller, function_id))
 
 
@@ -106,7 +116,11 @@ async def get_version(
     icms: Icms,
     include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
 ) -> OneFunction:
-    """With the scope `list_functions_details`, its owner also gets its instances and the names of its secrets."""
+    """Get a function version.
+
+    An owner with the scope `list_functions_details` also gets the version's instances and the names of its secrets.
+    With `deploy_function` as well, the owner gets its annotations.
+    """
     (version,) = await functions.usable(caller, function_id, version_id)
     if Scope.LIST_FUNCTIONS_DETAILS not in caller.scopes or version.account != caller.account:
         return OneFunction(function=view_for(caller.account, version))
@@ -120,7 +134,10 @@ async def get_version(
 async def update_version(
     function_id: FunctionId, version_id: VersionId, body: FunctionUpdate, caller: CanUpdate, functions: TheFunctions
 ) -> OneFunction:
-    """`modelUpdates` and `llmInvocationConfig` change every version of the function."""
+    """Update a version's tags, annotations, rate limit or LLM settings.
+
+    `modelUpdates` and `llmInvocationConfig` change every version of the function.
+    """
     version = await functions.get(caller, function_id, version_id)
     if shared := body.shared():
         await functions.share(caller, version, shared)
@@ -129,6 +146,7 @@ async def update_version(
 
 @routes.put("/ratelimit" + VERSION, status_code=204, deprecated=True)
 async def set_rate_limit(body: FunctionUpdate, version: ToUpdate, functions: TheFunctions) -> None:
+    """Set a version's rate limit. This route is deprecated: use `PUT` on the version instead."""
     if body.shared():
         raise Invalid(f"modelUpdates and llmInvocationConfig are changed with PUT /v2/nvcf{VERSION}.")
     await functions.redefine(version, **body.changes())
@@ -136,16 +154,17 @@ async def set_rate_limit(body: FunctionUpdate, version: ToUpdate, functions: The
 
 @routes.delete("/ratelimit" + VERSION, status_code=204)
 async def remove_rate_limit(version: ToUpdate, functions: TheFunctions) -> None:
+    """Remove a version's rate limit."""
     await functions.redefine(version, rate_limit=None)
 
 
 @routes.delete(VERSION, status_code=204)
 async def delete_version(version: ToDelete, functions: TheFunctions) -> None:
-    """Its deployment goes with it."""
+    """Delete a function version, with its deployment and its secrets."""
     await functions.delete(version)
 
 
 @routes.get("/events" + VERSION)
 async def list_instance_events(version: ToInspect, icms: Icms) -> Events:
-    """The latest 1,000 of the last 7 days, oldest first."""
+    """List the events of a version's instances: the latest 1,000 from the last 7 days, oldest first."""
     return Events(events=await icms.events(version.id))

@@ -1,4 +1,4 @@
-"""Registering, finding, changing and deleting function versions."""
+"""Registers, finds, updates and deletes function versions."""
 
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
@@ -34,7 +34,7 @@ class Functions:
     async def register(
         self, caller: Principal, definition: Definition, secrets: SecretData, function_id: UUID | None
     ) -> Version:
-        """A new function, or with its id a new version."""
+        """Register a new function, or a new version of an existing function if `function_id` is given."""
         caller.require_cover(function_id)
         if definition.is_process:
             caller.require(Scope.RUN_PROCESS)
@@ -64,7 +64,10 @@ class Functions:
         return _covered(caller, list({version.id: version for version in found}.values()))
 
     async def usable(self, caller: Principal, function_id: UUID, version_id: UUID | None = None) -> list[Version]:
-        """What the caller may list and call, whoever owns it. For anything more, ask `versions` or `get`."""
+        """Return the versions of a function that the caller may list and call, including other accounts' versions.
+
+        For an operation that needs ownership, use `own_versions` or `get`.
+        """
         named = [it for it in await self._store.open_to(caller.account, function_id) if version_id in (None, it.id)]
         if versions := _covered(caller, named):
             return versions
@@ -74,6 +77,7 @@ class Functions:
         raise NotFound(f"There is no function {function_id}.")
 
     async def versions(self, caller: Principal, function_id: UUID) -> list[Version]:
+        """Return the versions of the caller's own function that its credential covers, oldest first."""
         versions = _covered(caller, await self._store.versions.list(caller.account, function_id))
         if not versions:
             caller.require_cover(function_id)
@@ -81,6 +85,7 @@ class Functions:
         return versions
 
     async def get(self, caller: Principal, function_id: UUID, version_id: UUID) -> Version:
+        """Return a version that the caller's account owns and the caller's credential covers."""
         caller.require_cover(function_id, version_id)
         return await self._store.get(caller.account, function_id, version_id)
 
@@ -90,7 +95,10 @@ class Functions:
         return changed
 
     async def share(self, caller: Principal, version: Version, shared: llm.Shared) -> None:
-        """Change LLM settings in every version. A failure may leave some unchanged, which asking again mends."""
+        """Apply LLM settings to every version of the function.
+
+        The change is not atomic. A failure may leave some versions unchanged, and repeating the request fixes that.
+        """
         caller.require_cover(version.function_id)
         if version.definition.function_type is not FunctionType.LLM:
             raise Invalid("modelUpdates and llmInvocationConfig are only for LLM functions.")
@@ -115,6 +123,7 @@ class Functions:
             await self._store.splits.discard(version.function_id)
 
     async def _try_delete(self, version: Version) -> bool:
+        """Delete the version and its secrets. Return False if the version has changed since it was read."""
         async with self._secrets.following(version) if version.secret_names else nullcontext():
             deleted = await self._store.versions.delete(version)
             self._on_change(version)
@@ -122,5 +131,6 @@ class Functions:
 
 
 def _covered(caller: Principal, versions: list[Version]) -> list[Version]:
+    """Return the versions that the caller's credential covers, oldest first."""
     covered = (it for it in versions if caller.covers(it.function_id, it.id, shared=it.account != caller.account))
     return sorted(covered, key=lambda version: version.created_at)

@@ -1,1 +1,1 @@
-"""The logs of a function's instances."""
+"""Serves the logs of a function's instances."""

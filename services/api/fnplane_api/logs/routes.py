@@ -1,3 +1,5 @@
+"""The HTTP route that reads and follows a function version's logs."""
+
 from typing import Annotated
 
 from fastapi import Request, Response
@@ -19,10 +21,13 @@ async def read_function_log(
     functions: TheFunctions,
     readers: Annotated[LogReaders, provided(LogReaders)],
 ) -> Response:
-    """JSON lines of `{time, instanceId, line}`, from all its instances, those that have ended too."""
+    """Read the logs of all of a version's instances, including instances that have ended.
+
+    The response is JSON Lines, with one `{time, instanceId, line}` object for each log line.
+    """
 
     async def is_over(caller: Principal) -> bool:
         await functions.get(caller, version.function_id, version.id)
-        return False  # It can always be deployed again.
+        return False  # A version can always be deployed again, so its log never ends.
 
     return readers.respond(request, Subject(version.account, version.id, is_over), asked)

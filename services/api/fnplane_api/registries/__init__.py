@@ -1,1 +1,1 @@
-"""The credentials with which clusters pull from private registries."""
+"""Manages the credentials with which clusters pull images, charts, models and resources from private registries."""

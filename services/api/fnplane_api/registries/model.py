@@ -1,4 +1,4 @@
-"""A registry credential, which functions it serves, and where in `ess` its value is."""
+"""The registry credential model, the rules for which functions need a credential, and its paths in `ess`."""
 
 from contextlib import suppress
 from datetime import datetime
@@ -23,6 +23,8 @@ class ArtifactType(Choice):
 
 
 class Credential(Document):
+    """A registry credential's metadata. Its secret value is stored in `ess`."""
+
     id: UUID
     name: str
     host: str
@@ -30,9 +32,12 @@ class Credential(Document):
     tags: list[str] | None = None
     description: str | None = None
     system: bool = False
-    """It was made with its account, and goes only with it."""
+    """Whether the credential was created with its account. If so, it is deleted only with the account."""
     value_id: UUID
-    """Each value has a path of its own, so that a change takes effect with one write: that of this record."""
+    """Identifies the secret value in `ess`.
+
+    Each new value gets its own path, so a change takes effect atomically when this record is written.
+    """
     value_size: int
     created_at: datetime
     updated_at: datetime
@@ -43,11 +48,11 @@ class Credential(Document):
 
 
 def needs(definition: Definition) -> set[tuple[str, ArtifactType]]:
-    """The registries that a function fetches from, and what from each."""
+    """Return the (registry, artifact type) pairs that a function downloads from."""
     chart = definition.helm_chart
     found = {(canonical_registry(host_of(chart)), ArtifactType.HELM)} if chart else set()
     for artifact in artifacts_of(definition.models, definition.resources):
-        with suppress(ValueError):  # Such a function can be registered, and not deployed.
+        with suppress(ValueError):  # A function with an invalid artifact URI can be registered, but not deployed.
             found.add((artifact.source.registry, ArtifactType[artifact.kind.name]))
     if definition.container_image and not definition.is_process:
         found.add((registry_of(definition.container_image), ArtifactType.CONTAINER))
@@ -55,11 +60,12 @@ def needs(definition: Definition) -> set[tuple[str, ArtifactType]]:
 
 
 def for_pulls(credentials: list[Credential], registry: str, kind: ArtifactType) -> list[Credential]:
+    """Return the credentials that can pull this type of artifact from a registry."""
     return [it for it in credentials if it.registry == registry and kind in it.artifact_types]
 
 
 def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
-    """Where agents and instances read a registry's credentials."""
+    """Return the `ess` paths from which agents and instances read a registry's credentials, by artifact type."""
     return {
         ArtifactType.CONTAINER: pull_secrets_path(account, registry),
         ArtifactType.HELM: chart_secrets_path(account, registry),
@@ -69,7 +75,11 @@ def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
 
 
 def with_one(credentials: list[Credential], credential: Credential) -> list[Credential]:
-    """Add it, or put it in the place of the one with its id."""
+    """Return the list with `credential` added, or replacing the entry that has the same id.
+
+    Raise `Conflict` if its name is taken for that registry, and `Invalid` if the registry's credentials would not fit
+    in one secret.
+    """
     if any(
         it.id != credential.id and (it.registry, it.name) == (credential.registry, credential.name)
         for it in credentials
@@ -83,4 +93,5 @@ def with_one(credentials: list[Credential], credential: Credential) -> list[Cred
 
 
 def value_path(account: str, value_id: UUID) -> str:
+    """Return the `ess` path of one credential's secret value."""
     return f"accounts/{account}/registry-credentials/{value_id}"

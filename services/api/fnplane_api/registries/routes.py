@@ -1,3 +1,5 @@
+"""HTTP routes that manage an account's registry credentials."""
+
 from typing import Annotated
 from uuid import UUID
 
@@ -30,7 +32,10 @@ TheRegistries = Annotated[Registries, provided(Registries)]
 
 @routes.post(ALL)
 async def add_credential(body: NewCredential, caller: CanManage, registries: TheRegistries) -> OneCredential:
-    """It is used from the next pull on, by deployments that already exist too."""
+    """Add a credential for a private registry.
+
+    It is used from the next pull on, including by existing deployments. The registry is not contacted to check it.
+    """
     credential = await registries.add(caller.account, body)
     return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
 
@@ -42,6 +47,7 @@ async def list_credentials(
     kinds: Annotated[list[ArtifactType] | None, Query(alias="artifactType")] = None,
     provisioners: Annotated[list[Provisioner] | None, Query(alias="provisionedBy")] = None,
 ) -> CredentialList:
+    """List the account's registry credentials, optionally filtered by artifact type and by who provisioned them."""
     views = [CredentialView.of(caller.account, credential) for credential in await registries.all(caller.account)]
     views = [view for view in views if not kinds or set(kinds) & set(view.artifact_types)]
     return CredentialList(
@@ -51,6 +57,7 @@ async def list_credentials(
 
 @routes.get(ONE)
 async def get_credential(id: CredentialId, caller: CanManage, registries: TheRegistries) -> OneCredential:
+    """Get a registry credential. Its secret value is never returned."""
     credential = await registries.get(caller.account, id)
     return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
 
@@ -59,19 +66,27 @@ async def get_credential(id: CredentialId, caller: CanManage, registries: TheReg
 async def patch_credential(
     id: CredentialId, body: CredentialPatch, caller: CanManage, registries: TheRegistries
 ) -> OneCredential:
-    """A secret replaces the name and the value. Artifact types are added."""
+    """Update a registry credential.
+
+    `secret` replaces both the name and the value. `artifactTypeEnums` are added to the existing artifact types.
+    """
     credential = await registries.patch(caller.account, id, body)
     return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
 
 
 @routes.delete(ONE, status_code=204)
 async def delete_credential(id: CredentialId, caller: CanManage, registries: TheRegistries) -> None:
+    """Delete a registry credential.
+
+    The request is refused if the credential was created with the account, or if a function uses the registry and has no
+    other credential for it.
+    """
     await registries.delete(caller.account, id)
 
 
 @routes.get("/recognized-registries")
 async def list_recognized_registries(caller: CanManage) -> RecognizedRegistries:
-    """Some well-known ones. Any other host can be used too."""
+    """List some well-known registries, by artifact type. Credentials can be added for any other host too."""
     listed = {
         kind: [Registry(name=it, hostname=host) for host, it in names.items()] for kind, names in WELL_KNOWN.items()
     }

@@ -1,4 +1,4 @@
-"""Requests and replies of the registry routes."""
+"""Request and response models of the registry credential routes."""
 
 import base64
 import re
@@ -21,7 +21,7 @@ WELL_KNOWN = {
     ArtifactType.MODEL: {"api.ngc.nvidia.com": "NGC"},
     ArtifactType.RESOURCE: {"api.ngc.nvidia.com": "NGC"},
 }
-"""Names by host. They are only suggestions, as any host is accepted."""
+"""Display names of registries, by artifact type and host. They are only suggestions, as any host is accepted."""
 
 
 def _host(given: str) -> str:
@@ -49,20 +49,29 @@ class Provisioner(Choice):
 
 class Login(Wire):
     name: Name
+    """The credential's name, which must be unique for its registry."""
     value: Annotated[str, Field(max_length=16 * 1024, repr=False), AfterValidator(_login)]
+    """The base64 encoding of `user:password`."""
 
 
 class NewCredential(Wire):
     registry_hostname: Annotated[str, Field(max_length=260), AfterValidator(_host)]
+    """The registry's host, with an optional port and no scheme or path."""
     secret: Login
+    """The credential's name and secret value."""
     artifact_types: Annotated[list[ArtifactType], Field(min_length=1)]
+    """The types of artifact that the credential is used to pull."""
     tags: Tags | None = None
+    """Free-form labels for the credential."""
     description: Annotated[Text, Field(max_length=256)] | None = None
+    """A description of the credential."""
 
 
 class CredentialPatch(Wire):
     secret: Login | None = None
+    """A new name and secret value."""
     artifact_type_enums: list[ArtifactType] = Field(default_factory=list)
+    """Artifact types to add to those that the credential already has."""
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
@@ -73,16 +82,27 @@ class CredentialPatch(Wire):
 
 class CredentialView(Wire):
     registry_credential_id: UUID
+    """The credential's id."""
     registry_credential_name: str
+    """The credential's name."""
     registry_name: str
+    """The display name of a well-known registry, or else the registry's host."""
     registry_hostname: str
+    """The registry's host."""
     nca_id: str
+    """The id of the account that owns the credential."""
     artifact_types: list[ArtifactType]
+    """The types of artifact that the credential is used to pull."""
     provisioned_by: Provisioner
+    """`SYSTEM` if the credential was created with the account, and `USER` otherwise."""
     tags: list[str] | None = None
+    """The credential's tags."""
     description: str | None = None
+    """A description of the credential."""
     created_at: datetime
+    """When the credential was added."""
     last_updated_at: datetime
+    """When the credential was last changed."""
 
     @classmethod
     def of(cls, account: str, credential: Credential) -> Self:
@@ -103,16 +123,21 @@ class CredentialView(Wire):
 
 class OneCredential(Wire):
     registry_credential: CredentialView
+    """The credential, without its secret value."""
 
 
 class CredentialList(Wire):
     registry_credentials: list[CredentialView]
+    """The credentials, without their secret values."""
 
 
 class Registry(Wire):
     name: str
+    """The registry's display name."""
     hostname: str
+    """The registry's host."""
 
 
 class RecognizedRegistries(Wire):
     recognized_registries: dict[ArtifactType, list[Registry]]
+    """Well-known registries, by artifact type."""

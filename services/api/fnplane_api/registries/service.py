@@ -1,4 +1,7 @@
-"""Adding, changing and deleting credentials. No registry is contacted, as only clusters may be able to reach it."""
+"""Adds, changes and deletes registry credentials.
+
+No registry is contacted, because it may be reachable only from the clusters.
+"""
 
 from collections.abc import Callable
 from uuid import UUID, uuid4
@@ -72,7 +75,10 @@ class Registries:
         return after
 
     async def delete(self, account: str, id: UUID) -> None:
-        """The last one for something that a function fetches cannot go."""
+        """Delete a credential, unless it was created with the account or is the last one for a registry in use.
+
+        A registry is in use if one of the account's functions downloads that type of artifact from it.
+        """
         credential = await self.get(account, id)
         if credential.system:
             raise Invalid(f"Registry credential {id} was made with the account, and can only be changed.")
@@ -89,7 +95,7 @@ class Registries:
             await self._change(account, delete)
 
     async def discard(self, account: str, credential: Credential) -> None:
-        """Whoever made it, and whatever uses it."""
+        """Delete a credential, even if it was created with the account or a function needs it."""
         async with self._values.following(account, credential.registry, credential.value_id):
             await self._change(account, lambda all: [it for it in _holding(all, credential) if it != credential])
 
@@ -113,6 +119,7 @@ def _find(credentials: list[Credential], id: UUID) -> Credential:
 
 
 def _holding(credentials: list[Credential], expected: Credential) -> list[Credential]:
+    """Return `credentials`, or raise `Conflict` if the entry for `expected` has changed since it was read."""
     if _find(credentials, expected.id) != expected:
         raise Conflict(f"Registry credential {expected.id} has just been changed by another request.")
     return credentials

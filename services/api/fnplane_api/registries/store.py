@@ -1,3 +1,5 @@
+"""Stored records of registry credentials, and of unfinished changes to them."""
+
 from uuid import UUID
 
 from sqlmodel import Field
@@ -8,7 +10,10 @@ from fnplane_core.store import Record
 
 
 class RegistryCredentials(Record):
-    """All of an account's in one row, so that racing writers cannot pass its quota or take the same name."""
+    """All of an account's registry credentials.
+
+    They share one row, so that concurrent writers cannot exceed the quota or take the same name.
+    """
 
     partition_key = ("account",)
 
@@ -17,12 +22,12 @@ class RegistryCredentials(Record):
 
 
 class RegistryInDoubt(Doubt):
-    """Written before a credential is made, changed or deleted, and removed after.
+    """The write intent for creating, changing or deleting a registry credential.
 
-    If a crash or an outage leaves one, a sweep makes `ess` agree with the account's credentials.
+    If a crash or an outage leaves one behind, a sweep makes `ess` agree with the account's credentials.
     """
 
     account: str
     registry: str
     value_ids: list[UUID]
-    """The values that may be left with no credential."""
+    """The secret values to delete from `ess` if no credential refers to them."""

@@ -1,4 +1,8 @@
-"""Keeping `ess` true to an account's credentials: the value of each, and for each registry what agents read."""
+"""Keeps `ess` in sync with an account's registry credentials.
+
+`ess` holds each credential's value. It also holds one combined secret for each registry and artifact type, which is the
+one that agents read.
+"""
 
 from contextlib import AbstractAsyncContextManager, suppress
 from uuid import UUID, uuid4
@@ -31,7 +35,10 @@ class Values:
         await self._ess.write(model.value_path(account, value_id), {"value": value})
 
     def following(self, account: str, registry: str, *value_ids: UUID) -> AbstractAsyncContextManager[None]:
-        """Whatever the block does to the credentials of a registry, `ess` will follow."""
+        """Return a context manager that syncs `ess` after its block changes a registry's credentials.
+
+        Any of `value_ids` that no credential then refers to is deleted.
+        """
         id = uuid4()
         doubt = RegistryInDoubt(
             bucket=bucket_of(id), id=id, account=account, registry=registry, value_ids=[*value_ids], since=self._clock()
@@ -39,12 +46,12 @@ class Values:
         return self._doubts.holding(doubt, Conflict)
 
     async def publish(self, account: str, registry: str) -> None:
-        """For HELM credentials from a release that did not publish them."""
+        """Publish a registry's combined secrets again, because an earlier release did not publish HELM credentials."""
         async with self.following(account, registry):
             pass
 
     async def sweep(self) -> None:
-        # A request that is under way may be about to name a new value, so none is deleted meanwhile.
+        # For a recent intent, publish but delete no value: its request may be about to refer to a new one.
         await self._doubts.sweep(meanwhile=lambda doubt: self._publish(doubt.account, doubt.registry))
 
     async def _mend(self, doubt: RegistryInDoubt) -> None:
@@ -57,7 +64,10 @@ class Values:
             await self._publish_kind(account, registry, kind, path)
 
     async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
-        """Ends only on seeing that the two agree, so a writer that raced with older news mends its own work."""
+        """Make the combined secret for one registry and artifact type match the stored credentials.
+
+        Return only after reading back a match, so that a writer that raced with stale data corrects its own write.
+        """
         for _ in range(_ATTEMPTS):
             stored = await self._read(path)
             with suppress(NotFound, Conflict):

@@ -1,1 +1,1 @@
-"""Function secrets. Their values live in `ess`; only their names are kept here."""
+"""Function secrets. Their values are stored in `ess`, and this service stores only their names."""

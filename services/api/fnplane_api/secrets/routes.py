@@ -1,3 +1,5 @@
+"""The HTTP route that updates a function version's secrets."""
+
 from typing import Annotated
 
 from fnplane_api.dependencies import VERSION, version_in_path
@@ -16,5 +18,9 @@ async def update_secrets(
     version: Annotated[Version, version_in_path(requires(Scope.UPDATE_SECRETS))],
     secrets: Annotated[FunctionSecrets, provided(FunctionSecrets)],
 ) -> None:
-    """Merges by name. Running instances see the change in their secrets file, with no restart."""
+    """Add or replace a version's secrets by name, and keep its other secrets.
+
+    Running instances see the change in their secrets file, without a restart. A deployed version that has no secrets
+    cannot be given any.
+    """
     await secrets.merge(version, as_data(body.secrets))

@@ -1,4 +1,4 @@
-"""Keeping a version's secrets in `ess`, for exactly as long as the version exists."""
+"""Keeps a version's secrets in `ess` for exactly as long as the version exists."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -31,7 +31,7 @@ class FunctionSecrets:
 
     @asynccontextmanager
     async def creating(self, version: Version, data: SecretData) -> AsyncIterator[None]:
-        """Store the secrets before the block stores their version."""
+        """Store a new version's secrets. The caller must store the version inside the `with` block."""
         if not data:
             yield
             return
@@ -40,7 +40,7 @@ class FunctionSecrets:
             yield
 
     def following(self, version: Version) -> AbstractAsyncContextManager[None]:
-        """If the version does not exist after the block, then neither will its secrets."""
+        """Return a context manager that deletes the version's secrets if the version does not exist after its block."""
         doubt = SecretsInDoubt(
             bucket=bucket_of(version.id),
             id=uuid4(),
@@ -52,7 +52,7 @@ class FunctionSecrets:
         return self._doubts.holding(doubt)
 
     async def merge(self, version: Version, data: SecretData) -> None:
-        """Add or replace by name, and have running instances fetch them again."""
+        """Add or replace secrets by name, and make running instances fetch them again."""
         if not version.secret_names and version.status is not FunctionStatus.INACTIVE:
             raise Invalid(
                 "secrets: a deployed version that has none cannot be given any. Delete its deployment first, or make "

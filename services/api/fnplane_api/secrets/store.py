@@ -1,12 +1,14 @@
+"""The stored record of an unfinished change to a version's secrets."""
+
 from uuid import UUID
 
 from fnplane_api.doubts import Doubt
 
 
 class SecretsInDoubt(Doubt):
-    """Written before a version with secrets is made, changed or deleted, and removed after.
+    """The write intent for creating, changing or deleting a version that has secrets.
 
-    If a crash or an outage leaves one, a sweep deletes the secrets unless the version exists.
+    If a crash or an outage leaves one behind, a sweep deletes the secrets unless the version exists.
     """
 
     version_id: UUID

@@ -1,1 +1,1 @@
-"""Which other accounts may list and call a function."""
+"""Manages a function's authorized parties: the other accounts that may list and call it."""

@@ -1,3 +1,5 @@
+"""HTTP routes that share a function or a version with other accounts."""
+
 from typing import Annotated, Any
 
 from fastapi import Depends
@@ -21,7 +23,10 @@ TheSharings = Annotated[Sharings, provided(Sharings)]
 async def list_function_parties(
     function_id: FunctionId, caller: CanShare, functions: TheFunctions, sharings: TheSharings
 ) -> SharingList:
-    """One entry for each version, with the function's parties and its own."""
+    """List the authorized parties of each of a function's versions.
+
+    Each entry combines the function's parties with the version's own.
+    """
     versions = await functions.versions(caller, function_id)
     sharing = await sharings.of(versions[0])
     return SharingList(functions=[SharingView.of(sharing, it.id, sharing.parties_of(it.id)) for it in versions])
@@ -29,7 +34,7 @@ async def list_function_parties(
 
 @routes.get(VERSION)
 async def list_version_parties(version: ToShare, sharings: TheSharings) -> OneSharing:
-    """The function's parties and the version's own."""
+    """List a version's authorized parties, which are the function's parties and the version's own."""
     sharing = await sharings.of(version)
     return OneSharing(function=SharingView.of(sharing, version.id, sharing.parties_of(version.id)))
 
@@ -45,23 +50,32 @@ async def _of_version(version: ToShare) -> PartyList:
 
 
 def _declare_changes(path: str, found: Any) -> None:
-    """A function's list and a version's are changed in the same ways. Each reply has only the list that changed."""
+    """Declare the four routes that change a list of parties under `path`.
+
+    A function's list and a version's list have the same routes. Each response contains only the list that changed.
+    """
 
     @routes.post(path)
     async def replace_parties(body: Parties, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
-        """The `ncaId` `*` makes it public."""
+        """Replace the list of accounts that may list and call the function or version.
+
+        The `ncaId` `*` makes it public.
+        """
         return _reply(await sharings.replace(which, body.authorized_parties), which)
 
     @routes.patch(path + "/add")
     async def add_party(body: OneParty, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+        """Authorize one more account to list and call the function or version."""
         return _reply(await sharings.add(which, body.authorized_party), which)
 
     @routes.patch(path + "/remove")
     async def remove_party(body: OneParty, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+        """Remove one account from the authorized parties of the function or version."""
         return _reply(await sharings.remove(which, body.authorized_party), which)
 
     @routes.delete(path)
     async def clear_parties(which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+        """Remove all authorized parties from the function's or the version's own list."""
         return _reply(await sharings.clear(which), which)
 
 

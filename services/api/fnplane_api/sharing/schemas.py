@@ -1,3 +1,5 @@
+"""Request and response models of the sharing routes."""
+
 from typing import Annotated, Literal, Self
 from uuid import UUID
 
@@ -14,12 +16,14 @@ MOST_PARTIES = 1000
 
 class Party(Wire):
     nca_id: AccountId | Literal["*"]
+    """The id of the authorized account, or `*` for every account."""
     client_id: Annotated[Text, Field(max_length=256)] | None = None
-    """It must be one of the account's, and is not kept: the whole account is the party."""
+    """A client of that account. It is checked but not stored, because the whole account is authorized."""
 
 
 class Parties(Wire):
     authorized_parties: Annotated[list[Party], Field(min_length=1, max_length=MOST_PARTIES)]
+    """The accounts to authorize. `*` must be the only entry if it is used."""
 
     @model_validator(mode="after")
     def _names_each_once(self) -> Self:
@@ -32,13 +36,18 @@ class Parties(Wire):
 
 class OneParty(Wire):
     authorized_party: Party
+    """The account to add or remove."""
 
 
 class SharingView(Wire):
     id: UUID
+    """The function's id."""
     nca_id: str
+    """The id of the account that owns the function."""
     version_id: UUID | None = None
+    """The version's id. It is absent if the list is the function's."""
     authorized_parties: list[Party] | None = None
+    """The authorized accounts. The field is absent if there are none."""
 
     @classmethod
     def of(cls, sharing: Sharing, version_id: UUID | None, parties: list[str]) -> Self:
@@ -50,7 +59,9 @@ class SharingView(Wire):
 
 class OneSharing(Wire):
     function: SharingView
+    """The function or version, with its authorized parties."""
 
 
 class SharingList(Wire):
     functions: list[SharingView]
+    """One entry for each version, with its authorized parties."""

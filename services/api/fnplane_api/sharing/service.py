@@ -1,4 +1,4 @@
-"""Changing who a function or a version is shared with."""
+"""Changes which accounts a function or a version is shared with."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ _SETTLED_AFTER = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class PartyList:
-    """Which list is meant."""
+    """Identifies a list of authorized parties: a version's own, or the function's if `version_id` is None."""
 
     version: Version
-    """For a function's list, any of its versions."""
+    """The version, or for a function's list, any of the function's versions."""
     version_id: UUID | None
 
 
@@ -71,7 +71,10 @@ class Sharings:
         return await self._change(which, lambda _: [])
 
     async def sweep(self) -> None:
-        """Drop what deleted versions and ended grants have left. None of it grants anything meanwhile."""
+        """Delete the sharing records of deleted versions, and the index entries of revoked grants.
+
+        This only frees space, because neither grants any access.
+        """
         store = self._store
         async for sharing in store.sharings.scan():
             ids = {version.id for version in await store.versions.list(sharing.account, sharing.function_id)}

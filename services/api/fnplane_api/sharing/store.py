@@ -1,3 +1,5 @@
+"""Stored records of which accounts a function and its versions are shared with."""
+
 from datetime import datetime
 from uuid import UUID
 
@@ -7,19 +9,19 @@ from fnplane_core.store import Record
 
 
 class Sharing(Record):
-    """All of a function's parties, and the only authority on them. A party is an account, or `EVERYONE`."""
+    """The source of truth for a function's authorized parties. A party is an account id, or `EVERYONE`."""
 
     partition_key = ("function_id",)
 
     function_id: UUID
     account: str
-    """The owner."""
+    """The account that owns the function."""
     parties: list[str] = Field(default_factory=list)
-    """Of every version, future ones too."""
+    """The parties that may use every version, including future ones."""
     version_parties: dict[UUID, list[str]] = Field(default_factory=dict)
 
     def listed(self, version_id: UUID | None) -> list[str]:
-        """One of the lists: a version's own, or with None the function's."""
+        """Return the parties listed for this version alone, or the function's parties if `version_id` is None."""
         return self.version_parties.get(version_id, []) if version_id else self.parties
 
     def with_listed(self, version_id: UUID | None, parties: list[str]) -> "Sharing":
@@ -29,7 +31,7 @@ class Sharing(Record):
         return self.changed(version_parties={id: listed for id, listed in lists.items() if listed})
 
     def parties_of(self, version_id: UUID | None) -> list[str]:
-        """The function's and the version's together."""
+        """Return all parties that may use a version: the function's and the version's own."""
         return list(dict.fromkeys([*self.parties, *self.listed(version_id)]))
 
     def names(self, party: str) -> bool:
@@ -37,10 +39,10 @@ class Sharing(Record):
 
 
 class SharingLead(Record):
-    """Leads from a party to a function that may be shared with it. It grants nothing.
+    """An index entry from a party to a function that may be shared with it. The entry itself grants nothing.
 
-    It is written before each grant, and only a sweep removes it, once it is old and has no grant. So neither a crash
-    nor a race leaves a grant without its lead.
+    It is written before each grant. Only a sweep deletes it, once it is old and has no grant, so neither a crash nor a
+    race can leave a grant without an index entry.
     """
 
     partition_key = ("party",)

@@ -1,1 +1,1 @@
-"""The last minutes of each version's calls, queue and instances."""
+"""Reports each version's recent calls, queue depth and instance count."""

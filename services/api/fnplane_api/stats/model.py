@@ -1,4 +1,7 @@
-"""Recent figures, in memory. They are filed by step, so that forgetting costs nothing for each version."""
+"""Keeps the last 15 minutes of each version's stats in memory, in 5-second steps.
+
+Samples are grouped by step instead of by version, so expiring a step needs no work for each version.
+"""
 
 import time
 from collections import defaultdict, deque
@@ -17,14 +20,15 @@ _MOST_SAMPLES = 200_000
 
 @dataclass(slots=True)
 class Sample:
-    """Of one version during one step."""
+    """The stats of one version during one step."""
 
     figures: Figures = field(default_factory=Figures)
     queued: int = 0
+    """The highest number of queued calls that was reported."""
     running: int = 0
-    """These two are the most that were reported."""
+    """The highest number of running calls that was reported."""
     instances_before: int | None = None
-    """Set if their number changed."""
+    """The instance count at the start of the step, if the count changed during the step."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +62,7 @@ class Recent:
             sample.instances_before = before
 
     def points(self, version_id: UUID, seconds: int) -> list[Point]:
-        """Oldest first. The last is of the step that is under way."""
+        """Return one point for each step of the last `seconds`, oldest first. The last step is still in progress."""
         version, now, steps = str(version_id), self._step(), dict(self._steps)
         instances, points = self._instances.get(version, 0), []
         for step in range(now, now - ceil(seconds / STEP_SECONDS), -1):
@@ -69,7 +73,8 @@ class Recent:
 
     def _step(self) -> int:
         now = int(self._clock() // STEP_SECONDS)
-        if self._steps and (ahead := self._steps[-1][0] - now) > 0:  # The clock has stepped back, so the past does too.
+        # The clock stepped back, so shift the history with it.
+        if self._steps and (ahead := self._steps[-1][0] - now) > 0:
             self._steps = deque((step - ahead, samples) for step, samples in self._steps)
         return now
 

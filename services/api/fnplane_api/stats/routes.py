@@ -1,3 +1,5 @@
+"""The HTTP route that returns a function's recent stats."""
+
 from typing import Annotated
 
 from fastapi import Query, Response
@@ -18,7 +20,11 @@ async def get_stats(
     recent: Annotated[Recent, provided(Recent)],
     seconds: Annotated[int, Query(ge=1, le=KEPT_SECONDS)] = 300,
 ) -> Response:
-    """For its owner: the versions that are deployed, or had calls or instances in that time."""
+    """Get the recent calls, errors, latency, queue depth and instance count of a function's versions.
+
+    Only the function's owner can read them. The response has each version that is deployed, or that had calls or
+    instances in the last `seconds`.
+    """
     found = [(it, recent.points(it.id, seconds)) for it in await functions.versions(caller, function_id)]
     versions = [
         VersionStats.of(version.id, points)

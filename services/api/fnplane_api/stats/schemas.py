@@ -1,3 +1,5 @@
+"""Response models of the stats route."""
+
 from datetime import UTC, datetime
 from typing import Any, Self
 from uuid import UUID
@@ -9,16 +11,24 @@ from fnplane_relay.figures import Figures
 
 class CallsView(Wire):
     calls: int
+    """The number of calls."""
     errors: int
+    """The number of calls that failed."""
     p50_ms: float | None = None
+    """The median call latency in milliseconds, or null if there were no calls."""
     p95_ms: float | None = None
+    """The 95th percentile of call latency in milliseconds, or null if there were no calls."""
 
 
 class PointView(CallsView):
     time: datetime
+    """When the step began."""
     queued: int
+    """The highest number of queued calls during the step."""
     in_flight: int
+    """The highest number of running calls during the step."""
     instances: int
+    """The number of running instances at the end of the step."""
 
     @classmethod
     def of(cls, point: Point) -> Self:
@@ -33,7 +43,9 @@ class PointView(CallsView):
 
 class VersionStats(CallsView):
     function_version_id: UUID
+    """The version's id."""
     points: list[PointView]
+    """One point for each step, oldest first. The last step is still in progress."""
 
     @classmethod
     def of(cls, version_id: UUID, points: list[Point]) -> Self:
@@ -45,7 +57,9 @@ class VersionStats(CallsView):
 
 class Stats(Wire):
     step_seconds: int
+    """The length of each step, in seconds."""
     versions: list[VersionStats]
+    """The stats of each version: totals for the whole period, and a point for each step."""
 
 
 def _of_calls(figures: Figures) -> dict[str, Any]:

@@ -1,1 +1,1 @@
-"""The OTLP endpoints to which an account's functions and tasks send their logs, metrics and traces."""
+"""Manages telemetries: the OTLP endpoints to which an account's functions and tasks send logs, metrics and traces."""

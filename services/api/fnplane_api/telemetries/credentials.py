@@ -1,4 +1,4 @@
-"""Keeping a telemetry's credential in `ess`, for exactly as long as the telemetry exists."""
+"""Keeps a telemetry's credential in `ess` for exactly as long as the telemetry exists."""
 
 from contextlib import AbstractAsyncContextManager
 from uuid import UUID, uuid4
@@ -22,7 +22,7 @@ class Credentials:
         await self._ess.write(destination_path(account, id), destination.model_dump(mode="json"))
 
     def following(self, account: str, id: UUID) -> AbstractAsyncContextManager[None]:
-        """If the telemetry does not exist after the block, then neither will its credential."""
+        """Return a context manager that deletes the credential if the telemetry does not exist after its block."""
         doubt = TelemetryInDoubt(
             bucket=bucket_of(id), id=uuid4(), account=account, telemetry_id=id, since=self._clock()
         )

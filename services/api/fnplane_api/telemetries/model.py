@@ -1,4 +1,4 @@
-"""A telemetry, and what each provider can take."""
+"""The telemetry model, and the rules for which signals and protocols each provider accepts."""
 
 import re
 from datetime import datetime
@@ -19,18 +19,29 @@ _URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[1-9]\d{0,4})?(/[\w.~%:+
 
 
 class Telemetry(Document):
+    """An OTLP endpoint that functions and tasks can send logs, metrics or traces to."""
+
     telemetry_id: UUID
+    """The telemetry's id, by which functions and tasks refer to it."""
     name: str
-    """Its secret's."""
+    """The telemetry's name, which is the name of its secret."""
     endpoint: str
+    """The URL of the OTLP endpoint."""
     protocol: Transport
+    """The OTLP transport."""
     provider: Provider
+    """The service behind the endpoint, which determines how the secret is used."""
     types: list[Signal]
+    """The signals that the endpoint accepts."""
     created_at: datetime
+    """When the telemetry was added."""
 
     @property
     def url(self) -> str:
-        """Without the path that OTLP gives each signal. As is usual for gRPC, a bare `host:port` means TLS."""
+        """The endpoint's base URL, without an OTLP signal path such as `/v1/logs`.
+
+        A gRPC endpoint that is a bare `host:port` uses TLS, as is usual for gRPC.
+        """
         is_bare = self.protocol is Transport.GRPC and "://" not in self.endpoint
         return re.sub(r"/v1/(logs|metrics|traces)$", "", ("https://" * is_bare + self.endpoint).rstrip("/"))
 
@@ -46,7 +57,10 @@ class Telemetry(Document):
 
 
 def check(telemetry: Telemetry, outbound: Outbound) -> None:
-    """No endpoint is contacted, or its name looked up, as only clusters may be able to."""
+    """Raise `Invalid` if the telemetry's provider, signals, protocol or endpoint is not allowed.
+
+    The endpoint is neither contacted nor resolved, because it may be reachable only from the clusters.
+    """
     provider, is_grpc = telemetry.provider, telemetry.protocol is Transport.GRPC
     if provider not in _DIRECT:
         raise Invalid(
@@ -67,7 +81,7 @@ def check(telemetry: Telemetry, outbound: Outbound) -> None:
 
 
 def with_one(telemetries: list[Telemetry], telemetry: Telemetry) -> list[Telemetry]:
-    """Add it, or put it in the place of the one with its id."""
+    """Return the list with `telemetry` added, or replacing the entry that has the same id. Its name must be unique."""
     if any(it.name == telemetry.name and it.telemetry_id != telemetry.telemetry_id for it in telemetries):
         raise Invalid(f"secret.name: there is already a telemetry named {telemetry.name}.")
     return list({it.telemetry_id: it for it in (*telemetries, telemetry)}.values())

@@ -1,4 +1,4 @@
-"""Adding, changing and deleting telemetries, and keeping those that are in use."""
+"""Adds, changes and deletes telemetries, and protects those that are in use from deletion."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
@@ -66,7 +66,10 @@ class Destinations:
         return telemetry
 
     async def replace_secret(self, account: str, id: UUID, secret: NamedSecret) -> None:
-        """Functions' instances are told at once. All instances also look for themselves, so a crash costs only time."""
+        """Replace a telemetry's secret, and notify the instances of the functions that use it.
+
+        All instances also poll for the secret, so a crash before the notification only delays the change.
+        """
         destination = (await self.get(account, id)).destination(secret)
 
         def rename(row: AccountTelemetries) -> AccountTelemetries:
@@ -83,7 +86,8 @@ class Destinations:
         await self.get(account, id)
         async with self.credentials.following(account, id):
             for _ in range(_ATTEMPTS):
-                # In this order: a function that is stored after the list is read has changed the row, by its hold.
+                # Read the row before the versions. A function that is stored after we list the versions has added a
+                # hold to the row, so our conditional write then fails.
                 row = self._without_lapsed(await self._row(account))
                 telemetry = _find(row, id)
                 for version in await self._users(account, id):
@@ -97,9 +101,12 @@ class Destinations:
             raise Unavailable("Too many writers are changing this account's telemetries.")
 
     async def any_held(self, account: str) -> bool:
+        """Return whether a task, or a function that is being registered, holds any of the account's telemetries."""
         return any(hold.ids for hold in self._without_lapsed(await self._row(account)).holds.values())
 
     async def hold(self, account: str, holder: UUID, wanted: Telemetries, until: datetime | None = None) -> None:
+        """Check that the telemetries exist and accept their signals, and protect them from deletion for `holder`."""
+
         def hold(row: AccountTelemetries) -> AccountTelemetries:
             for signal, id in wanted.ids.items():
                 if signal not in (telemetry := _find(row, id, "telemetries: this")).types:
@@ -116,7 +123,7 @@ class Destinations:
 
     @asynccontextmanager
     async def holding(self, account: str, wanted: Telemetries | None) -> AsyncIterator[None]:
-        """For as long as it takes to store a function that uses them."""
+        """Protect telemetries from deletion while the `with` block stores a function that uses them."""
         if wanted is None:
             yield
             return
@@ -153,6 +160,7 @@ def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry
 
 
 def _with_new_secrets(version: Version) -> Version:
+    """Return the version with its revisions raised, so that running instances fetch their secrets again."""
     deployment = version.deployment
     return version.changed(
         secrets_revision=version.secrets_revision + 1,

@@ -1,3 +1,5 @@
+"""Stored records of telemetries, and of unfinished changes to them."""
+
 from datetime import datetime
 from uuid import UUID
 
@@ -10,27 +12,30 @@ from fnplane_core.wire import Document
 
 
 class Hold(Document):
-    """Keeps telemetries from being deleted, for a task until it ends or for a function until it is stored."""
+    """Protects telemetries from deletion until a task ends, or until a function that uses them is stored."""
 
     ids: list[UUID]
     until: datetime | None = None
 
 
 class AccountTelemetries(Record):
-    """All of an account's in one row, so that racing writers cannot pass its quota, share a name or delete one held."""
+    """All of an account's telemetries, and the holds on them.
+
+    They share one row, so that concurrent writers cannot exceed the quota, reuse a name, or delete a held telemetry.
+    """
 
     partition_key = ("account",)
 
     account: str
     telemetries: list[Telemetry] = Field(default_factory=list)
     holds: dict[str, Hold] = Field(default_factory=dict)
-    """By the task's id, or by one made for the registration."""
+    """The holds, by task id or by a random id for a function that is being registered."""
 
 
 class TelemetryInDoubt(Doubt):
-    """Written before a telemetry is made, changed or deleted, and removed after.
+    """The write intent for creating, changing or deleting a telemetry.
 
-    If a crash or an outage leaves one, a sweep deletes the credential unless the telemetry exists.
+    If a crash or an outage leaves one behind, a sweep deletes the credential unless the telemetry exists.
     """
 
     account: str

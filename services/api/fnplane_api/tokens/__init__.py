@@ -1,1 +1,1 @@
-"""Delegated tokens: short-lived, and good only for calling a few functions."""
+"""Delegated tokens: short-lived credentials that can only call a few named functions."""

@@ -1,4 +1,7 @@
-"""Issuing delegated tokens. None is stored: each names the credential that asked for it, and ends with that."""
+"""Issues delegated tokens.
+
+Tokens are not stored. Each one names the credential that requested it, and stops working when that credential does.
+"""
 
 from fnplane_api.functions.service import Functions
 from fnplane_core.clients.apikeys import ApiKeysClient

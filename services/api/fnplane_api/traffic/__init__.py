@@ -1,1 +1,1 @@
-"""Splitting a function's calls between its versions."""
+"""Splits a function's calls between its versions, and publishes the resulting routes to `invocation`."""

@@ -1,8 +1,10 @@
+"""The arithmetic of traffic weights."""
+
 from collections.abc import Collection
 from uuid import UUID
 
 Weights = dict[UUID, int]
-"""Percentages that add up to 100, or nothing if there is no split."""
+"""Each version's percentage of the calls. The values add up to 100, or the mapping is empty if there is no split."""
 
 
 def shares(weights: Weights) -> Weights:
@@ -10,7 +12,10 @@ def shares(weights: Weights) -> Weights:
 
 
 def among(weights: Weights, versions: Collection[UUID]) -> Weights:
-    """The weight of deleted versions goes to the others, in proportion. If those have none, there is no split."""
+    """Return the weights of `versions` only, scaled in proportion so that they add up to 100.
+
+    This gives the weight of deleted versions to the remaining ones. If those have no weight, the result is empty.
+    """
     left = {id: weight for id, weight in weights.items() if id in versions}
     if not (total := sum(left.values())):
         return {}

@@ -1,3 +1,5 @@
+"""HTTP routes that read, set and roll back a function's traffic split."""
+
 from typing import Annotated
 
 from fastapi import Response
@@ -17,24 +19,28 @@ CanDeploy = Annotated[Principal, requires(Scope.DEPLOY_FUNCTION)]
 
 @routes.get(FUNCTION, response_model=SplitView)
 async def get_split(function_id: FunctionId, caller: CanWatch, splits: TheSplits) -> Response:
+    """Get a function's traffic split, and the previous split that a rollback would restore."""
     return _shown(await splits.get(caller, function_id))
 
 
 @routes.put(FUNCTION, response_model=SplitView)
 async def split_traffic(function_id: FunctionId, body: NewSplit, caller: CanDeploy, splits: TheSplits) -> Response:
-    """Share out the calls that name no version. A version that is left out gets none of them."""
+    """Split the calls that name no version between the function's versions, by percentage.
+
+    A version that is not listed gets none of those calls.
+    """
     return _shown(await splits.put(caller, function_id, body.weights))
 
 
 @routes.delete(FUNCTION, response_model=SplitView)
 async def remove_split(function_id: FunctionId, caller: CanDeploy, splits: TheSplits) -> Response:
-    """Let any deployed version take calls again."""
+    """Remove the traffic split, so that calls that name no version can go to any deployed version."""
     return _shown(await splits.put(caller, function_id, {}))
 
 
 @routes.post(FUNCTION + "/rollback", response_model=SplitView)
 async def roll_back_split(function_id: FunctionId, caller: CanDeploy, splits: TheSplits) -> Response:
-    """Swap `weights` and `previous`."""
+    """Restore the previous traffic split, by swapping `weights` and `previous`."""
     return _shown(await splits.roll_back(caller, function_id))
 
 

@@ -1,3 +1,5 @@
+"""Request and response models of the traffic routes."""
+
 from typing import Annotated
 from uuid import UUID
 
@@ -8,6 +10,7 @@ from fnplane_core.wire import Integer, Wire
 
 class NewSplit(Wire):
     weights: dict[UUID, Annotated[Integer, Field(ge=0, le=100)]]
+    """The percentage of calls for each version, by version id. The values must add up to 100."""
 
     @field_validator("weights")
     @classmethod
@@ -19,6 +22,6 @@ class NewSplit(Wire):
 
 class SplitView(Wire):
     weights: dict[UUID, int]
-    """Empty if there is no split."""
+    """The percentage of calls for each version, by version id. It is empty if there is no split."""
     previous: dict[UUID, int] | None = None
-    """What a rollback would bring back."""
+    """The weights that a rollback would restore, or null if there is nothing to roll back to."""

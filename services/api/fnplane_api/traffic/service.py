@@ -1,4 +1,4 @@
-"""Reading, changing and rolling back a function's split."""
+"""Reads, changes and rolls back a function's traffic split."""
 
 from collections.abc import Callable
 from uuid import UUID
@@ -21,7 +21,7 @@ class Splits:
         return await self._store.split_of(function_id, await self._versions(caller, function_id))
 
     async def put(self, caller: Principal, function_id: UUID, weights: Weights) -> Split:
-        """No weights is no split."""
+        """Set the function's traffic split. Empty `weights` remove the split."""
         return await self._change(caller, function_id, lambda _: weights)
 
     async def roll_back(self, caller: Principal, function_id: UUID) -> Split:
@@ -33,7 +33,7 @@ class Splits:
         return await self._change(caller, function_id, previous)
 
     async def _versions(self, caller: Principal, function_id: UUID) -> list[Version]:
-        """A split is about all versions, so a key that covers only some has no say in it."""
+        """Return all of the function's versions. A split affects them all, so refuse a key that covers only some."""
         caller.require_cover(function_id)
         return await self._functions.versions(caller, function_id)
 
@@ -44,7 +44,7 @@ class Splits:
             split = (stored or Split(function_id=function_id)).among({it.id for it in versions})
             weights = wanted(split)
             _require_known(weights, versions)
-            if shares(weights) == shares(split.weights):  # A repeated request must not cost the way back.
+            if shares(weights) == shares(split.weights):  # A repeated request must not overwrite `previous`.
                 return split.changed(weights=weights)
             _require_served(weights, versions)
             return split.changed(weights=weights, previous=split.weights)
@@ -61,6 +61,7 @@ def _require_known(weights: Weights, versions: list[Version]) -> None:
 
 
 def _require_served(weights: Weights, versions: list[Version]) -> None:
+    """Raise `Invalid` if the weights would move all traffic from serving versions to versions that take no calls."""
     weighted = [it for it in versions if weights.get(it.id)]
     serving = [it for it in versions if it.status.takes_calls]
     if weighted and serving and not any(it in serving for it in weighted):

@@ -1,3 +1,5 @@
+"""The stored record of a function's traffic split."""
+
 from collections.abc import Collection
 from uuid import UUID
 
@@ -8,15 +10,19 @@ from fnplane_core.store import Record
 
 
 class Split(Record):
-    """Deleting a version does not write here, so whoever reads a split asks for it `among` the versions that exist."""
+    """A function's traffic weights.
+
+    Deleting a version does not update this record, so readers must call `restricted_to` with the existing versions.
+    """
 
     partition_key = ("function_id",)
 
     function_id: UUID
     weights: dict[UUID, int] = Field(default_factory=dict)
     previous: dict[UUID, int] | None = None
-    """None if there is nothing to go back to. It is empty if there was no split before."""
+    """The weights to roll back to. None if there are none, and empty if the previous state was no split."""
 
     def among(self, versions: Collection[UUID]) -> "Split":
+        """Return the split with the weight of all other versions redistributed to `versions`."""
         previous = self.previous and (model.among(self.previous, versions) or None)
         return self.changed(weights=model.among(self.weights, versions), previous=previous)

@@ -1,1 +1,1 @@
-"""An account's usage: calls, tokens and GPU time."""
+"""Reports an account's usage: calls, LLM tokens and GPU time."""

@@ -1,3 +1,5 @@
+"""The HTTP route that returns an account's usage."""
+
 from typing import Annotated
 
 from fastapi import Query, Request
@@ -19,5 +21,9 @@ async def get_usage(
     request: Request,
     bills: Annotated[Bills, provided(Bills)],
 ) -> Usage:
-    """The account's calls and their tokens, to whoever's function, and the GPU time of its own functions and tasks."""
+    """Get the account's usage over a period of whole hours.
+
+    Calls and LLM tokens count for the account that made the call, whoever owns the function. GPU time counts for the
+    account that owns the function or task.
+    """
     return await bills.usage(caller, asked, await generation_asked_for(request, caller, asked.generation))

@@ -1,3 +1,5 @@
+"""Request and response models of the usage route."""
+
 from datetime import UTC, datetime
 from typing import Annotated, Literal, Self
 from uuid import UUID
@@ -13,12 +15,19 @@ Time = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo else 
 
 class Asked(Wire):
     start: Time | None = Field(None, alias="from")
+    """The start of the period, in UTC unless it has an offset. By default, the start of the month that it ends in."""
     end: Time | None = Field(None, alias="to")
+    """The end of the period, in UTC unless it has an offset. By default, now."""
     by: Literal["hour"] | None = None
+    """Set to `hour` to get one entry for each hour instead of totals."""
     generation: NonNegativeInt | None = None
+    """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
 
     def period(self, now: datetime) -> Period:
-        """The hours that it touches, as far as they are kept. By default it begins with the month in which it ends."""
+        """Return the whole hours that the query overlaps, limited to those for which usage is still retained.
+
+        By default the period ends now, and starts at the beginning of the month in which it ends.
+        """
         if self.start and self.end and self.start > self.end:
             raise Invalid("from must not be later than to.")
         oldest = now - KEPT
@@ -29,12 +38,19 @@ class Asked(Wire):
 
 class VersionUsage(Wire):
     function_id: UUID
+    """The function's id."""
     function_version_id: UUID
+    """The version's id."""
     hour: datetime | None = None
+    """The start of the hour that this entry covers. It is present only with `by=hour`."""
     requests: int
+    """The number of calls that the account made to the version."""
     gpu_seconds: float
+    """The time for which the version's instances held GPUs, in seconds, multiplied by the number of GPUs."""
     input_tokens: int
+    """The number of LLM prompt tokens in the account's calls."""
     output_tokens: int
+    """The number of LLM tokens that were generated for the account's calls."""
 
     @classmethod
     def of(cls, line: Line) -> Self:
@@ -51,8 +67,11 @@ class VersionUsage(Wire):
 
 class TaskUsage(Wire):
     task_id: UUID
+    """The task's id."""
     hour: datetime | None = None
+    """The start of the hour that this entry covers. It is present only with `by=hour`."""
     gpu_seconds: float
+    """The time for which the task held GPUs, in seconds, multiplied by the number of GPUs."""
 
     @classmethod
     def of(cls, line: Line) -> Self:
@@ -62,10 +81,13 @@ class TaskUsage(Wire):
 
 class Usage(Wire):
     start: datetime = Field(serialization_alias="from")
+    """The start of the first hour that was counted."""
     end: datetime = Field(serialization_alias="to")
-    """The whole hours that were counted."""
+    """The end of the last hour that was counted."""
     usage: list[VersionUsage]
+    """The usage of each function version."""
     tasks: list[TaskUsage]
+    """The usage of each task."""
 
     @classmethod
     def of(cls, period: Period, lines: list[Line]) -> Self:

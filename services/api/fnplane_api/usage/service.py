@@ -1,4 +1,4 @@
-"""Adding up the services' parts of an account's usage."""
+"""Adds up the usage that `invocation` and `icms` have recorded for an account."""
 
 from collections.abc import Callable
 
@@ -16,7 +16,10 @@ class Bills:
         self._clock = clock
 
     async def usage(self, caller: Principal, asked: Asked, generation: Generation) -> Usage:
-        """A part that does not answer fails the whole, which would otherwise look complete."""
+        """Return the account's usage of the functions and tasks that the caller's credential covers.
+
+        If either service fails to respond, the whole request fails, because a partial result would look complete.
+        """
         period, totals = asked.period(self._clock()), Totals()
         period = period.changed(generation=generation.number, since=generation.since, until=generation.until)
         for part in self._parts:

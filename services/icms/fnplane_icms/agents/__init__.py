@@ -1,1 +1,1 @@
-"""What agents ask and report."""
+"""The API that cluster agents call: authentication, assignments, status reports and instance credentials."""

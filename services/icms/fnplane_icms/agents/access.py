@@ -1,4 +1,4 @@
-"""What an agent is given so that its instances can reach the bus and their secrets."""
+"""Gives an agent the bus address, and the signed assertions with which its instances reach other services."""
 
 from uuid import UUID
 
@@ -16,6 +16,8 @@ from fnplane_icms.clusters.store import Cluster
 
 
 class WorkerAssertion(Wire):
+    """The claims of the token with which an instance's worker logs in to the bus."""
+
     cluster_id: UUID
     version_id: UUID
     instance_id: str
@@ -30,16 +32,19 @@ class Access:
     def bus_url(self) -> str:
         if self._bus_url is None:
             raise NotFound(
-                "This plane has no bus that agents can reach. Start it with --bus spawn, or set FNPLANE_AGENT_BUS."
+                "This control plane has no bus that agents can reach. "
+                "Start it with --bus spawn, or set FNPLANE_AGENT_BUS."
             )
         return self._bus_url
 
     async def assertion(self, cluster: Cluster, instance_id: str, purpose: Purpose) -> Grant:
+        """Return a signed token that grants one of the cluster's instances the access that `purpose` needs."""
         launch = await self._agents.launch_of(cluster, instance_id)
         if purpose is Purpose.BUS:
             worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.version_id, instance_id=instance_id)
             return await self._notary.notarize(logins.WORKER_AUDIENCE, worker)
-        # A task that is being stopped can still hand in its files.
+        # A task's assertion names no account, so a task that is stopped by its account's withdrawal can still upload
+        # its files.
         account = None if purpose is Purpose.TASK else launch.account
         if account and cluster.is_refused_by(account):
             raise NotFound(f"The account of instance {instance_id} has withdrawn from this cluster.")
@@ -51,7 +56,7 @@ class Access:
 
 
 def _rights(launch: Launch, instance_id: str, purpose: Purpose) -> tuple[str, Wire]:
-    """Returns the audience of an assertion, and what it allows there."""
+    """Return the audience of the assertion for `purpose`, and what the assertion permits at that service."""
     if purpose is Purpose.TASK:
         if launch.task is None:
             raise NotFound(f"Instance {instance_id} is not a task's.")

@@ -1,4 +1,7 @@
-"""What a cluster should run. Agents ask every few seconds, so a long list is gathered only when it has changed."""
+"""Builds the list of instances that a cluster should run.
+
+Agents poll every few seconds, so a long list is built only when it has changed.
+"""
 
 import asyncio
 from collections import defaultdict
@@ -24,7 +27,10 @@ class Assigner:
         self._turns = asyncio.Semaphore(_LONG_LISTS_AT_ONCE)
 
     async def assignments(self, cluster: Cluster, known: int | None = None) -> Assignments:
-        """`known` is the serial of a steady list that the agent has."""
+        """Return the cluster's assignments, or only `unchanged` if a long list still has the serial `known_serial`.
+
+        An agent sends `known_serial` only for a list that was marked `steady`.
+        """
         ledger = await self._clusters.ledger(cluster.id)
         unchanged = ledger.is_long and ledger.serial == known
         gather = self._gather_in_turn if ledger.is_long else self._gather
@@ -37,12 +43,16 @@ class Assigner:
             assignments=assignments,
             attributes=cluster.attributes,
             unchanged=unchanged,
-            # A claim comes before its record, whose arrival raises no serial.
+            # A claim is written before its instance record, and writing the record does not raise the serial. So the
+            # agent may cache the list only once every claim has a record.
             steady=ledger.is_long and len(assignments) == len(ledger.claims),
         )
 
     async def _gather_in_turn(self, ledger: Ledger) -> list[Assignment]:
-        """If a crowd of agents were all served at once, each would time out and ask again, for ever."""
+        """Build a long list, limiting how many are built at once. Raise `Unavailable` if the wait is too long.
+
+        If many agents were served at once, every request would time out and be retried, and none would finish.
+        """
         try:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 await self._turns.acquire()
@@ -66,7 +76,8 @@ class Assigner:
 
     async def _of_workload(self, cluster_id: UUID, claims: dict[str, Claim]) -> dict[str, Assignment]:
         first, *others = claims.values()
-        # In this order: whoever changes the specification after we read it finds these records, and says so.
+        # Read the instances before the specification. Whoever changes the specification after our read then finds these
+        # instances, and raises the cluster's serial.
         records = await self._fleet.instances.list(first.workload_id, *([] if others else [first.slot]))
         spec = await self._fleet.spec_of(first.version_id, first.workload_id)
         return {

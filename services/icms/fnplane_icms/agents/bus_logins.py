@@ -1,4 +1,4 @@
-"""Deciding who may log in to the bus, and to which subjects."""
+"""Authenticates agents and workers that connect to the bus, and decides which subjects they may use."""
 
 import asyncio
 import logging
@@ -28,7 +28,7 @@ _LOGINS_AT_ONCE = 32
 
 
 class BusLogins:
-    """Answers the bus's auth callout. While the store is down it goes by the keys that it has cached."""
+    """Responds to NATS auth callouts. While the store is down, it verifies agents against cached cluster keys."""
 
     def __init__(self, bus: Bus, signer: Signer, clusters: ClusterStore, notary: Issuer) -> None:
         self._bus = bus
@@ -54,7 +54,7 @@ class BusLogins:
             try:
                 self._bus.publish(message.reply, await self._decide(Callout.parse(message.data)))
             except Exception:
-                log.exception("A bus login could not be answered")
+                log.exception("Could not respond to a bus login")
 
     async def _decide(self, callout: Callout) -> bytes:
         try:
@@ -79,7 +79,11 @@ class BusLogins:
         return Login(f"cluster-{id}", [], [ASSIGNMENTS_CHANGED.subject(id)], _AGENT_LOGIN_SECONDS)
 
     async def _worker(self, token: str) -> Login:
-        """The login does not expire, since NATS would cut the connection, and with it calls. The token does."""
+        """Verify a worker's assertion, and return its bus permissions.
+
+        The assertion expires, but the resulting login does not, because NATS would close the connection and abort its
+        calls.
+        """
         try:
             worker = WorkerAssertion.model_validate((await self._notary.verify(token)).get("assertion"))
         except ValidationError as error:

@@ -1,4 +1,4 @@
-"""Who may use the routes of a cluster: its agent, and for some assertions the worker of one instance."""
+"""Guards for a cluster's routes. They admit its agent, and on some routes the worker of a single instance."""
 
 from fastapi import Request
 
@@ -17,7 +17,7 @@ from fnplane_icms.clusters.store import Cluster, ClusterStore
 
 
 class AgentGuard(Guard):
-    """Admits only the agent of the cluster in the path, which counts as hearing from it."""
+    """Admits only the agent of the cluster in the path, and counts the request as a heartbeat."""
 
     async def admit(self, request: Request) -> Cluster:
         token = _token(request)
@@ -26,7 +26,7 @@ class AgentGuard(Guard):
 
 
 class InstanceGuard(AgentGuard):
-    """Also admits the worker in the pod of the instance in the path."""
+    """Admits the cluster's agent, or the worker that runs in the pod of the instance in the path."""
 
     async def admit(self, request: Request) -> Cluster:
         token = identity.require_short(_token(request))
@@ -35,12 +35,15 @@ class InstanceGuard(AgentGuard):
         named = await part(request, ClusterStore).get(identity.cluster_named_by(token, WORKER_AUDIENCE_PREFIX))
         cluster = _in_path(request, identity.verify_worker(token, named, request.path_params["instance_id"]))
         if request.path_params.get("purpose") not in (None, Purpose.BUS, Purpose.SECRETS, Purpose.TASK, Purpose.MODELS):
-            raise Forbidden("A worker can ask only for its bus login, its secrets, its models and leave to report.")
+            raise Forbidden("A worker can request only its bus login, secrets, models and task reporting token.")
         return cluster
 
 
 class AgentOrManagerGuard(Guard):
-    """For NVCF's own agent routes, where a sound token of the wrong cluster or issuer is a conflict."""
+    """Admits the cluster's agent, or a caller with the cluster management scope.
+
+    It is for NVCF's agent routes, on which a validly signed token for the wrong cluster or issuer gets 409.
+    """
 
     async def admit(self, request: Request) -> Cluster | Principal:
         token = _token(request)

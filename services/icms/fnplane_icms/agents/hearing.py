@@ -1,7 +1,8 @@
-"""Finding that a cluster is lost, and that it is back.
+"""Detects that a cluster's agent has gone silent, and that it has come back.
 
-Each replica counts, by its monotonic clock, how long it has watched a cluster's `seen_at` stand still. So time in which
-it did not run or could not read the store is no part of a silence, and replicas' clocks need not agree.
+Each replica measures, on its monotonic clock, how long it has observed a cluster's `seen_at` stay unchanged. Time in
+which the replica was not running or could not read the store therefore does not count as silence, and the replicas'
+clocks need not agree.
 """
 
 import logging
@@ -31,7 +32,11 @@ class Hearing:
         self._silent: dict[tuple[UUID, datetime], timedelta] = {}
 
     async def heard(self, cluster: Cluster) -> Cluster:
-        """A cluster's life begins with its first offer. Other calls renew it, and write to the store only at times."""
+        """Record a request from the cluster's agent as a heartbeat, and return the updated cluster.
+
+        Requests before the agent's first offer are ignored. To limit writes, `seen_at` is stored only if it is due for
+        renewal, the cluster is coming back, or the wall clock has stepped.
+        """
         if cluster.seen_at is None:
             return cluster
         self._silent.pop((cluster.id, cluster.seen_at), None)
@@ -46,12 +51,15 @@ class Hearing:
         return renewed
 
     def rest_seconds(self, cluster: Cluster) -> float:
-        """The more agents there are, the more slowly each is to poll. Changes still reach them at once, on the bus."""
+        """Return how long the agent should wait between polls, or 0 for its default interval.
+
+        The delay grows with the number of connected agents. Changes still reach an agent at once, through the bus.
+        """
         rest = min(self._connected / _POLLS_PER_SECOND, _LONGEST_REST_SECONDS, self._silence.total_seconds() / 4)
         return rest if cluster.seen_at and rest > POLL_SECONDS else 0
 
     async def look(self) -> None:
-        """Call once in each `interval`."""
+        """Mark the clusters that have been silent for too long as lost. Call it once every `interval`."""
         clusters, now = await self._clusters.all(), self._controller.monotonic()
         self._heartbeats.observe(clusters)
         watched = min(timedelta(seconds=now - self._looked_at), 2 * self.interval)

@@ -1,6 +1,7 @@
-"""Which cluster a token speaks for.
+"""Verifies the tokens of agents and workers, and determines which cluster a token belongs to.
 
-The keys are those registered for the cluster. They are never fetched, and many clusters may share an issuer.
+Tokens are verified against the keys that were registered for the cluster. Keys are never fetched from the issuer, and
+many clusters may share one issuer.
 """
 
 from uuid import UUID
@@ -17,7 +18,7 @@ _OTHER_KEYS = "This cluster's keys do not match the registered ones. Register it
 
 
 class Misdirected(Unauthenticated):
-    """A cluster's keys have signed the token, but it is not for this cluster, or not from its registered issuer."""
+    """Raised when a token has a valid signature, but names the wrong cluster or an unregistered issuer."""
 
 
 def require_short(token: str) -> str:
@@ -27,10 +28,12 @@ def require_short(token: str) -> str:
 
 
 def named_by(token: str, prefix: str) -> list[str]:
+    """Return the rest of each of the token's audiences that starts with `prefix`. The token is not verified."""
     return [each.removeprefix(prefix) for each in Unverified.of(token).audiences if each.startswith(prefix)]
 
 
 def cluster_named_by(token: str, prefix: str = AUDIENCE_PREFIX) -> UUID:
+    """Return the id of the one cluster that the token's audience names. The token is not verified."""
     try:
         (id,) = map(UUID, named_by(require_short(token), prefix))
     except ValueError as error:
@@ -43,7 +46,11 @@ def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
 
 
 def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Cluster:
-    """A chart's task has a worker in each of its pods, so there the namespace names the instance."""
+    """Verify that a token belongs to the worker of this instance, and return the cluster.
+
+    The pod's name normally identifies the instance. A Helm chart task has a worker in each of its pods, so there the
+    namespace identifies the instance.
+    """
     in_chart = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
     cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, in_chart)
     match claims:

@@ -1,4 +1,4 @@
-"""Telling another service whether an agent's token is good. The token is the only credential."""
+"""HTTP routes that tell another service whether an agent's token is valid. They need no credential but that token."""
 
 from typing import Annotated, Literal
 from uuid import UUID
@@ -16,26 +16,39 @@ routes = router("/v1")
 
 class Question(BaseModel):
     token: str = Field(min_length=1, repr=False)
+    """The agent's token to check."""
 
 
 class Active(BaseModel):
     active: Literal[True] = True
+    """True, because the token is valid."""
     sub: str = AGENT_SUBJECT
+    """The token's subject."""
     aud: str
+    """The token's audience, which names the cluster."""
     iss: str
+    """The token's issuer."""
     cluster_id: UUID
+    """The id of the cluster that the token belongs to."""
     token_type: str = "psat"
+    """Always `psat`, for a projected service account token."""
 
 
 class Inactive(BaseModel):
     active: Literal[False] = False
+    """False, because the token is not valid."""
     error: str
+    """Why the token is not valid."""
 
 
 @routes.post("/nvca/tokens/introspect", dependencies=PUBLIC)
 @routes.post("/si/oidc/tokens/introspect", dependencies=PUBLIC)
 @routes.post("/si/oidc/token/introspect", dependencies=PUBLIC)
 async def introspect(body: Question, clusters: Annotated[ClusterStore, provided(ClusterStore)]) -> Active | Inactive:
+    """Check whether a cluster agent's token is valid, and return its cluster.
+
+    An invalid token gets status 200 with `active` set to false.
+    """
     try:
         cluster = verify_agent(body.token, await clusters.get(cluster_named_by(body.token)))
     except (Unauthenticated, HeadTooLarge) as error:

@@ -1,4 +1,4 @@
-"""Telling `ess` and `tasks` whether an assertion has been revoked. The assertion is the only credential."""
+"""The HTTP route from which `ess` and `tasks` learn whether an assertion is revoked. It needs no other credential."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -23,6 +23,7 @@ class Notaries:
         self._by_audience = by_audience
 
     async def origin_of(self, token: str) -> Origin:
+        """Verify an assertion, and return the cluster and instance that it was issued for."""
         for audience in self._by_audience.keys() & set(Unverified.of(token).audiences):
             claims = await self._by_audience[audience].verify(token)
             with suppress(ValidationError):
@@ -40,6 +41,11 @@ class AssertionGuard(Guard):
 async def check_assertion(
     origin: Annotated[Origin, Depends(AssertionGuard())], clusters: Annotated[ClusterStore, provided(ClusterStore)]
 ) -> Validity:
+    """Check whether the assertion in the `Authorization` header has been revoked.
+
+    An assertion is revoked when its cluster is deleted, the cluster's keys are revoked, or the instance's account
+    withdraws from the cluster.
+    """
     return Validity(revoked=await _is_revoked(origin, clusters))
 
 
@@ -49,6 +55,6 @@ async def _is_revoked(origin: Origin, clusters: ClusterStore) -> bool:
         return True
     if origin.account is None or cluster.is_open_to(origin.account):
         return False
-    # The owner can erase a withdrawal by ending the offer, so the lack of one is not enough. An instance that was
-    # placed before consent was needed keeps its assertions while it lasts.
+    # The cluster's owner can erase a withdrawal by ending the offer, so the absence of a withdrawal proves nothing. An
+    # instance that was placed before consent was required keeps its assertions for as long as it has a claim.
     return cluster.is_refused_by(origin.account) or origin.instance_id not in (await clusters.ledger(cluster.id)).claims

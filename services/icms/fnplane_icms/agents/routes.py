@@ -1,3 +1,5 @@
+"""HTTP routes that a cluster's agent calls."""
+
 from typing import Annotated
 from uuid import UUID
 
@@ -26,7 +28,7 @@ TheAgents = Annotated[Agents, provided(Agents)]
 
 @routes.put("/offer", status_code=204)
 async def put_offer(body: Offer, cluster: OwnCluster, agents: TheAgents) -> None:
-    """The cluster's runtimes and GPUs. It is also the heartbeat."""
+    """Report the cluster's runtimes, GPUs and status. This request is also the agent's heartbeat."""
     await agents.offer(cluster, body)
 
 
@@ -34,12 +36,17 @@ async def put_offer(body: Offer, cluster: OwnCluster, agents: TheAgents) -> None
 async def get_assignments(
     cluster: OwnCluster, agents: TheAgents, hearing: Annotated[Hearing, provided(Hearing)], known: int | None = None
 ) -> Assignments:
-    """`known` is the serial of a steady list. If that still holds, the answer says only so."""
+    """Get the instances that the cluster should run.
+
+    Set `known` to the serial of the last response that was marked `steady`. If the list has not changed since, the
+    response has `unchanged` set and omits the assignments.
+    """
     return (await agents.assignments(cluster, known)).changed(rest_seconds=hearing.rest_seconds(cluster))
 
 
 @routes.put("/instances/{instance_id}", status_code=204)
 async def report_instance(instance_id: str, body: Report, cluster: OwnCluster, agents: TheAgents) -> None:
+    """Report an instance's state. A late or repeated report, or one for an unknown instance, is ignored."""
     await agents.report(cluster, instance_id, body)
 
 
@@ -51,12 +58,16 @@ async def add_events(
     cluster: Annotated[Cluster, Depends(InstanceGuard())],
     agents: TheAgents,
 ) -> None:
-    """Safe to repeat. 404 once the instance has been reported as ended."""
+    """Add events from the runtime, such as Kubernetes pod events, to an instance.
+
+    The request is idempotent. It returns 404 once the instance has been reported as ended.
+    """
     await agents.add_events(cluster, instance_id, body.events)
 
 
 @routes.get("/bus")
 async def get_bus_address(cluster: OwnCluster, access: TheAccess) -> BusAddress:
+    """Get the address at which agents and workers reach the bus. Returns 404 if none is configured."""
     return BusAddress(url=access.bus_url())
 
 
@@ -68,5 +79,9 @@ async def issue_assertion(
     cluster: Annotated[Cluster, Depends(InstanceGuard())],
     access: TheAccess,
 ) -> Grant:
-    """A token for one instance: its worker's login to the bus, or leave to fetch its secrets or pull secrets."""
+    """Issue a token for one instance and one purpose.
+
+    The token lets the instance's worker log in to the bus, fetch its secrets or registry credentials, render its Helm
+    chart, or report a task's progress.
+    """
     return await access.assertion(cluster, instance_id, purpose)

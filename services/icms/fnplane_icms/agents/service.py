@@ -1,4 +1,4 @@
-"""What a cluster has, and what its agent says has happened."""
+"""Applies what agents report: their cluster's capacity, and their instances' states and events."""
 
 from datetime import UTC, timedelta
 
@@ -35,7 +35,8 @@ class Agents:
         self.assignments = Assigner(clusters, fleet, controller).assignments
 
     async def offer(self, cluster: Cluster, offer: Offer) -> None:
-        # An agent in trouble may not know what it has, and that is no reason to call a deployment hopeless.
+        # An agent that reports an error may not know its GPUs and runtimes. Keep the stored ones, so that deployments
+        # are not judged impossible to place.
         known = cluster if offer.trouble else offer
 
         def record(stored: Cluster) -> Cluster:
@@ -58,7 +59,10 @@ class Agents:
             self._controller.room_changed()
 
     async def report(self, cluster: Cluster, instance_id: str, report: Report) -> None:
-        """A report of an instance that is not, or no longer, this cluster's changes nothing."""
+        """Apply an agent's report of an instance's state.
+
+        Ignore it if the instance is not, or no longer, on this cluster.
+        """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         if claim is None:
             return
@@ -69,7 +73,7 @@ class Agents:
             if before is None:
                 return
             after = after_report(before, report, self._clock())
-            if after.state is InstanceState.ENDED:  # First, as a record that says so may be deleted at once.
+            if after.state is InstanceState.ENDED:  # Meter first, as an ENDED record may be deleted at once.
                 await self._controller.meter.end(cluster, instance_id, claim)
             if after == before or await self._fleet.instances.replace(after):
                 break
@@ -85,7 +89,11 @@ class Agents:
             self._controller.news.announce(spec)
 
     async def add_events(self, cluster: Cluster, instance_id: str, events: list[RuntimeEvent]) -> None:
-        """Repeats are dropped, and so is all past an instance's share, so that a noisy pod buries no other's events."""
+        """Store an instance's runtime events.
+
+        Duplicates are dropped. So are events past a limit for each instance, so that a noisy pod cannot crowd out the
+        events of other instances.
+        """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         instance = await self._own_record(cluster, instance_id, claim) if claim else None
         if claim is None or instance is None:
@@ -105,14 +113,16 @@ class Agents:
             instance = await self._own_record(cluster, instance_id, claim)
 
     async def write_off(self, cluster: Cluster) -> None:
-        """Take the instances of a silent cluster to have ended, as its agent will never say so."""
+        """Mark a cluster's instances as ended if no agent is connected to report that. Otherwise do nothing."""
         if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.report(cluster, instance_id, Report(state=InstanceState.ENDED))
 
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
+        """Return the launch of an instance on this cluster, or raise `NotFound` if the caller may not have it."""
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
-        # A newer claim was made after this caller's key was revoked. One without a record lost to another cluster's.
+        # A claim with a newer key generation was made after this caller's key was revoked. A claim without a matching
+        # instance record lost a placement race to another cluster.
         if (
             claim
             and claim.key_generation <= cluster.key_generation
@@ -131,6 +141,7 @@ class Agents:
 
 
 def _describe(instance: Instance) -> tuple[str, str]:
+    """Return the reason and the message of the event for an instance's new state."""
     if instance.state is not InstanceState.ENDED or instance.failure is None:
         return _EVENTS[instance.state]
     wait = (instance.retry_at - instance.updated_at).total_seconds() if instance.retry_at else 0

@@ -1,1 +1,1 @@
-"""The registry of clusters."""
+"""Registers, updates and deletes clusters, and shares them with other accounts."""

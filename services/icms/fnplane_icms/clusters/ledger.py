@@ -1,4 +1,4 @@
-"""Who uses a cluster's GPUs, and for whom they are reserved."""
+"""A cluster's GPU ledger: which instances hold its GPUs, and which accounts they are reserved for."""
 
 from collections import Counter
 from datetime import datetime
@@ -15,7 +15,7 @@ _SHORT_LIST = 10
 
 
 class Claim(Document):
-    """The GPUs of one instance, and the way to its record."""
+    """One instance's hold on a cluster's GPUs, with the keys that locate the instance's record."""
 
     version_id: UUID
     workload_id: UUID
@@ -27,14 +27,16 @@ class Claim(Document):
     made_at: datetime
     account: str = ""
     backup: bool = False
-    """It stands in for reserved GPUs of a cluster that was unhealthy."""
+    """Whether the claim substitutes for reserved GPUs on a cluster that was unhealthy."""
     key_generation: int = 0
-    """The cluster's when the claim was made."""
+    """The cluster's `key_generation` when the claim was made."""
     clock_steps: float = 0
-    """The cluster's when the claim was made."""
+    """The cluster's `clock_steps` when the claim was made."""
 
 
 class Reservation(Document):
+    """A number of a cluster's GPUs that are kept for one account for a period."""
+
     id: UUID
     name: str
     account: str
@@ -43,10 +45,11 @@ class Reservation(Document):
     start: datetime
     end: datetime | None = None
     backup: bool = True
+    """Whether GPUs on other clusters are set aside for the account while this cluster is unhealthy."""
     immediate: bool = False
-    """It was made with no start time, so it has started even if the clock is then set back."""
+    """Whether it was created without a start time. If so, it counts as started even if the clock is set back."""
     by_admin: bool = True
-    """If not, its backup is kept only on the clusters of the same owner."""
+    """Whether an admin created it. If not, backup GPUs are set aside only on clusters with the same owner."""
 
     def has_ended(self, now: datetime) -> bool:
         return self.end is not None and self.end <= now
@@ -56,19 +59,28 @@ class Reservation(Document):
 
 
 class Ledger(Record):
-    """One row, so that racing writers cannot both take the last GPU. It is also a cluster's list of instances."""
+    """All claims and reservations on one cluster. The claims are also the cluster's list of instances.
+
+    They share one row, so that concurrent writers cannot both take the last GPU.
+    """
 
     partition_key = ("cluster_id",)
 
     cluster_id: UUID
     serial: int = 0
     claims: dict[str, Claim] = Field(default_factory=dict)
-    """By instance id. A claim is made before its instance's record and released after the instance is gone."""
+    """The claims, by instance id.
+
+    A claim is made before the instance's record, and released after the instance ends.
+    """
     reservations: list[Reservation] = Field(default_factory=list)
 
     @property
     def is_long(self) -> bool:
-        """Too long to gather its assignments at each poll. Its serial then rises with any change to them."""
+        """Whether the cluster has too many instances to rebuild its assignments on every poll.
+
+        If so, `serial` increases with every change to the assignments, so that agents can skip an unchanged list.
+        """
         return len(self.claims) > _SHORT_LIST
 
     def claims_on(self, gpu: str, account: str | None = None) -> list[Claim]:
@@ -81,7 +93,10 @@ class Ledger(Record):
         return max(0, gpu.capacity - self.used(gpu.name))
 
     def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:
-        """By account. `backup` counts only the reservations with it, or only those without."""
+        """Return the number of GPUs that are reserved now, by account.
+
+        If `backup` is not None, count only the reservations whose `backup` has that value.
+        """
         counts: Counter[str] = Counter()
         for reservation in self.reservations:
             if reservation.gpu == gpu and reservation.is_active(now) and backup in (None, reservation.backup):
@@ -89,17 +104,20 @@ class Ledger(Record):
         return counts
 
     def unused(self, gpu: str, now: datetime) -> Counter[str]:
-        """By account, the GPUs that it has reserved and does not use."""
+        """Return the number of GPUs that each account has reserved but is not using."""
         reserved = self.reserved(gpu, now)
         return reserved and reserved - Counter({account: self.used(gpu, account) for account in reserved})
 
     def free(self, gpu: Gpu, account: str, now: datetime, held: int = 0) -> int:
-        """How many GPUs an account's next instance could have, with `held` more kept from it as others' backup."""
+        """Return how many GPUs the account's next instance could use.
+
+        `held` is the number of additional GPUs that are set aside as backup for other accounts.
+        """
         unused = self.unused(gpu.name, now)
         own = unused.pop(account, 0)
         kept = unused.total() + held
         if gpu.max_instances is not None and gpu.capacity:
-            # Each instance takes a whole node, so keeping GPUs means keeping the nodes that they are on.
+            # Each instance takes a whole node, so withholding GPUs means withholding the nodes that they are on.
             nodes_kept = 0 if own else ceil(kept * gpu.max_instances / gpu.capacity)
             if len(self.claims_on(gpu.name)) + nodes_kept >= gpu.max_instances:
                 return 0

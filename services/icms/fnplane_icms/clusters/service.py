@@ -1,4 +1,4 @@
-"""Registering clusters and describing them."""
+"""Registers, updates, describes and deletes clusters."""
 
 from collections.abc import Callable
 from typing import Any
@@ -44,25 +44,30 @@ class Clusters:
             raise taken
         try:
             await self._require_own_keys(given.jwks, cluster.id)
-        except Conflict:  # Another request raced this one, with the same keys.
+        except Conflict:  # A concurrent request registered the same keys.
             await self._store.remove(cluster)
             raise
         return cluster
 
     async def get(self, account: str | None, id: UUID) -> Cluster:
-        """With an account, only its own."""
+        """Return a cluster, or raise `NotFound`. If `account` is not None, the cluster must belong to it."""
         cluster = await self._store.get(id)
         if cluster is None or account not in (None, cluster.account):
             raise NotFound(f"There is no cluster {id}.")
         return cluster
 
     async def update(self, cluster: Cluster, given: ClusterUpdate, *, by_admin: bool) -> None:
-        """An admin approves only the accounts that this adds, since a client sends back the whole list that it read."""
+        """Replace a cluster's settings.
+
+        An admin's update approves only the accounts that it adds, because clients send back the whole list that they
+        read.
+        """
         accounts, fields = given.authorized_nca_ids, _fields(cluster.account, given)
         added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []
         await self._change(cluster, lambda it: offered_to(it, accounts, added).changed(**fields))
 
     async def open(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
+        """Replace the accounts that the cluster is offered to. An admin's request also approves all of them."""
         await self._change(cluster, lambda it: offered_to(it, accounts, accounts if by_admin else []))
 
     async def _change(self, cluster: Cluster, change: Callable[[Cluster], Cluster]) -> None:
@@ -76,7 +81,11 @@ class Clusters:
         self._controller.room_changed()
 
     async def replace_keys(self, cluster: Cluster, given: ClusterKeys, *, by_agent: bool) -> None:
-        """Replaces its keys. A manager that removes one also revokes all that was obtained with the old keys."""
+        """Replace the cluster's public keys.
+
+        If a manager, not the agent, removes a key, this also revokes everything that was obtained with the old keys,
+        unless the request sets `keep_instances`.
+        """
         issuer = (given.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:
             raise Invalid("oidcIssuer: the cluster has none yet, so it must be given.")
@@ -96,8 +105,9 @@ class Clusters:
         replaced = await (store.update_as_agent(cluster, replace) if by_agent else store.update(cluster.id, replace))
         try:
             await self._require_own_keys(given.jwks, cluster.id)
-        except Conflict:  # Another request raced this one, with the same keys.
-            # After any later write, the new keys may have been used, so the revocation has to stand.
+        except Conflict:  # A concurrent request registered the same keys.
+            # Roll back. If the record has been written since, the new keys may have been used, so restore the old keys
+            # but keep the revocation.
             if not await store.replace(before.changed(revision=replaced.revision)):
                 await store.change(cluster.id, jwks=before.jwks, issuer=before.issuer)
             raise
@@ -158,7 +168,7 @@ class Clusters:
         )
 
     async def _require_own_keys(self, jwks: str, own_id: UUID | None) -> None:
-        """Two clusters that share a key could each speak for the other."""
+        """Raise `Conflict` if another cluster has any of these keys, because each could then impersonate the other."""
         ours = _thumbprints(jwks)
         if any(other.id != own_id and ours & _thumbprints(other.jwks) for other in await self._store.all()):
             raise Conflict("jwks: these keys belong to another cluster.")

@@ -1,4 +1,4 @@
-"""Offering a cluster to other accounts, and their consent to run on it."""
+"""Manages offers of a cluster to other accounts, and those accounts' consent to run on it."""
 
 from uuid import UUID
 
@@ -10,7 +10,10 @@ from fnplane_icms.fleet.controller import Controller
 
 
 def offered_to(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
-    """Returns the cluster with a new list of accounts. An approval or a consent ends with the offer that it is for."""
+    """Return the cluster offered to exactly `accounts`, with an admin's approval added for those in `approving`.
+
+    An account that is no longer offered the cluster loses its approval and its consent.
+    """
     earlier = cluster.approved_accounts
     kept = {it for it in earlier if covers(accounts, it)} | {it for it in accounts if covers(earlier, it)}
     return cluster.changed(
@@ -36,7 +39,7 @@ class Sharing:
         return _offer(cluster, account)
 
     async def withdraw(self, account: str, cluster_id: UUID) -> ClusterOffer:
-        """Ends the account's use of the cluster. The controller then stops its instances there."""
+        """End the account's use of the cluster. The controller then stops the account's instances there."""
         cluster = await self._answer(account, cluster_id, consent=False)
         await self._store.drop_reservations(cluster_id, account)
         await self._controller.cluster_changed(cluster_id)
@@ -44,7 +47,7 @@ class Sharing:
         return _offer(cluster, account)
 
     async def forget(self, account: str) -> None:
-        """Removes a deleted account from every cluster, so that the next account with its id inherits nothing."""
+        """Remove a deleted account from every cluster, so that the next account with its id inherits nothing."""
 
         def without(cluster: Cluster) -> Cluster:
             return cluster.changed(
@@ -61,7 +64,7 @@ class Sharing:
 
     async def _answer(self, account: str, cluster_id: UUID, *, consent: bool) -> Cluster:
         def answer(cluster: Cluster) -> Cluster:
-            if not _is_offer(cluster, account):  # It then looks like one that does not exist.
+            if not _is_offer(cluster, account):  # Do not reveal that the cluster exists.
                 raise NotFound(f"There is no cluster {cluster_id}.")
             return cluster.changed(consents=cluster.consents | {account: consent})
 

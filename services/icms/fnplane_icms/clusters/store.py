@@ -1,4 +1,4 @@
-"""Clusters, and the writes to their ledgers."""
+"""Stored records of clusters, and the operations on them and on their GPU ledgers."""
 
 from collections.abc import Callable, Set
 from datetime import datetime
@@ -13,16 +13,19 @@ from fnplane_core.store import Digest, Keyspace, Record
 from fnplane_core.workloads import Gpu, Isolation, RuntimeKind
 from fnplane_icms.clusters.ledger import Claim, Ledger
 
-_SHELF = 0  # Placement reads every cluster, and they are few, so they share one partition.
-_FEW = 8  # Up to so many rows are quicker read one by one than with all the others.
+_SHELF = 0  # Placement reads every cluster, and there are few, so they share one partition.
+_FEW = 8  # Up to this many rows are faster to read one by one than by listing the whole table.
 _KEY_REPLACED = "Its key was replaced, and no agent has used the new one yet."
 
 
 def covers(accounts: list[str], account: str) -> bool:
+    """Return whether the list contains the account or the wildcard `*`."""
     return account in accounts or "*" in accounts
 
 
 class Cluster(Record):
+    """A registered cluster: its owner's settings, its keys, and what its agent last reported."""
+
     partition_key = ("shelf",)
     clustering_key = ("id",)
 
@@ -34,11 +37,11 @@ class Cluster(Record):
     group_name: str
     description: str | None = None
     authorized_accounts: list[str] = Field(default_factory=list)
-    """The accounts that it is offered to, or `*`."""
+    """The accounts that the owner offers the cluster to, or `*` for all."""
     approved_accounts: list[str] = Field(default_factory=list)
-    """The accounts that an admin has opened it to, or `*`."""
+    """The accounts that an admin has approved, or `*` for all. They can use the cluster without accepting the offer."""
     consents: dict[str, bool] = Field(default_factory=dict)
-    """True for an account that has accepted the offer, and False for one that has withdrawn."""
+    """Each account's response to the offer: True if it has accepted, and False if it has withdrawn."""
     provider: str
     region: str
     attributes: list[str] = Field(default_factory=list)
@@ -46,26 +49,28 @@ class Cluster(Record):
     jwks: str
     issuer: str
     key_generation: int = 0
-    """Rises each time that its keys are revoked. Its agent's own rotation of keys does not count."""
+    """Increases each time the cluster's keys are revoked. A key rotation by the agent itself does not count."""
     awaits_agent: bool = False
-    """Its keys were revoked, and no agent has called with the new ones."""
+    """Whether the cluster's keys were revoked, and no agent has called with the new keys yet."""
     agent_version: str
     runtimes: list[RuntimeKind] = Field(default_factory=list)
     gpus: list[Gpu] = Field(default_factory=list)
     seen_at: datetime | None = None
-    """None until its agent's first offer."""
+    """The time of the last stored heartbeat. None until the agent's first offer."""
     clock_steps: float = 0
-    """The sum, in seconds, of the steps that the wall clock took between its heartbeats, up to `seen_at`."""
+    """The total of the wall clock's steps between the cluster's heartbeats up to `seen_at`, in seconds."""
     lost: bool = False
     capabilities: list[str] = Field(default_factory=list)
     source: str | None = None
     willingness: Willingness = Willingness.READY
+    """Whether the cluster accepts instances, is cordoned, or is being drained, as its agent reports."""
     trouble: str | None = None
+    """The error that keeps the agent from starting instances, if any."""
     offered_attributes: list[str] = Field(default_factory=list)
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: str | None = None
     firewall_trouble: str | None = None
-    """Why its agent runs containers only for its owner."""
+    """The firewall error, if any, because of which the agent runs containers only for the cluster's owner."""
 
     def is_offered_to(self, account: str) -> bool:
         return account == self.account or covers(self.authorized_accounts, account)
@@ -76,21 +81,30 @@ class Cluster(Record):
         return Consent.APPROVED if covers(self.approved_accounts, account) else Consent.PENDING
 
     def is_open_to(self, account: str) -> bool:
-        """Whether the owner offers it to the account, and an admin or the account has agreed."""
+        """Return whether the account may use the cluster.
+
+        It may if it is the owner, or if it is offered the cluster and has either accepted or been approved by an admin.
+        """
         return account == self.account or (
             self.is_offered_to(account) and self.consent_of(account) in (Consent.APPROVED, Consent.ACCEPTED)
         )
 
     def admits(self, account: str, runtimes: Set[RuntimeKind] = frozenset(RuntimeKind)) -> bool:
-        """Whether it is open to the account, and its agent would run that account's instances in those runtimes."""
+        """Return whether the account may use the cluster, and the agent would run its instances in one of `runtimes`.
+
+        An agent with a firewall error runs Docker containers only for the cluster's owner.
+        """
         only_docker = runtimes & set(self.runtimes) == {RuntimeKind.DOCKER}
         return account == self.account or (self.is_open_to(account) and not (self.firewall_trouble and only_docker))
 
     def is_refused_by(self, account: str) -> bool:
+        """Return whether the account has withdrawn from the cluster."""
         return self.consents.get(account) is False
 
     def trusts(self, claim: Claim) -> bool:
-        """Whether the worker of that instance may be sent calls."""
+        """Return whether the claim's worker may receive calls: its key is not revoked and its account has not
+        withdrawn.
+        """
         return claim.key_generation >= self.key_generation and not self.is_refused_by(claim.account)
 
     def gpu(self, name: str) -> Gpu | None:
@@ -101,7 +115,10 @@ class Cluster(Record):
 
     @property
     def effective_attributes(self) -> set[str]:
-        """Isolation is a promise that only the agent can make."""
+        """The attributes that placement matches against.
+
+        Isolation attributes count only if the agent reports them, because only the agent can enforce them.
+        """
         return ({*self.attributes, *self.custom_attributes} - set(Isolation)) | set(self.offered_attributes)
 
     @property
@@ -110,7 +127,7 @@ class Cluster(Record):
 
     @property
     def problem(self) -> str | None:
-        """Why it can start nothing, other than being lost."""
+        """Why the cluster cannot start instances, or None. Being lost is not reported here."""
         return _KEY_REPLACED if self.awaits_agent else self.trouble
 
     @property
@@ -127,7 +144,10 @@ class Cluster(Record):
 
 
 class ClusterName(Record):
-    """Claims a name before its cluster is stored. After a crash in between, the next to want the name takes over."""
+    """Reserves a cluster name within an account, before the cluster is stored.
+
+    If a crash leaves a name without a cluster, the next registration of that name takes it over.
+    """
 
     partition_key = ("account", "name")
 
@@ -137,7 +157,7 @@ class ClusterName(Record):
 
 
 class NoRoom(Exception):
-    pass
+    """Raised when a cluster does not have enough free GPUs for a claim."""
 
 
 class ClusterStore:
@@ -159,7 +179,7 @@ class ClusterStore:
         return {cluster.id: cluster for cluster in found if cluster and cluster.id in ids}
 
     async def add(self, cluster: Cluster) -> Cluster | None:
-        """None if the account has a cluster of that name."""
+        """Store a new cluster. Return None if the account already has a cluster with that name."""
         wanted = ClusterName(account=cluster.account, name=cluster.name, cluster_id=cluster.id)
         name = await self._names.update((cluster.account, cluster.name), lambda claimed: claimed or wanted)
         return await self._clusters.insert(cluster.changed(id=name.cluster_id))
@@ -176,7 +196,7 @@ class ClusterStore:
         return await self._clusters.update((_SHELF, id), if_present)
 
     async def update_as_agent(self, verified: Cluster, change: Callable[[Cluster], Cluster]) -> Cluster:
-        """Updates the cluster, unless its keys have been revoked since a token was verified against it."""
+        """Update the cluster, or raise `Unauthenticated` if its keys were revoked since `verified` was read."""
 
         def if_unrevoked(cluster: Cluster) -> Cluster:
             if cluster.key_generation != verified.key_generation:
@@ -186,11 +206,12 @@ class ClusterStore:
         return await self.update(verified.id, if_unrevoked)
 
     async def replace(self, cluster: Cluster) -> Cluster | None:
-        """None if it has changed since it was read."""
+        """Write the cluster. Return None if its record has changed since it was read."""
         return await self._clusters.replace(cluster)
 
     async def remove(self, cluster: Cluster) -> None:
-        # The name goes first. Left behind, it would give the next cluster this id, and so revive its assertions.
+        # Delete the name first. A leftover name would give the next cluster this id, and so make this cluster's
+        # assertions valid again.
         await self._names.discard(cluster.account, cluster.name)
         await self._clusters.discard(_SHELF, cluster.id)
         await self._ledgers.discard(cluster.id)
@@ -205,7 +226,10 @@ class ClusterStore:
         return {cluster.id: stored.get(cluster.id) or Ledger(cluster_id=cluster.id) for cluster in clusters}
 
     async def assignments_changed(self, cluster_id: UUID) -> None:
-        """Call after changing what an agent is to do with an instance, which its claim does not show."""
+        """Raise the serial of a long assignment list, so that the agent fetches the list again.
+
+        Call it after changing an instance's assignment in a way that does not change its claim.
+        """
         if (await self.ledger(cluster_id)).is_long:
             await self.change_ledger(cluster_id, lambda ledger: ledger.changed(serial=ledger.serial + 1))
 
@@ -220,7 +244,7 @@ class ClusterStore:
             await self.change_ledger(cluster_id, drop)
 
     async def claim(self, cluster_id: UUID, instance_id: str, claim: Claim, gpu: Gpu, held: int = 0) -> None:
-        """Safe to repeat. Raises `NoRoom`."""
+        """Claim GPUs for an instance, or raise `InsufficientCapacity`. The call is idempotent."""
 
         def add(ledger: Ledger) -> Ledger:
             if (
@@ -228,14 +252,15 @@ class ClusterStore:
                 and ledger.free(gpu, claim.account, claim.made_at, held) < claim.gpu_count
             ):
                 raise NoRoom
-            # A worker may have logged in under the earlier claim, so a repeat must not undo a revocation.
+            # Keep the earlier claim's key generation. A worker may have logged in under that claim, so a repeat must
+            # not undo a revocation.
             kept = claim.changed(key_generation=ledger.claims.get(instance_id, claim).key_generation)
             return ledger.changed(claims=ledger.claims | {instance_id: kept}, serial=ledger.serial + 1)
 
         await self.change_ledger(cluster_id, add)
 
     async def release(self, cluster_id: UUID, instance_id: str, claim: Claim) -> None:
-        """Release that very claim, and not one made again since it was read."""
+        """Release an instance's claim, unless the claim has been made again since it was read."""
 
         def drop(ledger: Ledger) -> Ledger:
             if ledger.claims.get(instance_id) != claim:

@@ -1,7 +1,7 @@
-"""The list of the instances whose workers may be sent calls, which every `invocation` replica follows.
+"""The allowlist of instances whose workers may receive calls, which every `invocation` replica follows.
 
-A bus login lasts as long as its connection, and NATS cannot be made to end one without its system account. So a login
-alone gives a worker no calls: its instance must also be on this list.
+A bus login lasts as long as its connection, and NATS cannot be told to close a connection without its system account. A
+login alone therefore gets a worker no calls: its instance must also be on this list.
 """
 
 import asyncio
@@ -28,6 +28,7 @@ class Workers:
         self._board = board
 
     async def trusted(self, known: KnownWorkers) -> dict[UUID, ClusterWorkers]:
+        """Return each cluster's allowed instance ids. They are omitted for a cluster whose revision the caller has."""
         clusters = await self._store.all()
         ledgers = await self._store.ledgers(clusters)
         lists = {}
@@ -41,9 +42,9 @@ class Workers:
         return lists
 
     async def enforce(self) -> None:
-        """Waits until every `invocation` replica has fetched the list again. Call it after revoking workers.
+        """Wait until every `invocation` replica has fetched the allowlist again. Call it after revoking workers.
 
-        A replica that does not answer in time fetches the list on its own timer.
+        The wait ends after 5 seconds. A replica that has not confirmed by then fetches the list on its own timer.
         """
         unconfirmed, confirmed = set(self._board.dispatchers), asyncio.Event()
 

@@ -1,1 +1,1 @@
-"""Workloads, and the instances that are made and placed for them."""
+"""Workloads, and the controller that creates, places and stops their instances."""

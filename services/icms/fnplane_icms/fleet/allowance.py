@@ -1,7 +1,7 @@
-"""The GPUs that an account may hold at once.
+"""Enforces the limit on how many GPUs an account may hold at once.
 
-What it holds is what the clusters' ledgers say. Placements under way join the account's one row of `Quota`, so that of
-two that race for the last GPU on different clusters, the later sees the earlier.
+The clusters' ledgers say what an account holds. Placements in progress also register in the account's single `Quota`
+row, so if two race for the last GPU on different clusters, the later one sees the earlier one.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -18,7 +18,7 @@ _NO_GPU = "CPU"
 
 
 class GpuAllowance(Record):
-    """A copy of the account's `maxGpusAllowed`."""
+    """This service's copy of an account's `maxGpusAllowed`."""
 
     partition_key = ("account",)
 
@@ -28,7 +28,7 @@ class GpuAllowance(Record):
 
 
 class ReleasedAccount(Record):
-    """The latest deleted account with this id that has been removed from the clusters."""
+    """Records the latest deleted generation of an account id that has been removed from the clusters."""
 
     partition_key = ("account",)
 
@@ -37,7 +37,7 @@ class ReleasedAccount(Record):
 
 
 class OverQuota(Exception):
-    pass
+    """Raised when a claim would take an account over its GPU limit."""
 
 
 class Allowances:
@@ -48,6 +48,7 @@ class Allowances:
         self._clusters = clusters
 
     async def set(self, account: str, limit: GpuLimit) -> None:
+        """Store the account's GPU limit, unless a limit with the same or a newer serial is already stored."""
         given = GpuAllowance(account=account, serial=limit.serial, gpus=limit.gpus)
         await self._allowances.update((account,), lambda it: it if it and it.serial >= given.serial else given)
 
@@ -61,13 +62,17 @@ class Allowances:
 
     @asynccontextmanager
     async def admitting(self, instance_id: str, claim: Claim) -> AsyncIterator[None]:
-        """Make the claim on its cluster within the block. Raises `OverQuota`."""
+        """Check the account's GPU limit for a claim, which the caller must make inside the `with` block.
+
+        Raise `GpuQuotaExceeded` if the claim would exceed the limit.
+        """
         allowance = None if claim.gpu == _NO_GPU else await self._allowances.get(claim.account)
         if allowance is None or allowance.gpus is None:
             yield
             return
-        await self._require_room(instance_id, claim, allowance.gpus, {})  # An instance that must wait writes nothing.
-        # Two controllers may be placing the same instance, and each leaves only its own entry.
+        # Check first, so that an instance that must wait causes no write.
+        await self._require_room(instance_id, claim, allowance.gpus, {})
+        # Two controllers may be placing the same instance, so each uses its own entry and removes only that.
         entry, use = f"{instance_id}/{uuid4()}", Use(amount=claim.gpu_count, since=claim.made_at)
         async with self._placing.joining(claim.account, entry, use) as placing:
             coming = {other.partition("/")[0]: it.amount for other, it in placing.items()}
@@ -84,7 +89,11 @@ class Allowances:
             )
 
     async def _held_beside(self, claim: Claim) -> dict[str, int]:
-        """By instance. Those that no agent may ever report do not count against their own replacements."""
+        """Return the GPUs that the claim's account holds, by instance id.
+
+        The same workload's instances on a lost cluster, or with a revoked claim, are left out. No agent may ever report
+        their end, so they must not block their own replacements.
+        """
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)
         return {

@@ -1,4 +1,7 @@
-"""The room for one kind of GPU over all clusters, with the backup that reservations on unhealthy ones are owed."""
+"""Computes the free capacity for one GPU type across all clusters.
+
+This includes backup: GPUs on healthy clusters that are set aside for accounts whose reserved cluster is unhealthy.
+"""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -14,31 +17,36 @@ from fnplane_icms.clusters.store import Cluster
 
 @dataclass(frozen=True)
 class Capacity:
+    """A snapshot of the capacity for one GPU type, on all clusters."""
+
     gpu_name: str
     clusters: list[Cluster]
     ledgers: Mapping[UUID, Ledger]
-    """Of all the clusters that have this GPU."""
+    """The ledger of every cluster that has this GPU type, by cluster id."""
     now: datetime
 
     @cached_property
     def owed(self) -> Counter[str]:
-        """By account, the backup GPUs that it may still take."""
+        """The number of backup GPUs that each account may still claim."""
         return self._owed()
 
     def held_from(self, account: str, cluster: Cluster) -> int:
-        """The GPUs of a cluster that are set aside as the backup of other accounts."""
+        """Return how many of a cluster's GPUs are set aside as backup for accounts other than this one."""
         return sum(count for (id, holder), count in self._held.items() if id == cluster.id and holder != account)
 
     def free(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
         return self.ledgers[cluster.id].free(gpu, account, self.now, self.held_from(account, cluster))
 
     def unused(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
-        """What is left of an account's reservations on a cluster."""
+        """Return how many GPUs the account has reserved on a cluster but is not using."""
         return self.ledgers[cluster.id].unused(gpu.name, self.now)[account]
 
     @cached_property
     def _held(self) -> dict[tuple[UUID, str], int]:
-        """Taken in a fixed order, so that every controller sets the same GPUs aside."""
+        """The GPUs that are set aside as backup, by cluster id and account.
+
+        Clusters and accounts are taken in a fixed order, so that every controller sets aside the same GPUs.
+        """
         held, owed = {}, self.owed.copy()
         by_owner: dict[str, Counter[str]] = {}
         for cluster, gpu, ledger in self._pools:
@@ -55,18 +63,22 @@ class Capacity:
         return held
 
     def _owed(self, owner: str | None = None) -> Counter[str]:
-        """With an `owner`, counts only the backup that may be kept on that account's clusters."""
+        """Return the backup GPUs that each account may still claim.
+
+        With `owner`, count only the backup that may be set aside on that account's clusters.
+        """
         owed: Counter[str] = Counter()
         if not any(cluster.is_unhealthy for cluster in self.clusters):
             return owed
         for cluster, gpu, ledger in self._pools:
             if cluster.is_unhealthy:
-                # Otherwise an account could hold anyone's GPUs, by reserving those of a cluster that it made up.
+                # Only an admin's reservation binds other owners' clusters. Otherwise an account could hold anyone's
+                # GPUs by reserving those of a fake cluster.
                 is_binding = owner in (None, cluster.account)
                 valid = [it for it in ledger.reservations if cluster.is_open_to(it.account)]
                 counted = ledger.changed(reservations=[it for it in valid if is_binding or it.by_admin])
                 backed = counted.reserved(gpu.name, self.now, backup=True)
-                # A cluster that only cannot start instances keeps those that it has.
+                # A cluster that is unhealthy but not lost keeps its running instances, so only unused GPUs need backup.
                 owed.update(backed if cluster.lost else backed & ledger.unused(gpu.name, self.now))
             if not cluster.lost:
                 for claim in ledger.claims_on(gpu.name):

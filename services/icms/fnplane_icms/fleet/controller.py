@@ -1,4 +1,7 @@
-"""The loop that makes each version's instance records match what is wanted. Any number of replicas may run it."""
+"""The controller that reconciles each version's instance records with its workloads' desired counts.
+
+Any number of replicas may run it at once.
+"""
 
 import time
 from collections.abc import Callable
@@ -48,7 +51,7 @@ class Controller:
         self.marks = Marks(store, clusters)
         self.loop = Loop("Placing instances", self.reconcile, self.marks.take, every=SWEEP_SECONDS)
         self.claim_rounds: Rounds[tuple[UUID, str]] = Rounds(_SOUND_CLAIMS_PER_SWEEP)
-        """By cluster and instance."""
+        """Chooses which claims each sweep checks. The keys are (cluster id, instance id)."""
         self.news = News(store, bus, clock)
         self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
         self._placer = Placer(store, clusters, allowances, self.news, self.heartbeats, clock)
@@ -58,25 +61,35 @@ class Controller:
         self._clock = clock
         self._is_ending = is_ending
         self._unrecorded_since: dict[tuple[UUID, str, datetime], float] = {}
-        """When this replica first saw each claim that has no record yet."""
+        """When this replica first saw each claim that has no instance record yet, by the monotonic clock."""
 
     async def reconcile(self, version_id: UUID) -> float | None:
+        """Reconcile all of a version's workloads.
+
+        Return the seconds until the next pass, or None to wait for a change.
+        """
         self._placer.waiting_for_room.discard(version_id)
         delays = [await self._reconcile(workload) for workload in await self._store.workloads_of(version_id)]
         return min((delay for delay in delays if delay is not None), default=None)
 
     def room_changed(self) -> None:
+        """Retry placement for every version that is waiting for capacity."""
         for version_id in self._placer.waiting_for_room:
             self.loop.wake(version_id)
 
     async def cluster_changed(self, cluster_id: UUID) -> None:
-        """Its instances may have to move, or may stay after all."""
+        """Reconcile every version with an instance on the cluster, as those instances may have to move, or may now
+        stay.
+        """
         for claim in (await self._clusters.ledger(cluster_id)).claims.values():
             self.loop.wake(claim.version_id)
         self.room_changed()
 
     async def stop(self, spec: WorkloadSpec, instance: Instance, why: str) -> bool:
-        """False if the record changed under us."""
+        """Mark an instance as terminating, and notify its agent.
+
+        Return False if its record has changed since it was read.
+        """
         stopping = instance.changed(state=InstanceState.TERMINATING, updated_at=self._clock())
         if spec.launch.task:
             stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {why}."))
@@ -88,13 +101,13 @@ class Controller:
         return True
 
     async def reassign(self, cluster_id: UUID | None) -> None:
-        """Call after changing what its agent is to do with an instance that it has."""
+        """Make the cluster's agent fetch its assignments. Call it after changing an existing instance's assignment."""
         if cluster_id:
             await self._clusters.assignments_changed(cluster_id)
             self.news.tell_agent(cluster_id)
 
     async def sweep_claims(self) -> None:
-        """Free the claims that a crash or a lost race left behind."""
+        """Release the claims that a crash or a lost placement race left without a live instance."""
         clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
         ledgers = await self._clusters.ledgers(list(clusters.values()))
         claims = {(on, id): claim for on, ledger in ledgers.items() for id, claim in ledger.claims.items()}
@@ -105,12 +118,12 @@ class Controller:
             if record is None or record.generation < claim.generation:
                 key, now = (on, id, claim.made_at), self.monotonic()
                 since = unrecorded_since[key] = self._unrecorded_since.get(key, now)
-                orphaned = now - since >= _CLAIM_GRACE.total_seconds()  # Else its record may be on its way.
+                orphaned = now - since >= _CLAIM_GRACE.total_seconds()  # Until then, the record may still be written.
             else:
                 orphaned = record.id != id or record.cluster_id != on or record.state is InstanceState.ENDED
                 if not orphaned:
                     self.claim_rounds.visited((on, id), claim)
-                elif record.id != id or record.cluster_id == on:  # Else it lost a race.
+                elif record.id != id or record.cluster_id == on:  # A claim that lost a placement race is not billed.
                     await self.meter.end(clusters[on], id, claim)
             if orphaned:
                 await self._clusters.release(on, id, claim)
@@ -126,7 +139,8 @@ class Controller:
             await self._bury(workload, instances)
             delay = None
         elif self._is_ending():
-            return None  # Nothing would start the instance, and its claim would be billed until the plane is back.
+            # Nothing would start a new instance, and its claim would be billed until the control plane is back.
+            return None
         else:
             delay = await self._placer.fill(workload, spec, instances)
         if spec and delay != AT_ONCE and any(instance.is_displaced for instance in instances):
@@ -134,7 +148,11 @@ class Controller:
         return delay
 
     async def _follow_clusters(self, spec: WorkloadSpec, instances: list[Instance]) -> bool:
-        """Mark the instances that must move. False if a record has changed."""
+        """Update instances for the state of their clusters: end orphans, stop revoked ones, and mark those that must
+        move.
+
+        Return False if any record needed a change, so that the caller reads the records again.
+        """
         live = [instance for instance in instances if instance.state is not InstanceState.ENDED]
         clusters = await self._clusters.some({instance.cluster_id for instance in live if instance.cluster_id})
         unchanged = True
@@ -157,10 +175,10 @@ class Controller:
         return unchanged
 
     async def _why_distrusted(self, spec: WorkloadSpec, instance: Instance, cluster: Cluster) -> str | None:
-        """Says why an instance must be replaced, if it must.
+        """Return why an instance is no longer trusted and must be replaced, or None.
 
-        A login under the old key can still read what is sent to its instance, so that id never gets calls again. A task
-        has no login, and goes on under the agent that has the new key.
+        A bus login made with a revoked key can still read what is sent to its instance, so that instance id must never
+        get calls again. A task has no bus login, so it continues under the agent that has the new key.
         """
         if cluster.is_refused_by(spec.launch.account):
             return f"its account has withdrawn from cluster {cluster.name}"
@@ -171,7 +189,10 @@ class Controller:
         return None
 
     async def _is_unclaimed(self, instance: Instance, cluster: Cluster) -> bool:
-        """A controller that stalled may write a record after its claim was swept. No agent would ever hear of it."""
+        """Return whether a pending or terminating instance is past the grace period and has no claim.
+
+        A controller that stalled can write a record after its claim was swept. No agent would ever be assigned it.
+        """
         return (
             instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
             and abs(self._clock() - instance.created_at) > _CLAIM_GRACE
@@ -179,7 +200,7 @@ class Controller:
         )
 
     async def _trim(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
-        """Stop the surplus. False if a record changed under us."""
+        """Stop the instances above the desired count. Return False if a record has changed since it was read."""
         if not model.surplus(workload, instances, frozenset()):
             return True
         load = await self._board.fresh_load(workload.version_id) if workload.wanted else None
@@ -190,7 +211,10 @@ class Controller:
         return True
 
     async def _retire(self, workload: Workload, spec: WorkloadSpec) -> float:
-        """Only after their replacements have had their chance to be placed."""
+        """Stop the displaced instances that are no longer needed, and return the seconds until the next pass.
+
+        Call it only after trying to place their replacements.
+        """
         for instance in model.retiring(workload, await self._store.instances.list(workload.id)):
             why = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"
             if not await self.stop(spec, instance, f"cluster {instance.location} {why}"):
@@ -198,6 +222,7 @@ class Controller:
         return RETRY_SECONDS
 
     async def _bury(self, workload: Workload, instances: list[Instance]) -> None:
+        """Once all instances of a removed workload have ended, delete their records and set the workload to expire."""
         if all(instance.state is InstanceState.ENDED for instance in instances):
             for instance in instances:
                 await self._store.instances.delete(instance)

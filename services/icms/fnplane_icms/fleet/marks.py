@@ -1,6 +1,7 @@
-"""A number for each version that changes with its workloads, its instances' claims and the fate of their clusters.
+"""Computes a fingerprint for each version, which changes with its workloads, its claims and their clusters' state.
 
-By these the sweeps, here and in `api`, find a change of which no notice reached them. Every replica gets the same.
+The periodic resyncs here and in `api` compare fingerprints to detect changes whose notification was lost. Every replica
+computes the same values.
 """
 
 import zlib
@@ -32,5 +33,5 @@ class Marks:
         return self._latest
 
     async def latest(self) -> dict[UUID, int]:
-        """As of the controller's last sweep."""
+        """Return the fingerprints from the controller's last resync, or compute them if there has been none."""
         return await self.take() if self._latest is None else self._latest

@@ -1,4 +1,7 @@
-"""The rules of a workload's slots: which to fill, which to empty, and when a failed one is tried again."""
+"""Pure rules for a workload's instances: which to create, which to stop, and when to retry after a failure.
+
+A workload has numbered slots. Each slot holds one instance at a time, and keeps the failure history for back-off.
+"""
 
 from collections.abc import Iterator, Set
 from datetime import datetime, timedelta
@@ -20,23 +23,28 @@ _STOP_FIRST = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHE
 
 
 def surplus(workload: Workload, instances: list[Instance], busy: Set[str]) -> list[Instance]:
-    """Those to stop: first the ones that serve nobody yet, then idle ones, and among equals the youngest."""
+    """Return the instances to stop to get down to the desired count.
+
+    Instances that are not serving go first, then idle ones. Among equals, the youngest goes first.
+    """
     counted = [instance for instance in instances if instance.counts]
     counted.sort(key=lambda it: (_STOP_FIRST.index(it.state), it.id in busy, -it.created_at.timestamp(), -it.slot))
     return counted[: max(0, len(counted) - workload.wanted)]
 
 
 def displacement(cluster: Cluster) -> Displacement | None:
+    """Return why the cluster's instances must move elsewhere, or None if they can stay."""
     if cluster.lost:
         return Displacement.LOST
     return Displacement.DRAINED if cluster.willingness is Willingness.CORDON_AND_DRAIN else None
 
 
 def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
-    """The displaced instances to stop now. One that serves goes on until its replacement is ready.
+    """Return the instances on lost or draining clusters that should be stopped now.
 
-    If there is no replacement, a drained cluster is emptied all the same, as its operator has asked. A lost one keeps
-    its instances: they may still be serving, and if it returns their models are loaded.
+    An instance that is serving keeps running until its replacement is ready. If there is no replacement, a draining
+    cluster is emptied anyway, as its operator has asked. A lost cluster keeps its instances, because they may still be
+    serving, and their models are already loaded if the cluster returns.
     """
     if workload.is_task:
         return [instance for instance in instances if instance.is_displaced]
@@ -60,9 +68,12 @@ def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
 
 
 def successors(workload: Workload, instances: list[Instance], now: datetime) -> Iterator[Instance]:
-    """The records that would fill the missing slots. One whose `retry_at` is still to come must wait for it."""
+    """Return new, unsaved instance records for the slots that the workload is missing.
+
+    A record whose `retry_at` is in the future must not be placed before then.
+    """
     ended = (_successor(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
-    # Slots that have been failing come first, or a fresh slot would be a way round the back-off.
+    # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.
     reused = sorted(ended, key=lambda instance: (instance.failure is None, instance.slot))
     used = {instance.slot for instance in instances}
     fresh = (
@@ -70,7 +81,7 @@ def successors(workload: Workload, instances: list[Instance], now: datetime) -> 
         for slot in count()
         if slot not in used
     )
-    # A task is placed once, whatever becomes of it.
+    # A task is placed only once, so its ended instance still counts.
     missing = workload.wanted - sum(instance.counts or workload.is_task for instance in instances)
     return islice(chain(reused, fresh), max(0, missing))
 
@@ -90,13 +101,19 @@ def _successor(ended: Instance, now: datetime) -> Instance:
 
 
 def must_wait(successor: Instance, now: datetime) -> bool:
-    """A `retry_at` further off than the longest back-off means that the clock was set back, and is not waited for."""
+    """Return whether the instance must wait for its `retry_at` before it is placed.
+
+    A `retry_at` further away than the maximum back-off means that the clock was set back, and is ignored.
+    """
     left = (successor.retry_at - now).total_seconds() if successor.retry_at else 0
     return 0 < left <= _LONGEST_BACKOFF_SECONDS
 
 
 def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
-    """An instance never goes back: a late or repeated report changes nothing."""
+    """Return the instance with an agent's report applied, including any failure count and back-off.
+
+    An instance never returns to an earlier stage of its life, so a late or repeated report changes nothing.
+    """
     state = report.state
     stopping = instance.state is InstanceState.TERMINATING
     if (
@@ -115,7 +132,7 @@ def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
         return instance.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     proven = instance.ready_at is not None and abs(now - instance.ready_at) >= _PROVEN_AFTER
     failures = 1 if proven else instance.failures + 1
-    # One that had been healthy is replaced at once, unless dying just after starting has become a habit.
+    # An instance that had been ready is replaced at once, unless the slot keeps crashing soon after it starts.
     strikes = failures - _QUICK_CRASHES_FORGIVEN if instance.ready_at else failures
     retry_at = (
         now + timedelta(seconds=backoff(strikes, first=1, most=_LONGEST_BACKOFF_SECONDS)) if strikes > 0 else None
@@ -126,7 +143,10 @@ def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
 
 
 def after_task_report(instance: Instance, report: Report, now: datetime) -> Instance:
-    """How it ended is kept. A task that was told to stop has not completed, whatever its exit code."""
+    """Return a task's instance with an agent's report applied, keeping its outcome and scheduling no retry.
+
+    A task that was told to stop does not count as completed, whatever its exit code.
+    """
     after = after_report(instance, report, now)
     if after == instance:
         return instance
@@ -136,9 +156,10 @@ def after_task_report(instance: Instance, report: Report, now: datetime) -> Inst
 
 
 def view(workload: Workload, instances: list[Instance], now: datetime) -> WorkloadView:
+    """Return a workload's status as other services see it: its instances, and whether they fail or cannot be placed."""
     assert workload.spec
     counted = [instance for instance in instances if instance.counts]
-    # Past the slots that have a history, one fresh slot speaks for all.
+    # All fresh slots are alike, so one is enough beyond the slots that have a history.
     coming = list(islice(successors(workload, instances, now), len(instances) + 1))
     wanted = counted + coming
     some_are_up = any(instance.is_up for instance in instances)
@@ -160,7 +181,7 @@ def view(workload: Workload, instances: list[Instance], now: datetime) -> Worklo
 
 
 def _with_outcome(shown: WorkloadView, instances: list[Instance]) -> WorkloadView:
-    """A task that no cluster can take has not failed: it waits for as long as it may."""
+    """Add a task's outcome to its view. A task that no cluster can take has not failed, and keeps waiting."""
     if not instances or instances[0].is_up:
         return shown.changed(all_failed=False)
     if instances[0].completed:
@@ -176,7 +197,11 @@ def _shown(instance: Instance) -> InstanceView:
 
 
 def _has_failed(instance: Instance) -> bool:
-    """One cluster's fault is not the function's, so a slot has failed only once the others have had their turn."""
+    """Return whether an instance's slot counts as failed.
+
+    A failure may be one cluster's fault, so a slot fails only once the other suitable clusters have been tried, or
+    after 3 failures in a row. A failure for lack of room never counts.
+    """
     if instance.failure and instance.failure.lacks_room:
         return False
     nowhere_else = instance.cluster_id in instance.failed_on and not instance.has_fallback

@@ -1,4 +1,4 @@
-"""Telling of a change: to the loops that follow it, to an agent, and in a version's events."""
+"""Publishes changes: notifications on the bus for other services and agents, and events in a version's history."""
 
 from uuid import UUID
 
@@ -17,6 +17,7 @@ class News:
         self._clock = clock
 
     def announce(self, spec: WorkloadSpec) -> None:
+        """Notify the services that follow this workload: `tasks` for a task, or else `api` and the autoscaler."""
         if spec.launch.task:
             notices.TASK_CHANGED.send(self._bus, spec.launch.version_id)
             return
@@ -28,6 +29,7 @@ class News:
             notices.ASSIGNMENTS_CHANGED.send(self._bus, cluster_id)
 
     def workers_changed(self) -> None:
+        """Tell the `invocation` replicas to fetch the worker allowlist again."""
         self._bus.publish(WORKERS_CHANGED, b"")
 
     async def note(self, version_id: UUID, instance_id: str | None, reason: str, message: str) -> None:

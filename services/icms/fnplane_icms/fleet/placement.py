@@ -1,4 +1,4 @@
-"""Choosing a cluster for an instance, or saying why there is none."""
+"""Chooses a cluster for an instance, or explains why no cluster can take it."""
 
 from collections import Counter
 from collections.abc import Iterable, Set
@@ -20,7 +20,7 @@ _QUIET_AFTER = timedelta(seconds=2 * HEARTBEAT_SECONDS)
 
 @dataclass(frozen=True)
 class Site:
-    """A cluster that could run a workload, given room."""
+    """A cluster that could run a workload if it has free capacity, with the matching GPU and instance type."""
 
     cluster: Cluster
     gpu: Gpu
@@ -29,11 +29,14 @@ class Site:
 
 @dataclass(frozen=True)
 class Unplaced:
+    """Why an instance could not be placed. `hopeless` means that no registered cluster could run it even if idle."""
+
     reason: str
     hopeless: bool = False
 
 
 def sites(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Site] | Unplaced:
+    """Return the clusters that could run the workload if they had capacity, or the reason that there are none."""
     wanted, account = spec.placement, spec.launch.account
     offering = [
         Site(cluster, *offer)
@@ -59,7 +62,10 @@ def sites(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Site] | Unplaced:
 
 
 def with_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
-    """Adds the clusters that are offered to the account and would fit, but do not admit it. The instance then waits."""
+    """Extend the reason with the clusters that would fit and are offered to the account, but do not admit it.
+
+    If there are any, the result is not `hopeless`, so the instance waits instead of failing.
+    """
     wanted, account = spec.placement, spec.launch.account
     closed = [
         (Site(cluster, *offer), _why_closed(cluster, account))
@@ -83,10 +89,11 @@ def _why_closed(cluster: Cluster, account: str) -> str:
 
 
 def _lookalikes(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
-    """Returns the clusters that have a name which the specification gives, but are not what it means.
+    """Return the ids of clusters that match a name in the specification, but are not the ones that it refers to.
 
-    Owners choose their own names. So a name means the account's own clusters, and those that an admin runs for it. If
-    none of these has it, it means another account's, provided that only one account uses it.
+    Owners choose their own cluster and group names, so names can collide. A name refers to the account's own clusters,
+    and to those that an admin runs for it. If none of these has the name, it refers to another account's cluster,
+    provided that only one account uses the name.
     """
     wanted, account = spec.placement, spec.launch.account
     namesakes = [[it for it in clusters if it.name == name] for name in {*wanted.clusters, *wanted.zones}]
@@ -106,11 +113,15 @@ def _is_run_by_admin(cluster: Cluster, account: str) -> bool:
 def ranked(
     sites: list[Site], capacity: Capacity, account: str, instance: Instance, siblings: list[Instance]
 ) -> list[Site] | Unplaced:
-    """The sites that have room for an instance, best first."""
+    """Return the candidates that have capacity for an instance, best first, or the reason that there are none.
+
+    The order prefers a cluster that already has the instance's claim, then one where the slot has not failed, one with
+    a recent heartbeat, one with reserved GPUs, the fewest sibling instances, and the most free GPUs.
+    """
     id, crowding = instance.id, Counter(it.cluster_id for it in siblings if it.state is not InstanceState.ENDED)
 
     def is_claimed(site: Site) -> bool:
-        """A controller got this far before."""
+        """Return whether an earlier placement attempt already claimed GPUs for the instance on this cluster."""
         return id in capacity.ledgers[site.cluster.id].claims
 
     def rank(site: Site, free: int) -> tuple[int, ...]:
@@ -134,7 +145,11 @@ def ranked(
 def tied_down(
     sites: list[Site], capacity: Capacity, account: str, wanted: int, instances: list[Instance]
 ) -> Unplaced | None:
-    """As many instances as a reservation without backup would hold wait for its cluster, and go nowhere else."""
+    """Return a reason to wait if the next instance belongs to a reservation on an unhealthy cluster, or else None.
+
+    A reservation that has opted out of backup pins as many instances as it can hold. Those wait for its cluster, and
+    are not placed elsewhere.
+    """
     waiting = {site.cluster.id: site for site in sites if site.cluster.is_unhealthy}
     shares = {id: share for id, site in waiting.items() if (share := _unbacked(site, capacity, account, instances))}
     elsewhere = sum(instance.counts and instance.cluster_id not in shares for instance in instances)
@@ -145,7 +160,10 @@ def tied_down(
 
 
 def _unbacked(site: Site, capacity: Capacity, account: str, instances: list[Instance]) -> int:
-    """How many of a workload's instances such reservations hold. They go to an account's oldest claims first."""
+    """Return how many of a workload's instances fit in the account's reservations without backup on this cluster.
+
+    The reserved GPUs are assigned to the account's oldest claims first.
+    """
     ledger, ours = capacity.ledgers[site.cluster.id], {instance.workload_id for instance in instances}
     left, share = ledger.reserved(site.gpu.name, capacity.now, backup=False)[account], 0
     for claim in sorted(ledger.claims_on(site.gpu.name, account), key=lambda claim: claim.made_at):
@@ -156,7 +174,7 @@ def _unbacked(site: Site, capacity: Capacity, account: str, instances: list[Inst
 
 
 def _lack(site: Site, capacity: Capacity, account: str) -> str:
-    """Why a site has no room."""
+    """Return a phrase that says why a candidate cannot take an instance now."""
     cluster, gpu, ledger = site.cluster, site.gpu, capacity.ledgers[site.cluster.id]
     if not cluster.is_connected:
         return "is not connected"
@@ -172,12 +190,14 @@ def _lack(site: Site, capacity: Capacity, account: str) -> str:
 
 
 def _mismatch(spec: WorkloadSpec, cluster: Cluster, lookalikes: Set[UUID] = frozenset()) -> str | None:
+    """Return a phrase that says which placement filter the cluster fails, or None if it passes them all."""
     wanted = spec.placement
     if cluster.id in lookalikes:
         return f"of account {cluster.account} shares the name asked for with another account's cluster"
     if wanted.backend not in (None, cluster.group_name):
         return f"is of backend {cluster.group_name}"
-    if any(names and cluster.name not in names for names in (wanted.clusters, wanted.zones)):  # A cluster is a zone.
+    # Each cluster is its own zone.
+    if any(names and cluster.name not in names for names in (wanted.clusters, wanted.zones)):
         return "is not among those named"
     if wanted.regions and cluster.region not in map(str.lower, wanted.regions):
         return f"is in region {cluster.region}"

@@ -1,7 +1,7 @@
-"""Filling a workload's empty slots.
+"""Creates and places the instances that a workload is missing.
 
-GPUs are claimed before a record is written, and every write is guarded by a revision, so the loser of a race leaves at
-worst a claim, which the controller's sweep frees.
+GPUs are claimed before the instance record is written, and every write is conditional on a revision. The loser of a
+race therefore leaves at most a claim behind, which the controller's sweep releases.
 """
 
 from dataclasses import replace
@@ -21,7 +21,9 @@ from fnplane_icms.fleet.store import FleetStore, Instance, Workload
 
 AT_ONCE = 0.0
 RETRY_SECONDS = 1.5
-_RETRIES_AT_ONCE = 20  # A longer queue is tried more slowly. Room that this replica sees freed wakes all of it.
+# When more versions than this are waiting, each retries less often. All of them retry at once when this replica sees
+# capacity freed.
+_RETRIES_AT_ONCE = 20
 
 
 class Placer:
@@ -43,7 +45,10 @@ class Placer:
         self._clock = clock
 
     async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> float | None:
-        """Returns the seconds after which there may be more to do."""
+        """Place the workload's missing instances.
+
+        Return the seconds until the next attempt, or None if none is needed.
+        """
         now = self._clock()
         waits: list[float] = []
         capacity = unplaced = None
@@ -76,7 +81,10 @@ class Placer:
     async def _place(
         self, spec: WorkloadSpec, instance: Instance, sites: list[Site], capacity: Capacity
     ) -> Instance | Unplaced | None:
-        """On the first of the sites. None if a race was lost."""
+        """Place an instance on the first candidate, and return its record.
+
+        Return `Unplaced` if the account's GPU limit prevents it, and None if a concurrent writer won a race.
+        """
         site, *others = sites
         cluster, account, version_id = site.cluster, spec.launch.account, spec.launch.version_id
         reserved = capacity.unused(account, cluster, site.gpu) > 0

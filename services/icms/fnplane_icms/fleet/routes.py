@@ -1,3 +1,5 @@
+"""HTTP routes that read, write and scale workloads, set GPU limits, and terminate instances."""
+
 from typing import Annotated
 from uuid import UUID
 
@@ -25,28 +27,38 @@ CAN_SCALE = [requires(Scope.SCALE_WORKLOADS)]
 
 @routes.get("/above-minimum", dependencies=CAN_READ)
 async def list_versions_above_minimum(workloads: TheWorkloads) -> VersionIds:
-    """Those that could scale down."""
+    """List the versions whose desired instance count is above their minimum, and which could therefore scale down."""
     return VersionIds(version_ids=await workloads.versions_above_minimum())
 
 
 @routes.get("/marks", dependencies=CAN_READ)
 async def list_marks(controller: Annotated[Controller, provided(Controller)]) -> VersionMarks:
-    """A version's mark changes, within a sweep, when its workloads do or an instance comes, goes or must move."""
+    """Get a fingerprint of each version's state, for detecting changes whose notification was lost.
+
+    A fingerprint changes within one resync interval after the version's workloads change, or one of its instances is
+    placed, ends or must move.
+    """
     return VersionMarks(marks=await controller.marks.latest())
 
 
 @routes.get("/{version_id}/workloads", dependencies=CAN_READ)
 async def get_fleet(version_id: UUID, workloads: TheWorkloads) -> Fleet:
+    """List a version's workloads, with their instances and failures."""
     return Fleet(workloads=await workloads.fleet(version_id))
 
 
 @routes.get("/{version_id}/events", dependencies=CAN_READ)
 async def list_events(version_id: UUID, workloads: TheWorkloads) -> Events:
+    """List the events of a version's instances: the latest 1,000 from the last 7 days, oldest first."""
     return Events(events=await workloads.events(version_id))
 
 
 @routes.put("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
 async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: TheWorkloads) -> None:
+    """Create or update a workload.
+
+    The request is ignored if the workload has been removed, or already has the same or a newer generation.
+    """
     if body.launch.version_id != version_id:
         raise Invalid("launch.versionId must be the version in the path.")
     await workloads.put(version_id, workload_id, body)
@@ -54,11 +66,16 @@ async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, 
 
 @routes.delete("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
 async def remove_workload(version_id: UUID, workload_id: UUID, workloads: TheWorkloads) -> None:
+    """Remove a workload and stop its instances. The request is idempotent."""
     await workloads.remove(version_id, workload_id)
 
 
 @routes.put("/{version_id}/workloads/{workload_id}/wanted", dependencies=CAN_SCALE, status_code=204)
 async def scale_workload(version_id: UUID, workload_id: UUID, body: Scale, workloads: TheWorkloads) -> None:
+    """Set a workload's desired instance count, clamped to its bounds.
+
+    Returns 409 if the current desired count is not `ifWanted`.
+    """
     await workloads.scale(version_id, workload_id, body)
 
 
@@ -69,6 +86,7 @@ async def limit_gpus(
     allowances: Annotated[Allowances, provided(Allowances)],
     controller: Annotated[Controller, provided(Controller)],
 ) -> None:
+    """Set the number of GPUs that an account may hold at once. An update without a newer serial is ignored."""
     await allowances.set(account, body)
     controller.room_changed()
 
@@ -77,6 +95,10 @@ async def limit_gpus(
 async def terminate_for_api(
     instance_id: str, workloads: TheWorkloads, response: Response, account: str | None = None
 ) -> None:
+    """Terminate an instance on behalf of `api`, and return its owner's account in a response header.
+
+    If `account` is given, the instance must belong to that account.
+    """
     response.headers[OWNER_HEADER], _ = await workloads.terminate(instance_id, account)
 
 
@@ -84,6 +106,6 @@ async def terminate_for_api(
 async def terminate_instance(
     instance_id: str, account: Annotated[str, account_in_path(Scope.INSTANCE_REQUEST)], workloads: TheWorkloads
 ) -> Terminations:
-    """It finishes its calls and stops, and another takes its place."""
+    """Terminate an instance. It finishes its running calls and stops, and a new instance replaces it."""
     _, instance = await workloads.terminate(instance_id, account)
     return Terminations.of(instance)

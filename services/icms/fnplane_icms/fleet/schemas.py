@@ -1,4 +1,4 @@
-"""NVCF's reply to a termination."""
+"""The response to an instance termination, in NVCF's format."""
 
 from typing import Self
 from uuid import UUID
@@ -16,7 +16,9 @@ class _Pascal(BaseModel):
 
 class State(_Pascal):
     code: int
+    """The state's code: 0 for starting, 16 for running, and 32 for shutting down."""
     name: str
+    """The state's name: `starting`, `running` or `shutting-down`."""
 
 
 _STARTING, _STOPPING = State(code=0, name="starting"), State(code=32, name="shutting-down")
@@ -25,13 +27,18 @@ _STATES = {InstanceState.RUNNING: State(code=16, name="running"), InstanceState.
 
 class Terminating(_Pascal):
     instance_id: str
+    """The instance's id."""
     request_id: UUID
+    """The id of the instance's workload."""
     current_state: State = _STOPPING
+    """The instance's state after the request."""
     previous_state: State
+    """The instance's state before the request."""
 
 
 class Terminations(_Pascal):
     terminating_instances: list[Terminating]
+    """The one instance that is being terminated."""
 
     @classmethod
     def of(cls, before: Instance) -> Self:

@@ -1,4 +1,4 @@
-"""What `api` and the autoscaler ask of workloads."""
+"""The operations on workloads that `api`, `tasks` and the autoscaler request."""
 
 from uuid import UUID
 
@@ -21,6 +21,7 @@ class Workloads:
         self._clock = clock
 
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
+        """Create or update a workload, unless it is removed or already has this or a newer generation."""
         before = blank = _blank(version_id, id)
 
         def change(workload: Workload | None) -> Workload:
@@ -60,7 +61,10 @@ class Workloads:
             await self._note_scaling(after.spec, scale.if_wanted, after.wanted, scale.reason)
 
     async def terminate(self, instance_id: str, account: str | None) -> tuple[str, Instance]:
-        """Returns its account, and it as it was. The wanted count stays, so another takes its place."""
+        """Stop an instance, and return its account and its record from before the change.
+
+        The desired count is unchanged, so a new instance replaces it.
+        """
         while (instance := await self._store.instance(instance_id)) and instance.cluster_id:
             claim = (await self._clusters.ledger(instance.cluster_id)).claims.get(instance_id)
             spec = await self._store.spec_of(claim.version_id, claim.workload_id) if claim else None
@@ -91,6 +95,7 @@ class Workloads:
         return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())
 
     def _steady_seconds(self, workload: Workload) -> float | None:
+        """Return the seconds since the workload's desired count last changed, or None if it never has."""
         return age(workload.scaled_at, self._clock()).total_seconds() if workload.scaled_at else None
 
     async def _note_scaling(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:

@@ -1,4 +1,4 @@
-"""Workloads, instances and their events."""
+"""Stored records of workloads, their instances and their events."""
 
 import hashlib
 import re
@@ -21,7 +21,10 @@ _INSTANCE_ID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-([0-9]
 
 
 class Workload(Record):
-    """A removed one stays for a day, so that a late write cannot bring it back."""
+    """The desired state of a group of identical instances: one GPU specification of a deployment, or one task.
+
+    A removed workload is kept as a tombstone for a day, so that a late write cannot recreate it.
+    """
 
     partition_key = ("bucket",)
     clustering_key = ("version_id", "id")
@@ -30,14 +33,15 @@ class Workload(Record):
     version_id: UUID
     id: UUID
     spec: WorkloadSpec | None = None
-    """None only if it was removed before it was ever put."""
+    """What to run. None only if the workload was removed before it was ever created."""
     wanted: int = 0
+    """The desired number of instances."""
     scaled_at: datetime | None = None
     removed: bool = False
     unplaced: str | None = None
-    """Why the next instance has nowhere to go."""
+    """Why the next instance cannot be placed, if it cannot."""
     hopeless: bool = False
-    """No registered cluster could ever take it."""
+    """Whether no registered cluster could run the workload, even if it were idle."""
 
     @property
     def is_task(self) -> bool:
@@ -45,7 +49,7 @@ class Workload(Record):
 
 
 class Outline(NamedTuple):
-    """What the sweeps need of a workload."""
+    """The fields of a workload that the periodic resyncs need."""
 
     version_id: UUID
     revision: str
@@ -58,14 +62,17 @@ class Outline(NamedTuple):
 
 
 class Displacement(StrEnum):
-    """Why an instance has to move."""
+    """Why an instance has to move: its cluster is lost, or is being drained."""
 
     LOST = "LOST"
     DRAINED = "DRAINED"
 
 
 class Instance(Record):
-    """The latest occupant of one of a workload's slots. Its successor replaces the row, with the next generation."""
+    """The latest instance in one of a workload's numbered slots.
+
+    The next instance in the slot overwrites the row, with the next generation.
+    """
 
     partition_key = ("workload_id",)
     clustering_key = ("slot",)
@@ -81,28 +88,28 @@ class Instance(Record):
     updated_at: datetime
     ready_at: datetime | None = None
     failure: Failure | None = None
-    """Its own, or until it is ready its predecessor's."""
+    """Why this instance failed. Until it is ready, this is the failure of the previous instance in the slot."""
     failures: int = 0
-    """In a row, in this slot."""
+    """The number of consecutive failures in this slot."""
     retry_at: datetime | None = None
-    """Set while the slot's instances fail to start: when the next may be tried."""
+    """When the slot may be tried again. It is set only while the slot's instances fail to start."""
     failed_on: list[UUID] = Field(default_factory=list)
-    """The clusters of those failures, the latest last."""
+    """The clusters on which the slot's consecutive failures happened, with the most recent last."""
     has_fallback: bool = False
-    """When it was placed, there was room on another cluster too, where this slot had not failed."""
+    """Whether, at placement, another cluster also had capacity and the slot had not failed there."""
     displaced: Displacement | None = None
     runtime_events: int = 0
     completed: bool = False
-    """A task has exited with code 0."""
+    """Whether the instance is a task that has exited with code 0."""
 
     @property
     def id(self) -> str:
-        """Derived, so that two controllers that fill the same slot make the same instance."""
+        """The instance's id. It is deterministic, so two controllers that fill one slot create the same instance."""
         return f"{self.workload_id}-{self.slot}-{self.generation}"
 
     @property
     def is_up(self) -> bool:
-        """Or on its way up."""
+        """Whether the instance is pending, starting or running (healthy or not), as opposed to terminating or ended."""
         return self.state not in (InstanceState.TERMINATING, InstanceState.ENDED)
 
     @property
@@ -111,7 +118,7 @@ class Instance(Record):
 
     @property
     def counts(self) -> bool:
-        """Whether it is one of the wanted instances."""
+        """Whether the instance counts towards the desired number: it is up, and does not have to move."""
         return self.is_up and self.displaced is None
 
 
@@ -152,7 +159,7 @@ class FleetStore:
         return await self._outlines.list((bucket,) for bucket in BUCKETS)
 
     async def note(self, version_id: UUID, event: Event, key: str | None = None) -> bool:
-        """False if an event of that day already has the key."""
+        """Store an event. Return False, and store nothing, if an event on the same day already has this `key`."""
         unique = hashlib.sha256(key.encode()).hexdigest()[:32] if key else f"{time.time_ns()}-{secrets.token_hex(3)}"
         stored = await self._events.insert(
             InstanceEvent(
@@ -169,7 +176,7 @@ class FleetStore:
         return stored is not None
 
     async def events(self, version_id: UUID, now: datetime) -> list[Event]:
-        """The latest, oldest first."""
+        """Return a version's latest events, up to `MAX_EVENTS`, oldest first."""
         found: list[InstanceEvent] = []
         for days_ago in range(EVENT_DAYS + 1):
             if len(found) < MOST_EVENTS:

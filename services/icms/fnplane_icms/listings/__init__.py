@@ -1,1 +1,1 @@
-"""What an account can deploy on, and what it uses."""
+"""Lists the GPUs, instance types, regions and clusters that an account can deploy on, and what it is using."""

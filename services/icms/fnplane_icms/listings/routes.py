@@ -1,3 +1,5 @@
+"""HTTP routes that list what an account can deploy on, and its current GPU usage."""
+
 from typing import Annotated
 
 from fastapi import Query
@@ -22,6 +24,7 @@ async def list_cluster_groups(
     clusters: TheClusters,
     use: Annotated[TypeUse, Query(alias="instanceTypeUsage")] = "DEFAULT",
 ) -> ClusterGroups:
+    """List the cluster groups that the account can deploy to, with their GPUs and instance types."""
     return ClusterGroups.of(await clusters.open_to(account), use)
 
 
@@ -29,7 +32,7 @@ async def list_cluster_groups(
 async def list_instance_types(
     account: Annotated[str, account_in_path(Scope.INSTANCE_TYPES)], filters: Filtered, listings: TheListings
 ) -> dict[str, list[TypeDetails]]:
-    """By GPU name."""
+    """List the instance types that the account can deploy on, grouped by GPU name, with their available capacity."""
     return await listings.instance_types(account, filters)
 
 
@@ -37,6 +40,7 @@ async def list_instance_types(
 async def list_gpus(
     account: Annotated[str, account_in_path(Scope.GPU_LISTING)], filters: Filtered, listings: TheListings
 ) -> Names:
+    """List the names of the GPUs that the account can deploy on."""
     return {"gpus": sorted({it.gpu.name for it in await listings.openings(account, filters)})}
 
 
@@ -44,6 +48,7 @@ async def list_gpus(
 async def list_regions(
     account: Annotated[str, account_in_path(Scope.REGIONS_LISTING)], filters: Filtered, listings: TheListings
 ) -> Names:
+    """List the regions that the account can deploy in."""
     return {"regions": sorted({it.cluster.region for it in await listings.openings(account, filters)})}
 
 
@@ -51,6 +56,7 @@ async def list_regions(
 async def list_cluster_names(
     account: Annotated[str, account_in_path(Scope.CLUSTERS_LISTING)], filters: Filtered, listings: TheListings
 ) -> Names:
+    """List the names of the clusters that the account can deploy on."""
     return {"clusterNames": sorted({it.cluster.name for it in await listings.openings(account, filters)})}
 
 
@@ -58,10 +64,12 @@ async def list_cluster_names(
 async def list_attributes(
     account: Annotated[str, account_in_path(Scope.ATTRIBUTES_LISTING)], filters: Filtered, listings: TheListings
 ) -> Names:
+    """List the attributes of the clusters that the account can deploy on."""
     openings = await listings.openings(account, filters)
     return {"attributes": sorted({name for it in openings for name in it.cluster.effective_attributes})}
 
 
 @routes.get("/gpu/usage")
 async def get_gpu_usage(account: Annotated[str, account_in_path(Scope.GPU_USAGE)], listings: TheListings) -> Usage:
+    """Get the account's active and pending instance counts, by GPU, instance type, region and cluster."""
     return Usage(gpus=await listings.usage(account))

@@ -1,4 +1,4 @@
-"""The filters and replies of NVCF's listings."""
+"""Query and response models of the listing routes, in NVCF's format."""
 
 from typing import Annotated
 from uuid import UUID
@@ -19,56 +19,85 @@ Names = Annotated[list[str], AfterValidator(_split), Field(default_factory=list)
 
 class Filters(Wire):
     regions: Names
+    """Include only these regions, separated by commas."""
     clusters: Names
+    """Include only the clusters with these names, separated by commas."""
     attributes: Names
+    """Include only the clusters that have all of these attributes, separated by commas."""
     gpus: Names
+    """Include only these GPUs, separated by commas."""
     backends: Names
+    """Include only these cluster groups, separated by commas."""
     instance_type: Names
+    """Include only these instance types, separated by commas."""
     instance_type_usage: TypeUse = "DEFAULT"
+    """`CONTAINER` leaves out the instance types that span several nodes, which only Helm charts can use."""
     capacity_validation: bool = False
-    """Only what has room just now."""
+    """Include only what has free capacity now."""
 
 
 class TypeDetails(Hardware):
     name: str
+    """The instance type's name, as a deployment gives it."""
     value: str | None = None
+    """The instance type's name without its GPU count."""
     description: str
+    """A description of the instance type."""
     defaultable: bool
+    """Whether this is the default instance type for its GPU."""
     gpu_count: int
+    """The number of GPUs that one instance has."""
     node_type: str = "SINGLE"
+    """`MULTI` if an instance spans several nodes, and `SINGLE` otherwise."""
     gpu_name: str
+    """The name of the GPU."""
     available_capacity: int
-    """How many more instances of it the account could start."""
+    """How many more instances of this type the account could start now."""
     clusters: list[str]
+    """The names of the clusters that offer this type."""
     regions: list[str]
+    """The regions of those clusters."""
     attributes: list[str]
+    """The attributes that at least one of those clusters has."""
 
 
 class Counts(Wire):
     active_instances: int
+    """The number of instances that have been started."""
     pending_instances: int
+    """The number of instances that are placed, but not started yet."""
 
 
 class ClusterUsage(Wire):
     cluster_id: UUID
+    """The cluster's id."""
     cluster_group_name: str
+    """The name of the cluster's group."""
     status: Counts
+    """The account's instance counts on the cluster."""
 
 
 class RegionUsage(Wire):
     region_name: str
+    """The region's name."""
     clusters: list[ClusterUsage]
+    """The usage on each cluster in the region."""
 
 
 class TypeUsage(Wire):
     instance_name: str
+    """The instance type's name."""
     regions: list[RegionUsage]
+    """The usage in each region."""
 
 
 class GpuUsage(Wire):
     gpu_name: str
+    """The name of the GPU."""
     instances: list[TypeUsage]
+    """The usage of each instance type."""
 
 
 class Usage(Wire):
     gpus: list[GpuUsage] = Field(serialization_alias="Gpus")
+    """The usage of each GPU."""

@@ -1,4 +1,4 @@
-"""Listings, from the same view of capacity that placement has."""
+"""Builds the listings, from the same capacity calculation that placement uses."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -16,8 +16,10 @@ from fnplane_icms.listings.schemas import ClusterUsage, Counts, Filters, GpuUsag
 
 @dataclass(frozen=True)
 class Opening(Site):
+    """One instance type on one cluster, with its free capacity for an account."""
+
     room: int
-    """In instances."""
+    """How many more instances the account could start."""
 
 
 class Listings:
@@ -27,7 +29,7 @@ class Listings:
         self._clock = clock
 
     async def openings(self, account: str, filters: Filters) -> list[Opening]:
-        """One for each instance type of each cluster that takes the account's instances."""
+        """Return a filtered list of the instance types on each cluster that accepts the account's instances."""
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)
         names = {gpu.name for cluster in clusters for gpu in cluster.gpus}
@@ -50,7 +52,10 @@ class Listings:
         return {gpu: [_details(openings) for openings in types.values()] for gpu, types in sorted(alike.items())}
 
     async def usage(self, account: str) -> list[GpuUsage]:
-        """The account's instances by GPU, type, region and cluster. Those not yet started are pending."""
+        """Count the account's instances by GPU, instance type, region and cluster.
+
+        Those not started yet are pending.
+        """
         tree: dict[str, dict[str, dict[str, list[ClusterUsage]]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(list))
         )

@@ -1,1 +1,1 @@
-"""The latest lines of each instance, which its agent sends."""
+"""Stores and serves each instance's latest log lines, which its agent sends."""

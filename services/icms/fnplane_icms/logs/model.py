@@ -1,4 +1,8 @@
-"""A line is kept as the JSON that its reader gets. That begins with a time of fixed width, so it sorts unparsed."""
+"""The format of stored log lines, and the rules for merging and pruning logs.
+
+Each line is stored as the JSON that readers receive. That JSON starts with a fixed-width timestamp, so lines can be
+sorted without parsing them.
+"""
 
 from collections import Counter
 from collections.abc import Container, Iterable
@@ -15,7 +19,7 @@ _ENDED_INSTANCES, _SOURCES_EACH = 20, 100
 TOO_FAST = "Lines were dropped here, as they came faster than they can be sent."
 TOO_OLD = "Earlier lines were dropped, as only the latest are kept."
 TOO_SLOW = "{} lines were dropped here, as they were not read in time."
-TOO_MUCH = "Earlier lines were dropped, as an answer can be only so long."
+TOO_MUCH = "Earlier lines were dropped, as the response has reached its size limit."
 
 
 class Log(Protocol):
@@ -39,21 +43,27 @@ def time_of(line: bytes) -> bytes:
 
 
 def render(log: Log, microseconds: int, text: str | None) -> bytes:
+    """Return one log line as JSON. A `text` of None gives a notice that the agent dropped lines."""
     time = stamp(_EPOCH + timedelta(microseconds=microseconds))
     return _notice(log, time, TOO_FAST) if text is None else _line(log, time, text)
 
 
 def notice_before(line: bytes, log: Log, text: str) -> bytes:
+    """Return a notice about dropped lines, with the same timestamp as `line`."""
     return _notice(log, time_of(line).decode(), text)
 
 
 def in_order(*logs: Iterable[bytes]) -> list[bytes]:
-    """By time, though the lines of one log keep their order even if its clock was set back."""
+    """Merge logs by timestamp. Lines within one log keep their order, even if its clock was set back."""
     return list(merge(*logs, key=time_of))
 
 
 def surplus(logs: Iterable[L], live: Container[str]) -> list[L]:
-    """Those of all but the latest instances to have ended, and of all but each instance's latest containers."""
+    """Return the logs to delete. `live` holds the ids of the instances that have not ended.
+
+    Logs are kept for live instances and for the 20 ended instances that wrote most recently. For each instance, only
+    the 100 sources (containers) that wrote most recently are kept.
+    """
     ended, sources, found = set[str](), Counter[str](), []
     for log in sorted(logs, key=lambda log: log.written_at, reverse=True):
         if log.instance_id not in live and len(ended) < _ENDED_INSTANCES:
@@ -69,7 +79,7 @@ def _notice(log: Log, time: str, text: str) -> bytes:
 
 
 def _line(log: Log, time: str, text: str, **more: object) -> bytes:
-    """In ASCII, since some clients take U+2028 for the end of a line."""
+    """Encode one line as JSON. Non-ASCII characters are escaped, because some clients treat U+2028 as a line break."""
     source = {"source": log.source} if log.source else {}
     return (
         to_json({"time": time, "instanceId": log.instance_id, **source, "line": text, **more}, ensure_ascii=True)

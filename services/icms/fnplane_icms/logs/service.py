@@ -1,4 +1,4 @@
-"""Keeping the lines that agents send, and reading them: the latest of a version, or those after a cursor."""
+"""Stores the log lines that agents send, and reads a version's latest lines or those after a cursor."""
 
 import asyncio
 import random
@@ -34,7 +34,7 @@ class Logs:
         self._clock = clock
 
     async def add(self, cluster: Cluster, instance_id: str, batch: LogBatch) -> str:
-        """Returns the place up to which the log has been kept."""
+        """Append a batch of lines, and return the position in the runtime's log up to which lines are stored."""
         while True:
             log = await self._store.logs.get(batch.version_id, instance_id, batch.source)
             if log is None or log.cluster_id != cluster.id:
@@ -61,6 +61,10 @@ class Logs:
         return LogReading(lines=b"".join(lines).decode(), cursor=cursor, has_more=has_more)
 
     async def _claimed(self, cluster: Cluster, id: str, batch: LogBatch, log: InstanceLog | None) -> InstanceLog:
+        """Return a new, unsaved log.
+
+        Raise `NotFound` if the instance is not on this cluster, or another cluster has its log.
+        """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(id)
         if claim is None or claim.version_id != batch.version_id or log:
             raise NotFound(f"Cluster {cluster.name} has no instance {id}.")
@@ -86,6 +90,7 @@ class Logs:
                 await self._store.remove(log)
 
     async def _tail(self, logs: list[InstanceLog], count: int, since: datetime | None) -> list[bytes]:
+        """Return the latest `count` lines after `since` across all the logs, within the response size limit."""
         lines, floor = list[bytes](), model.stamp(since).encode() if since else b""
         cut_from: InstanceLog | None = None
         for log in sorted(logs, key=lambda log: log.written_at, reverse=True) if count else ():
@@ -102,10 +107,10 @@ class Logs:
         return lines
 
     async def _last(self, log: InstanceLog, count: int, floor: bytes) -> list[bytes]:
-        """Enough of its lines later than `floor` to fill an answer, if it has that many."""
+        """Return a log's latest lines after `min_time`, up to `count` lines or enough to fill a response."""
         lines, size, start = list[bytes](), 0, 0
         async with aclosing(self._store.backwards(log)) as pages:
-            async for start, page in pages:  # noqa: B007 (The last one says whether the beginning was reached.)
+            async for start, page in pages:  # noqa: B007  # `start` is read after the loop.
                 later = [line for line in page if model.time_of(line) > floor]
                 lines, size = later + lines, size + sum(map(len, later))
                 if len(later) < len(page) or len(lines) >= count or size > _ANSWER_BYTES:
@@ -113,7 +118,10 @@ class Logs:
         return [model.notice_before(lines[0], log, model.TOO_OLD), *lines] if start and lines else lines
 
     async def _advance(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
-        """The lines after `cursor`, which is moved past them. If not all fit, chance decides whose come first."""
+        """Return the lines after `cursor`, and advance `cursor` past them in place.
+
+        Logs are read in random order, so that no log is starved when the lines do not all fit in one response.
+        """
         found, size = [], 0
         for log in random.sample(logs, len(logs)):
             own = list[bytes]()

@@ -1,4 +1,8 @@
-"""Each log is a row with its latest lines, and a ring of pages with those before. Lines are numbered from 0."""
+"""Stored records of instance logs.
+
+Each log is one row that holds its latest lines, and a ring buffer of pages that hold earlier lines. Lines are numbered
+from 0.
+"""
 
 import zlib
 from collections.abc import AsyncGenerator
@@ -13,7 +17,10 @@ _PAGES, _LEAST_PAGE_BYTES = 16, 32 * 1024
 
 
 class InstanceLog(Record):
-    """Its pages are written before it, so a crash leaves only a page that the next write replaces."""
+    """The log of one instance, or of one of its containers.
+
+    A page is written before this row, so a crash leaves at most an unreferenced page, which the next write replaces.
+    """
 
     partition_key = ("version_id",)
     clustering_key = ("instance_id", "source")
@@ -21,17 +28,17 @@ class InstanceLog(Record):
     version_id: UUID
     instance_id: str
     source: str
-    """In a chart, the pod and container."""
+    """The pod and container that the log comes from, if the instance is a Helm chart."""
     id: UUID
     cluster_id: UUID
     written_at: datetime
     batch_id: str = ""
     place: str = ""
-    """Where in the runtime's own log its agent is to go on."""
+    """The position in the runtime's own log from which the agent should resume."""
     line_count: int = 0
     page_count: int = 0
     starts: list[int] = Field(default_factory=lambda: [0])
-    """The number of the first line of each page that is kept, and then of `latest`."""
+    """The number of the first line of each retained page, followed by the number of the first line of `latest`."""
     latest: bytes = b""
 
 
@@ -50,7 +57,10 @@ class LogStore:
         self._pages = keyspace.table(LogPage)
 
     async def append(self, log: InstanceLog, lines: list[bytes]) -> bool:
-        """Also stores what else has been changed in `log`. False if its row is no longer the one that was read."""
+        """Append lines and save `log`, including the caller's other changes to it.
+
+        Return False if the row has changed since it was read.
+        """
         text, count = b"".join([*_unpack(log.latest), *lines]), log.line_count + len(lines)
         log = log.changed(line_count=count, latest=zlib.compress(text, 1))
         if len(text) >= _LEAST_PAGE_BYTES:
@@ -61,14 +71,17 @@ class LogStore:
         return await self.logs.save(log) is not None
 
     async def backwards(self, log: InstanceLog) -> AsyncGenerator[tuple[int, list[bytes]], None]:
-        """The lines that are kept, a page at a time from the latest, each with the number of its first."""
+        """Yield the retained pages, newest first, each as the number of its first line and its lines."""
         for index in reversed(range(len(log.starts))):
             if (lines := await self.page(log, index)) is None:
                 return
             yield log.starts[index], lines
 
     async def page(self, log: InstanceLog, index: int) -> list[bytes] | None:
-        """The lines from `log.starts[index]` on. None if they have expired, or are overwritten since `log` was read."""
+        """Return the page that starts at line `log.starts[index]`.
+
+        Return None if the page has expired, or has been overwritten since `log` was read.
+        """
         if (back := len(log.starts) - 1 - index) == 0:
             return _unpack(log.latest)
         page = await self._pages.get(log.id, (log.page_count - back) % _PAGES)

@@ -1,1 +1,1 @@
-"""GPUs of a cluster that are kept for one account."""
+"""Reservations, which keep some of a cluster's GPUs for one account."""

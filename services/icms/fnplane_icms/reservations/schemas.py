@@ -1,4 +1,4 @@
-"""Requests and replies of the reservation routes. The fields are those of NVCF's record."""
+"""Request and response models of the reservation routes. The fields are those of NVCF's reservation record."""
 
 from datetime import datetime
 from typing import Annotated
@@ -13,29 +13,46 @@ from fnplane_core.workloads import GpuName
 
 class NewReservation(Wire):
     nca_id: AccountId | None = None
-    """The holder. By default, the cluster's owner."""
+    """The account to reserve the GPUs for. By default, the cluster's owner."""
     name: Annotated[Text, Field(max_length=128)] = ""
+    """A name for the reservation."""
     gpu_type: GpuName
+    """The name of the GPU to reserve."""
     reserved_gpu_count: Annotated[Integer, Field(ge=1)]
+    """The number of GPUs to reserve."""
     start_time: AwareDatetime | None = None
+    """When the reservation starts. By default, now."""
     end_time: AwareDatetime | None = None
+    """When the reservation ends. By default, never."""
     reservation_back_up_disabled: StrictBool = False
+    """If true, instances wait while this cluster is unhealthy, instead of using backup GPUs on other clusters."""
 
 
 class ReservationView(Wire):
     reservation_id: UUID
+    """The reservation's id."""
     cluster_id: UUID
+    """The id of the cluster that has the GPUs."""
     nca_id: str
+    """The account that the GPUs are reserved for."""
     name: str
+    """The reservation's name."""
     gpu_type: str
+    """The name of the reserved GPU."""
     reserved_gpu_count: int
+    """The number of GPUs that are reserved."""
     available_gpu_count: int
-    """Of those reserved, the ones that the holder does not use."""
+    """The number of reserved GPUs that the account is not using."""
     start_time: datetime
+    """When the reservation starts."""
     end_time: datetime | None = None
+    """When the reservation ends. It is absent if the reservation has no end."""
     reservation_back_up_disabled: bool
+    """If true, instances wait while this cluster is unhealthy, instead of using backup GPUs on other clusters."""
     active: bool
+    """Whether the reservation has started."""
 
 
 class ReservationList(Wire):
     reservations: list[ReservationView]
+    """The reservations that have not ended."""

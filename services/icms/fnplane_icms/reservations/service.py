@@ -1,4 +1,7 @@
-"""Making and ending reservations. They are in the cluster's ledger, so none can race a claim or another."""
+"""Creates and deletes reservations.
+
+Reservations are stored in the cluster's ledger, so one cannot race with a claim or with another reservation.
+"""
 
 from datetime import datetime
 from uuid import UUID, uuid4
@@ -57,7 +60,7 @@ class Reservations:
         return _views(ledger, now)[-1]
 
     async def on(self, cluster: Cluster) -> list[ReservationView]:
-        """Those that have not ended."""
+        """Return the cluster's reservations that have not ended."""
         return _views(await self._store.ledger(cluster.id), self._clock())
 
     async def get(self, cluster: Cluster, id: UUID) -> ReservationView:
@@ -79,13 +82,19 @@ class Reservations:
 
 
 def _most_reserved(ledger: Ledger, new: Reservation, now: datetime) -> int:
-    """At any one moment of a new reservation's time. The number only rises when one starts."""
+    """Return the highest number of GPUs that are already reserved at any moment of the new reservation's period.
+
+    The number rises only when a reservation starts, so only start times are checked.
+    """
     starts = {max(now, reservation.start) for reservation in [new, *ledger.reservations]}
     return max(ledger.reserved(new.gpu, moment).total() for moment in starts if new.is_active(moment))
 
 
 def _views(ledger: Ledger, now: datetime) -> list[ReservationView]:
-    """An account's instances fill its reservations in the order in which those were made."""
+    """Return a view of each reservation that has not ended.
+
+    An account's instances are counted against its reservations in the order in which the reservations were created.
+    """
     to_cover = {(it.gpu, it.account): ledger.used(it.gpu, it.account) for it in ledger.reservations}
     views = []
     for it in (reservation for reservation in ledger.reservations if not reservation.has_ended(now)):

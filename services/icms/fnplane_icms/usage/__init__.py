@@ -1,1 +1,1 @@
-"""How long each account's instances have held their GPUs."""
+"""Reports how long each account's instances have held their GPUs."""

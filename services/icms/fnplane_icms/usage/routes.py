@@ -1,3 +1,5 @@
+"""The internal route from which `api` collects an account's GPU time."""
+
 from typing import Annotated
 
 from fastapi import Query
@@ -15,4 +17,5 @@ routes = router()
 async def collect_usage(
     account: AccountId, period: Annotated[Period, Query()], meter: Annotated[GpuMeter, provided(GpuMeter)]
 ) -> Lines:
+    """Get the GPU time of an account's function versions and tasks in a period, including running instances."""
     return Lines(lines=await meter.lines(account, period))

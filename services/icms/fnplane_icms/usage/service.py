@@ -1,4 +1,4 @@
-"""GPU time. A claim says since when it has been held, so nothing is written until it is released."""
+"""Meters GPU time. A claim records when it was made, so nothing has to be written until it is released."""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -28,16 +28,23 @@ class GpuMeter:
         self._heartbeats = heartbeats
         self._clock = clock
         self._holders: dict[UUID, _Holder] = {}
-        """By workload, as claims do not say. Each reading drops those that have no claim."""
+        """A cache of each workload's account, function and kind, which claims do not fully record.
+
+        Each usage query evicts the workloads that no longer have a claim.
+        """
 
     async def end(self, cluster: Cluster, instance_id: str, claim: Claim) -> None:
-        """Before the claim is released. Only the first time counts."""
+        """Store an instance's GPU time.
+
+        Call it before releasing the claim. Only the first call for an instance counts.
+        """
         if hold := await self._hold(cluster, instance_id, claim):
             for month in months(max(hold.began_at, hold.ended_at - KEPT), hold.ended_at):
                 await self._fleet.holds.insert(hold.changed(month=month, keep_until=hold.ended_at + KEPT))
 
     async def lines(self, account: str, period: Period) -> list[Line]:
-        # In this order, so that an instance that ends meanwhile is seen at least once.
+        """Return the account's GPU time in the period, for both ended and running instances."""
+        # Read the open claims before the stored holds, so that an instance that ends in between is not missed.
         holds = await self._open_holds(account)
         for month in months(start_of(period.first), start_of(period.end) - datetime.resolution):
             holds |= {hold.instance_id: hold for hold in await self._fleet.holds.list(account, month)}
@@ -54,7 +61,7 @@ class GpuMeter:
         for cluster in clusters:
             for id, claim in ledgers[cluster.id].claims.items():
                 workloads.add(claim.workload_id)
-                # A claim from the release before names no account.
+                # A claim from the previous release names no account.
                 if claim.account in (account, "") and (hold := await self._hold(cluster, id, claim)):
                     self._holders[claim.workload_id] = _Holder(hold.account, hold.function_id, hold.is_task)
                     if hold.account == account:
@@ -65,11 +72,11 @@ class GpuMeter:
     async def _hold(self, cluster: Cluster, instance_id: str, claim: Claim) -> GpuHold | None:
         if claim.gpu == _NO_GPU or not (holder := self._holders.get(claim.workload_id) or await self._holder(claim)):
             return None
-        if cluster.lost and cluster.seen_at:  # Nothing shows that its instances outlived its last heartbeat.
+        if cluster.lost and cluster.seen_at:  # Nothing shows that instances ran after the last heartbeat.
             ended_at, steps = cluster.seen_at, cluster.clock_steps
         else:
             ended_at, steps = self._clock(), self._heartbeats.clock_steps(cluster)
-        # The start moves with each step of the clock since, which keeps the duration true.
+        # Shift the start by the clock steps since the claim was made, so that the duration stays correct.
         began_at = as_stored(claim.made_at + timedelta(seconds=steps - claim.clock_steps))
         return GpuHold(
             account=holder.account,

@@ -1,3 +1,5 @@
+"""The stored record of the GPU time that an ended instance used."""
+
 from collections.abc import Iterator
 from datetime import datetime
 from uuid import UUID
@@ -7,7 +9,7 @@ from fnplane_core.usage import HOUR, Line, Period, hour_of, start_of
 
 
 class GpuHold(Record):
-    """The time for which an instance held its claim. It is written once, into each month that it touches."""
+    """The period for which an instance held its GPUs. One copy is written for each month that the period overlaps."""
 
     partition_key = ("account", "month")
     clustering_key = ("instance_id",)
@@ -23,6 +25,7 @@ class GpuHold(Record):
     ended_at: datetime
 
     def lines(self, period: Period) -> Iterator[Line]:
+        """Yield the GPU time that falls in the period: one line in total, or one for each hour if `period.by_hour`."""
         start, end = max(self.began_at, start_of(period.first)), min(self.ended_at, start_of(period.end))
         while start < end:
             until = min(end, start_of(hour_of(start)) + HOUR) if period.by_hour else end
@@ -37,4 +40,5 @@ class GpuHold(Record):
 
 
 def months(start: datetime, end: datetime) -> range:
+    """Return the months from `start` to `end` inclusive, each numbered as `year * 12 + month`."""
     return range(start.year * 12 + start.month, end.year * 12 + end.month + 1)
