@@ -1,1 +1,1 @@
-"""What runs on one cluster. It only dials out."""
+"""The agent, which runs one cluster's instances. It connects to the control plane, never the reverse."""

@@ -1,3 +1,5 @@
+"""Assembles the agent: its reconcile loop, its heartbeat and its HTTP routes."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -18,6 +20,7 @@ from fnplane_core.service import Service, Wiring
 
 @asynccontextmanager
 async def start(settings: AgentSettings, wiring: Wiring, membership: Membership, site: Site) -> AsyncIterator[FastAPI]:
+    """Run the agent while the context is open, and yield its HTTP application."""
     cluster_id, link = membership.cluster_id, AgentLink(wiring.http, membership.token)
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
         roster = Roster(cluster_id, link)

@@ -1,4 +1,4 @@
-"""What stands beside a running function, in the agent or in a sidecar: its worker, and the watch on its health."""
+"""Pairs a running function with its worker and its health check, in the agent or in a pod's sidecar."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _LEAST_STARTUP = timedelta(seconds=1)
 
 
 class Endpoint(Protocol):
-    """A started function, as its worker reaches it."""
+    """The address and output directory through which a worker reaches a started function."""
 
     @property
     def host(self) -> str: ...
@@ -32,10 +32,12 @@ class Endpoint(Protocol):
     def output_dir(self) -> Path: ...
     @property
     def output_dir_as_seen(self) -> str | None:
-        """Where the function finds `output_dir`, if elsewhere."""
+        """The path of `output_dir` inside the function's container, or None if the path is the same."""
 
 
 class Attendant:
+    """Owns one function instance's worker, and lets it accept calls only while the function is healthy."""
+
     def __init__(
         self, assignment: Assignment, location: Location, endpoint: Endpoint, bus: Bus, settings: WorkerSettings
     ) -> None:
@@ -60,11 +62,15 @@ class Attendant:
         self.worker = Worker(bus, function, self.health.doubt)
 
     def update(self, assignment: Assignment) -> None:
+        """Apply a changed assignment, which may change the worker's number of slots."""
         self.assignment = assignment
         self.worker.resize(assignment.launch.max_concurrency)
 
     async def follow_health(self, become: Callable[[InstanceState], None], started_seconds_ago: float = 0) -> str:
-        """Take calls while the function is healthy. Returns only to give up on it, with the reason."""
+        """Check the function's health in a loop, and accept calls only while the check passes.
+
+        Return the failure's cause when the function misses its startup timeout or stays unhealthy for too long.
+        """
         launch, health = self.assignment.launch, self.health
         patience = max(_LEAST_STARTUP, launch.startup_timeout - timedelta(seconds=started_seconds_ago))
         missed = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"

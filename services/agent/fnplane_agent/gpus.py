@@ -1,4 +1,4 @@
-"""The GPUs of this machine, and the instance types that they make."""
+"""Discovers the host's GPUs, and derives the instance types that the cluster offers from them."""
 
 import logging
 import platform
@@ -21,15 +21,17 @@ _PROVIDER = "NCP"
 
 @dataclass(frozen=True)
 class Device:
+    """One GPU of the host, real or fake."""
+
     id: str
-    """As `CUDA_VISIBLE_DEVICES` takes it. A real GPU goes by UUID, since CUDA and NVML number them differently."""
+    """The GPU's value in `CUDA_VISIBLE_DEVICES`. A real GPU uses its UUID, as CUDA and NVML number GPUs differently."""
     name: str
     memory_gib: int | None = None
     driver: str | None = None
 
 
 def short_name(product: str) -> str:
-    """As NVCF names a GPU: "NVIDIA H100 80GB HBM3" is H100, and "NVIDIA GeForce RTX 4090" is RTX4090."""
+    """Return NVCF's name for a GPU: H100 for "NVIDIA H100 80GB HBM3", RTX4090 for "NVIDIA GeForce RTX 4090"."""
     words = [
         word
         for word in re.findall(r"[A-Z0-9]+", product.upper())
@@ -45,7 +47,10 @@ def short_name(product: str) -> str:
 
 
 def discover(only: Collection[int] | None) -> list[Device]:
-    """What NVML finds, by its own numbering. A machine without NVIDIA's driver has none."""
+    """Return the GPUs that NVML finds, or only those with the given NVML indexes.
+
+    A host without NVIDIA's driver has none. Raises `Misconfigured` if a requested GPU is missing or broken.
+    """
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -68,18 +73,21 @@ def _describe(index: int) -> Device:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         memory = round(pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30)
-    except pynvml.NVMLError_NotSupported:  # GPUs that share the host's memory.
+    except pynvml.NVMLError_NotSupported:  # The GPU shares the host's memory.
         memory = None
     name = short_name(pynvml.nvmlDeviceGetName(handle))
     return Device(pynvml.nvmlDeviceGetUUID(handle), name, memory, pynvml.nvmlSystemGetDriverVersion())
 
 
 def fake(counts: Mapping[str, int]) -> list[Device]:
+    """Return simulated GPUs, given the number of each GPU name."""
     names = [name for name, count in counts.items() for _ in range(count)]
     return [Device(str(index), name) for index, name in enumerate(names)]
 
 
 class Inventory:
+    """The host's GPUs, grouped by name."""
+
     def __init__(self, devices: list[Device], *, is_fake: bool = False) -> None:
         self.total = len(devices)
         self.is_fake = is_fake
@@ -88,11 +96,12 @@ class Inventory:
             self._devices[device.name].append(device)
 
     def offer(self) -> list[Gpu]:
+        """Return the capacity and instance types of each kind of GPU, and of the CPU-only type."""
         cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
         return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu, self._devices.values())]
 
     def pick(self, gpu: str, count: int, taken: Collection[str]) -> list[str] | None:
-        """Free devices for one instance, or None if there are too few."""
+        """Return the ids of `count` GPUs that are not in `taken`, or None if too few are free."""
         if gpu == CPU:
             return []
         free = [device.id for device in self._devices.get(gpu, ()) if device.id not in taken]
@@ -100,6 +109,7 @@ class Inventory:
 
 
 def _gpu(devices: list[Device]) -> Gpu:
+    """Describe identical GPUs, with an instance type for each power of two and one for all of them."""
     first, total = devices[0], len(devices)
     counts = sorted({2**power for power in range(total.bit_length())} | {total})
     types = [

@@ -1,4 +1,4 @@
-"""Telling `icms` what the cluster has: on a timer, and at once when that changes."""
+"""Reports the cluster's capacity and health to the control plane, periodically and whenever they change."""
 
 import random
 from collections import Counter
@@ -17,20 +17,25 @@ _MOST_SPARED_BEATS = 30
 
 
 def explained(error: DomainError) -> str:
-    """Keys from the wrong kube context register happily, and show only here."""
+    """Return an error's message, with advice added if the control plane refused the cluster's credential.
+
+    Registering a cluster with keys from the wrong kube context succeeds, so the mistake first shows here.
+    """
     if not isinstance(error, CredentialRefused):
         return str(error)
     return (
-        f"{error} To mend it, run `fnplane cluster register NAME --replace-key`; "
+        f"{error} To fix it, run `fnplane cluster register NAME --replace-key`; "
         "for Kubernetes, with the --context of this very cluster."
     )
 
 
 class Heartbeat:
+    """Sends the cluster's offer, which lists its GPUs, runtimes and health, to the control plane."""
+
     def __init__(self, cluster_id: UUID, link: AgentLink, roster: Roster, site: Site, willingness: Willingness) -> None:
         self.loop = Loop("The heartbeat", self._beat, self._own_cluster, every=HEARTBEAT_SECONDS, workers=1)
         self.offer: Offer | None = None
-        """The last that `icms` accepted."""
+        """The last offer that the control plane accepted."""
         self.trouble: str | None = "The agent has not reached icms yet."
         self.results: Counter[str] = Counter()
         self._cluster_id = cluster_id
@@ -46,17 +51,22 @@ class Heartbeat:
         self.loop.wake(self._cluster_id)
 
     def locate(self, location: Location) -> None:
+        """Store the cluster's location, and send a heartbeat at once if its attributes have changed."""
         if self.location and location.attributes != self.location.attributes:
             self.hurry()
         self.location = location
 
     async def say_farewell(self) -> None:
-        """So that no instance is placed here until the silence is noticed."""
+        """Tell the control plane that the agent is stopping, so that it places no more instances here.
+
+        Without this, placement would continue until the control plane noticed the missing heartbeats.
+        """
         self._farewell = {"trouble": "Its agent has stopped."}
         with suppress(DomainError):
             await self._beat(self._cluster_id)
 
     async def check(self) -> None:
+        """Raise `Unavailable` if the last heartbeat failed, or reported that the cluster is unhealthy."""
         if self.trouble:
             raise Unavailable(self.trouble)
 
@@ -65,7 +75,7 @@ class Heartbeat:
 
     async def _beat(self, cluster_id: UUID) -> None:
         try:
-            # What it offers depends on the attributes that it was registered with.
+            # The offer depends on the attributes that the cluster was registered with, so fetch those first.
             self.location = self.location or Location.of(await self._link.assignments(cluster_id))
             offer = (await self._site.offer(self.location)).changed(status=self._willingness, **self._farewell)
             if self._spares(offer):
@@ -79,6 +89,9 @@ class Heartbeat:
         self.offer, self.trouble = offer, offer.trouble
 
     def _spares(self, offer: Offer) -> bool:
-        """A large plane takes polls as signs of life, and wants an unchanged offer only now and then."""
+        """Return whether this heartbeat can be skipped because the offer is unchanged.
+
+        A control plane with many clusters counts assignment polls as heartbeats, and wants an unchanged offer rarely.
+        """
         self._spared = (self._spared + 1) % _MOST_SPARED_BEATS
         return self._roster.is_paced and offer == self.offer and not self.trouble and self._spared > 0

@@ -1,21 +1,23 @@
-"""What a function or a task is told about itself."""
+"""The environment variables and request headers that tell a function or a task who and where it is."""
 
 from dataclasses import dataclass
 
 from fnplane_core.clients.agent_link import Assignment, Assignments
 
 RESULTS = "/var/task/results"
-"""Where a task in a container writes."""
+"""The directory in which a containerised task writes its results."""
 
 _ALSO_HEADERS = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND", "INSTANCETYPE", "REGION", "ENV")
 
 
 @dataclass(frozen=True)
 class Location:
+    """The backend (cluster group), region and attributes that the control plane has on record for the cluster."""
+
     backend: str = ""
     region: str = ""
     attributes: frozenset[str] = frozenset()
-    """Those that the cluster was registered with."""
+    """The attributes that the cluster was registered with."""
 
     @classmethod
     def of(cls, listed: Assignments) -> "Location":
@@ -23,6 +25,7 @@ class Location:
 
 
 def variables(assignment: Assignment, location: Location) -> dict[str, str]:
+    """Return the `NVCF_*` and `NVCT_*` environment variables that identify an instance."""
     launch = assignment.launch
     of_task = {
         "NVCT_TASK_ID": str(launch.version_id),
@@ -45,11 +48,13 @@ def variables(assignment: Assignment, location: Location) -> dict[str, str]:
 
 
 def result_variables(assignment: Assignment, directory: str = RESULTS) -> dict[str, str]:
+    """Return the variables that tell a task where to write results and progress. A function gets none."""
     named = {"NVCT_RESULTS_DIR": directory, "NVCT_PROGRESS_FILE_PATH": f"{directory}/progress"}
     return named if assignment.launch.task else {}
 
 
 def headers(assignment: Assignment, location: Location) -> dict[str, str]:
+    """Return the `nvcf-*` headers that identify the instance in every call to its function."""
     known = variables(assignment, location)
     return {f"nvcf-{name.lower().replace('_', '-')}": known[f"NVCF_{name}"] for name in _ALSO_HEADERS} | {
         "nvcf-nspectid": ""

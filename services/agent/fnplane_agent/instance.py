@@ -1,4 +1,4 @@
-"""What the agent's loop needs of an instance, wherever it runs."""
+"""The base class of instances, through which the agent's reconcile loop controls them on every runtime."""
 
 import asyncio
 import logging
@@ -16,10 +16,12 @@ _MOST_UNSENT_EVENTS = 100
 
 
 class StartFailed(Exception):
-    """The message is the cause, as a sentence."""
+    """An instance could not be started. The message is the cause that users see, as a full sentence."""
 
 
 class Instance(ABC):
+    """One running copy of a function or a task, from its start until its end has been reported."""
+
     def __init__(self, assignment: Assignment) -> None:
         self.assignment = assignment
         self.report = Report(state=InstanceState.PENDING)
@@ -28,7 +30,7 @@ class Instance(ABC):
         self._on_change: Callable[[], None] = lambda: None
         self._wanted_out = asyncio.Event()
         self._left = asyncio.Event()
-        """The agent is stopping, and the next one takes over."""
+        """Set when the agent is stopping and leaves the instance to the next agent."""
         self._keep_running = False
 
     @property
@@ -37,30 +39,35 @@ class Instance(ABC):
 
     @property
     def is_in_transit(self) -> bool:
-        """No other agent could take it over just now."""
+        """Whether the instance is at a step of its start at which the next agent could not take it over."""
         return False
 
     def update(self, assignment: Assignment) -> None:
+        """Apply the latest assignment, and begin to stop if it says that the instance is terminating."""
         self.assignment = assignment
         if assignment.state is InstanceState.TERMINATING:
             self.stop()
 
     def stop(self) -> None:
-        """Finish the calls under way, then end the function."""
+        """Request a graceful stop: finish the calls in progress, then end the function."""
         self._wanted_out.set()
 
     def leave_running(self) -> None:
-        """Leave the function for the next agent to adopt, unless it is already stopping."""
+        """Stop supervising the instance, and leave it running for the next agent, unless it is already stopping."""
         self._keep_running = not self._wanted_out.is_set()
         self._wanted_out.set()
         self._left.set()
 
     def note(self, event: RuntimeEvent) -> None:
+        """Queue an event to be sent to the control plane."""
         self.unsent_events.append(event)
         self._on_change()
 
     async def live(self, on_change: Callable[[], None]) -> None:
-        """Whatever goes wrong with one instance ends that instance, and not the agent."""
+        """Supervise the instance until it ends, and call `on_change` whenever it has a new state or event.
+
+        An unexpected error ends only this instance, and never the agent.
+        """
         self._on_change = on_change
         try:
             await self._live()
@@ -72,22 +79,24 @@ class Instance(ABC):
                 await self._abandon()
             except Exception:
                 log.exception("Instance %s could not be ended", self.assignment.instance_id)
-            self._become(InstanceState.ENDED, Failure(cause="The agent failed to supervise it; see the agent's log."))
+            self._become(
+                InstanceState.ENDED, Failure(cause="The agent failed to supervise the instance; see the agent's log.")
+            )
 
     @abstractmethod
     async def _live(self) -> None:
-        """Start it, unless it was adopted, and see it to its end. Raises `StartFailed`."""
+        """Start the instance unless it was adopted, and supervise it until it ends. Raises `StartFailed`."""
 
     @abstractmethod
     async def _abandon(self) -> None:
-        """End at once whatever of it runs."""
+        """End whatever is still running of the instance, without draining calls."""
 
     @abstractmethod
     async def remove(self) -> None:
-        """Forget an instance whose end has been reported."""
+        """Clean up after an instance whose end has been reported."""
 
     def _reworded(self, failure: Failure) -> Failure:
-        """Runtimes call whatever they run a function."""
+        """Replace "The function" with "The task" in a task's failure. Runtimes use the first for every workload."""
         is_task = self.assignment.launch.task
         return failure.changed(cause=failure.cause.replace("The function", "The task", 1)) if is_task else failure
 

@@ -1,7 +1,7 @@
-"""Turning the fragments of a runtime's log into the lines that leave the agent.
+"""Turns the raw fragments of a runtime's log into the lines that the agent sends out.
 
-Fragments are joined, secrets are masked, and only then is a long line cut. Of a line that is redrawn after carriage
-returns, as a progress bar is, the latest state is shown every `REDRAW_SECONDS`, and the last one when the line ends.
+Fragments are joined and secrets are masked, and only then is a long line split. For a line that is redrawn with
+carriage returns, such as a progress bar, the current text is emitted every `REDRAW_SECONDS` and when the line ends.
 """
 
 import asyncio
@@ -22,7 +22,10 @@ async def lines_of(
     place: str,
     previews: AsyncGenerator[Fragment, None] | None = None,
 ) -> AsyncGenerator[LogLine, None]:
-    """`fragments` begin at `place`. They are read by a task, so that a bar is also shown while none arrives."""
+    """Yield the masked lines of `fragments`, which begin at `cursor`. `previews` can add progress bar updates.
+
+    A separate task reads the fragments, so that a progress bar is emitted on time even while no fragment arrives.
+    """
     queue = asyncio.Queue[Fragment | Exception | None](_READ_AHEAD)
 
     async def read(source: AsyncGenerator[Fragment, None]) -> None:
@@ -64,20 +67,21 @@ async def lines_of(
 
 
 class _OpenLine:
-    """A line whose newline has not come yet."""
+    """A line whose newline has not arrived yet."""
 
     def __init__(self, *, cut_before: bool) -> None:
         self.text = b""
         self.time_ns = 0
         self.cut_before = cut_before
-        """Its start may be missing."""
+        """Whether the start of the line may be missing."""
         self.ends: list[tuple[int, str]] = []
-        """Where each fragment ends in `text`, and its place."""
+        """For each fragment of the line, the offset in `text` at which it ends, and its cursor."""
         self.is_redrawn = False
         self.state = self.shown = b""
         self.due_at: float | None = None
 
     def redraw(self, state: bytes, time_ns: int, now: float) -> None:
+        """Record a progress bar's current text, and schedule it to be emitted if it has changed."""
         self.state, self.time_ns = state, max(self.time_ns, time_ns)
         if not state.strip() or state == self.shown:
             self.due_at = None
@@ -86,7 +90,10 @@ class _OpenLine:
 
 
 class Assembler:
-    """Holds one open line for each stream. Times named `now` are monotonic."""
+    """Joins fragments into masked lines, with one unfinished line for each stream.
+
+    Every parameter named `now` is a monotonic time.
+    """
 
     def __init__(self, masker: Masker, place: str) -> None:
         self._masker = masker
@@ -95,6 +102,7 @@ class Assembler:
         self._open: dict[int, _OpenLine] = {}
 
     def feed(self, fragment: Fragment, now: float) -> Iterator[LogLine]:
+        """Add a fragment, and yield the lines that it completes."""
         if fragment.is_after_gap:
             yield from self.finish()
             self._is_after_gap = True
@@ -117,24 +125,26 @@ class Assembler:
             self._open[fragment.stream] = _OpenLine(cut_before=False)
             return
         line.ends.append((len(text), fragment.place))
-        while len(line.text) >= LINE_BYTES + max(1, self._masker.longest):  # So any secret at the cut is whole.
+        # The margin keeps a secret at the split whole.
+        while len(line.text) >= LINE_BYTES + max(1, self._masker.longest):
             yield self._cut(line, cut_after=False)
         if is_redrawn:
-            is_full = len(fragment.data) > LINE_BYTES // 2  # Then it ends where a buffer did, in the middle of a state.
+            # A large fragment ends where a buffer did, partway through a redraw.
+            is_full = len(fragment.data) > LINE_BYTES // 2
             line.redraw(earlier.rpartition(b"\r")[2] if is_full else state, fragment.time_ns, now)
 
     def seconds_until_due(self, now: float) -> float | None:
         return min((line.due_at - now for line in self._open.values() if line.due_at is not None), default=None)
 
     def due(self, now: float) -> Iterator[LogLine]:
-        """The latest state of each bar that is to be shown now."""
+        """Yield the current text of each progress bar that is due to be emitted."""
         for line in self._open.values():
             if line.due_at is not None and line.due_at <= now:
                 line.shown, line.due_at = line.state, None
                 yield self._line(line, self._masker.mask(line.state[:LINE_BYTES].decode(errors="replace")))
 
     def finish(self) -> Iterator[LogLine]:
-        """What is left at the end of the log, or before a gap."""
+        """Yield the unfinished lines, at the end of the log or before a gap in it."""
         lines, self._open = self._open, {}
         for line in lines.values():
             if line.text:
@@ -152,7 +162,10 @@ class Assembler:
             yield self._line(line, masked(line.text, spans))
 
     def _cut(self, line: _OpenLine, *, cut_after: bool) -> LogLine:
-        """Take a piece off a long line: where a fragment ends if that is near the limit, and never inside a secret."""
+        """Remove the first piece from an overlong line, and return it masked.
+
+        The split is at the end of a fragment if one is near the length limit, and never inside a secret.
+        """
         ends = [end for end, _ in line.ends if LINE_BYTES // 2 <= end <= LINE_BYTES]
         cut = between_characters(line.text, max(ends, default=LINE_BYTES))
         spans = self._masker.spans(line.text, cut_before=line.cut_before, cut_after=cut_after)

@@ -1,4 +1,4 @@
-"""The life of an instance on the agent's own machine: its start, its worker, its deadlines and its end."""
+"""The lifecycle of an instance on the agent's own host: its start, its worker, its timeouts and its stop."""
 
 import asyncio
 from collections.abc import Callable
@@ -34,7 +34,7 @@ _LEAST_SECONDS_TO_EXIT = 1.0
 
 @dataclass(frozen=True)
 class Surroundings:
-    """What all the instances of one machine share."""
+    """The clients, settings and artifact cache that all instances on one host share."""
 
     worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
     secrets: SecretSource
@@ -44,12 +44,15 @@ class Surroundings:
 
     @property
     def unstored(self) -> Path:
-        """Where a task's files go if the plane can never take them. It is in the agent's data directory."""
+        """The directory, in the agent's data directory, for task files that can never be uploaded."""
         return self.models.root.with_name("unstored")
 
 
 class LocalInstance(Instance):
-    """It is started by `runtime`, or was by an earlier agent and is `launched` already."""
+    """An instance that runs as a process or a container on the agent's host.
+
+    Pass `runtime` to start a new instance, or `workload` to adopt one that an earlier agent started.
+    """
 
     def __init__(
         self,
@@ -96,7 +99,7 @@ class LocalInstance(Instance):
         if self._launched:
             self.shipping.add(self._launched.follow_log)
             await self._supervise(self._launched)
-        elif not self._keep_running:  # Otherwise the next agent starts it.
+        elif not self._keep_running:  # Otherwise the instance stays pending, and the next agent starts it.
             self._become(InstanceState.ENDED)
 
     async def _abandon(self) -> None:
@@ -105,7 +108,10 @@ class LocalInstance(Instance):
             await self._launched.ended()
 
     async def _start(self, runtime: Runtime) -> Launched | None:
-        """None if it was stopped first, as it may be during a long pull or download."""
+        """Start the workload, retrying through outages.
+
+        Return None if a stop is requested first, which can happen during a long image pull or model download.
+        """
         async with task_group() as group:
             starting = group.create_task(
                 persist("Starting an instance", partial(self._try_start, runtime), unless=self._wanted_out)
@@ -133,15 +139,17 @@ class LocalInstance(Instance):
             raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
 
     async def _download(self) -> dict[PurePosixPath, Path]:
+        """Download the models and resources, and map each one's mount path to its directory in the cache."""
         launch, cache, settings = self.assignment.launch, self._surroundings.models, self._surroundings.settings
         logins = partial(artifact_logins, self._surroundings.secrets, self.assignment)
         await cache.fill(launch, logins, settings.outbound, settings.max_model_bytes, self.note)
         return {seen: cache.root / kept for seen, kept in places(launch).items()}
 
     async def _before_start(self) -> None:
-        pass
+        """Run just before the workload starts. Does nothing for a function."""
 
     async def _supervise(self, launched: Launched) -> None:
+        """Serve calls until the function exits, fails its health check or is told to stop, then drain and stop it."""
         self._become(InstanceState.STARTING)
         surroundings, age = self._surroundings, seconds_since_first_call(mark_of(launched, "started"))
         async with asyncio.TaskGroup() as group, surroundings.worker_bus(self.assignment) as bus:
@@ -181,11 +189,12 @@ class LocalInstance(Instance):
 
 
 def mark_of(launched: Launched, name: str) -> Path:
-    """Return the path of a file that tells the next agent something, and is removed with the instance."""
+    """Return the path of a marker file that passes state to the next agent, and is removed with the instance."""
     return launched.log_bookmark.with_name(f"{name}.mark")
 
 
 async def end(launched: Launched, ended: asyncio.Task[str], deadline: float) -> None:
+    """Send SIGTERM, kill the workload if it has not exited by `deadline`, and wait for it to end."""
     launched.terminate()
     await asyncio.wait([ended], timeout=max(_LEAST_SECONDS_TO_EXIT, deadline - asyncio.get_running_loop().time()))
     launched.kill()

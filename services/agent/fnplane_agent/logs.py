@@ -1,4 +1,7 @@
-"""Following an instance's output line by line, in the same way on every runtime."""
+"""The types and helpers for reading an instance's log in the same way on every runtime.
+
+A cursor is an opaque string that marks a position in a log, and stays valid across restarts of the agent.
+"""
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Iterator
@@ -12,35 +15,37 @@ from fnplane_core.loops import backoff
 
 LINE_BYTES = 16 * 1024
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}
-"""In the environment of every instance that does not set it. Python otherwise holds back what it prints to a pipe."""
+"""The default environment of every instance. Without it, Python buffers what it prints to a pipe."""
 _RECONNECT_SECONDS, _MOST_RECONNECT_SECONDS = 0.5, 4
 
 
 @dataclass(frozen=True, slots=True)
 class LogLine:
+    """One line of an instance's log, with its secrets masked."""
+
     time_ns: int
     text: str
     place: str
-    """Following from here gives the lines after this one, also in a later agent."""
+    """The position just after this line, from which this agent or a later one can resume reading."""
     is_after_gap: bool = False
-    """Lines before it were skipped, or are no longer kept."""
+    """Whether lines before this one were skipped, or have been rotated out of the log."""
 
 
 class Fragment(NamedTuple):
-    """A line with its newline, or a part of one, as a runtime has kept it. Nothing in it is masked yet."""
+    """A raw line with its newline, or a part of a line, as the runtime stored it. Secrets are not masked yet."""
 
     time_ns: int
     data: bytes
     place: str
     is_after_gap: bool = False
     stream: int = 0
-    """Fragments of standard output and of standard error can alternate."""
+    """The stream that wrote the fragment. Fragments of stdout and stderr can interleave."""
     is_preview: bool = False
-    """It is the unfinished end of the log, and will come again."""
+    """Whether this is an early copy of the log's unfinished last line, which will be delivered again."""
 
 
 class Stamped(NamedTuple):
-    """A fragment as engines and kubelets give it: after its time and a space."""
+    """A log fragment as container engines and kubelets return it: a timestamp, a space, and the data."""
 
     data: bytes
     stream: int = 0
@@ -49,23 +54,23 @@ class Stamped(NamedTuple):
 
 class FollowLog(Protocol):
     def __call__(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """From a place, or with "" from the oldest line kept, until the instance has ended and all has been read.
+        """Yield the log's lines after `cursor`, until the instance has ended and every line has been read.
 
-        With `last`, it skips all but about that many of the lines that are there already. Nothing is held for a slow
-        reader: it reads from the runtime's own log, and misses what that has dropped meanwhile.
+        An empty cursor starts at the oldest retained line. With `last`, all but about that many of the existing lines
+        are skipped. Nothing is buffered for a slow reader, which misses the lines that the runtime rotates out.
         """
 
 
 class Splitter:
-    """Cuts a stream into lines, and a longer line into pieces of `LINE_BYTES`."""
+    """Splits a byte stream into lines, and an overlong line into pieces of `MAX_LINE_BYTES`."""
 
     def __init__(self) -> None:
         self.rest = b""
         self.continues = False
-        """While a piece is being handed out, and for `rest`: whether it goes on from the piece before."""
+        """Whether the piece that was just yielded, or else `rest`, continues the line of the previous piece."""
 
     def feed(self, chunk: bytes) -> Iterator[tuple[bytes, int]]:
-        """Each line with its newline, and how many bytes have been fed after it."""
+        """Yield each complete line with its newline, and the number of bytes fed so far that come after it."""
         data, start = self.rest + chunk, 0
         while (end := data.find(b"\n", start, start + LINE_BYTES + 1) + 1) or len(data) - start > LINE_BYTES:
             is_cut, end = not end, end or between_characters(data, start + LINE_BYTES)
@@ -75,6 +80,7 @@ class Splitter:
 
 
 def between_characters(data: bytes, end: int) -> int:
+    """Return the nearest offset at or before `end` that does not split a UTF-8 character."""
     return next((at for at in range(end, end - 4, -1) if data[at] & 0xC0 != 0x80), end)
 
 
@@ -84,9 +90,10 @@ async def follow_stamped(
     place: str,
     last: int | None = None,
 ) -> AsyncGenerator[Fragment, None]:
-    """For engines and kubelets. `read` streams from a second on, with a time before each line, and may break off.
+    """Follow the log of a container engine or a kubelet, and reconnect without repeating lines.
 
-    It is also given `last`. A place is a time and how many lines had it, since some engines give only whole seconds.
+    `read(since, last)` streams timestamped records from a Unix time in seconds, and may disconnect at any point. The
+    cursor is a timestamp and the number of lines seen with it, because some engines give only whole seconds.
     """
     latest, count = map(int, (place or "0:0").split(":"))
     clock, fruitless = asyncio.get_running_loop().time, 0
@@ -102,7 +109,8 @@ async def follow_stamped(
                         yield Fragment(max(time, latest), data, "", is_preview=True)
                         continue
                     if time < start:
-                        last, repeats = (None, count) if last and time > 0 else (last, repeats)  # None were skipped.
+                        # The tail reaches back past the cursor, so nothing was skipped.
+                        last, repeats = (None, count) if last and time > 0 else (last, repeats)
                         continue
                     if time == start and repeats:
                         repeats -= 1
@@ -112,14 +120,16 @@ async def follow_stamped(
                     last, fruitless = None, 0
             if is_last:
                 return
-        fruitless += 1  # A node may be out of reach for long. A stream that has lasted is opened again at once.
+        # Back off, as a node may be unreachable for long. A stream that lasted a while is reopened at once.
+        fruitless += 1
         again_at = began + backoff(fruitless, first=_RECONNECT_SECONDS, most=_MOST_RECONNECT_SECONDS)
-        while clock() < again_at and has_ended() == is_last:  # noqa: ASYNC110 (Nothing tells of its end.)
+        while clock() < again_at and has_ended() == is_last:  # noqa: ASYNC110  # No event signals the end.
             await asyncio.sleep(0.1)
 
 
 def nanoseconds(stamp: bytes) -> int:
+    """Return an ISO 8601 timestamp as Unix nanoseconds, or -1 if it is malformed."""
     try:
         return round(datetime.fromisoformat(stamp.decode()).timestamp() * 10**6) * 1000
     except (ValueError, OverflowError):
-        return -1  # It is not the function's, or is the rest of a line that was cut.
+        return -1  # The record is not the function's output, or is the remainder of a truncated line.

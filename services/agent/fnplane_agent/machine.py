@@ -1,4 +1,4 @@
-"""The agent's own machine as a site: its GPUs, and the runtimes that start instances on them."""
+"""The cluster driver for a single host, which owns its GPUs and its process and container runtimes."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Set
@@ -41,7 +41,10 @@ async def machine(
     kinds: Set[RuntimeKind],
     if_present: Set[RuntimeKind] = frozenset(),
 ) -> AsyncIterator[Site]:
-    """It has the runtimes of `kinds`, and those of `if_present` that the machine can serve."""
+    """Yield a driver for the agent's own host.
+
+    The runtimes in `kinds` are required. Those in `if_present` are used only if the host supports them.
+    """
     if settings.fake_gpus and settings.gpus:
         raise Misconfigured("--gpus chooses among real GPUs, so it cannot be given with --fake-gpus.")
     _check_volumes(settings)
@@ -53,7 +56,7 @@ async def machine(
         containers = data_dir / "containers"
         is_welcome = RuntimeKind.DOCKER in if_present or any(containers.glob("*"))
         if socket := _engine(needed=RuntimeKind.DOCKER in kinds, welcome=is_welcome):
-            from fnplane_agent.docker.runtime import DockerRuntime  # Its client is slow to import.
+            from fnplane_agent.docker.runtime import DockerRuntime  # The Docker client is slow to import.
 
             docker = DockerRuntime(socket, containers, inventory, secrets, settings)
             known.append(await stack.enter_async_context(docker))
@@ -72,6 +75,7 @@ def _check_volumes(settings: MachineSettings) -> None:
 
 
 def _engine(*, needed: bool, welcome: bool) -> Path | None:
+    """Return the container engine's socket if an engine is required, or is wanted and usable. Otherwise None."""
     socket = engine_socket()
     if needed and socket is None:
         raise Misconfigured(
@@ -85,6 +89,8 @@ def _kind(assignment: Assignment) -> type[LocalInstance]:
 
 
 class Machine:
+    """Runs a cluster's instances on the agent's own host, and gives each its GPUs. Implements `ClusterDriver`."""
+
     def __init__(
         self,
         settings: MachineSettings,
@@ -101,7 +107,8 @@ class Machine:
         self._known = known
         self._needed = kinds
         self._runtimes = [runtime for runtime in known if runtime.kind in kinds | if_present]
-        self._inherited = [launched for runtime in known for launched in runtime.adopt()]  # Even if only to be stopped.
+        # Disabled runtimes too, to stop their workloads.
+        self._inherited = [launched for runtime in known for launched in runtime.adopt()]
         self._surroundings = surroundings
         self._instances: WeakSet[LocalInstance] = WeakSet()
 
@@ -112,7 +119,10 @@ class Machine:
             await repeat("Evicting models", self._evict_models, every=sweep_seconds(self._model_idle_timeout))
 
     async def offer(self, location: Location) -> Offer:
-        """A runtime that the machine can do without is left out while in trouble, so that the others go on."""
+        """Return the host's GPUs, runtimes and volumes.
+
+        A failing optional runtime is left out of the offer, so that the other runtimes still receive instances.
+        """
         offered = [runtime for runtime in self._runtimes if runtime.kind in self._needed or not runtime.trouble]
         return Offer(
             agent_version=VERSION,

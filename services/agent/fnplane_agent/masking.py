@@ -1,4 +1,4 @@
-"""Replacing the values of an instance's secrets in what it prints."""
+"""Replaces the values of an instance's secrets with `***` in the instance's output."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 MASK = b"***"
 SHORTEST = 4
-"""A shorter value, such as `1` or `on`, would be found all over a log, and masking it would give it away."""
+"""The length of the shortest value to mask. One such as `1` would match everywhere, which would reveal it."""
 
 _MOST_OLD_PATTERNS, _MOST_OLD_BYTES = 4000, 512 * 1024
 _FEW_PATTERNS = 50
@@ -17,16 +17,17 @@ Span = tuple[int, int]
 
 
 class Masker:
-    """Knows the present values and, up to a limit, those that they have replaced."""
+    """Finds and masks an instance's current secret values and, up to a limit, its earlier ones."""
 
     def __init__(self) -> None:
         self.values: list[Any] = []
-        """The present ones first, then ever older ones."""
+        """The secret values: the current ones first, then the replaced ones from newest to oldest."""
         self.longest = 0
         self._by_start: dict[bytes, set[bytes]] = {}
         self._count = 0
 
     def learn(self, present: Iterable[Any]) -> None:
+        """Set the current secret values. Earlier values stay masked, up to a limit on their number and size."""
         present = list(present)
         values, patterns = [], set[bytes]()
         for value in present:
@@ -44,7 +45,10 @@ class Masker:
             self._by_start.setdefault(pattern[:SHORTEST], set()).add(pattern)
 
     def spans(self, text: bytes, *, cut_before: bool = False, cut_after: bool = False) -> list[Span]:
-        """Where the secrets are, in order and merged. At an end where the text was cut, a part of one counts too."""
+        """Return the sorted, merged byte ranges of the secrets in `text`.
+
+        If the text was cut at its start or its end, a partial secret at that edge also counts.
+        """
         found = list(self._whole(text))
         if cut_before:
             found += [(0, _overlap(pattern, text)) for pattern in self._all()]
@@ -59,7 +63,7 @@ class Masker:
         return merged
 
     def mask(self, excerpt: str) -> str:
-        """For a text that may have been cut at either end."""
+        """Return the text with its secrets masked, including a partial secret at either end."""
         text = excerpt.encode(errors="replace")
         return masked(text, self.spans(text, cut_before=True, cut_after=True))
 
@@ -78,6 +82,7 @@ class Masker:
 
 
 def masked(text: bytes, spans: list[Span]) -> str:
+    """Return the decoded text with each of the byte ranges replaced by `MASK`."""
     kept, start = [], 0
     for begin, end in spans:
         kept.append(text[start:begin])
@@ -86,7 +91,10 @@ def masked(text: bytes, spans: list[Span]) -> str:
 
 
 def _overlap(first: bytes, second: bytes) -> int:
-    """The length of the longest end of `first` with which `second` begins, or 0 if that is under `SHORTEST`."""
+    """Return the length of the longest suffix of `first` that is a prefix of `second`.
+
+    An overlap shorter than `MIN_SECRET_BYTES` counts as 0.
+    """
     at, view = max(0, len(first) - len(second)), memoryview(first)
     while len(second) >= SHORTEST and (at := first.find(second[:SHORTEST], at)) >= 0:
         if second.startswith(view[at:]):
@@ -96,7 +104,11 @@ def _overlap(first: bytes, second: bytes) -> int:
 
 
 def _patterns(value: Any) -> set[bytes]:
-    """Each string and number in a value and each line of those, also as JSON, Python and URLs escape them."""
+    """Return the byte strings to mask for one secret value.
+
+    These are each string and number in the value and each of their lines, both raw and as JSON, Python and URLs escape
+    them.
+    """
     texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
     texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}
     patterns = set()
@@ -109,7 +121,10 @@ def _patterns(value: Any) -> set[bytes]:
 
 
 def _leaves(value: Any) -> Iterator[str]:
-    """A string that holds a JSON object, such as a cloud's key file, counts both whole and by its leaves."""
+    """Yield every string and number in a JSON value.
+
+    A string that itself holds JSON, such as a cloud's key file, is yielded whole and then searched as well.
+    """
     pending = [value]
     while pending:
         match pending.pop():

@@ -1,4 +1,4 @@
-"""The workers' metrics, under the names that NVCF's dashboards use."""
+"""The workers' Prometheus metrics, under the names that NVCF's dashboards use."""
 
 from collections.abc import Callable, Iterable, Iterator
 
@@ -12,6 +12,8 @@ _LABELS = ["function_id", "function_version_id", "instance_id"]
 
 
 class Collected(Collector):
+    """A Prometheus collector that gets its metrics from a function."""
+
     def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
         self._collect = collect
 
@@ -21,11 +23,15 @@ class Collected(Collector):
 
 def worker_metrics(attendants: Iterable[Attendant]) -> Iterator[Metric]:
     slots = GaugeMetricFamily(_NAME + "worker_thread_count_total", "Slots", labels=_LABELS)
-    busy = CounterMetricFamily(_NAME + "worker_thread_busy_seconds", "Slot time of ended calls", labels=_LABELS)
+    busy = CounterMetricFamily(
+        _NAME + "worker_thread_busy_seconds", "Total time that finished calls held a slot", labels=_LABELS
+    )
     begun = CounterMetricFamily(_NAME + "request", "Calls admitted", labels=_LABELS)
     ended = CounterMetricFamily(_NAME + "response", "Calls ended", labels=_LABELS)
     checks = CounterMetricFamily(_NAME + "healthcheck", "Health checks made", labels=_LABELS)
-    latency = HistogramMetricFamily(_NAME + "inference_request_latency_seconds", "Time in a slot", labels=_LABELS)
+    latency = HistogramMetricFamily(
+        _NAME + "inference_request_latency_seconds", "Time that a call held a slot", labels=_LABELS
+    )
     for attendant in attendants:
         launch, latencies = attendant.assignment.launch, attendant.worker.latencies
         labels = [str(launch.function_id), str(launch.version_id), attendant.assignment.instance_id]

@@ -1,4 +1,4 @@
-"""The check on an image's registry. An engine or a kubelet dials it, so the agent can only look first."""
+"""Checks that an image's registry is allowed, and recognises the pull errors that mean a registry outage."""
 
 import asyncio
 from contextlib import suppress
@@ -12,7 +12,11 @@ _LOOK_UP_SECONDS = 3
 
 
 async def check_registry(image: str, outbound: Outbound) -> None:
-    """A name that has no address here passes, as the engine may have a mirror or a proxy for it."""
+    """Raise `StartFailed` if the egress policy does not allow the image's registry.
+
+    The engine or the kubelet makes the connection, so the agent can only check beforehand. A host name that does not
+    resolve here is allowed, because the engine may have a mirror or a proxy for it.
+    """
     try:
         registry = urlsplit(f"//{registry_of(image)}")
         host, port = registry.hostname or "", registry.port or 443

@@ -1,4 +1,4 @@
-"""What the agent needs of a way to run instances on its own machine."""
+"""The interface of a runtime, which starts instances as processes or containers on the agent's own host."""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -18,28 +18,28 @@ _LOG_CHARS, _MASKED_CHARS = 4000, 64 * 1024
 
 
 def last_lines(log: str, masker: Masker) -> str:
-    """The end of a log, for a failure's report: masked, and with only the last state of each progress bar."""
+    """Return the end of a log for a failure report, masked and with only the final text of each progress bar."""
     lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.removesuffix("\n").split("\n")[-LOG_LINES:]]
     return masker.mask("\n".join(lines)[-_MASKED_CHARS:])[-_LOG_CHARS:]
 
 
 @dataclass(frozen=True)
 class Order:
-    """What to start."""
+    """Everything that a runtime needs to start one instance."""
 
     assignment: Assignment
     devices: list[str]
     environment: Mapping[str, str]
     secrets: SecretFiles = field(repr=False)
     artifacts: Mapping[PurePosixPath, Path]
-    """The directory of each model and resource, by where the instance is to see it, such as `models/llama`."""
+    """The cache directory of each model and resource, keyed by its mount path, such as `models/llama`."""
     note: Callable[[RuntimeEvent], None]
     before_start: Callable[[], Awaitable[None]]
-    """To be awaited when all is ready, just before anything runs."""
+    """A hook that the runtime awaits when everything is prepared, just before it runs the workload."""
 
 
 class Launched(Endpoint, Protocol):
-    """A function that was started, by this agent or by one before it. It outlives the agent."""
+    """The process or container of an instance. It outlives the agent, so an earlier agent may have started it."""
 
     @property
     def assignment(self) -> Assignment: ...
@@ -49,46 +49,56 @@ class Launched(Endpoint, Protocol):
     def devices(self) -> list[str]: ...
     @property
     def has_succeeded(self) -> bool:
-        """Whether it has ended, with exit code 0."""
+        """Whether the workload has exited with code 0."""
 
     async def ended(self) -> str:
-        """Wait until nothing of it runs, and say how it ended, as a sentence."""
+        """Wait until no process of the workload is left, and return a sentence that says how it ended."""
 
     def write_secrets(self, secrets: SecretFiles) -> None:
-        """Replace its secrets' files."""
+        """Replace the files from which the workload reads its secrets."""
 
-    def terminate(self) -> None: ...
+    def terminate(self) -> None:
+        """Ask the workload to exit, with SIGTERM."""
 
-    def kill(self) -> None: ...
+    def kill(self) -> None:
+        """Kill the workload, with SIGKILL."""
 
     def last_log_lines(self) -> str:
-        """With its secrets masked."""
+        """Return the end of the workload's log, with its secrets masked."""
 
     def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """As `FollowLog` has it, with its secrets masked."""
+        """Yield the lines of the workload's log, with its secrets masked. `FollowLog` explains the arguments."""
 
     @property
     def log_bookmark(self) -> Path:
-        """A file that lasts as long as it does, for how far its log has been exported."""
+        """The file that records how far the log has been exported. It is removed with the workload."""
 
     def remove(self) -> None:
-        """Forget an ended instance."""
+        """Delete the files and other remains of a workload that has ended."""
 
 
 class Runtime(Protocol):
+    """A way to run workloads on the agent's host, as processes or as containers."""
+
     kind: RuntimeKind
     trouble: str | None
-    """Why it can start nothing just now."""
+    """The reason that the runtime cannot start workloads now, or None if it can."""
 
     @property
     def firewall_trouble(self) -> str | None:
-        """Why it cannot keep its containers from their host, and so may start only those of the cluster's owner."""
+        """The reason that containers are not firewalled from the host, or None.
+
+        While this is set, the runtime starts only the instances of the cluster's owner.
+        """
 
     async def watch(self, on_change: Callable[[], None]) -> None:
-        """Do its background work, if it has any, and tell of each change in its troubles."""
+        """Run the runtime's background work, and call `on_change` when `error` or `firewall_error` changes."""
 
     async def start(self, order: Order) -> Launched:
-        """Raises `StartFailed`, or `Unavailable` to be tried again. If cancelled, it leaves nothing."""
+        """Start a workload. A cancelled start leaves nothing behind.
+
+        Raises `StartFailed`, or `Unavailable` if the caller should try again.
+        """
 
     def adopt(self) -> list[Launched]:
-        """Whatever an earlier agent left, running or ended."""
+        """Return the workloads that an earlier agent left, whether they are running or have ended."""

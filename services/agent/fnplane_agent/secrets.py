@@ -1,4 +1,7 @@
-"""Fetching an instance's secrets from `ess`, with an assertion that `icms` makes out for that instance alone."""
+"""Fetches an instance's secrets from the secret service, `ess`, and writes them to files.
+
+Each read is authorised by an assertion: a token that `icms` issues for that one instance.
+"""
 
 import asyncio
 import base64
@@ -22,14 +25,14 @@ from fnplane_core.telemetries import Destination, basic_credentials, destination
 
 SECRETS, ACCOUNTS_SECRETS = "secrets.json", "accounts-secrets.json"
 TELEMETRY_SECONDS = 60
-"""How often an instance looks for new telemetry credentials, in case nothing tells it."""
+"""How often an instance fetches its telemetry credentials, in case it is not notified of a change."""
 
 SecretFiles = dict[str, SecretData]
-"""By the file's name."""
+"""The contents of an instance's secret files, keyed by file name."""
 
 
 def write_files(directory: Path, files: SecretFiles, mode: int = 0o600) -> None:
-    """Write those that have changed. A reader sees the old file or the new."""
+    """Write the secret files that have changed. Each write is atomic, so a reader never sees a partial file."""
     for name, secrets in files.items():
         path, text = directory / name, json.dumps(secrets)
         if not path.exists() or path.read_bytes() != text.encode():
@@ -37,7 +40,10 @@ def write_files(directory: Path, files: SecretFiles, mode: int = 0o600) -> None:
 
 
 def values_of(files: SecretFiles) -> list[Any]:
-    """All that is to be masked. A telemetry's user and password also count as the header that they are sent in."""
+    """Return every secret value to mask in an instance's logs.
+
+    This includes each telemetry user name and password in the encoded form of a Basic authorization header.
+    """
     values = [value for secrets in files.values() for value in secrets.values()]
     for value in files.get(ACCOUNTS_SECRETS, {}).values():
         values += basic_credentials(value)
@@ -45,9 +51,9 @@ def values_of(files: SecretFiles) -> list[Any]:
 
 
 class SecretDirectory:
-    """An instance's secrets on its host, and a record of every value that it has had, which a later agent must mask.
+    """The secret files of an instance on a host, and a record of their past values for a later agent to mask.
 
-    The record is in `home`, and goes with that, as the log is sent after the instance has ended.
+    The record stays in `instance_dir` until that is removed, because logs are still sent after the instance ends.
     """
 
     def __init__(self, path: Path, home: Path, mode: int = 0o600) -> None:
@@ -61,7 +67,7 @@ class SecretDirectory:
             self.masker.learn(values_of(files))
 
     def write(self, files: SecretFiles) -> None:
-        """Record the values first, so that the function never has one that is not masked."""
+        """Write the secret files. The values are recorded first, so the function never has one that is not masked."""
         self.masker.learn(values_of(files))
         if any(value not in self._recorded for value in self.masker.values):
             write_atomically(self._record, json.dumps(self.masker.values))
@@ -82,22 +88,27 @@ def _read(path: Path) -> Any:
 
 @dataclass(frozen=True)
 class RegistryLogin:
+    """A user name and password for an image registry, a chart repository or an artifact source."""
+
     user: str
     password: str = field(repr=False)
 
     @classmethod
     def decode(cls, encoded: str) -> Self:
-        """From base64 of `user:password`."""
+        """Parse the base64 encoding of `user:password`."""
         return cls(*base64.b64decode(encoded).decode().split(":", 1))
 
 
 @dataclass(frozen=True)
 class SecretSource:
+    """Reads the secrets, registry credentials and telemetry destinations of a cluster's instances."""
+
     cluster_id: UUID
     link: AgentLink
     ess: EssClient
 
     async def fetch(self, assignment: Assignment) -> SecretFiles:
+        """Return the secret files that an instance should have."""
         files = {}
         if path := assignment.launch.secrets_path:
             files[SECRETS] = await self._read(assignment, path, Purpose.SECRETS)
@@ -106,6 +117,7 @@ class SecretSource:
         return files
 
     async def destinations(self, assignment: Assignment) -> dict[UUID, Destination]:
+        """Return the instance's telemetry endpoints with their credentials, keyed by telemetry id."""
         launch = assignment.launch
         ids = dict.fromkeys(launch.telemetries.ids.values()) if launch.telemetries else {}
         return {
@@ -116,7 +128,10 @@ class SecretSource:
         }
 
     async def follow(self, assignment: Assignment, stale: asyncio.Event, write: Callable[[SecretFiles], None]) -> None:
-        """Write the secrets anew whenever `stale` is set."""
+        """Fetch the secrets and pass them to `write` whenever `stale` is set, until cancelled.
+
+        An instance that exports telemetry is also refreshed periodically.
+        """
 
         async def update() -> None:
             with suppress(TimeoutError):
@@ -129,7 +144,7 @@ class SecretSource:
                 pass  # The instance or its version is being removed.
             except OSError as error:
                 stale.set()
-                raise Unavailable(f"They cannot be written: {error.strerror}.") from error
+                raise Unavailable(f"The secret files cannot be written: {error.strerror}.") from error
             except Exception:
                 stale.set()
                 raise
@@ -137,18 +152,22 @@ class SecretSource:
         await repeat("Updating secrets", update, every=0)
 
     async def registry_logins(self, assignment: Assignment, path: str | None = None) -> list[RegistryLogin]:
-        """The account's credentials at `path`, or else for the image's registry. A public image needs none."""
+        """Return the account's credentials stored at `path`, which defaults to that of the image's registry.
+
+        The list is empty if the account has none, which is enough for a public image.
+        """
         found = await self.encoded_logins(assignment, path or assignment.launch.pull_secrets_path)
         return [RegistryLogin.decode(value) for value in found]
 
     async def encoded_logins(self, assignment: Assignment, path: str | None) -> list[str]:
-        """Base64 of `user:password`."""
+        """Return the credentials stored at `path`, each as the base64 encoding of `user:password`."""
         try:
             return [] if path is None else list((await self._read(assignment, path, Purpose.PULL)).values())
         except NotFound:
             return []
 
     def credential(self, assignment: Assignment, purpose: Purpose) -> Credential:
+        """Return a self-renewing token that acts for the instance, for one purpose only."""
         return Renewing(partial(self.link.assertion, self.cluster_id, assignment.instance_id, purpose))
 
     async def _read(self, assignment: Assignment, path: str, purpose: Purpose) -> SecretData:

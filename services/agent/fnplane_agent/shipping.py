@@ -1,7 +1,7 @@
-"""Sending an instance's log to the plane, where it outlasts the instance.
+"""Sends an instance's log to the control plane, which keeps it after the instance has ended.
 
-A burst goes whole. A function that keeps writing more than a batch every `_STEADY_SECONDS` has its latest lines sent,
-and the rest marked as dropped without being read.
+A short burst of output is sent in full. If a function keeps writing more than one batch every `_STEADY_SECONDS`, only
+its latest lines are sent, and the rest are marked as dropped without being read.
 """
 
 import asyncio
@@ -29,24 +29,27 @@ _BATCH_BYTES = 256 * 1024
 _BURST_BATCHES, _STEADY_SECONDS, _GATHER_SECONDS = 10, 2, 0.1
 _LINES_AFTER_A_SKIP = 500
 _STALL_SECONDS, _LAST_LINES_SECONDS = 4, 30
-_LINES_AT_ONCE = 100  # Workers may share the event loop.
+_LINES_AT_ONCE = 100  # Yield to the event loop often, because workers may share it.
 
 
 class _Pace:
-    """Allows a burst, and after that one every `_STEADY_SECONDS`."""
+    """A token bucket that allows a burst of batches, and then one batch every `_STEADY_SECONDS`."""
 
     def __init__(self) -> None:
         self._next = -math.inf
 
     def take(self) -> float:
-        """Returns the seconds to wait first."""
+        """Reserve one batch, and return the number of seconds to wait before sending it."""
         now = time.monotonic()
         self._next = min(max(self._next, now - _BURST_BATCHES * _STEADY_SECONDS), now) + _STEADY_SECONDS
         return max(0, self._next - now)
 
 
 class Shipper:
-    """Of one process or container. It holds two batches at most, and leaves the rest in the runtime's own log."""
+    """Sends the log of one process or container.
+
+    It holds at most two batches in memory, and leaves the rest in the runtime's own log until there is room.
+    """
 
     def __init__(self, version_id: UUID, source: str, follow: FollowLog) -> None:
         self.is_done = asyncio.Event()
@@ -62,13 +65,14 @@ class Shipper:
         self._batches, self._full_batches = _Pace(), _Pace()
 
     def hurry(self) -> float:
-        """The log has ended. Returns how many more seconds its last lines are worth waiting for."""
+        """Signal that the log has ended, and return how many more seconds to wait for its last lines to be sent."""
         self._hurried.set()
         self._hurried_at = min(self._hurried_at, now := time.monotonic())
         stalled_at = max(self._hurried_at, self._delivered_at) + _STALL_SECONDS
         return 0 if self.is_done.is_set() else max(0, min(stalled_at, self._hurried_at + _LAST_LINES_SECONDS) - now)
 
     async def finish(self) -> None:
+        """Wait until the last lines of an ended log are sent, or until the time allowed for that is over."""
         while seconds := self.hurry():
             await _wait(self.is_done, seconds)
 
@@ -76,13 +80,14 @@ class Shipper:
         try:
             await self._ship(send)
         except NotFound:
-            pass  # The instance has been written off.
+            pass  # The control plane has dropped its record of the instance.
         except Exception:
-            log.exception("A log of version %s is no longer sent", self._blank.version_id)
+            log.exception("Stopped sending a log of version %s", self._blank.version_id)
         self.is_done.set()
         on_done()
 
     async def _ship(self, send: Send) -> None:
+        """Send batches until the log ends. A first, empty batch asks the control plane where to resume."""
         self._place = await persist("Sending a log", partial(send, self._blank)) or ""
         async with background(self._read()):
             while self._lines or not self._is_all_read:
@@ -106,7 +111,7 @@ class Shipper:
         self._is_due.set()
 
     async def _read_on(self, last: int | None) -> bool:
-        """True at the end of the log, and False when it is time to skip ahead."""
+        """Read lines into batches. Return True at the end of the log, or False to skip ahead at the rate limit."""
         is_final = last is not None and self._hurried.is_set()
         async with aclosing(self._follow(self._place, last)) as lines:
             async for line in lines:
@@ -128,9 +133,10 @@ class Shipper:
 
 
 async def _deliver(send: Send, batch: LogBatch) -> None:
+    """Send a batch, retrying through outages. A batch that is too large is replaced by a marker of a gap."""
     try:
         await persist("Sending a log", partial(send, batch))
-    except TooLarge:  # The plane's limit on bodies has been set lower than a batch.
+    except TooLarge:  # The control plane's body size limit is set lower than a batch.
         await persist("Sending a log", partial(send, batch.changed(lines=[(batch.lines[0][0], None)])))
 
 
@@ -141,7 +147,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 class Shipping:
-    """All the logs of one instance, by source."""
+    """The log shippers of one instance, with one shipper for each source (a process or a container)."""
 
     def __init__(self, version_id: UUID) -> None:
         self._version_id = version_id
@@ -150,13 +156,17 @@ class Shipping:
         self._new = asyncio.Queue[Shipper]()
 
     def add(self, follow: FollowLog, source: str = "", run: object = None) -> None:
-        """Safe to repeat. A source whose log has ended is taken up again for another `run`."""
+        """Start shipping a source's log, unless it is being shipped already.
+
+        A source whose log has ended is shipped again if `run` has changed, as it does when a container restarts.
+        """
         known = self._shippers.get(source)
         if known is None or (self._runs[source] != run and known.is_done.is_set()):
             self._shippers[source], self._runs[source] = Shipper(self._version_id, source, follow), run
             self._new.put_nowait(self._shippers[source])
 
     def forget_all_but(self, sources: Set[str]) -> None:
+        """Drop the finished shippers whose sources are not in `sources`."""
         for source in self._shippers.keys() - sources:
             if self._shippers[source].is_done.is_set():
                 del self._shippers[source], self._runs[source]
@@ -167,9 +177,12 @@ class Shipping:
                 group.create_task((await self._new.get()).run(send, on_done))
 
     def conclude(self) -> bool:
-        """For an ended instance: whether its last lines are sent, or have had their time since the first call."""
+        """Flush the logs of an ended instance without blocking, and return whether the wait for them is over.
+
+        The wait is over when the last lines have been sent, or have timed out, counting from the first call.
+        """
         return not sum(shipper.hurry() for shipper in self._shippers.values())
 
     async def finish(self, only: Set[str] | None = None) -> None:
-        """Wait a little for the last lines of logs that have ended."""
+        """Wait briefly for the last lines of ended logs to be sent. `only` limits the wait to those sources."""
         await asyncio.gather(*(it.finish() for source, it in self._shippers.items() if only is None or source in only))

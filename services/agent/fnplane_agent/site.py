@@ -1,4 +1,4 @@
-"""What the agent's loop needs of the place where instances run: one machine, or a Kubernetes cluster."""
+"""The interface between the agent's reconcile loop and the host or Kubernetes cluster that runs instances."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager
@@ -17,7 +17,7 @@ from fnplane_core.clients.credentials import Credential
 
 @dataclass(frozen=True)
 class Membership:
-    """Which cluster this is, and how its agent and workers reach the control plane."""
+    """The cluster's id, and the means by which its agent and its workers connect to the control plane."""
 
     cluster_id: UUID
     token: Credential
@@ -25,20 +25,25 @@ class Membership:
 
 
 class Site(Protocol):
+    """Creates and adopts instances on one host or one Kubernetes cluster, and reports its capacity."""
+
     @property
     def keeps_instances(self) -> bool:
-        """Whether they go on when the agent stops."""
+        """Whether function instances keep running when the agent stops."""
 
     async def watch(self, on_new_offer: Callable[[], None]) -> None:
-        """Do the site's background work, if it has any."""
+        """Run the driver's background work, and call `on_new_offer` when the cluster's capacity or health changes."""
 
     async def offer(self, location: Location) -> Offer:
-        """Raises `Unavailable` until it knows what it has."""
+        """Return the cluster's capacity, runtimes and health. Raises `Unavailable` until those are known."""
 
     async def adopt(self, assigned: Mapping[str, Assignment], location: Location) -> list[Instance]:
-        """What an earlier agent left and no call has returned yet, running or ended. Raises `Unavailable`."""
+        """Return the instances, running or ended, that an earlier agent left. Raises `Unavailable`.
+
+        Each instance is returned only once.
+        """
 
     def create(self, assignment: Assignment, location: Location) -> Instance:
-        """Raises `StartFailed` if it does not fit."""
+        """Return a new instance that is not started yet. Raises `StartFailed` if the cluster cannot run it."""
 
     def metrics(self) -> Iterable[Metric]: ...

@@ -1,4 +1,4 @@
-"""What the agent says of itself: the routes that NVCF's operator and scripts ask, and the metrics of its dashboards."""
+"""The agent's health routes and metrics, in the form that NVCF's operator, scripts and dashboards expect."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -20,6 +20,8 @@ routes = router()
 
 @dataclass(frozen=True)
 class Status:
+    """Computes the agent's health report and its metrics."""
+
     agent: Agent
     heartbeat: Heartbeat
     site: Site
@@ -36,6 +38,7 @@ class Status:
         )
 
     def metrics(self) -> Iterator[Metric]:
+        """Yield the agent's and the driver's metrics, with labels that name the cluster on the `nvca_` ones."""
         whose = {
             "nvca_nca_id": self.settings.cluster_account,
             "nvca_cluster_name": self.settings.cluster_name,
@@ -64,13 +67,13 @@ class Status:
         usage, instances = self._usage(), self.agent.instances.values()
         for name, measure in (("capacity", "capacity"), ("allocatable", "available")):
             family = GaugeMetricFamily(
-                f"nvca_instance_type_{name}", f"In instances: {measure}", labels=["instance_type"]
+                f"nvca_instance_type_{name}", f"Number of instances: {measure}", labels=["instance_type"]
             )
             for gpu in self.heartbeat.offer.gpus if self.heartbeat.offer else ():
                 for kind in gpu.instance_types:
                     family.add_metric([kind.name], usage[gpu.name][measure] // kind.gpu_count)
             yield family
-        mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the mode that it is in", labels=["mode"])
+        mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the agent's current mode", labels=["mode"])
         for each in Maintenance:
             mode.add_metric([each], each is self.settings.maintenance)
         results = CounterMetricFamily("nvca_workload_result", "Instances that have ended", labels=["result"])
@@ -87,7 +90,10 @@ class Status:
 
 @routes.get("/healthz", dependencies=PUBLIC)
 async def agent_health(status: Annotated[Status, provided(Status)]) -> AgentHealth:
-    """200 also when it is unhealthy, with the reason."""
+    """Get the agent's health, its GPU usage and its number of instances.
+
+    The status code is 200 even when the agent is unhealthy. `status` and `message` then give the state and reason.
+    """
     return status.health()
 
 

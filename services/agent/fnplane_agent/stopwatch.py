@@ -1,4 +1,4 @@
-"""Measuring a duration on the monotonic clock across restarts of the agent."""
+"""Measures a duration on the monotonic clock across restarts of the agent."""
 
 import time
 from contextlib import suppress
@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def seconds_since_first_call(mark: Path) -> float:
-    """Return the time since this was first called with the file `mark`, by any process since the machine started.
+    """Return the seconds since any process first called this with the file `marker`, since the host booted.
 
     If the file cannot be written, as on a full disk, the next agent starts again from 0.
     """

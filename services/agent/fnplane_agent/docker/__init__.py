@@ -1,1 +1,1 @@
-"""The `docker` runtime: an instance is a container, on Docker or Podman."""
+"""The `docker` runtime, which runs each instance as a container on Docker or Podman."""

@@ -1,4 +1,4 @@
-"""What an instance's container is to be, and how each engine is told so."""
+"""The specification of an instance's container, and its translation into Docker's and Podman's APIs."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ LOOPBACK = "127.0.0.1"
 
 _CAPABILITIES = ["NET_BIND_SERVICE"]
 _LOG_BYTES = 10_000_000
-_USABLE_MEMORY = 0.9  # The rest is for the agent, the engine and the system.
+_USABLE_MEMORY = 0.9  # The rest is reserved for the agent, the container engine and the system.
 _CPU_TYPE_FRACTION = 0.25
 _MACHINE_PIDS, _LEAST_PIDS = 65_536, 2048
 _CPU_PERIOD = 100_000
@@ -21,16 +21,17 @@ _CPU_PERIOD = 100_000
 
 @dataclass(frozen=True)
 class Share:
-    """The most that an instance may use of its machine."""
+    """The maximum CPU, memory (in bytes) and number of processes that one container may use."""
 
     cores: float
     memory: int
     pids: int
     oom_score: int
-    """CPU instances can add up to more than there is, so they are the first to go if the machine runs out."""
+    """The container's `oom_score_adj`. CPU instances can overcommit the host, so the kernel kills them first."""
 
     @classmethod
     def of(cls, cores: int, memory: int, *, gpus: int, out_of: int) -> Self:
+        """Return limits in proportion to the instance's share of the GPUs. A CPU instance gets a quarter."""
         fraction = gpus / out_of if gpus else _CPU_TYPE_FRACTION
         return cls(
             cores=max(1, cores * fraction),
@@ -46,15 +47,20 @@ class Share:
 
 @dataclass(frozen=True)
 class Bind:
+    """A host directory that is mounted in a container."""
+
     source: Path
     target: str
     writable: bool
     private: bool = False
-    """No other container mounts it, so SELinux may label it for this one."""
+    """Whether only this container mounts the directory, so that SELinux may relabel it for this container."""
 
 
 def volume_binds(declared: list[Volume], launch: Launch) -> list[Bind]:
-    """Placement has checked the account too, but this host has the last word on its own disks."""
+    """Return the bind mounts for the named volumes that a launch asks for. Raises `StartFailed`.
+
+    The scheduler has already checked that the account may mount them, but the host decides about its own disks.
+    """
     allowed = {volume.name: volume for volume in declared if volume.offer.is_open_to(launch.account)}
     binds = []
     for mount in launch.volumes:
@@ -67,6 +73,8 @@ def volume_binds(declared: list[Volume], launch: Launch) -> list[Bind]:
 
 @dataclass(frozen=True)
 class Blueprint:
+    """An engine-neutral description of the container to create for an instance."""
+
     name: str
     labels: Mapping[str, str]
     image_id: str
@@ -81,7 +89,11 @@ class Blueprint:
     podman_log: Path
 
     def for_docker(self, cdi_devices: Collection[str]) -> dict[str, Any]:
-        """GPUs come through CDI if the engine has found them there, and otherwise from the Container Toolkit's hook."""
+        """Return the body of Docker's request to create the container.
+
+        GPUs are requested through CDI if all of them are in `cdi_devices`, which Docker has discovered. Otherwise they
+        are requested through the NVIDIA Container Toolkit's hook.
+        """
         share, requests = self.share, list[dict[str, Any]]()
         by_cdi = bool(self._cdi_names) and set(self._cdi_names) <= set(cdi_devices)
         if by_cdi:
@@ -120,7 +132,10 @@ class Blueprint:
         }
 
     def for_podman(self) -> dict[str, Any]:
-        """In its own API. Its copy of Docker's accepts a request for GPUs, and starts the container without them."""
+        """Return the body of the request to create the container through Podman's native API.
+
+        Podman's Docker-compatible API is not used, as it accepts a GPU request and starts the container without GPUs.
+        """
         share = self.share
         return {
             "name": self.name,
@@ -162,7 +177,10 @@ class Blueprint:
         return [] if self.gpus_are_fake else [f"nvidia.com/gpu={gpu}" for gpu in self.gpus]
 
     def _variables(self, *, by_cdi: bool) -> dict[str, str]:
-        """Where NVIDIA's runtime is the default, it would give an image or a function whatever GPUs this names."""
+        """Return the container's environment, with `NVIDIA_VISIBLE_DEVICES` always overridden.
+
+        Where NVIDIA's runtime is the default, an image or a function could otherwise set it to get any GPU.
+        """
         return {
             **self.environment,
             "NVIDIA_VISIBLE_DEVICES": "void" if by_cdi or not self.gpus else ",".join(self.gpus),

@@ -1,4 +1,4 @@
-"""One container, and the directory on the host that holds its record, its secrets and its outputs."""
+"""One instance's container, and the host directory that holds its record, its secrets and its outputs."""
 
 import asyncio
 import os
@@ -33,7 +33,7 @@ _NOT_STARTED = ("created", "configured", "initialized")
 
 
 class ContainerRecord(Wire):
-    """Enough to go on serving, even while the engine does not answer."""
+    """What is saved on disk about a container, so that a later agent can serve calls even if the engine is down."""
 
     assignment: Assignment
     devices: list[str]
@@ -44,7 +44,10 @@ class ContainerRecord(Wire):
 
 
 class Home:
-    """Named as its container is. Any user in the container can read what is mounted, and no other on the host."""
+    """The host directory of one container, which has the container's name.
+
+    Every user in the container can read the mounted subdirectories. Other users on the host cannot.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -57,6 +60,7 @@ class Home:
         self.secrets = SecretDirectory(self._secrets, path, mode=0o644)
 
     def make(self, *, is_task: bool) -> list[Bind]:
+        """Create the directory and its subdirectories, and return the mounts for the container."""
         self.path.mkdir(mode=0o700)
         for mounted in (self.output, self.assets, self._secrets):
             mounted.mkdir()
@@ -69,9 +73,11 @@ class Home:
 
 
 def address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
-    """The container's own if this machine is on its network, and else, as with a rootless engine, a published port.
+    """Return the host and port at which the agent reaches a container's `port`.
 
-    The engine's proxy accepts a connection even when the function is dead, and such a call cannot safely be sent again.
+    This is the container's own IP address if the agent's host is on its network. Otherwise, as with a rootless engine,
+    it is a port published on loopback. The direct address is better: the engine's proxy accepts a connection even when
+    the function is dead, and such a call cannot safely be retried.
     """
     settings = inspected["NetworkSettings"]
     own = {each.address for addresses in psutil.net_if_addrs().values() for each in addresses}
@@ -79,10 +85,12 @@ def address(inspected: Mapping[str, Any], port: int) -> tuple[str, int]:
         if network.get("Gateway") in own and network.get("IPAddress"):
             return network["IPAddress"], port
     published = (settings.get("Ports") or {}).get(f"{port}/tcp")
-    return LOOPBACK, int(published[0]["HostPort"]) if published else 0  # It has none if it has exited already.
+    return LOOPBACK, int(published[0]["HostPort"]) if published else 0  # An exited container has no published port.
 
 
 class Container:
+    """A container that this agent or an earlier one started. Implements `Workload`."""
+
     output_dir_as_seen = _OUTPUT_DIR
 
     def __init__(self, engine: Engine, home: Home, record: ContainerRecord, discard: Callable[[Home], None]) -> None:
@@ -102,9 +110,12 @@ class Container:
         self.has_succeeded = False
 
     async def ended(self) -> str:
-        """Only the engine's word ends it, however long that takes. Signals are sent while this waits."""
+        """Wait until the engine confirms that the container has exited, and return the cause as a sentence.
+
+        There is no timeout. The signals that `terminate` and `kill` request are sent only while this waits.
+        """
         async with background(self._bars.watch(), *map(self._send_when_due, self._signals)):
-            while (cause := await self._exit()) is None:  # noqa: ASYNC110 (Nothing says when an engine is back.)
+            while (cause := await self._exit()) is None:  # noqa: ASYNC110  # Nothing announces that an engine is back.
                 await asyncio.sleep(_RETRY_SECONDS)
         self._has_ended = True
         self._home.secrets.remove_files()
@@ -123,7 +134,7 @@ class Container:
         return self._log
 
     def follow_log(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        # Docker has no such file, and an agent that does not run as Podman's user may not read it.
+        # Fall back to the engine's API: Docker writes no such file, and only Podman's user may be able to read it.
         read = self._read_file if os.access(self._home.podman_log, os.R_OK) else self._read_log
         fragments = follow_stamped(read, lambda: self._has_ended, place, last)
         return lines_of(fragments, self._home.secrets.masker, place, self._bars.follow())
@@ -135,7 +146,10 @@ class Container:
         return podman_log.read_log(self._home.podman_log, since, last, lambda: self._has_ended)
 
     async def _read_log(self, since: int, last: int | None) -> AsyncGenerator[Stamped, None]:
-        """Soon after a container's end, Podman leaves out lines at random for a follower. So the rest is read anew."""
+        """Yield log records from the engine's API, and stop following as soon as the container has exited.
+
+        Just after an exit, Podman drops lines at random from a followed log, so the caller reads the rest again.
+        """
         follow = not self._has_ended
         async with aclosing(self._engine.read_log(self._home.name, since, last, follow=follow)) as lines:
             async for line in lines:
@@ -144,9 +158,11 @@ class Container:
                 yield line
 
     async def _exit(self) -> str | None:
+        """Wait for the container to exit and return the cause, or return None if the caller should try again."""
         name = self._home.name
         try:
-            if (await self._engine.inspect(name))["State"]["Status"] in _NOT_STARTED:  # Its exit code reads as 0.
+            # Such a container misleadingly has exit code 0.
+            if (await self._engine.inspect(name))["State"]["Status"] in _NOT_STARTED:
                 return "The function was not started, as its agent stopped while making its container."
             with suppress(Refused):
                 await self._engine.wait(name)
@@ -164,6 +180,7 @@ class Container:
         return _cause(inspected)
 
     async def _send_when_due(self, signal: str) -> None:
+        """Wait until the signal is requested, then send it, retrying until the engine accepts it."""
         await self._signals[signal].wait()
         while True:
             with suppress(Unavailable, Refused):
@@ -175,7 +192,7 @@ def _cause(inspected: Mapping[str, Any]) -> str:
     code, memory = inspected["State"]["ExitCode"], f"{inspected['HostConfig']['Memory'] >> 20} MiB"
     if inspected["State"]["OOMKilled"]:
         return f"The function ran out of memory, of which it may use {memory}, and exited with code {code}."
-    if code == _KILLED:  # An engine can miss the kernel's notice.
+    if code == _KILLED:  # An engine can miss the kernel's out-of-memory event.
         return (
             f"The function exited with code {code}: it was killed, or ran out of memory, of which it may use {memory}."
         )

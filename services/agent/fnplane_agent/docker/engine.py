@@ -1,4 +1,7 @@
-"""Docker or Podman, through its socket. Silence is `Unavailable`, and only an answer can be a refusal."""
+"""A client for the API socket of Docker or Podman.
+
+A call raises `Unavailable` if the engine does not respond, and `EngineError` if it responds with an error.
+"""
 
 import asyncio
 import base64
@@ -21,30 +24,34 @@ from fnplane_agent.secrets import RegistryLogin
 from fnplane_core.errors import Unavailable
 
 _ORIGIN = "http://localhost"
-_NO_CONNECTION = 900  # The client's own status.
+_NO_CONNECTION = 900  # The status that aiodocker invents when it cannot connect.
 _SECONDS = 120  # A busy disk makes an engine very slow.
 _SILENT_PULL_SECONDS = 1800
 
 
 class Refused(Exception):
-    """In the engine's words."""
+    """An error response from the container engine, with the engine's own message."""
 
 
 class Missing(Refused):
-    pass
+    """The container engine has no such container, image or network."""
 
 
 @dataclass(frozen=True)
 class Facts:
+    """The engine host's cores, its memory in bytes, and the CDI devices that the engine has discovered."""
+
     cores: int
     memory: int
     cdi_devices: frozenset[str]
 
 
 class Engine:
+    """A connection to Docker or Podman that hides the differences between the two."""
+
     def __init__(self, path: Path) -> None:
         self._socket = path
-        # Each container holds a connection for as long as it runs, so their number has no limit of its own.
+        # Each running container holds one connection open, so the pool must not limit their number.
         self._connector = aiohttp.UnixConnector(str(path), limit=0, force_close=True)
         self._docker = aiodocker.Docker(_ORIGIN, connector=self._connector)
         self._is_podman: bool | None = None
@@ -55,10 +62,14 @@ class Engine:
         await self._connector.close()
 
     async def ping(self, seconds: float) -> None:
-        await self.containers({"fnplane.nothing": "none"}, seconds)  # Unlike /_ping, this needs the engine's locks.
+        # Unlike /_ping, this fails if the engine is deadlocked.
+        await self.containers({"fnplane.nothing": "none"}, seconds)
 
     async def is_podman(self) -> bool:
-        """Asks once until the engine next fails to answer, as Podman runs the package manager for each answer."""
+        """Return whether the engine is Podman.
+
+        The result is cached until the engine next fails to respond, as Podman runs the package manager for each query.
+        """
         if self._is_podman is None:
             async with self._asking():
                 version = await self._docker.version()
@@ -66,7 +77,7 @@ class Engine:
         return self._is_podman
 
     async def is_rootless(self) -> bool:
-        """Asks as rarely as `is_podman`, for the same reason."""
+        """Return whether the engine is rootless. The result is cached like that of `is_podman`."""
         if self._is_rootless is None:
             async with self._asking():
                 info = await self._docker.system.info()
@@ -83,7 +94,10 @@ class Engine:
         )
 
     def shares_our_network(self) -> bool:
-        """Whether the process at the socket is in this network namespace. It is not if the agent is in a container."""
+        """Return whether the engine's process is in the agent's network namespace.
+
+        This is false when the agent itself runs in a container.
+        """
         with socket.socket(socket.AF_UNIX) as probe:
             try:
                 probe.setblocking(False)
@@ -97,13 +111,14 @@ class Engine:
             return False
 
     async def pull(self, image: str, login: RegistryLogin | None) -> None:
+        """Pull an image with the given credentials, or anonymously. Fails if the pull makes no progress for long."""
         auth = {"username": login.user, "password": login.password} if login else None
         is_podman = await self.is_podman()
         check_first = "@" in image and not is_podman
         async with self._asking(None):
             try:
                 async with asyncio.timeout(_SILENT_PULL_SECONDS) as silence:
-                    if check_first:  # Docker "pulls" a digest that it has without asking the registry's leave.
+                    if check_first:  # Docker "pulls" a cached digest without checking access with the registry.
                         headers = {"X-Registry-Auth": aiodocker.utils.compose_auth_header(auth or {})}
                         await self._request("GET", f"/distribution/{image}/json", headers=headers)
                     anonymous = is_podman and not auth
@@ -117,7 +132,10 @@ class Engine:
                 raise Refused(f"timeout: no progress in {_SILENT_PULL_SECONDS} s") from None
 
     async def _pull_anonymously(self, image: str) -> AsyncGenerator[None, None]:
-        """Given no logins, Podman would use those of its host. So it is given a list that has none for the registry."""
+        """Pull an image on Podman without credentials, and yield once for each progress message.
+
+        Given no credentials, Podman would use the host's. So it is sent a placeholder for a different registry.
+        """
         logins = {"none.invalid": {"username": "none", "password": "none"}}
         headers = {"X-Registry-Auth": base64.urlsafe_b64encode(json.dumps(logins).encode()).decode()}
         url, query, no_limit = f"{_ORIGIN}/images/create", {"fromImage": image}, aiohttp.ClientTimeout()
@@ -137,7 +155,7 @@ class Engine:
             return [network["Name"] for network in await self._docker.networks.list(filters=_having(labels))]
 
     async def bridge(self, network: str) -> str:
-        """The name of its interface on the host, which Podman makes only once a container is on it."""
+        """Return the name of the network's bridge on the host. Podman creates it only once a container joins."""
         is_podman = await self.is_podman()
         async with self._asking():
             if is_podman:
@@ -145,7 +163,10 @@ class Engine:
             return f"br-{(await self._docker.networks.get(network)).id[:12]}"
 
     async def create_network(self, name: str, labels: Mapping[str, str]) -> None:
-        """Docker keeps its bridges apart by itself, and Podman when asked to."""
+        """Create a bridge network that is isolated from other networks.
+
+        Docker isolates its bridges by default. Podman needs the `isolate` option.
+        """
         network = {"Name": name, "Driver": "bridge", "Labels": labels, "Options": {"isolate": "true"}}
         async with self._asking():
             await self._docker.networks.create(network | {"CheckDuplicate": True})
@@ -156,12 +177,13 @@ class Engine:
                 await (await self._docker.networks.get(name)).delete()
 
     async def containers(self, labels: Mapping[str, str], seconds: float = _SECONDS) -> list[str]:
-        """By name, running or not."""
+        """Return the names of the containers that have these labels, whether or not they are running."""
         async with self._asking(seconds):
             found = await self._docker.containers.list(all=True, filters=aiodocker.utils.clean_filters(_having(labels)))
         return [container["Names"][0].lstrip("/") for container in found if container["Names"]]
 
     async def run(self, blueprint: Blueprint, facts: Facts) -> None:
+        """Create a container and start it."""
         async with self._asking():
             if await self.is_podman():
                 await self._request("POST", "/v4.0.0/libpod/containers/create", json=blueprint.for_podman())
@@ -170,7 +192,7 @@ class Engine:
             await self._docker.containers.container(blueprint.name).start()
 
     async def run_briefly(self, name: str, config: dict[str, Any], seconds: float) -> None:
-        """Run a container to its end, or for so many seconds, and remove it."""
+        """Run a container until it exits or `seconds` have passed, then remove it."""
         await self.remove(name)
         async with self._asking():
             await (await self._docker.containers.create(config, name=name)).start()
@@ -192,10 +214,13 @@ class Engine:
             await self._docker.containers.container(name).kill(signal=signal)
 
     async def log(self, name: str, lines: int) -> str:
-        """The end of the log. Each stream's fragments are joined before the two are merged."""
+        """Return the last lines of a container's log.
+
+        Partial writes to stdout and to stderr are joined into whole lines before the two streams are merged.
+        """
         whole, unfinished = deque[bytes](maxlen=lines), dict[int, bytes]()
         query = {"stdout": "1", "stderr": "1"}
-        if not await self.is_podman():  # Its tail can stop short at a line that was written in parts.
+        if not await self.is_podman():  # Podman's `tail` can stop short at a line that was written in parts.
             query["tail"] = str(lines)
         async with self._asking(), aclosing(self._frames("GET", f"/containers/{name}/logs", query)) as frames:
             async for stream, data in frames:
@@ -205,7 +230,10 @@ class Engine:
         return (b"".join(whole) + b"\n".join(unfinished.values())).decode(errors="replace")
 
     async def read_log(self, name: str, since: int, last: int | None, *, follow: bool) -> AsyncGenerator[Stamped, None]:
-        """Each line from that second on, with its time. Following ends with the container."""
+        """Yield a container's timestamped log records from the Unix time `since`.
+
+        `last` limits how many existing lines are read. With `follow`, the stream lasts until the container exits.
+        """
         query = {"stdout": "1", "stderr": "1", "follow": str(int(follow)), "timestamps": "1"}
         query |= {option: str(value) for option, value in (("since", since), ("tail", last)) if value}
         async with aclosing(self._frames("GET", f"/containers/{name}/logs", query)) as frames:
@@ -213,11 +241,17 @@ class Engine:
                 yield Stamped(data, stream)
 
     def attach(self, name: str) -> AsyncGenerator[tuple[int, bytes], None]:
-        """What a container writes from now on, by stream. The container waits for a reader that falls behind."""
+        """Yield a container's output from now on, as pairs of stream number and data.
+
+        The container blocks on its writes if the reader falls behind.
+        """
         return self._frames("POST", f"/containers/{name}/attach", {"stream": "1", "stdout": "1", "stderr": "1"})
 
     async def _frames(self, method: str, path: str, query: dict[str, str]) -> AsyncGenerator[tuple[int, bytes], None]:
-        """Not the client's own stream, which cannot be closed part of the way through."""
+        """Yield the stream number and data of each frame of the engine's multiplexed output format.
+
+        This replaces aiodocker's own stream, which cannot be closed partway through.
+        """
         request = self._docker.session.request(method, _ORIGIN + path, params=query, timeout=aiohttp.ClientTimeout())
         async with self._asking(None), request as response:
             with suppress(asyncio.IncompleteReadError):
@@ -226,7 +260,10 @@ class Engine:
                     yield head[0], await response.content.readexactly(int.from_bytes(head[4:]))
 
     async def remove(self, name: str) -> None:
-        """With the anonymous volumes that its image declares. Podman would first wait for it to stop by itself."""
+        """Kill a container, and remove it with the anonymous volumes that its image declares.
+
+        The explicit kill is needed because Podman would otherwise wait for the container to stop by itself.
+        """
         with suppress(Refused):
             await self.signal(name, "SIGKILL")
         with suppress(Missing):
@@ -234,7 +271,7 @@ class Engine:
                 await self._docker.containers.container(name).delete(force=True, v=True)
 
     async def _request(self, method: str, path: str, **options: Any) -> Any:
-        """For the routes that the client lacks."""
+        """Send a request to a route that aiodocker does not support, and return the JSON response."""
         async with self._docker.session.request(method, _ORIGIN + path, **options) as response:
             await _check(response)
             return await response.json(content_type=None)
@@ -245,6 +282,7 @@ class Engine:
 
     @asynccontextmanager
     async def _asking(self, seconds: float | None = _SECONDS) -> AsyncIterator[None]:
+        """Apply a timeout to a call, and translate aiodocker's errors into `Unavailable` or `EngineError`."""
         try:
             async with asyncio.timeout(seconds):
                 yield

@@ -1,4 +1,7 @@
-"""Keeping containers from their host and from link-local addresses, and everyone but the agent from containers."""
+"""The host firewall for containers.
+
+It blocks containers from reaching their host and link-local addresses, and lets only the agent reach containers.
+"""
 
 import asyncio
 import logging
@@ -23,19 +26,24 @@ _NFT_SECONDS, _LOOK_UP_SECONDS = 30, 5
 
 
 class Firewall:
+    """Installs and refreshes the nftables rules for one cluster's container networks."""
+
     def __init__(self, engine: Engine, cluster_id: UUID, allowed: AllowedHosts, denied: Collection[Network]) -> None:
         self.trouble: str | None = None
-        """Why the rules are not in force."""
+        """The reason that the rules are not in force, or None if they are."""
         self._engine = engine
         self._table = f"fnplane_{cluster_id.hex}"
         self._allowed = [Allowance.parse(entry) for entry in allowed]
         self._denied = denied
         self._addresses: dict[str, set[Network]] = {}
-        """Of each allowed name, as last found."""
+        """The addresses that each allowed host name last resolved to."""
         self._is_removed = False
 
     async def enforce(self, networks: Collection[str]) -> None:
-        """Make the rules cover just these networks. With none, remove them, and check that they could be made."""
+        """Replace the rules so that they cover exactly these container networks.
+
+        With no networks, remove the rules, but still check that they could be installed.
+        """
         if not networks and self._is_removed and not self.trouble:
             return
         trouble = await self._obstacle()
@@ -49,6 +57,7 @@ class Firewall:
         self.trouble = trouble
 
     async def _obstacle(self) -> str | None:
+        """Return the reason that the agent cannot manage this host's firewall, or None if it can."""
         if os.geteuid() != 0:
             return "The agent is not root, so it cannot change the firewall."
         if await self._engine.is_rootless() or not self._engine.shares_our_network():
@@ -64,6 +73,7 @@ class Firewall:
         ]
 
     async def _look_up(self, name: str) -> None:
+        """Resolve an allowed host name. If that fails, its earlier addresses stay allowed."""
         with suppress(OSError, ValueError):
             async with asyncio.timeout(_LOOK_UP_SECONDS):
                 found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
@@ -71,7 +81,7 @@ class Firewall:
 
 
 async def _nft(script: str) -> str | None:
-    """Run it as one transaction. Returns why that failed, if it did."""
+    """Run an nftables script as one transaction. Return an error message, or None on success."""
     if (program := shutil.which("nft") or shutil.which("/usr/sbin/nft")) is None:
         return "The agent finds no nft command. Install nftables on its host."
     run = partial(subprocess.run, input=script, capture_output=True, errors="replace", timeout=_NFT_SECONDS)

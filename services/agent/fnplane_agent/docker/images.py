@@ -1,7 +1,7 @@
-"""Which image an account gets for a name.
+"""Pulls the image for an instance with the credentials of the instance's account.
 
-All accounts share the engine's cache, so finding an image there proves nothing. Every start pulls with the account's
-own credentials, which downloads only what is missing. Images under `localhost/` are the host's own, and never pulled.
+All accounts share the engine's image cache, so a cached image does not prove that an account may use it. Every start
+therefore pulls, which downloads only missing layers. Images under `localhost/` belong to the host and are never pulled.
 """
 
 import hashlib
@@ -28,7 +28,10 @@ _REFERENCE = re.compile(r"[\w\[][\w.:\]-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*)?(
 
 
 def full_name(image: str) -> str:
-    """With its registry, so that no engine can take it for an id, or for a like name in its cache."""
+    """Return an image name with its registry added. Raises `StartFailed` if the name is malformed.
+
+    An engine could take an unqualified name for an image id, or for a similar name in its cache.
+    """
     registry, (first, slash, rest) = registry_of(image), image.partition("/")
     path = rest if slash and canonical_registry(first) == registry else image
     name = f"{registry}/library/{path}" if registry == "docker.io" and "/" not in path else f"{registry}/{path}"
@@ -38,16 +41,18 @@ def full_name(image: str) -> str:
 
 
 class Images:
+    """Pulls images, and falls back to the account's last successful pull while a registry is down."""
+
     def __init__(self, engine: Engine, secrets: SecretSource, outbound: Outbound, receipts: Path) -> None:
         self._engine = engine
         self._secrets = secrets
         self._outbound = outbound
         self._receipts = receipts
-        """For each account and name, the image that its last pull gave."""
+        """A directory with one file for each account and image name, which holds the id of the image last pulled."""
         receipts.mkdir(mode=0o700, exist_ok=True)
 
     async def obtain(self, assignment: Assignment, note: Callable[[RuntimeEvent], None]) -> str:
-        """Returns its id."""
+        """Make the instance's image available on the host, and return its id. Raises `StartFailed`."""
         name = full_name(assignment.launch.image)
         if registry_of(name) == _OWN:
             try:
@@ -62,7 +67,7 @@ class Images:
         if (refusal := await self._pull(name, logins)) is None:
             image_id = await self._engine.image_id(name)
             receipt.unlink(missing_ok=True)
-            with suppress(OSError):  # It is needed only while the registry is down.
+            with suppress(OSError):  # The file is needed only while the registry is down.
                 write_atomically(receipt, image_id, durable=False)
             note(_event("Pulled", f"Pulled image {name} in {time.monotonic() - began:.1f} s."))
             return image_id
@@ -74,7 +79,10 @@ class Images:
         raise StartFailed(f"The image {name} cannot be pulled {_means(assignment, logins)}: {refusal}.")
 
     async def _pull(self, name: str, logins: list[RegistryLogin]) -> str | None:
-        """Returns the first refusal, if all are refused. The last try has no login, as a public image needs none."""
+        """Try to pull with each of the credentials, then anonymously, which works for a public image.
+
+        Return None on success, or the first error message if every attempt fails.
+        """
         refusals = []
         for login in (*logins, None):
             try:
@@ -87,7 +95,10 @@ class Images:
 
 
 def _means(assignment: Assignment, logins: list[RegistryLogin]) -> str:
-    """Podman calls a wrong password "not found", so its words alone would mislead."""
+    """Return the part of a pull error that says which credentials were used.
+
+    Podman reports a wrong password as "not found", so the engine's message alone would mislead.
+    """
     image = assignment.launch.image
     if logins:
         return f"with the account's credentials for {registry_of(image)} (check the name, and the password)"

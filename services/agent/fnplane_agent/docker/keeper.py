@@ -1,7 +1,7 @@
-"""What the cluster has in the engine, in the firewall and on disk, and the one sweep that removes the rest.
+"""Removes the cluster's containers, networks, firewall rules and directories that no instance uses.
 
-Whatever has the cluster's label and belongs to no instance goes. So an ordinary end, a start that failed or was
-stopped, and a crash at any step are all cleared away alike, and nothing of anyone else's is touched.
+One sweep removes everything that has the cluster's label and belongs to no instance. It therefore cleans up alike after
+a normal exit, a failed or cancelled start, and a crash at any step. Unlabelled objects are never touched.
 """
 
 import asyncio
@@ -24,6 +24,8 @@ _SWEEP_SECONDS, _RULES_SECONDS = 60, 10
 
 
 class Keeper:
+    """Tracks which containers are in use, creates their networks, and periodically removes everything else."""
+
     def __init__(self, engine: Engine, firewall: Firewall, directory: Path, cluster_id: UUID) -> None:
         self._firewall = firewall
         self.labels = {"fnplane.cluster": str(cluster_id)}
@@ -31,24 +33,28 @@ class Keeper:
         self._directory = directory
         self._cluster_id = cluster_id
         self._kept: dict[str, str] = {}
-        """The containers that instances have or are about to have, and the network of each."""
+        """The name of each container that is in use or about to be created, mapped to the name of its network."""
         self._lock = asyncio.Lock()
         self._untidy = asyncio.Event()
 
     def keep(self, home: Home, account: str) -> None:
-        """Each account has a network of its own, and no traffic passes between them."""
+        """Protect a container and its account's network from the sweep.
+
+        Each account has a network of its own, and no traffic passes between those networks.
+        """
         self._kept[home.name] = "fnplane-" + hashlib.sha256(f"{self._cluster_id} {account}".encode()).hexdigest()[:16]
 
     def discard(self, home: Home) -> None:
+        """Delete a container's secrets and record now, and schedule a sweep to remove the rest."""
         del self._kept[home.name]
         self._untidy.set()
         home.secrets.remove_files()
         home.record.unlink(missing_ok=True)
 
     async def make_room(self, home: Home) -> str:
-        """See that no stray container has the GPUs, and that the account's network is there, with its rules.
+        """Create the network of a container's account if needed, apply the firewall rules, and return its name.
 
-        Returns the network's name.
+        Orphaned containers are removed first, because one of them might still hold the GPUs.
         """
         network = self._kept[home.name]
         async with self._lock:
@@ -70,7 +76,7 @@ class Keeper:
             await repeat("Removing old containers", sweep_and_rest, every=0)
 
     async def renew_rules(self) -> None:
-        """An allowed name may have moved, or someone may have flushed the host's rules."""
+        """Apply the firewall rules again, as an allowed host may have a new address or the rules may be flushed."""
         async with self._lock:
             with _if_it_will("list its networks"):
                 await self._renew_rules()
@@ -88,7 +94,7 @@ class Keeper:
                             await self._engine.remove_network(network)
                 await self._renew_rules()
         if strays := [path for path in self._directory.iterdir() if path.name not in self._kept]:
-            # A function can leave a tree that is too deep for `shutil`. Neither follows links.
+            # A function can leave a tree that is too deep for `shutil`. Like `shutil`, `rm` follows no symlinks.
             await (await asyncio.create_subprocess_exec("rm", "-rf", "--", *strays)).wait()
 
     async def _sweep_containers(self) -> None:
@@ -100,7 +106,8 @@ class Keeper:
 
 @contextmanager
 def _if_it_will(what: str) -> Iterator[None]:
+    """Log and suppress an `EngineError`. The next sweep tries the action again."""
     try:
         yield
     except Refused as error:
-        log.warning("The container engine would not %s, and will be asked again: %s", what, error)
+        log.warning("The container engine failed to %s. The agent will retry: %s", what, error)

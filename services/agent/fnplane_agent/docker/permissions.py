@@ -1,4 +1,4 @@
-"""Letting an agent that is not root read and remove the files that a container has left."""
+"""Lets an agent that is not root read and remove the files that a container has left."""
 
 import asyncio
 import logging
@@ -16,9 +16,10 @@ _HELPER_SECONDS = 120
 
 
 async def open_up(engine: Engine, container: str, inspected: Mapping[str, Any], directory: Path) -> None:
-    """Run the `chmod` of an ended container's image on its output, if that is needed. Raises `Unavailable`.
+    """Make an exited container's output directory accessible to the agent, if it is not. Raises `Unavailable`.
 
-    That is the tenant's program, so it runs in a container too, which has no network and no other mount.
+    This runs `chmod` from the container's image. That is the tenant's program, so it runs in a helper container with no
+    network and no other mount.
     """
     if not directory.exists() or await asyncio.to_thread(_is_open, directory):
         return
@@ -48,6 +49,7 @@ async def open_up(engine: Engine, container: str, inspected: Mapping[str, Any], 
 
 
 def _is_open(top: Path) -> bool:
+    """Return whether the agent can read every file under `root`, and write to every directory."""
     pending = [str(top)]
     try:
         while pending:

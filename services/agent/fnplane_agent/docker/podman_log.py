@@ -18,7 +18,7 @@ from typing import BinaryIO
 from fnplane_agent.logs import Stamped, nanoseconds
 
 _POLL_SECONDS = 0.2
-_RECORDS_AT_ONCE = 200  # Workers may share the event loop.
+_RECORDS_AT_ONCE = 200  # Yield to the event loop often, because workers may share it.
 _STREAMS = {b"stdout": 1, b"stderr": 2}
 
 
@@ -33,7 +33,7 @@ async def read_log(
         file, rest = await asyncio.to_thread(path.open, "rb"), b""
         try:
             for turn in count():
-                # Both are asked before the read, so that it gets all that was written until then.
+                # Check both before reading, so that the read includes everything that was written until then.
                 is_final, is_replaced = has_ended(), _is_replaced(file)
                 *records, rest = (rest + file.read()).split(b"\n")
                 for index, record in enumerate(records if turn else _skip(records, since, last), 1):
@@ -57,16 +57,17 @@ def _is_replaced(file: BinaryIO) -> bool:
 
 
 def _skip(records: list[bytes], since: int, last: int | None) -> list[bytes]:
+    """Return the records from the Unix time `since` on, and only about the final `last` if that is given."""
     first = bisect_left(records, since * 10**9, key=lambda record: nanoseconds(record.partition(b" ")[0]))
     if last and len(records) - last > first:
-        # The tail begins at the start of a line, unless that is as far back again.
+        # Start the tail at the beginning of a line, but go back no more than `last` further records to find one.
         starts = range(len(records) - last, max(first, len(records) - 2 * last), -1)
         first = next((at for at in starts if records[at - 1].split(b" ", 3)[2:3] == [b"F"]), starts.stop)
     return records[first:]
 
 
 def _parse(record: bytes) -> Stamped | None:
-    """Return None for a record that a full disk has cut short."""
+    """Parse one record of the CRI format. Return None for a record that a full disk has truncated."""
     match record.split(b" ", 3):
         case [stamp, stream, flag, data] if stream in _STREAMS:
             return Stamped(b"%s %s%s" % (stamp, data, b"\n" if flag == b"F" else b""), _STREAMS[stream])

@@ -1,4 +1,4 @@
-"""Attaching to a container to see a progress bar, which Docker logs only once it has a newline or 16 KiB."""
+"""Reads progress bars by attaching to a container, as Docker logs a line only at a newline or at 16 KiB."""
 
 import asyncio
 import time
@@ -14,14 +14,16 @@ _MOST_BYTES_A_SECOND = 4 * LINE_BYTES
 
 
 class ProgressBars:
+    """Tracks the current text of the progress bars that one container is drawing."""
+
     def __init__(self, engine: Engine, container: str) -> None:
         self._engine = engine
         self._container = container
         self._latest: dict[int, Fragment] = {}
-        """By stream, if its last line has a carriage return and no newline yet: that line's latest state."""
+        """For each stream whose unfinished line contains a carriage return, the text that was drawn last."""
 
     async def watch(self) -> None:
-        """Stay attached while the container runs. Podman needs none of this, as it logs each write at once."""
+        """Stay attached to the container until cancelled. Return at once on Podman, which logs every write."""
         while True:
             with suppress(Unavailable, Refused):
                 if await self._engine.is_podman():
@@ -31,7 +33,7 @@ class ProgressBars:
             await asyncio.sleep(_DETACHED_SECONDS)
 
     async def follow(self) -> AsyncGenerator[Fragment, None]:
-        """A preview whenever a state has changed."""
+        """Yield a preview fragment whenever the text of a progress bar changes."""
         seen: dict[int, Fragment] = {}
         while True:
             await asyncio.sleep(_LOOK_SECONDS)
@@ -41,7 +43,10 @@ class ProgressBars:
                     yield latest
 
     async def _read(self) -> None:
-        """Returns during a flood, which reaches the log soon enough and must not wait for this reader."""
+        """Attach to the container, and record its progress bars.
+
+        Detach if it writes very fast. Such output reaches the log soon anyway, and must not be slowed by this reader.
+        """
         second, size = 0, 0
         async with aclosing(self._engine.attach(self._container)) as frames:
             async for stream, data in frames:

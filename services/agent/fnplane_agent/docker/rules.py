@@ -1,7 +1,7 @@
-"""The nftables rules for a cluster's container networks.
+"""Generates the nftables rules for a cluster's container networks.
 
-They are a table of their own. So an engine, which rewrites only its own chains, leaves them alone when it restarts, and
-they only ever refuse: what they let pass must still pass the engine's rules and the host's.
+The rules have their own table, so they survive a restart of the engine, which rewrites only its own chains. They can
+only block traffic: what they accept must still pass the engine's rules and the host's.
 """
 
 from collections.abc import Collection, Iterable
@@ -9,9 +9,9 @@ from ipaddress import IPv4Network, IPv6Network, ip_network
 
 Network = IPv4Network | IPv6Network
 Opening = tuple[Network, int | None]
-"""A network that the operator allows, on one port or on all."""
+"""A network that the operator allows containers to reach, and the allowed port, or None for all ports."""
 
-# Link-local addresses, and the others at which clouds serve a machine's credentials.
+# Link-local addresses, and the other addresses at which clouds serve a machine's credentials.
 _METADATA = [
     ip_network(it)
     for it in (
@@ -22,20 +22,23 @@ _METADATA = [
 
 
 def removal(table: str) -> str:
-    """Declaring the table first makes this succeed whether or not it exists."""
+    """Return a script that deletes the table. It declares the table first, so it succeeds if there is none."""
     return f"table inet {table}\ndelete table inet {table}\n"
 
 
 def ruleset(
     table: str, bridges: Collection[str], allowed: Collection[Opening], denied: Iterable[Network], agent_uid: int
 ) -> str:
-    """Replaces the table in one transaction. A wide allowance, such as 0.0.0.0/0, opens no metadata address."""
+    """Return a script that replaces the cluster's table in one transaction.
+
+    A wide allowed network, such as 0.0.0.0/0, does not give access to a cloud metadata address.
+    """
     ours = _set(f'"{bridge}"' for bridge in bridges)
     same_bridge = _set(f'"{bridge}" . "{bridge}"' for bridge in bridges)
     narrow = [it for it in allowed if any(it[0][0] in each and it[0][-1] in each for each in _METADATA)]
     outgoing = [
         "ct direction reply accept",
-        "meta l4proto { tcp, udp } th dport 53 accept",  # A name server is often the host, or link-local.
+        "meta l4proto { tcp, udp } th dport 53 accept",  # The DNS server is often the host, or link-local.
         *map(_accept, narrow),
         *map(_refuse, _METADATA),
         *map(_accept, allowed),
@@ -85,7 +88,10 @@ def _family(network: Network) -> str:
 
 
 def _accept(opening: Opening) -> str:
-    """By the address that the container dialled, which the host may have translated since."""
+    """Return the rules that accept traffic to a destination.
+
+    They match the address that the container connected to, before any NAT on the host.
+    """
     network, port = opening
     ports = [f"meta l4proto {protocol} ct original proto-dst {port}" for protocol in ("tcp", "udp")] if port else [""]
     return "\n".join(f"ct original {_family(network)} daddr {network} {on_port} accept" for on_port in ports)

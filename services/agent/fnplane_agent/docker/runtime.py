@@ -1,4 +1,4 @@
-"""Starting and adopting containers, and watching whether the engine answers."""
+"""The Docker and Podman runtime: starts and adopts containers, and monitors the container engine."""
 
 import asyncio
 import shlex
@@ -35,6 +35,8 @@ _LAST_SWEEP_SECONDS = 20
 
 
 class DockerRuntime:
+    """Runs instances as containers on the agent's host. Implements `Runtime`."""
+
     kind = RuntimeKind.DOCKER
 
     def __init__(
@@ -61,13 +63,13 @@ class DockerRuntime:
 
     async def __aenter__(self) -> Self:
         await self._ping(_FIRST_PING_SECONDS)
-        with suppress(Unavailable, TimeoutError):  # So that the first offer says whether there is a firewall.
+        with suppress(Unavailable, TimeoutError):  # The first heartbeat must say whether the firewall works.
             async with asyncio.timeout(0 if self.trouble else _PING_SECONDS):
                 await self._keeper.renew_rules()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with suppress(Unavailable, TimeoutError):  # The next agent sweeps too.
+        with suppress(Unavailable, TimeoutError):  # If this fails, the next agent sweeps.
             async with asyncio.timeout(0 if self.trouble else _LAST_SWEEP_SECONDS):
                 await self._keeper.sweep()
         await self._engine.close()
@@ -84,14 +86,15 @@ class DockerRuntime:
     def adopt(self) -> list[Launched]:
         found: list[Launched] = []
         for home in map(Home, self._directory.iterdir()):
-            with suppress(OSError, ValidationError):  # Without a whole record it never took a call, and is swept.
+            # A container without a valid record never took a call, and is swept.
+            with suppress(OSError, ValidationError):
                 record = ContainerRecord.model_validate_json(home.record.read_bytes())
                 self._keeper.keep(home, record.assignment.launch.tenant)
                 found.append(Container(self._engine, home, record, self._keeper.discard))
         return found
 
     async def start(self, order: Order) -> Launched:
-        # Each try has a name of its own, since the engine may yet finish a request that was given up on.
+        # Each attempt uses a new name, because the engine may still complete a request that timed out.
         home = Home(self._directory / f"fnplane-{order.assignment.instance_id}-{token_hex(2)}")
         self._keeper.keep(home, order.assignment.launch.tenant)
         try:
@@ -124,7 +127,8 @@ class DockerRuntime:
                 **directory_variables(launch),
             },
             network=network,
-            # Any user of the host can reach a published port. Where there are rules, the agent is on the bridge.
+            # Any user of the host can reach a published port, so publish none when the firewall works. The agent can
+            # then reach the container directly.
             ports=launch.ports if self.firewall_trouble else (),
             binds=home.make(is_task=launch.task is not None) + volumes,
             share=Share.of(facts.cores, facts.memory, gpus=len(order.devices), out_of=self._inventory.total),
@@ -135,7 +139,7 @@ class DockerRuntime:
         home.secrets.write(order.secrets)
         await order.before_start()
         record = ContainerRecord(assignment=assignment, devices=order.devices, started_at=utc_now())
-        if launch.task:  # It runs only once, so it must not depend on a write that may fail after it has begun.
+        if launch.task:  # A task runs only once, so save its record first. A write after the start could fail.
             write_atomically(home.record, record.model_dump_json())
         await self._engine.run(blueprint, facts)
         if launch.health:
@@ -146,10 +150,11 @@ class DockerRuntime:
         return Container(self._engine, home, record, self._keeper.discard)
 
     async def _ping(self, seconds: float) -> None:
+        """Check that the engine responds, and set or clear `error`."""
         try:
             await self._engine.ping(seconds)
             self.trouble = None
         except Unavailable as error:
             self.trouble = str(error)
         except Refused as error:
-            self.trouble = f"The container engine fails: {str(error)[:900]}."
+            self.trouble = f"The container engine returned an error: {str(error)[:900]}."

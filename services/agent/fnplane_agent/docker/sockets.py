@@ -1,4 +1,4 @@
-"""Where this machine's engine listens. Finding out imports no client."""
+"""Finds the socket of the host's container engine, without importing the Docker client, which is slow."""
 
 import os
 from pathlib import Path
@@ -7,7 +7,10 @@ _SCHEME = "unix://"
 
 
 def engine_socket() -> Path | None:
-    """As DOCKER_HOST says, or else the first usual one that is usable. A remote engine could not mount our files."""
+    """Return the socket that DOCKER_HOST names, or else the first usable one of the standard sockets.
+
+    Return None if there is none, or if DOCKER_HOST names a remote engine, which could not mount this host's files.
+    """
     if given := os.getenv("DOCKER_HOST"):
         return Path(given.removeprefix(_SCHEME)) if given.startswith(_SCHEME) else None
     own = Path(os.getenv("XDG_RUNTIME_DIR") or "/run")

@@ -1,1 +1,1 @@
-"""The Kubernetes runtime: a pod for each instance, with the worker as its sidecar."""
+"""The Kubernetes runtime, which runs each instance as a pod with a worker sidecar, or as a Helm chart."""

@@ -1,4 +1,4 @@
-"""The instance types that a cluster's nodes make, and what a pod of each must ask for."""
+"""Derives a cluster's instance types from its nodes, with the resources that a pod of each type requests."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Set
@@ -16,42 +16,50 @@ GPU_TAINT = Toleration(key="nvidia.com/gpu", operator="Exists", effect="NoSchedu
 ACCOUNT_LABEL = "nca-id"
 
 _CHOSEN = "nvca.nvcf.nvidia.io/schedule"
-_CONDITION = "node.kubernetes.io/"  # The taints that come and go with a node's state.
+_CONDITION = "node.kubernetes.io/"  # Taints that Kubernetes adds and removes as a node's state changes.
 _SHARED = {"cpu": (1000, "m"), "memory": (2**-20, "Mi"), "ephemeral-storage": (2**-20, "Mi")}
 
 
 @dataclass(frozen=True)
 class Shape:
-    """An instance type, in Kubernetes' terms."""
+    """An instance type, with the node selectors and resource requests that its pods need."""
 
     type: InstanceType
     stocks: list[Stock]
     selectors: list[Selector]
-    """A node must match one."""
+    """Alternative label selectors. A pod's node must match at least one."""
     shares: dict[str, str]
+    """The CPU, memory and ephemeral storage that a pod of this type gets."""
     extras: Extras
     nodes: int = 1
-    """Only a chart can use more."""
+    """The number of nodes that one instance spans. Only a Helm chart can use more than one."""
 
 
 @dataclass(frozen=True)
 class _Holding:
+    """One node's devices of one kind, and whether pods can be scheduled on them."""
+
     node: Node
     stock: Stock
     part: float
-    """Of the node, for each device."""
+    """The fraction of the node's CPU, memory and storage that goes with each device."""
     is_open: bool
-    """A node that is cordoned or down gives no room. It keeps its types on offer, so that deployments wait for it."""
+    """False for a node that is cordoned or down, and so adds no capacity.
+
+    The node's instance types are still offered, so that deployments wait for it.
+    """
 
 
 class Catalog:
+    """A snapshot of the instance types and GPU capacity that a cluster's nodes provide."""
+
     def __init__(
         self, nodes: Iterable[Node], slices: Iterable[ResourceSlice], attributes: Set[str], options: PodOptions
     ) -> None:
         self.shapes: dict[str, Shape] = {}
         self.usable_nodes: set[str] = set()
         self.unschedulable: Counter[str] = Counter()
-        """Devices on nodes that take no pods just now, by GPU name."""
+        """The number of devices on nodes that cannot take pods now, keyed by GPU name."""
         self.gpu_nodes = self.unclassified_nodes = 0
         self._options = options
         self._exclusive = Isolation.HOST in attributes
@@ -65,16 +73,18 @@ class Catalog:
         for node in chosen or nodes:
             self._add(node, stocks(node, slices_of[node.metadata.name], attributes))
         for name, holdings in self._holdings.items():
-            # A pod asks in one way, so where nodes offer one GPU in several, the way with the most devices is taken.
+            # A pod requests a single resource name. If nodes expose one GPU model under several, use the name with the
+            # most devices.
             ways = Counter(it.stock.resource for it in holdings for _ in range(it.stock.count if it.is_open else 1))
             holdings[:] = [it for it in holdings if it.stock.resource == max(ways, key=ways.__getitem__)]
             self.usable_nodes |= {it.node.metadata.name for it in holdings if it.is_open}
             self.shapes |= {shape.type.name: shape for shape in self._shapes(name, holdings)}
 
     def gpus(self, held_elsewhere: Mapping[str, list[int]]) -> list[Gpu]:
-        """`held_elsewhere` has the GPU count of each instance on a node that no longer counts, such as a cordoned one.
+        """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
 
-        `icms` takes those off the capacity, so they are added to it here.
+        `held_elsewhere` lists the GPU count of each instance on a node that adds no capacity, such as a cordoned one.
+        The control plane subtracts those instances from the capacity, so their GPUs are added to it here.
         """
         return [
             Gpu(
@@ -103,6 +113,7 @@ class Catalog:
                 self.unschedulable[stock.name] += 0 if is_open else stock.count
 
     def _bears(self, taint: Taint) -> bool:
+        """Return whether a node with this taint belongs in the catalog. Condition and account taints are accepted."""
         return (
             taint.effect == "PreferNoSchedule"
             or taint.key == ACCOUNT_LABEL
@@ -116,6 +127,7 @@ class Catalog:
         )
 
     def _shapes(self, name: str, holdings: list[_Holding]) -> Iterable[Shape]:
+        """Yield the shapes of one GPU model: powers of two, whole nodes, and multiples of whole nodes."""
         sizes = {1 if it.stock.is_shared else it.stock.count for it in holdings}
         value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
         for count in sorted(sizes | {2**power for power in range(max(sizes).bit_length())}):
@@ -145,7 +157,10 @@ class Catalog:
                     yield from (_spanning(shape, nodes) for nodes in range(2, whole + 1))
 
     def _shares(self, able: list[_Holding], count: int) -> dict[str, str]:
-        """What fits on the least of the nodes. Where the worker would take most of it, the function gets no bound."""
+        """Return the CPU, memory and storage for `count` devices, sized to fit the smallest eligible node.
+
+        The worker sidecar's requests are subtracted. A resource of which the sidecar would take most gets no limit.
+        """
         shares = {}
         for resource, (scale, unit) in _SHARED.items() if self._options.enforce_shares else ():
             overhead = float(parse_quantity(getattr(self._options.worker_resources.requests, resource, None)) or 0)
@@ -156,7 +171,7 @@ class Catalog:
 
 
 def _spanning(shape: Shape, nodes: int) -> Shape:
-    """Its hardware is still that of one node."""
+    """Return a shape that spans several nodes. Its hardware fields still describe a single node."""
     one = shape.type
     kind = one.changed(
         name=f"{one.name}.x{nodes}",

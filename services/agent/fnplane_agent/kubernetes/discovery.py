@@ -1,4 +1,4 @@
-"""Which devices a node has, going by the GPU Operator's labels and resources, and by DRA's slices."""
+"""Discovers a node's GPUs from the GPU Operator's labels and resources, and from DRA ResourceSlices."""
 
 import re
 from collections import Counter
@@ -21,26 +21,26 @@ _KATA_NODE = ("nvidia.com/gpu.workload.config", "vm-passthrough")
 _NAME_LENGTH = 22
 
 Selector = tuple[tuple[str, str | None], ...]
-"""Labels that a node has or, with None, lacks."""
+"""The label values that a node must have. A value of None means that the node must lack the label."""
 
 
 @dataclass(frozen=True)
 class Stock:
-    """A node's devices of one kind. On a node without GPUs they are its cores."""
+    """A node's devices of one kind. On a node without GPUs, the devices are its CPU cores."""
 
     name: str
     count: int
     selector: Selector
     resource: str | None = None
-    """What a container requests: an extended resource or, with `claim_filter`, a device class."""
+    """What a container requests: an extended resource or, if `claim_filter` is set, a DRA device class."""
     claim_filter: str | None = None
-    """A CEL expression."""
+    """The CEL expression that selects these devices in a DRA ResourceClaim."""
     memory_mib: int | None = None
     driver: str | None = None
     is_shared: bool = False
-    """Each is a turn at a GPU, so that two are no better than one."""
+    """Whether each device is a share of a GPU, so that requesting two gives no more than requesting one."""
     is_usable: bool = True
-    """False while the node's device plugin is down, as after a reboot. Then only its labels tell of them."""
+    """False while the node's device plugin is down, as after a reboot, and only labels show the devices."""
 
 
 def amount(node: Node, resource: str) -> float:
@@ -48,12 +48,13 @@ def amount(node: Node, resource: str) -> float:
 
 
 def gpu_name(product: str) -> str:
-    """As NVCF names it. A MIG profile stays: NVIDIA-H200-MIG-7g.141gb is H200-MIG-7g-141gb."""
+    """Return NVCF's name for a GPU product, with any MIG profile: NVIDIA-H200-MIG-7g.141gb is H200-MIG-7g-141gb."""
     card, _, profile = product.removesuffix("-SHARED").partition("-MIG-")
     return short_name(card) + (f"-MIG-{re.sub(r'[^A-Za-z0-9]', '-', profile)}" if profile else "")
 
 
 def stocks(node: Node, slices: Iterable[ResourceSlice], attributes: Set[str]) -> list[Stock]:
+    """Return a node's devices from the first source that has any: device plugin, DRA, GPU labels, CPU cores."""
     labels, devices = node.metadata.labels, _current_devices(slices)
     if found := list(_from_plugin(node, attributes)):
         return found
@@ -72,7 +73,7 @@ def _from_plugin(node: Node, attributes: Set[str], *, by_labels: bool = False) -
     passthrough = not attributes.isdisjoint({Isolation.KATA, PASSTHROUGH})
     offered = r"nvidia\.com/pgpu" if passthrough else r"nvidia\.com/(gpu|mig-[\w.-]+?)(\.shared)?"
     for resource in sorted(node.status.allocatable):
-        # With the mixed MIG strategy, each profile is a resource with labels of its own.
+        # With the mixed MIG strategy, each profile is a separate resource with its own labels.
         prefix = resource.removesuffix(".shared") if "/mig-" in resource else "nvidia.com/gpu"
         if re.fullmatch(offered, resource) and (
             count := _number(labels.get(f"{prefix}.count")) if by_labels else int(amount(node, resource))
@@ -83,7 +84,8 @@ def _from_plugin(node: Node, attributes: Set[str], *, by_labels: bool = False) -
                 memory = _number(labels.get(f"{prefix}.memory"))
                 if is_shared and labels.get(f"{prefix}.sharing-strategy") == "mps":
                     memory //= _number(labels.get(f"{prefix}.replicas")) or 1
-                # Whoever asks for a GPU gets a whole one, unless the whole cluster is declared to share them.
+                # A shared GPU gets a different name, so that a request for a GPU gets a whole one. The exception is a
+                # cluster that is declared as time-sliced.
                 suffix = "-SHARED" if is_shared and TIME_SLICING not in attributes else ""
                 driver = [labels.get(f"nvidia.com/cuda.driver.{part}") for part in ("major", "minor", "rev")]
                 yield Stock(
@@ -99,7 +101,7 @@ def _from_plugin(node: Node, attributes: Set[str], *, by_labels: bool = False) -
 
 
 def _current_devices(slices: Iterable[ResourceSlice]) -> list[Device]:
-    """Of each pool, only the latest generation counts."""
+    """Return the devices in the latest generation of each DRA resource pool."""
     specs = [each.spec for each in slices]
     return [
         device
@@ -119,7 +121,7 @@ def _from_slices(devices: list[Device]) -> Iterator[Stock]:
             device.attribute("driverVersion"),
         )
         for device in devices
-        # MIG devices that are made on demand overlap each other and their GPU, so they cannot be counted.
+        # MIG devices that are created on demand overlap each other and their GPU, so they cannot be counted.
         if device.attribute("type") == "gpu" or (device.attribute("type") == "mig" and not device.consumes_counters)
     )
     for (kind, product, profile, memory, driver), count in counts.items():

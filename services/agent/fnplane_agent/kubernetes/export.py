@@ -1,4 +1,7 @@
-"""The agent's share of a pod's telemetry: its log, and all of a task's. A function's sidecar sends the rest."""
+"""The telemetry that the agent exports for a pod: its log, and a task's metric and span.
+
+A function's metrics and traces are exported by its sidecar.
+"""
 
 import asyncio
 
@@ -10,6 +13,8 @@ from fnplane_core.clock import utc_now
 
 
 class PodExport:
+    """Runs the telemetry exporter of one pod, starting when the pod's main container starts."""
+
     def __init__(self, assignment: Assignment, exporter: Exporter, log: PodLog) -> None:
         self._assignment = assignment
         self._exporter = exporter
@@ -19,7 +24,7 @@ class PodExport:
         self._is_flushed = False
 
     def look(self) -> None:
-        """Exporting begins when the container has."""
+        """Begin exporting if the container has started."""
         if not self._started.is_set() and (state := self._log.started):
             if self._assignment.launch.task:
                 self._run = TaskRun(self._assignment, state.started_at or utc_now())
@@ -30,7 +35,7 @@ class PodExport:
         await self._exporter.run(self._log.for_export(), self._run.measures if self._run else None)
 
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
-        """Only the first call counts."""
+        """Export what is still buffered. Later calls do nothing."""
         if self._started.is_set() and not self._is_flushed:
             self._is_flushed = True
             if self._run and has_ended:

@@ -1,4 +1,4 @@
-"""Following the log of a pod's container, through the API server."""
+"""Follows the log of a pod's container through the Kubernetes API server."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -15,7 +15,7 @@ from fnplane_core.kubernetes.objects import ContainerState, ContainerStatus, Pod
 
 _BOOKMARK = "fnplane/sent"
 _WITHHELD = b"The rest of this log is withheld, as the secrets to mask in it have been deleted.\n"
-_SAVE_SECONDS = 10  # Each is a write to the cluster's store.
+_SAVE_SECONDS = 10  # Each save is a write to etcd.
 
 
 def containers_of(pod: Pod) -> list[ContainerStatus]:
@@ -23,6 +23,8 @@ def containers_of(pod: Pod) -> list[ContainerStatus]:
 
 
 class PodLog:
+    """The log of one container of the pod that has `key` in the informer."""
+
     def __init__(
         self, kubernetes: Kubernetes, pods: Mirror[Pod], secrets: KnownSecrets, key: str, container: str
     ) -> None:
@@ -35,12 +37,12 @@ class PodLog:
 
     @property
     def started(self) -> ContainerState | None:
-        """The container's state, once it has a log."""
+        """The container's running or terminated state, or None if it has neither."""
         return self._states.get("running") or self._states.get("terminated")
 
     @property
     def run(self) -> tuple[str, int] | None:
-        """Which run of the container has written last. None if it has no log yet."""
+        """The pod's key and the container's restart count, which identify its latest run. None before any run."""
         status = self._status
         return (self._key, status.restart_count) if status and (self.started or status.last_state) else None
 
@@ -49,10 +51,11 @@ class PodLog:
         return self._pod is None or "terminated" in self._states
 
     def follow(self, place: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
-        """Call it once the mirror has the pod."""
+        """Yield the masked lines of the log after `cursor`. The informer must already have the pod."""
         return lines_of(self._fragments(place, last), self._secrets.masker, place)
 
     def for_export(self) -> Log:
+        """Return the log as a telemetry source, whose cursor is saved in an annotation of the pod."""
         return Log(self.follow, self._bookmark, self._save, _SAVE_SECONDS)
 
     @property
@@ -69,7 +72,10 @@ class PodLog:
         return self._status.state if self._status else {}
 
     async def _fragments(self, place: str, last: int | None) -> AsyncGenerator[Fragment, None]:
-        """Each waits until the secrets that it may hold are known."""
+        """Yield the log's raw fragments, holding each back until the secrets that it may contain are known.
+
+        If those secrets can no longer be fetched, yield a notice in place of the rest of the log.
+        """
         async with aclosing(follow_stamped(self._read, lambda: self.has_ended, place, last)) as fragments:
             async for fragment in fragments:
                 if not await self._secrets.wait():
@@ -84,14 +90,14 @@ class PodLog:
         lines, path = Splitter(), f"/api/v1/namespaces/{meta.namespace}/pods/{meta.name}/log"
         query = {"follow": "true", "timestamps": "true", "sinceTime": datetime.fromtimestamp(since, UTC).isoformat()}
         query |= {"tailLines": str(last)} if last else {}
-        stamp = b""  # Each piece of a long line gets the time of the first.
+        stamp = b""  # Each piece of a long line gets the timestamp of the first piece.
         with suppress(Invalid, NotFound):
             async with aclosing(self._kubernetes.stream(path, container=self._container, **query)) as chunks:
                 async for chunk in chunks:
                     for text, _ in lines.feed(chunk):
                         stamp = stamp if lines.continues else text.partition(b" ")[0] + b" "
                         yield Stamped(stamp * lines.continues + text)
-                    if states := lines.rest[: lines.rest.rfind(b"\r") + 1]:  # What follows may be half of one.
+                    if states := lines.rest[: lines.rest.rfind(b"\r") + 1]:  # The text after it may be half drawn.
                         yield Stamped(stamp * lines.continues + states, is_preview=True)
             if lines.rest:
                 yield Stamped(stamp * lines.continues + lines.rest)

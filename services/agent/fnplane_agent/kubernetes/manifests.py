@@ -1,4 +1,4 @@
-"""A container's pod, and the objects that go with it."""
+"""Builds the pod of a container instance, and the Secrets and ResourceClaim that go with it."""
 
 import base64
 import json
@@ -22,7 +22,11 @@ GATE = {"name": "fnplane/belongings"}
 
 
 def pod(plan: Plan, namespace: Namespace, logins: Sequence[RegistryLogin]) -> Manifest:
-    """If it needs `belongings`, it is held back from the scheduler until they exist, as they are to be its own."""
+    """Return the pod for an instance.
+
+    A pod that needs `owned_objects` gets a scheduling gate, as those can be created only after their owner exists. A
+    task's pod is always gated.
+    """
     id, launch, told = plan.assignment.instance_id, plan.launch, Brief.of(plan.assignment, plan.location)
     pull_secrets = [f"{id}-pull-{number}" for number in range(len(logins))] + plan.settings.worker_pull_secrets
     shared = [_outputs(plan), {"name": "secrets", "mountPath": str(brief.SECRETS)}]
@@ -36,7 +40,8 @@ def pod(plan: Plan, namespace: Namespace, logins: Sequence[RegistryLogin]) -> Ma
         "schedulingGates": [GATE] if logins or plan.is_claimed or launch.task else [],
         "resourceClaims": [{"name": "gpus", "resourceClaimName": id}] if plan.is_claimed else [],
         "initContainers": [worker.container(plan, SECRETS_INIT, shared, "--secrets-only")] if has_secrets else [],
-        # In this order, the sidecar starts when the function's image has been pulled, and its clock with it.
+        # The kubelet starts containers in order, so the sidecar's startup timeout begins after the function's image has
+        # been pulled.
         "containers": [
             _function(plan, told),
             worker.container(plan, worker.SIDECAR, shared) | worker.probed(told.worker_port),
@@ -61,7 +66,7 @@ def pod(plan: Plan, namespace: Namespace, logins: Sequence[RegistryLogin]) -> Ma
 
 
 def belongings(plan: Plan, pod: Pod, logins: Sequence[RegistryLogin]) -> list[Manifest]:
-    """Its pull secrets and its claim, which Kubernetes removes when the pod goes."""
+    """Return the pod's pull secrets and DRA ResourceClaim. The pod owns them, so they are deleted with it."""
     id, owned = pod.metadata.name, {"ownerReferences": [pod.as_owner]}
     registry, written = registry_of(plan.launch.image), plan.launch.image.partition("/")[0]
     hosts = [registry, *([written] if canonical_registry(written) == registry else [])]  # Docker Hub has aliases.
@@ -109,7 +114,7 @@ def _function(plan: Plan, told: Brief) -> Manifest:
         "env": variables(plan.environment(has_gpus=bool(by_plugin))),
         "resources": {"requests": amounts, "limits": amounts, "claims": [{"name": "gpus"}] * plan.is_claimed},
         "securityContext": confined("NET_BIND_SERVICE", *extras.capabilities),
-        # So that the function is told to stop only when its calls have ended, also in an eviction.
+        # This hook delays the function's SIGTERM until its calls have finished, even in an eviction.
         "lifecycle": None if plan.launch.task else drained,
         "volumeMounts": [
             _outputs(plan),

@@ -1,4 +1,7 @@
-"""The secrets to mask in the output of an instance on Kubernetes, whose pods fetch theirs by themselves."""
+"""Tracks the secret values to mask in the output of an instance on Kubernetes.
+
+Pods fetch their own secrets, so the agent fetches a copy only in order to mask them.
+"""
 
 import asyncio
 import base64
@@ -24,7 +27,10 @@ _RECHECK_SECONDS = _FETCH_SECONDS = 5
 
 
 class KnownSecrets:
-    """The present values are only in memory. Replaced ones, which a later agent could not fetch, go into a Secret."""
+    """The secret values that one instance has, or has had, and the masker for them.
+
+    Current values are kept only in memory. Replaced values go into a Secret, as a later agent could not fetch them.
+    """
 
     def __init__(self, assignment: Callable[[], Assignment], source: SecretSource, kubernetes: Kubernetes) -> None:
         self.masker = Masker()
@@ -41,14 +47,14 @@ class KnownSecrets:
 
     @property
     def is_complete(self) -> bool:
-        """Whether the masker knows all that the instance can have been given."""
+        """Whether the masker knows every secret value that the instance can have received."""
         launch = self._assignment().launch
         if not (launch.secrets_path or launch.telemetries):
             return True
         return self._revision == launch.secrets_revision or (self._is_deleted and self._revision is not None)
 
     async def update(self, owner: Pod | Namespace | None) -> None:
-        """Fetch what is new, and store what it has replaced. A failure is left for the next call."""
+        """Fetch changed secrets, and save the values that they replace. After an error, the next call tries again."""
         with suppress(DomainError):
             if self._revision is not None or time.monotonic() > self._tried_at + _RECHECK_SECONDS:
                 await self._fetch()
@@ -59,14 +65,20 @@ class KnownSecrets:
                 self._stored = replaced
 
     async def wait(self) -> bool:
-        """Wait until output can be masked. False if it never can, as the secrets were deleted before they were seen."""
+        """Wait until the masker knows the instance's secrets, and return True.
+
+        Return False if it never will, because the secrets were deleted before the agent fetched them.
+        """
         while self._is_due:
             await persist("Fetching the secrets to mask", self._fetch)
         return self.is_complete
 
     @property
     def _is_due(self) -> bool:
-        """Nothing announces a task's new telemetry credential, so that is looked for again and again."""
+        """Whether the secrets should be fetched now.
+
+        Nothing announces a change to a task's telemetry credentials, so those are polled.
+        """
         launch = self._assignment().launch
         is_stale = bool(launch.task and launch.telemetries) and time.monotonic() > self._tried_at + _RECHECK_SECONDS
         return not self._is_deleted and (is_stale or not self.is_complete)
@@ -84,7 +96,7 @@ class KnownSecrets:
                 self._is_deleted = True
             except (DomainError, TimeoutError) as error:
                 if not self.is_complete:
-                    raise Unavailable(str(error) or "The plane does not answer.") from error
+                    raise Unavailable(str(error) or "The control plane did not respond.") from error
             else:
                 self.masker.learn(self._present)
                 self._revision = assignment.launch.secrets_revision

@@ -1,4 +1,4 @@
-"""The volume that a cluster's pods share for models: choosing its storage, and having it swept."""
+"""Manages the shared volume that caches models for a cluster's pods: picks its storage, and evicts entries."""
 
 import asyncio
 import json
@@ -40,6 +40,8 @@ class StorageClass(Object):
 
 
 class Storage(Wire):
+    """The storage class and size that were chosen for the model cache."""
+
     storage_class_name: str
     provisioner: str
     size: str
@@ -48,25 +50,33 @@ class Storage(Wire):
 
 
 class ModelCacheBinding(Object):
-    """The choice is made once, as a claim cannot move to other storage. It owns the claim."""
+    """A custom resource that records the model cache's storage, and owns its PersistentVolumeClaim.
+
+    The storage is chosen only once, because a claim cannot move to another storage class.
+    """
 
     api_version = "nvcf.nvidia.io/v1"
 
     spec: Storage
 
     def owning(self, name: str) -> Manifest:
-        """The metadata of an object that goes when this does."""
+        """Return the metadata of an object that this binding owns, and that is deleted with it."""
         return _METADATA | {"name": name, "ownerReferences": [self.as_owner]}
 
 
 class ModelCache:
+    """Creates the model cache's volume on first use, and periodically removes its unused entries."""
+
     def __init__(self, kubernetes: Kubernetes, settings: KubernetesSettings, options: ModelCacheOptions) -> None:
         self._kubernetes = kubernetes
         self._settings = settings
         self._options = options
 
     async def prepare(self, launch: Launch) -> None:
-        """Before its pod is made. Raises `StartFailed`."""
+        """Create the cache's volume claim if the launch needs it. Call this before creating the launch's pod.
+
+        Raises `StartFailed` if the cluster has no suitable storage class.
+        """
         if not (launch.artifacts and self._options.enabled):
             return
         binding = await self._binding() or await self._bind()
@@ -82,7 +92,7 @@ class ModelCache:
         )
 
     async def keep_swept(self, running: Callable[[], Iterable[Launch]]) -> None:
-        """The agent does not mount the volume, so a pod does the work."""
+        """Periodically evict unused entries. The agent does not mount the volume, so it runs a pod for each sweep."""
 
         async def sweep() -> None:
             try:
@@ -98,6 +108,7 @@ class ModelCache:
         return await self._kubernetes.get(ModelCacheBinding, CLAIM, WORKLOAD_NAMESPACE)
 
     async def _bind(self) -> ModelCacheBinding:
+        """Choose the first configured storage class that exists and supports ReadWriteMany, and record the choice."""
         faults = []
         for name in self._options.storage_classes:
             if (found := await self._kubernetes.get(StorageClass, name)) is None:
@@ -113,7 +124,7 @@ class ModelCache:
 
     async def _run(self, sweeper: Manifest) -> None:
         kubernetes = self._kubernetes
-        await kubernetes.delete(Pod, _SWEEPER, WORKLOAD_NAMESPACE, grace=0)  # An earlier agent's.
+        await kubernetes.delete(Pod, _SWEEPER, WORKLOAD_NAMESPACE, grace=0)  # An earlier agent may have left one.
         await kubernetes.apply(sweeper)
         for _ in range(_SWEEP_PATIENCE_SECONDS):
             await asyncio.sleep(1)
@@ -126,7 +137,10 @@ class ModelCache:
             await kubernetes.delete(Pod, _SWEEPER, WORKLOAD_NAMESPACE)
 
     def _sweeper(self, binding: ModelCacheBinding, in_use: set[str]) -> Manifest:
-        """However late it runs, it spares an entry that a pod has begun to use since now."""
+        """Return a pod that evicts the idle entries that are not in `in_use`.
+
+        The cutoff time is fixed now, so a pod that starts late still keeps any entry that has been used meanwhile.
+        """
         settings, since = self._settings, utc_now() - self._options.idle_timeout
         container = {
             "name": "sweeper",

@@ -1,4 +1,4 @@
-"""What a pod needs to have its models and resources: a volume, a container that fills it, and mounts."""
+"""Adds models and resources to a pod: a cache volume, an init container that fills it, and the mounts."""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -13,7 +13,7 @@ from fnplane_core.workloads import Launch
 MODELS_INIT = "fnplane-models"
 CLAIM = "model-cache"
 CACHE = Path("/var/cache/fnplane")
-"""Where our own containers see the whole volume. A tenant's see only their entries."""
+"""Where fnplane's own containers mount the whole cache volume. A tenant's containers mount only their entries."""
 
 CACHE_MOUNT = {"name": "fnplane-models", "mountPath": str(CACHE)}
 SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimName": CLAIM}}
@@ -22,10 +22,10 @@ SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimNa
 def with_models(
     spec: Manifest, launch: Launch, worker: Manifest, readers: Collection[str], options: ModelCacheOptions
 ) -> Manifest:
-    """The pod's spec, with the launch's artifacts mounted in the containers named in `readers`.
+    """Return the pod spec with the launch's models and resources mounted in the containers named in `readers`.
 
-    `worker` is a container that can speak for the instance, as its sidecar does. A copy of it downloads them.
-    A pod that is not in the claim's namespace must be given `options` that are not enabled.
+    `worker` is a container with the instance's credentials, like the sidecar. A copy of it does the download. For a pod
+    outside the namespace of the cache's claim, `options` must have the shared cache disabled.
     """
     if not launch.artifacts:
         return spec
@@ -42,10 +42,11 @@ def with_models(
         listed = spec.get(containers) or ()
         return [_extended(it, env=env, volumeMounts=mounts) if it["name"] in readers else it for it in listed]
 
-    # It comes first, as the kubelet would make an empty directory for a `subPath` that does not exist yet.
+    # The download runs first, as the kubelet would create an empty directory for a `subPath` that does not exist yet.
     containers = {"initContainers": [fetcher, *reading("initContainers")], "containers": reading("containers")}
     return _extended(spec, volumes=[volume]) | containers
 
 
 def _extended(manifest: Manifest, **lists: list[Manifest]) -> Manifest:
+    """Return a copy of the manifest with items appended to the named lists."""
     return manifest | {name: [*(manifest.get(name) or ()), *more] for name, more in lists.items()}

@@ -1,4 +1,4 @@
-"""The network policies of the namespaces that instances run in. All that they do not allow is denied."""
+"""The NetworkPolicies of the namespaces in which instances run. Traffic that they do not allow is denied."""
 
 import asyncio
 import re
@@ -16,7 +16,7 @@ from fnplane_core.kubernetes.objects import NetworkPolicy, Service
 from fnplane_core.kubernetes.options import NetworkOptions
 from fnplane_core.outbound import Allowance, AllowedHosts
 
-_LINK_LOCAL = [ip_network("169.254.0.0/16"), ip_network("fe80::/10")]  # Clouds serve a node's credentials there.
+_LINK_LOCAL = [ip_network("169.254.0.0/16"), ip_network("fe80::/10")]  # Cloud metadata services are here.
 _TO_PLANE = "allow-egress-control-plane"
 _PORTS = {"http": 80, "https": 443, "nats": 4222, "tls": 4222}
 _SERVICE = re.compile(r"([^.]+)\.([^.]+)\.svc(\..*)?")
@@ -25,7 +25,10 @@ _SERVICE = re.compile(r"([^.]+)\.([^.]+)\.svc(\..*)?")
 async def wanted(
     kubernetes: Kubernetes, options: NetworkOptions, plane: Iterable[str], allowed: AllowedHosts
 ) -> dict[str, Manifest]:
-    """`plane` has the URLs that workers dial. Names may move, so this is to be repeated."""
+    """Return the policy specs that every instance namespace needs, keyed by name.
+
+    `control_plane_urls` are the URLs that workers connect to. Their addresses can change, so call this periodically.
+    """
     urls = map(urlsplit, dict.fromkeys(plane))
     ways = [await _way_to(kubernetes, url.hostname or "", url.port or _PORTS[url.scheme]) for url in urls]
     specs = policies(options, [way for way in ways if way["to"]])
@@ -35,6 +38,7 @@ async def wanted(
 
 
 async def enforce(kubernetes: Kubernetes, namespace: str, specs: Mapping[str, Manifest]) -> None:
+    """Apply these policies in a namespace, and delete any other policy that fnplane manages there."""
     for name, spec in specs.items():
         await kubernetes.apply(policy(metadata(name, namespace=namespace), spec))
     found, _ = await kubernetes.find(NetworkPolicy, namespace=namespace, labels=MANAGED)
@@ -48,7 +52,11 @@ def policy(meta: Manifest, spec: Manifest) -> Manifest:
 
 
 def of_chart(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: bool) -> dict[str, Manifest]:
-    """Its pods reach each other, and its own worker reaches them. Only a sidecar has business with the plane."""
+    """Return the policy specs for a chart's namespace.
+
+    The chart's pods may reach each other, and its worker may reach them. They may reach the control plane only if they
+    have fnplane's sidecars.
+    """
     own: Manifest = {"podSelector": {}}
     its_worker = {"podSelector": {"matchLabels": {CHART_LABEL: instance_id}}}
     callers = [own, _namespace(WORKLOAD_NAMESPACE) | its_worker]
@@ -59,6 +67,7 @@ def of_chart(shared: Mapping[str, Manifest], instance_id: str, *, has_sidecars: 
 
 
 def of_worker(instance_id: str) -> Manifest:
+    """Return the policy spec that lets a chart's worker pod connect to that chart's namespace."""
     return {
         "podSelector": {"matchLabels": {CHART_LABEL: instance_id}},
         "policyTypes": ["Egress"],
@@ -67,6 +76,7 @@ def of_worker(instance_id: str) -> Manifest:
 
 
 def policies(options: NetworkOptions, ways_to_plane: list[Manifest]) -> dict[str, Manifest]:
+    """Return the specs that allow DNS, the internet, the control plane and scraping, plus the custom policies."""
     closed = [*options.cluster_network_cidrs, *_LINK_LOCAL]
     internet = [
         {"ipBlock": {"cidr": everything, "except": [str(each) for each in closed if each.version == version]}}
@@ -78,7 +88,7 @@ def policies(options: NetworkOptions, ways_to_plane: list[Manifest]) -> dict[str
     return {
         "allow-egress-internet-no-internal-no-api": {
             "policyTypes": ["Egress"],
-            "egress": [dns, *([{"to": internet}] if internet else [])],  # A rule with no peer would allow them all.
+            "egress": [dns, *([{"to": internet}] if internet else [])],  # A rule with no peers would allow everything.
         },
         _TO_PLANE: {"policyTypes": ["Egress"], "egress": ways_to_plane},
         "allow-ingress-monitoring": {"policyTypes": ["Ingress"], "ingress": [scrapes]},
@@ -87,19 +97,23 @@ def policies(options: NetworkOptions, ways_to_plane: list[Manifest]) -> dict[str
 
 
 async def _way_allowed(kubernetes: Kubernetes, allowance: Allowance) -> Manifest | None:
-    """For sidecars to export telemetry. A policy cannot tell one from the function in the same pod."""
+    """Return the egress rule for one allowed host or network, or None if it has no usable address.
+
+    Sidecars need this to export telemetry. The function gets the same access, as a policy applies to the whole pod.
+    """
     host, port = allowance.host, allowance.port
     if not isinstance(host, str):
         inside = [str(it) for it in _LINK_LOCAL if it[0] in host and it.prefixlen > host.prefixlen]
         return {"to": [{"ipBlock": {"cidr": str(host), "except": inside}}], "ports": [{"port": port}] if port else []}
-    with suppress(Unavailable):  # It may be a registry that only the nodes know.
+    with suppress(Unavailable):  # The host may be a registry that only the nodes can resolve.
         way = await _way_to(kubernetes, host, port)
         return way if way["to"] else None
     return None
 
 
 async def _way_to(kubernetes: Kubernetes, host: str, port: int | None) -> Manifest:
-    # Policies see a Service's pods and their ports, never its own address.
+    """Return an egress rule for a host and port. Raises `Unavailable` if the host cannot be resolved."""
+    # Network policies match a Service's pods and their ports, never the Service's own address.
     if (local := _SERVICE.fullmatch(host)) and (service := await kubernetes.get(Service, local[1], local[2])):
         targets = [{"port": each.target_port} for each in service.spec.ports if port in (None, each.port)]
         if service.spec.selector and targets:

@@ -1,4 +1,4 @@
-"""What holds for every pod of an instance, a function's or a chart's: its ids, and where it may run."""
+"""The labels, scheduling rules and environment that every pod of an instance gets, with or without a chart."""
 
 import hashlib
 import math
@@ -25,27 +25,32 @@ _EXIT_SECONDS = 2
 
 KAI_QUEUE = "default-queue"
 VISIBLE = "NVIDIA_VISIBLE_DEVICES"
-"""The device plugin sets this to the assigned GPUs. A pod's own value would beat it, as an image's would with none."""
+"""The variable that the device plugin sets to a container's GPUs.
+
+A value in the pod spec would override the plugin's, and an image's value would apply to a container without GPUs.
+"""
 REQUIRED = "requiredDuringSchedulingIgnoredDuringExecution"
 PREFERRED = "preferredDuringSchedulingIgnoredDuringExecution"
 
 
 def grace_seconds(assignment: Assignment) -> int:
+    """Return the grace period for the instance's pods: its drain timeout, plus a moment to exit."""
     return math.ceil(assignment.launch.drain_timeout.total_seconds()) + _EXIT_SECONDS
 
 
 def upload_time(launch: Launch) -> timedelta:
-    """Return how long a pod that is being deleted may stay after its task's grace period, to store its files."""
+    """Return how long a deleted pod may stay after its task's grace period, in order to upload the task's files."""
     return timedelta(days=1 if launch.uploads else 0)
 
 
 def metadata(name: str, **more: Any) -> Manifest:
+    """Return the metadata of an object that fnplane manages, by default in the workload namespace."""
     return {"name": name, "namespace": WORKLOAD_NAMESPACE, "labels": MANAGED} | more
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One instance, as it is to be made."""
+    """The inputs from which the Kubernetes objects of one instance are built."""
 
     assignment: Assignment
     location: Location
@@ -60,11 +65,12 @@ class Plan:
 
     @property
     def is_claimed(self) -> bool:
+        """Whether the instance gets its GPUs from a DRA ResourceClaim, and not from the device plugin."""
         return self.shape.stocks[0].claim_filter is not None
 
     @property
     def account(self) -> str:
-        """As a label's value. An id that is too long for one must still differ from every other."""
+        """The account id as a label value. An id that is too long for a label is hashed, so that it stays unique."""
         account = self.launch.account
         return f"nca-{account}-nca" if len(account) <= 55 else hashlib.sha256(account.encode()).hexdigest()[:63]
 
@@ -90,6 +96,7 @@ class Plan:
 
     @property
     def affinity(self) -> Manifest:
+        """The affinity that selects suitable nodes, packs instances together, and enforces the cluster's isolation."""
         terms = [{"matchExpressions": [_is(*label) for label in selector]} for selector in self.shape.selectors]
         apart = {Isolation.HOST: INSTANCE_LABEL, Isolation.ACCOUNT: ACCOUNT_LABEL}
         strangers = [
@@ -107,7 +114,7 @@ class Plan:
             if isolation in self.attributes
         ]
         nodes = {"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": terms}}} if all(self.shape.selectors) else {}
-        # The scheduler would spread small instances over all nodes, and leave none whole for a large one.
+        # By default the scheduler would spread small instances over all nodes, and leave none free for a large one.
         alike = {"topologyKey": _NODE, "labelSelector": {"matchLabels": {"gpu-name": self.labels["gpu-name"]}}}
         packed = {PREFERRED: [{"weight": 50, "podAffinityTerm": alike}]}
         return nodes | {"podAffinity": packed, "podAntiAffinity": {REQUIRED: strangers}}
@@ -117,7 +124,7 @@ class Plan:
         return [
             *(plain(each) for each in (GPU_TAINT, *self.settings.pods.tolerations)),
             {"key": ACCOUNT_LABEL, "value": self.account, "effect": "NoExecute"},
-            *([] if self.launch.task else leaving_lost_nodes(_NODE_LOST_SECONDS)),  # A task cannot move.
+            *([] if self.launch.task else leaving_lost_nodes(_NODE_LOST_SECONDS)),  # A task cannot be rescheduled.
         ]
 
     @property
@@ -132,10 +139,11 @@ class Plan:
 
     @property
     def scheduler(self) -> Manifest:
+        """The pod spec fields that select the KAI scheduler, if it is enabled."""
         return {"schedulerName": "kai-scheduler"} if self.settings.pods.kai_scheduler else {}
 
     def environment(self, *, has_gpus: bool) -> dict[str, str]:
-        """`has_gpus` is whether the device plugin gives the container any."""
+        """Return a container's environment. `has_gpus` says whether the device plugin gives the container any GPU."""
         own = {name: value for name, value in self.launch.environment.items() if name != VISIBLE}
         known = identity.variables(self.assignment, self.location) | identity.result_variables(self.assignment)
         return UNBUFFERED | own | known | ({} if has_gpus else {VISIBLE: "void"})

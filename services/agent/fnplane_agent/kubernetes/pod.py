@@ -1,4 +1,4 @@
-"""The life of an instance that is a pod. Its sidecar does the work; the agent makes it, watches it and deletes it."""
+"""The lifecycle of an instance that is one pod. The agent creates, watches and deletes the pod."""
 
 from datetime import timedelta
 from functools import partial
@@ -22,6 +22,8 @@ from fnplane_core.workloads import Failure, InstanceState
 
 
 class PodInstance(Watched):
+    """A function instance that runs as one pod, whose sidecar takes the calls and checks the function's health."""
+
     _CONTAINER = FUNCTION
     _export: PodExport
 
@@ -34,7 +36,7 @@ class PodInstance(Watched):
         await self._insist(partial(self._delete_own, FAILED_GRACE_SECONDS))
 
     async def _step(self) -> None:
-        # The mirror may lag behind a pod that was just made, so only the API server can say that there is none.
+        # The informer may lag behind a new pod, so only the API server can confirm that there is none.
         pod = self._cluster.pods.items.get(self._id) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
         self._exists |= pod is not None
         await self._secrets.update(pod)
@@ -53,6 +55,7 @@ class PodInstance(Watched):
             await self._follow(pod)
 
     async def _make(self, pod: Pod | None) -> None:
+        """Create the pod if there is none, then create the objects that it owns and remove its scheduling gate."""
         try:
             plan = self._cluster.plan(self.assignment, self._location)
             logins = await self._cluster.secrets.registry_logins(self.assignment)
@@ -74,9 +77,10 @@ class PodInstance(Watched):
         except StartFailed as error:
             self._fail(Failure(cause=str(error)))
         except DomainError as error:
-            self._fail(Failure(cause=f"The pod cannot be made. {error}"))
+            self._fail(Failure(cause=f"The pod cannot be created. {error}"))
 
     def _may_start(self) -> bool:
+        """Return whether the pod's scheduling gate may be removed now."""
         return True
 
     @property
@@ -84,6 +88,7 @@ class PodInstance(Watched):
         return self._cluster.scheduling_timeout
 
     async def _follow(self, pod: Pod) -> None:
+        """Update the instance's state from the pod's status, and keep the sidecar's config current."""
         if failed := verdict.failure(pod, self._snag, utc_now(), self._scheduling_timeout):
             await self._fail_as(failed, await self._last_log_lines())
         else:
@@ -94,7 +99,9 @@ class PodInstance(Watched):
         await self._delete_own(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
 
     async def _see_out(self, pod: Pod) -> None:
-        if self._failure is None:  # Told that it is terminating, `icms` would take its end for one that was asked for.
+        """Handle a pod that is being deleted, and force the deletion if its node is lost."""
+        # After a TERMINATING report, the control plane would treat a failure as a requested stop.
+        if self._failure is None:
             self._be(InstanceState.TERMINATING)
         await self._force_out(pod)
 

@@ -1,7 +1,7 @@
-"""Stopping a task from its sidecar, in a pod whose containers share one process namespace.
+"""Stops a task from its sidecar, in a pod whose containers share one process namespace.
 
-Kubernetes kills all of a pod's containers when its grace period ends, and would leave the sidecar no time to store the
-task's files. So such a pod has a longer grace period, and its sidecar enforces the task's own.
+Kubernetes kills all of a pod's containers when its grace period ends, which would leave the sidecar no time to upload
+the task's files. So such a pod has a longer grace period, and its sidecar enforces the task's own.
 """
 
 import asyncio
@@ -17,13 +17,16 @@ _SIDECAR_UID = 65533
 
 
 def refuse_signals() -> None:
-    """Keep a task that runs as root from ending its sidecar, as `pkill python` would. The effective user stays root."""
+    """Change the sidecar's real user id, so that a root task cannot signal it, as `pkill python` would.
+
+    The effective user stays root.
+    """
     with suppress(PermissionError):
         os.setresuid(_SIDECAR_UID, -1, _SIDECAR_UID)
 
 
 def terminate() -> None:
-    """Send SIGTERM to each container's main process, which is one whose parent is outside the namespace."""
+    """Send SIGTERM to each container's main process, which is recognised by its parent being outside the namespace."""
     _signal([process for process in _others() if process.info["ppid"] == 0], signal.SIGTERM)
 
 
@@ -37,7 +40,7 @@ async def end_within(grace: timedelta) -> None:
 
 
 def _others() -> list[psutil.Process]:
-    """Return the live processes, but for the sidecar's own and for process 1, which holds the pod's namespaces."""
+    """Return the pod's live processes, except the sidecar's own and process 1, which holds the pod's namespaces."""
     ours = {1, os.getpid(), os.getppid()}
     listed = psutil.process_iter(["ppid", "status"])
     return [it for it in listed if it.pid not in ours and it.info["status"] != psutil.STATUS_ZOMBIE]

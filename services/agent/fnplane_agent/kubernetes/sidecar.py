@@ -1,4 +1,7 @@
-"""What runs beside the function in its pod. It needs the agent for nothing, so an agent's restart cuts no call."""
+"""The sidecar that runs the worker in a function's pod.
+
+It does not depend on the agent, so restarting the agent interrupts no call.
+"""
 
 import asyncio
 import time
@@ -38,13 +41,13 @@ def read_brief() -> Brief:
 
 
 async def place_secrets(source: SecretSource, stop: asyncio.Event) -> None:
-    """Before the function starts. Raises `StartFailed`."""
+    """Write the secret files from an init container, before the function starts. Raises `StartFailed`."""
     assignment = read_brief().assignment
     try:
         async with asyncio.timeout(assignment.launch.startup_timeout.total_seconds()):
             secrets = await persist("Fetching secrets", partial(source.fetch, assignment), unless=stop)
     except TimeoutError:
-        raise StartFailed(_CUT_OFF.format("the plane for its secrets")) from None
+        raise StartFailed(_CUT_OFF.format("the control plane for its secrets")) from None
     except DomainError as error:
         raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
     if secrets is not None:
@@ -65,6 +68,8 @@ class _Neighbour:
 
 
 class Sidecar:
+    """Takes calls for one function, checks its health, and serves the pod's probe, preStop hook and metrics."""
+
     def __init__(self, told: Brief, bus: Bus, secrets: SecretSource, settings: WorkerSettings) -> None:
         launch = told.assignment.launch
         assert launch.health
@@ -72,7 +77,7 @@ class Sidecar:
         neighbour.output_dir.mkdir(exist_ok=True)
         location = Location(told.backend, told.region)
         self._attendant = Attendant(told.assignment, location, neighbour, bus, settings)
-        self._unsent = asyncio.Queue[RuntimeEvent]()  # At most one for each telemetry.
+        self._unsent = asyncio.Queue[RuntimeEvent]()  # Holds at most one event for each telemetry endpoint.
         self._exporter = Exporter(
             lambda: self._attendant.assignment, location, secrets, settings.outbound, self._unsent.put_nowait
         )
@@ -89,7 +94,10 @@ class Sidecar:
         )
 
     async def run(self, stop: asyncio.Event) -> str | None:
-        """Serve until `stop`, and drain. Returns the reason if it gives up on the function before that."""
+        """Serve calls until `stop` is set, then drain them and return None.
+
+        If the function fails its startup or its health check first, return the cause.
+        """
         async with background(self._exporter.run(None, Measures.of(self._attendant)), self._send_events()):
             cause = await self._serve(stop)
             await self._exporter.flush(has_ended=True, seconds=_FLUSH_SECONDS)
@@ -99,13 +107,15 @@ class Sidecar:
         send = partial(self._secrets.link.add_events, self._secrets.cluster_id, self._attendant.assignment.instance_id)
         while True:
             with suppress(DomainError):
-                await persist("Noting an event", partial(send, [await self._unsent.get()]))
+                await persist("Sending an event", partial(send, [await self._unsent.get()]))
 
     async def _serve(self, stop: asyncio.Event) -> str | None:
         attendant = self._attendant
-        self._secrets_stale.set()  # They may have changed while the image was pulled.
+        self._secrets_stale.set()  # The secrets may have changed while the image was being pulled.
         keep_secrets = self._keep_secrets()
-        async with background(attendant.worker.run(), keep_secrets, repeat("Reading the brief", self._reread, every=1)):
+        async with background(
+            attendant.worker.run(), keep_secrets, repeat("Reading the config", self._reread, every=1)
+        ):
             given_up = asyncio.create_task(self._attend())
             stopped = asyncio.create_task(stop.wait())
             await asyncio.wait([given_up, stopped], return_when=asyncio.FIRST_COMPLETED)
@@ -117,21 +127,25 @@ class Sidecar:
                 async with asyncio.timeout(0 if cause else attendant.assignment.launch.drain_timeout.total_seconds()):
                     await attendant.worker.drain()
         self._drained.set()
-        with suppress(TimeoutError):  # If the kubelet's hook found nobody here, it would report a failure.
+        # Wait for the kubelet's preStop hook, which would report a failure if the sidecar had exited.
+        with suppress(TimeoutError):
             async with asyncio.timeout(0 if cause else _HOOK_SECONDS):
                 await self._hook_came.wait()
         return cause
 
     async def _keep_secrets(self) -> None:
-        if not self._attendant.assignment.launch.chart:  # The agent keeps those of a chart's pods.
+        if not self._attendant.assignment.launch.chart:  # The agent updates the secrets of a chart's pods.
             await self._secrets.follow(self._attendant.assignment, self._secrets_stale, write_secrets)
 
     async def _attend(self) -> str:
-        """The agent's way to the bus is not the pod's, so a healthy function is not yet one that can be called."""
+        """Wait for the NATS connection, then monitor the function's health. Return the cause of a failure.
+
+        The pod may be unable to reach NATS even if the agent can, and a healthy function is then not callable.
+        """
         began = time.monotonic()
         with suppress(TimeoutError):
             async with asyncio.timeout(self._attendant.assignment.launch.startup_timeout.total_seconds()):
-                while not is_connected(self._bus):  # noqa: ASYNC110 (The bus has no event for it.)
+                while not is_connected(self._bus):  # noqa: ASYNC110  # The bus has no event for this.
                     await asyncio.sleep(0.02)
         if not is_connected(self._bus):
             return _CUT_OFF.format("NATS")
@@ -147,13 +161,18 @@ class Sidecar:
         self._state = state
 
     async def _ready(self, request: Request) -> Response:
+        """Serve the readiness probe: 200 while the instance is running, and otherwise 503 with the health error."""
         return Response(self._attendant.health.complaint, 200 if self._state is InstanceState.RUNNING else 503)
 
     async def _until_drained(self, request: Request) -> Response:
-        """It only waits, so nobody can drain an instance by asking."""
+        """Serve the function's preStop hook, by responding once the calls have drained.
+
+        The route only waits, so calling it cannot make an instance drain.
+        """
         await self._drained.wait()
         self._hook_came.set()
         return Response()
 
     async def _scrape(self, request: Request) -> Response:
+        """Serve the worker's Prometheus metrics."""
         return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)

@@ -1,4 +1,4 @@
-"""A Kubernetes cluster as a site. It knows the cluster through watches, and asks only to change it."""
+"""The cluster driver for Kubernetes. It reads the cluster's state from informers, which watch the API server."""
 
 import asyncio
 from collections import defaultdict
@@ -39,13 +39,14 @@ from fnplane_core.loops import background
 from fnplane_core.service.probes import VERSION
 from fnplane_core.workloads import Gpu, Isolation, Launch, RuntimeKind
 
-_SETTLE_SECONDS = 0.5  # Nodes change all the time, and mostly in ways that make no new offer.
+_SETTLE_SECONDS = 0.5  # Nodes change constantly, and most changes do not affect the offer.
 
 
 @asynccontextmanager
 async def kubernetes_site(
     settings: KubernetesSettings, http: httpx.AsyncClient, membership: Membership, plane: Plane
 ) -> AsyncIterator[Site]:
+    """Connect to the Kubernetes API server, and yield a driver for the cluster."""
     async with client.connect("fnplane-agent") as kubernetes:
         upkeep = Upkeep(kubernetes, IcmsClient(http, membership.token), plane, settings)
         secrets = SecretSource(membership.cluster_id, AgentLink(http, membership.token), EssClient(http))
@@ -53,6 +54,8 @@ async def kubernetes_site(
 
 
 class KubernetesSite:
+    """Runs a cluster's instances as pods and Helm charts. Implements `ClusterDriver`."""
+
     keeps_instances = True
 
     def __init__(
@@ -156,12 +159,12 @@ class KubernetesSite:
         catalog, failures, requests = self._catalog, self._cluster.failures, self._kubernetes.requests
         yield GaugeMetricFamily("nvca_gpu_node_total_count", "Nodes with GPUs", catalog.gpu_nodes)
         yield GaugeMetricFamily(
-            "nvca_gpu_node_unclassified_count", "Those that give no type", catalog.unclassified_nodes
+            "nvca_gpu_node_unclassified_count", "GPU nodes that provide no instance type", catalog.unclassified_nodes
         )
-        yield CounterMetricFamily("nvca_container_crash", "Instances that a container's exit ended", failures["crash"])
-        yield CounterMetricFamily("nvca_image_pull_issue", "Instances that a failed pull ended", failures["pull"])
-        yield CounterMetricFamily("nvca_k8s_api_success", "Requests to the API server", requests["success"])
-        yield CounterMetricFamily("nvca_k8s_api_failure", "Requests to it that failed", requests["failure"])
+        yield CounterMetricFamily("nvca_container_crash", "Instances ended by a container's exit", failures["crash"])
+        yield CounterMetricFamily("nvca_image_pull_issue", "Instances ended by a failed image pull", failures["pull"])
+        yield CounterMetricFamily("nvca_k8s_api_success", "Successful API server requests", requests["success"])
+        yield CounterMetricFamily("nvca_k8s_api_failure", "Failed API server requests", requests["failure"])
         unschedulable = GaugeMetricFamily(
             "nvca_instance_type_unschedulable",
             "Instances that cordoned or unready nodes would hold",
@@ -186,6 +189,7 @@ class KubernetesSite:
             self._location, self._surveyed = location, None
 
     def _require_lists(self) -> None:
+        """Raise `Unavailable` unless the node, device, pod and namespace informers have completed their first list."""
         for mirror in (self._nodes, self._slices, self._pods, self._charts.namespaces, self._charts.pods):
             if not mirror.has_listed:
                 raise Unavailable(mirror.trouble or "")
@@ -197,6 +201,7 @@ class KubernetesSite:
         return self._surveyed
 
     def _gpus(self) -> list[Gpu]:
+        """Return the GPU capacity to offer, allowing for the instances that run on cordoned or unready nodes."""
         held = defaultdict(list)
         for pod in self._pods.items.values():
             if self._is_on_closed_node(pod) and (told := _brief(pod)):
@@ -208,6 +213,7 @@ class KubernetesSite:
         return self._catalog.gpus(held)
 
     def _devices(self) -> set[str]:
+        """Return the extended resource names under which the nodes' device plugins offer GPUs."""
         stocks = [stock for shape in self._catalog.shapes.values() for stock in shape.stocks]
         return {stock.resource for stock in stocks if stock.resource and stock.claim_filter is None}
 
@@ -219,10 +225,14 @@ class KubernetesSite:
         return pod.spec.node_name is not None and pod.spec.node_name not in self._catalog.usable_nodes
 
     def _plan(self, assignment: Assignment, location: Location) -> Plan:
+        """Return the plan for an instance's pods.
+
+        Raises `StartFailed`, or `Unavailable` until prerequisites are met.
+        """
         if self._upkeep.trouble:
             raise Unavailable(self._upkeep.trouble)
         if (shape := self._catalog.shapes.get(assignment.instance_type)) is None:
-            raise StartFailed(f"No node of the cluster takes {assignment.instance_type} just now.")
+            raise StartFailed(f"No node of the cluster can run {assignment.instance_type} now.")
         if shape.nodes > 1 and not assignment.launch.chart:
             raise StartFailed(f"{shape.type.name} spans {shape.nodes} nodes, which only a Helm chart can use.")
         return Plan(assignment, location, shape, self._attributes, self._settings, self._upkeep.worker_environment)
@@ -244,6 +254,7 @@ class KubernetesSite:
             self._stale.set()
 
     def _on_event(self, event: Event) -> None:
+        """Pass an event to the instance whose pod it concerns, or to every instance on the node that it concerns."""
         about = event.involved_object
         if about.kind == "Node":
             there = [pod.metadata for pod in self._pods.items.values() if pod.spec.node_name == about.name]
@@ -256,6 +267,6 @@ class KubernetesSite:
 
 
 def _brief(pod: Pod) -> Brief | None:
-    """None for a pod that only looks like ours."""
+    """Return the sidecar config of an instance's pod, or None if the pod has no valid config for its own name."""
     told = Brief.on(pod)
     return told if told and told.assignment.instance_id == pod.metadata.name else None

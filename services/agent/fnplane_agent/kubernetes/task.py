@@ -1,4 +1,4 @@
-"""A pod that is a task. It is kept until its end has been reported, as only it knows how the task ended."""
+"""The lifecycle of a task that is one pod."""
 
 from datetime import timedelta
 from functools import partial
@@ -14,6 +14,11 @@ from fnplane_core.workloads import Failure, InstanceState
 
 
 class PodTask(PodInstance):
+    """A task instance that runs as one pod.
+
+    The pod is the only record of how the task ended, so it is kept until that end has been reported.
+    """
+
     _CONTAINER = TASK
 
     async def remove(self) -> None:
@@ -21,25 +26,29 @@ class PodTask(PodInstance):
         await super().remove()
 
     def _may_start(self) -> bool:
-        """Only once `icms` knows, so that no later agent can take it for one that has never run."""
+        """Report STARTING, and return whether the control plane has recorded that.
+
+        The task must not start sooner, or a later agent could take it for one that has never run.
+        """
         self._be(InstanceState.STARTING)
         return self.assignment.state is not InstanceState.PENDING
 
     @property
     def _scheduling_timeout(self) -> timedelta:
-        return timedelta.max  # It has its maxQueuedDuration.
+        return timedelta.max  # A task's maxQueuedDuration limits the wait.
 
     async def _abandon(self) -> None:
-        await self._insist(partial(self._delete_own, None))  # With the pod's own grace period, for its files.
+        await self._insist(partial(self._delete_own, None))  # Keep the pod's grace period, for uploads.
 
     async def _stop(self, pod: Pod | None) -> None:
-        """Have the sidecar stop the task, and keep the pod until the sidecar has stored its files and exited."""
+        """Have the sidecar stop the task, and keep the pod until the sidecar has uploaded the files and exited."""
         if pod and _may_hold_files(pod):
             await self._brief(pod, Brief.of(self.assignment, self._location).changed(is_stopping=True))
         else:
             await super()._stop(pod)
 
     async def _follow(self, pod: Pod) -> None:
+        """Tell the sidecar when the task's container exits, and end the instance once the sidecar has exited too."""
         states = _states(pod)
         exited, sidecar = states.get(TASK, {}).get("terminated"), states.get(SIDECAR, {})
         reported = sidecar.get("terminated")
@@ -66,7 +75,7 @@ def _states(pod: Pod) -> dict[str, dict[str, ContainerState]]:
 
 
 def _may_hold_files(pod: Pod) -> bool:
-    """Return whether the task has started, and has a sidecar that can stop it and store what it wrote."""
+    """Return whether the task has started, and has a sidecar that can stop it and upload its files."""
     states = _states(pod)
     task, sidecar = states.get(TASK, {}), states.get(SIDECAR, {})
     is_able = "running" in sidecar or ("waiting" in sidecar and _is_starting(sidecar["waiting"].reason))

@@ -1,4 +1,4 @@
-"""What runs beside a task in its pod. It reports the task's progress, and outlives it to store its files."""
+"""The sidecars of a task's pods, which report its progress and stay after it exits to upload its files."""
 
 import asyncio
 from collections.abc import Callable
@@ -20,28 +20,33 @@ from fnplane_agent.tasks.uploads import Unstorable
 from fnplane_core.clients.tasks import News, TaskLink
 from fnplane_core.loops import background, repeat
 
-_EXIT_SEEN_SECONDS = 15  # The news of a task's exit comes by way of the kubelet and the agent.
+_EXIT_SEEN_SECONDS = 15  # The sidecar learns of the task's exit indirectly, through the kubelet and the agent.
 _PROBES = (Route("/ready", Response()), Route("/metrics", Response()))
 
 
 class ChartTaskSidecar:
-    """The kubelet calls its hook when the pod begins to stop. `stop` is set when the chart's containers have ended."""
+    """The sidecar in each pod of a task that is a Helm chart.
+
+    The kubelet calls its preStop hook when the pod begins to stop. `stop` is set once the chart's containers have
+    exited.
+    """
 
     def __init__(self, told: Brief, link: TaskLink, settings: WorkerSettings, stop: asyncio.Event) -> None:
         self._launch = told.assignment.launch
         self._stop = stop
         self._is_stopping = asyncio.Event()
         self._reporter = Reporter(self._launch, Path(RESULTS), link, settings.progress_timeout, stop.is_set)
-        self._reporter.is_stopped = True  # If it has exited, it is only waiting for its files.
+        self._reporter.is_stopped = True  # Once the task has exited, only its uploads remain.
         self.app = Router([*_PROBES, *([Route("/stopping", self._begin_grace)] if self._launch.uploads else [])])
 
     async def run(self) -> None:
         async with background(self._enforce_grace()):
             with suppress(Unstorable):
                 await self._reporter.run()
-            await self._stop.wait()  # The kubelet would restart a sidecar that left sooner.
+            await self._stop.wait()  # The kubelet would restart a sidecar that exited sooner.
 
     async def _begin_grace(self, request: Request) -> Response:
+        """Serve the preStop hook, which starts the task's grace period."""
         self._is_stopping.set()
         return Response()
 
@@ -51,7 +56,10 @@ class ChartTaskSidecar:
 
 
 class TaskSidecar:
-    """`stop` is set when the pod is deleted or evicted, and the task then gets SIGTERM at the same moment."""
+    """The sidecar of a task that is a single pod.
+
+    `stop` is set when the pod is deleted or evicted. The kubelet sends the task SIGTERM at the same moment.
+    """
 
     app = Router(_PROBES)
 
@@ -75,10 +83,13 @@ class TaskSidecar:
         )
 
     async def run(self) -> None:
-        """Return when the task has exited and all is reported. If it keeps no files, return at `stop` too."""
+        """Report on the task until it has exited and everything is sent.
+
+        If the task does not upload results, also return as soon as `stop` is set.
+        """
         self._secrets_stale.set()
         keep_secrets = self._secrets.follow(self._told.assignment, self._secrets_stale, write_secrets)
-        async with background(self._report(), keep_secrets, repeat("Reading the brief", self._reread, every=0.2)):
+        async with background(self._report(), keep_secrets, repeat("Reading the config", self._reread, every=0.2)):
             await self._until(lambda: self._told.is_stopping or (self._is_reported.is_set() and self._has_exited()))
             if self._launch.uploads:
                 self._reporter.is_stopped = True
@@ -87,7 +98,7 @@ class TaskSidecar:
                 await self._is_reported.wait()
 
     async def _until(self, condition: Callable[[], bool]) -> None:
-        while not (condition() or self._stop.is_set()):  # noqa: ASYNC110 (The brief is a file, and has no event.)
+        while not (condition() or self._stop.is_set()):  # noqa: ASYNC110  # The config is a file, with no change event.
             await asyncio.sleep(0.05)
 
     async def _stop_task(self) -> None:
@@ -105,6 +116,7 @@ class TaskSidecar:
         return self._told.has_exited or self._has_been_stopped
 
     def _outcome(self) -> News | None:
+        """Return the report of how the task exited, or None if its exit code is not known yet."""
         if (code := self._told.exit_code) is None:
             return None
         return News(problem=f"The task exited with code {code}.") if code else News(lingers=True)

@@ -1,4 +1,4 @@
-"""What must be in place before any pod starts, and be kept so."""
+"""Sets up and maintains what pods need before they start: network policies, CA bundle and signing keys."""
 
 import json
 from collections.abc import Callable
@@ -21,7 +21,7 @@ _EVERY_SECONDS = 60
 
 @dataclass(frozen=True)
 class Plane:
-    """How workers reach the control plane. They go the way that the agent does."""
+    """The control plane's addresses and CA certificates. Workers use the same ones as the agent."""
 
     server: str
     ess_server: str
@@ -31,12 +31,14 @@ class Plane:
 
 
 class Upkeep:
+    """Periodically prepares the workload namespace, and registers the cluster's token signing keys."""
+
     def __init__(self, kubernetes: Kubernetes, icms: IcmsClient, plane: Plane, settings: KubernetesSettings) -> None:
         self.trouble: str | None = "The network policies are not in place yet."
         self.version: str | None = None
         self.policies: dict[str, Manifest] = {}
         self.authorities: dict[str, str] = {}
-        """These two are for the namespaces of charts too."""
+        """The data of the CA ConfigMap. Like `policies`, it is also applied in the namespace of each chart."""
         self._kubernetes = kubernetes
         self._icms = icms
         self._plane = plane
@@ -45,7 +47,7 @@ class Upkeep:
 
     @property
     def worker_environment(self) -> dict[str, str]:
-        """It has no secret."""
+        """The environment variables that configure a worker container. They contain no secret."""
         plane, settings = self._plane, self._settings
         values = {
             "cluster_id": settings.cluster_id,
@@ -69,7 +71,8 @@ class Upkeep:
                 await self._prepare()
                 self.trouble = None
             except DomainError as error:
-                if self.version is None:  # Otherwise what was applied before still holds.
+                # After a first success, the objects that were applied then are still in force.
+                if self.version is None:
                     self.trouble = f"The namespace cannot be prepared. {error}"
                 raise Unavailable(str(error)) from error
             finally:
@@ -92,7 +95,10 @@ class Upkeep:
         self.version = json.loads(await self._kubernetes.read("/version"))["gitVersion"][:64]
 
     async def _register_keys(self) -> None:
-        """A cluster publishes a new key before our token is signed with it, so the old token can vouch for it."""
+        """Send the cluster's service account signing keys to the control plane if they have changed.
+
+        Kubernetes publishes a new key before signing the agent's token with it, so the old token authorises the update.
+        """
         keys = await self._kubernetes.read("/openid/v1/jwks")
         if keys != self._registered_keys:
             await self._icms.replace_cluster_keys(self._settings.cluster_id, ClusterKeys(jwks=keys))

@@ -1,4 +1,4 @@
-"""What a pod's status means for its instance."""
+"""Decides from a pod's status and events whether its instance has failed, and why."""
 
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -19,32 +19,39 @@ _SNAG_PATIENCE = timedelta(seconds=90)
 
 @dataclass(frozen=True)
 class Failed:
+    """The reason that a pod has failed: a sentence for the user, and a category for metrics."""
+
     cause: str
     kind: str = "other"
-    """`pull`, `crash`, `room` or `other`."""
+    """The category: `pull` (image pull), `crash` (container exit), `room` (unschedulable) or `other`."""
 
 
 @dataclass(frozen=True)
 class Snag:
-    """Something that keeps a pod's containers from starting. The kubelet retries, and says so only in events."""
+    """A problem that keeps a pod's containers from starting, such as a failed volume mount.
+
+    The kubelet keeps retrying, and reports the problem only in events.
+    """
 
     since: datetime
     message: str
 
 
 def snag_after(snag: Snag | None, event: Event) -> Snag | None:
+    """Return the pod's start blocker after a new event, or None if it has none or has made progress."""
     if event.reason in _SNAGS:
         return Snag(snag.since if snag else event.time, event.message)
     return None if event.reason in ("Pulling", "Pulled", "Created", "Started") else snag
 
 
 def failure(pod: Pod, snag: Snag | None, now: datetime, scheduling_timeout: timedelta) -> Failed | None:
+    """Return the pod's failure, or None if the pod is healthy or may still start."""
     status = pod.status
     if status.phase == "Failed" and status.reason:
         return Failed(f"Kubernetes ended the pod ({status.reason}): {status.message}")
     scheduled = status.condition("PodScheduled")
     is_young = now - (scheduled.last_transition_time or pod.metadata.creation_timestamp) < _PULL_PATIENCE
-    # The function first: when it dies, what follows in the sidecar is no cause.
+    # Check the function before the sidecar, whose own failure may only be a result of the function's.
     containers = sorted(status.container_statuses, key=lambda container: container.name == SIDECAR)
     for container in status.init_container_statuses:
         if failed := _container_failure(container, may_finish=True, may_retry_pull=is_young):
@@ -63,7 +70,7 @@ def _container_failure(container: ContainerStatus, *, may_finish: bool, may_retr
     who = "worker" if container.name in (SIDECAR, SECRETS_INIT, MODELS_INIT) else "function"
     for stage, state in container.state.items():
         if state.reason in _PULL_FAILURES:
-            # While it backs off, an older kubelet does not say from what.
+            # During a pull backoff, an older kubelet does not include the original error.
             is_unexplained = state.reason == "ImagePullBackOff" and "ErrImagePull" not in state.message
             if may_retry_pull and (is_unexplained or OUTAGE.search(state.message)):
                 continue

@@ -1,4 +1,4 @@
-"""What instances on Kubernetes share: each looks at its objects whenever they stir, and takes one step."""
+"""The base class of instances on Kubernetes, each of which reconciles its own objects when they change."""
 
 import asyncio
 from abc import abstractmethod
@@ -39,7 +39,7 @@ _LOG: dict[str, str | int] = {"tailLines": 20, "limitBytes": 64 * 1024}
 
 @dataclass(frozen=True)
 class Cluster:
-    """What all the pods of one agent share."""
+    """The clients, informers and counters that all Kubernetes instances of one agent share."""
 
     kubernetes: Kubernetes
     pods: Mirror[Pod]
@@ -50,17 +50,21 @@ class Cluster:
     outbound: Outbound
     models: ModelCache
     http: httpx.AsyncClient
-    """To the plane."""
+    """The HTTP client for the control plane."""
     instances: dict[str, "Watched"] = field(default_factory=dict)
     failures: Counter[str] = field(default_factory=Counter)
 
 
 class Export(Protocol):
+    """Exports the part of an instance's telemetry that the agent, and not a sidecar, is responsible for."""
+
     async def run(self) -> None: ...
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None: ...
 
 
 class Watched(Instance):
+    """An instance on Kubernetes, which runs a reconcile pass whenever its objects or its assignment change."""
+
     _export: Export
 
     def __init__(self, assignment: Assignment, location: Location, cluster: Cluster, *, adopted: bool) -> None:
@@ -80,6 +84,7 @@ class Watched(Instance):
         cluster.instances[self._id] = self
 
     def stir(self) -> None:
+        """Trigger a reconcile pass."""
         self._stirred.set()
 
     def update(self, assignment: Assignment) -> None:
@@ -92,7 +97,7 @@ class Watched(Instance):
         self.stir()
 
     def leave_running(self) -> None:
-        """Even if it is stopping: a pod drains by itself, and the next agent sees it go."""
+        """Leave the instance to the next agent, even if it is stopping, since a pod drains without the agent."""
         self._left.set()
         self.stir()
 
@@ -101,8 +106,9 @@ class Watched(Instance):
         self._relay(event)
 
     def _relay(self, event: Event) -> None:
+        """Queue a Kubernetes event for the control plane, with secrets masked, unless it was already forwarded."""
         about, meta = event.involved_object, event.metadata
-        # A pod's repeats add nothing, and its probe fails for as long as a model loads.
+        # Skip repeats of a pod's events, and probe failures, which go on for as long as a model is loading.
         if (
             event.reason != "Unhealthy"
             and (key := f"{meta.uid}-{event.count if about.kind == 'Node' else ''}") not in self._heard
@@ -133,7 +139,7 @@ class Watched(Instance):
         while not (self.has_ended or self._left.is_set()):
             self._stirred.clear()
             await self._insist(self._step)
-            # Only a pod that is on its way in or out has a deadline, for which no watch would wake us.
+            # A pod that is starting or stopping has deadlines. No watch event announces those, so poll.
             at_rest = self._failure is None and self.report.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
             with suppress(TimeoutError):
                 async with asyncio.timeout(self._rest_seconds if at_rest else _DEADLINE_CHECK_SECONDS):
@@ -141,10 +147,14 @@ class Watched(Instance):
 
     @property
     def _rest_seconds(self) -> float | None:
+        """The longest time between reconcile passes of a running instance, or None to wait for a change."""
         return None
 
     async def _insist(self, work: Callable[[], Awaitable[None]]) -> None:
-        """An API server that has just started, or a policy, may refuse anything. That is no reason to end a pod."""
+        """Retry `work` after any Kubernetes error, until it succeeds or the agent stops.
+
+        An admission policy, or an API server that has just started, may refuse any request. That must not end a pod.
+        """
 
         async def attempt() -> None:
             try:
@@ -152,10 +162,11 @@ class Watched(Instance):
             except DomainError as error:
                 raise Unavailable(str(error)) from error
 
-        await persist(f"Following instance {self._id}", attempt, unless=self._left)
+        await persist(f"Reconciling instance {self._id}", attempt, unless=self._left)
 
     @abstractmethod
-    async def _step(self) -> None: ...
+    async def _step(self) -> None:
+        """Compare the instance's objects with its assignment, and take the next step."""
 
     def _new_exporter(self) -> Exporter:
         return Exporter(
@@ -169,7 +180,7 @@ class Watched(Instance):
                 await self._kubernetes.patch(pod, {"metadata": {"annotations": {ANNOTATION: told}}})
 
     async def _force_out(self, pod: Pod) -> None:
-        """A pod that is being deleted, if it is late and no kubelet is left to confirm its end."""
+        """Force-delete a terminating pod if it is overdue and its node is down, so no kubelet can confirm its end."""
         node = self._cluster.nodes.items.get(pod.spec.node_name or "")
         due = pod.metadata.deletion_timestamp
         is_overdue = due is not None and due - upload_time(self.assignment.launch) < utc_now()
@@ -177,8 +188,9 @@ class Watched(Instance):
             await self._delete(pod, 0)
 
     async def _tail(self, namespace: str, pod: str, container: str) -> str:
+        """Return the masked end of a container's log, or "" if it is unreadable or not all secrets are known."""
         path = f"/api/v1/namespaces/{namespace}/pods/{pod}/log"
-        with suppress(Invalid, NotFound, Unavailable):  # It never started, or its node is out of reach.
+        with suppress(Invalid, NotFound, Unavailable):  # The container never started, or its node is unreachable.
             if self._secrets.is_complete:
                 log = await self._kubernetes.read(path, container=container, **_LOG)
                 return last_lines(log.rstrip(), self._secrets.masker)
@@ -188,13 +200,15 @@ class Watched(Instance):
         await self._kubernetes.delete(Pod, pod.metadata.name, pod.metadata.namespace, grace=grace)
 
     async def _fail_as(self, failed: verdict.Failed, log: str) -> None:
+        """Record the instance's failure, and send its last logs and telemetry before the pod is deleted."""
         self._cluster.failures[failed.kind] += 1
         self._fail(Failure(cause=failed.cause, lacks_room=failed.kind == "room", log=log))
         ended = {source for source, log in self._logs.items() if log.has_ended}
-        await asyncio.gather(self._export.flush(has_ended=True), self.shipping.finish(ended))  # They go with the pod.
+        # Logs are deleted with the pod.
+        await asyncio.gather(self._export.flush(has_ended=True), self.shipping.finish(ended))
 
     def _ship(self, logs: dict[str, PodLog]) -> None:
-        """By source: all that the instance has now."""
+        """Ship the logs of the instance's containers. `logs` must have all current ones, keyed by source name."""
         self._logs = logs
         self.shipping.forget_all_but(logs.keys())
         for source, log in logs.items():
@@ -202,6 +216,7 @@ class Watched(Instance):
                 self.shipping.add(log.follow, source, log.run)
 
     def _fail(self, failure: Failure) -> None:
+        """Record a failure, so that the next reconcile pass begins to delete the instance."""
         self._failure = failure.changed(cause=self._secrets.masker.mask(failure.cause))
         self.stir()
 
@@ -210,6 +225,7 @@ class Watched(Instance):
             self._become(state)
 
     def _be_ready(self, is_ready: bool) -> None:
+        """Set the state to RUNNING if ready. Otherwise set UNHEALTHY if it has ever been ready, or else STARTING."""
         self._was_ready |= is_ready
         unready = InstanceState.UNHEALTHY if self._was_ready else InstanceState.STARTING
         self._be(InstanceState.RUNNING if is_ready else unready)

@@ -1,4 +1,4 @@
-"""The worker's container: beside a function, beside a chart's Service, or in a pod of a chart's task."""
+"""Builds the worker's container, for a function's pod, a chart's worker pod, or a pod of a chart's task."""
 
 from fnplane_agent.kubernetes import brief
 from fnplane_agent.kubernetes.plan import Plan, grace_seconds, upload_time
@@ -9,14 +9,14 @@ from fnplane_core.kubernetes.names import WORKER
 
 SIDECAR = "utils"
 TRUST = "fnplane-trust"
-"""The ConfigMap with the authorities that workers trust."""
+"""The name of the ConfigMap with the CA certificates that workers trust."""
 
 _DAY_SECONDS = 24 * 3600
 
 
 def container(plan: Plan, name: str, mounts: list[Manifest], *options: str) -> Manifest:
-    """Its pod needs `volumes`."""
-    outliving = ("KILL", "SETUID") if plan.launch.uploads else ()  # See `processes`.
+    """Return a container that runs `fnplane worker` with `options`. Its pod must include `volumes(plan)`."""
+    outliving = ("KILL", "SETUID") if plan.launch.uploads else ()  # See `sidecars.processes`.
     return {
         "name": name,
         "image": plan.settings.worker_image,
@@ -24,7 +24,7 @@ def container(plan: Plan, name: str, mounts: list[Manifest], *options: str) -> M
         "args": ["worker", *options],
         "env": [own_address("FNPLANE_HOST"), *variables(plan.worker_environment)],
         "resources": plain(plan.settings.pods.worker_resources),
-        # It reads and removes the function's outputs, which may be any user's.
+        # The worker reads and removes the function's output files, which any user may own.
         "securityContext": confined("DAC_OVERRIDE", *outliving)
         | {"runAsUser": 0, "runAsNonRoot": False, "readOnlyRootFilesystem": True},
         "volumeMounts": [
@@ -36,9 +36,10 @@ def container(plan: Plan, name: str, mounts: list[Manifest], *options: str) -> M
 
 
 def volumes(plan: Plan) -> list[Manifest]:
+    """Return the worker's volumes: scratch space, and a projection of its token, config and CA certificates."""
     audience = f"{WORKER_AUDIENCE_PREFIX}{plan.settings.cluster_id}"
     annotation = {"fieldPath": f"metadata.annotations['{brief.ANNOTATION}']"}
-    # The kubelet renews a token at least daily, but not once its pod is being deleted.
+    # The kubelet renews a token at least daily, but stops once the pod is being deleted.
     lifetime = _DAY_SECONDS + _stop_seconds(plan) if plan.launch.uploads else 3600
     private = [
         {"serviceAccountToken": {"path": brief.TOKEN, "audience": audience, "expirationSeconds": lifetime}},
@@ -49,7 +50,7 @@ def volumes(plan: Plan) -> list[Manifest]:
 
 
 def pod_spec(plan: Plan) -> Manifest:
-    """For a pod whose name proves to the plane whose worker it has."""
+    """Return the base spec of a pod with a worker. The control plane identifies the instance by the pod's name."""
     return {
         "restartPolicy": "Never",
         **stopping(plan),
@@ -63,7 +64,7 @@ def pod_spec(plan: Plan) -> Manifest:
 
 
 def stopping(plan: Plan) -> Manifest:
-    """Return the fields of a pod's specification that let its worker finish when the pod is deleted."""
+    """Return the pod spec fields that give the worker time to finish when the pod is deleted."""
     shared = {"shareProcessNamespace": True} if plan.launch.uploads else {}
     return {"terminationGracePeriodSeconds": _stop_seconds(plan), **shared}
 
@@ -73,6 +74,7 @@ def _stop_seconds(plan: Plan) -> int:
 
 
 def probed(port: int) -> Manifest:
+    """Return the container fields for the worker's metrics port and readiness probe."""
     return {
         "ports": [{"name": "worker-metrics", "containerPort": port}],
         "readinessProbe": {

@@ -1,1 +1,1 @@
-"""Downloading models and resources, and keeping them for the next instance."""
+"""Downloads artifacts (a function's or a task's models and resources), and caches them for later instances."""

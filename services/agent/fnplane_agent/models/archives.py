@@ -1,4 +1,4 @@
-"""Unpacking an archive. Only plain files come out of it, within one directory and a bounded size."""
+"""Unpacks an untrusted archive safely: only regular files, inside one directory, and up to a size limit."""
 
 import gzip
 import stat
@@ -18,10 +18,15 @@ _MOST_GROWTH, _ALWAYS_ALLOWED = 100, 64 << 20
 _HEADER_BYTES = 1 << 20
 
 Members = Generator[tuple[str, IO[bytes] | None], None, None]
-"""A directory has no content."""
+"""The name and content of each entry of an archive. A directory's content is None."""
 
 
 def unpack(archive: Path, name: str, into: Path, limit: int) -> Generator[bool, None, None]:
+    """Unpack a zip or tar archive in steps, for `run_steps` to drive. `name` determines the format.
+
+    Raises `Invalid` if the archive is damaged, unsafe, or expands to more than `limit` bytes or too many times its
+    size.
+    """
     most = room = min(limit, max(_ALWAYS_ALLOWED, _MOST_GROWTH * archive.stat().st_size))
     try:
         with closing(_zipped(archive) if name.endswith(".zip") else _tarred(archive, name)) as members:
@@ -52,7 +57,8 @@ def _zipped(archive: Path) -> Members:
         for it in zipped.infolist():
             if stat.S_ISLNK(it.external_attr >> 16):
                 raise _not_plain(it.filename)
-            if it.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # Others expand in memory at once.
+            # Other methods expand in memory all at once.
+            if it.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise Invalid("The archive is compressed with a method other than deflate.")
             yield it.filename, None if it.is_dir() else zipped.open(it)
 
@@ -68,12 +74,12 @@ def _tarred(archive: Path, name: str) -> Members:
                 yield it.name, tarred.extractfile(it) if it.isfile() else None
                 rationed.ration = min(rationed.ration, _HEADER_BYTES)
         rationed.ration = _HEADER_BYTES
-        while rationed.read(CHUNK // 64):  # Gzip checks its sum at the end.
+        while rationed.read(CHUNK // 64):  # Read to the end, where gzip verifies its checksum.
             pass
 
 
 class _Rationed(RawIOBase):
-    """`tarfile` would read a header of any length into memory."""
+    """A reader that fails after `budget` bytes. Without it, `tarfile` would load a header of any size."""
 
     def __init__(self, stream: BufferedIOBase) -> None:
         self.ration = _HEADER_BYTES

@@ -1,7 +1,7 @@
-"""A directory of downloads, which any number of processes and machines may share.
+"""A directory of downloaded artifacts, which any number of processes and hosts can share.
 
-An entry has `parts` while it is being downloaded, and `draft` while it is put together. One rename then makes that
-`files`, which is all that is ever mounted. The time of an entry's directory is when it was last known to be in use.
+An entry is downloaded into `parts` and assembled in `draft`. One atomic rename turns `draft` into `files`, the only
+directory that is ever mounted. The modification time of an entry's directory is when it was last known to be in use.
 """
 
 import asyncio
@@ -36,7 +36,10 @@ Note = Callable[[RuntimeEvent], None]
 
 
 def key_of(tenant: str, artifact: Artifact) -> str:
-    """Accounts share nothing, as finding an entry proves no right to its source."""
+    """Return the name of an artifact's cache entry.
+
+    The key includes the account, because a cached copy does not prove that another account may read the source.
+    """
     return hashlib.sha256(json.dumps([tenant, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
 
 
@@ -45,7 +48,7 @@ def keys_of(launches: Iterable[Launch]) -> set[str]:
 
 
 def places(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
-    """By where an instance sees each, such as `models/llama`, where it is within a cache."""
+    """Map each artifact's mount path, such as `models/llama`, to its directory relative to the cache's root."""
     return {
         PurePosixPath(it.kind, it.name): PurePosixPath("entries", key_of(launch.tenant, it), _FILES)
         for it in launch.artifacts
@@ -54,10 +57,15 @@ def places(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
 
 @dataclass(frozen=True)
 class Cache:
+    """A cache of downloaded models and resources, with one file lock for each entry."""
+
     root: Path
 
     async def fill(self, launch: Launch, logins: Logins, outbound: Outbound, limit: int, note: Note) -> None:
-        """Have all that it lists. Raises `StartFailed`, or what `logins` does."""
+        """Download each of the launch's artifacts that is not cached yet, up to `limit` bytes each.
+
+        Raises `StartFailed`, or any error that `credentials` raises.
+        """
         for artifact in launch.artifacts:
             job = _Job(artifact, self.root / "entries" / key_of(launch.tenant, artifact), note)
             try:
@@ -70,13 +78,15 @@ class Cache:
                 raise StartFailed(f"The {job.what} cannot be stored: {error.strerror}.") from error
 
     async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
+        """Delete the entries last used before `unused_since`, and mark those in `in_use` as used now."""
         for entry in list(self.root.glob("entries/*")):
-            with suppress(Timeout, FileNotFoundError), self._lock(entry):  # One that is locked is being downloaded.
+            with suppress(Timeout, FileNotFoundError), self._lock(entry):  # A locked entry is being downloaded.
                 if entry.name in in_use:
                     os.utime(entry)
                 elif age(datetime.fromtimestamp(entry.stat().st_mtime, UTC)) > utc_now() - unused_since:
                     await in_thread(remove, entry / _DRAFT)
-                    with suppress(FileNotFoundError):  # So that a removal that is cut short leaves nothing to mount.
+                    # Rename first, so that an interrupted removal leaves nothing to mount.
+                    with suppress(FileNotFoundError):
                         (entry / _FILES).rename(entry / _DRAFT)
                     await in_thread(remove, entry)
 
@@ -92,12 +102,14 @@ class Cache:
             await asyncio.sleep(_LOCK_POLL_SECONDS)
 
     def _lock(self, entry: Path) -> FileLock:
-        """The kernel releases it however its holder ends."""
+        """Return the file lock of an entry. The kernel releases the lock however its holder exits."""
         return FileLock(self.root / "locks" / entry.name, blocking=False)
 
 
 @dataclass(frozen=True)
 class _Job:
+    """The work of getting one artifact into its cache entry, with events that report the progress."""
+
     artifact: Artifact
     entry: Path
     note: Note
@@ -121,7 +133,7 @@ class _Job:
             os.utime(self.entry)
 
     async def _download(self, logins: list[RegistryLogin], outbound: Outbound, limit: int) -> None:
-        from fnplane_agent.models.download import download  # Most agents never need it.
+        from fnplane_agent.models.download import download  # Most agents never need this import.
 
         source, began = self.artifact.source, time.monotonic()
         parts, draft = self.entry / _PARTS, self.entry / _DRAFT
@@ -133,7 +145,7 @@ class _Job:
             size = await download(source, logins, outbound, parts=parts, into=draft, limit=limit, progress=self._report)
         except (DomainError, OSError) as error:
             await in_thread(remove, draft)
-            if source.unpack and not any(parts.glob("*.part")):  # A mended archive may take its place.
+            if source.unpack and not any(parts.glob("*.part")):  # A fixed archive may be published at the same URL.
                 await in_thread(remove, parts)
             if isinstance(error, OSError):
                 raise

@@ -1,4 +1,4 @@
-"""Downloading all the files of a source into a directory."""
+"""Downloads all the files of an artifact's source into a directory."""
 
 import asyncio
 from collections.abc import Callable, Iterator, Sequence
@@ -29,7 +29,10 @@ async def download(
     limit: int,
     progress: Callable[[int], None],
 ) -> int:
-    """Returns how many bytes it has. It resumes from what is in `parts`. Raises a `DomainError` or an `OSError`."""
+    """Download a source's files into `destination`, and return the number of bytes downloaded.
+
+    Partial downloads in `parts` are resumed. Raises a `DomainError` or an `OSError`.
+    """
     async with guarded_client(outbound) as http:
         remote = Remote(http, source, logins)
         transfers = [Transfer(remote, file, parts, limit) for file in await list_files(remote)]
@@ -59,6 +62,8 @@ async def download(
 
 
 async def _run_all(transfers: list[Transfer]) -> None:
+    """Run the transfers, a few at a time, and raise the first error."""
+
     async def work(waiting: Iterator[Transfer]) -> None:
         for transfer in waiting:
             await transfer.run()

@@ -1,4 +1,4 @@
-"""Work on the disk that is too long for the event loop, and the rules for the files that a source may give."""
+"""File helpers for downloads: checks on names and disk space, and slow disk work moved off the event loop."""
 
 import asyncio
 import os
@@ -18,7 +18,7 @@ _RESERVE = 1 << 30
 
 
 def plain_path(name: str) -> str:
-    """A name that stays within whatever directory it is joined to."""
+    """Return `name` if it cannot escape a directory that it is joined to. Otherwise raise `Invalid`."""
     parts = name.split("/")
     if len(name) > 1024 or not name.isprintable() or any(it in ("", ".", "..") for it in parts):
         raise Invalid(f"The file name {name[:200]!r} is not a plain relative path.")
@@ -26,14 +26,20 @@ def plain_path(name: str) -> str:
 
 
 def require_room(directory: Path, needed: int) -> None:
-    """The disk may also hold logs, results and the plane's store, so some of it is always left."""
+    """Raise `Invalid` unless the disk has `needed` bytes free beyond a reserve.
+
+    The reserve is for the logs, results and control plane's store that may share the disk.
+    """
     disk = shutil.disk_usage(directory)
     if needed > (room := max(0, disk.free - min(_RESERVE, disk.total // 20))):
         raise Invalid(f"It needs at least {needed} more bytes, and the disk has room for {room}.")
 
 
 async def in_thread(work: Callable[..., T], *arguments: object) -> T:
-    """Even if cancelled it waits for the thread, which must not go on writing once its owner's lock is released."""
+    """Run `work` in a thread, and wait for it to finish even if the caller is cancelled.
+
+    Otherwise the thread could go on writing after the caller had released its lock.
+    """
     running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
     try:
         return await asyncio.shield(running)
@@ -42,14 +48,14 @@ async def in_thread(work: Callable[..., T], *arguments: object) -> T:
 
 
 async def stepwise(steps: Generator[bool, None, None]) -> None:
-    """Long work, which can be cancelled wherever it yields True."""
+    """Run a generator's steps in a thread. The work can be cancelled wherever the generator yields True."""
     with closing(steps):
         while await in_thread(next, steps, False):
             pass
 
 
 def seal(directory: Path) -> Generator[bool, None, None]:
-    """Make it readable by every user, writable by none, and safe from a power cut."""
+    """Make a tree readable by all and writable by none, and sync it to disk. Yields after each file."""
     for parent, _, names in os.walk(directory, topdown=False):
         for path, mode in (*((Path(parent, name), 0o444) for name in names), (Path(parent), 0o555)):
             descriptor = os.open(path, os.O_RDONLY)
@@ -62,7 +68,7 @@ def seal(directory: Path) -> Generator[bool, None, None]:
 
 
 def remove(directory: Path) -> None:
-    """It may be sealed, or not exist."""
+    """Delete a directory tree if it exists, even if it has been made read-only."""
     for parent, _, _ in os.walk(directory):
         Path(parent).chmod(0o700)
     if directory.exists():

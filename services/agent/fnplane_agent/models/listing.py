@@ -1,4 +1,4 @@
-"""Which files a source has."""
+"""Lists the files of an artifact's source: an HTTPS URL, a Hugging Face repository or an S3 location."""
 
 from collections.abc import AsyncGenerator
 from contextlib import aclosing, suppress
@@ -21,6 +21,7 @@ Files = AsyncGenerator[RemoteFile, None]
 
 
 async def list_files(remote: Remote) -> list[RemoteFile]:
+    """Return the source's files that pass its include and exclude patterns. Raises `Invalid` if there are none."""
     source, found = remote.source, dict[str, RemoteFile]()
     try:
         async with aclosing({"https": _one, "hf": _repository, "s3": _objects}[source.scheme](remote)) as files:
@@ -30,7 +31,7 @@ async def list_files(remote: Remote) -> list[RemoteFile]:
                 if len(found) > MOST_FILES:
                     raise Invalid(f"It has more than {MOST_FILES} files.")
     except (ValueError, ElementTree.ParseError):
-        raise Invalid(f"{source.registry} answered with something other than a list of files.") from None
+        raise Invalid(f"{source.registry} responded with something other than a list of files.") from None
     if not found:
         raise Invalid("It has no files" + (" that include and exclude leave." if _is_filtered(source) else "."))
     return list(found.values())
@@ -72,11 +73,11 @@ class _TreeEntry(Wire):
     def digest(self) -> Digest | None:
         if self.lfs is None:
             return Digest("git", self.oid)
-        return None if "*" in self.lfs.oid else Digest("sha256", self.lfs.oid)  # A gated repository may mask it.
+        return None if "*" in self.lfs.oid else Digest("sha256", self.lfs.oid)  # A gated repository may mask the hash.
 
 
 async def _repository(remote: Remote) -> Files:
-    """All from one commit, even if the branch moves meanwhile."""
+    """Yield the files of a Hugging Face repository, all from one commit even if the branch moves meanwhile."""
     source = remote.source
     api = f"{source.url}/api/{'' if source.path.count('/') > 1 else 'models/'}{source.path}"
     body, _ = await remote.page(f"{api}/revision/{quote(source.revision, safe='')}")
@@ -95,7 +96,7 @@ async def _repository(remote: Remote) -> Files:
 
 
 async def _objects(remote: Remote) -> Files:
-    """The object with that key, or else all those under it."""
+    """Yield the S3 object whose key is the source's path, or else all the objects under that prefix."""
     source = remote.source
     url, name = f"{source.url}/{quote(source.path)}", source.path.rpartition("/")[2]
     if name and (source.sha256 or source.unpack or await retrying(lambda: _exists(remote, url))):
@@ -110,7 +111,7 @@ async def _objects(remote: Remote) -> Files:
         page = ElementTree.fromstring(body)
         for it in page.iterfind("{*}Contents"):
             key, size = it.findtext("{*}Key", ""), int(it.findtext("{*}Size", ""))
-            if not key.endswith("/"):  # Consoles make such objects to stand for folders.
+            if not key.endswith("/"):  # S3 consoles create such objects to represent folders.
                 address = f"{source.url}/{quote(key)}"
                 yield RemoteFile(key.removeprefix(prefix), address, max(0, size), etag=it.findtext("{*}ETag") or None)
         if not (token := page.findtext("{*}NextContinuationToken")):

@@ -1,4 +1,4 @@
-"""The account's credentials for the host of a model or a resource."""
+"""Fetches an account's credentials for the server that hosts a model or a resource."""
 
 from fnplane_agent.secrets import RegistryLogin, SecretSource
 from fnplane_core.artifacts import Artifact
@@ -7,7 +7,7 @@ from fnplane_core.errors import NotFound
 
 
 async def artifact_logins(secrets: SecretSource, assignment: Assignment, artifact: Artifact) -> list[RegistryLogin]:
-    """What is public needs none."""
+    """Return the account's credentials for the artifact's source. The list is empty if it has stored none."""
     assertion = await secrets.link.assertion(secrets.cluster_id, assignment.instance_id, Purpose.MODELS)
     try:
         found = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)

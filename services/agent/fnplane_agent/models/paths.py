@@ -1,4 +1,4 @@
-"""Where an instance finds its models and resources."""
+"""The paths at which an instance finds its models and resources."""
 
 from pathlib import PurePath, PurePosixPath
 
@@ -9,5 +9,6 @@ IN_CONTAINERS = PurePosixPath("/config")
 
 
 def directory_variables(launch: Launch, parent: PurePath = IN_CONTAINERS) -> dict[str, str]:
+    """Return an `NVCF_<KIND>_DIR` environment variable for each kind of artifact that the launch has."""
     listed = {it.kind for it in launch.artifacts}
     return {f"NVCF_{kind.upper()}_DIR": str(parent / kind) for kind in Kind if kind in listed}

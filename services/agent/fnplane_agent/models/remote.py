@@ -1,4 +1,4 @@
-"""Asking a source's server, with the account's credentials. They go to that server and to no other."""
+"""An HTTP client for an artifact's source. The account's credentials are sent only to the source's own origin."""
 
 import asyncio
 import base64
@@ -22,12 +22,14 @@ _TIMEOUT = httpx.Timeout(60, connect=10, pool=None).as_dict()
 _TRIES = 5
 _MOST_REDIRECTS = 10
 _PAGE_BYTES = 16 << 20
-_DENIALS = (400, 401, 403, 404)  # Servers hide what is private behind a 404, and S3 calls some wrong keys a 400.
+_DENIALS = (400, 401, 403, 404)  # Servers hide private files behind a 404, and S3 rejects some bad keys with a 400.
 _TOKEN_USER = "$oauthtoken"
 
 
 @dataclass(frozen=True)
 class Digest:
+    """The expected hash of a file, in hexadecimal."""
+
     algorithm: str
     """`sha256`, `md5`, or `git` for the id of a Git blob."""
     value: str
@@ -35,25 +37,32 @@ class Digest:
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """One file to download, with whatever the source's listing says about it."""
+
     name: str
     url: str
     size: int | None = None
     digest: Digest | None = None
     etag: str | None = None
-    """If it was listed with one, no other version will do."""
+    """The ETag from the listing, if it had one. The download then accepts no other version of the file."""
 
 
 class Remote:
+    """Sends requests to one source. It tries each of the account's credentials, and prefers the last that worked."""
+
     def __init__(self, http: httpx.AsyncClient, source: Source, logins: Sequence[RegistryLogin]) -> None:
         self.source = source
         self._http = http
-        self._logins: list[RegistryLogin | None] = [*logins, None]  # What is public needs none.
+        self._logins: list[RegistryLogin | None] = [*logins, None]  # None tries anonymous access.
 
     @asynccontextmanager
     async def open(
         self, url: str, headers: Mapping[str, str] | None = None, method: str = "GET"
     ) -> AsyncIterator[httpx.Response]:
-        """Raises `Forbidden` if no login will do, `Unavailable` if it is worth another try, and else `Invalid`."""
+        """Send a request, and yield its streaming response.
+
+        Raises `Forbidden` if all credentials are refused, `Unavailable` for a transient error, and otherwise `Invalid`.
+        """
         try:
             async with aclosing(await self._admitted(method, httpx.URL(url), headers or {})) as response:
                 if not (response.is_success or (response.status_code == 416 and "range" in response.request.headers)):
@@ -62,13 +71,13 @@ class Remote:
                 yield response
         except (httpx.InvalidURL, UnicodeError):
             raise Invalid("Its URL, or one that its server gave, is malformed.") from None
-        except httpx.LocalProtocolError:  # Its message would quote the header.
+        except httpx.LocalProtocolError:  # This error's message would reveal the header's value.
             raise Invalid(f"A credential for {self.source.registry} cannot be sent in a header.") from None
         except httpx.TransportError as error:
             raise Unavailable(f"The connection failed: {str(error)[:300] or type(error).__name__}.") from error
 
     async def page(self, url: str) -> tuple[bytes, str | None]:
-        """A part of a listing, and the URL of the next if a header gives one."""
+        """Return the body of one page of a listing, and the next page's URL if a Link header gives one."""
 
         async def read() -> tuple[bytes, str | None]:
             async with self.open(url) as response:
@@ -97,6 +106,7 @@ class Remote:
     async def _follow(
         self, method: str, url: httpx.URL, headers: Mapping[str, str], login: RegistryLogin | None
     ) -> httpx.Response:
+        """Send a request and follow its redirects. Drop the credentials once a redirect leaves the source's origin."""
         home = httpx.URL(self.source.url)
         for _ in range(_MOST_REDIRECTS):
             if url.scheme not in ("https", home.scheme):
@@ -115,7 +125,7 @@ class Remote:
         raise Invalid(f"Its server redirects more than {_MOST_REDIRECTS} times.")
 
     def _authorize(self, request: httpx.Request, login: RegistryLogin) -> None:
-        password = login.password.rstrip("\r\n")  # As `echo user:password | base64` leaves it.
+        password = login.password.rstrip("\r\n")  # `echo user:password | base64` leaves a newline.
         if self.source.scheme == "s3":
             signing.sign(request, login.user, password, self.source.region, utc_now())
         elif self.source.scheme == "hf" or login.user == _TOKEN_USER:
@@ -125,7 +135,10 @@ class Remote:
 
 
 async def retrying(work: Callable[[], Awaitable[T]], progress: Callable[[], int] = lambda: 0) -> T:
-    """It gives up only after several tries in a row that got no further than any before."""
+    """Retry `work` while it raises `Unavailable`, and give up after several attempts in a row without progress.
+
+    An attempt makes progress if it raises the value of `progress()` to a new maximum.
+    """
     failures = furthest = 0
     while True:
         try:
@@ -139,5 +152,5 @@ async def retrying(work: Callable[[], Awaitable[T]], progress: Callable[[], int]
 
 
 def _answered(response: httpx.Response) -> str:
-    """Without the rest of the URL, whose query may be a signature."""
+    """Describe a response by its host and status. The rest of the URL is omitted, as it may hold a signature."""
     return f"{response.url.netloc.decode()} answered {response.status_code}"

@@ -12,6 +12,7 @@ _NO_BODY = hashlib.sha256(b"").hexdigest()
 
 
 def sign(request: httpx.Request, key_id: str, secret: str, region: str, now: datetime) -> None:
+    """Add the date and authorization headers to an S3 request."""
     headers, time = request.headers, f"{now:%Y%m%dT%H%M%SZ}"
     headers.update({"x-amz-date": time, "x-amz-content-sha256": _NO_BODY})
     names = sorted(name for name in headers if name in ("host", "range") or name.startswith("x-amz-"))

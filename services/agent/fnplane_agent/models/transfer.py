@@ -1,4 +1,4 @@
-"""Downloading one file. What has arrived is kept for the next try, and for the next agent."""
+"""Downloads one file. A partial download is kept, so that a retry or a later agent can resume it."""
 
 import base64
 import hashlib
@@ -22,6 +22,8 @@ def too_large(limit: int) -> Invalid:
 
 @dataclass(frozen=True)
 class Transfer:
+    """The resumable download of one file into `directory`, verified against its size and digests."""
+
     remote: Remote
     file: RemoteFile
     directory: Path
@@ -29,7 +31,7 @@ class Transfer:
 
     @property
     def done(self) -> Path:
-        """Where the file is once it has been checked. Another version of it has another name."""
+        """The path of the file once it is downloaded and verified. Each version of the file has a different path."""
         file = self.file
         return (
             self.directory / hashlib.sha256(f"{file.name} {file.size} {file.digest} {file.etag}".encode()).hexdigest()
@@ -37,6 +39,7 @@ class Transfer:
 
     @property
     def received(self) -> int:
+        """The number of bytes of the file that are on disk."""
         return next((path.stat().st_size for path in (self.done, self._part) if path.exists()), 0)
 
     async def run(self) -> None:
@@ -56,13 +59,13 @@ class Transfer:
 
     @property
     def _validator(self) -> Path:
-        """Holds what tells the server which version the part is of."""
+        """The file with the ETag or Last-Modified value of the partial download, for the If-Range header."""
         return self.done.with_suffix(".version")
 
     async def _receive(self) -> tuple[int | None, list[Digest]]:
-        """Returns the size and the digests that the whole file should have."""
+        """Download the rest of the file, and return the size and the digests that the whole file should have."""
         validator = self._validator.read_text() if self._validator.exists() else ""
-        # The last byte is asked for again, so that the range exists even if the part is whole.
+        # Request the last byte again, so that the range is valid even if the partial file is already complete.
         offset = max(0, self.received - 1) if validator or self.file.digest else 0
         headers = {"x-amz-checksum-mode": "ENABLED"} if self.remote.source.scheme == "s3" else {}
         headers |= {"if-match": self.file.etag} if self.file.etag else {}
@@ -71,7 +74,7 @@ class Transfer:
         async with self.remote.open(self.file.url, headers) as response:
             if response.status_code in (206, 416):
                 ranged = re.fullmatch(rf"bytes {offset}-\d+/(\d{{1,18}})", response.headers.get("content-range", ""))
-                # S3 takes no notice of If-Range.
+                # S3 ignores If-Range, so compare the validator here.
                 if ranged is None or (offset and validator not in ("", _validator_of(response))):
                     self._part.unlink(missing_ok=True)
                     raise Unavailable(f"The server did not send the rest of {self.file.name}.")
@@ -96,7 +99,7 @@ class Transfer:
                     raise Invalid(f"{self.file.name} is longer than the {self.file.size} bytes that were listed.")
                 if offset > self.limit:
                     raise too_large(self.limit)
-                if offset % CHUNK < len(chunk):  # Now and then, as other downloads fill the same disk.
+                if offset % CHUNK < len(chunk):  # Check again at intervals, as other downloads fill the same disk.
                     await in_thread(require_room, self.directory, len(chunk))
                 await in_thread(part.write, chunk)
         if offset < (size or 0):
@@ -109,7 +112,7 @@ class Transfer:
         ):
             if found:
                 yield Digest("sha256", base64.b64decode(found[1]).hex())
-        # S3's ETag is an MD5 unless the object was uploaded in parts, or is encrypted with a key of its own.
+        # S3's ETag is an MD5 hash unless the object was uploaded in parts, or is encrypted with a KMS key.
         is_plain = self.remote.source.scheme == "s3" and "kms" not in headers.get("x-amz-server-side-encryption", "")
         if is_plain and (found := re.fullmatch('"([0-9a-f]{32})"', headers.get("etag", ""))):
             yield Digest("md5", found[1])
@@ -135,5 +138,6 @@ class Transfer:
 
 
 def _validator_of(response: httpx.Response) -> str:
+    """Return the response's strong ETag, or else its Last-Modified value, or else an empty string."""
     etag: str = response.headers.get("etag", "W/")
     return response.headers.get("last-modified", "") if etag.startswith("W/") else etag

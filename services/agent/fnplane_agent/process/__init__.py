@@ -1,1 +1,1 @@
-"""The runtime in which an instance is a process group on this machine, with no isolation."""
+"""The `process` runtime, which runs each instance as a process group on the agent's host, with no isolation."""

@@ -1,4 +1,4 @@
-"""One supervised process, known only through the files in its directory."""
+"""Controls an instance's supervised process through the files in its directory, so any agent can adopt it."""
 
 import asyncio
 import hashlib
@@ -30,11 +30,13 @@ _LAST_LINES_BYTES = 64 * 1024
 
 
 def mark_of(home: Path) -> int:
-    """The value of `RLIMIT_LOCKS` in the processes of that instance. It is too large to be anyone's real limit."""
+    """Return the `RLIMIT_LOCKS` value that marks an instance's processes. It is too large to be a real limit."""
     return 1 << 62 | int.from_bytes(hashlib.sha256(bytes(home)).digest()[:7])
 
 
 class ProcessRecord(Wire):
+    """What is saved on disk about an instance's process, so that a later agent can adopt it."""
+
     assignment: Assignment
     devices: list[str]
     port: int
@@ -43,6 +45,8 @@ class ProcessRecord(Wire):
 
 
 class Process:
+    """A process that this agent or an earlier one started under a supervisor. Implements `Workload`."""
+
     host = HOST
     output_dir_as_seen = None
 
@@ -70,7 +74,7 @@ class Process:
                 loop.remove_reader(self._alive)
         if self._child:
             await asyncio.to_thread(self._child.wait)
-        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110 (They are not our children to wait for.)
+        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # They are not children, so poll.
             await asyncio.sleep(0.05)
         self._secrets.remove_files()
         return self._exit() or "The function's supervisor was killed, or its machine was restarted."
@@ -100,14 +104,20 @@ class Process:
         shutil.rmtree(self._home, ignore_errors=True)
 
     def _exit(self) -> str:
-        """How the function ended, or nothing if the supervisor has not said. The reserved space reads as zeros."""
+        """Return the supervisor's sentence on how the function ended, or "" if it has not written one.
+
+        The file is preallocated, so its unwritten part reads as zero bytes.
+        """
         try:
             return (self._home / "exit").read_bytes().rstrip(b"\0").decode(errors="replace")[:1000]
         except FileNotFoundError:
             return ""
 
     def _is_supervised(self) -> bool:
-        """Nothing is ever written to the pipe, so it would block for exactly as long as the supervisor lives."""
+        """Return whether the supervisor is alive.
+
+        The supervisor holds a pipe open and never writes to it, so a read would block for exactly as long as it lives.
+        """
         try:
             os.read(self._alive, 1)
         except BlockingIOError:
@@ -115,13 +125,16 @@ class Process:
         return False
 
     def _signal(self, number: signal.Signals) -> None:
-        if self._is_supervised():  # Otherwise the id may be another process's by now.
+        if self._is_supervised():  # Otherwise the pid may belong to another process by now.
             with suppress(ProcessLookupError):
                 os.kill(self._pid, number)
 
     def _kill_leftovers(self) -> bool:
-        """Kill what the supervisor could not: all of it if it was killed itself. True if there was any."""
-        # An id is not used again while a session has it, but it is after a reboot.
+        """Kill the instance's remaining processes, and return whether there were any.
+
+        The supervisor normally kills them, but cannot if it was itself killed.
+        """
+        # A pid is not reused while a session has it as its id, except after a reboot.
         session_is_ours = self._was_seen_running and not is_running(self._pid)
         found, mark = False, mark_of(self._home)
         for pid in psutil.pids():
@@ -130,7 +143,7 @@ class Process:
                 is_ours = (
                     (session_is_ours and os.getsid(pid) == self._pid)
                     or resource.prlimit(pid, RLIMIT_LOCKS)[0] == mark
-                    or process.environ().get(MARKER) == str(self._home)  # Last, as a process may forbid reading it.
+                    or process.environ().get(MARKER) == str(self._home)  # Checked last, as reading it may be denied.
                 )
                 if is_ours and is_running(pid):
                     process.kill()

@@ -1,4 +1,4 @@
-"""Following the log that a supervisor keeps, as it moves from `log` to `log.old`."""
+"""Follows the log file that a supervisor writes, across its rotation from `log` to `log.old`."""
 
 import asyncio
 import os
@@ -16,6 +16,8 @@ _TYPICAL_LINE_BYTES = 100
 
 
 class _Stamps:
+    """Parses the file number and time that prefix each line, and detects gaps from skipped file numbers."""
+
     def __init__(self, file_number: int) -> None:
         self._file_number = file_number
         self._time = 0
@@ -23,7 +25,10 @@ class _Stamps:
         self.file_time = 0
 
     def fragment(self, text: bytes, place: str, *, continues: bool) -> Fragment:
-        """Without a stamp, as from a supervisor of the release before, a line's time is that of its file."""
+        """Return a line as a fragment, without its prefix.
+
+        A line without a prefix, as the previous release's supervisor writes, gets the file's modification time.
+        """
         is_after_gap, self.has_skipped = self.has_skipped, False
         if not continues and (stamp := STAMP.match(text)):
             is_after_gap |= int(stamp[1]) > self._file_number + 1
@@ -34,7 +39,10 @@ class _Stamps:
 async def follow(
     home: Path, is_running: Callable[[], bool], place: str, last: int | None = None
 ) -> AsyncGenerator[Fragment, None]:
-    """A place is an inode, an offset and, since lines have had stamps, the number of the file."""
+    """Yield the log's fragments after `cursor`, until the supervisor has exited and everything is read.
+
+    The cursor is `inode:offset:file number`. One from the previous release has no file number.
+    """
     inode, offset, file_number, *_ = map(int, f"{place or '0:0'}:-1".split(":"))
     lines, stamps, files = Splitter(), _Stamps(file_number), dict[int, BinaryIO]()
     try:
@@ -54,7 +62,7 @@ async def follow(
                     for text, after in lines.feed(chunk):
                         yield stamps.fragment(text, f"{inode}:{offset - after}", continues=lines.continues)
                     await asyncio.sleep(0)
-                if len(files) > 1:  # There was a newer one before this was read, so this is whole.
+                if len(files) > 1:  # A newer file existed before this one was read, so this one is complete.
                     files.pop(inode).close()
             if is_last:
                 break
@@ -73,13 +81,13 @@ def _size(file: BinaryIO) -> int:
 
 
 def _may_be(file: BinaryIO, number: int) -> bool:
-    """The inode of a file that has gone is soon another's."""
+    """Return whether the file can be the one that had `number`. A deleted file's inode is soon reused."""
     stamp = STAMP.search(os.pread(file.fileno(), 2 * LINE_BYTES, 0))
-    return stamp is None or number < 0 or int(stamp[1]) <= number + 1  # A huge line spans two.
+    return stamp is None or number < 0 or int(stamp[1]) <= number + 1  # A huge line can span two files.
 
 
 def _skip(files: Reversible[BinaryIO], keep: int) -> bool:
-    """Go on to the first line in the last `keep` bytes. Returns whether that passed anything over."""
+    """Seek to the first line that starts in the last `tail_bytes` of the log. Return whether any was skipped."""
     has_skipped = False
     for file in reversed(files):
         if (unread := (size := _size(file)) - file.tell()) > keep:
@@ -90,9 +98,12 @@ def _skip(files: Reversible[BinaryIO], keep: int) -> bool:
 
 
 def _open_new(home: Path, files: dict[int, BinaryIO]) -> None:
-    """Add those that are newer than any in `files`, which are by inode. While one is open, no other gets its inode."""
+    """Open the log files that are newer than all those in `files`, and add them to it, oldest first.
+
+    `files` is keyed by inode, which is safe because an open file's inode cannot be reused.
+    """
     found = []
-    for name in ("log", "log.old"):  # In this order, a move between the two misses neither.
+    for name in ("log", "log.old"):  # In this order, a rotation between the two opens misses neither file.
         with suppress(FileNotFoundError):
             found.append((home / name).open("rb", buffering=0))
     new = dict[int, BinaryIO]()

@@ -1,4 +1,4 @@
-"""Starting and adopting supervised processes. Each has a directory, named after its instance."""
+"""The process runtime: starts and adopts supervised processes, each in a directory named after its instance."""
 
 import logging
 import marshal
@@ -34,11 +34,13 @@ _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 _RECORD = "instance.json"
 _INHERITED = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
 _PORT_IN_ARGS = re.compile(r"\$PORT\b|\$\{PORT\}")
-# Below the ports that the kernel gives to outgoing connections, which could take one while a model loads.
+# These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
 _PORTS = range(20_000, 30_000)
 
 
 class ProcessRuntime:
+    """Runs instances as processes on the agent's host, each under its own supervisor. Implements `Runtime`."""
+
     kind = RuntimeKind.PROCESS
     trouble: str | None = None
     firewall_trouble = None
@@ -74,13 +76,15 @@ class ProcessRuntime:
                 found.append(Process(home, record))
                 self._ports[home] = record.port
             except (FileNotFoundError, ValidationError):
-                # Nothing was started before its record was whole. Only a function's can be lost in a power cut.
+                # Nothing starts before its record is complete. A power cut can lose a function's record, but a task's
+                # is synced to disk.
                 shutil.rmtree(home, ignore_errors=True)
             except NotADirectoryError:
                 log.warning("%s is not an instance's directory", home)
         return found
 
     def _start(self, order: Order, home: Path, port: int) -> Process:
+        """Start a supervisor, save its record, and only then send it the command to run."""
         assignment, devices = order.assignment, order.devices
         launch = assignment.launch
         command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
@@ -97,7 +101,7 @@ class ProcessRuntime:
         environment = {**inherited, **UNBUFFERED, **order.environment, **ours}
         task = (launch.image.removeprefix(PROCESS_SCHEME), command, environment, mark_of(home))
         (home / "log").touch()
-        with (home / "exit").open("wb") as exit_file:  # The disk may be full by the time that the function ends.
+        with (home / "exit").open("wb") as exit_file:  # Preallocate, as the disk may be full when the function ends.
             os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
         os.mkfifo(home / "alive", 0o600)
         alive = os.open(home / "alive", os.O_RDWR)
@@ -125,7 +129,7 @@ class ProcessRuntime:
         return process
 
     def _free_port(self) -> int:
-        """Free, and not promised to an instance that has yet to listen."""
+        """Return a port that is free, and is not reserved for an instance that has yet to listen on it."""
         self._ports = {home: port for home, port in self._ports.items() if home.exists()}
         for port in random.sample(_PORTS, 200):
             if port not in self._ports.values():

@@ -1,9 +1,10 @@
-"""Runs one function, and keeps its log and exit status in files so that any later agent can adopt it.
+"""A script that runs one function, and keeps its log and exit status in files so that any agent can adopt it.
 
-It is started as a script in the instance's directory, and imports little, since every instance has one and every cold
-start waits for it. It inherits the write end of a named pipe, whose closing tells an agent that it has gone.
-SIGTERM is passed on to the function's process group, and SIGUSR1 kills the group. As a subreaper it becomes the parent
-of every orphan among the function's descendants, and it kills them all when the function has ended.
+It is run by path, in the instance's directory. It imports little, since every cold start waits for it. It inherits the
+write end of a named pipe, whose closing tells the agent that the supervisor has exited.
+
+SIGTERM is forwarded to the function's process group, and SIGUSR1 kills that group. The supervisor is a subreaper, so it
+becomes the parent of the function's orphaned descendants, and it kills them all when the function ends.
 """
 
 import ctypes
@@ -19,8 +20,10 @@ LOG_BYTES = 1024 * 1024
 EXIT_BYTES = 4096
 SUCCESS = "The function exited with code 0."
 RLIMIT_LOCKS = 10
-"""Linux does not enforce this limit, and children inherit it whatever they do to their session and environment. So its
-value can mark an instance's processes, for the agent to find them if the supervisor is killed."""
+"""The resource limit whose value marks an instance's processes, so the agent can find them if the supervisor dies.
+
+Linux does not enforce this limit, and children inherit it even if they change their session and environment.
+"""
 
 _PR_SET_CHILD_SUBREAPER = 36
 _PASSED_ON = {signal.SIGTERM, signal.SIGUSR1}
@@ -28,10 +31,10 @@ _READ_BYTES = 65536
 
 
 class LogFile:
-    """Keeps between one and two `LOG_BYTES` of the latest output. A full disk loses whole lines but stops nothing.
+    """A rotating log file that keeps between one and two times `LOG_BYTES` of the latest output.
 
-    Each line begins with a stamp: the number of the file and the time. A number that is skipped tells a reader that
-    it has missed something.
+    Each line is prefixed with the file's number and the time. A skipped number tells a reader that lines were lost. A
+    full disk loses whole lines, but does not block the function.
     """
 
     def __init__(self, path: str) -> None:
@@ -44,7 +47,7 @@ class LogFile:
         while read := os.read(source, _READ_BYTES):
             cut = (
                 read.find(b"\n") + 1 if self._size >= LOG_BYTES else 0
-            )  # A file ends with a line, unless that is huge.
+            )  # Rotate at the end of a line, unless the line is huge.
             for output in filter(None, (read[:cut], read[cut:])):
                 self._add(output)
         self._flush()
@@ -67,7 +70,10 @@ class LogFile:
         self._flush()
 
     def _drop_lines(self) -> None:
-        """Keep only the end of the line that is partly in the file, and the start of the one that is being written."""
+        """Drop buffered lines that cannot be written, and skip a file number to mark the gap.
+
+        Keep the end of the line that is partly in the file, and the start of the line that the function is writing.
+        """
         first, newline, rest = self._unwritten.partition(b"\n")
         self._unwritten = first[:_READ_BYTES] + newline + rest.rpartition(b"\n")[2][:_READ_BYTES]
         self._number += 2
@@ -83,14 +89,17 @@ class LogFile:
 
 
 def signal_group(group: int, number: int) -> None:
-    try:  # noqa: SIM105 (contextlib is one more import.)
+    try:  # noqa: SIM105  # Importing contextlib would slow the start.
         os.killpg(group, number)
     except (ProcessLookupError, PermissionError):
         pass
 
 
 def kill_children() -> list[int]:
-    """Returns the ids of those that it may signal. No other process can get such an id until the child is reaped."""
+    """Send SIGKILL to the supervisor's children, and return the pids of those that it could signal.
+
+    A child's pid cannot be reused until the child is reaped, so no other process is hit.
+    """
     killed = []
     for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
         try:
@@ -105,14 +114,14 @@ def kill_children() -> list[int]:
 
 
 def kill_descendants() -> None:
-    """Kill them one generation at a time, as the children of each become ours."""
+    """Kill all descendants, one generation at a time, as each one's children are reparented to the supervisor."""
     while killed := kill_children():
         for pid in killed:
             os.waitpid(pid, 0)
 
 
 def supervise(home: str, directory: str, command: list[str], environment: dict[str, str], mark: int) -> str:
-    """Return how the function ended."""
+    """Run the function until it exits, kill its remaining processes, and return a sentence on how it ended."""
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     if resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
@@ -151,16 +160,16 @@ def supervise(home: str, directory: str, command: list[str], environment: dict[s
     signal.pthread_sigmask(signal.SIG_BLOCK, _PASSED_ON)
     signal_group(pid, signal.SIGKILL)
     kill_descendants()
-    logger.join(2)  # A process of another user, which cannot be killed, may hold the pipe open.
+    logger.join(2)  # A process of another user, which the supervisor cannot kill, may hold the pipe open.
     if (code := os.waitstatus_to_exitcode(reaped[1])) < 0:
         return f"The function was killed by signal {-code} ({signal.strsignal(-code)})."
     return f"The function exited with code {code}." if code else SUCCESS
 
 
 def record_exit(file: int, outcome: str) -> None:
-    """Write into the space that the agent has reserved.
+    """Write the outcome into the exit file, whose space the agent has preallocated.
 
-    A full copy-on-write file system may refuse even that. Then wait for room, unless the instance is told to stop.
+    A full copy-on-write file system may refuse even that write. Then retry until it succeeds or a stop signal arrives.
     """
     while True:
         try:
@@ -174,7 +183,7 @@ def record_exit(file: int, outcome: str) -> None:
 def main() -> None:
     home = os.getcwd()
     os.set_inheritable(int(sys.argv[1]), False)
-    # The agent sends this only once its record of us is on disk. If it dies first, nothing runs unrecorded.
+    # The agent sends the command only after saving its record of this supervisor, so nothing runs unrecorded.
     if order := sys.stdin.buffer.read():
         exit_file = os.open("exit", os.O_WRONLY)
         record_exit(exit_file, supervise(home, *marshal.loads(order)))

@@ -1,1 +1,1 @@
-"""What stands beside a running task, in the agent or in a sidecar."""
+"""Reports a running task's progress and uploads its result files, from the agent or from a pod's sidecar."""

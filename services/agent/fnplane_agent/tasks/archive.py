@@ -1,4 +1,4 @@
-"""Files that a task has left, as a zip that is made while it is sent."""
+"""Streams a task's result files as a zip archive, which is built while it is being uploaded."""
 
 import asyncio
 import io
@@ -12,6 +12,8 @@ from fnplane_relay.worker.outputs import open_output
 
 
 class _Outlet(io.RawIOBase):
+    """A write-only stream that collects the zip's bytes until they are taken."""
+
     def __init__(self) -> None:
         self.unsent = bytearray()
 
@@ -25,7 +27,10 @@ class _Outlet(io.RawIOBase):
 
 
 async def zipped(directory: str, top: str, files: Iterable[File]) -> AsyncIterator[bytes]:
-    """Yield a zip of `files`, named from the folder `top`. Any that are gone are left out. Raises `OSError`."""
+    """Yield the chunks of a zip of `files`, with names relative to the folder `root`.
+
+    Files that no longer exist are left out. Raises `OSError`.
+    """
     chunks = _chunks(directory, top, files)
     while (chunk := await asyncio.to_thread(next, chunks, None)) is not None:
         yield chunk
@@ -39,7 +44,7 @@ def _chunks(directory: str, top: str, files: Iterable[File]) -> Iterator[bytes]:
             except FileNotFoundError:
                 continue
             with file, archive.open(title(path.removeprefix(f"{top}/")), "w", force_zip64=True) as member:
-                while piece := file.read(min(left, CHUNK_BYTES)):  # No more than was counted, should it grow.
+                while piece := file.read(min(left, CHUNK_BYTES)):  # If the file has grown, stop at its listed size.
                     left -= member.write(piece)
                     if len(outlet.unsent) >= CHUNK_BYTES:
                         yield outlet.take()

@@ -1,4 +1,4 @@
-"""Listing the files in a task's results directory, however many there are, in parts that each fit one archive."""
+"""Lists the files in a task's results directory, and splits any number of them into archive-sized parts."""
 
 import hashlib
 import os
@@ -12,32 +12,41 @@ from fnplane_relay.worker.outputs import open_folder
 _FILES_PER_PART = 10_000
 _LONGEST_PATH = 4096
 _ZIP_HEADER_BYTES = 200
-# Where a backslash parts a path, a name with one could lead out of the folder that it is unpacked in.
+# On systems that use the backslash as a separator, such a name could escape the folder that it is unpacked in.
 _NOT_IN_A_ZIP = re.compile(r"[\\\udc80-\udcff]")
 
 Refuse = Callable[[str], None]
-"""Is told which file cannot be stored, and why."""
+"""A callback that receives a message saying which file cannot be uploaded, and why."""
 
 
 class File(NamedTuple):
+    """A regular file in a task's results directory."""
+
     path: str
-    """From the results directory."""
+    """The path relative to the results directory."""
     size: int
     stamp: bytes
-    """Changes whenever the file does. Stamps are only compared for equality, so a step of the clock hides nothing."""
+    """A hash of the file's path, inode, size and times, which changes whenever the file does.
+
+    It is compared only for equality, so a jump of the system clock cannot hide a change.
+    """
 
 
 def title(path: str) -> str:
-    """Return a path as a zip can hold it, with backslashes and bytes that are not UTF-8 percent-encoded."""
+    """Return a path that is safe in a zip, with backslashes and non-UTF-8 bytes percent-encoded."""
     return _NOT_IN_A_ZIP.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
 
 
 def digest(files: Iterable[File]) -> str:
+    """Return a hash that identifies this set of files in their current state, regardless of their order."""
     return hashlib.blake2b(b"".join(sorted(file.stamp for file in files)), digest_size=16).hexdigest()
 
 
 def walk(directory: str, top: str, refuse: Refuse) -> Iterator[File]:
-    """Yield the regular files under the folder `top`, or all but the progress file if it is empty. Follow no link."""
+    """Yield the readable regular files under the folder `root`, without following symlinks.
+
+    An empty `root` means the whole results directory, except for the progress file.
+    """
     unread = [top]
     while unread:
         folder = unread.pop()
@@ -52,13 +61,13 @@ def walk(directory: str, top: str, refuse: Refuse) -> Iterator[File]:
                     elif entry.is_file(follow_symlinks=False) and path != progress.FILE:
                         yield from _readable(entry, opened, path, refuse)
         except (FileNotFoundError, NotADirectoryError):
-            pass  # The task has removed it.
+            pass  # The task has removed the folder.
         except OSError as error:
             refuse(f"The directory {title(folder) or '.'} cannot be read: {error.strerror}.")
 
 
 def fingerprint(directory: str) -> bytes:
-    """Return a value that changes whenever a file in the results directory does, but for the progress file."""
+    """Return a hash that changes whenever any file in the results directory does, except the progress file."""
     hashed = hashlib.blake2b()
     for file in walk(directory, "", lambda refusal: None):
         hashed.update(file.stamp)
@@ -79,6 +88,7 @@ def _readable(entry: os.DirEntry[str], folder: int, path: str, refuse: Refuse) -
 
 
 def parts(files: Iterable[File], most_bytes: int | None, refuse: Refuse) -> Iterator[list[File]]:
+    """Group files into lists that each fit in a zip of `max_bytes`. Report and skip a file that cannot fit."""
     part: list[File] = []
     room, size = float("inf") if most_bytes is None else most_bytes - _ZIP_HEADER_BYTES, 0
     for file in files:

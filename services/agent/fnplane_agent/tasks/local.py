@@ -1,4 +1,4 @@
-"""The life of a task on the agent's own machine."""
+"""The lifecycle of a task on the agent's own host."""
 
 import asyncio
 import logging
@@ -25,7 +25,10 @@ _STOPPING, _STORED = "stopping", "stored"
 
 
 class LocalTask(LocalInstance):
-    """It ends only when its files are stored. An agent that stops before that leaves them to the next."""
+    """A task instance that runs as a process or a container on the agent's host.
+
+    The instance ends only once its files are uploaded. If the agent stops first, the next agent uploads them.
+    """
 
     _is_stored = False
 
@@ -34,6 +37,7 @@ class LocalTask(LocalInstance):
         return self.report.state is InstanceState.STARTING
 
     async def remove(self) -> None:
+        """Remove the workload, after moving any files that were not uploaded to a directory that is kept."""
         if self._launched and self.assignment.launch.uploads and not self._is_stored:
             try:
                 self._set_aside(self._launched.output_dir)
@@ -46,15 +50,19 @@ class LocalTask(LocalInstance):
         if files.exists() and any(files.iterdir()):
             self._surroundings.unstored.mkdir(mode=0o700, exist_ok=True)
             kept = files.rename(self._surroundings.unstored / str(self.assignment.launch.version_id))
-            log.warning("A task's files could not be stored in the plane. They are in %s", kept)
+            log.warning("A task's files could not be uploaded to the control plane. They are in %s", kept)
 
     async def _before_start(self) -> None:
-        """It starts only once `icms` knows, and is tried once, so that it can never run twice."""
+        """Report STARTING, wait until the control plane has recorded that, and disable retries of the start.
+
+        Together these ensure that a task never runs twice.
+        """
         self._may_retry = False
         self._become(InstanceState.STARTING)
         await self._is_recorded.wait()
 
     async def _supervise(self, launched: Launched) -> None:
+        """Report the task's progress until it exits or is stopped, wait for its uploads, and set its final state."""
         self._become(InstanceState.RUNNING)
         assignment, secrets = self.assignment, self._surroundings.secrets
         run = TaskRun(assignment, launched.started_at)
@@ -73,7 +81,8 @@ class LocalTask(LocalInstance):
                 if was_stopped:
                     await self._terminate(launched, ended)
                 await self._wait_unless_left(reported)
-            if self._keep_running or not reported.done():  # Even if it has exited: the next agent reports the rest.
+            # Even if the task has exited, the next agent reports the rest.
+            if self._keep_running or not reported.done():
                 ended.cancel()
                 reported.cancel()
                 await self._flush(exporting, has_ended=False)
@@ -102,26 +111,30 @@ class LocalTask(LocalInstance):
         )
 
     async def _report(self, launched: Launched, reporter: Reporter) -> None:
+        """Run the reporter, unless an earlier agent finished that, and record whether the files may be deleted."""
         stored = mark_of(launched, _STORED)
         if not stored.exists():
             try:
                 await reporter.run()
-                if reporter.is_deleted:  # A task that a restore has lost looks the same, but is unknown to `icms` too.
+                # A task lost in a restore also looks deleted, but `icms` then has no instance for it.
+                if reporter.is_deleted:
                     credential = self._surroundings.secrets.credential(self.assignment, Purpose.TASK)
                     await persist("Checking that a task was deleted", credential)
             except (Unstorable, NotFound):
                 return
         self._is_stored = True
-        with suppress(OSError):  # This is for the next agent, if this one is killed before it has removed the task.
+        # The marker tells the next agent, in case this one is killed before it removes the task.
+        with suppress(OSError):
             stored.touch()
 
     async def _terminate(self, launched: Launched, ended: asyncio.Task[str]) -> None:
-        """Give the task its grace period, or what an earlier agent has left of it."""
+        """Stop the task, allowing its grace period less any time that an earlier agent has already waited."""
         spent = seconds_since_first_call(mark_of(launched, _STOPPING))
         left = self.assignment.launch.drain_timeout.total_seconds() - spent
         await end(launched, ended, asyncio.get_running_loop().time() + left)
 
     async def _wait_unless_left(self, reported: asyncio.Task[None]) -> None:
+        """Wait for the reporter to finish. Once the agent is stopping, wait only a few more seconds."""
         left = asyncio.create_task(self._left.wait())
         try:
             await asyncio.wait([reported, left], return_when=asyncio.FIRST_COMPLETED)
@@ -130,6 +143,7 @@ class LocalTask(LocalInstance):
         await asyncio.wait([reported], timeout=_LAST_UPLOAD_SECONDS)
 
     def _outcome(self, launched: Launched, ended: asyncio.Task[str]) -> News | None:
+        """Return the report of how the task exited by itself, or None if it is still running or was told to stop."""
         if self._wanted_out.is_set() or not ended.done() or ended.cancelled() or ended.exception():
             return None
         if launched.has_succeeded:

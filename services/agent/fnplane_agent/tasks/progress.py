@@ -1,4 +1,4 @@
-"""A task's progress file, and the rules that it must keep."""
+"""Reads and validates the progress file that a task writes."""
 
 import asyncio
 import json
@@ -24,10 +24,12 @@ _HALF_WRITTEN_SECONDS = 1
 
 
 class Broken(Exception):
-    """The message says which rule, and never repeats what was written."""
+    """A task's progress file breaks a rule. The message names the rule, and never quotes the file's content."""
 
 
 class Written(Wire):
+    """The JSON content of a task's progress file."""
+
     percent_complete: Annotated[int, Field(ge=0, le=100, strict=True)]
     last_updated_at: AwareDatetime
     task_id: str = ""
@@ -42,9 +44,10 @@ class Written(Wire):
 async def follow(
     directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
 ) -> AsyncIterator[Written]:
-    """Yield each write that changes the name or the percentage, until the task has exited. Raises `Broken`.
+    """Poll the progress file until the task exits, and yield it whenever its name or percentage changes.
 
-    `lastUpdatedAt` must change within `timeout`. It is never compared with the wall clock, which may step.
+    Raises `InvalidProgress` if the file stays invalid, or if `lastUpdatedAt` does not change within `timeout`. That
+    field is never compared with the system clock, which may jump.
     """
     latest: Written | None = None
     seen, is_last = None, False
@@ -73,7 +76,7 @@ async def follow(
 
 
 def _is_full(directory: str) -> bool:
-    """Return whether the disk is out of bytes or inodes. A task cannot then be blamed for its progress file."""
+    """Return whether the disk is out of bytes or inodes. A bad progress file is then not the task's fault."""
     with suppress(OSError):
         disk = os.statvfs(directory)
         return bool((disk.f_blocks and not disk.f_bavail) or (disk.f_files and not disk.f_favail))
@@ -81,6 +84,7 @@ def _is_full(directory: str) -> bool:
 
 
 def read(directory: str) -> bytes | None:
+    """Return the progress file's bytes, up to one past the size limit, or None if there is no such file."""
     try:
         with open_output(directory, FILE) as file:
             return file.read(PROGRESS_BYTES + 1)
@@ -108,5 +112,5 @@ def parse(text: bytes, task_id: UUID) -> Written:
 
 
 def _finite(text: str) -> float | None:
-    """Python writes a loss that has diverged as NaN, which JSON lacks."""
+    """Parse a JSON number, and map NaN and infinity to None. Python writes a diverged loss as NaN, which JSON lacks."""
     return number if math.isfinite(number := float(text)) else None

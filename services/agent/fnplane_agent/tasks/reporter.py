@@ -1,4 +1,4 @@
-"""Telling `tasks` what a task writes in its results directory. While the plane is away, news waits in order."""
+"""Sends a task's progress and results to the `tasks` service. During an outage, reports queue in order."""
 
 import asyncio
 import logging
@@ -24,16 +24,19 @@ _FAILURES_BEFORE_OUTCOME = 4
 
 
 class _Deleted(Exception):
-    pass
+    """The `tasks` service says that the task has been deleted."""
 
 
 class Reporter:
-    """Reports one task's progress and stores its files.
+    """Reports one task's progress to the control plane, and uploads its files.
 
-    A task that has reported 100 has `exit_seconds` to exit, and with that to say whether it has really succeeded.
+    A task that has reported 100% gets `exit_seconds` to exit, so that its exit code can decide whether it succeeded.
     While it is still writing files it gets longer, up to its grace period.
-    `outcome` gives the news that would end a task that has exited by itself. An instance's end normally says that, once
-    its files are stored. This says it sooner only while they cannot be.
+
+    `outcome` returns the final report of a task that has exited by itself. Normally the end of the instance conveys
+    that result, after the uploads. The reporter sends it earlier only if the uploads keep failing.
+
+    `can_set_aside` says that the caller keeps files that cannot be uploaded, so the reporter may give up on them.
     """
 
     def __init__(
@@ -49,7 +52,7 @@ class Reporter:
         can_set_aside: bool = False,
     ) -> None:
         self.is_stopped = False
-        """Its owner sets this once the task has been told to stop."""
+        """Whether the task has been told to stop. The reporter's owner sets this."""
         self._task_id = launch.version_id
         self._uploads = Uploads(directory, link, self._tell, self._tell_failure) if launch.uploads else None
         self._writes = progress.follow(str(directory), launch.version_id, progress_timeout, has_exited)
@@ -67,27 +70,31 @@ class Reporter:
 
     @property
     def is_deleted(self) -> bool:
-        """Whether `tasks` has said that it has no such task."""
+        """Whether the `tasks` service has said that the task no longer exists."""
         return self._standing.is_deleted
 
     async def run(self) -> None:
-        """Return when the task has exited and all is stored, or when nothing more is wanted. Raises `Unstorable`."""
+        """Report until the task has exited and its files are uploaded, or the control plane wants no more.
+
+        Raises `UploadAbandoned` if some files can never be uploaded.
+        """
         with suppress(_Deleted):
             async with background(self._watch()):
                 await self._pass_on()
 
     async def _watch(self) -> None:
+        """Queue a report for each change of the progress file, and then None when the task has exited."""
         try:
             async for written in self._writes:
                 await self._waiting.put(News(progress=written.progress))
         except progress.Broken as error:
             await self._waiting.put(News(problem=f"The progress file is broken: {error}."[:1000]))
-        while not self._has_exited():  # noqa: ASYNC110 (A sidecar has no event for it.)
+        while not self._has_exited():  # noqa: ASYNC110  # A sidecar has no event for the exit.
             await asyncio.sleep(progress.LOOK_SECONDS)
         self._exited_at = time.monotonic()
         await self._waiting.put(None)
         if self._uploads and self._outcome():
-            with suppress(NotFound):  # This goes ahead of any upload, which must not count as runtime.
+            with suppress(NotFound):  # Report the exit at once, so that upload time does not count as runtime.
                 await persist("Reporting a task's exit", lambda: self._link.tell(News(has_exited=True)))
 
     async def _pass_on(self) -> None:
@@ -104,7 +111,10 @@ class Reporter:
             await self._tell(News(has_unstored_files=False))
 
     async def _next(self) -> News | None:
-        """Wait for the next thing to say. None means that the task has exited."""
+        """Wait for the next report to send, or return None when the task has exited.
+
+        A task that stays at 100% without exiting or changing its files is reported as complete.
+        """
         if self._percent < 100 or self._standing.is_final:
             return await self._next_within(_HEARTBEAT_SECONDS)
         deadline, before = time.monotonic() + self._grace_seconds, await self._fingerprint()
@@ -115,6 +125,7 @@ class Reporter:
         return news
 
     async def _next_within(self, seconds: float) -> News | None:
+        """Return the next queued report, or an empty one, which serves as a heartbeat, after `seconds`."""
         try:
             async with asyncio.timeout(seconds):
                 return await self._waiting.get()
@@ -129,12 +140,13 @@ class Reporter:
         return self._standing.latest.percent if self._standing.latest else 0
 
     def _is_out_of_time(self) -> bool:
-        """Return whether the task exited over a grace period ago, and its files can outlast its instance."""
+        """Return whether to give up on unstorable files: the caller keeps them, and the exit was a grace period ago."""
         return self._can_set_aside and time.monotonic() - self._exited_at > self._grace_seconds
 
     async def _tell_progress(self, step: Progress) -> None:
         told = self._standing.latest
-        if told and (told.name, told.percent) == (step.name, step.percent):  # By an earlier agent.
+        # An earlier agent has already reported this step.
+        if told and (told.name, told.percent) == (step.name, step.percent):
             return
         if self._uploads and self._uploads.has_directory(step.name):
             await self._uploads.store_directory(step)
@@ -142,6 +154,7 @@ class Reporter:
             await self._tell(News(progress=step))
 
     async def _tell_lingering(self) -> None:
+        """Upload the remaining files of a task that is at 100% but still running, and report it as complete."""
         self._lingers = True
         if self._uploads:
             await self._uploads.store_rest(self._percent, self._is_out_of_time)
@@ -149,6 +162,7 @@ class Reporter:
             await self._tell(News(lingers=True))
 
     async def _tell_failure(self, reason: str, failures: int) -> None:
+        """Report a failed upload. After several failures in a row, include the task's outcome if it is known."""
         if failures.bit_count() == 1:
             log.warning("The files of task %s cannot be stored yet. %s", self._task_id, reason)
         outcome = self._outcome() if self._has_exited() else News(lingers=self._lingers)
@@ -156,11 +170,13 @@ class Reporter:
         await self._tell(news.changed(storage_error=reason[:1000]))
 
     async def _tell(self, news: News) -> Standing:
+        """Send a report, retrying through outages, and return the acknowledgement."""
+
         async def tell() -> Standing:
             try:
                 return await self._link.tell(news)
-            except NotFound as error:  # It is from `icms`, which makes out the credential.
-                # The plane has no record of the instance, as after a restore.
+            except NotFound as error:  # This comes from `icms`, which issues the reporter's token.
+                # The control plane has no record of the instance, as after a restore from a backup.
                 raise (Unstorable if self.is_stopped and self._has_exited() else Unavailable)(str(error)) from error
 
         self._standing = await persist("Reporting a task", tell) or self._standing

@@ -1,4 +1,4 @@
-"""Uploading a task's files: the directory that a result names, and in the end whatever is left or has changed."""
+"""Uploads a task's files: the directory that each result names, and finally all files that are new or changed."""
 
 import asyncio
 import re
@@ -20,16 +20,19 @@ from fnplane_relay.worker.outputs import open_folder
 REST = "the-rest"
 
 _DIRECTORY_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9!_.*'()-]{1,190}")
-_MOST_STAMPS = 200_000  # Files past this may be stored twice.
+_MOST_STAMPS = 200_000  # Files beyond this number may be uploaded twice.
 _LONGEST_RETRY_SECONDS = 15
 
 
 class Unstorable(Exception):
-    """Some of a task's files cannot be stored, and waiting longer will not help."""
+    """Some of a task's files cannot be uploaded, and further retries would not help."""
 
 
 class Uploads:
-    """Stores files, and retries for as long as that fails. `on_failure` gets the reason and the count in a row."""
+    """Uploads one task's result files as zip archives, and retries each upload until it succeeds.
+
+    After each failure, `on_failure` is called with the reason and the number of consecutive failures.
+    """
 
     def __init__(
         self,
@@ -39,17 +42,17 @@ class Uploads:
         on_failure: Callable[[str, int], Awaitable[None]],
     ) -> None:
         self.most_bytes: int | None = None
-        """The size limit of an archive, as the plane last gave it."""
+        """The size limit of one archive, from the control plane's latest response."""
         self._directory = str(directory)
         self._link = link
         self._tell = tell
         self._on_failure = on_failure
         self._stamps: set[bytes] = set()
         self._digests: set[str] = set()
-        """These two are of the files and the parts that are stored."""
+        """The digests of the parts that have been uploaded. `_uploaded_files` has the fingerprints of their files."""
 
     async def begin(self) -> None:
-        """Tell the plane that files will come, and find out which an earlier worker has stored."""
+        """Tell the control plane to expect files, and find out which ones an earlier agent or sidecar has uploaded."""
         standing = await self._tell(News(has_unstored_files=True))
         self._digests = set(standing.digests)
 
@@ -62,14 +65,14 @@ class Uploads:
         await asyncio.to_thread(recall)
 
     def has_directory(self, name: str) -> bool:
-        """Any other name of a result is only a label."""
+        """Return whether a result's name is that of a subdirectory of the results. Any other name is only a label."""
         if _DIRECTORY_NAME.fullmatch(name):
             with suppress(OSError), open_folder(self._directory, name):
                 return True
         return False
 
     async def store_directory(self, step: Progress) -> None:
-        """Store the directory that a report names. A file that cannot be stored now is left for `store_rest`."""
+        """Upload the directory that a progress report names. Unstorable files are left for `upload_remainder`."""
         sent: set[str] = set()
 
         async def attempt() -> None:
@@ -80,10 +83,10 @@ class Uploads:
         await self._retry(attempt)
 
     async def store_rest(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
-        """Store every file that has not been stored as it now is.
+        """Upload every file that is new or has changed since it was last uploaded.
 
-        An outage is always waited out. A file that is itself the trouble, being unreadable or too large, raises
-        `Unstorable` once all others are stored and `is_out_of_time`.
+        An outage is retried without limit. A file that is unreadable or too large raises `UploadAbandoned`, but only
+        once all other files are uploaded and `is_out_of_time` returns True.
         """
         step, sent = Progress(percent=percent, name=REST, is_rest=True), set[str]()
         has_refused = False
@@ -117,7 +120,10 @@ class Uploads:
     async def _store_parts(
         self, step: Progress, top: str, listed: Iterator[File], sent: set[str], refuse: Refuse
     ) -> None:
-        """`sent` collects the digests of this result's parts, so that another attempt goes on from them."""
+        """Upload files as one archive for each part, skipping the parts that have been uploaded.
+
+        `sent` collects the digests of this result's parts, so that a retry resumes after them.
+        """
         parts = files.parts(listed, self.most_bytes, refuse)
         while part := await asyncio.to_thread(next, parts, None):
             if (digest := files.digest(part)) not in (self._digests if step.is_rest else sent):
@@ -127,11 +133,11 @@ class Uploads:
                 self._remember(part)
 
     async def _store(self, step: Progress, top: str, part: list[File]) -> None:
-        archive = uuid4()  # New for each attempt, as the plane may still be cleaning up after the last.
+        archive = uuid4()  # Use a new id each time, as the control plane may still be cleaning up the last attempt.
         await self._link.upload(archive, zipped(self._directory, top, part))
         standing = await self._tell(News(progress=step.changed(archive=archive)))
         if archive not in (standing.recorded, standing.latest and standing.latest.archive):
-            raise Unavailable("The plane has not recorded the result.")
+            raise Unavailable("The control plane has not recorded the result.")
 
     def _remember(self, part: list[File]) -> None:
         if len(self._stamps) < _MOST_STAMPS:

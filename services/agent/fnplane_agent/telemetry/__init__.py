@@ -1,1 +1,1 @@
-"""Sending an instance's logs, metrics and traces to its owner's OTLP endpoints."""
+"""Exports an instance's logs, metrics and traces to its owner's OTLP endpoints."""

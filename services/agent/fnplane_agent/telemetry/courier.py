@@ -1,4 +1,4 @@
-"""Carrying batches to where an instance's owner wants them, with the credential as it is now."""
+"""Sends OTLP batches to an instance's telemetry endpoints, using their current credentials."""
 
 import time
 from collections.abc import Callable
@@ -17,6 +17,8 @@ _AFTER_FAILURE_SECONDS = 5
 
 
 class Courier:
+    """Sends one instance's OTLP batches, and records an event the first time that each endpoint fails."""
+
     def __init__(
         self,
         assignment: Callable[[], Assignment],
@@ -40,7 +42,7 @@ class Courier:
             await channel.aclose()
 
     async def refresh(self) -> None:
-        """While the plane does not answer, the last credentials serve."""
+        """Fetch the endpoints and their credentials if they may be stale. Keep the old ones if the fetch fails."""
         assignment = self._assignment()
         revision = assignment.launch.secrets_revision
         if not self._destinations or revision != self._revision or time.monotonic() > self._good_until:
@@ -49,7 +51,7 @@ class Courier:
                 self._destinations = await self._secrets.destinations(assignment)
 
     async def deliver(self, signal: Signal, body: bytes) -> bool:
-        """False if it is worth trying again."""
+        """Send one batch. Return False if it should be retried, and True if it was accepted or rejected for good."""
         await self.refresh()
         id = self._ids[signal]
         if (destination := self._destinations.get(id)) is None:

@@ -1,4 +1,4 @@
-"""One OTLP request, to an endpoint that may be slow, broken or hostile."""
+"""Sends one OTLP request, over HTTP or gRPC, to an endpoint that may be slow, broken or hostile."""
 
 import asyncio
 import gzip
@@ -21,16 +21,16 @@ _BAD_BATCH_STATUSES, _BAD_BATCH_GRPC = (400, 413, 422), 3
 
 
 class Undelivered(Exception):
-    """The message never quotes the endpoint, whose words could hold the credential."""
+    """An OTLP request failed. The message never quotes the endpoint's response, which could echo the credential."""
 
     def __init__(self, reason: str, *, is_final: bool = False) -> None:
         super().__init__(reason)
         self.is_final = is_final
-        """The same batch would be refused again."""
+        """Whether the endpoint would reject the same batch again."""
 
 
 class Channel:
-    """One signal of one instance. It shares no connection with any other."""
+    """The HTTP clients for one signal (logs, metrics or traces) of one instance. No connection is shared."""
 
     def __init__(self, signal: Signal, outbound: Outbound) -> None:
         self._signal = signal
@@ -41,7 +41,7 @@ class Channel:
             await client.aclose()
 
     async def send(self, destination: Destination, body: bytes) -> None:
-        """Raises `Undelivered`."""
+        """Send one encoded batch to the destination. Raises `ExportError`."""
         request = self._by_grpc if destination.protocol is Transport.GRPC else self._by_http
         try:
             async with asyncio.timeout(_SECONDS):
@@ -54,7 +54,7 @@ class Channel:
             raise Undelivered("it does not answer in time") from None
         except httpx.ConnectError as error:
             raise Undelivered(_why_unreachable(error)) from None
-        except Exception:  # The HTTP/2 client lets many kinds through.
+        except Exception:  # The HTTP/2 client raises many exception types that it does not wrap.
             raise Undelivered(f"it broke off, or does not speak {destination.protocol}") from None
 
     async def _by_http(self, destination: Destination, body: bytes) -> None:
@@ -62,7 +62,11 @@ class Channel:
         await self._post(destination, f"/v1/{self._signal.lower()}", headers, gzip.compress(body, 1))
 
     async def _by_grpc(self, destination: Destination, body: bytes) -> None:
-        """The client hides trailers. But a refusal has its status in the head or no message, and a success has one."""
+        """Send a batch as a unary gRPC call.
+
+        The HTTP client hides trailers, so the result is inferred: an error has its status in the response headers or
+        has no message, and a success has a message.
+        """
         path = f"/opentelemetry.proto.collector.{_GRPC_SERVICES[self._signal]}/Export"
         headers = {"content-type": "application/grpc", "te": "trailers"}
         head, size = await self._post(destination, path, headers, b"\0" + len(body).to_bytes(4) + body)
@@ -74,7 +78,10 @@ class Channel:
     async def _post(
         self, destination: Destination, path: str, headers: dict[str, str], body: bytes
     ) -> tuple[httpx.Headers, int]:
-        """The reply's head and size. Its body is neither kept nor unpacked, and no redirect is followed."""
+        """Send a POST, and return the response's headers and body size.
+
+        The body is neither kept nor decompressed, and redirects are not followed.
+        """
         headers, size = headers | {"user-agent": "fnplane"} | destination.credential(), 0
         client = self._clients[destination.protocol]
         async with client.stream("POST", destination.url + path, headers=headers, content=body) as reply:

@@ -1,4 +1,4 @@
-"""What runs beside an instance for its telemetries. For one that has none it does nothing, and imports nothing."""
+"""The entry point for exporting an instance's telemetry. The OTLP code is imported only when it is needed."""
 
 import asyncio
 import logging
@@ -18,6 +18,8 @@ FLUSH_SECONDS = 5
 
 
 class Exporter:
+    """Exports one instance's logs, metrics and traces. Does nothing if the instance has no telemetry endpoint."""
+
     def __init__(
         self,
         assignment: Callable[[], Assignment],
@@ -35,7 +37,7 @@ class Exporter:
         self._has_ended = False
 
     async def run(self, log: Log | None, measures: Measures | None) -> None:
-        """Until `flush`. Nothing that goes wrong here ends the instance."""
+        """Export until `flush` is called. An error is logged, and never ends the instance."""
         assignment = self._assignment()
         try:
             if telemetries := assignment.launch.telemetries:
@@ -45,7 +47,10 @@ class Exporter:
         self._closed.set()
 
     async def flush(self, *, has_ended: bool, seconds: float = FLUSH_SECONDS) -> None:
-        """Send what is left, if that is quick. The log of an instance that goes on is left to the next agent."""
+        """Send what is still buffered and stop, waiting at most `seconds`.
+
+        If the instance has not ended, the rest of its log is left for the next agent.
+        """
         self._has_ended = has_ended
         self._closing.set()
         with suppress(TimeoutError):

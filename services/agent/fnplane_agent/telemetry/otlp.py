@@ -1,4 +1,4 @@
-"""The bodies of OTLP's three requests. Protobuf is slow to import, so only an instance that exports imports this."""
+"""Encodes logs, metrics and spans as OTLP protobuf. Import this only when needed, as protobuf is slow to load."""
 
 import time
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,10 @@ _CUMULATIVE = metrics_pb2.AGGREGATION_TEMPORALITY_CUMULATIVE
 
 
 class Encoder:
-    """An export request has the same encoding as the signal's data message."""
+    """Builds the bodies of OTLP export requests for one instance.
+
+    It serialises the data messages, such as `LogsData`, which have the same encoding as the export requests.
+    """
 
     def __init__(self, resource: Mapping[str, str]) -> None:
         self._resource = Resource(attributes=_attributes(resource))
@@ -50,7 +53,7 @@ class Encoder:
         return bytes(data.SerializeToString())
 
     def metrics(self, families: Iterable[Metric]) -> bytes:
-        """Each family has one series, that of the instance."""
+        """Encode Prometheus metric families. Each must have exactly one series, that of the instance."""
         data = metrics_pb2.MetricsData()
         records = data.resource_metrics.add(resource=self._resource).scope_metrics.add(scope=_SCOPE).metrics
         for family in families:
@@ -72,7 +75,7 @@ class Encoder:
 
 
 def _distribution(samples: list[Sample]) -> dict[str, object]:
-    """Prometheus counts all that is under each bound, and OTLP what is between two."""
+    """Convert a Prometheus histogram, whose buckets are cumulative, to OTLP's fields, whose buckets are not."""
     buckets = {float(it.labels["le"]): int(it.value) for it in samples if "le" in it.labels}
     under = list(buckets.values())
     return {

@@ -1,4 +1,7 @@
-"""A loop for each signal. Each holds one batch and a bounded queue, and pauses, so that none crowds out calls."""
+"""The loops that batch and send logs, metrics and spans.
+
+Each loop holds one batch and a bounded queue, and pauses between batches so that it does not slow down calls.
+"""
 
 import asyncio
 import itertools
@@ -25,7 +28,10 @@ _METRICS_SECONDS, _MOST_RETRY_SECONDS = 15, 10
 
 @dataclass(frozen=True)
 class Pumps:
-    """Once `closing` is set, each sends what is left, tries nothing twice, and returns."""
+    """The export loops of one instance, one for each signal.
+
+    Once `closing` is set, each loop sends what is left without retrying, and returns.
+    """
 
     courier: Courier
     encoder: Encoder
@@ -33,7 +39,10 @@ class Pumps:
     has_ended: Callable[[], bool]
 
     async def metrics(self, collect: Callable[[], Iterable[Metric]]) -> None:
-        """Soon at first, so that a wrong endpoint shows at once. They are totals, so a lost batch needs no retry."""
+        """Export the metrics periodically, and more often at first so that a wrong endpoint is noticed quickly.
+
+        The values are cumulative, so a lost batch needs no retry.
+        """
         for round in itertools.count(1):
             is_last = self.closing.is_set()
             await self.courier.deliver(Signal.METRICS, self.encoder.metrics(collect()))
@@ -49,7 +58,10 @@ class Pumps:
             await self._pause(_BUSY_SECONDS if len(batch) == _BATCH_SPANS else _IDLE_SECONDS)
 
     async def logs(self, log: Log) -> None:
-        """The bookmark follows what has been delivered, so a crash repeats lines and loses none."""
+        """Export the log's lines in batches.
+
+        The saved cursor advances only past lines that were sent, so a crash can repeat lines but never lose them.
+        """
         queue, all_read = asyncio.Queue[LogLine](_BATCH_LINES), asyncio.Event()
         sent = saved = log.bookmark()
         save_at = 0.0
@@ -75,6 +87,10 @@ class Pumps:
             await log.save(sent)
 
     async def _insist(self, signal: Signal, body: bytes) -> bool:
+        """Send a batch until it is accepted or rejected for good.
+
+        Return False if the last attempt, at closing, fails.
+        """
         failures = 0
         while True:
             is_last = self.closing.is_set()

@@ -1,4 +1,4 @@
-"""What there is to export of an instance."""
+"""The sources of an instance's telemetry: its log, its metrics and its spans."""
 
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterable
@@ -22,14 +22,18 @@ from fnplane_relay.tracing import OwnerSpan
 
 @dataclass(frozen=True)
 class Log:
+    """A log to export, with the callbacks that load and save how far it has been exported."""
+
     follow: FollowLog
     bookmark: Callable[[], str]
-    """The place up to which an earlier agent had sent it."""
+    """Returns the cursor up to which an earlier agent exported the log, or "" to start at the beginning."""
     save: Callable[[str], Awaitable[None]]
     save_seconds: float = 0
 
     @classmethod
     def marked_in(cls, path: Path, follow: FollowLog) -> Self:
+        """Return a source that keeps its cursor in the file at `path`."""
+
         async def save(place: str) -> None:
             with suppress(OSError):
                 write_atomically(path, place, durable=False)
@@ -39,6 +43,8 @@ class Log:
 
 @dataclass(frozen=True)
 class Measures:
+    """A function that collects an instance's metrics, and the queue of its finished spans."""
+
     metrics: Callable[[], Iterable[Metric]]
     spans: deque[OwnerSpan]
 
@@ -48,7 +54,7 @@ class Measures:
 
 
 class TaskRun:
-    """A task has no worker and no calls. Its metric is how long it has run, and its span is the whole run."""
+    """The telemetry of a task, which takes no calls: a gauge of its running time, and one span for the whole run."""
 
     def __init__(self, assignment: Assignment, started_at: datetime) -> None:
         self.measures = Measures(self._metrics, deque())
@@ -56,7 +62,10 @@ class TaskRun:
         self._started_at = started_at
 
     def end(self, *, succeeded: bool) -> None:
-        """Its trace has the task's id, so that it is easy to find and the task can add spans of its own."""
+        """Queue the span for the whole run, if it is sampled.
+
+        The trace id is the task's id, so that the trace is easy to find and the task can add spans of its own.
+        """
         id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
         if telemetries and int.from_bytes(id[-4:]) < telemetries.sample_ratio * 2**32:
             span = OwnerSpan(
@@ -66,11 +75,12 @@ class TaskRun:
 
     def _metrics(self) -> Iterable[Metric]:
         yield GaugeMetricFamily(
-            "nvct_task_running_seconds", "Time since its start", age(self._started_at).total_seconds()
+            "nvct_task_running_seconds", "Time since the task started", age(self._started_at).total_seconds()
         )
 
 
 def resource_of(assignment: Assignment, location: Location) -> dict[str, str]:
+    """Return the OTLP resource attributes that identify an instance."""
     launch = assignment.launch
     of_function = {"function_id": str(launch.function_id), "function_version_id": str(launch.version_id)}
     return ({"task_id": str(launch.version_id)} if launch.task else of_function) | {

@@ -1,1 +1,1 @@
-"""Instances that are Helm charts: a namespace of objects each, and for a function a worker that calls into it."""
+"""Runs instances that are Helm charts. Each has its own namespace, and a function also has a worker pod."""

@@ -1,4 +1,4 @@
-"""The agent's share of a chart's telemetry: the log of each container, and a task's run."""
+"""The telemetry that the agent exports for a chart: each container's log, and a task's metric and span."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Iterable
@@ -18,6 +18,8 @@ _RUN = ("", "")
 
 
 class ChartExport:
+    """Runs one telemetry exporter for each container of a chart, and one for a task as a whole."""
+
     def __init__(
         self, assignment: Assignment, new_exporter: Callable[[], Exporter], log_of: Callable[[str, str], PodLog]
     ) -> None:
@@ -25,7 +27,7 @@ class ChartExport:
         self._new_exporter = new_exporter
         self._log_of = log_of
         self._exporters: dict[tuple[str, str], Exporter] = {}
-        """By the pod's uid and the container's name."""
+        """The running exporters, keyed by pod uid and container name."""
         self._jobs = asyncio.Queue[Callable[[], Coroutine[Any, Any, None]]]()
         self._run: TaskRun | None = None
 
@@ -35,6 +37,7 @@ class ChartExport:
                 group.create_task((await self._jobs.get())())
 
     def look(self, pods: Iterable[Pod]) -> None:
+        """Start exporters for the containers that have started, and flush those of containers that are gone."""
         if (telemetries := self._assignment.launch.telemetries) is None:
             return
         present = {(pod.metadata.uid, it.name) for pod in pods for it in pod.status.container_statuses}

@@ -1,4 +1,4 @@
-"""Putting a chart into its namespace. Every step is safe to repeat, so a new agent just takes them all again."""
+"""Installs a chart in its namespace. Every step is idempotent, so a new agent can simply repeat them all."""
 
 import json
 from collections.abc import Callable
@@ -27,6 +27,7 @@ from fnplane_core.kubernetes.objects import Namespace, Secret
 
 
 def require_possible(plan: Plan) -> None:
+    """Raise `StartFailed` if the cluster's validation policy or its way of offering GPUs rules out the chart."""
     assert plan.launch.chart
     if beyond := plan.launch.chart.policy.beyond(plan.settings.pods.helm_validation_policy.policy):
         raise StartFailed(f"The cluster's helmValidationPolicy does not allow {', '.join(beyond)}.")
@@ -36,6 +37,8 @@ def require_possible(plan: Plan) -> None:
 
 @dataclass(frozen=True)
 class Installer:
+    """Prepares the namespace of a chart instance, renders the chart, and creates its objects."""
+
     kubernetes: Kubernetes
     secrets: SecretSource
     reval: Callable[[Credential], RevalClient]
@@ -43,7 +46,10 @@ class Installer:
     devices: Callable[[], set[str]]
 
     async def prepare(self, plan: Plan, home: Namespace) -> bool:
-        """False until the quota counts, before which Kubernetes admits no pod."""
+        """Apply the namespace's role bindings, quota, service account and network policies.
+
+        Return False until Kubernetes has computed the quota's usage, because it admits no pod before that.
+        """
         for role in surroundings.ROLES:
             await self.kubernetes.apply(surroundings.agents_rights(home, role))
         quota = await self.kubernetes.apply(surroundings.quota(plan, home, self.devices()))
@@ -52,6 +58,7 @@ class Installer:
         return bool(quota.get("status", {}).get("used"))
 
     async def fence(self, assignment: Assignment, home: Namespace) -> None:
+        """Apply the network policies of a chart and its worker, and the CA bundle that its sidecars need."""
         launch = assignment.launch
         specs = network.of_chart(self.upkeep.policies, assignment.instance_id, has_sidecars=has_workers(launch))
         await network.enforce(self.kubernetes, home.metadata.name, specs)
@@ -61,7 +68,10 @@ class Installer:
             await self.kubernetes.apply(surroundings.workers_way_in(home))
 
     async def install(self, plan: Plan, home: Namespace) -> None:
-        """Raises `StartFailed`."""
+        """Apply the chart's secrets, render it unless that was done before, and create its objects.
+
+        Raises `StartFailed`.
+        """
         await self.place_secrets(plan.assignment, home)
         pull_secrets = await self._place_pull_secrets(plan, home)
         if (rendered := await self.stored(home)) is None:
@@ -69,13 +79,14 @@ class Installer:
             await self.kubernetes.apply(rendered.stored(outside(home, release.SUFFIX)))
         for each in rendered.objects:
             try:
-                # The quota would refuse a second try at a pod before its name does.
+                # Skip a pod that exists. Creating it again would fail on the quota before the name conflict is seen.
                 if not (each["kind"] == "Pod" and await self.kubernetes.get_any(each)):
                     await self.kubernetes.create_any(each)
             except (Invalid, NotFound) as error:
                 raise StartFailed(f"The chart's {name_of(each)} is refused. {error}") from error
 
     async def stored(self, home: Namespace) -> Release | None:
+        """Return the chart's stored release, or None if it has not been stored."""
         found = await self.kubernetes.get(Secret, outside(home, release.SUFFIX)["name"], WORKLOAD_NAMESPACE)
         return Release.read(found) if found else None
 
@@ -84,6 +95,7 @@ class Installer:
         await self.kubernetes.apply(manifests.secret(inside(home, surroundings.SECRETS), files))
 
     async def _place_pull_secrets(self, plan: Plan, home: Namespace) -> list[str]:
+        """Create the image pull secrets in the chart's namespace, and return their names."""
         names: list[str] = []
 
         def next_name() -> Manifest:
@@ -99,6 +111,7 @@ class Installer:
         return names
 
     async def _render(self, plan: Plan, home: Namespace, pull_secrets: list[str]) -> Release:
+        """Have the `reval` service render the chart, rewrite its objects, and check the images' registries."""
         assignment, launch = plan.assignment, plan.launch
         assert launch.chart
         objects = await self.reval(self.secrets.credential(assignment, Purpose.RENDER)).render(

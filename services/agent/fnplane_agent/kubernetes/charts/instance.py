@@ -1,4 +1,7 @@
-"""The life of an instance that is a chart. Its namespace is made first and goes last, and records its progress."""
+"""The lifecycle of an instance that is a Helm chart.
+
+Its namespace is created first and deleted last, and the namespace's annotations record how far the instance has got.
+"""
 
 import time
 from contextlib import suppress
@@ -37,16 +40,16 @@ _EMPTIED = "fnplane/emptied"
 _SECRETS_REVISION = "fnplane/secrets-revision"
 _MOST_WARNINGS = 50
 _AFTERMATH_SECONDS, _REST_SECONDS = 4, 15
-_RIGHTS_PATIENCE = timedelta(seconds=30)  # A new role binding takes a moment to count.
+_RIGHTS_PATIENCE = timedelta(seconds=30)  # A new role binding takes a moment to take effect.
 
 
 @dataclass(frozen=True)
 class Charts:
-    """What all the charts of one agent share."""
+    """The informers, installer and settings that all chart instances of one agent share."""
 
     namespaces: Mirror[Namespace]
     pods: Mirror[Pod]
-    """By uid, workers included."""
+    """The pods of all charts, including their worker pods, keyed by uid."""
     installer: Installer
     settings: KubernetesSettings
 
@@ -55,6 +58,8 @@ class Charts:
 
 
 class ChartInstance(Watched):
+    """A function or task instance that consists of a Helm chart's objects in a namespace of their own."""
+
     _export: ChartExport
 
     def __init__(
@@ -79,11 +84,14 @@ class ChartInstance(Watched):
 
     @property
     def _rest_seconds(self) -> float:
-        """Only its pods are watched, and their controllers say a moment later what a change means."""
+        """The time between reconcile passes, which is short just after a change.
+
+        Only the chart's pods are watched, and their controllers update their own status a moment after a pod changes.
+        """
         return 1 if time.monotonic() - self._stirred_at < _AFTERMATH_SECONDS else _REST_SECONDS
 
     async def remove(self) -> None:
-        """A task that has completed is kept until that has been reported."""
+        """Delete the namespace. That of a completed task is kept until now, when its end has been reported."""
         await self._kubernetes.delete(Namespace, self._name, None)
         await super().remove()
 
@@ -108,12 +116,13 @@ class ChartInstance(Watched):
             self._fail(Failure(cause=str(error)))
 
     async def _install(self, home: Namespace | None) -> None:
+        """Advance the installation as far as possible: create the namespace, prepare it, and apply the chart."""
         plan = self._cluster.plan(self.assignment, self._location)
         require_possible(plan)
         try:
             home = home or Namespace.model_validate(await self._kubernetes.apply(surroundings.namespace(plan)))
         except Invalid as error:
-            raise StartFailed(f"The namespace cannot be made. {error}") from error
+            raise StartFailed(f"The namespace cannot be created. {error}") from error
         self._exists = True
         self._be(InstanceState.STARTING)
         self._require_in_time(home, "it has not been rendered and applied")
@@ -123,11 +132,11 @@ class ChartInstance(Watched):
             if age(home.metadata.creation_timestamp) < _RIGHTS_PATIENCE:
                 return
             raise StartFailed(f"The namespace cannot be prepared. {error}") from error
-        # A task starts only once `icms` knows, so that no later agent can take it for one that has never run.
+        # A task starts only once the control plane has recorded STARTING, so that no later agent can run it again.
         if not is_prepared or (self.assignment.launch.task and self.assignment.state is InstanceState.PENDING):
             return
         current = await self._kubernetes.get(Namespace, self._name)
-        if current and _INSTALLED not in current.metadata.annotations:  # The mirror may lag.
+        if current and _INSTALLED not in current.metadata.annotations:  # The informer's copy may be stale.
             try:
                 await self._installer.install(plan, home)
             except Unavailable:
@@ -137,6 +146,7 @@ class ChartInstance(Watched):
             await self._kubernetes.patch(home, {"metadata": {"annotations": {_INSTALLED: "true"}}})
 
     async def _follow(self, home: Namespace) -> None:
+        """Check an installed chart's objects and pods, ship their logs, and update the instance's state."""
         self._release = self._release or await self._installer.stored(home)
         if self._release is None:
             raise StartFailed("The chart's stored objects have been deleted.")
@@ -163,7 +173,8 @@ class ChartInstance(Watched):
         elif status.has_lost_results((await self._kubernetes.find(Pod, namespace=self._name))[0]):
             raise StartFailed("The task's worker ended before it had reported all of its results.")
         elif self.assignment.launch.uploads and any(pod.status.phase == "Running" for pod in pods):
-            # The pods that served the others may have files too. The plane has them stopped, and waits for those.
+            # Helper pods that still run may also hold files. The control plane has them stopped, and waits for their
+            # uploads.
             credential = self._cluster.secrets.credential(self.assignment, Purpose.TASK)
             await TaskLink(self._cluster.http, credential).tell(News(lingers=True))
             self._has_completed = True
@@ -171,7 +182,10 @@ class ChartInstance(Watched):
             await self._end(completed=True)
 
     async def _follow_function(self, home: Namespace, unready: list[Manifest]) -> None:
-        """The worker is made when all else is ready, as it takes calls from then on. An evicted one is remade."""
+        """Update a function's state from the readiness of its objects and of its worker pod.
+
+        The worker pod takes calls at once, so it is created only when all else is ready. An evicted one is recreated.
+        """
         pod, awaited = await self._worker(), [status.name_of(each) for each in unready]
         if pod is None and not awaited:
             awaited = await self._make_worker(home)
@@ -192,7 +206,7 @@ class ChartInstance(Watched):
         self._be_ready(pod is not None and pod.status.is_ready and not awaited)
 
     async def _make_worker(self, home: Namespace) -> list[str]:
-        """Returns what it must wait for, if anything."""
+        """Create the worker pod and return an empty list, or return the name of the Service that is still missing."""
         assert self.assignment.launch.chart
         name = self.assignment.launch.chart.service_name or ""
         if (entry := await self._kubernetes.get(Service, name, self._name)) is None:
@@ -203,11 +217,15 @@ class ChartInstance(Watched):
             plan = self._cluster.plan(self.assignment, self._location)
             await self._kubernetes.apply(surroundings.worker_pod(plan, home, told))
         except Invalid as error:
-            raise StartFailed(f"The worker's pod cannot be made. {error}") from error
+            raise StartFailed(f"The worker's pod cannot be created. {error}") from error
         return []
 
     async def _take_down(self, home: Namespace) -> None:
-        """The worker drains while the chart still answers. The instance has ended when no pod is left or can come."""
+        """Take the next step of deleting the instance: first the worker pod, then the namespace and its pods.
+
+        The worker goes first so that it drains while the chart still responds. The instance has ended once the
+        namespace is being deleted and has no pods.
+        """
         if self._failure is None:
             self._be(InstanceState.TERMINATING)
         if pod := await self._worker():
@@ -223,32 +241,34 @@ class ChartInstance(Watched):
         for pod in pods:
             if pod.metadata.deletion_timestamp:
                 await self._force_out(pod)
-            else:  # The namespace's controller would wait some seconds first.
+            else:  # Delete the pod now, as the namespace controller would wait some seconds first.
                 is_hurried = self._failure and not self.assignment.launch.uploads
                 await self._delete(pod, FAILED_GRACE_SECONDS if is_hurried else None)
         if not pods:
-            # If the namespace's controller saw a pod, it waits for half of that pod's grace period, which can be a day.
-            # Any change to the namespace has it look again, and delete the rest, secrets included.
+            # If the namespace controller saw a pod, it waits for half of that pod's grace period, which can be a day.
+            # Any change to the namespace makes it check again and delete the rest, including the secrets.
             with suppress(DomainError):
                 await self._kubernetes.patch(home, {"metadata": {"annotations": {_EMPTIED: "true"}}})
             await self._end(self._failure, completed=self._has_completed)
 
     async def _keep_current(self, home: Namespace, pods: list[Pod]) -> None:
+        """Apply the namespace's network policies and secrets again if they may have changed."""
         upkeep, launch = self._installer.upkeep, self.assignment.launch
         if not upkeep.trouble and self._fenced != (fence := (upkeep.policies, upkeep.authorities)):
             await self._installer.fence(self.assignment, home)
             self._fenced = fence
         edition = launch.secrets_revision, launch.telemetries and time.monotonic() // TELEMETRY_SECONDS
         if self._secrets_placed != edition:
-            with suppress(NotFound, Unavailable):  # Without the plane, its pods are still to be followed.
+            with suppress(NotFound, Unavailable):  # Keep monitoring the pods while the control plane is down.
                 await self._installer.place_secrets(self.assignment, home)
                 mark = {_SECRETS_REVISION: str(launch.secrets_revision)}
-                for pod in pods:  # Any change to a pod has the kubelet refresh its files at once.
+                for pod in pods:  # Any change to a pod makes the kubelet refresh its secret files at once.
                     if launch.secrets_revision and not mark.items() <= pod.metadata.annotations.items():
                         await self._kubernetes.patch(pod, {"metadata": {"annotations": mark}})
                 self._secrets_placed = edition
 
     async def _objects(self, release: Release) -> list[Manifest]:
+        """Return the live copy of each chart object that has a status. Raises `StartFailed` if one was deleted."""
         found = []
         for each in release.objects:
             if each["kind"] not in status.WITHOUT_STATUS:
@@ -258,6 +278,7 @@ class ChartInstance(Watched):
         return found
 
     async def _events(self) -> list[Event]:
+        """Return the namespace's events, oldest first, and forward the latest warnings to the control plane."""
         events = sorted((await self._kubernetes.find(Event, namespace=self._name))[0], key=lambda each: each.time)
         for event in [each for each in events if each.type == "Warning"][-_MOST_WARNINGS:]:
             self._relay(event.changed(message=f"{event.involved_object.name}: {event.message}"))
@@ -280,7 +301,7 @@ class ChartInstance(Watched):
         await self._fail_as(blame.failed, await self._tail(self._name, blame.pod, blame.container) if blame.pod else "")
 
     async def _worker(self) -> Pod | None:
-        """The mirror may lag behind a pod that was just made, so only the API server can say that there is none."""
+        """Return the worker pod or None. The informer may lag behind a new pod, so the API server confirms a miss."""
         known = (pod for pod in self._charts.pods_in(WORKLOAD_NAMESPACE) if pod.metadata.name == self._id)
         return next(known, None) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
 

@@ -1,4 +1,4 @@
-"""Multi-node NVLink: an instance's pods share a ComputeDomain, and keep to one clique of nodes."""
+"""Sets up multi-node NVLink: an instance's pods share a ComputeDomain and are placed in one NVLink clique."""
 
 import hashlib
 
@@ -23,7 +23,10 @@ def compute_domain(namespace: str) -> Manifest:
 
 
 def join(pod: Template, gpu_containers: list[Manifest], namespace: str) -> None:
-    """Pods that name an index must share a clique with the others of that index. The rest only prefer to."""
+    """Add a pod to the instance's ComputeDomain, and give it an affinity for its peers' NVLink clique.
+
+    Pods annotated with the same domain index must share a clique. Pods without the annotation only prefer to.
+    """
     index = section(pod.metadata, "annotations").get(_INDEX)
     digest = hashlib.sha256(f"{namespace}{'' if index is None else index}".encode()).hexdigest()
     partition = {_PARTITION: f"x{digest[:18]}x"}

@@ -1,4 +1,4 @@
-"""What the agent will not apply, though `reval` may have passed it."""
+"""The agent's own checks on a chart's rendered objects, in addition to those of the `reval` service."""
 
 import json
 import re
@@ -13,7 +13,7 @@ _NAME = re.compile(rf"(?!{_OURS})[a-z0-9][a-z0-9.-]*")
 _FENCES = ("NetworkPolicy", "ResourceQuota")
 _VOLUMES = {"name", "configMap", "downwardAPI", "emptyDir", "persistentVolumeClaim", "projected", "secret"}
 _HOOKS = ("livenessProbe", "readinessProbe", "startupProbe")
-# Those of Kubernetes' baseline standard, and the one that RDMA needs.
+# The capabilities of Kubernetes' baseline Pod Security Standard, plus IPC_LOCK, which RDMA needs.
 _CAPABILITIES = {
     *("AUDIT_WRITE", "CHOWN", "DAC_OVERRIDE", "FOWNER", "FSETID", "IPC_LOCK", "KILL", "MKNOD", "NET_BIND_SERVICE"),
     *("SETFCAP", "SETGID", "SETPCAP", "SETUID", "SYS_CHROOT"),
@@ -21,7 +21,7 @@ _CAPABILITIES = {
 
 
 def faults(each: Manifest, policy: PolicyName) -> Iterator[str]:
-    """Each goes on from the object's name, as a sentence."""
+    """Yield the reasons to refuse an object. Each completes a sentence that starts with the object's name."""
     kind, name = each["kind"], each["metadata"]["name"]
     if kind in _FENCES:
         yield "is for the cluster to set. Remove it."
@@ -38,17 +38,19 @@ def faults(each: Manifest, policy: PolicyName) -> Iterator[str]:
             yield f"refers to a Secret whose name begins with {_OURS}pull-, which is reserved."
         if any(mount["name"].startswith(_OURS) for it in pod.containers for mount in entries(it, "volumeMounts")):
             yield f"mounts a volume whose name begins with {_OURS}, which is reserved."
-        if policy is PolicyName.DEFAULT:  # `reval` does not look for pods in custom resources.
+        if policy is PolicyName.DEFAULT:  # `reval` does not check the pod templates inside custom resources.
             yield from (f"has {it}, which the policy Default does not allow." for it in _holds_on_the_node(pod))
 
 
 def claims(each: Manifest) -> list[Manifest]:
+    """Return the object if it is a PersistentVolumeClaim, or its claim templates if it is a StatefulSet."""
     if each["kind"] == "StatefulSet":
         return entries(section(each, "spec"), "volumeClaimTemplates")
     return [each] if each["kind"] == "PersistentVolumeClaim" else []
 
 
 def _holds_on_the_node(pod: Template) -> Iterator[str]:
+    """Yield a phrase for each setting that would give a pod access to its node, or priority on it."""
     yield from (field for field in ("hostIPC", "hostNetwork", "hostPID", "priorityClassName") if pod.spec.get(field))
     for volume in entries(pod.spec, "volumes"):
         yield from (f"a volume of type {kind}" for kind in volume.keys() - _VOLUMES if volume[kind] is not None)
@@ -58,7 +60,7 @@ def _holds_on_the_node(pod: Template) -> Iterator[str]:
             yield "an unconfined AppArmor profile"
     for container in pod.containers:
         yield from _unconfined(container.get("securityContext") or {})
-        # The kubelet dials these from the node, past every network policy.
+        # The kubelet sends probes and hooks from the node, which bypasses every network policy.
         for hook in (*map(container.get, _HOOKS), *(container.get("lifecycle") or {}).values()):
             if any(isinstance(action, dict) and action.get("host") for action in (hook or {}).values()):
                 yield "a probe or hook that names a host"

@@ -1,4 +1,4 @@
-"""An instance's rendered objects. They are stored, so that nothing at the chart's URL matters to it again."""
+"""Stores a chart instance's rendered objects, so that later changes at the chart's URL cannot affect it."""
 
 import base64
 import gzip
@@ -21,13 +21,15 @@ _CONFIG = ("ConfigMap", "nvcf-workload-config")
 
 
 class Release(Wire):
+    """The rendered and rewritten Kubernetes objects of one chart instance."""
+
     objects: list[dict[str, Any]]
     by_worker: bool = False
-    """Only the worker's health check says whether the instance is well."""
+    """Whether the worker's health check alone decides the instance's health, ignoring the objects' status."""
 
     @classmethod
     def of(cls, objects: Sequence[Manifest]) -> Self:
-        """The ConfigMap that speaks to the agent is read, and not applied."""
+        """Build a release. The `nvcf-workload-config` ConfigMap configures the agent, so it is read and left out."""
         configs = [each for each in objects if (each["kind"], each["metadata"]["name"]) == _CONFIG]
         return cls(objects=[it for it in objects if it not in configs], by_worker=any(map(_is_by_worker, configs)))
 
@@ -36,7 +38,7 @@ class Release(Wire):
         return cls.model_validate_json(gzip.decompress(base64.b64decode(stored.data[_FILE])))
 
     def stored(self, meta: Manifest) -> Manifest:
-        """As a Secret, since a chart may have some."""
+        """Return the release compressed into a Secret. A ConfigMap would expose any Secrets that the chart has."""
         packed = gzip.compress(self.model_dump_json().encode())
         if len(packed) > _MOST_BYTES:
             raise StartFailed("The chart's objects take more than 1 MiB when compressed. Move its data to an image.")

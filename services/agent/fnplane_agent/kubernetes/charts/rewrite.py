@@ -1,4 +1,4 @@
-"""A chart's rendered objects, made those of one instance. Where chart and cluster disagree, the cluster wins."""
+"""Rewrites a chart's rendered objects for one instance. The cluster's settings override the chart's."""
 
 import copy
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ from fnplane_core.kubernetes.options import NVLINK
 from fnplane_core.workloads import Launch
 
 WORKER = "fnplane-worker"
-"""The sidecar in each pod of a task."""
+"""The name of the sidecar container that is added to each pod of a task."""
 
 _OURS = (
     *("fnplane/", "nvsnap.io/", "k8s.v1.cni.cncf.io/", "cdi.k8s.io/", "nvidia-nsight-profile"),
@@ -36,7 +36,10 @@ _GRACE_SECONDS = 30
 
 
 def rewritten(plan: Plan, rendered: Sequence[Manifest], pull_secrets: Sequence[str]) -> list[Manifest]:
-    """In the order to apply them. Roles are left out, as a chart's pods have no rights in the cluster."""
+    """Return validated and rewritten copies of a chart's objects, in the order to apply them.
+
+    Roles and RoleBindings are dropped, as a chart's pods get no access to the Kubernetes API. Raises `StartFailed`.
+    """
     assert plan.launch.chart
     namespace = chart_namespace(plan.assignment.instance_id)
     objects = [copy.deepcopy(each) for each in rendered if each["kind"] not in _RIGHTS]
@@ -58,7 +61,7 @@ def rewritten(plan: Plan, rendered: Sequence[Manifest], pull_secrets: Sequence[s
 
 
 def has_workers(launch: Launch) -> bool:
-    """Whether the chart's pods get containers of ours, which speak to the plane."""
+    """Return whether the chart's pods get fnplane's own containers, which connect to the control plane."""
     return bool(launch.task or launch.artifacts)
 
 
@@ -68,7 +71,7 @@ def _without_ours(given: Manifest) -> Manifest:
 
 def _rewrite_object(each: Manifest) -> None:
     if each["kind"] == "Job":
-        section(each, "spec").pop("ttlSecondsAfterFinished", None)  # Only it knows how it ended.
+        section(each, "spec").pop("ttlSecondsAfterFinished", None)  # Keep the Job, the only record of how it ended.
     if each["kind"] == "PodGroup":
         section(each, "spec").pop("priorityClassName", None)
         each["spec"]["queue"] = KAI_QUEUE
@@ -77,7 +80,10 @@ def _rewrite_object(each: Manifest) -> None:
 
 
 def _hide_gpus_from_environments(objects: list[Manifest]) -> None:
-    """`envFrom` could set the variable that names a container's GPUs, also with a prefix, and so give it them all."""
+    """Remove `NVIDIA_VISIBLE_DEVICES` from the chart's ConfigMaps and Secrets.
+
+    A container could load that variable through `envFrom`, also by means of a prefix, and so get every GPU.
+    """
     sources = [it for pod in templates(objects) for each in pod.containers for it in each.get("envFrom") or ()]
     keys = {VISIBLE.removeprefix(str(source.get("prefix") or "")) for source in sources if isinstance(source, dict)}
     for each in objects:
@@ -97,12 +103,13 @@ def _rewrite_pod(plan: Plan, pod: Template, pull_secrets: Sequence[str]) -> None
     entries(pod.spec, "volumes").extend(volumes)
     with_gpus = [container for container in pod.containers if _give_gpus(plan, container)]
     for container in pod.containers:
-        chosen = {each["name"] for each in entries(container, "env")} & UNBUFFERED.keys()  # Ours is only a default.
+        # The chart may override this default.
+        chosen = {each["name"] for each in entries(container, "env")} & UNBUFFERED.keys()
         ids = {name: it for name, it in plan.environment(has_gpus=container in with_gpus).items() if name not in chosen}
-        # Of a name that is set twice, as Helm lets pass, the last counts.
+        # Helm allows a variable to be set twice. The last value wins.
         own = {each["name"]: each for each in entries(container, "env") if each["name"] not in (*ids, VISIBLE)}
         entries(section(container, "securityContext", "capabilities"), "drop").append("NET_RAW")
-        container["env"] = [*variables(ids), *own.values()]  # Ours first, so that the chart's can refer to them.
+        container["env"] = [*variables(ids), *own.values()]  # Injected first, so the chart's can refer to them.
         container["imagePullPolicy"] = plan.settings.pods.image_pull_policy
         entries(container, "volumeMounts").extend(mounts)
     if NVLINK in plan.attributes:
@@ -112,7 +119,7 @@ def _rewrite_pod(plan: Plan, pod: Template, pull_secrets: Sequence[str]) -> None
 
 
 def _place(plan: Plan, spec: Manifest) -> None:
-    """Only what narrows the choice of nodes is the chart's to say."""
+    """Apply the instance's scheduling rules to a pod spec. The chart can only narrow the choice of nodes."""
     for name in ("nodeName", "schedulerName", "runtimeClassName"):
         spec.pop(name, None)
     spec |= plan.scheduler | ({"runtimeClassName": plan.runtime_class} if plan.runtime_class else {})
@@ -123,7 +130,7 @@ def _place(plan: Plan, spec: Manifest) -> None:
     )
     ours, theirs = plan.affinity, section(spec, "affinity")
     for kind in ("podAffinity", "podAntiAffinity"):
-        # An anti-affinity binds both ways, so one that looked into other namespaces could shut their pods out.
+        # Anti-affinity is symmetric, so a term that selected other namespaces could keep their pods off a node.
         weighted = [section(it, "podAffinityTerm") for it in entries(section(theirs, kind), PREFERRED)]
         for term in (*entries(section(theirs, kind), REQUIRED), *weighted):
             term.pop("namespaces", None)
@@ -140,7 +147,11 @@ def _place(plan: Plan, spec: Manifest) -> None:
 
 
 def _give_gpus(plan: Plan, container: Manifest) -> bool:
-    """A chart asks for `nvidia.com/gpu`, whatever the type's devices are called. Returns whether it has asked."""
+    """Rename a container's `nvidia.com/gpu` request to the resource that the instance type really uses.
+
+    A container that takes all of the instance's GPUs on a node also gets the type's extra resources and capabilities.
+    Return whether the container requests any GPU.
+    """
     resource, extras = plan.shape.stocks[0].resource or GPU, plan.shape.extras
     limits, requests = section(container, "resources", "limits"), section(container, "resources", "requests")
     for amounts in (limits, requests):
@@ -156,7 +167,7 @@ def _give_gpus(plan: Plan, container: Manifest) -> bool:
 
 
 def _volumes(plan: Plan) -> tuple[list[Manifest], list[Manifest]]:
-    """For every pod, and their mounts for every container."""
+    """Return the volumes to add to every pod, and their mounts to add to every container."""
     volumes: list[Manifest] = [{"name": SECRETS, "secret": {"secretName": SECRETS}}]
     mounts: list[Manifest] = [{"name": SECRETS, "mountPath": str(brief.SECRETS), "readOnly": True}]
     if plan.launch.task:
@@ -166,17 +177,19 @@ def _volumes(plan: Plan) -> tuple[list[Manifest], list[Manifest]]:
 
 
 def _add_workers(plan: Plan, pod: Template) -> None:
+    """Add a task's sidecar, and the init container that downloads models, to a pod that needs them."""
     told, readers = Brief.of(plan.assignment, plan.location), [each["name"] for each in pod.containers]
     pod.metadata["annotations"][brief.ANNOTATION] = told.model_dump_json()
     entries(pod.spec, "volumes").extend(worker.volumes(plan))
     pod.spec.pop("serviceAccount", None)
-    pod.spec["serviceAccountName"] = "default"  # The one that the plane takes for this instance's.
-    if plan.launch.task:  # Its worker starts first and is stopped last, with the grace period to send what is left.
+    pod.spec["serviceAccountName"] = "default"  # The control plane accepts only this account's token.
+    # A native sidecar starts first and stops last, so it has the grace period to upload what is left.
+    if plan.launch.task:
         probe = {"httpGet": {"path": "/ready", "port": told.worker_port}, "periodSeconds": 1, "failureThreshold": 300}
         sidecar = worker.container(plan, WORKER, [_RESULTS]) | {"restartPolicy": "Always", "startupProbe": probe}
         if plan.launch.uploads:
             sidecar["lifecycle"] = {"preStop": {"httpGet": {"path": "/stopping", "port": told.worker_port}}}
         entries(pod.spec, "initContainers").insert(0, sidecar)
         pod.spec.update(worker.stopping(plan))
-    uncached = plan.settings.pods.model_cache.changed(enabled=False)  # A claim serves only its own namespace.
+    uncached = plan.settings.pods.model_cache.changed(enabled=False)  # The cache's claim is in another namespace.
     pod.spec.update(with_models(pod.spec, plan.launch, worker.container(plan, MODELS_INIT, []), readers, uncached))

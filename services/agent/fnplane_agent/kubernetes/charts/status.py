@@ -1,4 +1,4 @@
-"""What the state of a chart's objects means for its instance."""
+"""Derives the readiness, completion or failure of a chart instance from the status of its objects."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -17,7 +17,7 @@ from fnplane_core.kubernetes.client import Manifest
 from fnplane_core.kubernetes.objects import Conditioned, ContainerStatus, Event, Pod
 
 OURS = (WORKER, MODELS_INIT)
-"""The containers that are added to a chart's pods."""
+"""The names of the containers that the agent adds to a chart's pods."""
 WITHOUT_STATUS = (
     "ConfigMap",
     "Secret",
@@ -27,7 +27,7 @@ WITHOUT_STATUS = (
     "CronJob",
     "ComputeDomain",
 )
-"""A claim's trouble shows in the pods that wait for it."""
+"""The kinds whose status is not checked. A problem with a volume claim shows in the pods that wait for it."""
 
 _REPLICATED = ("Deployment", "ReplicaSet", "StatefulSet")
 _MOST_RESTARTS = 3
@@ -37,10 +37,12 @@ _REFUSAL_PATIENCE = timedelta(seconds=10)
 
 @dataclass(frozen=True)
 class Blame:
+    """The failure of a chart instance, and the pod and container that caused it, if those are known."""
+
     failed: Failed
     pod: str = ""
     container: str = ""
-    """Whose log may say more."""
+    """The container whose log may explain the failure."""
 
 
 def name_of(each: Manifest) -> str:
@@ -48,7 +50,10 @@ def name_of(each: Manifest) -> str:
 
 
 def is_ready(each: Manifest) -> bool:
-    """A function may have a Job that runs for as long as it does. A custom resource may say nothing of itself."""
+    """Return whether a chart's object is ready.
+
+    A running Job counts, as a function may include a Job that never ends. So does a custom resource with no conditions.
+    """
     status = each.get("status") or {}
     if each["kind"] in _REPLICATED:
         return bool(status.get("readyReplicas", 0) >= each["spec"]["replicas"])
@@ -66,7 +71,10 @@ def has_succeeded(each: Manifest) -> bool:
 
 
 def is_finished(objects: Sequence[Manifest]) -> bool:
-    """Whether all of a task's objects that can end have, and well. Any others only served them."""
+    """Return whether a task has objects that run to completion, and all of them have succeeded.
+
+    Other objects, such as Deployments, only support those and are ignored.
+    """
     finite = [
         each
         for each in objects
@@ -78,6 +86,7 @@ def is_finished(objects: Sequence[Manifest]) -> bool:
 
 
 def of_objects(objects: Iterable[Manifest], pods: Sequence[Pod]) -> Blame | None:
+    """Return the failure of the first object that has a `Failed` condition, or None."""
     for each in objects:
         if (condition := _conditions(each).condition("Failed")).status == "True":
             cause = f"{name_of(each)} has failed: {condition.message or condition.reason}."
@@ -92,19 +101,25 @@ def of_objects(objects: Iterable[Manifest], pods: Sequence[Pod]) -> Blame | None
 
 
 def of_refusals(events: Iterable[Event], unready: Sequence[Manifest], now: datetime) -> Blame | None:
-    """A pod that is refused, as by the quota, leaves only events. A controller repeats them while that lasts."""
+    """Return a failure if a controller keeps failing to create its pods, as when the quota refuses them.
+
+    Such a pod leaves only `FailedCreate` events, which the controller repeats for as long as the problem lasts.
+    """
     refusals = sorted((each for each in events if each.reason == "FailedCreate"), key=lambda each: each.time)
     for waiting in unready:
         own = [each for each in refusals if each.involved_object.name.startswith(waiting["metadata"]["name"])]
         if own and now - own[-1].time < _REFUSAL_PATIENCE <= own[-1].time - min(
             it.metadata.creation_timestamp for it in own
         ):
-            return Blame(Failed(f"{name_of(waiting)} cannot make its pods. {own[-1].message}"))
+            return Blame(Failed(f"{name_of(waiting)} cannot create its pods. {own[-1].message}"))
     return None
 
 
 def of_pods(pods: Iterable[Pod], snags: Mapping[str, Snag | None], now: datetime, patience: timedelta) -> Blame | None:
-    """`patience` is with a pod that no node takes. Whether one that has ended matters is for its controller to say."""
+    """Return the failure of the first pod that has failed, keeps crashing or cannot start, or None.
+
+    A failed pod that has a controller is skipped, because the controller decides whether that failure matters.
+    """
     for pod in pods:
         name = pod.metadata.name
         if pod.metadata.deletion_timestamp or (pod.status.phase == "Failed" and pod.metadata.owner_references):
@@ -126,6 +141,7 @@ def of_pods(pods: Iterable[Pod], snags: Mapping[str, Snag | None], now: datetime
 
 
 def has_lost_results(pods: Iterable[Pod]) -> bool:
+    """Return whether the sidecar of a succeeded pod exited with an error, and so may not have sent all results."""
     workers = (it for pod in pods if pod.status.phase == "Succeeded" for it in containers_of(pod) if it.name == WORKER)
     return any(state.exit_code for worker in workers for state in worker.state.values())
 
@@ -156,6 +172,6 @@ def _is_backing_off(container: ContainerStatus) -> bool:
 
 
 def _conditions(each: Manifest) -> Conditioned:
-    with suppress(ValidationError):  # A custom resource's status may have any shape.
+    with suppress(ValidationError):  # A custom resource's status can have any structure.
         return Conditioned.model_validate(each.get("status") or {})
     return Conditioned()

@@ -1,4 +1,7 @@
-"""What the agent puts around a chart. The namespace owns the part that is outside it, so one deletion removes all."""
+"""Builds the objects that the agent adds to a chart: namespace, quota, role bindings, worker pod and so on.
+
+The chart's namespace owns those that are outside it, so deleting the namespace removes everything.
+"""
 
 from collections.abc import Iterable, Mapping
 
@@ -23,7 +26,10 @@ _RBAC = "rbac.authorization.k8s.io"
 
 
 def labels(plan: Plan) -> dict[str, str]:
-    """An admission policy holds every pod in the namespace to those that isolation rests on."""
+    """Return the labels of a chart's namespace and pods.
+
+    An admission policy requires every pod in the namespace to have the labels that isolation depends on.
+    """
     return plan.labels | {CHART_LABEL: plan.assignment.instance_id}
 
 
@@ -37,11 +43,12 @@ def namespace(plan: Plan) -> Manifest:
 
 
 def inside(home: Namespace, name: str) -> Manifest:
+    """Return the metadata of an object inside the chart's namespace."""
     return metadata(name, namespace=home.metadata.name)
 
 
 def outside(home: Namespace, suffix: str = "") -> Manifest:
-    """Metadata for the namespace that workers share, where the chart cannot reach."""
+    """Return the metadata of a chart's object in the workers' shared namespace, which the chart cannot access."""
     id = home.metadata.labels[CHART_LABEL]
     return metadata(f"{id}{suffix}", labels={CHART_LABEL: id}, ownerReferences=[home.as_owner])
 
@@ -57,7 +64,10 @@ def agents_rights(home: Namespace, role: str) -> Manifest:
 
 
 def quota(plan: Plan, home: Namespace, devices: Iterable[str]) -> Manifest:
-    """`devices` are all the resources by which the cluster's nodes offer GPUs."""
+    """Return a ResourceQuota that limits the chart to its instance's GPUs, and limits its number of objects.
+
+    `gpu_resource_names` lists every resource under which the cluster's nodes offer GPUs. The others are limited to 0.
+    """
     own = plan.shape.stocks[0].resource
     gpus = {f"requests.{each}": str(plan.assignment.gpu_count if each == own else 0) for each in {GPU, *devices}}
     spec = {"hard": gpus | _MOST_OBJECTS}
@@ -65,7 +75,7 @@ def quota(plan: Plan, home: Namespace, devices: Iterable[str]) -> Manifest:
 
 
 def service_account(home: Namespace) -> Manifest:
-    """Kubernetes would make it too, but later than the first pod needs it."""
+    """Return the `default` ServiceAccount. Kubernetes would create it too, but too late for the first pod."""
     meta = inside(home, "default")
     return {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": meta, "automountServiceAccountToken": False}
 
@@ -75,11 +85,15 @@ def trust(home: Namespace, authorities: Mapping[str, str]) -> Manifest:
 
 
 def workers_way_in(home: Namespace) -> Manifest:
+    """Return the network policy that lets the chart's worker pod connect to the chart's namespace."""
     return network.policy(outside(home), network.of_worker(home.metadata.labels[CHART_LABEL]))
 
 
 def worker_pod(plan: Plan, home: Namespace, told: Brief) -> Manifest:
-    """It runs nothing of the tenant's, so it has no isolation labels, and keeps no node from anyone."""
+    """Return the worker pod that forwards calls to a chart's Service.
+
+    It runs no tenant code, so it has no isolation labels and does not keep other accounts' pods off its node.
+    """
     outputs = {"name": "outputs", "mountPath": str(brief.OUTPUTS)}
     spec = worker.pod_spec(plan) | {
         "containers": [worker.container(plan, worker.SIDECAR, [outputs]) | worker.probed(told.worker_port)],

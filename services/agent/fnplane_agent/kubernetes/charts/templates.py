@@ -1,4 +1,4 @@
-"""Finding the pods that an object describes."""
+"""Finds and edits the pod templates inside a Kubernetes object."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from fnplane_core.kubernetes.client import Manifest
 
 @dataclass(frozen=True)
 class Template:
-    """Parts of the object, to be changed in place."""
+    """References to a pod's metadata and spec inside an object. Changing them changes the object."""
 
     metadata: Manifest
     spec: Manifest
@@ -20,7 +20,11 @@ class Template:
 
 
 def templates(value: Any) -> Iterator[Template]:
-    """By their shape, so that those in custom resources are found too. Grove's have labels beside their `spec`."""
+    """Yield every pod template in a manifest, or in a list of manifests.
+
+    Templates are recognised by structure, so those in custom resources are found too. Grove's custom resources have a
+    `podSpec`, with the labels next to `spec` and no `metadata`.
+    """
     spec = value.get("spec") if isinstance(value, dict) else None
     if _is_pod_spec(spec):
         yield Template(section(value, "metadata"), value["spec"])
@@ -32,7 +36,7 @@ def templates(value: Any) -> Iterator[Template]:
 
 
 def section(parent: Manifest, *path: str) -> Manifest:
-    """Made if it is missing or, as Helm often leaves it, null."""
+    """Return the nested dict at `path`, creating each level that is missing or, as Helm often leaves it, null."""
     for name in path:
         parent[name] = parent.get(name) or {}
         parent = parent[name]
@@ -40,6 +44,7 @@ def section(parent: Manifest, *path: str) -> Manifest:
 
 
 def entries(parent: Manifest, name: str) -> list[Any]:
+    """Return the list under `name`, creating it if it is missing or null."""
     found: list[Any] = parent.get(name) or []
     parent[name] = found
     return found
