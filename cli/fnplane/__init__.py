@@ -1,1 +1,1 @@
-"""The `fnplane` command, and the one place where services are put together."""
+"""The `fnplane` command and the Python client."""

@@ -1,4 +1,7 @@
-"""`fnplane agent`: runs a registered cluster's instances. Nothing listens, unless it is given a port for its probes."""
+"""Starts `fnplane agent`, which runs a registered cluster's instances.
+
+The agent only makes outbound connections. It listens only if it is given a port for probes and metrics.
+"""
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
@@ -43,38 +46,56 @@ log = logging.getLogger(__name__)
 
 
 class CommandSettings(AgentSettings, DialingSettings):
+    """The settings of `fnplane agent` that apply to every runtime."""
+
     runtime: Literal["process", "docker", "kubernetes"]
+    """How instances run: as processes, as containers on this host, or as Kubernetes pods."""
     host: str = "127.0.0.1"
+    """The address on which to serve probes and metrics."""
     port: int | None = Field(None, ge=0, le=65535)
+    """The port on which to serve probes and metrics. If unset, the agent does not listen."""
 
 
 class HostSettings(MachineSettings, CommandSettings):
+    """The settings of an agent that runs on a single host, without Kubernetes."""
+
     cluster_key: Annotated[HostIdentity, NoDecode, PlainValidator(HostIdentity.decode)] = Field(repr=False)
+    """The cluster's id and private key, as `fnplane cluster register` prints them."""
     data_dir: Path | None = None
+    """The directory for the agent's state. The default is under `~/.local/share/fnplane-agent`."""
     allow_process: bool = False
+    """Allow the process runtime with a control plane on another machine, whose admins can then run anything as this
+    user.
+    """
 
     @model_validator(mode="after")
     def _knows_what_it_allows(self) -> Self:
         is_local = all(is_loopback(httpx.URL(url).host) for url in self.server.split(","))
         if self.runtime == "process" and not (self.allow_process or is_local):
             raise ValueError(
-                "The process runtime lets the plane's admins run anything as this user. Add --allow-process."
+                "The process runtime lets the control plane's admins run anything as this user. Add --allow-process."
             )
         return self
 
 
 @dataclass(frozen=True)
 class _Member:
+    """The parts of agent start-up that differ between a host and a Kubernetes cluster."""
+
     cluster_id: UUID
     token: Credential
     site: Callable[[httpx.AsyncClient, Membership, str], AbstractAsyncContextManager[Site]]
-    """Given the plane's client, the membership and the bus's URL."""
+    """Opens the cluster driver, given the control plane's HTTP client, the membership and the bus URL."""
     is_watched: bool = True
-    """Whether someone sees it exit. A pod stays, so that the operator can show what is wrong."""
+    """Whether the agent exits if the control plane has no bus for agents.
+
+    On a host, the user sees the exit. A pod keeps running, so that the Kubernetes operator can report the error.
+    """
     disks: Sequence[Path] = ()
 
 
 async def run(options: Mapping[str, Any]) -> None:
+    """Run the agent until it receives a stop signal."""
     common = {name: value for name, value in options.items() if name in CommandSettings.model_fields}
     settings, stop = load(CommandSettings, **common), stop_requested()
     async with AsyncExitStack() as stack:
@@ -88,10 +109,13 @@ async def run(options: Mapping[str, Any]) -> None:
         link, probes = AgentLink(http, member.token), _Probes()
         if settings.port is not None:
             listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-            # No caller can reach a pod's port, but every user of a host can reach that of its agent.
+            # Callers cannot reach a pod's port, so it is treated as private. On a host, every local user can reach the
+            # agent's port.
             served = on_private_port(probes) if settings.runtime == "kubernetes" else probes
             await stack.enter_async_context(serving(served, listener, None, grace=1))
-        url = settings.bus or await persist("Joining the plane", lambda: probes.join(link, member), unless=stop)
+        url = settings.bus or await persist(
+            "Connecting to the control plane", lambda: probes.join(link, member), unless=stop
+        )
         if url is None:
             return
         bus = await stack.enter_async_context(settings.connection(url, logins.AGENT, member.token))
@@ -105,6 +129,7 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 def _on_host(options: Mapping[str, Any], plane_clock: ServerClock, stack: AsyncExitStack) -> _Member:
+    """Prepare an agent for a host, and lock its data directory until `stack` closes."""
     settings = load(HostSettings, **options)
     identity, kinds = settings.cluster_key, {RuntimeKind(settings.runtime)}
     data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
@@ -122,6 +147,7 @@ def _on_host(options: Mapping[str, Any], plane_clock: ServerClock, stack: AsyncE
 
 
 def _in_kubernetes(command: CommandSettings, options: Mapping[str, Any]) -> _Member:
+    """Prepare an agent for Kubernetes. Raise `Misconfigured` if a host-only option was given."""
     from fnplane_agent.kubernetes.settings import KubernetesSettings
     from fnplane_agent.kubernetes.site import kubernetes_site
     from fnplane_agent.kubernetes.upkeep import Plane
@@ -144,18 +170,19 @@ def _in_kubernetes(command: CommandSettings, options: Mapping[str, Any]) -> _Mem
 
 
 class _Probes:
-    """The agent's routes. Until it has joined the plane, they say what keeps it."""
+    """The ASGI app on the agent's port. Until the agent has started, it reports what is delaying start-up."""
 
     def __init__(self) -> None:
         self.app: ASGIApp | None = None
         self._trouble = "The agent is starting."
 
     async def join(self, link: AgentLink, member: _Member) -> str:
+        """Ask the control plane for the bus URL, and record any error for the probes to report."""
         try:
             return await link.bus_url(member.cluster_id)
         except DomainError as error:
             if isinstance(error, NotFound) and member.is_watched:
-                raise  # The plane has no bus for agents, which waiting does not mend.
+                raise  # The control plane has no bus for agents, and retrying will not fix that.
             self._trouble = explained(error)
             raise Unavailable(self._trouble) from error
 

@@ -1,4 +1,4 @@
-"""From settings to the backends of the three ports. A driver is imported only if it is used."""
+"""Opens the store, the bus and the vault that the settings name. A driver is imported only if it is used."""
 
 from contextlib import AsyncExitStack
 from functools import cached_property
@@ -22,32 +22,64 @@ _SQLITE, _FILE = "sqlite:///", "file://"
 
 
 class BackendSettings(ClientSettings):
+    """The settings that select the store, the bus and the vault, with their credentials."""
+
     store: SecretStr | None = None
+    """The store: `sqlite:///FILE` or `cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]`.
+
+    `up` defaults to an embedded one.
+    """
     store_tls: bool = False
+    """Connect to Cassandra with TLS."""
     store_datacenter: str | None = None
+    """The Cassandra datacenter to use. The default is that of the first node."""
     store_keyspace_prefix: str = "fnplane_"
+    """The prefix of each service's Cassandra keyspace."""
     store_replication: dict[str, str | int] | None = None
+    """The replication of new Cassandra keyspaces, as JSON such as `{"class": "NetworkTopologyStrategy", "dc1": 3}`.
+
+    The default is three copies, or one for each node if there are fewer.
+    """
 
     bus: SecretStr | None = None
+    """The NATS server: `nats://HOST[:PORT]` or `tls://HOST[:PORT]`.
+
+    `up` defaults to an embedded bus, and also accepts `spawn` to run a NATS server for other machines.
+    """
     bus_user: str | None = None
+    """The NATS user name. The default is the service's name."""
     bus_password: SecretStr | None = None
+    """The NATS password."""
 
     vault: str | None = None
+    """The vault: `https://HOST[:PORT]` for OpenBao or Vault, or `file:///FILE`. `up` defaults to an embedded one."""
     vault_mount: str = "secret"
+    """The mount path of the vault's key-value secrets engine."""
     vault_prefix: str = "fnplane"
+    """The path under the mount at which fnplane keeps its entries."""
     vault_namespace: str | None = None
+    """The OpenBao or Vault namespace."""
     vault_token: Annotated[
         SecretStr | None, Field(validation_alias=AliasChoices("fnplane_vault_token", "vault_token"))
     ] = None
+    """The token for token authentication to the vault. It is also read from `VAULT_TOKEN`."""
     vault_role_id: str | None = None
+    """The role id for AppRole authentication to the vault."""
     vault_secret_id: SecretStr | None = None
+    """The secret id for AppRole authentication to the vault."""
     vault_kubernetes_role: str | None = None
+    """The role for Kubernetes authentication to the vault."""
     vault_kubernetes_token_file: Path | None = None
+    """The service account token for Kubernetes authentication to the vault. The default is the pod's token."""
     vault_login_mount: str | None = None
+    """The mount path of the vault's authentication method. The default is `approle` or `kubernetes`."""
 
 
 class Backends(AsyncExitStack):
-    """Each is opened on first use, and closed on exit. With a data directory, one that is not set is embedded there."""
+    """A process's store, bus and vault. Each is opened on first use and closed on exit.
+
+    If a data directory is given, a backend that the settings do not name is embedded, with its files in that directory.
+    """
 
     def __init__(self, settings: BackendSettings, name: str, data_dir: Path | None = None) -> None:
         super().__init__()
@@ -56,6 +88,7 @@ class Backends(AsyncExitStack):
         self._data_dir = data_dir
 
     def wiring(self, http: httpx.AsyncClient) -> Wiring:
+        """Return the dependencies for a service, without opening any backend yet."""
         return Wiring(lambda: self.store, lambda: self.bus, lambda: self.vault, http)
 
     @cached_property
@@ -135,7 +168,7 @@ class Backends(AsyncExitStack):
             login = openbao.TokenLogin(settings.vault_token.get_secret_value())
         else:
             raise Misconfigured(
-                "--vault needs a login: VAULT_TOKEN, FNPLANE_VAULT_ROLE_ID with FNPLANE_VAULT_SECRET_ID, "
+                "--vault needs credentials: VAULT_TOKEN, FNPLANE_VAULT_ROLE_ID with FNPLANE_VAULT_SECRET_ID, "
                 "or FNPLANE_VAULT_KUBERNETES_ROLE."
             )
         return openbao.OpenBaoVault(
@@ -148,11 +181,16 @@ class Backends(AsyncExitStack):
         )
 
     def _embedded(self, option: str) -> Path:
+        """Return the data directory for an embedded backend.
+
+        If there is none, raise an error that asks for `option`.
+        """
         if self._data_dir is None:
             raise Misconfigured(f"{self._name} needs {option} (FNPLANE_{option.lstrip('-').upper()}).")
         return self._data_dir
 
 
 def _each_with_scheme(url: str) -> str:
+    """Convert a URL with several hosts to one URL for each host, comma-separated and without credentials."""
     scheme, _, rest = url.partition("://")
     return ",".join(f"{scheme}://{host}" for host in rest.rpartition("@")[2].split(","))

@@ -1,4 +1,4 @@
-"""The services of the control plane. Each is imported only by a process that runs it."""
+"""Lists and starts the control plane's services. A service is imported only by a process that needs it."""
 
 from collections.abc import Collection
 from contextlib import AbstractAsyncContextManager
@@ -14,6 +14,7 @@ from fnplane_core.store import Schema
 
 SERVICES = ("ess", "apikeys", "icms", "reval", "api", "tasks", "autoscaler", "invocation")
 STORING = ("ess", "apikeys", "icms", "api", "tasks", "invocation")
+"""The services that have tables in the store."""
 
 
 def require_one_of(service: str, services: Collection[str]) -> None:
@@ -22,6 +23,7 @@ def require_one_of(service: str, services: Collection[str]) -> None:
 
 
 def start(service: str, wiring: Wiring, **settings: Any) -> AbstractAsyncContextManager[ASGIApp]:
+    """Import a service and load its settings. Return a context manager that runs it and yields its ASGI app."""
     module = import_module(f"fnplane_{service}.app")
     running: AbstractAsyncContextManager[ASGIApp] = module.start(load(module.Settings, **settings), wiring)
     return running

@@ -1,6 +1,9 @@
-"""The directory in which `up` or an agent keeps its state."""
+"""The data directory, in which `fnplane up` or an agent keeps its state.
 
-import fcntl
+The server locks the directory and publishes its URL there, and the client reads it to find a server on this machine.
+The client must not need Unix-only modules at start-up, so `fcntl` is imported only where it is used.
+"""
+
 import os
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,9 +15,9 @@ from fnplane_core.files import write_atomically
 
 BOOTSTRAP_SECRET = "bootstrap-secret"
 URL = "url"
-"""Where the `up` that uses the directory can be reached. It counts only while that process has it locked."""
+"""The file with the URL of the `up` that uses the directory. It is valid only while that process locks it."""
 TRUSTED = "trusted"
-"""Names the file of certificates by which that `up` is known, if it serves TLS."""
+"""The file with the path of the certificate that clients should trust, if `up` serves TLS."""
 
 
 def default_data_dir() -> Path:
@@ -23,8 +26,8 @@ def default_data_dir() -> Path:
 
 @contextmanager
 def holding(directory: Path) -> Iterator[None]:
-    """Make the directory and keep other processes out. The kernel lets go if this one is killed."""
-    from filelock import FileLock, Timeout  # It imports asyncio, which a command that only reads has no use for.
+    """Create a data directory, and lock it against other processes. The kernel unlocks it if this one is killed."""
+    from filelock import FileLock, Timeout  # Imported late, as it loads asyncio, which read-only commands do not need.
 
     lock = FileLock(directory / "lock", blocking=False)
     try:
@@ -45,12 +48,18 @@ def holding(directory: Path) -> Iterator[None]:
 
 @contextmanager
 def announcing(directory: Path, url: str, trusted: Path | None) -> Iterator[None]:
-    """Let this user's commands find a running `up`, by a note that counts only while this process has it locked."""
+    """Publish the URL of a running `up`, so that this user's commands can find it.
+
+    The URL goes into the data directory, and the directory's path into a per-user registry. Both files are valid only
+    while this process holds their locks.
+    """
+    import fcntl
+
     write_atomically(directory / TRUSTED, str(trusted.absolute()) if trusted else "", durable=False)
     write_atomically(directory / URL, url, durable=False)
     with ExitStack() as stack:
         fcntl.flock(stack.enter_context((directory / URL).open()), fcntl.LOCK_EX)
-        with suppress(OSError):  # A service's user may have no home.
+        with suppress(OSError):  # A service account may have no home directory.
             _notes().mkdir(mode=0o700, parents=True, exist_ok=True)
             note = stack.enter_context(tempfile.NamedTemporaryFile(dir=_notes()))
             fcntl.flock(note, fcntl.LOCK_EX)
@@ -60,8 +69,13 @@ def announcing(directory: Path, url: str, trusted: Path | None) -> Iterator[None
 
 
 def url_of_up(directory: Path) -> str | None:
-    """Return the address of the `up` that is running in a directory. Once it has stopped, anyone may take its port."""
+    """Return the URL of the `up` that is running in a directory, or None.
+
+    The URL of a stopped `up` is never returned, because another process may have taken its port.
+    """
     with suppress(OSError), (directory / URL).open(encoding="utf-8") as file:
+        import fcntl
+
         try:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -70,30 +84,35 @@ def url_of_up(directory: Path) -> str | None:
 
 
 def of_running_ups() -> list[Path]:
+    """Return the data directories of this user's running `up` processes, and delete stale registry entries."""
     found = []
     for path in _notes().glob("*"):
         with suppress(OSError), path.open("rb") as note:
-            if not (directory := note.read()):  # Its process is about to lock it.
+            if not (directory := note.read()):  # The process that created the entry has yet to lock it.
                 continue
+            import fcntl
+
             try:
                 fcntl.flock(note, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                path.unlink()  # Its process was killed.
+                path.unlink()  # The entry is not locked, so its process was killed.
             except BlockingIOError:
                 found.append(Path(os.fsdecode(directory)))
     return sorted(found)
 
 
 def _notes() -> Path:
+    """Return the directory in which each of this user's running `up` processes has an entry."""
     usual = os.path.expanduser("~/.local/state")  # noqa: PTH111 (pathlib raises for a user with no home.)
     return Path(os.getenv("XDG_STATE_HOME") or usual) / "fnplane" / "up"
 
 
 def read(path: Path) -> str | None:
+    """Return a file's stripped text, or None if the file is missing or this user may not read it."""
     return path.read_text(encoding="utf-8").strip() if os.access(path, os.R_OK) else None
 
 
 def kept(path: Path, make: Callable[[], str]) -> str:
-    """A secret in a file, made the first time that it is asked for."""
+    """Return the secret in a file, first creating the file with `make` if it does not exist."""
     if not path.exists():
         try:
             write_atomically(path, make() + "\n")

@@ -1,4 +1,4 @@
-"""How what runs on a cluster reaches the plane. It only ever dials out."""
+"""How the processes on a cluster connect to the control plane. All their connections are outbound."""
 
 from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
@@ -20,19 +20,26 @@ from fnplane_core.service.telemetry import TelemetrySettings
 
 
 class DialingSettings(ClientSettings, TelemetrySettings):
+    """The control plane's addresses, as the agent and the pods that it starts use them."""
+
     server: Origins
+    """The control plane's URL, or the comma-separated URLs of its replicas."""
     ess_server: Origins | None = None
+    """The URL of the `ess` service, if it has an address of its own. The default is `SERVER`."""
     tasks_server: Origins | None = None
+    """The URL of the `tasks` service, if it has an address of its own. The default is `SERVER`."""
     reval_server: Origins | None = None
-    """Where those services are, if not behind the same address as `icms`."""
+    """The URL of the `reval` service, if it has an address of its own. The default is `SERVER`."""
     bus: str | None = None
+    """The bus URL. The default is the one that the control plane announces."""
 
     @cached_property
     def plane_clock(self) -> ServerClock:
-        """Follows the responses that `plane_client` gets."""
+        """An estimate of the control plane's time, updated from the responses to `control_plane_client`."""
         return ServerClock()
 
     def plane_client(self) -> httpx.AsyncClient:
+        """Return an HTTP client that reaches each control plane service at `http://<service name>`."""
         apart = {"ess": self.ess_server, "tasks": self.tasks_server, "reval": self.reval_server}
         peers = {name: origins or self.server for name, origins in apart.items()}
         self.require_private("--server", self.server)
@@ -44,10 +51,12 @@ class DialingSettings(ClientSettings, TelemetrySettings):
 
     @asynccontextmanager
     async def connection(self, url: str, role: str, credential: Credential) -> AsyncIterator[Bus]:
+        """Connect to the bus with a token that is the `role` prefix followed by the credential."""
+
         async def token() -> str:
             return role + await credential()
 
-        self.require_private("The plane's bus", url)
+        self.require_private("The control plane's bus", url)
         tls = self.trust if url.startswith("tls:") else None
         bus = NatsBus(url, name=f"fnplane-{role.rstrip(':')}", token=token, tls=tls)
         try:
@@ -58,6 +67,8 @@ class DialingSettings(ClientSettings, TelemetrySettings):
     def worker_bus(
         self, url: str, link: AgentLink, cluster_id: UUID
     ) -> Callable[[Assignment], AbstractAsyncContextManager[Bus]]:
+        """Return a function that connects to the bus as the worker of a given assignment."""
+
         def connect(assignment: Assignment) -> AbstractAsyncContextManager[Bus]:
             token = Renewing(
                 partial(link.assertion, cluster_id, assignment.instance_id, Purpose.BUS), self.plane_clock.now
@@ -68,7 +79,7 @@ class DialingSettings(ClientSettings, TelemetrySettings):
 
 
 def projected(file: Path) -> Credential:
-    """A token that the kubelet keeps fresh."""
+    """Return a credential that reads a projected service account token on each use, as the kubelet rotates it."""
 
     async def read() -> str:
         try:
@@ -80,4 +91,5 @@ def projected(file: Path) -> Credential:
 
 
 def absent() -> NoReturn:
-    raise TypeError("Only the control plane has this port.")
+    """Stand in for the store, vault or bus in a process that has none, and raise if it is used."""
+    raise TypeError("Only the control plane has this backend.")

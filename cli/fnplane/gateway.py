@@ -1,4 +1,4 @@
-"""One port in front of every service: by NVCF's host names or, on any other host, by path."""
+"""Routes each request to a service: by NVCF's host names or, on any other host, by path."""
 
 import asyncio
 import re
@@ -20,12 +20,13 @@ _WHOLE_PLANE = ("/health", "/ready")
 
 
 def service_for(scope: Scope, domain: str | None) -> str | None:
-    """None if the request asks after the health of the whole plane."""
+    """Return the service that handles a request, or None for a health check of the whole control plane."""
     headers = dict(scope["headers"])
     if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
         return "invocation"
     host = host_name(headers.get(b"host", b"").decode("latin-1"))
-    label = "" if host == domain else host.partition(".")[0]  # The plane's own name may be sis.example.com.
+    # The control plane's own domain may look like a service's, as in sis.example.com.
+    label = "" if host == domain else host.partition(".")[0]
     if label in BY_FIRST_LABEL:
         return BY_FIRST_LABEL[label]
     if label in _WITH_ONLY_METRICS and scope["path"] == "/metrics":
@@ -34,15 +35,18 @@ def service_for(scope: Scope, domain: str | None) -> str | None:
         return "ess"
     if scope["path"] in _WHOLE_PLANE and label != "api":
         return None
-    return owner_of(scope["path"]) or "invocation"  # Only it knows the vanity hosts and their paths.
+    return owner_of(scope["path"]) or "invocation"  # Only `invocation` knows the vanity hosts and their paths.
 
 
 class Readiness(Client):
+    """Calls one service's readiness probe."""
+
     def __init__(self, http: httpx.AsyncClient, service: str) -> None:
         super().__init__(http)
         self.service = service
 
     async def trouble(self) -> str | None:
+        """Return the reason why the service is not ready, or None if it is ready."""
         try:
             await self._send("GET", "/ready")
         except Unavailable as error:
@@ -53,7 +57,10 @@ class Readiness(Client):
 def gateway(
     apps: Mapping[str, ASGIApp], http: httpx.AsyncClient, services: Sequence[str], domain: str | None
 ) -> ASGIApp:
-    """The plane is healthy when all of `services` are ready."""
+    """Return an ASGI app that routes requests to `apps`.
+
+    The app handles `/health` and `/ready` itself, and reports healthy when all of `services` are ready.
+    """
     domain = domain and domain.lower()
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -1,4 +1,4 @@
-"""What a gateway of separate services does with calls and polls while it drains."""
+"""Handles calls and result polls while a standalone gateway drains before it stops."""
 
 import asyncio
 import re
@@ -15,7 +15,11 @@ _POLL_SECONDS = b"nvcf-poll-seconds"
 
 
 def draining(gateway: ASGIApp, drain: Drain) -> ASGIApp:
-    """Have `invocation` refuse new calls during the drain, and answer the polls that still wait when it is over."""
+    """Wrap a gateway to drain gracefully.
+
+    During the drain, a request header tells `invocation` to reject new calls. Polls that are still waiting when the
+    drain ends get an immediate response.
+    """
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if drain.begun.is_set():
@@ -29,7 +33,7 @@ def draining(gateway: ASGIApp, drain: Drain) -> ASGIApp:
 
 
 async def _poll(gateway: ASGIApp, drain: Drain, scope: Scope, receive: Receive, send: Send) -> None:
-    """Pass a poll on. If it has no answer when the port closes, send it again with the shortest wait."""
+    """Forward a poll. If it has no response when the gateway's port closes, send it again with a wait of zero."""
     has_answer = False
 
     async def send_answer(message: Message) -> None:

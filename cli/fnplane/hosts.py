@@ -1,4 +1,4 @@
-"""Registering a cluster. A host without Kubernetes proves itself with a key pair of its own."""
+"""Registers a cluster with the control plane. A host without Kubernetes authenticates with its own key pair."""
 
 import base64
 import json
@@ -21,6 +21,8 @@ from fnplane_core.settings import at_commas
 
 @dataclass(frozen=True)
 class HostIdentity:
+    """A host's cluster id, and the private key with which its agent signs tokens."""
+
     cluster_id: UUID
     key: ECKey
 
@@ -28,7 +30,7 @@ class HostIdentity:
         return host_token(self.key, self.cluster_id)
 
     def encode(self) -> str:
-        """One word, safe in a shell. It is a secret."""
+        """Encode the identity as one shell-safe word, for FNPLANE_CLUSTER_KEY. The result is a secret."""
         jwk = self.key.as_dict(private=True) | {"cluster": str(self.cluster_id)}
         return base64.urlsafe_b64encode(json.dumps(jwk, separators=(",", ":")).encode()).decode().rstrip("=")
 
@@ -42,22 +44,26 @@ class HostIdentity:
 
 
 OpenTo = Annotated[list[AccountOrAll] | None, NoDecode, BeforeValidator(at_commas)]
-"""The other accounts that may use a cluster, with commas between them."""
+"""A setting that lists the other accounts that may use a cluster, comma-separated."""
 
 
 @dataclass(frozen=True)
 class Terms:
+    """The options for registering a new cluster, or registering an existing one again."""
+
     region: str
     provider: str
     replace_key: bool
-    """A cluster that already has the name keeps its ids, and its old keys stop working."""
+    """If a cluster of this name exists, keep its ids and replace its keys. The old keys stop working."""
     open_to: list[str] | None = None
-    """None leaves such a cluster open to those that it was."""
+    """The other accounts that may use the cluster. None leaves an existing cluster's list unchanged."""
     keep_instances: bool = False
-    """The old keys did not leak, so the workers that logged in with them go on serving."""
+    """Whether workers that authenticated with the old keys keep serving. Set it only if those keys did not leak."""
 
 
 async def enrol(icms: IcmsClient, account: str, name: str, keys: ClusterKeys, terms: Terms) -> ClusterView:
+    """Register a cluster with these public keys, or replace an existing cluster's keys if the options allow it."""
+
     async def named() -> ClusterView | None:
         return next((it for it in await icms.clusters_of(account) if it.cluster_name == name), None)
 
@@ -77,6 +83,7 @@ async def enrol(icms: IcmsClient, account: str, name: str, keys: ClusterKeys, te
 
 
 async def register(icms: IcmsClient, account: str, name: str, terms: Terms) -> HostIdentity:
+    """Generate a key pair for a host, register the host with the public key, and return its identity."""
     key = tokens.new_signing_key()
     keys = ClusterKeys(jwks=json.dumps(KeySet([key]).as_dict(private=False)), oidc_issuer=HOST_ISSUER)
     return HostIdentity((await enrol(icms, account, name, keys, terms)).cluster_id, key)

@@ -1,6 +1,7 @@
-"""Refusing a data directory that has lost its store or its keys.
+"""Refuses to start on a data directory that has lost its store or its keys.
 
-A plane that began again from nothing would know none of the instances that it had left running, and would stop them.
+A control plane that restarted with an empty store would not know the instances that it had left running, and would stop
+them.
 """
 
 from pathlib import Path
@@ -17,19 +18,19 @@ from fnplane_ess.envelope import DataKey
 
 
 async def require_intact(directory: Path, store: Store, vault: Vault) -> None:
-    """Raise `Misconfigured` if a file lacks what the directory's other files show that it once held.
+    """Raise `Misconfigured` if the store or key file is empty although other files show that it was once written.
 
     A first start writes, in this order: the store's schema, the master key, the store's data key, the signing keys and
-    the URL. Each therefore proves that those before it existed, wherever that start was killed.
+    the URL. Each therefore proves that the earlier ones existed, at whatever point that start was killed.
     """
     keys = await vault.names() if isinstance(vault, KeyFile) else []
     has_served = (directory / datadir.URL).exists() or any(not name.startswith("ess/") for name in keys)
     has_data_key = False
     if isinstance(store, SqliteStore):
-        # On opening an empty file, SQLite would delete the log beside it, which may be all that is left.
+        # Do not open an empty file: SQLite would delete its write-ahead log, which may hold the only remaining data.
         versions = await records(store, "ess", SchemaVersion) if _size(store.path) else []
         if any(version.restoring for version in versions):
-            return  # The services refuse it, and say what to do.
+            return  # The services reject a partly restored store, and say what to do.
         has_data_key = bool(versions and await records(store, "ess", DataKey))
         if (keys and not versions) or (has_served and not has_data_key):
             raise _lost(store.path, directory, "records", "--store")

@@ -1,4 +1,4 @@
-"""The command line, put together from `commands`."""
+"""The entry point of the `fnplane` command, which assembles the command groups."""
 
 import atexit
 import gc
@@ -25,7 +25,7 @@ from fnplane.commands import (
     tasks,
     usage,
 )
-from fnplane.rollout import commands as rollout
+from fnplane.rollout import commands
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -37,14 +37,25 @@ def _group(name: str, help: str, *parts: typer.Typer) -> None:
     app.add_typer(group, name=name)
 
 
-for module in (rollout, calls, logs, functions, changes, usage, login, doctor, processes, storage):
-    app.add_typer(module.app)
-_group("task", "Batch jobs, which run once to their end.", launching.app, tasks.app)
-_group("key", "API keys, for programs.", keys.app)
-_group("secret", "The secrets of functions and tasks.", secrets.app)
-_group("cluster", "The machines that run functions.", clusters.app, joining.app)
-_group("account", "The teams that share a plane.", accounts.app)
-_group("context", "The planes that you have logged in to.", login.contexts_app)
+for top_level in (
+    commands.app,
+    calls.app,
+    logs.app,
+    functions.app,
+    changes.app,
+    usage.app,
+    login.app,
+    doctor.app,
+    processes.app,
+    storage.app,
+):
+    app.add_typer(top_level)
+_group("task", "Run and manage tasks, which are batch jobs.", launching.app, tasks.app)
+_group("key", "Manage API keys.", keys.app)
+_group("secret", "Manage the secrets of functions and tasks.", secrets.app)
+_group("cluster", "Manage the clusters that run functions.", clusters.app, joining.app)
+_group("account", "Manage the accounts that share a control plane.", accounts.app)
+_group("context", "Manage the control planes that you have logged in to.", login.contexts_app)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -57,12 +68,15 @@ def _print_version(is_asked: bool) -> None:
 
 @app.callback()
 def fnplane(
-    version: Annotated[bool, typer.Option("--version", help="Print the release.", callback=_print_version)] = False,
+    version: Annotated[
+        bool, typer.Option("--version", help="Print fnplane's version.", callback=_print_version)
+    ] = False,
 ) -> None:
     """Serverless GPU functions on your own machines. Begin with `fnplane up`, or `fnplane login`.
 
-    Each option of the commands that run fnplane itself is also a variable, FNPLANE_<NAME>.
+    Each option of the commands that run fnplane itself can also be set as a variable, FNPLANE_<NAME>.
     """
-    gc.set_threshold(20_000)  # Neither importing nor relaying leaves cycles, so looking for them often is waste.
-    atexit.register(gc.freeze)  # Taking the modules apart, for a process that is ending, is a fifth of a short command.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type] # Its command would load Rich and Pygments.
+    gc.set_threshold(20_000)  # Collect less often: imports and call relaying create few reference cycles.
+    atexit.register(gc.freeze)  # Skip garbage collection at exit, which takes a fifth of a short command's time.
+    # Block httpx's own command line, which would load Rich and Pygments.
+    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]

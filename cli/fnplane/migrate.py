@@ -1,4 +1,4 @@
-"""`fnplane migrate`. A service also migrates its own keyspace when it starts."""
+"""Implements `fnplane migrate`. A service also migrates its own keyspace when it starts."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,14 +13,19 @@ from fnplane_core.store import Keyspace
 
 
 class MigrateSettings(BackendSettings):
+    """The settings of `fnplane migrate`."""
+
     data_dir: Path | None = None
+    """The data directory whose embedded store to migrate, if `STORE` is not set."""
 
 
 async def migrate(service: str | None, options: Mapping[str, Any]) -> None:
+    """Migrate the keyspace of one service, or those of all services."""
     if service:
         catalog.require_one_of(service, catalog.STORING)
     settings = load(MigrateSettings, **options)
-    if not (settings.store or settings.data_dir):  # With a default, a job that lacks its --store would seem to succeed.
+    # No default store: a job that lacked --store would appear to succeed.
+    if not (settings.store or settings.data_dir):
         raise Misconfigured("migrate needs --store (FNPLANE_STORE), or --data-dir for the store of `fnplane up`.")
     with telemetry("fnplane-migrate", load(TelemetrySettings)):
         async with Backends(settings, "migrate", settings.data_dir) as backends:

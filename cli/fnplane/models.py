@@ -1,4 +1,4 @@
-"""`fnplane fetch-models` and `evict-models`, which the agent runs in pods."""
+"""Starts `fnplane fetch-models` and `fnplane evict-models`, which the agent runs in pods."""
 
 import asyncio
 import os
@@ -27,15 +27,23 @@ _FLUSH_SECONDS = 2
 
 
 class FetchSettings(WorkerSettings, DialingSettings):
+    """The settings of `fnplane fetch-models`, which the agent sets on the init container."""
+
     cluster_id: UUID
+    """The id of the cluster that the pod runs in."""
 
 
 class EvictSettings(Settings):
+    """The settings of `fnplane evict-models`, which the agent sets on the pod."""
+
     in_use: frozenset[str]
+    """The cache entries that instances are using, which must be kept."""
     unused_since: datetime
+    """Entries that have not been used since this time are removed."""
 
 
 async def fetch() -> None:
+    """Download an instance's models into the cache. On failure, write the pod's termination message and exit."""
     os.umask(0o022)
     stop, fetching = stop_requested(), asyncio.ensure_future(_fetch())
     stopping = asyncio.ensure_future(stop.wait())
@@ -43,7 +51,7 @@ async def fetch() -> None:
     try:
         await fetching
         return
-    except asyncio.CancelledError:  # It must not succeed, or the function would start without its files.
+    except asyncio.CancelledError:  # Exit with an error, or the function would start without its files.
         cause = "The download of the function's models was stopped."
     except (StartFailed, Misconfigured) as error:
         cause = str(error)
@@ -55,7 +63,7 @@ async def fetch() -> None:
 
 async def _fetch() -> None:
     settings, assignment = load(FetchSettings), sidecar.read_brief().assignment
-    events = asyncio.Queue[RuntimeEvent]()  # A few for each download, and one every few minutes.
+    events = asyncio.Queue[RuntimeEvent]()  # Unbounded is safe: a few events per download, plus one every few minutes.
     async with settings.plane_client() as http:
         link = AgentLink(http, projected(brief.PRIVATE / brief.TOKEN))
         logins = partial(artifact_logins, SecretSource(settings.cluster_id, link, EssClient(http)), assignment)
@@ -78,5 +86,6 @@ async def _fetch() -> None:
 
 
 async def evict() -> None:
+    """Remove unused entries from the model cache."""
     settings = load(EvictSettings)
     await Cache(CACHE).evict(settings.in_use, settings.unused_since)

@@ -1,4 +1,4 @@
-"""NATS's login settings, and the server that `up --bus spawn` runs."""
+"""The authentication configuration for NATS, and the NATS server that `fnplane up --bus spawn` runs."""
 
 import asyncio
 import json
@@ -27,13 +27,16 @@ _START_SECONDS = 30
 
 
 def login_config(passwords: Mapping[str, str], *, answering: str, seed: str) -> dict[str, Any]:
-    """Services log in with passwords. Every other login is put to the user `answering`, who alone can see them."""
+    """Return the NATS configuration in which services authenticate with `passwords`.
+
+    Every other connection goes through an auth callout, whose requests only `callout_user` may subscribe to.
+    """
     blind = {"permissions": {"subscribe": {"deny": [logins.CALLOUT_SUBJECT]}}}
     users = [{"user": user, "password": it, **({} if user == answering else blind)} for user, it in passwords.items()]
     callout = {"issuer": logins.Signer(seed).public_key, "account": logins.ACCOUNT, "auth_users": list(passwords)}
     return {
         "max_payload": MAX_PAYLOAD,
-        # A vanished worker's subscriptions would otherwise swallow calls for minutes.
+        # Ping often, or calls would be lost for minutes in the subscriptions of a worker that vanished.
         "ping_interval": "5s",
         "accounts": {logins.ACCOUNT: {"users": users}},
         "authorization": {"timeout": 2, "auth_callout": callout},
@@ -41,7 +44,11 @@ def login_config(passwords: Mapping[str, str], *, answering: str, seed: str) -> 
 
 
 class SpawnedNats:
-    """It holds no state, so its password is new at each start, and one that a killed `up` left is simply ended."""
+    """A NATS server that runs as a child process of `up`.
+
+    The server holds no state. So it gets a new password at each start, and any server that a killed `up` left behind
+    can be killed.
+    """
 
     def __init__(self, data_dir: Path, host: str, port: int, certificate: Certificate | None) -> None:
         self.seed = logins.new_seed()
@@ -58,6 +65,7 @@ class SpawnedNats:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[NatsBus]:
+        """Run the server, restarting it if it exits, and yield a bus that is connected to it."""
         if shutil.which(_PROGRAM) is None:
             raise Misconfigured(f"--bus spawn needs {_PROGRAM}, 2.10 or later, on the PATH.")
         await self._end_leftover()
@@ -91,7 +99,7 @@ class SpawnedNats:
         write_atomically(self._config, json.dumps(config, indent=2, ensure_ascii=False))
 
     def _connect(self) -> NatsBus:
-        # This is our own child, on this machine, and its certificate is for the name by which others know it.
+        # Skip verification: the server is a local child process, and its certificate is for its public name.
         unverified = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         unverified.check_hostname, unverified.verify_mode = False, ssl.CERT_NONE
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self._host, self._host)
@@ -101,7 +109,7 @@ class SpawnedNats:
 
     async def _run(self) -> None:
         with self._log.open("wb") as output:
-            # In a session of its own, so that Ctrl-C does not end it before the calls that it carries.
+            # Use a separate session, so that Ctrl-C does not stop the server while calls are still draining.
             self._process = await asyncio.create_subprocess_exec(
                 _PROGRAM, "--config", self._config, stdout=output, stderr=output, start_new_session=True
             )
@@ -112,9 +120,10 @@ class SpawnedNats:
             self._process.send_signal(signal.SIGHUP)
 
     async def _end_leftover(self) -> None:
+        """Kill any process that uses this server's configuration file, and wait for it to exit."""
         for process in await asyncio.to_thread(lambda: list(psutil.process_iter(["cmdline"]))):
             if (process.info["cmdline"] or [])[-2:] == ["--config", str(self._config)]:
                 with suppress(psutil.NoSuchProcess):
                     process.kill()
-                while is_running(process.pid):  # noqa: ASYNC110 (It need not be our child, so no event tells.)
+                while is_running(process.pid):  # noqa: ASYNC110  # (The process may not be our child, so we must poll.)
                     await asyncio.sleep(0.01)

@@ -1,4 +1,4 @@
-"""How a process listens, and how it reaches others."""
+"""The settings for a process's listeners and outbound connections."""
 
 import logging
 import socket
@@ -42,26 +42,38 @@ def _origins(urls: str) -> str:
 
 
 Origins = Annotated[str, AfterValidator(_origins)]
-"""One URL, or several with commas between."""
+"""A setting that holds one URL without a path, or several with commas between them."""
 
 
 class ClientSettings(Settings):
+    """The TLS settings for outbound connections."""
+
     ca_file: Path | None = None
+    """A PEM file of CA certificates to trust instead of the system's.
+
+    It is read again for each new connection. If it becomes invalid, that is logged and the last valid version stays in
+    use.
+    """
     allow_plaintext: bool = False
+    """Allow traffic without TLS on addresses other than loopback."""
 
     @cached_property
     def trust(self) -> ssl.SSLContext:
-        """The authorities in `ca_file` or, without one, the system's."""
+        """The TLS context that trusts the CAs in `ca_file` or, without that file, the system's CAs."""
         return Trust(self.ca_file, "--ca-file") if self.ca_file else ssl.create_default_context()
 
     def require_private(self, setting: str, urls: str) -> None:
+        """Raise `Misconfigured` if any of the URLs is plaintext to another machine, unless plaintext is allowed."""
         if not self.allow_plaintext and any(map(is_exposed, urls.split(","))):
             raise Misconfigured(
                 f"{setting}: credentials would cross the network in clear. Use TLS, or --allow-plaintext."
             )
 
     def http_client(self, services: Mapping[str, str | httpx.AsyncBaseTransport]) -> httpx.AsyncClient:
-        """Reaches each service at `http://<its name>`: through a transport, or at the URLs of its replicas."""
+        """Return an HTTP client that reaches each service at `http://<service name>`.
+
+        `services` maps each name to a transport, or to the comma-separated URLs of the service's replicas.
+        """
         network = httpx.AsyncHTTPTransport(verify=self.trust, limits=httpx.Limits(max_keepalive_connections=32))
         mounts = {
             f"http://{name}": Replicas(way.split(","), network) if isinstance(way, str) else way
@@ -71,18 +83,38 @@ class ClientSettings(Settings):
 
 
 class ListenSettings(ClientSettings):
+    """The settings for the ports that a server listens on."""
+
     host: str = "127.0.0.1"
+    """The address to listen on."""
     port: int = Field(8080, ge=0, le=65535)
+    """The main port. 0 selects any free port."""
     grpc_port: int | None = Field(None, ge=0, le=65535)
+    """The port for gRPC and WebSocket, in `up` and `invocation`.
+
+    The default is 10081 or, if that is taken, a free port.
+    """
     metrics_port: int | None = Field(None, ge=1, le=65535)
-    """Serves `/metrics` with no credential and no TLS, so callers must have no way to it."""
+    """A second port that serves only `/metrics`, without authentication or TLS.
+
+    Callers must not be able to reach it.
+    """
     domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
+    """The host name by which other machines reach this one. The default is the listening address."""
     tls_cert: Path | None = None
+    """The PEM certificate with which to serve TLS. It is reloaded when it changes."""
     tls_key: Path | None = None
+    """The PEM private key of the TLS certificate."""
     tls_grpc_only: bool = False
-    """The main port is behind a gateway, and only the gRPC port is reached directly."""
+    """Serve TLS only on the gRPC port, for an `invocation` service whose main port is behind a gateway."""
     shutdown_seconds: int = Field(120, ge=0)
+    """How many seconds open requests may delay a shutdown."""
     client_timeout_seconds: int = Field(60, ge=1)
+    """How many seconds a client may take to send a request's headers, or pause in sending its body or reading the
+    response.
+
+    After that, the connection is closed.
+    """
 
     @model_validator(mode="after")
     def _is_private_off_loopback(self) -> Self:
@@ -105,7 +137,7 @@ class ListenSettings(ClientSettings):
 
     @property
     def public_host(self) -> str:
-        """The name by which others reach this process, ready for a URL."""
+        """The host by which others reach this process, with brackets if it is an IPv6 address."""
         host = self.domain or {"127.0.0.1": "localhost"}.get(self.host, self.host)
         return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
 
@@ -115,7 +147,11 @@ class ListenSettings(ClientSettings):
         return f"{'https' if secure else 'http'}://{self.public_host}:{port}"
 
     def grpc_listener(self) -> socket.socket:
-        """A port that was asked for must be had. Otherwise a second plane or replica should start all the same."""
+        """Bind the gRPC port.
+
+        An explicit port must be free. If the default port is taken, a free one is used, so that a second control plane
+        or replica can still start.
+        """
         if self.grpc_port is not None or self.port == 0:
             return bind(self.host, self.grpc_port or 0, "--grpc-port")
         try:
@@ -134,6 +170,7 @@ class ListenSettings(ClientSettings):
         *,
         lame_duck: int = 0,
     ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Serve `app` on the main port, with the gRPC and metrics ports if any. Yield a function that drains them."""
         certificate = self.certificate
         upkeep = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
         tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)

@@ -1,4 +1,4 @@
-"""`fnplane operator`: what `fnplane cluster install` runs in a cluster."""
+"""Starts `fnplane operator`, the Kubernetes operator that `fnplane cluster install` deploys."""
 
 from collections.abc import Mapping
 from contextlib import closing
@@ -17,8 +17,12 @@ from fnplane_core.settings import load
 
 
 class OperatorSettings(ServiceSettings, ClientSettings, TelemetrySettings):
+    """The settings of `fnplane operator`."""
+
     host: str = "127.0.0.1"
+    """The address on which to serve probes and metrics."""
     port: int = Field(8000, ge=0, le=65535)
+    """The port on which to serve probes and metrics."""
 
 
 async def run(options: Mapping[str, Any]) -> None:

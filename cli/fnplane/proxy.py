@@ -1,4 +1,4 @@
-"""Passing requests on to the replicas of a service, streamed both ways and unchanged."""
+"""A reverse proxy to the replicas of a service. It streams request and response bodies unchanged."""
 
 import asyncio
 import ssl
@@ -28,7 +28,10 @@ class _Replica:
 
 
 class Proxy:
-    """An ASGI app. A request goes to another replica only if it could not connect, so none is ever sent twice."""
+    """An ASGI app that balances requests over a service's replicas.
+
+    A request moves to another replica only if the connection could not be made, so it is never sent twice.
+    """
 
     def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
         self._service = service
@@ -39,7 +42,7 @@ class Proxy:
         )
 
     async def probe(self, http: httpx.AsyncClient) -> None:
-        """Learn which replicas to avoid: those that are stopping, stuck, or cut off from a backend."""
+        """Check each replica's readiness, to avoid those that are stopping, stuck or cut off from a backend."""
 
         async def probe(replica: _Replica) -> None:
             try:
@@ -82,13 +85,15 @@ class Proxy:
                 body, end = await connection.read()
                 await send({"type": "http.response.body", "body": body, "more_body": not end})
         except ConnectionBroken as error:
-            if not started:  # Otherwise returning cuts the connection, so that the answer cannot look whole.
+            # After the headers, returning aborts the connection, so a partial response cannot look complete.
+            if not started:
                 await problem(502, f"The {self._service} service failed: {error}.", scope["path"])(scope, receive, send)
         finally:
             upload.cancel()
             pool.release(connection)
 
     async def _connect(self) -> tuple[Pool, Connection]:
+        """Return a connection to the next replica in round-robin order, trying ready replicas first."""
         self._replicas.rotate()
         for replica in sorted(self._replicas, key=lambda replica: not replica.ready):
             if connection := replica.pool.idle():
@@ -102,7 +107,7 @@ class Proxy:
 
 
 async def _upload(receive: Receive, connection: Connection, has_body: bool) -> None:
-    """Pass on the body, and then the caller's leaving."""
+    """Forward the request body, and close the upstream connection when the caller disconnects."""
     while (message := await receive())["type"] == "http.request":
         if has_body:
             await connection.upload(message["body"], not message["more_body"])

@@ -1,4 +1,4 @@
-"""`fnplane serve`: one service at a time."""
+"""Starts `fnplane serve`, which runs one service of the control plane in its own process."""
 
 import asyncio
 import logging
@@ -40,28 +40,41 @@ _CALLS = {
     "ui": (),
     "gateway": _ROUTED,
 }
+"""The services that each service must be able to call."""
 _MAY_CALL = {"apikeys": ("api",), "icms": ("api",), "api": ("tasks", "reval", "invocation"), "tasks": ("reval",)}
-"""For outside tokens, the audit record, usage and charts. Only those requests fail if the address cannot be used."""
+"""The services that each service calls only for external tokens, the audit log, usage or charts.
+
+If such a service's address is unusable, only those requests fail.
+"""
 _PROBE_SECONDS = 1
-_LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to see that this replica is leaving.
+_LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica is stopping.
 
 
 class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
-    """By default the other services are where NVCF has them in Kubernetes."""
+    """The settings of `fnplane serve`. The other services' URLs default to NVCF's names in Kubernetes."""
 
     apikeys_url: Origins = "http://api-keys.api-keys.svc.cluster.local:8080"
+    """The URL of the `apikeys` service, or the comma-separated URLs of its replicas."""
     api_url: Origins = "http://api.nvcf.svc.cluster.local:8080"
+    """The URL of the `api` service, or the comma-separated URLs of its replicas."""
     icms_url: Origins = "http://api.sis.svc.cluster.local:8080"
+    """The URL of the `icms` service, or the comma-separated URLs of its replicas."""
     ess_url: Origins = "http://ess-api.ess.svc.cluster.local:8080"
+    """The URL of the `ess` service, or the comma-separated URLs of its replicas."""
     reval_url: Origins = "http://reval.nvcf.svc.cluster.local:8080"
+    """The URL of the `reval` service, or the comma-separated URLs of its replicas."""
     tasks_url: Origins = "http://nvct-api.nvcf.svc.cluster.local:8080"
+    """The URL of the `tasks` service, or the comma-separated URLs of its replicas."""
     invocation_url: Origins = "http://invocation.nvcf.svc.cluster.local:8080"
+    """The URL of the `invocation` service, or the comma-separated URLs of its replicas."""
     ui_url: Origins | None = None
+    """For the gateway: the URLs of the `ui` service's replicas. If unset, `/ui` responds with 503."""
     server: Origins | None = None
-    """The plane's gateway, which is all that the console calls."""
+    """For `ui`, which requires it: the gateway's URL. The console calls nothing else."""
 
 
 async def serve(service: str, options: Mapping[str, Any]) -> None:
+    """Run one service, or the gateway, until the process receives a stop signal."""
     catalog.require_one_of(service, _CALLS)
     settings = load(ServeSettings, **options)
     peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in _CALLS[service]}
@@ -70,10 +83,11 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
     if service == "gateway" and settings.metrics_port:
         raise Misconfigured("FNPLANE_METRICS_PORT: the gateway has no metrics of its own.")
     if service == "ui" and settings.server:
-        peers["apikeys"] = settings.server  # For the public keys with which it checks an admin's scrape.
+        peers["apikeys"] = settings.server  # For the public keys that verify an admin's token on /metrics.
         settings.require_private("FNPLANE_SERVER", settings.server)
     stop = stop_requested()
-    # The instances outlive a replica, so its queued calls can still run. They leave the last ones time to finish.
+    # Instances outlive this replica, so its queued calls can still run. They get half of the shutdown time to start,
+    # which leaves the other half for the last of them to finish.
     drain = Drain(queue_seconds=settings.shutdown_seconds / 2)
     async with AsyncExitStack() as stack:
         stack.enter_context(telemetry(f"fnplane-{service}", settings))
@@ -103,6 +117,8 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
 
 
 class _Unusable(httpx.AsyncBaseTransport):
+    """A transport that fails every request with the given reason."""
+
     def __init__(self, why: str) -> None:
         self._why = why
 
@@ -111,6 +127,7 @@ class _Unusable(httpx.AsyncBaseTransport):
 
 
 def _occasional(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
+    """Return the URLs of the service's optional peers, with a failing transport for any URL that lacks required TLS."""
     ways: dict[str, str | httpx.AsyncBaseTransport] = {}
     for name in _MAY_CALL.get(service, ()):
         try:
@@ -125,7 +142,7 @@ def _occasional(service: str, settings: ServeSettings) -> dict[str, str | httpx.
 async def _gateway(
     settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient, drain: Drain
 ) -> AsyncIterator[ASGIApp]:
-    """The plane is healthy without its console."""
+    """Run the gateway. Its health check leaves out the console, which is optional."""
     from fnplane.gateway_drain import draining
 
     async with _proxies(settings, peers, http) as proxies:
@@ -139,7 +156,7 @@ async def _console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator[ASG
     from fnplane_ui.settings import Settings
 
     if settings.server is None:
-        raise Misconfigured("FNPLANE_SERVER: the console needs the plane's address.")
+        raise Misconfigured("FNPLANE_SERVER: the console needs the control plane's address.")
     own = load(Settings, allow_plaintext=settings.allow_plaintext)
     host = httpx.URL(settings.server.partition(",")[0]).netloc.decode()
     async with (
@@ -153,6 +170,7 @@ async def _console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator[ASG
 async def _proxies(
     settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
 ) -> AsyncIterator[Mapping[str, Proxy]]:
+    """Yield a proxy for each peer, and probe the peers' replicas in the background."""
     proxies = {name: Proxy(name, urls, settings.trust) for name, urls in peers.items()}
     probes = (repeat(f"Probing {name}", partial(it.probe, http), every=_PROBE_SECONDS) for name, it in proxies.items())
     async with background(*probes):
@@ -162,8 +180,10 @@ async def _proxies(
 
 
 def _unready_after(stop: asyncio.Event, app: ASGIApp) -> ASGIApp:
+    """Wrap `app` so that its readiness probe fails once `stop` is set."""
+
     async def leaving(scope: Scope, receive: Receive, send: Send) -> None:
-        # A call to a function's own /ready carries a credential, and a probe does not.
+        # Tell a probe from a call to a function's own /ready path: only the call has a credential.
         if stop.is_set() and scope["path"] == "/ready" and b"authorization" not in dict(scope["headers"]):
             await as_problem(Unavailable("This replica is stopping."), "/ready")(scope, receive, send)
         else:

@@ -1,4 +1,4 @@
-"""`fnplane up`: every service and an agent, in one process."""
+"""Starts `fnplane up`, which runs every service and an agent in one process."""
 
 import asyncio
 import secrets
@@ -52,15 +52,29 @@ _SESSION_SECRET = "session-secret"
 
 
 class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySettings):
+    """The settings of `fnplane up`."""
+
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    """The directory for the embedded store, vault and blobs. The default is `~/.local/share/fnplane`."""
     demo: bool = False
+    """Deploy an example function and call it."""
     allow_process: bool = False
+    """Run `process://` functions even when listening on an address other than loopback."""
     open_to: hosts.OpenTo = None
+    """The other accounts that may use this machine, comma-separated, or `*` for all.
+
+    If unset, the list is unchanged.
+    """
     open_admin: bool = True
+    """Give this Unix user and root an admin token without a credential. It applies only when listening on loopback."""
     bootstrap_secret: SecretStr | None = None
+    """The secret that is exchanged for an admin token. By default one is generated and kept in the data directory."""
     blobs: str | None = None
+    """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
     bus_port: int = Field(4222, ge=0, le=65535)
+    """The port of the NATS server that `BUS=spawn` runs."""
     log_format: Literal["json", "text"] = "text"
+    """The format of the logs, which go to standard error."""
 
     @property
     def admin_is_open(self) -> bool:
@@ -68,7 +82,7 @@ class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySett
 
     @property
     def disks(self) -> list[Path]:
-        """The directories on this machine that it writes to."""
+        """The local directories that `up` writes to."""
         blobs = [Path(self.blobs)] if self.blobs and Path(self.blobs).is_dir() else []
         return [self.data_dir, *blobs]
 
@@ -79,11 +93,12 @@ class UpSettings(MachineSettings, ListenSettings, BackendSettings, TelemetrySett
     @model_validator(mode="after")
     def _can_run_its_demo(self) -> Self:
         if self.demo and not self.runtimes:
-            raise ValueError("--demo runs a process, which off loopback needs --allow-process.")
+            raise ValueError("--demo runs a process, which needs --allow-process unless --host is loopback.")
         return self
 
 
 async def run(options: Mapping[str, Any]) -> None:
+    """Run the control plane and a local agent until the process receives a stop signal."""
     settings = load(UpSettings, **options)
     stop = stop_requested()
     async with AsyncExitStack() as stack:
@@ -103,13 +118,14 @@ async def run(options: Mapping[str, Any]) -> None:
 
         transport = InProcess()
         http = await stack.enter_async_context(settings.http_client(dict.fromkeys(_PARTS, transport)))
-        # The parts start after the port is served, which says 503 meanwhile, but must also stop after it.
+        # The components start after the port opens (it responds with 503 meanwhile), but must also stop after the port
+        # closes. So their exit stack is entered first.
         parts = await stack.enter_async_context(AsyncExitStack())
         front = gateway(transport.apps, http, _PARTS, settings.domain)
         drain, grpc = Drain(), (_invocation(transport), grpc_listener)
         drain_now = await stack.enter_async_context(settings.serving(front, listener, grpc, drain))
 
-        # A file that cannot be used will not mend itself, but a server may.
+        # Retry only external backends: a server may recover, but an unusable file will not.
         prepare, embedded = partial(_prepare, backends), settings.store is None and settings.vault is None
         await (prepare() if embedded else persist("Starting", prepare, unless=stop))
         if stop.is_set():
@@ -126,11 +142,13 @@ async def run(options: Mapping[str, Any]) -> None:
         here = machine(settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER})
         site = await parts.enter_async_context(here)
         agent = fnplane_agent.app.start(settings, replace(wiring, disks=settings.disks), membership, site)
-        # In reverse: open requests end, then the agent finishes the calls that answered 202, then the ports close.
+        # Shutdown runs in reverse order: open requests end, the agent finishes the calls that got a 202, and then the
+        # ports close.
         transport.apps["agent"] = await stack.enter_async_context(agent)
         stack.callback(wiring.plane_is_ending.set)
         stack.push_async_callback(drain_now)
-        while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110 (As any probe would.)
+        # (Polls like any readiness probe.)
+        while not stop.is_set() and await Readiness(http, "agent").trouble():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
         url = settings.url_of(listener)
@@ -142,6 +160,8 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 def _invocation(transport: InProcess) -> ASGIApp:
+    """Return an app that forwards to the `invocation` service, and responds with 503 until that has started."""
+
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         serving = transport.apps.get("invocation") or as_problem(Unavailable("fnplane is starting."), scope["path"])
         await serving(scope, receive, send)
@@ -152,6 +172,8 @@ def _invocation(transport: InProcess) -> ASGIApp:
 def _start_console_when_asked(
     apps: dict[str, ASGIApp], parts: AsyncExitStack, settings: ConsoleSettings, wiring: Wiring, front: ASGIApp
 ) -> None:
+    """Register a placeholder app that imports and starts the console on its first request."""
+
     async def first_request(scope: Scope, receive: Receive, send: Send) -> None:
         from fnplane_ui.app import start
         from fnplane_ui.plane import Plane
@@ -172,7 +194,7 @@ def _console_settings(settings: UpSettings) -> ConsoleSettings:
 
 
 async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
-    """Returns what `icms` needs to let agents in."""
+    """Start a NATS server as the bus, and return the settings that `icms` needs to let agents connect to it."""
     from fnplane.nats_server import SpawnedNats
 
     nats = SpawnedNats(settings.data_dir, settings.host, settings.bus_port, settings.certificate)
@@ -181,7 +203,7 @@ async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitS
 
 
 async def _prepare(backends: Backends) -> None:
-    """Raise `Misconfigured` if the store is too new for this code, or the vault is not this store's."""
+    """Migrate the store. Raise `Misconfigured` if it is too new for this release, or the vault is not its vault."""
     keyspaces = {service: Keyspace(backends.store, catalog.schema_of(service)) for service in catalog.STORING}
     for keyspace in keyspaces.values():
         await keyspace.migrate()
@@ -191,10 +213,13 @@ async def _prepare(backends: Backends) -> None:
 async def _join(
     http: httpx.AsyncClient, bootstrap_secret: str, open_to: list[str] | None
 ) -> tuple[str, hosts.HostIdentity]:
-    """Register this machine as any other. Its key lasts as long as this process, and its id for ever."""
+    """Register this machine as the cluster `local`, and return an admin token and the cluster's identity.
+
+    The cluster gets a new key at each start, but keeps its id.
+    """
     token = await ApiKeysClient(http, fixed(bootstrap_secret)).admin_token()
     icms = IcmsClient(http, fixed(token))
-    # The old key never left the last process, so the instances that it kept can stay.
+    # The old key never left the previous process, so the instances that it left running can stay.
     terms = hosts.Terms(region=_LOCAL, provider="NCP", replace_key=True, open_to=open_to, keep_instances=True)
     return token, await hosts.register(icms, DEFAULT_ACCOUNT, _LOCAL, terms)
 
@@ -206,7 +231,7 @@ def _bootstrap_secret(settings: UpSettings) -> str:
 
 
 def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
-    """What an operator of separate services would have to set. The client secrets never leave this process."""
+    """Return each service's settings, which an admin would otherwise set. The client secrets stay in this process."""
     client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
     own: dict[str, dict[str, Any]] = {
         name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
@@ -224,7 +249,7 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
 
 
 def _greet(settings: UpSettings, url: str, grpc_url: str) -> str:
-    """Say where and how to begin. Returns the command that fetches an admin token."""
+    """Print the URLs and how to authenticate. Return the shell command that fetches an admin token."""
     secret_file = shlex.quote(str(settings.data_dir / datadir.BOOTSTRAP_SECRET))
     secret = "$FNPLANE_BOOTSTRAP_SECRET" if settings.bootstrap_secret else f"$(cat {secret_file})"
     command = f"curl -s -X POST {url}/v1/admin/keys"

@@ -1,4 +1,4 @@
-"""`fnplane worker`: the sidecar of an instance's pod."""
+"""Starts `fnplane worker`, the sidecar in an instance's pod."""
 
 import os
 from collections.abc import Mapping
@@ -23,15 +23,22 @@ from fnplane_core.settings import load
 
 
 class SidecarSettings(WorkerSettings, DialingSettings):
+    """The settings of `fnplane worker`, which the agent sets on the sidecar."""
+
     cluster_id: UUID
+    """The id of the cluster that the pod runs in."""
     bus: str
+    """The bus URL."""
     host: str
+    """The address that the sidecar listens on."""
     secrets_only: bool = False
+    """Write the function's secrets and exit, instead of relaying calls."""
 
 
 async def run(options: Mapping[str, Any]) -> None:
+    """Run the sidecar. If the instance fails, write the cause as the pod's termination message, and exit."""
     settings = load(SidecarSettings, **options)
-    os.umask(0)  # The function may be any user, and must be able to write where it is told to.
+    os.umask(0)  # The function may run as any user, and must be able to write to the directories that it is given.
     try:
         with telemetry("fnplane-worker", settings):
             cause = await _attend(settings)
@@ -43,6 +50,7 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 async def _attend(settings: SidecarSettings) -> str | None:
+    """Run the sidecar for a function or a task. Return the cause if a function's instance failed."""
     stop = stop_requested()
     async with settings.plane_client() as http:
         link = AgentLink(http, projected(brief.PRIVATE / brief.TOKEN))

@@ -1,1 +1,4 @@
-"""`fnplane backup` and `fnplane restore`. They copy rows and not records, so they need not migrate either store."""
+"""`fnplane backup` and `fnplane restore`.
+
+Both copy raw rows and not decoded records, so neither the source store nor the target store has to be migrated.
+"""

@@ -1,4 +1,7 @@
-"""What the frames of a backup hold: a manifest, pages of rows, blobs and a trailer. It describes its own tables."""
+"""Encodes and decodes the frames of a backup: a manifest, pages of rows, blobs and a trailer.
+
+The manifest describes the tables, so a backup can be read without the code that wrote it.
+"""
 
 from collections.abc import Iterable, Iterator
 from datetime import datetime
@@ -11,7 +14,7 @@ import msgspec
 
 from fnplane_core.store.port import Kind, Layout, Row
 
-_HEAD, _CHUNK, _TRAILER = b"B", b"C", b"T"  # The first byte of a frame. A page begins with "{".
+_HEAD, _CHUNK, _TRAILER = b"B", b"C", b"T"  # The first byte of each kind of frame. A page of rows starts with "{".
 _TYPES: dict[Kind, type] = {
     Kind.TEXT: str,
     Kind.INTEGER: int,
@@ -24,13 +27,15 @@ _TYPES: dict[Kind, type] = {
 
 
 class Release(msgspec.Struct, frozen=True):
-    """How far a service's tables had been migrated."""
+    """The schema version that a service's tables had when the backup was taken."""
 
     version: int
     oldest_code: int
 
 
 class Shape(msgspec.Struct, frozen=True):
+    """A table's name, columns and key, as the manifest stores them."""
+
     service: str
     name: str
     columns: dict[str, str]
@@ -48,30 +53,34 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class Manifest(msgspec.Struct, frozen=True):
+    """The first frame of a backup: its time, schema versions, tables and vault entries."""
+
     taken_at: datetime
     schemas: dict[str, Release]
     tables: list[Shape]
     vault: dict[str, str]
     is_snapshot: bool = True
-    """Whether all rows are of one moment."""
+    """Whether all rows were read from a single point in time."""
 
 
 class _Page(msgspec.Struct, frozen=True):
     table: int
-    """Its place in the manifest."""
+    """The table's index in the manifest."""
     rows: msgspec.Raw
 
 
 class Trailer(msgspec.Struct, frozen=True):
-    """What changed while the backup was being taken."""
+    """The last frame of a backup, which records what changed while the backup was being taken."""
 
     vault: dict[str, str] = {}
-    """The entries that are newer than the manifest's."""
+    """The vault entries that were added or changed after the manifest was written."""
     deleted_tasks: list[UUID] = []
     """Tasks that are in the backup, but were deleted before their files had been copied."""
 
 
 class BlobHead(msgspec.Struct, frozen=True):
+    """The frame that precedes a blob's chunks."""
+
     folder: str
     name: str
     size: int
@@ -83,11 +92,15 @@ class Page(NamedTuple):
 
 
 class Blob(NamedTuple):
-    """It is whole if its chunks add up to its size. Otherwise it changed or went while it was copied."""
+    """A blob in a backup.
+
+    The blob is complete if its chunks add up to the size in its header. Otherwise it was changed or deleted during the
+    copy.
+    """
 
     head: BlobHead
     chunks: Iterator[bytes]
-    """Good until the next part is read."""
+    """The blob's content. It must be consumed before the backup's next part is read."""
 
 
 def encode_page(table: int, layout: Layout, rows: list[Row]) -> bytes:
@@ -120,7 +133,7 @@ def manifest_of(frames: Iterable[bytes]) -> Manifest:
 
 
 def parts_of(frames: Iterable[bytes]) -> Iterator[Page | Blob | Trailer]:
-    """All that follows the manifest. Format 1 has only pages."""
+    """Yield the pages, blobs and trailer that follow the manifest. A backup in format 1 has only pages."""
     rest, parts = iter(frames), 0
     layouts = [shape.layout() for shape in manifest_of(rest).tables]
 

@@ -1,8 +1,8 @@
-"""The changes that a restore makes to its rows before any service may start.
+"""Repairs restored rows before any service starts.
 
-No task may run again. And a backup that is no snapshot can hold a row without its index, or the reverse, in ways that
-no crash would leave. Those are put into a state that the services' reconcilers know. `rows` gives the order of reading
-on which this relies. Every step is safe to repeat.
+Tasks that had not ended must not run again. Also, a backup that is not a snapshot can hold a row without its index
+entry, or the reverse, in combinations that no crash would leave. The repairs turn those into states that the services'
+reconcilers handle. They rely on the order in which the `rows` module reads the tables. Every step is idempotent.
 """
 
 import secrets
@@ -33,9 +33,10 @@ from fnplane_tasks.store import Errand, Status, Task, TaskResult
 
 
 class Tables:
-    """One service's restored tables, which may have an older release's columns.
+    """Reads and writes one service's restored tables, which may have an older release's columns.
 
-    The revision of each row that it writes begins with `mark`, so that a second run knows the first one's work.
+    Each row that this class writes gets a revision that starts with `revision_prefix`, so that a repeated restore
+    recognises the row as its own.
     """
 
     def __init__(self, store: Store, service: str, mark: str) -> None:
@@ -47,7 +48,7 @@ class Tables:
         return scan(self._store, self._service, record)
 
     async def save(self, record: Record) -> None:
-        """Replace a record that was read. Insert one that was not, unless its key is taken."""
+        """Replace a record that was read from the store, or insert a new record unless its key already exists."""
         if layout := await as_stored(self._store, self._service, type(record)):
             cells = Codec(self._service, type(record)).encode(record) | {REVISION: self._mark + secrets.token_hex(6)}
             row = {name: cells[name] for name in layout.columns}
@@ -62,6 +63,8 @@ class Tables:
 
 
 class Repairs:
+    """Applies the repairs to the restored tables of all services."""
+
     def __init__(self, store: Store, mark: str, taken_at: datetime) -> None:
         self._api, self._apikeys, self._icms, self._tasks = (
             Tables(store, service, mark) for service in ("api", "apikeys", "icms", "tasks")
@@ -69,10 +72,13 @@ class Repairs:
         self._taken_at = taken_at
 
     async def end_tasks(self, deleted: Collection[UUID]) -> int:
-        """End each task that had not ended, and return how many there were. Have the `deleted` ones erased."""
+        """Mark each unfinished task as ERRORED, and return how many there were.
+
+        Also schedule the tasks in `deleted` for erasure.
+        """
         why = (
-            f"The plane was restored from a backup of {self._taken_at:%F %T} UTC, when this task had not ended. "
-            "It may have run since, so it is not run again."
+            f"The control plane was restored from a backup of {self._taken_at:%F %T} UTC, "
+            "when this task had not ended. It may have run since, so it is not run again."
         )
         unfinished = [task async for task in self._tasks.scan(Task) if not task.status.is_final]
         ids = {task.id for task in unfinished}
@@ -83,7 +89,7 @@ class Repairs:
                 await self._tasks.save(errand.changed(rests_until=None))
         for task in unfinished:
             await self._tasks.save(model.moved(task, Status.ERRORED, utc_now(), why))
-        # The loop of `tasks` would do the rest too, but an agent might be handed the instance first.
+        # The task reconciler would also remove the workloads, but an agent might be assigned the instance first.
         workloads = {it.id: it async for it in self._icms.scan(Workload) if it.is_task}
         for workload in workloads.values():
             await self._remove(workload)
@@ -93,7 +99,7 @@ class Repairs:
         return len(unfinished)
 
     async def join_tables(self) -> None:
-        """Make tables that were read at different moments agree."""
+        """Fix the inconsistencies between tables that the backup read at different times."""
         await self._keys()
         await self._gpu_limits()
         await self._registries()
@@ -104,20 +110,21 @@ class Repairs:
         await self._task_leftovers()
 
     async def _keys(self) -> None:
+        """Delete the API keys that have no digest row."""
         digests = {it.digest async for it in self._apikeys.scan(KeyDigest)}
         async for key in self._apikeys.scan(ApiKey):
-            if key.digest not in digests:  # It was being revoked.
+            if key.digest not in digests:  # The key was being revoked.
                 await self._apikeys.delete(key)
 
     async def _gpu_limits(self) -> None:
-        """`icms` ignores a limit whose serial is not above the one that it has."""
+        """Raise each account's GPU limit serial above that in `icms`, which ignores a limit with no higher serial."""
         serials = {it.account: it.serial async for it in self._icms.scan(GpuAllowance)}
         async for account in self._api.scan(Account):
             if (serial := serials.get(account.id, 0)) > account.gpu_limit_serial:
                 await self._api.save(account.changed(gpu_limit_serial=serial + 1))
 
     async def _registries(self) -> None:
-        """Have `api` publish each registry's credentials again, as they may have been in the middle of a change."""
+        """Make `api` publish every registry's credentials again, because the backup may have caught them mid-change."""
         since = self._taken_at - SETTLED_AFTER
         async for row in self._api.scan(RegistryCredentials):
             for credential in row.credentials:
@@ -129,6 +136,7 @@ class Repairs:
                 )
 
     async def _sharing(self) -> None:
+        """Add the missing index entry for each account that a function is shared with."""
         leads = {(it.party, it.function_id) async for it in self._api.scan(SharingLead)}
         async for sharing in self._api.scan(Sharing):
             for party in set(sharing.parties).union(*sharing.version_parties.values()):
@@ -137,7 +145,7 @@ class Repairs:
                     await self._api.save(lead)
 
     async def _deployments(self) -> None:
-        """Give each deployment its rollout, and remove the workloads of all others."""
+        """Create any missing rollout row, and remove the workloads whose deployment no longer exists."""
         rollouts, deployed = {it.deployment_id async for it in self._api.scan(Rollout)}, set()
         async for version in self._api.scan(Version):
             if deployment := version.deployment:
@@ -158,6 +166,7 @@ class Repairs:
                 await self._remove(workload)
 
     async def _clusters(self) -> None:
+        """Restore each cluster's name index entry, and delete the ledgers of clusters that no longer exist."""
         clusters = {it.id: it async for it in self._icms.scan(Cluster)}
         names = {(it.account, it.name): it async for it in self._icms.scan(ClusterName)}
         for cluster in clusters.values():
@@ -170,7 +179,11 @@ class Repairs:
                 await self._icms.delete(ledger)
 
     async def _instances(self) -> None:
-        """No agent hears of an instance with no claim. The controller's sweep frees a claim with no instance."""
+        """Delete instances that have no workload, and end those that have no claim in their cluster's ledger.
+
+        An instance without a claim is never sent to an agent. The reverse case, a claim without an instance, needs no
+        repair because the controller's sweep frees it.
+        """
         workloads = {it.id async for it in self._icms.scan(Workload)}
         claims = {(it.cluster_id, id) async for it in self._icms.scan(Ledger) for id in it.claims}
         async for instance in self._icms.scan(Instance):
@@ -180,7 +193,7 @@ class Repairs:
                 await self._icms.save(instance.changed(state=InstanceState.ENDED, updated_at=utc_now()))
 
     async def _task_leftovers(self) -> None:
-        """Have `tasks` erase whatever belongs to a task that it could not otherwise find."""
+        """Clean up after tasks that have no index entry, as the `tasks` service could not otherwise find their data."""
         accounts = {it.id: it.account async for it in self._tasks.scan(Task)}
         async for ledger in self._tasks.scan(QuotaLedger):
             accounts |= {UUID(id): ledger.account for id in ledger.uses}

@@ -1,7 +1,8 @@
-"""`fnplane restore`.
+"""Implements `fnplane restore`.
 
-The tables come back as they were, with their schema versions. The next start then migrates them, backfills included,
-exactly as it would have done in place. Rows keep their revisions, by which a second run knows the first one's work.
+Tables are restored as they were, with their schema versions. The next start then migrates and backfills them, exactly
+as it would have in the original store. Rows keep their revisions, which lets a repeated restore skip the rows that an
+interrupted one wrote.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -38,6 +39,7 @@ class _Contents:
 
 
 async def restore(path: Path, options: Mapping[str, Any]) -> None:
+    """Verify the backup at `path`, and restore it into an empty store and vault. It is safe to run again."""
     settings = load(BackupSettings, **options)
     with sealed.reading(path, settings.obtain_passphrase) as frames:
         manifest = manifest_of(frames)
@@ -91,7 +93,7 @@ def _verify(frames: sealed.Reader) -> _Contents:
 
 
 async def _write_blob(location: str, blob: Blob) -> None:
-    """A name is never used for other content, so only a file that is missing or too short is written."""
+    """Write a blob, unless it is already complete in the blob store. A name is never reused for other content."""
 
     async def chunks() -> AsyncIterator[bytes]:
         for chunk in blob.chunks:
@@ -105,6 +107,7 @@ async def _write_blob(location: str, blob: Blob) -> None:
 
 
 def _require_known(path: Path, manifest: Manifest) -> None:
+    """Raise `Misconfigured` if the backup has a service or schema version that this release does not know."""
     for service, release in manifest.schemas.items():
         if service not in catalog.STORING or release.version > catalog.schema_of(service).version:
             raise Misconfigured(
@@ -115,7 +118,10 @@ def _require_known(path: Path, manifest: Manifest) -> None:
 async def _already_restored(
     store: Store, vault: Vault, keys: dict[str, str], frames: sealed.Reader, mark: str
 ) -> set[Key]:
-    """The stamps of the target's rows. Raises unless all that it holds is from this backup."""
+    """Return the identities of the rows that an earlier run has already restored.
+
+    Raise `Misconfigured` if the store or the vault holds anything that is not from this backup.
+    """
     found = await survey(store, vault)
     present = {
         stamp(layout, row)
@@ -137,7 +143,10 @@ async def _already_restored(
 
 
 async def _mark(store: Store, service: str, manifest: Manifest, *, restoring: bool) -> None:
-    """The version may go down, if the empty store had been migrated: the old rows have yet to be backfilled."""
+    """Set a service's schema version to the backup's, with a flag for whether the restore is in progress.
+
+    This lowers the version if the empty store had been migrated, because the restored rows still need their backfills.
+    """
     release = manifest.schemas.get(service, Release(0, 0))
     wanted = SchemaVersion(
         service=service, version=release.version, oldest_code=release.oldest_code, restoring=restoring

@@ -1,7 +1,8 @@
-"""Copying rows into a backup while services write to them.
+"""Copies rows into a backup while the services keep writing.
 
-A row that names a blob is copied together with it. So is a row that names a secret, unless there is a snapshot. If
-what it names has gone, the row has been changed or deleted, and it is read again.
+A row that refers to a blob is copied together with the blob. Without a snapshot, a row that refers to secrets is
+likewise copied together with them. If the blob or a secret is gone, the row was changed or deleted meanwhile, so it is
+read again.
 """
 
 import re
@@ -35,7 +36,7 @@ _NAMED_SECRET = re.compile(
     rf"functions/{_UUID}/versions/{_UUID}|tasks/{_UUID}/secrets"
     rf"|accounts/[^/]+/((registry-credentials|telemetries)/{_UUID}|(pull|chart|models|resources)-secrets/[0-9a-f]{{32}})"
 )
-"""The paths of the secrets that exist only for the row that names them."""
+"""Matches the paths of secrets that belong to a single row, and are copied with that row."""
 
 
 def _codecs(*records: tuple[str, type[Record]]) -> dict[str, Codec[Record]]:
@@ -47,10 +48,10 @@ _NAME_SECRETS = _codecs(("api", Version), ("api", RegistryCredentials), ("api", 
 (_SECRETS,) = _codecs(("ess", StoredSecret))
 _FIRST = list(
     _codecs(
-        ("api", Account),  # So that what other services were told of it is no older.
-        ("icms", Workload),  # So that a removed one is never that of a deployment in the backup.
+        ("api", Account),  # Read first, so that other services' copies of its data are at least as new.
+        ("icms", Workload),  # Read before versions, so that a removed workload never belongs to a backed-up deployment.
         ("icms", Instance),
-        # Each of these is written after the rows that go with it, and removed before them.
+        # Each of these is written after its related rows, and deleted before them.
         ("apikeys", ApiKey),
         ("api", Version),
         ("tasks", Task),
@@ -59,10 +60,13 @@ _FIRST = list(
         ("invocation", Ticket),
     )
 )
-_LAST = list(_codecs(("ess", StoredSecret), ("ess", DataKey)))  # A data key is made before it encrypts anything.
+# Data keys are read last, because each is created before any secret that it encrypts.
+_LAST = list(_codecs(("ess", StoredSecret), ("ess", DataKey)))
 
 
 class RowCopier:
+    """Writes the rows of all tables to a backup, in an order that a restore can repair."""
+
     def __init__(self, store: Store, layouts: list[Layout], blobs: BlobCopier, write: Writer) -> None:
         self.count = 0
         self._store = store
@@ -70,10 +74,10 @@ class RowCopier:
         self._blobs = blobs
         self._write = write
         self._waiting: list[bytes] = []
-        """The pages, compressed, whose rows may name blobs."""
+        """The compressed pages whose rows may refer to blobs. `copy_rows_with_blobs` writes them."""
 
     async def copy_tables(self, source: Store) -> None:
-        """Copy all but the rows that wait for their blobs. `source` is the store itself, or a snapshot of it."""
+        """Copy every table, but defer the rows that may refer to blobs. `source` is the live store or its snapshot."""
         for layout in sorted(self._layouts, key=_rank):
             async for page in source.select(layout, ()):
                 if layout.name in _NAME_BLOBS:
@@ -86,12 +90,13 @@ class RowCopier:
                     self._put(layout, page)
 
     async def copy_rows_with_blobs(self) -> None:
+        """Copy the rows that `copy_tables` deferred, each with its blob."""
         for packed in self._waiting:
             layout, page = decode_page(zlib.decompress(packed), self._layouts)
             self._put(layout, [kept for row in page if (kept := await self._with_blob(layout, row))])
 
     async def _with_blob(self, layout: Layout, row: Row) -> Row | None:
-        """Copy the blob that a row names, and return the row to keep with it. None if it has been deleted."""
+        """Copy a row's blob, and return the row as it matches that blob, or None if the row was deleted."""
         for _ in range(_ATTEMPTS):
             record = _NAME_BLOBS[layout.name].decode(row)
             if (blob := blob_of(record)) is None or await self._blobs.copy(*blob):
@@ -107,7 +112,7 @@ class RowCopier:
         raise _too_busy(layout)
 
     async def _with_secrets(self, layout: Layout, row: Row) -> Row | None:
-        """Copy the secrets that a row names, and return the row to keep with them. None if it has been deleted."""
+        """Copy a row's secrets, and return the row as it matches them, or None if the row was deleted."""
         table = next((it for it in self._layouts if it.name == _SECRETS), None)
         if table is None:
             return row

@@ -1,6 +1,7 @@
-"""A file of frames under a passphrase. None can be read, changed, moved or dropped without it.
+"""The backup file format: a sequence of frames, encrypted with a key that is derived from a passphrase.
 
-docs/backup.md describes the format. Every later release must read it, so a change needs a new `_FORMAT`.
+Without the passphrase, no frame can be read, or be changed, reordered or dropped undetected. docs/backup.md describes
+the format. Every later release must be able to read it, so any change needs a new `_FORMAT_VERSION`.
 """
 
 import hmac
@@ -35,7 +36,7 @@ _END = b""
 
 
 def require_free(path: Path) -> None:
-    """Raise unless a backup can be written there without overwriting anything."""
+    """Raise `Misconfigured` if writing a backup to `path` would overwrite a file or print to a terminal."""
     if path == STANDARD_STREAM:
         if sys.stdout.isatty():
             raise Misconfigured("A backup is not written to a terminal. Redirect the output, or name a file.")
@@ -44,6 +45,8 @@ def require_free(path: Path) -> None:
 
 
 class Writer:
+    """A callable that compresses and encrypts one frame, and appends it to a backup file."""
+
     def __init__(self, file: BinaryIO, passphrase: str) -> None:
         salt = secrets.token_bytes(_SALT_BYTES)
         self._cipher, check = _derive(passphrase, salt)
@@ -60,7 +63,11 @@ class Writer:
 
 @contextmanager
 def writing(path: Path, passphrase: str) -> Iterator[Writer]:
-    """Write a backup. Unless the block ends well no file appears, and standard output lacks the last frame."""
+    """Open a backup for writing.
+
+    If the block raises, no file is created. On standard output the end frame is then left out, so that a reader sees
+    the backup as damaged.
+    """
     is_stream = path == STANDARD_STREAM
     try:
         with os.fdopen(sys.stdout.fileno(), "wb", closefd=False) if is_stream else _new_file(path) as file:
@@ -75,7 +82,7 @@ def writing(path: Path, passphrase: str) -> Iterator[Writer]:
 
 
 class Reader:
-    """Each iteration begins at the first frame, and raises on reaching any damage."""
+    """Iterates over a backup's decrypted frames. Each iteration restarts at the first, and raises at any damage."""
 
     def __init__(self, file: BinaryIO, name: str, passphrase: Callable[[], str]) -> None:
         self._file = file
@@ -88,7 +95,7 @@ class Reader:
         salt, check = self._read(_SALT_BYTES), self._read(_CHECK_BYTES)
         self._header = title[0] + salt + check
         self.id = salt.hex()
-        """Tells this backup from every other."""
+        """An id that is unique to this backup."""
         self._cipher, expected = _derive(passphrase(), salt)
         if not hmac.compare_digest(check, expected):
             raise Misconfigured(f"The passphrase does not open {name}.")
@@ -108,7 +115,7 @@ class Reader:
             raise self._damaged
 
     def _read(self, size: int) -> bytes:
-        # Asked first, since a damaged length could be gigabytes.
+        # Check against the file's size before reading, because a damaged length could be gigabytes.
         if size > os.fstat(self._file.fileno()).st_size - self._file.tell():
             raise self._damaged
         return self._file.read(size)
@@ -116,7 +123,7 @@ class Reader:
 
 @contextmanager
 def reading(path: Path, passphrase: Callable[[], str]) -> Iterator[Reader]:
-    """Open a backup. One that comes through a pipe is first copied to a temporary file, as it is read twice."""
+    """Open a backup for reading. Piped input is first copied to a temporary file, as a restore reads it twice."""
     is_stream = path == STANDARD_STREAM
     name = "Standard input" if is_stream else str(path)
     if is_stream and sys.stdin.isatty():
@@ -134,7 +141,8 @@ def _spooled(pipe: BinaryIO) -> Iterator[BinaryIO]:
     with ExitStack() as stack:
         try:
             copy = stack.enter_context(tempfile.TemporaryFile())
-            with os.fdopen(copy.fileno(), "wb", closefd=False) as draft:  # Closed here, where a full disk is caught.
+            # Closed inside the try, so that a full disk is caught.
+            with os.fdopen(copy.fileno(), "wb", closefd=False) as draft:
                 shutil.copyfileobj(pipe, draft)
         except OSError as error:
             raise Misconfigured(f"The backup cannot be copied from its pipe to TMPDIR: {error.strerror}.") from None
@@ -147,21 +155,21 @@ def _is_regular(file: BinaryIO) -> bool:
 
 
 def _derive(passphrase: str, salt: bytes) -> tuple[AESGCM, bytes]:
-    """The cipher, and a value that tells a wrong passphrase from a damaged file."""
-    # Keyboards differ in how they compose an accent.
+    """Return the cipher for a passphrase, and a check value that tells a wrong passphrase from a damaged file."""
+    # Normalise the passphrase, because keyboards encode accented letters in different ways.
     typed = unicodedata.normalize("NFC", passphrase).encode(errors="surrogateescape")
     derived = Scrypt(salt, 32 + _CHECK_BYTES, n=2**17, r=8, p=1).derive(typed)
     return AESGCM(derived[:32]), derived[32:]
 
 
 def _nonce(number: int) -> bytes:
-    """Counting is safe, as the salt gives each file a key of its own."""
+    """Return the nonce for a frame number. A counter is safe, because the salt gives each file its own key."""
     return number.to_bytes(12)
 
 
 @contextmanager
 def _new_file(path: Path) -> Iterator[BinaryIO]:
-    """A file for its owner alone, which gets its name only if the block ends well."""
+    """Yield a temporary file that only its owner can read, and move it to `path` if the block succeeds."""
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".fnplane-backup-")
     try:
         with os.fdopen(descriptor, "wb") as draft:
@@ -172,9 +180,10 @@ def _new_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def _publish(draft: Path, path: Path) -> None:
+    """Give the finished file its final name, without overwriting another file."""
     try:
-        path.hardlink_to(draft)  # Unlike a rename, it fails if the name has been taken meanwhile.
+        path.hardlink_to(draft)  # Unlike a rename, this fails if the name has been taken meanwhile.
     except OSError:
         require_free(path)
-        draft.rename(path)  # Some file systems have no links.
+        draft.rename(path)  # Some file systems do not support hard links.
     sync_directory(path.parent)

@@ -1,4 +1,4 @@
-"""What both commands need: the backends, the blob location and the passphrase."""
+"""The settings that `backup` and `restore` share: the backends, the blob location and the passphrase."""
 
 import signal
 import sys
@@ -16,9 +16,14 @@ from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 
 
 class BackupSettings(BackendSettings, TelemetrySettings):
+    """The settings of `fnplane backup` and `fnplane restore`."""
+
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    """The data directory of `fnplane up`, which holds the embedded store, vault and blobs."""
     blobs: str | None = None
+    """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
     passphrase: SecretStr | None = None
+    """The passphrase that encrypts the backup. If unset, the command prompts for it."""
 
     @property
     def blob_location(self) -> str:
@@ -26,14 +31,16 @@ class BackupSettings(BackendSettings, TelemetrySettings):
 
     @property
     def is_embedded(self) -> bool:
+        """Whether the store or the vault is in the data directory."""
         return self.store is None or self.vault is None
 
     def obtain_passphrase(self, *, confirm: bool = False) -> str:
+        """Return the configured passphrase, or prompt for one on the terminal."""
         if self.passphrase:
             return self.passphrase.get_secret_value()
         if not (sys.stdin and sys.stdin.isatty()):
             raise Misconfigured("A passphrase is needed: set FNPLANE_PASSPHRASE, or run this on a terminal.")
-        # The event loop's own handler would leave Ctrl-C waiting for the prompt to return.
+        # With the event loop's signal handler, Ctrl-C would have no effect until the prompt returned.
         handler = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             passphrase = getpass("Passphrase: ")
@@ -47,8 +54,8 @@ class BackupSettings(BackendSettings, TelemetrySettings):
 
     @asynccontextmanager
     async def backends(self, command: str, *, exclusive: bool, makes_blobs: bool = False) -> AsyncIterator[Backends]:
-        """Open the backends. If `exclusive`, also keep `up` out of the data directory."""
-        # An `up` holds its directory even when both its backends are elsewhere.
+        """Open the backends. If `exclusive`, also lock the data directory so that `fnplane up` cannot use it."""
+        # `up` locks its directory even when the store and vault are external, so lock one that the user named.
         named = "data_dir" in self.model_fields_set and self.data_dir.is_dir()
         is_used = self.is_embedded or named or (makes_blobs and not self.blobs)
         lock = datadir.holding(self.data_dir) if exclusive and is_used else nullcontext()

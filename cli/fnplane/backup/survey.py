@@ -1,4 +1,4 @@
-"""Finding out what a store and a vault hold, without changing either."""
+"""Finds out which tables and vault entries an installation has, without changing anything."""
 
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
@@ -14,14 +14,16 @@ from fnplane_core.vault import Vault
 
 @dataclass(frozen=True)
 class Survey:
+    """The schema versions and tables of a store, and the entries of its vault."""
+
     versions: dict[str, SchemaVersion]
     layouts: list[Layout]
-    """With the columns that the store has, which are fewer than this code's if an older release made it."""
+    """The tables, with the columns that exist in the store. An older release's store has fewer than this code."""
     keys: dict[str, str]
 
 
 async def survey(store: Store, vault: Vault) -> Survey:
-    """Raises `Misconfigured` for a store with more in it than this code knows of."""
+    """List what the store and vault hold. Raise `Misconfigured` if a newer release has upgraded the store."""
     versions, layouts = {}, []
     for service in catalog.STORING:
         schema = catalog.schema_of(service)
@@ -42,6 +44,7 @@ async def records(store: Store, service: str, record: type[R]) -> list[R]:
 
 
 async def scan(store: Store, service: str, record: type[R]) -> AsyncIterator[R]:
+    """Yield every record of a type without migrating the store. Yield nothing if the table does not exist."""
     if layout := await as_stored(store, service, record):
         codec = Codec(service, record)
         async for row in rows(store, layout):
@@ -55,12 +58,15 @@ async def rows(store: Store, layout: Layout) -> AsyncIterator[Row]:
 
 
 def stamp(layout: Layout, row: Row) -> Key:
-    """Names one state of one row, as each write makes a new revision."""
+    """Return a key that identifies one revision of one row. Every write creates a new revision."""
     return (f"{layout.keyspace}.{layout.name}", row[REVISION], *(row[name] for name in layout.key))
 
 
 async def as_stored(store: Store, service: str, record: type[Record]) -> Layout | None:
-    """The record's table, with the columns that the store has. None if it has no such table."""
+    """Return a record's table layout, limited to the columns that exist, or None if the table does not exist.
+
+    Raise `Misconfigured` if the table has a column that this release does not know.
+    """
     layout = Codec(service, record).layout
     stored = await store.columns(layout)
     if stored - layout.columns.keys():

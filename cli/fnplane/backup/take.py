@@ -1,4 +1,4 @@
-"""`fnplane backup`."""
+"""Implements `fnplane backup`."""
 
 import signal
 import sys
@@ -29,6 +29,7 @@ _SHORTEST_PASSPHRASE = 8
 
 
 async def backup(path: Path, options: Mapping[str, Any]) -> None:
+    """Write the store, the vault's entries and the blobs to an encrypted file at `path`."""
     settings = load(BackupSettings, **options)
     sealed.require_free(path)
     if settings.is_embedded and not settings.data_dir.is_dir():
@@ -36,7 +37,7 @@ async def backup(path: Path, options: Mapping[str, Any]) -> None:
     passphrase = settings.obtain_passphrase(confirm=True)
     if len(passphrase) < _SHORTEST_PASSPHRASE:
         raise Misconfigured(f"The passphrase must have at least {_SHORTEST_PASSPHRASE} characters.")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that the unfinished file is removed.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Raise on SIGTERM, so that the partial file is removed.
     async with settings.backends("backup", exclusive=False) as backends:
         with sealed.writing(path, passphrase) as write:
             summary = await _take(backends.store, backends.vault, settings.blob_location, write)
@@ -47,8 +48,8 @@ async def backup(path: Path, options: Mapping[str, Any]) -> None:
 
 
 async def _take(store: Store, vault: Vault, blob_location: str, write: sealed.Writer) -> str:
-    """Write every frame, and return a summary."""
-    # The snapshot ends before the blobs are copied, as SQLite's log grows for as long as it lasts.
+    """Write every frame of the backup, and return a summary for the user."""
+    # End the snapshot before copying blobs, because SQLite's write-ahead log grows while a snapshot is open.
     async with AsyncExitStack() as stack:
         source = await stack.enter_async_context(store.snapshot()) if isinstance(store, SqliteStore) else store
         is_snapshot, now = source is not store, utc_now()
@@ -61,12 +62,13 @@ async def _take(store: Store, vault: Vault, blob_location: str, write: sealed.Wr
         rows = RowCopier(store, found.layouts, blobs, write)
         await rows.copy_tables(source)
         if not is_snapshot:
-            # Both change rows of several services in ways that no repair could tell from a finished state.
+            # A migration or an account deletion changes rows in several services, and no repair could tell a
+            # half-copied one from a finished one.
             if (await survey(store, vault)).versions != found.versions:
                 raise Misconfigured("The store was migrated or restored while it was read. Try again.")
             if await _deleted_accounts(store) != deleted_accounts:
-                raise Misconfigured("An account was deleted or made anew while the store was read. Try again.")
-    # Master keys are only ever added, so a later reading opens every data key that has been copied.
+                raise Misconfigured("An account was deleted or recreated while the store was read. Try again.")
+    # Master keys are only ever added, so reading the vault again now covers every data key that was copied.
     newer_keys = {name: value for name, value in (await entries(vault)).items() if value != found.keys.get(name)}
     await rows.copy_rows_with_blobs()
     await blobs.copy_call_results()
@@ -80,6 +82,7 @@ async def _take(store: Store, vault: Vault, blob_location: str, write: sealed.Wr
 
 
 async def _require_sound(store: Store, vault: Vault, found: Survey) -> None:
+    """Raise `Misconfigured` if the store is only partly restored, or the vault cannot decrypt its data keys."""
     if any(stored.restoring for stored in found.versions.values()):
         raise Misconfigured("The store is only partly restored. Run `fnplane restore` to its end.")
     data_keys = await records(store, "ess", DataKey)
@@ -87,15 +90,17 @@ async def _require_sound(store: Store, vault: Vault, found: Survey) -> None:
 
 
 async def _deleted_accounts(store: Store) -> set[tuple[str, bool, int]]:
+    """Return the state of each account that has ever been deleted, to detect a deletion during the backup."""
     accounts = await records(store, "api", Account)
     return {(it.id, it.is_closed, it.generation) for it in accounts if it.is_closed or it.generation}
 
 
 def _report_missing(blobs: BlobCopier, location: str) -> None:
+    """Warn about missing blobs. Raise if all are missing, which suggests the wrong blob location."""
     if blobs.missing and not blobs.count:
         raise Misconfigured(
             f"The store names {blobs.missing} files of tasks and assets, and none is in {location}. "
-            "Give the plane's --blobs (FNPLANE_BLOBS). If they are lost, delete those tasks and assets."
+            "Give the control plane's --blobs (FNPLANE_BLOBS). If they are lost, delete those tasks and assets."
         )
     if blobs.missing:
         print(f"fnplane: {blobs.missing} files that the store names were missing from {location}.", file=sys.stderr)

@@ -1,4 +1,4 @@
-"""What `fnplane doctor` looks at. It changes nothing."""
+"""The checks of `fnplane doctor`. They only read, and change nothing."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,8 +6,11 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
+    """The result of one check. `fnplane doctor --json` prints these fields by name."""
+
     level: Literal["ok", "warn", "fail"]
     subject: str
-    """One word, for scripts."""
+    """One word that identifies the check, for scripts."""
     text: str
     mend: str = ""
+    """How to fix the problem, if there is one."""

@@ -1,4 +1,4 @@
-"""Whether a Kubernetes cluster can take the agent. Its GPUs are counted by the agent's own rules."""
+"""Checks whether a Kubernetes cluster can run the agent. GPUs are counted with the agent's own rules."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -21,6 +21,7 @@ _ENFORCERS = re.compile(r"calico|cilium|antrea|kube-router|weave|ovn|canal|anetd
 
 
 def check_cluster(name: str | None) -> Iterator[Finding]:
+    """Yield the findings for the kube context `name`, or for the current context."""
     try:
         context = Context.announced(name)
         release = context.json("get", "--raw", "/version", _SOON)["gitVersion"]
@@ -49,6 +50,7 @@ def of_release(release: str) -> Finding:
 
 
 def of_nodes(nodes: list[Node], slices: list[ResourceSlice]) -> Iterator[Finding]:
+    """Yield the GPUs that the agent would offer, and the reason for each node whose GPUs it could not use."""
     catalog = Catalog(nodes, slices, set(), PodOptions())
     for node in (it for it in nodes if it.metadata.name not in catalog.usable_nodes):
         found = stocks(node, [it for it in slices if it.spec.node_name == node.metadata.name], set())
@@ -83,7 +85,9 @@ def _rights(context: Context) -> Iterator[Finding]:
         context.run("auth", "can-i", "*", "*", "--all-namespaces", _SOON)
     except Misconfigured:
         text = "This user is not an admin of the cluster."
-        yield Finding("fail", "rights", text, "Installing makes cluster roles and admission policies, so it takes one.")
+        yield Finding(
+            "fail", "rights", text, "Installing creates cluster roles and admission policies, so use an admin."
+        )
     else:
         yield Finding("ok", "rights", "This user may install.")
 
@@ -101,7 +105,10 @@ def _nodes(context: Context) -> Iterator[Finding]:
 
 
 def _network(context: Context) -> Iterator[Finding]:
-    """Only running pods could prove it, and this starts none."""
+    """Look for a network plugin that is known to enforce network policies.
+
+    Proving enforcement would need running pods, and the doctor starts none.
+    """
     names = (it["metadata"]["name"] for it in _items(context, "daemonsets", "--all-namespaces"))
     if plugin := next(filter(_ENFORCERS.search, names), None):
         yield Finding("ok", "network", f"It runs {plugin}, which can enforce network policies.")
@@ -117,7 +124,7 @@ def _installed(context: Context) -> Iterator[Finding]:
         if status.get("agentStatus") == "healthy" and not status.get("refused"):
             yield Finding("ok", "agent", f"It already runs as {name}, and its agent is healthy.")
         else:
-            text = f"It already runs as {name}, but not well. {status.get('message', '')}".strip()
+            text = f"It already runs as {name}, but is unhealthy. {status.get('message', '')}".strip()
             yield Finding("fail", "agent", text, f"See the pods in {OPERATOR_NAMESPACE} and nvca-system.")
     if not backends:
         yield Finding("ok", "agent", "No agent is installed yet. Next: `fnplane cluster register`.")

@@ -1,4 +1,7 @@
-"""An installation, from the outside in. A failure that would explain those after it is the last."""
+"""Checks a control plane: first the connection, then its services, the credential, clusters and functions.
+
+Checking stops at a failure that would make all later checks fail.
+"""
 
 import ssl
 import stat
@@ -25,6 +28,7 @@ _AGENTS = "On a host, see the output of `fnplane agent`. On Kubernetes: `kubectl
 
 
 def check_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
+    """Yield the findings for the control plane that the client options select."""
     with suppress(OSError):
         if stat.S_IMODE(contexts.path().stat().st_mode) & 0o077:
             yield Finding("warn", "contexts", "Others can read the saved credentials.", f"chmod 600 {contexts.path()}")
@@ -52,6 +56,7 @@ def check_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _connection(name: str | None, context: Context) -> Generator[Finding, None, bool]:
+    """Yield findings on the connection, version, certificate and clock. Return whether fnplane responded."""
     server, options = context.server, http_options(context.server, context.ca_file)
     try:
         with httpx.Client(timeout=10, **options) as http, http.stream("GET", f"{server}/info") as response:
@@ -69,7 +74,9 @@ def _connection(name: str | None, context: Context) -> Generator[Finding, None, 
         return False
     yield Finding("ok", "connection", f"{server} answers" + (f", for the context {name}." if name else "."))
     if theirs and theirs != (ours := version("fnplane")):
-        yield Finding("warn", "version", f"The plane is {theirs}, and this command {ours}.", "Upgrade the older.")
+        yield Finding(
+            "warn", "version", f"The control plane is {theirs}, and this command {ours}.", "Upgrade the older."
+        )
     if certificate:
         ends = datetime.fromtimestamp(ssl.cert_time_to_seconds(certificate["notAfter"]), UTC)
         is_soon, text = ends - datetime.now(UTC) < _CERTIFICATE_NOTICE, f"Its certificate lasts until {ends:%Y-%m-%d}."
@@ -82,13 +89,14 @@ def _connection(name: str | None, context: Context) -> Generator[Finding, None, 
 
 
 def _mend_for(error: str, name: str | None) -> str:
+    """Return advice for a connection error. `name` is the name of the context in use."""
     if advice := certificate_advice(error):
         return advice
     if "SSL" in error or "disconnected" in error:
         return "Check whether it speaks http:// or https:// on that port."
     if name == contexts.LOCAL:
-        return "Start a plane with `fnplane up`, or name another machine's with `fnplane login`."
-    return "Check the address, that the plane is running, and any firewall between."
+        return "Start a control plane with `fnplane up`, or name another machine's with `fnplane login`."
+    return "Check the address, that the control plane is running, and any firewall between."
 
 
 def _clusters(client: Client) -> Iterator[Finding]:

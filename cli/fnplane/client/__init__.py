@@ -1,4 +1,7 @@
-"""The Python client: `Client`, or `AsyncClient` with the same methods. What is not named here may change."""
+"""The Python client for fnplane: `Client`, and `AsyncClient` with the same methods for asyncio.
+
+Only the names that this package exports are stable. Its modules may change.
+"""
 
 from fnplane.client.asynchronous import AsyncClient
 from fnplane.client.blocking import Client

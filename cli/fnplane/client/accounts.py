@@ -1,4 +1,4 @@
-"""What belongs to an account as a whole: its usage, keys and clusters, and the accounts themselves."""
+"""The client's methods for accounts, and for an account's usage, API keys and clusters."""
 
 from collections.abc import Iterable
 from contextlib import suppress
@@ -9,7 +9,7 @@ from fnplane.client.link import Link, segment
 from fnplane.client.models import Account, Caller, Cluster, ClusterOffer, InstanceType, Json, Key, Usage
 
 DEFAULT_OWNER = "svc@nvcf-api.local"
-"""As in NVCF's own command, so that each sees the other's keys."""
+"""The default owner of API keys. It matches that of `nvcf-cli`, so that each tool lists the other's keys."""
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 
@@ -18,10 +18,10 @@ class Accounts:
     _link: Link
 
     async def caller(self) -> Caller:
-        """Whom the credential stands for."""
+        """Return the subject, account and scopes of the credential in use."""
         try:
             return Caller.of(await self._link.ask("GET", "/v2/nvcf/caller"))
-        except Forbidden as refused:  # It may be a key for tasks alone.
+        except Forbidden as refused:  # The credential may be an API key that covers only tasks.
             with suppress(Error):
                 return Caller.of(await self._link.ask("GET", "/v1/nvct/caller"))
             raise refused
@@ -29,14 +29,17 @@ class Accounts:
     async def usage(
         self, *, start: datetime | None = None, end: datetime | None = None, hourly: bool = False
     ) -> list[Usage]:
-        """For each version and task, in whole hours; by default this month's. A time without a zone is local."""
+        """Return the usage of each version and task, in whole hours. The default period is this month.
+
+        A time without a time zone is taken as local time.
+        """
         times = {name: _stamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
         found = await self._link.ask("GET", f"{self._link.within('/v2/nvcf')}/usage", params=params)
         return [Usage.of(it) for it in (*found["usage"], *found.get("tasks", ()))]
 
     async def instance_types(self) -> list[InstanceType]:
-        """What can be deployed on. An API key may not ask."""
+        """List the instance types that can be deployed on. Raises `Forbidden` for an API key."""
         try:
             by_gpu = await self._link.ask("GET", f"/v1/si/accounts/{await self._account()}/instanceTypes")
             return [InstanceType.of(kind) for kinds in by_gpu.values() for kind in kinds]
@@ -55,7 +58,10 @@ class Accounts:
         function_ids: Iterable[str] = (),
         owner: str = DEFAULT_OWNER,
     ) -> Key:
-        """With `function_ids` it covers only those, and otherwise every function and task of the account."""
+        """Create an API key. Only the returned `Key` has the full value.
+
+        The key covers the functions in `function_ids` or, if there are none, every function and task of the account.
+        """
         only, scopes = [("function", f"{id}/*") for id in function_ids], list(scopes)
         covered = {FUNCTIONS_SERVICE: only or [("account-functions", "*"), ("authorized-functions", "*")]}
         covered |= {} if only else {TASKS_SERVICE: [("account-tasks", "*")]}
@@ -72,21 +78,27 @@ class Accounts:
         return Key.of(await self._link.ask("POST", "/v1/keys", json=body, headers=self._holding(owner)))
 
     async def keys(self, *, owner: str = DEFAULT_OWNER) -> list[Key]:
+        """List an owner's API keys."""
         return [Key.of(it) for it in (await self._link.ask("GET", "/v1/keys", headers=self._holding(owner)))["keys"]]
 
     async def revoke_key(self, key: Key) -> None:
+        """Revoke an API key."""
         await self._link.ask("DELETE", f"/v1/keys/{segment(key.id)}", headers=self._holding(key.raw["owner_id"]))
 
     async def clusters(self) -> list[Cluster]:
-        """The account's own, and those open to it."""
+        """List the account's own clusters, and the clusters that are open to it."""
         path, params = f"/v1/accounts/{await self._account()}/clusters", {"includeAuthorizedClusters": True}
         return [Cluster.of(it) for it in await self._link.ask("GET", path, params=params)]
 
     async def open_cluster(self, cluster: Cluster, accounts: Iterable[str]) -> None:
-        """Replace the other accounts that it is offered to. "*" is everyone. Unless an admin asks, each must accept."""
+        """Replace the list of other accounts that a cluster is offered to. "*" means all accounts.
+
+        Unless the caller is an admin, each account must accept the offer before it can use the cluster.
+        """
         await self._link.ask("PATCH", _path_of(cluster), json={"authorizedNCAIds": list(accounts)})
 
     async def delete_cluster(self, cluster: Cluster) -> None:
+        """Delete a cluster's registration."""
         await self._link.ask("DELETE", _path_of(cluster))
 
     async def cluster_offers(self) -> list[ClusterOffer]:
@@ -95,24 +107,30 @@ class Accounts:
         return [ClusterOffer.of(it) for it in found["offers"]]
 
     async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
-        """Let the account's instances run on that cluster. Its owner can then read their secrets and calls."""
+        """Accept an offer, so that this account's instances may run on the cluster.
+
+        The cluster's owner can then read the secrets and calls of those instances.
+        """
         return ClusterOffer.of(await self._link.ask("PUT", await self._consent_path(offer)))
 
     async def withdraw_from_cluster(self, offer: ClusterOffer) -> ClusterOffer:
-        """Stop the account's instances on that cluster, and place no more there."""
+        """Stop this account's instances on an offered cluster, and place no more there."""
         return ClusterOffer.of(await self._link.ask("DELETE", await self._consent_path(offer)))
 
     async def accounts(self) -> list[Account]:
+        """List all accounts. Only an admin may do this."""
         return [Account.of(it) for it in (await self._link.ask("GET", "/v2/nvcf/accounts"))["cloudAccounts"]]
 
     async def create_account(self, id: str, settings: Json) -> Account:
-        """`settings` has the API's `name`, and any limits."""
+        """Create an account. `settings` is the API's JSON: `name`, and any limits."""
         return Account.of((await self._link.ask("POST", f"/v2/nvcf/accounts/{segment(id)}", json=settings))["account"])
 
     async def update_account(self, id: str, changes: Json) -> Account:
+        """Change an account's name or limits. `changes` is the API's JSON."""
         return Account.of((await self._link.ask("PATCH", f"/v2/nvcf/accounts/{segment(id)}", json=changes))["account"])
 
     async def delete_account(self, id: str) -> None:
+        """Delete an account that has no functions or tasks."""
         await self._link.ask("DELETE", f"/v2/nvcf/accounts/{segment(id)}")
 
     async def _account(self) -> str:

@@ -1,4 +1,4 @@
-"""The client for asyncio, in which every method is written."""
+"""The asyncio client. Its methods also implement the blocking client."""
 
 import re
 from pathlib import Path
@@ -12,45 +12,59 @@ from fnplane.client.models import Json
 from fnplane.client.tasks import Tasks
 
 _WITH_TWINS = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
+"""Matches the API root of a path that also has an admin route, under `/accounts/{id}`."""
 
 
 class Options(TypedDict, total=False):
+    """The keyword arguments of `Client` and `AsyncClient`."""
+
     plane: str | None
     """The name of a context that `fnplane login` saved."""
     data_dir: str | Path | None
-    """That of a `fnplane up` on this machine."""
+    """The data directory of a `fnplane up` that runs on this machine."""
     account: str | None
-    """For an admin, the account to act for."""
+    """The account to act for. Only an admin may set it."""
     ca_file: str | Path | None
+    """A file of CA certificates to trust instead of the system's."""
     allow_plaintext: bool
+    """Allow credentials to be sent without TLS to another machine."""
 
 
 class Methods(Calls, Tasks, Accounts):
+    """All of the client's API methods, as coroutines."""
+
     def __init__(self, link: Link) -> None:
         self._link = link
         self._called = {}
 
     async def request(self, method: str, path: str, *, json: Any = None, params: Json | None = None) -> Any:
-        """The JSON of any route of the API, with the same credential, account and errors as the other methods."""
+        """Send a request to any API route, and return the response's JSON.
+
+        It uses the same credential and account, and raises the same errors, as the other methods.
+        """
         path = _WITH_TWINS.sub(lambda root: self._link.within(root[0]), "/" + path.lstrip("/"))
         return await self._link.ask(method, path, json=json, params=params or {})
 
     async def token(self) -> str:
-        """The credential in use, for another library or program."""
+        """Return the bearer token in use, so that another library or program can use it."""
         return await self._link.token()
 
     async def health(self) -> dict[str, str]:
-        """What ails each service that is not ready; empty if all is well. It needs no credential."""
+        """Map each unready service to its error. The result is empty if all are ready. No credential is needed."""
         async with self._link.opening("GET", "/health", anonymous=True) as response:
             found = self._link.parse(await response.aread())
         return {} if response.is_success else found.get("services") or {"plane": found.get("detail", "It is down.")}
 
     async def close(self) -> None:
+        """Close the client's connections."""
         await self._link.http.aclose()
 
 
 class AsyncClient(Methods):
-    """With no arguments it finds its plane and credential as the `fnplane` command does."""
+    """The asyncio client for fnplane's API.
+
+    With no arguments, it finds its control plane and credential in the same way as the `fnplane` command.
+    """
 
     def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[Options]) -> None:
         import asyncio

@@ -1,7 +1,7 @@
-"""The client for code without an event loop.
+"""The blocking client, for code that has no event loop.
 
-It runs the asynchronous client's methods over a transport that blocks. Nothing in them then ever suspends, so one step
-takes a coroutine to its end, with no loop and no thread.
+It runs the asyncio client's coroutines over a transport that blocks. The coroutines then never suspend, so a single
+`next()` runs each to completion, with no event loop and no thread.
 """
 
 import time
@@ -33,6 +33,8 @@ class _Body(httpx.AsyncByteStream):
 
 
 class _Transport(httpx.AsyncBaseTransport):
+    """An async httpx transport that sends with a blocking client, and so never suspends."""
+
     def __init__(self, context: Context) -> None:
         self._http = httpx.Client(**http_options(context.server, context.ca_file))
 
@@ -45,7 +47,7 @@ class _Transport(httpx.AsyncBaseTransport):
 
 
 async def _sleep(seconds: float) -> None:
-    time.sleep(seconds)  # noqa: ASYNC251 (There is no loop to block.)
+    time.sleep(seconds)  # noqa: ASYNC251  # (There is no event loop to block.)
 
 
 async def _in_this_thread(work: Callable[[], T]) -> T:
@@ -53,6 +55,7 @@ async def _in_this_thread(work: Callable[[], T]) -> T:
 
 
 def _finish(step: Awaitable[T]) -> T:
+    """Run an awaitable that never suspends, and return its result."""
     try:
         next(step.__await__())
     except StopIteration as end:
@@ -62,6 +65,8 @@ def _finish(step: Awaitable[T]) -> T:
 
 
 def _blocking(method: Callable[Concatenate[Methods, P], Awaitable[T]]) -> Callable[Concatenate["Client", P], T]:
+    """Wrap an async method as a blocking method of `Client`."""
+
     @wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
         return _finish(method(self._methods, *args, **kwargs))
@@ -72,6 +77,8 @@ def _blocking(method: Callable[Concatenate[Methods, P], Awaitable[T]]) -> Callab
 def _iterating(
     method: Callable[Concatenate[Methods, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate["Client", P], Generator[T]]:
+    """Wrap an async generator method as a blocking generator method of `Client`."""
+
     @wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> Generator[T]:
         items = method(self._methods, *args, **kwargs)
@@ -87,7 +94,10 @@ def _iterating(
 
 
 class Client:
-    """With no arguments it finds its plane and credential as the `fnplane` command does. Threads may share it."""
+    """The blocking client for fnplane's API. Threads may share one.
+
+    With no arguments, it finds its control plane and credential in the same way as the `fnplane` command.
+    """
 
     def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[Options]) -> None:
         self._connect(*find(server, token, **options))
@@ -157,7 +167,7 @@ class Client:
 
 
 def client_of(name: str | None, context: Context) -> Client:
-    """For exactly this context, whatever the environment says."""
+    """Return a client for exactly this context, ignoring the `FNPLANE_` environment variables."""
     client = Client.__new__(Client)
     client._connect(name, context)
     return client

@@ -1,4 +1,4 @@
-"""Calling a function. No call is ever sent twice."""
+"""The client's methods for calling a function. A call is never retried, so it is never sent twice."""
 
 import json
 import math
@@ -26,29 +26,33 @@ Callee = Function | Version | str
 
 
 class CallOptions(TypedDict, total=False):
+    """The keyword arguments of `invoke`, `stream` and `stream_events`."""
+
     path: str | None
-    """Call this path, with any query, in place of the function's `inferenceUrl`."""
+    """A path, with any query, to call instead of the function's `inferenceUrl`."""
     method: str
+    """The HTTP method. Any method but POST needs `path`."""
     headers: Mapping[str, str]
+    """Extra request headers."""
     timeout: float
-    """Seconds until the answer begins, the queue and a cold start included; then between its parts."""
+    """Seconds to wait for the response to start, including queueing and a cold start, and then between chunks."""
     on_progress: Callable[[Answer], None]
-    """Gets each 202."""
+    """A callback that receives each 202 response while the client polls for the result."""
 
 
 class Calls(Functions):
-    """A `body` of bytes is sent as it is, None not at all, and anything else as JSON."""
+    """The methods that call a function. A `body` of bytes is sent as is, None is omitted, and any other is JSON."""
 
     _called: dict[str, str]
-    """Ids by name, so that a call costs one request."""
+    """A cache of function ids by name, so that a call needs only one request."""
 
     async def invoke(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
-        """The whole answer, polled for until it is ready. A large result comes as a zip."""
+        """Call a function and return its whole response, polling until it is ready. A large result is a zip file."""
         async with self._calling(function, body, {}, options) as (response, request_id):
             return await _answer(response, request_id)
 
     async def stream(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> AsyncGenerator[bytes]:
-        """The answer as it comes. Closing the generator cancels the call."""
+        """Call a function and yield the response's bytes as they arrive. Closing the generator cancels the call."""
         async with self._calling(function, body, {"accept": "text/event-stream"}, options) as (response, _):
             async for chunk in response.aiter_bytes():
                 yield chunk
@@ -56,7 +60,7 @@ class Calls(Functions):
     async def stream_events(
         self, function: Callee, body: Any = None, **options: Unpack[CallOptions]
     ) -> AsyncGenerator[str]:
-        """The data of each server-sent event."""
+        """Call a function and yield the data of each server-sent event."""
         data: list[bytes] = []
         async with aclosing(self.stream(function, body, **options)) as chunks:
             async for line in lines_of(chunks):
@@ -71,6 +75,10 @@ class Calls(Functions):
     async def _calling(
         self, function: Callee, body: Any, asking: dict[str, str], options: CallOptions
     ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
+        """Send a call, and yield its final response, with the body unread, and its request id.
+
+        Unless the call has its own `path`, this polls after each 202 and follows the redirect to a large result.
+        """
         seconds = options.get("timeout", _DEFAULT_SECONDS)
         deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_SECONDS)
         method, path, headers = _addressed(*await self._ids_of(function), options)
@@ -102,6 +110,7 @@ class Calls(Functions):
             request = {"headers": asking | _patience(deadline)}
 
     async def _ids_of(self, function: Callee) -> tuple[str, str | None]:
+        """Return the function id to call, and the version id if the target is a version."""
         if isinstance(function, Version):
             return function.function_id, function.id
         if isinstance(function, Function):
@@ -115,10 +124,12 @@ class Calls(Functions):
 
 
 def _addressed(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
+    """Return the method, path and routing headers of a call."""
     method = options.get("method", "POST").upper()
     if path := options.get("path"):
         headers = {"function-id": function_id} | ({"function-version-id": version_id} if version_id else {})
-        return method, "/" + path.lstrip("/"), httpx.Headers(headers)  # So it cannot name another host.
+        # One leading slash, so that the path cannot name another host.
+        return method, "/" + path.lstrip("/"), httpx.Headers(headers)
     if method != "POST":
         raise Invalid(f"A {method} needs a path.")
     version = f"/versions/{version_id}" if version_id else ""
@@ -126,12 +137,16 @@ def _addressed(function_id: str, version_id: str | None, options: CallOptions) -
 
 
 def _archive_of(response: httpx.Response) -> str | None:
-    """The path of a large result. A redirect of the function's own is just its answer."""
+    """Return the path of the large result that a response redirects to, or None.
+
+    Any other redirect comes from the function itself, and is returned to the caller unchanged.
+    """
     found = _ARCHIVE.search(response.headers.get("location", "")) if response.status_code == 302 else None
     return found[0] if found else None
 
 
 def _patience(deadline: float) -> dict[str, str]:
+    """Return the header that asks the server to hold the request open until the deadline."""
     return {"nvcf-poll-seconds": str(max(1, math.ceil(min(deadline - time.monotonic(), _LONGEST_POLL_SECONDS))))}
 
 
@@ -140,6 +155,7 @@ async def _answer(response: httpx.Response, request_id: str | None) -> Answer:
 
 
 async def _failure(response: httpx.Response) -> Error:
+    """Return `CallFailed` if the function itself failed, or else the error for the control plane's status code."""
     content = await response.aread()
     if "nvcf-reqid" not in response.headers or _PLANES_OWN_PROBLEM in content:
         return refusal(response)

@@ -1,4 +1,7 @@
-"""The planes that `fnplane login` has saved, each under a name, in a file that only its owner can read."""
+"""Stores the contexts that `fnplane login` saves, in a file that only its owner can read.
+
+A context is a control plane's address together with a credential.
+"""
 
 import os
 from collections.abc import Iterator
@@ -11,20 +14,23 @@ from msgspec import Struct
 from fnplane.client.errors import Invalid, NotFound
 
 LOCAL = "local"
-"""Not saved: the `fnplane up` of this machine."""
+"""The name of the built-in context for the `fnplane up` on this machine. It is never saved."""
 
 
 class Renewal(Struct, frozen=True):
-    """How an OpenID provider's token is replaced."""
+    """What is needed to refresh a token at an OpenID provider."""
 
     endpoint: str
     client_id: str
     refresh_token: str
     due_at: float
+    """The Unix time after which the token is refreshed."""
     use_id_token: bool = False
 
 
 class Context(Struct, frozen=True, omit_defaults=True):
+    """A control plane's address, with the credential and connection options to use for it."""
+
     server: str
     token: str | None = None
     bootstrap_secret: str | None = None
@@ -35,10 +41,13 @@ class Context(Struct, frozen=True, omit_defaults=True):
 
 
 class Contexts(Struct):
+    """The contents of the contexts file."""
+
     current: str = LOCAL
     contexts: dict[str, Context] = {}
 
     def named(self, name: str) -> Context:
+        """Return the context with this name, or raise `NotFound`."""
         if name not in self.contexts:
             known = ", ".join([LOCAL, *self.contexts])
             raise NotFound(f"No context is named {name!r}. There are: {known}. `fnplane login` adds one.")
@@ -55,12 +64,15 @@ def load() -> Contexts:
     except FileNotFoundError:
         return Contexts()
     except (OSError, ValueError, msgspec.DecodeError) as error:
-        raise Invalid(f"{path()} cannot be read: {error}. Mend it, or remove it and log in again.") from None
+        raise Invalid(f"{path()} cannot be read: {error}. Fix it, or remove it and log in again.") from None
 
 
 @contextmanager
 def changing() -> Iterator[Contexts]:
-    """One process at a time, since a provider may honour a refresh token only once."""
+    """Yield the saved contexts under a file lock, and write them back when the block succeeds.
+
+    Only one process may edit at a time, because a provider may accept each refresh token only once.
+    """
     from filelock import FileLock
 
     from fnplane_core.files import write_atomically

@@ -1,8 +1,8 @@
-"""What the client raises. Each message is a sentence that can be shown as it is."""
+"""The errors that the client raises. Each message is a full sentence that can be shown to a user."""
 
 
 class Error(Exception):
-    """The base of all the others. `status` is None if no answer came."""
+    """The base class of the client's errors. `status` is the HTTP status, or None if no response arrived."""
 
     def __init__(
         self, message: str, *, status: int | None = None, request_id: str | None = None, retry_after: int | None = None
@@ -14,7 +14,7 @@ class Error(Exception):
 
 
 class Invalid(Error):
-    """The request, or the client's own settings, break a rule."""
+    """The request, or one of the client's settings, is invalid."""
 
 
 class Unauthenticated(Error):
@@ -22,30 +22,30 @@ class Unauthenticated(Error):
 
 
 class Forbidden(Error):
-    """The credential does not allow this."""
+    """The credential does not allow the request."""
 
 
 class NotFound(Error):
-    """There is no such thing, or it is another account's."""
+    """The resource does not exist, or belongs to another account."""
 
 
 class Conflict(Error):
-    """Something else got there first, or a name fits several things."""
+    """The request conflicts with another change, or a name matches several resources."""
 
 
 class Unavailable(Error):
-    """The plane is overloaded or partly down. The same request may succeed after `retry_after` seconds."""
+    """The control plane is overloaded or partly down. The request may succeed after `retry_after` seconds."""
 
 
 class TimedOut(Error):
-    """No answer came in the time allowed."""
+    """No response arrived within the timeout."""
 
 
 class Unreachable(Error):
-    """The connection could not be made, or broke."""
+    """The connection could not be made, or was lost."""
 
 
 class CallFailed(Error):
-    """The function itself answered with an error, which is `content`."""
+    """The function itself responded with an error. `content` is the body of its response."""
 
     content = b""

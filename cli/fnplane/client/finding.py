@@ -1,6 +1,7 @@
-"""Which plane is meant, and with what credential. Arguments outrank `FNPLANE_` variables, which outrank what is saved.
+"""Decides which control plane and credential the client uses.
 
-A saved credential goes to the server that it was saved for, and to no other.
+Arguments override `FNPLANE_` variables, which override the saved context. A saved credential is only ever sent to the
+server that it was saved for.
 """
 
 import os
@@ -28,7 +29,10 @@ def find(
     ca_file: str | Path | None = None,
     allow_plaintext: bool = False,
 ) -> tuple[str | None, Context]:
-    """Also gives the context's name, if it has one."""
+    """Return the context that the arguments, the environment and the saved file select, as `(name, context)`.
+
+    The name is None for a server that matches no saved context and no local `fnplane up`.
+    """
     if not (server or plane or data_dir):
         server, plane, data_dir = _setting("SERVER"), _setting("PLANE"), _setting("DATA_DIR")
     name, found = _at(origin(server), plane, data_dir) if server else _chosen(plane, data_dir)
@@ -46,8 +50,9 @@ def find(
 
 
 def origin(server: str) -> str:
+    """Validate a server address, and return it as `scheme://host[:port]`."""
     try:
-        url = httpx.URL(server.partition(",")[0].strip())  # An agent's setting may list replicas.
+        url = httpx.URL(server.partition(",")[0].strip())  # An agent's FNPLANE_SERVER may list several replicas.
     except httpx.InvalidURL:
         url = httpx.URL()
     if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.raw_path != b"/":
@@ -56,6 +61,7 @@ def origin(server: str) -> str:
 
 
 def require_private(url: str, allow_plaintext: bool) -> None:
+    """Raise `Invalid` if `url` is plain HTTP to another machine, unless plaintext is allowed."""
     if is_exposed(url) and not allow_plaintext:
         raise Invalid(f"Credentials would cross the network to {url} in clear. Use https, or --allow-plaintext.")
 
@@ -69,6 +75,7 @@ def _is_set(name: str) -> bool:
 
 
 def _at(server: str, plane: str | None, data_dir: str | Path | None) -> tuple[str | None, Context]:
+    """Return the saved or local context for a server, or else an unnamed context without a credential."""
     saved = contexts.load()
     for name in [plane] if plane else [saved.current, *saved.contexts]:
         if name != LOCAL and saved.named(name).server == server:
@@ -84,6 +91,7 @@ def _same(one: str, other: str) -> bool:
 
 
 def _chosen(plane: str | None, data_dir: str | Path | None) -> tuple[str, Context]:
+    """Return the context that `plane` or `data_dir` selects, or else the current one."""
     if data_dir and plane in (None, LOCAL):
         if local := _in(Path(data_dir)):
             return LOCAL, local
@@ -96,14 +104,18 @@ def _chosen(plane: str | None, data_dir: str | Path | None) -> tuple[str, Contex
 
 
 def local_directory() -> Path | None:
-    """That of the `up` that this user has running. Of several, the one in the usual place."""
+    """Return the data directory of this user's running `fnplane up`, or None.
+
+    If several are running, choose the one in the default directory, or else raise `Conflict`.
+    """
     running, usual = datadir.of_running_ups(), datadir.default_data_dir().absolute()
     if len(running) > 1 and usual not in running:
-        raise Conflict(f"Several planes run here. Choose one with --data-dir: {', '.join(map(str, running))}.")
+        raise Conflict(f"Several control planes run here. Choose one with --data-dir: {', '.join(map(str, running))}.")
     return usual if usual in running else next(iter(running), None)
 
 
 def _in(directory: Path) -> Context | None:
+    """Return a context for the `fnplane up` that is running in a data directory, or None."""
     if not (server := datadir.url_of_up(directory)):
         return None
     secret, ca_file = (datadir.read(directory / name) or None for name in (datadir.BOOTSTRAP_SECRET, datadir.TRUSTED))

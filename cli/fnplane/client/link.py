@@ -1,4 +1,4 @@
-"""The connection to a plane: its credential, and how failures become errors."""
+"""The client's HTTP session with a control plane. It adds the credential, and converts failures to errors."""
 
 import json
 import ssl
@@ -34,13 +34,13 @@ _KINDS: dict[int, type[errors.Error]] = {
 
 
 def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
-    """For httpx. A proxy of the environment is used, but never for this machine."""
+    """Return the options for an httpx client. Proxy variables apply, except to a server on this machine."""
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # So that the file may hold a server's own certificate.
+    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets the CA file hold the server's own certificate.
     try:
         if ca_file:
             trust.load_verify_locations(ca_file)
-        elif url.startswith("https:"):  # Reading them takes longer than a call.
+        elif url.startswith("https:"):  # Skipped for HTTP, as loading them takes longer than a call.
             trust.load_default_certs()
     except OSError as error:
         raise errors.Invalid(f"The CA file {ca_file} cannot be used: {error.strerror}.") from None
@@ -49,19 +49,23 @@ def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
 
 
 def _no_jar() -> CookieJar:
-    """All functions share the plane's host, so one's cookies would go to the others."""
+    """Return a cookie jar that stores nothing.
+
+    All functions share the control plane's host, so one function's cookies would otherwise be sent to the others.
+    """
     return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
 
 
 @contextmanager
 def reaching(server: str) -> Iterator[None]:
+    """Convert httpx exceptions in the block to the client's errors."""
     try:
         yield
     except (httpx.ConnectError, httpx.ConnectTimeout) as error:
         raise errors.Unreachable(f"{server} cannot be reached: {error or 'timed out'}.") from error
     except httpx.TimeoutException as error:
         raise errors.TimedOut(f"{server} did not answer in time.") from error
-    except httpx.LocalProtocolError:  # Its message would quote the header.
+    except httpx.LocalProtocolError:  # The original message would quote the header, which may be a secret.
         raise errors.Invalid("The method or a header holds a character that HTTP does not allow.") from None
     except httpx.RequestError as error:
         raise errors.Unreachable(f"The answer from {server} broke off: {error or 'it was closed'}.") from error
@@ -87,7 +91,7 @@ async def require_success(response: httpx.Response) -> None:
 
 
 async def lines_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """httpx would also split at the separators of Unicode, which a line may hold."""
+    """Split a byte stream at newlines only. httpx also splits at Unicode line separators, which a line may hold."""
     rest = b""
     async for chunk in chunks:
         *lines, rest = (rest + chunk).split(b"\n")
@@ -98,11 +102,16 @@ async def lines_of(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 
 def segment(text: str) -> str:
-    """Text as one part of a path, whatever is in it."""
+    """Percent-encode text, including slashes and dots, so that it is exactly one segment of a URL path."""
     return quote(text, safe="", errors="replace").replace(".", "%2E")
 
 
 class Link:
+    """Sends requests to one control plane, and keeps its token fresh.
+
+    `sleep` and `in_thread` are parameters so that the blocking client can supply versions that need no event loop.
+    """
+
     def __init__(
         self,
         name: str | None,
@@ -125,10 +134,11 @@ class Link:
         self.http = httpx.AsyncClient(base_url=context.server, timeout=timeout, **options)
 
     def within(self, root: str) -> str:
-        """The routes under `root`, for the account that an admin acts for."""
+        """Return the path prefix for routes under `root`, which includes the account if an admin acts for one."""
         return f"{root}/accounts/{segment(self.context.account)}" if self.context.account else root
 
     async def ask(self, method: str, path: str, **options: Any) -> Any:
+        """Send a request and return the response's JSON, or None if it is empty. Raise for any unsuccessful status."""
         async with self.opening(method, path, **options) as response:
             await require_success(response)
             content = await response.aread()
@@ -144,11 +154,14 @@ class Link:
     async def opening(
         self, method: str, path: str, *, anonymous: bool = False, **options: Any
     ) -> AsyncIterator[httpx.Response]:
-        """Gives the answer before its body has come. A parameter of None is left out."""
+        """Send a request, and yield the response before its body is read.
+
+        Query parameters that are None are omitted.
+        """
         params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
         try:
             request = self.http.build_request(method, path, params=params or None, **options)
-        except UnicodeError:  # Its message would quote the text, which may be a secret.
+        except UnicodeError:  # The original message would quote the text, which may be a secret.
             raise errors.Invalid("The request holds text that is not valid Unicode.") from None
         except (httpx.InvalidURL, ValueError) as error:
             raise errors.Invalid(f"The request cannot be made: {error}") from None
@@ -162,6 +175,10 @@ class Link:
                 await response.aclose()
 
     async def token(self) -> str:
+        """Return a bearer token, refreshing an OpenID token that is due.
+
+        If the context has none, get an admin token.
+        """
         if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
             from fnplane.client.oidc import renewed
 
@@ -176,6 +193,7 @@ class Link:
         return token
 
     async def _become_admin(self) -> str:
+        """Get an admin token with the bootstrap secret or, if there is none, through open admin."""
         secret = self.context.bootstrap_secret
         headers = {"authorization": f"Bearer {secret}".encode()} if secret else {}
         try:

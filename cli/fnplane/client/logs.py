@@ -1,4 +1,4 @@
-"""Reading a log, and going on where it broke off when the plane restarts or a token is renewed."""
+"""Reads a log stream, and resumes it after the control plane restarts or a token is renewed."""
 
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable
@@ -12,13 +12,17 @@ from fnplane.client.models import LogLine
 _RETRY_SECONDS, _PAUSE_SECONDS = 120, 1
 _MOST_TAIL = 10_000
 _OVERLAP = timedelta(seconds=10)
-"""One instance's lines can reach the plane later than another's."""
+"""How far back to resume, because one instance's lines can reach the control plane later than another's."""
 
 
 async def read_log(
     link: Link, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
 ) -> AsyncGenerator[LogLine]:
-    """The plane also ends a stream whose credential has lapsed, so only `has_ended` says that no more will come."""
+    """Yield the lines of the log at `path`. With `follow`, reconnect as needed without repeating lines.
+
+    The control plane also closes a stream when its credential expires, so a closed stream is final only if `has_ended`
+    returns true.
+    """
     params: dict[str, Any] = {"tail": tail, "follow": follow}
     latest: dict[tuple[str, str | None], datetime] = {}
     floor, give_up_at = datetime.now(UTC) if tail == 0 else None, 0.0

@@ -1,4 +1,4 @@
-"""What the client returns. Fields that it does not know are ignored, and statuses are plain strings."""
+"""The objects that the client returns. Unknown fields are ignored, and statuses are plain strings."""
 
 import json
 from collections.abc import Mapping
@@ -15,20 +15,23 @@ Json = Mapping[str, Any]
 
 
 class Part(Struct, frozen=True, kw_only=True, rename="camel"):
-    pass
+    """The base class of immutable objects that are decoded from the API's camelCase JSON."""
 
 
 class Record(Part, frozen=True, kw_only=True):
+    """The base class of response objects that also keep their original JSON."""
+
     raw: dict[str, Any] = {}
-    """The plane's whole JSON object."""
+    """The complete JSON object that the control plane sent."""
 
     @classmethod
     def of(cls, document: Json) -> Self:
+        """Decode an object from the API's JSON. A null field gets its default."""
         given = {name: value for name, value in document.items() if value is not None}
         try:
             return msgspec.convert(given | {"raw": document}, cls)
         except msgspec.ValidationError as error:
-            raise Error(f"The plane sent a {cls.__name__} that cannot be read: {error}.") from error
+            raise Error(f"The control plane sent a {cls.__name__} that cannot be read: {error}.") from error
 
     def __repr__(self) -> str:
         shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name not in ("raw", "value"))
@@ -36,6 +39,8 @@ class Record(Part, frozen=True, kw_only=True):
 
 
 class Instance(Part, frozen=True, kw_only=True):
+    """One instance of a deployed version."""
+
     id: str = field(name="instanceId")
     status: str = field(name="instanceStatus")
     instance_type: str
@@ -44,6 +49,8 @@ class Instance(Part, frozen=True, kw_only=True):
 
 
 class Version(Record, frozen=True, kw_only=True):
+    """One version of a function."""
+
     id: str = field(name="versionId")
     function_id: str = field(name="id")
     name: str
@@ -53,13 +60,15 @@ class Version(Record, frozen=True, kw_only=True):
     shared: bool = field(name="ownedByDifferentAccount", default=False)
     instances: list[Instance] = field(name="activeInstances", default_factory=list)
     secrets: list[str] = []
-    """Their names. Only `describe` gives these and `instances`."""
+    """The names of the version's secrets. Only `describe` fills in this field and `instances`."""
 
 
 class Function(Struct, frozen=True):
+    """A function, with all of its versions."""
+
     id: str
     versions: list[Version]
-    """Oldest first."""
+    """The function's versions, oldest first."""
 
     @property
     def latest(self) -> Version:
@@ -70,11 +79,13 @@ class Function(Struct, frozen=True):
         return self.latest.name
 
     def version(self, id: str) -> Version:
-        """By its id, the start of its id, or "latest"."""
+        """Find a version by its id, an id prefix, or "latest"."""
         return self.latest if id == "latest" else one_of(self.versions, id, f"version of {self.name}")
 
 
 class Specification(Part, frozen=True, kw_only=True):
+    """One GPU specification of a deployment: an instance type and its scaling bounds."""
+
     id: str = field(name="gpuSpecificationId")
     gpu: str
     instance_type: str
@@ -84,10 +95,14 @@ class Specification(Part, frozen=True, kw_only=True):
 
 
 class Trouble(Part, frozen=True, kw_only=True):
+    """An error that keeps a deployment or a task from running."""
+
     error: str
 
 
 class Deployment(Record, frozen=True, kw_only=True):
+    """The deployment of a version."""
+
     id: str = field(name="deploymentId")
     function_id: str
     version_id: str = field(name="functionVersionId")
@@ -95,18 +110,22 @@ class Deployment(Record, frozen=True, kw_only=True):
     status: str = field(name="functionStatus")
     specifications: list[Specification] = field(name="deploymentSpecifications")
     troubles: list[Trouble] = field(name="healthInfo", default_factory=list)
-    """Why instances are missing."""
+    """The errors that explain why instances are missing."""
 
 
 class InstanceType(Record, frozen=True, kw_only=True):
+    """An instance type that a cluster offers."""
+
     name: str
     gpu: str = field(name="gpuName")
     gpu_count: int | None = None
     available: int | None = field(name="availableCapacity", default=None)
-    """How many more could start now. This and `gpu_count` are None without the scope `instance_types`."""
+    """How many more instances could start now. Without the scope `instance_types`, this and `gpu_count` are None."""
 
 
 class Event(Record, frozen=True, kw_only=True):
+    """An event in the life of a version or a task."""
+
     time: datetime
     message: str
     reason: str = ""
@@ -114,20 +133,27 @@ class Event(Record, frozen=True, kw_only=True):
 
 
 class LogLine(Record, frozen=True, kw_only=True):
+    """One line of an instance's output."""
+
     time: datetime
     instance_id: str = ""
     source: str | None = None
-    """In a chart, the pod and container."""
+    """The pod and container that wrote the line, if the instance is a Helm chart."""
     line: str
 
 
 class Traffic(Record, frozen=True, kw_only=True):
+    """A function's traffic split."""
+
     weights: dict[str, int] = {}
-    """Percent by version id. With none, any version that is deployed takes calls."""
+    """The percentage of calls for each version id. If it is empty, every deployed version receives calls."""
     previous: dict[str, int] | None = None
+    """The split before the last change."""
 
 
 class Stats(Record, frozen=True, kw_only=True):
+    """A version's recent calls, errors and latency."""
+
     version_id: str = field(name="functionVersionId")
     calls: int
     errors: int
@@ -136,6 +162,8 @@ class Stats(Record, frozen=True, kw_only=True):
 
 
 class Usage(Record, frozen=True, kw_only=True):
+    """The requests, GPU time and tokens that a version or a task has used."""
+
     function_id: str | None = None
     version_id: str | None = field(name="functionVersionId", default=None)
     task_id: str | None = None
@@ -147,6 +175,8 @@ class Usage(Record, frozen=True, kw_only=True):
 
 
 class Task(Record, frozen=True, kw_only=True):
+    """A batch job that runs once."""
+
     id: str
     name: str
     status: str
@@ -155,7 +185,7 @@ class Task(Record, frozen=True, kw_only=True):
     trouble: Trouble | None = field(name="healthInfo", default=None)
     secrets: list[str] = []
     results_pending: bool = False
-    """More results may come, also after its end."""
+    """Whether more results may arrive. This can still be true after the task has ended."""
     results_error: str | None = None
 
     @property
@@ -164,6 +194,8 @@ class Task(Record, frozen=True, kw_only=True):
 
 
 class Result(Record, frozen=True, kw_only=True):
+    """A result that a task has reported."""
+
     id: str = field(name="resultId")
     task_id: str
     name: str
@@ -171,19 +203,23 @@ class Result(Record, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     download_url: str | None = None
     part: int = 1
-    """From 2 on, for files that did not fit in the result of this name before it."""
+    """The part number. Parts from 2 on hold the files that did not fit in the previous result of the same name."""
 
 
 class Key(Record, frozen=True, kw_only=True, rename=None):
+    """An API key."""
+
     id: str
     name: str = field(name="description")
     status: str
     expires_at: datetime
     value: str = ""
-    """Whole only when the key has just been made."""
+    """The key itself. It is complete only in the response to `create_key`, and masked otherwise."""
 
 
 class Cluster(Record, frozen=True, kw_only=True):
+    """A registered host or Kubernetes cluster that runs instances."""
+
     id: str = field(name="clusterId")
     name: str = field(name="clusterName")
     account: str = field(name="ncaId")
@@ -195,11 +231,13 @@ class Cluster(Record, frozen=True, kw_only=True):
     runtimes: list[str] = []
     open_to: list[str] = field(name="authorizedNCAIds", default_factory=list)
     pending: list[str] = field(name="pendingNCAIds", default_factory=list)
-    """Those of `open_to` that cannot use it until they accept it."""
+    """The accounts in `open_to` that have yet to accept the cluster, and so cannot use it."""
     gpu_usage: dict[str, dict[str, int]] = {}
 
 
 class ClusterOffer(Record, frozen=True, kw_only=True):
+    """Another account's cluster that is offered to this account."""
+
     id: str = field(name="clusterId")
     name: str = field(name="clusterName")
     owner: str = field(name="ncaId")
@@ -207,10 +245,12 @@ class ClusterOffer(Record, frozen=True, kw_only=True):
     region: str
     gpu_types: list[str]
     consent: str
-    """PENDING, APPROVED (by an admin), ACCEPTED or WITHDRAWN."""
+    """This account's consent to the offer: PENDING, APPROVED (by an admin), ACCEPTED or WITHDRAWN."""
 
 
 class Account(Record, frozen=True, kw_only=True):
+    """An account, with its limits."""
+
     id: str = field(name="ncaId")
     name: str
     max_functions: int | None = field(name="maxFunctionsAllowed", default=None)
@@ -219,6 +259,8 @@ class Account(Record, frozen=True, kw_only=True):
 
 
 class Caller(Record, frozen=True, kw_only=True):
+    """The identity and scopes of a credential."""
+
     subject: str
     account: str = field(name="ncaId")
     scopes: list[str]
@@ -226,6 +268,8 @@ class Caller(Record, frozen=True, kw_only=True):
 
 
 class Answer(Struct, frozen=True):
+    """A function's response to a call."""
+
     status: int
     headers: Mapping[str, str]
     content: bytes

@@ -1,4 +1,4 @@
-"""Finding a thing by what a person would type."""
+"""Finds a resource by its name or id prefix, as a user would type it."""
 
 import re
 from collections.abc import Sequence
@@ -26,7 +26,10 @@ def is_id(text: str) -> bool:
 
 
 def one_of(things: Sequence[N], given: str, kind: str) -> N:
-    """The one with that name or, if none has it, whose id starts so."""
+    """Return the item with this name or, if none has it, the item whose id starts with it.
+
+    Raise `NotFound` if nothing matches, and `Conflict` if several items do.
+    """
     found = [thing for thing in things if thing.name == given]
     if not found and len(given) >= _SHORTEST_PREFIX:
         found = [thing for thing in things if thing.id.startswith(given.lower())]

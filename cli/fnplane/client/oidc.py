@@ -1,4 +1,4 @@
-"""Logging in at an OpenID provider with the device flow (RFC 8628), and renewing what it gives."""
+"""Logs in at an OpenID provider with the device flow (RFC 8628), and refreshes the resulting token."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -18,7 +18,7 @@ from fnplane.client.link import http_options, reaching
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 _SLOWING_SECONDS = 5
 _RENEWED_AFTER = 0.8
-"""Of a token's life."""
+"""The fraction of a token's lifetime after which it is refreshed."""
 
 T = TypeVar("T")
 
@@ -30,6 +30,8 @@ class _Configuration(Struct):
 
 
 class Invitation(Struct):
+    """The provider's response to a device authorization request: the code and where the user confirms it."""
+
     device_code: str
     user_code: str
     verification_uri: str
@@ -57,7 +59,11 @@ class _Refused(Unauthenticated):
 def log_in(
     context: Context, issuer: str, request: Mapping[str, str], use_id_token: bool, invite: Callable[[Invitation], None]
 ) -> Context:
-    """`request` holds `client_id`, `scope` and whatever else the provider asks for."""
+    """Run the device flow, and return `context` with the new token.
+
+    `request` holds `client_id`, `scope` and any other parameter that the provider needs. `show_code` is called once, to
+    tell the user which code to confirm.
+    """
     found = _ask(context, f"{issuer.rstrip('/')}/.well-known/openid-configuration", _Configuration)
     if found.issuer.rstrip("/") != issuer.rstrip("/"):
         raise Invalid(f"The OpenID configuration of {issuer} names another issuer.")
@@ -80,11 +86,14 @@ def log_in(
 
 
 def renewed(name: str, context: Context) -> Context:
-    """`context` with a fresh token, which is also saved. Another process may have fetched it meanwhile."""
+    """Return `context` with a fresh token, and save the token.
+
+    If another process has already refreshed it, the saved token is used.
+    """
     with contexts.changing() as saved:
         latest = saved.named(name)
         if latest.server != context.server:
-            raise Unauthenticated(f"The context {name} is now that of another plane.")
+            raise Unauthenticated(f"The context {name} now points to another control plane.")
         if (renewal := latest.renewal) and renewal.due_at < time.time():
             form = {"grant_type": "refresh_token", "refresh_token": renewal.refresh_token}
             try:
@@ -108,7 +117,7 @@ def _ask(context: Context, url: str, kind: type[T], form: Mapping[str, Any] | No
         raise Invalid(f"The provider's address {url!r} must start with https://.")
     require_private(url, context.allow_plaintext)
     options = http_options(url, context.ca_file)
-    options["verify"].load_default_certs()  # The plane's own authority seldom signs the provider too.
+    options["verify"].load_default_certs()  # The control plane's own CA seldom signs the provider's certificate.
     with reaching(url), httpx.Client(timeout=30, headers={"accept": "application/json"}, **options) as http:
         response = http.request("POST" if form else "GET", url, data=form)
     try:

@@ -1,4 +1,4 @@
-"""Tasks, and what they have in common with versions: logs, events and secrets."""
+"""The client's methods for tasks, and for the logs, events and secrets of both tasks and versions."""
 
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
@@ -18,33 +18,34 @@ class Tasks:
     _link: Link
 
     async def launch(self, definition: Json) -> Task:
-        """Returns at once. `definition` is the API's JSON."""
+        """Start a task, without waiting for it. `definition` is the API's JSON."""
         return Task.of((await self._link.ask("POST", self._tasks(), json=definition))["task"])
 
     async def tasks(self) -> list[Task]:
-        """Newest first."""
+        """List the account's tasks, newest first."""
         return [Task.of(it) for it in await self._pages(self._tasks(), "tasks")]
 
     async def task(self, name: str) -> Task:
-        """By id, the start of its id, or name: then the newest that has it."""
+        """Find a task by id, id prefix or name. If several tasks have the name, return the newest."""
         if not is_id(name):
             tasks = await self.tasks()
             name = one_of([it for it in tasks if it.name == name][:1] or tasks, name, "task").id
         return Task.of((await self._link.ask("GET", f"{self._tasks()}/{name}"))["task"])
 
     async def cancel_task(self, task: Task) -> Task:
+        """Stop a task, and return its new state."""
         return Task.of((await self._link.ask("POST", f"{self._tasks(task)}/cancel"))["task"])
 
     async def delete_task(self, task: Task) -> None:
-        """Its events, results and secrets go with it."""
+        """Delete a task, with its events, results and secrets."""
         await self._link.ask("DELETE", self._tasks(task))
 
     async def results(self, task: Task) -> list[Result]:
-        """Oldest first."""
+        """List a task's results, oldest first."""
         return [Result.of(it) for it in await self._pages(f"{self._tasks(task)}/results", "results")]
 
     async def download(self, result: Result) -> AsyncGenerator[bytes]:
-        """The zip of a result's files."""
+        """Yield the bytes of a zip file that holds a result's files."""
         if not result.download_url:
             raise NotFound(f"The result {result.name} has no files.")
         path = f"{self._tasks()}/{segment(result.task_id)}/results/{segment(result.id)}/content"
@@ -54,7 +55,7 @@ class Tasks:
                 yield chunk
 
     async def events(self, of: Version | Task) -> list[Event]:
-        """Oldest first."""
+        """List the events of a version or a task, oldest first."""
         if isinstance(of, Task):
             events = await self._pages(f"{self._tasks(of)}/events", "events")
             return [Event.of(it | {"time": it["createdAt"]}) for it in events]
@@ -63,7 +64,10 @@ class Tasks:
     async def logs(
         self, of: Version | Task, *, tail: int | None = None, follow: bool = False
     ) -> AsyncGenerator[LogLine]:
-        """The last `tail` lines of its instances, and with `follow` those to come, until it ends or is deleted."""
+        """Yield the last `tail` log lines of a version or a task.
+
+        With `follow`, keep yielding new lines until the task ends, or the version or task is deleted.
+        """
         path = f"{self._tasks(of)}/logs" if isinstance(of, Task) else self._about(of, "logs")
 
         async def has_ended() -> bool:
@@ -80,7 +84,7 @@ class Tasks:
                 yield line
 
     async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
-        """Merges by name. Running instances get them with no restart."""
+        """Add or replace secrets by name, keeping the others. Running instances receive them without a restart."""
         if isinstance(of, Task):
             path = f"{self._link.within('/v1/nvct')}/secrets/tasks/{segment(of.id)}"
         else:

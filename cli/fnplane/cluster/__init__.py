@@ -1,1 +1,1 @@
-"""The `fnplane cluster` commands."""
+"""Registers clusters with a control plane, and installs the agent on Kubernetes clusters."""

@@ -1,4 +1,7 @@
-"""The file that carries a registration to its cluster. It has NVCF's keys, and no secret."""
+"""The handoff file, which `cluster register` writes and `cluster install` or Helm reads.
+
+It uses the same field names as NVCF's file, and holds no secret.
+"""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -15,19 +18,30 @@ _NoOverride = Annotated[None, refused("is not supported: give the name in the UR
 
 
 class Endpoints(Wire):
+    """How the cluster's agent reaches the control plane."""
+
     identity_source: Literal["psat"] = "psat"
+    """How the agent authenticates. Only projected service account tokens are supported."""
     icms_service_url: str = Field(alias="icmsServiceURL")
+    """The URL of the control plane, or of its `icms` service."""
     reval_service_url: str | None = Field(None, alias="revalServiceURL")
+    """The URL of the `reval` service, if it has an address of its own."""
     nats_url: str | None = Field(None, alias="natsURL")
+    """The URL of the bus, if it is not the one that the control plane announces."""
     icms_service_host_header_override: _NoOverride = None
     nats_host_override: _NoOverride = None
-    # Ours:
+    # These fields are fnplane's additions to NVCF's format.
     ess_service_url: str | None = Field(None, alias="essServiceURL")
+    """The URL of the `ess` service, if it has an address of its own."""
     ca_bundle: str | None = None
+    """The CA certificates, in PEM, that the agent and its workers trust."""
     allow_plaintext: bool | None = None
+    """Allow traffic to the control plane without TLS."""
 
 
 class Handoff(Wire):
+    """A cluster's registration: its ids, its owner and the control plane's addresses."""
+
     cluster_id: UUID = Field(alias="clusterID")
     cluster_group_id: UUID = Field(alias="clusterGroupID")
     nca_id: str = Field(alias="ncaID")
@@ -38,7 +52,7 @@ class Handoff(Wire):
     @classmethod
     def read(cls, file: Path) -> Self:
         try:
-            # Every scalar stays text, so that an account named 0123 or a region named no is what it says.
+            # Load every scalar as text, so that an account named 0123 or a region named no keeps its spelling.
             return cls.model_validate(yaml.load(file.read_bytes(), yaml.BaseLoader))
         except OSError as error:
             raise Misconfigured(f"{file} cannot be read: {error.strerror}.") from None
@@ -57,7 +71,7 @@ class Handoff(Wire):
             raise Misconfigured(f"{file} cannot be written: {error.strerror}. Choose another --output.") from None
 
     def backend_spec(self) -> dict[str, Any]:
-        """The part of an `NVCFBackend` that a registration decides."""
+        """Return the fields of an `NVCFBackend` spec that come from the registration."""
         endpoints = {name: it for name, it in self.self_managed.model_dump(exclude_none=True).items() if it}
         cluster = self.model_dump(mode="json", exclude_none=True, exclude={"nca_id", "self_managed"})
         reval = self.self_managed.reval_service_url

@@ -1,4 +1,4 @@
-"""`fnplane cluster install` and `uninstall`: the operator and its `NVCFBackend`, on a Kubernetes cluster."""
+"""Implements `fnplane cluster install` and `uninstall`, which manage the operator and its `NVCFBackend`."""
 
 import asyncio
 import json
@@ -26,18 +26,29 @@ _APPLY = ("apply", "--server-side", "--force-conflicts", "--field-manager=fnplan
 
 
 class UninstallSettings(Settings):
+    """The settings of `fnplane cluster uninstall`."""
+
     context: str | None = None
+    """The kube context. The default is the current one."""
     wait_seconds: NonNegativeInt = 600
+    """How many seconds to wait for the operation to finish."""
 
 
 class InstallSettings(UninstallSettings):
+    """The settings of `fnplane cluster install`."""
+
     image: str = Field(pattern=r"^[^\s@]+:\w[\w.-]*$")
+    """An fnplane image that the cluster can pull, as `REPOSITORY:TAG`."""
     image_pull_secret: str | None = None
+    """The name of the Secret with which to pull the image."""
     allowed_hosts: str = ""
+    """The private registries and endpoints that functions may use, comma-separated."""
     dry_run: bool = False
+    """Print the manifests, and change nothing."""
 
 
 async def install(file: Path, options: Mapping[str, Any]) -> None:
+    """Apply the operator and the `NVCFBackend` for a handoff file, and wait until the agent is healthy."""
     settings, handoff = load(InstallSettings, **options), Handoff.read(file)
     foundation, backend = _foundation(settings), _backend(handoff, settings)
     effective(backend["spec"])
@@ -54,9 +65,9 @@ async def install(file: Path, options: Mapping[str, Any]) -> None:
     if topologies := _topologies(context):
         try:
             context.run(*_APPLY, input=_listed(topologies))
-        except Misconfigured as error:  # Their schemas are another project's, and nothing else needs them.
-            print(f"Warning: the topology for gangs is refused. {error}", file=sys.stderr)
-    if settings.wait_seconds:  # The operator proves the image, before a running agent is stopped for it.
+        except Misconfigured as error:  # Another project owns these schemas, and the install works without them.
+            print(f"Warning: the topology for gang scheduling was rejected. {error}", file=sys.stderr)
+    if settings.wait_seconds:  # Check that the operator starts with the new image before a running agent is replaced.
         print("Waiting for the operator's pod.", file=sys.stderr)
         context.run("rollout", "status", *_OPERATOR, f"--timeout={settings.wait_seconds}s")
     context.run(*_APPLY, input=json.dumps(backend))
@@ -65,6 +76,7 @@ async def install(file: Path, options: Mapping[str, Any]) -> None:
 
 
 async def uninstall(options: Mapping[str, Any]) -> None:
+    """Drain the cluster, and delete the operator. The workload namespace is kept if it has volume claims."""
     settings = load(UninstallSettings, **options)
     context, timeout = Context.announced(settings.context), f"--timeout={settings.wait_seconds}s"
     if context.find("customresourcedefinition", _BACKENDS[0]):
@@ -79,6 +91,7 @@ async def uninstall(options: Mapping[str, Any]) -> None:
 
 
 def _foundation(settings: InstallSettings | None) -> list[Manifest]:
+    """Return the operator's manifests, with the image and pull secret from `settings` if given."""
     objects = list(yaml.safe_load_all((files("fnplane_operator") / "install.yaml").read_bytes()))
     if settings:
         (pod,) = (each["spec"]["template"]["spec"] for each in objects if each["kind"] == "Deployment")
@@ -88,6 +101,7 @@ def _foundation(settings: InstallSettings | None) -> list[Manifest]:
 
 
 def _topologies(context: Context) -> list[Manifest]:
+    """Return the gang scheduling topology manifests whose kinds the cluster has definitions for."""
     defined = (each["spec"] for each in context.json("get", "customresourcedefinitions", "--output=json")["items"])
     served = {(f"{it['group']}/{version['name']}", it["names"]["kind"]) for it in defined for version in it["versions"]}
     objects = yaml.safe_load_all((files("fnplane_operator") / "topology.yaml").read_bytes())

@@ -1,4 +1,4 @@
-"""A kube context. It is reached through `kubectl`, so that every login that works for the user works here."""
+"""Runs `kubectl`, so that every authentication method in the user's kubeconfig also works for fnplane."""
 
 import json
 import subprocess
@@ -11,11 +11,16 @@ from fnplane_core.errors import Misconfigured
 
 @dataclass(frozen=True)
 class Context:
+    """Runs `kubectl` against the kube context `name`."""
+
     name: str
 
     @classmethod
     def announced(cls, name: str | None) -> Self:
-        """The one named, or the current one. Acting on the wrong cluster is the commonest mistake, so it is shown."""
+        """Select the named kube context, or the current one, and print it with its server.
+
+        The context is printed because acting on the wrong cluster is the most common mistake.
+        """
         config = cls(name or "").json("config", "view", "--minify", "--output=json")
         context, server = config["contexts"][0]["name"], config["clusters"][0]["cluster"]["server"]
         print(f"Using the context {context}, whose server is {server}.", file=sys.stderr)
@@ -35,5 +40,5 @@ class Context:
         return json.loads(self.run(*arguments) or "null")
 
     def find(self, *what: str) -> Any:
-        """None if it does not exist."""
+        """Return the result of `kubectl get`, or None if the object does not exist."""
         return self.json("get", *what, "--ignore-not-found", "--output=json")

@@ -1,4 +1,8 @@
-"""`fnplane cluster register`: a host with a key pair of its own, or a Kubernetes cluster with its signing keys."""
+"""Implements `fnplane cluster register`.
+
+A host is registered with a new key pair. A Kubernetes cluster is registered with the public keys that verify its
+service account tokens.
+"""
 
 import shlex
 import sys
@@ -25,20 +29,36 @@ from fnplane_core.settings import load
 
 
 class RegisterSettings(ClientSettings):
+    """The settings of `fnplane cluster register`."""
+
     name: ClusterName
+    """The cluster's name, a lower-case DNS label."""
     server: Origins | None = None
+    """The control plane's URL. The default is that of the `fnplane up` in the data directory."""
     agent_server: Origins | None = None
+    """The control plane's URL as the cluster reaches it. The default is `SERVER`."""
     data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    """The data directory of a `fnplane up` on this machine, from which its URL and bootstrap secret are read."""
     token: SecretStr | None = None
+    """The token with which to register the cluster."""
     bootstrap_secret: SecretStr | None = None
+    """The bootstrap secret with which to get an admin token, if no token is given."""
     account: AccountId = DEFAULT_ACCOUNT
+    """The account that owns the cluster."""
     open_to: hosts.OpenTo = None
+    """The other accounts that may use the cluster, comma-separated, or `*` for all. If unset, the list is unchanged."""
     region: Label = "default"
+    """The cluster's region, by which deployments can select it."""
     runtime: Literal["process", "docker", "kubernetes"] | None = None
+    """How the cluster runs instances. The default is `kubernetes` if a kube context is given, or else `process`."""
     context: str | None = None
+    """The kube context of a Kubernetes cluster. The default is the current one."""
     output: Path | None = None
+    """The handoff file to write for a Kubernetes cluster. The default is `NAME-register-values.yaml`."""
     replace_key: bool = False
+    """If the cluster already exists, keep its ids and give it a new key."""
     keep_workers: bool = False
+    """When replacing a key that did not leak, keep the cluster's instances running."""
 
     @property
     def is_kubernetes(self) -> bool:
@@ -58,6 +78,7 @@ class RegisterSettings(ClientSettings):
 
 
 async def register(options: Mapping[str, Any]) -> None:
+    """Register a cluster, and print the command that starts or installs its agent."""
     settings = load(RegisterSettings, **options)
     local_server = datadir.url_of_up(settings.data_dir)
     server = settings.server or local_server or "http://localhost:8080"
@@ -65,7 +86,7 @@ async def register(options: Mapping[str, Any]) -> None:
     settings.require_private("--server", server)
     settings.require_private("--agent-server", agent_server)
     async with settings.http_client({"apikeys": server, "icms": server}) as http:
-        # The secret in the data directory goes to the plane that wrote it, and to no other.
+        # Send the data directory's bootstrap secret only to the control plane that wrote it.
         kept = datadir.read(settings.data_dir / datadir.BOOTSTRAP_SECRET) if server == local_server else None
         icms = IcmsClient(http, fixed(await _token(settings, http, kept)))
         if settings.is_kubernetes:
@@ -93,11 +114,13 @@ async def _register_host(settings: RegisterSettings, http: httpx.AsyncClient, ic
 
 async def _register_kubernetes(settings: RegisterSettings, icms: IcmsClient, server: str) -> None:
     if is_loopback(httpx.URL(server).host):
-        raise Misconfigured(f"A pod cannot reach {server}. Give the plane's address for them as --agent-server.")
+        raise Misconfigured(
+            f"A pod cannot reach {server}. Give an address of the control plane that pods can reach as --agent-server."
+        )
     context = Context.announced(settings.context)
     issuer = context.json("get", "--raw", "/.well-known/openid-configuration")["issuer"]
     keys = ClusterKeys(jwks=context.run("get", "--raw", "/openid/v1/jwks"), oidc_issuer=issuer)
-    with suppress(Misconfigured):  # The user may not be allowed to look.
+    with suppress(Misconfigured):  # The user may not have permission to read Services.
         if context.find("service", "api", "--namespace=sis"):
             print(
                 "Warning: this cluster hosts a control plane. If the GPUs are in another, register again with "

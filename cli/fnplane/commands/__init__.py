@@ -1,1 +1,5 @@
-"""The commands. Each imports what it needs only when it runs, so that `--help` and `up` start quickly."""
+"""The command-line interface, with one module for each command group.
+
+Each command imports its implementation only when it runs. This keeps start-up fast, and keeps the services and
+Unix-only modules out of the commands that only use the client.
+"""

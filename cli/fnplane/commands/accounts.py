@@ -1,4 +1,4 @@
-"""The `account` group, for admins."""
+"""The `fnplane account` commands, which are for admins."""
 
 from typing import Annotated
 
@@ -13,10 +13,10 @@ app = typer.Typer()
 _UNLIMITED = 2**31 - 1
 
 Id = Annotated[str, argument("The account's id, such as vision.", "ID")]
-Name = Annotated[str | None, option("What people call it.", "NAME", "--name")]
-MaxGpus = Annotated[int | None, option("The most GPUs that it may use at once.", "NUMBER")]
-MaxFunctions = Annotated[int | None, option("The most versions that it may have.", "NUMBER")]
-MaxTasks = Annotated[int | None, option("The most tasks that it may have.", "NUMBER")]
+Name = Annotated[str | None, option("The account's display name.", "NAME", "--name")]
+MaxGpus = Annotated[int | None, option("Maximum GPUs that the account may use at once.", "NUMBER")]
+MaxFunctions = Annotated[int | None, option("Maximum function versions that the account may have.", "NUMBER")]
+MaxTasks = Annotated[int | None, option("Maximum tasks that the account may have.", "NUMBER")]
 
 
 def _settings(name: str | None, gpus: int | None, functions: int | None, tasks: int | None) -> dict[str, object]:
@@ -47,8 +47,8 @@ def create(
     max_functions: MaxFunctions = None,
     max_tasks: MaxTasks = None,
 ) -> None:
-    """Make an account. A limit that is not given does not bind it."""
-    fitting = (id if len(id) >= 4 else f"{id}-team").replace(".", "-")[:36]  # A name's rules are stricter than an id's.
+    """Create an account. Any limit that is not given is unlimited."""
+    fitting = (id if len(id) >= 4 else f"{id}-team").replace(".", "-")[:36]  # Names have stricter rules than ids.
     account = connect(context).create_account(id, _settings(name or fitting, max_gpus, max_functions, max_tasks))
     report(context, account.raw, f"Made the account {account.id}. `fnplane cluster open` lets it use a cluster.")
 

@@ -1,4 +1,4 @@
-"""`invoke`."""
+"""The `fnplane invoke` command."""
 
 import codecs
 import sys
@@ -25,18 +25,24 @@ def invoke(
     context: typer.Context,
     name: FunctionName,
     body: Annotated[
-        str | None, argument("JSON or other text, @FILE, or - for standard input; by default {}.", "BODY")
+        str | None, argument("The request body: text, @FILE, or - for standard input. Default: {}.", "BODY")
     ] = None,
     version: VersionId = None,
-    stream: Annotated[bool, flag("--stream", "Print the answer as it comes.")] = False,
-    path: Annotated[str | None, option("Call this path, in place of its inferenceUrl.", "PATH", "--path")] = None,
-    method: Annotated[str, option("With --path; by default POST.", "METHOD", "--method", "-X")] = "POST",
-    header: Annotated[list[str] | None, option("Send this too.", "NAME:VALUE", "--header", "-H")] = None,
-    timeout: Annotated[timedelta | None, duration_option("For the answer to begin; by default 5m.")] = None,
+    stream: Annotated[bool, flag("--stream", "Print the response as it arrives.")] = False,
+    path: Annotated[
+        str | None, option("Call this path instead of the function's inferenceUrl.", "PATH", "--path")
+    ] = None,
+    method: Annotated[str, option("The HTTP method, with --path. Default: POST.", "METHOD", "--method", "-X")] = "POST",
+    header: Annotated[
+        list[str] | None, option("Add a request header. Repeatable.", "NAME:VALUE", "--header", "-H")
+    ] = None,
+    timeout: Annotated[
+        timedelta | None, duration_option("How long to wait for the response to start. Default: 5m.")
+    ] = None,
 ) -> None:
-    """Call a function, and print its answer."""
+    """Call a function, and print its response."""
     if stream and wants_json(context):
-        raise typer.BadParameter("--json wraps a whole answer, so it cannot go with --stream.")
+        raise typer.BadParameter("--json wraps a whole response, so it cannot go with --stream.")
     if method.upper() != "POST" and not path:
         raise typer.BadParameter("--method needs --path.")
     content = read_given(body) if body is not None else b"{}" if method.upper() == "POST" else None
@@ -56,7 +62,7 @@ def invoke(
 
 
 def read_given(text: str) -> bytes:
-    """An argument that may name a file, as @FILE, or standard input."""
+    """Return the bytes of an argument, which is literal text, `@FILE`, or `-` for standard input."""
     if text == "-":
         return sys.stdin.buffer.read()
     try:
@@ -72,7 +78,7 @@ def _type_of(content: bytes) -> str:
 
 
 def _as_json(content: bytes) -> Any:
-    """Ellipsis if it is not JSON."""
+    """Return the parsed JSON, or Ellipsis if the content is not JSON. None would be ambiguous with `null`."""
     import msgspec
 
     try:
@@ -82,6 +88,7 @@ def _as_json(content: bytes) -> Any:
 
 
 def _wrapped(answer: "Answer") -> dict[str, Any]:
+    """Return the `--json` form of a response, with its body as JSON, text or base64."""
     import base64
 
     wrapped = {"status": answer.status, "requestId": answer.request_id, "headers": dict(answer.headers)}
@@ -98,13 +105,13 @@ def _show_progress(answer: "Answer") -> None:
 
 
 def _print(chunks: Iterable[bytes], *, is_whole: bool = False) -> None:
-    """A pipe or a file gets the very bytes."""
+    """Print a response body. A pipe or file gets the exact bytes, and a terminal gets sanitised text."""
     decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), b"\n"
     for chunk in filter(None, chunks):
         if not sys.stdout.isatty():
             typer.echo(chunk, nl=False)
         elif is_whole and b"\0" in chunk:
-            output.note(f"The answer is {len(chunk):,} bytes that are not text. Redirect the output to keep them.")
+            output.note(f"The response is {len(chunk):,} bytes that are not text. Redirect the output to keep them.")
         else:
             typer.echo(output.plain(decoder.decode(last := chunk)), nl=False)
     if not last.endswith(b"\n"):

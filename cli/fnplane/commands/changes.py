@@ -1,4 +1,4 @@
-"""`scale`, `traffic` and `delete`."""
+"""The commands that change a function: `scale`, `traffic` and `delete`."""
 
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated
@@ -20,13 +20,13 @@ app = typer.Typer()
 def scale(
     context: typer.Context,
     name: FunctionName,
-    least: Annotated[int | None, option("The fewest instances.", "NUMBER", "--min")] = None,
-    most: Annotated[int | None, option("The most instances.", "NUMBER", "--max")] = None,
-    idle: Annotated[timedelta | None, duration_option("Idle time before it falls to the fewest.")] = None,
+    least: Annotated[int | None, option("The minimum number of instances.", "NUMBER", "--min")] = None,
+    most: Annotated[int | None, option("The maximum number of instances.", "NUMBER", "--max")] = None,
+    idle: Annotated[timedelta | None, duration_option("Idle time before scaling down to the minimum.")] = None,
     version: VersionId = None,
-    gpu: Annotated[str | None, option("If it runs on several, the GPU or instance type.", "NAME")] = None,
+    gpu: Annotated[str | None, option("The GPU or instance type to change, if there are several.", "NAME")] = None,
 ) -> None:
-    """Change how many instances a function may have."""
+    """Change a function's minimum and maximum number of instances."""
     given = {"minInstances": least, "maxInstances": most, "scaleToZeroAfter": None if idle is None else iso(idle)}
     if not (changes := {field: value for field, value in given.items() if value is not None}):
         raise typer.BadParameter("Give --min, --max or --idle.")
@@ -43,6 +43,7 @@ def scale(
 
 
 def _serving(client: "Client", function: "Function") -> "Version":
+    """Return the one version that receives the function's calls, or exit with an error."""
     deployed = [it for it in function.versions if it.status != "INACTIVE"]
     if len(deployed) > 1:
         weights = client.traffic(function).weights
@@ -55,6 +56,8 @@ def _serving(client: "Client", function: "Function") -> "Version":
 
 
 def _specification(deployment: "Deployment", gpu: str | None) -> "Specification":
+    """Return the deployment's one specification that matches `--gpu`, or exit with an error."""
+
     def names(it: "Specification") -> set[str]:
         return {name.lower() for name in (it.gpu, it.instance_type, it.instance_type.rpartition(".")[2], it.id)}
 
@@ -70,7 +73,7 @@ def traffic(
     context: typer.Context,
     name: FunctionName,
     shares: Annotated[
-        list[str] | None, argument("Such as 3f9a=90 latest=10. They sum to 100.", "VERSION=PERCENT")
+        list[str] | None, argument("Shares that sum to 100, such as 3f9a=90 latest=10.", "VERSION=PERCENT")
     ] = None,
     clear: Annotated[bool, flag("--clear", "Remove the split, so that any deployed version takes calls.")] = False,
 ) -> None:

@@ -1,4 +1,4 @@
-"""The commands of the `cluster` group that only ask the plane."""
+"""The `fnplane cluster` commands, which list, share, register and install clusters."""
 
 from typing import TYPE_CHECKING, Annotated
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-ClusterName = Annotated[str, argument("Its name or id.", "CLUSTER")]
+ClusterName = Annotated[str, argument("The cluster's name or id.", "CLUSTER")]
 
 
 def _named(client: "Client", name: str) -> "Cluster":
@@ -23,7 +23,10 @@ def _named(client: "Client", name: str) -> "Cluster":
 
 
 def _offered(client: "Client", name: str) -> "ClusterOffer":
-    """Finds an offer by its name or whole id. An owner could name its cluster after the start of another's id."""
+    """Find an offer by its name or full id.
+
+    Id prefixes are not accepted, because an owner could name a cluster after the start of another cluster's id.
+    """
     from fnplane.client.names import is_id, one_of
 
     offers = client.cluster_offers()
@@ -54,7 +57,7 @@ def list_clusters(context: typer.Context) -> None:
 
 @app.command(cls=Remote)
 def gpus(context: typer.Context) -> None:
-    """List the instance types on offer, and how many more of each could start."""
+    """List the available instance types, and how many more instances of each could start."""
     types = connect(context).instance_types()
     if wants_json(context):
         output.print_json([it.raw for it in types])
@@ -68,10 +71,10 @@ def open_cluster(
     context: typer.Context,
     name: ClusterName,
     accounts: Annotated[
-        str, argument("With commas; * for all, or '' for none. It replaces the list before.", "ACCOUNTS")
+        str, argument("Comma-separated; * for all, or '' for none. Replaces the current list.", "ACCOUNTS")
     ],
 ) -> None:
-    """Say which other accounts may run containers on a cluster. Unless you are an admin, each must accept."""
+    """Set which other accounts may run containers on a cluster. Unless you are an admin, each must accept."""
     client = connect(context)
     client.open_cluster(cluster := _named(client, name), listed(accounts))
     cluster = _named(client, cluster.id)
@@ -116,7 +119,7 @@ def withdraw(context: typer.Context, name: ClusterName, yes: Yes = False) -> Non
 
 @app.command(cls=Remote)
 def delete(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
-    """Remove a cluster's registration. It must have no instances, be lost, or have an unused new key."""
+    """Delete a cluster's registration. The cluster must have no instances, be lost, or have an unused new key."""
     client = connect(context)
     cluster = _named(client, name)
     output.confirm(f"Delete the cluster {cluster.name}?", yes)

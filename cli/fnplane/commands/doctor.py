@@ -1,4 +1,4 @@
-"""`doctor`."""
+"""The `fnplane doctor` command."""
 
 import textwrap
 from typing import Annotated
@@ -17,10 +17,10 @@ _COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 @app.command(cls=Remote)
 def doctor(
     given: typer.Context,
-    kubernetes: Annotated[bool, flag("--kubernetes", "Check a cluster, before `cluster install`.")] = False,
-    context: Annotated[str | None, option("The same, for this kube context.", "NAME")] = None,
+    kubernetes: Annotated[bool, flag("--kubernetes", "Check a Kubernetes cluster before `cluster install`.")] = False,
+    context: Annotated[str | None, option("Check the Kubernetes cluster of this kube context.", "NAME")] = None,
 ) -> None:
-    """Check a plane or a cluster, and say what to mend."""
+    """Check a control plane or a Kubernetes cluster, and say what to fix."""
     from dataclasses import asdict
 
     if kubernetes or context:

@@ -1,4 +1,4 @@
-"""`list` and `status`."""
+"""The commands that show and change a function: `list`, `status`, `scale`, `traffic` and `delete`."""
 
 import textwrap
 from collections.abc import Callable
@@ -23,7 +23,10 @@ T = TypeVar("T")
 
 
 def if_allowed(ask: Callable[[], list[T]]) -> list[T]:
-    """For a part that a narrow credential, or a function of another account, does not show."""
+    """Return `fetch()`, or an empty list if the API responds with Forbidden or NotFound.
+
+    This is for optional details that a narrow credential, or a function shared by another account, does not expose.
+    """
     from fnplane.client import Forbidden, NotFound
 
     try:
@@ -58,7 +61,7 @@ def list_functions(context: typer.Context) -> None:
 def status(
     context: typer.Context,
     name: FunctionName,
-    last: Annotated[timedelta | None, duration_option("The span of the figures, up to 15m; by default 5m.")] = None,
+    last: Annotated[timedelta | None, duration_option("The period of the stats, up to 15m. Default: 5m.")] = None,
 ) -> None:
     """Show each version's instances, errors and latency."""
     if last is not None and not timedelta(0) < last <= timedelta(minutes=15):

@@ -1,4 +1,4 @@
-"""The commands by which a cluster joins a plane and leaves it."""
+"""The `fnplane cluster` commands that register, install and uninstall a cluster."""
 
 import os
 from pathlib import Path
@@ -25,28 +25,34 @@ app = typer.Typer()
 @app.command(cls=Reporting)
 def register(
     given: typer.Context,
-    name: Annotated[str, typer.Argument(help="A lower-case DNS label.")],
+    name: Annotated[str, typer.Argument(help="The cluster's name, a lower-case DNS label.")],
     server: Server = None,
     data_dir: Annotated[
-        Path | None, option("That of the `up` on this machine, which needs no other option.", "DIR")
+        Path | None, option("Register with the local `fnplane up` that uses this data directory.", "DIR")
     ] = None,
-    account: Annotated[str | None, option("The owner; by default nvcf-default.", "ID")] = None,
+    account: Annotated[str | None, option("The account that owns the cluster. Default: nvcf-default.", "ID")] = None,
     open_to: OpenTo = None,
-    runtime: Annotated[str | None, option("process, the default, docker or kubernetes.", "KIND")] = None,
+    runtime: Annotated[
+        str | None, option("How instances run: process (default), docker or kubernetes.", "KIND")
+    ] = None,
     context: KubeContext = None,
-    agent_server: Annotated[str | None, option("The plane's address as the cluster sees it.", "URL")] = None,
-    output: Annotated[Path | None, option("The handoff file; by default NAME-register-values.yaml.", "FILE")] = None,
-    region: Annotated[str | None, option("For deployments to select by.", "NAME")] = None,
-    replace_key: Annotated[bool | None, flag("--replace-key", "If it exists, keep it and give it a new key.")] = None,
+    agent_server: Annotated[str | None, option("The control plane's address as the cluster reaches it.", "URL")] = None,
+    output: Annotated[
+        Path | None, option("The handoff file to write. Default: NAME-register-values.yaml.", "FILE")
+    ] = None,
+    region: Annotated[str | None, option("The cluster's region, by which deployments can select it.", "NAME")] = None,
+    replace_key: Annotated[
+        bool | None, flag("--replace-key", "If the cluster exists, keep it and give it a new key.")
+    ] = None,
     keep_workers: Annotated[
-        bool | None, flag("--keep-workers", "With --replace-key: the old key did not leak, so replace no instance.")
+        bool | None, flag("--keep-workers", "With --replace-key: keep instances running, as the old key did not leak.")
     ] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Register a host or, with --context, a Kubernetes cluster. It prints the command that starts the agent.
+    """Register a host or, with --context, a Kubernetes cluster. Prints the command that starts its agent.
 
-    For another machine's plane, log in as an admin, or set FNPLANE_TOKEN or FNPLANE_BOOTSTRAP_SECRET.
+    For a control plane on another machine, log in as an admin, or set FNPLANE_TOKEN or FNPLANE_BOOTSTRAP_SECRET.
     """
     from fnplane.cluster.register import register
 
@@ -55,7 +61,7 @@ def register(
 
 
 def _saved(given: dict[str, Any]) -> dict[str, Any]:
-    """The settings that the current context, or the `up` on this machine, supplies."""
+    """Return the connection settings from the current context, or none if the user has named a control plane."""
     from fnplane.client import contexts, finding
     from fnplane.client.blocking import client_of
 
@@ -74,13 +80,13 @@ def install(
     given: typer.Context,
     file: Annotated[Path, typer.Argument(help="The handoff file that `register` wrote.")],
     image: Annotated[str | None, option("An image of fnplane that the cluster can pull.", "REPOSITORY:TAG")] = None,
-    image_pull_secret: Annotated[str | None, option("The Secret that it is pulled with.", "NAME")] = None,
+    image_pull_secret: Annotated[str | None, option("The Secret with which to pull the image.", "NAME")] = None,
     allowed_hosts: Annotated[
-        str | None, option("Private registries and endpoints that functions may use.", "LIST")
+        str | None, option("Private registries and endpoints that functions may use, comma-separated.", "LIST")
     ] = None,
     context: KubeContext = None,
     wait_seconds: WaitSeconds = None,
-    dry_run: Annotated[bool | None, flag("--dry-run", "Print the objects, and change nothing.")] = None,
+    dry_run: Annotated[bool | None, flag("--dry-run", "Print the manifests, and change nothing.")] = None,
 ) -> None:
     """Install or upgrade the operator and the agent on a registered Kubernetes cluster."""
     from fnplane.cluster.install import install
@@ -90,7 +96,7 @@ def install(
 
 @app.command()
 def uninstall(given: typer.Context, context: KubeContext = None, wait_seconds: WaitSeconds = None) -> None:
-    """Drain a Kubernetes cluster's instances, and remove what `install` made."""
+    """Drain a Kubernetes cluster's instances, and remove what `install` created."""
     from fnplane.cluster.install import uninstall
 
     run_to_end(uninstall(given.params))

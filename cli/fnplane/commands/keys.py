@@ -1,4 +1,4 @@
-"""The `key` group."""
+"""The `fnplane key` commands, which manage API keys."""
 
 from datetime import UTC, datetime, timedelta
 from typing import Annotated
@@ -20,7 +20,7 @@ _ROLES = {
     "deploy": [*_TO_CALL, *_TO_READ, *_TO_CHANGE, "launch_task", "cancel_task", "delete_task"],
 }
 
-Owner = Annotated[str | None, option("Whose keys, of whom each has up to 8; by default a shared owner's.", "NAME")]
+Owner = Annotated[str | None, option("The keys' owner, who may have up to 8. Default: a shared owner.", "NAME")]
 
 
 def _of(owner: str | None) -> dict[str, str]:
@@ -30,13 +30,15 @@ def _of(owner: str | None) -> dict[str, str]:
 @app.command(cls=Remote)
 def create(
     context: typer.Context,
-    name: Annotated[str, argument("What it is for.", "NAME")],
-    can: Annotated[str, option("call, the default, read or deploy; or scopes. With commas.", "LIST")] = "call",
-    function: Annotated[list[str] | None, option("Confine it to this function.", "NAME")] = None,
-    expires: Annotated[timedelta | None, duration_option("Up to 365d; by default 90d.")] = None,
+    name: Annotated[str, argument("A name that says what the key is for.", "NAME")],
+    can: Annotated[
+        str, option("Roles (call, read, deploy) or scopes, comma-separated. Default: call.", "LIST")
+    ] = "call",
+    function: Annotated[list[str] | None, option("Limit the key to this function. Repeatable.", "NAME")] = None,
+    expires: Annotated[timedelta | None, duration_option("The key's lifetime, up to 365d. Default: 90d.")] = None,
     owner: Owner = None,
 ) -> None:
-    """Make an API key, and print it this once."""
+    """Create an API key and print it. It cannot be shown again."""
     from fnplane_core.identity.scopes import KEY_SCOPES
 
     scopes = list(dict.fromkeys(scope for word in listed(can) for scope in _ROLES.get(word, [word])))
@@ -63,7 +65,7 @@ def list_keys(context: typer.Context, owner: Owner = None) -> None:
 
 @app.command(cls=Remote)
 def revoke(
-    context: typer.Context, name: Annotated[str, argument("Its name or id.", "KEY")], owner: Owner = None
+    context: typer.Context, name: Annotated[str, argument("The key's name or id.", "KEY")], owner: Owner = None
 ) -> None:
     """Revoke an API key."""
     from fnplane.client.names import one_of

@@ -1,4 +1,4 @@
-"""`task run`."""
+"""The `fnplane task run` command."""
 
 import json
 import shlex
@@ -22,17 +22,23 @@ app = typer.Typer()
 @app.command(cls=Remote)
 def run(
     context: typer.Context,
-    name: Annotated[str, argument("What to call it.", "NAME")],
-    command: Annotated[list[str] | None, argument("After --, its command or its image's arguments.", "COMMAND")] = None,
-    image: Annotated[str | None, option("By default it is a process, in this directory.", "IMAGE", "--image")] = None,
-    gpu: Annotated[str | None, option("Such as H100, or H100=2; by default none.", "NAME[=N]")] = None,
-    env: Annotated[list[str] | None, option("Set a variable.", "NAME=VALUE", "--env", "-e")] = None,
-    secret: Annotated[list[str] | None, option("Give it a secret from a file.", "NAME=FILE")] = None,
-    max_runtime: Annotated[timedelta | None, duration_option("Stop it after this long.")] = None,
-    file: Annotated[str | None, option("The API's JSON, for the fields that have no option.", "FILE", "--file")] = None,
-    detach: Annotated[bool, flag("--detach", "Do not wait for it.", "-d")] = False,
+    name: Annotated[str, argument("The task's name.", "NAME")],
+    command: Annotated[list[str] | None, argument("After --, the command or the image's arguments.", "COMMAND")] = None,
+    image: Annotated[
+        str | None, option("The container image. Default: a process in this directory.", "IMAGE", "--image")
+    ] = None,
+    gpu: Annotated[str | None, option("The GPUs to use, such as H100 or H100=2. Default: none.", "NAME[=N]")] = None,
+    env: Annotated[
+        list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
+    ] = None,
+    secret: Annotated[list[str] | None, option("Add a secret, read from a file. Repeatable.", "NAME=FILE")] = None,
+    max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
+    file: Annotated[
+        str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
+    ] = None,
+    detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
 ) -> None:
-    """Start a task, print its output, and wait for its end. Ctrl-C leaves it running."""
+    """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
     definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _definition_in(file) | {"name": name}
     if not (image or command or file):
         raise typer.BadParameter("Give a command after --, an --image, or a --file.")

@@ -1,4 +1,4 @@
-"""`login`, `token` and the `context` group."""
+"""The `fnplane login` and `fnplane token` commands."""
 
 import os
 from typing import TYPE_CHECKING, Annotated
@@ -16,26 +16,30 @@ if TYPE_CHECKING:
 app = typer.Typer()
 contexts_app = typer.Typer()
 
-ContextName = Annotated[str, typer.Argument(metavar="NAME", autocompletion=context_names)]
+ContextName = Annotated[str, typer.Argument(metavar="NAME", help="The context's name.", autocompletion=context_names)]
 
 
 @app.command(cls=Reporting)
 def login(
-    server: Annotated[str, argument("The plane's address, such as https://plane.example.com.", "SERVER")],
-    name: Annotated[str | None, option("Of the context; by default the plane's host.", "NAME", "--name")] = None,
-    bootstrap_secret: Annotated[bool, flag("--bootstrap-secret", "What is given is that, and not a token.")] = False,
+    server: Annotated[str, argument("The control plane's address, such as https://plane.example.com.", "SERVER")],
+    name: Annotated[str | None, option("The context's name. Default: the server's host.", "NAME", "--name")] = None,
+    bootstrap_secret: Annotated[
+        bool, flag("--bootstrap-secret", "Log in with the bootstrap secret instead of a token.")
+    ] = False,
     issuer: Annotated[str | None, option("Log in at this OpenID provider, in a browser.", "URL")] = None,
-    client_id: Annotated[str, typer.Option(help="A public client that has the device flow.", metavar="ID")] = "fnplane",
-    scope: Annotated[str, typer.Option(help="What to ask the provider for.", metavar="TEXT")] = "openid offline_access",
-    audience: Annotated[str | None, option("For a provider that must be told it.", "NAME")] = None,
+    client_id: Annotated[
+        str, typer.Option(help="A public OpenID client that allows the device flow.", metavar="ID")
+    ] = "fnplane",
+    scope: Annotated[str, typer.Option(help="The OpenID scopes to request.", metavar="TEXT")] = "openid offline_access",
+    audience: Annotated[str | None, option("The token's audience, for a provider that requires it.", "NAME")] = None,
     id_token: Annotated[bool, flag("--id-token", "Use the ID token, if access tokens are opaque.")] = False,
-    account: Annotated[str | None, option("For an admin, the account to act for.", "ID")] = None,
+    account: Annotated[str | None, option("The account to act for (admins only).", "ID")] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Save a plane and a credential as a context, and use it.
+    """Save a control plane's address and a credential as a context, and switch to it.
 
-    Without --issuer, a token or API key is asked for, piped, or taken from FNPLANE_TOKEN.
+    Without --issuer, a token or API key is read from FNPLANE_TOKEN, a prompt or standard input.
     """
     from msgspec.structs import replace
 
@@ -48,7 +52,7 @@ def login(
         raise typer.BadParameter(f"The name {name} stands for the `fnplane up` of this machine.")
     if issuer and bootstrap_secret:
         raise typer.BadParameter("--issuer and --bootstrap-secret are two ways to log in. Choose one.")
-    contexts.load()  # If it cannot be read, say so before the user has gone to any trouble.
+    contexts.load()  # Report an unreadable contexts file before the user enters a credential.
     trusted = str(ca_file.absolute()) if ca_file else None
     context = contexts.Context(server, account=account, ca_file=trusted, allow_plaintext=bool(allow_plaintext))
     if issuer:
@@ -67,9 +71,10 @@ def login(
 
 
 def _say_in_use(name: str) -> None:
+    """Print the context that is now in use, and warn if an environment variable overrides it."""
     output.say(f"The context {name} is now in use.")
     for variable in filter(os.getenv, ("FNPLANE_SERVER", "FNPLANE_PLANE", "FNPLANE_DATA_DIR")):
-        output.note(f"But while {variable} is set, that chooses the plane.")
+        output.note(f"But while {variable} is set, it overrides the context.")
 
 
 def _given(variable: str, prompt: str) -> str:
@@ -118,7 +123,7 @@ def use(name: ContextName) -> None:
 
 @contexts_app.command(cls=Reporting)
 def remove(name: ContextName) -> None:
-    """Forget a context and its credential."""
+    """Remove a context and its credential."""
     from fnplane.client import contexts
 
     if name == contexts.LOCAL:

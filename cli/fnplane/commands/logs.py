@@ -1,4 +1,4 @@
-"""`logs`."""
+"""The `fnplane logs` command."""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated
@@ -16,9 +16,9 @@ app = typer.Typer()
 
 _LOOK_SECONDS = 2
 _FORMER_VERSIONS_FOLLOWED = 2
-"""One that has been undeployed still drains, and may have something to say."""
+"""How many undeployed versions to keep following, as they may still write logs while they drain."""
 
-Bare = Annotated[bool, flag("--bare", "Only the lines, without their times and instances.")]
+Bare = Annotated[bool, flag("--bare", "Print lines without timestamps and instance ids.")]
 
 
 @app.command(cls=Remote)
@@ -30,7 +30,7 @@ def logs(
     version: VersionId = None,
     bare: Bare = False,
 ) -> None:
-    """Print what a function's instances have written."""
+    """Print the logs of a function's instances."""
     client, show = connect(context), printer(context, bare)
     function = client.function(name)
     if follow and not version:
@@ -54,6 +54,8 @@ def logs(
 
 
 def printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
+    """Return a function that prints one log line in the format that the options select."""
+
     def show(line: "LogLine") -> None:
         if wants_json(context):
             output.print_json(line.raw, one_line=True)
@@ -65,7 +67,7 @@ def printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
 
 
 async def _follow(context: typer.Context, function_id: str, tail: int, show: Callable[["LogLine"], None]) -> None:
-    """Versions that are deployed meanwhile are followed too, from their first line."""
+    """Follow the logs of all deployed versions. A version that is deployed later is followed from its first line."""
     import asyncio
     from contextlib import suppress
 
@@ -84,7 +86,7 @@ async def _follow(context: typer.Context, function_id: str, tail: int, show: Cal
                 for task in following.values():
                     if task.done():
                         task.result()
-                with suppress(Unreachable, Unavailable, TimedOut):  # If it lasts, the followers give up.
+                with suppress(Unreachable, Unavailable, TimedOut):  # If the outage lasts, the followers raise.
                     versions = {it.id: it for it in live(await client.function(function_id))}
                     for id in versions.keys() - following.keys():
                         following[id] = asyncio.create_task(follow(versions[id], None))

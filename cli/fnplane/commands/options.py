@@ -1,6 +1,6 @@
-"""Options that several commands share.
+"""Option types and parsers that several commands share.
 
-One that defaults to None leaves the matter to its `FNPLANE_` variable, and then to the setting's default.
+An option that defaults to None falls back to its `FNPLANE_` variable, and then to the setting's default.
 """
 
 import re
@@ -26,7 +26,7 @@ def argument(help: str, metavar: str | None = None) -> Any:
 
 
 def duration(text: str) -> timedelta:
-    """Such as 90s, 1h30m or 7d."""
+    """Parse a duration such as 90s, 1h30m or 7d."""
     if not re.fullmatch(r"(\d{1,5}[smhd]){1,4}", text):
         raise typer.BadParameter(f"{text!r} is not a time such as 90s, 15m, 1h30m or 7d.")
     return timedelta(seconds=sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(.)", text)))
@@ -41,7 +41,7 @@ def iso(time: timedelta) -> str:
 
 
 def pairs(given: list[str], form: str, separator: str = "=") -> dict[str, str]:
-    """The error does not repeat what was given, which may be a secret."""
+    """Parse `NAME=VALUE` items into a dict. The error does not quote the input, which may be a secret."""
     parts = [each.partition(separator) for each in given]
     if not all(name and found for name, found, _ in parts):
         raise typer.BadParameter(f"Each must have the form {form}.")
@@ -52,25 +52,27 @@ def listed(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
-DataDir = Annotated[Path | None, option("Where all is kept; by default ~/.local/share/fnplane.", "DIR")]
-Host = Annotated[str | None, option("The address to listen on; by default 127.0.0.1.", "ADDRESS")]
-Port = Annotated[int | None, option("By default 8080; 0 takes any free one.", "NUMBER")]
-GrpcPort = Annotated[int | None, option("For gRPC and WebSocket; by default 10081, or a free one.", "NUMBER")]
-Domain = Annotated[str | None, option("The name by which other machines reach this one.", "NAME")]
+DataDir = Annotated[Path | None, option("The data directory. Default: ~/.local/share/fnplane.", "DIR")]
+Host = Annotated[str | None, option("The address to listen on. Default: 127.0.0.1.", "ADDRESS")]
+Port = Annotated[int | None, option("The port to listen on, or 0 for any free one. Default: 8080.", "NUMBER")]
+GrpcPort = Annotated[int | None, option("The gRPC and WebSocket port. Default: 10081, or a free one.", "NUMBER")]
+Domain = Annotated[str | None, option("The host name by which other machines reach this one.", "NAME")]
 TlsCert = Annotated[Path | None, option("Serve TLS with this certificate, reloaded when it changes.", "FILE")]
-TlsKey = Annotated[Path | None, option("The certificate's key.", "FILE")]
-CaFile = Annotated[Path | None, option("Trust the authorities in this file, in place of the system's.", "FILE")]
-AllowPlaintext = Annotated[bool | None, flag("--allow-plaintext", "Allow traffic without TLS off loopback.")]
+TlsKey = Annotated[Path | None, option("The TLS certificate's private key.", "FILE")]
+CaFile = Annotated[Path | None, option("Trust the CA certificates in this file instead of the system's.", "FILE")]
+AllowPlaintext = Annotated[bool | None, flag("--allow-plaintext", "Allow traffic without TLS to other machines.")]
 Store = Annotated[str | None, option("sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]", "URL")]
-Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOKEN or another login.", "URL")]
-Server = Annotated[str | None, option("The plane's address.", "URL")]
-KubeContext = Annotated[str | None, option("A kube context; by default the current one.", "NAME")]
-WaitSeconds = Annotated[int | None, option("How long to wait for it; by default 600.", "NUMBER")]
-FakeGpus = Annotated[str | None, option("Offer GPUs that are not there, such as H100=8.", "NAME=N")]
+Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOKEN or other credentials.", "URL")]
+Server = Annotated[str | None, option("The control plane's address.", "URL")]
+KubeContext = Annotated[str | None, option("The kube context. Default: the current one.", "NAME")]
+WaitSeconds = Annotated[int | None, option("Seconds to wait for completion. Default: 600.", "NUMBER")]
+FakeGpus = Annotated[str | None, option("Offer simulated GPUs, such as H100=8.", "NAME=N")]
 Gpus = Annotated[str | None, option("Offer only these of the machine's GPUs, such as 0,1.", "LIST")]
 KeepInstances = Annotated[bool | None, flag("--keep-instances", "On exit, leave functions running.")]
-OpenTo = Annotated[str | None, option("Other accounts that may run containers on it, or * for all.", "LIST")]
-AllowProcess = Annotated[bool | None, flag("--allow-process", "Run process:// functions off loopback.")]
-Yes = Annotated[bool, flag("--yes", "Do not ask.", "-y")]
-Follow = Annotated[bool, flag("--follow", "Go on printing lines as they come.", "-f")]
-Tail = Annotated[int, typer.Option("--tail", "-n", min=0, metavar="NUMBER", help="How many earlier lines.")]
+OpenTo = Annotated[str | None, option("Other accounts that may run containers on the cluster, or * for all.", "LIST")]
+AllowProcess = Annotated[
+    bool | None, flag("--allow-process", "Run process:// functions even if other machines can deploy them.")
+]
+Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.", "-y")]
+Follow = Annotated[bool, flag("--follow", "Keep printing new lines.", "-f")]
+Tail = Annotated[int, typer.Option("--tail", "-n", min=0, metavar="NUMBER", help="Recent lines to print.")]

@@ -1,4 +1,7 @@
-"""Printing. Whatever a user or a function wrote is shown as text, and never obeyed by Rich or the terminal."""
+"""Prints the commands' output.
+
+Text from users and functions is always shown literally, and never interpreted as Rich markup or terminal codes.
+"""
 
 import json
 import re
@@ -22,28 +25,31 @@ _STYLES = {
 
 
 def plain(text: str) -> str:
-    """Without colours, and with control characters other than tab and newline spelled out."""
+    """Remove colour codes from text, and escape its control characters other than tab and newline."""
     bare = _COLOURS.sub("", text).replace("\r\n", "\n")
     return _OBEYED.sub(lambda found: found[0].encode("unicode_escape").decode(), bare)
 
 
 def say(text: str) -> None:
+    """Print sanitised text to standard output."""
     typer.echo(plain(text))
 
 
 def note(text: str) -> None:
-    """For the person, and not for a pipe."""
+    """Print sanitised text to standard error, so that it stays out of piped output."""
     typer.echo(plain(text), err=True)
 
 
 def fail(message: str, code: int = 1) -> NoReturn:
+    """Print an error message, and exit with `code`."""
     note(f"fnplane: {message}")
     raise typer.Exit(code)
 
 
 def confirm(question: str, yes: bool) -> None:
+    """Ask for confirmation unless `yes` is set. Exit if the user declines, or there is no terminal to ask on."""
     if not yes and not sys.stdin.isatty():
-        fail(f"{question} Nobody is here to ask, so say --yes.", 2)
+        fail(f"{question} There is no terminal to ask on, so pass --yes.", 2)
     if not yes:
         typer.confirm(plain(question), abort=True, err=True)
 
@@ -53,7 +59,7 @@ def print_json(document: Any, *, one_line: bool = False) -> None:
 
 
 def console(*, stderr: bool = False) -> "Console":
-    """It reads no markup. Give it text that has been through `plain`."""
+    """Return a Rich console that ignores markup. Pass text through `sanitise` before printing it."""
     from rich.console import Console
 
     is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
@@ -61,7 +67,10 @@ def console(*, stderr: bool = False) -> "Console":
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str = "") -> None:
-    """None is a dash, and a time is its age. A heading that ends in ">" is that of a column of numbers."""
+    """Print a table, or the note `if_empty` if there are no rows.
+
+    None is shown as a dash, and a datetime as its age. A heading that ends in ">" marks a right-aligned column.
+    """
     from rich.table import Table
     from rich.text import Text
 
@@ -82,7 +91,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: s
 
 
 def short(id: str | None) -> str | None:
-    """Enough of an id to type."""
+    """Return the first eight characters of an id, which the commands accept in place of the full id."""
     return id and id[:8]
 
 

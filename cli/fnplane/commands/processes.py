@@ -1,4 +1,4 @@
-"""The commands that run fnplane itself."""
+"""The commands that run fnplane's own processes: `up`, `serve`, `agent`, and the hidden ones that run in pods."""
 
 from pathlib import Path
 from typing import Annotated
@@ -44,8 +44,10 @@ def up(
     open_to: OpenTo = None,
     keep_instances: KeepInstances = None,
     store: Store = None,
-    bus: Annotated[str | None, option("A NATS server, or spawn to run one for other machines.", "URL|spawn")] = None,
-    bus_port: Annotated[int | None, option("The port of a spawned bus; by default 4222.", "NUMBER")] = None,
+    bus: Annotated[
+        str | None, option("A NATS server's URL, or spawn to run one for other machines.", "URL|spawn")
+    ] = None,
+    bus_port: Annotated[int | None, option("The port of the spawned NATS server. Default: 4222.", "NUMBER")] = None,
     vault: Vault = None,
     domain: Domain = None,
     tls_cert: TlsCert = None,
@@ -64,13 +66,18 @@ def up(
 def serve(
     context: typer.Context,
     service: Annotated[
-        str, typer.Argument(help="api, apikeys, autoscaler, ess, icms, invocation, reval, tasks, ui or gateway.")
+        str,
+        typer.Argument(
+            help="The service: api, apikeys, autoscaler, ess, icms, invocation, reval, tasks, ui or gateway."
+        ),
     ],
     host: Host = None,
     port: Port = None,
     grpc_port: GrpcPort = None,
     store: Store = None,
-    bus: Annotated[str | None, option("nats://HOST[:PORT] or tls://HOST[:PORT], with commas.", "URL")] = None,
+    bus: Annotated[
+        str | None, option("NATS servers, comma-separated: nats://HOST[:PORT] or tls://HOST[:PORT].", "URL")
+    ] = None,
     vault: Vault = None,
     domain: Domain = None,
     tls_cert: TlsCert = None,
@@ -78,7 +85,7 @@ def serve(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Run one service."""
+    """Run one service of the control plane."""
     from fnplane.serve import serve
 
     run_to_end(serve(service, without("service", context)))
@@ -89,19 +96,25 @@ def agent(
     context: typer.Context,
     runtime: Annotated[str | None, option("How instances are run: process, docker or kubernetes.", "KIND")] = None,
     server: Server = None,
-    bus: Annotated[str | None, option("The bus, if not at the address that the plane gives.", "URL")] = None,
-    data_dir: Annotated[Path | None, option("By default under ~/.local/share/fnplane-agent.", "DIR")] = None,
+    bus: Annotated[str | None, option("The bus URL. Default: the one that the control plane announces.", "URL")] = None,
+    data_dir: Annotated[
+        Path | None, option("The data directory. Default: under ~/.local/share/fnplane-agent.", "DIR")
+    ] = None,
     fake_gpus: FakeGpus = None,
     gpus: Gpus = None,
     keep_instances: KeepInstances = None,
-    maintenance: Annotated[str | None, option("Take no new instances, or also give up these.", "cordon|drain")] = None,
+    maintenance: Annotated[
+        str | None, option("cordon takes no new instances; drain also stops the current ones.", "cordon|drain")
+    ] = None,
     host: Host = None,
-    port: Annotated[int | None, option("Serve probes and metrics here; by default nothing listens.", "NUMBER")] = None,
+    port: Annotated[
+        int | None, option("Serve probes and metrics on this port. Default: do not listen.", "NUMBER")
+    ] = None,
     ca_file: CaFile = None,
     allow_process: AllowProcess = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Run a registered cluster's instances. On a host, FNPLANE_CLUSTER_KEY says which cluster it is."""
+    """Run a registered cluster's instances. On a host, FNPLANE_CLUSTER_KEY identifies the cluster."""
     from fnplane.agent import run
 
     run_to_end(run(context.params))
@@ -109,7 +122,7 @@ def agent(
 
 @app.command(hidden=True)
 def operator(context: typer.Context, host: Host = None, port: Port = None) -> None:
-    """Run the agent that an NVCFBackend describes. `fnplane cluster install` starts this in a cluster."""
+    """Run the Kubernetes operator that manages the agent. `fnplane cluster install` starts this in a cluster."""
     from fnplane.operator import run
 
     run_to_end(run(context.params))
@@ -118,7 +131,7 @@ def operator(context: typer.Context, host: Host = None, port: Port = None) -> No
 @app.command(hidden=True)
 def worker(
     context: typer.Context,
-    secrets_only: Annotated[bool | None, flag("--secrets-only", "Write the function's secrets, and end.")] = None,
+    secrets_only: Annotated[bool | None, flag("--secrets-only", "Write the function's secrets, and exit.")] = None,
 ) -> None:
     """Relay calls to the function in this pod. The agent starts this as its sidecar."""
     from fnplane.worker import run

@@ -1,4 +1,4 @@
-"""What every command that talks to a plane has: its options, its client, and an exit code for each error."""
+"""Helpers for the commands that call the API: their shared options, their client, and their exit codes."""
 
 from functools import cache
 from pathlib import Path
@@ -37,19 +37,19 @@ def _function_names(context: typer.Context) -> list[str]:
 
 
 FunctionName = Annotated[
-    str, typer.Argument(metavar="FUNCTION", help="Its name or id.", autocompletion=_function_names)
+    str, typer.Argument(metavar="FUNCTION", help="The function's name or id.", autocompletion=_function_names)
 ]
-VersionId = Annotated[str | None, option("A version: the start of its id, or latest.", "ID", "--version", "-v")]
+VersionId = Annotated[str | None, option("A version: an id prefix, or latest.", "ID", "--version", "-v")]
 
 
 def _shared(
     json: Annotated[bool, flag("--json", "Print JSON, for scripts.")] = False,
     plane: Annotated[
-        str | None, typer.Option(help="A context other than the current.", metavar="NAME", autocompletion=context_names)
+        str | None, typer.Option(help="Use this saved context.", metavar="NAME", autocompletion=context_names)
     ] = None,
     server: Server = None,
-    data_dir: Annotated[Path | None, option("That of the `up` to talk to, if several run here.", "DIR")] = None,
-    account: Annotated[str | None, option("For an admin, the account to act for.", "ID")] = None,
+    data_dir: Annotated[Path | None, option("Use the local `fnplane up` that has this data directory.", "DIR")] = None,
+    account: Annotated[str | None, option("The account to act for (admins only).", "ID")] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
@@ -58,14 +58,14 @@ def _shared(
 
 @cache
 def _shared_options() -> list[Any]:
-    """Made once, since every start of fnplane builds every command."""
+    """Return the options that every API command has. They are cached, as each start-up builds every command."""
     holder = typer.Typer(add_completion=False)
     holder.command()(_shared)
     return typer.main.get_command(holder).params
 
 
 class Reporting(TyperCommand):
-    """Ends with one line and an exit code when the client raises."""
+    """A command that turns a client error into a one-line message and an exit code for that kind of error."""
 
     def invoke(self, ctx: Any) -> Any:
         from fnplane import client
@@ -87,7 +87,10 @@ class Reporting(TyperCommand):
 
 
 class Remote(Reporting):
-    """As a command's `cls`, it adds the shared options. `connect` and `wants_json` read them."""
+    """A command that calls the API.
+
+    Pass it as `cls` to add the shared options, which `connect` and `wants_json` then read.
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -100,12 +103,12 @@ class Remote(Reporting):
 
 
 def finding(context: typer.Context) -> dict[str, Any]:
-    """The arguments of a client."""
+    """Return the shared options as keyword arguments for `Client` or `AsyncClient`."""
     return dict(context.meta[_FINDING])
 
 
 def connect(context: typer.Context) -> "Client":
-    """It is closed when the command ends."""
+    """Return a client for the selected control plane. The client is closed when the command ends."""
     from fnplane.client import Client
 
     return context.with_resource(Client(**finding(context)))
@@ -116,10 +119,10 @@ def wants_json(context: typer.Context) -> bool:
 
 
 def report(context: typer.Context, document: Any, sentence: str) -> None:
-    """What a command has done."""
+    """Print a command's result: `document` with `--json`, and `message` otherwise."""
     output.print_json(document) if wants_json(context) else output.say(sentence)
 
 
 def live(function: "Function") -> "list[Version]":
-    """Its deployed versions or, if it has none, its latest."""
+    """Return a function's deployed versions or, if it has none, its latest version."""
     return [version for version in function.versions if version.status != "INACTIVE"] or [function.latest]

@@ -1,4 +1,4 @@
-"""How the commands that take settings are run."""
+"""Runs the async implementations of the server and admin commands."""
 
 from collections.abc import Coroutine
 from typing import Any
@@ -7,10 +7,12 @@ import typer
 
 
 def without(argument: str, context: typer.Context) -> dict[str, Any]:
+    """Return the command's parameters without its positional `argument`, leaving those that are settings."""
     return {name: value for name, value in context.params.items() if name != argument}
 
 
 def run_to_end(command: Coroutine[Any, Any, None]) -> None:
+    """Run a command on uvloop. Report a configuration or domain error in one line, and exit with status 1."""
     import uvloop
 
     from fnplane_core.errors import DomainError, Misconfigured

@@ -1,4 +1,7 @@
-"""The `secret` group. A value is never an argument, which other users and the shell's history would see."""
+"""The `fnplane secret` commands.
+
+A secret's value is never an argument, because other users and the shell's history would see it.
+"""
 
 import sys
 from typing import TYPE_CHECKING, Annotated
@@ -16,11 +19,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-IsTask = Annotated[bool, flag("--task", "It is a task, and not a function.")]
+IsTask = Annotated[bool, flag("--task", "The name is that of a task, not a function.")]
 
 
 def secret_in(source: str) -> str:
-    """From @FILE or -, without the line break and byte-order mark that editors add."""
+    """Read a secret from `@FILE` or `-`, without the final newline and byte-order mark that editors add."""
     try:
         return read_given(source).decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
     except UnicodeDecodeError:
@@ -28,10 +31,12 @@ def secret_in(source: str) -> str:
 
 
 def ask_secret(prompt: str) -> str:
+    """Prompt for a secret without echoing it, or read it from standard input if that is not a terminal."""
     return str(typer.prompt(prompt, hide_input=True, err=True)) if sys.stdin.isatty() else secret_in("-")
 
 
 def _holders(client: "Client", name: str, version: str | None, is_task: bool) -> "list[Version | Task]":
+    """Return the task, the chosen version, or else the function's deployed versions."""
     if is_task:
         return [client.task(name)]
     function = client.function(name)
@@ -44,12 +49,12 @@ def set_secret(
     name: FunctionName,
     secret: Annotated[str, argument("The secret's name.", "SECRET")],
     file: Annotated[
-        str | None, option("Holds the value; by default it is asked for, or piped.", "FILE", "--file")
+        str | None, option("Read the value from this file. Default: a prompt or standard input.", "FILE", "--file")
     ] = None,
     version: VersionId = None,
     task: IsTask = False,
 ) -> None:
-    """Add or replace a secret of the deployed versions. Instances get it with no restart."""
+    """Add or replace a secret of a function's deployed versions. Instances receive it without a restart."""
     if "=" in secret:
         raise typer.BadParameter("Give only the secret's name. Its value is asked for, piped, or in --file.")
     client = connect(context)
@@ -57,7 +62,8 @@ def set_secret(
     value = secret_in(f"@{file}") if file else ask_secret(f"Value of {secret}")
     if not value.strip():
         output.fail("No value was given.", 2)
-    for holder in sorted(holders, key=lambda it: bool(it.secrets)):  # One that has none may refuse, so it goes first.
+    # A version without secrets may reject the change, so try those first.
+    for holder in sorted(holders, key=lambda it: bool(it.secrets)):
         client.set_secrets(holder, {secret: value})
     where = ", ".join(it.id[:8] for it in holders)
     report(context, {"name": secret, "of": [it.id for it in holders]}, f"Set {secret} of {holders[0].name} ({where}).")
@@ -65,7 +71,7 @@ def set_secret(
 
 @app.command("list", cls=Remote)
 def list_secrets(context: typer.Context, name: FunctionName, version: VersionId = None, task: IsTask = False) -> None:
-    """List the names of the secrets. Values cannot be read back."""
+    """List the names of a function's or task's secrets. Values cannot be read back."""
     held = [(secret, it.id) for it in _holders(connect(context), name, version, task) for secret in it.secrets]
     if wants_json(context):
         output.print_json([{"name": secret, "of": id} for secret, id in held])

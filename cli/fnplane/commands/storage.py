@@ -1,4 +1,4 @@
-"""The commands that look after a plane's store and secrets."""
+"""The commands that maintain a control plane's data: `migrate`, `backup`, `restore` and `generate-secrets`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -17,21 +17,21 @@ from fnplane.commands.running import run_to_end, without
 
 app = typer.Typer()
 
-Blobs = Annotated[str | None, option("Where results and assets are; by default in the data directory.", "LOCATION")]
+Blobs = Annotated[str | None, option("Where results and assets are kept. Default: in the data directory.", "LOCATION")]
 
 
 @app.command()
 def migrate(
     context: typer.Context,
     service: Annotated[
-        str | None, typer.Argument(help="api, apikeys, ess, icms, invocation or tasks; by default all.")
+        str | None, typer.Argument(help="The service: api, apikeys, ess, icms, invocation or tasks. Default: all.")
     ] = None,
     store: Store = None,
     data_dir: Annotated[Path | None, option("Migrate the embedded store in this directory.", "DIR")] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Bring the store up to this release. Services also do this when they start."""
+    """Migrate the store to this release's schema. Services also do this when they start."""
     from fnplane.migrate import migrate
 
     run_to_end(migrate(service, without("service", context)))
@@ -40,7 +40,7 @@ def migrate(
 @app.command()
 def backup(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="The file to make, which must not exist; - for standard output.")],
+    file: Annotated[Path, typer.Argument(help="The file to create, which must not exist; - for standard output.")],
     data_dir: DataDir = None,
     store: Store = None,
     vault: Vault = None,
@@ -48,9 +48,9 @@ def backup(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Write the store, the vault's keys and the blobs to one encrypted file. The plane can go on serving.
+    """Write the store, the vault's keys and the blobs to one encrypted file. The control plane can keep serving.
 
-    The passphrase is FNPLANE_PASSPHRASE, or is asked for.
+    The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.backup.take import backup
 
@@ -60,7 +60,7 @@ def backup(
 @app.command()
 def restore(
     context: typer.Context,
-    file: Annotated[Path, typer.Argument(help="A file that `fnplane backup` made; - for standard input.")],
+    file: Annotated[Path, typer.Argument(help="A file from `fnplane backup`; - for standard input.")],
     data_dir: DataDir = None,
     store: Store = None,
     vault: Vault = None,
@@ -68,9 +68,9 @@ def restore(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Fill an empty store and vault, of any kind, and the blobs from a backup. If it is interrupted, run it again.
+    """Restore a backup into an empty store and vault of any kind. If it is interrupted, run it again.
 
-    The passphrase is FNPLANE_PASSPHRASE, or is asked for.
+    The blobs are restored too. The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.backup.restore import restore
 
@@ -78,8 +78,10 @@ def restore(
 
 
 @app.command()
-def generate_secrets(directory: Path) -> None:
-    """Make the secrets that separate services and their NATS server need. Those that exist are kept."""
+def generate_secrets(
+    directory: Annotated[Path, typer.Argument(help="Where to write the secrets, with a folder for each service.")],
+) -> None:
+    """Generate the secrets that separate services and their NATS server need. Existing secrets are kept."""
     from fnplane.credentials import generate
 
     run_to_end(generate(directory))

@@ -1,4 +1,4 @@
-"""The `task` group, but for `run`."""
+"""The `fnplane task` commands."""
 
 import json
 import time
@@ -23,7 +23,7 @@ app = typer.Typer()
 _PATIENCE_SECONDS = 120
 _REST = "the-rest"
 
-TaskName = Annotated[str, argument("Its id, or its name: then the newest that has it.", "TASK")]
+TaskName = Annotated[str, argument("The task's id or name. A name selects the newest task that has it.", "TASK")]
 
 
 @app.command("list", cls=Remote)
@@ -39,7 +39,7 @@ def list_tasks(context: typer.Context) -> None:
 
 @app.command(cls=Remote)
 def status(context: typer.Context, name: TaskName) -> None:
-    """Show how a task is doing, and its results."""
+    """Show a task's status, events and results."""
     client = connect(context)
     task = client.task(name)
     events, results = client.events(task), client.results(task)
@@ -61,7 +61,7 @@ def status(context: typer.Context, name: TaskName) -> None:
 
 @app.command(cls=Remote)
 def logs(context: typer.Context, name: TaskName, follow: Follow = False, tail: Tail = 100, bare: Bare = False) -> None:
-    """Print what a task has written."""
+    """Print a task's logs."""
     client, show = connect(context), printer(context, bare)
     for line in client.logs(client.task(name), tail=tail, follow=follow):
         show(line)
@@ -69,13 +69,16 @@ def logs(context: typer.Context, name: TaskName, follow: Follow = False, tail: T
 
 @app.command(cls=Remote)
 def wait(context: typer.Context, name: TaskName) -> None:
-    """Wait for a task's end. The exit code is 0 only if it has completed."""
+    """Wait for a task to end. The exit code is 0 only if the task completed successfully."""
     client = connect(context)
     report_end(context, client, client.task(name))
 
 
 def watch(client: "Client", task: "Task", until: Callable[["Task"], bool]) -> "Task":
-    """It says why the task waits, and sits out a restart of the plane."""
+    """Poll a task until `until` is true for it, and return it.
+
+    Print why the task is waiting, and tolerate a short outage such as a restart of the control plane.
+    """
     from fnplane.client import Unavailable, Unreachable
 
     pause, heard_at = 0.05, time.monotonic()
@@ -95,6 +98,7 @@ def watch(client: "Client", task: "Task", until: Callable[["Task"], bool]) -> "T
 
 
 def report_end(context: typer.Context, client: "Client", task: "Task") -> None:
+    """Wait for a task to end, and print its outcome. Exit with an error unless it completed."""
     task = watch(client, task, until=lambda it: it.has_ended)
     if wants_json(context):
         output.print_json(task.raw)
@@ -108,12 +112,12 @@ def download(
     context: typer.Context,
     name: TaskName,
     result: Annotated[
-        str | None, argument("A result's name or id; by default the latest with files.", "RESULT")
+        str | None, argument("A result's name or id. Default: the latest that has files.", "RESULT")
     ] = None,
-    file: Annotated[Path | None, option("It must not exist; by default RESULT.zip.", "FILE", "--output", "-o")] = None,
+    file: Annotated[Path | None, option("The file to create. Default: RESULT.zip.", "FILE", "--output", "-o")] = None,
     no_wait: Annotated[bool, flag("--no-wait", "Do not wait for an ended task's last files.")] = False,
 ) -> None:
-    """Save the files of a task's result, as a zip. It waits while an ended task's files are being stored."""
+    """Download a task's result as a zip file. If an ended task's files are still being stored, wait for them."""
     from fnplane.client.names import one_of
 
     client = connect(context)
@@ -143,7 +147,9 @@ def download(
 
 
 def _parts_of(first: "Result", results: list["Result"]) -> list["Result"]:
-    if _name_of(first) == _REST:  # Each pod of a chart has its own, and a later one holds only what has changed.
+    """Return `first` and the later results that hold the rest of its files."""
+    # Each pod of a chart uploads its own remainder, and a later one holds only what changed.
+    if _name_of(first) == _REST:
         return [it for it in results if _name_of(it) == _REST]
     later = (it for it in results[results.index(first) + 1 :] if _name_of(it) == _name_of(first))
     return [first, *takewhile(lambda it: it.part > 1, later)]
@@ -155,7 +161,7 @@ def _save(client: "Client", result: "Result", file: Path) -> None:
             try:
                 saved.writelines(client.download(result))
             except BaseException:
-                file.unlink()  # A part must not pass for the whole.
+                file.unlink()  # Do not leave a partial file that looks complete.
                 raise
     except OSError as error:
         output.fail(f"{file} cannot be written: {error.strerror}.")
@@ -171,7 +177,7 @@ def cancel(context: typer.Context, name: TaskName) -> None:
 
 @app.command(cls=Remote)
 def delete(context: typer.Context, name: TaskName, yes: Yes = False) -> None:
-    """Stop a task, and remove it with its results."""
+    """Stop a task, and delete it with its results."""
     client = connect(context)
     task = client.task(name)
     output.confirm(f"Delete {task.name} ({short(task.id)}) and its results?", yes)

@@ -1,4 +1,4 @@
-"""`usage`."""
+"""The `fnplane usage` command."""
 
 import sys
 from collections import defaultdict
@@ -25,7 +25,7 @@ class By(StrEnum):
 
 
 def _moment(text: str) -> datetime:
-    """A date or a time, in UTC unless it has a zone; or how long ago."""
+    """Parse an ISO date or time, in UTC unless it has a zone, or an age such as 7d."""
     try:
         time = datetime.fromisoformat(text)
     except ValueError:
@@ -42,15 +42,15 @@ def _when(name: str, help: str) -> Any:
 @app.command(cls=Remote)
 def usage(
     context: typer.Context,
-    name: Annotated[str | None, argument("Only this function's.", "FUNCTION")] = None,
+    name: Annotated[str | None, argument("Show only this function's usage.", "FUNCTION")] = None,
     start: Annotated[
-        datetime | None, _when("--from", "A date in UTC, or an age such as 7d; by default the 1st.")
+        datetime | None, _when("--from", "The start: a UTC date, or an age such as 7d. Default: this month's start.")
     ] = None,
-    end: Annotated[datetime | None, _when("--to", "The same; by default now.")] = None,
-    by: Annotated[By, option("What has a row: function, the default, version or hour.", "KIND")] = By.FUNCTION,
+    end: Annotated[datetime | None, _when("--to", "The end, in the same form as --from. Default: now.")] = None,
+    by: Annotated[By, option("Group rows by function (default), version or hour.", "KIND")] = By.FUNCTION,
     as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Show requests, GPU time and tokens."""
+    """Show the requests, GPU time and tokens that the account has used."""
     client = connect(context)
     only = client.function(name).id if name else None
     used = [it for it in client.usage(start=start, end=end, hourly=by is By.HOUR) if only in (None, it.function_id)]
@@ -67,7 +67,7 @@ def usage(
     if wants_json(context):
         output.print_json(rows)
     elif as_csv:
-        import csv  # No cell can be taken for a formula, as a name begins with a letter or a digit.
+        import csv  # Cells need no escaping against spreadsheet formulas, as names start with a letter or digit.
 
         writer = csv.DictWriter(sys.stdout, ["name", *columns, *_AMOUNTS], lineterminator="\n")
         writer.writeheader()

@@ -1,1 +1,1 @@
-"""`fnplane up --demo`: a small function, and a tour that deploys and calls it."""
+"""`fnplane up --demo`: a small function, and the code that deploys and calls it."""

@@ -37,7 +37,10 @@ class TourFailed(Exception):
 
 
 async def show(plane: ASGIApp, admin_token: str, url: str, token_command: str) -> None:
-    """A failure is printed and no more: the platform is up whatever becomes of its demo."""
+    """Deploy and call the demo function, and print how the user can call it.
+
+    A failure is only printed, because the platform should keep running without its demo.
+    """
     headers = {"authorization": f"Bearer {admin_token}"}
     async with httpx.AsyncClient(transport=httpx.ASGITransport(plane), base_url=url, headers=headers) as http:
         try:
@@ -65,12 +68,16 @@ Or with curl:
 
 
 def _command() -> str:
-    """`make up` leaves it off the PATH."""
+    """Return how to run `fnplane` from a shell: by its full path if it is not on the PATH, as after `make up`."""
     return "fnplane" if shutil.which("fnplane") else shlex.quote(str(Path(sys.executable).with_name("fnplane")))
 
 
 async def _registered(http: httpx.AsyncClient) -> dict[str, Any]:
-    """The demo's version from an earlier start, unless fnplane has moved since; then a new one replaces it."""
+    """Return the demo's version, registering it if needed.
+
+    A version from an earlier start is reused, unless fnplane's install path has changed. Then a new version replaces
+    it.
+    """
     listed = (await _ask(http, "GET", "/v2/nvcf/functions"))["functions"]
     earlier: list[dict[str, Any]] = [function for function in listed if _TAG in function.get("tags", ())]
     for function in earlier:

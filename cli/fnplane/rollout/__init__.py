@@ -1,1 +1,4 @@
-"""`fnplane deploy`, `rollback` and `init`: from a description and what the plane has, to a plan, to its steps."""
+"""Implements `fnplane deploy` and `fnplane rollback`.
+
+It compares a function's description with the function's live state, plans the steps of a rollout, and runs them.
+"""

@@ -1,6 +1,7 @@
-"""A process function runs from a copy of its directory, so that editing the code changes no version that exists.
+"""Copies a process function's code, so that editing the source directory does not change existing versions.
 
-The copy is named by a digest of the code, and is the version's image. So a change of code is a change of image.
+The copy is named after a digest of the code, and its path is the version's image. A change of code is therefore a
+change of image.
 """
 
 import hashlib
@@ -22,15 +23,20 @@ _NOT_CODE = (".*", "node_modules", "*.log", "nohup.out")
 
 @dataclass(frozen=True)
 class Code:
+    """The files of a source directory, and the path of the copy that a version runs from."""
+
     directory: Path
     copy: Path
     files: tuple[Path, ...]
     links: tuple[Path, ...]
-    """What the copy only points to. Both are relative to the directory."""
+    """The entries that are symlinked instead of copied. These and `files` are relative to `directory`."""
 
     @classmethod
     def of(cls, directory: Path, copies: Path, *, ignore: Sequence[str], besides: Path) -> "Code":
-        """Reads, and writes nothing. `besides` is the description, which has its own effects."""
+        """Scan and hash a directory, without writing anything.
+
+        `description_file` is left out, because changes to the description are detected field by field.
+        """
         digest, files, links = hashlib.sha256(os.fsencode(directory)), list[Path](), list[Path]()
         try:
             for path, is_code in _walk(directory, directory, ignore, {besides, copies}):
@@ -49,9 +55,13 @@ class Code:
         return cls(directory, copies / digest.hexdigest()[:16], tuple(files), tuple(links))
 
     def keep(self) -> None:
-        """Make the copy, unless it is there. Links are added each time, as for a virtual environment made later."""
+        """Create the copy if it does not exist, and add any missing symlinks.
+
+        Links are added on every call, to cover entries such as a virtual environment that was created later.
+        """
         if not self.copy.exists():
-            for private in (self.copy.parent.parent, self.copy.parent):  # `up` may later keep its store in the first.
+            # The outer one is the data directory, where `up` may keep its store.
+            for private in (self.copy.parent.parent, self.copy.parent):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.copy.parent, prefix=".") as drafts:
                 (draft := Path(drafts) / "copy").mkdir()
@@ -67,7 +77,7 @@ class Code:
 
 
 def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Each entry, and whether it is code."""
+    """Yield each entry under `directory`, and whether it counts as code."""
     for path in sorted(directory.iterdir()):
         if path in skipped or any(fnmatchcase(path.name, pattern) for pattern in _LEFT_OUT):
             continue
@@ -80,7 +90,7 @@ def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]
 
 
 def _stamp(path: Path) -> tuple[bool, object]:
-    """Whether it is copied, and what stands for its content."""
+    """Return whether an entry is copied (not linked), and the value that represents its content in the digest."""
     if path.is_dir():
         return not path.is_symlink(), str(path.resolve())
     status = path.stat()

@@ -1,4 +1,4 @@
-"""`init`, `deploy` and `rollback`."""
+"""The `fnplane init`, `deploy` and `rollback` commands."""
 
 import re
 import shlex
@@ -15,16 +15,20 @@ from fnplane.commands.remote import FunctionName, Remote, connect, report
 FILE_NAME = "fnplane.yaml"
 _STARTER = Path(__file__).with_name("starter")
 
-KeepWarm = Annotated[timedelta | None, duration_option("Keep the old version running so long, for a quick return.")]
-Replace = Annotated[bool, flag("--replace", "If no GPUs are spare, take the old version's, an instance at a time.")]
+KeepWarm = Annotated[timedelta | None, duration_option("Keep the old version running this long, for a fast rollback.")]
+Replace = Annotated[bool, flag("--replace", "If no GPUs are spare, take the old version's, one instance at a time.")]
 DryRun = Annotated[bool, flag("--dry-run", "Print the steps, and change nothing.")]
 
 app = typer.Typer()
 
 
 @app.command()
-def init(directory: Annotated[Path, argument("It names the function; by default this one.")] = Path()) -> None:
-    """Write a small function that is ready to deploy."""
+def init(
+    directory: Annotated[
+        Path, argument("The directory, which also names the function. Default: the current one.")
+    ] = Path(),
+) -> None:
+    """Create a small example function that is ready to deploy."""
     name = re.sub(r"[^A-Za-z0-9]+", "-", directory.resolve().name).strip("-")[:128] or "hello"
     files = {directory / it: (_STARTER / it).read_text(encoding="utf-8") for it in (FILE_NAME, "server.py")}
     if there := [str(path) for path in files if path.exists() or path.is_symlink()]:
@@ -46,22 +50,33 @@ def init(directory: Annotated[Path, argument("It names the function; by default 
 @app.command(cls=Remote)
 def deploy(
     context: typer.Context,
-    file: Annotated[Path, argument(f"A description, a folder with a {FILE_NAME}, or NVCF's JSON.")] = Path(),
-    deployment: Annotated[Path | None, argument("With NVCF's JSON, the file of its deployment.")] = None,
+    file: Annotated[
+        Path, argument(f"A YAML description, a folder with a {FILE_NAME}, or an NVCF JSON definition.")
+    ] = Path(),
+    deployment: Annotated[Path | None, argument("The deployment file for an NVCF JSON definition.")] = None,
     canary: Annotated[
-        int | None, typer.Option(min=1, max=99, metavar="PERCENT", help="Give the new version only this share.")
+        int | None,
+        typer.Option(min=1, max=99, metavar="PERCENT", help="Give the new version only this share of calls."),
     ] = None,
     keep_warm: KeepWarm = None,
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Make a function what its description says, and fail no call."""
+    """Deploy a function from its description, without failing any calls."""
     _check(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
+    from fnplane import datadir
     from fnplane.rollout import service
     from fnplane.rollout.plan import Manner
 
     file = file / FILE_NAME if file.is_dir() else file
-    outcome = service.deploy(connect(context), file, deployment, Manner(canary, keep_warm, replace), dry_run)
+    outcome = service.deploy(
+        connect(context),
+        file,
+        deployment,
+        Manner(canary, keep_warm, replace),
+        dry_run,
+        datadir.default_data_dir() / "code",
+    )
     report(context, outcome.document, outcome.sentence)
 
 
@@ -69,12 +84,12 @@ def deploy(
 def rollback(
     context: typer.Context,
     name: FunctionName,
-    to: Annotated[str | None, option("This version: the start of its id.", "VERSION")] = None,
+    to: Annotated[str | None, option("The version to return to, by id prefix.", "VERSION")] = None,
     keep_warm: KeepWarm = None,
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Return to the version before, or abandon a canary."""
+    """Roll back to the previous version, or abandon a canary."""
     _check(keep_warm, {"--keep-warm": keep_warm, "--replace": replace})
     from fnplane.rollout import service
     from fnplane.rollout.plan import Manner
@@ -84,6 +99,7 @@ def rollback(
 
 
 def _check(keep_warm: timedelta | None, fates: dict[str, object]) -> None:
+    """Check the range of `--keep-warm`, and that at most one of the mutually exclusive options is set."""
     if keep_warm is not None and not timedelta(0) < keep_warm <= timedelta(days=364):
         raise typer.BadParameter("--keep-warm must be from 1s to 364d.")
     if len(given := [name for name, value in fates.items() if value]) > 1:

@@ -1,4 +1,4 @@
-"""A plan that is being written. It leaves out each step whose effect is there, which lets a second run carry on."""
+"""Builds a rollout plan, omitting steps that would change nothing. This lets a second run resume the first."""
 
 from datetime import timedelta
 
@@ -8,7 +8,10 @@ from fnplane_core.clients.api import FunctionStatus
 
 
 def at_least(specs: Specs, count: int) -> Specs:
-    """With minimums that sum to `count`, if the maximums allow. The preferred specification is favoured."""
+    """Return `specs` with minimums that sum to `count`, as far as their maximums allow.
+
+    Instances are added to the most preferred specification first, and taken from the least preferred first.
+    """
     minimums, missing = [it.min_instances for it in specs], count - sum(it.min_instances for it in specs)
     for n in sorted(range(len(specs)), key=lambda n: specs[n].preferred_order, reverse=missing < 0):
         minimums[n] = max(0, min(specs[n].min_instances + missing, specs[n].max_instances))
@@ -17,6 +20,8 @@ def at_least(specs: Specs, count: int) -> Specs:
 
 
 class Draft:
+    """Collects a plan's steps, and tracks the state that the function will be in after them."""
+
     def __init__(self, function: Function) -> None:
         self.steps: list[Step] = []
         self._weights = {id: percent for id, percent in function.weights.items() if percent}
@@ -37,10 +42,11 @@ class Draft:
         self._memos[version.id] = memo
 
     def settle(self, version: Version) -> None:
+        """Clear the version's rollout stage and fallback."""
         self.remember(version, self._memos[version.id].settled())
 
     def run(self, version: Version, specs: Specs) -> None:
-        """Have the version deployed with these."""
+        """Deploy or resize the version, so that it runs with `specs`."""
         if version.id not in self._specs:
             if version.status is FunctionStatus.ERROR:
                 self.add(Undeploy(version.id, graceful=False))
@@ -50,15 +56,20 @@ class Draft:
         self._specs[version.id] = specs
 
     def dismiss(self, version: Version) -> None:
-        """Before its bounds or its share are taken, so that a later run knows what they were and that it is to go."""
+        """Mark the version as leaving, and save its specifications.
+
+        Call this before reducing its bounds or traffic, so that a later run knows its original bounds and that it must
+        go.
+        """
         self.remember(version, version.memo.settled().changed(stage=Stage.LEAVING, specs=version.own_specs))
 
     def retire(self, version: Version, keep_warm: timedelta | None = None) -> None:
+        """Undeploy and drain the version, or keep it warm for a time if `keep_warm` is set and it can take calls."""
         if keep_warm and version.status.takes_calls:
             self.run(version, version.own_specs)
             self.add(KeepWarm(version.id, keep_warm))
         else:
             self._specs.pop(version.id, None)
-            # Calls that are queued for a version without instances may never be served.
+            # Do not wait for the queued calls of a version without instances, as they may never be served.
             self.add(Undeploy(version.id, graceful=version.status.takes_calls), Drain(version.id))
         self.settle(version)

@@ -1,4 +1,4 @@
-"""Lengths of time, as people write them."""
+"""Parses the durations in a description."""
 
 import re
 from datetime import timedelta
@@ -9,7 +9,7 @@ _WRITTEN = re.compile(r"(?:(\d{1,3})d)?(?:(\d{1,6})h)?(?:(\d{1,6})m)?(?:(\d{1,8}
 
 
 def duration_of(given: object) -> timedelta:
-    """From `90s`, `1h30m` or ISO 8601. Raises `ValueError`."""
+    """Parse a duration such as `90s`, `1h30m` or ISO 8601. Raise `ValueError` unless it is from 1s to 364d."""
     text = str(given).replace(" ", "")
     if parts := _WRITTEN.fullmatch(text):
         text = "P{}DT{}H{}M{}S".format(*parts.groups("0"))

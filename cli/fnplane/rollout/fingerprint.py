@@ -1,4 +1,4 @@
-"""Noticing that secrets have changed, though the plane gives no value back. The hash is salted and slow."""
+"""Detects changed secrets by comparing a salted scrypt hash, because the API never returns a secret's value."""
 
 import hashlib
 import json
@@ -8,6 +8,7 @@ from fnplane_core.clients.ess import SecretData
 
 
 def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
+    """Return `salt:hash` for a set of secrets, or None if there are no secrets."""
     if not values:
         return None
     salt = salt or secrets.token_hex(16)
@@ -16,4 +17,5 @@ def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
 
 
 def matches(values: SecretData, known: str | None) -> bool:
+    """Return whether the secrets have the fingerprint `known`."""
     return fingerprint(values, known and known.partition(":")[0]) == known

@@ -1,4 +1,4 @@
-"""Which version is to serve: the one that a description means, or the one that a rollback leads to."""
+"""Chooses the version that should serve after a deploy or a rollback."""
 
 from dataclasses import dataclass, field
 from uuid import UUID
@@ -30,16 +30,18 @@ _DEFAULT = SpecFields(gpu="CPU", instance_type="NCP.CPU_1x", min_instances=0, ma
 
 @dataclass(frozen=True)
 class Goal:
+    """The version that a rollout should end with, and the definition and specifications that it should have."""
+
     version: Version
     definition: Definition
     specs: Specs
     stage: Stage
     changes: list[str] = field(default_factory=list)
-    """The names of what differs from the version that serves."""
+    """The names of the fields that differ from the version that is serving now."""
 
 
 def fixed(definition: Definition) -> Definition:
-    """Without what can be changed in a version that exists."""
+    """Return a definition without the fields that can be changed on an existing version."""
     models = [
         it.changed(llm_config=it.llm_config and it.llm_config.changed(routing_method=None, token_rate_limit=None))
         for it in definition.models or ()
@@ -50,6 +52,7 @@ def fixed(definition: Definition) -> Definition:
 
 
 def of_wish(function: Function, wish: Wish) -> Goal:
+    """Return the goal for a deploy: an existing version that matches the desired state, or else a new version."""
     stable, shares = function.stable, function.shares
     specs = wish.specs or (stable and stable.own_specs) or canonical([_DEFAULT])
     by_likelihood = sorted(function.versions.values(), key=lambda it: (it.id in shares, it.is_deployed))
@@ -60,6 +63,7 @@ def of_wish(function: Function, wish: Wish) -> Goal:
 
 
 def _is_meant(version: Version, wish: Wish, specs: Specs) -> bool:
+    """Return whether a version has the desired state, or can be updated to it in place."""
     return (
         not differences(fixed(version.definition), fixed(wish.definition))
         and _PATCHED.issuperset(spec_differences(version.specs or version.own_specs or specs, specs))
@@ -81,7 +85,7 @@ def _changes(stable: Version | None, meant: Version, wish: Wish, specs: Specs) -
 
 
 def of_rollback(function: Function, to: UUID | None = None) -> Goal | Weights:
-    """Weights alone, where the last change was only one of the split."""
+    """Return the goal for a rollback, or just the previous weights if the last change was only to the split."""
     coming = [it for it in reversed(function.versions.values()) if it.is_coming]
     if to:
         return _returning(function, to)

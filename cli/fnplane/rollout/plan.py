@@ -1,4 +1,7 @@
-"""The steps from a function as it is to a goal, and back if that fails. Nothing here asks or changes anything."""
+"""Plans the steps that take a function to a rollout's goal, and the steps that undo a failed rollout.
+
+This module does no I/O.
+"""
 
 import re
 from dataclasses import dataclass
@@ -15,14 +18,18 @@ from fnplane_core.clients.api import FunctionStatus
 
 @dataclass(frozen=True)
 class Manner:
+    """The options that control what happens to the old version during a rollout."""
+
     canary: int | None = None
-    """In percent."""
+    """The percentage of calls for the new version. If it is set, the old version keeps the rest."""
     keep_warm: timedelta | None = None
+    """How long the old version keeps running after its traffic has moved."""
     replace: bool = False
-    """There are no spare GPUs, so the old version's are taken."""
+    """Take the old version's GPUs for the new one, because there are no spare GPUs."""
 
 
 def plan(function: Function, goal: Goal, manner: Manner) -> list[Step]:
+    """Return the steps that take the function from its current state to the goal."""
     draft, target, shares = Draft(function), goal.version, function.shares
     old = predecessor(function, target)
     others = [it for it in function.in_use if it.id != target.id]
@@ -50,6 +57,7 @@ def plan(function: Function, goal: Goal, manner: Manner) -> list[Step]:
 
 
 def predecessor(function: Function, target: Version) -> Version | None:
+    """Return the version that `target` replaces, which serves again if the rollout fails."""
     if target.is_coming and target.specs:
         return function.get(target.memo.fallback)
     stable = function.stable
@@ -65,7 +73,7 @@ def _maximum(specs: Specs) -> int:
 
 
 def _adjust(draft: Draft, goal: Goal) -> None:
-    """The version that serves is the right one."""
+    """Plan the changes for a goal whose version is already the one that serves."""
     target = goal.version
     if differences(target.definition, goal.definition):
         draft.add(Amend(target.id, goal.definition))
@@ -77,6 +85,7 @@ def _adjust(draft: Draft, goal: Goal) -> None:
 
 
 def _introduce(draft: Draft, goal: Goal, old: Version | None) -> None:
+    """Register the goal's version if it is new, record the rollout in its annotation, and update its settings."""
     target = goal.version
     memo = target.memo.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id)
     if old and goal.stage is Stage.ARRIVING:
@@ -89,13 +98,17 @@ def _introduce(draft: Draft, goal: Goal, old: Version | None) -> None:
 
 
 def _start(draft: Draft, goal: Goal, needed: int, hoped: int = 0) -> None:
+    """Deploy the goal's version, and wait for `needed` healthy instances, or for `preferred` if there is room."""
     hoped = max(needed, min(hoped, _maximum(goal.specs)))
     draft.run(goal.version, at_least(goal.specs, hoped))
     draft.add(Prove(goal.version.id, needed, hoped))
 
 
 def _beside(draft: Draft, function: Function, goal: Goal, old: Version | None) -> None:
-    """It starts as large as the old version is, so that it can take the load. A rollback does not wait for that."""
+    """Start the goal's version next to the old one, with as many instances so that it can take the load.
+
+    A rollback starts only the minimum, to be faster.
+    """
     if function.stable is goal.version and not goal.version.stage:
         return
     is_urgent = goal.stage is Stage.RETURNING
@@ -103,6 +116,7 @@ def _beside(draft: Draft, function: Function, goal: Goal, old: Version | None) -
 
 
 def _as_canary(draft: Draft, function: Function, goal: Goal, old: Version, percent: int, others: list[Version]) -> None:
+    """Start the goal's version with `percent` of the calls, leave `old` the rest, and retire `others`."""
     target, minimum = goal.version, ceil(_minimum(goal.specs) * percent / 100)
     weights = {old.id: 100 - percent, target.id: percent}
     if function.shares != weights or minimum > _minimum(target.specs):
@@ -118,6 +132,7 @@ def _as_canary(draft: Draft, function: Function, goal: Goal, old: Version, perce
 def _hand_over(
     draft: Draft, function: Function, target: Version, others: list[Version], keep_warm: timedelta | None
 ) -> None:
+    """Send all calls to `target`, and retire `others`."""
     for other in others:
         draft.dismiss(other)
     if others or function.weights:
@@ -127,7 +142,7 @@ def _hand_over(
 
 
 def _make_room(draft: Draft, function: Function, goal: Goal, old: Version | None) -> list[Version]:
-    """Start the version on the GPUs of the function's others. Returns those that are then still deployed."""
+    """Start the goal's version on the GPUs of the function's other versions. Return those that stay deployed."""
     target, shares = goal.version, function.shares
     old = old if old and old.id in shares else None
     in_use = function.in_use
@@ -146,6 +161,7 @@ def _make_room(draft: Draft, function: Function, goal: Goal, old: Version | None
 
 
 def _one_at_a_time(draft: Draft, goal: Goal, old: Version) -> list[Version]:
+    """Replace the old version's instances one at a time. Return the old version if any of its instances remain."""
     target = goal.version
     if len(goal.specs) > 1 or len(old.specs) > 1 or goal.specs[0].gpu.upper() != old.specs[0].gpu.upper():
         raise Invalid("--replace needs both versions to have one GPU specification, for the same GPU.")
@@ -159,7 +175,7 @@ def _one_at_a_time(draft: Draft, goal: Goal, old: Version) -> list[Version]:
         if 0 < left < kept:
             draft.run(old, [old.specs[0].changed(min_instances=left, max_instances=left)])
             draft.add(Drain(old.id, left))
-        elif left < kept:  # Calls would wake the old version again, so they queue for the new one.
+        elif left < kept:  # Move the traffic first, so calls queue for the new version and do not wake the old.
             draft.split({target.id: 100})
             draft.retire(old)
             draft.add(FindRoom(target.id))
@@ -176,9 +192,12 @@ def _gpus_each(specs: Specs) -> int:
 
 
 def undo(before: Function, now: Function, target: Version, *, only_lacks_room: bool = False) -> list[Step]:
-    """After a failure. `target` is as it was before, but under the id that it has now."""
+    """Return the steps that restore the function's state `before` a failed rollout.
+
+    `target` is the goal's version as it was before the rollout, but with the id that it has now.
+    """
     draft, old, shares = Draft(now), predecessor(before, target), before.shares
-    if only_lacks_room and old and target.id in shares:  # A canary that cannot grow is as good as it was.
+    if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.
         draft.run(target, target.specs)
         draft.remember(target, target.memo)
         return draft.steps
@@ -186,7 +205,7 @@ def undo(before: Function, now: Function, target: Version, *, only_lacks_room: b
         shares = {old.id: 100} if old else {}
     restored = [(now.versions[id], before.versions[id].own_specs) for id in shares if id in now.versions]
     for version, specs in restored:
-        if not version.is_deployed:  # At zero it takes calls at once, and they wait for the GPUs.
+        if not version.is_deployed:  # With a minimum of 0 it accepts calls at once, and queues them.
             draft.run(version, at_least(specs, 0))
     if shares and now.weights:
         draft.split(shares)
@@ -198,7 +217,7 @@ def undo(before: Function, now: Function, target: Version, *, only_lacks_room: b
     for version, specs in restored:
         if not version.is_deployed:
             draft.add(FindRoom(version.id))
-        if version.stage is not Stage.ARRIVING or len(shares) == 1:  # Another's canary goes on as it is.
+        if version.stage is not Stage.ARRIVING or len(shares) == 1:  # Leave an earlier rollout's canary as it is.
             draft.run(version, specs)
             draft.settle(version)
     return draft.steps

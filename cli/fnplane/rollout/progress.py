@@ -1,4 +1,4 @@
-"""Showing a rollout as it happens, on standard error. A terminal also gets a line that says what is waited for."""
+"""Prints a rollout's progress to standard error. A terminal also gets a live status line for the current wait."""
 
 import time
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""One function on the plane: reading it, and the requests that a plan's steps make."""
+"""Reads one function's live state, and sends the API requests for a rollout's steps."""
 
 from collections.abc import Callable, Iterable
 from datetime import timedelta
@@ -37,13 +37,20 @@ def specs_of(deployment: client.Deployment) -> Specs:
 
 
 class Remote:
+    """The API calls that a rollout makes for one function, which may not be registered yet."""
+
     def __init__(self, api: client.Client, function: client.Function | None) -> None:
         self.api = api
         self.function_id = function.id if function else None
         self.versions = {UUID(it.id): it for it in function.versions} if function else {}
 
     def observe(self, also: Iterable[UUID] = (), like: Callable[[Definition], bool] = lambda _: False) -> Function:
-        """A function may have hundreds of versions, so only these, the newest and those in or near use are read."""
+        """Read the function's current state.
+
+        A function may have hundreds of versions, so only these are read: those in `extra_ids`, those that `matches`
+        accepts, the newest, those that are deployed or in the current or previous split, and those that any of them
+        replaces or falls back to.
+        """
         if not self.function_id:
             return Function()
         self.versions = {UUID(it.id): it for it in self.api.function(self.function_id).versions}
@@ -118,7 +125,11 @@ class Remote:
         self.api.update(self.versions[id], changes)
 
     def deploy(self, id: UUID, specs: Specs) -> None:
-        """Raises `Conflict` if it is deployed already. That is another's rollout, and so not this one's to undo."""
+        """Deploy a version.
+
+        Raise `Conflict` if it is already deployed. That deployment belongs to another rollout, which this one must not
+        undo.
+        """
         try:
             self.api.deploy(self.versions[id], *map(_json, specs))
         except client.Invalid as error:

@@ -1,4 +1,4 @@
-"""Carrying out a plan, and undoing it if the new version proves no good."""
+"""Runs a rollout's plan, and undoes it if the new version fails."""
 
 import time
 from contextlib import suppress
@@ -19,6 +19,8 @@ from fnplane_core.clients.ess import SecretData
 
 
 class Runner:
+    """Runs one rollout. `version_id` is the goal's version, and gets its real id once a new version is registered."""
+
     def __init__(self, remote: Remote, progress: Progress, goal: Goal, secrets: SecretData) -> None:
         self.version_id = goal.version.id
         self._remote = remote
@@ -29,7 +31,10 @@ class Runner:
         self._is_proven = False
 
     def roll(self, before: Function, manner: Manner) -> None:
-        """Raises `Failed` once what served before serves again. `--replace` is used only if GPUs do prove short."""
+        """Run the rollout. If it fails, restore what served before, and then raise `RolloutFailed`.
+
+        The `replace` option takes effect only after an attempt without it has found no room.
+        """
         try:
             try:
                 self._run(plan(before, self._goal, replace(manner, replace=False)))
@@ -51,7 +56,7 @@ class Runner:
             raise
 
     def _undo(self, before: Function, *, only_lacks_room: bool) -> None:
-        """No second run would do this, so it outlasts a short outage."""
+        """Undo the rollout, retrying through a short outage, because running the command again would not undo it."""
         target = replace(self._goal.version, id=self.version_id)
 
         def attempt() -> None:
@@ -76,6 +81,7 @@ class Runner:
                     self._take(step)
 
     def _real(self, version: UUID) -> UUID:
+        """Replace the plan's placeholder for a new version with the id that the version was registered under."""
         return self.version_id if version == NEW else version
 
     def _take(self, step: steps.Shown) -> None:

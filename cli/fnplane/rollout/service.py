@@ -1,4 +1,4 @@
-"""`deploy` and `rollback` from end to end, and what they tell the user."""
+"""Runs `deploy` and `rollback` from start to finish, and builds the messages that report the result."""
 
 import os
 from dataclasses import dataclass, replace
@@ -6,10 +6,8 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
-from fnplane import client, datadir
-from fnplane.rollout import goal as goals
-from fnplane.rollout import wish as wishes
-from fnplane.rollout.goal import Goal
+from fnplane import client
+from fnplane.rollout.goal import Goal, fixed, of_rollback, of_wish
 from fnplane.rollout.plan import Manner, plan, predecessor
 from fnplane.rollout.progress import Progress
 from fnplane.rollout.remote import Remote
@@ -17,36 +15,43 @@ from fnplane.rollout.runner import Runner
 from fnplane.rollout.state import NEW, Function, Stage, Weights, differences
 from fnplane.rollout.steps import Prove, Remember, Split, Step, short
 from fnplane.rollout.watch import OUTAGES, Failed, NoRoom
+from fnplane.rollout.wish import read
 from fnplane_core.clients.ess import SecretData
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """The result of a deploy or a rollback, as a message for people and as the document for `--json`."""
+
     sentence: str
     document: dict[str, Any]
 
 
-def deploy(api: client.Client, file: Path, deployment: Path | None, manner: Manner, dry_run: bool) -> Outcome:
-    wish = wishes.read(file, deployment, os.environ, lambda: _offers(api), datadir.default_data_dir() / "code")
-    name, definition = wish.definition.name, goals.fixed(wish.definition)
+def deploy(
+    api: client.Client, file: Path, deployment: Path | None, manner: Manner, dry_run: bool, code_dir: Path
+) -> Outcome:
+    """Deploy the function that `file` describes. A process's code is copied to a folder in `code_dir`."""
+    wish = read(file, deployment, os.environ, lambda: _offers(api), code_dir)
+    name, definition = wish.definition.name, fixed(wish.definition)
     named = [it for it in api.functions() if it.name == name and not it.latest.shared]
     if len(named) > 1:
         raise client.Conflict(f"Several functions are named {name}: {', '.join(it.id for it in named)}.")
     remote = Remote(api, named[0] if named else None)
-    function = remote.observe(like=lambda it: not differences(goals.fixed(it), definition))
+    function = remote.observe(like=lambda it: not differences(fixed(it), definition))
     if wish.code and not dry_run:
         try:
             wish.code.keep()
         except OSError as error:
             raise client.Error(f"The code cannot be copied to {wish.code.copy}: {error}.") from error
-    return _carry_out(name, remote, function, goals.of_wish(function, wish), manner, dry_run, wish.secrets)
+    return _carry_out(name, remote, function, of_wish(function, wish), manner, dry_run, wish.secrets)
 
 
 def roll_back(api: client.Client, name: str, to: str | None, manner: Manner, dry_run: bool) -> Outcome:
+    """Roll a function back to its previous version or split, or to the version `to`."""
     found = api.function(name)
     remote, chosen = Remote(api, found), UUID(found.version(to).id) if to else None
     function = remote.observe(also=[chosen] if chosen else [])
-    goal = goals.of_rollback(function, chosen)
+    goal = of_rollback(function, chosen)
     if isinstance(goal, Goal):
         return _carry_out(found.name, remote, function, goal, manner, dry_run, {})
     if manner.keep_warm:
@@ -60,7 +65,7 @@ def roll_back(api: client.Client, name: str, to: str | None, manner: Manner, dry
 def _instance_types(api: client.Client) -> list[client.InstanceType] | None:
     try:
         return api.instance_types()
-    except client.Forbidden:  # An API key can deploy, but not list them.
+    except client.Forbidden:  # An API key can deploy, but cannot list instance types.
         return None
 
 
@@ -105,7 +110,10 @@ def _carry_out(
 
 
 def _shortage(api: client.Client, goal: Goal, planned: list[Step]) -> str:
-    """An estimate, as only placement knows of filters and quotas."""
+    """Return a warning if the plan needs more instances than there is room for, or else an empty string.
+
+    This is an estimate, because only the scheduler applies cluster filters and quotas.
+    """
     needed = max((it.needed for it in planned if isinstance(it, Prove)), default=0) - goal.version.instances
     wanted = {spec.instance_type for spec in goal.specs}
     free = [it.available for it in _instance_types(api) or () if it.name in wanted]

@@ -1,4 +1,4 @@
-"""A YAML or JSON file that a person wrote. Each mistake names its line and field, and never quotes a value."""
+"""Reads a user's YAML or JSON file. Errors give the line and field, but never a value, which may be secret."""
 
 import difflib
 import json
@@ -17,7 +17,7 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _TAG = "tag:yaml.org,2002:"
 _TYPED = ("values",)
-"""A chart's values keep the types that YAML gives them, as they do for Helm."""
+"""A chart's values keep their YAML types, as they do in Helm."""
 _PLAINLY = {
     "missing": "is required",
     "model_type": "must be a mapping of fields",
@@ -31,6 +31,8 @@ _PLAINLY = {
 
 
 class Mistake(Exception):
+    """An error in one field of a user's file."""
+
     def __init__(self, place: Place, trouble: str) -> None:
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in place)
         super().__init__(f"{field.removeprefix('.')}: {trouble}" if field else trouble)
@@ -38,6 +40,8 @@ class Mistake(Exception):
 
 
 class Source:
+    """A parsed YAML or JSON file, which remembers the line of each field."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self._lines: dict[Place, int] = {}
@@ -53,7 +57,7 @@ class Source:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
-        """Turn the block's mistakes into `Invalid`, with their lines."""
+        """Convert parse errors and `ConfigError` in the block to `Invalid`, with the file's name and the line."""
         try:
             yield
         except Mistake as mistake:
@@ -62,7 +66,7 @@ class Source:
         except json.JSONDecodeError as error:
             line, trouble = error.lineno, f"is not JSON ({error.msg})"
         except yaml.MarkedYAMLError as error:
-            # An open quote or bracket is noticed only further down.
+            # The parser notices an unclosed quote or bracket only later, so report where it was opened.
             is_open = any(word in (error.context or "") for word in ("quoted", "flow", "simple key"))
             mark = error.context_mark if is_open else error.problem_mark
             line, trouble = (mark.line + 1 if mark else 1), f"is not YAML ({error.problem})"
@@ -78,7 +82,7 @@ class Source:
         if self.path.suffix.lower() != ".json":
             return self._yaml(text)
         fields = json.loads(text)
-        self._yaml(text.replace("\t", " "))  # For its lines.
+        self._yaml(text.replace("\t", " "))  # Also parsed as YAML, to get each field's line.
         return fields
 
     def _yaml(self, text: str) -> object:
@@ -96,7 +100,10 @@ class Source:
             raise yaml.MarkedYAMLError(problem="a number is out of range", problem_mark=loader.get_mark()) from None
 
     def _survey(self, node: yaml.Node, place: Place) -> None:
-        """Note each line. Scalars stay text until their field says what they are, so `1.10` and `no` are kept."""
+        """Record the line of each field under `node`, and reject duplicate keys.
+
+        Scalars are kept as text until validation gives them their field's type, so `1.10` and `no` keep their spelling.
+        """
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
                 self._lines[*place, index] = item.start_mark.line + 1
@@ -115,10 +122,11 @@ class Source:
 
 
 def validated(model: type[Model], fields: object) -> Model:
+    """Validate fields against a model, and raise `ConfigError` for the most useful of any errors."""
     try:
         return model.model_validate(fields, extra="forbid", by_name=False)
     except ValidationError as error:
-        # A misspelt field is also a missing one, and its own line is the one to look at.
+        # Prefer an unknown field: a misspelt field is also reported as missing, but only the misspelling has a line.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
     place = tuple(part for part in first["loc"] if part != "[key]")
     if first["type"] != "extra_forbidden":

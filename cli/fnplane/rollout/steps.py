@@ -1,4 +1,4 @@
-"""What a plan is made of. Each step says itself as `--dry-run` prints it."""
+"""The steps of a rollout plan. `str(step)` is the line that `--dry-run` prints."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -31,7 +31,7 @@ class Register:
 
 @dataclass(frozen=True)
 class Remember:
-    """Only bookkeeping, which is not shown."""
+    """Write a version's rollout annotation. This step is not shown to the user."""
 
     version: UUID
     memo: Memo
@@ -39,7 +39,7 @@ class Remember:
 
 @dataclass(frozen=True)
 class Amend:
-    """Change those fields of a definition that can change."""
+    """Update the fields of a version's definition that can be changed in place."""
 
     version: UUID
     definition: Definition
@@ -68,7 +68,7 @@ class Resize:
 
 @dataclass(frozen=True)
 class Prove:
-    """Wait until the version takes calls. The instances past `needed` are waited for only if they have room."""
+    """Wait until the version takes calls and has `needed` healthy instances, or `preferred` if there is room."""
 
     version: UUID
     needed: int
@@ -82,7 +82,10 @@ class Prove:
 
 @dataclass(frozen=True)
 class FindRoom:
-    """Wait until nothing of the version waits for GPUs. A minimum without room would make it refuse calls."""
+    """Wait until the version has an instance, or is no longer waiting for GPUs.
+
+    This comes before raising its minimum, because a minimum that has no room would make the version reject calls.
+    """
 
     version: UUID
 
@@ -118,7 +121,7 @@ class KeepWarm:
 
 @dataclass(frozen=True)
 class Drain:
-    """Wait until the version holds the GPUs of no more than `left` instances."""
+    """Wait until at most `remaining` of the version's instances still hold GPUs."""
 
     version: UUID
     left: int = 0

@@ -1,4 +1,4 @@
-"""Waiting for instances to come and go, and judging when they never will."""
+"""Waits for a rollout's instances to start or stop, and detects when they cannot."""
 
 import time
 from collections.abc import Iterator
@@ -14,34 +14,41 @@ from fnplane_core.clients.api import FunctionStatus
 OUTAGES = (client.Unavailable, client.Unreachable, client.TimedOut)
 _OUTAGE_SECONDS = 120
 _ROOM_SECONDS, _ROOM_LOOKS = 2, 6
-"""Placement tries again within this time, so a lack of room that lasts is not old news."""
+"""How long, and for how many polls, capacity must be lacking before a rollout gives up.
+
+The scheduler retries within this time, so an error that lasts this long is current.
+"""
 _FAILURES_EACH = 3
 
 
 class Failed(Exception):
-    """Its message is the cause, with the last log lines."""
+    """A rollout has failed. The message gives the cause, with the instance's last log lines."""
 
 
 class NoRoom(Failed):
-    pass
+    """A rollout has failed because no cluster has room for its instances."""
 
 
 @dataclass(frozen=True)
 class Sight:
+    """The state of one version at one poll."""
+
     status: FunctionStatus
     instances: list[client.Instance]
     deployment: client.Deployment | None
     lack: str | None
-    """What an instance that cannot be placed is waiting for."""
+    """Why an instance cannot be placed, if one is waiting for capacity."""
     failure: str | None
     failures: int
-    """Instances that have failed during this command."""
+    """The number of instances that have failed since this command started."""
 
     def count(self, *statuses: str) -> int:
         return sum(it.status in statuses for it in self.instances)
 
 
 class Watch:
+    """Polls a function's versions until they reach a state, and prints their new events meanwhile."""
+
     def __init__(self, remote: Remote, progress: Progress) -> None:
         self._remote = remote
         self._progress = progress
@@ -50,11 +57,12 @@ class Watch:
         self._lacking_at: list[float] = []
 
     def from_now(self, id: UUID) -> None:
-        """The version's earlier events are not to be shown or counted."""
+        """Mark the version's existing events as seen, so that they are neither printed nor counted as failures."""
         if id not in self._told:
             self._told[id] = {repr(it) for it in self._remote.api.events(self._remote.versions[id])}
 
     def healthy(self, id: UUID, needed: int, hoped: int) -> None:
+        """Wait for `preferred` healthy instances, settling for as few as `needed` if there is no room for more."""
         wanted = max(needed, hoped)
         for sight in self._sights(id):
             running, placed = sight.count("RUNNING"), sight.count("RUNNING", "STARTING")
@@ -72,6 +80,7 @@ class Watch:
             self._progress.waiting(f"{running} of {wanted} healthy")
 
     def room(self, id: UUID) -> None:
+        """Wait until the version has an instance or is no longer waiting for capacity, or else raise `NoCapacity`."""
         for sight in self._sights(id):
             if sight.instances or not sight.lack:
                 return
@@ -87,13 +96,14 @@ class Watch:
             self._progress.waiting(f"{len(sight.instances) - left} still finishing calls")
 
     def undeployed(self, id: UUID) -> None:
-        """A version that is draining cannot be deployed again until it has drained."""
+        """Wait for the version's previous deployment to finish draining, as it cannot be deployed again until then."""
         for sight in self._sights(id):
             if not sight.deployment or sight.status is not FunctionStatus.INACTIVE:
                 return
             self._progress.waiting("its last deployment is still draining")
 
     def _has_no_room(self, sight: Sight) -> bool:
+        """Return whether capacity has been lacking for long enough to give up."""
         if not sight.lack or self._is_freeing_gpus():
             self._lacking_at = []
             return False
@@ -101,12 +111,15 @@ class Watch:
         return len(self._lacking_at) >= _ROOM_LOOKS and self._lacking_at[-1] - self._lacking_at[0] >= _ROOM_SECONDS
 
     def _is_freeing_gpus(self) -> bool:
-        """An earlier rollout may have been interrupted while it waited for that."""
+        """Return whether any of the function's instances are stopping, as after an interrupted rollout."""
         holders = [self._remote.describe(id) for id, it in list(self._remote.versions.items()) if it.instances]
         return any(each.status == "TERMINATING" or it.status == "INACTIVE" for it in holders for each in it.instances)
 
     def _sights(self, id: UUID) -> Iterator[Sight]:
-        """A model may load for an hour, and a short outage of the plane meanwhile ends nothing."""
+        """Yield observations of a version without end, because a model may take an hour to load.
+
+        A short outage of the control plane does not stop the polling.
+        """
         self._lacking_at, pause, heard_at = [], 0.1, time.monotonic()
         while True:
             try:
@@ -128,7 +141,7 @@ class Watch:
                 told.add(repr(event))
                 self._failures[id] = self._failures.get(id, 0) + (event.reason == "Failed")
                 self._progress.event(event)
-        # The deployment gives both kinds of trouble alike, but a lack of room is also an event.
+        # A deployment lists capacity errors and failures together, but only a capacity error has an Unplaced event.
         lacks = {it.message for it in events if it.reason == "Unplaced"}
         troubles = [it.error for it in deployment.troubles] if deployment else []
         return Sight(

@@ -1,4 +1,4 @@
-"""What a user's files ask for, whether they hold a short description or NVCF's JSON."""
+"""Reads a function's desired state from a user's files: a YAML description, or NVCF's JSON."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,7 +20,10 @@ from fnplane_core.definitions import as_data
 from fnplane_core.workloads import PROCESS_SCHEME
 
 Offers = Callable[[], Mapping[str, list[str]] | None]
-"""The instance types of each GPU, if the credential may know. The plane is asked only once a file proves sound."""
+"""A function that returns the instance types of each GPU, or None if the credential may not list them.
+
+It is a function so that the control plane is asked only after the file has been validated.
+"""
 
 _SPECIFICATIONS = "deploymentSpecifications"
 _OUR_NAMES = {"containerEnvironment": "env", "containerArgs": "command", "containerImage": "image", "models": "models"}
@@ -28,14 +31,17 @@ _OUR_NAMES = {"containerEnvironment": "env", "containerArgs": "command", "contai
 
 @dataclass(frozen=True)
 class Wish:
+    """The definition, deployment specifications, secrets and code that a user's files ask for."""
+
     definition: Definition
     specs: Specs
-    """Empty if the files do not say, and then they stay as they are."""
+    """The deployment specifications. If the files give none, this is empty and the current ones are kept."""
     secrets: SecretData = field(default_factory=dict, repr=False)
     code: Code | None = None
 
 
 def read(file: Path, deployment: Path | None, environment: Mapping[str, str], offers: Offers, copies: Path) -> Wish:
+    """Read the desired state from `file`, which is treated as NVCF's JSON if it has an `inferenceUrl`."""
     source = Source(file)
     if "inferenceUrl" in source.fields:
         return _of_nvcf(source, Source(deployment) if deployment else None, offers)
@@ -67,7 +73,10 @@ def _of_description(
 
 
 def _in_our_words(mistake: Mistake) -> Mistake:
-    """The rules that span fields are the API's, and their messages begin with its name for the field."""
+    """Replace the API's field name at the start of an error with the description's name for that field.
+
+    Rules that span several fields are checked by the API's models, so their messages use the API's names.
+    """
     first, _, rest = str(mistake).partition(" ")
     return Mistake((_OUR_NAMES[first],), rest) if first in _OUR_NAMES else mistake
 
@@ -84,7 +93,7 @@ def _of_nvcf(source: Source, deployment: Source | None, offers: Offers) -> Wish:
         with (deployment or source).blamed():
             specs = _specs(deployment.fields if deployment else {_SPECIFICATIONS: inline}, offers)
     if function.llm_invocation_config and not function.llm_invocation_config.priority:
-        function = function.changed(llm_invocation_config=None)  # As the plane stores it.
+        function = function.changed(llm_invocation_config=None)  # The control plane stores an empty one as None.
     return Wish(function.to_definition(), specs, as_data(function.secrets or []))
 
 
@@ -102,8 +111,8 @@ def _specs(fields: dict[str, Any], offers: Offers) -> Specs:
 def _offered(
     place: Place, gpu: str, instance_type: str | None, count: int, offers: Mapping[str, list[str]] | None
 ) -> tuple[str, str]:
-    """The GPU and the instance type, as the clusters spell them."""
-    if offers is None:  # Agents name their types so, and the plane refuses one that is not on offer.
+    """Return the GPU name and the instance type as the clusters spell them. Raise `ConfigError` unless one fits."""
+    if offers is None:  # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.
         return gpu, instance_type or (f"NCP.CPU_{count}x" if gpu.upper() == "CPU" else f"NCP.GPU.{gpu}_{count}x")
     name = next((it for it in offers if it.lower() == gpu.lower()), None)
     if name is None:

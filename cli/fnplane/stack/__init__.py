@@ -1,1 +1,1 @@
-"""What the control plane's chart and Compose file run beside the services. Each program is `python -m` of a module."""
+"""The jobs and sidecars that the control plane's Helm chart and Compose file run, each with `python -m`."""

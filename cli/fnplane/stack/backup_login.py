@@ -1,4 +1,4 @@
-"""The logins of the container that runs `fnplane backup` and `fnplane restore`. They reach every service's data."""
+"""The credentials of the container that runs `fnplane backup` and `fnplane restore`."""
 
 from urllib.parse import quote
 
@@ -8,6 +8,6 @@ BACKUP = "backup"
 
 
 def add_backup_store(credentials: Credentials, host: str) -> None:
-    """Give the backup container the superuser of the plane's own Cassandra."""
+    """Give the backup container the superuser's credentials for the bundled Cassandra."""
     password = quote(credentials.kept("cassandra", "cassandra.password"), safe="")
     credentials.files[BACKUP]["fnplane_store"] = f"cassandra://cassandra:{password}@{host}"

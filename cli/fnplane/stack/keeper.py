@@ -1,4 +1,4 @@
-"""Initialises the chart's OpenBao once, sets up its logins and PKI, and unseals each member that has restarted."""
+"""Initialises the Helm chart's OpenBao, configures its authentication and PKI, and unseals restarted members."""
 
 import asyncio
 from pathlib import Path
@@ -19,24 +19,33 @@ _READY = Path("/tmp/ready")
 
 
 class Login(Wire):
+    """The Kubernetes service account that may authenticate as an OpenBao role, and the audience of its token."""
+
     service_account: str
     namespace: str
     audience: str
 
 
 class Issuing(Wire):
+    """The service account with which cert-manager has certificates signed, and the domains that they may name."""
+
     login: Login
     domains: list[str]
 
 
 class KeeperSettings(Settings):
+    """The settings of the OpenBao bootstrap job, which the Helm chart sets."""
+
     members: list[str]
-    """Their URLs. The others join the first."""
+    """The URL of each OpenBao member. The first is initialised, and the others join it."""
     logins: dict[str, Login]
+    """The service account of each service that uses the vault."""
     issuing: Issuing | None = None
+    """How cert-manager has certificates signed. If unset, the PKI engine is not enabled."""
     secrets_dir: Path
-    """Has the authority, if OpenBao is to issue certificates."""
+    """The directory with the CA's `tls.crt` and `tls.key`, if OpenBao is to issue certificates."""
     ca_file: Path | None = None
+    """The CA certificates with which to verify OpenBao. The default is the public CAs."""
 
 
 class Keeper:
@@ -49,6 +58,7 @@ class Keeper:
         self._configured_with: str | None = None
 
     async def tend(self) -> None:
+        """Initialise OpenBao if needed, unseal its members, and configure it at start-up or when the CA changes."""
         keys = await read_secret(self._kubernetes, KEYS, NAMESPACE) or await self._initialise()
         outcomes = await asyncio.gather(*(self._unseal(it, keys["unseal_key"]) for it in self._members))
         files = [self._settings.secrets_dir / name for name in ("tls.key", "tls.crt")]
@@ -63,11 +73,16 @@ class Keeper:
             raise Unavailable(" ".join(troubles))
 
     async def _initialise(self) -> dict[str, str]:
+        """Initialise OpenBao, and save its unseal key and root token in a Secret.
+
+        If saving fails, a later call retries it.
+        """
         if not self._unsaved:
             for member in self._members:
                 if await member.is_initialised():
                     raise Unavailable(f"OpenBao is initialised, but its keys are gone. Restore the Secret {KEYS}.")
-            await write_secret(self._kubernetes, KEYS, NAMESPACE, {})  # Keys that could not be saved would be lost.
+            # Check first that the Secret can be written, as OpenBao returns its keys only once.
+            await write_secret(self._kubernetes, KEYS, NAMESPACE, {})
             made = await self._members[0].initialise()
             self._unsaved = {"unseal_key": made["keys"][0], "root_token": made["root_token"]}
         await write_secret(self._kubernetes, KEYS, NAMESPACE, self._unsaved)
@@ -75,7 +90,7 @@ class Keeper:
         return self._unsaved
 
     async def _unseal(self, member: OpenBao, key: str) -> str | None:
-        """What keeps it sealed."""
+        """Unseal a member. Return the reason if it stays sealed, and otherwise None."""
         try:
             if not await member.is_initialised():
                 return f"{member.url} is empty. If no other member has the data, restore its volume."
@@ -92,7 +107,7 @@ class Keeper:
             await _admit(root, service, login, rights_of(service))
         if issuing := self._settings.issuing:
             if not authority:
-                raise Unavailable("The authority has not reached this pod yet.")
+                raise Unavailable("The certificate authority has not reached this pod yet.")
             await _set_up_pki(root, issuing, authority)
 
 

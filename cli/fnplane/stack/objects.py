@@ -1,4 +1,4 @@
-"""Secrets as plain text, and the metadata of all that is made outside Helm, so that it outlives the release."""
+"""Reads and writes the jobs' Kubernetes objects. They are created outside Helm, so they outlive the release."""
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping
@@ -11,15 +11,16 @@ TLS_TYPE = "kubernetes.io/tls"
 
 
 def manifest(kind: str, name: str, namespace: str | None = None, **fields: object) -> Manifest:
+    """Return the manifest of a core Kubernetes object, with fnplane's labels."""
     labels = {"app.kubernetes.io/part-of": "fnplane", "app.kubernetes.io/managed-by": MANAGER}
     place = {"namespace": namespace} if namespace else {}
     return {"apiVersion": "v1", "kind": kind, "metadata": {"name": name, **place, "labels": labels}, **fields}
 
 
 async def read_secret(kubernetes: Kubernetes, name: str, namespace: str) -> dict[str, str]:
-    """Empty if there is none."""
+    """Return a Secret's data as text, or an empty dict if the Secret does not exist."""
     secret = await kubernetes.get(Secret, name, namespace)
-    # An issuer may add key stores, which are not text.
+    # A certificate issuer may add binary key stores, so tolerate data that is not text.
     return {key: b64decode(value).decode(errors="replace") for key, value in secret.data.items()} if secret else {}
 
 

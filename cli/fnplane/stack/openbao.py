@@ -1,4 +1,4 @@
-"""Administering an OpenBao of the plane's own. Every step is safe to repeat."""
+"""An admin client for the bundled OpenBao. Every set-up step is safe to repeat."""
 
 import json
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ _TIMEOUT = httpx.Timeout(120, connect=3)
 
 
 def rights_of(service: str) -> Rights:
-    """Return a login's policy: a service has its own folder, and backups have all of them."""
+    """Return a service's vault policy. A service may use only its own folder, and backups may use all folders."""
     folder = "fnplane" if service == BACKUP else f"fnplane/{service}"
     return {f"secret/data/{folder}/*": ["create", "read", "update"], f"secret/metadata/{folder}/*": ["list"]}
 
@@ -41,7 +41,7 @@ class OpenBao:
         return bool((await self.call("GET", "sys/seal-status"))["initialized"])
 
     async def initialise(self) -> dict[str, Any]:
-        """Its answer holds `keys` and `root_token`, which it never gives again."""
+        """Initialise OpenBao. The response holds `keys` and `root_token`, which OpenBao never returns again."""
         return dict(await self.call("PUT", "sys/init", secret_shares=1, secret_threshold=1))
 
     async def unseal(self, key: str) -> None:
@@ -50,7 +50,7 @@ class OpenBao:
             print(f"Unsealed {self.url}.")
 
     async def enable(self, table: str, path: str, **settings: object) -> None:
-        """`table` is `mounts` for an engine, or `auth` for a way to log in."""
+        """Enable a secrets engine (`table` is `mounts`) or an auth method (`table` is `auth`), unless it is enabled."""
         if f"{path}/" not in (await self.call("GET", f"sys/{table}"))["data"]:
             await self.call("POST", f"sys/{table}/{path}", **settings)
 
@@ -58,6 +58,7 @@ class OpenBao:
         await self.enable("mounts", "secret", type="kv", options={"version": "2"})
 
     async def add_role(self, login: str, name: str, rights: Rights, **conditions: object) -> None:
+        """Create or update a policy, and a role of the same name that grants it."""
         policy = {"path": {path: {"capabilities": verbs} for path, verbs in rights.items()}}
         await self.call("PUT", f"sys/policies/acl/{name}", policy=json.dumps(policy))
         lifetime = {"token_ttl": "1h", "token_max_ttl": "24h"}

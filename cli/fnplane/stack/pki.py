@@ -1,4 +1,4 @@
-"""The plane's own authority, and the checks on certificates that an operator brings."""
+"""Issues certificates from the control plane's own CA, and validates certificates that an admin supplies."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,7 +18,7 @@ from cryptography.x509.verification import Criticality, ExtensionPolicy, PolicyB
 from fnplane_core.errors import Misconfigured
 
 _AUTHORITY_LIFE = timedelta(days=20 * 365)
-_SERVER_LIFE = timedelta(days=2 * 365)  # Apple's clients refuse more than 825 days.
+_SERVER_LIFE = timedelta(days=2 * 365)  # Apple's clients reject a lifetime over 825 days.
 _RENEWAL_AGE = timedelta(days=30)
 _CLOCK_SKEW = timedelta(hours=1)
 _AUTHORITY_NAME = "fnplane authority"
@@ -27,13 +27,14 @@ _ANY = Criticality.AGNOSTIC
 
 @dataclass(frozen=True)
 class Pair:
-    """A certificate, with any intermediates after it, and its key."""
+    """A certificate, followed by any intermediates, and its private key."""
 
     chain: list[x509.Certificate]
     key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
     @classmethod
     def parse(cls, files: dict[str, str], source: str) -> Self:
+        """Parse and check the `tls.crt` and `tls.key` of a Secret. `source` names the Secret in errors."""
         try:
             chain = x509.load_pem_x509_certificates(files["tls.crt"].encode())
             key = load_pem_private_key(files["tls.key"].encode(), None)
@@ -51,6 +52,7 @@ class Pair:
         return {"tls.crt": pem(self.chain), "tls.key": key.decode()}
 
     def first_name(self, source: str) -> str:
+        """Return the certificate's first DNS name or IP address, with a concrete label in place of any wildcard."""
         for extension in self.chain[0].extensions:
             if isinstance(extension.value, x509.SubjectAlternativeName):
                 for host in extension.value:
@@ -59,9 +61,9 @@ class Pair:
         raise Misconfigured(f"{source} names no host among its subject alternative names.")
 
     def verify(self, name: str, trusted: list[x509.Certificate], now: datetime, source: str) -> None:
-        """As a client that dials `name` would."""
+        """Verify the certificate as a client that connects to `name` would. Raise `Misconfigured` if it is invalid."""
         policy = PolicyBuilder().store(Store(trusted)).time(now)
-        # The rules of the public web are stricter than any of our clients.
+        # Relax the default Web PKI rules, which are stricter than any of fnplane's clients.
         policy = policy.extension_policies(
             ca_policy=ExtensionPolicy.permit_all().require_present(x509.BasicConstraints, _ANY, None),
             ee_policy=ExtensionPolicy.permit_all().require_present(x509.SubjectAlternativeName, _ANY, None),
@@ -85,6 +87,7 @@ def new_authority(now: datetime) -> Pair:
 
 
 def is_planes_authority(certificate: x509.Certificate) -> bool:
+    """Return whether a certificate's common name is that of a CA that fnplane generated."""
     names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return any(str(name.value).startswith(_AUTHORITY_NAME) for name in names)
 
@@ -92,7 +95,10 @@ def is_planes_authority(certificate: x509.Certificate) -> bool:
 def renewed(
     present: Pair | None, authority: Pair, names: Sequence[str], now: datetime, *, client_auth: bool = False
 ) -> Pair:
-    """Return `present` if it is young, signed by `authority` and for just these names. Otherwise issue a new pair."""
+    """Return `current` if it is under 30 days old, signed by `ca`, and for exactly `names`.
+
+    Otherwise issue a new pair.
+    """
     hosts = x509.SubjectAlternativeName([_general(name) for name in names])
     if present and timedelta() <= now - present.chain[0].not_valid_before_utc < _RENEWAL_AGE:
         with suppress(ValueError, TypeError, InvalidSignature, x509.ExtensionNotFound):
@@ -109,7 +115,10 @@ def renewed(
 
 
 def bundle(text: str, now: datetime, source: str) -> list[x509.Certificate]:
-    """Authorities that are fit to be trusted."""
+    """Parse a PEM bundle of CA certificates.
+
+    Raise `Misconfigured` if it holds a private key, or a certificate that is expired, has a weak key or is not a CA.
+    """
     if not text.strip():
         return []
     if "PRIVATE KEY" in text:

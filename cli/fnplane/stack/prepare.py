@@ -1,4 +1,7 @@
-"""The chart's first step: namespaces, passwords and certificates. All is checked before anything is written."""
+"""The Helm chart's first job, which creates namespaces, passwords and certificates.
+
+It validates all of its input before it writes anything.
+"""
 
 import json
 from urllib.parse import quote
@@ -36,7 +39,7 @@ async def prepare(kubernetes: Kubernetes, plan: Plan) -> None:
     issuer_namespace = plan.tls.issuer_namespace
     if issuer_namespace and not await kubernetes.get(Namespace, issuer_namespace):
         raise Misconfigured(f"tls.certManager.namespace: there is no namespace {issuer_namespace}.")
-    for name in ("tls.crt", "tls.key"):  # OpenBao has the authority's pair only while it signs for cert-manager.
+    for name in ("tls.crt", "tls.key"):  # OpenBao holds the CA's key only while it signs for cert-manager.
         credentials.files["openbao"].pop(name, None)
     if authority := trusted.authority:
         credentials.files["openbao"] |= authority.files if issuer_namespace else {}
@@ -66,6 +69,7 @@ async def prepare(kubernetes: Kubernetes, plan: Plan) -> None:
 
 
 async def _credentials(kubernetes: Kubernetes, plan: Plan) -> Credentials:
+    """Return each holder's secret files: those that exist in the cluster, plus any that are missing."""
     credentials = Credentials()
     for holder, namespace in plan.holders.items():
         credentials.files[holder] = await read_secret(kubernetes, f"fnplane-{holder}", namespace)
@@ -88,18 +92,18 @@ async def _credentials(kubernetes: Kubernetes, plan: Plan) -> Credentials:
         others = {name: it for name, it in credentials.files[service].items() if not name.startswith("fnplane_vault_")}
         credentials.files[service] = others | {f"fnplane_vault_{name}": it for name, it in login.items()}
 
-    # NATS expands no variable within a URL, so the routes are written out with their password.
+    # NATS does not expand variables inside a URL, so each route includes the password.
     password = credentials.kept("nats", "route.password")
     routes = [f"nats://route:{password}@{host}" for host in plan.nats_routes]
     cluster: dict[str, object] = {"authorization": {"user": "route", "password": password}, "routes": routes}
-    if "nats" in plan.tls.servers:  # Not in the chart's ConfigMap, which may reach a pod before the certificate does.
+    if "nats" in plan.tls.servers:  # Kept in the Secret: a ConfigMap could reach a pod before the certificate does.
         cluster["tls"] = _ROUTE_TLS
     credentials.files["nats"]["routes.conf"] = "".join(f"{key}: {json.dumps(it)}\n" for key, it in cluster.items())
     return credentials
 
 
 async def _given(kubernetes: Kubernetes, plan: Plan, value: str, name: str, *forms: tuple[str, ...]) -> dict[str, str]:
-    """A Secret of the operator's, which must have the keys of one of the forms."""
+    """Read a Secret that the admin supplies, which must hold all the keys of one of `key_sets`."""
     files = await read_secret(kubernetes, name, plan.namespace)
     for keys in forms:
         if all(files.get(key, "").strip() for key in keys):

@@ -1,4 +1,4 @@
-"""How each of these programs starts and ends."""
+"""The entry point that all the jobs share."""
 
 import asyncio
 import logging
@@ -11,9 +11,9 @@ from fnplane_core.errors import DomainError, Misconfigured
 
 
 def run(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
-    """A refusal is one line, and exit status 1."""
-    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It prints a trace for every failed connection.
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # Process 1 would ignore it.
+    """Run a job's `main`. Report a configuration or domain error in one line, and exit with status 1."""
+    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # The driver logs a traceback for each failed connection.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # PID 1 ignores SIGTERM by default.
     try:
         asyncio.run(main())
     except (Misconfigured, DomainError) as error:

@@ -1,4 +1,4 @@
-"""Sends SIGHUP to the server in its pod when the server's files change, so that NATS or OpenBao reads them again."""
+"""A sidecar that sends SIGHUP to NATS or OpenBao when its mounted files change, so that it reloads them."""
 
 import asyncio
 import os
@@ -13,12 +13,15 @@ from fnplane.stack import program
 
 
 def _version(directory: Path) -> Path:
-    """Return what identifies a volume's contents. The kubelet changes all its files at once, by moving this link."""
+    """Return a value that changes with a volume's contents.
+
+    The kubelet swaps this symlink to update all files at once.
+    """
     return (directory / "..data").resolve()
 
 
 def _signal_readers(directory: Path) -> None:
-    """Signal each process whose arguments name a file of the directory."""
+    """Send SIGHUP to each process whose arguments name a file in the directory."""
     for process in psutil.process_iter(["cmdline"]):
         if process.pid != os.getpid() and f"{directory}/" in " ".join(process.info["cmdline"] or ()):
             with suppress(psutil.NoSuchProcess):

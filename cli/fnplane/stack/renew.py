@@ -1,4 +1,4 @@
-"""Renews the certificates that the plane's own authority has signed. A CronJob runs this every day."""
+"""Renews the certificates that the control plane's own CA has signed. A CronJob runs this every day."""
 
 from fnplane.stack import program, trust
 from fnplane.stack.objects import MANAGER, TLS_TYPE, read_secret, write_secret
@@ -19,7 +19,7 @@ async def renew(kubernetes: Kubernetes, plan: Plan) -> None:
         files = await read_secret(kubernetes, name, namespace)
         wanted = trust.member_files(files, names, authority, now)
         if not wanted.items() <= files.items() and (secret := await kubernetes.get(Secret, name, namespace)):
-            await kubernetes.patch(secret, {"stringData": wanted})  # A patch leaves the passwords in it alone.
+            await kubernetes.patch(secret, {"stringData": wanted})  # Patch, to keep the passwords in the Secret.
             print(f"Renewed the certificate of {server}.")
     if tls.mode == "selfSigned":
         public = await trust.public_certificate(kubernetes, tls, authority, now)

@@ -1,4 +1,4 @@
-"""Replaces the password that Cassandra's superuser starts with, and gives each service a role."""
+"""Replaces the default password of Cassandra's superuser, and creates a role for each service."""
 
 import asyncio
 import ssl
@@ -18,12 +18,16 @@ _PORT = 9042
 
 
 class RolesSettings(Settings):
+    """The settings of the job that creates Cassandra's roles."""
+
     cassandra_host: str
+    """The Cassandra host to connect to."""
     secrets_dir: Path
-    """Has a file `<role>.password` for each role."""
+    """The directory that holds a file `<role>.password` for each role."""
     ca_file: Path | None = None
-    """With it, the connection uses TLS."""
+    """The CA certificates with which to verify Cassandra. If it is set, the connection uses TLS."""
     patience_seconds: int = 600
+    """How many seconds to keep retrying while Cassandra is unavailable."""
 
 
 async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext | None) -> None:
@@ -35,14 +39,15 @@ async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext |
             if role != _SUPERUSER:
                 verb = "ALTER" if role in known else "CREATE"
                 await _run(link, f"{verb} ROLE {_text(role)} WITH LOGIN = true AND PASSWORD = {_text(password)}")
-                # A role has every right on the keyspace that it creates, and can read or write no other.
+                # A role gets all permissions on a keyspace that it creates, and none on any other keyspace.
                 await _run(link, f"GRANT CREATE ON ALL KEYSPACES TO {_text(role)}")
-                if (keyspace := f"fnplane_{role}") in keyspaces:  # After a restore, the superuser has created it.
+                if (keyspace := f"fnplane_{role}") in keyspaces:  # After a restore, the superuser owns the keyspace.
                     await _run(link, f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_text(role)}")
 
 
 @asynccontextmanager
 async def _as_superuser(host: str, password: str, tls: ssl.SSLContext | None) -> AsyncIterator[Link]:
+    """Yield a connection as the superuser, first replacing its default password if that is still in use."""
     ours, factory = (Link(Address(((host, _PORT),), _SUPERUSER, it), None, tls) for it in (password, _FACTORY_PASSWORD))
     try:
         try:
@@ -58,7 +63,7 @@ async def _as_superuser(host: str, password: str, tls: ssl.SSLContext | None) ->
 
 
 async def _run(link: Link, statement: str) -> None:
-    await link.run(statement, changes_schema=True)  # For the longer time limit.
+    await link.run(statement, changes_schema=True)  # Marked as a schema change to get the longer timeout.
 
 
 def _text(value: str) -> str:
@@ -74,7 +79,7 @@ async def main() -> None:
         try:
             await make_roles(settings.cassandra_host, passwords, tls)
             break
-        except Unavailable as error:  # The port opens before the superuser exists, so a refusal may only be early.
+        except Unavailable as error:  # Retry failed logins too: the port opens before the superuser exists.
             if time.monotonic() > give_up:
                 raise Unavailable(f"{error} If it refuses the password, restore the secrets of its data.") from None
             if said != (said := str(error)):

@@ -1,4 +1,4 @@
-"""Refuses a `helm rollback` that would remove members of the bundled Cassandra or OpenBao."""
+"""A Helm hook that rejects a rollback if it would remove members of the bundled Cassandra or OpenBao."""
 
 from fnplane.stack import program
 from fnplane.stack.objects import MANAGER
@@ -20,14 +20,19 @@ class StatefulSet(Object):
 
 
 class Server(Wire):
+    """A bundled server's StatefulSet."""
+
     name: str
     namespace: str
     members: int
-    """How many the revision has that is being rolled back to."""
+    """The number of members in the revision that is being rolled back to."""
 
 
 class RollbackSettings(Settings):
+    """The settings of the rollback check, which the Helm chart sets."""
+
     servers: list[Server]
+    """The bundled servers to check."""
 
 
 async def main() -> None:

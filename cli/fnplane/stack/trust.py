@@ -1,4 +1,4 @@
-"""The certificates that the plane and its bundled servers show, and the authorities that its services trust."""
+"""Chooses the certificates that the control plane and its bundled servers present, and the CAs that they trust."""
 
 import warnings
 from collections.abc import Mapping
@@ -19,26 +19,35 @@ from fnplane_core.kubernetes.client import Kubernetes
 
 @dataclass
 class Trust:
+    """An installation's own CA, its server certificate, and the CAs that it trusts."""
+
     private: list[x509.Certificate] = field(default_factory=list)
     authority: pki.Pair | None = None
     server: pki.Pair | None = None
-    """Only if it is for us to write."""
+    """The certificate that callers see. It is set only if these jobs issue it, in the mode `selfSigned`."""
     members_ca: str = ""
-    """Verifies the bundled servers. A member is whoever they signed, so it has no outside authority."""
+    """The CAs that verify the bundled servers, in PEM.
+
+    Any certificate that they signed counts as a cluster member, so this never includes an external CA.
+    """
 
     @property
     def files(self) -> dict[str, str]:
-        """`ca.crt` is for clusters and callers. The services also dial registries and identity providers."""
+        """The trust ConfigMap's files.
+
+        `ca.crt` has the private CAs, for clusters and callers. `bundle.pem` adds the public CAs for the services, which
+        also connect to registries and identity providers.
+        """
         own = self.authority.chain if self.authority else []
         return {"ca.crt": pki.pem(self.private), "bundle.pem": pki.pem(self.private + own + _public())}
 
 
 async def decide(kubernetes: Kubernetes, tls: Tls, now: datetime) -> Trust:
-    """It only reads, so that a refusal changes nothing."""
+    """Return the certificates that the TLS plan calls for. This writes nothing, so an error changes nothing."""
     trust = Trust(pki.bundle(tls.trust_bundle, now, "tls.trustBundle"))
     if tls.own_authority or tls.servers:
         trust.authority = await read_authority(kubernetes, now) or pki.new_authority(now)
-        # During a rotation, the trust bundle has both the plane's old and its new authority.
+        # During a rotation, the trust bundle has both the old and the new CA of the control plane.
         trust.members_ca = pki.pem([*trust.authority.chain, *filter(pki.is_planes_authority, trust.private)])
         if tls.own_authority:
             trust.private += trust.authority.chain
@@ -55,6 +64,7 @@ async def decide(kubernetes: Kubernetes, tls: Tls, now: datetime) -> Trust:
 
 
 async def read_authority(kubernetes: Kubernetes, now: datetime) -> pki.Pair | None:
+    """Return the control plane's own CA from its Secret, or None if there is none. Raise if it is not valid."""
     source = f"The Secret {HOME}/{AUTHORITY}"
     if not (files := await read_secret(kubernetes, AUTHORITY, HOME)):
         return None
@@ -71,9 +81,9 @@ async def public_certificate(kubernetes: Kubernetes, tls: Tls, authority: pki.Pa
 
 
 def member_files(files: Mapping[str, str], names: list[str], authority: pki.Pair, now: datetime) -> dict[str, str]:
-    """Return the certificate for a bundled server's Secret. The one in `files` is kept until its renewal is due.
+    """Return the certificate files for a bundled server's Secret, keeping those in `files` until renewal is due.
 
-    The plane's own authority signs these in every mode: cert-manager could not, as it signs through the vault.
+    The control plane's own CA signs these in every mode. cert-manager could not, because it signs through the vault.
     """
     present = None
     with suppress(KeyError, Misconfigured):
@@ -87,5 +97,5 @@ def member_files(files: Mapping[str, str], names: list[str], authority: pki.Pair
 
 
 def _public() -> list[x509.Certificate]:
-    with warnings.catch_warnings(action="ignore"):  # Some old roots have the serial number 0.
+    with warnings.catch_warnings(action="ignore"):  # Some old root certificates have the serial number 0.
         return x509.load_pem_x509_certificates(Path(certifi.where()).read_bytes())

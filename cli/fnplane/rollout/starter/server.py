@@ -32,7 +32,7 @@ class Handler(server.BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def log_request(self, *_: object) -> None:
-        """Health checks would fill the log."""
+        """Log no requests, because health checks would fill the log."""
 
 
 if __name__ == "__main__":
