@@ -26,7 +26,7 @@ def scale(
     version: VersionId = None,
     gpu: Annotated[str | None, option("The GPU or instance type to change, if there are several.", "NAME")] = None,
 ) -> None:
-    """Change a function's minimum and maximum number of instances."""
+    """Change a function's minimum and maximum instances."""
     given = {"minInstances": least, "maxInstances": most, "scaleToZeroAfter": None if idle is None else iso(idle)}
     if not (changes := {field: value for field, value in given.items() if value is not None}):
         raise typer.BadParameter("Give --min, --max or --idle.")

@@ -20,7 +20,7 @@ def doctor(
     kubernetes: Annotated[bool, flag("--kubernetes", "Check a Kubernetes cluster before `cluster install`.")] = False,
     context: Annotated[str | None, option("Check the Kubernetes cluster of this kube context.", "NAME")] = None,
 ) -> None:
-    """Check a control plane or a Kubernetes cluster, and say what to fix."""
+    """Check a control plane or cluster, and say what to fix."""
     from dataclasses import asdict
 
     if kubernetes or context:

@@ -37,7 +37,7 @@ def login(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Save a control plane's address and a credential as a context, and switch to it.
+    """Log in to a control plane. Its address and credential are saved as the current context.
 
     Without --issuer, a token or API key is read from FNPLANE_TOKEN, a prompt or standard input.
     """

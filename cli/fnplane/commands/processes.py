@@ -56,7 +56,7 @@ def up(
     allow_process: AllowProcess = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Run the whole platform in this process, with this machine as the cluster "local"."""
+    """Run the whole platform in this process. This machine becomes the cluster "local"."""
     from fnplane.up import run
 
     run_to_end(run(context.params))

@@ -48,9 +48,10 @@ def backup(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Write the store, the vault's keys and the blobs to one encrypted file. The control plane can keep serving.
+    """Back up a control plane to one encrypted file.
 
-    The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    The file holds the store, the vault's keys and the blobs. The control plane can keep serving meanwhile. The
+    passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.backup.take import backup
 
@@ -68,9 +69,10 @@ def restore(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Restore a backup into an empty store and vault of any kind. If it is interrupted, run it again.
+    """Restore a backup into an empty store and vault.
 
-    The blobs are restored too. The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    The store and vault may be of any kind, and the blobs are restored too. If the restore is interrupted, run it again.
+    The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.backup.restore import restore
 
@@ -81,7 +83,10 @@ def restore(
 def generate_secrets(
     directory: Annotated[Path, typer.Argument(help="Where to write the secrets, with a folder for each service.")],
 ) -> None:
-    """Generate the secrets that separate services and their NATS server need. Existing secrets are kept."""
+    """Generate the secrets for separately run services.
+
+    This includes the configuration of their NATS server. Existing secrets are kept.
+    """
     from fnplane.credentials import generate
 
     run_to_end(generate(directory))

@@ -50,7 +50,7 @@ def usage(
     by: Annotated[By, option("Group rows by function (default), version or hour.", "KIND")] = By.FUNCTION,
     as_csv: Annotated[bool, flag("--csv", "Print CSV, for a spreadsheet.")] = False,
 ) -> None:
-    """Show the requests, GPU time and tokens that the account has used."""
+    """Show the account's requests, GPU time and tokens."""
     client = connect(context)
     only = client.function(name).id if name else None
     used = [it for it in client.usage(start=start, end=end, hourly=by is By.HOUR) if only in (None, it.function_id)]

@@ -62,7 +62,7 @@ def deploy(
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Deploy a function from its description, without failing any calls."""
+    """Deploy a function from its description. No call fails during the rollout."""
     _check(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
     from fnplane import datadir
     from fnplane.rollout import service
