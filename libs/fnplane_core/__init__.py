@@ -1,1 +1,1 @@
-"""What every service stands on: the three ports, identity, the scaffold, control loops and typed clients."""
+"""The infrastructure that all services share: storage, messaging, identity, HTTP serving and service clients."""

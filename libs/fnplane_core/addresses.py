@@ -1,4 +1,4 @@
-"""Which service a host name or a path belongs to, where one port serves them all."""
+"""Maps host names and URL paths to the service that owns them, for when one port serves all services."""
 
 import re
 
@@ -26,6 +26,6 @@ _PATHS = re.compile("|".join(f"(?P<{service}>{pattern})" for service, pattern in
 
 
 def owner_of(path: str) -> str | None:
-    """None if the path is free for a door to use."""
+    """Return the service that owns a URL path, or None if the path is free for an invocation frontend to use."""
     match = _PATHS.match(path)
     return match.lastgroup if match else None

@@ -1,4 +1,4 @@
-"""Models and resources: files that are downloaded for an instance, and the URIs that say from where."""
+"""Artifacts, which are the models and resources downloaded for an instance, and the parsing of their URIs."""
 
 import hashlib
 import re
@@ -33,12 +33,15 @@ IdleTimeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 
 
 def sweep_seconds(idle_timeout: timedelta) -> float:
-    """How often a cache is looked over, which is also how it learns that an entry is still in use."""
+    """Return the interval between sweeps of an artifact cache.
+
+    A sweep is also how the cache learns that an entry is still in use.
+    """
     return min(idle_timeout / 4, timedelta(hours=1)).total_seconds()
 
 
 class Kind(Choice):
-    """Its value names the field that lists them, and the directory that they are in."""
+    """The kind of an artifact. The value names both the field that lists such artifacts and their directory."""
 
     MODEL = "models"
     RESOURCE = "resources"
@@ -46,15 +49,15 @@ class Kind(Choice):
 
 @dataclass(frozen=True)
 class Source:
-    """What a URI says."""
+    """The download location and options parsed from an artifact's URI."""
 
     scheme: str
     url: str
-    """Of the file for `https`, of the hub for `hf`, and of the bucket for `s3`."""
+    """The URL of the file for `https`, of the hub for `hf`, and of the bucket for `s3`."""
     registry: str
-    """The host whose credentials it takes."""
+    """The host whose registry credentials are used for the download."""
     path: str
-    """A file's name, a repository, or a key."""
+    """The file name for `https`, the repository for `hf`, and the object key for `s3`."""
     revision: str = "main"
     region: str = "us-east-1"
     include: tuple[str, ...] = ()
@@ -64,10 +67,16 @@ class Source:
 
 
 class Artifact(Document):
+    """A model or resource to download before an instance starts."""
+
     kind: Kind
+    """Whether the artifact is a model or a resource."""
     name: str
+    """The relative path of the directory that the artifact is downloaded into."""
     version: str = ""
+    """The version that the user gave the artifact, or empty."""
     uri: str
+    """Where to download from: an `hf://`, `https://` or `s3://` URI."""
 
     @property
     def source(self) -> Source:
@@ -78,7 +87,7 @@ class Artifact(Document):
 
 
 class Listed(Protocol):
-    """An entry of a definition's `models` or `resources`."""
+    """An entry in the `models` or `resources` list of a function or task."""
 
     @property
     def name(self) -> str: ...
@@ -89,12 +98,18 @@ class Listed(Protocol):
 
 
 def artifact_secrets_path(account: str, kind: Kind, registry: str) -> str:
-    """Where in `ess` an instance finds the credentials for a host: base64 `user:password`, by id."""
+    """Return the `ess` path of an account's download credentials for a host.
+
+    The secret maps each credential's id to base64 `user:password`.
+    """
     return f"accounts/{account}/{kind}-secrets/{hashlib.sha256(registry.encode()).hexdigest()[:32]}"
 
 
 def artifacts_of(models: Iterable[Listed] | None, resources: Iterable[Listed] | None) -> list[Artifact]:
-    """An LLM function's model may have no `uri`, and then only names what the image serves."""
+    """Return the artifacts to download for the given models and resources.
+
+    Entries without a `uri` are skipped. An LLM function uses such an entry to name a model that its image serves.
+    """
     return [
         Artifact(kind=kind, name=it.name, version=it.version or "", uri=it.uri)
         for kind, listed in ((Kind.MODEL, models), (Kind.RESOURCE, resources))
@@ -104,9 +119,9 @@ def artifacts_of(models: Iterable[Listed] | None, resources: Iterable[Listed] | 
 
 
 def check_artifacts(artifacts: Sequence[Artifact]) -> None:
-    """Raises `ValueError`."""
+    """Raise `ValueError` for too many artifacts, an invalid name or URI, or overlapping directories."""
     if len(artifacts) > MOST_ARTIFACTS:
-        raise ValueError(f"models and resources can list {MOST_ARTIFACTS} downloads together")
+        raise ValueError(f"models and resources can list at most {MOST_ARTIFACTS} downloads together")
     for it in artifacts:
         if not _NAME.fullmatch(it.name):
             raise ValueError(f"{it.kind}: the name {it.name!r} must be a plain relative path, such as llama-3")
@@ -120,7 +135,11 @@ def check_artifacts(artifacts: Sequence[Artifact]) -> None:
 
 
 def parse(uri: str) -> Source:
-    """Options follow a `#`, as the query of an `https` URI is its server's. A `ValueError` ends a sentence about it."""
+    """Parse an artifact's URI, or raise `ValueError`.
+
+    Options follow a `#`, because the query of an `https` URI belongs to its server. The error's text is written to
+    complete a sentence that begins "the uri of NAME".
+    """
     address, _, fragment = uri.partition("#")
     scheme, _, rest = address.partition("://")
     if scheme not in _OPTIONS:
@@ -169,13 +188,15 @@ def _options(fragment: str, known: tuple[str, ...]) -> dict[str, str]:
 
 
 def _bucket(bucket: str, endpoint: str | None, region: str) -> tuple[str, str]:
-    if endpoint:  # A signature does not give its key away, so plain HTTP will do.
+    """Return an S3 bucket's URL, and the host whose credentials it uses."""
+    if endpoint:  # An S3 signature does not reveal the secret key, so plain HTTP is allowed.
         return f"{endpoint.rstrip('/')}/{bucket}", _server(endpoint, "https", "http")[0]
-    host = f"s3.{region}.amazonaws.com"  # Its certificate covers no bucket with a dot in its name.
+    host = f"s3.{region}.amazonaws.com"  # AWS's wildcard certificate does not cover a bucket with a dot in its name.
     return f"https://{host}/{bucket}" if "." in bucket else f"https://{bucket}.{host}", "s3.amazonaws.com"
 
 
 def _server(url: str, *schemes: str) -> tuple[str, SplitResult]:
+    """Return a URL's lower-case `host[:port]` without a default port, and the URL's parts."""
     try:
         parts = urlsplit(url)
         port = parts.port

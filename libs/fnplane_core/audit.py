@@ -1,4 +1,4 @@
-"""The audit record. Each service keeps that of its own routes, in its own keyspace, and `api` merges them."""
+"""Stores the audit log. Each service logs its own routes in its own keyspace, and `api` merges the logs."""
 
 from datetime import datetime, timedelta
 from typing import Self
@@ -12,34 +12,48 @@ from fnplane_core.wire import Document, Wire
 
 
 class Entry(Document):
+    """One management request in an account's audit log."""
+
     id: str
-    """Sorts by time."""
+    """The entry's id. Ids sort by time."""
     time: datetime
+    """When the request arrived."""
     nca_id: str
+    """The account that the request acted for."""
     subject: str
+    """The API key's owner or the token's subject."""
     subject_nca_id: str
+    """The account that the subject belongs to."""
     via: str = ""
-    """What vouches for the subject: a token's issuer, or the end of an API key."""
+    """How the subject authenticated: the token's issuer, or the last characters of the API key."""
     service: str
+    """The service that handled the request."""
     operation: str
+    """The name of the route."""
     method: str
+    """The HTTP method."""
     path: str
+    """The URL path as it was sent."""
     status: int | None = None
-    """Absent while the request is under way, and for good if its service died or lost its store meanwhile."""
+    """The response's HTTP status. Absent while the request runs, or if its service crashed or lost its store."""
     ids: dict[str, UUID] | None = None
-    """Those in the reply to a POST, which say what it made."""
+    """The ids in the response to a POST, which identify what it created."""
 
 
 class Window(Wire):
-    """The newest entries that pass all of these."""
+    """A query for the newest audit entries that pass all of its filters."""
 
     start: AwareDatetime | None = Field(None, alias="from")
+    """Return only entries at or after this time."""
     end: AwareDatetime | None = Field(None, alias="to")
+    """Return only entries before this time."""
     cursor: str | None = Field(None, pattern=r"^[0-9]{19}-[0-9a-f]{8}$")
-    """The id of the last entry of the page before."""
+    """The id of the last entry of the previous page."""
     limit: int = Field(100, ge=1, le=1000)
+    """The maximum number of entries to return."""
 
     def within(self, start: datetime | None, end: datetime | None) -> Self:
+        """Return a copy whose time range is the intersection of this query's range with the given one."""
         return self.changed(
             start=max(filter(None, (self.start, start)), default=None),
             end=min(filter(None, (self.end, end)), default=None),
@@ -53,6 +67,7 @@ class Window(Wire):
         )
 
     def touches(self, hour: int) -> bool:
+        """Return whether an hour, counted from 1970, could hold entries that match this query."""
         return (
             (self.start is None or hour_of(self.start) <= hour)
             and (self.end is None or hour <= hour_of(self.end))
@@ -61,6 +76,8 @@ class Window(Wire):
 
 
 class AuditEntry(Record):
+    """A stored audit entry, partitioned by account and hour."""
+
     partition_key = ("account", "hour")
     clustering_key = ("id",)
 
@@ -71,7 +88,10 @@ class AuditEntry(Record):
 
 
 class AuditHour(Record):
-    """The hours in which an account has entries. Written first, so a crash leaves at worst an empty one."""
+    """Marks an hour in which an account has audit entries.
+
+    It is written before the entry, so at worst a crash leaves a marker for an empty hour.
+    """
 
     partition_key = ("account",)
     clustering_key = ("hour",)
@@ -81,10 +101,12 @@ class AuditHour(Record):
 
 
 AUDIT_RECORDS = (AuditEntry, AuditHour)
-"""A service whose schema has these records every management write that it is sent."""
+"""The audit log's record types. A service whose schema includes them audits every management write."""
 
 
 class Trail:
+    """Reads and writes one service's part of the audit log."""
+
     def __init__(self, keyspace: Keyspace, service: str, kept_for: timedelta) -> None:
         self.service = service
         self._entries = keyspace.table(AuditEntry)
@@ -92,6 +114,7 @@ class Trail:
         self._kept_for = kept_for
 
     async def begin(self, account: str, entry: Entry) -> AuditEntry:
+        """Store an entry in an account's log before its request runs, and return the row to pass to `finish`."""
         hour = hour_of(entry.time)
         until = start_of(hour + 1) + self._kept_for
         await self._hours.update(
@@ -101,9 +124,11 @@ class Trail:
         return await self._entries.insert(row) or row
 
     async def end(self, row: AuditEntry, status: int, ids: dict[str, UUID] | None) -> None:
+        """Add the response's status and the created ids to an entry that `begin` stored."""
         await self._entries.replace(row.changed(entry=row.entry.changed(status=status, ids=ids)))
 
     async def newest(self, account: str, window: Window) -> list[Entry]:
+        """Return the account's entries that match the query, newest first."""
         found: list[Entry] = []
         for each in reversed(await self._hours.list(account)):
             if len(found) < window.limit and window.touches(each.hour):

@@ -1,4 +1,4 @@
-"""Answers of other services, kept so that a warm call asks nobody."""
+"""Caches responses from other services, so that most calls need no request to them."""
 
 import asyncio
 import logging
@@ -32,9 +32,10 @@ class _Entry(Generic[V]):
 
 
 class Cache(Generic[K, V]):
-    """A value in use is refreshed in the background, so it is never older than `TRUST_FOR` while its source answers.
+    """A cache that refreshes values in the background, and serves stale ones during an outage.
 
-    While the source is unavailable a value is served for `OUTAGE_GRACE`. Any other refusal forgets it.
+    While the source responds, a returned value is never older than `TRUST_FOR` seconds. While the source is
+    unavailable, a value is served for up to `OUTAGE_GRACE` seconds. Any other error from the source evicts it.
     """
 
     def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:
@@ -45,6 +46,7 @@ class Cache(Generic[K, V]):
         self._tasks: set[asyncio.Task[V]] = set()
 
     async def get(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
+        """Return the cached value, or call `fetch` for it. Concurrent callers share one fetch."""
         entry = self._entries.get(key)
         now = self._clock()
         if entry and now < entry.refresh_at:
@@ -71,19 +73,19 @@ class Cache(Generic[K, V]):
         return await self.get(key, fetch)
 
     async def refresh(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
-        """Fetch now. Other readers keep getting the old value meanwhile."""
+        """Fetch the value now, or join a running fetch. Other readers keep getting the old value meanwhile."""
         return await asyncio.shield(self._fetches.get(key) or self._begin(key, fetch))
 
     def is_fetching(self, key: K) -> bool:
         return key in self._fetches
 
     def invalidate(self, key: K) -> None:
-        """Forget the value. A fetch that is under way may have read the old one, so its answer is not kept."""
+        """Evict a value. A running fetch may have read the old value, so its result will not be cached."""
         self._entries.pop(key, None)
         self._fetches.pop(key, None)
 
     def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
-        """Forget the matching values, and every fetch that is under way, as its value is not yet known."""
+        """Evict the matching values, and cache the result of no running fetch, as it cannot be tested yet."""
         for key in [key for key, entry in self._entries.items() if is_outdated(entry.value)]:
             del self._entries[key]
         self._fetches.clear()
@@ -122,7 +124,7 @@ class Cache(Generic[K, V]):
         return value
 
     def _still_wanted(self, key: K) -> bool:
-        """End the current fetch, and say whether it has escaped invalidation."""
+        """Unregister the current task's fetch. Return False if the key was invalidated while the fetch ran."""
         wanted = self._fetches.get(key) is asyncio.current_task()
         if wanted:
             del self._fetches[key]

@@ -1,4 +1,4 @@
-"""A Helm chart as a workload: where it is, its values, and the policy that it is held to."""
+"""Helm charts as workloads: a chart's location, its values, and its validation policy."""
 
 from typing import Annotated
 from uuid import UUID
@@ -8,7 +8,7 @@ from pydantic import Field, JsonValue
 from fnplane_core.wire import Choice, Document
 
 RELEASE = "mini-service"
-"""Every chart is rendered under this name, so that its objects have the same names when validated and when run."""
+"""The Helm release name of every chart, so that its objects have the same names when validated and when run."""
 
 ChartUrl = Annotated[str, Field(pattern=r"^(oci|https?)://\S+$", max_length=2048)]
 Values = dict[str, JsonValue]
@@ -16,14 +16,21 @@ _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9.-]*$", max_length=
 
 
 class PolicyName(Choice):
+    """The set of rules that a chart is validated against."""
+
     DEFAULT = "Default"
     UNRESTRICTED = "Unrestricted"
 
 
 class ExtraType(Document):
+    """A Kubernetes object type that a chart may create in addition to the default ones."""
+
     group: _Word
+    """The type's API group."""
     version: _Word
+    """The type's API version."""
     kind: _Word
+    """The type's kind."""
 
     def __str__(self) -> str:
         return f"{self.group}/{self.version}.{self.kind}"
@@ -33,13 +40,15 @@ ExtraTypes = Annotated[list[ExtraType], Field(max_length=64)]
 
 
 class ChartPolicy(Document):
-    """NVCF's `helmValidationPolicy`."""
+    """The rules that a chart is validated against. NVCF calls this `helmValidationPolicy`."""
 
     name: PolicyName = PolicyName.DEFAULT
+    """The set of rules to apply."""
     extra_kubernetes_types: ExtraTypes = Field(default_factory=list)
+    """Additional Kubernetes object types that the chart may create."""
 
     def beyond(self, allowed: "ChartPolicy") -> list[str]:
-        """What this asks for that a cluster's operator has not allowed."""
+        """Describe each thing that this policy requests, and that the cluster's `allowed` policy does not permit."""
         known = set(map(str, allowed.extra_kubernetes_types))
         types = [f"the type {it}" for it in self.extra_kubernetes_types if str(it) not in known]
         too_free = self.name is PolicyName.UNRESTRICTED and allowed.name is not PolicyName.UNRESTRICTED
@@ -47,17 +56,22 @@ class ChartPolicy(Document):
 
 
 class Chart(Document):
+    """A Helm chart to run, with its values and its validation policy."""
+
     url: str
+    """The chart's `oci://`, `https://` or `http://` URL."""
     service_name: str | None = None
-    """The Service that takes calls. A task has none."""
+    """The name of the Kubernetes Service that receives calls. A task has none."""
     configuration: Values = Field(default_factory=dict)
+    """The Helm values to render the chart with."""
     policy: ChartPolicy = ChartPolicy()
+    """The rules that the chart is validated against."""
     registries: list[str] = Field(default_factory=list)
-    """Those that its images named when it was validated. Its instances get the account's credentials for these."""
+    """The registries of the chart's images at validation. Instances get the account's credentials for these."""
 
 
 def task_values(account: str, task_id: UUID, name: str) -> Values:
-    """What a task's chart is rendered with, over the user's own values."""
+    """Return the Helm values that fnplane sets for a task's chart. They override the user's values."""
     return {
         "nvctNcaId": account,
         "nvctTaskId": str(task_id),
@@ -68,5 +82,5 @@ def task_values(account: str, task_id: UUID, name: str) -> Values:
 
 
 def host_of(url: str) -> str:
-    """With its port."""
+    """Return a URL's host, with its port if it has one."""
     return url.split("://", 1)[-1].partition("/")[0]

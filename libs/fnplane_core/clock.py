@@ -1,4 +1,4 @@
-"""Wall-clock time, as something that can be passed in, and ages that a step of that clock does not change."""
+"""Wall-clock time as an injectable function, and ages that stay correct when the wall clock steps."""
 
 import math
 import time
@@ -20,11 +20,11 @@ class _Stretch:
     start: float
     end: float
     offset: float
-    """The wall clock less the monotonic one."""
+    """The wall clock minus the monotonic clock, in seconds."""
 
 
 class StepLog:
-    """Records the steps of the wall clock that this process sees, so that it can tell how old a wall-clock stamp is."""
+    """Records the wall clock steps that this process observes, so that it can compute a timestamp's true age."""
 
     def __init__(self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._wall, self._monotonic = wall, monotonic
@@ -32,39 +32,40 @@ class StepLog:
         self._stretches = deque([_Stretch(-math.inf, now, wall() - now)], maxlen=_STEPS_KEPT)
 
     def observe(self) -> float:
-        """Read the wall clock, in seconds."""
+        """Return the wall time in Unix seconds, and record a step if the clock has jumped since the last reading."""
         before, wall, now = self._monotonic(), self._wall(), self._monotonic()
         last = self._stretches[-1]
         seen_until, last.end = last.end, now
         if not before - _LEAST_STEP_SECONDS < wall - last.offset < now + _LEAST_STEP_SECONDS:
-            self._stretches.append(_Stretch(seen_until, now, wall - now))  # The step came between two readings.
+            self._stretches.append(_Stretch(seen_until, now, wall - now))  # The step happened between two readings.
         return wall
 
     def stepped_since(self, stamp: float) -> float:
-        """Return the sum of the steps since the wall clock last showed `stamp`, in seconds."""
+        """Return the sum of the clock's steps since it last showed `timestamp`, in seconds."""
         self.observe()
         for stretch in reversed(self._stretches):
             if stretch.start - _LEAST_STEP_SECONDS <= stamp - stretch.offset <= stretch.end + _LEAST_STEP_SECONDS:
                 return self._stretches[-1].offset - stretch.offset
-        return 0.0  # This clock never showed it, so it is from a machine whose clock was right.
+        return 0.0  # This clock never showed that time, so assume it came from a machine with a correct clock.
 
 
 _STEPS = StepLog()
 
 
 def utc_now() -> datetime:
+    """Return the current UTC time, truncated to milliseconds."""
     return as_stored(datetime.fromtimestamp(_STEPS.observe(), UTC))
 
 
 def age(stamp: datetime, now: datetime | None = None) -> timedelta:
-    """Return the time that has really passed since a stamp, which may be another process's. It is never negative.
+    """Return the real time elapsed since a timestamp, which may come from another process. Never negative.
 
-    Use it in place of `now - stamp` for a duration that must survive a restart. It corrects for the steps that
-    the wall clock has made while this process ran. One made before it started looks like time that has passed.
+    Use this instead of `now - timestamp` for a duration that must survive a restart. It corrects for wall clock steps
+    that happened while this process ran. A step before the process started counts as elapsed time.
     """
     return max(timedelta(), (now or utc_now()) - stamp - timedelta(seconds=_STEPS.stepped_since(stamp.timestamp())))
 
 
 def as_stored(time: datetime) -> datetime:
-    """In UTC and to the millisecond, which is what every store can keep."""
+    """Convert a time to UTC and truncate it to milliseconds, the precision that every store keeps."""
     return time.astimezone(UTC).replace(microsecond=time.microsecond // 1000 * 1000)

@@ -1,35 +1,45 @@
-"""What a cluster's operator decides. It reaches the agent as settings, on Kubernetes by way of the `NVCFBackend`."""
+"""The options that a cluster's administrator sets.
+
+They reach the agent as settings. On Kubernetes they come from the `NVCFBackend` resource.
+"""
 
 from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from fnplane_core.clients.agent_link import VolumeOffer
-from fnplane_core.identity import AccountId
+from fnplane_core.identity.principal import AccountId
 from fnplane_core.wire import Choice, Wire
 from fnplane_core.workloads import VolumeName
 
 
 class Option(Wire):
-    """Written by a person, so a misspelt field is refused."""
+    """The base class of hand-written configuration. It rejects unknown fields, which are likely typos."""
 
     model_config = ConfigDict(extra="forbid")
 
 
 class Maintenance(Choice):
+    """An agent's maintenance setting. `cordon` accepts no new instances, and `drain` also gives up current ones."""
+
     NONE = "none"
     CORDON = "cordon"
     DRAIN = "drain"
 
 
 class Volume(Option):
-    """Weights that are already on disk, and who may mount them."""
+    """A named volume, such as model weights already on disk, and the accounts that may mount it."""
 
     name: VolumeName
+    """The name by which deployments refer to the volume."""
     host_path: Annotated[str, Field(pattern="^/")] | None = None
+    """The volume's absolute path on the host. Give either this or `claim`."""
     claim: Annotated[str, Field(min_length=1)] | None = None
+    """The name of a PersistentVolumeClaim in the workload namespace. Give either this or `hostPath`."""
     accounts: Annotated[list[AccountId | Literal["*"]], Field(min_length=1)]
+    """The accounts that may mount the volume, or `*` for all."""
     writable: bool = False
+    """Whether instances may write to the volume."""
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:

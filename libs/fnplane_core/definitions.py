@@ -1,4 +1,4 @@
-"""What users say in the same way of a function and of a task, and the rules for it."""
+"""The fields and validation rules that function and task definitions have in common."""
 
 import json
 import shlex
@@ -15,6 +15,7 @@ _ENVIRONMENT_BYTES = 120 * 1024
 
 
 def require_unique(field: str, names: Iterable[str]) -> None:
+    """Raise `ValueError`, naming `field`, if a name occurs twice."""
     seen = set()
     for name in names:
         if name in seen:
@@ -23,7 +24,7 @@ def require_unique(field: str, names: Iterable[str]) -> None:
 
 
 def without_blanks(given: Any) -> Any:
-    """Go clients send an empty string for a field that they have not set."""
+    """Drop the fields whose value is an empty string, which Go clients send for fields that they did not set."""
     return {name: value for name, value in given.items() if value != ""} if isinstance(given, dict) else given
 
 
@@ -48,12 +49,19 @@ Tags = Annotated[list[Tag], AfterValidator(_without_repeats), Field(max_length=6
 
 
 class Variable(Document):
+    """An environment variable of a function or task."""
+
     key: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
+    """The variable's name."""
     value: Text
+    """The variable's value."""
 
 
 def check_program(image: str | None, args: str | None, variables: list[Variable], reserved: tuple[str, ...]) -> None:
-    """`reserved` has the beginnings of the names that the platform sets. Raises `ValueError`."""
+    """Raise `ValueError` unless an image, its arguments and its environment are valid together.
+
+    `reserved_prefixes` are the prefixes of the variable names that the platform sets.
+    """
     is_process = (image or "").startswith(PROCESS_SCHEME)
     if is_process and not (image or "").startswith(f"{PROCESS_SCHEME}/"):
         raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
@@ -75,8 +83,12 @@ def _has_content(value: Any) -> Any:
 
 
 class NamedSecret(Wire):
+    """A secret that is given to a function or task."""
+
     name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=48)]
+    """The secret's name."""
     value: Annotated[Any, AfterValidator(_has_content)] = Field(repr=False)
+    """The secret's value: a non-blank string, or any other JSON value."""
 
 
 def as_data(secrets: list[NamedSecret]) -> SecretData:
@@ -94,4 +106,7 @@ NamedSecrets = Annotated[list[NamedSecret], AfterValidator(_fit_together)]
 
 
 class SecretsUpdate(Wire):
+    """A request to update the secrets of a function version or a task."""
+
     secrets: Annotated[NamedSecrets, Field(min_length=1)]
+    """The secrets to set. Together they can hold at most 32 KiB of JSON."""

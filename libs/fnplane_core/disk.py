@@ -1,4 +1,4 @@
-"""Finding out that a disk is full."""
+"""File system helpers: atomic, durable writes, and a check for a full disk."""
 
 import asyncio
 import os
@@ -7,13 +7,14 @@ from pathlib import Path
 
 from fnplane_core.errors import Unavailable
 
-_PROBE_BYTES = 256 * 1024  # More than a write to the store takes.
+_PROBE_BYTES = 256 * 1024  # Larger than a write to the store needs.
 
 
 async def check_room(directory: Path) -> None:
     """Raise `Unavailable`, naming the directory, unless a small file can be written there.
 
-    Only a write finds every way to be full: no blocks, no inodes, a quota, or a file system that has turned read-only.
+    Only a real write detects every cause: no free blocks, no inodes, a quota, or a file system that has become
+    read-only.
     """
 
     def probe() -> None:

@@ -1,44 +1,44 @@
-"""Refusals that a caller can act on. `service.problems` turns them into HTTP, and `clients.base` back again."""
+"""The errors that a caller can act on. Services turn them into HTTP statuses, and clients turn those back."""
 
 
 class DomainError(Exception):
-    """A refusal whose message is safe to show to the caller."""
+    """The base class of errors whose message is safe to show to the caller."""
 
 
 class Invalid(DomainError):
-    """The request breaks a rule."""
+    """The request breaks a validation rule (HTTP 400)."""
 
 
 class Unauthenticated(DomainError):
-    """The credential is missing, malformed or expired."""
+    """The credential is missing, malformed or expired (HTTP 401)."""
 
 
 class Forbidden(DomainError):
-    """The credential does not allow this."""
+    """The credential does not allow the request (HTTP 403)."""
 
 
 class NotFound(DomainError):
-    """There is no such thing, or it is another account's."""
+    """The resource does not exist, or belongs to another account (HTTP 404)."""
 
 
 class Conflict(DomainError):
-    """Something else got there first."""
+    """The request conflicts with the current state, as when another request changed it first (HTTP 409)."""
 
 
 class PreconditionFailed(DomainError):
-    """As `Invalid`, for the rules to which NVCF gives this status."""
+    """The request breaks one of the validation rules for which NVCF responds with HTTP 412 and not 400."""
 
 
 class TooLarge(DomainError):
-    """A body is past its limit."""
+    """A body exceeds its size limit (HTTP 413)."""
 
 
 class HeadTooLarge(DomainError):
-    """A request's target and headers are past their limit."""
+    """A request's URL and headers exceed their size limit (HTTP 431)."""
 
 
 class Retryable(DomainError):
-    """The same request may succeed later."""
+    """The base class of errors after which the same request may succeed. `retry_after` is in seconds."""
 
     def __init__(self, message: str, *, retry_after: int = 1) -> None:
         super().__init__(message)
@@ -46,16 +46,16 @@ class Retryable(DomainError):
 
 
 class Overloaded(Retryable):
-    """A queue or a rate is at its limit."""
+    """A queue is full, or a rate limit has been reached (HTTP 429)."""
 
 
 class Unavailable(Retryable):
-    """Something that this depends on does not answer."""
+    """A backend or service that the request depends on is not responding (HTTP 503)."""
 
 
 class TimedOut(Retryable):
-    """The wait that the caller allowed is over."""
+    """The time that the caller was willing to wait has passed (HTTP 504)."""
 
 
 class Misconfigured(Exception):
-    """An operator must change something. At start-up the message is printed as one line, without a trace."""
+    """An administrator must fix the configuration. At start-up, the message is printed without a traceback."""

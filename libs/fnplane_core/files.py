@@ -1,4 +1,4 @@
-"""Writing a file so that a reader, or a crash, sees all of it or none."""
+"""File system helpers: atomic, durable writes, and a check for a full disk."""
 
 import os
 import tempfile
@@ -6,7 +6,10 @@ from pathlib import Path
 
 
 def write_atomically(path: Path, text: str, *, durable: bool = True, mode: int = 0o600) -> None:
-    """Replace `path` with a file that by default only its owner can read. A durable write survives a power cut."""
+    """Replace a file's content, so that a reader or a crash sees either all of the new text or none of it.
+
+    By default only the owner can read the file. A `durable` write survives a power cut.
+    """
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:
         with os.fdopen(descriptor, "w", encoding="utf-8") as draft:
@@ -24,7 +27,7 @@ def write_atomically(path: Path, text: str, *, durable: bool = True, mode: int =
 
 
 def sync_directory(path: Path) -> None:
-    """Make a new name in it survive a power cut."""
+    """Flush a directory to disk, so that a file just created or renamed in it survives a power cut."""
     directory = os.open(path, os.O_RDONLY)
     try:
         os.fsync(directory)

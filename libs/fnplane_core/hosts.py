@@ -1,11 +1,11 @@
-"""Host names as they come in headers and settings."""
+"""Parses and classifies the host names in headers and settings."""
 
 from collections.abc import Iterable
 from ipaddress import ip_address
 
 
 def host_name(host: str) -> str:
-    """A `Host` header without its port or brackets, in lower case."""
+    """Return the name in a `Host` header, in lower case and without its port or brackets."""
     return (host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]).lower()
 
 
@@ -17,11 +17,11 @@ def is_loopback(name: str) -> bool:
 
 
 def is_exposed(url: str) -> bool:
-    """Whether traffic to a URL would cross a network in clear."""
+    """Return whether traffic to a URL would leave this machine unencrypted."""
     scheme, _, rest = url.partition("://")
     return scheme not in ("https", "tls") and not is_loopback(host_name(rest.partition("/")[0].rpartition("@")[2]))
 
 
 def is_forwarded(header_names: Iterable[str]) -> bool:
-    """Whether a proxy has left its mark on a request."""
+    """Return whether a request has a header that proxies add, such as `Forwarded` or `Via`."""
     return any(name.startswith(("forwarded", "via", "x-forwarded-", "x-real-ip")) for name in header_names)

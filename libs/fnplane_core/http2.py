@@ -1,4 +1,7 @@
-"""What both ends of an HTTP/2 connection share. `h2` does the framing; this adds waiting, and bounds what is held."""
+"""The HTTP/2 streams and connections that clients and servers share.
+
+The `h2` library does the framing. This module adds asynchronous waiting, and bounds the buffered data.
+"""
 
 import asyncio
 from collections.abc import Iterable
@@ -26,11 +29,11 @@ _OUR_SETTINGS = {
 
 
 class StreamBroken(Exception):
-    """The stream was reset, or its connection has gone."""
+    """The stream was reset, or its connection was lost."""
 
 
 class Stream:
-    """One request and its response. One task may write while another reads."""
+    """One HTTP/2 request and its response. One task may write to it while another reads."""
 
     def __init__(self, connection: "Connection", id: int) -> None:
         self.id = id
@@ -48,7 +51,10 @@ class Stream:
             await self.until_changed()
 
     def take(self) -> tuple[bytes, bool]:
-        """What has come, and whether that is the end. Only taking it lets the peer send more."""
+        """Return the body bytes received so far, and whether the body has ended.
+
+        The peer's flow control window is reopened only here, so a slow reader slows the sender.
+        """
         body, self._body = bytes(self._body), bytearray()
         if self._window_used >= STREAM_WINDOW // 4 and not (self.received_all or self.error):
             self._connection.h2.increment_flow_control_window(self._window_used, self.id)
@@ -57,7 +63,8 @@ class Stream:
         return body, self.received_all
 
     async def read(self) -> tuple[bytes, bool]:
-        while not any(taken := self.take()):  # Taking nothing still gives back the room that padding used.
+        """Wait for body bytes or the end of the body. Return the bytes, and whether the body has ended."""
+        while not any(taken := self.take()):  # Even an empty read gives back the window that padding used.
             await self.until_changed()
         return taken
 
@@ -68,6 +75,7 @@ class Stream:
         self._connection.flush()
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        """Send body bytes, waiting for flow control. With `end`, finish the stream, with any trailers."""
         connection, h2, sent = self._connection, self._connection.h2, 0
         while sent < len(body):
             self._require_open()
@@ -88,7 +96,7 @@ class Stream:
             connection.flush()
 
     def close(self, code: ErrorCodes = ErrorCodes.CANCEL) -> None:
-        """Reset it with `code`, unless it has ended both ways."""
+        """Close the stream, and reset it with `code` unless it has already ended in both directions."""
         if not (self.error or (self.sent_all and self.received_all)):
             self._connection.h2.reset_stream(self.id, code)
             self._connection.flush()
@@ -132,24 +140,31 @@ def _plain(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 class _Framing(H2Connection):
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
-        """`h2` takes a GOAWAY for the end, but it only forbids new streams. Those under way must finish."""
+        """Handle GOAWAY without closing the connection, so that open streams can finish.
+
+        `h2` treats the frame as the end of the connection, but it only forbids new streams.
+        """
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id
         return [], [event]
 
 
 class Connection(asyncio.Protocol):
-    """Each stream has its own window and the connection's is always refilled, so a stalled stream holds up no other."""
+    """An HTTP/2 connection, for either end.
+
+    Each stream has its own flow control window, and the connection's window is always refilled, so a stalled stream
+    does not block the others.
+    """
 
     def __init__(self, *, client: bool) -> None:
-        # What is sent has been through a parser already, and a refusal half-way would corrupt the compression.
+        # Outbound headers have already been parsed, and rejecting one part way would corrupt the HPACK state.
         self.h2 = _Framing(H2Configuration(client_side=client, validate_outbound_headers=False))
         self.h2.local_settings = Settings(client, _OUR_SETTINGS)
         self.streams: dict[int, Stream] = {}
         self.transport: asyncio.Transport
         self.is_writable = True
         self.is_ending = False
-        """It takes no new streams, and closes after the last."""
+        """Whether the connection accepts no new streams, and closes after the last open one."""
 
     def flush(self) -> None:
         if (data := self.h2.data_to_send()) and not self.transport.is_closing():
@@ -185,7 +200,7 @@ class Connection(asyncio.Protocol):
         if (room := self.h2.inbound_flow_control_window) < _CONNECTION_WINDOW // 2:
             self.h2.increment_flow_control_window(_CONNECTION_WINDOW - room)
 
-    # What the event loop calls.
+    # The asyncio.Protocol callbacks.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self.transport = transport  # type: ignore[assignment]  # uvloop's transports are not subclasses.
@@ -203,7 +218,7 @@ class Connection(asyncio.Protocol):
             self.flush()
             self.transport.close()
         self.flush()
-        if self.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:  # It asks for replies and reads none.
+        if self.transport.get_write_buffer_size() > _MOST_UNSENT_BYTES:  # The peer provokes replies but reads none.
             self.transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:

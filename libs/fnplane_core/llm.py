@@ -1,11 +1,11 @@
-"""An LLM function's settings: `api` keeps them, and `invocation` acts on them."""
+"""The routing and priority settings of LLM functions. `api` stores them, and `invocation` applies them."""
 
 from enum import StrEnum
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from fnplane_core.identity import AccountId
+from fnplane_core.identity.principal import AccountId
 from fnplane_core.wire import Document, Integer
 
 _MOST_ACCOUNTS = 64
@@ -13,7 +13,7 @@ _ALIASES = {"groq-multiregion": "wait-and-widen", "pulsar-multiregion": "pulsar-
 
 
 class RoutingMethod(StrEnum):
-    """Read in any case, and with `_` for `-`."""
+    """How an LLM function's calls are spread over its instances. Case is ignored, and `_` is read as `-`."""
 
     POWER_OF_TWO = "power-of-two"
     ROUND_ROBIN = "round-robin"
@@ -33,10 +33,12 @@ Urgency = Annotated[Integer, Field(ge=0, lt=2**32)]
 
 
 class Priority(Document):
-    """The order of waiting calls. 0 is the most urgent."""
+    """The priorities that order queued calls. 0 is the most urgent."""
 
     default_priority: Urgency | None = None
+    """The priority of accounts that have none of their own. 0 is the most urgent."""
     per_account_priority: Annotated[dict[AccountId, Urgency], Field(max_length=_MOST_ACCOUNTS)] | None = None
+    """The priorities of individual accounts, by account id. Requires `defaultPriority`."""
 
     @model_validator(mode="after")
     def _has_its_default(self) -> Self:
@@ -49,5 +51,5 @@ class Priority(Document):
 
 
 def as_endpoint(uri: str) -> str:
-    """The form in which a model's `uris` are compared."""
+    """Normalize one of a model's `uris` for comparison: lower case, with a leading and no trailing slash."""
     return "/" + uri.strip("/").lower()

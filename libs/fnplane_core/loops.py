@@ -1,4 +1,4 @@
-"""Running control loops and other background work, each with an owner."""
+"""Runs reconcilers, retries and other background work, always within a scope that owns and cancels it."""
 
 import asyncio
 import logging
@@ -18,13 +18,13 @@ _UNCHANGED_PER_SWEEP = 50
 
 
 def backoff(failures: int, *, first: float, most: float) -> float:
-    """The seconds to wait after that many failures in a row."""
+    """Return the seconds to wait after consecutive failures: `first`, doubling each time up to `maximum`."""
     return min(most, first * 2.0 ** min(failures - 1, 30))
 
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """A `TaskGroup` that raises a lone failure as it is, so that callers can catch it by its class."""
+    """Open a `TaskGroup` that raises a single failure unwrapped, so that callers can catch it by its class."""
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -37,7 +37,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
 
 @asynccontextmanager
 async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
-    """Run coroutines for as long as the block lasts. If one fails, so does the block."""
+    """Run coroutines in the background until the block exits. If one of them fails, the block fails too."""
     async with task_group() as group:
         tasks = [group.create_task(coroutine) for coroutine in work]
         yield
@@ -47,7 +47,10 @@ async def background(*work: Coroutine[Any, Any, object]) -> AsyncIterator[None]:
 
 
 async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: float) -> None:
-    """Do `work` now and then every so many seconds, for ever. After a failure, try again within moments."""
+    """Run `work` immediately and then every `every` seconds, until cancelled.
+
+    A failure is logged and retried after a short backoff.
+    """
     failures = 0
     while True:
         try:
@@ -60,7 +63,7 @@ async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: flo
 
 
 async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event | None = None) -> T | None:
-    """Do `work`, again and again while what it needs is unavailable. Returns None once `unless` is set."""
+    """Return the result of `work`, retrying while it raises `Unavailable`. Return None once `unless` is set."""
     failures, unless = 0, unless or asyncio.Event()
     while not unless.is_set():
         try:
@@ -75,19 +78,19 @@ async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asynci
 
 
 class Rounds(Generic[K]):
-    """Keeps a repair sweep from costing more the more there is that has not changed.
+    """Chooses the keys that a periodic resync visits, so that its cost does not grow with unchanged keys.
 
-    Each key has a mark, such as a revision, that changes when the key may need work. A sweep visits every key with a
-    new mark. For whatever marks miss, it also visits some of the others, in turn.
+    Each key has a fingerprint, such as a revision, that changes when the key may need work. A resync visits every key
+    with a new fingerprint. To catch what fingerprints miss, it also visits a few unchanged keys, in rotation.
     """
 
     def __init__(self, unchanged_per_sweep: int) -> None:
         self._unchanged_per_sweep = unchanged_per_sweep
         self._visited: dict[K, object] = {}
-        """The longest ago first."""
+        """The fingerprint of each key at its last visit, with the least recently visited key first."""
 
     def due(self, marks: Mapping[K, object]) -> list[K]:
-        """Each stays due until it is `visited`."""
+        """Return the keys to visit now, given their current fingerprints. Each stays due until `mark_visited`."""
         unchanged = [(key, mark) for key, mark in self._visited.items() if key in marks and marks[key] == mark]
         self._visited = dict(unchanged[self._unchanged_per_sweep :])
         return [key for key in marks if key not in self._visited]
@@ -96,15 +99,18 @@ class Rounds(Generic[K]):
         self._visited[key] = mark
 
     def doubt(self, key: K) -> None:
+        """Make a key due at the next resync, even if its fingerprint is unchanged."""
         self._visited.pop(key, None)
 
 
 class Loop(Generic[K]):
-    """Calls `reconcile` for a key when woken, and for all keys on a timer, so that a lost wake-up costs only time.
+    """A work queue that calls `reconcile` for a key when woken, and for all keys on a timer.
 
-    `reconcile` rereads the state, decides and applies. It returns the seconds after which it wants to run again, or
-    None. One key is never reconciled twice at once, and wake-ups during a pass cause one more. If `keys` gives a
-    mapping, its values are marks, and the timer goes by `Rounds`.
+    Thanks to the timer, a lost wake-up only causes a delay. `reconcile` rereads the state, decides and applies. It
+    returns the seconds after which it should run again, or None.
+
+    A key is never reconciled twice at once, and wake-ups during a reconcile pass cause one more pass. If `keys` returns
+    a mapping, its values are fingerprints, and the timer visits only the keys that `ResyncTracker` selects.
     """
 
     def __init__(
@@ -121,7 +127,7 @@ class Loop(Generic[K]):
         self._keys = keys
         self._every = every
         self._workers = workers
-        # Neither line holds a key twice, which bounds them. Woken keys go before those of the timer's sweep.
+        # Neither queue holds a key twice, which bounds its size. Woken keys go before those from the timer.
         self._woken: dict[K, None] = {}
         self._swept: dict[K, None] = {}
         self._rounds: Rounds[K] = Rounds(_UNCHANGED_PER_SWEEP)
@@ -132,6 +138,7 @@ class Loop(Generic[K]):
         self._work_waits = asyncio.Event()
 
     def wake(self, key: K) -> None:
+        """Queue a key to be reconciled as soon as possible."""
         if key in self._running:
             self._again.add(key)
         else:
@@ -152,7 +159,7 @@ class Loop(Generic[K]):
     async def _sweep(self) -> None:
         keys = await self._keys()
         if isinstance(marks := keys, Mapping):
-            # A pass that is under way may have begun before the change, so its key stays due.
+            # A running reconcile pass may have started before the change, so its key stays due.
             keys = [key for key in self._rounds.due(marks) if key not in self._running]
             for key in keys:
                 self._rounds.visited(key, marks[key])
@@ -196,5 +203,5 @@ class Loop(Generic[K]):
 def _report(name: str, error: Exception, failures: int, **context: str) -> None:
     if not isinstance(error, Unavailable | Misconfigured):
         log.error("%s failed", name, exc_info=error, extra=context)
-    elif failures.bit_count() == 1:  # An outage is reported ever more rarely.
+    elif failures.bit_count() == 1:  # Log an outage at exponentially growing intervals.
         log.warning("%s is waiting: %s", name, error, extra=context)

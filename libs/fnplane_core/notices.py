@@ -1,4 +1,7 @@
-"""Bus messages that only say "look again". Each names an id, and losing one costs only time."""
+"""Change notifications on the bus.
+
+A notice carries only an id, and tells listeners to reread the state. Losing one only causes a delay.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,6 +15,8 @@ Id = TypeVar("Id", UUID, str)
 
 @dataclass(frozen=True)
 class Notice(Generic[Id]):
+    """One kind of change notification. The id is the last part of the subject, and `parse` converts it."""
+
     name: str
     parse: Callable[[str], Id]
 
@@ -22,22 +27,23 @@ class Notice(Generic[Id]):
         bus.publish(self.subject(id), b"")
 
     def listen(self, bus: Bus, heard: Callable[[Id], None], *, only: Id | None = None) -> Subscription:
+        """Call `on_notice` with the id of each notice, or only of those for the id `only`."""
         return bus.subscribe(self.subject(only or "*"), lambda m: heard(self.parse(m.subject.rpartition(".")[2])))
 
 
 KEY_CHANGED = Notice("key", str)
-"""By the digest of an API key that was revoked or changed."""
+"""Sent with an API key's digest when the key is revoked or changed."""
 ACCOUNT_DELETED = Notice("account", str)
-"""By the digest of its id, since an id may hold dots."""
+"""Sent when an account is deleted. It carries the digest of the account's id, as an id may contain dots."""
 ROUTES_CHANGED = Notice("routes", UUID)
-"""By function id."""
+"""Sent with a function's id when its routes change."""
 FLEET_CHANGED = Notice("fleet", UUID)
-"""By version id: its workloads or their instances have changed."""
+"""Sent with a version's id when its workloads or their instances change."""
 DEPLOYMENT_CHANGED = Notice("deployment", UUID)
-"""The same, by deployment id."""
+"""Sent with a deployment's id when its workloads or their instances change."""
 TASK_CHANGED = Notice("task", UUID)
-"""The same, by task id."""
+"""Sent with a task's id when its workload or instance changes."""
 ASSIGNMENTS_CHANGED = Notice("assignments", UUID)
-"""By cluster id."""
+"""Sent with a cluster's id when its assignments change."""
 CLIENTS_CHANGED = Notice("clients", str)
-"""With the id "all": a client has joined or left an account."""
+"""Sent with the id "all" when a client joins or leaves an account."""

@@ -1,4 +1,7 @@
-"""The guard on addresses that tenants supply. They lead only to the internet, and to hosts that the operator allows."""
+"""Guards against server-side request forgery.
+
+An address that a tenant supplies may lead only to the public internet, or to a host that the operator allows.
+"""
 
 import asyncio
 import re
@@ -20,13 +23,16 @@ Address = IPv4Address | IPv6Address
 
 _HOST_AND_PORT = re.compile(r"(\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_][a-z0-9_.-]*))(:(?P<port>[1-9]\d{0,4}))?")
 _GLOBAL_UNICAST, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
-_CLOUD_HOSTS = (IPv4Network("168.63.129.16/32"), IPv4Network("192.0.0.0/24"))  # They look public, and are not.
-# A tenant's name server can be as slow as it likes, and must not hold up the look-ups of our own names.
+_CLOUD_HOSTS = (IPv4Network("168.63.129.16/32"), IPv4Network("192.0.0.0/24"))  # They look public, but are not.
+# A separate pool, so that a tenant's slow name server cannot delay lookups of fnplane's own host names.
 _RESOLVERS = ThreadPoolExecutor(64, thread_name_prefix="outbound")
 
 
 class Barred(Invalid):
-    """It does not say where a name led, which would tell a tenant about the operator's network."""
+    """A tenant's host leads to a private address that is not allowed.
+
+    The message omits the resolved address, which would tell the tenant about the operator's network.
+    """
 
     def __init__(self, host: str, port: int, where: str = "") -> None:
         self.target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
@@ -38,7 +44,7 @@ class Barred(Invalid):
 
 @dataclass(frozen=True)
 class Allowance:
-    """A name, an address or a network, on one port or on all."""
+    """One entry of `FNPLANE_ALLOWED_HOSTS`: a name, an address or a network, on one port or on all ports."""
 
     host: str | IPv4Network | IPv6Network
     port: int | None = None
@@ -69,6 +75,7 @@ AllowedHosts = Annotated[tuple[Annotated[str, AfterValidator(_parses)], ...], No
 
 
 def is_public(address: Address) -> bool:
+    """Return whether an address is on the public internet. A NAT64 address is judged by its IPv4 address."""
     if isinstance(address, IPv4Address):
         return address.is_global and not address.is_multicast and not any(address in it for it in _CLOUD_HOSTS)
     if address in _NAT64:
@@ -77,21 +84,30 @@ def is_public(address: Address) -> bool:
 
 
 class Outbound:
-    """`where` ends the sentence that tells an operator how to allow a host."""
+    """Checks that a tenant's host leads only to public addresses, or to allowed ones.
+
+    `setting_hint` is appended to the error's sentence that tells an operator how to allow a host.
+    """
 
     def __init__(self, allowed: AllowedHosts, where: str = "") -> None:
         self._allowed = [Allowance.parse(entry) for entry in allowed]
         self._where = where
 
     def check(self, host: str, port: int) -> None:
-        """Refuse what needs no name server to tell. Passing this proves nothing: only `resolve` does."""
+        """Raise `EgressDenied` if a host is `localhost` or an IP literal, and is not allowed. No DNS is used.
+
+        Passing this check does not make a host safe. Only `resolve` does that.
+        """
         name = host.lower().removesuffix(".")
         is_local = name.rpartition(".")[2] == "localhost"
-        with suppress(OSError, UnicodeError):  # This reads 0x7f.1 and 2130706433 as a connection would.
+        with suppress(OSError, UnicodeError):  # This parses 0x7f.1 and 2130706433 as a connection would.
             self._admit(host, port, _look_up("127.0.0.1" if is_local else name, socket.AI_NUMERICHOST))
 
     async def resolve(self, host: str, port: int) -> list[str]:
-        """The only addresses that may be dialled for it. Raises `Barred`, or `OSError` if it has none."""
+        """Resolve a host, and return the only addresses that may be dialled for it.
+
+        Raises `EgressDenied` if any of them is not allowed, and `OSError` if the host has none.
+        """
         try:
             found = await asyncio.get_running_loop().run_in_executor(_RESOLVERS, partial(_look_up, host))
         except UnicodeError:
@@ -107,5 +123,6 @@ class Outbound:
 
 
 def _look_up(host: str, flags: int = 0) -> list[Address]:
+    """Return a host's distinct addresses, with IPv4-mapped ones converted to IPv4. This blocks."""
     found = (ip_address(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags))
     return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in found))

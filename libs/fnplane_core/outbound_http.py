@@ -1,4 +1,4 @@
-"""An HTTP client for addresses that tenants supply."""
+"""An HTTP client for the URLs that tenants supply, which connects only where the egress guard allows."""
 
 import asyncio
 import ssl
@@ -14,9 +14,10 @@ from fnplane_core.outbound import Outbound
 
 
 def guarded_client(outbound: Outbound, *, http2: bool = False) -> httpx.AsyncClient:
-    """It raises `Barred`. The guard is where connections are made, so it holds for redirects too, if any are followed.
+    """Return an httpx client that raises `EgressDenied` for a host that the guard does not allow.
 
-    It uses no proxy, as that would resolve names for itself, and keeps no cookies.
+    The check runs when a connection is opened, so it also covers any redirects that are followed. The client keeps no
+    cookies, and uses no proxy, because a proxy would resolve names itself.
     """
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     return httpx.AsyncClient(transport=_Transport(outbound, http2=http2), cookies=no_cookies, trust_env=False)
@@ -24,7 +25,7 @@ def guarded_client(outbound: Outbound, *, http2: bool = False) -> httpx.AsyncCli
 
 class _Transport(httpx.AsyncHTTPTransport):
     def __init__(self, outbound: Outbound, *, http2: bool) -> None:
-        # The pool is all that the base class holds, and it offers no way to give that a backend.
+        # Skip the base constructor. It only creates the pool, and offers no way to set the pool's network backend.
         self._pool = httpcore.AsyncConnectionPool(
             _trust(http2), http1=not http2, http2=http2, keepalive_expiry=4, network_backend=_Dialer(outbound)
         )
@@ -35,7 +36,10 @@ class _Dialer(httpcore.AsyncNetworkBackend):
         self._outbound = outbound
 
     async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        """By address, so that a name cannot lead elsewhere the second time. TLS still checks the name."""
+        """Connect to an address that the guard has checked, which prevents DNS rebinding.
+
+        TLS still verifies the certificate against the host name.
+        """
         try:
             *others, last = await self._outbound.resolve(host, port)
         except OSError as error:
@@ -48,7 +52,7 @@ class _Dialer(httpcore.AsyncNetworkBackend):
 
 
 class _Stream(httpcore.AsyncNetworkStream):
-    """httpcore's own leaves its socket open when a request is cancelled during the TLS handshake."""
+    """A stream that closes its socket if cancelled during the TLS handshake. httpcore's own leaks the socket."""
 
     def __init__(self, plain: httpcore.AsyncNetworkStream) -> None:
         self._plain = plain
@@ -75,5 +79,8 @@ class _Stream(httpcore.AsyncNetworkStream):
 
 @cache
 def _trust(http2: bool) -> ssl.SSLContext:
-    """The system's authorities. Each protocol has its own, as a pool sets its protocol on the context."""
+    """Return a TLS context that trusts the system's certificate authorities.
+
+    HTTP/1.1 and HTTP/2 each get their own, because a pool sets its ALPN protocols on the context.
+    """
     return ssl.create_default_context()

@@ -1,10 +1,13 @@
-"""Watching processes that are not our children."""
+"""Checks on processes that are not children of this one."""
 
 import psutil
 
 
 def is_running(pid: int) -> bool:
-    """A process shows as a zombie once its first thread has gone, but holds its ports and GPUs until the last has."""
+    """Return whether any thread of a process is still alive.
+
+    A process shows as a zombie once its main thread exits, but holds its ports and GPUs until its last one does.
+    """
     try:
         process = psutil.Process(pid)
         return process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1

@@ -1,4 +1,7 @@
-"""How much of a quota an account uses. It is one row, so that racing requests fill it exactly and never pass it."""
+"""Enforces accounts' quotas.
+
+An account's use of one quota is a single row, so concurrent requests can fill the quota exactly but never exceed it.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -14,12 +17,18 @@ _LONGEST_MAKING = timedelta(minutes=1)
 
 
 class Use(Document):
+    """The amount of a quota that one resource uses, and when it was claimed."""
+
     amount: int = 1
     since: datetime
 
 
 class QuotaLedger(Record):
-    """A use is claimed before its thing is made, and released after that is gone. Its service frees orphans."""
+    """An account's uses of one quota, by resource id.
+
+    A use is claimed before its resource is created, and released after the resource is deleted. The service that owns
+    the quota releases the uses that a crash has orphaned.
+    """
 
     partition_key = ("quota", "account")
 
@@ -33,19 +42,21 @@ class QuotaLedger(Record):
 
 
 class Exceeded(Exception):
+    """A claim would exceed the quota. `used` is the amount already in use."""
+
     def __init__(self, used: int) -> None:
         self.used = used
 
 
 def reached(account: str, things: str, limit: int) -> Invalid:
-    """In NVCF's words, which runbooks look for."""
+    """Return the error for a full quota. It copies NVCF's wording, which runbooks search for."""
     return Invalid(
         f"Account '{account}': Reached or exceeded the max limit for the number of {things} allowed: {limit}."
     )
 
 
 class Quota:
-    """The service's schema must have `QuotaLedger`."""
+    """One named quota, for all accounts. The service's schema must include `QuotaLedger`."""
 
     def __init__(self, keyspace: Keyspace, name: str) -> None:
         self._ledgers = keyspace.table(QuotaLedger)
@@ -55,7 +66,7 @@ class Quota:
         return await self._ledgers.get(self._name, account) or QuotaLedger(quota=self._name, account=account)
 
     async def claim(self, account: str, id: str, use: Use, limit: int) -> None:
-        """Safe to repeat. Raises `Exceeded`."""
+        """Record a resource's use of the quota, or raise `QuotaExceeded`. Safe to repeat."""
 
         def add(ledger: QuotaLedger | None) -> QuotaLedger:
             ledger = ledger or QuotaLedger(quota=self._name, account=account)
@@ -78,9 +89,10 @@ class Quota:
     async def admitting(
         self, account: str, id: str, use: Use, limit: int, stored: Callable[[], Awaitable[set[str]]]
     ) -> AsyncIterator[None]:
-        """For things whose ids can be listed: store one within the block. Raises `Invalid` if there is no room.
+        """Reserve quota while the block stores a new resource. Raise `Invalid` if the quota is full.
 
-        The ledger then holds only those being made, so nothing needs releasing later.
+        Use this for resources whose ids `list_stored` can list. The ledger then holds only the resources being created,
+        so nothing needs to be released later.
         """
         async with self.joining(account, id, use) as making:
             if len(await stored() | making.keys()) > limit:
@@ -89,9 +101,10 @@ class Quota:
 
     @asynccontextmanager
     async def joining(self, account: str, id: str, use: Use) -> AsyncIterator[dict[str, Use]]:
-        """Stand in the ledger while the block makes a thing, and get all that stand there. What a crash leaves lapses.
+        """Keep an entry in the ledger while the block creates a resource, and yield all entries in progress.
 
-        A block that lists the things already made sees every earlier request: among these, or in its list.
+        A block that then lists the stored resources sees every earlier request, either in these entries or in its
+        listing. An entry that a crash leaves behind expires after a minute.
         """
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:

@@ -1,4 +1,4 @@
-"""Limits on calls and on tokens: `api` keeps them, and `invocation` enforces them."""
+"""Rate limits on calls and on LLM tokens. `api` stores them, and `invocation` enforces them."""
 
 import re
 from functools import lru_cache
@@ -6,18 +6,19 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fnplane_core.identity import AccountId
+from fnplane_core.identity.principal import AccountId
 from fnplane_core.wire import Document
 
 _UNITS = {"S": 1, "M": 60, "H": 3600, "D": 86400, "W": 604800}
 _MOST_ACCOUNTS = 32
 
 Windows = tuple[tuple[int, int], ...]
-"""Each is its length in seconds, and the calls or tokens that it allows."""
+"""Pairs of a window's length in seconds, and the number of calls or tokens allowed in that window."""
 
 
 @lru_cache(4096)
 def windows_of(rate: str, units: str = "SMHD") -> Windows:
+    """Parse a rate such as `5-S,300-H` into its windows, or raise `ValueError`."""
     parts = [re.fullmatch(rf"([1-9][0-9]{{0,17}})-([{units}])", part.strip()) for part in rate.split(",")]
     windows = {_UNITS[part[2]]: int(part[1]) for part in parts if part}
     if len(windows) != len(parts):
@@ -27,7 +28,7 @@ def windows_of(rate: str, units: str = "SMHD") -> Windows:
 
 
 def token_windows_of(rate: str) -> Windows:
-    """Shortest first."""
+    """Parse a rate of LLM tokens, which may also be per week, into its windows with the shortest first."""
     return tuple(sorted(windows_of(rate, "SMHDW")))
 
 
@@ -40,12 +41,18 @@ Rate = Annotated[str, Field(max_length=100), AfterValidator(_is_a_rate)]
 
 
 class RateLimit(Document):
+    """The limits on how often a function version may be called."""
+
     rate_limit: Rate | None = None
+    """The limit for each calling account, such as `5-S` or `5-S,300-H`. The units are S, M, H and D."""
     exempted_nca_ids: Annotated[list[AccountId], Field(max_length=_MOST_ACCOUNTS)] | None = None
+    """The accounts that `rateLimit` does not apply to."""
     per_nca_id_rate: Annotated[dict[AccountId, Rate], Field(max_length=_MOST_ACCOUNTS)] | None = None
+    """Limits that replace `rateLimit` for individual accounts, by account id."""
     per_user_rate: Rate | None = None
+    """The limit for each API key owner or token subject."""
     sync_check: bool = False
-    """False allows a limit to be checked after the call and so overshot. Here it is always checked before."""
+    """Accepted for compatibility with NVCF. fnplane always checks limits before a call, so none is overshot."""
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:

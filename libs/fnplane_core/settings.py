@@ -1,6 +1,6 @@
-"""Settings come from `FNPLANE_<NAME>` variables, and a command's options outrank them.
+"""Loads settings from `FNPLANE_<NAME>` environment variables. A command's options override them.
 
-A setting that is in neither may be in a file `fnplane_<name>`, in the directory `FNPLANE_SECRETS_DIR`.
+A setting that is in neither place may be in a file `fnplane_<name>`, in the directory `FNPLANE_SECRETS_DIR`.
 """
 
 import os
@@ -16,11 +16,13 @@ PREFIX = "FNPLANE_"
 
 
 class Settings(BaseSettings):
+    """The base class of settings. Empty variables are ignored, and errors never show a value."""
+
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 
 
 def at_commas(given: Any) -> Any:
-    """Before the validation of a list that is written with commas, and not as JSON."""
+    """Split a comma-separated string into a list. Use it as a `BeforeValidator` for a list that is not JSON."""
     return [entry.strip() for entry in given.split(",") if entry.strip()] if isinstance(given, str) else given
 
 
@@ -28,7 +30,10 @@ S = TypeVar("S", bound=Settings)
 
 
 def load(kind: type[S], **options: Any) -> S:
-    """Read the settings. An option of None was not given."""
+    """Load a settings class, with `options` as overrides. An option of None counts as not given.
+
+    Raises `Misconfigured` with a message that names the first invalid setting.
+    """
     secrets_dir = os.getenv(f"{PREFIX}SECRETS_DIR") or None
     if secrets_dir and not (Path(secrets_dir).is_dir() and os.access(secrets_dir, os.R_OK | os.X_OK)):
         raise Misconfigured(f"{PREFIX}SECRETS_DIR: {secrets_dir} is not a directory that can be read.")

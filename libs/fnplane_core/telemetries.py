@@ -1,4 +1,7 @@
-"""Where a function's or a task's logs, metrics and traces go. `api` keeps each destination in `ess` for agents."""
+"""Where a function's or a task's logs, metrics and traces are sent.
+
+`api` stores each destination in `ess` for agents.
+"""
 
 import base64
 import re
@@ -14,17 +17,23 @@ _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 
 
 class Signal(Choice):
+    """A kind of telemetry data."""
+
     LOGS = "LOGS"
     METRICS = "METRICS"
     TRACES = "TRACES"
 
 
 class Transport(Choice):
+    """The protocol over which telemetry is exported."""
+
     HTTP = "HTTP"
     GRPC = "GRPC"
 
 
 class Provider(Choice):
+    """The kind of backend that receives telemetry, which decides how its credential is sent."""
+
     OTEL_COLLECTOR = "OTEL_COLLECTOR"
     GRAFANA_CLOUD = "GRAFANA_CLOUD"
     SERVICENOW = "SERVICENOW"
@@ -39,11 +48,16 @@ class Provider(Choice):
 
 
 class Telemetries(Document):
+    """The telemetry endpoints that a function or task exports to. At least one is required."""
+
     logs_telemetry_id: UUID | None = None
+    """The id of the telemetry endpoint that receives logs."""
     metrics_telemetry_id: UUID | None = None
+    """The id of the telemetry endpoint that receives metrics."""
     traces_telemetry_id: UUID | None = None
+    """The id of the telemetry endpoint that receives traces."""
     traces_sample_ratio: Annotated[Number, Field(ge=0, le=1)] | None = None
-    """The share of calls that get a span. By default all do."""
+    """The fraction of calls that get a span, from 0 to 1. By default all do."""
 
     @model_validator(mode="after")
     def _names_one(self) -> Self:
@@ -63,27 +77,36 @@ class Telemetries(Document):
         return 1 if self.traces_sample_ratio is None else self.traces_sample_ratio
 
     def paths(self, account: str) -> list[str]:
+        """Return the distinct `ess` paths at which these endpoints' destinations are stored."""
         return list(dict.fromkeys(destination_path(account, id) for id in self.ids.values()))
 
 
 def destination_path(account: str, id: UUID) -> str:
-    """An instance is let read only under its own account, so no id can lead to another's endpoint."""
+    """Return the `ess` path of a telemetry destination.
+
+    An instance may read only under its own account's path, so no id can lead to another account's endpoint.
+    """
     return f"accounts/{account}/telemetries/{id}"
 
 
 class Destination(Document):
-    """A secret as a whole. The credential is kept with its endpoint, so that it is never sent to any other."""
+    """A telemetry endpoint and its credential, stored as one secret so that the credential is sent nowhere else."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
     name: str
+    """The endpoint's name."""
     url: str
+    """The URL to export to."""
     protocol: Transport
+    """The protocol to export with."""
     provider: Provider
+    """The kind of backend at the URL."""
     value: Any = Field(repr=False)
+    """The credential, in the form that the provider needs."""
 
     def credential(self) -> dict[str, str]:
-        """As headers. Raises `ValueError`, which says what the value must be."""
+        """Return the credential as HTTP headers, or raise `ValueError` with the form that the provider needs."""
         if self.provider is Provider.SERVICENOW:
             return {"lightstep-access-token": _token(self.value, "an access token")}
         if self.provider is Provider.GRAFANA_CLOUD:
@@ -95,7 +118,7 @@ class Destination(Document):
 
 
 def basic_credentials(value: Any) -> list[str]:
-    """The `Authorization` values that a telemetry's credential can be sent as, if it has a user and a password."""
+    """Return the `Authorization: Basic` values that a telemetry credential with a user and password can become."""
     found = []
     for names in (("username", "password"), ("instanceId", "apiKey")):
         with suppress(ValueError):

@@ -1,4 +1,4 @@
-"""The authorities that a client trusts, read again from their file for each new connection."""
+"""The certificate authorities that a TLS client trusts, which are reread from their file for each new connection."""
 
 import logging
 import ssl
@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def certificate_advice(error: str) -> str | None:
-    """What to do about a connection that failed in these words, if the server's certificate is the cause."""
+    """Return advice for a connection error with this text, or None if the server's certificate is not the cause."""
     if "CERTIFICATE_VERIFY_FAILED" not in error:
         return None
     if "mismatch" in error:
@@ -22,9 +22,11 @@ def certificate_advice(error: str) -> str | None:
 
 
 class Trust(ssl.SSLContext):
-    """A context can gain authorities but never lose one, so this one hands each connection to the newest of a series.
+    """A client TLS context that follows changes to a CA bundle file.
 
-    Open connections are left alone. A broken file is logged, and the last good one stays.
+    An `SSLContext` can gain authorities but never lose one, so this class builds a new context when the file changes,
+    and hands each new connection to it. Open connections are unaffected. If the file is invalid, a warning is logged
+    and the last good bundle stays in use.
     """
 
     def __new__(cls, file: Path, setting: str) -> Self:
@@ -36,6 +38,7 @@ class Trust(ssl.SSLContext):
         self._good = self._load(self._read())
 
     def bundle(self) -> str:
+        """Return the PEM text of the current CA bundle."""
         return self._newest()[0]
 
     def wrap_bio(self, *arguments: Any, **options: Any) -> ssl.SSLObject:
@@ -58,13 +61,13 @@ class Trust(ssl.SSLContext):
 
     def _read(self) -> str:
         try:
-            return self._file.read_text(encoding="ascii", errors="ignore")  # Only a comment can be anything else.
+            return self._file.read_text(encoding="ascii", errors="ignore")  # Only comments can be non-ASCII.
         except OSError as error:
             raise self._unusable(error.strerror) from None
 
     def _load(self, bundle: str) -> tuple[str, ssl.SSLContext]:
         try:
-            return bundle, ssl.create_default_context(cadata=bundle or "\n")  # Nothing would mean the system's.
+            return bundle, ssl.create_default_context(cadata=bundle or "\n")  # Empty would load the system's CAs.
         except ssl.SSLError:
             raise self._unusable("it is not a whole bundle of PEM certificates") from None
 

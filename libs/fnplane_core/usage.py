@@ -1,4 +1,4 @@
-"""What accounts use, by the hour. `invocation` counts calls, `icms` counts GPUs, and `api` adds the two up."""
+"""Hourly usage of accounts. `invocation` counts calls, `icms` counts GPU time, and `api` combines the two."""
 
 from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
@@ -18,6 +18,7 @@ _Hour = Annotated[int, Field(ge=0, le=10**7)]
 
 
 def hour_of(time: datetime) -> int:
+    """Return the number of whole hours from 1970 to a time."""
     return (time - _EPOCH) // HOUR
 
 
@@ -26,16 +27,20 @@ def start_of(hour: int) -> datetime:
 
 
 class Period(Wire):
-    """The hours from `first` up to `end`, which is not among them."""
+    """A range of hours to report usage for."""
 
     first: _Hour
+    """The first hour of the range, in hours since 1970."""
     end: _Hour
+    """The hour after the last one of the range, in hours since 1970."""
     by_hour: bool = False
+    """Whether to report each hour separately."""
     generation: int = 0
-    """Which of the accounts that have had the id. Calls are counted by this number."""
+    """How many deleted accounts had the same id before this one. Calls are counted per generation."""
     since: AwareDatetime | None = None
+    """When the account was created. GPU time counts for the account that existed when the instance was placed."""
     until: AwareDatetime | None = None
-    """That account's lifetime. GPU time counts for the account in whose lifetime its instance was placed."""
+    """When the account was deleted, if it was."""
 
     @model_validator(mode="after")
     def _is_bounded(self) -> Self:
@@ -48,18 +53,26 @@ class Period(Wire):
 
 
 class Line(Wire):
-    """What one account has used of one version. A task's id stands for both ids."""
+    """What one account used of one function version or task."""
 
     function_id: UUID
+    """The id of the function or task."""
     version_id: UUID
+    """The id of the version. For a task, it is the task's id."""
     hour: int | None = None
+    """The hour, in hours since 1970. Absent in a total for the whole period."""
     is_task: bool = False
+    """Whether the line is for a task."""
     shared: bool = False
-    """The function is another account's."""
+    """Whether the function belongs to another account."""
     requests: int = 0
+    """The number of calls."""
     input_tokens: int = 0
+    """The number of LLM input tokens."""
     output_tokens: int = 0
+    """The number of LLM output tokens."""
     gpu_seconds: float = 0
+    """The GPU time, as the number of GPUs multiplied by seconds."""
 
     def __add__(self, other: "Line") -> "Line":
         return self.changed(
@@ -71,7 +84,7 @@ class Line(Wire):
 
 
 class Totals(dict[tuple[int | None, UUID], Line]):
-    """One line for each version and, where lines have one, hour."""
+    """Sums usage lines into one for each version and, if the lines have hours, for each hour."""
 
     def add(self, lines: Iterable[Line]) -> None:
         for line in lines:

@@ -1,4 +1,4 @@
-"""The JSON conventions of NVCF's API, which our own routes share."""
+"""The base classes and field types of all API models. They follow the JSON conventions of NVCF's API."""
 
 from datetime import timedelta
 from enum import StrEnum
@@ -9,7 +9,7 @@ from pydantic.alias_generators import to_camel
 
 
 class Wire(BaseModel):
-    """A JSON object with camelCase names. Unknown fields are ignored, and a null is the same as an absent field."""
+    """The base class of JSON objects with camelCase names. Unknown fields are ignored, and null means absent."""
 
     model_config = ConfigDict(
         alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True, allow_inf_nan=False
@@ -21,24 +21,25 @@ class Wire(BaseModel):
         return {name: value for name, value in given.items() if value is not None} if isinstance(given, dict) else given
 
     def changed(self, **fields: Any) -> Self:
+        """Return a copy with the given fields replaced. The new values are not validated."""
         return self.model_copy(update=fields)
 
 
 class Document(Wire):
-    """A value that is stored or passed on. It keeps the fields that only a newer release knows."""
+    """A model that keeps unknown fields, so that storing or forwarding it loses nothing from a newer release."""
 
     model_config = ConfigDict(extra="allow")
 
     @classmethod
     def of_request(cls, given: BaseModel, **changes: Any) -> Self:
-        """Keep only the fields that this release knows, as a request's other fields are to be ignored."""
-        # By alias, so that an unknown field spelled like one of our own attributes cannot take its place.
+        """Build this model from a request and `changes`, dropping the fields that this release does not know."""
+        # Use aliases, so that an unknown field spelled like one of the model's attributes cannot replace it.
         fields = given.model_dump(exclude_none=True) | {to_camel(name): value for name, value in changes.items()}
         return cls.model_validate(fields, extra="ignore")
 
 
 class Choice(StrEnum):
-    """An enumeration that is read in any case."""
+    """A string enumeration whose values are parsed case-insensitively."""
 
     @classmethod
     def _missing_(cls, value: object) -> Self | None:
@@ -64,7 +65,10 @@ def _refuse_nul(value: str) -> str:
 
 
 def refused(reason: str) -> BeforeValidator:
-    """For `Annotated[None, refused(...)]`: a field of NVCF's that would do nothing here. It may be sent empty."""
+    """Return a validator that rejects any non-empty value with `reason`.
+
+    Use it as `Annotated[None, unsupported_field(...)]` for an NVCF field that would have no effect in fnplane.
+    """
 
     def refuse(value: Any) -> None:
         if value:
@@ -76,7 +80,7 @@ def refused(reason: str) -> BeforeValidator:
 Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_refuse_booleans)]
 Number = Annotated[float, BeforeValidator(_refuse_booleans)]
 Text = Annotated[str, AfterValidator(_refuse_nul)]
-# A year would be written "P1Y", which NVCF's Java clients cannot read.
+# The limit is under a year, as a year would be written "P1Y", which NVCF's Java clients cannot parse.
 Duration = Annotated[timedelta, Field(le=timedelta(days=364)), BeforeValidator(_require_iso_8601)]
 
 _DURATION = TypeAdapter(timedelta)

@@ -1,4 +1,4 @@
-"""The bus port: publish, subscribe and request, at most once."""
+"""The message bus: publish, subscribe and request, with at-most-once delivery."""
 
 from fnplane_core.bus.port import MAX_PAYLOAD, Bus, Handler, Message, NoResponder, Subscription, is_connected, request
 

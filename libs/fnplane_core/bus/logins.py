@@ -1,4 +1,4 @@
-"""How agents and workers log in to NATS: with a token that the server passes to `icms`, by its auth callout."""
+"""Authenticates agents and workers to NATS. The server passes each client's token to `icms` in an auth callout."""
 
 import base64
 import json
@@ -11,12 +11,14 @@ import nkeys
 CALLOUT_SUBJECT = "$SYS.REQ.USER.AUTH"
 ACCOUNT = "FNPLANE"
 AGENT, WORKER = "agent:", "worker:"
-"""What comes before the token, to say whose it is."""
+"""The prefixes that say whether a NATS auth token belongs to an agent or to a worker."""
 WORKER_AUDIENCE = "nvcf-nats"
 
 
 @dataclass(frozen=True)
 class Login:
+    """The name of a NATS client, the subjects that it may use, and optionally how long it may stay connected."""
+
     name: str
     publish: list[str]
     subscribe: list[str]
@@ -25,13 +27,16 @@ class Login:
 
 @dataclass(frozen=True)
 class Callout:
-    """A server's question. It needs no verifying: NATS lets no client publish on its subject."""
+    """A NATS server's request to authenticate a client.
+
+    Its signature needs no verification, because NATS lets no client publish on the callout subject.
+    """
 
     server_id: str
     user_key: str
     token: str
     now: int
-    """The server's time. It judges a login's expiry by its own clock, whatever ours says."""
+    """The NATS server's time in Unix seconds. The server checks expiry by its own clock, not by this process's."""
 
     @classmethod
     def parse(cls, data: bytes) -> "Callout":
@@ -42,11 +47,12 @@ class Callout:
 
 
 def new_seed() -> str:
+    """Generate the seed of a new NATS account key."""
     return str(nkeys.encode_seed(os.urandom(32), nkeys.PREFIX_BYTE_ACCOUNT).decode())
 
 
 class Signer:
-    """Answers callouts, with the key whose public half the server is configured to trust."""
+    """Signs responses to auth callouts, with the key whose public half the NATS server is configured to trust."""
 
     def __init__(self, seed: str) -> None:
         try:
@@ -56,23 +62,26 @@ class Signer:
             raise ValueError("must be the seed of a NATS account key") from error
 
     def admit(self, callout: Callout, login: Login) -> bytes:
+        """Return a signed response that accepts the client with the given permissions."""
+
         def only(subjects: list[str]) -> dict[str, list[str]]:
             return {"allow": subjects} if subjects else {"deny": [">"]}  # An empty list would allow everything.
 
         rights: dict[str, Any] = {"type": "user", "pub": only(login.publish), "sub": only(login.subscribe)}
-        rights |= {"subs": -1, "data": -1, "payload": -1}  # Left out, these limits would be zero.
+        rights |= {"subs": -1, "data": -1, "payload": -1}  # If omitted, these limits would be zero.
         expiry = {"exp": callout.now + login.seconds} if login.seconds else {}
         user = self._token(callout, ACCOUNT, rights, name=login.name, **expiry)
         return self._response(callout, jwt=user.decode())
 
     def refuse(self, callout: Callout, reason: str) -> bytes:
+        """Return a signed response that rejects the client."""
         return self._response(callout, error=reason)
 
     def _response(self, callout: Callout, **outcome: str) -> bytes:
         return self._token(callout, callout.server_id, {"type": "authorization_response", **outcome})
 
     def _token(self, callout: Callout, audience: str, nats: dict[str, Any], **more: Any) -> bytes:
-        """NATS signs with an algorithm of its own naming, which no JOSE library writes."""
+        """Build and sign a NATS JWT by hand, because no JOSE library writes the algorithm name `ed25519-nkey`."""
         claims = {"iss": self.public_key, "sub": callout.user_key, "aud": audience, "iat": callout.now, **more}
         parts = ({"typ": "JWT", "alg": "ed25519-nkey"}, claims | {"nats": nats | {"version": 2}})
         signed = b".".join(_base64url(json.dumps(part).encode()) for part in parts)

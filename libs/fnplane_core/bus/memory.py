@@ -1,4 +1,4 @@
-"""The embedded bus: subscribers in the same process."""
+"""The embedded bus, which delivers messages to subscribers in the same process."""
 
 import asyncio
 import logging
@@ -34,6 +34,8 @@ class _Subscription:
 
 
 class MemoryBus:
+    """An in-process implementation of `Bus`."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._exact: dict[str, list[_Subscription]] = {}
@@ -47,7 +49,7 @@ class MemoryBus:
         message = Message(subject, data, reply)
         for group in receivers:
             subscription = group[0] if len(group) == 1 else random.choice(group)
-            # Later, as on a network: no handler runs inside its publisher.
+            # Deliver on a later turn of the loop, as a network would, so that no handler runs inside `publish`.
             self._loop.call_soon(subscription.deliver, message)
         if reply and not receivers:
             self.publish(reply, b"")
@@ -65,7 +67,7 @@ class MemoryBus:
         return subscription
 
     def check(self) -> None:
-        """It is never down."""
+        """Do nothing, as an in-process bus is never down."""
 
     async def close(self) -> None:
         await asyncio.sleep(0)
@@ -80,7 +82,7 @@ class MemoryBus:
             del self._exact[subject]
 
     def _find(self, subject: str) -> list[list[_Subscription]]:
-        """The subscriptions that match, in groups of which one member gets each message."""
+        """Find and cache the subscriptions that match a subject, in groups. One member of each gets a message."""
         parts = subject.split(".")
         matching = (subscription for subscription, pattern in self._patterns.items() if _matches(pattern, parts))
         groups: dict[object, list[_Subscription]] = {}
@@ -93,6 +95,6 @@ class MemoryBus:
 
 
 def _matches(pattern: list[str], parts: list[str]) -> bool:
-    """`*` stands for one part, and a last `>` for one or more."""
+    """Return whether a subject matches a pattern, in which `*` matches one part and a final `>` one or more."""
     fits = len(parts) >= len(pattern) if pattern[-1] == ">" else len(parts) == len(pattern)
     return fits and all(wanted in (part, "*", ">") for wanted, part in zip(pattern, parts, strict=False))

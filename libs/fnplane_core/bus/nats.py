@@ -1,7 +1,8 @@
-"""The bus at scale: core NATS.
+"""The bus for distributed installations, on core NATS.
 
-Each connection is a new nats-py client. Its own reconnecting would replay buffered messages, cannot await a token, and
-ends for good at some refusals. Its buffer and the task that flushes it serve as the outbox.
+Each connection uses a new nats-py client, because the library's own reconnection replays buffered messages, cannot
+await a token, and gives up permanently after some refusals. The client's send buffer, and the task that flushes it,
+serve as the outbox.
 """
 
 import asyncio
@@ -31,12 +32,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-_CONNECT_SECONDS = 3  # More than the 2 s for which a server waits for its auth callout.
+_CONNECT_SECONDS = 3  # Longer than the 2 s that a server waits for its auth callout.
 _TOKEN_SECONDS = 10
 _PING_SECONDS = 2
 _OUTBOX_BYTES = 64 * 1024 * 1024
 _INBOX_BYTES = 256 * 1024 * 1024
-_SUBJECT_CHARACTERS = 1000  # The server hangs up on a line of 4096 bytes.
+_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
 _PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 
 
@@ -48,6 +49,8 @@ class _Server:
 
 
 class _Connection(Client):
+    """A nats-py client that is used for one connection, and discards unsent messages when it closes."""
+
     def __init__(self) -> None:
         super().__init__()
         self.lost = asyncio.Event()
@@ -55,21 +58,22 @@ class _Connection(Client):
 
     @property
     def is_connected(self) -> bool:
-        # The socket closes a turn or two before nats-py reads that it has. Under uvloop, a write meanwhile raises.
+        # The socket closes a loop turn or two before nats-py notices. Under uvloop, a write in that gap raises.
         writer = getattr(self._transport, "_bare_io_writer", None)
         return super().is_connected and not (writer and writer.transport.is_closing())
 
     async def settle(self) -> bool:
-        """Wait until the server has all that was sent so far, and say whether it has."""
+        """Wait until the server has received everything sent so far. Return False if that cannot be confirmed."""
         with suppress(errors.Error, OSError):
-            for _ in range(2):  # A flush's ping overtakes the outbox.
+            for _ in range(2):  # Flush twice, as the first ping overtakes the messages in the outbox.
                 await self.flush(_CONNECT_SECONDS)
             return True
         return False
 
     async def _close(self, status: int, do_cbs: bool = True) -> None:
-        # Every way of closing comes through here. Left alone, nats-py would flush to a dead peer, which hangs or raises
-        # half way, and the kernel would deliver old messages when the peer came back. It has no setting for either.
+        # nats-py calls this for every kind of close. By default it would flush to a dead peer, which hangs or raises
+        # part way, and the kernel would deliver stale messages when the peer came back. It has no setting for either,
+        # so drop the buffer and reset the socket here.
         if self.lost.is_set():
             return
         self.lost.set()
@@ -117,7 +121,11 @@ class _Subscription:
 
 
 class NatsBus:
-    """Connects in the background, and again for ever. It logs in with `token`, else `user`, else what the URL holds."""
+    """A `Bus` on NATS that connects in the background and reconnects indefinitely.
+
+    It authenticates with `token` if given, otherwise with `user` and `password`, otherwise with the credentials in the
+    URL.
+    """
 
     def __init__(
         self,
@@ -144,7 +152,7 @@ class NatsBus:
         self._task = asyncio.get_running_loop().create_task(self._stay_connected())
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        """Also returns False while the outbox is full, as it is when the link is slower than the publisher."""
+        """Queue a message. Return False if the bus is down, or if a slow connection has filled the outbox."""
         if len(data) > MAX_PAYLOAD:
             raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
         if len(subject) + len(reply) > _SUBJECT_CHARACTERS:
@@ -159,7 +167,7 @@ class NatsBus:
         return True
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
-        # Checked now, or one made while the bus is down would fail every connection after.
+        # Validate now. A bad subscription made while the bus is down would make every later connection fail.
         if len(subject + group) > _SUBJECT_CHARACTERS or not all(map(_PATTERN.fullmatch, (subject, group or "*"))):
             raise ValueError(f"{subject!r} or its group {group!r} is not a subject.")
         subscription = _Subscription(subject, handler, group, self._subscriptions.pop)
@@ -173,7 +181,7 @@ class NatsBus:
             raise Unavailable(f"The bus is down: {self._reason}.")
 
     async def connected(self) -> None:
-        """Wait until the link is up, and the server knows of every subscription made so far."""
+        """Wait until the bus is connected, and the server knows of every subscription made so far."""
         while not ((connection := self._live()) and await connection.settle()):
             self._up.clear()
             if self._live() is None:
@@ -194,6 +202,7 @@ class NatsBus:
         return connection if connection and connection.is_connected and not connection.lost.is_set() else None
 
     async def _stay_connected(self) -> None:
+        """Connect to each server in turn until the bus is closed, backing off after failures."""
         failures = 0
         while not self._closed:
             server = self._servers.pop(0)
@@ -203,7 +212,7 @@ class NatsBus:
                 await self._connect(connection, server)
                 since = time.monotonic()
                 await self._hold(connection)
-                # A link that is dropped as soon as it is made must not be remade in a tight loop.
+                # Count a connection that drops at once as a failure, so that it is not reopened in a tight loop.
                 failures = 0 if time.monotonic() - since > 1 else failures + 1
                 self._reason = _explain(connection.last_error)
             except Exception as error:
@@ -214,7 +223,7 @@ class NatsBus:
             finally:
                 await connection.close()
                 await connection.finished.wait()
-            if failures.bit_count() <= 1:  # An outage is reported ever more rarely.
+            if failures.bit_count() <= 1:  # Log an outage at exponentially growing intervals.
                 log.warning("The bus is down: %s", self._reason, extra={"server": server.url})
             if failures:
                 await asyncio.sleep(backoff(failures, first=0.05, most=1) * random.uniform(0.5, 1))
@@ -231,12 +240,12 @@ class NatsBus:
                 tls=self._tls,
                 error_cb=self._report,
                 allow_reconnect=False,
-                max_reconnect_attempts=1,  # Even so it redials a closed port, and takes 0 to mean for ever.
+                max_reconnect_attempts=1,  # nats-py redials a closed port even without reconnects, and 0 means forever.
                 reconnect_time_wait=0,
                 connect_timeout=_CONNECT_SECONDS,
                 ping_interval=_PING_SECONDS,
                 max_outstanding_pings=2,
-                pending_size=0,  # With neither of these limits, sending never waits. `publish` has the bound.
+                pending_size=0,  # With both limits off, sending never waits. `publish` bounds the outbox.
                 flusher_queue_size=0,
                 **login,
             )
@@ -246,7 +255,8 @@ class NatsBus:
             raise Unavailable(f"the server's max_payload must be at least {MAX_PAYLOAD}")
 
     async def _hold(self, connection: _Connection) -> None:
-        if self._closed or connection.lost.is_set():  # Connecting can swallow a cancellation.
+        """Attach all subscriptions to a new connection, make it the current one, and wait until it is lost."""
+        if self._closed or connection.lost.is_set():  # Connecting can swallow a cancellation, so check again.
             return
         for subscription in self._subscriptions:
             subscription.attach(connection)
@@ -257,13 +267,19 @@ class NatsBus:
         await connection.lost.wait()
 
     async def _report(self, error: Exception) -> None:
-        """Refused subjects and dropped messages. What ends a connection is reported once, as the reason."""
+        """Log a non-fatal error, such as a refused subject or a dropped message.
+
+        An error that ends the connection is not logged here. It is logged once, as the reason why the bus is down.
+        """
         if self._live() and not isinstance(error, errors.UnexpectedEOF | OSError):
             log.warning("The bus reports: %s", _explain(error))
 
 
 def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a nats-py method that only appends to the outbox. A task for it would cost order, and time on every call."""
+    """Run a nats-py coroutine that only appends to the outbox, without going through the event loop.
+
+    A task for it would lose the order of calls, and add latency to each.
+    """
     try:
         coroutine.send(None)
     except StopIteration as done:
@@ -274,7 +290,7 @@ def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def _parse(url: str, user: str | None, password: str | None) -> _Server:
-    with suppress(ValueError):  # Not chained: the parser's errors quote the URL.
+    with suppress(ValueError):  # Do not chain the parser's error, which quotes the URL and its password.
         parts = urlsplit(url)
         if user is None and parts.username is not None:
             user, password = unquote(parts.username), parts.password and unquote(parts.password)
@@ -293,4 +309,4 @@ def _explain(error: Exception | None) -> str:
         return "the server hung up"
     if isinstance(error, Unavailable | errors.Error | OSError):
         return str(error).removeprefix("nats: ").strip("'.")
-    return type(error).__name__  # The text of an unforeseen error might hold a credential.
+    return type(error).__name__  # The text of an unexpected error might contain a credential.

@@ -1,4 +1,4 @@
-"""What a backend of the bus must do. It is no more than core NATS can promise."""
+"""The interface that a bus backend implements. It guarantees no more than core NATS does."""
 
 import asyncio
 import secrets
@@ -17,40 +17,49 @@ class Message(NamedTuple):
 
 
 Handler = Callable[[Message], None]
-"""Runs on the event loop and must not block. An exception is logged, and the subscription goes on."""
+"""A message handler. It runs on the event loop and must not block.
+
+If it raises, the error is logged and the subscription stays active.
+"""
 
 
 class Subscription(Protocol):
     def cancel(self) -> None:
-        """Stop at once: the handler is not called again."""
+        """End the subscription immediately. The handler is not called again."""
 
 
 class Bus(Protocol):
-    """Subjects are dotted names; in a subscription `*` stands for one part and a final `>` for the rest.
+    """A publish-subscribe message bus with at-most-once delivery.
 
-    A message arrives at most once, and one publisher's messages reach one subscription in order. Any may be lost, so
-    none carries desired state. Publishing and subscribing take effect in the order in which they are called, and never
-    wait, so that the relay's state machines run without interleaving.
+    Subjects are dotted names. In a subscription, `*` matches one part and a final `>` matches the rest.
+
+    One publisher's messages reach one subscription in order. Any message may be lost, so none may carry desired state.
+    Publishing and subscribing take effect in call order and never wait, so that the relay's state machines run without
+    interleaving.
     """
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        """Send, or return False if the bus is down; nothing is kept for later. Too much data raises ValueError.
+        """Send a message, or return False if the bus is down. Nothing is buffered for later.
 
-        If nobody subscribes to `subject`, the publisher's own subscription to `reply` gets an empty message.
+        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`. If nobody subscribes to `subject`, the publisher's own
+        subscription to `reply` gets an empty message.
         """
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:
-        """Receive messages, through reconnections. Of the subscribers in one group, one gets each message."""
+        """Call `handler` for each message on a subject. The subscription survives reconnections.
+
+        Subscribers with the same `group` share the messages: only one of them gets each.
+        """
 
     def check(self) -> None:
         """Raise `Unavailable` if the bus is down."""
 
     async def close(self) -> None:
-        """Send what has been published, then disconnect."""
+        """Send the messages already published, then disconnect."""
 
 
 class NoResponder(Unavailable):
-    """Nobody got the request, so it is safe to send again."""
+    """No subscriber received the request, so it is safe to send again."""
 
 
 def is_connected(bus: Bus) -> bool:
@@ -62,7 +71,10 @@ def is_connected(bus: Bus) -> bool:
 
 
 async def request(bus: Bus, subject: str, data: bytes, *, timeout: float) -> bytes:
-    """Publish, and return the first reply, which must not be empty. Raises `NoResponder` or `TimeoutError`."""
+    """Publish a request and return the first reply. Raises `NoResponder` or `TimeoutError`.
+
+    A responder must not send an empty reply, which is the signal that there is no subscriber.
+    """
     replies: asyncio.Queue[Message] = asyncio.Queue()
     inbox = f"inbox.{secrets.token_hex(12)}"
     subscription = bus.subscribe(inbox, replies.put_nowait)

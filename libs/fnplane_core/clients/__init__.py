@@ -1,1 +1,1 @@
-"""How services call each other: for each, a typed client and the shapes that it shares with the routes."""
+"""Typed HTTP clients, one module for each service. The request and response models are in `fnplane_contracts`."""

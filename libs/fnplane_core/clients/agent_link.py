@@ -1,4 +1,7 @@
-"""What an agent and `icms` say to each other. A plane serves the agents of the release before, so this only grows."""
+"""The messages between an agent and `icms`.
+
+A control plane also serves agents of the previous release, so changes here must only add.
+"""
 
 from datetime import datetime
 from typing import Annotated
@@ -17,108 +20,149 @@ MOST_LOG_LINES = 2000
 
 
 class Willingness(Choice):
+    """Whether a cluster accepts new instances and keeps its current ones."""
+
     READY = "READY"
-    CORDON = "CORDON"  # It keeps its instances, and takes no more.
-    CORDON_AND_DRAIN = "CORDON_AND_DRAIN"  # Its instances are to go elsewhere.
+    CORDON = "CORDON"  # The cluster keeps its instances, and accepts no new ones.
+    CORDON_AND_DRAIN = "CORDON_AND_DRAIN"  # The cluster's instances are moved to other clusters.
 
 
 class VolumeOffer(Document):
+    """A named volume that a cluster makes available to instances."""
+
     name: VolumeName
+    """The volume's name."""
     accounts: list[str]
-    """Those that may mount it, or `*`."""
+    """The accounts that may mount the volume, or `*` for all."""
 
     def is_open_to(self, account: str) -> bool:
         return not {account, "*"}.isdisjoint(self.accounts)
 
 
 class Offer(Wire):
-    """What a cluster has. An agent repeats it as its heartbeat."""
+    """A cluster's resources and status. The agent sends it repeatedly, as its heartbeat."""
 
     agent_version: Annotated[str, Field(max_length=64)]
+    """The agent's fnplane version."""
     runtimes: list[RuntimeKind]
+    """The runtimes that the agent can start instances with."""
     gpus: list[Gpu]
+    """The cluster's GPUs, by type."""
     status: Willingness = Willingness.READY
+    """Whether the cluster accepts new instances and keeps its current ones."""
     trouble: Annotated[str, Field(max_length=1000)] | None = None
-    """Why it can start nothing just now, such as an engine that does not answer."""
+    """Why the agent cannot start any instance right now, such as an unresponsive container engine."""
     attributes: list[str] = Field(default_factory=list)
-    """Those that the agent enforces."""
+    """The cluster attributes that the agent enforces."""
     volumes: list[VolumeOffer] = Field(default_factory=list)
+    """The named volumes that instances may mount."""
     k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
+    """The cluster's Kubernetes version, if it runs Kubernetes."""
     firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
-    """Why it cannot keep containers from its host and link-local addresses. It then runs only its owner's."""
+    """Why containers cannot be blocked from the host and link-local addresses.
+
+    If set, only the cluster owner's containers run.
+    """
 
 
 class Assignment(Wire):
+    """An instance that `icms` has assigned to a cluster."""
+
     instance_id: str
+    """The instance's id."""
     state: InstanceState
-    """As last reported, or TERMINATING if the instance is to stop."""
+    """The state that the agent last reported, or TERMINATING if the instance must stop."""
     launch: Launch
+    """What the instance runs."""
     gpu: str
+    """The name of the GPU type."""
     gpu_count: int
+    """The number of GPUs that the instance gets."""
     instance_type: str
+    """The name of the instance type."""
     is_foreign: bool = False
-    """Its account is not the cluster's owner."""
+    """Whether the instance belongs to an account other than the cluster's owner."""
 
 
 class Assignments(Wire):
-    """Every instance that a cluster should have."""
+    """All the instances that a cluster should run."""
 
     serial: int
-    """Rises whenever one is added or removed."""
+    """A counter that increases whenever an assignment is added or removed."""
     backend: str
+    """The name of the cluster's group."""
     region: str
+    """The cluster's region."""
     assignments: list[Assignment]
+    """The assigned instances."""
     attributes: list[str] = Field(default_factory=list)
-    """Those that the cluster was registered with."""
+    """The attributes that the cluster was registered with."""
     steady: bool = False
-    """But for the agent's own reports, the list holds for as long as its serial does."""
+    """Whether the list stays valid until `serial` changes, apart from the states that the agent itself reports."""
     unchanged: bool = False
-    """The list that the agent said it knew still holds, and `assignments` is left empty."""
+    """Whether the list that the agent already has is still current. If so, `assignments` is empty."""
     rest_seconds: float = 0
-    """From a plane with many clusters: unless told of a change, wait so long, and do not repeat an unchanged offer."""
+    """Seconds to wait before polling again, unless notified of a change.
+
+    A control plane with many clusters sets it, and the agent then does not resend an unchanged offer.
+    """
 
 
 class Report(Wire):
+    """An agent's report of one instance's state."""
+
     state: InstanceState
+    """The instance's current state."""
     failure: Failure | None = None
+    """Why the instance failed, if it did."""
     completed: bool = False
-    """A task has exited with code 0."""
+    """Whether the instance is a task that exited with code 0."""
 
 
 class RuntimeEvent(Wire):
-    """What a runtime says of an instance or of its node."""
+    """An event that a runtime reports about an instance or its node."""
 
     key: Annotated[Text, Field(max_length=128)]
-    """The same event sent again, as after a restart, has the same key and time."""
+    """Identifies the event. An event that is resent, as after a restart, has the same key and time."""
     time: datetime
+    """When the event happened."""
     reason: Annotated[Text, Field(max_length=128)]
+    """A short name for the kind of event."""
     message: Annotated[Text, Field(max_length=2000)]
+    """A description of the event."""
 
 
 class RuntimeEvents(Wire):
+    """A batch of runtime events for one instance."""
+
     events: Annotated[list[RuntimeEvent], Field(max_length=100)]
+    """The events to add."""
 
 
 class LogBatch(Wire):
-    """The next lines of one process or container."""
+    """The next log lines of one process or container."""
 
     version_id: UUID
+    """The id of the function version or task that the log belongs to."""
     source: Annotated[Text, Field(max_length=320)] = ""
-    """In a chart, the pod and container."""
+    """The pod and container that wrote the lines, for a Helm chart."""
     id: Annotated[Text, Field(max_length=64)] = ""
-    """The same batch sent again has the same id."""
+    """Identifies the batch. A batch that is resent has the same id."""
     place: Annotated[Text, Field(max_length=128)] = ""
-    """Where in the runtime's own log the next batch begins."""
+    """The position in the runtime's own log at which the next batch begins."""
     lines: list[tuple[Annotated[int, Field(ge=0, lt=2**57)], str | None]] = Field([], max_length=MOST_LOG_LINES)
-    """Each with its time, in microseconds since 1970. None stands for lines that were dropped."""
+    """Pairs of a time, in microseconds since 1970, and a line. A null line marks lines that were dropped."""
 
 
 class LogPlace(Wire):
+    """The position from which an agent should continue to send a log."""
+
     place: str
+    """The `place` of the latest batch that was stored."""
 
 
 class Purpose(Choice):
-    """What an assertion for one instance is good for."""
+    """What an assertion issued for one instance may be used for."""
 
     BUS = "bus"
     SECRETS = "secrets"
@@ -129,13 +173,18 @@ class Purpose(Choice):
 
 
 class AgentHealth(Wire):
-    """What an agent tells the operator."""
+    """The health that an agent reports to the Kubernetes operator."""
 
     status: str
+    """`healthy`, `unhealthy`, or `Unknown` if the agent's health could not be read."""
     message: str | None = None
+    """Why the agent is not healthy."""
     gpu_usage: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """Counts of GPUs and their use, by GPU type."""
     kubernetes_version: str | None = None
+    """The cluster's Kubernetes version."""
     instances: int = 0
+    """The number of instances that the agent runs."""
 
     @classmethod
     def unknown(cls, why: str) -> "AgentHealth":
@@ -143,16 +192,22 @@ class AgentHealth(Wire):
 
 
 class BusAddress(Wire):
+    """The address at which a cluster's agent and workers reach the bus."""
+
     url: str
+    """The bus's URL."""
 
 
 class AgentLink(Client):
+    """The client that an agent uses to call `icms`."""
+
     service = "icms"
 
     async def offer(self, cluster_id: UUID, offer: Offer) -> None:
         await self._send("PUT", f"/v1/agent/clusters/{cluster_id}/offer", offer)
 
     async def assignments(self, cluster_id: UUID, known: int | None = None) -> Assignments:
+        """Fetch the cluster's assignments. `known` is the serial of the list that the agent already has."""
         params = {} if known is None else {"known": known}
         return await self._ask(Assignments, "GET", f"/v1/agent/clusters/{cluster_id}/assignments", params=params)
 
@@ -164,7 +219,7 @@ class AgentLink(Client):
         await self._send("POST", path, RuntimeEvents(events=events))
 
     async def add_log_lines(self, cluster_id: UUID, instance_id: str, batch: LogBatch) -> str:
-        """Returns the place of the latest batch that was kept."""
+        """Send a batch of log lines, and return the log position of the latest batch that `icms` stored."""
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/logs"
         return (await self._ask(LogPlace, "POST", path, batch)).place
 
@@ -172,5 +227,6 @@ class AgentLink(Client):
         return (await self._ask(BusAddress, "GET", f"/v1/agent/clusters/{cluster_id}/bus")).url
 
     async def assertion(self, cluster_id: UUID, instance_id: str, purpose: Purpose) -> Grant:
+        """Obtain a signed assertion that lets the agent or a worker act for one instance, for one purpose."""
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/assertions/{purpose}"
         return await self._ask(Grant, "POST", path)

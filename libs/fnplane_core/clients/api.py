@@ -1,4 +1,4 @@
-"""The client of `api`."""
+"""The clients of `api`, for routes, assets, accounts and telemetries."""
 
 from datetime import datetime
 from functools import cached_property
@@ -10,10 +10,12 @@ from fnplane_core.rates import RateLimit, Windows
 from fnplane_core.wire import Choice, Wire
 
 EVERYONE = "*"
-"""The party that makes a function public."""
+"""The party id that shares a function with every account."""
 
 
 class FunctionStatus(Choice):
+    """The deployment status of a function version."""
+
     INACTIVE = "INACTIVE"
     DEPLOYING = "DEPLOYING"
     ACTIVE = "ACTIVE"
@@ -27,16 +29,25 @@ class FunctionStatus(Choice):
 
 
 class ServedModel(Wire):
+    """The routing settings of one model that an LLM function serves."""
+
     endpoints: frozenset[str]
+    """The URL paths on which the model is served, in lower case."""
     routing_method: str | None = None
-    """Not an enumeration, as a newer `api` may know more methods."""
+    """How calls are spread over instances. It is a plain string, as a newer `api` may know more methods."""
     token_limit: Windows = ()
+    """The token rate limits, as pairs of a window's length in seconds and the tokens allowed in it."""
 
 
 class Llm(Wire):
+    """The routing settings of an LLM function's version."""
+
     created_at: datetime
+    """When the version was created."""
     models: dict[str, ServedModel]
+    """The served models, by name."""
     priority: Priority | None = None
+    """The queue priorities of calling accounts."""
 
     @cached_property
     def limits_tokens(self) -> bool:
@@ -44,25 +55,32 @@ class Llm(Wire):
 
 
 class Route(Wire):
-    """What a door needs to know about one deployed version."""
+    """What an invocation frontend needs to know about one deployed function version."""
 
     function_id: UUID
+    """The function's id."""
     version_id: UUID
+    """The version's id."""
     account: str
+    """The account that owns the function."""
     status: FunctionStatus
+    """The version's deployment status."""
     inference_url: str
+    """The path on the function's container that receives calls."""
     rate_limit: RateLimit | None = None
+    """The version's limits on calls."""
     keeps_instances: bool = False
-    """It has its minimum running, and that is more than none."""
+    """Whether the deployment's minimum is above zero, and that many instances are running."""
     draining: bool = False
-    """It takes no new calls, but still serves those that are queued."""
+    """Whether the version refuses new calls while it still serves the queued ones."""
     failure: str | None = None
-    """Why no instance is up or on its way, in words for its owner alone."""
+    """Why no instance is running or starting. Only the function's owner may see this text."""
     llm: Llm | None = None
+    """The LLM settings, for an LLM function."""
     parties: frozenset[str] = frozenset()
-    """Who it is shared with."""
+    """The accounts that the version is shared with, or `*` for all."""
     weight: int | None = None
-    """Its percentage of the calls that name no version. None if its function has no split."""
+    """The version's percentage of the calls that name no version. Absent if the function has no traffic split."""
 
     @cached_property
     def version(self) -> str:
@@ -80,14 +98,22 @@ class Route(Wire):
 
 
 class Routes(Wire):
+    """A list of routes to deployed function versions."""
+
     routes: list[Route]
+    """One route for each deployed version."""
 
 
 class AssetContent(Wire):
+    """Where an uploaded asset's content is stored."""
+
     blob: str
+    """The token of the blob that holds the content."""
 
 
 class ApiClient(Client):
+    """The client that `invocation` uses to look up routes and assets in `api`."""
+
     service = "api"
 
     async def routes(self, function_id: UUID) -> list[Route]:

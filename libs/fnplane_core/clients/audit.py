@@ -1,4 +1,4 @@
-"""How `api` collects the other services' parts of the audit record."""
+"""The clients that `api` uses to collect an account's audit log and usage from each of the other services."""
 
 from typing import Self
 
@@ -10,12 +10,19 @@ PATH = "/internal/v1/audit/{account}"
 
 
 class Entries(Wire):
+    """One page of an audit log."""
+
     entries: list[Entry]
+    """The entries, newest first."""
     cursor: str | None = None
+    """The cursor of the next page. Absent on the last page."""
 
 
 class AuditClient(Client):
+    """Reads another service's part of the audit log."""
+
     def of(self, service: str) -> Self:
+        """Point this client at a service, and return it."""
         self.service = service
         return self
 

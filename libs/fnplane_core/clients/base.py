@@ -1,4 +1,4 @@
-"""What the typed clients share: a deadline, a credential, and problems turned back into errors."""
+"""The base of the service clients. It adds a deadline and a credential, and turns error responses into exceptions."""
 
 import asyncio
 from collections.abc import Iterator
@@ -27,7 +27,10 @@ _REFUSALS: dict[int, type[DomainError]] = {
 
 
 class CredentialRefused(Unavailable):
-    """A service refused our own credential. To whoever called us, that is an outage and no fault of theirs."""
+    """Another service rejected this service's credential.
+
+    The original caller is not at fault, so it sees an outage and not an authentication error.
+    """
 
 
 class _Problem(BaseModel):
@@ -36,9 +39,9 @@ class _Problem(BaseModel):
 
 @contextmanager
 def unavailable_if_too_old(message: str) -> Iterator[None]:
-    """Turn the 404 of an older release, which lacks the route, into `Unavailable`.
+    """Raise `Unavailable` in place of the `NotFound` from an older release that lacks the route.
 
-    Passed on as it is, it would tell our own caller that the thing it asked about does not exist.
+    Passing the 404 on would tell the original caller that the resource it asked about does not exist.
     """
     try:
         yield
@@ -47,6 +50,8 @@ def unavailable_if_too_old(message: str) -> Iterator[None]:
 
 
 class Client:
+    """The base class of a client for one service. A subclass sets `service` to that service's name."""
+
     service: str
 
     def __init__(self, http: httpx.AsyncClient, credential: Credential | None = None) -> None:
@@ -54,9 +59,14 @@ class Client:
         self._credential = credential
 
     async def _ask(self, reply: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any) -> M:
+        """Send a request, and parse the response's body as `response_type`."""
         return reply.model_validate_json((await self._send(method, path, body, **options)).content)
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
+        """Send a request and return its successful response, or raise the matching `DomainError`.
+
+        The option `deadline` limits each attempt, in seconds. Other options go to httpx.
+        """
         headers, deadline = dict(options.pop("headers", {})), options.pop("deadline", _DEADLINE_SECONDS)
         propagate.inject(headers)
         if body is not None:
@@ -65,10 +75,11 @@ class Client:
         token = await self._credential() if self._credential else None
         response = await send(token)
         if response.status_code == 401 and self._credential and token:
-            # A step of either side's clock can expire a token early. The request has not run, so it is sent again.
+            # A clock step on either side can expire a token early. The request has not run, so send it again.
             if isinstance(self._credential, Renewing):
                 self._credential.refused(token)
-            if "content" not in options and (fresh := await self._credential()) != token:  # A stream is spent.
+            # A streamed body cannot be resent.
+            if "content" not in options and (fresh := await self._credential()) != token:
                 response = await send(fresh)
         if response.is_success:
             return response

@@ -1,4 +1,4 @@
-"""What an account can deploy on, grouped as NVCF shows it. `api` and `icms` both serve this."""
+"""The clusters that an account can deploy on, grouped as NVCF shows them. Both `api` and `icms` serve these models."""
 
 from typing import Literal, Self
 from uuid import UUID
@@ -13,7 +13,7 @@ TypeUse = Literal["DEFAULT", "CONTAINER"]
 
 
 def suits(kind: InstanceType, use: TypeUse) -> bool:
-    """Only a chart can use a type that spans several nodes."""
+    """Return whether an instance type can be used this way. Only a Helm chart can use a multi-node type."""
     return use == "DEFAULT" or not spans_nodes(kind.name)
 
 
@@ -22,11 +22,18 @@ def node_type(kind: InstanceType) -> str:
 
 
 class InstanceTypeName(Wire):
+    """An instance type that a cluster group offers."""
+
     name: str
+    """The name to use as a deployment's `instanceType`."""
     value: str | None = None
+    """The instance type's name without its GPU count, such as `NCP.GPU.H100`."""
     description: str
+    """A description of the instance type."""
     default: bool
+    """Whether this is the default instance type for its GPU."""
     node_type: str = "SINGLE"
+    """`SINGLE`, or `MULTI` if an instance spans several nodes."""
 
     @classmethod
     def of(cls, kind: InstanceType) -> Self:
@@ -34,23 +41,40 @@ class InstanceTypeName(Wire):
 
 
 class GpuOffer(Wire):
+    """A GPU type that a cluster group offers."""
+
     name: str
+    """The name to use as a deployment's `gpu`."""
     instance_types: list[InstanceTypeName]
+    """The instance types that use this GPU."""
 
 
 class Member(Wire):
+    """A cluster in a cluster group."""
+
     id: UUID
+    """The cluster's id."""
     name: str
+    """The cluster's name."""
     k8s_version: str | None = Field(None, alias="k8sVersion")
+    """The cluster's Kubernetes version, if it runs Kubernetes."""
 
 
 class ClusterGroup(Wire):
+    """A group of clusters, with the GPUs that they offer together."""
+
     id: UUID
+    """The group's id."""
     name: str
+    """The group's name, to use as a deployment's `backend`."""
     nca_id: str
+    """The account that owns the group."""
     authorized_nca_ids: list[str]
+    """The accounts that are authorized on any of the group's clusters."""
     gpus: list[GpuOffer]
+    """The GPU types that the group's clusters offer."""
     clusters: list[Member]
+    """The clusters in the group."""
 
     @classmethod
     def of(cls, clusters: list[ClusterView], use: TypeUse) -> Self:
@@ -70,7 +94,10 @@ class ClusterGroup(Wire):
 
 
 class ClusterGroups(Wire):
+    """The cluster groups that an account can deploy on."""
+
     cluster_groups: list[ClusterGroup]
+    """The cluster groups."""
 
     @classmethod
     def of(cls, clusters: list[ClusterView], use: TypeUse = "DEFAULT") -> Self:

@@ -1,4 +1,4 @@
-"""What a client sends as its bearer."""
+"""The bearer credentials that clients send, and the server clock by which an agent dates its tokens."""
 
 import asyncio
 import math
@@ -17,6 +17,8 @@ _TRAVEL_SECONDS = 5
 
 
 def fixed(credential: str) -> Credential:
+    """Return a credential that always gives the same token."""
+
     async def same() -> str:
         return credential
 
@@ -24,14 +26,19 @@ def fixed(credential: str) -> Credential:
 
 
 class Grant(Wire):
+    """A token or assertion, with its lifetime."""
+
     token: str = Field(repr=False)
+    """The token to send as a bearer credential."""
     seconds: int
+    """The token's lifetime in seconds."""
 
 
 class Renewing:
-    """A token that is renewed at half-life. While renewing fails, the old one is used for as long as it lasts.
+    """A credential that renews its token halfway through the token's lifetime.
 
-    `clock` stands for the wall clock of whoever verifies the token.
+    While renewal fails, the old token is used until it expires. `clock` should give the wall time of the server that
+    verifies the token.
     """
 
     def __init__(self, obtain: Callable[[], Awaitable[Grant]], clock: Callable[[], float] = time.time) -> None:
@@ -54,12 +61,18 @@ class Renewing:
         return self._token
 
     def refused(self, token: str) -> None:
-        """Renew on the next use, as a server has refused the token. Its clock may have stepped past the expiry."""
+        """Renew the token on its next use, because a server rejected it.
+
+        The server's clock may have stepped past the token's expiry.
+        """
         if token == self._token:
             self._renew_after = -math.inf
 
     def _age(self) -> float:
-        """The token's age by whichever clock makes it older, so that a step in either direction delays no renewal."""
+        """Return the token's age by the wall clock or the monotonic clock, whichever is greater.
+
+        That way, a clock step in either direction does not delay renewal.
+        """
         return max(self._clock() - self._obtained_at, time.monotonic() - self._obtained_at_monotonic)
 
     async def _renew(self) -> None:

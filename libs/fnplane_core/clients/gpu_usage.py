@@ -1,4 +1,4 @@
-"""NVCF's `usage/gpus`: the instances that an account has asked for, and not those that run."""
+"""The response of NVCF's `usage/gpus` route, which counts the instances requested and not those running."""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -10,11 +10,14 @@ from fnplane_core.workloads import Placement, find_instance_type
 
 
 class Bounds(NamedTuple):
+    """The minimum and maximum number of instances that one workload requests, and where they may run."""
+
     placement: Placement
     least: int
     most: int
 
     def may_use(self, cluster: ClusterView) -> bool:
+        """Return whether a cluster offers the instance type, and passes the group, name, zone and region filters."""
         asked = self.placement
         return (
             find_instance_type(cluster.gpus, asked.gpu, asked.instance_type) is not None
@@ -26,28 +29,44 @@ class Bounds(NamedTuple):
 
 class _Sums(Wire):
     current_min_usage: int
+    """The sum of the requested minimum numbers of instances."""
     current_max_usage: int
+    """The sum of the requested maximum numbers of instances."""
 
 
 class ClusterUsage(_Sums):
-    """What may be placed there."""
+    """The requested instances that could be placed on one cluster."""
 
     cluster_id: UUID
+    """The cluster's id."""
     cluster: str
+    """The cluster's name."""
     cluster_group_id: UUID
+    """The id of the cluster's group."""
     cluster_group: str
+    """The name of the cluster's group."""
     cloud_provider: str
+    """The cluster's cloud provider."""
     region: str
+    """The cluster's region."""
 
 
 class TypeUsage(_Sums):
+    """The requested instances of one instance type."""
+
     gpu: str
+    """The name of the GPU type."""
     instance_type: str
+    """The name of the instance type."""
     placements: list[ClusterUsage]
+    """The same sums for each cluster that the instances could be placed on."""
 
 
 class GpuUsage(Wire):
+    """The instances that an account has requested, by instance type."""
+
     gpus: list[TypeUsage]
+    """One entry for each GPU type and instance type."""
 
     @classmethod
     def of(cls, all_bounds: Iterable[Bounds], clusters: list[ClusterView]) -> Self:

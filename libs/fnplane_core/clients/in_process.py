@@ -1,10 +1,12 @@
-"""The transport between services that share a process."""
+"""The httpx transports between services, both within one process and across replicas on the network."""
 
 import httpx
 from starlette.types import ASGIApp
 
 
 class InProcess(httpx.AsyncBaseTransport):
+    """An httpx transport that calls a service's ASGI app directly. The URL's host selects the app from `apps`."""
+
     def __init__(self) -> None:
         self.apps: dict[str, ASGIApp] = {}
 

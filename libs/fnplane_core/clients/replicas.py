@@ -1,4 +1,4 @@
-"""The transport between services in separate processes."""
+"""The httpx transports between services, both within one process and across replicas on the network."""
 
 import time
 from collections import deque
@@ -10,10 +10,10 @@ _SHUNNED_SECONDS = 10
 
 
 class Replicas(httpx.AsyncBaseTransport):
-    """Sends to each replica of one service in turn, and to the next if one cannot be reached or hangs up.
+    """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
 
-    What services ask of each other is safe to repeat. A replica that has timed out may be frozen or cut off, so until
-    it answers it is the first choice of only one request now and then.
+    Requests between services are idempotent, so retrying is safe. A replica that timed out may be frozen or
+    partitioned. Until it responds again it is tried last, apart from an occasional request that probes it.
     """
 
     def __init__(
@@ -28,7 +28,7 @@ class Replicas(httpx.AsyncBaseTransport):
         self._urls.rotate()
         now = self._clock()
         urls = sorted(self._urls, key=lambda url: self._shunned_until.get(url, now) > now)
-        # The first again at the end: its failure may have been an old connection, or one of several behind one name.
+        # Retry the first URL at the end. It may have failed on a stale connection, or stand for several replicas.
         *first_tries, last_try = [*urls, urls[0]]
         for url in first_tries:
             try:

@@ -1,4 +1,4 @@
-"""The time on a server, as the `Date` headers of its responses give it."""
+"""The bearer credentials that clients send, and the server clock by which an agent dates its tokens."""
 
 import time
 from contextlib import suppress
@@ -8,16 +8,19 @@ import httpx
 
 
 class ServerClock:
-    """The control plane judges a token's expiry by its own clock, so an agent dates its tokens by that one too."""
+    """Tracks a server's time from the `Date` headers of its responses.
+
+    The control plane checks a token's expiry by its own clock, so an agent uses this time to date its tokens.
+    """
 
     def __init__(self) -> None:
         self._offset: float | None = None
 
     def now(self) -> float:
-        """Return the server's time in seconds, or this machine's until a response has come."""
+        """Return the server's time in Unix seconds, or this machine's time until a response has arrived."""
         return time.time() if self._offset is None else time.monotonic() + self._offset
 
     async def observe(self, response: httpx.Response) -> None:
-        """Read a response's date. This is an httpx event hook."""
+        """Set the clock from a response's `Date` header. Register this as an httpx response hook."""
         with suppress(IndexError, ValueError):
             self._offset = parsedate_to_datetime(response.headers.get_list("date")[0]).timestamp() - time.monotonic()

@@ -1,4 +1,4 @@
-"""What a task's worker and `tasks` say to each other. A plane serves the workers of the release before."""
+"""The clients of `tasks`: one for a task's worker, and one for `api`."""
 
 from collections.abc import AsyncIterable
 from typing import Annotated
@@ -17,59 +17,75 @@ Percent = Annotated[int, Field(ge=0, le=100)]
 
 
 class TaskAssertion(Wire):
+    """The content of an assertion that lets a worker report on one task."""
+
     account: str
+    """The account that owns the task."""
     task_id: UUID
+    """The task's id."""
 
 
 class Progress(Wire):
+    """A task's progress, and the result that it has produced at that point."""
+
     percent: Percent
+    """How much of the task is done, in percent."""
     name: Annotated[Text, Field(max_length=256)] = ""
+    """The name of the result."""
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
+    """The metadata that the task attached to its progress."""
     archive: UUID | None = None
-    """What has been uploaded for it."""
+    """The id of the archive that was uploaded with the result's files."""
     as_of: Integer = 0
-    """From a 0.1 worker: the latest time at which a file in that archive had changed, in nanoseconds."""
+    """Sent by 0.1 workers: the latest change time of a file in the archive, in nanoseconds since 1970."""
     digest: Annotated[Text, Field(max_length=64)] = ""
-    """Identifies the files in that archive, as they were."""
+    """A digest that identifies the archive's files as they were when archived."""
     part: Annotated[Integer, Field(ge=1)] = 1
-    """Files that do not fit in one archive go on in the next part."""
+    """The archive's part number. Files that do not fit in one archive continue in the next part."""
     is_rest: bool = False
-    """The archive holds the files that no report has named, so `percent` is not the task's own word."""
+    """Whether the archive holds leftover files that no report named. If so, the task did not report `percent`."""
 
 
 class News(Wire):
-    """With no field set, it says only that the worker is there."""
+    """A worker's report on its task. A report with no field set is only a heartbeat."""
 
     progress: Progress | None = None
+    """The task's new progress, if there is any."""
     problem: Annotated[Text, Field(max_length=1000)] | None = None
+    """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
-    """It has completed, though its instance stays: it runs on after reporting 100, or its files cannot be stored."""
+    """Whether the task is complete but its instance stays, as it still runs after reporting 100 or its files cannot be
+    stored.
+    """
     has_exited: bool = False
-    """Its runtime is over, however long its files take to store."""
+    """Whether the task's program has exited. That ends its run time, however long its files take to store."""
     has_unstored_files: bool | None = None
-    """True when a worker that uploads begins, and False when it has stored the last file."""
+    """True when a worker that uploads files starts, and false once it has stored the last file."""
     storage_error: Annotated[Text, Field(max_length=1000)] | None = None
-    """Why its files cannot be stored just now."""
+    """Why the task's files cannot be stored right now."""
 
 
 class Standing(Wire):
+    """The response to a worker's report, with the task's current state."""
+
     is_final: bool
+    """Whether the task has reached a final status."""
     is_deleted: bool = False
-    """Only this lets a worker give up on the task's files."""
+    """Whether the task was deleted. Only then may the worker give up storing its files."""
     latest: Progress | None = None
-    """Without its metadata."""
+    """The latest recorded progress, without its metadata."""
     uploaded: dict[str, int] = Field(default_factory=dict)
-    """The `as_of` of each name's latest archive."""
+    """For a worker that is starting: the `asOf` of the latest archive, by result name."""
     digests: list[str] = Field(default_factory=list)
-    """Those of the stored archives. These two fields are for a worker that begins."""
+    """For a worker that is starting: the digests of the stored archives."""
     recorded: UUID | None = None
-    """The archive of the news, if it is now among the task's results."""
+    """The id of the reported archive, if it is now among the task's results."""
     most_bytes: int | None = None
-    """The size limit of one archive."""
+    """The maximum size of one archive, in bytes."""
 
 
 class TaskLink(Client):
-    """Its credential is an assertion, which names the task."""
+    """The client that a task's worker uses. Its credential is an assertion that identifies the task."""
 
     service = "tasks"
 

@@ -1,4 +1,4 @@
-"""How `api` collects the other services' parts of an account's usage."""
+"""The clients that `api` uses to collect an account's audit log and usage from each of the other services."""
 
 from typing import Self
 
@@ -11,11 +11,17 @@ _DEADLINE_SECONDS = 60
 
 
 class Lines(Wire):
+    """One service's part of an account's usage."""
+
     lines: list[Line]
+    """One line for each version and, if requested, each hour."""
 
 
 class UsageClient(Client):
+    """Reads another service's part of an account's usage."""
+
     def of(self, service: str) -> Self:
+        """Point this client at a service, and return it."""
         self.service = service
         return self
 

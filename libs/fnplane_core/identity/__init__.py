@@ -1,4 +1,4 @@
-"""Who a caller is, and what they may do."""
+"""Authentication and authorization: who a caller is, and what the caller may do."""
 
 from fnplane_core.identity.principal import ADMIN_CLIENT, DEFAULT_ACCOUNT, AccountId, Principal, Resource
 from fnplane_core.identity.scopes import Scope

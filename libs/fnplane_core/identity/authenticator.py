@@ -1,4 +1,4 @@
-"""From an `Authorization` header to a principal."""
+"""Turns an `Authorization` header into a verified principal."""
 
 import time
 from collections.abc import Iterable
@@ -21,17 +21,21 @@ KEY_EXPIRED = "The API key has expired."
 
 
 class KeyChecks(Protocol):
-    """Each returns None if the key is unknown, suspended or revoked, or has no policy in the namespace."""
+    """Looks up API keys.
+
+    Each method returns None if the key is unknown, suspended or revoked, or has no policy in the namespace.
+    """
 
     async def key_holder(self, key: str, namespace: str) -> Principal | None: ...
 
     async def key_holder_by_reference(
         self, account: str, owner_id: str, reference: str, namespace: str
     ) -> Principal | None:
-        """Also returns a key that has expired."""
+        """Return the principal of the key with this reference, even if the key has expired."""
 
 
 def bearer_of(authorization: str | None) -> str:
+    """Return the credential in an `Authorization: Bearer` header, or raise `Unauthenticated`."""
     scheme, _, credential = (authorization or "").partition(" ")
     if scheme.lower() != "bearer" or not credential.strip():
         raise Unauthenticated("Send an API key or a token in the header 'Authorization: Bearer ...'.")
@@ -39,7 +43,7 @@ def bearer_of(authorization: str | None) -> str:
 
 
 class Authenticator:
-    """Remembers who a credential belongs to, so that a warm call costs one hash and asks nobody."""
+    """Verifies API keys and tokens. Results are cached, so a repeat costs one hash and no network request."""
 
     def __init__(
         self,
@@ -56,15 +60,20 @@ class Authenticator:
         self._accounts = accounts
         self._known: Cache[str, Principal] = Cache()
         self._known_keys: Cache[str, Principal] = Cache()
-        """By reference."""
+        """The principals of API keys, by key reference."""
         self._valid_origins: Cache[Origin, Origin] = Cache()
-        """Those of tokens."""
+        """The sources of tokens that were recently found to be valid. It is used as a set."""
         self._notary: Issuer | None = None
 
     def accept_delegated(self, notary: Issuer) -> None:
+        """Also accept the delegated tokens that `notary` has signed."""
         self._notary = notary
 
     async def authenticate(self, authorization: str | None) -> Principal:
+        """Return the principal for an `Authorization` header, or raise `Unauthenticated` or `Forbidden`.
+
+        A delegated token is limited to what the API key that created it can do now.
+        """
         credential = bearer_of(authorization)
         is_key = credential.startswith(KEY_PREFIX)
         check = self._key_holder if is_key else self._token_holder
@@ -78,7 +87,7 @@ class Authenticator:
     async def recheck(self, origin: Origin) -> Principal | None:
         """Raise `Forbidden` if the key, account or client behind a credential is gone. Expiry is not checked.
 
-        Returns the key as it is now, if there is one.
+        If an API key is behind the credential, return that key's current principal.
         """
         if origin.key:
             return await self._key_by_reference(origin.account, origin.subject, origin.key)
@@ -86,22 +95,27 @@ class Authenticator:
         return None
 
     async def require_key(self, account: str, subject: str, reference: str) -> Principal:
-        """Return a key as it is now, for something that it made. Raises `Forbidden` once the key has ended."""
+        """Return the current principal of an API key, on behalf of something that the key created.
+
+        Raises `Forbidden` if the key has expired, or has been suspended or revoked.
+        """
         key = await self._key_by_reference(account, subject, reference)
         if key.expires_at <= time.time():
             raise Forbidden(KEY_EXPIRED)
         return key
 
     def forget_key(self, digest: str) -> None:
+        """Evict the API key with this digest from the caches."""
         self._known.invalidate(digest)
         self._known_keys.invalidate(reference_of(digest))
 
     def forget_account(self, digest: str) -> None:
-        """Forget the credentials of the account whose id has this digest."""
+        """Evict the cached credentials of the account whose id has this digest."""
         for cache in (self._known, self._known_keys, self._valid_origins):
             cache.invalidate_where(lambda it: digest_of(it.account) == digest)
 
     def forget_outsiders(self) -> None:
+        """Evict the cached tokens of external issuers."""
         for cache in (self._known, self._valid_origins):
             cache.invalidate_where(lambda it: bool(it.issuer))
 
@@ -128,6 +142,7 @@ class Authenticator:
         return await self._known_keys.get(reference, fetch)
 
     async def _check_account(self, origin: Origin) -> Origin:
+        """Raise `Forbidden` if a token's account was deleted, its issuer is untrusted, or its client has moved."""
         if self._accounts and origin.account and await self._accounts.generation(origin.account) != origin.generation:
             raise Forbidden(f"The token is of account {origin.account}, which has been deleted.")
         if origin.issuer:
@@ -149,7 +164,7 @@ class Authenticator:
         if issuer != self._issuer.name:
             raise Unauthenticated("The token's issuer is not trusted (FNPLANE_TRUSTED_ISSUERS).")
         claims = await self._issuer.verify(token)
-        # An admin's or a service's token also holds the scopes that are newer than the release that issued it.
+        # Give admin and service tokens any scopes that were added after the release that issued them.
         scopes = EVERY_SCOPE if Scope.ACCOUNT_SETUP in claims["scopes"] else frozenset(claims["scopes"])
         scopes |= SERVICE_SCOPES.get(claims["sub"], frozenset())
         return Principal(claims["sub"], claims.get("nca_id", ""), scopes, claims["exp"])

@@ -1,4 +1,7 @@
-"""How an agent proves which cluster it is: with a token shaped like Kubernetes' projected service account token."""
+"""The tokens by which an agent proves its cluster.
+
+They have the shape of Kubernetes' projected service account tokens.
+"""
 
 from uuid import UUID
 
@@ -10,11 +13,12 @@ AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
 AUDIENCE_PREFIX = "nvcf-icms:"
 WORKER_SUBJECT = "system:serviceaccount:nvcf-backend:worker"
 WORKER_AUDIENCE_PREFIX = "nvcf-worker:"
-"""A worker in a pod has a projected token too. It is bound to that pod, which is named after its instance."""
+"""The audience prefix of a worker's projected token, which is bound to the pod named after its instance."""
 HOST_ISSUER = "urn:fnplane:host"
-"""The `iss` of a host without Kubernetes, which signs its own tokens."""
+"""The `iss` claim of a host without Kubernetes, which signs its own tokens."""
 
 
 def host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> str:
+    """Sign a ten-minute agent token with the key of a host that does not run Kubernetes."""
     claims = {"iss": HOST_ISSUER, "sub": AGENT_SUBJECT, "aud": [f"{AUDIENCE_PREFIX}{cluster_id}"]}
     return tokens.sign(key, claims, lifetime=600, now=now)

@@ -1,4 +1,4 @@
-"""Delegated tokens: assertions that `api` has the notary sign, and that only `invocation` accepts."""
+"""Verifies delegated tokens. `api` has the notary sign these assertions, and only `invocation` accepts them."""
 
 from uuid import UUID
 
@@ -15,27 +15,37 @@ _MADE_BY = "api"
 
 
 class IntendedFunction(Wire):
+    """A function that a delegated token may call."""
+
     function_id: UUID
+    """The function's id."""
     function_version_id: UUID | None = None
-    """None for every version."""
+    """The version's id. If absent, the token may call every version."""
 
 
 class Delegation(Wire):
+    """The content of a delegated token."""
+
     nca_id: str
+    """The account that the token acts for."""
     subject: str
-    """Of the credential that asked. Its tokens share its rate limit, and cannot pose as another user."""
+    """The subject of the requesting credential. The token shares its rate limit, and cannot pose as another user."""
     client_id: str
+    """The id of the client that the token was created for."""
     intended_functions: list[IntendedFunction]
+    """The functions that the token may call."""
     expires_at: int
-    """Exact, where `exp` is counted from the moment of signing."""
+    """The exact expiry in Unix seconds. The `exp` claim differs, as it is counted from the moment of signing."""
     generation: int = 0
+    """The generation of the requesting credential's account. Deleting that account revokes the token."""
     key: str = ""
+    """The reference of the requesting API key, if any. Revoking that key revokes the token."""
     issuer: str = ""
-    """These three are those of the credential that asked, so that the token ends when that is revoked."""
+    """The external issuer of the requesting token, if any. Ceasing to trust it revokes the token."""
 
 
 def delegate_of(claims: Claims) -> Principal:
-    """The holder of a verified assertion."""
+    """Return the principal for a verified assertion, or raise `Unauthenticated` if it is no delegated token."""
     refusal = Unauthenticated("The assertion is not a delegated token.")
     if claims["sub"] != _MADE_BY:
         raise refusal

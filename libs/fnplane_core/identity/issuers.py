@@ -1,4 +1,4 @@
-"""An issuer whose tokens are believed, and its published keys."""
+"""Verifies tokens against the published keys of a trusted issuer."""
 
 import math
 import time
@@ -14,8 +14,10 @@ _REFETCH_SECONDS = 5
 
 
 class Issuer:
+    """A trusted token issuer. It fetches and caches the issuer's keys, and verifies tokens with them."""
+
     _quiet_seconds = 0
-    """How long an issuer that has failed is left alone."""
+    """How long to wait after a failed fetch of the keys before trying again."""
 
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name
@@ -26,9 +28,10 @@ class Issuer:
         self._refetched_at = -math.inf
 
     async def verify(self, token: str) -> tokens.Claims:
+        """Return a token's claims. Raise `Unauthenticated`, or `Unavailable` if the keys cannot be fetched."""
         key_id = tokens.Unverified.of(token).key_id
         keys = await self._cache.get(None, self._fetch_keys)
-        # An unknown key may be a new one. Anyone can name one, so the issuer is asked only now and then.
+        # An unknown key id may be a newly rotated key. Anyone can send one, so refetches are rate limited.
         if key_id and all(key.kid != key_id for key in keys):
             if due := time.monotonic() - self._refetched_at > _REFETCH_SECONDS:
                 self._refetched_at = time.monotonic()

@@ -1,4 +1,4 @@
-"""What every service needs to know about API keys."""
+"""The format of API keys, and the digests and references that stand in for them."""
 
 import hashlib
 
@@ -10,14 +10,21 @@ EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
 
 
 def digest_of(key: str) -> str:
-    """How a key is stored and referred to. A key holds 256 random bits, so a salt or a slow hash would add nothing."""
+    """Return the SHA-256 digest under which an API key is stored and cached.
+
+    A key holds 256 random bits, so a salt or a slow hash would add nothing.
+    """
     return hashlib.sha256(key.encode()).hexdigest()
 
 
 def reference_of(digest: str) -> str:
-    """Names a key in what others may read, such as a delegated token. It reveals neither the key nor its digest."""
+    """Return the identifier of an API key for use in data that others may read, such as a delegated token.
+
+    It reveals neither the key nor its digest.
+    """
     return digest_of(digest)
 
 
 def masked(key: str) -> str:
+    """Return a form of an API key that is safe to display, with only its last three characters."""
     return KEY_PREFIX + "*" * 10 + key[-3:]

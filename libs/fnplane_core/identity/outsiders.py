@@ -1,4 +1,4 @@
-"""Issuers other than our own, such as a company's identity provider."""
+"""Accepts tokens from external issuers, such as a company's identity provider."""
 
 import asyncio
 from typing import Annotated, Self
@@ -35,10 +35,14 @@ _OF_USERS: Scopes = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_KEYS}
 
 
 class Group(BaseModel):
+    """The account and scopes that members of one of an external issuer's groups get."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     account: AccountId
+    """The account that the group's members act for."""
     scopes: Scopes = _OF_USERS | {Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
+    """The scopes that the group's members hold."""
 
     @model_validator(mode="after")
     def _keeps_processes_to_admins(self) -> Self:
@@ -48,21 +52,26 @@ class Group(BaseModel):
 
 
 class TrustedIssuer(BaseModel):
+    """One entry of `FNPLANE_TRUSTED_ISSUERS`: an external issuer, and how its tokens map to accounts."""
+
     model_config = ConfigDict(frozen=True, extra="forbid")
 
     issuer: Annotated[str, Field(min_length=1), AfterValidator(_not_ours)]
+    """The value of the tokens' `iss` claim."""
     audience: str = Field(min_length=1)
+    """The value that the tokens' `aud` claim must contain."""
     jwks_url: str | None = None
-    """By default, what the issuer's OpenID configuration says."""
+    """The URL of the issuer's public keys. By default it comes from the issuer's OpenID configuration."""
     account: AccountId | None = None
-    """With one, no token of this issuer acts for another."""
+    """The only account that the issuer's tokens may act for."""
     clients: bool = False
-    """Whether accounts' clients are its subjects. A subject means nothing apart from its issuer."""
+    """Whether accounts' client ids are subjects of this issuer. Subjects are unique only within one issuer."""
     scopes: Scopes = _OF_USERS
-    """The most that its tokens can claim for themselves."""
+    """The scopes that a token may claim for itself. Others that it claims are ignored."""
     groups_claim: str = Field("groups", min_length=1)
+    """The name of the claim that lists a token's groups."""
     groups: dict[str, Group] = Field(default_factory=dict)
-    """With any, a token must be in one of them, or be a client's."""
+    """The account and scopes of each group. If there are any, a token must be in one or belong to a client."""
 
     @model_validator(mode="after")
     def _has_one_way_to_accounts(self) -> Self:
@@ -71,7 +80,11 @@ class TrustedIssuer(BaseModel):
         return self
 
     def membership(self, claims: tokens.Claims) -> Group:
-        """The first group here that the token is in decides its account. Its others in that account add scopes."""
+        """Return the account and scopes that a token's groups grant, or raise `Forbidden` if none is configured.
+
+        The first configured group that the token is in decides the account. Its other groups in that account add their
+        scopes.
+        """
         claimed = claims.get(self.groups_claim)
         names = claimed if isinstance(claimed, list) else [claimed]
         groups = [group for name, group in self.groups.items() if name in names]
@@ -82,7 +95,10 @@ class TrustedIssuer(BaseModel):
 
 
 def _one_has_the_clients(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
-    """An issuer that is alone and names no accounts need not say so."""
+    """Allow at most one issuer with `clients`, and make it the default for a lone issuer.
+
+    The default applies only if that issuer has neither an account nor groups.
+    """
     if sum(it.clients for it in issuers) > 1:
         raise ValueError("only one issuer can have clients")
     match issuers:
@@ -100,6 +116,8 @@ class _Discovery(BaseModel):
 
 
 class Outsider(Issuer):
+    """Verifies the tokens of one external issuer, and maps them to accounts and scopes."""
+
     _quiet_seconds = 5
 
     def __init__(
@@ -120,13 +138,17 @@ class Outsider(Issuer):
             raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
 
     async def holder_of(self, token: str) -> Principal:
-        """Scopes are NVCF's `scopes` array, or OAuth's `scope` string."""
+        """Verify a token and return its principal.
+
+        Scopes are read from NVCF's `scopes` array, or else from OAuth's `scope` string.
+        """
         claims = await self.verify(token)
         claimed = claims.get("scopes", claims.get("scope"))
         names = claimed.split() if isinstance(claimed, str) else claimed if isinstance(claimed, list) else []
         scopes = self._trusted.scopes.intersection(map(str, names))
         account = await self.account_of_client(claims["sub"])
-        # A client is given to one account. The setting names only an id, which a deleted account may have had.
+        # A client is bound to one specific account. The setting names only an account id, which may have belonged to a
+        # deleted account, so in that case the token's issue time is checked too.
         issued_at = claims["iat"] if account is None and isinstance(claims.get("iat"), int | float) else None
         if account is None and self._trusted.groups:
             group = self._trusted.membership(claims)
@@ -138,7 +160,11 @@ class Outsider(Issuer):
         return Principal(claims["sub"], account, scopes, claims["exp"], generation=generation)
 
     async def account_of_client(self, subject: str) -> str | None:
-        """Whoever is or was an account's client must never fall through to the default account."""
+        """Return the account that has this subject as a client, or None if the subject never was a client.
+
+        Raises `Forbidden` for a removed client, or if this issuer may not have clients. A current or former client must
+        never fall through to the default account.
+        """
         account = await self._clients.account_of(subject) if self._clients else None
         if account is not None and not self._trusted.clients:
             raise Forbidden('The subject is a client, but its issuer lacks "clients": true (FNPLANE_TRUSTED_ISSUERS).')

@@ -1,4 +1,4 @@
-"""A verified caller."""
+"""The principal, which is an authenticated caller with its scopes and the resources that it may act on."""
 
 from dataclasses import dataclass, replace
 from typing import Annotated, NamedTuple
@@ -17,14 +17,19 @@ AccountId = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-
 
 
 class Resource(Document):
-    """Something that an API key's policy covers."""
+    """A resource that an API key's policy covers."""
 
     type: str
+    """The kind of resource, such as `function`, `account-functions` or `authorized-functions`."""
     id: str
+    """The resource's id, or `*` for all. For a function it is `FUNCTION_ID/VERSION_ID` or `FUNCTION_ID/*`."""
 
 
 class Origin(NamedTuple):
-    """The revocable things behind a credential. A delegated token has those of the credential that asked for it."""
+    """The account, API key and issuer behind a credential, each of which can be revoked.
+
+    A delegated token has the source of the credential that requested it.
+    """
 
     account: str
     generation: int
@@ -35,23 +40,28 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Principal:
+    """An authenticated caller: a user, an admin or another service."""
+
     subject: str
     account: str
-    """Empty for a service, which acts for no account."""
+    """The account that the caller acts for. Empty for a service."""
     scopes: frozenset[str]
     expires_at: float
     resources: frozenset[tuple[str, str]] | None = None
-    """The types and ids that a key or a delegated token covers. None for other tokens, which cover their account."""
+    """The (type, id) pairs that an API key or delegated token covers.
+
+    None for other tokens, which cover their account.
+    """
     client_id: str = ""
-    """Whom a delegated token was made for."""
+    """The client that a delegated token was created for. Empty for other credentials."""
     generation: int = 0
-    """How many deleted accounts had the same id before this one."""
+    """How many deleted accounts had the same id before the caller's account."""
     key: str = ""
-    """The reference of the API key that this is, or that delegated this token."""
+    """The reference of the caller's API key, or of the key that requested this delegated token."""
     issuer: str = ""
-    """The outside issuer of this token, or of the token that delegated it."""
+    """The external issuer of the caller's token, or of the token that requested this delegated token."""
     parent: "Principal | None" = None
-    """The key that delegated this token, as it is now. The token covers no more than that does."""
+    """The current principal of the API key that requested this delegated token. The token covers no more than it."""
 
     @property
     def origin(self) -> Origin:
@@ -62,13 +72,14 @@ class Principal:
         return Scope.ACCOUNT_SETUP in self.scopes
 
     def require(self, *any_of: Scope) -> None:
+        """Raise `Forbidden` unless the caller holds at least one of the scopes."""
         if self.scopes.isdisjoint(any_of):
             raise Forbidden(f"This needs the scope {' or '.join(any_of)}.")
 
     def covers(self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False) -> bool:
-        """Whether this reaches a version, a whole function, or with no ids every function.
+        """Return whether the caller's resources include a version, a whole function or, with no ids, all functions.
 
-        They are its own account's, or with `shared` those of others that its account may use.
+        Set `shared` for functions that another account owns, and has shared with the caller's account.
         """
         if self.parent and not self.parent.covers(function_id, version_id, shared=shared):
             return False
@@ -80,6 +91,7 @@ class Principal:
     def require_cover(
         self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
     ) -> None:
+        """Raise `Forbidden` unless `covers` is true for the same arguments."""
         if not self.covers(function_id, version_id, shared=shared):
             target = f"function {function_id}" if function_id else "new functions"
             credential = "delegated token" if self.client_id else "API key"
@@ -89,9 +101,10 @@ class Principal:
             raise Forbidden(f"The resources of this {credential} do not cover {target}{why}.")
 
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
-        """For a lookup that gave nothing. `owner` is None unless the account may use the function.
+        """After a function lookup found nothing, raise `Forbidden` if the caller's resources are the reason.
 
-        So a function that is closed to the account looks just like one that does not exist.
+        `owner` must be None unless the caller's account may use the function. That way, a function that is not shared
+        with the account looks the same as one that does not exist.
         """
         if self.parent:
             for each in (replace(self, parent=None), self.parent):

@@ -1,4 +1,4 @@
-"""Every scope, and who may hold it."""
+"""All authorization scopes, and which credentials may hold them."""
 
 from enum import StrEnum
 
@@ -82,10 +82,10 @@ KEY_SCOPES = frozenset(
         Scope.MANAGE_TELEMETRIES,
     }
 )
-"""What an API key can hold. The rest need a token."""
+"""The scopes that an API key can hold. All other scopes need a token."""
 
 ACCOUNT_SCOPES = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
-"""Each has a form that acts for any account: its name after `FOR_ANY_ACCOUNT`."""
+"""The scopes that also have an admin form, prefixed with `ADMIN_SCOPE_PREFIX`, which acts for any account."""
 FOR_ANY_ACCOUNT = "admin:"
 EVERY_SCOPE = frozenset({*Scope, *(FOR_ANY_ACCOUNT + scope for scope in ACCOUNT_SCOPES)})
 
@@ -119,4 +119,4 @@ SERVICE_SCOPES: dict[str, frozenset[Scope]] = {
     "autoscaler": frozenset({Scope.READ_WORKLOADS, Scope.SCALE_WORKLOADS}),
     "invocation": frozenset({Scope.CHECK_KEYS, Scope.READ_ROUTES, Scope.READ_ACCOUNTS}),
 }
-"""The services that call others, and all that each may ask of them."""
+"""The scopes of each service that calls other services, by service name."""

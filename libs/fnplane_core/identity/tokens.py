@@ -1,4 +1,4 @@
-"""Signing and verifying JSON Web Tokens. `verify` is the only way in which any token is believed."""
+"""Signs and verifies JSON Web Tokens. Every token must pass `verify` before it is trusted."""
 
 import json
 import time
@@ -14,10 +14,10 @@ from joserfc.jwk import ECKey, KeySet
 from fnplane_core.errors import Unauthenticated
 
 ISSUER = "http://api.nvcf.svc.cluster.local"
-"""The `iss` of our access tokens. It is a name, as in NVCF, and is never fetched."""
+"""The `iss` claim of fnplane's access tokens. As in NVCF, it is only a name and is never fetched."""
 AUDIENCE = "s:api"
 NOTARY = "http://notary.nvcf.svc.cluster.local:8080"
-"""The `iss` of assertions: the same keys sign them, but they are not access tokens."""
+"""The `iss` claim of assertions. They are signed with the same keys as access tokens, but grant no API access."""
 
 _ALGORITHMS = ["ES256", "ES384", "ES512", "RS256", "RS384", "RS512"]
 _CLOCK_SKEW_SECONDS = 30
@@ -26,7 +26,7 @@ Claims = dict[str, Any]
 
 
 class UnknownSigner(Unauthenticated):
-    """None of the keys has signed the token."""
+    """The token was not signed by any of the given keys."""
 
 
 def new_signing_key() -> ECKey:
@@ -34,6 +34,7 @@ def new_signing_key() -> ECKey:
 
 
 def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int, now: float | None = None) -> str:
+    """Sign a token with the given claims that is valid for `lifetime` seconds."""
     issued = int(time.time() if now is None else now)
     stamps = {"iat": issued, "nbf": issued, "exp": issued + lifetime, "jti": str(uuid4())}
     return jwt.encode({"alg": "ES256", "kid": key.kid}, stamps | dict(claims), key)
@@ -41,7 +42,10 @@ def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int, now: float | N
 
 @dataclass(frozen=True)
 class Unverified:
-    """What a token says of itself: enough to find the keys to verify it with, and good for nothing else."""
+    """The issuer, key id and audiences read from a token that has not been verified.
+
+    Use them only to choose the keys to verify the token with.
+    """
 
     issuer: str
     key_id: str
@@ -60,10 +64,10 @@ class Unverified:
 
 
 def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
-    """Return a token's claims, or raise `Unauthenticated`.
+    """Verify a token and return its claims, or raise `Unauthenticated`.
 
-    A token may have been issued at a time that is still to come here, since a clock has stepped or two disagree. That
-    is no reason to refuse it. Its `nbf` counts only if the issuer has put it later than `iat`, on purpose.
+    A token whose issue time is in the future is accepted, because clocks can step or disagree. Its `nbf` claim is
+    enforced only if the issuer deliberately set it later than `iat`.
     """
     rules = jwt.JWTClaimsRegistry(
         leeway=_CLOCK_SKEW_SECONDS,
@@ -77,7 +81,7 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
         is_postdated = "nbf" in claims and claims["nbf"] > claims.get("iat", 0)
         ignored = ("iat",) if is_postdated else ("iat", "nbf")
         rules.validate({name: value for name, value in claims.items() if name not in ignored})
-        if claims["exp"] <= time.time():  # The leeway is only for `nbf`.
+        if claims["exp"] <= time.time():  # The leeway applies only to `nbf`, not to the expiry.
             raise ExpiredTokenError("exp")
     except ExpiredTokenError as error:
         raise Unauthenticated("The token has expired.") from error
@@ -92,7 +96,7 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
 
 
 def parse_key_set(document: str | bytes) -> KeySet:
-    """Raises ValueError unless this is a JWKS with at least one key."""
+    """Parse a JSON Web Key Set. Raise `ValueError` if it is malformed or has no key."""
     try:
         return KeySet.import_key_set(json.loads(document))
     except (JoseError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:

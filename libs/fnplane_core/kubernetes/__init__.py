@@ -1,1 +1,1 @@
-"""What the agent and the operator share of Kubernetes."""
+"""The Kubernetes client, object models and options that the agent and the operator share."""

@@ -1,4 +1,7 @@
-"""The API server, with its errors as ours. Objects go out as plain manifests, and come back as narrow views."""
+"""A client of the Kubernetes API server that raises fnplane's domain errors.
+
+Objects are written as plain manifests, and read as models that hold only the fields that fnplane uses.
+"""
 
 import json
 from collections import Counter
@@ -28,7 +31,7 @@ _REFUSALS: dict[int, type[DomainError]] = {400: Invalid, 403: Invalid, 404: NotF
 
 @asynccontextmanager
 async def connect(manager: str) -> AsyncIterator["Kubernetes"]:
-    """As the pod's service account, or else through the current context of `KUBECONFIG`."""
+    """Connect as the pod's service account or, outside a pod, with the current context of `KUBECONFIG`."""
     try:
         config = KubeConfig.from_env().get()
     except ConfigError as error:
@@ -45,10 +48,12 @@ async def connect(manager: str) -> AsyncIterator["Kubernetes"]:
 
 
 class Kubernetes:
+    """Reads, writes and watches objects on a Kubernetes API server."""
+
     def __init__(self, client: AsyncClient, raw: httpx2.AsyncClient, new_raw: Callable[[], httpx2.AsyncClient]) -> None:
         self.requests: Counter[str] = Counter()
-        """By whether they ended in success or failure."""
-        self._client: Any = client  # Its overloads need classes that are known before running.
+        """The number of requests made, by outcome: `success` or `failure`."""
+        self._client: Any = client  # Untyped, as lightkube's overloads need statically known classes.
         self._raw = raw
         self._new_raw = new_raw
         self._plurals: dict[tuple[str, str], str] = {}
@@ -59,19 +64,19 @@ class Kubernetes:
         return None
 
     async def find(self, kind: type[O], **selection: Any) -> tuple[list[O], str]:
-        """Those in a `namespace` with some `labels` or `fields`, and the version to watch them from."""
+        """List the objects that match `namespace`, `labels` and `fields`, with the resource version to watch from."""
         with self._asking():
             listed = self._client.list(_resource(kind), chunk_size=500, **selection)
             return [kind.model_validate(each.to_dict()) async for each in listed], listed.resourceVersion
 
     async def watch(self, kind: type[O], since: str, **selection: Any) -> AsyncIterator[tuple[O, bool]]:
-        """Each change, and whether it is a deletion."""
+        """Yield each object that changes after resource version `since`, and whether it was deleted."""
         with self._asking():
             async for change, each in self._client.watch(_resource(kind), resource_version=since, **selection):
                 yield kind.model_validate(each.to_dict()), change == "DELETED"
 
     async def apply(self, manifest: Manifest) -> Manifest:
-        """Create it, or make the fields that we manage match. Safe to repeat."""
+        """Create or update an object with a forced server-side apply. Safe to repeat."""
         resource, meta = resource_registry.load(manifest["apiVersion"], manifest["kind"]), manifest["metadata"]
         with self._asking():
             applied: Manifest = (
@@ -87,7 +92,10 @@ class Kubernetes:
         return applied
 
     async def create_any(self, manifest: Manifest) -> None:
-        """A user's object, unless it exists. Unlike `apply`, and as Helm does, it lets unknown fields pass."""
+        """Create a user's object of any namespaced kind, unless it already exists.
+
+        Like Helm, and unlike `apply`, this tolerates unknown fields.
+        """
         try:
             await self._send("POST", await self._collection_of(manifest), json=manifest)
         except Conflict as error:
@@ -95,7 +103,7 @@ class Kubernetes:
                 raise Unavailable(str(error)) from error
 
     async def get_any(self, manifest: Manifest) -> Manifest | None:
-        """The object that it names, as it is now."""
+        """Return the current state of the object that a manifest names, or None if it does not exist."""
         with suppress(NotFound):
             path = f"{await self._collection_of(manifest)}/{quote(manifest['metadata']['name'], safe='')}"
             found: Manifest = json.loads(await self.read(path))
@@ -114,16 +122,19 @@ class Kubernetes:
         await self._patch(_resource(type(target)).Status, target, whole, PatchType.JSON)
 
     async def delete(self, kind: type[Object], name: str, namespace: str | None, *, grace: int | None = None) -> None:
-        """It need not exist."""
+        """Delete an object. A missing object is not an error."""
         with suppress(NotFound), self._asking():
             await self._client.delete(_resource(kind), name, namespace=namespace, grace_period=grace)
 
     async def read(self, path: str, **query: str | int) -> str:
-        """What is no object: a log, the version, the cluster's keys."""
+        """GET an API path and return its text. Use it for non-objects, such as logs, the version or public keys."""
         return await self._send("GET", path, params=query)
 
     async def stream(self, path: str, **query: str) -> AsyncGenerator[bytes, None]:
-        """On a connection of its own, so that no number of streams or slow readers holds up other requests."""
+        """Stream the response of an API path.
+
+        Each stream has its own connection, so that many streams or slow readers cannot block other requests.
+        """
         with self._asking():
             async with (
                 self._new_raw() as raw,
@@ -143,6 +154,7 @@ class Kubernetes:
         return response.text
 
     async def _collection_of(self, manifest: Manifest) -> str:
+        """Return the API path of a manifest's collection, looking up the kind's plural name on first use."""
         version, kind, meta = manifest["apiVersion"], manifest["kind"], manifest["metadata"]
         root = f"/apis/{version}" if "/" in version else f"/api/{version}"
         if (version, kind) not in self._plurals:
@@ -161,6 +173,7 @@ class Kubernetes:
 
     @contextmanager
     def _asking(self) -> Iterator[None]:
+        """Count a request's outcome, and turn an HTTP error into the matching domain error."""
         try:
             yield
         except httpx2.HTTPError as error:

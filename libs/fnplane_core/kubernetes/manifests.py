@@ -1,4 +1,4 @@
-"""Parts that the manifests of several pods share."""
+"""Builds the manifest fragments that several kinds of pod share."""
 
 from collections.abc import Mapping
 
@@ -7,20 +7,22 @@ from fnplane_core.wire import Wire
 
 
 def confined(*capabilities: str) -> Manifest:
+    """Return a container security context with no privilege escalation and only the given capabilities."""
     return {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"], "add": list(capabilities)}}
 
 
 def variables(environment: Mapping[str, str]) -> list[Manifest]:
+    """Return a container's `env` list, with the values escaped so that Kubernetes does not expand them."""
     return [{"name": name, "value": literal(value)} for name, value in environment.items()]
 
 
 def own_address(name: str) -> Manifest:
-    """A variable with the pod's address, which is right to listen on in IPv4 and IPv6 clusters alike."""
+    """Return an `env` entry that holds the pod's IP, which is the right address to listen on in IPv4 and IPv6."""
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 
 
 def literal(text: str) -> str:
-    """In arguments and variables, Kubernetes would expand `$(NAME)` and halve `$$`."""
+    """Escape `$` in an argument or variable. Kubernetes would otherwise expand `$(NAME)` and turn `$$` into `$`."""
     return text.replace("$", "$$")
 
 
@@ -29,7 +31,7 @@ def plain(option: Wire) -> Manifest:
 
 
 def leaving_lost_nodes(after_seconds: int) -> list[Manifest]:
-    """Tolerations in place of Kubernetes' own, which are of five minutes."""
+    """Return tolerations that evict a pod from a lost node after `after_seconds`, not the default five minutes."""
     keys = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
     return [
         {"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": after_seconds} for key in keys

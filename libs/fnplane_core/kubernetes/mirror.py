@@ -1,4 +1,4 @@
-"""A copy of some of a cluster's objects, which a watch keeps current."""
+"""An informer, which is a local cache of Kubernetes objects that a watch keeps current."""
 
 import asyncio
 from collections.abc import Callable
@@ -9,11 +9,15 @@ from fnplane_core.errors import DomainError, NotFound, Unavailable
 from fnplane_core.kubernetes.client import Kubernetes, O
 from fnplane_core.loops import repeat
 
-_RELIST_SECONDS = 600  # Also what ends a watch whose connection has died in silence.
+_RELIST_SECONDS = 600  # Relisting also ends a watch whose connection has died silently.
 
 
 class Mirror(Generic[O]):
-    """While the API server is away, it keeps what it last saw. A kind that is `optional` need not be served."""
+    """Caches the selected objects of one kind in `items`, and keeps them current with a watch.
+
+    While the API server is unreachable, the last known objects stay. If `optional` is set, a kind that the cluster does
+    not serve counts as having no objects.
+    """
 
     def __init__(
         self,
@@ -34,7 +38,7 @@ class Mirror(Generic[O]):
         self._selection = selection
 
     async def run(self, on_change: Callable[[O], None]) -> None:
-        """`on_change` is given each object that comes, changes or goes."""
+        """List and watch until cancelled, and call `on_change` with each object that is added, changed or deleted."""
 
         async def follow() -> None:
             with suppress(TimeoutError):

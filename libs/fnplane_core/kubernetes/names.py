@@ -1,4 +1,7 @@
-"""Where things are in a cluster. The namespaces, the agent's name and its port are NVCF's."""
+"""The names, namespaces and labels that fnplane uses in a cluster.
+
+The namespaces, and the agent's name and port, are the same as NVCF's.
+"""
 
 OPERATOR_NAMESPACE = "nvca-operator"
 AGENT_NAMESPACE = "nvca-system"
@@ -7,14 +10,17 @@ AGENT = "nvca"
 AGENT_LABELS = {"app.kubernetes.io/name": AGENT}
 AGENT_PORT = 8000
 WORKER = "worker"
-"""The service account of instances' pods. It has no rights in the cluster."""
+"""The service account of instances' pods. It has no permissions in the cluster."""
 
 INSTANCE_LABEL = "fnplane/instance"
 MANAGED = {"app.kubernetes.io/managed-by": "fnplane"}
 CHART_LABEL = "fnplane/chart"
-"""The instance that a chart's namespace, pods and worker belong to."""
+"""The label whose value is the instance that a chart's namespace, pods and worker belong to."""
 
 
 def chart_namespace(instance_id: str) -> str:
-    """The prefix is all that an admission policy in install.yaml lets the agent make or remove."""
+    """Return the namespace of a Helm chart instance.
+
+    An admission policy in install.yaml lets the agent create and delete only namespaces with this prefix.
+    """
     return f"sr-{instance_id}"

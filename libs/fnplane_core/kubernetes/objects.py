@@ -1,4 +1,4 @@
-"""The fields that we read of Kubernetes' objects. A class has the name of its kind."""
+"""Models of Kubernetes objects, with only the fields that fnplane reads. An object class is named after its kind."""
 
 from datetime import datetime
 from typing import Any, ClassVar
@@ -16,7 +16,7 @@ class Metadata(Wire):
     generation: int = 0
     creation_timestamp: datetime
     deletion_timestamp: datetime | None = None
-    """When its grace period ends."""
+    """When the object's deletion grace period ends."""
     labels: dict[str, str] = Field(default_factory=dict)
     annotations: dict[str, str] = Field(default_factory=dict)
     finalizers: list[str] = Field(default_factory=list)
@@ -24,13 +24,15 @@ class Metadata(Wire):
 
 
 class Object(Wire):
+    """The base class of Kubernetes objects. A subclass's name must be its `kind`."""
+
     api_version: ClassVar[str] = "v1"
 
     metadata: Metadata
 
     @property
     def as_owner(self) -> dict[str, Any]:
-        """For the `ownerReferences` of what is to go when this does."""
+        """The `ownerReferences` entry for objects that should be deleted together with this one."""
         identity = {"name": self.metadata.name, "uid": self.metadata.uid}
         return {"apiVersion": self.api_version, "kind": type(self).__name__, "controller": True, **identity}
 
@@ -47,6 +49,7 @@ class Conditioned(Wire):
     conditions: list[Condition] = Field(default_factory=list)
 
     def condition(self, type: str) -> Condition:
+        """Return the condition of this type, or one with the status `Unknown` if there is none."""
         return next((each for each in self.conditions if each.type == type), Condition(type=type, status="Unknown"))
 
     @property
@@ -64,7 +67,7 @@ class ContainerState(Wire):
 class ContainerStatus(Wire):
     name: str
     state: dict[str, ContainerState] = Field(default_factory=dict)
-    """One of `waiting`, `running` and `terminated`."""
+    """The container's state, under exactly one of the keys `waiting`, `running` and `terminated`."""
     last_state: dict[str, ContainerState] = Field(default_factory=dict)
     restart_count: int = 0
 
@@ -114,7 +117,7 @@ class Device(Wire):
     consumes_counters: list[Any] = Field(default_factory=list)
 
     def attribute(self, name: str) -> str:
-        """Whatever its type."""
+        """Return a device attribute's value as a string, whatever its type, or "" if it is missing."""
         return str(next(iter(self.attributes.get(name, {}).values()), ""))
 
 

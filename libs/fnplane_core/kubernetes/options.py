@@ -1,4 +1,4 @@
-"""What the operator of a Kubernetes cluster decides about its instances' pods."""
+"""The options that a Kubernetes cluster's administrator sets for instances' pods and for the model cache."""
 
 import re
 from datetime import timedelta
@@ -47,11 +47,18 @@ Attributes = Annotated[
 
 
 class Toleration(Option):
+    """A Kubernetes toleration."""
+
     key: str = ""
+    """The taint key to tolerate. Empty, with the operator `Exists`, it matches every taint."""
     operator: Literal["Equal", "Exists"] = "Equal"
+    """Whether the taint's value must equal `value`, or the key must only exist."""
     value: str = ""
+    """The taint value to tolerate."""
     effect: Literal["", "NoSchedule", "PreferNoSchedule", "NoExecute"] = ""
+    """The taint effect to tolerate. Empty matches every effect."""
     toleration_seconds: int | None = None
+    """How many seconds a pod stays on a node with a `NoExecute` taint."""
 
     @model_validator(mode="after")
     def _is_one(self) -> Self:
@@ -63,13 +70,21 @@ class Toleration(Option):
 
 
 class Amounts(Option):
+    """Amounts of CPU and memory."""
+
     cpu: Quantity | None = None
+    """The amount of CPU, as a Kubernetes quantity such as `250m`."""
     memory: Quantity | None = None
+    """The amount of memory, as a Kubernetes quantity such as `512Mi`."""
 
 
 class Resources(Option):
+    """The resource requests and limits of a container."""
+
     requests: Amounts = Amounts(cpu="100m", memory="128Mi")
+    """The resources that the container requests."""
     limits: Amounts = Amounts(memory="1Gi")
+    """The most resources that the container may use."""
 
     @model_validator(mode="after")
     def _asks_within_its_limits(self) -> Self:
@@ -83,23 +98,31 @@ class Extras(Option):
     """What each instance of one type gets besides its GPUs, such as RDMA or SR-IOV devices."""
 
     resources: dict[str, Quantity] = Field(default_factory=dict)
+    """Extended resources to request. Only nodes that have them run this instance type."""
     annotations: dict[str, str] = Field(default_factory=dict)
+    """Annotations to add to the instance's pod."""
     capabilities: list[str] = Field(default_factory=list)
+    """Linux capabilities to add to the instance's container."""
 
 
 class NetworkOptions(Option):
+    """The network policies that apply to instances."""
+
     cluster_network_cidrs: list[IPv4Network | IPv6Network] = Field(
         _PRIVATE, alias="clusterNetworkCIDRs", validate_default=True
     )
+    """The networks that instances may not reach. By default, the private address ranges."""
     custom_policies: dict[VolumeName, dict[str, Any]] = Field(default_factory=dict)
-    """The `spec` of each further NetworkPolicy, by name."""
+    """The `spec` of each additional NetworkPolicy, by name."""
 
 
 class ChartOptions(Option):
-    """The most that a deployment's `helmValidationPolicy` may ask for."""
+    """The most permissive `helmValidationPolicy` that a deployment on this cluster may request."""
 
     name: PolicyName = PolicyName.DEFAULT
+    """The most permissive set of rules that a chart may be validated against."""
     extra_kubernetes_types: ExtraTypes = Field(default_factory=list)
+    """The additional Kubernetes object types that charts may create."""
 
     @property
     def policy(self) -> ChartPolicy:
@@ -107,27 +130,44 @@ class ChartOptions(Option):
 
 
 class Profiling(Option):
+    """Which functions' pods are labelled for GPU profiling."""
+
     function_ids: list[UUID | Literal["*"]] = Field(default_factory=list)
+    """The ids of the functions to profile, or `*` for all."""
 
 
 class PodOptions(Option):
+    """The options for instances' pods."""
+
     tolerations: list[Toleration] = Field(default_factory=list)
+    """Tolerations to add to instances' pods."""
     runtime_class_name: str | None = None
+    """The RuntimeClass of instances' pods, such as `nvidia` on k3s."""
     image_pull_policy: Literal["Always", "IfNotPresent"] = "Always"
-    """Unless it is `Always`, an account can run another's private image once a node has it."""
+    """The image pull policy. Unless it is `Always`, an account can run another's private image that a node has."""
     scheduling_timeout: Duration = timedelta(seconds=10)
+    """How long a pod may be unschedulable before that is reported and another cluster is tried."""
     enforce_shares: bool = True
+    """Whether each instance is limited to its share of its node's resources."""
     node_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The part of each node that is left to daemon sets, and so to no instance's share."""
+    """The fraction of each node that is left to daemon sets, and is not part of any instance's share."""
     worker_resources: Resources = Resources()
+    """The resources of the worker sidecar."""
     instance_types: dict[Annotated[str, Field(pattern=r"^NCP\.(CPU|GPU\.[\w-]+)_\d+x$")], Extras] = Field(
         default_factory=dict
     )
+    """Additional resources, annotations and capabilities, by instance type name."""
     network_policy: NetworkOptions = NetworkOptions()
+    """The network policies that apply to instances."""
     model_cache: ModelCacheOptions = ModelCacheOptions()
+    """The options of model downloads and their cache."""
     helm_validation_policy: ChartOptions = ChartOptions()
+    """The most permissive validation policy that a deployment may request."""
     kai_scheduler: bool = False
+    """Whether instances' pods are scheduled by the KAI scheduler."""
     checkpoints: bool = False
+    """Whether instances' pods use NvSnap's checkpoint and restore."""
     restore_from: dict[UUID, Annotated[str, Field(min_length=1)]] = Field(default_factory=dict)
-    """The hash of NvSnap's checkpoint, by function version."""
+    """The hash of the NvSnap checkpoint to restore from, by function version id."""
     gpu_profiling: Profiling = Profiling()
+    """Which functions' pods are labelled for GPU profiling."""

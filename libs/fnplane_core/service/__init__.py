@@ -1,4 +1,4 @@
-"""The scaffold that makes every service look and fail alike."""
+"""The FastAPI scaffold, which gives every service the same authentication, errors, audit log and probes."""
 
 from fnplane_core.service.guards import PUBLIC, Guard, requires
 from fnplane_core.service.routing import part, provided, router

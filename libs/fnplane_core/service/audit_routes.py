@@ -1,4 +1,4 @@
-"""The route by which `api` reads a service's part of the audit record."""
+"""The internal route from which `api` collects a service's part of the audit log."""
 
 from typing import Annotated
 
@@ -17,4 +17,5 @@ routes = router()
 async def collect_audit(
     account: AccountId, window: Annotated[Window, Query()], trail: Annotated[Trail, provided(Trail)]
 ) -> Entries:
+    """Return this service's audit entries for an account, newest first. `api` merges those of all services."""
     return Entries(entries=await trail.newest(account, window))

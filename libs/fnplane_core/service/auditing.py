@@ -1,7 +1,8 @@
-"""Which requests go in the audit record, and what is kept of them.
+"""Writes management requests to the audit log.
 
-The entry is written before the route runs, so a write that cannot be recorded is not made. Its outcome follows.
-It is always filed under its sender's account, so nothing in a request can hide it, and also under the one acted for.
+The entry is stored before the route runs, so a write that cannot be audited is not performed. The outcome is added
+afterwards. The entry is always filed under the sender's account, so that nothing in a request can hide it, and also
+under the account that the request acted for.
 """
 
 import json
@@ -30,13 +31,16 @@ from fnplane_core.service.twins import sent_path, twin_of
 log = logging.getLogger(__name__)
 
 MANAGE_NOTHING = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK_KEYS})
-"""The routes that need no more than these belong to calls, or only read, whatever their method."""
+"""Routes that need only these scopes are not audited. Whatever their method, they serve calls or only read."""
 
 ACTED_FOR = "fnplane.acted_for"
-"""The key in the ASGI scope for a route that learns whose thing it has changed only by changing it."""
+"""The ASGI scope key in which a route names the affected account, if it learns that only by making its change."""
 
 ONLY_SIGNS_IN = "fnplane.only_signs_in"
-"""Set in the ASGI scope for a request that stores nothing. If its entry cannot be stored either, that is logged."""
+"""The ASGI scope key that marks a request which stores nothing, such as a sign-in.
+
+If the audit entry of such a request cannot be stored, the entry is logged and the request still runs.
+"""
 
 _LONGEST_PATH = 512
 _OWNER_HEADER = "Key-Owner-Account"
@@ -45,6 +49,10 @@ _OWNER_HEADER = "Key-Owner-Account"
 async def recorded(
     trail: Trail, request: Request, caller: Principal, answer: Callable[[], Awaitable[Response]], *, admitted: bool
 ) -> Response:
+    """Store an audit entry, run `handle`, and add its outcome to the entry.
+
+    `admitted` is false if the route's guard refused the caller. The entry then goes only in the caller's own log.
+    """
     now = time.time_ns()
     entry = Entry(
         id=f"{now}-{secrets.token_hex(4)}",
@@ -88,7 +96,11 @@ async def _end(trail: Trail, rows: list[AuditEntry], status: int, ids: dict[str,
 
 
 def _via(request: Request) -> str:
-    """Whoever makes a key chooses its owner's name, and any issuer its subjects', so a subject alone proves little."""
+    """Describe how the caller authenticated: a masked API key, a token's issuer, `bootstrap` or `open-admin`.
+
+    The subject alone proves little, because a key's creator chooses the owner's name and any issuer chooses its
+    subjects' names.
+    """
     if SENDER not in request.scope:
         return "bootstrap" if "authorization" in request.headers else "open-admin"
     credential = bearer_of(request.headers["authorization"])
@@ -96,7 +108,10 @@ def _via(request: Request) -> str:
 
 
 def _account_acted_for(request: Request, caller: Principal) -> str:
-    """Only those who may act for another account can add to its record."""
+    """Return the account that a request acts for.
+
+    An account named in the request counts only if the caller may act for it, so others cannot add to its log.
+    """
     if twin := twin_of(request.scope):
         return twin.account
     named = request.path_params.get("ncaId") or request.path_params.get("nca_id")
@@ -106,11 +121,15 @@ def _account_acted_for(request: Request, caller: Principal) -> str:
 
 
 def _reads(route: Dependant, header: str) -> bool:
+    """Return whether a route, or any of its dependencies, declares this header as a parameter."""
     return any(it.alias == header for it in route.header_params) or any(_reads(it, header) for it in route.dependencies)
 
 
 def _ids_in(response: Response) -> dict[str, UUID] | None:
-    """Those of the reply, or of the one object that it wraps. Nothing but a UUID is ever taken from a body."""
+    """Return the id fields of a JSON response, or of the single object that it wraps.
+
+    Only values that are UUIDs are taken, so nothing else from a body reaches the audit log.
+    """
     reply = json.loads(bytes(response.body)) if response.media_type == "application/json" else None
     if isinstance(reply, dict) and len(reply) == 1:
         (reply,) = reply.values()

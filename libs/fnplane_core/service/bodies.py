@@ -1,4 +1,4 @@
-"""Reading a request's body within limits."""
+"""Reads and parses request bodies, within limits on their size and nesting depth."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +17,7 @@ class BodyLimits:
 
 
 async def read_body(request: Request, limit: int, setting: str = "FNPLANE_MAX_BODY_BYTES") -> bytes:
+    """Read a request's body. Raise `TooLarge`, naming `setting`, if it exceeds `limit` bytes."""
     refusal = TooLarge(f"The body is larger than {limit} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > limit:
         raise refusal
@@ -29,6 +30,7 @@ async def read_body(request: Request, limit: int, setting: str = "FNPLANE_MAX_BO
 
 
 def parse_json(body: bytes, max_depth: int) -> Any:
+    """Parse a JSON body. Raise `Invalid` if it is malformed, or nested deeper than `max_depth`."""
     too_deep = Invalid(f"The body is nested more than {max_depth} deep (FNPLANE_MAX_JSON_DEPTH).")
     try:
         document = from_json(body, allow_inf_nan=False)
@@ -48,7 +50,7 @@ def _nests(value: object) -> bool:
 
 
 class JsonRequest(Request):
-    """A request whose body has been read as JSON, whatever its `Content-Type` said: `curl -d` calls it a form."""
+    """A request whose body is parsed as JSON whatever its `Content-Type`, as `curl -d` labels JSON as a form."""
 
     def __init__(self, request: Request, body: bytes, max_depth: int) -> None:
         MutableHeaders(scope=request.scope)["content-type"] = "application/json"

@@ -1,4 +1,7 @@
-"""The route by which a client learns what its credential is. A key has a policy for each service, so each has it."""
+"""The route that tells a client about its own credential.
+
+An API key has a separate policy for each service, so each service that accepts keys serves this route.
+"""
 
 from datetime import UTC, datetime
 from typing import Annotated
@@ -16,10 +19,16 @@ _LAST_TIME = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 class Caller(Wire):
+    """The identity and scopes of the credential that made the request."""
+
     subject: str
+    """The API key's owner or the token's subject."""
     nca_id: str
+    """The account that the credential acts for."""
     scopes: list[str]
+    """The scopes that the credential holds in this service."""
     expires_at: datetime
+    """When the credential expires."""
 
 
 def under(root: str) -> APIRouter:
@@ -27,7 +36,7 @@ def under(root: str) -> APIRouter:
 
     @routes.get("/caller")
     async def get_caller(caller: Annotated[Principal, requires(*_OF_USERS)]) -> Caller:
-        """Whom the credential stands for, and the scopes that it has with this service."""
+        """Return the subject and account of your credential, its expiry, and the scopes that it has in this service."""
         expires_at = datetime.fromtimestamp(min(caller.expires_at, _LAST_TIME), UTC)
         return Caller(
             subject=caller.subject, nca_id=caller.account, scopes=sorted(caller.scopes), expires_at=expires_at

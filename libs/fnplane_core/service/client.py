@@ -1,20 +1,28 @@
-"""What an ASGI app may know of the connection on which a request came."""
+"""What the server tells an ASGI app about the connection that a request arrived on."""
 
 from collections.abc import Callable
 
 CLIENT = "client_connection"
-"""The key of a `ClientConnection` in the scope, on a port that serves HTTP/2 as well."""
+"""The ASGI scope key of the `ClientConnection`. It is set only on a port that also serves HTTP/2."""
 UPGRADE = "websocket_upgrade"
-"""The key of the `Upgrade` in a WebSocket handshake's scope. After a 101, the bodies are the connection's bytes."""
+"""The ASGI scope key of a WebSocket handshake's `WebSocketUpgrade`.
+
+After a 101 response, the request and response bodies carry the connection's raw bytes.
+"""
 ENDLESS, ENDLESS_HEADER = "endless_answer", "fnplane-endless"
-"""Set in the scope, and sent for the gateway, if an answer may never end. A server that stops cuts it at once."""
+"""The ASGI scope key, and the header for the gateway, that mark a response which may never end.
+
+A stopping server cuts such a response at once and does not wait for it.
+"""
 
 
 class ClientConnection:
+    """The state of a client's connection, which all requests on that connection share."""
+
     def __init__(self) -> None:
         self.is_closed = False
         self.is_broken = False
-        """It was reset, or closed from our side, so the client did not mean it to end."""
+        """Whether the connection was reset or closed by the server, and not ended deliberately by the client."""
         self.on_close: list[Callable[[], None]] = []
 
     def close(self, *, broken: bool) -> None:

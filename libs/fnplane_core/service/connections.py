@@ -1,4 +1,4 @@
-"""uvicorn's connections, with limits on a request's head and on clients that stall, and our own upgrades."""
+"""Extends uvicorn's HTTP/1.1 connections with a header size limit, stall timeouts and WebSocket upgrades."""
 
 import sys
 from functools import cached_property
@@ -17,10 +17,12 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 
 
 class Connection(HttpToolsProtocol):
+    """An HTTP/1.1 connection that limits header size, drops stalled clients, and passes WebSockets through."""
+
     _received = 0
     _drains = 0
     _head_bytes = 0
-    """What has come since a head last ended or some body came: a head, or trailers."""
+    """The bytes received since the last complete headers or body data. They are headers or trailers."""
     _data = _again = b""
     _last_seen: object = None
     _stalled_seconds = 0
@@ -49,14 +51,15 @@ class Connection(HttpToolsProtocol):
         super().on_body(body)
 
     def _should_upgrade(self) -> bool:
-        return True  # So that every request to upgrade comes to the method below.
+        return True  # Send every upgrade request to `handle_websocket_upgrade`.
 
     def handle_websocket_upgrade(self) -> None:
-        """Read the request again without its `Upgrade`. Left alone, the parser would skip its body.
+        """Parse the request again without its `Upgrade` header, as the parser would otherwise skip its body.
 
-        That declines all but a WebSocket. `curl --http2` and Java's HttpClient ask for an upgrade with every request.
+        This declines every upgrade except to a WebSocket. `curl --http2` and Java's HttpClient ask for an upgrade with
+        every request.
         """
-        stop = sys.exception()  # The parser's, which says where in the data the head ends.
+        stop = sys.exception()  # The parser's exception gives the offset at which the headers end.
         if stop is None or self.scope["method"] == "CONNECT":
             self.send_400_response("CONNECT is not supported.")
             return
@@ -82,7 +85,7 @@ class Connection(HttpToolsProtocol):
             self._upgrade.connection_lost()
 
     def drain(self) -> None:
-        """End what would never end by itself, as the server is stopping. Other requests are still served."""
+        """Close a WebSocket or an endless response, because the server is stopping. Other requests are still served."""
         self._is_stopping = True
         if self._upgrade:
             self._upgrade.close(SERVICE_RESTART, "The server is stopping. Connect again.", within=_CLOSING_SECONDS)
@@ -92,11 +95,11 @@ class Connection(HttpToolsProtocol):
         super().shutdown()
         self.drain()
         if self.timeout_keep_alive_task and not self.transport.get_write_buffer_size():
-            # Closing TLS waits for the client's goodbye, which one that is not using the connection never sends.
+            # Closing TLS waits for the client's close_notify, which an idle client never sends.
             self.loop.call_later(_GOODBYE_SECONDS, self.transport.abort)
 
     def watch(self, patience: int) -> None:
-        """Call once a second."""
+        """Abort the connection if its client has stalled for `timeout` seconds. Call this once a second."""
         self._cut_if_endless()
         progress = self._progress()
         self._stalled_seconds = self._stalled_seconds + 1 if progress is not None and progress == self._last_seen else 0
@@ -113,17 +116,20 @@ class Connection(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete
 
     def _progress(self) -> object:
-        """A value that changes when the client does what is being waited for, or None if it owes nothing."""
+        """Return a value that changes whenever the client makes progress, or None if nothing is awaited from it."""
         if unsent := self.transport.get_write_buffer_size():
             return "reading", unsent, self._drains
         if self._is_between_requests:
-            # A head has that long in all, however it trickles in. An idle connection has uvicorn's own timer.
+            # Headers get one timeout in total, however they trickle in. uvicorn times out idle connections.
             return None if self.timeout_keep_alive_task else ("head", id(self.cycle))
         return ("body", self._received) if self.cycle.more_body and not self.flow.read_paused else None
 
 
 class EitherConnection(Connection):
-    """HTTP/1.1 or HTTP/2, as its first bytes show. Its requests can tell that they share it."""
+    """A connection that serves HTTP/1.1 or HTTP/2, depending on its first bytes.
+
+    Each request's scope holds the same `ClientConnection`, so the app can tell which requests share a connection.
+    """
 
     _first: bytes | None = b""
 

@@ -1,4 +1,4 @@
-"""What a process is doing, for admins. A service has these routes only with FNPLANE_DEBUG_ROUTES.
+"""Admin routes that show what a process is doing. They are served only with FNPLANE_DEBUG_ROUTES.
 
 They show code and line numbers, never a variable's value.
 """
@@ -26,12 +26,12 @@ routes = router("/debug")
 IS_ADMIN = [requires(Scope.ACCOUNT_SETUP)]
 Seconds = Annotated[float, Query(gt=0, le=60)]
 _HEAP_LINES = 50
-_profiling = threading.Lock()  # One for the process, which may hold several services.
+_profiling = threading.Lock()  # One lock for the process, which may run several services.
 
 
 @routes.get("/stacks", dependencies=IS_ADMIN, response_class=PlainTextResponse)
 async def stacks() -> str:
-    """Where each thread is, and what each task waits for."""
+    """Return the current stack of every thread and every asyncio task, as plain text."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
     threads = [
         (f"Thread {names.get(id, id)}", traceback.extract_stack(frame)) for id, frame in sys._current_frames().items()
@@ -45,7 +45,7 @@ async def stacks() -> str:
 
 @routes.get("/cpu", dependencies=IS_ADMIN, response_class=PlainTextResponse)
 async def cpu_profile(seconds: Seconds = 10, format: Literal["text", "speedscope"] = "text") -> Response:
-    """Samples the thread of the event loop for so many seconds."""
+    """Profile the event loop's thread for `seconds`, and return the result as text or in speedscope's format."""
     from pyinstrument import Profiler, renderers
 
     async with _alone():
@@ -60,7 +60,10 @@ async def cpu_profile(seconds: Seconds = 10, format: Literal["text", "speedscope
 
 @routes.get("/heap", dependencies=IS_ADMIN, response_class=PlainTextResponse)
 async def heap_profile(seconds: Seconds = 10) -> str:
-    """The lines whose allocations in so many seconds are still live. With PYTHONTRACEMALLOC=1, all since the start."""
+    """Trace memory allocations for `seconds`, and return the source lines that still hold the most memory.
+
+    If the process was started with PYTHONTRACEMALLOC=1, the result covers all allocations since its start.
+    """
     async with _alone():
         was_tracing = tracemalloc.is_tracing()
         tracemalloc.start()
@@ -86,7 +89,7 @@ async def _alone() -> AsyncIterator[None]:
 
 
 def _awaited(coroutine: object) -> Iterator[tuple[FrameType, int]]:
-    """A suspended task's own stack has only its outermost frame."""
+    """Yield the frames of a chain of awaiting coroutines. A suspended task's own stack has only the outermost."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame, frame.f_lineno
         coroutine = getattr(coroutine, "cr_await", None)

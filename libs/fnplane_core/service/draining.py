@@ -1,4 +1,4 @@
-"""The stages of a graceful stop, as a process's server tells them to its services."""
+"""The stages of a graceful shutdown, which a process's server shares with its services."""
 
 import asyncio
 import math
@@ -9,18 +9,24 @@ from contextlib import contextmanager
 from fnplane_core.errors import Unavailable
 
 DRAINING_HEADER = b"fnplane-draining"
-"""A gateway that is draining adds this to what it passes on, since only `invocation` can tell a call from a poll."""
+"""The header that a draining gateway adds to the requests that it forwards.
+
+The gateway cannot refuse new calls itself, because only `invocation` can tell a new call from a poll.
+"""
 
 
 class Drain:
-    """While a process drains, its ports still answer, and it waits for the requests that were open when it began."""
+    """The progress of a graceful shutdown.
+
+    While a process drains, its ports still accept requests, and it waits for those that were open when the drain began.
+    """
 
     def __init__(self, queue_seconds: float = 0) -> None:
         self.queue_seconds = queue_seconds
-        """How long queued calls may go on waiting for a slot."""
+        """How long queued calls may keep waiting for a slot once the drain has begun."""
         self.begun = asyncio.Event()
         self.began_at = math.inf
-        """On the monotonic clock."""
+        """When the drain began, on the monotonic clock."""
         self.closing = asyncio.Event()
         """Set when the drain is over, and the ports are about to close."""
         self.not_awaited: set[asyncio.Task[object] | None] = set()
@@ -36,7 +42,7 @@ class Drain:
 
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
-        """Keep the current request from delaying the drain. It must end by itself once `closing` is set."""
+        """Keep the current request from delaying the drain. The request must end itself once `closing` is set."""
         task = asyncio.current_task()
         self.not_awaited.add(task)
         try:

@@ -1,4 +1,4 @@
-"""Guards decide who may use a route. Every route names exactly one, and it runs before the body is read."""
+"""Guards, which decide who may use a route. Every route has exactly one, and it runs before the body is read."""
 
 from typing import Any, TypeGuard
 
@@ -16,19 +16,19 @@ from fnplane_core.identity.scopes import FOR_ANY_ACCOUNT
 from fnplane_core.service.twins import twin_of
 
 SENDER = "fnplane.sender"
-"""The key in the ASGI scope of whoever the credential belongs to, even if the guard refuses them."""
+"""The ASGI scope key of the authenticated principal. It is set even if the guard then refuses the request."""
 
 _ACCOUNT_ID: TypeAdapter[str] = TypeAdapter(AccountId)
 
 
 class Guard(SecurityBase):
-    """As a dependency, it gives the route whatever `admit` returned."""
+    """The base class of route guards. As a FastAPI dependency, a guard provides the result of its `admit`."""
 
     model: SecurityScheme = HTTPBearer()
     scheme_name = "bearer"
 
     async def admit(self, request: Request) -> object:
-        """Return the caller, or raise."""
+        """Return the caller if the request is allowed, and otherwise raise a domain error."""
         raise NotImplementedError
 
     async def __call__(self, request: Request) -> object:
@@ -36,6 +36,8 @@ class Guard(SecurityBase):
 
 
 class ScopeGuard(Guard):
+    """A guard that admits a principal with any one of its scopes, or with their admin forms on an admin route."""
+
     def __init__(self, *any_of: Scope, outlives_account: bool = False) -> None:
         self.any_of = any_of
         self._outlives_account = outlives_account
@@ -65,15 +67,16 @@ def is_account_id(text: object) -> TypeGuard[str]:
 
 
 def requires(*any_of: Scope, outlives_account: bool = False) -> Any:
-    """For `Annotated[Principal, requires(...)]`, or a route's `dependencies`.
+    """Return a dependency that requires one of the scopes.
 
-    With `outlives_account`, the route's twin also works for an account that is gone, or was never made.
+    Use it as `Annotated[Principal, requires(...)]`, or in a route's `dependencies`. With `outlives_account`, the
+    route's admin route also works for an account that was deleted or never existed.
     """
     return Depends(ScopeGuard(*any_of, outlives_account=outlives_account))
 
 
 async def anyone() -> None:
-    """Stands in for the guard of a route that needs no credential."""
+    """Allow every request. This dependency takes the place of a guard on a public route."""
 
 
 PUBLIC = [Depends(anyone)]

@@ -1,4 +1,4 @@
-"""Serving an ASGI app over HTTP/2, as one of a uvicorn server's connections.
+"""Serves an ASGI app over HTTP/2, as one of a uvicorn server's connections.
 
 The last message of a response may have `trailers`. A request's task is cancelled when its stream is reset.
 """
@@ -25,11 +25,13 @@ _IDLE_STREAM_SECONDS = 3
 _NEW_CONNECTION_SECONDS = 2
 _STOPPING = [(b"grpc-status", b"14"), (b"grpc-message", b"The server is stopping. Call again.")]
 _ANY_STREAM = 2**31 - 1
-# `h2` lets through more than HTTP/1.1 could carry, and a request may go on in that.
+# `h2` accepts methods and paths that HTTP/1.1 cannot carry, and the request may be forwarded over HTTP/1.1.
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ /[!-~]*")
 
 
 class _Request(http2.Stream):
+    """An HTTP/2 stream that presents itself to the app as ASGI's `receive` and `send`."""
+
     def __init__(self, connection: "Http2Connection", id: int) -> None:
         super().__init__(connection, id)
         self.task: asyncio.Task[None] | None = None
@@ -40,7 +42,7 @@ class _Request(http2.Stream):
         self._quiet_seconds = 0
 
     def scope(self) -> Scope | None:
-        """None if the request is malformed."""
+        """Build the request's ASGI scope, or return None if the request is malformed."""
         named = dict(self.headers)
         method, target = named[b":method"], named.get(b":path", b"")
         if not _REQUEST_LINE.fullmatch(b"%b %b" % (method, target)):
@@ -70,7 +72,7 @@ class _Request(http2.Stream):
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            # It waits for the first of the body, since gRPC can tell a head that ends the stream from one that doesn't.
+            # Hold the headers until the first body message, as gRPC cares whether they end the stream.
             self._head = [(b":status", b"%d" % message["status"]), *message.get("headers", ())]
             return
         body = b"" if self._wants_no_body else message.get("body", b"")
@@ -85,7 +87,10 @@ class _Request(http2.Stream):
         self._is_writing, self._quiet_seconds = False, 0
 
     def watch(self, *, stopping: bool) -> None:
-        """Call once a second. At a stop, end a gRPC stream that is only waiting for its client's next message."""
+        """While the server is stopping, end a gRPC stream that only waits for its client's next message.
+
+        Call this once a second.
+        """
         self._quiet_seconds += 1
         is_busy = self.received_all or self.sent_all or self._awaits_answer or self._is_writing or self.error
         if stopping and not is_busy and self._quiet_seconds > _IDLE_STREAM_SECONDS and self._is_grpc:
@@ -114,6 +119,8 @@ class _Request(http2.Stream):
 
 
 class Http2Connection(http2.Connection):
+    """The server's end of an HTTP/2 connection. It runs the app in a new task for each stream."""
+
     def __init__(self, app: ASGIApp, server: ServerState, client: ClientConnection, keep_alive: int) -> None:
         super().__init__(client=False)
         self._app = app
@@ -145,17 +152,17 @@ class Http2Connection(http2.Connection):
             super().on_event(event)
 
     def retire(self, within: float) -> None:
-        """Ask the client to make its next requests elsewhere. Those that it has already sent are still served."""
+        """Send GOAWAY, so that the client makes new requests elsewhere. Requests already sent are still served."""
         self._client.is_broken = True
-        # grpcio misses a GOAWAY that comes with the handshake, and retries on that connection until the call's
-        # deadline. A new connection is left for a later call of `drain`, which a stopping server makes every second.
+        # grpcio misses a GOAWAY that arrives with the handshake, and retries on that connection until the call's
+        # deadline. So skip a new connection: a stopping server calls `drain` again every second.
         is_new = not self.h2.highest_inbound_stream_id and self._idle_seconds < _NEW_CONNECTION_SECONDS
         if not (is_new or self._has_said_goodbye or self.transport.is_closing()):
             self._has_said_goodbye = True
             self.transport.write(GoAwayFrame(last_stream_id=_ANY_STREAM).serialize())
 
     def drain(self) -> None:
-        """Send new requests elsewhere and end idle gRPC streams, as the server is stopping."""
+        """Send new requests elsewhere and end idle gRPC streams, because the server is stopping."""
         self._is_stopping = True
         self.retire(within=0)
 
@@ -164,7 +171,11 @@ class Http2Connection(http2.Connection):
         asyncio.get_running_loop().call_later(_GOODBYE_SECONDS, self._end)
 
     def watch(self, patience: int) -> None:
-        """Call once a second. A stream may be quiet for as long as its client answers pings."""
+        """Close an idle connection, and ping a client that has been silent for `timeout` seconds.
+
+        Call this once a second. The connection is aborted after twice that silence, so a stream may stay quiet for as
+        long as its client answers pings.
+        """
         self._idle_seconds = 0 if self.streams else self._idle_seconds + 1
         self._silent_seconds += 1
         for request in list(self.streams.values()):
@@ -182,7 +193,7 @@ class Http2Connection(http2.Connection):
     def _end(self) -> None:
         self.is_ending = True
         if not (self.streams or self.transport.get_write_buffer_size()):
-            self.transport.abort()  # Closing TLS would wait for a goodbye that an idle client never sends.
+            self.transport.abort()  # Closing TLS would wait for a close_notify that an idle client never sends.
         self.close_if_done()
 
     def _begin(self, request: _Request) -> None:

@@ -1,4 +1,4 @@
-"""Serving the log of a function's version or of a task, which `icms` keeps."""
+"""Streams the log of a function version or a task, which `icms` stores, to a client."""
 
 import asyncio
 import time
@@ -24,24 +24,31 @@ from fnplane_core.settings import Settings
 
 _MEDIA_TYPE = "application/x-ndjson"
 _LEAST_PAUSE_SECONDS, _LOOK_SECONDS = 0.1, 2
-_MOST_READS_A_SECOND = 50  # Of all followers together.
+_MOST_READS_A_SECOND = 50  # For all followers together.
 _PAUSE_PER_READING_SECOND = 3
-_LAST_TIME = datetime.max.replace(tzinfo=UTC)  # West of Greenwich, a later one can be written.
+_LAST_TIME = datetime.max.replace(tzinfo=UTC)  # With a negative UTC offset, a client can write a later time.
 _Time = Annotated[AwareDatetime, AfterValidator(lambda time: min(time, _LAST_TIME))]
 
 AS_JSON_LINES: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {_MEDIA_TYPE: {}}}}}
-"""A log route's options."""
+"""The route options that describe a JSON Lines response in OpenAPI."""
 
 
 class LogSettings(Settings):
+    """The limits on reading logs."""
+
     max_log_readers: PositiveInt = 200
+    """The maximum number of open log requests at one replica. Further requests get status 429."""
     max_log_readers_per_account: PositiveInt = 32
+    """The maximum number of one account's open log requests at one replica. Further requests get status 429."""
 
 
 class _Asked(BaseModel):
+    """The query parameters of a log route."""
+
     tail: int = Field(1000, ge=0, le=MOST_TAIL, description="How many of the latest lines to begin with.")
-    since: _Time | None = Field(None, description="Of those, only the ones after this time.")
+    since: _Time | None = Field(None, description="Return only the lines after this time.")
     follow: bool = False
+    """Whether to keep the response open, and stream new lines as they arrive."""
 
 
 LogQuery = Annotated[_Asked, Query()]
@@ -49,16 +56,19 @@ LogQuery = Annotated[_Asked, Query()]
 
 @dataclass(frozen=True)
 class Subject:
-    """Whose log is read."""
+    """The function version or task whose log is read."""
 
     account: str
     version_id: UUID
     is_over: Callable[[Principal], Awaitable[bool]]
-    """Given the caller as now admitted: whether no more lines can come. It raises if they may no longer be read."""
+    """Returns whether the log has ended, given the re-authenticated caller. It raises if the caller lost access."""
 
 
 class LogReaders:
-    """Nothing is held for a slow follower but its place. What has left the store meanwhile is marked as dropped."""
+    """Serves log requests, within the limits on concurrent readers.
+
+    Only a cursor is kept for a slow follower. Lines that leave the store before it reads them are marked as dropped.
+    """
 
     def __init__(self, icms: IcmsClient, bus: Bus, settings: LogSettings) -> None:
         self._icms = icms
@@ -70,7 +80,7 @@ class LogReaders:
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             with self._seat(subject.account):
                 async with aclosing(self._lines(request, subject, asked)) as lines:
-                    first = await anext(lines)  # Until here, an error is still the status.
+                    first = await anext(lines)  # An error up to this point still becomes the HTTP status.
                     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
                     if asked.follow:
                         scope[ENDLESS], headers[ENDLESS_HEADER] = True, "true"
@@ -80,6 +90,7 @@ class LogReaders:
 
     @contextmanager
     def _seat(self, account: str) -> Iterator[None]:
+        """Count the block as one of the account's open log requests, or raise `Overloaded` at a limit."""
         if self._readers[account] >= (most := self._settings.max_log_readers_per_account):
             raise Overloaded(f"The account has {most} logs open, which is FNPLANE_MAX_LOG_READERS_PER_ACCOUNT.")
         if self._readers.total() >= (most := self._settings.max_log_readers):
@@ -91,6 +102,7 @@ class LogReaders:
             self._readers -= Counter([account])
 
     async def _lines(self, request: Request, subject: Subject, asked: LogQuery) -> AsyncGenerator[str, None]:
+        """Yield the log's latest lines and, when following, new lines until the log ends or the caller loses access."""
         changed = asyncio.Event()
         subscription = LOGS_CHANGED.listen(self._bus, lambda _: changed.set(), only=subject.version_id)
         try:
@@ -121,12 +133,18 @@ class LogReaders:
             subscription.cancel()
 
     def _pause_after(self, reading_seconds: float) -> float:
-        """Followers get their lines later and in larger pieces, and do not crowd out other work."""
+        """Return how long a follower pauses between reads.
+
+        The pause grows with the number of readers and the time that a read took. Under load, followers get their lines
+        later and in larger batches, and do not crowd out other work.
+        """
         share = self._readers.total() / _MOST_READS_A_SECOND
         return max(_LEAST_PAUSE_SECONDS, share, min(reading_seconds, _LOOK_SECONDS) * _PAUSE_PER_READING_SECOND)
 
 
 class _Served(Response):
+    """A response that hands the request to an ASGI callable."""
+
     def __init__(self, serve: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
         super().__init__()
         self._serve = serve

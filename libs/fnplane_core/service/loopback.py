@@ -1,4 +1,4 @@
-"""Keeping other users of the machine out of a loopback port."""
+"""Protects a loopback port from other users of the same machine."""
 
 import errno
 import socket
@@ -20,7 +20,7 @@ _REPLY = struct.Struct("=4x4s56xII")  # The ports, uid and inode of inet_diag_ms
 
 
 def user_at(client: Address, server: Address) -> int | None:
-    """Ask Linux for the uid that owns the client's end of a TCP connection, as sock_diag(7) describes.
+    """Return the uid that owns the client's end of a local TCP connection, using Linux's sock_diag(7).
 
     Returns None if that end is on another machine, or if no process has it open any more.
     """
@@ -34,27 +34,27 @@ def user_at(client: Address, server: Address) -> int | None:
     if _HEADER.unpack_from(reply)[1] != _SOCK_DIAG_BY_FAMILY:
         return None
     ports, uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
-    # A socket that its process has closed has no inode, and reads as root's. And where the connection is gone, the
-    # kernel answers with any socket that listens on the client's port.
+    # A socket that its process has closed has no inode, and is reported as root's. If the connection is gone, the
+    # kernel returns any socket that listens on the client's port. Reject both cases.
     return int(uid) if inode and ends.startswith(ports) else None
 
 
 @contextmanager
 def reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
-    """Hold an IPv4 listener's port on `::1` too, without accepting connections there.
+    """Reserve an IPv4 listener's port on `::1` too, without accepting connections there.
 
-    Clients try `::1` first for `localhost`, so another user who listened there would be sent their credentials.
+    Clients try `::1` first for `localhost`, so another user who listened there would receive their credentials.
     """
     host, port = listener.getsockname()[:2]
     with ExitStack() as stack:
         try:
             if host in ("127.0.0.1", "0.0.0.0"):
                 held = stack.enter_context(socket.socket(socket.AF_INET6))
-                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Closed connections are no obstacle.
+                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Bind despite closed connections.
                 held.bind(("::1", port))
-                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # With it, others could share the port.
+                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Keep others from sharing the port.
         except OSError as error:
-            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # Without IPv6 there is nothing to hold.
+            if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # Without IPv6, nothing is needed.
                 raise Misconfigured(
                     f"Cannot reserve port {port} on ::1, where clients of localhost look first: {error.strerror}. "
                     "Choose another port."

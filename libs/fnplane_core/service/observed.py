@@ -1,4 +1,4 @@
-"""Counts and times a service's requests, and catches what no handler foresaw."""
+"""Request metrics: a cheap histogram for the call path, and the middleware that times a service's routes."""
 
 import logging
 import time
@@ -12,6 +12,8 @@ log = logging.getLogger(__name__)
 
 
 class Observed:
+    """ASGI middleware that times each request by route and status, and turns unhandled errors into a 500."""
+
     def __init__(self, app: ASGIApp, registry: CollectorRegistry) -> None:
         self._app = app
         self._seconds = Histogram(

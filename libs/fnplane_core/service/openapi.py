@@ -1,4 +1,4 @@
-"""What FastAPI cannot know of a service's OpenAPI document."""
+"""Corrects the parts of a service's OpenAPI document that FastAPI cannot infer."""
 
 from typing import Any
 
@@ -15,14 +15,15 @@ _PROBLEM = {
 _REFUSAL = {"content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}}
 
 RELAYED: dict[int | str, dict[str, Any]] = {
-    202: {"description": "The call is still under way. Poll for it with its NVCF-REQID."},
+    202: {"description": "The call is still in progress. Poll for it with its NVCF-REQID."},
     302: {"description": "The result is large, and Location has its link."},
-    "default": {"description": "The function's own answer, or a problem.", "content": _ANYTHING},
+    "default": {"description": "The function's own response, or a problem document.", "content": _ANYTHING},
 }
-"""The `responses` of routes that pass a function's answer on."""
+"""The OpenAPI `responses` of routes that relay a function's response."""
 
 
 def corrected(document: dict[str, Any]) -> dict[str, Any]:
+    """Replace FastAPI's 422 responses with problem documents, and make nullable fields optional, in place."""
     schemas = document["components"]["schemas"]
     for operations in document["paths"].values():
         for operation in operations.values():
@@ -30,7 +31,7 @@ def corrected(document: dict[str, Any]) -> dict[str, Any]:
     for unused in ("HTTPValidationError", "ValidationError"):
         schemas.pop(unused, None)
     for schema in schemas.values():
-        if "required" in schema:  # A null is left out.
+        if "required" in schema:  # Responses omit null fields, so a nullable field is not required.
             fields = schema["properties"]
             schema["required"] = [
                 it for it in schema["required"] if {"type": "null"} not in fields[it].get("anyOf", ())
@@ -42,8 +43,10 @@ def corrected(document: dict[str, Any]) -> dict[str, Any]:
 def _correct_responses(responses: dict[str, Any]) -> None:
     responses.pop("422", None)
     for response in responses.values():
-        if response.get("content") == _UNTYPED:  # The route makes its own response, which need not be JSON.
+        if response.get("content") == _UNTYPED:  # The route builds its own response, which need not be JSON.
             response["content"] = _ANYTHING
     if "default" not in responses:
         responses["4XX"] = _REFUSAL | {"description": "The request is refused."}
-        responses["5XX"] = _REFUSAL | {"description": "Something that it needs is down, or too slow."}
+        responses["5XX"] = _REFUSAL | {
+            "description": "A backend or service that the request needs is down or too slow."
+        }

@@ -1,4 +1,4 @@
-"""The one place where an error becomes HTTP."""
+"""Turns exceptions into HTTP problem responses. No other module maps errors to statuses."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -32,7 +32,7 @@ _MOST_FAULTS_SHOWN = 10
 
 
 def problem_body(status: int, detail: str, *, source: str | None = "nv-boot") -> dict[str, Any]:
-    """NVCF's problem document. Clients match on the `type`, which names the `source` of the error."""
+    """Build a problem document in NVCF's format. Clients match on its `type`, which includes the `source`."""
     title = _PHRASES.get(status, "Error")
     kind = f"urn:{source}:problem-details:{title.lower().replace(' ', '-')}" if source else "about:blank"
     return {"type": kind, "title": title, "status": status, "detail": detail}
@@ -54,6 +54,7 @@ def status_of(error: Exception) -> int:
 
 
 def as_problem(error: Exception, path: str) -> JSONResponse:
+    """Return the problem response for an error, with `Retry-After` or `WWW-Authenticate` where they apply."""
     headers = {}
     if isinstance(error, errors.Retryable):
         headers["retry-after"] = str(error.retry_after)
@@ -63,7 +64,7 @@ def as_problem(error: Exception, path: str) -> JSONResponse:
 
 
 def describe_faults(faults: Any) -> str:
-    """Name each field and what is wrong with it. The value is left out, as it may be a secret."""
+    """Describe each invalid field in a list of pydantic errors. Values are omitted, as they may be secrets."""
     described = []
     for fault in faults[:_MOST_FAULTS_SHOWN]:
         field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in fault["loc"])
@@ -72,6 +73,8 @@ def describe_faults(faults: Any) -> str:
 
 
 def install(app: FastAPI) -> None:
+    """Register the exception handlers that make an app respond with problem documents."""
+
     async def refused(request: Request, error: Exception) -> JSONResponse:
         return as_problem(error, sent_path(request.scope))
 
@@ -80,7 +83,7 @@ def install(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     async def malformed(request: Request, error: RequestValidationError) -> JSONResponse:
-        # A location begins with the part of the request: "body", "path", "query" or "header".
+        # Drop the first element of each location, which is "body", "path", "query" or "header".
         faults = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]
         return problem(400, describe_faults(faults), sent_path(request.scope), source=None)
 

@@ -1,4 +1,4 @@
-"""Routers whose routes cannot skip their guard, the body limits or the audit, and how a route gets its parts."""
+"""Routers that enforce each route's guard, body limits and auditing, and dependency injection for routes."""
 
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
@@ -20,17 +20,19 @@ T = TypeVar("T")
 
 
 class GuardedRoute(APIRoute):
+    """A route that runs its guard first, audits management writes, and reads its body within the limits."""
+
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         options["response_model_exclude_none"] = True
         if options.get("status_code") == 204:
-            options["response_class"] = Response  # Or it would claim to be JSON.
+            options["response_class"] = Response  # Otherwise the empty response would claim to be JSON.
         super().__init__(path, endpoint, **options)
         if isinstance(guard := self.guard, ScopeGuard):
             self.openapi_extra = {SCOPES: list(guard.any_of), **(self.openapi_extra or {})}
 
     @property
     def guard(self) -> Guard | None:
-        """None for a public route."""
+        """The route's guard, or None if it is public. Raises `TypeError` unless the route declares exactly one."""
         calls = list(_dependencies(self.dependant))
         guards = [call for call in calls if isinstance(call, Guard)]
         if len(guards) + calls.count(anyone) != 1:
@@ -61,7 +63,7 @@ class GuardedRoute(APIRoute):
             except (Forbidden, NotFound) as error:
                 refusal = error
             sender, trail = request.scope.get(SENDER, caller), request.app.state.parts.get(Trail)
-            # Services act for no account, and agents and workers are not principals.
+            # Audit only users. Services have no account, and agents and workers are not principals.
             is_user = isinstance(sender, Principal) and sender.account
             if trail and is_user and may_manage and request.method not in ("GET", "HEAD"):
                 return await recorded(trail, request, sender, partial(answer, request, refusal), admitted=not refusal)
@@ -81,13 +83,13 @@ def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | Non
 
 
 def part(request: Request, kind: type[T]) -> T:
-    """The one object of that class that the service was built with."""
+    """Return the service's single instance of a class, from the `parts` that its app was built with."""
     found: T = request.app.state.parts[kind]
     return found
 
 
 def provided(kind: type[object]) -> Any:
-    """For `Annotated[Kind, provided(Kind)]`."""
+    """Return a dependency that injects the service's instance of a class: `Annotated[Kind, provided(Kind)]`."""
 
     async def provide(request: Request) -> object:
         return part(request, kind)

@@ -1,4 +1,4 @@
-"""Putting one service together."""
+"""Assembles one service from its settings, backends, clients and routes."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -45,7 +45,10 @@ C = TypeVar("C", bound=Client)
 
 
 def _is_untraced(scope: Mapping[str, Any]) -> bool:
-    """Probes are noise, the doors decide for themselves which calls are sampled, and a link is a credential."""
+    """Return whether a request is excluded from automatic tracing.
+
+    Probes would be noise, the invocation frontends sample calls themselves, and an asset link's path is a credential.
+    """
     return bool(
         scope["path"].startswith(
             ("/health", "/ready", "/metrics", "/v2/nvcf/pexec/", "/v2/nvcf/exec/", "/v2/nvcf/asset-content/")
@@ -54,36 +57,50 @@ def _is_untraced(scope: Mapping[str, Any]) -> bool:
 
 
 class ServiceSettings(Settings):
+    """The settings that all services have."""
+
     client_secret: SecretStr | None = None
+    """The secret with which this service obtains its service tokens.
+
+    Required by `api`, `autoscaler`, `icms`, `invocation` and `tasks`.
+    """
     max_body_bytes: PositiveInt = 1024 * 1024
+    """The maximum size of a management request's body, in bytes. A larger one gets status 413."""
     max_json_depth: int = Field(64, ge=8, le=128)
+    """The maximum nesting depth of a management request's JSON. A deeper one gets status 400."""
     trusted_issuers: TrustedIssuers = Field(default_factory=list)
+    """The external token issuers to trust, as a JSON list."""
     allow_plaintext: bool = False
+    """Whether to allow traffic without TLS to and from other machines."""
     debug_routes: bool = False
+    """Whether to serve the `/debug` profiling routes to admins."""
     metrics_token: Annotated[SecretStr, Field(min_length=16)] | None = None
+    """A token that lets a scraper read `/metrics` without an admin token. At least 16 characters."""
     keep_audit_for: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(days=90)
+    """How long `api`, `apikeys`, `icms` and `tasks` keep audit entries, as an ISO 8601 duration."""
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """A process's way to the outside. The ports are opened by the first service that asks for them."""
+    """The backends and HTTP client that a process gives its services. Each backend is opened on first use."""
 
     store: Callable[[], Store]
     bus: Callable[[], Bus]
     vault: Callable[[], Vault]
     http: httpx.AsyncClient
-    """Reaches another service at `http://<its name>`, and any other host as usual."""
+    """A client that reaches another service at `http://<service name>`, and any other host as usual."""
     plane_is_ending: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set where the whole plane is one process, just before its agent stops."""
+    """Set just before the agent stops, when the whole control plane runs in one process."""
     disks: Sequence[Path] = ()
-    """Directories that must have room for the service to be ready."""
+    """The directories that must have free space for the service to be ready."""
     drain: Drain = field(default_factory=Drain)
 
 
 class Service(AsyncExitStack):
-    """Gives a service what it asks for, counts that towards its readiness, and on exit undoes it all in reverse.
+    """Builds one service's backends, clients and app, and closes them in reverse order on exit.
 
-    Nothing here waits for a backend or another service, so services can start in any order.
+    The store and the bus become readiness checks once the service asks for them. Nothing here waits for a backend or
+    another service, so services can start in any order.
     """
 
     def __init__(self, name: str, settings: ServiceSettings, wiring: Wiring, *, alive: str = "UP") -> None:
@@ -99,6 +116,7 @@ class Service(AsyncExitStack):
         self.trail: Trail | None = None
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
+        """Return the service's keyspace. If `needed` is set, the service is ready only while the store is usable."""
         keyspace = Keyspace(self._wiring.store(), schema)
         if needed:
             self.needs(keyspace.check)
@@ -108,7 +126,7 @@ class Service(AsyncExitStack):
 
     @cached_property
     def accounts(self) -> AccountDirectory | None:
-        """None in a service that serves no account. One that has another way to them sets this."""
+        """The account directory, or None if the service serves no accounts. A service with its own sets this."""
         return self.client(AccountsClient) if Scope.READ_ACCOUNTS in SERVICE_SCOPES.get(self.name, ()) else None
 
     @cached_property
@@ -126,13 +144,17 @@ class Service(AsyncExitStack):
         return self._wiring.vault()
 
     def client(self, kind: type[C]) -> C:
-        """A client of another service, which calls as this one."""
+        """Return a client of another service that authenticates as this service."""
         return kind(self._wiring.http, self._token)
 
     def authenticator(
         self, *, api_keys: bool, namespace: str = "nvcf", keys: Callable[[], Awaitable[KeySet]] | None = None
     ) -> Authenticator:
-        """`namespace` says which of an API key's policies counts."""
+        """Return an authenticator whose caches are invalidated by notices on the bus.
+
+        `namespace` selects which of an API key's policies applies. `keys` replaces the call to `apikeys` for the
+        signing keys.
+        """
         http, settings = self._wiring.http, self._settings
         issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
         outsiders = [
@@ -154,7 +176,7 @@ class Service(AsyncExitStack):
         return authenticator
 
     def notary(self, audience: str) -> Issuer:
-        """Verifies the assertions that are made out to this service."""
+        """Return a verifier of the assertions that are addressed to `audience`."""
         notary = Issuer(tokens.NOTARY, audience, ApiKeysClient(self._wiring.http).signing_keys)
         self.push_async_callback(notary.close)
         return notary
@@ -163,15 +185,21 @@ class Service(AsyncExitStack):
         self._probes.checks.append(check)
 
     def hold(self, subscription: Subscription) -> None:
+        """Keep a subscription until the service exits."""
         self.callback(subscription.cancel)
 
     async def run(self, *work: Coroutine[Any, Any, object]) -> None:
+        """Run coroutines in the background until the service exits."""
         await self.enter_async_context(background(*work))
 
     def app(
         self, routers: Iterable[APIRouter] = (), parts: Iterable[object] = (), *, cors: Mapping[str, Any] | None = None
     ) -> FastAPI:
-        """`parts` are what routes ask for by class. `cors` opens the routes to browsers, with Starlette's options."""
+        """Build the service's FastAPI app.
+
+        `parts` are the objects that routes get by class, with `provided`. `cors` opens the routes to browsers, and
+        holds options for Starlette's CORS middleware.
+        """
         app = FastAPI(
             title=f"fnplane {self.name}",
             version=probes.VERSION,

@@ -1,4 +1,4 @@
-"""`/metrics`, and who may read it. Its series name every account and function."""
+"""The `/metrics` route and its access control. It is not public, as its series name every account and function."""
 
 import secrets
 from dataclasses import dataclass
@@ -24,10 +24,12 @@ routes = router()
 class Metrics:
     registry: CollectorRegistry
     token: SecretStr | None
-    """What a scraper may send in place of an admin token, which would expire."""
+    """A static token that a scraper may send instead of an admin token, which would expire."""
 
 
 class ScraperGuard(Guard):
+    """Admits requests on a private port, and those with the metrics token or an admin token."""
+
     async def admit(self, request: Request) -> None:
         if _PRIVATE_PORT in request.scope:
             return
@@ -40,11 +42,12 @@ class ScraperGuard(Guard):
 
 @routes.get("/metrics", dependencies=[Depends(ScraperGuard())], response_class=Response)
 async def metrics(served: Annotated[Metrics, provided(Metrics)]) -> Response:
+    """Return the service's metrics in Prometheus's text format. Needs an admin token or the metrics token."""
     return Response(generate_latest(served.registry), media_type=CONTENT_TYPE_LATEST)
 
 
 def on_private_port(app: ASGIApp) -> ASGIApp:
-    """Wrap an app for a port that no caller can reach. A scrape there needs no credential."""
+    """Wrap an app for a port that users cannot reach. Scraping `/metrics` there needs no credential."""
 
     async def marked(scope: Scope, receive: Receive, send: Send) -> None:
         await app({**scope, _PRIVATE_PORT: True}, receive, send)
@@ -53,14 +56,14 @@ def on_private_port(app: ASGIApp) -> ASGIApp:
 
 
 def only_metrics(app: ASGIApp) -> ASGIApp:
-    """Wrap an app for a private port that serves its metrics and nothing else."""
+    """Wrap an app for a private port that serves only `/metrics`."""
     private = on_private_port(app)
 
     async def scrape(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] != "/metrics":
             await as_problem(NotFound("This port serves only /metrics."), scope["path"])(scope, receive, send)
             return
-        # With no credential, the request cannot be a call of a function's own /metrics.
+        # Drop the credential, so that the request cannot be taken as a call to a function's own /metrics.
         headers = [header for header in scope["headers"] if header[0] == b"host"]
         await private({**scope, "headers": headers}, receive, send)
 

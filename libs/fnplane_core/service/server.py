@@ -1,4 +1,4 @@
-"""Listening, and stopping gracefully."""
+"""Opens listening sockets, serves an ASGI app on them, and shuts down gracefully."""
 
 import asyncio
 import gc
@@ -26,15 +26,18 @@ from fnplane_core.service.problems import problem
 log = logging.getLogger(__name__)
 
 _BACKLOG = 4096
-_OPEN_FILES = 2**17  # Functions inherit it, and some programs close every possible descriptor when they start.
-_KEEP_ALIVE_SECONDS = 95  # Longer than the pools of common proxies, which otherwise send into a closing connection.
-_LAST_SECONDS = 2  # The least that requests which came during a drain get, once the ports have closed.
+_OPEN_FILES = 2**17  # Not higher: functions inherit it, and some close every possible descriptor at start.
+_KEEP_ALIVE_SECONDS = 95  # Longer than common proxies' idle timeouts, so that they never reuse a closing connection.
+_LAST_SECONDS = 2  # The minimum time, after the ports close, for requests that arrived during the drain.
 _LOOK_SECONDS = 0.05
 _CUT = "fnplane stopped before this request had ended (FNPLANE_SHUTDOWN_SECONDS). It may have run."
 
 
 def bind(host: str, port: int, option: str = "--port") -> socket.socket:
-    """Take the port before anything else starts, so that a clash changes nothing."""
+    """Open a listening socket, or raise `Misconfigured` with a message that names the command's `option`.
+
+    Call this before starting anything else, so that a port conflict has no side effects.
+    """
     _allow_open_files()
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -47,13 +50,16 @@ def bind(host: str, port: int, option: str = "--port") -> socket.socket:
 
 
 def _allow_open_files() -> None:
-    """Each waiting caller is an open file, and most systems begin with a limit far below that of a queue."""
+    """Raise the soft limit on open files.
+
+    Each waiting caller holds a socket, and the usual default is far below the length of a full queue.
+    """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
 
 
 def stop_requested() -> asyncio.Event:
-    """An event that SIGINT or SIGTERM sets. A second SIGINT ends the process at once."""
+    """Return an event that SIGINT or SIGTERM sets. A second SIGINT ends the process at once."""
     event = asyncio.Event()
 
     def on_signal(number: signal.Signals) -> None:
@@ -67,7 +73,7 @@ def stop_requested() -> asyncio.Event:
 
 
 class Http2Port(NamedTuple):
-    """A second port, which serves HTTP/2 as well and stops together with the first."""
+    """A second port that serves both HTTP/1.1 and HTTP/2, and stops together with the main port."""
 
     app: ASGIApp
     listener: socket.socket
@@ -75,6 +81,8 @@ class Http2Port(NamedTuple):
 
 
 class _Server(uvicorn.Server):
+    """A uvicorn server with an optional HTTP/2 port, and a drain phase before its ports close."""
+
     def __init__(
         self, config: uvicorn.Config, http2: Http2Port | None, drain: Drain, grace: int, lame_duck: int
     ) -> None:
@@ -100,10 +108,13 @@ class _Server(uvicorn.Server):
 
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        yield  # The process has more to stop than this server, so signals are its affair.
+        yield  # The process handles signals itself, as it has more than this server to stop.
 
     async def drain(self) -> None:
-        """Wait for the open requests to end, and cut those that outlast the grace. The ports answer throughout."""
+        """Wait for the open requests to finish, and cancel those that outlast the grace period.
+
+        The ports keep accepting requests throughout. Any lame duck period comes first.
+        """
         state = self.server_state
         if self._drain.begun.is_set():
             return
@@ -122,9 +133,9 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_LOOK_SECONDS)
 
     def watch_drain(self) -> None:
-        """End what would never end by itself, such as a WebSocket, including any that has begun since."""
+        """During a drain, close whatever would never end by itself, such as WebSockets, including new ones."""
         for connection in list(self.server_state.connections) if self._drain.begun.is_set() else ():
-            connection.drain()  # type: ignore[union-attr]  # They are all ours.
+            connection.drain()  # type: ignore[union-attr]  # All connections are fnplane's classes.
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         self._drain.closing.set()
@@ -149,15 +160,15 @@ async def _cut(requests: Iterable[asyncio.Task[None]]) -> None:
 
 
 def _failing_cleanly(app: ASGIApp) -> ASGIApp:
-    """Answer a request that a stop cuts off with a problem document, where uvicorn would log a traceback."""
+    """Wrap an app so that a request cancelled by shutdown gets a problem response, and not a logged traceback."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
             await app(scope, receive, send)
         except asyncio.CancelledError:
-            if scope["http_version"] == "2" or UPGRADE in scope:  # Its stream or its connection is reset.
+            if scope["http_version"] == "2" or UPGRADE in scope:  # The stream or connection is reset instead.
                 raise
-            # If the answer has begun this is refused, and returning then cuts the connection.
+            # If the response has begun, uvicorn refuses this, and returning then closes the connection.
             with suppress(RuntimeError, TimeoutError):
                 async with asyncio.timeout(_LAST_SECONDS / 2):
                     await problem(500, _CUT, scope["path"])(scope, receive, send)
@@ -177,9 +188,10 @@ async def serving(
     http2: Http2Port | None = None,
     drain: Drain | None = None,
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Serve for as long as the block lasts and `lame_duck` seconds more, then drain for up to `grace` seconds.
+    """Serve an app during the block and for `lame_duck` seconds more, then drain for up to `grace` seconds.
 
-    The block gets a function that drains at once, for a process that has more to stop before its ports may close.
+    The block gets a function that starts the drain early, for a process that has more to stop before its ports may
+    close. A client that stalls for `client_timeout` seconds is disconnected.
     """
     config = uvicorn.Config(
         _failing_cleanly(app),
@@ -196,12 +208,12 @@ async def serving(
         ssl_context_factory=(lambda *_: tls) if tls else None,
     )
     server = _Server(config, http2, drain or Drain(), grace, lame_duck)
-    gc.freeze()  # What start-up has made lives for ever.
+    gc.freeze()  # Objects created at start-up are never freed, so spare the collector from scanning them.
 
     async def watch() -> None:
         server.watch_drain()
         for connection in list(server.server_state.connections):
-            connection.watch(patience)  # type: ignore[union-attr]  # They are all ours.
+            connection.watch(patience)  # type: ignore[union-attr]  # All connections are fnplane's classes.
 
     async with background(repeat("Watching connections", watch, every=1)):
         task = asyncio.create_task(server.serve([listener]))

@@ -1,4 +1,4 @@
-"""A process's logs and traces."""
+"""Configures a process's own logging and tracing."""
 
 import logging
 import os
@@ -14,18 +14,22 @@ from fnplane_core.settings import Settings
 
 
 class TelemetrySettings(Settings):
+    """The settings of a process's own logs."""
+
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The lowest level of fnplane's messages to log. Logs go to standard error."""
     log_format: Literal["json", "text"] = "json"
+    """The format of log lines: `json` or `text`. `fnplane up` uses `text` by default."""
 
 
 @contextmanager
 def telemetry(name: str, settings: TelemetrySettings) -> Iterator[None]:
-    """Log to standard error, and export spans if OpenTelemetry's own variables name an endpoint."""
+    """Log to standard error during the block, and export spans if the `OTEL_*` variables name an endpoint."""
     _configure_logs(name, settings)
     if not (os.getenv("OTEL_EXPORTER_OTLP_ENDPOINT") or os.getenv("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")):
         yield
         return
-    # Imported late: the SDK costs memory and start-up time that most installations have no use for.
+    # Imported late, as the SDK costs memory and start-up time and most installations do not use it.
     from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
     from opentelemetry.sdk.resources import Resource
     from opentelemetry.sdk.trace import TracerProvider
@@ -49,9 +53,9 @@ def _configure_logs(name: str, settings: TelemetrySettings) -> None:
         )
     else:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S"))
-    # Libraries stay at warnings: below that some of them log addresses and credentials.
+    # Libraries stay at WARNING, because at lower levels some of them log addresses and credentials.
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
-    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It prints a trace for every failed connection.
-    for package in pkgutil.iter_modules():  # Also those that are imported only later.
+    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # It logs a traceback for every failed connection.
+    for package in pkgutil.iter_modules():  # This includes packages that are not imported yet.
         if package.name.startswith("fnplane"):
             logging.getLogger(package.name).setLevel(settings.log_level.upper())

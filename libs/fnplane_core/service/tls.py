@@ -1,4 +1,4 @@
-"""A server certificate that is reloaded when its files change."""
+"""A server's TLS certificate, which is reloaded when its files change."""
 
 import logging
 import ssl
@@ -11,6 +11,8 @@ log = logging.getLogger(__name__)
 
 
 class Certificate:
+    """Provides the server TLS contexts for a certificate and key: `context`, and `http2_context` with ALPN."""
+
     def __init__(self, cert_file: Path, key_file: Path) -> None:
         self.cert_file = cert_file.absolute()
         self.key_file = key_file.absolute()
@@ -18,11 +20,14 @@ class Certificate:
         self._seen = self._fingerprint()
         self._current = self._load()
         self.context, self.http2_context = self._load()
-        # Each handshake moves to the newest pair, so a broken one never touches a context that is in use.
+        # Each handshake switches to the newest loaded context, so a bad reload never alters one that is in use.
         self.context.sni_callback = self.http2_context.sni_callback = self._use_current
 
     async def reload(self) -> None:
-        """Take up changed files. A broken pair is logged, and the last good one stays."""
+        """Reload the certificate and key if their files changed.
+
+        If they are invalid, log that and keep the old pair.
+        """
         seen, self._seen = self._seen, self._fingerprint()
         if self._seen == seen:
             return
@@ -50,7 +55,8 @@ class Certificate:
 
     def _new_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-        # A ticket that arrives during the first write hangs clients that read in another thread, as `websockets` does.
+        # A session ticket that arrives during the first write hangs clients that read in another thread, such as
+        # `websockets`.
         context.num_tickets = 0
         try:
             context.load_cert_chain(self.cert_file, self.key_file, password="")

@@ -1,6 +1,7 @@
-"""The twin of a route, by which an admin acts for another account: `ROOT/accounts/{ncaId}/X` for `ROOT/X`.
+"""Admin routes, by which an admin acts for another account: `ROOT/accounts/{ncaId}/X` mirrors `ROOT/X`.
 
-The path is rewritten before routing, so every route has its twin and none is built twice. The guard does the rest.
+Middleware rewrites the path before routing, so every route has an admin route and none is declared twice. `ScopeGuard`
+then checks the admin scopes and switches the principal's account.
 """
 
 import re
@@ -15,30 +16,40 @@ from fnplane_core.identity import Principal
 from fnplane_core.identity.scopes import ACCOUNT_SCOPES, FOR_ANY_ACCOUNT
 
 ROOTS = {"api": "/v2/nvcf", "tasks": "/v1/nvct"}
-"""By service."""
+"""The root path of each service that has admin routes, by service name."""
 SCOPES = "x-scopes"
-"""In an OpenAPI operation: any one of these opens it. A route that takes another kind of credential has no twin."""
+"""The OpenAPI extension that lists an operation's scopes, any one of which is enough.
+
+An operation without it takes another kind of credential, and has no admin route.
+"""
 _WITHOUT_TWINS = re.compile(r"/(accounts|clients|instances|tokens)(/|$)")
 _KEY = "fnplane.twin"
 
 
 @dataclass(frozen=True)
 class Twin:
+    """The target of a request that was sent to an admin route."""
+
     account: str
     path: str
-    """As it was sent."""
+    """The path as the client sent it, before it was rewritten."""
 
     def acting(self, admin: Principal) -> Principal:
-        """In the other account, `admin:X` counts as X, and what the caller may do in its own counts for nothing."""
+        """Return the admin's principal for acting in the target account.
+
+        Each scope `admin:X` counts as `X` there. The scopes that the caller holds for its own account are dropped.
+        """
         from_afar = {scope.removeprefix(FOR_ANY_ACCOUNT) for scope in admin.scopes if scope.startswith(FOR_ANY_ACCOUNT)}
         return replace(admin, account=self.account, scopes=(admin.scopes - ACCOUNT_SCOPES) | from_afar)
 
 
 def twin_of(scope: Scope) -> Twin | None:
+    """Return the admin route that a request was sent to, or None for an ordinary route."""
     return scope.get(_KEY)
 
 
 def sent_path(scope: Scope) -> str:
+    """Return a request's path as the client sent it, before any rewriting of an admin route."""
     twin = twin_of(scope)
     return twin.path if twin else str(scope["path"])
 
@@ -57,6 +68,7 @@ class _Rewriting:
 
 
 def install(app: FastAPI, root: str) -> None:
+    """Add admin routes for the routes under `root`, both to the app and to its OpenAPI document."""
     app.add_middleware(_Rewriting, root)
     plain = app.openapi
     app.openapi = cache(lambda: _with_twins(plain(), root))  # type: ignore[method-assign]  # As FastAPI's manual says.

@@ -1,7 +1,7 @@
-"""A WebSocket, as a request and a response whose bodies are the connection's bytes.
+"""Presents a WebSocket to an ASGI app as an HTTP request and response whose bodies are the connection's bytes.
 
-Only the boundaries of its frames are tracked, so pings, extensions and close codes work from end to end, and no
-message is held whole.
+Only frame boundaries are tracked. So pings, extensions and close codes work end to end, and no message is buffered
+whole.
 """
 
 import asyncio
@@ -31,9 +31,10 @@ def is_handshake(method: str, headers: Headers) -> bool:
 
 
 def lift_protocols(headers: Headers) -> tuple[Headers, bytes | None]:
-    """A browser can set no headers on a WebSocket, so it offers them as subprotocols: `function-id.<id>`.
+    """Turn subprotocols such as `function-id.<id>` into headers, as a browser cannot set WebSocket headers.
 
-    Returns the headers with those made real, and one of them to agree to, since a browser insists that one is.
+    Returns the new headers, and one of the extracted subprotocols. The response can accept that one, since a browser
+    requires that one of its offers is accepted.
     """
     offered = [item.strip() for name, value in headers if name == _PROTOCOLS for item in value.split(b",")]
     kept = [header for header in headers if header[0] != _PROTOCOLS]
@@ -50,7 +51,7 @@ def lift_protocols(headers: Headers) -> tuple[Headers, bytes | None]:
 
 
 class Upgrade:
-    """Stands between uvicorn and the app for one handshake. Any answer but 101 is sent as usual."""
+    """Wraps the app for one WebSocket handshake. After a 101 it relays raw bytes, and other responses pass as usual."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -61,13 +62,13 @@ class Upgrade:
         self._closing: tuple[int, str, float] | None = None
         self._deadline = asyncio.timeout(None)
         self._client_is_done = asyncio.Event()
-        """It has sent a close frame, or has gone."""
+        """Set when the client has sent a close frame or has disconnected."""
         self._is_running = False
 
     def begin(self, cycle: RequestResponseCycle) -> None:
         self._cycle = cycle
         cycle.keep_alive = False
-        # A quiet WebSocket may last, but one whose client has vanished must give up its slot.
+        # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.
         connection = cycle.transport.get_extra_info("socket")
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in ((_PROBE_AFTER, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
@@ -81,21 +82,22 @@ class Upgrade:
             async with self._deadline:
                 await self._app(scope, self._receive, self._send)
                 if self._is_open and self._closing and self._from_app.is_closed:
-                    # Hanging up on a client that is still sending resets the connection, and can lose the close frame.
+                    # Closing while the client is still sending resets the connection, and can lose the close frame.
                     await self._client_is_done.wait()
                     cycle.response_complete = True
                     cycle.transport.close()
         except (asyncio.CancelledError, TimeoutError):
-            # A WebSocket that outlasts its time to close is nothing to log a trace for. This is the task's last frame.
+            # A WebSocket that misses its closing deadline needs no traceback. The cancellation can be swallowed, as
+            # this is the task's outermost frame.
             cycle.disconnected = True
             cycle.transport.abort()
         finally:
             self._is_running = False
 
     def close(self, code: int, reason: str, *, within: float) -> None:
-        """Send both ends a close frame, each after the frame that it is receiving. Cut them off after `within` seconds.
+        """Send a close frame to both ends, each after its current frame, and abort after `within` seconds.
 
-        If the handshake has not been answered yet, this takes effect when it is. Only the first call counts.
+        If the handshake has no response yet, this takes effect when it gets one. Only the first call counts.
         """
         if self._closing is None:
             self._closing = code, reason, within
@@ -103,7 +105,8 @@ class Upgrade:
                 self._begin_closing(*self._closing)
 
     def data_received(self, data: bytes) -> None:
-        if not self._is_open:  # A function that declines would read these bytes as a request that nobody had checked.
+        # If the function declined the upgrade, it would read these bytes as an unchecked request.
+        if not self._is_open:
             self._cycle.transport.abort()
             return
         self._pass_to_app(self._from_client.filter(data))
@@ -131,7 +134,7 @@ class Upgrade:
         if message["type"] == "http.request":
             return {**message, "more_body": True}
         if self._is_open and not self._has_ended:
-            # A closing page sends its close frame and hangs up at once. That frame should still arrive.
+            # A closing page sends its close frame and disconnects at once. Deliver that frame first.
             self._has_ended = True
             return {"type": "http.request", "body": bytes(self._cycle.body), "more_body": False}
         if self._is_open:

@@ -13,7 +13,7 @@ _MOST_REASON_BYTES = 123
 
 
 def close_frame(code: int, reason: str, *, masked: bool) -> bytes:
-    """A frame from a client must be masked, and one from a server must not."""
+    """Build a WebSocket close frame. A frame from a client must be masked, and one from a server must not."""
     payload = code.to_bytes(2) + reason.encode()[:_MOST_REASON_BYTES].decode(errors="ignore").encode()
     if not masked:
         return bytes([_FINAL | _CLOSE, len(payload)]) + payload
@@ -22,12 +22,12 @@ def close_frame(code: int, reason: str, *, masked: bool) -> bytes:
 
 
 class FrameScanner:
-    """Reads the frames' headers and skips their payloads. It neither validates nor holds a frame."""
+    """Tracks frame boundaries by reading headers and skipping payloads. It neither validates nor buffers frames."""
 
     def __init__(self) -> None:
         self.has_seen_close = False
         self._header = b""
-        """The part that has come of an incomplete header."""
+        """The bytes received so far of an incomplete frame header."""
         self._payload_left = 0
 
     @property
@@ -35,7 +35,7 @@ class FrameScanner:
         return not (self._header or self._payload_left)
 
     def scan(self, data: bytes, *, to_boundary: bool = False) -> int:
-        """Advance over `data`, or only as far as the next boundary. Returns the number of bytes passed."""
+        """Advance over `data`, or only to the next frame boundary, and return the number of bytes consumed."""
         carried = len(self._header)
         data, self._header = self._header + data, b""
         at, size = self._payload_left, len(data)
@@ -55,26 +55,29 @@ class FrameScanner:
 
 
 class Direction:
-    """What one end sends. After `close`, the frame under way is passed on, then a close frame, then nothing more."""
+    """Passes on the bytes that one end of a WebSocket sends, and can end them with a close frame.
+
+    After `close`, it passes the rest of the current frame, then the close frame, and then nothing more.
+    """
 
     def __init__(self, *, masked: bool) -> None:
         self._masked = masked
         self._frames = FrameScanner()
         self._close: bytes | None = None
         self.is_closed = False
-        """The close frame has been passed on."""
+        """Whether the close frame has been passed on."""
 
     @property
     def sender_has_closed(self) -> bool:
         return self._frames.has_seen_close
 
     def close(self, code: int, reason: str) -> bytes:
-        """Returns what can be passed on at once."""
+        """Start closing. Return the close frame if the stream is between frames, and otherwise no bytes."""
         self._close = close_frame(code, reason, masked=self._masked)
         return self.filter(b"")
 
     def filter(self, data: bytes) -> bytes:
-        """Returns what to pass on of the sender's next bytes."""
+        """Take the sender's next bytes, and return the bytes to pass on."""
         passed = b""
         if self._close is None:
             passed = data

@@ -1,4 +1,4 @@
-"""The store port: records, the tables that hold them, and migrations."""
+"""The store: typed records, the tables that hold them, migrations, and the SQLite and Cassandra backends."""
 
 from fnplane_core.store.keyspace import Keyspace, Migration, Schema
 from fnplane_core.store.port import Store

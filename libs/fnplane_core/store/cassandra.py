@@ -1,8 +1,9 @@
-"""The store at scale: Cassandra, with a keyspace for each service.
+"""The store for distributed installations, on Cassandra, with one keyspace for each service.
 
-Every write is conditional, since Cassandra orders those only among themselves. A row is written by UPDATE alone, as
-INSERT leaves a marker with a lifetime of its own. `KEEP_UNTIL` decides when a row is absent; the TTL, which is in whole
-seconds, only frees the space a moment later. All cells of a row share one TTL, so none outlives the rest.
+Every write is conditional, because Cassandra orders conditional writes only against each other. Rows are written only
+with UPDATE, as INSERT leaves a row marker with its own TTL. `KEEP_UNTIL` decides when a row counts as absent. The TTL,
+which is in whole seconds, only frees the space a moment later. All cells of a row share one TTL, so none outlives the
+rest.
 """
 
 import asyncio
@@ -37,7 +38,7 @@ _KEY_BYTES = 65_000
 _BATCH_ROWS = 50
 _BATCH_BYTES = 1 << 20
 _LOADERS = 16
-# Cassandra 5 refuses a TTL that ends later, unless it has left the storage format of version 4.
+# Cassandra 5 refuses a TTL that ends after this, unless it has left version 4's storage format.
 _LAST_TTL_END = datetime(2038, 1, 18, tzinfo=UTC)
 
 _TYPES = {
@@ -52,7 +53,7 @@ _TYPES = {
 
 
 class _Expected(NamedTuple):
-    """The condition of a write. CQL has no OR, so a row with an expiry and one without need different ones."""
+    """The IF clause of a write. CQL has no OR, so rows with and without an expiry need different conditions."""
 
     revision: Cell
     expiry: str = "= null"
@@ -69,10 +70,12 @@ class _Expected(NamedTuple):
 class _Outcome(NamedTuple):
     applied: bool
     found: Row
-    """The revision and expiry that failed the condition."""
+    """The stored revision and expiry, if the condition failed."""
 
 
 class CassandraStore:
+    """A `Store` on Cassandra, which uses lightweight transactions for every write."""
+
     def __init__(
         self,
         url: str,
@@ -95,7 +98,7 @@ class CassandraStore:
 
     async def ensure(self, layout: Layout) -> None:
         nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
-        try:  # Unlike system_schema, a query shows that the server can already use the columns.
+        try:  # Unlike system_schema, a query proves that the server can already use the columns.
             await self._link.run(f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {nothing}")
         except Refused:
             await self._create_or_extend(layout)
@@ -185,8 +188,9 @@ class CassandraStore:
         await self._link.close()
 
     async def _keep_replicated(self, keyspace: str, *, check_logins: bool) -> None:
+        """Keep a keyspace at the default replication, and optionally warn if `system_auth` has too few replicas."""
         with suppress(Unavailable):
-            # It belongs to the whole ring, so it is for the ring's operator to change.
+            # `system_auth` belongs to the whole ring, so only warn, and leave the change to the ring's operator.
             if check_logins and await cassandra_replication.has_few_copies(self._link, "system_auth"):
                 log.warning("Cassandra's system_auth has too few copies: the loss of one member could end all logins")
         await cassandra_replication.keep_replicated(self._link, keyspace)
@@ -195,7 +199,10 @@ class CassandraStore:
         return f'"{self._prefix}{layout.keyspace}"."{layout.name}"'
 
     def _turn(self, layout: Layout, key: Key) -> AbstractAsyncContextManager[None]:
-        """Conditional writes to one partition abort each other and back off, so this process sends one at a time."""
+        """Return the lock that lets this process send one write at a time to a partition.
+
+        Concurrent conditional writes to one partition would abort each other and back off.
+        """
         partition = (layout.keyspace, layout.name, *key[: len(layout.partition_key)])
         return self._link.turn(self._writing.setdefault(partition, asyncio.Lock()))
 
@@ -204,12 +211,12 @@ class CassandraStore:
         definitions = {name: f'"{name}" {_TYPES[kind]}' for name, kind in layout.columns.items()}
         key = ", ".join([f"({partition})", *(f'"{name}"' for name in layout.clustering_key)])
         changes = [
-            # Two nodes that create a table at once would each give it a random id, and never agree.
+            # Fix the table's id. Two nodes that create it at once would each pick a random one, and never agree.
             f"CREATE TABLE IF NOT EXISTS {table} ({', '.join(definitions.values())}, PRIMARY KEY ({key})) "
             f"WITH ID = {quoted(uuid5(NAMESPACE_OID, table))}",
             f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
         ]
-        # Asked first, because a role that was given its keyspaces may lack the right to create one.
+        # Check first, because a role whose keyspaces were created for it may lack the permission to create one.
         known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
         if not known.rows:
             replication = as_cql(self._replication or cassandra_replication.default_for(await self._link.members()))
@@ -218,7 +225,7 @@ class CassandraStore:
             await self._change_schema(change)
 
     async def _change_schema(self, cql: str) -> None:
-        # If another process made the step before this one, the node that is asked may not have heard of it yet.
+        # If another process made the previous schema change, the coordinator may not know of it yet, so retry.
         for _ in range(_SCHEMA_RETRIES):
             with suppress(Refused):
                 return await self._link.run(cql, changes_schema=True)
@@ -226,7 +233,10 @@ class CassandraStore:
         return await self._link.run(cql, changes_schema=True)
 
     async def _newer_cells(self, layout: Layout, key: Key, revision: str) -> Row | None:
-        """The cells that only newer code knows, which must get the row's new TTL too. None if the row has changed."""
+        """Read a row's columns that only a newer release knows, so that they can be rewritten with the new TTL.
+
+        Returns None if the row is no longer at `revision`.
+        """
         newer = sorted(await self.columns(layout) - layout.columns.keys())
         if not newer:
             return {}
@@ -237,7 +247,10 @@ class CassandraStore:
         return {name: UNSET_VALUE if rows[0][name] is None else rows[0][name] for name in newer}
 
     async def _insert_together(self, layout: Layout, rows: Sequence[Row]) -> bool:
-        """Rows of one partition, in one round of consensus. False unless all are known to be in."""
+        """Insert rows of one partition in a single round of consensus.
+
+        Return True only if all are known to be stored.
+        """
         keys = [_key(layout, row) for row in rows]
         if len(rows) == 1 or not all(_fits(layout, key) for key in keys):
             return False
@@ -264,9 +277,11 @@ class CassandraStore:
         return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
 
     async def _write(self, cql: str, values: Sequence[object], expected: _Expected, *, ours: str | None) -> _Outcome:
-        """After a timeout, send the write again: it either applies, or reads serially what stands in its way.
+        """Run a conditional write, and find out whether it applied even if it times out.
 
-        In a ring, a write that merely races with another can end in a timeout too.
+        After a timeout the write is sent again. It then either applies, or returns the current revision from a serial
+        read, which shows whether the first attempt won. In a ring, a write that merely races with another can time out
+        too.
         """
         give_up = time.monotonic() + _WRITE_SECONDS
         doubt: Undecided | None = None
@@ -284,7 +299,7 @@ class CassandraStore:
         if answer.pop("[applied]") or (ours and found == ours) or revisions.follows(found, ours):
             return _Outcome(True, {})
         if doubt and found != expected.revision and not revisions.follows(found, expected.revision):
-            # Ours may have come first, and a caller told otherwise would make its change twice.
+            # This write may have applied first. Reporting failure would make the caller apply its change twice.
             raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from doubt
         return _Outcome(False, _in_utc(answer))
 
@@ -302,12 +317,12 @@ def _key(layout: Layout, row: Mapping[str, Cell]) -> Key:
 
 
 def _without_nulls(row: Row) -> dict[str, Any]:
-    """A null is a tombstone, which a new row has no need of."""
+    """Replace nulls with unset values. A null writes a tombstone, which a new row does not need."""
     return {name: UNSET_VALUE if cell is None else cell for name, cell in row.items()}
 
 
 def _batches(layout: Layout, rows: Iterable[Row]) -> Iterator[list[Row]]:
-    """A conditional batch must keep to one partition."""
+    """Split rows into batches of bounded size, each within one partition, as conditional batches require."""
     for _, neighbours in groupby(rows, lambda row: [row[name] for name in layout.partition_key]):
         batch: list[Row] = []
         size = 0
@@ -321,7 +336,7 @@ def _batches(layout: Layout, rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _fits(layout: Layout, key: Key) -> bool:
-    """Cassandra refuses even to look for an empty or an overlong key, which a caller's input can make."""
+    """Return whether Cassandra accepts a key. It rejects even reads of an empty or overlong key from user input."""
     parts = [part.encode() if isinstance(part, str) else part for part in key]
     if len(layout.partition_key) == 1 and parts[:1] == [b""]:
         return False
@@ -338,7 +353,10 @@ def _expired(row: Row, now: datetime) -> bool:
 
 
 def _ttl(keep_until: object, now: datetime) -> int:
-    """0 means for ever. The server counts from the start of the current second, hence one more."""
+    """Return the TTL in seconds for a row, or 0 for no expiry.
+
+    One second is added, because the server counts from the start of the current second.
+    """
     if not isinstance(keep_until, datetime) or keep_until > _LAST_TTL_END:
         return 0
     return max(0, math.ceil((keep_until - now).total_seconds())) + 1

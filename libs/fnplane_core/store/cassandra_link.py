@@ -1,4 +1,7 @@
-"""The connection to a Cassandra ring: the driver's threads and errors, made into coroutines and `Unavailable`."""
+"""The connection to a Cassandra ring.
+
+It turns the driver's threads into coroutines, and its errors into `Unavailable`.
+"""
 
 import asyncio
 import ipaddress
@@ -26,13 +29,13 @@ from fnplane_core.errors import Misconfigured, Unavailable
 from fnplane_core.store.cassandra_nodes import Nodes
 from fnplane_core.store.port import PAGE_ROWS
 
-REQUEST_SECONDS = 3.0  # More than the server's own limit for a write, so that it usually gives the reason.
+REQUEST_SECONDS = 3.0  # Longer than the server's own write timeout, so that the server usually gives the reason.
 
 _SCHEMA_SECONDS = 30.0
 _AGREEMENT_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.5
 _REPAIR_ROWS = 100
-_IN_FLIGHT = 256  # Far below the number at which the driver blocks its caller.
+_IN_FLIGHT = 256  # Far below the number of requests at which the driver blocks its caller.
 
 _DRIVER_ERRORS = (cassandra.DriverException, NoHostAvailable, ConnectionException, ErrorMessage, OSError)
 _NOT_RUN = (NoHostAvailable, cassandra.RequestValidationException)
@@ -40,7 +43,7 @@ _SILENCE = (NoHostAvailable, cassandra.OperationTimedOut, TimeoutError)
 
 
 class Refused(Unavailable):
-    """A node would not run the statement, as happens when it does not know of a table or a column."""
+    """A node rejected the statement, for example because it does not know a table or a column."""
 
 
 class Undecided(Unavailable):
@@ -54,14 +57,16 @@ class Page(NamedTuple):
 
 @dataclass(frozen=True)
 class Address:
+    """The contact points and credentials from a `cassandra://` URL."""
+
     hosts: tuple[tuple[str, int], ...]
     user: str | None
     password: str | None = field(repr=False)
 
     @classmethod
     def parse(cls, url: str) -> Self:
-        """A host with no port has that of the first."""
-        with suppress(ValueError):  # Not chained: the parser's errors quote the URL.
+        """Parse a `cassandra://` URL. A host without a port uses the first host's port, or else 9042."""
+        with suppress(ValueError):  # Do not chain the parser's error, which quotes the URL and its password.
             scheme, _, rest = url.removesuffix("/").partition("://")
             credentials, at, hosts = rest.rpartition("@")
             user, colon, password = credentials.partition(":")
@@ -80,7 +85,10 @@ class _Connection:
 
 
 class Link:
-    """Connects on first use. With every node down it starts afresh, as their names may have new addresses by then."""
+    """An asynchronous Cassandra session that connects on first use.
+
+    If every node is down it reconnects from scratch, as the host names may resolve to new addresses by then.
+    """
 
     def __init__(self, address: Address, datacenter: str | None, tls: ssl.SSLContext | None) -> None:
         self._address = address
@@ -94,7 +102,7 @@ class Link:
         self._closed = False
         self._reason = ""
         self._silent_at = float("-inf")
-        """When a request last found nobody to answer it, unless one has been answered since."""
+        """When a request last got no response from any node. It is reset by the next response."""
 
     async def read(
         self, cql: str, values: Sequence[object], *, page: bytes | None = None, rows: int = PAGE_ROWS
@@ -105,20 +113,20 @@ class Link:
             return await _send(connection.session, statement, REQUEST_SECONDS, page)
 
     async def write(self, cql: str, values: Sequence[object], *, timeout: float) -> dict[str, Any]:
-        """Run a conditional statement at most once, and return its one row."""
+        """Run a conditional statement at most once, and return its single result row."""
         async with self._request() as connection:
             statement = (await self._prepare(connection, cql)).bind(values)
-            # Repeated by the driver, a write that had landed would fail its own condition and look like a lost race.
+            # If the driver retried a write that had applied, the retry would fail its condition like a lost race.
             statement.retry_policy = FallthroughRetryPolicy()
             return (await _send(connection.session, statement, timeout)).rows[0]
 
     async def run(self, cql: str, *, changes_schema: bool = False) -> None:
-        """Run a statement unprepared."""
+        """Run a statement without preparing it."""
         async with self._request() as connection:
             await _send(connection.session, cql, _SCHEMA_SECONDS if changes_schema else REQUEST_SECONDS)
 
     async def read_every_copy(self, cql: str) -> None:
-        """Run a query to its end on all replicas, for the sake of the read repair that this causes."""
+        """Read all of a query's rows at consistency ALL, to trigger read repair on every replica."""
         statement, page = SimpleStatement(cql, consistency_level=ConsistencyLevel.ALL, fetch_size=_REPAIR_ROWS), None
         while True:
             async with self._request() as connection:
@@ -126,15 +134,18 @@ class Link:
                     return
 
     async def members(self) -> Counter[str]:
-        """How many nodes each datacenter has, whether they are up or down."""
+        """Return the number of nodes in each datacenter, whether they are up or down."""
         return Counter(node.datacenter for node in await self._nodes())
 
     async def all_are_up(self) -> bool:
-        # The driver does not watch the nodes of other datacenters, whose state is therefore None.
+        # The driver does not monitor the nodes of other datacenters, so their state is None.
         return all(node.is_up is not False for node in await self._nodes())
 
     async def await_agreement(self) -> bool:
-        """Give the nodes time to learn of a change of schema. The driver does so only for those that it made itself."""
+        """Wait briefly for all nodes to agree on the schema, and return whether they do.
+
+        The driver waits by itself only for the schema changes that it made.
+        """
         async with self._request() as connection:
             self._require_open()
             wait = connection.session.cluster.control_connection.wait_for_schema_agreement
@@ -142,7 +153,10 @@ class Link:
 
     @asynccontextmanager
     async def turn(self, line: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
-        """Wait in line. If those ahead got no answer, give up too, or each would add its timeout to the next's."""
+        """Hold a lock or semaphore, but raise `Unavailable` if a request got no response during the wait.
+
+        Otherwise each waiter would add its own timeout to the wait of the next.
+        """
         arrived_at = time.monotonic()
         async with line:
             if self._silent_at > arrived_at:
@@ -159,7 +173,7 @@ class Link:
     async def _nodes(self) -> list[Any]:
         async with self._request() as connection:
             known = connection.session.cluster.metadata.all_hosts()
-        # An address in the URL may be no member's, or a second address of one.
+        # An address in the URL may not belong to a member, or may be a member's second address.
         return list({node.host_id: node for node in known if node.host_id and node.datacenter}.values())
 
     @asynccontextmanager
@@ -193,7 +207,7 @@ class Link:
             if time.monotonic() - self._silent_at < _RECONNECT_SECONDS:
                 raise Unavailable(self._reason)
             self._connecting = asyncio.create_task(self._try_to_connect())
-        # One attempt serves every caller, and goes on when they give up.
+        # All callers share one attempt, which continues after they time out.
         if not (await asyncio.wait([self._connecting], timeout=REQUEST_SECONDS + 1))[0]:
             self._note_silence(TimeoutError())
         if self._connection is None:
@@ -214,7 +228,7 @@ class Link:
             consistency_level=ConsistencyLevel.LOCAL_QUORUM,
             serial_consistency_level=ConsistencyLevel.LOCAL_SERIAL,
             row_factory=dict_factory,
-            # A frozen node looks up until a heartbeat fails. Meanwhile a slow read also asks the next one.
+            # A frozen node appears up until a heartbeat fails, so also send a slow read to the next node.
             speculative_execution_policy=ConstantSpeculativeExecutionPolicy(0.5, max_attempts=2),
         )
         cluster = Cluster(
@@ -231,7 +245,7 @@ class Link:
             control_connection_timeout=REQUEST_SECONDS,
             idle_heartbeat_interval=5,
             idle_heartbeat_timeout=5,
-            prepare_on_all_hosts=False,  # It would wait for a frozen node. Each learns a statement on first use.
+            prepare_on_all_hosts=False,  # It would wait for a frozen node. Each node prepares on first use.
             schema_metadata_enabled=False,
             token_metadata_enabled=False,
             monitor_reporting_enabled=False,
@@ -256,8 +270,9 @@ class Link:
 
 
 async def _send(session: Session, statement: object, timeout: float, page: bytes | None = None) -> Page:
+    """Execute a statement and return one page of its result."""
     nodes: Nodes = session.get_execution_profile(EXEC_PROFILE_DEFAULT).load_balancing_policy
-    async with asyncio.timeout(timeout + 0.5):  # The driver's own timers stop with its last connection.
+    async with asyncio.timeout(timeout + 0.5):  # The driver's own timers stop when its last connection closes.
         while True:
             try:
                 response = session.execute_async(statement, timeout=timeout, paging_state=page)
@@ -266,7 +281,7 @@ async def _send(session: Session, statement: object, timeout: float, page: bytes
                 result = response.result()
                 return Page(result.current_rows, result.paging_state)
             except NoHostAvailable as error:
-                # While a socket's buffer is full, the driver refuses statements instead of queueing them.
+                # While a socket's buffer is full, the driver rejects statements instead of queueing them, so retry.
                 if not any(isinstance(cause, ConnectionBusy) for cause in error.errors.values()):
                     raise
             await asyncio.sleep(0.005)
@@ -275,7 +290,7 @@ async def _send(session: Session, statement: object, timeout: float, page: bytes
 def _finished(response: Any) -> asyncio.Future[None]:
     finished: Future[None] = Future()
 
-    def finish(_: object) -> None:  # On the driver's thread, perhaps after the caller has left.
+    def finish(_: object) -> None:  # Runs on the driver's thread, perhaps after the caller was cancelled.
         with suppress(InvalidStateError):
             finished.set_result(None)
 
@@ -284,7 +299,10 @@ def _finished(response: Any) -> asyncio.Future[None]:
 
 
 def _certificate_name(address: Address) -> dict[str, str] | None:
-    """The driver knows nodes only by address, which is what it would look for in their certificates."""
+    """Return TLS options that check certificates against the URL's host name, if it has just one.
+
+    The driver knows nodes only by IP address, and would otherwise look for that in their certificates.
+    """
     name = address.hosts[0][0]
     with suppress(ValueError):
         ipaddress.ip_address(name)

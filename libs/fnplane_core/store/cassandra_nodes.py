@@ -1,4 +1,4 @@
-"""Which node of a ring is asked first."""
+"""The load balancing policy that chooses which Cassandra node gets a request first."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterable
 from cassandra.policies import DCAwareRoundRobinPolicy
 from cassandra.pool import Host
 
-_SHUNNED_SECONDS = 15.0  # By then a heartbeat has failed, and the driver leaves the node out.
+_SHUNNED_SECONDS = 15.0  # By then a heartbeat has failed, and the driver skips the node itself.
 
 
 class Nodes(DCAwareRoundRobinPolicy):  # type: ignore[misc]  # The driver has no types.
-    """Those of one datacenter in turn, but last any that has lately left a request unanswered.
+    """Round-robins over one datacenter's nodes, but puts last any node that recently failed to respond.
 
-    A node that is frozen or cut off looks up, and a write cannot be sent to a second one until it has timed out there.
+    A frozen or partitioned node appears up, and a write cannot go to a second node until it times out on the first.
     """
 
     def __init__(self, datacenter: str | None, clock: Callable[[], float] = time.monotonic) -> None:

@@ -1,9 +1,9 @@
-"""The default replication: in each datacenter three copies, or as many as it has members.
+"""Keeps keyspaces at the default replication: three replicas in each datacenter, or one on each node if it has fewer.
 
-A keyspace with fewer, made by an older release or on a smaller ring, is raised to that while it is in use. Going from
-one copy to three at once would let a quorum of the two empty replicas answer a read. So it gains one copy at a time,
-and before each step every row is read at ALL, which makes Cassandra write it to any replica that lacks it. A quorum
-then always includes a replica that has the row.
+A keyspace with fewer replicas, created by an older release or on a smaller ring, is raised while it is in use. Going
+from one replica to three at once would let a quorum of the two empty replicas serve a read. So the keyspace gains one
+replica at a time, and before each step every row is read at ALL, which makes Cassandra write it to any replica that
+lacks it. A quorum then always includes a replica that has the row.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ _COPIES = 3
 _CHECK_SECONDS = 600
 _SIMPLE_FACTOR = "replication_factor"
 _MARKED_TABLE, _UNFILLED = "schema_version", "A new replica is being filled."
-"""Every keyspace has that table. It has that comment from before a step until all replicas have every row."""
+"""A table that every keyspace has, and the comment that marks it from before a step until all replicas are filled."""
 
 
 def as_cql(replication: Replication) -> str:
@@ -34,15 +34,18 @@ def quoted(value: object) -> str:
 
 
 def default_for(members: Mapping[str, int]) -> Replication:
-    """`members` counts the nodes of each datacenter."""
+    """Return the default replication for a ring, given the number of nodes in each datacenter."""
     return {"class": "NetworkTopologyStrategy", **{name: min(count, _COPIES) for name, count in members.items()}}
 
 
 def next_step(current: Replication, members: Mapping[str, int]) -> Replication | None:
-    """One more copy wherever there are too few, or None. A datacenter that has no copy was left out on purpose."""
+    """Return the replication with one more replica wherever there are too few, or None if there are enough.
+
+    A datacenter with no replica is assumed to be excluded on purpose.
+    """
     wanted = {name: min(count, _COPIES) for name, count in members.items()}
     if str(current["class"]).endswith("SimpleStrategy"):
-        # It ignores datacenters, so with several a local quorum need not include an earlier replica.
+        # SimpleStrategy ignores datacenters, so with several a local quorum might miss every earlier replica.
         wanted = {_SIMPLE_FACTOR: min(wanted.values())} if len(wanted) == 1 else {}
     copies = {name: int(count) for name in wanted if str(count := current.get(name, 0)).isdigit()}
     raised = {name: count + 1 for name, count in copies.items() if 0 < count < wanted[name]}
@@ -50,7 +53,7 @@ def next_step(current: Replication, members: Mapping[str, int]) -> Replication |
 
 
 async def keep_replicated(link: Link, keyspace: str) -> None:
-    """Raise the keyspace to the default, now and whenever the ring has grown."""
+    """Raise a keyspace to the default replication, now and whenever the ring grows. Runs until cancelled."""
     failures = 0
     while True:
         try:
@@ -65,11 +68,14 @@ async def keep_replicated(link: Link, keyspace: str) -> None:
 
 
 async def replicate(link: Link, keyspace: str) -> None:
-    """Safe to repeat, to interrupt and to run in several processes. It needs every member to be up."""
+    """Raise a keyspace to the default replication, one replica at a time. Every node must be up.
+
+    It is safe to repeat, to interrupt, and to run in several processes at once.
+    """
     before = await _replication_of(link, keyspace)
     while before and (step := next_step(before, await link.members())):
         await _fill_replicas(link, keyspace)
-        if (current := await _replication_of(link, keyspace)) == before:  # Else another process has taken the step.
+        if (current := await _replication_of(link, keyspace)) == before:  # Otherwise another process took the step.
             await _set_comment(link, keyspace, _UNFILLED)
             await link.run(f'ALTER KEYSPACE "{keyspace}" WITH replication = {as_cql(step)}', changes_schema=True)
             log.info("The keyspace %s now has the replication %s", keyspace, as_cql(current := step))
@@ -99,6 +105,7 @@ async def _replication_of(link: Link, keyspace: str) -> Replication | None:
 
 
 async def _fill_replicas(link: Link, keyspace: str) -> None:
+    """Read every table of a keyspace at ALL, so that read repair copies each row to all of its replicas."""
     if not (await link.await_agreement() and await link.all_are_up()):
         raise Unavailable("A member of the ring is down, or has yet to learn of a change of schema.")
     tables = await link.read("SELECT table_name FROM system_schema.tables WHERE keyspace_name = ?", [keyspace])

@@ -1,4 +1,4 @@
-"""The time by which expired data is destroyed."""
+"""The clock that decides when expired data may be destroyed."""
 
 import time
 from collections import deque
@@ -12,21 +12,21 @@ _DRIFT_SECONDS = 1
 
 
 def _uptime() -> float:
-    """Monotonic seconds. On Linux they include those for which the machine was suspended."""
+    """Return monotonic seconds. On Linux they include the time that the machine was suspended."""
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
 class ExpiryClock:
-    """Tells the wall time, but follows a forward step only once it has lasted for a day.
+    """A wall clock that follows a forward step only after the step has lasted for a day.
 
-    A clock that jumps ahead and is then corrected therefore destroys nothing. A backward step is followed at once.
+    So a clock that jumps ahead and is then corrected destroys no data. A backward step is followed at once.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:
         self._wall = wall
         self._uptime = uptime
         self._offsets: deque[tuple[float, float]] = deque()
-        """How far the wall clock was ahead of the uptime, and when that was last seen. Both rise along the queue."""
+        """Pairs of the wall clock's offset from the uptime, and the uptime when it was last seen. Both ascend."""
         self.now()
 
     def now(self) -> datetime:
@@ -40,9 +40,10 @@ class ExpiryClock:
         return as_stored(datetime.fromtimestamp(wall - (offset - offsets[0][0]), UTC))
 
     def for_reuse(self) -> datetime:
-        """The time by which a row must have expired for a new one to take its key.
+        """Return the time by which a row must have expired for a new row to take its key.
 
-        It follows the first day of a step at once, or a clock that was rightly put forward would hold up writes.
+        Unlike `now`, this follows up to one day of a forward step at once. Otherwise a clock that was rightly set
+        forward would block writes.
         """
         wall = as_stored(datetime.fromtimestamp(self._wall(), UTC))
         return min(wall, self.now() + timedelta(seconds=_HOLD_SECONDS))

@@ -1,4 +1,4 @@
-"""One service's tables, and the migrations that make them."""
+"""A keyspace, which is one service's set of tables, and the migrations that create them."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -12,18 +12,20 @@ from fnplane_core.store.table import Table
 
 @dataclass(frozen=True)
 class Migration:
-    """One step. It only adds, so replicas of the release before keep working, and it is safe to repeat."""
+    """One step in a schema's history. It only adds, so the previous release keeps working, and is safe to repeat."""
 
     number: int
     adds: tuple[type[Record], ...]
-    """The records that are new, or that have new fields."""
+    """The record types that are new, or that have new fields."""
     oldest_code: int = 1
-    """The last migration that code must know to use the store after this one."""
+    """The lowest schema version that code must have to use the store after this migration."""
     backfill: Callable[["Keyspace"], Awaitable[None]] | None = None
 
 
 @dataclass(frozen=True)
 class Schema:
+    """A service's name and its migrations, in order."""
+
     service: str
     migrations: tuple[Migration, ...]
 
@@ -37,17 +39,22 @@ class Schema:
 
 
 class SchemaVersion(Record):
+    """The stored schema version of one service's keyspace."""
+
     partition_key = ("service",)
 
     service: str
     version: int = 0
     oldest_code: int = 0
     restoring: bool = False
-    """Set from a restore's first write to its last, so that nothing runs on part of the data."""
+    """True from a restore's first write to its last, so that no service runs on partial data."""
 
 
 class Keyspace:
-    """Hands out tables. The first use of any migrates the store, so a service can start before its store does."""
+    """Provides one service's tables.
+
+    The first use of any table migrates the store, so a service can start before its store is up.
+    """
 
     def __init__(self, store: Store, schema: Schema, *, migrated: bool = False) -> None:
         self._store = store
@@ -68,7 +75,7 @@ class Keyspace:
                 self._migrated = True
 
     async def check(self) -> None:
-        """Raise unless the store answers and this code can use it."""
+        """Raise `Unavailable` if the store is down, or `Misconfigured` if it is too new or only partly restored."""
         await self._usable_version()
 
     async def _usable_version(self) -> int:

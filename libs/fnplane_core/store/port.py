@@ -1,4 +1,4 @@
-"""What a backend of the store must do. It is no more than Cassandra can promise."""
+"""The interface that a store backend implements. It guarantees no more than Cassandra does."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +30,7 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class Layout:
-    """The shape of one table. Its columns always include `REVISION` and `KEEP_UNTIL`."""
+    """The name, columns and keys of one table. The columns always include `REVISION` and `KEEP_UNTIL`."""
 
     keyspace: str
     name: str
@@ -43,43 +43,50 @@ class Layout:
         return self.partition_key + self.clustering_key
 
     def page_rows(self, prefix: Key) -> int:
-        """How many rows to read at once. A scan takes few if they hold bytes, as those can be large."""
+        """Return the page size for a read.
+
+        A full scan of a table with bytes columns, which can be large, gets few rows.
+        """
         return _LARGE_PAGE_ROWS if not prefix and Kind.BYTES in self.columns.values() else PAGE_ROWS
 
     @cached_property
     def outline(self) -> "Layout":
-        """The same table, for reading only which rows it has, and at what revisions."""
+        """The same table with only its key, revision and expiry columns, for cheaply listing which rows it has."""
         return replace(self, columns={name: self.columns[name] for name in (*self.key, REVISION, KEEP_UNTIL)})
 
 
 class Store(Protocol):
-    """Rows in tables. A row is absent from its `KEEP_UNTIL` on, and a write leaves alone the columns it does not name.
+    """A backend that stores rows in tables, with conditional writes of single rows.
 
-    Every method raises `Unavailable` when the backend does not answer; a write may then have happened or not.
+    A row counts as absent from its `KEEP_UNTIL` time on. A write leaves alone the columns that it does not name. Every
+    method raises `Unavailable` if the backend does not respond, and a write may then have happened or not.
     """
 
     async def ensure(self, layout: Layout) -> None:
-        """Create the table, or add the columns that it lacks. Safe to repeat; the loser of a race may have to."""
+        """Create the table, or add its missing columns. Safe to repeat, which the loser of a race may have to do."""
 
     async def columns(self, layout: Layout) -> set[str]:
-        """Those that the table has now, whichever release made it. Empty if there is no such table."""
+        """Return the table's current column names, whichever release added them. Empty if the table does not exist."""
 
     async def get(self, layout: Layout, key: Key) -> Row | None: ...
 
     def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
-        """Pages of the rows whose key begins with `prefix`: a whole partition key or more, or nothing for all rows.
+        """Yield pages of the rows whose key begins with `prefix`.
 
-        Within a partition rows come in clustering order. How UUIDs sort is the backend's own affair.
+        The prefix is at least a whole partition key, or empty for all rows. Within a partition, rows come in clustering
+        order. The sort order of UUIDs depends on the backend.
         """
 
     async def insert(self, layout: Layout, row: Row) -> bool:
-        """Insert atomically; if the key is taken, change nothing and return False."""
+        """Insert a row atomically. If its key is taken, change nothing and return False."""
 
     async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
-        """Insert, of many rows, those whose keys are free. Much quicker than one by one, but not atomic."""
+        """Insert many rows, skipping those whose keys are taken. Much faster than `insert`, but not atomic."""
 
-    async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool: ...
+    async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
+        """Overwrite a row if it is still at `if_revision`, and return whether it was."""
 
-    async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool: ...
+    async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
+        """Delete a row if it is still at `if_revision`, and return whether it was."""
 
     async def close(self) -> None: ...

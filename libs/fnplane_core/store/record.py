@@ -1,4 +1,4 @@
-"""Declaring a record, and turning it into a row of plain columns and back."""
+"""The base class of stored records, and their conversion to and from rows of plain columns."""
 
 import zlib
 from datetime import datetime
@@ -27,14 +27,14 @@ _KINDS: dict[Any, Kind] = {
 
 
 def bucket_of(id: UUID) -> int:
-    """The partition for a row that a control loop must find without knowing its id."""
+    """Return the bucket of an id, to use as the partition key of rows that a reconciler must be able to list."""
     return zlib.crc32(id.bytes) % len(BUCKETS)
 
 
 class Record(SQLModel):
-    """One row. The table is named after the class, and each field is a column; nested values are kept as JSON.
+    """The base class of stored records. Each field is a column, and nested values are stored as JSON.
 
-    A field added in a later release needs a default, which is what older rows read as.
+    A field added in a later release needs a default, which is the value that older rows are read with.
     """
 
     model_config = {"frozen": True}
@@ -43,10 +43,12 @@ class Record(SQLModel):
     clustering_key: ClassVar[tuple[str, ...]] = ()
 
     revision: str = ""
-    """Set by each write to a value that never repeats. Empty in a record that has not been stored."""
+    """A value that every write replaces and that never repeats. Empty in a record that has not been stored."""
     keep_until: datetime | None = None
+    """When the row expires, or None to keep it indefinitely."""
 
     def changed(self, **fields: Any) -> Self:
+        """Return a copy with the given fields replaced."""
         return self.model_copy(update=fields)
 
 
@@ -54,6 +56,8 @@ R = TypeVar("R", bound=Record)
 
 
 class Codec(Generic[R]):
+    """Converts the records of one class to and from rows, and derives their table's layout."""
+
     def __init__(self, keyspace: str, record: type[R]) -> None:
         self._record = record
         self._nested: dict[str, TypeAdapter[Any]] = {}
@@ -88,6 +92,7 @@ class Codec(Generic[R]):
 
 
 def _kind_of(annotation: Any) -> Kind | None:
+    """Return the column type for a field's annotation, or None if the field is stored as JSON."""
     if get_origin(annotation) in (Union, UnionType):
         (annotation,) = (member for member in get_args(annotation) if member is not NoneType)
     if isinstance(annotation, type) and issubclass(annotation, StrEnum):

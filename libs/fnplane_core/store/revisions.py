@@ -1,7 +1,7 @@
-"""A row's revision: a random part, followed by that of the revision which it replaced.
+"""Row revisions. Each is a random part followed by the random part of the revision that it replaced.
 
-A counter would start again after a delete, and let a stale writer through. Naming the one before lets a writer that
-got no answer tell whether it won, even if the row has been written once more.
+A counter would restart after a delete, and let a stale writer through. Including the previous revision lets a writer
+that got no response tell whether it won, even if the row has been written once more since.
 """
 
 import secrets
@@ -10,11 +10,12 @@ _OWN_CHARACTERS = 24
 
 
 def after(previous: str = "") -> str:
+    """Return a new revision that replaces `previous`, or a row's first revision."""
     return secrets.token_hex(_OWN_CHARACTERS // 2) + previous[:_OWN_CHARACTERS]
 
 
 def follows(revision: object, previous: object) -> bool:
-    """Whether `revision` took the place of `previous`. Either is None where there is no row."""
+    """Return whether `revision` directly replaced `previous`. Either may be None, meaning that there is no row."""
     if not (isinstance(revision, str) and isinstance(previous, str) and previous):
         return False
     return revision[_OWN_CHARACTERS:] == previous[:_OWN_CHARACTERS]

@@ -1,4 +1,4 @@
-"""The embedded store: one SQLite file, with each service's tables under its name."""
+"""The embedded store: one SQLite file, in which each table's name is prefixed with its service's name."""
 
 import asyncio
 import sqlite3
@@ -27,9 +27,9 @@ _PURGE_SECONDS = 20
 _PRAGMAS = (
     "journal_mode = WAL",
     "synchronous = FULL",  # An acknowledged write survives a power cut.
-    "fullfsync = ON",  # On macOS too.
+    "fullfsync = ON",  # The same guarantee on macOS.
     "secure_delete = ON",
-    "temp_store = MEMORY",  # So that no read needs room on a disk.
+    "temp_store = MEMORY",  # Reads then need no free disk space.
 )
 
 
@@ -56,7 +56,10 @@ _TYPES: dict[Kind, sql.types.TypeEngine[Any]] = {
 
 
 class _Statements:
-    """Those of one table, built once, as building one costs more than running it. `_matching` gives their values."""
+    """The SQL statements of one table, built once because building one costs more than running it.
+
+    `_key_parameters` supplies their bound values.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.table = table = sql.Table(
@@ -69,7 +72,7 @@ class _Statements:
         parts = [table.c[name] == sql.bindparam(f"_key_{n}") for n, name in enumerate(layout.key)]
         page = table.select().where(unexpired).order_by(*table.primary_key)
         self.select = [page.where(*parts[:n]).limit(layout.page_rows(layout.key[:n])) for n in range(len(parts) + 1)]
-        """By how much of the key is given."""
+        """The SELECT statements, indexed by the number of key columns that are given."""
         unchanged = [unexpired, *parts, table.c[REVISION] == sql.bindparam("_revision")]
         self.insert = table.insert().prefix_with("OR IGNORE")
         self.update = table.update().where(*unchanged)
@@ -81,9 +84,10 @@ def _matching(prefix: Key) -> Row:
 
 
 class SqliteStore:
-    """Each operation is one transaction. All run on one thread, off the loop.
+    """A `Store` in a SQLite file. Each operation is one transaction, and all run on one worker thread.
 
-    From the first `ensure` on, the store purges its file of expired and deleted rows. One that only reads does not.
+    The first call of `ensure` starts a background purge of expired and deleted rows. A store that only reads never
+    purges.
     """
 
     def __init__(self, path: Path, *, purge_seconds: float = _PURGE_SECONDS) -> None:
@@ -104,11 +108,11 @@ class SqliteStore:
 
     @asynccontextmanager
     async def snapshot(self) -> AsyncIterator["SqliteStore"]:
-        """A store for reading the file as it is now, whatever is written to it meanwhile."""
+        """Yield a read-only view of the store as it is now, which later writes do not affect."""
 
         def begin(connection: sql.Connection) -> None:
             connection.exec_driver_sql("BEGIN")
-            connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()  # The first read fixes the moment.
+            connection.exec_driver_sql("SELECT count(*) FROM sqlite_master").all()  # The first read fixes the snapshot.
 
         reader = SqliteStore(self.path)
         try:
@@ -138,7 +142,7 @@ class SqliteStore:
         self._purging = self._purging or asyncio.create_task(self._keep_purging())
 
     async def columns(self, layout: Layout) -> set[str]:
-        if not self.path.exists():  # Connecting would make the file.
+        if not self.path.exists():  # Connecting would create the file.
             return set()
         described = sql.func.pragma_table_info(self._of(layout).table.name).table_valued("name")
         return {str(row["name"]) for row in await self._read(sql.select(described.c.name), {})}
@@ -162,7 +166,7 @@ class SqliteStore:
         table, insert = statements.table, statements.insert
         if await self._write(insert, row):
             return True
-        # The row in the way may have expired since the last purge.
+        # The row that holds the key may have expired since the last purge.
         in_the_way = [table.c[name] == row[name] for name in layout.key]
         expired = table.c[KEEP_UNTIL] <= self._expiry.for_reuse()
         return await self._delete(table.delete().where(expired, *in_the_way), {}) and await self._write(insert, row)
@@ -171,7 +175,7 @@ class SqliteStore:
         statements = self._of(layout)
 
         def insert_all(connection: sql.Connection) -> None:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")  # One wait for the disk, not one for each row.
+            connection.exec_driver_sql("BEGIN IMMEDIATE")  # One transaction syncs the disk once, not for each row.
             try:
                 connection.execute(statements.insert, rows)
                 connection.exec_driver_sql("COMMIT")
@@ -214,7 +218,7 @@ class SqliteStore:
         try:
             for table in await self._run_on_driver(sqlite_purge.expiring_tables):
                 await self._purge_table(table)
-        finally:  # On a full disk, emptying the log may be what makes room.
+        finally:  # On a full disk, emptying the write-ahead log may be what frees space.
             await self._run_on_driver(self._scrubber.scrub)
 
     async def _purge_table(self, name: str) -> None:

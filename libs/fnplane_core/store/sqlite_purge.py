@@ -1,6 +1,6 @@
-"""Removing expired rows from a SQLite file, and the bytes that deleted rows leave behind.
+"""Removes expired rows from a SQLite file, and erases the bytes that deleted rows leave behind.
 
-`secure_delete` zeroes a row where it is, and a checkpoint empties the write-ahead log of its earlier pages. But when
+`secure_delete` zeroes a row in place, and a checkpoint removes its earlier pages from the write-ahead log. But when
 SQLite moves a row between pages it can leave a copy in unused space, which only VACUUM removes.
 """
 
@@ -14,19 +14,19 @@ from fnplane_core.store.port import KEEP_UNTIL
 
 BUSY_SECONDS = 10
 _BATCH_ROWS = 1000
-# VACUUM rewrites the file and blocks the store meanwhile, so a larger file gets it more rarely.
+# VACUUM rewrites the file and blocks the store meanwhile, so a larger file is vacuumed less often.
 _VACUUM_BYTES_PER_SECOND = 128 * 1024
 _LARGEST_VACUUM_BYTES = 128 * 1024**2
 
 
 def expiring_tables(database: sqlite3.Connection) -> list[str]:
-    """Every table in the file whose rows can expire, whichever service or release made it."""
+    """Return every table in the file whose rows can expire, whichever service or release created it."""
     query = "SELECT t.name FROM sqlite_master t, pragma_table_info(t.name) c WHERE t.type = 'table' AND c.name = ?"
     return [name for (name,) in database.execute(query, [KEEP_UNTIL])]
 
 
 def delete_expired(database: sqlite3.Connection, table: str, now: datetime) -> int:
-    """Delete one batch, and return its size."""
+    """Delete one batch of a table's expired rows, and return how many were deleted."""
     index = f'"{table}_by_expiry" ON "{table}" ({KEEP_UNTIL}) WHERE {KEEP_UNTIL} IS NOT NULL'
     database.execute(f"CREATE INDEX IF NOT EXISTS {index}")
     batch = f'SELECT rowid FROM "{table}" WHERE {KEEP_UNTIL} <= ? LIMIT {_BATCH_ROWS}'
@@ -34,14 +34,15 @@ def delete_expired(database: sqlite3.Connection, table: str, now: datetime) -> i
 
 
 class Scrubber:
-    """Overwrites what deleted rows have left in the file and its log."""
+    """Erases what deleted rows have left in a SQLite file and its write-ahead log."""
 
     def __init__(self, path: Path) -> None:
-        self.rows_were_deleted = True  # Perhaps by the process before this one.
+        self.rows_were_deleted = True  # The previous process may have deleted some.
         self._path = path
         self._vacuumed_at = float("-inf")
 
     def scrub(self, database: sqlite3.Connection) -> None:
+        """Empty the write-ahead log and, if rows were deleted and the file's size allows it, run VACUUM."""
         if _empty_log(database) and self.rows_were_deleted and self._can_vacuum():
             self._vacuumed_at = time.monotonic()
             database.execute("VACUUM")
@@ -55,7 +56,7 @@ class Scrubber:
 
 
 def _empty_log(database: sqlite3.Connection) -> bool:
-    """Returns False, without waiting, while another process such as a backup is reading the log."""
+    """Checkpoint and empty the write-ahead log. Return False at once if a reader, such as a backup, is using it."""
     database.execute("PRAGMA busy_timeout = 0")
     try:
         busy, _, _ = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()

@@ -1,4 +1,4 @@
-"""The one typed table, the same on every backend."""
+"""Typed tables of records, which behave the same on every store backend."""
 
 import asyncio
 import random
@@ -13,11 +13,14 @@ from fnplane_core.store.record import Codec, R
 V = TypeVar("V")
 
 _UPDATE_ATTEMPTS = 50
-_ROWS_PER_GET = 20  # A listing reads about so many rows in the time that it takes to get one.
+_ROWS_PER_GET = 20  # A listing reads about this many rows in the time of one single-row read.
 
 
 class Table(Generic[R]):
-    """Records of one class. There are no joins and no transactions: each write is one row, guarded by its revision."""
+    """A table of records of one class.
+
+    There are no joins or transactions. Each write changes one row, and is conditional on that row's revision.
+    """
 
     def __init__(self, store: Store, codec: Codec[R], migrated: Callable[[], Awaitable[None]]) -> None:
         self._store = store
@@ -31,19 +34,19 @@ class Table(Generic[R]):
         return None if row is None else self._codec.decode(row)
 
     async def keys(self, *partition: Cell) -> set[Key]:
-        """Those of one partition. Much quicker than listing it, as no record is built."""
+        """Return the keys of one partition's rows. Much faster than `list`, as no record is built."""
         await self._migrated()
         pages = self._store.select(self._layout.outline, partition)
         return {tuple(row[name] for name in self._layout.key) async for page in pages for row in page}
 
     async def list(self, *prefix: Cell) -> list[R]:
-        """One partition in clustering order, narrowed by as much of the clustering key as is given."""
+        """Return one partition's records in clustering order. `prefix` may continue into the clustering key."""
         if len(prefix) < len(self._layout.partition_key):
             raise TypeError(f"Listing {self._layout.name} needs its whole partition key.")
         return [record async for record in self._select(prefix)]
 
     def scan(self) -> AsyncIterator[R]:
-        """The whole table, for backups, migrations and slow repairs. Never for a request."""
+        """Iterate over the whole table. Use it for backups, migrations and slow repairs, never to serve a request."""
         return self._select(())
 
     async def insert(self, record: R) -> R | None:
@@ -60,21 +63,24 @@ class Table(Generic[R]):
         return stored if replaced else None
 
     async def save(self, record: R) -> R | None:
-        """Replace a record that was read from the table; insert one that was not."""
+        """Replace a record that was read from the table, or insert a new one. Return None on a conflict."""
         return await (self.replace(record) if record.revision else self.insert(record))
 
     async def delete(self, record: R) -> bool:
-        """Delete the row, unless it has changed since it was read."""
+        """Delete a record's row unless it has changed since it was read, and return whether it was deleted."""
         await self._migrated()
         return await self._store.delete(self._layout, self._codec.key(record), if_revision=record.revision)
 
     async def discard(self, *key: Cell) -> None:
-        """Delete the row, whatever it holds."""
+        """Delete the row with this key at any revision, if there is one."""
         while (record := await self.get(*key)) and not await self.delete(record):
             pass
 
     async def update(self, key: Key, change: Callable[[R | None], R]) -> R:
-        """Read, change and write, again and again until no other writer gets in between. `change` raises to give up."""
+        """Read a record, apply `change` and write the result, retrying if another writer got in between.
+
+        `change` gets None if there is no row, and can raise to abort. Raises `Unavailable` after too many conflicts.
+        """
         for attempt in range(_UPDATE_ATTEMPTS):
             current = await self.get(*key)
             wanted = change(current)
@@ -93,20 +99,20 @@ class Table(Generic[R]):
 
 
 class Digest(Generic[R, V]):
-    """What a function makes of each record, for a listing that is read again and again.
+    """Maps a table's records through a function, and caches the results for listings that are repeated often.
 
-    Every row's revision is read each time, so it is never stale. Only rows with a new one are fetched and built into
-    records, which is most of the cost of a listing.
+    Every row's revision is read on each listing, so the results are never stale. Only rows with a new revision are
+    fetched and decoded, which is most of the cost of a listing.
     """
 
     def __init__(self, table: Table[R], of: Callable[[R], V]) -> None:
         self._table = table
         self._of = of
         self._known: dict[Cell, V] = {}
-        """By revision."""
+        """The results of the last listing, by row revision."""
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:
-        """The partition `()` stands for the whole table."""
+        """Return the projection of each record in the partitions. The partition `()` means the whole table."""
         await self._table._migrated()
         found: dict[Cell, V] = {}
         for partition in partitions:

@@ -1,4 +1,4 @@
-"""The vault port: a home for the few keys that must not sit beside the data they protect."""
+"""The vault, which holds the few keys that must not be stored beside the data that they protect."""
 
 from fnplane_core.vault.port import Entry, Vault, read_or_create
 

@@ -14,6 +14,8 @@ _CONTENT = TypeAdapter(dict[str, Entry])
 
 
 class KeyFile:
+    """A `Vault` in a local JSON file. A file lock makes writes safe between processes."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
 
@@ -30,7 +32,7 @@ class KeyFile:
         return sorted(self._load())
 
     async def close(self) -> None:
-        """Nothing is held open."""
+        """Do nothing, as the file is not kept open."""
 
     def _write(self, name: str, value: str, if_version: int) -> bool:
         with FileLock(f"{self.path}.lock"):
@@ -49,5 +51,5 @@ class KeyFile:
         except OSError as error:
             raise Unavailable(f"The key file {self.path.name} cannot be read: {error.strerror}.") from error
         except ValidationError:
-            # Not chained: the parser's error quotes the keys.
+            # Do not chain the parser's error, which quotes the keys.
             raise Unavailable(f"The key file {self.path.name} is damaged; restore it from a backup.") from None

@@ -1,4 +1,4 @@
-"""A key that is replaced from time to time, kept in the vault with those that came before it."""
+"""A rotating key, which is stored in the vault together with its predecessors."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -14,6 +14,8 @@ Jwk = dict[str, Any]
 
 
 class Key(BaseModel, frozen=True):
+    """One key of a keyring, and the time from which it is the current key."""
+
     jwk: Jwk = Field(repr=False)
     active_from: datetime
 
@@ -26,7 +28,10 @@ _KEYS = TypeAdapter(list[Key])
 
 
 class Keyring:
-    """Keys come oldest first. None is cached, so all replicas see a rotation at once and a sealed vault does seal."""
+    """A list of rotating keys in one vault entry, oldest first.
+
+    Nothing is cached, so all replicas see a rotation at once, and sealing the vault takes effect at once.
+    """
 
     def __init__(self, vault: Vault, name: str, generate: Callable[[], Jwk], clock: Clock) -> None:
         self.name = name
@@ -35,19 +40,24 @@ class Keyring:
         self._clock = clock
 
     async def existing(self) -> list[Key]:
+        """Return the stored keys, or an empty list if none has been created yet."""
         entry = await self._vault.read(self.name)
         return self._parse(entry) if entry else []
 
     async def keys(self) -> list[Key]:
-        """The first is made on first use."""
+        """Return the stored keys, creating the first one if there is none."""
         return self._parse(await self._entry())
 
     async def current(self) -> Key:
+        """Return the newest key that is already active."""
         first, *later = await self.keys()
         return next((key for key in reversed(later) if key.active_from <= self._clock()), first)
 
     async def rotate(self, *, if_older_than: timedelta | None, lead: timedelta, keep_replaced: timedelta | None) -> Key:
-        """Add a key that becomes current after `lead`, and drop those that were replaced `keep_replaced` ago."""
+        """Add a key that becomes current after `lead`, and drop keys replaced more than `keep_replaced` ago.
+
+        Returns the newest key. If that is younger than `if_older_than`, nothing changes.
+        """
         while True:
             entry, now = await self._entry(), self._clock()
             keys = self._parse(entry)
@@ -71,4 +81,4 @@ class Keyring:
         except ValidationError:
             raise Misconfigured(
                 f"The vault's entry {self.name} is not a list of keys."
-            ) from None  # It would quote them.
+            ) from None  # The parser's error would quote the keys.

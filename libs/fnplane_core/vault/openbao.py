@@ -1,4 +1,7 @@
-"""The vault at scale: a KV version 2 engine in OpenBao. Only the API that HashiCorp Vault shares with it is used."""
+"""The vault for distributed installations, on a KV version 2 engine in OpenBao.
+
+It uses only the API that OpenBao shares with HashiCorp Vault.
+"""
 
 import asyncio
 import math
@@ -18,13 +21,16 @@ from fnplane_core.loops import repeat
 from fnplane_core.vault.port import Entry
 
 _REQUEST_SECONDS = 3
-_CALL_SECONDS = 5  # With its login, and the wait for a thread.
+_CALL_SECONDS = 5  # Includes any login, and the wait for a thread.
 _RELOGIN_SECONDS = 2
 
 
 @dataclass(frozen=True)
 class TokenLogin:
-    """The token is renewed, but nothing can replace it at its maximum lifetime: use a periodic one."""
+    """Authenticates with a fixed token.
+
+    The token is renewed, but cannot be replaced when it reaches its maximum lifetime, so use a periodic token.
+    """
 
     token: str = field(repr=False)
 
@@ -50,7 +56,7 @@ Login = TokenLogin | AppRoleLogin | KubernetesLogin
 class _Lease:
     token: str = field(repr=False)
     seconds: int
-    """0 if it never ends."""
+    """The token's lifetime, or 0 if it never expires."""
     renewable: bool
     since: float = field(default_factory=time.monotonic)
 
@@ -68,6 +74,7 @@ class _Answer(NamedTuple):
         return " ".join(" ".join(map(str, self.body.get("errors") or [])).split()).rstrip(".")
 
     def require(self, part: str, doing: str) -> dict[str, Any]:
+        """Return one section of a successful response, or raise `Unavailable` saying that `action` was refused."""
         if self.status == 200 and isinstance(found := self.body.get(part), dict):
             return found
         if self.status == 503 and "sealed" in self.errors:
@@ -76,7 +83,10 @@ class _Answer(NamedTuple):
 
 
 class OpenBaoVault:
-    """Made inside a running loop. It logs in at once, in the background, so that a token is renewed even if unused."""
+    """A `Vault` in OpenBao. It must be created inside a running event loop.
+
+    It logs in at once, in the background, so that its token is renewed even while the vault is unused.
+    """
 
     def __init__(
         self,
@@ -92,10 +102,10 @@ class OpenBaoVault:
         self._login = login
         self._mount = mount.strip("/")
         self._prefix = prefix.strip("/")
-        # hvac's Client would take a token, an address and certificates from the environment, behind the settings.
+        # Use the raw adapter, as hvac's Client reads a token, an address and certificates from the environment.
         self._http = RawAdapter(
             url,
-            verify=str(ca_file) if ca_file else True,  # type: ignore[arg-type]  # The stubs omit a path.
+            verify=str(ca_file) if ca_file else True,  # type: ignore[arg-type]  # The type stubs omit paths.
             timeout=_REQUEST_SECONDS,
             namespace=namespace,
             ignore_exceptions=True,
@@ -149,14 +159,18 @@ class OpenBaoVault:
         return names
 
     async def _absent(self, answer: _Answer) -> bool:
-        """A caller told that there is no key makes a new one, so a 404 for any other reason must not pass for that."""
+        """Return whether a response means that the entry does not exist.
+
+        A caller that finds no key creates a new one, so a 404 with any other cause must not count as absence.
+        """
         if answer.status != 404:
             return False
         await self._require_engine()
         return answer.body.get("errors") == []
 
     async def _require_engine(self) -> None:
-        # Unlike sys/mounts, this answers any token that has a right within the mount.
+        """Raise `Unavailable` unless a KV version 2 engine is mounted at the configured path."""
+        # Unlike sys/mounts, this path is open to any token that has a permission within the mount.
         answer = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
         if answer.status not in (400, 403, 404):
             match answer.require("data", f"to describe {self._mount}/"):
@@ -165,13 +179,15 @@ class OpenBaoVault:
         raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
 
     async def _call(self, method: str, path: str, body: object = None) -> _Answer:
+        """Send an authenticated request. After a 403, log in again and retry once."""
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 lease = self._lease or await self._replace(None)
                 answer = await self._send(method, path, body, lease.token)
                 if answer.status != 403:
                     return answer
-                # A revoked token and a missing right look the same, and the second must not mint a token per call.
+                # A revoked token and a missing permission both give 403. Limit logins, or the latter would create a
+                # token on every call.
                 if lease is self._lease and not self._logging_in.locked():
                     if time.monotonic() - self._denied_at < _RELOGIN_SECONDS:
                         return answer
@@ -181,12 +197,13 @@ class OpenBaoVault:
             raise Unavailable("The vault cannot be reached: timed out.") from error
 
     async def _renew(self) -> None:
+        """Renew the token once half of its lifetime has passed, or log in again if it cannot be fully renewed."""
         lease = self._lease
         if lease and time.monotonic() < lease.half_life:
             return
         if lease and lease.renewable:
             answer = await self._send("POST", "auth/token/renew-self", {}, lease.token)
-            # Less time than before means that the token's maximum lifetime is near.
+            # A shorter lease than before means that the token is near its maximum lifetime.
             if answer.status == 200 and answer.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
                 if self._lease is lease:
                     self._lease = replace(lease, since=time.monotonic())
@@ -194,6 +211,7 @@ class OpenBaoVault:
         await self._replace(lease)
 
     async def _replace(self, stale: _Lease | None) -> _Lease:
+        """Log in and return the new lease, unless another caller has already replaced `stale`."""
         async with self._logging_in:
             if self._lease is None or self._lease is stale:
                 self._lease = await self._log_in()
@@ -208,7 +226,7 @@ class OpenBaoVault:
             case AppRoleLogin():
                 body = {"role_id": login.role_id, "secret_id": login.secret_id}
             case KubernetesLogin():
-                try:  # Read each time, as the kubelet replaces it.
+                try:  # Read the file each time, as the kubelet rotates the token.
                     body = {"role": login.role, "jwt": login.token_file.read_text().strip()}
                 except OSError as error:
                     raise Unavailable(f"The token file {login.token_file} cannot be read: {error.strerror}.") from error

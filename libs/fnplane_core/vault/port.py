@@ -1,4 +1,4 @@
-"""What a backend of the vault must do."""
+"""The interface that a vault backend implements."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -12,21 +12,27 @@ class Entry:
 
 
 class Vault(Protocol):
-    """Texts under names like `service/what`. Every method raises `Unavailable` if the vault is down or sealed."""
+    """Stores versioned strings under names like `service/what`.
+
+    Every method raises `Unavailable` if the vault is down or sealed.
+    """
 
     async def read(self, name: str) -> Entry | None: ...
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
-        """Write if the entry is still at that version, or with 0 if there is none. Otherwise return False."""
+        """Write an entry if it is still at `if_version`, where 0 means that it must not exist.
+
+        Otherwise return False.
+        """
 
     async def names(self) -> list[str]:
-        """Every name, sorted."""
+        """Return the names of all entries, sorted."""
 
     async def close(self) -> None: ...
 
 
 async def read_or_create(vault: Vault, name: str, create: Callable[[], str]) -> Entry:
-    """Of several processes that start together, one creates the entry and all return the same."""
+    """Return an entry, creating it first if it is missing. Processes that race here all get the same entry."""
     while (entry := await vault.read(name)) is None:
         await vault.write(name, create(), if_version=0)
     return entry
