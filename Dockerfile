@@ -10,7 +10,7 @@ COPY . /source
 RUN python -m pip wheel --no-cache-dir --no-deps --wheel-dir /wheel /source
 
 FROM ${BASE_IMAGE}
-# Bases differ in their tools for adding a user, and some libraries fail for one who has no name.
+# Add the user by hand, as base images differ in their tools. Some libraries fail if the user has no name.
 RUN echo fnplane:x:10001:10001::/home/fnplane:/bin/sh >> /etc/passwd \
     && echo fnplane:x:10001: >> /etc/group \
     && mkdir -p /home/fnplane \
@@ -21,7 +21,7 @@ RUN python -m pip install --no-cache-dir --requirement /usr/share/fnplane/requir
 COPY --from=wheel /wheel /usr/share/fnplane/
 RUN python -m pip install --no-cache-dir --no-deps /usr/share/fnplane/*.whl
 
-# A number, so that Kubernetes can tell that it is not root.
+# A numeric id lets Kubernetes verify that the user is not root.
 USER 10001:10001
 WORKDIR /home/fnplane
 ENV PYTHONUNBUFFERED=1

@@ -1,4 +1,4 @@
-# A whole plane on one machine: docker compose up --wait. See docs/compose.md.
+# A complete control plane and one agent on one machine: docker compose up --wait. See docs/compose.md.
 name: fnplane
 
 x-fnplane: &fnplane
@@ -11,7 +11,7 @@ x-health: &health
   interval: 3s
   timeout: 10s
   start_period: 10m
-  retries: 40 # `up` gives up on an unhealthy container, and one is not ready while another is being replaced.
+  retries: 40 # `up` fails on an unhealthy container, and a service is unready while a dependency is being replaced.
 
 x-service: &service
   <<: *fnplane
@@ -19,7 +19,7 @@ x-service: &service
   stop_grace_period: 150s # Calls in flight get two minutes.
   healthcheck: &service-health
     <<: *health
-    interval: 15s # Each check starts a Python process, and nothing waits for these services by their own check.
+    interval: 15s # Infrequent, as each check starts a Python process and no container waits for these checks.
     retries: 8
     test:
       - CMD
@@ -30,7 +30,7 @@ x-service: &service
         probe.sendall(b"GET /ready HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\n\r\n");
         answer = probe.makefile().read(); print(answer); sys.exit(answer.split()[1] != "200")
 
-# For the containers that `up` waits for in turn. A gateway is healthy when the services behind it are ready.
+# For the containers that `up` waits for. A gateway is healthy once the services behind it are ready.
 x-awaited: &awaited
   <<: [*health, *service-health]
 
@@ -87,7 +87,7 @@ services:
     command: [serve, apikeys]
     environment:
       <<: *settings
-      # If it is true, whoever reaches the gateway is an admin: every user of this machine.
+      # If true, anyone who can reach the gateway is an admin, which includes every user of this machine.
       FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}
     volumes: ["secrets-apikeys:/secrets:ro"]
     depends_on: *after-backends
@@ -130,7 +130,7 @@ services:
     environment:
       <<: *settings
       FNPLANE_BLOBS: /home/fnplane/blobs
-    # A new volume takes its owner from the directory that it covers, and only the home is the user's.
+    # A new volume inherits the owner of its mount point, and the user owns only the home directory.
     volumes: ["secrets-invocation:/secrets:ro", "blobs:/home/fnplane"]
     ports: ["127.0.0.1:10081:10081"]
     depends_on: *after-backends
@@ -162,7 +162,7 @@ services:
     volumes: ["secrets-ui:/secrets:ro"]
     depends_on: *after-secrets
 
-  # The cluster "local". Functions run in the agent's container, so it is kept off the plane's network.
+  # The cluster "local". Functions run in the agent's container, so it is kept off the control plane's network.
 
   agent:
     <<: *service
@@ -187,7 +187,7 @@ services:
     command: [serve, gateway]
     environment:
       <<: *peers
-      # This gateway has no way to apikeys, so that open admin is not open to functions: api answers 404 in its place.
+      # Point this gateway away from apikeys, so that functions cannot use open admin. api responds with 404 instead.
       FNPLANE_APIKEYS_URL: http://api:8080
     networks: [plane, functions]
     healthcheck: *awaited
@@ -202,7 +202,7 @@ services:
       - -f
       - -Dcassandra.config=file:///compose/cassandra.yaml
       - -Dcassandra.storagedir=/var/lib/cassandra
-      # A ring of one has nobody to wait for.
+      # A single node has no peers to wait for.
       - -Dcassandra.skip_wait_for_gossip_to_settle=0
       - -Dcassandra.superuser_setup_delay_ms=0
     hostname: cassandra
@@ -249,7 +249,7 @@ services:
         BASE_IMAGE: ${FNPLANE_BASE_IMAGE:-python:3.11-slim}
         HELM_IMAGE: ${HELM_IMAGE:-alpine/helm:3.19.0}
     entrypoint: [python, /compose/make_secrets.py]
-    user: root # New volumes are root's. It hands them over, and goes on as the image's user.
+    user: root # New volumes belong to root. The script chowns them, then switches to the image's user.
     environment:
       FNPLANE_OPEN_ADMIN: ${FNPLANE_OPEN_ADMIN:-false}
       FNPLANE_PUBLISH_HOST: ${FNPLANE_PUBLISH_HOST:-127.0.0.1}
@@ -311,7 +311,7 @@ services:
       <<: *settings
       FNPLANE_BLOBS: /home/fnplane/blobs
       FNPLANE_PASSPHRASE:
-    logging: {driver: none} # Its output is the backup.
+    logging: {driver: none} # Its standard output is the backup, which must not be logged.
     volumes: ["secrets-backup:/secrets:ro", "blobs:/home/fnplane"]
     depends_on: *after-backends
 

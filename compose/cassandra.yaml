@@ -1,10 +1,10 @@
-# One node that wants a password. The image's own file has no variable for that.
+# A single node with password authentication, which the image cannot enable through an environment variable.
 cluster_name: fnplane
 partitioner: org.apache.cassandra.dht.Murmur3Partitioner
 endpoint_snitch: SimpleSnitch
 num_tokens: 1
 
-# The node knows itself by loopback, since its container's address can change at each start.
+# The node identifies itself by the loopback address, because its container's address can change at each start.
 listen_address: 127.0.0.1
 seed_provider:
   - class_name: org.apache.cassandra.locator.SimpleSeedProvider
@@ -16,5 +16,5 @@ start_native_transport: true
 authenticator: PasswordAuthenticator
 authorizer: CassandraAuthorizer
 
-# With no second copy, a write must be on disk before it is acknowledged.
+# There is no second replica, so a write must be on disk before it is acknowledged.
 commitlog_sync: batch

@@ -2,7 +2,7 @@ storage "raft" {
   path    = "/openbao/file"
   node_id = "openbao"
 
-  # A cluster of one need not wait long to elect itself.
+  # A single node need not wait long to elect itself leader.
   performance_multiplier = 1
 }
 

@@ -1,4 +1,4 @@
-# Registers the cluster "local" once, and leaves its key where the agent reads it.
+# Registers the cluster "local" once, and saves its key in the agent's volume.
 set -eu
 umask 077
 [ ! -e /agent/fnplane_cluster_key ] || exit 0

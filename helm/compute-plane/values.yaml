@@ -1,7 +1,7 @@
-# Give the file that `fnplane cluster register` wrote, as it is, with --values. It sets clusterID, clusterGroupID, ncaID,
-# region and clusterName, and under selfManaged the plane's address and how to trust it.
+# Pass the file from `fnplane cluster register` unchanged, with --values. It sets clusterID, clusterGroupID, ncaID,
+# region and clusterName, and under selfManaged the control plane's address and certificate authority.
 
-# For the operator, the agent and the workers.
+# The image of the operator, the agent and the workers.
 image:
   repository: fnplane
   tag: "" # By default the chart's appVersion.
@@ -10,14 +10,14 @@ imagePullSecrets: []
 
 selfManaged:
   icmsServiceURL: ""
-  # Each of these three is by default at the address above.
+  # These three default to icmsServiceURL.
   essServiceURL: ""
   tasksServiceURL: ""
   revalServiceURL: ""
-  natsURL: "" # By default as the plane says.
-  caBundle: "" # PEM. By default the image's own authorities.
-  allowPlaintext: false # For development: it lets http:// and nats:// carry credentials.
-  nvcaVersion: "" # Holds the agent and the workers at another tag than the operator's.
+  natsURL: "" # By default, the URL that the control plane advertises.
+  caBundle: "" # Certificate authorities in PEM. By default, the image's own.
+  allowPlaintext: false # For development only: allows credentials over http:// and nats://.
+  nvcaVersion: "" # Pins the agent and the workers to a different image tag from the operator's.
   featureGateValues: []
   clusterAttributes: []
 
@@ -31,17 +31,17 @@ selfManaged:
 agent: {}
 
 networkPolicy:
-  # What instances may not reach. By default, the private ranges.
+  # The networks that instances may not reach. By default, the private ranges.
   # clusterNetworkCIDRs: [10.0.0.0/8]
-  # By name, a NetworkPolicy or only its spec: --set-file networkPolicy.customPolicies.dns=dns.yaml
+  # Extra policies by name, each a NetworkPolicy or its spec: --set-file networkPolicy.customPolicies.dns=dns.yaml
   customPolicies: {}
 
-# The objects by which gangs keep to one NVLink clique. With `auto`, each is installed if the cluster has its kind.
+# The topologies that keep a gang in one NVLink clique. With `auto`, each is installed if the cluster has its CRD.
 topology:
   kai: auto
   grove: auto
 
-# The operator's own pod, and those of the chart's Jobs.
+# These apply to the operator's pod and to the chart's Jobs.
 resources:
   requests: {cpu: 20m, memory: 128Mi}
   limits: {memory: 512Mi}

@@ -6,5 +6,5 @@ version: 0.2.0
 appVersion: 0.2.0
 kubeVersion: ">=1.30.0-0"
 annotations:
-  # The installed versions that this one can replace. The receipt refuses any other.
+  # The installed versions that this one can upgrade. templates/receipt.yaml refuses any other.
   fnplane/upgrades-from: ">=0.1.0-0 <0.3.0-0"

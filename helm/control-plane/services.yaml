@@ -1,5 +1,5 @@
-# Each service, by the name that `fnplane serve` takes: its section of the values, and where NVCF has it.
-# `uses` lists its backends. `names` are its Services.
+# Each service, by its name in `fnplane serve`, with its section of the values and the namespace that NVCF uses for it.
+# `uses` lists its backends, and `names` lists its Kubernetes Services.
 apikeys: {section: apikeys, namespace: api-keys, names: [api-keys, admin-token-issuer-proxy], uses: [store, bus, vault]}
 ess: {section: ess, namespace: ess, names: [ess-api], uses: [store, vault]}
 icms: {section: icms, namespace: sis, names: [api], uses: [store, bus]}

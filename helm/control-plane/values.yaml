@@ -1,60 +1,60 @@
-# docs/control-plane.md explains these, and examples/production.yaml is a plane that is upgraded with no downtime.
+# docs/control-plane.md explains these values. examples/production.yaml is a setup that upgrades without downtime.
 
 global:
-  # Callers use this name, and those of the services under it: api.<domain>, invocation.<domain> and so on.
+  # The domain that callers use. Each service has a subdomain: api.<domain>, invocation.<domain> and so on.
   domain: localhost
   clusterDomain: cluster.local
   # Build the repository's Dockerfile, and push it where the cluster can pull it. The tag defaults to the appVersion.
   image: {registry: "", repository: fnplane, tag: "", pullPolicy: IfNotPresent}
-  # Names of Secrets in the release's namespace. They are copied to the others.
+  # Names of Secrets in the release's namespace. The chart copies them to its other namespaces.
   imagePullSecrets: []
   storageClass: ""
-  # For every pod, unless its own section says otherwise.
+  # These two apply to every pod whose own section does not set them.
   nodeSelector: {}
   tolerations: []
-  # Settings of every service, such as FNPLANE_LOG_LEVEL.
+  # Environment variables for every service, such as FNPLANE_LOG_LEVEL.
   env: {}
-  # Identity providers, as in FNPLANE_TRUSTED_ISSUERS.
+  # The identity providers whose tokens are accepted, in the format of FNPLANE_TRUSTED_ISSUERS.
   trustedIssuers: []
   workerEndpoints:
-    # NATS as clusters reach it, such as tls://nats.example.com:4222. By default, as the services do.
+    # The URL by which clusters reach NATS, such as tls://nats.example.com:4222. By default, the in-cluster URL.
     nats: ""
   observability:
-    tracing: {endpoint: ""} # OTLP over HTTP.
+    tracing: {endpoint: ""} # An OTLP/HTTP endpoint for traces.
 
-# The certificate of the gateway, the gRPC port and NATS: all that callers and other clusters dial.
-# In every mode but plaintext, the bundled servers get theirs from the plane's own authority.
+# The certificate of the endpoints that callers and other clusters connect to: the gateway, the gRPC port and NATS.
+# In every mode but plaintext, the bundled servers get their certificates from the control plane's own authority.
 tls:
   # selfSigned, certManager, existingSecret or, for development, plaintext.
   mode: selfSigned
-  # Names beyond global.domain, its subdomains and those of the Services.
+  # Extra names for the certificate. It already covers global.domain, its subdomains and the Services.
   dnsNames: []
   ipAddresses: []
-  # Authorities in PEM that the services trust beside the public ones: --set-file tls.trustBundle=ca.pem
+  # Certificate authorities in PEM that the services trust besides the public ones: --set-file tls.trustBundle=ca.pem
   trustBundle: ""
-  # A kubernetes.io/tls Secret that is in both nvcf and nats-system.
+  # The name of a kubernetes.io/tls Secret, which must exist in the namespaces nvcf and nats-system.
   existingSecret: ""
   certManager:
-    # Without a name, the chart makes the ClusterIssuer nvcf-openbao-pki, which signs through OpenBao.
+    # If this is empty, the chart creates the ClusterIssuer nvcf-openbao-pki, which signs through OpenBao.
     issuerName: ""
     issuerKind: ClusterIssuer
-    # Where cert-manager runs, and its service account.
+    # The namespace and the service account of cert-manager.
     namespace: cert-manager
     serviceAccount: cert-manager
     duration: 2160h
 
-# Each service's section takes all of these, and is laid over them.
+# Defaults for every service. A service's own section can override any of them.
 defaults:
   replicaCount: 1
   resources:
     requests: {cpu: 50m, memory: 128Mi}
     limits: {memory: 512Mi}
   strategy: {maxSurge: 1, maxUnavailable: 0}
-  # With one of minAvailable and maxUnavailable.
+  # If enabled, also set either minAvailable or maxUnavailable.
   podDisruptionBudget: {enabled: false}
-  # How long a stopping pod goes on as usual, so that every node has stopped sending to it.
+  # How long a terminating pod keeps serving, so that every node has time to stop routing to it.
   preStopSeconds: 5
-  # How long its open requests then get.
+  # How long the pod's open requests then have to finish.
   shutdownSeconds: 120
   env: {}
   envFrom: []
@@ -65,13 +65,13 @@ defaults:
   volumeMounts: []
 
 api:
-  # A short way to trust one more issuer, in every service.
+  # A shorthand that makes every service trust one more token issuer.
   jwt: {issuerUri: "", jwkSetUri: "", audience: fnplane}
 nvctApi:
-  # In place of api.jwt, for tasks alone.
+  # Replaces api.jwt, for the tasks service only.
   jwt: {issuerUri: "", jwkSetUri: "", audience: fnplane}
 apikeys:
-  # Whoever reaches the gateway is an admin. Only for the domain localhost.
+  # If true, anyone who can reach the gateway is an admin. It is allowed only with the domain localhost.
   openAdmin: false
 ess: {}
 icms: {}
@@ -82,14 +82,14 @@ invocation:
     limits: {memory: 2Gi}
 reval:
   resources:
-    limits: {memory: 2Gi} # Two helm processes.
+    limits: {memory: 2Gi} # Enough for two helm processes.
 nvcfUi: {}
 
 # The gRPC and WebSocket port, which invocation serves.
 grpcproxy:
   service: {type: ClusterIP, port: 10081, annotations: {}}
 
-# One port for the whole plane, by host name or path. Clusters and the fnplane command dial it.
+# One port for the whole control plane, routed by host name or path. Clusters and the fnplane command connect to it.
 gateway:
   enabled: true
   service: {type: ClusterIP, port: 8080, annotations: {}}
@@ -100,12 +100,12 @@ addons:
   vanityGateway: {enabled: false, config: {}}
   nvcfUi: {enabled: false}
 
-# Where assets, large results and tasks' results are kept. Give at most one of size, existingClaim and url.
-# With none, the chart makes a ReadWriteOnce claim of 20Gi.
+# The storage for assets, large results and tasks' results. Set at most one of size, existingClaim and url.
+# If none is set, the chart creates a ReadWriteOnce claim of 20Gi.
 blobs:
   size: ""
   storageClass: ""
-  # Of the claim that size or existingClaim gives. With ReadWriteOnce, the pods that mount it are kept on one node.
+  # The access mode of the claim from size or existingClaim. With ReadWriteOnce, its pods are kept on one node.
   accessMode: ReadWriteMany
   existingClaim: ""
   url: ""
@@ -113,12 +113,12 @@ blobs:
 ingress:
   gatewayApi:
     enabled: false
-    # Yours. shared ends TLS for the HTTP routes, and the other two pass TCP on.
+    # Your own Gateways. `shared` terminates TLS for the HTTP routes, and the other two forward TCP.
     gateways:
       shared: {name: "", namespace: "", sectionName: ""}
       grpc: {name: "", namespace: "", sectionName: ""}
       nats: {name: "", namespace: "", sectionName: ""}
-    # Each HTTP route also takes `hostnames`. One to a part that is switched off is left out.
+    # Each HTTP route also takes `hostnames`. A route to a disabled component is not created.
     routes:
       gateway: {enabled: true}
       nvcfApi: {enabled: true}
@@ -136,7 +136,7 @@ ingress:
 
 migrations:
   enabled: true
-  # For each Job of the chart.
+  # The time limit of each of the chart's Jobs.
   deadlineSeconds: 900
 
 # An idle pod in which to run `fnplane backup` and `fnplane restore`.
@@ -146,7 +146,8 @@ backup:
     requests: {cpu: 10m, memory: 16Mi}
     limits: {memory: 1Gi}
 
-# Only the plane's own pods reach the services and the bundled Cassandra and OpenBao, and only NATS its cluster port.
+# Lets only the control plane's pods reach the services and the bundled Cassandra and OpenBao, and only NATS members
+# reach the NATS cluster port.
 networkPolicies:
   enabled: true
   # Namespaces that may also call the services directly, in plain text, instead of through the gateway.
@@ -157,7 +158,7 @@ networkPolicies:
 cassandra:
   mode: bundled # Or existing.
   image: cassandra:5.0.9
-  # Each row has a copy on up to three members. That number is fixed by the first install.
+  # Each row is replicated to at most three members. The first install fixes the replication factor.
   replicaCount: 1
   heap: 1G
   resources:
@@ -165,18 +166,18 @@ cassandra:
     limits: {memory: 2Gi}
   storageSize: 20Gi
   podDisruptionBudget: {enabled: false}
-  # Only for the upgrade that moves a ring to TLS, if it is rendered by `helm template`. `helm upgrade` sees the need itself.
+  # Set this only for the upgrade that turns on TLS, and only with `helm template`. `helm upgrade` detects the need.
   acceptPlaintext: false
-  # Laid over the chart's cassandra.yaml.
+  # Overrides for the chart's cassandra.yaml.
   config: {}
   existing:
     hosts: []
-    # In the release's namespace, with username and password.
+    # A Secret in the release's namespace, with the keys username and password.
     secretName: ""
     tls: true
     datacenter: ""
     keyspacePrefix: fnplane_
-    # Of new keyspaces, such as {class: NetworkTopologyStrategy, dc1: 3}.
+    # The replication of new keyspaces, such as {class: NetworkTopologyStrategy, dc1: 3}.
     replication: {}
 
 nats:
@@ -189,7 +190,7 @@ nats:
   podDisruptionBudget: {enabled: false}
   service: {type: ClusterIP, port: 4222, annotations: {}}
   existing:
-    # It must include login.conf of the Secret nvcf/fnplane-nats.
+    # Your NATS server's configuration must include login.conf from the Secret nvcf/fnplane-nats.
     url: ""
 
 openbao:
@@ -206,8 +207,9 @@ openbao:
     namespace: ""
     mount: secret
     prefix: fnplane
-    # In the release's namespace, with role_id and secret_id, or token. Without it, the Kubernetes login is used.
+    # A Secret in the release's namespace, with role_id and secret_id, or with token. If empty, the services use
+    # Kubernetes authentication.
     secretName: ""
     loginMount: ""
-    # Where cert-manager signs.
+    # The path at which cert-manager has certificates signed.
     pkiPath: pki/sign/fnplane

@@ -1,15 +1,15 @@
-# An environment is one cluster: a file beside this one, which is laid over it. Paths are relative to helm/.
+# Each other file here is one cluster's environment, and overrides these defaults. Paths are relative to helm/.
 kubeContext: ""
 
 # Your build of the repository's Dockerfile. The tag is by default each chart's appVersion.
 image: {repository: fnplane, tag: ""}
-# A registry that has the other images of images.txt, under their own names.
+# A registry that mirrors the images in images.txt, under their original names.
 mirror: ""
 
-# Each `values` is laid over that chart's own.
+# Each `values` overrides that chart's own values.
 controlPlane: {enabled: false, files: [], values: {}}
 computePlane: {enabled: false, handoff: "", values: {}}
-observability: {enabled: true, values: {}} # Its profile follows from the two above.
+observability: {enabled: true, values: {}} # Its profile is derived from the two settings above.
 
 addons:
   kaiScheduler:

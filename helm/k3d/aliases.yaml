@@ -1,4 +1,4 @@
-# In a compute cluster, the names by which agents and workers know the control plane. They lead to its load balancer.
+# For a compute cluster: Services with the control plane's in-cluster names, which point at its load balancer.
 {apiVersion: v1, kind: Namespace, metadata: {name: nvcf}}
 ---
 apiVersion: v1

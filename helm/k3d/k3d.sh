@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# `make k3d-up` and `make k3d-down`. This is all that needs k3d and Docker; the rest is in steps.sh.
+# Implements `make k3d-up` and `make k3d-down`. Only this script needs k3d and Docker; the other steps are in steps.sh.
 set -euo pipefail
 
 HERE=$(cd "$(dirname "$0")" && pwd)
@@ -32,14 +32,14 @@ up() {
     steps control-plane k3d-$CONTROL
     [ "$COMPUTE" != 0 ] || compute $CONTROL
     address=$(docker inspect k3d-$CONTROL-server-0 --format '{{ (index .NetworkSettings.Networks "ncp-local").IPAddress }}')
-    # An instance's network policy sees the address behind an alias, which is a private one.
+    # An instance's network policy sees the private address behind each alias, so that address must be allowed.
     way="{egress: [{to: [{ipBlock: {cidr: $address/32}}], ports: [{port: 8080}, {port: 4222}]}], policyTypes: [Egress]}"
     for ((n = 1; n <= COMPUTE; n++)); do
         cluster ncp-local-compute-$n
         steps aliases k3d-ncp-local-compute-$n "$address"
         compute ncp-local-compute-$n --set-literal "networkPolicy.customPolicies.aliases=$way"
     done
-    echo "The plane is at https://localhost:8080, and its authority in $HERE/state/ca.crt."
+    echo "The control plane is at https://localhost:8080, and its CA certificate is in $HERE/state/ca.crt."
 }
 
 compute() {

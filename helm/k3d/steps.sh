@@ -10,7 +10,7 @@ set -euo pipefail
 HERE=$(cd "$(dirname "$0")" && pwd)
 : "${IMAGE:=fnplane:local}" "${ECHO_IMAGE:=fnplane-echo:local}"
 : "${PLANE:=https://localhost:8080}" "${AGENT_PLANE:=https://gateway.nvcf.svc.cluster.local:8080}"
-: "${STATE:=$HERE/state}" # Gets the plane's authority, and the handoff files.
+: "${STATE:=$HERE/state}" # Holds the control plane's CA certificate and the clusters' values files.
 mkdir -p "$STATE"
 
 control-plane() {
@@ -60,7 +60,7 @@ for it in json.load(sys.stdin)["functions"]:
     [ "$answer" = "{\"hello\": \"$2\"}" ]
 }
 
-# It sets `version`.
+# Deploys a function, and sets the variable `version`.
 deploy() {
     local made place
     made=$(ask /v2/nvcf/functions "{\"name\": \"echo-$1\", \"containerImage\": \"$ECHO_IMAGE\",
@@ -85,7 +85,7 @@ log_in() {
     token=$(ask /v1/admin/keys '{}' | field value)
 }
 
-# The token goes by a file descriptor, as anyone can read a process's arguments.
+# Calls the API. The token is passed through a file descriptor, because any user can read a process's arguments.
 ask() {
     local answer
     answer=$(curl --silent --show-error --fail-with-body --noproxy '*' --cacert "$STATE/ca.crt" "$PLANE$1" --data "$2" \

@@ -1,6 +1,6 @@
 apiVersion: v2
 name: fnplane-observability
-description: Collects the metrics of fnplane's planes, with dashboards and alert rules
+description: Collects the metrics of fnplane's control and compute planes, with dashboards and alert rules
 type: application
 version: 0.2.0
 appVersion: 0.2.0

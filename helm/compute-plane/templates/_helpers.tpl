@@ -7,7 +7,7 @@
 {{- .Values.clusterName | default .Values.clusterID -}}
 {{- end -}}
 
-{{/* The operator's Deployment, with the values laid over it. The Jobs' pods are made from it too. */}}
+{{/* The operator's Deployment, with the values applied. The hook Jobs' pods are derived from it too. */}}
 {{- define "operator" -}}
 {{- $deployment := .Files.Get "files/operator.yaml" | fromYaml -}}
 {{- $pod := $deployment.spec.template.spec -}}
@@ -20,7 +20,7 @@
 {{- toYaml $deployment -}}
 {{- end -}}
 
-{{/* (root, arguments, changes to the pod, changes to its container) */}}
+{{/* (root, arguments, pod overrides, container overrides): the pod of a hook Job. */}}
 {{- define "hookPod" -}}
 {{- $pod := (include "operator" (index . 0) | fromYaml).spec.template.spec -}}
 {{- $container := pick (first $pod.containers) "image" "resources" "securityContext" -}}
@@ -30,7 +30,7 @@
 {{- toYaml (mergeOverwrite $pod (dict "restartPolicy" "Never" "containers" $containers) (index . 2)) -}}
 {{- end -}}
 
-{{/* (name, events, weight) */}}
+{{/* (name, events, weight): the metadata of a Helm hook. */}}
 {{- define "hookMetadata" -}}
 name: {{ index . 0 }}
 namespace: nvca-operator

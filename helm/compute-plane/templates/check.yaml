@@ -1,4 +1,4 @@
-# Before anything changes, the new image shows that it runs, and that it takes these values and this trust bundle.
+# Before anything changes, this hook checks that the new image runs, and accepts these values and this CA bundle.
 apiVersion: v1
 kind: ConfigMap
 metadata: {{- include "hookMetadata" (list "nvca-check" "pre-install,pre-upgrade" 0) | nindent 2 }}

@@ -1,5 +1,5 @@
-# While the operator still runs, the NVCFBackend is deleted, and so the cluster's instances are drained.
-# The Job has an account of its own, so that a release whose install failed can be removed too.
+# Deletes the NVCFBackend while the operator is still running, which drains the cluster's instances.
+# The Job has its own service account, so that a release whose install failed can also be uninstalled.
 apiVersion: v1
 kind: ServiceAccount
 metadata: {{- include "hookMetadata" (list "nvca-drain" "pre-delete" 0) | nindent 2 }}

@@ -1,4 +1,4 @@
-{{- /* What a schema cannot say. The Job in check.yaml then asks the operator's own code. */ -}}
+{{- /* The checks that a schema cannot express. The Job in check.yaml then runs the operator's own validation. */ -}}
 
 {{- $plane := .Values.selfManaged -}}
 {{- $workload := .Values.agent.workload | default dict -}}

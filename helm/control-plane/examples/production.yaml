@@ -1,4 +1,5 @@
-# A plane that is upgraded, and loses a node, with no downtime. It needs three nodes, cert-manager and a load balancer.
+# A control plane that survives an upgrade or a lost node without downtime. It needs three nodes, cert-manager and a
+# load balancer.
 # Point plane.example.com and its subdomains at the gateway, and nats.plane.example.com at NATS.
 global:
   domain: plane.example.com

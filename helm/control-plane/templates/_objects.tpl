@@ -1,19 +1,21 @@
-{{/* Parts of objects. Each takes a list, whose first item is the root context. */}}
+{{/* Fragments of Kubernetes objects. Most take a list, whose first item is the root context. */}}
 
-{{/* (list $ NAME) */}}
+{{/* (list $ NAME): the labels that select a component's pods. */}}
 {{- define "plane.selector" -}}
 app.kubernetes.io/part-of: fnplane
 app.kubernetes.io/name: {{ index . 1 }}
 {{- end }}
 
-{{/* (list $ NAME COMPONENT). They hold no version, which would restart the servers at every upgrade. */}}
+{{/*
+(list $ NAME COMPONENT): a pod's labels. They omit the version, which would restart the servers at every upgrade.
+*/}}
 {{- define "plane.podLabels" -}}
 {{ include "plane.selector" . }}
 app.kubernetes.io/component: {{ index . 2 }}
 app.kubernetes.io/instance: {{ (index . 0).Release.Name | quote }}
 {{- end }}
 
-{{/* (list $ NAME NAMESPACE), with "" for an object that is in none. */}}
+{{/* (list $ NAME NAMESPACE): an object's metadata. NAMESPACE is "" for a cluster-scoped object. */}}
 {{- define "plane.metadata" -}}
 {{- $root := index . 0 -}}
 name: {{ index . 1 }}
@@ -27,7 +29,7 @@ labels:
   helm.sh/chart: {{ $root.Chart.Name }}-{{ $root.Chart.Version | replace "+" "_" }}
 {{- end }}
 
-{{/* (list EVENTS WEIGHT) */}}
+{{/* (list EVENTS WEIGHT): the annotations of a Helm hook. */}}
 {{- define "plane.hook" -}}
 annotations:
   helm.sh/hook: {{ index . 0 }}
@@ -36,7 +38,7 @@ annotations:
   helm.sh/hook-output-log-policy: hook-failed
 {{- end }}
 
-{{/* (list $ NAME VALUES USER): what every pod has. It meets the restricted Pod Security Standard. */}}
+{{/* (list $ NAME VALUES USER): the fields common to all pod specs. They meet the restricted Pod Security Standard. */}}
 {{- define "plane.pod" -}}
 {{- $root := index . 0 }}{{ $values := index . 2 }}{{ $user := index . 3 -}}
 enableServiceLinks: false
@@ -68,7 +70,7 @@ topologySpreadConstraints:
 {{- end }}
 {{- end }}
 
-{{/* (list $ IMAGE RESOURCES): what every container has. */}}
+{{/* (list $ IMAGE RESOURCES): the fields common to all containers. */}}
 {{- define "plane.container" -}}
 image: {{ index . 1 | quote }}
 imagePullPolicy: {{ (index . 0).Values.global.image.pullPolicy }}
@@ -80,7 +82,7 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* (list $ MODULE): a container that runs one of the programs in fnplane.stack. */}}
+{{/* (list $ MODULE): a container that runs one of the chart's setup programs. */}}
 {{- define "plane.program" -}}
 {{- $resources := dict "requests" (dict "cpu" "10m" "memory" "64Mi") "limits" (dict "memory" "256Mi") -}}
 name: {{ index . 1 }}
@@ -88,7 +90,7 @@ command: [python3, -u, -m, fnplane.stack.{{ index . 1 }}]
 {{ include "plane.container" (list (index . 0) (include "plane.image" (index . 0)) $resources) }}
 {{- end }}
 
-{{/* A map of variables, as a container's list. */}}
+{{/* Converts a map of environment variables to a container's `env` list. */}}
 {{- define "plane.env" -}}
 {{- range $name, $value := . }}
 {{- /* Kubernetes would expand $(NAME), and turn $$ into $. */}}
@@ -96,7 +98,7 @@ command: [python3, -u, -m, fnplane.stack.{{ index . 1 }}]
 {{- end }}
 {{- end }}
 
-{{/* (list $ NAME NAMESPACE SELECTED PORT_NAME SETTINGS) */}}
+{{/* (list $ NAME NAMESPACE SELECTED PORT_NAME SETTINGS): a Service for the pods of the component SELECTED. */}}
 {{- define "plane.service" -}}
 {{- $settings := index . 5 }}
 ---
@@ -124,7 +126,7 @@ spec:
       {{- end }}
 {{- end }}
 
-{{/* (list $ NAME NAMESPACE VALUES) */}}
+{{/* (list $ NAME NAMESPACE VALUES): a PodDisruptionBudget, if VALUES enables one. */}}
 {{- define "plane.budget" -}}
 {{- $budget := (index . 3).podDisruptionBudget }}
 {{- if $budget.enabled }}
@@ -140,7 +142,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{/* (list $ VALUES): the volume of a StatefulSet's member. */}}
+{{/* (list $ VALUES): the volume claim template of a StatefulSet. */}}
 {{- define "plane.claim" -}}
 - metadata: {name: data}
   spec:

@@ -1,4 +1,4 @@
-{{/* FNPLANE_PLAN of the programs `prepare` and `renew`, as JSON. */}}
+{{/* The JSON value of FNPLANE_PLAN, which tells `prepare` and `renew` which Secrets and certificates to create. */}}
 {{- define "plane.plan" -}}
 {{- $values := .Values }}
 {{- $services := include "plane.services" . | fromJson }}
@@ -11,7 +11,7 @@
   {{- if eq (get $values $server).mode "bundled" }}
     {{- $_ := set $holders $server $namespace }}
     {{- $hosts := list (include "plane.host" (list $ (printf "*.%s-members.%s" $server $namespace))) }}
-    {{- /* NATS shows its clients the plane's public certificate. */}}
+    {{- /* NATS needs no name for its clients here, because it serves them the control plane's public certificate. */}}
     {{- with get (dict "cassandra" "cassandra" "openbao" "openbao-server") $server }}
       {{- $hosts = append $hosts (include "plane.host" (list $ (print . "." $namespace))) }}
     {{- end }}

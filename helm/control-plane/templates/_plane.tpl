@@ -1,6 +1,6 @@
-{{/* What several templates need to know. Those that give a map or a list give it as JSON. */}}
+{{/* Helpers that several templates share. A map or a list is returned as JSON. */}}
 
-{{/* The services that are switched on, each with its `values`: its own section, laid over `defaults`. */}}
+{{/* The enabled services. Each has `values`, which is its own section merged over `defaults`. */}}
 {{- define "plane.services" -}}
 {{- $services := .Files.Get "services.yaml" | fromYaml }}
 {{- if not .Values.gateway.enabled }}{{ $_ := unset $services "gateway" }}{{ end }}
@@ -8,7 +8,7 @@
 {{- range $name, $service := $services }}
   {{- $own := get $.Values $service.section }}
   {{- $values := mergeOverwrite (deepCopy $.Values.defaults) (deepCopy $own) }}
-  {{- /* A budget is taken whole, since its two forms exclude each other. */}}
+  {{- /* A disruption budget is replaced and not merged, as minAvailable and maxUnavailable exclude each other. */}}
   {{- with $own.podDisruptionBudget }}{{ $_ := set $values "podDisruptionBudget" . }}{{ end }}
   {{- $_ := merge $service (dict "name" $name "values" $values "port" 8080) }}
 {{- end }}
@@ -41,7 +41,7 @@
 {{ if ne .Values.tls.mode "plaintext" }}true{{ end }}
 {{- end }}
 
-{{/* (list $ NAME NAMESPACE): not empty if a running member of that server differs from this release in using TLS. */}}
+{{/* (list $ NAME NAMESPACE): not empty if this release turns TLS on or off for a running member of that server. */}}
 {{- define "plane.changesTls" -}}
 {{- $root := index . 0 }}{{ $name := index . 1 }}{{ $differs := "" }}
 {{- range (lookup "v1" "Pod" (index . 2) "").items }}
@@ -52,7 +52,10 @@
 {{- $differs }}
 {{- end }}
 
-{{/* Not empty while a ring of several members moves to TLS. They restart one at a time, so each must accept both. */}}
+{{/*
+Not empty while a Cassandra ring of several members switches to TLS. The members restart one at a time, so each must
+accept both TLS and plain text.
+*/}}
 {{- define "plane.cassandraAcceptsPlaintext" -}}
 {{- $values := .Values.cassandra }}
 {{- if and (eq $values.mode "bundled") (include "plane.serversUseTls" .) }}
@@ -65,12 +68,12 @@
 {{ if ne .Values.tls.mode "plaintext" }}{{ .Values.tls.existingSecret | default "fnplane-tls" }}{{ end }}
 {{- end }}
 
-{{/* Behind a Gateway, which ends TLS itself, ours is one more plain backend. */}}
+{{/* The scheme of fnplane's gateway. It is http behind a Gateway API Gateway, which terminates TLS itself. */}}
 {{- define "plane.gatewayScheme" -}}
 {{ if or (eq .Values.tls.mode "plaintext") .Values.ingress.gatewayApi.enabled }}http{{ else }}https{{ end }}
 {{- end }}
 
-{{/* Not empty if the chart makes the ClusterIssuer. */}}
+{{/* Not empty if the chart creates the ClusterIssuer. */}}
 {{- define "plane.hasIssuer" -}}
 {{ if and (eq .Values.tls.mode "certManager") (not .Values.tls.certManager.issuerName) }}true{{ end }}
 {{- end }}
@@ -93,7 +96,7 @@
 {{- end }}
 {{- end }}
 
-{{/* (list $ HOST): the bundled OpenBao at that host. */}}
+{{/* (list $ HOST): the URL of the bundled OpenBao at that host. */}}
 {{- define "plane.openbaoAt" -}}
 http{{ if include "plane.serversUseTls" (index . 0) }}s{{ end }}://{{ index . 1 }}:8200
 {{- end }}
@@ -103,20 +106,20 @@ http{{ if include "plane.serversUseTls" (index . 0) }}s{{ end }}://{{ index . 1 
 {{- .Values.openbao.existing.url | default $bundled }}
 {{- end }}
 
-{{/* How many members of the bundled Cassandra have each row. */}}
+{{/* The replication factor of the bundled Cassandra. */}}
 {{- define "plane.copies" -}}
 {{ min 3 (int .Values.cassandra.replicaCount) }}
 {{- end }}
 
 {{/*
-Not empty if migration Jobs run before this upgrade. They do not while the bundled Cassandra is down, since this
-upgrade may be the one that mends it, nor if this upgrade turns its TLS on or off. A service migrates its own keyspace anyway.
+Not empty if migration Jobs should run before this upgrade. They are skipped if the bundled Cassandra is down, as this
+upgrade may be the fix, or if this upgrade turns its TLS on or off. Each service also migrates its keyspace at start-up.
 */}}
 {{- define "plane.migrates" -}}
 {{- $down := false }}
 {{- if and .Release.IsUpgrade (eq .Values.cassandra.mode "bundled") }}
   {{- $down = not (dig "status" "readyReplicas" 0 (lookup "apps/v1" "StatefulSet" "cassandra-system" "cassandra")) }}
-  {{- /* `helm template` sees no cluster at all. */}}
+  {{- /* Under `helm template`, lookups find nothing, which does not mean that Cassandra is down. */}}
   {{- $down = and $down (not (empty (lookup "v1" "Namespace" "" "nvcf"))) }}
   {{- $down = or $down (include "plane.changesTls" (list . "cassandra" "cassandra-system")) }}
 {{- end }}

@@ -1,6 +1,8 @@
-{{/* The FNPLANE_ variables of the services, as JSON. Secrets are not among them: `prepare` writes those as files. */}}
+{{/*
+The services' FNPLANE_ environment variables, as JSON. Secrets are not included: `prepare` provides those as files.
+*/}}
 
-{{/* What a service and its migration share. */}}
+{{/* The settings that a service and its migration Job share. */}}
 {{- define "plane.commonSettings" -}}
 {{- /* Within the cluster, services reach each other without TLS, behind network policies. */}}
 {{- dict "FNPLANE_SECRETS_DIR" "/secrets" "FNPLANE_CA_FILE" "/trust/bundle.pem" "FNPLANE_ALLOW_PLAINTEXT" true | toJson }}
@@ -18,7 +20,7 @@
 {{- end }}
 {{- end }}
 
-{{/* (list $ SERVICE) */}}
+{{/* (list $ SERVICE): the settings with which the service reaches the vault. */}}
 {{- define "plane.vaultSettings" -}}
 {{- $root := index . 0 }}{{ $existing := $root.Values.openbao.existing }}
 {{- $settings := dict "FNPLANE_VAULT" (include "plane.vaultUrl" $root) }}
@@ -33,7 +35,7 @@
 {{- toJson $settings }}
 {{- end }}
 
-{{/* (list $ SERVICE) */}}
+{{/* (list $ SERVICE): the token issuers that the service trusts. */}}
 {{- define "plane.issuers" -}}
 {{- $values := (index . 0).Values }}
 {{- $jwt := and (eq (index . 1).name "tasks") (ne $values.nvctApi.jwt.issuerUri "") | ternary $values.nvctApi.jwt $values.api.jwt }}
@@ -44,7 +46,7 @@
 {{- toJson $issuers }}
 {{- end }}
 
-{{/* (list $ SERVICE): those that only one service has. */}}
+{{/* (list $ SERVICE): the settings that are specific to this service. */}}
 {{- define "plane.ownSettings" -}}
 {{- $root := index . 0 }}{{ $name := (index . 1).name }}{{ $values := $root.Values }}
 {{- if eq $name "apikeys" }}
@@ -69,14 +71,14 @@ FNPLANE_SERVER: {{ include "plane.gatewayScheme" $root }}://{{ include "plane.ho
 {{- end }}
 {{- end }}
 
-{{/* (list $ SERVICE): not empty if it listens with the plane's certificate. */}}
+{{/* (list $ SERVICE): not empty if the service serves TLS with the control plane's certificate. */}}
 {{- define "plane.hasCertificate" -}}
 {{- $root := index . 0 }}{{ $name := (index . 1).name }}
 {{- if and (eq $name "invocation") (include "plane.tlsSecret" $root) }}true{{ end }}
 {{- if and (eq $name "gateway") (eq (include "plane.gatewayScheme" $root) "https") }}true{{ end }}
 {{- end }}
 
-{{/* (list $ SERVICE): those of the backends that it uses. */}}
+{{/* (list $ SERVICE): the settings of the backends that the service uses. */}}
 {{- define "plane.backendSettings" -}}
 {{- $root := index . 0 }}{{ $uses := (index . 1).uses }}{{ $settings := dict }}
 {{- if has "store" $uses }}{{ $_ := merge $settings (include "plane.storeSettings" $root | fromJson) }}{{ end }}
@@ -86,7 +88,7 @@ FNPLANE_SERVER: {{ include "plane.gatewayScheme" $root }}://{{ include "plane.ho
 {{- toJson $settings }}
 {{- end }}
 
-{{/* (list $ SERVICE): all of them, with the operator's own. */}}
+{{/* (list $ SERVICE): all of the service's settings, including those from `env` in the values. */}}
 {{- define "plane.settings" -}}
 {{- $root := index . 0 }}{{ $service := index . 1 }}{{ $values := $root.Values }}
 {{- $settings := merge (include "plane.commonSettings" $root | fromJson) (include "plane.ownSettings" . | fromYaml) }}

@@ -1,22 +1,24 @@
 {{/* The volumes of the services' pods and of the backup pod. Each is mounted at /<its name>. */}}
 
-{{/* The claim that holds the blobs. It is empty if they are at a URL. */}}
+{{/* The name of the claim that holds the blobs, or nothing if blobs.url is set. */}}
 {{- define "plane.blobClaim" -}}
 {{ if not .Values.blobs.url }}{{ .Values.blobs.existingClaim | default "blobs" }}{{ end }}
 {{- end }}
 
-{{/* The claim that is made when `blobs` names no place must suit any default storage class. */}}
+{{/* The access mode of that claim. The default claim is ReadWriteOnce, which every storage class supports. */}}
 {{- define "plane.blobAccessMode" -}}
 {{ or .Values.blobs.size .Values.blobs.existingClaim | empty | ternary "ReadWriteOnce" .Values.blobs.accessMode }}
 {{- end }}
 
-{{/* (list $ SERVICE): not empty if its pods must share a node with all others that mount the blobs. */}}
+{{/*
+(list $ SERVICE): not empty if the service's pods must run on the same node as all others that mount the blobs.
+*/}}
 {{- define "plane.staysWithBlobs" -}}
 {{- $root := index . 0 }}
 {{- if and (has "blobs" (index . 1).uses) (include "plane.blobClaim" $root) (eq (include "plane.blobAccessMode" $root) "ReadWriteOnce") }}true{{ end }}
 {{- end }}
 
-{{/* (list $ SERVICE): its values as JSON, with the affinity that keeps it on that node. */}}
+{{/* (list $ SERVICE): the service's values as JSON, with a pod affinity added if it must stay on the blobs' node. */}}
 {{- define "plane.withBlobAffinity" -}}
 {{- $values := deepCopy (index . 1).values }}
 {{- if include "plane.staysWithBlobs" . }}
@@ -28,7 +30,7 @@
 {{- toJson $values }}
 {{- end }}
 
-{{/* (list $ SERVICE SETTINGS): the sources by name, as JSON. */}}
+{{/* (list $ SERVICE SETTINGS): the pod's volume sources by name, as JSON. */}}
 {{- define "plane.volumes" -}}
 {{- $root := index . 0 }}{{ $service := index . 1 }}{{ $settings := index . 2 }}
 {{- $volumes := dict

@@ -1,6 +1,8 @@
-{{- /* An idle pod that has the settings and logins of `fnplane backup` and `fnplane restore`, for `kubectl exec`. */}}
+{{- /*
+An idle pod with the settings and credentials to run `fnplane backup` and `fnplane restore` by `kubectl exec`.
+*/}}
 {{- $own := deepCopy (.Values.backup | default dict) }}
-{{- /* It reaches the blobs as `tasks` does, so it takes that service's node, variables and volumes. */}}
+{{- /* The pod accesses the blobs like `tasks`, so it copies that service's placement, environment and volumes. */}}
 {{- $tasks := (include "plane.services" . | fromJson).tasks.values }}
 {{- $service := dict "name" "backup" "uses" (list "store" "vault" "blobs") "values" (set $tasks "replicaCount" 1) }}
 {{- $values := include "plane.withBlobAffinity" (list . $service) | fromJson }}

@@ -4,7 +4,7 @@
 {{- $class := $values.storageClass | default .Values.global.storageClass }}
 {{- $size := $values.size | default "20Gi" }}
 {{- with (lookup "v1" "PersistentVolumeClaim" "nvcf" "blobs").spec }}
-  {{- /* Kubernetes would refuse these only halfway through the upgrade. */}}
+  {{- /* Fail early, because Kubernetes would refuse these changes only halfway through the upgrade. */}}
   {{- if or (not (has $mode .accessModes)) (and $class (ne $class (get . "storageClassName"))) }}
     {{- fail (printf "blobs.accessMode and its storageClass must stay %s and %q. See \"Blobs\" in docs/control-plane.md. Nothing was changed." (first .accessModes) (get . "storageClassName")) }}
   {{- end }}

@@ -1,7 +1,7 @@
 {{- if eq .Values.cassandra.mode "bundled" }}
 {{- $values := .Values.cassandra }}
 {{- $copies := include "plane.copies" . | int }}
-{{- /* A seed starts empty instead of fetching its rows, so members that are added later must not be seeds. */}}
+{{- /* A seed node does not stream existing data when it joins, so members that are added later must not be seeds. */}}
 {{- $seeds := slice (include "plane.members" (list . "cassandra" "cassandra-system") | fromJsonArray) 0 $copies }}
 {{- $config := dict
     "cluster_name" "fnplane"
@@ -20,7 +20,7 @@
     "commitlog_sync" "batch" }}
 {{- $tls := include "plane.serversUseTls" . }}
 {{- if $tls }}
-  {{- /* Cassandra looks for new files every ten minutes. */}}
+  {{- /* Cassandra reloads changed certificate files every ten minutes. */}}
   {{- $files := dict "keystore" "/tls/member.pem" "truststore" "/tls/members-ca.crt"
       "ssl_context_factory" (dict "class_name" "org.apache.cassandra.security.PEMBasedSslContextFactory")
       "optional" (include "plane.cassandraAcceptsPlaintext" . | eq "true") }}
@@ -59,7 +59,7 @@ spec:
       containers:
         - name: cassandra
           {{- include "plane.container" (list . $values.image $values.resources) | nindent 10 }}
-          # Not through the image's entry point, which edits files of the image.
+          # Bypass the image's entry point, which writes to the read-only root file system.
           command:
             - cassandra
             - -f
@@ -75,7 +75,7 @@ spec:
           ports:
             - {name: cql, containerPort: 9042}
             - {name: gossip, containerPort: 7000}
-          # It has no liveness probe: a member may replay its log, or fetch its rows, for hours.
+          # There is no liveness probe, because replaying the commit log or streaming data can take hours.
           readinessProbe: {tcpSocket: {port: cql}, periodSeconds: 3, timeoutSeconds: 5}
           volumeMounts:
             - {name: data, mountPath: /var/lib/cassandra}
@@ -111,10 +111,13 @@ spec:
 apiVersion: batch/v1
 kind: Job
 metadata:
-  {{- /* A Job cannot be changed, and under `helm template` the revision is always 1. */}}
+  {{- /* The name includes a hash, because a Job is immutable and the revision is always 1 under `helm template`. */}}
   {{- $name := printf "roles-%d-%s" .Release.Revision (list .Chart.Version .Values.global .Values.migrations $tls | toJson | sha256sum | trunc 6) }}
   {{- include "plane.metadata" (list . $name "cassandra-system") | nindent 2 }}
-  {{- /* Migrations need the roles first. Otherwise it is no hook, as it must run while Helm waits for the services. */}}
+  {{- /*
+  This Job is a hook only before an upgrade's migrations, which need the roles. Otherwise it must run while Helm waits
+  for the services.
+  */}}
   {{- if and .Release.IsUpgrade (include "plane.migrates" .) }}
   {{- include "plane.hook" (list "pre-upgrade" 0) | nindent 2 }}
   {{- end }}

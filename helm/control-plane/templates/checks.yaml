@@ -1,6 +1,6 @@
-{{- /* Values that values.schema.json accepts one by one, and that contradict each other. This renders nothing. */}}
+{{- /* Rejects combinations of values that values.schema.json cannot check. This file renders no objects. */}}
 
-{{- /* A quantity as a plain number. */}}
+{{- /* Converts a Kubernetes quantity, such as 2Gi, to a plain number. */}}
 {{- define "plane.amount" -}}
 {{- $units := dict "" 1 "m" 0.001 "k" 1e3 "M" 1e6 "G" 1e9 "T" 1e12 "Ki" 1024 "Mi" 1048576 "Gi" 1073741824 "Ti" 1099511627776 }}
 {{- $unit := regexFind "[A-Za-z]*$" (toString .) }}
@@ -55,7 +55,10 @@
   {{- end }}
 {{- end }}
 
-{{- /* A running server cannot follow these, and Kubernetes would refuse a new volume only halfway through the upgrade. */}}
+{{- /*
+Rejects changes that a running server cannot make. Kubernetes would refuse a changed volume only halfway through the
+upgrade.
+*/}}
 {{- range $server, $namespace := dict "cassandra" "cassandra-system" "openbao" "vault-system" }}
   {{- $section := get $values $server }}
   {{- with and (eq $section.mode "bundled") (lookup "apps/v1" "StatefulSet" $namespace $server).spec }}
@@ -149,7 +152,7 @@
   {{- fail "cassandra.acceptPlaintext is for a bundled Cassandra that uses TLS." }}
 {{- end }}
 {{- if and $values.addons.nvcfUi.enabled (not $values.gateway.enabled) }}
-  {{- fail "addons.nvcfUi.enabled needs gateway.enabled, through which the console calls the plane." }}
+  {{- fail "addons.nvcfUi.enabled needs gateway.enabled, through which the console calls the control plane." }}
 {{- end }}
 {{- if ne $values.addons.vanityGateway.enabled (not (empty $values.addons.vanityGateway.config)) }}
   {{- fail "addons.vanityGateway.enabled and addons.vanityGateway.config go together." }}

@@ -40,7 +40,7 @@ kind: Deployment
 metadata: {{- include "plane.metadata" (list . "keeper" "vault-system") | nindent 2 }}
 spec:
   replicas: 1
-  strategy: {type: Recreate} # Two might both initialise.
+  strategy: {type: Recreate} # Two pods might both initialise OpenBao.
   selector:
     matchLabels: {{- include "plane.selector" (list . "keeper") | nindent 6 }}
   template:

@@ -1,4 +1,6 @@
-{{- /* One keyspace at a time, while the old replicas still serve. Those that others depend on come first. */}}
+{{- /*
+Migrates one keyspace at a time while the old replicas still serve, starting with the services that others depend on.
+*/}}
 {{- if include "plane.migrates" . }}
 {{- $services := include "plane.services" . | fromJson }}
 {{- range $step, $name := list "apikeys" "ess" "icms" "api" "tasks" "invocation" }}

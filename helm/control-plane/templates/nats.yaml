@@ -30,7 +30,7 @@ spec:
   replicas: {{ $values.replicaCount }}
   serviceName: nats-members
   podManagementPolicy: Parallel
-  # A restart cuts the calls that a member carries, so an upgrade causes one only to mount another certificate.
+  # A restart aborts the calls in flight, so an upgrade restarts the members only if the TLS Secret changes.
   {{- $mounted := lookup "apps/v1" "StatefulSet" "nats-system" "nats" | dig "metadata" "annotations" "fnplane/tls-secret" $tls }}
   updateStrategy: {type: {{ eq $mounted $tls | ternary "OnDelete" "RollingUpdate" }}}
   selector:

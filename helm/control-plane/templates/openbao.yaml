@@ -61,7 +61,8 @@ spec:
   replicas: {{ $values.replicaCount }}
   serviceName: openbao-members
   podManagementPolicy: Parallel
-  # A new version must reach the leader last, which a StatefulSet cannot know. A change of TLS may go in any order.
+  # OnDelete, as the leader must be upgraded last, which a StatefulSet cannot ensure. A TLS change can roll in any
+  # order.
   updateStrategy: {type: {{ include "plane.changesTls" (list . "openbao" "vault-system") | empty | ternary "OnDelete" "RollingUpdate" }}}
   selector:
     matchLabels: {{- include "plane.selector" (list . "openbao") | nindent 6 }}

@@ -18,7 +18,7 @@ spec:
   ingress:
     - from: [{podSelector: {}}]
     - ports: [{port: {{ index $of 2 }}}]
-      {{- if ne $server "nats" }}{{/* Clusters dial NATS from anywhere. */}}
+      {{- if ne $server "nats" }}{{/* Clusters connect to NATS from anywhere. */}}
       from:
         - namespaceSelector:
             matchExpressions:
@@ -27,7 +27,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{- /* A service's own port has no TLS, so callers use the gateway's. Its metrics port has no login. */}}
+{{- /* A service's own port has no TLS, so callers must use the gateway. Its metrics port has no authentication. */}}
 {{- $values := .Values }}
 {{- $onlyByGateway := and $values.gateway.enabled (eq (include "plane.gatewayScheme" .) "https") }}
 {{- $namespaces := list }}

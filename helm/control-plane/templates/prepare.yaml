@@ -1,6 +1,6 @@
 {{- /*
-The first step of an install, upgrade or rollback. What it makes is not Helm's, and so outlives the release.
-Its rights reach across namespaces, which do not exist yet, but only to objects of these names, and end with it.
+The first hook of an install, upgrade or rollback. The objects that it creates are not Helm's, and outlive the release.
+Its role is cluster-wide, as the namespaces do not exist yet, but covers only the named objects and ends with the hook.
 */}}
 {{- $values := .Values }}
 {{- $plan := include "plane.plan" . | fromJson }}
@@ -40,7 +40,9 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: fnplane-prepare}
 subjects:
   - {kind: ServiceAccount, name: fnplane-prepare, namespace: {{ quote .Release.Namespace }}}
-{{- /* A rollback renders nothing, so the checks of an upgrade cannot see it. Helm runs this hook of the older revision. */}}
+{{- /*
+A rollback renders no templates, so it skips the upgrade checks. Helm does run this hook, from the older revision.
+*/}}
 {{- $servers := list }}
 {{- range $name, $namespace := dict "cassandra" "cassandra-system" "openbao" "vault-system" }}
   {{- $section := get $values $name }}

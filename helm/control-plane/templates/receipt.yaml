@@ -1,7 +1,10 @@
-{{- /* The receipt is written last, and read while the next release renders: before that has changed anything. */}}
+{{- /*
+The receipt records the installed version. It is written last, and the next release checks it while rendering, before
+anything has changed.
+*/}}
 {{- $members := eq .Values.cassandra.mode "bundled" | ternary (int .Values.cassandra.replicaCount) 0 }}
 {{- $supported := index .Chart.Annotations "fnplane/upgrades-from" }}
-{{- /* An install that timed out has a ring, and no receipt. */}}
+{{- /* An install that timed out leaves a Cassandra ring but no receipt. */}}
 {{- $had := lookup "apps/v1" "StatefulSet" "cassandra-system" "cassandra" | dig "spec" "replicas" 0 | int }}
 {{- with (lookup "v1" "ConfigMap" "nvcf" "nvcf-upgrade-receipt").data }}
   {{- $installed := .stackVersion | default "" }}

@@ -1,6 +1,6 @@
-{{- /* Renews the certificates of the plane's own authority, so that none expires in a release that is left alone. */}}
+{{- /* Renews the certificates from the control plane's own authority, so that none expires between upgrades. */}}
 {{- $plan := include "plane.plan" . | fromJson }}
-{{- /* By namespace, the Secrets that it may write. */}}
+{{- /* The Secrets that the renewal may write, by namespace. */}}
 {{- $written := dict }}
 {{- range $server, $_ := $plan.tls.servers }}{{ $_ := set $written (get $plan.holders $server) (list (print "fnplane-" $server)) }}{{ end }}
 {{- if eq $plan.tls.mode "selfSigned" }}

@@ -1,7 +1,7 @@
 {{- if .Values.ingress.gatewayApi.enabled }}
 {{- $api := .Values.ingress.gatewayApi }}
 {{- $addons := .Values.addons }}
-{{- /* By key: the Service, its namespace and port, the hosts under the domain, and whether it is there at all. */}}
+{{- /* For each route: its Service, namespace and port, its subdomains, and whether the component is enabled. */}}
 {{- $http := dict
     "gateway" (list "gateway" "nvcf" .Values.gateway.service.port (list "") .Values.gateway.enabled)
     "nvcfApi" (list "api" "nvcf" 8080 (list "api.") true)
@@ -50,7 +50,7 @@ spec:
 {{- end }}
 {{- end }}
 
-{{- /* (list $ GATEWAY ROUTE) */}}
+{{- /* (list $ GATEWAY ROUTE): a route's reference to its parent Gateway. */}}
 {{- define "plane.parent" -}}
 {{- $gateway := get (index . 0).Values.ingress.gatewayApi.gateways (index . 1) }}
 {{- if not (and $gateway.name $gateway.namespace) }}

@@ -47,7 +47,10 @@ spec:
             {{- if eq $name "invocation" }}
             - {name: grpc, containerPort: 10081}
             {{- end }}
-          {{- /* The gateway's /health is that of the whole plane, and it is of use while any part is up. */}}
+          {{- /*
+          The gateway gets a TCP probe: its /health covers the whole control plane, but it is useful while any service
+          is up.
+          */}}
           {{- $alive := eq $name "gateway" | ternary "tcpSocket: {port: http}" "httpGet: {port: http, path: /health}" }}
           startupProbe: { {{- $alive }}, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 300}
           livenessProbe: { {{- $alive }}, periodSeconds: 20, timeoutSeconds: 15, failureThreshold: 4}

@@ -2,7 +2,7 @@ groups:
   - name: fnplane-control
     rules:
       - alert: FnplaneServiceDown
-        # A pod that is gone is not scraped at all, so what answers is compared with what was there.
+        # A deleted pod is not scraped at all, so the services that are up are compared with those seen earlier.
         expr: |
           count by (cluster, service) (count_over_time(up{job="fnplane-control"}[6h]))
           unless count by (cluster, service) (up{job="fnplane-control"} == 1)

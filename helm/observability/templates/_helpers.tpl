@@ -1,4 +1,4 @@
-{{/* Helpers that give a list or a mapping give it as YAML. Those that answer a question give "" for no. */}}
+{{/* Helpers return a list or a mapping as YAML. A boolean helper returns "" for false. */}}
 
 {{- define "planes" -}}
 {{- $profile := .Values.observability.profile -}}
@@ -21,7 +21,7 @@
 {{- if and .Values.alerts.enabled (or (include "isBundled" .) .Values.metricsBackend.promqlEndpoint) }}{{ include "isOn" . }}{{ end -}}
 {{- end -}}
 
-{{/* The pods to scrape, by job. Both the collector and the PodMonitors are made from this. */}}
+{{/* The pods to scrape, by job. The collector's configuration and the PodMonitors are both built from this. */}}
 {{- define "monitors" -}}
 {{- $planes := include "planes" . | fromYamlArray -}}
 {{- if has "control" $planes }}
@@ -55,7 +55,7 @@ service: __meta_kubernetes_pod_label_app_kubernetes_io_name
 {{- toYaml (dict "groups" $groups) -}}
 {{- end -}}
 
-{{/* What the three workloads' pods share. */}}
+{{/* The pod fields that the collector, VictoriaMetrics and vmalert share. */}}
 {{- define "pod" -}}
 enableServiceLinks: false
 securityContext:
@@ -73,7 +73,7 @@ resources: {{ toJson .resources }}
 securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true, capabilities: {drop: [ALL]}}
 {{- end -}}
 
-{{/* (ConfigMap's name, metricsBackend): one volume, for /etc/fnplane. Its files are replaced in place when they change. */}}
+{{/* (ConfigMap's name, metricsBackend): the volume for /etc/fnplane. Its files are updated in place. */}}
 {{- define "configVolume" -}}
 {{- $backend := index . 1 -}}
 name: config

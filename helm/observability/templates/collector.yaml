@@ -3,7 +3,7 @@ apiVersion: v1
 kind: ServiceAccount
 metadata: {name: nvcf-observability}
 ---
-# A ClusterRole, as the planes' namespaces may not exist yet.
+# This is a ClusterRole because the namespaces to be scraped may not exist yet.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: nvcf-observability}
@@ -26,7 +26,7 @@ kind: Deployment
 metadata: {name: nvcf-observability}
 spec:
   replicas: 1
-  strategy: {type: Recreate} # Two would write each series twice, and out of order.
+  strategy: {type: Recreate} # Two collectors would write each series twice, and out of order.
   selector: {matchLabels: {app.kubernetes.io/name: nvcf-observability}}
   template:
     metadata:

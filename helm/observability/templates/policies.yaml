@@ -1,4 +1,6 @@
-{{- /* VictoriaMetrics and vmalert have no login, and their series name accounts and functions. */}}
+{{- /*
+Restricts access, as VictoriaMetrics and vmalert have no authentication, and their series name accounts and functions.
+*/}}
 {{- range $name := list "vmsingle" "vmalert" }}
 {{- if include (eq $name "vmsingle" | ternary "isBundled" "evaluatesAlerts") $ }}
 ---

@@ -1,4 +1,4 @@
-# What charts name to keep a gang within one NVLink clique. Those whose kind the cluster has are installed.
+# The topologies that charts name to keep a gang in one NVLink clique. Each is installed if the cluster has its CRD.
 apiVersion: kai.scheduler/v1alpha1
 kind: Topology
 metadata: {name: nvcf-mnnvl-topology}

@@ -1,4 +1,4 @@
-{{- /* In NVCF these are services of their own. Here they are doors of invocation. */}}
+{{- /* Services for the frontends of invocation. NVCF runs each of these as a separate component. */}}
 {{ include "plane.service" (list . "grpc" "nvcf" "invocation" "grpc" .Values.grpcproxy.service) }}
 {{- if .Values.addons.llm.enabled }}
 {{ include "plane.service" (list . "llm-api-gateway" "nvcf" "invocation" "http" (dict "port" 8080)) }}
