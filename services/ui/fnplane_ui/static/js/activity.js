@@ -5,16 +5,16 @@ import { chart } from "./chart.js";
 import { h, patch } from "./dom.js";
 import { milliseconds, sum } from "./format.js";
 import { refresh, repeat } from "./live.js";
-import { here, query } from "./router.js";
-import { failure } from "./widgets.js";
+import { currentUrlWith, query } from "./router.js";
+import { errorState } from "./widgets.js";
 
 const MINUTES = [1, 5, 15];
 
 export const minutes = () => MINUTES.find((it) => `${it}` === query("minutes")) ?? 5;
 export const loadStats = (id) => get(nvcf(`/stats/functions/${id}?seconds=${60 * minutes()}`));
 
-/** Percentiles do not add up, so of several versions the slowest is shown. */
-function together(parts) {
+/** Combines several versions' stats. Counts are summed; percentiles cannot be, so the highest is used. */
+function combineStats(parts) {
   const slowest = (field) =>
     parts
       .map((it) => it[field])
@@ -29,13 +29,13 @@ function pointsOf(versions) {
     versions.flatMap((it) => it.points),
     (point) => Date.parse(point.time),
   );
-  return [...byTime].map(([time, parts]) => ({ time, ...together(parts) })).sort((a, b) => a.time - b.time);
+  return [...byTime].map(([time, parts]) => ({ time, ...combineStats(parts) })).sort((a, b) => a.time - b.time);
 }
 
-function spanChoice() {
+function timeSpanPicker() {
   const element = h("div.choices", { role: "group", "aria-label": "Time span" });
   function choose(chosen) {
-    history.replaceState(null, "", here({ minutes: chosen }));
+    history.replaceState(null, "", currentUrlWith({ minutes: chosen }));
     draw();
     refresh();
   }
@@ -53,7 +53,7 @@ export function activity(signal, id, versionId) {
     chart("Queue", [series("Waiting", "queued", "warn"), series("Running", "inFlight", "info")]),
     chart("Instances", [series("Ready", "instances", "good")], { shape: "steps" }),
   ];
-  const [grid, trouble, step] = [
+  const [grid, errorCard, stepLabel] = [
     h(
       "div.columns",
       charts.map((it) => it.element),
@@ -66,16 +66,21 @@ export function activity(signal, id, versionId) {
       const stats = await loadStats(id);
       const versions = stats.versions.filter((it) => !versionId || it.functionVersionId === versionId);
       const points = pointsOf(versions);
-      const { calls, errors, p50Ms, p95Ms } = together(versions);
-      const resting = { ...points.at(-1), calls, errors, p50Ms, p95Ms };
-      // The last step is under way, so its count of calls would always seem to fall.
-      charts.forEach((each, index) => each.show(index ? points : points.slice(0, -1), resting));
-      patch(step, `Live, in steps of ${stats.stepSeconds} s`);
-      [grid.hidden, trouble.hidden] = [false, true];
+      const { calls, errors, p50Ms, p95Ms } = combineStats(versions);
+      const summary = { ...points.at(-1), calls, errors, p50Ms, p95Ms };
+      // The calls chart omits the last interval, which is incomplete and would always look like a drop.
+      charts.forEach((view, index) => view.show(index ? points : points.slice(0, -1), summary));
+      patch(stepLabel, `Live, in steps of ${stats.stepSeconds} s`);
+      [grid.hidden, errorCard.hidden] = [false, true];
     } catch (error) {
-      patch(trouble, failure(error));
-      [grid.hidden, trouble.hidden] = [true, false];
+      patch(errorCard, errorState(error));
+      [grid.hidden, errorCard.hidden] = [true, false];
     }
   });
-  return h("section.stack", h("div.row.apart", h("div.row", h("h2", "Activity"), step), spanChoice()), trouble, grid);
+  return h(
+    "section.stack",
+    h("div.row.apart", h("div.row", h("h2", "Activity"), stepLabel), timeSpanPicker()),
+    errorCard,
+    grid,
+  );
 }

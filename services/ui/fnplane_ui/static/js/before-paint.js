@@ -1,2 +1,2 @@
-// Not a module, so that it runs before the first paint and the other theme never flashes.
+// Applies the saved theme. This is not a module, so it runs before the first paint and the wrong theme never flashes.
 document.documentElement.dataset.theme = localStorage.getItem("fnplane-theme") ?? "";

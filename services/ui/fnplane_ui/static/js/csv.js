@@ -1,8 +1,8 @@
-// Tables for a spreadsheet.
+// Exports tables as CSV.
 
 import { h } from "./dom.js";
 
-/** A spreadsheet runs text that begins like a formula, unless an apostrophe comes first. */
+/** Quotes a value. Text that starts like a formula gets an apostrophe, so that a spreadsheet does not run it. */
 function cell(value) {
   if (typeof value === "number") return value;
   const text = (value ?? "").replace(/^(?=\s*[=+\-@＝＋－＠]|[\t\r\n])/, "'");

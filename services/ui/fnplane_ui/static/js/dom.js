@@ -1,8 +1,8 @@
-// Making elements. A string is always a text node, so nothing that a user wrote can become markup.
+// Creates and updates DOM elements. A string always becomes a text node, so user input can never become markup.
 
 const SVG_TAGS = new Set(["svg", "path"]);
 
-/** h("a.button", { href, onclick }, "Text", child). The properties are optional, and so is any child. */
+/** Creates an element: h("a.button", { href, onclick }, "Text", child). Properties and children are optional. */
 export function h(selector, ...rest) {
   const [tag, ...classes] = selector.split(".");
   const element = SVG_TAGS.has(tag)
@@ -30,11 +30,11 @@ const nodes = (children) =>
 
 function setAttribute(element, name, value) {
   if (name === "style")
-    element.style.cssText = value; // The security policy refuses the attribute itself.
+    element.style.cssText = value; // The Content Security Policy forbids the style attribute.
   else element.setAttribute(name, value);
 }
 
-/** Give `parent` these children by changing only what differs, so focus, selection and scrolling survive. */
+/** Updates `parent` to have these children, changing only what differs so that focus, selection and scroll are kept. */
 export function patch(parent, ...children) {
   const fresh = nodes(children);
   const old = [...parent.childNodes];
@@ -55,8 +55,8 @@ function morph(old, fresh) {
   patch(old, ...fresh.childNodes);
 }
 
-/** Change what a scrolling element holds. It follows its end, unless the reader has scrolled away. */
-export function following(element, change) {
+/** Runs `change`, and keeps the element scrolled to its end unless the user has scrolled up. */
+export function keepScrolledToEnd(element, change) {
   const atEnd = element.scrollHeight - element.scrollTop - element.clientHeight < 24;
   change();
   if (atEnd) element.scrollTop = element.scrollHeight;

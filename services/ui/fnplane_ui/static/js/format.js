@@ -1,6 +1,6 @@
-// Numbers and times, as people read them.
+// Formats numbers and times for display.
 
-const NOTHING = "–";
+const NO_VALUE = "–";
 const plain = new Intl.NumberFormat("en", { maximumFractionDigits: 2 });
 const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
 const relative = new Intl.RelativeTimeFormat("en");
@@ -10,8 +10,8 @@ const UNITS = [
   ["minute", 60],
 ];
 
-export const number = (value) => (value == null ? NOTHING : plain.format(value));
-export const compact = (value) => (value == null ? NOTHING : brief.format(value));
+export const number = (value) => (value == null ? NO_VALUE : plain.format(value));
+export const compact = (value) => (value == null ? NO_VALUE : brief.format(value));
 export const hours = (seconds) => (seconds > 0 && seconds < 36 ? "< 0.01" : number(seconds / 3600));
 export const count = (value, noun) => `${number(value)} ${noun}${value === 1 ? "" : "s"}`;
 export const clock = (time) => new Date(time).toLocaleTimeString("en-GB");
@@ -19,7 +19,7 @@ export const shortId = (id) => id.slice(0, 8);
 export const sum = (items, field) => items.reduce((total, item) => total + (item[field] ?? 0), 0);
 
 export function milliseconds(value) {
-  if (value == null) return NOTHING;
+  if (value == null) return NO_VALUE;
   return value < 1000 ? `${compact(value)} ms` : `${compact(value / 1000)} s`;
 }
 
@@ -30,9 +30,9 @@ export function fromNow(time) {
 }
 
 /** "NOT_READY" becomes "Not ready". */
-export const words = (constant) => constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
+export const humanize = (constant) => constant[0] + constant.slice(1).toLowerCase().replaceAll("_", " ");
 
-/** From the ISO 8601 durations that the API gives, which have nothing longer than years of 365 days. */
+/** Converts one of the API's ISO 8601 durations to seconds. These never use months, and a year is 365 days. */
 export function secondsOf(duration) {
   const lengths = { Y: 365 * 86400, D: 86400, H: 3600, M: 60, S: 1 };
   return [...duration.matchAll(/([\d.]+)([YDHMS])/g)].reduce((total, [, n, unit]) => total + n * lengths[unit], 0);

@@ -1,13 +1,13 @@
-// Fields, forms and dialogs. A refused form shows why, and keeps all that was typed.
+// Fields, forms and dialogs. A form whose submission fails shows the error and keeps the user's input.
 
 import { h, patch } from "./dom.js";
 import { refresh } from "./live.js";
 import { button, notice, toast } from "./widgets.js";
 
-let made = 0;
+let fieldCount = 0;
 
 function field(label, control, hint) {
-  control.id = `field-${++made}`;
+  control.id = `field-${++fieldCount}`;
   if (hint) control.setAttribute("aria-describedby", `${control.id}-hint`);
   return h(
     "div.field",
@@ -20,13 +20,13 @@ function field(label, control, hint) {
 export const input = (label, name, { hint, ...properties } = {}) =>
   field(label, h("input", { name, autocomplete: "off", spellcheck: "false", ...properties }), hint);
 
-export const whole = (label, name, value, min, more) =>
-  input(label, name, { type: "number", value, min, required: true, ...more });
+export const numberInput = (label, name, value, min, properties) =>
+  input(label, name, { type: "number", value, min, required: true, ...properties });
 
 export const textarea = (label, name, { hint, value, ...properties } = {}) =>
   field(label, h("textarea", { name, rows: 3, spellcheck: "false", ...properties }, value), hint);
 
-/** Each option is a value and what is shown for it. */
+/** Creates <option> elements from pairs of a value and a label. */
 export const options = (pairs, chosen) =>
   pairs.map(([value, text]) => h("option", { value, selected: value === chosen }, text));
 
@@ -35,30 +35,30 @@ export const select = (label, name, pairs, { hint, value, ...properties } = {}) 
 
 export const checkbox = (label, name, properties) =>
   h("label.check", h("input", { type: "checkbox", name, ...properties }), label);
-export const beside = (...fields) => h("div.fields", fields);
+export const fieldRow = (...fields) => h("div.fields", fields);
 
-/** `submit` gets the values by name, and the FormData. */
+/** Creates a form. `submit` receives the values by name, and the FormData. */
 export function form(content, label, submit, { look = "primary", others } = {}) {
-  const refusal = h("div", { hidden: true });
-  const go = h(`button.button.${look}`, label);
+  const errorBox = h("div", { hidden: true });
+  const submitButton = h(`button.button.${look}`, label);
   async function onsubmit(event) {
     event.preventDefault();
-    if (go.ariaDisabled) return;
-    [go.ariaDisabled, refusal.hidden] = ["true", true]; // A disabled button would lose the focus.
+    if (submitButton.ariaDisabled) return;
+    [submitButton.ariaDisabled, errorBox.hidden] = ["true", true]; // A disabled button would lose the focus.
     try {
       const data = new FormData(event.target);
       await submit(Object.fromEntries(data), data);
     } catch (error) {
-      refusal.hidden = false;
-      patch(refusal, notice("bad", error.message));
-      refusal.scrollIntoView({ block: "nearest" });
+      errorBox.hidden = false;
+      patch(errorBox, notice("bad", error.message));
+      errorBox.scrollIntoView({ block: "nearest" });
     }
-    go.ariaDisabled = null;
+    submitButton.ariaDisabled = null;
   }
-  return h("form.stack", { onsubmit }, content, refusal, h("div.submit", others, go));
+  return h("form.stack", { onsubmit }, content, errorBox, h("div.submit", others, submitButton));
 }
 
-/** `content` is given the function that closes the dialog. */
+/** Opens a modal dialog. `content` receives a function that closes it. */
 export function dialog(title, content) {
   const element = h("dialog", { "aria-label": title, onclose: () => element.remove() }, h("h2", title));
   element.append(content(() => element.close()));
@@ -66,7 +66,7 @@ export function dialog(title, content) {
   element.showModal();
 }
 
-/** A dialog whose form changes something. `submit` may return words to confirm it with. */
+/** Opens a dialog with a form, and refreshes the page's data after it. `submit` may return a message for a toast. */
 export function formDialog(title, content, label, submit, look) {
   dialog(title, (close) => {
     async function change(...values) {

@@ -1,16 +1,16 @@
-// Functions and their versions, put together from several routes.
+// Loads functions with their versions and deployments, which come from several routes.
 
 import { get, ifAllowed, nvcf } from "./api.js";
 import { sum } from "./format.js";
 import { may } from "./session.js";
 
-const BY_INTEREST = ["DEGRADING", "ACTIVE", "DEPLOYING", "DEGRADED", "ERROR", "INACTIVE"];
+const STATUS_PRIORITY = ["DEGRADING", "ACTIVE", "DEPLOYING", "DEGRADED", "ERROR", "INACTIVE"];
 
 export const pathOf = (version) => `/functions/${version.id}/versions/${version.versionId}`;
 export const takesCalls = (version) => ["ACTIVE", "DEGRADING"].includes(version.status);
 export const isDeployed = (version) => version.status !== "INACTIVE";
 
-/** Every function, or only one. Each has the fields of its newest version, and `versions`, newest first. */
+/** Loads all functions, or the one with `id`. Each has its newest version's fields, and `versions`, newest first. */
 export async function loadFunctions(id) {
   const [{ functions }, deployed] = await Promise.all([
     get(nvcf(id ? `/functions/${id}/versions` : "/functions")),
@@ -22,7 +22,7 @@ export async function loadFunctions(id) {
     .sort((a, b) => new Date(b.createdAt) - new Date(a.createdAt));
   return [...Map.groupBy(versions, (version) => version.id).values()].map((versions) => ({
     ...versions[0],
-    status: BY_INTEREST.find((status) => versions.some((it) => it.status === status)),
+    status: STATUS_PRIORITY.find((status) => versions.some((it) => it.status === status)),
     versions,
   }));
 }
@@ -42,8 +42,8 @@ export const hardwareOf = (versions) => [...new Set(specsOf(versions).map(hardwa
 
 export function boundsOf(versions) {
   const specs = specsOf(versions);
-  const [least, most] = [sum(specs, "minInstances"), sum(specs, "maxInstances")];
-  return !specs.length ? "–" : least === most ? `${most}` : `${least} to ${most}`;
+  const [min, max] = [sum(specs, "minInstances"), sum(specs, "maxInstances")];
+  return !specs.length ? "–" : min === max ? `${max}` : `${min} to ${max}`;
 }
 
-export const troubleOf = (version) => version.deployment?.healthInfo?.map((it) => it.error).join("\n");
+export const errorOf = (version) => version.deployment?.healthInfo?.map((it) => it.error).join("\n");

@@ -1,35 +1,35 @@
-// Requests to the console's own server, which adds the credential and passes them on.
+// Sends requests to the console's server, which adds the user's credential and forwards them to the API.
 
-export class Refusal extends Error {
+export class HttpError extends Error {
   constructor(status, detail, body) {
     super(detail);
     Object.assign(this, { status, body });
   }
 }
 
-// The cookie counts only with the proof that a sign-in gives. Other ports of this host get the cookie, but not this.
-const PROOF = "fnplane-console";
+// The session cookie is valid only with this proof. Other ports of the host get the cookie, but not localStorage.
+const PROOF_HEADER = "fnplane-console";
 
-export const forgetProof = () => localStorage.removeItem(PROOF);
+export const forgetProof = () => localStorage.removeItem(PROOF_HEADER);
 
 export async function send(path, { headers, ...options } = {}) {
-  headers = { ...headers, [PROOF]: localStorage.getItem(PROOF) ?? "none" };
+  headers = { ...headers, [PROOF_HEADER]: localStorage.getItem(PROOF_HEADER) ?? "none" };
   const response = await fetch(`/ui${path}`, { ...options, headers }).catch((error) => {
-    throw options.signal?.aborted ? error : new Refusal(0, "fnplane cannot be reached.");
+    throw options.signal?.aborted ? error : new HttpError(0, "fnplane cannot be reached.");
   });
-  if (response.headers.has(PROOF)) localStorage.setItem(PROOF, response.headers.get(PROOF));
+  if (response.headers.has(PROOF_HEADER)) localStorage.setItem(PROOF_HEADER, response.headers.get(PROOF_HEADER));
   return response;
 }
 
-export async function checked(response) {
+export async function requireOk(response) {
   if (response.ok) return response;
   const body = await response.json().catch(() => null);
-  throw new Refusal(response.status, body?.detail ?? `The answer had status ${response.status}.`, body);
+  throw new HttpError(response.status, body?.detail ?? `The response had status ${response.status}.`, body);
 }
 
-/** `through` sends the request. */
-export async function ask(method, path, { body, headers, through = send } = {}) {
+/** Sends a JSON request with the function `through`, and returns the parsed response or throws an HttpError. */
+export async function requestJson(method, path, { body, headers, through = send } = {}) {
   const options = { method, body: JSON.stringify(body), headers: { ...headers, "content-type": "application/json" } };
-  const text = await (await checked(await through(path, options))).text();
+  const text = await (await requireOk(await through(path, options))).text();
   return text ? JSON.parse(text) : null;
 }

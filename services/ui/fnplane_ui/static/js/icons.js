@@ -1,6 +1,6 @@
 import { h } from "./dom.js";
 
-// Strokes on a grid of 24.
+// The icons, as SVG stroke paths on a 24 by 24 grid.
 const PATHS = {
   overview: "M4 4h6v8H4zM14 4h6v4h-6zM14 12h6v8h-6zM4 16h6v4H4z",
   functions: "M13 3 5 13.5h6L10.5 21 19 10h-6z",

@@ -1,27 +1,27 @@
-// Parts of a page that keep themselves up to date.
+// Parts of a page that reload their data periodically.
 
 import { h, patch } from "./dom.js";
-import { failure, notice } from "./widgets.js";
+import { errorState, notice } from "./widgets.js";
 
-const sleepers = new Set();
+const wakeCallbacks = new Set();
 
-/** Have every part load again now, as after a change. */
-export const refresh = () => sleepers.forEach((wake) => wake());
+/** Makes every live part reload now, for example after a change. */
+export const refresh = () => wakeCallbacks.forEach((wake) => wake());
 document.addEventListener("visibilitychange", refresh);
 
-/** Run `step` every so often until `signal` says that the page is left. A hidden tab rests. */
+/** Runs `step` every `seconds` until `signal` aborts when the user leaves the page. It pauses in a hidden tab. */
 export async function repeat(signal, seconds, step) {
   for (let first = true; !signal.aborted; first = false) {
     const { promise: woken, resolve: wake } = Promise.withResolvers();
-    sleepers.add(wake);
+    wakeCallbacks.add(wake);
     if (first || !document.hidden) await step();
     setTimeout(wake, seconds * 1000);
     await woken;
-    sleepers.delete(wake);
+    wakeCallbacks.delete(wake);
   }
 }
 
-/** An element that shows `render(await load())`. Through an outage it keeps what it had, and says so. */
+/** Returns an element that shows `render(await load())`. During an outage it keeps the old content, with a warning. */
 export function live(signal, seconds, load, render) {
   const warning = h("div", { hidden: true });
   const content = h("div.stack", h("p.loading", "Loading…"));
@@ -36,7 +36,7 @@ export function live(signal, seconds, load, render) {
       hasShown &&= error.status === 0 || error.status >= 500;
       warning.hidden = !hasShown;
       if (hasShown) patch(warning, notice("warn", `This is out of date. ${error.message}`));
-      else patch(content, h("div.card", failure(error)));
+      else patch(content, h("div.card", errorState(error)));
     }
   });
   return h("div.stack", warning, content);

@@ -1,15 +1,17 @@
-// The latest lines of a version's or a task's instances.
+// Shows the latest log lines of a function version or a task.
 
 import { getLines } from "./api.js";
-import { following, h, patch } from "./dom.js";
+import { h, keepScrolledToEnd, patch } from "./dom.js";
 import { clock } from "./format.js";
 import { repeat } from "./live.js";
-import { card, code, empty, failure, instanceName } from "./widgets.js";
+import { card, code, emptyState, errorState, instanceName } from "./widgets.js";
 
 const TAIL = 500;
 const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
-/** It polls. A stream for each open tab would use up the browser's six connections, and delay a restart. */
+/**
+ * Returns a log card that polls. A stream for each tab would use up the browser's six connections and delay restarts.
+ */
 export function logs(signal, path) {
   let [lines, error] = [null, null];
   const filter = h("input", {
@@ -25,28 +27,31 @@ export function logs(signal, path) {
     "aria-label": "Log lines",
     hidden: true,
   });
-  const instead = h("div", h("p.loading", "Loading…"));
+  const placeholder = h("div", h("p.loading", "Loading…"));
 
   function draw() {
     const shown = (lines ?? []).filter((it) => it.line.toLowerCase().includes(filter.value.toLowerCase()));
     output.hidden = !shown.length;
-    following(output, () => patch(output, shown.map(row)));
-    if (error) patch(instead, failure(error));
+    keepScrolledToEnd(output, () => patch(output, shown.map(row)));
+    if (error) patch(placeholder, errorState(error));
     else if (lines?.length === 0)
-      patch(instead, empty("lines", "No lines yet", "What an instance prints appears here as it runs."));
+      patch(placeholder, emptyState("lines", "No lines yet", "What an instance prints appears here as it runs."));
     else if (lines)
-      patch(instead, output.hidden && empty("lines", "No line matches", `The filter looks at the latest ${TAIL}.`));
+      patch(
+        placeholder,
+        output.hidden && emptyState("lines", "No line matches", `The filter looks at the latest ${TAIL}.`),
+      );
   }
 
   repeat(signal, 2, async () => {
     try {
       [lines, error] = [await getLines(`${path}?tail=${TAIL}`), null];
-    } catch (refusal) {
-      error = refusal;
+    } catch (requestError) {
+      error = requestError;
     }
     if (getSelection().isCollapsed || !output.contains(getSelection().anchorNode)) draw();
   });
-  return card("Logs", [output, instead], filter);
+  return card("Logs", [output, placeholder], filter);
 }
 
 const row = ({ time, instanceId, source, line }) =>

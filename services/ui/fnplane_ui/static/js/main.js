@@ -1,12 +1,12 @@
-// Shows the page that the address names.
+// The console's entry point: loads the session, and shows the page for the current URL.
 
 import { h } from "./dom.js";
 import { href, onNavigation } from "./router.js";
-import { loadSession, standing } from "./session.js";
+import { loadSession, sessionStatus } from "./session.js";
 import { loadAccounts, shell } from "./shell.js";
-import { button, card, empty, failure, heading } from "./widgets.js";
+import { button, card, emptyState, errorState, heading } from "./widgets.js";
 
-// An address, the module that makes its page, and its section. A page is given a signal, and the ids in the address.
+// Each page's URL pattern, module and navigation section. A page receives an abort signal and the ids in the URL.
 const PAGES = [
   ["/", "overview", "/"],
   ["/functions", "functions", "/functions"],
@@ -26,19 +26,19 @@ const PAGES = [
 }));
 
 const app = document.getElementById("app");
-let accounts, visit;
+let accounts, pageAbort;
 
 async function show() {
-  const isFirst = !visit;
+  const isFirst = !pageAbort;
   const wasSwitching = document.activeElement?.name === "account";
-  visit?.abort();
-  const { signal } = (visit = new AbortController());
+  pageAbort?.abort();
+  const { signal } = (pageAbort = new AbortController());
   document.querySelectorAll("dialog").forEach((it) => it.close());
   const page = PAGES.find(({ pattern }) => pattern.test(location.pathname));
   const main = h("main.stack", { tabindex: -1 }, h("p.loading", "Loading…"));
   app.replaceChildren(shell(main, page?.section ?? "/", accounts));
   if (!isFirst) (wasSwitching ? app.querySelector("[name=account]") : main).focus({ preventScroll: true });
-  main.replaceChildren(h("div.stack", await contentOf(page, signal).catch((error) => card(null, failure(error)))));
+  main.replaceChildren(h("div.stack", await contentOf(page, signal).catch((error) => card(null, errorState(error)))));
 }
 
 async function contentOf(page, signal) {
@@ -46,7 +46,7 @@ async function contentOf(page, signal) {
     const home = button("Go to the overview", href("/"));
     return [
       heading("Not found"),
-      card(null, empty("alert", "There is no such page", "Its address may be mistyped.", home)),
+      card(null, emptyState("alert", "There is no such page", "Its address may be mistyped.", home)),
     ];
   }
   const ids = location.pathname.match(page.pattern).slice(1);
@@ -55,7 +55,7 @@ async function contentOf(page, signal) {
 
 try {
   await loadSession();
-  if (standing.caller) {
+  if (sessionStatus.caller) {
     accounts = await loadAccounts();
     onNavigation(show);
     await show();
@@ -68,7 +68,7 @@ try {
       "main.login",
       h(
         "div.card.stack",
-        failure(error),
+        errorState(error),
         button("Try again", () => location.reload()),
       ),
     ),

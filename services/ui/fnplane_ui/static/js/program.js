@@ -1,9 +1,9 @@
-// The fields that say what to run and on what, which a function and a task have in common.
+// The form fields that functions and tasks share: the program to run, and its hardware.
 
 import { loadClusters } from "./clusters.js";
-import { beside, input, select, textarea } from "./forms.js";
+import { fieldRow, input, select, textarea } from "./forms.js";
 import { hardwareName } from "./functions.js";
-import { holds } from "./session.js";
+import { hasScope } from "./session.js";
 
 export const nameField = (value) =>
   input("Name", "name", {
@@ -14,42 +14,44 @@ export const nameField = (value) =>
     hint: "Letters, digits, hyphens and underscores.",
   });
 
-/** `earlier` is a definition to start from. One that runs a chart or only models needs no image. */
-export const programFields = (earlier) => [
+/**
+ * Returns the image and argument fields, prefilled from `previous`, which needs no image if it has a chart or models.
+ */
+export const programFields = (previous) => [
   input("Image", "containerImage", {
-    value: earlier?.containerImage,
-    required: !earlier,
+    value: previous?.containerImage,
+    required: !previous,
     placeholder: "registry.example.com/team/model:1.0",
     hint:
-      holds("run_process") &&
+      hasScope("run_process") &&
       "Or process:// and a directory on the cluster's machine, to run the arguments there as a command.",
   }),
   input("Arguments", "containerArgs", {
-    value: earlier?.containerArgs,
+    value: previous?.containerArgs,
     hint: "Optional. Split as a shell would, but not run by one.",
   }),
 ];
 
 const spansLines = ({ value }) => /[\r\n]/.test(value);
 
-export const variableFields = (earlier) =>
-  beside(
+export const variableFields = (previous) =>
+  fieldRow(
     textarea("Environment", "environment", {
-      value: earlier?.containerEnvironment
+      value: previous?.containerEnvironment
         ?.filter((it) => !spansLines(it))
         .map((it) => `${it.key}=${it.value}`)
         .join("\n"),
-      hint: `NAME=value, one to a line.${earlier?.containerEnvironment?.some(spansLines) ? " Values of several lines are kept." : ""}`,
+      hint: `NAME=value, one to a line.${previous?.containerEnvironment?.some(spansLines) ? " Values of several lines are kept." : ""}`,
     }),
     textarea("Secrets", "secrets", {
-      value: earlier?.secrets?.map((name) => `${name}=`).join("\n"),
+      value: previous?.secrets?.map((name) => `${name}=`).join("\n"),
       autocomplete: "off",
       hint: "NAME=value, one to a line. They are never shown again, so a new version needs them anew.",
     }),
   );
 
-/** A refusal names the line, and never shows it. */
-function pairs(label, text) {
+/** Parses NAME=value lines. An error gives the line's number but never its text, which may be a secret. */
+function parsePairs(label, text) {
   return text.split("\n").flatMap((line, index) => {
     if (!line.trim()) return [];
     const [, name, value] = line.match(/^\s*([^=\s]+)=(.*)$/s) ?? [];
@@ -58,28 +60,28 @@ function pairs(label, text) {
   });
 }
 
-export function programOf({ containerImage, containerArgs, environment, secrets }, earlier) {
-  const kept = earlier?.containerEnvironment?.filter(spansLines).map((it) => [it.key, it.value]) ?? [];
+export function programOf({ containerImage, containerArgs, environment, secrets }, previous) {
+  const kept = previous?.containerEnvironment?.filter(spansLines).map((it) => [it.key, it.value]) ?? [];
   return {
     containerImage: containerImage.trim(),
     containerArgs,
-    containerEnvironment: [...kept, ...pairs("Environment", environment)].map(([key, value]) => ({ key, value })),
-    secrets: pairs("Secrets", secrets).map(([name, value]) => ({ name, value })),
+    containerEnvironment: [...kept, ...parsePairs("Environment", environment)].map(([key, value]) => ({ key, value })),
+    secrets: parsePairs("Secrets", secrets).map(([name, value]) => ({ name, value })),
   };
 }
 
-/** A choice of what is on offer. A credential that cannot list that must name it. */
-export async function hardwareField(earlier) {
+/** Returns a list of the available hardware, or text inputs if the credential cannot list it. */
+export async function hardwareField(previous) {
   const gpus = (await loadClusters())?.flatMap((cluster) => cluster.gpus) ?? [];
   const offers = gpus.flatMap((gpu) => gpu.instanceTypes.map((type) => ({ gpu: gpu.name, instanceType: type.name })));
-  const { gpu, instanceType } = earlier ?? { gpu: "CPU", instanceType: "NCP.CPU_1x" };
+  const { gpu, instanceType } = previous ?? { gpu: "CPU", instanceType: "NCP.CPU_1x" };
   if (!offers.length) {
-    return beside(
+    return fieldRow(
       input("GPU", "gpu", { value: gpu, required: true }),
       input("Instance type", "instanceType", { value: instanceType, required: true }),
     );
   }
-  if (earlier) offers.push({ gpu, instanceType }); // Or a new version would move, were its own not on offer just now.
+  if (previous) offers.push({ gpu, instanceType }); // Keep the previous hardware selectable, even if unavailable.
   const named = new Map(offers.map((it) => [JSON.stringify(it), `${hardwareName(it)} (${it.instanceType})`]));
   return select("Hardware", "hardware", [...named], { value: JSON.stringify({ gpu, instanceType }) });
 }

@@ -1,17 +1,17 @@
-// The bounds of a deployment: their fields, and the dialog that changes them.
+// The form fields and the dialog for a deployment's scaling limits.
 
 import { api, nvcf } from "./api.js";
 import { h } from "./dom.js";
 import { secondsOf } from "./format.js";
-import { beside, formDialog, whole } from "./forms.js";
+import { fieldRow, formDialog, numberInput } from "./forms.js";
 import { hardwareName } from "./functions.js";
 
-/** `suffix` tells apart the specifications of one deployment. */
+/** Returns the scaling fields. `suffix` keeps their names distinct if a deployment has several specifications. */
 export const boundsFields = ({ minInstances = 0, maxInstances = 1, scaleToZeroAfter = "PT30M" } = {}, suffix = "") =>
-  beside(
-    whole("Min instances", `min${suffix}`, minInstances, 0, { hint: "At 0, a call wakes it." }),
-    whole("Max instances", `max${suffix}`, maxInstances, 1),
-    whole("Idle seconds", `idle${suffix}`, secondsOf(scaleToZeroAfter), 1, {
+  fieldRow(
+    numberInput("Min instances", `min${suffix}`, minInstances, 0, { hint: "At 0, a call starts an instance." }),
+    numberInput("Max instances", `max${suffix}`, maxInstances, 1),
+    numberInput("Idle seconds", `idle${suffix}`, secondsOf(scaleToZeroAfter), 1, {
       step: "any",
       hint: "Before it scales to zero.",
     }),

@@ -1,11 +1,11 @@
-// What surrounds every page: the way to the others, the account, and the user.
+// The frame around every page: the navigation, the account switcher and the user's menu.
 
 import { get } from "./api.js";
 import { h } from "./dom.js";
 import { formDialog, input, select } from "./forms.js";
 import { icon } from "./icons.js";
-import { go, href } from "./router.js";
-import { account, holds, mayRoam, signOut, standing } from "./session.js";
+import { href, navigate } from "./router.js";
+import { account, canSwitchAccounts, hasScope, sessionStatus, signOut } from "./session.js";
 import { button, iconButton, toast } from "./widgets.js";
 
 const SECTIONS = [
@@ -22,7 +22,7 @@ export const brand = () =>
   h("a.brand", { href: href("/") }, h("img", { src: "/ui/static/icon.svg", alt: "" }), "fnplane");
 
 export async function loadAccounts() {
-  return holds("account_setup") ? (await get("/v2/nvcf/accounts").catch(() => null))?.cloudAccounts : null;
+  return hasScope("account_setup") ? (await get("/v2/nvcf/accounts").catch(() => null))?.cloudAccounts : null;
 }
 
 export function shell(main, section, accounts) {
@@ -30,7 +30,8 @@ export function shell(main, section, accounts) {
     h("a", { href: href(path), "aria-current": path === section && "page" }, icon(symbol), name),
   );
   const name =
-    standing.name ?? (holds("account_setup") && standing.caller.subject === "ncp" ? "Admin" : standing.caller.subject);
+    sessionStatus.name ??
+    (hasScope("account_setup") && sessionStatus.caller.subject === "ncp" ? "Admin" : sessionStatus.caller.subject);
   return h(
     "div.shell",
     button("Skip to the page", () => main.focus(), { look: "skip" }),
@@ -39,7 +40,7 @@ export function shell(main, section, accounts) {
       h(
         "div",
         brand(),
-        switcher(section, accounts),
+        accountSwitcher(section, accounts),
         h("nav", { "aria-label": "Sections" }, links),
         h(
           "div.user",
@@ -53,9 +54,9 @@ export function shell(main, section, accounts) {
   );
 }
 
-function switcher(section, accounts) {
-  const own = standing.caller.ncaId;
-  const switchTo = (id) => go(href(section, { account: id === own ? null : id }));
+function accountSwitcher(section, accounts) {
+  const own = sessionStatus.caller.ncaId;
+  const switchTo = (id) => navigate(href(section, { account: id === own ? null : id }));
   if (accounts) {
     const ids = [...new Set([own, account(), ...accounts.map((it) => it.ncaId).sort()])];
     return select(
@@ -66,8 +67,8 @@ function switcher(section, accounts) {
     );
   }
   const shown = h("div.account", h("small", "Account"), account());
-  if (!mayRoam()) return shown;
-  // This credential reaches every account, but cannot list them.
+  if (!canSwitchAccounts()) return shown;
+  // This credential can access every account, but cannot list them.
   const field = () => input("Account id", "id", { value: account(), required: true });
   return [
     shown,
@@ -77,7 +78,7 @@ function switcher(section, accounts) {
   ];
 }
 
-/** Choosing the system's own theme goes back to following it. */
+/** Toggles the theme. Switching to the system's theme makes the console follow the system again. */
 function switchTheme() {
   const { dataset } = document.documentElement;
   const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";

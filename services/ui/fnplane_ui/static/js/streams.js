@@ -1,7 +1,7 @@
-// Reading an answer as it arrives.
+// Reads a response as it arrives.
 
-/** Yields the text of a response, piece by piece. */
-export async function* piecesOf(response) {
+/** Yields the text of a response, chunk by chunk. */
+export async function* textChunks(response) {
   const reader = response.body?.pipeThrough(new TextDecoderStream()).getReader();
   while (reader) {
     const { done, value } = await reader.read();
@@ -10,11 +10,11 @@ export async function* piecesOf(response) {
   }
 }
 
-/** Yields what a model says, from the server-sent events of a chat completion. */
-export async function* speechOf(response) {
+/** Yields the generated text from the server-sent events of a chat completion. */
+export async function* chatChunks(response) {
   let rest = "";
-  for await (const piece of piecesOf(response)) {
-    const lines = (rest + piece).split("\n");
+  for await (const chunk of textChunks(response)) {
+    const lines = (rest + chunk).split("\n");
     rest = lines.pop();
     for (const line of lines.filter((it) => /^data: *\{/.test(it))) {
       const { error, choices } = JSON.parse(line.slice("data:".length));
@@ -24,8 +24,8 @@ export async function* speechOf(response) {
   }
 }
 
-/** JSON is indented. Its numbers stay as they were written, where the browser can tell. */
-export function tidy(text) {
+/** Indents JSON, keeping numbers exactly as written if the browser can. Other text is returned unchanged. */
+export function prettyJson(text) {
   const exact = (_, value, context) =>
     typeof value === "number" && JSON.rawJSON ? JSON.rawJSON(context.source) : value;
   try {

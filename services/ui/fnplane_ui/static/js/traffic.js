@@ -1,8 +1,8 @@
-// Sharing a function's calls between its versions.
+// Splits a function's traffic between its versions.
 
 import { api, nvcf } from "./api.js";
 import { h, patch } from "./dom.js";
-import { fromNow, shortId, words } from "./format.js";
+import { fromNow, humanize, shortId } from "./format.js";
 import { checkbox, formDialog } from "./forms.js";
 import { isDeployed, takesCalls } from "./functions.js";
 
@@ -10,7 +10,7 @@ const pathOf = (fn) => nvcf(`/traffic/functions/${fn.id}`);
 
 export const isSplit = (traffic) => Object.keys(traffic?.weights ?? {}).length > 0;
 
-/** The split or, without one, even shares for the versions that take calls. */
+/** Returns each version's percentage: the configured split, or else equal shares for the versions that take calls. */
 export function sharesOf(fn, traffic) {
   if (isSplit(traffic)) return traffic.weights;
   const serving = fn.versions.filter(takesCalls);
@@ -29,12 +29,12 @@ export function splitDialog(fn, traffic) {
       min: 0,
       max: 100,
       value: shares[version.versionId] ?? 0,
-      oninput: ({ target }) => moved(index, target),
+      oninput: ({ target }) => onShareInput(index, target),
     };
     const name = shortId(version.versionId);
     return h(
       "div.share",
-      h("div", h("code", name), h("small", `${words(version.status)}, ${fromNow(version.createdAt)}`)),
+      h("div", h("code", name), h("small", `${humanize(version.status)}, ${fromNow(version.createdAt)}`)),
       h("input", { ...common, type: "range", "aria-label": `Share of ${name}` }),
       h("input", {
         ...common,
@@ -46,25 +46,25 @@ export function splitDialog(fn, traffic) {
     );
   });
 
-  /** Of two versions, the other gets the rest. */
-  function moved(index, control) {
+  /** Syncs a row's slider and number. If there are exactly two versions, the other one gets the remainder. */
+  function onShareInput(index, control) {
     const set = (row, value) => row.querySelectorAll("input").forEach((it) => it !== control && (it.value = value));
     set(rows[index], control.value);
     if (rows.length === 2 && control.validity.valid) set(rows[1 - index], 100 - control.value);
-    tally();
+    updateTotal();
   }
 
-  function tally() {
+  function updateTotal() {
     const sum = rows.reduce((sum, row) => sum + Number(row.lastChild.value), 0);
     patch(
       total,
       sum === 100
         ? "Calls that name no version are shared in these percentages."
-        : `These make ${sum}%, and must make 100%.`,
+        : `These add up to ${sum}%, and must add up to 100%.`,
     );
   }
 
-  tally();
+  updateTotal();
   const undo = isSplit(traffic) && checkbox("Remove the split, so that every deployed version takes calls", "remove");
   formDialog("Split traffic", [total, rows, undo], "Save", async ({ remove, ...percents }) => {
     if (remove) await removeSplit(fn);

@@ -1,7 +1,7 @@
-// The pieces that pages are made of.
+// The components that the pages are built from.
 
 import { h } from "./dom.js";
-import { fromNow, words } from "./format.js";
+import { fromNow, humanize } from "./format.js";
 import { icon } from "./icons.js";
 
 const TONES = {
@@ -13,10 +13,10 @@ const TONES = {
 
 export function badge(status) {
   const tone = Object.keys(TONES).find((tone) => TONES[tone].includes(status)) ?? "bad";
-  return h(`span.badge.${tone}`, words(status));
+  return h(`span.badge.${tone}`, humanize(status));
 }
 
-/** `trail` leads here, as pairs of a name and an address. */
+/** Returns a page's heading. `trail` is its breadcrumbs, as pairs of a name and a URL. */
 export function heading(title, { trail = [], status, about, actions } = {}) {
   document.title = `${title} · fnplane`;
   const above = trail.map(([name, href]) => h("a", { href }, name));
@@ -24,7 +24,7 @@ export function heading(title, { trail = [], status, about, actions } = {}) {
     "header.heading",
     h(
       "div",
-      above.length > 0 && h("nav.trail", { "aria-label": "Above this page" }, above),
+      above.length > 0 && h("nav.trail", { "aria-label": "Breadcrumbs" }, above),
       h("div.row", h("h1", title), status && badge(status)),
       about ? h("p.muted", about) : null,
     ),
@@ -32,37 +32,38 @@ export function heading(title, { trail = [], status, about, actions } = {}) {
   );
 }
 
-export const card = (title, content, beside) =>
-  h("section.card", title && h("header", h("h2", title), beside), content);
+export const card = (title, content, headerExtra) =>
+  h("section.card", title && h("header", h("h2", title), headerExtra), content);
 export const padded = (...content) => h("div.padded.stack", content);
 export const tile = (name, value, detail) =>
   h("div.card.tile", h("span", name), h("strong", value), h("small", detail));
 export const notice = (tone, ...text) => h(`p.notice.${tone}`, { role: tone === "bad" && "alert" }, text);
-export const when = (time) => h("time", { datetime: time, title: new Date(time).toLocaleString() }, fromNow(time));
-export const empty = (symbol, title, advice, next) =>
+export const relativeTime = (time) =>
+  h("time", { datetime: time, title: new Date(time).toLocaleString() }, fromNow(time));
+export const emptyState = (symbol, title, advice, next) =>
   h("div.empty", icon(symbol), h("h3", title), h("p", advice), next);
 
-/** The plane's account of a failure is a sentence, and may go on with an instance's last lines. */
+/** Returns the first line of a failure message, without the instance's log lines that may follow it. */
 export const headline = (text) => text.split("\n")[0].replace(/ Last log lines:$/, "");
 
-export function report(text) {
+export function failureDetails(text) {
   const rest = text.split("\n").slice(1).join("\n");
   return [headline(text), rest && h("span.last-lines", h("code", rest))];
 }
 
-export const lacking = (scope, what) =>
-  empty("lock", "Not with this credential", [
+export const missingScope = (scope, what) =>
+  emptyState("lock", "Permission denied", [
     `${what} needs the scope `,
     h("code", scope),
     ". Sign in with one that has it.",
   ]);
 
-export function failure(error) {
-  if (error.status === 403) return empty("lock", "Not with this credential", error.message);
-  return empty("alert", error.status === 404 ? "Not found" : "This could not be loaded", error.message);
+export function errorState(error) {
+  if (error.status === 403) return emptyState("lock", "Permission denied", error.message);
+  return emptyState("alert", error.status === 404 ? "Not found" : "This could not be loaded", error.message);
 }
 
-/** A link if `action` is an address. `look` has classes, such as "primary.small". */
+/** Returns a button, or a link if `action` is a URL. `look` holds CSS classes, such as "primary.small". */
 export function button(label, action, { look = "", symbol } = {}) {
   const [tag, properties] =
     typeof action === "string" ? ["a", { href: action }] : ["button", { type: "button", onclick: action }];
@@ -72,7 +73,9 @@ export function button(label, action, { look = "", symbol } = {}) {
 export const iconButton = (label, symbol, onclick) =>
   h("button.button.bare", { type: "button", "aria-label": label, title: label, onclick }, icon(symbol));
 
-/** Each column is its title, what it shows of a row, and perhaps a class: "number" or "prose". */
+/**
+ * Returns a table. Each column is a title, a function that renders a cell, and an optional class: "number" or "prose".
+ */
 export function table(rows, columns, { short = false } = {}) {
   columns = columns.filter(Boolean);
   const titles = columns.map(([title, , look = ""]) => h(`th.${look}`, title || h("span.unseen", "Actions")));
@@ -91,8 +94,8 @@ export function table(rows, columns, { short = false } = {}) {
   );
 }
 
-/** Leaves out what has no value. */
-export const facts = (values) =>
+/** Returns a definition list of the entries that have a value. */
+export const definitionList = (values) =>
   h(
     "dl.facts",
     Object.entries(values).map(([name, value]) => (value ? [h("dt", name), h("dd", value)] : null)),
@@ -123,5 +126,5 @@ export function toast(text) {
   setTimeout(() => element.remove(), 4000);
 }
 
-/** An instance's id is its workload's, then its slot and its generation. */
+/** Shortens an instance id, which is its workload's UUID followed by its slot and generation. */
 export const instanceName = (id) => h("code", { title: id }, id.slice(0, 4) + id.slice(36));

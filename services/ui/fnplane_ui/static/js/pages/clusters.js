@@ -1,30 +1,44 @@
+// The page that lists the account's clusters and their capacity.
+
 import { capacityMeters, loadClusters } from "../clusters.js";
 import { h } from "../dom.js";
 import { hardwareName } from "../functions.js";
 import { live } from "../live.js";
 import { account, may } from "../session.js";
-import { badge, card, code, empty, facts, heading, lacking, notice, padded, snippet, when } from "../widgets.js";
+import {
+  badge,
+  card,
+  code,
+  definitionList,
+  emptyState,
+  heading,
+  missingScope,
+  notice,
+  padded,
+  relativeTime,
+  snippet,
+} from "../widgets.js";
 
 const register = () => snippet(`fnplane cluster register NAME --account ${account()} --server ${location.origin}`);
 
 export const noClusters = () =>
   may("cluster-management")
-    ? empty(
+    ? emptyState(
         "clusters",
         "No clusters yet",
-        "Register a machine or a Kubernetes cluster, or open one of another account to this one.",
+        "Register a machine or a Kubernetes cluster, or share another account's cluster with this one.",
         register(),
       )
-    : empty(
+    : emptyState(
         "clusters",
         "No clusters yet",
-        "Ask an admin to open one to this account. Until then, nothing can be deployed.",
+        "Ask an admin to share one with this account. Until then, nothing can be deployed.",
       );
 
 export default function clusters(signal) {
   const top = heading("Clusters", { about: "The machines that this account's functions and tasks can run on." });
   if (!may("cluster-management", "list_cluster_groups"))
-    return [top, card(null, lacking("list_cluster_groups", "Seeing clusters"))];
+    return [top, card(null, missingScope("list_cluster_groups", "Seeing clusters"))];
   return [
     top,
     live(signal, 4, loadClusters, (all) => [
@@ -35,7 +49,10 @@ export default function clusters(signal) {
         may("cluster-management") &&
         card(
           "Add a cluster",
-          padded(h("p.muted", "This prints the command that starts its agent, which only dials out."), register()),
+          padded(
+            h("p.muted", "This prints the command that starts its agent, which makes only outbound connections."),
+            register(),
+          ),
         ),
     ]),
   ];
@@ -46,7 +63,7 @@ const sizesOf = (gpu) =>
 
 function clusterCard(cluster) {
   const attributes = [...(cluster.attributes ?? []), ...(cluster.customAttributes ?? [])];
-  const about = facts({
+  const about = definitionList({
     Description: cluster.clusterDescription,
     Id: code(cluster.clusterId),
     Owner: cluster.ncaId !== account() && cluster.ncaId,
@@ -54,8 +71,9 @@ function clusterCard(cluster) {
     Runtimes: cluster.runtimes?.join(", "),
     Agent: cluster.nvcaVersion,
     Kubernetes: cluster.k8sVersion,
-    "Last heard":
-      cluster.status && (cluster.nvcaLastConnected ? when(cluster.nvcaLastConnected) : "Never. Start its agent."),
+    "Last heartbeat":
+      cluster.status &&
+      (cluster.nvcaLastConnected ? relativeTime(cluster.nvcaLastConnected) : "Never. Start its agent."),
     "Open to": cluster.authorizedNCAIds?.map((id) => (id === "*" ? "every account" : id)).join(", "),
     Attributes: attributes.join(", "),
     "Instance types": cluster.gpus.length > 0 && cluster.gpus.map((gpu) => h("div", sizesOf(gpu))),

@@ -1,16 +1,16 @@
-// One form for a new function, a new version of one (?function=), and a version that exists (&version=).
+// The form that deploys a new function, a new version of one (?function=), or an existing version (&version=).
 
 import { api, get, nvcf } from "../api.js";
 import { h } from "../dom.js";
 import { shortId } from "../format.js";
-import { beside, checkbox, form, input, whole } from "../forms.js";
+import { checkbox, fieldRow, form, input, numberInput } from "../forms.js";
 import { loadFunction, loadTraffic, pathOf, takesCalls } from "../functions.js";
 import { hardwareField, hardwareFrom, nameField, programFields, programOf, variableFields } from "../program.js";
-import { go, href, query } from "../router.js";
+import { href, navigate, query } from "../router.js";
 import { boundsFields, boundsFrom } from "../scaling.js";
 import { may } from "../session.js";
 import { isSplit, putSplit, removeSplit, sharesOf } from "../traffic.js";
-import { button, card, heading, lacking, padded } from "../widgets.js";
+import { button, card, heading, missingScope, padded } from "../widgets.js";
 
 export default async function deploy() {
   const fn = query("function") && (await loadFunction(encodeURIComponent(query("function"))));
@@ -21,15 +21,15 @@ export default async function deploy() {
     { trail },
   );
   const missing = ["deploy_function", !existing && "register_function"].find((scope) => scope && !may(scope));
-  if (missing) return [top, card(null, lacking(missing, "Deploying"))];
+  if (missing) return [top, card(null, missingScope(missing, "Deploying"))];
 
-  const earlier = fn && !existing ? (await get(nvcf(pathOf(fn)))).function : null;
+  const previous = fn && !existing ? (await get(nvcf(pathOf(fn)))).function : null;
   const [spec, ...otherSpecs] = fn?.versions?.find((it) => it.deployment)?.deployment.deploymentSpecifications ?? [];
   const traffic = fn && (await loadTraffic(fn.id));
   const mayPin = traffic && !isSplit(traffic) && fn.versions.some(takesCalls);
 
   async function submit(values) {
-    const version = existing ?? (await register(values, earlier));
+    const version = existing ?? (await register(values, previous));
     try {
       if (values.pin) await putSplit(fn, sharesOf(fn, traffic));
       const own = { ...hardwareFrom(values), ...boundsFrom(values), maxRequestConcurrency: Number(values.concurrency) };
@@ -37,22 +37,23 @@ export default async function deploy() {
         deploymentSpecifications: [{ ...spec, ...own }, ...otherSpecs],
       });
     } catch (error) {
-      // Otherwise each try would leave a version behind, and a split that starves those made later.
+      // Roll back, or each failed attempt would leave a version behind, and a split that sends later versions no
+      // traffic.
       if (values.pin) await removeSplit(fn).catch(() => null);
       if (!existing && may("delete_function")) await api("DELETE", nvcf(pathOf(version))).catch(() => null);
       throw error;
     }
-    go(href(pathOf(version)));
+    navigate(href(pathOf(version)));
   }
 
   const content = [
-    !existing && card("What to run", padded(definitionFields(earlier))),
+    !existing && card("What to run", padded(definitionFields(previous))),
     card(
       "Where, and how many",
       padded(
-        beside(
+        fieldRow(
           await hardwareField(spec),
-          whole("Calls at once", "concurrency", spec?.maxRequestConcurrency ?? 1, 1, {
+          numberInput("Calls at once", "concurrency", spec?.maxRequestConcurrency ?? 1, 1, {
             hint: "For each instance. Further calls wait.",
           }),
         ),
@@ -66,52 +67,54 @@ export default async function deploy() {
   return h("div.stack.narrow", top, form(content, "Deploy", submit, { others: button("Cancel", trail.at(-1)[1]) }));
 }
 
-const definitionFields = (earlier) => [
-  nameField(earlier?.name),
-  programFields(earlier),
-  beside(
+const definitionFields = (previous) => [
+  nameField(previous?.name),
+  programFields(previous),
+  fieldRow(
     input("Path", "inferenceUrl", {
-      value: earlier?.inferenceUrl ?? "/",
+      value: previous?.inferenceUrl ?? "/",
       required: true,
-      hint: "Where it takes calls.",
+      hint: "The path that receives calls.",
     }),
     input("Health path", "healthUri", {
-      value: earlier?.healthUri ?? "/v2/health/ready",
+      value: previous?.healthUri ?? "/v2/health/ready",
       required: true,
-      hint: "Answers 200 when ready.",
+      hint: "Returns 200 when ready.",
     }),
-    whole("Port", "inferencePort", earlier?.inferencePort ?? 8000, 1, {
+    numberInput("Port", "inferencePort", previous?.inferencePort ?? 8000, 1, {
       max: 65535,
       hint: "Where the container listens.",
     }),
   ),
   h(
     "details",
-    { open: Boolean(earlier?.containerEnvironment || earlier?.secrets) },
+    { open: Boolean(previous?.containerEnvironment || previous?.secrets) },
     h("summary", "Environment and secrets"),
-    variableFields(earlier),
+    variableFields(previous),
   ),
 ];
 
-/** A new version keeps all that the form does not show, such as models and rate limits. */
-async function register(values, earlier) {
+/**
+ * Registers a function or a new version. A new version inherits what the form omits, such as models and rate limits.
+ */
+async function register(values, previous) {
   const { name, inferenceUrl, healthUri } = values;
   const inferencePort = Number(values.inferencePort);
-  const hasOwnPort = earlier && earlier.health.port !== (earlier.inferencePort ?? 8000);
-  const health = earlier && {
-    ...earlier.health,
+  const hasOwnPort = previous && previous.health.port !== (previous.inferencePort ?? 8000);
+  const health = previous && {
+    ...previous.health,
     uri: healthUri,
-    port: hasOwnPort ? earlier.health.port : inferencePort,
+    port: hasOwnPort ? previous.health.port : inferencePort,
   };
   const definition = {
-    ...earlier,
+    ...previous,
     annotations: null,
-    ...programOf(values, earlier),
+    ...programOf(values, previous),
     name,
     inferenceUrl,
     inferencePort,
     healthUri,
     health,
   };
-  return (await api("POST", nvcf(earlier ? `/functions/${earlier.id}/versions` : "/functions"), definition)).function;
+  return (await api("POST", nvcf(previous ? `/functions/${previous.id}/versions` : "/functions"), definition)).function;
 }

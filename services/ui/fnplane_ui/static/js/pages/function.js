@@ -1,15 +1,29 @@
+// The page of one function: its versions, traffic split and activity.
+
 import { activity, loadStats, minutes } from "../activity.js";
 import { ifAllowed } from "../api.js";
-import { curlOf, sampleCall } from "../calling.js";
+import { curlCommand, sampleCall } from "../calling.js";
 import { h } from "../dom.js";
 import { milliseconds, number, shortId } from "../format.js";
-import { boundsOf, hardwareOf, isDeployed, loadFunction, loadTraffic, pathOf, troubleOf } from "../functions.js";
+import { boundsOf, errorOf, hardwareOf, isDeployed, loadFunction, loadTraffic, pathOf } from "../functions.js";
 import { live } from "../live.js";
 import { href } from "../router.js";
 import { scaleDialog } from "../scaling.js";
 import { may } from "../session.js";
 import { isSplit, rollbackDialog, sharesOf, splitDialog } from "../traffic.js";
-import { badge, button, card, heading, headline, meter, notice, padded, snippet, table, when } from "../widgets.js";
+import {
+  badge,
+  button,
+  card,
+  heading,
+  headline,
+  meter,
+  notice,
+  padded,
+  relativeTime,
+  snippet,
+  table,
+} from "../widgets.js";
 
 export const tryButton = (version, versionId) =>
   may("invoke_function") &&
@@ -44,13 +58,13 @@ export default async function page(signal, id) {
         may("deploy_function") && traffic && trafficButtons(fn, traffic),
       ),
       fn.versions
-        .filter(troubleOf)
+        .filter(errorOf)
         .map((it) =>
-          notice("warn", h("a", { href: href(pathOf(it)) }, shortId(it.versionId)), ": ", headline(troubleOf(it))),
+          notice("warn", h("a", { href: href(pathOf(it)) }, shortId(it.versionId)), ": ", headline(errorOf(it))),
         ),
     ]),
     isOwn && activity(signal, id),
-    card("Call it", padded(snippet(curlOf(first, sampleCall(first))))),
+    card("Call it", padded(snippet(curlCommand(first, sampleCall(first))))),
   ];
 }
 
@@ -65,20 +79,23 @@ const trafficButtons = (fn, traffic) =>
 function versionTable(fn, traffic, stats) {
   const shares = sharesOf(fn, traffic);
   const share = ({ versionId }) => meter(null, shares[versionId] / 100, `${shares[versionId] ?? 0}%`);
-  const figures = (version) => stats.versions.find((it) => it.functionVersionId === version.versionId) ?? {};
+  const statsOf = (version) => stats.versions.find((it) => it.functionVersionId === version.versionId) ?? {};
   const mayDeploy = may("deploy_function") && !fn.ownedByDifferentAccount;
   return table(fn.versions, [
     [
       "Version",
-      (it) => [h("a", { href: href(pathOf(it)) }, h("code", shortId(it.versionId))), h("small", when(it.createdAt))],
+      (it) => [
+        h("a", { href: href(pathOf(it)) }, h("code", shortId(it.versionId))),
+        h("small", relativeTime(it.createdAt)),
+      ],
     ],
     ["Status", (it) => badge(it.status)],
     traffic && ["Traffic", share],
     mayDeploy && ["Hardware", (it) => hardwareOf([it])],
     mayDeploy && ["Instances", (it) => boundsOf([it])],
-    stats && [`Calls, ${minutes()} min`, (it) => number(figures(it).calls), "number"],
-    stats && ["Errors", (it) => number(figures(it).errors), "number"],
-    stats && ["p95", (it) => milliseconds(figures(it).p95Ms), "number"],
+    stats && [`Calls, ${minutes()} min`, (it) => number(statsOf(it).calls), "number"],
+    stats && ["Errors", (it) => number(statsOf(it).errors), "number"],
+    stats && ["p95", (it) => milliseconds(statsOf(it).p95Ms), "number"],
     mayDeploy && ["", (it) => changeButton(it, "small"), "number"],
   ]);
 }

@@ -1,12 +1,25 @@
+// The page that lists, creates and revokes API keys.
+
 import { api, get } from "../api.js";
 import { h } from "../dom.js";
-import { beside, checkbox, confirm, dialog, form, formDialog, input, select } from "../forms.js";
+import { checkbox, confirm, dialog, fieldRow, form, formDialog, input, select } from "../forms.js";
 import { live } from "../live.js";
-import { go, here, query } from "../router.js";
-import { account, holds, may } from "../session.js";
-import { badge, button, card, code, empty, heading, lacking, snippet, table, when } from "../widgets.js";
+import { currentUrlWith, navigate, query } from "../router.js";
+import { account, hasScope, may } from "../session.js";
+import {
+  badge,
+  button,
+  card,
+  code,
+  emptyState,
+  heading,
+  missingScope,
+  relativeTime,
+  snippet,
+  table,
+} from "../widgets.js";
 
-// A key has a policy for each of these services that it is for.
+// The services that a key can be used with. A key has one policy for each service that it is valid for.
 const SERVICES = [
   {
     title: "Functions",
@@ -40,7 +53,7 @@ const LIFETIMES = [
   ["90", "90 days"],
   ["364", "1 year"],
 ];
-const SHARED_OWNER = "svc@nvcf-api.local"; // As in `fnplane key`.
+const SHARED_OWNER = "svc@nvcf-api.local"; // The same default owner as in `fnplane key`.
 
 const owner = () => query("owner") || SHARED_OWNER;
 const headers = (issuer) => ({ "Key-Issuer-Id": issuer, "Key-Owner-Id": owner(), "Key-Owner-Account": account() });
@@ -56,7 +69,7 @@ export default function keys(signal) {
     about: "Credentials for programs, each with only the scopes that it needs.",
     actions: may("manage_keys") && newButton(),
   });
-  if (!may("manage_keys")) return [top, card(null, lacking("manage_keys", "Managing keys"))];
+  if (!may("manage_keys")) return [top, card(null, missingScope("manage_keys", "Managing keys"))];
   const field = input("Owner", "owner", {
     value: owner(),
     required: true,
@@ -64,10 +77,10 @@ export default function keys(signal) {
     pattern: "[ -~]+",
     title: "Plain letters, digits and signs",
   });
-  const ofOwner = form(field, "Show", ({ owner }) => go(here({ owner })), { look: "" });
+  const ofOwner = form(field, "Show", ({ owner }) => navigate(currentUrlWith({ owner })), { look: "" });
   ofOwner.className = "toolbar";
   const none = () =>
-    empty(
+    emptyState(
       "keys",
       "No keys yet",
       "This owner has none here. Make one for each program that calls a function.",
@@ -81,8 +94,8 @@ const keyTable = (keys) =>
     ["Name", (it) => h("strong", it.description)],
     ["Key", (it) => code(it.value)],
     ["Status", (it) => badge(it.status)],
-    ["Made", (it) => when(it.created_at)],
-    ["Expires", (it) => when(it.expires_at)],
+    ["Created", (it) => relativeTime(it.created_at)],
+    ["Expires", (it) => relativeTime(it.expires_at)],
     ["", (it) => button("Revoke", () => revokeDialog(it), { look: "small.danger" }), "number"],
   ]);
 
@@ -94,7 +107,7 @@ const revokeDialog = (key) =>
 
 function newDialog() {
   const fields = [
-    beside(
+    fieldRow(
       input("Name", "description", {
         required: true,
         maxlength: 64,
@@ -103,14 +116,14 @@ function newDialog() {
       }),
       select("Expires after", "days", LIFETIMES, { value: "90" }),
     ),
-    SERVICES.filter((it) => it.scopes.some(holds)).map(({ title, scopes }) =>
+    SERVICES.filter((it) => it.scopes.some(hasScope)).map(({ title, scopes }) =>
       h(
         "fieldset",
         h("legend", title),
         h(
           "div.checks",
           scopes
-            .filter(holds)
+            .filter(hasScope)
             .map((value) => checkbox(code(value), "scope", { value, checked: value === "invoke_function" })),
         ),
       ),

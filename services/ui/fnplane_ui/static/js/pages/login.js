@@ -1,19 +1,21 @@
+// The sign-in page.
+
 import { h } from "../dom.js";
 import { form, input } from "../forms.js";
-import { signIn, signInAtProvider, standing } from "../session.js";
+import { sessionStatus, signIn, signInAtProvider } from "../session.js";
 import { brand } from "../shell.js";
 import { notice } from "../widgets.js";
 
 export default function login() {
   document.title = "Sign in · fnplane";
-  const { openAdmin, provider, refusal } = standing;
+  const { openAdmin, provider, refusal } = sessionStatus;
   const credential = input("Token or API key", "credential", {
     type: "password",
     required: true,
     autofocus: !openAdmin && !provider,
     hint: "An admin can give the bootstrap secret instead.",
   });
-  const ways = [
+  const methods = [
     provider && form(null, `Continue with ${provider}`, signInAtProvider),
     openAdmin && form(null, "Continue as local admin", () => signIn(), { look: provider ? "" : "primary" }),
   ].filter(Boolean);
@@ -24,9 +26,9 @@ export default function login() {
       "div.card.stack",
       h("div", h("h1", "Sign in"), h("p.muted", "Deploy, watch and call your GPU functions.")),
       refusal && notice("bad", refusal),
-      ways,
-      ways.length > 0 && h("div.or", "or"),
-      form(credential, "Sign in", (values) => signIn(values.credential), { look: ways.length ? "" : "primary" }),
+      methods,
+      methods.length > 0 && h("div.or", "or"),
+      form(credential, "Sign in", (values) => signIn(values.credential), { look: methods.length ? "" : "primary" }),
     ),
   );
 }

@@ -1,26 +1,28 @@
+// The home page: totals, GPU capacity, health and the latest functions.
+
 import { get, ifAllowed, nvcf, nvct } from "../api.js";
 import { capacityMeters, capacityOf, loadClusters } from "../clusters.js";
 import { h } from "../dom.js";
-import { compact, count, hours, number, sum, words } from "../format.js";
-import { loadFunctions, pathOf, takesCalls, troubleOf } from "../functions.js";
+import { compact, count, hours, humanize, number, sum } from "../format.js";
+import { errorOf, loadFunctions, pathOf, takesCalls } from "../functions.js";
 import { live } from "../live.js";
 import { href } from "../router.js";
 import { account, may } from "../session.js";
-import { badge, card, empty, heading, headline, lacking, padded, tile } from "../widgets.js";
+import { badge, card, emptyState, heading, headline, missingScope, padded, tile } from "../widgets.js";
 import { noClusters } from "./clusters.js";
 import { deployButton, functionTable, mayList, mayWatch, noFunctions } from "./functions.js";
 
 const LATEST = 6;
 
-/** Each part may be null, so that the page can say which service is down. */
+/** Loads the page's data. A part is null if its service is down, so that the page can still say which one. */
 async function load() {
-  const orNothing = (request) => request.catch((error) => (error.status >= 500 ? null : Promise.reject(error)));
+  const nullIfDown = (request) => request.catch((error) => (error.status >= 500 ? null : Promise.reject(error)));
   const [health, functions, clusters, tasks, usage] = await Promise.all([
     get("/health").catch((error) => error.body ?? Promise.reject(error)),
-    mayList() ? orNothing(loadFunctions()) : null,
-    orNothing(loadClusters()),
-    may("list_tasks") ? orNothing(get(nvct("/tasks?status=RUNNING&limit=1000"))) : null,
-    mayWatch() ? orNothing(ifAllowed(get(nvcf("/usage")))) : null,
+    mayList() ? nullIfDown(loadFunctions()) : null,
+    nullIfDown(loadClusters()),
+    may("list_tasks") ? nullIfDown(get(nvct("/tasks?status=RUNNING&limit=1000"))) : null,
+    mayWatch() ? nullIfDown(ifAllowed(get(nvcf("/usage")))) : null,
   ]);
   return { health, functions, clusters, tasks: tasks?.tasks, usage: usage && [...usage.usage, ...usage.tasks] };
 }
@@ -47,41 +49,41 @@ function tiles({ functions, clusters, tasks, usage }) {
   return all.length > 0 && h("div.tiles", all);
 }
 
-const unknown = () => empty("alert", "Not known just now", "A service that knows it is down.");
+const unavailable = () => emptyState("alert", "Unavailable", "The service that provides this is down.");
 
 function gpus({ clusters }) {
-  if (!may("cluster-management", "list_cluster_groups")) return lacking("list_cluster_groups", "Seeing GPUs");
-  return !clusters ? unknown() : clusters.length ? padded(capacityMeters(clusters)) : noClusters();
+  if (!may("cluster-management", "list_cluster_groups")) return missingScope("list_cluster_groups", "Seeing GPUs");
+  return !clusters ? unavailable() : clusters.length ? padded(capacityMeters(clusters)) : noClusters();
 }
 
 function latest({ functions }) {
-  if (!mayList()) return lacking("list_functions", "Seeing functions");
-  return !functions ? unknown() : functions.length ? functionTable(functions.slice(0, LATEST)) : noFunctions();
+  if (!mayList()) return missingScope("list_functions", "Seeing functions");
+  return !functions ? unavailable() : functions.length ? functionTable(functions.slice(0, LATEST)) : noFunctions();
 }
 
 function health({ health, functions, clusters }) {
-  const issue = (name, status, why) =>
-    h("li", h("div.row.apart", name, badge(status)), h("small", why && headline(why)));
+  const issue = (name, status, reason) =>
+    h("li", h("div.row.apart", name, badge(status)), h("small", reason && headline(reason)));
   const link = (name, path) => h("a", { href: href(path) }, h("strong", name));
   const down = health.services ?? (health.status === "UP" ? {} : { gateway: health.detail });
   const versions = functions?.flatMap((it) => it.versions) ?? [];
-  const ailing = versions.filter((it) => troubleOf(it) || /^(ERROR|DEGRAD)/.test(it.status));
+  const unhealthy = versions.filter((it) => errorOf(it) || /^(ERROR|DEGRAD)/.test(it.status));
   const unready = clusters?.filter((it) => it.trouble || (it.status && it.status !== "READY")) ?? [];
   const issues = [
-    ...Object.entries(down).map(([name, why]) => issue(h("strong", `The ${name} service`), "DOWN", why)),
+    ...Object.entries(down).map(([name, reason]) => issue(h("strong", `The ${name} service`), "DOWN", reason)),
     ...unready.map((it) =>
       issue(
         link(it.clusterName, "/clusters"),
         it.status,
-        it.trouble ?? `This cluster is ${words(it.status).toLowerCase()}.`,
+        it.trouble ?? `This cluster is ${humanize(it.status).toLowerCase()}.`,
       ),
     ),
-    ...ailing.map((it) => issue(link(it.name, pathOf(it)), it.status, troubleOf(it))),
+    ...unhealthy.map((it) => issue(link(it.name, pathOf(it)), it.status, errorOf(it))),
   ];
   if (!issues.length)
     return card(
       "Health",
-      empty("check", "All is well", "Every service is ready, and nothing that you can see needs attention."),
+      emptyState("check", "All is well", "Every service is ready, and nothing that you can see needs attention."),
       badge("HEALTHY"),
     );
   return card("Health", padded(h("ul.issues", issues)), h("span.badge.warn", count(issues.length, "issue")));

@@ -1,36 +1,40 @@
-import { curlOf, isChat, routeOf, sampleCall } from "../calling.js";
-import { following, h, patch } from "../dom.js";
+// The page that calls a function and streams its response.
+
+import { curlCommand, isChat, routeOf, sampleCall } from "../calling.js";
+import { h, keepScrolledToEnd, patch } from "../dom.js";
 import { compact, milliseconds, shortId } from "../format.js";
-import { beside, form, input, options, select, textarea } from "../forms.js";
+import { fieldRow, form, input, options, select, textarea } from "../forms.js";
 import { isDeployed, loadFunctions } from "../functions.js";
-import { here, href, query } from "../router.js";
-import { account, isAway, may, sendSignedIn } from "../session.js";
-import { piecesOf, speechOf, tidy } from "../streams.js";
-import { button, card, empty, heading, lacking, notice, padded, snippet } from "../widgets.js";
+import { currentUrlWith, href, query } from "../router.js";
+import { account, isOtherAccount, may, sendSignedIn } from "../session.js";
+import { chatChunks, prettyJson, textChunks } from "../streams.js";
+import { button, card, emptyState, heading, missingScope, notice, padded, snippet } from "../widgets.js";
 import { deployButton, mayList } from "./functions.js";
 
 const METHODS = ["POST", "GET", "PUT", "PATCH", "DELETE"];
-const MOST_SHOWN = 200_000;
+const MAX_SHOWN_CHARS = 200_000;
 const TEXT = /^$|^text\/|json|xml|javascript|urlencoded/;
 
 export default async function playground(signal) {
-  const top = heading("Playground", { about: "Call a function, and watch its answer arrive." });
-  const instead = (content) => [top, card(null, content)];
-  if (isAway()) {
+  const top = heading("Playground", { about: "Call a function, and watch its response arrive." });
+  const pageWith = (content) => [top, card(null, content)];
+  if (isOtherAccount()) {
     const why = `A call is always made as your own account. To call the functions of ${account()}, sign in with one of its keys.`;
-    return instead(
-      empty("lock", "Not for another account", why, may("manage_keys") && button("Make a key", href("/keys"))),
+    return pageWith(
+      emptyState("lock", "Not for another account", why, may("manage_keys") && button("Make a key", href("/keys"))),
     );
   }
-  if (!may("invoke_function")) return instead(lacking("invoke_function", "Calling"));
+  if (!may("invoke_function")) return pageWith(missingScope("invoke_function", "Calling"));
   const functions = mayList() ? (await loadFunctions()).filter(isDeployed) : null;
   if (functions?.length === 0)
-    return instead(empty("play", "Nothing to call yet", "Deploy a function, and try it here.", deployButton()));
+    return pageWith(emptyState("play", "Nothing to call yet", "Deploy a function, and try it here.", deployButton()));
 
-  const answer = answerCard(signal);
+  const responseView = responseCard(signal);
   const command = h("div");
   const functionOf = (id) => functions?.find((it) => it.id === id) ?? { id, versions: [] };
-  const request = form(fields(functions), "Send", (values) => answer.call(functionOf(values.function), callOf(values)));
+  const request = form(fields(functions), "Send", (values) =>
+    responseView.call(functionOf(values.function), callOf(values)),
+  );
   const { elements } = request;
 
   function choose(versionId) {
@@ -43,11 +47,11 @@ export default async function playground(signal) {
 
   function describe() {
     const values = Object.fromEntries(new FormData(request));
-    patch(command, snippet(curlOf(functionOf(values.function), callOf(values))));
+    patch(command, snippet(curlCommand(functionOf(values.function), callOf(values))));
   }
 
   elements.function.onchange = () => {
-    history.replaceState(null, "", here({ function: elements.function.value, version: null }));
+    history.replaceState(null, "", currentUrlWith({ function: elements.function.value, version: null }));
     choose();
   };
   request.oninput = describe;
@@ -56,7 +60,7 @@ export default async function playground(signal) {
   choose(query("version"));
   return [
     top,
-    h("div.columns", card("Request", padded(request)), answer.element),
+    h("div.columns", card("Request", padded(request)), responseView.element),
     card("The same call from a terminal", padded(command)),
   ];
 }
@@ -64,7 +68,7 @@ export default async function playground(signal) {
 const callOf = (values) => ({ ...values, body: values.method === "GET" ? undefined : values.body });
 
 const fields = (functions) => [
-  beside(
+  fieldRow(
     functions
       ? select(
           "Function",
@@ -88,17 +92,17 @@ const fields = (functions) => [
   textarea("Body", "body", { rows: 9, hint: "Ctrl+Enter sends." }),
 ];
 
-function answerCard(signal) {
+function responseCard(signal) {
   const [status, extra] = [h("div.row", { role: "status" }), h("div")];
-  const output = h("pre.output", { tabindex: 0, "aria-label": "Answer", hidden: true });
+  const output = h("pre.output", { tabindex: 0, "aria-label": "Response", hidden: true });
   patch(
     extra,
-    empty("play", "No answer yet", "Send the request. A function that is at zero first starts an instance."),
+    emptyState("play", "No response yet", "Send the request. A function that is at zero first starts an instance."),
   );
 
-  async function call(fn, asked) {
-    const [began, stop] = [performance.now(), new AbortController()];
-    const elapsed = () => milliseconds(performance.now() - began);
+  async function call(fn, request) {
+    const [started, stop] = [performance.now(), new AbortController()];
+    const elapsed = () => milliseconds(performance.now() - started);
     const stopButton = () => button("Stop", () => stop.abort(), { look: "small" });
     let response, first;
     const report = (more) =>
@@ -108,9 +112,9 @@ function answerCard(signal) {
     patch(extra, h("p.loading", "Waiting for the function…"));
     output.hidden = true;
     try {
-      const headers = { "content-type": asked.type };
-      const { method, body } = asked;
-      response = await sendSignedIn(routeOf(fn, asked), {
+      const headers = { "content-type": request.type };
+      const { method, body } = request;
+      response = await sendSignedIn(routeOf(fn, request), {
         method,
         body,
         headers,
@@ -118,7 +122,7 @@ function answerCard(signal) {
       });
       first = elapsed();
       report(stopButton());
-      await show(response, asked);
+      await show(response, request);
       report(ended());
     } catch (error) {
       report(ended());
@@ -127,35 +131,42 @@ function answerCard(signal) {
         padded(
           stop.signal.aborted
             ? notice("idle", "Stopped.")
-            : notice("bad", `The answer did not come whole: ${error.message}`),
+            : notice("bad", `The response was incomplete: ${error.message}`),
         ),
       );
     }
   }
 
-  async function show(response, asked) {
+  async function show(response, request) {
     const type = response.headers.get("content-type") ?? "";
     if (!TEXT.test(type)) {
-      const bytes = new Blob([await response.blob()], { type: "application/octet-stream" }); // So that it never opens as a page.
+      // With this type, the browser never opens the download as a page.
+      const bytes = new Blob([await response.blob()], { type: "application/octet-stream" });
       const save = h(
         "a.button",
-        { href: URL.createObjectURL(bytes), download: `answer.${type.match(/\/(\w+)/)?.[1] ?? "bin"}` },
+        { href: URL.createObjectURL(bytes), download: `response.${type.match(/\/(\w+)/)?.[1] ?? "bin"}` },
         "Save it",
       );
-      return patch(extra, empty("download", "The answer is not text", `${compact(bytes.size)} bytes of ${type}`, save));
+      return patch(
+        extra,
+        emptyState("download", "The response is not text", `${compact(bytes.size)} bytes of ${type}`, save),
+      );
     }
-    let [text, isCut] = ["", false];
+    let [text, isTruncated] = ["", false];
     output.hidden = false;
     patch(output);
     patch(extra);
-    for await (const piece of (isChat(asked) && type.startsWith("text/event-stream") ? speechOf : piecesOf)(response)) {
-      isCut ||= text.length + piece.length > MOST_SHOWN;
-      text = (text + piece).slice(-MOST_SHOWN);
-      following(output, () => patch(output, text));
+    for await (const chunk of (isChat(request) && type.startsWith("text/event-stream") ? chatChunks : textChunks)(
+      response,
+    )) {
+      isTruncated ||= text.length + chunk.length > MAX_SHOWN_CHARS;
+      text = (text + chunk).slice(-MAX_SHOWN_CHARS);
+      keepScrolledToEnd(output, () => patch(output, text));
     }
-    if (isCut) patch(extra, padded(notice("idle", `Only the last ${compact(MOST_SHOWN)} characters are shown.`)));
-    else if (type.includes("json")) patch(output, tidy(text));
+    if (isTruncated)
+      patch(extra, padded(notice("idle", `Only the last ${compact(MAX_SHOWN_CHARS)} characters are shown.`)));
+    else if (type.includes("json")) patch(output, prettyJson(text));
   }
 
-  return { element: card("Answer", [output, extra], status), call };
+  return { element: card("Response", [output, extra], status), call };
 }

@@ -1,3 +1,5 @@
+// The page of one task: its definition, events, results and logs.
+
 import { api, download, get, nvct } from "../api.js";
 import { h } from "../dom.js";
 import { duration } from "../format.js";
@@ -5,9 +7,22 @@ import { confirm } from "../forms.js";
 import { hardwareName } from "../functions.js";
 import { live } from "../live.js";
 import { logs } from "../logs.js";
-import { go, href } from "../router.js";
+import { href, navigate } from "../router.js";
 import { may } from "../session.js";
-import { button, card, code, empty, facts, heading, lacking, notice, padded, report, table, when } from "../widgets.js";
+import {
+  button,
+  card,
+  code,
+  definitionList,
+  emptyState,
+  failureDetails,
+  heading,
+  missingScope,
+  notice,
+  padded,
+  relativeTime,
+  table,
+} from "../widgets.js";
 import { progress } from "./tasks.js";
 
 const isOver = (task) => !["QUEUED", "LAUNCHED", "RUNNING"].includes(task.status);
@@ -29,15 +44,15 @@ export default async function page(signal, id) {
         about: task.description,
         actions: actions(task, path),
       }),
-      task.healthInfo && notice(isOver(task) ? "bad" : "warn", report(task.healthInfo.error)),
+      task.healthInfo && notice(isOver(task) ? "bad" : "warn", failureDetails(task.healthInfo.error)),
       isOver(task) && task.resultsPending && notice("warn", "Its last files are still to be stored."),
-      task.resultsError && notice(task.resultsPending ? "warn" : "bad", report(task.resultsError)),
+      task.resultsError && notice(task.resultsPending ? "warn" : "bad", failureDetails(task.resultsError)),
       h(
         "div.columns",
         card("Definition", padded(definition(task))),
-        card("Events", events ? eventTable(events) : lacking("list_events", "Seeing events")),
+        card("Events", events ? eventTable(events) : missingScope("list_events", "Seeing events")),
       ),
-      card("Results", results ? resultTable(results) : lacking("list_results", "Seeing results")),
+      card("Results", results ? resultTable(results) : missingScope("list_results", "Seeing results")),
     ]),
     logs(signal, nvct(`/tasks/${id}/logs`)),
   ];
@@ -57,11 +72,11 @@ function actions(task, path) {
   const remove = () =>
     confirm(
       "Delete this task?",
-      "It is stopped, and its events, results and secrets go with it.",
+      "It is stopped, and its events, results and secrets are deleted.",
       "Delete",
       async () => {
         await api("DELETE", path);
-        go(href("/tasks"));
+        navigate(href("/tasks"));
         return "The task is deleted.";
       },
     );
@@ -72,10 +87,10 @@ function actions(task, path) {
 }
 
 const definition = (task) =>
-  facts({
+  definitionList({
     Progress: task.percentComplete != null && progress(task),
     Id: code(task.id),
-    Launched: when(task.createdAt),
+    Launched: relativeTime(task.createdAt),
     Hardware: hardwareName(task.gpuSpecification),
     Image: code(task.containerImage),
     Chart: code(task.helmChart),
@@ -89,12 +104,12 @@ const eventTable = (events) =>
     ? table(
         events.toReversed(),
         [
-          ["Time", (it) => when(it.createdAt)],
-          ["Message", (it) => report(it.message), "prose"],
+          ["Time", (it) => relativeTime(it.createdAt)],
+          ["Message", (it) => failureDetails(it.message), "prose"],
         ],
         { short: true },
       )
-    : empty("lines", "No events yet", "The task is waiting for its place on a cluster.");
+    : emptyState("lines", "No events yet", "The task is waiting for free capacity on a cluster.");
 
 const titleOf = ({ name, part }) => name.replace(/_[0-9a-f-]{36}$/, "") + (part ? `, part ${part}` : "");
 
@@ -104,7 +119,7 @@ const resultTable = (results) =>
         results.toReversed(),
         [
           ["Name", (it) => h("span", { title: it.name }, titleOf(it))],
-          ["Reported", (it) => when(it.createdAt)],
+          ["Reported", (it) => relativeTime(it.createdAt)],
           [
             "Metadata",
             (it) =>
@@ -123,4 +138,4 @@ const resultTable = (results) =>
         ],
         { short: true },
       )
-    : empty("download", "No results", "A task reports each one in its progress file.");
+    : emptyState("download", "No results", "A task reports each one in its progress file.");

@@ -1,12 +1,25 @@
+// The page that lists and launches tasks.
+
 import { api, get, nvct } from "../api.js";
 import { h } from "../dom.js";
 import { checkbox, formDialog } from "../forms.js";
 import { hardwareName } from "../functions.js";
 import { live } from "../live.js";
 import { hardwareField, hardwareFrom, nameField, programFields, programOf, variableFields } from "../program.js";
-import { go, here, href, query } from "../router.js";
+import { currentUrlWith, href, navigate, query } from "../router.js";
 import { may } from "../session.js";
-import { badge, button, card, empty, heading, lacking, meter, table, toast, when } from "../widgets.js";
+import {
+  badge,
+  button,
+  card,
+  emptyState,
+  heading,
+  meter,
+  missingScope,
+  relativeTime,
+  table,
+  toast,
+} from "../widgets.js";
 
 export const progress = ({ percentComplete }) =>
   percentComplete == null ? "–" : meter(null, percentComplete / 100, `${percentComplete}%`);
@@ -23,7 +36,7 @@ export default function tasks(signal) {
     about: "Batch jobs, which run once and keep their results.",
     actions: launchButton(),
   });
-  if (!may("list_tasks")) return [top, card(null, lacking("list_tasks", "Seeing tasks"))];
+  if (!may("list_tasks")) return [top, card(null, missingScope("list_tasks", "Seeing tasks"))];
   const path = nvct(`/tasks?${new URLSearchParams({ limit: 50, cursor: query("cursor") ?? "" })}`);
   return [
     top,
@@ -36,7 +49,7 @@ export default function tasks(signal) {
           null,
           tasks.length
             ? taskTable(tasks)
-            : empty(
+            : emptyState(
                 "tasks",
                 "No tasks yet",
                 "Launch a container that does its work and exits, such as a fine-tuning run.",
@@ -45,8 +58,8 @@ export default function tasks(signal) {
         ),
         h(
           "div.submit",
-          query("cursor") && button("Newest", here({ cursor: null })),
-          cursor && button("Older", here({ cursor })),
+          query("cursor") && button("Newest", currentUrlWith({ cursor: null })),
+          cursor && button("Older", currentUrlWith({ cursor })),
         ),
       ],
     ),
@@ -59,7 +72,7 @@ const taskTable = (tasks) =>
     ["Status", (it) => badge(it.status)],
     ["Progress", progress],
     ["Hardware", (it) => hardwareName(it.gpuSpecification)],
-    ["Launched", (it) => when(it.createdAt), "number"],
+    ["Launched", (it) => relativeTime(it.createdAt), "number"],
   ]);
 
 async function launchDialog() {
@@ -77,7 +90,7 @@ async function launchDialog() {
       resultHandlingStrategy: values.upload ? "UPLOAD" : "NONE",
     };
     const { task } = await api("POST", nvct("/tasks"), { ...programOf(values), ...own });
-    if (may("task_details")) go(href(`/tasks/${task.id}`));
+    if (may("task_details")) navigate(href(`/tasks/${task.id}`));
     return "The task is launched.";
   });
 }

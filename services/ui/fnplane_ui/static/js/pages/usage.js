@@ -1,3 +1,5 @@
+// The page that reports an account's usage, and exports it as CSV.
+
 import { get, nvcf, nvct } from "../api.js";
 import { chart } from "../chart.js";
 import { saveCsv } from "../csv.js";
@@ -5,26 +7,31 @@ import { h } from "../dom.js";
 import { compact, hours, number, shortId, sum } from "../format.js";
 import { form, input } from "../forms.js";
 import { loadFunctions } from "../functions.js";
-import { go, here, href, query } from "../router.js";
+import { currentUrlWith, href, navigate, query } from "../router.js";
 import { account, may } from "../session.js";
-import { button, card, code, empty, failure, heading, table, tile } from "../widgets.js";
+import { button, card, code, emptyState, errorState, heading, table, tile } from "../widgets.js";
 import { mayList } from "./functions.js";
 
-const FIGURES = ["requests", "gpuSeconds", "inputTokens", "outputTokens"];
+const USAGE_FIELDS = ["requests", "gpuSeconds", "inputTokens", "outputTokens"];
 const [HOUR, DAY] = [3600e3, 86400e3];
 
 const dayOf = (time) => new Date(time).toISOString().slice(0, 10);
-const totals = (rows) => Object.fromEntries(FIGURES.map((field) => [field, sum(rows, field)]));
+const totals = (rows) => Object.fromEntries(USAGE_FIELDS.map((field) => [field, sum(rows, field)]));
 
 export default async function usage() {
   const today = dayOf(Date.now());
-  const given = (name) => !Number.isNaN(Date.parse(query(name))) && dayOf(query(name));
-  const [from, to] = [given("from") || `${today.slice(0, 8)}01`, given("to") || today];
+  const dayParameter = (name) => !Number.isNaN(Date.parse(query(name))) && dayOf(query(name));
+  const [from, to] = [dayParameter("from") || `${today.slice(0, 8)}01`, dayParameter("to") || today];
   const [start, end] = [Date.parse(from), Date.parse(to) + DAY];
   const date = (label, name, value) => input(label, name, { type: "date", value, required: true });
-  const period = form([date("From", "from", from), date("To", "to", to)], "Show", (days) => go(here(days)), {
-    look: "",
-  });
+  const period = form(
+    [date("From", "from", from), date("To", "to", to)],
+    "Show",
+    (days) => navigate(currentUrlWith(days)),
+    {
+      look: "",
+    },
+  );
   period.className = "toolbar";
   const top = (actions) => [
     heading("Usage", { about: "What this account's functions and tasks have used. Days are in UTC.", actions }),
@@ -33,18 +40,18 @@ export default async function usage() {
 
   let used, functions, tasks;
   try {
-    const asked = new URLSearchParams({
+    const parameters = new URLSearchParams({
       from: new Date(start).toISOString(),
       to: new Date(end).toISOString(),
       by: "hour",
     });
     [used, functions, { tasks }] = await Promise.all([
-      get(nvcf(`/usage?${asked}`)),
+      get(nvcf(`/usage?${parameters}`)),
       mayList() ? loadFunctions() : [],
       may("list_tasks") ? get(nvct("/tasks?limit=1000")) : { tasks: [] },
     ]);
   } catch (error) {
-    return [top(), card(null, failure(error))];
+    return [top(), card(null, errorState(error))];
   }
   const rows = [...used.usage, ...used.tasks];
   if (!rows.length) {
@@ -52,7 +59,7 @@ export default async function usage() {
       top(),
       card(
         null,
-        empty(
+        emptyState(
           "usage",
           "Nothing used in these days",
           "Calls, GPU time and tokens are counted here within seconds. Call a function, or choose other days.",
@@ -64,14 +71,14 @@ export default async function usage() {
   const all = totals(rows);
   const save = () =>
     saveCsv(`usage-${account()}-${from}-${to}.csv`, [
-      ["hour", "name", "functionId", "functionVersionId", "taskId", ...FIGURES],
+      ["hour", "name", "functionId", "functionVersionId", "taskId", ...USAGE_FIELDS],
       ...rows.map((it) => [
         it.hour,
         names.get(it.functionId ?? it.taskId),
         it.functionId,
         it.functionVersionId,
         it.taskId,
-        ...FIGURES.map((field) => it[field] ?? 0),
+        ...USAGE_FIELDS.map((field) => it[field] ?? 0),
       ]),
     ]);
   return [
@@ -83,7 +90,7 @@ export default async function usage() {
       tile("Input tokens", compact(all.inputTokens)),
       tile("Output tokens", compact(all.outputTokens)),
     ),
-    charts(rows, Date.parse(dayOf(used.from)), Math.min(end, Date.now())), // Only the days that are kept.
+    charts(rows, Date.parse(dayOf(used.from)), Math.min(end, Date.now())), // Start at the oldest retained day.
     used.usage.length > 0 && card("Functions", versionTable(used.usage, names)),
     used.tasks.length > 0 && card("Tasks", taskTable(used.tasks, names)),
   ];
@@ -92,12 +99,12 @@ export default async function usage() {
 function charts(rows, start, end) {
   const step = end - start > 3 * DAY ? DAY : HOUR;
   const steps = Map.groupBy(rows, (it) => Math.floor((Date.parse(it.hour) - start) / step));
-  const figures = (rows) => ({ requests: sum(rows, "requests"), gpuHours: sum(rows, "gpuSeconds") / 3600 });
+  const chartValues = (rows) => ({ requests: sum(rows, "requests"), gpuHours: sum(rows, "gpuSeconds") / 3600 });
   const points = Array.from({ length: Math.ceil((end - start) / step) }, (_, at) => ({
     time: start + at * step,
-    ...figures(steps.get(at) ?? []),
+    ...chartValues(steps.get(at) ?? []),
   }));
-  const moment = (time) =>
+  const formatTime = (time) =>
     new Date(time).toLocaleString("en-GB", {
       timeZone: "UTC",
       day: "numeric",
@@ -111,10 +118,10 @@ function charts(rows, start, end) {
       ["GPU-hours", "gpuHours", "good"],
     ].map(([name, field, tone]) => {
       const { element, show } = chart(`${name} by ${step === DAY ? "day" : "hour"}`, [{ name, field, tone }], {
-        label: moment,
+        label: formatTime,
         shape: "bars",
       });
-      show(points, figures(rows));
+      show(points, chartValues(rows));
       return element;
     }),
   );
@@ -122,10 +129,10 @@ function charts(rows, start, end) {
 
 const totalsBy = (rows, id) =>
   [...Map.groupBy(rows, (it) => it[id]).values()]
-    .map((alike) => ({ ...alike[0], ...totals(alike) }))
+    .map((group) => ({ ...group[0], ...totals(group) }))
     .sort((a, b) => b.gpuSeconds - a.gpuSeconds || b.requests - a.requests);
 
-/** What has been deleted has only its id. */
+/** Returns a link to a function or a task, or only its id if it has been deleted. */
 const named = (id, section, names) =>
   names.has(id) ? h("a", { href: href(`/${section}/${id}`) }, names.get(id)) : code(id);
 

@@ -1,28 +1,30 @@
+// The page of one function version: its definition, deployment, logs, events and activity.
+
 import { activity } from "../activity.js";
 import { api, get, ifAllowed, nvcf } from "../api.js";
 import { h } from "../dom.js";
 import { clock, duration, shortId } from "../format.js";
 import { confirm } from "../forms.js";
-import { boundsOf, hardwareOf, isDeployed, pathOf, troubleOf } from "../functions.js";
+import { boundsOf, errorOf, hardwareOf, isDeployed, pathOf } from "../functions.js";
 import { live } from "../live.js";
 import { logs } from "../logs.js";
-import { go, href } from "../router.js";
+import { href, navigate } from "../router.js";
 import { may } from "../session.js";
 import {
   badge,
   button,
   card,
   code,
-  empty,
-  facts,
+  definitionList,
+  emptyState,
+  failureDetails,
   heading,
   instanceName,
-  lacking,
+  missingScope,
   notice,
   padded,
-  report,
+  relativeTime,
   table,
-  when,
 } from "../widgets.js";
 import { changeButton, tryButton } from "./function.js";
 
@@ -45,7 +47,7 @@ export default async function page(signal, id, versionId) {
         status: version.status,
         actions: actions(version),
       }),
-      troubleOf(version) ? notice(version.status === "ERROR" ? "bad" : "warn", report(troubleOf(version))) : null,
+      errorOf(version) ? notice(version.status === "ERROR" ? "bad" : "warn", failureDetails(errorOf(version))) : null,
       h("div.columns", card("Definition", padded(definition(version))), card("Deployment", deployment(version))),
     ]);
   if ((await load()).ownedByDifferentAccount) return top();
@@ -53,7 +55,7 @@ export default async function page(signal, id, versionId) {
     return [
       top(),
       activity(signal, id, versionId),
-      card("Logs and events", lacking("list_functions_details", "Reading these")),
+      card("Logs and events", missingScope("list_functions_details", "Reading these")),
     ];
   }
   return [
@@ -83,11 +85,11 @@ function actions(version) {
   const remove = () =>
     confirm(
       "Delete this version?",
-      "Its deployment and secrets go with it. This cannot be undone.",
+      "Its deployment and secrets are deleted too. This cannot be undone.",
       "Delete",
       async () => {
         await api("DELETE", nvcf(pathOf(version)));
-        go(href("/functions"));
+        navigate(href("/functions"));
         return "The version is deleted.";
       },
     );
@@ -100,10 +102,10 @@ function actions(version) {
 }
 
 const definition = (version) =>
-  facts({
+  definitionList({
     "Function id": code(version.id),
     "Version id": code(version.versionId),
-    Created: when(version.createdAt),
+    Created: relativeTime(version.createdAt),
     Image: code(version.containerImage),
     Chart: code(version.helmChart),
     Arguments: code(version.containerArgs),
@@ -117,15 +119,15 @@ const definition = (version) =>
 
 function deployment(version) {
   if (version.ownedByDifferentAccount)
-    return empty("lock", `Shared by ${version.ncaId}`, "Only its owner sees how it is deployed.");
+    return emptyState("lock", `Shared by ${version.ncaId}`, "Only its owner sees how it is deployed.");
   if (!isDeployed(version))
-    return empty("functions", "Not deployed", "It has no instances, and takes no calls until it is deployed.");
+    return emptyState("functions", "Not deployed", "It has no instances, and takes no calls until it is deployed.");
   const spec = version.deployment?.deploymentSpecifications[0];
   const instances = version.activeInstances;
-  if (!spec && !instances) return lacking("deploy_function", "Seeing a deployment");
+  if (!spec && !instances) return missingScope("deploy_function", "Seeing a deployment");
   return [
     padded(
-      facts({
+      definitionList({
         Hardware: spec && hardwareOf([version]),
         Instances: spec && boundsOf([version]),
         "Calls at once": spec && `${spec.maxRequestConcurrency} for each instance`,
@@ -142,7 +144,7 @@ function deployment(version) {
           ["Instance", (it) => instanceName(it.instanceId)],
           ["State", (it) => badge(it.instanceStatus)],
           ["Cluster", (it) => it.backend],
-          ["Started", (it) => when(it.instanceCreatedAt), "number"],
+          ["Started", (it) => relativeTime(it.instanceCreatedAt), "number"],
         ],
         { short: true },
       ),
@@ -151,7 +153,11 @@ function deployment(version) {
 
 function eventTable(events) {
   if (!events.length)
-    return empty("lines", "No events yet", "Each start, stop and failure of an instance is noted here for 7 days.");
+    return emptyState(
+      "lines",
+      "No events yet",
+      "Each start, stop and failure of an instance is noted here for 7 days.",
+    );
   return table(
     events.slice(-EVENTS).reverse(),
     [
@@ -161,12 +167,12 @@ function eventTable(events) {
           h(
             "time",
             { title: new Date(it.time).toLocaleString() },
-            Date.now() - new Date(it.time) < 864e5 ? clock(it.time) : when(it.time),
+            Date.now() - new Date(it.time) < 864e5 ? clock(it.time) : relativeTime(it.time),
           ),
       ],
       ["Instance", (it) => it.instanceId && instanceName(it.instanceId)],
       ["Reason", (it) => it.reason],
-      ["Message", (it) => report(it.message), "prose"],
+      ["Message", (it) => failureDetails(it.message), "prose"],
     ],
     { short: true },
   );
