@@ -1,1 +1,5 @@
-"""The call protocol and both its ends: the dispatcher, behind the doors, and the worker, beside each instance."""
+"""The relay, which carries function calls over the message bus.
+
+`protocol` defines the messages. `dispatcher` runs in each `invocation` replica, where it queues calls and sends them to
+workers. `worker` runs beside each function instance, and forwards the calls to it.
+"""

@@ -1,4 +1,7 @@
-"""The callers' end of bindings. One is made through the dispatcher, and its calls then go straight to its worker."""
+"""The client side of sticky sessions, which keep a client's calls on one function instance.
+
+A session is opened through the dispatcher's queue. Its calls then bypass the queue and go straight to its worker.
+"""
 
 import asyncio
 import secrets
@@ -14,28 +17,40 @@ from fnplane_relay.subjects import Address
 _JOIN_SECONDS = 5
 
 Unbound = Busy
-"""The call did not reach the function, and the binding is of no more use: it has ended, or its instance has gone."""
+"""Raised when a call did not reach the function because its sticky session has ended or the instance is gone."""
 
 
 class Found(NamedTuple):
+    """The worker that holds a sticky session, and the session's owner (a function id and an account)."""
+
     worker: Address
     owner: bytes
 
 
 class BoundCall(Poll):
+    """A call that runs in a sticky session, using the slot that the session already holds."""
+
     async def until_admitted(self) -> None:
-        """Before this, nothing but its first chunk has been sent, so it can be sent again elsewhere."""
+        """Wait until the worker admits the call.
+
+        Until then only the call's first chunk has been sent, so the call can still be retried on another worker.
+        """
         while not self._credit:
             await self._until_writer_is_woken()
 
 
 class Bindings(Polls):
+    """Joins and leaves sticky sessions, and sends each session's calls directly to its worker."""
+
     def __init__(self, bus: Bus) -> None:
         super().__init__(bus)
         self._joining: dict[str, asyncio.Future[Found | None]] = {}
 
     async def join(self, id: str) -> Found | None:
-        """None if no worker has the binding. Otherwise the caller must `leave` it."""
+        """Join a sticky session and return its location, or return None if no worker has the session.
+
+        After a successful join, the caller must call `leave`.
+        """
         call = secrets.token_hex(8)
         answer = self._joining[call] = asyncio.Future[Found | None]()
         try:
@@ -45,10 +60,11 @@ class Bindings(Polls):
         finally:
             del self._joining[call]
         if not answer.done():
-            raise Unavailable("The binding's instance cannot be reached.")
+            raise Unavailable("The session's instance cannot be reached.")
         return answer.result()
 
     def leave(self, worker: Address, id: str, *, broken: bool) -> None:
+        """Tell a worker that a client connection has left a session. `broken` means that it was cut unintentionally."""
         self._link(worker).send(Leave(id, broken))
 
     def _on_frame(self, message: Message) -> None:

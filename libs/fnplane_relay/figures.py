@@ -1,4 +1,4 @@
-"""What each `invocation` replica says once a second of the calls that have ended."""
+"""Latency and error statistics of finished calls, which each `invocation` replica publishes once a second."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -12,13 +12,15 @@ _SUBJECT = "relay.v1.figures"
 _VERSIONS_PER_MESSAGE = 500
 _RATIO = 1.1
 _BOUNDS = [0.0001 * _RATIO**power for power in range(220)]
-"""In seconds, up to more than a day. Replicas of two releases must agree on them."""
+"""The latency buckets' upper bounds in seconds, up to more than a day. All releases must use the same bounds."""
 
 
 class Figures(msgspec.Struct, gc=False):
+    """The error count and the latency histogram of one function version's finished calls."""
+
     errors: int = 0
     latencies: dict[int, int] = {}
-    """How many calls fell under each bound. Unlike percentiles, these can be added up."""
+    """The number of calls in each latency bucket, by bucket index. Unlike percentiles, these counts can be summed."""
 
     @property
     def calls(self) -> int:
@@ -35,7 +37,7 @@ class Figures(msgspec.Struct, gc=False):
             self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
 
     def milliseconds(self, percentile: int) -> float | None:
-        """To within 5%."""
+        """Return a latency percentile in milliseconds, accurate to 5%, or None if there were no calls."""
         left = self.calls * percentile
         for bucket, calls in sorted(self.latencies.items()):
             if (left := left - 100 * calls) <= 0:

@@ -1,7 +1,7 @@
-"""What a dispatcher and a worker say to each other.
+"""The frames that a dispatcher and a worker exchange over the bus.
 
-Frames are MessagePack arrays. A release may add frames, and fields with defaults at the end of a frame; older code
-skips both. Anything else needs a new version in `subjects`.
+Frames are MessagePack arrays. A release may add frames, and may append fields with defaults to a frame, because older
+code skips both. Any other change needs a new protocol version in `subjects`.
 """
 
 import logging
@@ -16,37 +16,41 @@ Headers = list[tuple[bytes, bytes]]
 
 CHUNK_BYTES = 512 * 1024
 HEAD_BYTES = 64 * 1024
-"""The most that a request or response head may hold, so that it fits in one message with a chunk."""
+"""The maximum size of a request's or a response's headers, chosen so that they fit in one message with a chunk."""
 
 
 class Mode(IntEnum):
-    STREAM = 0  # The function's answer passes untouched, as it comes.
-    COLLECT = 1  # The worker gathers the answer and replaces errors, as `pexec` promises.
-    POLL = 2  # Asks after the collected call with this request id, which was still running.
-    UPGRADE = 3  # A WebSocket handshake. After a 101, both bodies are the connection's raw bytes.
-    HTTP2 = 4  # As STREAM, to a function that speaks HTTP/2.
-    BIND = 5  # Asks the worker to keep a slot for `target`, the owner, until it has been idle for `poll_seconds`.
+    """How a worker handles a call."""
+
+    STREAM = 0  # Stream the function's response back unchanged.
+    COLLECT = 1  # Buffer the whole response and replace error bodies, as `pexec` requires.
+    POLL = 2  # Ask for the outcome of the COLLECT call with this request id, which returned 202.
+    UPGRADE = 3  # Send a WebSocket handshake. After a 101, both bodies carry the connection's raw bytes.
+    HTTP2 = 4  # Like STREAM, but for a function that speaks HTTP/2.
+    BIND = 5  # Reserve a slot for the owner named in `target`, until it has been idle for `poll_seconds`.
 
 
 class Outcome(IntEnum):
+    """The kind of response that a `ResponseStart` begins."""
+
     ANSWER = 0
-    PENDING = 1  # The worker holds the call, and expects a poll.
-    ARCHIVE = 2  # The body is a zip of the answer and the files that came with it.
+    PENDING = 1  # The call is still running. The worker holds it and expects a poll.
+    ARCHIVE = 2  # The body is a zip of the response and the function's output files.
 
 
 HELD = "held"
-"""Stands for a dispatcher in the slots of bindings, and of calls that wait to be polled."""
+"""The pseudo dispatcher name that owns the slots of sticky sessions and of calls that wait to be polled."""
 
 GONE = 504
-"""The status of an `Abort` which says that no worker has a polled call any more."""
+"""The status of an `Abort` that reports that no worker has the polled call any more."""
 
 
 class Frame(msgspec.Struct, array_like=True, gc=False):
-    pass
+    """The base class of all frames. Fields are encoded by position, so their order must not change."""
 
 
 class Chunk(Frame):
-    """A numbered part of a request or of a response."""
+    """A numbered part of a request or a response. `call` is the call id, and `end` marks the last part."""
 
     call: str
     number: int
@@ -55,49 +59,60 @@ class Chunk(Frame):
 
 
 class Open(Chunk, tag=1):
-    """Offers a call, with the start of its body. More follows only once the worker has given credit."""
+    """Offers a call to a worker, with the start of its body. The rest is sent only after the worker gives credit."""
 
     request_id: str
-    """The same in every offer of a call. `call` is not, so that nothing said of a refused offer can touch the next."""
+    """The id that stays the same across all offers of a call.
+
+    `call` changes with each offer, so that late frames about a refused offer cannot affect the next one.
+    """
     method: str
     target: bytes
     headers: Headers
     mode: Mode
     patience: float
-    """The seconds that the caller will still wait for a head."""
+    """The remaining seconds for which the caller will wait for response headers."""
     poll_seconds: int
-    """What that was to begin with."""
+    """The caller's original NVCF-POLL-SECONDS."""
     trace: dict[str, str] | None = None
-    """The trace context of a sampled call."""
+    """The trace context, if the call is sampled for tracing."""
     bound: bool = False
-    """It takes no slot, but runs in the binding with its request id."""
+    """Whether the call runs in the sticky session whose id is `request_id`, instead of taking a slot."""
     stores: bool = False
-    """It is a poll whose sender stores the result, and sends `Cancel` once it has. Until then the worker keeps it."""
+    """Whether this is a poll whose sender will store the result. The worker then keeps it until it gets `Cancel`."""
 
 
 class Head(Chunk, tag=2):
+    """The status and headers of a response, with the start of its body."""
+
     status: int
     headers: Headers
     outcome: Outcome = Outcome.ANSWER
     held_seconds: float = 0
-    """For the result of a call that answered 202, how long the call ran after that."""
+    """For the result of a call that returned 202, the seconds that the call ran after the first 202."""
 
 
 class Data(Chunk, tag=3):
+    """A later part of a request or response body. The last part may carry trailers."""
+
     trailers: Headers | None = None
 
 
 class Credit(Frame, tag=4):
+    """Flow control: allows the other end to send more of a call's body."""
+
     call: str
     total: int
-    """How much the other end may have sent in all. It is absolute, so a later one makes up for a lost one."""
+    """The total bytes that the other end may send. The value is cumulative, so a later frame replaces a lost one."""
 
 
 INSTANCE_STOPPED = "The instance was stopped before it had answered."
-"""The detail of an `Abort` that is no fault of the function's."""
+"""The `Abort.detail` for an instance that was stopped rather than failed. Frontends compare this exact text."""
 
 
 class Abort(Frame, tag=5):
+    """Ends a call with an error. `status`, `detail` and `source` make up the error response for the caller."""
+
     call: str
     detail: str
     status: int = 500
@@ -105,22 +120,26 @@ class Abort(Frame, tag=5):
 
 
 class Pulse(Frame, tag=6):
+    """Lists the sender's open calls once a second, so that the receiver can detect lost messages."""
+
     calls: dict[str, tuple[int, int]]
-    """For each open call, the chunks sent and the credit given."""
+    """For each open call id, the number of chunks sent and the total credit given."""
 
 
 class Status(Frame, tag=7):
+    """Reports whether a worker accepts calls, how many slots it has and who uses them. `gone` means it has stopped."""
+
     accepting: bool
     limit: int
     taken: dict[str, int]
-    """Slots in use or held, by dispatcher."""
+    """The number of slots in use or reserved, by dispatcher name."""
     invited: bool = False
-    """A slot is being held for the dispatcher that this is sent to."""
+    """Whether the worker has reserved a slot for the dispatcher that receives this frame."""
     gone: bool = False
 
 
 class Refused(Frame, tag=8):
-    """The call did not reach the function, so it can be sent again."""
+    """Tells a dispatcher that its call did not reach the function, so the call can safely be retried."""
 
     call: str
     accepting: bool
@@ -128,47 +147,60 @@ class Refused(Frame, tag=8):
 
 
 class Want(Frame, tag=9):
-    """Describes a dispatcher's first waiting call. Without `waited` it has none, and gives up any slot held for it."""
+    """Asks a worker to reserve its next free slot, and describes the dispatcher's first queued call.
+
+    If `waited` is None, the dispatcher has no queued call and releases any slot that is reserved for it.
+    """
 
     waited: float | None = None
     priority: int = 0
     accounts: tuple[str, ...] = ()
-    """Whose turns are next, beginning with that call's."""
+    """The accounts that are next in the dispatcher's queue, starting with that of the first call."""
 
 
 class Cancel(Frame, tag=10):
-    """Ends a call that the worker holds for polling, or lets it drop the result."""
+    """Cancels a call that the worker holds for polling, or allows the worker to discard the call's result."""
 
     request_id: str
 
 
 class Join(Frame, tag=11):
-    """Adds a client connection to a binding."""
+    """Adds a client connection to a sticky session."""
 
     call: str
 
 
 class Joined(Frame, tag=12):
+    """Confirms a `JoinSession`, and names the session's owner."""
+
     call: str
     owner: bytes
 
 
 class Leave(Frame, tag=13):
+    """Removes a client connection from a sticky session."""
+
     binding: str
     broken: bool
-    """The client did not mean to leave, and may be back."""
+    """Whether the connection was cut unintentionally, so that the client may reconnect."""
 
 
 class Laden(Frame, tag=14):
-    """Offers a call whose next chunks are assets. It is a frame apart, or older code would take them for the body."""
+    """Offers a call whose next chunks are input assets.
+
+    This is a separate frame type because an older worker would otherwise mistake the assets for the request body.
+    """
 
     request: Open
     assets: list[tuple[UUID, int]]
-    """The id and size of each, in the order in which they come. No chunk spans two."""
+    """The id and the size in bytes of each asset, in the order of sending. No chunk spans two assets."""
 
 
 class Finished(Frame, tag=15):
-    """Asks any one replica to fetch and store the result of a call that answered 202. It is repeated until `Cancel`."""
+    """Asks any one replica to fetch and store the result of a call that returned 202.
+
+    The worker repeats this frame until it receives `Cancel`.
+    """
 
     request_id: str
     seconds_ago: float
@@ -197,6 +229,7 @@ _decoder: msgspec.msgpack.Decoder[AnyFrame] = msgspec.msgpack.Decoder(AnyFrame)
 
 
 def decode(data: bytes) -> AnyFrame | None:
+    """Decode a frame, or return None if it is malformed or of an unknown type."""
     try:
         return _decoder.decode(data)
     except msgspec.DecodeError as error:

@@ -1,4 +1,4 @@
-"""What of a request's or a response's head crosses a relay."""
+"""Helpers for proxying HTTP: filtering hop-by-hop headers, and recovering the original request target."""
 
 from collections.abc import Iterable
 
@@ -22,7 +22,10 @@ HOP_BY_HOP = frozenset(
 
 
 def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Headers:
-    """Keep order and repeats. Names are in lower case, and `dropped` must include `HOP_BY_HOP`."""
+    """Return the headers except those in `dropped` and those that the Connection header names.
+
+    Order and duplicates are preserved. Names must be in lower case, and `dropped` must include `HOP_BY_HOP`.
+    """
     kept = []
     named: set[bytes] = set()
     for header in headers:
@@ -31,12 +34,12 @@ def end_to_end(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]
             kept.append(header)
         elif name == b"connection" and header[1] != b"keep-alive":
             named.update(header[1].lower().replace(b",", b" ").split())
-    named.discard(b"content-length")  # Without it a body would be read as the next message.
+    named.discard(b"content-length")  # Without Content-Length, the body would be parsed as the next message.
     return [header for header in kept if header[0] not in named] if named else kept
 
 
 def target_of(scope: Scope) -> bytes:
-    """A request's path and query as they were sent. ASGI's `path` has been percent-decoded."""
+    """Return a request's path and query exactly as they were sent. ASGI's `path` is already percent-decoded."""
     path: bytes = scope["raw_path"]
     query: bytes = scope["query_string"]
     return path + b"?" + query if query else path

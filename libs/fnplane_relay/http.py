@@ -1,4 +1,4 @@
-"""A small HTTP/1.1 client for a relay, which must not decode, merge or reorder anything."""
+"""A minimal HTTP/1.1 client for proxying, which does not decode bodies, or merge or reorder headers."""
 
 import asyncio
 import ssl
@@ -9,16 +9,20 @@ import httptools
 from fnplane_relay.frames import CHUNK_BYTES, HEAD_BYTES, Headers
 
 IDLE_SECONDS = 0.5
-"""Shorter than any server's keep-alive, so a request is not sent into a connection that the function is closing."""
+"""How long an idle connection may be reused.
+
+This is shorter than any server's keep-alive timeout, so that no request is sent on a connection that the function is
+closing.
+"""
 _SWITCHED = 101
 
 
 class ConnectionBroken(Exception):
-    """The request may have reached the function, and no whole response will come."""
+    """Raised when no complete response will arrive. The request may have reached the function."""
 
 
 class Connection(asyncio.Protocol):
-    """Carries one request at a time. One task may upload while another reads."""
+    """An HTTP/1.1 connection that carries one request at a time. One task may upload while another reads."""
 
     def __init__(self) -> None:
         self.status = 0
@@ -41,7 +45,7 @@ class Connection(asyncio.Protocol):
         return self.request_sent and self._complete and self._keep_alive and not self._body and not self._error
 
     def request(self, method: str, target: bytes, headers: Headers, fixed: bytes, body: bytes, end: bool) -> None:
-        """Send a head, ending in the ready-made lines `fixed`, and the start of the body."""
+        """Send the request line, `headers`, the preformatted `raw_header_lines`, and the start of the body."""
         self.status, self.headers, self.trailers, self._head_bytes = 0, [], [], 0
         self.request_sent, self._complete, self._keep_alive = end, False, False
         self._wants_no_body = method == "HEAD"
@@ -59,7 +63,7 @@ class Connection(asyncio.Protocol):
         self._transport.write(b"".join(parts))
 
     def handshake(self, target: bytes, headers: Headers, fixed: bytes) -> None:
-        """Ask for a WebSocket. After a 101, what is uploaded and read is the connection's raw bytes."""
+        """Send a WebSocket upgrade request. After a 101, `upload` and `read` carry the connection's raw bytes."""
         self.request("GET", target, headers, fixed + b"connection: Upgrade\r\nupgrade: websocket\r\n", b"", True)
         self._upgrades = True
 
@@ -70,12 +74,12 @@ class Connection(asyncio.Protocol):
             self.request_sent = end
 
     async def head(self) -> None:
-        """Wait until `status` and `headers` are the response's."""
+        """Wait until the response's `status` and `headers` have arrived."""
         while not self.status:
             await self._more()
 
     def take(self) -> tuple[bytes, bool]:
-        """Up to a chunk of the body that has arrived, and whether that is the end of it."""
+        """Return up to one chunk of the buffered response body without waiting, and whether the body ends there."""
         body = b"".join(self._body)
         self._body = [body[CHUNK_BYTES:]] if len(body) > CHUNK_BYTES else []
         self._buffered = max(0, len(body) - CHUNK_BYTES)
@@ -85,6 +89,7 @@ class Connection(asyncio.Protocol):
         return body[:CHUNK_BYTES], self._complete and not self._body
 
     async def read(self) -> tuple[bytes, bool]:
+        """Wait for more of the response body. Return up to one chunk, and whether the body ends there."""
         while not self._body and not self._complete:
             await self._more()
         return self.take()
@@ -112,14 +117,14 @@ class Connection(asyncio.Protocol):
         self._error = self._error or reason
         self._transport.abort()
 
-    # What the event loop calls.
+    # Callbacks of asyncio.Protocol.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]  # uvloop's transports are not subclasses.
 
     def data_received(self, data: bytes) -> None:
         if self._complete or self._parser is None:
-            self._break("it sent more than it was asked for")
+            self._break("it sent data after the end of its response")
             return
         try:
             if self.status == _SWITCHED:
@@ -130,9 +135,9 @@ class Connection(asyncio.Protocol):
             if self.status == _SWITCHED:
                 self.on_body(data[stop.args[0] :])
             else:
-                self._break("it switched protocols unasked")
+                self._break("it switched protocols without an upgrade request")
         except httptools.HttpParserError:
-            self._break("its answer is not valid HTTP/1.1")
+            self._break("its response is not valid HTTP/1.1")
         if not self.status and len(data) + self._head_bytes > 2 * HEAD_BYTES:
             self._break(f"its headers are larger than {HEAD_BYTES} bytes")
         elif not self.status:
@@ -148,9 +153,9 @@ class Connection(asyncio.Protocol):
             for name, value in self.headers
         )
         if self.status and not (framed or exc or self._error):
-            self._complete = True  # With no length given, closing is how a body ends.
-        self._error = self._error or "it closed the connection before the end of its answer"
-        self._parser = None  # It refers back to us.
+            self._complete = True  # A body with no length and no chunking ends when the connection closes.
+        self._error = self._error or "it closed the connection before the end of its response"
+        self._parser = None  # Break the reference cycle with the parser.
         self._writable.set()
         self._wake()
 
@@ -160,7 +165,7 @@ class Connection(asyncio.Protocol):
     def resume_writing(self) -> None:
         self._writable.set()
 
-    # What the parser calls.
+    # Callbacks of the httptools parser.
 
     def on_message_begin(self) -> None:
         if self._complete:
@@ -180,7 +185,8 @@ class Connection(asyncio.Protocol):
             self._break(f"its headers are larger than {HEAD_BYTES} bytes")
         else:
             self.status = status
-            # The parser does not know that this was a HEAD, and would wait for the body. So it is not used again.
+            # The parser would wait for a body after a HEAD request, so end the response here and do not reuse the
+            # connection.
             self._complete = self._wants_no_body
 
     def on_body(self, body: bytes) -> None:
@@ -195,7 +201,7 @@ class Connection(asyncio.Protocol):
 
 
 class Pool:
-    """Keep-alive connections to one address. There are never more than there have been requests at once."""
+    """Keep-alive connections to one address. The pool never exceeds the peak number of concurrent requests."""
 
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None = None) -> None:
         self._tls = tls
@@ -205,6 +211,7 @@ class Pool:
         self._expiry: asyncio.TimerHandle | None = None
 
     def idle(self) -> Connection | None:
+        """Remove and return a reusable idle connection, if there is one."""
         while self._idle:
             connection = self._idle.pop()
             if connection.is_reusable and time.monotonic() - connection.idle_since < IDLE_SECONDS:
@@ -213,7 +220,7 @@ class Pool:
         return None
 
     async def connect(self) -> Connection:
-        """Raises `OSError`, which proves that nothing reached the function."""
+        """Open a new connection. An `OSError` from this method proves that nothing reached the function."""
         _, connection = await asyncio.get_running_loop().create_connection(
             Connection, self._host, self._port, ssl=self._tls
         )
@@ -235,7 +242,7 @@ class Pool:
             self._idle.pop().close()
 
     def _expire(self) -> None:
-        """A server that takes one connection at a time would otherwise wait on an idle one for ever."""
+        """Close expired idle connections, which would block a server that handles one connection at a time."""
         now = time.monotonic()
         while self._idle and now - self._idle[0].idle_since >= IDLE_SECONDS:
             self._idle.pop(0).close()

@@ -1,4 +1,4 @@
-"""A small client of cleartext HTTP/2, which is what a gRPC function speaks."""
+"""A minimal cleartext HTTP/2 client, used to call gRPC functions."""
 
 import asyncio
 
@@ -19,7 +19,7 @@ class _Connection(http2.Connection):
         return not self.is_ending and len(self.streams) < self.h2.remote_settings.max_concurrent_streams
 
     def on_event(self, event: events.Event) -> None:
-        self.greeted.set()  # A server's first frame gives its limits.
+        self.greeted.set()  # A server's first frame is SETTINGS, which has its limits.
         if isinstance(event, events.ConnectionTerminated):
             for id, stream in self.streams.items():
                 if id > (event.last_stream_id or 0):
@@ -32,7 +32,7 @@ class _Connection(http2.Connection):
 
 
 class Channel:
-    """One connection to an address, and more only while the server's limit on streams requires it."""
+    """HTTP/2 connections to one address. Another is opened only when the server's limit on streams requires it."""
 
     def __init__(self, host: str, port: int) -> None:
         self._host = host
@@ -41,7 +41,7 @@ class Channel:
         self._connecting = asyncio.Lock()
 
     async def request(self, method: str, target: bytes, headers: Headers, end: bool) -> http2.Stream:
-        """Send a head. Raises `OSError`, which proves that nothing reached the function."""
+        """Open a stream and send the request headers. An `OSError` proves that nothing reached the function."""
         async with self._connecting:
             connection = next((it for it in self._connections if it.has_room), None) or await self._connect()
         id = connection.h2.get_next_available_stream_id()

@@ -1,7 +1,8 @@
-"""The half of the protocol that both ends share: numbered chunks under a credit window, and noticing loss.
+"""Flow control and loss detection for calls, used by both the dispatcher and the worker.
 
-The bus may drop any message. While calls are open each end lists them to the other every second, so a gap, an unknown
-call or a silent peer ends the call at both ends, and no lost message can hold a slot.
+Bodies are sent as numbered chunks within a credit window. The bus may drop any message, so while calls are open each
+end sends the other a heartbeat every second that lists them. A missing chunk, an unknown call or a silent peer ends the
+call at both ends. A lost message can therefore never leak a slot.
 """
 
 import asyncio
@@ -14,12 +15,12 @@ from fnplane_relay.frames import CHUNK_BYTES, Abort, AnyFrame, Chunk, Credit, Da
 WINDOW_BYTES = 4 * CHUNK_BYTES
 PULSE_SECONDS = 1.0
 _SILENT_PULSES = 3
-_CHUNK_OVERHEAD = 256  # So that the window also bounds the number of tiny chunks.
+_CHUNK_OVERHEAD = 256  # Charged for each chunk, so that the window also limits the number of tiny chunks.
 _LOST = "A message between the platform and the instance was lost."
 
 
 class Broken(Exception):
-    """A call ended before its response did."""
+    """Raised when a call ends before its response is complete."""
 
     def __init__(self, abort: Abort) -> None:
         super().__init__(abort.detail)
@@ -27,13 +28,13 @@ class Broken(Exception):
 
 
 class Stream:
-    """One call at one end. It has at most one reader and one writer."""
+    """One end of a call: a flow-controlled, two-way stream of chunks with at most one reader and one writer."""
 
     def __init__(self, id: str, *, may_send: int, may_receive: int) -> None:
         self.id = id
         self.link: Link | None = None
         self.error: Exception | None = None
-        # Each direction begins with chunk 0, an Open or a Head, which needs no credit.
+        # Each direction begins with chunk 0, a RequestStart or a ResponseStart, which needs no credit.
         self.sent = 0
         self.received = 0
         self.credit_given = may_receive
@@ -45,7 +46,7 @@ class Stream:
         self._writer: asyncio.Future[None] | None = None
 
     async def read(self) -> Chunk:
-        """What arrived before a failure is read before the failure is raised."""
+        """Return the next chunk. Chunks that arrived before a failure are returned before the failure is raised."""
         while not self._inbox:
             if self.error:
                 raise self.error
@@ -59,7 +60,7 @@ class Stream:
         return chunk
 
     async def body(self, first: Chunk) -> AsyncIterator[bytes]:
-        """Yield the body of a chunk that has been read, and of all that follow."""
+        """Yield the body of `first`, a chunk that was already read, and then the bodies of all later chunks."""
         chunk = first
         yield chunk.body
         while not chunk.end:
@@ -67,6 +68,7 @@ class Stream:
             yield chunk.body
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        """Send body data in chunks, waiting for credit as needed."""
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             while self.link is None or self._spent >= self._credit:
                 await self._until_writer_is_woken()
@@ -88,13 +90,13 @@ class Stream:
             self.link.send(Credit(self.id, self.credit_given))
 
     def abort(self, abort: Abort) -> None:
-        """End the call here and at the other end."""
+        """Fail the call at this end, and tell the other end to do the same."""
         if self.link:
             self.link.send(abort)
         self.fail(Broken(abort))
 
     def fail(self, error: Exception) -> None:
-        """End the call here."""
+        """Fail the call at this end only."""
         self.error = self.error or error
         self.detach()
         _wake(self._reader)
@@ -130,7 +132,7 @@ def _wake(waiter: asyncio.Future[None] | None) -> None:
 
 
 class Link:
-    """The open calls between one dispatcher and one worker, as one of them sees it."""
+    """The open calls between one dispatcher and one worker, as seen from either end."""
 
     def __init__(self, bus: Bus, subject: str) -> None:
         self.streams: dict[str, Stream] = {}
@@ -157,11 +159,12 @@ class Link:
 
     @property
     def is_silent(self) -> bool:
-        # Pulses are counted, not seconds, so that a stall of our own is not blamed on the other end.
+        """Whether the other end has sent nothing for several heartbeats while calls were open."""
+        # Count heartbeats instead of seconds, so that a stall of this process is not blamed on the other end.
         return self._silent_pulses >= _SILENT_PULSES
 
     def pulse(self) -> None:
-        """Call every `PULSE_SECONDS`."""
+        """Send a heartbeat if any call is open. Call this every `HEARTBEAT_SECONDS`."""
         self._silent_pulses = self._silent_pulses + 1 if self.streams else 0
         if self.streams:
             self.send(Pulse({id: (stream.sent, stream.credit_given) for id, stream in self.streams.items()}))
@@ -171,10 +174,12 @@ class Link:
             stream.abort(Abort(stream.id, detail))
 
     def _compare(self, pulse: Pulse) -> None:
+        """Abort calls that the heartbeat shows to be unknown here or to have lost chunks, and apply its credits."""
         for id, (sent, credit) in pulse.calls.items():
             stream = self.streams.get(id)
             if stream is None:
-                # If the call has just ended well, its last chunk gets there first and this is ignored.
+                # If the call has just ended normally, its last chunk arrives first and the other end ignores this
+                # abort.
                 self.send(Abort(id, _LOST))
             elif sent > stream.received:
                 stream.abort(Abort(id, _LOST))

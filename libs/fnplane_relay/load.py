@@ -1,4 +1,4 @@
-"""Load reports: what each dispatcher says once a second, and the board on which other services read them."""
+"""The load reports that each dispatcher publishes once a second, and the aggregator that other services read."""
 
 import asyncio
 import time
@@ -19,16 +19,24 @@ _Count = Annotated[int, msgspec.Meta(ge=0)]
 
 
 class Load(msgspec.Struct, frozen=True):
+    """The number of calls that one function version has, at one dispatcher or summed over several."""
+
     queued: int = 0
     running: int = 0
     peak: int = 0
-    """The most calls, queued or running, at any moment lately. Short calls show only here."""
+    """The highest recent number of concurrent calls, queued or running. It includes calls too short to be sampled."""
     busy: frozenset[str] = frozenset()
-    """The instances that hold a call."""
+    """The ids of the instances that are running a call."""
     mean: float | None = None
-    """Call-seconds per second lately, queued or running. Each report stands alone, so losing one skews no other."""
+    """The recent time-weighted average of concurrent calls, queued or running.
+
+    Each report is self-contained, so a lost report does not skew the others.
+    """
     sure_peak: int = 0
-    """The highest peak of any one dispatcher. Their sum overstates, as they may have come at different moments."""
+    """The highest peak of any single dispatcher, which is a lower bound on the true peak.
+
+    The summed `peak` can overstate, because the dispatchers may have peaked at different moments.
+    """
 
     @property
     def average(self) -> float:
@@ -46,23 +54,27 @@ class Load(msgspec.Struct, frozen=True):
 
 
 class LoadReport(msgspec.Struct):
+    """One dispatcher's load. `leaving` marks the last report of a dispatcher that is shutting down."""
+
     dispatcher: str
     versions: dict[str, Load]
-    """Only those with load."""
+    """The load by version id. Versions with no load are omitted."""
     leaving: bool = False
 
 
 class Position(msgspec.Struct):
-    """The answer to a question about one call."""
+    """The reply to a query for one call's position in the queue."""
 
     account: str
     function_id: UUID
     version_id: UUID
     ahead: int | None
-    """The calls before it in its dispatcher's queue, or None if it is no longer queued."""
+    """The number of calls ahead of this one in its dispatcher's queue, or None if it is no longer queued."""
 
 
 class LoadBoard:
+    """Collects the load reports of all dispatchers and workers, and sums them for each function version."""
+
     def __init__(self, bus: Bus, clock: Callable[[], float] = time.monotonic) -> None:
         self._bus = bus
         self._clock = clock
@@ -72,10 +84,13 @@ class LoadBoard:
 
     @property
     def dispatchers(self) -> list[str]:
+        """The names of the dispatchers that have reported recently."""
         self._forget_silent()
         return list(self._reports)
 
     def listen(self, on_load: Callable[[UUID], None] | None = None) -> Subscription:
+        """Subscribe to load reports. `on_load` is called with the id of each version that a report mentions."""
+
         def note(message: Message) -> None:
             report = msgspec.msgpack.decode(message.data, type=LoadReport)
             self._reports[report.dispatcher] = (self._clock(), report)
@@ -100,7 +115,10 @@ class LoadBoard:
         )
 
     def load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
-        """The sum over live dispatchers. None if there are none: silence may be a fault, so it is not idleness."""
+        """Return a version's load, summed over the live dispatchers and the calls that workers hold.
+
+        Return None if no dispatcher has reported recently. Silence may be a fault, so it must not be read as zero load.
+        """
         self._forget_silent()
         if not self._reports:
             return None
@@ -108,9 +126,10 @@ class LoadBoard:
         return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
 
     def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
-        """The calls that workers hold for polling, which no dispatcher counts.
+        """Return the load of the sticky sessions and pollable calls that workers hold, which no dispatcher counts.
 
-        With `instances`, only their workers are counted. A connection can outlast its instance and its cluster.
+        If `instances` is given, only their workers are counted, because a worker's bus connection can outlive its
+        instance and its cluster.
         """
         reports = self._held.get(str(version_id), {})
         held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}
@@ -122,7 +141,7 @@ class LoadBoard:
         return self.load(version_id, instances)
 
     async def position(self, call: UUID) -> Position | None:
-        """Every replica hears the question, and only one that knows the call answers."""
+        """Ask all replicas for a call's queue position. Return None if none knows the call and replies in time."""
         try:
             answer = await request(self._bus, subjects.position(str(call)), b"?", timeout=2 * _REFRESH_SECONDS)
         except TimeoutError:
@@ -130,7 +149,7 @@ class LoadBoard:
         return msgspec.msgpack.decode(answer, type=Position)
 
     async def refresh(self) -> None:
-        """Ask every dispatcher to report now, and wait a moment for those that are known."""
+        """Ask every dispatcher to report now, and wait briefly for the reports of the known dispatchers."""
         asked_at = self._clock()
         self._forget_silent()
         self._bus.publish(subjects.LOAD_WANTED, b"")

@@ -1,7 +1,7 @@
-"""A view of the bus that carries frames only to and from trusted workers.
+"""A wrapper around the bus that carries frames only to and from trusted workers.
 
-The bus confines a worker to the subjects of its own instance, but goes on doing so after that instance has ended or its
-cluster has been revoked. Everything that talks to workers uses this view, so such a worker seems to have gone.
+The bus restricts a worker to the subjects of its own instance, but that permission outlasts the instance and the
+revocation of its cluster. Everything that talks to workers uses this wrapper, so such a worker appears to be gone.
 """
 
 from collections.abc import Callable, Container
@@ -17,7 +17,10 @@ _FROM_WORKER = f".{EVERY_WORKER}"
 
 
 class ScreenedBus:
-    """`trusted` holds instance ids. `on_stranger` is called for each message from any other instance."""
+    """A bus that drops messages to and from instances whose ids are not in `trusted`.
+
+    `on_untrusted` is called for each message that is received from such an instance.
+    """
 
     def __init__(self, bus: Bus, trusted: Container[str], on_stranger: Callable[[], None]) -> None:
         self._bus = bus
@@ -26,7 +29,8 @@ class ScreenedBus:
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
         if subject.startswith(_TO_WORKER) and subject.rsplit(".", 3)[1] not in self._trusted:
-            # As if nobody subscribed, which tells a dispatcher that its call is safe to send elsewhere.
+            # Bounce the message as if nobody subscribed, which tells a dispatcher that the call is safe to send
+            # elsewhere.
             return self._bus.publish(reply, b"") if reply else True
         return self._bus.publish(subject, data, reply)
 

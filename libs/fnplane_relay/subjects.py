@@ -1,8 +1,8 @@
-"""Where the relay's messages go.
+"""The bus subjects that the relay uses.
 
-Every subject that a worker may use names its version and instance. So a bus login can confine a worker to its own
-calls, and a dispatcher learns who is speaking from the subject, which the bus vouches for. A worker's address also
-holds a boot id, and a dispatcher's name is one, so nothing meant for a process reaches its successor.
+Every subject that a worker may use names its version and instance. Bus credentials can therefore restrict a worker to
+its own calls, and a dispatcher can trust the subject to identify the sender. A worker's address includes a random boot
+id, and a dispatcher's name is such an id, so a restarted process never receives messages meant for its predecessor.
 """
 
 from typing import NamedTuple
@@ -14,6 +14,8 @@ _VERSION_PREFIX = 8
 
 
 class Address(NamedTuple):
+    """Identifies one worker process by its function version id, its instance id and its boot id."""
+
     version: str
     instance: str
     boot: str
@@ -23,6 +25,7 @@ class Address(NamedTuple):
 
     @classmethod
     def ending(cls, subject: str) -> "Address":
+        """Parse the worker address from the last three tokens of a subject."""
         return cls(*subject.rsplit(".", 3)[1:])
 
 
@@ -38,16 +41,23 @@ def to_dispatcher(dispatcher: str, worker: Address) -> str:
 
 
 def finished(worker: Address) -> str:
-    """Where a worker announces results. It has a dispatcher's form, so that every worker's login allows it."""
+    """Return the subject on which a worker announces results.
+
+    It has the form of a dispatcher's subject, so that every worker's credentials already allow it.
+    """
     return to_dispatcher("results", worker)
 
 
 def announcement(worker: Address) -> str:
+    """Return the subject on which a worker broadcasts its status to all dispatchers."""
     return f"relay.v1.status.{worker}"
 
 
 def held(worker: Address) -> str:
-    """Where a worker says how many bindings and unpolled calls it has. No dispatcher has them, yet they are load."""
+    """Return the subject on which a worker reports how many sticky sessions and pollable calls it holds.
+
+    These count as load, but no dispatcher tracks them.
+    """
     return f"relay.v1.held.{worker}"
 
 
@@ -60,25 +70,30 @@ def rate_counter(dispatcher: str) -> str:
 
 
 def roll_call(version: str, dispatcher: str) -> str:
+    """Return the subject on which a dispatcher asks all the workers of a version for their status."""
     return f"relay.v1.roll-call.{version}.{dispatcher}"
 
 
 def new_binding_id(version: str) -> str:
-    """A UUID that begins as its version's does, so that the id alone gives a subject that its worker may hear."""
+    """Return a new sticky session id: a UUID that starts with the same characters as the version's id.
+
+    The session id alone is then enough to build a subject that the version's workers may subscribe to.
+    """
     return version[:_VERSION_PREFIX] + str(uuid4())[_VERSION_PREFIX:]
 
 
 def binding(id: str, dispatcher: str) -> str:
+    """Return the subject on which a replica asks to join a sticky session."""
     return f"relay.v1.binding.{id[:_VERSION_PREFIX]}.{id}.{dispatcher}"
 
 
 def bounce(dispatcher: str, call: str) -> str:
-    """Where the bus says that nobody got a call. No worker can publish here."""
+    """Return the reply subject on which the bus reports an undeliverable call. No worker can publish to it."""
     return f"relay.v1.bounce.{dispatcher}.{call}"
 
 
 def worker_grant(version: str, instance: str) -> tuple[list[str], list[str]]:
-    """All that the worker of one instance may publish to, and all that it may subscribe to."""
+    """Return the subjects that one instance's worker may publish to, and those that it may subscribe to."""
     worker = Address(version, instance, "*")
     return [to_dispatcher("*", worker), announcement(worker), held(worker)], [
         to_worker(worker, "*"),

@@ -1,4 +1,4 @@
-"""Spans for sampled calls. Any other call makes none, and its trace headers pass through as they came."""
+"""Trace spans for sampled calls. An unsampled call creates no span, and its trace headers pass through unchanged."""
 
 import os
 import random
@@ -22,6 +22,7 @@ _MOST_UNSENT_SPANS = 4096
 
 
 def is_exported() -> bool:
+    """Return whether this process has an OpenTelemetry tracer provider configured."""
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
@@ -32,14 +33,14 @@ def context_of(span: Span) -> dict[str, str]:
 
 
 def begin(name: str, parent: Mapping[str, str], headers: Headers, kind: SpanKind) -> tuple[Span, Headers]:
-    """A span, and the headers with which the next hop continues from it."""
+    """Start a span. Return it, and `headers` updated so that the next hop continues the trace from it."""
     span = _tracer.start_span(name, propagate.extract(parent), kind)
     ours = {name.encode(): value.encode() for name, value in context_of(span).items()}
     return span, [*(header for header in headers if header[0] not in ours), *ours.items()]
 
 
 def end(span: Span, status: int) -> None:
-    """A status of 0 means that there was no answer."""
+    """End a span with the HTTP status of the response. A status of 0 means that there was no response."""
     if status:
         span.set_attribute("http.response.status_code", status)
     if not 0 < status < 500:
@@ -49,7 +50,10 @@ def end(span: Span, status: int) -> None:
 
 @dataclass(slots=True, eq=False)
 class OwnerSpan:
-    """A span for a function's owner. It never meets the OpenTelemetry SDK, whose spans go to the plane's operator."""
+    """A span that is exported to the function's owner.
+
+    It bypasses the OpenTelemetry SDK, whose spans go to the operator of the control plane.
+    """
 
     name: str
     trace_id: bytes
@@ -62,7 +66,10 @@ class OwnerSpan:
     failed: bool = False
 
     def end(self, status: int, *, whole: bool) -> None:
-        """A status of 0 means that there was no answer, and `whole` that the answer came to a good end."""
+        """End the span and queue it for export.
+
+        A status of 0 means that there was no response. `completed` means that the response ended successfully.
+        """
         if status:
             self.attributes["http.response.status_code"] = status
         self.ended_ns, self.failed = time.time_ns(), not (whole and status < 500)
@@ -70,14 +77,17 @@ class OwnerSpan:
 
 
 class Sampler:
-    """Only the owner's ratio decides, so that no caller of a shared function can run up the owner's bill."""
+    """Samples calls for the traces that a function's owner receives.
+
+    Only the owner's ratio decides, so that callers of a shared function cannot raise the owner's telemetry bill.
+    """
 
     def __init__(self, ratio: float) -> None:
         self.ended: deque[OwnerSpan] = deque(maxlen=_MOST_UNSENT_SPANS)
         self._ratio = ratio
 
     def begin(self, request: Open) -> OwnerSpan | None:
-        """If the call is sampled, its headers are changed so that the function continues from the span."""
+        """Start a span if the call is sampled, and rewrite the request's headers so that the function continues it."""
         if random.random() >= self._ratio:
             return None
         parent = _TRACEPARENT.fullmatch(next((value for name, value in request.headers if name == b"traceparent"), b""))

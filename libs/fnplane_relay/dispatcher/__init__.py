@@ -1,4 +1,4 @@
-"""The callers' end of the relay."""
+"""The caller's side of the relay, which queues calls and sends them to workers that have a free slot."""
 
 from fnplane_relay.dispatcher.call import Call, Steering
 from fnplane_relay.dispatcher.hub import Dispatcher

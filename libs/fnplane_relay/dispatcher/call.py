@@ -1,4 +1,4 @@
-"""One call, as a door holds it."""
+"""The dispatcher's representation of one function call, and the interface for choosing the call's worker."""
 
 import time
 from collections.abc import Callable
@@ -13,23 +13,28 @@ from fnplane_relay.subjects import Address
 if TYPE_CHECKING:
     from fnplane_relay.dispatcher.lane import Lane, Peer
 
-GRACE_SECONDS = 2  # As in NVCF, a head may come this long after the poll seconds.
+GRACE_SECONDS = 2  # As in NVCF, response headers may arrive this long after NVCF-POLL-SECONDS has elapsed.
 
 
 class Steering(Protocol):
-    """Picks a call's worker, which otherwise is the one with the most free slots."""
+    """Chooses the worker for one call. A call without a policy goes to the worker with the most free slots."""
 
     def choose(self, peers: "list[Peer]", waited: float) -> "Peer | None":
-        """One of the workers that take calls. The call waits, and is asked again, unless that one has a free slot."""
+        """Choose one of the workers that accept calls, given the seconds that the call has waited.
+
+        If the result is None or a worker with no free slot, the call stays queued and this method is called again.
+        """
 
     def offered(self, peer: "Peer") -> None:
-        """The call has been sent there. If it is refused, it will be asked to choose again."""
+        """Record that the call was sent to this worker. If the worker refuses it, `choose` is called again."""
 
 
 class Call(Stream):
-    """A door submits it, reads a `Head` and then `Data` from it, writes the rest of the request, and closes it.
+    """One function call, from its submission to the end of its response.
 
-    It is the same object while it is queued, offered, refused and offered again, so its reader never notices.
+    A frontend submits the call, reads a `ResponseStart` and then `Data` frames from it, writes the rest of the request,
+    and closes it. The same object is used while the call is queued, offered to a worker, refused and offered again, so
+    the reader does not notice retries.
     """
 
     def __init__(self, request: Open, account: str, *, priority: int = 0) -> None:
@@ -42,36 +47,48 @@ class Call(Stream):
         self.arrived = time.monotonic()
         self.wait_until = self.arrived + request.patience
         self.rank = (priority, 0, self.arrived, self.request_id)
-        """Its place in the queue: priority, the round of turns between accounts, then age."""
+        """The queue's sort key: priority, round-robin round between accounts, arrival time, then request id."""
         self.buffered_bytes = 0
-        """What its door holds of the body besides the first chunk. It counts towards the queue's limit."""
+        """The bytes of the body that the frontend buffers beyond the first chunk.
+
+        They count towards the queue's limit.
+        """
         self.lane: Lane | None = None
         self.worker: Address | None = None
-        """The last that it was offered to."""
+        """The worker that the call was most recently offered to."""
         self.steering: Steering | None = None
         self.failed_connects = 0
         self.on_linger: Callable[[], None] | None = None
-        """Called once if the call is queued or lasts a while, so that quick calls need no watch on their caller."""
+        """Called once if the call is queued or is still running at the dispatcher's next tick.
+
+        The frontend starts watching for a client disconnect here, so that fast calls avoid that cost.
+        """
 
     @cached_property
     def size(self) -> int:
-        """The bytes that it holds while it is queued."""
+        """The bytes of memory that the call holds while it is queued."""
         request = self.request
         head = len(request.target) + sum(map(len, chain.from_iterable(request.headers)))
         return head + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
+        """Return whether the deadline and its grace period have passed with no response headers."""
         return not self.received and now > self.wait_until + GRACE_SECONDS
 
     def linger(self) -> None:
+        """Run the `on_slow` callback, unless it has already run."""
         if notify := self.on_linger:
             self.on_linger = None
             notify()
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """While the call is queued its body gathers in its first chunk, so that the door goes on reading its caller."""
+        """Send part of the request body.
+
+        While the call is queued, the body is appended to its first chunk as far as it fits. This lets the frontend keep
+        reading from the client.
+        """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
-        while fits and self.lane and not self._credit:  # Until it has credit, an offer may yet be refused.
+        while fits and self.lane and not self._credit:  # Until the worker gives credit, it may still refuse the call.
             if self.link is None and self.lane.queue.extend(self, body):
                 self.request.end = end
                 return
@@ -79,10 +96,10 @@ class Call(Stream):
         await super().write(body, end, trailers)
 
     def close(self, error: Exception | None = None) -> None:
-        """Withdraw or cancel whatever is left of the call. A reader or writer gets `error`."""
-        self.on_linger = None  # It refers back to us, and cycles would wake the garbage collector.
+        """Remove the call from its queue, or cancel it at its worker. A waiting reader or writer gets `error`."""
+        self.on_linger = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
         if self.lane:
-            abort = Abort(self.id, "The caller has gone.")
+            abort = Abort(self.id, "The caller disconnected.")
             self.error = error
             if self.link:
                 self.link.send(abort)
@@ -94,7 +111,7 @@ class Call(Stream):
 
     def on_chunk(self, chunk: Chunk) -> None:
         super().on_chunk(chunk)
-        if chunk.end:  # The slot is free now, however slowly the caller reads the rest.
+        if chunk.end:  # Free the slot now, however slowly the client reads the rest.
             self._leave_lane()
 
     def _leave_lane(self) -> None:

@@ -1,4 +1,4 @@
-"""The dispatcher: it routes the bus's messages to lanes, keeps their time, and reports their load."""
+"""The dispatcher, which routes bus messages to worker pools, drives their timers and reports their load."""
 
 import asyncio
 import itertools
@@ -24,6 +24,8 @@ _LOOK_AGAIN_SECONDS = 0.002
 
 
 class Dispatcher:
+    """Sends one replica's calls to workers, using one `WorkerPool` for each function version."""
+
     def __init__(self, bus: Bus, limits: QueueLimits) -> None:
         self.name = secrets.token_hex(6)
         self.lanes: dict[str, Lane] = {}
@@ -39,43 +41,49 @@ class Dispatcher:
         ]
 
     def submit(self, version: str, call: Call) -> None:
-        """Send the call, or queue it. Raises `Overloaded` if the queue is full."""
+        """Send the call to a worker, or queue it. Raises `Overloaded` if the queue is full."""
         lane = self.lanes.get(version) or self._open_lane(version)
         lane.submit(call)
         if call.link is None and len(lane.queue.calls) == 1 and not lane.has_workers:
             lane.call_the_roll()
-            self._report_soon()  # This is what begins a cold start.
+            self._report_soon()  # This load report triggers the cold start.
 
     def wake(self, version: str) -> None:
-        """Ask for an instance of a version, as a call would, without leaving a call to wait for it."""
+        """Report demand for a version so that an instance is started, without queueing a call."""
         lane = self.lanes.get(version) or self._open_lane(version)
         if lane.count_absent_call():
             lane.call_the_roll()
             self._report_soon()
 
     def find(self, id: str) -> Call | None:
+        """Return the queued or running call that has this request id, if any."""
         return next((lane.calls[id] for lane in self.lanes.values() if id in lane.calls), None)
 
     def has_workers(self, version: str) -> bool:
         return version in self.lanes and self.lanes[version].has_workers
 
     async def pool(self, versions: list[str]) -> list[Peer]:
-        """The workers of all these. A lane at rest doubts its own, so they are asked, or it would never be chosen."""
+        """Return the workers of these versions that accept calls.
+
+        An idle pool treats its workers as unresponsive, so they are probed first. Otherwise the version of an idle pool
+        would never be chosen.
+        """
         lanes = [self.lanes[version] for version in versions if version in self.lanes]
         for lane in lanes:
             lane.watch()
-        while any(lane.awaits_answers for lane in lanes):  # noqa: ASYNC110 (It lasts a quarter of a second at most.)
+        while any(lane.awaits_answers for lane in lanes):  # noqa: ASYNC110  # The wait lasts 0.25 s at most.
             await asyncio.sleep(_LOOK_AGAIN_SECONDS)
         return [peer for lane in lanes for peer in lane.workers]
 
     def fail_waiting(self, version: str, error_for: Callable[[str], Exception | None]) -> None:
-        """End the queued calls of each account for which there is an error."""
+        """Fail the version's queued calls of every account for which `error_for` returns an error."""
         if lane := self.lanes.get(version):
             for account, calls in list(lane.queue.by_account.items()):
                 for call in list(calls) if error_for(account) else ():
                     call.close(error_for(account))
 
     async def run(self) -> None:
+        """Drive timeouts, heartbeats and load reports until cancelled, then send a final load report."""
         try:
             for ticks in itertools.count():
                 self._tick(ticks)
@@ -102,13 +110,13 @@ class Dispatcher:
             return
         for version, lane in list(self.lanes.items()):
             if pulses % _PULSES_PER_ROLL_CALL == 0 and lane.load():
-                lane.call_the_roll()  # Finds a worker whose announcement was lost.
+                lane.call_the_roll()  # Discover any worker whose announcement was lost.
             lane.pulse()
             if not lane.calls and lane.used_at < now - _FORGET_SECONDS:
                 del self.lanes[version]
 
     def _mind_the_bus(self, now: float) -> None:
-        """Calls wait out a restart of the bus in their queues, but are told of a longer outage."""
+        """Fail all queued calls if the bus has been down too long. Calls stay queued during a brief restart."""
         try:
             self._bus.check()
             self._bus_up_at = now
@@ -128,7 +136,7 @@ class Dispatcher:
             call.lane.bounced(call)
 
     def _report_soon(self) -> None:
-        """One report answers for everything that happens in this turn of the event loop."""
+        """Schedule one load report that covers everything that happens in this iteration of the event loop."""
         if not self._report_due:
             self._report_due = True
             asyncio.get_running_loop().call_soon(self._report)

@@ -1,4 +1,4 @@
-"""A call that brings assets. They travel as its first chunks after the offer, ahead of the rest of its body."""
+"""A call with input assets, which are sent after the call's first chunk and before the rest of its body."""
 
 import asyncio
 import time
@@ -15,12 +15,16 @@ _SECONDS_PER_CHUNK = 5
 
 @dataclass(frozen=True)
 class Attachment:
+    """An input asset's id, its size in bytes, and a function that streams its content."""
+
     id: UUID
     size: int
     read: Callable[[], AsyncIterator[bytes]]
 
 
 class LadenCall(Call):
+    """A call that sends its input assets to the worker before the rest of its request body."""
+
     def __init__(self, request: Open, account: str, assets: list[Attachment], *, priority: int) -> None:
         super().__init__(request, account, priority=priority)
         self.offer = Laden(request, [(asset.id, asset.size) for asset in assets])
@@ -28,10 +32,14 @@ class LadenCall(Call):
         self._unloaded = asyncio.Event()
 
     async def send_assets(self) -> None:
-        """Nothing is read while the call is queued. Once they move, it is not timed out however long they take."""
+        """Stream the assets to the worker.
+
+        No asset is read while the call is queued. Each chunk extends the call's deadline, so a transfer that keeps
+        making progress does not time out.
+        """
         for asset in self._assets:
             if asset.size:
-                await Stream.write(self, b"", False)  # Waits for credit.
+                await Stream.write(self, b"", False)  # Wait for the worker to give credit.
                 async for chunk in asset.read():
                     self.wait_until = max(self.wait_until, time.monotonic() + _SECONDS_PER_CHUNK)
                     await Stream.write(self, chunk, False)

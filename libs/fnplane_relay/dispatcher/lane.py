@@ -1,4 +1,4 @@
-"""One dispatcher's calls to one version, and what it believes about that version's workers."""
+"""Queues one dispatcher's calls to one function version, and tracks the free slots of that version's workers."""
 
 import asyncio
 import itertools
@@ -19,15 +19,16 @@ _MOST_PASSED_OVER = 128
 _STEER_AGAIN_SECONDS = 0.025
 _ROLL_CALL_SECONDS = 0.05
 _RECALL_SECONDS = 0.25
-# After so many pulses without a word a worker is asked, then gets no calls until it answers, and then is forgotten.
+# The number of missed heartbeats after which a worker is probed, gets no calls until it responds, and is removed.
 _ASK_AFTER, _DOUBT_AFTER, _FORGET_AFTER = 2, 3, 6
 _OFFERS = itertools.count()
 
 
 class Peer(Link):
-    """A worker. It is the authority on its slots; a wrong belief about them costs a refusal and nothing more.
+    """A dispatcher's view of one worker.
 
-    A call that is sent to one that is cut off can never be sent again, so only those that were lately heard get any.
+    The worker is the authority on its slots, so a stale view only costs a refusal. A call that was sent to an
+    unreachable worker can never safely be retried, so only workers that were heard from recently get calls.
     """
 
     def __init__(self, bus: Bus, dispatcher: str, address: Address) -> None:
@@ -36,7 +37,7 @@ class Peer(Link):
         self.accepting = False
         self.limit = 0
         self.others = 0
-        """Slots that other dispatchers have."""
+        """The number of this worker's slots that other dispatchers use."""
         self.knows_we_wait = False
         self.quiet_pulses = 0
 
@@ -46,25 +47,29 @@ class Peer(Link):
 
     @property
     def load(self) -> int:
+        """The number of slots in use on this worker, across all dispatchers."""
         return self.others + len(self.streams)
 
     @property
     def free(self) -> int:
+        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls."""
         if self.accepting and self.quiet_pulses < _DOUBT_AFTER:
             return self.limit - self.others - len(self.streams)
         return 0
 
 
 class Lane:
+    """The queue, the running calls and the known workers of one function version, at one dispatcher."""
+
     def __init__(self, bus: Bus, dispatcher: str, version: str, limits: QueueLimits) -> None:
         self.queue = Queue(limits)
         self.calls: dict[str, Call] = {}
         self.peers: dict[Address, Peer] = {}
         self.used_at = time.monotonic()
         self._steers_from = self.used_at + _ROLL_CALL_SECONDS
-        """Until then some workers may not have answered, and a choice among the others would be the wrong one."""
+        """Balancing policies wait until this time, so that all workers can respond to a new pool's first probe."""
         self._recalls_until = 0.0
-        """The same after a rest, for as long as a worker that we know has not answered."""
+        """After an idle period, balancing policies wait until this time while any known worker has yet to respond."""
         self._watched_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._resume_at = 0
@@ -89,7 +94,7 @@ class Lane:
 
     @property
     def awaits_answers(self) -> bool:
-        """A choice among `workers` now could miss the right one."""
+        """Whether probe responses are outstanding, so that `available_workers` may still lack the best worker."""
         now = time.monotonic()
         return now < self._steers_from or (now < self._recalls_until and self._has_doubts)
 
@@ -98,7 +103,7 @@ class Lane:
         return bool(self._peak or self._last_peak) or time.monotonic() < self._watched_until
 
     def watch(self) -> None:
-        """Keep in touch with the workers for a while, as if there were calls, but show no load."""
+        """Keep probing the workers for two heartbeats, as if there were calls, but without reporting any load."""
         self._end_rest()
         self.used_at = time.monotonic()
         self._watched_until = self.used_at + 2 * PULSE_SECONDS
@@ -119,12 +124,13 @@ class Lane:
                 self._scan(place, place + 1)
 
     def count_absent_call(self) -> bool:
-        """Show as one call in the load. True if there has been none since the last pulse."""
+        """Make the reported peak load at least one call. Return True if it was zero since the last heartbeat."""
         self.used_at, first = time.monotonic(), not self._peak
         self._peak = self._peak or 1
         return first
 
     def finish(self, call: Call) -> None:
+        """Remove a call from the pool, and give its slot, if it had one, to a queued call."""
         del self.calls[call.request_id]
         self._ended_seconds += time.monotonic() - call.arrived
         if call.link:
@@ -137,7 +143,7 @@ class Lane:
         if isinstance(frame, Status):
             self._on_status(address, frame)
             return
-        # A worker that we had given up on must still be told that its calls are unknown here.
+        # A worker that was removed from the pool must still be told that its calls are unknown here.
         peer = self.peers.get(address) or Peer(self._bus, self._dispatcher, address)
         peer.quiet_pulses = 0
         peer.receive(frame)
@@ -145,20 +151,22 @@ class Lane:
             self._on_refusal(peer, frame)
 
     def bounced(self, call: Call) -> None:
-        """The bus says that nobody got the call."""
+        """Requeue a call that the bus could not deliver because its worker is not subscribed."""
         if isinstance(peer := call.link, Peer):
-            # Its other calls either bounce too or end when it is found silent.
+            # The worker's other calls either bounce too, or end when its heartbeats time out.
             peer.accepting = False
             self._take_back(call)
             self._dispatch()
 
     def call_the_roll(self) -> None:
-        """Ask every worker for its status. While calls wait this is repeated, which makes up for any lost message."""
+        """Ask every worker for its status. This is repeated while calls are queued, which covers lost messages."""
         self._bus.publish(self._roll_call, encode(self._want()))
 
     def tick(self, now: float) -> None:
+        """Time out overdue calls, mark the remaining calls as slow, and probe the workers if any call is queued."""
         overdue = [call for call in self.calls.values() if call.is_overdue(now)]
-        for call in sorted(overdue, key=lambda call: call.link is not None):  # So none takes the slot of another.
+        # Close queued calls first, so that none takes a slot that an overdue running call frees.
+        for call in sorted(overdue, key=lambda call: call.link is not None):
             call.close(self._timeout_of(call))
         for call in self.calls.values():
             call.linger()
@@ -166,11 +174,13 @@ class Lane:
             self.call_the_roll()
 
     def pulse(self) -> None:
+        """Send heartbeats, remove or probe silent workers, and start a new interval of load measurement."""
         in_use = self._is_in_use
         for peer in list(self.peers.values()):
-            peer.quiet_pulses += in_use or not peer.is_doubted  # A lane at rest asks nothing, so it forgets nobody.
+            # An idle pool sends no probes, so its workers do not expire.
+            peer.quiet_pulses += in_use or not peer.is_doubted
             if peer.is_silent or peer.quiet_pulses > _FORGET_AFTER:
-                self._drop(peer, "The instance stopped answering.")
+                self._drop(peer, "The instance stopped responding.")
             else:
                 peer.pulse()
         if in_use and any(peer.accepting and peer.quiet_pulses >= _ASK_AFTER for peer in self.peers.values()):
@@ -179,6 +189,7 @@ class Lane:
         self._last_mark, self._mark = self._mark, self._call_seconds()
 
     def load(self) -> Load | None:
+        """Return the pool's load over the last two heartbeat intervals, or None if there was none."""
         if not (peak := max(self._peak, self._last_peak)):
             return None
         busy = frozenset(peer.address.instance for peer in self.peers.values() if peer.streams)
@@ -192,14 +203,16 @@ class Lane:
             self.call_the_roll()
 
     def _call_seconds(self) -> tuple[float, float]:
-        """The time now, and how long all calls have been here by then."""
+        """Return the current time, and the total seconds that all calls have spent in this pool until then."""
         now = time.monotonic()
         return now, self._ended_seconds + sum(now - call.arrived for call in self.calls.values())
 
     def _dispatch(self) -> None:
-        """Give waiting calls every slot that seems free, and tell the workers we share that we want more."""
+        """Give queued calls every slot that appears free, and request slots from full workers that other dispatchers
+        use.
+        """
         calls, place = self.queue.calls, self._scan(0, _MOST_PASSED_OVER)
-        if place == _MOST_PASSED_OVER:  # The rest get their look in turn, so that one pass has a bounded cost.
+        if place == _MOST_PASSED_OVER:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
             start = self._resume_at if place < self._resume_at < len(calls) else place
             self._resume_at = self._scan(start, start + _MOST_PASSED_OVER)
         if place and self._timer is None:
@@ -210,7 +223,10 @@ class Lane:
                     peer.knows_we_wait = peer.send(self._want())
 
     def _scan(self, place: int, end: int) -> int:
-        """Offer calls from this place on, passing over those that wait for one worker. Returns where it stopped."""
+        """Offer the queued calls from `position` up to `end`, and return the position where the scan stopped.
+
+        A call is skipped if its balancing policy chooses no worker with a free slot.
+        """
         calls = self.queue.calls
         while place < len(calls) and place < end and (freest := self._freest()):
             if (peer := self._peer_for(calls[place]) if calls[place].steering else freest) is None:
@@ -221,7 +237,7 @@ class Lane:
         return place
 
     def _steer_again(self) -> None:
-        """A call may settle for another worker as it waits."""
+        """Dispatch again, because a balancing policy may accept another worker once its call has waited longer."""
         self._timer = None
         self._dispatch()
 
@@ -252,6 +268,7 @@ class Lane:
         return sent
 
     def _want(self) -> Want:
+        """Return a request that describes the first queued call, or an empty request if no call is queued."""
         if not self.queue.calls:
             return Want()
         first = self.queue.calls[0]
@@ -297,7 +314,7 @@ class Lane:
 
     def _timeout_of(self, call: Call) -> TimedOut:
         if call.link:
-            return TimedOut("The function did not begin its answer in time. NVCF-POLL-SECONDS can allow it longer.")
+            return TimedOut("The function did not start responding in time. Raise NVCF-POLL-SECONDS to wait longer.")
         if self.has_workers:
             return TimedOut("The call did not run: every instance stayed busy for all of NVCF-POLL-SECONDS.")
         return TimedOut(

@@ -1,4 +1,4 @@
-"""Asking one particular worker after a call that answered 202."""
+"""Polls a specific worker for the outcome of a call that returned 202."""
 
 import asyncio
 import secrets
@@ -15,11 +15,11 @@ from fnplane_relay.subjects import EVERY_WORKER, Address
 
 
 class Busy(Exception):
-    """The poll was one for the function itself, which takes a slot, and none is free."""
+    """Raised when a poll must be forwarded to the function itself, which needs a slot, and the worker has none free."""
 
 
 class Poll(Stream):
-    """It is read like a call, but goes to one worker only and is never queued."""
+    """A request that is read like a `Call`, but goes to one specific worker and is never queued."""
 
     def __init__(self, request: Open) -> None:
         super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
@@ -29,12 +29,13 @@ class Poll(Stream):
 
     @classmethod
     def of_held_call(cls, request_id: str, patience: int, *, stores: bool) -> Self:
+        """Return a poll for a call that a worker holds. `stores_result` means that the sender will store the result."""
         id = secrets.token_hex(8)
         return cls(Open(id, 0, b"", True, request_id, "GET", b"", [], Mode.POLL, patience, patience, stores=stores))
 
     def close(self, error: Exception | None = None) -> None:
         self.error = self.error or error
-        self.abort(Abort(self.id, "The caller has gone."))
+        self.abort(Abort(self.id, "The caller disconnected."))
 
     def on_chunk(self, chunk: Chunk) -> None:
         super().on_chunk(chunk)
@@ -43,7 +44,10 @@ class Poll(Stream):
 
 
 class Polls:
-    """It has a name of its own on the bus, so that polls are no part of what the dispatcher believes about slots."""
+    """Sends polls to workers and receives their responses.
+
+    The client has its own name on the bus, so that polls do not affect the dispatcher's count of slots.
+    """
 
     def __init__(self, bus: Bus) -> None:
         self._bus = bus
@@ -61,10 +65,11 @@ class Polls:
             poll.fail(Broken(Abort(poll.id, "The bus is down.")))
 
     def cancel(self, worker: Address, request_id: str) -> None:
+        """Tell a worker to cancel a call that it holds for polling, or to discard the call's result."""
         self._link(worker).send(Cancel(request_id))
 
     def listen(self, on_finished: Callable[[Address, Finished], None]) -> Subscription:
-        """Hear of results that wait to be stored. Each announcement goes to one replica."""
+        """Subscribe to announcements of results that need storing. Each announcement goes to only one replica."""
 
         def note(message: Message) -> None:
             if isinstance(frame := frames.decode(message.data), Finished):
@@ -85,9 +90,9 @@ class Polls:
         for worker, link in list(self._links.items()):
             for poll in list(link.streams.values()):
                 if isinstance(poll, Poll) and not poll.received and time.monotonic() > poll.wait_until + GRACE_SECONDS:
-                    poll.abort(Abort(poll.id, "The instance did not answer the poll in time."))
+                    poll.abort(Abort(poll.id, "The instance did not respond to the poll in time."))
             if link.is_silent:
-                link.abort_all("The instance stopped answering.")
+                link.abort_all("The instance stopped responding.")
             link.pulse()
             if not link.streams:
                 del self._links[worker]

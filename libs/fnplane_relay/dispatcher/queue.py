@@ -1,4 +1,4 @@
-"""The calls that wait for a slot, in the order in which they will get one."""
+"""The queue of calls that wait for a worker slot, ordered by priority and round-robin between accounts."""
 
 from bisect import bisect_left, insort
 from collections import Counter
@@ -14,7 +14,7 @@ _TURNS_TOLD = 16
 
 
 class ByAccount(dict[str, dict[Call, None]]):
-    """Each account's calls, in the order in which they joined."""
+    """Each account's queued calls, in the order in which they were added."""
 
     def add(self, call: Call) -> None:
         self.setdefault(call.account, {})[call] = None
@@ -27,7 +27,7 @@ class ByAccount(dict[str, dict[Call, None]]):
 
 @dataclass
 class QueueLimits:
-    """Shared by all the queues of one dispatcher."""
+    """The size limits and the byte accounting that all the queues of one dispatcher share."""
 
     calls_per_version: int = 10_000
     bytes: int = 256 * 1024 * 1024
@@ -48,7 +48,10 @@ class QueueLimits:
             del self._sizes[call.account]
 
     def make_room(self, call: Call) -> None:
-        """Only at the cost of accounts that hold more than the call's would, and only if that is enough."""
+        """Make room for a call by evicting calls of accounts that queue more bytes than its account would.
+
+        Raises `Overloaded`, and evicts nothing, if that could not free enough bytes.
+        """
         needed = self.held_bytes + call.size - self.bytes
         if needed <= 0:
             return
@@ -61,9 +64,10 @@ class QueueLimits:
 
 
 class Queue:
-    """Within a priority, accounts take turns: an account's next call joins the round after that of its last one.
+    """The queued calls of one function version, ordered by priority and then round-robin between accounts.
 
-    One account may fill the queue. Another's call then takes the place of the newest of whichever has most.
+    An account's next call is placed in the round after that of its previous call. One account may fill the whole queue.
+    A call from another account then evicts the newest call of the account that has the most.
     """
 
     def __init__(self, limits: QueueLimits) -> None:
@@ -71,7 +75,11 @@ class Queue:
         self.by_account = ByAccount()
         self._limits = limits
         self._rounds: dict[int, int] = {}
-        """By priority, or a busy higher one would put a newcomer to a lower one behind all that wait there."""
+        """The current round of each priority.
+
+        With one shared counter, a busy higher priority would put a new account behind every call that waits at a lower
+        priority.
+        """
         self._last_rounds: dict[tuple[int, str], int] = {}
 
     def __iter__(self) -> Iterator[Call]:
@@ -88,12 +96,13 @@ class Queue:
         self.put_back(call)
 
     def put_back(self, call: Call) -> None:
-        """A refused call keeps its place, even in a full queue."""
+        """Insert a call at its existing rank, ignoring the limits, so that a refused call keeps its position."""
         insort(self.calls, call, key=_RANK)
         self.by_account.add(call)
         self._limits.hold(call)
 
     def take(self, place: int = 0) -> Call:
+        """Remove and return the call at an index in order to dispatch it, and advance the current round."""
         call = self.calls[place]
         priority, turn, *_ = call.rank
         self._rounds[priority] = max(self._rounds.get(priority, 0), turn)
@@ -109,12 +118,12 @@ class Queue:
         return bisect_left(self.calls, call.rank, key=_RANK)
 
     def next_accounts(self) -> tuple[str, ...]:
-        """Of the first priority, in order."""
+        """Return the accounts of the next few calls, in order, considering only the highest queued priority."""
         calls = self.calls[:_TURNS_TOLD]
         return tuple(dict.fromkeys(call.account for call in calls if call.rank[0] == calls[0].rank[0]))
 
     def extend(self, call: Call, body: bytes) -> bool:
-        """Add to a queued call's body, if there is room."""
+        """Append to a queued call's body. Return False, and append nothing, if that would exceed the byte limit."""
         if self._limits.held_bytes + len(body) > self._limits.bytes:
             return False
         self._limits.release(call)
@@ -138,4 +147,5 @@ class Queue:
 
 
 def _push_out(calls: dict[Call, None], detail: str) -> None:
-    next(reversed(calls)).close(Overloaded(f"{detail} The call did not run: its place went to an account with less."))
+    reason = "The call did not run: it was evicted from the full queue, because your account has the most in it."
+    next(reversed(calls)).close(Overloaded(f"{detail} {reason}"))

@@ -1,4 +1,4 @@
-"""The function's end of the relay."""
+"""The function's side of the relay, which admits calls from the bus and forwards them to one instance."""
 
 from fnplane_relay.worker.exchange import Function
 from fnplane_relay.worker.health import Health

@@ -1,4 +1,7 @@
-"""A call's asset directory. In a pod the function can write beside it, so no link is followed."""
+"""The directories that hold each call's input assets.
+
+In a pod, the function can write next to these directories, so symbolic links are never followed.
+"""
 
 import asyncio
 import os
@@ -16,14 +19,17 @@ ASSETS = "inputAssets"
 
 
 class AssetDirs:
-    """Directories and files are named by UUIDs, so no name can lead out."""
+    """Creates and removes each call's asset directory. All names are UUIDs, which rules out path traversal."""
 
     def __init__(self, root: Path, as_seen: Path) -> None:
         self._root = root
         self._as_seen = as_seen
 
     async def fill(self, request_id: str, assets: Sequence[tuple[UUID, int]], source: Stream) -> Headers:
-        """Write each as it comes, and return the headers that tell the function. Raises `OSError`."""
+        """Write the assets to disk as they arrive, and return the headers that tell the function where they are.
+
+        Raises `OSError` if they cannot be written.
+        """
         with self._new_folder(request_id) as folder:
             for id, left in assets:
                 with os.fdopen(os.open(str(id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as file:
@@ -41,7 +47,7 @@ class AssetDirs:
             shutil.rmtree(request_id, ignore_errors=True, dir_fd=root)
 
     def clear(self) -> None:
-        """Remove what a worker that was killed has left."""
+        """Remove all asset directories, which a killed worker may have left behind."""
         with suppress(OSError), open_folder(str(self._root)) as root, os.scandir(root) as entries:
             for entry in list(entries):
                 self.remove(entry.name)

@@ -1,4 +1,4 @@
-"""A binding: one slot, shared by all the calls of the client connections that have joined it."""
+"""The worker's side of a sticky session: one slot that all calls of the joined client connections share."""
 
 import asyncio
 import time
@@ -16,7 +16,11 @@ if TYPE_CHECKING:
 
 
 class Binding:
-    """It ends when its last connection closes, or once it has been idle, so no lost message holds the slot for long."""
+    """A sticky session that holds one of the worker's slots.
+
+    It ends when its last client connection closes, or after an idle timeout, so a lost message cannot hold the slot for
+    long.
+    """
 
     def __init__(self, first: Exchange, function: Function) -> None:
         assert first.task
@@ -38,7 +42,7 @@ class Binding:
 
     @property
     def is_deserted(self) -> bool:
-        """Its last connection broke, and it is waiting to be joined again."""
+        """Whether no client connection is joined. After a broken connection, the session waits for a reconnect."""
         return self._connections <= 0
 
     def join(self) -> None:
@@ -58,6 +62,7 @@ class Binding:
         self._calls[task] = exchange
 
     async def last(self) -> None:
+        """Wait until the session ends or reaches its idle timeout, then abort its calls and close its connections."""
         try:
             with closing(self._pool):
                 while not self.has_ended and (seconds := self._seconds_left()) > 0:
@@ -67,7 +72,7 @@ class Binding:
         finally:
             self.end()
             for exchange in self._calls.values():
-                exchange.abort(Abort(exchange.id, "The binding has ended."))
+                exchange.abort(Abort(exchange.id, "The session has ended."))
             await asyncio.gather(*self._calls, return_exceptions=True)
             if "_channel" in vars(self):
                 self._channel.close()

@@ -1,4 +1,4 @@
-"""Running one admitted call against the function."""
+"""Forwards one admitted call from the worker to the function instance."""
 
 import asyncio
 import math
@@ -25,7 +25,7 @@ _CONNECT_SECONDS = 5
 
 @dataclass(frozen=True)
 class Function:
-    """The instance beside which a worker runs."""
+    """The function instance that a worker forwards calls to."""
 
     version_id: str
     instance_id: str
@@ -33,17 +33,17 @@ class Function:
     port: int
     max_concurrency: int
     headers: Mapping[str, str]
-    """Sent with every call: what the function is, and where."""
+    """The headers added to every call, which identify the function and where it runs."""
     output_dir: Path
-    """The directory of assets is beside it, both here and as the function sees them."""
+    """The parent of the calls' output directories. The asset directory is its sibling, for the function too."""
     max_result_bytes: int = 256 * 1024 * 1024
     output_dir_as_seen: str | None = None
-    """Where the function finds `output_dir`, if elsewhere."""
+    """The path at which the function sees `output_dir`, if that differs from the worker's path."""
     sampler: tracing.Sampler | None = None
-    """If its owner wants traces."""
+    """The span sampler, if the function's owner has asked for traces."""
 
     def as_seen(self, directory: str) -> str:
-        """A call's output directory."""
+        """Translate the path of a call's output directory to the path at which the function sees it."""
         return f"{self.output_dir_as_seen}/{directory.rpartition('/')[2]}" if self.output_dir_as_seen else directory
 
     @cached_property
@@ -67,11 +67,14 @@ class Function:
 
 
 class Unreachable(Exception):
-    """The call did not reach the function."""
+    """Raised when the worker cannot connect to the function, so the call did not reach it."""
 
 
 class Exchange(Stream):
-    """A call at the worker. If the call fails, the task that runs it is cancelled, and the function sees a close."""
+    """The worker's end of one call.
+
+    If the call fails, the task that runs it is cancelled, which closes the connection to the function.
+    """
 
     def __init__(self, request: Open, assets: Sequence[tuple[UUID, int]] = ()) -> None:
         super().__init__(request.call, may_send=WINDOW_BYTES, may_receive=0)
@@ -102,7 +105,7 @@ class Exchange(Stream):
             self.sent = 1
 
     async def send_result(self, result: Result, held_seconds: float = 0) -> None:
-        """Send a whole result, and end the exchange. Raises `Broken` if the other end leaves first."""
+        """Send a complete result and end the exchange. Raises `CallAborted` if the other end leaves first."""
         chunks = result.chunks()
         self.send_head(result.status, result.headers, *next(chunks), result.outcome, held_seconds)
         for body, end in chunks:
@@ -110,7 +113,10 @@ class Exchange(Stream):
         self.detach()
 
     async def run(self, function: Function, pool: Pool, answer: Callable[[Connection, str], Awaitable[None]]) -> None:
-        """Send the request, and leave it to `answer` to read the response and look in the output directory."""
+        """Send the request to the function, and clean up when the call ends.
+
+        `handle_response` is given the connection and the call's output directory, and must read the response.
+        """
         request = self.request
         output_dir = "" if request.bound else function.outputs.make(request.request_id)
         connection = upload = span = sampled = None
@@ -154,7 +160,8 @@ class Exchange(Stream):
                 function.assets.remove(request.request_id)
 
     async def _receive_assets(self, function: Function, pool: Pool) -> None:
-        (await _connect(pool)).close()  # Until they are asked for, the call can still go to another instance.
+        # Test the connection first: until the assets are requested, the call can still go to another instance.
+        (await _connect(pool)).close()
         self.give_credit()
         try:
             self.request.headers += await function.assets.fill(self.request.request_id, self.assets, self)
@@ -164,6 +171,7 @@ class Exchange(Stream):
             raise Broken(abort) from error
 
     async def pass_through(self, connection: Connection, output_dir: str) -> None:
+        """Stream the function's response to the dispatcher as it arrives."""
         await connection.head()
         body, end = connection.take()
         self.send_head(connection.status, end_to_end(connection.headers, HOP_BY_HOP), body, end)
@@ -184,6 +192,7 @@ class Exchange(Stream):
 
 @asynccontextmanager
 async def reaching() -> AsyncIterator[None]:
+    """Limit the time for connecting to the function, and turn a failure or timeout into `UpstreamUnreachable`."""
     try:
         async with asyncio.timeout(_CONNECT_SECONDS):
             yield

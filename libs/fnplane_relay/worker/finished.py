@@ -1,4 +1,4 @@
-"""The results of calls that answered 202, from the moment they finish until the control plane has stored them."""
+"""Holds the results of calls that returned 202, from when they finish until the control plane has stored them."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ class _Entry:
 
 
 class FinishedCalls:
-    """Announces each result until a replica has fetched and stored it. A result takes no slot meanwhile."""
+    """Announces each result until a replica has fetched and stored it. A waiting result does not use a slot."""
 
     def __init__(self, announce: Callable[[Finished], object]) -> None:
         self._announce = announce
@@ -38,9 +38,10 @@ class FinishedCalls:
         self._removed = asyncio.Event()
 
     async def keep(self, request_id: str, result: Result, held_seconds: float, poll: Exchange | None) -> None:
-        """Take over a result, and send it to the poll that waits, if any.
+        """Take ownership of a result. Send it to the waiting poll if there is one, and otherwise announce it.
 
-        While too much is unstored this does not return, so the call keeps its slot and no more can pile up.
+        This blocks while too many results are unstored. The call then keeps its slot, which stops more results from
+        piling up.
         """
         self._entries[request_id] = _Entry(result, held_seconds)
         if poll and poll.link:
@@ -69,7 +70,7 @@ class FinishedCalls:
             self._removed.clear()
 
     def pulse(self) -> None:
-        """Call once a second."""
+        """Discard expired results, and announce again those that are due. Call this once a second."""
         now = time.monotonic()
         for request_id, entry in list(self._entries.items()):
             if now - entry.finished_at > _KEPT_SECONDS:
@@ -97,7 +98,10 @@ class FinishedCalls:
 
     @staticmethod
     def _on_sent(entry: _Entry, task: asyncio.Task[None]) -> None:
-        """Give the replica time to store it, and more each time, as a large result is costly to send again."""
+        """Delay the next announcement so that the replica can store the result.
+
+        The delay grows with each attempt, because a large result is expensive to send again.
+        """
         del entry.sending[task]
         entry.times_sent += 1
         entry.announce_at = time.monotonic() + backoff(entry.times_sent, first=1, most=_LONGEST_PAUSE_SECONDS)

@@ -1,4 +1,4 @@
-"""Talking to a function over HTTP/2. It is imported only by a worker that has to."""
+"""Forwards calls and health checks to a function over HTTP/2. A worker imports this module only when needed."""
 
 import asyncio
 from contextlib import closing, suppress
@@ -15,12 +15,12 @@ from fnplane_relay.worker.exchange import Exchange, reaching
 _CHECK = b"/grpc.health.v1.Health/Check"
 _EMPTY_MESSAGE = bytes(5)
 _STATUSES = {b"": "UNKNOWN", b"\x08\x01": "SERVING", b"\x08\x02": "NOT_SERVING", b"\x08\x03": "SERVICE_UNKNOWN"}
-"""A `HealthCheckResponse` has one field, so there are only so many."""
+"""The possible encodings of a `HealthCheckResponse`. It has one enum field, so no protobuf parser is needed."""
 _UNIMPLEMENTED = b"12"
 
 
 async def relay(exchange: Exchange, channel: Channel, sampler: Sampler | None) -> None:
-    """Messages are not parsed. If the call is cancelled, the function sees its stream reset."""
+    """Forward a call without parsing its gRPC messages. If the call is cancelled, its HTTP/2 stream is reset."""
     request, is_ok = exchange.request, False
     sampled = sampler.begin(request) if sampler else None
     async with reaching():
@@ -48,11 +48,11 @@ async def relay(exchange: Exchange, channel: Channel, sampler: Sampler | None) -
 
 
 async def health(host: str, port: int) -> str:
-    """What the standard health service says of the whole server."""
+    """Call the standard gRPC health service for the whole server, and return the status, such as `SERVING`."""
     with closing(Channel(host, port)) as channel:
         try:
             stream = await channel.request("POST", _CHECK, [(b"content-type", b"application/grpc")], False)
-            with suppress(StreamBroken):  # It may have answered already.
+            with suppress(StreamBroken):  # The server may have responded already.
                 await stream.write(_EMPTY_MESSAGE, True)
             message, end = b"", False
             while not end:
@@ -69,12 +69,15 @@ async def health(host: str, port: int) -> str:
 def _head_of(stream: Stream) -> tuple[int, Headers]:
     (_, status), *headers = stream.headers
     if not (len(status) == 3 and status.isdigit() and 200 <= int(status) < 600):
-        raise ConnectionBroken("its answer has no valid status")
+        raise ConnectionBroken("its response has no valid status")
     return int(status), end_to_end(headers, HOP_BY_HOP)
 
 
 async def _upload(exchange: Exchange, stream: Stream) -> None:
-    """A function may answer without reading it all, so how the call went is for the reader to say."""
+    """Send the request body to the function, ignoring stream errors.
+
+    A function may respond without reading the whole body, so the reader of the response decides the call's outcome.
+    """
     with suppress(Broken, StreamBroken):
         await stream.write(exchange.request.body, exchange.request.end)
         while not stream.sent_all:

@@ -1,4 +1,4 @@
-"""A function's health check."""
+"""Runs a function instance's HTTP or gRPC health check."""
 
 import asyncio
 import time
@@ -11,6 +11,8 @@ _HEALTHY_SECONDS = 10.0
 
 
 class Health:
+    """Probes one instance, and keeps the reason for its latest failed check in `failure_reason`."""
+
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
         self.complaint = "it has not been checked yet"
         self.checks = 0
@@ -21,13 +23,18 @@ class Health:
         self._doubted = asyncio.Event()
 
     async def until_healthy(self) -> None:
-        """Probe often at first, so that a quick function loses no time, and then as NVCF does, twice a second."""
+        """Probe until a check passes.
+
+        Probes are frequent at first, so that a fast function is not delayed. They slow down to twice a second, as in
+        NVCF.
+        """
         began = time.monotonic()
-        while not await self.passes():  # noqa: ASYNC110 (A function cannot tell us when it is ready.)
+        while not await self.passes():  # noqa: ASYNC110  # A function cannot signal that it is ready.
             await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - began) / 50)))
         self._doubted.clear()
 
     async def until_unhealthy(self) -> None:
+        """Probe periodically, and return when a check fails or a call cannot connect."""
         while not self._doubted.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_HEALTHY_SECONDS):
@@ -36,11 +43,12 @@ class Health:
                 return
 
     def doubt(self) -> None:
-        """A call could not connect, which counts as a failed check."""
+        """Record that a call could not connect to the function, which counts as a failed check."""
         self.complaint = "it refused a connection"
         self._doubted.set()
 
     async def passes(self) -> bool:
+        """Run one health check, and return whether it passed."""
         self.checks += 1
         check = self._check
         name, expected = (

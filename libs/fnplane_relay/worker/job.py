@@ -1,4 +1,4 @@
-"""A collected call, which can outlive the request that made it: the caller gets a 202, and polls for the result."""
+"""A `pexec` call that can outlive its original request: the caller gets a 202 and then polls for the result."""
 
 import asyncio
 import time
@@ -19,9 +19,10 @@ _NOT_POLLED = "The call was cancelled, as it was not polled in time."
 
 
 class Job:
-    """Keeps a call's slot until the call finishes, or until its caller stops polling, which cancels the work.
+    """A call whose response the worker buffers, and whose caller may poll for it.
 
-    If the call has answered 202 by then, its result goes to `finished`.
+    The call keeps its slot until it finishes, or until the caller stops polling, which cancels it. If the call has
+    returned 202 by then, its result is handed to `unstored`.
     """
 
     def __init__(
@@ -48,12 +49,13 @@ class Job:
         self._wait(first)
 
     def poll(self, exchange: Exchange) -> None:
-        """A newer poll takes the place of one that is still waiting."""
+        """Attach a poll to the call. Any earlier poll that is still waiting gets a 202."""
         if self._waiting:
             self._put_off(self._waiting, None)
         self._wait(exchange)
 
     async def answer(self, connection: Connection, output_dir: str) -> None:
+        """Buffer the function's response while serving polls, and then deliver the result."""
         with ExitStack() as cleanup:
             result = cleanup.enter_context(closing(Result()))
             collecting = asyncio.create_task(
@@ -81,7 +83,7 @@ class Job:
             await self._finished.keep(self.request_id, result, time.monotonic() - self._held_at, self._waiting)
 
     async def _attend(self, collecting: asyncio.Task[None], connection: Connection, progress: ProgressFile) -> bool:
-        """Answer 202 whenever one is due, until the call finishes. Returns False if its caller stops polling first."""
+        """Send a 202 whenever one is due, until the call finishes. Return False if the caller stops polling first."""
         between_polls = max(2 * self._first.request.poll_seconds, _LEAST_SECONDS_BETWEEN_POLLS)
         attended_at = time.monotonic()
         while time.monotonic() - attended_at < between_polls:
@@ -93,10 +95,10 @@ class Job:
                 return True
             exchange = self._waiting
             if exchange and exchange.link:
-                # A 202 ends the caller's request, so it must wait until the function has all of it.
+                # A 202 ends the caller's request, so it must wait until the function has received the whole body.
                 if connection.request_sent and ((news := progress.news()) or time.monotonic() >= self._answer_by):
                     self._put_off(exchange, news)
-            elif is_connected(self._bus):  # Otherwise no poll could have come.
+            elif is_connected(self._bus):  # While the bus is down no poll can arrive, so that time is not counted.
                 continue
             attended_at = time.monotonic()
         return False
@@ -107,8 +109,9 @@ class Job:
             self._news.set()
 
     def _put_off(self, exchange: Exchange, news: Progress | None) -> None:
+        """Respond to a request or a poll with 202, including the function's progress if there is an update."""
         if exchange is self._first:
-            exchange.task = None  # From now on the caller's leaving cancels nothing.
+            exchange.task = None  # From now on, a disconnect of the caller does not cancel the call.
             self._held_at = time.monotonic()
             self._on_hold(self)
         body = bytes(news.partial_response) if news else b""

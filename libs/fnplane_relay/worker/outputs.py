@@ -1,7 +1,7 @@
-"""A call's output directory, and what the function leaves in it.
+"""Creates each call's output directory, and safely reads the files that the function writes there.
 
-A container can replace anything there with a link that leads out, at any moment, and the directory itself too. So each
-part of a path is opened from the one before it, and no link is followed.
+At any moment, a container can replace the directory or anything in it with a symbolic link that points outside. Each
+path component is therefore opened relative to its parent, and links are never followed.
 """
 
 import errno
@@ -29,9 +29,10 @@ _REQUEST_ID = re.compile(r"[0-9a-f-]{36}")
 
 
 class OutputDirs:
-    """Makes a new directory for every call, and removes it afterwards.
+    """Creates a new output directory for every call, and removes it afterwards.
 
-    None is used again, even under a new name: a function that still has it open could write there during the next call.
+    A directory is never reused, even under a new name, because a function that still has it open could write to it
+    during the next call.
     """
 
     def __init__(self, root: Path) -> None:
@@ -39,12 +40,16 @@ class OutputDirs:
         self._in_use: set[str] = set()
 
     def make(self, request_id: str) -> str:
-        """Return the directory's path. On a full disk it is not made, and the call goes on without it."""
+        """Create a call's directory and return its path.
+
+        If the disk is full, the call proceeds without the directory.
+        """
         directory = f"{self._root}/{request_id}"
         try:
             os.mkdir(directory)
             with open_folder(directory) as opened:
-                os.chmod(opened, 0o777)  # The function may run as any user. What is above the root keeps others out.
+                # The function may run as any user. The permissions of the root's parent keep other users out.
+                os.chmod(opened, 0o777)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
@@ -56,11 +61,11 @@ class OutputDirs:
         with suppress(OSError):
             os.rmdir(directory)
             return
-        with suppress(RecursionError):  # It then goes with the instance.
+        with suppress(RecursionError):  # A tree that is too deep is removed with the instance.
             shutil.rmtree(directory, ignore_errors=True)
 
     def sweep(self) -> None:
-        """Remove the directories of calls that have ended, which a killed worker or a late write can leave."""
+        """Remove the directories of finished calls, which a killed worker or a late write can leave behind."""
         with suppress(OSError), os.scandir(self._root) as entries:
             for entry in list(islice(entries, _MOST_ENTRIES)):
                 if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:
@@ -68,17 +73,24 @@ class OutputDirs:
 
 
 class Progress(msgspec.Struct, rename="camel"):
+    """The content of a function's `progress` file: a percentage, and an optional partial response."""
+
     progress: Annotated[float, msgspec.Meta(ge=0, le=100)]
     partial_response: msgspec.Raw = msgspec.Raw(b"null")
 
 
 class ProgressFile:
+    """Watches the `progress` file in a call's output directory."""
+
     def __init__(self, output_dir: str) -> None:
         self._output_dir = output_dir
         self._reported: tuple[int, bytes] | None = None
 
     def news(self) -> Progress | None:
-        """What has been written since the last news. A file that does not parse may be half written, and is skipped."""
+        """Return the call's progress if the file has changed since the last update, and otherwise None.
+
+        A file that does not parse may be half written, and is ignored.
+        """
         try:
             with open_output(self._output_dir, _PROGRESS) as file:
                 text = file.read(CHUNK_BYTES) or b""
@@ -93,7 +105,7 @@ class ProgressFile:
 
 
 def open_output(output_dir: str, path: str) -> io.FileIO:
-    """Raises `OSError` for anything but a regular file."""
+    """Open a file in an output directory for reading. Raises `OSError` unless it is a regular file."""
     *folders, name = path.split("/")
     with open_folder(output_dir, *folders) as folder:
         opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
@@ -104,7 +116,10 @@ def open_output(output_dir: str, path: str) -> io.FileIO:
 
 
 def output_files(output_dir: str, *, skip: str = _PROGRESS) -> dict[str, int]:
-    """The size of each regular file but `skip`, by its path within the directory. Raises `OSError`."""
+    """Return the size of each regular file except `skip`, by its relative path.
+
+    Raises `OSError` if the directory is unreadable, has too many entries or is nested too deeply.
+    """
     found, seen = {}, 0
     unread: list[tuple[str, ...]] = [()]
     while unread:
@@ -128,6 +143,7 @@ def output_files(output_dir: str, *, skip: str = _PROGRESS) -> dict[str, int]:
 
 @contextmanager
 def open_folder(output_dir: str, *names: str) -> Iterator[int]:
+    """Yield a file descriptor for `output_dir`, or for the subdirectory `names` in it, without following links."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
     opened = os.open(output_dir, flags)
     try:

@@ -1,4 +1,4 @@
-"""A function's whole answer, as `pexec` returns it."""
+"""Buffers a function's complete response in the form that `pexec` returns."""
 
 import asyncio
 import json
@@ -22,16 +22,16 @@ _NO_ROOM = "The call ran, but its instance cannot hold a result of this size: {}
 
 
 class Result:
-    """Past `INLINE_BYTES` its body is on disk."""
+    """A function's complete response. A body larger than `MAX_INLINE_BYTES` is spooled to disk."""
 
     def __init__(self) -> None:
         self.status = 0
         self.headers: Headers = []
         self.outcome = Outcome.ANSWER
-        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115 (`close` does it.)
+        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115  # `close` closes the file.
 
     def close(self) -> None:
-        with suppress(OSError):  # It tries once more to write what a full disk refused.
+        with suppress(OSError):  # Closing retries any write that failed on a full disk.
             self._body.close()
 
     @property
@@ -39,14 +39,17 @@ class Result:
         return self._body.seek(0, os.SEEK_END)
 
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
-        """From the start, each time that it is called."""
+        """Yield each chunk of the body and whether it is the last. Every call starts from the beginning."""
         size = self.size
         for start in range(0, size or 1, CHUNK_BYTES):
             self._body.seek(start)
             yield self._body.read(CHUNK_BYTES), start + CHUNK_BYTES >= size
 
     async def collect(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
-        """A failure becomes a result too, since a caller may come for it later."""
+        """Read the function's response and its output files, up to `limit` bytes in total.
+
+        A failure is recorded as an error result instead of being raised, because the caller may poll for it later.
+        """
         try:
             await connection.head()
             end = False
@@ -99,7 +102,8 @@ class Result:
             for path, left in files.items():
                 title = os.fsencode(path).decode(errors="replace")
                 with open_output(output_dir, path) as file, archive.open(title, "w", force_zip64=True) as member:
-                    while piece := file.read(min(left, CHUNK_BYTES)):  # No more than was counted, should it grow.
+                    # Copy only the size that was counted, in case the file grows.
+                    while piece := file.read(min(left, CHUNK_BYTES)):
                         left -= member.write(piece)
         self._describe(200, [(b"content-type", b"application/zip")])
         self.outcome = Outcome.ARCHIVE

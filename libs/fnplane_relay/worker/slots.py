@@ -1,4 +1,4 @@
-"""Who has a worker's slots, and who is next."""
+"""Tracks which dispatchers use a worker's concurrency slots, and which dispatcher gets the next free slot."""
 
 from collections import Counter
 
@@ -6,10 +6,11 @@ _ACCOUNTS_REMEMBERED = 1024
 
 
 class Slots:
-    """A freed slot is held for one dispatcher, or else the last to use it would always win it.
+    """Shares one worker's slots fairly between dispatchers.
 
-    That is by priority, then for the account whose turn was longest ago, then for the oldest waiter. So a backlog on
-    one replica does not hold up another account's call on the next.
+    A freed slot is reserved for one waiting dispatcher, because otherwise its last user would always win it. Waiters
+    are ranked by priority, then by the account that was served least recently, then by waiting time. A backlog on one
+    replica therefore does not delay another account's call on a different replica.
     """
 
     def __init__(self, limit: int) -> None:
@@ -19,10 +20,11 @@ class Slots:
         self._holds: dict[str, float] = {}
         self._waiting: dict[str, tuple[int, tuple[str, ...], float]] = {}
         self._turns: dict[str, int] = {}
-        """The number of each account's last turn, oldest first."""
+        """The sequence number of each account's latest turn, oldest first."""
         self._turn_count = 0
 
     def admit(self, dispatcher: str) -> bool:
+        """Give the dispatcher its reserved slot or a free one. Return False if there is neither."""
         if self._holds.pop(dispatcher, None) is None and not self.has_free:
             return False
         self.in_use += 1
@@ -48,7 +50,7 @@ class Slots:
         self._holds.pop(dispatcher, None)
 
     def invite(self, until: float) -> list[str]:
-        """Hold free slots for those that wait, and return who should be told."""
+        """Reserve free slots for waiting dispatchers, and return the dispatchers to notify."""
         invited = []
         for dispatcher in sorted(self._waiting, key=self._rank):
             if dispatcher in self._holds or self.has_free:
@@ -68,11 +70,12 @@ class Slots:
             del self._turns[next(iter(self._turns))]
 
     def lapse(self, dispatcher: str, until: float) -> None:
-        """End the hold that was to last `until`, if it has not been used."""
+        """Drop the dispatcher's reservation that expires at `until`, unless it has been used or renewed."""
         if self._holds.get(dispatcher) == until:
             del self._holds[dispatcher]
 
     def taken(self) -> dict[str, int]:
+        """Return the number of slots in use or reserved, by dispatcher."""
         return dict(Counter(self._users) + Counter(self._holds.keys()))
 
     @property

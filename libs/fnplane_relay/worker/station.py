@@ -1,4 +1,7 @@
-"""The worker: it announces one instance on the bus, admits or refuses each call at once, and relays those admitted."""
+"""The worker, which announces one instance on the bus and forwards calls to it.
+
+A worker has no queue: it admits or refuses each call immediately.
+"""
 
 import asyncio
 import itertools
@@ -45,6 +48,8 @@ _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
 
 
 class Worker:
+    """Serves calls from all dispatchers for one function instance, up to the instance's concurrency limit."""
+
     def __init__(self, bus: Bus, function: Function, on_unreachable: Callable[[], None]) -> None:
         self.latencies = Latencies()
         self._bus = bus
@@ -55,7 +60,7 @@ class Worker:
         self._slots = Slots(function.max_concurrency)
         self._links: dict[str, Link] = {}
         self._tasks: dict[asyncio.Task[None], str] = {}
-        """Each call's task, and in whose name it has its slot."""
+        """The task of each running call, and the dispatcher name under which the call holds its slot."""
         self._held: dict[str, Job | Binding] = {}
         self._finished = FinishedCalls(self._announce_finished)
         self._accepting = self._is_draining = False
@@ -71,7 +76,7 @@ class Worker:
         return self._slots.in_use
 
     def accept(self, accepting: bool) -> None:
-        """Start or stop taking new calls. Those under way go on."""
+        """Start or stop accepting new calls. Calls in progress continue."""
         self._accepting = accepting
         self._announce_soonest(_FIRST_RETRY_SECONDS)
 
@@ -81,19 +86,20 @@ class Worker:
             self._announce(self._status())
 
     async def drain(self) -> None:
-        """Take no more calls, and wait for those under way, for bindings, and for results to be stored."""
+        """Stop accepting calls, and wait for running calls, for sticky sessions and for results to be stored."""
         self._is_draining, was_accepting = True, self._accepting
         self.accept(False)
         for binding in self._deserted():
             binding.end()
-        if was_accepting:  # A call on its way must be refused, and so sent elsewhere, before the goodbye would end it.
+        # Allow time to refuse calls in transit, so that they are retried elsewhere instead of failing at shutdown.
+        if was_accepting:
             await asyncio.sleep(_HOLD_SECONDS)
         while self._tasks:
             await asyncio.wait(self._tasks)
         await self._finished.until_stored()
 
     async def run(self) -> None:
-        """Keep the links' time. When cancelled, end every call visibly and say goodbye."""
+        """Send heartbeats until cancelled. Then abort every open call, and announce that this worker has stopped."""
         try:
             for pulses in itertools.count(1):
                 await asyncio.sleep(PULSE_SECONDS)
@@ -117,7 +123,7 @@ class Worker:
     def _pulse(self) -> None:
         for dispatcher, link in list(self._links.items()):
             if link.is_silent:
-                link.abort_all("The platform stopped answering.")
+                link.abort_all("The platform stopped responding.")
             link.pulse()
             if not link.streams:
                 del self._links[dispatcher]
@@ -155,7 +161,7 @@ class Worker:
         else:
             self._slots.want(dispatcher, want.priority, want.accounts, time.monotonic() - want.waited)
             if not self._slots.has_free and (deserted := self._deserted()):
-                deserted[0].end()  # A caller that waits comes before one that might return.
+                deserted[0].end()  # A queued call takes precedence over a client that might reconnect.
         return self._invite()
 
     def _on_open(self, dispatcher: str, link: Link, request: Open, assets: Sequence[tuple[UUID, int]] = ()) -> None:
@@ -215,7 +221,7 @@ class Worker:
                 await exchange.run(self._function, self._pool, answer)
         except Unreachable:
             self._accepting = False
-            if exchange.credit_given:  # Its assets have been sent, and cannot be sent again.
+            if exchange.credit_given:  # The call's assets were already sent, so it cannot be retried.
                 exchange.abort(
                     Abort(exchange.id, "The function accepts no connections.", source="inference-connection")
                 )
@@ -246,7 +252,10 @@ class Worker:
         return [it for it in self._held.values() if isinstance(it, Binding) and it.is_deserted and not it.has_ended]
 
     def _hold(self, link: Link, job: Job | Binding) -> None:
-        """The call's dispatcher is about to be done with it, and must not think that its slot is free."""
+        """Transfer the slot of a pollable call or a sticky session from its dispatcher to the worker.
+
+        The dispatcher is about to consider the call finished, and must not assume that the slot is free.
+        """
         self._slots.transfer(self._tasks[job.task], HELD)
         self._tasks[job.task], self._held[job.request_id] = HELD, job
         link.send(self._status())
@@ -292,6 +301,9 @@ class Worker:
         return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
 
     def _announce_soonest(self, retry: float) -> None:
-        """A quick function is ready before its worker has logged in, and its callers should not wait for a tick."""
+        """Announce the worker's status, retrying quickly while the bus is not connected.
+
+        A fast function is ready before its worker has connected, and its callers should not wait for the next probe.
+        """
         if not self._announce(self._status()) and self._accepting and retry < _LAST_RETRY_SECONDS:
             asyncio.get_running_loop().call_later(retry, self._announce_soonest, retry * 1.25)

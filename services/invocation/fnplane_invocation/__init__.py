@@ -1,1 +1,1 @@
-"""The doors through which functions are called."""
+"""The `invocation` service, which receives function calls over HTTP, WebSocket and gRPC and relays them to workers."""

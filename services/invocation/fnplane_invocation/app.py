@@ -1,3 +1,5 @@
+"""Assembles the `invocation` service from its pipeline, its frontends and its background tasks."""
+
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
@@ -50,20 +52,32 @@ _CORS = {
 
 
 class Settings(ServiceSettings, DoorSettings, BindingSettings):
+    """The settings of the `invocation` service."""
+
     max_queued_calls: PositiveInt = QueueLimits.calls_per_version
+    """The maximum number of calls that one replica queues for one function version. Further calls get 429."""
     max_queued_bytes: PositiveInt = QueueLimits.bytes
+    """The maximum bytes that all of one replica's queued calls may hold. Further calls get 429."""
     region: str = Field("local", pattern=r"^[A-Za-z0-9_.-]+$")
+    """The region name that functions receive in the `NVCF-INVOCATION-REGION` header."""
     blobs: str | None = None
+    """The fsspec location of the blob store for input assets and large results.
+
+    All replicas and `api` must share it.
+    """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
+    """The scheme and host used in links to large results. By default, links use the address that the caller used."""
     trace_ratio: float = Field(0.01, ge=0, le=1)
+    """The fraction of calls to trace, from 0 to 1. It applies to calls that have no `traceparent` header."""
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
+    """Start the service, and yield an ASGI app that serves the enabled frontends."""
     async with Service("invocation", settings, wiring, alive="OK") as service:
         workers = TrustedWorkers(service.client(IcmsClient), service.bus)
         bus = workers.bus
-        # Only polls need the store at once, so a replica that has lost it is still ready for calls.
+        # Only polls need the store immediately, so a replica that cannot reach it stays ready for calls.
         keyspace = service.keyspace(SCHEMA, needed=False)
         tickets, meter = keyspace.table(Ticket), Meter(keyspace.table(UsageSheet), utc_now)
         service.push_async_callback(meter.close)
@@ -85,7 +99,7 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         collector = Collector(tickets, polls, stored, has_blobs=blobs is not None)
         pending = Pending(tickets, polls, stored, collector, calls, directory, wiring.drain, utc_now)
         door = Door(Forms(calls, pending, archives, assets, settings.max_buffered_bytes), metrics, revocations)
-        # Any replica may be the keeper of a token bucket, whichever doors it opens.
+        # Any replica may own a token bucket, even if its LLM frontend is disabled.
         limits = TokenLimits(bus, board, dispatcher.name, counters)
         service.push_async_callback(rates.close)
         service.push_async_callback(limits.close)
@@ -119,19 +133,19 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
             pending.release_polls_at_stop(),
             directory.loop.run(),
             answer_positions(bus, dispatcher, tickets, directory),
-            repeat("Reporting figures", report_figures, every=1),
+            repeat("Publishing call statistics", report_figures, every=1),
             repeat("Saving usage", meter.save, every=SAVE_SECONDS),
             repeat("Checking open calls for revocations", revocations.check, every=CHECK_SECONDS),
             rates.run(),
             limits.run(),
-            repeat("Forgetting models", models.forget_unused, every=600),
-            repeat("Forgetting metrics", metrics.forget_unused, every=600),
+            repeat("Expiring unused LLM routing state", models.forget_unused, every=600),
+            repeat("Expiring unused metrics", metrics.forget_unused, every=600),
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),
         )
 
         routers = [routes, results, internal] if DoorName.HTTP in settings.doors else [results, internal]
         fixed_routes = service.app(routers, [door, archives, meter, authenticator], cors=_CORS)
-        # Each door takes what is its own, and passes the rest to the one before.
+        # Each frontend handles the requests that it recognises, and passes the rest to the app that it wraps.
         app: ASGIApp = fixed_routes
         if DoorName.LLM in settings.doors:
             app = llm.in_front_of(app)

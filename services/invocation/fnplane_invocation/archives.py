@@ -1,4 +1,4 @@
-"""Large results: each is kept as a zip among the blobs, and its caller gets a link."""
+"""Stores large results as zip archives in the blob store, and gives callers links to download them."""
 
 from starlette.responses import StreamingResponse
 
@@ -15,17 +15,19 @@ _KEPT_SECONDS = 3600
 
 
 class Archives:
+    """Stores result archives, builds their download links and serves the downloads."""
+
     def __init__(self, blobs: Blobs | None, public_url: str | None) -> None:
         self._blobs = blobs
         self._public_url = public_url
 
     async def keep(self, relay: Relay, head: Head) -> str:
-        """Store what follows the head, and return its link."""
+        """Store the body of a worker's response for an hour, and return its download link."""
         if self._blobs is None:
             raise Broken(Abort(head.call, NO_BLOBS, 502))
         try:
             return self.link(relay, await self._blobs.write(relay.body(head), seconds=_KEPT_SECONDS))
-        except Unavailable as error:  # Not a 503, which would invite the caller to run it again.
+        except Unavailable as error:  # Avoid 503, which would invite the caller to run the call again.
             raise Broken(Abort(head.call, f"The call ran, but its result cannot be stored. {error}", 502)) from error
 
     def link(self, relay: Relay, token: str) -> str:
@@ -33,7 +35,7 @@ class Archives:
 
     async def size(self, token: str) -> int:
         if self._blobs is None:
-            raise NotFound("No results are kept here.")
+            raise NotFound("This server stores no results, because FNPLANE_BLOBS is not set.")
         return await self._blobs.size(token)
 
     def download(self, token: str, size: int) -> StreamingResponse:

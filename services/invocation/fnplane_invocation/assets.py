@@ -1,4 +1,4 @@
-"""The assets that a call names. Only `api` knows whose they are; their content is read from the blobs."""
+"""Resolves the input assets of a call. `api` checks who owns them, and the blob store holds their content."""
 
 from functools import partial
 from uuid import UUID
@@ -24,4 +24,4 @@ class Assets:
         try:
             return Attachment(id, await self._blobs.size(blob), partial(self._blobs.read, blob))
         except NotFound:
-            raise NotFound(f"The content of asset {id} is not among the blobs (FNPLANE_BLOBS).") from None
+            raise NotFound(f"The content of asset {id} is not in the blob store (FNPLANE_BLOBS).") from None

@@ -1,4 +1,4 @@
-"""What every form of call goes through: its caller's credential, its version's rate limit, and the dispatcher."""
+"""The steps that every call goes through: authentication, routing, rate limiting and dispatch."""
 
 import asyncio
 import random
@@ -24,6 +24,8 @@ _LOOK_SECONDS = 0.1
 
 
 class Calls:
+    """Authenticates, admits and submits calls on behalf of all frontends."""
+
     def __init__(
         self,
         authenticator: Authenticator,
@@ -45,7 +47,10 @@ class Calls:
         self._trace_ratio = trace_ratio if tracing.is_exported() else None
 
     async def caller(self, relay: Relay, *, is_poll: bool = False) -> Principal:
-        """Authenticate a request. While this replica or its gateway drains, only polls get further."""
+        """Authenticate a request, require the scope to invoke functions, and return the caller.
+
+        While this replica or its gateway is draining, every request except a poll is rejected.
+        """
         if not is_poll and (relay.arrived >= self._drain.began_at or DRAINING_HEADER in relay.headers):
             raise _stopping()
         caller = await self._authenticator.authenticate(relay.headers.get(b"authorization", b"").decode("latin-1"))
@@ -54,7 +59,10 @@ class Calls:
         return caller
 
     async def read_body(self, relay: Relay, limit: int) -> bytes:
-        """For doors that read the body before they ask who sent it. Only a small one is held for a stranger."""
+        """Read the whole request body, for frontends that need it before they authenticate the caller.
+
+        The caller is authenticated as soon as more than 1 MiB is buffered. Raises `TooLarge` above `limit` bytes.
+        """
         parts, size, known = [], 0, False
         expected = int(relay.headers.get(b"content-length", 0))
         while max(size, expected) <= limit:
@@ -70,15 +78,17 @@ class Calls:
         raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
 
     async def admit(self, relay: Relay, caller: Principal, target: Target) -> Route:
+        """Choose the function version for a call, apply its rate limit, and return its route."""
         route = _unmetered(await self._directory.choose(caller, target))
         await self.admit_to(relay, caller, target, route)
         return route
 
     async def readmit(self, caller: Principal, route: Route) -> Route:
-        """The route as it is now, for one more call on a binding. Its rate is not counted again."""
+        """Authorize another call in a sticky session, and return the current route. No rate limit is charged."""
         return _unmetered(await self._directory.current(caller, route))
 
     async def admit_to(self, relay: Relay, caller: Principal, target: Target, route: Route) -> None:
+        """Record the route that was chosen for a call, count the call, and apply the version's rate limit."""
         relay.route, relay.account, relay.names_version = route, caller.account, target.version_id is not None
         self._metrics.count_call(route, caller.account)
         if route.rate_limit:
@@ -94,7 +104,10 @@ class Calls:
         patience: int,
         request_id: bytes = b"",
     ) -> Open:
-        """With `request_id`, the function is told that this continues an earlier call."""
+        """Build the frame that starts a call.
+
+        Pass `request_id` to tell the function that this continues an earlier call.
+        """
         id = str(uuid4())
         headers = requests.forwarded_headers(given, target, caller, request_id or id.encode())
         headers.append(self._region)
@@ -115,7 +128,11 @@ class Calls:
         model: str | None = None,
         to_inference_url: bool = False,
     ) -> Call:
-        """The body is the caller's own, streamed, unless one is given. With assets, this returns once they are sent."""
+        """Submit a call to the dispatcher, and return it.
+
+        The client's request body is streamed, unless `body` is given. If there are assets, this returns only after they
+        have been sent.
+        """
         account, priority, rest = caller.account, route.priority_of(caller.account) or 0, b""
         laden = LadenCall(request, account, assets, priority=priority) if assets else None
         call = laden or Call(request, account, priority=priority)
@@ -148,7 +165,7 @@ class Calls:
         return call
 
     def _move(self, relay: Relay, call: Call, to_inference_url: bool, route: Route) -> None:
-        """From one version's queue to another's. No instance has admitted the call, so it does not run twice."""
+        """Move a queued call to another version's queue. No instance has admitted it, so it cannot run twice."""
         assert call.lane
         call.lane.finish(call)
         call.lane, relay.route = None, route
@@ -161,12 +178,12 @@ class Calls:
             call.fail(error)
 
     def sample(self, relay: Relay, route: Route, request: Open) -> None:
-        """Begin the call's span, if it is one of those that are traced."""
+        """Start the call's trace span, if the call is sampled and has no span yet."""
         if self._trace_ratio is not None and not relay.span and self._is_sampled(relay.headers, self._trace_ratio):
             self._trace(relay, route, request)
 
     async def refuse_queued_at_stop(self) -> None:
-        """Wait for a drain, and then refuse the queued calls, including those that a worker sends back later."""
+        """Once the replica drains, keep rejecting queued calls, including those that workers refuse later."""
         await self._drain.begun.wait()
         await asyncio.sleep(self._drain.queue_seconds)
         while True:
@@ -175,12 +192,12 @@ class Calls:
             await asyncio.sleep(_LOOK_SECONDS)
 
     def keep_awake(self, version: str) -> None:
-        """Count as load a request that does not pass through the dispatcher."""
+        """Report load on a version for a request that bypasses the dispatcher's queue."""
         self._dispatcher.wake(version)
 
     @staticmethod
     def _is_sampled(headers: dict[bytes, bytes], ratio: float) -> bool:
-        """A caller's own decision, the lowest bit of its trace flags, is followed."""
+        """Return whether to trace a call: by the sampled flag of its `traceparent`, or else at random by `ratio`."""
         parent = headers.get(b"traceparent")
         return parent[-1] in b"13579bdf" if parent else random.random() < ratio
 

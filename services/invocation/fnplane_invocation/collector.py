@@ -1,4 +1,4 @@
-"""Fetching the result of a call that answered 202 from its worker, and having it stored."""
+"""Fetches the results of calls that returned 202 from their workers, and stores them."""
 
 import asyncio
 import json
@@ -25,11 +25,17 @@ _MOST_PER_WORKER = 256
 _FETCHES_AT_ONCE = 32
 _FETCH_SECONDS = 5
 _TICKET_SECONDS = 60
-"""A call can finish before its ticket has been written. One that has none after so long was never promised."""
+"""How long to wait for the `PendingCall` record of a finished call.
+
+A call can finish before its record is written. If there is still no record after this time, the caller never got a 202.
+"""
 
 
 class Collector:
-    """Stores the results that workers announce or send to a poll. A worker announces each until it is told to stop."""
+    """Stores the results that workers announce or return to a poll.
+
+    A worker repeats each announcement until it is told to discard the result.
+    """
 
     def __init__(self, tickets: Table[Ticket], polls: Polls, results: Results, *, has_blobs: bool) -> None:
         self._tickets = tickets
@@ -37,9 +43,13 @@ class Collector:
         self._results = results
         self._has_blobs = has_blobs
         self._announced: dict[Address, dict[str, Finished]] = {}
-        """By worker and request id, oldest first. The first of a worker's may be being fetched."""
+        """The announced results, by worker and request id, oldest first.
+
+        A worker's first may already be being fetched.
+        """
         self._turns: asyncio.Queue[Address] = asyncio.Queue()
-        """Workers take turns, each with one fetch at a time, so that a slow one holds up no other."""
+        """The workers to fetch from, round-robin and one fetch each at a time, so that a slow worker delays no other.
+        """
 
     def on_finished(self, worker: Address, finished: Finished) -> None:
         if worker not in self._announced:
@@ -54,9 +64,9 @@ class Collector:
                 group.create_task(repeat("Storing results", self._collect_next, every=0))
 
     async def take(self, ticket: Ticket, poll: Poll, head: Head) -> Head | Archived:
-        """Read the rest of a result, store it, and let its worker forget it.
+        """Read the rest of a result, store it, and tell its worker to discard it.
 
-        An inline result is returned even if it cannot be stored. Its worker then keeps it.
+        An inline result is returned even if it cannot be stored. In that case the worker keeps its copy.
         """
         if head.outcome is Outcome.ARCHIVE and self._has_blobs:
             try:

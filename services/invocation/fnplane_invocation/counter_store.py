@@ -1,8 +1,8 @@
-"""Saves the counters of long rate windows and token buckets, so that they outlast the replica that keeps them.
+"""Persists the counters of long rate windows and token buckets, so that they outlive the replica that owns them.
 
-A call only changes a counter in memory, and a loop saves it. The store is read for a call only if this replica has not
-read that counter since replicas last came or went. Two replicas may count under one name for a while, so a save adds
-what is new to whatever another has stored.
+A call only changes a counter in memory, and a background loop saves it. A call waits for a read from the store only if
+this replica has not read the counter since the set of replicas last changed. Two replicas may briefly update the same
+counter, so a save adds this replica's unsaved amount to whatever the other has stored.
 """
 
 import asyncio
@@ -32,42 +32,45 @@ Key = tuple[str, int]
 
 
 class RateCounter(Record):
+    """The stored form of a `WindowCounter`."""
+
     partition_key = ("id",)
 
     id: str
-    """A digest of the key, which may be long and names a user."""
+    """A hash of the counter's key, because the key may be long and may identify a user."""
     amount: float
     size: int
     age: float
-    """The seconds from the counter's `since` to `saved_at`."""
+    """The seconds between the counter's `since` and `saved_at`."""
     saved_at: datetime
     writer: str
 
 
 @dataclass(slots=True)
 class Counter:
-    """What has been spent in one window. It is void once the window's length has passed `since`."""
+    """The calls or tokens spent in one rate limit window. It expires one window length after `since`."""
 
     amount: float
     since: float
-    """By the monotonic clock: when a fixed window opened, or when a bucket last changed."""
+    """The monotonic time at which a fixed window opened, or at which a token bucket last changed."""
     size: int = 0
-    """What a bucket regains in a window's length. A fixed window regains nothing."""
+    """The tokens that a bucket regains over one window length. It is 0 for a fixed window."""
     unsaved: float = 0
-    """The part of `amount` that the store does not have."""
+    """The part of `amount` that has not been saved to the store yet."""
 
     def spent(self, seconds: int, now: float) -> float:
+        """Return the amount that is still spent at `now`, after refill and expiry, for a window of `seconds`."""
         age = max(0, now - self.since)
         return max(0, self.amount - age * self.size / seconds) if age < seconds else 0
 
 
 class Counters:
-    """The counters in one replica's memory."""
+    """The rate limit counters in one replica's memory."""
 
     def __init__(self) -> None:
         self.by_key: dict[Key, Counter] = {}
         self.changed: set[Key] = set()
-        """Those that are to be saved."""
+        """The keys of the counters that need saving."""
 
     def put(self, key: Key, counter: Counter) -> None:
         self.by_key[key] = counter
@@ -76,6 +79,8 @@ class Counters:
 
 
 class CounterStore:
+    """Synchronises one replica's in-memory counters with the store."""
+
     def __init__(self, kind: str, counters: Counters, table: Table[RateCounter], board: LoadBoard, name: str) -> None:
         self._kind = kind
         self._counters = counters
@@ -84,25 +89,29 @@ class CounterStore:
         self._name = name
         self._loaded: set[Key] = set()
         self._revisions: dict[Key, str] = {}
-        """Of the rows that are already part of their counters."""
+        """The revisions of the stored rows that have already been merged into the in-memory counters."""
         self._syncs: dict[Key, asyncio.Task[None]] = {}
         self._replicas: set[str] = set()
         self._handover_ends: float | None = None
         self._clock_offset = time.time() - time.monotonic()
 
     def missing(self, keys: Iterable[Key]) -> list[Key]:
-        """Those that must be loaded before they are used."""
+        """Return those of the keys whose counters must be loaded from the store before use."""
         if saved := [key for key in keys if key[1] >= SAVED_FROM_SECONDS]:
             self._notice_replicas()
         return [key for key in saved if key not in self._loaded]
 
     async def load(self, keys: list[Key], *, within: float) -> None:
-        """If the store does not answer in time, calls go on with what is in memory, and the next save adds the two."""
+        """Load counters from the store.
+
+        If the store does not respond in time, calls proceed with the in-memory values, and the next save merges the
+        two.
+        """
         await asyncio.wait([self._sync(key) for key in keys], timeout=within)
         self._loaded.update(keys)
 
     async def save(self) -> None:
-        """Call every `SAVE_SECONDS`."""
+        """Save all changed counters. Call this every `SAVE_INTERVAL_SECONDS`."""
         self._notice_replicas()
         self._notice_clock_step()
         keys = list(self._counters.changed)
@@ -127,14 +136,17 @@ class CounterStore:
                 while self._counters.changed:
                     await self.save()
         except (Unavailable, TimeoutError):
-            log.error("The latest counts of rate limits are lost, as the store does not answer")
+            log.error("The latest rate limit counts are lost, because the store is not responding")
         finally:
             for sync in self._syncs.values():
                 sync.cancel()
             await asyncio.gather(*self._syncs.values(), return_exceptions=True)
 
     def _notice_replicas(self) -> None:
-        """Counters move when replicas come or go. Their old keeper saves a moment later, so they are loaded twice."""
+        """Mark all counters for reloading when replicas join or leave, because counters then change owner.
+
+        The previous owner saves a moment later, so the counters are marked again after a handover delay.
+        """
         replicas, now = set(self._board.dispatchers) - {self._name}, time.monotonic()
         if replicas != self._replicas:
             self._replicas, self._handover_ends = replicas, now + _HANDOVER_SECONDS
@@ -144,13 +156,18 @@ class CounterStore:
             self._loaded.clear()
 
     def _notice_clock_step(self) -> None:
-        """Rows are dated by the wall clock, so after a step they would all seem older or newer than they are."""
+        """Mark all counters for saving if the wall clock has jumped.
+
+        Rows carry wall-clock timestamps, so after a jump they would all appear older or newer than they are.
+        """
         offset = time.time() - time.monotonic()
         if abs(offset - self._clock_offset) > _CLOCK_STEP_SECONDS:
             self._clock_offset = offset
             self._counters.changed.update(key for key in self._counters.by_key if key[1] >= SAVED_FROM_SECONDS)
 
     def _sync(self, key: Key) -> asyncio.Task[None]:
+        """Return the task that is synchronising a counter with the store, starting one if necessary."""
+
         def finish(task: asyncio.Task[None]) -> None:
             del self._syncs[key]
             if (task.cancelled() or task.exception()) and key in self._counters.by_key:
@@ -164,7 +181,7 @@ class CounterStore:
     async def _read_and_write(self, key: Key) -> None:
         id = hashlib.sha256(f"{self._kind} {key!a}".encode()).hexdigest()
         row = await self._table.get(id)
-        # This replica's own row holds nothing new, even if the write that made it seemed to fail.
+        # A row that this replica wrote holds nothing new, even if that write appeared to fail.
         if row and row.writer != self._name and row.revision != self._revisions.get(key):
             self._merge(key, row)
         if key not in self._counters.changed:
@@ -190,7 +207,7 @@ class CounterStore:
             self._counters.changed.add(key)
 
     def _merge(self, key: Key, row: RateCounter) -> None:
-        """Add what is unsaved to another replica's row, unless the counter in memory has spent more than that."""
+        """Adopt another replica's row plus this replica's unsaved amount, unless the in-memory counter is higher."""
         now, seconds = time.monotonic(), key[1]
         merged = Counter(row.amount, now - row.age - clock.age(row.saved_at).total_seconds(), row.size)
         stored = merged.spent(seconds, now)
@@ -204,5 +221,6 @@ class CounterStore:
             merged.amount, merged.unsaved = merged.amount + own.unsaved, own.unsaved
         if own is None or merged.amount > own.spent(seconds, now):
             self._counters.by_key[key] = merged
-        if row.saved_at.timestamp() > time.time() + _CLOCK_STEP_SECONDS:  # Until it is dated again, it does not age.
+        # A row dated in the future does not age until it is saved again.
+        if row.saved_at.timestamp() > time.time() + _CLOCK_STEP_SECONDS:
             self._counters.changed.add(key)

@@ -1,4 +1,4 @@
-"""Choosing the version for a call, from routes that are cached so that a warm call asks nobody."""
+"""Chooses the function version for each call. Routes are cached, so a warm call makes no request to `api`."""
 
 import random
 from collections.abc import Callable
@@ -20,13 +20,15 @@ _RETRY_AFTER_FAILURE = 5
 
 @dataclass(frozen=True, slots=True)
 class Target:
+    """The function that a call is addressed to, and the version if the caller named one."""
+
     function_id: UUID
     version_id: UUID | None
 
 
 @dataclass(frozen=True, slots=True)
 class Movable:
-    """A call that named no version, so that it can go to another for as long as it is queued."""
+    """A call that named no version, and so can be moved to another version while it is queued."""
 
     caller: Principal
     model: str | None
@@ -34,10 +36,12 @@ class Movable:
 
 
 class Directory:
+    """Caches each function's routes, chooses versions for calls, and updates queued calls when routes change."""
+
     def __init__(self, api: ApiClient, dispatcher: Dispatcher) -> None:
         self.loop = Loop("Checking on queued calls", self._check_waiting, self._awaited, every=_RECHECK_SECONDS)
         self.movable: dict[Call, Movable] = {}
-        """Whoever adds a call removes it."""
+        """The calls that may be moved to another version. The code that adds a call must also remove it."""
         self._api = api
         self._dispatcher = dispatcher
         self._routes: Cache[UUID, list[Route]] = Cache()
@@ -45,7 +49,10 @@ class Directory:
         self._has_asked = False
 
     async def check(self) -> None:
-        """A new replica remembers no route and no caller, so it is not ready until it has once been able to ask."""
+        """Check readiness by querying `api`, until one query succeeds.
+
+        A new replica has no cached routes or credentials, so it cannot serve calls before it has reached `api`.
+        """
         if not self._has_asked:
             await self._api.routes(UUID(int=0))
             self._has_asked = True
@@ -55,12 +62,15 @@ class Directory:
         return serving[0] if len(serving) == 1 else self.pick(serving)
 
     async def serving(self, caller: Principal, target: Target, model: str | None = None) -> list[Route]:
-        """Every version that could take the call. With `model`, they are those of an LLM function that have it."""
+        """Return the route of every version that could serve the call, or raise the reason why there is none.
+
+        If `model` is given, only LLM versions that serve that model qualify.
+        """
         routes = await self._of(target.function_id)
         try:
             return self._serving(caller, target, routes, model)
         except DomainError:
-            # The caller may have seen a change, such as ACTIVE, before the notice of it has reached this replica.
+            # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
             routes = await self._routes.get_latest(target.function_id, partial(self._api.routes, target.function_id))
         return self._serving(caller, target, routes, model)
 
@@ -86,36 +96,41 @@ class Directory:
         return serving
 
     async def current(self, caller: Principal, route: Route) -> Route:
-        """For a caller that has an instance. It may go on whatever the status, but only while it has the right."""
+        """Recheck an open session's authorization, ignoring the deployment's status, and return the latest route."""
         route = await self._if_open(caller, Target(route.function_id, route.version_id)) or route
         caller.require_cover(route.function_id, route.version_id, shared=route.account != caller.account)
         return route
 
     async def require_may_poll(self, caller: Principal, target: Target, *, shared: bool) -> None:
+        """Raise unless the caller may still access the version whose call it is polling."""
         if shared:
             await self._if_open(caller, target)
         caller.require_cover(target.function_id, target.version_id, shared=shared)
 
     async def is_open_to(self, account: str, target: Target) -> bool:
-        """False if the version is deployed and the account may not call it."""
+        """Return False if the version is deployed and the account may not call it, and otherwise True."""
         routes = await self._of(target.function_id)
         return all(it.is_open_to(account) for it in routes if it.version_id == target.version_id)
 
     async def _if_open(self, caller: Principal, target: Target) -> Route | None:
-        """None if it is no longer deployed, which calls under way outlast. Raises if it is no longer shared."""
+        """Return the version's route, or raise if the version is no longer shared with the caller's account.
+
+        Return None if the version is no longer deployed, which is not an error for calls that are in progress.
+        """
         route = next((it for it in await self._of(target.function_id) if it.version_id == target.version_id), None)
         if route and not route.is_open_to(caller.account):
             raise self._refusal(caller.account, target, [])
         return route
 
     def watch(self, route: Route) -> None:
-        """A call may be waiting for this version."""
+        """Recheck this version's route periodically while the version has calls, as some of them may be queued."""
         self._awaited_versions.setdefault(route.function_id, set()).add(route.version_id)
 
     def watched_function(self, version_id: UUID) -> UUID | None:
         return next((id for id, versions in self._awaited_versions.items() if version_id in versions), None)
 
     def changed(self, function_id: UUID) -> None:
+        """Drop a function's cached routes, and recheck its queued calls."""
         self._routes.invalidate(function_id)
         if function_id in self._awaited_versions:
             self.loop.wake(function_id)
@@ -127,7 +142,11 @@ class Directory:
         return await self._routes.get(function_id, partial(self._api.routes, function_id))
 
     def pick(self, routes: list[Route]) -> Route:
-        """By weight, but a version at zero that may never start gets no call that another could serve. It is woken."""
+        """Choose a route at random by weight, preferring versions that have or keep instances.
+
+        If the choice is a version that has scaled to zero, an instance is requested for it, but the call goes to a warm
+        version if there is one. The cold version might never start.
+        """
         picked = _draw(routes)
         warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
         if picked in warm or not warm:
@@ -136,11 +155,12 @@ class Directory:
         return _draw(warm)
 
     def _is_failing(self, route: Route) -> bool:
-        # A worker on the bus is fresher news than the route.
+        # A connected worker is more recent evidence than the failure in the cached route.
         return route.failure is not None and not self._dispatcher.has_workers(route.version)
 
     @staticmethod
     def _refusal(account: str, target: Target, routes: list[Route]) -> DomainError:
+        """Return the error that explains why none of these routes can serve a call."""
         for route in routes:
             cause = route.failure if route.account == account else "Its owner can see why."
             if route.status is FunctionStatus.DEGRADED:
@@ -154,7 +174,7 @@ class Directory:
         return NotFound(f"{which} {target.function_id} does not exist or is not deployed.")
 
     async def _awaited(self) -> list[UUID]:
-        """The watched functions that still have calls under way."""
+        """Stop watching versions that have no calls, and return the ids of the functions that are still watched."""
         lanes = self._dispatcher.lanes
         self._awaited_versions = {
             function_id: active
@@ -167,13 +187,13 @@ class Directory:
         with suppress(Unavailable):
             self._settle(function_id, await self._of(function_id))
             awaited = map(str, self._awaited_versions.get(function_id, ()))
-            # Calls that wait for a version with no worker may be the only sign that the notice of a change was lost.
+            # Calls queued for a version with no worker may be the only sign that a change notification was lost.
             if any(self._queued(version) and not self._dispatcher.has_workers(version) for version in awaited):
                 await self._routes.refresh(function_id, partial(self._api.routes, function_id))
                 self._settle(function_id, await self._of(function_id))
 
     def _settle(self, function_id: UUID, routes: list[Route]) -> None:
-        """Move queued calls that are better off elsewhere. End those whose version is gone, failing or closed."""
+        """Move queued calls to a better version, and fail those whose version is gone, failing or no longer shared."""
         by_id = {route.version_id: route for route in routes}
         for version_id in list(self._awaited_versions.get(function_id, ())):
             awaited = Target(function_id, version_id)
@@ -189,6 +209,7 @@ class Directory:
         return list(lane.queue) if lane else []
 
     def _better(self, awaited: Target, routes: list[Route], caller: Principal, model: str | None) -> list[Route]:
+        """Return the routes that a queued call should move to, or an empty list if it should stay where it is."""
         try:
             serving = self._serving(caller, Target(awaited.function_id, None), routes, model)
         except DomainError:

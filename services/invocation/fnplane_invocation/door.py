@@ -1,4 +1,4 @@
-"""The HTTP door. It is raw ASGI, because a FastAPI route would triple the cost of a call."""
+"""The HTTP frontend. It is written as raw ASGI, because a FastAPI route would triple the cost of a call."""
 
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
@@ -27,7 +27,10 @@ _CALLER_GONE = 499
 
 
 def for_browsers(app: ASGIApp) -> ASGIApp:
-    """Open a door to any origin. A credential is a header, which a browser never adds by itself."""
+    """Wrap an app so that it allows cross-origin requests from any origin.
+
+    This is safe because credentials are sent in a header, which a browser never adds by itself.
+    """
     cors = CORSMiddleware(app, ["*"], ["*"], ["*"], expose_headers=["*"], max_age=86400)
 
     async def opened(scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,6 +40,8 @@ def for_browsers(app: ASGIApp) -> ASGIApp:
 
 
 def without_grpc_port(others: ASGIApp) -> ASGIApp:
+    """Wrap an app so that requests on the gRPC port get 404. It is used when the gRPC frontend is disabled."""
+
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         closed = CLIENT in scope and problem(404, "This replica takes no gRPC calls (FNPLANE_DOORS).", scope["path"])
         await (closed or others)(scope, receive, send)
@@ -45,20 +50,25 @@ def without_grpc_port(others: ASGIApp) -> ASGIApp:
 
 
 class Door:
+    """Routes HTTP calls to their handlers, and runs the handlers of all frontends with metrics and error handling."""
+
     def __init__(self, forms: Forms, metrics: Metrics, revocations: Revocations) -> None:
         self.forms = forms
         self.revocations = revocations
         self._metrics = metrics
 
     def in_front_of(self, fixed_routes: ASGIApp) -> ASGIApp:
-        """A request that names a function goes to it, whatever its path. The rest go to the service's own routes."""
+        """Return an app that sends any request that names a function to that function, whatever its path.
+
+        All other requests go to `service_routes`.
+        """
 
         async def app(scope: Scope, receive: Receive, send: Send) -> None:
             headers = dict(scope["headers"])
             target: Target | None
             if target := requests.direct_target(headers):
                 await self.serve(self.forms.direct, target, Relay(scope, receive, send, headers))
-            # Only a browser needs what the route would add, which is CORS.
+            # Bypass FastAPI for `pexec`, except for browsers, which need the CORS headers that the FastAPI app adds.
             elif (
                 scope["method"] == "POST"
                 and b"origin" not in headers
@@ -71,7 +81,11 @@ class Door:
         return app
 
     async def serve(self, form: Form[T], subject: T, relay: Relay) -> None:
-        """A failure after the head has gone cuts the connection, so that the answer cannot look whole."""
+        """Run a handler for one request, with metrics, revocation checks and error responses.
+
+        The handler's `__name__` is the `endpoint` metric label. A failure after the response headers were sent cuts the
+        connection, so that a truncated response cannot look complete.
+        """
         endpoint = self._metrics.begin(form.__name__, relay.scope["method"])
         self.revocations.add(relay)
         try:

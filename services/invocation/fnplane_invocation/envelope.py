@@ -1,4 +1,4 @@
-"""The JSON in which the older `exec` form wraps a request and its answer. What is wrapped is never re-encoded."""
+"""The JSON envelope of the deprecated `exec` API. The wrapped request and response are never re-encoded."""
 
 from contextlib import suppress
 from typing import Annotated
@@ -34,7 +34,7 @@ class _Reply(msgspec.Struct, rename="camel"):
 
 
 def unwrap(body: bytes) -> tuple[bytes, int, list[UUID]]:
-    """What the function is to get, the poll seconds and the assets."""
+    """Parse an `exec` request into the body for the function, the poll seconds and the asset ids."""
     try:
         request = msgspec.json.decode(body, type=_Request)
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
@@ -46,12 +46,13 @@ def unwrap(body: bytes) -> tuple[bytes, int, list[UUID]]:
 
 
 def wrap(request_id: str, head: Head, body: bytes) -> Response:
+    """Wrap a function's response in an `exec` envelope."""
     response: Raw | UnsetType = UNSET
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         response = msgspec.json.decode(body, type=Raw)
     if head.status == 200:
         if response is UNSET:
-            raise Broken(Abort(request_id, "The function's answer is not JSON, so exec cannot wrap it. Use pexec."))
+            raise Broken(Abort(request_id, "The function's response is not JSON, so exec cannot wrap it. Use pexec."))
         return _respond(200, _Reply(request_id, "fulfilled", response, percent_complete=100))
     if head.status == 202:
         percent = dict(head.headers).get(b"nvcf-percent-complete", b"")
@@ -63,6 +64,7 @@ def wrap(request_id: str, head: Head, body: bytes) -> Response:
 
 
 def wrap_link(request_id: str, url: str) -> Response:
+    """Return an `exec` envelope that has the download link of a large result."""
     return _respond(200, _Reply(request_id, "fulfilled", response_reference=url, percent_complete=100))
 
 

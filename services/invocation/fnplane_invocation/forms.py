@@ -1,4 +1,4 @@
-"""The forms in which a function is called over HTTP: direct, `pexec` and `exec`, and the polls of the last two."""
+"""The handlers for calling a function over HTTP: direct calls, `pexec`, `exec`, and the polls of the last two."""
 
 from uuid import UUID
 
@@ -22,6 +22,8 @@ _ASSETS = b"nvcf-input-asset-references"
 
 
 class Forms:
+    """The handlers of the HTTP frontend. Their method names are values of the `endpoint` metric label."""
+
     def __init__(
         self, calls: Calls, pending: Pending, archives: Archives, assets: Assets, max_buffered_bytes: int
     ) -> None:
@@ -32,6 +34,7 @@ class Forms:
         self._max_buffered_bytes = max_buffered_bytes
 
     async def direct(self, relay: Relay, target: Target, body: bytes | None = None) -> None:
+        """Proxy a request to the function with its own method and path, and stream the response back."""
         calls, scope = self._calls, relay.scope
         caller = await calls.caller(relay)
         patience = requests.poll_seconds(relay.headers)
@@ -41,6 +44,10 @@ class Forms:
         await relay.pass_on(await self._pending.first_head(relay, call))
 
     async def pexec(self, relay: Relay, target: Target, body: bytes | None = None) -> None:
+        """Post a request to the function's `inferenceUrl`.
+
+        The response is buffered unless the caller asks to stream.
+        """
         calls, headers = self._calls, relay.headers
         caller = await calls.caller(relay)
         patience = _pexec_patience(relay)
@@ -60,6 +67,7 @@ class Forms:
         await self._answer_pexec(relay, await self._pending.poll(relay, caller, request_id, _pexec_patience(relay)))
 
     async def exec(self, relay: Relay, target: Target) -> None:
+        """Like `pexec`, but with the request and the response wrapped in a JSON envelope."""
         calls = self._calls
         caller = await calls.caller(relay)
         given = await read_body(
@@ -72,7 +80,7 @@ class Forms:
         length = [(b"content-length", b"%d" % len(body))]
         request = calls.request(caller, "POST", route.inference_url.encode(), length, Mode.COLLECT, patience)
         call = await calls.submit(relay, caller, route, request, body, assets=assets, to_inference_url=True)
-        del body  # The queue's limit counts one copy.
+        del body  # The queue's byte limit accounts for only one copy of the body.
         await self._answer_exec(relay, await self._pending.first_head(relay, call))
 
     async def exec_status(self, relay: Relay, request_id: UUID) -> None:

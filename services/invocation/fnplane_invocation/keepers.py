@@ -1,6 +1,6 @@
-"""Sends each charge against a limit to the one replica that keeps its counters.
+"""Enforces a limit across replicas by sending each charge to the one replica that owns its counters.
 
-Every replica ranks the others in the same way, by rendezvous hashing over the load reports that all of them hear.
+All replicas agree on the owner by rendezvous hashing over the replicas that publish load reports.
 """
 
 import asyncio
@@ -27,7 +27,7 @@ _FORGET_SECONDS = 60
 
 
 class Keeper(Generic[Charge, Answer]):
-    """One replica's part in one kind of limit. A subclass says what a charge is, and decides on it."""
+    """One replica's part in enforcing one kind of limit. A subclass defines a charge, and how to decide on one."""
 
     _kind: str
     _subject: Callable[[str], str]
@@ -42,10 +42,10 @@ class Keeper(Generic[Charge, Answer]):
         self._answering: set[asyncio.Task[None]] = set()
 
     async def run(self) -> None:
-        """Answer the other replicas and save the counters, until cancelled."""
+        """Decide on charges from other replicas and save the counters, until cancelled."""
         subscription = self._bus.subscribe(self._subject(self._name), self._on_charge)
         try:
-            async with background(repeat(f"Forgetting {self._kind}", self._store.forget_ended, every=_FORGET_SECONDS)):
+            async with background(repeat(f"Expiring {self._kind}", self._store.forget_ended, every=_FORGET_SECONDS)):
                 await repeat(f"Saving {self._kind}", self._store.save, every=SAVE_SECONDS)
         finally:
             subscription.cancel()
@@ -55,19 +55,22 @@ class Keeper(Generic[Charge, Answer]):
         await self._store.close()
 
     def _keys(self, charge: Charge) -> list[Key]:
+        """Return the keys of the counters that a charge affects."""
         raise NotImplementedError
 
     def _decide(self, charge: Charge) -> Answer:
+        """Apply a charge to the in-memory counters, and return the decision."""
         raise NotImplementedError
 
     def _correct(self, charge: Charge) -> None:
-        """Apply a charge whose sender wants no answer."""
+        """Apply a charge whose sender expects no reply."""
         self._decide(charge)
 
     async def _ask(self, name: str, charge: Charge) -> tuple[str, Answer]:
-        """Returns the replica that decided, and its answer.
+        """Send a charge to the replica that owns `shard_key`. Return the replica that decided, and its decision.
 
-        A keeper that has gone is passed over for the next. If one is silent, this replica decides.
+        If the owner is no longer subscribed, the next replica in the ranking is tried. If a request times out, this
+        replica decides.
         """
         replicas = {self._name, *self._board.dispatchers}
         for keeper in sorted(replicas, key=lambda it: hashlib.sha256(f"{it}{name}".encode()).digest(), reverse=True):

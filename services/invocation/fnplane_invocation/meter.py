@@ -1,4 +1,4 @@
-"""Counting each account's calls and tokens. A call only adds to numbers in memory, which a loop stores."""
+"""Meters each account's calls and tokens. A call only updates in-memory counters, which a background loop saves."""
 
 import asyncio
 import logging
@@ -23,6 +23,8 @@ _LAST_SAVE_SECONDS = 10
 
 @dataclass(slots=True)
 class Count:
+    """One account's usage of one function version since the last save."""
+
     route: Route
     requests: int = 0
     input_tokens: int = 0
@@ -39,18 +41,23 @@ class _Sheet:
 
 
 class Meter:
+    """Counts usage in memory, saves it in hourly `UsageBatch` records, and totals those records on request."""
+
     def __init__(self, table: Table[UsageSheet], clock: Clock) -> None:
         self._table = table
         self._clock = clock
         self._counts: dict[tuple[str, int, str], Count] = {}
         self._hour = 0
         self._sheets: dict[tuple[str, int], list[_Sheet]] = {}
-        """This hour's, by account and generation."""
+        """The current hour's batches, by account and account generation."""
         self._unsaved: dict[_Sheet, None] = {}
         self._saving = asyncio.Lock()
 
     def of(self, account: str, route: Route, generation: int) -> Count:
-        """Return the count of an account's calls to a version. Add to it at once, as the next save replaces it."""
+        """Return the live counter of an account's usage of a version.
+
+        Do not keep the counter across an await, because the next save replaces it.
+        """
         count = self._counts.get((account, generation, route.version))
         if count is None:
             count = self._counts[account, generation, route.version] = Count(route)
@@ -69,9 +76,10 @@ class Meter:
             async with asyncio.timeout(_LAST_SAVE_SECONDS):
                 await self.save()
         except (Unavailable, TimeoutError):
-            log.error("The usage of the last calls is lost, as the store does not answer")
+            log.error("The usage of the last calls is lost, because the store is not responding")
 
     async def lines(self, account: str, period: Period) -> list[Line]:
+        """Save this replica's counts, and return an account's stored usage totals for a period."""
         await self.save()
         totals = Totals()
         for day in range(period.first // 24, (period.end + 23) // 24):

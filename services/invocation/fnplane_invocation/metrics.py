@@ -1,4 +1,7 @@
-"""What is noted of each call: metrics under the names that NVCF's dashboards use, recent figures, and usage."""
+"""Records each call in Prometheus metrics, in recent call statistics and in the usage meter.
+
+The metrics have the names that NVCF's dashboards use.
+"""
 
 import time
 from collections import Counter, defaultdict
@@ -38,6 +41,8 @@ class _Version:
 
 @dataclass
 class Endpoint:
+    """The in-flight count and the latencies of one handler and HTTP method."""
+
     pending: int = 0
     by_status: defaultdict[int, Latencies] = field(default_factory=lambda: defaultdict(Latencies))
 
@@ -69,7 +74,7 @@ class Metrics(Collector):
                 self._meter.of(relay.account, route, relay.generation).requests += 1
 
     def end_pending(self, ticket: Ticket, status: int, seconds: float) -> None:
-        """Count the outcome of a call that answered 202, maybe through another replica."""
+        """Record the outcome of a call that returned 202, which may have entered through another replica."""
         id = str(ticket.version_id)
         version = self._versions.setdefault(id, _Version(str(ticket.function_id), ticket.owner or ticket.account))
         self._count_end(id, version, status, seconds, failed=False)
@@ -82,6 +87,7 @@ class Metrics(Collector):
         self._figures[id].count(seconds, failed or status >= 500 or status == 429)
 
     def take_figures(self) -> dict[str, Figures]:
+        """Return the statistics gathered since the previous call, by version id, and reset them."""
         figures, self._figures = self._figures, defaultdict(Figures)
         return figures
 
@@ -90,7 +96,7 @@ class Metrics(Collector):
         self._versions = {id: it for id, it in self._versions.items() if it.used_at > since or id in lanes}
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("fnplane_dispatcher_up", "1, so that no load can be told from no data", 1)
+        yield GaugeMetricFamily("fnplane_dispatcher_up", "Always 1, to distinguish zero load from missing data", 1)
         yield from self._of_versions()
         yield from self._of_endpoints()
 
@@ -101,12 +107,18 @@ class Metrics(Collector):
         return version
 
     def _of_versions(self) -> Iterator[Metric]:
-        # A counter's name would be given the suffix _total, which NVCF's two do not have.
+        # A counter would get the suffix _total, which these two metrics do not have in NVCF.
         calls = UnknownMetricFamily("function_request", "Calls, by the caller's account", labels=[*_VERSION, "nca_id"])
         errors = UnknownMetricFamily("app_invocation_error", "Failed calls", labels=[*_VERSION, "http_status_code"])
-        latency = HistogramMetricFamily("function_request_latency", "Seconds to the end of the answer", labels=_VERSION)
-        queued = GaugeMetricFamily("nvcf_function_queue_depth", "Calls queued here", labels=[*_VERSION, "nca_id"])
-        running = GaugeMetricFamily("fnplane_function_running_calls", "Calls running through here", labels=_VERSION)
+        latency = HistogramMetricFamily(
+            "function_request_latency", "Seconds to the end of the response", labels=_VERSION
+        )
+        queued = GaugeMetricFamily(
+            "nvcf_function_queue_depth", "Calls queued at this replica", labels=[*_VERSION, "nca_id"]
+        )
+        running = GaugeMetricFamily(
+            "fnplane_function_running_calls", "Calls running through this replica", labels=_VERSION
+        )
         for id, version in self._versions.items():
             labels, lane = [version.function_id, id], self._dispatcher.lanes.get(id)
             for account, count in version.calls.items():
@@ -120,9 +132,9 @@ class Metrics(Collector):
 
     def _of_endpoints(self) -> Iterator[Metric]:
         name, labels = "axum_http_requests", ["method", "endpoint"]
-        pending = GaugeMetricFamily(f"{name}_pending", "Requests under way", labels=labels)
-        total = CounterMetricFamily(name, "Requests answered", labels=[*labels, "status"])
-        duration = HistogramMetricFamily(f"{name}_duration_seconds", "Time to answer", labels=[*labels, "status"])
+        pending = GaugeMetricFamily(f"{name}_pending", "Requests in progress", labels=labels)
+        total = CounterMetricFamily(name, "Completed requests", labels=[*labels, "status"])
+        duration = HistogramMetricFamily(f"{name}_duration_seconds", "Request duration", labels=[*labels, "status"])
         for key, endpoint in self._endpoints.items():
             pending.add_metric(key, endpoint.pending)
             for status, latencies in endpoint.by_status.items():

@@ -1,4 +1,4 @@
-"""Calls that have answered 202, and the polls that follow."""
+"""Records the calls that return 202, and serves the polls for their results."""
 
 import asyncio
 import time
@@ -25,16 +25,22 @@ from fnplane_relay.link import Broken
 from fnplane_relay.subjects import Address
 
 _KEPT_WHILE_RUNNING = timedelta(days=366)
-"""Expiry is by the wall clock. A step of that must not take a running call's ticket, or its polls would stop."""
+"""How long the record of a running call is kept.
+
+Expiry uses the wall clock. The value is large so that a clock jump cannot expire the record, which would make the
+call's polls fail.
+"""
 _BUSY_SECONDS = 0.1
 _STORE_AGAIN_SECONDS = 2
 
 
 class _PortClosing(Exception):
-    """A waiting poll must be answered now."""
+    """Raised in a waiting poll when the server is closing its ports, so that the poll responds immediately."""
 
 
 class Pending:
+    """Stores a `PendingCall` record for each call that returns 202, and uses the record to serve polls."""
+
     def __init__(
         self,
         tickets: Table[Ticket],
@@ -57,7 +63,7 @@ class Pending:
         self._waiting: set[Poll] = set()
 
     async def first_head(self, relay: Relay, call: Call) -> Head:
-        """Return the head that answers a call. If it is a 202, the call can now be polled."""
+        """Wait for the start of a call's response and return it. If it is a 202, first make the call pollable."""
         collected = call.request.mode is Mode.COLLECT
         try:
             head, route = await relay.head(), relay.route
@@ -65,10 +71,10 @@ class Pending:
             if head.outcome is Outcome.PENDING:
                 head = await self._promise(relay, call, route, head)
             elif head.status == 202 and not collected:
-                with suppress(Unavailable):  # The answer is the function's own, and worth more than the means to poll.
+                with suppress(Unavailable):  # The function's own 202 is worth delivering even if it cannot be polled.
                     await self._remember(relay, call, route, route.inference_url)
         except BaseException:
-            if collected and call.worker:  # The worker may have begun to hold it, for a poll that cannot come.
+            if collected and call.worker:  # The worker may already be holding the call for a poll that will never come.
                 self._polls.cancel(call.worker, call.request_id)
             raise
         return head
@@ -76,7 +82,11 @@ class Pending:
     async def poll(
         self, relay: Relay, caller: Principal, request_id: UUID, patience: int, *, collected: bool = False
     ) -> Head | Archived:
-        """Return another 202, or the final answer. With `collected`, streamed calls are unknown."""
+        """Serve a poll, returning either another 202 or the final result.
+
+        If `collected` is true, only calls whose response the worker buffers are found, and streamed calls are reported
+        as unknown.
+        """
         ticket = await self._tickets.get(request_id)
         is_callers = ticket and (ticket.account, ticket.generation) == (caller.account, caller.generation)
         if ticket is None or not is_callers or (collected and ticket.function_polls_at):
@@ -92,7 +102,7 @@ class Pending:
                 return await self._ask_function(relay, caller, ticket, patience)
             return await self._ask_worker(relay, ticket, patience)
         except Broken as error:
-            # The result may have been stored, and dropped by its worker, since the ticket was read.
+            # Since the record was read, the result may have been stored and then discarded by its worker.
             ticket = await self._tickets.get(request_id)
             if ticket and ticket.result:
                 return await self._results.load(ticket)
@@ -101,14 +111,17 @@ class Pending:
             raise TimedOut(str(error)) from error
 
     async def release_polls_at_stop(self) -> None:
-        """Wait until the ports close, and then have the waiting polls answer 202, so that their callers poll again."""
+        """When the server closes its ports, make the waiting polls return 202, so that their callers poll again."""
         await self._drain.closing.wait()
         for poll in self._waiting:
             if not poll.received:
                 poll.close(_PortClosing())
 
     async def _promise(self, relay: Relay, call: Call, route: Route, head: Head) -> Head:
-        """Store the ticket that a 202 needs. While the store cannot take it, the caller waits on for the result."""
+        """Store the record that must exist before a 202 is sent, and return the response to send.
+
+        While the store is unavailable, the caller keeps waiting, and may get the final result instead of a 202.
+        """
         assert call.worker
         while head.outcome is Outcome.PENDING:
             try:
@@ -158,7 +171,7 @@ class Pending:
         return head
 
     async def _ask_function(self, relay: Relay, caller: Principal, ticket: Ticket, patience: int) -> Head:
-        """Pass the poll on to the function whose own 202 it was. That takes a slot."""
+        """Forward a poll to a function that returned 202 itself. Such a poll needs a free slot on the instance."""
         assert ticket.function_polls_at
         path = ticket.function_polls_at.encode()
         given = [header for header in relay.scope["headers"] if header[0] != b"content-length"]

@@ -1,4 +1,4 @@
-"""Answering `api`'s question of where one call stands."""
+"""Responds to queries from `api` for a call's position in the queue."""
 
 import asyncio
 from contextlib import suppress
@@ -17,6 +17,8 @@ _WAITING_QUESTIONS = 1000
 
 
 async def answer_positions(bus: Bus, dispatcher: Dispatcher, tickets: Table[Ticket], directory: Directory) -> None:
+    """Reply to position queries until cancelled. A query for a call that this replica cannot find gets no reply."""
+
     async def position(id: str) -> Position | None:
         for version, lane in dispatcher.lanes.items():
             if (call := lane.calls.get(id)) and (function_id := directory.watched_function(UUID(version))):

@@ -1,4 +1,4 @@
-"""Request rate limits that hold across replicas. One replica keeps each version's counters."""
+"""Enforces request rate limits across replicas. Each version's counters are owned by one replica."""
 
 import math
 import time
@@ -18,18 +18,21 @@ from fnplane_relay import subjects
 from fnplane_relay.load import LoadBoard
 
 Budgets = list[tuple[str, Windows]]
-"""What a call draws on, in order, each under the name of its counters."""
+"""The limits that a call is charged against, in order. Each is a counter name and its windows."""
 
 
 class FixedWindows(Counters):
-    """A window is fixed, and opens with its first call. Refused calls count, but not against a later budget."""
+    """Fixed-window request counters. A window opens with its first call.
+
+    A rejected call still counts against the budget that rejected it and any earlier one, but not against later budgets.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
         self._clock = clock
 
     def spend(self, budgets: Budgets) -> int:
-        """0 if the call may pass, or else the seconds until one might."""
+        """Count a call. Return 0 if it is allowed, or else the seconds until a call might be allowed."""
         now = self._clock()
         for name, windows in budgets:
             wait = 0.0
@@ -48,6 +51,8 @@ class FixedWindows(Counters):
 
 
 class Rates(Keeper[Budgets, int]):
+    """Applies a function version's `rateLimit` to each user and each account."""
+
     _kind = "rate windows"
     _subject = staticmethod(subjects.rate_counter)
     _charges = msgspec.msgpack.Decoder(Budgets)
@@ -58,6 +63,7 @@ class Rates(Keeper[Budgets, int]):
         super().__init__(bus, board, name, self._windows, table)
 
     async def spend(self, route: Route, limit: RateLimit, caller: Principal) -> None:
+        """Count a call against the caller's limits. Raises `Overloaded` if one of them is exceeded."""
         of_account = f"{route.version}/{counted_as(caller)}"
         drawn = [(f"{of_account}/{caller.subject}", limit.for_user()), (of_account, limit.for_account(caller.account))]
         if budgets := [budget for budget in drawn if budget[1]]:
@@ -73,5 +79,9 @@ class Rates(Keeper[Budgets, int]):
 
 
 def counted_as(caller: Principal) -> str:
-    """The account's name in counters. One that reuses a deleted account's id does not inherit its counts."""
+    """Return the name of the caller's account for use in counter keys.
+
+    The name includes the account's generation, so an account that reuses a deleted account's id does not inherit its
+    counts.
+    """
     return f"{caller.account}#{caller.generation}" if caller.generation else caller.account

@@ -1,4 +1,4 @@
-"""One HTTP request at a door, and the call or poll that answers it."""
+"""The state of one HTTP request at a frontend, and its link to the call or poll that serves it."""
 
 import asyncio
 import time
@@ -25,16 +25,18 @@ _CLOSING_SECONDS = 2
 
 
 class CallerGone(Exception):
-    pass
+    """Raised when the client disconnects before its response is complete."""
 
 
 class Relay:
+    """One client request: its ASGI channels, its caller and route, and the call or poll that serves it."""
+
     is_billed = True
     caller: Principal | None = None
     polled: tuple[Target, bool] | None = None
-    """The version that a poll is for, and whether that is another account's."""
+    """For a poll: the version that is polled, and whether it belongs to another account."""
     revoked: DomainError | None = None
-    """Why its caller may not go on."""
+    """The reason why the caller lost access during the request, if it did."""
     on_revoked: Callable[[], object] | None = None
 
     def __init__(self, scope: Scope, receive: Receive, send: Send, headers: dict[bytes, bytes]) -> None:
@@ -43,21 +45,21 @@ class Relay:
         self.headers = headers
         self.arrived = time.monotonic()
         self.request_id = b""
-        """Set once the call is queued. Refusals before that carry none."""
+        """The request id, which is set once the call is submitted. Earlier rejections have no request id."""
         self.route: Route | None = None
         self.account = ""
-        """The caller's, once it has a route."""
+        """The caller's account, which is set once a route has been chosen."""
         self.answered = False
-        """An instance has begun its answer."""
+        """Whether an instance has started to respond."""
         self.failed = False
-        """For a failure that `status` may not show."""
+        """Whether the request failed in a way that `status` may not show, such as an error in mid-stream."""
         self.names_version = True
         self.on_close: Callable[[], object] | None = None
         self.span: Span | None = None
         self.status = 0
-        """What the caller has been sent."""
+        """The HTTP status that was sent to the caller, or 0 if none has been sent yet."""
         self.is_pending = False
-        """The call has answered 202 and goes on, so its outcome is counted when its result is stored."""
+        """Whether the call returned 202 and is still running. Its outcome is then counted when its result is stored."""
         self.send = send
         self._stream: Call | Poll
         self._attached = False
@@ -65,17 +67,18 @@ class Relay:
 
     @property
     def generation(self) -> int:
-        """How many deleted accounts had the id of the caller's account before."""
+        """The number of deleted accounts that previously had the id of the caller's account."""
         return self.caller.generation if self.caller else 0
 
     @property
     def access(self) -> tuple[Target, bool] | None:
+        """The version that the request uses and whether it belongs to another account, or None if not yet known."""
         if route := self.route:
             return Target(route.function_id, route.version_id), route.account != self.account
         return self.polled
 
     def end(self, error: DomainError) -> None:
-        """End the request, whose caller has lost the right to it. Its reader gets `error`."""
+        """End the request because its caller has lost access. Code that is reading the response gets `error`."""
         if self.status == 101:
             self.scope[UPGRADE].close(POLICY_VIOLATION, str(error), within=_CLOSING_SECONDS)
         elif self.revoked is None:
@@ -86,7 +89,11 @@ class Relay:
                 self.on_revoked()
 
     async def start_of_body(self) -> tuple[bytes, bool]:
-        """A body of known length is waited for, so that a small one costs no second message. A chunked one is not."""
+        """Return the first part of the request body, and whether that is all of it.
+
+        This waits for a body of known length, so that a small body needs no second bus message. It does not wait for a
+        chunked body.
+        """
         if b"transfer-encoding" in self.headers:
             return b"", False
         message = await self.receive()
@@ -95,21 +102,26 @@ class Relay:
         return message["body"], not message["more_body"]
 
     def attach(self, stream: Call | Poll) -> None:
+        """Set the call or poll that serves this request. Raises if the caller has disconnected or lost access."""
         if self.revoked:
             raise self.revoked
-        if self._listener and self._listener.done():  # Between polls, it ends only when the caller has left.
+        # Between polls, the watcher ends only if the caller has disconnected.
+        if self._listener and self._listener.done():
             raise CallerGone
         self._stream, self._attached = stream, True
 
     def detach(self) -> None:
-        """End the call, so that another can take its place."""
+        """Close the current call, so that a retry can be attached."""
         if self._listener and self._listener.done():
             raise CallerGone
         self.close()
         self._listener = None
 
     def listen(self, rest: bytes = b"") -> None:
-        """Begin passing on what is left of the request, `rest` if it was read already, and watching the caller."""
+        """Start forwarding the rest of the request body and watching for a disconnect, unless already started.
+
+        `rest` is the remainder of the body, if it has already been read.
+        """
         if self._listener is None:
             self._listener = asyncio.create_task(self._listen_and_write(rest) if rest else self._listen())
 
@@ -123,7 +135,7 @@ class Relay:
         return self._stream.body(head)
 
     async def pass_on(self, head: Head) -> None:
-        """Send the answer as it comes."""
+        """Stream the function's response to the caller as it arrives."""
         send = self.send
         headers = responses.answer_headers(head.status, head.headers, self.request_id)
         self.status = head.status
@@ -142,7 +154,7 @@ class Relay:
         await self.send({"type": "http.response.body", "body": body, "more_body": not end})
 
     async def respond(self, response: Response) -> None:
-        """Send an answer of our own."""
+        """Send a response that the platform generated, adding the request id headers if there is a request id."""
         self.status = response.status_code
         if self.request_id:
             response.raw_headers += responses.call_headers(self.status, self.request_id)
@@ -161,7 +173,10 @@ class Relay:
         return await self._stream.read()
 
     async def _listen_and_write(self, rest: bytes) -> None:
-        """Both at once, as a queued call cannot be written to, and its caller may leave meanwhile."""
+        """Write the rest of the body while watching for a disconnect.
+
+        The two run concurrently, because writing blocks while the call is queued and the caller may leave in that time.
+        """
 
         async def write() -> None:
             with suppress(Broken, DomainError, CallerGone):

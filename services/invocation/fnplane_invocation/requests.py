@@ -1,4 +1,4 @@
-"""What an HTTP request asks of the platform, and what of it the function may see."""
+"""Parses a request's target and NVCF options, and decides which of its headers the function receives."""
 
 import re
 from collections.abc import Iterable
@@ -38,7 +38,10 @@ def uuid_of(text: bytes) -> UUID | None:
 
 
 def direct_target(headers: dict[bytes, bytes]) -> Target | None:
-    """From `function-id`, or else a host of the form `[<version>.]<function>.<anything>`."""
+    """Return the target of a direct call, or None if the request names no function.
+
+    The target comes from the `function-id` header, or else from a host of the form `[<version>.]<function>.<anything>`.
+    """
     function_id = uuid_of(headers.get(b"function-id", b"")[:37])
     version_id = uuid_of(headers.get(b"function-version-id", b"")[:37])
     if function_id:
@@ -51,12 +54,14 @@ def direct_target(headers: dict[bytes, bytes]) -> Target | None:
 
 
 def pexec_target(path: bytes) -> Target | None:
+    """Return the target that a `pexec` path names, or None for any other path."""
     match = _PEXEC.fullmatch(path)
     function_id, version_id = (uuid_of(match[1]), uuid_of(match[2] or b"")) if match else (None, None)
     return Target(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
 
 
 def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
+    """Return the request's validated NVCF-POLL-SECONDS, raised to at least 1, or `default` if it is absent."""
     given = headers.get(b"nvcf-poll-seconds")
     if given is None:
         return default
@@ -75,7 +80,10 @@ def asset_ids(references: Iterable[bytes]) -> list[UUID]:
 
 
 def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
-    """The caller's own, then ours. The worker adds those that describe the instance."""
+    """Return the headers for the function: the client's permitted headers, followed by the platform's.
+
+    The worker later adds the headers that describe the instance.
+    """
     size = len(target)
     has_type = False
     headers = []
@@ -83,7 +91,7 @@ def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_
         name = header[0]
         size += len(name) + len(header[1]) + 4
         has_type = has_type or name == b"content-type"
-        # Many servers read an underscore as a hyphen, which would let a caller pose as another.
+        # Many servers treat an underscore as a hyphen, which would let a caller spoof the identity headers.
         if b"_" not in name or name.replace(b"_", b"-") not in _WITHHELD:
             headers.append(header)
     if size > HEAD_BYTES:
@@ -101,7 +109,10 @@ def forwarded_headers(given: Headers, target: bytes, caller: Principal, request_
 
 
 def for_llm(headers: Headers, priority: int | None) -> Headers:
-    """A model server may trust a router's headers, so on no door can a caller set them."""
+    """Remove the LLM router headers that the client sent, and add the account's priority, if any.
+
+    A model server may trust these headers, so callers must not be able to set them through any frontend.
+    """
     kept = [header for header in headers if header[0].replace(b"_", b"-") not in _ROUTERS]
     return kept if priority is None else [*kept, (b"x-priority", b"%d" % priority)]
 

@@ -1,4 +1,4 @@
-"""Storing the results of calls that answered 202, so that any replica can return them for an hour."""
+"""Stores the results of calls that returned 202, so that any replica can return them for an hour."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
@@ -14,21 +14,22 @@ from fnplane_invocation.store import ResultPart, StoredResult, Ticket
 from fnplane_relay.frames import Head, Outcome
 
 KEPT = timedelta(hours=1)
-_BODY_KEPT = 2 * KEPT  # So that the link which the last poll gets is good for an hour too.
+_BODY_KEPT = 2 * KEPT  # Longer, so that the link that the last poll gets is also valid for an hour.
 _ROW_BYTES = 64 * 1024
 _PART_BYTES = 256 * 1024
 
 
 class Archived(NamedTuple):
-    """A result that is a zip among the blobs."""
+    """A result that is stored as a zip archive in the blob store."""
 
     token: str
 
 
 class Results:
-    """Keeps a result in its call's ticket. A body too large for that row goes to the blobs, or else to more rows.
+    """Stores each result in its call's `PendingCall` record.
 
-    The body is written first. If a crash leaves it without its ticket, it expires unread.
+    A body that is too large for the record goes to the blob store or, failing that, to `ResultPart` rows. The body is
+    written first, so a crash can only leave an unreferenced body, which expires.
     """
 
     def __init__(self, keyspace: Keyspace, blobs: Blobs | None, metrics: Metrics, clock: Clock) -> None:
@@ -39,7 +40,7 @@ class Results:
         self._clock = clock
 
     async def store(self, ticket: Ticket, head: Head) -> None:
-        """Store an inline result, whose head holds all of its body."""
+        """Store an inline result. `response` must contain the whole body."""
         headers = [(name.decode("latin-1"), value.decode("latin-1")) for name, value in head.headers]
         body, blob, parts = head.body, None, 0
         if len(body) > _ROW_BYTES:
@@ -56,14 +57,14 @@ class Results:
         return await self._finish(ticket, head, result, b"")
 
     async def load(self, ticket: Ticket) -> Head | Archived:
-        """Return a stored result: a head that holds all of its body, or the token of its zip."""
+        """Return a stored result: a response that contains the whole body, or a reference to its archive."""
         result, body = ticket.result, ticket.body
         assert result
         if result.blob and result.is_archive:
             return Archived(result.blob)
         if result.blob:
             if self._blobs is None:
-                raise Unavailable("The result is among the blobs, and FNPLANE_BLOBS is not set on this replica.")
+                raise Unavailable("The result is in the blob store, but FNPLANE_BLOBS is not set on this replica.")
             body = b"".join([chunk async for chunk in self._blobs.read(result.blob)])
         elif result.parts:
             parts = await self._parts.list(ticket.request_id)
@@ -74,7 +75,7 @@ class Results:
         return Head(str(ticket.request_id), 0, body, True, result.status, headers, Outcome.ANSWER)
 
     async def count_lost(self, ticket: Ticket) -> None:
-        """Count as failed, once, a call whose instance is gone. Polls for it may go on for an hour."""
+        """Count a call whose instance is gone as failed. It is counted once, though polls may continue for an hour."""
         with suppress(Unavailable):
             if not ticket.counted and await self._tickets.replace(
                 ticket.changed(counted=True, keep_until=self._clock() + KEPT)
@@ -89,14 +90,18 @@ class Results:
         starts, keep_until = range(0, len(body), _PART_BYTES), self._clock() + _BODY_KEPT
         for number, start in enumerate(starts):
             piece = body[start : start + _PART_BYTES]
-            # An earlier attempt may have written it. That was within the hour for which a worker keeps a result.
+            # An earlier attempt may have written this part. It expires late enough, as a worker keeps a result for only
+            # an hour.
             await self._parts.insert(
                 ResultPart(request_id=ticket.request_id, number=number, body=piece, keep_until=keep_until)
             )
         return len(starts)
 
     async def _finish(self, ticket: Ticket, head: Head, result: StoredResult, body: bytes) -> Ticket:
-        """Return the ticket with its result. Of two replicas that store it at once, only the winner counts it."""
+        """Save a result in the call's record, and return the updated record.
+
+        If two replicas store the result concurrently, only the one whose write succeeds counts it in the metrics.
+        """
         try:
             while ticket.result is None:
                 finished = ticket.changed(result=result, body=body, counted=True, keep_until=self._clock() + KEPT)
@@ -114,7 +119,7 @@ class Results:
         return ticket
 
     async def _remove_unused(self, ticket: Ticket, blob: str | None) -> None:
-        """Remove a blob unless the ticket names it, as it may even after a write that seemed to fail."""
+        """Delete a blob unless the call's record refers to it, as it may after a write that appeared to fail."""
         with suppress(Unavailable):
             if blob and self._blobs:
                 current = await self._tickets.get(ticket.request_id)

@@ -1,7 +1,8 @@
-"""Ends open calls and bindings whose caller has lost the right to them.
+"""Ends open calls and sticky sessions whose caller has lost access.
 
-The checks read the same caches as new calls do, which bus messages invalidate and which are refreshed within 30 s.
-Only a refusal ends a call: an outage does not, and neither does the expiry of the token that opened it.
+The checks read the same caches as new calls do. Bus messages invalidate those caches, and they are refreshed within 30
+s. Only an explicit denial ends a call. An outage does not, and neither does the expiry of the token that opened the
+call.
 """
 
 import asyncio
@@ -24,29 +25,33 @@ _BEGUN_AT_ONCE = 100
 
 
 class Revocable(Protocol):
+    """An open call or sticky session that must end if its caller loses access."""
+
     @property
     def arrived(self) -> float:
-        """By the monotonic clock."""
+        """The monotonic time at which the call or session started."""
 
     @property
     def caller(self) -> Principal | None: ...
 
     @property
     def access(self) -> tuple[Target, bool] | None:
-        """The version that it uses, and whether that is another account's."""
+        """The version in use, and whether it belongs to another account."""
 
     def end(self, error: DomainError) -> None:
-        """May be called more than once."""
+        """End the call or session with an error. This may be called more than once."""
 
 
 class Revocations:
+    """Periodically rechecks the credentials and the function sharing that open calls and sessions rely on."""
+
     def __init__(self, authenticator: Authenticator, directory: Directory) -> None:
         self._authenticator = authenticator
         self._directory = directory
         self._open: dict[Revocable, float] = {}
-        """Each with the wall-clock time of its arrival."""
+        """The open calls and sessions, each with the wall-clock time of its arrival."""
         self._checks: dict[Hashable, asyncio.Task[None]] = {}
-        """Those under way, by what they check."""
+        """The checks in progress, by the credential or the sharing that they check."""
 
     def add(self, opened: Revocable) -> None:
         self._open[opened] = time.time()
@@ -55,15 +60,19 @@ class Revocations:
         self._open.pop(opened, None)
 
     async def check(self) -> None:
-        """Call every `CHECK_SECONDS`. It only begins the checks, so that a slow source delays none but its own."""
+        """Start a check of each credential and shared version in use. Call this every `CHECK_INTERVAL_SECONDS`.
+
+        The checks run in the background, so that one slow lookup does not delay the others.
+        """
         by_origin: dict[Origin, list[Revocable]] = {}
         by_sharing: dict[tuple[str, Target], list[Revocable]] = {}
-        for opened in reversed(self._open):  # Newest first, or a queued call could take the slot of one that is ended.
+        # Newest first, or a revoked queued call could take the slot of a revoked running call.
+        for opened in reversed(self._open):
             if caller := opened.caller:
                 by_origin.setdefault(caller.origin, []).append(opened)
                 if (access := opened.access) and access[1]:
                     by_sharing.setdefault((caller.account, access[0]), []).append(opened)
-        just_admitted = time.monotonic() - CHECK_SECONDS  # A group of only such calls needs no check yet.
+        just_admitted = time.monotonic() - CHECK_SECONDS  # Calls admitted after this time need no check yet.
         for origin, group in by_origin.items():
             if group[-1].arrived < just_admitted:
                 await self._begin(origin, partial(self._check_credential, origin, group))
@@ -93,7 +102,7 @@ class Revocations:
             key = await self._authenticator.recheck(origin)
         except Forbidden as error:
             for opened in group:
-                self._end(opened, Forbidden(str(error)))  # A shared exception would gather the traceback of each.
+                self._end(opened, Forbidden(str(error)))  # A shared exception would accumulate every call's traceback.
             return
         if key:
             for opened in group:
@@ -111,7 +120,7 @@ class Revocations:
         key.require(Scope.INVOKE_FUNCTION)
         if access := opened.access:
             key.require_cover(access[0].function_id, access[0].version_id, shared=access[1])
-        # Both clocks must say that the key has expired, so that a step of the wall clock ends nothing.
+        # Both the wall clock and the monotonic clock must show that the key has expired, so a clock jump ends no call.
         steady = self._open.get(opened, 0) + time.monotonic() - opened.arrived
         if key.expires_at <= min(steady, time.time()):
             raise Forbidden(KEY_EXPIRED)

@@ -1,3 +1,5 @@
+"""The store schema of the `invocation` service, and its migrations."""
+
 from fnplane_core.store import Migration, Schema
 from fnplane_invocation.counter_store import RateCounter
 from fnplane_invocation.store import ResultPart, Ticket, UsageSheet

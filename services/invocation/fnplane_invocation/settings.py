@@ -1,4 +1,4 @@
-"""Which doors a replica opens, and how they behave."""
+"""The settings that select a replica's frontends and configure them."""
 
 from enum import StrEnum
 from pathlib import Path
@@ -18,17 +18,24 @@ class DoorName(StrEnum):
     GRPC = "grpc"
 
 
-_AT_COMMAS = BeforeValidator(lambda given: given.replace(",", " ").lower().split() if isinstance(given, str) else given)
+_AT_COMMAS = BeforeValidator(lambda value: value.replace(",", " ").lower().split() if isinstance(value, str) else value)
 
 
 class DoorSettings(Settings):
     doors: Annotated[frozenset[DoorName], NoDecode, Field(min_length=1), _AT_COMMAS] = frozenset(DoorName)
+    """The frontends that this replica serves, separated by commas: any of `http`, `llm`, `vanity` and `grpc`."""
     max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
+    """The maximum bytes of an `exec` or LLM request (413 above it), and of a merged LLM response (502 above it)."""
     vanity_file: Path | None = None
+    """The path of the YAML file that defines vanity hosts. The file is reloaded when it changes."""
     llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _AT_COMMAS] = frozenset(RoutingMethod)
+    """The values of `routingMethod` that models may use, separated by commas. Calls to a model with another get 400."""
     llm_default_routing_method: RoutingMethod = RoutingMethod.POWER_OF_TWO
+    """The routing method for a model that does not set `routingMethod`. It must be one of the allowed methods."""
     llm_session_instances: NonNegativeInt = 0
+    """The number of instances that `wait-and-widen` routing prefers for each session. 0 means no preference."""
     llm_enforce_uris: bool = False
+    """Whether to reject calls to endpoints not in a model's `llmConfig.uris`. `/v1/responses` is always checked."""
 
     @model_validator(mode="after")
     def _allows_its_default(self) -> Self:

@@ -1,3 +1,5 @@
+"""The stored records of pending calls, their results, and usage."""
+
 from uuid import UUID
 
 from pydantic import BaseModel
@@ -8,41 +10,41 @@ from fnplane_relay.subjects import Address
 
 
 class StoredResult(BaseModel, frozen=True):
-    """The head of a finished call's result, and where its body is if not in its ticket."""
+    """The status and headers of a finished call, and the location of its body if that is not in the `PendingCall`."""
 
     status: int
     headers: list[tuple[str, str]] = []
     blob: str | None = None
-    """The body's token."""
+    """The blob store token of the body, if the body is stored there."""
     is_archive: bool = False
     parts: int = 0
-    """How many `ResultPart` rows hold the body."""
+    """The number of `ResultPart` rows that hold the body."""
 
 
 class Ticket(Record):
-    """A call that has answered 202. It is stored before the 202 is sent, so that any replica can answer a poll."""
+    """A call that returned 202. The record is stored before the 202 is sent, so that any replica can serve a poll."""
 
     partition_key = ("request_id",)
 
     request_id: UUID
     account: str
-    """The caller's."""
+    """The caller's account."""
     function_id: UUID
     version_id: UUID
     instance_id: str
     worker_boot: str
     function_polls_at: str | None = None
-    """Set if the 202 was the function's own: each poll then goes to the function, as a GET of this path."""
+    """Set if the function itself returned the 202. Each poll is then forwarded to it as a GET of this path."""
     shared: bool = False
-    """The function is another account's."""
+    """Whether the function belongs to an account other than the caller's."""
     generation: int = 0
-    """How many deleted accounts had the caller's id before."""
+    """The number of deleted accounts that previously had the id of the caller's account."""
     owner: str = ""
-    """The function's account."""
+    """The account that owns the function."""
     waited_seconds: float = 0
-    """From the call's arrival to its first 202."""
+    """The seconds from the call's arrival to its first 202."""
     counted: bool = False
-    """The call's end has been counted in the statistics."""
+    """Whether the call's outcome has been counted in the metrics."""
     result: StoredResult | None = None
     body: bytes = b""
 
@@ -52,7 +54,7 @@ class Ticket(Record):
 
 
 class ResultPart(Record):
-    """Part of a result that is too large for its ticket, where there are no blobs to hold it."""
+    """One part of a result that is too large for its `PendingCall`, used when no blob store is available."""
 
     partition_key = ("request_id",)
     clustering_key = ("number",)
@@ -63,7 +65,11 @@ class ResultPart(Record):
 
 
 class UsageSheet(Record):
-    """Some of an account's calls in one hour. One process writes it, always whole, so a repeated write adds nothing."""
+    """Part of an account's usage in one hour.
+
+    Only one process writes a batch, and it always writes the whole record, so a repeated write never counts usage
+    twice.
+    """
 
     partition_key = ("account", "day")
     clustering_key = ("id",)
@@ -74,4 +80,4 @@ class UsageSheet(Record):
     hour: int
     lines: list[Line]
     generation: int = 0
-    """How many deleted accounts had this account's id before."""
+    """The number of deleted accounts that previously had this account's id."""

@@ -1,4 +1,4 @@
-"""This replica's copy of the instances that `icms` trusts with calls. It is kept while `icms` is down."""
+"""Caches the list of instances that `icms` trusts to receive calls. The cache stays in use while `icms` is down."""
 
 import asyncio
 import math
@@ -13,13 +13,15 @@ from fnplane_core.loops import repeat
 from fnplane_relay.screening import ScreenedBus
 
 _REFRESH_SECONDS = 5
-"""The longest that a lost notice goes unnoticed."""
+"""The interval between refreshes, which bounds the delay that a lost change notification can cause."""
 _PAUSE_SECONDS = 0.05
 _STRANGER_SECONDS = 1
 _MOST_CONFIRMATIONS = 1000
 
 
 class TrustedWorkers:
+    """Keeps the trusted instance ids up to date, and provides a `bus` that reaches only those instances."""
+
     def __init__(self, icms: IcmsClient, bus: Bus) -> None:
         self._icms = icms
         self._instance_ids: set[str] = set()
@@ -32,26 +34,29 @@ class TrustedWorkers:
         self._stranger_at = -math.inf
 
     async def check(self) -> None:
-        """Keeps a new replica unready until it has the list, as it could send no call."""
+        """Check readiness by fetching the list, until one fetch succeeds. Without the list, no call can be sent."""
         if not self._has_fetched:
             await self._fetch()
 
     async def run(self, replica: str) -> None:
-        """Follows the list. `replica` is the name under which this replica confirms a revocation."""
+        """Keep the list up to date until cancelled.
+
+        `replica` is the name under which revocations are confirmed to `icms`.
+        """
         subscription = self.bus.subscribe(WORKERS_CHANGED, self._on_notice)
         try:
-            await repeat("Following the trusted workers", partial(self._follow, replica), every=0)
+            await repeat("Refreshing the trusted workers", partial(self._follow, replica), every=0)
         finally:
             subscription.cancel()
 
     async def _follow(self, replica: str) -> None:
         self._stale.clear()
-        # Only a fetch that begins after a notice can confirm it. If this one fails, icms asks again.
+        # Only a fetch that starts after a notification can confirm it. If this fetch fails, icms notifies again.
         reply_to, self._reply_to = self._reply_to, set()
         await self._fetch()
         for subject in reply_to:
             self.bus.publish(subject, replica.encode())
-        await asyncio.sleep(_PAUSE_SECONDS)  # A burst of notices costs one fetch.
+        await asyncio.sleep(_PAUSE_SECONDS)  # Coalesce a burst of notifications into one fetch.
         with suppress(TimeoutError):
             await asyncio.wait_for(self._stale.wait(), _REFRESH_SECONDS)
 
@@ -72,7 +77,10 @@ class TrustedWorkers:
         self._stale.set()
 
     def _on_stranger(self) -> None:
-        """It may be a new instance whose notice was lost. A revoked one can keep talking, so this is rate limited."""
+        """Refresh the list after a message from an untrusted instance, which may be new and its notification lost.
+
+        This is rate limited, because a revoked instance can keep sending messages.
+        """
         if (now := time.monotonic()) - self._stranger_at > _STRANGER_SECONDS:
             self._stranger_at = now
             self._stale.set()

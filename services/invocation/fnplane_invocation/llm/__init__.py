@@ -1,1 +1,1 @@
-"""The LLM door: OpenAI's routes in front of LLM functions."""
+"""The LLM frontend, which serves the OpenAI API in front of LLM functions."""

@@ -1,4 +1,4 @@
-"""From a model server's answer to the caller's."""
+"""Converts a model server's response into the response that the caller asked for."""
 
 from collections.abc import Callable
 
@@ -35,7 +35,11 @@ def _theirs(head: Head, withheld: frozenset[bytes]) -> Headers:
 
 
 class Answer:
-    """`on_first` runs when the model has read the prompt, and `on_last` before the caller can know that it is done."""
+    """Sends one model server response to the caller, either streamed or merged into one JSON document.
+
+    `on_first_token` runs when the model starts producing output. `on_complete` gets the token usage, and runs before
+    the caller can see that the response is complete.
+    """
 
     def __init__(
         self,
@@ -60,6 +64,7 @@ class Answer:
         )
 
     async def give(self, head: Head) -> None:
+        """Read the model server's response, and send it to the caller."""
         succeeded = 200 <= head.status < 300
         kind = next((value for name, value in head.headers if name == b"content-type"), b"").lower()
         has_events = b"event-stream" in kind or (b"json" not in kind and not head.body.startswith(b"{"))
@@ -71,7 +76,7 @@ class Answer:
         elif has_events:
             await self._from_events(head)
         elif self._prompt.streams:
-            raise Failure(502, "The function was asked for a stream, and answered with one document.")
+            raise Failure(502, "The function was asked for a stream, but responded with a single JSON document.")
         else:
             await (self._renamed(head) if self._in_chunks else self._as_it_is(head))
 
@@ -116,10 +121,13 @@ class Answer:
         except Broken:
             if not self.transcript.finished:
                 raise
-        return Chunk("", 0, b"", True)  # Nothing was missing but the end of the body.
+        return Chunk("", 0, b"", True)  # All events arrived, and only the end of the HTTP body is missing.
 
     async def _stream(self, head: Head, said: list[bytes], *, end: bool = False) -> None:
-        """Nothing is sent before the first event, so that a stream which has none can still be given a status."""
+        """Send the pending output to a streaming caller, and clear it.
+
+        Nothing is sent before the first event, so that a stream with no events can still get an error status.
+        """
         if self._prompt.streams and self.transcript.events and (any(said) or end):
             if not self._relay.status:
                 await self._relay.begin(200, [_EVENT_STREAM, *_theirs(head, _REWRITTEN), *self._headers])
@@ -127,13 +135,14 @@ class Answer:
         said.clear()
 
     async def _renamed(self, head: Head) -> None:
+        """Send a non-streamed completion, with `model` set to the name that the client used."""
         body = await self._gather(head, self._limit)
         if len(body) > self._limit:
             raise self._too_large()
         try:
             completion = transcripts.decode_object(body) | {"model": self._model}
         except _UNREADABLE as error:
-            raise Failure(502, f"The function's answer cannot be read: {error}.") from error
+            raise Failure(502, f"The function's response cannot be read: {error}.") from error
         self._on_last(transcripts.usage_of(completion.get("usage")))
         await send_json(self._relay, 200, _theirs(head, _REWRITTEN) + self._headers, encode(completion))
 
@@ -152,6 +161,7 @@ class Answer:
         await self._relay.write(chunk.body, end=True)
 
     async def _gather(self, head: Head, enough: int) -> bytes:
+        """Read the response body until it ends or exceeds `stop_after_bytes`."""
         chunk: Chunk = head
         body = bytearray(head.body)
         while not chunk.end and len(body) <= enough:
@@ -160,11 +170,15 @@ class Answer:
         return bytes(body)
 
     def _too_large(self) -> Failure:
-        return Failure(502, f"The answer is larger than {self._limit} bytes (FNPLANE_MAX_BUFFERED_BYTES). Stream it.")
+        return Failure(502, f"The response is larger than {self._limit} bytes (FNPLANE_MAX_BUFFERED_BYTES). Stream it.")
 
 
 async def fail(relay: Relay, failure: Failure, headers: Headers, *, streams: bool) -> None:
-    """In the middle of a stream, SDKs raise on this event. The body is then left unfinished, for other clients."""
+    """Send an error as a JSON response, or as an event if a stream has already started.
+
+    OpenAI's SDKs raise on such an event. The body is then left unterminated, so that other clients notice the failure
+    too.
+    """
     relay.failed = bool(relay.status)
     if not relay.status:
         await send_json(relay, failure.status, failure.headers + headers, failure.body)

@@ -1,4 +1,4 @@
-"""OpenAI's routes. Like the HTTP door it is raw ASGI."""
+"""Serves the routes of the OpenAI API. Like the HTTP frontend, it is written as raw ASGI."""
 
 import asyncio
 import random
@@ -30,7 +30,7 @@ def model_entry(id: str, created: int, owner: str) -> dict[str, object]:
 
 
 def listing(path: str, models: dict[str, dict[str, object]]) -> bytes:
-    """What `GET /v1/models` gives, or with an id after it that one."""
+    """Return the JSON body for `GET /v1/models` or `GET /v1/models/{id}`, depending on `path`."""
     if path == MODELS:
         return prompts.encode({"object": "list", "data": [models[id] for id in sorted(models)]})
     if model := models.get(path.removeprefix(f"{MODELS}/")):
@@ -39,6 +39,8 @@ def listing(path: str, models: dict[str, dict[str, object]]) -> bytes:
 
 
 class LlmDoor:
+    """Parses and authenticates OpenAI API requests, and passes them to the `LlmProxy`."""
+
     def __init__(self, door: Door, calls: Calls, models: Models, api: ApiClient, max_body_bytes: int) -> None:
         self._door = door
         self._calls = calls
@@ -47,6 +49,8 @@ class LlmDoor:
         self._max_body_bytes = max_body_bytes
 
     def in_front_of(self, others: ASGIApp) -> ASGIApp:
+        """Return an app that serves the OpenAI routes, and passes all other requests to `inner`."""
+
         async def ours(scope: Scope, receive: Receive, send: Send) -> None:
             await self._door.serve(self.llm, None, Relay(scope, receive, send, dict(scope["headers"])))
 
@@ -62,7 +66,11 @@ class LlmDoor:
         return app
 
     async def llm(self, relay: Relay, known: tuple[bytes, Target, str] | None) -> None:
-        """With `known`, the body has been read, and is for that model whatever it says."""
+        """Handle one OpenAI API request.
+
+        A vanity host passes `resolved`: the body that it has already read, the target function and the model name.
+        These override the `model` in the body.
+        """
         request_id = relay.headers.get(b"x-request-id") or b"req_%032x" % random.getrandbits(128)
         headers, method, path = [(b"x-request-id", request_id)], relay.scope["method"], relay.scope["path"]
         endpoint, streams = ENDPOINTS.get(path), False
@@ -102,7 +110,11 @@ class LlmDoor:
         return Order(caller, target, name, model, prompt, request_id, headers)
 
     async def _caller(self, relay: Relay) -> Principal:
-        """Only a credential that is new to this replica can take long. Its check goes on, for the next try."""
+        """Authenticate the caller, with a timeout.
+
+        Only a credential that this replica has not cached can be slow. After a timeout its check continues in the
+        background, so that a retry can succeed.
+        """
         try:
             async with asyncio.timeout(_AUTHORIZATION_SECONDS):
                 return await self._calls.caller(relay)

@@ -1,4 +1,4 @@
-"""Errors that both kinds of client can read: OpenAI's SDKs look for `error`, and NVCF's for `message`."""
+"""Error responses that suit both kinds of client: OpenAI's SDKs read `error`, and NVCF's clients read `message`."""
 
 from contextlib import suppress
 from typing import Any
@@ -15,8 +15,10 @@ _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_
 
 
 class Failure(errors.DomainError):
+    """An error with an HTTP status, response headers and a body in OpenAI's format."""
+
     def __init__(self, status: int, message: str, headers: Headers | None = None, **details: Any) -> None:
-        """`details` go in the `error` object."""
+        """Create the error. `details` become fields of the `error` object in the response body."""
         super().__init__(message)
         self.status = status
         self.headers = headers or []
@@ -43,7 +45,7 @@ def as_failure(error: Broken | errors.DomainError) -> Failure:
 
 
 def of_server(status: int, body: bytes, headers: Headers | None = None) -> Failure:
-    """What a model server said, in its own `error` object if it gave one."""
+    """Convert a model server's error response, preserving its OpenAI `error` object if it has one."""
     failure = Failure(status, body[:QUOTED_BYTES].decode(errors="replace") or f"The function answered {status}.")
     with suppress(msgspec.DecodeError, ValueError, RecursionError, LookupError, TypeError):
         error = msgspec.json.decode(body)["error"]

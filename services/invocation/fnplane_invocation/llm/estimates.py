@@ -1,18 +1,21 @@
-"""How many tokens a model will read, guessed without a tokenizer. It is all that a caller who leaves early pays."""
+"""Estimates a request's input tokens without a tokenizer.
+
+A caller that disconnects before the model server reports usage is charged this estimate for its input.
+"""
 
 import msgspec
 from msgspec import Raw
 
 Fields = dict[str, Raw]
 
-# A server may put any field in its template, so only those known to stay out of it are free.
+# A model server may put any field in its prompt template, so only fields known to stay out of it are not counted.
 _UNREAD = frozenset(
     {
         *("model", "stream_options", "encoding_format", "service_tier", "user", "safety_identifier", "metadata"),
         *("prompt_cache_key", "conversation", "previous_response_id"),
     }
 )
-# What these cost has nothing to do with their size.
+# The token cost of media is unrelated to its size in bytes, so it is not counted.
 _MEDIA = frozenset({"image_url", "image_embeds", "video_url", "audio_url", "input_audio", "file"})
 _LABELS = frozenset({"role", "type"})
 _LABEL_BYTES = 32
@@ -33,14 +36,14 @@ def of_message(message: Fields) -> int:
 
 
 def of_others(fields: Fields, counted: str) -> int:
-    """Of a request's fields but that one."""
+    """Estimate the tokens in all of a request's fields except the one named `counted`."""
     return sum(of_value(it) for name, it in fields.items() if name != counted and name not in _UNREAD and _has_text(it))
 
 
 def _content_bytes(value: Raw) -> int:
     try:
         content = _content(value)
-    except (msgspec.DecodeError, ValueError):  # Whether it is allowed is for the server to say.
+    except (msgspec.DecodeError, ValueError):  # The model server decides whether such content is valid.
         return _field_bytes("content", value)
     return len(content.encode()) if isinstance(content, str) else sum(map(_part_bytes, content))
 

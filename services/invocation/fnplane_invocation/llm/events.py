@@ -1,15 +1,20 @@
-"""Server-sent events, from bytes that may be cut anywhere."""
+"""Splits a byte stream into server-sent events, wherever its chunk boundaries fall."""
 
-_RETURN, _LINE_FEED = b"\r\n"  # Bytes are searched far faster for a number.
+_RETURN, _LINE_FEED = b"\r\n"  # Searching bytes for an integer is much faster than for a substring.
 
 
 class Events:
+    """An incremental decoder of server-sent events. `unfinished` buffers the event that is still incomplete."""
+
     def __init__(self) -> None:
         self.unfinished = bytearray()
         self._after_return = False
 
     def feed(self, data: bytes, end: bool) -> list[bytes]:
-        """The events that are now whole. Each has LF between its lines, and none after the last."""
+        """Add data, and return the events that are now complete.
+
+        Their lines are separated by LF, with no trailing LF.
+        """
         if data:
             halved, self._after_return = self._after_return, data.endswith(b"\r")
             data = data.removeprefix(b"\n") if halved else data
@@ -26,7 +31,7 @@ class Events:
 
 
 def data_of(event: bytes) -> bytes:
-    """Empty if it has none, like a comment."""
+    """Return the content of an event's `data` lines. It is empty for an event that has none, such as a comment."""
     if event[:5] == b"data:" and _LINE_FEED not in event:
         return event[5:].strip()
     return b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()

@@ -1,4 +1,4 @@
-"""Token limits that hold across replicas. One replica keeps each bucket."""
+"""Enforces LLM token rate limits across replicas. Each token bucket is owned by one replica."""
 
 import math
 import time
@@ -21,28 +21,37 @@ _SDKS_WAIT_SECONDS = 60
 
 
 class Charge(msgspec.Struct, array_like=True):
+    """A number of tokens to take from a named bucket. A negative number is a refund."""
+
     bucket: str
     windows: Windows
-    """Shortest first."""
+    """The limit's windows as pairs of seconds and tokens, shortest first."""
     tokens: int
 
 
 class Verdict(msgspec.Struct, array_like=True):
+    """The owner replica's decision on a `TokenCharge`."""
+
     wait: float
-    """0 if the tokens were taken."""
+    """The seconds until enough tokens will be available, or 0 if the tokens were taken."""
     remaining: int
-    """In the shortest window."""
+    """The tokens left in the shortest window."""
     until_full: float
+    """The seconds until the shortest window is full again."""
 
 
 class Buckets(Counters):
-    """Each starts full and refills evenly. What is kept is what is missing from it, so a new limit acts at once."""
+    """Token buckets that start full and refill at a constant rate.
+
+    Each stores its deficit instead of its balance, so a changed limit takes effect immediately.
+    """
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         super().__init__()
         self._clock = clock
 
     def take(self, charge: Charge) -> Verdict:
+        """Take the tokens if every window has enough, and return the decision."""
         now, wait = self._clock(), 0.0
         for seconds, size in charge.windows:
             wait = max(wait, (self._missing(charge, seconds, size, now) + charge.tokens - size) * seconds / size)
@@ -53,7 +62,7 @@ class Buckets(Counters):
         return Verdict(wait, size - math.ceil(missing), missing * seconds / size)
 
     def correct(self, charge: Charge) -> None:
-        """Take tokens, or give some back, whatever is left."""
+        """Take or refund tokens unconditionally, whatever the bucket's balance."""
         now = self._clock()
         for seconds, size in charge.windows:
             missing = self._missing(charge, seconds, size, now)
@@ -69,12 +78,16 @@ class Buckets(Counters):
 
 @dataclass(slots=True)
 class Reservation:
+    """Tokens that were taken for a request in advance, and the rate limit headers for its response."""
+
     keeper: str
     charge: Charge
     headers: Headers
 
 
 class TokenLimits(Keeper[Charge, Verdict]):
+    """Reserves tokens before an LLM request, and corrects the amount when the actual usage is known."""
+
     _kind = "token buckets"
     _subject = staticmethod("llm.v1.tokens.{}".format)
     _charges = msgspec.msgpack.Decoder(Charge)
@@ -85,6 +98,7 @@ class TokenLimits(Keeper[Charge, Verdict]):
         super().__init__(bus, board, name, self._buckets, table)
 
     async def reserve(self, charge: Charge) -> Reservation:
+        """Reserve tokens for a request, or raise a 429 error if the limit would be exceeded."""
         keeper, verdict = await self._ask(charge.bucket, charge)
         headers = [
             (b"x-ratelimit-limit-tokens", b"%d" % charge.windows[0][1]),
@@ -96,6 +110,7 @@ class TokenLimits(Keeper[Charge, Verdict]):
         return Reservation(keeper, charge, headers)
 
     def settle(self, reservation: Reservation, used: int) -> None:
+        """Charge or refund the difference between the tokens used and the tokens reserved."""
         reserved = reservation.charge
         difference = Charge(reserved.bucket, reserved.windows, used - reserved.tokens)
         if reservation.keeper == self._name:
@@ -129,7 +144,7 @@ def _refusal(charge: Charge, wait: int, headers: Headers) -> Failure:
 
 
 def go_duration(seconds: float) -> str:
-    """As OpenAI and NVCF write it: `250ms`, `1m2.5s`."""
+    """Format a duration in Go's style, as OpenAI and NVCF do: for example `250ms` or `1m2.5s`."""
     millis = max(1, round(seconds * 1000))
     if millis < 1000:
         return f"{millis}ms"

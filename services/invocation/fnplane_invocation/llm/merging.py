@@ -1,4 +1,4 @@
-"""Putting the chunks of a chat together into the completion that the server would have sent whole."""
+"""Merges streamed completion chunks into the single response that the server would have sent without streaming."""
 
 from typing import Any
 
@@ -9,7 +9,11 @@ _SEQUENCES = (str, list)
 
 
 class Completion:
-    """It knows few fields by name, so reasoning, log probabilities and a server's own additions all survive."""
+    """Accumulates the chunks of one completion.
+
+    Most fields are merged by type instead of by name, so reasoning, log probabilities and server-specific fields are
+    all preserved.
+    """
 
     def __init__(self) -> None:
         self._fields: Json = {}
@@ -45,7 +49,7 @@ def _append(into: Json, part: Json) -> None:
         before = into.get(name)
         if before is None or name in _SAID_ONCE:
             into[name] = before or value
-        elif name == "name" and value == before:  # Some servers repeat it, and others send it in pieces.
+        elif name == "name" and value == before:  # Some servers repeat the name, and others send it in pieces.
             continue
         elif name == "tool_calls":
             _append_calls(before, value or [])
@@ -61,7 +65,7 @@ def _append_calls(calls: list[Json], parts: list[Json]) -> None:
     for part in parts:
         index = part.get("index")
         same = next((call for call in reversed(calls) if call.get("index") == index), None)
-        # Some servers number no call, or all alike, and tell them apart by id.
+        # Some servers omit the index or give all tool calls the same one, and distinguish the calls by id.
         if same is None or (part.get("id") and same.get("id") and part["id"] != same["id"]):
             calls.append(part)
         else:

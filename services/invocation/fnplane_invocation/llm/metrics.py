@@ -1,4 +1,4 @@
-"""The LLM door's metrics, under the names that NVCF's dashboards use."""
+"""The LLM frontend's Prometheus metrics, under the names that NVCF's dashboards use."""
 
 import time
 from collections import defaultdict
@@ -16,12 +16,12 @@ _FORGET_SECONDS = 3600
 
 @dataclass(slots=True)
 class Tally:
-    """Of one function's calls to one endpoint."""
+    """The metrics of one function's calls to one OpenAI endpoint."""
 
     by_status: defaultdict[int, Latencies] = field(default_factory=lambda: defaultdict(Latencies))
     first_tokens: Latencies = field(default_factory=Latencies)
     tokens: defaultdict[tuple[str, bool], int] = field(default_factory=lambda: defaultdict(int))
-    """By their type, and whether the caller streamed."""
+    """Token counts, by token type (`prompt` or `completion`) and by whether the caller streamed."""
     used_at: float = 0.0
 
 
@@ -41,10 +41,14 @@ class LlmMetrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         name, http, model = "llm_api_gateway", ["route", "function_id", "method", "status"], ["endpoint", "function_id"]
-        total = CounterMetricFamily(f"{name}_http_requests", "Requests answered", labels=http)
-        duration = HistogramMetricFamily(f"{name}_http_request_duration_seconds", "Time to answer", labels=http)
-        tokens = CounterMetricFamily(f"{name}_llm_tokens", "As servers count", labels=[*model, "token_type", "stream"])
-        first = HistogramMetricFamily(f"{name}_stream_first_token_seconds", "Queue time included", labels=model)
+        total = CounterMetricFamily(f"{name}_http_requests", "Completed requests", labels=http)
+        duration = HistogramMetricFamily(f"{name}_http_request_duration_seconds", "Request duration", labels=http)
+        tokens = CounterMetricFamily(
+            f"{name}_llm_tokens", "Tokens reported by model servers", labels=[*model, "token_type", "stream"]
+        )
+        first = HistogramMetricFamily(
+            f"{name}_stream_first_token_seconds", "Time to first token, including queue time", labels=model
+        )
         for (endpoint, function_id), tally in self._tallies.items():
             key = [endpoint.value, function_id]
             for status, latencies in tally.by_status.items():

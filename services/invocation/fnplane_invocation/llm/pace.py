@@ -1,4 +1,4 @@
-"""How fast each instance reads prompts, and how much it has yet to read, as one replica sees it."""
+"""Tracks each instance's prefill (prompt processing) rate and backlog, as observed by one replica."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,13 +14,18 @@ _FORGET_SECONDS = 600
 
 @dataclass(slots=True)
 class Pace:
+    """The measured prefill rate and the backlog of one instance."""
+
     used_at: float
     queued_tokens: int = 0
-    """Of calls that have had no first token yet."""
+    """The input tokens of the calls that have not produced their first token yet."""
     measured_at: float = float("-inf")
     all_tokens: int = 0
     rate: float = _FIRST_RATE
-    """Input tokens a second. The round trip is part of what is measured, so a far instance seems slower."""
+    """Input tokens per second.
+
+    The measurement includes the network round trip, so a distant instance appears slower.
+    """
     _tokens: float = 0.0
     _seconds: float = 0.0
 
@@ -36,6 +41,8 @@ _UNKNOWN = Pace(0)
 
 
 class Paces:
+    """The `PrefillStats` of every instance that this replica has used recently."""
+
     def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._paces: dict[Address, Pace] = {}
@@ -50,7 +57,11 @@ class Paces:
         return pace
 
     def times_to_first_token(self, addresses: Sequence[Address], tokens: int) -> list[float]:
-        """One that has no fresh measurement counts as the fastest, or it might never get a call again."""
+        """Estimate each instance's seconds to first token for a prompt of `tokens` tokens.
+
+        An instance with no recent measurement is assumed to be as fast as the fastest. Otherwise it might never get
+        another call.
+        """
         since, fastest, work = self._clock() - _FRESH_SECONDS, 0.0, []
         for address in addresses:
             pace = self._paces.get(address, _UNKNOWN)
@@ -60,6 +71,7 @@ class Paces:
         return [amount / (rate or fastest or _FIRST_RATE) for amount, rate in work]
 
     def proven_rate(self, address: Address) -> float | None:
+        """Return an instance's prefill rate, or None if too few tokens have been measured to rely on it."""
         pace = self._paces.get(address)
         return pace.rate if pace and pace.all_tokens >= _PROVEN_BY_TOKENS else None
 

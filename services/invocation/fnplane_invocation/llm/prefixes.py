@@ -1,4 +1,4 @@
-"""Which instances were lately sent which beginnings of prompts, and so may have them in their KV caches."""
+"""Tracks which instances recently received which prompt prefixes, and so may have them in their KV caches."""
 
 import asyncio
 import zlib
@@ -20,7 +20,10 @@ News = list[tuple[list[int], str]]
 
 
 def prefixes_of(pool: str, opening: bytes) -> list[int]:
-    """Checksums of ever longer beginnings. Each is an eighth longer than the last, so a long prompt has few."""
+    """Return checksums of increasingly long prefixes of a prompt.
+
+    Each prefix is an eighth longer than the previous one, and at least 64 bytes longer, so even a long prompt has few.
+    """
     prefixes, checksum, start = [], zlib.crc32(pool.encode()), 0
     while (end := start + max(_LEAST_STEP, start // 8)) <= len(opening):
         checksum = zlib.crc32(opening[start:end], checksum)
@@ -30,13 +33,13 @@ def prefixes_of(pool: str, opening: bytes) -> list[int]:
 
 
 class Prefixes:
-    """A wrong belief costs a cache miss and nothing more."""
+    """An LRU map from prefix checksums to the instances that received them. A wrong entry only costs a cache miss."""
 
     def __init__(self) -> None:
         self._holders: OrderedDict[int, tuple[str, ...]] = OrderedDict()
 
     def remember(self, prefixes: list[int], instance: str) -> list[int]:
-        """Returns those that were news."""
+        """Record that an instance received these prefixes, and return those that it was not known to have."""
         news = []
         for prefix in prefixes:
             holders = self._holders.pop(prefix, ())
@@ -49,6 +52,7 @@ class Prefixes:
         return news
 
     def longest_among(self, prefixes: list[int], instances: Container[str]) -> list[str]:
+        """Return those of `instances` that have the longest prefix that any of them has."""
         for prefix in reversed(prefixes):
             if holders := [instance for instance in self._holders.get(prefix, ()) if instance in instances]:
                 return holders
@@ -56,7 +60,7 @@ class Prefixes:
 
 
 class Gossip:
-    """Replicas tell each other what they have sent where, in batches, so that a call costs no message of its own."""
+    """Shares prefix index updates between replicas. Updates are batched, so a call costs no message of its own."""
 
     def __init__(self, bus: Bus, name: str, prefixes: Prefixes) -> None:
         self._bus = bus

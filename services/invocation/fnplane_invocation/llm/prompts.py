@@ -1,4 +1,4 @@
-"""What an OpenAI request asks of the platform. Fields that mean nothing to us stay the bytes that they came as."""
+"""Parses OpenAI API requests. Fields that the platform does not use are forwarded byte for byte."""
 
 import hashlib
 import re
@@ -37,7 +37,7 @@ class Endpoint(StrEnum):
 
 
 class _Array(msgspec.Struct, array_like=True, gc=False):
-    """Its items are skipped, as they may be millions of token ids."""
+    """A JSON array of which only the first item is kept, because it may hold millions of token ids."""
 
     first: Raw = _ABSENT
 
@@ -91,26 +91,28 @@ _embedding = msgspec.json.Decoder(_Embedding).decode
 
 @dataclass(slots=True)
 class Prompt:
+    """A parsed OpenAI request, with the facts that routing and token limits need."""
+
     endpoint: Endpoint
     body: bytes
-    """For the model server."""
+    """The rewritten request body to send to the model server."""
     input_tokens: int
-    """An estimate, made without a tokenizer."""
+    """The number of input tokens, estimated without a tokenizer."""
     output_tokens: int = 0
-    """The most that it may generate."""
+    """The request's limit on generated tokens."""
     streams: bool = False
     wants_usage: bool = False
     session: bytes = b""
-    """What the caller is to send to stay with an instance."""
+    """The session id to return to the caller, who sends it again to stay on the same instance."""
     affinity_key: bytes = b""
     opening: bytes = b""
-    """How the text that the model reads begins."""
+    """The start of the text that the model reads, used for prefix-aware routing."""
     choices: int = 1
-    """How many it asks for."""
+    """The number of choices that the request asks for."""
 
 
 def fields_of(body: bytes) -> tuple[Fields, str]:
-    """A request's fields, and its `model`."""
+    """Return a request's top-level fields as raw JSON, and the value of its `model` field."""
     structure.require_simple(body)
     fields = _decode(_fields, body)
     named = bytes(fields.get("model", _ABSENT))
@@ -120,6 +122,7 @@ def fields_of(body: bytes) -> tuple[Fields, str]:
 
 
 def split_model(model: str) -> tuple[Target, str]:
+    """Split a `model` of the form `<function id>/<model name>` into the call's target and the model name."""
     prefix, _, name = model.partition("/")
     function_id = requests.uuid_of(prefix[:37].encode())
     if not (function_id and name):
@@ -128,7 +131,10 @@ def split_model(model: str) -> tuple[Target, str]:
 
 
 def read(endpoint: Endpoint, body: bytes, fields: Fields, name: str, session: bytes) -> Prompt:
-    """`name` is the model as its server knows it, and `session` what the request's header says."""
+    """Validate a request, and rewrite it for the model server.
+
+    `name` is the model name that the server knows. `session` is the value of the request's session header.
+    """
     fields["model"] = Raw(encode(name))
     if endpoint is Endpoint.EMBEDDINGS:
         texts = _decode(_embedding, body).input
@@ -161,7 +167,11 @@ def read(endpoint: Endpoint, body: bytes, fields: Fields, name: str, session: by
 
 
 def _generation(endpoint: Endpoint, body: bytes, fields: Fields) -> tuple[_Generation, int, str, str]:
-    """The request; the tokens in its text; the field that has it; and the conversation that it names."""
+    """Parse a text generation request.
+
+    Return the request, the estimated tokens of its text, the name of the field that holds the text, and the
+    conversation id, if any.
+    """
     if endpoint is Endpoint.CHAT:
         chat = _decode(_chat, body)
         return chat, sum(map(estimates.of_message, chat.messages)), "messages", ""
@@ -199,7 +209,7 @@ def _tokens(value: str | _Array, as_sent: Raw) -> int:
 def _prompts_in(prompt: bytes) -> int:
     try:
         return len(_batch(prompt))
-    except (msgspec.DecodeError, ValueError):  # One text, or the token ids of one.
+    except (msgspec.DecodeError, ValueError):  # The prompt is a single text, or a single list of token ids.
         return 1
 
 

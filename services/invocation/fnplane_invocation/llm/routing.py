@@ -1,4 +1,4 @@
-"""Which instance gets a prompt. It does no I/O, so that a simulation can drive it too."""
+"""Load balancing for LLM requests. This module does no I/O, so that a simulation can also run it."""
 
 import hashlib
 import math
@@ -21,6 +21,8 @@ _MOST_OVER_MEAN_LOAD = 1.1
 
 
 class Instance(Protocol):
+    """The view of a worker that LLM load balancing needs."""
+
     address: Address
 
     @property
@@ -28,14 +30,14 @@ class Instance(Protocol):
 
     @property
     def load(self) -> int:
-        """Its calls, through every replica."""
+        """The number of calls that the worker is running, across all replicas."""
 
 
 T = TypeVar("T", bound=Instance)
 
 
 class Router:
-    """What one replica has learnt of the instances."""
+    """What one replica has observed about instances: cached prefixes, prefill rates and round-robin positions."""
 
     def __init__(
         self,
@@ -47,9 +49,9 @@ class Router:
     ) -> None:
         self.prefixes = prefixes
         self.tell_others = tell_others
-        """Of prefixes that an instance has been sent for the first time."""
+        """Tells the other replicas about prefixes that an instance has received for the first time."""
         self.home_size = home_size
-        """How many instances `wait-and-widen` prefers for a session."""
+        """The number of instances that `wait-and-widen` prefers for a session."""
         self.clock = clock
         self.paces = Paces(clock)
         self.turns: dict[str, Address] = {}
@@ -60,7 +62,10 @@ class Router:
 
 
 class Choice:
-    """One prompt's way to an instance. Choosing changes nothing, as it is repeated while the call waits."""
+    """Chooses the instance for one prompt, using the model's routing method.
+
+    `choose` leaves the shared state unchanged, because it is called repeatedly while the call is queued.
+    """
 
     def __init__(self, router: Router, method: RoutingMethod, pool: str, prompt: Prompt) -> None:
         self._router = router
@@ -73,10 +78,11 @@ class Choice:
         self._last: Address | None = None
         self._tried: list[Address | None] = []
         self._queued: tuple[Pace, int, float] | None = None
-        """Where its tokens are counted, how many were there with them, and since when."""
+        """While the prompt awaits its first token: its instance's stats, the backlog including it, and the start time.
+        """
 
     def choose(self, peers: Sequence[T], waited: float) -> T | None:
-        """An instance with no free slot is one to wait for."""
+        """Choose a worker. Returning None, or a worker with no free slot, keeps the call queued."""
         if self._tried:
             peers = self.untried(peers) or peers
         if len(peers) == 1:
@@ -111,6 +117,7 @@ class Choice:
             router.tell_others(news, peer.address.instance)
 
     def first_token(self) -> None:
+        """Update the instance's prefill rate from this prompt's time to first token."""
         if self._queued:
             pace, tokens, since = self._queued
             now = self._router.clock()
@@ -118,12 +125,13 @@ class Choice:
             self.leave()
 
     def leave(self) -> None:
+        """Remove this prompt's tokens from its instance's backlog."""
         if self._queued:
             self._queued[0].queued_tokens -= self._tokens
             self._queued = None
 
     def avoid(self) -> None:
-        """The instance that has the call has asked for it to be tried elsewhere."""
+        """Avoid the worker that was last chosen, because its model server asked for a retry elsewhere."""
         self._tried.append(self._last)
         self.leave()
 
@@ -131,24 +139,29 @@ class Choice:
         return [peer for peer in peers if peer.address not in self._tried]
 
     def _best_of_two(self, peers: Sequence[T]) -> T | None:
+        """Pick two workers at random, and return the one with the lower estimated time to first token."""
         if len(peers) < 2:
             return peers[0] if peers else None
         drawn = int(random.random() * len(peers))
         one, other = peers[drawn], peers[drawn - 1 - int(random.random() * (len(peers) - 1))]
         first, second = self._router.paces.times_to_first_token((one.address, other.address), self._tokens)
-        # The estimate leaves out calls that are generating, so where it cannot tell them apart, their number does.
+        # The estimate ignores calls that are already generating, so break near ties by the number of calls.
         if abs(first - second) < _BAND_SECONDS:
             first, second = one.load, other.load
         return one if first <= second else other
 
     def _widening(self, peers: Sequence[T], waited: float) -> T | None:
-        """A slower band opens once the call has waited a share of what it would lose there."""
+        """Choose among the free workers with the lowest estimated time to first token, widening as the call waits.
+
+        A slower worker becomes eligible once the call has waited a fraction of the extra time that it would take there.
+        """
         times = self._router.paces.times_to_first_token([peer.address for peer in peers], self._tokens)
         opened_bands = waited / _SHARE_OF_GAP_TO_WAIT // _BAND_SECONDS + 1
         slowest = min(times, default=0) + opened_bands * _BAND_SECONDS
         return self._best_of_two([it for it, then in zip(peers, times, strict=True) if it.free > 0 and then < slowest])
 
     def _home_or_wider(self, ranked: list[T], waited: float) -> T | None:
+        """Return the top-ranked worker if it is free and its backlog is short, or else try ever more of the ranking."""
         if (
             ranked[0].free > 0
             and self._router.paces.times_to_first_token([ranked[0].address], 0)[0] <= _HOME_QUEUE_SECONDS
@@ -158,7 +171,10 @@ class Choice:
         return next((peer for band in bands if (peer := self._widening(band, waited))), None)
 
     def _ranked(self, peers: Sequence[T]) -> list[T]:
-        """Weighted rendezvous hashing. Weights are powers of two, or each measurement would move some sessions."""
+        """Rank the workers for the prompt's affinity key by rendezvous hashing, weighted by prefill rate.
+
+        Weights are rounded to powers of two, because otherwise every measurement would move some sessions.
+        """
         rates = [self._router.paces.proven_rate(peer.address) for peer in peers]
         usual = median([rate for rate in rates if rate] or [1.0])
         scores = {
@@ -168,7 +184,10 @@ class Choice:
         return sorted(peers, key=lambda peer: scores[peer.address])
 
     def _longest_prefix(self, free: list[T], calls: int, instances: int) -> T:
-        """A new prefix goes where its hash says, so that replicas agree even before they have told each other."""
+        """Choose the free worker with the longest cached prefix, among those whose load is near or below the mean.
+
+        An unseen prefix is placed by its hash, so that replicas agree even before they exchange updates.
+        """
         bound = math.ceil(_MOST_OVER_MEAN_LOAD * calls / instances)
         within = {peer.address.instance: peer for peer in free if peer.load < bound}
         if not within:
@@ -178,7 +197,7 @@ class Choice:
         return min(within.values(), key=lambda peer: self._draw(b"%d" % self._prefixes[0], peer))
 
     def _draw(self, key: bytes, peer: Instance) -> float:
-        """Exponentially distributed, and the same on every replica."""
+        """Return an exponentially distributed hash of the key and the worker, which is the same on every replica."""
         instance = peer.address.instance
         if instance not in self._draws:
             digest = hashlib.blake2b(f"{self._pool}\0{instance}\0".encode() + key, digest_size=6).digest()

@@ -1,4 +1,4 @@
-"""One prompt, from its caller to an instance and back."""
+"""Proxies one LLM request to an instance, with load balancing, token limits, retries and usage metering."""
 
 import time
 from contextlib import suppress
@@ -24,26 +24,30 @@ from fnplane_invocation.settings import DoorSettings
 from fnplane_relay.dispatcher import Dispatcher
 from fnplane_relay.frames import Head, Headers, Mode
 
-_POLL_SECONDS = 1200  # A model may take that long to load.
+_POLL_SECONDS = 1200  # A model may take this long to load.
 _MOST_RETRIES = 2
 _WITHHELD = frozenset({b"x-request-id", b"accept", b"accept-encoding", b"content-length", b"content-type"})
 
 
 @dataclass(slots=True)
 class Order:
+    """An authenticated and parsed OpenAI API request."""
+
     caller: Principal
     target: Target
     name: str
-    """Of the model, as its server knows it."""
+    """The model name that the model server knows."""
     model: str
-    """As the caller does."""
+    """The model name that the client sent."""
     prompt: Prompt
     request_id: bytes
     headers: Headers
-    """Ours, for whatever the caller gets."""
+    """The headers that the platform adds to the response, whether that is a success or an error."""
 
 
 class Models:
+    """Sends LLM requests to model servers, and returns their responses to the callers."""
+
     def __init__(
         self,
         settings: DoorSettings,
@@ -64,6 +68,7 @@ class Models:
         self._limits = limits
 
     async def answer(self, relay: Relay, order: Order) -> None:
+        """Route a request, reserve its tokens, send it to an instance, and write the response to the caller."""
         prompt, patience = order.prompt, requests.poll_seconds(relay.headers, _POLL_SECONDS)
         routes = await self._directory.serving(order.caller, order.target, order.name)
         model, function_id = self._model(routes[0], order), routes[0].function
@@ -109,7 +114,8 @@ class Models:
                     head = await self._ask(relay, order, route, choice, left)
             await answer.give(head)
         except (CallerGone, DomainError) as error:
-            if isinstance(error, CallerGone) or relay.revoked:  # Or ending before the count would make an answer free.
+            # Charge an estimate, or disconnecting before the usage report would make the response free.
+            if isinstance(error, CallerGone) or relay.revoked:
                 on_last(answer.transcript.usage, answer.transcript.events)
             raise
         finally:
@@ -143,10 +149,15 @@ class Models:
         return method
 
     async def _version(self, routes: list[Route], choice: Choice) -> Route:
-        """Without a split the instances of all versions are one pool, but a call waits in the queue of one version."""
+        """Choose the version whose queue the call will join.
+
+        Without a traffic split, the instances of all versions are balanced as one pool, and the chosen instance decides
+        the version.
+        """
         if len(routes) == 1:
             return routes[0]
-        # Picking also wakes a version that is at zero, or else it could never join the pool.
+        # `pick` also requests an instance for a version that has scaled to zero, which could otherwise never join the
+        # pool.
         picked = self._directory.pick(routes)
         if picked.weight is not None:
             return picked
@@ -158,7 +169,7 @@ class Models:
         return next(route for route in routes if route.version == chosen.address.version) if chosen else picked
 
     async def _untried(self, routes: list[Route], choice: Choice) -> list[Route]:
-        """The versions with an instance, however busy, that has not declined the prompt. All, if there is none."""
+        """Return the routes with an instance, even a busy one, that has not declined the prompt, or else all routes."""
         workers = await self._dispatcher.pool([route.version for route in routes])
         versions = {worker.address.version for worker in choice.untried(workers)}
         return [route for route in routes if route.version in versions] or routes

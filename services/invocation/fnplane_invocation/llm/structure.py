@@ -1,4 +1,4 @@
-"""A bound on what decoding a body can cost, which goes by its number of values far more than by its size."""
+"""Limits the cost of decoding a JSON body, which depends far more on its number of values than on its size."""
 
 from fnplane_core.errors import Invalid
 
@@ -8,7 +8,10 @@ _ALL_BUT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
 
 
 def require_simple(body: bytes) -> None:
-    """Counts strings, arrays and objects, without making any. Numbers are free, so arrays of them must stay `Raw`."""
+    """Raise `Invalid` if the body has too many strings, arrays and objects. They are counted without decoding.
+
+    Numbers are not counted, so arrays of numbers must be kept as `Raw` and never decoded.
+    """
     if len(body) <= 2 * MOST_VALUES:
         return
     quotes = brackets = 0

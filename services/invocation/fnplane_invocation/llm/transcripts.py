@@ -1,4 +1,4 @@
-"""Reading a model server's events: for what the caller gets, the tokens used, and whether any are missing."""
+"""Parses a model server's event stream, to produce the caller's output, read token usage and detect truncation."""
 
 import re
 from contextlib import suppress
@@ -37,7 +37,7 @@ _counted = msgspec.json.Decoder(_Counted).decode
 
 
 def decode_object(data: bytes) -> Json:
-    """A chunk or a completion. Raises if the server has put its error in the place of one."""
+    """Decode a completion or one of its chunks. Raises `LlmError` if the server sent an error object instead."""
     said = _object(data)
     if said.get("error") or said.get("object") == "error":
         raise _failure(data)
@@ -45,13 +45,13 @@ def decode_object(data: bytes) -> Json:
 
 
 def _raise_if_error(event: bytes) -> None:
-    """For an event that says so outside its data, where SDKs do not look."""
+    """Raise `LlmError` if the event has an `error:` or `event: error` line, which OpenAI's SDKs would not notice."""
     if line := _ERROR_LINE.search(event):
         raise _failure((line[1] or data_of(event)).strip())
 
 
 def _failure(said: bytes) -> errors.Failure:
-    """An error that came under status 200: in an `error` object, as that object alone, or as text."""
+    """Parse an error that was sent under status 200: a document with `error`, a bare error object, or plain text."""
     error: Any = None
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         document = _object(said)
@@ -63,6 +63,7 @@ def _failure(said: bytes) -> errors.Failure:
 
 
 def usage_of(counts: Any) -> Usage | None:
+    """Return the token counts in an OpenAI `usage` object, or None if they are missing or invalid."""
     if not isinstance(counts, dict):
         return None
     input = counts.get("prompt_tokens", counts.get("input_tokens"))
@@ -72,6 +73,7 @@ def usage_of(counts: Any) -> Usage | None:
 
 
 def usage_in(document: bytes | Raw) -> Usage | None:
+    """Return the token counts in a JSON document's `usage` field, or None if there are none."""
     try:
         return usage_of(_counted(document).usage)
     except (msgspec.DecodeError, ValueError, RecursionError):
@@ -79,19 +81,21 @@ def usage_in(document: bytes | Raw) -> Usage | None:
 
 
 class Transcript:
+    """The base class for parsers of one response's server-sent events."""
+
     def __init__(self) -> None:
         self.usage: Usage | None = None
         self.events = 0
-        """Those with data."""
+        """The number of events so far that carried data."""
         self.finished = False
-        """The server has said that this is all."""
+        """Whether the server has signalled the end of the stream."""
 
     def read(self, event: bytes) -> bytes:
-        """What a streaming caller is to get for it."""
+        """Process one event, and return the bytes to send for it if the caller is streaming."""
         raise NotImplementedError
 
     def close(self) -> bytes:
-        """What is still owed to a streaming caller, or all that is owed to another. Raises if events are missing."""
+        """Return the final bytes for a streaming caller, or the whole body for any other. Raises if truncated."""
         raise NotImplementedError
 
     def _cut_short(self) -> errors.Failure:
@@ -99,7 +103,7 @@ class Transcript:
 
 
 class Chunks(Transcript):
-    """Of a chat or a completion."""
+    """Parses the stream of `/v1/chat/completions` or `/v1/completions`."""
 
     def __init__(self, prompt: Prompt, model: str) -> None:
         super().__init__()
@@ -134,7 +138,7 @@ class Chunks(Transcript):
         return b"" if self._hides_usage and usage and not choices else b"data: %b\n\n" % encode(chunk)
 
     def close(self) -> bytes:
-        # Not every server sends [DONE]. One that does is believed: not all of them give a finish_reason, or heed `n`.
+        # Not every server sends [DONE]. When one does, trust it, because some omit finish_reason or ignore `n`.
         all_stopped = len(self._open_choices) >= self._asked_choices and not any(self._open_choices.values())
         if not (self.events and (self.finished or all_stopped)):
             raise self._cut_short()
@@ -144,6 +148,8 @@ class Chunks(Transcript):
 
 
 class ResponseEvents(Transcript):
+    """Parses the stream of `/v1/responses`."""
+
     def __init__(self, prompt: Prompt) -> None:
         super().__init__()
         self._streams = prompt.streams
@@ -165,7 +171,10 @@ class ResponseEvents(Transcript):
         return b"" if self._streams else self._response
 
     def _check(self, event: bytes) -> None:
-        """This API has an event for errors, which a streaming caller gets like any other."""
+        """Raise if the event reports an error.
+
+        The exception is the Responses API's own `error` event, which a streaming caller receives like any other event.
+        """
         data = data_of(event)
         kind = _event(data).type if data.startswith(b"{") else None
         if kind is None:

@@ -1,4 +1,4 @@
-"""Calls that last: gRPC and WebSocket, and the bindings that keep a client on one instance."""
+"""The gRPC and WebSocket frontend, and the sticky sessions that keep a client on one instance."""
 
 from fnplane_invocation.sessions.binder import BindingSettings
 from fnplane_invocation.sessions.door import Sessions

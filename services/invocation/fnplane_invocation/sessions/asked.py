@@ -1,4 +1,4 @@
-"""What a request on the gRPC port asks for."""
+"""Parses a request on the gRPC port: its target, its sticky session, its deadline and its metadata."""
 
 import math
 import re
@@ -24,11 +24,14 @@ _MOST_IN_A_TIMEOUT = 10**8 - 1
 
 @dataclass(frozen=True, slots=True)
 class Asked:
+    """The caller, the target and the sticky session of a request on the gRPC port."""
+
     caller: Principal
     target: Target
     binding_id: str | None
-    """The binding to rejoin."""
+    """The id of the sticky session to rejoin, if the request names one."""
     by_cookie: bool
+    """Whether the request has no `nvcf-reqid` header, so that any session id came from the cookie."""
 
     @classmethod
     def of(cls, caller: Principal, headers: dict[bytes, bytes]) -> "Asked":
@@ -43,11 +46,12 @@ class Asked:
 
     @property
     def owner(self) -> bytes:
+        """The function id and the account that a sticky session must belong to for this request to use it."""
         return f"{self.target.function_id} {self.caller.account}".encode()
 
     @property
     def may_move(self) -> bool:
-        """It names neither a version nor, in nvcf-reqid, a binding."""
+        """Whether any version may serve the request, as it names no version and has no `nvcf-reqid`."""
         return self.target.version_id is None and self.by_cookie
 
     def allows(self, version: str) -> bool:
@@ -59,13 +63,17 @@ def is_grpc(relay: Relay) -> bool:
 
 
 def seconds_left(relay: Relay) -> float | None:
-    """Of a gRPC call's deadline."""
+    """Return the seconds left until the request's `grpc-timeout` deadline, or None if it has none."""
     given = _TIMEOUT.fullmatch(relay.headers.get(b"grpc-timeout", b""))
     return int(given[1]) * _UNITS[given[2]] - (time.monotonic() - relay.arrived) if given else None
 
 
 def metadata(relay: Relay, caller: Principal, binding_id: str) -> Headers:
-    """The caller's own, less its credential and what it could forge, with the time that it has waited taken off."""
+    """Return the metadata to send to the function.
+
+    This is the caller's metadata without its credential and without headers that it could spoof. `grpc-timeout` is
+    reduced by the time that the call has already waited.
+    """
     forwarded = requests.forwarded_headers(relay.scope["headers"], target_of(relay.scope), caller, binding_id.encode())
     if relay.route and relay.route.llm:
         forwarded = requests.for_llm(forwarded, relay.route.priority_of(caller.account))

@@ -1,4 +1,4 @@
-"""Which bindings each client connection has, and getting it one."""
+"""Opens, rejoins and tracks the sticky sessions of each client connection on the gRPC port."""
 
 import asyncio
 import math
@@ -34,13 +34,17 @@ _ID = re.compile(r"[0-9a-f-]{36}")
 
 
 class BindingSettings(Settings):
+    """The timeouts of sticky sessions on the gRPC port."""
+
     binding_wait_seconds: PositiveInt = 30
+    """The seconds that a connection to the gRPC port waits for a free instance before its call fails."""
     binding_idle_seconds: PositiveInt = 30
+    """The seconds that a connection to the gRPC port keeps its instance while it has no open call."""
 
 
 @dataclass(slots=True, eq=False)
 class _Use:
-    """A credential's use of a binding. A connection gives up the binding when all its uses have been revoked."""
+    """One credential's use of a sticky session. A connection leaves the session when all its uses are revoked."""
 
     caller: Principal
     access: tuple[Target, bool]
@@ -53,21 +57,26 @@ class _Use:
 
 @dataclass(slots=True, eq=False)
 class Binding:
+    """A client connection's claim on one slot of one instance, which all its calls to that function share."""
+
     id: str
     worker: Address
     owner: bytes
     route: Route
     is_new: bool = True
-    """The connection has not been sent its cookie."""
+    """Whether the session cookie has yet to be sent on this connection."""
     uses: dict[Origin, _Use] = field(default_factory=dict)
 
 
 class _Moved(Exception):
-    """The version for whose slot a call was waiting is no longer the one to wait for."""
+    """Raised when a queued request for a session should start again on another version."""
 
 
 class Binder:
-    """The worker is the authority on a binding. What is kept here may be out of date, which costs one refusal."""
+    """Gives each client connection a sticky session for the function that it calls.
+
+    The worker is the authority on a session. The state here may be stale, which only costs one refused call.
+    """
 
     def __init__(
         self,
@@ -88,15 +97,19 @@ class Binder:
         self._turns: WeakValueDictionary[tuple[ClientConnection, bytes], asyncio.Lock] = WeakValueDictionary()
 
     async def binding(self, client: ClientConnection, relay: Relay, asked: Asked) -> Binding:
-        """The caller's rights and the route are checked every time, and its rate only when it gets a binding."""
+        """Return the session for a request, reusing, rejoining or opening one.
+
+        Authorization and the route are checked for every request. The rate limit is charged only when a session is
+        opened or rejoined.
+        """
         drawn = await self._drawn(asked)
         binding = self._existing(client, drawn) or await self._obtain(client, relay, asked, drawn)
         try:
             binding.route = await self._calls.readmit(asked.caller, binding.route)
-        except NotFound:  # The whole account has lost the function, so no other key has a use for the slot.
+        except NotFound:  # The whole account has lost access to the function, so no other key can use the slot.
             self.forget(client, binding)
             raise
-        # A WebSocket's binding ends with its connection, after the function has been sent the close frame.
+        # A WebSocket's session is not tracked: it ends with its connection, after the function gets the close frame.
         if UPGRADE not in relay.scope and asked.caller.origin not in binding.uses:
             self._note_use(client, binding, asked.caller)
         return binding
@@ -124,11 +137,14 @@ class Binder:
         self._bindings.leave(binding.worker, binding.id, broken=broken)
 
     async def _drawn(self, asked: Asked) -> Asked:
-        """Under a split, each call is drawn a version, whatever bindings its connection and its cookie have."""
+        """If the function has a traffic split, return the request pinned to a version that is chosen by weight.
+
+        The choice is made for each call, regardless of the sessions that its connection or its cookie already has.
+        """
         if not (asked.may_move and await self._directory.is_split(asked.target.function_id)):
             return asked
         route = await self._directory.choose(asked.caller, asked.target)
-        # A binding's id begins as its version's does.
+        # A session's id starts with the same characters as its version's id.
         id = asked.binding_id if (asked.binding_id or "").startswith(route.version.partition("-")[0]) else None
         return replace(asked, target=Target(route.function_id, route.version_id), binding_id=id)
 
@@ -152,7 +168,7 @@ class Binder:
             raise TimedOut(detail, retry_after=5) from None
 
     async def _in_turn(self, client: ClientConnection, relay: Relay, asked: Asked, *, may_move: bool) -> Binding:
-        """Calls that begin together take turns, so that the first one's binding serves them all."""
+        """Find, rejoin or open a session under a lock, so that concurrent calls share the first call's session."""
         async with self._turns.setdefault((client, asked.owner), asyncio.Lock()):
             if binding := self._existing(client, asked):
                 return binding
@@ -169,13 +185,13 @@ class Binder:
         call = Call(request, account, priority=route.priority_of(account) or 0)
         call.on_linger = partial(self._directory.watch, route)
         self._dispatcher.submit(route.version, call)
-        if may_move:  # Its id ties it to this version, so it begins again.
+        if may_move:  # The session id is tied to this version, so a move starts over.
             self._directory.movable[call] = Movable(asked.caller, None, lambda _: call.close(_Moved()))
         try:
             await call.read()
         except BaseException:
             call.close()
-            if call.worker:  # It may have been granted in this very moment.
+            if call.worker:  # The worker may have granted the session at this very moment.
                 self._bindings.leave(call.worker, id, broken=False)
             raise
         finally:
@@ -184,7 +200,11 @@ class Binder:
         return Binding(id, call.worker, asked.owner, route)
 
     async def _rejoin(self, relay: Relay, asked: Asked, id: str) -> Binding | None:
-        """None if a cookie is of no use. A browser sends it unasked, and has one for all the functions on a host."""
+        """Rejoin the session with this id, or return None if the id came from a cookie and is unusable.
+
+        A bad cookie is not an error, because a browser sends it automatically and shares it between all functions on a
+        host. A bad `nvcf-reqid` raises `SessionExpired` or `SessionMismatch`.
+        """
         found = await self._bindings.join(id) if _ID.fullmatch(id) else None
         if found is None:
             if asked.by_cookie:

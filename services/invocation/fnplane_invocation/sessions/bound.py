@@ -1,4 +1,4 @@
-"""One request on the gRPC port, from its credential to its trailers."""
+"""Handles one request on the gRPC port, from authentication to the response's trailers."""
 
 import asyncio
 import math
@@ -35,7 +35,11 @@ class Bound:
         self._bindings = bindings
 
     async def bound(self, relay: Relay, send: Send) -> None:
-        """A failure after the head ends gRPC with a status, and cuts anything else off."""
+        """Serve one request in a sticky session. This method's name is a value of the `endpoint` metric label.
+
+        After the response headers have been sent, a failure ends a gRPC call with an error status in its trailers. Any
+        other kind of response is cut off.
+        """
         try:
             with closing_if_stopped(relay):
                 await self._within_deadline(relay, send)
@@ -55,17 +59,21 @@ class Bound:
         try:
             async with asyncio.timeout(seconds_left(relay)) as deadline, background(upload.listen()):
                 relay.on_revoked = partial(_expire, deadline)
-                await asyncio.sleep(0)  # So that a body which came with the head leaves with it.
+                # Yield once, so that a body that arrived with the headers is sent in the same frame.
+                await asyncio.sleep(0)
                 await self._call(relay, asked, upload, send)
         except TimeoutError:
             raise relay.revoked or TimedOut("The call's deadline has passed.") from None
-        except ExceptionGroup as failures:  # The call failed as its caller left.
+        except ExceptionGroup as failures:  # The call failed at the moment when its caller disconnected.
             raise (failures.split((CallerGone, Broken, DomainError))[1] or CallerGone) from None
         finally:
             relay.on_revoked = None
 
     async def _call(self, relay: Relay, asked: Asked, upload: Upload, send: Send) -> None:
-        """A binding that has gone is replaced unnoticed, unless the caller named that one in nvcf-reqid."""
+        """Run the call in a sticky session.
+
+        A session that has ended is replaced transparently, unless the caller named that session in `nvcf-reqid`.
+        """
         client, start = relay.scope[CLIENT], None
         for _ in range(_MOST_BINDINGS_TRIED):
             binding = await self._binder.binding(client, relay, asked)

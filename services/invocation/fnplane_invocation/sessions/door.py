@@ -1,4 +1,4 @@
-"""The door of the gRPC port, and WebSocket on the main one."""
+"""Serves all requests on the gRPC port, and WebSocket upgrades on the main port."""
 
 from collections.abc import Awaitable
 
@@ -44,9 +44,11 @@ class Sessions:
         await self._bindings.run()
 
     def in_front_of(self, rest: ASGIApp) -> ASGIApp:
+        """Return an app that serves the gRPC port and WebSocket calls, and passes all other requests to `inner`."""
+
         async def grpc_port(scope: Scope, receive: Receive, send: Send) -> None:
             if scope["path"] in _OUR_OWN:
-                await rest(scope | {"headers": []}, receive, send)  # type: ignore[operator]  # It is a dict.
+                await rest(scope | {"headers": []}, receive, send)  # type: ignore[operator]  # The scope is a dict.
             else:
                 await self._door.serve(self._bound.bound, send, Relay(scope, receive, send, dict(scope["headers"])))
 
@@ -64,7 +66,7 @@ class Sessions:
         return app
 
     async def websocket(self, relay: Relay, target: Target) -> None:
-        """A direct call like any other, which has its slot until it closes."""
+        """Proxy a WebSocket as an ordinary direct call, which holds its slot until the connection closes."""
         calls, scope = self._calls, relay.scope
         caller = await calls.caller(relay)
         patience = requests.poll_seconds(relay.headers)

@@ -1,4 +1,4 @@
-"""How the gRPC port says no: in gRPC's terms to a gRPC call, and otherwise in plain text."""
+"""Error responses on the gRPC port: a gRPC status for a gRPC call, and plain text for any other request."""
 
 from urllib.parse import quote
 
@@ -14,18 +14,22 @@ COOKIE = "nvcf-request-id"
 _INTERNAL, _UNAVAILABLE = 13, 14
 _CODES = {400: 3, 401: 16, 403: 7, 404: 5, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
 SERVER_FAULTS = frozenset((b"grpc-status", b"%d" % code) for code in (2, 4, 8, 12, _INTERNAL, _UNAVAILABLE, 15))
-"""The statuses whose counterparts in HTTP are 429, or 500 and above."""
+"""The `grpc-status` trailers that correspond to HTTP 429 or 5xx. They count as failed calls."""
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
 
 
 class Stale(NotFound):
+    """Raised when the sticky session that `nvcf-reqid` names does not exist."""
+
     def __init__(self) -> None:
-        super().__init__("The binding that nvcf-reqid names has ended, or never was.")
+        super().__init__("Session not found or expired. Reconnect without nvcf-reqid.")
 
 
 class Foreign(DomainError):
+    """Raised when the sticky session that `nvcf-reqid` names does not match the request's target or account."""
+
     def __init__(self) -> None:
-        super().__init__("The binding that nvcf-reqid names is of another function, version or account.")
+        super().__init__("The session in nvcf-reqid belongs to another function, version or account.")
 
 
 def status_of(error: Broken | DomainError) -> int:

@@ -1,4 +1,4 @@
-"""A request's body, read ahead so that a caller's leaving is noticed while it waits."""
+"""Reads a request body ahead, so that a client disconnect is noticed while the call waits for an instance."""
 
 import asyncio
 from contextlib import suppress
@@ -12,6 +12,8 @@ from fnplane_relay.link import Broken
 
 
 class Upload:
+    """Buffers about one chunk of a request body between the client and the call."""
+
     def __init__(self, receive: Receive) -> None:
         self._receive = receive
         self._body = bytearray()
@@ -19,7 +21,7 @@ class Upload:
         self._has_news, self._has_room = asyncio.Event(), asyncio.Event()
 
     async def listen(self) -> None:
-        """Raises `CallerGone` in the end."""
+        """Read the body into the buffer, and raise `CallerDisconnected` when the client disconnects."""
         while (message := await self._receive())["type"] == "http.request":
             self._body += message["body"]
             self._has_ended = not message["more_body"]
@@ -30,13 +32,17 @@ class Upload:
         raise CallerGone
 
     def take(self) -> tuple[bytes, bool]:
+        """Remove and return up to one chunk of the buffered body, and whether the body ends there."""
         body = bytes(self._body[:CHUNK_BYTES])
         del self._body[:CHUNK_BYTES]
         self._has_room.set()
         return body, self._has_ended and not self._body
 
     async def pass_to(self, call: BoundCall) -> None:
-        """Send what was not in the call's first chunk. How the call went is for its reader to say."""
+        """Send the part of the body that was not in the call's first chunk.
+
+        Errors of the call are ignored here, because the reader of the response reports them.
+        """
         end = call.request.end
         with suppress(Broken, Unbound):
             while not end:

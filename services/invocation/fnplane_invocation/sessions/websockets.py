@@ -1,4 +1,4 @@
-"""Tells a WebSocket's client that its instance was stopped, as opposed to having failed."""
+"""Tells a WebSocket client that its instance was stopped, so that it can distinguish this from a failure."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +14,7 @@ _CLOSING_SECONDS = 5
 
 @contextmanager
 def closing_if_stopped(relay: Relay) -> Iterator[None]:
+    """If the instance is stopped during the block, close an open WebSocket with the code for a service restart."""
     try:
         yield
     except Broken as error:

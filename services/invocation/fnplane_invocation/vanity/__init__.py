@@ -1,1 +1,1 @@
-"""Vanity hosts: an operator's own names and paths for functions, from one file."""
+"""The vanity frontend, which serves functions under host names and paths that an operator defines in a file."""

@@ -1,4 +1,4 @@
-"""What an entry adds to the answers of its function."""
+"""Applies the changes that a vanity entry makes to its function's responses."""
 
 from contextlib import suppress
 
@@ -11,7 +11,7 @@ _ERROR_BYTES = 1024 * 1024
 
 
 def amending(send: Send, entry: Entry) -> Send:
-    """Announce the entry's end of life, and add its advice to a 429."""
+    """Wrap an ASGI `send` to add the entry's `Deprecation` header, and its `tooManyRequestsMessage` to a 429."""
     advice = entry.too_many_requests_message if isinstance(entry, ModelEntry) else None
     refusal: Message | None = None
     error = b""
@@ -37,7 +37,7 @@ def amending(send: Send, entry: Entry) -> Send:
 
 
 def _with_advice(error: bytes, advice: str) -> bytes:
-    """Add to the message of an error, wherever it has one."""
+    """Append text to every message field of a JSON error body, or to the end of any other body."""
     with suppress(msgspec.DecodeError, ValueError, RecursionError):
         document = msgspec.json.decode(error)
         if isinstance(document, dict):

@@ -1,4 +1,4 @@
-"""The little that a vanity host reads of a body, or changes in it."""
+"""Reads and replaces the `model` field of a request body, which is all of a body that a vanity host inspects."""
 
 import re
 
@@ -12,7 +12,7 @@ _PARAMETER = re.compile(rb';\s*([^\s;="]+)\s*=\s*(?:"((?:\\.|[^"\\])*)"|([^\s;]*
 
 
 def model_in(body: bytes, content_type: bytes) -> str:
-    """From JSON, or from the form in which images are sent."""
+    """Return the `model` field of a JSON body, or of a multipart form as the image endpoints use."""
     if not content_type.lower().startswith(b"multipart/"):
         return prompts.fields_of(body)[1]
     if not (boundary := _parameter(content_type, b"boundary")):
@@ -30,5 +30,9 @@ def for_model(body: bytes, name: str) -> bytes:
 
 
 def _parameter(header: bytes, name: bytes) -> bytes:
-    """Forms have no use for mail's `name*=`, on which the `email` package raises errors of many kinds."""
+    """Return the value of one parameter of a header, or empty bytes if it is absent.
+
+    The `email` package is avoided because it raises many kinds of error on the `name*=` syntax, which forms do not
+    need.
+    """
     return next((it[2] or it[3] or b"" for it in _PARAMETER.finditer(header) if it[1].lower() == name), b"")

@@ -1,4 +1,4 @@
-"""The vanity door. It finds a request's entry, and hands the request to the form of call that the entry names."""
+"""Matches a request on a vanity host to its entry, and passes it to the direct, `pexec` or LLM handler."""
 
 import asyncio
 
@@ -41,6 +41,11 @@ class VanityDoor:
         self._clock = clock
 
     def in_front_of(self, others: ASGIApp, fixed_routes: ASGIApp) -> ASGIApp:
+        """Return an app that serves the vanity hosts, and passes requests for other hosts to `inner`.
+
+        On a vanity host, health checks and result downloads go to `service_routes`.
+        """
+
         async def ours(scope: Scope, receive: Receive, send: Send) -> None:
             relay = shadows.Shadowed(scope, receive, send, dict(scope["headers"]))
             await self._door.serve(self.vanity, scope["fnplane.site"], relay)
@@ -59,6 +64,7 @@ class VanityDoor:
         return app
 
     async def vanity(self, relay: Relay, site: Site) -> None:
+        """Handle one request to a vanity host."""
         method, path = relay.scope["method"], relay.scope["path"]
         if (
             method == "GET"
@@ -93,13 +99,14 @@ class VanityDoor:
         try:
             await self._forward(relay, entry, body)
         except (CallerGone, DomainError):
-            # Not once the answer has begun: a client may leave as soon as it has the last event.
+            # Keep the shadow calls once the response has started: a client may disconnect as soon as it has the last
+            # event.
             for copy in () if relay.status else copies:
                 copy.cancel()
             raise
 
     async def _find(self, relay: Relay, site: Site) -> tuple[Entry, bytes | None]:
-        """The entry, and the body if it had to be read."""
+        """Return the entry that matches the request, and the request body if it had to be read to find the model."""
         method, path = relay.scope["method"], relay.scope["path"]
         if method == "POST" and (entry := site.paths.get(relay.scope["raw_path"].decode("latin-1"))):
             return entry, None
@@ -130,6 +137,7 @@ class VanityDoor:
         ]
 
     async def shadow(self, relay: Relay, copied: tuple[ModelEntry, bytes]) -> None:
+        """Handle one shadow call, by sending a copy of a request body to another model."""
         entry, body = copied
         await self._forward(relay, entry, bodies.for_model(body, entry.model_name), [shadows.HEADER])
 
@@ -154,7 +162,10 @@ class VanityDoor:
             await self._door.forms.direct(relay, entry.target, body)
 
     async def _llm_model(self, relay: Relay, entry: ModelEntry) -> str | None:
-        """If the entry leads to an LLM function, the model that it means. Its routing and limits then apply."""
+        """Return the model name to use if the entry points to an LLM function, and otherwise None.
+
+        Such a request goes through the LLM frontend, so that the model's routing method and token limits apply.
+        """
         if (path := relay.scope["path"]) not in ENDPOINTS:
             return None
         route, *_ = await self._directory.serving(await self._calls.caller(relay), entry.target)
@@ -167,4 +178,5 @@ class VanityDoor:
 
 
 def _unheard(scope: Scope) -> Relay:
+    """Return a request context with no client: it never disconnects, and it discards the response."""
     return shadows.Copy(scope, shadows.never_leaves, shadows.reads_nothing, dict(scope["headers"]))

@@ -1,4 +1,4 @@
-"""Reading the vanity file, again whenever it changes. Every fault is reported with its line."""
+"""Loads the vanity file, and reloads it when it changes. Every error is reported with its line number."""
 
 import logging
 import re
@@ -22,27 +22,32 @@ Place = tuple[str | int, ...]
 
 @dataclass
 class Site:
-    """What one host serves."""
+    """The paths and the models that one vanity host name serves."""
 
     paths: dict[str, PathEntry] = field(default_factory=dict)
     models: dict[str, dict[str, ModelEntry]] = field(default_factory=dict)
-    """By path, then by name."""
+    """The model entries, by endpoint path and then by model name."""
 
 
 class Fault(Exception):
+    """An invalid value in the vanity file. `location` is the sequence of keys that leads to it."""
+
     def __init__(self, place: Sequence[str | int], message: str) -> None:
         super().__init__(f"{'.'.join(map(str, place)) or 'the file'}: {message}")
         self.place = tuple(place)
 
 
 class VanityFile:
+    """The vanity file's last valid content, as virtual hosts by host name."""
+
     def __init__(self, path: Path) -> None:
-        """Raises `Misconfigured`, as there is no earlier file to fall back on."""
+        """Load the file. Raises `Misconfigured` if it is unusable, as there is no earlier version to fall back on."""
         self._path = path
         self._seen: bytes | None = self._read()
         self.sites = self._parse(self._seen)
 
     async def reload(self) -> None:
+        """Reload the file if it has changed. If it is unusable, log that once and keep the last valid version."""
         seen, self._seen = self._seen, None
         try:
             self._seen = self._read()
@@ -76,7 +81,10 @@ class VanityFile:
 
 
 def _config(text: bytes, lines: dict[Place, int]) -> Config:
-    """Scalars stay text until the model says what they are, so a model named 1.10 or `no` keeps its name."""
+    """Parse and validate the file, and fill `lines` with the line number of each key.
+
+    Scalars stay strings until pydantic converts them, so that a model named `1.10` or `no` keeps its name.
+    """
     loader = yaml.SafeLoader(text)
 
     def plain(node: yaml.Node, place: Place) -> object:
@@ -94,14 +102,14 @@ def _config(text: bytes, lines: dict[Place, int]) -> Config:
     flattened: set[yaml.Node] = set()
     try:
         root = loader.get_single_node()
-    except (OverflowError, ValueError):  # PyYAML hands the digits of an escape to `chr` unchecked.
+    except (OverflowError, ValueError):  # PyYAML passes the digits of an escape to `chr` without checking them.
         raise yaml.MarkedYAMLError(
             problem="has a number that is out of range", problem_mark=loader.get_mark()
         ) from None
     try:
         return Config.model_validate((plain(root, ()) if root else None) or {})
     except ValidationError as error:
-        # A misspelt field is also a missing one, and its own line is the one to look at.
+        # A misspelt field is reported as both unknown and missing. Prefer the unknown one, which has the useful line.
         first = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         said = {"extra_forbidden": "there is no such field", "model_type": "must be a mapping"}.get(first["type"])
         place = [part for part in first["loc"] if part != "[key]"]

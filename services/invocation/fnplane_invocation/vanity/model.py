@@ -1,4 +1,4 @@
-"""What the vanity file can say."""
+"""The schema of the vanity file."""
 
 import re
 from collections.abc import Iterator
@@ -56,6 +56,11 @@ HeaderValue = Annotated[str, Field(pattern=r"^[ -~]*$", max_length=8192)]
 
 
 class Section(Wire):
+    """A mapping in the vanity file.
+
+    Keys are case-insensitive, unknown keys are errors, and empty strings are ignored.
+    """
+
     model_config = ConfigDict(extra="forbid", validate_by_name=False)
 
     @model_validator(mode="before")
@@ -68,13 +73,22 @@ class Section(Wire):
 
 
 class Entry(Section):
+    """The options that all entries share: which function to call, and how."""
+
     function_id: UUID = Field(alias="functionID")
+    """The id of the function to call."""
     function_version_id: UUID | None = Field(None, alias="functionVersionID")
+    """The id of the version to call. By default, any version that accepts calls is used."""
     use_pexec: bool = False
+    """Whether to call the function as `pexec` does: at its `inferenceUrl`, with 202 responses and large results."""
     outgoing_path_override: Annotated[str, Field(pattern=_PATH)] | None = None
+    """The path to send to the function instead of the caller's path."""
     custom_headers: dict[HeaderName, HeaderValue] = Field(default_factory=dict)
+    """Headers that replace the caller's. Routing, credential, protocol and `NVCF-*` headers are not allowed."""
     eol: Annotated[AwareDatetime, BeforeValidator(_is_rfc_3339)] | None = None
+    """The end-of-life time. Responses announce it in a `Deprecation` header until then, and are 410 afterwards."""
     offline_message: str | None = None
+    """If set, requests get 503 with this text and a `Retry-After` of 3 hours."""
 
     @model_validator(mode="after")
     def _has_one_path(self) -> Self:
@@ -99,27 +113,44 @@ class Entry(Section):
 
 
 class PathEntry(Entry):
+    """An entry that is matched by the request's path."""
+
     path: Annotated[str, Field(pattern=_PATH), AfterValidator(_is_free)]
+    """The path at which the function is served."""
 
 
 class ModelEntry(Entry):
+    """An entry that is matched by the `model` in the body of an OpenAI API request."""
+
     model_name: str
+    """The model name that callers send."""
     session_timeout: Annotated[int, Field(ge=0, le=MAX_POLL_SECONDS)] = 0
+    """The default `NVCF-POLL-SECONDS` for this model, in seconds. 0 means the vanity default of 300."""
     too_many_requests_message: str | None = None
+    """Text to append to the message of every 429 response."""
 
 
 class JsonEntry(ModelEntry):
+    """A model entry for an endpoint that takes JSON, whose requests can be copied to shadow models."""
+
     shadow_model_names: list[str] = Field(default_factory=list)
+    """Other models of the same section that get a copy of each admitted request."""
     shadow_percentage: Annotated[int, Field(ge=1, le=100)] = 100
+    """The percentage of requests to copy to the shadow models."""
     shadow_sampling_method: Literal["random", "perBearerKey"] = "random"
+    """How to choose the requests to copy: `random`, or `perBearerKey` to copy all or none of each key's requests."""
 
 
 class PathHost(Section):
+    """A host that serves functions at fixed paths."""
+
     host: Host
     paths: dict[str, PathEntry] = Field(default_factory=dict)
 
 
 class OpenAiHost(Section):
+    """A host that serves the OpenAI API, with one section of model entries for each endpoint."""
+
     host: Host
     chat_completions: dict[str, JsonEntry] = Field(default_factory=dict)
     completions: dict[str, JsonEntry] = Field(default_factory=dict)
@@ -130,7 +161,7 @@ class OpenAiHost(Section):
     image_variations: dict[str, ModelEntry] = Field(default_factory=dict)
 
     def sections(self) -> Iterator[tuple[str, str, dict[str, ModelEntry]]]:
-        """Each with its name in the file, and its path."""
+        """Yield each endpoint's section name in the file, its URL path and its entries."""
         for name, field in type(self).model_fields.items():
             if name != "host":
                 path = "/v1/" + name.replace("image_", "images_").replace("_", "/")
@@ -143,6 +174,6 @@ class Hosts(Section):
 
 
 class Config(Section):
-    model_config = ConfigDict(extra="ignore")  # Other keys can hold YAML's anchors.
+    model_config = ConfigDict(extra="ignore")  # Other top-level keys may hold YAML anchors.
 
     hosts: Hosts = Field(alias="v2config")

@@ -1,4 +1,4 @@
-"""Copies of calls, sent to other models. Nobody waits for them, and their answers are dropped."""
+"""Shadow traffic: copies of calls that are sent to other models. Nothing waits for them or reads their responses."""
 
 import asyncio
 import hashlib
@@ -37,12 +37,12 @@ async def reads_nothing(message: Message) -> None:
 
 
 class Shadowed(Relay):
-    """A request that may be copied, once the platform has admitted it."""
+    """The context of a client's request, which may be copied to shadow models once it has been admitted."""
 
     on_admitted: Callable[[], None] | None = None
 
     async def head(self) -> Head:
-        """Only a call that has passed every limit, and is queued, waits for an answer."""
+        """Run `on_admitted` once, then wait for the response. A call gets here only after it has passed every limit."""
         on_admitted, self.on_admitted = self.on_admitted, None
         if on_admitted:
             on_admitted()
@@ -50,17 +50,22 @@ class Shadowed(Relay):
 
 
 class Copy(Relay):
-    """The operator asked for it, and not the caller whose credential it has."""
+    """The context of a shadow call. It is not billed, because the operator requested it and the caller did not."""
 
     is_billed = False
 
 
 class Shadows:
+    """Runs shadow calls in the background, with limits on their number, their total size and their duration."""
+
     def __init__(self) -> None:
         self._sizes: dict[asyncio.Task[None], int] = {}
 
     def has_room(self, size: int) -> bool:
-        """A slow shadow loses copies. It must not cost the calls that it shadows anything."""
+        """Return whether another shadow call with a body of `size` bytes fits within the limits.
+
+        Copies that do not fit are dropped, so that a slow shadow model never affects the original calls.
+        """
         return len(self._sizes) < _MOST_AT_ONCE and sum(self._sizes.values()) + size <= _MOST_BYTES
 
     def start(self, call: Coroutine[Any, Any, None], size: int) -> asyncio.Task[None]:
