@@ -1,10 +1,14 @@
-"""The real servers that tests share. The harness is imported on use, so that other tests do not pay for it."""
+"""Fixtures for the real servers that tests share, and the hooks that group tests by server.
+
+Each fixture imports its harness when first used, so that other tests do not pay for the import.
+"""
 
 import signal
 
 import pytest
 
-# A shell has its background jobs ignore Ctrl-C, and the commands that tests interrupt would inherit that.
+# A shell starts background jobs with SIGINT ignored. Restore the handler, or the commands that tests interrupt would
+# ignore it too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 _SERVERS = {"cassandra_server", "vault_server", "separate", "remote"}
@@ -12,7 +16,7 @@ _SERVERS = {"cassandra_server", "vault_server", "separate", "remote"}
 
 @pytest.fixture(scope="session")
 def cassandra_server():
-    """Give each test its own keyspace prefix, and leave the server running."""
+    """A Cassandra server for the whole session. A test must use its own keyspace prefix and leave it running."""
     from tests.servers import CassandraServer
 
     with CassandraServer() as server:
@@ -21,7 +25,7 @@ def cassandra_server():
 
 @pytest.fixture(scope="session")
 def vault_server():
-    """Give each test its own prefix, and leave the server running and unsealed."""
+    """A Vault server for the whole session. A test must use its own prefix and leave it running and unsealed."""
     from tests.servers import VaultServer
 
     with VaultServer() as server:
@@ -29,7 +33,7 @@ def vault_server():
 
 
 def _fixtures_of(item):
-    """With those that it gets by a parameter's value."""
+    """Return the names of a test's fixtures, including any that it requests through a parameter's value."""
     return {*item.fixturenames, *map(str, item.callspec.params.values() if hasattr(item, "callspec") else ())}
 
 

@@ -1,4 +1,7 @@
-"""A record's columns change only by a migration, and only by adding. `schemas/` holds those of every version."""
+"""Checks that a record's columns change only through a migration, and only by addition.
+
+`schemas/` holds the columns of every schema version.
+"""
 
 import json
 from pathlib import Path

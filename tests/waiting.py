@@ -1,4 +1,4 @@
-"""Waiting for conditions. Deadlines are generous, since they are only ever reached by a failing test."""
+"""Helpers that wait for a condition. The deadlines are generous, because only a failing test reaches them."""
 
 import asyncio
 import inspect
@@ -8,7 +8,7 @@ DEADLINE = 60
 
 
 def until(condition, *, within=DEADLINE, every=0.05):
-    """Return the condition's first true value."""
+    """Poll `condition` until it is true, and return its value. Fail after `within` seconds."""
     give_up = time.monotonic() + within
     while not (value := condition()):
         assert time.monotonic() < give_up, f"Still not true after {within} s: {_source(condition)}"
@@ -17,7 +17,10 @@ def until(condition, *, within=DEADLINE, every=0.05):
 
 
 def throughout(seconds, condition):
-    """For a promise that something does not happen. A slow machine makes it weaker, and never makes it fail."""
+    """Assert that `condition` stays true for `seconds`, to check that something does not happen.
+
+    A slow machine makes the check weaker, but never makes it fail.
+    """
     end = time.monotonic() + seconds
     while time.monotonic() < end:
         assert condition(), f"No longer true: {_source(condition)}"
@@ -25,7 +28,7 @@ def throughout(seconds, condition):
 
 
 async def eventually(condition, *, within=DEADLINE):
-    """Return the first true value of a condition, which may be asynchronous."""
+    """Poll a sync or async `condition` without blocking the event loop, and return its first true value."""
     give_up = time.monotonic() + within
     while True:
         value = condition()

@@ -1,0 +1,1 @@
+"""Tests of the `fnplane` command and the Python client that need no control plane."""

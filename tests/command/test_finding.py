@@ -1,4 +1,4 @@
-"""Which plane is meant, and where a credential may go."""
+"""Tests of how the client chooses a control plane, and of which servers it sends a saved credential to."""
 
 import pytest
 
@@ -19,6 +19,7 @@ def saved():
 
 
 def running(directory, port):
+    """Return a context manager that makes `directory` look like the data directory of a running `fnplane up`."""
     directory.mkdir(parents=True)
     (directory / datadir.BOOTSTRAP_SECRET).write_text(f"of-{port}\n")
     return datadir.announcing(directory, f"http://127.0.0.1:{port}", None)
@@ -50,7 +51,7 @@ def test_arguments_outrank_variables_and_those_what_is_saved(saved, monkeypatch,
 
 
 @pytest.mark.parametrize(
-    ("arguments", "error", "naming"),
+    ("arguments", "error", "message"),
     [
         ({"server": "http://prod.invalid"}, Invalid, "in clear"),
         ({"server": "prod.invalid"}, Invalid, "https://HOST"),
@@ -60,8 +61,8 @@ def test_arguments_outrank_variables_and_those_what_is_saved(saved, monkeypatch,
         ({"data_dir": "nowhere"}, Unreachable, "nowhere"),
     ],
 )
-def test_a_mistake_is_named(saved, arguments, error, naming):
-    with pytest.raises(error, match=naming):
+def test_a_mistake_is_named(saved, arguments, error, message):
+    with pytest.raises(error, match=message):
         find(**arguments)
 
 

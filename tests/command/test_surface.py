@@ -1,4 +1,4 @@
-"""What the command and the client promise without a plane."""
+"""Tests of the command's and the client's public behaviour that need no control plane."""
 
 import inspect
 import subprocess
@@ -63,7 +63,7 @@ def test_a_table_reads_no_markup(capsys):
 
 
 @pytest.mark.parametrize(
-    ("arguments", "naming"),
+    ("arguments", "message"),
     [
         ("scale f", "--min"),
         ("scale f --idle 5", "90s"),
@@ -79,8 +79,8 @@ def test_a_table_reads_no_markup(capsys):
         ("login https://plane.invalid --name local", "fnplane up"),
     ],
 )
-def test_a_misuse_is_refused_before_any_plane_is_asked(arguments, naming):
-    assert naming in refusal(*arguments.split(), code=2, env={"FNPLANE_SERVER": "none"})
+def test_a_misuse_is_refused_before_any_plane_is_asked(arguments, message):
+    assert message in refusal(*arguments.split(), code=2, env={"FNPLANE_SERVER": "none"})
 
 
 def test_the_shell_completes_commands_and_contexts():

@@ -1,3 +1,5 @@
+"""Fixtures that run docker-compose.yaml on a private Docker engine."""
+
 import os
 import shlex
 
@@ -9,7 +11,7 @@ from tests.containers.engine import output_of
 
 
 class Compose:
-    """The project's own docker-compose.yaml, given other images and nothing else."""
+    """Runs `docker compose` on the repository's docker-compose.yaml. Only the images are replaced."""
 
     def __init__(self, engine, variables):
         self._engine = engine
@@ -26,6 +28,7 @@ class Compose:
         return output_of(self.attempt(*arguments, **options))
 
     def attempt(self, *arguments, variables=None, **options):
+        """Run a Compose command, and return its result without checking the exit code."""
         variables = self._variables | (variables or {})
         return self._engine.attempt(*self._command, *arguments, variables=variables, **options)
 
@@ -34,11 +37,12 @@ class Compose:
         assert done.returncode == 0, f"{done.stderr[-4000:]}\n{self('logs', '--tail', '25')}"
 
     def shell(self, arguments, **variables):
-        """With redirections, as the docs have them."""
+        """Run a Compose command through `sh`, so that it can use pipes and redirections as the docs do."""
         line = f"{shlex.join(map(str, self._command))} {arguments}"
         return output_of(self._engine.attempt("sh", "-c", line, variables=self._variables | variables))
 
     def python(self, service, program):
+        """Run Python source in a service's container, and return its output."""
         return self("exec", "-T", service, "python", "-", input=program)
 
 

@@ -1,4 +1,4 @@
-"""A Docker engine, with Compose."""
+"""A private Docker engine with Compose, and a runner for the repository's docker-compose.yaml."""
 
 from tests.containers.engine import Engine
 from tests.servers.programs import conda_environment

@@ -1,6 +1,6 @@
-"""Stand-ins for the official images, put together from the same servers, since the engine can pull nothing.
+"""Builds stand-ins for the official images from locally installed programs, because the test engine cannot pull.
 
-Each has only what docker-compose.yaml, the Dockerfile and the charts rely on in the image that it replaces.
+Each stand-in has only what docker-compose.yaml, the Dockerfile and the charts need from the image that it replaces.
 """
 
 import hashlib
@@ -23,9 +23,9 @@ from tests.servers.programs import (
     vault_program,
 )
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 
-# What a manylinux wheel may expect of a system.
+# The system libraries that a manylinux wheel may depend on.
 _SYSTEM_LIBRARIES = "c.so.6 m.so.6 dl.so.2 rt.so.1 util.so.1 pthread.so.0 gcc_s.so.1 stdc++.so.6 z.so.1"
 _LOGGING = """<configuration>
   <appender name="out" class="ch.qos.logback.core.ConsoleAppender">
@@ -37,7 +37,7 @@ _LOGGING = """<configuration>
 
 
 class Image(Files):
-    """One layer, with the system's libraries."""
+    """A single-layer image under construction. It starts with a shell and the system libraries."""
 
     def __init__(self, engine, name, user="nobody", home="/nonexistent"):
         self._engine = engine
@@ -47,7 +47,7 @@ class Image(Files):
         add_system(self, user, home)
 
     def load(self, *instructions):
-        """Give it to the engine, and return its name."""
+        """Import the image into the engine with these Dockerfile instructions, and return the image's name."""
         changes = [f"--change={each}" for each in ("ENV PATH=/usr/local/bin:/bin", *instructions)]
         self.close()
         with self._file:
@@ -58,7 +58,7 @@ class Image(Files):
 
 
 def python(engine):
-    """With a folder of wheels in place of an index."""
+    """Load a Python image whose pip installs from a folder of wheels instead of an index, and return its name."""
     home = conda_environment("python-3.11", "python=3.11", "pip")
     requirements = ROOT / "requirements.txt"
 
@@ -101,7 +101,7 @@ def openbao(engine):
 
 def add_system(files, user="nobody", home="/nonexistent"):
     files.base(user, home)
-    files.libraries_of(tool("sh"))  # For the loader.
+    files.libraries_of(tool("sh"))  # This brings in the dynamic loader.
     wanted = {f"lib{name}" for name in _SYSTEM_LIBRARIES.split()}
     for path in map(Path, re.findall(r"=> (\S+)", output(tool("ldconfig"), "-p"))):
         if path.name in wanted:
@@ -111,7 +111,8 @@ def add_system(files, user="nobody", home="/nonexistent"):
 def add_cassandra(files):
     jdk = Path(tool("java")).resolve().parents[1]
     for path in (path for folder in ("bin", "conf", "lib") for path in (jdk / folder).rglob("*")):
-        if path.is_file() and path.name != "src.zip":  # One by one, as some are links that lead out of the JDK.
+        # Copy files one by one, because some are links that point outside the JDK.
+        if path.is_file() and path.name != "src.zip":
             files.copy(path, "/opt/java" / path.relative_to(jdk))
     files.program(tool("bash"), "/bin/bash")
     files.copy(cassandra_class_path()[0].parent, "/opt/cassandra")
@@ -133,8 +134,9 @@ def add_nats(files):
 
 
 def add_openbao(files):
-    """Vault, under the name of its fork."""
+    """Add Vault to the layer, wrapped in a `bao` script so that it stands in for OpenBao."""
     files.program(vault_program(), "/usr/local/bin/vault")
-    files.write("/etc/no-mlock.hcl", "disable_mlock = true\n")  # Vault demands a setting that OpenBao has dropped.
+    # Vault requires this setting, which OpenBao has removed.
+    files.write("/etc/no-mlock.hcl", "disable_mlock = true\n")
     renamed = " ".join(f'VAULT_{name}="$BAO_{name}"' for name in ("RAFT_NODE_ID", "API_ADDR", "CLUSTER_ADDR"))
     files.write("/usr/local/bin/bao", f'#!/bin/sh\n{renamed} exec vault "$@" -config=/etc/no-mlock.hcl\n')

@@ -1,4 +1,7 @@
-"""docker-compose.yaml and the Dockerfiles, on a real engine. The tests share one plane, and leave it running."""
+"""Tests of docker-compose.yaml and the Dockerfiles on a real Docker engine.
+
+The tests share one control plane, so each must leave it running.
+"""
 
 import io
 import json
@@ -17,7 +20,7 @@ from tests.e2e.plane import PROBE, Plane, bearer, ok, refused
 from tests.e2e.separate import status_of
 from tests.waiting import DEADLINE, until
 
-# The first test also waits for downloads and for the images.
+# The timeout is long because the first test also waits for the downloads and the image builds.
 pytestmark = [pytest.mark.real, pytest.mark.timeout(1800)]
 
 URL = "http://127.0.0.1:8080"
@@ -146,7 +149,7 @@ def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
 
 
 def vault_answers(compose, service, *entries):
-    """The statuses with which OpenBao answers a service's own login."""
+    """Log in to OpenBao with a service's own credentials, and return the HTTP status of reading each entry."""
     program = f"""
 import httpx, pathlib
 login = {{it: pathlib.Path(f"/secrets/fnplane_vault_{{it}}").read_text() for it in ("role_id", "secret_id")}}
@@ -226,7 +229,8 @@ def test_a_backup_of_the_running_plane_restores_after_every_volume_is_lost(compo
     result = ok(plane.anonymous.get(large.headers["location"]))
 
     file = shlex.quote(str(tmp_path / "plane.backup"))
-    # A plane's first call makes `invocation` create its tables, and a backup that overlaps a migration is refused.
+    # The first call makes `invocation` create its tables, and a backup that overlaps a migration is refused. So migrate
+    # first.
     compose("exec", "-T", "invocation", "fnplane", "migrate", "invocation")
     compose.shell(f"run --rm -T --no-deps backup backup - > {file}", FNPLANE_PASSPHRASE=PASSPHRASE)
     compose("down", "--volumes")
@@ -239,6 +243,7 @@ def test_a_backup_of_the_running_plane_restores_after_every_volume_is_lost(compo
 
 @contextmanager
 def example(engine, base_image, name):
+    """Build and run an example's image, and yield an HTTP client for the container."""
     tag = f"localhost/{name}"
     engine.docker("build", "--build-arg", f"BASE_IMAGE={base_image}", "--tag", tag, ROOT / "examples" / name)
     started = engine.docker("run", "--detach", "--publish", "127.0.0.1::8000", tag)

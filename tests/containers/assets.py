@@ -1,4 +1,4 @@
-"""What holds of the asset directory in any container."""
+"""Checks of assets, telemetry and logs that must pass for any container, in an engine or in a pod."""
 
 import json
 from pathlib import PurePosixPath
@@ -10,7 +10,10 @@ ROOT = PurePosixPath("/var/inf/inputAssets")
 
 
 def check_assets(function):
-    """The function must be the stand-in."""
+    """Check that a call can read its asset, and that the asset is then removed.
+
+    `function` must run the stand-in image.
+    """
     plane = function.plane
     asset = ok(plane.http.post("/v2/nvcf/assets", json={"contentType": "text/plain", "description": "a note"}))
     ok(plane.anonymous.put(asset["uploadUrl"], content=b"the content"))

@@ -1,4 +1,4 @@
-"""A host with an engine and an agent, joined by a wire to the plane's."""
+"""A simulated machine with a container engine and an agent, linked to the control plane's host."""
 
 import base64
 import shlex
@@ -12,7 +12,11 @@ from tests.waiting import until
 
 
 class Box(ExitStack):
-    """It is `subnet`.2, and the plane's host is `subnet`.1. It reaches all that host's addresses, and no others."""
+    """A network namespace that runs a container engine and, after `join`, an agent.
+
+    Its address is `subnet`.2, and the control plane's host is `subnet`.1. It can reach every address of that host, and
+    nothing else.
+    """
 
     def __init__(self, plane_host, directory, name="box", subnet="10.78.0", engine=Engine, registries=()):
         super().__init__()
@@ -31,7 +35,11 @@ class Box(ExitStack):
         return self
 
     def join(self, up, *options, **settings):
-        """Register it, with these options, and run the command that that prints, with these settings."""
+        """Register this host as a cluster, start its agent, and wait until the cluster is ready.
+
+        `options` go to `fnplane cluster register`. The agent runs the command that registration prints, with
+        `settings`.
+        """
         self._plane = up.plane
         registered = fnplane(
             "cluster", "register", self.name, "--runtime", "docker", "--data-dir", up.data_dir, *options
@@ -50,6 +58,7 @@ class Box(ExitStack):
             self.agent.start().until_it_says("has started")
 
     def cluster(self):
+        """Return this host's cluster as the API lists it."""
         clusters = ok(self._plane.http.get("/v1/accounts/nvcf-default/clusters"))
         return next(cluster for cluster in clusters if cluster["clusterName"] == self.name)
 
@@ -67,7 +76,7 @@ class Box(ExitStack):
 
 
 def add_login(plane, registry, user, password, **request):
-    """Give an account a credential for a registry."""
+    """Add a container registry credential to an account, and return the credential."""
     secret = {"name": user, "value": base64.b64encode(f"{user}:{password}".encode()).decode()}
     body = {"registryHostname": registry.host, "secret": secret, "artifactTypes": ["CONTAINER"]}
     return ok(plane.http.post("/v2/nvcf/registry-credentials", json=body, **request))["registryCredential"]

@@ -1,4 +1,7 @@
-"""A plane and its registries on one host, and for each engine in turn a second host with an agent."""
+"""Fixtures that start a control plane and registries on one host, and an agent on a second host.
+
+The second host runs Docker and Podman in turn.
+"""
 
 import json
 import os
@@ -23,39 +26,48 @@ from tests.waiting import DEADLINE, until
 
 PLANE = "10.78.0.1"
 TELEMETRY_PORT = 4318
-DENIED, OPEN_PORT = "10.79.0.1", 7001
-"""An address of the plane's host that containers may not reach, and a port that is allowed there and on the box."""
+DENIED = "10.79.0.1"
+"""An address of the control plane's host that containers may not reach."""
+OPEN_PORT = 7001
+"""A port that containers may reach even on the denied address and on the agent's host."""
 GPUS = psutil.virtual_memory().total >> 29
-"""So many that one's share of the memory is soon used up."""
+"""There is one fake GPU for each 512 MiB of memory, so a one-GPU instance soon runs out of memory."""
 
 
 @dataclass
 class Rig:
-    box: Box
+    """A control plane, an agent's host and two registries, for tests of the container runtime."""
+
+    agent_host: Box
     plane: Plane
     private: Registry
     public: Registry
     image: str
-    """In the private registry, for which the default account has a credential."""
+    """The stand-in image. It is in the private registry, for which the default account has a credential."""
 
     def function(self, image=None, *, plane=None, environment=None, **fields):
+        """Register a function that runs `image`, or by default the private stand-in image."""
         variables = [{"key": key, "value": value} for key, value in (environment or {}).items()]
         definition = {"name": "stand-in", "inferenceUrl": "/inspect", "containerEnvironment": variables}
         return (plane or self.plane).register(definition | {"containerImage": image or self.image} | fields)
 
     def container(self, function):
+        """Return the id of the container of the function's only instance."""
         (instance,) = function.instances()
-        (container,) = self.box.engine.containers(f"fnplane.instance={instance['instanceId']}")
+        (container,) = self.agent_host.engine.containers(f"fnplane.instance={instance['instanceId']}")
         return container
 
     def leftovers(self):
-        networks = self.box.engine.docker("network", "ls", "--quiet", "--filter", "label=fnplane.cluster").split()
-        homes = (self.box.data_dir / "containers").iterdir()
-        return [*self.box.engine.containers(), *networks, *self.box.engine.firewall(), *homes]
+        """Return the containers, networks, firewall tables and directories that the agent has not removed."""
+        networks = self.agent_host.engine.docker(
+            "network", "ls", "--quiet", "--filter", "label=fnplane.cluster"
+        ).split()
+        homes = (self.agent_host.data_dir / "containers").iterdir()
+        return [*self.agent_host.engine.containers(), *networks, *self.agent_host.engine.firewall(), *homes]
 
     @contextmanager
-    def stranger(self):
-        """The plane, as another account sees it."""
+    def other_account(self):
+        """Yield a client of the control plane for the account `another`, and delete its functions afterwards."""
         scopes = ("register_function", "deploy_function", "invoke_function", "list_functions", "delete_function")
         key = bearer(self.plane.key(*scopes, account="another")["value"])
         theirs = Plane.__new__(Plane)
@@ -68,6 +80,8 @@ class Rig:
 
 
 class OpenUp(Up):
+    """An `fnplane up` that listens on every address without TLS, so that another host can join it."""
+
     def __init__(self, directory):
         options = ["--host", "0.0.0.0", "--domain", PLANE, "--allow-plaintext", "--bus", "spawn"]
         super().__init__(
@@ -80,7 +94,10 @@ class OpenUp(Up):
 
 
 def _open_to_all(plane, name):
-    """`fnplane cluster register --replace-key` then takes it over."""
+    """Register a placeholder cluster that is open to every account.
+
+    `fnplane cluster register --replace-key` then takes it over.
+    """
     keys = json.dumps(KeySet([ECKey.generate_key(auto_kid=True)]).as_dict(private=False))
     cluster = {"clusterName": name, "clusterGroupName": name, "ncaId": "nvcf-default", "authorizedNCAIds": ["*"]}
     cluster |= {"cloudProvider": "ON-PREM", "region": "here", "nvcaVersion": "0", "jwks": keys, "oidcIssuer": "none"}
@@ -125,9 +142,11 @@ def shared_rig(request, tmp_path_factory):
 
 @pytest.fixture
 def rig(shared_rig):
-    """Every test also shows that nothing is left of its instances."""
+    """The shared rig. After each test, it checks that no instance left anything behind and that the agent logged no
+    traceback or password.
+    """
     yield shared_rig
     shared_rig.plane.clear()
     until(lambda: not shared_rig.leftovers())
-    assert "Traceback" not in shared_rig.box.agent.output, shared_rig.box.agent.output
-    assert "s3cret-pull" not in shared_rig.box.agent.output
+    assert "Traceback" not in shared_rig.agent_host.agent.output, shared_rig.agent_host.agent.output
+    assert "s3cret-pull" not in shared_rig.agent_host.agent.output

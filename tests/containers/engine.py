@@ -1,4 +1,7 @@
-"""Docker or Podman in namespaces of its own. It has no route out, and leaves no rule, mount or process behind."""
+"""Runs Docker or Podman in private namespaces.
+
+The engine has no route out, and leaves no firewall rule, mount or process behind.
+"""
 
 import base64
 import json
@@ -28,7 +31,10 @@ _COMMAND_SECONDS = 900
 
 
 class Engine(ExitStack):
-    """Docker. It pulls from `registries` over plain HTTP, and its containers go on while it is down."""
+    """A private Docker daemon.
+
+    It pulls from `registries` over plain HTTP, and its containers keep running while it is down.
+    """
 
     packages = _TOOLS
 
@@ -53,7 +59,7 @@ class Engine(ExitStack):
         self._daemon = self._command()
         command = [*_UNSHARE, "sh", Path(__file__).with_name("engine.sh"), *self._daemon]
         with (self.directory / "log").open("wb") as log, self.host.entered():
-            # Its input closes however this process ends, and everything in the namespaces then goes too.
+            # The script's standard input closes however this process ends, and that ends everything in the namespaces.
             self._process = self.enter_context(
                 subprocess.Popen(command, cwd=self.directory, stdin=subprocess.PIPE, stdout=log, stderr=log, bufsize=0)
             )
@@ -109,6 +115,7 @@ class Engine(ExitStack):
         return None
 
     def attempt(self, *command, variables=None, **options):
+        """Run a command against this engine, and return its result without checking the exit code."""
         env = self.environment | (variables or {})
         options = options or {"stdin": subprocess.DEVNULL}
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=_COMMAND_SECONDS, **options)
@@ -121,39 +128,45 @@ class Engine(ExitStack):
         return name
 
     def containers(self, label="fnplane.cluster"):
-        """Their ids, running or not."""
+        """Return the ids of the containers with this label, whether or not they are running."""
         return self.docker("ps", "--all", "--quiet", "--filter", f"label={label}").split()
 
     def inspect(self, container):
         return json.loads(self.docker("container", "inspect", container))[0]
 
     def firewall(self):
-        """The agents' tables on its host, as nft lists them."""
+        """Return the nftables tables that agents have made on the engine's host, as `nft` prints them."""
         with self.host.entered():
             tables = output_of(self.attempt("nft", "list", "ruleset", "inet"))
         return [table for table in tables.split("table inet ") if table.startswith("fnplane_")]
 
     def as_localhost(self):
-        """Within the block, this thread's loopback is the engine's, where ports are published."""
+        """Return a context manager that moves this thread into the engine's network namespace.
+
+        There, published ports can be reached on loopback.
+        """
         return self.host.entered()
 
 
 class Podman(Engine):
-    """Driven with Docker's client. It reads CDI specifications from `cdi` in its directory."""
+    """A private Podman service, driven with Docker's client.
+
+    It reads CDI specifications from `cdi` in its directory.
+    """
 
     packages = _TOOLS | {"podman": "podman", "/usr/lib/cni/bridge": "containernetworking-plugins"}
 
     def _command(self):
         registries = self.directory / "registries.conf"
         registries.write_text("".join(f'[[registry]]\nlocation = "{it}"\ninsecure = true\n' for it in self._registries))
-        # Its default, crun, cannot run where both versions of cgroups are mounted.
+        # Use runc, because Podman's default, crun, cannot run where both versions of cgroups are mounted.
         options = ["--runtime", "runc", "--cgroup-manager", "cgroupfs", "--events-backend", "file"]
         service = ["podman", *options, "system", "service", "--time", "0", self.url]
         return ["env", f"CONTAINERS_REGISTRIES_CONF={registries}", *service]
 
     @contextmanager
     def logged_in(self, registry, user, password):
-        """As after `podman login` on its host."""
+        """Give Podman registry credentials of its own for the block, as `podman login` on its host would."""
         path = Path(f"/proc/{until(self._find_daemon).pid}/root/run/containers/0/auth.json")
         path.parent.mkdir(parents=True, exist_ok=True)
         login = base64.b64encode(f"{user}:{password}".encode()).decode()
@@ -169,12 +182,13 @@ class Podman(Engine):
 
 
 def output_of(done):
+    """Assert that a finished command succeeded, and return its standard output."""
     assert done.returncode == 0, f"{done.args} failed:\n{done.stdout[-4000:]}{done.stderr[-4000:]}"
     return done.stdout.strip()
 
 
 def _remove_cgroups(name):
-    """Only empty ones can be."""
+    """Remove the cgroups called `name` and their children. Any that is not empty stays."""
     for pattern in (f"{name}/*/", f"{name}/", f"*/{name}/*/", f"*/{name}/"):
         for cgroup in Path("/sys/fs/cgroup").glob(pattern):
             with suppress(OSError):

@@ -1,4 +1,4 @@
-"""What holds for the telemetry of a container, in an engine or in a pod."""
+"""Checks of assets, telemetry and logs that must pass for any container, in an engine or in a pod."""
 
 import json
 
@@ -11,7 +11,10 @@ from tests.waiting import until
 
 
 def check_exports(rig, sink, restart_agent, gpu):
-    """The sink's port is allowed, and the next one is not."""
+    """Check that functions and tasks export masked logs, metrics and traces, and only to allowed hosts.
+
+    The agent must allow the sink's port, and must not allow the next port.
+    """
     telemetry = add_telemetry(rig.plane, sink.url)
     barred = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")
     function = rig.function(telemetries=using(telemetry), secrets=[{"name": "A", "value": "hush-old"}]).deploy(**gpu)

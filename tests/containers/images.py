@@ -1,4 +1,4 @@
-"""Container images, put together from this machine's files with no engine and no download."""
+"""Builds container images from this machine's files, with no engine and no download."""
 
 import hashlib
 import inspect
@@ -21,7 +21,7 @@ _ARCHITECTURE = {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()]
 
 
 class Files(tarfile.TarFile):
-    """A layer that is being written."""
+    """A tar archive that is being filled as an image layer."""
 
     def __init__(self, file):
         super().__init__(fileobj=file, mode="w")
@@ -37,12 +37,13 @@ class Files(tarfile.TarFile):
         self.entry(path, io.BytesIO(text.encode()), size=len(text.encode()))
 
     def copy(self, source, path, without=()):
-        """A file or a whole directory, less what has one of the names in `without`."""
+        """Copy a file or a directory tree into the layer, skipping entries whose name is in `without`."""
         if str(path) not in self._copied:
             self._copied.add(str(path))
             self.add(Path(source).resolve(), str(path), filter=lambda it: None if Path(it.name).name in without else it)
 
     def program(self, source, path):
+        """Copy an executable and the shared libraries that it needs."""
         self.copy(source, path)
         self.libraries_of(source)
 
@@ -52,7 +53,7 @@ class Files(tarfile.TarFile):
                 self.copy(library, library)
 
     def base(self, user="nobody", home="/nonexistent"):
-        """A shell and BusyBox's tools, root, and the user 999, who owns `home`."""
+        """Add a minimal system: BusyBox's shell and tools, the root user, and user 999, who owns `home`."""
         need({"busybox": "busybox-static"})
         self.entry("/tmp", type=tarfile.DIRTYPE, mode=0o1777)
         self.entry("/root", type=tarfile.DIRTYPE, mode=0o700)
@@ -82,14 +83,17 @@ class Blob:
 
 
 def layer(fill):
-    """A small one, of what `fill` puts in the `Files` that it is given."""
+    """Build a small layer in memory. `fill` receives a `LayerWriter` and adds the files."""
     with Files(content := io.BytesIO()) as files:
         fill(files)
     return Blob.of(content.getvalue())
 
 
 def cached_layer(name, fill, key=""):
-    """A big one. It is made again only when `key`, or the source of `fill` or of `Files`, has changed."""
+    """Build a large layer in the test cache.
+
+    The layer is rebuilt only when `key`, the source of `fill` or the source of `LayerWriter` changes.
+    """
 
     def make(home):
         with (home / "layer.tar").open("w+b") as file:
@@ -123,7 +127,7 @@ class Image:
         return Blob.of(json.dumps(config).encode())
 
     def save(self, path, *names):
-        """As an archive for `docker load` or `ctr images import`. Each name has a tag."""
+        """Write the image as an archive for `docker load` or `ctr images import`. Each name must include a tag."""
         members = {blob.digest.replace(":", "/"): blob for blob in (self.config, *self.layers)}
         config, *layers = members
         with Path(path).open("wb") as file, Files(file) as archive:

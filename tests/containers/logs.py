@@ -1,4 +1,4 @@
-"""What holds for the log of a container, in an engine or in a pod."""
+"""Checks of assets, telemetry and logs that must pass for any container, in an engine or in a pod."""
 
 import shlex
 from itertools import pairwise
@@ -12,6 +12,7 @@ FLOOD = 60_000
 
 
 def check_a_functions_log(rig, gpu):
+    """Check that following a function's log gives the same entries as reading it, across a crash."""
     function = rig.function()
     with following(rig.plane, function) as follower:
         function.deploy(**gpu)
@@ -25,12 +26,17 @@ def check_a_functions_log(rig, gpu):
 
 
 def start_a_flood(rig, image, gpu):
+    """Start a task that prints `FLOOD_LINES` numbered lines as fast as it can."""
     arguments = shlex.join(python(f"for number in range({FLOOD}): print(number)"))
     return Task(rig.plane, {"containerImage": image, "containerArgs": arguments, "gpuSpecification": gpu})
 
 
 def check_the_flood(rig, task, *, keeps_the_end=True):
-    """containerd drops what is still in a container's pipes when it exits, even in the middle of a line."""
+    """Check that the log of a `start_log_flood` task is in order, with every gap marked as dropped.
+
+    Pass `keeps_the_end=False` for containerd, which drops what is still in a container's pipes when it exits, even in
+    the middle of a line.
+    """
     task.until("COMPLETED")
     if keeps_the_end:
         until(lambda: texts(read(rig.plane, task, tail=1)) == [str(FLOOD - 1)])

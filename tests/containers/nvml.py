@@ -1,4 +1,4 @@
-"""Put on an agent's path as `pynvml`, it shows one GPU that the agent takes for real."""
+"""A fake `pynvml` that reports one L4. On an agent's path under that name, it makes the agent see a real GPU."""
 
 from types import SimpleNamespace
 

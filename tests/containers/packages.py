@@ -7,7 +7,10 @@ from tests.servers.programs import run_installer
 
 
 def need(packages):
-    """`packages` maps a program, by name or path, to the Debian package that has it."""
+    """Install the Debian packages of any programs that are missing.
+
+    `packages` maps a program's name or path to the package that provides it.
+    """
     if missing := [package for program, package in packages.items() if not shutil.which(program)]:
         apt = (Path("/"), "apt-get", "--option", "DPkg::Lock::Timeout=300")
         run_installer(*apt, "update")

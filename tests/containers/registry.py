@@ -1,4 +1,4 @@
-"""A real image registry, over plain HTTP, in the network namespace of the thread that starts it."""
+"""Runs a real image registry over plain HTTP, in the network namespace of the thread that starts it."""
 
 import json
 import socket
@@ -14,7 +14,7 @@ _OCI = "application/vnd.oci.image"
 
 
 class Registry(Server):
-    """`logins` maps users to passwords. With none, it lets anyone in."""
+    """A Docker registry. `logins` maps user names to passwords, and without any the registry is public."""
 
     def __init__(self, address="127.0.0.1", port=None, logins=None):
         need({"docker-registry": "docker-registry", "htpasswd": "apache2-utils"})
@@ -22,10 +22,10 @@ class Registry(Server):
         self.address, self.port, self.logins = address, port or self.port, logins or {}
         self.host = f"{self.address}:{self.port}"
         self.digests = {}
-        """By the names that `push` has returned."""
+        """The manifest digest of each image reference that `push` has returned."""
 
     def push(self, image, name):
-        """`name` is a repository and a tag. Returns the name to pull it by."""
+        """Upload an image as `name`, which is `repository:tag`, and return the full reference to pull it by."""
         repository, tag = name.split(":")
         login = next(iter(self.logins.items()), None)
         with httpx.Client(base_url=f"http://{self.host}/v2", auth=login, timeout=DEADLINE, trust_env=False) as http:

@@ -1,6 +1,6 @@
-"""The function in the stand-in image. A call's path, or else its `do` parameter, says what to do.
+"""The HTTP server inside the stand-in image. A call's `do` option, or else its path, selects an `on_*` action.
 
-With EXIT_AT_BOOT it exits with that code, and with LISTEN_ON it listens on that port and not on 8000.
+If EXIT_AT_BOOT is set, the server exits at once with that code. LISTEN_ON sets the port, which is 8000 by default.
 """
 
 import json
@@ -72,11 +72,11 @@ class Function(BaseHTTPRequestHandler):
         return Path(path).read_text()
 
     def on_write(self, path, text=""):
-        """A relative path is in the call's output directory."""
+        """Write `text` to a file. A relative path is resolved in the call's output directory."""
         return Path(self.headers["nvcf-large-output-dir"], path).write_text(text)
 
     def on_shell(self, command):
-        """It runs in the call's output directory."""
+        """Run a shell command in the call's output directory, and return its exit code and output."""
         directory = self.headers["nvcf-large-output-dir"]
         done = subprocess.run(command, shell=True, cwd=directory, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
         return {"code": done.returncode, "output": done.stdout.decode()}
@@ -91,7 +91,7 @@ class Function(BaseHTTPRequestHandler):
         return self.on_inspect()
 
     def on_eat(self):
-        """At most 2 GiB, in case nothing limits it."""
+        """Allocate memory until the container is killed. Stop at 2 GiB, in case there is no memory limit."""
         print("eating memory", flush=True)
         return len([b"x" * (16 * MIB) for _ in range(128)])
 
@@ -111,6 +111,7 @@ if __name__ == "__main__":
     signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
     (Path.home() / ".cache").mkdir(exist_ok=True)
     (Path.home() / ".cache" / "kernels").write_text("compiled")
-    Path("/dev/shm/tensors").write_bytes(bytes(65 * MIB))  # More than the engines give by default.
+    # This is more shared memory than the engines give by default.
+    Path("/dev/shm/tensors").write_bytes(bytes(65 * MIB))
     Path("/dev/shm/tensors").unlink()
     ThreadingHTTPServer(("", int(os.getenv("LISTEN_ON", "8000"))), Function).serve_forever()

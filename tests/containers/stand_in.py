@@ -1,4 +1,7 @@
-"""The test function's image. It stands in for the stock vLLM and Triton images, and needs what they need."""
+"""Builds the images of the test function and the test task.
+
+The function's image stands in for the stock vLLM and Triton images, and makes the same demands of its runtime.
+"""
 
 from pathlib import Path
 
@@ -19,17 +22,20 @@ def _bare_python(files):
 
 
 def _server(files):
-    files.copy(Path(__file__).with_name("server.py"), "/app/server.py")
+    files.copy(Path(__file__).with_name("function_server.py"), "/app/server.py")
     files.write("/usr/local/bin/tritonserver", f'#!/bin/sh\nexec {" ".join(_SERVER)} "$@"\n')
 
 
 def stand_in(**changes):
-    """As in vLLM's image, the server is the entry point. `entrypoint=[]` makes it Triton's, which takes a command."""
+    """Return the test function's image, with any of its fields replaced by `changes`.
+
+    As in vLLM's image, the server is the entry point. With `entrypoint=[]` the image takes a command, as Triton's does.
+    """
     layers = [cached_layer("bare-python", _bare_python), layer(_server)]
     return Image(layers, **{"entrypoint": _SERVER, "environment": {"NVIDIA_VISIBLE_DEVICES": "all"}} | changes)
 
 
 def job_image():
-    """The batch example, run by a user who is not root. With arguments, it is only a Python."""
-    job = layer(lambda files: files.copy(Path(__file__).parents[2] / "examples/batch/job.py", "/app/job.py"))
+    """Return an image that runs the batch example as a non-root user. Container arguments go to Python instead."""
+    job = layer(lambda files: files.copy(Path(__file__).parents[3] / "examples/batch/job.py", "/app/job.py"))
     return Image([cached_layer("bare-python", _bare_python), job], _SERVER[:1], ["-S", "/app/job.py"], user="999")

@@ -1,4 +1,4 @@
-"""The `docker` runtime, on Docker and on Podman, on a host that only dials out."""
+"""Tests of the `docker` runtime, on Docker and on Podman, on a host that only makes outbound connections."""
 
 import io
 import json
@@ -33,7 +33,7 @@ from tests.waiting import DEADLINE, throughout, until
 pytestmark = pytest.mark.real
 
 H100 = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x"}
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 NET_BIND_SERVICE = 1 << 10
 DNS_PORT = 53
 
@@ -59,13 +59,15 @@ def test_a_private_image_is_deployed_on_a_gpu_called_scaled_to_zero_and_woken(ri
     assert seen["headers"]["nvcf-large-output-dir"] == f"/var/inf/response/{seen['headers']['nvcf-reqid']}"
     assert [event["reason"] for event in function.events() if "Pull" in event["reason"]] == ["Pulling", "Pulled"]
 
-    inspected = rig.box.engine.inspect(rig.container(function))
+    inspected = rig.agent_host.engine.inspect(rig.container(function))
     assert "hunter2" not in json.dumps(inspected)
     assert not inspected["NetworkSettings"]["Ports"]
     limits = inspected["HostConfig"]
     assert 400 << 20 < limits["Memory"] == seen["shm_bytes"] < 512 << 20
     assert (limits["CpuQuota"] > 0, limits["PidsLimit"] > 0) == (True, True)
-    assert not [it for it in psutil.Process(rig.box.agent.process.pid).net_connections() if it.status == "LISTEN"]
+    assert not [
+        it for it in psutil.Process(rig.agent_host.agent.process.pid).net_connections() if it.status == "LISTEN"
+    ]
 
     function.patch(minInstances=0, scaleToZeroAfter="PT1S")
     until(lambda: not function.instances() and not rig.leftovers())
@@ -89,7 +91,7 @@ def test_any_user_in_a_container_has_live_secrets_and_outputs_and_nothing_of_the
     ok(rig.plane.http.put(f"/v2/nvcf/secrets/{function.ids}", json={"secrets": [{"name": "A", "value": "new"}]}), 204)
     until(lambda: ok(function.call())["secrets"] == {"A": "new"})
     assert "Read-only" in shell(function, "touch /var/secrets/more")["output"]
-    (home,) = (rig.box.data_dir / "containers").iterdir()
+    (home,) = (rig.agent_host.data_dir / "containers").iterdir()
     assert home.stat().st_mode & 0o077 == 0
 
     (tmp_path / "private").write_text("the host's")
@@ -104,13 +106,13 @@ def test_accounts_share_no_image_network_or_volume(rig):
     ours = rig.function(by_digest := f"{rig.image.removesuffix(':1')}@{rig.private.digests[rig.image]}")
     ours.deploy(volumes=mounts)
     assert shell(ours, "cat /models/config.json && echo kept > /scratch/note") == {"code": 0, "output": "{}"}
-    assert (rig.box.directory.parent / "scratch" / "note").read_text() == "kept\n"
+    assert (rig.agent_host.directory.parent / "scratch" / "note").read_text() == "kept\n"
     assert "Read-only" in shell(ours, "touch /models/more")["output"]
     assert "theirs" in rig.function().try_deploy(volumes=[{"name": "theirs", "mountPath": "/m"}]).text
 
-    inspected = rig.box.engine.inspect(rig.container(ours))
+    inspected = rig.agent_host.engine.inspect(rig.container(ours))
     (network,) = inspected["NetworkSettings"]["Networks"].values()
-    with rig.stranger() as stranger:
+    with rig.other_account() as stranger:
         copies = [rig.function(name, plane=stranger) for name in (rig.image, by_digest)]
         for copy in copies:
             ok(copy.try_deploy())
@@ -123,9 +125,10 @@ def test_accounts_share_no_image_network_or_volume(rig):
 
 @pytest.mark.parametrize("shared_rig", [Podman], ids=["podman"], indirect=True)
 def test_no_account_pulls_with_the_hosts_own_login(rig):
-    with rig.box.engine.logged_in(rig.private.host, "dev", "s3cret-pull"), rig.stranger() as stranger:
-        transport = httpx.HTTPTransport(uds=rig.box.engine.url.removeprefix("unix://"))
-        with httpx.Client(transport=transport, timeout=DEADLINE) as engine:  # A pull with no logins uses the host's.
+    with rig.agent_host.engine.logged_in(rig.private.host, "dev", "s3cret-pull"), rig.other_account() as stranger:
+        transport = httpx.HTTPTransport(uds=rig.agent_host.engine.url.removeprefix("unix://"))
+        # First confirm that a pull without credentials does fall back to the host's.
+        with httpx.Client(transport=transport, timeout=DEADLINE) as engine:
             pulled = engine.post("http://localhost/images/create", params={"fromImage": rig.image})
         assert pulled.is_success
         assert '"error"' not in pulled.text
@@ -133,15 +136,15 @@ def test_no_account_pulls_with_the_hosts_own_login(rig):
 
 
 def test_a_container_reaches_only_what_is_allowed_and_only_the_agent_reaches_it(rig):
-    box, function = rig.box, rig.function().deploy()
+    box, function = rig.agent_host, rig.function().deploy()
     (network,) = box.engine.inspect(rig.container(function))["NetworkSettings"]["Networks"].values()
     address, closed_port = network["IPAddress"], OPEN_PORT + 1
 
     def reaches(host, port):
         return ok(function.call("/connect", params={"host": host, "port": port}))
 
-    def connects(user, patience=5):
-        dial = ["timeout", str(patience), "bash", "-c", f": </dev/tcp/{address}/8000"]
+    def connects(user, timeout=5):
+        dial = ["timeout", str(timeout), "bash", "-c", f": </dev/tcp/{address}/8000"]
         return subprocess.run(dial, user=user, cwd="/", capture_output=True).returncode == 0
 
     def check():
@@ -149,7 +152,7 @@ def test_a_container_reaches_only_what_is_allowed_and_only_the_agent_reaches_it(
         for host in (DENIED, box.address):
             assert [reaches(host, port) for port in (closed_port, OPEN_PORT, DNS_PORT)] == [False, True, True]
         assert not reaches(network["Gateway"], closed_port)
-        assert not connects("root")  # From the next machine, which has a route to it.
+        assert not connects("root")  # This comes from the control plane's host, which has a route to the container.
         with box.engine.as_localhost():
             assert [connects("root", DEADLINE), connects("nobody")] == [True, False]
 
@@ -172,21 +175,21 @@ def test_a_container_reaches_only_what_is_allowed_and_only_the_agent_reaches_it(
 def test_an_agent_without_a_firewall_takes_only_its_owners_containers(rig, tmp_path):
     (tmp_path / "nft").write_text("#!/bin/sh\necho Operation not supported >&2; exit 1")
     (tmp_path / "nft").chmod(0o755)
-    agent, image = rig.box.agent, rig.public.push(stand_in(), "acme/public:1")
+    agent, image = rig.agent_host.agent, rig.public.push(stand_in(), "acme/public:1")
     usual = agent.settings
     agent.settings = usual | {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    with rig.stranger() as stranger:
+    with rig.other_account() as stranger:
         theirs = rig.function(image, plane=stranger)
         try:
-            restart(rig.box, "H100")
-            until(lambda: rig.box.cluster().get("firewallTrouble"))
+            restart(rig.agent_host, "H100")
+            until(lambda: rig.agent_host.cluster().get("firewallTrouble"))
             ok(theirs.try_deploy(**H100))
             ok(rig.function(image).deploy(**H100).call())
             assert "Operation not supported" in until(theirs.trouble)
             assert not theirs.events("Scheduled")
         finally:
             agent.settings = usual
-            restart(rig.box, "H100")
+            restart(rig.agent_host, "H100")
         theirs.until_status("ACTIVE")
 
 
@@ -221,7 +224,7 @@ def test_each_credential_is_tried_and_a_cached_image_serves_only_while_the_regis
     rig.private.stop()
     try:
         assert "as it was last pulled" in rig.function().deploy().events("Pulled")[0]["message"]
-        with rig.stranger() as stranger:
+        with rig.other_account() as stranger:
             assert "cannot be pulled" in rig.function(plane=stranger).deploy("ERROR").trouble()
     finally:
         rig.private.start()
@@ -246,14 +249,14 @@ def test_a_pull_is_cancelled_by_a_stop_and_does_not_count_against_the_deadline(r
 
 
 def test_a_new_agent_adopts_what_runs_reports_what_died_and_removes_only_its_own_strays(rig):
-    box, engine = rig.box, rig.box.engine
+    box, engine = rig.agent_host, rig.agent_host.engine
     kept, dying = rig.function(), rig.function()
     ok(dying.try_deploy(**H100))
     boot = ok(kept.deploy(**H100).call())["boot"]
     doomed = rig.container(dying.until_status("ACTIVE"))
     box.agent.kill()
     engine.docker("kill", "--signal", "TERM", doomed)
-    # What a crash in the middle of a start leaves, and the like of another cluster.
+    # Make the leftovers of a crash in the middle of a start, and a similar container that belongs to another cluster.
     stray, foreign = (
         engine.docker("create", "--label", f"fnplane.cluster={cluster}", rig.image)
         for cluster in (box.cluster()["clusterId"], "another")
@@ -272,41 +275,42 @@ def test_a_new_agent_adopts_what_runs_reports_what_died_and_removes_only_its_own
 def test_an_engine_that_is_down_is_reported_and_ends_no_instance(rig):
     function = rig.function().deploy()
     boot = ok(function.call())["boot"]
-    with rig.box.engine.stopped():
-        assert "does not answer" in until(lambda: rig.box.cluster().get("trouble"))
-        rig.box.agent.stop()  # As in an upgrade of both at once.
-        rig.box.start_agent()
+    with rig.agent_host.engine.stopped():
+        assert "does not answer" in until(lambda: rig.agent_host.cluster().get("trouble"))
+        rig.agent_host.agent.stop()  # Restart the agent while the engine is down, as when both are upgraded at once.
+        rig.agent_host.start_agent()
         assert ok(function.call())["boot"] == boot
-    until(lambda: not rig.box.cluster().get("trouble"))
+    until(lambda: not rig.agent_host.cluster().get("trouble"))
     assert (ok(function.call())["boot"], function.events("Failed")) == (boot, [])
     refused(function.call("/crash"), 500)
     assert "code 7" in until(lambda: function.events("Failed"))[0]["message"]
 
 
 def test_a_real_gpu_is_given_or_the_function_does_not_start(rig, tmp_path):
-    (tmp_path / "pynvml.py").write_text(Path(__file__).with_name("nvml.py").read_text())
-    agent = rig.box.agent
+    (tmp_path / "pynvml.py").write_text((Path(__file__).parents[2] / "support/containers/fake_nvml.py").read_text())
+    agent = rig.agent_host.agent
     usual = agent.settings
     agent.settings = {name: it for name, it in usual.items() if name != "fake_gpus"} | {"PYTHONPATH": tmp_path}
     l4 = {"gpu": "L4", "instanceType": "NCP.GPU.L4_1x"}
     try:
-        restart(rig.box, "L4")
+        restart(rig.agent_host, "L4")
         trouble = rig.function().deploy("ERROR", **l4).trouble()
         assert "could not be started" in trouble
         assert "gpu" in trouble
-        if isinstance(rig.box.engine, Podman):
+        if isinstance(rig.agent_host.engine, Podman):
             node = {"path": "/dev/nvidia0", "hostPath": os.devnull}
             devices = [{"name": "GPU-0", "containerEdits": {"deviceNodes": [node]}}]
             specification = {"cdiVersion": "0.5.0", "kind": "nvidia.com/gpu", "devices": devices}
-            with rig.box.engine.stopped():
-                (rig.box.engine.directory / "cdi" / "nvidia.json").write_text(json.dumps(specification))
+            with rig.agent_host.engine.stopped():
+                (rig.agent_host.engine.directory / "cdi" / "nvidia.json").write_text(json.dumps(specification))
             assert shell(rig.function().deploy(**l4), "ls /dev/nvidia*")["output"] == "/dev/nvidia0\n"
     finally:
         agent.settings = usual
-        restart(rig.box, "H100")
+        restart(rig.agent_host, "H100")
 
 
 def restart(box, gpu):
+    """Restart the agent, and wait until its cluster offers this GPU type."""
     box.agent.stop()
     box.start_agent()
     until(lambda: gpu in [it["name"] for it in box.cluster()["gpus"]])
@@ -342,18 +346,18 @@ def test_a_task_runs_in_a_container(rig):
 def test_an_agent_that_cannot_override_permissions_stores_and_removes_a_tasks_private_files(rig):
     program = "os.umask(0o077); (results / 'last').mkdir(); (results / 'last' / 'weights').write_text('trained')"
     job = {"containerImage": rig.public.push(job_image(), "acme/job:1"), "containerArgs": shlex.join(python(program))}
-    agent = rig.box.agent
+    agent = rig.agent_host.agent
     usual = agent.command
     agent.command = ["setpriv", "--bounding-set=-dac_override,-dac_read_search,-fowner", *usual]
     try:
-        restart(rig.box, "H100")
+        restart(rig.agent_host, "H100")
         task = Task(rig.plane, job | {"resultHandlingStrategy": "UPLOAD"})
         task.until("COMPLETED")
         assert [task.download(result) for result in task.results()] == [{"last/weights": b"trained"}]
         until(lambda: not rig.leftovers())
     finally:
         agent.command = usual
-        restart(rig.box, "H100")
+        restart(rig.agent_host, "H100")
 
 
 def test_any_user_in_a_container_reads_its_assets_and_not_even_root_writes_beside_them(rig):
@@ -364,8 +368,8 @@ def test_any_user_in_a_container_reads_its_assets_and_not_even_root_writes_besid
 
 def test_telemetry_reaches_its_owner_and_only_hosts_that_are_allowed(rig):
     def restart_agent():
-        rig.box.agent.stop()
-        rig.box.start_agent()
+        rig.agent_host.agent.stop()
+        rig.agent_host.start_agent()
 
     with Sink(PLANE, TELEMETRY_PORT) as sink:
         check_exports(rig, sink, restart_agent, H100)
@@ -379,7 +383,7 @@ def test_a_containers_log_is_followed_and_outlasts_it(rig):
 
 def test_a_plain_print_shows_at_once_and_a_progress_bar_by_its_latest_state(rig):
     def release(task):
-        (results,) = rig.box.data_dir.glob("containers/*/output")
+        (results,) = rig.agent_host.data_dir.glob("containers/*/output")
         (results / "go").touch()
 
     arguments = shlex.join(python(f"os.chdir(results); time.sleep(1){BAR}"))
@@ -389,5 +393,6 @@ def test_a_plain_print_shows_at_once_and_a_progress_bar_by_its_latest_state(rig)
 
 @pytest.mark.timeout(600)
 def test_models_are_downloaded_once_and_mounted_read_only(rig):
-    with Origin(FILES, address=(PLANE, TELEMETRY_PORT)) as origin:  # The one spare port that the agent may reach.
+    # The telemetry port is the only spare port that the agent may reach.
+    with Origin(FILES, address=(PLANE, TELEMETRY_PORT)) as origin:
         check_containers(rig, origin, in_bucket(rig.plane, origin), ON_CPU, rig.private.push(job_image(), "acme/job:1"))

@@ -1,4 +1,4 @@
-"""The worker reads, on the host, a directory that a container can change at any moment."""
+"""Tests that the worker safely reads an output directory which a container can change at any moment."""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""What the container runtime decides without an engine."""
+"""Tests of the container runtime's rules that need no engine."""
 
 from dataclasses import replace
 from ipaddress import ip_network
@@ -49,15 +49,15 @@ def test_a_name_that_could_be_another_of_the_engines_routes_is_refused(image):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "share"),
+    ("gpus", "limits"),
     [
         (1, Share(12, 90 * GIB, 8192, 0)),
         (8, Share(96, 720 * GIB, 65_536, 0)),
         (0, Share(24, 180 * GIB, 16_384, 500)),
     ],
 )
-def test_a_share_of_the_machine_goes_with_the_gpus(gpus, share):
-    assert Share.of(96, 800 * GIB, gpus=gpus, out_of=8) == share
+def test_a_share_of_the_machine_goes_with_the_gpus(gpus, limits):
+    assert Share.of(96, 800 * GIB, gpus=gpus, out_of=8) == limits
 
 
 @pytest.mark.parametrize(
@@ -75,12 +75,12 @@ def test_docker_is_asked_for_the_instances_gpus_and_no_others(changes, cdi, requ
 
 
 @pytest.mark.parametrize(
-    ("gateway", "reached"), [("127.0.0.1", ("192.0.2.2", 8000)), ("192.0.2.1", ("127.0.0.1", 49_153))]
+    ("gateway", "expected"), [("127.0.0.1", ("192.0.2.2", 8000)), ("192.0.2.1", ("127.0.0.1", 49_153))]
 )
-def test_the_published_port_is_used_only_if_this_machine_is_not_on_the_containers_network(gateway, reached):
+def test_the_published_port_is_used_only_if_this_machine_is_not_on_the_containers_network(gateway, expected):
     networks = {"ours": {"Gateway": gateway, "IPAddress": "192.0.2.2"}}
     settings = {"Networks": networks, "Ports": {"8000/tcp": [{"HostIp": "127.0.0.1", "HostPort": "49153"}]}}
-    assert address({"NetworkSettings": settings}, 8000) == reached
+    assert address({"NetworkSettings": settings}, 8000) == expected
 
 
 def test_a_volume_is_mounted_only_for_its_accounts():
@@ -94,7 +94,7 @@ def test_a_volume_is_mounted_only_for_its_accounts():
 
 
 @pytest.mark.parametrize(
-    ("source", "complaint"),
+    ("source", "message"),
     [
         ({"claim": "weights"}, "only Kubernetes has"),
         ({"hostPath": "/no/such/place"}, "there is no /no/such/place"),
@@ -102,12 +102,12 @@ def test_a_volume_is_mounted_only_for_its_accounts():
     ],
 )
 async def test_an_agent_does_not_start_with_a_volume_or_an_engine_that_it_cannot_use(
-    source, complaint, tmp_path, monkeypatch
+    source, message, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("DOCKER_HOST", "ssh://engine.example")
     settings = MachineSettings(volumes=[{"name": "weights", "accounts": ["*"]} | source], fake_gpus="H100=1")
     membership = SimpleNamespace(cluster_id=None, token=None)
-    with pytest.raises(Misconfigured, match=complaint):
+    with pytest.raises(Misconfigured, match=message):
         await machine(settings, None, membership, tmp_path, {RuntimeKind.DOCKER}).__aenter__()
 
 

@@ -1,4 +1,4 @@
-"""The units in systemd/. No systemd runs here, so they are checked, and their commands are run."""
+"""Tests of the units in systemd/. No systemd runs here, so each unit is verified and its command is run with --help."""
 
 import shlex
 import subprocess
@@ -12,7 +12,7 @@ from tests.e2e.commands import fnplane
 
 pytestmark = pytest.mark.real
 
-UNITS = sorted((Path(__file__).parents[2] / "systemd").glob("*.service"))
+UNITS = sorted((Path(__file__).parents[3] / "systemd").glob("*.service"))
 
 
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.name)

@@ -1,4 +1,4 @@
-"""`fnplane up` on a machine that has an engine."""
+"""Tests of `fnplane up` on a machine that has a container engine."""
 
 import pytest
 
@@ -18,7 +18,8 @@ def test_up_runs_an_image_of_its_own_machine_and_goes_on_without_the_engine(tmp_
 
     with Engine() as engine, engine.as_localhost(), Up(tmp_path, DOCKER_HOST=engine.url) as up:
         image = engine.load(stand_in(), "localhost/built-here:latest")
-        until(lambda: runtimes() == ["process", "docker"])  # `up` does not wait for an engine that is slow to answer.
+        # `up` does not wait for a slow engine, so `docker` may be listed late.
+        until(lambda: runtimes() == ["process", "docker"])
         function = up.plane.register(CONTAINER | {"containerImage": image}).deploy()
         boot = ok(function.call())["boot"]
         up.kill()

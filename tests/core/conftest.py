@@ -1,4 +1,7 @@
-"""One fixture for each port, with a parameter for each backend. A driver is imported only when its turn comes."""
+"""Fixtures for the store, the bus and the vault, each run on every backend, and for an in-process `icms`.
+
+A backend's driver is imported only when a test uses that backend.
+"""
 
 import secrets
 
@@ -15,7 +18,7 @@ def real(backend):
 
 @pytest.fixture
 def prefix():
-    """Keeps this test's data apart on a shared server."""
+    """A unique prefix that keeps this test's data apart on a shared server."""
     return f"t{secrets.token_hex(4)}_"
 
 

@@ -1,3 +1,5 @@
+"""Tests of blob storage: expiry, and writes that do not finish."""
+
 import asyncio
 
 import pytest

@@ -1,4 +1,4 @@
-"""The contract of the bus port."""
+"""Contract tests that every implementation of the bus must pass."""
 
 import pytest
 

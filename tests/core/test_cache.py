@@ -1,3 +1,5 @@
+"""Tests of the cache's shared fetches, background refresh and behaviour in an outage."""
+
 import asyncio
 
 import pytest
@@ -8,15 +10,20 @@ from tests.waiting import eventually
 
 
 class Source:
+    """A cache with a manual clock, and the source behind it.
+
+    A fetch returns `value`, or raises it if it is an exception. Clearing `open` makes fetches hang.
+    """
+
     def __init__(self):
-        self.now, self.answer, self.fetches = 0.0, "first", 0
+        self.now, self.value, self.fetches = 0.0, "first", 0
         self.open = asyncio.Event()
         self.open.set()
         self.cache = Cache(clock=lambda: self.now)
 
     async def fetch(self):
         self.fetches += 1
-        answer = self.answer
+        answer = self.value
         await self.open.wait()
         if isinstance(answer, Exception):
             raise answer
@@ -41,7 +48,7 @@ async def test_many_readers_share_one_fetch(source):
 
 async def test_a_value_in_use_is_refreshed_without_a_wait(source):
     await source.get()
-    source.now, source.answer = REFRESH_AFTER, "second"
+    source.now, source.value = REFRESH_AFTER, "second"
     assert await source.get() == "first"
     await eventually(lambda: source.fetches == 2)
     assert await source.get() == "second"
@@ -49,14 +56,14 @@ async def test_a_value_in_use_is_refreshed_without_a_wait(source):
 
 async def test_a_value_past_its_trust_is_fetched_before_use(source):
     await source.get()
-    source.now, source.answer = TRUST_FOR, Forbidden("revoked")
+    source.now, source.value = TRUST_FOR, Forbidden("revoked")
     with pytest.raises(Forbidden):
         await source.get()
 
 
 async def test_an_outage_is_bridged_for_an_hour(source):
     await source.get()
-    source.now, source.answer = OUTAGE_GRACE - 5, Unavailable("down")
+    source.now, source.value = OUTAGE_GRACE - 5, Unavailable("down")
     assert await source.get() == "first"
     source.now = OUTAGE_GRACE
     with pytest.raises(Unavailable):
@@ -65,9 +72,9 @@ async def test_an_outage_is_bridged_for_an_hour(source):
 
 async def test_an_outage_long_past_excuses_nothing(source):
     await source.get()
-    source.now, source.answer = TRUST_FOR, Unavailable("down")
+    source.now, source.value = TRUST_FOR, Unavailable("down")
     await source.get()
-    source.now, source.answer = 600, "second"
+    source.now, source.value = 600, "second"
     assert await source.get() == "second"
 
 
@@ -84,7 +91,7 @@ async def test_the_latest_value_comes_from_one_fetch_begun_after_the_readers_ask
     source.open.clear()
     await source.get()
     await eventually(lambda: source.fetches == 2)
-    source.answer = "second"
+    source.value = "second"
     readers = asyncio.gather(*(source.cache.get_latest("key", source.fetch) for _ in range(20)))
     asyncio.get_running_loop().call_soon(source.open.set)
     assert await readers == ["second"] * 20
@@ -93,7 +100,7 @@ async def test_the_latest_value_comes_from_one_fetch_begun_after_the_readers_ask
 
 async def test_the_cached_value_is_the_latest_while_its_source_hangs_or_is_down(source):
     await source.get()
-    source.answer = Unavailable("down")
+    source.value = Unavailable("down")
     source.open.clear()
     assert await source.cache.get_latest("key", source.fetch) == "first"
     source.open.set()
@@ -107,7 +114,7 @@ async def test_an_invalidation_beats_a_fetch_begun_before_it(source):
     source.open.clear()
     early = asyncio.create_task(source.get())
     await eventually(lambda: source.fetches)
-    source.answer = "second"
+    source.value = "second"
     source.cache.invalidate("key")
     source.open.set()
     await early

@@ -1,4 +1,4 @@
-"""What the Cassandra store must do beyond the contract of the port."""
+"""Tests of Cassandra-specific behaviour that the store's contract tests do not cover."""
 
 import asyncio
 import time
@@ -40,7 +40,7 @@ NEW = Schema("tests", (*OLD.migrations, Migration(2, adds=(Newer.Note,))))
 
 @pytest.fixture
 async def connect(cassandra_server, prefix):
-    """Each call makes a store with its own connection, as another process would have."""
+    """A factory of `Note` tables. Each has its own store and connection, as a separate process would."""
     async with AsyncExitStack() as stores:
 
         def connect(url=cassandra_server.url, *, schema=OLD, **options):

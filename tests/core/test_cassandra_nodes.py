@@ -1,3 +1,5 @@
+"""Tests of the order in which the store tries Cassandra's nodes."""
+
 from types import SimpleNamespace
 
 from cassandra.policies import SimpleConvictionPolicy

@@ -1,4 +1,4 @@
-"""How many copies a keyspace gets when no replication is set."""
+"""Tests of the replication that a keyspace gets when none is configured."""
 
 import asyncio
 from contextlib import AsyncExitStack, ExitStack
@@ -70,15 +70,16 @@ async def test_on_a_ring_of_three_new_and_old_keyspaces_outlast_a_member(ring):
         return sorted([note.number async for note in notes.scan()])
 
     async def has_three_copies():
-        assert await persist("Reading", numbers) == list(range(40))  # At every step on the way.
+        assert await persist("Reading", numbers) == list(range(40))  # Every row must be readable at every step.
         query = "SELECT comment FROM system_schema.tables WHERE keyspace_name = 'fnplane_old'"
         is_raised = replication_of("old")["replication_factor"] == "3"
-        return is_raised and not any(table["comment"] for table in ring[0].execute(query))  # One marks a fill.
+        # A table comment marks a copy that is still being filled.
+        return is_raised and not any(table["comment"] for table in ring[0].execute(query))
 
     async with AsyncExitStack() as stack:
         await stack.enter_async_context(asyncio.timeout(5 * DEADLINE))
         earlier = CassandraStore(ring[0].url, replication=SIMPLE | {"replication_factor": 1})
-        store = CassandraStore(ring[0].url)  # The URL names one member.
+        store = CassandraStore(ring[0].url)  # The URL names only one of the nodes.
         for each in (earlier, store):
             stack.push_async_callback(each.close)
         notes = Keyspace(earlier, schema("old")).table(Note)

@@ -1,4 +1,4 @@
-"""The age of a wall-clock stamp, across steps of that clock."""
+"""Tests of measuring the age of a wall-clock timestamp across steps of that clock."""
 
 import pytest
 

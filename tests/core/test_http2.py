@@ -1,4 +1,4 @@
-"""Both ends of HTTP/2, joined by a pair of sockets."""
+"""Tests of an HTTP/2 client and server joined by a socket pair."""
 
 import asyncio
 import socket

@@ -1,3 +1,5 @@
+"""Tests of which loggers the log level applies to."""
+
 import json
 import subprocess
 import sys

@@ -1,3 +1,5 @@
+"""Tests of the reconciler, backoff and background tasks."""
+
 import asyncio
 
 import pytest

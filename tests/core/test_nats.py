@@ -1,4 +1,4 @@
-"""What the NATS bus must do beyond the contract of the port."""
+"""Tests of NATS-specific behaviour that the bus's contract tests do not cover."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -43,6 +43,7 @@ def collect(bus, subject):
 
 
 def trouble(bus):
+    """Return the error that the bus's health check raises, or an empty string if the bus is healthy."""
     try:
         bus.check()
     except Unavailable as error:
@@ -238,7 +239,8 @@ def test_a_socket_that_has_just_closed_takes_no_message_under_uvloop():
         bus = NatsBus(url, name="tests")
         await bus.connected()
         subscription = bus.subscribe("subject", print)
-        bus._connection._transport._bare_io_writer.transport.abort()  # As uvloop does when it sees a reset.
+        # uvloop aborts the transport like this when it sees a reset.
+        bus._connection._transport._bare_io_writer.transport.abort()
         await asyncio.sleep(0)
         assert not bus.publish("subject", b"")
         subscription.cancel()

@@ -1,4 +1,4 @@
-"""What the OpenBao vault must do beyond the contract of the port. Vault stands in for OpenBao."""
+"""Tests of OpenBao-specific behaviour that the vault's contract tests do not cover. Vault stands in for OpenBao."""
 
 import asyncio
 import json
@@ -24,7 +24,7 @@ PROMPTLY = 15
 
 @pytest.fixture(autouse=True)
 def _patience(monkeypatch):
-    """On a busy machine, a vault that is well may take longer than the client allows."""
+    """Raise the client's timeouts, which a healthy server on a busy machine may exceed."""
     for limit in ("_REQUEST_SECONDS", "_CALL_SECONDS"):
         monkeypatch.setattr(f"fnplane_core.vault.openbao.{limit}", DEADLINE)
 
@@ -43,7 +43,7 @@ async def connect(vault_server, prefix):
 
 @pytest.fixture
 def policy(vault_server, prefix):
-    """The least that fnplane needs, beside the default policy."""
+    """The name of a policy with the fewest permissions that fnplane needs beyond the default policy."""
     rules = f"""
         path "secret/data/{prefix}/*" {{ capabilities = ["create", "read", "update"] }}
         path "secret/metadata/{prefix}/*" {{ capabilities = ["list"] }}
@@ -66,7 +66,7 @@ def approle(vault_server, prefix, policy):
 
 @pytest.fixture
 def logins(vault_server, prefix):
-    """The live tokens that the test's own auth mount has issued."""
+    """A function that returns the live tokens issued by this test's auth mount."""
 
     def logins():
         path = f"sys/leases/lookup/auth/{prefix}/login?list=true"
@@ -77,7 +77,7 @@ def logins(vault_server, prefix):
 
 @pytest.fixture
 def kubernetes():
-    """As much of an API server as a vault needs: it accepts the tokens in `accepted`."""
+    """A fake Kubernetes API server that only reviews tokens. It accepts those in its `accepted` set."""
 
     class TokenReview(BaseHTTPRequestHandler):
         def do_POST(self):
@@ -133,7 +133,7 @@ async def test_a_bad_setting_is_refused_without_its_secret(url, token):
 )
 async def test_an_outage_is_named_and_heals(connect, vault_server, monkeypatch, fault, repair, reason):
     if fault == "pause":
-        monkeypatch.undo()  # Only the client's own limits end this wait.
+        monkeypatch.undo()  # Restore the client's real timeouts, because nothing else ends a call to a frozen server.
     vault = connect()
     await assert_works(vault)
     getattr(vault_server, fault)()

@@ -1,4 +1,7 @@
-"""The guard on tenants' addresses. The tables dial nothing, and the rest only listeners of their own."""
+"""Tests of the egress guard on addresses that tenants supply.
+
+The table tests open no connection, and the others connect only to listeners that they start.
+"""
 
 import asyncio
 import socket
@@ -33,7 +36,7 @@ def test_a_public_address_passes(host):
 
 
 @pytest.mark.parametrize(
-    ("entry", "passing", "barred"),
+    ("entry", "permitted", "denied"),
     [
         ("10.0.0.5", ("::ffff:10.0.0.5", 1), ("10.0.0.6", 1)),
         ("10.0.0.5:5000", ("10.0.0.5", 5000), ("10.0.0.5", 22)),
@@ -42,10 +45,10 @@ def test_a_public_address_passes(host):
         ("LocalHost", ("localhost.", 1), ("a.localhost", 1)),
     ],
 )
-def test_an_allowance_opens_only_what_it_names(entry, passing, barred):
-    Outbound((entry,)).check(*passing)
+def test_an_allowance_opens_only_what_it_names(entry, permitted, denied):
+    Outbound((entry,)).check(*permitted)
     with pytest.raises(Barred):
-        Outbound((entry,)).check(*barred)
+        Outbound((entry,)).check(*denied)
 
 
 @pytest.mark.parametrize("entry", ["http://otel", "*", "otel:99999", "10.0.0.1/8", "otel/v1"])
@@ -56,7 +59,7 @@ def test_a_bad_allowance_is_refused(entry):
 
 @pytest.fixture
 def names(monkeypatch):
-    """A name's answers, one for each look-up."""
+    """A fake resolver's records. Each host name maps to a queue of address lists, one for each lookup."""
     answers, real = {}, socket.getaddrinfo
 
     def look_up(host, *args, **options):

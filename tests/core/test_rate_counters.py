@@ -1,4 +1,4 @@
-"""Rate windows and token buckets, between replicas that share a real store."""
+"""Tests of rate windows and token buckets across replicas that share a real store."""
 
 import asyncio
 from contextlib import AsyncExitStack
@@ -35,12 +35,13 @@ async def table(store):
 
 
 def alone(kind, table):
-    """A replica that hears of no other."""
+    """Return a limiter on a private bus, so that it sees other replicas only through the store."""
     bus = MemoryBus()
     return kind(bus, LoadBoard(bus), uuid4().hex, table)
 
 
 async def wait_of(rates, rate="1000-M,5-H"):
+    """Count one call, and return the seconds to wait if it is refused, or else 0."""
     try:
         await rates.spend(ROUTE, RateLimit(rate_limit=rate), CALLER)
     except Overloaded as refusal:
@@ -86,8 +87,9 @@ async def test_replicas_share_a_bucket_which_outlasts_its_keeper(table):
         await eventually(lambda: len(board.dispatchers) == 2)
         for replica in replicas:
             replica.settle(await replica.reserve(Charge("bucket", ((604800, 100),), 40)), 35)
-        for replica in replicas:  # Each question follows its replica's correction.
+        # A replica sends this query after its own correction, so the correction has arrived by the reply.
+        for replica in replicas:
             await tokens_left(replica)
         assert [await tokens_left(replica) for replica in replicas] == [30, 30]
-    # Both are still on the board, and neither answers.
+    # Both replicas are still listed as live, but neither responds.
     assert [await tokens_left(TokenLimits(bus, board, name, table)) for name in "cdef"] == [30] * 4

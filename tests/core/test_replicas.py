@@ -1,3 +1,5 @@
+"""Tests of balancing requests over a service's replicas."""
+
 from types import SimpleNamespace
 
 import httpx

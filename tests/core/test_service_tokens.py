@@ -1,3 +1,5 @@
+"""Tests of the scopes that a service's token grants."""
+
 from joserfc.jwk import KeySet
 
 from fnplane_core.identity import Scope, tokens

@@ -1,4 +1,4 @@
-"""What the SQLite store must do beyond the contract of the port."""
+"""Tests of SQLite-specific behaviour that the store's contract tests do not cover."""
 
 import random
 import re
@@ -37,7 +37,7 @@ async def store(tmp_path):
 
 
 def readable(store):
-    """The numbers of the notes whose text is anywhere in the store's files."""
+    """Return the numbers of the notes whose text appears anywhere in the store's raw files."""
     raw = b"".join(path.read_bytes() for path in store.path.parent.glob("store.db*"))
     return {int(number) for number in re.findall(rb"<note (\d+)>", raw)}
 

@@ -1,4 +1,4 @@
-"""The embedded store and its files on a full disk and under a stepped clock."""
+"""Tests of the SQLite store and the key file on a full disk and under a stepped clock."""
 
 import asyncio
 import os
@@ -29,11 +29,12 @@ pytestmark = pytest.mark.real
 
 
 def command_for(check, *arguments):
+    """Return a command that runs the async function `check` of this module in a new process."""
     return [sys.executable, "-m", __name__, check.__name__, *map(str, arguments)]
 
 
 def run(command, **environment):
-    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | environment, check=True, timeout=DEADLINE)
+    subprocess.run(command, cwd=Path(__file__).parents[3], env=os.environ | environment, check=True, timeout=DEADLINE)
 
 
 @pytest.fixture
@@ -59,7 +60,7 @@ async def test_on_a_full_disk_reads_go_on_writes_fail_truly_and_all_heals(small_
     for lacking in ("inodes", "bytes"):
         small_disk.fill(lacking)
         if lacking == "inodes":
-            await write()  # Its files are open, and can grow.
+            await write()  # The store's files are already open, so they can still grow.
         else:
             with pytest.raises(Unavailable, match=r"The disk that holds"):  # noqa: PT012
                 for _ in range(1000):
@@ -87,7 +88,8 @@ async def test_on_a_full_disk_reads_go_on_writes_fail_truly_and_all_heals(small_
 async def under_a_stepped_clock(directory):
     def step(offset):
         (draft := directory / "offset.new").write_text(offset)
-        draft.replace(directory / "offset")  # Another thread may be reading the clock.
+        # Replace the file atomically, because another thread may be reading the clock.
+        draft.replace(directory / "offset")
 
     store = SqliteStore(directory / "store.db", purge_seconds=0.05)
     notes = Keyspace(store, SCHEMA).table(Note)
@@ -107,6 +109,7 @@ def test_a_clock_that_steps_far_ahead_and_back_purges_only_what_has_really_expir
 
 
 async def acknowledging(directory):
+    """Write a row and a key, and print a marker before and after each write for `strace` to record."""
     store = SqliteStore(directory / "store.db")
     notes = Keyspace(store, SCHEMA).table(Note)
     await notes.get("1")

@@ -1,4 +1,4 @@
-"""The contract of the store port."""
+"""Contract tests that every implementation of the store must pass."""
 
 import asyncio
 from datetime import UTC, datetime, timedelta
@@ -210,7 +210,8 @@ async def test_code_older_than_the_store_allows_is_refused(store):
 
 async def test_replicas_can_migrate_at_the_same_time(store):
     replicas = [keyspace(store).table(Note) for _ in range(3)]
-    # Cassandra fails a query of a table that it is still opening, so a replica may be told to try again, and does.
+    # Cassandra fails a query of a table that it is still opening, so each replica retries while the store is
+    # unavailable.
     first_uses = [partial(table.insert, Note(owner="a", number=n)) for n, table in enumerate(replicas)]
     await asyncio.gather(*(persist("Migrating", use, unless=asyncio.Event()) for use in first_uses))
     assert len(await replicas[0].list("a")) == 3

@@ -1,3 +1,5 @@
+"""Tests of signing and verifying tokens."""
+
 import base64
 import json
 import time

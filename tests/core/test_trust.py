@@ -1,4 +1,4 @@
-"""A root of trust is replaced under clients that keep running."""
+"""Tests of replacing a CA bundle while clients keep running."""
 
 import asyncio
 
@@ -63,9 +63,9 @@ async def test_new_connections_follow_the_file_and_a_broken_one_changes_nothing(
     assert caplog.text.count("The last good authorities stay in use") == 2
 
 
-@pytest.mark.parametrize("spoil", BROKEN.values(), ids=BROKEN)
-def test_a_broken_bundle_stops_the_start(old, spoil):
-    old.ca_file.write_text(spoil(old.ca_file.read_text()))
+@pytest.mark.parametrize("corrupt", BROKEN.values(), ids=BROKEN)
+def test_a_broken_bundle_stops_the_start(old, corrupt):
+    old.ca_file.write_text(corrupt(old.ca_file.read_text()))
     with pytest.raises(Misconfigured, match=r"--ca-file \S+ cannot be used: it is not a whole bundle"):
         Trust(old.ca_file, "--ca-file")
 

@@ -1,4 +1,4 @@
-"""The contract of the vault port."""
+"""Contract tests that every implementation of the vault must pass, and tests of the key file."""
 
 import asyncio
 import secrets

@@ -1,3 +1,5 @@
+"""Tests of inserting a close frame into a relayed WebSocket stream."""
+
 import pytest
 from websockets.frames import Close, Frame, Opcode
 from websockets.streams import StreamReader

@@ -1,1 +1,3 @@
-"""The drill: faults in every part of a working plane, and a proof from its history that the promises held."""
+"""The fault drill. It injects faults into every part of a control plane under load, records a history, and checks the
+reliability promises against that history.
+"""

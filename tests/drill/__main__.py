@@ -1,4 +1,4 @@
-"""`make drill`: the full drill, once for each seed, on one set of servers. It needs root."""
+"""Runs the full drill once for each seed, on one set of servers. `make drill` calls this, and it needs root."""
 
 import argparse
 import shutil
@@ -17,11 +17,12 @@ from tests.drill.site import full_site
 
 
 def passes(site, seed, steps):
+    """Run one drill, print its report, and return whether every promise held."""
     drill, began = Drill(site, seed), time.monotonic()
     with drill.under_load():
         for step in steps:
             print(f"Seed {seed}, {time.monotonic() - began:3.0f} s: {step}", file=sys.stderr)
-            drill.strike(step)
+            drill.inject(step)
     history = drill.audit()
     (drill.directory / "history.json").write_bytes(msgspec.json.encode(history))
     print(f"\nSeed {seed} took {time.monotonic() - began:.0f} s.\n", *report.lines(history), "", sep="\n", flush=True)
@@ -30,9 +31,11 @@ def passes(site, seed, steps):
 
 
 def main():
-    parser = argparse.ArgumentParser(prog="python -m tests.drill", description=__doc__)
+    parser = argparse.ArgumentParser(prog="python -m tests.system.drill", description=__doc__)
     parser.add_argument("seeds", type=int, nargs="+")
-    parser.add_argument("--only", default="", help="only the faults whose names hold this, such as kill: or :nats")
+    parser.add_argument(
+        "--only", default="", help="inject only the faults whose names contain this text, such as kill: or :nats"
+    )
     options = parser.parse_args()
     need(TOOLS)
     directory = Path(tempfile.mkdtemp(prefix="fnplane-drill-"))

@@ -1,4 +1,4 @@
-"""What is there when a drill ends: in the store, on the clusters and in the logs."""
+"""Reads the state of the store, the clusters and the logs at the end of a drill."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -17,7 +17,8 @@ CLUSTERS_PATH = "/v1/accounts/nvcf-default/clusters"
 def instances_in(directory, plane):
     found = []
     for process in processes_in(directory):
-        with suppress(psutil.Error, KeyError):  # It has just ended, or is a supervisor about to start its function.
+        # The process has just ended, or is a supervisor that has not yet started its function.
+        with suppress(psutil.Error, KeyError):
             found.append(InstancePart(process, plane))
     return found
 
@@ -39,7 +40,7 @@ def path_of(function):
 
 
 def stored(plane, subjects):
-    """The value of each subject that exists, in the writers' words."""
+    """Return the stored value of each function, task and key that exists, in the form that `Writers` records."""
     found = {
         it["name"]: " ".join(["idle" if it["status"] == "INACTIVE" else "deployed", *it.get("tags", ())])
         for it in functions(plane)
@@ -51,6 +52,7 @@ def stored(plane, subjects):
 
 
 def headcounts(plane, directory):
+    """Return, for each function name, the instances that are wanted, listed by the API and running as processes."""
     deployments = ok(plane.http.get("/v2/nvcf/deployments"))["deployments"]
     wanted = {it["functionVersionId"]: it["deploymentSpecifications"][0]["minInstances"] for it in deployments}
     processes = defaultdict(tuple)
@@ -66,6 +68,7 @@ def headcounts(plane, directory):
 
 
 def claimed(plane):
+    """Return how many CPU slots the clusters have allocated in total."""
     return sum(cluster["gpuUsage"]["CPU"]["allocated"] for cluster in ok(plane.http.get(CLUSTERS_PATH)))
 
 

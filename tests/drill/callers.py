@@ -1,4 +1,4 @@
-"""The steady calls, and the function's side of them."""
+"""Sends the drill's steady stream of calls, and reads the function's own record of running them."""
 
 import itertools
 import json
@@ -17,7 +17,10 @@ from tests.e2e.plane import bearer
 INSTANCES, LIMIT = 4, 2
 _BURST_SECONDS = 0.5
 _BURST = (0.8, *[0.08] * 9)
-"""How long each call works. There are more than the slots, and half of the slots can keep up with them."""
+"""The duration in seconds of each call in a burst.
+
+A burst has more calls than there are slots, but half of the slots can keep up with the bursts.
+"""
 _MOST_OPEN = 80
 
 
@@ -28,7 +31,10 @@ def definition(name, directory):
 
 
 class Callers:
-    """They keep their pace whatever becomes of earlier calls, so a part that holds calls does not slow them."""
+    """Sends bursts of calls at a fixed rate, and records their outcomes in the history.
+
+    The rate does not depend on earlier calls finishing, so a part that stalls calls does not reduce the load.
+    """
 
     def __init__(self, site, history, function_id):
         self._site = site
@@ -48,7 +54,10 @@ class Callers:
                 self._history.stall = max(self._history.stall, time.monotonic() - due)
 
     def call(self, seconds):
-        """Begin a call that works for so long, and return its id. One in three gets its head before the work."""
+        """Start a call that keeps the function busy for `seconds`, and return the call's id.
+
+        One call in three gets its response headers before the work instead of after it.
+        """
         id = f"call-{(number := next(self._numbers))}"
         self._room.acquire()
         self._history.sent.append(id)
@@ -57,10 +66,10 @@ class Callers:
 
     def send(self, id, seconds, streamed=False):
         headers = self._headers | {"x-call": id, "x-seconds": str(seconds)}
-        return self._site.ask("POST", "/", headers=headers | ({"x-stream": "1"} if streamed else {}))
+        return self._site.request("POST", "/", headers=headers | ({"x-stream": "1"} if streamed else {}))
 
     def have_ended(self, count):
-        """Whether the first so many calls have."""
+        """Return whether the first `count` calls that were sent have all ended."""
         return {call.id for call in self._history.calls} >= set(self._history.sent[:count])
 
     def _record(self, id, seconds, streamed):
@@ -70,7 +79,7 @@ class Callers:
 
 
 class Journals:
-    """Follows what the function's processes write."""
+    """Reads the journal files in which the function's processes record each call's start and end."""
 
     def __init__(self, directory):
         self._directory = directory

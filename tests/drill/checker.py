@@ -1,11 +1,14 @@
-"""The promises, as pure functions of a history. Each yields what breaks it. None asks how long anything took."""
+"""The reliability promises, each as a function that yields the violations in a history.
+
+A promise's docstring is its label in the report. No promise depends on how long anything took.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 
 from tests.drill.history import BROKEN, CALL_PATH, UNANSWERED, Action, Call, Fault, History, Run, Write
 
-_NEWS_SECONDS = 1.0  # A part may be handed a call after its death, until its peers have seen its connections close.
+_NEWS_SECONDS = 1.0  # A dead part may still be sent calls for this long, until its peers see its connections close.
 _SERVERS = ("cassandra", "nats", "vault")
 
 PROMISES: dict[str, Callable[[History], Iterator[str]]] = {}
@@ -17,20 +20,20 @@ def promise(check):
 
 
 def broken(history: History) -> dict[str, list[str]]:
-    """The breaches of each promise that has any."""
+    """Map the label of each broken promise to its violations."""
     return {name: breaches for name, check in PROMISES.items() if (breaches := list(check(history)))}
 
 
 @promise
 def one_outcome(history):
-    """Every call has one outcome: its own answer, or a visible failure"""
+    """Every call has one outcome: its own response, or a visible failure"""
     outcomes = Counter(call.id for call in history.calls if call.status != UNANSWERED)
     ran = {run.call for run in history.runs}
     yield from (f"{id} has {outcomes[id]} outcomes" for id in history.sent if outcomes[id] != 1)
     yield from (f"{id} ran, and nobody sent it" for id in ran - set(history.sent))
     for call in history.calls:
         if not call.failed and (call.answer != call.id or call.id not in ran):
-            yield f"{call.id} was answered {call.answer!r}, and {'ran' if call.id in ran else 'never ran'}"
+            yield f"{call.id} got the response {call.answer!r}, and {'ran' if call.id in ran else 'never ran'}"
         if call.failed and "did not run" in call.answer and call.id in ran:
             yield f"{call.id} ran, and its caller was told that it had not"
 
@@ -44,7 +47,7 @@ def none_twice(history):
 
 @promise
 def only_the_victims_calls(history):
-    """Only calls that the victim held fail"""
+    """Only calls that passed through the victim fail"""
     runs = {run.call: run for run in history.runs}
     for call in history.calls:
         if call.failed and not any(held(fault, call, runs.get(call.id)) for fault in history.faults):
@@ -52,7 +55,10 @@ def only_the_victims_calls(history):
 
 
 def held(fault: Fault, call: Call, run: Run | None) -> bool:
-    """Whether the victim can have had the call. One that never ran is known to have been only at its gateway."""
+    """Return whether the call may have passed through a victim of the fault while the fault was in effect.
+
+    If the call never ran, only its gateway is known, so any other victim on the call path may have had it.
+    """
     if fault.role not in CALL_PATH or (fault.action is Action.STOP and fault.role != "nats"):
         return False
     is_dead = fault.action in (Action.STOP, Action.KILL)
@@ -75,8 +81,9 @@ def within_the_limit(history):
 
 @promise
 def writes_stay(history):
-    """Every acknowledged write is there"""
-    # A write that failed may have been made all the same. Those of one subject are sent one after another.
+    """Every acknowledged write is stored"""
+    # A failed write may have been applied anyway. Writes to one subject are sent one at a time, so their order is
+    # known.
     possible = defaultdict(lambda: {None})
     for write in history.writes:
         possible[write.subject] = {write.value} | (set() if write.acknowledged else possible[write.subject])
@@ -87,7 +94,7 @@ def writes_stay(history):
 
 @promise
 def management_says_so(history):
-    """Management fails only under a fault, and answers 503 in an outage"""
+    """Management requests fail only under a fault, and get 503 in an outage"""
     for write in history.writes:
         if not write.acknowledged and not any(_may_fail(fault, write) for fault in history.faults):
             yield f"{write.subject} failed {_during(history, write)}: {write.status} {write.answer}"
@@ -101,11 +108,11 @@ def _may_fail(fault: Fault, write: Write) -> bool:
 
 @promise
 def instances_stay(history):
-    """No instance is removed, but a victim or one on a lost cluster"""
+    """No instance is removed unless it is a victim or is on a lost cluster"""
     for fault in history.faults:
         for instance, cluster in fault.removed:
             if (cluster if fault.action is Action.LOSE else instance) not in fault.victims:
-                yield f"{instance} went after {fault}"
+                yield f"{instance} was removed after {fault}"
 
 
 @promise
@@ -115,12 +122,12 @@ def no_orphans(history):
         if count.wanted != len(count.listed) or sorted(count.listed) != sorted(count.processes):
             yield f"{function} wants {count.wanted}, lists {sorted(count.listed)} and runs {sorted(count.processes)}"
     if history.claimed != (wanted := sum(count.wanted for count in history.headcounts.values())):
-        yield f"the clusters hold room for {history.claimed}, and {wanted} are wanted"
+        yield f"the clusters have allocated {history.claimed}, and {wanted} are wanted"
 
 
 @promise
 def revoked_keys_are_refused(history):
-    """Every replica comes to refuse a revoked key, and goes on refusing it"""
+    """Every replica eventually refuses a revoked key, and keeps refusing it"""
     said = defaultdict(list)
     for verdict in sorted(history.verdicts, key=lambda verdict: verdict.asked):
         said[verdict.key, verdict.door].append(verdict.accepted)
@@ -134,7 +141,7 @@ def revoked_keys_are_refused(history):
 
 @promise
 def recovers(history):
-    """The plane recovers from every fault by itself, and logs no traceback"""
+    """The control plane recovers from every fault by itself, and logs no traceback"""
     yield from history.mishaps
 
 

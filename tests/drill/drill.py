@@ -1,4 +1,4 @@
-"""One drill: it keeps up the load, strikes, waits for the plane to recover, and audits it at the end."""
+"""Runs one drill: keeps up the load, injects faults, waits for recovery, and audits the final state."""
 
 import random
 import tempfile
@@ -19,7 +19,7 @@ from tests.e2e.plane import ok
 from tests.e2e.tasks import TASKS
 from tests.waiting import DEADLINE, until
 
-_PATIENCE_SECONDS = 2 * DEADLINE  # The slowest repair, of a claim with no record, takes up to 90 s.
+_PATIENCE_SECONDS = 2 * DEADLINE  # The slowest repair, which frees a claim that has no record, takes up to 90 s.
 _NEEDING = {
     "api": "/v2/nvcf/functions",
     "cassandra": "/v2/nvcf/functions",
@@ -44,10 +44,13 @@ class Drill:
 
     @contextmanager
     def under_load(self):
-        """A fault from which the plane does not recover ends the block, and goes into the history."""
+        """Keep calls and management writes going for the duration of the block.
+
+        If the control plane does not recover from a fault, the block ends and the error is added to the history.
+        """
         self.function.deploy(minInstances=INSTANCES, maxInstances=INSTANCES, maxRequestConcurrency=LIMIT)
         done, writers = threading.Event(), self.writers
-        watchers = [partial(writers.watch_door, door) for door in self.site.parts["invocation"]]
+        watchers = [partial(writers.watch_frontend, door) for door in self.site.parts["invocation"]]
         loops = [self.callers.run, writers.churn_functions, writers.launch_tasks, writers.churn_keys, *watchers]
         running = [self.site.plane.threads.submit(loop, done) for loop in loops]
         try:
@@ -60,24 +63,28 @@ class Drill:
             for loop in running:
                 loop.result()
 
-    def strike(self, step):
-        self._strike(step, self._victims(step))
-        # Instances that have moved are moved back, so that a later fault in either cluster meets some.
+    def inject(self, step):
+        """Inject the step's fault, wait for recovery, and record the fault in the history."""
+        self._inject(step, self._victims(step))
+        # Rebalance the instances over the clusters, so that a later fault in either cluster affects some.
         while (fullest := Counter(it.cluster for it in self.instances()).most_common()[0])[1] > INSTANCES / 2:
-            self._strike(
+            self._inject(
                 Step(Action.STOP, "instance", 0), [it for it in self.instances() if it.cluster == fullest[0]][:1]
             )
 
     def runs(self):
-        """All that the function has noted so far, which also goes into the history."""
+        """Return every run that the function has journaled so far, and store them in the history."""
         self.history.runs = self._journals.runs()
         return self.history.runs
 
     def instances(self):
         return [it for it in audit.instances_in(self.directory, self.site.plane) if it.function == "steady"]
 
-    def audit(self, patience=_PATIENCE_SECONDS):
-        """Complete the history, giving the plane `patience` seconds for what it may still be putting right."""
+    def audit(self, timeout=_PATIENCE_SECONDS):
+        """Add the final state to the history, and return the history.
+
+        The control plane gets up to `timeout` seconds to finish any repairs.
+        """
         history, plane, doors = self.history, self.site.plane, self.site.parts["invocation"]
 
         def is_in_order():
@@ -85,8 +92,8 @@ class Drill:
             return not any(checker.no_orphans(history))
 
         self.writers.forget_refusals()
-        with suppress(AssertionError):  # The checker says what is wrong.
-            patiently(lambda: all([is_in_order(), *map(self.writers.try_revoked_keys, doors)]), within=patience)
+        with suppress(AssertionError):  # On a timeout, the checker reports what is still wrong.
+            patiently(lambda: all([is_in_order(), *map(self.writers.try_revoked_keys, doors)]), within=timeout)
         history.stored = audit.stored(plane, {write.subject for write in history.writes})
         self.runs()
         history.task_starts = audit.task_starts(self.directory)
@@ -94,7 +101,7 @@ class Drill:
         return history
 
     def clear(self):
-        """Leave the site as it was found."""
+        """Delete every function and task, and wait until their slots are free."""
         plane = self.site.plane
         paths = [*map(audit.path_of, audit.functions(plane)), *(f"{TASKS}/{it['id']}" for it in audit.tasks(plane))]
         for path in paths:
@@ -108,7 +115,7 @@ class Drill:
             return [self._random.choice(sorted(self.instances(), key=lambda instance: instance.cluster))]
         return [self._random.choice(self.site.parts[role]) for role in step.role.split("+")]
 
-    def _strike(self, step, victims):
+    def _inject(self, step, victims):
         names, seen = frozenset(victim.name for victim in victims), {}
         before = {(it.name, it.cluster) for it in self.instances()}
         if step.role == "nats":
@@ -130,11 +137,12 @@ class Drill:
             self.history.faults.append(Fault(step.action, step.role, names, *times, removed=removed, **seen))
 
     def _until_in_a_burst(self):
-        """So that the fault meets calls on every path."""
+        """Wait until a burst of calls has started, so that the fault hits calls on every path."""
         known = len(self.runs())
         patiently(lambda: len(self.runs()) >= known + INSTANCES, every=0.01)
 
     def _injury(self, action, victims):
+        """Apply a fault, and return a context manager whose exit undoes it."""
         if action in (Action.CUT, Action.LOSE):
             return self.site.cutting(victims)
         undo = ExitStack()
@@ -148,7 +156,7 @@ class Drill:
         return undo
 
     def _meanwhile(self, step, victims):
-        """Do what goes with the fault, and return what was seen."""
+        """Do what the step requires while its fault is in effect, and return the observations as `Fault` fields."""
         if step.restarting:
             newcomer = self._random.choice(self.site.parts[step.restarting])
             newcomer.stop()
@@ -159,10 +167,11 @@ class Drill:
             patiently(lambda: len(self._listed()) == INSTANCES)
             return {"replaced": time.monotonic()}
         if step.action is Action.OUTAGE and step.role in _NEEDING:
-            return {"management": self.site.ask("GET", _NEEDING[step.role], headers=owner_of("nobody")).status}
+            return {"management": self.site.request("GET", _NEEDING[step.role], headers=owner_of("nobody")).status}
         return {}
 
     def _settle(self, victims):
+        """Wait until every part is healthy, earlier calls have ended, and every frontend has reached every instance."""
         healed, sent = time.monotonic(), len(self.history.sent)
 
         def is_every_path_used():
@@ -171,11 +180,11 @@ class Drill:
             used = all((door, instance) in paths for door in self.history.doors for instance in instances)
             return used and len(instances) == INSTANCES and instances == self._listed()
 
-        self.site.until_well(*victims)
+        self.site.until_healthy(*victims)
         patiently(lambda: self.callers.have_ended(sent))
         patiently(is_every_path_used)
 
     def _listed(self):
-        reply = self.site.ask("GET", self.function.path)
+        reply = self.site.request("GET", self.function.path)
         instances = reply.json["function"]["activeInstances"] if reply.status == 200 else []
         return {it["instanceId"] for it in instances if it["instanceStatus"] == "RUNNING"}

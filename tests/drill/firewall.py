@@ -1,4 +1,4 @@
-"""Cutting a process off from the others, within one network namespace. Packets vanish, as when a cable is pulled."""
+"""Partitions processes from each other within one network namespace. Packets are dropped, as when a cable is pulled."""
 
 import subprocess
 from contextlib import contextmanager
@@ -11,21 +11,29 @@ _FIRST_GROUP = 61_000
 
 
 class Firewall:
-    """What comes to a process is known by its port. What it dials is known by a group id that only it has."""
+    """Drops the traffic of chosen processes with iptables.
+
+    Inbound connections are matched by port. Outbound connections are matched by a group id that is unique to the
+    process.
+    """
 
     def __init__(self, host: Host):
         self._host = host
         self._groups = {}
 
     def launcher(self, name):
-        """What must come before the command of the process that is to have this name."""
+        """Return the command prefix that runs a process under its own group id, so that it can be cut off by `name`."""
         group = self._groups[name] = _FIRST_GROUP + len(self._groups)
         self._apply(f"-A OUTPUT -p tcp --syn -m owner --gid-owner {group} -j CONNMARK --set-mark {group}")
         return [tool("setpriv"), "--regid", str(group), "--keep-groups"]
 
     @contextmanager
     def cutting(self, names, endpoints):
-        """`endpoints` says where each process listens. Other ports stay open, so an agent reaches its functions."""
+        """Cut the named processes off from the others for the duration of the block.
+
+        `endpoints` maps each process's name to the addresses on which it listens. Other ports stay open, so an agent
+        still reaches its functions.
+        """
         dialled = [f"-m connmark --mark {self._groups[name]}" for name in names]
         self._apply(
             *(

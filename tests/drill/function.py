@@ -1,4 +1,4 @@
-"""The drill's function. It notes when each call begins and ends, in a journal of its own in its working directory."""
+"""The function that the drill calls. Each process journals the start and end of every call in its working directory."""
 
 import json
 import os
@@ -44,7 +44,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         id, door = self.headers["x-call"], self.headers["nvcf-invocation-region"]
         with lock:
-            # A cancelled call has given up its slot, even if its thread has yet to notice.
+            # A cancelled call has freed its slot, even if its thread has not noticed yet.
             for cancelled in [other for other in running if hangs_up(other.connection, 0)]:
                 end(cancelled)
             running[self] = id

@@ -1,11 +1,11 @@
-"""All that a drill records. Times are of the machine's monotonic clock, which every process shares."""
+"""The records that a drill collects. Times come from the machine's monotonic clock, which every process shares."""
 
 import time
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 BROKEN, UNANSWERED = 0, -1
-"""In place of a status: the connection broke, or the caller got nothing for as long as it would wait."""
+"""Stand-ins for an HTTP status: the connection broke, or no response came before the caller's timeout."""
 
 CALL_PATH = ("gateway", "invocation", "nats", "agent", "instance")
 
@@ -16,14 +16,14 @@ class Action(StrEnum):
     PAUSE = "pause"
     CUT = "cut"
     LOSE = "lose"
-    """Cut off a cluster until the plane has given up on it."""
+    """Cut off a cluster until the control plane has replaced its instances."""
     OUTAGE = "outage"
-    """Kill every replica."""
+    """Kill every replica of a role."""
 
 
 @dataclass(frozen=True)
 class Call:
-    """As its caller saw it. A good answer is the call's own id."""
+    """A call as its caller saw it. `answer` is the response body, which for a successful call is the call's id."""
 
     id: str
     began: float
@@ -39,7 +39,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Run:
-    """A call as the function saw it. `door` is the replica of `invocation`, and `cluster` names an agent too."""
+    """A call as the function saw it. `door` names the `invocation` replica, and `cluster` is also the agent's name."""
 
     call: str
     began: float
@@ -51,7 +51,7 @@ class Run:
 
 @dataclass(frozen=True)
 class Write:
-    """A management request that gives `subject` a new value. None is deletion."""
+    """A management request that sets `subject` to `value`. A value of None means that it deletes the subject."""
 
     subject: str
     value: str | None
@@ -67,7 +67,7 @@ class Write:
 
 @dataclass(frozen=True)
 class Verdict:
-    """What a door said to a key that had been revoked before `asked`."""
+    """One attempt to use a revoked key: whether the `invocation` replica `door` accepted it at the time `asked`."""
 
     key: str
     door: str
@@ -77,24 +77,26 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Fault:
+    """One injected fault, with its victims and the times of its phases."""
+
     action: Action
     role: str
     victims: frozenset[str]
     began: float
     struck: float
-    """It has taken effect."""
+    """When the fault had taken effect."""
     healed: float
-    """The victim has been started again, or is back on the network."""
+    """When the victim had been restarted or reconnected."""
     settled: float
-    """Every part is ready, the calls of its time have ended, and every instance has run one from every door."""
+    """When every part was ready, earlier calls had ended, and every instance had run a call from every frontend."""
     clients: frozenset[str] = frozenset()
-    """For NATS, the parts that were connected to the victim."""
+    """For a NATS fault, the parts that were connected to the victim."""
     removed: frozenset[tuple[str, str]] = frozenset()
-    """The instances that were there before it and not after, each with its cluster."""
+    """The instances that existed before the fault and not after it, each with its cluster."""
     management: int | None = None
-    """In an outage, the status of a request that needs the victim."""
+    """In an outage, the HTTP status of a management request that needs the victim."""
     replaced: float | None = None
-    """When a lost cluster's instances ran elsewhere."""
+    """When a lost cluster's instances were running on the other cluster."""
 
     def __str__(self) -> str:
         return f"{self.action} {', '.join(sorted(self.victims))}"
@@ -105,21 +107,23 @@ class Fault:
 
 @dataclass(frozen=True)
 class Headcount:
-    """Of one function's instances."""
+    """One function's instances: how many are wanted, which the API lists, and which have a process."""
 
     wanted: int
     listed: frozenset[str]
     processes: tuple[str, ...]
-    """The instance that each live process takes itself for."""
+    """The instance id in the environment of each live process."""
 
 
 @dataclass
 class History:
+    """Everything that one drill recorded, which is the checker's only input."""
+
     doors: tuple[str, ...]
     limit: int
     """How many calls an instance may run at once."""
     epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
-    """Added to a time, it gives that of the logs."""
+    """The offset that turns a monotonic time into the wall-clock time of the logs."""
     sent: list[str] = field(default_factory=list)
     calls: list[Call] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
@@ -128,15 +132,18 @@ class History:
     verdicts: list[Verdict] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     stall: float = 0
-    """The most that the drill's own timer was late, which tells a starved machine from a slow plane."""
+    """The longest delay of the drill's own timer, in seconds.
 
-    # As found at the end.
+    It tells an overloaded machine from a slow control plane.
+    """
+
+    # The remaining fields hold the state at the end of the drill.
     stored: dict[str, str] = field(default_factory=dict)
     headcounts: dict[str, Headcount] = field(default_factory=dict)
     claimed: int = 0
-    """How many instances the clusters' ledgers hold room for."""
+    """How many instance slots the clusters' ledgers have allocated."""
     mishaps: list[str] = field(default_factory=list)
-    """Tracebacks in the logs, and faults from which the plane did not recover."""
+    """Tracebacks in the logs, and faults from which the control plane did not recover."""
 
     @property
     def revocations(self) -> list[Write]:

@@ -1,4 +1,4 @@
-"""What a fault can happen to: one of our daemons, a server, or an instance, each behind the same few verbs."""
+"""The targets of faults: fnplane's daemons, third-party servers and instances, all with the same few methods."""
 
 from urllib.parse import urlsplit
 
@@ -47,9 +47,9 @@ class DaemonPart(Part):
     def until_listening(self):
         until(lambda: ask([self], "GET", "/health").status == 200, within=2 * DEADLINE, every=0.2)
 
-    def is_well(self):
+    def is_healthy(self):
         assert self.daemon.process.poll() is None, f"{self.name} has exited:\n{self.daemon.output[-2000:]}"
-        return ask([self], "GET", "/ready", patience=10).status == 200
+        return ask([self], "GET", "/ready", timeout=10).status == 200
 
 
 class ServerPart(Part):
@@ -58,7 +58,7 @@ class ServerPart(Part):
         self.server = server
         self.endpoints = server.endpoints
         self.stop, self.kill, self.start = server.shut_down, server.stop, server.start
-        self.is_well = getattr(server, "reaches_its_peers", lambda: True)
+        self.is_healthy = getattr(server, "reaches_its_peers", lambda: True)
 
     @property
     def process(self):
@@ -69,7 +69,7 @@ class ServerPart(Part):
 
 
 class InstancePart(Part):
-    """A function's process, which the plane replaces by itself."""
+    """A function's process. `start` does nothing, because the control plane replaces the instance by itself."""
 
     def __init__(self, process, plane):
         environment = process.environ()
@@ -89,5 +89,5 @@ class InstancePart(Part):
     def start(self):
         pass
 
-    def is_well(self):
+    def is_healthy(self):
         return True

@@ -1,4 +1,4 @@
-"""Which faults a drill has. A seed decides their order, and which replica each one strikes."""
+"""The lists of faults that a drill injects. A seed decides their order, and which replica each one hits."""
 
 import random
 from typing import NamedTuple
@@ -6,22 +6,23 @@ from typing import NamedTuple
 from tests.drill.history import Action
 
 SIDELINES = "autoscaler+ess+reval+tasks"
-"""No call passes through these, so one replica of each is struck at once."""
+"""No call passes through these services, so one fault hits a replica of each at once."""
 
 
 class Step(NamedTuple):
     action: Action
     role: str
     seconds: float = 0.5
-    """For how long it lasts once it has taken effect."""
+    """How long the fault lasts once it has taken effect."""
     restarting: str | None = None
-    """The role of a part that is restarted meanwhile."""
+    """The role of a part that is restarted during the fault."""
 
     def __str__(self):
         return f"{self.action}:{self.role}"
 
 
-# Long enough for a bus connection to be given up, or else for a gateway's probe to fail.
+# How long each role is paused or cut off: enough for a bus connection to time out, or else for a gateway's probe to
+# fail.
 _SILENCES = dict.fromkeys(("invocation", "nats", "agent", "cassandra"), 6) | dict.fromkeys(
     ("gateway", "api", "apikeys", "icms", SIDELINES, "vault"), 3.5
 )
@@ -36,7 +37,8 @@ FULL = (
     Step(Action.OUTAGE, "apikeys", 2),
     Step(Action.OUTAGE, "autoscaler", 2),
     Step(Action.OUTAGE, "nats", 2),
-    # With its start, longer than cached answers are trusted, and than a cluster may be silent.
+    # Together with Cassandra's start-up, this exceeds both the lifetime of cached values and the time that a cluster
+    # may be silent.
     Step(Action.OUTAGE, "cassandra", 18),
 )
 

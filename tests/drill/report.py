@@ -1,4 +1,4 @@
-"""What a drill prints: each fault's cost, the times against their targets, and the promises."""
+"""Formats a drill's report: the cost of each fault, the recovery times against their targets, and the promises."""
 
 import math
 from collections import defaultdict
@@ -25,7 +25,7 @@ REVOKES_UNHEARD = Measure("The same, if the message may be lost", 30)
 
 
 def times(history: History) -> dict[Measure, list[tuple[float, str]]]:
-    """Each sample in seconds, with its occasion."""
+    """Return the samples of each measure: a duration in seconds, and the fault or key that it belongs to."""
     samples = {measure: [] for measure in (FAILS, RESUMES, AVOIDS, REPLACES, REVOKES, REVOKES_UNHEARD)}
     for measure, seconds, occasion in (*_times_of_faults(history), *_times_of_keys(history)):
         samples[measure].append((max(0, seconds), occasion))
@@ -72,7 +72,7 @@ def _may_lose_notice(fault: Fault, revocation: Write) -> bool:
 
 
 def _failed_calls(history: History, fault: Fault) -> list[Call]:
-    """Those that ended between its beginning and the next fault's."""
+    """Return the failed calls that ended between the start of this fault and the start of the next."""
     until = min((other.began for other in history.faults if other.began > fault.began), default=math.inf)
     return [call for call in history.calls if call.failed and fault.began <= call.ended < until]
 

@@ -1,4 +1,4 @@
-"""The drill's HTTP client, which never sends a request twice and never raises."""
+"""The drill's HTTP client. It never retries a request, and it reports errors as statuses instead of raising."""
 
 import json
 import time
@@ -23,8 +23,8 @@ class Reply(NamedTuple):
         return json.loads(self.text)
 
 
-def ask(parts, method, path, headers=None, body=None, *, patience=90):
-    """Ask the first of `parts` that takes a connection, as a load balancer would."""
+def ask(parts, method, path, headers=None, body=None, *, timeout=90):
+    """Send a request to the first of `parts` that accepts a connection, as a load balancer would."""
     began = time.monotonic()
     for part in parts:
         with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:
@@ -32,10 +32,10 @@ def ask(parts, method, path, headers=None, body=None, *, patience=90):
                 connection.connect()
             except OSError:
                 continue
-            connection.sock.settimeout(patience)
+            connection.sock.settimeout(timeout)
             status, text = _exchange(connection, method, path, headers or {}, body)
             return Reply(status, text, began, time.monotonic(), part.name)
-    return Reply(BROKEN, "Nothing takes a connection.", began, time.monotonic(), "")
+    return Reply(BROKEN, "No part accepted a connection.", began, time.monotonic(), "")
 
 
 def _exchange(connection, method, path, headers, body):

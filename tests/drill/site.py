@@ -1,4 +1,4 @@
-"""The plane that is drilled: two of every service and of the gateway, three NATS servers and two clusters."""
+"""The deployment under test: two replicas of every service and the gateway, three NATS servers and two clusters."""
 
 import random
 import shutil
@@ -21,7 +21,10 @@ SILENCE_SECONDS = 20
 
 
 class Site(Separate):
-    """`parts[role]` are what faults can strike. With a firewall they can also be cut off."""
+    """A distributed stack whose processes are listed in `parts` by role, as targets for faults.
+
+    With a firewall, the parts can also be cut off from the network.
+    """
 
     def __init__(self, directory, cassandra, vault, firewall=None, **settings):
         super().__init__(directory, cassandra, vault, gateways=2, buses=3, **settings)
@@ -31,7 +34,8 @@ class Site(Separate):
         for service, daemons in self.replicas.items():
             self.enlist(DaemonPart, service, daemons)
         for door in self.parts["invocation"]:
-            door.daemon.settings |= {"region": door.name, "grpc_port": 0}  # A function is told its door's region.
+            # Calls carry the frontend's region, so the function can record which replica sent each one.
+            door.daemon.settings |= {"region": door.name, "grpc_port": 0}
 
     def enlist(self, kind, role, things, names=None):
         names = names or [f"{role}-{number + 1}" for number in range(len(things))]
@@ -45,18 +49,18 @@ class Site(Separate):
         for agent in agents:
             agent.settings["keep_instances"] = True
             agent.start()
-        self.until_well()
+        self.until_healthy()
 
     @property
     def all_parts(self):
         return [part for parts in self.parts.values() for part in parts]
 
-    def until_well(self, *also):
+    def until_healthy(self, *also):
         for part in (*also, *(part for part in self.all_parts if isinstance(part, DaemonPart))):
-            until(part.is_well, within=2 * DEADLINE, every=0.2)
+            until(part.is_healthy, within=2 * DEADLINE, every=0.2)
 
-    def ask(self, method, path, body=None, headers=None):
-        """As the admin, through a gateway that is not being stopped."""
+    def request(self, method, path, body=None, headers=None):
+        """Send a request as the admin through a random gateway, preferring one that is not being stopped."""
         gateways = sorted(self.parts["gateway"], key=lambda gateway: (gateway.is_leaving, random.random()))
         return ask(gateways, method, path, bearer(self.plane.token) | (headers or {}), body)
 
@@ -64,19 +68,24 @@ class Site(Separate):
         return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
 
     def clients_of(self, parts):
+        """Return the names of the frontends and agents that have a connection to one of `parts`."""
         endpoints = {endpoint for part in parts for endpoint in part.endpoints}
         askers = self.parts["invocation"] + self.parts["agent"]
         return frozenset(it.name for it in askers if endpoints & {each.raddr for each in it.process.net_connections()})
 
 
 def together(work, things):
+    """Call `work` on each target in its own thread, and wait for all of the calls."""
     with ThreadPoolExecutor(len(things)) as threads:
         list(threads.map(work, things))
 
 
 @contextmanager
 def full_site(directory):
-    """With a ring of three and a vault of its own, in a network namespace that this thread is in meanwhile."""
+    """Yield a deployment with its own three-node Cassandra ring, vault and firewall.
+
+    It runs in a new network namespace, which this thread is in for the duration of the block.
+    """
     with ExitStack() as stack:
         host = Host()
         stack.callback(host.close)

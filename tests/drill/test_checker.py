@@ -1,4 +1,4 @@
-"""The checker passes a sound history, and fails each doctored one for the right reason."""
+"""Tests that the checker passes each valid history, and fails each faulty one for the right reason."""
 
 from dataclasses import replace
 
@@ -8,13 +8,13 @@ from tests.drill import checker, report
 from tests.drill.history import BROKEN, UNANSWERED, Action, Call, Fault, Headcount, History, Run, Verdict, Write
 
 GOOD = Call("good", 1, 2, "gateway-1", 200, "good")
-RUN = Run("good", 1, 2, "door-1", "east", "i-1")
-KILL = Fault(Action.KILL, "invocation", frozenset({"door-1"}), began=10, struck=10.1, healed=11, settled=15)
+RUN = Run("good", 1, 2, "frontend-1", "east", "i-1")
+KILL = Fault(Action.KILL, "invocation", frozenset({"frontend-1"}), began=10, struck=10.1, healed=11, settled=15)
 
 
 def sound():
     return History(
-        doors=("door-1", "door-2"),
+        doors=("frontend-1", "frontend-2"),
         limit=2,
         sent=["good", "beside", "after"],
         calls=[GOOD, replace(GOOD, id="beside", answer="beside"), replace(GOOD, id="after", answer="after")],
@@ -25,7 +25,10 @@ def sound():
             Write("key-a", "made", 1, 2, 200),
             Write("key-a", None, 3, 4, 204),
         ],
-        verdicts=[Verdict("key-a", "door-1", 4.5, True), *(Verdict("key-a", f"door-{n}", 5, False) for n in (1, 2))],
+        verdicts=[
+            Verdict("key-a", "frontend-1", 4.5, True),
+            *(Verdict("key-a", f"frontend-{n}", 5, False) for n in (1, 2)),
+        ],
         faults=[KILL],
         stored={"function-a": "deployed"},
         headcounts={"function-a": Headcount(1, frozenset({"i-1"}), ("i-1",))},
@@ -47,7 +50,7 @@ def fault(action, role, victim, **fields):
 
 
 def failure(under=KILL, began=9.5, ended=10.2, answer="It broke.", ran=True):
-    """A call that went through gateway-1, door-1, east and i-1."""
+    """Return a history with one failed call, which went through gateway-1, frontend-1, east and i-1."""
     runs = [replace(RUN, call="bad", began=began, ended=ended)] * ran
     history = adding(sent=["bad"], calls=[Call("bad", began, ended, "gateway-1", 502, answer)], runs=runs)
     return replace(history, faults=[under])
@@ -65,14 +68,14 @@ GONE = frozenset({("i-1", "east")})
 
 SOUND = {
     "nothing went wrong": sound(),
-    "a killed door's call": failure(),
+    "a killed frontend's call": failure(),
     "a call that may have been queued there": failure(ran=False),
     "a killed gateway's call": failure(fault(Action.KILL, "gateway", "gateway-1")),
     "a killed instance's call": failure(fault(Action.KILL, "instance", "i-1", removed=GONE)),
     "a call sent to a cluster that is cut off": failure(fault(Action.CUT, "agent", "east"), 12, 15),
     "a call through a stopped NATS": failure(fault(Action.STOP, "nats", "nats-1", clients=frozenset({"east"}))),
-    "a write in doubt was not made": doubtful_deletion(),
-    "a write in doubt was made": doubtful_deletion(BROKEN, stored={}),
+    "an unacknowledged write was not made": doubtful_deletion(),
+    "an unacknowledged write was made": doubtful_deletion(BROKEN, stored={}),
     "a lost cluster's instance": having(faults=[fault(Action.LOSE, "agent", "east", removed=GONE)]),
     "an outage says 503": having(faults=[fault(Action.OUTAGE, "api", "api-1", management=503)]),
 }
@@ -82,8 +85,8 @@ DOCTORED = {
         "no outcome": adding(sent=["lost"]),
         "a call that hung": adding(sent=["hung"], calls=[Call("hung", 10, 100, "gateway-1", UNANSWERED, "")]),
         "two outcomes": adding(calls=[GOOD]),
-        "another's answer": having(calls=[replace(GOOD, answer="beside"), *sound().calls[1:]]),
-        "an answer with no run": having(runs=sound().runs[1:]),
+        "another call's response": having(calls=[replace(GOOD, answer="beside"), *sound().calls[1:]]),
+        "a response with no run": having(runs=sound().runs[1:]),
         "a run from nowhere": adding(runs=[replace(RUN, call="ghost", began=5, ended=6)]),
         "a false denial": failure(answer="The call did not run."),
     },
@@ -95,12 +98,12 @@ DOCTORED = {
         "before the fault": failure(began=5, ended=6),
         "well after the kill": failure(began=12, ended=13),
         "after the cut has settled": failure(fault(Action.CUT, "agent", "east"), 16, 17),
-        "at the other door": failure(fault(Action.KILL, "invocation", "door-2")),
+        "at the other frontend": failure(fault(Action.KILL, "invocation", "frontend-2")),
         "at the other gateway": failure(fault(Action.KILL, "gateway", "gateway-2"), ran=False),
         "in the other cluster": failure(fault(Action.CUT, "agent", "west")),
         "on another instance": failure(fault(Action.KILL, "instance", "i-2")),
-        "on another NATS": failure(fault(Action.KILL, "nats", "nats-1", clients=frozenset({"door-2", "west"}))),
-        "in a graceful restart": failure(fault(Action.STOP, "invocation", "door-1")),
+        "on another NATS": failure(fault(Action.KILL, "nats", "nats-1", clients=frozenset({"frontend-2", "west"}))),
+        "in a graceful restart": failure(fault(Action.STOP, "invocation", "frontend-1")),
         "a warm call while the store is down": failure(fault(Action.OUTAGE, "cassandra", "cassandra-1"), ran=False),
     },
     checker.within_the_limit: {
@@ -109,7 +112,7 @@ DOCTORED = {
     checker.writes_stay: {
         "all lost": having(stored={}),
         "the last lost": having(stored={"function-a": "idle"}),
-        "lost behind a write in doubt": doubtful_deletion(stored={"function-a": "idle"}),
+        "lost behind an unacknowledged write": doubtful_deletion(stored={"function-a": "idle"}),
         "a deletion lost": having(stored={"function-a": "deployed", "key-a": "made"}),
         "never written": having(stored={"function-a": "deployed", "function-b": "idle"}),
     },
@@ -135,8 +138,8 @@ DOCTORED = {
     },
     checker.revoked_keys_are_refused: {
         "always accepted": having(verdicts=[replace(it, accepted=True) for it in sound().verdicts]),
-        "one door never said": having(verdicts=sound().verdicts[:2]),
-        "accepted again": adding(verdicts=[Verdict("key-a", "door-2", 6, True)]),
+        "one frontend never checked": having(verdicts=sound().verdicts[:2]),
+        "accepted again": adding(verdicts=[Verdict("key-a", "frontend-2", 6, True)]),
     },
     checker.recovers: {"a traceback": adding(mishaps=["api-1 says: Traceback"])},
 }
@@ -165,7 +168,7 @@ def test_every_promise_is_shown_to_be_breakable():
 
 
 def late_refusal(under):
-    late = [Verdict("key-a", "door-1", 24, True), *(Verdict("key-a", f"door-{n}", 25, False) for n in (1, 2))]
+    late = [Verdict("key-a", "frontend-1", 24, True), *(Verdict("key-a", f"frontend-{n}", 25, False) for n in (1, 2))]
     return having(verdicts=late, faults=[under])
 
 
@@ -178,7 +181,7 @@ def late_refusal(under):
         (failure(fault(Action.CUT, "agent", "east", settled=20), 17, 20, ran=False), "MISS", report.RESUMES, 6),
         (sound(), "met", report.REVOKES, 0.5),
         (late_refusal(KILL), "MISS", report.REVOKES, 20),
-        (late_refusal(fault(Action.CUT, "invocation", "door-1", began=2)), "met", report.REVOKES_UNHEARD, 20),
+        (late_refusal(fault(Action.CUT, "invocation", "frontend-1", began=2)), "met", report.REVOKES_UNHEARD, 20),
     ],
 )
 def test_a_time_is_reported_against_its_target_and_a_miss_breaks_no_promise(history, mark, measure, seconds):

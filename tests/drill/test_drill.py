@@ -1,4 +1,4 @@
-"""A short drill on one Cassandra member, the same with its promises broken on purpose, and the cutting of a link."""
+"""Runs a short drill on one Cassandra node, checks that a sabotaged drill fails, and tests the firewall."""
 
 import subprocess
 import sys
@@ -31,7 +31,7 @@ def test_a_short_drill_keeps_every_promise(site):
     drill = Drill(site, seed=1)
     with drill.under_load():
         for step in plan.shuffled(plan.SHORT, seed=1):
-            drill.strike(step)
+            drill.inject(step)
     history = drill.audit()
     assert not checker.broken(history), "\n".join(report.lines(history))
     assert len(history.faults) >= len(plan.SHORT)
@@ -47,26 +47,26 @@ def test_a_drill_that_is_sabotaged_behind_its_back_fails(site, cassandra_server)
         return [it.subject for it in history.writes if it.subject.startswith("key-") and it.value and it.acknowledged]
 
     with drill.under_load():
-        # A gateway that retries.
+        # Simulate a gateway that retries a call.
         drill.callers.send(until(lambda: [call.id for call in history.calls if not call.failed])[0], 0)
-        # Workers that admit too many.
+        # Simulate workers that admit too many calls.
         bounds = {"minInstances": INSTANCES, "maxInstances": INSTANCES, "maxRequestConcurrency": 4 * LIMIT}
         ok(site.plane.http.put(drill.function.deployment_path, json={"deploymentSpecifications": [bounds]}))
         held = {drill.callers.call(DEADLINE) for _ in range(INSTANCES * LIMIT + 1)}
         until(lambda: held <= {run.call for run in drill.runs()})
-        # Instances that die under those calls, in no fault.
+        # Kill the instances under those calls, without recording a fault.
         for instance in drill.instances():
             instance.kill()
         until(keys_made)
     assert not history.mishaps
-    # A store that forgets.
+    # Simulate a store that loses a write.
     where = f"account = 'nvcf-default' AND owner_id = '{keys_made()[-1]}'"
     cassandra_server.execute(f"DELETE FROM {site.prefix}apikeys.api_key WHERE {where}")
-    # A process that its agent has lost track of.
+    # Simulate a process that its agent has lost track of.
     identity = {"SECRETS_PATH": "/stray/secrets", "NVCF_FUNCTION_NAME": "steady", "NVCF_BACKEND": "east"}
     with subprocess.Popen([tool("cat")], stdin=subprocess.PIPE, env=identity, cwd=drill.directory):
         until(lambda: "stray" in {instance.name for instance in drill.instances()})
-        broken = checker.broken(drill.audit(patience=0))
+        broken = checker.broken(drill.audit(timeout=0))
 
     expected = (checker.none_twice, checker.within_the_limit, checker.only_the_victims_calls, checker.writes_stay)
     assert broken.keys() >= {promise.__doc__ for promise in expected}
@@ -79,8 +79,8 @@ def test_a_cut_silences_one_process_until_it_is_healed():
         firewall = Firewall(host)
         launchers = {name: firewall.launcher(name) for name in ("victim", "bystander", "server")}
 
-        def connects(name, patience=DEADLINE):
-            dial = f"import socket; socket.create_connection(('127.0.0.1', {server.port}), {patience})"
+        def connects(name, timeout=DEADLINE):
+            dial = f"import socket; socket.create_connection(('127.0.0.1', {server.port}), {timeout})"
             return subprocess.run([*launchers[name], sys.executable, "-Sc", dial], capture_output=True).returncode == 0
 
         with firewall.cutting(["victim"], {"server": server.endpoints}):

@@ -1,4 +1,4 @@
-"""The steady management writes: functions, tasks and keys come and go, and revoked keys are tried at every door."""
+"""Sends the drill's steady management writes, and tries revoked keys at every frontend."""
 
 import itertools
 import time
@@ -20,7 +20,10 @@ def owner_of(key):
 
 
 class Writers:
-    """After a write that fails, its subject is left as it is, for the audit to find."""
+    """Keeps creating and deleting functions, tasks and keys, and records each write in the history.
+
+    After a failed write, its subject is not touched again, so that the audit can check its state.
+    """
 
     def __init__(self, site, history, directory):
         self._site = site
@@ -30,7 +33,7 @@ class Writers:
         self._refused = set()
 
     def churn_functions(self, done):
-        """Each is registered with a secret, deployed, tagged, and then either undeployed or deleted."""
+        """Until `done` is set, register a function with a secret, deploy it, tag it, then undeploy or delete it."""
         for number in itertools.count():
             if done.is_set():
                 return
@@ -49,7 +52,7 @@ class Writers:
             done.wait(_PACE_SECONDS)
 
     def launch_tasks(self, done):
-        """Each notes that it has started, and ends."""
+        """Until `done` is set, launch tasks that append their name to a file and exit."""
         for number in itertools.count():
             name = f"task-{self._directory.name}-{number}"
             body = {"name": name, "gpuSpecification": ON_CPU, "containerImage": f"process://{self._directory}"}
@@ -58,7 +61,10 @@ class Writers:
                 return
 
     def churn_keys(self, done):
-        """Each is used at every door, which then remembers it. Three in four are revoked, a turn later."""
+        """Until `done` is set, create keys and use each at every frontend, so that the frontends cache it.
+
+        Three keys in four are revoked one iteration later.
+        """
         previous = None
         for number in itertools.count():
             name = f"key-{self._directory.name}-{number}"
@@ -76,12 +82,12 @@ class Writers:
         if self._write(name, None, "DELETE", f"/v1/keys/{key['id']}", None, owner_of(name)):
             self._revoked[name] = key["value"]
 
-    def watch_door(self, door, done):
+    def watch_frontend(self, door, done):
         while not done.wait(0.1):
             self.try_revoked_keys(door)
 
     def try_revoked_keys(self, door):
-        """Those that the door has yet to refuse. True if there are none left."""
+        """Try each revoked key that the frontend has not refused yet, and return whether all are now refused."""
         for name, value in list(self._revoked.items()):
             asked = time.monotonic()
             if (name, door) not in self._refused and (accepted := self._accepts(door, value)) is not None:
@@ -93,13 +99,16 @@ class Writers:
         self._refused.clear()
 
     def _accepts(self, door, key):
-        """None if it cannot say. The function does not exist, which only a caller with a good key gets to hear."""
-        reply = ask([door], "POST", "/", bearer(key) | {"function-id": _NO_FUNCTION}, patience=2)
+        """Return whether the frontend accepts the key, or None if its response is inconclusive.
+
+        The request names a function that does not exist, so a valid key gets 404 and a revoked one gets 403.
+        """
+        reply = ask([door], "POST", "/", bearer(key) | {"function-id": _NO_FUNCTION}, timeout=2)
         return {404: True, 403: False}.get(reply.status)
 
     def _write(self, subject, value, method, path, body=None, headers=None):
-        """The reply, if it acknowledges the write."""
-        reply = self._site.ask(method, path, body, headers)
+        """Send a write and record it in the history. Return the reply if it succeeded, or else None."""
+        reply = self._site.request(method, path, body, headers)
         write = Write(subject, value, reply.began, reply.ended, reply.status, reply.text * (reply.status // 100 != 2))
         self._history.writes.append(write)
         return reply if write.acknowledged else None

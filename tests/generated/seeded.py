@@ -1,11 +1,15 @@
-"""The same examples on every run. `SEED=n` tries others, and `THOROUGH=n` tries n times as many."""
+"""Configures Hypothesis to try the same examples on every run.
+
+`SEED=n` tries other examples, and `THOROUGH=n` tries n times as many.
+"""
 
 import os
 
 from hypothesis import HealthCheck, seed, settings
 from hypothesis.internal.conjecture import providers
 
-# Otherwise it mixes in constants from whichever of our modules happen to be imported, and the seed fixes nothing.
+# Hypothesis otherwise mixes in constants from whichever project modules are imported, so the seed would not fix the
+# examples.
 _NO_CONSTANTS = providers.Constants()
 providers._get_local_constants = lambda: _NO_CONSTANTS
 

@@ -1,4 +1,4 @@
-"""Real dispatchers and workers, through any mix of calls, callers that leave, and workers that drain."""
+"""Property test of real dispatchers and workers under any mix of calls, cancellations and draining."""
 
 import asyncio
 import tempfile

@@ -1,4 +1,7 @@
-"""Each limit at its default, reached and then passed, within a cap on memory. Those of charts are in tests/reval."""
+"""Tests that reach and then exceed each default limit, within a cap on memory growth.
+
+The limits on charts are tested in tests/unit/reval.
+"""
 
 import json
 import re
@@ -24,7 +27,7 @@ JSON = {"content-type": "application/json"}
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):
-    """With as few open files as most systems begin with."""
+    """An `fnplane up` that starts with the usual soft limit of 1024 open files."""
     with Up(tmp_path_factory.mktemp("limits"), program=["prlimit", "--nofile=1024:", *FNPLANE]) as up:
         yield up
         assert "Traceback" not in up.output, up.output
@@ -41,7 +44,7 @@ def growing_at_most(up, mib):
     def peak():
         return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{up.process.pid}/status").read_text())[1]) / 1024
 
-    Path(f"/proc/{up.process.pid}/clear_refs").write_text("5")  # The peak becomes what it has now.
+    Path(f"/proc/{up.process.pid}/clear_refs").write_text("5")  # Reset the peak memory to the current usage.
     before = peak()
     yield
     assert peak() - before < mib
@@ -132,7 +135,7 @@ def test_ports_and_arguments(plane):
 
 @pytest.mark.timeout(900)
 def test_the_quotas_of_the_default_account(up, plane):
-    """It takes minutes to fill the two large ones, so they are lowered unless THOROUGH is set."""
+    """The function and task quotas take minutes to fill, so they are lowered unless THOROUGH is set."""
     path, most = "/v2/nvcf/accounts/nvcf-default", 1000 if THOROUGH > 1 else 30
     account = ok(plane.http.get(path))["account"]
     assert (account["maxFunctionsAllowed"], account["maxTasksAllowed"]) == (1000, 1000)

@@ -1,4 +1,4 @@
-"""Two controllers on a real store, through any history of deployments, reports and lost clusters."""
+"""Property test of two controllers on a real store, under any sequence of deployments, reports and lost clusters."""
 
 import asyncio
 import tempfile
@@ -28,7 +28,10 @@ STEPS = st.one_of(
 
 
 class World:
-    """`held` is each agent's own count: what it was told to run and has not reported as ended."""
+    """Drives `icms` through generated steps, and checks the placement after each.
+
+    `held` is each agent's own view: the GPUs of the instances that it was assigned and has not reported as ended.
+    """
 
     def __init__(self, icms, clusters):
         self.icms, self.clusters, self.rival = icms, clusters, icms.replica()
@@ -55,7 +58,7 @@ class World:
             await self.report(cluster, id, InstanceState.ENDED, Failure(cause="It crashed."))
 
     async def lose(self, which):
-        await self.icms.listen(130, *(it for n, it in enumerate(self.clusters) if n != which % len(self.clusters)))
+        await self.icms.pass_time(130, *(it for n, it in enumerate(self.clusters) if n != which % len(self.clusters)))
 
     async def report(self, cluster, id, state, failure=None):
         await self.icms.agents.report(cluster, id, Report(state=state, failure=failure))

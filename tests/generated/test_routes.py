@@ -1,4 +1,4 @@
-"""Schemathesis on every service's OpenAPI document."""
+"""Fuzzes every route in the services' OpenAPI documents with Schemathesis."""
 
 import json
 from collections import Counter
@@ -20,13 +20,17 @@ from tests.waiting import DEADLINE
 
 pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
-# What is made is read and changed before it is deleted, and what a whole hangs on is deleted last.
+# Routes run in this order of methods, and longer paths first, so that a resource is read and changed before it or its
+# parent is deleted.
 ORDER = ["GET", "HEAD", "POST", "PATCH", "PUT", "DELETE"]
 
 
 @pytest.fixture
 def estate(tmp_path):
-    """On a host with no way out, since generated requests name hosts. The token cannot start a process."""
+    """An account with one of every resource, and a token that may not start a process.
+
+    The control plane runs in a network namespace with no route out, because generated requests contain host names.
+    """
     with closing(Host()) as host, host.entered(), Provider() as provider:
         provider.keys = [tokens.new_signing_key()]
         scopes = sorted(EVERY_SCOPE - {Scope.RUN_PROCESS})
@@ -38,7 +42,10 @@ def estate(tmp_path):
 
 
 def blended(draw, good, generated):
-    """Wholly generated input seldom gets far, so most of the time only a part of it is."""
+    """Return the valid value with one part replaced by generated data, or sometimes the whole generated value.
+
+    Fully generated input seldom gets past validation.
+    """
     if isinstance(good, dict) and isinstance(generated, dict) and generated and draw(st.integers(0, 4)) < 4:
         name = draw(st.sampled_from(sorted(generated)))
         return good | {name: blended(draw, good.get(name), generated[name])}
@@ -48,7 +55,7 @@ def blended(draw, good, generated):
 
 
 def try_route(estate, route, operation):
-    """The statuses that it gave."""
+    """Send generated requests to one route, check each response, and return the count of each status."""
     from schemathesis import GenerationMode, checks
 
     wanted = [checks.status_code_conformance, checks.content_type_conformance, checks.response_schema_conformance]
@@ -58,7 +65,7 @@ def try_route(estate, route, operation):
     headers |= {"api-keys": estate.team.owner, "ess": {"x-ess-namespace": "nvcf"}}.get(route.host, {})
     named = {name: (estate.words | estate.ids)[name] for name in route.parameters}
     good, statuses = estate.bodies.get(route.name), Counter()
-    if route.is_twin:  # It shares its code with the plain route, and bodies are costly to generate.
+    if route.is_twin:  # An admin route shares its code with the plain route, and bodies are slow to generate.
         cases, count = operation.as_strategy(**{"body": good} if good else {}), 2
     else:
         cases, count = st.one_of([operation.as_strategy(it) for it in GenerationMode]), 6 if route.has_body else 2
@@ -69,7 +76,8 @@ def try_route(estate, route, operation):
     def send(case, data):
         case.path_parameters = named if data.draw(st.integers(0, 4)) < 4 else case.path_parameters
         case.body = blended(data.draw, good, case.body)
-        case.query = {name: it for name, it in (case.query or {}).items() if name != "follow"}  # It would never end.
+        # A `follow` response would never end.
+        case.query = {name: it for name, it in (case.query or {}).items() if name != "follow"}
         response = case.call(estate.plane.url, headers=headers, timeout=DEADLINE, allow_redirects=False)
         statuses[response.status_code] += 1
         assert response.status_code != 500, case.as_curl_command()

@@ -1,4 +1,4 @@
-"""Both policies, on any fleet and any history of load."""
+"""Property tests of both autoscaling policies, on any fleet and any history of load."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

@@ -1,4 +1,4 @@
-"""The two parsers that read a function's bytes, which may be cut anywhere."""
+"""Property tests of the HTTP and server-sent event parsers, whose input may be split at any byte."""
 
 import asyncio
 from itertools import pairwise
@@ -38,7 +38,7 @@ def test_events_are_the_same_wherever_their_bytes_are_cut(events, newline, cuts)
 
 
 class Wire(asyncio.Transport):
-    """The function's end of a connection."""
+    """A transport that discards writes, and records whether it was aborted."""
 
     def __init__(self):
         super().__init__()
@@ -55,7 +55,7 @@ class Wire(asyncio.Transport):
 
 
 def received(data, cuts):
-    """What the worker makes of an answer, after which the function hangs up."""
+    """Feed `data` in pieces to the worker's HTTP connection, close it, and return the parsed response."""
 
     async def read():
         connection, wire = Connection(), Wire()
@@ -77,7 +77,7 @@ def received(data, cuts):
 
 @st.composite
 def answers(draw):
-    """An answer that says where it ends, and what it means."""
+    """Generate a complete HTTP response as bytes, paired with its status, headers, body and trailers."""
     status, headers = draw(st.sampled_from([200, 201, 404, 599])), draw(FIELDS)
     parts, trailers = draw(st.lists(st.binary(min_size=1, max_size=40), max_size=4)), draw(st.none() | FIELDS)
 
@@ -99,8 +99,8 @@ def answers(draw):
 @seeded
 @settings(max_examples=examples(150))
 @given(answers(), CUTS, st.integers(0, 400))
-def test_an_answer_is_read_whole_wherever_it_is_cut_and_a_part_of_one_never_looks_whole(answer, cuts, lost):
-    data, meaning = answer
+def test_an_answer_is_read_whole_wherever_it_is_cut_and_a_part_of_one_never_looks_whole(response, cuts, lost):
+    data, meaning = response
     assert received(data, cuts) == meaning
     with pytest.raises(ConnectionBroken):
         received(data[: lost % len(data)], cuts)
@@ -109,10 +109,10 @@ def test_an_answer_is_read_whole_wherever_it_is_cut_and_a_part_of_one_never_look
 @seeded
 @settings(max_examples=examples(150))
 @given(answers(), CUTS, st.integers(0, 400), st.binary(min_size=1, max_size=8))
-def test_a_garbled_answer_is_read_or_called_broken(answer, cuts, place, noise):
-    data, place = answer[0], place % len(answer[0])
+def test_a_garbled_answer_is_read_or_called_broken(response, cuts, position, noise):
+    data, position = response[0], position % len(response[0])
     try:
-        status, *_ = received(data[:place] + noise + data[place + 1 :], cuts)
+        status, *_ = received(data[:position] + noise + data[position + 1 :], cuts)
     except ConnectionBroken:
         return
     assert 200 <= status <= 599

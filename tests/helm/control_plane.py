@@ -1,4 +1,4 @@
-"""Ways to install the control plane that between them use every template."""
+"""Profiles of values for the control plane's chart. Together they use every template."""
 
 import json
 
@@ -13,7 +13,7 @@ KINDS = {
     "gateway.networking.k8s.io/v1": {"HTTPRoute": "Namespaced"},
     "gateway.networking.k8s.io/v1alpha2": {"TCPRoute": "Namespaced"},
 }
-"""Those that other projects define."""
+"""The custom resource kinds that the chart uses and other projects define, with their scopes."""
 
 GATEWAYS = {name: {"name": name, "namespace": "edge"} for name in ("shared", "grpc", "nats")}
 EXISTING = {
@@ -53,13 +53,16 @@ def render(values, *options, **choice):
 
 
 def plan_of(found):
-    """What a rendered chart asks of its first step."""
+    """Return the plan that the rendered chart passes to its `fnplane-prepare` job."""
     (variable,) = of_kind(found, "Job")["fnplane-prepare"]["spec"]["template"]["spec"]["containers"][0]["env"]
     return json.loads(variable["value"])
 
 
 def definitions():
-    """They have no schema, so the API server checks only the metadata of their objects."""
+    """Yield a CustomResourceDefinition for each external kind.
+
+    The definitions have no schema, so the API server checks only the metadata of their objects.
+    """
     for api_version, kinds in KINDS.items():
         group, version = api_version.split("/")
         schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}

@@ -1,4 +1,4 @@
-"""The values of the compute plane and of observability that differ in what they install."""
+"""Profiles of values for the compute plane and observability charts, and functions that render those charts."""
 
 from uuid import uuid4
 
@@ -40,6 +40,7 @@ def compute_plane(values, *options, **how):
 
 
 def by_both_helms(render, values):
+    """Render a chart with Helm 3 and Helm 4, assert that the objects are equal, and return them."""
     by_three, by_four = (objects(render(values, version=version)) for version in HELMS)
     assert by_three == by_four
     return by_three

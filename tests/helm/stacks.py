@@ -1,4 +1,4 @@
-"""Running both majors of Helm on the charts of this repository."""
+"""Installs Helm 3 and Helm 4, and runs them on this repository's charts."""
 
 import json
 import os
@@ -10,11 +10,11 @@ import yaml
 from tests.kubernetes.helm import HELMS, helm_of
 from tests.waiting import DEADLINE
 
-CHARTS = Path(__file__).parents[2] / "helm"
+CHARTS = Path(__file__).parents[3] / "helm"
 
 
 def run(*command, input=None, **variables):
-    """With no kube config but the one that is given."""
+    """Run a command with extra environment variables. It has no kubeconfig unless `KUBECONFIG` is among them."""
     environment = os.environ | {"KUBECONFIG": os.devnull} | {name: str(it) for name, it in variables.items()}
     return subprocess.run(
         list(map(str, command)), input=input, env=environment, capture_output=True, text=True, timeout=10 * DEADLINE
@@ -32,4 +32,5 @@ def objects(done):
 
 
 def of_kind(found, kind):
+    """Return the objects of one kind, by name."""
     return {each["metadata"]["name"]: each for each in found if each["kind"] == kind}

@@ -1,4 +1,7 @@
-"""What the compute plane's chart renders and refuses. tests/kubernetes/test_operator.py installs it."""
+"""Tests of what the compute plane's chart renders and refuses.
+
+tests/system/kubernetes/test_operator.py installs the chart.
+"""
 
 import json
 from datetime import UTC, datetime
@@ -88,7 +91,7 @@ def test_values_reach_the_operator_and_the_agent(version, tmp_path):
 
 @pytest.mark.real
 @pytest.mark.parametrize(
-    ("setting", "complaint"),
+    ("setting", "message"),
     [
         ("agent.workload.workerResorces.limits.cpu=1", "workerResorces"),
         ("agent.resources.limits.memory=lots", "/agent/resources/limits/memory"),
@@ -109,10 +112,10 @@ def test_values_reach_the_operator_and_the_agent(version, tmp_path):
         ("networkPolicy.customPolicies.a=egress:\n---\ningress:", "customPolicies.a: give one policy"),
     ],
 )
-def test_a_bad_value_fails_the_render_by_name(setting, complaint):
+def test_a_bad_value_fails_the_render_by_name(setting, message):
     refused = compute_plane(HANDOFF, "--set", setting)
     assert refused.returncode
-    assert complaint in refused.stderr
+    assert message in refused.stderr
 
 
 def _authority(bits, last_year):

@@ -1,4 +1,4 @@
-"""What the control plane's chart renders and refuses, and what its first step makes of certificates."""
+"""Tests of what the control plane's chart renders and refuses, and of how its prepare job handles certificates."""
 
 import json
 from datetime import timedelta
@@ -34,7 +34,7 @@ def pod_of(workload):
 
 
 def read(kind, workload):
-    """Its variables, as its program would."""
+    """Load a settings class from the environment variables of a workload's first container."""
     given = {it["name"]: it["value"].replace("$$", "$") for it in pod_of(workload)["containers"][0]["env"]}
     with pytest.MonkeyPatch.context() as environment:
         for name, value in given.items():
@@ -191,7 +191,7 @@ def test_a_section_is_laid_over_the_defaults_and_text_stays_text():
 
 
 @pytest.mark.parametrize(
-    ("settings", "naming"),
+    ("settings", "message"),
     [
         ("api.replicas=2", "replicas"),
         ("cassandra.existing.host=a", "host"),
@@ -223,10 +223,10 @@ def test_a_section_is_laid_over_the_defaults_and_text_stays_text():
         ("blobs.size=1Gi,blobs.url=s3://bucket", "blobs"),
     ],
 )
-def test_a_bad_value_is_named(settings, naming):
+def test_a_bad_value_is_named(settings, message):
     done = template("control-plane", "nvcf", {"ingress": {"gatewayApi": {"gateways": GATEWAYS}}}, "--set", settings)
     assert done.returncode == 1
-    assert naming in done.stderr
+    assert message in done.stderr
 
 
 def test_the_planes_own_certificate_is_kept_until_it_ages_or_its_names_or_authority_change():

@@ -1,3 +1,5 @@
+"""Checks that the charts' generated files match their generator."""
+
 from helm.generate.__main__ import generated
 
 

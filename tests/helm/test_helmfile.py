@@ -1,4 +1,4 @@
-"""The three stacks together, rendered by the real helmfile."""
+"""Tests that render the control plane, compute plane and observability stacks together with the real helmfile."""
 
 import json
 import os
@@ -30,7 +30,10 @@ def _stand_in(folder):
 
 @pytest.fixture
 def helmfile(tmp_path):
-    """In a copy of helm/, beside its environments' handoff files. Stand-ins replace the charts that it would pull."""
+    """A function that runs helmfile in a copy of helm/, beside its environments' handoff files.
+
+    Local stand-ins replace the add-on charts that helmfile would pull.
+    """
     folder = shutil.copytree(CHARTS, tmp_path / "helm")
     base = yaml.safe_load((folder / "environments/base.yaml").read_text())
     for name, addon in base["addons"].items():
@@ -106,15 +109,15 @@ def test_kai_and_grove_come_first_and_are_switched_on_in_the_agent(helmfile):
 
 
 @pytest.mark.parametrize(
-    ("changes", "complaint"),
+    ("changes", "message"),
     [
         ({"kubeContext": ""}, "kubeContext: name the cluster"),
         ({"addons": {"groveOperator": {"enabled": True}}}, "addons.groveOperator: it needs addons.kaiScheduler"),
         ({"addons": {"kaiScheduler": {"enable": True}}}, "addons.kaiScheduler.enable: environments/base.yaml has no"),
     ],
 )
-def test_a_bad_environment_is_refused_by_name(helmfile, changes, complaint):
-    assert complaint in helmfile("gpu-a", "template", **changes).stderr
+def test_a_bad_environment_is_refused_by_name(helmfile, changes, message):
+    assert message in helmfile("gpu-a", "template", **changes).stderr
 
 
 def test_the_control_plane_takes_the_values_for_k3d():

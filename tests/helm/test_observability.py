@@ -1,4 +1,7 @@
-"""What the observability chart renders and refuses. tests/kubernetes/test_metrics.py runs its queries."""
+"""Tests of what the observability chart renders and refuses.
+
+tests/system/kubernetes/test_metrics.py runs the chart's queries.
+"""
 
 from pathlib import Path
 
@@ -15,7 +18,7 @@ CONTROL, COMPUTE = {"fnplane-control"}, {"fnplane-operator", "fnplane-agent", "f
 
 
 def promtool(*arguments):
-    def install(home):  # Unpacked and not installed, as that would start a server.
+    def install(home):  # Only unpack the package, because installing it would start a server.
         run_installer(home, "apt-get", "--option", "DPkg::Lock::Timeout=300", "update")
         run_installer(home, "apt-get", "download", "prometheus")
         run_installer(home, "dpkg", "--extract", str(next(home.glob("*.deb"))), ".")
@@ -79,9 +82,9 @@ def test_each_alert_fires_for_its_fault_and_not_otherwise():
     assert {check["alertname"] for check in checks if check.get("exp_alerts")} == defined
 
 
-@pytest.mark.parametrize(("login", "workloads"), [("token", 1), ("mtls", 2)])
-def test_an_existing_backend_gets_the_files_that_its_login_needs(login, workloads):
-    found = objects(observability(OBSERVABILITY[login]))
+@pytest.mark.parametrize(("auth_mode", "workloads"), [("token", 1), ("mtls", 2)])
+def test_an_existing_backend_gets_the_files_that_its_login_needs(auth_mode, workloads):
+    found = objects(observability(OBSERVABILITY[auth_mode]))
     assert not of_kind(found, "StatefulSet")
     assert len(of_kind(found, "Deployment")) == workloads
     config = held(found, "nvcf-observability", "collector.yaml")
@@ -103,7 +106,7 @@ def test_without_a_backend_only_the_prometheus_operator_has_work():
 
 
 @pytest.mark.parametrize(
-    ("profile", "setting", "complaint"),
+    ("profile", "setting", "message"),
     [
         ("all", "observability.profile=both", "/observability/profile"),
         ("all", "victoriaMetrics.retension=1y", "retension"),
@@ -120,7 +123,7 @@ def test_without_a_backend_only_the_prometheus_operator_has_work():
         ("operator", "prometheusOperator.enabled=false", "nothing else would collect"),
     ],
 )
-def test_a_bad_value_fails_the_render_by_name(profile, setting, complaint):
+def test_a_bad_value_fails_the_render_by_name(profile, setting, message):
     refused = observability(OBSERVABILITY[profile], "--set", setting)
     assert refused.returncode
-    assert complaint in refused.stderr
+    assert message in refused.stderr

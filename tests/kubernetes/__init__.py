@@ -1,1 +1,1 @@
-"""The Kubernetes runtime and the operator, on a real cluster. They need root."""
+"""Tests of the Kubernetes runtime, the operator and the charts on a real cluster. They need root."""

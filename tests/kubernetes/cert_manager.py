@@ -1,4 +1,7 @@
-"""Does what cert-manager would with a Certificate whose ClusterIssuer is a vault, from those objects alone."""
+"""A stand-in for cert-manager.
+
+It issues a Certificate from a Vault ClusterIssuer, using only what those objects say.
+"""
 
 import ssl
 from ipaddress import ip_address
@@ -17,7 +20,7 @@ NAMESPACE = "cert-manager"
 
 
 def issue(stack, certificate):
-    """Returns the new certificate, which is by then in its Secret."""
+    """Have the vault sign the Certificate, store the key pair in its Secret, and return the certificate as DER."""
     cluster, spec = stack.cluster, certificate["spec"]
     issuer = spec["issuerRef"]["name"]
     vault = cluster.get("clusterissuer", issuer)["spec"]["vault"]

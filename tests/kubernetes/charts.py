@@ -1,4 +1,4 @@
-"""Charts for the test cluster, and looking at what they become."""
+"""Builds and publishes charts for the test cluster, and finds the namespaces that their instances get."""
 
 import base64
 from uuid import uuid4
@@ -21,7 +21,7 @@ def publish(rig, *objects):
 
 
 def function_of(rig, *objects, **fields):
-    """Its entry is the pods labelled `app: front`."""
+    """Publish a chart of these objects, and register it as a function. Calls go to the pods labelled `app: front`."""
     chart = publish(rig, service("front"), *objects)
     definition = {"name": "chart", "inferenceUrl": "/inspect", "inferencePort": 80, "helmChartServiceName": "front"}
     function = rig.plane.register(definition | {"helmChart": chart} | fields)

@@ -1,4 +1,4 @@
-"""A real one-node Kubernetes on a host of the tests' own. It leaves no rule, mount or process behind."""
+"""Runs a real one-node Kubernetes in private namespaces. It leaves no firewall rule, mount or process behind."""
 
 import json
 import os
@@ -19,7 +19,7 @@ VERSION = "1.34.3"
 NODE = "10.88.0.1"
 PAUSE = "localhost/pause:1"
 POD_MEMORY = 3 * 2**30
-"""What the node has for pods, on any machine."""
+"""The bytes of memory that the node offers to pods, whatever the machine has."""
 
 _UNSHARE = ["unshare", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "catatonit", "--"]
 _DEBIAN = {
@@ -35,16 +35,17 @@ _DEBIAN = {
 
 
 def programs():
-    """Install what is missing, and return the directory of Kubernetes' own."""
+    """Install any missing programs, and return the directory that holds the Kubernetes binaries."""
     need(_DEBIAN)
     packages = [f"kubernetes-{part}={VERSION}" for part in ("server", "node", "client")]
     return conda_environment(f"kubernetes-{VERSION}", *packages, "etcd") / "bin"
 
 
 class Cluster(ExitStack):
-    """`images` are those that its node has from the start, each with its names. One must be `PAUSE`.
+    """A one-node cluster that runs for the duration of a `with` block.
 
-    `kubelet` is laid over the kubelet's settings.
+    `images` are pairs of an image and its names, loaded before the node starts. One must be named `PAUSE_IMAGE`.
+    `kubelet` overrides the kubelet's settings.
     """
 
     def __init__(self, host, images, *, pod_memory=POD_MEMORY, kubelet=None):
@@ -65,11 +66,12 @@ class Cluster(ExitStack):
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(prefix="fnplane-kubernetes-")))
         self.variables = {"KUBECONFIG": self.directory / "config", "PATH": f"{programs()}:{os.environ['PATH']}"}
         self._configure()
-        self.enter_context(FileLock(programs() / "running"))  # Kubelets would remove each other's cgroups.
+        # Run one cluster at a time, because kubelets remove each other's cgroups.
+        self.enter_context(FileLock(programs() / "running"))
         self.callback(_remove_cgroups)
         log = self.directory / "log"
         with log.open("wb") as output, self.host.entered():
-            # Its input closes however this process ends, and everything in the namespaces then goes too.
+            # The script's standard input closes however this process ends, and that ends everything in the namespaces.
             process = subprocess.Popen(
                 [*_UNSHARE, "sh", Path(__file__).with_name("cluster.sh")],
                 cwd=self.directory,
@@ -115,6 +117,7 @@ class Cluster(ExitStack):
         (self.directory / "kubelet.json").write_text(json.dumps(kubelet | self._kubelet))
 
     def attempt(self, *arguments, input=None):
+        """Run kubectl, and return its result without checking the exit code."""
         with self.host.entered():
             return subprocess.run(
                 ["kubectl", *map(str, arguments)],

@@ -1,3 +1,5 @@
+"""Fixtures for the Kubernetes cluster that these tests share."""
+
 from pathlib import Path
 
 import pytest
@@ -7,7 +9,10 @@ from tests.kubernetes.rig import LOGIN, Rig, until
 
 
 def pytest_collection_modifyitems(items):
-    """One cluster runs at a time, and `joined` lasts to the end of the package. So those of `stack` go first."""
+    """Run the tests that use the `stack` fixture first.
+
+    Only one cluster can run at a time, and the cluster of `shared_rig` lasts until the end of the package.
+    """
     places = [place for place, item in enumerate(items) if item.path.parent == Path(__file__).parent]
     ordered = sorted((items[place] for place in places), key=lambda item: "stack" not in item.fixturenames)
     for place, item in zip(places, ordered, strict=True):
@@ -16,7 +21,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(scope="package")
 def joined(tmp_path_factory):
-    """One cluster serves all these tests. Each leaves it registered and healthy."""
+    """One registered cluster for the whole package. Each test must leave it registered and healthy."""
     with Rig(tmp_path_factory.mktemp("kubernetes")) as rig:
         rig.join()
         rig.credential = add_login(rig.plane, rig.registry, "dev", LOGIN["dev"])

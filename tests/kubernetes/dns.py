@@ -1,4 +1,4 @@
-"""A cluster's DNS: dnsmasq on its node, told of each change to a Service or its endpoints."""
+"""Provides cluster DNS with dnsmasq on the node, updated from watches of Services and EndpointSlices."""
 
 import json
 import subprocess
@@ -22,7 +22,7 @@ def dns_of(cluster):
         hosts = Path(undo.enter_context(tempfile.TemporaryDirectory(dir=cluster.directory)))
 
         def start(*command, **options):
-            # Each ends with this thread, however that ends.
+            # The kernel kills each child when this thread ends, however it ends.
             command = ["setpriv", "--pdeathsig", "KILL", *command]
             return subprocess.Popen(command, env=environment(**cluster.variables), **options)
 

@@ -1,4 +1,4 @@
-"""The images that a cluster's node has from the start: its sandboxes', one of this checkout, and stand-ins."""
+"""Builds the images that are preloaded on the test node: the pause image, fnplane, and stand-ins for the servers."""
 
 import sys
 import tempfile
@@ -11,7 +11,7 @@ from tests.containers.packages import need
 from tests.containers.stand_in import stand_in
 from tests.servers.programs import cassandra_jvm_flags, nats_program, run_installer, tool, vault_program
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 _PYTHON, _LIBRARY = "/usr/bin/python3.11", "/usr/lib/python3.11"
 
 
@@ -21,7 +21,9 @@ def pause():
 
 
 def fnplane(source=ROOT):
-    """As the Dockerfile's: the wheel of `source`, the pinned libraries, its entry point and its user."""
+    """Return an image like the Dockerfile's, with the wheel of `source`, the pinned libraries, and the same entry point
+    and user.
+    """
     need({_PYTHON: "python3.11"})
     libraries = cached_layer("libraries", _libraries, (ROOT / "requirements.txt").read_text())
     wheel = layer(lambda files: _install(files, "/app", "--no-deps", source))

@@ -1,4 +1,4 @@
-"""A plane on one host, and a Kubernetes cluster on another that can only dial out to it."""
+"""A control plane on one simulated host, and a Kubernetes cluster on another that can only connect out to it."""
 
 import json
 import shlex
@@ -28,11 +28,15 @@ GPU_LABELS = {
 TELEMETRY_PORT = 4318
 BACKEND = ("nvcfbackend", NAME)
 
-until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)  # Each look may be a run of kubectl.
+# Poll slowly, because each check may run kubectl.
+until = partial(waiting.until, within=2 * waiting.DEADLINE, every=0.3)
 
 
 class Rig(ExitStack):
-    """Within it, this thread is on the plane's host."""
+    """A control plane, a Kubernetes cluster, and registries for images and charts.
+
+    Inside the `with` block, this thread is in the network namespace of the control plane's host.
+    """
 
     def __init__(self, directory):
         super().__init__()
@@ -74,7 +78,7 @@ class Rig(ExitStack):
         self.trust = up.certificates.client_context()
 
     def command(self, *arguments, **settings):
-        """As an admin who can reach both the plane and the cluster."""
+        """Run `fnplane` on the cluster's host, as an admin who can reach both the control plane and the cluster."""
         with self.host.entered():
             return fnplane(*arguments, **self.cluster.variables, **settings)
 
@@ -84,7 +88,7 @@ class Rig(ExitStack):
         return self.command("cluster", "register", name, *plane, *where, *options, token=self.plane.token)
 
     def join(self):
-        """Register the cluster, and run the line that is printed."""
+        """Register the cluster, and run the install command that registration prints."""
         self.registered = self.register()
         assert self.registered.returncode == 0, self.registered.stderr
         _, *arguments = shlex.split(self.registered.stdout.replace("IMAGE:TAG", IMAGE))
@@ -93,10 +97,11 @@ class Rig(ExitStack):
 
     @property
     def allowed_hosts(self):
-        """The test's own registry and telemetry endpoint are at private addresses."""
+        """The install options that allow the test's registry and telemetry endpoint, which have private addresses."""
         return "--allowed-hosts", f"{self.registry.host},{PLANE}:{TELEMETRY_PORT}"
 
     def view(self, name=NAME):
+        """Return the cluster as the control plane's API lists it."""
         listed = ok(self.plane.http.get("/v1/accounts/nvcf-default/clusters"))
         return next(each for each in listed if each["clusterName"] == name)
 
@@ -104,11 +109,12 @@ class Rig(ExitStack):
         return self.cluster.get(*BACKEND, namespace="nvca-operator")
 
     def status(self):
-        """Once it speaks of the specification as it is now."""
+        """Wait until the operator has observed the NVCFBackend's current generation, and return its status."""
         backend = until(lambda: _if_observed(self.backend()))
         return backend["status"]
 
     def override(self, overrides, *, until_healthy=True):
+        """Replace the NVCFBackend's `spec.overrides`."""
         patch = json.dumps([{"op": "add", "path": "/spec/overrides", "value": overrides}])
         self.cluster.kubectl("patch", *BACKEND, "--namespace", "nvca-operator", "--type", "json", "--patch", patch)
         if until_healthy:

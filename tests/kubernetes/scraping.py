@@ -1,4 +1,4 @@
-"""A real Prometheus in the place of the observability chart's collector, with that collector's settings and rights."""
+"""Runs a real Prometheus in place of the observability chart's collector, with the same settings and permissions."""
 
 import json
 from contextlib import contextmanager
@@ -29,7 +29,10 @@ def jobs_of(collector):
 
 @contextmanager
 def prometheus(cluster, found, collector, rules=None):
-    """Yield a function that returns the labels of a query's series. `found` are the chart's objects."""
+    """Run Prometheus, and yield a function that returns the labels of each series that a query matches.
+
+    `manifests` are the chart's rendered objects, from which the service account and its role are applied.
+    """
     access = [each for each in found if each["kind"] in ("ServiceAccount", "ClusterRole", "ClusterRoleBinding")]
     access = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "monitoring"}}, *access]
     cluster.kubectl("apply", "--server-side", "-n", "monitoring", "-f", "-", input=listed(access))

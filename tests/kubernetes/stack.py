@@ -1,4 +1,4 @@
-"""A cluster of its own for the charts, with DNS, volumes, and stand-ins for the servers' images."""
+"""A dedicated cluster for installing the charts, with DNS, volumes and stand-ins for the servers' images."""
 
 import base64
 import json
@@ -47,7 +47,10 @@ VALUES["nats"]["service"] = {"type": "NodePort", "nodePort": NATS_PORT}
 
 
 class Stack(ExitStack):
-    """Within it, this thread is on the cluster's node."""
+    """A cluster on which the charts are installed as `make k3d-up` installs them.
+
+    Inside the `with` block, this thread is in the network namespace of the cluster's node.
+    """
 
     def __init__(self, directory, more_images=()):
         super().__init__()
@@ -69,14 +72,14 @@ class Stack(ExitStack):
         preloaded += [(getattr(images, server)(), [f"localhost/{server}:1"]) for server in _SERVERS]
         preloaded += self._more_images
         host = self.enter_context(closing(Host()))
-        kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # So that a changed Secret soon reaches its pods.
+        kubelet = dns.KUBELET | {"syncFrequency": "10s"}  # Sync often, so that a changed Secret soon reaches its pods.
         self.cluster = self.enter_context(Cluster(host, preloaded, pod_memory=12 * 2**30, kubelet=kubelet))
         self.enter_context(dns.dns_of(self.cluster))
         self.enter_context(host.entered())
         self.add_volumes(3)
 
     def add_volumes(self, count):
-        """Nothing here provisions them."""
+        """Create local PersistentVolumes, because the cluster has no provisioner."""
         node = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}
         volume = {"apiVersion": "v1", "kind": "PersistentVolume", "metadata": {"generateName": "local-"}}
         spec = {"capacity": {"storage": "1Ti"}, "accessModes": ["ReadWriteOnce"]}
@@ -96,23 +99,23 @@ class Stack(ExitStack):
         )
 
     def step(self, name, *arguments, source=images.ROOT, **options):
-        """One of those of `make k3d-up`."""
+        """Run one step of helm/k3d/steps.sh, the script behind `make k3d-up`."""
         return self.attempt(source / "helm/k3d/steps.sh", name, "test", *arguments, **options)
 
     def install(self, *arguments, **options):
-        """Or upgrade."""
+        """Install or upgrade the control plane's chart."""
         (values := self.directory / "values.json").write_text(json.dumps(VALUES))
         return self.step("control-plane", "--values", values, "--timeout", "10m", *arguments, **options)
 
     def bring_up(self, **options):
-        """Install both planes by the steps of `make k3d-up`. The last of them has a function answer."""
-        self.succeeds(self.step("fake-gpus", **options))
-        self.succeeds(self.install(**options))
-        self.succeeds(self.step("join", "test", NAME, **options))
-        self.echo = re.search(r"(\S+) answers", self.succeeds(self.step("call", NAME, **options)))[1]
+        """Install the control plane and the compute plane with the steps of `make k3d-up`, and call a function."""
+        self.assert_success(self.step("fake-gpus", **options))
+        self.assert_success(self.install(**options))
+        self.assert_success(self.step("join", "test", NAME, **options))
+        self.echo = re.search(r"(\S+) answers", self.assert_success(self.step("call", NAME, **options)))[1]
         self.plane = self.connect()
 
-    def succeeds(self, done):
+    def assert_success(self, done):
         assert done.returncode == 0, f"{done.stderr}\n{self._troubles()}"
         return done.stdout
 
@@ -126,16 +129,19 @@ class Stack(ExitStack):
         found = self.cluster.get("secret", name, namespace=namespace)["data"]
         return {key: base64.b64decode(value).decode() for key, value in found.items()}
 
-    def everywhere(self, kind, selector="app.kubernetes.io/part-of=fnplane"):
+    def get_all(self, kind, selector="app.kubernetes.io/part-of=fnplane"):
+        """Return the objects of a kind that match the selector, from every namespace."""
         return self.cluster.get(kind, "--all-namespaces", "--selector", selector)
 
     def address_of(self, name):
-        """The address of one running pod of a service or server."""
-        pods = self.everywhere("pods", f"app.kubernetes.io/name={name}")
+        """Return the IP address of one pod of a service or server that is not being deleted."""
+        pods = self.get_all("pods", f"app.kubernetes.io/name={name}")
         return next(pod["status"]["podIP"] for pod in pods if "deletionTimestamp" not in pod["metadata"])
 
     def certificate_of(self, server):
-        """What the bundled `cassandra` or `openbao` shows to a client that verifies it as the services do."""
+        """Return the PEM certificate that the bundled `cassandra` or `openbao` presents, verified as the services
+        verify it.
+        """
         host, port = _TLS_SERVERS[server]
         with (
             socket.create_connection((self.address_of(server), port), DEADLINE) as connection,
@@ -143,8 +149,8 @@ class Stack(ExitStack):
         ):
             return ssl.DER_cert_to_PEM_cert(secured.getpeercert(binary_form=True))
 
-    def answers_plain_text(self, server):
-        """Whether the bundled `cassandra` or `openbao` answers a request that has no TLS."""
+    def accepts_plaintext(self, server):
+        """Return whether the bundled `cassandra` or `openbao` responds to a request without TLS."""
         request, answer = _PLAIN_EXCHANGES[server]
         with socket.create_connection((self.address_of(server), _TLS_SERVERS[server][1]), DEADLINE) as connection:
             connection.sendall(request)
@@ -152,8 +158,11 @@ class Stack(ExitStack):
                 return connection.recv(1024).startswith(answer)
         return False
 
-    def accepts(self, objects):
-        """As new objects. One that is there already is checked all the same, and then refused for that alone."""
+    def assert_accepts(self, objects):
+        """Assert that the API server would accept each object, using a dry run of `create`.
+
+        An object that already exists is still validated first, so an AlreadyExists error counts as acceptance.
+        """
         distinct = {json.dumps(each): each for each in objects}.values()
         done = self.cluster.attempt("create", "--dry-run=server", "--filename", "-", input=listed(distinct))
         assert not [line for line in done.stderr.splitlines() if "(AlreadyExists)" not in line], done.stderr

@@ -1,4 +1,4 @@
-"""Helm charts as functions and tasks, under a real kubelet."""
+"""Tests of Helm charts as functions and tasks, under a real kubelet."""
 
 import json
 
@@ -59,7 +59,7 @@ def test_a_chart_of_two_pods_serves_outlives_its_source_and_its_agent_and_leaves
     rig.cluster.kubectl("delete", "clusterrole", "more-kinds")
 
     push_chart(rig.charts, package({"templates/broken.yaml": "{{ fail }}"}), function.chart.split("/", 3)[3])
-    # As if the agent had died before it had noted the installation.
+    # Simulate an agent that died before it recorded the installation.
     agent = rig.agent_pod()["metadata"]["name"]
     rig.cluster.kubectl("delete", "pod", agent, "--namespace", "nvca-system", "--wait=false")
     rig.cluster.kubectl("annotate", "namespace", home, "fnplane/installed-")
@@ -103,7 +103,8 @@ def test_a_chart_tasks_files_are_kept_from_a_pod_that_is_killed_and_from_one_tha
     with rig.host.entered():
         image = rig.registry.push(job_image(), "acme/job:1")
     stays = template("train", image, args=python(SAVES_ON_SIGTERM), env=[{"name": "STAYS", "value": "1"}])
-    # Long enough for the namespace's controller to find the pod still running, and to put off its next pass.
+    # The grace period is long enough for the namespace controller to find the pod still running, and to postpone its
+    # next pass.
     brief = {"gpuSpecification": H100, "terminationGracePeriodDuration": "PT12S"}
     killed = Task(rig.plane, {"helmChart": publish(rig, job("train", stays))} | brief)
     server = workload("Deployment", "server", template("server", image, args=python(SAVES_ON_SIGTERM)))

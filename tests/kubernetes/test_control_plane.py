@@ -1,4 +1,7 @@
-"""The charts, installed and upgraded on a real cluster. The tests share one plane, and leave it running."""
+"""Tests that install and upgrade the charts on a real cluster.
+
+The tests share one control plane, so each must leave it running.
+"""
 
 import json
 import socket
@@ -46,7 +49,10 @@ def stack(tmp_path_factory):
 
 @contextmanager
 def steady_calls(stack):
-    """Calls and management requests, from callers that keep their connections and never retry."""
+    """Send calls and management requests during the block, and then assert that none failed.
+
+    The callers reuse their connections and never retry.
+    """
     outcomes, stop = Counter(), threading.Event()
 
     def keep_asking(method, path, **options):
@@ -67,21 +73,22 @@ def steady_calls(stack):
         stop.set()
         for caller in callers:
             caller.result()
-    # On a busy machine the store may be too slow for a management request, upgrade or no. Calls do not use it.
+    # On a busy machine the store may be too slow for a management request, even without an upgrade. Calls do not use
+    # the store.
     assert {it for it in outcomes if "Cassandra cannot be used" not in it} == {"POST", "GET"}, outcomes
 
 
 def uids(stack, selector):
-    return {pod["metadata"]["uid"] for pod in stack.everywhere("pods", selector)}
+    return {pod["metadata"]["uid"] for pod in stack.get_all("pods", selector)}
 
 
 def made_secrets(stack):
-    found = stack.everywhere("secrets", "app.kubernetes.io/managed-by=fnplane-stack")
+    found = stack.get_all("secrets", "app.kubernetes.io/managed-by=fnplane-stack")
     return {(it["metadata"]["namespace"], it["metadata"]["name"]): it.get("data") for it in found}
 
 
 def shown(stack, port):
-    """The certificate at one of the node's ports."""
+    """Return the DER certificate that is served on one of the node's ports."""
     with socket.create_connection((NODE, port), DEADLINE) as connection:
         if port == NATS_PORT:
             assert json.loads(connection.makefile().readline().removeprefix("INFO"))["tls_required"]
@@ -90,16 +97,17 @@ def shown(stack, port):
 
 
 def test_every_pod_is_ready_and_meets_the_restricted_standard(stack):
-    pods = [pod for pod in stack.everywhere("pods") if pod["status"]["phase"] != "Succeeded"]
+    pods = [pod for pod in stack.get_all("pods") if pod["status"]["phase"] != "Succeeded"]
     names = {pod["metadata"]["labels"]["app.kubernetes.io/name"] for pod in pods}
     assert names >= {*catalog.SERVICES, "gateway", "cassandra", "nats", "openbao", "keeper", "backup"}
     assert ok(stack.plane.http.get("/health")) == {"status": "UP"}
     signing_in = {"json": {"credential": stack.plane.token}, "headers": {"fnplane-console": "1", "origin": URL}}
-    ok(stack.plane.anonymous.post("/ui/session", **signing_in), 204)  # The console asks the gateway in turn.
+    # The console itself calls the gateway to check the credential.
+    ok(stack.plane.anonymous.post("/ui/session", **signing_in), 204)
 
     namespaces = {pod["metadata"]["namespace"] for pod in pods} & set(control_plane.NAMESPACES)
     enforced = stack.cluster.attempt("label", "namespace", *namespaces, "pod-security.kubernetes.io/enforce=restricted")
-    assert (enforced.returncode, enforced.stderr) == (0, "")  # It warns of any pod that does not.
+    assert (enforced.returncode, enforced.stderr) == (0, "")  # kubectl warns about any pod that violates the standard.
     assert "fnplane-prepare" not in stack.cluster.kubectl("get", "clusterrolebindings")
 
 
@@ -111,7 +119,7 @@ def test_the_store_and_the_vault_take_only_tls_and_a_renewed_certificate_needs_n
     for server in ("cassandra", "openbao"):
         name, namespace = f"fnplane-{server}", plan["holders"][server]
         assert stack.certificate_of(server) == stack.secret(name, namespace)["member.crt"]
-        assert not stack.answers_plain_text(server)
+        assert not stack.accepts_plaintext(server)
         pair = pki.renewed(None, authority, plan["tls"]["servers"][server], utc_now() - timedelta(days=31)).files
         aged[server] = {"member.crt": pair["tls.crt"], "member.key": pair["tls.key"]}
         stack.cluster.patch("secret", name, changes={"stringData": aged[server]}, namespace=namespace)
@@ -126,7 +134,7 @@ def test_the_store_and_the_vault_take_only_tls_and_a_renewed_certificate_needs_n
         return stack.cluster.kubectl("exec", "cassandra-0", "--namespace", "cassandra-system", "--", *command)
 
     until(lambda: in_cassandra("cat", "/tls/member.pem").endswith(renewed["cassandra"]))
-    in_cassandra("nodetool", "reloadssl")  # It would do so itself within ten minutes.
+    in_cassandra("nodetool", "reloadssl")  # Cassandra would reload the certificate by itself within ten minutes.
     assert stack.certificate_of("cassandra") == renewed["cassandra"]
     assert uids(stack, "app.kubernetes.io/component=server") == servers
 
@@ -136,7 +144,8 @@ def test_the_collector_scrapes_each_service_at_a_port_that_callers_do_not_reach(
     collector = yaml.safe_load(of_kind(found, "ConfigMap")["nvcf-observability"]["data"]["collector.yaml"])
     with scraping.prometheus(stack.cluster, found, collector) as ask:
         until(lambda: {it["service"] for it in ask("max_over_time(up[5m]) == 1")} == {*catalog.SERVICES, "ui"})
-        assert ask("last_over_time(fnplane_dispatcher_up[5m])")  # Without it, the autoscaler's PromQL source holds.
+        # Without this series, the autoscaler's PromQL source makes no changes.
+        assert ask("last_over_time(fnplane_dispatcher_up[5m])")
     refused(stack.plane.anonymous.get("/metrics"), 401)
     refused(httpx.get(f"http://{stack.address_of('invocation')}:8080/metrics", timeout=DEADLINE, trust_env=False), 401)
 
@@ -159,8 +168,8 @@ def test_an_upgrade_rolls_every_service_and_changes_the_certificate_and_no_call_
     secrets, key = made_secrets(stack), stack.plane.key("invoke_function")["value"]
 
     with steady_calls(stack):
-        stack.succeeds(stack.install("--set", "tls.mode=certManager", image=NEXT_IMAGE))
-        issued = {it["metadata"]["namespace"]: cert_manager.issue(stack, it) for it in stack.everywhere("certificates")}
+        stack.assert_success(stack.install("--set", "tls.mode=certManager", image=NEXT_IMAGE))
+        issued = {it["metadata"]["namespace"]: cert_manager.issue(stack, it) for it in stack.get_all("certificates")}
         for port, namespace in [(GATEWAY_PORT, "nvcf"), (GRPC_PORT, "nvcf"), (NATS_PORT, "nats-system")]:
             until(lambda port=port, namespace=namespace: shown(stack, port) == issued[namespace], within=5 * DEADLINE)
         until(lambda: not uids(stack, SERVICES) & services)
@@ -168,7 +177,8 @@ def test_an_upgrade_rolls_every_service_and_changes_the_certificate_and_no_call_
     assert len(uids(stack, SERVICES)) == len(services) == len([*catalog.SERVICES, "gateway", "ui"])
     assert uids(stack, "app.kubernetes.io/component=server") == servers
     changed = {place[1] for place, it in made_secrets(stack).items() if it != secrets.get(place)}
-    assert changed == {"fnplane-tls", "fnplane-issuer-trust", "fnplane-openbao"}  # The last now has the authority.
+    # The OpenBao secret changes because it now holds the authority.
+    assert changed == {"fnplane-tls", "fnplane-issuer-trust", "fnplane-openbao"}
     headers = {"authorization": f"Bearer {key}"}
     assert ok(stack.plane.anonymous.post(f"/v2/nvcf/pexec/{stack.echo}", json=[1], headers=headers)) == [1]
     assert stack.cluster.get(*RECEIPT, namespace="nvcf")["data"]["image"] == NEXT_IMAGE
@@ -180,7 +190,7 @@ def test_an_upgrade_rolls_every_service_and_changes_the_certificate_and_no_call_
 
 def test_a_path_or_a_bundle_that_is_refused_changes_nothing(stack):
     def state():
-        found = stack.everywhere("deployments,statefulsets,secrets")
+        found = stack.get_all("deployments,statefulsets,secrets")
         return [it["metadata"].get("generation") or it["metadata"]["resourceVersion"] for it in found]
 
     def refusal(*options, **choice):
@@ -217,7 +227,7 @@ def test_a_rollback_that_would_drop_members_changes_nothing(stack):
     said = stack.cluster.kubectl("logs", "job/fnplane-rollback", "--namespace", "nvcf")
     assert said.startswith("fnplane: openbao has 2 members, and that revision has 1.")
     scale_openbao(1)
-    stack.succeeds(helm("rollback", "fnplane", running[0]["revision"]))
+    stack.assert_success(helm("rollback", "fnplane", running[0]["revision"]))
     assert uids(stack, SERVICES) == before
 
 
@@ -227,15 +237,16 @@ def test_openbao_is_unsealed_again_after_a_restart(stack):
     stack.cluster.kubectl("delete", "pod", "openbao-0", "--namespace", "vault-system")
 
     def is_ready():
-        pods = stack.everywhere("pods", "app.kubernetes.io/name=openbao")
+        pods = stack.get_all("pods", "app.kubernetes.io/name=openbao")
         return {each["ready"] for pod in pods for each in pod["status"].get("containerStatuses", ())} == {True}
 
     until(is_ready)
-    until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)  # Which reads the keys, and writes one.
+    # Rotation reads the keys from the vault and writes a new one.
+    until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)
 
 
 def test_the_logins_of_existing_servers_and_a_certificate_of_the_operators_are_checked_and_passed_on(stack):
-    """The chart's first step alone, and in one namespace of its own."""
+    """Run only the chart's prepare job, with everything in one separate namespace."""
 
     def give(name, files):
         stack.cluster.create(manifest("Secret", name, "elsewhere", stringData=files))
@@ -257,7 +268,7 @@ def test_the_logins_of_existing_servers_and_a_certificate_of_the_operators_are_c
     assert "the Secret elsewhere/bao-login must exist, and hold role_id and secret_id, or token" in prepare().stderr
     assert len(stack.cluster.get("secrets", namespace="elsewhere")) == 2
     give("bao-login", {"token": "s.token"})
-    stack.succeeds(prepare())
+    stack.assert_success(prepare())
 
     files = stack.secret("fnplane-ess", "elsewhere")
     store = Address.parse(files["fnplane_store"])
@@ -272,4 +283,4 @@ def test_the_api_server_accepts_every_profile(stack, helm):
     wanted = [{"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": it}} for it in control_plane.NAMESPACES]
     stack.cluster.kubectl("apply", "--server-side", "--filename", "-", input=listed(wanted))
     found = [it for values in control_plane.PROFILES.values() for it in control_plane.render(values, version=helm)]
-    stack.accepts(found)
+    stack.assert_accepts(found)

@@ -1,4 +1,4 @@
-"""`fnplane doctor`, on a cluster."""
+"""Tests of `fnplane doctor` on a real cluster."""
 
 import json
 

@@ -1,3 +1,5 @@
+"""Tests of telemetry export from pods."""
+
 import pytest
 
 from tests.containers.exports import check_exports

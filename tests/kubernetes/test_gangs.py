@@ -1,4 +1,7 @@
-"""Charts that span nodes. The API server and the scheduler are real; the nodes and the add-ons' definitions are not."""
+"""Tests of charts that span nodes.
+
+The API server and the scheduler are real. The nodes and the add-ons' resource definitions are fakes.
+"""
 
 import pytest
 
@@ -34,7 +37,7 @@ def add_ons(joined):
 
 
 def hand_out_channels(rig, home):
-    """As the ComputeDomain's controller would, with a claim that needs no device."""
+    """Create the ResourceClaimTemplate that a ComputeDomain's controller would create, but with no devices."""
     (domain,) = until(lambda: rig.cluster.get("computedomains", namespace=home))
     meta = {"name": domain["spec"]["channel"]["resourceClaimTemplate"]["name"], "namespace": home}
     claims = {"kind": "ResourceClaimTemplate", "metadata": meta, "spec": {"spec": {"devices": {}}}}
@@ -63,7 +66,7 @@ def test_a_gang_keeps_to_one_clique_and_to_nodes_of_its_own(rig):
         assert sorted(it["spec"]["nodeName"] for it in gang) in (["a1", "a1", "a2", "a2"], ["b1", "b1", "b2", "b2"])
         assert all(it["spec"]["containers"][0]["resources"]["claims"] == [{"name": "nvcf-cd-index-0"}] for it in gang)
         assert rig.view()["gpuUsage"]["A100"]["allocated"] == 8
-    until_nothing_is_left(rig)  # Though no kubelet confirms the end of its pods.
+    until_nothing_is_left(rig)  # The cleanup must finish although no kubelet confirms that the pods have ended.
 
 
 def test_kai_and_grove_are_given_what_they_read(rig):

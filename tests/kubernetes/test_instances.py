@@ -1,4 +1,4 @@
-"""Functions as pods, under a real kubelet."""
+"""Tests of functions and tasks that run as pods, under a real kubelet."""
 
 import base64
 import json
@@ -104,7 +104,8 @@ def test_what_keeps_a_pod_from_serving_shows_in_its_health_info(rig):
     deaf = rig.function(inferencePort=8001)
     ok(missing.try_deploy(**H100))
     ok(exits.try_deploy(**H100))
-    ok(deaf.try_deploy(**H100, startupTimeout="PT8S"))  # Its worker must also reach the bus in that time.
+    # The timeout must also leave time for the worker to reach the bus.
+    ok(deaf.try_deploy(**H100, startupTimeout="PT8S"))
     for function, *words in [
         (missing, "image cannot be pulled", "not found"),
         (exits, "exited with code 3", "weights are missing"),

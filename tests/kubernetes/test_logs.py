@@ -1,3 +1,5 @@
+"""Tests of collecting the logs of pods."""
+
 import pytest
 
 from tests.containers.logs import check_a_functions_log, check_the_flood, start_a_flood

@@ -1,4 +1,4 @@
-"""The observability chart's scraping, dashboards and rules, run by a real Prometheus on what is really exported."""
+"""Runs the observability chart's scrape jobs, dashboards and rules in a real Prometheus, against real metrics."""
 
 import json
 import re
@@ -23,7 +23,10 @@ _GROUPING = re.compile(r"\bby \(([^)]*)\)")
 
 @pytest.fixture
 def up(rig, tmp_path):
-    """A plane that Prometheus can reach, and that runs processes. The cluster's own is on another host."""
+    """A second control plane, which Prometheus can reach and which runs processes.
+
+    The cluster's own control plane is on another host.
+    """
     with rig.host.entered(), Up(tmp_path) as up:
         yield up
 
@@ -45,7 +48,7 @@ def test_every_metric_and_label_that_dashboards_and_rules_use_is_exported(rig, u
     model, failing = llm(up.plane).deploy(minInstances=0), up.plane.probe().deploy()
     collector = _with_targets_of(up, yaml.safe_load(files["collector.yaml"]))
     with scraping.prometheus(rig.cluster, found, collector, rules) as ask:
-        # On a busy machine any one scrape may time out, so what counts is that each has been seen.
+        # On a busy machine any one scrape may time out, so each query only has to match once.
         jobs = [f'up{{job="fnplane-{job}"}} == 1' for job in ("control", "operator", "agent", "workers")]
         unanswered = [*shown, *jobs, 'fnplane_http_request_seconds_count{operation="ready"}']
 
@@ -73,6 +76,7 @@ def test_every_metric_and_label_that_dashboards_and_rules_use_is_exported(rig, u
 
 
 def _check_labels(query, ask):
+    """Assert that each metric in the query has a series with every label that the query filters or groups by."""
     bare = re.sub(r"\[\w+\]|\b(and|unless)\b", "", _GROUPING.sub("by ()", query))
     selectors = _SELECTOR.findall(bare)
     assert selectors, query
@@ -83,7 +87,10 @@ def _check_labels(query, ask):
 
 
 def _with_targets_of(up, collector):
-    """The plane is outside the cluster, so its targets are given. They are on its main port, which needs a token."""
+    """Add static targets for `up` to the collector's settings, because `up` runs outside the cluster.
+
+    The targets are on its main port, so the scrape needs a token.
+    """
     pod = {"__meta_kubernetes_pod_container_port_name": "metrics"}
     name = "__meta_kubernetes_pod_label_app_kubernetes_io_name"
     targets = [{"targets": [f"{each}.localhost"], "labels": pod | {name: each}} for each in SERVICES]

@@ -1,3 +1,5 @@
+"""Tests of downloading models into pods, with and without the shared cache."""
+
 import pytest
 
 from tests.containers.stand_in import job_image
@@ -12,7 +14,8 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 @pytest.fixture
 def origin(rig):
-    with Origin(FILES, address=(PLANE, TELEMETRY_PORT)) as origin:  # The one spare port that pods may reach.
+    # The telemetry port is the only spare port that pods may reach.
+    with Origin(FILES, address=(PLANE, TELEMETRY_PORT)) as origin:
         yield origin
 
 

@@ -1,4 +1,4 @@
-"""The operator, its chart and the `cluster` commands."""
+"""Tests of the operator, its chart and the `fnplane cluster` commands."""
 
 import json
 
@@ -42,7 +42,7 @@ def test_keys_from_the_wrong_cluster_show_in_the_status_with_the_mend(rig):
     rig.cluster.kubectl(
         "annotate", *BACKEND, "-n", "nvca-operator", "nvca.nvcf.nvidia.io/forcedRolloutAt=1", "--overwrite"
     )
-    # A new agent is at first unhealthy only because it has not reached the plane yet.
+    # Wait for this message, because a new agent is at first unhealthy only for not having reached the control plane.
     status = until(lambda: "keys do not match the registered ones" in (said := rig.status())["message"] and said)
     assert status["agentStatus"] == "unhealthy"
     assert "--replace-key" in status["message"]
@@ -53,7 +53,7 @@ def test_keys_from_the_wrong_cluster_show_in_the_status_with_the_mend(rig):
 def test_an_upgrade_and_a_forced_rollout_disturb_no_instance_and_no_call(rig):
     function = rig.function().deploy(**H100, maxRequestConcurrency=2)
     boots, agents = {ok(function.call())["boot"]}, [rig.agent_pod()]
-    patient = {"headers": {"nvcf-poll-seconds": "300"}, "timeout": 300}  # It has to outlast two rollouts.
+    patient = {"headers": {"nvcf-poll-seconds": "300"}, "timeout": 300}  # The call must last through two rollouts.
     held = function.call_soon("/shell", params={"command": "until [ -e /tmp/go ]; do sleep .1; done"}, **patient)
 
     def is_replaced():
@@ -121,7 +121,7 @@ def test_the_command_and_the_chart_each_install_and_drain_and_leave_nothing_but_
     assert "nvcfbackends" not in rest
 
     _install_and_uninstall_with_helm(rig, function)
-    function.undeploy()  # A pod that was stopped just as it started would miss its SIGTERM, and outstay the test.
+    function.undeploy()  # A pod that is stopped just as it starts would miss its SIGTERM, and outlive the test.
     assert rig.command("cluster", "install", rig.handoff, "--image", IMAGE, *rig.allowed_hosts).returncode == 0
 
 
@@ -154,7 +154,8 @@ def _install_and_uninstall_with_helm(rig, function):
     assert helm(*install, "--set", "agent.resources.limits.memory=2Gi").returncode == 0
     assert rig.status()["agentConfig"]["resources"]["limits"] == {"memory": "2Gi"}
 
-    rig.override({"misspelt": True}, until_healthy=False)  # It must not keep the agent from draining.
+    # A refused specification must not keep the agent from draining.
+    rig.override({"misspelt": True}, until_healthy=False)
     assert rig.status()["refused"]
     removed = helm("uninstall", "compute")
     assert removed.returncode == 0, removed.stderr

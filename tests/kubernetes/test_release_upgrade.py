@@ -1,6 +1,7 @@
-"""`helm upgrade` from the chart and the image of release 0.1.0, `helm rollback` to them, and the upgrade again.
+"""Upgrades an install of release 0.1.0 with `helm upgrade`, rolls it back, and upgrades it again.
 
-It takes minutes and a cluster of its own, so it runs only where FNPLANE_TEST_RELEASE names a checkout of that release.
+The test takes minutes and a cluster of its own, so it runs only if FNPLANE_TEST_RELEASE names a checkout of that
+release.
 """
 
 import os
@@ -35,10 +36,10 @@ def test_an_install_of_the_last_release_moves_to_tls_and_back_and_loses_nothing(
         return stack.plane.register(CONTAINER | {"secrets": [{"name": "TOKEN", "value": "hunter2"}]})
 
     def check(*, plain):
-        assert [stack.answers_plain_text(server) for server in SERVERS] == [plain, plain]
+        assert [stack.accepts_plaintext(server) for server in SERVERS] == [plain, plain]
         call = {"json": [1], "headers": bearer(key)}
         until(lambda: stack.plane.anonymous.post(f"/v2/nvcf/pexec/{stack.echo}", **call).content == b"[1]")
-        until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)  # It reads and writes the vault.
+        until(lambda: stack.plane.http.post("/v1/sys/keys/rotate").is_success)  # Rotation reads and writes the vault.
         functions.append(register())
         for function in functions:
             assert ok(stack.plane.http.get(function.path))["function"]["secrets"] == ["TOKEN"]
@@ -46,18 +47,18 @@ def test_an_install_of_the_last_release_moves_to_tls_and_back_and_loses_nothing(
     key, functions = stack.plane.key("invoke_function")["value"], [register()]
     check(plain=True)
 
-    stack.succeeds(stack.install())
+    stack.assert_success(stack.install())
     check(plain=False)
     assert all(map(stack.certificate_of, SERVERS))
 
-    stack.succeeds(stack.attempt("helm", "rollback", "fnplane", "--namespace", "nvcf"))
+    stack.assert_success(stack.attempt("helm", "rollback", "fnplane", "--namespace", "nvcf"))
     stack.cluster.kubectl("delete", "pod", "openbao-0", "--namespace", "vault-system")
-    for workload in stack.everywhere("deployments,statefulsets"):
+    for workload in stack.get_all("deployments,statefulsets"):
         name, namespace = workload["metadata"]["name"], workload["metadata"]["namespace"]
         if name not in ("nats", "openbao"):  # These have no rollout to wait for.
             rollout = ("rollout", "status", f"{workload['kind']}/{name}", "--namespace", namespace, "--timeout", "10m")
-            stack.succeeds(stack.attempt("kubectl", *rollout))
+            stack.assert_success(stack.attempt("kubectl", *rollout))
     check(plain=True)
 
-    stack.succeeds(stack.install())
+    stack.assert_success(stack.install())
     check(plain=False)

@@ -1,4 +1,4 @@
-"""Where the real scheduler puts pods, given nodes that have no kubelet. Such a pod is placed, and never starts."""
+"""Tests of where the real scheduler puts pods. The nodes have no kubelet, so pods are placed but never start."""
 
 from collections import Counter
 from contextlib import contextmanager
@@ -16,6 +16,7 @@ FAKE = {"key": "fake", "effect": "NoSchedule"}
 
 
 def configure(rig, attributes=(), gates=(), volumes=(), **workload):
+    """Override the agent's settings, and let its pods tolerate the fake nodes."""
     workload = {"tolerations": [FAKE | {"operator": "Exists"}], "schedulingTimeout": "PT2S"} | workload
     rig.override(
         {
@@ -28,6 +29,7 @@ def configure(rig, attributes=(), gates=(), volumes=(), **workload):
 
 @contextmanager
 def nodes(rig, *names, labels=A100_LABELS, resources=(("nvidia.com/gpu", "4"),)):
+    """Add ready nodes that have no kubelet. On exit, delete them and the test's functions."""
     capacity = {"cpu": "32", "memory": "256Gi", "ephemeral-storage": "1Ti", "pods": "110"} | dict(resources)
     for name in names:
         node = {
@@ -56,7 +58,7 @@ def until_placed(rig, function, count):
 
 
 def occupy(rig, namespace, node, labels):
-    """As an instance in a namespace of its own would."""
+    """Put a pod with these labels on the node, as an instance in another namespace would."""
     rig.cluster.kubectl("create", "namespace", namespace)
     until(lambda: rig.cluster.get("serviceaccounts", namespace=namespace))
     spec = {"nodeName": node, "containers": [{"name": "a", "image": "a"}]}
@@ -115,7 +117,7 @@ def test_kata_runs_on_passthrough_nodes_in_its_runtime_class(rig):
 
 
 class TestWithOptions:
-    """These share one configuration, as each change of it restarts the agent."""
+    """Tests that share one agent configuration, because each change of it restarts the agent."""
 
     @pytest.fixture(scope="class", autouse=True)
     @staticmethod

@@ -1,4 +1,4 @@
-"""The charts of the compute plane and of observability, and k3d's aliases, before a real API server."""
+"""Tests of the compute plane and observability charts, and of k3d's service aliases, against a real API server."""
 
 import socket
 from functools import partial
@@ -14,7 +14,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 
 def _definition(kind):
-    """Of the Prometheus Operator's, only the name."""
+    """Return a CustomResourceDefinition with the name of one of the Prometheus Operator's, and no schema."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",
@@ -33,7 +33,8 @@ def test_the_api_server_accepts_every_profile_from_both_helms(rig):
     def apply(found, *options):
         listed = {"apiVersion": "v1", "kind": "List", "items": found}
         done = rig.cluster.attempt("apply", "--server-side", "--force-conflicts", *options, "-f", "-", input=listed)
-        assert (done.returncode, done.stderr) == (0, "")  # A pod that is not restricted is a warning.
+        # A pod that violates the restricted standard causes a warning on stderr.
+        assert (done.returncode, done.stderr) == (0, "")
 
     metadata = {"name": "monitoring", "labels": {"pod-security.kubernetes.io/warn": "restricted"}}
     definitions = [_definition("PodMonitor"), _definition("PrometheusRule")]
@@ -50,7 +51,8 @@ def test_the_aliases_lead_to_another_host(rig):
         done = run(CHARTS / "k3d" / "steps.sh", "aliases", "test", PLANE, STATE=rig.directory, **rig.cluster.variables)
     assert done.returncode == 0, done.stderr
     aliases = {("gateway", "nvcf"): 8080, ("nats", "nats-system"): 4222}
-    with socket.create_server((PLANE, 8080)), rig.host.entered():  # The plane's own NATS has the other port.
+    # The control plane's own NATS already listens on the other port.
+    with socket.create_server((PLANE, 8080)), rig.host.entered():
         for (name, namespace), port in aliases.items():
             address = rig.cluster.get("service", name, namespace=namespace)["spec"]["clusterIP"]
             until(partial(_is_open, (address, port)))

@@ -1,4 +1,4 @@
-"""One endpoint, served from a Kubernetes cluster and a Docker host."""
+"""Tests of one function served from both a Kubernetes cluster and a Docker host."""
 
 import pytest
 
@@ -39,7 +39,8 @@ def test_both_serve_and_cutting_one_off_moves_its_work_to_the_other(rig, tmp_pat
             box.cut_off()
             until(lambda: running() == [NAME, NAME])
             until(lambda: answering() == {NAME})
-            until(lambda: len(function.instances("TERMINATING")) == 2)  # Until then, its return would keep them.
+            # If the host reconnected before this, it would keep its instances.
+            until(lambda: len(function.instances("TERMINATING")) == 2)
             box.reconnect()
             until(lambda: not box.engine.containers())
             box.agent.stop()

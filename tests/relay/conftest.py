@@ -1,3 +1,5 @@
+"""The fixture that gives each test dispatchers and workers on a lossy bus."""
+
 import pytest
 
 from tests.relay.rig import open_rig

@@ -1,4 +1,4 @@
-"""Real dispatchers and workers, on a bus that loses the messages a test chooses."""
+"""Runs real dispatchers and workers on a bus that drops the messages that a test chooses."""
 
 import asyncio
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -15,6 +15,8 @@ VERSION = uuid4()
 
 
 class LossyBus(MemoryBus):
+    """An in-memory bus that records the type of each frame, and drops those for which `loses` returns true."""
+
     def __init__(self):
         super().__init__()
         self.loses = lambda subject, frame: False
@@ -26,6 +28,8 @@ class LossyBus(MemoryBus):
         return self.loses(subject, frame) or super().publish(subject, data, reply)
 
     def lose_one(self, kind, **fields):
+        """Drop the next frame that has this type and these field values."""
+
         def loses(_, frame):
             lost = isinstance(frame, kind) and all(getattr(frame, name) == value for name, value in fields.items())
             if lost:
@@ -36,7 +40,11 @@ class LossyBus(MemoryBus):
 
 
 class Rig:
-    """Its function answers GET /<bytes>/<tag> with that many bytes, once `gate` is open."""
+    """Starts dispatchers and workers in front of one fake function.
+
+    The function responds to GET /<bytes>/<tag> with that many bytes once `gate` is set. `began` lists the tags of the
+    calls that reached it, and `closed` those whose connection was closed before the response.
+    """
 
     def __init__(self, stack, directory):
         self.stack, self.directory = stack, directory
@@ -44,7 +52,7 @@ class Rig:
         self.gate = asyncio.Event()
         self.gate.set()
         self.began, self.closed = [], []
-        self.at_once = self.most_at_once = self.written = 0
+        self.at_once = self.max_at_once = self.written = 0
         self.handlers = set()
 
     async def serve(self, reader, writer):
@@ -54,7 +62,7 @@ class Rig:
                 _, size, tag = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().split("/")
                 self.began.append(tag)
                 self.at_once += 1
-                self.most_at_once = max(self.most_at_once, self.at_once)
+                self.max_at_once = max(self.max_at_once, self.at_once)
                 while not self.gate.is_set() and not reader.at_eof():
                     await asyncio.sleep(0.005)
                 await asyncio.sleep(0)
@@ -98,6 +106,7 @@ async def open_rig(directory):
 
 
 def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM, steering=None):
+    """Submit a call for a response of `size` bytes, and return the call."""
     request = Open("", 0, b"", True, str(uuid4()), "GET", f"/{size}/{tag}".encode(), [], mode, 60, 60)
     call = Call(request, account, priority=priority)
     call.steering = steering
@@ -106,6 +115,7 @@ def submit(dispatcher, tag="", size=1, account="a", priority=0, mode=Mode.STREAM
 
 
 async def size_of(call):
+    """Read a call's whole response, and return the length of its body."""
     chunk = await call.read()
     size = len(chunk.body)
     while not chunk.end:
@@ -115,6 +125,8 @@ async def size_of(call):
 
 
 class OnlyTo:
+    """A balancing policy that sends a call only to the worker at one address."""
+
     def __init__(self, address):
         self.address = address
 

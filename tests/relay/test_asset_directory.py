@@ -1,4 +1,4 @@
-"""The worker writes assets beside a directory that a container can change at any moment."""
+"""Tests that the worker safely writes assets next to a directory which a container can change at any moment."""
 
 import asyncio
 from uuid import uuid4

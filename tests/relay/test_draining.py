@@ -1,4 +1,4 @@
-"""A worker that is told to stop while a call is on its way to it."""
+"""Tests of a worker that starts draining while a call is in transit to it."""
 
 from uuid import uuid4
 

@@ -1,4 +1,4 @@
-"""One account's backlog, and the calls of the others."""
+"""Tests that one account's backlog does not starve the calls of other accounts."""
 
 import asyncio
 

@@ -1,4 +1,4 @@
-"""The promises of the call protocol."""
+"""Tests of the call protocol between dispatchers and workers, including lost messages."""
 
 import asyncio
 from uuid import uuid4
@@ -31,7 +31,7 @@ async def test_the_limit_holds_across_dispatchers_and_each_call_runs_once(rig):
     calls = [submit(dispatchers[n % 3], str(n)) for n in range(150)]
     assert await asyncio.gather(*map(size_of, calls)) == [1] * 150
     assert sorted(rig.began) == sorted(map(str, range(150)))
-    assert rig.most_at_once == 2
+    assert rig.max_at_once == 2
 
 
 async def test_a_backlog_at_one_dispatcher_does_not_starve_another(rig):
@@ -188,7 +188,7 @@ async def test_what_a_worker_says_of_a_refused_offer_does_not_touch_the_next(rig
     await eventually(lambda: frames.Refused in rig.bus.frames)
     worker.accept(True)
     await eventually(lambda: "twice" in rig.began)
-    # Its answer to a pulse that crossed the refusal, arriving late.
+    # Deliver, late, the worker's response to a heartbeat that crossed the refusal.
     rig.bus.publish(subjects.to_dispatcher(dispatcher.name, call.worker), frames.encode(Abort(refused_offer, "lost")))
     rig.gate.set()
     assert await size_of(call) == 1

@@ -1,4 +1,7 @@
-"""`python -m tests.releases.record` keeps what this release stores and serves, to test later ones against."""
+"""Records this release's stored data, backup and OpenAPI documents, so that later releases can be tested against them.
+
+Run it with `python -m tests.releases.record`.
+"""
 
 import json
 import shutil
@@ -20,7 +23,7 @@ RELEASES = Path(__file__).parent
 PASSPHRASE = "a fixture"
 SECRETS = {"password": "open sesame"}
 
-# These name no path, so they run on any machine. The function serves its own secrets.
+# These commands name no path, so they run on any machine. The function serves its own secrets.
 _FUNCTION = """sh -c 'cd "$(dirname "$SECRETS_PATH")" && exec python3 -m http.server -b 127.0.0.1 $PORT'"""
 _TASK = "sh -c 'echo finished'"
 
@@ -30,7 +33,7 @@ def document_of(plane, host):
 
 
 def fill(plane):
-    """Store one of everything. Returns what a later release needs to read it back."""
+    """Create one of every kind of resource, and return what a later release needs to read them back."""
 
     def post(path, body):
         return ok(plane.http.post(path, json=body))
@@ -72,7 +75,7 @@ def record(directory, home):
     with Up(directory) as up:
         kept = fill(up.plane)
         up.stop()
-        up.start()  # What was only in memory has now been stored.
+        up.start()  # The restart makes sure that everything which was only in memory has been stored.
         kept["views"] = {path: ok(up.plane.http.get(path)) for path in kept.pop("paths")}
         for host in HOSTS:
             (home / f"{host}.openapi.json").write_text(json.dumps(document_of(up.plane, host)) + "\n")
@@ -83,6 +86,7 @@ def record(directory, home):
 
 
 if __name__ == "__main__":
-    (RELEASES / VERSION).mkdir()  # What a release has recorded is never recorded again.
+    # This fails if the directory exists, because a release's record must never be replaced.
+    (RELEASES / VERSION).mkdir()
     with tempfile.TemporaryDirectory() as scratch:
         record(Path(scratch), RELEASES / VERSION)

@@ -1,4 +1,4 @@
-"""What each release stored still opens whole, and what was written against its routes still works."""
+"""Tests that each earlier release's data still loads in full, and that no route has changed incompatibly."""
 
 import json
 import shutil
@@ -18,12 +18,12 @@ pytestmark = pytest.mark.real
 
 HOMES = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
 ANNOUNCED = {"0.1.0": ("GET /metrics: ",)}
-"""For each release, the operations whose later break has an upgrade step in the changelog."""
+"""For each release, the operations that have since changed incompatibly and have an upgrade step in the changelog."""
 each_release = pytest.mark.parametrize("home", HOMES, ids=lambda home: home.name)
 
 
 def shown(then, now):
-    """`now`, less what has been added since `then`."""
+    """Return `now` without the fields and list items that have been added since `then`."""
     if isinstance(then, dict) and isinstance(now, dict):
         return {name: shown(then[name], value) for name, value in now.items() if name in then}
     if isinstance(then, list) and isinstance(now, list):
@@ -41,7 +41,7 @@ def breaking_changes(then, now):
 @pytest.mark.parametrize("form", ["data directory", "backup"])
 def test_what_a_release_stored_opens_whole(home, form, tmp_path):
     expected, data_dir = json.loads((home / "expected.json").read_text()), tmp_path / "data"
-    need({"faketime": "faketime"})  # Keys, tasks and usage expire, so it is opened on the day that it was made.
+    need({"faketime": "faketime"})  # Keys, tasks and usage expire, so the clock is set to the day of the recording.
     offset = f"{expected['time'] - round(time.time()):+d}"
     then = {"LD_PRELOAD": FAKETIME, "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": 1}
     then["FAKETIME_FORCE_MONOTONIC_FIX"] = 0

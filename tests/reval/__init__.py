@@ -1,1 +1,1 @@
-"""Charts, against the real helm, a real registry and HTTPS servers on loopback."""
+"""Tests of chart validation, using the real Helm, a real registry and HTTPS servers on loopback."""

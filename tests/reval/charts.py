@@ -1,4 +1,4 @@
-"""Making charts and serving them. A plane needs `with_helm()` among its settings to take them."""
+"""Builds chart archives and pushes them to a registry. A control plane needs `helm_settings()` to accept them."""
 
 import hashlib
 import io
@@ -20,13 +20,16 @@ def helm_program():
 
 
 def with_helm(*registries):
-    """Settings for `Up`. The registries must be in its `allowed_hosts` too."""
+    """Return the settings that give an `Up` Helm and let it use these registries over plain HTTP.
+
+    The registries must also be in its `allowed_hosts`.
+    """
     path = f"{os.environ['PATH']}{os.pathsep}{helm_program().parent}"
     return {"PATH": path, "plain_http_registries": ",".join(it.host for it in registries)}
 
 
 def package(files, *, root="chart/"):
-    """A chart's archive. `files` maps paths to text or bytes, and needs no Chart.yaml."""
+    """Return a chart's .tgz archive. `files` maps paths to text or bytes, and Chart.yaml is added if it is missing."""
     archive = io.BytesIO()
     with tarfile.open(fileobj=archive, mode="w:gz", compresslevel=1) as packed:
         for name, given in ({"Chart.yaml": CHART_YAML} | files).items():
@@ -38,11 +41,12 @@ def package(files, *, root="chart/"):
 
 
 def chart_of(*objects):
+    """Return the archive of a chart that renders exactly these objects."""
     return package({"templates/objects.yaml": yaml.safe_dump_all(objects)})
 
 
 def push_chart(registry, archive, name="charts/chart:1.0.0"):
-    """To a `Registry`, as `helm push` would. Returns its oci:// URL."""
+    """Upload a chart's archive to a `Registry` as `helm push` would, and return its oci:// URL."""
     repository, tag = name.split(":")
     login = next(iter(registry.logins.items()), None)
     with httpx.Client(base_url=f"http://{registry.host}/v2", auth=login, timeout=DEADLINE, trust_env=False) as http:

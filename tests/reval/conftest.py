@@ -1,3 +1,5 @@
+"""Fixtures that run control planes with Helm, and the servers that they fetch charts from."""
+
 import hashlib
 import ssl
 import threading
@@ -13,14 +15,17 @@ from tests.servers import make_certificates
 
 
 class Site(ThreadingHTTPServer):
-    """An HTTPS server. `pages` maps paths to functions of a request's headers, which give status, headers and body."""
+    """An HTTPS server on loopback that records the path and Authorization header of each request.
+
+    `pages` maps a path to a function that takes the request's headers and returns a status, headers and a body.
+    """
 
     def __init__(self, certificates):
         super().__init__(("127.0.0.1", 0), _Page)
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.load_cert_chain(certificates.cert_file, certificates.key_file)
         self.socket = context.wrap_socket(self.socket, server_side=True)
-        self.host, self.pages, self.asked = f"127.0.0.1:{self.server_port}", {}, []
+        self.host, self.pages, self.requests = f"127.0.0.1:{self.server_port}", {}, []
         threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
 
     def __exit__(self, *_):
@@ -28,7 +33,7 @@ class Site(ThreadingHTTPServer):
         self.server_close()
 
     def handle_error(self, *_):
-        """A reader that has had enough hangs up."""
+        """Ignore errors, because a client closes the connection when a download exceeds its limit."""
 
     def page(self, path, answer):
         self.pages[path] = answer
@@ -43,7 +48,7 @@ class Site(ThreadingHTTPServer):
 
 class _Page(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.server.asked.append((self.path, self.headers["authorization"]))
+        self.server.requests.append((self.path, self.headers["authorization"]))
         answer = self.server.pages.get(self.path.partition("?")[0], lambda _: (404, {}, b""))
         status, headers, body = answer(self.headers)
         self.send_response(status)
@@ -57,23 +62,26 @@ class _Page(BaseHTTPRequestHandler):
 
 
 class Reviewer:
+    """Sends charts to a control plane's `reval` service."""
+
     def __init__(self, up, site):
         self.up, self.plane, self._site = up, up.plane, site
 
-    def ask(self, chart, route="render", **fields):
-        """`chart` is an archive or a URL."""
+    def submit(self, chart, route="render", **fields):
+        """Post a chart, given as an archive or a URL, to the render or validate route, and return the response."""
         url = chart if isinstance(chart, str) else self._site.serve(chart)
         return self.plane.http.post(f"/v1/{route}", json={"helmChart": url} | fields)
 
     def objects(self, chart, **fields):
-        verdict = ok(self.ask(chart, **fields))
+        """Render a chart, assert that it is valid, and return its objects."""
+        verdict = ok(self.submit(chart, **fields))
         assert verdict["valid"], verdict
         assert verdict["validationErrors"] == []
         return verdict["output"]
 
-    def fault(self, chart, **fields):
-        """The only one."""
-        verdict = ok(self.ask(chart, **fields))
+    def only_error(self, chart, **fields):
+        """Render a chart, assert that it has exactly one validation error, and return that error."""
+        verdict = ok(self.submit(chart, **fields))
         assert (verdict["valid"], verdict["output"]) == (False, []), verdict
         (fault,) = verdict["validationErrors"]
         return fault
@@ -98,7 +106,7 @@ def mirror(certificates):
 
 @pytest.fixture(scope="session")
 def barred(certificates):
-    """The operator has not allowed this one."""
+    """A site that is not among the control plane's allowed hosts."""
     with Site(certificates) as site:
         yield site
 
@@ -123,7 +131,7 @@ def reval(tmp_path_factory, certificates, site, mirror, registry):
 
 @pytest.fixture(scope="session")
 def strict(tmp_path_factory, certificates, site, mirror, registry):
-    """With every rule on."""
+    """A client of a control plane that has every optional chart rule turned on."""
     settings = {"extra_chart_rules": "all", "sanitize_chart_metadata": True, "preserved_chart_labels": "team"}
     yield from _reviewer(tmp_path_factory.mktemp("strict"), certificates, site, mirror, registry, **settings)
 

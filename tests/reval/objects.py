@@ -1,4 +1,4 @@
-"""Objects that pass every rule."""
+"""Builds Kubernetes objects that pass every chart rule."""
 
 from copy import deepcopy
 

@@ -1,4 +1,4 @@
-"""Charts as people write them, and charts that go too far."""
+"""Tests of rendering untidy but valid charts, and of refusing malformed or oversized ones."""
 
 import gzip
 import io
@@ -65,7 +65,7 @@ def test_a_chart_sees_its_cluster_as_it_is_described(reval):
     assert reval.objects(chart, releaseName="r")[0]["seen"] == "mini-service r v1.34.0 false"
     (found,) = reval.objects(chart, namespace="n", k8sVersion="v1.31.2", apiVersions=["a.io/v1"])
     assert found["seen"] == "mini-service n v1.31.2 true"
-    assert reval.fault(chart, k8sVersion="latest").startswith("k8sVersion")
+    assert reval.only_error(chart, k8sVersion="latest").startswith("k8sVersion")
 
 
 def link():
@@ -118,7 +118,7 @@ BAD = {
 @pytest.mark.parametrize("name", BAD)
 def test_a_bad_chart_is_refused_with_its_cause(reval, name):
     make, naming = BAD[name]
-    assert naming in reval.fault(make())
+    assert naming in reval.only_error(make())
 
 
 def test_as_many_objects_as_the_limit_pass(reval):
@@ -129,10 +129,10 @@ def test_a_chart_just_under_the_limits_on_size_passes_and_one_just_over_does_not
     files = {f"noise{n}": os.urandom(MIB) for n in range(9)} | {f"zeros{n}": bytes(MIB) for n in range(90)}
     assert 9.3 * MIB < len(archive := template(MAP, **files)) < 10 * MIB
     assert len(reval.objects(archive)) == 1
-    assert "FNPLANE_MAX_CHART_UNPACKED_BYTES" in reval.fault(template(MAP, **files, more=bytes(MIB)))
+    assert "FNPLANE_MAX_CHART_UNPACKED_BYTES" in reval.only_error(template(MAP, **files, more=bytes(MIB)))
 
 
 def test_a_chart_that_renders_for_ever_is_stopped(hasty):
     endless = template("{{ $all := until 100000 }}{{ range $all }}{{ range $all }}{{ end }}{{ end }}")
-    assert "over 5 s (FNPLANE_MAX_CHART_RENDER_SECONDS)" in hasty.fault(endless)
+    assert "over 5 s (FNPLANE_MAX_CHART_RENDER_SECONDS)" in hasty.only_error(endless)
     assert "helm" not in [it.name() for it in psutil.Process(hasty.up.process.pid).children(recursive=True)]

@@ -1,4 +1,7 @@
-"""Each rule on objects, with a chart that breaks it alone. Rules 1 to 6 are with the sources and the rendering."""
+"""Tests of each rule on a chart's objects, using a chart that breaks only that rule.
+
+Rules 1 to 6 are tested in test_sources.py and test_rendering.py.
+"""
 
 import pytest
 
@@ -57,21 +60,21 @@ def test_a_careful_chart_passes_every_rule(strict, image):
     assert len(strict.objects(chart_of(deployment(image, **inheriting), service()), **ENTRY)) == 2
 
 
-@pytest.mark.parametrize(("rule", "changes", "naming"), ALWAYS)
-def test_a_pod_breaks_one_rule_that_always_holds(reval, strict, image, rule, changes, naming):
+@pytest.mark.parametrize(("rule", "changes", "message"), ALWAYS)
+def test_a_pod_breaks_one_rule_that_always_holds(reval, strict, image, rule, changes, message):
     for each in (reval, strict):
-        assert each.fault(chart_of(deployment(image, **changes), service()), **ENTRY).startswith(naming)
+        assert each.only_error(chart_of(deployment(image, **changes), service()), **ENTRY).startswith(message)
 
 
-@pytest.mark.parametrize(("rule", "changes", "naming"), OPTIONAL)
-def test_a_pod_breaks_one_rule_that_is_a_setting(reval, strict, image, rule, changes, naming):
+@pytest.mark.parametrize(("rule", "changes", "message"), OPTIONAL)
+def test_a_pod_breaks_one_rule_that_is_a_setting(reval, strict, image, rule, changes, message):
     chart = chart_of(deployment(image, **changes), service())
-    assert strict.fault(chart, **ENTRY).startswith(naming)
+    assert strict.only_error(chart, **ENTRY).startswith(message)
     assert len(reval.objects(chart, **ENTRY)) == 2
 
 
 @pytest.mark.parametrize(
-    ("rule", "objects", "naming"),
+    ("rule", "objects", "message"),
     [
         (7, [service(), GANG], "unsupported types: grove.io/v1alpha1.PodCliqueSet (PodCliqueSet gang)"),
         (7, [service(), config_map("a") | {"kind": "Namespace"}], "unsupported types: core/v1.Namespace"),
@@ -83,15 +86,17 @@ def test_a_pod_breaks_one_rule_that_is_a_setting(reval, strict, image, rule, cha
         (19, [service(selector={"app": "other"})], "Service entry: spec.selector matches no pod"),
     ],
 )
-def test_an_object_breaks_one_rule(reval, image, rule, objects, naming):
-    assert reval.fault(chart_of(deployment(image), *objects), **ENTRY).startswith(naming)
+def test_an_object_breaks_one_rule(reval, image, rule, objects, message):
+    assert reval.only_error(chart_of(deployment(image), *objects), **ENTRY).startswith(message)
 
 
 def test_an_image_must_exist_and_may_need_a_credential(reval, strict, registry, site):
-    assert f"{MAIN}image {site.host}/no:1 cannot be pulled" in strict.fault(chart_of(deployment(f"{site.host}/no:1")))
-    assert "not a valid reference" in strict.fault(chart_of(deployment(f"{site.host}/UPPER")))
+    assert f"{MAIN}image {site.host}/no:1 cannot be pulled" in strict.only_error(
+        chart_of(deployment(f"{site.host}/no:1"))
+    )
+    assert "not a valid reference" in strict.only_error(chart_of(deployment(f"{site.host}/UPPER")))
     chart = chart_of(deployment(push_chart(registry, b"any", "acme/model:1").removeprefix("oci://")))
-    assert "CONTAINER registry credential" in reval.fault(chart, validateImages=True)
+    assert "CONTAINER registry credential" in reval.only_error(chart, validateImages=True)
     assert strict.objects(chart, validateImages=False)
     auths = {"k8sSecrets": [{"auths": {f"https://{registry.host}/v1/": {"auth": login("dev:open sesame")}}}]}
     assert strict.objects(chart, imageRegistryAuthConfig=auths)
@@ -114,7 +119,7 @@ def test_pods_are_found_in_every_kind_and_init_containers_too(reval):
         ("batch/v1", "CronJob"): {"jobTemplate": {"spec": {"template": template}}},
     }
     objects = [{"apiVersion": a, "kind": k, "metadata": {"name": "x"}, "spec": spec} for (a, k), spec in specs.items()]
-    faults = ok(reval.ask(chart_of(*objects)))["validationErrors"]
+    faults = ok(reval.submit(chart_of(*objects)))["validationErrors"]
     assert [it.split()[0] for it in faults] == sorted(kind for _, kind in specs)
     assert all("initContainers[first].securityContext.privileged" in it for it in faults)
 
@@ -128,7 +133,7 @@ def test_a_chart_is_valid_if_any_policy_passes_it(reval):
     ]
 
     def passed(*objects):
-        verdict = ok(reval.ask(chart_of(*objects), "validate", validationPolicies=policies, **ENTRY))
+        verdict = ok(reval.submit(chart_of(*objects), "validate", validationPolicies=policies, **ENTRY))
         ids = [it["id"] for it in verdict["validationPolicies"] if it["valid"]]
         assert (verdict["valid"], "output" in verdict) == (bool(ids), False)
         return ids
@@ -139,7 +144,7 @@ def test_a_chart_is_valid_if_any_policy_passes_it(reval):
     assert passed(GANG | {"kind": "Other"}) == []
     core = {"id": "a", "name": "Default", "allowedExtraKubernetesTypes": [{"version": "v1", "kind": "Node"}]}
     for bad, naming in [({"name": "Default"}, "id"), ({"id": "a", "name": "Lax"}, "name"), (core, "group")]:
-        refused(reval.ask(chart_of(GANG), "validate", validationPolicies=[bad]), 400, naming)
+        refused(reval.submit(chart_of(GANG), "validate", validationPolicies=[bad]), 400, naming)
 
 
 def test_the_default_policy_takes_placement_and_identity_from_a_pod(reval):

@@ -1,4 +1,4 @@
-"""Where charts come from, and where they may not."""
+"""Tests of which sources charts may be fetched from, and with which credentials."""
 
 import hashlib
 import json
@@ -30,19 +30,19 @@ def test_it_always_needs_a_token(reval):
 
 def test_an_address_must_be_https_or_oci(reval, site):
     for url in (f"http://{site.host}/a.tgz", "file:///a.tgz", "./chart", "https://", "https://[", "--help"):
-        assert "must begin with https:// or oci://" in reval.fault(url)
-    assert "hunter2" not in reval.fault(f"https://me:hunter2@{site.host}/a.tgz")
-    assert "not a valid reference" in reval.fault(f"oci://{site.host}/../a")
+        assert "must begin with https:// or oci://" in reval.only_error(url)
+    assert "hunter2" not in reval.only_error(f"https://me:hunter2@{site.host}/a.tgz")
+    assert "not a valid reference" in reval.only_error(f"oci://{site.host}/../a")
 
 
 def test_a_private_host_is_not_dialled_without_leave_even_by_a_redirect(reval, site, barred):
     url = barred.serve(CHART)
     site.page("/v2/a/manifests/1", lambda _: (401, {"www-authenticate": f'Bearer realm="{url}"'}, b""))
     for way in (url, site.redirect("/away", url), f"oci://{barred.host}/a:1", f"oci://{site.host}/a:1"):
-        assert f"FNPLANE_ALLOWED_HOSTS={barred.host}" in reval.fault(way)
-    assert "without HTTPS" in reval.fault(site.redirect("/plain", f"http://{site.host}/a.tgz"))
-    assert "more than 10 times" in reval.fault(site.redirect("/loop", "/loop"))
-    assert barred.asked == []
+        assert f"FNPLANE_ALLOWED_HOSTS={barred.host}" in reval.only_error(way)
+    assert "without HTTPS" in reval.only_error(site.redirect("/plain", f"http://{site.host}/a.tgz"))
+    assert "more than 10 times" in reval.only_error(site.redirect("/loop", "/loop"))
+    assert barred.requests == []
 
 
 def test_a_schema_makes_helm_fetch_nothing(reval, barred, tmp_path):
@@ -51,18 +51,20 @@ def test_a_schema_makes_helm_fetch_nothing(reval, barred, tmp_path):
         schemas = {"values.schema.json": json.dumps({"$ref": target})}
         subchart = package(schemas | {"Chart.yaml": "{apiVersion: v2, name: sub, version: 1.0.0}"}, root="sub/")
         assert reval.objects(package(schemas | {"charts/sub-1.0.0.tgz": subchart})) == []
-    assert barred.asked == []
+    assert barred.requests == []
     schema = {"$schema": "http://json-schema.org/draft-07/schema#", "required": ["size"]}
-    assert "size" in reval.fault(package({"values.schema.json": json.dumps(schema)}))
+    assert "size" in reval.only_error(package({"values.schema.json": json.dumps(schema)}))
 
 
 def test_credentials_are_tried_in_turn_and_do_not_follow_a_redirect_elsewhere(reval, site, mirror):
     there = {"location": mirror.serve(CHART)}
     url = site.page("/own", lambda it: (302, there, b"") if login("a:b") in str(it) else (401, {}, b""))
-    assert f"HELM registry credential for {site.host}" in reval.fault(url, **logins(mirror.host, "a:b"), apiKey="key")
-    assert site.asked[-1] == ("/own", None)
+    assert f"HELM registry credential for {site.host}" in reval.only_error(
+        url, **logins(mirror.host, "a:b"), apiKey="key"
+    )
+    assert site.requests[-1] == ("/own", None)
     assert reval.objects(url, **logins(site.host, "a:wrong", "a:b")) == [config_map("a")]
-    assert mirror.asked[-1][1] is None
+    assert mirror.requests[-1][1] is None
 
 
 def test_a_chart_that_helm_pushed_is_found_by_tag_by_digest_or_as_the_newest(reval, registry, tmp_path):
@@ -82,7 +84,7 @@ def test_a_chart_that_helm_pushed_is_found_by_tag_by_digest_or_as_the_newest(rev
     for suffix, version in {":1.9.0": "1.9.0", **dict.fromkeys((":1.10.0+build", f"@{digest}", ""), newest)}.items():
         url = f"oci://{registry.host}/team/pushed{suffix}"
         assert reval.objects(url, **logins(registry.host, "dev:open sesame")) == [config_map("a", version=version)]
-    assert "answered 401" in reval.fault(push_chart(registry, CHART), **logins(registry.host, "dev:wrong"))
+    assert "answered 401" in reval.only_error(push_chart(registry, CHART), **logins(registry.host, "dev:wrong"))
 
 
 def test_a_registry_may_want_a_token_and_its_content_is_checked(reval, site, mirror):
@@ -98,9 +100,9 @@ def test_a_registry_may_want_a_token_and_its_content_is_checked(reval, site, mir
 
     url, auth = f"oci://{site.host}/b:1", logins(site.host, "a:wrong", "a:b")
     put("manifests/1", b'{"layers": []}')
-    assert "not a Helm chart" in reval.fault(url, **auth)
+    assert "not a Helm chart" in reval.only_error(url, **auth)
     put("manifests/1", json.dumps({"layers": [layer]}).encode())
     put(f"blobs/{digest}", CHART[:-1])
-    assert "does not match its digest" in reval.fault(url, **auth)
+    assert "does not match its digest" in reval.only_error(url, **auth)
     put(f"blobs/{digest}", CHART)
     assert reval.objects(url, **auth) == [config_map("a")]

@@ -1,4 +1,4 @@
-"""From a deployment or a task to the objects that its cluster's agent is given."""
+"""Tests of a chart's path from a deployment or a task to the objects that the cluster's agent receives."""
 
 import json
 

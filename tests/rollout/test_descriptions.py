@@ -1,4 +1,4 @@
-"""What a file means, and what is said of a wrong one."""
+"""Tests of reading fnplane.yaml and NVCF's JSON files, and of the errors that a wrong file gives."""
 
 import json
 import os
@@ -12,7 +12,7 @@ from fnplane.client import Invalid
 from fnplane.main import app
 from fnplane.rollout import code, wish
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
+EXAMPLES = Path(__file__).parents[3] / "examples"
 OFFERS = {
     "CPU": ["NCP.CPU_1x"],
     "H100": ["NCP.GPU.H100_1x", "NCP.GPU.H100_2x", "NCP.GPU.H100_8x.x2"],
@@ -102,7 +102,7 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("", "line 1: must be a mapping of fields"),
         ("image: a:1", "line 1: name: is required"),
@@ -141,15 +141,15 @@ def test_a_file_saved_on_windows_means_the_same(read, encoding):
     ],
     ids=lambda it: repr(it)[-40:],
 )
-def test_a_mistake_names_its_line_and_field_and_no_secret(read, text, complaint):
+def test_a_mistake_names_its_line_and_field_and_no_secret(read, text, message):
     with pytest.raises(Invalid) as caught:
         read(text)
-    assert f"fnplane.yaml, {complaint}" in str(caught.value)
+    assert f"fnplane.yaml, {message}" in str(caught.value)
     assert "hunter2" not in str(caught.value)
 
 
 @pytest.mark.parametrize(
-    ("fields", "complaint"),
+    ("fields", "message"),
     [
         ('"inferencePort": 0', "line 3: inferencePort: "),
         ('"secrets": [{"name": "a b", "value": "hunter2"}]', "line 3: secrets[0].name: "),
@@ -157,10 +157,10 @@ def test_a_mistake_names_its_line_and_field_and_no_secret(read, text, complaint)
         ('"tags": [hunter2]', "line 3: is not JSON"),
     ],
 )
-def test_so_does_one_in_nvcfs_json(read, fields, complaint):
+def test_so_does_one_in_nvcfs_json(read, fields, message):
     with pytest.raises(Invalid) as caught:
         read(f'{{"name": "a", "inferenceUrl": "/",\n"containerImage": "a:1",\n{fields}}}', "function.json")
-    assert complaint in str(caught.value)
+    assert message in str(caught.value)
     assert "hunter2" not in str(caught.value)
 
 

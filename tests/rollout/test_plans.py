@@ -1,4 +1,4 @@
-"""Plans as tables. Versions are named A, B and so on, after their images and in the order of their making."""
+"""Table tests of rollout plans. Versions are called A, B and so on, after their images and in order of creation."""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -19,14 +19,14 @@ from fnplane_core.clients.api import FunctionStatus as Status
 A, B, C, D = IDS = [UUID(letter * 32) for letter in "abcd"]
 
 
-def wished(image, least=0, most=4, gpus=1, concurrency=1, **fields):
-    bounds = {"min_instances": least, "max_instances": most, "max_request_concurrency": concurrency}
+def wished(image, minimum=0, maximum=4, gpus=1, concurrency=1, **fields):
+    bounds = {"min_instances": minimum, "max_instances": maximum, "max_request_concurrency": concurrency}
     spec = SpecFields(gpu="H100", instance_type=f"H100_{gpus}x", **bounds)
     return Wish(Definition(name="f", inference_url="/", container_image=image, **fields), canonical([spec]))
 
 
 def after(function, planned):
-    """What the steps leave, if each does as it says."""
+    """Return the function's state after the planned steps, assuming that each one succeeds."""
     versions, weights, previous = dict(function.versions), function.weights, function.previous
     new = IDS[len(versions)]
 
@@ -83,6 +83,7 @@ def history(*commands):
 
 
 def brief(planned):
+    """Return the steps as one abbreviated line, in which N is the new version."""
     said = "; ".join(str(it) for it in planned if not isinstance(it, steps.Remember))
     for long, short in {"the new version": "N", "a" * 8: "A", "b" * 8: "B", "c" * 8: "C", " of H100_1x": ""}.items():
         said = said.replace(long, short)
@@ -92,7 +93,7 @@ def brief(planned):
 
 
 def outcome(function):
-    """The shares, the bounds of what is deployed, and what is unfinished."""
+    """Return the traffic shares, the bounds of each deployed version, and the versions whose rollout is unfinished."""
     deployed = {id: it for id, it in function.versions.items() if it.is_deployed}
     bounds = {
         id: (it.specs[0].min_instances, it.specs[0].max_instances, it.is_kept_warm) for id, it in deployed.items()
@@ -103,7 +104,7 @@ def outcome(function):
 ROLLOUTS = {
     "the first": ([], deploy("a"), "Register; Deploy N 1 to 4; See 1 N; Give N 0 to 4"),
     "no change": ([deploy("a")], deploy("a"), ""),
-    "bounds": ([deploy("a")], deploy("a", most=8), "Give A 0 to 8"),
+    "bounds": ([deploy("a")], deploy("a", maximum=8), "Give A 0 to 8"),
     "tags": ([deploy("a")], deploy("a", tags=["x"]), "Update the settings of A"),
     "a change": (
         [deploy("a")],
@@ -172,7 +173,7 @@ ROLLOUTS = {
 }
 ROLLBACKS = {
     "to what is undeployed": (
-        [deploy("a", 2, 3), deploy("b"), deploy("b", most=9)],
+        [deploy("a", 2, 3), deploy("b"), deploy("b", maximum=9)],
         rollback(),
         "Deploy A 2 to 3; See 2 A; Send 100% to A; Undeploy B; Drain B",
     ),
@@ -229,7 +230,7 @@ def test_wherever_it_fails_or_is_rolled_back_the_old_version_has_all_again(comma
         cut = after(before, planned[:done])
         if isinstance(planned[done], steps.Prove):
             assert outcome(after(cut, undo(before, cut, Version(B, wished("b").definition)))) == outcome(before)
-            # The same, if it is the second run that fails.
+            # The result is the same if it is the second run that fails.
             assert outcome(after(cut, undo(cut, cut, cut.versions[B]))) == outcome(before)
         assert outcome(after(cut, rollback()(cut))) == outcome(before), planned[done]
 
@@ -253,13 +254,13 @@ def test_a_version_deployed_through_the_api_is_taken_over():
 
 
 @pytest.mark.parametrize(
-    ("earlier", "command", "complaint"),
+    ("earlier", "command", "message"),
     [
         ([], deploy("a", canary=10), "none serves"),
-        ([deploy("a")], deploy("a", most=9, canary=10), "needs a new version"),
+        ([deploy("a")], deploy("a", maximum=9, canary=10), "needs a new version"),
         ([deploy("a")], rollback(), "No version served before"),
     ],
 )
-def test_what_cannot_be_done_is_refused(earlier, command, complaint):
-    with pytest.raises(Invalid, match=complaint):
+def test_what_cannot_be_done_is_refused(earlier, command, message):
+    with pytest.raises(Invalid, match=message):
         command(history(*earlier))

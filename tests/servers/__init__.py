@@ -1,4 +1,4 @@
-"""Real Cassandra, NATS, Prometheus and Vault servers on loopback, installed on first use."""
+"""Real Cassandra, NATS, Prometheus and Vault servers on loopback. Each is installed on first use."""
 
 from tests.servers.cassandra import CassandraServer
 from tests.servers.certificates import Certificates, make_certificates

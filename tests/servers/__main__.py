@@ -1,4 +1,4 @@
-"""Install the servers ahead of the tests, so that no download counts against a test's time limit."""
+"""Installs the servers ahead of the tests, so that no download counts against a test's timeout."""
 
 from tests.containers.packages import need
 from tests.servers.models import chat_example

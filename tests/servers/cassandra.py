@@ -1,4 +1,4 @@
-"""A real Cassandra, alone or in a ring. It wants a password, and takes both TLS and plain connections on one port."""
+"""Runs a real Cassandra, alone or in a ring. It requires a password, and accepts TLS and plaintext on one port."""
 
 import json
 import subprocess
@@ -18,7 +18,7 @@ _LOGGING = """<configuration>
 
 
 class CassandraServer(Server):
-    """`url` holds the superuser's password. The certificate names `localhost`, and no address."""
+    """A single Cassandra node. `url` includes the superuser's password, and the certificate names only `localhost`."""
 
     user = password = "cassandra"
     _flags: tuple[str, ...] = ()
@@ -35,7 +35,7 @@ class CassandraServer(Server):
         return [*super().endpoints, (self.host, self._storage_port)]
 
     def execute(self, *statements: str) -> list[dict[str, Any]]:
-        """Run CQL as the superuser, on every copy of the data, and return the rows of the last statement."""
+        """Run CQL statements as the superuser at consistency ALL, and return the rows of the last one."""
         from cassandra import ConsistencyLevel
         from cassandra.auth import PlainTextAuthProvider
         from cassandra.cluster import EXEC_PROFILE_DEFAULT, Cluster, ExecutionProfile
@@ -103,7 +103,7 @@ class CassandraServer(Server):
             f"-Dcassandra.config={(self.directory / 'cassandra.yaml').as_uri()}",
             f"-Dcassandra.storagedir={self.directory / 'data'}",
             f"-Dlogback.configurationFile={self.directory / 'logback.xml'}",
-            # Waiting for the disk guards only against a power cut, and would take most of the tests' time.
+            # Skip fsync, which guards only against a power cut and would take most of the tests' time.
             "-Dcassandra.skip_sync=true",
             *self._flags,
             CASSANDRA_MAIN,
@@ -119,14 +119,17 @@ class CassandraServer(Server):
 
 
 class CassandraMember(CassandraServer):
-    """One node of a ring in which each has all the data. Launch them all first, as a login needs a majority."""
+    """One node of a ring in which every node holds all the data.
+
+    Launch every node before waiting for any, because logging in needs a quorum.
+    """
 
     _flags = (
         *("-Xms512m", "-Xmx512m"),
-        # They have their places in the ring from the start, so none has to ask the others for one, or wait for them.
+        # Each node has a preset token, so none has to ask the others for one or wait for them.
         *("-Dcassandra.allow_unsafe_join=true", "-Dcassandra.ring_delay_ms=30000"),
         "-Dcassandra.superuser_setup_delay_ms=1000",
-        # Saving the schema after each table would be most of the cost of starting. `save_schema` does it once.
+        # Flushing the schema after each new table would dominate start-up. `save_schema` flushes it once.
         "-Dcassandra.test.flush_local_schema_changes=false",
     )
 
@@ -144,7 +147,10 @@ class CassandraMember(CassandraServer):
         return members
 
     def save_schema(self) -> None:
-        """Call once the tables are made. A member that is killed before then forgets them."""
+        """Flush the schema to disk.
+
+        Call this once the tables exist, because a node that is killed earlier loses them.
+        """
         nodetool = [
             tool("java"),
             *cassandra_jvm_flags(),
@@ -167,5 +173,6 @@ class CassandraMember(CassandraServer):
         size = len(self._seeds)
         return super()._settings() | {
             "initial_token": str(self._seeds.index(self.host) * (2**64 // size) - 2**63 + 1),
-            "default_keyspace_rf": size,  # For `system_auth`, or the loss of one member would end all logins.
+            # This applies to `system_auth`. Without it, losing one node would make every login fail.
+            "default_keyspace_rf": size,
         }

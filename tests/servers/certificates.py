@@ -1,4 +1,4 @@
-"""A throwaway certificate authority, and a server certificate signed by it."""
+"""Makes a throwaway certificate authority, and a server certificate signed by it."""
 
 import ipaddress
 import secrets
@@ -25,7 +25,7 @@ class Certificates:
 
 
 def make_certificates(directory: Path, *names: str) -> Certificates:
-    """Write PEM files for those host names and addresses; by default, for loopback."""
+    """Write the PEM files of a new authority and of a certificate for `names`, which default to loopback."""
     ca_key, key = ec.generate_private_key(ec.SECP256R1()), ec.generate_private_key(ec.SECP256R1())
     ca_name = _name(f"fnplane test authority {secrets.token_hex(4)}")
 
@@ -34,7 +34,7 @@ def make_certificates(directory: Path, *names: str) -> Certificates:
         builder = x509.CertificateBuilder(
             ca_name, subject, public_key, x509.random_serial_number(), now - day, now + 30 * day
         )
-        identifiers = (  # From Python 3.13, verification insists on them.
+        identifiers = (  # From Python 3.13, certificate verification requires these extensions.
             x509.SubjectKeyIdentifier.from_public_key(public_key),
             x509.AuthorityKeyIdentifier.from_issuer_public_key(ca_key.public_key()),
         )

@@ -1,4 +1,4 @@
-"""The server and the model of examples/chat, installed as its README says."""
+"""Installs the server and the model of examples/chat, following its README."""
 
 import sys
 from pathlib import Path
@@ -6,11 +6,11 @@ from pathlib import Path
 from tests.servers.programs import conda_create, installed, run_installer
 
 LLAMA_VERSION = "9222"
-CHAT_EXAMPLE = Path(__file__).parents[2] / "examples" / "chat"
+CHAT_EXAMPLE = Path(__file__).parents[3] / "examples" / "chat"
 
 
 def chat_example() -> Path:
-    """A folder like the example's, once its steps have been followed."""
+    """Return a cached directory with the server and the converted model that the example's README produces."""
 
     def install(home: Path) -> None:
         conda_create(home / ".llama", f"llama.cpp={LLAMA_VERSION}=cpu*")

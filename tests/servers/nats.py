@@ -1,4 +1,4 @@
-"""A real nats-server, alone or in a cluster."""
+"""Runs a real nats-server, alone or in a cluster."""
 
 import socket
 
@@ -10,7 +10,7 @@ from tests.servers.programs import nats_program
 
 
 class NatsServer(Server):
-    """`config` is the text of its settings, without the address. It is read again at each start."""
+    """A single NATS server. `config` is its configuration without the address, and is reread at each start."""
 
     def __init__(self, config: str = "", *, tls: Certificates | None = None) -> None:
         super().__init__()
@@ -28,7 +28,7 @@ class NatsServer(Server):
 
 
 class NatsMember(NatsServer):
-    """One server of a cluster, which `cluster` makes."""
+    """One server of a NATS cluster. Create the members with `NatsMember.cluster`."""
 
     def __init__(self, config: str) -> None:
         super().__init__(config)

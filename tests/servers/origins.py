@@ -1,4 +1,4 @@
-"""A server of files. It also speaks the few routes of Hugging Face's hub and of S3 that a download needs."""
+"""An HTTP file server that also implements the few Hugging Face and S3 routes that a download needs."""
 
 import hashlib
 import json
@@ -22,7 +22,10 @@ class Asked:
 
 
 class Origin(ThreadingHTTPServer):
-    """`files` are by path. Those under `acme/tiny/` are also a repository, and those under `bucket/` a bucket."""
+    """Serves `files`, which maps paths to bytes, and records each request in `asked`.
+
+    The files under `acme/tiny/` also form a Hugging Face repository, and those under `bucket/` an S3 bucket.
+    """
 
     def __init__(self, files, certificates=None, address=("127.0.0.1", 0)):
         super().__init__(address, _Handler)
@@ -30,7 +33,7 @@ class Origin(ThreadingHTTPServer):
         self.admits = lambda headers: True
         self.redirects, self.served_instead, self.extra_headers = {}, {}, {}
         self.cut_after = self.stall_after = None
-        """Bytes of each reply's body."""
+        """If set, how many bytes of a file are sent before the connection is closed or stalls."""
         self.released, self.hung_up = threading.Event(), threading.Event()
         self.host = "{}:{}".format(*self.server_address)
         self.url = f"{'https' if certificates else 'http'}://{self.host}"
@@ -128,6 +131,7 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(body[pause_after:])
 
     def waits_for_release(self):
+        """Block until `released` is set and return True, or return False if the client disconnects first."""
         self.connection.settimeout(0.02)
         while not self.server.released.is_set():
             with suppress(TimeoutError):

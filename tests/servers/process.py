@@ -1,4 +1,4 @@
-"""A server as a child process, with a directory and a port that stay the same when it restarts."""
+"""The base class of servers that run as child processes, with a directory and a port that survive restarts."""
 
 import random
 import shutil
@@ -19,7 +19,8 @@ from tests.waiting import until
 
 _START_SECONDS = 180
 
-# Below the ports that the kernel gives to outgoing connections, one of which could take that of a stopped server.
+# These ports are below the kernel's ephemeral range, so an outgoing connection cannot take the port of a stopped
+# server.
 _unused_ports = random.SystemRandom().sample(range(15_000, 32_000), 17_000)
 
 
@@ -31,12 +32,15 @@ def free_port() -> int:
 
 
 class Server(ABC):
-    """`with` starts it, and at the end removes it and its data. Each method but `launch` waits for its effect."""
+    """A server in a child process. A `with` block starts it, and afterwards kills it and deletes its data.
+
+    Every method except `launch` waits until it has taken effect.
+    """
 
     def __init__(self, host: str = "127.0.0.1", port: int | None = None) -> None:
         self.host, self.port = host, port or free_port()
         self.launcher: Sequence[str] = ()
-        """A command that the server's is appended to, and that becomes the server."""
+        """A command prefix for the server. It must exec the server, so that the process id stays the same."""
         self.directory = Path(tempfile.mkdtemp(prefix=f"fnplane-{type(self).__name__}-"))
         self._process: subprocess.Popen | None = None
 
@@ -61,20 +65,21 @@ class Server(ABC):
 
     @property
     def endpoints(self) -> list[tuple[str, int]]:
-        """Where it listens for clients and for its peers."""
+        """The addresses on which the server listens for clients and peers."""
         return [(self.host, self.port)]
 
     def launch(self) -> None:
-        """Start it without waiting, for members that need each other."""
+        """Start the server without waiting for it, for cluster members that need each other to become ready."""
         if self._process:
             return
         command = [*self.launcher, *self._command()]
         with (self.directory / "log").open("ab") as log:
-            # Linux shares the CPU between sessions, so in its own a server is not starved by the tests' processes.
+            # Linux shares the CPU between sessions, so a server in its own session is not starved by the tests'
+            # processes.
             self._process = subprocess.Popen(
                 command, cwd=self.directory, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )
-        # The pipe closes however this process ends, even by SIGKILL, and the server then goes too.
+        # The reaper's pipe closes however this process ends, even by SIGKILL, and the reaper then kills the server.
         self._reaper = subprocess.Popen(
             ["sh", "-c", f"read _; kill -9 {self._process.pid}"], stdin=subprocess.PIPE, start_new_session=True
         )
@@ -89,7 +94,7 @@ class Server(ABC):
             time.sleep(0.02)
 
     def stop(self) -> None:
-        """Kill it, as a crash would. What it has acknowledged is there at the next `start`."""
+        """Kill the server, as a crash would. Writes that it acknowledged are still there after the next `start`."""
         if self._process:
             self._reaper.kill()
             self._reaper.communicate()
@@ -98,13 +103,13 @@ class Server(ABC):
             self._process = None
 
     def shut_down(self) -> None:
-        """Ask it to stop, and let it say goodbye."""
+        """Stop the server gracefully with SIGTERM, and wait for it to exit."""
         self._process.terminate()
         self._process.wait(_START_SECONDS)
         self.stop()
 
     def pause(self) -> None:
-        """Freeze it: connections stay open, and nothing answers."""
+        """Freeze the server, so that its connections stay open but get no response."""
         self._process.send_signal(signal.SIGSTOP)
         until(lambda: psutil.Process(self._process.pid).status() == psutil.STATUS_STOPPED)
 
@@ -117,7 +122,7 @@ class Server(ABC):
 
     @abstractmethod
     def _command(self) -> list[str]:
-        """Write the settings, and return what to run."""
+        """Write the server's configuration files, and return its command line."""
 
     def _ready(self) -> bool:
         return True

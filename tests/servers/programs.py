@@ -1,4 +1,7 @@
-"""Installing the servers, each with its ecosystem's own client, into a cache that outlives the run."""
+"""Installs the servers and tools that tests need, each with its own ecosystem's package manager.
+
+Debian packages are installed on the system. Everything else goes into a cache that outlives the test run.
+"""
 
 import os
 import shutil
@@ -25,7 +28,7 @@ _POM = f"""<project>
 </project>
 """
 
-# What Cassandra's own conf/jvm17-server.options opens and exports.
+# The packages that Cassandra's own conf/jvm17-server.options opens and exports.
 _OPENS = """
     java.base/java.io java.base/java.nio java.base/java.math java.base/java.util java.base/java.util.concurrent
     java.base/java.util.concurrent.atomic java.base/java.lang java.base/java.lang.module java.base/java.lang.reflect
@@ -47,7 +50,7 @@ def tool(name: str) -> str:
 
 
 def cassandra_class_path() -> list[Path]:
-    """Every jar of the server. They are all in one directory."""
+    """Install Cassandra if it is missing, and return its jars, which are all in one directory."""
 
     def install(home: Path) -> None:
         (home / "pom.xml").write_text(_POM)
@@ -58,7 +61,10 @@ def cassandra_class_path() -> list[Path]:
 
 
 def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
-    """What JDK 17 needs before `CASSANDRA_MAIN`, but for settings. `lib` is where the jars are, if they were copied."""
+    """Return the JDK 17 flags that precede `CASSANDRA_MAIN`, apart from those that name its configuration.
+
+    Pass `lib` if the jars have been copied to another directory.
+    """
     (agent,) = (jar for jar in cassandra_class_path() if jar.name.startswith("jamm-"))
     lib = lib or agent.parent
     return [
@@ -70,7 +76,8 @@ def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
         *("-Xms1g", "-Xmx1g", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-XX:-UsePerfData"),
         *("-Dcassandra.skip_wait_for_gossip_to_settle=0", "-Dcassandra.ring_delay_ms=0"),
         *("-Dcassandra.superuser_setup_delay_ms=0", "-Dcassandra.auth_bcrypt_gensalt_log2_rounds=4"),
-        "-Dcassandra.approximate_time_precision_ms=20",  # Waking every 2 ms is most of what an idle server does.
+        # The default, a wake-up every 2 ms, is most of an idle server's CPU use.
+        "-Dcassandra.approximate_time_precision_ms=20",
     ]
 
 
@@ -83,7 +90,7 @@ def oasdiff_program() -> Path:
 
 
 def _go_program(name: str, module: str, version: str) -> Path:
-    """A static binary, so it also runs in an empty image."""
+    """Build a Go program if it is missing, and return its path. It is static, so it also runs in an empty image."""
 
     def install(home: Path) -> None:
         run_installer(home, "go", "install", f"{module}@v{version}", GOBIN=str(home), CGO_ENABLED="0")
@@ -92,7 +99,10 @@ def _go_program(name: str, module: str, version: str) -> Path:
 
 
 def vault_program() -> Path:
-    """HashiCorp Vault, standing in for its fork OpenBao, which none of these clients can install."""
+    """Return the path of HashiCorp Vault.
+
+    It stands in for its fork OpenBao, which these package managers do not offer.
+    """
     return conda_program("vault", VAULT_VERSION)
 
 
@@ -114,6 +124,7 @@ def conda_create(prefix: Path, *packages: str) -> None:
 
 
 def installed(name: str, install: Callable[[Path], None]) -> Path:
+    """Return the cache directory called `name`, first filling it with `install` unless that has already succeeded."""
     cache = Path(os.environ.get("FNPLANE_TEST_CACHE") or Path.home() / ".cache" / "fnplane-tests").resolve()
     cache.mkdir(parents=True, exist_ok=True)
     home = cache / name

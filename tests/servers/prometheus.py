@@ -1,4 +1,4 @@
-"""A real Prometheus."""
+"""Runs a real Prometheus server."""
 
 import json
 import ssl
@@ -11,7 +11,10 @@ from tests.servers.programs import prometheus_program
 
 
 class PrometheusServer(Server):
-    """It scrapes `invocation` on the `fnplane up` at `plane_url`. With `tls`, clients need a certificate of that CA."""
+    """A Prometheus that scrapes the `invocation` service of the `fnplane up` at `plane_url`, if one is given.
+
+    With `tls`, clients must present a certificate from that authority.
+    """
 
     METRICS_TOKEN = "what-prometheus-sends"
 
@@ -22,7 +25,7 @@ class PrometheusServer(Server):
         self._tls = tls
 
     def _command(self) -> list[str]:
-        # Naming the plane as a proxy sends it that Host, with no look-up of the name.
+        # With the control plane as the proxy, the target's name is sent as the Host header and needs no DNS lookup.
         job = {
             "job_name": "invocation",
             "authorization": {"credentials": self.METRICS_TOKEN},

@@ -1,4 +1,4 @@
-"""A proxy for Cassandra's protocol, version 4, that can lose one request or its answer."""
+"""A proxy for version 4 of Cassandra's protocol that can drop one request or its response."""
 
 import asyncio
 import struct
@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import NamedTuple, Self
 
-_HEADER = struct.Struct("!2xhxi")  # The stream id, which an answer shares with its request, and the body's length.
+# The stream id, which a response shares with its request, and the length of the body.
+_HEADER = struct.Struct("!2xhxi")
 
 
 class _Fault(NamedTuple):
@@ -16,14 +17,18 @@ class _Fault(NamedTuple):
 
 
 class Relay:
-    """Connect to `port` in place of the server's. It runs on the test's event loop, within `async with`."""
+    """A proxy in front of one Cassandra node. Clients connect to `port` instead of the node's port.
+
+    The proxy runs on the test's event loop, inside `async with`.
+    """
 
     def __init__(self, server_port: int) -> None:
         self._server_port = server_port
         self._links: set[asyncio.Task] = set()
         self._fault: _Fault | None = None
         self._passing = asyncio.Event()
-        """Clear from a request whose answer will be lost to the end of `then`, so that no retry overtakes either."""
+        """Blocks later requests while a response is being dropped and `then` runs, so that no retry overtakes either.
+        """
         self._passing.set()
         self.faults = 0
 
@@ -39,9 +44,11 @@ class Relay:
         await asyncio.gather(*self._links, return_exceptions=True)
 
     def lose_request(self, containing: bytes) -> None:
+        """Drop the next request that contains these bytes."""
         self._fault = _Fault(containing, reaches_server=False)
 
     def lose_answer(self, to_request_containing: bytes, *, then: Callable[[], Awaitable[object]] | None = None) -> None:
+        """Forward the next request that contains these bytes, drop its response, and then await `then`."""
         self._fault = _Fault(to_request_containing, reaches_server=True, then=then)
 
     async def _link(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:

@@ -1,4 +1,4 @@
-"""A real Vault, with its data in files and a KV version 2 engine at `secret`."""
+"""Runs a real Vault with file storage and a KV version 2 engine at `secret`."""
 
 import json
 from typing import Any
@@ -12,7 +12,7 @@ from tests.waiting import until
 
 
 class VaultServer(Server):
-    """`start` leaves it unsealed, and `token` is then its root token."""
+    """A Vault server. After `start` it is unsealed, and `token` is its root token."""
 
     def __init__(self, *, tls: Certificates | None = None) -> None:
         super().__init__()
@@ -40,7 +40,7 @@ class VaultServer(Server):
         until(lambda: self._send("GET", "sys/health").is_success)
 
     def call(self, method: str, path: str, /, **body: Any) -> dict[str, Any]:
-        """Use the HTTP API as root. The path is what follows `/v1/`."""
+        """Call Vault's HTTP API with the root token, and return the JSON response. `path` is the part after `/v1/`."""
         response = self._send(method, path, body)
         assert response.is_success, f"{method} {path}: {response.status_code} {response.text}"
         return response.json() if response.content else {}

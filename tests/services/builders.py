@@ -1,4 +1,4 @@
-"""Values for tests of the services' rules."""
+"""Builds workload specifications and views for tests of the services' rules."""
 
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
@@ -6,7 +6,7 @@ from uuid import uuid4
 from fnplane_core.clients.icms import InstanceView, WorkloadView
 from fnplane_core.workloads import HealthCheck, InstanceState, Launch, Placement, WorkloadSpec
 
-NOW = datetime(2099, 3, 1, tzinfo=UTC)  # Far ahead, as the store expires rows by the real clock.
+NOW = datetime(2099, 3, 1, tzinfo=UTC)  # This is far in the future, because the store expires rows by the real clock.
 
 
 def spec(least=1, most=None, concurrency=1, instance_type="NCP.GPU.H100_1x", **fields):

@@ -1,4 +1,4 @@
-"""Fleets, loads and policies for tests of the autoscaler."""
+"""Builds fleets, load histories and policies for tests of the autoscaler."""
 
 from datetime import timedelta
 
@@ -8,12 +8,13 @@ from tests.services.builders import spec, workload
 
 
 def pool(running=0, *, starting=0, blocked=0, least=0, most=100, concurrency=1, order=1, idle=1800, **fields):
+    """Return the view of a workload that has these numbers of running, starting and blocked instances."""
     made = spec(least, most, concurrency, preferred_order=order, scale_to_zero_after=timedelta(seconds=idle))
     return workload(made, running + starting + blocked, running, starting, blocked=blocked, **fields)
 
 
 def watched(*spans):
-    """The demand after these spans of (seconds, calls), seen each second, and the time by then."""
+    """Replay spans of (seconds, concurrent calls) at one sample a second, and return the demand and the end time."""
     demand, now = Demand(0, 60), 0
     for seconds, calls in spans:
         for _ in range(seconds):
@@ -24,6 +25,7 @@ def watched(*spans):
 
 
 def after(fleet, changes):
+    """Return the wanted instance count of each workload once the changes are applied."""
     changed = {change.workload.id: change.wanted for change in changes}
     return [changed.get(each.id, each.wanted) for each in fleet]
 

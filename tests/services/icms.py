@@ -1,4 +1,4 @@
-"""`icms` on a real store, with an injected clock and the test playing the agent."""
+"""Runs `icms` in process on a real store, with a manual clock. The test acts as the agents."""
 
 from datetime import timedelta
 from types import SimpleNamespace
@@ -24,16 +24,18 @@ from tests.services.builders import NOW, spec
 
 
 class Icms:
+    """The services and stores of `icms`, wired together, with shortcuts for common steps."""
+
     def __init__(self, store):
         self.now, self.store = NOW, store
         self.stepped = timedelta(0)
         self.keyspace = Keyspace(store, SCHEMA)
         self.clusters, self.fleet = ClusterStore(self.keyspace), FleetStore(self.keyspace)
-        self.allowances = Allowances(self.keyspace, self.clusters)
+        self.gpu_quotas = Allowances(self.keyspace, self.clusters)
         self.controller = self.replica()
         self.workloads = Workloads(self.fleet, self.clusters, self.controller, self.clock)
         self.agents = Agents(self.clusters, self.fleet, self.controller, self.clock)
-        self.hearing = Hearing(self.clusters, self.controller, timedelta(seconds=120))
+        self.liveness = Hearing(self.clusters, self.controller, timedelta(seconds=120))
 
     def clock(self):
         return self.now
@@ -42,16 +44,17 @@ class Icms:
         return (self.now - self.stepped - NOW).total_seconds()
 
     def step_clock(self, by):
-        """Set the wall clock. Adding to `now` lets time pass instead."""
+        """Step the wall clock without advancing the monotonic clock. To let time pass, add to `now` instead."""
         self.now += by
         self.stepped += by
 
     def replica(self, clock=None):
+        """Return a new controller on the same store, as another replica would have."""
         bus = MemoryBus()
         return Controller(
             self.fleet,
             self.clusters,
-            self.allowances,
+            self.gpu_quotas,
             bus,
             LoadBoard(bus),
             clock or self.clock,
@@ -59,6 +62,7 @@ class Icms:
         )
 
     async def cluster(self, name, gpus, **fields):
+        """Register a cluster with this many H100s, open to every account unless `fields` says otherwise."""
         known = {"group_id": uuid4(), "group_name": name, "provider": "NCP", "region": "r", "jwks": "", "issuer": ""}
         offer = {"runtimes": [RuntimeKind.PROCESS], "gpus": Inventory(fake({"H100": gpus})).offer()}
         cluster = Cluster(id=uuid4(), account="team", name=name, agent_version="1", seen_at=self.now, **known, **offer)
@@ -74,7 +78,7 @@ class Icms:
         return await Reservations(self.clusters, self.controller, self.clock).add(cluster, given, by_admin=by_admin)
 
     async def deploy(self, count, account="team", *, on=()):
-        """Place instances, and have them run on these clusters."""
+        """Deploy `count` instances, and report as running those that land on the clusters in `on`."""
         wanted = spec(count)
         ids = await self.put(wanted.changed(launch=wanted.launch.changed(account=account)))
         await self.settle(ids)
@@ -87,17 +91,17 @@ class Icms:
         (view,) = await self.workloads.fleet(ids.version)
         return view
 
-    async def places(self, ids):
-        """As in "a:RUNNING b:PENDING"."""
+    async def placements(self, ids):
+        """Reconcile, and return each instance's cluster and state as sorted text, such as "a:RUNNING b:PENDING"."""
         return " ".join(sorted(f"{it.location}:{it.state}" for it in (await self.view(ids)).instances))
 
-    async def listen(self, seconds, *talking):
-        """Let time pass, in which only these clusters are heard from."""
+    async def pass_time(self, seconds, *talking):
+        """Advance the clock in steps of ten seconds, during which only the given clusters send heartbeats."""
         for _ in range(seconds // 10):
             self.now += timedelta(seconds=10)
             for cluster in talking:
-                await self.hearing.heard(await self.clusters.get(cluster.id))
-            await self.hearing.look()
+                await self.liveness.heard(await self.clusters.get(cluster.id))
+            await self.liveness.look()
 
     async def put(self, spec):
         ids = SimpleNamespace(version=spec.launch.version_id, workload=uuid4())
@@ -105,6 +109,7 @@ class Icms:
         return ids
 
     async def settle(self, ids, controller=None):
+        """Reconcile a version until the controller no longer asks for an immediate rerun."""
         while await (controller or self.controller).reconcile(ids.version) == 0:
             pass
 

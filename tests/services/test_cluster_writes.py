@@ -1,4 +1,4 @@
-"""What a cluster's assertions are worth after a write that fails halfway, loses a race or closes the cluster."""
+"""Tests of a cluster's assertions after a write fails halfway, loses a race or closes the cluster."""
 
 import pytest
 
@@ -60,5 +60,5 @@ async def test_a_key_replacement_that_loses_a_race_revokes_nothing(icms, monkeyp
     with pytest.raises(Conflict):
         await clusters.replace_keys(cluster, ClusterKeys(jwks=new), by_agent=False)
     after = await icms.clusters.get(cluster.id)
-    assert (after.jwks, after.status, await icms.places(running)) == (old, "READY", "a:RUNNING")
+    assert (after.jwks, after.status, await icms.placements(running)) == (old, "READY", "a:RUNNING")
     assert not await is_revoked(icms, cluster)

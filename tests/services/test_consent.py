@@ -1,4 +1,4 @@
-"""Placement on the clusters of other accounts."""
+"""Tests of placing instances on clusters that other accounts own."""
 
 from uuid import uuid4
 
@@ -31,13 +31,13 @@ async def accepted(icms, owner, gpus):
 async def test_a_name_never_leads_to_a_lookalike_of_the_accounts_own_cluster_or_of_an_admins(icms, filters, owner):
     real, lookalike = await icms.cluster("prod", 1, account=owner), await accepted(icms, "rival", 8)
     first, second = await place(icms, **filters), await place(icms, **filters)
-    assert (await icms.places(first), await icms.places(second)) == ("prod:PENDING", "")
+    assert (await icms.placements(first), await icms.placements(second)) == ("prod:PENDING", "")
     assert (len(await icms.claims(real)), await icms.claims(lookalike)) == (1, set())
 
 
 async def test_a_name_that_two_other_accounts_use_leads_to_neither(icms):
     await accepted(icms, "partner", 1)
-    assert await icms.places(await place(icms, backend="prod")) == "prod:PENDING"
+    assert await icms.placements(await place(icms, backend="prod")) == "prod:PENDING"
     await accepted(icms, "rival", 8)
     assert "shares the name" in (await icms.view(await place(icms, backend="prod"))).failure.cause
 
@@ -46,11 +46,11 @@ async def test_a_backup_is_neither_kept_nor_used_on_a_cluster_that_was_not_accep
     own = await icms.cluster("own", 2)
     offered = await icms.cluster("offered", 2, account="rival", approved_accounts=[])
     await icms.reserve(own, "team", 2)
-    await icms.listen(130, offered)
+    await icms.pass_time(130, offered)
     waiting = await icms.view(await icms.deploy(1))
     assert (waiting.instances, waiting.all_failed) == ([], False)
     assert "offered by rival, but this account has not accepted it" in waiting.failure.cause
-    assert await icms.places(await icms.deploy(2, "rival")) == "offered:PENDING offered:PENDING"
+    assert await icms.placements(await icms.deploy(2, "rival")) == "offered:PENDING offered:PENDING"
 
 
 @pytest.mark.parametrize(("by_admin", "placed"), [(True, 0), (False, 2)])
@@ -69,20 +69,20 @@ async def test_an_agent_without_a_firewall_runs_containers_only_for_its_owner(ic
     waiting = await icms.view(container)
     assert "runs containers only for its owner (nft is not installed)" in waiting.failure.cause
     assert not waiting.all_failed
-    assert await icms.places(await place(icms)) == "a:PENDING"
+    assert await icms.placements(await place(icms)) == "a:PENDING"
     await icms.offer(cluster)
-    assert await icms.places(container) == "a:PENDING"
+    assert await icms.placements(container) == "a:PENDING"
 
 
 async def test_an_instance_from_before_consent_was_needed_runs_on_but_gets_no_sibling(icms):
     cluster = await icms.cluster("a", 4, account="lab")
     running = await icms.deploy(1, on=[cluster])
     await icms.clusters.change(cluster.id, approved_accounts=[])
-    assert (await icms.places(running), await icms.places(await icms.deploy(1))) == ("a:RUNNING", "")
+    assert (await icms.placements(running), await icms.placements(await icms.deploy(1))) == ("a:RUNNING", "")
     (claim,) = (await icms.clusters.ledger(cluster.id)).claims.values()
     assert (await icms.clusters.get(cluster.id)).trusts(claim)
     await icms.report_all(cluster, InstanceState.ENDED)
-    assert await icms.places(running) == ""
+    assert await icms.placements(running) == ""
 
 
 async def test_the_upgrade_keeps_open_only_the_clusters_of_the_admins_account(icms):

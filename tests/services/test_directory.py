@@ -1,4 +1,4 @@
-"""What a replica does with queued calls when it has missed the notice of a change."""
+"""Tests of what a replica does with queued calls after it misses the notice of a route change."""
 
 from functools import partial
 from types import SimpleNamespace
@@ -32,5 +32,5 @@ async def test_a_call_that_finds_no_worker_makes_a_replica_ask_for_routes_again(
     directory.movable[call] = Movable(caller, None, moves.append)
     directory.watch(old)
     async with background(directory.loop.run()):
-        assert await eventually(lambda: moves, within=15) == [new]  # The cache alone would take 20 s.
+        assert await eventually(lambda: moves, within=15) == [new]  # Waiting for the cache to expire would take 20 s.
     await directory.close()

@@ -1,3 +1,5 @@
+"""Tests of envelope encryption and master key rotation."""
+
 import json
 from datetime import timedelta
 

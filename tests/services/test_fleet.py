@@ -1,4 +1,4 @@
-"""Making and ending instances: under races, crashes and late writes."""
+"""Tests of creating and ending instances under races, crashes and late writes."""
 
 import asyncio
 import random
@@ -30,7 +30,7 @@ async def test_instances_spread_over_clusters_and_the_rest_say_why_they_wait(icm
 
 async def test_a_silent_cluster_gets_nothing(icms):
     await icms.cluster("a", 2)
-    await icms.listen(130)
+    await icms.pass_time(130)
     ids = await icms.put(spec(1))
     await icms.settle(ids)
     (view,) = await icms.workloads.fleet(ids.version)
@@ -99,7 +99,7 @@ async def test_only_a_silent_clusters_instances_are_written_off(icms):
     await icms.settle(await icms.put(spec(1)))
     await icms.agents.write_off(cluster)
     assert len(await icms.claims(cluster)) == 1
-    await icms.listen(130)
+    await icms.pass_time(130)
     await icms.agents.write_off(await icms.clusters.get(cluster.id))
     assert await icms.claims(cluster) == set()
 

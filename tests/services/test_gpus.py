@@ -1,3 +1,5 @@
+"""Tests of GPU names, instance types and device selection."""
+
 import pytest
 
 from fnplane_agent.gpus import Device, Inventory, fake, short_name

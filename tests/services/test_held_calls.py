@@ -1,4 +1,4 @@
-"""Which workers the autoscaler believes about the calls that they hold for polling."""
+"""Tests of which workers the autoscaler trusts when they report calls held for polling."""
 
 from types import SimpleNamespace
 

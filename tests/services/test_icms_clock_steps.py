@@ -1,4 +1,4 @@
-"""What `icms` does when the wall clock steps and little time really passes."""
+"""Tests of `icms` when the wall clock jumps while little real time passes."""
 
 from datetime import timedelta
 
@@ -21,25 +21,25 @@ async def gpu_seconds(controller):
 async def test_no_cluster_is_lost_no_instance_is_replaced_and_gpu_time_is_the_time_that_passed(icms, step):
     cluster = await icms.cluster("a", 4)
     first = await icms.deploy(1, on=[cluster])
-    await icms.listen(50, cluster)
+    await icms.pass_time(50, cluster)
     icms.step_clock(step)
     assert await gpu_seconds(icms.controller) == 50
-    second = await icms.deploy(1, on=[cluster])  # Before any heartbeat has recorded the step.
-    await icms.listen(100, cluster)
+    second = await icms.deploy(1, on=[cluster])  # Deploy before any heartbeat has recorded the step.
+    await icms.pass_time(100, cluster)
     await icms.controller.sweep_claims()
-    assert (await icms.places(first), await icms.places(second)) == ("a:RUNNING", "a:RUNNING")
-    assert await gpu_seconds(icms.replica()) == 150 + 100  # This one started after the step.
+    assert (await icms.placements(first), await icms.placements(second)) == ("a:RUNNING", "a:RUNNING")
+    assert await gpu_seconds(icms.replica()) == 150 + 100  # This replica started after the step.
     await icms.report_all(await icms.clusters.get(cluster.id), InstanceState.ENDED)
     assert await gpu_seconds(icms.controller) == 150 + 100
 
 
 async def test_a_silent_cluster_is_lost_neither_sooner_nor_later(icms, step):
     cluster = await icms.cluster("a", 1)
-    await icms.listen(60)
+    await icms.pass_time(60)
     icms.step_clock(step)
-    await icms.listen(60)
+    await icms.pass_time(60)
     assert not (await icms.clusters.get(cluster.id)).lost
-    await icms.listen(10)
+    await icms.pass_time(10)
     assert (await icms.clusters.get(cluster.id)).lost
 
 
@@ -60,8 +60,8 @@ async def test_a_back_off_is_not_prolonged_and_a_reservation_stays_in_force(icms
     await icms.reserve(cluster, "vision", 1)
     ids = await icms.deploy(1)
     await icms.report_all(cluster, InstanceState.ENDED, Failure(cause="It crashed."))
-    assert await icms.places(ids) == ""
+    assert await icms.placements(ids) == ""
     icms.step_clock(step)
     icms.now += timedelta(seconds=2)
-    assert await icms.places(ids) == "a:PENDING"
-    assert await icms.places(await icms.deploy(1)) == ""
+    assert await icms.placements(ids) == "a:PENDING"
+    assert await icms.placements(await icms.deploy(1)) == ""

@@ -1,3 +1,5 @@
+"""Tests of fixed rate windows and of queue positions."""
+
 import asyncio
 from uuid import uuid4
 

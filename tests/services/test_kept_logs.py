@@ -1,4 +1,4 @@
-"""What `icms` keeps of logs, and how an agent gets them there."""
+"""Tests of which log lines `icms` stores, and of how an agent ships them."""
 
 import asyncio
 import json
@@ -22,6 +22,7 @@ from tests.services.test_logs import follow
 
 @pytest.fixture
 async def kept(icms):
+    """A log service with two instances, `first` and `second`, and the helpers `add` and `read`."""
     logs = Logs(LogStore(icms.keyspace), icms.clusters, icms.fleet, MemoryBus(), timedelta(days=300), icms.clock)
     cluster = await icms.cluster("a", 2)
     version = (await icms.deploy(2)).version

@@ -1,4 +1,4 @@
-"""The Kubernetes runtime's rules, as tables. tests/kubernetes has them on a real cluster."""
+"""Table tests of the Kubernetes runtime's rules. tests/system/kubernetes tests them on a real cluster."""
 
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
@@ -51,7 +51,7 @@ OVERRIDE = {"nvca.nvcf.nvidia.io/gpu.product": "GH200"}
 
 
 @pytest.mark.parametrize(
-    ("given", "attributes", "expected"),
+    ("candidate", "attributes", "expected"),
     [
         (node(resources={"gpu": 6}), [], {"H100": (6, [1, 2, 4, 6], "nvidia.com/gpu")}),
         (node(labels=OVERRIDE, resources={"gpu": 1}), [], {"GH200": (1, [1], "nvidia.com/gpu")}),
@@ -88,8 +88,8 @@ OVERRIDE = {"nvca.nvcf.nvidia.io/gpu.product": "GH200"}
         ),
     ],
 )
-def test_what_a_node_offers(given, attributes, expected):
-    assert offered(catalog(given, attributes=attributes)) == expected
+def test_what_a_node_offers(candidate, attributes, expected):
+    assert offered(catalog(candidate, attributes=attributes)) == expected
 
 
 def test_under_mps_each_replica_has_its_part_of_the_memory():
@@ -203,7 +203,7 @@ def test_overrides_are_laid_over_the_rest():
 
 
 @pytest.mark.parametrize(
-    ("overrides", "complaint"),
+    ("overrides", "message"),
     [
         ({"featureGate": {"values": ["CordonMaintenanse"]}}, "spec.featureGate.values: CordonMaintenanse is not one"),
         ({"agentConfig": {"natsUrl": "tls://bus"}}, "spec.agentConfig.natsUrl"),
@@ -218,8 +218,8 @@ def test_overrides_are_laid_over_the_rest():
         (["version"], "spec"),
     ],
 )
-def test_a_specification_is_refused_by_field(overrides, complaint):
-    with pytest.raises(Invalid, match=complaint):
+def test_a_specification_is_refused_by_field(overrides, message):
+    with pytest.raises(Invalid, match=message):
         effective(SPEC | {"overrides": overrides})
 
 
@@ -243,7 +243,7 @@ def test_a_handoff_file_is_read_as_people_save_it(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("", "its content"),
         ("a: [", "is not YAML.*line 1"),
@@ -252,7 +252,7 @@ def test_a_handoff_file_is_read_as_people_save_it(tmp_path):
         (HANDOFF.replace('natsHostOverride: ""', "natsHostOverride: bus"), "natsHostOverride: is not supported"),
     ],
 )
-def test_a_bad_handoff_file_is_refused_by_field(tmp_path, text, complaint):
+def test_a_bad_handoff_file_is_refused_by_field(tmp_path, text, message):
     (tmp_path / "a").write_text(text)
-    with pytest.raises(Misconfigured, match=complaint):
+    with pytest.raises(Misconfigured, match=message):
         Handoff.read(tmp_path / "a")

@@ -1,4 +1,4 @@
-"""What the agent makes of a chart's objects and of their status, as tables."""
+"""Table tests of how the agent rewrites a chart's objects and interprets their status."""
 
 from datetime import timedelta
 from uuid import uuid4
@@ -121,7 +121,7 @@ def test_a_version_with_a_checkpoint_is_restored_from_it():
 
 
 @pytest.mark.parametrize(
-    ("given", "words"),
+    ("source", "message"),
     [
         ({"kind": "Secret", "metadata": {"name": "fnplane-secrets"}}, "reserved"),
         ({"kind": "ConfigMap", "metadata": {"name": "../x"}}, "not valid"),
@@ -145,9 +145,9 @@ def test_a_version_with_a_checkpoint_is_restored_from_it():
         (pod(container={"resources": {"limits": {"nvidia.com/gpu": "many"}}}), "not well formed"),
     ],
 )
-def test_objects_that_are_refused(given, words):
-    with pytest.raises(StartFailed, match=words):
-        rewritten(plan(), [given], [])
+def test_objects_that_are_refused(source, message):
+    with pytest.raises(StartFailed, match=message):
+        rewritten(plan(), [source], [])
 
 
 def test_the_workload_config_is_read_and_not_applied():

@@ -1,4 +1,4 @@
-"""From a runtime's fragments to masked lines."""
+"""Tests of assembling a runtime's log fragments into lines with secrets masked."""
 
 import json
 from urllib.parse import quote

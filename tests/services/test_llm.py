@@ -1,4 +1,4 @@
-"""The LLM door's rules, without a server."""
+"""Tests of the LLM frontend's stream parsing, token counting, rate limits and routing, without a server."""
 
 import json
 from collections import Counter
@@ -51,6 +51,7 @@ def prompt_of(endpoint=Endpoint.CHAT, header=b"", **fields):
 
 
 def transcribed(pieces, *, streams=True, chat=True, choices=1):
+    """Feed the pieces through a stream parser, and return the bytes for the caller and the token usage."""
     prompt = Prompt(Endpoint.CHAT, b"", 0, streams=streams, choices=choices)
     transcript, events = Chunks(prompt, "f/m") if chat else ResponseEvents(prompt), Events()
     whole = [event for piece in pieces for event in events.feed(piece, False)] + events.feed(b"", True)
@@ -123,7 +124,7 @@ def test_a_tools_name_may_come_in_pieces_or_again(names):
 @pytest.mark.parametrize("chat", [True, False])
 @pytest.mark.parametrize("streams", [True, False])
 @pytest.mark.parametrize(
-    ("said", "status", "message"),
+    ("data", "status", "message"),
     [
         (b'error: {"code": 500, "message": "Boom."}', 500, "Boom."),
         (b"error: Boom.", 502, "Boom."),
@@ -135,9 +136,9 @@ def test_a_tools_name_may_come_in_pieces_or_again(names):
         (b'data: {"error": "Boom."}', 502, '{"error": "Boom."}'),
     ],
 )
-def test_an_error_in_a_stream_is_never_taken_for_an_answer(said, status, message, streams, chat):
+def test_an_error_in_a_stream_is_never_taken_for_an_answer(data, status, message, streams, chat):
     with pytest.raises(Failure) as caught:
-        transcribed([event(delta={"content": "Half"}), said + b"\n\n", DONE], streams=streams, chat=chat)
+        transcribed([event(delta={"content": "Half"}), data + b"\n\n", DONE], streams=streams, chat=chat)
     assert (caught.value.status, str(caught.value)) == (status, message)
 
 
@@ -294,7 +295,7 @@ def test_power_of_two_avoids_the_longest_queue_of_tokens_until_it_is_read():
 def test_wait_and_widen_waits_a_quarter_of_what_it_would_lose():
     pool = Pool(2)
     pool[0].free = 0
-    pool.choice("random", tokens=100).offered(pool[1])  # A second, at the rate that is assumed at first.
+    pool.choice("random", tokens=100).offered(pool[1])  # 100 tokens take one second at the default prefill rate.
     assert [pool.choose("wait-and-widen", waited) for waited in (0, 0.24, 0.26)] == [None, None, pool[1]]
     assert len({Pool(4, home_size=1).choose("wait-and-widen", key=b"k").address for _ in range(20)}) == 1
 

@@ -1,4 +1,4 @@
-"""Following a log, and going on from a place in it."""
+"""Tests of following a log, and of resuming from a position in it."""
 
 import os
 import threading
@@ -13,6 +13,7 @@ from fnplane_agent.process import log, supervisor
 
 
 def follow(home, is_running, place, last=None):
+    """Follow the log that a process's supervisor writes in `home`, as the agent does, with no secrets to mask."""
     return lines_of(log.follow(home, is_running, place, last), Masker(), place)
 
 

@@ -1,4 +1,4 @@
-"""The agent's downloads and its cache, against servers on loopback."""
+"""Tests of the agent's model downloads and cache, against servers on loopback."""
 
 import asyncio
 import base64
@@ -138,7 +138,7 @@ async def test_half_a_download_is_never_offered_and_is_resumed_if_still_current(
 
 
 @pytest.mark.parametrize(
-    ("uri", "path", "sent", "naming"),
+    ("uri", "path", "sent", "message"),
     [
         ("hf://acme/tiny#endpoint={}", "acme/tiny/config.json", b"[]", "git digest of config.json"),
         ("hf://acme/tiny#endpoint={}", "acme/tiny/onnx/a b+é.bin", BIG[::-1], "sha256 digest"),
@@ -149,9 +149,9 @@ async def test_half_a_download_is_never_offered_and_is_resumed_if_still_current(
     ],
     ids=range(6),
 )
-async def test_a_file_that_is_not_what_was_promised_is_refused_and_not_kept(origin, fetch, uri, path, sent, naming):
+async def test_a_file_that_is_not_what_was_promised_is_refused_and_not_kept(origin, fetch, uri, path, sent, message):
     origin.served_instead = {path: sent}
-    with pytest.raises(StartFailed, match=naming):
+    with pytest.raises(StartFailed, match=message):
         await fetch(uri)
     origin.served_instead = {}
     assert origin.files[path] in (await fetch(uri)).values()

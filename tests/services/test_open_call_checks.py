@@ -1,3 +1,5 @@
+"""Tests of rechecking the authorization of calls that are still open."""
+
 import asyncio
 import math
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from tests.waiting import eventually
 
 
 class ApiKeys:
-    """Answers as each key's reference says."""
+    """A fake `apikeys` client. The key's reference selects the outcome: "down", "stuck" or "slowly revoked"."""
 
     async def key_holder_by_reference(self, account, owner_id, reference, namespace):
         if reference == "down":

@@ -1,4 +1,4 @@
-"""Which cluster an instance goes to, and what happens when one is lost or drained."""
+"""Tests of which cluster an instance is placed on, and of what happens when a cluster is lost or drained."""
 
 from datetime import UTC, datetime, timedelta
 
@@ -57,14 +57,14 @@ async def test_a_slot_that_fails_to_start_tries_the_other_clusters_before_it_cou
         (instance,) = (await icms.view(ids)).instances
         await icms.report_all(clusters[instance.location], ENDED, Failure(cause="x"))
         tried.append((instance.location, (await icms.view(ids)).all_failed))
-        await icms.listen(10, *clusters.values())
+        await icms.pass_time(10, *clusters.values())
     assert tried == [("a", False), ("b", False), ("c", True), ("a", True)]
 
 
 async def test_a_cluster_that_has_gone_quiet_is_the_last_choice(icms):
     _, talking = await icms.cluster("a", 8), await icms.cluster("b", 1)
-    await icms.listen(60, talking)
-    assert await icms.places(await icms.deploy(1)) == "b:PENDING"
+    await icms.pass_time(60, talking)
+    assert await icms.placements(await icms.deploy(1)) == "b:PENDING"
 
 
 async def test_silence_counts_only_while_a_replica_can_hear(icms):
@@ -74,13 +74,13 @@ async def test_silence_counts_only_while_a_replica_can_hear(icms):
     async def statuses():
         return [(await icms.clusters.get(cluster.id)).status for cluster in (silent, talking)]
 
-    await icms.listen(50, talking)
-    icms.now += timedelta(hours=1)  # The store is down, or the process is frozen.
-    await icms.hearing.look()
-    await icms.listen(60, talking)
+    await icms.pass_time(50, talking)
+    icms.now += timedelta(hours=1)  # Simulate an hour in which the store is down or the process is frozen.
+    await icms.liveness.look()
+    await icms.pass_time(60, talking)
     assert await statuses() == ["READY", "READY"]
-    for _ in range(20):  # A replica whose clock is wrong, and which the agent never reaches.
-        await icms.listen(10, talking)
+    for _ in range(20):  # `other` is a replica whose clock is wrong, and which the agent never reaches.
+        await icms.pass_time(10, talking)
         await other.look()
         assert (await statuses())[1] == "READY"
     assert await statuses() == ["UNHEALTHY", "READY"]
@@ -90,7 +90,7 @@ async def test_frequent_calls_are_not_each_written(icms):
     cluster, revisions = await icms.cluster("a", 1), set()
     for _ in range(11):
         icms.now += timedelta(seconds=5)
-        cluster = await icms.hearing.heard(cluster)
+        cluster = await icms.liveness.heard(cluster)
         revisions.add(cluster.revision)
     assert len(revisions) == 3
 
@@ -98,36 +98,36 @@ async def test_frequent_calls_are_not_each_written(icms):
 async def test_a_lost_clusters_instance_is_replaced_and_holds_its_gpus_until_it_is_gone(icms):
     lost, other = await icms.cluster("a", 2), await icms.cluster("b", 1)
     ids = await icms.deploy(1, on=[lost])
-    await icms.listen(130, other)
-    assert await icms.places(ids) == "a:UNHEALTHY b:PENDING"
+    await icms.pass_time(130, other)
+    assert await icms.placements(ids) == "a:UNHEALTHY b:PENDING"
     await icms.report_all(other, RUNNING)
-    assert await icms.places(ids) == "a:TERMINATING b:RUNNING"
-    await icms.listen(600, lost, other)
+    assert await icms.placements(ids) == "a:TERMINATING b:RUNNING"
+    await icms.pass_time(600, lost, other)
     await icms.controller.sweep_claims()
-    assert (await icms.places(ids), len(await icms.claims(lost))) == ("a:TERMINATING b:RUNNING", 1)
+    assert (await icms.placements(ids), len(await icms.claims(lost))) == ("a:TERMINATING b:RUNNING", 1)
     await icms.report_all(lost, ENDED)
-    assert (await icms.places(ids), await icms.claims(lost)) == ("b:RUNNING", set())
+    assert (await icms.placements(ids), await icms.claims(lost)) == ("b:RUNNING", set())
 
 
 async def test_with_nowhere_to_go_a_lost_clusters_instances_are_kept_for_its_return(icms):
     lost = await icms.cluster("a", 2)
     ids = await icms.deploy(2, on=[lost])
-    await icms.listen(130)
+    await icms.pass_time(130)
     view = await icms.view(ids)
     assert ("not connected" in view.failure.cause, view.stalled, view.all_failed) == (True, False, False)
     other = await icms.cluster("b", 1)
-    assert await icms.places(ids) == "a:UNHEALTHY a:UNHEALTHY b:PENDING"
-    await icms.listen(10, lost, other)
-    assert await icms.places(ids) == "a:RUNNING a:RUNNING b:TERMINATING"
+    assert await icms.placements(ids) == "a:UNHEALTHY a:UNHEALTHY b:PENDING"
+    await icms.pass_time(10, lost, other)
+    assert await icms.placements(ids) == "a:RUNNING a:RUNNING b:TERMINATING"
 
 
 async def test_an_undeploy_reaches_the_instances_of_a_lost_cluster(icms):
     lost = await icms.cluster("a", 1)
     ids = await icms.deploy(1, on=[lost])
-    await icms.listen(130)
+    await icms.pass_time(130)
     await icms.settle(ids)
     await icms.workloads.remove(ids.version, ids.workload)
-    assert await icms.places(ids) == "a:TERMINATING"
+    assert await icms.placements(ids) == "a:TERMINATING"
 
 
 async def test_a_drained_instance_serves_until_its_replacement_is_ready_or_stops_if_it_has_none(icms):
@@ -135,11 +135,11 @@ async def test_a_drained_instance_serves_until_its_replacement_is_ready_or_stops
     ids = await icms.deploy(2, on=[drained])
     other = await icms.cluster("b", 1)
     await icms.offer(drained, status=Willingness.CORDON)
-    assert await icms.places(ids) == "a:RUNNING a:RUNNING"
+    assert await icms.placements(ids) == "a:RUNNING a:RUNNING"
     await icms.offer(drained, status=DRAIN)
-    assert await icms.places(ids) == "a:RUNNING a:TERMINATING b:PENDING"
+    assert await icms.placements(ids) == "a:RUNNING a:TERMINATING b:PENDING"
     await icms.report_all(other, RUNNING)
-    assert await icms.places(ids) == "a:TERMINATING a:TERMINATING b:RUNNING"
+    assert await icms.placements(ids) == "a:TERMINATING a:TERMINATING b:RUNNING"
 
 
 async def test_a_replacement_that_cannot_start_does_not_hold_up_a_drain(icms):
@@ -148,7 +148,7 @@ async def test_a_replacement_that_cannot_start_does_not_hold_up_a_drain(icms):
     await icms.offer(drained, status=DRAIN)
     await icms.settle(ids)
     await icms.report_all(other, ENDED, Failure(cause="x"))
-    assert await icms.places(ids) == "a:TERMINATING"
+    assert await icms.placements(ids) == "a:TERMINATING"
 
 
 async def test_an_instances_runtime_events_are_bounded_whatever_their_times(icms):

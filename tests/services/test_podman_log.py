@@ -1,4 +1,4 @@
-"""Reading the file in which Podman logs a container."""
+"""Tests of reading Podman's container log file."""
 
 from contextlib import aclosing
 from functools import partial

@@ -1,4 +1,4 @@
-"""The GPU quota in `icms`, what a crash leaves in a quota, and the audit record's buckets."""
+"""Tests of the GPU quota in `icms`, of quota claims that a crash leaves, and of the audit log's buckets."""
 
 import asyncio
 from datetime import timedelta
@@ -16,19 +16,19 @@ from tests.services.builders import NOW, spec
 
 async def test_racing_controllers_fill_the_gpu_quota_exactly_across_clusters(icms):
     clusters = [await icms.cluster(name, 8) for name in "abc"]
-    await icms.allowances.set("team", GpuLimit(serial=1, gpus=5))
+    await icms.gpu_quotas.set("team", GpuLimit(serial=1, gpus=5))
     everyone = [await icms.put(spec(2)) for _ in range(8)]
     await asyncio.gather(*(icms.settle(ids, icms.replica()) for ids in everyone for _ in range(2)))
     assert len({id for cluster in clusters for id in await icms.claims(cluster)}) == 5
-    assert "RUNNING" in await icms.places(await icms.deploy(1, "other", on=clusters))
+    assert "RUNNING" in await icms.placements(await icms.deploy(1, "other", on=clusters))
 
 
 async def test_an_instance_counts_until_it_is_gone_and_a_late_limit_is_ignored(icms):
     cluster = await icms.cluster("a", 8)
     earlier = await icms.deploy(2, on=[cluster])
-    await icms.allowances.set("team", GpuLimit(serial=2, gpus=1))
-    await icms.allowances.set("team", GpuLimit(serial=1, gpus=None))
-    assert await icms.places(earlier) == "a:RUNNING a:RUNNING"
+    await icms.gpu_quotas.set("team", GpuLimit(serial=2, gpus=1))
+    await icms.gpu_quotas.set("team", GpuLimit(serial=1, gpus=None))
+    assert await icms.placements(earlier) == "a:RUNNING a:RUNNING"
 
     await icms.workloads.remove(earlier.version, earlier.workload)
     await icms.settle(earlier)
@@ -36,25 +36,25 @@ async def test_an_instance_counts_until_it_is_gone_and_a_late_limit_is_ignored(i
     view = await icms.view(later)
     assert ("holds 2 of the 1 GPUs" in view.failure.cause, view.all_failed) == (True, False)
     await icms.report_all(cluster, InstanceState.ENDED)
-    assert await icms.places(later) == "a:PENDING"
+    assert await icms.placements(later) == "a:PENDING"
 
 
 async def test_cpu_instances_are_no_gpus(icms):
     await icms.cluster("a", 8)
-    await icms.allowances.set("team", GpuLimit(serial=1, gpus=1))
+    await icms.gpu_quotas.set("team", GpuLimit(serial=1, gpus=1))
     on_gpu = spec(2)
     on_cpu = await icms.put(on_gpu.changed(placement=on_gpu.placement.changed(gpu="CPU", instance_type="NCP.CPU_1x")))
-    assert await icms.places(on_cpu) == "a:PENDING a:PENDING"
-    assert await icms.places(await icms.deploy(2)) == "a:PENDING"
+    assert await icms.placements(on_cpu) == "a:PENDING a:PENDING"
+    assert await icms.placements(await icms.deploy(2)) == "a:PENDING"
 
 
 async def test_an_account_at_its_quota_gets_a_lost_clusters_instances_replaced_and_no_more(icms):
     first = await icms.cluster("a", 8)
-    await icms.allowances.set("team", GpuLimit(serial=1, gpus=1))
+    await icms.gpu_quotas.set("team", GpuLimit(serial=1, gpus=1))
     ids = await icms.deploy(1, on=[first])
-    await icms.listen(140, await icms.cluster("b", 8))
-    assert await icms.places(await icms.deploy(1)) == ""
-    assert await icms.places(ids) == "a:UNHEALTHY b:PENDING"
+    await icms.pass_time(140, await icms.cluster("b", 8))
+    assert await icms.placements(await icms.deploy(1)) == ""
+    assert await icms.placements(ids) == "a:UNHEALTHY b:PENDING"
 
 
 async def test_the_place_that_a_crashed_request_held_comes_free(icms):

@@ -1,4 +1,4 @@
-"""Registry credentials on a real store and a real `ess`, under races and with requests cut off at any point."""
+"""Tests of registry credentials on a real store and a real `ess`, under races and cancelled requests."""
 
 import asyncio
 import base64
@@ -27,11 +27,12 @@ from fnplane_ess.envelope import Envelope
 from fnplane_ess.secrets.service import Address, Secrets
 from tests.services.builders import NOW
 
-HOST, ENTITY = "registry.example:5000", "accounts/team"
+HOST = "registry.example:5000"
+ENTITY = "accounts/team"
 
 
 class Ess:
-    """The service's own code, called as its client would."""
+    """A stand-in for the `ess` client that calls the service's code directly, for the account `team`."""
 
     def __init__(self, secrets):
         self.secrets = secrets

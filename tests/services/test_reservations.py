@@ -1,4 +1,4 @@
-"""Reserved GPUs, and their backup."""
+"""Tests of GPU reservations, and of their backup on other clusters."""
 
 import asyncio
 from datetime import timedelta
@@ -22,7 +22,7 @@ async def count(icms, ids):
 async def test_reserved_gpus_are_used_first_by_their_holder_and_never_by_others(icms):
     await icms.cluster("a", 3)
     await icms.reserve(await icms.cluster("b", 3), "team", 2, end_time=NOW + timedelta(seconds=30))
-    assert await icms.places(await icms.deploy(1)) == "b:PENDING"
+    assert await icms.placements(await icms.deploy(1)) == "b:PENDING"
     others = await icms.deploy(9, "other")
     assert await count(icms, others) == 4
     assert "cluster b has 0 free and 1 reserved for other accounts" in (await icms.view(others)).failure.cause
@@ -75,12 +75,12 @@ async def test_while_its_cluster_is_lost_a_reservation_is_backed_up_elsewhere(ic
     home, other = await icms.cluster("a", 2), await icms.cluster("b", 4)
     await icms.reserve(home, "team", 2)
     ours = await icms.deploy(1, on=[home])
-    await icms.listen(130, other)
+    await icms.pass_time(130, other)
     theirs = await icms.deploy(4, "other")
-    assert await icms.places(ours) == "a:UNHEALTHY b:PENDING"
+    assert await icms.placements(ours) == "a:UNHEALTHY b:PENDING"
     assert any("as backup" in event.message for event in await icms.workloads.events(ours.version))
     assert await count(icms, theirs) == 2
-    await icms.listen(10, home, other)
+    await icms.pass_time(10, home, other)
     assert await count(icms, theirs) == 3
 
 
@@ -89,12 +89,12 @@ async def test_a_reservation_that_opts_out_holds_nothing_elsewhere_and_its_insta
     await icms.reserve(home, "team", 2, reservation_back_up_disabled=True)
     ours = await icms.deploy(3, on=[home])
     other = await icms.cluster("b", 4)
-    await icms.listen(130, other)
-    assert await icms.places(ours) == "a:UNHEALTHY a:UNHEALTHY a:UNHEALTHY b:PENDING"
+    await icms.pass_time(130, other)
+    assert await icms.placements(ours) == "a:UNHEALTHY a:UNHEALTHY a:UNHEALTHY b:PENDING"
     assert "opted out of backup; cluster a is not connected" in (await icms.view(ours)).failure.cause
     await icms.report_all(other, InstanceState.RUNNING)
     for _ in range(2):
-        assert await icms.places(ours) == "a:TERMINATING a:UNHEALTHY a:UNHEALTHY b:RUNNING"
+        assert await icms.placements(ours) == "a:TERMINATING a:UNHEALTHY a:UNHEALTHY b:RUNNING"
     assert await count(icms, await icms.deploy(4, "other")) == 3
 
 

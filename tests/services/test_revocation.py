@@ -1,3 +1,5 @@
+"""Tests of revoking a key when the store's response is lost."""
+
 from datetime import timedelta
 
 import pytest

@@ -1,4 +1,4 @@
-"""The autoscaler's policies, as tables."""
+"""Table tests of the autoscaler's policies and of its PromQL source."""
 
 from uuid import uuid4
 
@@ -40,7 +40,7 @@ def stepped(fleet, *spans, policy=DEFAULTS, may_step=True):
         (pool(8), [(5, 8), (59, 2)], 8),
         (pool(8), [(5, 8), (61, 2)], 2),
         (pool(8), [(5, 8), (30, 2), (1, 5), (31, 2)], 5),
-        (pool(8), [(59, 0)], 8),  # As after a restart.
+        (pool(8), [(59, 0)], 8),  # The autoscaler has seen less than a full window, as after a restart.
         (pool(8), [(5, 8), (1790, 0)], 1),
         (pool(8, least=3), [(5, 8), (61, 0)], 3),
         (pool(1), [(5, 1), (1800, 0)], 0),
@@ -82,7 +82,8 @@ def test_specifications_fill_in_order_and_spill_past_a_blocked_one(first, second
         ([pool()], False),
         ([pool(starting=1)], True),
         ([pool(1, starting=1)], False),
-        ([workload(spec(0), wanted=1, starting=1, blocked=1)], False),  # Or a crash loop would never become idle.
+        # Otherwise a workload in a crash loop would never become idle.
+        ([workload(spec(0), wanted=1, starting=1, blocked=1)], False),
         ([pool(blocked=1), pool(starting=1)], True),
     ],
 )
@@ -102,7 +103,8 @@ def test_time_that_was_not_watched_is_neither_calm_nor_idle():
     [
         ([Load()], Reading(0, 0)),
         ([Load(0, 0, 3, mean=0.1, sure_peak=3)], Reading(3, 0.1)),
-        ([Load(0, 1, 1, mean=0.5, sure_peak=1)] * 2, Reading(1, 1)),  # One caller, through two dispatchers.
+        # One caller's calls alternate between two dispatchers.
+        ([Load(0, 1, 1, mean=0.5, sure_peak=1)] * 2, Reading(1, 1)),
         ([Load(2, 1, 3, mean=1, sure_peak=3)] * 2, Reading(6, 2)),
         ([Load(0, 4, 4)], Reading(1, 4)),
     ],
@@ -120,14 +122,14 @@ def test_the_default_factors_take_the_steps_that_nvcf_takes(percent, counts):
 
 
 @pytest.mark.parametrize(
-    ("given", "before", "spans", "wanted"),
+    ("autoscaling", "before", "spans", "wanted"),
     [
         (policy(rule(1.1, 70)), pool(50), [(60, 50)], 55),
         (policy(down=rule(0.58, 30)), pool(50), [(60, 1)], 29),
         (policy(rule(1e300, 70)), pool(1, most=9), [(60, 1)], 9),
         (policy(rule(2, 150)), pool(2, concurrency=2), [(60, 6)], 2),
         (policy(rule(2, 150)), pool(2, concurrency=2), [(60, 7)], 4),
-        (DEFAULTS, pool(1), [(59, 0.01), (1, 20)], 1),  # A spike is not busy time.
+        (DEFAULTS, pool(1), [(59, 0.01), (1, 20)], 1),  # A short spike does not count as sustained load.
         (DEFAULTS, pool(1), [(10, 5)], 2),
         (DEFAULTS, pool(5), [(59, 0.1)], 5),
         (DEFAULTS, pool(5, least=5), [(60, 0.1)], 5),
@@ -151,8 +153,8 @@ def test_the_default_factors_take_the_steps_that_nvcf_takes(percent, counts):
         (policy(down=rule(0.5, 30, "PT1H", "PT59M")), pool(8), [(3600, 4), (59 * 60, 1)], 4),
     ],
 )
-def test_thresholds_factors_and_stickiness_decide_a_step(given, before, spans, wanted):
-    assert stepped([before], *spans, policy=given) == [wanted]
+def test_thresholds_factors_and_stickiness_decide_a_step(autoscaling, before, spans, wanted):
+    assert stepped([before], *spans, policy=autoscaling) == [wanted]
 
 
 @pytest.mark.parametrize(
@@ -212,7 +214,7 @@ MTLS = {"auth_mode": "mtls", "client_certificate_path": "c", "client_private_key
 
 
 @pytest.mark.parametrize(
-    ("given", "naming"),
+    ("settings", "message"),
     [
         ({"url": "metrics:8428"}, "DB_URL"),
         ({"auth_mode": "basic"}, "AUTH_MODE"),
@@ -224,7 +226,7 @@ MTLS = {"auth_mode": "mtls", "client_certificate_path": "c", "client_private_key
         (MTLS | {"url": "https://metrics.example/select"}, "DB_URL"),
     ],
 )
-def test_a_bad_promql_setting_is_named(given, naming):
-    given = {"url": "https://metrics.example"} | given
-    with pytest.raises(Misconfigured, match=naming):
-        load(Settings, **{f"timeseries_db_{name}": value for name, value in given.items()})
+def test_a_bad_promql_setting_is_named(settings, message):
+    settings = {"url": "https://metrics.example"} | settings
+    with pytest.raises(Misconfigured, match=message):
+        load(Settings, **{f"timeseries_db_{name}": value for name, value in settings.items()})

@@ -1,4 +1,4 @@
-"""What crashes and races leave of a grant and its lead."""
+"""Tests that a function's grants and the sharing index stay consistent under crashes and races."""
 
 import asyncio
 from datetime import timedelta

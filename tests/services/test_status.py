@@ -1,3 +1,5 @@
+"""Table tests of how a deployment's status follows from its instances."""
+
 import pytest
 
 from fnplane_api.deployments.model import failure_of, next_status
@@ -19,7 +21,7 @@ FAILED = {"all_failed": True, "stalled": True}
         ("DEPLOYING", [workload(spec(1), **FAILED), workload(spec(1), running=1)], "DEPLOYING"),
         ("ACTIVE", [workload(spec(0), wanted=1, **FAILED)], "ACTIVE"),
         ("ACTIVE", [workload(spec(2), running=1)], "DEGRADING"),
-        ("ACTIVE", [workload(spec(1))], "DEGRADING"),  # Its replacement is about to be placed.
+        ("ACTIVE", [workload(spec(1))], "DEGRADING"),  # The instance's replacement is about to be placed.
         ("ACTIVE", [workload(spec(1), **FAILED)], "DEGRADED"),
         ("ACTIVE", [workload(spec(1), **FAILED), workload(spec(0))], "ACTIVE"),
         ("DEGRADING", [workload(spec(1), stalled=True)], "DEGRADED"),

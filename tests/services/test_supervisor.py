@@ -1,4 +1,4 @@
-"""The process runtime while its agent is away, and on a full disk."""
+"""Tests of the process runtime while its agent is down, and on a full disk."""
 
 import re
 import shlex
@@ -43,15 +43,15 @@ async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("lacking", ["inodes", "bytes"])
-async def test_a_full_disk_neither_stops_a_process_nor_hides_how_it_ended(tmp_path, lacking):
+@pytest.mark.parametrize("exhausted", ["inodes", "bytes"])
+async def test_a_full_disk_neither_stops_a_process_nor_hides_how_it_ended(tmp_path, exhausted):
     flood = "wait('full'); [print(number, 'x' * 1000) for number in range(3000)]; mark('flooded')"
     with SmallDisk(tmp_path / "disk") as disk:
         data = disk.path / "data"
         good, bad = await start(data, tmp_path, flood), await start(data, tmp_path, f"{flood}; sys.exit(3)")
         later = await start(data, tmp_path, f"{flood}; wait('freed'); print('again')")
         try:
-            disk.fill(lacking)
+            disk.fill(exhausted)
             (tmp_path / "full").touch()
             await eventually(lambda: (marks := tmp_path / "flooded").exists() and marks.read_text() == "xxx")
             assert (await good.ended(), good.has_succeeded) == ("The function exited with code 0.", True)

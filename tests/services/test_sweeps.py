@@ -1,4 +1,4 @@
-"""What a large plane skips as unchanged, and that it still finds every change of which no notice came."""
+"""Tests that sweeps skip unchanged objects in a large control plane, yet find every change whose notice was lost."""
 
 import asyncio
 from datetime import timedelta
@@ -89,10 +89,10 @@ async def test_agents_are_given_a_rest_that_grows_with_their_number(icms):
     for count in range(1, 161):
         cluster = await icms.cluster(f"c{count}", 1)
         if count in (25, 50, 160):
-            await icms.hearing.look()
-            rests[count] = icms.hearing.rest_seconds(cluster)
+            await icms.liveness.look()
+            rests[count] = icms.liveness.rest_seconds(cluster)
     assert rests == {25: 0, 50: 10, 160: 30}
-    assert icms.hearing.rest_seconds(cluster.changed(seen_at=None)) == 0, "Its first offer is still wanted."
+    assert icms.liveness.rest_seconds(cluster.changed(seen_at=None)) == 0, "Its first offer is still wanted."
     impatient = Hearing(icms.clusters, icms.controller, timedelta(seconds=40))
     await impatient.look()
     assert impatient.rest_seconds(cluster) == 10
@@ -150,7 +150,7 @@ async def test_a_versions_mark_follows_its_workloads_instances_and_clusters(icms
     await icms.workloads.scale(ids.version, ids.workload, Scale(wanted=10, if_wanted=9, reason=""))
     assert await has_a_new_mark()
     await icms.settle(ids)
-    assert await icms.places(ids) == " ".join(f"c{n}:PENDING" for n in range(10))
+    assert await icms.placements(ids) == " ".join(f"c{n}:PENDING" for n in range(10))
     assert await has_a_new_mark()
     await icms.offer(clusters[0])
     assert not await has_a_new_mark()
@@ -204,11 +204,11 @@ async def test_a_long_list_of_assignments_is_sent_only_when_it_has_changed(icms)
     )
     assert await agrees()
 
-    # A crash before the serial was raised.
+    # Simulate a crash before the serial was raised.
     await icms.fleet.instances.replace((await icms.fleet.instance(second)).changed(state=InstanceState.TERMINATING))
     assert [await roster.read() for _ in range(60)][-1] == await icms.agents.assignments(cluster)
 
-    # A claim whose record is still to come.
+    # Simulate a claim whose instance record has not been written yet.
     await icms.fleet.instances.delete(record := await icms.fleet.instance(second))
     assert not [await roster.read() for _ in range(60)][-1].steady
     await icms.fleet.instances.insert(record)

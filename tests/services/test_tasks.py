@@ -1,4 +1,4 @@
-"""The rules of a task's progress file, as tables."""
+"""Table tests of the rules for a task's progress file, and of how durations are written."""
 
 import json
 from datetime import timedelta

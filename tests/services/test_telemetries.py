@@ -1,4 +1,4 @@
-"""Telemetries on a real store and a real `ess`, under races and with requests cut off at any point."""
+"""Tests of telemetry endpoints on a real store and a real `ess`, under races and cancelled requests."""
 
 import asyncio
 import random

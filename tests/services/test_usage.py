@@ -1,4 +1,4 @@
-"""Counting calls and GPU time, on a real store and an injected clock."""
+"""Tests of metering calls and GPU time, on a real store and a manual clock."""
 
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
@@ -53,12 +53,12 @@ async def test_gpu_time_is_the_same_before_and_after_an_instance_ends_and_is_cut
 async def test_gpu_time_survives_a_crash_before_the_release_and_stops_when_a_cluster_is_lost(icms):
     cluster = await icms.cluster("a", 2)
     ids = await icms.deploy(2, on=[cluster])
-    await icms.listen(100, cluster)
+    await icms.pass_time(100, cluster)
     first, _ = await icms.fleet.instances.list(ids.workload)
     await icms.fleet.instances.replace(first.changed(state=InstanceState.ENDED))
     await icms.controller.sweep_claims()
     assert len(await icms.claims(cluster)) == 1
-    await icms.listen(600)
+    await icms.pass_time(600)
     lost = await icms.clusters.get(cluster.id)
     expected = [100 + (lost.seen_at - NOW).total_seconds()]
     assert await gpu_seconds(icms, 0, 1) == expected
@@ -69,7 +69,7 @@ async def test_gpu_time_survives_a_crash_before_the_release_and_stops_when_a_clu
 async def test_gpu_time_survives_a_fault_at_the_end_of_an_instance_whose_deployment_is_gone(icms, monkeypatch):
     cluster = await icms.cluster("a", 1)
     ids = await icms.deploy(1, on=[cluster])
-    await icms.listen(100, cluster)
+    await icms.pass_time(100, cluster)
     await icms.workloads.remove(ids.version, ids.workload)
     await icms.settle(ids)
 
@@ -92,7 +92,7 @@ async def test_gpu_time_of_a_claim_from_before_claims_named_their_account_is_its
     await icms.clusters.change_ledger(
         cluster.id, lambda it: it.changed(claims={id: claim.changed(account="") for id, claim in it.claims.items()})
     )
-    await icms.listen(100, cluster)
+    await icms.pass_time(100, cluster)
     for _ in ("held", "released"):
         assert (await gpu_seconds(icms, 0, 1), await gpu_seconds(icms, 0, 1, "another")) == ([100], [])
         await icms.report_all(cluster, InstanceState.ENDED)
@@ -127,7 +127,7 @@ async def test_replicas_add_up_and_a_write_whose_answer_was_lost_is_not_counted_
 
 
 @pytest.mark.parametrize(
-    ("asked", "start", "end"),
+    ("query", "start", "end"),
     [
         ({}, "2099-03-01T00", "2099-03-10T13"),
         ({"to": "2099-03-01"}, "2099-02-01T00", "2099-03-01T00"),
@@ -137,10 +137,10 @@ async def test_replicas_add_up_and_a_write_whose_answer_was_lost_is_not_counted_
         ({"to": "0001-01-01T00:00:00+23:00"}, "2098-02-03T12", "2098-02-03T13"),
     ],
 )
-def test_a_period_is_the_whole_hours_that_it_touches_and_that_are_kept(asked, start, end):
+def test_a_period_is_the_whole_hours_that_it_touches_and_that_are_kept(query, start, end):
     now = datetime(2099, 3, 10, 12, 30, tzinfo=UTC)
     assert f"{now - KEPT:%FT%H}" == "2098-02-03T12"
-    period = Asked.model_validate(asked).period(now)
+    period = Asked.model_validate(query).period(now)
     assert [f"{start_of(hour):%FT%H}" for hour in (period.first, period.end)] == [start, end]
 
 

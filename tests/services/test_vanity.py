@@ -1,4 +1,4 @@
-"""Reading the vanity file, and the model in a form."""
+"""Tests of reading the vanity file, finding the model in a multipart form, and sampling shadow traffic."""
 
 from uuid import UUID
 
@@ -54,7 +54,7 @@ def test_values_are_read_as_they_were_written(file, encoding):
 
 
 @pytest.mark.parametrize(
-    ("old", "new", "said"),
+    ("old", "new", "message"),
     [
         ("host: AI.example.com", "host: https://ai.example.com", "line 6: v2config.vanity.ai.host"),
         ("host: AI.example.com", "host: sis.example.com", "line 6: .* platform's own"),
@@ -80,9 +80,9 @@ def test_values_are_read_as_they_were_written(file, encoding):
         (GOOD, "v2config: &a {vanity: *a}", "line 1: is nested too deep"),
     ],
 )
-def test_a_fault_is_reported_with_its_line(file, old, new, said):
+def test_a_fault_is_reported_with_its_line(file, old, new, message):
     file.write_text(GOOD.replace(old, new), errors="surrogateescape")
-    with pytest.raises(Misconfigured, match=said):
+    with pytest.raises(Misconfigured, match=message):
         VanityFile(file)
 
 
@@ -111,14 +111,14 @@ def test_the_model_is_found_in_a_form(boundary, name):
 
 
 @pytest.mark.parametrize(
-    ("boundary", "name", "said"),
+    ("boundary", "name", "message"),
     [
         *((it, "name=model", "boundary") for it in [b"", b"boundary*0=a; boundary*=b", b"boundary*=idna''x"]),
         *((b"boundary=x", it, "model") for it in ["name*0=a; name*=b", 'filename="; name=model"', "name=é"]),
     ],
 )
-def test_a_form_that_cannot_be_read_is_refused(boundary, name, said):
-    with pytest.raises(Invalid, match=said):
+def test_a_form_that_cannot_be_read_is_refused(boundary, name, message):
+    with pytest.raises(Invalid, match=message):
         bodies.model_in(form(name), b"multipart/form-data; " + boundary)
 
 
