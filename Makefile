@@ -16,13 +16,13 @@ test: lint
 
 # Installs Cassandra, NATS, Prometheus and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
 test-real: $(VENV)/.development
-	$(BIN)/python -m tests.servers
+	$(BIN)/python -m tests.support.servers
 	$(BIN)/pytest -n 3 --dist loadgroup -m "real or slow"
 
 # Needs root, what test-real needs, and a machine that is doing nothing else.
 SEEDS ?= 1
 drill: $(VENV)/.development
-	$(BIN)/python -m tests.drill $(SEEDS) $(ARGS)
+	$(BIN)/python -m tests.system.drill $(SEEDS) $(ARGS)
 
 # Needs wrk, nginx and go, and a machine that is doing nothing else.
 bench: $(VENV)/.development

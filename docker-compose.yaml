@@ -273,7 +273,7 @@ services:
 
   cassandra-roles:
     <<: *fnplane
-    entrypoint: [python, -m, fnplane.stack.roles]
+    entrypoint: [python, -m, fnplane_launcher.jobs.cassandra_roles]
     environment: {FNPLANE_CASSANDRA_HOST: cassandra, FNPLANE_SECRETS_DIR: /secrets}
     volumes: ["secrets-cassandra:/secrets:ro"]
     depends_on:

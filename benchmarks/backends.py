@@ -15,7 +15,7 @@ EVENTS_PER_STREAM = 2000
 GIB = 1024**3
 SLOW_BYTES_PER_SECOND = 100 * 1024**2
 
-_NGINX = """daemon off; master_process off; pid nginx.pid; error_log stderr;
+_NGINX_CONFIG = """daemon off; master_process off; pid nginx.pid; error_log stderr;
 events { worker_connections 4096; }
 http {
   access_log off; keepalive_requests 100000000;
@@ -25,55 +25,58 @@ http {
 """
 
 
-def _nginx(directory: Path, http: str) -> list[str]:
+def _nginx_command(directory: Path, http_block: str) -> list[str]:
     """Write an nginx configuration into `directory`, and return a command that serves it on $PORT."""
     directory.mkdir()
-    (directory / "template").write_text(_NGINX % http)
+    (directory / "template").write_text(_NGINX_CONFIG % http_block)
     return ["sh", "-c", 'sed "s/@/$0/" template > nginx.conf && exec nginx -p . -c nginx.conf -e stderr', "$PORT"]
 
 
-def static_kib(directory: Path) -> list[str]:
+def static_kib_command(directory: Path) -> list[str]:
     """Return the command of a server that responds to every request with a fixed 1 KiB body."""
-    return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
+    return _nginx_command(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; return 200 {'x' * 1024}; }}")
 
 
-def static_chat(directory: Path) -> list[str]:
+def static_chat_command(directory: Path) -> list[str]:
     """Return the command of a server that responds with a fixed, streamed chat completion of about 1 KiB.
 
     The stream's events are a role, two pieces of text, the token usage and `[DONE]`.
     """
-    same = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
+    common_fields = {"id": "chat-1", "object": "chat.completion.chunk", "created": 1, "model": "m"}
     deltas = [{"role": "assistant"}, {"content": "x" * 150}, {"content": "x" * 150}]
     reasons = [None, None, "stop"]
     chunks = [
-        {"choices": [{"index": 0, "delta": it, "finish_reason": why}]} for it, why in zip(deltas, reasons, strict=True)
+        {"choices": [{"index": 0, "delta": delta, "finish_reason": reason}]}
+        for delta, reason in zip(deltas, reasons, strict=True)
     ]
     chunks.append({"choices": [], "usage": {"prompt_tokens": 250, "completion_tokens": 75, "total_tokens": 325}})
-    events = "".join(f"data: {json.dumps(same | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
-    answer = f"default_type text/event-stream; return 200 '{events}';"
-    return _nginx(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; {answer} }}")
+    events = "".join(f"data: {json.dumps(common_fields | chunk)}\n\n" for chunk in chunks) + "data: [DONE]\n\n"
+    directives = f"default_type text/event-stream; return 200 '{events}';"
+    return _nginx_command(directory, f"server {{ listen 127.0.0.1:@ backlog=4096; {directives} }}")
 
 
-def proxy(directory: Path, port: int) -> list[str]:
+def proxy_command(directory: Path, port: int) -> list[str]:
     """Return the command of an nginx reverse proxy to a local port."""
     upstream = f"upstream backend {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}"
-    passing = 'proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";'
-    return _nginx(directory, f"{upstream} server {{ listen 127.0.0.1:@ backlog=4096; location / {{ {passing} }} }}")
+    directives = 'proxy_pass http://backend; proxy_http_version 1.1; proxy_set_header Connection "";'
+    return _nginx_command(
+        directory, f"{upstream} server {{ listen 127.0.0.1:@ backlog=4096; location / {{ {directives} }} }}"
+    )
 
 
-def streams(directory: Path) -> list[str]:
+def streams_command(directory: Path) -> list[str]:
     """Return the command that runs this module as the streaming server."""
     directory.mkdir()
     return [sys.executable, __file__]
 
 
-def definition(directory: Path, command: list[str]) -> dict[str, str]:
+def function_definition(directory: Path, command: list[str]) -> dict[str, str]:
     """Return the request body that registers `command` as a process function."""
     image = f"process://{directory}"
     return {"name": "bench", "inferenceUrl": "/", "containerImage": image, "containerArgs": shlex.join(command)}
 
 
-async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+async def _serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
     """Serve one connection: an event stream at /events, 1 GiB at /download, and a slowly read 1 GiB at /upload."""
     event = b"28\r\ndata: " + b"x" * 32 + b"\n\n\r\n"
     with suppress(ConnectionError, asyncio.IncompleteReadError):
@@ -100,7 +103,7 @@ async def _serve(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> 
 
 
 async def _main() -> None:
-    server = await asyncio.start_server(_serve, "127.0.0.1", int(os.environ["PORT"]), backlog=1024)
+    server = await asyncio.start_server(_serve_connection, "127.0.0.1", int(os.environ["PORT"]), backlog=1024)
     await server.serve_forever()
 
 

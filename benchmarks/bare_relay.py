@@ -9,16 +9,16 @@ import sys
 import uvicorn
 from starlette.types import Receive, Scope, Send
 
-from fnplane_relay.http import Pool
+from fnplane_relay.protocol.http1_client import ConnectionPool
 
-pool = Pool("127.0.0.1", int(sys.argv[1]))
+pool = ConnectionPool("127.0.0.1", int(sys.argv[1]))
 
 
 async def app(scope: Scope, receive: Receive, send: Send) -> None:
     body = (await receive()).get("body", b"")
-    connection = pool.idle() or await pool.connect()
+    connection = pool.take_idle() or await pool.connect()
     connection.request(scope["method"], scope["raw_path"], scope["headers"], b"", body, True)
-    await connection.head()
+    await connection.read_headers()
     body, _ = await connection.read()
     await send({"type": "http.response.start", "status": connection.status, "headers": connection.headers})
     await send({"type": "http.response.body", "body": body})

@@ -17,27 +17,27 @@ from collections.abc import Generator
 from dataclasses import dataclass, field
 from statistics import mean, median
 
-from fnplane_core.llm import RoutingMethod
-from fnplane_invocation.llm import prompts
-from fnplane_invocation.llm.prefixes import TELL_SECONDS, Prefixes
-from fnplane_invocation.llm.routing import Choice, Router
-from fnplane_relay.subjects import Address
+from fnplane_contracts.llm import RoutingMethod
+from fnplane_invocation.frontends.llm import prompts
+from fnplane_invocation.frontends.llm.prefixes import GOSSIP_INTERVAL_SECONDS, PrefixIndex
+from fnplane_invocation.frontends.llm.routing import LlmBalancingPolicy, RoutingState
+from fnplane_relay.protocol.subjects import WorkerAddress
 
 SERVERS, SLOTS, CALLERS, CALLS = 8, 32, 64, 5000
-SYSTEM_PROMPTS, SYSTEM_TOKENS, TURN_TOKENS, MOST_TURNS = 96, 2000, 100, 4
+SYSTEM_PROMPTS, SYSTEM_TOKENS, TURN_TOKENS, MAX_TURNS = 96, 2000, 100, 4
 BLOCK_TOKENS, CACHE_TOKENS = 32, 32_000
-READ_PER_SECOND, SECONDS_TO_GENERATE = 10_000, 2.0
+PREFILL_TOKENS_PER_SECOND, SECONDS_TO_GENERATE = 10_000, 2.0
 BYTES_PER_TOKEN = 4
-_ASK_AGAIN_SECONDS = 0.025
+_RETRY_SECONDS = 0.025
 
 
 @dataclass(eq=False)
-class Server:
+class SimulatedServer:
     """A model server with a fixed number of slots and a least-recently-used prefix cache."""
 
-    address: Address
+    address: WorkerAddress
     load: int = 0
-    reading_until: float = 0.0
+    prefill_until: float = 0.0
     call_seconds: float = 0.0
     blocks: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
@@ -67,23 +67,29 @@ class Simulation:
     def __init__(self, method: RoutingMethod, *, replicas: int = 1, sessions: bool = False, calls: int = CALLS) -> None:
         random.seed(0)  # The router uses the global random generator.
         self.now = 0.0
-        self.servers = [Server(Address("version", f"instance-{number}", "boot")) for number in range(SERVERS)]
+        self.servers = [
+            SimulatedServer(WorkerAddress("version", f"instance-{number}", "boot")) for number in range(SERVERS)
+        ]
         self.tokens = self.cached = 0
-        self.first_tokens: list[float] = []
+        self.first_token_seconds: list[float] = []
         self._method, self._sessions = method, sessions
-        untold: deque[tuple[float, list[int], str]] = deque()
+        pending_updates: deque[tuple[float, list[int], str]] = deque()
         routers = [
-            Router(Prefixes(), lambda *news: untold.append((self.now + TELL_SECONDS, *news)), clock=lambda: self.now)
+            RoutingState(
+                PrefixIndex(),
+                lambda *update: pending_updates.append((self.now + GOSSIP_INTERVAL_SECONDS, *update)),
+                clock=lambda: self.now,
+            )
             for _ in range(replicas)
         ]
         self._routers = itertools.cycle(routers)
         due = [(0.0, number, self._caller(random.Random(number))) for number in range(CALLERS)]
-        while len(self.first_tokens) < calls:
+        while len(self.first_token_seconds) < calls:
             self.now, number, caller = heapq.heappop(due)
-            while untold and untold[0][0] <= self.now:
-                _, prefixes, instance = untold.popleft()
+            while pending_updates and pending_updates[0][0] <= self.now:
+                _, prefixes, instance = pending_updates.popleft()
                 for router in routers:
-                    router.prefixes.remember(prefixes, instance)
+                    router.prefixes.record(prefixes, instance)
             heapq.heappush(due, (self.now + next(caller), number, caller))
 
     @property
@@ -92,45 +98,48 @@ class Simulation:
         return self.cached / self.tokens
 
     @property
-    def spread(self) -> float:
+    def load_imbalance(self) -> float:
         """The busiest server's mean number of calls in flight, divided by the pool's mean."""
         loads = [server.call_seconds for server in self.servers]
         return max(loads) / mean(loads)
 
-    def _caller(self, chance: random.Random) -> Generator[float, None, None]:
+    def _caller(self, rng: random.Random) -> Generator[float, None, None]:
         """Simulate one caller's conversations, yielding each number of seconds that the caller waits."""
         popularity = [1 / rank**0.7 for rank in range(1, SYSTEM_PROMPTS + 1)]
         while True:
-            (topic,) = chance.choices(range(SYSTEM_PROMPTS), popularity)
-            system = "You are a helpful assistant. " * 4 + _text(topic, SYSTEM_TOKENS)
-            messages, session = [{"role": "system", "content": system}], str(chance.random())
-            for _ in range(chance.randint(1, MOST_TURNS)):
-                yield chance.expovariate(1)
-                messages.append({"role": "user", "content": _text(chance.random(), TURN_TOKENS)})
+            (topic,) = rng.choices(range(SYSTEM_PROMPTS), popularity)
+            system = "You are a helpful assistant. " * 4 + _random_text(topic, SYSTEM_TOKENS)
+            messages, session = [{"role": "system", "content": system}], str(rng.random())
+            for _ in range(rng.randint(1, MAX_TURNS)):
+                yield rng.expovariate(1)
+                messages.append({"role": "user", "content": _random_text(rng.random(), TURN_TOKENS)})
                 body = {"model": "m", "messages": messages} | ({"prompt_cache_key": session} if self._sessions else {})
-                yield from self._call(json.dumps(body).encode(), chance.expovariate(1 / SECONDS_TO_GENERATE))
-                messages.append({"role": "assistant", "content": _text(chance.random(), TURN_TOKENS)})
+                yield from self._call(json.dumps(body).encode(), rng.expovariate(1 / SECONDS_TO_GENERATE))
+                messages.append({"role": "assistant", "content": _random_text(rng.random(), TURN_TOKENS)})
 
-    def _call(self, body: bytes, generating: float) -> Generator[float, None, None]:
+    def _call(self, body: bytes, generation_seconds: float) -> Generator[float, None, None]:
         """Simulate one call from routing to its last token, yielding each number of seconds that passes."""
-        prompt, arrived = prompts.read(prompts.Endpoint.CHAT, body, prompts.fields_of(body)[0], "m", b""), self.now
-        choice = Choice(next(self._routers), self._method, "pool", prompt)
+        prompt, arrived = (
+            prompts.parse_prompt(prompts.OpenAiEndpoint.CHAT, body, prompts.parse_fields(body)[0], "m", b""),
+            self.now,
+        )
+        choice = LlmBalancingPolicy(next(self._routers), self._method, "pool", prompt)
         while not ((server := choice.choose(self.servers, self.now - arrived)) and server.free):
-            yield _ASK_AGAIN_SECONDS
-        choice.offered(server)
-        server.load, began = server.load + 1, self.now
-        tokens, cached = len(prompt.opening) // BYTES_PER_TOKEN, server.cached_tokens(prompt.opening)
+            yield _RETRY_SECONDS
+        choice.on_offered(server)
+        server.load, started = server.load + 1, self.now
+        tokens, cached = len(prompt.prefix) // BYTES_PER_TOKEN, server.cached_tokens(prompt.prefix)
         self.tokens, self.cached = self.tokens + tokens, self.cached + cached
-        server.reading_until = max(server.reading_until, self.now) + (tokens - cached) / READ_PER_SECOND
-        yield server.reading_until - self.now
-        choice.first_token()
-        self.first_tokens.append(self.now - arrived)
-        yield generating
+        server.prefill_until = max(server.prefill_until, self.now) + (tokens - cached) / PREFILL_TOKENS_PER_SECOND
+        yield server.prefill_until - self.now
+        choice.on_first_token()
+        self.first_token_seconds.append(self.now - arrived)
+        yield generation_seconds
         server.load -= 1
-        server.call_seconds += self.now - began
+        server.call_seconds += self.now - started
 
 
-def _text(seed: float, tokens: int) -> str:
+def _random_text(seed: float, tokens: int) -> str:
     return hashlib.shake_128(str(seed).encode()).hexdigest(tokens * BYTES_PER_TOKEN // 2)
 
 
@@ -142,8 +151,8 @@ def main() -> None:
     print("| Simulated pool of 8 | Prompt tokens cached | over random | Busiest over mean load | Median first token |")
     print("|---|---|---|---|---|")
     for name, run in runs.items():
-        figures = f"{run.hit_rate:.0%} | {run.hit_rate / runs['random'].hit_rate:.2f} | {run.spread:.2f}"
-        print(f"| {name} | {figures} | {median(run.first_tokens) * 1000:.0f} ms |")
+        columns = f"{run.hit_rate:.0%} | {run.hit_rate / runs['random'].hit_rate:.2f} | {run.load_imbalance:.2f}"
+        print(f"| {name} | {columns} | {median(run.first_token_seconds) * 1000:.0f} ms |")
 
 
 if __name__ == "__main__":

@@ -17,16 +17,16 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import backends, estate
-from benchmarks.estate import Size
-from benchmarks.rig import Rig, Way
-from tests.e2e.commands import Up
-from tests.e2e.plane import CONTAINER, ok
-from tests.waiting import until
+from benchmarks import backends, synthetic_fleet
+from benchmarks.harness import Harness, Target
+from benchmarks.synthetic_fleet import FleetSize
+from tests.support.commands import Up
+from tests.support.plane import CONTAINER, ok
+from tests.support.waiting import until
 
 PAIRS = {
-    "functions": [Size(n, warm=n // 10, instances_each=1, clusters=10) for n in (1_000, 10_000)],
-    "clusters": [Size(4 * n, warm=4 * n, instances_each=10, clusters=n) for n in (50, 500)],
+    "functions": [FleetSize(n, warm=n // 10, instances_each=1, clusters=10) for n in (1_000, 10_000)],
+    "clusters": [FleetSize(4 * n, warm=4 * n, instances_each=10, clusters=n) for n in (50, 500)],
 }
 MIB = 1024**2
 SWEEP_SECONDS = 30
@@ -34,45 +34,47 @@ ROUNDS = 5
 _SETTLING_SECONDS = 1800
 
 
-class Subject:
+class Installation:
     """One `fnplane up` process with a synthetic fleet of a given size."""
 
-    def __init__(self, rig: Rig, specimens: dict, size: Size) -> None:
-        self.rig, self.size = rig, size
-        directory = Path(tempfile.mkdtemp(dir=rig.directory))
+    def __init__(self, harness: Harness, samples: dict, size: FleetSize) -> None:
+        self.harness, self.size = harness, size
+        directory = Path(tempfile.mkdtemp(dir=harness.directory))
         self.up = Up(directory)
-        offers = asyncio.run(estate.fill(self.up.data_dir, specimens, size))
-        self.plane = rig.enter_context(self.up).plane
+        offers = asyncio.run(synthetic_fleet.fill_store(self.up.data_dir, samples, size))
+        self.plane = harness.enter_context(self.up).plane
         self.process = psutil.Process(self.up.process.pid)
-        self.agents = rig.enter_context(estate.Agents(offers).running(self.plane.url))
+        self.agents = harness.enter_context(synthetic_fleet.FakeAgents(offers).running(self.plane.url))
         ok(self.plane.http.patch("/v2/nvcf/accounts/nvcf-default", json={"maxFunctionsAllowed": 2 * size.functions}))
 
     def settle(self) -> None:
         """Wait until the new process has reconciled every record once, then deploy the function to be called."""
-        until(lambda: self._active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
+        until(lambda: self._count_active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
         until(lambda: self.process.cpu_percent(2) < 50, within=_SETTLING_SECONDS)
         self.agents.polling = True
         until(lambda: self.agents.all_have_polled, within=_SETTLING_SECONDS)
         directory = self.up.directory / "function"
-        function = self.plane.register(backends.definition(directory, backends.static_kib(directory)))
+        function = self.plane.register(backends.function_definition(directory, backends.static_kib_command(directory)))
         function.deploy(maxRequestConcurrency=64)
         key = self.plane.key("invoke_function")["value"]
-        self.way = Way(self.plane.url, {"Authorization": f"Bearer {key}", "function-id": function.id}, [self.process])
+        self.target = Target(
+            self.plane.url, {"Authorization": f"Bearer {key}", "function-id": function.id}, [self.process]
+        )
         self.agents.failures = 0
 
-    def _active(self) -> int:
+    def _count_active(self) -> int:
         return self.plane.http.get("/metrics", headers={"host": "api.localhost"}).text.count('status="ACTIVE"')
 
     def cpu_seconds(self) -> float:
         return sum(self.process.cpu_times()[:2])
 
-    def turn(self) -> dict[str, float]:
+    def measure_round(self) -> dict[str, float]:
         """Take each latency and CPU measurement once, and return them by their labels."""
         times = [self._deploy_one() for _ in range(3)]
         register, deploy, place = map(statistics.median, zip(*times, strict=True))
         return {
-            "A call, at 1 connection, ms": self.rig.wrk(self.way, 1, 1).median_ms,
-            "A call, at 64 connections, CPU µs": self.rig.wrk(self.way, 64, 1).cpu_us,
+            "A call, at 1 connection, ms": self.harness.run_wrk(self.target, 1, 1).median_ms,
+            "A call, at 64 connections, CPU µs": self.harness.run_wrk(self.target, 64, 1).cpu_us,
             "A placement, ms": place,
             "The request that deploys, ms": deploy,
             "The request that registers, ms": register,
@@ -84,20 +86,24 @@ class Subject:
         Placement is timed from the request that raises the function's minimum to the event that names a cluster.
         """
         register, function = _timed(lambda: self.plane.register(CONTAINER))
-        deploy, deployed = _timed(lambda: ok(function.try_deploy(**estate.GPU, minInstances=0))["deployment"])
+        deploy, deployed = _timed(lambda: ok(function.try_deploy(**synthetic_fleet.GPU, minInstances=0))["deployment"])
         spec = deployed["deploymentSpecifications"][0]["gpuSpecificationId"]
         path = f"/v2/nvcf/deployments/{deployed['deploymentId']}/gpu-specifications/{spec}"
         time.sleep(0.1)  # Keep the deployment's background work out of the placement time.
-        asked = datetime.now(UTC)
+        requested_at = datetime.now(UTC)
         ok(self.plane.http.patch(path, json={"minInstances": 1}))
         time.sleep(0.1)
         (event,) = until(lambda: function.events("Scheduled"), every=0.1)
-        return register, deploy, (datetime.fromisoformat(event["time"]) - asked).total_seconds() * 1000
+        return register, deploy, (datetime.fromisoformat(event["time"]) - requested_at).total_seconds() * 1000
 
     def check(self) -> None:
         """Assert that the control plane did all of its work, because the measurements would mean nothing otherwise."""
         clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
-        running = sum(it["gpuUsage"][estate.GPU["gpu"]]["allocated"] for it in clusters if it["status"] == "READY")
+        running = sum(
+            cluster["gpuUsage"][synthetic_fleet.GPU["gpu"]]["allocated"]
+            for cluster in clusters
+            if cluster["status"] == "READY"
+        )
         assert running == self.size.warm * self.size.instances_each + 3 * ROUNDS, running
         assert not self.agents.failures, f"{self.agents.failures} requests of agents failed"
         assert "Traceback" not in self.up.output, self.up.output
@@ -105,34 +111,37 @@ class Subject:
 
 def _timed(work: Callable):
     """Call `work`, and return the milliseconds that it took and its result."""
-    began = time.perf_counter()
+    started = time.perf_counter()
     result = work()
-    return (time.perf_counter() - began) * 1000, result
+    return (time.perf_counter() - started) * 1000, result
 
 
-def compare(rig: Rig, specimens: dict, sizes: list[Size], sweeps: int) -> None:
+def compare(harness: Harness, samples: dict, sizes: list[FleetSize], sweeps: int) -> None:
     """Measure two sizes of installation in turns, and print a table of the results and their ratios."""
     # Start the larger one first, because it takes longer to settle.
-    pair = [Subject(rig, specimens, size) for size in reversed(sizes)][::-1]
-    for subject in pair:
-        subject.settle()
+    pair = [Installation(harness, samples, size) for size in reversed(sizes)][::-1]
+    for installation in pair:
+        installation.settle()
     time.sleep(5)  # An agent may fetch its assignments once more just after its first poll.
-    before, began = [it.cpu_seconds() for it in pair], time.monotonic()
+    before, started = [installation.cpu_seconds() for installation in pair], time.monotonic()
     time.sleep(sweeps * SWEEP_SECONDS)
-    idle = [(it.cpu_seconds() - cpu) / (time.monotonic() - began) * 100 for it, cpu in zip(pair, before, strict=True)]
-    memory = [it.process.memory_info().rss / MIB for it in pair]
-    rounds = [[subject.turn() for subject in pair] for _ in range(ROUNDS)]
+    idle = [
+        (installation.cpu_seconds() - cpu) / (time.monotonic() - started) * 100
+        for installation, cpu in zip(pair, before, strict=True)
+    ]
+    memory = [installation.process.memory_info().rss / MIB for installation in pair]
+    rounds = [[installation.measure_round() for installation in pair] for _ in range(ROUNDS)]
     print(f"\n| | {sizes[0]} | {sizes[1]} | Ratio |\n|---|---|---|---|")
     for name in rounds[0][0]:
-        figures = [(small[name], large[name], large[name] / small[name]) for small, large in rounds]
-        _row(name, *map(statistics.median, zip(*figures, strict=True)))
-    _row("RSS, MiB", *memory, memory[1] / memory[0])
-    _row("Idle, % of a core", *idle, idle[1] / idle[0])
-    for subject in pair:
-        subject.check()
+        measurements = [(small[name], large[name], large[name] / small[name]) for small, large in rounds]
+        _print_row(name, *map(statistics.median, zip(*measurements, strict=True)))
+    _print_row("RSS, MiB", *memory, memory[1] / memory[0])
+    _print_row("Idle, % of a core", *idle, idle[1] / idle[0])
+    for installation in pair:
+        installation.check()
 
 
-def _row(name: str, small: float, large: float, ratio: float) -> None:
+def _print_row(name: str, small: float, large: float, ratio: float) -> None:
     print(f"| {name} | {small:.3g} | {large:.3g} | {ratio:.2f} |", flush=True)
 
 
@@ -145,11 +154,13 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this number, for a quick trial")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        specimens = estate.specimens(Path(directory) / "specimen")
+        samples = synthetic_fleet.sample_records(Path(directory) / "specimen")
         for name in [options.only] if options.only else PAIRS:
             print(f"Measuring {name}.", file=sys.stderr)
-            with Rig(Path(directory)) as rig:
-                compare(rig, specimens, [size.over(options.shrink) for size in PAIRS[name]], options.idle_sweeps)
+            with Harness(Path(directory)) as harness:
+                compare(
+                    harness, samples, [size.divided_by(options.shrink) for size in PAIRS[name]], options.idle_sweeps
+                )
 
 
 if __name__ == "__main__":

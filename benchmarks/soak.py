@@ -17,21 +17,21 @@ from typing import NamedTuple
 import psutil
 
 from benchmarks import backends
-from tests.e2e.commands import Up
-from tests.e2e.plane import Function, Plane, ok
-from tests.waiting import until
+from tests.support.commands import Up
+from tests.support.plane import Function, Plane, ok
+from tests.support.waiting import until
 
 MIB = 1024**2
-BOUTS = 10
-WARM_UP_BOUTS = 2
-HEAP_WARM_UP_BOUTS = BOUTS // 2  # The heap grows until `api` has filled its window of recent stats.
-MOST_GROWTH = 0.02
+ROUNDS = 10
+WARM_UP_ROUNDS = 2
+HEAP_WARM_UP_ROUNDS = ROUNDS // 2  # The heap grows until `api` has filled its window of recent stats.
+MAX_GROWTH = 0.02
 # A single-process nginx sometimes misses a SIGTERM until its next connection, so a short drain timeout is needed to
 # kill it.
-AT_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": "PT3S"}
+SCALE_TO_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S", "drainTimeout": "PT3S"}
 
 
-class Held(NamedTuple):
+class ResourceUsage(NamedTuple):
     """The resources that the `fnplane up` process holds."""
 
     mib: float
@@ -42,7 +42,7 @@ class Held(NamedTuple):
     children: int
 
 
-def held(up: Up) -> Held:
+def measure_usage(up: Up) -> ResourceUsage:
     """Return the minimum use of each resource over a few seconds.
 
     The minimum ignores the tasks and files that background loops hold briefly. The benchmark's own connections are not
@@ -52,40 +52,47 @@ def held(up: Up) -> Held:
     for _ in range(6):
         tasks = len(re.findall("^Task ", ok(up.plane.http.get("/debug/stacks")).decode(), re.MULTILINE))
         memory, children = process.memory_info(), len(process.children(recursive=True))
-        ours = sum(it.status == psutil.CONN_ESTABLISHED for it in psutil.Process().net_connections())
+        own_connections = sum(
+            connection.status == psutil.CONN_ESTABLISHED for connection in psutil.Process().net_connections()
+        )
         mib = (memory.rss - memory.shared) / MIB
-        samples.append((mib, tasks, process.num_fds() - ours, process.num_threads(), children))
+        samples.append((mib, tasks, process.num_fds() - own_connections, process.num_threads(), children))
         time.sleep(0.5)
-    return Held(*map(min, zip(*samples, strict=True)))
+    return ResourceUsage(*map(min, zip(*samples, strict=True)))
 
 
-def register(plane: Plane, name: str) -> Function:
-    directory = Path(tempfile.mkdtemp(dir=plane.directory)) / name
-    return plane.register(backends.definition(directory, backends.static_kib(directory)), directory=directory)
+def register(control_plane: Plane, name: str) -> Function:
+    directory = Path(tempfile.mkdtemp(dir=control_plane.directory)) / name
+    return control_plane.register(
+        backends.function_definition(directory, backends.static_kib_command(directory)), directory=directory
+    )
 
 
-def from_zero(function: Function) -> int:
+def cycle_from_zero(function: Function) -> int:
     """Call a function that is scaled to zero, and wait until it is back at zero. Return the instances started."""
     ok(function.call("/"))
     until(lambda: not function.instances(), every=0.2)
     return 1
 
 
-def killed(function: Function) -> int:
+def cycle_with_kill(function: Function) -> int:
     """Start an instance, kill it, call its replacement and scale to zero. Return the instances started."""
     function.patch(minInstances=1)
     (first,) = until(lambda: function.instances("RUNNING"))
     for process in map(psutil.Process, function.pids()):
         if process.name() == "nginx":
             process.kill()
-    until(lambda: {it["instanceId"] for it in function.instances("RUNNING")} - {first["instanceId"]}, every=0.2)
+    until(
+        lambda: {instance["instanceId"] for instance in function.instances("RUNNING")} - {first["instanceId"]},
+        every=0.2,
+    )
     ok(function.pexec())
     function.patch(minInstances=0)
     until(lambda: not (function.pids() or function.instances()), every=0.2)
     return 2
 
 
-def repeated(work: Callable[[], int], end: float) -> int:
+def repeat_until(work: Callable[[], int], end: float) -> int:
     """Repeat `work` until the monotonic time `end`, and return the total number of instances started."""
     instances = 0
     while time.monotonic() < end:
@@ -96,25 +103,27 @@ def repeated(work: Callable[[], int], end: float) -> int:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--minutes", type=float, default=10, help="how long to run")
-    seconds = parser.parse_args().minutes * 60 / BOUTS
+    seconds = parser.parse_args().minutes * 60 / ROUNDS
     with tempfile.TemporaryDirectory() as directory, Up(Path(directory), debug_routes=True) as up:
-        plane, began, instances, after = up.plane, time.monotonic(), 0, []
-        sleeper = register(plane, "sleeper").deploy(**AT_ZERO)
-        victim = register(plane, "victim")
-        works = [lambda: from_zero(sleeper), lambda: killed(victim)]
+        control_plane, started, instances, usages = up.plane, time.monotonic(), 0, []
+        idle_function = register(control_plane, "sleeper").deploy(**SCALE_TO_ZERO)
+        killed_function = register(control_plane, "victim")
+        cycles = [lambda: cycle_from_zero(idle_function), lambda: cycle_with_kill(killed_function)]
         print("| Minutes | Instances so far | Heap | Tasks | Descriptors | Threads | Children |\n" + "|---" * 7 + "|")
-        for bout in range(1, BOUTS + 1):
-            victim.deploy(**AT_ZERO)
-            instances += sum(plane.threads.map(repeated, works, [began + bout * seconds] * len(works)))
-            victim.undeploy()
-            after.append(held(up))
-            (mib, *counts), minutes = after[-1], (time.monotonic() - began) / 60
+        for round_number in range(1, ROUNDS + 1):
+            killed_function.deploy(**SCALE_TO_ZERO)
+            instances += sum(
+                control_plane.threads.map(repeat_until, cycles, [started + round_number * seconds] * len(cycles))
+            )
+            killed_function.undeploy()
+            usages.append(measure_usage(up))
+            (mib, *counts), minutes = usages[-1], (time.monotonic() - started) / 60
             print(f"| {minutes:.1f} | {instances} | {mib:.1f} MiB | {' | '.join(map(str, counts))} |", flush=True)
         up.stop()
-    warm = after[WARM_UP_BOUTS - 1]._replace(mib=after[HEAP_WARM_UP_BOUTS - 1].mib)
-    last = Held(*map(min, *after[-2:]))
-    allowed = warm._replace(mib=warm.mib * (1 + MOST_GROWTH))
-    if grown := [name for name, now, most in zip(Held._fields, last, allowed, strict=True) if now > most]:
+    warm = usages[WARM_UP_ROUNDS - 1]._replace(mib=usages[HEAP_WARM_UP_ROUNDS - 1].mib)
+    last = ResourceUsage(*map(min, *usages[-2:]))
+    allowed = warm._replace(mib=warm.mib * (1 + MAX_GROWTH))
+    if grown := [name for name, now, limit in zip(ResourceUsage._fields, last, allowed, strict=True) if now > limit]:
         sys.exit(f"These have grown since the warm-up: {', '.join(grown)}.")
     print(f"\nSince warming up, no count has grown, and memory by {last.mib / warm.mib - 1:.1%}.")
 

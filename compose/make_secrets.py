@@ -5,16 +5,20 @@ import pwd
 import sys
 from pathlib import Path
 
-from fnplane.credentials import WITH_KEYS, Credentials
-from fnplane.stack.backup_login import BACKUP, add_backup_store
-from fnplane_core.errors import Misconfigured
-from fnplane_core.hosts import host_name, is_loopback
+from fnplane_contracts.errors import Misconfigured
+from fnplane_core.net.hosts import host_name, is_loopback
 from fnplane_core.settings import Settings, load
+from fnplane_launcher.control_plane.service_secrets import (
+    BACKUP_HOLDER,
+    VAULT_SERVICES,
+    ServiceSecrets,
+    add_backup_store,
+)
 
 ROOT = Path("/secrets")
 
 
-class Exposure(Settings):
+class ExposureSettings(Settings):
     """The settings that decide who can reach the stack and become an admin."""
 
     open_admin: bool
@@ -28,14 +32,14 @@ def refuse_public_open_admin() -> None:
 
     Behind the gateway, open admin only requires a local `Host` header, which any client can send.
     """
-    exposure = load(Exposure)
+    exposure = load(ExposureSettings)
     if exposure.open_admin and not is_loopback(host_name(exposure.publish_host)):
         raise Misconfigured(
             f"On {exposure.publish_host}, open admin would make anyone an admin. Set FNPLANE_OPEN_ADMIN=false."
         )
 
 
-def hand_over_volumes() -> None:
+def chown_volumes_and_drop_root() -> None:
     """Make the secret volumes private to the user `fnplane`, and switch this process to that user."""
     user = pwd.getpwnam("fnplane")
     for volume in ROOT.iterdir():
@@ -45,24 +49,24 @@ def hand_over_volumes() -> None:
     os.setuid(user.pw_uid)
 
 
-def generate() -> None:
-    credentials = Credentials()
+def generate_secrets() -> None:
+    credentials = ServiceSecrets()
     credentials.read(ROOT, *(volume.name for volume in ROOT.iterdir()))
     credentials.add_for_services()
     credentials.add_for_cassandra("cassandra")
     add_backup_store(credentials, "cassandra")
     files = credentials.files
     files["register"]["fnplane_bootstrap_secret"] = files["apikeys"]["fnplane_bootstrap_secret"]
-    for service in (*WITH_KEYS, BACKUP):
+    for service in (*VAULT_SERVICES, BACKUP_HOLDER):
         files[service]["fnplane_vault_role_id"] = service
-        files[service]["fnplane_vault_secret_id"] = credentials.kept("openbao", f"{service}.secret-id")
+        files[service]["fnplane_vault_secret_id"] = credentials.get_or_create("openbao", f"{service}.secret-id")
     credentials.write(ROOT)
 
 
 if __name__ == "__main__":
     try:
         refuse_public_open_admin()
-        hand_over_volumes()
-        generate()
+        chown_volumes_and_drop_root()
+        generate_secrets()
     except Misconfigured as error:
         sys.exit(str(error))

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import httpx
 
-from fnplane.stack import program
-from fnplane.stack.openbao import OpenBao, rights_of
-from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.files import write_atomically
+from fnplane_launcher.jobs import entrypoint
+from fnplane_launcher.jobs.openbao import OpenBaoAdmin, policy_for
 
 URL = "http://openbao:8200"
 SECRETS = Path("/secrets")
@@ -20,7 +20,7 @@ KEYS = SECRETS / "init.json"
 READY = Path("/run/unsealer/ready")
 
 
-async def unseal(bao: OpenBao) -> None:
+async def unseal(bao: OpenBaoAdmin) -> None:
     """Initialise OpenBao if it is new, and unseal it. Raise Misconfigured if its data or its unseal key is lost."""
     if not await bao.is_initialised():
         if KEYS.exists():
@@ -31,13 +31,13 @@ async def unseal(bao: OpenBao) -> None:
     await bao.unseal(json.loads(KEYS.read_text())["keys"][0])
 
 
-async def configure(root: OpenBao) -> None:
+async def configure(root: OpenBaoAdmin) -> None:
     """Enable the secrets engine and AppRole, and create a role for each service that has a secret id file."""
     await root.enable_secrets()
     await root.enable("auth", "approle", type="approle")
     for path in SECRETS.glob("*.secret-id"):
         service, secret_id = path.stem, path.read_text().strip()
-        await root.add_role("approle", service, rights_of(service))
+        await root.add_role("approle", service, policy_for(service))
         await root.call("POST", f"auth/approle/role/{service}/role-id", role_id=service)
         try:
             await root.call("POST", "auth/approle/login", role_id=service, secret_id=secret_id)
@@ -49,9 +49,9 @@ async def main() -> None:
     async with httpx.AsyncClient(trust_env=False) as http:
         while True:
             try:
-                await unseal(OpenBao(http, URL))
+                await unseal(OpenBaoAdmin(http, URL))
                 if not READY.exists():
-                    await configure(OpenBao(http, URL, json.loads(KEYS.read_text())["root_token"]))
+                    await configure(OpenBaoAdmin(http, URL, json.loads(KEYS.read_text())["root_token"]))
                     READY.touch()
             except Unavailable as error:
                 print(error)
@@ -59,4 +59,4 @@ async def main() -> None:
 
 
 if __name__ == "__main__":
-    program.run(main)
+    entrypoint.run(main)

@@ -17,7 +17,7 @@ _SERVERS = {"cassandra_server", "vault_server", "separate", "remote"}
 @pytest.fixture(scope="session")
 def cassandra_server():
     """A Cassandra server for the whole session. A test must use its own keyspace prefix and leave it running."""
-    from tests.servers import CassandraServer
+    from tests.support.servers import CassandraServer
 
     with CassandraServer() as server:
         yield server
@@ -26,7 +26,7 @@ def cassandra_server():
 @pytest.fixture(scope="session")
 def vault_server():
     """A Vault server for the whole session. A test must use its own prefix and leave it running and unsealed."""
-    from tests.servers import VaultServer
+    from tests.support.servers import VaultServer
 
     with VaultServer() as server:
         yield server

@@ -8,29 +8,27 @@ from typing import Annotated
 import typer
 
 from fnplane.commands import (
-    accounts,
-    calls,
-    changes,
-    clusters,
+    account,
+    admin,
+    cluster,
+    deploy,
     doctor,
     functions,
-    joining,
-    keys,
-    launching,
+    invoke,
+    key,
     login,
     logs,
-    processes,
-    secrets,
-    storage,
-    tasks,
+    secret,
+    server,
+    task,
     usage,
 )
-from fnplane.rollout import commands
+from fnplane.commands.context import contexts_app
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
-def _group(name: str, help: str, *parts: typer.Typer) -> None:
+def _add_group(name: str, help: str, *parts: typer.Typer) -> None:
     group = typer.Typer(no_args_is_help=True, help=help)
     for part in parts:
         group.add_typer(part)
@@ -38,28 +36,28 @@ def _group(name: str, help: str, *parts: typer.Typer) -> None:
 
 
 for top_level in (
-    commands.app,
-    calls.app,
+    deploy.app,
+    invoke.app,
     logs.app,
     functions.app,
-    changes.app,
+    functions.changes_app,
     usage.app,
     login.app,
     doctor.app,
-    processes.app,
-    storage.app,
+    server.app,
+    admin.app,
 ):
     app.add_typer(top_level)
-_group("task", "Run and manage tasks, which are batch jobs.", launching.app, tasks.app)
-_group("key", "Manage API keys.", keys.app)
-_group("secret", "Manage the secrets of functions and tasks.", secrets.app)
-_group("cluster", "Manage the clusters that run functions.", clusters.app, joining.app)
-_group("account", "Manage the accounts that share a control plane.", accounts.app)
-_group("context", "Manage the control planes that you have logged in to.", login.contexts_app)
+_add_group("task", "Run and manage tasks, which are batch jobs.", task.run_app, task.app)
+_add_group("key", "Manage API keys.", key.app)
+_add_group("secret", "Manage the secrets of functions and tasks.", secret.app)
+_add_group("cluster", "Manage the clusters that run functions.", cluster.app, cluster.registration_app)
+_add_group("account", "Manage the accounts that share a control plane.", account.app)
+_add_group("context", "Manage the control planes that you have logged in to.", contexts_app)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(requested: bool) -> None:
+    if requested:
         from importlib.metadata import version
 
         typer.echo(f"fnplane {version('fnplane')}")

@@ -15,9 +15,11 @@ EPOCHS = 4
 def report(percent: int, name: str, **metadata: float) -> None:
     """Write the progress file, which tells fnplane that the directory `name` holds a new result."""
     now = datetime.now(UTC).isoformat()
-    draft = PROGRESS.with_suffix(".draft")
-    draft.write_text(json.dumps({"percentComplete": percent, "name": name, "metadata": metadata, "lastUpdatedAt": now}))
-    draft.replace(PROGRESS)  # Rename, so that fnplane never reads a half-written file.
+    temporary = PROGRESS.with_suffix(".draft")
+    temporary.write_text(
+        json.dumps({"percentComplete": percent, "name": name, "metadata": metadata, "lastUpdatedAt": now})
+    )
+    temporary.replace(PROGRESS)  # Rename, so that fnplane never reads a half-written file.
 
 
 def main() -> None:

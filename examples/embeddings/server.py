@@ -23,9 +23,9 @@ def model_file(name: str) -> str:
     return str(Path(MODEL, name)) if Path(MODEL).is_dir() else hf_hub_download(MODEL, name)
 
 
-described = Tokenizer.from_file(model_file("tokenizer.json"))
-described.truncation, described.padding = Truncation(MAX_TOKENS), Padding()
-tokenizer = described.compile()
+tokenizer_config = Tokenizer.from_file(model_file("tokenizer.json"))
+tokenizer_config.truncation, tokenizer_config.padding = Truncation(MAX_TOKENS), Padding()
+tokenizer = tokenizer_config.compile()
 # If onnxruntime-gpu is installed, the session uses the GPUs in CUDA_VISIBLE_DEVICES.
 providers = [name for name in onnxruntime.get_available_providers() if name.startswith(("CUDA", "CPU"))]
 session = onnxruntime.InferenceSession(model_file("onnx/model.onnx"), providers=providers)
@@ -46,9 +46,9 @@ async def ready() -> None:
 def embed(request: Texts) -> dict[str, list[list[float]]]:
     """Return one embedding for each text: the mean of its token vectors, scaled to unit length."""
     encoded = tokenizer.encode_batch(request.texts)
-    mask = np.array([each.attention_mask for each in encoded], dtype=np.int64)
+    mask = np.array([encoding.attention_mask for encoding in encoded], dtype=np.int64)
     inputs = {
-        "input_ids": np.array([each.ids for each in encoded], dtype=np.int64),
+        "input_ids": np.array([encoding.ids for encoding in encoded], dtype=np.int64),
         "token_type_ids": np.zeros_like(mask),
         "attention_mask": mask,
     }

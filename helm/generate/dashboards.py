@@ -8,63 +8,65 @@ SERVICE = f'{CLUSTER}, job="fnplane-control", service=~"$service"'
 REQUEST = f'{SERVICE}, operation!~"health|ready|metrics"'
 
 
-def rate(counter: str, only: str, by: str) -> str:
+def rate(counter: str, selector: str, labels: str) -> str:
     """Return a query for a counter's rate, summed by `labels`."""
-    return f"sum by ({by}) (rate({counter}{{{only}}}[$__rate_interval]))"
+    return f"sum by ({labels}) (rate({counter}{{{selector}}}[$__rate_interval]))"
 
 
-def total(gauge: str, only: str, by: str) -> str:
+def total(gauge: str, selector: str, labels: str) -> str:
     """Return a query for a gauge, summed by `labels`."""
-    return f"sum by ({by}) ({gauge}{{{only}}})"
+    return f"sum by ({labels}) ({gauge}{{{selector}}})"
 
 
-def agreed(gauge: str, by: str, how: str = "sum") -> str:
+def deduplicated(gauge: str, labels: str, aggregation: str = "sum") -> str:
     """Return a query that aggregates a gauge which every replica exports, counting each function version once."""
-    return f"{how} by ({by}) (max by ({by}, function_version_id) ({gauge}{{{FUNCTION}}}))"
+    return f"{aggregation} by ({labels}) (max by ({labels}, function_version_id) ({gauge}{{{FUNCTION}}}))"
 
 
-def percentiles(histogram: str, only: str, by: str) -> dict[str, str]:
+def percentiles(histogram: str, selector: str, labels: str) -> dict[str, str]:
     """Return the queries for a histogram's 50th and 95th percentiles, by their legends."""
-    buckets = rate(f"{histogram}_bucket", only, f"le, {by}")
-    return {f"p{share} {legend(by)}": f"histogram_quantile(0.{share}, {buckets})" for share in (50, 95)}
+    buckets = rate(f"{histogram}_bucket", selector, f"le, {labels}")
+    return {
+        f"p{percentile} {legend(labels)}": f"histogram_quantile(0.{percentile}, {buckets})" for percentile in (50, 95)
+    }
 
 
-def legend(labels: str) -> str:
+def legend(label_list: str) -> str:
     """Return the Grafana legend template for a comma-separated list of labels."""
-    return " ".join("{{" + label + "}}" for label in labels.split(", "))
+    return " ".join("{{" + label + "}}" for label in label_list.split(", "))
 
 
-def rates(title: str, unit: str, counter: str, only: str, by: str) -> Panel:
-    return Panel(title, unit, {legend(by): rate(counter, only, by)})
+def rate_panel(title: str, unit: str, counter: str, selector: str, labels: str) -> Panel:
+    return Panel(title, unit, {legend(labels): rate(counter, selector, labels)})
 
 
-def totals(title: str, unit: str, gauge: str, only: str, by: str) -> Panel:
-    return Panel(title, unit, {legend(by): total(gauge, only, by)})
+def gauge_panel(title: str, unit: str, gauge: str, selector: str, labels: str) -> Panel:
+    return Panel(title, unit, {legend(labels): total(gauge, selector, labels)})
 
 
 _FUNCTIONS = [
-    rates("Calls", "reqps", "function_request", FUNCTION, "function_id"),
-    rates("Failed calls", "reqps", "app_invocation_error", FUNCTION, "function_id, http_status_code"),
+    rate_panel("Calls", "reqps", "function_request", FUNCTION, "function_id"),
+    rate_panel("Failed calls", "reqps", "app_invocation_error", FUNCTION, "function_id, http_status_code"),
     Panel("Response time", "s", percentiles("function_request_latency", FUNCTION, "function_id")),
-    totals("Queued calls", "short", "nvcf_function_queue_depth", FUNCTION, "function_id"),
-    totals("Running calls", "short", "fnplane_function_running_calls", FUNCTION, "function_id"),
-    rates("Calls by account", "reqps", "function_request", FUNCTION, "nca_id"),
+    gauge_panel("Queued calls", "short", "nvcf_function_queue_depth", FUNCTION, "function_id"),
+    gauge_panel("Running calls", "short", "fnplane_function_running_calls", FUNCTION, "function_id"),
+    rate_panel("Calls by account", "reqps", "function_request", FUNCTION, "nca_id"),
     Panel(
         "Instances",
         "short",
         {
-            "ready {{function_id}}": agreed("nvcf_function_instances_current", "function_id"),
-            "wanted {{function_id}}": agreed("nvcf_autoscaler_scaling_desired_instances", "function_id"),
+            "ready {{function_id}}": deduplicated("nvcf_function_instances_current", "function_id"),
+            "wanted {{function_id}}": deduplicated("nvcf_autoscaler_scaling_desired_instances", "function_id"),
         },
     ),
     Panel(
         "Slots in use",
         "percent",
-        {"{{function_id}}": agreed("nvcf_autoscaler_scaling_utilization", "function_id", "max")},
+        {"{{function_id}}": deduplicated("nvcf_autoscaler_scaling_utilization", "function_id", "max")},
     ),
-    Panel("Deployments", "short", {"{{status}}": agreed("nvcf_function_status", "status")}),
-    rates("LLM requests", "reqps", "llm_api_gateway_http_requests_total", FUNCTION, "function_id, status"),
-    rates("LLM tokens a second", "short", "llm_api_gateway_llm_tokens_total", FUNCTION, "function_id, token_type"),
+    Panel("Deployments", "short", {"{{status}}": deduplicated("nvcf_function_status", "status")}),
+    rate_panel("LLM requests", "reqps", "llm_api_gateway_http_requests_total", FUNCTION, "function_id, status"),
+    rate_panel("LLM tokens a second", "short", "llm_api_gateway_llm_tokens_total", FUNCTION, "function_id, token_type"),
     Panel(
         "Time to the first token",
         "s",
@@ -73,29 +75,29 @@ _FUNCTIONS = [
 ]
 
 _SERVICES = [
-    totals("Replicas up", "short", "up", SERVICE, "service"),
-    rates("Requests", "reqps", "fnplane_http_request_seconds_count", REQUEST, "service, status"),
+    gauge_panel("Replicas up", "short", "up", SERVICE, "service"),
+    rate_panel("Requests", "reqps", "fnplane_http_request_seconds_count", REQUEST, "service, status"),
     Panel("Response time", "s", percentiles("fnplane_http_request_seconds", REQUEST, "service")),
-    rates("Calls by endpoint", "reqps", "axum_http_requests_total", CLUSTER, "endpoint, status"),
-    rates("Cores", "short", "process_cpu_seconds_total", SERVICE, "service, instance"),
-    totals("Memory", "bytes", "process_resident_memory_bytes", SERVICE, "service, instance"),
-    totals("Open files and connections", "short", "process_open_fds", SERVICE, "service, instance"),
+    rate_panel("Calls by endpoint", "reqps", "axum_http_requests_total", CLUSTER, "endpoint, status"),
+    rate_panel("Cores", "short", "process_cpu_seconds_total", SERVICE, "service, instance"),
+    gauge_panel("Memory", "bytes", "process_resident_memory_bytes", SERVICE, "service, instance"),
+    gauge_panel("Open files and connections", "short", "process_open_fds", SERVICE, "service, instance"),
     Panel("Alerts", "short", {"{{alertname}}": total("ALERTS", f'{CLUSTER}, alertstate="firing"', "alertname")}),
 ]
 
 _SLOTS = total("nvcf_worker_service_worker_thread_count_total", FUNCTION, "function_id")
 _BUSY = rate("nvcf_worker_service_worker_thread_busy_seconds_total", FUNCTION, "function_id")
 _CLUSTERS = [
-    totals("Capacity, in instances", "short", "nvca_instance_type_capacity", CLUSTER, "cluster, instance_type"),
-    totals("Free capacity", "short", "nvca_instance_type_allocatable", CLUSTER, "cluster, instance_type"),
-    totals(
+    gauge_panel("Capacity, in instances", "short", "nvca_instance_type_capacity", CLUSTER, "cluster, instance_type"),
+    gauge_panel("Free capacity", "short", "nvca_instance_type_allocatable", CLUSTER, "cluster, instance_type"),
+    gauge_panel(
         "Capacity on unschedulable nodes",
         "short",
         "nvca_instance_type_unschedulable",
         CLUSTER,
         "cluster, instance_type",
     ),
-    totals("Instances", "short", "nvca_scheduler_workload_count", CLUSTER, "cluster"),
+    gauge_panel("Instances", "short", "nvca_scheduler_workload_count", CLUSTER, "cluster"),
     Panel(
         "GPU nodes",
         "short",
@@ -113,8 +115,8 @@ _CLUSTERS = [
             "API server {{cluster}}": rate("nvca_k8s_api_failure_total", CLUSTER, "cluster"),
         },
     ),
-    rates("Heartbeats", "ops", "nvca_upstream_request_total", CLUSTER, "cluster, result"),
-    rates("Calls by instance", "reqps", "nvcf_worker_service_request_total", FUNCTION, "instance_id"),
+    rate_panel("Heartbeats", "ops", "nvca_upstream_request_total", CLUSTER, "cluster, result"),
+    rate_panel("Calls by instance", "reqps", "nvcf_worker_service_request_total", FUNCTION, "instance_id"),
     Panel("Slots in use", "percentunit", {"{{function_id}}": f"{_BUSY} / {_SLOTS}"}),
     Panel(
         "Time in a slot",

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-_SOURCE = {"type": "prometheus", "uid": "${source}"}
+_DATASOURCE = {"type": "prometheus", "uid": "${source}"}
 _WIDTH, _HEIGHT, _COLUMNS = 8, 8, 3
 
 
@@ -17,19 +17,19 @@ class Panel:
     queries: dict[str, str]
     """The PromQL queries, by their legends."""
 
-    def json(self, number: int) -> dict[str, Any]:
+    def json(self, position: int) -> dict[str, Any]:
         """Return the panel's JSON model, placed at the given position in a grid of three columns."""
-        row, column = divmod(number, _COLUMNS)
+        row, column = divmod(position, _COLUMNS)
         return {
-            "id": number + 1,
+            "id": position + 1,
             "type": "timeseries",
             "title": self.title,
-            "datasource": _SOURCE,
+            "datasource": _DATASOURCE,
             "gridPos": {"x": column * _WIDTH, "y": row * _HEIGHT, "w": _WIDTH, "h": _HEIGHT},
             "fieldConfig": {"defaults": {"unit": self.unit, "min": 0}, "overrides": []},
             "targets": [
-                {"refId": chr(ord("A") + place), "expr": query, "legendFormat": legend}
-                for place, (legend, query) in enumerate(self.queries.items())
+                {"refId": chr(ord("A") + index), "expr": query, "legendFormat": legend}
+                for index, (legend, query) in enumerate(self.queries.items())
             ],
         }
 
@@ -39,17 +39,24 @@ class Dashboard:
     name: str
     """The dashboard's name, which starts with `control` or `compute` for the plane whose metrics it shows."""
     title: str
-    choices: dict[str, str]
+    variables: dict[str, str]
     """The labels by which a viewer can filter, each mapped to a series that supplies the label's values."""
     panels: list[Panel]
 
     def json(self) -> str:
         source = {"name": "source", "type": "datasource", "query": "prometheus"}
-        choice = {"type": "query", "datasource": _SOURCE, "refresh": 2, "sort": 1, "multi": True, "includeAll": True}
-        choice |= {"allValue": ".*", "current": {"text": "All", "value": "$__all"}}
-        choices = [
-            {"name": label, "query": f"label_values({series}, {label})"} | choice
-            for label, series in self.choices.items()
+        variable_defaults = {
+            "type": "query",
+            "datasource": _DATASOURCE,
+            "refresh": 2,
+            "sort": 1,
+            "multi": True,
+            "includeAll": True,
+        }
+        variable_defaults |= {"allValue": ".*", "current": {"text": "All", "value": "$__all"}}
+        variables = [
+            {"name": label, "query": f"label_values({series}, {label})"} | variable_defaults
+            for label, series in self.variables.items()
         ]
         dashboard = {
             "uid": f"fnplane-{self.name}",
@@ -60,7 +67,7 @@ class Dashboard:
             "time": {"from": "now-1h", "to": "now"},
             "graphTooltip": 1,
             "links": [{"type": "dashboards", "tags": ["fnplane"]}],
-            "templating": {"list": [source, *choices]},
-            "panels": [panel.json(number) for number, panel in enumerate(self.panels)],
+            "templating": {"list": [source, *variables]},
+            "panels": [panel.json(position) for position, panel in enumerate(self.panels)],
         }
         return json.dumps(dashboard, indent=1) + "\n"

@@ -10,17 +10,17 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 import fnplane_autoscaler.metrics
-import fnplane_invocation.metrics
-from fnplane_agent.kubernetes.site import KubernetesSite
-from fnplane_agent.metrics import worker_metrics
-from fnplane_agent.status import Status
+import fnplane_invocation.pipeline.metrics
+from fnplane_agent.instances.metrics import worker_metrics
+from fnplane_agent.runtimes.kubernetes.driver import KubernetesDriver
+from fnplane_agent.status import AgentStatus
 from fnplane_api.deployments.gauges import StateGauges
-from fnplane_core.service.observed import Observed
-from fnplane_invocation.llm.metrics import LlmMetrics
-from fnplane_reval.service import Reviews
+from fnplane_core.service.metrics import MetricsMiddleware
+from fnplane_invocation.frontends.llm.metrics import LlmMetrics
 from fnplane_reval.settings import ChartSettings
+from fnplane_reval.validator import ChartValidator
 
-_HEAD = """# Metrics
+_HEADER = """# Metrics
 
 <!-- Made by `python -m helm.generate`. -->
 
@@ -30,8 +30,8 @@ Every service, agent and worker serves these at `/metrics`. On a port that calle
 """
 
 
-def reference() -> str:
-    return _HEAD + "".join(f"\n## {title}\n\n{remark}\n\n{_table(rows)}" for title, remark, rows in _sections())
+def render_reference() -> str:
+    return _HEADER + "".join(f"\n## {title}\n\n{note}\n\n{_render_table(rows)}" for title, note, rows in _sections())
 
 
 def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]]]:
@@ -40,46 +40,53 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     yield (
         "Every service",
         "Besides these, there are Prometheus's usual `process_*`.",
-        _made_by(Observed(state, registry)),
+        _metrics_owned_by(MetricsMiddleware(state, registry)),
     )
     yield (
         "`invocation`",
         "Each replica counts its own calls, so add them up. A function's series expire after an hour without a call.\n"
         "The two that are untyped are counters, whose names lack `_total` in NVCF too.",
-        [*_idle(fnplane_invocation.metrics.Metrics).collect(), *_idle(LlmMetrics).collect()],
+        [
+            *_with_mock_state(fnplane_invocation.pipeline.metrics.CallMetrics).collect(),
+            *_with_mock_state(LlmMetrics).collect(),
+        ],
     )
-    yield "`api`", "Every replica exports each deployed version, so take the `max`.", _idle(StateGauges).collect()
+    yield (
+        "`api`",
+        "Every replica exports each deployed version, so take the `max`.",
+        _with_mock_state(StateGauges).collect(),
+    )
     yield (
         "`autoscaler`",
         "A version has its gauges while it has load or is above its minimum. Take the `max` over replicas.",
-        _made_by(fnplane_autoscaler.metrics.Metrics(registry)),
+        _metrics_owned_by(fnplane_autoscaler.metrics.ScalingMetrics(registry)),
     )
     yield (
         "`reval`",
         "There are no series until the first chart has been checked.",
-        _made_by(Reviews(ChartSettings.model_construct(), registry)),
+        _metrics_owned_by(ChartValidator(ChartSettings.model_construct(), registry)),
     )
     yield (
         "The agent",
         "These also have the labels `nvca_nca_id`, `nvca_cluster_name`, `nvca_cluster_group` and `nvca_version`.\n"
         "On Kubernetes they are at `nvca.nvca-system:8000`. An agent on a host serves them only with `--port`.",
-        Status._metrics(state),
+        AgentStatus._agent_metrics(state),
     )
-    yield "The agent, on Kubernetes only", "They have the same four labels.", KubernetesSite.metrics(state)
+    yield "The agent, on Kubernetes only", "They have the same four labels.", KubernetesDriver.metrics(state)
     yield "Workers", "On a host, the agent serves them. In a pod, the port `worker-metrics` does.", worker_metrics([])
 
 
-def _idle(kind: type[Collector]) -> Collector:
+def _with_mock_state(collector_class: type[Collector]) -> Collector:
     """Construct a collector with a mock for each argument."""
-    return kind(*(MagicMock() for _ in signature(kind).parameters))
+    return collector_class(*(MagicMock() for _ in signature(collector_class).parameters))
 
 
-def _made_by(owner: object) -> list[MetricWrapperBase]:
+def _metrics_owned_by(owner: object) -> list[MetricWrapperBase]:
     """Return the metrics that are attributes of `owner`."""
-    return [each for each in vars(owner).values() if isinstance(each, MetricWrapperBase)]
+    return [value for value in vars(owner).values() if isinstance(value, MetricWrapperBase)]
 
 
-def _table(metrics: Iterable[Metric | MetricWrapperBase]) -> str:
+def _render_table(metrics: Iterable[Metric | MetricWrapperBase]) -> str:
     lines = ["| Metric | Type | Labels | Meaning |", "|---|---|---|---|"]
     for metric in metrics:
         (family,) = metric.describe() if isinstance(metric, MetricWrapperBase) else [metric]

@@ -4,8 +4,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from fnplane_core.cluster_options import Option
-from fnplane_core.kubernetes.options import Quantity, Resources
+from fnplane_contracts.cluster_options import StrictOptions
+from fnplane_kube.options import Quantity, ResourceRequirements
 from helm.generate.dashboards import DASHBOARDS
 from helm.generate.schema import ChartValues, Switch, values_schema
 
@@ -16,27 +16,27 @@ LabelName = Annotated[str, Field(pattern=r"^[a-zA-Z][a-zA-Z0-9_]*$")]
 LabelValue = Annotated[str, Field(pattern=r"^[^$]+$")]  # The collector and Prometheus would both expand a `$`.
 
 
-class Profile(Option):
+class ProfileValues(StrictOptions):
     profile: Literal["disabled", "control", "compute", "all"]
 
 
-class Dcgm(Option):
+class Dcgm(StrictOptions):
     enabled: bool
     namespace: Name = Field(min_length=1)
 
 
-class Monitors(Option):
+class Monitors(StrictOptions):
     # At most 60 s, because the alert rules take rates over two minutes.
     interval: str = Field(pattern=r"^([1-9]|[1-5]\d|60)s$")
     dcgm: Dcgm
 
 
-class Authentication(Option):
+class Authentication(StrictOptions):
     mode: Literal["none", "token", "mtls"]
     secret_name: Name
 
 
-class Backend(Option):
+class MetricsBackend(StrictOptions):
     mode: Literal["install", "existing", "disabled"]
     remote_write_endpoint: Url
     promql_endpoint: Url
@@ -45,44 +45,44 @@ class Backend(Option):
     allow_plaintext: bool
 
 
-class PrometheusOperator(Option):
+class PrometheusOperator(StrictOptions):
     enabled: Switch
     labels: dict[str, str]
 
 
-class Workload(Option):
+class ComponentValues(StrictOptions):
     image: str = Field(pattern=r"^\S+$")
-    resources: Resources
+    resources: ResourceRequirements
 
 
-class Collector(Workload):
+class CollectorValues(ComponentValues):
     traces_endpoint: Url
 
 
-class VictoriaMetrics(Workload):
+class VictoriaMetrics(ComponentValues):
     retention: str = Field(pattern=r"^[1-9]\d*[dwy]$")
     storage_size: Quantity
     storage_class: Name
 
 
-class Alerts(Workload):
+class Alerts(ComponentValues):
     enabled: bool
     alertmanager_url: Url = Field(alias="alertmanagerURL")
 
 
-class Dashboards(Option):
+class Dashboards(StrictOptions):
     enabled: bool
     labels: dict[str, str]
 
 
-class Values(ChartValues):
-    observability: Profile
+class ObservabilityValues(ChartValues):
+    observability: ProfileValues
     labels: dict[LabelName, LabelValue] = Field(json_schema_extra={"required": ["cluster"]})
     monitors: Monitors
-    metrics_backend: Backend
+    metrics_backend: MetricsBackend
     readers: list[Annotated[Name, Field(min_length=1)]] = Field(default_factory=list)
     prometheus_operator: PrometheusOperator
-    collector: Collector
+    collector: CollectorValues
     victoria_metrics: VictoriaMetrics
     alerts: Alerts
     dashboards: Dashboards
@@ -90,5 +90,5 @@ class Values(ChartValues):
 
 def files() -> dict[str, str]:
     """Return the content of each generated file, by its path in the chart."""
-    dashboards = {f"dashboards/{each.name}.json": each.json() for each in DASHBOARDS}
-    return dashboards | {"values.schema.json": values_schema(Values)}
+    dashboards = {f"dashboards/{dashboard.name}.json": dashboard.json() for dashboard in DASHBOARDS}
+    return dashboards | {"values.schema.json": values_schema(ObservabilityValues)}

@@ -6,27 +6,27 @@ from typing import Any, Literal
 from pydantic import Field
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 
-from fnplane_core.cluster_options import Option
-from fnplane_core.kubernetes.options import Toleration
+from fnplane_contracts.cluster_options import StrictOptions
+from fnplane_kube.options import Toleration
 
 Switch = Literal[True, False, "auto"]
 
 
-class Reference(Option):
+class SecretReference(StrictOptions):
     name: str = Field(min_length=1)
 
 
-class ChartValues(Option):
+class ChartValues(StrictOptions):
     """The values that every chart with a generated schema accepts."""
 
-    image_pull_secrets: list[Reference]
+    image_pull_secrets: list[SecretReference]
     node_selector: dict[str, str]
     tolerations: list[Toleration]
     parent: dict[str, Any] | None = Field(None, alias="global")
     """The global values, which Helm adds to a subchart's values."""
 
 
-class _ForHelm(GenerateJsonSchema):
+class _HelmSchemaGenerator(GenerateJsonSchema):
     """Generates a JSON schema without nulls or defaults, to suit Helm.
 
     Helm drops null values, applies no schema defaults, and reports an error for every branch of a union that fails.
@@ -42,14 +42,14 @@ class _ForHelm(GenerateJsonSchema):
         return {"type": "string", "pattern": "^P[0-9.DTHMS]+$"}
 
     def dict_schema(self, schema: Any) -> JsonSchemaValue:
-        made = super().dict_schema(schema)
-        return made | {"additionalProperties": False} if "patternProperties" in made else made
+        generated = super().dict_schema(schema)
+        return generated | {"additionalProperties": False} if "patternProperties" in generated else generated
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
 
 
 def values_schema(values: type[ChartValues]) -> str:
-    schema = values.model_json_schema(schema_generator=_ForHelm)
-    head = {"$schema": "http://json-schema.org/draft-07/schema#", "$comment": "Made by `python -m helm.generate`."}
-    return json.dumps(head | schema, indent=2) + "\n"
+    schema = values.model_json_schema(schema_generator=_HelmSchemaGenerator)
+    header = {"$schema": "http://json-schema.org/draft-07/schema#", "$comment": "Made by `python -m helm.generate`."}
+    return json.dumps(header | schema, indent=2) + "\n"

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from fnplane_core.errors import DomainError, Unavailable
+from fnplane_contracts.errors import DomainError, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ REFRESH_AFTER = 20.0
 TRUST_FOR = 30.0
 OUTAGE_GRACE = 3600.0
 _RETRY_AFTER = 1.0
-_PATIENCE = 1.0
+_FETCH_WAIT_SECONDS = 1.0
 
 
 @dataclass(slots=True)
@@ -51,11 +51,11 @@ class Cache(Generic[K, V]):
         now = self._clock()
         if entry and now < entry.refresh_at:
             return entry.value
-        task = self._fetches.get(key) or self._begin(key, fetch)
+        task = self._fetches.get(key) or self._start_fetch(key, fetch)
         if entry and (age := now - entry.fetched_at) < OUTAGE_GRACE:
             if age < TRUST_FOR or (entry.source_down and now - entry.refresh_at < TRUST_FOR):
                 return entry.value
-            await asyncio.wait([task], timeout=_PATIENCE)
+            await asyncio.wait([task], timeout=_FETCH_WAIT_SECONDS)
             if self._entries.get(key) is entry:
                 entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
                 return entry.value
@@ -66,7 +66,7 @@ class Cache(Generic[K, V]):
         entry = self._entries.get(key)
         if not (entry and entry.source_down):
             with suppress(TimeoutError, Unavailable):
-                async with asyncio.timeout(_PATIENCE):
+                async with asyncio.timeout(_FETCH_WAIT_SECONDS):
                     if earlier := self._fetches.get(key):
                         await asyncio.wait([earlier])
                     return await self.refresh(key, fetch)
@@ -74,7 +74,7 @@ class Cache(Generic[K, V]):
 
     async def refresh(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
         """Fetch the value now, or join a running fetch. Other readers keep getting the old value meanwhile."""
-        return await asyncio.shield(self._fetches.get(key) or self._begin(key, fetch))
+        return await asyncio.shield(self._fetches.get(key) or self._start_fetch(key, fetch))
 
     def is_fetching(self, key: K) -> bool:
         return key in self._fetches
@@ -99,38 +99,38 @@ class Cache(Generic[K, V]):
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    def _begin(self, key: K, fetch: Callable[[], Awaitable[V]]) -> asyncio.Task[V]:
+    def _start_fetch(self, key: K, fetch: Callable[[], Awaitable[V]]) -> asyncio.Task[V]:
         task = self._fetches[key] = asyncio.create_task(self._fetch(key, fetch))
         self._tasks.add(task)
-        task.add_done_callback(self._finish)
+        task.add_done_callback(self._on_fetch_done)
         return task
 
     async def _fetch(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
-        began = self._clock()
+        started_at = self._clock()
         try:
             value = await fetch()
         except Exception as error:
-            if self._still_wanted(key) and (entry := self._entries.get(key)):
-                if isinstance(error, Unavailable) and began - entry.fetched_at < OUTAGE_GRACE:
+            if self._end_fetch(key) and (entry := self._entries.get(key)):
+                if isinstance(error, Unavailable) and started_at - entry.fetched_at < OUTAGE_GRACE:
                     entry.source_down, entry.refresh_at = True, self._clock() + _RETRY_AFTER
                 else:
                     del self._entries[key]
             raise
-        if self._still_wanted(key):
-            self._entries[key] = _Entry(value, began, began + REFRESH_AFTER)
+        if self._end_fetch(key):
+            self._entries[key] = _Entry(value, started_at, started_at + REFRESH_AFTER)
             self._entries.move_to_end(key)
             if len(self._entries) > self._size:
                 self._entries.popitem(last=False)
         return value
 
-    def _still_wanted(self, key: K) -> bool:
+    def _end_fetch(self, key: K) -> bool:
         """Unregister the current task's fetch. Return False if the key was invalidated while the fetch ran."""
-        wanted = self._fetches.get(key) is asyncio.current_task()
-        if wanted:
+        is_current = self._fetches.get(key) is asyncio.current_task()
+        if is_current:
             del self._fetches[key]
-        return wanted
+        return is_current
 
-    def _finish(self, task: asyncio.Task[V]) -> None:
+    def _on_fetch_done(self, task: asyncio.Task[V]) -> None:
         self._tasks.remove(task)
         if not task.cancelled() and (error := task.exception()) and not isinstance(error, DomainError):
             log.error("A cache could not be filled", exc_info=error)

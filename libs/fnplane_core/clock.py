@@ -9,12 +9,12 @@ from datetime import UTC, datetime, timedelta
 
 Clock = Callable[[], datetime]
 
-_LEAST_STEP_SECONDS = 1.0
+_MIN_STEP_SECONDS = 1.0
 _STEPS_KEPT = 64
 
 
 @dataclass
-class _Stretch:
+class _SteadySpan:
     """A span of monotonic time in which the wall clock did not step."""
 
     start: float
@@ -23,33 +23,33 @@ class _Stretch:
     """The wall clock minus the monotonic clock, in seconds."""
 
 
-class StepLog:
+class ClockStepLog:
     """Records the wall clock steps that this process observes, so that it can compute a timestamp's true age."""
 
     def __init__(self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._wall, self._monotonic = wall, monotonic
         now = monotonic()
-        self._stretches = deque([_Stretch(-math.inf, now, wall() - now)], maxlen=_STEPS_KEPT)
+        self._spans = deque([_SteadySpan(-math.inf, now, wall() - now)], maxlen=_STEPS_KEPT)
 
     def observe(self) -> float:
         """Return the wall time in Unix seconds, and record a step if the clock has jumped since the last reading."""
         before, wall, now = self._monotonic(), self._wall(), self._monotonic()
-        last = self._stretches[-1]
+        last = self._spans[-1]
         seen_until, last.end = last.end, now
-        if not before - _LEAST_STEP_SECONDS < wall - last.offset < now + _LEAST_STEP_SECONDS:
-            self._stretches.append(_Stretch(seen_until, now, wall - now))  # The step happened between two readings.
+        if not before - _MIN_STEP_SECONDS < wall - last.offset < now + _MIN_STEP_SECONDS:
+            self._spans.append(_SteadySpan(seen_until, now, wall - now))  # The step happened between two readings.
         return wall
 
-    def stepped_since(self, stamp: float) -> float:
+    def stepped_since(self, timestamp: float) -> float:
         """Return the sum of the clock's steps since it last showed `timestamp`, in seconds."""
         self.observe()
-        for stretch in reversed(self._stretches):
-            if stretch.start - _LEAST_STEP_SECONDS <= stamp - stretch.offset <= stretch.end + _LEAST_STEP_SECONDS:
-                return self._stretches[-1].offset - stretch.offset
+        for span in reversed(self._spans):
+            if span.start - _MIN_STEP_SECONDS <= timestamp - span.offset <= span.end + _MIN_STEP_SECONDS:
+                return self._spans[-1].offset - span.offset
         return 0.0  # This clock never showed that time, so assume it came from a machine with a correct clock.
 
 
-_STEPS = StepLog()
+_STEPS = ClockStepLog()
 
 
 def utc_now() -> datetime:
@@ -57,13 +57,15 @@ def utc_now() -> datetime:
     return as_stored(datetime.fromtimestamp(_STEPS.observe(), UTC))
 
 
-def age(stamp: datetime, now: datetime | None = None) -> timedelta:
+def age(timestamp: datetime, now: datetime | None = None) -> timedelta:
     """Return the real time elapsed since a timestamp, which may come from another process. Never negative.
 
     Use this instead of `now - timestamp` for a duration that must survive a restart. It corrects for wall clock steps
     that happened while this process ran. A step before the process started counts as elapsed time.
     """
-    return max(timedelta(), (now or utc_now()) - stamp - timedelta(seconds=_STEPS.stepped_since(stamp.timestamp())))
+    return max(
+        timedelta(), (now or utc_now()) - timestamp - timedelta(seconds=_STEPS.stepped_since(timestamp.timestamp()))
+    )
 
 
 def as_stored(time: datetime) -> datetime:

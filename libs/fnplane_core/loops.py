@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hasha
 from contextlib import asynccontextmanager, suppress
 from typing import Any, Generic, TypeVar
 
-from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Misconfigured, Unavailable
 
 log = logging.getLogger(__name__)
 
@@ -17,9 +17,9 @@ _OUTAGE_RETRY_SECONDS = 2
 _UNCHANGED_PER_SWEEP = 50
 
 
-def backoff(failures: int, *, first: float, most: float) -> float:
+def backoff(failures: int, *, first: float, maximum: float) -> float:
     """Return the seconds to wait after consecutive failures: `first`, doubling each time up to `maximum`."""
-    return min(most, first * 2.0 ** min(failures - 1, 30))
+    return min(maximum, first * 2.0 ** min(failures - 1, 30))
 
 
 @asynccontextmanager
@@ -58,11 +58,13 @@ async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: flo
             failures = 0
         except Exception as error:
             failures += 1
-            _report(name, error, failures)
-        await asyncio.sleep(backoff(failures, first=0.1, most=_OUTAGE_RETRY_SECONDS) if failures else every)
+            _log_failure(name, error, failures)
+        await asyncio.sleep(backoff(failures, first=0.1, maximum=_OUTAGE_RETRY_SECONDS) if failures else every)
 
 
-async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event | None = None) -> T | None:
+async def retry_while_unavailable(
+    name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event | None = None
+) -> T | None:
     """Return the result of `work`, retrying while it raises `Unavailable`. Return None once `unless` is set."""
     failures, unless = 0, unless or asyncio.Event()
     while not unless.is_set():
@@ -70,14 +72,14 @@ async def persist(name: str, work: Callable[[], Awaitable[T]], *, unless: asynci
             return await work()
         except Unavailable as error:
             failures += 1
-            _report(name, error, failures)
+            _log_failure(name, error, failures)
         with suppress(TimeoutError):
-            async with asyncio.timeout(backoff(failures, first=0.1, most=_OUTAGE_RETRY_SECONDS)):
+            async with asyncio.timeout(backoff(failures, first=0.1, maximum=_OUTAGE_RETRY_SECONDS)):
                 await unless.wait()
     return None
 
 
-class Rounds(Generic[K]):
+class ResyncTracker(Generic[K]):
     """Chooses the keys that a periodic resync visits, so that its cost does not grow with unchanged keys.
 
     Each key has a fingerprint, such as a revision, that changes when the key may need work. A resync visits every key
@@ -89,21 +91,25 @@ class Rounds(Generic[K]):
         self._visited: dict[K, object] = {}
         """The fingerprint of each key at its last visit, with the least recently visited key first."""
 
-    def due(self, marks: Mapping[K, object]) -> list[K]:
+    def due(self, fingerprints: Mapping[K, object]) -> list[K]:
         """Return the keys to visit now, given their current fingerprints. Each stays due until `mark_visited`."""
-        unchanged = [(key, mark) for key, mark in self._visited.items() if key in marks and marks[key] == mark]
+        unchanged = [
+            (key, fingerprint)
+            for key, fingerprint in self._visited.items()
+            if key in fingerprints and fingerprints[key] == fingerprint
+        ]
         self._visited = dict(unchanged[self._unchanged_per_sweep :])
-        return [key for key in marks if key not in self._visited]
+        return [key for key in fingerprints if key not in self._visited]
 
-    def visited(self, key: K, mark: object) -> None:
-        self._visited[key] = mark
+    def mark_visited(self, key: K, fingerprint: object) -> None:
+        self._visited[key] = fingerprint
 
-    def doubt(self, key: K) -> None:
+    def mark_due(self, key: K) -> None:
         """Make a key due at the next resync, even if its fingerprint is unchanged."""
         self._visited.pop(key, None)
 
 
-class Loop(Generic[K]):
+class Reconciler(Generic[K]):
     """A work queue that calls `reconcile` for a key when woken, and for all keys on a timer.
 
     Thanks to the timer, a lost wake-up only causes a delay. `reconcile` rereads the state, decides and applies. It
@@ -130,56 +136,56 @@ class Loop(Generic[K]):
         # Neither queue holds a key twice, which bounds its size. Woken keys go before those from the timer.
         self._woken: dict[K, None] = {}
         self._swept: dict[K, None] = {}
-        self._rounds: Rounds[K] = Rounds(_UNCHANGED_PER_SWEEP)
+        self._resync: ResyncTracker[K] = ResyncTracker(_UNCHANGED_PER_SWEEP)
         self._running: set[K] = set()
-        self._again: set[K] = set()
+        self._woken_while_running: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}
         self._failures: dict[K, int] = {}
-        self._work_waits = asyncio.Event()
+        self._has_work = asyncio.Event()
 
     def wake(self, key: K) -> None:
         """Queue a key to be reconciled as soon as possible."""
         if key in self._running:
-            self._again.add(key)
+            self._woken_while_running.add(key)
         else:
             self._swept.pop(key, None)
             self._woken[key] = None
-            self._work_waits.set()
+            self._has_work.set()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
                 group.create_task(repeat(self._name, self._sweep, every=self._every))
                 for _ in range(self._workers):
-                    group.create_task(self._work())
+                    group.create_task(self._run_worker())
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
     async def _sweep(self) -> None:
         keys = await self._keys()
-        if isinstance(marks := keys, Mapping):
+        if isinstance(fingerprints := keys, Mapping):
             # A running reconcile pass may have started before the change, so its key stays due.
-            keys = [key for key in self._rounds.due(marks) if key not in self._running]
+            keys = [key for key in self._resync.due(fingerprints) if key not in self._running]
             for key in keys:
-                self._rounds.visited(key, marks[key])
+                self._resync.mark_visited(key, fingerprints[key])
         for key in keys:
             if key not in self._running and key not in self._woken:
                 self._swept[key] = None
-        self._work_waits.set()
+        self._has_work.set()
 
-    async def _work(self) -> None:
+    async def _run_worker(self) -> None:
         while True:
-            if line := self._woken or self._swept:
-                key = next(iter(line))
-                del line[key]
-                await self._pass(key)
+            if queue := self._woken or self._swept:
+                key = next(iter(queue))
+                del queue[key]
+                await self._run_pass(key)
                 await asyncio.sleep(0)
             else:
-                self._work_waits.clear()
-                await self._work_waits.wait()
+                self._has_work.clear()
+                await self._has_work.wait()
 
-    async def _pass(self, key: K) -> None:
+    async def _run_pass(self, key: K) -> None:
         if timer := self._timers.pop(key, None):
             timer.cancel()
         self._running.add(key)
@@ -188,19 +194,19 @@ class Loop(Generic[K]):
             self._failures.pop(key, None)
         except Exception as error:
             failures = self._failures[key] = self._failures.get(key, 0) + 1
-            _report(self._name, error, failures, key=str(key))
+            _log_failure(self._name, error, failures, key=str(key))
             delay = backoff(
-                failures, first=0.1, most=_OUTAGE_RETRY_SECONDS if isinstance(error, Unavailable) else self._every
+                failures, first=0.1, maximum=_OUTAGE_RETRY_SECONDS if isinstance(error, Unavailable) else self._every
             )
         self._running.remove(key)
-        if key in self._again:
-            self._again.remove(key)
+        if key in self._woken_while_running:
+            self._woken_while_running.remove(key)
             self.wake(key)
         elif delay is not None:
             self._timers[key] = asyncio.get_running_loop().call_later(delay, self.wake, key)
 
 
-def _report(name: str, error: Exception, failures: int, **context: str) -> None:
+def _log_failure(name: str, error: Exception, failures: int, **context: str) -> None:
     if not isinstance(error, Unavailable | Misconfigured):
         log.error("%s failed", name, exc_info=error, extra=context)
     elif failures.bit_count() == 1:  # Log an outage at exponentially growing intervals.

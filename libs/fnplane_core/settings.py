@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict, SettingsError
 
-from fnplane_core.errors import Misconfigured
+from fnplane_contracts.errors import Misconfigured
 
 PREFIX = "FNPLANE_"
 
@@ -21,9 +21,9 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=PREFIX, env_ignore_empty=True, frozen=True, hide_input_in_errors=True)
 
 
-def at_commas(given: Any) -> Any:
+def split_commas(value: Any) -> Any:
     """Split a comma-separated string into a list. Use it as a `BeforeValidator` for a list that is not JSON."""
-    return [entry.strip() for entry in given.split(",") if entry.strip()] if isinstance(given, str) else given
+    return [entry.strip() for entry in value.split(",") if entry.strip()] if isinstance(value, str) else value
 
 
 S = TypeVar("S", bound=Settings)
@@ -42,8 +42,8 @@ def load(kind: type[S], **options: Any) -> S:
     except ValidationError as error:
         first = error.errors()[0]
         setting = "".join(f"{PREFIX}{str(name).upper()}: " for name in first["loc"][:1])
-        within = "".join(f"{name}: " for name in first["loc"][1:] if isinstance(name, str))
-        raise Misconfigured(setting + within + first["msg"].removeprefix("Value error, ")) from None
+        nested_path = "".join(f"{name}: " for name in first["loc"][1:] if isinstance(name, str))
+        raise Misconfigured(setting + nested_path + first["msg"].removeprefix("Value error, ")) from None
     except SettingsError as error:
         name = str(error).split('"')[1]
         raise Misconfigured(f"{PREFIX}{name.upper()}: must be valid JSON") from None

@@ -1,5 +1,1 @@
-"""Harnesses, fake servers and probe functions that the tests share."""
-
-import pytest
-
-pytest.register_assert_rewrite("tests.support.plane", "tests.support.commands", "tests.support.distributed_stack")
+"""End-to-end tests, which start a control plane and use it through its API, CLI and console."""

@@ -1,49 +1,50 @@
 """Fixtures that provide the control planes and backends for the end-to-end tests."""
 
+import secrets
 from contextlib import ExitStack
 
 import pytest
 
-from tests.e2e.commands import Daemon, Up
-from tests.servers import free_port
-
-QUICK_STEPS = {"scaling_step_seconds": 1, "scaling_sample_seconds": 1}
+from tests.support.commands import FAST_SCALING, Daemon, Up
+from tests.support.servers import free_port
 
 
 @pytest.fixture(scope="session")
 def embedded(tmp_path_factory):
     """One `fnplane up` process with fake GPUs, shared by the whole test session."""
-    with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1", **QUICK_STEPS) as up:
+    with Up(tmp_path_factory.mktemp("embedded"), "--fake-gpus", "H100=4,L40S=1", **FAST_SCALING) as up:
         yield up
         up.stop()
 
 
 @pytest.fixture(scope="session")
-def separate(tmp_path_factory, cassandra_server, vault_server):
+def distributed(tmp_path_factory, cassandra_server, vault_server):
     """A control plane with two replicas of every service. A test that stops a replica must start it again."""
-    from tests.e2e.separate import Separate
+    from tests.support.distributed_stack import DistributedStack
 
-    with Separate(tmp_path_factory.mktemp("distributed"), cassandra_server, vault_server, **QUICK_STEPS) as separate:
-        yield separate
-        for daemon in (separate.agent, *separate.daemons):
+    with DistributedStack(
+        tmp_path_factory.mktemp("distributed"), cassandra_server, vault_server, **FAST_SCALING
+    ) as distributed:
+        yield distributed
+        for daemon in (distributed.agent, *distributed.daemons):
             assert "Traceback" not in daemon.output, daemon.output
 
 
 @pytest.fixture
-def extra(separate):
+def extra_replica(distributed):
     """A function that starts one more replica of a service. No gateway routes requests to that replica."""
     with ExitStack() as stack:
 
         def start(service, **changes):
-            port, model = free_port(), separate.replicas[service][0]
-            settings = {name: it for name, it in (model.settings | changes).items() if it is not None}
-            daemon = Daemon(separate.directory, "serve", service, "--port", port, **settings)
+            port, template = free_port(), distributed.replicas[service][0]
+            settings = {name: it for name, it in (template.settings | changes).items() if it is not None}
+            daemon = Daemon(distributed.directory, "serve", service, "--port", port, **settings)
             daemon.url = f"http://127.0.0.1:{port}"
             stack.callback(daemon.start().kill)
             return daemon
 
         yield start
-    separate.plane.clear()
+    distributed.plane.clear()
 
 
 @pytest.fixture(params=["embedded", pytest.param("distributed", marks=pytest.mark.real)])
@@ -55,3 +56,22 @@ def plane(request):
     plane = request.getfixturevalue(request.param).plane
     yield plane
     plane.clear()
+
+
+@pytest.fixture
+def remote_backends(cassandra_server, vault_server):
+    """The settings for an empty Cassandra keyspace prefix and Vault prefix of the test's own."""
+    prefix = f"t{secrets.token_hex(4)}_"
+    return {
+        "store": cassandra_server.url,
+        "store_keyspace_prefix": prefix,
+        "vault": vault_server.url,
+        "vault_prefix": prefix,
+        "VAULT_TOKEN": vault_server.token,
+    }
+
+
+@pytest.fixture(params=["embedded", pytest.param("remote_backends", marks=pytest.mark.real)])
+def target_backends(request):
+    """The backend settings to restore into. The test runs twice: embedded, and on Cassandra and Vault."""
+    return request.getfixturevalue("remote_backends") if request.param == "remote_backends" else {}

@@ -10,14 +10,14 @@ import time
 from pathlib import Path
 
 from fnplane_core.service.probes import VERSION
-from tests.e2e.commands import Up, fnplane
-from tests.e2e.estate import HOSTS
-from tests.e2e.plane import CPU, Function, ok
-from tests.e2e.played import PlayedCluster
-from tests.e2e.registries import add
-from tests.e2e.tasks import Task
-from tests.e2e.teams import Team
-from tests.waiting import until
+from tests.support.commands import Up, fnplane
+from tests.support.fake_agent import FakeCluster
+from tests.support.plane import CPU, Function, ok
+from tests.support.registries import add_credential
+from tests.support.seeded_account import HOSTS
+from tests.support.tasks import Task
+from tests.support.teams import Team
+from tests.support.waiting import until
 
 RELEASES = Path(__file__).parent
 PASSPHRASE = "a fixture"
@@ -28,11 +28,11 @@ _FUNCTION = """sh -c 'cd "$(dirname "$SECRETS_PATH")" && exec python3 -m http.se
 _TASK = "sh -c 'echo finished'"
 
 
-def document_of(plane, host):
+def openapi_document(plane, host):
     return ok(plane.anonymous.get("/v3/openapi", headers={"host": host}))
 
 
-def fill(plane):
+def populate(plane):
     """Create one of every kind of resource, and return what a later release needs to read them back."""
 
     def post(path, body):
@@ -44,15 +44,15 @@ def fill(plane):
     function = plane.register(definition | program | {"rateLimit": {"rateLimit": "100-S"}})
     function.deploy(**CPU | {"minInstances": 0, "scaleToZeroAfter": "PT1S"})
     ok(plane.http.put(f"/v2/nvcf/traffic/functions/{function.id}", json={"weights": {function.version_id: 100}}))
-    assert call(function) == SECRETS
+    assert read_function_secrets(function) == SECRETS
     guest = Team(plane, "guest", maxGpusAllowed=3)
     post(f"/v2/nvcf/authorizations/{function.ids}", {"authorizedParties": [{"ncaId": guest.id}]})
-    add(plane, "registry.example")
+    add_credential(plane, "registry.example")
     telemetry = {"endpoint": "https://otel.example", "protocol": "HTTP", "provider": "OTEL_COLLECTOR"}
     post("/v2/nvcf/telemetries", telemetry | {"types": ["LOGS"], "secret": secrets[0]})
     post("/v2/nvcf/assets", {"contentType": "text/plain", "description": "an asset"})
     Team(plane, "lab")
-    cluster = PlayedCluster(plane, gpu="H100")
+    cluster = FakeCluster(plane, gpu="H100")
     post(f"{cluster.path}/reservations", {"gpuType": "H100", "reservedGpuCount": 1})
     task = Task(plane, {"containerImage": "process:///", "containerArgs": _TASK})
     task.until("COMPLETED")
@@ -67,22 +67,22 @@ def fill(plane):
     return {"function": function.registered, "key": guest.key["value"], "paths": paths}
 
 
-def call(function: Function, **options):
+def read_function_secrets(function: Function, **options):
     return json.loads(function.call("/secrets.json", "GET", **options).raise_for_status().content)
 
 
-def record(directory, home):
+def record(directory, release_dir):
     with Up(directory) as up:
-        kept = fill(up.plane)
+        expected = populate(up.plane)
         up.stop()
         up.start()  # The restart makes sure that everything which was only in memory has been stored.
-        kept["views"] = {path: ok(up.plane.http.get(path)) for path in kept.pop("paths")}
+        expected["views"] = {path: ok(up.plane.http.get(path)) for path in expected.pop("paths")}
         for host in HOSTS:
-            (home / f"{host}.openapi.json").write_text(json.dumps(document_of(up.plane, host)) + "\n")
+            (release_dir / f"{host}.openapi.json").write_text(json.dumps(openapi_document(up.plane, host)) + "\n")
         up.stop()
-    (home / "expected.json").write_text(json.dumps(kept | {"time": round(time.time())}, indent=1) + "\n")
-    fnplane("backup", home / "plane.backup", "--data-dir", up.data_dir, passphrase=PASSPHRASE).check_returncode()
-    shutil.make_archive(str(home / "data"), "xztar", up.data_dir)
+    (release_dir / "expected.json").write_text(json.dumps(expected | {"time": round(time.time())}, indent=1) + "\n")
+    fnplane("backup", release_dir / "plane.backup", "--data-dir", up.data_dir, passphrase=PASSPHRASE).check_returncode()
+    shutil.make_archive(str(release_dir / "data"), "xztar", up.data_dir)
 
 
 if __name__ == "__main__":

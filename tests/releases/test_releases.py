@@ -7,27 +7,26 @@ import time
 
 import pytest
 
-from tests.containers.packages import need
-from tests.e2e.commands import Up, fnplane
-from tests.e2e.machine_faults import FAKETIME
-from tests.e2e.plane import Function, bearer, ok
-from tests.releases.record import PASSPHRASE, RELEASES, SECRETS, call, document_of
-from tests.servers.programs import oasdiff_program
+from tests.releases.record import PASSPHRASE, RELEASES, SECRETS, openapi_document, read_function_secrets
+from tests.support.commands import Up, fnplane
+from tests.support.machine_faults import FAKETIME
+from tests.support.plane import Function, bearer, ok
+from tests.support.servers.programs import install_debian_packages, oasdiff_program
 
 pytestmark = pytest.mark.real
 
-HOMES = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
-ANNOUNCED = {"0.1.0": ("GET /metrics: ",)}
+RELEASE_DIRS = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
+ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ",)}
 """For each release, the operations that have since changed incompatibly and have an upgrade step in the changelog."""
-each_release = pytest.mark.parametrize("home", HOMES, ids=lambda home: home.name)
+each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: home.name)
 
 
-def shown(then, now):
+def without_additions(then, now):
     """Return `now` without the fields and list items that have been added since `then`."""
     if isinstance(then, dict) and isinstance(now, dict):
-        return {name: shown(then[name], value) for name, value in now.items() if name in then}
+        return {name: without_additions(then[name], value) for name, value in now.items() if name in then}
     if isinstance(then, list) and isinstance(now, list):
-        return [item for item in then if any(shown(item, other) == item for other in now)]
+        return [item for item in then if any(without_additions(item, other) == item for other in now)]
     return now
 
 
@@ -39,34 +38,40 @@ def breaking_changes(then, now):
 
 @each_release
 @pytest.mark.parametrize("form", ["data directory", "backup"])
-def test_what_a_release_stored_opens_whole(home, form, tmp_path):
+def test_data_of_an_earlier_release_loads_in_full(home, form, tmp_path):
     expected, data_dir = json.loads((home / "expected.json").read_text()), tmp_path / "data"
-    need({"faketime": "faketime"})  # Keys, tasks and usage expire, so the clock is set to the day of the recording.
+    install_debian_packages(
+        {"faketime": "faketime"}
+    )  # Keys, tasks and usage expire, so the clock is set to the day of the recording.
     offset = f"{expected['time'] - round(time.time()):+d}"
-    then = {"LD_PRELOAD": FAKETIME, "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": 1}
-    then["FAKETIME_FORCE_MONOTONIC_FIX"] = 0
+    fake_time = {"LD_PRELOAD": FAKETIME, "FAKETIME": offset, "FAKETIME_DONT_FAKE_MONOTONIC": 1}
+    fake_time["FAKETIME_FORCE_MONOTONIC_FIX"] = 0
     if form == "backup":
-        restored = fnplane("restore", home / "plane.backup", "--data-dir", data_dir, passphrase=PASSPHRASE, **then)
+        restored = fnplane("restore", home / "plane.backup", "--data-dir", data_dir, passphrase=PASSPHRASE, **fake_time)
         assert restored.returncode == 0, restored.stderr
     else:
         shutil.unpack_archive(home / "data.tar.xz", data_dir, filter="tar")
-    with Up(tmp_path, **then) as up:
+    with Up(tmp_path, **fake_time) as up:
         for path, view in expected["views"].items():
-            assert shown(view, ok(up.plane.http.get(path))) == view, path
+            assert without_additions(view, ok(up.plane.http.get(path))) == view, path
         function = Function(up.plane, expected["function"], None)
-        assert call(function, headers=bearer(expected["key"])) == SECRETS
+        assert read_function_secrets(function, headers=bearer(expected["key"])) == SECRETS
 
 
 @each_release
 def test_no_route_has_changed_in_a_way_that_breaks_a_client(home, tmp_path):
     with Up(tmp_path) as up:
         for then in home.glob("*.openapi.json"):
-            (now := tmp_path / then.name).write_text(json.dumps(document_of(up.plane, then.name.partition(".")[0])))
-            assert [it for it in breaking_changes(then, now) if not it.startswith(ANNOUNCED.get(home.name, ()))] == []
+            (now := tmp_path / then.name).write_text(
+                json.dumps(openapi_document(up.plane, then.name.partition(".")[0]))
+            )
+            assert [
+                it for it in breaking_changes(then, now) if not it.startswith(ANNOUNCED_BREAKS.get(home.name, ()))
+            ] == []
 
 
 def test_a_field_that_is_gone_counts_as_a_break(tmp_path):
-    document = json.loads((then := HOMES[0] / "tasks.openapi.json").read_text())
+    document = json.loads((then := RELEASE_DIRS[0] / "tasks.openapi.json").read_text())
     info = document["components"]["schemas"]["Info"]
     info["required"].remove("commit")
     del info["properties"]["commit"]

@@ -5,8 +5,8 @@ from contextlib import suppress
 from datetime import datetime
 
 from fnplane.client.errors import Error, Forbidden
-from fnplane.client.link import Link, segment
 from fnplane.client.models import Account, Caller, Cluster, ClusterOffer, InstanceType, Json, Key, Usage
+from fnplane.client.session import ApiSession, path_segment
 
 DEFAULT_OWNER = "svc@nvcf-api.local"
 """The default owner of API keys. It matches that of `nvcf-cli`, so that each tool lists the other's keys."""
@@ -14,17 +14,17 @@ FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 
 
-class Accounts:
-    _link: Link
+class AccountMethods:
+    _link: ApiSession
 
     async def caller(self) -> Caller:
         """Return the subject, account and scopes of the credential in use."""
         try:
-            return Caller.of(await self._link.ask("GET", "/v2/nvcf/caller"))
-        except Forbidden as refused:  # The credential may be an API key that covers only tasks.
+            return Caller.of(await self._link.request_json("GET", "/v2/nvcf/caller"))
+        except Forbidden as forbidden:  # The credential may be an API key that covers only tasks.
             with suppress(Error):
-                return Caller.of(await self._link.ask("GET", "/v1/nvct/caller"))
-            raise refused
+                return Caller.of(await self._link.request_json("GET", "/v1/nvct/caller"))
+            raise forbidden
 
     async def usage(
         self, *, start: datetime | None = None, end: datetime | None = None, hourly: bool = False
@@ -33,21 +33,25 @@ class Accounts:
 
         A time without a time zone is taken as local time.
         """
-        times = {name: _stamp(time) for name, time in (("from", start), ("to", end)) if time}
+        times = {name: _iso_timestamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
-        found = await self._link.ask("GET", f"{self._link.within('/v2/nvcf')}/usage", params=params)
-        return [Usage.of(it) for it in (*found["usage"], *found.get("tasks", ()))]
+        response = await self._link.request_json("GET", f"{self._link.account_root('/v2/nvcf')}/usage", params=params)
+        return [Usage.of(item) for item in (*response["usage"], *response.get("tasks", ()))]
 
     async def instance_types(self) -> list[InstanceType]:
         """List the instance types that can be deployed on. Raises `Forbidden` for an API key."""
         try:
-            by_gpu = await self._link.ask("GET", f"/v1/si/accounts/{await self._account()}/instanceTypes")
-            return [InstanceType.of(kind) for kinds in by_gpu.values() for kind in kinds]
+            by_gpu = await self._link.request_json(
+                "GET", f"/v1/si/accounts/{await self._account_segment()}/instanceTypes"
+            )
+            return [InstanceType.of(item) for types in by_gpu.values() for item in types]
         except Forbidden:
-            groups = (await self._link.ask("GET", f"{self._link.within('/v2/nvcf')}/clusterGroups"))["clusterGroups"]
+            groups = (await self._link.request_json("GET", f"{self._link.account_root('/v2/nvcf')}/clusterGroups"))[
+                "clusterGroups"
+            ]
         gpus = (gpu for group in groups for gpu in group["gpus"])
-        kinds = {kind["name"]: kind | {"gpuName": gpu["name"]} for gpu in gpus for kind in gpu["instanceTypes"]}
-        return [InstanceType.of(kind) for kind in kinds.values()]
+        types = {item["name"]: item | {"gpuName": gpu["name"]} for gpu in gpus for item in gpu["instanceTypes"]}
+        return [InstanceType.of(item) for item in types.values()]
 
     async def create_key(
         self,
@@ -62,92 +66,109 @@ class Accounts:
 
         The key covers the functions in `function_ids` or, if there are none, every function and task of the account.
         """
-        only, scopes = [("function", f"{id}/*") for id in function_ids], list(scopes)
-        covered = {FUNCTIONS_SERVICE: only or [("account-functions", "*"), ("authorized-functions", "*")]}
-        covered |= {} if only else {TASKS_SERVICE: [("account-tasks", "*")]}
+        function_resources, scopes = [("function", f"{id}/*") for id in function_ids], list(scopes)
+        resources_by_service = {
+            FUNCTIONS_SERVICE: function_resources or [("account-functions", "*"), ("authorized-functions", "*")]
+        }
+        resources_by_service |= {} if function_resources else {TASKS_SERVICE: [("account-tasks", "*")]}
         policies = [
-            {"aud": service, "scopes": scopes, "resources": [{"type": kind, "id": id} for kind, id in resources]}
-            for service, resources in covered.items()
+            {"aud": service, "scopes": scopes, "resources": [{"type": item, "id": id} for item, id in resources]}
+            for service, resources in resources_by_service.items()
         ]
         body = {
             "description": name,
-            "expires_at": _stamp(expires_at),
-            "audience_service_ids": list(covered),
+            "expires_at": _iso_timestamp(expires_at),
+            "audience_service_ids": list(resources_by_service),
             "authorizations": {"policies": policies},
         }
-        return Key.of(await self._link.ask("POST", "/v1/keys", json=body, headers=self._holding(owner)))
+        return Key.of(
+            await self._link.request_json("POST", "/v1/keys", json=body, headers=self._key_owner_headers(owner))
+        )
 
     async def keys(self, *, owner: str = DEFAULT_OWNER) -> list[Key]:
         """List an owner's API keys."""
-        return [Key.of(it) for it in (await self._link.ask("GET", "/v1/keys", headers=self._holding(owner)))["keys"]]
+        return [
+            Key.of(item)
+            for item in (await self._link.request_json("GET", "/v1/keys", headers=self._key_owner_headers(owner)))[
+                "keys"
+            ]
+        ]
 
     async def revoke_key(self, key: Key) -> None:
         """Revoke an API key."""
-        await self._link.ask("DELETE", f"/v1/keys/{segment(key.id)}", headers=self._holding(key.raw["owner_id"]))
+        await self._link.request_json(
+            "DELETE", f"/v1/keys/{path_segment(key.id)}", headers=self._key_owner_headers(key.raw["owner_id"])
+        )
 
     async def clusters(self) -> list[Cluster]:
         """List the account's own clusters, and the clusters that are open to it."""
-        path, params = f"/v1/accounts/{await self._account()}/clusters", {"includeAuthorizedClusters": True}
-        return [Cluster.of(it) for it in await self._link.ask("GET", path, params=params)]
+        path, params = f"/v1/accounts/{await self._account_segment()}/clusters", {"includeAuthorizedClusters": True}
+        return [Cluster.of(item) for item in await self._link.request_json("GET", path, params=params)]
 
     async def open_cluster(self, cluster: Cluster, accounts: Iterable[str]) -> None:
         """Replace the list of other accounts that a cluster is offered to. "*" means all accounts.
 
         Unless the caller is an admin, each account must accept the offer before it can use the cluster.
         """
-        await self._link.ask("PATCH", _path_of(cluster), json={"authorizedNCAIds": list(accounts)})
+        await self._link.request_json("PATCH", _cluster_path(cluster), json={"authorizedNCAIds": list(accounts)})
 
     async def delete_cluster(self, cluster: Cluster) -> None:
         """Delete a cluster's registration."""
-        await self._link.ask("DELETE", _path_of(cluster))
+        await self._link.request_json("DELETE", _cluster_path(cluster))
 
     async def cluster_offers(self) -> list[ClusterOffer]:
         """List the clusters that other accounts offer to this one."""
-        found = await self._link.ask("GET", f"/v1/accounts/{await self._account()}/clusterOffers")
-        return [ClusterOffer.of(it) for it in found["offers"]]
+        response = await self._link.request_json("GET", f"/v1/accounts/{await self._account_segment()}/clusterOffers")
+        return [ClusterOffer.of(item) for item in response["offers"]]
 
     async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
         """Accept an offer, so that this account's instances may run on the cluster.
 
         The cluster's owner can then read the secrets and calls of those instances.
         """
-        return ClusterOffer.of(await self._link.ask("PUT", await self._consent_path(offer)))
+        return ClusterOffer.of(await self._link.request_json("PUT", await self._consent_path(offer)))
 
     async def withdraw_from_cluster(self, offer: ClusterOffer) -> ClusterOffer:
         """Stop this account's instances on an offered cluster, and place no more there."""
-        return ClusterOffer.of(await self._link.ask("DELETE", await self._consent_path(offer)))
+        return ClusterOffer.of(await self._link.request_json("DELETE", await self._consent_path(offer)))
 
     async def accounts(self) -> list[Account]:
         """List all accounts. Only an admin may do this."""
-        return [Account.of(it) for it in (await self._link.ask("GET", "/v2/nvcf/accounts"))["cloudAccounts"]]
+        return [
+            Account.of(item) for item in (await self._link.request_json("GET", "/v2/nvcf/accounts"))["cloudAccounts"]
+        ]
 
     async def create_account(self, id: str, settings: Json) -> Account:
         """Create an account. `settings` is the API's JSON: `name`, and any limits."""
-        return Account.of((await self._link.ask("POST", f"/v2/nvcf/accounts/{segment(id)}", json=settings))["account"])
+        return Account.of(
+            (await self._link.request_json("POST", f"/v2/nvcf/accounts/{path_segment(id)}", json=settings))["account"]
+        )
 
     async def update_account(self, id: str, changes: Json) -> Account:
         """Change an account's name or limits. `changes` is the API's JSON."""
-        return Account.of((await self._link.ask("PATCH", f"/v2/nvcf/accounts/{segment(id)}", json=changes))["account"])
+        return Account.of(
+            (await self._link.request_json("PATCH", f"/v2/nvcf/accounts/{path_segment(id)}", json=changes))["account"]
+        )
 
     async def delete_account(self, id: str) -> None:
         """Delete an account that has no functions or tasks."""
-        await self._link.ask("DELETE", f"/v2/nvcf/accounts/{segment(id)}")
+        await self._link.request_json("DELETE", f"/v2/nvcf/accounts/{path_segment(id)}")
 
-    async def _account(self) -> str:
-        return segment(self._link.context.account or (await self.caller()).account)
+    async def _account_segment(self) -> str:
+        return path_segment(self._link.context.account or (await self.caller()).account)
 
     async def _consent_path(self, offer: ClusterOffer) -> str:
-        return f"/v1/accounts/{await self._account()}/clusterOffers/{segment(offer.id)}/consent"
+        return f"/v1/accounts/{await self._account_segment()}/clusterOffers/{path_segment(offer.id)}/consent"
 
-    def _holding(self, owner: str) -> dict[str, bytes]:
+    def _key_owner_headers(self, owner: str) -> dict[str, bytes]:
         headers = {"key-issuer-id": FUNCTIONS_SERVICE, "key-owner-id": owner}
         headers |= {"key-owner-account": self._link.context.account} if self._link.context.account else {}
         return {name: value.encode(errors="replace") for name, value in headers.items()}
 
 
-def _stamp(time: datetime) -> str:
+def _iso_timestamp(time: datetime) -> str:
     return (time if time.tzinfo else time.astimezone()).isoformat()
 
 
-def _path_of(cluster: Cluster) -> str:
-    return f"/v1/accounts/{segment(cluster.account)}/clusters/{segment(cluster.id)}"
+def _cluster_path(cluster: Cluster) -> str:
+    return f"/v1/accounts/{path_segment(cluster.account)}/clusters/{path_segment(cluster.id)}"

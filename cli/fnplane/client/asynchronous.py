@@ -4,18 +4,18 @@ import re
 from pathlib import Path
 from typing import Any, Self, TypedDict, Unpack
 
-from fnplane.client.accounts import Accounts
-from fnplane.client.calls import Calls
-from fnplane.client.finding import find
-from fnplane.client.link import Link
+from fnplane.client.accounts import AccountMethods
+from fnplane.client.calls import CallMethods
+from fnplane.client.config import resolve_context
 from fnplane.client.models import Json
-from fnplane.client.tasks import Tasks
+from fnplane.client.session import ApiSession
+from fnplane.client.tasks import TaskMethods
 
-_WITH_TWINS = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
+_HAS_ADMIN_ROUTE = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
 """Matches the API root of a path that also has an admin route, under `/accounts/{id}`."""
 
 
-class Options(TypedDict, total=False):
+class ClientOptions(TypedDict, total=False):
     """The keyword arguments of `Client` and `AsyncClient`."""
 
     plane: str | None
@@ -30,20 +30,20 @@ class Options(TypedDict, total=False):
     """Allow credentials to be sent without TLS to another machine."""
 
 
-class Methods(Calls, Tasks, Accounts):
+class ApiMethods(CallMethods, TaskMethods, AccountMethods):
     """All of the client's API methods, as coroutines."""
 
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: ApiSession) -> None:
         self._link = link
-        self._called = {}
+        self._function_ids = {}
 
     async def request(self, method: str, path: str, *, json: Any = None, params: Json | None = None) -> Any:
         """Send a request to any API route, and return the response's JSON.
 
         It uses the same credential and account, and raises the same errors, as the other methods.
         """
-        path = _WITH_TWINS.sub(lambda root: self._link.within(root[0]), "/" + path.lstrip("/"))
-        return await self._link.ask(method, path, json=json, params=params or {})
+        path = _HAS_ADMIN_ROUTE.sub(lambda root: self._link.account_root(root[0]), "/" + path.lstrip("/"))
+        return await self._link.request_json(method, path, json=json, params=params or {})
 
     async def token(self) -> str:
         """Return the bearer token in use, so that another library or program can use it."""
@@ -51,25 +51,25 @@ class Methods(Calls, Tasks, Accounts):
 
     async def health(self) -> dict[str, str]:
         """Map each unready service to its error. The result is empty if all are ready. No credential is needed."""
-        async with self._link.opening("GET", "/health", anonymous=True) as response:
-            found = self._link.parse(await response.aread())
-        return {} if response.is_success else found.get("services") or {"plane": found.get("detail", "It is down.")}
+        async with self._link.open_stream("GET", "/health", anonymous=True) as response:
+            body = self._link.parse_json(await response.aread())
+        return {} if response.is_success else body.get("services") or {"plane": body.get("detail", "It is down.")}
 
     async def close(self) -> None:
         """Close the client's connections."""
         await self._link.http.aclose()
 
 
-class AsyncClient(Methods):
+class AsyncClient(ApiMethods):
     """The asyncio client for fnplane's API.
 
     With no arguments, it finds its control plane and credential in the same way as the `fnplane` command.
     """
 
-    def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[Options]) -> None:
+    def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]) -> None:
         import asyncio
 
-        super().__init__(Link(*find(server, token, **options), None, asyncio.sleep, asyncio.to_thread))
+        super().__init__(ApiSession(*resolve_context(server, token, **options), None, asyncio.sleep, asyncio.to_thread))
         self.server = self._link.context.server
 
     async def __aenter__(self) -> Self:

@@ -11,16 +11,16 @@ from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
 import httpx
 
-from fnplane.client.asynchronous import Methods, Options
+from fnplane.client.asynchronous import ApiMethods, ClientOptions
+from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
-from fnplane.client.finding import find
-from fnplane.client.link import Link, http_options
+from fnplane.client.session import ApiSession, http_options
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-class _Body(httpx.AsyncByteStream):
+class _BlockingStream(httpx.AsyncByteStream):
     def __init__(self, response: httpx.Response) -> None:
         self._response = response
 
@@ -32,7 +32,7 @@ class _Body(httpx.AsyncByteStream):
         self._response.close()
 
 
-class _Transport(httpx.AsyncBaseTransport):
+class _BlockingTransport(httpx.AsyncBaseTransport):
     """An async httpx transport that sends with a blocking client, and so never suspends."""
 
     def __init__(self, context: Context) -> None:
@@ -40,7 +40,7 @@ class _Transport(httpx.AsyncBaseTransport):
 
     async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
         response = self._http.send(request, stream=True)
-        return httpx.Response(response.status_code, headers=response.headers, stream=_Body(response))
+        return httpx.Response(response.status_code, headers=response.headers, stream=_BlockingStream(response))
 
     async def aclose(self) -> None:
         self._http.close()
@@ -50,32 +50,32 @@ async def _sleep(seconds: float) -> None:
     time.sleep(seconds)  # noqa: ASYNC251  # (There is no event loop to block.)
 
 
-async def _in_this_thread(work: Callable[[], T]) -> T:
+async def _run_inline(work: Callable[[], T]) -> T:
     return work()
 
 
-def _finish(step: Awaitable[T]) -> T:
+def _run_sync(awaitable: Awaitable[T]) -> T:
     """Run an awaitable that never suspends, and return its result."""
     try:
-        next(step.__await__())
-    except StopIteration as end:
-        result: T = end.value
+        next(awaitable.__await__())
+    except StopIteration as stop:
+        result: T = stop.value
         return result
     raise RuntimeError("A method of the blocking client waited for an event loop.")
 
 
-def _blocking(method: Callable[Concatenate[Methods, P], Awaitable[T]]) -> Callable[Concatenate["Client", P], T]:
+def _blocking(method: Callable[Concatenate[ApiMethods, P], Awaitable[T]]) -> Callable[Concatenate["Client", P], T]:
     """Wrap an async method as a blocking method of `Client`."""
 
     @wraps(method)
     def call(self: "Client", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return _finish(method(self._methods, *args, **kwargs))
+        return _run_sync(method(self._methods, *args, **kwargs))
 
     return call
 
 
-def _iterating(
-    method: Callable[Concatenate[Methods, P], AsyncGenerator[T]],
+def _blocking_generator(
+    method: Callable[Concatenate[ApiMethods, P], AsyncGenerator[T]],
 ) -> Callable[Concatenate["Client", P], Generator[T]]:
     """Wrap an async generator method as a blocking generator method of `Client`."""
 
@@ -84,11 +84,11 @@ def _iterating(
         items = method(self._methods, *args, **kwargs)
         try:
             while True:
-                yield _finish(anext(items))
+                yield _run_sync(anext(items))
         except StopAsyncIteration:
             return
         finally:
-            _finish(items.aclose())
+            _run_sync(items.aclose())
 
     return call
 
@@ -99,11 +99,11 @@ class Client:
     With no arguments, it finds its control plane and credential in the same way as the `fnplane` command.
     """
 
-    def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[Options]) -> None:
-        self._connect(*find(server, token, **options))
+    def __init__(self, server: str | None = None, token: str | None = None, **options: Unpack[ClientOptions]) -> None:
+        self._connect(*resolve_context(server, token, **options))
 
     def _connect(self, name: str | None, context: Context) -> None:
-        self._methods = Methods(Link(name, context, _Transport(context), _sleep, _in_this_thread))
+        self._methods = ApiMethods(ApiSession(name, context, _BlockingTransport(context), _sleep, _run_inline))
         self.server = context.server
 
     def __enter__(self) -> Self:
@@ -112,61 +112,61 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    close = _blocking(Methods.close)
-    request = _blocking(Methods.request)
-    token = _blocking(Methods.token)
-    health = _blocking(Methods.health)
+    close = _blocking(ApiMethods.close)
+    request = _blocking(ApiMethods.request)
+    token = _blocking(ApiMethods.token)
+    health = _blocking(ApiMethods.health)
 
-    functions = _blocking(Methods.functions)
-    function = _blocking(Methods.function)
-    register = _blocking(Methods.register)
-    describe = _blocking(Methods.describe)
-    update = _blocking(Methods.update)
-    delete = _blocking(Methods.delete)
-    deploy = _blocking(Methods.deploy)
-    deployment = _blocking(Methods.deployment)
-    deployments = _blocking(Methods.deployments)
-    scale = _blocking(Methods.scale)
-    undeploy = _blocking(Methods.undeploy)
-    traffic = _blocking(Methods.traffic)
-    split_traffic = _blocking(Methods.split_traffic)
-    roll_back_traffic = _blocking(Methods.roll_back_traffic)
-    stats = _blocking(Methods.stats)
+    functions = _blocking(ApiMethods.functions)
+    function = _blocking(ApiMethods.function)
+    register = _blocking(ApiMethods.register)
+    describe = _blocking(ApiMethods.describe)
+    update = _blocking(ApiMethods.update)
+    delete = _blocking(ApiMethods.delete)
+    deploy = _blocking(ApiMethods.deploy)
+    deployment = _blocking(ApiMethods.deployment)
+    deployments = _blocking(ApiMethods.deployments)
+    scale = _blocking(ApiMethods.scale)
+    undeploy = _blocking(ApiMethods.undeploy)
+    traffic = _blocking(ApiMethods.traffic)
+    split_traffic = _blocking(ApiMethods.split_traffic)
+    roll_back_traffic = _blocking(ApiMethods.roll_back_traffic)
+    stats = _blocking(ApiMethods.stats)
 
-    invoke = _blocking(Methods.invoke)
-    stream = _iterating(Methods.stream)
-    stream_events = _iterating(Methods.stream_events)
+    invoke = _blocking(ApiMethods.invoke)
+    stream = _blocking_generator(ApiMethods.stream)
+    stream_events = _blocking_generator(ApiMethods.stream_events)
 
-    launch = _blocking(Methods.launch)
-    tasks = _blocking(Methods.tasks)
-    task = _blocking(Methods.task)
-    cancel_task = _blocking(Methods.cancel_task)
-    delete_task = _blocking(Methods.delete_task)
-    results = _blocking(Methods.results)
-    download = _iterating(Methods.download)
-    events = _blocking(Methods.events)
-    logs = _iterating(Methods.logs)
-    set_secrets = _blocking(Methods.set_secrets)
+    launch = _blocking(ApiMethods.launch)
+    tasks = _blocking(ApiMethods.tasks)
+    task = _blocking(ApiMethods.task)
+    cancel_task = _blocking(ApiMethods.cancel_task)
+    delete_task = _blocking(ApiMethods.delete_task)
+    results = _blocking(ApiMethods.results)
+    download = _blocking_generator(ApiMethods.download)
+    events = _blocking(ApiMethods.events)
+    logs = _blocking_generator(ApiMethods.logs)
+    set_secrets = _blocking(ApiMethods.set_secrets)
 
-    caller = _blocking(Methods.caller)
-    usage = _blocking(Methods.usage)
-    instance_types = _blocking(Methods.instance_types)
-    create_key = _blocking(Methods.create_key)
-    keys = _blocking(Methods.keys)
-    revoke_key = _blocking(Methods.revoke_key)
-    clusters = _blocking(Methods.clusters)
-    open_cluster = _blocking(Methods.open_cluster)
-    delete_cluster = _blocking(Methods.delete_cluster)
-    cluster_offers = _blocking(Methods.cluster_offers)
-    accept_cluster = _blocking(Methods.accept_cluster)
-    withdraw_from_cluster = _blocking(Methods.withdraw_from_cluster)
-    accounts = _blocking(Methods.accounts)
-    create_account = _blocking(Methods.create_account)
-    update_account = _blocking(Methods.update_account)
-    delete_account = _blocking(Methods.delete_account)
+    caller = _blocking(ApiMethods.caller)
+    usage = _blocking(ApiMethods.usage)
+    instance_types = _blocking(ApiMethods.instance_types)
+    create_key = _blocking(ApiMethods.create_key)
+    keys = _blocking(ApiMethods.keys)
+    revoke_key = _blocking(ApiMethods.revoke_key)
+    clusters = _blocking(ApiMethods.clusters)
+    open_cluster = _blocking(ApiMethods.open_cluster)
+    delete_cluster = _blocking(ApiMethods.delete_cluster)
+    cluster_offers = _blocking(ApiMethods.cluster_offers)
+    accept_cluster = _blocking(ApiMethods.accept_cluster)
+    withdraw_from_cluster = _blocking(ApiMethods.withdraw_from_cluster)
+    accounts = _blocking(ApiMethods.accounts)
+    create_account = _blocking(ApiMethods.create_account)
+    update_account = _blocking(ApiMethods.update_account)
+    delete_account = _blocking(ApiMethods.delete_account)
 
 
-def client_of(name: str | None, context: Context) -> Client:
+def client_for_context(name: str | None, context: Context) -> Client:
     """Return a client for exactly this context, ignoring the `FNPLANE_` environment variables."""
     client = Client.__new__(Client)
     client._connect(name, context)

@@ -12,17 +12,17 @@ from typing import Any, TypedDict, Unpack
 import httpx
 
 from fnplane.client.errors import CallFailed, Error, Forbidden, Invalid, NotFound, TimedOut
-from fnplane.client.functions import Functions
-from fnplane.client.link import CONNECT_SECONDS, lines_of, refusal, segment
+from fnplane.client.functions import FunctionMethods
 from fnplane.client.models import Answer, Function, Version
+from fnplane.client.session import CONNECT_TIMEOUT_SECONDS, error_from_response, path_segment, split_lines
 
-_DEFAULT_SECONDS = 300
-_LONGEST_POLL_SECONDS = 3600
+_DEFAULT_TIMEOUT_SECONDS = 300
+_MAX_POLL_SECONDS = 3600
 _POLL_PAUSE_SECONDS = 0.1
-_ARCHIVE = re.compile(r"/v2/nvcf/pexec/results/[\w-][\w.-]*/[\w-]+\.zip$")
-_PLANES_OWN_PROBLEM = b'"urn:nv-boot:problem-details:'
+_LARGE_RESULT_PATH = re.compile(r"/v2/nvcf/pexec/results/[\w-][\w.-]*/[\w-]+\.zip$")
+_PLATFORM_PROBLEM_TYPE = b'"urn:nv-boot:problem-details:'
 
-Callee = Function | Version | str
+CallTarget = Function | Version | str
 
 
 class CallOptions(TypedDict, total=False):
@@ -40,30 +40,32 @@ class CallOptions(TypedDict, total=False):
     """A callback that receives each 202 response while the client polls for the result."""
 
 
-class Calls(Functions):
+class CallMethods(FunctionMethods):
     """The methods that call a function. A `body` of bytes is sent as is, None is omitted, and any other is JSON."""
 
-    _called: dict[str, str]
+    _function_ids: dict[str, str]
     """A cache of function ids by name, so that a call needs only one request."""
 
-    async def invoke(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
+    async def invoke(self, function: CallTarget, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
         """Call a function and return its whole response, polling until it is ready. A large result is a zip file."""
-        async with self._calling(function, body, {}, options) as (response, request_id):
-            return await _answer(response, request_id)
+        async with self._open_call(function, body, {}, options) as (response, request_id):
+            return await _read_response(response, request_id)
 
-    async def stream(self, function: Callee, body: Any = None, **options: Unpack[CallOptions]) -> AsyncGenerator[bytes]:
+    async def stream(
+        self, function: CallTarget, body: Any = None, **options: Unpack[CallOptions]
+    ) -> AsyncGenerator[bytes]:
         """Call a function and yield the response's bytes as they arrive. Closing the generator cancels the call."""
-        async with self._calling(function, body, {"accept": "text/event-stream"}, options) as (response, _):
+        async with self._open_call(function, body, {"accept": "text/event-stream"}, options) as (response, _):
             async for chunk in response.aiter_bytes():
                 yield chunk
 
     async def stream_events(
-        self, function: Callee, body: Any = None, **options: Unpack[CallOptions]
+        self, function: CallTarget, body: Any = None, **options: Unpack[CallOptions]
     ) -> AsyncGenerator[str]:
         """Call a function and yield the data of each server-sent event."""
         data: list[bytes] = []
         async with aclosing(self.stream(function, body, **options)) as chunks:
-            async for line in lines_of(chunks):
+            async for line in split_lines(chunks):
                 name, _, value = line.partition(b":")
                 if name == b"data":
                     data.append(value.removeprefix(b" "))
@@ -72,58 +74,58 @@ class Calls(Functions):
                     data = []
 
     @asynccontextmanager
-    async def _calling(
-        self, function: Callee, body: Any, asking: dict[str, str], options: CallOptions
+    async def _open_call(
+        self, function: CallTarget, body: Any, extra_headers: dict[str, str], options: CallOptions
     ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
         """Send a call, and yield its final response, with the body unread, and its request id.
 
         Unless the call has its own `path`, this polls after each 202 and follows the redirect to a large result.
         """
-        seconds = options.get("timeout", _DEFAULT_SECONDS)
-        deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_SECONDS)
-        method, path, headers = _addressed(*await self._ids_of(function), options)
+        seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
+        deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)
+        method, path, headers = _build_request(*await self._resolve_target(function), options)
         if not (body is None or isinstance(body, bytes)):
             body, headers["content-type"] = json.dumps(body).encode(), "application/json"
-        headers.update(asking | _patience(deadline))
+        headers.update(extra_headers | _poll_header(deadline))
         headers.update({fsencode(name): fsencode(value) for name, value in options.get("headers", {}).items()})
         request: dict[str, Any] = {"content": body, "headers": headers}
         request_id = None
         while True:
-            async with self._link.opening(method, path, timeout=timeout, **request) as response:
+            async with self._link.open_stream(method, path, timeout=timeout, **request) as response:
                 request_id = response.headers.get("nvcf-reqid", request_id)
                 if response.is_error:
-                    error = await _failure(response)
+                    error = await _call_error(response)
                     if isinstance(error, NotFound) and isinstance(function, str):
-                        self._called.pop(function, None)
+                        self._function_ids.pop(function, None)
                     raise error
-                if (archive := _archive_of(response)) and not options.get("path"):
-                    method, path, request = "GET", archive, {"anonymous": True}
+                if (result_path := _large_result_path(response)) and not options.get("path"):
+                    method, path, request = "GET", result_path, {"anonymous": True}
                     continue
                 if response.status_code != 202 or not request_id or options.get("path"):
                     yield response, request_id
                     return
-                options.get("on_progress", lambda _: None)(await _answer(response, request_id))
+                options.get("on_progress", lambda _: None)(await _read_response(response, request_id))
             if time.monotonic() >= deadline:
                 raise TimedOut(f"The call was still running after {seconds:g} s.", request_id=request_id)
             await self._link.sleep(_POLL_PAUSE_SECONDS)
-            method, path = "GET", f"/v2/nvcf/pexec/status/{segment(request_id)}"
-            request = {"headers": asking | _patience(deadline)}
+            method, path = "GET", f"/v2/nvcf/pexec/status/{path_segment(request_id)}"
+            request = {"headers": extra_headers | _poll_header(deadline)}
 
-    async def _ids_of(self, function: Callee) -> tuple[str, str | None]:
+    async def _resolve_target(self, function: CallTarget) -> tuple[str, str | None]:
         """Return the function id to call, and the version id if the target is a version."""
         if isinstance(function, Version):
             return function.function_id, function.id
         if isinstance(function, Function):
             return function.id, None
-        if function not in self._called:
+        if function not in self._function_ids:
             try:
-                self._called[function] = await self._id_of(function)
+                self._function_ids[function] = await self._function_id(function)
             except Forbidden as error:
                 raise Forbidden(f"Give the function's id, as its name cannot be looked up. {error}") from error
-        return self._called[function], None
+        return self._function_ids[function], None
 
 
-def _addressed(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
+def _build_request(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
     """Return the method, path and routing headers of a call."""
     method = options.get("method", "POST").upper()
     if path := options.get("path"):
@@ -136,32 +138,34 @@ def _addressed(function_id: str, version_id: str | None, options: CallOptions) -
     return method, f"/v2/nvcf/pexec/functions/{function_id}{version}", httpx.Headers()
 
 
-def _archive_of(response: httpx.Response) -> str | None:
+def _large_result_path(response: httpx.Response) -> str | None:
     """Return the path of the large result that a response redirects to, or None.
 
     Any other redirect comes from the function itself, and is returned to the caller unchanged.
     """
-    found = _ARCHIVE.search(response.headers.get("location", "")) if response.status_code == 302 else None
-    return found[0] if found else None
+    match = _LARGE_RESULT_PATH.search(response.headers.get("location", "")) if response.status_code == 302 else None
+    return match[0] if match else None
 
 
-def _patience(deadline: float) -> dict[str, str]:
+def _poll_header(deadline: float) -> dict[str, str]:
     """Return the header that asks the server to hold the request open until the deadline."""
-    return {"nvcf-poll-seconds": str(max(1, math.ceil(min(deadline - time.monotonic(), _LONGEST_POLL_SECONDS))))}
+    return {"nvcf-poll-seconds": str(max(1, math.ceil(min(deadline - time.monotonic(), _MAX_POLL_SECONDS))))}
 
 
-async def _answer(response: httpx.Response, request_id: str | None) -> Answer:
+async def _read_response(response: httpx.Response, request_id: str | None) -> Answer:
     return Answer(response.status_code, response.headers, await response.aread(), request_id)
 
 
-async def _failure(response: httpx.Response) -> Error:
+async def _call_error(response: httpx.Response) -> Error:
     """Return `CallFailed` if the function itself failed, or else the error for the control plane's status code."""
     content = await response.aread()
-    if "nvcf-reqid" not in response.headers or _PLANES_OWN_PROBLEM in content:
-        return refusal(response)
-    problem = response.headers.get("content-type") == "application/problem+json"
-    said = str(refusal(response)) if problem else response.text[:1000].strip() or response.reason_phrase
+    if "nvcf-reqid" not in response.headers or _PLATFORM_PROBLEM_TYPE in content:
+        return error_from_response(response)
+    is_problem = response.headers.get("content-type") == "application/problem+json"
+    detail = (
+        str(error_from_response(response)) if is_problem else response.text[:1000].strip() or response.reason_phrase
+    )
     status, request_id = response.status_code, response.headers["nvcf-reqid"]
-    failed = CallFailed(f"The call failed with {status}: {said}", status=status, request_id=request_id)
+    failed = CallFailed(f"The call failed with {status}: {detail}", status=status, request_id=request_id)
     failed.content = content
     return failed

@@ -17,7 +17,7 @@ LOCAL = "local"
 """The name of the built-in context for the `fnplane up` on this machine. It is never saved."""
 
 
-class Renewal(Struct, frozen=True):
+class TokenRenewal(Struct, frozen=True):
     """What is needed to refresh a token at an OpenID provider."""
 
     endpoint: str
@@ -34,19 +34,19 @@ class Context(Struct, frozen=True, omit_defaults=True):
     server: str
     token: str | None = None
     bootstrap_secret: str | None = None
-    renewal: Renewal | None = None
+    renewal: TokenRenewal | None = None
     account: str | None = None
     ca_file: str | None = None
     allow_plaintext: bool = False
 
 
-class Contexts(Struct):
+class SavedContexts(Struct):
     """The contents of the contexts file."""
 
     current: str = LOCAL
     contexts: dict[str, Context] = {}
 
-    def named(self, name: str) -> Context:
+    def require(self, name: str) -> Context:
         """Return the context with this name, or raise `NotFound`."""
         if name not in self.contexts:
             known = ", ".join([LOCAL, *self.contexts])
@@ -58,17 +58,17 @@ def path() -> Path:
     return Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config") / "fnplane" / "contexts.json"
 
 
-def load() -> Contexts:
+def load() -> SavedContexts:
     try:
-        return msgspec.json.decode(path().read_text(encoding="utf-8-sig"), type=Contexts)
+        return msgspec.json.decode(path().read_text(encoding="utf-8-sig"), type=SavedContexts)
     except FileNotFoundError:
-        return Contexts()
+        return SavedContexts()
     except (OSError, ValueError, msgspec.DecodeError) as error:
         raise Invalid(f"{path()} cannot be read: {error}. Fix it, or remove it and log in again.") from None
 
 
 @contextmanager
-def changing() -> Iterator[Contexts]:
+def edit() -> Iterator[SavedContexts]:
     """Yield the saved contexts under a file lock, and write them back when the block succeeds.
 
     Only one process may edit at a time, because a provider may accept each refresh token only once.

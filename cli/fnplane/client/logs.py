@@ -6,17 +6,17 @@ from datetime import UTC, datetime, timedelta
 from typing import Any
 
 from fnplane.client.errors import TimedOut, Unavailable, Unreachable
-from fnplane.client.link import Link, lines_of, require_success
 from fnplane.client.models import LogLine
+from fnplane.client.session import ApiSession, require_success, split_lines
 
 _RETRY_SECONDS, _PAUSE_SECONDS = 120, 1
-_MOST_TAIL = 10_000
+_MAX_TAIL = 10_000
 _OVERLAP = timedelta(seconds=10)
 """How far back to resume, because one instance's lines can reach the control plane later than another's."""
 
 
 async def read_log(
-    link: Link, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
+    link: ApiSession, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
 ) -> AsyncGenerator[LogLine]:
     """Yield the lines of the log at `path`. With `follow`, reconnect as needed without repeating lines.
 
@@ -24,27 +24,29 @@ async def read_log(
     returns true.
     """
     params: dict[str, Any] = {"tail": tail, "follow": follow}
-    latest: dict[tuple[str, str | None], datetime] = {}
-    floor, give_up_at = datetime.now(UTC) if tail == 0 else None, 0.0
+    latest_by_source: dict[tuple[str, str | None], datetime] = {}
+    earliest, give_up_at = datetime.now(UTC) if tail == 0 else None, 0.0
     while True:
-        given, is_open = dict(latest), False
+        already_yielded, did_connect = dict(latest_by_source), False
         try:
-            async with link.opening("GET", path, params=params) as response:
+            async with link.open_stream("GET", path, params=params) as response:
                 await require_success(response)
-                is_open = True
-                async for text in lines_of(response.aiter_bytes()):
+                did_connect = True
+                async for text in split_lines(response.aiter_bytes()):
                     if not text:
                         continue
-                    line = LogLine.of(link.parse(text))
-                    if (writer := (line.instance_id, line.source)) not in given or line.time > given[writer]:
-                        latest[writer], floor = line.time, floor or line.time
+                    line = LogLine.of(link.parse_json(text))
+                    if (
+                        source := (line.instance_id, line.source)
+                    ) not in already_yielded or line.time > already_yielded[source]:
+                        latest_by_source[source], earliest = line.time, earliest or line.time
                         yield line
             if not follow or await has_ended():
                 return
         except (Unreachable, Unavailable, TimedOut):
-            give_up_at = time.monotonic() + _RETRY_SECONDS if is_open else give_up_at
+            give_up_at = time.monotonic() + _RETRY_SECONDS if did_connect else give_up_at
             if not follow or time.monotonic() > give_up_at:
                 raise
-        since = floor and max([floor, *(it - _OVERLAP for it in latest.values())])
-        params |= {"tail": _MOST_TAIL, "since": since and since.isoformat()}
+        since = earliest and max([earliest, *(timestamp - _OVERLAP for timestamp in latest_by_source.values())])
+        params |= {"tail": _MAX_TAIL, "since": since and since.isoformat()}
         await link.sleep(_PAUSE_SECONDS)

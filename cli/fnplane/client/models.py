@@ -9,16 +9,16 @@ import msgspec
 from msgspec import Struct, field
 
 from fnplane.client.errors import Error
-from fnplane.client.names import one_of
+from fnplane.client.lookup import find_one
 
 Json = Mapping[str, Any]
 
 
-class Part(Struct, frozen=True, kw_only=True, rename="camel"):
+class NestedModel(Struct, frozen=True, kw_only=True, rename="camel"):
     """The base class of immutable objects that are decoded from the API's camelCase JSON."""
 
 
-class Record(Part, frozen=True, kw_only=True):
+class ResponseModel(NestedModel, frozen=True, kw_only=True):
     """The base class of response objects that also keep their original JSON."""
 
     raw: dict[str, Any] = {}
@@ -27,18 +27,18 @@ class Record(Part, frozen=True, kw_only=True):
     @classmethod
     def of(cls, document: Json) -> Self:
         """Decode an object from the API's JSON. A null field gets its default."""
-        given = {name: value for name, value in document.items() if value is not None}
+        present = {name: value for name, value in document.items() if value is not None}
         try:
-            return msgspec.convert(given | {"raw": document}, cls)
+            return msgspec.convert(present | {"raw": document}, cls)
         except msgspec.ValidationError as error:
             raise Error(f"The control plane sent a {cls.__name__} that cannot be read: {error}.") from error
 
     def __repr__(self) -> str:
-        shown = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name not in ("raw", "value"))
-        return f"{type(self).__name__}({', '.join(shown)})"
+        fields = (f"{name}={getattr(self, name)!r}" for name in self.__struct_fields__ if name not in ("raw", "value"))
+        return f"{type(self).__name__}({', '.join(fields)})"
 
 
-class Instance(Part, frozen=True, kw_only=True):
+class Instance(NestedModel, frozen=True, kw_only=True):
     """One instance of a deployed version."""
 
     id: str = field(name="instanceId")
@@ -48,7 +48,7 @@ class Instance(Part, frozen=True, kw_only=True):
     created_at: datetime = field(name="instanceCreatedAt")
 
 
-class Version(Record, frozen=True, kw_only=True):
+class Version(ResponseModel, frozen=True, kw_only=True):
     """One version of a function."""
 
     id: str = field(name="versionId")
@@ -80,10 +80,10 @@ class Function(Struct, frozen=True):
 
     def version(self, id: str) -> Version:
         """Find a version by its id, an id prefix, or "latest"."""
-        return self.latest if id == "latest" else one_of(self.versions, id, f"version of {self.name}")
+        return self.latest if id == "latest" else find_one(self.versions, id, f"version of {self.name}")
 
 
-class Specification(Part, frozen=True, kw_only=True):
+class Specification(NestedModel, frozen=True, kw_only=True):
     """One GPU specification of a deployment: an instance type and its scaling bounds."""
 
     id: str = field(name="gpuSpecificationId")
@@ -94,13 +94,13 @@ class Specification(Part, frozen=True, kw_only=True):
     max_request_concurrency: int = 1
 
 
-class Trouble(Part, frozen=True, kw_only=True):
+class HealthInfo(NestedModel, frozen=True, kw_only=True):
     """An error that keeps a deployment or a task from running."""
 
     error: str
 
 
-class Deployment(Record, frozen=True, kw_only=True):
+class Deployment(ResponseModel, frozen=True, kw_only=True):
     """The deployment of a version."""
 
     id: str = field(name="deploymentId")
@@ -109,11 +109,11 @@ class Deployment(Record, frozen=True, kw_only=True):
     name: str = field(name="functionName")
     status: str = field(name="functionStatus")
     specifications: list[Specification] = field(name="deploymentSpecifications")
-    troubles: list[Trouble] = field(name="healthInfo", default_factory=list)
+    troubles: list[HealthInfo] = field(name="healthInfo", default_factory=list)
     """The errors that explain why instances are missing."""
 
 
-class InstanceType(Record, frozen=True, kw_only=True):
+class InstanceType(ResponseModel, frozen=True, kw_only=True):
     """An instance type that a cluster offers."""
 
     name: str
@@ -123,7 +123,7 @@ class InstanceType(Record, frozen=True, kw_only=True):
     """How many more instances could start now. Without the scope `instance_types`, this and `gpu_count` are None."""
 
 
-class Event(Record, frozen=True, kw_only=True):
+class Event(ResponseModel, frozen=True, kw_only=True):
     """An event in the life of a version or a task."""
 
     time: datetime
@@ -132,7 +132,7 @@ class Event(Record, frozen=True, kw_only=True):
     instance_id: str | None = None
 
 
-class LogLine(Record, frozen=True, kw_only=True):
+class LogLine(ResponseModel, frozen=True, kw_only=True):
     """One line of an instance's output."""
 
     time: datetime
@@ -142,7 +142,7 @@ class LogLine(Record, frozen=True, kw_only=True):
     line: str
 
 
-class Traffic(Record, frozen=True, kw_only=True):
+class Traffic(ResponseModel, frozen=True, kw_only=True):
     """A function's traffic split."""
 
     weights: dict[str, int] = {}
@@ -151,7 +151,7 @@ class Traffic(Record, frozen=True, kw_only=True):
     """The split before the last change."""
 
 
-class Stats(Record, frozen=True, kw_only=True):
+class Stats(ResponseModel, frozen=True, kw_only=True):
     """A version's recent calls, errors and latency."""
 
     version_id: str = field(name="functionVersionId")
@@ -161,7 +161,7 @@ class Stats(Record, frozen=True, kw_only=True):
     p95_ms: float | None = None
 
 
-class Usage(Record, frozen=True, kw_only=True):
+class Usage(ResponseModel, frozen=True, kw_only=True):
     """The requests, GPU time and tokens that a version or a task has used."""
 
     function_id: str | None = None
@@ -174,7 +174,7 @@ class Usage(Record, frozen=True, kw_only=True):
     output_tokens: int = 0
 
 
-class Task(Record, frozen=True, kw_only=True):
+class Task(ResponseModel, frozen=True, kw_only=True):
     """A batch job that runs once."""
 
     id: str
@@ -182,7 +182,7 @@ class Task(Record, frozen=True, kw_only=True):
     status: str
     created_at: datetime
     percent_complete: int | None = None
-    trouble: Trouble | None = field(name="healthInfo", default=None)
+    trouble: HealthInfo | None = field(name="healthInfo", default=None)
     secrets: list[str] = []
     results_pending: bool = False
     """Whether more results may arrive. This can still be true after the task has ended."""
@@ -193,7 +193,7 @@ class Task(Record, frozen=True, kw_only=True):
         return self.status not in ("QUEUED", "LAUNCHED", "RUNNING")
 
 
-class Result(Record, frozen=True, kw_only=True):
+class Result(ResponseModel, frozen=True, kw_only=True):
     """A result that a task has reported."""
 
     id: str = field(name="resultId")
@@ -206,7 +206,7 @@ class Result(Record, frozen=True, kw_only=True):
     """The part number. Parts from 2 on hold the files that did not fit in the previous result of the same name."""
 
 
-class Key(Record, frozen=True, kw_only=True, rename=None):
+class Key(ResponseModel, frozen=True, kw_only=True, rename=None):
     """An API key."""
 
     id: str
@@ -217,7 +217,7 @@ class Key(Record, frozen=True, kw_only=True, rename=None):
     """The key itself. It is complete only in the response to `create_key`, and masked otherwise."""
 
 
-class Cluster(Record, frozen=True, kw_only=True):
+class Cluster(ResponseModel, frozen=True, kw_only=True):
     """A registered host or Kubernetes cluster that runs instances."""
 
     id: str = field(name="clusterId")
@@ -235,7 +235,7 @@ class Cluster(Record, frozen=True, kw_only=True):
     gpu_usage: dict[str, dict[str, int]] = {}
 
 
-class ClusterOffer(Record, frozen=True, kw_only=True):
+class ClusterOffer(ResponseModel, frozen=True, kw_only=True):
     """Another account's cluster that is offered to this account."""
 
     id: str = field(name="clusterId")
@@ -248,7 +248,7 @@ class ClusterOffer(Record, frozen=True, kw_only=True):
     """This account's consent to the offer: PENDING, APPROVED (by an admin), ACCEPTED or WITHDRAWN."""
 
 
-class Account(Record, frozen=True, kw_only=True):
+class Account(ResponseModel, frozen=True, kw_only=True):
     """An account, with its limits."""
 
     id: str = field(name="ncaId")
@@ -258,7 +258,7 @@ class Account(Record, frozen=True, kw_only=True):
     max_gpus: int | None = field(name="maxGpusAllowed", default=None)
 
 
-class Caller(Record, frozen=True, kw_only=True):
+class Caller(ResponseModel, frozen=True, kw_only=True):
     """The identity and scopes of a credential."""
 
     subject: str

@@ -5,51 +5,51 @@ from contextlib import aclosing
 from typing import Any
 
 from fnplane.client.errors import NotFound
-from fnplane.client.functions import ids_of
-from fnplane.client.link import Link, require_success, segment
+from fnplane.client.functions import version_path
 from fnplane.client.logs import read_log
+from fnplane.client.lookup import find_one, is_uuid
 from fnplane.client.models import Event, Json, LogLine, Result, Task, Version
-from fnplane.client.names import is_id, one_of
+from fnplane.client.session import ApiSession, path_segment, require_success
 
-_PAGE = 1000
+_PAGE_SIZE = 1000
 
 
-class Tasks:
-    _link: Link
+class TaskMethods:
+    _link: ApiSession
 
     async def launch(self, definition: Json) -> Task:
         """Start a task, without waiting for it. `definition` is the API's JSON."""
-        return Task.of((await self._link.ask("POST", self._tasks(), json=definition))["task"])
+        return Task.of((await self._link.request_json("POST", self._tasks_path(), json=definition))["task"])
 
     async def tasks(self) -> list[Task]:
         """List the account's tasks, newest first."""
-        return [Task.of(it) for it in await self._pages(self._tasks(), "tasks")]
+        return [Task.of(item) for item in await self._list_all(self._tasks_path(), "tasks")]
 
     async def task(self, name: str) -> Task:
         """Find a task by id, id prefix or name. If several tasks have the name, return the newest."""
-        if not is_id(name):
+        if not is_uuid(name):
             tasks = await self.tasks()
-            name = one_of([it for it in tasks if it.name == name][:1] or tasks, name, "task").id
-        return Task.of((await self._link.ask("GET", f"{self._tasks()}/{name}"))["task"])
+            name = find_one([item for item in tasks if item.name == name][:1] or tasks, name, "task").id
+        return Task.of((await self._link.request_json("GET", f"{self._tasks_path()}/{name}"))["task"])
 
     async def cancel_task(self, task: Task) -> Task:
         """Stop a task, and return its new state."""
-        return Task.of((await self._link.ask("POST", f"{self._tasks(task)}/cancel"))["task"])
+        return Task.of((await self._link.request_json("POST", f"{self._tasks_path(task)}/cancel"))["task"])
 
     async def delete_task(self, task: Task) -> None:
         """Delete a task, with its events, results and secrets."""
-        await self._link.ask("DELETE", self._tasks(task))
+        await self._link.request_json("DELETE", self._tasks_path(task))
 
     async def results(self, task: Task) -> list[Result]:
         """List a task's results, oldest first."""
-        return [Result.of(it) for it in await self._pages(f"{self._tasks(task)}/results", "results")]
+        return [Result.of(item) for item in await self._list_all(f"{self._tasks_path(task)}/results", "results")]
 
     async def download(self, result: Result) -> AsyncGenerator[bytes]:
         """Yield the bytes of a zip file that holds a result's files."""
         if not result.download_url:
             raise NotFound(f"The result {result.name} has no files.")
-        path = f"{self._tasks()}/{segment(result.task_id)}/results/{segment(result.id)}/content"
-        async with self._link.opening("GET", path) as response:
+        path = f"{self._tasks_path()}/{path_segment(result.task_id)}/results/{path_segment(result.id)}/content"
+        async with self._link.open_stream("GET", path) as response:
             await require_success(response)
             async for chunk in response.aiter_bytes():
                 yield chunk
@@ -57,9 +57,12 @@ class Tasks:
     async def events(self, of: Version | Task) -> list[Event]:
         """List the events of a version or a task, oldest first."""
         if isinstance(of, Task):
-            events = await self._pages(f"{self._tasks(of)}/events", "events")
-            return [Event.of(it | {"time": it["createdAt"]}) for it in events]
-        return [Event.of(it) for it in (await self._link.ask("GET", self._about(of, "events")))["events"]]
+            events = await self._list_all(f"{self._tasks_path(of)}/events", "events")
+            return [Event.of(item | {"time": item["createdAt"]}) for item in events]
+        return [
+            Event.of(item)
+            for item in (await self._link.request_json("GET", self._version_resource_path(of, "events")))["events"]
+        ]
 
     async def logs(
         self, of: Version | Task, *, tail: int | None = None, follow: bool = False
@@ -68,13 +71,13 @@ class Tasks:
 
         With `follow`, keep yielding new lines until the task ends, or the version or task is deleted.
         """
-        path = f"{self._tasks(of)}/logs" if isinstance(of, Task) else self._about(of, "logs")
+        path = f"{self._tasks_path(of)}/logs" if isinstance(of, Task) else self._version_resource_path(of, "logs")
 
         async def has_ended() -> bool:
             try:
                 if isinstance(of, Task):
                     return (await self.task(of.id)).has_ended
-                await self._link.ask("GET", path, params={"tail": 0})
+                await self._link.request_json("GET", path, params={"tail": 0})
             except NotFound:
                 return True
             return False
@@ -86,21 +89,23 @@ class Tasks:
     async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
         """Add or replace secrets by name, keeping the others. Running instances receive them without a restart."""
         if isinstance(of, Task):
-            path = f"{self._link.within('/v1/nvct')}/secrets/tasks/{segment(of.id)}"
+            path = f"{self._link.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"
         else:
-            path = self._about(of, "secrets")
-        await self._link.ask("PUT", path, json={"secrets": [{"name": n, "value": v} for n, v in secrets.items()]})
+            path = self._version_resource_path(of, "secrets")
+        await self._link.request_json(
+            "PUT", path, json={"secrets": [{"name": n, "value": v} for n, v in secrets.items()]}
+        )
 
-    def _about(self, version: Version, subject: str) -> str:
-        return f"{self._link.within('/v2/nvcf')}/{subject}/{ids_of(version)}"
+    def _version_resource_path(self, version: Version, resource: str) -> str:
+        return f"{self._link.account_root('/v2/nvcf')}/{resource}/{version_path(version)}"
 
-    def _tasks(self, task: Task | None = None) -> str:
-        return f"{self._link.within('/v1/nvct')}/tasks" + (f"/{segment(task.id)}" if task else "")
+    def _tasks_path(self, task: Task | None = None) -> str:
+        return f"{self._link.account_root('/v1/nvct')}/tasks" + (f"/{path_segment(task.id)}" if task else "")
 
-    async def _pages(self, path: str, field: str) -> list[dict[str, Any]]:
-        found, cursor = [], None
+    async def _list_all(self, path: str, field: str) -> list[dict[str, Any]]:
+        items, cursor = [], None
         while True:
-            page = await self._link.ask("GET", path, params={"limit": _PAGE, "cursor": cursor})
-            found += page[field]
+            page = await self._link.request_json("GET", path, params={"limit": _PAGE_SIZE, "cursor": cursor})
+            items += page[field]
             if not (cursor := page.get("cursor")):
-                return found
+                return items

@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from fnplane.commands import output
+from fnplane.commands.common import ApiCommand, client_options, wants_json
 from fnplane.commands.options import flag, option
-from fnplane.commands.remote import Remote, finding, wants_json
 
 app = typer.Typer()
 
-_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
+_LEVEL_COLOURS = {"ok": "green", "warn": "yellow", "fail": "red"}
 
 
-@app.command(cls=Remote)
+@app.command(cls=ApiCommand)
 def doctor(
     given: typer.Context,
     kubernetes: Annotated[bool, flag("--kubernetes", "Check a Kubernetes cluster before `cluster install`.")] = False,
@@ -24,19 +24,19 @@ def doctor(
     from dataclasses import asdict
 
     if kubernetes or context:
-        from fnplane.checkup.kubernetes import check_cluster
+        from fnplane.admin.doctor.kubernetes import check_cluster
 
         findings = check_cluster(context)
     else:
-        from fnplane.checkup.plane import check_plane
+        from fnplane.admin.doctor.control_plane import check_control_plane
 
-        findings = check_plane(finding(given))
-    seen = []
-    for found in findings:
-        seen.append(found)
+        findings = check_control_plane(client_options(given))
+    results = []
+    for result in findings:
+        results.append(result)
         if not wants_json(given):
-            typer.secho(f"{found.level:6}", fg=_COLOURS[found.level], nl=False)
-            output.say(textwrap.indent("\n".join(filter(None, (found.text, found.mend))), " " * 6).lstrip())
+            typer.secho(f"{result.level:6}", fg=_LEVEL_COLOURS[result.level], nl=False)
+            output.print_line(textwrap.indent("\n".join(filter(None, (result.text, result.mend))), " " * 6).lstrip())
     if wants_json(given):
-        output.print_json([asdict(found) for found in seen])
-    raise typer.Exit(1 if any(found.level == "fail" for found in seen) else 0)
+        output.print_json([asdict(result) for result in results])
+    raise typer.Exit(1 if any(result.level == "fail" for result in results) else 0)

@@ -6,20 +6,18 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fnplane.commands import output
+from fnplane.commands.common import ApiCommand, ErrorReportingCommand, connect, report
+from fnplane.commands.context import print_current_context
+from fnplane.commands.inputs import prompt_secret
 from fnplane.commands.options import AllowPlaintext, CaFile, argument, flag, option
-from fnplane.commands.remote import Remote, Reporting, connect, context_names, report
-from fnplane.commands.secrets import ask_secret
 
 if TYPE_CHECKING:
-    from fnplane.client.oidc import Invitation
+    from fnplane.client.oidc import DeviceAuthorization
 
 app = typer.Typer()
-contexts_app = typer.Typer()
-
-ContextName = Annotated[str, typer.Argument(metavar="NAME", help="The context's name.", autocompletion=context_names)]
 
 
-@app.command(cls=Reporting)
+@app.command(cls=ErrorReportingCommand)
 def login(
     server: Annotated[str, argument("The control plane's address, such as https://plane.example.com.", "SERVER")],
     name: Annotated[str | None, option("The context's name. Default: the server's host.", "NAME", "--name")] = None,
@@ -43,93 +41,46 @@ def login(
     """
     from msgspec.structs import replace
 
-    from fnplane.client import contexts, finding, oidc
-    from fnplane.client.blocking import client_of
+    from fnplane.client import config, contexts, oidc
+    from fnplane.client.blocking import client_for_context
 
-    server = finding.origin(server if "://" in server else f"https://{server}")
-    finding.require_private(server, bool(allow_plaintext))
+    server = config.parse_origin(server if "://" in server else f"https://{server}")
+    config.require_tls(server, bool(allow_plaintext))
     if (name := name or server.partition("://")[2]) == contexts.LOCAL:
         raise typer.BadParameter(f"The name {name} stands for the `fnplane up` of this machine.")
     if issuer and bootstrap_secret:
         raise typer.BadParameter("--issuer and --bootstrap-secret are two ways to log in. Choose one.")
     contexts.load()  # Report an unreadable contexts file before the user enters a credential.
-    trusted = str(ca_file.absolute()) if ca_file else None
-    context = contexts.Context(server, account=account, ca_file=trusted, allow_plaintext=bool(allow_plaintext))
+    ca_path = str(ca_file.absolute()) if ca_file else None
+    context = contexts.Context(server, account=account, ca_file=ca_path, allow_plaintext=bool(allow_plaintext))
     if issuer:
         request = {"client_id": client_id, "scope": scope} | ({"audience": audience} if audience else {})
-        context = oidc.log_in(context, issuer, request, id_token, _invite)
+        context = oidc.log_in(context, issuer, request, id_token, _show_device_code)
     elif bootstrap_secret:
-        context = replace(context, bootstrap_secret=_given("FNPLANE_BOOTSTRAP_SECRET", "Bootstrap secret"))
+        context = replace(context, bootstrap_secret=_read_credential("FNPLANE_BOOTSTRAP_SECRET", "Bootstrap secret"))
     else:
-        context = replace(context, token=_given("FNPLANE_TOKEN", "Token or API key"))
-    with client_of(None, context) as client:
+        context = replace(context, token=_read_credential("FNPLANE_TOKEN", "Token or API key"))
+    with client_for_context(None, context) as client:
         caller = client.caller()
-    with contexts.changing() as saved:
+    with contexts.edit() as saved:
         saved.contexts[name], saved.current = context, name
-    output.say(f"Logged in to {server} as {caller.subject}, of the account {caller.account}.")
-    _say_in_use(name)
+    output.print_line(f"Logged in to {server} as {caller.subject}, of the account {caller.account}.")
+    print_current_context(name)
 
 
-def _say_in_use(name: str) -> None:
-    """Print the context that is now in use, and warn if an environment variable overrides it."""
-    output.say(f"The context {name} is now in use.")
-    for variable in filter(os.getenv, ("FNPLANE_SERVER", "FNPLANE_PLANE", "FNPLANE_DATA_DIR")):
-        output.note(f"But while {variable} is set, it overrides the context.")
-
-
-def _given(variable: str, prompt: str) -> str:
-    if not (given := (os.getenv(variable) or ask_secret(prompt)).strip()):
+def _read_credential(variable: str, prompt: str) -> str:
+    if not (credential := (os.getenv(variable) or prompt_secret(prompt)).strip()):
         output.fail(f"No credential was given. Pipe it in, or set {variable}.", 2)
-    return given
+    return credential
 
 
-def _invite(invitation: "Invitation") -> None:
-    address = invitation.verification_uri_complete or invitation.verification_uri
-    output.note(f"Open {address} and confirm the code {invitation.user_code}.")
+def _show_device_code(authorization: "DeviceAuthorization") -> None:
+    address = authorization.verification_uri_complete or authorization.verification_uri
+    output.print_note(f"Open {address} and confirm the code {authorization.user_code}.")
 
 
-@app.command(cls=Remote)
+@app.command(cls=ApiCommand)
 def token(context: typer.Context) -> None:
     """Print the credential in use, for curl or an SDK."""
     client = connect(context)
     report(context, {"server": client.server, "token": client.token()}, client.token())
-
-
-@contexts_app.command("list", cls=Reporting)
-def list_contexts(json: Annotated[bool, flag("--json", "Print JSON, for scripts.")] = False) -> None:
-    """List the contexts. Their credentials are not shown."""
-    from fnplane.client import contexts
-
-    saved = contexts.load()
-    known = [(contexts.LOCAL, None, None), *((name, it.server, it.account) for name, it in saved.contexts.items())]
-    if json:
-        output.print_json([{"name": n, "current": n == saved.current, "server": s, "account": a} for n, s, a in known])
-    else:
-        rows = [("*" if n == saved.current else " ", n, s or "this machine's `fnplane up`", a) for n, s, a in known]
-        output.table(("", "NAME", "SERVER", "ACCOUNT"), rows)
-
-
-@contexts_app.command(cls=Reporting)
-def use(name: ContextName) -> None:
-    """Make a context the current one."""
-    from fnplane.client import contexts
-
-    with contexts.changing() as saved:
-        if name != contexts.LOCAL:
-            saved.named(name)
-        saved.current = name
-    _say_in_use(name)
-
-
-@contexts_app.command(cls=Reporting)
-def remove(name: ContextName) -> None:
-    """Remove a context and its credential."""
-    from fnplane.client import contexts
-
-    if name == contexts.LOCAL:
-        raise typer.BadParameter(f"Nothing is saved for {name}.")
-    with contexts.changing() as saved:
-        saved.named(name)
-        del saved.contexts[name]
-        saved.current = contexts.LOCAL if saved.current == name else saved.current
-    output.say(f"Removed {name}. The context in use is {saved.current}.")

@@ -6,22 +6,30 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fnplane.commands import output
+from fnplane.commands.common import (
+    ApiCommand,
+    FunctionName,
+    VersionId,
+    active_versions,
+    client_options,
+    connect,
+    wants_json,
+)
 from fnplane.commands.options import Follow, Tail, flag
-from fnplane.commands.remote import FunctionName, Remote, VersionId, connect, finding, live, wants_json
 
 if TYPE_CHECKING:
     from fnplane.client import LogLine, Version
 
 app = typer.Typer()
 
-_LOOK_SECONDS = 2
+_VERSION_POLL_SECONDS = 2
 _FORMER_VERSIONS_FOLLOWED = 2
 """How many undeployed versions to keep following, as they may still write logs while they drain."""
 
 Bare = Annotated[bool, flag("--bare", "Print lines without timestamps and instance ids.")]
 
 
-@app.command(cls=Remote)
+@app.command(cls=ApiCommand)
 def logs(
     context: typer.Context,
     name: FunctionName,
@@ -31,42 +39,46 @@ def logs(
     bare: Bare = False,
 ) -> None:
     """Print the logs of a function's instances."""
-    client, show = connect(context), printer(context, bare)
+    client, show = connect(context), log_printer(context, bare)
     function = client.function(name)
     if follow and not version:
         import asyncio
 
-        asyncio.run(_follow(context, function.id, tail, show))
+        asyncio.run(_follow_function(context, function.id, tail, show))
         return
     if version:
         lines = client.logs(function.version(version), tail=tail, follow=follow)
     else:
         from heapq import merge
 
-        merged = list(merge(*(client.logs(it, tail=tail) for it in live(function)), key=lambda line: line.time))
+        merged = list(
+            merge(*(client.logs(it, tail=tail) for it in active_versions(function)), key=lambda line: line.time)
+        )
         lines = (line for line in merged[-tail:])
     is_empty = True
     for line in lines:
         show(line)
         is_empty = False
     if is_empty and tail:
-        output.note(f"{function.name} has written nothing yet.")
+        output.print_note(f"{function.name} has written nothing yet.")
 
 
-def printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
+def log_printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], None]:
     """Return a function that prints one log line in the format that the options select."""
 
     def show(line: "LogLine") -> None:
         if wants_json(context):
             output.print_json(line.raw, one_line=True)
             return
-        writer = " ".join(filter(None, (output.short(line.instance_id), line.source)))
-        output.say(line.line if bare else f"{line.time.astimezone():%b %d %H:%M:%S} {writer} | {line.line}")
+        source = " ".join(filter(None, (output.short_id(line.instance_id), line.source)))
+        output.print_line(line.line if bare else f"{line.time.astimezone():%b %d %H:%M:%S} {source} | {line.line}")
 
     return show
 
 
-async def _follow(context: typer.Context, function_id: str, tail: int, show: Callable[["LogLine"], None]) -> None:
+async def _follow_function(
+    context: typer.Context, function_id: str, tail: int, show: Callable[["LogLine"], None]
+) -> None:
     """Follow the logs of all deployed versions. A version that is deployed later is followed from its first line."""
     import asyncio
     from contextlib import suppress
@@ -78,21 +90,23 @@ async def _follow(context: typer.Context, function_id: str, tail: int, show: Cal
             async for line in client.logs(version, tail=tail, follow=True):
                 show(line)
 
-    async with AsyncClient(**finding(context)) as client:
-        following = {it.id: asyncio.create_task(follow(it, tail)) for it in live(await client.function(function_id))}
+    async with AsyncClient(**client_options(context)) as client:
+        followers = {
+            it.id: asyncio.create_task(follow(it, tail)) for it in active_versions(await client.function(function_id))
+        }
         try:
             while True:
-                await asyncio.sleep(_LOOK_SECONDS)
-                for task in following.values():
+                await asyncio.sleep(_VERSION_POLL_SECONDS)
+                for task in followers.values():
                     if task.done():
                         task.result()
                 with suppress(Unreachable, Unavailable, TimedOut):  # If the outage lasts, the followers raise.
-                    versions = {it.id: it for it in live(await client.function(function_id))}
-                    for id in versions.keys() - following.keys():
-                        following[id] = asyncio.create_task(follow(versions[id], None))
-                    for id in [id for id in following if id not in versions][:-_FORMER_VERSIONS_FOLLOWED]:
-                        following.pop(id).cancel()
+                    versions = {it.id: it for it in active_versions(await client.function(function_id))}
+                    for id in versions.keys() - followers.keys():
+                        followers[id] = asyncio.create_task(follow(versions[id], None))
+                    for id in [id for id in followers if id not in versions][:-_FORMER_VERSIONS_FOLLOWED]:
+                        followers.pop(id).cancel()
         finally:
-            for task in following.values():
+            for task in followers.values():
                 task.cancel()
-            await asyncio.gather(*following.values(), return_exceptions=True)
+            await asyncio.gather(*followers.values(), return_exceptions=True)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import typer
 
-_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
+_UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
 
 def option(help: str, metavar: str | None = None, *names: str) -> Any:
@@ -25,30 +25,26 @@ def argument(help: str, metavar: str | None = None) -> Any:
     return typer.Argument(help=help, metavar=metavar, show_default=False)
 
 
-def duration(text: str) -> timedelta:
+def parse_duration(text: str) -> timedelta:
     """Parse a duration such as 90s, 1h30m or 7d."""
     if not re.fullmatch(r"(\d{1,5}[smhd]){1,4}", text):
         raise typer.BadParameter(f"{text!r} is not a time such as 90s, 15m, 1h30m or 7d.")
-    return timedelta(seconds=sum(int(count) * _SECONDS[unit] for count, unit in re.findall(r"(\d+)(.)", text)))
+    return timedelta(seconds=sum(int(count) * _UNIT_SECONDS[unit] for count, unit in re.findall(r"(\d+)(.)", text)))
 
 
 def duration_option(help: str, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar="TIME", parser=duration, show_default=False)
+    return typer.Option(*names, help=help, metavar="TIME", parser=parse_duration, show_default=False)
 
 
-def iso(time: timedelta) -> str:
-    return f"PT{time.total_seconds():.0f}S"
-
-
-def pairs(given: list[str], form: str, separator: str = "=") -> dict[str, str]:
+def parse_pairs(items: list[str], form: str, separator: str = "=") -> dict[str, str]:
     """Parse `NAME=VALUE` items into a dict. The error does not quote the input, which may be a secret."""
-    parts = [each.partition(separator) for each in given]
-    if not all(name and found for name, found, _ in parts):
+    parts = [item.partition(separator) for item in items]
+    if not all(name and has_separator for name, has_separator, _ in parts):
         raise typer.BadParameter(f"Each must have the form {form}.")
     return {name: value for name, _, value in parts}
 
 
-def listed(text: str) -> list[str]:
+def split_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 

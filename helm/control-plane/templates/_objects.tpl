@@ -86,7 +86,7 @@ securityContext:
 {{- define "plane.program" -}}
 {{- $resources := dict "requests" (dict "cpu" "10m" "memory" "64Mi") "limits" (dict "memory" "256Mi") -}}
 name: {{ index . 1 }}
-command: [python3, -u, -m, fnplane.stack.{{ index . 1 }}]
+command: [python3, -u, -m, fnplane_launcher.jobs.{{ index . 1 }}]
 {{ include "plane.container" (list (index . 0) (include "plane.image" (index . 0)) $resources) }}
 {{- end }}
 

@@ -6,11 +6,11 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fnplane_core.bus.port import MAX_PAYLOAD, Handler, Message
+from fnplane_core.bus.interface import MAX_PAYLOAD, Handler, Message
 
 log = logging.getLogger(__name__)
 
-_REMEMBERED_SUBJECTS = 50_000
+_MAX_CACHED_SUBJECTS = 50_000
 
 
 @dataclass(eq=False)
@@ -45,7 +45,7 @@ class MemoryBus:
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
         if len(data) > MAX_PAYLOAD:
             raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
-        receivers = self._receivers.get(subject) or self._find(subject)
+        receivers = self._receivers.get(subject) or self._find_receivers(subject)
         message = Message(subject, data, reply)
         for group in receivers:
             subscription = group[0] if len(group) == 1 else random.choice(group)
@@ -56,7 +56,7 @@ class MemoryBus:
         return True
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
-        subscription = _Subscription(handler, group, lambda ended: self._forget(subject, ended))
+        subscription = _Subscription(handler, group, lambda ended: self._unsubscribe(subject, ended))
         parts = subject.split(".")
         if "*" in parts or ">" in parts:
             self._patterns[subscription] = parts
@@ -72,7 +72,7 @@ class MemoryBus:
     async def close(self) -> None:
         await asyncio.sleep(0)
 
-    def _forget(self, subject: str, subscription: _Subscription) -> None:
+    def _unsubscribe(self, subject: str, subscription: _Subscription) -> None:
         if self._patterns.pop(subscription, None):
             self._receivers.clear()
             return
@@ -81,14 +81,14 @@ class MemoryBus:
         if not self._exact[subject]:
             del self._exact[subject]
 
-    def _find(self, subject: str) -> list[list[_Subscription]]:
+    def _find_receivers(self, subject: str) -> list[list[_Subscription]]:
         """Find and cache the subscriptions that match a subject, in groups. One member of each gets a message."""
         parts = subject.split(".")
         matching = (subscription for subscription, pattern in self._patterns.items() if _matches(pattern, parts))
         groups: dict[object, list[_Subscription]] = {}
         for subscription in (*self._exact.get(subject, ()), *matching):
             groups.setdefault(subscription.group or subscription, []).append(subscription)
-        if len(self._receivers) >= _REMEMBERED_SUBJECTS:
+        if len(self._receivers) >= _MAX_CACHED_SUBJECTS:
             self._receivers.clear()
         receivers = self._receivers[subject] = list(groups.values())
         return receivers

@@ -24,8 +24,8 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 from nats.aio.subscription import Subscription
 
-from fnplane_core.bus.port import MAX_PAYLOAD, Handler, Message
-from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_core.bus.interface import MAX_PAYLOAD, Handler, Message
 from fnplane_core.loops import backoff
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ _TOKEN_SECONDS = 10
 _PING_SECONDS = 2
 _OUTBOX_BYTES = 64 * 1024 * 1024
 _INBOX_BYTES = 256 * 1024 * 1024
-_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
+_MAX_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
 _PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 
 
@@ -62,7 +62,7 @@ class _Connection(Client):
         writer = getattr(self._transport, "_bare_io_writer", None)
         return super().is_connected and not (writer and writer.transport.is_closing())
 
-    async def settle(self) -> bool:
+    async def confirm_sent(self) -> bool:
         """Wait until the server has received everything sent so far. Return False if that cannot be confirmed."""
         with suppress(errors.Error, OSError):
             for _ in range(2):  # Flush twice, as the first ping overtakes the messages in the outbox.
@@ -100,7 +100,7 @@ class _Subscription:
     attached: Subscription | None = None
 
     def attach(self, connection: Client) -> None:
-        self.attached = _at_once(
+        self.attached = _run_without_waiting(
             connection.subscribe(self.subject, self.group, self._deliver, pending_bytes_limit=_INBOX_BYTES)
         )
 
@@ -110,7 +110,7 @@ class _Subscription:
             self.forget(self)
             if self.attached:
                 with suppress(errors.ConnectionClosedError):
-                    _at_once(self.attached.unsubscribe())
+                    _run_without_waiting(self.attached.unsubscribe())
 
     async def _deliver(self, message: Msg) -> None:
         if self.active:
@@ -137,7 +137,7 @@ class NatsBus:
         token: Callable[[], Awaitable[str]] | None = None,
         tls: ssl.SSLContext | None = None,
     ) -> None:
-        self._servers = [_parse(part.strip(), user, password) for part in url.split(",")]
+        self._servers = [_parse_server_url(part.strip(), user, password) for part in url.split(",")]
         random.shuffle(self._servers)
         self._name = name
         self._token = token
@@ -147,7 +147,7 @@ class NatsBus:
         self._subscriptions: dict[_Subscription, None] = {}
         self._connection: _Connection | None = None
         self._up = asyncio.Event()
-        self._reason = "still connecting"
+        self._down_reason = "still connecting"
         self._closed = False
         self._task = asyncio.get_running_loop().create_task(self._stay_connected())
 
@@ -155,49 +155,49 @@ class NatsBus:
         """Queue a message. Return False if the bus is down, or if a slow connection has filled the outbox."""
         if len(data) > MAX_PAYLOAD:
             raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
-        if len(subject) + len(reply) > _SUBJECT_CHARACTERS:
-            raise ValueError(f"A subject and its reply hold at most {_SUBJECT_CHARACTERS} characters.")
-        connection = self._live()
+        if len(subject) + len(reply) > _MAX_SUBJECT_CHARACTERS:
+            raise ValueError(f"A subject and its reply hold at most {_MAX_SUBJECT_CHARACTERS} characters.")
+        connection = self._live_connection()
         if connection is None or connection.pending_data_size > _OUTBOX_BYTES:
             return False
         try:
-            _at_once(connection.publish(subject, data, reply))
+            _run_without_waiting(connection.publish(subject, data, reply))
         except errors.BadSubjectError as error:
             raise ValueError(f"{subject!r} or its reply {reply!r} is not a subject.") from error
         return True
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
         # Validate now. A bad subscription made while the bus is down would make every later connection fail.
-        if len(subject + group) > _SUBJECT_CHARACTERS or not all(map(_PATTERN.fullmatch, (subject, group or "*"))):
+        if len(subject + group) > _MAX_SUBJECT_CHARACTERS or not all(map(_PATTERN.fullmatch, (subject, group or "*"))):
             raise ValueError(f"{subject!r} or its group {group!r} is not a subject.")
         subscription = _Subscription(subject, handler, group, self._subscriptions.pop)
         self._subscriptions[subscription] = None
-        if connection := self._live():
+        if connection := self._live_connection():
             subscription.attach(connection)
         return subscription
 
     def check(self) -> None:
-        if self._live() is None:
-            raise Unavailable(f"The bus is down: {self._reason}.")
+        if self._live_connection() is None:
+            raise Unavailable(f"The bus is down: {self._down_reason}.")
 
     async def connected(self) -> None:
         """Wait until the bus is connected, and the server knows of every subscription made so far."""
-        while not ((connection := self._live()) and await connection.settle()):
+        while not ((connection := self._live_connection()) and await connection.confirm_sent()):
             self._up.clear()
-            if self._live() is None:
+            if self._live_connection() is None:
                 await self._up.wait()
 
     async def close(self) -> None:
         self._closed = True
         try:
-            if connection := self._live():
-                await connection.settle()
+            if connection := self._live_connection():
+                await connection.confirm_sent()
         finally:
             self._task.cancel()
             await asyncio.wait([self._task])
-            self._reason = "it is closed"
+            self._down_reason = "it is closed"
 
-    def _live(self) -> _Connection | None:
+    def _live_connection(self) -> _Connection | None:
         connection = self._connection
         return connection if connection and connection.is_connected and not connection.lost.is_set() else None
 
@@ -210,35 +210,35 @@ class NatsBus:
             connection = _Connection()
             try:
                 await self._connect(connection, server)
-                since = time.monotonic()
-                await self._hold(connection)
+                connected_at = time.monotonic()
+                await self._use_until_lost(connection)
                 # Count a connection that drops at once as a failure, so that it is not reopened in a tight loop.
-                failures = 0 if time.monotonic() - since > 1 else failures + 1
-                self._reason = _explain(connection.last_error)
+                failures = 0 if time.monotonic() - connected_at > 1 else failures + 1
+                self._down_reason = _describe_error(connection.last_error)
             except Exception as error:
                 failures += 1
-                self._reason = _explain(error)
+                self._down_reason = _describe_error(error)
                 if not isinstance(error, Unavailable | errors.Error | OSError):
                     log.exception("Connecting to the bus failed")
             finally:
                 await connection.close()
                 await connection.finished.wait()
             if failures.bit_count() <= 1:  # Log an outage at exponentially growing intervals.
-                log.warning("The bus is down: %s", self._reason, extra={"server": server.url})
+                log.warning("The bus is down: %s", self._down_reason, extra={"server": server.url})
             if failures:
-                await asyncio.sleep(backoff(failures, first=0.05, most=1) * random.uniform(0.5, 1))
+                await asyncio.sleep(backoff(failures, first=0.05, maximum=1) * random.uniform(0.5, 1))
 
     async def _connect(self, connection: _Connection, server: _Server) -> None:
-        login: dict[str, Any] = {"user": server.user, "password": server.password}
+        credentials: dict[str, Any] = {"user": server.user, "password": server.password}
         if self._token:
             async with asyncio.timeout(_TOKEN_SECONDS):
-                login = {"token": await self._token()}
+                credentials = {"token": await self._token()}
         try:
             await connection.connect(
                 server.url,
                 name=self._name,
                 tls=self._tls,
-                error_cb=self._report,
+                error_cb=self._log_error,
                 allow_reconnect=False,
                 max_reconnect_attempts=1,  # nats-py redials a closed port even without reconnects, and 0 means forever.
                 reconnect_time_wait=0,
@@ -247,35 +247,35 @@ class NatsBus:
                 max_outstanding_pings=2,
                 pending_size=0,  # With both limits off, sending never waits. `publish` bounds the outbox.
                 flusher_queue_size=0,
-                **login,
+                **credentials,
             )
         except errors.NoServersError as error:
             raise Unavailable(f"{server.url} cannot be reached") from error
         if connection.max_payload < MAX_PAYLOAD:
             raise Unavailable(f"the server's max_payload must be at least {MAX_PAYLOAD}")
 
-    async def _hold(self, connection: _Connection) -> None:
+    async def _use_until_lost(self, connection: _Connection) -> None:
         """Attach all subscriptions to a new connection, make it the current one, and wait until it is lost."""
         if self._closed or connection.lost.is_set():  # Connecting can swallow a cancellation, so check again.
             return
         for subscription in self._subscriptions:
             subscription.attach(connection)
         self._connection = connection
-        self._reason = "the connection was lost"
+        self._down_reason = "the connection was lost"
         self._up.set()
         log.info("The bus is connected")
         await connection.lost.wait()
 
-    async def _report(self, error: Exception) -> None:
+    async def _log_error(self, error: Exception) -> None:
         """Log a non-fatal error, such as a refused subject or a dropped message.
 
         An error that ends the connection is not logged here. It is logged once, as the reason why the bus is down.
         """
-        if self._live() and not isinstance(error, errors.UnexpectedEOF | OSError):
-            log.warning("The bus reports: %s", _explain(error))
+        if self._live_connection() and not isinstance(error, errors.UnexpectedEOF | OSError):
+            log.warning("The bus reports: %s", _describe_error(error))
 
 
-def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
+def _run_without_waiting(coroutine: Coroutine[Any, Any, T]) -> T:
     """Run a nats-py coroutine that only appends to the outbox, without going through the event loop.
 
     A task for it would lose the order of calls, and add latency to each.
@@ -289,7 +289,7 @@ def _at_once(coroutine: Coroutine[Any, Any, T]) -> T:
     raise RuntimeError("This version of nats-py waits when sending.")
 
 
-def _parse(url: str, user: str | None, password: str | None) -> _Server:
+def _parse_server_url(url: str, user: str | None, password: str | None) -> _Server:
     with suppress(ValueError):  # Do not chain the parser's error, which quotes the URL and its password.
         parts = urlsplit(url)
         if user is None and parts.username is not None:
@@ -302,7 +302,7 @@ def _parse(url: str, user: str | None, password: str | None) -> _Server:
     raise Misconfigured("The bus's URL must look like nats://[USER:PASSWORD@]HOST[:PORT] or tls://..., with commas.")
 
 
-def _explain(error: Exception | None) -> str:
+def _describe_error(error: Exception | None) -> str:
     if isinstance(error, TimeoutError):
         return "no answer in time"
     if error is None or isinstance(error, errors.UnexpectedEOF):

@@ -1,126 +1,70 @@
 """The clients of `api`, for routes, assets, accounts and telemetries."""
 
-from datetime import datetime
-from functools import cached_property
 from uuid import UUID
 
-from fnplane_core.clients.base import Client
-from fnplane_core.llm import Priority
-from fnplane_core.rates import RateLimit, Windows
-from fnplane_core.wire import Choice, Wire
-
-EVERYONE = "*"
-"""The party id that shares a function with every account."""
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountGenerationLookup, AccountLimits, AccountLookup
+from fnplane_contracts.routing import AssetContent, Route, RouteList
+from fnplane_contracts.telemetries import Telemetries
+from fnplane_core.clients.base import ServiceClient
 
 
-class FunctionStatus(Choice):
-    """The deployment status of a function version."""
+class AccountsClient(ServiceClient):
+    """Looks up accounts and their limits in `api`. It implements `AccountDirectory`."""
 
-    INACTIVE = "INACTIVE"
-    DEPLOYING = "DEPLOYING"
-    ACTIVE = "ACTIVE"
-    DEGRADING = "DEGRADING"
-    DEGRADED = "DEGRADED"
-    ERROR = "ERROR"
+    service = "api"
 
-    @property
-    def takes_calls(self) -> bool:
-        return self in (FunctionStatus.ACTIVE, FunctionStatus.DEGRADING)
+    async def limits(self, account: str) -> AccountLimits:
+        return await self._request_model(AccountLimits, "GET", f"/internal/v1/accounts/{account}/limits")
 
+    async def is_managed(self, id: str) -> bool:
+        return (
+            await self._request_model(AccountLookup, "GET", "/internal/v1/accounts", params={"id": id})
+        ).nca_id is not None
 
-class ServedModel(Wire):
-    """The routing settings of one model that an LLM function serves."""
+    async def generation(self, id: str, issued_at: float | None = None) -> int | None:
+        if id == DEFAULT_ACCOUNT:  # The default account cannot be deleted.
+            return 0
+        params = {"id": id} if issued_at is None else {"id": id, "issuedAt": issued_at}
+        found = await self._request_model(AccountGenerationLookup, "GET", "/internal/v1/accounts", params=params)
+        return None if found.deleted else found.generation
 
-    endpoints: frozenset[str]
-    """The URL paths on which the model is served, in lower case."""
-    routing_method: str | None = None
-    """How calls are spread over instances. It is a plain string, as a newer `api` may know more methods."""
-    token_limit: Windows = ()
-    """The token rate limits, as pairs of a window's length in seconds and the tokens allowed in it."""
-
-
-class Llm(Wire):
-    """The routing settings of an LLM function's version."""
-
-    created_at: datetime
-    """When the version was created."""
-    models: dict[str, ServedModel]
-    """The served models, by name."""
-    priority: Priority | None = None
-    """The queue priorities of calling accounts."""
-
-    @cached_property
-    def limits_tokens(self) -> bool:
-        return any(model.token_limit for model in self.models.values())
+    async def account_of(self, client_id: str) -> str | None:
+        return (
+            await self._request_model(AccountLookup, "GET", "/internal/v1/clients", params={"id": client_id})
+        ).nca_id
 
 
-class Route(Wire):
-    """What an invocation frontend needs to know about one deployed function version."""
-
-    function_id: UUID
-    """The function's id."""
-    version_id: UUID
-    """The version's id."""
-    account: str
-    """The account that owns the function."""
-    status: FunctionStatus
-    """The version's deployment status."""
-    inference_url: str
-    """The path on the function's container that receives calls."""
-    rate_limit: RateLimit | None = None
-    """The version's limits on calls."""
-    keeps_instances: bool = False
-    """Whether the deployment's minimum is above zero, and that many instances are running."""
-    draining: bool = False
-    """Whether the version refuses new calls while it still serves the queued ones."""
-    failure: str | None = None
-    """Why no instance is running or starting. Only the function's owner may see this text."""
-    llm: Llm | None = None
-    """The LLM settings, for an LLM function."""
-    parties: frozenset[str] = frozenset()
-    """The accounts that the version is shared with, or `*` for all."""
-    weight: int | None = None
-    """The version's percentage of the calls that name no version. Absent if the function has no traffic split."""
-
-    @cached_property
-    def version(self) -> str:
-        return str(self.version_id)
-
-    @cached_property
-    def function(self) -> str:
-        return str(self.function_id)
-
-    def is_open_to(self, account: str) -> bool:
-        return account == self.account or account in self.parties or EVERYONE in self.parties
-
-    def priority_of(self, account: str) -> int | None:
-        return self.llm.priority.of(account) if self.llm and self.llm.priority else None
-
-
-class Routes(Wire):
-    """A list of routes to deployed function versions."""
-
-    routes: list[Route]
-    """One route for each deployed version."""
-
-
-class AssetContent(Wire):
-    """Where an uploaded asset's content is stored."""
-
-    blob: str
-    """The token of the blob that holds the content."""
-
-
-class ApiClient(Client):
+class ApiClient(ServiceClient):
     """The client that `invocation` uses to look up routes and assets in `api`."""
 
     service = "api"
 
     async def routes(self, function_id: UUID) -> list[Route]:
-        return (await self._ask(Routes, "GET", f"/internal/v1/routes/{function_id}")).routes
+        return (await self._request_model(RouteList, "GET", f"/internal/v1/routes/{function_id}")).routes
 
     async def llm_routes(self, account: str) -> list[Route]:
-        return (await self._ask(Routes, "GET", "/internal/v1/llm-routes", params={"account": account})).routes
+        return (
+            await self._request_model(RouteList, "GET", "/internal/v1/llm-routes", params={"account": account})
+        ).routes
 
     async def asset_blob(self, account: str, id: UUID) -> str:
-        return (await self._ask(AssetContent, "GET", f"/internal/v1/assets/{id}", params={"account": account})).blob
+        return (
+            await self._request_model(AssetContent, "GET", f"/internal/v1/assets/{id}", params={"account": account})
+        ).blob
+
+
+class TelemetriesClient(ServiceClient):
+    """The client that `tasks` uses to keep the telemetries of a task from being deleted."""
+
+    service = "api"
+
+    async def hold(self, account: str, task_id: UUID, telemetries: Telemetries) -> None:
+        """Prevent the telemetries that a task uses from being deleted, until `release` is called.
+
+        Raises `NotFound` for an unknown telemetry, and `Invalid` for one that does not carry the requested signal.
+        """
+        await self._send("PUT", f"/internal/v1/accounts/{account}/telemetry-holds/{task_id}", telemetries)
+
+    async def release(self, account: str, task_id: UUID) -> None:
+        """Release the telemetries that a task holds. Safe to repeat."""
+        await self._send("DELETE", f"/internal/v1/accounts/{account}/telemetry-holds/{task_id}")

@@ -10,14 +10,14 @@ import httpx
 from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 
-from fnplane_core.clients.credentials import Credential, Renewing
-from fnplane_core.errors import Conflict, DomainError, Invalid, NotFound, PreconditionFailed, TooLarge, Unavailable
-from fnplane_core.trust import certificate_advice
+from fnplane_contracts.errors import Conflict, DomainError, Invalid, NotFound, PreconditionFailed, TooLarge, Unavailable
+from fnplane_core.clients.credentials import Credential, RenewingCredential
+from fnplane_core.net.trust import certificate_advice
 
 M = TypeVar("M", bound=BaseModel)
 
 _DEADLINE_SECONDS = 10
-_REFUSALS: dict[int, type[DomainError]] = {
+_ERROR_BY_STATUS: dict[int, type[DomainError]] = {
     400: Invalid,
     404: NotFound,
     409: Conflict,
@@ -49,7 +49,7 @@ def unavailable_if_too_old(message: str) -> Iterator[None]:
         raise Unavailable(message) from error
 
 
-class Client:
+class ServiceClient:
     """The base class of a client for one service. A subclass sets `service` to that service's name."""
 
     service: str
@@ -58,9 +58,11 @@ class Client:
         self._http = http
         self._credential = credential
 
-    async def _ask(self, reply: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any) -> M:
+    async def _request_model(
+        self, response_type: type[M], method: str, path: str, body: BaseModel | None = None, **options: Any
+    ) -> M:
         """Send a request, and parse the response's body as `response_type`."""
-        return reply.model_validate_json((await self._send(method, path, body, **options)).content)
+        return response_type.model_validate_json((await self._send(method, path, body, **options)).content)
 
     async def _send(self, method: str, path: str, body: BaseModel | None = None, **options: Any) -> httpx.Response:
         """Send a request and return its successful response, or raise the matching `DomainError`.
@@ -76,14 +78,14 @@ class Client:
         response = await send(token)
         if response.status_code == 401 and self._credential and token:
             # A clock step on either side can expire a token early. The request has not run, so send it again.
-            if isinstance(self._credential, Renewing):
-                self._credential.refused(token)
+            if isinstance(self._credential, RenewingCredential):
+                self._credential.mark_rejected(token)
             # A streamed body cannot be resent.
-            if "content" not in options and (fresh := await self._credential()) != token:
-                response = await send(fresh)
+            if "content" not in options and (new_token := await self._credential()) != token:
+                response = await send(new_token)
         if response.is_success:
             return response
-        raise self._refusal(response)
+        raise self._error_from(response)
 
     async def _request(
         self, method: str, path: str, deadline: float, headers: dict[str, str], token: str | None, options: Any
@@ -95,10 +97,10 @@ class Client:
                 return await self._http.request(method, f"http://{self.service}{path}", headers=headers, **options)
         except (httpx.TransportError, TimeoutError) as error:
             cause = str(error) or "timed out"
-            said = f"The {self.service} service does not answer: {cause}. {certificate_advice(cause) or ''}"
-            raise Unavailable(said.rstrip()) from error
+            message = f"The {self.service} service does not answer: {cause}. {certificate_advice(cause) or ''}"
+            raise Unavailable(message.rstrip()) from error
 
-    def _refusal(self, response: httpx.Response) -> DomainError:
+    def _error_from(self, response: httpx.Response) -> DomainError:
         status = response.status_code
         try:
             detail = _Problem.model_validate_json(response.content).detail
@@ -106,4 +108,4 @@ class Client:
             return Unavailable(f"Something other than the {self.service} service answered, with status {status}.")
         if status in (401, 403):
             return CredentialRefused(f"The {self.service} service refused our credential: {detail}")
-        return _REFUSALS.get(status, Unavailable)(detail)
+        return _ERROR_BY_STATUS.get(status, Unavailable)(detail)

@@ -4,63 +4,56 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
 
-from pydantic import Field
+import httpx
 
-from fnplane_core.errors import Unavailable
-from fnplane_core.wire import Wire
+from fnplane_contracts.assertions import TokenGrant
+from fnplane_contracts.errors import Unavailable
 
 Credential = Callable[[], Awaitable[str]]
 
 _RETRY_SECONDS = 30
-_TRAVEL_SECONDS = 5
+_EXPIRY_MARGIN_SECONDS = 5
 
 
-def fixed(credential: str) -> Credential:
+def fixed_credential(credential: str) -> Credential:
     """Return a credential that always gives the same token."""
 
-    async def same() -> str:
+    async def get_credential() -> str:
         return credential
 
-    return same
+    return get_credential
 
 
-class Grant(Wire):
-    """A token or assertion, with its lifetime."""
-
-    token: str = Field(repr=False)
-    """The token to send as a bearer credential."""
-    seconds: int
-    """The token's lifetime in seconds."""
-
-
-class Renewing:
+class RenewingCredential:
     """A credential that renews its token halfway through the token's lifetime.
 
     While renewal fails, the old token is used until it expires. `clock` should give the wall time of the server that
     verifies the token.
     """
 
-    def __init__(self, obtain: Callable[[], Awaitable[Grant]], clock: Callable[[], float] = time.time) -> None:
+    def __init__(self, obtain: Callable[[], Awaitable[TokenGrant]], clock: Callable[[], float] = time.time) -> None:
         self._obtain = obtain
         self._clock = clock
         self._token = ""
         self._obtained_at = self._obtained_at_monotonic = 0.0
-        self._renew_after = self._lasts = -math.inf
+        self._renew_after = self._usable_for = -math.inf
         self._renewing = asyncio.Lock()
 
     async def __call__(self) -> str:
-        usable = self._age() < self._lasts
+        usable = self._age() < self._usable_for
         if self._age() >= self._renew_after and not (usable and self._renewing.locked()):
             try:
                 await self._renew()
             except Unavailable:
                 if not usable:
                     raise
-                self._renew_after = min(self._age() + _RETRY_SECONDS, self._lasts)
+                self._renew_after = min(self._age() + _RETRY_SECONDS, self._usable_for)
         return self._token
 
-    def refused(self, token: str) -> None:
+    def mark_rejected(self, token: str) -> None:
         """Renew the token on its next use, because a server rejected it.
 
         The server's clock may have stepped past the token's expiry.
@@ -78,7 +71,26 @@ class Renewing:
     async def _renew(self) -> None:
         async with self._renewing:
             if self._age() >= self._renew_after:
-                began = self._clock(), time.monotonic()
+                started_at = self._clock(), time.monotonic()
                 grant = await self._obtain()
-                self._token, (self._obtained_at, self._obtained_at_monotonic) = grant.token, began
-                self._renew_after, self._lasts = grant.seconds / 2, grant.seconds - _TRAVEL_SECONDS
+                self._token, (self._obtained_at, self._obtained_at_monotonic) = grant.token, started_at
+                self._renew_after, self._usable_for = grant.seconds / 2, grant.seconds - _EXPIRY_MARGIN_SECONDS
+
+
+class ServerClock:
+    """Tracks a server's time from the `Date` headers of its responses.
+
+    The control plane checks a token's expiry by its own clock, so an agent uses this time to date its tokens.
+    """
+
+    def __init__(self) -> None:
+        self._offset: float | None = None
+
+    def now(self) -> float:
+        """Return the server's time in Unix seconds, or this machine's time until a response has arrived."""
+        return time.time() if self._offset is None else time.monotonic() + self._offset
+
+    async def observe(self, response: httpx.Response) -> None:
+        """Set the clock from a response's `Date` header. Register this as an httpx response hook."""
+        with suppress(IndexError, ValueError):
+            self._offset = parsedate_to_datetime(response.headers.get_list("date")[0]).timestamp() - time.monotonic()

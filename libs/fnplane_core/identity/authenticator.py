@@ -6,21 +6,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Protocol
 
+from fnplane_contracts.errors import Forbidden, Unauthenticated
+from fnplane_contracts.scopes import ALL_SCOPES, SERVICE_SCOPES, Scope
 from fnplane_core.cache import Cache
-from fnplane_core.errors import Forbidden, Unauthenticated
 from fnplane_core.identity import delegation
 from fnplane_core.identity.accounts import AccountDirectory
-from fnplane_core.identity.issuers import Issuer
+from fnplane_core.identity.external_issuers import ExternalIssuer
+from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of, reference_of
-from fnplane_core.identity.outsiders import Outsider
-from fnplane_core.identity.principal import Origin, Principal
-from fnplane_core.identity.scopes import EVERY_SCOPE, SERVICE_SCOPES, Scope
-from fnplane_core.identity.tokens import NOTARY, Unverified
+from fnplane_core.identity.principal import CredentialSource, Principal
+from fnplane_core.identity.tokens import NOTARY, UnverifiedToken
 
 KEY_EXPIRED = "The API key has expired."
 
 
-class KeyChecks(Protocol):
+class ApiKeyChecker(Protocol):
     """Looks up API keys.
 
     Each method returns None if the key is unknown, suspended or revoked, or has no policy in the namespace.
@@ -34,7 +34,7 @@ class KeyChecks(Protocol):
         """Return the principal of the key with this reference, even if the key has expired."""
 
 
-def bearer_of(authorization: str | None) -> str:
+def parse_bearer(authorization: str | None) -> str:
     """Return the credential in an `Authorization: Bearer` header, or raise `Unauthenticated`."""
     scheme, _, credential = (authorization or "").partition(" ")
     if scheme.lower() != "bearer" or not credential.strip():
@@ -47,25 +47,25 @@ class Authenticator:
 
     def __init__(
         self,
-        issuer: Issuer,
-        outsiders: Iterable[Outsider],
-        keys: KeyChecks | None,
+        issuer: TokenIssuer,
+        external_issuers: Iterable[ExternalIssuer],
+        keys: ApiKeyChecker | None,
         namespace: str,
         accounts: AccountDirectory | None,
     ) -> None:
         self._issuer = issuer
-        self._outsiders = {outsider.name: outsider for outsider in outsiders}
+        self._external_issuers = {external_issuer.name: external_issuer for external_issuer in external_issuers}
         self._keys = keys
         self._namespace = namespace
         self._accounts = accounts
-        self._known: Cache[str, Principal] = Cache()
-        self._known_keys: Cache[str, Principal] = Cache()
+        self._principals: Cache[str, Principal] = Cache()
+        self._keys_by_reference: Cache[str, Principal] = Cache()
         """The principals of API keys, by key reference."""
-        self._valid_origins: Cache[Origin, Origin] = Cache()
+        self._valid_origins: Cache[CredentialSource, CredentialSource] = Cache()
         """The sources of tokens that were recently found to be valid. It is used as a set."""
-        self._notary: Issuer | None = None
+        self._notary: TokenIssuer | None = None
 
-    def accept_delegated(self, notary: Issuer) -> None:
+    def accept_delegated(self, notary: TokenIssuer) -> None:
         """Also accept the delegated tokens that `notary` has signed."""
         self._notary = notary
 
@@ -74,17 +74,17 @@ class Authenticator:
 
         A delegated token is limited to what the API key that created it can do now.
         """
-        credential = bearer_of(authorization)
+        credential = parse_bearer(authorization)
         is_key = credential.startswith(KEY_PREFIX)
-        check = self._key_holder if is_key else self._token_holder
-        principal = await self._known.get(digest_of(credential), lambda: check(credential))
+        check = self._authenticate_key if is_key else self._authenticate_token
+        principal = await self._principals.get(digest_of(credential), lambda: check(credential))
         if principal.expires_at <= time.time():
             raise Forbidden(KEY_EXPIRED) if is_key else Unauthenticated("The token has expired.")
         if principal.client_id and (key := await self.recheck(principal.origin)):
             return replace(principal, scopes=principal.scopes & key.scopes, parent=key)
         return principal
 
-    async def recheck(self, origin: Origin) -> Principal | None:
+    async def recheck(self, origin: CredentialSource) -> Principal | None:
         """Raise `Forbidden` if the key, account or client behind a credential is gone. Expiry is not checked.
 
         If an API key is behind the credential, return that key's current principal.
@@ -106,65 +106,68 @@ class Authenticator:
 
     def forget_key(self, digest: str) -> None:
         """Evict the API key with this digest from the caches."""
-        self._known.invalidate(digest)
-        self._known_keys.invalidate(reference_of(digest))
+        self._principals.invalidate(digest)
+        self._keys_by_reference.invalidate(reference_of(digest))
 
     def forget_account(self, digest: str) -> None:
         """Evict the cached credentials of the account whose id has this digest."""
-        for cache in (self._known, self._known_keys, self._valid_origins):
+        for cache in (self._principals, self._keys_by_reference, self._valid_origins):
             cache.invalidate_where(lambda it: digest_of(it.account) == digest)
 
-    def forget_outsiders(self) -> None:
+    def forget_external_tokens(self) -> None:
         """Evict the cached tokens of external issuers."""
-        for cache in (self._known, self._valid_origins):
+        for cache in (self._principals, self._valid_origins):
             cache.invalidate_where(lambda it: bool(it.issuer))
 
     async def close(self) -> None:
-        for cache in (self._known, self._known_keys, self._valid_origins):
+        for cache in (self._principals, self._keys_by_reference, self._valid_origins):
             await cache.close()
 
-    def _key_checks(self) -> KeyChecks:
+    def _key_checker(self) -> ApiKeyChecker:
         if self._keys is None:
             raise Forbidden("This route takes a token, not an API key.")
         return self._keys
 
-    async def _key_holder(self, key: str) -> Principal:
-        if principal := await self._key_checks().key_holder(key, self._namespace):
+    async def _authenticate_key(self, key: str) -> Principal:
+        if principal := await self._key_checker().key_holder(key, self._namespace):
             return replace(principal, key=reference_of(digest_of(key)))
         raise Forbidden("The API key is unknown, expired, suspended or revoked, or has no policy for this service.")
 
     async def _key_by_reference(self, account: str, subject: str, reference: str) -> Principal:
         async def fetch() -> Principal:
-            if key := await self._key_checks().key_holder_by_reference(account, subject, reference, self._namespace):
+            if key := await self._key_checker().key_holder_by_reference(account, subject, reference, self._namespace):
                 return replace(key, key=reference)
             raise Forbidden("The API key behind this has been suspended or revoked, or has no policy for this service.")
 
-        return await self._known_keys.get(reference, fetch)
+        return await self._keys_by_reference.get(reference, fetch)
 
-    async def _check_account(self, origin: Origin) -> Origin:
+    async def _check_account(self, origin: CredentialSource) -> CredentialSource:
         """Raise `Forbidden` if a token's account was deleted, its issuer is untrusted, or its client has moved."""
         if self._accounts and origin.account and await self._accounts.generation(origin.account) != origin.generation:
             raise Forbidden(f"The token is of account {origin.account}, which has been deleted.")
         if origin.issuer:
-            if origin.issuer not in self._outsiders:
+            if origin.issuer not in self._external_issuers:
                 raise Forbidden("The issuer behind this token is not trusted (FNPLANE_TRUSTED_ISSUERS).")
-            if await self._outsiders[origin.issuer].account_of_client(origin.subject) not in (None, origin.account):
+            if await self._external_issuers[origin.issuer].account_of_client(origin.subject) not in (
+                None,
+                origin.account,
+            ):
                 raise Forbidden("The token's client has moved to another account.")
         return origin
 
-    async def _token_holder(self, token: str) -> Principal:
-        unverified = Unverified.of(token)
+    async def _authenticate_token(self, token: str) -> Principal:
+        unverified = UnverifiedToken.of(token)
         issuer = unverified.issuer
         if issuer == NOTARY and delegation.AUDIENCE in unverified.audiences:
             if self._notary is None:
                 raise Forbidden("A delegated token can only call functions and poll for their answers.")
-            return delegation.delegate_of(await self._notary.verify(token))
-        if outsider := self._outsiders.get(issuer):
-            return replace(await outsider.holder_of(token), issuer=issuer)
+            return delegation.delegated_principal(await self._notary.verify(token))
+        if external_issuer := self._external_issuers.get(issuer):
+            return replace(await external_issuer.authenticate(token), issuer=issuer)
         if issuer != self._issuer.name:
             raise Unauthenticated("The token's issuer is not trusted (FNPLANE_TRUSTED_ISSUERS).")
         claims = await self._issuer.verify(token)
         # Give admin and service tokens any scopes that were added after the release that issued them.
-        scopes = EVERY_SCOPE if Scope.ACCOUNT_SETUP in claims["scopes"] else frozenset(claims["scopes"])
+        scopes = ALL_SCOPES if Scope.ACCOUNT_SETUP in claims["scopes"] else frozenset(claims["scopes"])
         scopes |= SERVICE_SCOPES.get(claims["sub"], frozenset())
         return Principal(claims["sub"], claims.get("nca_id", ""), scopes, claims["exp"])

@@ -18,7 +18,7 @@ HOST_ISSUER = "urn:fnplane:host"
 """The `iss` claim of a host without Kubernetes, which signs its own tokens."""
 
 
-def host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> str:
+def sign_host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> str:
     """Sign a ten-minute agent token with the key of a host that does not run Kubernetes."""
     claims = {"iss": HOST_ISSUER, "sub": AGENT_SUBJECT, "aud": [f"{AUDIENCE_PREFIX}{cluster_id}"]}
     return tokens.sign(key, claims, lifetime=600, now=now)

@@ -6,30 +6,30 @@ from collections.abc import Awaitable, Callable
 
 from joserfc.jwk import KeySet
 
+from fnplane_contracts.errors import Unavailable
 from fnplane_core.cache import Cache
-from fnplane_core.errors import Unavailable
 from fnplane_core.identity import tokens
 
 _REFETCH_SECONDS = 5
 
 
-class Issuer:
+class TokenIssuer:
     """A trusted token issuer. It fetches and caches the issuer's keys, and verifies tokens with them."""
 
-    _quiet_seconds = 0
+    _failure_backoff_seconds = 0
     """How long to wait after a failed fetch of the keys before trying again."""
 
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name
         self._audience = audience
         self._source = fetch_keys
-        self._failed: tuple[float, str] = (-math.inf, "")
+        self._last_failure: tuple[float, str] = (-math.inf, "")
         self._cache: Cache[None, KeySet] = Cache()
         self._refetched_at = -math.inf
 
     async def verify(self, token: str) -> tokens.Claims:
         """Return a token's claims. Raise `Unauthenticated`, or `Unavailable` if the keys cannot be fetched."""
-        key_id = tokens.Unverified.of(token).key_id
+        key_id = tokens.UnverifiedToken.of(token).key_id
         keys = await self._cache.get(None, self._fetch_keys)
         # An unknown key id may be a newly rotated key. Anyone can send one, so refetches are rate limited.
         if key_id and all(key.kid != key_id for key in keys):
@@ -40,13 +40,13 @@ class Issuer:
         return tokens.verify(token, keys, issuer=self.name, audience=self._audience)
 
     async def _fetch_keys(self) -> KeySet:
-        failed_at, reason = self._failed
-        if time.monotonic() - failed_at < self._quiet_seconds:
+        failed_at, reason = self._last_failure
+        if time.monotonic() - failed_at < self._failure_backoff_seconds:
             raise Unavailable(reason)
         try:
             return await self._source()
         except Unavailable as error:
-            self._failed = time.monotonic(), str(error)
+            self._last_failure = time.monotonic(), str(error)
             raise
 
     async def close(self) -> None:

@@ -25,6 +25,6 @@ def reference_of(digest: str) -> str:
     return digest_of(digest)
 
 
-def masked(key: str) -> str:
+def mask_key(key: str) -> str:
     """Return a form of an API key that is safe to display, with only its last three characters."""
     return KEY_PREFIX + "*" * 10 + key[-3:]

@@ -1,31 +1,14 @@
 """The principal, which is an authenticated caller with its scopes and the resources that it may act on."""
 
 from dataclasses import dataclass, replace
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
-from pydantic import StringConstraints
-
-from fnplane_core.errors import Forbidden
-from fnplane_core.identity.scopes import Scope
-from fnplane_core.wire import Document
-
-DEFAULT_ACCOUNT = "nvcf-default"
-ADMIN_CLIENT = "ncp"
-
-AccountId = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
+from fnplane_contracts.errors import Forbidden
+from fnplane_contracts.scopes import Scope
 
 
-class Resource(Document):
-    """A resource that an API key's policy covers."""
-
-    type: str
-    """The kind of resource, such as `function`, `account-functions` or `authorized-functions`."""
-    id: str
-    """The resource's id, or `*` for all. For a function it is `FUNCTION_ID/VERSION_ID` or `FUNCTION_ID/*`."""
-
-
-class Origin(NamedTuple):
+class CredentialSource(NamedTuple):
     """The account, API key and issuer behind a credential, each of which can be revoked.
 
     A delegated token has the source of the credential that requested it.
@@ -64,8 +47,8 @@ class Principal:
     """The current principal of the API key that requested this delegated token. The token covers no more than it."""
 
     @property
-    def origin(self) -> Origin:
-        return Origin(self.account, self.generation, self.subject, self.key, self.issuer)
+    def origin(self) -> CredentialSource:
+        return CredentialSource(self.account, self.generation, self.subject, self.key, self.issuer)
 
     @property
     def is_admin(self) -> bool:
@@ -88,17 +71,17 @@ class Principal:
         named = {("function", f"{function_id}/{version}") for version in ("*", version_id) if function_id and version}
         return not self.resources.isdisjoint(named)
 
-    def require_cover(
+    def require_covers(
         self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
     ) -> None:
         """Raise `Forbidden` unless `covers` is true for the same arguments."""
         if not self.covers(function_id, version_id, shared=shared):
             target = f"function {function_id}" if function_id else "new functions"
             credential = "delegated token" if self.client_id else "API key"
-            why = (
+            hint = (
                 ", which is another account's: that takes authorized-functions" if shared and not self.client_id else ""
             )
-            raise Forbidden(f"The resources of this {credential} do not cover {target}{why}.")
+            raise Forbidden(f"The resources of this {credential} do not cover {target}{hint}.")
 
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
         """After a function lookup found nothing, raise `Forbidden` if the caller's resources are the reason.
@@ -110,4 +93,4 @@ class Principal:
             for each in (replace(self, parent=None), self.parent):
                 each.refuse_uncovered(function_id, version_id, owner)
         elif owner is not None or not self.covers(shared=True):
-            self.require_cover(function_id, version_id, shared=owner not in (None, self.account))
+            self.require_covers(function_id, version_id, shared=owner not in (None, self.account))

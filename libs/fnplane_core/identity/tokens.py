@@ -11,7 +11,7 @@ from joserfc import jws, jwt
 from joserfc.errors import BadSignatureError, ExpiredTokenError, InvalidKeyIdError, InvalidKeyTypeError, JoseError
 from joserfc.jwk import ECKey, KeySet
 
-from fnplane_core.errors import Unauthenticated
+from fnplane_contracts.errors import Unauthenticated
 
 ISSUER = "http://api.nvcf.svc.cluster.local"
 """The `iss` claim of fnplane's access tokens. As in NVCF, it is only a name and is never fetched."""
@@ -36,12 +36,12 @@ def new_signing_key() -> ECKey:
 def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int, now: float | None = None) -> str:
     """Sign a token with the given claims that is valid for `lifetime` seconds."""
     issued = int(time.time() if now is None else now)
-    stamps = {"iat": issued, "nbf": issued, "exp": issued + lifetime, "jti": str(uuid4())}
-    return jwt.encode({"alg": "ES256", "kid": key.kid}, stamps | dict(claims), key)
+    standard_claims = {"iat": issued, "nbf": issued, "exp": issued + lifetime, "jti": str(uuid4())}
+    return jwt.encode({"alg": "ES256", "kid": key.kid}, standard_claims | dict(claims), key)
 
 
 @dataclass(frozen=True)
-class Unverified:
+class UnverifiedToken:
     """The issuer, key id and audiences read from a token that has not been verified.
 
     Use them only to choose the keys to verify the token with.
@@ -52,7 +52,7 @@ class Unverified:
     audiences: Sequence[str]
 
     @classmethod
-    def of(cls, token: str) -> "Unverified":
+    def of(cls, token: str) -> "UnverifiedToken":
         try:
             signed = jws.extract_compact(token.encode())
             claims = json.loads(signed.payload)
@@ -87,9 +87,9 @@ def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
         raise Unauthenticated("The token has expired.") from error
     except JoseError as error:
         claim = f" ({error.claim})" if hasattr(error, "claim") else ""
-        foreign = isinstance(error, InvalidKeyIdError | InvalidKeyTypeError | BadSignatureError)
-        refusal = UnknownSigner if foreign else Unauthenticated
-        raise refusal(f"The token is not valid: {error.error.replace('_', ' ')}{claim}.") from error
+        is_unknown_signer = isinstance(error, InvalidKeyIdError | InvalidKeyTypeError | BadSignatureError)
+        error_type = UnknownSigner if is_unknown_signer else Unauthenticated
+        raise error_type(f"The token is not valid: {error.error.replace('_', ' ')}{claim}.") from error
     except (ValueError, TypeError) as error:
         raise Unauthenticated("The token is malformed.") from error
     return claims

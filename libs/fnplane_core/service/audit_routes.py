@@ -4,18 +4,19 @@ from typing import Annotated
 
 from fastapi import Query
 
-from fnplane_core.audit import Trail, Window
-from fnplane_core.clients.audit import PATH, Entries
-from fnplane_core.identity import AccountId, Scope
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.audit import AUDIT_PATH, AuditPage, AuditQuery
+from fnplane_contracts.scopes import Scope
+from fnplane_core.service.audit_log import AuditLog
 from fnplane_core.service.guards import requires
 from fnplane_core.service.routing import provided, router
 
 routes = router()
 
 
-@routes.get(PATH, dependencies=[requires(Scope.COLLECT_AUDIT)])
+@routes.get(AUDIT_PATH, dependencies=[requires(Scope.COLLECT_AUDIT)])
 async def collect_audit(
-    account: AccountId, window: Annotated[Window, Query()], trail: Annotated[Trail, provided(Trail)]
-) -> Entries:
+    account: AccountId, window: Annotated[AuditQuery, Query()], trail: Annotated[AuditLog, provided(AuditLog)]
+) -> AuditPage:
     """Return this service's audit entries for an account, newest first. `api` merges those of all services."""
-    return Entries(entries=await trail.newest(account, window))
+    return AuditPage(entries=await trail.newest(account, window))

@@ -17,20 +17,22 @@ from uuid import UUID
 from fastapi import Request, Response
 from fastapi.dependencies.models import Dependant
 
-from fnplane_core.audit import AuditEntry, Entry, Trail
+from fnplane_contracts.audit import AuditLogEntry
+from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.scopes import Scope
 from fnplane_core.clock import as_stored
-from fnplane_core.errors import Unavailable
-from fnplane_core.identity import Principal, Scope
-from fnplane_core.identity.authenticator import bearer_of
-from fnplane_core.identity.keys import KEY_PREFIX, masked
-from fnplane_core.identity.tokens import Unverified
+from fnplane_core.identity import Principal
+from fnplane_core.identity.authenticator import parse_bearer
+from fnplane_core.identity.keys import KEY_PREFIX, mask_key
+from fnplane_core.identity.tokens import UnverifiedToken
+from fnplane_core.service.admin_routes import admin_route_of, original_path
+from fnplane_core.service.audit_log import AuditLog, AuditRow
 from fnplane_core.service.guards import SENDER, is_account_id
 from fnplane_core.service.problems import status_of
-from fnplane_core.service.twins import sent_path, twin_of
 
 log = logging.getLogger(__name__)
 
-MANAGE_NOTHING = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK_KEYS})
+UNAUDITED_SCOPES = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK_KEYS})
 """Routes that need only these scopes are not audited. Whatever their method, they serve calls or only read."""
 
 ACTED_FOR = "fnplane.acted_for"
@@ -42,60 +44,67 @@ ONLY_SIGNS_IN = "fnplane.only_signs_in"
 If the audit entry of such a request cannot be stored, the entry is logged and the request still runs.
 """
 
-_LONGEST_PATH = 512
+_MAX_PATH_LENGTH = 512
 _OWNER_HEADER = "Key-Owner-Account"
 
 
-async def recorded(
-    trail: Trail, request: Request, caller: Principal, answer: Callable[[], Awaitable[Response]], *, admitted: bool
+async def run_audited(
+    audit_log: AuditLog,
+    request: Request,
+    caller: Principal,
+    handle: Callable[[], Awaitable[Response]],
+    *,
+    admitted: bool,
 ) -> Response:
     """Store an audit entry, run `handle`, and add its outcome to the entry.
 
     `admitted` is false if the route's guard refused the caller. The entry then goes only in the caller's own log.
     """
     now = time.time_ns()
-    entry = Entry(
+    entry = AuditLogEntry(
         id=f"{now}-{secrets.token_hex(4)}",
         time=as_stored(datetime.fromtimestamp(now // 10**6 / 1000, UTC)),
         nca_id=_account_acted_for(request, caller) if admitted else caller.account,
         subject=caller.subject,
         subject_nca_id=caller.account,
-        via=_via(request),
-        service=trail.service,
+        via=_credential_origin(request),
+        service=audit_log.service,
         operation=request.scope["route"].name,
         method=request.method,
-        path=sent_path(request.scope)[:_LONGEST_PATH],
+        path=original_path(request.scope)[:_MAX_PATH_LENGTH],
     )
     try:
-        rows = [await trail.begin(it, entry) for it in dict.fromkeys((caller.account, entry.nca_id))]
+        rows = [await audit_log.begin(it, entry) for it in dict.fromkeys((caller.account, entry.nca_id))]
     except Unavailable as error:
         if ONLY_SIGNS_IN not in request.scope:
             raise
         log.warning("This audit entry cannot be stored. %s %s", error, entry.model_dump_json(exclude_none=True))
-        return await answer()
+        return await handle()
     try:
-        response = await answer()
+        response = await handle()
     except Exception as error:
-        await _end(trail, rows, status_of(error), None)
+        await _record_outcome(audit_log, rows, status_of(error), None)
         raise
-    if (found := request.scope.get(ACTED_FOR)) not in (None, caller.account, entry.nca_id):
+    if (owner := request.scope.get(ACTED_FOR)) not in (None, caller.account, entry.nca_id):
         try:
-            rows.append(await trail.begin(found, entry.changed(nca_id=found)))
+            rows.append(await audit_log.begin(owner, entry.changed(nca_id=owner)))
         except Unavailable:
-            log.warning("An audit entry is only in its sender's record", extra={"entry": entry.id, "account": found})
-    await _end(trail, rows, response.status_code, _ids_in(response) if request.method == "POST" else None)
+            log.warning("An audit entry is only in its sender's record", extra={"entry": entry.id, "account": owner})
+    await _record_outcome(
+        audit_log, rows, response.status_code, _created_ids(response) if request.method == "POST" else None
+    )
     return response
 
 
-async def _end(trail: Trail, rows: list[AuditEntry], status: int, ids: dict[str, UUID] | None) -> None:
+async def _record_outcome(audit_log: AuditLog, rows: list[AuditRow], status: int, ids: dict[str, UUID] | None) -> None:
     for row in rows:
         try:
-            await trail.end(row, status, ids)
+            await audit_log.finish(row, status, ids)
         except Unavailable:
             log.warning("An audit entry is left without its outcome", extra={"entry": row.id, "status": status})
 
 
-def _via(request: Request) -> str:
+def _credential_origin(request: Request) -> str:
     """Describe how the caller authenticated: a masked API key, a token's issuer, `bootstrap` or `open-admin`.
 
     The subject alone proves little, because a key's creator chooses the owner's name and any issuer chooses its
@@ -103,8 +112,8 @@ def _via(request: Request) -> str:
     """
     if SENDER not in request.scope:
         return "bootstrap" if "authorization" in request.headers else "open-admin"
-    credential = bearer_of(request.headers["authorization"])
-    return masked(credential) if credential.startswith(KEY_PREFIX) else Unverified.of(credential).issuer or ""
+    credential = parse_bearer(request.headers["authorization"])
+    return mask_key(credential) if credential.startswith(KEY_PREFIX) else UnverifiedToken.of(credential).issuer or ""
 
 
 def _account_acted_for(request: Request, caller: Principal) -> str:
@@ -112,29 +121,31 @@ def _account_acted_for(request: Request, caller: Principal) -> str:
 
     An account named in the request counts only if the caller may act for it, so others cannot add to its log.
     """
-    if twin := twin_of(request.scope):
-        return twin.account
-    named = request.path_params.get("ncaId") or request.path_params.get("nca_id")
-    if _reads(request.scope["route"].dependant, _OWNER_HEADER):
-        named = request.headers.get(_OWNER_HEADER)
-    return named if caller.is_admin and is_account_id(named) else caller.account
+    if admin_route := admin_route_of(request.scope):
+        return admin_route.account
+    requested_account = request.path_params.get("ncaId") or request.path_params.get("nca_id")
+    if _reads_header(request.scope["route"].dependant, _OWNER_HEADER):
+        requested_account = request.headers.get(_OWNER_HEADER)
+    return requested_account if caller.is_admin and is_account_id(requested_account) else caller.account
 
 
-def _reads(route: Dependant, header: str) -> bool:
+def _reads_header(route: Dependant, header: str) -> bool:
     """Return whether a route, or any of its dependencies, declares this header as a parameter."""
-    return any(it.alias == header for it in route.header_params) or any(_reads(it, header) for it in route.dependencies)
+    return any(it.alias == header for it in route.header_params) or any(
+        _reads_header(it, header) for it in route.dependencies
+    )
 
 
-def _ids_in(response: Response) -> dict[str, UUID] | None:
+def _created_ids(response: Response) -> dict[str, UUID] | None:
     """Return the id fields of a JSON response, or of the single object that it wraps.
 
     Only values that are UUIDs are taken, so nothing else from a body reaches the audit log.
     """
-    reply = json.loads(bytes(response.body)) if response.media_type == "application/json" else None
-    if isinstance(reply, dict) and len(reply) == 1:
-        (reply,) = reply.values()
+    body = json.loads(bytes(response.body)) if response.media_type == "application/json" else None
+    if isinstance(body, dict) and len(body) == 1:
+        (body,) = body.values()
     ids = {}
-    for name, value in reply.items() if isinstance(reply, dict) else ():
+    for name, value in body.items() if isinstance(body, dict) else ():
         if name == "id" or name.endswith("Id"):
             with suppress(ValueError):
                 ids[name] = UUID(str(value))

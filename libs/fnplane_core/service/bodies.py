@@ -7,7 +7,7 @@ from pydantic_core import from_json
 from starlette.datastructures import MutableHeaders
 from starlette.requests import Request
 
-from fnplane_core.errors import Invalid, TooLarge
+from fnplane_contracts.errors import Invalid, TooLarge
 
 
 @dataclass(frozen=True)
@@ -18,14 +18,14 @@ class BodyLimits:
 
 async def read_body(request: Request, limit: int, setting: str = "FNPLANE_MAX_BODY_BYTES") -> bytes:
     """Read a request's body. Raise `TooLarge`, naming `setting`, if it exceeds `limit` bytes."""
-    refusal = TooLarge(f"The body is larger than {limit} bytes ({setting}).")
+    too_large = TooLarge(f"The body is larger than {limit} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > limit:
-        raise refusal
+        raise too_large
     body = bytearray()
     async for chunk in request.stream():
         body += chunk
         if len(body) > limit:
-            raise refusal
+            raise too_large
     return bytes(body)
 
 
@@ -38,14 +38,14 @@ def parse_json(body: bytes, max_depth: int) -> Any:
         raise too_deep if "recursion" in str(error) else Invalid(f"The body is not valid JSON: {error}.") from error
     level = [document]
     for _ in range(max_depth):
-        containers = (each.values() if isinstance(each, dict) else each for each in level if _nests(each))
+        containers = (each.values() if isinstance(each, dict) else each for each in level if _is_container(each))
         level = [member for container in containers for member in container]
-    if any(_nests(each) for each in level):
+    if any(_is_container(each) for each in level):
         raise too_deep
     return document
 
 
-def _nests(value: object) -> bool:
+def _is_container(value: object) -> bool:
     return isinstance(value, dict | list)
 
 

@@ -16,8 +16,8 @@ from typing import Annotated, Literal
 from fastapi import Query
 from starlette.responses import PlainTextResponse, Response
 
-from fnplane_core.errors import Conflict
-from fnplane_core.identity import Scope
+from fnplane_contracts.errors import Conflict
+from fnplane_contracts.scopes import Scope
 from fnplane_core.service.guards import requires
 from fnplane_core.service.routing import router
 
@@ -37,7 +37,7 @@ async def stacks() -> str:
         (f"Thread {names.get(id, id)}", traceback.extract_stack(frame)) for id, frame in sys._current_frames().items()
     ]
     tasks = [
-        (f"Task {task.get_name()}", traceback.StackSummary.extract(_awaited(task.get_coro())))
+        (f"Task {task.get_name()}", traceback.StackSummary.extract(_awaited_frames(task.get_coro())))
         for task in asyncio.all_tasks()
     ]
     return "\n".join(f"{title}\n{''.join(stack.format())}" for title, stack in threads + tasks)
@@ -48,7 +48,7 @@ async def cpu_profile(seconds: Seconds = 10, format: Literal["text", "speedscope
     """Profile the event loop's thread for `seconds`, and return the result as text or in speedscope's format."""
     from pyinstrument import Profiler, renderers
 
-    async with _alone():
+    async with _exclusive_profiling():
         with Profiler(async_mode="disabled") as profiler:
             await asyncio.sleep(seconds)
     if format == "speedscope":
@@ -64,7 +64,7 @@ async def heap_profile(seconds: Seconds = 10) -> str:
 
     If the process was started with PYTHONTRACEMALLOC=1, the result covers all allocations since its start.
     """
-    async with _alone():
+    async with _exclusive_profiling():
         was_tracing = tracemalloc.is_tracing()
         tracemalloc.start()
         try:
@@ -79,7 +79,7 @@ async def heap_profile(seconds: Seconds = 10) -> str:
 
 
 @asynccontextmanager
-async def _alone() -> AsyncIterator[None]:
+async def _exclusive_profiling() -> AsyncIterator[None]:
     if not _profiling.acquire(blocking=False):
         raise Conflict("Another profile of this process is being taken.")
     try:
@@ -88,7 +88,7 @@ async def _alone() -> AsyncIterator[None]:
         _profiling.release()
 
 
-def _awaited(coroutine: object) -> Iterator[tuple[FrameType, int]]:
+def _awaited_frames(coroutine: object) -> Iterator[tuple[FrameType, int]]:
     """Yield the frames of a chain of awaiting coroutines. A suspended task's own stack has only the outermost."""
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame, frame.f_lineno

@@ -8,12 +8,13 @@ from fastapi.openapi.models import SecurityBase as SecurityScheme
 from fastapi.security.base import SecurityBase
 from pydantic import TypeAdapter, ValidationError
 
-from fnplane_core.errors import Forbidden, NotFound
-from fnplane_core.identity import AccountId, Principal, Scope
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.errors import Forbidden, NotFound
+from fnplane_contracts.scopes import ADMIN_SCOPE_PREFIX, Scope
+from fnplane_core.identity import Principal
 from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.authenticator import Authenticator
-from fnplane_core.identity.scopes import FOR_ANY_ACCOUNT
-from fnplane_core.service.twins import twin_of
+from fnplane_core.service.admin_routes import admin_route_of
 
 SENDER = "fnplane.sender"
 """The ASGI scope key of the authenticated principal. It is set even if the guard then refuses the request."""
@@ -46,16 +47,19 @@ class ScopeGuard(Guard):
         authenticator: Authenticator = request.app.state.parts[Authenticator]
         principal = await authenticator.authenticate(request.headers.get("authorization"))
         request.scope[SENDER] = principal
-        if (twin := twin_of(request.scope)) is None:
+        if (admin_route := admin_route_of(request.scope)) is None:
             principal.require(*self.any_of)
             return principal
-        needed = [FOR_ANY_ACCOUNT + scope for scope in self.any_of]
+        needed = [ADMIN_SCOPE_PREFIX + scope for scope in self.any_of]
         if principal.scopes.isdisjoint(needed):
             raise Forbidden(f"This needs a token with the scope {' or '.join(needed)}.")
         accounts: AccountDirectory = request.app.state.accounts
-        if not (is_account_id(twin.account) and (self._outlives_account or await accounts.is_managed(twin.account))):
-            raise NotFound(f"There is no account {twin.account}.")
-        return twin.acting(principal)
+        if not (
+            is_account_id(admin_route.account)
+            and (self._outlives_account or await accounts.is_managed(admin_route.account))
+        ):
+            raise NotFound(f"There is no account {admin_route.account}.")
+        return admin_route.acting_principal(principal)
 
 
 def is_account_id(text: object) -> TypeGuard[str]:
@@ -75,8 +79,8 @@ def requires(*any_of: Scope, outlives_account: bool = False) -> Any:
     return Depends(ScopeGuard(*any_of, outlives_account=outlives_account))
 
 
-async def anyone() -> None:
+async def allow_anyone() -> None:
     """Allow every request. This dependency takes the place of a guard on a public route."""
 
 
-PUBLIC = [Depends(anyone)]
+PUBLIC = [Depends(allow_anyone)]

@@ -15,19 +15,21 @@ from fastapi.responses import StreamingResponse
 from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, PositiveInt
 from starlette.types import Receive, Scope, Send
 
+from fnplane_contracts.errors import DomainError, Overloaded, Unavailable
+from fnplane_contracts.fleet import MAX_TAIL_LINES, LogReadRequest
 from fnplane_core.bus import Bus
-from fnplane_core.clients.icms import LOGS_CHANGED, MOST_TAIL, IcmsClient, LogQuestion
-from fnplane_core.errors import DomainError, Overloaded, Unavailable
+from fnplane_core.bus.notices import LOGS_CHANGED
+from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import Principal
-from fnplane_core.service.client import ENDLESS, ENDLESS_HEADER
+from fnplane_core.server.connection_info import ENDLESS, ENDLESS_HEADER
 from fnplane_core.settings import Settings
 
 _MEDIA_TYPE = "application/x-ndjson"
-_LEAST_PAUSE_SECONDS, _LOOK_SECONDS = 0.1, 2
-_MOST_READS_A_SECOND = 50  # For all followers together.
+_MIN_PAUSE_SECONDS, _RECHECK_SECONDS = 0.1, 2
+_MAX_READS_PER_SECOND = 50  # For all followers together.
 _PAUSE_PER_READING_SECOND = 3
-_LAST_TIME = datetime.max.replace(tzinfo=UTC)  # With a negative UTC offset, a client can write a later time.
-_Time = Annotated[AwareDatetime, AfterValidator(lambda time: min(time, _LAST_TIME))]
+_MAX_TIME = datetime.max.replace(tzinfo=UTC)  # With a negative UTC offset, a client can write a later time.
+_Time = Annotated[AwareDatetime, AfterValidator(lambda time: min(time, _MAX_TIME))]
 
 AS_JSON_LINES: dict[str, Any] = {"response_class": Response, "responses": {200: {"content": {_MEDIA_TYPE: {}}}}}
 """The route options that describe a JSON Lines response in OpenAPI."""
@@ -42,20 +44,20 @@ class LogSettings(Settings):
     """The maximum number of one account's open log requests at one replica. Further requests get status 429."""
 
 
-class _Asked(BaseModel):
+class _LogParameters(BaseModel):
     """The query parameters of a log route."""
 
-    tail: int = Field(1000, ge=0, le=MOST_TAIL, description="How many of the latest lines to begin with.")
+    tail: int = Field(1000, ge=0, le=MAX_TAIL_LINES, description="How many of the latest lines to begin with.")
     since: _Time | None = Field(None, description="Return only the lines after this time.")
     follow: bool = False
     """Whether to keep the response open, and stream new lines as they arrive."""
 
 
-LogQuery = Annotated[_Asked, Query()]
+LogQuery = Annotated[_LogParameters, Query()]
 
 
 @dataclass(frozen=True)
-class Subject:
+class LogTarget:
     """The function version or task whose log is read."""
 
     account: str
@@ -76,59 +78,59 @@ class LogReaders:
         self._settings = settings
         self._readers: Counter[str] = Counter()
 
-    def respond(self, request: Request, subject: Subject, asked: LogQuery) -> Response:
+    def respond(self, request: Request, target: LogTarget, query: LogQuery) -> Response:
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
-            with self._seat(subject.account):
-                async with aclosing(self._lines(request, subject, asked)) as lines:
+            with self._reader_slot(target.account):
+                async with aclosing(self._lines(request, target, query)) as lines:
                     first = await anext(lines)  # An error up to this point still becomes the HTTP status.
                     headers = {"cache-control": "no-store", "x-accel-buffering": "no"}
-                    if asked.follow:
+                    if query.follow:
                         scope[ENDLESS], headers[ENDLESS_HEADER] = True, "true"
-                    await StreamingResponse(_after(first, lines), 200, headers, _MEDIA_TYPE)(scope, receive, send)
+                    await StreamingResponse(_prepend(first, lines), 200, headers, _MEDIA_TYPE)(scope, receive, send)
 
-        return _Served(serve)
+        return _AsgiResponse(serve)
 
     @contextmanager
-    def _seat(self, account: str) -> Iterator[None]:
+    def _reader_slot(self, account: str) -> Iterator[None]:
         """Count the block as one of the account's open log requests, or raise `Overloaded` at a limit."""
-        if self._readers[account] >= (most := self._settings.max_log_readers_per_account):
-            raise Overloaded(f"The account has {most} logs open, which is FNPLANE_MAX_LOG_READERS_PER_ACCOUNT.")
-        if self._readers.total() >= (most := self._settings.max_log_readers):
-            raise Overloaded(f"{most} logs are open, which is FNPLANE_MAX_LOG_READERS.")
+        if self._readers[account] >= (limit := self._settings.max_log_readers_per_account):
+            raise Overloaded(f"The account has {limit} logs open, which is FNPLANE_MAX_LOG_READERS_PER_ACCOUNT.")
+        if self._readers.total() >= (limit := self._settings.max_log_readers):
+            raise Overloaded(f"{limit} logs are open, which is FNPLANE_MAX_LOG_READERS.")
         self._readers[account] += 1
         try:
             yield
         finally:
             self._readers -= Counter([account])
 
-    async def _lines(self, request: Request, subject: Subject, asked: LogQuery) -> AsyncGenerator[str, None]:
+    async def _lines(self, request: Request, target: LogTarget, query: LogQuery) -> AsyncGenerator[str, None]:
         """Yield the log's latest lines and, when following, new lines until the log ends or the caller loses access."""
         changed = asyncio.Event()
-        subscription = LOGS_CHANGED.listen(self._bus, lambda _: changed.set(), only=subject.version_id)
+        subscription = LOGS_CHANGED.listen(self._bus, lambda _: changed.set(), only=target.version_id)
         try:
-            read = await self._icms.logs(subject.version_id, LogQuestion(tail=asked.tail, since=asked.since))
-            yield read.lines
-            is_over, has_ended, look_at = not asked.follow, False, 0.0
-            while not is_over or read.has_more:
+            page = await self._icms.logs(target.version_id, LogReadRequest(tail=query.tail, since=query.since))
+            yield page.lines
+            is_over, has_ended, recheck_at = not query.follow, False, 0.0
+            while not is_over or page.has_more:
                 changed.clear()
-                began, lines = time.monotonic(), "\n"  # An empty line keeps the connection alive.
+                started_at, lines = time.monotonic(), "\n"  # An empty line keeps the connection alive.
                 try:
-                    if began >= look_at:
-                        look_at = began + _LOOK_SECONDS
-                        has_ended = await subject.is_over(await request.scope["route"].guard.admit(request))
-                    read = await self._icms.logs(subject.version_id, LogQuestion(cursor=read.cursor))
-                    lines, is_over = read.lines or lines, has_ended
+                    if started_at >= recheck_at:
+                        recheck_at = started_at + _RECHECK_SECONDS
+                        has_ended = await target.is_over(await request.scope["route"].guard.admit(request))
+                    page = await self._icms.logs(target.version_id, LogReadRequest(cursor=page.cursor))
+                    lines, is_over = page.lines or lines, has_ended
                 except Unavailable:
                     pass
                 except DomainError:
                     return
-                pause = self._pause_after(time.monotonic() - began)
+                pause = self._pause_after(time.monotonic() - started_at)
                 yield lines
-                if not is_over or read.has_more:
+                if not is_over or page.has_more:
                     await asyncio.sleep(pause)
-                if not (is_over or read.has_more):
+                if not (is_over or page.has_more):
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(changed.wait(), look_at - time.monotonic())
+                        await asyncio.wait_for(changed.wait(), recheck_at - time.monotonic())
         finally:
             subscription.cancel()
 
@@ -138,11 +140,11 @@ class LogReaders:
         The pause grows with the number of readers and the time that a read took. Under load, followers get their lines
         later and in larger batches, and do not crowd out other work.
         """
-        share = self._readers.total() / _MOST_READS_A_SECOND
-        return max(_LEAST_PAUSE_SECONDS, share, min(reading_seconds, _LOOK_SECONDS) * _PAUSE_PER_READING_SECOND)
+        share = self._readers.total() / _MAX_READS_PER_SECOND
+        return max(_MIN_PAUSE_SECONDS, share, min(reading_seconds, _RECHECK_SECONDS) * _PAUSE_PER_READING_SECOND)
 
 
-class _Served(Response):
+class _AsgiResponse(Response):
     """A response that hands the request to an ASGI callable."""
 
     def __init__(self, serve: Callable[[Scope, Receive, Send], Awaitable[None]]) -> None:
@@ -153,7 +155,7 @@ class _Served(Response):
         await self._serve(scope, receive, send)
 
 
-async def _after(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
+async def _prepend(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
     yield first
     async for each in rest:
         yield each

@@ -8,13 +8,13 @@ from fastapi import APIRouter, Depends, HTTPException, Request, Response
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 
-from fnplane_core.audit import Trail
-from fnplane_core.errors import DomainError, Forbidden, NotFound
+from fnplane_contracts.errors import DomainError, Forbidden, NotFound
 from fnplane_core.identity import Principal
-from fnplane_core.service.auditing import MANAGE_NOTHING, recorded
+from fnplane_core.service.admin_routes import SCOPES_EXTENSION, admin_route_of
+from fnplane_core.service.audit_log import AuditLog
+from fnplane_core.service.auditing import UNAUDITED_SCOPES, run_audited
 from fnplane_core.service.bodies import BodyLimits, JsonRequest, read_body
-from fnplane_core.service.guards import SENDER, Guard, ScopeGuard, anyone
-from fnplane_core.service.twins import SCOPES, twin_of
+from fnplane_core.service.guards import SENDER, Guard, ScopeGuard, allow_anyone
 
 T = TypeVar("T")
 
@@ -28,14 +28,14 @@ class GuardedRoute(APIRoute):
             options["response_class"] = Response  # Otherwise the empty response would claim to be JSON.
         super().__init__(path, endpoint, **options)
         if isinstance(guard := self.guard, ScopeGuard):
-            self.openapi_extra = {SCOPES: list(guard.any_of), **(self.openapi_extra or {})}
+            self.openapi_extra = {SCOPES_EXTENSION: list(guard.any_of), **(self.openapi_extra or {})}
 
     @property
     def guard(self) -> Guard | None:
         """The route's guard, or None if it is public. Raises `TypeError` unless the route declares exactly one."""
         calls = list(_dependencies(self.dependant))
         guards = [call for call in calls if isinstance(call, Guard)]
-        if len(guards) + calls.count(anyone) != 1:
+        if len(guards) + calls.count(allow_anyone) != 1:
             raise TypeError(f"The route {self.path} must name one guard, or be PUBLIC.")
         return guards[0] if guards else None
 
@@ -44,30 +44,32 @@ class GuardedRoute(APIRoute):
         handle = super().get_route_handler()
 
         by_scope = isinstance(guard, ScopeGuard)
-        may_manage = not (isinstance(guard, ScopeGuard) and MANAGE_NOTHING.issuperset(guard.any_of))
+        is_management = not (isinstance(guard, ScopeGuard) and UNAUDITED_SCOPES.issuperset(guard.any_of))
 
-        async def answer(request: Request, refusal: DomainError | None) -> Response:
+        async def run_route(request: Request, refusal: DomainError | None) -> Response:
             if refusal:
                 raise refusal
             if self.body_field:
-                limits = part(request, BodyLimits)
+                limits = get_component(request, BodyLimits)
                 request = JsonRequest(request, await read_body(request, limits.size), limits.depth)
             return await handle(request)
 
         async def guarded(request: Request) -> Response:
-            if twin_of(request.scope) and not by_scope:
+            if admin_route_of(request.scope) and not by_scope:
                 raise HTTPException(404)
             caller = refusal = None
             try:
                 caller = request.scope["fnplane.caller"] = await guard.admit(request) if guard else None
             except (Forbidden, NotFound) as error:
                 refusal = error
-            sender, trail = request.scope.get(SENDER, caller), request.app.state.parts.get(Trail)
+            sender, audit_log = request.scope.get(SENDER, caller), request.app.state.parts.get(AuditLog)
             # Audit only users. Services have no account, and agents and workers are not principals.
             is_user = isinstance(sender, Principal) and sender.account
-            if trail and is_user and may_manage and request.method not in ("GET", "HEAD"):
-                return await recorded(trail, request, sender, partial(answer, request, refusal), admitted=not refusal)
-            return await answer(request, refusal)
+            if audit_log and is_user and is_management and request.method not in ("GET", "HEAD"):
+                return await run_audited(
+                    audit_log, request, sender, partial(run_route, request, refusal), admitted=not refusal
+                )
+            return await run_route(request, refusal)
 
         return guarded
 
@@ -82,7 +84,7 @@ def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | Non
     return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=responses)
 
 
-def part(request: Request, kind: type[T]) -> T:
+def get_component(request: Request, kind: type[T]) -> T:
     """Return the service's single instance of a class, from the `parts` that its app was built with."""
     found: T = request.app.state.parts[kind]
     return found
@@ -92,6 +94,6 @@ def provided(kind: type[object]) -> Any:
     """Return a dependency that injects the service's instance of a class: `Annotated[Kind, provided(Kind)]`."""
 
     async def provide(request: Request) -> object:
-        return part(request, kind)
+        return get_component(request, kind)
 
     return Depends(provide)

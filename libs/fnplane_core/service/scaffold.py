@@ -16,32 +16,31 @@ from prometheus_client import CollectorRegistry, ProcessCollector
 from pydantic import Field, PositiveInt, SecretStr
 from starlette.middleware.cors import CORSMiddleware
 
-from fnplane_core import notices
-from fnplane_core.audit import AuditEntry, Trail
-from fnplane_core.bus import Bus, Subscription
-from fnplane_core.clients.accounts import AccountsClient
+from fnplane_contracts.base import Duration
+from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.scopes import SERVICE_SCOPES, Scope
+from fnplane_core.bus import Bus, Subscription, notices
+from fnplane_core.clients.api import AccountsClient
 from fnplane_core.clients.apikeys import ApiKeysClient
-from fnplane_core.clients.base import Client
-from fnplane_core.clients.credentials import Credential, Renewing
-from fnplane_core.disk import check_room
-from fnplane_core.errors import Misconfigured
+from fnplane_core.clients.base import ServiceClient
+from fnplane_core.clients.credentials import Credential, RenewingCredential
+from fnplane_core.files import check_disk_space
 from fnplane_core.identity import tokens
 from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.authenticator import Authenticator
-from fnplane_core.identity.issuers import Issuer
-from fnplane_core.identity.outsiders import Outsider, TrustedIssuers
-from fnplane_core.identity.scopes import SERVICE_SCOPES, Scope
+from fnplane_core.identity.external_issuers import ExternalIssuer, TrustedIssuers
+from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.loops import background
-from fnplane_core.service import audit_routes, caller_routes, openapi, probes, problems, scraping, twins
+from fnplane_core.server.draining import DrainState
+from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
+from fnplane_core.service.audit_log import AuditLog, AuditRow
 from fnplane_core.service.bodies import BodyLimits
-from fnplane_core.service.draining import Drain
-from fnplane_core.service.observed import Observed
+from fnplane_core.service.metrics import MetricsMiddleware
 from fnplane_core.settings import Settings
 from fnplane_core.store import Keyspace, Schema, Store
 from fnplane_core.vault import Vault
-from fnplane_core.wire import Duration
 
-C = TypeVar("C", bound=Client)
+C = TypeVar("C", bound=ServiceClient)
 
 
 def _is_untraced(scope: Mapping[str, Any]) -> bool:
@@ -89,11 +88,11 @@ class Wiring:
     vault: Callable[[], Vault]
     http: httpx.AsyncClient
     """A client that reaches another service at `http://<service name>`, and any other host as usual."""
-    plane_is_ending: asyncio.Event = field(default_factory=asyncio.Event)
+    control_plane_stopping: asyncio.Event = field(default_factory=asyncio.Event)
     """Set just before the agent stops, when the whole control plane runs in one process."""
     disks: Sequence[Path] = ()
     """The directories that must have free space for the service to be ready."""
-    drain: Drain = field(default_factory=Drain)
+    drain: DrainState = field(default_factory=DrainState)
 
 
 class Service(AsyncExitStack):
@@ -112,16 +111,16 @@ class Service(AsyncExitStack):
         self._wiring = wiring
         self._probes = probes.Probes(name, alive)
         for directory in wiring.disks:
-            self.needs(partial(check_room, directory))
-        self.trail: Trail | None = None
+            self.add_readiness_check(partial(check_disk_space, directory))
+        self.audit_log: AuditLog | None = None
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
         """Return the service's keyspace. If `needed` is set, the service is ready only while the store is usable."""
         keyspace = Keyspace(self._wiring.store(), schema)
         if needed:
-            self.needs(keyspace.check)
-        if AuditEntry in schema.records:
-            self.trail = Trail(keyspace, self.name, self._settings.keep_audit_for)
+            self.add_readiness_check(keyspace.check)
+        if AuditRow in schema.records:
+            self.audit_log = AuditLog(keyspace, self.name, self._settings.keep_audit_for)
         return keyspace
 
     @cached_property
@@ -136,7 +135,7 @@ class Service(AsyncExitStack):
         async def connected() -> None:
             bus.check()
 
-        self.needs(connected)
+        self.add_readiness_check(connected)
         return bus
 
     @cached_property
@@ -156,32 +155,32 @@ class Service(AsyncExitStack):
         signing keys.
         """
         http, settings = self._wiring.http, self._settings
-        issuer = Issuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
-        outsiders = [
-            Outsider(each, http, self.accounts, allow_plaintext=settings.allow_plaintext)
+        issuer = TokenIssuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
+        external_issuers = [
+            ExternalIssuer(each, http, self.accounts, allow_plaintext=settings.allow_plaintext)
             for each in settings.trusted_issuers
         ]
-        for each in (issuer, *outsiders):
+        for each in (issuer, *external_issuers):
             self.push_async_callback(each.close)
-        key_checks = self.client(ApiKeysClient) if api_keys else None
+        key_checker = self.client(ApiKeysClient) if api_keys else None
         accounts = self.accounts if api_keys else None
-        authenticator = Authenticator(issuer, outsiders, key_checks, namespace, accounts)
+        authenticator = Authenticator(issuer, external_issuers, key_checker, namespace, accounts)
         self.push_async_callback(authenticator.close)
         if api_keys:
             self.hold(notices.KEY_CHANGED.listen(self.bus, authenticator.forget_key))
-        if api_keys or (outsiders and self.accounts):
+        if api_keys or (external_issuers and self.accounts):
             self.hold(notices.ACCOUNT_DELETED.listen(self.bus, authenticator.forget_account))
-        if outsiders and self.accounts:
-            self.hold(notices.CLIENTS_CHANGED.listen(self.bus, lambda _: authenticator.forget_outsiders()))
+        if external_issuers and self.accounts:
+            self.hold(notices.CLIENTS_CHANGED.listen(self.bus, lambda _: authenticator.forget_external_tokens()))
         return authenticator
 
-    def notary(self, audience: str) -> Issuer:
+    def notary(self, audience: str) -> TokenIssuer:
         """Return a verifier of the assertions that are addressed to `audience`."""
-        notary = Issuer(tokens.NOTARY, audience, ApiKeysClient(self._wiring.http).signing_keys)
+        notary = TokenIssuer(tokens.NOTARY, audience, ApiKeysClient(self._wiring.http).signing_keys)
         self.push_async_callback(notary.close)
         return notary
 
-    def needs(self, check: Callable[[], Awaitable[object]]) -> None:
+    def add_readiness_check(self, check: Callable[[], Awaitable[object]]) -> None:
         self._probes.checks.append(check)
 
     def hold(self, subscription: Subscription) -> None:
@@ -210,27 +209,27 @@ class Service(AsyncExitStack):
             telemetry={"logs": False, "metrics": False, "operation_spans": False, "exclude": _is_untraced},
         )
         limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
-        metrics = scraping.Metrics(self.metrics, self._settings.metrics_token)
+        metrics = metrics_routes.MetricsSource(self.metrics, self._settings.metrics_token)
         app.state.parts = {type(part): part for part in (self._probes, metrics, limits, *parts)}
         if Authenticator not in app.state.parts:
             app.state.parts[Authenticator] = self.authenticator(api_keys=False)
-        for each in (probes.routes, scraping.routes, *routers):
+        for each in (probes.routes, metrics_routes.routes, *routers):
             app.include_router(each)
-        if self.trail:
-            app.state.parts[Trail] = self.trail
+        if self.audit_log:
+            app.state.parts[AuditLog] = self.audit_log
             app.include_router(audit_routes.routes)
-        if root := twins.ROOTS.get(self.name):
+        if root := admin_routes.API_ROOTS.get(self.name):
             app.state.accounts = self.accounts
-            app.include_router(caller_routes.under(root))
-            twins.install(app, root)
+            app.include_router(caller_routes.router_under(root))
+            admin_routes.install(app, root)
         if self._settings.debug_routes:
             from fnplane_core.service import debug
 
             app.include_router(debug.routes)
         problems.install(app)
-        described = app.openapi
-        app.openapi = cache(lambda: openapi.corrected(described()))  # type: ignore[method-assign]  # FastAPI's way.
-        app.add_middleware(Observed, self.metrics)
+        generate_openapi = app.openapi
+        app.openapi = cache(lambda: openapi.correct_document(generate_openapi()))  # type: ignore[method-assign]  # FastAPI's way.
+        app.add_middleware(MetricsMiddleware, self.metrics)
         if cors is not None:
             app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], **cors)
         return app
@@ -240,4 +239,4 @@ class Service(AsyncExitStack):
         secret = self._settings.client_secret
         if secret is None:
             raise Misconfigured(f"FNPLANE_CLIENT_SECRET: {self.name} needs its secret to call other services.")
-        return Renewing(partial(ApiKeysClient(self._wiring.http).service_token, self.name, secret))
+        return RenewingCredential(partial(ApiKeysClient(self._wiring.http).service_token, self.name, secret))

@@ -22,19 +22,25 @@ from weakref import WeakValueDictionary
 
 from cassandra.query import UNSET_VALUE
 
+from fnplane_contracts.errors import Invalid, Misconfigured, Unavailable
 from fnplane_core.clock import utc_now
-from fnplane_core.errors import Invalid, Misconfigured, Unavailable
 from fnplane_core.store import cassandra_replication, revisions
-from fnplane_core.store.cassandra_link import REQUEST_SECONDS, Address, Link, Refused, Undecided
 from fnplane_core.store.cassandra_replication import Replication, as_cql, quoted
+from fnplane_core.store.cassandra_session import (
+    REQUEST_SECONDS,
+    CassandraAddress,
+    CassandraSession,
+    StatementRejected,
+    UnknownOutcome,
+)
 from fnplane_core.store.expiry import ExpiryClock
-from fnplane_core.store.port import KEEP_UNTIL, REVISION, Cell, Key, Kind, Layout, Row
+from fnplane_core.store.interface import KEEP_UNTIL, REVISION, Cell, ColumnType, Key, Row, TableLayout
 
 log = logging.getLogger(__name__)
 
 _WRITE_SECONDS = 5.0
 _SCHEMA_RETRIES = 10
-_KEY_BYTES = 65_000
+_MAX_KEY_BYTES = 65_000
 _BATCH_ROWS = 50
 _BATCH_BYTES = 1 << 20
 _LOADERS = 16
@@ -42,17 +48,17 @@ _LOADERS = 16
 _LAST_TTL_END = datetime(2038, 1, 18, tzinfo=UTC)
 
 _TYPES = {
-    Kind.TEXT: "text",
-    Kind.INTEGER: "bigint",
-    Kind.FLOAT: "double",
-    Kind.BOOLEAN: "boolean",
-    Kind.BYTES: "blob",
-    Kind.UUID: "uuid",
-    Kind.TIME: "timestamp",
+    ColumnType.TEXT: "text",
+    ColumnType.INTEGER: "bigint",
+    ColumnType.FLOAT: "double",
+    ColumnType.BOOLEAN: "boolean",
+    ColumnType.BYTES: "blob",
+    ColumnType.UUID: "uuid",
+    ColumnType.TIME: "timestamp",
 }
 
 
-class _Expected(NamedTuple):
+class _Condition(NamedTuple):
     """The IF clause of a write. CQL has no OR, so rows with and without an expiry need different conditions."""
 
     revision: Cell
@@ -89,65 +95,67 @@ class CassandraStore:
             raise Misconfigured("The keyspace prefix may hold at most 32 letters, digits and underscores.")
         if replication is not None and "class" not in replication:
             raise Misconfigured('The replication setting needs a "class", such as NetworkTopologyStrategy.')
-        self._link = Link(Address.parse(url), datacenter, tls)
+        self._session = CassandraSession(CassandraAddress.parse(url), datacenter, tls)
         self._prefix = keyspace_prefix
         self._replication = replication
         self._replicating: dict[str, asyncio.Task[None]] = {}
         self._expiry = ExpiryClock()
         self._writing: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
-    async def ensure(self, layout: Layout) -> None:
-        nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
+    async def ensure(self, layout: TableLayout) -> None:
+        match_nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
         try:  # Unlike system_schema, a query proves that the server can already use the columns.
-            await self._link.run(f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {nothing}")
-        except Refused:
+            await self._session.run(f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {match_nothing}")
+        except StatementRejected:
             await self._create_or_extend(layout)
-        await self._link.await_agreement()
+        await self._session.await_schema_agreement()
         if self._replication is None and (keyspace := self._prefix + layout.keyspace) not in self._replicating:
             is_first = not self._replicating
-            self._replicating[keyspace] = asyncio.create_task(self._keep_replicated(keyspace, check_logins=is_first))
+            self._replicating[keyspace] = asyncio.create_task(
+                self._keep_replicated(keyspace, check_system_auth=is_first)
+            )
 
-    async def columns(self, layout: Layout) -> set[str]:
-        found = await self._link.read(
+    async def columns(self, layout: TableLayout) -> set[str]:
+        found = await self._session.read(
             "SELECT column_name FROM system_schema.columns WHERE keyspace_name = ? AND table_name = ?",
             [self._prefix + layout.keyspace, layout.name],
         )
         return {column["column_name"] for column in found.rows}
 
-    async def get(self, layout: Layout, key: Key) -> Row | None:
+    async def get(self, layout: TableLayout, key: Key) -> Row | None:
         rows = [row async for page in self.select(layout, key) for row in page]
         return rows[0] if rows else None
 
-    async def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
-        if not _fits(layout, prefix):
+    async def select(self, layout: TableLayout, prefix: Key) -> AsyncIterator[list[Row]]:
+        if not _is_valid_key(layout, prefix):
             return
         cql = f"SELECT {_names(layout.columns)} FROM {self._table(layout)} {_where(layout.key[: len(prefix)])}"
         position = None
         while True:
-            rows, position = await self._link.read(cql, prefix, page=position, rows=layout.page_rows(prefix))
+            rows, position = await self._session.read(cql, prefix, page=position, rows=layout.page_rows(prefix))
             now = utc_now()
             yield [row for row in map(_in_utc, rows) if not _expired(row, now)]
             if not position:
                 return
 
-    async def insert(self, layout: Layout, row: Row) -> bool:
+    async def insert(self, layout: TableLayout, row: Row) -> bool:
         key = _key(layout, row)
-        if not _fits(layout, key):
-            raise Invalid(f"A name or id is empty, or longer than {_KEY_BYTES} bytes.")
+        if not _is_valid_key(layout, key):
+            raise Invalid(f"A name or id is empty, or longer than {_MAX_KEY_BYTES} bytes.")
         cells = _without_nulls(row)
-        async with self._turn(layout, key):
-            outcome = await self._update(layout, cells, _Expected(None))
+        async with self._partition_lock(layout, key):
+            outcome = await self._update(layout, cells, _Condition(None))
             if _expired(outcome.found, self._expiry.for_reuse()):
-                await self._delete(layout, key, _Expected(outcome.found[REVISION], "!= null"))
-                outcome = await self._update(layout, cells, _Expected(None))
+                await self._delete(layout, key, _Condition(outcome.found[REVISION], "!= null"))
+                outcome = await self._update(layout, cells, _Condition(None))
             return outcome.applied
 
-    async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
+    async def load(self, layout: TableLayout, rows: Sequence[Row]) -> None:
         batches = _batches(layout, rows)
 
         async def work() -> None:
             for batch in batches:
-                if not await self._insert_together(layout, batch):
+                if not await self._insert_batch(layout, batch):
                     for row in batch:
                         await self.insert(layout, row)
 
@@ -158,55 +166,55 @@ class CassandraStore:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
-    async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
+    async def replace(self, layout: TableLayout, row: Row, *, if_revision: str) -> bool:
         key = _key(layout, row)
-        lasting, expiring = _Expected(if_revision), _Expected(if_revision, "> ?")
-        async with self._turn(layout, key):
-            for expected in (expiring, lasting) if row[KEEP_UNTIL] else (lasting, expiring):
-                if expected is lasting and not row[KEEP_UNTIL]:
+        lasting, expiring = _Condition(if_revision), _Condition(if_revision, "> ?")
+        async with self._partition_lock(layout, key):
+            for condition in (expiring, lasting) if row[KEEP_UNTIL] else (lasting, expiring):
+                if condition is lasting and not row[KEEP_UNTIL]:
                     cells = {**row, KEEP_UNTIL: UNSET_VALUE}
                 elif (newer := await self._newer_cells(layout, key, if_revision)) is not None:
                     cells = newer | row
                 else:
                     return False
-                outcome = await self._update(layout, cells, expected)
+                outcome = await self._update(layout, cells, condition)
                 if outcome.found.get(REVISION) != if_revision:
                     break
             return outcome.applied
 
-    async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
-        async with self._turn(layout, key):
-            outcome = await self._delete(layout, key, _Expected(if_revision))
+    async def delete(self, layout: TableLayout, key: Key, *, if_revision: str) -> bool:
+        async with self._partition_lock(layout, key):
+            outcome = await self._delete(layout, key, _Condition(if_revision))
             if outcome.found.get(REVISION) == if_revision:
-                outcome = await self._delete(layout, key, _Expected(if_revision, "> ?"))
+                outcome = await self._delete(layout, key, _Condition(if_revision, "> ?"))
             return outcome.applied
 
     async def close(self) -> None:
         for task in self._replicating.values():
             task.cancel()
         await asyncio.gather(*self._replicating.values(), return_exceptions=True)
-        await self._link.close()
+        await self._session.close()
 
-    async def _keep_replicated(self, keyspace: str, *, check_logins: bool) -> None:
+    async def _keep_replicated(self, keyspace: str, *, check_system_auth: bool) -> None:
         """Keep a keyspace at the default replication, and optionally warn if `system_auth` has too few replicas."""
         with suppress(Unavailable):
             # `system_auth` belongs to the whole ring, so only warn, and leave the change to the ring's operator.
-            if check_logins and await cassandra_replication.has_few_copies(self._link, "system_auth"):
+            if check_system_auth and await cassandra_replication.is_under_replicated(self._session, "system_auth"):
                 log.warning("Cassandra's system_auth has too few copies: the loss of one member could end all logins")
-        await cassandra_replication.keep_replicated(self._link, keyspace)
+        await cassandra_replication.keep_replicated(self._session, keyspace)
 
-    def _table(self, layout: Layout) -> str:
+    def _table(self, layout: TableLayout) -> str:
         return f'"{self._prefix}{layout.keyspace}"."{layout.name}"'
 
-    def _turn(self, layout: Layout, key: Key) -> AbstractAsyncContextManager[None]:
+    def _partition_lock(self, layout: TableLayout, key: Key) -> AbstractAsyncContextManager[None]:
         """Return the lock that lets this process send one write at a time to a partition.
 
         Concurrent conditional writes to one partition would abort each other and back off.
         """
         partition = (layout.keyspace, layout.name, *key[: len(layout.partition_key)])
-        return self._link.turn(self._writing.setdefault(partition, asyncio.Lock()))
+        return self._session.acquire(self._writing.setdefault(partition, asyncio.Lock()))
 
-    async def _create_or_extend(self, layout: Layout) -> None:
+    async def _create_or_extend(self, layout: TableLayout) -> None:
         keyspace, table, partition = self._prefix + layout.keyspace, self._table(layout), _names(layout.partition_key)
         definitions = {name: f'"{name}" {_TYPES[kind]}' for name, kind in layout.columns.items()}
         key = ", ".join([f"({partition})", *(f'"{name}"' for name in layout.clustering_key)])
@@ -217,9 +225,9 @@ class CassandraStore:
             f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
         ]
         # Check first, because a role whose keyspaces were created for it may lack the permission to create one.
-        known = await self._link.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+        known = await self._session.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
         if not known.rows:
-            replication = as_cql(self._replication or cassandra_replication.default_for(await self._link.members()))
+            replication = as_cql(self._replication or cassandra_replication.default_for(await self._session.members()))
             changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {replication}')
         for change in changes:
             await self._change_schema(change)
@@ -227,12 +235,12 @@ class CassandraStore:
     async def _change_schema(self, cql: str) -> None:
         # If another process made the previous schema change, the coordinator may not know of it yet, so retry.
         for _ in range(_SCHEMA_RETRIES):
-            with suppress(Refused):
-                return await self._link.run(cql, changes_schema=True)
+            with suppress(StatementRejected):
+                return await self._session.run(cql, changes_schema=True)
             await asyncio.sleep(0.5)
-        return await self._link.run(cql, changes_schema=True)
+        return await self._session.run(cql, changes_schema=True)
 
-    async def _newer_cells(self, layout: Layout, key: Key, revision: str) -> Row | None:
+    async def _newer_cells(self, layout: TableLayout, key: Key, revision: str) -> Row | None:
         """Read a row's columns that only a newer release knows, so that they can be rewritten with the new TTL.
 
         Returns None if the row is no longer at `revision`.
@@ -241,67 +249,79 @@ class CassandraStore:
         if not newer:
             return {}
         cql = f"SELECT {_names([REVISION, *newer])} FROM {self._table(layout)} {_where(layout.key)}"
-        rows = (await self._link.read(cql, key)).rows
+        rows = (await self._session.read(cql, key)).rows
         if not rows or rows[0][REVISION] != revision:
             return None
         return {name: UNSET_VALUE if rows[0][name] is None else rows[0][name] for name in newer}
 
-    async def _insert_together(self, layout: Layout, rows: Sequence[Row]) -> bool:
+    async def _insert_batch(self, layout: TableLayout, rows: Sequence[Row]) -> bool:
         """Insert rows of one partition in a single round of consensus.
 
         Return True only if all are known to be stored.
         """
         keys = [_key(layout, row) for row in rows]
-        if len(rows) == 1 or not all(_fits(layout, key) for key in keys):
+        if len(rows) == 1 or not all(_is_valid_key(layout, key) for key in keys):
             return False
-        updates = [self._update_of(layout, _without_nulls(row)) for row in rows]
+        updates = [self._update_statement(layout, _without_nulls(row)) for row in rows]
         statements = "".join(f'{cql} IF "{REVISION}" = null; ' for cql, _ in updates)
-        values = [value for _, its_values in updates for value in its_values]
-        with suppress(Undecided):
-            async with self._turn(layout, keys[0]):
-                answer = await self._link.write(f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=REQUEST_SECONDS)
-                return bool(answer["[applied]"])
+        values = [value for _, update_values in updates for value in update_values]
+        with suppress(UnknownOutcome):
+            async with self._partition_lock(layout, keys[0]):
+                result = await self._session.write(
+                    f"BEGIN BATCH {statements}APPLY BATCH", values, timeout=REQUEST_SECONDS
+                )
+                return bool(result["[applied]"])
         return False
 
-    async def _update(self, layout: Layout, cells: Mapping[str, Any], expected: _Expected) -> _Outcome:
-        return await self._write(*self._update_of(layout, cells), expected, ours=cells[REVISION])
+    async def _update(self, layout: TableLayout, cells: Mapping[str, Any], condition: _Condition) -> _Outcome:
+        return await self._write(*self._update_statement(layout, cells), condition, new_revision=cells[REVISION])
 
-    def _update_of(self, layout: Layout, cells: Mapping[str, Any]) -> tuple[str, list[object]]:
+    def _update_statement(self, layout: TableLayout, cells: Mapping[str, Any]) -> tuple[str, list[object]]:
         names = [name for name in cells if name not in layout.key]
         assignments = ", ".join(f'"{name}" = ?' for name in names)
         cql = f"UPDATE {self._table(layout)} USING TTL ? SET {assignments} {_where(layout.key)}"
         ttl = _ttl(cells[KEEP_UNTIL], self._expiry.now())
         return cql, [ttl, *(cells[name] for name in names), *_key(layout, cells)]
 
-    async def _delete(self, layout: Layout, key: Key, expected: _Expected) -> _Outcome:
-        return await self._write(f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, expected, ours=None)
+    async def _delete(self, layout: TableLayout, key: Key, condition: _Condition) -> _Outcome:
+        return await self._write(
+            f"DELETE FROM {self._table(layout)} {_where(layout.key)}", key, condition, new_revision=None
+        )
 
-    async def _write(self, cql: str, values: Sequence[object], expected: _Expected, *, ours: str | None) -> _Outcome:
+    async def _write(
+        self, cql: str, values: Sequence[object], condition: _Condition, *, new_revision: str | None
+    ) -> _Outcome:
         """Run a conditional write, and find out whether it applied even if it times out.
 
         After a timeout the write is sent again. It then either applies, or returns the current revision from a serial
         read, which shows whether the first attempt won. In a ring, a write that merely races with another can time out
         too.
         """
-        give_up = time.monotonic() + _WRITE_SECONDS
-        doubt: Undecided | None = None
+        deadline = time.monotonic() + _WRITE_SECONDS
+        unknown_outcome: UnknownOutcome | None = None
         while True:
-            timeout = min(REQUEST_SECONDS, give_up - time.monotonic())
+            timeout = min(REQUEST_SECONDS, deadline - time.monotonic())
             try:
-                answer = await self._link.write(f"{cql} {expected.cql}", [*values, *expected.values], timeout=timeout)
+                result = await self._session.write(
+                    f"{cql} {condition.cql}", [*values, *condition.values], timeout=timeout
+                )
                 break
-            except Undecided as error:
-                if give_up - time.monotonic() < 0.5:
+            except UnknownOutcome as error:
+                if deadline - time.monotonic() < 0.5:
                     raise
-                doubt = error
+                unknown_outcome = error
                 await asyncio.sleep(0.1)
-        found = answer.get(REVISION)
-        if answer.pop("[applied]") or (ours and found == ours) or revisions.follows(found, ours):
+        found = result.get(REVISION)
+        if (
+            result.pop("[applied]")
+            or (new_revision and found == new_revision)
+            or revisions.follows(found, new_revision)
+        ):
             return _Outcome(True, {})
-        if doubt and found != expected.revision and not revisions.follows(found, expected.revision):
+        if unknown_outcome and found != condition.revision and not revisions.follows(found, condition.revision):
             # This write may have applied first. Reporting failure would make the caller apply its change twice.
-            raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from doubt
-        return _Outcome(False, _in_utc(answer))
+            raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from unknown_outcome
+        return _Outcome(False, _in_utc(result))
 
 
 def _names(columns: Iterable[str]) -> str:
@@ -312,7 +332,7 @@ def _where(columns: Sequence[str]) -> str:
     return "WHERE " + " AND ".join(f'"{name}" = ?' for name in columns) if columns else ""
 
 
-def _key(layout: Layout, row: Mapping[str, Cell]) -> Key:
+def _key(layout: TableLayout, row: Mapping[str, Cell]) -> Key:
     return tuple(row[name] for name in layout.key)
 
 
@@ -321,12 +341,12 @@ def _without_nulls(row: Row) -> dict[str, Any]:
     return {name: UNSET_VALUE if cell is None else cell for name, cell in row.items()}
 
 
-def _batches(layout: Layout, rows: Iterable[Row]) -> Iterator[list[Row]]:
+def _batches(layout: TableLayout, rows: Iterable[Row]) -> Iterator[list[Row]]:
     """Split rows into batches of bounded size, each within one partition, as conditional batches require."""
-    for _, neighbours in groupby(rows, lambda row: [row[name] for name in layout.partition_key]):
+    for _, partition_rows in groupby(rows, lambda row: [row[name] for name in layout.partition_key]):
         batch: list[Row] = []
         size = 0
-        for row in neighbours:
+        for row in partition_rows:
             if len(batch) == _BATCH_ROWS or size > _BATCH_BYTES:
                 yield batch
                 batch, size = [], 0
@@ -335,12 +355,12 @@ def _batches(layout: Layout, rows: Iterable[Row]) -> Iterator[list[Row]]:
         yield batch
 
 
-def _fits(layout: Layout, key: Key) -> bool:
+def _is_valid_key(layout: TableLayout, key: Key) -> bool:
     """Return whether Cassandra accepts a key. It rejects even reads of an empty or overlong key from user input."""
     parts = [part.encode() if isinstance(part, str) else part for part in key]
     if len(layout.partition_key) == 1 and parts[:1] == [b""]:
         return False
-    return sum(len(part) for part in parts if isinstance(part, bytes)) <= _KEY_BYTES
+    return sum(len(part) for part in parts if isinstance(part, bytes)) <= _MAX_KEY_BYTES
 
 
 def _in_utc(row: Row) -> Row:

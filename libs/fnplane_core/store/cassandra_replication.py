@@ -10,18 +10,18 @@ import asyncio
 import logging
 from collections.abc import Mapping
 
-from fnplane_core.errors import Unavailable
+from fnplane_contracts.errors import Unavailable
 from fnplane_core.loops import backoff
-from fnplane_core.store.cassandra_link import Link
+from fnplane_core.store.cassandra_session import CassandraSession
 
 log = logging.getLogger(__name__)
 
 Replication = Mapping[str, str | int]
 
-_COPIES = 3
+_DEFAULT_REPLICAS = 3
 _CHECK_SECONDS = 600
 _SIMPLE_FACTOR = "replication_factor"
-_MARKED_TABLE, _UNFILLED = "schema_version", "A new replica is being filled."
+_MARKED_TABLE, _FILLING_COMMENT = "schema_version", "A new replica is being filled."
 """A table that every keyspace has, and the comment that marks it from before a step until all replicas are filled."""
 
 
@@ -35,7 +35,10 @@ def quoted(value: object) -> str:
 
 def default_for(members: Mapping[str, int]) -> Replication:
     """Return the default replication for a ring, given the number of nodes in each datacenter."""
-    return {"class": "NetworkTopologyStrategy", **{name: min(count, _COPIES) for name, count in members.items()}}
+    return {
+        "class": "NetworkTopologyStrategy",
+        **{name: min(count, _DEFAULT_REPLICAS) for name, count in members.items()},
+    }
 
 
 def next_step(current: Replication, members: Mapping[str, int]) -> Replication | None:
@@ -43,7 +46,7 @@ def next_step(current: Replication, members: Mapping[str, int]) -> Replication |
 
     A datacenter with no replica is assumed to be excluded on purpose.
     """
-    wanted = {name: min(count, _COPIES) for name, count in members.items()}
+    wanted = {name: min(count, _DEFAULT_REPLICAS) for name, count in members.items()}
     if str(current["class"]).endswith("SimpleStrategy"):
         # SimpleStrategy ignores datacenters, so with several a local quorum might miss every earlier replica.
         wanted = {_SIMPLE_FACTOR: min(wanted.values())} if len(wanted) == 1 else {}
@@ -52,51 +55,53 @@ def next_step(current: Replication, members: Mapping[str, int]) -> Replication |
     return {**current, **raised} if raised else None
 
 
-async def keep_replicated(link: Link, keyspace: str) -> None:
+async def keep_replicated(session: CassandraSession, keyspace: str) -> None:
     """Raise a keyspace to the default replication, now and whenever the ring grows. Runs until cancelled."""
     failures = 0
     while True:
         try:
-            await replicate(link, keyspace)
+            await replicate(session, keyspace)
         except Unavailable as error:
             if (failures := failures + 1).bit_count() == 1:
                 log.warning("The replication of %s cannot be checked or raised yet: %s", keyspace, error)
-            await asyncio.sleep(backoff(failures, first=2, most=_CHECK_SECONDS))
+            await asyncio.sleep(backoff(failures, first=2, maximum=_CHECK_SECONDS))
         else:
             failures = 0
             await asyncio.sleep(_CHECK_SECONDS)
 
 
-async def replicate(link: Link, keyspace: str) -> None:
+async def replicate(session: CassandraSession, keyspace: str) -> None:
     """Raise a keyspace to the default replication, one replica at a time. Every node must be up.
 
     It is safe to repeat, to interrupt, and to run in several processes at once.
     """
-    before = await _replication_of(link, keyspace)
-    while before and (step := next_step(before, await link.members())):
-        await _fill_replicas(link, keyspace)
-        if (current := await _replication_of(link, keyspace)) == before:  # Otherwise another process took the step.
-            await _set_comment(link, keyspace, _UNFILLED)
-            await link.run(f'ALTER KEYSPACE "{keyspace}" WITH replication = {as_cql(step)}', changes_schema=True)
+    before = await _replication_of(session, keyspace)
+    while before and (step := next_step(before, await session.members())):
+        await _fill_replicas(session, keyspace)
+        if (current := await _replication_of(session, keyspace)) == before:  # Otherwise another process took the step.
+            await _set_comment(session, keyspace, _FILLING_COMMENT)
+            await session.run(f'ALTER KEYSPACE "{keyspace}" WITH replication = {as_cql(step)}', changes_schema=True)
             log.info("The keyspace %s now has the replication %s", keyspace, as_cql(current := step))
         before = current
     query = "SELECT comment FROM system_schema.tables WHERE keyspace_name = ? AND table_name = ?"
-    if (await link.read(query, [keyspace, _MARKED_TABLE])).rows == [{"comment": _UNFILLED}]:
-        await _fill_replicas(link, keyspace)
-        await _set_comment(link, keyspace, "")
+    if (await session.read(query, [keyspace, _MARKED_TABLE])).rows == [{"comment": _FILLING_COMMENT}]:
+        await _fill_replicas(session, keyspace)
+        await _set_comment(session, keyspace, "")
 
 
-async def has_few_copies(link: Link, keyspace: str) -> bool:
-    current = await _replication_of(link, keyspace)
-    return bool(current and next_step(current, await link.members()))
+async def is_under_replicated(session: CassandraSession, keyspace: str) -> bool:
+    current = await _replication_of(session, keyspace)
+    return bool(current and next_step(current, await session.members()))
 
 
-async def _set_comment(link: Link, keyspace: str, comment: str) -> None:
-    await link.run(f'ALTER TABLE "{keyspace}"."{_MARKED_TABLE}" WITH comment = {quoted(comment)}', changes_schema=True)
+async def _set_comment(session: CassandraSession, keyspace: str, comment: str) -> None:
+    await session.run(
+        f'ALTER TABLE "{keyspace}"."{_MARKED_TABLE}" WITH comment = {quoted(comment)}', changes_schema=True
+    )
 
 
-async def _replication_of(link: Link, keyspace: str) -> Replication | None:
-    found = await link.read("SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+async def _replication_of(session: CassandraSession, keyspace: str) -> Replication | None:
+    found = await session.read("SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
     return (
         {name: int(it) if it.isdigit() else it for name, it in found.rows[0]["replication"].items()}
         if found.rows
@@ -104,10 +109,10 @@ async def _replication_of(link: Link, keyspace: str) -> Replication | None:
     )
 
 
-async def _fill_replicas(link: Link, keyspace: str) -> None:
+async def _fill_replicas(session: CassandraSession, keyspace: str) -> None:
     """Read every table of a keyspace at ALL, so that read repair copies each row to all of its replicas."""
-    if not (await link.await_agreement() and await link.all_are_up()):
+    if not (await session.await_schema_agreement() and await session.all_are_up()):
         raise Unavailable("A member of the ring is down, or has yet to learn of a change of schema.")
-    tables = await link.read("SELECT table_name FROM system_schema.tables WHERE keyspace_name = ?", [keyspace])
+    tables = await session.read("SELECT table_name FROM system_schema.tables WHERE keyspace_name = ?", [keyspace])
     for table in tables.rows:
-        await link.read_every_copy(f'SELECT * FROM "{keyspace}"."{table["table_name"]}"')
+        await session.read_all_replicas(f'SELECT * FROM "{keyspace}"."{table["table_name"]}"')

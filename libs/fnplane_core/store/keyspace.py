@@ -4,9 +4,9 @@ import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from fnplane_core.errors import Misconfigured
-from fnplane_core.store.port import Store
-from fnplane_core.store.record import Codec, R, Record
+from fnplane_contracts.errors import Misconfigured
+from fnplane_core.store.interface import Store
+from fnplane_core.store.record import R, Record, RecordCodec
 from fnplane_core.store.table import Table
 
 
@@ -41,6 +41,7 @@ class Schema:
 class SchemaVersion(Record):
     """The stored schema version of one service's keyspace."""
 
+    table_name = "schema_version"
     partition_key = ("service",)
 
     service: str
@@ -64,14 +65,14 @@ class Keyspace:
         self._versions = self.table(SchemaVersion)
 
     def table(self, record: type[R]) -> Table[R]:
-        return Table(self._store, Codec(self._schema.service, record), self.migrate)
+        return Table(self._store, RecordCodec(self._schema.service, record), self.migrate)
 
     async def migrate(self) -> None:
         if self._migrated:
             return
         async with self._migrating:
             if not self._migrated:
-                await Keyspace(self._store, self._schema, migrated=True)._catch_up()
+                await Keyspace(self._store, self._schema, migrated=True)._apply_pending_migrations()
                 self._migrated = True
 
     async def check(self) -> None:
@@ -90,7 +91,7 @@ class Keyspace:
             )
         return stored.version
 
-    async def _catch_up(self) -> None:
+    async def _apply_pending_migrations(self) -> None:
         await self._ensure(SchemaVersion)
         version = await self._usable_version()
         for migration in self._schema.migrations:
@@ -113,4 +114,4 @@ class Keyspace:
         await self._versions.update((self._schema.service,), advance)
 
     async def _ensure(self, record: type[Record]) -> None:
-        await self._store.ensure(Codec(self._schema.service, record).layout)
+        await self._store.ensure(RecordCodec(self._schema.service, record).layout)

@@ -11,18 +11,18 @@ from pydantic import TypeAdapter
 from pydantic.alias_generators import to_snake
 from sqlmodel import SQLModel
 
-from fnplane_core.store.port import Key, Kind, Layout, Row
+from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
 
 BUCKETS = range(16)
 
-_KINDS: dict[Any, Kind] = {
-    str: Kind.TEXT,
-    int: Kind.INTEGER,
-    float: Kind.FLOAT,
-    bool: Kind.BOOLEAN,
-    bytes: Kind.BYTES,
-    UUID: Kind.UUID,
-    datetime: Kind.TIME,
+_KINDS: dict[Any, ColumnType] = {
+    str: ColumnType.TEXT,
+    int: ColumnType.INTEGER,
+    float: ColumnType.FLOAT,
+    bool: ColumnType.BOOLEAN,
+    bytes: ColumnType.BYTES,
+    UUID: ColumnType.UUID,
+    datetime: ColumnType.TIME,
 }
 
 
@@ -55,7 +55,7 @@ class Record(SQLModel):
 R = TypeVar("R", bound=Record)
 
 
-class Codec(Generic[R]):
+class RecordCodec(Generic[R]):
     """Converts the records of one class to and from rows, and derives their table's layout."""
 
     def __init__(self, keyspace: str, record: type[R]) -> None:
@@ -67,8 +67,10 @@ class Codec(Generic[R]):
             kind = _kind_of(annotation)
             if kind is None:
                 self._nested[name] = TypeAdapter(annotation)
-            columns[name] = kind or Kind.TEXT
-        self.layout = Layout(keyspace, to_snake(record.__name__), columns, record.partition_key, record.clustering_key)
+            columns[name] = kind or ColumnType.TEXT
+        self.layout = TableLayout(
+            keyspace, to_snake(record.__name__), columns, record.partition_key, record.clustering_key
+        )
 
     def key(self, record: R) -> Key:
         return tuple(getattr(record, name) for name in self.layout.key)
@@ -91,10 +93,10 @@ class Codec(Generic[R]):
         return self._record(**fields)
 
 
-def _kind_of(annotation: Any) -> Kind | None:
+def _kind_of(annotation: Any) -> ColumnType | None:
     """Return the column type for a field's annotation, or None if the field is stored as JSON."""
     if get_origin(annotation) in (Union, UnionType):
         (annotation,) = (member for member in get_args(annotation) if member is not NoneType)
     if isinstance(annotation, type) and issubclass(annotation, StrEnum):
-        return Kind.TEXT
+        return ColumnType.TEXT
     return _KINDS.get(annotation)

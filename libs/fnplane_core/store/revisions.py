@@ -6,16 +6,16 @@ that got no response tell whether it won, even if the row has been written once 
 
 import secrets
 
-_OWN_CHARACTERS = 24
+_RANDOM_CHARACTERS = 24
 
 
-def after(previous: str = "") -> str:
+def next_revision(previous: str = "") -> str:
     """Return a new revision that replaces `previous`, or a row's first revision."""
-    return secrets.token_hex(_OWN_CHARACTERS // 2) + previous[:_OWN_CHARACTERS]
+    return secrets.token_hex(_RANDOM_CHARACTERS // 2) + previous[:_RANDOM_CHARACTERS]
 
 
 def follows(revision: object, previous: object) -> bool:
     """Return whether `revision` directly replaced `previous`. Either may be None, meaning that there is no row."""
     if not (isinstance(revision, str) and isinstance(previous, str) and previous):
         return False
-    return revision[_OWN_CHARACTERS:] == previous[:_OWN_CHARACTERS]
+    return revision[_RANDOM_CHARACTERS:] == previous[:_RANDOM_CHARACTERS]

@@ -13,13 +13,13 @@ from typing import Any, TypeVar, cast
 import sqlalchemy as sql
 from sqlalchemy.exc import DatabaseError
 
+from fnplane_contracts.errors import Unavailable
 from fnplane_core.clock import as_stored, utc_now
-from fnplane_core.disk import check_room
-from fnplane_core.errors import Unavailable
+from fnplane_core.files import check_disk_space
 from fnplane_core.loops import repeat
 from fnplane_core.store import sqlite_purge
 from fnplane_core.store.expiry import ExpiryClock
-from fnplane_core.store.port import KEEP_UNTIL, REVISION, Key, Kind, Layout, Row
+from fnplane_core.store.interface import KEEP_UNTIL, REVISION, ColumnType, Key, Row, TableLayout
 
 T = TypeVar("T")
 
@@ -44,14 +44,14 @@ class _UtcTime(sql.TypeDecorator[datetime]):
         return value and value.replace(tzinfo=UTC)
 
 
-_TYPES: dict[Kind, sql.types.TypeEngine[Any]] = {
-    Kind.TEXT: sql.Text(),
-    Kind.INTEGER: sql.BigInteger(),
-    Kind.FLOAT: sql.Double(),
-    Kind.BOOLEAN: sql.Boolean(),
-    Kind.BYTES: sql.LargeBinary(),
-    Kind.UUID: sql.Uuid(),
-    Kind.TIME: _UtcTime(),
+_TYPES: dict[ColumnType, sql.types.TypeEngine[Any]] = {
+    ColumnType.TEXT: sql.Text(),
+    ColumnType.INTEGER: sql.BigInteger(),
+    ColumnType.FLOAT: sql.Double(),
+    ColumnType.BOOLEAN: sql.Boolean(),
+    ColumnType.BYTES: sql.LargeBinary(),
+    ColumnType.UUID: sql.Uuid(),
+    ColumnType.TIME: _UtcTime(),
 }
 
 
@@ -61,7 +61,7 @@ class _Statements:
     `_key_parameters` supplies their bound values.
     """
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TableLayout) -> None:
         self.table = table = sql.Table(
             f"{layout.keyspace}_{layout.name}",
             sql.MetaData(),
@@ -79,7 +79,7 @@ class _Statements:
         self.delete = table.delete().where(*unchanged)
 
 
-def _matching(prefix: Key) -> Row:
+def _key_parameters(prefix: Key) -> Row:
     return {"_now": utc_now(), **{f"_key_{n}": part for n, part in enumerate(prefix)}}
 
 
@@ -100,7 +100,7 @@ class SqliteStore:
         )
         self._thread = ThreadPoolExecutor(1, "sqlite")
         self._connection: sql.Connection | None = None
-        self._statements: dict[Layout, _Statements] = {}
+        self._statements: dict[TableLayout, _Statements] = {}
         self._expiry = ExpiryClock()
         self._scrubber = sqlite_purge.Scrubber(path)
         self._purge_seconds = purge_seconds
@@ -122,8 +122,8 @@ class SqliteStore:
         finally:
             await reader.close()
 
-    async def ensure(self, layout: Layout) -> None:
-        table = self._of(layout).table
+    async def ensure(self, layout: TableLayout) -> None:
+        table = self._statements_for(layout).table
 
         def create_or_extend(connection: sql.Connection) -> None:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # Another process may be doing the same.
@@ -141,38 +141,38 @@ class SqliteStore:
         await self._run(create_or_extend)
         self._purging = self._purging or asyncio.create_task(self._keep_purging())
 
-    async def columns(self, layout: Layout) -> set[str]:
+    async def columns(self, layout: TableLayout) -> set[str]:
         if not self.path.exists():  # Connecting would create the file.
             return set()
-        described = sql.func.pragma_table_info(self._of(layout).table.name).table_valued("name")
+        described = sql.func.pragma_table_info(self._statements_for(layout).table.name).table_valued("name")
         return {str(row["name"]) for row in await self._read(sql.select(described.c.name), {})}
 
-    async def get(self, layout: Layout, key: Key) -> Row | None:
-        rows = await self._read(self._of(layout).select[len(key)], _matching(key))
+    async def get(self, layout: TableLayout, key: Key) -> Row | None:
+        rows = await self._read(self._statements_for(layout).select[len(key)], _key_parameters(key))
         return rows[0] if rows else None
 
-    async def select(self, layout: Layout, prefix: Key) -> AsyncIterator[list[Row]]:
-        table = self._of(layout).table
-        order, first_page = [table.c[name] for name in layout.key], self._of(layout).select[len(prefix)]
-        rows = await self._read(first_page, _matching(prefix))
+    async def select(self, layout: TableLayout, prefix: Key) -> AsyncIterator[list[Row]]:
+        table = self._statements_for(layout).table
+        order, first_page = [table.c[name] for name in layout.key], self._statements_for(layout).select[len(prefix)]
+        rows = await self._read(first_page, _key_parameters(prefix))
         yield rows
         while len(rows) == layout.page_rows(prefix):
             last = [sql.literal(rows[-1][column.name], column.type) for column in order]
-            rows = await self._read(first_page.where(sql.tuple_(*order) > sql.tuple_(*last)), _matching(prefix))
+            rows = await self._read(first_page.where(sql.tuple_(*order) > sql.tuple_(*last)), _key_parameters(prefix))
             yield rows
 
-    async def insert(self, layout: Layout, row: Row) -> bool:
-        statements = self._of(layout)
+    async def insert(self, layout: TableLayout, row: Row) -> bool:
+        statements = self._statements_for(layout)
         table, insert = statements.table, statements.insert
         if await self._write(insert, row):
             return True
         # The row that holds the key may have expired since the last purge.
-        in_the_way = [table.c[name] == row[name] for name in layout.key]
+        same_key = [table.c[name] == row[name] for name in layout.key]
         expired = table.c[KEEP_UNTIL] <= self._expiry.for_reuse()
-        return await self._delete(table.delete().where(expired, *in_the_way), {}) and await self._write(insert, row)
+        return await self._delete(table.delete().where(expired, *same_key), {}) and await self._write(insert, row)
 
-    async def load(self, layout: Layout, rows: Sequence[Row]) -> None:
-        statements = self._of(layout)
+    async def load(self, layout: TableLayout, rows: Sequence[Row]) -> None:
+        statements = self._statements_for(layout)
 
         def insert_all(connection: sql.Connection) -> None:
             connection.exec_driver_sql("BEGIN IMMEDIATE")  # One transaction syncs the disk once, not for each row.
@@ -186,12 +186,16 @@ class SqliteStore:
             await self._purge_table(statements.table.name)
             await self._run(insert_all)
 
-    async def replace(self, layout: Layout, row: Row, *, if_revision: str) -> bool:
+    async def replace(self, layout: TableLayout, row: Row, *, if_revision: str) -> bool:
         key = tuple(row[name] for name in layout.key)
-        return await self._write(self._of(layout).update, row | _matching(key) | {"_revision": if_revision})
+        return await self._write(
+            self._statements_for(layout).update, row | _key_parameters(key) | {"_revision": if_revision}
+        )
 
-    async def delete(self, layout: Layout, key: Key, *, if_revision: str) -> bool:
-        return await self._delete(self._of(layout).delete, _matching(key) | {"_revision": if_revision})
+    async def delete(self, layout: TableLayout, key: Key, *, if_revision: str) -> bool:
+        return await self._delete(
+            self._statements_for(layout).delete, _key_parameters(key) | {"_revision": if_revision}
+        )
 
     async def close(self) -> None:
         def disconnect() -> None:
@@ -205,7 +209,7 @@ class SqliteStore:
         await asyncio.get_running_loop().run_in_executor(self._thread, disconnect)
         self._thread.shutdown()
 
-    def _of(self, layout: Layout) -> _Statements:
+    def _statements_for(self, layout: TableLayout) -> _Statements:
         if layout not in self._statements:
             self._statements[layout] = _Statements(layout)
         return self._statements[layout]
@@ -245,23 +249,23 @@ class SqliteStore:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, lambda: work(self._connect()))
         except DatabaseError as error:
-            raise Unavailable(await self._explain(error.orig)) from error
+            raise Unavailable(await self._describe_error(error.orig)) from error
         except sqlite3.DatabaseError as error:
-            raise Unavailable(await self._explain(error)) from error
+            raise Unavailable(await self._describe_error(error)) from error
 
     async def _run_on_driver(self, work: Callable[[sqlite3.Connection], T]) -> T:
         return await self._run(lambda it: work(cast(sqlite3.Connection, it.connection.driver_connection)))
 
-    async def _explain(self, error: BaseException | None) -> str:
+    async def _describe_error(self, error: BaseException | None) -> str:
         code = getattr(error, "sqlite_errorcode", 0) & 0xFF
         if code == sqlite3.SQLITE_FULL:
             return f"The disk that holds the store {self.path.name} is full."
         # SQLite reports a lack of inodes, or a quota, as a file that it cannot open or as an I/O error.
         if code in (sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_IOERR) and self.path.parent.is_dir():
             try:
-                await check_room(self.path.parent)
-            except Unavailable as trouble:
-                return str(trouble)
+                await check_disk_space(self.path.parent)
+            except Unavailable as disk_error:
+                return str(disk_error)
         return f"The store {self.path.name} cannot be used: {error}."
 
     def _connect(self) -> sql.Connection:

@@ -10,13 +10,13 @@ import time
 from datetime import datetime
 from pathlib import Path
 
-from fnplane_core.store.port import KEEP_UNTIL
+from fnplane_core.store.interface import KEEP_UNTIL
 
 BUSY_SECONDS = 10
 _BATCH_ROWS = 1000
 # VACUUM rewrites the file and blocks the store meanwhile, so a larger file is vacuumed less often.
 _VACUUM_BYTES_PER_SECOND = 128 * 1024
-_LARGEST_VACUUM_BYTES = 128 * 1024**2
+_MAX_VACUUM_BYTES = 128 * 1024**2
 
 
 def expiring_tables(database: sqlite3.Connection) -> list[str]:
@@ -43,19 +43,19 @@ class Scrubber:
 
     def scrub(self, database: sqlite3.Connection) -> None:
         """Empty the write-ahead log and, if rows were deleted and the file's size allows it, run VACUUM."""
-        if _empty_log(database) and self.rows_were_deleted and self._can_vacuum():
+        if _truncate_wal(database) and self.rows_were_deleted and self._can_vacuum():
             self._vacuumed_at = time.monotonic()
             database.execute("VACUUM")
             self.rows_were_deleted = False
-            _empty_log(database)
+            _truncate_wal(database)
 
     def _can_vacuum(self) -> bool:
         size = self._path.stat().st_size
-        allowed = min((time.monotonic() - self._vacuumed_at) * _VACUUM_BYTES_PER_SECOND, _LARGEST_VACUUM_BYTES)
+        allowed = min((time.monotonic() - self._vacuumed_at) * _VACUUM_BYTES_PER_SECOND, _MAX_VACUUM_BYTES)
         return size <= allowed and shutil.disk_usage(self._path).free > 2 * size
 
 
-def _empty_log(database: sqlite3.Connection) -> bool:
+def _truncate_wal(database: sqlite3.Connection) -> bool:
     """Checkpoint and empty the write-ahead log. Return False at once if a reader, such as a backup, is using it."""
     database.execute("PRAGMA busy_timeout = 0")
     try:

@@ -5,10 +5,10 @@ import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Generic, TypeVar
 
-from fnplane_core.errors import Unavailable
+from fnplane_contracts.errors import Unavailable
 from fnplane_core.store import revisions
-from fnplane_core.store.port import REVISION, Cell, Key, Row, Store
-from fnplane_core.store.record import Codec, R
+from fnplane_core.store.interface import REVISION, Cell, Key, Row, Store
+from fnplane_core.store.record import R, RecordCodec
 
 V = TypeVar("V")
 
@@ -22,21 +22,21 @@ class Table(Generic[R]):
     There are no joins or transactions. Each write changes one row, and is conditional on that row's revision.
     """
 
-    def __init__(self, store: Store, codec: Codec[R], migrated: Callable[[], Awaitable[None]]) -> None:
+    def __init__(self, store: Store, codec: RecordCodec[R], ensure_migrated: Callable[[], Awaitable[None]]) -> None:
         self._store = store
         self._codec = codec
         self._layout = codec.layout
-        self._migrated = migrated
+        self._ensure_migrated = ensure_migrated
 
     async def get(self, *key: Cell) -> R | None:
-        await self._migrated()
+        await self._ensure_migrated()
         row = await self._store.get(self._layout, key)
         return None if row is None else self._codec.decode(row)
 
     async def keys(self, *partition: Cell) -> set[Key]:
         """Return the keys of one partition's rows. Much faster than `list`, as no record is built."""
-        await self._migrated()
-        pages = self._store.select(self._layout.outline, partition)
+        await self._ensure_migrated()
+        pages = self._store.select(self._layout.keys_only, partition)
         return {tuple(row[name] for name in self._layout.key) async for page in pages for row in page}
 
     async def list(self, *prefix: Cell) -> list[R]:
@@ -51,14 +51,14 @@ class Table(Generic[R]):
 
     async def insert(self, record: R) -> R | None:
         """Store a new record and return it as stored, or return None if its key is taken."""
-        await self._migrated()
-        stored = record.changed(revision=revisions.after())
+        await self._ensure_migrated()
+        stored = record.changed(revision=revisions.next_revision())
         return stored if await self._store.insert(self._layout, self._codec.encode(stored)) else None
 
     async def replace(self, record: R) -> R | None:
         """Store a changed record and return it as stored, or return None if the row has changed since it was read."""
-        await self._migrated()
-        stored = record.changed(revision=revisions.after(record.revision))
+        await self._ensure_migrated()
+        stored = record.changed(revision=revisions.next_revision(record.revision))
         replaced = await self._store.replace(self._layout, self._codec.encode(stored), if_revision=record.revision)
         return stored if replaced else None
 
@@ -68,7 +68,7 @@ class Table(Generic[R]):
 
     async def delete(self, record: R) -> bool:
         """Delete a record's row unless it has changed since it was read, and return whether it was deleted."""
-        await self._migrated()
+        await self._ensure_migrated()
         return await self._store.delete(self._layout, self._codec.key(record), if_revision=record.revision)
 
     async def discard(self, *key: Cell) -> None:
@@ -83,53 +83,53 @@ class Table(Generic[R]):
         """
         for attempt in range(_UPDATE_ATTEMPTS):
             current = await self.get(*key)
-            wanted = change(current)
-            if wanted == current:
-                return wanted
-            if stored := await self.save(wanted.changed(revision=current.revision if current else "")):
+            updated = change(current)
+            if updated == current:
+                return updated
+            if stored := await self.save(updated.changed(revision=current.revision if current else "")):
                 return stored
             await asyncio.sleep(random.uniform(0, 0.005 * attempt))
         raise Unavailable(f"Too many writers are changing the same {self._layout.name.replace('_', ' ')}.")
 
     async def _select(self, prefix: Key) -> AsyncIterator[R]:
-        await self._migrated()
+        await self._ensure_migrated()
         async for page in self._store.select(self._layout, prefix):
             for row in page:
                 yield self._codec.decode(row)
 
 
-class Digest(Generic[R, V]):
+class CachedProjection(Generic[R, V]):
     """Maps a table's records through a function, and caches the results for listings that are repeated often.
 
     Every row's revision is read on each listing, so the results are never stale. Only rows with a new revision are
     fetched and decoded, which is most of the cost of a listing.
     """
 
-    def __init__(self, table: Table[R], of: Callable[[R], V]) -> None:
+    def __init__(self, table: Table[R], project: Callable[[R], V]) -> None:
         self._table = table
-        self._of = of
-        self._known: dict[Cell, V] = {}
+        self._project = project
+        self._by_revision: dict[Cell, V] = {}
         """The results of the last listing, by row revision."""
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:
         """Return the projection of each record in the partitions. The partition `()` means the whole table."""
-        await self._table._migrated()
+        await self._table._ensure_migrated()
         found: dict[Cell, V] = {}
         for partition in partitions:
-            found |= await self._partition(partition)
-        self._known = found
+            found |= await self._read_partition(partition)
+        self._by_revision = found
         return [*found.values()]
 
-    async def _partition(self, partition: Key) -> dict[Cell, V]:
-        store, layout, known = self._table._store, self._table._layout, self._known
-        rows = [row async for page in store.select(layout.outline, partition) for row in page]
+    async def _read_partition(self, partition: Key) -> dict[Cell, V]:
+        store, layout, known = self._table._store, self._table._layout, self._by_revision
+        rows = [row async for page in store.select(layout.keys_only, partition) for row in page]
         new = [n for n, row in enumerate(rows) if row[REVISION] not in known]
         if len(new) * _ROWS_PER_GET > len(rows):
             pages = store.select(layout, partition)
-            return {row[REVISION]: self._digest(row, known) async for page in pages for row in page}
+            return {row[REVISION]: self._project_row(row, known) async for page in pages for row in page}
         for n in new:
             rows[n] = await store.get(layout, tuple(rows[n][name] for name in layout.key)) or {}
-        return {row[REVISION]: self._digest(row, known) for row in rows if row}
+        return {row[REVISION]: self._project_row(row, known) for row in rows if row}
 
-    def _digest(self, row: Row, known: dict[Cell, V]) -> V:
-        return known[row[REVISION]] if row[REVISION] in known else self._of(self._table._codec.decode(row))
+    def _project_row(self, row: Row, known: dict[Cell, V]) -> V:
+        return known[row[REVISION]] if row[REVISION] in known else self._project(self._table._codec.decode(row))

@@ -6,20 +6,20 @@ from pathlib import Path
 from filelock import FileLock
 from pydantic import TypeAdapter, ValidationError
 
-from fnplane_core.errors import Unavailable
+from fnplane_contracts.errors import Unavailable
 from fnplane_core.files import write_atomically
-from fnplane_core.vault.port import Entry
+from fnplane_core.vault.interface import VaultEntry
 
-_CONTENT = TypeAdapter(dict[str, Entry])
+_CONTENT = TypeAdapter(dict[str, VaultEntry])
 
 
-class KeyFile:
+class FileVault:
     """A `Vault` in a local JSON file. A file lock makes writes safe between processes."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
 
-    async def read(self, name: str) -> Entry | None:
+    async def read(self, name: str) -> VaultEntry | None:
         return self._load().get(name)
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
@@ -39,11 +39,11 @@ class KeyFile:
             entries = self._load()
             if (entries[name].version if name in entries else 0) != if_version:
                 return False
-            entries[name] = Entry(value, if_version + 1)
+            entries[name] = VaultEntry(value, if_version + 1)
             write_atomically(self.path, _CONTENT.dump_json(entries, indent=2).decode())
             return True
 
-    def _load(self) -> dict[str, Entry]:
+    def _load(self) -> dict[str, VaultEntry]:
         try:
             return _CONTENT.validate_json(self.path.read_bytes())
         except FileNotFoundError:

@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from fnplane_contracts.errors import Misconfigured
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Misconfigured
-from fnplane_core.vault.port import Entry, Vault, read_or_create
+from fnplane_core.vault.interface import Vault, VaultEntry, read_or_create
 
 Jwk = dict[str, Any]
 
 
-class Key(BaseModel, frozen=True):
+class KeyringKey(BaseModel, frozen=True):
     """One key of a keyring, and the time from which it is the current key."""
 
     jwk: Jwk = Field(repr=False)
@@ -24,7 +24,7 @@ class Key(BaseModel, frozen=True):
         return str(self.jwk["kid"])
 
 
-_KEYS = TypeAdapter(list[Key])
+_KEYS = TypeAdapter(list[KeyringKey])
 
 
 class Keyring:
@@ -39,21 +39,23 @@ class Keyring:
         self._generate = generate
         self._clock = clock
 
-    async def existing(self) -> list[Key]:
+    async def existing(self) -> list[KeyringKey]:
         """Return the stored keys, or an empty list if none has been created yet."""
         entry = await self._vault.read(self.name)
         return self._parse(entry) if entry else []
 
-    async def keys(self) -> list[Key]:
+    async def keys(self) -> list[KeyringKey]:
         """Return the stored keys, creating the first one if there is none."""
         return self._parse(await self._entry())
 
-    async def current(self) -> Key:
+    async def current(self) -> KeyringKey:
         """Return the newest key that is already active."""
         first, *later = await self.keys()
         return next((key for key in reversed(later) if key.active_from <= self._clock()), first)
 
-    async def rotate(self, *, if_older_than: timedelta | None, lead: timedelta, keep_replaced: timedelta | None) -> Key:
+    async def rotate(
+        self, *, if_older_than: timedelta | None, lead: timedelta, keep_replaced: timedelta | None
+    ) -> KeyringKey:
         """Add a key that becomes current after `lead`, and drop keys replaced more than `keep_replaced` ago.
 
         Returns the newest key. If that is younger than `if_older_than`, nothing changes.
@@ -63,19 +65,19 @@ class Keyring:
             keys = self._parse(entry)
             if if_older_than is not None and now - keys[-1].active_from < if_older_than:
                 return keys[-1]
-            keys.append(Key(jwk=self._generate(), active_from=now + lead))
+            keys.append(KeyringKey(jwk=self._generate(), active_from=now + lead))
             while keep_replaced is not None and keys[1].active_from < now - keep_replaced:
                 del keys[0]
             if await self._vault.write(self.name, _KEYS.dump_json(keys).decode(), if_version=entry.version):
                 return keys[-1]
 
-    async def _entry(self) -> Entry:
+    async def _entry(self) -> VaultEntry:
         def first() -> str:
-            return _KEYS.dump_json([Key(jwk=self._generate(), active_from=self._clock())]).decode()
+            return _KEYS.dump_json([KeyringKey(jwk=self._generate(), active_from=self._clock())]).decode()
 
         return await read_or_create(self._vault, self.name, first)
 
-    def _parse(self, entry: Entry) -> list[Key]:
+    def _parse(self, entry: VaultEntry) -> list[KeyringKey]:
         try:
             return _KEYS.validate_json(entry.value)
         except ValidationError:

@@ -16,9 +16,9 @@ from urllib.parse import quote, urlsplit
 
 from hvac.adapters import RawAdapter
 
-from fnplane_core.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.loops import repeat
-from fnplane_core.vault.port import Entry
+from fnplane_core.vault.interface import VaultEntry
 
 _REQUEST_SECONDS = 3
 _CALL_SECONDS = 5  # Includes any login, and the wait for a thread.
@@ -26,7 +26,7 @@ _RELOGIN_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class TokenLogin:
+class TokenAuth:
     """Authenticates with a fixed token.
 
     The token is renewed, but cannot be replaced when it reaches its maximum lifetime, so use a periodic token.
@@ -36,20 +36,20 @@ class TokenLogin:
 
 
 @dataclass(frozen=True)
-class AppRoleLogin:
+class AppRoleAuth:
     role_id: str
     secret_id: str = field(repr=False)
     mount: str = "approle"
 
 
 @dataclass(frozen=True)
-class KubernetesLogin:
+class KubernetesAuth:
     role: str
     token_file: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
     mount: str = "kubernetes"
 
 
-Login = TokenLogin | AppRoleLogin | KubernetesLogin
+VaultAuth = TokenAuth | AppRoleAuth | KubernetesAuth
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class _Lease:
         return self.since + self.seconds / 2 if self.seconds else math.inf
 
 
-class _Answer(NamedTuple):
+class _VaultResponse(NamedTuple):
     status: int
     body: dict[str, Any]
 
@@ -73,13 +73,13 @@ class _Answer(NamedTuple):
     def errors(self) -> str:
         return " ".join(" ".join(map(str, self.body.get("errors") or [])).split()).rstrip(".")
 
-    def require(self, part: str, doing: str) -> dict[str, Any]:
+    def require(self, section: str, action: str) -> dict[str, Any]:
         """Return one section of a successful response, or raise `Unavailable` saying that `action` was refused."""
-        if self.status == 200 and isinstance(found := self.body.get(part), dict):
+        if self.status == 200 and isinstance(found := self.body.get(section), dict):
             return found
         if self.status == 503 and "sealed" in self.errors:
             raise Unavailable("The vault is sealed.")
-        raise Unavailable(f"The vault refused {doing}: {self.errors or f'HTTP status {self.status}'}.")
+        raise Unavailable(f"The vault refused {action}: {self.errors or f'HTTP status {self.status}'}.")
 
 
 class OpenBaoVault:
@@ -91,7 +91,7 @@ class OpenBaoVault:
     def __init__(
         self,
         url: str,
-        login: Login,
+        login: VaultAuth,
         *,
         mount: str = "secret",
         prefix: str = "fnplane",
@@ -116,25 +116,25 @@ class OpenBaoVault:
         self._denied_at = -math.inf
         self._renewing = asyncio.get_running_loop().create_task(repeat("The vault login", self._renew, every=1))
 
-    async def read(self, name: str) -> Entry | None:
-        answer = await self._call("GET", self._path("data", name))
-        if answer.status == 404 and answer.body.get("data"):
+    async def read(self, name: str) -> VaultEntry | None:
+        result = await self._call("GET", self._path("data", name))
+        if result.status == 404 and result.body.get("data"):
             raise Unavailable(f"The vault's entry {name} has been deleted; undelete it, or restore it from a backup.")
-        if await self._absent(answer):
+        if await self._is_absent(result):
             return None
-        match answer.require("data", f"to read {name}"):
+        match result.require("data", f"to read {name}"):
             case {"data": {"value": str(value)}, "metadata": {"version": int(version)}}:
-                return Entry(value, version)
+                return VaultEntry(value, version)
         raise Unavailable(f"The vault's entry {name} was not written by fnplane.")
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
         body = {"data": {"value": value}, "options": {"cas": if_version}}
-        answer = await self._call("POST", self._path("data", name), body)
-        if answer.status == 400 and "check-and-set parameter did not match" in answer.errors:
+        result = await self._call("POST", self._path("data", name), body)
+        if result.status == 400 and "check-and-set parameter did not match" in result.errors:
             return False
-        if answer.status in (204, 404):
+        if result.status in (204, 404):
             await self._require_engine()
-        answer.require("data", f"to write {name}")
+        result.require("data", f"to write {name}")
         return True
 
     async def names(self) -> list[str]:
@@ -150,49 +150,49 @@ class OpenBaoVault:
         return quote(f"{self._mount}/{section}/{self._prefix}/{name}")
 
     async def _names_under(self, folder: str) -> list[str]:
-        answer = await self._call("GET", self._path("metadata", folder) + "?list=true")
-        if await self._absent(answer):
+        result = await self._call("GET", self._path("metadata", folder) + "?list=true")
+        if await self._is_absent(result):
             return []
         names: list[str] = []
-        for key in answer.require("data", "to list its entries")["keys"]:
+        for key in result.require("data", "to list its entries")["keys"]:
             names += await self._names_under(folder + key) if key.endswith("/") else [folder + key]
         return names
 
-    async def _absent(self, answer: _Answer) -> bool:
+    async def _is_absent(self, result: _VaultResponse) -> bool:
         """Return whether a response means that the entry does not exist.
 
         A caller that finds no key creates a new one, so a 404 with any other cause must not count as absence.
         """
-        if answer.status != 404:
+        if result.status != 404:
             return False
         await self._require_engine()
-        return answer.body.get("errors") == []
+        return result.body.get("errors") == []
 
     async def _require_engine(self) -> None:
         """Raise `Unavailable` unless a KV version 2 engine is mounted at the configured path."""
         # Unlike sys/mounts, this path is open to any token that has a permission within the mount.
-        answer = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
-        if answer.status not in (400, 403, 404):
-            match answer.require("data", f"to describe {self._mount}/"):
+        result = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
+        if result.status not in (400, 403, 404):
+            match result.require("data", f"to describe {self._mount}/"):
                 case {"type": "kv", "options": {"version": "2"}}:
                     return
         raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
 
-    async def _call(self, method: str, path: str, body: object = None) -> _Answer:
+    async def _call(self, method: str, path: str, body: object = None) -> _VaultResponse:
         """Send an authenticated request. After a 403, log in again and retry once."""
         try:
             async with asyncio.timeout(_CALL_SECONDS):
-                lease = self._lease or await self._replace(None)
-                answer = await self._send(method, path, body, lease.token)
-                if answer.status != 403:
-                    return answer
+                lease = self._lease or await self._replace_lease(None)
+                result = await self._send(method, path, body, lease.token)
+                if result.status != 403:
+                    return result
                 # A revoked token and a missing permission both give 403. Limit logins, or the latter would create a
                 # token on every call.
                 if lease is self._lease and not self._logging_in.locked():
                     if time.monotonic() - self._denied_at < _RELOGIN_SECONDS:
-                        return answer
+                        return result
                     self._denied_at = time.monotonic()
-                return await self._send(method, path, body, (await self._replace(lease)).token)
+                return await self._send(method, path, body, (await self._replace_lease(lease)).token)
         except TimeoutError as error:
             raise Unavailable("The vault cannot be reached: timed out.") from error
 
@@ -202,15 +202,15 @@ class OpenBaoVault:
         if lease and time.monotonic() < lease.half_life:
             return
         if lease and lease.renewable:
-            answer = await self._send("POST", "auth/token/renew-self", {}, lease.token)
+            result = await self._send("POST", "auth/token/renew-self", {}, lease.token)
             # A shorter lease than before means that the token is near its maximum lifetime.
-            if answer.status == 200 and answer.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
+            if result.status == 200 and result.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
                 if self._lease is lease:
                     self._lease = replace(lease, since=time.monotonic())
                 return
-        await self._replace(lease)
+        await self._replace_lease(lease)
 
-    async def _replace(self, stale: _Lease | None) -> _Lease:
+    async def _replace_lease(self, stale: _Lease | None) -> _Lease:
         """Log in and return the new lease, unless another caller has already replaced `stale`."""
         async with self._logging_in:
             if self._lease is None or self._lease is stale:
@@ -219,13 +219,13 @@ class OpenBaoVault:
 
     async def _log_in(self) -> _Lease:
         match login := self._login:
-            case TokenLogin():
+            case TokenAuth():
                 token = login.token.strip()
                 found = (await self._send("GET", "auth/token/lookup-self", None, token)).require("data", "the token")
                 return _Lease(token, found["ttl"], found.get("renewable", False))
-            case AppRoleLogin():
+            case AppRoleAuth():
                 body = {"role_id": login.role_id, "secret_id": login.secret_id}
-            case KubernetesLogin():
+            case KubernetesAuth():
                 try:  # Read the file each time, as the kubelet rotates the token.
                     body = {"role": login.role, "jwt": login.token_file.read_text().strip()}
                 except OSError as error:
@@ -233,14 +233,14 @@ class OpenBaoVault:
         found = (await self._send("POST", f"auth/{quote(login.mount)}/login", body)).require("auth", "the login")
         return _Lease(found["client_token"], found["lease_duration"], found["renewable"])
 
-    async def _send(self, method: str, path: str, body: object, token: str = "") -> _Answer:
-        def send() -> _Answer:
+    async def _send(self, method: str, path: str, body: object, token: str = "") -> _VaultResponse:
+        def send() -> _VaultResponse:
             headers = {"X-Vault-Token": token} if token else {}
             response = self._http.request(method, f"/v1/{path}", headers, json=body)
             with suppress(ValueError):
                 if isinstance(content := response.json(), dict):
-                    return _Answer(response.status_code, content)
-            return _Answer(response.status_code, {})
+                    return _VaultResponse(response.status_code, content)
+            return _VaultResponse(response.status_code, {})
 
         try:
             return await asyncio.get_running_loop().run_in_executor(self._threads, send)
@@ -248,10 +248,10 @@ class OpenBaoVault:
             raise Unavailable(f"The vault cannot be reached: {_root_cause(error)}.") from error
 
 
-def _check_settings(url: str, login: Login, ca_file: Path | None) -> None:
+def _check_settings(url: str, login: VaultAuth, ca_file: Path | None) -> None:
     if not _is_plain_url(url):
         raise Misconfigured("The vault's URL must look like https://HOST[:PORT].")
-    if isinstance(login, TokenLogin) and not re.fullmatch(r"[!-~]+", login.token.strip()):
+    if isinstance(login, TokenAuth) and not re.fullmatch(r"[!-~]+", login.token.strip()):
         raise Misconfigured("The vault's token is empty, or has characters that no token has.")
     if ca_file and not Path(ca_file).is_file():
         raise Misconfigured(f"The vault's CA file {ca_file} does not exist.")

@@ -6,30 +6,30 @@ from functools import cached_property
 from itertools import chain
 from typing import TYPE_CHECKING, Protocol
 
-from fnplane_relay.frames import CHUNK_BYTES, Abort, Chunk, Headers, Laden, Open
-from fnplane_relay.link import WINDOW_BYTES, Broken, Stream
-from fnplane_relay.subjects import Address
+from fnplane_relay.protocol.frames import CHUNK_BYTES, Abort, AssetRequestStart, Chunk, Headers, RequestStart
+from fnplane_relay.protocol.link import WINDOW_BYTES, CallAborted, CallStream
+from fnplane_relay.protocol.subjects import WorkerAddress
 
 if TYPE_CHECKING:
-    from fnplane_relay.dispatcher.lane import Lane, Peer
+    from fnplane_relay.dispatcher.pool import WorkerPool, WorkerState
 
 GRACE_SECONDS = 2  # As in NVCF, response headers may arrive this long after NVCF-POLL-SECONDS has elapsed.
 
 
-class Steering(Protocol):
+class BalancingPolicy(Protocol):
     """Chooses the worker for one call. A call without a policy goes to the worker with the most free slots."""
 
-    def choose(self, peers: "list[Peer]", waited: float) -> "Peer | None":
+    def choose(self, workers: "list[WorkerState]", waited: float) -> "WorkerState | None":
         """Choose one of the workers that accept calls, given the seconds that the call has waited.
 
         If the result is None or a worker with no free slot, the call stays queued and this method is called again.
         """
 
-    def offered(self, peer: "Peer") -> None:
+    def on_offered(self, worker: "WorkerState") -> None:
         """Record that the call was sent to this worker. If the worker refuses it, `choose` is called again."""
 
 
-class Call(Stream):
+class Call(CallStream):
     """One function call, from its submission to the end of its response.
 
     A frontend submits the call, reads a `ResponseStart` and then `Data` frames from it, writes the rest of the request,
@@ -37,15 +37,15 @@ class Call(Stream):
     the reader does not notice retries.
     """
 
-    def __init__(self, request: Open, account: str, *, priority: int = 0) -> None:
+    def __init__(self, request: RequestStart, account: str, *, priority: int = 0) -> None:
         super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
         self.sent = 1
         self.request = request
-        self.offer: Open | Laden = request
+        self.offer: RequestStart | AssetRequestStart = request
         self.request_id = request.request_id
         self.account = account
         self.arrived = time.monotonic()
-        self.wait_until = self.arrived + request.patience
+        self.deadline = self.arrived + request.timeout_seconds
         self.rank = (priority, 0, self.arrived, self.request_id)
         """The queue's sort key: priority, round-robin round between accounts, arrival time, then request id."""
         self.buffered_bytes = 0
@@ -53,12 +53,12 @@ class Call(Stream):
 
         They count towards the queue's limit.
         """
-        self.lane: Lane | None = None
-        self.worker: Address | None = None
+        self.pool: WorkerPool | None = None
+        self.worker: WorkerAddress | None = None
         """The worker that the call was most recently offered to."""
-        self.steering: Steering | None = None
+        self.policy: BalancingPolicy | None = None
         self.failed_connects = 0
-        self.on_linger: Callable[[], None] | None = None
+        self.on_slow: Callable[[], None] | None = None
         """Called once if the call is queued or is still running at the dispatcher's next tick.
 
         The frontend starts watching for a client disconnect here, so that fast calls avoid that cost.
@@ -68,18 +68,18 @@ class Call(Stream):
     def size(self) -> int:
         """The bytes of memory that the call holds while it is queued."""
         request = self.request
-        head = len(request.target) + sum(map(len, chain.from_iterable(request.headers)))
-        return head + len(request.body) + self.buffered_bytes
+        header_bytes = len(request.target) + sum(map(len, chain.from_iterable(request.headers)))
+        return header_bytes + len(request.body) + self.buffered_bytes
 
     def is_overdue(self, now: float) -> bool:
         """Return whether the deadline and its grace period have passed with no response headers."""
-        return not self.received and now > self.wait_until + GRACE_SECONDS
+        return not self.received and now > self.deadline + GRACE_SECONDS
 
-    def linger(self) -> None:
+    def mark_slow(self) -> None:
         """Run the `on_slow` callback, unless it has already run."""
-        if notify := self.on_linger:
-            self.on_linger = None
-            notify()
+        if callback := self.on_slow:
+            self.on_slow = None
+            callback()
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
         """Send part of the request body.
@@ -88,33 +88,33 @@ class Call(Stream):
         reading from the client.
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
-        while fits and self.lane and not self._credit:  # Until the worker gives credit, it may still refuse the call.
-            if self.link is None and self.lane.queue.extend(self, body):
+        while fits and self.pool and not self._credit:  # Until the worker gives credit, it may still refuse the call.
+            if self.link is None and self.pool.queue.extend_body(self, body):
                 self.request.end = end
                 return
-            await self._until_writer_is_woken()
+            await self._wait_for_writer_wakeup()
         await super().write(body, end, trailers)
 
     def close(self, error: Exception | None = None) -> None:
         """Remove the call from its queue, or cancel it at its worker. A waiting reader or writer gets `error`."""
-        self.on_linger = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
-        if self.lane:
+        self.on_slow = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
+        if self.pool:
             abort = Abort(self.id, "The caller disconnected.")
             self.error = error
             if self.link:
                 self.link.send(abort)
-            self.fail(Broken(abort))
+            self.fail(CallAborted(abort))
 
     def fail(self, error: Exception) -> None:
-        self._leave_lane()
+        self._leave_pool()
         super().fail(error)
 
     def on_chunk(self, chunk: Chunk) -> None:
         super().on_chunk(chunk)
         if chunk.end:  # Free the slot now, however slowly the client reads the rest.
-            self._leave_lane()
+            self._leave_pool()
 
-    def _leave_lane(self) -> None:
-        if lane := self.lane:
-            self.lane = None
-            lane.finish(self)
+    def _leave_pool(self) -> None:
+        if pool := self.pool:
+            self.pool = None
+            pool.finish(self)

@@ -6,14 +6,14 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from operator import attrgetter
 
-from fnplane_core.errors import Overloaded
+from fnplane_contracts.errors import Overloaded
 from fnplane_relay.dispatcher.call import Call
 
 _RANK = attrgetter("rank")
-_TURNS_TOLD = 16
+_LOOKAHEAD_CALLS = 16
 
 
-class ByAccount(dict[str, dict[Call, None]]):
+class CallsByAccount(dict[str, dict[Call, None]]):
     """Each account's queued calls, in the order in which they were added."""
 
     def add(self, call: Call) -> None:
@@ -32,20 +32,20 @@ class QueueLimits:
     calls_per_version: int = 10_000
     bytes: int = 256 * 1024 * 1024
     held_bytes: int = 0
-    _calls: ByAccount = field(default_factory=ByAccount)
-    _sizes: Counter[str] = field(default_factory=Counter)
+    _calls: CallsByAccount = field(default_factory=CallsByAccount)
+    _bytes_by_account: Counter[str] = field(default_factory=Counter)
 
     def hold(self, call: Call) -> None:
         self._calls.add(call)
         self.held_bytes += call.size
-        self._sizes[call.account] += call.size
+        self._bytes_by_account[call.account] += call.size
 
     def release(self, call: Call) -> None:
         self._calls.remove(call)
         self.held_bytes -= call.size
-        self._sizes[call.account] -= call.size
+        self._bytes_by_account[call.account] -= call.size
         if call.account not in self._calls:
-            del self._sizes[call.account]
+            del self._bytes_by_account[call.account]
 
     def make_room(self, call: Call) -> None:
         """Make room for a call by evicting calls of accounts that queue more bytes than its account would.
@@ -56,14 +56,14 @@ class QueueLimits:
         if needed <= 0:
             return
         detail = f"Queued calls hold their limit of {self.bytes} bytes (FNPLANE_MAX_QUEUED_BYTES)."
-        share = self._sizes[call.account] + call.size
-        if sum(max(0, size - share) for size in self._sizes.values()) < needed:
+        own_bytes = self._bytes_by_account[call.account] + call.size
+        if sum(max(0, size - own_bytes) for size in self._bytes_by_account.values()) < needed:
             raise Overloaded(detail)
         while self.held_bytes + call.size > self.bytes:
-            _push_out(self._calls[max(self._sizes, key=self._sizes.__getitem__)], detail)
+            _evict_newest(self._calls[max(self._bytes_by_account, key=self._bytes_by_account.__getitem__)], detail)
 
 
-class Queue:
+class FairQueue:
     """The queued calls of one function version, ordered by priority and then round-robin between accounts.
 
     An account's next call is placed in the round after that of its previous call. One account may fill the whole queue.
@@ -72,7 +72,7 @@ class Queue:
 
     def __init__(self, limits: QueueLimits) -> None:
         self.calls: list[Call] = []
-        self.by_account = ByAccount()
+        self.by_account = CallsByAccount()
         self._limits = limits
         self._rounds: dict[int, int] = {}
         """The current round of each priority.
@@ -90,9 +90,9 @@ class Queue:
         if not self.calls:
             self._last_rounds.clear()
         priority = call.rank[0]
-        turn = max(self._rounds.get(priority, 0), self._last_rounds.get((priority, call.account), 0)) + 1
-        self._last_rounds[priority, call.account] = turn
-        call.rank = (priority, turn, call.arrived, call.request_id)
+        round_number = max(self._rounds.get(priority, 0), self._last_rounds.get((priority, call.account), 0)) + 1
+        self._last_rounds[priority, call.account] = round_number
+        call.rank = (priority, round_number, call.arrived, call.request_id)
         self.put_back(call)
 
     def put_back(self, call: Call) -> None:
@@ -104,8 +104,8 @@ class Queue:
     def take(self, place: int = 0) -> Call:
         """Remove and return the call at an index in order to dispatch it, and advance the current round."""
         call = self.calls[place]
-        priority, turn, *_ = call.rank
-        self._rounds[priority] = max(self._rounds.get(priority, 0), turn)
+        priority, round_number, *_ = call.rank
+        self._rounds[priority] = max(self._rounds.get(priority, 0), round_number)
         self.remove(call)
         return call
 
@@ -119,10 +119,10 @@ class Queue:
 
     def next_accounts(self) -> tuple[str, ...]:
         """Return the accounts of the next few calls, in order, considering only the highest queued priority."""
-        calls = self.calls[:_TURNS_TOLD]
+        calls = self.calls[:_LOOKAHEAD_CALLS]
         return tuple(dict.fromkeys(call.account for call in calls if call.rank[0] == calls[0].rank[0]))
 
-    def extend(self, call: Call, body: bytes) -> bool:
+    def extend_body(self, call: Call, body: bytes) -> bool:
         """Append to a queued call's body. Return False, and append nothing, if that would exceed the byte limit."""
         if self._limits.held_bytes + len(body) > self._limits.bytes:
             return False
@@ -138,14 +138,14 @@ class Queue:
             self._limits.make_room(call)
             return
         detail = f"{limit} calls are queued for this version (FNPLANE_MAX_QUEUED_CALLS)."
-        most = max(self.by_account.values(), key=len, default={})
-        if len(most) <= len(self.by_account.get(call.account, ())) + 1:
+        largest_backlog = max(self.by_account.values(), key=len, default={})
+        if len(largest_backlog) <= len(self.by_account.get(call.account, ())) + 1:
             raise Overloaded(detail)
         self._limits.make_room(call)
         if len(self.calls) >= limit:
-            _push_out(most, detail)
+            _evict_newest(largest_backlog, detail)
 
 
-def _push_out(calls: dict[Call, None], detail: str) -> None:
+def _evict_newest(calls: dict[Call, None], detail: str) -> None:
     reason = "The call did not run: it was evicted from the full queue, because your account has the most in it."
     next(reversed(calls)).close(Overloaded(f"{detail} {reason}"))

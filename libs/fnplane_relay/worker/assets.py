@@ -11,52 +11,54 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from uuid import UUID
 
-from fnplane_relay.frames import Headers
-from fnplane_relay.link import Stream
-from fnplane_relay.worker.outputs import open_folder
+from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.link import CallStream
+from fnplane_relay.worker.outputs import open_directory
 
-ASSETS = "inputAssets"
+ASSETS_DIR_NAME = "inputAssets"
 
 
 class AssetDirs:
     """Creates and removes each call's asset directory. All names are UUIDs, which rules out path traversal."""
 
-    def __init__(self, root: Path, as_seen: Path) -> None:
+    def __init__(self, root: Path, root_in_function: Path) -> None:
         self._root = root
-        self._as_seen = as_seen
+        self._root_in_function = root_in_function
 
-    async def fill(self, request_id: str, assets: Sequence[tuple[UUID, int]], source: Stream) -> Headers:
+    async def write_assets(self, request_id: str, assets: Sequence[tuple[UUID, int]], source: CallStream) -> Headers:
         """Write the assets to disk as they arrive, and return the headers that tell the function where they are.
 
         Raises `OSError` if they cannot be written.
         """
-        with self._new_folder(request_id) as folder:
-            for id, left in assets:
-                with os.fdopen(os.open(str(id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=folder), "wb") as file:
+        with self._create_directory(request_id) as directory_fd:
+            for id, remaining in assets:
+                with os.fdopen(
+                    os.open(str(id), os.O_WRONLY | os.O_CREAT | os.O_EXCL, dir_fd=directory_fd), "wb"
+                ) as file:
                     os.fchmod(file.fileno(), 0o444)
-                    while left > 0:
-                        left -= await asyncio.to_thread(file.write, (await source.read()).body)
+                    while remaining > 0:
+                        remaining -= await asyncio.to_thread(file.write, (await source.read()).body)
         ids = ",".join(str(id) for id, _ in assets)
         return [
-            (b"nvcf-asset-dir", os.fsencode(self._as_seen / request_id)),
+            (b"nvcf-asset-dir", os.fsencode(self._root_in_function / request_id)),
             (b"nvcf-function-asset-ids", ids.encode()),
         ]
 
     def remove(self, request_id: str) -> None:
-        with suppress(OSError, RecursionError), open_folder(str(self._root)) as root:
+        with suppress(OSError, RecursionError), open_directory(str(self._root)) as root:
             shutil.rmtree(request_id, ignore_errors=True, dir_fd=root)
 
     def clear(self) -> None:
         """Remove all asset directories, which a killed worker may have left behind."""
-        with suppress(OSError), open_folder(str(self._root)) as root, os.scandir(root) as entries:
+        with suppress(OSError), open_directory(str(self._root)) as root, os.scandir(root) as entries:
             for entry in list(entries):
                 self.remove(entry.name)
 
     @contextmanager
-    def _new_folder(self, name: str) -> Iterator[int]:
+    def _create_directory(self, name: str) -> Iterator[int]:
         self._root.mkdir(exist_ok=True)
-        with open_folder(str(self._root)) as root:
+        with open_directory(str(self._root)) as root:
             os.mkdir(name, dir_fd=root)
-        with open_folder(str(self._root), name) as folder:
-            os.fchmod(folder, 0o755)  # The function may run as any user.
-            yield folder
+        with open_directory(str(self._root), name) as directory_fd:
+            os.fchmod(directory_fd, 0o755)  # The function may run as any user.
+            yield directory_fd

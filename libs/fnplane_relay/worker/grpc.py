@@ -3,35 +3,35 @@
 import asyncio
 from contextlib import closing, suppress
 
-from fnplane_core.http2 import Stream, StreamBroken
-from fnplane_relay.frames import Headers
-from fnplane_relay.headers import HOP_BY_HOP, end_to_end
-from fnplane_relay.http import ConnectionBroken
-from fnplane_relay.http2 import Channel
-from fnplane_relay.link import Broken
-from fnplane_relay.tracing import Sampler
-from fnplane_relay.worker.exchange import Exchange, reaching
+from fnplane_core.net.http2 import Stream, StreamBroken
+from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
+from fnplane_relay.protocol.http1_client import ConnectionBroken
+from fnplane_relay.protocol.http2_client import Http2Channel
+from fnplane_relay.protocol.link import CallAborted
+from fnplane_relay.protocol.tracing import OwnerSpanSampler
+from fnplane_relay.worker.exchange import Exchange, connecting_upstream
 
-_CHECK = b"/grpc.health.v1.Health/Check"
+_HEALTH_CHECK_PATH = b"/grpc.health.v1.Health/Check"
 _EMPTY_MESSAGE = bytes(5)
 _STATUSES = {b"": "UNKNOWN", b"\x08\x01": "SERVING", b"\x08\x02": "NOT_SERVING", b"\x08\x03": "SERVICE_UNKNOWN"}
 """The possible encodings of a `HealthCheckResponse`. It has one enum field, so no protobuf parser is needed."""
 _UNIMPLEMENTED = b"12"
 
 
-async def relay(exchange: Exchange, channel: Channel, sampler: Sampler | None) -> None:
+async def forward(exchange: Exchange, channel: Http2Channel, sampler: OwnerSpanSampler | None) -> None:
     """Forward a call without parsing its gRPC messages. If the call is cancelled, its HTTP/2 stream is reset."""
     request, is_ok = exchange.request, False
-    sampled = sampler.begin(request) if sampler else None
-    async with reaching():
+    owner_span = sampler.start_span(request) if sampler else None
+    async with connecting_upstream():
         stream = await channel.request(request.method, request.target, request.headers, False)
     if not request.end:
         exchange.give_credit()
     upload = asyncio.create_task(_upload(exchange, stream))
     try:
-        await stream.head()
-        body, end = stream.take()
-        exchange.send_head(*_head_of(stream), body, end and not stream.trailers)
+        await stream.wait_for_headers()
+        body, end = stream.read_nowait()
+        exchange.start_response(*_status_and_headers(stream), body, end and not stream.trailers)
         if end and stream.trailers:
             await exchange.write(b"", True, stream.trailers)
         while not end:
@@ -41,17 +41,17 @@ async def relay(exchange: Exchange, channel: Channel, sampler: Sampler | None) -
     except StreamBroken as error:
         raise ConnectionBroken(str(error)) from error
     finally:
-        if sampled:
-            sampled.end(exchange.status, whole=is_ok)
+        if owner_span:
+            owner_span.end(exchange.status, completed=is_ok)
         upload.cancel()
         stream.close()
 
 
-async def health(host: str, port: int) -> str:
+async def check_health(host: str, port: int) -> str:
     """Call the standard gRPC health service for the whole server, and return the status, such as `SERVING`."""
-    with closing(Channel(host, port)) as channel:
+    with closing(Http2Channel(host, port)) as channel:
         try:
-            stream = await channel.request("POST", _CHECK, [(b"content-type", b"application/grpc")], False)
+            stream = await channel.request("POST", _HEALTH_CHECK_PATH, [(b"content-type", b"application/grpc")], False)
             with suppress(StreamBroken):  # The server may have responded already.
                 await stream.write(_EMPTY_MESSAGE, True)
             message, end = b"", False
@@ -66,11 +66,11 @@ async def health(host: str, port: int) -> str:
     return "UNIMPLEMENTED" if status == _UNIMPLEMENTED else f"gRPC status {status[:8].decode('latin-1')}"
 
 
-def _head_of(stream: Stream) -> tuple[int, Headers]:
+def _status_and_headers(stream: Stream) -> tuple[int, Headers]:
     (_, status), *headers = stream.headers
     if not (len(status) == 3 and status.isdigit() and 200 <= int(status) < 600):
         raise ConnectionBroken("its response has no valid status")
-    return int(status), end_to_end(headers, HOP_BY_HOP)
+    return int(status), end_to_end_headers(headers, HOP_BY_HOP)
 
 
 async def _upload(exchange: Exchange, stream: Stream) -> None:
@@ -78,7 +78,7 @@ async def _upload(exchange: Exchange, stream: Stream) -> None:
 
     A function may respond without reading the whole body, so the reader of the response decides the call's outcome.
     """
-    with suppress(Broken, StreamBroken):
+    with suppress(CallAborted, StreamBroken):
         await stream.write(exchange.request.body, exchange.request.end)
         while not stream.sent_all:
             chunk = await exchange.read()

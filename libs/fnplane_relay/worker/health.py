@@ -4,50 +4,50 @@ import asyncio
 import time
 from contextlib import suppress
 
-from fnplane_core.workloads import HealthCheck
-from fnplane_relay.http import ConnectionBroken, Pool
+from fnplane_contracts.workloads import HealthCheck
+from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
 
-_HEALTHY_SECONDS = 10.0
+_CHECK_INTERVAL_SECONDS = 10.0
 
 
-class Health:
+class HealthChecker:
     """Probes one instance, and keeps the reason for its latest failed check in `failure_reason`."""
 
     def __init__(self, host: str, port: int, check: HealthCheck) -> None:
-        self.complaint = "it has not been checked yet"
+        self.failure_reason = "it has not been checked yet"
         self.checks = 0
         self._address = (host, port)
-        self._pool = Pool(host, port)
+        self._pool = ConnectionPool(host, port)
         self._host_line = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
         self._check = check
-        self._doubted = asyncio.Event()
+        self._connect_failed = asyncio.Event()
 
-    async def until_healthy(self) -> None:
+    async def wait_until_healthy(self) -> None:
         """Probe until a check passes.
 
         Probes are frequent at first, so that a fast function is not delayed. They slow down to twice a second, as in
         NVCF.
         """
-        began = time.monotonic()
-        while not await self.passes():  # noqa: ASYNC110  # A function cannot signal that it is ready.
-            await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - began) / 50)))
-        self._doubted.clear()
+        started_at = time.monotonic()
+        while not await self.check_once():  # noqa: ASYNC110  # A function cannot signal that it is ready.
+            await asyncio.sleep(min(0.5, max(0.005, (time.monotonic() - started_at) / 50)))
+        self._connect_failed.clear()
 
-    async def until_unhealthy(self) -> None:
+    async def wait_until_unhealthy(self) -> None:
         """Probe periodically, and return when a check fails or a call cannot connect."""
-        while not self._doubted.is_set():
+        while not self._connect_failed.is_set():
             with suppress(TimeoutError):
-                async with asyncio.timeout(_HEALTHY_SECONDS):
-                    await self._doubted.wait()
-            if not self._doubted.is_set() and not await self.passes():
+                async with asyncio.timeout(_CHECK_INTERVAL_SECONDS):
+                    await self._connect_failed.wait()
+            if not self._connect_failed.is_set() and not await self.check_once():
                 return
 
-    def doubt(self) -> None:
+    def report_connect_failure(self) -> None:
         """Record that a call could not connect to the function, which counts as a failed check."""
-        self.complaint = "it refused a connection"
-        self._doubted.set()
+        self.failure_reason = "it refused a connection"
+        self._connect_failed.set()
 
-    async def passes(self) -> bool:
+    async def check_once(self) -> bool:
         """Run one health check, and return whether it passed."""
         self.checks += 1
         check = self._check
@@ -56,28 +56,28 @@ class Health:
         )
         try:
             async with asyncio.timeout(check.timeout.total_seconds()):
-                status = await (self._probe_grpc() if check.grpc else self._probe())
+                status = await (self._probe_grpc() if check.grpc else self._probe_http())
         except TimeoutError:
-            self.complaint = f"{name} timed out"
+            self.failure_reason = f"{name} timed out"
         except OSError:
-            self.complaint = "nothing listens on its port"
+            self.failure_reason = "nothing listens on its port"
         except ConnectionBroken as error:
-            self.complaint = f"{name} failed: {error}"
+            self.failure_reason = f"{name} failed: {error}"
         else:
-            self.complaint = f"{name} answered {status}, not {expected}"
+            self.failure_reason = f"{name} answered {status}, not {expected}"
             return status == expected
         return False
 
     async def _probe_grpc(self) -> str:
         from fnplane_relay.worker import grpc
 
-        return await grpc.health(*self._address)
+        return await grpc.check_health(*self._address)
 
-    async def _probe(self) -> int:
+    async def _probe_http(self) -> int:
         connection = await self._pool.connect()
         try:
             connection.request("GET", self._check.uri.encode(), [], self._host_line, b"", True)
-            await connection.head()
+            await connection.read_headers()
             while not (await connection.read())[1]:
                 pass
             return connection.status

@@ -18,13 +18,13 @@ from typing import Annotated
 
 import msgspec
 
-from fnplane_relay.frames import CHUNK_BYTES
+from fnplane_relay.protocol.frames import CHUNK_BYTES
 
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT)
 
-_PROGRESS = "progress"
-_MOST_ENTRIES = 10_000
-_MOST_LEVELS = 32
+_PROGRESS_FILE = "progress"
+_MAX_ENTRIES = 10_000
+_MAX_DEPTH = 32
 _REQUEST_ID = re.compile(r"[0-9a-f-]{36}")
 
 
@@ -39,7 +39,7 @@ class OutputDirs:
         self._root = root
         self._in_use: set[str] = set()
 
-    def make(self, request_id: str) -> str:
+    def create(self, request_id: str) -> str:
         """Create a call's directory and return its path.
 
         If the disk is full, the call proceeds without the directory.
@@ -47,9 +47,9 @@ class OutputDirs:
         directory = f"{self._root}/{request_id}"
         try:
             os.mkdir(directory)
-            with open_folder(directory) as opened:
+            with open_directory(directory) as fd:
                 # The function may run as any user. The permissions of the root's parent keep other users out.
-                os.chmod(opened, 0o777)
+                os.chmod(fd, 0o777)
         except OSError as error:
             if error.errno not in DISK_FULL:
                 raise
@@ -67,12 +67,12 @@ class OutputDirs:
     def sweep(self) -> None:
         """Remove the directories of finished calls, which a killed worker or a late write can leave behind."""
         with suppress(OSError), os.scandir(self._root) as entries:
-            for entry in list(islice(entries, _MOST_ENTRIES)):
+            for entry in list(islice(entries, _MAX_ENTRIES)):
                 if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:
                     self.remove(entry.path)
 
 
-class Progress(msgspec.Struct, rename="camel"):
+class CallProgress(msgspec.Struct, rename="camel"):
     """The content of a function's `progress` file: a percentage, and an optional partial response."""
 
     progress: Annotated[float, msgspec.Meta(ge=0, le=100)]
@@ -86,70 +86,70 @@ class ProgressFile:
         self._output_dir = output_dir
         self._reported: tuple[int, bytes] | None = None
 
-    def news(self) -> Progress | None:
+    def read_update(self) -> CallProgress | None:
         """Return the call's progress if the file has changed since the last update, and otherwise None.
 
         A file that does not parse may be half written, and is ignored.
         """
         try:
-            with open_output(self._output_dir, _PROGRESS) as file:
+            with open_output(self._output_dir, _PROGRESS_FILE) as file:
                 text = file.read(CHUNK_BYTES) or b""
-                written = os.fstat(file.fileno()).st_mtime_ns, text
-            progress = msgspec.json.decode(text, type=Progress)
+                snapshot = os.fstat(file.fileno()).st_mtime_ns, text
+            progress = msgspec.json.decode(text, type=CallProgress)
         except (OSError, ValueError, msgspec.DecodeError, RecursionError):
             return None
-        if written == self._reported:
+        if snapshot == self._reported:
             return None
-        self._reported = written
+        self._reported = snapshot
         return progress
 
 
 def open_output(output_dir: str, path: str) -> io.FileIO:
     """Open a file in an output directory for reading. Raises `OSError` unless it is a regular file."""
     *folders, name = path.split("/")
-    with open_folder(output_dir, *folders) as folder:
-        opened = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
-    if not stat.S_ISREG(os.fstat(opened).st_mode):
-        os.close(opened)
+    with open_directory(output_dir, *folders) as folder:
+        fd = os.open(name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder)
+    if not stat.S_ISREG(os.fstat(fd).st_mode):
+        os.close(fd)
         raise OSError(errno.EINVAL, "Not a regular file")
-    return io.FileIO(opened)
+    return io.FileIO(fd)
 
 
-def output_files(output_dir: str, *, skip: str = _PROGRESS) -> dict[str, int]:
+def output_files(output_dir: str, *, skip: str = _PROGRESS_FILE) -> dict[str, int]:
     """Return the size of each regular file except `skip`, by its relative path.
 
     Raises `OSError` if the directory is unreadable, has too many entries or is nested too deeply.
     """
-    found, seen = {}, 0
-    unread: list[tuple[str, ...]] = [()]
-    while unread:
-        folders = unread.pop()
+    sizes, seen = {}, 0
+    pending: list[tuple[str, ...]] = [()]
+    while pending:
+        folders = pending.pop()
         with (
             suppress(FileNotFoundError, NotADirectoryError),
-            open_folder(output_dir, *folders) as folder,
+            open_directory(output_dir, *folders) as folder,
             os.scandir(folder) as entries,
         ):
             for entry in entries:
-                if (seen := seen + 1) > _MOST_ENTRIES or len(folders) > _MOST_LEVELS:
-                    raise OSError(errno.E2BIG, f"More than {_MOST_ENTRIES} entries or {_MOST_LEVELS} levels")
+                if (seen := seen + 1) > _MAX_ENTRIES or len(folders) > _MAX_DEPTH:
+                    raise OSError(errno.E2BIG, f"More than {_MAX_ENTRIES} entries or {_MAX_DEPTH} levels")
                 if entry.is_dir(follow_symlinks=False):
-                    unread.append((*folders, entry.name))
+                    pending.append((*folders, entry.name))
                 elif entry.is_file(follow_symlinks=False):
                     with suppress(FileNotFoundError):
-                        found["/".join((*folders, entry.name))] = entry.stat(follow_symlinks=False).st_size
-    found.pop(skip, None)
-    return found
+                        sizes["/".join((*folders, entry.name))] = entry.stat(follow_symlinks=False).st_size
+    sizes.pop(skip, None)
+    return sizes
 
 
 @contextmanager
-def open_folder(output_dir: str, *names: str) -> Iterator[int]:
+def open_directory(output_dir: str, *names: str) -> Iterator[int]:
     """Yield a file descriptor for `output_dir`, or for the subdirectory `names` in it, without following links."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    opened = os.open(output_dir, flags)
+    fd = os.open(output_dir, flags)
     try:
         for name in names:
-            opened, parent = os.open(name, flags, dir_fd=opened), opened
+            fd, parent = os.open(name, flags, dir_fd=fd), fd
             os.close(parent)
-        yield opened
+        yield fd
     finally:
-        os.close(opened)
+        os.close(fd)

@@ -9,26 +9,26 @@ from collections.abc import Iterator
 from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
-from fnplane_core.service.problems import problem_body
-from fnplane_relay.frames import CHUNK_BYTES, Headers, Outcome
-from fnplane_relay.headers import HOP_BY_HOP, end_to_end
-from fnplane_relay.http import Connection, ConnectionBroken
+from fnplane_core.server.problem_details import problem_body
+from fnplane_relay.protocol.frames import CHUNK_BYTES, Headers, Outcome
+from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
+from fnplane_relay.protocol.http1_client import ConnectionBroken, HttpConnection
 from fnplane_relay.worker.outputs import DISK_FULL, open_output, output_files
 
-INLINE_BYTES = 5 * 1024 * 1024
+MAX_INLINE_BYTES = 5 * 1024 * 1024
 
-_DROPPED = HOP_BY_HOP | {b"content-length"}
-_NO_ROOM = "The call ran, but its instance cannot hold a result of this size: {}."
+_DROPPED_HEADERS = HOP_BY_HOP | {b"content-length"}
+_DISK_FULL_DETAIL = "The call ran, but its instance cannot hold a result of this size: {}."
 
 
-class Result:
+class BufferedResult:
     """A function's complete response. A body larger than `MAX_INLINE_BYTES` is spooled to disk."""
 
     def __init__(self) -> None:
         self.status = 0
         self.headers: Headers = []
-        self.outcome = Outcome.ANSWER
-        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115  # `close` closes the file.
+        self.outcome = Outcome.RESPONSE
+        self._body = SpooledTemporaryFile(MAX_INLINE_BYTES)  # noqa: SIM115  # `close` closes the file.
 
     def close(self) -> None:
         with suppress(OSError):  # Closing retries any write that failed on a full disk.
@@ -45,71 +45,71 @@ class Result:
             self._body.seek(start)
             yield self._body.read(CHUNK_BYTES), start + CHUNK_BYTES >= size
 
-    async def collect(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
+    async def collect(self, connection: HttpConnection, request_id: str, output_dir: str, limit: int) -> None:
         """Read the function's response and its output files, up to `limit` bytes in total.
 
         A failure is recorded as an error result instead of being raised, because the caller may poll for it later.
         """
         try:
-            await connection.head()
+            await connection.read_headers()
             end = False
             while not end and self._body.tell() <= limit:
                 body, end = await connection.read()
                 self._body.write(body)
             self._body.flush()
         except ConnectionBroken as error:
-            self.become_problem(500, f"The function failed: {error}.", "inference-connection")
+            self.replace_with_problem(500, f"The function failed: {error}.", "inference-connection")
             return
         except OSError as error:
-            self.become_problem(502, _NO_ROOM.format(error.strerror), "nvcf-worker-service")
+            self.replace_with_problem(502, _DISK_FULL_DETAIL.format(error.strerror), "nvcf-worker-service")
             return
         if connection.status >= 400:
-            self.become_problem(connection.status, _error_in(next(self.chunks())[0]), "inference-service")
+            self.replace_with_problem(connection.status, _error_message(next(self.chunks())[0]), "inference-service")
             return
         try:
-            await self._add_outputs(connection, call, output_dir, limit)
+            await self._add_outputs(connection, request_id, output_dir, limit)
         except OSError as error:
-            detail = _NO_ROOM if error.errno in DISK_FULL else "The output directory cannot be read: {}."
-            self.become_problem(502, detail.format(error.strerror), "nvcf-worker-service")
+            detail = _DISK_FULL_DETAIL if error.errno in DISK_FULL else "The output directory cannot be read: {}."
+            self.replace_with_problem(502, detail.format(error.strerror), "nvcf-worker-service")
 
-    async def _add_outputs(self, connection: Connection, call: str, output_dir: str, limit: int) -> None:
+    async def _add_outputs(self, connection: HttpConnection, request_id: str, output_dir: str, limit: int) -> None:
         too_large = f"The result is larger than {limit} bytes (FNPLANE_MAX_RESULT_BYTES). A direct call has no limit."
         size, files = self._body.tell(), output_files(output_dir)
         if size + sum(files.values()) > limit:
-            self.become_problem(502, too_large, "nvcf-worker-service")
-        elif files or size > INLINE_BYTES:
-            await asyncio.to_thread(self._become_archive, f"{call}.response", output_dir, files)
+            self.replace_with_problem(502, too_large, "nvcf-worker-service")
+        elif files or size > MAX_INLINE_BYTES:
+            await asyncio.to_thread(self._replace_with_archive, f"{request_id}.response", output_dir, files)
         else:
-            self._describe(connection.status, end_to_end(connection.headers, _DROPPED))
+            self._set_status_and_headers(connection.status, end_to_end_headers(connection.headers, _DROPPED_HEADERS))
 
-    def _describe(self, status: int, headers: Headers) -> None:
+    def _set_status_and_headers(self, status: int, headers: Headers) -> None:
         self.status = status
         self.headers = [*headers, (b"content-length", b"%d" % self.size)]
 
-    def become_problem(self, status: int, detail: str, source: str) -> None:
+    def replace_with_problem(self, status: int, detail: str, source: str) -> None:
         self.close()
-        self._body = SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115
+        self._body = SpooledTemporaryFile(MAX_INLINE_BYTES)  # noqa: SIM115
         self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())
-        self._describe(status, [(b"content-type", b"application/problem+json")])
+        self._set_status_and_headers(status, [(b"content-type", b"application/problem+json")])
 
-    def _become_archive(self, name: str, output_dir: str, files: dict[str, int]) -> None:
-        answer, self._body = self._body, SpooledTemporaryFile(INLINE_BYTES)  # noqa: SIM115
-        with answer, zipfile.ZipFile(self._body, "w") as archive:
-            answer.seek(0)
+    def _replace_with_archive(self, name: str, output_dir: str, files: dict[str, int]) -> None:
+        response_body, self._body = self._body, SpooledTemporaryFile(MAX_INLINE_BYTES)  # noqa: SIM115
+        with response_body, zipfile.ZipFile(self._body, "w") as archive:
+            response_body.seek(0)
             with archive.open(name, "w", force_zip64=True) as member:
-                shutil.copyfileobj(answer, member)
+                shutil.copyfileobj(response_body, member)
             files.pop(name, None)
-            for path, left in files.items():
-                title = os.fsencode(path).decode(errors="replace")
-                with open_output(output_dir, path) as file, archive.open(title, "w", force_zip64=True) as member:
+            for path, remaining in files.items():
+                member_name = os.fsencode(path).decode(errors="replace")
+                with open_output(output_dir, path) as file, archive.open(member_name, "w", force_zip64=True) as member:
                     # Copy only the size that was counted, in case the file grows.
-                    while piece := file.read(min(left, CHUNK_BYTES)):
-                        left -= member.write(piece)
-        self._describe(200, [(b"content-type", b"application/zip")])
+                    while piece := file.read(min(remaining, CHUNK_BYTES)):
+                        remaining -= member.write(piece)
+        self._set_status_and_headers(200, [(b"content-type", b"application/zip")])
         self.outcome = Outcome.ARCHIVE
 
 
-def _error_in(body: bytes) -> str:
+def _error_message(body: bytes) -> str:
     with suppress(ValueError, KeyError, TypeError, RecursionError):
         if isinstance(error := json.loads(body)["error"], str):
             return error

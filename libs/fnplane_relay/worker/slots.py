@@ -2,10 +2,10 @@
 
 from collections import Counter
 
-_ACCOUNTS_REMEMBERED = 1024
+_MAX_TRACKED_ACCOUNTS = 1024
 
 
-class Slots:
+class SlotAllocator:
     """Shares one worker's slots fairly between dispatchers.
 
     A freed slot is reserved for one waiting dispatcher, because otherwise its last user would always win it. Waiters
@@ -16,8 +16,8 @@ class Slots:
     def __init__(self, limit: int) -> None:
         self.limit = limit
         self.in_use = 0
-        self._users: dict[str, int] = {}
-        self._holds: dict[str, float] = {}
+        self._in_use_by: dict[str, int] = {}
+        self._reservations: dict[str, float] = {}
         self._waiting: dict[str, tuple[int, tuple[str, ...], float]] = {}
         self._turns: dict[str, int] = {}
         """The sequence number of each account's latest turn, oldest first."""
@@ -25,39 +25,39 @@ class Slots:
 
     def admit(self, dispatcher: str) -> bool:
         """Give the dispatcher its reserved slot or a free one. Return False if there is neither."""
-        if self._holds.pop(dispatcher, None) is None and not self.has_free:
+        if self._reservations.pop(dispatcher, None) is None and not self.has_free:
             return False
         self.in_use += 1
-        self._users[dispatcher] = self._users.get(dispatcher, 0) + 1
+        self._in_use_by[dispatcher] = self._in_use_by.get(dispatcher, 0) + 1
         return True
 
     def transfer(self, dispatcher: str, successor: str) -> None:
         self.release(dispatcher)
         self.in_use += 1
-        self._users[successor] = self._users.get(successor, 0) + 1
+        self._in_use_by[successor] = self._in_use_by.get(successor, 0) + 1
 
     def release(self, dispatcher: str) -> None:
         self.in_use -= 1
-        self._users[dispatcher] -= 1
-        if not self._users[dispatcher]:
-            del self._users[dispatcher]
+        self._in_use_by[dispatcher] -= 1
+        if not self._in_use_by[dispatcher]:
+            del self._in_use_by[dispatcher]
 
-    def want(self, dispatcher: str, priority: int, accounts: tuple[str, ...], waiting_since: float) -> None:
+    def add_waiter(self, dispatcher: str, priority: int, accounts: tuple[str, ...], waiting_since: float) -> None:
         self._waiting[dispatcher] = (priority, accounts or ("",), waiting_since)
 
     def withdraw(self, dispatcher: str) -> None:
         self._waiting.pop(dispatcher, None)
-        self._holds.pop(dispatcher, None)
+        self._reservations.pop(dispatcher, None)
 
-    def invite(self, until: float) -> list[str]:
+    def reserve_for_waiters(self, until: float) -> list[str]:
         """Reserve free slots for waiting dispatchers, and return the dispatchers to notify."""
-        invited = []
+        reserved_for = []
         for dispatcher in sorted(self._waiting, key=self._rank):
-            if dispatcher in self._holds or self.has_free:
+            if dispatcher in self._reservations or self.has_free:
                 self._count_turn(self._waiting.pop(dispatcher)[1][0])
-                self._holds[dispatcher] = until
-                invited.append(dispatcher)
-        return invited
+                self._reservations[dispatcher] = until
+                reserved_for.append(dispatcher)
+        return reserved_for
 
     def _rank(self, dispatcher: str) -> tuple[int, int, float]:
         priority, accounts, since = self._waiting[dispatcher]
@@ -66,22 +66,22 @@ class Slots:
     def _count_turn(self, account: str) -> None:
         self._turns.pop(account, None)
         self._turns[account] = self._turn_count = self._turn_count + 1
-        if len(self._turns) > _ACCOUNTS_REMEMBERED:
+        if len(self._turns) > _MAX_TRACKED_ACCOUNTS:
             del self._turns[next(iter(self._turns))]
 
-    def lapse(self, dispatcher: str, until: float) -> None:
+    def expire_reservation(self, dispatcher: str, until: float) -> None:
         """Drop the dispatcher's reservation that expires at `until`, unless it has been used or renewed."""
-        if self._holds.get(dispatcher) == until:
-            del self._holds[dispatcher]
+        if self._reservations.get(dispatcher) == until:
+            del self._reservations[dispatcher]
 
     def taken(self) -> dict[str, int]:
         """Return the number of slots in use or reserved, by dispatcher."""
-        return dict(Counter(self._users) + Counter(self._holds.keys()))
+        return dict(Counter(self._in_use_by) + Counter(self._reservations.keys()))
 
     @property
-    def is_wanted(self) -> bool:
+    def has_waiters(self) -> bool:
         return bool(self._waiting)
 
     @property
     def has_free(self) -> bool:
-        return self.in_use + len(self._holds) < self.limit
+        return self.in_use + len(self._reservations) < self.limit

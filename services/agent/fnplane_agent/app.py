@@ -6,36 +6,38 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 
 from fnplane_agent import status
-from fnplane_agent.agent import Agent
-from fnplane_agent.heartbeat import Heartbeat
-from fnplane_agent.metrics import Collected
-from fnplane_agent.roster import Roster
+from fnplane_agent.control.agent import Agent
+from fnplane_agent.control.assignments import AssignmentPoller
+from fnplane_agent.control.heartbeat import ClusterHeartbeat
+from fnplane_agent.instances.metrics import CallbackCollector
+from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
 from fnplane_agent.settings import AgentSettings
-from fnplane_agent.site import Membership, Site
-from fnplane_core.clients.agent_link import AgentLink
+from fnplane_core.bus.notices import ASSIGNMENTS_CHANGED
+from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.loops import background, task_group
-from fnplane_core.notices import ASSIGNMENTS_CHANGED
 from fnplane_core.service import Service, Wiring
 
 
 @asynccontextmanager
-async def start(settings: AgentSettings, wiring: Wiring, membership: Membership, site: Site) -> AsyncIterator[FastAPI]:
+async def start(
+    settings: AgentSettings, wiring: Wiring, membership: ClusterMembership, driver: ClusterDriver
+) -> AsyncIterator[FastAPI]:
     """Run the agent while the context is open, and yield its HTTP application."""
-    cluster_id, link = membership.cluster_id, AgentLink(wiring.http, membership.token)
+    cluster_id, link = membership.cluster_id, IcmsAgentClient(wiring.http, membership.token)
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
-        roster = Roster(cluster_id, link)
-        heartbeat = Heartbeat(cluster_id, link, roster, site, settings.willingness)
-        agent = Agent(cluster_id, link, roster, site, heartbeat, tasks)
-        standing = status.Status(agent, heartbeat, site, settings)
-        service.needs(heartbeat.check)
-        service.metrics.register(Collected(standing.metrics))
+        poller = AssignmentPoller(cluster_id, link)
+        heartbeat = ClusterHeartbeat(cluster_id, link, poller, driver, settings.maintenance_mode)
+        agent = Agent(cluster_id, link, poller, driver, heartbeat, tasks)
+        agent_status = status.AgentStatus(agent, heartbeat, driver, settings)
+        service.add_readiness_check(heartbeat.check)
+        service.metrics.register(CallbackCollector(agent_status.metrics))
         service.hold(ASSIGNMENTS_CHANGED.listen(service.bus, agent.loop.wake, only=cluster_id))
-        async with background(site.watch(heartbeat.hurry), heartbeat.loop.run()):
+        async with background(driver.watch(heartbeat.send_soon), heartbeat.loop.run()):
             try:
                 async with background(agent.loop.run()):
-                    yield service.app([status.routes], [standing])
-                    await agent.settle()
+                    yield service.app([status.routes], [agent_status])
+                    await agent.wait_for_starting_tasks()
             finally:
-                if not (wiring.plane_is_ending.is_set() or site.keeps_instances):
-                    await heartbeat.say_farewell()
-                await agent.wind_down()
+                if not (wiring.control_plane_stopping.is_set() or driver.keeps_instances):
+                    await heartbeat.announce_shutdown()
+                await agent.shut_down()

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 import pynvml
 
-from fnplane_core.errors import Misconfigured
-from fnplane_core.workloads import Gpu, InstanceType
+from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.workloads import Gpu, InstanceType
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ _PROVIDER = "NCP"
 
 
 @dataclass(frozen=True)
-class Device:
+class GpuDevice:
     """One GPU of the host, real or fake."""
 
     id: str
@@ -30,7 +30,7 @@ class Device:
     driver: str | None = None
 
 
-def short_name(product: str) -> str:
+def short_gpu_name(product: str) -> str:
     """Return NVCF's name for a GPU: H100 for "NVIDIA H100 80GB HBM3", RTX4090 for "NVIDIA GeForce RTX 4090"."""
     words = [
         word
@@ -46,7 +46,7 @@ def short_name(product: str) -> str:
     return str(name[:22])
 
 
-def discover(only: Collection[int] | None) -> list[Device]:
+def discover_devices(indexes: Collection[int] | None) -> list[GpuDevice]:
     """Return the GPUs that NVML finds, or only those with the given NVML indexes.
 
     A host without NVIDIA's driver has none. Raises `Misconfigured` if a requested GPU is missing or broken.
@@ -54,53 +54,53 @@ def discover(only: Collection[int] | None) -> list[Device]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        if only:
+        if indexes:
             raise Misconfigured(f"--gpus: NVML finds no GPU on this machine ({error}).") from error
         log.debug("No GPU: %s", error)
         return []
     try:
         present = range(pynvml.nvmlDeviceGetCount())
-        if missing := set(only or ()) - set(present):
+        if missing := set(indexes or ()) - set(present):
             raise Misconfigured(f"--gpus: there is no GPU {min(missing)}; this machine has {len(present)}.")
-        return [_describe(index) for index in present if only is None or index in only]
+        return [_describe_device(index) for index in present if indexes is None or index in indexes]
     except pynvml.NVMLError as error:
         raise Misconfigured(f"NVML cannot describe a GPU ({error}). Choose the working ones with --gpus.") from error
     finally:
         pynvml.nvmlShutdown()
 
 
-def _describe(index: int) -> Device:
+def _describe_device(index: int) -> GpuDevice:
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     try:
         memory = round(pynvml.nvmlDeviceGetMemoryInfo(handle).total / 2**30)
     except pynvml.NVMLError_NotSupported:  # The GPU shares the host's memory.
         memory = None
-    name = short_name(pynvml.nvmlDeviceGetName(handle))
-    return Device(pynvml.nvmlDeviceGetUUID(handle), name, memory, pynvml.nvmlSystemGetDriverVersion())
+    name = short_gpu_name(pynvml.nvmlDeviceGetName(handle))
+    return GpuDevice(pynvml.nvmlDeviceGetUUID(handle), name, memory, pynvml.nvmlSystemGetDriverVersion())
 
 
-def fake(counts: Mapping[str, int]) -> list[Device]:
+def fake_devices(counts: Mapping[str, int]) -> list[GpuDevice]:
     """Return simulated GPUs, given the number of each GPU name."""
     names = [name for name, count in counts.items() for _ in range(count)]
-    return [Device(str(index), name) for index, name in enumerate(names)]
+    return [GpuDevice(str(index), name) for index, name in enumerate(names)]
 
 
-class Inventory:
+class GpuInventory:
     """The host's GPUs, grouped by name."""
 
-    def __init__(self, devices: list[Device], *, is_fake: bool = False) -> None:
+    def __init__(self, devices: list[GpuDevice], *, is_fake: bool = False) -> None:
         self.total = len(devices)
         self.is_fake = is_fake
-        self._devices: dict[str, list[Device]] = defaultdict(list)
+        self._devices: dict[str, list[GpuDevice]] = defaultdict(list)
         for device in devices:
             self._devices[device.name].append(device)
 
     def offer(self) -> list[Gpu]:
         """Return the capacity and instance types of each kind of GPU, and of the CPU-only type."""
         cpu = _instance_type(f"{_PROVIDER}.{CPU}", 1, "No GPU")
-        return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu, self._devices.values())]
+        return [Gpu(name=CPU, capacity=_CPU_INSTANCES, instance_types=[cpu]), *map(_gpu_offer, self._devices.values())]
 
-    def pick(self, gpu: str, count: int, taken: Collection[str]) -> list[str] | None:
+    def pick_free(self, gpu: str, count: int, taken: Collection[str]) -> list[str] | None:
         """Return the ids of `count` GPUs that are not in `taken`, or None if too few are free."""
         if gpu == CPU:
             return []
@@ -108,7 +108,7 @@ class Inventory:
         return free[:count] if len(free) >= count else None
 
 
-def _gpu(devices: list[Device]) -> Gpu:
+def _gpu_offer(devices: list[GpuDevice]) -> Gpu:
     """Describe identical GPUs, with an instance type for each power of two and one for all of them."""
     first, total = devices[0], len(devices)
     counts = sorted({2**power for power in range(total.bit_length())} | {total})

@@ -9,34 +9,34 @@ from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt
 from pydantic_settings import NoDecode
 
 from fnplane_agent.gpus import CPU
-from fnplane_core.artifacts import IDLE_TIMEOUT, MAX_BYTES, IdleTimeout
-from fnplane_core.clients.agent_link import Willingness
-from fnplane_core.cluster_options import Maintenance, Volumes
-from fnplane_core.outbound import AllowedHosts, Outbound
+from fnplane_contracts.agents import MaintenanceMode
+from fnplane_contracts.artifacts import IDLE_TIMEOUT, MAX_MODEL_BYTES, IdleTimeout
+from fnplane_contracts.base import Duration
+from fnplane_contracts.cluster_options import Maintenance, Volumes
+from fnplane_core.net.egress import AllowedHosts, EgressGuard
 from fnplane_core.service import ServiceSettings
-from fnplane_core.settings import Settings, at_commas
-from fnplane_core.wire import Duration
-from fnplane_relay.worker import Function
+from fnplane_core.settings import Settings, split_commas
+from fnplane_relay.worker import Upstream
 
-_WILLINGNESS = {
-    Maintenance.NONE: Willingness.READY,
-    Maintenance.CORDON: Willingness.CORDON,
-    Maintenance.DRAIN: Willingness.CORDON_AND_DRAIN,
+_MAINTENANCE_MODES = {
+    Maintenance.NONE: MaintenanceMode.READY,
+    Maintenance.CORDON: MaintenanceMode.CORDON,
+    Maintenance.DRAIN: MaintenanceMode.CORDON_AND_DRAIN,
 }
 
 
-def _counts(given: Any) -> Any:
-    if not isinstance(given, str):
-        return given
-    pairs = [re.fullmatch(r"([A-Z0-9_-]{1,22})=([1-9]\d{0,3})", part.strip().upper()) for part in given.split(",")]
+def _parse_gpu_counts(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [re.fullmatch(r"([A-Z0-9_-]{1,22})=([1-9]\d{0,3})", part.strip().upper()) for part in value.split(",")]
     counts = {pair[1]: int(pair[2]) for pair in pairs if pair and pair[1] != CPU}
     if len(counts) != len(pairs):
         raise ValueError("--fake-gpus takes GPU names and counts, such as H100=8 or H100=4,L40S=2")
     return counts
 
 
-def _listed(given: Any) -> Any:
-    return given.split(",") if isinstance(given, str) else given
+def _split_commas(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) else value
 
 
 class WorkerSettings(Settings):
@@ -46,12 +46,12 @@ class WorkerSettings(Settings):
     """How long an instance that was once healthy may fail its health check before it is ended."""
     progress_timeout: Duration = timedelta(minutes=5)
     """How long `lastUpdatedAt` in a task's progress file may stay unchanged before the task fails."""
-    max_result_bytes: PositiveInt = Function.max_result_bytes
+    max_result_bytes: PositiveInt = Upstream.max_result_bytes
     """The maximum size in bytes of a `pexec` or `exec` result with its files. A larger result gets a 502.
 
     A result above 5 MiB is held on disk.
     """
-    max_model_bytes: PositiveInt = MAX_BYTES
+    max_model_bytes: PositiveInt = MAX_MODEL_BYTES
     """The maximum size in bytes of one model or resource."""
     allowed_hosts: AllowedHosts = ()
     """The private hosts, `host:port` pairs and networks, separated by commas, that tenants may reach.
@@ -60,9 +60,11 @@ class WorkerSettings(Settings):
     """
 
     @property
-    def outbound(self) -> Outbound:
+    def outbound(self) -> EgressGuard:
         """The egress policy for addresses that tenants supply."""
-        return Outbound(self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend")
+        return EgressGuard(
+            self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend"
+        )
 
 
 class AgentSettings(WorkerSettings, ServiceSettings):
@@ -78,21 +80,21 @@ class AgentSettings(WorkerSettings, ServiceSettings):
     """The named volumes that instances may mount, as JSON."""
 
     @property
-    def willingness(self) -> Willingness:
+    def maintenance_mode(self) -> MaintenanceMode:
         """The `maintenance` setting as the status that heartbeats report."""
-        return _WILLINGNESS[self.maintenance]
+        return _MAINTENANCE_MODES[self.maintenance]
 
 
-class MachineSettings(AgentSettings):
+class HostAgentSettings(AgentSettings):
     """The settings of an agent that runs instances on its own host."""
 
-    fake_gpus: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_counts)] = None
+    fake_gpus: Annotated[dict[str, int] | None, NoDecode, BeforeValidator(_parse_gpu_counts)] = None
     """Simulated GPUs to offer in place of real ones, such as `H100=8` or `H100=4,L40S=2`."""
-    gpus: Annotated[frozenset[NonNegativeInt] | None, NoDecode, BeforeValidator(_listed)] = None
+    gpus: Annotated[frozenset[NonNegativeInt] | None, NoDecode, BeforeValidator(_split_commas)] = None
     """The indexes of the GPUs to use, such as `0,1`. The default is all the GPUs that NVML finds."""
     keep_instances: bool = False
     """Whether to leave functions running when the agent exits, for the next agent to adopt."""
-    denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(at_commas)] = ()
+    denied_networks: Annotated[tuple[IPv4Network | IPv6Network, ...], NoDecode, BeforeValidator(split_commas)] = ()
     """The networks, separated by commas, that containers may not reach.
 
     Their host and link-local addresses are blocked in any case.

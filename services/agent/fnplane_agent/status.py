@@ -7,50 +7,50 @@ from typing import Annotated
 
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from fnplane_agent.agent import Agent
-from fnplane_agent.heartbeat import Heartbeat
+from fnplane_agent.control.agent import Agent
+from fnplane_agent.control.heartbeat import ClusterHeartbeat
+from fnplane_agent.runtimes.driver import ClusterDriver
 from fnplane_agent.settings import AgentSettings
-from fnplane_agent.site import Site
-from fnplane_core.clients.agent_link import AgentHealth
-from fnplane_core.cluster_options import Maintenance
+from fnplane_contracts.agents import AgentHealth
+from fnplane_contracts.cluster_options import Maintenance
 from fnplane_core.service import PUBLIC, probes, provided, router
 
 routes = router()
 
 
 @dataclass(frozen=True)
-class Status:
+class AgentStatus:
     """Computes the agent's health report and its metrics."""
 
     agent: Agent
-    heartbeat: Heartbeat
-    site: Site
+    heartbeat: ClusterHeartbeat
+    driver: ClusterDriver
     settings: AgentSettings
 
     def health(self) -> AgentHealth:
-        offer, trouble = self.heartbeat.offer, self.heartbeat.trouble
+        offer, error = self.heartbeat.offer, self.heartbeat.error
         return AgentHealth(
-            status="unhealthy" if trouble else "healthy",
-            message=trouble,
-            gpu_usage=self._usage(),
+            status="unhealthy" if error else "healthy",
+            message=error,
+            gpu_usage=self._gpu_usage(),
             kubernetes_version=offer.k8s_version if offer else None,
             instances=len(self.agent.instances),
         )
 
     def metrics(self) -> Iterator[Metric]:
         """Yield the agent's and the driver's metrics, with labels that name the cluster on the `nvca_` ones."""
-        whose = {
+        cluster_labels = {
             "nvca_nca_id": self.settings.cluster_account,
             "nvca_cluster_name": self.settings.cluster_name,
             "nvca_cluster_group": self.heartbeat.location.backend if self.heartbeat.location else "",
             "nvca_version": probes.VERSION,
         }
-        for family in (*self._metrics(), *self.site.metrics()):
+        for family in (*self._agent_metrics(), *self.driver.metrics()):
             if family.name.startswith("nvca_"):
-                family.samples = [sample._replace(labels=sample.labels | whose) for sample in family.samples]
+                family.samples = [sample._replace(labels=sample.labels | cluster_labels) for sample in family.samples]
             yield family
 
-    def _usage(self) -> dict[str, dict[str, int]]:
+    def _gpu_usage(self) -> dict[str, dict[str, int]]:
         used: Counter[str] = Counter()
         for instance in self.agent.instances.values():
             used[instance.assignment.gpu] += 0 if instance.has_ended else instance.assignment.gpu_count
@@ -63,33 +63,35 @@ class Status:
             for gpu in (self.heartbeat.offer.gpus if self.heartbeat.offer else ())
         }
 
-    def _metrics(self) -> Iterator[Metric]:
-        usage, instances = self._usage(), self.agent.instances.values()
+    def _agent_metrics(self) -> Iterator[Metric]:
+        usage, instances = self._gpu_usage(), self.agent.instances.values()
         for name, measure in (("capacity", "capacity"), ("allocatable", "available")):
             family = GaugeMetricFamily(
                 f"nvca_instance_type_{name}", f"Number of instances: {measure}", labels=["instance_type"]
             )
             for gpu in self.heartbeat.offer.gpus if self.heartbeat.offer else ():
-                for kind in gpu.instance_types:
-                    family.add_metric([kind.name], usage[gpu.name][measure] // kind.gpu_count)
+                for instance_type in gpu.instance_types:
+                    family.add_metric([instance_type.name], usage[gpu.name][measure] // instance_type.gpu_count)
             yield family
         mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the agent's current mode", labels=["mode"])
         for each in Maintenance:
             mode.add_metric([each], each is self.settings.maintenance)
         results = CounterMetricFamily("nvca_workload_result", "Instances that have ended", labels=["result"])
-        beats = CounterMetricFamily("nvca_upstream_request", "Heartbeats sent to icms", labels=["result"])
+        heartbeats = CounterMetricFamily("nvca_upstream_request", "Heartbeats sent to icms", labels=["result"])
         for result in ("success", "failure"):
             results.add_metric([result], self.agent.results[result])
-            beats.add_metric([result], self.heartbeat.results[result])
-        yield from (mode, results, beats)
-        yield GaugeMetricFamily("nvca_scheduler_workload_count", "Instances", sum(not it.has_ended for it in instances))
+            heartbeats.add_metric([result], self.heartbeat.results[result])
+        yield from (mode, results, heartbeats)
         yield GaugeMetricFamily(
-            "nvca_event_queue_length", "Unsent events", sum(len(it.unsent_events) for it in instances)
+            "nvca_scheduler_workload_count", "Instances", sum(not instance.has_ended for instance in instances)
+        )
+        yield GaugeMetricFamily(
+            "nvca_event_queue_length", "Unsent events", sum(len(instance.unsent_events) for instance in instances)
         )
 
 
 @routes.get("/healthz", dependencies=PUBLIC)
-async def agent_health(status: Annotated[Status, provided(Status)]) -> AgentHealth:
+async def agent_health(status: Annotated[AgentStatus, provided(AgentStatus)]) -> AgentHealth:
     """Get the agent's health, its GPU usage and its number of instances.
 
     The status code is 200 even when the agent is unhealthy. `status` and `message` then give the state and reason.

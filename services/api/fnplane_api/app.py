@@ -6,64 +6,65 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from pydantic import NonNegativeInt
 
-from fnplane_api import clusters, directory, queues
-from fnplane_api.accounts import routes as account_routes
-from fnplane_api.accounts.cleanup import Cleaner
-from fnplane_api.accounts.gpu_limits import GpuLimits
-from fnplane_api.accounts.holdings import Holdings
-from fnplane_api.accounts.quotas import FunctionQuota
-from fnplane_api.accounts.service import Administration
-from fnplane_api.accounts.store import Accounts
+from fnplane_api.account_admin import routes as account_routes
+from fnplane_api.account_admin.cleanup import AccountCleaner
+from fnplane_api.account_admin.gpu_limits import GpuLimitSync
+from fnplane_api.account_admin.resources import AccountResources
+from fnplane_api.account_admin.service import AccountService
+from fnplane_api.accounts.store import AccountStore
 from fnplane_api.assets import routes as asset_routes
-from fnplane_api.assets.service import Assets, AssetSettings
+from fnplane_api.assets.service import AssetService, AssetSettings
 from fnplane_api.audit import routes as audit_routes
-from fnplane_api.audit.service import Audit
+from fnplane_api.audit.service import AuditService
+from fnplane_api.deployments import cluster_routes
 from fnplane_api.deployments import routes as deployment_routes
-from fnplane_api.deployments.charts import Charts
+from fnplane_api.deployments.charts import ChartDeployAdmission
 from fnplane_api.deployments.gauges import StateGauges
-from fnplane_api.deployments.rollout import Rollouts
-from fnplane_api.deployments.service import Deployments
+from fnplane_api.deployments.reconciler import DeploymentReconciler
+from fnplane_api.deployments.service import DeploymentService
 from fnplane_api.functions import routes as function_routes
-from fnplane_api.functions.service import Functions
+from fnplane_api.functions import secret_routes
+from fnplane_api.functions.quota import FunctionQuota
+from fnplane_api.functions.service import FunctionService
 from fnplane_api.logs import routes as log_routes
 from fnplane_api.registries import routes as registry_routes
-from fnplane_api.registries.service import Registries
-from fnplane_api.registries.values import SWEEP_SECONDS, Values
+from fnplane_api.registries.secret_sync import SWEEP_SECONDS, RegistrySecrets
+from fnplane_api.registries.service import RegistryService
 from fnplane_api.schema import SCHEMA
-from fnplane_api.secrets import routes as secret_routes
 from fnplane_api.secrets.service import FunctionSecrets
 from fnplane_api.sharing import routes as sharing_routes
-from fnplane_api.sharing.service import Sharings
+from fnplane_api.sharing.service import SharingService
+from fnplane_api.stats import queue_routes
 from fnplane_api.stats import routes as stats_routes
-from fnplane_api.stats.model import Recent
-from fnplane_api.store import VersionStore
+from fnplane_api.stats.model import RecentStats
 from fnplane_api.telemetries import routes as telemetry_routes
-from fnplane_api.telemetries.credentials import Credentials
-from fnplane_api.telemetries.service import Destinations
+from fnplane_api.telemetries.credentials import TelemetryCredentials
+from fnplane_api.telemetries.service import TelemetryService
 from fnplane_api.telemetries.store import AccountTelemetries
 from fnplane_api.tokens import routes as token_routes
 from fnplane_api.tokens.service import DelegatedTokens
+from fnplane_api.traffic import route_table
 from fnplane_api.traffic import routes as traffic_routes
-from fnplane_api.traffic.service import Splits
+from fnplane_api.traffic.service import TrafficService
 from fnplane_api.usage import routes as usage_routes
-from fnplane_api.usage.service import Bills
-from fnplane_core.chart_admission import ChartAdmission
-from fnplane_core.clients.accounts import Limits
+from fnplane_api.usage.service import UsageService
+from fnplane_api.versions.store import VersionStore
+from fnplane_contracts.accounts import AccountLimits
+from fnplane_core.bus.notices import DEPLOYMENT_CHANGED
 from fnplane_core.clients.apikeys import ApiKeysClient
-from fnplane_core.clients.audit import AuditClient
+from fnplane_core.clients.collectors import AuditClient, UsageClient
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.reval import RevalClient
-from fnplane_core.clients.task_counts import TaskCountClient
-from fnplane_core.clients.usage import UsageClient
+from fnplane_core.clients.tasks import TaskCountClient
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
-from fnplane_core.notices import DEPLOYMENT_CHANGED
-from fnplane_core.outbound import AllowedHosts, Outbound
+from fnplane_core.net.egress import AllowedHosts, EgressGuard
 from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.service.chart_admission import ChartAdmission
 from fnplane_core.service.logs import LogReaders, LogSettings
-from fnplane_relay import figures
-from fnplane_relay.load import LoadBoard
+from fnplane_relay.protocol import call_stats
+from fnplane_relay.protocol.load import LoadAggregator
 
 
 class Settings(ServiceSettings, LogSettings, AssetSettings):
@@ -80,40 +81,63 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("api", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         store = VersionStore(keyspace)
-        accounts = Accounts(keyspace, Limits(max_registry_credentials_allowed=settings.max_registry_credentials))
+        accounts = AccountStore(
+            keyspace, AccountLimits(max_registry_credentials_allowed=settings.max_registry_credentials)
+        )
         service.accounts = accounts
         icms = service.client(IcmsClient)
-        board = LoadBoard(service.bus)
-        recent = Recent()
-        rollouts = Rollouts(store, accounts, icms, service.bus, board, StateGauges(recent.note_instances), utc_now)
-        secrets = FunctionSecrets(keyspace, store, service.client(EssClient), rollouts.changed, utc_now)
-        values = Values(keyspace, service.client(EssClient), utc_now)
-        charts = Charts(ChartAdmission(service.client(RevalClient), service.client(EssClient)), values)
-        credentials = Credentials(keyspace, service.client(EssClient), utc_now)
-        outbound = Outbound(settings.allowed_hosts, ", on the control plane and on each cluster")
-        destinations = Destinations(
-            keyspace.table(AccountTelemetries), credentials, store, accounts, outbound, rollouts.changed, utc_now
+        load_aggregator = LoadAggregator(service.bus)
+        recent_stats = RecentStats()
+        reconciler = DeploymentReconciler(
+            store, accounts, icms, service.bus, load_aggregator, StateGauges(recent_stats.record_instances), utc_now
         )
-        functions = Functions(store, secrets, FunctionQuota(keyspace, accounts), rollouts.changed, utc_now)
-        sharings = Sharings(store, accounts, rollouts.changed, utc_now)
-        assets = Assets(keyspace, settings, utc_now)
-        registries, gpu_limits = Registries(keyspace, store, values, accounts, utc_now), GpuLimits(accounts, icms)
-        holdings = Holdings(store, registries, destinations, assets, service.client(TaskCountClient), icms)
-        audit = Audit(service.trail, lambda: service.client(AuditClient))
-        cleaner = Cleaner(accounts, holdings, gpu_limits, service.client(ApiKeysClient), audit, service.bus, utc_now)
-        service.metrics.register(rollouts.gauges)
-        service.hold(board.listen(lambda version_id: recent.note_load(version_id, board.load(version_id))))
-        service.hold(figures.listen(service.bus, recent.note_calls))
-        service.hold(DEPLOYMENT_CHANGED.listen(service.bus, rollouts.loop.wake))
+        secrets = FunctionSecrets(keyspace, store, service.client(EssClient), reconciler.version_changed, utc_now)
+        registry_secrets = RegistrySecrets(keyspace, service.client(EssClient), utc_now)
+        charts = ChartDeployAdmission(
+            ChartAdmission(service.client(RevalClient), service.client(EssClient)), registry_secrets
+        )
+        telemetry_credentials = TelemetryCredentials(keyspace, service.client(EssClient), utc_now)
+        outbound = EgressGuard(settings.allowed_hosts, ", on the control plane and on each cluster")
+        telemetries = TelemetryService(
+            keyspace.table(AccountTelemetries),
+            telemetry_credentials,
+            store,
+            accounts,
+            outbound,
+            reconciler.version_changed,
+            utc_now,
+        )
+        functions = FunctionService(
+            store, secrets, FunctionQuota(keyspace, accounts), reconciler.version_changed, utc_now
+        )
+        sharings = SharingService(store, accounts, reconciler.version_changed, utc_now)
+        assets = AssetService(keyspace, settings, utc_now)
+        registries, gpu_limits = (
+            RegistryService(keyspace, store, registry_secrets, accounts, utc_now),
+            GpuLimitSync(accounts, icms),
+        )
+        resources = AccountResources(store, registries, telemetries, assets, service.client(TaskCountClient), icms)
+        audit = AuditService(service.audit_log, lambda: service.client(AuditClient))
+        cleaner = AccountCleaner(
+            accounts, resources, gpu_limits, service.client(ApiKeysClient), audit, service.bus, utc_now
+        )
+        service.metrics.register(reconciler.gauges)
+        service.hold(
+            load_aggregator.listen(
+                lambda version_id: recent_stats.record_load(version_id, load_aggregator.load(version_id))
+            )
+        )
+        service.hold(call_stats.listen(service.bus, recent_stats.record_calls))
+        service.hold(DEPLOYMENT_CHANGED.listen(service.bus, reconciler.loop.wake))
         await service.run(
-            rollouts.loop.run(),
+            reconciler.loop.run(),
             repeat("Syncing GPU limits", gpu_limits.sweep, every=10),
             repeat("Cleaning up after deleted accounts", cleaner.sweep, every=10),
-            repeat("Sweeping telemetry credentials", credentials.sweep, every=300),
+            repeat("Sweeping telemetry credentials", telemetry_credentials.sweep, every=300),
             repeat("Sweeping sharing", sharings.sweep, every=3600),
             repeat("Sweeping assets", assets.sweep, every=600),
             repeat("Sweeping secrets", secrets.sweep, every=300),
-            repeat("Sweeping registry credentials", values.sweep, every=SWEEP_SECONDS),
+            repeat("Sweeping registry credentials", registry_secrets.sweep, every=SWEEP_SECONDS),
         )
         yield service.app(
             [
@@ -121,10 +145,10 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 audit_routes.routes,
                 function_routes.routes,
                 deployment_routes.routes,
-                directory.routes,
+                route_table.routes,
                 log_routes.routes,
-                clusters.routes,
-                queues.routes,
+                cluster_routes.routes,
+                queue_routes.routes,
                 secret_routes.routes,
                 sharing_routes.routes,
                 token_routes.routes,
@@ -143,18 +167,18 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 assets,
                 DelegatedTokens(functions, service.client(ApiKeysClient), utc_now),
                 secrets,
-                destinations,
-                Deployments(store, icms, charts, rollouts.changed, utc_now),
-                Splits(store, functions, rollouts.changed),
+                telemetries,
+                DeploymentService(store, icms, charts, reconciler.version_changed, utc_now),
+                TrafficService(store, functions, reconciler.version_changed),
                 registries,
-                Administration(accounts, gpu_limits, holdings, cleaner, service.bus, utc_now),
+                AccountService(accounts, gpu_limits, resources, cleaner, service.bus, utc_now),
                 audit,
                 accounts,
                 store,
                 icms,
-                board,
-                recent,
-                Bills(lambda: service.client(UsageClient), utc_now),
+                load_aggregator,
+                recent_stats,
+                UsageService(lambda: service.client(UsageClient), utc_now),
                 service.authenticator(api_keys=True),
             ],
             cors={},

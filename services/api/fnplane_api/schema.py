@@ -2,36 +2,36 @@
 
 from fnplane_api.accounts.store import Account, AccountClient
 from fnplane_api.assets.store import Asset, AssetLink
-from fnplane_api.registries.store import RegistryCredentials, RegistryInDoubt
-from fnplane_api.secrets.store import SecretsInDoubt
-from fnplane_api.sharing.store import Sharing, SharingLead
-from fnplane_api.store import FunctionOwner, Rollout, Version
-from fnplane_api.telemetries.store import AccountTelemetries, TelemetryInDoubt
-from fnplane_api.traffic.store import Split
-from fnplane_core.audit import AUDIT_RECORDS
-from fnplane_core.quota import QuotaLedger
+from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
+from fnplane_api.secrets.store import SecretsIntent
+from fnplane_api.telemetries.store import AccountTelemetries, TelemetryIntent
+from fnplane_api.versions.sharing import Sharing, SharingIndex
+from fnplane_api.versions.store import DeploymentIndex, FunctionOwner, FunctionVersion
+from fnplane_api.versions.traffic_split import TrafficSplit
+from fnplane_core.service.audit_log import AUDIT_RECORDS
 from fnplane_core.store import Migration, Schema
+from fnplane_core.store.quota import QuotaLedger
 
 SCHEMA = Schema(
     "api",
     (
-        Migration(1, adds=(Version, FunctionOwner, Rollout, SecretsInDoubt)),
+        Migration(1, adds=(FunctionVersion, FunctionOwner, DeploymentIndex, SecretsIntent)),
         Migration(
             2,
             adds=(
                 RegistryCredentials,
-                RegistryInDoubt,
+                RegistryIntent,
                 Account,
                 AccountClient,
                 QuotaLedger,
                 *AUDIT_RECORDS,
                 Sharing,
-                SharingLead,
+                SharingIndex,
                 Asset,
                 AssetLink,
                 AccountTelemetries,
-                TelemetryInDoubt,
-                Split,
+                TelemetryIntent,
+                TrafficSplit,
             ),
         ),
         Migration(3, adds=(Account, AssetLink)),

@@ -10,24 +10,24 @@ from typing import Annotated
 from fastapi import FastAPI
 from pydantic import Field, SecretStr, field_validator
 
-from fnplane_apikeys.admission import Admission
+from fnplane_apikeys.admin_access import AdminAccess
 from fnplane_apikeys.keys import admin_routes, internal_routes
 from fnplane_apikeys.keys import routes as key_routes
-from fnplane_apikeys.keys.service import Keys
+from fnplane_apikeys.keys.service import KeyService
 from fnplane_apikeys.keys.store import KeyStore
 from fnplane_apikeys.schema import SCHEMA
 from fnplane_apikeys.sessions import routes as session_routes
-from fnplane_apikeys.sessions.service import Sessions
+from fnplane_apikeys.sessions.service import ConsoleSessionService
 from fnplane_apikeys.sessions.store import ConsoleSession
 from fnplane_apikeys.tokens import routes as token_routes
-from fnplane_apikeys.tokens.service import Tokens
-from fnplane_core.clients.accounts import AccountsClient
-from fnplane_core.clients.credentials import Renewing
+from fnplane_apikeys.tokens.service import TokenIssuer
+from fnplane_contracts.base import Duration
+from fnplane_contracts.scopes import SERVICE_SCOPES
+from fnplane_core.clients.api import AccountsClient
+from fnplane_core.clients.credentials import RenewingCredential
 from fnplane_core.clock import utc_now
-from fnplane_core.identity.scopes import SERVICE_SCOPES
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_core.wire import Duration
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ class Settings(ServiceSettings):
 
     @field_validator("client_secrets")
     @classmethod
-    def _of_services(cls, secrets: dict[str, SecretStr]) -> dict[str, SecretStr]:
+    def _check_service_names(cls, secrets: dict[str, SecretStr]) -> dict[str, SecretStr]:
         if not secrets.keys() <= SERVICE_SCOPES.keys():
             raise ValueError(f"only these services have a secret: {', '.join(SERVICE_SCOPES)}")
         return secrets
@@ -69,9 +69,9 @@ class Settings(ServiceSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service and its signing key rotation, and yield its app."""
     async with Service("apikeys", settings, wiring) as service:
-        tokens = Tokens(service.vault, settings.client_secrets, settings.signing_key_lead)
-        service.accounts = AccountsClient(wiring.http, Renewing(tokens.for_itself))
-        service.needs(tokens.public_keys)
+        tokens = TokenIssuer(service.vault, settings.client_secrets, settings.signing_key_lead)
+        service.accounts = AccountsClient(wiring.http, RenewingCredential(tokens.issue_own_token))
+        service.add_readiness_check(tokens.public_keys)
         await service.run(
             repeat("Rotating the signing key", partial(tokens.rotate, settings.signing_key_lifetime), every=600)
         )
@@ -88,9 +88,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             ],
             [
                 tokens,
-                Keys(KeyStore(keyspace), service.bus, utc_now),
-                Sessions(keyspace.table(ConsoleSession), utc_now),
-                Admission(settings.bootstrap_secret, settings.open_admin, settings.behind_gateway),
+                KeyService(KeyStore(keyspace), service.bus, utc_now),
+                ConsoleSessionService(keyspace.table(ConsoleSession), utc_now),
+                AdminAccess(settings.bootstrap_secret, settings.open_admin, settings.behind_gateway),
                 service.authenticator(api_keys=False, keys=tokens.public_keys),
             ],
         )

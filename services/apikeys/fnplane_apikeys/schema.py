@@ -2,7 +2,7 @@
 
 from fnplane_apikeys.keys.store import ApiKey, KeyAccount, KeyDigest, KeyOwner
 from fnplane_apikeys.sessions.store import ConsoleSession
-from fnplane_core.audit import AUDIT_RECORDS
+from fnplane_core.service.audit_log import AUDIT_RECORDS
 from fnplane_core.store import Migration, Schema
 
 SCHEMA = Schema(

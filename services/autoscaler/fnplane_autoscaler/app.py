@@ -6,31 +6,31 @@ from functools import partial
 
 from fastapi import FastAPI
 
-from fnplane_autoscaler.metrics import Metrics
+from fnplane_autoscaler.metrics import ScalingMetrics
 from fnplane_autoscaler.promql import PromqlSource
 from fnplane_autoscaler.scaler import Scaler
 from fnplane_autoscaler.settings import Settings
 from fnplane_autoscaler.timeseries import TimeseriesClient
+from fnplane_core.bus.notices import FLEET_CHANGED
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.loops import repeat
-from fnplane_core.notices import FLEET_CHANGED
 from fnplane_core.service import Service, Wiring
-from fnplane_relay.load import LoadBoard
+from fnplane_relay.protocol.load import LoadAggregator
 
 
 @asynccontextmanager
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the scaling reconciler and its sources of load, and yield the service's app."""
     async with Service("autoscaler", settings, wiring) as service:
-        board = LoadBoard(service.bus)
-        metrics = Metrics(service.metrics)
+        load_aggregator = LoadAggregator(service.bus)
+        metrics = ScalingMetrics(service.metrics)
         promql = None
         if settings.timeseries_db_url:
             client = TimeseriesClient(settings)
             service.push_async_callback(client.close)
             promql = PromqlSource(settings, client, metrics.queries)
-        scaler = Scaler(settings, service.client(IcmsClient), board, promql, metrics)
-        service.hold(board.listen(scaler.loop.wake))
+        scaler = Scaler(settings, service.client(IcmsClient), load_aggregator, promql, metrics)
+        service.hold(load_aggregator.listen(scaler.loop.wake))
         service.hold(FLEET_CHANGED.listen(service.bus, scaler.fleet_changed))
         await service.run(scaler.loop.run())
         if promql:

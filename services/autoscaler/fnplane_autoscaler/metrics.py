@@ -6,11 +6,11 @@ from uuid import UUID
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from fnplane_autoscaler.fleet import Change, ready
-from fnplane_core.clients.icms import WorkloadView
+from fnplane_autoscaler.fleet import ScaleChange, ready_count
+from fnplane_contracts.fleet import WorkloadView
 
 
-class Status(IntEnum):
+class ScalingStatus(IntEnum):
     """The values of the gauge `nvcf_autoscaler_autoscaling_status`."""
 
     STEADY = 0
@@ -19,13 +19,15 @@ class Status(IntEnum):
     NO_DATA = 3
 
 
-class Metrics:
+class ScalingMetrics:
     def __init__(self, registry: CollectorRegistry) -> None:
-        def gauge(name: str, meaning: str) -> Gauge:
-            return Gauge(f"nvcf_autoscaler_{name}", meaning, ["function_id", "function_version_id"], registry=registry)
+        def gauge(name: str, description: str) -> Gauge:
+            return Gauge(
+                f"nvcf_autoscaler_{name}", description, ["function_id", "function_version_id"], registry=registry
+            )
 
-        def counter(name: str, meaning: str, *labels: str) -> Counter:
-            return Counter(f"nvcf_autoscaler_{name}_total", meaning, labels, registry=registry)
+        def counter(name: str, description: str, *labels: str) -> Counter:
+            return Counter(f"nvcf_autoscaler_{name}_total", description, labels, registry=registry)
 
         self.processed = counter("requests_processed", "Changes of an instance count that icms accepted")
         self.rejected = counter("requests_rejected", "Changes of an instance count that icms rejected as stale")
@@ -36,16 +38,18 @@ class Metrics:
         self._status = gauge("autoscaling_status", "0 steady, 1 growing, 2 shrinking, 3 holding for lack of data")
         self._labels: dict[UUID, tuple[UUID, UUID]] = {}
 
-    def note(self, fleet: list[WorkloadView], changes: list[Change], utilisation: float, *, has_data: bool) -> None:
+    def record(
+        self, fleet: list[WorkloadView], changes: list[ScaleChange], utilisation: float, *, has_data: bool
+    ) -> None:
         """Set a function version's gauges from its workloads and the changes that are about to be applied."""
         launch = fleet[0].spec.launch
         labels = self._labels[launch.version_id] = (launch.function_id, launch.version_id)
-        current = sum(map(ready, fleet))
+        current = sum(map(ready_count, fleet))
         desired = sum(it.wanted for it in fleet) + sum(it.wanted - it.workload.wanted for it in changes)
         self._current.labels(*labels).set(current)
         self._desired.labels(*labels).set(desired)
         self._utilisation.labels(*labels).set(utilisation)
-        self._status.labels(*labels).set(_status(fleet, desired) if has_data else Status.NO_DATA)
+        self._status.labels(*labels).set(_scaling_status(fleet, desired) if has_data else ScalingStatus.NO_DATA)
 
     def forget(self, version_id: UUID) -> None:
         """Remove a function version's gauges."""
@@ -55,7 +59,7 @@ class Metrics:
                 gauge.remove(*labels)
 
 
-def _status(fleet: list[WorkloadView], desired: int) -> Status:
+def _scaling_status(fleet: list[WorkloadView], desired: int) -> ScalingStatus:
     if desired < sum(len(workload.instances) for workload in fleet):
-        return Status.SHRINKING
-    return Status.GROWING if desired > sum(map(ready, fleet)) else Status.STEADY
+        return ScalingStatus.SHRINKING
+    return ScalingStatus.GROWING if desired > sum(map(ready_count, fleet)) else ScalingStatus.STEADY

@@ -10,84 +10,86 @@ from uuid import UUID
 
 from prometheus_client import Counter
 
-from fnplane_autoscaler.demand import Reading
+from fnplane_autoscaler.load_history import LoadReading
 from fnplane_autoscaler.settings import Settings
 from fnplane_autoscaler.timeseries import Series, TimeseriesClient
-from fnplane_core.errors import Unavailable
+from fnplane_contracts.errors import Unavailable
 
-_FAILURES_FORGIVEN = 2
-_POLLS_FRESH = 3
+_MAX_TOLERATED_FAILURES = 2
+_STALE_AFTER_POLLS = 3
 
 
-def query_for(labels: Mapping[str, str], window: int) -> str:
+def build_query(labels: Mapping[str, str], window: int) -> str:
     """Return one PromQL query for the load of all function versions.
 
     The label `signal` says what each series measures.
     """
-    only = "{" + ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items()) + "}"
-    lately = f"{only}[{window}s]"
+    selector = "{" + ",".join(f"{name}={json.dumps(value)}" for name, value in labels.items()) + "}"
+    range_selector = f"{selector}[{window}s]"
     per_version = {
-        "queued": f"nvcf_function_queue_depth{only}",
-        "running": f"fnplane_function_running_calls{only}",
-        "mean_queued": f"avg_over_time(nvcf_function_queue_depth{lately})",
-        "mean_running": f"avg_over_time(fnplane_function_running_calls{lately})",
-        "busy": f"rate(function_request_latency_sum{lately})",
+        "queued": f"nvcf_function_queue_depth{selector}",
+        "running": f"fnplane_function_running_calls{selector}",
+        "mean_queued": f"avg_over_time(nvcf_function_queue_depth{range_selector})",
+        "mean_running": f"avg_over_time(fnplane_function_running_calls{range_selector})",
+        "busy": f"rate(function_request_latency_sum{range_selector})",
         # A counter's first sample is already 1, so `increase` alone would miss a version's first call.
-        "arrivals": f"(function_request{only} unless function_request{only} offset {window}s)"
-        f" or increase(function_request{lately})",
+        "arrivals": f"(function_request{selector} unless function_request{selector} offset {window}s)"
+        f" or increase(function_request{range_selector})",
     }
     signals = {name: f"sum by (function_version_id) ({series})" for name, series in per_version.items()}
     # Count the dispatchers that are being scraped now, and have enough samples for a rate.
-    signals["live"] = f"count(fnplane_dispatcher_up{only} and count_over_time(fnplane_dispatcher_up{lately}) > 1)"
+    signals["live"] = (
+        f"count(fnplane_dispatcher_up{selector} and count_over_time(fnplane_dispatcher_up{range_selector}) > 1)"
+    )
     return " or ".join(f'label_replace({query}, "signal", "{name}", "", "")' for name, query in signals.items())
 
 
-def readings_of(answer: list[Series]) -> dict[UUID, Reading] | None:
+def parse_readings(results: list[Series]) -> dict[UUID, LoadReading] | None:
     """Return each function version's load from the query's result, or None if no dispatcher is being scraped.
 
     An empty result may mean that scraping is broken, so it must not be read as idleness.
     """
-    if not any(series.metric.get("signal") == "live" for series in answer):
+    if not any(series.metric.get("signal") == "live" for series in results):
         return None
     versions: defaultdict[UUID, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
-    for series in answer:
+    for series in results:
         with suppress(KeyError, ValueError):
             versions[UUID(series.metric["function_version_id"])][series.metric["signal"]] = series.latest
-    return {id: _reading(signals) for id, signals in versions.items()}
+    return {id: _reading_from_signals(signals) for id, signals in versions.items()}
 
 
-def _reading(signals: Mapping[str, float]) -> Reading:
+def _reading_from_signals(signals: Mapping[str, float]) -> LoadReading:
     # The gauges miss calls that fit between two scrapes, but the latency sum includes them. That sum adds a long call's
     # whole duration when the call ends, so it is capped at the number of arrivals.
     mean = max(signals["mean_queued"] + signals["mean_running"], min(signals["busy"], signals["arrivals"]))
-    return Reading(max(ceil(signals["queued"] + signals["running"]), int(signals["arrivals"] > 0)), mean)
+    return LoadReading(max(ceil(signals["queued"] + signals["running"]), int(signals["arrivals"] > 0)), mean)
 
 
 class PromqlSource:
     """Polls the PromQL store, and keeps the latest load of every function version."""
 
     def __init__(self, settings: Settings, client: TimeseriesClient, queries: Counter) -> None:
-        self._query = query_for(settings.timeseries_db_labels, settings.timeseries_db_window_seconds)
-        self._fresh_seconds = _POLLS_FRESH * settings.timeseries_db_poll_seconds
+        self._query = build_query(settings.timeseries_db_labels, settings.timeseries_db_window_seconds)
+        self._fresh_seconds = _STALE_AFTER_POLLS * settings.timeseries_db_poll_seconds
         self._client = client
         self._queries = queries
-        self._readings: dict[UUID, Reading] = {}
+        self._readings: dict[UUID, LoadReading] = {}
         self._fresh_until = 0.0
         self._failures = 0
 
-    def read(self, version_id: UUID) -> Reading | None:
+    def read(self, version_id: UUID) -> LoadReading | None:
         """Return a function version's latest load, or None if the data is stale or missing."""
-        return self._readings.get(version_id, Reading()) if time.monotonic() < self._fresh_until else None
+        return self._readings.get(version_id, LoadReading()) if time.monotonic() < self._fresh_until else None
 
     async def poll(self, on_load: Callable[[UUID], None]) -> None:
         """Query the store, and call `on_load` for each function version that has calls."""
         try:
-            readings = readings_of(await self._client.query(self._query))
+            readings = parse_readings(await self._client.query(self._query))
         except Exception:
             self._queries.labels("failed").inc()
             self._failures += 1
             # Tolerate a brief outage, which would otherwise reset the idle time.
-            if self._failures > _FAILURES_FORGIVEN:
+            if self._failures > _MAX_TOLERATED_FAILURES:
                 self._fresh_until = 0.0
             raise
         self._failures = 0

@@ -9,131 +9,137 @@ import time
 from dataclasses import dataclass, field
 from uuid import UUID
 
-from fnplane_autoscaler import sizing, stepping
-from fnplane_autoscaler.demand import Demand, Reading
-from fnplane_autoscaler.fleet import Change, is_cold, is_warming_up
-from fnplane_autoscaler.metrics import Metrics
+from fnplane_autoscaler import concurrency_policy, step_policy
+from fnplane_autoscaler.fleet import ScaleChange, is_cold, is_warming_up
+from fnplane_autoscaler.load_history import LoadHistory, LoadReading
+from fnplane_autoscaler.metrics import ScalingMetrics
 from fnplane_autoscaler.promql import PromqlSource
 from fnplane_autoscaler.settings import Settings
-from fnplane_core.clients.icms import IcmsClient, Scale, WorkloadView, instance_ids
-from fnplane_core.errors import Conflict, NotFound
-from fnplane_core.loops import Loop
-from fnplane_core.workloads import Autoscaling
-from fnplane_relay.load import LoadBoard
+from fnplane_contracts.errors import Conflict, NotFound
+from fnplane_contracts.fleet import ScaleRequest, WorkloadView, instance_ids
+from fnplane_contracts.workloads import Autoscaling
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.loops import Reconciler
+from fnplane_relay.protocol.load import LoadAggregator
 
-_SWEEP_SECONDS = 30
+_RESYNC_SECONDS = 30
 _TICK_SECONDS = 1.0
-_FLEET_FRESH_SECONDS = 5.0
+_FLEET_CACHE_SECONDS = 5.0
 
 
 @dataclass
-class _Watch:
+class _VersionState:
     """The load history and the cached workloads of one function version."""
 
-    demand: Demand
+    history: LoadHistory
     fleet: list[WorkloadView] = field(default_factory=list)
     fresh_until: float = 0.0
-    step_at: float = 0.0
+    next_step_at: float = 0.0
 
     @property
     def policy(self) -> Autoscaling | None:
         """The autoscaling policy of the newest workload specification, because an update reaches the workloads one at a
         time.
         """
-        return max(self.fleet, key=lambda it: it.spec.generation).spec.autoscaling if self.fleet else None
+        return max(self.fleet, key=lambda workload: workload.spec.generation).spec.autoscaling if self.fleet else None
 
 
 class Scaler:
     """Scales every function version that has calls or is above its minimum."""
 
     def __init__(
-        self, settings: Settings, icms: IcmsClient, board: LoadBoard, promql: PromqlSource | None, metrics: Metrics
+        self,
+        settings: Settings,
+        icms: IcmsClient,
+        load_aggregator: LoadAggregator,
+        promql: PromqlSource | None,
+        metrics: ScalingMetrics,
     ) -> None:
-        self.loop = Loop("Scaling", self.reconcile, icms.versions_above_minimum, every=_SWEEP_SECONDS)
+        self.loop = Reconciler("Scaling", self.reconcile, icms.versions_above_minimum, every=_RESYNC_SECONDS)
         self._step_seconds = settings.scaling_step_seconds
         self._sample_seconds = settings.scaling_sample_seconds
         self._icms = icms
-        self._board = board
+        self._load_aggregator = load_aggregator
         self._promql = promql
         self._metrics = metrics
-        self._watches: dict[UUID, _Watch] = {}
+        self._versions: dict[UUID, _VersionState] = {}
 
     def fleet_changed(self, version_id: UUID) -> None:
         """Expire a function version's cached workloads, and reconcile the version at once."""
-        if watch := self._watches.get(version_id):
-            watch.fresh_until = watch.step_at = 0.0
+        if state := self._versions.get(version_id):
+            state.fresh_until = state.next_step_at = 0.0
         self.loop.wake(version_id)
 
     async def reconcile(self, version_id: UUID) -> float | None:
         """Scale one function version. Return the seconds until its next pass, or None to stop tracking it."""
         now = time.monotonic()
-        watch = self._watches.setdefault(version_id, _Watch(Demand(now, self._sample_seconds)))
-        step_is_due = now >= watch.step_at
-        if step_is_due and watch.policy:
-            watch.fresh_until = 0.0  # Refetch, in case another replica took a step and its notification was lost.
+        state = self._versions.setdefault(version_id, _VersionState(LoadHistory(now, self._sample_seconds)))
+        step_is_due = now >= state.next_step_at
+        if step_is_due and state.policy:
+            state.fresh_until = 0.0  # Refetch, in case another replica took a step and its notification was lost.
         try:
-            await self._fetch_fleet(version_id, watch, now)
+            await self._fetch_fleet(version_id, state, now)
         except Exception:
-            watch.fresh_until = 0.0
-            self._observe(watch, await self._read(version_id, watch.fleet))
+            state.fresh_until = 0.0
+            self._observe(state, await self._read_load(version_id, state.fleet))
             raise
-        reading = await self._read(version_id, watch.fleet)
-        now = self._observe(watch, reading)
-        changes = self._decide(watch, now, step_is_due) if reading else []
-        if not watch.fleet:
+        reading = await self._read_load(version_id, state.fleet)
+        now = self._observe(state, reading)
+        changes = self._decide(state, now, step_is_due) if reading else []
+        if not state.fleet:
             self._metrics.forget(version_id)
         else:
-            utilisation = stepping.utilisation(watch.fleet, watch.demand.sample(now))
-            self._metrics.note(watch.fleet, changes, utilisation, has_data=reading is not None)
+            utilisation = step_policy.utilisation(state.fleet, state.history.sample(now))
+            self._metrics.record(state.fleet, changes, utilisation, has_data=reading is not None)
         if changes:
-            watch.fresh_until = 0.0
+            state.fresh_until = 0.0
             await self._apply(version_id, changes)
-        if changes or self._is_worth_watching(watch, now):
+        if changes or self._needs_tracking(state, now):
             return min(_TICK_SECONDS, self._step_seconds)
-        del self._watches[version_id]
+        del self._versions[version_id]
         self._metrics.forget(version_id)
         return None
 
-    async def _fetch_fleet(self, version_id: UUID, watch: _Watch, now: float) -> None:
-        if now >= watch.fresh_until:
+    async def _fetch_fleet(self, version_id: UUID, state: _VersionState, now: float) -> None:
+        if now >= state.fresh_until:
             # Set this first, so that a notification during the fetch resets it.
-            watch.fresh_until = now + _FLEET_FRESH_SECONDS
-            watch.fleet = [workload for workload in await self._icms.fleet(version_id) if not workload.removed]
+            state.fresh_until = now + _FLEET_CACHE_SECONDS
+            state.fleet = [workload for workload in await self._icms.fleet(version_id) if not workload.removed]
 
-    async def _read(self, version_id: UUID, fleet: list[WorkloadView]) -> Reading | None:
+    async def _read_load(self, version_id: UUID, fleet: list[WorkloadView]) -> LoadReading | None:
         """Return a function version's load from the PromQL store or the bus, or None if there is no data."""
         instances = instance_ids(fleet)
-        load = self._board.load(version_id, instances)
+        load = self._load_aggregator.load(version_id, instances)
         # A cold start uses the bus, so that it need not wait for a scrape.
         if self._promql and not (load and load.queued and is_cold(fleet)):
-            scraped, held = self._promql.read(version_id), self._board.held(version_id, instances).running
+            scraped, held = self._promql.read(version_id), self._load_aggregator.held(version_id, instances).running
             # Take the larger count and not the sum, because a held call may also have been scraped before its 202
             # response.
-            return Reading(max(scraped.calls, held), scraped.mean + held) if scraped else None
-        if load and _would_grow_on_a_sum(Reading.of(load).calls, load.sure_peak, fleet):
-            load = await self._board.fresh_load(version_id, instances)
-        return Reading.of(load) if load else None
+            return LoadReading(max(scraped.calls, held), scraped.mean + held) if scraped else None
+        if load and _growth_may_be_double_counted(LoadReading.of(load).calls, load.sure_peak, fleet):
+            load = await self._load_aggregator.fresh_load(version_id, instances)
+        return LoadReading.of(load) if load else None
 
     @staticmethod
-    def _observe(watch: _Watch, reading: Reading | None) -> float:
+    def _observe(state: _VersionState, reading: LoadReading | None) -> float:
         """Add a reading to the history, and return its time. Missing data or a warm-up resets the idle time."""
         now = time.monotonic()
-        watch.demand.observe(reading or Reading(), now)
-        if reading is None or is_warming_up(watch.fleet):
-            watch.demand.restart_clocks(now)
+        state.history.observe(reading or LoadReading(), now)
+        if reading is None or is_warming_up(state.fleet):
+            state.history.reset_windows(now)
         return now
 
-    def _decide(self, watch: _Watch, now: float, step_is_due: bool) -> list[Change]:
-        if watch.policy is None:
-            return sizing.decide(watch.fleet, watch.demand, now)
-        wait = stepping.seconds_to_step(watch.fleet, self._step_seconds)
+    def _decide(self, state: _VersionState, now: float, step_is_due: bool) -> list[ScaleChange]:
+        if state.policy is None:
+            return concurrency_policy.decide(state.fleet, state.history, now)
+        wait = step_policy.seconds_until_step(state.fleet, self._step_seconds)
         if step_is_due:
-            watch.step_at = now + (wait or self._step_seconds)
-        return stepping.decide(watch.policy, watch.fleet, watch.demand, now, may_step=step_is_due and not wait)
+            state.next_step_at = now + (wait or self._step_seconds)
+        return step_policy.decide(state.policy, state.fleet, state.history, now, may_step=step_is_due and not wait)
 
-    async def _apply(self, version_id: UUID, changes: list[Change]) -> None:
+    async def _apply(self, version_id: UUID, changes: list[ScaleChange]) -> None:
         for change in changes:
-            scale = Scale(wanted=change.wanted, if_wanted=change.workload.wanted, reason=change.reason)
+            scale = ScaleRequest(wanted=change.wanted, if_wanted=change.workload.wanted, reason=change.reason)
             try:
                 await self._icms.scale(version_id, change.workload.id, scale)
             except (Conflict, NotFound):  # The remaining changes are based on the same stale data.
@@ -141,18 +147,18 @@ class Scaler:
                 return
             self._metrics.processed.inc()
 
-    def _is_worth_watching(self, watch: _Watch, now: float) -> bool:
-        if watch.demand.calls or any(workload.wanted > workload.spec.min_instances for workload in watch.fleet):
+    def _needs_tracking(self, state: _VersionState, now: float) -> bool:
+        if state.history.calls or any(workload.wanted > workload.spec.min_instances for workload in state.fleet):
             return True
         # Keep the history between bursts of calls, so that the bursts count towards the utilisation.
-        return watch.policy is not None and stepping.remembers_calls(watch.policy, watch.demand, now)
+        return state.policy is not None and step_policy.has_recent_calls(state.policy, state.history, now)
 
 
-def _would_grow_on_a_sum(calls: int, sure_calls: int, fleet: list[WorkloadView]) -> bool:
+def _growth_may_be_double_counted(calls: int, certain_calls: int, fleet: list[WorkloadView]) -> bool:
     """Return whether the concurrency policy would scale up based on a sum of calls that may be too high.
 
     Dispatchers report up to a second apart, so a caller that moved between two of them may appear in both reports.
     """
     if is_cold(fleet) or any(workload.spec.autoscaling for workload in fleet):
         return False
-    return calls > sure_calls and bool(sizing.growth(fleet, calls))
+    return calls > certain_calls and bool(concurrency_policy.scale_up(fleet, calls))

@@ -6,11 +6,11 @@ from typing import Annotated, Literal, Self
 import httpx
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from fnplane_core.hosts import is_exposed
+from fnplane_core.net.hosts import is_exposed
 from fnplane_core.service import ServiceSettings
 
 
-def _http_url(text: str) -> str:
+def _check_http_url(text: str) -> str:
     try:
         url = httpx.URL(text)
     except httpx.InvalidURL:
@@ -20,7 +20,7 @@ def _http_url(text: str) -> str:
     return text
 
 
-Url = Annotated[str, AfterValidator(_http_url)]
+Url = Annotated[str, AfterValidator(_check_http_url)]
 LabelName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 
 
@@ -69,14 +69,14 @@ class Settings(ServiceSettings):
     """
 
     @model_validator(mode="after")
-    def _can_log_in(self) -> Self:
+    def _check_authentication(self) -> Self:
         mode = self.timeseries_db_auth_mode
         if mode == "token":
             self._require("url", "authn_url", "username", "password")
             for name in ("url", "authn_url"):
                 if is_exposed(getattr(self, f"timeseries_db_{name}")) and not self.allow_plaintext:
                     raise ValueError(
-                        f"{_variable(name)}: credentials would cross the network in clear. "
+                        f"{_variable_name(name)}: credentials would cross the network in clear. "
                         "Use TLS, or --allow-plaintext."
                     )
         if mode == "mtls":
@@ -84,14 +84,14 @@ class Settings(ServiceSettings):
             self._require("url", f"client_certificate_{form}", f"client_private_key_{form}")
             url = httpx.URL(self.timeseries_db_url or "")
             if url.scheme != "https" or url.raw_path != b"/":
-                raise ValueError(f"{_variable('url')}: with mtls it must look like https://HOST[:PORT]")
+                raise ValueError(f"{_variable_name('url')}: with mtls it must look like https://HOST[:PORT]")
         return self
 
     def _require(self, *names: str) -> None:
         for name in names:
             if getattr(self, f"timeseries_db_{name}") is None:
-                raise ValueError(f"{_variable(name)}: the auth mode {self.timeseries_db_auth_mode} needs it")
+                raise ValueError(f"{_variable_name(name)}: the auth mode {self.timeseries_db_auth_mode} needs it")
 
 
-def _variable(name: str) -> str:
+def _variable_name(name: str) -> str:
     return f"FNPLANE_TIMESERIES_DB_{name.upper()}"

@@ -15,10 +15,10 @@ from cryptography import x509
 from pydantic import BaseModel, Field, ValidationError
 
 from fnplane_autoscaler.settings import Settings
+from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.clock import utc_now
-from fnplane_core.errors import Misconfigured, Unavailable
 
-_DEADLINE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 _RENEW_EARLY_SECONDS = 180
 
 
@@ -41,12 +41,12 @@ class _Matrix(BaseModel):
     result: list[Series]
 
 
-class _Answer(BaseModel):
+class _QueryResponse(BaseModel):
     status: Literal["success"]
     data: _Matrix
 
 
-class _Grant(BaseModel):
+class _TokenResponse(BaseModel):
     # Must be a valid header value, or httpx would leak it in an error.
     token: str = Field(pattern=r"^[!-~]([ -~]*[!-~])?$")
     expires_in: float
@@ -77,14 +77,14 @@ class TimeseriesClient:
         """
         path = "/v1/query_range" if self._mode == "token" else "/api/v1/query_range"
         try:
-            async with asyncio.timeout(_DEADLINE_SECONDS):
+            async with asyncio.timeout(_TIMEOUT_SECONDS):
                 headers = {"authorizationToken": await self._current_token()} if self._mode == "token" else {}
                 now = round(time.time(), 3)
                 params = {"query": promql, "start": str(now), "end": str(now), "step": "60"}
                 response = await self._http.get(path, params=params, headers=headers)
             if response.status_code in (401, 403):
                 self._renew_at = 0.0
-            return _Answer.model_validate_json(response.raise_for_status().content).data.result
+            return _QueryResponse.model_validate_json(response.raise_for_status().content).data.result
         except httpx.HTTPStatusError as error:
             raise Unavailable(f"{error.request.url.host} responded with status {error.response.status_code}.") from None
         except ValidationError:
@@ -98,9 +98,9 @@ class TimeseriesClient:
             settings = self._settings
             assert settings.timeseries_db_authn_url
             assert settings.timeseries_db_password
-            login = (settings.timeseries_db_username or "", settings.timeseries_db_password.get_secret_value())
-            response = await self._http.get(settings.timeseries_db_authn_url, auth=login)
-            grant = _Grant.model_validate_json(response.raise_for_status().content)
+            credentials = (settings.timeseries_db_username or "", settings.timeseries_db_password.get_secret_value())
+            response = await self._http.get(settings.timeseries_db_authn_url, auth=credentials)
+            grant = _TokenResponse.model_validate_json(response.raise_for_status().content)
             self._token = grant.token
             self._renew_at = now + max(grant.expires_in - _RENEW_EARLY_SECONDS, grant.expires_in / 2)
         return self._token
@@ -110,24 +110,24 @@ class TimeseriesClient:
         if self._mode != "mtls":
             return
         try:
-            certificate, key = _client_pair(self._settings)
+            certificate, key = _read_certificate_and_key(self._settings)
             leaf = x509.load_pem_x509_certificate(certificate)
             with TemporaryDirectory() as directory:  # The ssl module can load a key only from a file.
                 pair = Path(directory, "pair.pem")
                 pair.write_bytes(certificate + b"\n" + key)
                 self._tls.load_cert_chain(pair, password="")
         except (ssl.SSLError, ValueError):
-            trouble = "they are not a certificate and its unencrypted key"
+            problem = "they are not a certificate and its unencrypted key"
         except OSError as error:
-            trouble = f"{error.filename}: {error.strerror}"
+            problem = f"{error.filename}: {error.strerror}"
         else:
             if leaf.not_valid_before_utc <= utc_now() <= leaf.not_valid_after_utc:
                 return
-            trouble = "the certificate has expired, or is not valid yet"
-        raise Misconfigured(f"FNPLANE_TIMESERIES_DB_CLIENT_CERTIFICATE_* and _PRIVATE_KEY_* cannot be used: {trouble}.")
+            problem = "the certificate has expired, or is not valid yet"
+        raise Misconfigured(f"FNPLANE_TIMESERIES_DB_CLIENT_CERTIFICATE_* and _PRIVATE_KEY_* cannot be used: {problem}.")
 
 
-def _client_pair(settings: Settings) -> tuple[bytes, bytes]:
+def _read_certificate_and_key(settings: Settings) -> tuple[bytes, bytes]:
     certificate = settings.timeseries_db_client_certificate_pem_b64
     if certificate and (key := settings.timeseries_db_client_private_key_pem_b64):
         return b64decode(certificate.get_secret_value()), b64decode(key.get_secret_value())

@@ -9,17 +9,17 @@ from typing import Annotated
 from fastapi import FastAPI
 from pydantic import Field
 
-from fnplane_core.clients.ess import AUDIENCE
+from fnplane_contracts.assertions import ESS_AUDIENCE
+from fnplane_contracts.base import Duration
+from fnplane_core.clients.icms import AssertionRevocationChecker
 from fnplane_core.clock import utc_now
-from fnplane_core.identity.origins import Revocations
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_core.wire import Duration
 from fnplane_ess import rotation
-from fnplane_ess.envelope import Envelope
+from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_ess.schema import SCHEMA
 from fnplane_ess.secrets.routes import routes
-from fnplane_ess.secrets.service import Secrets
+from fnplane_ess.secrets.service import SecretService
 
 
 class Settings(ServiceSettings):
@@ -32,8 +32,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service and its master key rotation, and yield its app."""
     async with Service("ess", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
-        envelope = Envelope(keyspace, service.vault, utc_now)
-        service.needs(envelope.check)
+        envelope = EnvelopeCipher(keyspace, service.vault, utc_now)
+        service.add_readiness_check(envelope.check)
         await service.run(
             repeat("Rotating the master key", partial(envelope.rotate, settings.master_key_lifetime), every=600)
         )
@@ -41,9 +41,9 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             [rotation.routes, routes],
             [
                 envelope,
-                Secrets(keyspace, envelope, utc_now),
+                SecretService(keyspace, envelope, utc_now),
                 service.authenticator(api_keys=False),
-                service.notary(AUDIENCE),
-                Revocations(wiring.http),
+                service.notary(ESS_AUDIENCE),
+                AssertionRevocationChecker(wiring.http),
             ],
         )

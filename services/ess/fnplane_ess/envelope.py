@@ -15,17 +15,18 @@ from joserfc import jwe
 from joserfc.errors import JoseError
 from joserfc.jwk import OctKey
 
-from fnplane_core.clients.ess import NAMESPACE
+from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.secrets import NAMESPACE
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Misconfigured
 from fnplane_core.store import Keyspace, Record
 from fnplane_core.vault import Vault
-from fnplane_core.vault.keyring import Jwk, Key, Keyring
+from fnplane_core.vault.keyring import Jwk, Keyring, KeyringKey
 
 
 class DataKey(Record):
     """A key that encrypts secrets, stored wrapped by a master key."""
 
+    table_name = "data_key"
     partition_key = ("namespace",)
     clustering_key = ("number",)
 
@@ -44,85 +45,89 @@ class DataKey(Record):
         return f"{self.namespace}/data-keys/{self.number}"
 
 
-class Envelope:
+class EnvelopeCipher:
     """Encrypts and decrypts secrets, and rotates the keys that protect them."""
 
     def __init__(self, keyspace: Keyspace, vault: Vault, clock: Clock) -> None:
         self._data_keys = keyspace.table(DataKey)
-        self._masters = Keyring(vault, "ess/master-keys", _new_key, clock)
+        self._master_keys = Keyring(vault, "ess/master-keys", _new_key, clock)
         self._clock = clock
 
-    async def seal(self, address: str, plain: bytes) -> tuple[int, str]:
+    async def encrypt(self, address: str, plaintext: bytes) -> tuple[int, str]:
         """Encrypt a secret with the newest data key, and return that key's number and the ciphertext.
 
         The ciphertext can be decrypted only with the same `address`.
         """
-        newest = (await self._all())[-1]
-        return newest.number, _encrypt(self._unwrap(newest, await self._masters.existing()), address, plain)
+        newest = (await self._list_data_keys())[-1]
+        return newest.number, _encrypt(self._unwrap(newest, await self._master_keys.existing()), address, plaintext)
 
-    async def open(self, address: str, number: int, sealed: str) -> bytes:
+    async def decrypt(self, address: str, number: int, ciphertext: str) -> bytes:
         """Decrypt a secret.
 
         Raise Misconfigured if it was altered or moved to another address, or if its key is missing.
         """
         data_key = await self._data_keys.get(NAMESPACE, number)
-        plain = _decrypt(self._unwrap(data_key, await self._masters.existing()), address, sealed) if data_key else None
-        if plain is None:
+        plaintext = (
+            _decrypt(self._unwrap(data_key, await self._master_keys.existing()), address, ciphertext)
+            if data_key
+            else None
+        )
+        if plaintext is None:
             raise Misconfigured(f"The secret at {address} has been altered or moved in the store, or its key is gone.")
-        return plain
+        return plaintext
 
     async def check(self) -> None:
         """Raise Misconfigured unless the vault's master keys can unwrap every stored data key."""
-        await self.check_keys(await self._all())
+        await self.check_keys(await self._list_data_keys())
 
     async def check_keys(self, data_keys: list[DataKey]) -> None:
         """Raise Misconfigured unless the vault's master keys can unwrap these data keys.
 
         The store is not accessed.
         """
-        masters = await self._masters.existing()
+        master_keys = await self._master_keys.existing()
         for data_key in data_keys:
-            self._unwrap(data_key, masters)
+            self._unwrap(data_key, master_keys)
 
-    async def rotate(self, if_older_than: timedelta | None = None) -> Key:
+    async def rotate(self, if_older_than: timedelta | None = None) -> KeyringKey:
         """Add a master key and a data key, rewrap the other data keys, and return the newest master key.
 
         With `if_older_than`, a master key is added only if the newest is that old. Rotation is safe to repeat and to
         run alongside reads and writes, and a repeat finishes a rotation that a crash interrupted.
         """
         await self.check()  # Never write to a vault that belongs to another store.
-        await self._masters.rotate(if_older_than=if_older_than, lead=timedelta(0), keep_replaced=None)
+        await self._master_keys.rotate(if_older_than=if_older_than, lead=timedelta(0), keep_replaced=None)
         # Read the data keys before the master keys, so that every master key that they name is in the list.
-        data_keys = await self._all()
-        masters = await self._masters.existing()
-        if data_keys[-1].master_id != masters[-1].id:
-            await self._add(data_keys[-1].number + 1, masters[-1])
+        data_keys = await self._list_data_keys()
+        master_keys = await self._master_keys.existing()
+        if data_keys[-1].master_id != master_keys[-1].id:
+            await self._add_data_key(data_keys[-1].number + 1, master_keys[-1])
         for data_key in data_keys:
-            if data_key.master_id != masters[-1].id:
-                await self._data_keys.replace(_wrapped(data_key, self._unwrap(data_key, masters), masters[-1]))
-        return masters[-1]
+            if data_key.master_id != master_keys[-1].id:
+                await self._data_keys.replace(_wrap(data_key, self._unwrap(data_key, master_keys), master_keys[-1]))
+        return master_keys[-1]
 
-    async def _all(self) -> list[DataKey]:
+    async def _list_data_keys(self) -> list[DataKey]:
         """Return all data keys, oldest first, creating the first one if the store has none."""
         while not (data_keys := await self._data_keys.list(NAMESPACE)):
             # The first master key may be created only while the store has no data key.
-            await self._add(1, (await self._masters.keys())[-1])
+            await self._add_data_key(1, (await self._master_keys.keys())[-1])
         return data_keys
 
-    async def _add(self, number: int, master: Key) -> None:
+    async def _add_data_key(self, number: int, master: KeyringKey) -> None:
         blank = DataKey(number=number, master_id="", wrapped="", created_at=self._clock())
-        await self._data_keys.insert(_wrapped(blank, _new_key(), master))
+        await self._data_keys.insert(_wrap(blank, _new_key(), master))
 
-    def _unwrap(self, data_key: DataKey, masters: list[Key]) -> Jwk:
-        master = next((master for master in masters if master.id == data_key.master_id), None)
-        plain = _decrypt(master.jwk, data_key.address, data_key.wrapped) if master else None
-        if plain is None:
+    def _unwrap(self, data_key: DataKey, master_keys: list[KeyringKey]) -> Jwk:
+        master = next((master for master in master_keys if master.id == data_key.master_id), None)
+        plaintext = _decrypt(master.jwk, data_key.address, data_key.wrapped) if master else None
+        if plaintext is None:
             raise Misconfigured(
                 f"This store's secrets need the master key {data_key.master_id}, which the vault's entry "
-                f"{self._masters.name} {'has wrong' if master else 'lacks'}. Use the vault or key file that belongs to "
+                f"{self._master_keys.name} {'has wrong' if master else 'lacks'}. Use the vault or key file that belongs to "
                 "the store; nothing has been changed."
             )
-        jwk: Jwk = json.loads(plain)
+        jwk: Jwk = json.loads(plaintext)
         return jwk
 
 
@@ -130,24 +135,24 @@ def _new_key() -> Jwk:
     return dict(OctKey.generate_key(256, {"kid": str(uuid4())}).as_dict(private=True))
 
 
-def _wrapped(data_key: DataKey, jwk: Jwk, master: Key) -> DataKey:
+def _wrap(data_key: DataKey, jwk: Jwk, master: KeyringKey) -> DataKey:
     """Return the data key's record with `jwk` encrypted by the master key."""
     return data_key.changed(
         master_id=master.id, wrapped=_encrypt(master.jwk, data_key.address, json.dumps(jwk).encode())
     )
 
 
-def _encrypt(key: Jwk, address: str, plain: bytes) -> str:
+def _encrypt(key: Jwk, address: str, plaintext: bytes) -> str:
     # The address is encrypted with the secret, so that a row copied to another address fails to decrypt.
     header = {"alg": "dir", "enc": "A256GCM", "kid": key["kid"]}
-    return jwe.encrypt_compact(header, address.encode() + b"\n" + plain, OctKey.import_key(key))
+    return jwe.encrypt_compact(header, address.encode() + b"\n" + plaintext, OctKey.import_key(key))
 
 
-def _decrypt(key: Jwk, address: str, sealed: str) -> bytes | None:
+def _decrypt(key: Jwk, address: str, ciphertext: str) -> bytes | None:
     """Return the plaintext, or None if the key is wrong or the ciphertext was altered or made for another address."""
     try:
-        text = jwe.decrypt_compact(sealed, OctKey.import_key(key), ["dir", "A256GCM"]).plaintext or b""
+        text = jwe.decrypt_compact(ciphertext, OctKey.import_key(key), ["dir", "A256GCM"]).plaintext or b""
     except (JoseError, ValueError):
         return None
-    sealed_at, _, plain = text.partition(b"\n")
-    return plain if sealed_at == address.encode() else None
+    bound_address, _, plaintext = text.partition(b"\n")
+    return plaintext if bound_address == address.encode() else None

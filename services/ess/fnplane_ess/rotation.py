@@ -4,22 +4,22 @@ from typing import Annotated
 
 from pydantic import BaseModel
 
-from fnplane_core.identity import Scope
+from fnplane_contracts.scopes import Scope
 from fnplane_core.service import provided, requires, router
-from fnplane_ess.envelope import Envelope
+from fnplane_ess.envelope import EnvelopeCipher
 
 routes = router("/v1/sys")
 
 
-class Rotated(BaseModel):
+class RotationResponse(BaseModel):
     master_key_id: str
     """The id of the new master key."""
 
 
 @routes.post("/keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
-async def rotate_keys(envelope: Annotated[Envelope, provided(Envelope)]) -> Rotated:
+async def rotate_keys(envelope: Annotated[EnvelopeCipher, provided(EnvelopeCipher)]) -> RotationResponse:
     """Rotate the encryption keys.
 
     This adds a master key and a data key, and rewraps every data key with the new master key.
     """
-    return Rotated(master_key_id=(await envelope.rotate()).id)
+    return RotationResponse(master_key_id=(await envelope.rotate()).id)

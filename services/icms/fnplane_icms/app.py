@@ -8,39 +8,39 @@ from typing import Annotated
 from fastapi import FastAPI
 from pydantic import Field, JsonValue, SecretStr, field_validator
 
-from fnplane_core.bus.logins import WORKER_AUDIENCE, Signer
-from fnplane_core.clients import ess, tasks
+from fnplane_contracts.assertions import ESS_AUDIENCE, TASKS_AUDIENCE
+from fnplane_contracts.base import Duration
+from fnplane_core.bus.auth_callout import WORKER_AUDIENCE, CalloutSigner
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_core.wire import Duration
 from fnplane_icms.agents import introspection, revocation
 from fnplane_icms.agents import routes as agent_routes
-from fnplane_icms.agents.access import Access
-from fnplane_icms.agents.bus_logins import BusLogins
-from fnplane_icms.agents.hearing import Hearing
-from fnplane_icms.agents.service import Agents
+from fnplane_icms.agents.access import InstanceAccess
+from fnplane_icms.agents.bus_auth import BusAuthenticator
+from fnplane_icms.agents.liveness import LivenessMonitor
+from fnplane_icms.agents.service import AgentService
 from fnplane_icms.clusters import routes as cluster_routes
-from fnplane_icms.clusters.service import Clusters
-from fnplane_icms.clusters.sharing import Sharing
-from fnplane_icms.clusters.store import ClusterStore
-from fnplane_icms.clusters.workers import Workers
+from fnplane_icms.clusters.service import ClusterService
+from fnplane_icms.clusters.sharing import ClusterSharing
+from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist
 from fnplane_icms.fleet import routes as fleet_routes
-from fnplane_icms.fleet.allowance import Allowances
-from fnplane_icms.fleet.controller import SWEEP_SECONDS, Controller
-from fnplane_icms.fleet.service import Workloads
+from fnplane_icms.fleet.controller import SWEEP_SECONDS, InstanceController
+from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.fleet.service import WorkloadService
 from fnplane_icms.fleet.store import FleetStore
+from fnplane_icms.inventory.store import ClusterStore
 from fnplane_icms.listings import routes as listing_routes
-from fnplane_icms.listings.service import Listings
+from fnplane_icms.listings.service import ListingService
 from fnplane_icms.logs import routes as log_routes
-from fnplane_icms.logs.service import Logs
+from fnplane_icms.logs.service import LogService
 from fnplane_icms.logs.store import LogStore
 from fnplane_icms.reservations import routes as reservation_routes
-from fnplane_icms.reservations.service import Reservations
+from fnplane_icms.reservations.service import ReservationService
 from fnplane_icms.schema import SCHEMA
 from fnplane_icms.usage import routes as usage_routes
-from fnplane_relay.load import LoadBoard
+from fnplane_relay.protocol.load import LoadAggregator
 
 
 class Settings(ServiceSettings):
@@ -65,7 +65,7 @@ class Settings(ServiceSettings):
     @classmethod
     def _is_a_seed(cls, seed: SecretStr | None) -> SecretStr | None:
         if seed:
-            Signer(seed.get_secret_value())
+            CalloutSigner(seed.get_secret_value())
         return seed
 
 
@@ -75,21 +75,23 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     async with Service("icms", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
         clusters, fleet = ClusterStore(keyspace), FleetStore(keyspace)
-        board = LoadBoard(service.bus)
-        service.hold(board.listen())
-        allowances = Allowances(keyspace, clusters)
-        controller = Controller(fleet, clusters, allowances, service.bus, board, utc_now, wiring.plane_is_ending.is_set)
-        hearing = Hearing(clusters, controller, settings.cluster_silence)
+        load_aggregator = LoadAggregator(service.bus)
+        service.hold(load_aggregator.listen())
+        gpu_quotas = GpuQuotas(keyspace, clusters)
+        controller = InstanceController(
+            fleet, clusters, gpu_quotas, service.bus, load_aggregator, utc_now, wiring.control_plane_stopping.is_set
+        )
+        liveness = LivenessMonitor(clusters, controller, settings.cluster_silence)
         await service.run(
             controller.loop.run(),
             repeat("Freeing claims", controller.sweep_claims, every=SWEEP_SECONDS),
-            repeat("Checking cluster liveness", hearing.look, every=hearing.interval.total_seconds()),
+            repeat("Checking cluster liveness", liveness.check, every=liveness.interval.total_seconds()),
         )
         if settings.bus_login_seed:
-            signer = Signer(settings.bus_login_seed.get_secret_value())
-            await service.run(BusLogins(service.bus, signer, clusters, service.notary(WORKER_AUDIENCE)).run())
-        agents = Agents(clusters, fleet, controller, utc_now)
-        workers = Workers(clusters, service.bus, board)
+            signer = CalloutSigner(settings.bus_login_seed.get_secret_value())
+            await service.run(BusAuthenticator(service.bus, signer, clusters, service.notary(WORKER_AUDIENCE)).run())
+        agents = AgentService(clusters, fleet, controller, utc_now)
+        workers = WorkerAllowlist(clusters, service.bus, load_aggregator)
         yield service.app(
             [
                 cluster_routes.routes,
@@ -97,29 +99,31 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
                 usage_routes.routes,
                 listing_routes.routes,
                 fleet_routes.routes,
-                fleet_routes.instances,
+                fleet_routes.instance_routes,
                 agent_routes.routes,
                 log_routes.routes,
                 introspection.routes,
                 revocation.routes,
             ],
             [
-                Clusters(clusters, controller, workers, utc_now),
-                Sharing(clusters, controller, workers),
+                ClusterService(clusters, controller, workers, utc_now),
+                ClusterSharing(clusters, controller, workers),
                 workers,
                 cluster_routes.ClusterVersions(settings.cluster_versions),
-                Reservations(clusters, controller, utc_now),
-                Listings(clusters, fleet, utc_now),
-                Workloads(fleet, clusters, controller, utc_now),
-                Logs(LogStore(keyspace), clusters, fleet, service.bus, settings.keep_logs_for, utc_now),
+                ReservationService(clusters, controller, utc_now),
+                ListingService(clusters, fleet, utc_now),
+                WorkloadService(fleet, clusters, controller, utc_now),
+                LogService(LogStore(keyspace), clusters, fleet, service.bus, settings.keep_logs_for, utc_now),
                 agents,
-                allowances,
+                gpu_quotas,
                 controller,
                 controller.meter,
                 clusters,
-                hearing,
-                revocation.Notaries({it: service.notary(it) for it in (ess.AUDIENCE, tasks.AUDIENCE)}),
-                Access(agents, service.client(ApiKeysClient), settings.agent_bus),
+                liveness,
+                revocation.AssertionVerifier(
+                    {audience: service.notary(audience) for audience in (ESS_AUDIENCE, TASKS_AUDIENCE)}
+                ),
+                InstanceAccess(agents, service.client(ApiKeysClient), settings.agent_bus),
                 service.authenticator(api_keys=False),
             ],
         )

@@ -4,13 +4,14 @@ from typing import Annotated, Any
 
 from fastapi import Depends, Request
 
-from fnplane_core.errors import Forbidden
-from fnplane_core.identity import AccountId, Principal, Scope
-from fnplane_core.service import provided, requires
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.errors import Forbidden
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
+from fnplane_core.service import requires
 from fnplane_core.service.guards import SENDER
-from fnplane_icms.clusters.service import Clusters
 
-ACCOUNT = "/accounts/{nca_id}"
+ACCOUNT_PATH = "/accounts/{nca_id}"
 
 
 def account_in_path(*any_of: Scope) -> Any:
@@ -28,7 +29,7 @@ def account_in_path(*any_of: Scope) -> Any:
     return Depends(account)
 
 
-Manager = Annotated[str, account_in_path(Scope.CLUSTER_MANAGEMENT)]
+ManagedAccount = Annotated[str, account_in_path(Scope.CLUSTER_MANAGEMENT)]
 
 
 async def _is_admin(request: Request) -> bool:
@@ -37,5 +38,4 @@ async def _is_admin(request: Request) -> bool:
     return sender.is_admin
 
 
-ByAdmin = Annotated[bool, Depends(_is_admin)]
-TheClusters = Annotated[Clusters, provided(Clusters)]
+CallerIsAdmin = Annotated[bool, Depends(_is_admin)]

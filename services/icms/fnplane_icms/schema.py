@@ -3,20 +3,22 @@
 from functools import partial
 from uuid import UUID
 
-from fnplane_core.audit import AUDIT_RECORDS
-from fnplane_core.identity import DEFAULT_ACCOUNT
-from fnplane_core.quota import QuotaLedger
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT
+from fnplane_core.service.audit_log import AUDIT_RECORDS
 from fnplane_core.store import Keyspace, Migration, Schema
-from fnplane_icms.clusters.ledger import Ledger
-from fnplane_icms.clusters.store import Cluster, ClusterName
-from fnplane_icms.fleet.allowance import GpuAllowance, ReleasedAccount
+from fnplane_core.store.quota import QuotaLedger
+from fnplane_icms.fleet.gpu_holds import GpuHold
+from fnplane_icms.fleet.gpu_quotas import GpuQuota, ReleasedAccount
 from fnplane_icms.fleet.store import Instance, InstanceEvent, Workload
+from fnplane_icms.inventory.ledger import Ledger
+from fnplane_icms.inventory.store import Cluster, ClusterName
 from fnplane_icms.logs.store import InstanceLog, LogPage
-from fnplane_icms.usage.store import GpuHold
 
 
-async def _name_the_accounts_of_claims(keyspace: Keyspace) -> None:
-    accounts = {it.id: it.spec.launch.account async for it in keyspace.table(Workload).scan() if it.spec}
+async def _backfill_claim_accounts(keyspace: Keyspace) -> None:
+    accounts = {
+        workload.id: workload.spec.launch.account async for workload in keyspace.table(Workload).scan() if workload.spec
+    }
     ledgers = keyspace.table(Ledger)
     async for ledger in ledgers.scan():
         await ledgers.update((ledger.cluster_id,), partial(_with_accounts, accounts, ledger.cluster_id))
@@ -24,11 +26,13 @@ async def _name_the_accounts_of_claims(keyspace: Keyspace) -> None:
 
 def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger | None) -> Ledger:
     ledger = ledger or Ledger(cluster_id=cluster_id)
-    claims = {id: it.changed(account=accounts.get(it.workload_id, it.account)) for id, it in ledger.claims.items()}
+    claims = {
+        id: claim.changed(account=accounts.get(claim.workload_id, claim.account)) for id, claim in ledger.claims.items()
+    }
     return ledger.changed(claims=claims)
 
 
-async def _approve_the_offers_of_admins(keyspace: Keyspace) -> None:
+async def _backfill_approved_accounts(keyspace: Keyspace) -> None:
     """Approve the existing offers of the default account's clusters.
 
     Earlier schema versions did not record who shared a cluster, so only the clusters of the default account, which
@@ -55,15 +59,15 @@ SCHEMA = Schema(
                 Ledger,
                 Workload,
                 Instance,
-                GpuAllowance,
+                GpuQuota,
                 GpuHold,
                 QuotaLedger,
                 InstanceLog,
                 LogPage,
                 *AUDIT_RECORDS,
             ),
-            backfill=_name_the_accounts_of_claims,
+            backfill=_backfill_claim_accounts,
         ),
-        Migration(3, adds=(Cluster, ReleasedAccount), backfill=_approve_the_offers_of_admins),
+        Migration(3, adds=(Cluster, ReleasedAccount), backfill=_backfill_approved_accounts),
     ),
 )

@@ -6,43 +6,43 @@ from contextlib import asynccontextmanager
 from pydantic import Field, PositiveInt
 from starlette.types import ASGIApp
 
-from fnplane_core.blobs import Blobs
+from fnplane_core.blobs.storage import ExpiringBlobStore
+from fnplane_core.bus.notices import ROUTES_CHANGED
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import delegation
 from fnplane_core.loops import repeat
-from fnplane_core.notices import ROUTES_CHANGED
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_invocation.archives import Archives
-from fnplane_invocation.assets import Assets
-from fnplane_invocation.calls import Calls
-from fnplane_invocation.collector import Collector
-from fnplane_invocation.counter_store import RateCounter
-from fnplane_invocation.directory import Directory
-from fnplane_invocation.door import Door, without_grpc_port
-from fnplane_invocation.forms import Forms
-from fnplane_invocation.llm.door import LlmDoor
-from fnplane_invocation.llm.limits import TokenLimits
-from fnplane_invocation.llm.prefixes import Gossip, Prefixes
-from fnplane_invocation.llm.routing import Router
-from fnplane_invocation.llm.service import Models
-from fnplane_invocation.meter import SAVE_SECONDS, Meter
-from fnplane_invocation.metrics import Metrics
-from fnplane_invocation.pending import Pending
-from fnplane_invocation.positions import answer_positions
-from fnplane_invocation.rates import Rates
-from fnplane_invocation.results import Results
-from fnplane_invocation.revocations import CHECK_SECONDS, Revocations
-from fnplane_invocation.routes import internal, results, routes
+from fnplane_invocation.frontends.grpc import GrpcFrontend, StickySessionSettings
+from fnplane_invocation.frontends.http.frontend import HttpFrontend, reject_grpc_port
+from fnplane_invocation.frontends.http.handlers import HttpHandlers
+from fnplane_invocation.frontends.http.routes import internal, results, routes
+from fnplane_invocation.frontends.llm.frontend import LlmFrontend
+from fnplane_invocation.frontends.llm.prefixes import PrefixGossip, PrefixIndex
+from fnplane_invocation.frontends.llm.proxy import LlmProxy
+from fnplane_invocation.frontends.llm.routing import RoutingState
+from fnplane_invocation.frontends.llm.token_limits import TokenLimiter
+from fnplane_invocation.pipeline.assets import AssetResolver
+from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.meter import SAVE_INTERVAL_SECONDS, UsageMeter
+from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.revocations import CHECK_INTERVAL_SECONDS, RevocationMonitor
+from fnplane_invocation.pipeline.route_table import RouteTable
+from fnplane_invocation.pipeline.trusted_workers import TrustedWorkerCache
+from fnplane_invocation.polling.archives import ArchiveStore
+from fnplane_invocation.polling.collector import ResultCollector
+from fnplane_invocation.polling.pending import PendingCallManager
+from fnplane_invocation.polling.positions import serve_position_queries
+from fnplane_invocation.polling.results import ResultStore
+from fnplane_invocation.ratelimit.counters import RateCounter
+from fnplane_invocation.ratelimit.request_limits import RequestRateLimiter
 from fnplane_invocation.schema import SCHEMA
-from fnplane_invocation.sessions import BindingSettings, Sessions
-from fnplane_invocation.settings import DoorName, DoorSettings
-from fnplane_invocation.store import Ticket, UsageSheet
-from fnplane_invocation.workers import TrustedWorkers
-from fnplane_relay import figures
-from fnplane_relay.dispatcher import Dispatcher, Polls, QueueLimits
-from fnplane_relay.load import LoadBoard
+from fnplane_invocation.settings import FrontendName, FrontendSettings
+from fnplane_invocation.store import PendingCall, UsageBatch
+from fnplane_relay.dispatcher import Dispatcher, PollClient, QueueLimits
+from fnplane_relay.protocol import call_stats
+from fnplane_relay.protocol.load import LoadAggregator
 
 _CORS = {
     "allow_credentials": True,
@@ -51,7 +51,7 @@ _CORS = {
 }
 
 
-class Settings(ServiceSettings, DoorSettings, BindingSettings):
+class Settings(ServiceSettings, FrontendSettings, StickySessionSettings):
     """The settings of the `invocation` service."""
 
     max_queued_calls: PositiveInt = QueueLimits.calls_per_version
@@ -75,94 +75,105 @@ class Settings(ServiceSettings, DoorSettings, BindingSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
     """Start the service, and yield an ASGI app that serves the enabled frontends."""
     async with Service("invocation", settings, wiring, alive="OK") as service:
-        workers = TrustedWorkers(service.client(IcmsClient), service.bus)
+        workers = TrustedWorkerCache(service.client(IcmsClient), service.bus)
         bus = workers.bus
         # Only polls need the store immediately, so a replica that cannot reach it stays ready for calls.
         keyspace = service.keyspace(SCHEMA, needed=False)
-        tickets, meter = keyspace.table(Ticket), Meter(keyspace.table(UsageSheet), utc_now)
+        pending_calls, meter = keyspace.table(PendingCall), UsageMeter(keyspace.table(UsageBatch), utc_now)
         service.push_async_callback(meter.close)
-        blobs = Blobs(settings.blobs, "results") if settings.blobs else None
+        blobs = ExpiringBlobStore(settings.blobs, "results") if settings.blobs else None
         authenticator = service.authenticator(api_keys=True)
         authenticator.accept_delegated(service.notary(delegation.AUDIENCE))
         dispatcher = Dispatcher(bus, QueueLimits(settings.max_queued_calls, settings.max_queued_bytes))
         api = service.client(ApiClient)
-        directory = Directory(api, dispatcher)
-        board, polls, metrics = LoadBoard(bus), Polls(bus), Metrics(dispatcher, meter)
-        counters, revocations = keyspace.table(RateCounter), Revocations(authenticator, directory)
-        rates = Rates(bus, board, dispatcher.name, counters)
-        calls = Calls(
-            authenticator, directory, dispatcher, rates, metrics, settings.region, settings.trace_ratio, wiring.drain
+        route_table = RouteTable(api, dispatcher)
+        load_aggregator, polls, metrics = LoadAggregator(bus), PollClient(bus), CallMetrics(dispatcher, meter)
+        counters, revocations = keyspace.table(RateCounter), RevocationMonitor(authenticator, route_table)
+        rate_limiter = RequestRateLimiter(bus, load_aggregator, dispatcher.name, counters)
+        pipeline = CallPipeline(
+            authenticator,
+            route_table,
+            dispatcher,
+            rate_limiter,
+            metrics,
+            settings.region,
+            settings.trace_ratio,
+            wiring.drain,
         )
-        archives = Archives(blobs, settings.public_url)
-        assets = Assets(api, Blobs(settings.blobs, "assets") if settings.blobs else None)
-        stored = Results(keyspace, blobs, metrics, utc_now)
-        collector = Collector(tickets, polls, stored, has_blobs=blobs is not None)
-        pending = Pending(tickets, polls, stored, collector, calls, directory, wiring.drain, utc_now)
-        door = Door(Forms(calls, pending, archives, assets, settings.max_buffered_bytes), metrics, revocations)
+        archives = ArchiveStore(blobs, settings.public_url)
+        assets = AssetResolver(api, ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None)
+        result_store = ResultStore(keyspace, blobs, metrics, utc_now)
+        collector = ResultCollector(pending_calls, polls, result_store, has_blobs=blobs is not None)
+        pending = PendingCallManager(
+            pending_calls, polls, result_store, collector, pipeline, route_table, wiring.drain, utc_now
+        )
+        http_frontend = HttpFrontend(
+            HttpHandlers(pipeline, pending, archives, assets, settings.max_buffered_bytes), metrics, revocations
+        )
         # Any replica may own a token bucket, even if its LLM frontend is disabled.
-        limits = TokenLimits(bus, board, dispatcher.name, counters)
-        service.push_async_callback(rates.close)
-        service.push_async_callback(limits.close)
-        prefixes = Prefixes()
-        gossip = Gossip(bus, dispatcher.name, prefixes)
-        router = Router(prefixes, gossip.tell, home_size=settings.llm_session_instances)
-        models = Models(settings, calls, directory, dispatcher, limits, router, meter)
-        llm = LlmDoor(door, calls, models, api, settings.max_buffered_bytes)
+        token_limiter = TokenLimiter(bus, load_aggregator, dispatcher.name, counters)
+        service.push_async_callback(rate_limiter.close)
+        service.push_async_callback(token_limiter.close)
+        prefixes = PrefixIndex()
+        gossip = PrefixGossip(bus, dispatcher.name, prefixes)
+        router = RoutingState(prefixes, gossip.publish, preferred_count=settings.llm_session_instances)
+        llm_proxy = LlmProxy(settings, pipeline, route_table, dispatcher, token_limiter, router, meter)
+        llm_frontend = LlmFrontend(http_frontend, pipeline, llm_proxy, api, settings.max_buffered_bytes)
 
-        async def report_figures() -> None:
-            figures.publish(bus, metrics.take_figures())
+        async def publish_stats() -> None:
+            call_stats.publish(bus, metrics.take_stats())
 
-        service.push_async_callback(report_figures)
+        service.push_async_callback(publish_stats)
         service.metrics.register(metrics)
-        service.metrics.register(models.metrics)
+        service.metrics.register(llm_proxy.metrics)
         service.hold(gossip.listen())
-        service.hold(polls.listen(collector.on_finished))
-        service.needs(wiring.drain.check)
-        service.needs(directory.check)
-        service.needs(workers.check)
-        service.push_async_callback(directory.close)
+        service.hold(polls.listen(collector.on_result_ready))
+        service.add_readiness_check(wiring.drain.check)
+        service.add_readiness_check(route_table.check)
+        service.add_readiness_check(workers.check)
+        service.push_async_callback(route_table.close)
         service.push_async_callback(revocations.close)
-        for subscription in (board.listen(), ROUTES_CHANGED.listen(bus, directory.changed)):
+        for subscription in (load_aggregator.listen(), ROUTES_CHANGED.listen(bus, route_table.invalidate)):
             service.hold(subscription)
         await service.run(
             workers.run(dispatcher.name),
             dispatcher.run(),
             polls.run(),
             collector.run(),
-            calls.refuse_queued_at_stop(),
-            pending.release_polls_at_stop(),
-            directory.loop.run(),
-            answer_positions(bus, dispatcher, tickets, directory),
-            repeat("Publishing call statistics", report_figures, every=1),
-            repeat("Saving usage", meter.save, every=SAVE_SECONDS),
-            repeat("Checking open calls for revocations", revocations.check, every=CHECK_SECONDS),
-            rates.run(),
-            limits.run(),
-            repeat("Expiring unused LLM routing state", models.forget_unused, every=600),
-            repeat("Expiring unused metrics", metrics.forget_unused, every=600),
+            pipeline.reject_queued_on_drain(),
+            pending.release_polls_on_shutdown(),
+            route_table.reconciler.run(),
+            serve_position_queries(bus, dispatcher, pending_calls, route_table),
+            repeat("Publishing call statistics", publish_stats, every=1),
+            repeat("Saving usage", meter.save, every=SAVE_INTERVAL_SECONDS),
+            repeat("Checking open calls for revocations", revocations.check, every=CHECK_INTERVAL_SECONDS),
+            rate_limiter.run(),
+            token_limiter.run(),
+            repeat("Expiring unused LLM routing state", llm_proxy.remove_unused, every=600),
+            repeat("Expiring unused metrics", metrics.remove_unused, every=600),
             *([repeat("Sweeping results", blobs.sweep, every=600)] if blobs else []),
         )
 
-        routers = [routes, results, internal] if DoorName.HTTP in settings.doors else [results, internal]
-        fixed_routes = service.app(routers, [door, archives, meter, authenticator], cors=_CORS)
+        routers = [routes, results, internal] if FrontendName.HTTP in settings.doors else [results, internal]
+        service_routes = service.app(routers, [http_frontend, archives, meter, authenticator], cors=_CORS)
         # Each frontend handles the requests that it recognises, and passes the rest to the app that it wraps.
-        app: ASGIApp = fixed_routes
-        if DoorName.LLM in settings.doors:
-            app = llm.in_front_of(app)
-        if DoorName.HTTP in settings.doors:
-            app = door.in_front_of(app)
-        if DoorName.VANITY in settings.doors and settings.vanity_file:
-            from fnplane_invocation.vanity.door import VanityDoor
-            from fnplane_invocation.vanity.file import VanityFile
+        app: ASGIApp = service_routes
+        if FrontendName.LLM in settings.doors:
+            app = llm_frontend.wrap(app)
+        if FrontendName.HTTP in settings.doors:
+            app = http_frontend.wrap(app)
+        if FrontendName.VANITY in settings.doors and settings.vanity_file:
+            from fnplane_invocation.frontends.vanity.file import VanityFile
+            from fnplane_invocation.frontends.vanity.frontend import VanityFrontend
 
-            file = VanityFile(settings.vanity_file)
-            vanity = VanityDoor(file, door, llm, calls, directory, utc_now)
-            service.push_async_callback(vanity.shadows.close)
-            await service.run(repeat("Reloading the vanity file", file.reload, every=1))
-            app = vanity.in_front_of(app, fixed_routes)
-        if DoorName.GRPC in settings.doors:
-            sessions = Sessions(settings, bus, door, calls, directory, dispatcher)
-            await service.run(sessions.run())
-            yield sessions.in_front_of(app)
+            vanity_file = VanityFile(settings.vanity_file)
+            vanity_frontend = VanityFrontend(vanity_file, http_frontend, llm_frontend, pipeline, route_table, utc_now)
+            service.push_async_callback(vanity_frontend.shadows.close)
+            await service.run(repeat("Reloading the vanity file", vanity_file.reload, every=1))
+            app = vanity_frontend.wrap(app, service_routes)
+        if FrontendName.GRPC in settings.doors:
+            grpc_frontend = GrpcFrontend(settings, bus, http_frontend, pipeline, route_table, dispatcher)
+            await service.run(grpc_frontend.run())
+            yield grpc_frontend.wrap(app)
         else:
-            yield without_grpc_port(app)
+            yield reject_grpc_port(app)

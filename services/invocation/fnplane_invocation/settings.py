@@ -7,28 +7,30 @@ from typing import Annotated, Self
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 from pydantic_settings import NoDecode
 
-from fnplane_core.llm import RoutingMethod
+from fnplane_contracts.llm import RoutingMethod
 from fnplane_core.settings import Settings
 
 
-class DoorName(StrEnum):
+class FrontendName(StrEnum):
     HTTP = "http"
     LLM = "llm"
     VANITY = "vanity"
     GRPC = "grpc"
 
 
-_AT_COMMAS = BeforeValidator(lambda value: value.replace(",", " ").lower().split() if isinstance(value, str) else value)
+_COMMA_SEPARATED = BeforeValidator(
+    lambda value: value.replace(",", " ").lower().split() if isinstance(value, str) else value
+)
 
 
-class DoorSettings(Settings):
-    doors: Annotated[frozenset[DoorName], NoDecode, Field(min_length=1), _AT_COMMAS] = frozenset(DoorName)
+class FrontendSettings(Settings):
+    doors: Annotated[frozenset[FrontendName], NoDecode, Field(min_length=1), _COMMA_SEPARATED] = frozenset(FrontendName)
     """The frontends that this replica serves, separated by commas: any of `http`, `llm`, `vanity` and `grpc`."""
     max_buffered_bytes: PositiveInt = 64 * 1024 * 1024
     """The maximum bytes of an `exec` or LLM request (413 above it), and of a merged LLM response (502 above it)."""
     vanity_file: Path | None = None
     """The path of the YAML file that defines vanity hosts. The file is reloaded when it changes."""
-    llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _AT_COMMAS] = frozenset(RoutingMethod)
+    llm_routing_methods: Annotated[frozenset[RoutingMethod], NoDecode, _COMMA_SEPARATED] = frozenset(RoutingMethod)
     """The values of `routingMethod` that models may use, separated by commas. Calls to a model with another get 400."""
     llm_default_routing_method: RoutingMethod = RoutingMethod.POWER_OF_TWO
     """The routing method for a model that does not set `routingMethod`. It must be one of the allowed methods."""
@@ -38,7 +40,7 @@ class DoorSettings(Settings):
     """Whether to reject calls to endpoints not in a model's `llmConfig.uris`. `/v1/responses` is always checked."""
 
     @model_validator(mode="after")
-    def _allows_its_default(self) -> Self:
+    def _check_default_routing_method(self) -> Self:
         if self.llm_default_routing_method not in self.llm_routing_methods:
             raise ValueError("FNPLANE_LLM_ROUTING_METHODS must include FNPLANE_LLM_DEFAULT_ROUTING_METHOD.")
         return self

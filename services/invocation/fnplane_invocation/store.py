@@ -4,9 +4,9 @@ from uuid import UUID
 
 from pydantic import BaseModel
 
+from fnplane_contracts.usage import UsageLine
 from fnplane_core.store import Record
-from fnplane_core.usage import Line
-from fnplane_relay.subjects import Address
+from fnplane_relay.protocol.subjects import WorkerAddress
 
 
 class StoredResult(BaseModel, frozen=True):
@@ -21,9 +21,10 @@ class StoredResult(BaseModel, frozen=True):
     """The number of `ResultPart` rows that hold the body."""
 
 
-class Ticket(Record):
+class PendingCall(Record):
     """A call that returned 202. The record is stored before the 202 is sent, so that any replica can serve a poll."""
 
+    table_name = "ticket"
     partition_key = ("request_id",)
 
     request_id: UUID
@@ -49,13 +50,14 @@ class Ticket(Record):
     body: bytes = b""
 
     @property
-    def worker(self) -> Address:
-        return Address(str(self.version_id), self.instance_id, self.worker_boot)
+    def worker(self) -> WorkerAddress:
+        return WorkerAddress(str(self.version_id), self.instance_id, self.worker_boot)
 
 
 class ResultPart(Record):
     """One part of a result that is too large for its `PendingCall`, used when no blob store is available."""
 
+    table_name = "result_part"
     partition_key = ("request_id",)
     clustering_key = ("number",)
 
@@ -64,13 +66,14 @@ class ResultPart(Record):
     body: bytes
 
 
-class UsageSheet(Record):
+class UsageBatch(Record):
     """Part of an account's usage in one hour.
 
     Only one process writes a batch, and it always writes the whole record, so a repeated write never counts usage
     twice.
     """
 
+    table_name = "usage_sheet"
     partition_key = ("account", "day")
     clustering_key = ("id",)
 
@@ -78,6 +81,6 @@ class UsageSheet(Record):
     day: int
     id: UUID
     hour: int
-    lines: list[Line]
+    lines: list[UsageLine]
     generation: int = 0
     """The number of deleted accounts that previously had this account's id."""

@@ -11,22 +11,22 @@ from uuid import UUID
 from lightkube.generic_resource import create_namespaced_resource
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, WithJsonSchema, model_validator
 
-from fnplane_core.cluster_options import Maintenance, Option, Volumes
-from fnplane_core.errors import Invalid
-from fnplane_core.hosts import is_exposed
-from fnplane_core.kubernetes.objects import Object
-from fnplane_core.kubernetes.options import Amounts, Attributes, PodOptions, Resources, Toleration
-from fnplane_core.outbound import AllowedHosts
-from fnplane_core.wire import Duration
-from fnplane_operator.trust import TrustBundle
+from fnplane_contracts.base import Duration
+from fnplane_contracts.cluster_options import Maintenance, StrictOptions, Volumes
+from fnplane_contracts.errors import Invalid
+from fnplane_core.net.egress import AllowedHosts
+from fnplane_core.net.hosts import is_exposed
+from fnplane_kube.objects import Object
+from fnplane_kube.options import Attributes, PodOptions, ResourceAmounts, ResourceRequirements, Toleration
+from fnplane_operator.ca_bundle import CaBundle
 
-FORCED_ROLLOUT = "nvca.nvcf.nvidia.io/forcedRolloutAt"
+FORCED_ROLLOUT_ANNOTATION = "nvca.nvcf.nvidia.io/forcedRolloutAt"
 
-_MAINTENANCE = {"CordonAndDrainMaintenance": Maintenance.DRAIN, "CordonMaintenance": Maintenance.CORDON}
-_SHARES = "EnforceContainerFunctionResourceLimits"
-_DISCOVERY = "DynamicGPUDiscovery"
-_SWITCHES = {"KAIScheduler": "kai_scheduler", "NvSnapCheckpointRestore": "checkpoints"}
-_GATES = [_DISCOVERY, _SHARES, *_MAINTENANCE, *_SWITCHES]
+_MAINTENANCE_GATES = {"CordonAndDrainMaintenance": Maintenance.DRAIN, "CordonMaintenance": Maintenance.CORDON}
+_RESOURCE_LIMITS_GATE = "EnforceContainerFunctionResourceLimits"
+_GPU_DISCOVERY_GATE = "DynamicGPUDiscovery"
+_POD_OPTION_GATES = {"KAIScheduler": "kai_scheduler", "NvSnapCheckpointRestore": "checkpoints"}
+_KNOWN_GATES = [_GPU_DISCOVERY_GATE, _RESOURCE_LIMITS_GATE, *_MAINTENANCE_GATES, *_POD_OPTION_GATES]
 
 create_namespaced_resource("nvcf.nvidia.io", "v1", "NVCFBackend", "nvcfbackends")
 
@@ -42,59 +42,59 @@ class NVCFBackend(Object):
     status: dict[str, Any] = Field(default_factory=dict)
 
     @property
-    def applied(self) -> dict[str, Any]:
+    def applied_spec(self) -> dict[str, Any]:
         """The last specification that the operator accepted, which it copies into the status."""
-        names = {field.alias for field in Spec.model_fields.values()}
+        names = {field.alias for field in BackendSpec.model_fields.values()}
         return {name: value for name, value in self.status.items() if name in names}
 
 
-def _go_duration(given: Any) -> Any:
+def _from_go_duration(value: Any) -> Any:
     """Convert a Go duration such as `1h30m` to ISO 8601. Return any other value unchanged."""
-    parts = re.fullmatch(r"(?=.)(\d+h)?(\d+m)?(\d+s)?", str(given))
-    return f"PT{given}" if parts else given
+    parts = re.fullmatch(r"(?=.)(\d+h)?(\d+m)?(\d+s)?", str(value))
+    return f"PT{value}" if parts else value
 
 
-def _gates(given: list[str]) -> list[str]:
+def _check_gates(gates: list[str]) -> list[str]:
     """Reject unknown feature gates, and turning off GPU discovery.
 
     An unknown gate may be turned off, with a leading `-`, because a feature that fnplane lacks is off already.
     """
-    for gate in given:
-        if gate == f"-{_DISCOVERY}":
-            raise ValueError(f"{_DISCOVERY} cannot be switched off")
-        if not gate.startswith("-") and gate not in _GATES:
-            raise ValueError(f"{gate} is not one of {', '.join(_GATES)}")
-    return given
+    for gate in gates:
+        if gate == f"-{_GPU_DISCOVERY_GATE}":
+            raise ValueError(f"{_GPU_DISCOVERY_GATE} cannot be switched off")
+        if not gate.startswith("-") and gate not in _KNOWN_GATES:
+            raise ValueError(f"{gate} is not one of {', '.join(_KNOWN_GATES)}")
+    return gates
 
 
-Text = Annotated[str, Field(min_length=1)]
+NonEmptyString = Annotated[str, Field(min_length=1)]
 Url = Annotated[str, Field(pattern=r"^https?://[^/\s]+/?$")]
 BusUrl = Annotated[str, Field(pattern=r"^(nats|tls)://\S+$")]
-Gates = Annotated[
+FeatureGates = Annotated[
     list[str],
-    AfterValidator(_gates),
-    WithJsonSchema({"type": "array", "items": {"pattern": f"^({'|'.join(_GATES)}|-.+)$", "type": "string"}}),
+    AfterValidator(_check_gates),
+    WithJsonSchema({"type": "array", "items": {"pattern": f"^({'|'.join(_KNOWN_GATES)}|-.+)$", "type": "string"}}),
 ]
 Period = Annotated[
     Duration,
-    BeforeValidator(_go_duration),
+    BeforeValidator(_from_go_duration),
     WithJsonSchema({"type": "string", "pattern": r"^(P[0-9.DTHMS]+|(\d+[hms])+)$"}),
 ]
 
 
-class ImageConfig(Option):
-    repository: Text
+class ImageConfig(StrictOptions):
+    repository: NonEmptyString
     """The image repository of the agent and its workers."""
-    tag: Text | None = None
+    tag: NonEmptyString | None = None
     """The image tag. By default, the specification's `version`."""
 
 
-class AccountConfig(Option):
+class AccountConfig(StrictOptions):
     nca_id: str = Field("", alias="ncaID")
     """The id of the account that owns the cluster."""
 
 
-class ClusterConfig(Option):
+class ClusterConfig(StrictOptions):
     """The cluster's identity.
 
     Only the id and the attributes affect behaviour. The other fields repeat the registration, for readers and for
@@ -109,7 +109,7 @@ class ClusterConfig(Option):
     attributes: Attributes = Field(default_factory=list)
 
 
-class IcmsConfig(Option):
+class IcmsConfig(StrictOptions):
     icms_service_url: Url = Field(alias="icmsServiceURL")
     """The URL of the control plane."""
     ess_service_url: Url | None = Field(None, alias="essServiceURL")
@@ -118,12 +118,12 @@ class IcmsConfig(Option):
     """The URL of `tasks`, if it has its own address."""
 
 
-class MiniService(Option):
+class MiniService(StrictOptions):
     reval_service_url: Url | None = Field(None, alias="helmReValServiceURL")
     """The URL of `reval`, which renders charts, if it has its own address."""
 
 
-class AgentOptions(Option):
+class AgentOptions(StrictOptions):
     """The agent's options that the Helm chart also exposes as values."""
 
     worker_degradation_period: Period = timedelta(minutes=30)
@@ -132,7 +132,7 @@ class AgentOptions(Option):
     """The private hosts and networks that tenants' images and telemetry may use."""
     debug_routes: bool = False
     """Whether the agent serves its `/debug` routes."""
-    resources: Resources = Resources(requests=Amounts(cpu="100m", memory="192Mi"))
+    resources: ResourceRequirements = ResourceRequirements(requests=ResourceAmounts(cpu="100m", memory="192Mi"))
     """The resource requests and limits of the agent's pod."""
     node_selector: dict[str, str] = Field(default_factory=dict)
     """The node selector of the agent's pod."""
@@ -147,26 +147,26 @@ class AgentOptions(Option):
 class AgentConfig(AgentOptions):
     nats_url: BusUrl | None = Field(None, alias="natsURL")
     """The URL of the message bus. By default, the one that the control plane advertises."""
-    ca_bundle: TrustBundle | None = None
+    ca_bundle: CaBundle | None = None
     """The certificate authorities that the agent and its workers trust, in PEM."""
     allow_plaintext: bool = False
     """Whether `http://` and `nats://` addresses are allowed."""
-    image_pull_secrets: list[Text] = Field(default_factory=list)
+    image_pull_secrets: list[NonEmptyString] = Field(default_factory=list)
     """The names of the Secrets for pulling the image of the agent and its workers."""
 
 
-class FeatureGate(Option):
-    values: Gates = Field(default_factory=list)
+class FeatureGate(StrictOptions):
+    values: FeatureGates = Field(default_factory=list)
     """The feature gates to turn on or, with a leading `-`, off."""
 
     def is_on(self, gate: str, *, by_default: bool = False) -> bool:
         return f"-{gate}" not in self.values and (by_default or gate in self.values)
 
 
-class Spec(Option):
+class BackendSpec(StrictOptions):
     """The validated specification of an `NVCFBackend`."""
 
-    version: Text
+    version: NonEmptyString
     nvca_image_config: ImageConfig
     cluster_source: Literal["self-hosted", "self-managed"] = "self-hosted"
     account_config: AccountConfig = AccountConfig()
@@ -177,13 +177,13 @@ class Spec(Option):
     feature_gate: FeatureGate = FeatureGate()
 
     @model_validator(mode="after")
-    def _is_private(self) -> Self:
+    def _check_encrypted(self) -> Self:
         """Reject a URL that would carry credentials over the network unencrypted, unless plaintext is allowed."""
         config = self.agent_config
         urls = [*self.icms_config.model_dump().values(), self.mini_service.reval_service_url, config.nats_url]
         if not config.allow_plaintext and (exposed := next(filter(is_exposed, filter(None, urls)), None)):
-            shown = re.sub(r"//.*@", "//", exposed)
-            raise ValueError(f"credentials would go to {shown} in clear. Use TLS, or agentConfig.allowPlaintext")
+            redacted = re.sub(r"//.*@", "//", exposed)
+            raise ValueError(f"credentials would go to {redacted} in clear. Use TLS, or agentConfig.allowPlaintext")
         return self
 
     @property
@@ -192,30 +192,36 @@ class Spec(Option):
 
     @property
     def maintenance(self) -> Maintenance:
-        return next((mode for gate, mode in _MAINTENANCE.items() if self.feature_gate.is_on(gate)), Maintenance.NONE)
+        return next(
+            (mode for gate, mode in _MAINTENANCE_GATES.items() if self.feature_gate.is_on(gate)), Maintenance.NONE
+        )
 
     @property
-    def pods(self) -> PodOptions:
+    def pod_options(self) -> PodOptions:
         """The options for workload pods, with the feature gates applied."""
-        switched = {option: True for gate, option in _SWITCHES.items() if self.feature_gate.is_on(gate)}
-        options = self.agent_config.workload.changed(**switched)
-        return options if self.feature_gate.is_on(_SHARES, by_default=True) else options.changed(enforce_shares=False)
+        enabled = {option: True for gate, option in _POD_OPTION_GATES.items() if self.feature_gate.is_on(gate)}
+        options = self.agent_config.workload.changed(**enabled)
+        return (
+            options
+            if self.feature_gate.is_on(_RESOURCE_LIMITS_GATE, by_default=True)
+            else options.changed(enforce_shares=False)
+        )
 
 
-def effective(written: dict[str, Any]) -> Spec:
+def effective_spec(raw_spec: dict[str, Any]) -> BackendSpec:
     """Merge a specification's `overrides` into it and validate the result. Raise `Invalid`, naming the bad field."""
-    base = dict(written)
+    base = dict(raw_spec)
     overrides = base.pop("overrides", None) or {}
     try:
-        return Spec.model_validate(_laid_over(base, overrides))
+        return BackendSpec.model_validate(_deep_merge(base, overrides))
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(["spec", *map(str, first["loc"])])
         raise Invalid(f"{field}: {first['msg'].removeprefix('Value error, ')}") from None
 
 
-def _laid_over(base: Any, overrides: Any) -> Any:
+def _deep_merge(base: Any, overrides: Any) -> Any:
     """Return `base` with `overrides` applied. Objects are merged recursively, and any other value is replaced."""
     if not (isinstance(base, dict) and isinstance(overrides, dict)):
         return overrides
-    return base | {name: _laid_over(base.get(name), value) for name, value in overrides.items()}
+    return base | {name: _deep_merge(base.get(name), value) for name, value in overrides.items()}

@@ -5,10 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from fnplane_core.errors import Invalid
-from fnplane_core.kubernetes.client import connect
-from fnplane_core.kubernetes.names import OPERATOR_NAMESPACE
-from fnplane_operator.backend import NVCFBackend, effective
+from fnplane_contracts.errors import Invalid
+from fnplane_kube.client import connect
+from fnplane_kube.names import OPERATOR_NAMESPACE
+from fnplane_operator.backend import NVCFBackend, effective_spec
 
 
 def check(file: Path) -> None:
@@ -17,7 +17,7 @@ def check(file: Path) -> None:
     Running this hook also proves that the new image works, before the running agent is stopped to use it.
     """
     try:
-        effective(json.loads(file.read_bytes()))
+        effective_spec(json.loads(file.read_bytes()))
     except Invalid as error:
         sys.exit(f"The values are refused, and nothing was changed. {error}")
 

@@ -4,19 +4,25 @@ import json
 
 from pydantic_core import to_jsonable_python
 
-from fnplane_core.cluster_options import Maintenance
+from fnplane_contracts.cluster_options import Maintenance
 from fnplane_core.identity.clusters import AUDIENCE_PREFIX
-from fnplane_core.kubernetes.client import Manifest
-from fnplane_core.kubernetes.manifests import confined, leaving_lost_nodes, own_address, plain, variables
-from fnplane_core.kubernetes.names import AGENT, AGENT_LABELS, AGENT_NAMESPACE, AGENT_PORT, MANAGED
-from fnplane_operator.backend import FORCED_ROLLOUT, Spec
+from fnplane_kube.client import Manifest
+from fnplane_kube.manifests import (
+    as_manifest,
+    env_entries,
+    lost_node_tolerations,
+    pod_ip_env_entry,
+    restricted_security_context,
+)
+from fnplane_kube.names import AGENT, AGENT_LABELS, AGENT_NAMESPACE, AGENT_PORT, MANAGED
+from fnplane_operator.backend import FORCED_ROLLOUT_ANNOTATION, BackendSpec
 
-_PRIVATE = "/var/run/fnplane"
+_CREDENTIALS_DIR = "/var/run/fnplane"
 _NODE_LOST_SECONDS = 10  # Short, so that the agent is rescheduled before the control plane declares the cluster lost.
 _METADATA = {"name": AGENT, "namespace": AGENT_NAMESPACE, "labels": MANAGED | AGENT_LABELS}
 
 
-def agent_objects(spec: Spec, maintenance: Maintenance, forced_at: str) -> list[Manifest]:
+def agent_manifests(spec: BackendSpec, maintenance: Maintenance, forced_at: str) -> list[Manifest]:
     """Return the agent's ConfigMap, Service and Deployment. A new `forced_at` value restarts the agent."""
     # A new bundle needs no restart: the kubelet updates the file, and the agent rereads it.
     bundle = spec.agent_config.ca_bundle or ""
@@ -25,8 +31,8 @@ def agent_objects(spec: Spec, maintenance: Maintenance, forced_at: str) -> list[
         "strategy": {"type": "Recreate"},  # Calls bypass the agent, so downtime only delays scaling.
         "selector": {"matchLabels": AGENT_LABELS},
         "template": {
-            "metadata": {"labels": AGENT_LABELS, "annotations": {FORCED_ROLLOUT: forced_at}},
-            "spec": _pod(spec, maintenance),
+            "metadata": {"labels": AGENT_LABELS, "annotations": {FORCED_ROLLOUT_ANNOTATION: forced_at}},
+            "spec": _pod_spec(spec, maintenance),
         },
     }
     service = {"selector": AGENT_LABELS, "ports": [{"name": "http", "port": AGENT_PORT}]}
@@ -37,24 +43,24 @@ def agent_objects(spec: Spec, maintenance: Maintenance, forced_at: str) -> list[
     ]
 
 
-def _pod(spec: Spec, maintenance: Maintenance) -> Manifest:
+def _pod_spec(spec: BackendSpec, maintenance: Maintenance) -> Manifest:
     config = spec.agent_config
-    alive = {"httpGet": {"path": "/health", "port": AGENT_PORT}, "timeoutSeconds": 5}
+    probe = {"httpGet": {"path": "/health", "port": AGENT_PORT}, "timeoutSeconds": 5}
     agent = {
         "name": "agent",
         "image": spec.image,
         "args": ["agent", "--runtime", "kubernetes", "--port", str(AGENT_PORT)],
         "env": [
-            own_address("FNPLANE_HOST"),
-            *variables(_settings(spec, maintenance)),
+            pod_ip_env_entry("FNPLANE_HOST"),
+            *env_entries(_agent_environment(spec, maintenance)),
         ],
         "ports": [{"name": "http", "containerPort": AGENT_PORT}],
         # There is no readiness probe, so that an unhealthy agent stays reachable and can report its error.
-        "startupProbe": alive | {"periodSeconds": 1, "failureThreshold": 120},
-        "livenessProbe": alive,
-        "resources": plain(config.resources),
-        "securityContext": confined() | {"readOnlyRootFilesystem": True, "runAsNonRoot": True},
-        "volumeMounts": [{"name": "private", "mountPath": _PRIVATE, "readOnly": True}],
+        "startupProbe": probe | {"periodSeconds": 1, "failureThreshold": 120},
+        "livenessProbe": probe,
+        "resources": as_manifest(config.resources),
+        "securityContext": restricted_security_context() | {"readOnlyRootFilesystem": True, "runAsNonRoot": True},
+        "volumeMounts": [{"name": "private", "mountPath": _CREDENTIALS_DIR, "readOnly": True}],
     }
     token = {"path": "token", "audience": f"{AUDIENCE_PREFIX}{spec.cluster_config.cluster_id}"}
     sources = [{"serviceAccountToken": token | {"expirationSeconds": 3600}}, {"configMap": {"name": AGENT}}]
@@ -64,13 +70,13 @@ def _pod(spec: Spec, maintenance: Maintenance) -> Manifest:
         "securityContext": {"seccompProfile": {"type": "RuntimeDefault"}},
         "imagePullSecrets": [{"name": name} for name in config.image_pull_secrets],
         "nodeSelector": config.node_selector,
-        "tolerations": [*map(plain, config.tolerations), *leaving_lost_nodes(_NODE_LOST_SECONDS)],
+        "tolerations": [*map(as_manifest, config.tolerations), *lost_node_tolerations(_NODE_LOST_SECONDS)],
         "containers": [agent],
         "volumes": [{"name": "private", "projected": {"sources": sources}}],
     }
 
 
-def _settings(spec: Spec, maintenance: Maintenance) -> dict[str, str]:
+def _agent_environment(spec: BackendSpec, maintenance: Maintenance) -> dict[str, str]:
     """Return the agent's settings as environment variables."""
     cluster, config = spec.cluster_config, spec.agent_config
     settings = {
@@ -79,12 +85,12 @@ def _settings(spec: Spec, maintenance: Maintenance) -> dict[str, str]:
         "tasks_server": spec.icms_config.tasks_service_url,
         "reval_server": spec.mini_service.reval_service_url,
         "bus": config.nats_url,
-        "ca_file": f"{_PRIVATE}/ca.crt" if config.ca_bundle else None,
+        "ca_file": f"{_CREDENTIALS_DIR}/ca.crt" if config.ca_bundle else None,
         "allow_plaintext": config.allow_plaintext,
         "allowed_hosts": ",".join(config.allowed_hosts) or None,
         "debug_routes": config.debug_routes,
         "cluster_id": cluster.cluster_id,
-        "cluster_token_file": f"{_PRIVATE}/token",
+        "cluster_token_file": f"{_CREDENTIALS_DIR}/token",
         "cluster_name": cluster.cluster_name,
         "cluster_account": spec.account_config.nca_id,
         "attributes": cluster.attributes,
@@ -93,7 +99,7 @@ def _settings(spec: Spec, maintenance: Maintenance) -> dict[str, str]:
         "volumes": config.volumes,
         "worker_image": spec.image,
         "worker_pull_secrets": config.image_pull_secrets,
-        "pods": spec.pods,
+        "pods": spec.pod_options,
     }
     return {
         f"FNPLANE_{name.upper()}": value if isinstance(value, str) else json.dumps(value)

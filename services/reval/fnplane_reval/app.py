@@ -5,11 +5,11 @@ from contextlib import asynccontextmanager
 
 from fastapi import FastAPI
 
-from fnplane_core.clients.reval import AUDIENCE
+from fnplane_contracts.assertions import REVAL_AUDIENCE
 from fnplane_core.service import Service, ServiceSettings, Wiring
 from fnplane_reval.routes import routes
-from fnplane_reval.service import Reviews
 from fnplane_reval.settings import ChartSettings
+from fnplane_reval.validator import ChartValidator
 
 
 class Settings(ServiceSettings, ChartSettings):
@@ -20,5 +20,9 @@ class Settings(ServiceSettings, ChartSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service, and yield its app."""
     async with Service("reval", settings, wiring) as service:
-        parts = [Reviews(settings, service.metrics), service.authenticator(api_keys=False), service.notary(AUDIENCE)]
+        parts = [
+            ChartValidator(settings, service.metrics),
+            service.authenticator(api_keys=False),
+            service.notary(REVAL_AUDIENCE),
+        ]
         yield service.app([routes], parts)

@@ -13,13 +13,13 @@ from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, Any
 
-from fnplane_reval.faults import BadChart
+from fnplane_reval.errors import InvalidChart
 
-_MOST_ENTRIES = 20_000
-_DEEPEST = 10
-_HEADER_BYTES = 16 * 1024
-_MOST_ATTRIBUTES = 64
-_SCHEMA_BYTES = 5 * 2**20
+_MAX_ENTRIES = 20_000
+_MAX_SUBCHART_DEPTH = 10
+_MAX_HEADER_BYTES = 16 * 1024
+_MAX_PAX_HEADERS = 64
+_MAX_SCHEMA_BYTES = 5 * 2**20
 _KNOWN_DRAFT = re.compile(r"https?://json-schema\.org/(draft-0[467]/|draft/(2019-09|2020-12)/)?schema#?")
 
 
@@ -29,16 +29,16 @@ def repack(archive: bytes, target: Path, limit: int) -> None:
     `limit` is the maximum unpacked size in bytes, including the archives of subcharts.
     """
     with target.open("wb") as file:
-        _Packer(limit).copy(archive, file, "the archive", 0)
+        _Repacker(limit).copy(archive, file, "the archive", 0)
 
 
-class _Headers(io.BytesIO):
+class _HeaderLimitedReader(io.BytesIO):
     """An in-memory tar file that limits how many bytes `tarfile` may read for each header.
 
     `tarfile` would otherwise parse a header of any size, using many times that size in memory.
     """
 
-    allowance = _HEADER_BYTES
+    allowance = _MAX_HEADER_BYTES
 
     def read(self, size: int | None = -1, /) -> bytes:
         if size is None or not 0 <= size <= self.allowance:
@@ -47,89 +47,91 @@ class _Headers(io.BytesIO):
         return super().read(size)
 
 
-def _entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
+def _read_entries(tar: bytes) -> Iterator[tuple[tarfile.TarInfo, bytes]]:
     """Yield each member of an uncompressed tar file with its content."""
-    headers = _Headers(tar)
-    with tarfile.open(fileobj=headers, mode="r:") as source:
+    reader = _HeaderLimitedReader(tar)
+    with tarfile.open(fileobj=reader, mode="r:") as source:
         for member in source:
-            if member.size < 0 or len(member.pax_headers) > _MOST_ATTRIBUTES:
+            if member.size < 0 or len(member.pax_headers) > _MAX_PAX_HEADERS:
                 raise ValueError("a header is malformed")
-            headers.allowance = _HEADER_BYTES
+            reader.allowance = _MAX_HEADER_BYTES
             yield member, tar[member.offset_data : member.offset_data + member.size] if member.isfile() else b""
 
 
-class _Packer:
+class _Repacker:
     """Copies a chart and its subcharts, enforcing one limit on their total size and number of files."""
 
     def __init__(self, limit: int) -> None:
-        self._limit = self._left = limit
-        self._entries = 0
+        self._limit = self._bytes_left = limit
+        self._entry_count = 0
 
-    def copy(self, archive: bytes, target: IO[bytes], what: str, depth: int) -> None:
-        if depth > _DEEPEST:
-            raise BadChart(f"helmChart: subcharts are nested more than {_DEEPEST} deep. Flatten them.")
+    def copy(self, archive: bytes, target: IO[bytes], label: str, depth: int) -> None:
+        if depth > _MAX_SUBCHART_DEPTH:
+            raise InvalidChart(f"helmChart: subcharts are nested more than {_MAX_SUBCHART_DEPTH} deep. Flatten them.")
         try:
             with tarfile.open(fileobj=target, mode="w:gz", compresslevel=1) as packed:
-                for member, content in _entries(self._inflated(archive)):
-                    path = self._admit(member)
+                for member, content in _read_entries(self._decompress(archive)):
+                    path = self._check_entry(member)
                     # Skip the ._ files that macOS adds, which Helm would treat as templates.
                     if member.isfile() and not path.name.startswith("._"):
                         self._add(packed, path, content, depth)
         except (tarfile.TarError, gzip.BadGzipFile, zlib.error, EOFError, ValueError, OverflowError, RecursionError):
-            raise BadChart(f"helmChart: {what} is not a whole .tgz file. Make it with `helm package`.") from None
+            raise InvalidChart(f"helmChart: {label} is not a whole .tgz file. Make it with `helm package`.") from None
 
-    def _inflated(self, archive: bytes) -> bytes:
+    def _decompress(self, archive: bytes) -> bytes:
         inflated = io.BytesIO()
         with gzip.open(io.BytesIO(archive)) as source:
             while chunk := source.read(2**20):
-                self._left -= inflated.write(chunk)
-                if self._left < 0:
-                    raise BadChart(
+                self._bytes_left -= inflated.write(chunk)
+                if self._bytes_left < 0:
+                    raise InvalidChart(
                         f"helmChart: it unpacks to over {self._limit} bytes (FNPLANE_MAX_CHART_UNPACKED_BYTES). "
                         "Make it smaller."
                     )
         return inflated.getvalue()
 
-    def _admit(self, member: tarfile.TarInfo) -> PurePosixPath:
+    def _check_entry(self, member: tarfile.TarInfo) -> PurePosixPath:
         """Return an entry's path.
 
         Raise InvalidChart for one entry too many, a path outside the chart or a special file.
         """
-        self._entries += 1
-        if self._entries > _MOST_ENTRIES:
-            raise BadChart(f"helmChart: it has over {_MOST_ENTRIES} files. Leave some out with .helmignore.")
+        self._entry_count += 1
+        if self._entry_count > _MAX_ENTRIES:
+            raise InvalidChart(f"helmChart: it has over {_MAX_ENTRIES} files. Leave some out with .helmignore.")
         path, name = PurePosixPath(member.name[:4096].replace("\\", "/")), ascii(member.name[:200])
         if path.is_absolute() or ".." in path.parts:
-            raise BadChart(f"helmChart: the file {name} is outside the chart's directory. Remove it.")
+            raise InvalidChart(f"helmChart: the file {name} is outside the chart's directory. Remove it.")
         if member.issparse() or not (member.isfile() or member.isdir()):
-            raise BadChart(f"helmChart: {name} is a link or a special file. Make the archive with `helm package`.")
+            raise InvalidChart(f"helmChart: {name} is a link or a special file. Make the archive with `helm package`.")
         return path
 
     def _add(self, packed: tarfile.TarFile, path: PurePosixPath, content: bytes, depth: int) -> None:
-        what = ascii(str(path)[:200])
+        label = ascii(str(path)[:200])
         if path.suffix == ".tgz" and path.parent.name == "charts":
             subchart = io.BytesIO()
-            self.copy(content, subchart, what, depth + 1)
+            self.copy(content, subchart, label, depth + 1)
             content = subchart.getvalue()
-        elif path.name == "values.schema.json" and _refers_outside(content, what):
+        elif path.name == "values.schema.json" and _has_external_refs(content, label):
             return  # Drop the schema, as Helm would fetch its references from any URL or local file.
         entry = tarfile.TarInfo(str(path))
         entry.size = len(content)
         packed.addfile(entry, io.BytesIO(content))
 
 
-def _refers_outside(schema: bytes, what: str) -> bool:
+def _has_external_refs(schema: bytes, label: str) -> bool:
     """Return whether a values schema may refer to another document. A schema too large to check is assumed to."""
-    outside = False
+    has_external = False
 
-    def look(pairs: list[tuple[str, Any]]) -> None:
-        nonlocal outside
+    def inspect_object(pairs: list[tuple[str, Any]]) -> None:
+        nonlocal has_external
         for key, value in pairs:
             if isinstance(value, str) and key in ("$ref", "$dynamicRef", "$recursiveRef", "$schema"):
-                outside |= not (_KNOWN_DRAFT.fullmatch(value) if key == "$schema" else value.startswith("#"))
+                has_external |= not (_KNOWN_DRAFT.fullmatch(value) if key == "$schema" else value.startswith("#"))
 
     try:
-        json.loads(schema[:_SCHEMA_BYTES] or b"{}", object_pairs_hook=look)
+        json.loads(schema[:_MAX_SCHEMA_BYTES] or b"{}", object_pairs_hook=inspect_object)
     except (ValueError, RecursionError):
-        raise BadChart(f"helmChart: {what} is not JSON of at most {_SCHEMA_BYTES} bytes. Correct it.") from None
-    return outside or len(schema) > _SCHEMA_BYTES
+        raise InvalidChart(
+            f"helmChart: {label} is not JSON of at most {_MAX_SCHEMA_BYTES} bytes. Correct it."
+        ) from None
+    return has_external or len(schema) > _MAX_SCHEMA_BYTES

@@ -6,14 +6,14 @@ from typing import Any, Self, TypeVar
 
 from pydantic import ValidationError
 
-from fnplane_core.clients.reval import Object
-from fnplane_reval.faults import BadChart
-from fnplane_reval.shapes import Head, Labels, PodTemplate, ServiceSpec, Shape
+from fnplane_contracts.chart_validation import RenderedObject
+from fnplane_reval.errors import InvalidChart
+from fnplane_reval.kube_models import AliasOnlyModel, Labels, ObjectHeader, PodTemplate, ServiceSpec
 
-S = TypeVar("S", bound=Shape)
+S = TypeVar("S", bound=AliasOnlyModel)
 
 _TEMPLATE = ("spec", "template")
-_POD_TEMPLATES = {
+_POD_TEMPLATE_PATHS = {
     "core/v1.Pod": (),
     "apps/v1.Deployment": _TEMPLATE,
     "apps/v1.ReplicaSet": _TEMPLATE,
@@ -22,31 +22,31 @@ _POD_TEMPLATES = {
     "batch/v1.Job": _TEMPLATE,
     "batch/v1.CronJob": ("spec", "jobTemplate", *_TEMPLATE),
 }
-_STATEFUL_LABELS = {"apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"}
+_STATEFUL_SET_LABELS = {"apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"}
 """The labels that Kubernetes adds to the pods of a StatefulSet."""
 
 
 @dataclass(frozen=True)
-class Decoded:
+class DecodedObject:
     """A rendered Kubernetes object, with typed views of its header and of its pod template or Service spec.
 
     Rewrites change only `raw`. The typed views keep what the chart rendered.
     """
 
-    raw: Object
-    head: Head
+    raw: RenderedObject
+    header: ObjectHeader
     type: str
     pod: PodTemplate | None
     service: ServiceSpec | None
 
     @classmethod
-    def of(cls, raw: Object) -> Self:
-        head = _decode(Head, raw, ())
-        type = f"{'' if '/' in head.api_version else 'core/'}{head.api_version}.{head.kind}"
-        if head.api_version.startswith("core/"):
-            raise BadChart(f"{_title(raw)}: apiVersion has the group core, which has no name. Write v1.")
-        pod = _decode(PodTemplate, raw, _POD_TEMPLATES[type]) if type in _POD_TEMPLATES else None
-        return cls(raw, head, type, pod, _decode(ServiceSpec, raw, ("spec",)) if type == "core/v1.Service" else None)
+    def of(cls, raw: RenderedObject) -> Self:
+        header = _decode(ObjectHeader, raw, ())
+        type = f"{'' if '/' in header.api_version else 'core/'}{header.api_version}.{header.kind}"
+        if header.api_version.startswith("core/"):
+            raise InvalidChart(f"{_title(raw)}: apiVersion has the group core, which has no name. Write v1.")
+        pod = _decode(PodTemplate, raw, _POD_TEMPLATE_PATHS[type]) if type in _POD_TEMPLATE_PATHS else None
+        return cls(raw, header, type, pod, _decode(ServiceSpec, raw, ("spec",)) if type == "core/v1.Service" else None)
 
     @property
     def title(self) -> str:
@@ -56,26 +56,26 @@ class Decoded:
     @property
     def pod_field(self) -> str:
         """The dotted path of the object's pod spec, for error messages."""
-        return ".".join((*_POD_TEMPLATES[self.type], "spec"))
+        return ".".join((*_POD_TEMPLATE_PATHS[self.type], "spec"))
 
     @property
-    def raw_pod(self) -> Object:
+    def raw_pod(self) -> RenderedObject:
         """The pod template within `raw`, for rewrites to change in place."""
-        found: Object = _at(self.raw, _POD_TEMPLATES[self.type])
-        return found
+        pod: RenderedObject = _value_at(self.raw, _POD_TEMPLATE_PATHS[self.type])
+        return pod
 
     def is_selected_by(self, selector: Labels) -> bool:
         """Return whether a Service's selector matches this object's pods."""
         if not (self.pod and selector):
             return False
         labels = self.pod.metadata.labels if self.pod.metadata else {}
-        added = _STATEFUL_LABELS if self.head.kind == "StatefulSet" else set()
+        added = _STATEFUL_SET_LABELS if self.header.kind == "StatefulSet" else set()
         return all(key in added or (key in labels and labels[key] == value) for key, value in selector.items())
 
 
-def stateful_part(selector: Labels) -> Labels:
+def stateful_set_labels(selector: Labels) -> Labels:
     """Return the entries of a selector that match the labels which Kubernetes adds to a StatefulSet's pods."""
-    return {key: value for key, value in selector.items() if key in _STATEFUL_LABELS}
+    return {key: value for key, value in selector.items() if key in _STATEFUL_SET_LABELS}
 
 
 def images_in(value: Any) -> Iterator[str]:
@@ -83,34 +83,40 @@ def images_in(value: Any) -> Iterator[str]:
     if isinstance(value, dict):
         for field in ("containers", "initContainers"):
             containers = value[field] if isinstance(value.get(field), list) else []
-            yield from (it["image"] for it in containers if isinstance(it, dict) and isinstance(it.get("image"), str))
+            yield from (
+                container["image"]
+                for container in containers
+                if isinstance(container, dict) and isinstance(container.get("image"), str)
+            )
     for child in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         yield from images_in(child)
 
 
-def _title(raw: Object) -> str:
+def _title(raw: RenderedObject) -> str:
     return f"{str(raw['kind'])[:64]} {str(raw['metadata']['name'])[:253]}"
 
 
-def _at(value: Any, path: tuple[str, ...]) -> Any:
+def _value_at(value: Any, path: tuple[str, ...]) -> Any:
     for field in path:
         value = value.get(field) if isinstance(value, dict) else None
     return {} if value is None else value
 
 
-def _decode(shape: type[S], raw: Object, path: tuple[str, ...]) -> S:
+def _decode(model: type[S], raw: RenderedObject, path: tuple[str, ...]) -> S:
     """Parse the part of an object at `path`. Raise InvalidChart with the first bad field and how to fix it."""
     try:
-        return shape.model_validate(_at(raw, path))
+        return model.model_validate(_value_at(raw, path))
     except ValidationError as error:
-        fault = error.errors(include_input=False)[0]
-        field = "".join(f"[{it}]" if isinstance(it, int) else f".{it[:64]}" for it in (*path, *fault["loc"]))
-        kind = fault["type"].removesuffix("_type")
-        mend = _MENDS.get(kind, "is not valid. Correct it")
-        raise BadChart(f"{_title(raw)}: {field.lstrip('.')} {mend}.") from None
+        first_error = error.errors(include_input=False)[0]
+        field = "".join(
+            f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in (*path, *first_error["loc"])
+        )
+        kind = first_error["type"].removesuffix("_type")
+        fix = _FIXES.get(kind, "is not valid. Correct it")
+        raise InvalidChart(f"{_title(raw)}: {field.lstrip('.')} {fix}.") from None
 
 
-_MENDS = {
+_FIXES = {
     "missing": "is missing. Add it",
     "too_short": "is empty. Add to it",
     "string": "is not a string. Put it in quotes",

@@ -7,14 +7,14 @@ import hashlib
 import secrets
 from typing import Any
 
-from fnplane_core.clients.reval import Object
-from fnplane_reval.objects import Decoded, stateful_part
+from fnplane_contracts.chart_validation import RenderedObject
+from fnplane_reval.objects import DecodedObject, stateful_set_labels
 
 _PLATFORM_FIELDS = ("nodeSelector", "nodeName", "serviceAccountName", "serviceAccount", "priorityClassName", "priority")
 _CONTROLLER_LABEL = "autogen-label-controller"
 
 
-def confine(workload: Decoded) -> None:
+def confine_pod(workload: DecodedObject) -> None:
     """Remove a pod template's node placement, service account and priority, and set safe defaults.
 
     Unless the chart sets them, the service account token is not mounted, and a container with a security context may
@@ -28,48 +28,50 @@ def confine(workload: Decoded) -> None:
         spec["automountServiceAccountToken"] = False
     for container in (*spec["containers"], *(spec.get("initContainers") or ())):
         context = container.get("securityContext")
-        if context and context.get("allowPrivilegeEscalation") is None and not _must_escalate(context):
+        if context and context.get("allowPrivilegeEscalation") is None and not _needs_privilege_escalation(context):
             context["allowPrivilegeEscalation"] = False
 
 
-def sanitize(objects: list[Decoded], labels: frozenset[str], annotations: frozenset[str]) -> None:
+def sanitize_metadata(objects: list[DecodedObject], labels: frozenset[str], annotations: frozenset[str]) -> None:
     """Remove owner references, and every label and annotation except the given ones.
 
     Controllers and Services then select their pods by generated labels.
     """
-    for it in objects:
-        for holder in (it.raw, it.raw_pod) if it.pod else (it.raw,):
-            metadata = _map_at(holder, "metadata")
+    for obj in objects:
+        for holder in (obj.raw, obj.raw_pod) if obj.pod else (obj.raw,):
+            metadata = _ensure_map(holder, "metadata")
             metadata.pop("ownerReferences", None)
-            for field, kept in (("labels", labels), ("annotations", annotations)):
-                metadata[field] = {key: value for key, value in _map_at(metadata, field).items() if key in kept}
-        if it.pod and it.type.startswith("apps/"):
-            own = {_CONTROLLER_LABEL: secrets.token_hex(8)}
-            it.raw["spec"]["selector"] = {"matchLabels": own}
-            it.raw_pod["metadata"]["labels"] |= own
-        elif it.pod and it.type.startswith("batch/"):
-            job = it.raw["spec"]["jobTemplate"]["spec"] if it.head.kind == "CronJob" else it.raw["spec"]
+            for field, preserved in (("labels", labels), ("annotations", annotations)):
+                metadata[field] = {
+                    key: value for key, value in _ensure_map(metadata, field).items() if key in preserved
+                }
+        if obj.pod and obj.type.startswith("apps/"):
+            controller_label = {_CONTROLLER_LABEL: secrets.token_hex(8)}
+            obj.raw["spec"]["selector"] = {"matchLabels": controller_label}
+            obj.raw_pod["metadata"]["labels"] |= controller_label
+        elif obj.pod and obj.type.startswith("batch/"):
+            job = obj.raw["spec"]["jobTemplate"]["spec"] if obj.header.kind == "CronJob" else obj.raw["spec"]
             job.pop("selector", None)
             job.pop("manualSelector", None)
-    for it in objects:
-        if it.service and (selector := it.service.selector):
-            digest = hashlib.sha256(it.head.metadata.name.encode()).hexdigest()[:10]
-            tie = {f"autogen-label-service-{digest}": secrets.token_hex(8)}
-            selected = [each for each in objects if each.is_selected_by(selector)]
+    for obj in objects:
+        if obj.service and (selector := obj.service.selector):
+            digest = hashlib.sha256(obj.header.metadata.name.encode()).hexdigest()[:10]
+            service_label = {f"autogen-label-service-{digest}": secrets.token_hex(8)}
+            selected = [candidate for candidate in objects if candidate.is_selected_by(selector)]
             for workload in selected:
-                workload.raw_pod["metadata"]["labels"] |= tie
+                workload.raw_pod["metadata"]["labels"] |= service_label
             if selected:  # Otherwise it may select a custom resource's pods, which keep their labels.
-                it.raw["spec"]["selector"] = tie | stateful_part(selector)
+                obj.raw["spec"]["selector"] = service_label | stateful_set_labels(selector)
 
 
-def _must_escalate(context: Object) -> bool:
+def _needs_privilege_escalation(context: RenderedObject) -> bool:
     """Return whether Kubernetes would reject `allowPrivilegeEscalation: false` in this security context."""
     added = (context.get("capabilities") or {}).get("add") or ()
     return bool(context.get("privileged")) or "CAP_SYS_ADMIN" in added or "SYS_ADMIN" in added
 
 
-def _map_at(holder: Object, field: str) -> dict[str, Any]:
+def _ensure_map(holder: RenderedObject, field: str) -> dict[str, Any]:
     """Return the map in a field, first setting the field to an empty map if it is missing or null."""
-    found: dict[str, Any] = holder.get(field) or {}
-    holder[field] = found
-    return found
+    value: dict[str, Any] = holder.get(field) or {}
+    holder[field] = value
+    return value

@@ -5,15 +5,17 @@ from typing import Annotated
 from fastapi import Depends, Request, Response
 from pydantic import ValidationError
 
-from fnplane_core.clients.reval import ChartAssertion, Question, Verdict
-from fnplane_core.errors import Forbidden
-from fnplane_core.identity import Principal, Scope, tokens
-from fnplane_core.identity.authenticator import bearer_of
-from fnplane_core.identity.issuers import Issuer
+from fnplane_contracts.assertions import ChartAssertion
+from fnplane_contracts.chart_validation import ChartValidationRequest, ChartValidationResponse
+from fnplane_contracts.errors import Forbidden
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal, tokens
+from fnplane_core.identity.authenticator import parse_bearer
+from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX
-from fnplane_core.service import Guard, part, provided, requires, router
+from fnplane_core.service import Guard, get_component, provided, requires, router
 from fnplane_core.service.guards import ScopeGuard
-from fnplane_reval.service import Reviews
+from fnplane_reval.validator import ChartValidator
 
 routes = router("/v1")
 
@@ -22,22 +24,22 @@ class RendererGuard(Guard):
     """Admits a token that may render charts, or the assertion that an agent received for one of its instances."""
 
     async def admit(self, request: Request) -> Principal | ChartAssertion:
-        bearer = bearer_of(request.headers.get("authorization"))
-        if bearer.startswith(KEY_PREFIX) or tokens.Unverified.of(bearer).issuer != tokens.NOTARY:
+        bearer = parse_bearer(request.headers.get("authorization"))
+        if bearer.startswith(KEY_PREFIX) or tokens.UnverifiedToken.of(bearer).issuer != tokens.NOTARY:
             return await ScopeGuard(Scope.RENDER_CHARTS).admit(request)
-        claims = await part(request, Issuer).verify(bearer)
+        claims = await get_component(request, TokenIssuer).verify(bearer)
         try:
             return ChartAssertion.model_validate(claims.get("assertion"))
         except ValidationError:
             raise Forbidden("The assertion names no chart.") from None
 
 
-TheReviews = Annotated[Reviews, provided(Reviews)]
+ChartValidatorDep = Annotated[ChartValidator, provided(ChartValidator)]
 Renderer = Annotated[Principal | ChartAssertion, Depends(RendererGuard())]
 
 
 @routes.post("/validate", dependencies=[requires(Scope.VALIDATE_CHARTS)])
-async def validate_chart(body: Question, reviews: TheReviews) -> Verdict:
+async def validate_chart(body: ChartValidationRequest, reviews: ChartValidatorDep) -> ChartValidationResponse:
     """Check a Helm chart against one or more validation policies. It is valid if it passes at least one.
 
     An invalid chart also gets status 200, with `valid` set to false and a list of errors.
@@ -46,7 +48,9 @@ async def validate_chart(body: Question, reviews: TheReviews) -> Verdict:
 
 
 @routes.post("/render")
-async def render_chart(body: Question, caller: Renderer, reviews: TheReviews, response: Response) -> Verdict:
+async def render_chart(
+    body: ChartValidationRequest, caller: Renderer, reviews: ChartValidatorDep, response: Response
+) -> ChartValidationResponse:
     """Validate a Helm chart and, if it is valid, get the Kubernetes objects to deploy."""
     if isinstance(caller, ChartAssertion) and caller.helm_chart != body.helm_chart:
         raise Forbidden("The assertion is for another chart.")

@@ -5,46 +5,46 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveInt
 from pydantic_settings import NoDecode
 
-from fnplane_core.outbound import AllowedHosts
+from fnplane_core.net.egress import AllowedHosts
 from fnplane_core.settings import Settings
 
 OPTIONAL_RULES = frozenset({8, 11, 12, 13, 14, 15, 20})
 _MIB = 2**20
 
 
-def _listed(given: Any) -> Any:
-    return given.replace(",", " ").split() if isinstance(given, str) else given
+def _split_list(value: Any) -> Any:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _optional(rules: frozenset[int]) -> frozenset[int]:
+def _check_optional_rules(rules: frozenset[int]) -> frozenset[int]:
     if not rules <= OPTIONAL_RULES:
         raise ValueError(f"must be all, or some of {','.join(map(str, sorted(OPTIONAL_RULES)))}")
     return rules
 
 
-Words = Annotated[frozenset[str], NoDecode, BeforeValidator(_listed)]
-Rules = Annotated[
+StringSet = Annotated[frozenset[str], NoDecode, BeforeValidator(_split_list)]
+RuleNumbers = Annotated[
     frozenset[int],
     NoDecode,
-    BeforeValidator(lambda given: OPTIONAL_RULES if given == "all" else _listed(given)),
-    AfterValidator(_optional),
+    BeforeValidator(lambda value: OPTIONAL_RULES if value == "all" else _split_list(value)),
+    AfterValidator(_check_optional_rules),
 ]
 
 
 class ChartSettings(Settings):
     allowed_hosts: AllowedHosts = ()
     """The private hosts, `host:port` pairs and networks, separated by commas, that charts may be fetched from."""
-    plain_http_registries: Words = frozenset()
+    plain_http_registries: StringSet = frozenset()
     """The OCI registries, as `host:port`, that are reached without TLS."""
-    extra_chart_rules: Rules = frozenset()
+    extra_chart_rules: RuleNumbers = frozenset()
     """The optional validation rules to enforce: `all`, or some of `8,11,12,13,14,15,20`."""
     sanitize_chart_metadata: bool = False
     """Whether the `Default` policy drops labels, annotations and owner references, and makes controllers and Services
     select their pods by generated labels.
     """
-    preserved_chart_labels: Words = frozenset()
+    preserved_chart_labels: StringSet = frozenset()
     """The labels that are kept when chart metadata is sanitized."""
-    preserved_chart_annotations: Words = frozenset()
+    preserved_chart_annotations: StringSet = frozenset()
     """The annotations that are kept when chart metadata is sanitized."""
     max_chart_bytes: PositiveInt = 10 * _MIB
     """The maximum size of a chart's archive, in bytes."""

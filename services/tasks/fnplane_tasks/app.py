@@ -6,29 +6,27 @@ from contextlib import asynccontextmanager
 from fastapi import FastAPI
 from pydantic import PositiveInt
 
-from fnplane_core.chart_admission import ChartAdmission
-from fnplane_core.clients.accounts import AccountsClient
+from fnplane_contracts.assertions import TASKS_AUDIENCE
+from fnplane_contracts.base import Duration
+from fnplane_core.bus.notices import TASK_CHANGED
+from fnplane_core.clients.api import AccountsClient, TelemetriesClient
 from fnplane_core.clients.ess import EssClient
-from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clients.icms import AssertionRevocationChecker, IcmsClient
 from fnplane_core.clients.reval import RevalClient
-from fnplane_core.clients.tasks import AUDIENCE
-from fnplane_core.clients.telemetries import TelemetriesClient
 from fnplane_core.clock import utc_now
-from fnplane_core.identity.origins import Revocations
-from fnplane_core.notices import TASK_CHANGED
-from fnplane_core.quota import Quota
 from fnplane_core.service import Service, ServiceSettings, Wiring
+from fnplane_core.service.chart_admission import ChartAdmission
 from fnplane_core.service.logs import LogReaders, LogSettings
-from fnplane_core.wire import Duration
+from fnplane_core.store.quota import Quota
 from fnplane_tasks import usage
-from fnplane_tasks.archives import Archives
-from fnplane_tasks.runs import Runs
+from fnplane_tasks.archives import ResultArchives
+from fnplane_tasks.reconciler import TaskReconciler
 from fnplane_tasks.schema import SCHEMA
 from fnplane_tasks.store import TaskStore
 from fnplane_tasks.tasks import routes as task_routes
-from fnplane_tasks.tasks.service import Tasks
+from fnplane_tasks.tasks.service import TaskService
 from fnplane_tasks.workers import routes as worker_routes
-from fnplane_tasks.workers.service import Workers
+from fnplane_tasks.workers.service import TaskReportService
 
 
 class Settings(ServiceSettings, LogSettings):
@@ -54,19 +52,21 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         store, quota = TaskStore(keyspace), Quota(keyspace, "tasks")
         icms, ess = service.client(IcmsClient), service.client(EssClient)
         charts = ChartAdmission(service.client(RevalClient), ess)
-        archives = Archives(settings.blobs, settings.max_task_result_bytes)
+        archives = ResultArchives(settings.blobs, settings.max_task_result_bytes)
         accounts, telemetries = service.client(AccountsClient), service.client(TelemetriesClient)
-        runs = Runs(store, quota, archives, accounts, icms, ess, telemetries, settings.keep_tasks_for, utc_now)
-        service.hold(TASK_CHANGED.listen(service.bus, runs.loop.wake))
-        await service.run(runs.loop.run())
+        reconciler = TaskReconciler(
+            store, quota, archives, accounts, icms, ess, telemetries, settings.keep_tasks_for, utc_now
+        )
+        service.hold(TASK_CHANGED.listen(service.bus, reconciler.loop.wake))
+        await service.run(reconciler.loop.run())
         yield service.app(
             [task_routes.routes, usage.routes, worker_routes.routes],
             [
-                Tasks(store, quota, runs, archives, accounts, icms, ess, charts, utc_now),
-                Workers(store, archives, runs, utc_now),
+                TaskService(store, quota, reconciler, archives, accounts, icms, ess, charts, utc_now),
+                TaskReportService(store, archives, reconciler, utc_now),
                 LogReaders(icms, service.bus, settings),
-                service.notary(AUDIENCE),
-                Revocations(wiring.http),
+                service.notary(TASKS_AUDIENCE),
+                AssertionRevocationChecker(wiring.http),
                 service.authenticator(api_keys=True, namespace="nvct"),
             ],
             cors={},

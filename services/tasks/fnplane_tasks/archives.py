@@ -3,55 +3,55 @@
 from collections.abc import AsyncIterable, AsyncIterator, Set
 from uuid import UUID
 
-from fnplane_core.blobs import Shelf
-from fnplane_core.errors import Invalid, TooLarge
+from fnplane_contracts.errors import Invalid, TooLarge
+from fnplane_core.blobs.storage import BlobStore
 
 _FOLDER = "tasks"
 
 
-class Archives:
-    def __init__(self, location: str | None, most_bytes: int) -> None:
+class ResultArchives:
+    def __init__(self, location: str | None, max_bytes: int) -> None:
         self._location = location
-        self._shelf = Shelf(location, _FOLDER) if location else None
-        self.most_bytes = most_bytes
+        self._blob_store = BlobStore(location, _FOLDER) if location else None
+        self.max_bytes = max_bytes
 
-    def require_shelf(self) -> Shelf:
+    def require_blob_store(self) -> BlobStore:
         """Return the blob store, or raise Invalid if none is configured."""
-        if self._shelf is None:
+        if self._blob_store is None:
             raise Invalid(
                 "resultHandlingStrategy: this control plane has nowhere to keep a task's files. Its operator must set "
                 "FNPLANE_BLOBS. To run the task and discard its files, ask for NONE."
             )
-        return self._shelf
+        return self._blob_store
 
     async def write(self, task_id: UUID, id: UUID, content: AsyncIterable[bytes]) -> None:
         """Store an archive. Raise TooLarge as soon as it exceeds the size limit."""
 
-        async def bounded() -> AsyncIterator[bytes]:
+        async def size_limited() -> AsyncIterator[bytes]:
             size = 0
             async for chunk in content:
-                if (size := size + len(chunk)) > self.most_bytes:
-                    raise TooLarge(f"A result can be {self.most_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES).")
+                if (size := size + len(chunk)) > self.max_bytes:
+                    raise TooLarge(f"A result can be {self.max_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES).")
                 yield chunk
 
-        await self.require_shelf().write(f"{task_id}/{id}", bounded())
+        await self.require_blob_store().write(f"{task_id}/{id}", size_limited())
 
     async def read(self, task_id: UUID, id: UUID) -> tuple[int, AsyncIterator[bytes]]:
         """Return an archive's size in bytes and a stream of its content."""
-        shelf, name = self.require_shelf(), f"{task_id}/{id}"
-        return await shelf.size(name), shelf.read(name)
+        blob_store, name = self.require_blob_store(), f"{task_id}/{id}"
+        return await blob_store.size(name), blob_store.read(name)
 
-    async def remove_others(self, task_id: UUID, kept: Set[UUID]) -> None:
+    async def remove_orphans(self, task_id: UUID, kept: Set[UUID]) -> None:
         """Delete a task's archives that are not in `kept`.
 
         An upload never becomes a result if, for example, the worker is killed before reporting it.
         """
         if self._location:
-            own = Shelf(self._location, f"{_FOLDER}/{task_id}")
-            for name in set(await own.names()) - set(map(str, kept)):
-                await own.remove(name)
+            task_folder = BlobStore(self._location, f"{_FOLDER}/{task_id}")
+            for name in set(await task_folder.names()) - set(map(str, kept)):
+                await task_folder.remove(name)
 
     async def remove(self, task_id: UUID) -> None:
         """Delete all of a task's archives."""
-        if self._shelf:
-            await self._shelf.remove(str(task_id))
+        if self._blob_store:
+            await self._blob_store.remove(str(task_id))

@@ -5,45 +5,47 @@ from typing import Annotated
 
 from pydantic import Field, PlainSerializer
 
-from fnplane_core.charts import Chart, ChartPolicy, ChartUrl, Values
-from fnplane_core.definitions import Args, Description, Image, Tags, Variable, WorkloadName
-from fnplane_core.telemetries import Telemetries
-from fnplane_core.wire import Choice, Document, Duration, Text
-from fnplane_core.workloads import PROCESS_SCHEME, Mounts
+from fnplane_contracts.base import CaseInsensitiveEnum, Duration, ExtensibleModel, Text
+from fnplane_contracts.charts import Chart, ChartPolicy, ChartUrl, Values
+from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.telemetries import Telemetries
+from fnplane_contracts.workloads import PROCESS_SCHEME, Mounts
 
 
-def in_hours(duration: timedelta) -> str:
+def format_duration(duration: timedelta) -> str:
     """Format a duration in ISO 8601 as NVCF does, with hours as the largest unit: three days are PT72H."""
     minutes, seconds = divmod(duration.total_seconds(), 60)
     parts = zip((*divmod(minutes, 60), seconds), "HMS", strict=True)
     return "PT" + "".join(f"{f'{amount:f}'.rstrip('0').rstrip('.')}{unit}" for amount, unit in parts if amount)
 
 
-Period = Annotated[Duration, Field(ge=timedelta(milliseconds=1)), PlainSerializer(in_hours, when_used="json")]
-Word = Annotated[str, Field(max_length=128)]
+TaskDuration = Annotated[
+    Duration, Field(ge=timedelta(milliseconds=1)), PlainSerializer(format_duration, when_used="json")
+]
+ShortString = Annotated[str, Field(max_length=128)]
 
 
-class Strategy(Choice):
+class ResultHandlingStrategy(CaseInsensitiveEnum):
     """Whether the files that a task writes are discarded or uploaded."""
 
     NONE = "NONE"
     UPLOAD = "UPLOAD"
 
 
-class GpuSpecification(Document):
+class TaskGpuSpecification(ExtensibleModel):
     """The GPUs that a task needs, and where it may run."""
 
-    gpu: Word
+    gpu: ShortString
     """The GPU model, such as `H100`."""
-    instance_type: Word
+    instance_type: ShortString
     """The instance type, which sets the number of GPUs."""
-    backend: Word | None = None
+    backend: ShortString | None = None
     """The cluster group to run on."""
-    clusters: list[Word] | None = None
+    clusters: list[ShortString] | None = None
     """The names of the clusters that the task may run on."""
-    regions: list[Word] | None = None
+    regions: list[ShortString] | None = None
     """The regions that the task may run in."""
-    attributes: list[Word] | None = None
+    attributes: list[ShortString] | None = None
     """The attributes that the cluster must have."""
     volumes: Mounts | None = None
     """The cluster's volumes to mount in the container."""
@@ -53,7 +55,7 @@ class GpuSpecification(Document):
     """The validation policy for the task's chart."""
 
 
-class Download(Document):
+class TaskArtifact(ExtensibleModel):
     """A model or a resource that is downloaded before the task starts."""
 
     name: Annotated[str, Field(max_length=256)]
@@ -64,14 +66,14 @@ class Download(Document):
     """The address to download it from."""
 
 
-class Definition(Document):
+class TaskDefinition(ExtensibleModel):
     name: WorkloadName
     """The name of the task."""
     description: Description | None = None
     """A description of the task."""
     tags: Tags | None = None
     """Labels for the task."""
-    gpu_specification: GpuSpecification
+    gpu_specification: TaskGpuSpecification
     """The GPUs that the task needs, and where it may run."""
     container_image: Image | None = None
     """The container image to run, or `process://` and a directory. Required unless `helmChart` is given."""
@@ -81,22 +83,22 @@ class Definition(Document):
     """The registries of the chart's images, as found when it was validated. Ignored in a request."""
     container_args: Args | None = None
     """The container's arguments, as one string."""
-    container_environment: list[Variable] | None = None
+    container_environment: list[EnvironmentVariable] | None = None
     """The container's environment variables."""
-    models: list[Download] | None = None
+    models: list[TaskArtifact] | None = None
     """The models to download before the task starts."""
-    resources: list[Download] | None = None
+    resources: list[TaskArtifact] | None = None
     """The resources to download before the task starts."""
-    max_runtime_duration: Period | None = None
+    max_runtime_duration: TaskDuration | None = None
     """How long the task may run, in ISO 8601, counted from its first progress report or else its launch.
 
     Unlimited if absent.
     """
-    max_queued_duration: Period = timedelta(hours=72)
+    max_queued_duration: TaskDuration = timedelta(hours=72)
     """How long the task may wait to be launched, in ISO 8601, including the time to pull its image."""
-    termination_grace_period_duration: Period = timedelta(hours=1)
+    termination_grace_period_duration: TaskDuration = timedelta(hours=1)
     """The time between SIGTERM and SIGKILL when the task is stopped, in ISO 8601."""
-    result_handling_strategy: Strategy = Strategy.NONE
+    result_handling_strategy: ResultHandlingStrategy = ResultHandlingStrategy.NONE
     """Whether the task's files are stored (`UPLOAD`) or discarded (`NONE`). A new task defaults to `UPLOAD`."""
     results_location: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){1,2}$", max_length=256)] | None = None
     """A label for the results. It does not affect where they are stored, which is always the control plane."""
@@ -109,7 +111,7 @@ class Definition(Document):
 
     @property
     def uploads(self) -> bool:
-        return self.result_handling_strategy is Strategy.UPLOAD
+        return self.result_handling_strategy is ResultHandlingStrategy.UPLOAD
 
     @property
     def chart(self) -> Chart | None:

@@ -7,16 +7,16 @@ from uuid import UUID
 from pydantic import JsonValue
 from sqlmodel import Field
 
-from fnplane_core.clients.tasks import Progress
-from fnplane_core.errors import NotFound
-from fnplane_core.store import BUCKETS, Digest, Keyspace, Record, bucket_of
-from fnplane_core.wire import Choice, Document
-from fnplane_tasks.definition import Definition
+from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.task_reports import TaskProgress
+from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
+from fnplane_tasks.definition import TaskDefinition
 
 NEVER = datetime(9999, 1, 1, tzinfo=UTC)
 
 
-class Status(Choice):
+class TaskStatus(CaseInsensitiveEnum):
     """The status of a task. Every status but QUEUED, LAUNCHED and RUNNING is final."""
 
     QUEUED = "QUEUED"
@@ -30,18 +30,18 @@ class Status(Choice):
 
     @property
     def is_final(self) -> bool:
-        return self not in (Status.QUEUED, Status.LAUNCHED, Status.RUNNING)
+        return self not in (TaskStatus.QUEUED, TaskStatus.LAUNCHED, TaskStatus.RUNNING)
 
 
-class Change(Document):
+class StatusChange(ExtensibleModel):
     """One change of a task's status, which users see as an event."""
 
-    status: Status
+    status: TaskStatus
     at: datetime
     error: str | None = None
 
 
-class Timer(Document):
+class StatusTimer(ExtensibleModel):
     """The saved measurement of how long a task has had its current status. The `timers` module maintains it."""
 
     changes: int | None = None
@@ -57,26 +57,27 @@ class Timer(Document):
 class Task(Record):
     """A stored task. Its status, its events and its count of results are in one row, so that they change atomically."""
 
+    table_name = "task"
     partition_key = ("account",)
     clustering_key = ("id",)
 
     account: str
     id: UUID
-    definition: Definition
+    definition: TaskDefinition
     created_at: datetime
     updated_at: datetime | None = None
-    changes: list[Change] = Field(default_factory=list)
+    changes: list[StatusChange] = Field(default_factory=list)
     waiting: str | None = None
     """Why the task has no running instance yet."""
     heard_at: datetime | None = None
     """When the task's worker last reported."""
-    latest: Progress | None = None
+    latest: TaskProgress | None = None
     """The latest progress report, without its metadata."""
     results: int = 0
     """The number of results. Only those with a lower `number` are shown."""
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
-    timer: Timer | None = None
+    timer: StatusTimer | None = None
     has_exited: bool = False
     awaits_files: bool = False
     """Whether the task has ended but its instance may still be uploading files."""
@@ -84,8 +85,8 @@ class Task(Record):
     storage_error: str | None = None
 
     @property
-    def status(self) -> Status:
-        return self.changes[-1].status if self.changes else Status.QUEUED
+    def status(self) -> TaskStatus:
+        return self.changes[-1].status if self.changes else TaskStatus.QUEUED
 
     @property
     def results_pending(self) -> bool:
@@ -107,6 +108,7 @@ class TaskResult(Record):
     It is written once, before the task's count of results is raised, and is shown only after that count includes it.
     """
 
+    table_name = "task_result"
     partition_key = ("task_id",)
     clustering_key = ("number",)
 
@@ -123,12 +125,13 @@ class TaskResult(Record):
     created_at: datetime
 
 
-class Errand(Record):
+class TaskIndexEntry(Record):
     """An entry in the index of all tasks, which the reconciler scans.
 
     It is written before a task's other data and removed after it, so that anything a crash leaves behind is found.
     """
 
+    table_name = "errand"
     partition_key = ("bucket",)
     clustering_key = ("task_id",)
 
@@ -157,30 +160,34 @@ class TaskStore:
     def __init__(self, keyspace: Keyspace) -> None:
         self.tasks = keyspace.table(Task)
         self.results = keyspace.table(TaskResult)
-        self.errands = keyspace.table(Errand)
-        self._all_errands = Digest(self.errands, lambda errand: errand)
+        self.index = keyspace.table(TaskIndexEntry)
+        self._index_cache = CachedProjection(self.index, lambda entry: entry)
 
     async def get(self, account: str, id: UUID) -> Task:
-        return _found(await self.tasks.get(account, id), id)
+        return _require_task(await self.tasks.get(account, id), id)
 
-    async def change(self, account: str, id: UUID, change: Callable[[Task], Task]) -> Task:
+    async def update(self, account: str, id: UUID, change: Callable[[Task], Task]) -> Task:
         """Apply `change` to the stored task atomically and return the result, or raise NotFound."""
-        return await self.tasks.update((account, id), lambda task: change(_found(task, id)))
+        return await self.tasks.update((account, id), lambda task: change(_require_task(task, id)))
 
     async def results_of(self, task: Task) -> list[TaskResult]:
         """Return the results that a task has counted."""
         return [result for result in await self.results.list(task.id) if result.number < task.results]
 
-    async def errand(self, task_id: UUID) -> Errand | None:
-        return await self.errands.get(bucket_of(task_id), task_id)
+    async def get_index_entry(self, task_id: UUID) -> TaskIndexEntry | None:
+        return await self.index.get(bucket_of(task_id), task_id)
 
-    async def due(self, now: datetime, retention: timedelta | None) -> list[UUID]:
+    async def due_task_ids(self, now: datetime, retention: timedelta | None) -> list[UUID]:
         """Return the ids of the tasks that need reconciling: those that are active, expired or being deleted."""
-        errands = await self._all_errands.list((bucket,) for bucket in BUCKETS)
-        return [it.task_id for it in errands if it.erasing or it.rests_until is None or it.has_expired(now, retention)]
+        entries = await self._index_cache.list((bucket,) for bucket in BUCKETS)
+        return [
+            entry.task_id
+            for entry in entries
+            if entry.erasing or entry.rests_until is None or entry.has_expired(now, retention)
+        ]
 
 
-def _found(task: Task | None, id: UUID) -> Task:
+def _require_task(task: Task | None, id: UUID) -> Task:
     if task is None:
         raise NotFound(f"There is no task {id}.")
     return task

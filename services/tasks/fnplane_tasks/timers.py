@@ -8,20 +8,20 @@ from datetime import datetime, timedelta
 from pathlib import Path
 from uuid import UUID, uuid4
 
-from fnplane_tasks.store import Task, Timer
+from fnplane_tasks.store import StatusTimer, Task
 
 _CATCH_UP_SECONDS = 10
 _SAVES_PER_LIMIT = 100
 
 
 @dataclass(frozen=True)
-class _Running:
+class _RunningTimer:
     changes: int
     started: float
     not_before: float
 
 
-class Timers:
+class StatusTimers:
     """Keeps a timer for each task that has a time limit.
 
     The task's row holds the timer's start, which any process on the same machine can use until that machine reboots.
@@ -30,31 +30,31 @@ class Timers:
     """
 
     def __init__(self) -> None:
-        self._boot = _boot_id()
-        self._running: dict[UUID, _Running] = {}
+        self._boot_id = _boot_id()
+        self._running: dict[UUID, _RunningTimer] = {}
 
     def check(self, task: Task, limit: timedelta, now: datetime) -> tuple[Task, float]:
         """Return the task, with an updated timer if one is due to be saved, and the seconds left until its limit."""
-        reading, changes, seconds = time.monotonic(), len(task.changes), limit.total_seconds()
+        monotonic_now, changes, seconds = time.monotonic(), len(task.changes), limit.total_seconds()
         saved = task.timer if task.timer and task.timer.changes == changes else None
         if saved:
-            started = saved.started if saved.boot == self._boot else reading - saved.seconds
+            started = saved.started if saved.boot == self._boot_id else monotonic_now - saved.seconds
         elif task.timer:
-            started = reading
+            started = monotonic_now
         else:  # An earlier release launched this task, and stored only wall-clock times.
             since = task.changes[-1].at if task.changes else task.created_at
-            started = reading - max(0, (now - since).total_seconds())
-        known = self._running.get(task.id)
-        if known is None or known.changes != changes:
+            started = monotonic_now - max(0, (now - since).total_seconds())
+        running = self._running.get(task.id)
+        if running is None or running.changes != changes:
             # After an outage, give the agent time to report that the task started or exited within its limit.
             is_resumed = saved is not None or task.timer is None
-            known = _Running(changes, started, reading + _CATCH_UP_SECONDS * is_resumed)
-        started = min(started, known.started)
-        self._running[task.id] = _Running(changes, started, known.not_before)
-        if saved is None or reading - started - saved.seconds >= max(1, seconds / _SAVES_PER_LIMIT):
-            timer = Timer(changes=changes, seconds=reading - started, boot=self._boot, started=started)
+            running = _RunningTimer(changes, started, monotonic_now + _CATCH_UP_SECONDS * is_resumed)
+        started = min(started, running.started)
+        self._running[task.id] = _RunningTimer(changes, started, running.not_before)
+        if saved is None or monotonic_now - started - saved.seconds >= max(1, seconds / _SAVES_PER_LIMIT):
+            timer = StatusTimer(changes=changes, seconds=monotonic_now - started, boot=self._boot_id, started=started)
             task = task.changed(timer=timer)
-        return task, max(started + seconds, known.not_before) - reading
+        return task, max(started + seconds, running.not_before) - monotonic_now
 
     def interrupt(self, task_id: UUID) -> None:
         """Forget a task's running timer after an outage, so that its agent gets time to catch up as after a restart."""

@@ -11,23 +11,23 @@ from pydantic import BaseModel, Field, SecretStr, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 
-from fnplane_core.clients.apikeys import SESSION_LIFETIME
+from fnplane_contracts.apikeys import SESSION_LIFETIME
+from fnplane_contracts.errors import Invalid
 from fnplane_core.clock import age
-from fnplane_core.errors import Invalid
-from fnplane_core.service.links import origin_of
+from fnplane_core.server.connection_info import request_origin
 
 # A browser drops a cookie over 4 KiB, and the token of a user in many groups is longer, so a value is split into parts.
 _PART_CHARS = 3800
-_MOST_PARTS = 4
+_MAX_PARTS = 4
 
 
-class Sealed(BaseModel):
+class EncryptedState(BaseModel):
     """A value that is encrypted and given to the browser, and is accepted back until its `lifetime` has passed."""
 
     lifetime: ClassVar[timedelta]
 
 
-class Download(Sealed):
+class DownloadTicket(EncryptedState):
     """A short-lived ticket in a download link. It replaces the session's proof, because a link cannot send a header."""
 
     lifetime = timedelta(minutes=1)
@@ -36,13 +36,13 @@ class Download(Sealed):
     path: str
 
 
-class Cookie(Sealed):
+class CookieState(EncryptedState):
     """An encrypted value that is stored in the cookie named by `cookie`."""
 
     cookie: ClassVar[str]
 
 
-class Session(Cookie):
+class SessionCookie(CookieState):
     """The state of a signed-in browser, including the user's credential."""
 
     cookie, lifetime = "session", SESSION_LIFETIME
@@ -56,7 +56,7 @@ class Session(Cookie):
     name: str | None = None
 
 
-class Errand(Cookie):
+class OidcLoginState(CookieState):
     """The state of a sign-in that is in progress at the identity provider."""
 
     cookie, lifetime = "errand", timedelta(minutes=10)
@@ -67,11 +67,11 @@ class Errand(Cookie):
     proof: str = Field(repr=False)
 
 
-S = TypeVar("S", bound=Sealed)
-C = TypeVar("C", bound=Cookie)
+S = TypeVar("S", bound=EncryptedState)
+C = TypeVar("C", bound=CookieState)
 
 
-class Cookies:
+class CookieJar:
     """Encrypts values, and reads and writes them as cookies of up to four parts."""
 
     def __init__(self, secret: SecretStr, public_url: str | None) -> None:
@@ -80,42 +80,42 @@ class Cookies:
 
     def origin(self, request: Request) -> str:
         """Return the console's origin as the browser sees it."""
-        return self._public_url or origin_of(request.scope)
+        return self._public_url or request_origin(request.scope)
 
-    def seal(self, value: Sealed) -> str:
+    def encrypt(self, value: EncryptedState) -> str:
         return self._fernet.encrypt(zlib.compress(value.model_dump_json().encode())).decode()
 
-    def unseal(self, sealed: str, kind: type[S]) -> S | None:
+    def decrypt(self, ciphertext: str, kind: type[S]) -> S | None:
         """Return the decrypted value, or None if the ciphertext is forged, expired or of another kind."""
         try:
-            if age(datetime.fromtimestamp(self._fernet.extract_timestamp(sealed.encode()), UTC)) > kind.lifetime:
+            if age(datetime.fromtimestamp(self._fernet.extract_timestamp(ciphertext.encode()), UTC)) > kind.lifetime:
                 return None
-            return kind.model_validate_json(zlib.decompress(self._fernet.decrypt(sealed.encode())))
+            return kind.model_validate_json(zlib.decompress(self._fernet.decrypt(ciphertext.encode())))
         except (InvalidToken, ValidationError):
             return None
 
     def read(self, request: Request, kind: type[C]) -> C | None:
-        return self.unseal("".join(request.cookies.get(name, "") for name in _names(request, kind)), kind)
+        return self.decrypt("".join(request.cookies.get(name, "") for name in _cookie_names(request, kind)), kind)
 
-    def write(self, request: Request, response: Response, value: Cookie) -> None:
-        sealed = self.seal(value)
-        if len(sealed) > _PART_CHARS * _MOST_PARTS:
+    def write(self, request: Request, response: Response, value: CookieState) -> None:
+        ciphertext = self.encrypt(value)
+        if len(ciphertext) > _PART_CHARS * _MAX_PARTS:
             raise Invalid("The credential is too long for a browser's cookies.")
-        self._set(request, response, type(value), sealed)
+        self._set(request, response, type(value), ciphertext)
 
-    def remove(self, request: Request, response: Response, kind: type[Cookie]) -> None:
+    def remove(self, request: Request, response: Response, kind: type[CookieState]) -> None:
         self._set(request, response, kind, "")
 
-    def _set(self, request: Request, response: Response, kind: type[Cookie], sealed: str) -> None:
+    def _set(self, request: Request, response: Response, kind: type[CookieState], ciphertext: str) -> None:
         secure = self.origin(request).startswith("https:")
-        for number, name in enumerate(_names(request, kind)):
-            part = sealed[number * _PART_CHARS :][:_PART_CHARS]
+        for number, name in enumerate(_cookie_names(request, kind)):
+            part = ciphertext[number * _PART_CHARS :][:_PART_CHARS]
             if part or name in request.cookies:
                 seconds = int(kind.lifetime.total_seconds()) if part else 0
                 response.set_cookie(name, part, seconds, path="/ui", secure=secure, httponly=True, samesite="strict")
 
 
-def _names(request: Request, kind: type[Cookie]) -> list[str]:
+def _cookie_names(request: Request, kind: type[CookieState]) -> list[str]:
     """Return the names of a cookie's parts.
 
     The names include the port, because all ports of a host share their cookies, and two consoles on one machine must
@@ -123,4 +123,4 @@ def _names(request: Request, kind: type[Cookie]) -> list[str]:
     """
     port = request.headers.get("host", "").rpartition(":")[2]
     prefix = f"fnplane{port if port.isascii() and port.isdigit() else ''}"
-    return [f"{prefix}-{kind.cookie}-{number}" for number in range(_MOST_PARTS)]
+    return [f"{prefix}-{kind.cookie}-{number}" for number in range(_MAX_PARTS)]

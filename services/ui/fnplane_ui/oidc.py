@@ -15,33 +15,33 @@ from joserfc import jws
 from joserfc.errors import JoseError
 from pydantic import BaseModel, Field, ValidationError
 
-from fnplane_core.errors import Misconfigured, NotFound, Unauthenticated, Unavailable
-from fnplane_core.hosts import is_exposed
-from fnplane_ui.cookies import Errand
+from fnplane_contracts.errors import Misconfigured, NotFound, Unauthenticated, Unavailable
+from fnplane_core.net.hosts import is_exposed
+from fnplane_ui.cookies import OidcLoginState
 from fnplane_ui.settings import Settings
 
 M = TypeVar("M", bound=BaseModel)
 
-_TOKEN = r"^[!-~]+$"
+_TOKEN_PATTERN = r"^[!-~]+$"
 
 
-class _Discovery(BaseModel):
+class _ProviderMetadata(BaseModel):
     issuer: str
     authorization_endpoint: str = Field(pattern=r"^https?://\S+$")
     token_endpoint: str = Field(pattern=r"^https?://\S+$")
     token_endpoint_auth_methods_supported: list[str] = ["client_secret_basic"]
 
 
-class _Error(BaseModel):
+class _ErrorResponse(BaseModel):
     error: str
     error_description: str | None = None
 
 
-class Grant(BaseModel):
+class OidcTokens(BaseModel):
     """The tokens that the identity provider granted."""
 
-    access_token: str = Field(repr=False, pattern=_TOKEN)
-    id_token: str | None = Field(None, repr=False, pattern=_TOKEN)
+    access_token: str = Field(repr=False, pattern=_TOKEN_PATTERN)
+    id_token: str | None = Field(None, repr=False, pattern=_TOKEN_PATTERN)
     refresh_token: str | None = Field(None, repr=False)
 
     @property
@@ -57,69 +57,73 @@ class Grant(BaseModel):
         return None
 
 
-class Provider:
+class OidcProvider:
     """A client of the configured OpenID Connect provider."""
 
     def __init__(self, settings: Settings, http: httpx.AsyncClient) -> None:
         self._settings = settings
         self._http = http
 
-    async def link(self, errand: Errand, redirect_uri: str) -> str:
+    async def authorization_url(self, login_state: OidcLoginState, redirect_uri: str) -> str:
         """Return the provider's URL to which the browser is sent to sign in."""
-        challenge = urlsafe_b64encode(hashlib.sha256(errand.verifier.encode()).digest()).decode().rstrip("=")
+        challenge = urlsafe_b64encode(hashlib.sha256(login_state.verifier.encode()).digest()).decode().rstrip("=")
         query = {
             "response_type": "code",
             "client_id": self._settings.oidc_client_id,
             "scope": self._settings.oidc_scopes,
             "redirect_uri": redirect_uri,
-            "state": errand.state,
+            "state": login_state.state,
             "code_challenge": challenge,
             "code_challenge_method": "S256",
         }
         return str(httpx.URL((await self._discover()).authorization_endpoint).copy_merge_params(query))
 
-    async def redeem(self, code: str, errand: Errand, redirect_uri: str) -> Grant:
-        form = {"code": code, "code_verifier": errand.verifier, "redirect_uri": redirect_uri}
-        return await self._grant({"grant_type": "authorization_code", **form})
+    async def exchange_code(self, code: str, login_state: OidcLoginState, redirect_uri: str) -> OidcTokens:
+        form = {"code": code, "code_verifier": login_state.verifier, "redirect_uri": redirect_uri}
+        return await self._request_tokens({"grant_type": "authorization_code", **form})
 
-    async def refresh(self, refresh_token: str) -> Grant:
+    async def refresh(self, refresh_token: str) -> OidcTokens:
         """Exchange a refresh token for new tokens. The old refresh token is kept if the provider sends no new one."""
-        grant = await self._grant({"grant_type": "refresh_token", "refresh_token": refresh_token})
-        return grant.model_copy(update={"refresh_token": grant.refresh_token or refresh_token})
+        tokens = await self._request_tokens({"grant_type": "refresh_token", "refresh_token": refresh_token})
+        return tokens.model_copy(update={"refresh_token": tokens.refresh_token or refresh_token})
 
-    async def _grant(self, form: dict[str, str]) -> Grant:
-        found = await self._discover()
-        client_id, secret, login = self._settings.oidc_client_id or "", self._settings.oidc_client_secret, None
-        if secret and "client_secret_basic" in found.token_endpoint_auth_methods_supported:
-            login = (quote(client_id, safe=""), quote(secret.get_secret_value(), safe=""))
+    async def _request_tokens(self, form: dict[str, str]) -> OidcTokens:
+        metadata = await self._discover()
+        client_id, secret, basic_auth = self._settings.oidc_client_id or "", self._settings.oidc_client_secret, None
+        if secret and "client_secret_basic" in metadata.token_endpoint_auth_methods_supported:
+            basic_auth = (quote(client_id, safe=""), quote(secret.get_secret_value(), safe=""))
         else:
             form |= {"client_id": client_id} | ({"client_secret": secret.get_secret_value()} if secret else {})
-        return await self._ask(Grant, "POST", found.token_endpoint, form, login)
+        return await self._request(OidcTokens, "POST", metadata.token_endpoint, form, basic_auth)
 
-    async def _discover(self) -> _Discovery:
+    async def _discover(self) -> _ProviderMetadata:
         if (issuer := self._settings.oidc_issuer) is None:
             raise NotFound("Single sign-on is not set up (FNPLANE_OIDC_ISSUER).")
-        found = await self._ask(_Discovery, "GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-        if found.issuer != issuer or (is_exposed(found.token_endpoint) and not self._settings.allow_plaintext):
+        metadata = await self._request(
+            _ProviderMetadata, "GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+        )
+        if metadata.issuer != issuer or (is_exposed(metadata.token_endpoint) and not self._settings.allow_plaintext):
             raise Misconfigured("FNPLANE_OIDC_ISSUER: its OpenID configuration names another issuer, or plain text.")
-        return found
+        return metadata
 
-    async def _ask(
+    async def _request(
         self,
-        reply: type[M],
+        response_model: type[M],
         method: str,
         url: str,
         form: dict[str, str] | None = None,
-        login: tuple[str, str] | None = None,
+        basic_auth: tuple[str, str] | None = None,
     ) -> M:
         try:
-            response = await self._http.request(method, url, data=form, auth=login)
+            response = await self._http.request(method, url, data=form, auth=basic_auth)
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise Unavailable(f"The identity provider does not answer: {str(error) or 'timed out'}.") from error
         try:
             if response.is_client_error:
-                refusal = _Error.model_validate_json(response.content)
-                raise Unauthenticated(f"The identity provider refused: {refusal.error_description or refusal.error}")
-            return reply.model_validate_json(response.content)
+                error_response = _ErrorResponse.model_validate_json(response.content)
+                raise Unauthenticated(
+                    f"The identity provider refused: {error_response.error_description or error_response.error}"
+                )
+            return response_model.model_validate_json(response.content)
         except ValidationError:  # Not chained, because the validation error's text would reveal the tokens.
             raise Unavailable(f"{url} did not answer as OpenID does (status {response.status_code}).") from None

@@ -11,36 +11,36 @@ from urllib.parse import urlsplit
 from fastapi import Query, Request, Response
 from pydantic import BaseModel, Field, StringConstraints
 
-from fnplane_core.errors import Forbidden, Unauthenticated
+from fnplane_contracts.accounts import CallerIdentity
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.errors import Forbidden, Unauthenticated
 from fnplane_core.identity.keys import KEY_PREFIX
 from fnplane_core.service import provided, router
-from fnplane_core.service.caller_routes import Caller
-from fnplane_core.wire import Wire
-from fnplane_ui.cookies import Cookies, Download, Errand, Session
-from fnplane_ui.guards import MARK, OWN_PAGE, TICKET, TheSession, has_proof, proven_session
-from fnplane_ui.oidc import Grant, Provider
-from fnplane_ui.plane import Plane
-from fnplane_ui.relay import DOWNLOAD
+from fnplane_ui.control_plane import ControlPlaneApi
+from fnplane_ui.cookies import CookieJar, DownloadTicket, OidcLoginState, SessionCookie
+from fnplane_ui.guards import PROOF_HEADER, SAME_ORIGIN, TICKET_PARAMETER, CurrentSession, has_proof, proven_session
+from fnplane_ui.oidc import OidcProvider, OidcTokens
+from fnplane_ui.proxy import DOWNLOAD_PATH
 from fnplane_ui.settings import Settings
 
 routes = router("/ui")
 
-TheCookies = Annotated[Cookies, provided(Cookies)]
-ThePlane = Annotated[Plane, provided(Plane)]
-TheProvider = Annotated[Provider, provided(Provider)]
-TheSettings = Annotated[Settings, provided(Settings)]
+CookieJarDep = Annotated[CookieJar, provided(CookieJar)]
+ControlPlaneDep = Annotated[ControlPlaneApi, provided(ControlPlaneApi)]
+OidcProviderDep = Annotated[OidcProvider, provided(OidcProvider)]
+SettingsDep = Annotated[Settings, provided(Settings)]
 
 _HOME, _CALLBACK = "/ui/", "/ui/oidc/callback"
-_TOKEN = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w-]*")
+_JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w-]*")
 
 
-class Login(Wire):
+class SignInRequest(ApiModel):
     credential: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")] | None = None
     """A token, an API key or the bootstrap secret. Omit it to sign in under open admin."""
 
 
-class Standing(Wire):
-    caller: Caller | None = None
+class SessionStatus(ApiModel):
+    caller: CallerIdentity | None = None
     """The signed-in user, if there is one."""
     name: str | None = None
     """The user's display name from the identity provider."""
@@ -54,21 +54,26 @@ class Standing(Wire):
     """The host name of the identity provider, if single sign-on is configured."""
 
 
-@routes.get("/session", dependencies=OWN_PAGE)
-async def get_session(request: Request, plane: ThePlane, settings: TheSettings) -> Standing:
+@routes.get("/session", dependencies=SAME_ORIGIN)
+async def get_session(request: Request, plane: ControlPlaneDep, settings: SettingsDep) -> SessionStatus:
     """Get who is signed in, and which ways of signing in are available."""
-    standing = Standing(open_admin=settings.open_admin, provider=urlsplit(settings.oidc_issuer or "").hostname)
+    status = SessionStatus(open_admin=settings.open_admin, provider=urlsplit(settings.oidc_issuer or "").hostname)
     if (session := proven_session(request)) and await _is_live(session, plane):
         try:
-            return standing.changed(caller=await plane.caller(session.token), name=session.name)
+            return status.changed(caller=await plane.get_caller(session.token), name=session.name)
         except (Unauthenticated, Forbidden) as error:
-            standing = standing.changed(refusal=str(error), renewable=bool(session.refresh_token))
-    return standing
+            status = status.changed(refusal=str(error), renewable=bool(session.refresh_token))
+    return status
 
 
-@routes.post("/session", dependencies=OWN_PAGE, status_code=204)
+@routes.post("/session", dependencies=SAME_ORIGIN, status_code=204)
 async def sign_in(
-    body: Login, request: Request, response: Response, cookies: TheCookies, plane: ThePlane, settings: TheSettings
+    body: SignInRequest,
+    request: Request,
+    response: Response,
+    cookies: CookieJarDep,
+    plane: ControlPlaneDep,
+    settings: SettingsDep,
 ) -> None:
     """Sign in with a token, an API key or the bootstrap secret, or under open admin with none.
 
@@ -78,8 +83,8 @@ async def sign_in(
         if not settings.open_admin:
             raise Unauthenticated("Open admin is off. Give a token, an API key or the bootstrap secret.")
         token = await plane.open_admin_token(request.scope)
-    elif (token := body.credential.removeprefix("Bearer ")).startswith(KEY_PREFIX) or _TOKEN.fullmatch(token):
-        await plane.caller(token)
+    elif (token := body.credential.removeprefix("Bearer ")).startswith(KEY_PREFIX) or _JWT.fullmatch(token):
+        await plane.get_caller(token)
     else:
         try:
             token = await plane.admin_token(token)
@@ -91,68 +96,72 @@ async def sign_in(
 
 @routes.put("/session", status_code=204)
 async def renew_session(
-    session: TheSession,
+    session: CurrentSession,
     request: Request,
     response: Response,
-    cookies: TheCookies,
-    plane: ThePlane,
-    provider: TheProvider,
+    cookies: CookieJarDep,
+    plane: ControlPlaneDep,
+    provider: OidcProviderDep,
 ) -> None:
     """Renew a single sign-on session with its refresh token, as a provider's tokens often last only minutes."""
     if session.refresh_token is None:
         raise Unauthenticated("The session has ended.")
     await plane.renew_session(session.id)  # Do this first, so that a failure does not waste a single-use refresh token.
-    grant = await provider.refresh(session.refresh_token)
-    renewed = {"token": await _token_of(grant, plane), "refresh_token": grant.refresh_token}
-    cookies.write(request, response, session.model_copy(update=renewed | {"name": grant.name or session.name}))
+    tokens = await provider.refresh(session.refresh_token)
+    renewed = {"token": await _accepted_token(tokens, plane), "refresh_token": tokens.refresh_token}
+    cookies.write(request, response, session.model_copy(update=renewed | {"name": tokens.name or session.name}))
 
 
-@routes.delete("/session", dependencies=OWN_PAGE, status_code=204)
-async def sign_out(request: Request, response: Response, cookies: TheCookies, plane: ThePlane) -> None:
+@routes.delete("/session", dependencies=SAME_ORIGIN, status_code=204)
+async def sign_out(request: Request, response: Response, cookies: CookieJarDep, plane: ControlPlaneDep) -> None:
     """End the session and remove its cookie. If ending it fails, the cookie is kept so that the user can try again."""
     await _end_session(request, plane)
-    cookies.remove(request, response, Session)
+    cookies.remove(request, response, SessionCookie)
 
 
-class Link(Wire):
+class UrlResponse(ApiModel):
     url: str
     """The URL for the browser to open next."""
 
 
-class WantedFile(Wire):
-    path: Annotated[str, Field(pattern=DOWNLOAD, max_length=512)]
+class DownloadRequest(ApiModel):
+    path: Annotated[str, Field(pattern=DOWNLOAD_PATH, max_length=512)]
     """The console's path of the task result to download."""
 
 
 @routes.post("/downloads")
-async def link_to_download(body: WantedFile, session: TheSession, cookies: TheCookies) -> Link:
+async def link_to_download(body: DownloadRequest, session: CurrentSession, cookies: CookieJarDep) -> UrlResponse:
     """Create a link that downloads a task result. It works for one minute, and only with this session's cookie."""
-    return Link(url=f"{body.path}?{TICKET}={cookies.seal(Download(session_id=session.id, path=body.path))}")
+    return UrlResponse(
+        url=f"{body.path}?{TICKET_PARAMETER}={cookies.encrypt(DownloadTicket(session_id=session.id, path=body.path))}"
+    )
 
 
-@routes.post("/oidc", dependencies=OWN_PAGE)
+@routes.post("/oidc", dependencies=SAME_ORIGIN)
 async def leave_for_provider(
     request: Request,
     response: Response,
-    cookies: TheCookies,
-    plane: ThePlane,
-    provider: TheProvider,
+    cookies: CookieJarDep,
+    plane: ControlPlaneDep,
+    provider: OidcProviderDep,
     back_to: Annotated[str, Query(alias="backTo", pattern="^/ui/", max_length=1024)] = _HOME,
-) -> Link:
+) -> UrlResponse:
     """Start a single sign-on, and get the identity provider's URL.
 
     The `fnplane-console` response header holds a proof, which the page must send to finish the sign-in.
     """
     proof = secrets.token_urlsafe()
-    errand = Errand(state=secrets.token_urlsafe(), verifier=secrets.token_urlsafe(48), back_to=back_to, proof=proof)
-    url = await provider.link(errand, cookies.origin(request) + _CALLBACK)
+    login_state = OidcLoginState(
+        state=secrets.token_urlsafe(), verifier=secrets.token_urlsafe(48), back_to=back_to, proof=proof
+    )
+    url = await provider.authorization_url(login_state, cookies.origin(request) + _CALLBACK)
     await _end_session(request, plane)
-    cookies.write(request, response, errand)
-    response.headers[MARK] = proof
-    return Link(url=url)
+    cookies.write(request, response, login_state)
+    response.headers[PROOF_HEADER] = proof
+    return UrlResponse(url=url)
 
 
-class ProviderAnswer(BaseModel):
+class OidcCallback(BaseModel):
     """The query parameters with which the identity provider redirected the browser back."""
 
     state: str = ""
@@ -165,67 +174,74 @@ class ProviderAnswer(BaseModel):
     """The provider's description of the error."""
 
 
-@routes.post("/oidc/callback", dependencies=OWN_PAGE)
+@routes.post("/oidc/callback", dependencies=SAME_ORIGIN)
 async def return_from_provider(
-    answer: ProviderAnswer,
+    answer: OidcCallback,
     request: Request,
     response: Response,
-    cookies: TheCookies,
-    plane: ThePlane,
-    provider: TheProvider,
-) -> Link:
+    cookies: CookieJarDep,
+    plane: ControlPlaneDep,
+    provider: OidcProviderDep,
+) -> UrlResponse:
     """Finish a single sign-on for the page that started it, and get the URL to return to.
 
     The cookie and the state alone do not identify that page, because a server on another port of the host could plant
     both. So the provider's redirect only loads the page, which then posts the provider's response with its proof.
     """
-    errand = cookies.read(request, Errand)
-    if not (errand and has_proof(request, errand.proof) and answer.state == errand.state):
+    login_state = cookies.read(request, OidcLoginState)
+    if not (login_state and has_proof(request, login_state.proof) and answer.state == login_state.state):
         raise Unauthenticated("That sign-in was not begun in this browser, or took too long. Try again.")
     if answer.code is None:
         raise Unauthenticated(f"The identity provider refused: {(answer.error_description or answer.error)[:1000]}")
-    grant = await provider.redeem(answer.code, errand, cookies.origin(request) + _CALLBACK)
-    token = await _token_of(grant, plane)
-    await _start_session(request, response, cookies, plane, token, refresh_token=grant.refresh_token, name=grant.name)
-    cookies.remove(request, response, Errand)
-    return Link(url=errand.back_to)
+    tokens = await provider.exchange_code(answer.code, login_state, cookies.origin(request) + _CALLBACK)
+    token = await _accepted_token(tokens, plane)
+    await _start_session(request, response, cookies, plane, token, refresh_token=tokens.refresh_token, name=tokens.name)
+    cookies.remove(request, response, OidcLoginState)
+    return UrlResponse(url=login_state.back_to)
 
 
 async def _start_session(
-    request: Request, response: Response, cookies: Cookies, plane: Plane, token: str, **granted: str | None
+    request: Request,
+    response: Response,
+    cookies: CookieJar,
+    control_plane: ControlPlaneApi,
+    token: str,
+    **granted: str | None,
 ) -> None:
     """Start a session, and put its cookie and its proof header in the response."""
-    session = Session(id=await plane.start_session(token), proof=secrets.token_urlsafe(), token=token, **granted)
+    session = SessionCookie(
+        id=await control_plane.start_session(token), proof=secrets.token_urlsafe(), token=token, **granted
+    )
     cookies.write(request, response, session)
-    response.headers[MARK] = session.proof
+    response.headers[PROOF_HEADER] = session.proof
 
 
-async def _end_session(request: Request, plane: Plane) -> None:
+async def _end_session(request: Request, control_plane: ControlPlaneApi) -> None:
     """End the browser's session, if it has one.
 
     A new sign-in also calls this, because nobody could end the old session once its cookie is replaced.
     """
     if session := proven_session(request):
-        await plane.end_session(session.id)
+        await control_plane.end_session(session.id)
 
 
-async def _is_live(session: Session, plane: Plane) -> bool:
+async def _is_live(session: SessionCookie, control_plane: ControlPlaneApi) -> bool:
     try:
-        await plane.check_session(session.id)
+        await control_plane.check_session(session.id)
     except Unauthenticated:
         return False
     return True
 
 
-async def _token_of(grant: Grant, plane: Plane) -> str:
+async def _accepted_token(tokens: OidcTokens, control_plane: ControlPlaneApi) -> str:
     """Return the access token if the API accepts it, and otherwise the ID token.
 
     Many providers issue access tokens that are opaque or meant for another audience.
     """
     try:
-        await plane.caller(token := grant.access_token)
+        await control_plane.get_caller(token := tokens.access_token)
     except (Unauthenticated, Forbidden):
-        if grant.id_token is None:
+        if tokens.id_token is None:
             raise
-        await plane.caller(token := grant.id_token)
+        await control_plane.get_caller(token := tokens.id_token)
     return token

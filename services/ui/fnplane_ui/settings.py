@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, model_validator
 
-from fnplane_core.hosts import is_exposed
+from fnplane_core.net.hosts import is_exposed
 from fnplane_core.service import ServiceSettings
 
 
@@ -38,7 +38,7 @@ class Settings(ServiceSettings):
     """
 
     @model_validator(mode="after")
-    def _has_a_whole_provider(self) -> Self:
+    def _check_oidc(self) -> Self:
         if bool(self.oidc_issuer) != bool(self.oidc_client_id):
             raise ValueError("FNPLANE_OIDC_ISSUER and FNPLANE_OIDC_CLIENT_ID go together.")
         if self.oidc_issuer and is_exposed(self.oidc_issuer) and not self.allow_plaintext:

@@ -7,97 +7,104 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 from fnplane_agent.tasks import progress
-from fnplane_relay.worker.outputs import open_folder
+from fnplane_relay.worker.outputs import open_directory
 
 _FILES_PER_PART = 10_000
-_LONGEST_PATH = 4096
+_MAX_PATH_LENGTH = 4096
 _ZIP_HEADER_BYTES = 200
 # On systems that use the backslash as a separator, such a name could escape the folder that it is unpacked in.
-_NOT_IN_A_ZIP = re.compile(r"[\\\udc80-\udcff]")
+_UNSAFE_IN_ZIP = re.compile(r"[\\\udc80-\udcff]")
 
-Refuse = Callable[[str], None]
+OnUnstorable = Callable[[str], None]
 """A callback that receives a message saying which file cannot be uploaded, and why."""
 
 
-class File(NamedTuple):
+class ResultFile(NamedTuple):
     """A regular file in a task's results directory."""
 
     path: str
     """The path relative to the results directory."""
     size: int
-    stamp: bytes
+    fingerprint: bytes
     """A hash of the file's path, inode, size and times, which changes whenever the file does.
 
     It is compared only for equality, so a jump of the system clock cannot hide a change.
     """
 
 
-def title(path: str) -> str:
+def zip_name(path: str) -> str:
     """Return a path that is safe in a zip, with backslashes and non-UTF-8 bytes percent-encoded."""
-    return _NOT_IN_A_ZIP.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
+    return _UNSAFE_IN_ZIP.sub(lambda match: f"%{ord(match[0]) & 0xFF:02X}", path)
 
 
-def digest(files: Iterable[File]) -> str:
+def digest(files: Iterable[ResultFile]) -> str:
     """Return a hash that identifies this set of files in their current state, regardless of their order."""
-    return hashlib.blake2b(b"".join(sorted(file.stamp for file in files)), digest_size=16).hexdigest()
+    return hashlib.blake2b(b"".join(sorted(file.fingerprint for file in files)), digest_size=16).hexdigest()
 
 
-def walk(directory: str, top: str, refuse: Refuse) -> Iterator[File]:
+def walk(directory: str, root: str, on_unstorable: OnUnstorable) -> Iterator[ResultFile]:
     """Yield the readable regular files under the folder `root`, without following symlinks.
 
     An empty `root` means the whole results directory, except for the progress file.
     """
-    unread = [top]
+    unread = [root]
     while unread:
         folder = unread.pop()
         try:
-            with open_folder(directory, *filter(None, folder.split("/"))) as opened, os.scandir(opened) as entries:
+            with (
+                open_directory(directory, *filter(None, folder.split("/"))) as descriptor,
+                os.scandir(descriptor) as entries,
+            ):
                 for entry in entries:
                     path = f"{folder}/{entry.name}" if folder else entry.name
-                    if len(path) > _LONGEST_PATH:
-                        refuse(f"A path is longer than {_LONGEST_PATH} characters: {title(path)}")
+                    if len(path) > _MAX_PATH_LENGTH:
+                        on_unstorable(f"A path is longer than {_MAX_PATH_LENGTH} characters: {zip_name(path)}")
                     elif entry.is_dir(follow_symlinks=False):
                         unread.append(path)
-                    elif entry.is_file(follow_symlinks=False) and path != progress.FILE:
-                        yield from _readable(entry, opened, path, refuse)
+                    elif entry.is_file(follow_symlinks=False) and path != progress.FILE_NAME:
+                        yield from _stat_if_readable(entry, descriptor, path, on_unstorable)
         except (FileNotFoundError, NotADirectoryError):
             pass  # The task has removed the folder.
         except OSError as error:
-            refuse(f"The directory {title(folder) or '.'} cannot be read: {error.strerror}.")
+            on_unstorable(f"The directory {zip_name(folder) or '.'} cannot be read: {error.strerror}.")
 
 
-def fingerprint(directory: str) -> bytes:
+def directory_fingerprint(directory: str) -> bytes:
     """Return a hash that changes whenever any file in the results directory does, except the progress file."""
     hashed = hashlib.blake2b()
-    for file in walk(directory, "", lambda refusal: None):
-        hashed.update(file.stamp)
+    for file in walk(directory, "", lambda reason: None):
+        hashed.update(file.fingerprint)
     return hashed.digest()
 
 
-def _readable(entry: os.DirEntry[str], folder: int, path: str, refuse: Refuse) -> Iterator[File]:
+def _stat_if_readable(
+    entry: os.DirEntry[str], folder: int, path: str, on_unstorable: OnUnstorable
+) -> Iterator[ResultFile]:
     try:
         os.close(os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder))
         status = entry.stat(follow_symlinks=False)
     except FileNotFoundError:
         return
     except OSError as error:
-        refuse(f"{title(path)} cannot be read: {error.strerror}.")
+        on_unstorable(f"{zip_name(path)} cannot be read: {error.strerror}.")
         return
-    facts = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    yield File(path, status.st_size, hashlib.blake2b(ascii(facts).encode(), digest_size=16).digest())
+    identity = path, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    yield ResultFile(path, status.st_size, hashlib.blake2b(ascii(identity).encode(), digest_size=16).digest())
 
 
-def parts(files: Iterable[File], most_bytes: int | None, refuse: Refuse) -> Iterator[list[File]]:
+def split_into_parts(
+    files: Iterable[ResultFile], max_bytes: int | None, on_unstorable: OnUnstorable
+) -> Iterator[list[ResultFile]]:
     """Group files into lists that each fit in a zip of `max_bytes`. Report and skip a file that cannot fit."""
-    part: list[File] = []
-    room, size = float("inf") if most_bytes is None else most_bytes - _ZIP_HEADER_BYTES, 0
+    part: list[ResultFile] = []
+    capacity, size = float("inf") if max_bytes is None else max_bytes - _ZIP_HEADER_BYTES, 0
     for file in files:
-        needed = file.size + _ZIP_HEADER_BYTES + 2 * len(title(file.path).encode())
-        if needed > room:
-            limit = f"A result can be {most_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES)"
-            refuse(f"{limit}, and {title(file.path)} does not fit.")
+        needed = file.size + _ZIP_HEADER_BYTES + 2 * len(zip_name(file.path).encode())
+        if needed > capacity:
+            limit = f"A result can be {max_bytes} bytes (FNPLANE_MAX_TASK_RESULT_BYTES)"
+            on_unstorable(f"{limit}, and {zip_name(file.path)} does not fit.")
             continue
-        if len(part) == _FILES_PER_PART or size + needed > room:
+        if len(part) == _FILES_PER_PART or size + needed > capacity:
             yield part
             part, size = [], 0
         part.append(file)

@@ -13,21 +13,21 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, Field, JsonValue, ValidationError
 
-from fnplane_core.clients.tasks import PROGRESS_BYTES, Progress
-from fnplane_core.wire import Text, Wire, iso_duration
+from fnplane_contracts.base import ApiModel, Text, iso_duration
+from fnplane_contracts.task_reports import MAX_PROGRESS_BYTES, TaskProgress
 from fnplane_relay.worker.outputs import open_output
 
-FILE = "progress"
-LOOK_SECONDS = 0.05
+FILE_NAME = "progress"
+POLL_SECONDS = 0.05
 
-_HALF_WRITTEN_SECONDS = 1
+_PARTIAL_WRITE_SECONDS = 1
 
 
-class Broken(Exception):
+class InvalidProgress(Exception):
     """A task's progress file breaks a rule. The message names the rule, and never quotes the file's content."""
 
 
-class Written(Wire):
+class ProgressFile(ApiModel):
     """The JSON content of a task's progress file."""
 
     percent_complete: Annotated[int, Field(ge=0, le=100, strict=True)]
@@ -37,45 +37,45 @@ class Written(Wire):
     metadata: dict[str, JsonValue] = Field(default_factory=dict)
 
     @property
-    def progress(self) -> Progress:
-        return Progress(percent=self.percent_complete, name=self.name, metadata=self.metadata)
+    def progress(self) -> TaskProgress:
+        return TaskProgress(percent=self.percent_complete, name=self.name, metadata=self.metadata)
 
 
 async def follow(
     directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
-) -> AsyncIterator[Written]:
+) -> AsyncIterator[ProgressFile]:
     """Poll the progress file until the task exits, and yield it whenever its name or percentage changes.
 
     Raises `InvalidProgress` if the file stays invalid, or if `lastUpdatedAt` does not change within `timeout`. That
     field is never compared with the system clock, which may jump.
     """
-    latest: Written | None = None
+    latest: ProgressFile | None = None
     seen, is_last = None, False
-    broken_since, updated_at = math.inf, time.monotonic()
+    invalid_since, updated_at = math.inf, time.monotonic()
     while not is_last:
-        is_last, now, before = has_exited(), time.monotonic(), latest
+        is_last, now, previous = has_exited(), time.monotonic(), latest
         try:
             if (text := read(directory)) is not None and text != seen:
                 seen, latest = text, parse(text, task_id)
-            broken_since = math.inf
-        except Broken:
-            broken_since = math.inf if _is_full(directory) else min(broken_since, now)
-            if now - broken_since >= (0 if is_last else _HALF_WRITTEN_SECONDS):
+            invalid_since = math.inf
+        except InvalidProgress:
+            invalid_since = math.inf if _is_disk_full(directory) else min(invalid_since, now)
+            if now - invalid_since >= (0 if is_last else _PARTIAL_WRITE_SECONDS):
                 raise
-        if latest is None or before is None or latest.last_updated_at != before.last_updated_at:
+        if latest is None or previous is None or latest.last_updated_at != previous.last_updated_at:
             updated_at = now
         elif latest.percent_complete < 100 and not is_last and now - updated_at > timeout.total_seconds():
-            if not _is_full(directory):
-                raise Broken(f"lastUpdatedAt has not changed for {iso_duration(timeout)}")
+            if not _is_disk_full(directory):
+                raise InvalidProgress(f"lastUpdatedAt has not changed for {iso_duration(timeout)}")
             updated_at = now
         if latest and (
-            before is None or (latest.name, latest.percent_complete) != (before.name, before.percent_complete)
+            previous is None or (latest.name, latest.percent_complete) != (previous.name, previous.percent_complete)
         ):
             yield latest
-        await asyncio.sleep(0 if is_last else LOOK_SECONDS)
+        await asyncio.sleep(0 if is_last else POLL_SECONDS)
 
 
-def _is_full(directory: str) -> bool:
+def _is_disk_full(directory: str) -> bool:
     """Return whether the disk is out of bytes or inodes. A bad progress file is then not the task's fault."""
     with suppress(OSError):
         disk = os.statvfs(directory)
@@ -86,31 +86,33 @@ def _is_full(directory: str) -> bool:
 def read(directory: str) -> bytes | None:
     """Return the progress file's bytes, up to one past the size limit, or None if there is no such file."""
     try:
-        with open_output(directory, FILE) as file:
-            return file.read(PROGRESS_BYTES + 1)
+        with open_output(directory, FILE_NAME) as file:
+            return file.read(MAX_PROGRESS_BYTES + 1)
     except FileNotFoundError:
         return None
     except OSError as error:
-        raise Broken(f"it cannot be read ({error.strerror})") from error
+        raise InvalidProgress(f"it cannot be read ({error.strerror})") from error
 
 
-def parse(text: bytes, task_id: UUID) -> Written:
-    if len(text) > PROGRESS_BYTES:
-        raise Broken(f"it is larger than {PROGRESS_BYTES} bytes")
+def parse(text: bytes, task_id: UUID) -> ProgressFile:
+    if len(text) > MAX_PROGRESS_BYTES:
+        raise InvalidProgress(f"it is larger than {MAX_PROGRESS_BYTES} bytes")
     try:
-        written = Written.model_validate_json(json.dumps(json.loads(text, parse_constant=_finite, parse_float=_finite)))
+        written = ProgressFile.model_validate_json(
+            json.dumps(json.loads(text, parse_constant=_finite_or_none, parse_float=_finite_or_none))
+        )
     except ValidationError as error:
         first = error.errors()[0]
-        raise Broken(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
+        raise InvalidProgress(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
     except (ValueError, RecursionError) as error:
-        raise Broken(f"it is not JSON ({error})") from None
+        raise InvalidProgress(f"it is not JSON ({error})") from None
     if written.task_id.lower() not in ("", str(task_id)):
-        raise Broken("taskId is not this task's")
+        raise InvalidProgress("taskId is not this task's")
     if written.name and written.percent_complete == 0:
-        raise Broken("percentComplete must be at least 1 once there is a name")
+        raise InvalidProgress("percentComplete must be at least 1 once there is a name")
     return written
 
 
-def _finite(text: str) -> float | None:
+def _finite_or_none(text: str) -> float | None:
     """Parse a JSON number, and map NaN and infinity to None. Python writes a diverged loss as NaN, which JSON lacks."""
     return number if math.isfinite(number := float(text)) else None

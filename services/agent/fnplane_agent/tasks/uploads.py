@@ -10,25 +10,26 @@ from pathlib import Path
 from uuid import uuid4
 
 from fnplane_agent.tasks import files
-from fnplane_agent.tasks.archive import zipped
-from fnplane_agent.tasks.files import File, Refuse
-from fnplane_core.clients.tasks import News, Progress, Standing, TaskLink
-from fnplane_core.errors import DomainError, Unavailable
+from fnplane_agent.tasks.archive import stream_zip
+from fnplane_agent.tasks.files import OnUnstorable, ResultFile
+from fnplane_contracts.errors import DomainError, Unavailable
+from fnplane_contracts.task_reports import TaskProgress, TaskReport, TaskReportAck
+from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.loops import backoff
-from fnplane_relay.worker.outputs import open_folder
+from fnplane_relay.worker.outputs import open_directory
 
-REST = "the-rest"
+REMAINDER_NAME = "the-rest"
 
 _DIRECTORY_NAME = re.compile(r"(?!\.\.?$)[A-Za-z0-9!_.*'()-]{1,190}")
-_MOST_STAMPS = 200_000  # Files beyond this number may be uploaded twice.
-_LONGEST_RETRY_SECONDS = 15
+_MAX_FINGERPRINTS = 200_000  # Files beyond this number may be uploaded twice.
+_MAX_RETRY_SECONDS = 15
 
 
-class Unstorable(Exception):
+class UploadAbandoned(Exception):
     """Some of a task's files cannot be uploaded, and further retries would not help."""
 
 
-class Uploads:
+class ResultUploader:
     """Uploads one task's result files as zip archives, and retries each upload until it succeeds.
 
     After each failure, `on_failure` is called with the reason and the number of consecutive failures.
@@ -37,72 +38,78 @@ class Uploads:
     def __init__(
         self,
         directory: Path,
-        link: TaskLink,
-        tell: Callable[[News], Awaitable[Standing]],
+        link: TaskWorkerClient,
+        send_report: Callable[[TaskReport], Awaitable[TaskReportAck]],
         on_failure: Callable[[str, int], Awaitable[None]],
     ) -> None:
-        self.most_bytes: int | None = None
+        self.max_archive_bytes: int | None = None
         """The size limit of one archive, from the control plane's latest response."""
         self._directory = str(directory)
         self._link = link
-        self._tell = tell
+        self._send_report = send_report
         self._on_failure = on_failure
-        self._stamps: set[bytes] = set()
-        self._digests: set[str] = set()
+        self._uploaded_files: set[bytes] = set()
+        self._uploaded_parts: set[str] = set()
         """The digests of the parts that have been uploaded. `_uploaded_files` has the fingerprints of their files."""
 
     async def begin(self) -> None:
         """Tell the control plane to expect files, and find out which ones an earlier agent or sidecar has uploaded."""
-        standing = await self._tell(News(has_unstored_files=True))
-        self._digests = set(standing.digests)
+        ack = await self._send_report(TaskReport(has_unstored_files=True))
+        self._uploaded_parts = set(ack.digests)
 
-        def recall() -> None:
-            for name in filter(self.has_directory, standing.uploaded):
-                for part in files.parts(files.walk(self._directory, name, _ignore), self.most_bytes, _ignore):
-                    if files.digest(part) in self._digests:
-                        self._remember(part)
+        def find_uploaded() -> None:
+            for name in filter(self.has_directory, ack.uploaded):
+                for part in files.split_into_parts(
+                    files.walk(self._directory, name, _ignore), self.max_archive_bytes, _ignore
+                ):
+                    if files.digest(part) in self._uploaded_parts:
+                        self._mark_uploaded(part)
 
-        await asyncio.to_thread(recall)
+        await asyncio.to_thread(find_uploaded)
 
     def has_directory(self, name: str) -> bool:
         """Return whether a result's name is that of a subdirectory of the results. Any other name is only a label."""
         if _DIRECTORY_NAME.fullmatch(name):
-            with suppress(OSError), open_folder(self._directory, name):
+            with suppress(OSError), open_directory(self._directory, name):
                 return True
         return False
 
-    async def store_directory(self, step: Progress) -> None:
+    async def upload_directory(self, step: TaskProgress) -> None:
         """Upload the directory that a progress report names. Unstorable files are left for `upload_remainder`."""
         sent: set[str] = set()
 
         async def attempt() -> None:
-            await self._store_parts(step, step.name, files.walk(self._directory, step.name, _ignore), sent, _ignore)
+            await self._upload_parts(step, step.name, files.walk(self._directory, step.name, _ignore), sent, _ignore)
             if not sent:
-                await self._store(step, step.name, [])
+                await self._upload_archive(step, step.name, [])
 
         await self._retry(attempt)
 
-    async def store_rest(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
+    async def upload_remainder(self, percent: int, is_out_of_time: Callable[[], bool]) -> None:
         """Upload every file that is new or has changed since it was last uploaded.
 
         An outage is retried without limit. A file that is unreadable or too large raises `UploadAbandoned`, but only
         once all other files are uploaded and `is_out_of_time` returns True.
         """
-        step, sent = Progress(percent=percent, name=REST, is_rest=True), set[str]()
-        has_refused = False
+        step, sent = TaskProgress(percent=percent, name=REMAINDER_NAME, is_rest=True), set[str]()
+        saw_unstorable = False
 
         async def attempt() -> None:
-            nonlocal has_refused
-            is_last = has_refused and is_out_of_time()
-            refusals: deque[str] = deque(maxlen=1)
-            unsent = (it for it in files.walk(self._directory, "", refusals.append) if it.stamp not in self._stamps)
-            await self._store_parts(step, "", unsent, sent, refusals.append)
-            if refusals:
-                has_refused = True
+            nonlocal saw_unstorable
+            is_last = saw_unstorable and is_out_of_time()
+            reasons: deque[str] = deque(maxlen=1)
+            unsent = (
+                file
+                for file in files.walk(self._directory, "", reasons.append)
+                if file.fingerprint not in self._uploaded_files
+            )
+            await self._upload_parts(step, "", unsent, sent, reasons.append)
+            if reasons:
+                saw_unstorable = True
                 if is_last:
-                    await self._tell(News(storage_error=refusals[0][:1000]))
-                    raise Unstorable(refusals[0])
-                raise Unavailable(refusals[0])
+                    await self._send_report(TaskReport(storage_error=reasons[0][:1000]))
+                    raise UploadAbandoned(reasons[0])
+                raise Unavailable(reasons[0])
 
         await self._retry(attempt)
 
@@ -115,34 +122,34 @@ class Uploads:
                 await self._on_failure(f"A file cannot be read: {error.strerror}.", failures)
             except DomainError as error:
                 await self._on_failure(str(error), failures)
-            await asyncio.sleep(backoff(failures, first=0.5, most=_LONGEST_RETRY_SECONDS))
+            await asyncio.sleep(backoff(failures, first=0.5, maximum=_MAX_RETRY_SECONDS))
 
-    async def _store_parts(
-        self, step: Progress, top: str, listed: Iterator[File], sent: set[str], refuse: Refuse
+    async def _upload_parts(
+        self, step: TaskProgress, root: str, listed: Iterator[ResultFile], sent: set[str], on_unstorable: OnUnstorable
     ) -> None:
         """Upload files as one archive for each part, skipping the parts that have been uploaded.
 
         `sent` collects the digests of this result's parts, so that a retry resumes after them.
         """
-        parts = files.parts(listed, self.most_bytes, refuse)
+        parts = files.split_into_parts(listed, self.max_archive_bytes, on_unstorable)
         while part := await asyncio.to_thread(next, parts, None):
-            if (digest := files.digest(part)) not in (self._digests if step.is_rest else sent):
-                await self._store(step.changed(digest=digest, part=len(sent) + 1), top, part)
+            if (digest := files.digest(part)) not in (self._uploaded_parts if step.is_rest else sent):
+                await self._upload_archive(step.changed(digest=digest, part=len(sent) + 1), root, part)
                 sent.add(digest)
-                self._digests.add(digest)
-                self._remember(part)
+                self._uploaded_parts.add(digest)
+                self._mark_uploaded(part)
 
-    async def _store(self, step: Progress, top: str, part: list[File]) -> None:
+    async def _upload_archive(self, step: TaskProgress, root: str, part: list[ResultFile]) -> None:
         archive = uuid4()  # Use a new id each time, as the control plane may still be cleaning up the last attempt.
-        await self._link.upload(archive, zipped(self._directory, top, part))
-        standing = await self._tell(News(progress=step.changed(archive=archive)))
-        if archive not in (standing.recorded, standing.latest and standing.latest.archive):
+        await self._link.upload(archive, stream_zip(self._directory, root, part))
+        ack = await self._send_report(TaskReport(progress=step.changed(archive=archive)))
+        if archive not in (ack.recorded, ack.latest and ack.latest.archive):
             raise Unavailable("The control plane has not recorded the result.")
 
-    def _remember(self, part: list[File]) -> None:
-        if len(self._stamps) < _MOST_STAMPS:
-            self._stamps.update(file.stamp for file in part)
+    def _mark_uploaded(self, part: list[ResultFile]) -> None:
+        if len(self._uploaded_files) < _MAX_FINGERPRINTS:
+            self._uploaded_files.update(file.fingerprint for file in part)
 
 
-def _ignore(refusal: str) -> None:
+def _ignore(reason: str) -> None:
     pass

@@ -5,43 +5,43 @@ import logging
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
-from fnplane_agent.identity import Location
-from fnplane_agent.secrets import SecretSource
-from fnplane_agent.telemetry.sources import Log, Measures, resource_of
-from fnplane_core.clients.agent_link import Assignment, RuntimeEvent
-from fnplane_core.outbound import Outbound
-from fnplane_core.telemetries import Signal, Telemetries
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.secrets import SecretSource
+from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans, resource_attributes
+from fnplane_contracts.agents import Assignment, RuntimeEvent
+from fnplane_contracts.telemetries import Signal, Telemetries
+from fnplane_core.net.egress import EgressGuard
 
 logger = logging.getLogger(__name__)
 
 FLUSH_SECONDS = 5
 
 
-class Exporter:
+class TelemetryExporter:
     """Exports one instance's logs, metrics and traces. Does nothing if the instance has no telemetry endpoint."""
 
     def __init__(
         self,
         assignment: Callable[[], Assignment],
-        location: Location,
+        location: ClusterLocation,
         secrets: SecretSource,
-        outbound: Outbound,
-        note: Callable[[RuntimeEvent], None],
+        outbound: EgressGuard,
+        record_event: Callable[[RuntimeEvent], None],
     ) -> None:
         self._assignment = assignment
         self._location = location
         self._secrets = secrets
         self._outbound = outbound
-        self._note = note
+        self._record_event = record_event
         self._closing, self._closed = asyncio.Event(), asyncio.Event()
         self._has_ended = False
 
-    async def run(self, log: Log | None, measures: Measures | None) -> None:
+    async def run(self, log: LogSource | None, source: MetricsAndSpans | None) -> None:
         """Export until `flush` is called. An error is logged, and never ends the instance."""
         assignment = self._assignment()
         try:
             if telemetries := assignment.launch.telemetries:
-                await self._export(telemetries, log, measures)
+                await self._export(telemetries, log, source)
         except Exception:
             logger.exception("The telemetry of instance %s has stopped", assignment.instance_id)
         self._closed.set()
@@ -57,19 +57,19 @@ class Exporter:
             async with asyncio.timeout(seconds):
                 await self._closed.wait()
 
-    async def _export(self, telemetries: Telemetries, log: Log | None, measures: Measures | None) -> None:
-        from fnplane_agent.telemetry.courier import Courier
-        from fnplane_agent.telemetry.otlp import Encoder
-        from fnplane_agent.telemetry.pumps import Pumps
+    async def _export(self, telemetries: Telemetries, log: LogSource | None, source: MetricsAndSpans | None) -> None:
+        from fnplane_agent.telemetry.otlp import OtlpEncoder
+        from fnplane_agent.telemetry.processors import BatchProcessors
+        from fnplane_agent.telemetry.sender import OtlpSender
 
-        courier = Courier(self._assignment, self._secrets, self._outbound, self._note)
-        encoder = Encoder(resource_of(self._assignment(), self._location))
-        pumps = Pumps(courier, encoder, self._closing, lambda: self._has_ended)
-        async with aclosing(courier), asyncio.TaskGroup() as group:
-            await courier.refresh()
+        sender = OtlpSender(self._assignment, self._secrets, self._outbound, self._record_event)
+        encoder = OtlpEncoder(resource_attributes(self._assignment(), self._location))
+        processors = BatchProcessors(sender, encoder, self._closing, lambda: self._has_ended)
+        async with aclosing(sender), asyncio.TaskGroup() as group:
+            await sender.refresh_destinations()
             if log and Signal.LOGS in telemetries.ids:
-                group.create_task(pumps.logs(log))
-            if measures and Signal.METRICS in telemetries.ids:
-                group.create_task(pumps.metrics(measures.metrics))
-            if measures and Signal.TRACES in telemetries.ids:
-                group.create_task(pumps.spans(measures.spans))
+                group.create_task(processors.export_logs(log))
+            if source and Signal.METRICS in telemetries.ids:
+                group.create_task(processors.export_metrics(source.metrics))
+            if source and Signal.TRACES in telemetries.ids:
+                group.create_task(processors.export_spans(source.spans))

@@ -11,14 +11,14 @@ from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status, TracesData
 from prometheus_client.metrics_core import Metric
 from prometheus_client.samples import Sample
 
-from fnplane_agent.logs import LogLine
-from fnplane_relay.tracing import OwnerSpan
+from fnplane_agent.logs.reading import LogLine
+from fnplane_relay.protocol.tracing import OwnerSpan
 
 _SCOPE = InstrumentationScope(name="fnplane")
 _CUMULATIVE = metrics_pb2.AGGREGATION_TEMPORALITY_CUMULATIVE
 
 
-class Encoder:
+class OtlpEncoder:
     """Builds the bodies of OTLP export requests for one instance.
 
     It serialises the data messages, such as `LogsData`, which have the same encoding as the export requests.
@@ -26,7 +26,7 @@ class Encoder:
 
     def __init__(self, resource: Mapping[str, str]) -> None:
         self._resource = Resource(attributes=_attributes(resource))
-        self._since = time.time_ns()
+        self._start_time_ns = time.time_ns()
 
     def logs(self, lines: Iterable[LogLine]) -> bytes:
         data = LogsData()
@@ -45,7 +45,7 @@ class Encoder:
                 trace_id=span.trace_id,
                 span_id=span.id,
                 parent_span_id=span.parent_id,
-                start_time_unix_nano=span.began_ns,
+                start_time_unix_nano=span.started_ns,
                 end_time_unix_nano=span.ended_ns,
                 attributes=_attributes(span.attributes),
                 status=Status(code=Status.STATUS_CODE_ERROR) if span.failed else None,
@@ -60,12 +60,12 @@ class Encoder:
             metric, last = records.add(name=family.name, description=family.documentation), family.samples[-1]
             point = {
                 "attributes": _attributes(last.labels),
-                "start_time_unix_nano": self._since,
+                "start_time_unix_nano": self._start_time_ns,
                 "time_unix_nano": time.time_ns(),
             }
             if family.type == "histogram":
                 metric.histogram.aggregation_temporality = _CUMULATIVE
-                metric.histogram.data_points.add(**point, **_distribution(family.samples))
+                metric.histogram.data_points.add(**point, **_histogram_fields(family.samples))
             elif family.type == "counter":
                 metric.sum.aggregation_temporality, metric.sum.is_monotonic = _CUMULATIVE, True
                 metric.sum.data_points.add(**point, as_double=last.value)
@@ -74,20 +74,20 @@ class Encoder:
         return bytes(data.SerializeToString())
 
 
-def _distribution(samples: list[Sample]) -> dict[str, object]:
+def _histogram_fields(samples: list[Sample]) -> dict[str, object]:
     """Convert a Prometheus histogram, whose buckets are cumulative, to OTLP's fields, whose buckets are not."""
-    buckets = {float(it.labels["le"]): int(it.value) for it in samples if "le" in it.labels}
-    under = list(buckets.values())
+    buckets = {float(sample.labels["le"]): int(sample.value) for sample in samples if "le" in sample.labels}
+    cumulative = list(buckets.values())
     return {
         "explicit_bounds": list(buckets)[:-1],
-        "bucket_counts": [count - before for before, count in zip([0, *under], under, strict=False)],
-        "count": under[-1],
-        "sum": next(it.value for it in samples if it.name.endswith("_sum")),
+        "bucket_counts": [count - previous for previous, count in zip([0, *cumulative], cumulative, strict=False)],
+        "count": cumulative[-1],
+        "sum": next(sample.value for sample in samples if sample.name.endswith("_sum")),
     }
 
 
 def _attributes(values: Mapping[str, str | int]) -> list[KeyValue]:
     return [
-        KeyValue(key=key, value=AnyValue(int_value=it) if isinstance(it, int) else AnyValue(string_value=it))
-        for key, it in values.items()
+        KeyValue(key=key, value=AnyValue(int_value=value) if isinstance(value, int) else AnyValue(string_value=value))
+        for key, value in values.items()
     ]

@@ -10,54 +10,54 @@ from typing import Self
 
 from prometheus_client.metrics_core import GaugeMetricFamily, Metric
 
-from fnplane_agent.attendant import Attendant
-from fnplane_agent.identity import Location
-from fnplane_agent.logs import FollowLog
-from fnplane_agent.metrics import worker_metrics
-from fnplane_core.clients.agent_link import Assignment
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.metrics import worker_metrics
+from fnplane_agent.instances.monitor import InstanceMonitor
+from fnplane_agent.logs.reading import FollowLog
+from fnplane_contracts.agents import Assignment
 from fnplane_core.clock import age
 from fnplane_core.files import write_atomically
-from fnplane_relay.tracing import OwnerSpan
+from fnplane_relay.protocol.tracing import OwnerSpan
 
 
 @dataclass(frozen=True)
-class Log:
+class LogSource:
     """A log to export, with the callbacks that load and save how far it has been exported."""
 
     follow: FollowLog
-    bookmark: Callable[[], str]
+    load_cursor: Callable[[], str]
     """Returns the cursor up to which an earlier agent exported the log, or "" to start at the beginning."""
-    save: Callable[[str], Awaitable[None]]
-    save_seconds: float = 0
+    save_cursor: Callable[[str], Awaitable[None]]
+    save_interval_seconds: float = 0
 
     @classmethod
-    def marked_in(cls, path: Path, follow: FollowLog) -> Self:
+    def with_cursor_file(cls, path: Path, follow: FollowLog) -> Self:
         """Return a source that keeps its cursor in the file at `path`."""
 
-        async def save(place: str) -> None:
+        async def save(cursor: str) -> None:
             with suppress(OSError):
-                write_atomically(path, place, durable=False)
+                write_atomically(path, cursor, durable=False)
 
         return cls(follow, lambda: path.read_text() if path.exists() else "", save)
 
 
 @dataclass(frozen=True)
-class Measures:
+class MetricsAndSpans:
     """A function that collects an instance's metrics, and the queue of its finished spans."""
 
     metrics: Callable[[], Iterable[Metric]]
     spans: deque[OwnerSpan]
 
     @classmethod
-    def of(cls, attendant: Attendant) -> Self:
-        return cls(lambda: worker_metrics([attendant]), attendant.sampler.ended if attendant.sampler else deque())
+    def from_monitor(cls, monitor: InstanceMonitor) -> Self:
+        return cls(lambda: worker_metrics([monitor]), monitor.sampler.ended if monitor.sampler else deque())
 
 
-class TaskRun:
+class TaskTelemetry:
     """The telemetry of a task, which takes no calls: a gauge of its running time, and one span for the whole run."""
 
     def __init__(self, assignment: Assignment, started_at: datetime) -> None:
-        self.measures = Measures(self._metrics, deque())
+        self.source = MetricsAndSpans(self._metrics, deque())
         self._launch = assignment.launch
         self._started_at = started_at
 
@@ -66,12 +66,12 @@ class TaskRun:
 
         The trace id is the task's id, so that the trace is easy to find and the task can add spans of its own.
         """
-        id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
-        if telemetries and int.from_bytes(id[-4:]) < telemetries.sample_ratio * 2**32:
+        task_id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
+        if telemetries and int.from_bytes(task_id[-4:]) < telemetries.sample_ratio * 2**32:
             span = OwnerSpan(
-                "run task", id, b"", id[:8], {}, int(self._started_at.timestamp() * 10**9), self.measures.spans
+                "run task", task_id, b"", task_id[:8], {}, int(self._started_at.timestamp() * 10**9), self.source.spans
             )
-            span.end(0, whole=succeeded)
+            span.end(0, completed=succeeded)
 
     def _metrics(self) -> Iterable[Metric]:
         yield GaugeMetricFamily(
@@ -79,11 +79,11 @@ class TaskRun:
         )
 
 
-def resource_of(assignment: Assignment, location: Location) -> dict[str, str]:
+def resource_attributes(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:
     """Return the OTLP resource attributes that identify an instance."""
     launch = assignment.launch
-    of_function = {"function_id": str(launch.function_id), "function_version_id": str(launch.version_id)}
-    return ({"task_id": str(launch.version_id)} if launch.task else of_function) | {
+    function_ids = {"function_id": str(launch.function_id), "function_version_id": str(launch.version_id)}
+    return ({"task_id": str(launch.version_id)} if launch.task else function_ids) | {
         "service.name": launch.function_name,
         "service.instance.id": assignment.instance_id,
         "nca_id": launch.account,

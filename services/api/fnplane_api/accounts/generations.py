@@ -9,15 +9,15 @@ from datetime import datetime
 
 from fastapi import Request
 
-from fnplane_api.accounts.store import Accounts
-from fnplane_core.errors import Forbidden, NotFound
+from fnplane_api.accounts.store import AccountStore
+from fnplane_contracts.errors import Forbidden, NotFound
 from fnplane_core.identity import Principal
-from fnplane_core.service import part
-from fnplane_core.service.twins import twin_of
+from fnplane_core.service import get_component
+from fnplane_core.service.admin_routes import admin_route_of
 
 
 @dataclass(frozen=True)
-class Generation:
+class AccountGeneration:
     """One of the accounts that have had an id, and the period in which it had the id."""
 
     number: int
@@ -27,14 +27,14 @@ class Generation:
     """When this generation was deleted. None for the latest generation."""
 
 
-async def generation_asked_for(request: Request, caller: Principal, number: int | None) -> Generation:
+async def resolve_generation(request: Request, caller: Principal, number: int | None) -> AccountGeneration:
     """Return the account generation that a request may read.
 
     A caller gets only its own generation. On an admin route the default is the latest generation, and `number` can
     select another.
     """
-    account = await part(request, Accounts).record(caller.account)
-    if twin_of(request.scope):
+    account = await get_component(request, AccountStore).record(caller.account)
+    if admin_route_of(request.scope):
         number = account.generation if number is None else number
     elif number in (None, caller.generation):
         number = caller.generation
@@ -43,4 +43,4 @@ async def generation_asked_for(request: Request, caller: Principal, number: int 
     if number > account.generation:
         raise NotFound(f"generation: the latest of account {account.id} is {account.generation}.")
     since = account.deletions[number - 1] if number else None
-    return Generation(number, since, account.deletions[number] if number < account.generation else None)
+    return AccountGeneration(number, since, account.deletions[number] if number < account.generation else None)

@@ -6,16 +6,15 @@ from enum import StrEnum
 
 from sqlmodel import Field
 
-from fnplane_core.clients.accounts import Limits
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountLimits
+from fnplane_contracts.errors import NotFound
 from fnplane_core.clock import utc_now
-from fnplane_core.errors import NotFound
-from fnplane_core.identity import DEFAULT_ACCOUNT
 from fnplane_core.store import Keyspace, Record
 
-SHELF = 0  # Accounts and clients are few and are listed in full, so each table uses a single partition.
+PARTITION = 0  # Accounts and clients are few and are listed in full, so each table uses a single partition.
 
 
-class Cleanup(StrEnum):
+class CleanupState(StrEnum):
     """The progress of removing a deleted account's credentials and resources."""
 
     NONE = "NONE"
@@ -30,10 +29,11 @@ class Account(Record):
     numbered from 0, and that number is the generation.
     """
 
+    table_name = "account"
     partition_key = ("shelf",)
     clustering_key = ("id",)
 
-    shelf: int = SHELF
+    shelf: int = PARTITION
     id: str
     name: str
     limits: dict[str, int] = Field(default_factory=dict)
@@ -49,7 +49,7 @@ class Account(Record):
     """The last `gpu_limit_serial` that `icms` is known to have received."""
     deletions: list[datetime] = Field(default_factory=list)
     """The time at which each generation ended."""
-    cleanup: Cleanup = Cleanup.NONE
+    cleanup: CleanupState = CleanupState.NONE
     """The progress of the cleanup. From `PENDING` on, `deletions` includes the time of this deletion."""
 
     @property
@@ -63,16 +63,17 @@ class Account(Record):
     @property
     def generation(self) -> int:
         """The generation of the current account, or of the last deleted one while the id is unused."""
-        return len(self.deletions) - (self.is_closed and self.cleanup is not Cleanup.NONE)
+        return len(self.deletions) - (self.is_closed and self.cleanup is not CleanupState.NONE)
 
 
 class AccountClient(Record):
     """Maps a client, which is the subject of tokens from an external issuer, to its account."""
 
+    table_name = "account_client"
     partition_key = ("shelf",)
     clustering_key = ("id",)
 
-    shelf: int = SHELF
+    shelf: int = PARTITION
     id: str
     account: str
     """The client's account, or empty once the client is removed.
@@ -81,23 +82,23 @@ class AccountClient(Record):
     """
 
 
-_DEFAULT = Account(id=DEFAULT_ACCOUNT, name=DEFAULT_ACCOUNT, updated_at=datetime.fromtimestamp(0, UTC))
+_DEFAULT_RECORD = Account(id=DEFAULT_ACCOUNT, name=DEFAULT_ACCOUNT, updated_at=datetime.fromtimestamp(0, UTC))
 
 
-class Accounts:
+class AccountStore:
     """Reads and writes account and client records.
 
     The default account exists without a record. API keys and external issuers can also name accounts that were never
     created.
     """
 
-    def __init__(self, keyspace: Keyspace, defaults: Limits) -> None:
+    def __init__(self, keyspace: Keyspace, defaults: AccountLimits) -> None:
         self.records = keyspace.table(Account)
         self.clients = keyspace.table(AccountClient)
         self._defaults = defaults
 
     async def exists(self, id: str) -> bool:
-        account = await self.records.get(SHELF, id)
+        account = await self.records.get(PARTITION, id)
         return not account.deleted if account else id == DEFAULT_ACCOUNT
 
     async def is_managed(self, id: str) -> bool:
@@ -106,13 +107,13 @@ class Accounts:
         This remains true for a deleted account until its cleanup is done, so that the admin can delete any resource
         that blocks the cleanup.
         """
-        if (account := await self.records.get(SHELF, id)) is None:
+        if (account := await self.records.get(PARTITION, id)) is None:
             return id == DEFAULT_ACCOUNT
-        return not account.deleted or (account.is_closed and account.cleanup is not Cleanup.DONE)
+        return not account.deleted or (account.is_closed and account.cleanup is not CleanupState.DONE)
 
     async def record(self, id: str) -> Account:
         """Return the record of an account id, or a blank, unsaved record if there is none."""
-        return await self.records.get(SHELF, id) or Account(id=id, name=id, updated_at=_DEFAULT.updated_at)
+        return await self.records.get(PARTITION, id) or Account(id=id, name=id, updated_at=_DEFAULT_RECORD.updated_at)
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
         """Return the account's generation, or None if the account is deleted.
@@ -123,35 +124,35 @@ class Accounts:
         # Ignore a deletion dated in the future. The clock has stepped back since, and counting it would refuse new
         # tokens.
         deleted_since = issued_at is not None and any(
-            issued_at < it.timestamp() and it <= utc_now() for it in account.deletions
+            issued_at < deleted_at.timestamp() and deleted_at <= utc_now() for deleted_at in account.deletions
         )
         return None if account.is_closed or deleted_since else account.generation
 
-    async def limits(self, id: str) -> Limits:
+    async def limits(self, id: str) -> AccountLimits:
         """Return the account's limits, or the default limits if the account was never created."""
-        account = await self.records.get(SHELF, id)
+        account = await self.records.get(PARTITION, id)
         return self.limits_of(account) if account else self._defaults
 
-    def limits_of(self, account: Account) -> Limits:
+    def limits_of(self, account: Account) -> AccountLimits:
         return self._defaults.changed(**account.limits)
 
     async def get(self, id: str) -> Account:
-        return _found(await self.records.get(SHELF, id), id)
+        return _require_found(await self.records.get(PARTITION, id), id)
 
     async def all(self) -> list[Account]:
-        by_id = {account.id: account for account in (_DEFAULT, *await self.records.list(SHELF))}
+        by_id = {account.id: account for account in (_DEFAULT_RECORD, *await self.records.list(PARTITION))}
         return [account for account in by_id.values() if not account.deleted]
 
     async def change(self, id: str, change: Callable[[Account], Account]) -> Account:
-        return await self.records.update((SHELF, id), lambda account: change(_found(account, id)))
+        return await self.records.update((PARTITION, id), lambda account: change(_require_found(account, id)))
 
     async def account_of(self, client_id: str) -> str | None:
         """Return the id of a client's account: empty if the client was removed, and None if it never existed."""
-        client = await self.clients.get(SHELF, client_id)
+        client = await self.clients.get(PARTITION, client_id)
         return client.account if client else None
 
 
-def _found(account: Account | None, id: str) -> Account:
+def _require_found(account: Account | None, id: str) -> Account:
     if (account is None or account.deleted) and id != DEFAULT_ACCOUNT:
         raise NotFound(f"There is no account {id}.")
-    return account or _DEFAULT
+    return account or _DEFAULT_RECORD

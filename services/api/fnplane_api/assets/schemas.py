@@ -7,10 +7,10 @@ from uuid import UUID
 from pydantic import Field
 
 from fnplane_api.assets.store import Asset
-from fnplane_core.wire import Text, Wire
+from fnplane_contracts.base import ApiModel, Text
 
 
-class NewAsset(Wire):
+class NewAsset(ApiModel):
     content_type: Annotated[str, Field(pattern=r"^[!-~]([ -~]*[!-~])?$", max_length=256)]
     """The content's media type. It is sent as a header, so it must be printable ASCII."""
     description: Annotated[Text, Field(min_length=1, max_length=1024)]
@@ -43,16 +43,16 @@ class AssetView(NewAsset):
         )
 
 
-class OneAsset(Wire):
+class AssetResponse(ApiModel):
     asset: AssetView
     """The asset."""
 
 
-class AssetList(Wire):
+class AssetList(ApiModel):
     assets: list[AssetView]
     """The assets, oldest first."""
 
 
-class DownloadLink(Wire):
+class DownloadLink(ApiModel):
     presigned_url: str
     """A temporary URL that downloads the content. It needs no credential."""

@@ -11,9 +11,9 @@ from uuid import UUID, uuid4
 from pydantic import Field, PositiveInt
 
 from fnplane_api.assets.store import Asset, AssetLink
-from fnplane_core.blobs import Blobs
+from fnplane_contracts.errors import Forbidden, Invalid, NotFound, TooLarge, Unavailable
+from fnplane_core.blobs.storage import ExpiringBlobStore
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Forbidden, Invalid, NotFound, TooLarge, Unavailable
 from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import digest_of
 from fnplane_core.settings import Settings
@@ -39,30 +39,30 @@ class AssetSettings(Settings):
 
 
 @dataclass(frozen=True)
-class Reach:
+class AssetScope:
     """The assets that a caller may use: all of an account's, or only those created by the key whose hash is `maker`."""
 
     account: str
     maker: str | None = None
 
-    def has(self, asset: Asset) -> bool:
+    def includes(self, asset: Asset) -> bool:
         return self.maker in (None, asset.maker)
 
 
-class Assets:
+class AssetService:
     def __init__(self, keyspace: Keyspace, settings: AssetSettings, clock: Clock) -> None:
         self.settings = settings
         self._assets = keyspace.table(Asset)
         self._links = keyspace.table(AssetLink)
-        self._location = Blobs(settings.blobs, "assets") if settings.blobs else None
+        self._location = ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None
         self._clock = clock
 
-    async def create(self, reach: Reach, content_type: str, description: str) -> Asset:
-        self._blobs()
+    async def create(self, scope: AssetScope, content_type: str, description: str) -> Asset:
+        self._require_blobs()
         now = self._clock()
         asset = Asset(
-            account=reach.account,
-            maker=reach.maker,
+            account=scope.account,
+            maker=scope.maker,
             id=uuid4(),
             content_type=content_type,
             description=description,
@@ -72,19 +72,21 @@ class Assets:
         await self._assets.insert(asset)
         return asset
 
-    async def all_of(self, reach: Reach) -> list[Asset]:
-        return sorted(filter(reach.has, await self._assets.list(reach.account)), key=lambda asset: asset.created_at)
+    async def all_of(self, scope: AssetScope) -> list[Asset]:
+        return sorted(
+            filter(scope.includes, await self._assets.list(scope.account)), key=lambda asset: asset.created_at
+        )
 
-    async def get(self, reach: Reach, id: UUID) -> Asset:
-        asset = await self._assets.get(reach.account, id)
-        return _found(asset if asset and reach.has(asset) else None, id)
+    async def get(self, scope: AssetScope, id: UUID) -> Asset:
+        asset = await self._assets.get(scope.account, id)
+        return _require_found(asset if asset and scope.includes(asset) else None, id)
 
     async def delete(self, asset: Asset) -> None:
         while not await self._assets.delete(asset):
-            asset = await self.get(Reach(asset.account), asset.id)
-        await self._discard(asset.blob)
+            asset = await self.get(AssetScope(asset.account), asset.id)
+        await self._discard_blob(asset.blob)
 
-    async def link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
+    async def create_link(self, asset: Asset, caller: Principal, *, uploads: bool) -> str:
         """Create a presigned upload or download link for the asset, and return its token."""
         token, until = secrets.token_urlsafe(), self._clock() + timedelta(seconds=self.settings.asset_link_seconds)
         await self._links.insert(
@@ -100,7 +102,7 @@ class Assets:
         )
         return token
 
-    async def follow(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
+    async def resolve_link(self, token: str, *, uploads: bool) -> tuple[AssetLink, Asset]:
         """Return the link that has this token, and its asset.
 
         Raise `Forbidden` if the link is invalid or has expired.
@@ -115,40 +117,40 @@ class Assets:
         assert asset.keep_until
         self._require_fits(declared_bytes)
         seconds = math.ceil((asset.keep_until - self._clock()).total_seconds()) + 1
-        blob, replaced = await self._blobs().write(self._bounded(chunks), seconds=seconds), None
+        blob, replaced = await self._require_blobs().write(self._size_limited(chunks), seconds=seconds), None
 
-        def fill(current: Asset | None) -> Asset:
+        def set_blob(current: Asset | None) -> Asset:
             nonlocal replaced
-            replaced = _found(current, asset.id).blob
-            return _found(current, asset.id).changed(blob=blob)
+            replaced = _require_found(current, asset.id).blob
+            return _require_found(current, asset.id).changed(blob=blob)
 
         try:
-            await self._assets.update((asset.account, asset.id), fill)
+            await self._assets.update((asset.account, asset.id), set_blob)
         except NotFound:
-            await self._discard(blob)
+            await self._discard_blob(blob)
             raise
-        await self._discard(replaced)
+        await self._discard_blob(replaced)
 
     async def download(self, asset: Asset) -> tuple[int, AsyncIterator[bytes]]:
         """Return the size of the asset's content in bytes, and a stream of it."""
-        return await self._blobs().size(blob_of(asset)), self._blobs().read(blob_of(asset))
+        return await self._require_blobs().size(blob_of(asset)), self._require_blobs().read(blob_of(asset))
 
     async def sweep(self) -> None:
         """Delete the blobs that have expired."""
         if self._location:
             await self._location.sweep()
 
-    def _blobs(self) -> Blobs:
+    def _require_blobs(self) -> ExpiringBlobStore:
         if self._location is None:
             raise Invalid("This control plane has nowhere to keep assets (FNPLANE_BLOBS).")
         return self._location
 
-    async def _discard(self, blob: str | None) -> None:
+    async def _discard_blob(self, blob: str | None) -> None:
         if blob and self._location:
             with suppress(Unavailable):  # The sweep deletes the blob when it expires.
                 await self._location.remove(blob)
 
-    async def _bounded(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
+    async def _size_limited(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         size = 0
         async for chunk in chunks:
             self._require_fits(size := size + len(chunk))
@@ -165,7 +167,7 @@ def blob_of(asset: Asset) -> str:
     return asset.blob
 
 
-def _found(asset: Asset | None, id: UUID) -> Asset:
+def _require_found(asset: Asset | None, id: UUID) -> Asset:
     if asset is None:
         raise NotFound(f"There is no asset {id}.")
     return asset

@@ -12,6 +12,7 @@ class Asset(Record):
     Its blob has the same expiry time, so a blob that a crash leaves without a record is still swept.
     """
 
+    table_name = "asset"
     partition_key = ("account",)
     clustering_key = ("id",)
 
@@ -29,6 +30,7 @@ class Asset(Record):
 class AssetLink(Record):
     """A presigned link, whose token lets anyone upload or download one asset. Only the token's hash is stored."""
 
+    table_name = "asset_link"
     partition_key = ("digest",)
 
     digest: str

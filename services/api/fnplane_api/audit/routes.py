@@ -5,18 +5,18 @@ from typing import Annotated
 from fastapi import Query, Request
 from pydantic import Field, NonNegativeInt
 
-from fnplane_api.accounts.generations import generation_asked_for
-from fnplane_api.audit.service import Audit, Audited
-from fnplane_core.audit import Window
-from fnplane_core.clients.audit import Entries
-from fnplane_core.identity import Principal, Scope
+from fnplane_api.accounts.generations import resolve_generation
+from fnplane_api.audit.service import AuditedService, AuditService
+from fnplane_contracts.audit import AuditPage, AuditQuery
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 
 routes = router("/v2/nvcf")
 
 
-class Filters(Window):
-    service: list[Audited] = Field(default_factory=list)
+class AuditFilters(AuditQuery):
+    service: list[AuditedService] = Field(default_factory=list)
     """The services whose entries to list. By default, all of them."""
     generation: NonNegativeInt | None = None
     """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
@@ -25,14 +25,14 @@ class Filters(Window):
 @routes.get("/audit")
 async def list_audit(
     caller: Annotated[Principal, requires(Scope.READ_AUDIT, outlives_account=True)],
-    filters: Annotated[Filters, Query()],
+    filters: Annotated[AuditFilters, Query()],
     request: Request,
-    audit: Annotated[Audit, provided(Audit)],
-) -> Entries:
+    audit: Annotated[AuditService, provided(AuditService)],
+) -> AuditPage:
     """List the account's audit log entries, newest first.
 
     To get the next page, send the `cursor` from the response.
     """
-    generation = await generation_asked_for(request, caller, filters.generation)
-    window = Window(**filters.model_dump(exclude={"service", "generation"}))
-    return await audit.page(caller.account, window.within(generation.since, generation.until), filters.service)
+    generation = await resolve_generation(request, caller, filters.generation)
+    window = AuditQuery(**filters.model_dump(exclude={"service", "generation"}))
+    return await audit.page(caller.account, window.narrowed_to(generation.since, generation.until), filters.service)

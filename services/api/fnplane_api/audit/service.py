@@ -3,31 +3,33 @@
 from collections.abc import Callable
 from typing import Literal, get_args
 
-from fnplane_core.audit import Trail, Window
-from fnplane_core.clients.audit import AuditClient, Entries
+from fnplane_contracts.audit import AuditPage, AuditQuery
+from fnplane_core.clients.collectors import AuditClient
 from fnplane_core.loops import task_group
+from fnplane_core.service.audit_log import AuditLog
 
-Audited = Literal["api", "apikeys", "icms", "tasks"]
+AuditedService = Literal["api", "apikeys", "icms", "tasks"]
 
 
-class Audit:
-    def __init__(self, own: Trail | None, client: Callable[[], AuditClient]) -> None:
-        assert own, "The schema lacks AUDIT_RECORDS."
-        self._parts: dict[str, Trail | AuditClient] = {
-            name: own if name == own.service else client().of(name) for name in get_args(Audited)
+class AuditService:
+    def __init__(self, own_log: AuditLog | None, client: Callable[[], AuditClient]) -> None:
+        assert own_log, "The schema lacks AUDIT_RECORDS."
+        self._logs: dict[str, AuditLog | AuditClient] = {
+            name: own_log if name == own_log.service else client().for_service(name)
+            for name in get_args(AuditedService)
         }
 
-    async def page(self, account: str, window: Window, services: list[Audited]) -> Entries:
+    async def page(self, account: str, window: AuditQuery, services: list[AuditedService]) -> AuditPage:
         """Return one page of the account's entries from the selected services, newest first.
 
         If any service fails to respond, the whole request fails. The page would otherwise have invisible gaps.
         """
-        parts = [part for name, part in self._parts.items() if name in services or not services]
+        logs = [log for name, log in self._logs.items() if name in services or not services]
         try:
             async with task_group() as group:
-                asked = [group.create_task(part.newest(account, window)) for part in parts]
+                tasks = [group.create_task(log.newest(account, window)) for log in logs]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
-        found = sorted((entry for task in asked for entry in task.result()), key=lambda it: it.id, reverse=True)
-        page = found[: window.limit]
-        return Entries(entries=page, cursor=page[-1].id if len(page) == window.limit else None)
+        entries = sorted((entry for task in tasks for entry in task.result()), key=lambda item: item.id, reverse=True)
+        page = entries[: window.limit]
+        return AuditPage(entries=page, cursor=page[-1].id if len(page) == window.limit else None)

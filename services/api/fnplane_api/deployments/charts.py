@@ -2,22 +2,22 @@
 
 from dataclasses import dataclass
 
-from fnplane_api.deployments.model import GpuSpec
-from fnplane_api.functions.model import DEFAULT_PORT
-from fnplane_api.registries.values import Values
-from fnplane_api.store import Version
-from fnplane_core.chart_admission import ChartAdmission
-from fnplane_core.charts import Chart, host_of
-from fnplane_core.errors import Invalid
-from fnplane_core.workloads import canonical_registry
+from fnplane_api.registries.secret_sync import RegistrySecrets
+from fnplane_api.versions.store import FunctionVersion
+from fnplane_contracts.api.deployments import GpuSpec
+from fnplane_contracts.api.functions import DEFAULT_PORT
+from fnplane_contracts.charts import Chart, host_of
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.workloads import canonical_registry
+from fnplane_core.service.chart_admission import ChartAdmission
 
 
 @dataclass(frozen=True)
-class Charts:
+class ChartDeployAdmission:
     admission: ChartAdmission
-    credentials: Values
+    credentials: RegistrySecrets
 
-    async def admit(self, version: Version, specs: list[GpuSpec]) -> list[GpuSpec]:
+    async def admit(self, version: FunctionVersion, specs: list[GpuSpec]) -> list[GpuSpec]:
         """Validate the chart with each specification's values, and add the chart's image registries to each one."""
         definition, account = version.definition, version.account
         if not (url := definition.helm_chart):

@@ -8,16 +8,16 @@ from uuid import UUID
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from fnplane_api.deployments.model import Deployment
-from fnplane_api.store import Version
-from fnplane_core.clients.icms import WorkloadView
-from fnplane_core.workloads import InstanceState
+from fnplane_api.versions.deployment import Deployment
+from fnplane_api.versions.store import FunctionVersion
+from fnplane_contracts.fleet import WorkloadView
+from fnplane_contracts.workloads import InstanceState
 
 _LABELS = ["function_id", "function_version_id", "nca_id"]
 
 
 @dataclass(frozen=True)
-class _State:
+class _DeploymentState:
     labels: tuple[str, ...]
     name: str
     status: str
@@ -33,15 +33,19 @@ class StateGauges(Collector):
 
         A version's previous deployment may be forgotten after it is added.
         """
-        self._states: dict[UUID, _State] = {}
+        self._states: dict[UUID, _DeploymentState] = {}
 
     @property
     def deployment_ids(self) -> Iterable[UUID]:
         return self._states.keys()
 
-    def note(self, version: Version, deployment: Deployment, fleet: list[WorkloadView]) -> None:
-        limits = [it.spec.launch.max_concurrency for it in fleet for _ in range(it.count(InstanceState.RUNNING))]
-        self._states[deployment.id] = _State(
+    def record(self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]) -> None:
+        limits = [
+            workload.spec.launch.max_concurrency
+            for workload in fleet
+            for _ in range(workload.count(InstanceState.RUNNING))
+        ]
+        self._states[deployment.id] = _DeploymentState(
             labels=(str(version.function_id), str(version.id), version.account),
             name=version.definition.name,
             status=version.status,

@@ -4,21 +4,22 @@ from typing import Annotated
 
 from fastapi import Request, Response
 
-from fnplane_api.dependencies import VERSION, TheFunctions, version_in_path
-from fnplane_api.store import Version
-from fnplane_core.identity import Principal, Scope
+from fnplane_api.functions.dependencies import VERSION_PATH, FunctionServiceDep, version_in_path
+from fnplane_api.versions.store import FunctionVersion
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, Subject
+from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, LogTarget
 
 routes = router("/v2/nvcf/logs")
 
 
-@routes.get(VERSION, **AS_JSON_LINES)
+@routes.get(VERSION_PATH, **AS_JSON_LINES)
 async def read_function_log(
-    version: Annotated[Version, version_in_path(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION))],
+    version: Annotated[FunctionVersion, version_in_path(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION))],
     asked: LogQuery,
     request: Request,
-    functions: TheFunctions,
+    functions: FunctionServiceDep,
     readers: Annotated[LogReaders, provided(LogReaders)],
 ) -> Response:
     """Read the logs of all of a version's instances, including instances that have ended.
@@ -30,4 +31,4 @@ async def read_function_log(
         await functions.get(caller, version.function_id, version.id)
         return False  # A version can always be deployed again, so its log never ends.
 
-    return readers.respond(request, Subject(version.account, version.id, is_over), asked)
+    return readers.respond(request, LogTarget(version.account, version.id, is_over), asked)

@@ -4,25 +4,25 @@ from contextlib import suppress
 from datetime import datetime
 from uuid import UUID
 
-from fnplane_api.functions.model import Definition
-from fnplane_core.artifacts import Kind, artifact_secrets_path, artifacts_of
-from fnplane_core.charts import host_of
-from fnplane_core.clients.ess import MAX_SECRET_BYTES
-from fnplane_core.errors import Conflict, Invalid
-from fnplane_core.wire import Choice, Document
-from fnplane_core.workloads import canonical_registry, chart_secrets_path, pull_secrets_path, registry_of
+from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.artifacts import ArtifactKind, artifact_secrets_path, artifacts_of
+from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.charts import host_of
+from fnplane_contracts.errors import Conflict, Invalid
+from fnplane_contracts.secrets import MAX_SECRET_BYTES
+from fnplane_contracts.workloads import canonical_registry, chart_secrets_path, pull_secrets_path, registry_of
 
-_JSON_PER_ENTRY = 44
+_JSON_BYTES_PER_ENTRY = 44
 
 
-class ArtifactType(Choice):
+class ArtifactType(CaseInsensitiveEnum):
     CONTAINER = "CONTAINER"
     HELM = "HELM"
     MODEL = "MODEL"
     RESOURCE = "RESOURCE"
 
 
-class Credential(Document):
+class RegistryCredential(ExtensibleModel):
     """A registry credential's metadata. Its secret value is stored in `ess`."""
 
     id: UUID
@@ -47,21 +47,27 @@ class Credential(Document):
         return canonical_registry(self.host)
 
 
-def needs(definition: Definition) -> set[tuple[str, ArtifactType]]:
+def required_registries(definition: FunctionDefinition) -> set[tuple[str, ArtifactType]]:
     """Return the (registry, artifact type) pairs that a function downloads from."""
     chart = definition.helm_chart
-    found = {(canonical_registry(host_of(chart)), ArtifactType.HELM)} if chart else set()
+    required = {(canonical_registry(host_of(chart)), ArtifactType.HELM)} if chart else set()
     for artifact in artifacts_of(definition.models, definition.resources):
         with suppress(ValueError):  # A function with an invalid artifact URI can be registered, but not deployed.
-            found.add((artifact.source.registry, ArtifactType[artifact.kind.name]))
+            required.add((artifact.source.registry, ArtifactType[artifact.kind.name]))
     if definition.container_image and not definition.is_process:
-        found.add((registry_of(definition.container_image), ArtifactType.CONTAINER))
-    return found
+        required.add((registry_of(definition.container_image), ArtifactType.CONTAINER))
+    return required
 
 
-def for_pulls(credentials: list[Credential], registry: str, kind: ArtifactType) -> list[Credential]:
+def credentials_for(
+    credentials: list[RegistryCredential], registry: str, kind: ArtifactType
+) -> list[RegistryCredential]:
     """Return the credentials that can pull this type of artifact from a registry."""
-    return [it for it in credentials if it.registry == registry and kind in it.artifact_types]
+    return [
+        credential
+        for credential in credentials
+        if credential.registry == registry and kind in credential.artifact_types
+    ]
 
 
 def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
@@ -69,25 +75,25 @@ def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
     return {
         ArtifactType.CONTAINER: pull_secrets_path(account, registry),
         ArtifactType.HELM: chart_secrets_path(account, registry),
-        ArtifactType.MODEL: artifact_secrets_path(account, Kind.MODEL, registry),
-        ArtifactType.RESOURCE: artifact_secrets_path(account, Kind.RESOURCE, registry),
+        ArtifactType.MODEL: artifact_secrets_path(account, ArtifactKind.MODEL, registry),
+        ArtifactType.RESOURCE: artifact_secrets_path(account, ArtifactKind.RESOURCE, registry),
     }
 
 
-def with_one(credentials: list[Credential], credential: Credential) -> list[Credential]:
+def with_credential(credentials: list[RegistryCredential], credential: RegistryCredential) -> list[RegistryCredential]:
     """Return the list with `credential` added, or replacing the entry that has the same id.
 
     Raise `Conflict` if its name is taken for that registry, and `Invalid` if the registry's credentials would not fit
     in one secret.
     """
     if any(
-        it.id != credential.id and (it.registry, it.name) == (credential.registry, credential.name)
-        for it in credentials
+        other.id != credential.id and (other.registry, other.name) == (credential.registry, credential.name)
+        for other in credentials
     ):
         raise Conflict(f"secret.name: {credential.host} already has a credential named {credential.name}.")
-    result = list(({it.id: it for it in credentials} | {credential.id: credential}).values())
-    alike = (for_pulls(result, credential.registry, kind) for kind in credential.artifact_types)
-    if any(sum(it.value_size + _JSON_PER_ENTRY for it in each) > MAX_SECRET_BYTES for each in alike):
+    result = list(({other.id: other for other in credentials} | {credential.id: credential}).values())
+    groups = (credentials_for(result, credential.registry, kind) for kind in credential.artifact_types)
+    if any(sum(other.value_size + _JSON_BYTES_PER_ENTRY for other in group) > MAX_SECRET_BYTES for group in groups):
         raise Invalid(f"secret.value: the credentials of one registry can hold {MAX_SECRET_BYTES} bytes together.")
     return result
 

@@ -7,43 +7,44 @@ from fastapi import Path, Query
 
 from fnplane_api.registries.model import ArtifactType
 from fnplane_api.registries.schemas import (
-    WELL_KNOWN,
+    WELL_KNOWN_REGISTRIES,
     CredentialList,
     CredentialPatch,
+    CredentialResponse,
     CredentialView,
     NewCredential,
-    OneCredential,
     Provisioner,
     RecognizedRegistries,
-    Registry,
+    RecognizedRegistry,
 )
-from fnplane_api.registries.service import Registries
-from fnplane_core.identity import Principal, Scope
+from fnplane_api.registries.service import RegistryService
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 
 routes = router("/v2/nvcf")
 
-ALL = "/registry-credentials"
-ONE = ALL + "/{registryCredentialId}"
+CREDENTIALS_PATH = "/registry-credentials"
+CREDENTIAL_PATH = CREDENTIALS_PATH + "/{registryCredentialId}"
 CredentialId = Annotated[UUID, Path(alias="registryCredentialId")]
 CanManage = Annotated[Principal, requires(Scope.MANAGE_REGISTRY_CREDENTIALS)]
-TheRegistries = Annotated[Registries, provided(Registries)]
+RegistryServiceDep = Annotated[RegistryService, provided(RegistryService)]
 
 
-@routes.post(ALL)
-async def add_credential(body: NewCredential, caller: CanManage, registries: TheRegistries) -> OneCredential:
+@routes.post(CREDENTIALS_PATH)
+async def add_credential(body: NewCredential, caller: CanManage, registries: RegistryServiceDep) -> CredentialResponse:
     """Add a credential for a private registry.
 
     It is used from the next pull on, including by existing deployments. The registry is not contacted to check it.
     """
     credential = await registries.add(caller.account, body)
-    return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
+    return CredentialResponse(registry_credential=CredentialView.of(caller.account, credential))
 
 
-@routes.get(ALL)
+@routes.get(CREDENTIALS_PATH)
 async def list_credentials(
     caller: CanManage,
-    registries: TheRegistries,
+    registries: RegistryServiceDep,
     kinds: Annotated[list[ArtifactType] | None, Query(alias="artifactType")] = None,
     provisioners: Annotated[list[Provisioner] | None, Query(alias="provisionedBy")] = None,
 ) -> CredentialList:
@@ -51,31 +52,31 @@ async def list_credentials(
     views = [CredentialView.of(caller.account, credential) for credential in await registries.all(caller.account)]
     views = [view for view in views if not kinds or set(kinds) & set(view.artifact_types)]
     return CredentialList(
-        registry_credentials=[it for it in views if it.provisioned_by in (provisioners or Provisioner)]
+        registry_credentials=[item for item in views if item.provisioned_by in (provisioners or Provisioner)]
     )
 
 
-@routes.get(ONE)
-async def get_credential(id: CredentialId, caller: CanManage, registries: TheRegistries) -> OneCredential:
+@routes.get(CREDENTIAL_PATH)
+async def get_credential(id: CredentialId, caller: CanManage, registries: RegistryServiceDep) -> CredentialResponse:
     """Get a registry credential. Its secret value is never returned."""
     credential = await registries.get(caller.account, id)
-    return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
+    return CredentialResponse(registry_credential=CredentialView.of(caller.account, credential))
 
 
-@routes.patch(ONE)
+@routes.patch(CREDENTIAL_PATH)
 async def patch_credential(
-    id: CredentialId, body: CredentialPatch, caller: CanManage, registries: TheRegistries
-) -> OneCredential:
+    id: CredentialId, body: CredentialPatch, caller: CanManage, registries: RegistryServiceDep
+) -> CredentialResponse:
     """Update a registry credential.
 
     `secret` replaces both the name and the value. `artifactTypeEnums` are added to the existing artifact types.
     """
     credential = await registries.patch(caller.account, id, body)
-    return OneCredential(registry_credential=CredentialView.of(caller.account, credential))
+    return CredentialResponse(registry_credential=CredentialView.of(caller.account, credential))
 
 
-@routes.delete(ONE, status_code=204)
-async def delete_credential(id: CredentialId, caller: CanManage, registries: TheRegistries) -> None:
+@routes.delete(CREDENTIAL_PATH, status_code=204)
+async def delete_credential(id: CredentialId, caller: CanManage, registries: RegistryServiceDep) -> None:
     """Delete a registry credential.
 
     The request is refused if the credential was created with the account, or if a function uses the registry and has no
@@ -88,6 +89,7 @@ async def delete_credential(id: CredentialId, caller: CanManage, registries: The
 async def list_recognized_registries(caller: CanManage) -> RecognizedRegistries:
     """List some well-known registries, by artifact type. Credentials can be added for any other host too."""
     listed = {
-        kind: [Registry(name=it, hostname=host) for host, it in names.items()] for kind, names in WELL_KNOWN.items()
+        kind: [RecognizedRegistry(name=name, hostname=host) for host, name in names.items()]
+        for kind, names in WELL_KNOWN_REGISTRIES.items()
     }
     return RecognizedRegistries(recognized_registries=listed)

@@ -8,14 +8,14 @@ from uuid import UUID
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fnplane_api.functions.model import Name
-from fnplane_api.registries.model import ArtifactType, Credential
-from fnplane_core.definitions import Tags
-from fnplane_core.wire import Choice, Text, Wire
+from fnplane_api.registries.model import ArtifactType, RegistryCredential
+from fnplane_contracts.api.functions import Name
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Text
+from fnplane_contracts.definitions import Tags
 
 _HOST = re.compile(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?|\[[0-9a-f:.]+\])(:(?P<port>[1-9][0-9]{0,4}))?")
 _IMAGES_AND_CHARTS = {"docker.io": "Docker Hub", "public.ecr.aws": "Amazon ECR Public", "nvcr.io": "NGC"}
-WELL_KNOWN = {
+WELL_KNOWN_REGISTRIES = {
     ArtifactType.CONTAINER: _IMAGES_AND_CHARTS,
     ArtifactType.HELM: _IMAGES_AND_CHARTS | {"helm.ngc.nvidia.com": "NGC"},
     ArtifactType.MODEL: {"api.ngc.nvidia.com": "NGC"},
@@ -24,15 +24,15 @@ WELL_KNOWN = {
 """Display names of registries, by artifact type and host. They are only suggestions, as any host is accepted."""
 
 
-def _host(given: str) -> str:
-    match = _HOST.fullmatch(given.lower())
+def _validate_host(value: str) -> str:
+    match = _HOST.fullmatch(value.lower())
     if match is None or int(match["port"] or 0) > 65535:
         raise ValueError("must be a host with an optional port, and no scheme or path")
     return match[0]
 
 
-def _login(given: str) -> str:
-    encoded = "".join(given.split())  # The base64 command wraps long lines.
+def _validate_credentials(value: str) -> str:
+    encoded = "".join(value.split())  # The base64 command wraps long lines.
     try:
         user, _, password = base64.b64decode(encoded, validate=True).decode().partition(":")
     except ValueError:
@@ -42,22 +42,22 @@ def _login(given: str) -> str:
     return encoded
 
 
-class Provisioner(Choice):
+class Provisioner(CaseInsensitiveEnum):
     SYSTEM = "SYSTEM"
     USER = "USER"
 
 
-class Login(Wire):
+class RegistrySecret(ApiModel):
     name: Name
     """The credential's name, which must be unique for its registry."""
-    value: Annotated[str, Field(max_length=16 * 1024, repr=False), AfterValidator(_login)]
+    value: Annotated[str, Field(max_length=16 * 1024, repr=False), AfterValidator(_validate_credentials)]
     """The base64 encoding of `user:password`."""
 
 
-class NewCredential(Wire):
-    registry_hostname: Annotated[str, Field(max_length=260), AfterValidator(_host)]
+class NewCredential(ApiModel):
+    registry_hostname: Annotated[str, Field(max_length=260), AfterValidator(_validate_host)]
     """The registry's host, with an optional port and no scheme or path."""
-    secret: Login
+    secret: RegistrySecret
     """The credential's name and secret value."""
     artifact_types: Annotated[list[ArtifactType], Field(min_length=1)]
     """The types of artifact that the credential is used to pull."""
@@ -67,8 +67,8 @@ class NewCredential(Wire):
     """A description of the credential."""
 
 
-class CredentialPatch(Wire):
-    secret: Login | None = None
+class CredentialPatch(ApiModel):
+    secret: RegistrySecret | None = None
     """A new name and secret value."""
     artifact_type_enums: list[ArtifactType] = Field(default_factory=list)
     """Artifact types to add to those that the credential already has."""
@@ -80,7 +80,7 @@ class CredentialPatch(Wire):
         return self
 
 
-class CredentialView(Wire):
+class CredentialView(ApiModel):
     registry_credential_id: UUID
     """The credential's id."""
     registry_credential_name: str
@@ -105,11 +105,11 @@ class CredentialView(Wire):
     """When the credential was last changed."""
 
     @classmethod
-    def of(cls, account: str, credential: Credential) -> Self:
+    def of(cls, account: str, credential: RegistryCredential) -> Self:
         return cls(
             registry_credential_id=credential.id,
             registry_credential_name=credential.name,
-            registry_name=WELL_KNOWN[credential.artifact_types[0]].get(credential.registry, credential.host),
+            registry_name=WELL_KNOWN_REGISTRIES[credential.artifact_types[0]].get(credential.registry, credential.host),
             registry_hostname=credential.host,
             nca_id=account,
             artifact_types=credential.artifact_types,
@@ -121,23 +121,23 @@ class CredentialView(Wire):
         )
 
 
-class OneCredential(Wire):
+class CredentialResponse(ApiModel):
     registry_credential: CredentialView
     """The credential, without its secret value."""
 
 
-class CredentialList(Wire):
+class CredentialList(ApiModel):
     registry_credentials: list[CredentialView]
     """The credentials, without their secret values."""
 
 
-class Registry(Wire):
+class RecognizedRegistry(ApiModel):
     name: str
     """The registry's display name."""
     hostname: str
     """The registry's host."""
 
 
-class RecognizedRegistries(Wire):
-    recognized_registries: dict[ArtifactType, list[Registry]]
+class RecognizedRegistries(ApiModel):
+    recognized_registries: dict[ArtifactType, list[RecognizedRegistry]]
     """Well-known registries, by artifact type."""

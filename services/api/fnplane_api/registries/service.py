@@ -6,45 +6,45 @@ No registry is contacted, because it may be reachable only from the clusters.
 from collections.abc import Callable
 from uuid import UUID, uuid4
 
-from fnplane_api.accounts.store import Accounts
+from fnplane_api.accounts.store import AccountStore
 from fnplane_api.registries import model
-from fnplane_api.registries.model import Credential
+from fnplane_api.registries.model import RegistryCredential
 from fnplane_api.registries.schemas import CredentialPatch, NewCredential
+from fnplane_api.registries.secret_sync import RegistrySecrets
 from fnplane_api.registries.store import RegistryCredentials
-from fnplane_api.registries.values import Values
-from fnplane_api.store import VersionStore
+from fnplane_api.versions.store import VersionStore
+from fnplane_contracts.errors import Conflict, Invalid, NotFound
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound
-from fnplane_core.quota import reached
 from fnplane_core.store import Keyspace
+from fnplane_core.store.quota import quota_reached_error
 
 
-class Registries:
+class RegistryService:
     def __init__(
-        self, keyspace: Keyspace, versions: VersionStore, values: Values, accounts: Accounts, clock: Clock
+        self, keyspace: Keyspace, versions: VersionStore, secrets: RegistrySecrets, accounts: AccountStore, clock: Clock
     ) -> None:
         self._rows = keyspace.table(RegistryCredentials)
         self._versions = versions
-        self._values = values
+        self._secrets = secrets
         self._accounts = accounts
         self._clock = clock
 
-    async def all(self, account: str) -> list[Credential]:
-        return await self._values.credentials(account)
+    async def all(self, account: str) -> list[RegistryCredential]:
+        return await self._secrets.credentials(account)
 
-    async def get(self, account: str, id: UUID) -> Credential:
+    async def get(self, account: str, id: UUID) -> RegistryCredential:
         return _find(await self.all(account), id)
 
-    async def add(self, account: str, given: NewCredential, *, system: bool = False) -> Credential:
+    async def add(self, account: str, request: NewCredential, *, system: bool = False) -> RegistryCredential:
         limit = (await self._accounts.limits(account)).max_registry_credentials_allowed
-        now, value = self._clock(), given.secret.value
-        credential = Credential(
+        now, value = self._clock(), request.secret.value
+        credential = RegistryCredential(
             id=uuid4(),
-            name=given.secret.name,
-            host=given.registry_hostname,
-            artifact_types=list(dict.fromkeys(given.artifact_types)),
-            tags=given.tags or None,
-            description=given.description or None,
+            name=request.secret.name,
+            host=request.registry_hostname,
+            artifact_types=list(dict.fromkeys(request.artifact_types)),
+            tags=request.tags or None,
+            description=request.description or None,
             system=system,
             value_id=uuid4(),
             value_size=len(value),
@@ -52,26 +52,28 @@ class Registries:
             updated_at=now,
         )
 
-        def add(credentials: list[Credential]) -> list[Credential]:
+        def add(credentials: list[RegistryCredential]) -> list[RegistryCredential]:
             if len(credentials) >= limit:
-                raise reached(account, "registry credentials", limit)
-            return model.with_one(credentials, credential)
+                raise quota_reached_error(account, "registry credentials", limit)
+            return model.with_credential(credentials, credential)
 
-        async with self._values.following(account, credential.registry, credential.value_id):
-            await self._values.write(account, credential.value_id, value)
+        async with self._secrets.syncing(account, credential.registry, credential.value_id):
+            await self._secrets.write(account, credential.value_id, value)
             await self._change(account, add)
         return credential
 
-    async def patch(self, account: str, id: UUID, given: CredentialPatch) -> Credential:
+    async def patch(self, account: str, id: UUID, request: CredentialPatch) -> RegistryCredential:
         before = await self.get(account, id)
-        kinds = list(dict.fromkeys([*before.artifact_types, *given.artifact_type_enums]))
+        kinds = list(dict.fromkeys([*before.artifact_types, *request.artifact_type_enums]))
         after = before.changed(artifact_types=kinds, updated_at=self._clock())
-        if secret := given.secret:
+        if secret := request.secret:
             after = after.changed(name=secret.name, value_id=uuid4(), value_size=len(secret.value))
-        async with self._values.following(account, before.registry, before.value_id, after.value_id):
+        async with self._secrets.syncing(account, before.registry, before.value_id, after.value_id):
             if secret:
-                await self._values.write(account, after.value_id, secret.value)
-            await self._change(account, lambda credentials: model.with_one(_holding(credentials, before), after))
+                await self._secrets.write(account, after.value_id, secret.value)
+            await self._change(
+                account, lambda credentials: model.with_credential(_require_unchanged(credentials, before), after)
+            )
         return after
 
     async def delete(self, account: str, id: UUID) -> None:
@@ -84,22 +86,33 @@ class Registries:
             raise Invalid(f"Registry credential {id} was made with the account, and can only be changed.")
         versions = await self._versions.versions.list(account)
 
-        def delete(credentials: list[Credential]) -> list[Credential]:
-            rest = [it for it in _holding(credentials, credential) if it.id != id]
-            lost = _served([credential]) - _served(rest)
-            if user := next((it for it in versions if not lost.isdisjoint(model.needs(it.definition))), None):
-                raise Invalid(f"Function {user.function_id} uses {credential.host}, which has no other credential.")
-            return rest
+        def delete(credentials: list[RegistryCredential]) -> list[RegistryCredential]:
+            remaining = [item for item in _require_unchanged(credentials, credential) if item.id != id]
+            lost = _covered_registries([credential]) - _covered_registries(remaining)
+            if dependent := next(
+                (item for item in versions if not lost.isdisjoint(model.required_registries(item.definition))), None
+            ):
+                raise Invalid(
+                    f"Function {dependent.function_id} uses {credential.host}, which has no other credential."
+                )
+            return remaining
 
-        async with self._values.following(account, credential.registry, credential.value_id):
+        async with self._secrets.syncing(account, credential.registry, credential.value_id):
             await self._change(account, delete)
 
-    async def discard(self, account: str, credential: Credential) -> None:
+    async def discard(self, account: str, credential: RegistryCredential) -> None:
         """Delete a credential, even if it was created with the account or a function needs it."""
-        async with self._values.following(account, credential.registry, credential.value_id):
-            await self._change(account, lambda all: [it for it in _holding(all, credential) if it != credential])
+        async with self._secrets.syncing(account, credential.registry, credential.value_id):
+            await self._change(
+                account,
+                lambda credentials: [
+                    other for other in _require_unchanged(credentials, credential) if other != credential
+                ],
+            )
 
-    async def _change(self, account: str, change: Callable[[list[Credential]], list[Credential]]) -> None:
+    async def _change(
+        self, account: str, change: Callable[[list[RegistryCredential]], list[RegistryCredential]]
+    ) -> None:
         def apply(stored: RegistryCredentials | None) -> RegistryCredentials:
             stored = stored or RegistryCredentials(account=account)
             return stored.changed(credentials=change(stored.credentials))
@@ -107,18 +120,18 @@ class Registries:
         await self._rows.update((account,), apply)
 
 
-def _served(credentials: list[Credential]) -> set[tuple[str, model.ArtifactType]]:
-    return {(it.registry, kind) for it in credentials for kind in it.artifact_types}
+def _covered_registries(credentials: list[RegistryCredential]) -> set[tuple[str, model.ArtifactType]]:
+    return {(credential.registry, kind) for credential in credentials for kind in credential.artifact_types}
 
 
-def _find(credentials: list[Credential], id: UUID) -> Credential:
+def _find(credentials: list[RegistryCredential], id: UUID) -> RegistryCredential:
     for credential in credentials:
         if credential.id == id:
             return credential
     raise NotFound(f"There is no registry credential {id}.")
 
 
-def _holding(credentials: list[Credential], expected: Credential) -> list[Credential]:
+def _require_unchanged(credentials: list[RegistryCredential], expected: RegistryCredential) -> list[RegistryCredential]:
     """Return `credentials`, or raise `Conflict` if the entry for `expected` has changed since it was read."""
     if _find(credentials, expected.id) != expected:
         raise Conflict(f"Registry credential {expected.id} has just been changed by another request.")

@@ -4,8 +4,8 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_api.doubts import Doubt
-from fnplane_api.registries.model import Credential
+from fnplane_api.registries.model import RegistryCredential
+from fnplane_api.write_intents import WriteIntent
 from fnplane_core.store import Record
 
 
@@ -15,13 +15,14 @@ class RegistryCredentials(Record):
     They share one row, so that concurrent writers cannot exceed the quota or take the same name.
     """
 
+    table_name = "registry_credentials"
     partition_key = ("account",)
 
     account: str
-    credentials: list[Credential] = Field(default_factory=list)
+    credentials: list[RegistryCredential] = Field(default_factory=list)
 
 
-class RegistryInDoubt(Doubt):
+class RegistryIntent(WriteIntent):
     """The write intent for creating, changing or deleting a registry credential.
 
     If a crash or an outage leaves one behind, a sweep makes `ess` agree with the account's credentials.

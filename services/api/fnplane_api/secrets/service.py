@@ -4,13 +4,14 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from uuid import uuid4
 
-from fnplane_api.doubts import Doubts
-from fnplane_api.secrets.store import SecretsInDoubt
-from fnplane_api.store import Version, VersionStore, secrets_path
-from fnplane_core.clients.api import FunctionStatus
-from fnplane_core.clients.ess import EssClient, SecretData
+from fnplane_api.secrets.store import SecretsIntent
+from fnplane_api.versions.store import FunctionVersion, VersionStore, secrets_path
+from fnplane_api.write_intents import WriteIntentLog
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.routing import FunctionStatus
+from fnplane_contracts.secrets import SecretData
+from fnplane_core.clients.ess import EssClient
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Invalid
 from fnplane_core.store import Keyspace, bucket_of
 
 
@@ -20,28 +21,28 @@ class FunctionSecrets:
         keyspace: Keyspace,
         store: VersionStore,
         ess: EssClient,
-        on_change: Callable[[Version], None],
+        on_change: Callable[[FunctionVersion], None],
         clock: Clock,
     ) -> None:
-        self._doubts = Doubts(keyspace.table(SecretsInDoubt), self._mend, clock)
+        self._intents = WriteIntentLog(keyspace.table(SecretsIntent), self._repair, clock)
         self._store = store
         self._ess = ess
         self._on_change = on_change
         self._clock = clock
 
     @asynccontextmanager
-    async def creating(self, version: Version, data: SecretData) -> AsyncIterator[None]:
+    async def creating(self, version: FunctionVersion, data: SecretData) -> AsyncIterator[None]:
         """Store a new version's secrets. The caller must store the version inside the `with` block."""
         if not data:
             yield
             return
-        async with self.following(version):
+        async with self.syncing(version):
             await self._ess.write(secrets_path(version.function_id, version.id), data)
             yield
 
-    def following(self, version: Version) -> AbstractAsyncContextManager[None]:
+    def syncing(self, version: FunctionVersion) -> AbstractAsyncContextManager[None]:
         """Return a context manager that deletes the version's secrets if the version does not exist after its block."""
-        doubt = SecretsInDoubt(
+        intent = SecretsIntent(
             bucket=bucket_of(version.id),
             id=uuid4(),
             version_id=version.id,
@@ -49,9 +50,9 @@ class FunctionSecrets:
             function_id=version.function_id,
             since=self._clock(),
         )
-        return self._doubts.holding(doubt)
+        return self._intents.recording(intent)
 
-    async def merge(self, version: Version, data: SecretData) -> None:
+    async def merge(self, version: FunctionVersion, data: SecretData) -> None:
         """Add or replace secrets by name, and make running instances fetch them again."""
         if not version.secret_names and version.status is not FunctionStatus.INACTIVE:
             raise Invalid(
@@ -59,7 +60,7 @@ class FunctionSecrets:
                 "a new version with them, as `fnplane deploy` does once fnplane.yaml lists them under `secrets`."
             )
 
-        def revise(current: Version) -> Version:
+        def revise(current: FunctionVersion) -> FunctionVersion:
             deployment = current.deployment
             return current.changed(
                 secret_names=list(dict.fromkeys([*current.secret_names, *data])),
@@ -67,13 +68,13 @@ class FunctionSecrets:
                 deployment=deployment and deployment.changed(generation=deployment.generation + 1),
             )
 
-        async with self.following(version):
+        async with self.syncing(version):
             await self._ess.merge(secrets_path(version.function_id, version.id), data)
             self._on_change(await self._store.change(version, revise))
 
     async def sweep(self) -> None:
-        await self._doubts.sweep()
+        await self._intents.sweep()
 
-    async def _mend(self, doubt: SecretsInDoubt) -> None:
-        if await self._store.versions.get(doubt.account, doubt.function_id, doubt.version_id) is None:
-            await self._ess.delete(secrets_path(doubt.function_id, doubt.version_id))
+    async def _repair(self, intent: SecretsIntent) -> None:
+        if await self._store.versions.get(intent.account, intent.function_id, intent.version_id) is None:
+            await self._ess.delete(secrets_path(intent.function_id, intent.version_id))

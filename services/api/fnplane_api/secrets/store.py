@@ -2,10 +2,10 @@
 
 from uuid import UUID
 
-from fnplane_api.doubts import Doubt
+from fnplane_api.write_intents import WriteIntent
 
 
-class SecretsInDoubt(Doubt):
+class SecretsIntent(WriteIntent):
     """The write intent for creating, changing or deleting a version that has secrets.
 
     If a crash or an outage leaves one behind, a sweep deletes the secrets unless the version exists.

@@ -4,84 +4,101 @@ from typing import Annotated, Any
 
 from fastapi import Depends
 
-from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, TheFunctions, version_in_path
-from fnplane_api.sharing.schemas import OneParty, OneSharing, Parties, SharingList, SharingView
-from fnplane_api.sharing.service import PartyList, Sharings
-from fnplane_api.sharing.store import Sharing
-from fnplane_api.store import Version
-from fnplane_core.identity import Principal, Scope
+from fnplane_api.functions.dependencies import (
+    FUNCTION_PATH,
+    VERSION_PATH,
+    FunctionId,
+    FunctionServiceDep,
+    version_in_path,
+)
+from fnplane_api.sharing.schemas import PartiesRequest, PartyRequest, SharingList, SharingResponse, SharingView
+from fnplane_api.sharing.service import SharingService, SharingTarget
+from fnplane_api.versions.sharing import Sharing
+from fnplane_api.versions.store import FunctionVersion
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 
 routes = router("/v2/nvcf/authorizations")
 
 CanShare = Annotated[Principal, requires(Scope.AUTHORIZE_CLIENTS)]
-ToShare = Annotated[Version, version_in_path(requires(Scope.AUTHORIZE_CLIENTS))]
-TheSharings = Annotated[Sharings, provided(Sharings)]
+VersionToShare = Annotated[FunctionVersion, version_in_path(requires(Scope.AUTHORIZE_CLIENTS))]
+SharingServiceDep = Annotated[SharingService, provided(SharingService)]
 
 
-@routes.get(FUNCTION)
+@routes.get(FUNCTION_PATH)
 async def list_function_parties(
-    function_id: FunctionId, caller: CanShare, functions: TheFunctions, sharings: TheSharings
+    function_id: FunctionId, caller: CanShare, functions: FunctionServiceDep, sharings: SharingServiceDep
 ) -> SharingList:
     """List the authorized parties of each of a function's versions.
 
     Each entry combines the function's parties with the version's own.
     """
-    versions = await functions.versions(caller, function_id)
-    sharing = await sharings.of(versions[0])
-    return SharingList(functions=[SharingView.of(sharing, it.id, sharing.parties_of(it.id)) for it in versions])
+    versions = await functions.own_versions(caller, function_id)
+    sharing = await sharings.get(versions[0])
+    return SharingList(
+        functions=[SharingView.of(sharing, version.id, sharing.parties_of(version.id)) for version in versions]
+    )
 
 
-@routes.get(VERSION)
-async def list_version_parties(version: ToShare, sharings: TheSharings) -> OneSharing:
+@routes.get(VERSION_PATH)
+async def list_version_parties(version: VersionToShare, sharings: SharingServiceDep) -> SharingResponse:
     """List a version's authorized parties, which are the function's parties and the version's own."""
-    sharing = await sharings.of(version)
-    return OneSharing(function=SharingView.of(sharing, version.id, sharing.parties_of(version.id)))
+    sharing = await sharings.get(version)
+    return SharingResponse(function=SharingView.of(sharing, version.id, sharing.parties_of(version.id)))
 
 
-async def _of_function(function_id: FunctionId, caller: CanShare, functions: TheFunctions) -> PartyList:
-    caller.require_cover(function_id)
-    version, *_ = await functions.versions(caller, function_id)
-    return PartyList(version, None)
+async def _function_target(function_id: FunctionId, caller: CanShare, functions: FunctionServiceDep) -> SharingTarget:
+    caller.require_covers(function_id)
+    version, *_ = await functions.own_versions(caller, function_id)
+    return SharingTarget(version, None)
 
 
-async def _of_version(version: ToShare) -> PartyList:
-    return PartyList(version, version.id)
+async def _version_target(version: VersionToShare) -> SharingTarget:
+    return SharingTarget(version, version.id)
 
 
-def _declare_changes(path: str, found: Any) -> None:
+def _add_change_routes(path: str, target_dependency: Any) -> None:
     """Declare the four routes that change a list of parties under `path`.
 
     A function's list and a version's list have the same routes. Each response contains only the list that changed.
     """
 
     @routes.post(path)
-    async def replace_parties(body: Parties, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+    async def replace_parties(
+        body: PartiesRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+    ) -> SharingResponse:
         """Replace the list of accounts that may list and call the function or version.
 
         The `ncaId` `*` makes it public.
         """
-        return _reply(await sharings.replace(which, body.authorized_parties), which)
+        return _response(await sharings.replace(which, body.authorized_parties), which)
 
     @routes.patch(path + "/add")
-    async def add_party(body: OneParty, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+    async def add_party(
+        body: PartyRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+    ) -> SharingResponse:
         """Authorize one more account to list and call the function or version."""
-        return _reply(await sharings.add(which, body.authorized_party), which)
+        return _response(await sharings.add(which, body.authorized_party), which)
 
     @routes.patch(path + "/remove")
-    async def remove_party(body: OneParty, which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+    async def remove_party(
+        body: PartyRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+    ) -> SharingResponse:
         """Remove one account from the authorized parties of the function or version."""
-        return _reply(await sharings.remove(which, body.authorized_party), which)
+        return _response(await sharings.remove(which, body.authorized_party), which)
 
     @routes.delete(path)
-    async def clear_parties(which: Annotated[PartyList, found], sharings: TheSharings) -> OneSharing:
+    async def clear_parties(
+        which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+    ) -> SharingResponse:
         """Remove all authorized parties from the function's or the version's own list."""
-        return _reply(await sharings.clear(which), which)
+        return _response(await sharings.clear(which), which)
 
 
-def _reply(sharing: Sharing, which: PartyList) -> OneSharing:
-    return OneSharing(function=SharingView.of(sharing, which.version_id, sharing.listed(which.version_id)))
+def _response(sharing: Sharing, target: SharingTarget) -> SharingResponse:
+    return SharingResponse(function=SharingView.of(sharing, target.version_id, sharing.own_parties(target.version_id)))
 
 
-_declare_changes(FUNCTION, Depends(_of_function))
-_declare_changes(VERSION, Depends(_of_version))
+_add_change_routes(FUNCTION_PATH, Depends(_function_target))
+_add_change_routes(VERSION_PATH, Depends(_version_target))

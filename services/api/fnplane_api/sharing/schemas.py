@@ -5,24 +5,24 @@ from uuid import UUID
 
 from pydantic import Field, model_validator
 
-from fnplane_api.sharing.store import Sharing
-from fnplane_core.clients.api import EVERYONE
-from fnplane_core.definitions import require_unique
-from fnplane_core.identity import AccountId
-from fnplane_core.wire import Text, Wire
+from fnplane_api.versions.sharing import Sharing
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel, Text
+from fnplane_contracts.definitions import require_unique
+from fnplane_contracts.routing import EVERYONE
 
-MOST_PARTIES = 1000
+MAX_PARTIES = 1000
 
 
-class Party(Wire):
+class Party(ApiModel):
     nca_id: AccountId | Literal["*"]
     """The id of the authorized account, or `*` for every account."""
     client_id: Annotated[Text, Field(max_length=256)] | None = None
     """A client of that account. It is checked but not stored, because the whole account is authorized."""
 
 
-class Parties(Wire):
-    authorized_parties: Annotated[list[Party], Field(min_length=1, max_length=MOST_PARTIES)]
+class PartiesRequest(ApiModel):
+    authorized_parties: Annotated[list[Party], Field(min_length=1, max_length=MAX_PARTIES)]
     """The accounts to authorize. `*` must be the only entry if it is used."""
 
     @model_validator(mode="after")
@@ -34,12 +34,12 @@ class Parties(Wire):
         return self
 
 
-class OneParty(Wire):
+class PartyRequest(ApiModel):
     authorized_party: Party
     """The account to add or remove."""
 
 
-class SharingView(Wire):
+class SharingView(ApiModel):
     id: UUID
     """The function's id."""
     nca_id: str
@@ -57,11 +57,11 @@ class SharingView(Wire):
         )
 
 
-class OneSharing(Wire):
+class SharingResponse(ApiModel):
     function: SharingView
     """The function or version, with its authorized parties."""
 
 
-class SharingList(Wire):
+class SharingList(ApiModel):
     functions: list[SharingView]
     """One entry for each version, with its authorized parties."""

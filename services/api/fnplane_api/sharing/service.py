@@ -5,70 +5,70 @@ from dataclasses import dataclass
 from datetime import timedelta
 from uuid import UUID
 
-from fnplane_api.accounts.store import Accounts
-from fnplane_api.sharing.schemas import MOST_PARTIES, Party
-from fnplane_api.sharing.store import Sharing, SharingLead
-from fnplane_api.store import Version, VersionStore
-from fnplane_core.clients.api import EVERYONE
+from fnplane_api.accounts.store import AccountStore
+from fnplane_api.sharing.schemas import MAX_PARTIES, Party
+from fnplane_api.versions.sharing import Sharing, SharingIndex
+from fnplane_api.versions.store import FunctionVersion, VersionStore
+from fnplane_contracts.accounts import ADMIN_CLIENT, DEFAULT_ACCOUNT
+from fnplane_contracts.errors import Conflict, Invalid, NotFound
+from fnplane_contracts.routing import EVERYONE
 from fnplane_core.clock import Clock, age
-from fnplane_core.errors import Conflict, Invalid, NotFound
-from fnplane_core.identity import ADMIN_CLIENT, DEFAULT_ACCOUNT
 
-_SETTLED_AFTER = timedelta(minutes=10)
+_INDEX_GRACE = timedelta(minutes=10)
 
 
 @dataclass(frozen=True)
-class PartyList:
+class SharingTarget:
     """Identifies a list of authorized parties: a version's own, or the function's if `version_id` is None."""
 
-    version: Version
+    version: FunctionVersion
     """The version, or for a function's list, any of the function's versions."""
     version_id: UUID | None
 
 
-class Sharings:
+class SharingService:
     def __init__(
-        self, store: VersionStore, accounts: Accounts, on_change: Callable[[Version], None], clock: Clock
+        self, store: VersionStore, accounts: AccountStore, on_change: Callable[[FunctionVersion], None], clock: Clock
     ) -> None:
         self._store = store
         self._accounts = accounts
         self._on_change = on_change
         self._clock = clock
 
-    async def of(self, version: Version) -> Sharing:
-        return await self._store.sharings.get(version.function_id) or _private(version)
+    async def get(self, version: FunctionVersion) -> Sharing:
+        return await self._store.sharings.get(version.function_id) or _unshared(version)
 
-    async def replace(self, which: PartyList, parties: list[Party]) -> Sharing:
-        await self._prepare(which.version, parties)
-        return await self._change(which, lambda _: [party.nca_id for party in parties])
+    async def replace(self, target: SharingTarget, parties: list[Party]) -> Sharing:
+        await self._validate_and_index(target.version, parties)
+        return await self._change(target, lambda _: [party.nca_id for party in parties])
 
-    async def add(self, which: PartyList, party: Party) -> Sharing:
+    async def add(self, target: SharingTarget, party: Party) -> Sharing:
         def add(listed: list[str]) -> list[str]:
             if party.nca_id in listed:
                 raise Conflict(f"Account {party.nca_id} is already an authorized party.")
             if EVERYONE in listed:
                 raise Invalid("It is public. To name accounts instead, replace the list with POST.")
-            if len(listed) >= MOST_PARTIES:
-                raise Invalid(f"A list holds at most {MOST_PARTIES} authorized parties.")
+            if len(listed) >= MAX_PARTIES:
+                raise Invalid(f"A list holds at most {MAX_PARTIES} authorized parties.")
             return [*listed, party.nca_id]
 
         _refuse_everyone(party)
-        await self._prepare(which.version, [party])
-        return await self._change(which, add)
+        await self._validate_and_index(target.version, [party])
+        return await self._change(target, add)
 
-    async def remove(self, which: PartyList, party: Party) -> Sharing:
+    async def remove(self, target: SharingTarget, party: Party) -> Sharing:
         def remove(listed: list[str]) -> list[str]:
             if party.nca_id not in listed:
-                level = "version" if which.version_id else "function"
+                level = "version" if target.version_id else "function"
                 raise NotFound(f"Account {party.nca_id} is not in this {level}'s own list of authorized parties.")
             return [other for other in listed if other != party.nca_id]
 
         _refuse_everyone(party)
         await self._check_client(party)
-        return await self._change(which, remove)
+        return await self._change(target, remove)
 
-    async def clear(self, which: PartyList) -> Sharing:
-        return await self._change(which, lambda _: [])
+    async def clear(self, target: SharingTarget) -> Sharing:
+        return await self._change(target, lambda _: [])
 
     async def sweep(self) -> None:
         """Delete the sharing records of deleted versions, and the index entries of revoked grants.
@@ -83,13 +83,13 @@ class Sharings:
                 await store.sharings.delete(sharing)
             elif kept != sharing.version_parties:
                 await store.sharings.replace(sharing.changed(version_parties=kept))
-        async for lead in store.leads.scan():
-            if age(lead.written_at, self._clock()) > _SETTLED_AFTER:
-                granted = await store.sharings.get(lead.function_id)
-                if not (granted and granted.names(lead.party)):
-                    await store.leads.delete(lead)
+        async for entry in store.sharing_index.scan():
+            if age(entry.written_at, self._clock()) > _INDEX_GRACE:
+                granted = await store.sharings.get(entry.function_id)
+                if not (granted and granted.has_party(entry.party)):
+                    await store.sharing_index.delete(entry)
 
-    async def _prepare(self, version: Version, parties: list[Party]) -> None:
+    async def _validate_and_index(self, version: FunctionVersion, parties: list[Party]) -> None:
         for party in parties:
             if party.nca_id == version.account:
                 raise Invalid(f"ncaId: account {party.nca_id} owns the function.")
@@ -97,10 +97,12 @@ class Sharings:
                 raise Invalid(f"ncaId: there is no account {party.nca_id}.")
             await self._check_client(party)
         for party in parties:
-            await self._lead(SharingLead(party=party.nca_id, function_id=version.function_id, written_at=self._clock()))
+            await self._write_index(
+                SharingIndex(party=party.nca_id, function_id=version.function_id, written_at=self._clock())
+            )
 
-    async def _lead(self, lead: SharingLead) -> None:
-        await self._store.leads.update((lead.party, lead.function_id), lambda _: lead)
+    async def _write_index(self, entry: SharingIndex) -> None:
+        await self._store.sharing_index.update((entry.party, entry.function_id), lambda _: entry)
 
     async def _check_client(self, party: Party) -> None:
         if client := party.client_id:
@@ -108,17 +110,17 @@ class Sharings:
             if account != party.nca_id:
                 raise Invalid(f"clientId: account {party.nca_id} has no such client.")
 
-    async def _change(self, which: PartyList, change: Callable[[list[str]], list[str]]) -> Sharing:
+    async def _change(self, target: SharingTarget, change: Callable[[list[str]], list[str]]) -> Sharing:
         def changed(current: Sharing | None) -> Sharing:
-            current = current or _private(which.version)
-            return current.with_listed(which.version_id, change(current.listed(which.version_id)))
+            current = current or _unshared(target.version)
+            return current.with_own_parties(target.version_id, change(current.own_parties(target.version_id)))
 
-        sharing = await self._store.sharings.update((which.version.function_id,), changed)
-        self._on_change(which.version)
+        sharing = await self._store.sharings.update((target.version.function_id,), changed)
+        self._on_change(target.version)
         return sharing
 
 
-def _private(version: Version) -> Sharing:
+def _unshared(version: FunctionVersion) -> Sharing:
     return Sharing(function_id=version.function_id, account=version.account)
 
 

@@ -10,19 +10,19 @@ from dataclasses import dataclass, field
 from math import ceil
 from uuid import UUID
 
-from fnplane_relay.figures import Figures
-from fnplane_relay.load import Load
+from fnplane_relay.protocol.call_stats import CallStats
+from fnplane_relay.protocol.load import Load
 
 STEP_SECONDS = 5
-KEPT_SECONDS = 900
-_MOST_SAMPLES = 200_000
+RETENTION_SECONDS = 900
+_MAX_SAMPLES = 200_000
 
 
 @dataclass(slots=True)
 class Sample:
     """The stats of one version during one step."""
 
-    figures: Figures = field(default_factory=Figures)
+    call_stats: CallStats = field(default_factory=CallStats)
     queued: int = 0
     """The highest number of queued calls that was reported."""
     running: int = 0
@@ -38,32 +38,32 @@ class Point:
     instances: int
 
 
-class Recent:
+class RecentStats:
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._steps: deque[tuple[int, defaultdict[str, Sample]]] = deque()
         self._instances: dict[str, int] = {}
 
-    def note_calls(self, by_version: dict[str, Figures]) -> None:
-        samples = self._samples()
-        for version, figures in by_version.items():
-            samples[version].figures.add(figures)
+    def record_calls(self, by_version: dict[str, CallStats]) -> None:
+        samples = self._current_samples()
+        for version, call_stats in by_version.items():
+            samples[version].call_stats.merge(call_stats)
 
-    def note_load(self, version_id: UUID, load: Load | None) -> None:
+    def record_load(self, version_id: UUID, load: Load | None) -> None:
         if load and (load.queued or load.running):
-            sample = self._samples()[str(version_id)]
+            sample = self._current_samples()[str(version_id)]
             sample.queued, sample.running = max(sample.queued, load.queued), max(sample.running, load.running)
 
-    def note_instances(self, version: str, count: int) -> None:
+    def record_instances(self, version: str, count: int) -> None:
         before = self._instances.pop(version, 0)
         if count:
             self._instances[version] = count
-        if count != before and (sample := self._samples()[version]).instances_before is None:
+        if count != before and (sample := self._current_samples()[version]).instances_before is None:
             sample.instances_before = before
 
     def points(self, version_id: UUID, seconds: int) -> list[Point]:
         """Return one point for each step of the last `seconds`, oldest first. The last step is still in progress."""
-        version, now, steps = str(version_id), self._step(), dict(self._steps)
+        version, now, steps = str(version_id), self._current_step(), dict(self._steps)
         instances, points = self._instances.get(version, 0), []
         for step in range(now, now - ceil(seconds / STEP_SECONDS), -1):
             sample = (steps[step].get(version) if step in steps else None) or Sample()
@@ -71,18 +71,21 @@ class Recent:
             instances = instances if sample.instances_before is None else sample.instances_before
         return points[::-1]
 
-    def _step(self) -> int:
+    def _current_step(self) -> int:
         now = int(self._clock() // STEP_SECONDS)
         # The clock stepped back, so shift the history with it.
         if self._steps and (ahead := self._steps[-1][0] - now) > 0:
             self._steps = deque((step - ahead, samples) for step, samples in self._steps)
         return now
 
-    def _samples(self) -> defaultdict[str, Sample]:
-        now = self._step()
+    def _current_samples(self) -> defaultdict[str, Sample]:
+        now = self._current_step()
         steps = self._steps
         if not steps or steps[-1][0] < now:
             steps.append((now, defaultdict(Sample)))
-            while steps[0][0] < now - KEPT_SECONDS // STEP_SECONDS or sum(len(it) for _, it in steps) > _MOST_SAMPLES:
+            while (
+                steps[0][0] < now - RETENTION_SECONDS // STEP_SECONDS
+                or sum(len(samples) for _, samples in steps) > _MAX_SAMPLES
+            ):
                 steps.popleft()
         return steps[-1][1]

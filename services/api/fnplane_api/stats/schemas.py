@@ -5,11 +5,11 @@ from typing import Any, Self
 from uuid import UUID
 
 from fnplane_api.stats.model import Point
-from fnplane_core.wire import Wire
-from fnplane_relay.figures import Figures
+from fnplane_contracts.base import ApiModel
+from fnplane_relay.protocol.call_stats import CallStats
 
 
-class CallsView(Wire):
+class CallsView(ApiModel):
     calls: int
     """The number of calls."""
     errors: int
@@ -33,7 +33,7 @@ class PointView(CallsView):
     @classmethod
     def of(cls, point: Point) -> Self:
         return cls(
-            **_of_calls(point.sample.figures),
+            **_call_fields(point.sample.call_stats),
             time=datetime.fromtimestamp(point.began_at, UTC),
             queued=point.sample.queued,
             in_flight=point.sample.running,
@@ -49,19 +49,23 @@ class VersionStats(CallsView):
 
     @classmethod
     def of(cls, version_id: UUID, points: list[Point]) -> Self:
-        whole = Figures()
+        total = CallStats()
         for point in points:
-            whole.add(point.sample.figures)
-        return cls(**_of_calls(whole), function_version_id=version_id, points=[PointView.of(it) for it in points])
+            total.merge(point.sample.call_stats)
+        return cls(
+            **_call_fields(total),
+            function_version_id=version_id,
+            points=[PointView.of(each_point) for each_point in points],
+        )
 
 
-class Stats(Wire):
+class FunctionStats(ApiModel):
     step_seconds: int
     """The length of each step, in seconds."""
     versions: list[VersionStats]
     """The stats of each version: totals for the whole period, and a point for each step."""
 
 
-def _of_calls(figures: Figures) -> dict[str, Any]:
-    percentiles = {"p50_ms": figures.milliseconds(50), "p95_ms": figures.milliseconds(95)}
-    return {"calls": figures.calls, "errors": figures.errors, **percentiles}
+def _call_fields(call_stats: CallStats) -> dict[str, Any]:
+    percentiles = {"p50_ms": call_stats.percentile_ms(50), "p95_ms": call_stats.percentile_ms(95)}
+    return {"calls": call_stats.calls, "errors": call_stats.errors, **percentiles}

@@ -3,35 +3,35 @@
 from contextlib import AbstractAsyncContextManager
 from uuid import UUID, uuid4
 
-from fnplane_api.doubts import Doubts
-from fnplane_api.telemetries.store import AccountTelemetries, TelemetryInDoubt
+from fnplane_api.telemetries.store import AccountTelemetries, TelemetryIntent
+from fnplane_api.write_intents import WriteIntentLog
+from fnplane_contracts.telemetries import TelemetryDestination, destination_path
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clock import Clock
 from fnplane_core.store import Keyspace, bucket_of
-from fnplane_core.telemetries import Destination, destination_path
 
 
-class Credentials:
+class TelemetryCredentials:
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
         self._accounts = keyspace.table(AccountTelemetries)
-        self._doubts = Doubts(keyspace.table(TelemetryInDoubt), self._mend, clock)
+        self._intents = WriteIntentLog(keyspace.table(TelemetryIntent), self._repair, clock)
         self._ess = ess
         self._clock = clock
 
-    async def write(self, account: str, id: UUID, destination: Destination) -> None:
+    async def write(self, account: str, id: UUID, destination: TelemetryDestination) -> None:
         await self._ess.write(destination_path(account, id), destination.model_dump(mode="json"))
 
-    def following(self, account: str, id: UUID) -> AbstractAsyncContextManager[None]:
+    def syncing(self, account: str, id: UUID) -> AbstractAsyncContextManager[None]:
         """Return a context manager that deletes the credential if the telemetry does not exist after its block."""
-        doubt = TelemetryInDoubt(
+        intent = TelemetryIntent(
             bucket=bucket_of(id), id=uuid4(), account=account, telemetry_id=id, since=self._clock()
         )
-        return self._doubts.holding(doubt)
+        return self._intents.recording(intent)
 
     async def sweep(self) -> None:
-        await self._doubts.sweep()
+        await self._intents.sweep()
 
-    async def _mend(self, doubt: TelemetryInDoubt) -> None:
-        stored = await self._accounts.get(doubt.account)
-        if not (stored and any(it.telemetry_id == doubt.telemetry_id for it in stored.telemetries)):
-            await self._ess.delete(destination_path(doubt.account, doubt.telemetry_id))
+    async def _repair(self, intent: TelemetryIntent) -> None:
+        stored = await self._accounts.get(intent.account)
+        if not (stored and any(telemetry.telemetry_id == intent.telemetry_id for telemetry in stored.telemetries)):
+            await self._ess.delete(destination_path(intent.account, intent.telemetry_id))

@@ -6,19 +6,19 @@ from uuid import UUID
 
 import httpx
 
-from fnplane_core.definitions import NamedSecret
-from fnplane_core.errors import Invalid
-from fnplane_core.outbound import Barred, Outbound
-from fnplane_core.telemetries import Destination, Provider, Signal, Transport
-from fnplane_core.wire import Document
+from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.definitions import NamedSecret
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.telemetries import Signal, TelemetryDestination, TelemetryProtocol, TelemetryProvider
+from fnplane_core.net.egress import EgressDenied, EgressGuard
 
-_ONLY_METRICS = (Provider.PROMETHEUS, Provider.VICTORIAMETRICS)
-_ONLY_HTTP = (*_ONLY_METRICS, Provider.GRAFANA_CLOUD)
-_DIRECT = (*_ONLY_HTTP, Provider.SERVICENOW, Provider.OTEL_COLLECTOR)
+_METRICS_ONLY_PROVIDERS = (TelemetryProvider.PROMETHEUS, TelemetryProvider.VICTORIAMETRICS)
+_HTTP_ONLY_PROVIDERS = (*_METRICS_ONLY_PROVIDERS, TelemetryProvider.GRAFANA_CLOUD)
+_OTLP_PROVIDERS = (*_HTTP_ONLY_PROVIDERS, TelemetryProvider.SERVICENOW, TelemetryProvider.OTEL_COLLECTOR)
 _URL = re.compile(r"https?://([\w.-]+|\[[0-9a-f:.]+\])(:[1-9]\d{0,4})?(/[\w.~%:+=/-]*)?", re.ASCII | re.IGNORECASE)
 
 
-class Telemetry(Document):
+class Telemetry(ExtensibleModel):
     """An OTLP endpoint that functions and tasks can send logs, metrics or traces to."""
 
     telemetry_id: UUID
@@ -27,9 +27,9 @@ class Telemetry(Document):
     """The telemetry's name, which is the name of its secret."""
     endpoint: str
     """The URL of the OTLP endpoint."""
-    protocol: Transport
+    protocol: TelemetryProtocol
     """The OTLP transport."""
-    provider: Provider
+    provider: TelemetryProvider
     """The service behind the endpoint, which determines how the secret is used."""
     types: list[Signal]
     """The signals that the endpoint accepts."""
@@ -42,52 +42,52 @@ class Telemetry(Document):
 
         A gRPC endpoint that is a bare `host:port` uses TLS, as is usual for gRPC.
         """
-        is_bare = self.protocol is Transport.GRPC and "://" not in self.endpoint
+        is_bare = self.protocol is TelemetryProtocol.GRPC and "://" not in self.endpoint
         return re.sub(r"/v1/(logs|metrics|traces)$", "", ("https://" * is_bare + self.endpoint).rstrip("/"))
 
-    def destination(self, secret: NamedSecret) -> Destination:
-        destination = Destination(
+    def destination(self, secret: NamedSecret) -> TelemetryDestination:
+        destination = TelemetryDestination(
             name=secret.name, url=self.url, protocol=self.protocol, provider=self.provider, value=secret.value
         )
         try:
-            destination.credential()
+            destination.auth_headers()
         except ValueError as error:
             raise Invalid(f"secret.value: for {self.provider} it {error}.") from None
         return destination
 
 
-def check(telemetry: Telemetry, outbound: Outbound) -> None:
+def validate(telemetry: Telemetry, outbound: EgressGuard) -> None:
     """Raise `Invalid` if the telemetry's provider, signals, protocol or endpoint is not allowed.
 
     The endpoint is neither contacted nor resolved, because it may be reachable only from the clusters.
     """
-    provider, is_grpc = telemetry.provider, telemetry.protocol is Transport.GRPC
-    if provider not in _DIRECT:
+    provider, is_grpc = telemetry.provider, telemetry.protocol is TelemetryProtocol.GRPC
+    if provider not in _OTLP_PROVIDERS:
         raise Invalid(
             f"provider: {provider} is reached through a collector. Run an OpenTelemetry Collector that exports to it, "
-            f"and register that as {Provider.OTEL_COLLECTOR}."
+            f"and register that as {TelemetryProvider.OTEL_COLLECTOR}."
         )
-    if provider in _ONLY_METRICS and telemetry.types != [Signal.METRICS]:
+    if provider in _METRICS_ONLY_PROVIDERS and telemetry.types != [Signal.METRICS]:
         raise Invalid(f"types: {provider} takes only METRICS.")
-    if provider in _ONLY_HTTP and is_grpc:
+    if provider in _HTTP_ONLY_PROVIDERS and is_grpc:
         raise Invalid(f"protocol: {provider} takes OTLP only over HTTP.")
-    url = _parsed(telemetry.url)
+    url = _parse_url(telemetry.url)
     if is_grpc and url.path != "/":
         raise Invalid("endpoint: a GRPC endpoint has no path.")
     try:
         outbound.check(url.host, url.port or (443 if url.scheme == "https" else 80))
-    except Barred as error:
+    except EgressDenied as error:
         raise Invalid(f"endpoint: {error}") from None
 
 
-def with_one(telemetries: list[Telemetry], telemetry: Telemetry) -> list[Telemetry]:
+def with_telemetry(telemetries: list[Telemetry], telemetry: Telemetry) -> list[Telemetry]:
     """Return the list with `telemetry` added, or replacing the entry that has the same id. Its name must be unique."""
-    if any(it.name == telemetry.name and it.telemetry_id != telemetry.telemetry_id for it in telemetries):
+    if any(other.name == telemetry.name and other.telemetry_id != telemetry.telemetry_id for other in telemetries):
         raise Invalid(f"secret.name: there is already a telemetry named {telemetry.name}.")
-    return list({it.telemetry_id: it for it in (*telemetries, telemetry)}.values())
+    return list({other.telemetry_id: other for other in (*telemetries, telemetry)}.values())
 
 
-def _parsed(text: str) -> httpx.URL:
+def _parse_url(text: str) -> httpx.URL:
     try:
         if _URL.fullmatch(text) and (url := httpx.URL(text)).host and (url.port or 0) <= 65535:
             return url

@@ -6,40 +6,40 @@ from typing import Annotated
 from pydantic import AfterValidator, Field
 
 from fnplane_api.telemetries.model import Telemetry
-from fnplane_core.definitions import NamedSecret
-from fnplane_core.telemetries import Provider, Signal, Transport
-from fnplane_core.wire import Wire
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.definitions import NamedSecret
+from fnplane_contracts.telemetries import Signal, TelemetryProtocol, TelemetryProvider
 
-_VALUE_BYTES = 8 * 1024
+_MAX_VALUE_BYTES = 8 * 1024
 
 
 def _fits_a_header(secret: NamedSecret) -> NamedSecret:
-    if len(json.dumps(secret.value)) > _VALUE_BYTES:
-        raise ValueError(f"its value can hold {_VALUE_BYTES} bytes")
+    if len(json.dumps(secret.value)) > _MAX_VALUE_BYTES:
+        raise ValueError(f"its value can hold {_MAX_VALUE_BYTES} bytes")
     return secret
 
 
-class NewSecret(Wire):
+class NewTelemetrySecret(ApiModel):
     secret: Annotated[NamedSecret, AfterValidator(_fits_a_header)]
     """The endpoint's credential, with a value of at most 8 KiB. Its name becomes the telemetry's name."""
 
 
-class NewTelemetry(NewSecret):
+class NewTelemetry(NewTelemetrySecret):
     endpoint: Annotated[str, Field(max_length=2048)]
     """The URL of the OTLP endpoint. For gRPC, a bare `host:port` uses TLS."""
-    protocol: Transport
+    protocol: TelemetryProtocol
     """The OTLP transport."""
-    provider: Provider
+    provider: TelemetryProvider
     """The service behind the endpoint, which determines how the secret is used."""
     types: Annotated[list[Signal], Field(min_length=1)]
     """The signals that the endpoint accepts."""
 
 
-class OneTelemetry(Wire):
+class TelemetryResponse(ApiModel):
     telemetry: Telemetry
     """The telemetry, without its secret value."""
 
 
-class TelemetryList(Wire):
+class TelemetryList(ApiModel):
     telemetries: list[Telemetry]
     """The account's telemetries, without their secret values."""

@@ -6,33 +6,33 @@ from dataclasses import dataclass
 from datetime import datetime
 from uuid import UUID, uuid4
 
-from fnplane_api.accounts.store import Accounts
-from fnplane_api.doubts import SETTLED_AFTER
-from fnplane_api.store import Version, VersionStore
+from fnplane_api.accounts.store import AccountStore
 from fnplane_api.telemetries import model
-from fnplane_api.telemetries.credentials import Credentials
+from fnplane_api.telemetries.credentials import TelemetryCredentials
 from fnplane_api.telemetries.model import Telemetry
 from fnplane_api.telemetries.schemas import NewTelemetry
-from fnplane_api.telemetries.store import AccountTelemetries, Hold
+from fnplane_api.telemetries.store import AccountTelemetries, TelemetryHold
+from fnplane_api.versions.store import FunctionVersion, VersionStore
+from fnplane_api.write_intents import STALE_AFTER
+from fnplane_contracts.definitions import NamedSecret
+from fnplane_contracts.errors import Invalid, NotFound, Unavailable
+from fnplane_contracts.telemetries import Telemetries
 from fnplane_core.clock import Clock
-from fnplane_core.definitions import NamedSecret
-from fnplane_core.errors import Invalid, NotFound, Unavailable
-from fnplane_core.outbound import Outbound
-from fnplane_core.quota import reached
+from fnplane_core.net.egress import EgressGuard
 from fnplane_core.store import Table
-from fnplane_core.telemetries import Telemetries
+from fnplane_core.store.quota import quota_reached_error
 
-_ATTEMPTS = 20
+_MAX_ATTEMPTS = 20
 
 
 @dataclass(frozen=True)
-class Destinations:
+class TelemetryService:
     rows: Table[AccountTelemetries]
-    credentials: Credentials
+    credentials: TelemetryCredentials
     versions: VersionStore
-    accounts: Accounts
-    outbound: Outbound
-    on_change: Callable[[Version], None]
+    accounts: AccountStore
+    outbound: EgressGuard
+    on_change: Callable[[FunctionVersion], None]
     clock: Clock
 
     async def all(self, account: str) -> list[Telemetry]:
@@ -41,26 +41,26 @@ class Destinations:
     async def get(self, account: str, id: UUID) -> Telemetry:
         return _find(await self._row(account), id)
 
-    async def add(self, account: str, given: NewTelemetry) -> Telemetry:
+    async def add(self, account: str, request: NewTelemetry) -> Telemetry:
         telemetry = Telemetry(
             telemetry_id=uuid4(),
-            name=given.secret.name,
-            endpoint=given.endpoint,
-            protocol=given.protocol,
-            provider=given.provider,
-            types=list(dict.fromkeys(given.types)),
+            name=request.secret.name,
+            endpoint=request.endpoint,
+            protocol=request.protocol,
+            provider=request.provider,
+            types=list(dict.fromkeys(request.types)),
             created_at=self.clock(),
         )
-        model.check(telemetry, self.outbound)
-        destination = telemetry.destination(given.secret)
+        model.validate(telemetry, self.outbound)
+        destination = telemetry.destination(request.secret)
         limit = (await self.accounts.limits(account)).max_telemetries_allowed
 
         def add(row: AccountTelemetries) -> AccountTelemetries:
             if len(row.telemetries) >= limit:
-                raise reached(account, "telemetries", limit)
-            return row.changed(telemetries=model.with_one(row.telemetries, telemetry))
+                raise quota_reached_error(account, "telemetries", limit)
+            return row.changed(telemetries=model.with_telemetry(row.telemetries, telemetry))
 
-        async with self.credentials.following(account, telemetry.telemetry_id):
+        async with self.credentials.syncing(account, telemetry.telemetry_id):
             await self.credentials.write(account, telemetry.telemetry_id, destination)
             await self._change(account, add)
         return telemetry
@@ -73,36 +73,40 @@ class Destinations:
         destination = (await self.get(account, id)).destination(secret)
 
         def rename(row: AccountTelemetries) -> AccountTelemetries:
-            return row.changed(telemetries=model.with_one(row.telemetries, _find(row, id).changed(name=secret.name)))
+            return row.changed(
+                telemetries=model.with_telemetry(row.telemetries, _find(row, id).changed(name=secret.name))
+            )
 
-        async with self.credentials.following(account, id):
+        async with self.credentials.syncing(account, id):
             await self._change(account, rename)
             await self.credentials.write(account, id, destination)
-        for version in await self._users(account, id):
+        for version in await self._versions_using(account, id):
             with suppress(NotFound):
                 self.on_change(await self.versions.change(version, _with_new_secrets))
 
     async def delete(self, account: str, id: UUID) -> None:
         await self.get(account, id)
-        async with self.credentials.following(account, id):
-            for _ in range(_ATTEMPTS):
+        async with self.credentials.syncing(account, id):
+            for _ in range(_MAX_ATTEMPTS):
                 # Read the row before the versions. A function that is stored after we list the versions has added a
                 # hold to the row, so our conditional write then fails.
-                row = self._without_lapsed(await self._row(account))
+                row = self._without_expired_holds(await self._row(account))
                 telemetry = _find(row, id)
-                for version in await self._users(account, id):
+                for version in await self._versions_using(account, id):
                     raise Invalid(f"Function {version.function_id} uses telemetry {telemetry.name}.")
                 for holder, hold in row.holds.items():
                     if id in hold.ids:
                         user = "A function that is being registered" if hold.until else f"Task {holder}"
                         raise Invalid(f"{user} uses telemetry {telemetry.name}.")
-                if await self.rows.replace(row.changed(telemetries=[it for it in row.telemetries if it != telemetry])):
+                if await self.rows.replace(
+                    row.changed(telemetries=[other for other in row.telemetries if other != telemetry])
+                ):
                     return
             raise Unavailable("Too many writers are changing this account's telemetries.")
 
     async def any_held(self, account: str) -> bool:
         """Return whether a task, or a function that is being registered, holds any of the account's telemetries."""
-        return any(hold.ids for hold in self._without_lapsed(await self._row(account)).holds.values())
+        return any(hold.ids for hold in self._without_expired_holds(await self._row(account)).holds.values())
 
     async def hold(self, account: str, holder: UUID, wanted: Telemetries, until: datetime | None = None) -> None:
         """Check that the telemetries exist and accept their signals, and protect them from deletion for `holder`."""
@@ -111,14 +115,19 @@ class Destinations:
             for signal, id in wanted.ids.items():
                 if signal not in (telemetry := _find(row, id, "telemetries: this")).types:
                     raise Invalid(f"telemetries: {telemetry.name} does not have the type {signal}.")
-            return row.changed(holds=row.holds | {str(holder): Hold(ids=list(wanted.ids.values()), until=until)})
+            return row.changed(
+                holds=row.holds | {str(holder): TelemetryHold(ids=list(wanted.ids.values()), until=until)}
+            )
 
         await self._change(account, hold)
 
     async def release(self, account: str, holder: UUID) -> None:
         if str(holder) in (await self._row(account)).holds:
             await self._change(
-                account, lambda row: row.changed(holds={by: it for by, it in row.holds.items() if by != str(holder)})
+                account,
+                lambda row: row.changed(
+                    holds={holder_id: hold for holder_id, hold in row.holds.items() if holder_id != str(holder)}
+                ),
             )
 
     @asynccontextmanager
@@ -128,28 +137,34 @@ class Destinations:
             yield
             return
         holder = uuid4()
-        await self.hold(account, holder, wanted, until=self.clock() + SETTLED_AFTER)
+        await self.hold(account, holder, wanted, until=self.clock() + STALE_AFTER)
         try:
             yield
         finally:
             with suppress(Unavailable):
                 await self.release(account, holder)
 
-    async def _users(self, account: str, id: UUID) -> list[Version]:
+    async def _versions_using(self, account: str, id: UUID) -> list[FunctionVersion]:
         versions = await self.versions.versions.list(account)
-        return [it for it in versions if it.definition.telemetries and id in it.definition.telemetries.ids.values()]
+        return [
+            version
+            for version in versions
+            if version.definition.telemetries and id in version.definition.telemetries.ids.values()
+        ]
 
     async def _row(self, account: str) -> AccountTelemetries:
         return await self.rows.get(account) or AccountTelemetries(account=account)
 
     async def _change(self, account: str, change: Callable[[AccountTelemetries], AccountTelemetries]) -> None:
         await self.rows.update(
-            (account,), lambda row: change(self._without_lapsed(row or AccountTelemetries(account=account)))
+            (account,), lambda row: change(self._without_expired_holds(row or AccountTelemetries(account=account)))
         )
 
-    def _without_lapsed(self, row: AccountTelemetries) -> AccountTelemetries:
+    def _without_expired_holds(self, row: AccountTelemetries) -> AccountTelemetries:
         now = self.clock()
-        return row.changed(holds={by: it for by, it in row.holds.items() if it.until is None or it.until > now})
+        return row.changed(
+            holds={holder_id: hold for holder_id, hold in row.holds.items() if hold.until is None or hold.until > now}
+        )
 
 
 def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry:
@@ -159,7 +174,7 @@ def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry
     raise NotFound(f"{subject} account has no telemetry {id}.")
 
 
-def _with_new_secrets(version: Version) -> Version:
+def _with_new_secrets(version: FunctionVersion) -> FunctionVersion:
     """Return the version with its revisions raised, so that running instances fetch their secrets again."""
     deployment = version.deployment
     return version.changed(

@@ -5,13 +5,13 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_api.doubts import Doubt
 from fnplane_api.telemetries.model import Telemetry
+from fnplane_api.write_intents import WriteIntent
+from fnplane_contracts.base import ExtensibleModel
 from fnplane_core.store import Record
-from fnplane_core.wire import Document
 
 
-class Hold(Document):
+class TelemetryHold(ExtensibleModel):
     """Protects telemetries from deletion until a task ends, or until a function that uses them is stored."""
 
     ids: list[UUID]
@@ -24,15 +24,16 @@ class AccountTelemetries(Record):
     They share one row, so that concurrent writers cannot exceed the quota, reuse a name, or delete a held telemetry.
     """
 
+    table_name = "account_telemetries"
     partition_key = ("account",)
 
     account: str
     telemetries: list[Telemetry] = Field(default_factory=list)
-    holds: dict[str, Hold] = Field(default_factory=dict)
+    holds: dict[str, TelemetryHold] = Field(default_factory=dict)
     """The holds, by task id or by a random id for a function that is being registered."""
 
 
-class TelemetryInDoubt(Doubt):
+class TelemetryIntent(WriteIntent):
     """The write intent for creating, changing or deleting a telemetry.
 
     If a crash or an outage leaves one behind, a sweep deletes the credential unless the telemetry exists.

@@ -5,12 +5,13 @@ from typing import Annotated
 from fastapi import Depends, Response
 from pydantic import BaseModel, Field
 
-from fnplane_api.dependencies import FUNCTION, VERSION, FunctionId, VersionId
+from fnplane_api.functions.dependencies import FUNCTION_PATH, VERSION_PATH, FunctionId, VersionId
 from fnplane_api.tokens.service import DelegatedTokens
-from fnplane_core.identity import Principal, Scope
-from fnplane_core.identity.delegation import IntendedFunction
+from fnplane_contracts.assertions import IntendedFunction
+from fnplane_contracts.base import ApiModel, Text
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.wire import Text, Wire
 
 
 async def _never_cached(response: Response) -> None:
@@ -21,20 +22,20 @@ routes = router("/v2/nvcf/tokens")
 
 UNCACHED = [Depends(_never_cached)]
 CanInvoke = Annotated[Principal, requires(Scope.INVOKE_FUNCTION)]
-TheTokens = Annotated[DelegatedTokens, provided(DelegatedTokens)]
+DelegatedTokensDep = Annotated[DelegatedTokens, provided(DelegatedTokens)]
 
 
-class ForClient(Wire):
+class TokenRequest(ApiModel):
     client_id: Annotated[Text, Field(min_length=1, max_length=256, pattern=r"\S")]
     """Any name for the token's recipient. It is passed to the function with each call."""
 
 
-class ForFunctions(ForClient):
+class MultiFunctionTokenRequest(TokenRequest):
     functions: Annotated[list[IntendedFunction], Field(min_length=1, max_length=4)]
     """The functions or versions that the token may call, at most 4."""
 
 
-class Issued(BaseModel):
+class DelegatedTokenResponse(BaseModel):
     access_token: str
     """The bearer token."""
     expires_in: int
@@ -42,32 +43,40 @@ class Issued(BaseModel):
 
 
 @routes.post("/functions", dependencies=UNCACHED)
-async def delegate_functions(body: ForFunctions, caller: CanInvoke, tokens: TheTokens) -> Issued:
+async def delegate_functions(
+    body: MultiFunctionTokenRequest, caller: CanInvoke, tokens: DelegatedTokensDep
+) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll the listed functions.
 
     It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
     """
     grant = await tokens.issue(caller, body.client_id, body.functions)
-    return Issued(access_token=grant.token, expires_in=grant.seconds)
+    return DelegatedTokenResponse(access_token=grant.token, expires_in=grant.seconds)
 
 
-@routes.post(FUNCTION, dependencies=UNCACHED)
-async def delegate_function(function_id: FunctionId, body: ForClient, caller: CanInvoke, tokens: TheTokens) -> Issued:
+@routes.post(FUNCTION_PATH, dependencies=UNCACHED)
+async def delegate_function(
+    function_id: FunctionId, body: TokenRequest, caller: CanInvoke, tokens: DelegatedTokensDep
+) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll this function.
 
     It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
     """
     intended = IntendedFunction(function_id=function_id)
-    return await delegate_functions(ForFunctions(client_id=body.client_id, functions=[intended]), caller, tokens)
+    return await delegate_functions(
+        MultiFunctionTokenRequest(client_id=body.client_id, functions=[intended]), caller, tokens
+    )
 
 
-@routes.post(VERSION, dependencies=UNCACHED)
+@routes.post(VERSION_PATH, dependencies=UNCACHED)
 async def delegate_version(
-    function_id: FunctionId, version_id: VersionId, body: ForClient, caller: CanInvoke, tokens: TheTokens
-) -> Issued:
+    function_id: FunctionId, version_id: VersionId, body: TokenRequest, caller: CanInvoke, tokens: DelegatedTokensDep
+) -> DelegatedTokenResponse:
     """Issue a token that can only call and poll this function version.
 
     It expires after 10 minutes, or when the caller's own credential expires if that is sooner.
     """
     intended = IntendedFunction(function_id=function_id, function_version_id=version_id)
-    return await delegate_functions(ForFunctions(client_id=body.client_id, functions=[intended]), caller, tokens)
+    return await delegate_functions(
+        MultiFunctionTokenRequest(client_id=body.client_id, functions=[intended]), caller, tokens
+    )

@@ -3,33 +3,35 @@
 Tokens are not stored. Each one names the credential that requested it, and stops working when that credential does.
 """
 
-from fnplane_api.functions.service import Functions
+from fnplane_api.functions.service import FunctionService
+from fnplane_contracts.assertions import Delegation, IntendedFunction, TokenGrant
 from fnplane_core.clients.apikeys import ApiKeysClient
-from fnplane_core.clients.credentials import Grant
 from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
-from fnplane_core.identity.delegation import AUDIENCE, Delegation, IntendedFunction
+from fnplane_core.identity.delegation import AUDIENCE
 
-_SECONDS = 600
+_LIFETIME_SECONDS = 600
 
 
 class DelegatedTokens:
-    def __init__(self, functions: Functions, notary: ApiKeysClient, clock: Clock) -> None:
+    def __init__(self, functions: FunctionService, notary: ApiKeysClient, clock: Clock) -> None:
         self._functions = functions
         self._notary = notary
         self._clock = clock
 
-    async def issue(self, caller: Principal, client_id: str, intended: list[IntendedFunction]) -> Grant:
-        for each in intended:
-            version, *_ = await self._functions.usable(caller, each.function_id, each.function_version_id)
-            caller.require_cover(each.function_id, each.function_version_id, shared=version.account != caller.account)
+    async def issue(self, caller: Principal, client_id: str, intended: list[IntendedFunction]) -> TokenGrant:
+        for target in intended:
+            version, *_ = await self._functions.usable_versions(caller, target.function_id, target.function_version_id)
+            caller.require_covers(
+                target.function_id, target.function_version_id, shared=version.account != caller.account
+            )
         now = int(self._clock().timestamp())
         delegation = Delegation(
             nca_id=caller.account,
             subject=caller.subject,
             client_id=client_id,
             intended_functions=intended,
-            expires_at=int(min(now + _SECONDS, caller.expires_at)),
+            expires_at=int(min(now + _LIFETIME_SECONDS, caller.expires_at)),
             generation=caller.generation,
             key=caller.key,
             issuer=caller.issuer,

@@ -4,45 +4,48 @@ from typing import Annotated
 
 from fastapi import Response
 
-from fnplane_api.dependencies import FUNCTION, CanWatch, FunctionId, with_nulls
+from fnplane_api.functions.dependencies import FUNCTION_PATH, CanMonitor, FunctionId, response_with_nulls
 from fnplane_api.traffic.schemas import NewSplit, SplitView
-from fnplane_api.traffic.service import Splits
-from fnplane_api.traffic.store import Split
-from fnplane_core.identity import Principal, Scope
+from fnplane_api.traffic.service import TrafficService
+from fnplane_api.versions.traffic_split import TrafficSplit
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 
 routes = router("/v2/nvcf/traffic")
 
-TheSplits = Annotated[Splits, provided(Splits)]
+TrafficServiceDep = Annotated[TrafficService, provided(TrafficService)]
 CanDeploy = Annotated[Principal, requires(Scope.DEPLOY_FUNCTION)]
 
 
-@routes.get(FUNCTION, response_model=SplitView)
-async def get_split(function_id: FunctionId, caller: CanWatch, splits: TheSplits) -> Response:
+@routes.get(FUNCTION_PATH, response_model=SplitView)
+async def get_split(function_id: FunctionId, caller: CanMonitor, splits: TrafficServiceDep) -> Response:
     """Get a function's traffic split, and the previous split that a rollback would restore."""
-    return _shown(await splits.get(caller, function_id))
+    return _split_response(await splits.get(caller, function_id))
 
 
-@routes.put(FUNCTION, response_model=SplitView)
-async def split_traffic(function_id: FunctionId, body: NewSplit, caller: CanDeploy, splits: TheSplits) -> Response:
+@routes.put(FUNCTION_PATH, response_model=SplitView)
+async def split_traffic(
+    function_id: FunctionId, body: NewSplit, caller: CanDeploy, splits: TrafficServiceDep
+) -> Response:
     """Split the calls that name no version between the function's versions, by percentage.
 
     A version that is not listed gets none of those calls.
     """
-    return _shown(await splits.put(caller, function_id, body.weights))
+    return _split_response(await splits.put(caller, function_id, body.weights))
 
 
-@routes.delete(FUNCTION, response_model=SplitView)
-async def remove_split(function_id: FunctionId, caller: CanDeploy, splits: TheSplits) -> Response:
+@routes.delete(FUNCTION_PATH, response_model=SplitView)
+async def remove_split(function_id: FunctionId, caller: CanDeploy, splits: TrafficServiceDep) -> Response:
     """Remove the traffic split, so that calls that name no version can go to any deployed version."""
-    return _shown(await splits.put(caller, function_id, {}))
+    return _split_response(await splits.put(caller, function_id, {}))
 
 
-@routes.post(FUNCTION + "/rollback", response_model=SplitView)
-async def roll_back_split(function_id: FunctionId, caller: CanDeploy, splits: TheSplits) -> Response:
+@routes.post(FUNCTION_PATH + "/rollback", response_model=SplitView)
+async def roll_back_split(function_id: FunctionId, caller: CanDeploy, splits: TrafficServiceDep) -> Response:
     """Restore the previous traffic split, by swapping `weights` and `previous`."""
-    return _shown(await splits.roll_back(caller, function_id))
+    return _split_response(await splits.roll_back(caller, function_id))
 
 
-def _shown(split: Split) -> Response:
-    return with_nulls(SplitView(weights=split.weights, previous=split.previous))
+def _split_response(split: TrafficSplit) -> Response:
+    return response_with_nulls(SplitView(weights=split.weights, previous=split.previous))

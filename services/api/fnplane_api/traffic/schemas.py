@@ -5,10 +5,10 @@ from uuid import UUID
 
 from pydantic import Field, field_validator
 
-from fnplane_core.wire import Integer, Wire
+from fnplane_contracts.base import ApiModel, Integer
 
 
-class NewSplit(Wire):
+class NewSplit(ApiModel):
     weights: dict[UUID, Annotated[Integer, Field(ge=0, le=100)]]
     """The percentage of calls for each version, by version id. The values must add up to 100."""
 
@@ -20,7 +20,7 @@ class NewSplit(Wire):
         return weights
 
 
-class SplitView(Wire):
+class SplitView(ApiModel):
     weights: dict[UUID, int]
     """The percentage of calls for each version, by version id. It is empty if there is no split."""
     previous: dict[UUID, int] | None = None

@@ -6,37 +6,37 @@ from uuid import UUID
 
 from pydantic import AfterValidator, Field, NonNegativeInt
 
-from fnplane_core.errors import Invalid
-from fnplane_core.usage import KEPT, Line, Period, hour_of, start_of
-from fnplane_core.wire import Wire
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.usage import USAGE_RETENTION, UsageLine, UsagePeriod, hour_of, start_of_hour
 
-Time = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo else time.replace(tzinfo=UTC))]
+UtcTime = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo else time.replace(tzinfo=UTC))]
 
 
-class Asked(Wire):
-    start: Time | None = Field(None, alias="from")
+class UsageQuery(ApiModel):
+    start: UtcTime | None = Field(None, alias="from")
     """The start of the period, in UTC unless it has an offset. By default, the start of the month that it ends in."""
-    end: Time | None = Field(None, alias="to")
+    end: UtcTime | None = Field(None, alias="to")
     """The end of the period, in UTC unless it has an offset. By default, now."""
     by: Literal["hour"] | None = None
     """Set to `hour` to get one entry for each hour instead of totals."""
     generation: NonNegativeInt | None = None
     """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
 
-    def period(self, now: datetime) -> Period:
+    def period(self, now: datetime) -> UsagePeriod:
         """Return the whole hours that the query overlaps, limited to those for which usage is still retained.
 
         By default the period ends now, and starts at the beginning of the month in which it ends.
         """
         if self.start and self.end and self.start > self.end:
             raise Invalid("from must not be later than to.")
-        oldest = now - KEPT
+        oldest = now - USAGE_RETENTION
         last = hour_of(min(max(self.end, oldest) - datetime.resolution, now) if self.end else now)
-        first = hour_of(max(self.start or start_of(last).replace(day=1, hour=0), oldest))
-        return Period(first=min(first, last + 1), end=last + 1, by_hour=self.by is not None)
+        first = hour_of(max(self.start or start_of_hour(last).replace(day=1, hour=0), oldest))
+        return UsagePeriod(first=min(first, last + 1), end=last + 1, by_hour=self.by is not None)
 
 
-class VersionUsage(Wire):
+class VersionUsage(ApiModel):
     function_id: UUID
     """The function's id."""
     function_version_id: UUID
@@ -53,11 +53,11 @@ class VersionUsage(Wire):
     """The number of LLM tokens that were generated for the account's calls."""
 
     @classmethod
-    def of(cls, line: Line) -> Self:
+    def of(cls, line: UsageLine) -> Self:
         return cls(
             function_id=line.function_id,
             function_version_id=line.version_id,
-            hour=start_of(line.hour) if line.hour else None,
+            hour=start_of_hour(line.hour) if line.hour else None,
             requests=line.requests,
             gpu_seconds=round(line.gpu_seconds, 3),
             input_tokens=line.input_tokens,
@@ -65,7 +65,7 @@ class VersionUsage(Wire):
         )
 
 
-class TaskUsage(Wire):
+class TaskUsage(ApiModel):
     task_id: UUID
     """The task's id."""
     hour: datetime | None = None
@@ -74,12 +74,12 @@ class TaskUsage(Wire):
     """The time for which the task held GPUs, in seconds, multiplied by the number of GPUs."""
 
     @classmethod
-    def of(cls, line: Line) -> Self:
-        hour = start_of(line.hour) if line.hour else None
+    def of(cls, line: UsageLine) -> Self:
+        hour = start_of_hour(line.hour) if line.hour else None
         return cls(task_id=line.version_id, hour=hour, gpu_seconds=round(line.gpu_seconds, 3))
 
 
-class Usage(Wire):
+class UsageResponse(ApiModel):
     start: datetime = Field(serialization_alias="from")
     """The start of the first hour that was counted."""
     end: datetime = Field(serialization_alias="to")
@@ -90,10 +90,10 @@ class Usage(Wire):
     """The usage of each task."""
 
     @classmethod
-    def of(cls, period: Period, lines: list[Line]) -> Self:
+    def of(cls, period: UsagePeriod, lines: list[UsageLine]) -> Self:
         return cls(
-            start=start_of(period.first),
-            end=start_of(period.end),
+            start=start_of_hour(period.first),
+            end=start_of_hour(period.end),
             usage=[VersionUsage.of(line) for line in lines if not line.is_task],
             tasks=[TaskUsage.of(line) for line in lines if line.is_task],
         )

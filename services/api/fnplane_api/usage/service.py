@@ -2,27 +2,31 @@
 
 from collections.abc import Callable
 
-from fnplane_api.accounts.generations import Generation
-from fnplane_api.usage.schemas import Asked, Usage
-from fnplane_core.clients.usage import UsageClient
+from fnplane_api.accounts.generations import AccountGeneration
+from fnplane_api.usage.schemas import UsageQuery, UsageResponse
+from fnplane_contracts.usage import UsageTotals
+from fnplane_core.clients.collectors import UsageClient
 from fnplane_core.clock import Clock
 from fnplane_core.identity import Principal
-from fnplane_core.usage import Totals
 
 
-class Bills:
+class UsageService:
     def __init__(self, client: Callable[[], UsageClient], clock: Clock) -> None:
-        self._parts = [client().of("invocation"), client().of("icms")]
+        self._sources = [client().for_service("invocation"), client().for_service("icms")]
         self._clock = clock
 
-    async def usage(self, caller: Principal, asked: Asked, generation: Generation) -> Usage:
+    async def usage(self, caller: Principal, query: UsageQuery, generation: AccountGeneration) -> UsageResponse:
         """Return the account's usage of the functions and tasks that the caller's credential covers.
 
         If either service fails to respond, the whole request fails, because a partial result would look complete.
         """
-        period, totals = asked.period(self._clock()), Totals()
+        period, totals = query.period(self._clock()), UsageTotals()
         period = period.changed(generation=generation.number, since=generation.since, until=generation.until)
-        for part in self._parts:
-            totals.add(await part.lines(caller.account, period))
-        lines = [it for it in totals.values() if caller.covers(it.function_id, it.version_id, shared=it.shared)]
-        return Usage.of(period, sorted(lines, key=lambda it: (it.hour or 0, it.function_id, it.version_id)))
+        for source in self._sources:
+            totals.add(await source.lines(caller.account, period))
+        lines = [
+            line for line in totals.values() if caller.covers(line.function_id, line.version_id, shared=line.shared)
+        ]
+        return UsageResponse.of(
+            period, sorted(lines, key=lambda line: (line.hour or 0, line.function_id, line.version_id))
+        )

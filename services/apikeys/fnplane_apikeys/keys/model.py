@@ -10,11 +10,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from fnplane_core.clients.apikeys import Policy
-from fnplane_core.errors import Forbidden, NotFound
-from fnplane_core.identity import Principal, Resource, Scope
+from fnplane_contracts.apikeys import KeyPolicy, KeyResource
+from fnplane_contracts.base import CaseInsensitiveEnum
+from fnplane_contracts.errors import Forbidden, NotFound
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.identity.keys import EVENTS_SERVICE, FUNCTIONS_SERVICE, KEY_PREFIX, TASKS_SERVICE
-from fnplane_core.wire import Choice
 
 SERVICES = {FUNCTIONS_SERVICE: "nvcf-api", TASKS_SERVICE: "nvct-api", EVENTS_SERVICE: "event-ledger"}
 NAMESPACES = {"nvcf": FUNCTIONS_SERVICE, "nvct": TASKS_SERVICE}
@@ -22,14 +23,14 @@ NAMESPACES = {"nvcf": FUNCTIONS_SERVICE, "nvct": TASKS_SERVICE}
 MAX_KEYS_PER_OWNER = 8
 MAX_LIFETIME = timedelta(days=365)
 MAX_AUTHORIZATIONS_CHARS = 2048
-KEPT_AFTER_EXPIRY = timedelta(days=2)
+RETENTION_AFTER_EXPIRY = timedelta(days=2)
 
 Authorizations = dict[str, Any]
 
-_FORM = re.compile(rf"{KEY_PREFIX}([\w-]{{43}})([\w-]{{21}})", re.ASCII)
+_KEY_FORMAT = re.compile(rf"{KEY_PREFIX}([\w-]{{43}})([\w-]{{21}})", re.ASCII)
 
 
-class Status(Choice):
+class KeyStatus(CaseInsensitiveEnum):
     """The status of an API key or of its owner."""
 
     ACTIVE = "ACTIVE"
@@ -46,49 +47,49 @@ def audience_of(namespace: str) -> str:
 
 def new_key() -> str:
     """Return a new API key: the prefix, a random part and a checksum."""
-    random = secrets.token_urlsafe(32)
-    return KEY_PREFIX + random + _check_part(random)
+    random_part = secrets.token_urlsafe(32)
+    return KEY_PREFIX + random_part + _checksum(random_part)
 
 
 def is_well_formed(key: str) -> bool:
     """Return whether a string has the format of an API key and a correct checksum."""
-    match = _FORM.fullmatch(key)
-    return match is not None and match[2] == _check_part(match[1])
+    match = _KEY_FORMAT.fullmatch(key)
+    return match is not None and match[2] == _checksum(match[1])
 
 
-def _check_part(random: str) -> str:
+def _checksum(random_part: str) -> str:
     """Return the checksum of a key's random part, which distinguishes a mistyped key from a revoked one."""
-    return base64.urlsafe_b64encode(hashlib.sha3_256(random.encode()).digest()).decode()[:21]
+    return base64.urlsafe_b64encode(hashlib.sha3_256(random_part.encode()).digest()).decode()[:21]
 
 
-def policies_of(authorizations: Authorizations) -> list[Policy]:
+def policies_of(authorizations: Authorizations) -> list[KeyPolicy]:
     """Return the well-formed policies in a key's authorizations.
 
     As in NVCF, authorizations are stored as they were sent, and a malformed policy or resource grants nothing.
     """
     policies = []
-    for given in _objects(authorizations.get("policies")):
+    for raw_policy in _dicts_in(authorizations.get("policies")):
         resources = []
-        for resource in _objects(given.get("resources")):
+        for resource in _dicts_in(raw_policy.get("resources")):
             with suppress(ValidationError):
-                resources.append(Resource.model_validate(resource))
+                resources.append(KeyResource.model_validate(resource))
         with suppress(ValidationError):
-            policies.append(Policy.model_validate(given | {"resources": resources}))
+            policies.append(KeyPolicy.model_validate(raw_policy | {"resources": resources}))
     return policies
 
 
-def _objects(value: Any) -> list[dict[str, Any]]:
+def _dicts_in(value: Any) -> list[dict[str, Any]]:
     """Return the JSON objects in `value`, or an empty list if `value` is not a list."""
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def check_grant(maker: Principal, authorizations: Authorizations) -> None:
+def check_grant(creator: Principal, authorizations: Authorizations) -> None:
     """Raise Forbidden if the authorizations grant a scope that the key's creator may not grant.
 
     A creator who is not an admin can grant only the scopes that they hold. No key may hold the scope to run processes.
     """
-    asked = {scope for policy in policies_of(authorizations) for scope in policy.scopes}
-    if Scope.RUN_PROCESS in asked:
+    requested = {scope for policy in policies_of(authorizations) for scope in policy.scopes}
+    if Scope.RUN_PROCESS in requested:
         raise Forbidden(f"authorizations: only an admin token can hold the scope {Scope.RUN_PROCESS}.")
-    if not maker.is_admin and (beyond := sorted(asked - maker.scopes)):
-        raise Forbidden(f"authorizations: your own credential lacks the scopes {', '.join(beyond)}.")
+    if not creator.is_admin and (missing := sorted(requested - creator.scopes)):
+        raise Forbidden(f"authorizations: your own credential lacks the scopes {', '.join(missing)}.")

@@ -5,42 +5,44 @@ from uuid import UUID
 
 from fastapi import Depends, Header, Response
 
-from fnplane_apikeys.admission import TokenOrOpenAdmin
+from fnplane_apikeys.admin_access import TokenOrOpenAdminGuard
 from fnplane_apikeys.keys import model, schemas
 from fnplane_apikeys.keys.schemas import KeyList, KeyView, ServiceId, ServiceView
-from fnplane_apikeys.keys.service import Holding, Keys
-from fnplane_core.clients.apikeys import Evaluate, Evaluation
-from fnplane_core.errors import Forbidden, NotFound
-from fnplane_core.identity import AccountId, Principal, Scope
+from fnplane_apikeys.keys.service import KeyService, OwnerScope
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.apikeys import KeyEvaluationRequest, KeyEvaluationResponse
+from fnplane_contracts.errors import Forbidden, NotFound
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, router
 
-CAN_MANAGE = Depends(TokenOrOpenAdmin(Scope.MANAGE_KEYS))
-CAN_CHECK = Depends(TokenOrOpenAdmin(Scope.CHECK_KEYS))
-OWNER_ID_CHARS = 256
+CAN_MANAGE = Depends(TokenOrOpenAdminGuard(Scope.MANAGE_KEYS))
+CAN_CHECK = Depends(TokenOrOpenAdminGuard(Scope.CHECK_KEYS))
+MAX_OWNER_ID_CHARS = 256
 
 routes = router("/v1")
 
-TheKeys = Annotated[Keys, provided(Keys)]
-Issuer = Annotated[ServiceId, Header(alias="Key-Issuer-Id")]
-OwnerAccount = Annotated[AccountId | None, Header(alias="Key-Owner-Account")]
+KeyServiceDep = Annotated[KeyService, provided(KeyService)]
+IssuerHeader = Annotated[ServiceId, Header(alias="Key-Issuer-Id")]
+OwnerAccountHeader = Annotated[AccountId | None, Header(alias="Key-Owner-Account")]
 
 
-async def _holding(
+async def _owner_in_headers(
     caller: Annotated[Principal, CAN_MANAGE],
-    issuer: Issuer,
-    owner_id: Annotated[str, Header(alias="Key-Owner-Id", min_length=1, max_length=OWNER_ID_CHARS)],
-    account: OwnerAccount = None,
-) -> Holding:
+    issuer: IssuerHeader,
+    owner_id: Annotated[str, Header(alias="Key-Owner-Id", min_length=1, max_length=MAX_OWNER_ID_CHARS)],
+    account: OwnerAccountHeader = None,
+) -> OwnerScope:
     if account not in (None, caller.account) and not caller.is_admin:
         raise Forbidden("Key-Owner-Account: only an admin can name another account.")
-    return Holding(caller, account or caller.account, owner_id, issuer)
+    return OwnerScope(caller, account or caller.account, owner_id, issuer)
 
 
-Owner = Annotated[Holding, Depends(_holding)]
+OwnerInHeaders = Annotated[OwnerScope, Depends(_owner_in_headers)]
 
 
 @routes.post("/keys")
-async def create_key(body: schemas.NewKey, owner: Owner, keys: TheKeys, response: Response) -> KeyView:
+async def create_key(body: schemas.NewKey, owner: OwnerInHeaders, keys: KeyServiceDep, response: Response) -> KeyView:
     """Create an API key. This is the only response that contains the key's full value."""
     key, value = await keys.create(
         owner,
@@ -54,47 +56,51 @@ async def create_key(body: schemas.NewKey, owner: Owner, keys: TheKeys, response
 
 
 @routes.get("/keys")
-async def list_keys(owner: Owner, keys: TheKeys) -> KeyList:
+async def list_keys(owner: OwnerInHeaders, keys: KeyServiceDep) -> KeyList:
     """List the owner's API keys from this issuer, with masked values and without authorizations."""
-    return KeyList.of(await keys.all_of(owner), keys.clock())
+    return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
 @routes.get("/keys/{key_id}")
-async def get_key(key_id: UUID, owner: Owner, keys: TheKeys) -> KeyView:
+async def get_key(key_id: UUID, owner: OwnerInHeaders, keys: KeyServiceDep) -> KeyView:
     """Get one API key, with its value masked."""
     return KeyView.of(await keys.get(owner, key_id), keys.clock())
 
 
 @routes.delete("/keys/{key_id}", status_code=204)
-async def revoke_key(key_id: UUID, owner: Owner, keys: TheKeys) -> None:
+async def revoke_key(key_id: UUID, owner: OwnerInHeaders, keys: KeyServiceDep) -> None:
     """Revoke an API key permanently."""
     await keys.revoke(await keys.get(owner, key_id))
 
 
 @routes.put("/keys/{key_id}/authorizations")
-async def authorize_key(key_id: UUID, body: schemas.NewAuthorizations, owner: Owner, keys: TheKeys) -> KeyView:
+async def authorize_key(
+    key_id: UUID, body: schemas.AuthorizationsUpdate, owner: OwnerInHeaders, keys: KeyServiceDep
+) -> KeyView:
     """Replace the authorizations of an active API key."""
-    return KeyView.of(await keys.authorize(owner, key_id, body.authorizations), keys.clock())
+    return KeyView.of(await keys.set_authorizations(owner, key_id, body.authorizations), keys.clock())
 
 
 @routes.post("/introspect", dependencies=[CAN_CHECK])
-async def introspect_key(body: schemas.Introspect, keys: TheKeys, response: Response) -> schemas.Introspection:
+async def introspect_key(
+    body: schemas.IntrospectionRequest, keys: KeyServiceDep, response: Response
+) -> schemas.IntrospectionResponse:
     """Get the owner and the authorizations of an API key, if the key is active and valid for the given service."""
     key = await keys.introspect(body.key, body.audience_service_id)
     response.headers["cache-control"] = "max-age=360"
-    return schemas.Introspection(
+    return schemas.IntrospectionResponse(
         owner_id=key.owner_id, key_id=key.id, issuer_service_id=key.issuer, authorizations=key.authorizations
     )
 
 
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
-async def evaluate_key(namespace: str, body: Evaluate, keys: TheKeys) -> Evaluation:
+async def evaluate_key(namespace: str, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
     """Check whether an API key may be used in a namespace, and get its policy.
 
     An invalid key also gets status 200, with `allowed` set to false.
     """
     verdict = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
-    return Evaluation(namespace=namespace, rule_name="apikey.allow", result=verdict)
+    return KeyEvaluationResponse(namespace=namespace, rule_name="apikey.allow", result=verdict)
 
 
 @routes.get("/services", dependencies=[CAN_MANAGE])

@@ -8,35 +8,35 @@ from uuid import UUID
 from pydantic import AfterValidator, AwareDatetime, BaseModel, Field, field_validator
 
 from fnplane_apikeys.keys import model
-from fnplane_apikeys.keys.model import Authorizations, Status
+from fnplane_apikeys.keys.model import Authorizations, KeyStatus
 from fnplane_apikeys.keys.store import ApiKey, KeyOwner
 
 
-def _known_service(id: str) -> str:
+def _check_service_id(id: str) -> str:
     if id not in model.SERVICES:
         raise ValueError("is not a service id; GET /v1/services lists them")
     return id
 
 
-def _within_size(authorizations: Authorizations) -> Authorizations:
+def _check_size(authorizations: Authorizations) -> Authorizations:
     text = json.dumps(authorizations, separators=(",", ":"), ensure_ascii=False, allow_nan=False)
     if len(text) > model.MAX_AUTHORIZATIONS_CHARS:
         raise ValueError(f"must be at most {model.MAX_AUTHORIZATIONS_CHARS} characters of JSON")
     return authorizations
 
 
-ServiceId = Annotated[str, AfterValidator(_known_service)]
+ServiceId = Annotated[str, AfterValidator(_check_service_id)]
 
 
-class NewAuthorizations(BaseModel):
-    authorizations: Annotated[Authorizations, AfterValidator(_within_size)]
+class AuthorizationsUpdate(BaseModel):
+    authorizations: Annotated[Authorizations, AfterValidator(_check_size)]
     """What the key may do: an object whose `policies` each name a service, scopes and resources.
 
     At most 2,048 characters of JSON.
     """
 
 
-class NewKey(NewAuthorizations):
+class NewKey(AuthorizationsUpdate):
     description: str = Field(pattern=r"^[A-Za-z0-9\s_-]+$", max_length=64)
     """A label for the key: up to 64 letters, digits, spaces, hyphens and underscores."""
     expires_at: AwareDatetime
@@ -45,36 +45,36 @@ class NewKey(NewAuthorizations):
     """The ids of the services that accept the key. By default, only the issuer."""
 
 
-class NewStatus(BaseModel):
-    status: Status
+class StatusUpdate(BaseModel):
+    status: KeyStatus
     """The new status: `ACTIVE` or `SUSPENDED`."""
 
     @field_validator("status")
     @classmethod
-    def _settable(cls, status: Status) -> Status:
-        if status is Status.EXPIRED:
+    def _check_settable(cls, status: KeyStatus) -> KeyStatus:
+        if status is KeyStatus.EXPIRED:
             raise ValueError("must be ACTIVE or SUSPENDED")
         return status
 
 
-class Lookup(BaseModel):
+class KeyLookupRequest(BaseModel):
     key: str
     """The full value of the API key."""
 
 
-class Introspect(Lookup):
+class IntrospectionRequest(KeyLookupRequest):
     audience_service_id: ServiceId
     """The id of the service that the key is being used with."""
 
 
-class Owned(BaseModel):
+class OwnerFields(BaseModel):
     owner_type: Literal["USER"] = "USER"
     """The kind of owner, which is always `USER`."""
     owner_id: str
     """The id of the owner."""
 
 
-class Introspection(Owned):
+class IntrospectionResponse(OwnerFields):
     key_id: UUID
     """The id of the key."""
     issuer_service_id: str
@@ -83,12 +83,12 @@ class Introspection(Owned):
     """What the key may do, as it was set."""
 
 
-class KeyView(Owned):
+class KeyView(OwnerFields):
     id: UUID
     """The id of the key."""
     value: str | None
     """The key itself, in full only when it is created and masked afterwards."""
-    status: Status
+    status: KeyStatus
     """Whether the key is active, suspended or expired."""
     issuer_service_id: str
     """The id of the service that issued the key."""
@@ -128,15 +128,15 @@ class KeyList(BaseModel):
         return cls(keys=[KeyView.of(key, now).model_copy(update={"authorizations": None}) for key in keys])
 
 
-class OwnerView(Owned):
-    status: Status
+class OwnerView(OwnerFields):
+    status: KeyStatus
     """Whether the owner is active or suspended."""
     status_updated_at: datetime
     """When the status was last set or, if it never was, when the owner's oldest key was created."""
 
     @classmethod
     def of(cls, owner: KeyOwner) -> Self:
-        status = Status.SUSPENDED if owner.suspended else Status.ACTIVE
+        status = KeyStatus.SUSPENDED if owner.suspended else KeyStatus.ACTIVE
         return cls(owner_id=owner.owner_id, status=status, status_updated_at=owner.status_updated_at)
 
 

@@ -8,19 +8,20 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from fnplane_apikeys.keys import model
-from fnplane_apikeys.keys.model import Authorizations, Status
+from fnplane_apikeys.keys.model import Authorizations, KeyStatus
 from fnplane_apikeys.keys.store import ApiKey, KeyAccount, KeyOwner, KeyStore
+from fnplane_contracts.accounts import AccountState
+from fnplane_contracts.apikeys import KeyEvaluationResult, KeyReference
+from fnplane_contracts.errors import Forbidden, Invalid, NotFound
 from fnplane_core.bus import Bus
-from fnplane_core.clients.apikeys import AccountState, KeyReference, Verdict
+from fnplane_core.bus.notices import KEY_CHANGED
 from fnplane_core.clock import Clock, as_stored
-from fnplane_core.errors import Forbidden, Invalid, NotFound
 from fnplane_core.identity import Principal
-from fnplane_core.identity.keys import digest_of, masked, reference_of
-from fnplane_core.notices import KEY_CHANGED
+from fnplane_core.identity.keys import digest_of, mask_key, reference_of
 
 
 @dataclass(frozen=True)
-class Holding:
+class OwnerScope:
     """Selects the keys that a request is about: those of one owner, from one issuer or, if that is None, from all."""
 
     caller: Principal
@@ -29,7 +30,7 @@ class Holding:
     issuer: str | None = None
 
 
-class Keys:
+class KeyService:
     """The operations on API keys. Each change is announced on the bus, so that services drop their cached copy."""
 
     def __init__(self, store: KeyStore, bus: Bus, clock: Clock) -> None:
@@ -39,7 +40,7 @@ class Keys:
 
     async def create(
         self,
-        holding: Holding,
+        scope: OwnerScope,
         *,
         description: str,
         expires_at: datetime,
@@ -47,78 +48,78 @@ class Keys:
         audiences: list[str] | None,
     ) -> tuple[ApiKey, str]:
         """Create a key, and return its record and its full value. The value is not stored and cannot be read again."""
-        assert holding.issuer
+        assert scope.issuer
         now, value = self.clock(), model.new_key()
         if not now < expires_at <= now + model.MAX_LIFETIME:
             raise Invalid(f"expires_at must be within the next {model.MAX_LIFETIME.days} days.")
-        model.check_grant(holding.caller, authorizations)
-        account = await self._live_account(holding)
-        if await self._is_suspended(account, holding.owner_id):
+        model.check_grant(scope.caller, authorizations)
+        account = await self._require_live_account(scope)
+        if await self._is_owner_suspended(account, scope.owner_id):
             raise Invalid("Key-Owner-Id: this owner is suspended.")
         key = ApiKey(
-            account=holding.account,
-            owner_id=holding.owner_id,
-            issuer=holding.issuer,
+            account=scope.account,
+            owner_id=scope.owner_id,
+            issuer=scope.issuer,
             id=uuid4(),
             digest=digest_of(value),
-            masked=masked(value),
+            masked=mask_key(value),
             description=description,
-            audiences=audiences or [holding.issuer],
+            audiences=audiences or [scope.issuer],
             authorizations=authorizations,
             created_at=now,
             expires_at=as_stored(expires_at),
             generation=account.generation,
-            keep_until=expires_at + model.KEPT_AFTER_EXPIRY,
+            keep_until=expires_at + model.RETENTION_AFTER_EXPIRY,
         )
         if (stored := await self._store.add(key)) is None:
             raise Invalid(f"This owner already has {model.MAX_KEYS_PER_OWNER} keys with this issuer. Revoke one first.")
         # If the account was deleted meanwhile, the cleanup may have missed this key.
-        if not (await self._store.account(key.account)).has(key):
+        if not (await self._store.get_account(key.account)).is_current(key):
             await self.revoke(stored)
             raise Invalid(f"Account {key.account} has been deleted.")
         return stored, value
 
-    async def all_of(self, holding: Holding) -> list[ApiKey]:
+    async def list_keys(self, scope: OwnerScope) -> list[ApiKey]:
         """Return the keys in the scope, leaving out those that an account's deletion revoked."""
-        keys = await self._store.keys.list(holding.account, holding.owner_id, *filter(None, [holding.issuer]))
-        return list(filter((await self._store.account(holding.account)).has, keys))
+        keys = await self._store.keys.list(scope.account, scope.owner_id, *filter(None, [scope.issuer]))
+        return list(filter((await self._store.get_account(scope.account)).is_current, keys))
 
-    async def get(self, holding: Holding, key_id: UUID) -> ApiKey:
-        for key in await self.all_of(holding):
+    async def get(self, scope: OwnerScope, key_id: UUID) -> ApiKey:
+        for key in await self.list_keys(scope):
             if key.id == key_id:
                 return key
         raise NotFound(f"This owner has no key {key_id} with this issuer.")
 
     async def revoke(self, key: ApiKey) -> None:
-        with self._announcing(key):
+        with self._announcing_change(key):
             await self._store.remove(key)
 
-    async def authorize(self, holding: Holding, key_id: UUID, authorizations: Authorizations) -> ApiKey:
-        key = await self.get(holding, key_id)
-        if (status := key.status(self.clock())) is not Status.ACTIVE:
+    async def set_authorizations(self, scope: OwnerScope, key_id: UUID, authorizations: Authorizations) -> ApiKey:
+        key = await self.get(scope, key_id)
+        if (status := key.status(self.clock())) is not KeyStatus.ACTIVE:
             raise Invalid(f"The key is {status}; only an ACTIVE key's authorizations can change.")
-        model.check_grant(holding.caller, authorizations)
-        return await self._change(key, authorizations=authorizations)
+        model.check_grant(scope.caller, authorizations)
+        return await self._update(key, authorizations=authorizations)
 
     async def set_suspended(self, key: ApiKey, suspended: bool) -> ApiKey:
         if not suspended and key.expires_at <= self.clock():
             raise Invalid("status: an expired key cannot become ACTIVE.")
-        return await self._change(key, suspended=suspended)
+        return await self._update(key, suspended=suspended)
 
-    async def owner(self, holding: Holding) -> KeyOwner:
+    async def get_owner(self, scope: OwnerScope) -> KeyOwner:
         """Return an owner's record. An owner who has keys but no stored record is reported as active."""
-        account = await self._store.account(holding.account)
-        if (owner := await self._store.owners.get(holding.account, holding.owner_id)) and account.has(owner):
+        account = await self._store.get_account(scope.account)
+        if (owner := await self._store.owners.get(scope.account, scope.owner_id)) and account.is_current(owner):
             return owner
-        if keys := await self.all_of(holding):
-            return self._owner(holding, False, min(key.created_at for key in keys))
+        if keys := await self.list_keys(scope):
+            return self._new_owner_record(scope, False, min(key.created_at for key in keys))
         raise NotFound("There is no such owner.")
 
-    async def set_owner_suspended(self, holding: Holding, suspended: bool) -> KeyOwner:
-        account = await self._live_account(holding)
-        wanted = self._owner(holding, suspended, self.clock()).changed(generation=account.generation)
-        owner = await self._store.owners.update((holding.account, holding.owner_id), lambda _: wanted)
-        for key in await self.all_of(holding):
+    async def set_owner_suspended(self, scope: OwnerScope, suspended: bool) -> KeyOwner:
+        account = await self._require_live_account(scope)
+        updated = self._new_owner_record(scope, suspended, self.clock()).changed(generation=account.generation)
+        owner = await self._store.owners.update((scope.account, scope.owner_id), lambda _: updated)
+        for key in await self.list_keys(scope):
             KEY_CHANGED.send(self._bus, key.digest)
         return owner
 
@@ -127,9 +128,9 @@ class Keys:
 
         This is idempotent, and never replaces a newer state with an older one.
         """
-        wanted = KeyAccount(id=id, serial=state.serial, generation=state.generation, deleted=state.deleted)
+        updated = KeyAccount(id=id, serial=state.serial, generation=state.generation, deleted=state.deleted)
         account = await self._store.accounts.update(
-            (id,), lambda known: known if known and known.serial >= state.serial else wanted
+            (id,), lambda current: current if current and current.serial >= state.serial else updated
         )
         if account.swept:
             return
@@ -149,7 +150,7 @@ class Keys:
         """
         if not model.is_well_formed(value):
             raise Invalid("key: this is not the form of an API key, or it was mistyped.")
-        if key := await self._store.by_digest(digest_of(value)):
+        if key := await self._store.get_by_digest(digest_of(value)):
             return key
         raise NotFound("There is no such key.")
 
@@ -165,16 +166,16 @@ class Keys:
             raise Invalid("audience_service_id: the key is not for this service.")
         return key
 
-    async def evaluate(self, value: str, audience: str) -> Verdict:
+    async def evaluate(self, value: str, audience: str) -> KeyEvaluationResult:
         """Return whether the key with this value may be used with the service `audience` and, if so, its policy."""
-        key = await self._store.by_digest(digest_of(value)) if model.is_well_formed(value) else None
-        return await self._verdict(key if key and self.clock() < key.expires_at else None, audience)
+        key = await self._store.get_by_digest(digest_of(value)) if model.is_well_formed(value) else None
+        return await self._evaluate_key(key if key and self.clock() < key.expires_at else None, audience)
 
-    async def evaluate_reference(self, named: KeyReference, audience: str) -> Verdict:
+    async def evaluate_reference(self, key_reference: KeyReference, audience: str) -> KeyEvaluationResult:
         """Evaluate the key that a reference names, without checking its expiry. The caller must check that."""
-        keys = await self._store.keys.list(named.account, named.owner_id)
-        return await self._verdict(
-            next((it for it in keys if reference_of(it.digest) == named.reference), None), audience
+        keys = await self._store.keys.list(key_reference.account, key_reference.owner_id)
+        return await self._evaluate_key(
+            next((key for key in keys if reference_of(key.digest) == key_reference.reference), None), audience
         )
 
     async def is_active(self, key: ApiKey) -> bool:
@@ -183,14 +184,16 @@ class Keys:
 
     async def _is_enabled(self, key: ApiKey) -> bool:
         """Return whether a key's account still exists, and neither the key nor its owner is suspended."""
-        account = await self._store.account(key.account)
-        return account.has(key) and not key.suspended and not await self._is_suspended(account, key.owner_id)
+        account = await self._store.get_account(key.account)
+        return (
+            account.is_current(key) and not key.suspended and not await self._is_owner_suspended(account, key.owner_id)
+        )
 
-    async def _verdict(self, key: ApiKey | None, audience: str) -> Verdict:
+    async def _evaluate_key(self, key: ApiKey | None, audience: str) -> KeyEvaluationResult:
         if key and audience in key.audiences and await self._is_enabled(key):
             for policy in model.policies_of(key.authorizations):
                 if policy.aud == audience:
-                    return Verdict(
+                    return KeyEvaluationResult(
                         allowed=True,
                         nca_id=key.account,
                         generation=key.generation,
@@ -198,31 +201,31 @@ class Keys:
                         policy=policy,
                         expires_at=key.expires_at,
                     )
-        return Verdict(allowed=False)
+        return KeyEvaluationResult(allowed=False)
 
-    async def _live_account(self, holding: Holding) -> KeyAccount:
+    async def _require_live_account(self, scope: OwnerScope) -> KeyAccount:
         """Return the scope's account.
 
         Raise an error if it is deleted, or the caller's token predates a deletion of it.
         """
-        account, caller = await self._store.account(holding.account), holding.caller
+        account, caller = await self._store.get_account(scope.account), scope.caller
         if account.deleted:
             raise Invalid(f"Account {account.id} has been deleted. Make it again first.")
         if caller.account == account.id and caller.generation != account.generation:
             raise Forbidden("The token's account has been deleted.")
         return account
 
-    async def _change(self, key: ApiKey, **fields: Any) -> ApiKey:
+    async def _update(self, key: ApiKey, **fields: Any) -> ApiKey:
         def change(current: ApiKey | None) -> ApiKey:
             if current is None or current.id != key.id:
                 raise NotFound(f"Key {key.id} has been revoked.")
             return current.changed(**fields)
 
-        with self._announcing(key):
+        with self._announcing_change(key):
             return await self._store.keys.update((key.account, key.owner_id, key.issuer, key.place), change)
 
     @contextmanager
-    def _announcing(self, key: ApiKey) -> Iterator[None]:
+    def _announcing_change(self, key: ApiKey) -> Iterator[None]:
         """Announce on the bus that a key has changed, after the enclosed write, even if that write fails.
 
         A write that reports failure may still have been applied, and a retry would then find no key to announce.
@@ -232,12 +235,10 @@ class Keys:
         finally:
             KEY_CHANGED.send(self._bus, key.digest)
 
-    async def _is_suspended(self, account: KeyAccount, owner_id: str) -> bool:
+    async def _is_owner_suspended(self, account: KeyAccount, owner_id: str) -> bool:
         owner = await self._store.owners.get(account.id, owner_id)
-        return owner is not None and account.has(owner) and owner.suspended
+        return owner is not None and account.is_current(owner) and owner.suspended
 
     @staticmethod
-    def _owner(holding: Holding, suspended: bool, since: datetime) -> KeyOwner:
-        return KeyOwner(
-            account=holding.account, owner_id=holding.owner_id, suspended=suspended, status_updated_at=since
-        )
+    def _new_owner_record(scope: OwnerScope, suspended: bool, since: datetime) -> KeyOwner:
+        return KeyOwner(account=scope.account, owner_id=scope.owner_id, suspended=suspended, status_updated_at=since)

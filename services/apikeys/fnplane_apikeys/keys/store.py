@@ -3,13 +3,14 @@
 from datetime import datetime
 from uuid import UUID
 
-from fnplane_apikeys.keys.model import MAX_KEYS_PER_OWNER, Authorizations, Status
+from fnplane_apikeys.keys.model import MAX_KEYS_PER_OWNER, Authorizations, KeyStatus
 from fnplane_core.store import Keyspace, Record
 
 
 class ApiKey(Record):
     """An API key's stored details. The value is kept only as a digest and in masked form."""
 
+    table_name = "api_key"
     partition_key = ("account", "owner_id")
     clustering_key = ("issuer", "place")
 
@@ -33,8 +34,10 @@ class ApiKey(Record):
     generation: int = 0
     """The generation that the key's account had when the key was created."""
 
-    def status(self, now: datetime) -> Status:
-        return Status.SUSPENDED if self.suspended else Status.EXPIRED if self.expires_at <= now else Status.ACTIVE
+    def status(self, now: datetime) -> KeyStatus:
+        return (
+            KeyStatus.SUSPENDED if self.suspended else KeyStatus.EXPIRED if self.expires_at <= now else KeyStatus.ACTIVE
+        )
 
 
 class KeyDigest(Record):
@@ -43,6 +46,7 @@ class KeyDigest(Record):
     It is written before the key and removed after it. An entry left behind by a crash matches no key, and expires.
     """
 
+    table_name = "key_digest"
     partition_key = ("digest",)
 
     digest: str
@@ -53,6 +57,7 @@ class KeyDigest(Record):
 class KeyOwner(Record):
     """The status of a key owner. The record exists only once an admin has set the status."""
 
+    table_name = "key_owner"
     partition_key = ("account", "owner_id")
 
     account: str
@@ -69,6 +74,7 @@ class KeyAccount(Record):
     keys.
     """
 
+    table_name = "key_account"
     partition_key = ("id",)
 
     id: str
@@ -78,7 +84,7 @@ class KeyAccount(Record):
     swept: bool = False
     """Whether the records of the revoked keys have been removed."""
 
-    def has(self, record: ApiKey | KeyOwner) -> bool:
+    def is_current(self, record: ApiKey | KeyOwner) -> bool:
         """Return whether a key or an owner belongs to the current generation of this account, which is not deleted."""
         return not self.deleted and record.generation == self.generation
 
@@ -88,7 +94,7 @@ class KeyAccount(Record):
         The result is False for a record of a later generation, so that a stale copy of the account cannot remove new
         keys.
         """
-        return record.account == self.id and record.generation <= self.generation and not self.has(record)
+        return record.account == self.id and record.generation <= self.generation and not self.is_current(record)
 
 
 class KeyStore:
@@ -98,7 +104,7 @@ class KeyStore:
         self.accounts = keyspace.table(KeyAccount)
         self._digests = keyspace.table(KeyDigest)
 
-    async def account(self, id: str) -> KeyAccount:
+    async def get_account(self, id: str) -> KeyAccount:
         """Return an account's record, or a default one if the account has never been deleted."""
         return await self.accounts.get(id) or KeyAccount(id=id)
 
@@ -108,18 +114,18 @@ class KeyStore:
         await self._digests.insert(
             KeyDigest(digest=key.digest, account=key.account, owner_id=key.owner_id, keep_until=key.keep_until)
         )
-        for place in range(MAX_KEYS_PER_OWNER):
-            if place not in taken and (stored := await self.keys.insert(key.changed(place=place))):
+        for slot in range(MAX_KEYS_PER_OWNER):
+            if slot not in taken and (stored := await self.keys.insert(key.changed(place=slot))):
                 return stored
         await self._digests.discard(key.digest)
         return None
 
-    async def by_digest(self, digest: str) -> ApiKey | None:
-        pointer = await self._digests.get(digest)
-        candidates = await self.keys.list(pointer.account, pointer.owner_id) if pointer else []
+    async def get_by_digest(self, digest: str) -> ApiKey | None:
+        index_entry = await self._digests.get(digest)
+        candidates = await self.keys.list(index_entry.account, index_entry.owner_id) if index_entry else []
         return next((key for key in candidates if key.digest == digest), None)
 
     async def remove(self, key: ApiKey) -> None:
-        while (current := await self.by_digest(key.digest)) and not await self.keys.delete(current):
+        while (current := await self.get_by_digest(key.digest)) and not await self.keys.delete(current):
             pass
         await self._digests.discard(key.digest)

@@ -6,6 +6,7 @@ from fnplane_core.store import Record
 class ConsoleSession(Record):
     """A live console session. The record expires when the session does."""
 
+    table_name = "console_session"
     partition_key = ("user",)
     clustering_key = ("digest",)
 

@@ -8,19 +8,20 @@ from fastapi.security import HTTPBasic, HTTPBasicCredentials
 from pydantic import BaseModel
 from starlette.datastructures import QueryParams
 
-from fnplane_apikeys.admission import BootstrapGuard
-from fnplane_apikeys.tokens.service import Tokens
-from fnplane_core.clients.apikeys import AccessToken, AdminToken, Notarize, Notarized
-from fnplane_core.errors import Invalid, Unauthenticated
-from fnplane_core.identity import Principal, Scope
-from fnplane_core.service import PUBLIC, Guard, part, provided, requires, router
+from fnplane_apikeys.admin_access import BootstrapGuard
+from fnplane_apikeys.tokens.service import TokenIssuer
+from fnplane_contracts.apikeys import AccessToken, AdminToken, NotarizeRequest, NotarizeResponse
+from fnplane_contracts.errors import Invalid, Unauthenticated
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
+from fnplane_core.service import PUBLIC, Guard, get_component, provided, requires, router
 from fnplane_core.service.bodies import BodyLimits, read_body
 
-_MOST_NOTARIZED_BYTES = 4096
+_MAX_NOTARIZED_BYTES = 4096
 
 routes = router()
 
-TheTokens = Annotated[Tokens, provided(Tokens)]
+TokenIssuerDep = Annotated[TokenIssuer, provided(TokenIssuer)]
 
 
 class ClientGuard(Guard):
@@ -31,43 +32,45 @@ class ClientGuard(Guard):
 
     async def admit(self, request: Request) -> str:
         try:
-            given: HTTPBasicCredentials | None = await self._basic(request)
+            credentials: HTTPBasicCredentials | None = await self._basic(request)
         except HTTPException:
-            given = None
-        if given is None or not part(request, Tokens).knows_client(given.username, given.password):
+            credentials = None
+        if credentials is None or not get_component(request, TokenIssuer).is_valid_client(
+            credentials.username, credentials.password
+        ):
             raise Unauthenticated("The client id or its secret is missing or wrong.")
-        return given.username
+        return credentials.username
 
 
 @routes.post("/v1/admin/keys", dependencies=[Depends(BootstrapGuard())])
-async def issue_admin_token(tokens: TheTokens, response: Response) -> AdminToken:
+async def issue_admin_token(tokens: TokenIssuerDep, response: Response) -> AdminToken:
     """Exchange the bootstrap secret for an admin token, which holds every scope for 12 hours.
 
     Under open admin, a local caller needs no secret.
     """
     response.headers["cache-control"] = "no-store"
-    return await tokens.for_admin()
+    return await tokens.issue_admin_token()
 
 
 @routes.post("/v1/oauth/token")
 async def issue_service_token(
-    client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TheTokens, response: Response
+    client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TokenIssuerDep, response: Response
 ) -> AccessToken:
     """Issue a token to one of fnplane's services, through OAuth's client credentials grant."""
-    form = QueryParams(await read_body(request, part(request, BodyLimits).size))
+    form = QueryParams(await read_body(request, get_component(request, BodyLimits).size))
     if form.get("grant_type") != "client_credentials":
         raise Invalid("grant_type must be client_credentials.")
     response.headers["cache-control"] = "no-store"
-    return await tokens.for_service(client_id)
+    return await tokens.issue_service_token(client_id)
 
 
 @routes.get("/.well-known/jwks.json", dependencies=PUBLIC)
-async def list_signing_keys(tokens: TheTokens) -> dict[str, Any]:
+async def list_signing_keys(tokens: TokenIssuerDep) -> dict[str, Any]:
     """Get the public keys that verify this control plane's tokens, as a JSON Web Key Set."""
     return dict((await tokens.public_keys()).as_dict(private=False))
 
 
-class NextKey(BaseModel):
+class NextSigningKey(BaseModel):
     kid: str
     """The id of the new signing key."""
     signs_from: datetime
@@ -75,17 +78,17 @@ class NextKey(BaseModel):
 
 
 @routes.post("/v1/admin/signing-keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
-async def rotate_signing_key(tokens: TheTokens) -> NextKey:
+async def rotate_signing_key(tokens: TokenIssuerDep) -> NextSigningKey:
     """Create a new signing key, which takes over after a short delay. Existing tokens stay valid until they expire."""
     key = await tokens.rotate()
-    return NextKey(kid=key.id, signs_from=key.active_from)
+    return NextSigningKey(kid=key.id, signs_from=key.active_from)
 
 
 @routes.post("/sign")
 async def notarize(
-    body: Notarize, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TheTokens
-) -> Notarized:
+    body: NotarizeRequest, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TokenIssuerDep
+) -> NotarizeResponse:
     """Sign an assertion that the caller vouches for `data`. The assertion is valid for up to 3 hours."""
-    if len(body.model_dump_json().encode()) > _MOST_NOTARIZED_BYTES:
-        raise Invalid(f"The body must be at most {_MOST_NOTARIZED_BYTES} bytes.")
-    return Notarized(assertion=await tokens.notarize(caller.subject, body))
+    if len(body.model_dump_json().encode()) > _MAX_NOTARIZED_BYTES:
+        raise Invalid(f"The body must be at most {_MAX_NOTARIZED_BYTES} bytes.")
+    return NotarizeResponse(assertion=await tokens.notarize(caller.subject, body))

@@ -8,21 +8,21 @@ from uuid import uuid4
 from joserfc.jwk import ECKey, KeySet
 from pydantic import SecretStr
 
-from fnplane_apikeys.admission import ADMIN, same_secret
-from fnplane_core.clients.apikeys import AccessToken, AdminToken, Notarize
-from fnplane_core.clients.credentials import Grant
+from fnplane_apikeys.admin_access import ADMIN, secret_matches
+from fnplane_contracts.apikeys import AccessToken, AdminToken, NotarizeRequest
+from fnplane_contracts.assertions import TokenGrant
+from fnplane_contracts.scopes import SERVICE_SCOPES, Scope
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import tokens
-from fnplane_core.identity.scopes import SERVICE_SCOPES, Scope
 from fnplane_core.vault import Vault
-from fnplane_core.vault.keyring import Key, Keyring
+from fnplane_core.vault.keyring import Keyring, KeyringKey
 
 ADMIN_TOKEN_SECONDS = 12 * 3600
 SERVICE_TOKEN_SECONDS = 2 * 3600
-_LONGEST_TOKEN = timedelta(seconds=ADMIN_TOKEN_SECONDS)
+_MAX_TOKEN_LIFETIME = timedelta(seconds=ADMIN_TOKEN_SECONDS)
 
 
-class Tokens:
+class TokenIssuer:
     def __init__(self, vault: Vault, client_secrets: Mapping[str, SecretStr], lead: timedelta) -> None:
         self._keyring = Keyring(
             vault, "apikeys/signing-keys", lambda: dict(tokens.new_signing_key().as_dict(private=True)), utc_now
@@ -36,48 +36,52 @@ class Tokens:
         A key is included from before it starts to sign until the last token that it signed has expired.
         """
         keys = await self._keyring.keys()
-        while len(keys) > 1 and keys[1].active_from < utc_now() - _LONGEST_TOKEN:
+        while len(keys) > 1 and keys[1].active_from < utc_now() - _MAX_TOKEN_LIFETIME:
             del keys[0]
         return KeySet([ECKey.import_key(ECKey.import_key(key.jwk).as_dict(private=False)) for key in keys])
 
-    async def rotate(self, if_older_than: timedelta | None = None) -> Key:
+    async def rotate(self, if_older_than: timedelta | None = None) -> KeyringKey:
         """Add a signing key, or do so only if the newest is older than `if_older_than`. Return the newest key."""
-        return await self._keyring.rotate(if_older_than=if_older_than, lead=self._lead, keep_replaced=_LONGEST_TOKEN)
+        return await self._keyring.rotate(
+            if_older_than=if_older_than, lead=self._lead, keep_replaced=_MAX_TOKEN_LIFETIME
+        )
 
-    async def for_admin(self) -> AdminToken:
+    async def issue_admin_token(self) -> AdminToken:
         id, now = str(uuid4()), utc_now().replace(microsecond=0)
         return AdminToken(
             id=id,
-            value=await self._access(ADMIN.subject, ADMIN.scopes, ADMIN_TOKEN_SECONDS, jti=id, nca_id=ADMIN.account),
+            value=await self._sign_access_token(
+                ADMIN.subject, ADMIN.scopes, ADMIN_TOKEN_SECONDS, jti=id, nca_id=ADMIN.account
+            ),
             status="ACTIVE",
             description="Admin token",
             created_at=now,
-            expires_at=now + _LONGEST_TOKEN,
+            expires_at=now + _MAX_TOKEN_LIFETIME,
         )
 
-    def knows_client(self, client_id: str, secret: str) -> bool:
-        return same_secret(secret, self._client_secrets.get(client_id))
+    def is_valid_client(self, client_id: str, secret: str) -> bool:
+        return secret_matches(secret, self._client_secrets.get(client_id))
 
-    async def for_service(self, client_id: str) -> AccessToken:
-        token = await self._access(client_id, SERVICE_SCOPES[client_id], SERVICE_TOKEN_SECONDS)
+    async def issue_service_token(self, client_id: str) -> AccessToken:
+        token = await self._sign_access_token(client_id, SERVICE_SCOPES[client_id], SERVICE_TOKEN_SECONDS)
         return AccessToken(access_token=token, expires_in=SERVICE_TOKEN_SECONDS)
 
-    async def for_itself(self) -> Grant:
+    async def issue_own_token(self) -> TokenGrant:
         """Return a token with which `apikeys` itself asks `api` which account an external issuer's client belongs to.
 
         This service signs the token directly, so it needs no client secret.
         """
-        token = await self._access("apikeys", [Scope.READ_ACCOUNTS], SERVICE_TOKEN_SECONDS)
-        return Grant(token=token, seconds=SERVICE_TOKEN_SECONDS)
+        token = await self._sign_access_token("apikeys", [Scope.READ_ACCOUNTS], SERVICE_TOKEN_SECONDS)
+        return TokenGrant(token=token, seconds=SERVICE_TOKEN_SECONDS)
 
-    async def notarize(self, subject: str, asked: Notarize) -> str:
+    async def notarize(self, subject: str, request: NotarizeRequest) -> str:
         """Return a signed assertion in which `subject` vouches for the request's data."""
-        claims = {"iss": tokens.NOTARY, "sub": subject, "aud": asked.audience_service_ids, "assertion": asked.data}
-        return await self._sign(claims, asked.seconds)
+        claims = {"iss": tokens.NOTARY, "sub": subject, "aud": request.audience_service_ids, "assertion": request.data}
+        return await self._sign(claims, request.seconds)
 
-    async def _access(self, client: str, scopes: Iterable[str], lifetime: int, **more: Any) -> str:
+    async def _sign_access_token(self, client: str, scopes: Iterable[str], lifetime: int, **extra_claims: Any) -> str:
         claims = {"iss": tokens.ISSUER, "sub": client, "azp": client, "aud": [client, tokens.AUDIENCE]}
-        return await self._sign(claims | {"scopes": sorted(scopes), **more}, lifetime)
+        return await self._sign(claims | {"scopes": sorted(scopes), **extra_claims}, lifetime)
 
     async def _sign(self, claims: Mapping[str, Any], lifetime: int) -> str:
         return tokens.sign(ECKey.import_key((await self._keyring.current()).jwk), claims, lifetime=lifetime)

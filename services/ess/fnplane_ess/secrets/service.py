@@ -4,18 +4,18 @@ import json
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
-from fnplane_core.clients.ess import MAX_SECRET_BYTES, NO_VERSION, Meta, Secret, SecretData
+from fnplane_contracts.errors import Conflict, Invalid, NotFound
+from fnplane_contracts.secrets import MAX_SECRET_BYTES, NO_VERSION, SecretData, SecretMetadata, VersionedSecret
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound
 from fnplane_core.store import Keyspace
-from fnplane_ess.envelope import Envelope
-from fnplane_ess.secrets.store import Sealed, StoredSecret
+from fnplane_ess.envelope import EnvelopeCipher
+from fnplane_ess.secrets.store import EncryptedVersion, StoredSecret
 
-VERSIONS_KEPT = 5
+MAX_VERSIONS = 5
 
 
 @dataclass(frozen=True)
-class Address:
+class SecretAddress:
     """The location of a secret or a folder: an entity, such as `functions/<id>`, and a path within it."""
 
     entity: str
@@ -25,63 +25,65 @@ class Address:
         return f"{self.entity}/{self.path}"
 
 
-class Secrets:
-    def __init__(self, keyspace: Keyspace, envelope: Envelope, clock: Clock) -> None:
+class SecretService:
+    def __init__(self, keyspace: Keyspace, cipher: EnvelopeCipher, clock: Clock) -> None:
         self._table = keyspace.table(StoredSecret)
-        self._envelope = envelope
+        self._cipher = cipher
         self._clock = clock
 
-    async def write(self, address: Address, data: SecretData, if_version: UUID | None) -> Meta:
+    async def write(self, address: SecretAddress, data: SecretData, if_version: UUID | None) -> SecretMetadata:
         """Store a new version of a secret, and return that version's metadata.
 
         Raise Conflict if `if_version` is given and is not the latest, or if one secret's path would be a folder of
         another's.
         """
-        plain = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
-        if len(plain) > MAX_SECRET_BYTES:
+        plaintext = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
+        if len(plaintext) > MAX_SECRET_BYTES:
             raise Invalid(f"The secrets at one path can hold {MAX_SECRET_BYTES} bytes of JSON together.")
         for other in await self._table.list(address.entity):
             if other.path.startswith(f"{address.path}/") or address.path.startswith(f"{other.path}/"):
                 raise Conflict(f"{address} would be both a secret and a folder, or inside a secret.")
-        data_key, text = await self._envelope.seal(str(address), plain)
-        sealed = Sealed(version=uuid4(), created_at=self._clock(), data_key=data_key, text=text)
+        data_key, ciphertext = await self._cipher.encrypt(str(address), plaintext)
+        encrypted = EncryptedVersion(version=uuid4(), created_at=self._clock(), data_key=data_key, text=ciphertext)
 
         def add(stored: StoredSecret | None) -> StoredSecret:
             stored = stored or StoredSecret(entity=address.entity, path=address.path, versions=[])
             if if_version not in (None, stored.versions[-1].version if stored.versions else NO_VERSION):
                 raise Conflict(f"options.cas is not the latest version of {address}.")
-            return stored.changed(versions=[*stored.versions, sealed][-VERSIONS_KEPT:])
+            return stored.changed(versions=[*stored.versions, encrypted][-MAX_VERSIONS:])
 
         await self._table.update((address.entity, address.path), add)
-        return _meta(sealed)
+        return _metadata_of(encrypted)
 
-    async def read(self, address: Address, version: UUID | None) -> Secret:
+    async def read(self, address: SecretAddress, version: UUID | None) -> VersionedSecret:
         """Return one version of a secret, or the latest if `version` is None."""
-        for sealed in await self._versions(address):
-            if version in (None, sealed.version):
-                plain = await self._envelope.open(str(address), sealed.data_key, sealed.text)
-                return Secret(data=json.loads(plain), metadata=_meta(sealed))
+        for encrypted in await self._stored_versions(address):
+            if version in (None, encrypted.version):
+                plaintext = await self._cipher.decrypt(str(address), encrypted.data_key, encrypted.text)
+                return VersionedSecret(data=json.loads(plaintext), metadata=_metadata_of(encrypted))
         raise NotFound(f"{address} has no version {version}.")
 
-    async def versions(self, address: Address) -> list[str]:
-        return [str(sealed.version) for sealed in await self._versions(address)]
+    async def list_versions(self, address: SecretAddress) -> list[str]:
+        return [str(encrypted.version) for encrypted in await self._stored_versions(address)]
 
-    async def children(self, folder: Address) -> list[str]:
+    async def list_children(self, folder: SecretAddress) -> list[str]:
         """Return the full paths of a folder's direct children. A subfolder's path ends in a slash."""
         prefix = f"{folder.path}/".lstrip("/")
         inside = (
-            it.path.removeprefix(prefix) for it in await self._table.list(folder.entity) if it.path.startswith(prefix)
+            stored.path.removeprefix(prefix)
+            for stored in await self._table.list(folder.entity)
+            if stored.path.startswith(prefix)
         )
         return sorted({prefix + "".join(rest.partition("/")[:2]) for rest in inside})
 
-    async def delete(self, address: Address) -> None:
+    async def delete(self, address: SecretAddress) -> None:
         await self._table.discard(address.entity, address.path)
 
     async def delete_entity(self, entity: str) -> None:
         for stored in await self._table.list(entity):
             await self._table.discard(entity, stored.path)
 
-    async def _versions(self, address: Address) -> list[Sealed]:
+    async def _stored_versions(self, address: SecretAddress) -> list[EncryptedVersion]:
         """Return a secret's versions, newest first, or raise NotFound."""
         stored = await self._table.get(address.entity, address.path)
         if stored is None:
@@ -89,5 +91,5 @@ class Secrets:
         return stored.versions[::-1]
 
 
-def _meta(sealed: Sealed) -> Meta:
-    return Meta(created_time=sealed.created_at, version=sealed.version)
+def _metadata_of(encrypted: EncryptedVersion) -> SecretMetadata:
+    return SecretMetadata(created_time=encrypted.created_at, version=encrypted.version)

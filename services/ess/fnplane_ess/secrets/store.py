@@ -3,11 +3,11 @@
 from datetime import datetime
 from uuid import UUID
 
+from fnplane_contracts.base import ExtensibleModel
 from fnplane_core.store import Record
-from fnplane_core.wire import Document
 
 
-class Sealed(Document):
+class EncryptedVersion(ExtensibleModel):
     """One version of a secret: its ciphertext, and the number of the data key that encrypted it."""
 
     version: UUID
@@ -17,11 +17,12 @@ class Sealed(Document):
 
 
 class StoredSecret(Record):
+    table_name = "stored_secret"
     partition_key = ("entity",)
     clustering_key = ("path",)
 
     entity: str
     """The type and id of the secret's owner, such as `functions/<id>`."""
     path: str
-    versions: list[Sealed]
+    versions: list[EncryptedVersion]
     """The retained versions, oldest first."""

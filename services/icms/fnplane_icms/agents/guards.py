@@ -2,18 +2,19 @@
 
 from fastapi import Request
 
-from fnplane_core.clients.agent_link import Purpose
-from fnplane_core.errors import Conflict, Forbidden
-from fnplane_core.identity import Principal, Scope
-from fnplane_core.identity.authenticator import bearer_of
+from fnplane_contracts.agents import AssertionPurpose
+from fnplane_contracts.errors import Conflict, Forbidden
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
+from fnplane_core.identity.authenticator import parse_bearer
 from fnplane_core.identity.clusters import AUDIENCE_PREFIX, WORKER_AUDIENCE_PREFIX
 from fnplane_core.identity.keys import KEY_PREFIX
-from fnplane_core.service import Guard, part
+from fnplane_core.service import Guard, get_component
 from fnplane_core.service.guards import ScopeGuard
 from fnplane_icms.agents import identity
-from fnplane_icms.agents.hearing import Hearing
-from fnplane_icms.agents.identity import Misdirected
-from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_icms.agents.identity import TokenMismatch
+from fnplane_icms.agents.liveness import LivenessMonitor
+from fnplane_icms.inventory.store import Cluster, ClusterStore
 
 
 class AgentGuard(Guard):
@@ -21,20 +22,32 @@ class AgentGuard(Guard):
 
     async def admit(self, request: Request) -> Cluster:
         token = _token(request)
-        cluster = identity.verify_agent(token, await part(request, ClusterStore).get(identity.cluster_named_by(token)))
-        return await part(request, Hearing).heard(_in_path(request, cluster))
+        cluster = identity.verify_agent(
+            token, await get_component(request, ClusterStore).get(identity.cluster_id_of(token))
+        )
+        return await get_component(request, LivenessMonitor).record_heartbeat(
+            _require_cluster_in_path(request, cluster)
+        )
 
 
 class InstanceGuard(AgentGuard):
     """Admits the cluster's agent, or the worker that runs in the pod of the instance in the path."""
 
     async def admit(self, request: Request) -> Cluster:
-        token = identity.require_short(_token(request))
-        if not identity.named_by(token, WORKER_AUDIENCE_PREFIX):
+        token = identity.require_size_limit(_token(request))
+        if not identity.audience_suffixes(token, WORKER_AUDIENCE_PREFIX):
             return await super().admit(request)
-        named = await part(request, ClusterStore).get(identity.cluster_named_by(token, WORKER_AUDIENCE_PREFIX))
-        cluster = _in_path(request, identity.verify_worker(token, named, request.path_params["instance_id"]))
-        if request.path_params.get("purpose") not in (None, Purpose.BUS, Purpose.SECRETS, Purpose.TASK, Purpose.MODELS):
+        named = await get_component(request, ClusterStore).get(identity.cluster_id_of(token, WORKER_AUDIENCE_PREFIX))
+        cluster = _require_cluster_in_path(
+            request, identity.verify_worker(token, named, request.path_params["instance_id"])
+        )
+        if request.path_params.get("purpose") not in (
+            None,
+            AssertionPurpose.BUS,
+            AssertionPurpose.SECRETS,
+            AssertionPurpose.TASK,
+            AssertionPurpose.MODELS,
+        ):
             raise Forbidden("A worker can request only its bus login, secrets, models and task reporting token.")
         return cluster
 
@@ -47,19 +60,19 @@ class AgentOrManagerGuard(Guard):
 
     async def admit(self, request: Request) -> Cluster | Principal:
         token = _token(request)
-        if token.startswith(KEY_PREFIX) or not identity.named_by(token, AUDIENCE_PREFIX):
+        if token.startswith(KEY_PREFIX) or not identity.audience_suffixes(token, AUDIENCE_PREFIX):
             return await ScopeGuard(Scope.CLUSTER_MANAGEMENT).admit(request)
         try:
             return await AgentGuard().admit(request)
-        except Misdirected as error:
+        except TokenMismatch as error:
             raise Conflict(str(error)) from error
 
 
 def _token(request: Request) -> str:
-    return bearer_of(request.headers.get("authorization"))
+    return parse_bearer(request.headers.get("authorization"))
 
 
-def _in_path(request: Request, cluster: Cluster) -> Cluster:
+def _require_cluster_in_path(request: Request, cluster: Cluster) -> Cluster:
     if request.path_params["cluster_id"].lower() != str(cluster.id):
-        raise Misdirected("The token's audience (aud) is not the cluster in the path.")
+        raise TokenMismatch("The token's audience (aud) is not the cluster in the path.")
     return cluster

@@ -6,36 +6,38 @@ many clusters may share one issuer.
 
 from uuid import UUID
 
-from fnplane_core.errors import HeadTooLarge, Unauthenticated
+from fnplane_contracts.errors import HeadersTooLarge, Unauthenticated
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import AGENT_SUBJECT, AUDIENCE_PREFIX, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT
-from fnplane_core.identity.tokens import Claims, UnknownSigner, Unverified
-from fnplane_core.kubernetes.names import chart_namespace
-from fnplane_icms.clusters.store import Cluster
+from fnplane_core.identity.tokens import Claims, UnknownSigner, UnverifiedToken
+from fnplane_icms.inventory.store import Cluster
+from fnplane_kube.names import chart_namespace
 
-_MOST_TOKEN_BYTES = 2048
-_OTHER_KEYS = "This cluster's keys do not match the registered ones. Register its present keys as cluster {}."
+_MAX_TOKEN_BYTES = 2048
+_KEY_MISMATCH_MESSAGE = "This cluster's keys do not match the registered ones. Register its present keys as cluster {}."
 
 
-class Misdirected(Unauthenticated):
+class TokenMismatch(Unauthenticated):
     """Raised when a token has a valid signature, but names the wrong cluster or an unregistered issuer."""
 
 
-def require_short(token: str) -> str:
-    if len(token.encode()) > _MOST_TOKEN_BYTES:
-        raise HeadTooLarge(f"A cluster's token can be {_MOST_TOKEN_BYTES} bytes long.")
+def require_size_limit(token: str) -> str:
+    if len(token.encode()) > _MAX_TOKEN_BYTES:
+        raise HeadersTooLarge(f"A cluster's token can be {_MAX_TOKEN_BYTES} bytes long.")
     return token
 
 
-def named_by(token: str, prefix: str) -> list[str]:
+def audience_suffixes(token: str, prefix: str) -> list[str]:
     """Return the rest of each of the token's audiences that starts with `prefix`. The token is not verified."""
-    return [each.removeprefix(prefix) for each in Unverified.of(token).audiences if each.startswith(prefix)]
+    return [
+        audience.removeprefix(prefix) for audience in UnverifiedToken.of(token).audiences if audience.startswith(prefix)
+    ]
 
 
-def cluster_named_by(token: str, prefix: str = AUDIENCE_PREFIX) -> UUID:
+def cluster_id_of(token: str, prefix: str = AUDIENCE_PREFIX) -> UUID:
     """Return the id of the one cluster that the token's audience names. The token is not verified."""
     try:
-        (id,) = map(UUID, named_by(require_short(token), prefix))
+        (id,) = map(UUID, audience_suffixes(require_size_limit(token), prefix))
     except ValueError as error:
         raise Unauthenticated(f"The token's audience must name exactly one cluster, as {prefix}<id>.") from error
     return id
@@ -51,10 +53,10 @@ def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Clus
     The pod's name normally identifies the instance. A Helm chart task has a worker in each of its pods, so there the
     namespace identifies the instance.
     """
-    in_chart = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
-    cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, in_chart)
+    chart_subject = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
+    cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, chart_subject)
     match claims:
-        case {"kubernetes.io": {"pod": {"name": name}}} if name == instance_id or claims["sub"] == in_chart:
+        case {"kubernetes.io": {"pod": {"name": name}}} if name == instance_id or claims["sub"] == chart_subject:
             return cluster
     raise Unauthenticated("The token is not bound to the pod of this instance.")
 
@@ -63,14 +65,14 @@ def _verify(token: str, cluster: Cluster | None, prefix: str, *subjects: str) ->
     if cluster is None:
         raise Unauthenticated("There is no such cluster. Register it again.")
     if not cluster.jwks:
-        raise Unauthenticated(_OTHER_KEYS.format(cluster.id))
-    keys, issuer = tokens.parse_key_set(cluster.jwks), Unverified.of(token).issuer
+        raise Unauthenticated(_KEY_MISMATCH_MESSAGE.format(cluster.id))
+    keys, issuer = tokens.parse_key_set(cluster.jwks), UnverifiedToken.of(token).issuer
     try:
         claims = tokens.verify(token, keys, issuer=issuer, audience=f"{prefix}{cluster.id}")
     except UnknownSigner as error:
-        raise Unauthenticated(_OTHER_KEYS.format(cluster.id)) from error
+        raise Unauthenticated(_KEY_MISMATCH_MESSAGE.format(cluster.id)) from error
     if claims["sub"] not in subjects:
         raise Unauthenticated(f"The token's subject must be {subjects[0]}.")
     if issuer != cluster.issuer:
-        raise Misdirected("The token's issuer (iss) is not the registered one. Register the cluster's keys again.")
+        raise TokenMismatch("The token's issuer (iss) is not the registered one. Register the cluster's keys again.")
     return cluster, claims

@@ -5,21 +5,21 @@ from uuid import UUID
 
 from pydantic import BaseModel, Field
 
-from fnplane_core.errors import HeadTooLarge, Unauthenticated
+from fnplane_contracts.errors import HeadersTooLarge, Unauthenticated
 from fnplane_core.identity.clusters import AGENT_SUBJECT, AUDIENCE_PREFIX
 from fnplane_core.service import PUBLIC, provided, router
-from fnplane_icms.agents.identity import cluster_named_by, verify_agent
-from fnplane_icms.clusters.store import ClusterStore
+from fnplane_icms.agents.identity import cluster_id_of, verify_agent
+from fnplane_icms.inventory.store import ClusterStore
 
 routes = router("/v1")
 
 
-class Question(BaseModel):
+class IntrospectionRequest(BaseModel):
     token: str = Field(min_length=1, repr=False)
     """The agent's token to check."""
 
 
-class Active(BaseModel):
+class ActiveToken(BaseModel):
     active: Literal[True] = True
     """True, because the token is valid."""
     sub: str = AGENT_SUBJECT
@@ -34,7 +34,7 @@ class Active(BaseModel):
     """Always `psat`, for a projected service account token."""
 
 
-class Inactive(BaseModel):
+class InactiveToken(BaseModel):
     active: Literal[False] = False
     """False, because the token is not valid."""
     error: str
@@ -44,13 +44,15 @@ class Inactive(BaseModel):
 @routes.post("/nvca/tokens/introspect", dependencies=PUBLIC)
 @routes.post("/si/oidc/tokens/introspect", dependencies=PUBLIC)
 @routes.post("/si/oidc/token/introspect", dependencies=PUBLIC)
-async def introspect(body: Question, clusters: Annotated[ClusterStore, provided(ClusterStore)]) -> Active | Inactive:
+async def introspect(
+    body: IntrospectionRequest, clusters: Annotated[ClusterStore, provided(ClusterStore)]
+) -> ActiveToken | InactiveToken:
     """Check whether a cluster agent's token is valid, and return its cluster.
 
     An invalid token gets status 200 with `active` set to false.
     """
     try:
-        cluster = verify_agent(body.token, await clusters.get(cluster_named_by(body.token)))
-    except (Unauthenticated, HeadTooLarge) as error:
-        return Inactive(error=str(error))
-    return Active(aud=f"{AUDIENCE_PREFIX}{cluster.id}", iss=cluster.issuer, cluster_id=cluster.id)
+        cluster = verify_agent(body.token, await clusters.get(cluster_id_of(body.token)))
+    except (Unauthenticated, HeadersTooLarge) as error:
+        return InactiveToken(error=str(error))
+    return ActiveToken(aud=f"{AUDIENCE_PREFIX}{cluster.id}", iss=cluster.issuer, cluster_id=cluster.id)

@@ -7,24 +7,24 @@ from typing import Annotated
 from fastapi import Depends, Request
 from pydantic import ValidationError
 
-from fnplane_core.errors import Unauthenticated
-from fnplane_core.identity.authenticator import bearer_of
-from fnplane_core.identity.issuers import Issuer
-from fnplane_core.identity.origins import PATH, ClusterAssertion, Origin, Validity
-from fnplane_core.identity.tokens import Unverified
-from fnplane_core.service import Guard, part, provided, router
-from fnplane_icms.clusters.store import ClusterStore
+from fnplane_contracts.assertions import ASSERTION_VALIDITY_PATH, AssertionOrigin, AssertionValidity, ClusterAssertion
+from fnplane_contracts.errors import Unauthenticated
+from fnplane_core.identity.authenticator import parse_bearer
+from fnplane_core.identity.issuers import TokenIssuer
+from fnplane_core.identity.tokens import UnverifiedToken
+from fnplane_core.service import Guard, get_component, provided, router
+from fnplane_icms.inventory.store import ClusterStore
 
 routes = router()
 
 
-class Notaries:
-    def __init__(self, by_audience: Mapping[str, Issuer]) -> None:
+class AssertionVerifier:
+    def __init__(self, by_audience: Mapping[str, TokenIssuer]) -> None:
         self._by_audience = by_audience
 
-    async def origin_of(self, token: str) -> Origin:
+    async def origin_of(self, token: str) -> AssertionOrigin:
         """Verify an assertion, and return the cluster and instance that it was issued for."""
-        for audience in self._by_audience.keys() & set(Unverified.of(token).audiences):
+        for audience in self._by_audience.keys() & set(UnverifiedToken.of(token).audiences):
             claims = await self._by_audience[audience].verify(token)
             with suppress(ValidationError):
                 if origin := ClusterAssertion.model_validate(claims.get("assertion")).origin:
@@ -33,23 +33,26 @@ class Notaries:
 
 
 class AssertionGuard(Guard):
-    async def admit(self, request: Request) -> Origin:
-        return await part(request, Notaries).origin_of(bearer_of(request.headers.get("authorization")))
+    async def admit(self, request: Request) -> AssertionOrigin:
+        return await get_component(request, AssertionVerifier).origin_of(
+            parse_bearer(request.headers.get("authorization"))
+        )
 
 
-@routes.get(PATH)
+@routes.get(ASSERTION_VALIDITY_PATH)
 async def check_assertion(
-    origin: Annotated[Origin, Depends(AssertionGuard())], clusters: Annotated[ClusterStore, provided(ClusterStore)]
-) -> Validity:
+    origin: Annotated[AssertionOrigin, Depends(AssertionGuard())],
+    clusters: Annotated[ClusterStore, provided(ClusterStore)],
+) -> AssertionValidity:
     """Check whether the assertion in the `Authorization` header has been revoked.
 
     An assertion is revoked when its cluster is deleted, the cluster's keys are revoked, or the instance's account
     withdraws from the cluster.
     """
-    return Validity(revoked=await _is_revoked(origin, clusters))
+    return AssertionValidity(revoked=await _is_revoked(origin, clusters))
 
 
-async def _is_revoked(origin: Origin, clusters: ClusterStore) -> bool:
+async def _is_revoked(origin: AssertionOrigin, clusters: ClusterStore) -> bool:
     cluster = await clusters.get(origin.cluster_id)
     if cluster is None or cluster.key_generation > origin.key_generation:
         return True

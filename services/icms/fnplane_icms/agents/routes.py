@@ -5,49 +5,61 @@ from uuid import UUID
 
 from fastapi import Depends
 
-from fnplane_core.clients.agent_link import Assignments, BusAddress, Offer, Purpose, Report, RuntimeEvents
-from fnplane_core.clients.credentials import Grant
+from fnplane_contracts.agents import (
+    AgentOffer,
+    AssertionPurpose,
+    Assignments,
+    BusAddress,
+    InstanceReport,
+    RuntimeEvents,
+)
+from fnplane_contracts.assertions import TokenGrant
 from fnplane_core.service import provided, router
-from fnplane_icms.agents.access import Access
+from fnplane_icms.agents.access import InstanceAccess
 from fnplane_icms.agents.guards import AgentGuard, InstanceGuard
-from fnplane_icms.agents.hearing import Hearing
-from fnplane_icms.agents.service import Agents
-from fnplane_icms.clusters.store import Cluster
+from fnplane_icms.agents.liveness import LivenessMonitor
+from fnplane_icms.agents.service import AgentService
+from fnplane_icms.inventory.store import Cluster
 
 routes = router("/v1/agent/clusters/{cluster_id}")
 
 
-async def _own_cluster(cluster_id: UUID, cluster: Annotated[Cluster, Depends(AgentGuard())]) -> Cluster:
+async def _agent_cluster(cluster_id: UUID, cluster: Annotated[Cluster, Depends(AgentGuard())]) -> Cluster:
     return cluster
 
 
-OwnCluster = Annotated[Cluster, Depends(_own_cluster)]
-TheAccess = Annotated[Access, provided(Access)]
-TheAgents = Annotated[Agents, provided(Agents)]
+AgentCluster = Annotated[Cluster, Depends(_agent_cluster)]
+InstanceAccessDep = Annotated[InstanceAccess, provided(InstanceAccess)]
+AgentServiceDep = Annotated[AgentService, provided(AgentService)]
 
 
 @routes.put("/offer", status_code=204)
-async def put_offer(body: Offer, cluster: OwnCluster, agents: TheAgents) -> None:
+async def put_offer(body: AgentOffer, cluster: AgentCluster, agents: AgentServiceDep) -> None:
     """Report the cluster's runtimes, GPUs and status. This request is also the agent's heartbeat."""
-    await agents.offer(cluster, body)
+    await agents.record_offer(cluster, body)
 
 
 @routes.get("/assignments")
 async def get_assignments(
-    cluster: OwnCluster, agents: TheAgents, hearing: Annotated[Hearing, provided(Hearing)], known: int | None = None
+    cluster: AgentCluster,
+    agents: AgentServiceDep,
+    hearing: Annotated[LivenessMonitor, provided(LivenessMonitor)],
+    known: int | None = None,
 ) -> Assignments:
     """Get the instances that the cluster should run.
 
     Set `known` to the serial of the last response that was marked `steady`. If the list has not changed since, the
     response has `unchanged` set and omits the assignments.
     """
-    return (await agents.assignments(cluster, known)).changed(rest_seconds=hearing.rest_seconds(cluster))
+    return (await agents.assignments(cluster, known)).changed(rest_seconds=hearing.poll_delay_seconds(cluster))
 
 
 @routes.put("/instances/{instance_id}", status_code=204)
-async def report_instance(instance_id: str, body: Report, cluster: OwnCluster, agents: TheAgents) -> None:
+async def report_instance(
+    instance_id: str, body: InstanceReport, cluster: AgentCluster, agents: AgentServiceDep
+) -> None:
     """Report an instance's state. A late or repeated report, or one for an unknown instance, is ignored."""
-    await agents.report(cluster, instance_id, body)
+    await agents.record_report(cluster, instance_id, body)
 
 
 @routes.post("/instances/{instance_id}/events", status_code=204)
@@ -56,7 +68,7 @@ async def add_events(
     instance_id: str,
     body: RuntimeEvents,
     cluster: Annotated[Cluster, Depends(InstanceGuard())],
-    agents: TheAgents,
+    agents: AgentServiceDep,
 ) -> None:
     """Add events from the runtime, such as Kubernetes pod events, to an instance.
 
@@ -66,7 +78,7 @@ async def add_events(
 
 
 @routes.get("/bus")
-async def get_bus_address(cluster: OwnCluster, access: TheAccess) -> BusAddress:
+async def get_bus_address(cluster: AgentCluster, access: InstanceAccessDep) -> BusAddress:
     """Get the address at which agents and workers reach the bus. Returns 404 if none is configured."""
     return BusAddress(url=access.bus_url())
 
@@ -75,13 +87,13 @@ async def get_bus_address(cluster: OwnCluster, access: TheAccess) -> BusAddress:
 async def issue_assertion(
     cluster_id: UUID,
     instance_id: str,
-    purpose: Purpose,
+    purpose: AssertionPurpose,
     cluster: Annotated[Cluster, Depends(InstanceGuard())],
-    access: TheAccess,
-) -> Grant:
+    access: InstanceAccessDep,
+) -> TokenGrant:
     """Issue a token for one instance and one purpose.
 
     The token lets the instance's worker log in to the bus, fetch its secrets or registry credentials, render its Helm
     chart, or report a task's progress.
     """
-    return await access.assertion(cluster, instance_id, purpose)
+    return await access.issue_assertion(cluster, instance_id, purpose)

@@ -7,36 +7,37 @@ from uuid import UUID
 from fastapi import Depends, Query, Response
 from pydantic import JsonValue
 
-from fnplane_core.clients.icms import (
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
+from fnplane_contracts.clusters import (
     AccountRelease,
+    ClusterAccessUpdate,
     ClusterIds,
-    ClusterKeys,
     ClusterList,
     ClusterNames,
     ClusterOffer,
     ClusterOffers,
     ClusterUpdate,
     ClusterView,
-    KnownWorkers,
-    Opening,
-    Registration,
-    TrustedWorkers,
 )
-from fnplane_core.errors import Conflict, Forbidden
-from fnplane_core.identity import DEFAULT_ACCOUNT, AccountId, Principal, Scope
+from fnplane_contracts.errors import Conflict, Forbidden
+from fnplane_contracts.fleet import KnownWorkers, TrustedWorkersResponse
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
+from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
 from fnplane_core.service import provided, requires, router
 from fnplane_icms.agents.guards import AgentOrManagerGuard
-from fnplane_icms.agents.service import Agents
-from fnplane_icms.clusters.sharing import Sharing
-from fnplane_icms.clusters.store import Cluster
-from fnplane_icms.clusters.workers import Workers
-from fnplane_icms.dependencies import ACCOUNT, ByAdmin, Manager, TheClusters
-from fnplane_icms.fleet.allowance import Allowances
+from fnplane_icms.agents.service import AgentService
+from fnplane_icms.clusters.dependencies import ClusterServiceDep
+from fnplane_icms.clusters.sharing import ClusterSharing
+from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist
+from fnplane_icms.dependencies import ACCOUNT_PATH, CallerIsAdmin, ManagedAccount
+from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.inventory.store import Cluster
 
 routes = router()
-of_account = router(ACCOUNT)
+account_routes = router(ACCOUNT_PATH)
 
-TheSharing = Annotated[Sharing, provided(Sharing)]
+ClusterSharingDep = Annotated[ClusterSharing, provided(ClusterSharing)]
 
 
 @dataclass(frozen=True)
@@ -46,9 +47,9 @@ class ClusterVersions:
     configured: dict[str, JsonValue]
 
 
-@of_account.post("/clusters")
+@account_routes.post("/clusters")
 async def register_cluster(
-    body: Registration, account: Manager, by_admin: ByAdmin, clusters: TheClusters
+    body: ClusterRegistration, account: ManagedAccount, by_admin: CallerIsAdmin, clusters: ClusterServiceDep
 ) -> ClusterIds:
     """Register a cluster, with the public keys that verify its agent's tokens.
 
@@ -58,9 +59,11 @@ async def register_cluster(
     return ClusterIds(cluster_id=cluster.id, cluster_group_id=cluster.group_id)
 
 
-@of_account.get("/clusters")
+@account_routes.get("/clusters")
 async def list_clusters(
-    account: Manager, clusters: TheClusters, shared: Annotated[bool, Query(alias="includeAuthorizedClusters")] = False
+    account: ManagedAccount,
+    clusters: ClusterServiceDep,
+    shared: Annotated[bool, Query(alias="includeAuthorizedClusters")] = False,
 ) -> list[ClusterView]:
     """List the account's clusters.
 
@@ -70,35 +73,42 @@ async def list_clusters(
     return [cluster for cluster in await clusters.open_to(account) if shared or cluster.nca_id == account]
 
 
-@of_account.get("/clusters/{cluster_id}")
-async def get_cluster(cluster_id: UUID, account: Manager, clusters: TheClusters) -> ClusterView:
+@account_routes.get("/clusters/{cluster_id}")
+async def get_cluster(cluster_id: UUID, account: ManagedAccount, clusters: ClusterServiceDep) -> ClusterView:
     """Get one of the account's clusters, with its status and GPU usage."""
     return await clusters.view(await clusters.get(account, cluster_id), account)
 
 
-@of_account.put("/clusters/{cluster_id}", response_class=Response)
+@account_routes.put("/clusters/{cluster_id}", response_class=Response)
 async def update_cluster(
-    cluster_id: UUID, body: ClusterUpdate, account: Manager, by_admin: ByAdmin, clusters: TheClusters
+    cluster_id: UUID, body: ClusterUpdate, account: ManagedAccount, by_admin: CallerIsAdmin, clusters: ClusterServiceDep
 ) -> None:
     """Replace a cluster's settings, except its name, owner and keys. Its existing instances keep running."""
     await clusters.update(await clusters.get(account, cluster_id), body, by_admin=by_admin)
 
 
-@of_account.patch("/clusters/{cluster_id}", response_class=Response)
+@account_routes.patch("/clusters/{cluster_id}", response_class=Response)
 async def open_cluster(
-    cluster_id: UUID, body: Opening, account: Manager, by_admin: ByAdmin, clusters: TheClusters
+    cluster_id: UUID,
+    body: ClusterAccessUpdate,
+    account: ManagedAccount,
+    by_admin: CallerIsAdmin,
+    clusters: ClusterServiceDep,
 ) -> None:
     """Replace the list of other accounts that a cluster is offered to.
 
     Each account must accept the offer, unless an admin makes this request. Returns 409 if an account that would be
     removed has instances or reservations on the cluster.
     """
-    await clusters.open(await clusters.get(account, cluster_id), body.authorized_nca_ids, by_admin=by_admin)
+    await clusters.offer_to(await clusters.get(account, cluster_id), body.authorized_nca_ids, by_admin=by_admin)
 
 
-@of_account.delete("/clusters/{cluster_id}", response_class=Response)
+@account_routes.delete("/clusters/{cluster_id}", response_class=Response)
 async def delete_cluster(
-    cluster_id: UUID, account: Manager, clusters: TheClusters, agents: Annotated[Agents, provided(Agents)]
+    cluster_id: UUID,
+    account: ManagedAccount,
+    clusters: ClusterServiceDep,
+    agents: Annotated[AgentService, provided(AgentService)],
 ) -> None:
     """Delete a cluster.
 
@@ -107,18 +117,18 @@ async def delete_cluster(
     cluster = await clusters.get(None, cluster_id)
     if cluster.account != account:
         raise Conflict(f"Cluster {cluster_id} belongs to another account.")
-    await agents.write_off(cluster)
+    await agents.end_abandoned_instances(cluster)
     await clusters.remove(cluster)
 
 
-@of_account.get("/clusterOffers")
-async def list_cluster_offers(account: Manager, sharing: TheSharing) -> ClusterOffers:
+@account_routes.get("/clusterOffers")
+async def list_cluster_offers(account: ManagedAccount, sharing: ClusterSharingDep) -> ClusterOffers:
     """List the clusters that other accounts offer to this account."""
     return ClusterOffers(offers=await sharing.offers(account))
 
 
-@of_account.put("/clusterOffers/{cluster_id}/consent")
-async def accept_cluster(cluster_id: UUID, account: Manager, sharing: TheSharing) -> ClusterOffer:
+@account_routes.put("/clusterOffers/{cluster_id}/consent")
+async def accept_cluster(cluster_id: UUID, account: ManagedAccount, sharing: ClusterSharingDep) -> ClusterOffer:
     """Accept another account's offer of a cluster.
 
     The account's instances may then run on that cluster, which then receives their secrets and calls.
@@ -126,15 +136,15 @@ async def accept_cluster(cluster_id: UUID, account: Manager, sharing: TheSharing
     return await sharing.accept(account, cluster_id)
 
 
-@of_account.delete("/clusterOffers/{cluster_id}/consent")
-async def withdraw_from_cluster(cluster_id: UUID, account: Manager, sharing: TheSharing) -> ClusterOffer:
+@account_routes.delete("/clusterOffers/{cluster_id}/consent")
+async def withdraw_from_cluster(cluster_id: UUID, account: ManagedAccount, sharing: ClusterSharingDep) -> ClusterOffer:
     """Withdraw from another account's cluster. This stops the account's instances and ends its reservations there."""
     return await sharing.withdraw(account, cluster_id)
 
 
-@of_account.get("/clusterVersions")
+@account_routes.get("/clusterVersions")
 async def get_cluster_versions(
-    account: Manager, versions: Annotated[ClusterVersions, provided(ClusterVersions)]
+    account: ManagedAccount, versions: Annotated[ClusterVersions, provided(ClusterVersions)]
 ) -> dict[str, JsonValue]:
     """Get the cluster version information that the operator has set in `FNPLANE_CLUSTER_VERSIONS`."""
     return versions.configured
@@ -145,7 +155,7 @@ async def replace_cluster_keys(
     cluster_id: UUID,
     body: ClusterKeys,
     caller: Annotated[Cluster | Principal, Depends(AgentOrManagerGuard())],
-    clusters: TheClusters,
+    clusters: ClusterServiceDep,
 ) -> None:
     """Replace the public keys that verify a cluster's tokens.
 
@@ -164,13 +174,13 @@ async def replace_cluster_keys(
 
 
 @routes.get("/internal/v1/clusters", dependencies=[requires(Scope.READ_WORKLOADS)])
-async def list_clusters_open_to(account: AccountId, clusters: TheClusters) -> ClusterList:
+async def list_clusters_open_to(account: AccountId, clusters: ClusterServiceDep) -> ClusterList:
     """List the clusters that an account may use: its own, and those that are shared with it."""
     return ClusterList(clusters=await clusters.open_to(account))
 
 
 @routes.get("/internal/v1/accounts/{account}/clusters", dependencies=[requires(Scope.WRITE_WORKLOADS)])
-async def list_clusters_owned_by(account: AccountId, clusters: TheClusters) -> ClusterNames:
+async def list_clusters_owned_by(account: AccountId, clusters: ClusterServiceDep) -> ClusterNames:
     """List the names of the clusters that an account owns."""
     return ClusterNames(names=await clusters.names_owned_by(account))
 
@@ -179,26 +189,28 @@ async def list_clusters_owned_by(account: AccountId, clusters: TheClusters) -> C
 async def release_account(
     account: AccountId,
     body: AccountRelease,
-    sharing: TheSharing,
-    allowances: Annotated[Allowances, provided(Allowances)],
+    sharing: ClusterSharingDep,
+    allowances: Annotated[GpuQuotas, provided(GpuQuotas)],
 ) -> None:
     """Remove a deleted account from every cluster's offers, consents and reservations.
 
     This is done once for each generation, so a repeated request does not affect a new account with the same id.
     """
     if not await allowances.is_released(account, body.generation):
-        await sharing.forget(account)
+        await sharing.remove_account(account)
         await allowances.mark_released(account, body.generation)
 
 
 @routes.post("/internal/v1/workers", dependencies=[requires(Scope.READ_ROUTES)])
-async def list_trusted_workers(body: KnownWorkers, workers: Annotated[Workers, provided(Workers)]) -> TrustedWorkers:
+async def list_trusted_workers(
+    body: KnownWorkers, workers: Annotated[WorkerAllowlist, provided(WorkerAllowlist)]
+) -> TrustedWorkersResponse:
     """List the instances whose workers may receive calls, by cluster.
 
     A cluster's instance ids are omitted if the caller already has its current revision.
     """
-    return TrustedWorkers(clusters=await workers.trusted(body))
+    return TrustedWorkersResponse(clusters=await workers.trusted(body))
 
 
-routes.include_router(of_account, prefix="/v1")
-routes.include_router(of_account, prefix="/v1/si")
+routes.include_router(account_routes, prefix="/v1")
+routes.include_router(account_routes, prefix="/v1/si")

@@ -4,46 +4,49 @@ from collections.abc import Callable
 from typing import Any
 from uuid import UUID, uuid4, uuid5
 
-from fnplane_core.clients.icms import ClusterKeys, ClusterUpdate, ClusterView, Registration
+from fnplane_contracts.clusters import ClusterUpdate, ClusterView
+from fnplane_contracts.errors import Conflict, Invalid, NotFound
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound
+from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
 from fnplane_core.identity.tokens import parse_key_set
-from fnplane_icms.clusters.ledger import Ledger
-from fnplane_icms.clusters.sharing import offered_to
-from fnplane_icms.clusters.store import Cluster, ClusterStore
-from fnplane_icms.clusters.workers import Workers
-from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.clusters.sharing import with_offers
+from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist
+from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.inventory.ledger import Ledger
+from fnplane_icms.inventory.store import Cluster, ClusterStore
 
-_GROUPS = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
+_GROUP_ID_NAMESPACE = UUID("5f1d3a52-6c0b-4a57-9d53-0c6a3f1f7e21")
 
 
-class Clusters:
-    def __init__(self, store: ClusterStore, controller: Controller, workers: Workers, clock: Clock) -> None:
+class ClusterService:
+    def __init__(
+        self, store: ClusterStore, controller: InstanceController, workers: WorkerAllowlist, clock: Clock
+    ) -> None:
         self._store = store
         self._controller = controller
         self._workers = workers
         self._clock = clock
 
-    async def register(self, account: str, given: Registration, *, by_admin: bool) -> Cluster:
-        if given.nca_id != account:
+    async def register(self, account: str, request: ClusterRegistration, *, by_admin: bool) -> Cluster:
+        if request.nca_id != account:
             raise Invalid("ncaId must be the account in the path.")
         # nvcf-cli looks for the words "already exists".
-        taken = Invalid(f"clusterName: a cluster named {given.cluster_name} already exists.")
-        if any((other.account, other.name) == (account, given.cluster_name) for other in await self._store.all()):
-            raise taken
-        await self._require_own_keys(given.jwks, None)
+        name_taken = Invalid(f"clusterName: a cluster named {request.cluster_name} already exists.")
+        if any((other.account, other.name) == (account, request.cluster_name) for other in await self._store.all()):
+            raise name_taken
+        await self._require_unique_keys(request.jwks, None)
         identity: dict[str, Any] = {
             "account": account,
-            "name": given.cluster_name,
-            "jwks": given.jwks,
-            "issuer": given.oidc_issuer,
+            "name": request.cluster_name,
+            "jwks": request.jwks,
+            "issuer": request.oidc_issuer,
         }
-        new, accounts = Cluster(id=uuid4(), **_fields(account, given) | identity), given.authorized_nca_ids
-        cluster = await self._store.add(offered_to(new, accounts, accounts if by_admin else []))
+        new, accounts = Cluster(id=uuid4(), **_record_fields(account, request) | identity), request.authorized_nca_ids
+        cluster = await self._store.add(with_offers(new, accounts, accounts if by_admin else []))
         if cluster is None:
-            raise taken
+            raise name_taken
         try:
-            await self._require_own_keys(given.jwks, cluster.id)
+            await self._require_unique_keys(request.jwks, cluster.id)
         except Conflict:  # A concurrent request registered the same keys.
             await self._store.remove(cluster)
             raise
@@ -56,37 +59,39 @@ class Clusters:
             raise NotFound(f"There is no cluster {id}.")
         return cluster
 
-    async def update(self, cluster: Cluster, given: ClusterUpdate, *, by_admin: bool) -> None:
+    async def update(self, cluster: Cluster, request: ClusterUpdate, *, by_admin: bool) -> None:
         """Replace a cluster's settings.
 
         An admin's update approves only the accounts that it adds, because clients send back the whole list that they
         read.
         """
-        accounts, fields = given.authorized_nca_ids, _fields(cluster.account, given)
+        accounts, fields = request.authorized_nca_ids, _record_fields(cluster.account, request)
         added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []
-        await self._change(cluster, lambda it: offered_to(it, accounts, added).changed(**fields))
+        await self._change(cluster, lambda it: with_offers(it, accounts, added).changed(**fields))
 
-    async def open(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
+    async def offer_to(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
         """Replace the accounts that the cluster is offered to. An admin's request also approves all of them."""
-        await self._change(cluster, lambda it: offered_to(it, accounts, accounts if by_admin else []))
+        await self._change(cluster, lambda current: with_offers(current, accounts, accounts if by_admin else []))
 
     async def _change(self, cluster: Cluster, change: Callable[[Cluster], Cluster]) -> None:
         ledger, now = await self._store.ledger(cluster.id), self._clock()
-        users = {claim.account for claim in ledger.claims.values() if claim.account}
-        users |= {reservation.account for reservation in ledger.reservations if not reservation.has_ended(now)}
-        if shut_out := [account for account in sorted(users) if not change(cluster).is_offered_to(account)]:
-            raise Conflict(f"authorizedNCAIds: account {shut_out[0]} has instances or reservations on this cluster.")
+        accounts_in_use = {claim.account for claim in ledger.claims.values() if claim.account}
+        accounts_in_use |= {
+            reservation.account for reservation in ledger.reservations if not reservation.has_ended(now)
+        }
+        if excluded := [account for account in sorted(accounts_in_use) if not change(cluster).is_offered_to(account)]:
+            raise Conflict(f"authorizedNCAIds: account {excluded[0]} has instances or reservations on this cluster.")
         await self._store.update(cluster.id, change)
-        self._controller.news.tell_agent(cluster.id)
-        self._controller.room_changed()
+        self._controller.notifier.notify_agent(cluster.id)
+        self._controller.capacity_changed()
 
-    async def replace_keys(self, cluster: Cluster, given: ClusterKeys, *, by_agent: bool) -> None:
+    async def replace_keys(self, cluster: Cluster, request: ClusterKeys, *, by_agent: bool) -> None:
         """Replace the cluster's public keys.
 
         If a manager, not the agent, removes a key, this also revokes everything that was obtained with the old keys,
         unless the request sets `keep_instances`.
         """
-        issuer = (given.oidc_issuer or "").strip() or cluster.issuer
+        issuer = (request.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:
             raise Invalid("oidcIssuer: the cluster has none yet, so it must be given.")
 
@@ -95,16 +100,16 @@ class Clusters:
         def replace(current: Cluster) -> Cluster:
             nonlocal before
             before = current
-            after = before.changed(jwks=given.jwks, issuer=issuer)
-            if by_agent or given.keep_instances or _thumbprints(before.jwks) <= _thumbprints(given.jwks):
+            after = before.changed(jwks=request.jwks, issuer=issuer)
+            if by_agent or request.keep_instances or _thumbprints(before.jwks) <= _thumbprints(request.jwks):
                 return after
             return after.changed(key_generation=before.key_generation + 1, awaits_agent=before.seen_at is not None)
 
-        await self._require_own_keys(given.jwks, cluster.id)
+        await self._require_unique_keys(request.jwks, cluster.id)
         store = self._store
         replaced = await (store.update_as_agent(cluster, replace) if by_agent else store.update(cluster.id, replace))
         try:
-            await self._require_own_keys(given.jwks, cluster.id)
+            await self._require_unique_keys(request.jwks, cluster.id)
         except Conflict:  # A concurrent request registered the same keys.
             # Roll back. If the record has been written since, the new keys may have been used, so restore the old keys
             # but keep the revocation.
@@ -113,13 +118,13 @@ class Clusters:
             raise
         if replaced.key_generation != cluster.key_generation:
             await self._controller.cluster_changed(cluster.id)
-            await self._workers.enforce()
+            await self._workers.propagate()
 
     async def remove(self, cluster: Cluster) -> None:
         if claims := (await self._store.ledger(cluster.id)).claims:
             raise Conflict(f"Cluster {cluster.name} still has {len(claims)} instances.")
         await self._store.remove(cluster)
-        await self._workers.enforce()
+        await self._workers.propagate()
 
     async def names_owned_by(self, account: str) -> list[str]:
         return sorted(cluster.name for cluster in await self._store.all() if cluster.account == account)
@@ -138,7 +143,7 @@ class Clusters:
             gpu.name: {"capacity": gpu.capacity, "allocated": ledger.used(gpu.name), "available": ledger.idle(gpu)}
             for gpu in cluster.gpus
         }
-        pending = [it for it in cluster.authorized_accounts if not cluster.is_open_to(it)]
+        pending = [offered for offered in cluster.authorized_accounts if not cluster.is_open_to(offered)]
         return ClusterView(
             cluster_id=cluster.id,
             cluster_name=cluster.name,
@@ -158,7 +163,7 @@ class Clusters:
             custom_attributes=cluster.custom_attributes,
             enforced_attributes=cluster.offered_attributes,
             status=cluster.status,
-            trouble=cluster.problem,
+            trouble=cluster.error,
             firewall_trouble=cluster.firewall_trouble,
             nvca_last_connected=cluster.seen_at,
             gpus=cluster.gpus,
@@ -167,25 +172,25 @@ class Clusters:
             volumes=cluster.volumes_for(account),
         )
 
-    async def _require_own_keys(self, jwks: str, own_id: UUID | None) -> None:
+    async def _require_unique_keys(self, jwks: str, own_id: UUID | None) -> None:
         """Raise `Conflict` if another cluster has any of these keys, because each could then impersonate the other."""
-        ours = _thumbprints(jwks)
-        if any(other.id != own_id and ours & _thumbprints(other.jwks) for other in await self._store.all()):
+        thumbprints = _thumbprints(jwks)
+        if any(other.id != own_id and thumbprints & _thumbprints(other.jwks) for other in await self._store.all()):
             raise Conflict("jwks: these keys belong to another cluster.")
 
 
-def _fields(account: str, given: ClusterUpdate) -> dict[str, Any]:
+def _record_fields(account: str, request: ClusterUpdate) -> dict[str, Any]:
     return {
-        "group_id": uuid5(_GROUPS, f"{account}/{given.cluster_group_name}"),
-        "group_name": given.cluster_group_name,
-        "description": given.cluster_description,
-        "provider": given.cloud_provider,
-        "region": given.region,
-        "capabilities": given.capabilities,
-        "attributes": given.attributes,
-        "custom_attributes": given.custom_attributes,
-        "source": given.cluster_source,
-        "agent_version": given.nvca_version,
+        "group_id": uuid5(_GROUP_ID_NAMESPACE, f"{account}/{request.cluster_group_name}"),
+        "group_name": request.cluster_group_name,
+        "description": request.cluster_description,
+        "provider": request.cloud_provider,
+        "region": request.region,
+        "capabilities": request.capabilities,
+        "attributes": request.attributes,
+        "custom_attributes": request.custom_attributes,
+        "source": request.cluster_source,
+        "agent_version": request.nvca_version,
     }
 
 

@@ -2,80 +2,88 @@
 
 from uuid import UUID
 
-from fnplane_core.clients.icms import ClusterOffer
-from fnplane_core.errors import NotFound
-from fnplane_icms.clusters.store import Cluster, ClusterStore, covers
-from fnplane_icms.clusters.workers import Workers
-from fnplane_icms.fleet.controller import Controller
+from fnplane_contracts.clusters import ClusterOffer
+from fnplane_contracts.errors import NotFound
+from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist
+from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.inventory.store import Cluster, ClusterStore, includes_account
 
 
-def offered_to(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
+def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
     """Return the cluster offered to exactly `accounts`, with an admin's approval added for those in `approving`.
 
     An account that is no longer offered the cluster loses its approval and its consent.
     """
     earlier = cluster.approved_accounts
-    kept = {it for it in earlier if covers(accounts, it)} | {it for it in accounts if covers(earlier, it)}
+    kept = {account_id for account_id in earlier if includes_account(accounts, account_id)} | {
+        account_id for account_id in accounts if includes_account(earlier, account_id)
+    }
     return cluster.changed(
         authorized_accounts=accounts,
         approved_accounts=sorted(kept.union(approving)),
-        consents={account: given for account, given in cluster.consents.items() if covers(accounts, account)},
+        consents={
+            account: consent for account, consent in cluster.consents.items() if includes_account(accounts, account)
+        },
     )
 
 
-class Sharing:
-    def __init__(self, store: ClusterStore, controller: Controller, workers: Workers) -> None:
+class ClusterSharing:
+    def __init__(self, store: ClusterStore, controller: InstanceController, workers: WorkerAllowlist) -> None:
         self._store = store
         self._controller = controller
         self._workers = workers
 
     async def offers(self, account: str) -> list[ClusterOffer]:
-        return [_offer(cluster, account) for cluster in await self._store.all() if _is_offer(cluster, account)]
+        return [
+            _offer_view(cluster, account)
+            for cluster in await self._store.all()
+            if _is_offered_by_another(cluster, account)
+        ]
 
     async def accept(self, account: str, cluster_id: UUID) -> ClusterOffer:
-        cluster = await self._answer(account, cluster_id, consent=True)
-        self._controller.room_changed()
-        self._controller.news.workers_changed()
-        return _offer(cluster, account)
+        cluster = await self._set_consent(account, cluster_id, consent=True)
+        self._controller.capacity_changed()
+        self._controller.notifier.workers_changed()
+        return _offer_view(cluster, account)
 
     async def withdraw(self, account: str, cluster_id: UUID) -> ClusterOffer:
         """End the account's use of the cluster. The controller then stops the account's instances there."""
-        cluster = await self._answer(account, cluster_id, consent=False)
+        cluster = await self._set_consent(account, cluster_id, consent=False)
         await self._store.drop_reservations(cluster_id, account)
         await self._controller.cluster_changed(cluster_id)
-        await self._workers.enforce()
-        return _offer(cluster, account)
+        await self._workers.propagate()
+        return _offer_view(cluster, account)
 
-    async def forget(self, account: str) -> None:
+    async def remove_account(self, account: str) -> None:
         """Remove a deleted account from every cluster, so that the next account with its id inherits nothing."""
 
-        def without(cluster: Cluster) -> Cluster:
+        def without_account(cluster: Cluster) -> Cluster:
             return cluster.changed(
-                authorized_accounts=[it for it in cluster.authorized_accounts if it != account],
-                approved_accounts=[it for it in cluster.approved_accounts if it != account],
-                consents={it: given for it, given in cluster.consents.items() if it != account},
+                authorized_accounts=[other for other in cluster.authorized_accounts if other != account],
+                approved_accounts=[other for other in cluster.approved_accounts if other != account],
+                consents={other: consent for other, consent in cluster.consents.items() if other != account},
             )
 
         for cluster in await self._store.all():
-            if without(cluster) != cluster:
-                await self._store.update(cluster.id, without)
+            if without_account(cluster) != cluster:
+                await self._store.update(cluster.id, without_account)
             await self._store.drop_reservations(cluster.id, account)
-        self._controller.room_changed()
+        self._controller.capacity_changed()
 
-    async def _answer(self, account: str, cluster_id: UUID, *, consent: bool) -> Cluster:
-        def answer(cluster: Cluster) -> Cluster:
-            if not _is_offer(cluster, account):  # Do not reveal that the cluster exists.
+    async def _set_consent(self, account: str, cluster_id: UUID, *, consent: bool) -> Cluster:
+        def with_consent(cluster: Cluster) -> Cluster:
+            if not _is_offered_by_another(cluster, account):  # Do not reveal that the cluster exists.
                 raise NotFound(f"There is no cluster {cluster_id}.")
             return cluster.changed(consents=cluster.consents | {account: consent})
 
-        return await self._store.update(cluster_id, answer)
+        return await self._store.update(cluster_id, with_consent)
 
 
-def _is_offer(cluster: Cluster, account: str) -> bool:
+def _is_offered_by_another(cluster: Cluster, account: str) -> bool:
     return cluster.account != account and cluster.is_offered_to(account)
 
 
-def _offer(cluster: Cluster, account: str) -> ClusterOffer:
+def _offer_view(cluster: Cluster, account: str) -> ClusterOffer:
     return ClusterOffer(
         cluster_id=cluster.id,
         cluster_name=cluster.name,

@@ -10,9 +10,9 @@ from datetime import datetime
 from functools import cached_property
 from uuid import UUID
 
-from fnplane_core.workloads import Gpu
-from fnplane_icms.clusters.ledger import Ledger
-from fnplane_icms.clusters.store import Cluster
+from fnplane_contracts.workloads import Gpu
+from fnplane_icms.inventory.ledger import Ledger
+from fnplane_icms.inventory.store import Cluster
 
 
 @dataclass(frozen=True)
@@ -26,34 +26,34 @@ class Capacity:
     now: datetime
 
     @cached_property
-    def owed(self) -> Counter[str]:
+    def backup_owed(self) -> Counter[str]:
         """The number of backup GPUs that each account may still claim."""
-        return self._owed()
+        return self._compute_backup_owed()
 
-    def held_from(self, account: str, cluster: Cluster) -> int:
+    def held_for_others(self, account: str, cluster: Cluster) -> int:
         """Return how many of a cluster's GPUs are set aside as backup for accounts other than this one."""
-        return sum(count for (id, holder), count in self._held.items() if id == cluster.id and holder != account)
+        return sum(count for (id, holder), count in self._backup_held.items() if id == cluster.id and holder != account)
 
     def free(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
-        return self.ledgers[cluster.id].free(gpu, account, self.now, self.held_from(account, cluster))
+        return self.ledgers[cluster.id].free(gpu, account, self.now, self.held_for_others(account, cluster))
 
-    def unused(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
+    def unused_reserved(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
         """Return how many GPUs the account has reserved on a cluster but is not using."""
-        return self.ledgers[cluster.id].unused(gpu.name, self.now)[account]
+        return self.ledgers[cluster.id].unused_reserved(gpu.name, self.now)[account]
 
     @cached_property
-    def _held(self) -> dict[tuple[UUID, str], int]:
+    def _backup_held(self) -> dict[tuple[UUID, str], int]:
         """The GPUs that are set aside as backup, by cluster id and account.
 
         Clusters and accounts are taken in a fixed order, so that every controller sets aside the same GPUs.
         """
-        held, owed = {}, self.owed.copy()
+        held, owed = {}, self.backup_owed.copy()
         by_owner: dict[str, Counter[str]] = {}
         for cluster, gpu, ledger in self._pools:
             if owed and cluster.takes_instances:
-                spare = max(0, ledger.idle(gpu) - ledger.unused(gpu.name, self.now).total())
+                spare = max(0, ledger.idle(gpu) - ledger.unused_reserved(gpu.name, self.now).total())
                 if cluster.account not in by_owner:
-                    by_owner[cluster.account] = self._owed(cluster.account)
+                    by_owner[cluster.account] = self._compute_backup_owed(cluster.account)
                 owed_here = by_owner[cluster.account]
                 for account in sorted(filter(cluster.admits, owed)):
                     count = held[cluster.id, account] = min(spare, owed[account], owed_here[account])
@@ -62,7 +62,7 @@ class Capacity:
                     owed_here[account] -= count
         return held
 
-    def _owed(self, owner: str | None = None) -> Counter[str]:
+    def _compute_backup_owed(self, owner: str | None = None) -> Counter[str]:
         """Return the backup GPUs that each account may still claim.
 
         With `owner`, count only the backup that may be set aside on that account's clusters.
@@ -75,11 +75,13 @@ class Capacity:
                 # Only an admin's reservation binds other owners' clusters. Otherwise an account could hold anyone's
                 # GPUs by reserving those of a fake cluster.
                 is_binding = owner in (None, cluster.account)
-                valid = [it for it in ledger.reservations if cluster.is_open_to(it.account)]
-                counted = ledger.changed(reservations=[it for it in valid if is_binding or it.by_admin])
+                valid = [reservation for reservation in ledger.reservations if cluster.is_open_to(reservation.account)]
+                counted = ledger.changed(
+                    reservations=[reservation for reservation in valid if is_binding or reservation.by_admin]
+                )
                 backed = counted.reserved(gpu.name, self.now, backup=True)
                 # A cluster that is unhealthy but not lost keeps its running instances, so only unused GPUs need backup.
-                owed.update(backed if cluster.lost else backed & ledger.unused(gpu.name, self.now))
+                owed.update(backed if cluster.lost else backed & ledger.unused_reserved(gpu.name, self.now))
             if not cluster.lost:
                 for claim in ledger.claims_on(gpu.name):
                     owed[claim.account] -= claim.gpu_count if claim.backup else 0
@@ -88,4 +90,8 @@ class Capacity:
     @cached_property
     def _pools(self) -> list[tuple[Cluster, Gpu, Ledger]]:
         clusters = sorted(self.clusters, key=lambda cluster: (cluster.name, cluster.id))
-        return [(it, gpu, self.ledgers[it.id]) for it in clusters if (gpu := it.gpu(self.gpu_name))]
+        return [
+            (candidate, gpu, self.ledgers[candidate.id])
+            for candidate in clusters
+            if (gpu := candidate.gpu(self.gpu_name))
+        ]

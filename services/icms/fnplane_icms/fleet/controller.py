@@ -8,58 +8,58 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from uuid import UUID
 
+from fnplane_contracts.workloads import Failure, InstanceState, WorkloadSpec
 from fnplane_core.bus import Bus
 from fnplane_core.clock import Clock
-from fnplane_core.loops import Loop, Rounds
-from fnplane_core.workloads import Failure, InstanceState, WorkloadSpec
-from fnplane_icms.clusters.heartbeats import Heartbeats
-from fnplane_icms.clusters.store import Cluster, ClusterStore
+from fnplane_core.loops import Reconciler, ResyncTracker
 from fnplane_icms.fleet import model
-from fnplane_icms.fleet.allowance import Allowances
-from fnplane_icms.fleet.marks import Marks
-from fnplane_icms.fleet.news import News
-from fnplane_icms.fleet.placer import AT_ONCE, RETRY_SECONDS, Placer
+from fnplane_icms.fleet.fingerprints import Fingerprints
+from fnplane_icms.fleet.gpu_meter import GpuMeter
+from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.fleet.notifier import ChangeNotifier
+from fnplane_icms.fleet.placer import IMMEDIATELY, RETRY_SECONDS, Placer
 from fnplane_icms.fleet.store import Displacement, FleetStore, Instance, Workload
-from fnplane_icms.usage.service import GpuMeter
-from fnplane_relay.load import LoadBoard
+from fnplane_icms.inventory.heartbeats import HeartbeatTracker
+from fnplane_icms.inventory.store import Cluster, ClusterStore
+from fnplane_relay.protocol.load import LoadAggregator
 
 SWEEP_SECONDS = 30
 _CLAIM_GRACE = timedelta(seconds=60)
-_SOUND_CLAIMS_PER_SWEEP = 100
-_TOMBSTONE = timedelta(days=1)
-_DISPLACEMENTS = {
+_UNCHANGED_CLAIMS_PER_SWEEP = 100
+_TOMBSTONE_RETENTION = timedelta(days=1)
+_DISPLACEMENT_EVENTS = {
     Displacement.LOST: ("ClusterLost", "Cluster {} has gone silent, so it is to be replaced on another."),
     Displacement.DRAINED: ("ClusterDraining", "Cluster {} is being drained, so it is to be replaced on another."),
     None: ("Kept", "Cluster {} is back in use, so it stays."),
 }
 
 
-class Controller:
+class InstanceController:
     def __init__(
         self,
         store: FleetStore,
         clusters: ClusterStore,
-        allowances: Allowances,
+        gpu_quotas: GpuQuotas,
         bus: Bus,
-        board: LoadBoard,
+        load_aggregator: LoadAggregator,
         clock: Clock,
-        is_ending: Callable[[], bool] = lambda: False,
+        is_shutting_down: Callable[[], bool] = lambda: False,
         monotonic: Callable[[], float] = time.monotonic,
     ) -> None:
         self.monotonic = monotonic
-        self.heartbeats = Heartbeats(clock, monotonic)
-        self.marks = Marks(store, clusters)
-        self.loop = Loop("Placing instances", self.reconcile, self.marks.take, every=SWEEP_SECONDS)
-        self.claim_rounds: Rounds[tuple[UUID, str]] = Rounds(_SOUND_CLAIMS_PER_SWEEP)
+        self.heartbeats = HeartbeatTracker(clock, monotonic)
+        self.fingerprints = Fingerprints(store, clusters)
+        self.loop = Reconciler("Placing instances", self.reconcile, self.fingerprints.compute, every=SWEEP_SECONDS)
+        self.claim_resync: ResyncTracker[tuple[UUID, str]] = ResyncTracker(_UNCHANGED_CLAIMS_PER_SWEEP)
         """Chooses which claims each sweep checks. The keys are (cluster id, instance id)."""
-        self.news = News(store, bus, clock)
+        self.notifier = ChangeNotifier(store, bus, clock)
         self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
-        self._placer = Placer(store, clusters, allowances, self.news, self.heartbeats, clock)
+        self._placer = Placer(store, clusters, gpu_quotas, self.notifier, self.heartbeats, clock)
         self._store = store
         self._clusters = clusters
-        self._board = board
+        self._load_aggregator = load_aggregator
         self._clock = clock
-        self._is_ending = is_ending
+        self._is_shutting_down = is_shutting_down
         self._unrecorded_since: dict[tuple[UUID, str, datetime], float] = {}
         """When this replica first saw each claim that has no instance record yet, by the monotonic clock."""
 
@@ -68,13 +68,13 @@ class Controller:
 
         Return the seconds until the next pass, or None to wait for a change.
         """
-        self._placer.waiting_for_room.discard(version_id)
-        delays = [await self._reconcile(workload) for workload in await self._store.workloads_of(version_id)]
+        self._placer.waiting_for_capacity.discard(version_id)
+        delays = [await self._reconcile_workload(workload) for workload in await self._store.workloads_of(version_id)]
         return min((delay for delay in delays if delay is not None), default=None)
 
-    def room_changed(self) -> None:
+    def capacity_changed(self) -> None:
         """Retry placement for every version that is waiting for capacity."""
-        for version_id in self._placer.waiting_for_room:
+        for version_id in self._placer.waiting_for_capacity:
             self.loop.wake(version_id)
 
     async def cluster_changed(self, cluster_id: UUID) -> None:
@@ -83,78 +83,86 @@ class Controller:
         """
         for claim in (await self._clusters.ledger(cluster_id)).claims.values():
             self.loop.wake(claim.version_id)
-        self.room_changed()
+        self.capacity_changed()
 
-    async def stop(self, spec: WorkloadSpec, instance: Instance, why: str) -> bool:
+    async def stop(self, spec: WorkloadSpec, instance: Instance, reason: str) -> bool:
         """Mark an instance as terminating, and notify its agent.
 
         Return False if its record has changed since it was read.
         """
         stopping = instance.changed(state=InstanceState.TERMINATING, updated_at=self._clock())
         if spec.launch.task:
-            stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {why}."))
+            stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {reason}."))
         if not await self._store.instances.replace(stopping):
             return False
-        await self.reassign(instance.cluster_id)
-        self.news.announce(spec)
-        await self.news.note(spec.launch.version_id, instance.id, "Terminating", f"Draining and stopping, as {why}.")
+        await self.assignments_changed(instance.cluster_id)
+        self.notifier.workload_changed(spec)
+        await self.notifier.record_event(
+            spec.launch.version_id, instance.id, "Terminating", f"Draining and stopping, as {reason}."
+        )
         return True
 
-    async def reassign(self, cluster_id: UUID | None) -> None:
+    async def assignments_changed(self, cluster_id: UUID | None) -> None:
         """Make the cluster's agent fetch its assignments. Call it after changing an existing instance's assignment."""
         if cluster_id:
             await self._clusters.assignments_changed(cluster_id)
-            self.news.tell_agent(cluster_id)
+            self.notifier.notify_agent(cluster_id)
 
     async def sweep_claims(self) -> None:
         """Release the claims that a crash or a lost placement race left without a live instance."""
         clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
         ledgers = await self._clusters.ledgers(list(clusters.values()))
-        claims = {(on, id): claim for on, ledger in ledgers.items() for id, claim in ledger.claims.items()}
+        claims = {
+            (cluster_id, id): claim for cluster_id, ledger in ledgers.items() for id, claim in ledger.claims.items()
+        }
         unrecorded_since = {}
-        for on, id in self.claim_rounds.due(claims):
-            claim = claims[on, id]
+        for cluster_id, id in self.claim_resync.due(claims):
+            claim = claims[cluster_id, id]
             record = await self._store.instances.get(claim.workload_id, claim.slot)
             if record is None or record.generation < claim.generation:
-                key, now = (on, id, claim.made_at), self.monotonic()
+                key, now = (cluster_id, id, claim.made_at), self.monotonic()
                 since = unrecorded_since[key] = self._unrecorded_since.get(key, now)
                 orphaned = now - since >= _CLAIM_GRACE.total_seconds()  # Until then, the record may still be written.
             else:
-                orphaned = record.id != id or record.cluster_id != on or record.state is InstanceState.ENDED
+                orphaned = record.id != id or record.cluster_id != cluster_id or record.state is InstanceState.ENDED
                 if not orphaned:
-                    self.claim_rounds.visited((on, id), claim)
-                elif record.id != id or record.cluster_id == on:  # A claim that lost a placement race is not billed.
-                    await self.meter.end(clusters[on], id, claim)
+                    self.claim_resync.mark_visited((cluster_id, id), claim)
+                elif (
+                    record.id != id or record.cluster_id == cluster_id
+                ):  # A claim that lost a placement race is not billed.
+                    await self.meter.record_end(clusters[cluster_id], id, claim)
             if orphaned:
-                await self._clusters.release(on, id, claim)
-                self.room_changed()
-                self.news.workers_changed()
+                await self._clusters.release(cluster_id, id, claim)
+                self.capacity_changed()
+                self.notifier.workers_changed()
         self._unrecorded_since = unrecorded_since
 
-    async def _reconcile(self, workload: Workload) -> float | None:
+    async def _reconcile_workload(self, workload: Workload) -> float | None:
         spec, instances = workload.spec, await self._store.instances.list(workload.id)
-        if spec and not (await self._follow_clusters(spec, instances) and await self._trim(workload, spec, instances)):
-            return AT_ONCE
+        if spec and not (
+            await self._sync_with_clusters(spec, instances) and await self._stop_surplus(workload, spec, instances)
+        ):
+            return IMMEDIATELY
         if workload.removed or spec is None:
-            await self._bury(workload, instances)
+            await self._finalize_removed(workload, instances)
             delay = None
-        elif self._is_ending():
+        elif self._is_shutting_down():
             # Nothing would start a new instance, and its claim would be billed until the control plane is back.
             return None
         else:
             delay = await self._placer.fill(workload, spec, instances)
-        if spec and delay != AT_ONCE and any(instance.is_displaced for instance in instances):
-            return min(delay or RETRY_SECONDS, await self._retire(workload, spec))
+        if spec and delay != IMMEDIATELY and any(instance.is_displaced for instance in instances):
+            return min(delay or RETRY_SECONDS, await self._stop_displaced(workload, spec))
         return delay
 
-    async def _follow_clusters(self, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+    async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[Instance]) -> bool:
         """Update instances for the state of their clusters: end orphans, stop revoked ones, and mark those that must
         move.
 
         Return False if any record needed a change, so that the caller reads the records again.
         """
         live = [instance for instance in instances if instance.state is not InstanceState.ENDED]
-        clusters = await self._clusters.some({instance.cluster_id for instance in live if instance.cluster_id})
+        clusters = await self._clusters.get_many({instance.cluster_id for instance in live if instance.cluster_id})
         unchanged = True
         for instance in live:
             cluster = clusters.get(instance.cluster_id) if instance.cluster_id else None
@@ -163,18 +171,20 @@ class Controller:
                     instance.changed(state=InstanceState.ENDED, updated_at=self._clock())
                 )
                 unchanged = False
-            elif instance.is_up and (why := await self._why_distrusted(spec, instance, cluster)):
-                await self.stop(spec, instance, why)
+            elif instance.is_up and (cause := await self._revocation_reason(spec, instance, cluster)):
+                await self.stop(spec, instance, cause)
                 unchanged = False
             elif instance.is_up and (displaced := model.displacement(cluster)) is not instance.displaced:
                 if await self._store.instances.replace(instance.changed(displaced=displaced)):
-                    reason, message = _DISPLACEMENTS[displaced]
-                    await self.news.note(spec.launch.version_id, instance.id, reason, message.format(cluster.name))
-                    self.news.announce(spec)
+                    reason, message = _DISPLACEMENT_EVENTS[displaced]
+                    await self.notifier.record_event(
+                        spec.launch.version_id, instance.id, reason, message.format(cluster.name)
+                    )
+                    self.notifier.workload_changed(spec)
                 unchanged = False
         return unchanged
 
-    async def _why_distrusted(self, spec: WorkloadSpec, instance: Instance, cluster: Cluster) -> str | None:
+    async def _revocation_reason(self, spec: WorkloadSpec, instance: Instance, cluster: Cluster) -> str | None:
         """Return why an instance is no longer trusted and must be replaced, or None.
 
         A bus login made with a revoked key can still read what is sent to its instance, so that instance id must never
@@ -199,32 +209,32 @@ class Controller:
             and instance.id not in (await self._clusters.ledger(cluster.id)).claims
         )
 
-    async def _trim(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+    async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
         """Stop the instances above the desired count. Return False if a record has changed since it was read."""
         if not model.surplus(workload, instances, frozenset()):
             return True
-        load = await self._board.fresh_load(workload.version_id) if workload.wanted else None
-        why = "its deployment has ended" if workload.removed else f"the wanted count is {workload.wanted}"
+        load = await self._load_aggregator.fresh_load(workload.version_id) if workload.wanted else None
+        reason = "its deployment has ended" if workload.removed else f"the wanted count is {workload.wanted}"
         for instance in model.surplus(workload, instances, load.busy if load else frozenset()):
-            if not await self.stop(spec, instance, why):
+            if not await self.stop(spec, instance, reason):
                 return False
         return True
 
-    async def _retire(self, workload: Workload, spec: WorkloadSpec) -> float:
+    async def _stop_displaced(self, workload: Workload, spec: WorkloadSpec) -> float:
         """Stop the displaced instances that are no longer needed, and return the seconds until the next pass.
 
         Call it only after trying to place their replacements.
         """
-        for instance in model.retiring(workload, await self._store.instances.list(workload.id)):
-            why = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"
-            if not await self.stop(spec, instance, f"cluster {instance.location} {why}"):
-                return AT_ONCE
+        for instance in model.displaced_to_stop(workload, await self._store.instances.list(workload.id)):
+            reason = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"
+            if not await self.stop(spec, instance, f"cluster {instance.location} {reason}"):
+                return IMMEDIATELY
         return RETRY_SECONDS
 
-    async def _bury(self, workload: Workload, instances: list[Instance]) -> None:
+    async def _finalize_removed(self, workload: Workload, instances: list[Instance]) -> None:
         """Once all instances of a removed workload have ended, delete their records and set the workload to expire."""
         if all(instance.state is InstanceState.ENDED for instance in instances):
             for instance in instances:
                 await self._store.instances.delete(instance)
             if workload.keep_until is None:
-                await self._store.workloads.replace(workload.changed(keep_until=self._clock() + _TOMBSTONE))
+                await self._store.workloads.replace(workload.changed(keep_until=self._clock() + _TOMBSTONE_RETENTION))

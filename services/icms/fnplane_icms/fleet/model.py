@@ -7,19 +7,19 @@ from collections.abc import Iterator, Set
 from datetime import datetime, timedelta
 from itertools import chain, count, islice
 
-from fnplane_core.clients.agent_link import Report, Willingness
-from fnplane_core.clients.icms import InstanceView, WorkloadView
+from fnplane_contracts.agents import InstanceReport, MaintenanceMode
+from fnplane_contracts.fleet import InstanceView, WorkloadView
+from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.loops import backoff
-from fnplane_core.workloads import Failure, InstanceState
-from fnplane_icms.clusters.store import Cluster
 from fnplane_icms.fleet.store import Displacement, Instance, Workload
+from fnplane_icms.inventory.store import Cluster
 
-_PROVEN_AFTER = timedelta(seconds=10)
-_QUICK_CRASHES_FORGIVEN = 3
-_FAILURES_FORGOTTEN_AFTER = timedelta(minutes=10)
-_LONGEST_BACKOFF_SECONDS = 60
-_MOST_CLUSTERS_TRIED = 3
-_STOP_FIRST = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHEALTHY, InstanceState.RUNNING]
+_STABLE_AFTER = timedelta(seconds=10)
+_CRASHES_BEFORE_BACKOFF = 3
+_FAILURE_RESET_AFTER = timedelta(minutes=10)
+_MAX_BACKOFF_SECONDS = 60
+_MAX_CLUSTERS_TRIED = 3
+_STOP_ORDER = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHEALTHY, InstanceState.RUNNING]
 
 
 def surplus(workload: Workload, instances: list[Instance], busy: Set[str]) -> list[Instance]:
@@ -27,8 +27,15 @@ def surplus(workload: Workload, instances: list[Instance], busy: Set[str]) -> li
 
     Instances that are not serving go first, then idle ones. Among equals, the youngest goes first.
     """
-    counted = [instance for instance in instances if instance.counts]
-    counted.sort(key=lambda it: (_STOP_FIRST.index(it.state), it.id in busy, -it.created_at.timestamp(), -it.slot))
+    counted = [instance for instance in instances if instance.counts_as_wanted]
+    counted.sort(
+        key=lambda candidate: (
+            _STOP_ORDER.index(candidate.state),
+            candidate.id in busy,
+            -candidate.created_at.timestamp(),
+            -candidate.slot,
+        )
+    )
     return counted[: max(0, len(counted) - workload.wanted)]
 
 
@@ -36,10 +43,10 @@ def displacement(cluster: Cluster) -> Displacement | None:
     """Return why the cluster's instances must move elsewhere, or None if they can stay."""
     if cluster.lost:
         return Displacement.LOST
-    return Displacement.DRAINED if cluster.willingness is Willingness.CORDON_AND_DRAIN else None
+    return Displacement.DRAINED if cluster.willingness is MaintenanceMode.CORDON_AND_DRAIN else None
 
 
-def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
+def displaced_to_stop(workload: Workload, instances: list[Instance]) -> list[Instance]:
     """Return the instances on lost or draining clusters that should be stopped now.
 
     An instance that is serving keeps running until its replacement is ready. If there is no replacement, a draining
@@ -48,18 +55,24 @@ def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
     """
     if workload.is_task:
         return [instance for instance in instances if instance.is_displaced]
-    counted = [instance for instance in instances if instance.counts]
+    counted = [instance for instance in instances if instance.counts_as_wanted]
     unready = workload.wanted - sum(instance.state is InstanceState.RUNNING for instance in counted)
-    coming = sum(instance.ready_at is None and not _has_failed(instance) for instance in counted)
+    upcoming = sum(instance.ready_at is None and not _has_failed(instance) for instance in counted)
     displaced = [instance for instance in instances if instance.is_displaced]
-    displaced.sort(key=lambda it: (it.displaced is Displacement.LOST, -_STOP_FIRST.index(it.state), it.slot))
+    displaced.sort(
+        key=lambda candidate: (
+            candidate.displaced is Displacement.LOST,
+            -_STOP_ORDER.index(candidate.state),
+            candidate.slot,
+        )
+    )
     kept, stopping = 0, []
     for instance in displaced:
         serves = instance.state is InstanceState.RUNNING
         if instance.displaced is Displacement.LOST:
             needed = unready if serves else workload.wanted - len(counted)
         else:
-            needed = coming if serves else 0
+            needed = upcoming if serves else 0
         if kept < needed:
             kept += 1
         else:
@@ -67,12 +80,12 @@ def retiring(workload: Workload, instances: list[Instance]) -> list[Instance]:
     return stopping
 
 
-def successors(workload: Workload, instances: list[Instance], now: datetime) -> Iterator[Instance]:
+def next_instances(workload: Workload, instances: list[Instance], now: datetime) -> Iterator[Instance]:
     """Return new, unsaved instance records for the slots that the workload is missing.
 
     A record whose `retry_at` is in the future must not be placed before then.
     """
-    ended = (_successor(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
+    ended = (_next_in_slot(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
     # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.
     reused = sorted(ended, key=lambda instance: (instance.failure is None, instance.slot))
     used = {instance.slot for instance in instances}
@@ -82,12 +95,12 @@ def successors(workload: Workload, instances: list[Instance], now: datetime) -> 
         if slot not in used
     )
     # A task is placed only once, so its ended instance still counts.
-    missing = workload.wanted - sum(instance.counts or workload.is_task for instance in instances)
+    missing = workload.wanted - sum(instance.counts_as_wanted or workload.is_task for instance in instances)
     return islice(chain(reused, fresh), max(0, missing))
 
 
-def _successor(ended: Instance, now: datetime) -> Instance:
-    if abs(now - ended.updated_at) > _FAILURES_FORGOTTEN_AFTER:
+def _next_in_slot(ended: Instance, now: datetime) -> Instance:
+    if abs(now - ended.updated_at) > _FAILURE_RESET_AFTER:
         ended = ended.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     return ended.changed(
         generation=ended.generation + 1,
@@ -100,16 +113,16 @@ def _successor(ended: Instance, now: datetime) -> Instance:
     )
 
 
-def must_wait(successor: Instance, now: datetime) -> bool:
+def is_backing_off(instance: Instance, now: datetime) -> bool:
     """Return whether the instance must wait for its `retry_at` before it is placed.
 
     A `retry_at` further away than the maximum back-off means that the clock was set back, and is ignored.
     """
-    left = (successor.retry_at - now).total_seconds() if successor.retry_at else 0
-    return 0 < left <= _LONGEST_BACKOFF_SECONDS
+    remaining = (instance.retry_at - now).total_seconds() if instance.retry_at else 0
+    return 0 < remaining <= _MAX_BACKOFF_SECONDS
 
 
-def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
+def after_report(instance: Instance, report: InstanceReport, now: datetime) -> Instance:
     """Return the instance with an agent's report applied, including any failure count and back-off.
 
     An instance never returns to an earlier stage of its life, so a late or repeated report changes nothing.
@@ -130,19 +143,21 @@ def after_report(instance: Instance, report: Report, now: datetime) -> Instance:
         return instance
     if stopping or report.failure is None:
         return instance.changed(failure=None, failures=0, retry_at=None, failed_on=[])
-    proven = instance.ready_at is not None and abs(now - instance.ready_at) >= _PROVEN_AFTER
-    failures = 1 if proven else instance.failures + 1
+    was_stable = instance.ready_at is not None and abs(now - instance.ready_at) >= _STABLE_AFTER
+    failures = 1 if was_stable else instance.failures + 1
     # An instance that had been ready is replaced at once, unless the slot keeps crashing soon after it starts.
-    strikes = failures - _QUICK_CRASHES_FORGIVEN if instance.ready_at else failures
+    backoff_failures = failures - _CRASHES_BEFORE_BACKOFF if instance.ready_at else failures
     retry_at = (
-        now + timedelta(seconds=backoff(strikes, first=1, most=_LONGEST_BACKOFF_SECONDS)) if strikes > 0 else None
+        now + timedelta(seconds=backoff(backoff_failures, first=1, maximum=_MAX_BACKOFF_SECONDS))
+        if backoff_failures > 0
+        else None
     )
     earlier = [id for id in instance.failed_on if id != instance.cluster_id]
-    failed_on = [] if proven or instance.cluster_id is None else [*earlier, instance.cluster_id]
+    failed_on = [] if was_stable or instance.cluster_id is None else [*earlier, instance.cluster_id]
     return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at, failed_on=failed_on)
 
 
-def after_task_report(instance: Instance, report: Report, now: datetime) -> Instance:
+def after_task_report(instance: Instance, report: InstanceReport, now: datetime) -> Instance:
     """Return a task's instance with an agent's report applied, keeping its outcome and scheduling no retry.
 
     A task that was told to stop does not count as completed, whatever its exit code.
@@ -158,42 +173,42 @@ def after_task_report(instance: Instance, report: Report, now: datetime) -> Inst
 def view(workload: Workload, instances: list[Instance], now: datetime) -> WorkloadView:
     """Return a workload's status as other services see it: its instances, and whether they fail or cannot be placed."""
     assert workload.spec
-    counted = [instance for instance in instances if instance.counts]
+    counted = [instance for instance in instances if instance.counts_as_wanted]
     # All fresh slots are alike, so one is enough beyond the slots that have a history.
-    coming = list(islice(successors(workload, instances, now), len(instances) + 1))
-    wanted = counted + coming
+    upcoming = list(islice(next_instances(workload, instances, now), len(instances) + 1))
+    wanted = counted + upcoming
     some_are_up = any(instance.is_up for instance in instances)
-    unplaced = workload.unplaced if coming else None
+    unplaced = workload.unplaced if upcoming else None
     failures = [instance.failure for instance in wanted if instance.failure]
-    can_start = not unplaced and not all(must_wait(instance, now) for instance in coming)
-    shown = WorkloadView(
+    can_start = not unplaced and not all(is_backing_off(instance, now) for instance in upcoming)
+    result = WorkloadView(
         id=workload.id,
         spec=workload.spec,
         wanted=workload.wanted,
         removed=workload.removed,
-        instances=[_shown(instance) for instance in instances if instance.state is not InstanceState.ENDED],
+        instances=[_instance_view(instance) for instance in instances if instance.state is not InstanceState.ENDED],
         failure=failures[0] if failures else Failure(cause=unplaced) if unplaced else None,
         all_failed=bool(wanted) and (all(map(_has_failed, wanted)) or (workload.hopeless and not some_are_up)),
-        stalled=bool(coming) and not some_are_up and not can_start,
-        blocked=_failing(counted) + (workload.wanted - len(counted) if unplaced else _failing(coming)),
+        stalled=bool(upcoming) and not some_are_up and not can_start,
+        blocked=_count_failing(counted) + (workload.wanted - len(counted) if unplaced else _count_failing(upcoming)),
     )
-    return _with_outcome(shown, instances) if workload.is_task else shown
+    return _with_task_outcome(result, instances) if workload.is_task else result
 
 
-def _with_outcome(shown: WorkloadView, instances: list[Instance]) -> WorkloadView:
+def _with_task_outcome(result: WorkloadView, instances: list[Instance]) -> WorkloadView:
     """Add a task's outcome to its view. A task that no cluster can take has not failed, and keeps waiting."""
     if not instances or instances[0].is_up:
-        return shown.changed(all_failed=False)
+        return result.changed(all_failed=False)
     if instances[0].completed:
-        return shown.changed(completed=True)
+        return result.changed(completed=True)
     unexplained = Failure(cause="The task's cluster has stopped it or lost it, and it is not started again.")
-    return shown.changed(all_failed=True, failure=instances[0].failure or unexplained)
+    return result.changed(all_failed=True, failure=instances[0].failure or unexplained)
 
 
-def _shown(instance: Instance) -> InstanceView:
-    shown = InstanceView.model_validate(instance, from_attributes=True)
-    unheard = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
-    return shown.changed(state=InstanceState.UNHEALTHY) if unheard else shown
+def _instance_view(instance: Instance) -> InstanceView:
+    result = InstanceView.model_validate(instance, from_attributes=True)
+    unreachable = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
+    return result.changed(state=InstanceState.UNHEALTHY) if unreachable else result
 
 
 def _has_failed(instance: Instance) -> bool:
@@ -205,8 +220,8 @@ def _has_failed(instance: Instance) -> bool:
     if instance.failure and instance.failure.lacks_room:
         return False
     nowhere_else = instance.cluster_id in instance.failed_on and not instance.has_fallback
-    return instance.retry_at is not None and (nowhere_else or instance.failures >= _MOST_CLUSTERS_TRIED)
+    return instance.retry_at is not None and (nowhere_else or instance.failures >= _MAX_CLUSTERS_TRIED)
 
 
-def _failing(instances: list[Instance]) -> int:
+def _count_failing(instances: list[Instance]) -> int:
     return sum(instance.retry_at is not None for instance in instances)

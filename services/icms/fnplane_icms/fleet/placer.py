@@ -7,23 +7,23 @@ race therefore leaves at most a claim behind, which the controller's sweep relea
 from dataclasses import replace
 from uuid import UUID
 
+from fnplane_contracts.workloads import WorkloadSpec
 from fnplane_core.clock import Clock
-from fnplane_core.workloads import WorkloadSpec
-from fnplane_icms.clusters.heartbeats import Heartbeats
-from fnplane_icms.clusters.ledger import Claim
-from fnplane_icms.clusters.store import ClusterStore, NoRoom
 from fnplane_icms.fleet import model, placement
-from fnplane_icms.fleet.allowance import Allowances, OverQuota
 from fnplane_icms.fleet.capacity import Capacity
-from fnplane_icms.fleet.news import News
-from fnplane_icms.fleet.placement import Site, Unplaced
+from fnplane_icms.fleet.gpu_quotas import GpuQuotaExceeded, GpuQuotas
+from fnplane_icms.fleet.notifier import ChangeNotifier
+from fnplane_icms.fleet.placement import Candidate, Unplaced
 from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_icms.inventory.heartbeats import HeartbeatTracker
+from fnplane_icms.inventory.ledger import Claim
+from fnplane_icms.inventory.store import ClusterStore, InsufficientCapacity
 
-AT_ONCE = 0.0
+IMMEDIATELY = 0.0
 RETRY_SECONDS = 1.5
 # When more versions than this are waiting, each retries less often. All of them retry at once when this replica sees
 # capacity freed.
-_RETRIES_AT_ONCE = 20
+_MAX_WAITING_AT_FULL_RATE = 20
 
 
 class Placer:
@@ -31,16 +31,16 @@ class Placer:
         self,
         store: FleetStore,
         clusters: ClusterStore,
-        allowances: Allowances,
-        news: News,
-        heartbeats: Heartbeats,
+        gpu_quotas: GpuQuotas,
+        notifier: ChangeNotifier,
+        heartbeats: HeartbeatTracker,
         clock: Clock,
     ) -> None:
-        self.waiting_for_room: set[UUID] = set()
+        self.waiting_for_capacity: set[UUID] = set()
         self._store = store
         self._clusters = clusters
-        self._allowances = allowances
-        self._news = news
+        self._gpu_quotas = gpu_quotas
+        self._notifier = notifier
         self._heartbeats = heartbeats
         self._clock = clock
 
@@ -52,22 +52,26 @@ class Placer:
         now = self._clock()
         waits: list[float] = []
         capacity = unplaced = None
-        for instance in model.successors(workload, instances, now):
-            if instance.retry_at and model.must_wait(instance, now):
+        for instance in model.next_instances(workload, instances, now):
+            if instance.retry_at and model.is_backing_off(instance, now):
                 waits.append((instance.retry_at - now).total_seconds() + 0.01)
                 continue
             capacity = capacity or await self._capacity(spec.placement.gpu)
-            sites = _choices(workload, spec, instances, instance, capacity)
-            if isinstance(sites, Unplaced):
-                sites = placement.with_closed_clusters(sites, spec, capacity.clusters)
-            placed = sites if isinstance(sites, Unplaced) else await self._place(spec, instance, sites, capacity)
+            candidates = _ranked_candidates(workload, spec, instances, instance, capacity)
+            if isinstance(candidates, Unplaced):
+                candidates = placement.explain_closed_clusters(candidates, spec, capacity.clusters)
+            placed = (
+                candidates
+                if isinstance(candidates, Unplaced)
+                else await self._place(spec, instance, candidates, capacity)
+            )
             if isinstance(placed, Unplaced):
                 unplaced = placed
-                self.waiting_for_room.add(workload.version_id)
-                waits.append(RETRY_SECONDS * max(1, len(self.waiting_for_room) / _RETRIES_AT_ONCE))
+                self.waiting_for_capacity.add(workload.version_id)
+                waits.append(RETRY_SECONDS * max(1, len(self.waiting_for_capacity) / _MAX_WAITING_AT_FULL_RATE))
                 break
             if placed is None or placed.cluster_id is None:
-                return AT_ONCE
+                return IMMEDIATELY
             instances, id = [*instances, placed], placed.cluster_id
             capacity = replace(capacity, ledgers={**capacity.ledgers, id: await self._clusters.ledger(id)})
         await self._record_unplaced(workload, spec, unplaced)
@@ -79,36 +83,36 @@ class Placer:
         return Capacity(gpu, clusters, ledgers, self._clock())
 
     async def _place(
-        self, spec: WorkloadSpec, instance: Instance, sites: list[Site], capacity: Capacity
+        self, spec: WorkloadSpec, instance: Instance, candidates: list[Candidate], capacity: Capacity
     ) -> Instance | Unplaced | None:
         """Place an instance on the first candidate, and return its record.
 
         Return `Unplaced` if the account's GPU limit prevents it, and None if a concurrent writer won a race.
         """
-        site, *others = sites
-        cluster, account, version_id = site.cluster, spec.launch.account, spec.launch.version_id
-        reserved = capacity.unused(account, cluster, site.gpu) > 0
+        candidate, *others = candidates
+        cluster, account, version_id = candidate.cluster, spec.launch.account, spec.launch.version_id
+        reserved = capacity.unused_reserved(account, cluster, candidate.gpu) > 0
         claim = Claim(
             version_id=version_id,
             workload_id=instance.workload_id,
             slot=instance.slot,
             generation=instance.generation,
-            gpu=site.gpu.name,
-            gpu_count=site.instance_type.gpu_count,
-            instance_type=site.instance_type.name,
+            gpu=candidate.gpu.name,
+            gpu_count=candidate.instance_type.gpu_count,
+            instance_type=candidate.instance_type.name,
             made_at=self._clock(),
             account=account,
-            backup=not reserved and account in capacity.owed,
+            backup=not reserved and account in capacity.backup_owed,
             key_generation=cluster.key_generation,
             clock_steps=self._heartbeats.clock_steps(cluster),
         )
         try:
-            async with self._allowances.admitting(instance.id, claim):
-                held = capacity.held_from(account, cluster)
-                await self._clusters.claim(cluster.id, instance.id, claim, site.gpu, held)
-        except OverQuota as why:
-            return Unplaced(str(why))
-        except NoRoom:
+            async with self._gpu_quotas.admitting(instance.id, claim):
+                held = capacity.held_for_others(account, cluster)
+                await self._clusters.claim(cluster.id, instance.id, claim, candidate.gpu, held)
+        except GpuQuotaExceeded as error:
+            return Unplaced(str(error))
+        except InsufficientCapacity:
             return None
         placed = await self._store.instances.save(
             instance.changed(
@@ -119,12 +123,12 @@ class Placer:
             )
         )
         if placed:
-            self._news.workers_changed()
-            self._news.tell_agent(cluster.id)
-            self._news.announce(spec)
+            self._notifier.workers_changed()
+            self._notifier.notify_agent(cluster.id)
+            self._notifier.workload_changed(spec)
             how = ", on reserved GPUs" if reserved else ", as backup for a reservation" if claim.backup else ""
             message = f"Placed on cluster {cluster.name} as {claim.instance_type}{how}."
-            await self._news.note(version_id, instance.id, "Scheduled", message)
+            await self._notifier.record_event(version_id, instance.id, "Scheduled", message)
         return placed
 
     async def _record_unplaced(self, workload: Workload, spec: WorkloadSpec, unplaced: Unplaced | None) -> None:
@@ -133,15 +137,15 @@ class Placer:
         )
         if updated != workload and await self._store.workloads.replace(updated):
             if unplaced:
-                await self._news.note(workload.version_id, None, "Unplaced", unplaced.reason)
-            self._news.announce(spec)
+                await self._notifier.record_event(workload.version_id, None, "Unplaced", unplaced.reason)
+            self._notifier.workload_changed(spec)
 
 
-def _choices(
+def _ranked_candidates(
     workload: Workload, spec: WorkloadSpec, instances: list[Instance], instance: Instance, capacity: Capacity
-) -> list[Site] | Unplaced:
-    sites, account = placement.sites(spec, capacity.clusters), spec.launch.account
-    if isinstance(sites, Unplaced):
-        return sites
-    tied_down = placement.tied_down(sites, capacity, account, workload.wanted, instances)
-    return tied_down or placement.ranked(sites, capacity, account, instance, instances)
+) -> list[Candidate] | Unplaced:
+    candidates, account = placement.find_candidates(spec, capacity.clusters), spec.launch.account
+    if isinstance(candidates, Unplaced):
+        return candidates
+    waiting = placement.waiting_for_reservation(candidates, capacity, account, workload.wanted, instances)
+    return waiting or placement.rank_candidates(candidates, capacity, account, instance, instances)

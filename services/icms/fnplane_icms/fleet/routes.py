@@ -5,56 +5,58 @@ from uuid import UUID
 
 from fastapi import Response
 
-from fnplane_core.clients.icms import OWNER_HEADER, Events, Fleet, GpuLimit, Scale, VersionIds, VersionMarks
-from fnplane_core.errors import Invalid
-from fnplane_core.identity import AccountId, Scope
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.clusters import GpuLimit
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.fleet import OWNER_HEADER, Fleet, ScaleRequest, VersionFingerprints, VersionIds, WorkloadEvents
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.workloads import WorkloadSpec
 from fnplane_core.service import provided, requires, router
-from fnplane_core.workloads import WorkloadSpec
-from fnplane_icms.dependencies import ACCOUNT, account_in_path
-from fnplane_icms.fleet.allowance import Allowances
-from fnplane_icms.fleet.controller import Controller
-from fnplane_icms.fleet.schemas import Terminations
-from fnplane_icms.fleet.service import Workloads
+from fnplane_icms.dependencies import ACCOUNT_PATH, account_in_path
+from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.fleet.gpu_quotas import GpuQuotas
+from fnplane_icms.fleet.schemas import TerminationResponse
+from fnplane_icms.fleet.service import WorkloadService
 
 routes = router("/internal/v1/versions")
-instances = router()
+instance_routes = router()
 
-TheWorkloads = Annotated[Workloads, provided(Workloads)]
+WorkloadServiceDep = Annotated[WorkloadService, provided(WorkloadService)]
 CAN_READ = [requires(Scope.READ_WORKLOADS)]
 CAN_WRITE = [requires(Scope.WRITE_WORKLOADS)]
 CAN_SCALE = [requires(Scope.SCALE_WORKLOADS)]
 
 
 @routes.get("/above-minimum", dependencies=CAN_READ)
-async def list_versions_above_minimum(workloads: TheWorkloads) -> VersionIds:
+async def list_versions_above_minimum(workloads: WorkloadServiceDep) -> VersionIds:
     """List the versions whose desired instance count is above their minimum, and which could therefore scale down."""
     return VersionIds(version_ids=await workloads.versions_above_minimum())
 
 
 @routes.get("/marks", dependencies=CAN_READ)
-async def list_marks(controller: Annotated[Controller, provided(Controller)]) -> VersionMarks:
+async def list_marks(controller: Annotated[InstanceController, provided(InstanceController)]) -> VersionFingerprints:
     """Get a fingerprint of each version's state, for detecting changes whose notification was lost.
 
     A fingerprint changes within one resync interval after the version's workloads change, or one of its instances is
     placed, ends or must move.
     """
-    return VersionMarks(marks=await controller.marks.latest())
+    return VersionFingerprints(marks=await controller.fingerprints.latest())
 
 
 @routes.get("/{version_id}/workloads", dependencies=CAN_READ)
-async def get_fleet(version_id: UUID, workloads: TheWorkloads) -> Fleet:
+async def get_fleet(version_id: UUID, workloads: WorkloadServiceDep) -> Fleet:
     """List a version's workloads, with their instances and failures."""
     return Fleet(workloads=await workloads.fleet(version_id))
 
 
 @routes.get("/{version_id}/events", dependencies=CAN_READ)
-async def list_events(version_id: UUID, workloads: TheWorkloads) -> Events:
+async def list_events(version_id: UUID, workloads: WorkloadServiceDep) -> WorkloadEvents:
     """List the events of a version's instances: the latest 1,000 from the last 7 days, oldest first."""
-    return Events(events=await workloads.events(version_id))
+    return WorkloadEvents(events=await workloads.events(version_id))
 
 
 @routes.put("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
-async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: TheWorkloads) -> None:
+async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: WorkloadServiceDep) -> None:
     """Create or update a workload.
 
     The request is ignored if the workload has been removed, or already has the same or a newer generation.
@@ -65,13 +67,15 @@ async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, 
 
 
 @routes.delete("/{version_id}/workloads/{workload_id}", dependencies=CAN_WRITE, status_code=204)
-async def remove_workload(version_id: UUID, workload_id: UUID, workloads: TheWorkloads) -> None:
+async def remove_workload(version_id: UUID, workload_id: UUID, workloads: WorkloadServiceDep) -> None:
     """Remove a workload and stop its instances. The request is idempotent."""
     await workloads.remove(version_id, workload_id)
 
 
 @routes.put("/{version_id}/workloads/{workload_id}/wanted", dependencies=CAN_SCALE, status_code=204)
-async def scale_workload(version_id: UUID, workload_id: UUID, body: Scale, workloads: TheWorkloads) -> None:
+async def scale_workload(
+    version_id: UUID, workload_id: UUID, body: ScaleRequest, workloads: WorkloadServiceDep
+) -> None:
     """Set a workload's desired instance count, clamped to its bounds.
 
     Returns 409 if the current desired count is not `ifWanted`.
@@ -79,21 +83,21 @@ async def scale_workload(version_id: UUID, workload_id: UUID, body: Scale, workl
     await workloads.scale(version_id, workload_id, body)
 
 
-@instances.put("/internal/v1/gpu-limits/{account}", dependencies=CAN_WRITE, status_code=204)
+@instance_routes.put("/internal/v1/gpu-limits/{account}", dependencies=CAN_WRITE, status_code=204)
 async def limit_gpus(
     account: AccountId,
     body: GpuLimit,
-    allowances: Annotated[Allowances, provided(Allowances)],
-    controller: Annotated[Controller, provided(Controller)],
+    allowances: Annotated[GpuQuotas, provided(GpuQuotas)],
+    controller: Annotated[InstanceController, provided(InstanceController)],
 ) -> None:
     """Set the number of GPUs that an account may hold at once. An update without a newer serial is ignored."""
     await allowances.set(account, body)
-    controller.room_changed()
+    controller.capacity_changed()
 
 
-@instances.delete("/internal/v1/instances", dependencies=CAN_WRITE, status_code=204)
+@instance_routes.delete("/internal/v1/instances", dependencies=CAN_WRITE, status_code=204)
 async def terminate_for_api(
-    instance_id: str, workloads: TheWorkloads, response: Response, account: str | None = None
+    instance_id: str, workloads: WorkloadServiceDep, response: Response, account: str | None = None
 ) -> None:
     """Terminate an instance on behalf of `api`, and return its owner's account in a response header.
 
@@ -102,10 +106,10 @@ async def terminate_for_api(
     response.headers[OWNER_HEADER], _ = await workloads.terminate(instance_id, account)
 
 
-@instances.delete(f"/v1/si{ACCOUNT}/instances/{{instance_id}}")
+@instance_routes.delete(f"/v1/si{ACCOUNT_PATH}/instances/{{instance_id}}")
 async def terminate_instance(
-    instance_id: str, account: Annotated[str, account_in_path(Scope.INSTANCE_REQUEST)], workloads: TheWorkloads
-) -> Terminations:
+    instance_id: str, account: Annotated[str, account_in_path(Scope.INSTANCE_REQUEST)], workloads: WorkloadServiceDep
+) -> TerminationResponse:
     """Terminate an instance. It finishes its running calls and stops, and a new instance replaces it."""
     _, instance = await workloads.terminate(instance_id, account)
-    return Terminations.of(instance)
+    return TerminationResponse.of(instance)

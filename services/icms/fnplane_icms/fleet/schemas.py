@@ -6,38 +6,38 @@ from uuid import UUID
 from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_pascal
 
-from fnplane_core.workloads import InstanceState
+from fnplane_contracts.workloads import InstanceState
 from fnplane_icms.fleet.store import Instance
 
 
-class _Pascal(BaseModel):
+class _PascalCaseModel(BaseModel):
     model_config = ConfigDict(alias_generator=to_pascal, validate_by_name=True)
 
 
-class State(_Pascal):
+class TerminationState(_PascalCaseModel):
     code: int
     """The state's code: 0 for starting, 16 for running, and 32 for shutting down."""
     name: str
     """The state's name: `starting`, `running` or `shutting-down`."""
 
 
-_STARTING, _STOPPING = State(code=0, name="starting"), State(code=32, name="shutting-down")
-_STATES = {InstanceState.RUNNING: State(code=16, name="running"), InstanceState.TERMINATING: _STOPPING}
+_STARTING, _STOPPING = TerminationState(code=0, name="starting"), TerminationState(code=32, name="shutting-down")
+_STATES = {InstanceState.RUNNING: TerminationState(code=16, name="running"), InstanceState.TERMINATING: _STOPPING}
 
 
-class Terminating(_Pascal):
+class TerminatingInstance(_PascalCaseModel):
     instance_id: str
     """The instance's id."""
     request_id: UUID
     """The id of the instance's workload."""
-    current_state: State = _STOPPING
+    current_state: TerminationState = _STOPPING
     """The instance's state after the request."""
-    previous_state: State
+    previous_state: TerminationState
     """The instance's state before the request."""
 
 
-class Terminations(_Pascal):
-    terminating_instances: list[Terminating]
+class TerminationResponse(_PascalCaseModel):
+    terminating_instances: list[TerminatingInstance]
     """The one instance that is being terminated."""
 
     @classmethod
@@ -45,6 +45,6 @@ class Terminations(_Pascal):
         state = _STATES.get(before.state, _STARTING)
         return cls(
             terminating_instances=[
-                Terminating(instance_id=before.id, request_id=before.workload_id, previous_state=state)
+                TerminatingInstance(instance_id=before.id, request_id=before.workload_id, previous_state=state)
             ]
         )

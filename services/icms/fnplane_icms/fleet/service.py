@@ -2,19 +2,19 @@
 
 from uuid import UUID
 
-from fnplane_core.clients.icms import Scale, WorkloadView
+from fnplane_contracts.errors import Conflict, NotFound
+from fnplane_contracts.fleet import ScaleRequest, WorkloadView
+from fnplane_contracts.workloads import InstanceState, WorkloadEvent, WorkloadSpec
 from fnplane_core.clock import Clock, age
-from fnplane_core.errors import Conflict, NotFound
 from fnplane_core.store import bucket_of
-from fnplane_core.workloads import Event, InstanceState, WorkloadSpec
-from fnplane_icms.clusters.store import ClusterStore
 from fnplane_icms.fleet import model
-from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.fleet.controller import InstanceController
 from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_icms.inventory.store import ClusterStore
 
 
-class Workloads:
-    def __init__(self, store: FleetStore, clusters: ClusterStore, controller: Controller, clock: Clock) -> None:
+class WorkloadService:
+    def __init__(self, store: FleetStore, clusters: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store
         self._clusters = clusters
         self._controller = controller
@@ -22,43 +22,44 @@ class Workloads:
 
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
         """Create or update a workload, unless it is removed or already has this or a newer generation."""
-        before = blank = _blank(version_id, id)
+        before = blank = _empty_workload(version_id, id)
 
         def change(workload: Workload | None) -> Workload:
             nonlocal before
             before = workload = workload or blank
             if workload.removed or (workload.spec and workload.spec.generation >= spec.generation):
                 return workload
-            return self._wanting(workload.changed(spec=spec), spec.clamp(workload.wanted))
+            return self._with_wanted(workload.changed(spec=spec), spec.clamp(workload.wanted))
 
         after = await self._store.workloads.update(_key(version_id, id), change)
         self._controller.loop.wake(version_id)
-        self._controller.news.announce(spec)
+        self._controller.notifier.workload_changed(spec)
         for cluster_id in {instance.cluster_id for instance in await self._store.instances.list(id)}:
-            await self._controller.reassign(cluster_id)
+            await self._controller.assignments_changed(cluster_id)
         if before.spec and after.wanted != before.wanted:
             bounds = f"the bounds are now {spec.min_instances} to {spec.max_instances}"
-            await self._note_scaling(spec, before.wanted, after.wanted, bounds)
+            await self._record_scaling_event(spec, before.wanted, after.wanted, bounds)
 
     async def remove(self, version_id: UUID, id: UUID) -> None:
         await self._store.workloads.update(
-            _key(version_id, id), lambda workload: (workload or _blank(version_id, id)).changed(removed=True, wanted=0)
+            _key(version_id, id),
+            lambda workload: (workload or _empty_workload(version_id, id)).changed(removed=True, wanted=0),
         )
         self._controller.loop.wake(version_id)
 
-    async def scale(self, version_id: UUID, id: UUID, scale: Scale) -> None:
+    async def scale(self, version_id: UUID, id: UUID, scale: ScaleRequest) -> None:
         def change(workload: Workload | None) -> Workload:
             if workload is None or workload.spec is None or workload.removed:
                 raise NotFound(f"There is no workload {id}.")
             if workload.wanted != scale.if_wanted:
                 raise Conflict(f"The wanted count is now {workload.wanted}.")
-            return self._wanting(workload, workload.spec.clamp(scale.wanted))
+            return self._with_wanted(workload, workload.spec.clamp(scale.wanted))
 
         after = await self._store.workloads.update(_key(version_id, id), change)
         if after.spec and after.wanted != scale.if_wanted:
             self._controller.loop.wake(version_id)
-            self._controller.news.announce(after.spec)
-            await self._note_scaling(after.spec, scale.if_wanted, after.wanted, scale.reason)
+            self._controller.notifier.workload_changed(after.spec)
+            await self._record_scaling_event(after.spec, scale.if_wanted, after.wanted, scale.reason)
 
     async def terminate(self, instance_id: str, account: str | None) -> tuple[str, Instance]:
         """Stop an instance, and return its account and its record from before the change.
@@ -86,27 +87,27 @@ class Workloads:
         return [view for view in views if view.instances or not view.removed]
 
     async def versions_above_minimum(self) -> list[UUID]:
-        return list({it.version_id for it in await self._store.outlines() if it.is_above_minimum})
+        return list({summary.version_id for summary in await self._store.summaries() if summary.is_above_minimum})
 
-    async def events(self, version_id: UUID) -> list[Event]:
+    async def events(self, version_id: UUID) -> list[WorkloadEvent]:
         return await self._store.events(version_id, self._clock())
 
-    def _wanting(self, workload: Workload, wanted: int) -> Workload:
+    def _with_wanted(self, workload: Workload, wanted: int) -> Workload:
         return workload if wanted == workload.wanted else workload.changed(wanted=wanted, scaled_at=self._clock())
 
     def _steady_seconds(self, workload: Workload) -> float | None:
         """Return the seconds since the workload's desired count last changed, or None if it never has."""
         return age(workload.scaled_at, self._clock()).total_seconds() if workload.scaled_at else None
 
-    async def _note_scaling(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
+    async def _record_scaling_event(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
         reason = "ScaledUp" if after > before else "ScaledDown"
         message = f"From {before} to {after} of {spec.placement.instance_type}: {why}."
-        await self._controller.news.note(spec.launch.version_id, None, reason, message)
+        await self._controller.notifier.record_event(spec.launch.version_id, None, reason, message)
 
 
 def _key(version_id: UUID, id: UUID) -> tuple[int, UUID, UUID]:
     return bucket_of(version_id), version_id, id
 
 
-def _blank(version_id: UUID, id: UUID) -> Workload:
+def _empty_workload(version_id: UUID, id: UUID) -> Workload:
     return Workload(bucket=bucket_of(version_id), version_id=version_id, id=id)

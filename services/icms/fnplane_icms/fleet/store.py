@@ -11,12 +11,12 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_core.store import BUCKETS, Digest, Keyspace, Record, bucket_of
-from fnplane_core.workloads import Event, Failure, InstanceState, WorkloadSpec
-from fnplane_icms.usage.store import GpuHold
+from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent, WorkloadSpec
+from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
+from fnplane_icms.fleet.gpu_holds import GpuHold
 
-EVENT_DAYS = 7
-MOST_EVENTS = 1000
+EVENT_RETENTION_DAYS = 7
+MAX_EVENTS = 1000
 _INSTANCE_ID = re.compile(r"([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})-([0-9]{1,10})-[0-9]+")
 
 
@@ -26,6 +26,7 @@ class Workload(Record):
     A removed workload is kept as a tombstone for a day, so that a late write cannot recreate it.
     """
 
+    table_name = "workload"
     partition_key = ("bucket",)
     clustering_key = ("version_id", "id")
 
@@ -48,7 +49,7 @@ class Workload(Record):
         return self.spec is not None and self.spec.launch.task is not None
 
 
-class Outline(NamedTuple):
+class WorkloadSummary(NamedTuple):
     """The fields of a workload that the periodic resyncs need."""
 
     version_id: UUID
@@ -74,6 +75,7 @@ class Instance(Record):
     The next instance in the slot overwrites the row, with the next generation.
     """
 
+    table_name = "instance"
     partition_key = ("workload_id",)
     clustering_key = ("slot",)
 
@@ -117,12 +119,13 @@ class Instance(Record):
         return self.is_up and self.displaced is not None
 
     @property
-    def counts(self) -> bool:
+    def counts_as_wanted(self) -> bool:
         """Whether the instance counts towards the desired number: it is up, and does not have to move."""
         return self.is_up and self.displaced is None
 
 
 class InstanceEvent(Record):
+    table_name = "instance_event"
     partition_key = ("version_id", "day")
     clustering_key = ("sequence",)
 
@@ -141,7 +144,7 @@ class FleetStore:
         self.instances = keyspace.table(Instance)
         self.holds = keyspace.table(GpuHold)
         self._events = keyspace.table(InstanceEvent)
-        self._outlines = Digest(self.workloads, Outline.of)
+        self._summaries = CachedProjection(self.workloads, WorkloadSummary.of)
 
     async def workloads_of(self, version_id: UUID) -> list[Workload]:
         return await self.workloads.list(bucket_of(version_id), version_id)
@@ -155,10 +158,10 @@ class FleetStore:
         workload = await self.workloads.get(bucket_of(version_id), version_id, workload_id)
         return workload.spec if workload else None
 
-    async def outlines(self) -> list[Outline]:
-        return await self._outlines.list((bucket,) for bucket in BUCKETS)
+    async def summaries(self) -> list[WorkloadSummary]:
+        return await self._summaries.list((bucket,) for bucket in BUCKETS)
 
-    async def note(self, version_id: UUID, event: Event, key: str | None = None) -> bool:
+    async def add_event(self, version_id: UUID, event: WorkloadEvent, key: str | None = None) -> bool:
         """Store an event. Return False, and store nothing, if an event on the same day already has this `key`."""
         unique = hashlib.sha256(key.encode()).hexdigest()[:32] if key else f"{time.time_ns()}-{secrets.token_hex(3)}"
         stored = await self._events.insert(
@@ -170,19 +173,19 @@ class FleetStore:
                 instance_id=event.instance_id,
                 reason=event.reason,
                 message=event.message,
-                keep_until=event.time + timedelta(days=EVENT_DAYS),
+                keep_until=event.time + timedelta(days=EVENT_RETENTION_DAYS),
             )
         )
         return stored is not None
 
-    async def events(self, version_id: UUID, now: datetime) -> list[Event]:
+    async def events(self, version_id: UUID, now: datetime) -> list[WorkloadEvent]:
         """Return a version's latest events, up to `MAX_EVENTS`, oldest first."""
         found: list[InstanceEvent] = []
-        for days_ago in range(EVENT_DAYS + 1):
-            if len(found) < MOST_EVENTS:
+        for days_ago in range(EVENT_RETENTION_DAYS + 1):
+            if len(found) < MAX_EVENTS:
                 found[:0] = await self._events.list(version_id, now.toordinal() - days_ago)
         found.sort(key=lambda event: event.time)
         return [
-            Event(time=event.time, instance_id=event.instance_id, reason=event.reason, message=event.message)
-            for event in found[-MOST_EVENTS:]
+            WorkloadEvent(time=event.time, instance_id=event.instance_id, reason=event.reason, message=event.message)
+            for event in found[-MAX_EVENTS:]
         ]

@@ -5,38 +5,38 @@ from uuid import UUID
 
 from pydantic import AfterValidator, Field
 
-from fnplane_core.clients.cluster_groups import TypeUse
-from fnplane_core.wire import Wire
-from fnplane_core.workloads import Hardware
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.cluster_groups import InstanceTypeUsage
+from fnplane_contracts.workloads import Hardware
 
 
-def _split(given: list[str]) -> list[str]:
-    return [name.strip() for names in given for name in names.split(",") if name.strip()]
+def _split_at_commas(values: list[str]) -> list[str]:
+    return [name.strip() for names in values for name in names.split(",") if name.strip()]
 
 
-Names = Annotated[list[str], AfterValidator(_split), Field(default_factory=list)]
+CommaSeparatedNames = Annotated[list[str], AfterValidator(_split_at_commas), Field(default_factory=list)]
 
 
-class Filters(Wire):
-    regions: Names
+class ListingFilters(ApiModel):
+    regions: CommaSeparatedNames
     """Include only these regions, separated by commas."""
-    clusters: Names
+    clusters: CommaSeparatedNames
     """Include only the clusters with these names, separated by commas."""
-    attributes: Names
+    attributes: CommaSeparatedNames
     """Include only the clusters that have all of these attributes, separated by commas."""
-    gpus: Names
+    gpus: CommaSeparatedNames
     """Include only these GPUs, separated by commas."""
-    backends: Names
+    backends: CommaSeparatedNames
     """Include only these cluster groups, separated by commas."""
-    instance_type: Names
+    instance_type: CommaSeparatedNames
     """Include only these instance types, separated by commas."""
-    instance_type_usage: TypeUse = "DEFAULT"
+    instance_type_usage: InstanceTypeUsage = "DEFAULT"
     """`CONTAINER` leaves out the instance types that span several nodes, which only Helm charts can use."""
     capacity_validation: bool = False
     """Include only what has free capacity now."""
 
 
-class TypeDetails(Hardware):
+class InstanceTypeDetails(Hardware):
     name: str
     """The instance type's name, as a deployment gives it."""
     value: str | None = None
@@ -61,43 +61,43 @@ class TypeDetails(Hardware):
     """The attributes that at least one of those clusters has."""
 
 
-class Counts(Wire):
+class InstanceCounts(ApiModel):
     active_instances: int
     """The number of instances that have been started."""
     pending_instances: int
     """The number of instances that are placed, but not started yet."""
 
 
-class ClusterUsage(Wire):
+class ClusterUsage(ApiModel):
     cluster_id: UUID
     """The cluster's id."""
     cluster_group_name: str
     """The name of the cluster's group."""
-    status: Counts
+    status: InstanceCounts
     """The account's instance counts on the cluster."""
 
 
-class RegionUsage(Wire):
+class RegionUsage(ApiModel):
     region_name: str
     """The region's name."""
     clusters: list[ClusterUsage]
     """The usage on each cluster in the region."""
 
 
-class TypeUsage(Wire):
+class InstanceTypeCounts(ApiModel):
     instance_name: str
     """The instance type's name."""
     regions: list[RegionUsage]
     """The usage in each region."""
 
 
-class GpuUsage(Wire):
+class GpuInstanceUsage(ApiModel):
     gpu_name: str
     """The name of the GPU."""
-    instances: list[TypeUsage]
+    instances: list[InstanceTypeCounts]
     """The usage of each instance type."""
 
 
-class Usage(Wire):
-    gpus: list[GpuUsage] = Field(serialization_alias="Gpus")
+class InstanceUsageResponse(ApiModel):
+    gpus: list[GpuInstanceUsage] = Field(serialization_alias="Gpus")
     """The usage of each GPU."""

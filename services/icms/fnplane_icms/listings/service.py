@@ -4,54 +4,65 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from fnplane_core.clients.cluster_groups import node_type, suits
+from fnplane_contracts.cluster_groups import is_usable_for, node_type
+from fnplane_contracts.workloads import InstanceState
 from fnplane_core.clock import Clock
-from fnplane_core.workloads import InstanceState
-from fnplane_icms.clusters.store import ClusterStore
 from fnplane_icms.fleet.capacity import Capacity
-from fnplane_icms.fleet.placement import Site
+from fnplane_icms.fleet.placement import Candidate
 from fnplane_icms.fleet.store import FleetStore
-from fnplane_icms.listings.schemas import ClusterUsage, Counts, Filters, GpuUsage, RegionUsage, TypeDetails, TypeUsage
+from fnplane_icms.inventory.store import ClusterStore
+from fnplane_icms.listings.schemas import (
+    ClusterUsage,
+    GpuInstanceUsage,
+    InstanceCounts,
+    InstanceTypeCounts,
+    InstanceTypeDetails,
+    ListingFilters,
+    RegionUsage,
+)
 
 
 @dataclass(frozen=True)
-class Opening(Site):
+class AvailableCapacity(Candidate):
     """One instance type on one cluster, with its free capacity for an account."""
 
-    room: int
+    instances: int
     """How many more instances the account could start."""
 
 
-class Listings:
+class ListingService:
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, clock: Clock) -> None:
         self._clusters = clusters
         self._fleet = fleet
         self._clock = clock
 
-    async def openings(self, account: str, filters: Filters) -> list[Opening]:
+    async def available_capacity(self, account: str, filters: ListingFilters) -> list[AvailableCapacity]:
         """Return a filtered list of the instance types on each cluster that accepts the account's instances."""
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)
         names = {gpu.name for cluster in clusters for gpu in cluster.gpus}
         capacities = {name: Capacity(name, clusters, ledgers, self._clock()) for name in names}
         found = []
-        for cluster in (it for it in clusters if it.admits(account) and it.takes_instances):
+        for cluster in (candidate for candidate in clusters if candidate.admits(account) and candidate.takes_instances):
             for gpu in cluster.gpus:
                 free = capacities[gpu.name].free(account, cluster, gpu)
                 nodes = (gpu.max_instances or gpu.capacity) - len(ledgers[cluster.id].claims_on(gpu.name))
                 found += [
-                    Opening(cluster, gpu, kind, max(0, min(free // kind.gpu_count, nodes)))
-                    for kind in gpu.instance_types
+                    AvailableCapacity(cluster, gpu, instance_type, max(0, min(free // instance_type.gpu_count, nodes)))
+                    for instance_type in gpu.instance_types
                 ]
-        return [opening for opening in found if _passes(opening, filters)]
+        return [entry for entry in found if _matches_filters(entry, filters)]
 
-    async def instance_types(self, account: str, filters: Filters) -> dict[str, list[TypeDetails]]:
-        alike: dict[str, dict[str, list[Opening]]] = defaultdict(lambda: defaultdict(list))
-        for opening in await self.openings(account, filters):
-            alike[opening.gpu.name][opening.instance_type.name].append(opening)
-        return {gpu: [_details(openings) for openings in types.values()] for gpu, types in sorted(alike.items())}
+    async def instance_types(self, account: str, filters: ListingFilters) -> dict[str, list[InstanceTypeDetails]]:
+        grouped: dict[str, dict[str, list[AvailableCapacity]]] = defaultdict(lambda: defaultdict(list))
+        for entry in await self.available_capacity(account, filters):
+            grouped[entry.gpu.name][entry.instance_type.name].append(entry)
+        return {
+            gpu: [_instance_type_details(entries) for entries in types.values()]
+            for gpu, types in sorted(grouped.items())
+        }
 
-    async def usage(self, account: str) -> list[GpuUsage]:
+    async def usage(self, account: str) -> list[GpuInstanceUsage]:
         """Count the account's instances by GPU, instance type, region and cluster.
 
         Those not started yet are pending.
@@ -66,32 +77,37 @@ class Listings:
                     record = await self._fleet.instances.get(claim.workload_id, claim.slot)
                     claimed[claim.gpu, claim.instance_type] += 1
                     pending[claim.gpu, claim.instance_type] += record is None or record.state is InstanceState.PENDING
-            for (gpu, kind), count in claimed.items():
-                status = Counts(active_instances=count - pending[gpu, kind], pending_instances=pending[gpu, kind])
+            for (gpu, instance_type), count in claimed.items():
+                status = InstanceCounts(
+                    active_instances=count - pending[gpu, instance_type], pending_instances=pending[gpu, instance_type]
+                )
                 used = ClusterUsage(cluster_id=cluster.id, cluster_group_name=cluster.group_name, status=status)
-                tree[gpu][kind][cluster.region].append(used)
+                tree[gpu][instance_type][cluster.region].append(used)
         return [
-            GpuUsage(gpu_name=gpu, instances=[_type_usage(kind, regions) for kind, regions in sorted(types.items())])
+            GpuInstanceUsage(
+                gpu_name=gpu,
+                instances=[_type_usage(instance_type, regions) for instance_type, regions in sorted(types.items())],
+            )
             for gpu, types in sorted(tree.items())
         ]
 
 
-def _type_usage(name: str, regions: dict[str, list[ClusterUsage]]) -> TypeUsage:
+def _type_usage(name: str, regions: dict[str, list[ClusterUsage]]) -> InstanceTypeCounts:
     used = [RegionUsage(region_name=region, clusters=regions[region]) for region in sorted(regions)]
-    return TypeUsage(instance_name=name, regions=used)
+    return InstanceTypeCounts(instance_name=name, regions=used)
 
 
-def _passes(opening: Opening, filters: Filters) -> bool:
-    cluster = opening.cluster
+def _matches_filters(entry: AvailableCapacity, filters: ListingFilters) -> bool:
+    cluster = entry.cluster
     return (
         _is_among(cluster.region, filters.regions)
         and _is_among(cluster.name, filters.clusters)
         and _is_among(cluster.group_name, filters.backends)
-        and _is_among(opening.gpu.name, filters.gpus)
-        and _is_among(opening.instance_type.name, filters.instance_type)
-        and suits(opening.instance_type, filters.instance_type_usage)
+        and _is_among(entry.gpu.name, filters.gpus)
+        and _is_among(entry.instance_type.name, filters.instance_type)
+        and is_usable_for(entry.instance_type, filters.instance_type_usage)
         and set(filters.attributes) <= cluster.effective_attributes
-        and (opening.room > 0 or not filters.capacity_validation)
+        and (entry.instances > 0 or not filters.capacity_validation)
     )
 
 
@@ -99,15 +115,15 @@ def _is_among(name: str, names: Iterable[str]) -> bool:
     return not names or name.lower() in map(str.lower, names)
 
 
-def _details(openings: list[Opening]) -> TypeDetails:
-    kind, clusters = openings[0].instance_type, [opening.cluster for opening in openings]
-    return TypeDetails.model_validate(
-        kind.model_dump(exclude={"default"})
+def _instance_type_details(entries: list[AvailableCapacity]) -> InstanceTypeDetails:
+    instance_type, clusters = entries[0].instance_type, [entry.cluster for entry in entries]
+    return InstanceTypeDetails.model_validate(
+        instance_type.model_dump(exclude={"default"})
         | {
-            "defaultable": kind.default,
-            "nodeType": node_type(kind),
-            "gpuName": openings[0].gpu.name,
-            "availableCapacity": sum(opening.room for opening in openings),
+            "defaultable": instance_type.default,
+            "nodeType": node_type(instance_type),
+            "gpuName": entries[0].gpu.name,
+            "availableCapacity": sum(entry.instances for entry in entries),
             "clusters": sorted({cluster.name for cluster in clusters}),
             "regions": sorted({cluster.region for cluster in clusters}),
             "attributes": sorted({name for cluster in clusters for name in cluster.effective_attributes}),

@@ -13,8 +13,8 @@ from typing import Protocol, TypeVar
 from pydantic_core import to_json
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_TIME = slice(len('{"time":"'), len('{"time":"2000-01-01T00:00:00.000000Z'))
-_ENDED_INSTANCES, _SOURCES_EACH = 20, 100
+_TIME_SLICE = slice(len('{"time":"'), len('{"time":"2000-01-01T00:00:00.000000Z'))
+_MAX_ENDED_INSTANCES, _MAX_SOURCES_PER_INSTANCE = 20, 100
 
 TOO_FAST = "Lines were dropped here, as they came faster than they can be sent."
 TOO_OLD = "Earlier lines were dropped, as only the latest are kept."
@@ -34,17 +34,17 @@ class Log(Protocol):
 L = TypeVar("L", bound=Log)
 
 
-def stamp(time: datetime) -> str:
+def format_time(time: datetime) -> str:
     return max(time, _EPOCH).astimezone(UTC).isoformat(timespec="microseconds").replace("+00:00", "Z")
 
 
 def time_of(line: bytes) -> bytes:
-    return line[_TIME]
+    return line[_TIME_SLICE]
 
 
 def render(log: Log, microseconds: int, text: str | None) -> bytes:
     """Return one log line as JSON. A `text` of None gives a notice that the agent dropped lines."""
-    time = stamp(_EPOCH + timedelta(microseconds=microseconds))
+    time = format_time(_EPOCH + timedelta(microseconds=microseconds))
     return _notice(log, time, TOO_FAST) if text is None else _line(log, time, text)
 
 
@@ -53,35 +53,39 @@ def notice_before(line: bytes, log: Log, text: str) -> bytes:
     return _notice(log, time_of(line).decode(), text)
 
 
-def in_order(*logs: Iterable[bytes]) -> list[bytes]:
+def merge_by_time(*logs: Iterable[bytes]) -> list[bytes]:
     """Merge logs by timestamp. Lines within one log keep their order, even if its clock was set back."""
     return list(merge(*logs, key=time_of))
 
 
-def surplus(logs: Iterable[L], live: Container[str]) -> list[L]:
+def logs_to_prune(logs: Iterable[L], live: Container[str]) -> list[L]:
     """Return the logs to delete. `live` holds the ids of the instances that have not ended.
 
     Logs are kept for live instances and for the 20 ended instances that wrote most recently. For each instance, only
     the 100 sources (containers) that wrote most recently are kept.
     """
-    ended, sources, found = set[str](), Counter[str](), []
+    ended, sources, pruned = set[str](), Counter[str](), []
     for log in sorted(logs, key=lambda log: log.written_at, reverse=True):
-        if log.instance_id not in live and len(ended) < _ENDED_INSTANCES:
+        if log.instance_id not in live and len(ended) < _MAX_ENDED_INSTANCES:
             ended.add(log.instance_id)
         sources[log.instance_id] += 1
-        if sources[log.instance_id] > _SOURCES_EACH or not (log.instance_id in live or log.instance_id in ended):
-            found.append(log)
-    return found
+        if sources[log.instance_id] > _MAX_SOURCES_PER_INSTANCE or not (
+            log.instance_id in live or log.instance_id in ended
+        ):
+            pruned.append(log)
+    return pruned
 
 
 def _notice(log: Log, time: str, text: str) -> bytes:
     return _line(log, time, f"[fnplane] {text}", dropped=True)
 
 
-def _line(log: Log, time: str, text: str, **more: object) -> bytes:
+def _line(log: Log, time: str, text: str, **extra_fields: object) -> bytes:
     """Encode one line as JSON. Non-ASCII characters are escaped, because some clients treat U+2028 as a line break."""
     source = {"source": log.source} if log.source else {}
     return (
-        to_json({"time": time, "instanceId": log.instance_id, **source, "line": text, **more}, ensure_ascii=True)
+        to_json(
+            {"time": time, "instanceId": log.instance_id, **source, "line": text, **extra_fields}, ensure_ascii=True
+        )
         + b"\n"
     )

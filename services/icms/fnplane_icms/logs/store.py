@@ -13,7 +13,7 @@ from sqlmodel import Field
 
 from fnplane_core.store import Keyspace, Record
 
-_PAGES, _LEAST_PAGE_BYTES = 16, 32 * 1024
+_RING_PAGES, _MIN_PAGE_BYTES = 16, 32 * 1024
 
 
 class InstanceLog(Record):
@@ -22,6 +22,7 @@ class InstanceLog(Record):
     A page is written before this row, so a crash leaves at most an unreferenced page, which the next write replaces.
     """
 
+    table_name = "instance_log"
     partition_key = ("version_id",)
     clustering_key = ("instance_id", "source")
 
@@ -43,6 +44,7 @@ class InstanceLog(Record):
 
 
 class LogPage(Record):
+    table_name = "log_page"
     partition_key = ("log_id", "slot")
 
     log_id: UUID
@@ -63,14 +65,14 @@ class LogStore:
         """
         text, count = b"".join([*_unpack(log.latest), *lines]), log.line_count + len(lines)
         log = log.changed(line_count=count, latest=zlib.compress(text, 1))
-        if len(text) >= _LEAST_PAGE_BYTES:
-            slot, start = log.page_count % _PAGES, log.starts[-1]
+        if len(text) >= _MIN_PAGE_BYTES:
+            slot, start = log.page_count % _RING_PAGES, log.starts[-1]
             page = LogPage(log_id=log.id, slot=slot, start=start, packed=log.latest, keep_until=log.keep_until)
             await self._pages.update((log.id, slot), lambda _: page)
-            log = log.changed(latest=b"", page_count=log.page_count + 1, starts=[*log.starts[-_PAGES:], count])
+            log = log.changed(latest=b"", page_count=log.page_count + 1, starts=[*log.starts[-_RING_PAGES:], count])
         return await self.logs.save(log) is not None
 
-    async def backwards(self, log: InstanceLog) -> AsyncGenerator[tuple[int, list[bytes]], None]:
+    async def pages_newest_first(self, log: InstanceLog) -> AsyncGenerator[tuple[int, list[bytes]], None]:
         """Yield the retained pages, newest first, each as the number of its first line and its lines."""
         for index in reversed(range(len(log.starts))):
             if (lines := await self.page(log, index)) is None:
@@ -84,12 +86,12 @@ class LogStore:
         """
         if (back := len(log.starts) - 1 - index) == 0:
             return _unpack(log.latest)
-        page = await self._pages.get(log.id, (log.page_count - back) % _PAGES)
+        page = await self._pages.get(log.id, (log.page_count - back) % _RING_PAGES)
         return _unpack(page.packed) if page and page.start == log.starts[index] else None
 
     async def remove(self, log: InstanceLog) -> None:
         if await self.logs.delete(log):
-            for slot in range(min(log.page_count, _PAGES)):
+            for slot in range(min(log.page_count, _RING_PAGES)):
                 await self._pages.discard(log.id, slot)
 
 

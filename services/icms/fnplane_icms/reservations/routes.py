@@ -6,29 +6,30 @@ from uuid import UUID
 from fastapi import Depends, Response
 
 from fnplane_core.service import provided, router
-from fnplane_icms.clusters.store import Cluster
-from fnplane_icms.dependencies import ACCOUNT, ByAdmin, Manager, TheClusters
+from fnplane_icms.clusters.dependencies import ClusterServiceDep
+from fnplane_icms.dependencies import ACCOUNT_PATH, CallerIsAdmin, ManagedAccount
+from fnplane_icms.inventory.store import Cluster
 from fnplane_icms.reservations.schemas import NewReservation, ReservationList, ReservationView
-from fnplane_icms.reservations.service import Reservations
+from fnplane_icms.reservations.service import ReservationService
 
 routes = router()
-of_account = router(ACCOUNT)
+account_routes = router(ACCOUNT_PATH)
 
-ALL = "/clusters/{cluster_id}/reservations"
-ONE = ALL + "/{reservation_id}"
+RESERVATIONS_PATH = "/clusters/{cluster_id}/reservations"
+RESERVATION_PATH = RESERVATIONS_PATH + "/{reservation_id}"
 
 
-async def _owned(cluster_id: UUID, account: Manager, clusters: TheClusters) -> Cluster:
+async def _owned_cluster(cluster_id: UUID, account: ManagedAccount, clusters: ClusterServiceDep) -> Cluster:
     return await clusters.get(account, cluster_id)
 
 
-Owned = Annotated[Cluster, Depends(_owned)]
-TheReservations = Annotated[Reservations, provided(Reservations)]
+OwnedCluster = Annotated[Cluster, Depends(_owned_cluster)]
+ReservationServiceDep = Annotated[ReservationService, provided(ReservationService)]
 
 
-@of_account.post(ALL)
+@account_routes.post(RESERVATIONS_PATH)
 async def reserve(
-    body: NewReservation, cluster: Owned, by_admin: ByAdmin, reservations: TheReservations
+    body: NewReservation, cluster: OwnedCluster, by_admin: CallerIsAdmin, reservations: ReservationServiceDep
 ) -> ReservationView:
     """Reserve some of a cluster's GPUs for one account.
 
@@ -38,29 +39,31 @@ async def reserve(
     return await reservations.add(cluster, body, by_admin=by_admin)
 
 
-@of_account.get(ALL)
-async def list_reservations(cluster: Owned, reservations: TheReservations) -> ReservationList:
+@account_routes.get(RESERVATIONS_PATH)
+async def list_reservations(cluster: OwnedCluster, reservations: ReservationServiceDep) -> ReservationList:
     """List the current and future reservations on one of the account's clusters."""
-    return ReservationList(reservations=await reservations.on(cluster))
+    return ReservationList(reservations=await reservations.list_on(cluster))
 
 
-@of_account.get(ONE)
-async def get_reservation(reservation_id: UUID, cluster: Owned, reservations: TheReservations) -> ReservationView:
+@account_routes.get(RESERVATION_PATH)
+async def get_reservation(
+    reservation_id: UUID, cluster: OwnedCluster, reservations: ReservationServiceDep
+) -> ReservationView:
     """Get a reservation that has not ended."""
     return await reservations.get(cluster, reservation_id)
 
 
-@of_account.delete(ONE, response_class=Response)
-async def delete_reservation(reservation_id: UUID, cluster: Owned, reservations: TheReservations) -> None:
+@account_routes.delete(RESERVATION_PATH, response_class=Response)
+async def delete_reservation(reservation_id: UUID, cluster: OwnedCluster, reservations: ReservationServiceDep) -> None:
     """Delete a reservation. Instances that use its GPUs keep running."""
     await reservations.delete(cluster, reservation_id)
 
 
-@of_account.get("/reservations")
-async def list_held_reservations(account: Manager, reservations: TheReservations) -> ReservationList:
+@account_routes.get("/reservations")
+async def list_held_reservations(account: ManagedAccount, reservations: ReservationServiceDep) -> ReservationList:
     """List the current and future reservations that the account holds, on any cluster."""
     return ReservationList(reservations=await reservations.held_by(account))
 
 
-routes.include_router(of_account, prefix="/v1")
-routes.include_router(of_account, prefix="/v1/si")
+routes.include_router(account_routes, prefix="/v1")
+routes.include_router(account_routes, prefix="/v1/si")

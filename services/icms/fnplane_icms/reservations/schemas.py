@@ -6,12 +6,12 @@ from uuid import UUID
 
 from pydantic import AwareDatetime, Field, StrictBool
 
-from fnplane_core.identity import AccountId
-from fnplane_core.wire import Integer, Text, Wire
-from fnplane_core.workloads import GpuName
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel, Integer, Text
+from fnplane_contracts.workloads import GpuName
 
 
-class NewReservation(Wire):
+class NewReservation(ApiModel):
     nca_id: AccountId | None = None
     """The account to reserve the GPUs for. By default, the cluster's owner."""
     name: Annotated[Text, Field(max_length=128)] = ""
@@ -28,7 +28,7 @@ class NewReservation(Wire):
     """If true, instances wait while this cluster is unhealthy, instead of using backup GPUs on other clusters."""
 
 
-class ReservationView(Wire):
+class ReservationView(ApiModel):
     reservation_id: UUID
     """The reservation's id."""
     cluster_id: UUID
@@ -53,6 +53,6 @@ class ReservationView(Wire):
     """Whether the reservation has started."""
 
 
-class ReservationList(Wire):
+class ReservationList(ApiModel):
     reservations: list[ReservationView]
     """The reservations that have not ended."""

@@ -6,41 +6,41 @@ Reservations are stored in the cluster's ledger, so one cannot race with a claim
 from datetime import datetime
 from uuid import UUID, uuid4
 
+from fnplane_contracts.errors import Conflict, Invalid, NotFound
 from fnplane_core.clock import Clock
-from fnplane_core.errors import Conflict, Invalid, NotFound
-from fnplane_icms.clusters.ledger import Ledger, Reservation
-from fnplane_icms.clusters.store import Cluster, ClusterStore
-from fnplane_icms.fleet.controller import Controller
+from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.inventory.ledger import Ledger, Reservation
+from fnplane_icms.inventory.store import Cluster, ClusterStore
 from fnplane_icms.reservations.schemas import NewReservation, ReservationView
 
-_MOST_PER_CLUSTER = 200
+_MAX_PER_CLUSTER = 200
 
 
-class Reservations:
-    def __init__(self, store: ClusterStore, controller: Controller, clock: Clock) -> None:
+class ReservationService:
+    def __init__(self, store: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store
         self._controller = controller
         self._clock = clock
 
-    async def add(self, cluster: Cluster, given: NewReservation, *, by_admin: bool) -> ReservationView:
-        now, account, gpu = self._clock(), given.nca_id or cluster.account, cluster.gpu(given.gpu_type)
+    async def add(self, cluster: Cluster, request: NewReservation, *, by_admin: bool) -> ReservationView:
+        now, account, gpu = self._clock(), request.nca_id or cluster.account, cluster.gpu(request.gpu_type)
         if not cluster.is_offered_to(account):
             raise Invalid(f"ncaId: {account} is not among the authorizedNCAIds of cluster {cluster.name}.")
         if not cluster.is_open_to(account):
             raise Invalid(f"ncaId: {account} has not accepted cluster {cluster.name}.")
         if gpu is None:
             offered = ", ".join(gpu.name for gpu in cluster.gpus) or "none"
-            raise Invalid(f"gpuType: cluster {cluster.name} has no {given.gpu_type}. It has: {offered}.")
+            raise Invalid(f"gpuType: cluster {cluster.name} has no {request.gpu_type}. It has: {offered}.")
         new = Reservation(
             id=uuid4(),
-            name=given.name,
+            name=request.name,
             account=account,
             gpu=gpu.name,
-            gpu_count=given.reserved_gpu_count,
-            start=given.start_time or now,
-            end=given.end_time,
-            backup=not given.reservation_back_up_disabled,
-            immediate=given.start_time is None,
+            gpu_count=request.reserved_gpu_count,
+            start=request.start_time or now,
+            end=request.end_time,
+            backup=not request.reservation_back_up_disabled,
+            immediate=request.start_time is None,
             by_admin=by_admin,
         )
         if new.has_ended(max(now, new.start)):
@@ -48,40 +48,43 @@ class Reservations:
 
         def add(ledger: Ledger) -> Ledger:
             others = [reservation for reservation in ledger.reservations if not reservation.has_ended(now)]
-            if len(others) >= _MOST_PER_CLUSTER:
-                raise Invalid(f"A cluster can have {_MOST_PER_CLUSTER} reservations.")
-            if (taken := _most_reserved(ledger, new, now)) + new.gpu_count > gpu.capacity:
-                had = f"cluster {cluster.name} has {gpu.capacity} {gpu.name}"
-                raise Conflict(f"reservedGpuCount: {had}, of which {taken} are reserved in that time.")
+            if len(others) >= _MAX_PER_CLUSTER:
+                raise Invalid(f"A cluster can have {_MAX_PER_CLUSTER} reservations.")
+            if (taken := _peak_reserved(ledger, new, now)) + new.gpu_count > gpu.capacity:
+                capacity_text = f"cluster {cluster.name} has {gpu.capacity} {gpu.name}"
+                raise Conflict(f"reservedGpuCount: {capacity_text}, of which {taken} are reserved in that time.")
             return ledger.changed(reservations=[*others, new])
 
         ledger = await self._store.change_ledger(cluster.id, add)
-        self._controller.room_changed()
+        self._controller.capacity_changed()
         return _views(ledger, now)[-1]
 
-    async def on(self, cluster: Cluster) -> list[ReservationView]:
+    async def list_on(self, cluster: Cluster) -> list[ReservationView]:
         """Return the cluster's reservations that have not ended."""
         return _views(await self._store.ledger(cluster.id), self._clock())
 
     async def get(self, cluster: Cluster, id: UUID) -> ReservationView:
-        for view in await self.on(cluster):
+        for view in await self.list_on(cluster):
             if view.reservation_id == id:
                 return view
         raise NotFound(f"Cluster {cluster.name} has no reservation {id}.")
 
     async def held_by(self, account: str) -> list[ReservationView]:
         clusters = [cluster for cluster in await self._store.all() if cluster.is_open_to(account)]
-        return [view for cluster in clusters for view in await self.on(cluster) if view.nca_id == account]
+        return [view for cluster in clusters for view in await self.list_on(cluster) if view.nca_id == account]
 
     async def delete(self, cluster: Cluster, id: UUID) -> None:
         await self.get(cluster, id)
         await self._store.change_ledger(
-            cluster.id, lambda ledger: ledger.changed(reservations=[it for it in ledger.reservations if it.id != id])
+            cluster.id,
+            lambda ledger: ledger.changed(
+                reservations=[reservation for reservation in ledger.reservations if reservation.id != id]
+            ),
         )
-        self._controller.room_changed()
+        self._controller.capacity_changed()
 
 
-def _most_reserved(ledger: Ledger, new: Reservation, now: datetime) -> int:
+def _peak_reserved(ledger: Ledger, new: Reservation, now: datetime) -> int:
     """Return the highest number of GPUs that are already reserved at any moment of the new reservation's period.
 
     The number rises only when a reservation starts, so only start times are checked.
@@ -95,24 +98,26 @@ def _views(ledger: Ledger, now: datetime) -> list[ReservationView]:
 
     An account's instances are counted against its reservations in the order in which the reservations were created.
     """
-    to_cover = {(it.gpu, it.account): ledger.used(it.gpu, it.account) for it in ledger.reservations}
+    unattributed = {
+        (current.gpu, current.account): ledger.used(current.gpu, current.account) for current in ledger.reservations
+    }
     views = []
-    for it in (reservation for reservation in ledger.reservations if not reservation.has_ended(now)):
-        used = min(it.gpu_count, to_cover[it.gpu, it.account]) if it.is_active(now) else 0
-        to_cover[it.gpu, it.account] -= used
+    for current in (reservation for reservation in ledger.reservations if not reservation.has_ended(now)):
+        used = min(current.gpu_count, unattributed[current.gpu, current.account]) if current.is_active(now) else 0
+        unattributed[current.gpu, current.account] -= used
         views.append(
             ReservationView(
-                reservation_id=it.id,
+                reservation_id=current.id,
                 cluster_id=ledger.cluster_id,
-                nca_id=it.account,
-                name=it.name,
-                gpu_type=it.gpu,
-                reserved_gpu_count=it.gpu_count,
-                available_gpu_count=it.gpu_count - used,
-                start_time=it.start,
-                end_time=it.end,
-                reservation_back_up_disabled=not it.backup,
-                active=it.is_active(now),
+                nca_id=current.account,
+                name=current.name,
+                gpu_type=current.gpu,
+                reserved_gpu_count=current.gpu_count,
+                available_gpu_count=current.gpu_count - used,
+                start_time=current.start,
+                end_time=current.end,
+                reservation_back_up_disabled=not current.backup,
+                active=current.is_active(now),
             )
         )
     return views

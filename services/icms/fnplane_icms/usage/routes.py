@@ -4,18 +4,18 @@ from typing import Annotated
 
 from fastapi import Query
 
-from fnplane_core.clients.usage import PATH, Lines
-from fnplane_core.identity import AccountId, Scope
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.usage import USAGE_PATH, UsageLines, UsagePeriod
 from fnplane_core.service import provided, requires, router
-from fnplane_core.usage import Period
-from fnplane_icms.usage.service import GpuMeter
+from fnplane_icms.fleet.gpu_meter import GpuMeter
 
 routes = router()
 
 
-@routes.get(PATH, dependencies=[requires(Scope.COLLECT_USAGE)])
+@routes.get(USAGE_PATH, dependencies=[requires(Scope.COLLECT_USAGE)])
 async def collect_usage(
-    account: AccountId, period: Annotated[Period, Query()], meter: Annotated[GpuMeter, provided(GpuMeter)]
-) -> Lines:
+    account: AccountId, period: Annotated[UsagePeriod, Query()], meter: Annotated[GpuMeter, provided(GpuMeter)]
+) -> UsageLines:
     """Get the GPU time of an account's function versions and tasks in a period, including running instances."""
-    return Lines(lines=await meter.lines(account, period))
+    return UsageLines(lines=await meter.lines(account, period))

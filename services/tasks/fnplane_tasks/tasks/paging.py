@@ -13,19 +13,19 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class _Paging:
+class _PagingQuery:
     limit: Annotated[int, Query(ge=1, le=1000)] = 10
     cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$")] = ""
 
-    def page(self, items: Iterable[T], place: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
+    def page(self, items: Iterable[T], position: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
         """Return one page of items, and the response's `limit` and `cursor` fields if more items follow.
 
         `position` gives each item's sort key, which must not be negative.
         """
         after = int(self.cursor, 16) if self.cursor else -1
-        left = sorted((item for item in items if place(item) > after), key=place)
-        page = left[: self.limit]
-        return page, {"limit": self.limit, "cursor": f"{place(page[-1]):x}"} if len(left) > self.limit else {}
+        remaining = sorted((item for item in items if position(item) > after), key=position)
+        page = remaining[: self.limit]
+        return page, {"limit": self.limit, "cursor": f"{position(page[-1]):x}"} if len(remaining) > self.limit else {}
 
 
-Paging = Annotated[_Paging, Depends()]
+Paging = Annotated[_PagingQuery, Depends()]

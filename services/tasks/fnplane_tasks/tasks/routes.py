@@ -6,43 +6,44 @@ from uuid import UUID
 from fastapi import Depends, Path, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from fnplane_core.definitions import SecretsUpdate, as_data
-from fnplane_core.errors import NotFound
-from fnplane_core.identity import Principal, Scope
+from fnplane_contracts.definitions import SecretsUpdate, as_secret_data
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
-from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, Subject
-from fnplane_core.service.twins import sent_path
-from fnplane_tasks.store import Status, Task
+from fnplane_core.service.admin_routes import original_path
+from fnplane_core.service.logs import AS_JSON_LINES, LogQuery, LogReaders, LogTarget
+from fnplane_tasks.store import Task, TaskStatus
 from fnplane_tasks.tasks.paging import Paging
 from fnplane_tasks.tasks.schemas import (
-    EventList,
-    EventView,
     NewTask,
-    OneTask,
-    ResultList,
-    ResultView,
-    Summaries,
-    Summary,
+    TaskEventList,
+    TaskEventView,
     TaskIds,
     TaskList,
+    TaskResponse,
+    TaskResultList,
+    TaskResultView,
+    TaskSummary,
+    TaskSummaryList,
     TaskView,
 )
-from fnplane_tasks.tasks.service import Tasks
+from fnplane_tasks.tasks.service import TaskService
 
 routes = router("/v1/nvct")
 
-TheTasks = Annotated[Tasks, provided(Tasks)]
+TaskServiceDep = Annotated[TaskService, provided(TaskService)]
 CanList = Annotated[Principal, requires(Scope.LIST_TASKS)]
 
-_TASK = "/tasks/{taskId}"
-_END_OF_TIME = 2**48
+_TASK_PATH = "/tasks/{taskId}"
+_MAX_TIMESTAMP_MS = 2**48
 
 
-def _task_for(scope: Scope) -> Any:
+def _task_in_path(scope: Scope) -> Any:
     """Return a dependency that requires `scope` and loads the task named in the path."""
 
     async def find(
-        caller: Annotated[Principal, requires(scope)], id: Annotated[UUID, Path(alias="taskId")], tasks: TheTasks
+        caller: Annotated[Principal, requires(scope)], id: Annotated[UUID, Path(alias="taskId")], tasks: TaskServiceDep
     ) -> Task:
         return await tasks.get(caller, id)
 
@@ -51,63 +52,67 @@ def _task_for(scope: Scope) -> Any:
 
 @routes.post("/tasks")
 async def launch_task(
-    body: NewTask, caller: Annotated[Principal, requires(Scope.LAUNCH_TASK)], tasks: TheTasks
-) -> OneTask:
+    body: NewTask, caller: Annotated[Principal, requires(Scope.LAUNCH_TASK)], tasks: TaskServiceDep
+) -> TaskResponse:
     """Create a task and queue it. It runs once, as soon as its GPUs are free."""
-    return OneTask(task=TaskView.of(await tasks.launch(caller, body), with_secrets=True))
+    return TaskResponse(task=TaskView.of(await tasks.launch(caller, body), with_secrets=True))
 
 
 @routes.get("/tasks")
-async def list_tasks(caller: CanList, tasks: TheTasks, paging: Paging, status: Status | None = None) -> TaskList:
+async def list_tasks(
+    caller: CanList, tasks: TaskServiceDep, paging: Paging, status: TaskStatus | None = None
+) -> TaskList:
     """List tasks, newest first, optionally only those with one status."""
-    found = [task for task in await tasks.visible_to(caller) if status in (None, task.status)]
-    page, more = paging.page(found, lambda it: _END_OF_TIME - int(it.created_at.timestamp() * 1000) << 128 | it.id.int)
-    return TaskList(tasks=[TaskView.of(task) for task in page], **more)
+    matching = [task for task in await tasks.visible_to(caller) if status in (None, task.status)]
+    page, page_fields = paging.page(
+        matching, lambda task: _MAX_TIMESTAMP_MS - int(task.created_at.timestamp() * 1000) << 128 | task.id.int
+    )
+    return TaskList(tasks=[TaskView.of(task) for task in page], **page_fields)
 
 
 @routes.post("/tasks/bulk")
-async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TheTasks) -> Summaries:
+async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TaskServiceDep) -> TaskSummaryList:
     """Get the name and status of several tasks by their ids."""
     found = [await tasks.get(caller, id) for id in dict.fromkeys(body.task_ids)]
-    summaries = [Summary(id=task.id, name=task.definition.name, status=task.status) for task in found]
-    return Summaries(nca_id=caller.account, tasks=summaries)
+    summaries = [TaskSummary(id=task.id, name=task.definition.name, status=task.status) for task in found]
+    return TaskSummaryList(nca_id=caller.account, tasks=summaries)
 
 
-@routes.get(_TASK)
+@routes.get(_TASK_PATH)
 async def get_task(
-    task: Annotated[Task, _task_for(Scope.TASK_DETAILS)],
-    tasks: TheTasks,
+    task: Annotated[Task, _task_in_path(Scope.TASK_DETAILS)],
+    tasks: TaskServiceDep,
     include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
-) -> OneTask:
+) -> TaskResponse:
     """Get a task with its instances. `healthInfo` says why it is waiting or has failed."""
-    return OneTask(task=TaskView.of(task, await tasks.icms.fleet(task.id), with_secrets=include_secrets))
+    return TaskResponse(task=TaskView.of(task, await tasks.icms.fleet(task.id), with_secrets=include_secrets))
 
 
-@routes.post(_TASK + "/cancel")
-async def cancel_task(task: Annotated[Task, _task_for(Scope.CANCEL_TASK)], tasks: TheTasks) -> OneTask:
+@routes.post(_TASK_PATH + "/cancel")
+async def cancel_task(task: Annotated[Task, _task_in_path(Scope.CANCEL_TASK)], tasks: TaskServiceDep) -> TaskResponse:
     """Cancel a task that has not ended. Its instance is stopped, and its results are kept."""
-    return OneTask(task=TaskView.of(await tasks.cancel(task)))
+    return TaskResponse(task=TaskView.of(await tasks.cancel(task)))
 
 
-@routes.delete(_TASK, status_code=204)
-async def delete_task(task: Annotated[Task, _task_for(Scope.DELETE_TASK)], tasks: TheTasks) -> None:
+@routes.delete(_TASK_PATH, status_code=204)
+async def delete_task(task: Annotated[Task, _task_in_path(Scope.DELETE_TASK)], tasks: TaskServiceDep) -> None:
     """Stop a task and delete it, with its events, results and secrets."""
     await tasks.delete(task)
 
 
-@routes.get(_TASK + "/events")
-async def list_task_events(task: Annotated[Task, _task_for(Scope.LIST_EVENTS)], paging: Paging) -> EventList:
+@routes.get(_TASK_PATH + "/events")
+async def list_task_events(task: Annotated[Task, _task_in_path(Scope.LIST_EVENTS)], paging: Paging) -> TaskEventList:
     """List a task's status changes, oldest first."""
-    page, more = paging.page(enumerate(EventView.all_of(task)), lambda numbered: numbered[0])
-    return EventList(events=[event for _, event in page], **more)
+    page, page_fields = paging.page(enumerate(TaskEventView.all_of(task)), lambda numbered: numbered[0])
+    return TaskEventList(events=[event for _, event in page], **page_fields)
 
 
-@routes.get(_TASK + "/logs", **AS_JSON_LINES)
+@routes.get(_TASK_PATH + "/logs", **AS_JSON_LINES)
 async def read_task_log(
-    task: Annotated[Task, _task_for(Scope.TASK_DETAILS)],
+    task: Annotated[Task, _task_in_path(Scope.TASK_DETAILS)],
     asked: LogQuery,
     request: Request,
-    tasks: TheTasks,
+    tasks: TaskServiceDep,
     readers: Annotated[LogReaders, provided(LogReaders)],
 ) -> Response:
     """Read a task's output as JSON lines of `{time, instanceId, line}`. A followed log ends when the task does."""
@@ -116,22 +121,24 @@ async def read_task_log(
         is_final = (await tasks.get(caller, task.id)).status.is_final
         return is_final and not any(workload.instances for workload in await tasks.icms.fleet(task.id))
 
-    return readers.respond(request, Subject(task.account, task.id, is_over), asked)
+    return readers.respond(request, LogTarget(task.account, task.id, is_over), asked)
 
 
-@routes.get(_TASK + "/results")
+@routes.get(_TASK_PATH + "/results")
 async def list_results(
-    task: Annotated[Task, _task_for(Scope.LIST_RESULTS)], tasks: TheTasks, paging: Paging, request: Request
-) -> ResultList:
+    task: Annotated[Task, _task_in_path(Scope.LIST_RESULTS)], tasks: TaskServiceDep, paging: Paging, request: Request
+) -> TaskResultList:
     """List a task's results, oldest first."""
-    page, more = paging.page(await tasks.store.results_of(task), lambda result: result.number)
-    results = [ResultView.of(task, result, sent_path(request.scope)) for result in page]
-    return ResultList(results=results, results_pending=task.results_pending, **more)
+    page, page_fields = paging.page(await tasks.store.results_of(task), lambda result: result.number)
+    results = [TaskResultView.of(task, result, original_path(request.scope)) for result in page]
+    return TaskResultList(results=results, results_pending=task.results_pending, **page_fields)
 
 
-@routes.get(_TASK + "/results/{resultId}/content", response_class=StreamingResponse)
+@routes.get(_TASK_PATH + "/results/{resultId}/content", response_class=StreamingResponse)
 async def download_result(
-    task: Annotated[Task, _task_for(Scope.LIST_RESULTS)], id: Annotated[UUID, Path(alias="resultId")], tasks: TheTasks
+    task: Annotated[Task, _task_in_path(Scope.LIST_RESULTS)],
+    id: Annotated[UUID, Path(alias="resultId")],
+    tasks: TaskServiceDep,
 ) -> StreamingResponse:
     """Download the files of one result as a zip archive."""
     if not any(result.id == id and result.has_archive for result in await tasks.store.results_of(task)):
@@ -141,9 +148,9 @@ async def download_result(
     return StreamingResponse(content, media_type="application/zip", headers=headers)
 
 
-@routes.put("/secrets" + _TASK, status_code=204)
+@routes.put("/secrets" + _TASK_PATH, status_code=204)
 async def update_task_secrets(
-    body: SecretsUpdate, task: Annotated[Task, _task_for(Scope.UPDATE_SECRETS)], tasks: TheTasks
+    body: SecretsUpdate, task: Annotated[Task, _task_in_path(Scope.UPDATE_SECRETS)], tasks: TaskServiceDep
 ) -> None:
     """Add or replace secrets of a task that has not ended. The task must have been created with at least one secret."""
-    await tasks.merge_secrets(task, as_data(body.secrets))
+    await tasks.merge_secrets(task, as_secret_data(body.secrets))

@@ -7,25 +7,25 @@ from uuid import UUID, uuid5
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
-from fnplane_core.artifacts import artifacts_of, check_artifacts
-from fnplane_core.clients.icms import WorkloadView
-from fnplane_core.definitions import NamedSecrets, check_program, without_blanks
-from fnplane_core.wire import Wire
-from fnplane_core.workloads import InstanceState, spans_nodes
-from fnplane_tasks.definition import Definition, GpuSpecification, Strategy
-from fnplane_tasks.store import Status, Task, TaskResult
+from fnplane_contracts.artifacts import artifacts_of, check_artifacts
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.definitions import NamedSecrets, check_program, without_blanks
+from fnplane_contracts.fleet import WorkloadView
+from fnplane_contracts.workloads import InstanceState, spans_nodes
+from fnplane_tasks.definition import ResultHandlingStrategy, TaskDefinition, TaskGpuSpecification
+from fnplane_tasks.store import Task, TaskResult, TaskStatus
 
 
-class NewGpuSpecification(GpuSpecification):
+class NewTaskGpuSpecification(TaskGpuSpecification):
     _blank_is_absent = model_validator(mode="before")(without_blanks)
 
 
-class NewTask(Definition):
+class NewTask(TaskDefinition):
     model_config = ConfigDict(extra="ignore")
 
-    gpu_specification: NewGpuSpecification
+    gpu_specification: NewTaskGpuSpecification
     """The GPUs that the task needs, and where it may run."""
-    result_handling_strategy: Strategy = Strategy.UPLOAD
+    result_handling_strategy: ResultHandlingStrategy = ResultHandlingStrategy.UPLOAD
     """Whether the files that the task writes are stored (`UPLOAD`) or discarded (`NONE`)."""
     secrets: NamedSecrets | None = None
     """The secrets to give to the task, each with a name and a value."""
@@ -33,22 +33,22 @@ class NewTask(Definition):
     _blank_is_absent = model_validator(mode="before")(without_blanks)
 
     @model_validator(mode="after")
-    def _is_an_image_or_a_chart(self) -> Self:
-        where = self.gpu_specification
+    def _check_image_or_chart(self) -> Self:
+        gpu_spec = self.gpu_specification
         if bool(self.container_image) == bool(self.helm_chart):
             raise ValueError("exactly one of containerImage and helmChart is required")
-        if self.helm_chart and (self.container_args or self.container_environment or where.volumes):
+        if self.helm_chart and (self.container_args or self.container_environment or gpu_spec.volumes):
             raise ValueError("helmChart cannot be given with containerArgs, containerEnvironment or volumes")
         if self.helm_chart and (self.models or self.resources):
             raise ValueError("helmChart cannot be given with models or resources in this version of fnplane")
-        if not self.helm_chart and (where.configuration or where.helm_validation_policy):
+        if not self.helm_chart and (gpu_spec.configuration or gpu_spec.helm_validation_policy):
             raise ValueError("configuration and helmValidationPolicy are only for tasks with a helmChart")
-        if not self.helm_chart and spans_nodes(where.instance_type or ""):
+        if not self.helm_chart and spans_nodes(gpu_spec.instance_type or ""):
             raise ValueError("an instanceType that spans nodes is only for tasks with a helmChart")
         return self
 
     @model_validator(mode="after")
-    def _can_run(self) -> Self:
+    def _check_runnable(self) -> Self:
         check_program(self.container_image, self.container_args, self.container_environment or [], ("NVCF_", "NVCT_"))
         check_artifacts(artifacts_of(self.models, self.resources))
         grace_is_given = "termination_grace_period_duration" in self.model_fields_set
@@ -60,22 +60,22 @@ class NewTask(Definition):
             raise ValueError("gpuSpecification.volumes: only containers have volumes")
         return self
 
-    def to_definition(self, gpu: str, instance_type: str) -> Definition:
+    def to_definition(self, gpu: str, instance_type: str) -> TaskDefinition:
         """Return the definition to store, with the resolved GPU and instance type.
 
         The grace period is capped at the maximum runtime, and empty lists are dropped.
         """
-        where = GpuSpecification.of_request(self.gpu_specification, gpu=gpu, instance_type=instance_type)
+        gpu_spec = TaskGpuSpecification.from_request(self.gpu_specification, gpu=gpu, instance_type=instance_type)
         grace = min(self.termination_grace_period_duration, self.max_runtime_duration or timedelta.max)
-        return Definition.of_request(
+        return TaskDefinition.from_request(
             self,
-            gpu_specification=where.model_dump(),
+            gpu_specification=gpu_spec.model_dump(),
             termination_grace_period_duration=grace,
             **{name: None for name, value in self if value == [] or name == "image_registries"},
         )
 
 
-class HealthInfo(Wire):
+class TaskHealthInfo(ApiModel):
     gpu: str
     """The GPU model that the task asked for."""
     backend: str
@@ -86,7 +86,7 @@ class HealthInfo(Wire):
     """Why the task is waiting or has failed."""
 
 
-class TaskInstance(Wire):
+class TaskInstance(ApiModel):
     instance_id: str
     """The id of the instance."""
     task_id: UUID
@@ -112,14 +112,14 @@ class TaskInstance(Wire):
 
     @classmethod
     def all_of(cls, task: Task, fleet: list[WorkloadView]) -> Iterator[Self]:
-        where = task.definition.gpu_specification
+        gpu_spec = task.definition.gpu_specification
         for instance in (instance for workload in fleet for instance in workload.instances):
             yield cls(
                 instance_id=instance.id,
                 task_id=task.id,
                 nca_id=task.account,
-                instance_type=where.instance_type,
-                gpu=where.gpu,
+                instance_type=gpu_spec.instance_type,
+                gpu=gpu_spec.gpu,
                 backend=instance.backend,
                 location=instance.location,
                 instance_state=instance.shown_state,
@@ -129,12 +129,12 @@ class TaskInstance(Wire):
             )
 
 
-class TaskView(Definition):
+class TaskView(TaskDefinition):
     id: UUID
     """The id of the task."""
     nca_id: str
     """The id of the account that owns the task."""
-    status: Status
+    status: TaskStatus
     """The status of the task."""
     created_at: datetime
     """When the task was created."""
@@ -144,7 +144,7 @@ class TaskView(Definition):
     """When the task's worker last reported."""
     percent_complete: int | None = None
     """The progress that the task last reported, from 0 to 100."""
-    health_info: HealthInfo | None = None
+    health_info: TaskHealthInfo | None = None
     """Why the task is waiting or has failed."""
     results_pending: bool
     """Whether more results may come. This stays true after the task's end until its files have been stored."""
@@ -157,8 +157,12 @@ class TaskView(Definition):
 
     @classmethod
     def of(cls, task: Task, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False) -> Self:
-        where, error = task.definition.gpu_specification, task.changes[-1].error if task.changes else task.waiting
-        place: dict[str, Any] = {"gpu": where.gpu, "backend": where.backend or "", "instance_type": where.instance_type}
+        gpu_spec, error = task.definition.gpu_specification, task.changes[-1].error if task.changes else task.waiting
+        placement: dict[str, Any] = {
+            "gpu": gpu_spec.gpu,
+            "backend": gpu_spec.backend or "",
+            "instance_type": gpu_spec.instance_type,
+        }
         return cls(
             **dict(task.definition),
             id=task.id,
@@ -167,8 +171,12 @@ class TaskView(Definition):
             created_at=task.created_at,
             last_updated_at=task.updated_at,
             last_heartbeat_at=task.heard_at,
-            percent_complete=100 if task.status is Status.COMPLETED else task.latest.percent if task.latest else None,
-            health_info=HealthInfo(**place, error=error) if error else None,
+            percent_complete=100
+            if task.status is TaskStatus.COMPLETED
+            else task.latest.percent
+            if task.latest
+            else None,
+            health_info=TaskHealthInfo(**placement, error=error) if error else None,
             results_pending=task.results_pending,
             results_error=task.storage_error,
             secrets=(task.secret_names or None) if with_secrets else None,
@@ -176,7 +184,7 @@ class TaskView(Definition):
         )
 
 
-class EventView(Wire):
+class TaskEventView(ApiModel):
     event_id: UUID
     """The id of the event."""
     task_id: UUID
@@ -190,15 +198,15 @@ class EventView(Wire):
 
     @classmethod
     def all_of(cls, task: Task) -> Iterator[Self]:
-        before = Status.QUEUED
+        previous = TaskStatus.QUEUED
         for change in task.changes:
-            message = f"Changing status from '{before}' to '{change.status}'"
+            message = f"Changing status from '{previous}' to '{change.status}'"
             message += f" with error '{change.error}'" if change.error else ""
-            id, before = uuid5(task.id, change.status), change.status
+            id, previous = uuid5(task.id, change.status), change.status
             yield cls(event_id=id, task_id=task.id, nca_id=task.account, message=message, created_at=change.at)
 
 
-class ResultView(Wire):
+class TaskResultView(ApiModel):
     result_id: UUID
     """The id of the result."""
     task_id: UUID
@@ -230,12 +238,12 @@ class ResultView(Wire):
         )
 
 
-class OneTask(Wire):
+class TaskResponse(ApiModel):
     task: TaskView
     """The task."""
 
 
-class Paged(Wire):
+class PagedResponse(ApiModel):
     """A page of a list. `limit` and `cursor` are present only if more items follow."""
 
     limit: int | None = None
@@ -244,39 +252,39 @@ class Paged(Wire):
     """The cursor to send for the next page, if more items follow."""
 
 
-class TaskList(Paged):
+class TaskList(PagedResponse):
     tasks: list[TaskView]
     """The tasks, newest first."""
 
 
-class EventList(Paged):
-    events: list[EventView]
+class TaskEventList(PagedResponse):
+    events: list[TaskEventView]
     """The events, oldest first."""
 
 
-class ResultList(Paged):
-    results: list[ResultView]
+class TaskResultList(PagedResponse):
+    results: list[TaskResultView]
     """The results, oldest first."""
     results_pending: bool
     """Whether more results may come."""
 
 
-class TaskIds(Wire):
+class TaskIds(ApiModel):
     task_ids: Annotated[list[UUID], Field(min_length=1, max_length=1000)]
     """The ids of the tasks to look up."""
 
 
-class Summary(Wire):
+class TaskSummary(ApiModel):
     id: UUID
     """The id of the task."""
     name: str
     """The name of the task."""
-    status: Status
+    status: TaskStatus
     """The status of the task."""
 
 
-class Summaries(Wire):
+class TaskSummaryList(ApiModel):
     nca_id: str
     """The id of the account that owns the tasks."""
-    tasks: list[Summary]
+    tasks: list[TaskSummary]
     """The requested tasks."""

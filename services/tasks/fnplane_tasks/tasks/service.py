@@ -4,55 +4,60 @@ from contextlib import suppress
 from dataclasses import dataclass
 from uuid import UUID, uuid4
 
-from fnplane_core.chart_admission import ChartAdmission
-from fnplane_core.charts import task_values
-from fnplane_core.clients.accounts import AccountsClient
-from fnplane_core.clients.ess import EssClient, SecretData
-from fnplane_core.clients.icms import IcmsClient, offered_type
+from fnplane_contracts.charts import task_values
+from fnplane_contracts.clusters import require_offered_type
+from fnplane_contracts.definitions import as_secret_data
+from fnplane_contracts.errors import DomainError, Forbidden, Invalid, NotFound, Unavailable
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.secrets import SecretData
+from fnplane_contracts.workloads import Placement
+from fnplane_core.clients.api import AccountsClient
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clock import Clock
-from fnplane_core.definitions import as_data
-from fnplane_core.errors import DomainError, Forbidden, Invalid, NotFound, Unavailable
-from fnplane_core.identity import Principal, Scope
-from fnplane_core.quota import Exceeded, Quota, Use, reached
+from fnplane_core.identity import Principal
+from fnplane_core.service.chart_admission import ChartAdmission
 from fnplane_core.store import bucket_of
-from fnplane_core.workloads import Placement
-from fnplane_tasks import model
-from fnplane_tasks.archives import Archives
-from fnplane_tasks.runs import Runs
-from fnplane_tasks.store import Errand, Status, Task, TaskStore, Timer
+from fnplane_core.store.quota import Quota, QuotaExceeded, QuotaUse, quota_reached_error
+from fnplane_tasks import lifecycle
+from fnplane_tasks.archives import ResultArchives
+from fnplane_tasks.reconciler import TaskReconciler
+from fnplane_tasks.store import StatusTimer, Task, TaskIndexEntry, TaskStatus, TaskStore
 from fnplane_tasks.tasks.schemas import NewTask
 
 
-def _covers(caller: Principal, id: UUID | None) -> bool:
+def _may_access(caller: Principal, id: UUID | None) -> bool:
     """Return whether the caller's resources cover the task with this id or, if the id is None, new tasks."""
     return caller.resources is None or not caller.resources.isdisjoint({("account-tasks", "*"), ("task", str(id))})
 
 
 @dataclass(frozen=True)
-class Tasks:
+class TaskService:
     store: TaskStore
     quota: Quota
-    runs: Runs
-    archives: Archives
+    reconciler: TaskReconciler
+    archives: ResultArchives
     accounts: AccountsClient
     icms: IcmsClient
     ess: EssClient
     charts: ChartAdmission
     clock: Clock
 
-    async def launch(self, caller: Principal, given: NewTask) -> Task:
+    async def launch(self, caller: Principal, request: NewTask) -> Task:
         """Validate and store a new task, count it against the account's quota, and wake the reconciler."""
-        if not _covers(caller, None):
+        if not _may_access(caller, None):
             raise Forbidden("The resources of this API key do not cover new tasks.")
-        if given.is_process:
+        if request.is_process:
             caller.require(Scope.RUN_PROCESS)
-        if given.uploads:
-            self.archives.require_shelf()
-        account, now, secrets = caller.account, self.clock(), as_data(given.secrets or [])
+        if request.uploads:
+            self.archives.require_blob_store()
+        account, now, secrets = caller.account, self.clock(), as_secret_data(request.secrets or [])
         limit = (await self.accounts.limits(account)).max_tasks_allowed
         clusters = await self.icms.clusters_open_to(account)
-        gpu, kind = offered_type("gpuSpecification", Placement.of_request(given.gpu_specification), clusters)
-        definition = given.to_definition(gpu.name, kind.name)
+        gpu, instance_type = require_offered_type(
+            "gpuSpecification", Placement.from_request(request.gpu_specification), clusters
+        )
+        definition = request.to_definition(gpu.name, instance_type.name)
         if chart := definition.chart:
             admitted = await self.charts.admit(account, chart, values=task_values(account, uuid4(), definition.name))
             definition, now = definition.changed(image_registries=admitted.registries), self.clock()
@@ -62,12 +67,12 @@ class Tasks:
             definition=definition,
             created_at=now,
             secret_names=list(secrets),
-            timer=Timer(),
+            timer=StatusTimer(),
         )
-        errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=account, since=now)
-        await self.store.errands.insert(errand)
+        entry = TaskIndexEntry(bucket=bucket_of(task.id), task_id=task.id, account=account, since=now)
+        await self.store.index.insert(entry)
         try:
-            await self._claim(task, limit)
+            await self._claim_quota(task, limit)
             if secrets:
                 await self.ess.write(task.secrets_path, secrets)
             await self._hold_telemetries(task)
@@ -75,32 +80,34 @@ class Tasks:
             await self.quota.release(account, str(task.id))  # The reconciler removes everything else.
             raise
         await self.store.tasks.insert(task)
-        self.runs.loop.wake(task.id)
+        self.reconciler.loop.wake(task.id)
         return task
 
     async def get(self, caller: Principal, id: UUID) -> Task:
-        if not _covers(caller, id):
+        if not _may_access(caller, id):
             raise Forbidden(f"The resources of this API key do not cover task {id}.")
         return await self.store.get(caller.account, id)
 
     async def visible_to(self, caller: Principal) -> list[Task]:
-        return [task for task in await self.store.tasks.list(caller.account) if _covers(caller, task.id)]
+        return [task for task in await self.store.tasks.list(caller.account) if _may_access(caller, task.id)]
 
     async def cancel(self, task: Task) -> Task:
-        canceled = await self.store.change(
-            task.account, task.id, lambda current: model.moved(_unfinished(current), Status.CANCELED, self.clock())
+        canceled = await self.store.update(
+            task.account,
+            task.id,
+            lambda current: lifecycle.with_status(_require_unfinished(current), TaskStatus.CANCELED, self.clock()),
         )
-        self.runs.loop.wake(task.id)
+        self.reconciler.loop.wake(task.id)
         return canceled
 
     async def delete(self, task: Task) -> None:
         """Hide a task and free its quota at once. The reconciler then stops its instance and removes its data."""
-        errand = Errand(bucket=bucket_of(task.id), task_id=task.id, account=task.account, since=task.created_at)
-        await self.store.errands.update((errand.bucket, task.id), lambda _: errand.changed(erasing=True))
+        entry = TaskIndexEntry(bucket=bucket_of(task.id), task_id=task.id, account=task.account, since=task.created_at)
+        await self.store.index.update((entry.bucket, task.id), lambda _: entry.changed(erasing=True))
         await self.store.tasks.discard(task.account, task.id)
         with suppress(Unavailable):
             await self.quota.release(task.account, str(task.id))
-        self.runs.loop.wake(task.id)
+        self.reconciler.loop.wake(task.id)
 
     async def merge_secrets(self, task: Task, secrets: SecretData) -> None:
         """Add or replace a task's secrets by name, and make its instance fetch them again."""
@@ -109,28 +116,28 @@ class Tasks:
             names = list(dict.fromkeys([*current.secret_names, *secrets]))
             return current.changed(secret_names=names, secrets_revision=current.secrets_revision + 1)
 
-        if not _unfinished(task).secret_names:
+        if not _require_unfinished(task).secret_names:
             raise Invalid("secrets: a task that began with none cannot be given any.")
         await self.ess.merge(task.secrets_path, secrets, create=False)
-        await self.store.change(task.account, task.id, revise)
-        self.runs.loop.wake(task.id)
+        await self.store.update(task.account, task.id, revise)
+        self.reconciler.loop.wake(task.id)
 
     async def _hold_telemetries(self, task: Task) -> None:
         """Mark the task's telemetry endpoints as in use. Raise Invalid if one does not exist."""
         if task.definition.telemetries:
             try:
-                await self.runs.telemetries.hold(task.account, task.id, task.definition.telemetries)
+                await self.reconciler.telemetries.hold(task.account, task.id, task.definition.telemetries)
             except NotFound as error:
                 raise Invalid(str(error)) from None
 
-    async def _claim(self, task: Task, limit: int) -> None:
+    async def _claim_quota(self, task: Task, limit: int) -> None:
         try:
-            await self.quota.claim(task.account, str(task.id), Use(since=task.created_at), limit)
-        except Exceeded:
-            raise reached(task.account, "tasks", limit) from None
+            await self.quota.claim(task.account, str(task.id), QuotaUse(since=task.created_at), limit)
+        except QuotaExceeded:
+            raise quota_reached_error(task.account, "tasks", limit) from None
 
 
-def _unfinished(task: Task) -> Task:
+def _require_unfinished(task: Task) -> Task:
     if task.status.is_final:
         raise Invalid(f"Task {task.id} has already ended, as {task.status}.")
     return task

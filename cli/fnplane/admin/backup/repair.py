@@ -1,0 +1,216 @@
+"""Repairs restored rows before any service starts.
+
+Tasks that had not ended must not run again. Also, a backup that is not a snapshot can hold a row without its index
+entry, or the reverse, in combinations that no crash would leave. The repairs turn those into states that the services'
+reconcilers handle. They rely on the order in which the `rows` module reads the tables. Every step is idempotent.
+"""
+
+import secrets
+from collections.abc import AsyncIterator, Collection
+from datetime import datetime
+from uuid import UUID, uuid5
+
+from fnplane_api.accounts.store import Account
+from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
+from fnplane_api.telemetries.store import AccountTelemetries
+from fnplane_api.versions.sharing import Sharing, SharingIndex
+from fnplane_api.versions.store import DeploymentIndex, FunctionVersion
+from fnplane_api.write_intents import STALE_AFTER
+from fnplane_apikeys.keys.store import ApiKey, KeyDigest
+from fnplane_contracts.workloads import InstanceState
+from fnplane_core.clock import utc_now
+from fnplane_core.store import Record, Store, bucket_of
+from fnplane_core.store.interface import REVISION
+from fnplane_core.store.quota import QuotaLedger
+from fnplane_core.store.record import R, RecordCodec
+from fnplane_icms.fleet.gpu_quotas import GpuQuota
+from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.inventory.ledger import Ledger
+from fnplane_icms.inventory.store import Cluster, ClusterName
+from fnplane_launcher.raw_store import scan_records, stored_layout
+from fnplane_tasks import lifecycle
+from fnplane_tasks.store import Task, TaskIndexEntry, TaskResult, TaskStatus
+
+
+class RestoredTables:
+    """Reads and writes one service's restored tables, which may have an older release's columns.
+
+    Each row that this class writes gets a revision that starts with `revision_prefix`, so that a repeated restore
+    recognises the row as its own.
+    """
+
+    def __init__(self, store: Store, service: str, revision_prefix: str) -> None:
+        self._store = store
+        self._service = service
+        self._revision_prefix = revision_prefix
+
+    def scan(self, record: type[R]) -> AsyncIterator[R]:
+        return scan_records(self._store, self._service, record)
+
+    async def save(self, record: Record) -> None:
+        """Replace a record that was read from the store, or insert a new record unless its key already exists."""
+        if layout := await stored_layout(self._store, self._service, type(record)):
+            cells = RecordCodec(self._service, type(record)).encode(record) | {
+                REVISION: self._revision_prefix + secrets.token_hex(6)
+            }
+            row = {name: cells[name] for name in layout.columns}
+            if record.revision:
+                await self._store.replace(layout, row, if_revision=record.revision)
+            else:
+                await self._store.insert(layout, row)
+
+    async def delete(self, record: Record) -> None:
+        codec = RecordCodec(self._service, type(record))
+        await self._store.delete(codec.layout, codec.key(record), if_revision=record.revision)
+
+
+class RestoreRepairer:
+    """Applies the repairs to the restored tables of all services."""
+
+    def __init__(self, store: Store, revision_prefix: str, taken_at: datetime) -> None:
+        self._api, self._apikeys, self._icms, self._tasks = (
+            RestoredTables(store, service, revision_prefix) for service in ("api", "apikeys", "icms", "tasks")
+        )
+        self._taken_at = taken_at
+
+    async def fail_unfinished_tasks(self, deleted: Collection[UUID]) -> int:
+        """Mark each unfinished task as ERRORED, and return how many there were.
+
+        Also schedule the tasks in `deleted` for erasure.
+        """
+        reason = (
+            f"The control plane was restored from a backup of {self._taken_at:%F %T} UTC, "
+            "when this task had not ended. It may have run since, so it is not run again."
+        )
+        unfinished = [task async for task in self._tasks.scan(Task) if not task.status.is_final]
+        unfinished_ids = {task.id for task in unfinished}
+        async for index_entry in self._tasks.scan(TaskIndexEntry):
+            if index_entry.task_id in deleted:
+                await self._tasks.save(index_entry.changed(erasing=True))
+            elif index_entry.task_id in unfinished_ids and index_entry.rests_until:
+                await self._tasks.save(index_entry.changed(rests_until=None))
+        for task in unfinished:
+            await self._tasks.save(lifecycle.with_status(task, TaskStatus.ERRORED, utc_now(), reason))
+        # The task reconciler would also remove the workloads, but an agent might be assigned the instance first.
+        workloads = {row.id: row async for row in self._icms.scan(Workload) if row.is_task}
+        for workload in workloads.values():
+            await self._remove_workload(workload)
+        async for instance in self._icms.scan(Instance):
+            if instance.workload_id in workloads and instance.is_up:
+                await self._icms.save(instance.changed(state=InstanceState.TERMINATING, updated_at=utc_now()))
+        return len(unfinished)
+
+    async def make_tables_consistent(self) -> None:
+        """Fix the inconsistencies between tables that the backup read at different times."""
+        await self._repair_api_keys()
+        await self._repair_gpu_limits()
+        await self._repair_registries()
+        await self._repair_sharing_index()
+        await self._repair_deployments()
+        await self._repair_clusters()
+        await self._repair_instances()
+        await self._repair_orphaned_task_data()
+
+    async def _repair_api_keys(self) -> None:
+        """Delete the API keys that have no digest row."""
+        digests = {row.digest async for row in self._apikeys.scan(KeyDigest)}
+        async for key in self._apikeys.scan(ApiKey):
+            if key.digest not in digests:  # The key was being revoked.
+                await self._apikeys.delete(key)
+
+    async def _repair_gpu_limits(self) -> None:
+        """Raise each account's GPU limit serial above that in `icms`, which ignores a limit with no higher serial."""
+        serials = {row.account: row.serial async for row in self._icms.scan(GpuQuota)}
+        async for account in self._api.scan(Account):
+            if (serial := serials.get(account.id, 0)) > account.gpu_limit_serial:
+                await self._api.save(account.changed(gpu_limit_serial=serial + 1))
+
+    async def _repair_registries(self) -> None:
+        """Make `api` publish every registry's credentials again, because the backup may have caught them mid-change."""
+        since = self._taken_at - STALE_AFTER
+        async for row in self._api.scan(RegistryCredentials):
+            for credential in row.credentials:
+                id, registry = uuid5(credential.id, "restore"), credential.registry
+                await self._api.save(
+                    RegistryIntent(
+                        bucket=bucket_of(id), id=id, account=row.account, registry=registry, value_ids=[], since=since
+                    )
+                )
+
+    async def _repair_sharing_index(self) -> None:
+        """Add the missing index entry for each account that a function is shared with."""
+        indexed = {(row.party, row.function_id) async for row in self._api.scan(SharingIndex)}
+        async for sharing in self._api.scan(Sharing):
+            for party in set(sharing.parties).union(*sharing.version_parties.values()):
+                if (party, sharing.function_id) not in indexed:
+                    index_entry = SharingIndex(party=party, function_id=sharing.function_id, written_at=self._taken_at)
+                    await self._api.save(index_entry)
+
+    async def _repair_deployments(self) -> None:
+        """Create any missing rollout row, and remove the workloads whose deployment no longer exists."""
+        rollouts, deployed = {row.deployment_id async for row in self._api.scan(DeploymentIndex)}, set()
+        async for version in self._api.scan(FunctionVersion):
+            if deployment := version.deployment:
+                deployed.add(deployment.id)
+                if deployment.id not in rollouts:
+                    rollout = DeploymentIndex(
+                        bucket=bucket_of(deployment.id),
+                        deployment_id=deployment.id,
+                        account=version.account,
+                        function_id=version.function_id,
+                        version_id=version.id,
+                        workload_ids=[spec.gpu_specification_id for spec in deployment.specs],
+                        created_at=deployment.created_at,
+                    )
+                    await self._api.save(rollout)
+        async for workload in self._icms.scan(Workload):
+            if workload.spec and workload.spec.deployment_id not in deployed:
+                await self._remove_workload(workload)
+
+    async def _repair_clusters(self) -> None:
+        """Restore each cluster's name index entry, and delete the ledgers of clusters that no longer exist."""
+        clusters = {row.id: row async for row in self._icms.scan(Cluster)}
+        names = {(row.account, row.name): row async for row in self._icms.scan(ClusterName)}
+        for cluster in clusters.values():
+            wanted = ClusterName(account=cluster.account, name=cluster.name, cluster_id=cluster.id)
+            name = names.get((cluster.account, cluster.name))
+            if name is None or name.cluster_id not in clusters:
+                await self._icms.save(wanted.changed(revision=name.revision) if name else wanted)
+        async for ledger in self._icms.scan(Ledger):
+            if ledger.cluster_id not in clusters:
+                await self._icms.delete(ledger)
+
+    async def _repair_instances(self) -> None:
+        """Delete instances that have no workload, and end those that have no claim in their cluster's ledger.
+
+        An instance without a claim is never sent to an agent. The reverse case, a claim without an instance, needs no
+        repair because the controller's sweep frees it.
+        """
+        workloads = {row.id async for row in self._icms.scan(Workload)}
+        claims = {(row.cluster_id, id) async for row in self._icms.scan(Ledger) for id in row.claims}
+        async for instance in self._icms.scan(Instance):
+            if instance.workload_id not in workloads:
+                await self._icms.delete(instance)
+            elif instance.state is not InstanceState.ENDED and (instance.cluster_id, instance.id) not in claims:
+                await self._icms.save(instance.changed(state=InstanceState.ENDED, updated_at=utc_now()))
+
+    async def _repair_orphaned_task_data(self) -> None:
+        """Clean up after tasks that have no index entry, as the `tasks` service could not otherwise find their data."""
+        accounts = {entry.id: entry.account async for entry in self._tasks.scan(Task)}
+        async for ledger in self._tasks.scan(QuotaLedger):
+            accounts |= {UUID(id): ledger.account for id in ledger.uses}
+        async for row in self._api.scan(AccountTelemetries):
+            accounts |= {UUID(id): row.account for id, hold in row.holds.items() if hold.until is None}
+        indexed = {entry.task_id async for entry in self._tasks.scan(TaskIndexEntry)}
+        async for result in self._tasks.scan(TaskResult):
+            if result.task_id not in accounts and result.task_id not in indexed:
+                await self._tasks.delete(result)
+        for id in accounts.keys() - indexed:
+            index_entry = TaskIndexEntry(
+                bucket=bucket_of(id), task_id=id, account=accounts[id], since=self._taken_at, erasing=True
+            )
+            await self._tasks.save(index_entry)
+
+    async def _remove_workload(self, workload: Workload) -> None:
+        if not workload.removed:
+            await self._icms.save(workload.changed(removed=True, wanted=0))

@@ -1,0 +1,170 @@
+"""Implements `fnplane restore`.
+
+Tables are restored as they were, with their schema versions. The next start then migrates and backfills them, exactly
+as it would have in the original store. Rows keep their revisions, which lets a repeated restore skip the rows that an
+interrupted one wrote.
+"""
+
+from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fnplane.admin.backup import encrypted_file
+from fnplane.admin.backup.frames import (
+    BackupManifest,
+    Blob,
+    BlobHeader,
+    RowPage,
+    SchemaRelease,
+    Trailer,
+    read_manifest,
+    read_parts,
+)
+from fnplane.admin.backup.inventory import row_identity, take_inventory
+from fnplane.admin.backup.repair import RestoreRepairer
+from fnplane.admin.backup.settings import BackupSettings
+from fnplane_contracts.errors import Misconfigured, NotFound
+from fnplane_core.blobs.storage import BlobStore
+from fnplane_core.settings import load
+from fnplane_core.store import Keyspace, Store
+from fnplane_core.store.interface import REVISION, Key
+from fnplane_core.store.keyspace import SchemaVersion
+from fnplane_core.store.record import RecordCodec
+from fnplane_core.vault import Vault
+from fnplane_launcher import catalog
+from fnplane_launcher.raw_store import scan_rows
+
+_EMPTY_TARGET_HINT = "Restore into an empty store and vault, before anything has run on them."
+_REVISION_PREFIX_LENGTH = 12
+
+
+@dataclass
+class _BackupSummary:
+    rows: int = 0
+    blobs: int = 0
+    partial_blobs: set[BlobHeader] = field(default_factory=set)
+    trailer: Trailer = field(default_factory=Trailer)
+
+
+async def restore(path: Path, options: Mapping[str, Any]) -> None:
+    """Verify the backup at `path`, and restore it into an empty store and vault. It is safe to run again."""
+    settings = load(BackupSettings, **options)
+    with encrypted_file.open_reader(path, settings.obtain_passphrase) as frames:
+        manifest = read_manifest(frames)
+        _require_supported_schemas(path, manifest)
+        contents = _verify(frames)
+        vault_entries, revision_prefix = manifest.vault | contents.trailer.vault, frames.id[:_REVISION_PREFIX_LENGTH]
+        async with settings.open_backends("restore", exclusive=True, writes_blobs=contents.blobs > 0) as backends:
+            store, vault = backends.store, backends.vault
+            restored_rows = await _find_restored_rows(store, vault, vault_entries, frames, revision_prefix)
+            for service in catalog.STATEFUL_SERVICES:
+                await _write_schema_version(store, service, manifest, restoring=True)
+            for name, value in vault_entries.items():
+                await vault.write(name, value, if_version=0)
+                if (entry := await vault.read(name)) is None or entry.value != value:
+                    raise Misconfigured(
+                        f"Something else has just written the vault's entry {name}. {_EMPTY_TARGET_HINT}"
+                    )
+            for table in manifest.tables:
+                await store.ensure(table.layout())
+            for part in read_parts(frames):
+                if isinstance(part, RowPage):
+                    await store.load(
+                        part.layout, [row for row in part.rows if row_identity(part.layout, row) not in restored_rows]
+                    )
+                elif isinstance(part, Blob) and part.header not in contents.partial_blobs:
+                    await _write_blob(settings.blob_location, part)
+            repairer = RestoreRepairer(store, revision_prefix, manifest.taken_at)
+            failed_tasks = await repairer.fail_unfinished_tasks(set(contents.trailer.deleted_tasks))
+            if not manifest.is_snapshot:
+                await repairer.make_tables_consistent()
+            for service in catalog.STATEFUL_SERVICES:
+                await _write_schema_version(store, service, manifest, restoring=False)
+    print(f"Restored {contents.rows} rows and {len(vault_entries)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
+    if contents.blobs:
+        print(f"Restored {contents.blobs} files to {settings.blob_location}.")
+    if failed_tasks:
+        print(f"{failed_tasks} tasks were queued or running then. They are ERRORED now, and will not run again.")
+
+
+def _verify(frames: encrypted_file.FrameReader) -> _BackupSummary:
+    """Read the whole backup, so that any damage is found before the first write."""
+    contents = _BackupSummary()
+    for part in read_parts(frames):
+        if isinstance(part, RowPage):
+            contents.rows += len(part.rows)
+        elif isinstance(part, Trailer):
+            contents.trailer = part
+        elif sum(map(len, part.chunks)) != part.header.size:
+            contents.partial_blobs.add(part.header)
+        elif ".." in f"{part.header.folder}/{part.header.name}".split("/"):
+            raise Misconfigured("The backup names a file outside the blob location.")
+        else:
+            contents.blobs += 1
+    return contents
+
+
+async def _write_blob(location: str, blob: Blob) -> None:
+    """Write a blob, unless it is already complete in the blob store. A name is never reused for other content."""
+
+    async def chunks() -> AsyncIterator[bytes]:
+        for chunk in blob.chunks:
+            yield chunk
+
+    blob_store = BlobStore(location, blob.header.folder)
+    with suppress(NotFound):
+        if await blob_store.size(blob.header.name) >= blob.header.size:
+            return
+    await blob_store.write(blob.header.name, chunks())
+
+
+def _require_supported_schemas(path: Path, manifest: BackupManifest) -> None:
+    """Raise `Misconfigured` if the backup has a service or schema version that this release does not know."""
+    for service, release in manifest.schemas.items():
+        if service not in catalog.STATEFUL_SERVICES or release.version > catalog.schema_of(service).version:
+            raise Misconfigured(
+                f"{path} was made by a newer fnplane, with schema {release.version} of {service}. Upgrade first."
+            )
+
+
+async def _find_restored_rows(
+    store: Store, vault: Vault, vault_entries: dict[str, str], frames: encrypted_file.FrameReader, revision_prefix: str
+) -> set[Key]:
+    """Return the identities of the rows that an earlier run has already restored.
+
+    Raise `Misconfigured` if the store or the vault holds anything that is not from this backup.
+    """
+    inventory = await take_inventory(store, vault)
+    present = {
+        row_identity(layout, row)
+        for layout in inventory.layouts
+        async for row in scan_rows(store, layout)
+        if not str(row[REVISION]).startswith(revision_prefix)
+    }
+    foreign = set(present)
+    if foreign:
+        pages = (part for part in read_parts(frames) if isinstance(part, RowPage))
+        foreign.difference_update(row_identity(layout, row) for layout, page in pages for row in page)
+    if foreign:
+        table = min(str(name) for name, *_ in foreign)
+        raise Misconfigured(f"The store already holds other data, in {table}. {_EMPTY_TARGET_HINT}")
+    for name, value in inventory.vault_entries.items():
+        if vault_entries.get(name) != value:
+            raise Misconfigured(f"The vault already holds other keys, in {name}. {_EMPTY_TARGET_HINT}")
+    return present
+
+
+async def _write_schema_version(store: Store, service: str, manifest: BackupManifest, *, restoring: bool) -> None:
+    """Set a service's schema version to the backup's, with a flag for whether the restore is in progress.
+
+    This lowers the version if the empty store had been migrated, because the restored rows still need their backfills.
+    """
+    release = manifest.schemas.get(service, SchemaRelease(0, 0))
+    wanted = SchemaVersion(
+        service=service, version=release.version, oldest_code=release.oldest_code, restoring=restoring
+    )
+    await store.ensure(RecordCodec(service, SchemaVersion).layout)
+    versions = Keyspace(store, catalog.schema_of(service), migrated=True).table(SchemaVersion)
+    await versions.update((service,), lambda _: wanted)

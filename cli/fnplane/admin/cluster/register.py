@@ -1,0 +1,163 @@
+"""Implements `fnplane cluster register`.
+
+A host is registered with a new key pair. A Kubernetes cluster is registered with the public keys that verify its
+service account tokens.
+"""
+
+import shlex
+import sys
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import httpx
+from pydantic import Field, SecretStr, model_validator
+
+from fnplane.admin.cluster.handoff import HandoffEndpoints, HandoffFile
+from fnplane.admin.cluster.kubectl import Kubectl
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
+from fnplane_contracts.clusters import ClusterName, Label
+from fnplane_contracts.errors import Misconfigured, NotFound
+from fnplane_core import datadir
+from fnplane_core.clients.apikeys import ApiKeysClient
+from fnplane_core.clients.credentials import fixed_credential
+from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
+from fnplane_core.identity.cluster_keys import ClusterKeys
+from fnplane_core.net.hosts import is_exposed, is_loopback
+from fnplane_core.settings import load
+from fnplane_launcher.cluster import registration
+from fnplane_launcher.network import ClientSettings, Origins
+
+
+class RegisterSettings(ClientSettings):
+    """The settings of `fnplane cluster register`."""
+
+    name: ClusterName
+    """The cluster's name, a lower-case DNS label."""
+    server: Origins | None = None
+    """The control plane's URL. The default is that of the `fnplane up` in the data directory."""
+    agent_server: Origins | None = None
+    """The control plane's URL as the cluster reaches it. The default is `SERVER`."""
+    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    """The data directory of a `fnplane up` on this machine, from which its URL and bootstrap secret are read."""
+    token: SecretStr | None = None
+    """The token with which to register the cluster."""
+    bootstrap_secret: SecretStr | None = None
+    """The bootstrap secret with which to get an admin token, if no token is given."""
+    account: AccountId = DEFAULT_ACCOUNT
+    """The account that owns the cluster."""
+    open_to: registration.OpenTo = None
+    """The other accounts that may use the cluster, comma-separated, or `*` for all. If unset, the list is unchanged."""
+    region: Label = "default"
+    """The cluster's region, by which deployments can select it."""
+    runtime: Literal["process", "docker", "kubernetes"] | None = None
+    """How the cluster runs instances. The default is `kubernetes` if a kube context is given, or else `process`."""
+    context: str | None = None
+    """The kube context of a Kubernetes cluster. The default is the current one."""
+    output: Path | None = None
+    """The handoff file to write for a Kubernetes cluster. The default is `NAME-register-values.yaml`."""
+    replace_key: bool = False
+    """If the cluster already exists, keep its ids and give it a new key."""
+    keep_workers: bool = False
+    """When replacing a key that did not leak, keep the cluster's instances running."""
+
+    @property
+    def is_kubernetes(self) -> bool:
+        return self.runtime == "kubernetes" or (self.runtime is None and self.context is not None)
+
+    @property
+    def registration_options(self) -> registration.RegistrationOptions:
+        return registration.RegistrationOptions(
+            self.region, "ON-PREM", self.replace_key, self.open_to, self.keep_workers
+        )
+
+    @model_validator(mode="after")
+    def _check_option_combinations(self) -> Self:
+        if not self.is_kubernetes and (self.context or self.output):
+            raise ValueError("--context and --output are for --runtime kubernetes.")
+        if self.keep_workers and not self.replace_key:
+            raise ValueError("--keep-workers goes with --replace-key.")
+        return self
+
+
+async def register(options: Mapping[str, Any]) -> None:
+    """Register a cluster, and print the command that starts or installs its agent."""
+    settings = load(RegisterSettings, **options)
+    local_server = datadir.running_url(settings.data_dir)
+    server = settings.server or local_server or "http://localhost:8080"
+    agent_server = settings.agent_server or server
+    settings.require_tls("--server", server)
+    settings.require_tls("--agent-server", agent_server)
+    async with settings.http_client({"apikeys": server, "icms": server}) as http:
+        # Send the data directory's bootstrap secret only to the control plane that wrote it.
+        local_secret = (
+            datadir.read_if_allowed(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE)
+            if server == local_server
+            else None
+        )
+        icms = IcmsClient(http, fixed_credential(await _admin_token(settings, http, local_secret)))
+        if settings.is_kubernetes:
+            await _register_kubernetes(settings, icms, agent_server)
+        else:
+            await _register_host(settings, http, icms, agent_server)
+
+
+async def _register_host(settings: RegisterSettings, http: httpx.AsyncClient, icms: IcmsClient, server: str) -> None:
+    identity = await registration.register_host(icms, settings.account, settings.name, settings.registration_options)
+    try:
+        bus = await IcmsAgentClient(http, identity.token).bus_url(identity.cluster_id)
+    except NotFound as error:
+        bus = server
+        print(f"Its agent cannot start yet. {error}", file=sys.stderr)
+    runtime = settings.runtime or "process"
+    command = ["fnplane", "agent", "--runtime", runtime, "--server", server]
+    command += ["--ca-file", str(settings.ca_file.absolute())] if settings.ca_file else []
+    command += ["--allow-plaintext"] if is_exposed(server) or is_exposed(bus) else []
+    command += ["--allow-process"] if runtime == "process" and not is_loopback(httpx.URL(server).host) else []
+    print(f"Registered cluster {settings.name} as {identity.cluster_id}.", file=sys.stderr)
+    print("Run this on its host. It holds the cluster's private key, which is not kept anywhere else.", file=sys.stderr)
+    print(f"FNPLANE_CLUSTER_KEY={identity.encode()} {shlex.join(command)}")
+
+
+async def _register_kubernetes(settings: RegisterSettings, icms: IcmsClient, server: str) -> None:
+    if is_loopback(httpx.URL(server).host):
+        raise Misconfigured(
+            f"A pod cannot reach {server}. Give an address of the control plane that pods can reach as --agent-server."
+        )
+    context = Kubectl.select_and_print(settings.context)
+    issuer = context.run_json("get", "--raw", "/.well-known/openid-configuration")["issuer"]
+    keys = ClusterKeys(jwks=context.run("get", "--raw", "/openid/v1/jwks"), oidc_issuer=issuer)
+    with suppress(Misconfigured):  # The user may not have permission to read Services.
+        if context.find("service", "api", "--namespace=sis"):
+            print(
+                "Warning: this cluster hosts a control plane. If the GPUs are in another, register again with "
+                "that one's --context and --replace-key.",
+                file=sys.stderr,
+            )
+    cluster = await registration.register_cluster(
+        icms, settings.account, settings.name, keys, settings.registration_options
+    )
+    file = settings.output or Path(f"{settings.name}-register-values.yaml")
+    HandoffFile(
+        cluster_id=cluster.cluster_id,
+        cluster_group_id=cluster.cluster_group_id,
+        nca_id=settings.account,
+        region=cluster.region,
+        cluster_name=settings.name,
+        self_managed=HandoffEndpoints(
+            icms_service_url=server,
+            ca_bundle=settings.ca_file.read_text(encoding="utf-8") if settings.ca_file else None,
+            allow_plaintext=settings.allow_plaintext or None,
+        ),
+    ).write(file)
+    print(f"Registered cluster {settings.name} as {cluster.cluster_id}, with the keys of {issuer}.", file=sys.stderr)
+    print(f"Wrote {file}. Install the agent with your image of fnplane:", file=sys.stderr)
+    print(shlex.join(["fnplane", "cluster", "install", str(file), "--context", context.name, "--image", "IMAGE:TAG"]))
+
+
+async def _admin_token(settings: RegisterSettings, http: httpx.AsyncClient, local_secret: str | None) -> str:
+    if settings.token:
+        return settings.token.get_secret_value()
+    secret = settings.bootstrap_secret.get_secret_value() if settings.bootstrap_secret else local_secret
+    return await ApiKeysClient(http, fixed_credential(secret) if secret else None).admin_token()

@@ -1,0 +1,145 @@
+"""Checks a control plane: first the connection, then its services, the credential, clusters and functions.
+
+Checking stops at a failure that would make all later checks fail.
+"""
+
+import ssl
+import stat
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
+from email.utils import parsedate_to_datetime
+from importlib.metadata import version
+from typing import Any
+
+import httpx
+
+from fnplane.admin.doctor import Finding
+from fnplane.client import Client, Cluster, Error, Forbidden, Unauthenticated, contexts
+from fnplane.client.blocking import client_for_context
+from fnplane.client.config import resolve_context
+from fnplane.client.contexts import Context
+from fnplane.client.session import http_options
+from fnplane_core.net.trust import certificate_advice
+
+_MAX_CLOCK_SKEW = timedelta(seconds=30)
+_EXPIRY_WARNING_PERIOD = timedelta(days=14)
+_AGENT_HINT = "On a host, see the output of `fnplane agent`. On Kubernetes: `kubectl get nvcfbackend -n nvca-operator`."
+
+
+def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
+    """Yield the findings for the control plane that the client options select."""
+    with suppress(OSError):
+        if stat.S_IMODE(contexts.path().stat().st_mode) & 0o077:
+            yield Finding("warn", "contexts", "Others can read the saved credentials.", f"chmod 600 {contexts.path()}")
+    try:
+        name, context = resolve_context(**options)
+        if not (yield from _check_connection(name, context)):
+            return
+        with client_for_context(name, context) as client:
+            if unready := client.health():
+                for service, reason in unready.items():
+                    yield Finding("fail", "services", f"{service} is not ready: {reason}", "Its log says more.")
+                return
+            yield Finding("ok", "services", "Every service is ready.")
+            caller = client.caller()
+            yield Finding("ok", "credential", f"You are {caller.subject}, of the account {caller.account}.")
+            for subject, check in (("clusters", _check_clusters), ("functions", _check_deployments)):
+                try:
+                    yield from check(client)
+                except Forbidden as error:
+                    yield Finding("warn", subject, f"The {subject} cannot be checked. {error}")
+    except (Unauthenticated, Forbidden) as error:
+        yield Finding("fail", "credential", str(error), "Run `fnplane login`, and unset FNPLANE_TOKEN if it is stale.")
+    except Error as error:
+        yield Finding("fail", "plane", str(error))
+
+
+def _check_connection(name: str | None, context: Context) -> Generator[Finding, None, bool]:
+    """Yield findings on the connection, version, certificate and clock. Return whether fnplane responded."""
+    server, options = context.server, http_options(context.server, context.ca_file)
+    try:
+        with httpx.Client(timeout=10, **options) as http, http.stream("GET", f"{server}/info") as response:
+            tls = response.extensions["network_stream"].get_extra_info("ssl_object")
+            certificate = tls.getpeercert() if tls else None
+            response.read()
+    except httpx.HTTPError as error:
+        yield Finding("fail", "connection", f"{server} cannot be reached: {error}.", _connection_fix(str(error), name))
+        return False
+    server_version = ""
+    with suppress(ValueError, LookupError, TypeError):
+        server_version = response.json()["version"] if response.json()["service"].startswith("fnplane") else ""
+    if not server_version and response.status_code != 503:
+        yield Finding("fail", "connection", f"What answers at {server} is not fnplane.", "Check the host and the port.")
+        return False
+    yield Finding("ok", "connection", f"{server} answers" + (f", for the context {name}." if name else "."))
+    if server_version and server_version != (client_version := version("fnplane")):
+        yield Finding(
+            "warn",
+            "version",
+            f"The control plane is {server_version}, and this command {client_version}.",
+            "Upgrade the older.",
+        )
+    if certificate:
+        expires_at = datetime.fromtimestamp(ssl.cert_time_to_seconds(certificate["notAfter"]), UTC)
+        expires_soon, text = (
+            expires_at - datetime.now(UTC) < _EXPIRY_WARNING_PERIOD,
+            f"Its certificate lasts until {expires_at:%Y-%m-%d}.",
+        )
+        yield Finding("warn", "certificate", text, "Renew it.") if expires_soon else Finding("ok", "certificate", text)
+    with suppress(KeyError, ValueError):
+        if (skew := abs(parsedate_to_datetime(response.headers["date"]) - datetime.now(UTC))) > _MAX_CLOCK_SKEW:
+            text = f"Its clock and this machine's are {skew.total_seconds():.0f} s apart."
+            yield Finding("warn", "clock", text, "Tokens can then be refused. Turn on NTP on both.")
+    return True
+
+
+def _connection_fix(error: str, name: str | None) -> str:
+    """Return advice for a connection error. `name` is the name of the context in use."""
+    if advice := certificate_advice(error):
+        return advice
+    if "SSL" in error or "disconnected" in error:
+        return "Check whether it speaks http:// or https:// on that port."
+    if name == contexts.LOCAL:
+        return "Start a control plane with `fnplane up`, or name another machine's with `fnplane login`."
+    return "Check the address, that the control plane is running, and any firewall between."
+
+
+def _check_clusters(client: Client) -> Iterator[Finding]:
+    if not (clusters := client.clusters()):
+        yield Finding("fail", "clusters", "No cluster is open to the account.", "Run `fnplane cluster register`.")
+    yield from map(_check_cluster, clusters)
+
+
+def _check_cluster(cluster: Cluster) -> Finding:
+    prefix = f"The cluster {cluster.name}"
+    if cluster.last_heard_at is None:
+        fix = "Start it as `fnplane cluster register` said, or run `fnplane cluster delete`."
+        return Finding("warn", "clusters", f"{prefix} has had no word from its agent yet.", fix)
+    if cluster.status == "UNHEALTHY":
+        reason = cluster.trouble or f"Its agent has been silent since {cluster.last_heard_at:%Y-%m-%d %H:%M %Z}."
+        return Finding("fail", "clusters", f"{prefix} is unhealthy. {reason}", _AGENT_HINT)
+    if cluster.status != "READY":
+        return Finding("warn", "clusters", f"{prefix} is {cluster.status}.", "End its maintenance, when that is done.")
+    if not cluster.runtimes:
+        fix = "Install Docker or Podman there, or give its agent --allow-process."
+        return Finding("warn", "clusters", f"{prefix} has no runtime.", fix)
+    free = ", ".join(
+        f"{usage['available']} of {usage['capacity']} {gpu}" for gpu, usage in sorted(cluster.gpu_usage.items())
+    )
+    return Finding("ok", "clusters", f"{prefix} is ready, with {free or 'nothing'} free.")
+
+
+def _check_deployments(client: Client) -> Iterator[Finding]:
+    deployments = client.deployments()
+    unhealthy = [
+        deployment for deployment in deployments if deployment.troubles or deployment.status in ("ERROR", "DEGRADED")
+    ]
+    for deployment in unhealthy:
+        text = "\n".join(
+            [f"{deployment.name} is {deployment.status}.", *(problem.error for problem in deployment.troubles)]
+        )
+        fix = f"See `fnplane logs {deployment.name} --version {deployment.version_id[:8]}`, and `fnplane cluster gpus` for room."
+        yield Finding("fail" if deployment.status in ("ERROR", "DEGRADED") else "warn", "functions", text, fix)
+    if not unhealthy:
+        yield Finding("ok", "functions", f"No deployment lacks instances; there are {len(deployments)}.")

@@ -1,0 +1,209 @@
+"""The client's HTTP session with a control plane. It adds the credential, and converts failures to errors."""
+
+import json
+import ssl
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+from urllib.parse import quote
+
+import httpx
+
+from fnplane.client import errors
+from fnplane.client.contexts import Context
+from fnplane_core.net.hosts import is_loopback
+
+CONNECT_TIMEOUT_SECONDS = 10
+_RESPONSE_TIMEOUT_SECONDS = 90
+_ADMIN_TOKEN_SECONDS = 3600
+_ERRORS_BY_STATUS: dict[int, type[errors.Error]] = {
+    400: errors.Invalid,
+    401: errors.Unauthenticated,
+    403: errors.Forbidden,
+    404: errors.NotFound,
+    409: errors.Conflict,
+    412: errors.Invalid,
+    413: errors.Invalid,
+    429: errors.Unavailable,
+    502: errors.Unavailable,
+    503: errors.Unavailable,
+    504: errors.TimedOut,
+}
+
+
+def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
+    """Return the options for an httpx client. Proxy variables apply, except to a server on this machine."""
+    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets the CA file hold the server's own certificate.
+    try:
+        if ca_file:
+            trust.load_verify_locations(ca_file)
+        elif url.startswith("https:"):  # Skipped for HTTP, as loading them takes longer than a call.
+            trust.load_default_certs()
+    except OSError as error:
+        raise errors.Invalid(f"The CA file {ca_file} cannot be used: {error.strerror}.") from None
+    limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
+    return {
+        "verify": trust,
+        "trust_env": not is_loopback(httpx.URL(url).host),
+        "limits": limits,
+        "cookies": _discarding_cookie_jar(),
+    }
+
+
+def _discarding_cookie_jar() -> CookieJar:
+    """Return a cookie jar that stores nothing.
+
+    All functions share the control plane's host, so one function's cookies would otherwise be sent to the others.
+    """
+    return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+
+
+@contextmanager
+def translate_http_errors(server: str) -> Iterator[None]:
+    """Convert httpx exceptions in the block to the client's errors."""
+    try:
+        yield
+    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+        raise errors.Unreachable(f"{server} cannot be reached: {error or 'timed out'}.") from error
+    except httpx.TimeoutException as error:
+        raise errors.TimedOut(f"{server} did not answer in time.") from error
+    except httpx.LocalProtocolError:  # The original message would quote the header, which may be a secret.
+        raise errors.Invalid("The method or a header holds a character that HTTP does not allow.") from None
+    except httpx.RequestError as error:
+        raise errors.Unreachable(f"The answer from {server} broke off: {error or 'it was closed'}.") from error
+
+
+def error_from_response(response: httpx.Response, kind: type[errors.Error] | None = None) -> errors.Error:
+    message = f"{response.request.method} {response.url.path} answered {response.status_code} {response.reason_phrase}."
+    with suppress(ValueError, LookupError, TypeError):
+        message = str(response.json()["detail"])
+    retry_after = response.headers.get("retry-after", "")
+    return (kind or _ERRORS_BY_STATUS.get(response.status_code, errors.Error))(
+        message,
+        status=response.status_code,
+        request_id=response.headers.get("nvcf-reqid"),
+        retry_after=int(retry_after) if retry_after.isdecimal() else None,
+    )
+
+
+async def require_success(response: httpx.Response) -> None:
+    if not response.is_success:
+        await response.aread()
+        raise error_from_response(response)
+
+
+async def split_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    """Split a byte stream at newlines only. httpx also splits at Unicode line separators, which a line may hold."""
+    partial_line = b""
+    async for chunk in chunks:
+        *lines, partial_line = (partial_line + chunk).split(b"\n")
+        for line in lines:
+            yield line.removesuffix(b"\r")
+    if partial_line:
+        yield partial_line
+
+
+def path_segment(text: str) -> str:
+    """Percent-encode text, including slashes and dots, so that it is exactly one segment of a URL path."""
+    return quote(text, safe="", errors="replace").replace(".", "%2E")
+
+
+class ApiSession:
+    """Sends requests to one control plane, and keeps its token fresh.
+
+    `sleep` and `in_thread` are parameters so that the blocking client can supply versions that need no event loop.
+    """
+
+    def __init__(
+        self,
+        name: str | None,
+        context: Context,
+        transport: httpx.AsyncBaseTransport | None,
+        sleep: Callable[[float], Awaitable[None]],
+        in_thread: Callable[[Callable[[], Context]], Awaitable[Context]],
+    ) -> None:
+        self.name = name
+        self.context = context
+        self.sleep = sleep
+        self._in_thread = in_thread
+        self._admin_token, self._admin_token_due_at = "", 0.0
+        options = (
+            {"transport": transport, "cookies": _discarding_cookie_jar()}
+            if transport
+            else http_options(context.server, context.ca_file)
+        )
+        timeout = httpx.Timeout(_RESPONSE_TIMEOUT_SECONDS, connect=CONNECT_TIMEOUT_SECONDS)
+        self.http = httpx.AsyncClient(base_url=context.server, timeout=timeout, **options)
+
+    def account_root(self, root: str) -> str:
+        """Return the path prefix for routes under `root`, which includes the account if an admin acts for one."""
+        return f"{root}/accounts/{path_segment(self.context.account)}" if self.context.account else root
+
+    async def request_json(self, method: str, path: str, **options: Any) -> Any:
+        """Send a request and return the response's JSON, or None if it is empty. Raise for any unsuccessful status."""
+        async with self.open_stream(method, path, **options) as response:
+            await require_success(response)
+            content = await response.aread()
+        return self.parse_json(content) if content else None
+
+    def parse_json(self, content: bytes | str) -> Any:
+        try:
+            return json.loads(content)
+        except ValueError:
+            raise errors.Error(f"{self.context.server} does not answer as fnplane would.") from None
+
+    @asynccontextmanager
+    async def open_stream(
+        self, method: str, path: str, *, anonymous: bool = False, **options: Any
+    ) -> AsyncIterator[httpx.Response]:
+        """Send a request, and yield the response before its body is read.
+
+        Query parameters that are None are omitted.
+        """
+        params = {name: value for name, value in options.pop("params", {}).items() if value is not None}
+        try:
+            request = self.http.build_request(method, path, params=params or None, **options)
+        except UnicodeError:  # The original message would quote the text, which may be a secret.
+            raise errors.Invalid("The request holds text that is not valid Unicode.") from None
+        except (httpx.InvalidURL, ValueError) as error:
+            raise errors.Invalid(f"The request cannot be made: {error}") from None
+        if not anonymous:
+            request.headers["authorization"] = f"Bearer {await self.token()}"
+        with translate_http_errors(self.context.server):
+            response = await self.http.send(request, stream=True)
+            try:
+                yield response
+            finally:
+                await response.aclose()
+
+    async def token(self) -> str:
+        """Return a bearer token, refreshing an OpenID token that is due.
+
+        If the context has none, get an admin token.
+        """
+        if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
+            from fnplane.client.oidc import refresh_context
+
+            name, context = self.name, self.context
+            self.context = await self._in_thread(lambda: refresh_context(name, context))
+        if not self.context.token and self._admin_token_due_at < time.time():
+            self._admin_token = await self._fetch_admin_token()
+            self._admin_token_due_at = time.time() + _ADMIN_TOKEN_SECONDS
+        token = self.context.token or self._admin_token
+        if not (token.isascii() and token.isprintable()):
+            raise errors.Unauthenticated("The token holds characters that no token has.")
+        return token
+
+    async def _fetch_admin_token(self) -> str:
+        """Get an admin token with the bootstrap secret or, if there is none, through open admin."""
+        secret = self.context.bootstrap_secret
+        headers = {"authorization": f"Bearer {secret}".encode()} if secret else {}
+        try:
+            return str((await self.request_json("POST", "/v1/admin/keys", anonymous=True, headers=headers))["value"])
+        except (errors.Unauthenticated, errors.Forbidden) as error:
+            cause = "refuses the bootstrap secret" if secret else "needs a credential"
+            message = f"{self.context.server} {cause}. Use `fnplane login`, or set FNPLANE_TOKEN."
+            raise errors.Unauthenticated(message, status=error.status) from None

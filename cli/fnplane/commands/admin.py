@@ -1,0 +1,92 @@
+"""The commands that maintain a control plane's data: `migrate`, `backup`, `restore` and `generate-secrets`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnplane.commands.options import (
+    AllowPlaintext,
+    CaFile,
+    DataDir,
+    Store,
+    Vault,
+    option,
+)
+from fnplane.commands.runner import params_except, run_async
+
+app = typer.Typer()
+
+Blobs = Annotated[str | None, option("Where results and assets are kept. Default: in the data directory.", "LOCATION")]
+
+
+@app.command()
+def migrate(
+    context: typer.Context,
+    service: Annotated[
+        str | None, typer.Argument(help="The service: api, apikeys, ess, icms, invocation or tasks. Default: all.")
+    ] = None,
+    store: Store = None,
+    data_dir: Annotated[Path | None, option("Migrate the embedded store in this directory.", "DIR")] = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Migrate the store to this release's schema. Services also do this when they start."""
+    from fnplane.admin.migrate import migrate
+
+    run_async(migrate(service, params_except("service", context)))
+
+
+@app.command()
+def backup(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="The file to create, which must not exist; - for standard output.")],
+    data_dir: DataDir = None,
+    store: Store = None,
+    vault: Vault = None,
+    blobs: Blobs = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Back up a control plane to one encrypted file.
+
+    The file holds the store, the vault's keys and the blobs. The control plane can keep serving meanwhile. The
+    passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    """
+    from fnplane.admin.backup.create import backup
+
+    run_async(backup(file, params_except("file", context)))
+
+
+@app.command()
+def restore(
+    context: typer.Context,
+    file: Annotated[Path, typer.Argument(help="A file from `fnplane backup`; - for standard input.")],
+    data_dir: DataDir = None,
+    store: Store = None,
+    vault: Vault = None,
+    blobs: Blobs = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Restore a backup into an empty store and vault.
+
+    The store and vault may be of any kind, and the blobs are restored too. If the restore is interrupted, run it again.
+    The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    """
+    from fnplane.admin.backup.restore import restore
+
+    run_async(restore(file, params_except("file", context)))
+
+
+@app.command()
+def generate_secrets(
+    directory: Annotated[Path, typer.Argument(help="Where to write the secrets, with a folder for each service.")],
+) -> None:
+    """Generate the secrets for separately run services.
+
+    This includes the configuration of their NATS server. Existing secrets are kept.
+    """
+    from fnplane.admin.generate_secrets import generate_service_secrets
+
+    run_async(generate_service_secrets(directory))

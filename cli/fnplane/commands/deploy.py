@@ -1,0 +1,109 @@
+"""The `fnplane init`, `deploy` and `rollback` commands."""
+
+import re
+import shlex
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnplane.commands import output
+from fnplane.commands.common import ApiCommand, FunctionName, connect, report
+from fnplane.commands.options import argument, duration_option, flag, option
+
+FILE_NAME = "fnplane.yaml"
+_STARTER_DIR = Path(__file__).with_name("starter")
+
+KeepWarm = Annotated[timedelta | None, duration_option("Keep the old version running this long, for a fast rollback.")]
+Replace = Annotated[bool, flag("--replace", "If no GPUs are spare, take the old version's, one instance at a time.")]
+DryRun = Annotated[bool, flag("--dry-run", "Print the steps, and change nothing.")]
+
+app = typer.Typer()
+
+
+@app.command()
+def init(
+    directory: Annotated[
+        Path, argument("The directory, which also names the function. Default: the current one.")
+    ] = Path(),
+) -> None:
+    """Create a small example function that is ready to deploy."""
+    name = re.sub(r"[^A-Za-z0-9]+", "-", directory.resolve().name).strip("-")[:128] or "hello"
+    files = {
+        directory / file_name: (_STARTER_DIR / file_name).read_text(encoding="utf-8")
+        for file_name in (FILE_NAME, "server.py")
+    }
+    if existing := [str(path) for path in files if path.exists() or path.is_symlink()]:
+        output.fail(f"Nothing was written, so as not to overwrite {' and '.join(existing)}.")
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        for path, text in files.items():
+            with path.open("x", encoding="utf-8") as file:
+                file.write(
+                    text.replace("name: hello", f'name: "{name}"' if name.lower() == "null" else f"name: {name}")
+                )
+    except OSError as error:
+        output.fail(f"{error.filename} cannot be written: {error.strerror}.")
+    directory_argument = "" if directory == Path() else f" {shlex.quote(str(directory))}"
+    output.print_line(f"Wrote {' and '.join(map(str, files))}. Next:\n  fnplane deploy{directory_argument}")
+    output.print_line(f"""  fnplane invoke {name} '{{"name": "world"}}'""")
+
+
+@app.command(cls=ApiCommand)
+def deploy(
+    context: typer.Context,
+    file: Annotated[
+        Path, argument(f"A YAML description, a folder with a {FILE_NAME}, or an NVCF JSON definition.")
+    ] = Path(),
+    deployment: Annotated[Path | None, argument("The deployment file for an NVCF JSON definition.")] = None,
+    canary: Annotated[
+        int | None,
+        typer.Option(min=1, max=99, metavar="PERCENT", help="Give the new version only this share of calls."),
+    ] = None,
+    keep_warm: KeepWarm = None,
+    replace: Replace = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Deploy a function from its description. No call fails during the rollout."""
+    _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
+    from fnplane.deploy import rollout
+    from fnplane.deploy.plan import RolloutOptions
+    from fnplane_core import datadir
+
+    file = file / FILE_NAME if file.is_dir() else file
+    outcome = rollout.deploy(
+        connect(context),
+        file,
+        deployment,
+        RolloutOptions(canary, keep_warm, replace),
+        dry_run,
+        datadir.default_data_dir() / "code",
+    )
+    report(context, outcome.document, outcome.message)
+
+
+@app.command(cls=ApiCommand)
+def rollback(
+    context: typer.Context,
+    name: FunctionName,
+    to: Annotated[str | None, option("The version to return to, by id prefix.", "VERSION")] = None,
+    keep_warm: KeepWarm = None,
+    replace: Replace = False,
+    dry_run: DryRun = False,
+) -> None:
+    """Roll back to the previous version, or abandon a canary."""
+    _check_options(keep_warm, {"--keep-warm": keep_warm, "--replace": replace})
+    from fnplane.deploy import rollout
+    from fnplane.deploy.plan import RolloutOptions
+
+    outcome = rollout.roll_back(connect(context), name, to, RolloutOptions(None, keep_warm, replace), dry_run)
+    report(context, outcome.document, outcome.message)
+
+
+def _check_options(keep_warm: timedelta | None, exclusive_options: dict[str, object]) -> None:
+    """Check the range of `--keep-warm`, and that at most one of the mutually exclusive options is set."""
+    if keep_warm is not None and not timedelta(0) < keep_warm <= timedelta(days=364):
+        raise typer.BadParameter("--keep-warm must be from 1s to 364d.")
+    if len(chosen := [name for name, value in exclusive_options.items() if value]) > 1:
+        raise typer.BadParameter(f"{' and '.join(chosen)} each say what becomes of the old version, so give one.")

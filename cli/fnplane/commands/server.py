@@ -1,0 +1,155 @@
+"""The commands that run fnplane's own processes: `up`, `serve`, `agent`, and the hidden ones that run in pods."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fnplane.commands.options import (
+    AllowPlaintext,
+    AllowProcess,
+    CaFile,
+    DataDir,
+    Domain,
+    FakeGpus,
+    Gpus,
+    GrpcPort,
+    Host,
+    KeepInstances,
+    OpenTo,
+    Port,
+    Server,
+    Store,
+    TlsCert,
+    TlsKey,
+    Vault,
+    flag,
+    option,
+)
+from fnplane.commands.runner import params_except, run_async
+
+app = typer.Typer()
+
+
+@app.command()
+def up(
+    context: typer.Context,
+    data_dir: DataDir = None,
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    demo: Annotated[bool | None, flag("--demo", "Deploy an example function and call it.")] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    open_to: OpenTo = None,
+    keep_instances: KeepInstances = None,
+    store: Store = None,
+    bus: Annotated[
+        str | None, option("A NATS server's URL, or spawn to run one for other machines.", "URL|spawn")
+    ] = None,
+    bus_port: Annotated[int | None, option("The port of the spawned NATS server. Default: 4222.", "NUMBER")] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run the whole platform in this process. This machine becomes the cluster "local"."""
+    from fnplane_launcher.control_plane.up import run
+
+    run_async(run(context.params))
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    service: Annotated[
+        str,
+        typer.Argument(
+            help="The service: api, apikeys, autoscaler, ess, icms, invocation, reval, tasks, ui or gateway."
+        ),
+    ],
+    host: Host = None,
+    port: Port = None,
+    grpc_port: GrpcPort = None,
+    store: Store = None,
+    bus: Annotated[
+        str | None, option("NATS servers, comma-separated: nats://HOST[:PORT] or tls://HOST[:PORT].", "URL")
+    ] = None,
+    vault: Vault = None,
+    domain: Domain = None,
+    tls_cert: TlsCert = None,
+    tls_key: TlsKey = None,
+    ca_file: CaFile = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run one service of the control plane."""
+    from fnplane_launcher.control_plane.serve import serve
+
+    run_async(serve(service, params_except("service", context)))
+
+
+@app.command()
+def agent(
+    context: typer.Context,
+    runtime: Annotated[str | None, option("How instances are run: process, docker or kubernetes.", "KIND")] = None,
+    server: Server = None,
+    bus: Annotated[str | None, option("The bus URL. Default: the one that the control plane announces.", "URL")] = None,
+    data_dir: Annotated[
+        Path | None, option("The data directory. Default: under ~/.local/share/fnplane-agent.", "DIR")
+    ] = None,
+    fake_gpus: FakeGpus = None,
+    gpus: Gpus = None,
+    keep_instances: KeepInstances = None,
+    maintenance: Annotated[
+        str | None, option("cordon takes no new instances; drain also stops the current ones.", "cordon|drain")
+    ] = None,
+    host: Host = None,
+    port: Annotated[
+        int | None, option("Serve probes and metrics on this port. Default: do not listen.", "NUMBER")
+    ] = None,
+    ca_file: CaFile = None,
+    allow_process: AllowProcess = None,
+    allow_plaintext: AllowPlaintext = None,
+) -> None:
+    """Run a registered cluster's instances. On a host, FNPLANE_CLUSTER_KEY identifies the cluster."""
+    from fnplane_launcher.cluster.agent import run
+
+    run_async(run(context.params))
+
+
+@app.command(hidden=True)
+def operator(context: typer.Context, host: Host = None, port: Port = None) -> None:
+    """Run the Kubernetes operator that manages the agent. `fnplane cluster install` starts this in a cluster."""
+    from fnplane_launcher.cluster.operator import run
+
+    run_async(run(context.params))
+
+
+@app.command(hidden=True)
+def worker(
+    context: typer.Context,
+    secrets_only: Annotated[bool | None, flag("--secrets-only", "Write the function's secrets, and exit.")] = None,
+) -> None:
+    """Relay calls to the function in this pod. The agent starts this as its sidecar."""
+    from fnplane_launcher.cluster.worker import run
+
+    run_async(run(context.params))
+
+
+@app.command(hidden=True)
+def fetch_models() -> None:
+    """Download the models of the instance in this pod. The agent starts this as an init container."""
+    from fnplane_launcher.cluster.model_cache import fetch
+
+    run_async(fetch())
+
+
+@app.command(hidden=True)
+def evict_models() -> None:
+    """Remove unused entries from a cluster's model cache. The agent starts this in a pod."""
+    from fnplane_launcher.cluster.model_cache import evict
+
+    run_async(evict())

@@ -1,0 +1,101 @@
+"""Copies a process function's code, so that editing the source directory does not change existing versions.
+
+The copy is named after a digest of the code, and its path is the version's image. A change of code is therefore a
+change of image.
+"""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+
+from fnplane.deploy.config_file import ConfigError
+
+MAX_COPIED_BYTES = 10 * 2**20
+MAX_FILES = 10_000
+_EXCLUDED = ("__pycache__", "*~", ".*.sw?")
+_NOT_CODE = (".*", "node_modules", "*.log", "nohup.out")
+
+
+@dataclass(frozen=True)
+class CodeSnapshot:
+    """The files of a source directory, and the path of the copy that a version runs from."""
+
+    directory: Path
+    copy: Path
+    files: tuple[Path, ...]
+    links: tuple[Path, ...]
+    """The entries that are symlinked instead of copied. These and `files` are relative to `directory`."""
+
+    @classmethod
+    def scan(
+        cls, directory: Path, copies_dir: Path, *, ignore: Sequence[str], description_file: Path
+    ) -> "CodeSnapshot":
+        """Scan and hash a directory, without writing anything.
+
+        `description_file` is left out, because changes to the description are detected field by field.
+        """
+        digest, files, links = hashlib.sha256(os.fsencode(directory)), list[Path](), list[Path]()
+        try:
+            for path, is_code in _walk(directory, directory, ignore, {description_file, copies_dir}):
+                name = path.relative_to(directory)
+                if not is_code:
+                    links.append(name)
+                    continue
+                is_copied, stamp = _content_stamp(path)
+                (files if is_copied else links).append(name)
+                digest.update(f"{(str(name), stamp)!r}".encode())
+                if len(files) > MAX_FILES:
+                    message = f"{directory} has over {MAX_FILES} files; list those that are not code under ignore"
+                    raise ConfigError(("directory",), message)
+        except OSError as error:
+            raise ConfigError(("directory",), f"{error.filename} cannot be read: {error.strerror}") from None
+        return cls(directory, copies_dir / digest.hexdigest()[:16], tuple(files), tuple(links))
+
+    def write_copy(self) -> None:
+        """Create the copy if it does not exist, and add any missing symlinks.
+
+        Links are added on every call, to cover entries such as a virtual environment that was created later.
+        """
+        if not self.copy.exists():
+            # The outer one is the data directory, where `up` may keep its store.
+            for private in (self.copy.parent.parent, self.copy.parent):
+                private.mkdir(mode=0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.copy.parent, prefix=".") as staging_dir:
+                (staged := Path(staging_dir) / "copy").mkdir()
+                for name in self.files:
+                    if (self.directory / name).is_dir():
+                        (staged / name).mkdir()
+                    else:
+                        shutil.copy2(self.directory / name, staged / name)
+                staged.rename(self.copy)
+        for name in self.links:
+            if not os.path.lexists(link := self.copy / name) and link.parent.is_dir():
+                link.symlink_to(self.directory / name)
+
+
+def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]) -> Iterator[tuple[Path, bool]]:
+    """Yield each entry under `directory`, and whether it counts as code."""
+    for path in sorted(directory.iterdir()):
+        if path in skipped or any(fnmatchcase(path.name, pattern) for pattern in _EXCLUDED):
+            continue
+        names = (path.name, path.relative_to(root).as_posix())
+        is_ignored = any(fnmatchcase(name, ignored.strip("/")) for ignored in (*_NOT_CODE, *ignore) for name in names)
+        is_code = not is_ignored and (path.is_file() or path.is_dir()) and not (path / "pyvenv.cfg").exists()
+        yield path, is_code
+        if is_code and path.is_dir() and not path.is_symlink():
+            yield from _walk(root, path, ignore, skipped)
+
+
+def _content_stamp(path: Path) -> tuple[bool, object]:
+    """Return whether an entry is copied (not linked), and the value that represents its content in the digest."""
+    if path.is_dir():
+        return not path.is_symlink(), str(path.resolve())
+    status = path.stat()
+    if status.st_size > MAX_COPIED_BYTES:
+        return False, (status.st_size, status.st_mtime_ns)
+    return True, (hashlib.sha256(path.read_bytes()).hexdigest(), status.st_mode & 0o100)

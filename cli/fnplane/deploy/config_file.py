@@ -1,0 +1,141 @@
+"""Reads a user's YAML or JSON file. Errors give the line and field, but never a value, which may be secret."""
+
+import difflib
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, TypeVar
+
+import yaml
+from pydantic import BaseModel, ValidationError
+
+from fnplane.client import Invalid
+
+FieldPath = tuple[str | int, ...]
+Model = TypeVar("Model", bound=BaseModel)
+
+_YAML_TAG_PREFIX = "tag:yaml.org,2002:"
+_TYPED_PATH = ("values",)
+"""A chart's values keep their YAML types, as they do in Helm."""
+_ERROR_MESSAGES = {
+    "missing": "is required",
+    "model_type": "must be a mapping of fields",
+    "dict_type": "must be a mapping",
+    "list_type": "must be a list",
+    "too_short": "must not be empty",
+    "string_type": "must be text",
+    "int_parsing": "must be a whole number",
+    "string_unicode": "has an escape that is no character",
+}
+
+
+class ConfigError(Exception):
+    """An error in one field of a user's file."""
+
+    def __init__(self, field_path: FieldPath, message: str) -> None:
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in field_path)
+        super().__init__(f"{field.removeprefix('.')}: {message}" if field else message)
+        self.field_path = field_path
+
+
+class ConfigFile:
+    """A parsed YAML or JSON file, which remembers the line of each field."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._lines: dict[FieldPath, int] = {}
+        try:
+            content = path.read_bytes()
+        except OSError as error:
+            raise Invalid(f"{path} cannot be read: {error.strerror}.") from None
+        with self.locating_errors():
+            fields = self._parse(content.decode(json.detect_encoding(content)))
+            if not isinstance(fields, dict):
+                raise ConfigError((), "must be a mapping of fields, such as `name: hello`")
+        self.fields: dict[str, Any] = fields
+
+    @contextmanager
+    def locating_errors(self) -> Iterator[None]:
+        """Convert parse errors and `ConfigError` in the block to `Invalid`, with the file's name and the line."""
+        try:
+            yield
+        except ConfigError as config_error:
+            prefixes = (config_error.field_path[:depth] for depth in range(len(config_error.field_path), 0, -1))
+            line, message = (
+                next((self._lines[field_path] for field_path in prefixes if field_path in self._lines), 1),
+                str(config_error),
+            )
+        except json.JSONDecodeError as error:
+            line, message = error.lineno, f"is not JSON ({error.msg})"
+        except yaml.MarkedYAMLError as error:
+            # The parser notices an unclosed quote or bracket only later, so report where it was opened.
+            is_open = any(word in (error.context or "") for word in ("quoted", "flow", "simple key"))
+            mark = error.context_mark if is_open else error.problem_mark
+            line, message = (mark.line + 1 if mark else 1), f"is not YAML ({error.problem})"
+        except UnicodeDecodeError as error:
+            line, message = error.object[: error.start].count(b"\n") + 1, "is not UTF-8 text; save the file as that"
+        except RecursionError:
+            line, message = 1, "is nested too deep"
+        else:
+            return
+        raise Invalid(f"{self.path}, line {line}: {message.rstrip('.')}.") from None
+
+    def _parse(self, text: str) -> object:
+        if self.path.suffix.lower() != ".json":
+            return self._yaml(text)
+        fields = json.loads(text)
+        self._yaml(text.replace("\t", " "))  # Also parsed as YAML, to get each field's line.
+        return fields
+
+    def _yaml(self, text: str) -> object:
+        try:
+            loader = yaml.SafeLoader(text)
+        except yaml.reader.ReaderError as error:
+            mark = yaml.Mark("", 0, text[: error.position].count("\n"), 0, None, 0)
+            raise yaml.MarkedYAMLError(problem="it has a control character", problem_mark=mark) from None
+        try:
+            if (root := loader.get_single_node()) is None:
+                return None
+            self._index_node(root, ())
+            return loader.construct_document(root)
+        except (OverflowError, ValueError):
+            raise yaml.MarkedYAMLError(problem="a number is out of range", problem_mark=loader.get_mark()) from None
+
+    def _index_node(self, node: yaml.Node, field_path: FieldPath) -> None:
+        """Record the line of each field under `node`, and reject duplicate keys.
+
+        Scalars are kept as text until validation gives them their field's type, so `1.10` and `no` keep their spelling.
+        """
+        if isinstance(node, yaml.SequenceNode):
+            for index, item in enumerate(node.value):
+                self._lines[*field_path, index] = item.start_mark.line + 1
+                self._index_node(item, (*field_path, index))
+        elif isinstance(node, yaml.MappingNode):
+            for key, value in node.value:
+                child_path = (*field_path, key.value if isinstance(key, yaml.ScalarNode) else "?")
+                is_repeated, self._lines[child_path] = child_path in self._lines, key.start_mark.line + 1
+                if is_repeated:
+                    raise ConfigError(child_path, "is given twice")
+                key.tag = key.tag if key.tag == f"{_YAML_TAG_PREFIX}merge" else f"{_YAML_TAG_PREFIX}str"
+                self._index_node(value, child_path)
+        elif node.tag.startswith(_YAML_TAG_PREFIX):
+            kept_tags = ("null", "int", "float", "bool") if field_path[:1] == _TYPED_PATH else ("null",)
+            node.tag = node.tag if node.tag.removeprefix(_YAML_TAG_PREFIX) in kept_tags else f"{_YAML_TAG_PREFIX}str"
+
+
+def validate_fields(model: type[Model], fields: object) -> Model:
+    """Validate fields against a model, and raise `ConfigError` for the most useful of any errors."""
+    try:
+        return model.model_validate(fields, extra="forbid", by_name=False)
+    except ValidationError as error:
+        # Prefer an unknown field: a misspelt field is also reported as missing, but only the misspelling has a line.
+        first = min(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
+    field_path = tuple(part for part in first["loc"] if part != "[key]")
+    if first["type"] != "extra_forbidden":
+        raise ConfigError(field_path, _ERROR_MESSAGES.get(first["type"]) or first["msg"].removeprefix("Value error, "))
+    known = [field.alias or name for name, field in model.model_fields.items()] if len(field_path) == 1 else []
+    suggestions = difflib.get_close_matches(str(field_path[-1]).lower(), known, 1)
+    raise ConfigError(
+        field_path, "there is no such field" + (f"; {suggestions[0]} may be meant" if suggestions else "")
+    )

@@ -1,0 +1,165 @@
+"""Reads a function's desired state from a user's files: a YAML description, or NVCF's JSON."""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fnplane.client import Invalid
+from fnplane.deploy.code import CodeSnapshot
+from fnplane.deploy.config_file import ConfigError, ConfigFile, FieldPath, validate_fields
+from fnplane.deploy.description import FunctionDescription
+from fnplane.deploy.state import Specs, canonical_specs
+from fnplane_contracts import errors
+from fnplane_contracts.api.deployments import NewDeployment, NewGpuSpec
+from fnplane_contracts.api.function_requests import NewFunction
+from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.definitions import as_secret_data
+from fnplane_contracts.secrets import SecretData
+from fnplane_contracts.workloads import PROCESS_SCHEME
+
+AvailableTypes = Callable[[], Mapping[str, list[str]] | None]
+"""A function that returns the instance types of each GPU, or None if the credential may not list them.
+
+It is a function so that the control plane is asked only after the file has been validated.
+"""
+
+_SPECIFICATIONS = "deploymentSpecifications"
+_DESCRIPTION_FIELDS = {
+    "containerEnvironment": "env",
+    "containerArgs": "command",
+    "containerImage": "image",
+    "models": "models",
+}
+
+
+@dataclass(frozen=True)
+class DesiredState:
+    """The definition, deployment specifications, secrets and code that a user's files ask for."""
+
+    definition: FunctionDefinition
+    specs: Specs
+    """The deployment specifications. If the files give none, this is empty and the current ones are kept."""
+    secrets: SecretData = field(default_factory=dict, repr=False)
+    code: CodeSnapshot | None = None
+
+
+def read_desired_state(
+    file: Path,
+    deployment: Path | None,
+    environment: Mapping[str, str],
+    available_types: AvailableTypes,
+    copies_dir: Path,
+) -> DesiredState:
+    """Read the desired state from `file`, which is treated as NVCF's JSON if it has an `inferenceUrl`."""
+    source = ConfigFile(file)
+    if "inferenceUrl" in source.fields:
+        return _from_nvcf_json(source, ConfigFile(deployment) if deployment else None, available_types)
+    if deployment:
+        raise Invalid(f"{deployment} goes with a definition in NVCF's JSON, and {file} has no inferenceUrl.")
+    with source.locating_errors():
+        return _from_description(
+            validate_fields(FunctionDescription, source.fields), file, environment, available_types, copies_dir
+        )
+
+
+def _from_description(
+    description: FunctionDescription,
+    file: Path,
+    environment: Mapping[str, str],
+    available_types: AvailableTypes,
+    copies_dir: Path,
+) -> DesiredState:
+    code, image = None, description.image
+    if description.is_local:
+        directory = (file.parent / (description.directory or ".")).resolve()
+        code = CodeSnapshot.scan(
+            directory, copies_dir, ignore=description.ignore or (), description_file=file.parent.resolve() / file.name
+        )
+        image = f"{PROCESS_SCHEME}{code.copy}"
+    for index, name in enumerate(description.secrets or ()):
+        if not environment.get(name, "").strip():
+            raise ConfigError(("secrets", index), f"the environment variable {name} is not set, or is empty")
+    secrets = [{"name": name, "value": environment[name]} for name in description.secrets or ()]
+    try:
+        function = validate_fields(NewFunction, description.to_api_definition(image) | {"secrets": secrets})
+    except ConfigError as error:
+        raise _translate_field_name(error) from None
+    gpu, instance_type = _resolve_instance_type(
+        (), description.gpu, description.instance_type, description.gpu_count or 1, available_types()
+    )
+    spec = validate_fields(NewGpuSpec, description.to_api_specification(gpu, instance_type))
+    return DesiredState(function.to_definition(), canonical_specs([spec]), as_secret_data(function.secrets or []), code)
+
+
+def _translate_field_name(error: ConfigError) -> ConfigError:
+    """Replace the API's field name at the start of an error with the description's name for that field.
+
+    Rules that span several fields are checked by the API's models, so their messages use the API's names.
+    """
+    first, _, rest = str(error).partition(" ")
+    return ConfigError((_DESCRIPTION_FIELDS[first],), rest) if first in _DESCRIPTION_FIELDS else error
+
+
+def _from_nvcf_json(source: ConfigFile, deployment: ConfigFile | None, available_types: AvailableTypes) -> DesiredState:
+    fields = dict(source.fields)
+    inline = fields.pop(_SPECIFICATIONS, None)
+    with source.locating_errors():
+        function = validate_fields(NewFunction, fields)
+        if deployment and inline is not None:
+            raise ConfigError((_SPECIFICATIONS,), f"is also given by {deployment.path}")
+    specs: Specs = []
+    if deployment or inline is not None:
+        with (deployment or source).locating_errors():
+            specs = _parse_specs(deployment.fields if deployment else {_SPECIFICATIONS: inline}, available_types)
+    if function.llm_invocation_config and not function.llm_invocation_config.priority:
+        function = function.changed(llm_invocation_config=None)  # The control plane stores an empty one as None.
+    return DesiredState(function.to_definition(), specs, as_secret_data(function.secrets or []))
+
+
+def _parse_specs(fields: dict[str, Any], available_types: AvailableTypes) -> Specs:
+    specs, offered = validate_fields(NewDeployment, fields).deployment_specifications, available_types()
+    names = [
+        _resolve_instance_type((_SPECIFICATIONS, n), spec.gpu, spec.instance_type, 1, offered)
+        for n, spec in enumerate(specs)
+    ]
+    try:
+        return canonical_specs(
+            [
+                spec.changed(gpu=gpu, instance_type=instance_type)
+                for spec, (gpu, instance_type) in zip(specs, names, strict=True)
+            ]
+        )
+    except errors.Invalid as error:
+        raise ConfigError((_SPECIFICATIONS,), str(error)) from None
+
+
+def _resolve_instance_type(
+    field_path: FieldPath,
+    gpu: str,
+    instance_type: str | None,
+    count: int,
+    available_types: Mapping[str, list[str]] | None,
+) -> tuple[str, str]:
+    """Return the GPU name and the instance type as the clusters spell them. Raise `ConfigError` unless one fits."""
+    if (
+        available_types is None
+    ):  # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.
+        return gpu, instance_type or (f"NCP.CPU_{count}x" if gpu.upper() == "CPU" else f"NCP.GPU.{gpu}_{count}x")
+    name = next((it for it in available_types if it.lower() == gpu.lower()), None)
+    if name is None:
+        raise ConfigError(
+            (*field_path, "gpu"),
+            f"no cluster offers {gpu}; on offer: {', '.join(sorted(available_types)) or 'nothing'}",
+        )
+    pattern = re.escape(instance_type) if instance_type else f".*_{count}x"
+    matches = sorted({it for it in available_types[name] if re.fullmatch(pattern, it, re.IGNORECASE)})
+    if len(matches) > 1:
+        raise ConfigError((*field_path, "gpu"), f"could be {' or '.join(matches)}, so give instanceType too")
+    if not matches:
+        field = "instanceType" if instance_type else "gpuCount"
+        raise ConfigError(
+            (*field_path, field), f"no cluster offers that; {name} comes as {', '.join(available_types[name])}"
+        )
+    return name, matches[0]

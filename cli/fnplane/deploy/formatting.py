@@ -1,0 +1,27 @@
+"""Text formatting that rollouts share with the commands. Every command loads it, so it imports little."""
+
+import re
+import sys
+from datetime import timedelta
+
+
+def iso_duration(span: timedelta) -> str:
+    return f"PT{span.total_seconds():.0f}S"
+
+
+_COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def sanitise(text: str) -> str:
+    """Remove colour codes from text, and escape its control characters other than tab and newline."""
+    uncoloured = _COLOUR_CODES.sub("", text).replace("\r\n", "\n")
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), uncoloured)
+
+
+def make_console(*, stderr: bool = False) -> "Console":
+    """Return a Rich console that ignores markup. Pass text through `sanitise` before printing it."""
+    from rich.console import Console
+
+    is_terminal = (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False, width=None if is_terminal else 10_000)

@@ -1,0 +1,166 @@
+"""Reads one function's live state, and sends the API requests for a rollout's steps."""
+
+from collections.abc import Callable, Iterable
+from datetime import timedelta
+from typing import Any
+from uuid import UUID
+
+from fnplane import client
+from fnplane.deploy.formatting import iso_duration
+from fnplane.deploy.state import FunctionState, RolloutAnnotation, Specs, VersionState, Weights, canonical_specs
+from fnplane.deploy.steps import version_label
+from fnplane_contracts.api.deployments import GpuSpecFields, GpuSpecPatch
+from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.api.llm import llm_configs_of
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.routing import FunctionStatus
+from fnplane_contracts.secrets import SecretData
+
+_ANNOTATION = "fnplane/rollout"
+
+
+def _to_json(value: ApiModel) -> dict[str, Any]:
+    return value.model_dump(mode="json", exclude_none=True)
+
+
+def _definition(version: client.Version) -> FunctionDefinition:
+    return FunctionDefinition.model_validate(version.raw, extra="ignore").changed(annotations=None)
+
+
+def _weights(weights_by_id: dict[str, int] | None) -> Weights:
+    return {UUID(id): percent for id, percent in (weights_by_id or {}).items()}
+
+
+def specs_of(deployment: client.Deployment) -> Specs:
+    return canonical_specs([GpuSpecFields.model_validate(spec) for spec in deployment.raw["deploymentSpecifications"]])
+
+
+class FunctionClient:
+    """The API calls that a rollout makes for one function, which may not be registered yet."""
+
+    def __init__(self, api: client.Client, function: client.Function | None) -> None:
+        self.api = api
+        self.function_id = function.id if function else None
+        self.versions = {UUID(it.id): it for it in function.versions} if function else {}
+
+    def observe(
+        self, extra_ids: Iterable[UUID] = (), matches: Callable[[FunctionDefinition], bool] = lambda _: False
+    ) -> FunctionState:
+        """Read the function's current state.
+
+        A function may have hundreds of versions, so only these are read: those in `extra_ids`, those that `matches`
+        accepts, the newest, those that are deployed or in the current or previous split, and those that any of them
+        replaces or falls back to.
+        """
+        if not self.function_id:
+            return FunctionState()
+        self.versions = {UUID(version.id): version for version in self.api.function(self.function_id).versions}
+        traffic = self.api.traffic(self.function_id)
+        weights, previous = _weights(traffic.weights), _weights(traffic.previous)
+        wanted_ids = {*extra_ids, *weights, *previous, next(reversed(self.versions))}
+        found = {
+            id: self._read_version(id)
+            for id, version in self.versions.items()
+            if id in wanted_ids or version.status != FunctionStatus.INACTIVE or matches(_definition(version))
+        }
+        linked_ids = {
+            id for version in found.values() for id in (version.annotation.replaces, version.annotation.fallback)
+        }
+        versions = {
+            id: found.get(id) or self._read_version(id) for id in self.versions if id in found or id in linked_ids
+        }
+        return FunctionState(UUID(self.function_id), versions, weights, previous)
+
+    def _read_version(self, id: UUID) -> VersionState:
+        version = self.describe(id)
+        deployment = self.deployment(id) if version.status != FunctionStatus.INACTIVE else None
+        return VersionState(
+            id=id,
+            definition=_definition(version),
+            status=FunctionStatus(deployment.status) if deployment else FunctionStatus.INACTIVE,
+            specs=specs_of(deployment) if deployment else [],
+            instances=sum(it.status != "TERMINATING" for it in version.instances),
+            is_kept_warm=bool(deployment and deployment.raw.get("warmUntil")),
+            secret_names=frozenset(version.secrets),
+            annotation=RolloutAnnotation.model_validate_json(
+                (version.raw.get("annotations") or {}).get(_ANNOTATION, "{}")
+            ),
+        )
+
+    def describe(self, id: UUID) -> client.Version:
+        self.versions[id] = version = self.api.describe(self.versions[id])
+        if version.raw.get("activeInstances") is None:
+            raise client.Forbidden("A rollout needs the scope list_functions_details, and a function of your own.")
+        return version
+
+    def deployment(self, id: UUID) -> client.Deployment | None:
+        try:
+            return self.api.deployment(self.versions[id])
+        except client.NotFound:
+            return None
+
+    def register(self, definition: FunctionDefinition, secrets: SecretData, annotation: RolloutAnnotation) -> UUID:
+        body = _to_json(definition) | {"annotations": {_ANNOTATION: annotation.model_dump_json(exclude_none=True)}}
+        body["secrets"] = [{"name": name, "value": value} for name, value in secrets.items()]
+        version = self.api.register(body, version_of=self.function_id)
+        self.function_id, self.versions[UUID(version.id)] = version.function_id, version
+        return UUID(version.id)
+
+    def save_annotation(self, id: UUID, annotation: RolloutAnnotation) -> None:
+        others = self.describe(id).raw.get("annotations") or {}
+        annotations = others | {_ANNOTATION: annotation.model_dump_json(exclude_none=True)}
+        self.api.update(self.versions[id], {"annotations": annotations})
+
+    def update_settings(self, id: UUID, definition: FunctionDefinition) -> None:
+        changes: dict[str, Any] = {"tags": definition.tags or []}
+        if definition.rate_limit:
+            changes["rateLimit"] = _to_json(definition.rate_limit)
+        elif self.versions[id].raw.get("rateLimit"):
+            self.api.request("DELETE", f"/v2/nvcf/ratelimit/{self._version_path(id)}")
+        if configs := llm_configs_of(definition):
+            changes["llmInvocationConfig"] = _to_json(config) if (config := definition.llm_invocation_config) else {}
+            changes["modelUpdates"] = [
+                {
+                    "modelName": name,
+                    "llmConfig": {
+                        "routingMethod": config.routing_method or "",
+                        "tokenRateLimit": config.token_rate_limit or "",
+                    },
+                }
+                for name, config in configs.items()
+            ]
+        self.api.update(self.versions[id], changes)
+
+    def deploy(self, id: UUID, specs: Specs) -> None:
+        """Deploy a version.
+
+        Raise `Conflict` if it is already deployed. That deployment belongs to another rollout, which this one must not
+        undo.
+        """
+        try:
+            self.api.deploy(self.versions[id], *map(_to_json, specs))
+        except client.Invalid as error:
+            if (existing := self.deployment(id)) and existing.status != FunctionStatus.INACTIVE:
+                raise client.Conflict(f"Somebody else has just deployed version {version_label(id)}.") from error
+            raise
+
+    def resize(self, id: UUID, specs: Specs) -> None:
+        deployment = self.api.deployment(self.versions[id])
+        for live, spec in zip(deployment.specifications, specs, strict=True):
+            self.api.scale(deployment, live, _to_json(GpuSpecPatch.model_validate(_to_json(spec))))
+
+    def split(self, weights: Weights) -> None:
+        assert self.function_id
+        self.api.split_traffic(self.function_id, {str(id): percent for id, percent in weights.items()})
+
+    def undeploy(self, id: UUID, *, graceful: bool) -> None:
+        if self.deployment(id):
+            self.api.undeploy(self.versions[id], graceful=graceful)
+
+    def keep_warm(self, id: UUID, duration: timedelta) -> None:
+        self.api.request(
+            "DELETE", f"/v2/nvcf/deployments/{self._version_path(id)}", params={"keepWarm": iso_duration(duration)}
+        )
+
+    def _version_path(self, id: UUID) -> str:
+        return f"functions/{self.function_id}/versions/{id}"

@@ -1,0 +1,265 @@
+"""Plans the steps that take a function to a rollout's goal, and the steps that undo a failed rollout.
+
+This module does no I/O.
+"""
+
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from math import ceil
+
+from fnplane.client import Invalid
+from fnplane.deploy.goal import RolloutGoal
+from fnplane.deploy.plan_builder import PlanBuilder, with_total_minimum
+from fnplane.deploy.state import (
+    NEW_VERSION_ID,
+    FunctionState,
+    RolloutStage,
+    Specs,
+    VersionState,
+    differing_fields,
+    differing_spec_fields,
+    to_percentages,
+)
+from fnplane.deploy.steps import (
+    RegisterVersion,
+    Step,
+    Undeploy,
+    UpdateSettings,
+    WaitDrained,
+    WaitForCapacity,
+    WaitHealthy,
+)
+from fnplane_contracts.routing import FunctionStatus
+
+
+@dataclass(frozen=True)
+class RolloutOptions:
+    """The options that control what happens to the old version during a rollout."""
+
+    canary: int | None = None
+    """The percentage of calls for the new version. If it is set, the old version keeps the rest."""
+    keep_warm: timedelta | None = None
+    """How long the old version keeps running after its traffic has moved."""
+    replace: bool = False
+    """Take the old version's GPUs for the new one, because there are no spare GPUs."""
+
+
+def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOptions) -> list[Step]:
+    """Return the steps that take the function from its current state to the goal."""
+    builder, target, shares = PlanBuilder(function), goal.version, function.shares
+    old = predecessor(function, target)
+    others = [version for version in function.in_use if version.id != target.id]
+    if target.id in shares and not (others or target.stage):
+        _update_in_place(builder, goal)
+        if options.canary and builder.steps:
+            raise Invalid("--canary needs a new version, and this change is made to the one that serves.")
+        return builder.steps
+    if options.canary and not (old and old.id in shares):
+        raise Invalid("--canary needs another version to take the rest of the calls, and none serves.")
+    if old and not function.weights:
+        builder.set_weights(shares)
+    _prepare_target(builder, goal, old)
+    if options.canary and old:
+        _start_canary(
+            builder, function, goal, old, options.canary, [version for version in others if version.id != old.id]
+        )
+        return builder.steps
+    if options.replace:
+        others = _replace_others(builder, function, goal, old)
+    else:
+        _start_alongside(builder, function, goal, old)
+    _switch_traffic(builder, function, target, others, options.keep_warm)
+    builder.ensure_deployed(target, goal.specs)
+    builder.finish_rollout(target)
+    return builder.steps
+
+
+def predecessor(function: FunctionState, target: VersionState) -> VersionState | None:
+    """Return the version that `target` replaces, which serves again if the rollout fails."""
+    if target.is_incoming and target.specs:
+        return function.get(target.annotation.fallback)
+    stable = function.stable
+    return stable if stable and stable.id != target.id else None
+
+
+def _total_minimum(specs: Specs) -> int:
+    return sum(spec.min_instances for spec in specs)
+
+
+def _total_maximum(specs: Specs) -> int:
+    return sum(spec.max_instances for spec in specs)
+
+
+def _update_in_place(builder: PlanBuilder, goal: RolloutGoal) -> None:
+    """Plan the changes for a goal whose version is already the one that serves."""
+    target = goal.version
+    if differing_fields(target.definition, goal.definition):
+        builder.add(UpdateSettings(target.id, goal.definition))
+    if differing_spec_fields(target.specs, goal.specs):
+        builder.ensure_deployed(target, goal.specs)
+        if _total_minimum(goal.specs) > _total_minimum(target.specs):
+            builder.add(WaitHealthy(target.id, _total_minimum(goal.specs)))
+        builder.set_annotation(target, target.annotation.changed(specs=goal.specs))
+
+
+def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState | None) -> None:
+    """Register the goal's version if it is new, record the rollout in its annotation, and update its settings."""
+    target = goal.version
+    annotation = target.annotation.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id)
+    if old and goal.stage is RolloutStage.ARRIVING:
+        annotation = annotation.changed(replaces=old.id)
+    if target.id == NEW_VERSION_ID:
+        builder.add(RegisterVersion(goal.definition, annotation))
+    builder.set_annotation(target, annotation)
+    if differing_fields(target.definition, goal.definition):
+        builder.add(UpdateSettings(target.id, goal.definition))
+
+
+def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
+    """Deploy the goal's version, and wait for `needed` healthy instances, or for `preferred` if there is room."""
+    preferred = max(needed, min(preferred, _total_maximum(goal.specs)))
+    builder.ensure_deployed(goal.version, with_total_minimum(goal.specs, preferred))
+    builder.add(WaitHealthy(goal.version.id, needed, preferred))
+
+
+def _start_alongside(
+    builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
+) -> None:
+    """Start the goal's version next to the old one, with as many instances so that it can take the load.
+
+    A rollback starts only the minimum, to be faster.
+    """
+    if function.stable is goal.version and not goal.version.stage:
+        return
+    is_urgent = goal.stage is RolloutStage.RETURNING
+    _start_target(builder, goal, max(1, _total_minimum(goal.specs)), old.instances if old and not is_urgent else 0)
+
+
+def _start_canary(
+    builder: PlanBuilder,
+    function: FunctionState,
+    goal: RolloutGoal,
+    old: VersionState,
+    percent: int,
+    others: list[VersionState],
+) -> None:
+    """Start the goal's version with `percent` of the calls, leave `old` the rest, and retire `others`."""
+    target, minimum = goal.version, ceil(_total_minimum(goal.specs) * percent / 100)
+    weights = {old.id: 100 - percent, target.id: percent}
+    if function.shares != weights or minimum > _total_minimum(target.specs):
+        _start_target(builder, goal, max(1, minimum), ceil(old.instances * percent / 100))
+    for other in others:
+        builder.mark_leaving(other)
+    builder.set_weights(weights)
+    builder.ensure_deployed(target, with_total_minimum(goal.specs, minimum))
+    for other in others:
+        builder.retire(other)
+
+
+def _switch_traffic(
+    builder: PlanBuilder,
+    function: FunctionState,
+    target: VersionState,
+    others: list[VersionState],
+    keep_warm: timedelta | None,
+) -> None:
+    """Send all calls to `target`, and retire `others`."""
+    for other in others:
+        builder.mark_leaving(other)
+    if others or function.weights:
+        builder.set_weights({target.id: 100})
+    for other in others:
+        builder.retire(other, keep_warm)
+
+
+def _replace_others(
+    builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
+) -> list[VersionState]:
+    """Start the goal's version on the GPUs of the function's other versions. Return those that stay deployed."""
+    target, shares = goal.version, function.shares
+    old = old if old and old.id in shares else None
+    in_use = function.in_use
+    spare = [other for other in function.versions.values() if other in in_use or other.is_kept_warm]
+    spare = [other for other in spare if other.id != target.id and other is not old]
+    for version in spare:
+        builder.mark_leaving(version)
+    if old and not shares.keys().isdisjoint(other.id for other in spare):
+        builder.set_weights({old.id: 100})
+    for version in spare:
+        builder.retire(version)
+    if old and old.instances and not any(other.instances for other in spare):
+        return _rolling_replace(builder, goal, old)
+    _start_alongside(builder, function, goal, old)
+    return [old] if old else []
+
+
+def _rolling_replace(builder: PlanBuilder, goal: RolloutGoal, old: VersionState) -> list[VersionState]:
+    """Replace the old version's instances one at a time. Return the old version if any of its instances remain."""
+    target = goal.version
+    if len(goal.specs) > 1 or len(old.specs) > 1 or goal.specs[0].gpu.upper() != old.specs[0].gpu.upper():
+        raise Invalid("--replace needs both versions to have one GPU specification, for the same GPU.")
+    gpu_ratio = _gpus_per_instance(goal.specs) / _gpus_per_instance(old.specs)
+    initial_count, old_count = target.instances, old.instances
+    total = max(1, _total_minimum(goal.specs), min(int(old_count / gpu_ratio), _total_maximum(goal.specs)))
+    builder.mark_leaving(old)
+    _start_target(builder, goal, initial_count)
+    for count in range(initial_count + 1, total + 1):
+        remaining = max(0, old.instances - ceil((count - initial_count) * gpu_ratio))
+        if 0 < remaining < old_count:
+            builder.ensure_deployed(old, [old.specs[0].changed(min_instances=remaining, max_instances=remaining)])
+            builder.add(WaitDrained(old.id, remaining))
+        elif (
+            remaining < old_count
+        ):  # Move the traffic first, so calls queue for the new version and do not wake the old.
+            builder.set_weights({target.id: 100})
+            builder.retire(old)
+            builder.add(WaitForCapacity(target.id))
+        old_count = remaining
+        _start_target(builder, goal, count)
+        if old_count and count < total:
+            builder.set_weights(to_percentages({old.id: old_count, target.id: count}))
+    return [old] if old_count else []
+
+
+def _gpus_per_instance(specs: Specs) -> int:
+    counts = re.search(r"_(\d+)x(?:\.x(\d+))?$", specs[0].instance_type, re.IGNORECASE)
+    return int(counts[1]) * int(counts[2] or 1) if counts else 1
+
+
+def plan_undo(
+    before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
+) -> list[Step]:
+    """Return the steps that restore the function's state `before` a failed rollout.
+
+    `target` is the goal's version as it was before the rollout, but with the id that it has now.
+    """
+    builder, old, shares = PlanBuilder(now), predecessor(before, target), before.shares
+    if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.
+        builder.ensure_deployed(target, target.specs)
+        builder.set_annotation(target, target.annotation)
+        return builder.steps
+    if target.id in shares and (old or target.stage is RolloutStage.ARRIVING):
+        shares = {old.id: 100} if old else {}
+    restored = [(now.versions[id], before.versions[id].intended_specs) for id in shares if id in now.versions]
+    for version, specs in restored:
+        if not version.is_deployed:  # With a minimum of 0 it accepts calls at once, and queues them.
+            builder.ensure_deployed(version, with_total_minimum(specs, 0))
+    if shares and now.weights:
+        builder.set_weights(shares)
+    failed = now.get(target.id)
+    if failed and failed.id not in shares:
+        if failed.status is not FunctionStatus.INACTIVE:
+            builder.add(
+                Undeploy(failed.id, graceful=failed.id in now.shares and failed.instances > 0), WaitDrained(failed.id)
+            )
+        builder.finish_rollout(failed)
+    for version, specs in restored:
+        if not version.is_deployed:
+            builder.add(WaitForCapacity(version.id))
+        if (
+            version.stage is not RolloutStage.ARRIVING or len(shares) == 1
+        ):  # Leave an earlier rollout's canary as it is.
+            builder.ensure_deployed(version, specs)
+            builder.finish_rollout(version)
+    return builder.steps

@@ -1,0 +1,86 @@
+"""Builds a rollout plan, omitting steps that would change nothing. This lets a second run resume the first."""
+
+from datetime import timedelta
+
+from fnplane.deploy.state import (
+    FunctionState,
+    RolloutAnnotation,
+    RolloutStage,
+    Specs,
+    VersionState,
+    Weights,
+    differing_spec_fields,
+)
+from fnplane.deploy.steps import Deploy, KeepWarm, Resize, SaveAnnotation, SetTraffic, Step, Undeploy, WaitDrained
+from fnplane_contracts.routing import FunctionStatus
+
+
+def with_total_minimum(specs: Specs, count: int) -> Specs:
+    """Return `specs` with minimums that sum to `count`, as far as their maximums allow.
+
+    Instances are added to the most preferred specification first, and taken from the least preferred first.
+    """
+    minimums, missing = [each.min_instances for each in specs], count - sum(each.min_instances for each in specs)
+    for n in sorted(range(len(specs)), key=lambda n: specs[n].preferred_order, reverse=missing < 0):
+        minimums[n] = max(0, min(specs[n].min_instances + missing, specs[n].max_instances))
+        missing -= minimums[n] - specs[n].min_instances
+    return [spec.changed(min_instances=minimum) for spec, minimum in zip(specs, minimums, strict=True)]
+
+
+class PlanBuilder:
+    """Collects a plan's steps, and tracks the state that the function will be in after them."""
+
+    def __init__(self, function: FunctionState) -> None:
+        self.steps: list[Step] = []
+        self._weights = {id: percent for id, percent in function.weights.items() if percent}
+        self._annotations = {id: version.annotation for id, version in function.versions.items()}
+        self._specs = {id: version.specs for id, version in function.versions.items() if version.is_deployed}
+
+    def add(self, *steps: Step) -> None:
+        self.steps += steps
+
+    def set_weights(self, weights: Weights) -> None:
+        if weights != self._weights:
+            self._weights = weights
+            self.add(SetTraffic(weights))
+
+    def set_annotation(self, version: VersionState, annotation: RolloutAnnotation) -> None:
+        if annotation.model_dump() != self._annotations.get(version.id, annotation).model_dump():
+            self.add(SaveAnnotation(version.id, annotation))
+        self._annotations[version.id] = annotation
+
+    def finish_rollout(self, version: VersionState) -> None:
+        """Clear the version's rollout stage and fallback."""
+        self.set_annotation(version, self._annotations[version.id].without_rollout())
+
+    def ensure_deployed(self, version: VersionState, specs: Specs) -> None:
+        """Deploy or resize the version, so that it runs with `specs`."""
+        if version.id not in self._specs:
+            if version.status is FunctionStatus.ERROR:
+                self.add(Undeploy(version.id, graceful=False))
+            self.add(Deploy(version.id, specs))
+        elif differing_spec_fields(self._specs[version.id], specs):
+            self.add(Resize(version.id, specs))
+        self._specs[version.id] = specs
+
+    def mark_leaving(self, version: VersionState) -> None:
+        """Mark the version as leaving, and save its specifications.
+
+        Call this before reducing its bounds or traffic, so that a later run knows its original bounds and that it must
+        go.
+        """
+        self.set_annotation(
+            version,
+            version.annotation.without_rollout().changed(stage=RolloutStage.LEAVING, specs=version.intended_specs),
+        )
+
+    def retire(self, version: VersionState, keep_warm: timedelta | None = None) -> None:
+        """Undeploy and drain the version, or keep it warm for a time if `keep_warm` is set and it can take calls."""
+        if keep_warm and version.status.takes_calls:
+            self.ensure_deployed(version, version.intended_specs)
+            self.add(KeepWarm(version.id, keep_warm))
+        else:
+            self._specs.pop(version.id, None)
+            # Do not wait for the queued calls of a version without instances, as they may never be served.
+            self.add(Undeploy(version.id, graceful=version.status.takes_calls), WaitDrained(version.id))
+        self.finish_rollout(version)

@@ -1,0 +1,37 @@
+"""Prints a rollout's progress to standard error. A terminal also gets a live status line for the current wait."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from rich.text import Text
+
+from fnplane import client
+from fnplane.deploy.formatting import make_console, sanitise
+
+_ROUTINE_EVENTS = {"ScaledUp", "ScaledDown", "Terminating", "Stopped"}
+
+
+class ProgressReporter:
+    def __init__(self) -> None:
+        self._console = make_console(stderr=True)
+        self._status = self._console.status("")
+        self._step_started_at = time.monotonic()
+
+    def print_line(self, text: str, style: str = "") -> None:
+        self._console.print(Text(sanitise(text), style), soft_wrap=True)
+
+    def print_event(self, event: client.Event) -> None:
+        if event.reason not in _ROUTINE_EVENTS:
+            self.print_line(f"    {event.reason}: {event.message.partition(' Last log lines:')[0]}", "dim")
+
+    def set_status(self, text: str) -> None:
+        self._status.update(Text(f"  {sanitise(text)}, after {time.monotonic() - self._step_started_at:.0f} s"))
+
+    @contextmanager
+    def step(self, text: str) -> Iterator[None]:
+        self.print_line(f"  {text}")
+        self._step_started_at = time.monotonic()
+        self._status.update(" ")
+        with self._status:
+            yield

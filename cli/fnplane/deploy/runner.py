@@ -1,0 +1,117 @@
+"""Runs a rollout's plan, and undoes it if the new version fails."""
+
+import time
+from contextlib import suppress
+from dataclasses import replace
+from typing import assert_never
+from uuid import UUID
+
+from fnplane import client
+from fnplane.deploy import steps
+from fnplane.deploy.function_client import FunctionClient
+from fnplane.deploy.goal import RolloutGoal
+from fnplane.deploy.plan import RolloutOptions, plan_rollout, plan_undo
+from fnplane.deploy.progress import ProgressReporter
+from fnplane.deploy.state import NEW_VERSION_ID, FunctionState
+from fnplane.deploy.steps import Step
+from fnplane.deploy.watcher import OUTAGE_ERRORS, NoCapacity, RolloutFailed, RolloutWatcher
+from fnplane_contracts.secrets import SecretData
+
+
+class RolloutRunner:
+    """Runs one rollout. `version_id` is the goal's version, and gets its real id once a new version is registered."""
+
+    def __init__(
+        self, remote: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
+    ) -> None:
+        self.version_id = goal.version.id
+        self._client = remote
+        self._progress = progress
+        self._watcher = RolloutWatcher(remote, progress)
+        self._goal = goal
+        self._secrets = secrets
+        self._health_confirmed = False
+
+    def run(self, before: FunctionState, options: RolloutOptions) -> None:
+        """Run the rollout. If it fails, restore what served before, and then raise `RolloutFailed`.
+
+        The `replace` option takes effect only after an attempt without it has found no room.
+        """
+        try:
+            try:
+                self._run_steps(plan_rollout(before, self._goal, replace(options, replace=False)))
+            except NoCapacity:
+                if not options.replace:
+                    raise
+                now = self._observe(before)
+                self._run_steps(plan_rollout(now, replace(self._goal, version=now.versions[self.version_id]), options))
+        except (RolloutFailed, client.Invalid, client.Forbidden) as error:
+            if self._health_confirmed or self.version_id == NEW_VERSION_ID:
+                raise
+            self._progress.print_line("That failed, so it is being undone.", "red")
+            try:
+                self._undo(before, only_lacks_room=isinstance(error, NoCapacity) and not options.replace)
+            except (RolloutFailed, client.Error) as undo_error:
+                self._progress.print_line(f"Undoing it failed too: {undo_error}", "red")
+            if isinstance(error, client.Invalid):
+                raise RolloutFailed(str(error)) from error
+            raise
+
+    def _undo(self, before: FunctionState, *, only_lacks_room: bool) -> None:
+        """Undo the rollout, retrying through a short outage, because running the command again would not undo it."""
+        target = replace(self._goal.version, id=self.version_id)
+
+        def attempt() -> None:
+            self._run_steps(plan_undo(before, self._observe(before), target, only_lacks_room=only_lacks_room))
+
+        for pause in (1, 2, 4, 8):
+            with suppress(*OUTAGE_ERRORS):
+                return attempt()
+            time.sleep(pause)
+        return attempt()
+
+    def _observe(self, before: FunctionState) -> FunctionState:
+        return self._client.observe(extra_ids=[self.version_id, *before.versions])
+
+    def _run_steps(self, planned: list[Step]) -> None:
+        for index, step in enumerate(planned):
+            self._health_confirmed = not any(isinstance(later, steps.WaitHealthy) for later in planned[index:])
+            if isinstance(step, steps.SaveAnnotation):
+                self._client.save_annotation(self._resolve_id(step.version), step.annotation)
+            else:
+                with self._progress.step(str(step)):
+                    self._run_step(step)
+
+    def _resolve_id(self, version: UUID) -> UUID:
+        """Replace the plan's placeholder for a new version with the id that the version was registered under."""
+        return self.version_id if version == NEW_VERSION_ID else version
+
+    def _run_step(self, step: steps.VisibleStep) -> None:
+        remote, watcher = self._client, self._watcher
+        if isinstance(step, steps.RegisterVersion):
+            self.version_id = remote.register(step.definition, self._secrets, step.annotation)
+            return
+        if isinstance(step, steps.SetTraffic):
+            remote.split({self._resolve_id(id): percent for id, percent in step.weights.items()})
+            return
+        watcher.skip_past_events(id := self._resolve_id(step.version))
+        match step:
+            case steps.UpdateSettings():
+                remote.update_settings(id, step.definition)
+            case steps.Deploy():
+                watcher.wait_undeployed(id)
+                remote.deploy(id, step.specs)
+            case steps.Resize():
+                remote.resize(id, step.specs)
+            case steps.WaitHealthy():
+                watcher.wait_healthy(id, step.needed, step.preferred)
+            case steps.WaitForCapacity():
+                watcher.wait_for_capacity(id)
+            case steps.Undeploy():
+                remote.undeploy(id, graceful=step.graceful)
+            case steps.KeepWarm():
+                remote.keep_warm(id, step.duration)
+            case steps.WaitDrained():
+                watcher.wait_drained(id, step.remaining)
+            case _:
+                assert_never(step)

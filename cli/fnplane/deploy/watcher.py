@@ -1,0 +1,164 @@
+"""Waits for a rollout's instances to start or stop, and detects when they cannot."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from uuid import UUID
+
+from fnplane import client
+from fnplane.deploy.function_client import FunctionClient, specs_of
+from fnplane.deploy.plan_builder import with_total_minimum
+from fnplane.deploy.progress import ProgressReporter
+from fnplane_contracts.routing import FunctionStatus
+
+OUTAGE_ERRORS = (client.Unavailable, client.Unreachable, client.TimedOut)
+_MAX_OUTAGE_SECONDS = 120
+_NO_CAPACITY_SECONDS, _NO_CAPACITY_POLLS = 2, 6
+"""How long, and for how many polls, capacity must be lacking before a rollout gives up.
+
+The scheduler retries within this time, so an error that lasts this long is current.
+"""
+_MAX_FAILURES_PER_INSTANCE = 3
+
+
+class RolloutFailed(Exception):
+    """A rollout has failed. The message gives the cause, with the instance's last log lines."""
+
+
+class NoCapacity(RolloutFailed):
+    """A rollout has failed because no cluster has room for its instances."""
+
+
+@dataclass(frozen=True)
+class Observation:
+    """The state of one version at one poll."""
+
+    status: FunctionStatus
+    instances: list[client.Instance]
+    deployment: client.Deployment | None
+    capacity_error: str | None
+    """Why an instance cannot be placed, if one is waiting for capacity."""
+    failure: str | None
+    failures: int
+    """The number of instances that have failed since this command started."""
+
+    def count(self, *statuses: str) -> int:
+        return sum(instance.status in statuses for instance in self.instances)
+
+
+class RolloutWatcher:
+    """Polls a function's versions until they reach a state, and prints their new events meanwhile."""
+
+    def __init__(self, remote: FunctionClient, progress: ProgressReporter) -> None:
+        self._client = remote
+        self._progress = progress
+        self._seen_events: dict[UUID, set[str]] = {}
+        self._failures: dict[UUID, int] = {}
+        self._no_capacity_times: list[float] = []
+
+    def skip_past_events(self, id: UUID) -> None:
+        """Mark the version's existing events as seen, so that they are neither printed nor counted as failures."""
+        if id not in self._seen_events:
+            self._seen_events[id] = {repr(event) for event in self._client.api.events(self._client.versions[id])}
+
+    def wait_healthy(self, id: UUID, needed: int, preferred: int) -> None:
+        """Wait for `preferred` healthy instances, settling for as few as `needed` if there is no room for more."""
+        wanted = max(needed, preferred)
+        for observation in self._poll(id):
+            running, placed = observation.count("RUNNING"), observation.count("RUNNING", "STARTING")
+            if observation.status.takes_calls and running >= wanted:
+                return
+            if observation.deployment is None or observation.status is FunctionStatus.INACTIVE:
+                raise RolloutFailed("Somebody else has undeployed it.")
+            has_failed = (
+                observation.status is FunctionStatus.DEGRADED
+                or observation.failures >= _MAX_FAILURES_PER_INSTANCE * max(1, wanted)
+            )
+            if observation.status is FunctionStatus.ERROR or (observation.failure and has_failed):
+                raise RolloutFailed(
+                    observation.failure or observation.capacity_error or "No instance could be started."
+                )
+            if placed < wanted and self._lacks_capacity(observation):
+                if placed < needed:
+                    raise NoCapacity(observation.capacity_error)
+                self._client.resize(id, with_total_minimum(specs_of(observation.deployment), wanted := placed))
+            self._progress.set_status(f"{running} of {wanted} healthy")
+
+    def wait_for_capacity(self, id: UUID) -> None:
+        """Wait until the version has an instance or is no longer waiting for capacity, or else raise `NoCapacity`."""
+        for observation in self._poll(id):
+            if observation.instances or not observation.capacity_error:
+                return
+            if self._lacks_capacity(observation):
+                raise NoCapacity(observation.capacity_error)
+
+    def wait_drained(self, id: UUID, remaining: int) -> None:
+        for observation in self._poll(id):
+            if len(observation.instances) <= remaining and (
+                remaining or observation.status is not FunctionStatus.INACTIVE or not observation.deployment
+            ):
+                return
+            self._progress.set_status(f"{len(observation.instances) - remaining} still finishing calls")
+
+    def wait_undeployed(self, id: UUID) -> None:
+        """Wait for the version's previous deployment to finish draining, as it cannot be deployed again until then."""
+        for observation in self._poll(id):
+            if not observation.deployment or observation.status is not FunctionStatus.INACTIVE:
+                return
+            self._progress.set_status("its last deployment is still draining")
+
+    def _lacks_capacity(self, observation: Observation) -> bool:
+        """Return whether capacity has been lacking for long enough to give up."""
+        if not observation.capacity_error or self._is_freeing_gpus():
+            self._no_capacity_times = []
+            return False
+        self._no_capacity_times.append(time.monotonic())
+        return (
+            len(self._no_capacity_times) >= _NO_CAPACITY_POLLS
+            and self._no_capacity_times[-1] - self._no_capacity_times[0] >= _NO_CAPACITY_SECONDS
+        )
+
+    def _is_freeing_gpus(self) -> bool:
+        """Return whether any of the function's instances are stopping, as after an interrupted rollout."""
+        holders = [self._client.describe(id) for id, it in list(self._client.versions.items()) if it.instances]
+        return any(
+            instance.status == "TERMINATING" or it.status == "INACTIVE" for it in holders for instance in it.instances
+        )
+
+    def _poll(self, id: UUID) -> Iterator[Observation]:
+        """Yield observations of a version without end, because a model may take an hour to load.
+
+        A short outage of the control plane does not stop the polling.
+        """
+        self._no_capacity_times, pause, last_success_at = [], 0.1, time.monotonic()
+        while True:
+            try:
+                observation = self._observe(id)
+            except OUTAGE_ERRORS as error:
+                if time.monotonic() - last_success_at > _MAX_OUTAGE_SECONDS:
+                    raise
+                self._progress.set_status(str(error))
+            else:
+                last_success_at = time.monotonic()
+                yield observation
+            time.sleep(pause := min(1.0, pause * 1.15))
+
+    def _observe(self, id: UUID) -> Observation:
+        deployment, version = self._client.deployment(id), self._client.describe(id)
+        events, seen = self._client.api.events(version), self._seen_events.setdefault(id, set())
+        for event in events:
+            if repr(event) not in seen:
+                seen.add(repr(event))
+                self._failures[id] = self._failures.get(id, 0) + (event.reason == "Failed")
+                self._progress.print_event(event)
+        # A deployment lists capacity errors and failures together, but only a capacity error has an Unplaced event.
+        capacity_errors = {it.message for it in events if it.reason == "Unplaced"}
+        errors = [it.error for it in deployment.troubles] if deployment else []
+        return Observation(
+            status=FunctionStatus(deployment.status) if deployment else FunctionStatus.INACTIVE,
+            instances=version.instances,
+            deployment=deployment,
+            capacity_error=next((it for it in errors if it in capacity_errors), None),
+            failure=next((it for it in errors if it not in capacity_errors), None),
+            failures=self._failures.get(id, 0),
+        )

@@ -1,0 +1,196 @@
+"""The messages between an agent and `icms`.
+
+A control plane also serves agents of the previous release, so changes here must only add.
+"""
+
+from datetime import datetime
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field
+
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, ExtensibleModel, Text
+from fnplane_contracts.workloads import Failure, Gpu, InstanceState, Launch, RuntimeKind, VolumeName
+
+POLL_SECONDS = 5
+HEARTBEAT_SECONDS = 20
+MAX_LOG_LINES = 2000
+
+
+class MaintenanceMode(CaseInsensitiveEnum):
+    """Whether a cluster accepts new instances and keeps its current ones."""
+
+    READY = "READY"
+    CORDON = "CORDON"  # The cluster keeps its instances, and accepts no new ones.
+    CORDON_AND_DRAIN = "CORDON_AND_DRAIN"  # The cluster's instances are moved to other clusters.
+
+
+class VolumeOffer(ExtensibleModel):
+    """A named volume that a cluster makes available to instances."""
+
+    name: VolumeName
+    """The volume's name."""
+    accounts: list[str]
+    """The accounts that may mount the volume, or `*` for all."""
+
+    def is_open_to(self, account: str) -> bool:
+        return not {account, "*"}.isdisjoint(self.accounts)
+
+
+class AgentOffer(ApiModel):
+    """A cluster's resources and status. The agent sends it repeatedly, as its heartbeat."""
+
+    agent_version: Annotated[str, Field(max_length=64)]
+    """The agent's fnplane version."""
+    runtimes: list[RuntimeKind]
+    """The runtimes that the agent can start instances with."""
+    gpus: list[Gpu]
+    """The cluster's GPUs, by type."""
+    status: MaintenanceMode = MaintenanceMode.READY
+    """Whether the cluster accepts new instances and keeps its current ones."""
+    trouble: Annotated[str, Field(max_length=1000)] | None = None
+    """Why the agent cannot start any instance right now, such as an unresponsive container engine."""
+    attributes: list[str] = Field(default_factory=list)
+    """The cluster attributes that the agent enforces."""
+    volumes: list[VolumeOffer] = Field(default_factory=list)
+    """The named volumes that instances may mount."""
+    k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
+    """The cluster's Kubernetes version, if it runs Kubernetes."""
+    firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
+    """Why containers cannot be blocked from the host and link-local addresses.
+
+    If set, only the cluster owner's containers run.
+    """
+
+
+class Assignment(ApiModel):
+    """An instance that `icms` has assigned to a cluster."""
+
+    instance_id: str
+    """The instance's id."""
+    state: InstanceState
+    """The state that the agent last reported, or TERMINATING if the instance must stop."""
+    launch: Launch
+    """What the instance runs."""
+    gpu: str
+    """The name of the GPU type."""
+    gpu_count: int
+    """The number of GPUs that the instance gets."""
+    instance_type: str
+    """The name of the instance type."""
+    is_foreign: bool = False
+    """Whether the instance belongs to an account other than the cluster's owner."""
+
+
+class Assignments(ApiModel):
+    """All the instances that a cluster should run."""
+
+    serial: int
+    """A counter that increases whenever an assignment is added or removed."""
+    backend: str
+    """The name of the cluster's group."""
+    region: str
+    """The cluster's region."""
+    assignments: list[Assignment]
+    """The assigned instances."""
+    attributes: list[str] = Field(default_factory=list)
+    """The attributes that the cluster was registered with."""
+    steady: bool = False
+    """Whether the list stays valid until `serial` changes, apart from the states that the agent itself reports."""
+    unchanged: bool = False
+    """Whether the list that the agent already has is still current. If so, `assignments` is empty."""
+    rest_seconds: float = 0
+    """Seconds to wait before polling again, unless notified of a change.
+
+    A control plane with many clusters sets it, and the agent then does not resend an unchanged offer.
+    """
+
+
+class InstanceReport(ApiModel):
+    """An agent's report of one instance's state."""
+
+    state: InstanceState
+    """The instance's current state."""
+    failure: Failure | None = None
+    """Why the instance failed, if it did."""
+    completed: bool = False
+    """Whether the instance is a task that exited with code 0."""
+
+
+class RuntimeEvent(ApiModel):
+    """An event that a runtime reports about an instance or its node."""
+
+    key: Annotated[Text, Field(max_length=128)]
+    """Identifies the event. An event that is resent, as after a restart, has the same key and time."""
+    time: datetime
+    """When the event happened."""
+    reason: Annotated[Text, Field(max_length=128)]
+    """A short name for the kind of event."""
+    message: Annotated[Text, Field(max_length=2000)]
+    """A description of the event."""
+
+
+class RuntimeEvents(ApiModel):
+    """A batch of runtime events for one instance."""
+
+    events: Annotated[list[RuntimeEvent], Field(max_length=100)]
+    """The events to add."""
+
+
+class LogBatch(ApiModel):
+    """The next log lines of one process or container."""
+
+    version_id: UUID
+    """The id of the function version or task that the log belongs to."""
+    source: Annotated[Text, Field(max_length=320)] = ""
+    """The pod and container that wrote the lines, for a Helm chart."""
+    id: Annotated[Text, Field(max_length=64)] = ""
+    """Identifies the batch. A batch that is resent has the same id."""
+    place: Annotated[Text, Field(max_length=128)] = ""
+    """The position in the runtime's own log at which the next batch begins."""
+    lines: list[tuple[Annotated[int, Field(ge=0, lt=2**57)], str | None]] = Field([], max_length=MAX_LOG_LINES)
+    """Pairs of a time, in microseconds since 1970, and a line. A null line marks lines that were dropped."""
+
+
+class LogPosition(ApiModel):
+    """The position from which an agent should continue to send a log."""
+
+    place: str
+    """The `place` of the latest batch that was stored."""
+
+
+class AssertionPurpose(CaseInsensitiveEnum):
+    """What an assertion issued for one instance may be used for."""
+
+    BUS = "bus"
+    SECRETS = "secrets"
+    PULL = "pull"
+    TASK = "task"
+    MODELS = "models"
+    RENDER = "render"
+
+
+class AgentHealth(ApiModel):
+    """The health that an agent reports to the Kubernetes operator."""
+
+    status: str
+    """`healthy`, `unhealthy`, or `Unknown` if the agent's health could not be read."""
+    message: str | None = None
+    """Why the agent is not healthy."""
+    gpu_usage: dict[str, dict[str, int]] = Field(default_factory=dict)
+    """Counts of GPUs and their use, by GPU type."""
+    kubernetes_version: str | None = None
+    """The cluster's Kubernetes version."""
+    instances: int = 0
+    """The number of instances that the agent runs."""
+
+    @classmethod
+    def unknown(cls, reason: str) -> "AgentHealth":
+        return cls(status="Unknown", message=reason)
+
+
+class BusAddress(ApiModel):
+    """The address at which a cluster's agent and workers reach the bus."""
+
+    url: str
+    """The bus's URL."""

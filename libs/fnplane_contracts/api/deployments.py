@@ -1,0 +1,253 @@
+"""Request and response models of deployments, and the rules for changing their GPU specifications."""
+
+from collections.abc import Mapping
+from datetime import datetime, timedelta
+from typing import Annotated, Any, Self
+from uuid import UUID
+
+from pydantic import ConfigDict, Field, model_validator
+
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Duration, ExtensibleModel, Integer
+from fnplane_contracts.charts import Chart, ChartPolicy, Values
+from fnplane_contracts.errors import Invalid
+from fnplane_contracts.routing import FunctionStatus
+from fnplane_contracts.workloads import Autoscaling, Hardware, Mounts, Placement
+
+MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
+MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
+Concurrency = Annotated[Integer, Field(ge=1, le=16384)]
+Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
+ShortString = Annotated[str, Field(max_length=128)]
+
+
+class AutoscalingPolicy(CaseInsensitiveEnum):
+    """Whether a deployment scales by its own `autoscalingConfiguration`, or by the platform's default policy."""
+
+    CUSTOM = "CUSTOM_CONFIGURATION"
+    PLATFORM = "PLATFORM_CONFIGURATION"
+
+
+class GpuSpecFields(ExtensibleModel):
+    """The fields of a GPU specification that the user sets."""
+
+    gpu: ShortString
+    """The name of the GPU, or `CPU` for none."""
+    instance_type: ShortString
+    """The instance type, which sets the number of GPUs that each instance has."""
+    min_instances: MinInstances
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
+    max_instances: MaxInstances
+    """The maximum number of instances."""
+    max_request_concurrency: Concurrency = 1
+    """The maximum number of calls that one instance handles at once."""
+    backend: ShortString | None = None
+    """The cluster group to run in. By default, any. It cannot be combined with `clusters`."""
+    clusters: list[ShortString] | None = None
+    """The names of the clusters to run on. By default, any."""
+    regions: list[ShortString] | None = None
+    """The regions to run in. By default, any."""
+    availability_zones: list[ShortString] | None = None
+    """The availability zones to run in. A zone is a cluster's name. By default, any."""
+    attributes: list[ShortString] | None = None
+    """The attributes that a cluster must have."""
+    volumes: Mounts | None = None
+    """The cluster volumes to mount in each container."""
+    configuration: Values | None = None
+    """The values for the function's Helm chart."""
+    helm_validation_policy: ChartPolicy | None = None
+    """The policy that the function's Helm chart is validated against."""
+    preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
+    """The order in which specifications are filled with instances, lowest first."""
+    scale_to_zero_after: Timeout = timedelta(minutes=30)
+    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
+    startup_timeout: Timeout = timedelta(hours=1)
+    """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
+    drain_timeout: Timeout = timedelta(minutes=2)
+    """The time that a stopping instance has to finish its calls and exit, as an ISO 8601 duration."""
+    autoscaling_configuration: Autoscaling | None = None
+    """Custom scaling thresholds and factors. They apply to the whole deployment."""
+    autoscaling_configuration_policy: AutoscalingPolicy | None = None
+    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
+
+
+class GpuSpec(Hardware, GpuSpecFields):
+    """A GPU specification of a deployment, with the hardware of its instance type."""
+
+    gpu_specification_id: UUID
+    """The specification's id, which is also the id of its workload in `icms`."""
+    image_registries: list[str] | None = None
+    """The registries that the Helm chart's images referred to when the chart was validated."""
+
+    def chart(self, url: str, service_name: str | None) -> Chart:
+        return Chart(
+            url=url,
+            service_name=service_name,
+            configuration=self.configuration or {},
+            policy=self.helm_validation_policy or ChartPolicy(),
+            registries=self.image_registries or [],
+        )
+
+    @property
+    def placement(self) -> Placement:
+        return Placement.from_request(self, zones=self.availability_zones or [])
+
+
+class HealthInfo(ExtensibleModel):
+    """Why the instances of one GPU specification are failing."""
+
+    icms_request_id: UUID
+    """The id of the GPU specification."""
+    gpu: str
+    """The specification's GPU."""
+    backend: str
+    """The cluster group that the specification asks for, or empty for any."""
+    instance_type: str
+    """The specification's instance type."""
+    error: str
+    """Why its instances failed, or cannot be placed."""
+
+
+def with_shared_autoscaling(specs: list[GpuSpec]) -> list[GpuSpec]:
+    """Return the specifications with one autoscaling configuration copied into all of them.
+
+    A version is scaled as a whole, so a configuration given in one specification applies to all. Raise `Invalid` if two
+    specifications give different ones.
+    """
+    configurations = [
+        _resolve_autoscaling(spec.autoscaling_configuration_policy, spec.autoscaling_configuration)
+        for spec in specs
+        if spec.autoscaling_configuration_policy or spec.autoscaling_configuration
+    ]
+    if any(configuration != configurations[0] for configuration in configurations):
+        raise Invalid("autoscalingConfiguration serves the whole deployment, so specifications must not differ in it.")
+    return _with_autoscaling(specs, configurations[0] if configurations else None)
+
+
+def with_spec_changes(specs: list[GpuSpec], changes: Mapping[UUID, Mapping[str, Any]]) -> list[GpuSpec]:
+    """Return the specifications with `changes` applied, which holds new field values by specification id.
+
+    An autoscaling change applies to every specification. Raise `Invalid` if a minimum would exceed its maximum.
+    """
+    configuration = specs[0].autoscaling_configuration
+    for change in changes.values():
+        configuration = _resolve_autoscaling(
+            change.get("autoscaling_configuration_policy"), change.get("autoscaling_configuration", configuration)
+        )
+    specs = [spec.changed(**changes.get(spec.gpu_specification_id, {})) for spec in specs]
+    if any(spec.min_instances > spec.max_instances for spec in specs):
+        raise Invalid("minInstances must not be more than maxInstances.")
+    return _with_autoscaling(specs, configuration)
+
+
+def _resolve_autoscaling(policy: AutoscalingPolicy | None, configuration: Autoscaling | None) -> Autoscaling | None:
+    if policy is AutoscalingPolicy.CUSTOM and configuration is None:
+        raise Invalid(f"autoscalingConfigurationPolicy: {policy} needs an autoscalingConfiguration.")
+    return (
+        Autoscaling.from_request(configuration) if configuration and policy is not AutoscalingPolicy.PLATFORM else None
+    )
+
+
+def _with_autoscaling(specs: list[GpuSpec], configuration: Autoscaling | None) -> list[GpuSpec]:
+    policy = AutoscalingPolicy.CUSTOM if configuration else AutoscalingPolicy.PLATFORM
+    return [
+        spec.changed(autoscaling_configuration=configuration, autoscaling_configuration_policy=policy) for spec in specs
+    ]
+
+
+class NewGpuSpec(GpuSpecFields):
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min_instances > self.max_instances:
+            raise ValueError("minInstances must not be more than maxInstances")
+        if self.backend and self.clusters:
+            raise ValueError("backend and clusters cannot both be given")
+        return self
+
+
+class NewDeployment(ApiModel):
+    deployment_specifications: Annotated[list[NewGpuSpec], Field(min_length=1, max_length=99)]
+    """The kinds of instance to run, each with its own GPU, instance bounds and placement."""
+
+
+class GpuSpecPatch(ApiModel):
+    min_instances: MinInstances | None = None
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
+    max_instances: MaxInstances | None = None
+    """The maximum number of instances."""
+    scale_to_zero_after: Timeout | None = None
+    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
+    startup_timeout: Timeout | None = None
+    """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
+    drain_timeout: Timeout | None = None
+    """The time that a stopping instance has to finish its calls and exit, as an ISO 8601 duration."""
+    autoscaling_configuration: Autoscaling | None = None
+    """Custom scaling thresholds and factors. They apply to the whole deployment."""
+    autoscaling_configuration_policy: AutoscalingPolicy | None = None
+    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.changes():
+            raise ValueError("give minInstances, maxInstances or another field to change")
+        return self
+
+    def changes(self) -> dict[str, Any]:
+        """Return the fields that this patch sets, by name."""
+        return {name: value for name, value in self if value is not None}
+
+
+class GpuSpecReplacement(ApiModel):
+    gpu_specification_id: UUID | None = None
+    """The specification to change. It may be omitted if the deployment has only one."""
+    min_instances: MinInstances
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
+    max_instances: MaxInstances
+    """The maximum number of instances."""
+    max_request_concurrency: Concurrency | None = None
+    """The maximum number of calls that one instance handles at once. By default, it is unchanged."""
+    backend: ShortString | None = None
+    """The cluster group. It must be the same as when the version was deployed."""
+    clusters: list[ShortString] | None = None
+    """The names of the clusters. They must be the same as when the version was deployed."""
+
+
+class DeploymentReplacement(ApiModel):
+    deployment_specifications: Annotated[list[GpuSpecReplacement], Field(min_length=1)]
+    """One entry for each of the deployment's GPU specifications."""
+
+
+class DeploymentView(ApiModel):
+    deployment_id: UUID
+    """The deployment's id."""
+    function_id: UUID
+    """The function's id."""
+    function_version_id: UUID
+    """The id of the deployed version."""
+    function_name: str
+    """The function's name."""
+    nca_id: str
+    """The id of the account that owns the function."""
+    function_status: FunctionStatus
+    """The version's status."""
+    deployment_specifications: list[GpuSpec]
+    """The deployment's GPU specifications."""
+    health_info: list[HealthInfo] | None = None
+    """Why instances are failing, with one entry for each affected GPU specification."""
+    warm_until: datetime | None = None
+    """When the version will be undeployed, if it is being kept warm."""
+    created_at: datetime
+    """When the version was deployed."""
+    last_updated_at: datetime
+    """When the deployment or its status last changed."""
+
+
+class DeploymentList(ApiModel):
+    deployments: list[DeploymentView]
+    """The account's deployments."""
+
+
+class GpuSpecResponse(ApiModel):
+    gpu_specification: GpuSpec
+    """The GPU specification after the change."""

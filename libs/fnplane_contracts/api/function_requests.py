@@ -1,0 +1,174 @@
+"""Requests that register and update a function version, with the validation rules that span several fields."""
+
+from datetime import timedelta
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, ConfigDict, Field, field_validator, model_validator
+
+from fnplane_contracts.api.functions import (
+    DEFAULT_PORT,
+    Annotations,
+    FunctionDefinition,
+    FunctionHealth,
+    FunctionModel,
+    FunctionType,
+    HealthProtocol,
+    LlmConfig,
+    LlmInvocationConfig,
+    Name,
+    Uri,
+)
+from fnplane_contracts.api.llm import SharedLlmSettings
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.definitions import NamedSecrets, Tags, check_program, require_unique, without_blanks
+from fnplane_contracts.llm import RoutingMethod
+from fnplane_contracts.rate_limits import RateLimit, parse_token_rate
+
+_DEFAULT_TRITON_ARGS = "tritonserver --model-repository=/config/models"
+
+
+def _validate_routing_method(name: str) -> str:
+    try:
+        return name.strip() and RoutingMethod(name).value
+    except ValueError:
+        raise ValueError(f"must be one of {', '.join(RoutingMethod)}") from None
+
+
+def _validate_token_rate(rate: str) -> str:
+    if rate := rate.strip():
+        parse_token_rate(rate)
+    return rate
+
+
+RoutingMethodOrBlank = Annotated[str, AfterValidator(_validate_routing_method)]
+TokenRateOrBlank = Annotated[str, Field(max_length=128), AfterValidator(_validate_token_rate)]
+
+
+class NewLlmConfig(LlmConfig):
+    routing_method: RoutingMethodOrBlank | None = None
+    """How calls to this model are balanced across instances. A blank value is the same as none."""
+    token_rate_limit: TokenRateOrBlank | None = None
+    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. A blank value is the same as none."""
+
+    @field_validator("routing_method", "token_rate_limit")
+    @classmethod
+    def _blank_is_absent(cls, value: str | None) -> str | None:
+        return value or None
+
+
+class NewModel(FunctionModel):
+    llm_config: NewLlmConfig | None = None
+    """How calls to the model are routed and limited. Only LLM functions have it."""
+
+
+class NewFunction(FunctionDefinition):
+    """A request to register a function version."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    health_uri: Uri | None = None
+    """The path of the default health check. It is ignored if `health` is given."""
+    secrets: NamedSecrets | None = None
+    """Secrets for the function to read from its secrets file, at most 32 KiB of JSON in all."""
+    models: list[NewModel] | None = None  # type: ignore[assignment] # The model is frozen, so narrowing is safe.
+    """The models to download for each instance, or the models that an LLM function serves."""
+
+    _blank_is_absent = model_validator(mode="before")(without_blanks)
+
+    @model_validator(mode="after")
+    def _has_one_thing_to_run(self) -> Self:
+        if not (self.container_image or self.helm_chart or self.models):
+            raise ValueError("one of containerImage, helmChart and models is required")
+        if self.helm_chart and (self.container_image or self.container_args or self.container_environment):
+            raise ValueError("helmChart cannot be given with containerImage, containerArgs or containerEnvironment")
+        if bool(self.helm_chart) != bool(self.helm_chart_service_name):
+            raise ValueError("helmChartServiceName is required with helmChart, and refused without it")
+        check_program(self.container_image, self.container_args, self.container_environment or [], ("NVCF_",))
+        return self
+
+    @model_validator(mode="after")
+    def _has_valid_models(self) -> Self:
+        models, is_llm = self.models or [], self.function_type is FunctionType.LLM
+        require_unique("models", (model.name for model in models))
+        if is_llm and not (models and all(model.llm_config for model in models)):
+            raise ValueError("an LLM function needs models, each with an llmConfig")
+        if not is_llm and not all(model.version and model.uri and not model.llm_config for model in models):
+            raise ValueError("models need a version and a uri, and only an LLM function's take an llmConfig")
+        if not is_llm and self.llm_invocation_config and self.llm_invocation_config.priority:
+            raise ValueError("llmInvocationConfig is only for LLM functions")
+        return self
+
+    def to_definition(self) -> FunctionDefinition:
+        """Return the definition to store, with defaults for its description, health check and Triton arguments."""
+        default_health = FunctionHealth(
+            protocol=HealthProtocol.GRPC if self.inference_url == "/grpc" else HealthProtocol.HTTP,
+            uri=self.health_uri or "/v2/health/ready",
+            port=self.inference_port or DEFAULT_PORT,
+            timeout=timedelta(seconds=10),
+            expected_status_code=200,
+        )
+        only_models = not (self.container_image or self.helm_chart)
+        return FunctionDefinition.from_request(
+            self,
+            description=self.description or self.name,
+            health=(self.health or default_health).model_dump(),
+            container_args=self.container_args or (_DEFAULT_TRITON_ARGS if only_models else None),
+            **{name: None for name, value in self if value == []},
+        )
+
+
+class LlmConfigUpdate(ApiModel):
+    """A change to a model's LLM settings. A blank value unsets its field."""
+
+    routing_method: RoutingMethodOrBlank | None = None
+    """How calls to this model are balanced across instances. A blank value unsets it."""
+    token_rate_limit: TokenRateOrBlank | None = None
+    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. A blank value unsets them."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.model_fields_set:
+            raise ValueError("needs routingMethod or tokenRateLimit")
+        return self
+
+
+class ModelUpdate(ApiModel):
+    model_name: Name
+    """The name of the model to change."""
+    llm_config: LlmConfigUpdate
+    """The settings to change."""
+
+
+class FunctionUpdate(ApiModel):
+    tags: Tags | None = None
+    """Tags that replace the version's tags. An empty list removes them."""
+    annotations: Annotations | None = None
+    """Annotations that replace the version's annotations. An empty object removes them."""
+    rate_limit: RateLimit | None = None
+    """A rate limit that replaces the version's rate limit."""
+    model_updates: list[ModelUpdate] | None = None
+    """Changes to the settings of an LLM function's models. They apply to every version."""
+    llm_invocation_config: LlmInvocationConfig | None = None
+    """Call priorities for every version of an LLM function. An empty object removes them."""
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        require_unique("modelUpdates", (update.model_name for update in self.model_updates or ()))
+        if not (self.changes() or self.shared_llm_settings()):
+            raise ValueError("one of tags, rateLimit, modelUpdates, llmInvocationConfig and annotations is required")
+        return self
+
+    def changes(self) -> dict[str, object]:
+        """Return the new values of this version's own fields, by name. Each one replaces the old value entirely."""
+        labels: dict[str, object] = {"tags": self.tags, "annotations": self.annotations}
+        labels = {name: value or None for name, value in labels.items() if value is not None}
+        return labels | ({"rate_limit": RateLimit.from_request(self.rate_limit)} if self.rate_limit else {})
+
+    def shared_llm_settings(self) -> SharedLlmSettings:
+        """Return the LLM settings in this request, which apply to every version of the function."""
+        models = {
+            update.model_name: {field: value or None for field, value in update.llm_config if value is not None}
+            for update in self.model_updates or ()
+        }
+        invocation = self.llm_invocation_config
+        return SharedLlmSettings(models, LlmInvocationConfig.from_request(invocation) if invocation else None)

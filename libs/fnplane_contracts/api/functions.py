@@ -1,0 +1,153 @@
+"""The definition of a function version. The same models are used in requests, in the store and in responses."""
+
+from datetime import timedelta
+from typing import Annotated
+
+from pydantic import Field
+
+from fnplane_contracts.base import CaseInsensitiveEnum, Duration, ExtensibleModel, Integer, Text
+from fnplane_contracts.charts import ChartUrl
+from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.llm import Priority
+from fnplane_contracts.rate_limits import RateLimit
+from fnplane_contracts.telemetries import Telemetries
+from fnplane_contracts.workloads import PROCESS_SCHEME
+
+DEFAULT_PORT = 8000
+
+
+Port = Annotated[Integer, Field(ge=1, le=65535)]
+# Allows only the characters of RFC 3986, so a value cannot break out of an HTTP request line.
+Uri = Annotated[str, Field(pattern=r"^[A-Za-z0-9._~:/?#\[\]@!$&'()*+,;=%-]+$", max_length=2048)]
+Name = Annotated[Text, Field(min_length=1, max_length=256)]
+Annotations = Annotated[dict[Name, Annotated[str, Field(max_length=256 * 1024)]], Field(max_length=4)]
+
+
+class HealthProtocol(CaseInsensitiveEnum):
+    HTTP = "HTTP"
+    GRPC = "gRPC"
+
+
+class FunctionType(CaseInsensitiveEnum):
+    DEFAULT = "DEFAULT"
+    STREAMING = "STREAMING"
+    LLM = "LLM"
+
+
+class BodyFormat(CaseInsensitiveEnum):
+    CUSTOM = "CUSTOM"
+    PREDICT_V2 = "PREDICT_V2"
+
+
+class Visibility(CaseInsensitiveEnum):
+    PRIVATE = "private"
+    AUTHORIZED = "authorized"
+    PUBLIC = "public"
+
+
+class FunctionHealth(ExtensibleModel):
+    """The health check that an instance must pass before it gets calls."""
+
+    protocol: HealthProtocol
+    """The protocol of the health check."""
+    uri: Uri
+    """The path to check."""
+    port: Port
+    """The port to check."""
+    timeout: Annotated[Duration, Field(gt=timedelta(0))]
+    """How long to wait for a response, as an ISO 8601 duration."""
+    expected_status_code: Annotated[Integer, Field(ge=200, le=599)]
+    """The HTTP status that a healthy instance responds with."""
+
+
+class FunctionResource(ExtensibleModel):
+    """A resource that is downloaded for an instance before it starts."""
+
+    name: Name
+    """The resource's name."""
+    version: Name
+    """The resource's version."""
+    uri: Uri
+    """Where to download the resource from."""
+
+
+class LlmConfig(ExtensibleModel):
+    uris: Annotated[list[Uri], Field(min_length=1)]
+    """The API paths that the model serves, such as `/v1/chat/completions`."""
+    routing_method: Name | None = None
+    """How calls to this model are balanced across instances."""
+    token_rate_limit: Name | None = None
+    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. The units are S, M, H, D and W."""
+    tokenizer: Name | None = None
+    """The name of the model's tokenizer. It is stored for your own use."""
+
+
+class LlmInvocationConfig(ExtensibleModel):
+    priority: Priority | None = None
+    """The order in which different accounts' waiting calls are served. Priority 0 goes first."""
+
+
+class FunctionModel(ExtensibleModel):
+    name: Name
+    """The model's name. For an LLM function, it is the name that the server knows the model by."""
+    version: Name | None = None
+    """The model's version. It is required unless the function is an LLM function."""
+    uri: Uri | None = None
+    """Where to download the model from. It is required unless the function is an LLM function."""
+    llm_config: LlmConfig | None = None
+    """How calls to the model are routed and limited. Only LLM functions have it."""
+
+
+class FunctionDefinition(ExtensibleModel):
+    """What a function version runs, and how it is called.
+
+    A list that is absent or empty is stored as null, so that responses omit it.
+    """
+
+    name: WorkloadName
+    """The function's name."""
+    description: Description | None = None
+    """A description of the function. By default, its name."""
+    function_type: FunctionType = FunctionType.DEFAULT
+    """The kind of function. `LLM` functions are called through the OpenAI-compatible routes."""
+    inference_url: Uri
+    """The path that `pexec` and `exec` calls are posted to. `/grpc` marks a gRPC function."""
+    inference_port: Port | None = None
+    """The port that the function listens on. By default, 8000."""
+    api_body_format: BodyFormat = BodyFormat.CUSTOM
+    """The format of request bodies. It is stored for NVCF clients, and does not change how calls are handled."""
+    container_image: Image | None = None
+    """The container image to run, or for a process function `process://` and its absolute working directory."""
+    container_args: Args | None = None
+    """The container's arguments, or a process's command. They are split as a shell would, but no shell runs them."""
+    container_environment: list[EnvironmentVariable] | None = None
+    """Environment variables to set. Their names must not start with `NVCF_`."""
+    helm_chart: ChartUrl | None = None
+    """The URL of a Helm chart to install, in place of a container image."""
+    helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
+    """The name of the chart's Service that receives calls. It is required with `helmChart`."""
+    health: FunctionHealth | None = None
+    """The health check. By default, `GET /v2/health/ready` must return 200 within 10 seconds."""
+    models: list[FunctionModel] | None = None
+    """The models to download for each instance, or the models that an LLM function serves."""
+    resources: list[FunctionResource] | None = None
+    """The resources to download for each instance."""
+    tags: Tags | None = None
+    """Free-form labels for the version."""
+    rate_limit: RateLimit | None = None
+    """Limits on the rate of calls to the version."""
+    llm_invocation_config: LlmInvocationConfig | None = None
+    """Call priorities for an LLM function. All of the function's versions share them."""
+    telemetries: Telemetries | None = None
+    """The telemetry endpoints that the function's logs, metrics and traces are sent to."""
+    annotations: Annotations | None = None
+    """Named texts in which tools such as `fnplane deploy` keep state. Only callers who may deploy can read them."""
+
+    @property
+    def is_process(self) -> bool:
+        return (self.container_image or "").startswith(PROCESS_SCHEME)
+
+
+def as_path(uri: str) -> str:
+    """Return the URI with a leading slash."""
+    return uri if uri.startswith("/") else f"/{uri}"

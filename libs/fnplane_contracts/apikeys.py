@@ -1,0 +1,140 @@
+"""The requests and responses of `apikeys`: key policies, key checks, tokens, sessions and notarization."""
+
+from datetime import datetime, timedelta
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel, ExtensibleModel
+
+
+class KeyResource(ExtensibleModel):
+    """A resource that an API key's policy covers."""
+
+    type: str
+    """The kind of resource, such as `function`, `account-functions` or `authorized-functions`."""
+    id: str
+    """The resource's id, or `*` for all. For a function it is `FUNCTION_ID/VERSION_ID` or `FUNCTION_ID/*`."""
+
+
+ASSERTION_SECONDS = 3 * 3600
+SESSION_PATH = "/v1/oauth/session"
+SESSION_LIFETIME = timedelta(hours=12)
+
+
+class KeyPolicy(ExtensibleModel):
+    """What an API key may do in one service."""
+
+    aud: str
+    """The id of the service that the policy applies to."""
+    resources: list[KeyResource] = Field(default_factory=list)
+    """The resources that the key may act on."""
+    scopes: list[str] = Field(default_factory=list)
+    """The scopes that the key holds."""
+
+
+class KeyEvaluationInput(ApiModel):
+    """The API key to evaluate."""
+
+    api_key: str
+    """The API key itself."""
+
+
+class KeyEvaluationRequest(ApiModel):
+    """A request to check an API key."""
+
+    input: KeyEvaluationInput
+    """The key to check."""
+
+
+class KeyReference(ApiModel):
+    """Identifies an API key without revealing it."""
+
+    account: AccountId
+    """The account that the key belongs to."""
+    owner_id: str = Field(min_length=1, max_length=256)
+    """The id of the key's owner."""
+    reference: str
+    """The key's reference, which is a hash of its digest."""
+
+
+class KeyEvaluationResult(ApiModel):
+    """The result of checking an API key. The details are present only if the key is allowed."""
+
+    allowed: bool
+    """Whether the key is valid and has a policy for the service."""
+    nca_id: str | None = None
+    """The account that the key belongs to."""
+    generation: int | None = None
+    """How many deleted accounts had the same id before the key's account."""
+    owner_id: str | None = None
+    """The id of the key's owner."""
+    policy: KeyPolicy | None = None
+    """The key's policy for the service."""
+    expires_at: datetime | None = None
+    """When the key expires."""
+
+
+class KeyEvaluationResponse(BaseModel):
+    """The response to a request to check an API key."""
+
+    namespace: str
+    """The namespace that the key was checked in, which selects one of its policies."""
+    rule_name: str
+    """The name of the rule that was evaluated."""
+    result: KeyEvaluationResult
+    """The result of the check."""
+
+
+class AccessToken(BaseModel):
+    """An OAuth 2.0 token response."""
+
+    access_token: str
+    """The token to send as a bearer credential."""
+    token_type: str = "Bearer"
+    """Always `Bearer`."""
+    expires_in: int
+    """The token's lifetime in seconds."""
+
+
+class AdminToken(BaseModel):
+    """A newly issued admin token."""
+
+    id: str
+    """The token's id."""
+    value: str
+    """The token to send as a bearer credential."""
+    status: str
+    """Always `ACTIVE`."""
+    description: str
+    """A description of the token."""
+    created_at: datetime
+    """When the token was issued."""
+    expires_at: datetime
+    """When the token expires."""
+
+
+class NewSession(BaseModel):
+    """A newly started sign-in session."""
+
+    id: str
+    """The session's secret id. Its holder can check, renew and end the session, and can do nothing else."""
+
+
+class NotarizeRequest(BaseModel):
+    """A request to sign an assertion."""
+
+    audience_service_ids: list[str] = Field(min_length=1)
+    """The services that the assertion is addressed to."""
+    data: dict[str, Any] = Field(min_length=1)
+    """The content to sign, which becomes the `assertion` claim."""
+    seconds: int = Field(ASSERTION_SECONDS, gt=0, le=ASSERTION_SECONDS)
+    """The assertion's lifetime in seconds."""
+
+
+class NotarizeResponse(BaseModel):
+    """A signed assertion."""
+
+    assertion: str
+    """The assertion, as a JSON Web Token."""

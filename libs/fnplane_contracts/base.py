@@ -1,0 +1,90 @@
+"""The base classes and field types of all API models. They follow the JSON conventions of NVCF's API."""
+
+from datetime import timedelta
+from enum import StrEnum
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic.alias_generators import to_camel
+
+
+class ApiModel(BaseModel):
+    """The base class of JSON objects with camelCase names. Unknown fields are ignored, and null means absent."""
+
+    model_config = ConfigDict(
+        alias_generator=to_camel, validate_by_name=True, serialize_by_alias=True, frozen=True, allow_inf_nan=False
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        return {name: value for name, value in data.items() if value is not None} if isinstance(data, dict) else data
+
+    def changed(self, **fields: Any) -> Self:
+        """Return a copy with the given fields replaced. The new values are not validated."""
+        return self.model_copy(update=fields)
+
+
+class ExtensibleModel(ApiModel):
+    """A model that keeps unknown fields, so that storing or forwarding it loses nothing from a newer release."""
+
+    model_config = ConfigDict(extra="allow")
+
+    @classmethod
+    def from_request(cls, request: BaseModel, **changes: Any) -> Self:
+        """Build this model from a request and `changes`, dropping the fields that this release does not know."""
+        # Use aliases, so that an unknown field spelled like one of the model's attributes cannot replace it.
+        fields = request.model_dump(exclude_none=True) | {to_camel(name): value for name, value in changes.items()}
+        return cls.model_validate(fields, extra="ignore")
+
+
+class CaseInsensitiveEnum(StrEnum):
+    """A string enumeration whose values are parsed case-insensitively."""
+
+    @classmethod
+    def _missing_(cls, value: object) -> Self | None:
+        return next((member for member in cls if member.lower() == str(value).lower()), None)
+
+
+def _reject_booleans(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number")
+    return value
+
+
+def _require_iso_8601(value: Any) -> Any:
+    if isinstance(value, timedelta) or (isinstance(value, str) and value.upper().startswith("P")):
+        return value.upper() if isinstance(value, str) else value
+    raise ValueError("must be an ISO 8601 duration, such as PT30S")
+
+
+def _reject_nul(value: str) -> str:
+    if "\0" in value:
+        raise ValueError("must not contain a NUL character")
+    return value
+
+
+def unsupported_field(reason: str) -> BeforeValidator:
+    """Return a validator that rejects any non-empty value with `reason`.
+
+    Use it as `Annotated[None, unsupported_field(...)]` for an NVCF field that would have no effect in fnplane.
+    """
+
+    def reject(value: Any) -> None:
+        if value:
+            raise ValueError(reason)
+
+    return BeforeValidator(reject)
+
+
+Integer = Annotated[int, Field(ge=-(2**63), lt=2**63), BeforeValidator(_reject_booleans)]
+Number = Annotated[float, BeforeValidator(_reject_booleans)]
+Text = Annotated[str, AfterValidator(_reject_nul)]
+# The limit is under a year, as a year would be written "P1Y", which NVCF's Java clients cannot parse.
+Duration = Annotated[timedelta, Field(le=timedelta(days=364)), BeforeValidator(_require_iso_8601)]
+
+_DURATION = TypeAdapter(timedelta)
+
+
+def iso_duration(duration: timedelta) -> str:
+    return str(_DURATION.dump_python(duration, mode="json"))

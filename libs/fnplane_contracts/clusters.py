@@ -1,0 +1,214 @@
+"""The models of registered clusters, and of accounts' access to them."""
+
+from datetime import datetime
+from typing import Annotated, Literal
+from uuid import UUID
+
+from pydantic import AfterValidator, Field, ValidationInfo, field_validator
+
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Integer
+from fnplane_contracts.errors import Invalid, PreconditionFailed
+from fnplane_contracts.workloads import Gpu, InstanceType, Placement, RuntimeKind, find_instance_type
+
+MAX_CLUSTER_NAME_LENGTH = 32
+ClusterName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=MAX_CLUSTER_NAME_LENGTH)]
+Label = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9 _.:=/-]*$", max_length=64)]
+AccountOrAll = AccountId | Literal["*"]
+ClusterSource = Literal["ngc-managed", "helm-managed"]
+_SEE_OFFERS = "`fnplane cluster offers` lists the clusters of other accounts that it can accept."
+
+
+class ClusterAccessUpdate(ApiModel):
+    """A change to the accounts that are authorized to use a cluster."""
+
+    authorized_nca_ids: list[AccountOrAll] = Field(alias="authorizedNCAIds")
+    """The accounts that may use the cluster, or `*` for all. It replaces the current list."""
+
+
+class ClusterUpdate(ApiModel):
+    """The settings of a cluster that can be changed after it is registered."""
+
+    cluster_group_name: Label
+    """The name of the cluster's group, which deployments select with `backend`."""
+    cluster_description: Annotated[str, Field(max_length=256)] | None = None
+    """A description of the cluster."""
+    authorized_nca_ids: list[AccountOrAll] = Field(default_factory=list, alias="authorizedNCAIds")
+    """The accounts that may use the cluster, or `*` for all."""
+    cloud_provider: Literal["ON-PREM", "DGX-CLOUD", "AWS", "OCI", "AZURE", "GDN", "GFN", "GCP", "NCP"]
+    """Where the cluster is hosted."""
+    region: Annotated[Label, AfterValidator(str.lower)]
+    """The cluster's region, which is stored in lower case."""
+    nvca_version: Annotated[str, Field(max_length=64)]
+    """The version of the cluster's agent."""
+    capabilities: list[Label] = Field(default_factory=list)
+    """The cluster's NVCF capabilities, such as `DynamicGPUDiscovery`."""
+    attributes: list[Label] = Field(default_factory=list)
+    """The attributes that deployments can require of the cluster."""
+    custom_attributes: list[Label] = Field(default_factory=list)
+    """Further attributes that the cluster's owner defines."""
+    cluster_source: ClusterSource = "ngc-managed"
+    """How the cluster's agent is installed and managed."""
+    gpus: None = None
+    """Must be absent or empty, because the cluster's agent reports its GPUs."""
+
+    @field_validator("gpus", mode="before")
+    @classmethod
+    def _reject_listed_gpus(cls, gpus: object, others: ValidationInfo) -> None:
+        if gpus:
+            refusal = PreconditionFailed if "DynamicGPUDiscovery" in others.data.get("capabilities", ()) else Invalid
+            raise refusal("gpus: a cluster's agent reports its GPUs, so they cannot be listed here.")
+
+
+class ClusterView(ApiModel):
+    """A registered cluster, as one account sees it."""
+
+    cluster_id: UUID
+    """The cluster's id."""
+    cluster_name: str
+    """The cluster's name."""
+    cluster_group_id: UUID
+    """The id of the cluster's group."""
+    cluster_group_name: str
+    """The name of the cluster's group."""
+    cluster_description: str | None = None
+    """A description of the cluster."""
+    cluster_source: str | None = None
+    """How the cluster's agent is installed and managed."""
+    nca_id: str
+    """The account that owns the cluster."""
+    authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
+    """The accounts that are authorized to use the cluster, or `*` for all."""
+    pending_nca_ids: list[str] = Field(default_factory=list, alias="pendingNCAIds")
+    """The authorized accounts that have not accepted the cluster, or have withdrawn. Shown only to its owner."""
+    cloud_provider: str
+    """Where the cluster is hosted."""
+    region: str
+    """The cluster's region."""
+    nvca_version: str
+    """The version of the cluster's agent."""
+    k8s_version: str | None = Field(None, alias="k8sVersion")
+    """The cluster's Kubernetes version, if it runs Kubernetes."""
+    capabilities: list[str] = Field(default_factory=list)
+    """The cluster's NVCF capabilities."""
+    attributes: list[str]
+    """The attributes that the cluster was registered with."""
+    custom_attributes: list[str]
+    """Further attributes that the cluster's owner defined."""
+    enforced_attributes: list[str] = Field(default_factory=list)
+    """The attributes that the cluster's agent enforces."""
+    status: str
+    """The cluster's status, such as `READY`."""
+    trouble: str | None = None
+    """Why the cluster's agent cannot start any instance."""
+    firewall_trouble: str | None = None
+    """Why the cluster's agent runs containers only for the cluster's owner."""
+    nvca_last_connected: datetime | None = None
+    """When the cluster's agent was last in contact."""
+    gpus: list[Gpu]
+    """The cluster's GPUs, by type."""
+    gpu_usage: dict[str, dict[str, int]]
+    """The `capacity`, `allocated` and `available` numbers of GPUs, by GPU type."""
+    runtimes: list[RuntimeKind]
+    """The runtimes that the cluster can start instances with."""
+    volumes: list[str] = Field(default_factory=list)
+    """The named volumes that the requesting account may mount."""
+
+
+class ClusterConsent(CaseInsensitiveEnum):
+    """Whether an account agrees to run its instances on a cluster that another account offers to it."""
+
+    PENDING = "PENDING"
+    APPROVED = "APPROVED"  # An admin authorized the account on the cluster.
+    ACCEPTED = "ACCEPTED"
+    WITHDRAWN = "WITHDRAWN"
+
+
+class ClusterOffer(ApiModel):
+    """A cluster that another account offers to this account."""
+
+    cluster_id: UUID
+    """The cluster's id."""
+    cluster_name: str
+    """The cluster's name."""
+    cluster_group_name: str
+    """The name of the cluster's group."""
+    nca_id: str
+    """The account that owns the cluster."""
+    region: str
+    """The cluster's region."""
+    status: str
+    """The cluster's status, such as `READY`."""
+    gpu_types: list[str]
+    """The names of the cluster's GPU types."""
+    consent: ClusterConsent
+    """Whether this account has agreed to use the cluster."""
+
+
+class ClusterOffers(ApiModel):
+    """The clusters that other accounts offer to this account."""
+
+    offers: list[ClusterOffer]
+    """One offer for each cluster."""
+
+
+def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
+    """Return the GPU and instance type that a placement requests, if one of the clusters offers them.
+
+    Free capacity is not checked. Raises `Invalid` with a message that names the request's `field`.
+    """
+    if not clusters:
+        raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")
+    if placement.backend and not (clusters := [it for it in clusters if it.cluster_group_name == placement.backend]):
+        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account. {_SEE_OFFERS}")
+    if placement.clusters:
+        if not set(placement.clusters) <= {cluster.cluster_name for cluster in clusters}:
+            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account. {_SEE_OFFERS}")
+        clusters = [cluster for cluster in clusters if cluster.cluster_name in placement.clusters]
+    gpus = [gpu for cluster in clusters for gpu in cluster.gpus]
+    found = find_instance_type(gpus, placement.gpu, placement.instance_type)
+    if found is None:
+        offered = sorted({f"{kind.name} (gpu {gpu.name})" for gpu in gpus for kind in gpu.instance_types})
+        raise Invalid(
+            f"{field}: no cluster offers this gpu and instanceType. On offer: {', '.join(offered) or 'none'}."
+        )
+    return found
+
+
+class ClusterList(ApiModel):
+    """A list of clusters."""
+
+    clusters: list[ClusterView]
+    """The clusters."""
+
+
+class ClusterIds(ApiModel):
+    """The ids of a newly registered cluster."""
+
+    cluster_id: UUID
+    """The cluster's id."""
+    cluster_group_id: UUID
+    """The id of the cluster's group."""
+
+
+class GpuLimit(ApiModel):
+    """An account's limit on GPUs, as `api` sends it to `icms`."""
+
+    serial: Integer
+    """A counter that increases with each change, so that a late message is ignored."""
+    gpus: Integer | None = None
+    """The maximum number of GPUs in use at once. Absent if there is no limit."""
+
+
+class AccountRelease(ApiModel):
+    """A request to release what a deleted account held in `icms`."""
+
+    generation: Integer
+    """The generation of the deleted account, so that a late retry does not affect a newer account with its id."""
+
+
+class ClusterNames(ApiModel):
+    """A list of cluster names."""
+
+    names: list[str]
+    """The names of the clusters."""

@@ -1,0 +1,114 @@
+"""The fields and validation rules that function and task definitions have in common."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, Field
+
+from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
+from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData
+from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES
+
+_MAX_ENVIRONMENT_BYTES = 120 * 1024
+
+
+def require_unique(field: str, names: Iterable[str]) -> None:
+    """Raise `ValueError`, naming `field`, if a name occurs twice."""
+    seen = set()
+    for name in names:
+        if name in seen:
+            raise ValueError(f"{field} names {name} twice")
+        seen.add(name)
+
+
+def without_blanks(data: Any) -> Any:
+    """Drop the fields whose value is an empty string, which Go clients send for fields that they did not set."""
+    return {name: value for name, value in data.items() if value != ""} if isinstance(data, dict) else data
+
+
+def _deduplicate(tags: list[str]) -> list[str]:
+    return list(dict.fromkeys(tags))
+
+
+def _check_shell_syntax(args: str) -> str:
+    try:
+        shlex.split(args)
+    except ValueError as error:
+        raise ValueError(f"must split as a shell would ({str(error).lower()})") from error
+    return args
+
+
+WorkloadName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_-]*$", max_length=128)]
+Description = Annotated[str, Field(max_length=256)]
+Image = Annotated[Text, Field(min_length=1, max_length=4096)]
+Args = Annotated[Text, Field(max_length=32 * 1024), AfterValidator(_check_shell_syntax)]
+Tag = Annotated[str, Field(pattern=r"^[A-Za-z0-9_:=-]+$", max_length=128)]
+Tags = Annotated[list[Tag], AfterValidator(_deduplicate), Field(max_length=64)]
+
+
+class EnvironmentVariable(ExtensibleModel):
+    """An environment variable of a function or task."""
+
+    key: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
+    """The variable's name."""
+    value: Text
+    """The variable's value."""
+
+
+def check_program(
+    image: str | None, args: str | None, variables: list[EnvironmentVariable], reserved_prefixes: tuple[str, ...]
+) -> None:
+    """Raise `ValueError` unless an image, its arguments and its environment are valid together.
+
+    `reserved_prefixes` are the prefixes of the variable names that the platform sets.
+    """
+    is_process = (image or "").startswith(PROCESS_SCHEME)
+    if is_process and not (image or "").startswith(f"{PROCESS_SCHEME}/"):
+        raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
+    if is_process and not any(shlex.split(args or "")[:1]):
+        raise ValueError(f"containerArgs must give the command for a {PROCESS_SCHEME} image")
+    if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _MAX_ENVIRONMENT_BYTES:
+        raise ValueError(f"containerEnvironment can hold {_MAX_ENVIRONMENT_BYTES} bytes in all")
+    keys = [variable.key for variable in variables]
+    require_unique("containerEnvironment", keys)
+    for key in keys:
+        if key.startswith(reserved_prefixes) or (is_process and key in PROCESS_VARIABLES):
+            raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+
+
+def _require_content(value: Any) -> Any:
+    if not (value.strip() if isinstance(value, str) else json.dumps(value, allow_nan=False)):
+        raise ValueError("must not be blank")
+    return value
+
+
+class NamedSecret(ApiModel):
+    """A secret that is given to a function or task."""
+
+    name: Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=48)]
+    """The secret's name."""
+    value: Annotated[Any, AfterValidator(_require_content)] = Field(repr=False)
+    """The secret's value: a non-blank string, or any other JSON value."""
+
+
+def as_secret_data(secrets: list[NamedSecret]) -> SecretData:
+    return {secret.name: secret.value for secret in secrets}
+
+
+def _check_secrets(secrets: list[NamedSecret]) -> list[NamedSecret]:
+    require_unique("secrets", (secret.name for secret in secrets))
+    if len(json.dumps(as_secret_data(secrets), separators=(",", ":"), ensure_ascii=False).encode()) > MAX_SECRET_BYTES:
+        raise ValueError(f"can hold {MAX_SECRET_BYTES} bytes of JSON together")
+    return secrets
+
+
+NamedSecrets = Annotated[list[NamedSecret], AfterValidator(_check_secrets)]
+
+
+class SecretsUpdate(ApiModel):
+    """A request to update the secrets of a function version or a task."""
+
+    secrets: Annotated[NamedSecrets, Field(min_length=1)]
+    """The secrets to set. Together they can hold at most 32 KiB of JSON."""

@@ -1,0 +1,154 @@
+"""The workloads, instances, events and logs that `icms` reports to other services."""
+
+from datetime import datetime
+from typing import Annotated
+from uuid import UUID
+
+from pydantic import Field
+
+from fnplane_contracts.base import ApiModel, Integer
+from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent, WorkloadSpec
+
+OWNER_HEADER = "fnplane-account"
+MAX_TAIL_LINES = 10_000
+
+
+class InstanceView(ApiModel):
+    """An instance of a function version or a task."""
+
+    id: str
+    """The instance's id."""
+    state: InstanceState
+    """The instance's current state."""
+    backend: str
+    """The name of the cluster group that the instance runs in."""
+    location: str
+    """The name of the cluster that the instance runs on."""
+    created_at: datetime
+    """When the instance was created."""
+    updated_at: datetime
+    """When the instance last changed."""
+
+    @property
+    def shown_state(self) -> InstanceState:
+        """The state to show to NVCF's clients, which know only STARTING, RUNNING and TERMINATING."""
+        is_known_to_nvcf = self.state in (InstanceState.RUNNING, InstanceState.TERMINATING)
+        return self.state if is_known_to_nvcf else InstanceState.STARTING
+
+
+class WorkloadView(ApiModel):
+    """A workload, which is one GPU specification of a deployment or a task, with its instances."""
+
+    id: UUID
+    """The workload's id."""
+    spec: WorkloadSpec
+    """What the workload runs, where, and within which bounds."""
+    wanted: int
+    """The desired number of instances."""
+    instances: list[InstanceView]
+    """The instances that have not ended."""
+    failure: Failure | None = None
+    """Why fewer instances run than are wanted, unless they are simply still starting."""
+    all_failed: bool = False
+    """Whether every wanted instance has failed to start, or has no cluster to start on."""
+    stalled: bool = False
+    """Whether instances are wanted, but none is running or starting and none can be started right now."""
+    blocked: int = 0
+    """How many of the wanted instances lack capacity, or fail to start."""
+    steady_seconds: float | None = None
+    """Seconds since `wanted` last changed, if it ever did. As an age, it does not depend on the reader's clock."""
+    removed: bool = False
+    """Whether the workload has been removed."""
+    completed: bool = False
+    """Whether the workload is a task that exited with code 0. A task that ended otherwise has `allFailed`."""
+
+    def count(self, *states: InstanceState) -> int:
+        return sum(instance.state in states for instance in self.instances)
+
+
+def instance_ids(fleet: list[WorkloadView]) -> set[str]:
+    return {instance.id for workload in fleet for instance in workload.instances}
+
+
+class Fleet(ApiModel):
+    """All the workloads of one function version or task."""
+
+    workloads: list[WorkloadView]
+    """The workloads, with their instances."""
+
+
+class ScaleRequest(ApiModel):
+    """A request to change a workload's desired number of instances."""
+
+    wanted: Annotated[Integer, Field(ge=0)]
+    """The new desired number of instances."""
+    if_wanted: Integer
+    """The desired number that the decision was based on. If it has changed since, the request has no effect."""
+    reason: Annotated[str, Field(max_length=500)]
+    """Why the number is changing. It is recorded in the version's events."""
+
+
+class KnownWorkers(ApiModel):
+    """The revisions of the trusted worker lists that the caller already has."""
+
+    revisions: dict[UUID, str] = Field(default_factory=dict)
+    """The revision of each list, by cluster id."""
+
+
+class ClusterWorkers(ApiModel):
+    """The instances of one cluster whose workers may be sent calls."""
+
+    revision: str
+    """The current revision of the list."""
+    instance_ids: list[str] | None = None
+    """The ids of the instances. Absent if the caller already has this revision."""
+
+
+class TrustedWorkersResponse(ApiModel):
+    """The workers that may be sent calls, in all clusters."""
+
+    clusters: dict[UUID, ClusterWorkers]
+    """The list of each cluster, by cluster id."""
+
+
+class VersionIds(ApiModel):
+    """A list of function version ids."""
+
+    version_ids: list[UUID]
+    """The ids of the versions."""
+
+
+class VersionFingerprints(ApiModel):
+    """A fingerprint of each version's workloads, for finding the versions that changed."""
+
+    marks: dict[UUID, int]
+    """By version id, a number that changes when the version's workloads or instances do."""
+
+
+class WorkloadEvents(ApiModel):
+    """The events of a function version or a task."""
+
+    events: list[WorkloadEvent]
+    """The events."""
+
+
+class LogReadRequest(ApiModel):
+    """A request for the log lines after `cursor` or, without one, for the last `tail` lines after `since`."""
+
+    cursor: dict[UUID, int] | None = None
+    """The cursor from the previous response, to continue from."""
+    tail: Annotated[Integer, Field(ge=0, le=MAX_TAIL_LINES)] = 0
+    """How many of the latest lines to return, if there is no cursor."""
+    since: datetime | None = None
+    """Return only lines after this time, if there is no cursor."""
+
+
+class LogReadResponse(ApiModel):
+    """A page of log lines."""
+
+    lines: str
+    """The lines as JSON Lines, in the form that users receive."""
+    cursor: dict[UUID, int]
+    """The cursor to send for the following lines."""
+    has_more: bool
+    """Whether more lines can be read right away."""

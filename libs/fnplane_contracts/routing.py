@@ -1,0 +1,110 @@
+"""What `api` tells `invocation` about deployed function versions and assets, so that it can route calls."""
+
+from datetime import datetime
+from functools import cached_property
+from uuid import UUID
+
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum
+from fnplane_contracts.llm import Priority
+from fnplane_contracts.rate_limits import RateLimit, RateWindows
+
+EVERYONE = "*"
+"""The party id that shares a function with every account."""
+
+
+class FunctionStatus(CaseInsensitiveEnum):
+    """The deployment status of a function version."""
+
+    INACTIVE = "INACTIVE"
+    DEPLOYING = "DEPLOYING"
+    ACTIVE = "ACTIVE"
+    DEGRADING = "DEGRADING"
+    DEGRADED = "DEGRADED"
+    ERROR = "ERROR"
+
+    @property
+    def takes_calls(self) -> bool:
+        return self in (FunctionStatus.ACTIVE, FunctionStatus.DEGRADING)
+
+
+class ServedModel(ApiModel):
+    """The routing settings of one model that an LLM function serves."""
+
+    endpoints: frozenset[str]
+    """The URL paths on which the model is served, in lower case."""
+    routing_method: str | None = None
+    """How calls are spread over instances. It is a plain string, as a newer `api` may know more methods."""
+    token_limit: RateWindows = ()
+    """The token rate limits, as pairs of a window's length in seconds and the tokens allowed in it."""
+
+
+class LlmRouting(ApiModel):
+    """The routing settings of an LLM function's version."""
+
+    created_at: datetime
+    """When the version was created."""
+    models: dict[str, ServedModel]
+    """The served models, by name."""
+    priority: Priority | None = None
+    """The queue priorities of calling accounts."""
+
+    @cached_property
+    def limits_tokens(self) -> bool:
+        return any(model.token_limit for model in self.models.values())
+
+
+class Route(ApiModel):
+    """What an invocation frontend needs to know about one deployed function version."""
+
+    function_id: UUID
+    """The function's id."""
+    version_id: UUID
+    """The version's id."""
+    account: str
+    """The account that owns the function."""
+    status: FunctionStatus
+    """The version's deployment status."""
+    inference_url: str
+    """The path on the function's container that receives calls."""
+    rate_limit: RateLimit | None = None
+    """The version's limits on calls."""
+    keeps_instances: bool = False
+    """Whether the deployment's minimum is above zero, and that many instances are running."""
+    draining: bool = False
+    """Whether the version refuses new calls while it still serves the queued ones."""
+    failure: str | None = None
+    """Why no instance is running or starting. Only the function's owner may see this text."""
+    llm: LlmRouting | None = None
+    """The LLM settings, for an LLM function."""
+    parties: frozenset[str] = frozenset()
+    """The accounts that the version is shared with, or `*` for all."""
+    weight: int | None = None
+    """The version's percentage of the calls that name no version. Absent if the function has no traffic split."""
+
+    @cached_property
+    def version(self) -> str:
+        return str(self.version_id)
+
+    @cached_property
+    def function(self) -> str:
+        return str(self.function_id)
+
+    def is_open_to(self, account: str) -> bool:
+        return account == self.account or account in self.parties or EVERYONE in self.parties
+
+    def priority_of(self, account: str) -> int | None:
+        return self.llm.priority.for_account(account) if self.llm and self.llm.priority else None
+
+
+class RouteList(ApiModel):
+    """A list of routes to deployed function versions."""
+
+    routes: list[Route]
+    """One route for each deployed version."""
+
+
+class AssetContent(ApiModel):
+    """Where an uploaded asset's content is stored."""
+
+    blob: str
+    """The token of the blob that holds the content."""

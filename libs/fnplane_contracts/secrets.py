@@ -1,0 +1,64 @@
+"""The requests, responses and headers of `ess`, the service that stores secrets."""
+
+from datetime import datetime
+from typing import Any
+from uuid import UUID
+
+from pydantic import BaseModel, Field
+
+NAMESPACE = "nvcf"
+NAMESPACE_HEADER = "X-ESS-NAMESPACE"
+ASSERTION_HEADER = "X-ESS-TOKEN"
+MAX_SECRET_BYTES = 32 * 1024
+NO_VERSION = UUID(int=0)
+"""The value of `options.cas` that allows a write only if the secret does not exist yet."""
+
+SecretData = dict[str, Any]
+
+
+class SecretWriteOptions(BaseModel):
+    """The options of a write to a secret."""
+
+    cas: UUID | None = None
+    """Write only if the secret is at this version. The all-zero UUID means that it must not exist yet."""
+
+
+class SecretWriteRequest(BaseModel):
+    """A request to create or replace a secret."""
+
+    data: SecretData = Field(repr=False)
+    """The secret's content, as a JSON object."""
+    options: SecretWriteOptions | None = None
+    """The conditions of the write."""
+
+
+class SecretMetadata(BaseModel):
+    """The metadata of one version of a secret."""
+
+    created_time: datetime
+    """When this version was written."""
+    version: UUID
+    """The version's id, to use as `options.cas` in a conditional write."""
+
+
+class SecretWriteResponse(BaseModel):
+    """The response to writing a secret."""
+
+    data: SecretMetadata
+    """The metadata of the new version."""
+
+
+class VersionedSecret(BaseModel):
+    """A secret's content, with its version."""
+
+    data: SecretData = Field(repr=False)
+    """The secret's content, as a JSON object."""
+    metadata: SecretMetadata
+    """The metadata of this version."""
+
+
+class SecretReadResponse(BaseModel, hide_input_in_errors=True):
+    """The response to reading a secret."""
+
+    data: VersionedSecret
+    """The secret and its metadata."""

@@ -1,0 +1,104 @@
+"""Hourly usage of accounts. `invocation` counts calls, `icms` counts GPU time, and `api` combines the two."""
+
+from collections.abc import Iterable
+from datetime import UTC, datetime, timedelta
+from typing import Annotated, Self
+from uuid import UUID
+
+from pydantic import AwareDatetime, Field, model_validator
+
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.errors import Invalid
+
+USAGE_RETENTION = timedelta(days=400)
+HOUR = timedelta(hours=1)
+MAX_USAGE_LINES = 100_000
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_Hour = Annotated[int, Field(ge=0, le=10**7)]
+
+
+def hour_of(time: datetime) -> int:
+    """Return the number of whole hours from 1970 to a time."""
+    return (time - _EPOCH) // HOUR
+
+
+def start_of_hour(hour: int) -> datetime:
+    return _EPOCH + hour * HOUR
+
+
+class UsagePeriod(ApiModel):
+    """A range of hours to report usage for."""
+
+    first: _Hour
+    """The first hour of the range, in hours since 1970."""
+    end: _Hour
+    """The hour after the last one of the range, in hours since 1970."""
+    by_hour: bool = False
+    """Whether to report each hour separately."""
+    generation: int = 0
+    """How many deleted accounts had the same id before this one. Calls are counted per generation."""
+    since: AwareDatetime | None = None
+    """When the account was created. GPU time counts for the account that existed when the instance was placed."""
+    until: AwareDatetime | None = None
+    """When the account was deleted, if it was."""
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if not 0 <= self.end - self.first <= USAGE_RETENTION // HOUR + 1:
+            raise ValueError(f"must run forwards, for at most {USAGE_RETENTION.days} days")
+        return self
+
+    def is_in_lifetime(self, time: datetime) -> bool:
+        return (self.since is None or self.since <= time) and (self.until is None or time < self.until)
+
+
+class UsageLine(ApiModel):
+    """What one account used of one function version or task."""
+
+    function_id: UUID
+    """The id of the function or task."""
+    version_id: UUID
+    """The id of the version. For a task, it is the task's id."""
+    hour: int | None = None
+    """The hour, in hours since 1970. Absent in a total for the whole period."""
+    is_task: bool = False
+    """Whether the line is for a task."""
+    shared: bool = False
+    """Whether the function belongs to another account."""
+    requests: int = 0
+    """The number of calls."""
+    input_tokens: int = 0
+    """The number of LLM input tokens."""
+    output_tokens: int = 0
+    """The number of LLM output tokens."""
+    gpu_seconds: float = 0
+    """The GPU time, as the number of GPUs multiplied by seconds."""
+
+    def __add__(self, other: "UsageLine") -> "UsageLine":
+        return self.changed(
+            requests=self.requests + other.requests,
+            input_tokens=self.input_tokens + other.input_tokens,
+            output_tokens=self.output_tokens + other.output_tokens,
+            gpu_seconds=self.gpu_seconds + other.gpu_seconds,
+        )
+
+
+class UsageTotals(dict[tuple[int | None, UUID], UsageLine]):
+    """Sums usage lines into one for each version and, if the lines have hours, for each hour."""
+
+    def add(self, lines: Iterable[UsageLine]) -> None:
+        for line in lines:
+            key = line.hour, line.version_id
+            self[key] = self[key] + line if key in self else line
+            if len(self) > MAX_USAGE_LINES:
+                raise Invalid(f"That is more than {MAX_USAGE_LINES} rows of usage. Ask for a shorter period.")
+
+
+USAGE_PATH = "/internal/v1/usage/{account}"
+
+
+class UsageLines(ApiModel):
+    """One service's part of an account's usage."""
+
+    lines: list[UsageLine]
+    """One line for each version and, if requested, each hour."""

@@ -1,0 +1,397 @@
+"""The models that `api`, `icms`, the autoscaler and agents share: what to run, where to run it, and its state."""
+
+import hashlib
+import re
+from datetime import datetime, timedelta
+from pathlib import PurePosixPath
+from typing import Annotated, Self
+from uuid import UUID
+
+from pydantic import AfterValidator, Field, model_validator
+
+from fnplane_contracts.artifacts import Artifact
+from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Duration, ExtensibleModel, Integer, Number, Text
+from fnplane_contracts.charts import Chart, host_of
+from fnplane_contracts.telemetries import Telemetries
+
+PROCESS_SCHEME = "process://"
+PROCESS_VARIABLES = frozenset({"PORT", "CUDA_VISIBLE_DEVICES", "SECRETS_PATH", "ACCOUNTS_SECRETS_PATH"})
+"""The environment variables that the process runtime sets, besides those that begin with NVCF_."""
+
+
+_PLATFORM_PATHS = ("/var/inf", "/var/task", "/var/secrets", "/var/run/nvcf", "/dev/shm", "/config")
+_MOUNT_PATH = re.compile(r"(/(?!\.\.?(/|$))[^/:\x00-\x1f]+)+")
+_DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io", "registry.hub.docker.com")
+
+
+def canonical_registry(host: str) -> str:
+    """Return a registry host in lower case, with all of Docker Hub's names mapped to `docker.io`."""
+    return _DOCKER_HUB[0] if host.lower() in _DOCKER_HUB else host.lower()
+
+
+def registry_of(image: str) -> str:
+    """Return the registry host, with any port, that an image is pulled from.
+
+    As in Docker, the first path component is a host only if it looks like one. Otherwise the registry is Docker Hub.
+    """
+    first, slash, _ = image.partition("/")
+    is_host = slash and ("." in first or ":" in first or first == "localhost" or not first.islower())
+    return canonical_registry(first) if is_host else _DOCKER_HUB[0]
+
+
+def pull_secrets_path(account: str, registry: str) -> str:
+    """Return the `ess` path from which agents read an account's image pull credentials for a registry.
+
+    The path has a digest of the host, as a host may contain characters that a path cannot.
+    """
+    return f"accounts/{account}/pull-secrets/{hashlib.sha256(canonical_registry(registry).encode()).hexdigest()[:32]}"
+
+
+def chart_secrets_path(account: str, registry: str) -> str:
+    """Return the `ess` path of an account's Helm chart credentials for a registry."""
+    return pull_secrets_path(account, registry).replace("/pull-secrets/", "/chart-secrets/")
+
+
+class RuntimeKind(CaseInsensitiveEnum):
+    """A way in which an agent runs instances."""
+
+    PROCESS = "process"
+    DOCKER = "docker"
+    KUBERNETES = "kubernetes"
+
+
+class Isolation(CaseInsensitiveEnum):
+    """The cluster attributes that count only if the cluster's agent enforces them."""
+
+    HOST = "HostIsolation"
+    ACCOUNT = "AccountIsolation"
+    KATA = "KataRuntimeIsolation"
+
+
+class HealthCheck(ExtensibleModel):
+    """How an instance's health is checked."""
+
+    uri: str
+    """The URL path to request."""
+    port: int
+    """The port to send the check to."""
+    timeout: Duration
+    """How long to wait for a response, as an ISO 8601 duration."""
+    expected_status: int
+    """The HTTP status of a healthy response."""
+    grpc: bool = False
+    """Whether to call the standard gRPC health service instead of the path."""
+
+
+VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
+
+
+class Mount(ExtensibleModel):
+    """A cluster's named volume, and where to mount it in the container."""
+
+    name: VolumeName
+    """The name of a volume that the cluster's administrator has declared."""
+    mount_path: str
+    """The absolute path at which the container sees the volume."""
+
+
+def _check_mounts(mounts: list[Mount]) -> list[Mount]:
+    """Reject repeated volumes, and mount paths that are malformed or overlap each other or a platform path."""
+    if len({mount.name for mount in mounts}) < len(mounts):
+        raise ValueError("the list names a volume twice")
+    taken = [PurePosixPath(path) for path in _PLATFORM_PATHS]
+    for mount in mounts:
+        if len(mount.mount_path) > 1024 or not _MOUNT_PATH.fullmatch(mount.mount_path):
+            raise ValueError(f"the mountPath of {mount.name} must be a plain absolute path, such as /models")
+        path = PurePosixPath(mount.mount_path)
+        for other in taken:
+            if path.is_relative_to(other) or other.is_relative_to(path):
+                raise ValueError(f"the mountPath of {mount.name} overlaps {other}, which is in use")
+        taken.append(path)
+    return mounts
+
+
+Mounts = Annotated[list[Mount], Field(max_length=16), AfterValidator(_check_mounts)]
+
+
+class TaskLaunch(ExtensibleModel):
+    """The part of a launch that only a task has."""
+
+    uploads: bool = False
+    """Whether the task's result files are uploaded and kept."""
+
+
+class Launch(ExtensibleModel):
+    """Everything that an agent needs to start an instance. It never holds a secret's value."""
+
+    account: str
+    """The account that owns the function or task."""
+    account_generation: int = 0
+    """How many deleted accounts had the same id before this one."""
+    function_id: UUID
+    """The id of the function or task."""
+    version_id: UUID
+    """The id of the version. For a task, it is the task's id."""
+    function_name: str
+    """The name of the function or task."""
+    image: str
+    """The container image, or a `process://` directory. Empty for a Helm chart."""
+    chart: Chart | None = None
+    """The Helm chart to run instead of an image."""
+    args: str = ""
+    """The program's arguments, which are split as a shell would split them."""
+    environment: dict[str, str] = Field(default_factory=dict)
+    """The environment variables, by name."""
+    port: int = 0
+    """The port on which the function receives calls, or 0 for a task."""
+    health: HealthCheck | None = None
+    """How the instance's health is checked. A task has no health check."""
+    max_concurrency: int = 1
+    """The maximum number of calls that the instance handles at once."""
+    startup_timeout: Duration = timedelta(hours=1)
+    """How long the instance may take to start, as an ISO 8601 duration."""
+    drain_timeout: Duration
+    """How long a stopping instance may finish its calls. For a task, the time between SIGTERM and SIGKILL."""
+    task: TaskLaunch | None = None
+    """Present if this is a task. A task's id and name then take the place of the function's."""
+    secrets_path: str | None = None
+    """The `ess` path of the secrets, if there are any."""
+    secrets_revision: int = 0
+    """A counter that increases when the secrets change."""
+    pull_secrets_path: str | None = None
+    """The `ess` path of any credentials for the image's registry, stored as base64 `user:password` by id."""
+    artifacts: list[Artifact] = Field(default_factory=list)
+    """The models and resources to download."""
+    volumes: list[Mount] = Field(default_factory=list)
+    """The cluster's named volumes to mount."""
+    telemetries: Telemetries | None = None
+    """The telemetry endpoints to export to."""
+
+    @property
+    def tenant(self) -> str:
+        """The name under which a cluster keeps the account's data. It differs for each account that has had this id."""
+        return f"{self.account}/{self.account_generation}" if self.account_generation else self.account
+
+    @property
+    def uploads(self) -> bool:
+        """Whether this is a task whose result files are uploaded."""
+        return self.task is not None and self.task.uploads
+
+    @property
+    def telemetry_paths(self) -> list[str]:
+        return self.telemetries.paths(self.account) if self.telemetries else []
+
+    @property
+    def chart_secrets_path(self) -> str | None:
+        """The `ess` path of any credentials for fetching the chart, in the same format as those for an image."""
+        return chart_secrets_path(self.account, host_of(self.chart.url)) if self.chart else None
+
+    @property
+    def chart_pull_paths(self) -> dict[str, str]:
+        """The `ess` path of the pull credentials for each registry of the chart's images, by registry."""
+        return {it: pull_secrets_path(self.account, it) for it in self.chart.registries} if self.chart else {}
+
+    @property
+    def ports(self) -> set[int]:
+        return {self.port, self.health.port} if self.health else set()
+
+    @property
+    def runtimes(self) -> set[RuntimeKind]:
+        """The runtimes that can run this launch."""
+        if self.chart:
+            return {RuntimeKind.KUBERNETES}
+        is_process = self.image.startswith(PROCESS_SCHEME)
+        return {RuntimeKind.PROCESS} if is_process else {RuntimeKind.DOCKER, RuntimeKind.KUBERNETES}
+
+
+class Placement(ExtensibleModel):
+    """Where a workload's instances may run. An empty filter allows every cluster."""
+
+    gpu: str
+    """The name of the GPU type."""
+    instance_type: str
+    """The name of the instance type."""
+    backend: str | None = None
+    """The name of the only cluster group to use."""
+    clusters: list[str] = Field(default_factory=list)
+    """The names of the clusters to use."""
+    regions: list[str] = Field(default_factory=list)
+    """The regions to use."""
+    zones: list[str] = Field(default_factory=list)
+    """The availability zones to use. A zone is a cluster's name."""
+    attributes: list[str] = Field(default_factory=list)
+    """The attributes that a cluster must have."""
+
+
+class Stickiness(ExtensibleModel):
+    """Delays scaling until utilisation has been past the rule's limit for `threshold` of the last `size`."""
+
+    size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
+    """The length of the window to look back over, as an ISO 8601 duration of at most one hour."""
+    threshold: Annotated[Duration, Field(ge=timedelta(0))]
+    """How much of the window must have been past the limit, as an ISO 8601 duration less than `size`."""
+
+    @model_validator(mode="after")
+    def _check_threshold(self) -> Self:
+        if self.threshold >= self.size:
+            raise ValueError("threshold must be less than size")
+        return self
+
+
+class ScalingRule(ExtensibleModel):
+    """When to scale in one direction, and by how much."""
+
+    factor: Number
+    """The number that the count of ready instances is multiplied by."""
+    threshold: Annotated[Integer, Field(ge=0)]
+    """The utilisation, in percent, past which the rule applies."""
+    stickiness: Stickiness | None = None
+    """How long utilisation must have been past the threshold before the rule applies."""
+    metric: Annotated[Text, Field(max_length=128)] | None = None
+    """A label that has no effect, as in NVCF."""
+
+
+class ScaleUpRule(ScalingRule):
+    """The rule for adding instances when utilisation is above its threshold."""
+
+    factor: Annotated[Number, Field(gt=1)]
+    """The number that the count of ready instances is multiplied by. It must be above 1."""
+
+
+class ScaleDownRule(ScalingRule):
+    """The rule for removing instances when utilisation is below its threshold."""
+
+    factor: Annotated[Number, Field(gt=0, lt=1)]
+    """The number that the count of ready instances is multiplied by. It must be between 0 and 1."""
+
+
+class Autoscaling(ExtensibleModel):
+    """NVCF's `autoscalingConfiguration`. All the GPU specifications of a deployment share the same one."""
+
+    scale_up_details: ScaleUpRule | None = None
+    """The rule for adding instances."""
+    scale_down_details: ScaleDownRule | None = None
+    """The rule for removing instances."""
+
+
+class WorkloadSpec(ExtensibleModel):
+    """The desired state of one workload, which is one GPU specification of a deployment, or a task."""
+
+    deployment_id: UUID
+    """The id of the deployment that the workload belongs to."""
+    generation: int
+    """A counter that increases with each change to the deployment, so that a late write is ignored."""
+    launch: Launch
+    """What each instance runs."""
+    placement: Placement
+    """Where the instances may run."""
+    min_instances: int
+    """The minimum number of instances."""
+    max_instances: int
+    """The maximum number of instances."""
+    preferred_order: int = 1
+    """The order in which a deployment's workloads are scaled up, lowest first."""
+    scale_to_zero_after: Duration = timedelta(minutes=30)
+    """The idle time after which the instance count drops to the minimum, as an ISO 8601 duration."""
+    autoscaling: Autoscaling | None = None
+    """NVCF's autoscaling rules. If absent, fnplane's own policy applies."""
+
+    def clamp(self, count: int) -> int:
+        return max(self.min_instances, min(count, self.max_instances))
+
+
+class InstanceState(CaseInsensitiveEnum):
+    """The lifecycle state of an instance."""
+
+    PENDING = "PENDING"  # Assigned to a cluster whose agent has not started it yet.
+    STARTING = "STARTING"
+    RUNNING = "RUNNING"
+    UNHEALTHY = "UNHEALTHY"  # It was running, and now fails its health check.
+    TERMINATING = "TERMINATING"
+    ENDED = "ENDED"
+
+
+class Failure(ExtensibleModel):
+    """Why an instance failed, or could not be started."""
+
+    cause: Annotated[str, AfterValidator(lambda text: text[:1000])]
+    """A description of the failure."""
+    log: Annotated[str, AfterValidator(lambda text: text[-8000:])] = ""
+    """The function's last log lines, which only its owner may see."""
+    lacks_room: bool = False
+    """Whether the cluster has the GPUs, but not on a node that fits the instance. This may pass, so it is retried."""
+
+    def __str__(self) -> str:
+        return f"{self.cause} Last log lines:\n{self.log}" if self.log else self.cause
+
+
+GpuName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,22}$")]
+
+
+class Hardware(ExtensibleModel):
+    """The known details of an instance type's machine. A deployment's GPU specification repeats them."""
+
+    cpu_arch: str | None = None
+    """The CPU architecture."""
+    os: str | None = None
+    """The operating system."""
+    driver_version: str | None = None
+    """The version of the GPU driver."""
+    storage: str | None = None
+    """The amount of disk space."""
+    system_memory: str | None = None
+    """The amount of system memory."""
+    gpu_memory: str | None = None
+    """The amount of GPU memory."""
+
+
+class InstanceType(Hardware):
+    """A size of instance that a cluster offers."""
+
+    name: Annotated[Text, Field(min_length=1, max_length=128)]
+    """The name to use as a deployment's `instanceType`."""
+    value: str | None = None
+    """The instance type's name without its GPU count, such as `NCP.GPU.H100`."""
+    description: str = ""
+    """A description of the instance type."""
+    default: bool = False
+    """Whether this is the default instance type for its GPU."""
+    gpu_count: Annotated[Integer, Field(ge=1)] = 1
+    """The number of GPUs that each instance gets."""
+
+
+def spans_nodes(instance_type: str) -> bool:
+    """Return whether an instance type spans several nodes, as NCP.GPU.H100_8x.x2 does. Only charts can use one."""
+    return re.search(r"_\d+x\.x\d+$", instance_type, re.IGNORECASE) is not None
+
+
+class Gpu(ExtensibleModel):
+    """One type of GPU in a cluster."""
+
+    name: GpuName
+    """The name to use as a deployment's `gpu`."""
+    capacity: Annotated[Integer, Field(ge=0)]
+    """The number of GPUs of this type in the cluster."""
+    instance_types: list[InstanceType]
+    """The instance types that use this GPU."""
+    max_instances: Annotated[Integer, Field(ge=0)] | None = None
+    """The maximum number of instances of all types together. Set if each instance needs a node to itself."""
+
+
+def find_instance_type(gpus: list[Gpu], gpu_name: str, type_name: str) -> tuple[Gpu, InstanceType] | None:
+    """Return the GPU and instance type with these names, ignoring case, or None if there is none."""
+    offered = ((gpu, kind) for gpu in gpus if gpu.name.lower() == gpu_name.lower() for kind in gpu.instance_types)
+    return next(((gpu, kind) for gpu, kind in offered if kind.name.lower() == type_name.lower()), None)
+
+
+class WorkloadEvent(ApiModel):
+    """An event in the history of a function version or a task."""
+
+    time: datetime
+    """When the event happened."""
+    instance_id: str | None = None
+    """The instance that the event is about, if any."""
+    reason: str
+    """A short name for the kind of event."""
+    message: str
+    """A description of the event."""

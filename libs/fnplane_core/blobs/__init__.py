@@ -1,0 +1,1 @@
+"""Storage for large files, such as assets and results."""

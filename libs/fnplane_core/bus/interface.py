@@ -1,0 +1,87 @@
+"""The interface that a bus backend implements. It guarantees no more than core NATS does."""
+
+import asyncio
+import secrets
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+from fnplane_contracts.errors import Unavailable
+
+MAX_PAYLOAD = 1024 * 1024
+
+
+class Message(NamedTuple):
+    subject: str
+    data: bytes
+    reply: str = ""
+
+
+Handler = Callable[[Message], None]
+"""A message handler. It runs on the event loop and must not block.
+
+If it raises, the error is logged and the subscription stays active.
+"""
+
+
+class Subscription(Protocol):
+    def cancel(self) -> None:
+        """End the subscription immediately. The handler is not called again."""
+
+
+class Bus(Protocol):
+    """A publish-subscribe message bus with at-most-once delivery.
+
+    Subjects are dotted names. In a subscription, `*` matches one part and a final `>` matches the rest.
+
+    One publisher's messages reach one subscription in order. Any message may be lost, so none may carry desired state.
+    Publishing and subscribing take effect in call order and never wait, so that the relay's state machines run without
+    interleaving.
+    """
+
+    def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        """Send a message, or return False if the bus is down. Nothing is buffered for later.
+
+        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`. If nobody subscribes to `subject`, the publisher's own
+        subscription to `reply` gets an empty message.
+        """
+
+    def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:
+        """Call `handler` for each message on a subject. The subscription survives reconnections.
+
+        Subscribers with the same `group` share the messages: only one of them gets each.
+        """
+
+    def check(self) -> None:
+        """Raise `Unavailable` if the bus is down."""
+
+    async def close(self) -> None:
+        """Send the messages already published, then disconnect."""
+
+
+class NoResponder(Unavailable):
+    """No subscriber received the request, so it is safe to send again."""
+
+
+def is_connected(bus: Bus) -> bool:
+    try:
+        bus.check()
+    except Unavailable:
+        return False
+    return True
+
+
+async def request(bus: Bus, subject: str, data: bytes, *, timeout: float) -> bytes:
+    """Publish a request and return the first reply. Raises `NoResponder` or `TimeoutError`.
+
+    A responder must not send an empty reply, which is the signal that there is no subscriber.
+    """
+    replies: asyncio.Queue[Message] = asyncio.Queue()
+    inbox = f"inbox.{secrets.token_hex(12)}"
+    subscription = bus.subscribe(inbox, replies.put_nowait)
+    try:
+        async with asyncio.timeout(timeout):
+            if bus.publish(subject, data, inbox) and (reply := (await replies.get()).data):
+                return reply
+    finally:
+        subscription.cancel()
+    raise NoResponder(f"Nothing answers on {subject}.")

@@ -1,0 +1,38 @@
+"""The clients that `api` uses to collect an account's audit log and usage from each of the other services."""
+
+from typing import Self
+
+from fnplane_contracts.audit import AUDIT_PATH, AuditLogEntry, AuditPage, AuditQuery
+from fnplane_contracts.usage import USAGE_PATH, UsageLine, UsageLines, UsagePeriod
+from fnplane_core.clients.base import ServiceClient
+
+
+class AuditClient(ServiceClient):
+    """Reads another service's part of the audit log."""
+
+    def for_service(self, service: str) -> Self:
+        """Point this client at a service, and return it."""
+        self.service = service
+        return self
+
+    async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
+        params = query.model_dump(mode="json", exclude_none=True)
+        return (await self._request_model(AuditPage, "GET", AUDIT_PATH.format(account=account), params=params)).entries
+
+
+_USAGE_DEADLINE_SECONDS = 60
+
+
+class UsageClient(ServiceClient):
+    """Reads another service's part of an account's usage."""
+
+    def for_service(self, service: str) -> Self:
+        """Point this client at a service, and return it."""
+        self.service = service
+        return self
+
+    async def lines(self, account: str, period: UsagePeriod) -> list[UsageLine]:
+        path, params = USAGE_PATH.format(account=account), period.model_dump(mode="json", exclude_none=True)
+        return (
+            await self._request_model(UsageLines, "GET", path, params=params, deadline=_USAGE_DEADLINE_SECONDS)
+        ).lines

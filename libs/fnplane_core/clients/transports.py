@@ -1,0 +1,69 @@
+"""The httpx transports between services, both within one process and across replicas on the network."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+
+import httpx
+from starlette.types import ASGIApp
+
+
+class InProcessTransport(httpx.AsyncBaseTransport):
+    """An httpx transport that calls a service's ASGI app directly. The URL's host selects the app from `apps`."""
+
+    def __init__(self) -> None:
+        self.apps: dict[str, ASGIApp] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        app = self.apps.get(request.url.host)
+        if app is None:
+            raise httpx.ConnectError("it is not running")
+        return await httpx.ASGITransport(app).handle_async_request(request)
+
+
+_DEPRIORITIZED_SECONDS = 10
+
+
+class ReplicaTransport(httpx.AsyncBaseTransport):
+    """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
+
+    Requests between services are idempotent, so retrying is safe. A replica that timed out may be frozen or
+    partitioned. Until it responds again it is tried last, apart from an occasional request that probes it.
+    """
+
+    def __init__(
+        self, urls: Iterable[str], network: httpx.AsyncBaseTransport, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._urls = deque(map(httpx.URL, urls))
+        self._network = network
+        self._clock = clock
+        self._deprioritized_until: dict[httpx.URL, float] = {}
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        self._urls.rotate()
+        now = self._clock()
+        urls = sorted(self._urls, key=lambda url: self._deprioritized_until.get(url, now) > now)
+        # Retry the first URL at the end. It may have failed on a stale connection, or stand for several replicas.
+        *first_tries, last_try = [*urls, urls[0]]
+        for url in first_tries:
+            try:
+                return await self._send(request, url)
+            except (httpx.NetworkError, httpx.RemoteProtocolError, httpx.ConnectTimeout):
+                continue
+        return await self._send(request, last_try)
+
+    async def _send(self, request: httpx.Request, url: httpx.URL) -> httpx.Response:
+        request.url = url.copy_with(raw_path=request.url.raw_path)
+        request.headers["host"] = url.netloc.decode()
+        if url in self._deprioritized_until:
+            self._deprioritize(url)
+        try:
+            response = await self._network.handle_async_request(request)
+        except httpx.TimeoutException:
+            self._deprioritize(url)
+            raise
+        self._deprioritized_until.pop(url, None)
+        return response
+
+    def _deprioritize(self, url: httpx.URL) -> None:
+        self._deprioritized_until[url] = self._clock() + _DEPRIORITIZED_SECONDS

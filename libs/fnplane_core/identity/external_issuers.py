@@ -1,0 +1,200 @@
+"""Accepts tokens from external issuers, such as a company's identity provider."""
+
+import asyncio
+from typing import Annotated, Self
+
+import httpx
+from joserfc.jwk import KeySet
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
+from fnplane_contracts.errors import Forbidden, Misconfigured, Unavailable
+from fnplane_contracts.scopes import ALL_SCOPES, KEY_SCOPES, Scope
+from fnplane_core.identity import tokens
+from fnplane_core.identity.accounts import AccountDirectory
+from fnplane_core.identity.issuers import TokenIssuer
+from fnplane_core.identity.principal import Principal
+from fnplane_core.net.hosts import is_exposed
+
+_FETCH_SECONDS = 5
+
+
+def _reject_own_issuer(issuer: str) -> str:
+    if issuer in (tokens.ISSUER, tokens.NOTARY):
+        raise ValueError("is the name of fnplane's own issuer")
+    return issuer
+
+
+def _require_known_scope(scope: str) -> str:
+    if scope not in ALL_SCOPES:
+        raise ValueError(f"there is no scope {scope}")
+    return scope
+
+
+Scopes = frozenset[Annotated[str, AfterValidator(_require_known_scope)]]
+_DEFAULT_USER_SCOPES: Scopes = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_KEYS}
+
+
+class IssuerGroup(BaseModel):
+    """The account and scopes that members of one of an external issuer's groups get."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    account: AccountId
+    """The account that the group's members act for."""
+    scopes: Scopes = _DEFAULT_USER_SCOPES | {Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
+    """The scopes that the group's members hold."""
+
+    @model_validator(mode="after")
+    def _restrict_run_process(self) -> Self:
+        if Scope.RUN_PROCESS in self.scopes and Scope.ACCOUNT_SETUP not in self.scopes:
+            raise ValueError("run_process is only for a group of admins, which has account_setup")
+        return self
+
+
+class TrustedIssuer(BaseModel):
+    """One entry of `FNPLANE_TRUSTED_ISSUERS`: an external issuer, and how its tokens map to accounts."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    issuer: Annotated[str, Field(min_length=1), AfterValidator(_reject_own_issuer)]
+    """The value of the tokens' `iss` claim."""
+    audience: str = Field(min_length=1)
+    """The value that the tokens' `aud` claim must contain."""
+    jwks_url: str | None = None
+    """The URL of the issuer's public keys. By default it comes from the issuer's OpenID configuration."""
+    account: AccountId | None = None
+    """The only account that the issuer's tokens may act for."""
+    clients: bool = False
+    """Whether accounts' client ids are subjects of this issuer. Subjects are unique only within one issuer."""
+    scopes: Scopes = _DEFAULT_USER_SCOPES
+    """The scopes that a token may claim for itself. Others that it claims are ignored."""
+    groups_claim: str = Field("groups", min_length=1)
+    """The name of the claim that lists a token's groups."""
+    groups: dict[str, IssuerGroup] = Field(default_factory=dict)
+    """The account and scopes of each group. If there are any, a token must be in one or belong to a client."""
+
+    @model_validator(mode="after")
+    def _check_account_mapping(self) -> Self:
+        if self.account and (self.groups or self.clients):
+            raise ValueError("an issuer with an account can have neither groups nor clients")
+        return self
+
+    def membership(self, claims: tokens.Claims) -> IssuerGroup:
+        """Return the account and scopes that a token's groups grant, or raise `Forbidden` if none is configured.
+
+        The first configured group that the token is in decides the account. Its other groups in that account add their
+        scopes.
+        """
+        claimed = claims.get(self.groups_claim)
+        names = claimed if isinstance(claimed, list) else [claimed]
+        groups = [group for name, group in self.groups.items() if name in names]
+        if not groups:
+            raise Forbidden(f"The token's claim '{self.groups_claim}' names no group of FNPLANE_TRUSTED_ISSUERS.")
+        scopes = frozenset(scope for it in groups if it.account == groups[0].account for scope in it.scopes)
+        return groups[0].model_copy(update={"scopes": scopes})
+
+
+def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
+    """Allow at most one issuer with `clients`, and make it the default for a lone issuer.
+
+    The default applies only if that issuer has neither an account nor groups.
+    """
+    if sum(it.clients for it in issuers) > 1:
+        raise ValueError("only one issuer can have clients")
+    match issuers:
+        case [TrustedIssuer(account=None) as sole] if not sole.groups and "clients" not in sole.model_fields_set:
+            return [sole.model_copy(update={"clients": True})]
+    return issuers
+
+
+TrustedIssuers = Annotated[list[TrustedIssuer], AfterValidator(_assign_clients_issuer)]
+
+
+class _Discovery(BaseModel):
+    issuer: str
+    jwks_uri: str
+
+
+class ExternalIssuer(TokenIssuer):
+    """Verifies the tokens of one external issuer, and maps them to accounts and scopes."""
+
+    _failure_backoff_seconds = 5
+
+    def __init__(
+        self,
+        trusted: TrustedIssuer,
+        http: httpx.AsyncClient,
+        accounts: AccountDirectory | None,
+        *,
+        allow_plaintext: bool,
+    ) -> None:
+        super().__init__(trusted.issuer, trusted.audience, self._fetch_published_keys)
+        self._trusted = trusted
+        self._http = http
+        self._accounts = accounts
+        self._clients = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
+        self._allow_plaintext = allow_plaintext
+        if not self._may_fetch(url := trusted.jwks_url or trusted.issuer):
+            raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
+
+    async def authenticate(self, token: str) -> Principal:
+        """Verify a token and return its principal.
+
+        Scopes are read from NVCF's `scopes` array, or else from OAuth's `scope` string.
+        """
+        claims = await self.verify(token)
+        claimed = claims.get("scopes", claims.get("scope"))
+        names = claimed.split() if isinstance(claimed, str) else claimed if isinstance(claimed, list) else []
+        scopes = self._trusted.scopes.intersection(map(str, names))
+        account = await self.account_of_client(claims["sub"])
+        # A client is bound to one specific account. The setting names only an account id, which may have belonged to a
+        # deleted account, so in that case the token's issue time is checked too.
+        issued_at = claims["iat"] if account is None and isinstance(claims.get("iat"), int | float) else None
+        if account is None and self._trusted.groups:
+            group = self._trusted.membership(claims)
+            account, scopes = group.account, group.scopes
+        account = account or self._trusted.account or DEFAULT_ACCOUNT
+        generation = await self._accounts.generation(account, issued_at) if self._accounts else 0
+        if generation is None:
+            raise Forbidden(f"The token is of account {account}, which has been deleted.")
+        return Principal(claims["sub"], account, scopes, claims["exp"], generation=generation)
+
+    async def account_of_client(self, subject: str) -> str | None:
+        """Return the account that has this subject as a client, or None if the subject never was a client.
+
+        Raises `Forbidden` for a removed client, or if this issuer may not have clients. A current or former client must
+        never fall through to the default account.
+        """
+        account = await self._clients.account_of(subject) if self._clients else None
+        if account is not None and not self._trusted.clients:
+            raise Forbidden('The subject is a client, but its issuer lacks "clients": true (FNPLANE_TRUSTED_ISSUERS).')
+        if account == "":
+            raise Forbidden("The token's client has been removed from its account.")
+        return account
+
+    async def _fetch_published_keys(self) -> KeySet:
+        try:
+            async with asyncio.timeout(_FETCH_SECONDS):
+                return tokens.parse_key_set(
+                    await self._fetch(self._trusted.jwks_url or await self._discover_jwks_url())
+                )
+        except ValidationError as error:
+            raise Unavailable(f"The OpenID configuration of {self.name} has no issuer and jwks_uri.") from error
+        except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
+            reason = str(error).partition("\n")[0] or "timed out"
+            raise Unavailable(f"The keys of the issuer {self.name} cannot be fetched: {reason}.") from error
+
+    async def _discover_jwks_url(self) -> str:
+        configuration = _Discovery.model_validate_json(
+            await self._fetch(f"{self.name.rstrip('/')}/.well-known/openid-configuration")
+        )
+        if configuration.issuer != self.name or not self._may_fetch(configuration.jwks_uri):
+            raise ValueError("its OpenID configuration names another issuer, or keys in plain text")
+        return configuration.jwks_uri
+
+    async def _fetch(self, url: str) -> bytes:
+        return (await self._http.get(url)).raise_for_status().content
+
+    def _may_fetch(self, url: str) -> bool:
+        return url.startswith(("http://", "https://")) and (self._allow_plaintext or not is_exposed(url))

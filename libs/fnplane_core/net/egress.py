@@ -1,0 +1,135 @@
+"""Guards against server-side request forgery.
+
+An address that a tenant supplies may lead only to the public internet, or to a host that the operator allows.
+"""
+
+import asyncio
+import re
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address, ip_network
+from typing import Annotated, Self
+
+from pydantic import AfterValidator, BeforeValidator
+from pydantic_settings import NoDecode
+
+from fnplane_contracts.errors import Invalid
+from fnplane_core.settings import split_commas
+
+Address = IPv4Address | IPv6Address
+
+_HOST_AND_PORT = re.compile(r"(\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_][a-z0-9_.-]*))(:(?P<port>[1-9]\d{0,4}))?")
+_GLOBAL_UNICAST, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
+_CLOUD_INTERNAL_NETWORKS = (
+    IPv4Network("168.63.129.16/32"),
+    IPv4Network("192.0.0.0/24"),
+)  # They look public, but are not.
+# A separate pool, so that a tenant's slow name server cannot delay lookups of fnplane's own host names.
+_RESOLVERS = ThreadPoolExecutor(64, thread_name_prefix="outbound")
+
+
+class EgressDenied(Invalid):
+    """A tenant's host leads to a private address that is not allowed.
+
+    The message omits the resolved address, which would tell the tenant about the operator's network.
+    """
+
+    def __init__(self, host: str, port: int, setting_hint: str = "") -> None:
+        self.target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+        super().__init__(
+            f"{self.target} is a loopback, private or link-local address. "
+            f"An operator can allow it with FNPLANE_ALLOWED_HOSTS={self.target}{setting_hint}."
+        )
+
+
+@dataclass(frozen=True)
+class AllowedHost:
+    """One entry of `FNPLANE_ALLOWED_HOSTS`: a name, an address or a network, on one port or on all ports."""
+
+    host: str | IPv4Network | IPv6Network
+    port: int | None = None
+
+    @classmethod
+    def parse(cls, entry: str) -> Self:
+        with suppress(ValueError):
+            return cls(ip_network(entry))
+        match = _HOST_AND_PORT.fullmatch(entry.lower())
+        if match is None or int(match["port"] or 0) > 65535:
+            raise ValueError(f"{entry} is not a host, a host:port or a network such as 10.0.0.0/24")
+        port = int(match["port"]) if match["port"] else None
+        with suppress(ValueError):
+            return cls(ip_network(match["six"] or match["name"]), port)
+        return cls((match["six"] or match["name"]).removesuffix("."), port)
+
+    def covers(self, name: str, address: Address, port: int) -> bool:
+        is_host = self.host == name if isinstance(self.host, str) else address in self.host
+        return is_host and self.port in (None, port)
+
+
+def _check_allowed_host(entry: str) -> str:
+    AllowedHost.parse(entry)
+    return entry
+
+
+AllowedHosts = Annotated[
+    tuple[Annotated[str, AfterValidator(_check_allowed_host)], ...], NoDecode, BeforeValidator(split_commas)
+]
+
+
+def is_public(address: Address) -> bool:
+    """Return whether an address is on the public internet. A NAT64 address is judged by its IPv4 address."""
+    if isinstance(address, IPv4Address):
+        return (
+            address.is_global and not address.is_multicast and not any(address in it for it in _CLOUD_INTERNAL_NETWORKS)
+        )
+    if address in _NAT64:
+        return is_public(IPv4Address(address.packed[-4:]))
+    return address in _GLOBAL_UNICAST and address.is_global and not address.sixtofour
+
+
+class EgressGuard:
+    """Checks that a tenant's host leads only to public addresses, or to allowed ones.
+
+    `setting_hint` is appended to the error's sentence that tells an operator how to allow a host.
+    """
+
+    def __init__(self, allowed: AllowedHosts, setting_hint: str = "") -> None:
+        self._allowed = [AllowedHost.parse(entry) for entry in allowed]
+        self._setting_hint = setting_hint
+
+    def check(self, host: str, port: int) -> None:
+        """Raise `EgressDenied` if a host is `localhost` or an IP literal, and is not allowed. No DNS is used.
+
+        Passing this check does not make a host safe. Only `resolve` does that.
+        """
+        name = host.lower().removesuffix(".")
+        is_local = name.rpartition(".")[2] == "localhost"
+        with suppress(OSError, UnicodeError):  # This parses 0x7f.1 and 2130706433 as a connection would.
+            self._require_allowed(host, port, _look_up("127.0.0.1" if is_local else name, socket.AI_NUMERICHOST))
+
+    async def resolve(self, host: str, port: int) -> list[str]:
+        """Resolve a host, and return the only addresses that may be dialled for it.
+
+        Raises `EgressDenied` if any of them is not allowed, and `OSError` if the host has none.
+        """
+        try:
+            found = await asyncio.get_running_loop().run_in_executor(_RESOLVERS, partial(_look_up, host))
+        except UnicodeError:
+            raise socket.gaierror(socket.EAI_NONAME, "It is not a valid name") from None
+        self._require_allowed(host, port, found)
+        return [str(address) for address in found]
+
+    def _require_allowed(self, host: str, port: int, addresses: list[Address]) -> None:
+        name = host.lower().removesuffix(".")
+        for address in addresses:
+            if not (is_public(address) or any(it.covers(name, address, port) for it in self._allowed)):
+                raise EgressDenied(host, port, self._setting_hint)
+
+
+def _look_up(host: str, flags: int = 0) -> list[Address]:
+    """Return a host's distinct addresses, with IPv4-mapped ones converted to IPv4. This blocks."""
+    found = (ip_address(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags))
+    return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in found))

@@ -1,0 +1,90 @@
+"""An HTTP client for the URLs that tenants supply, which connects only where the egress guard allows."""
+
+import asyncio
+import ssl
+from contextlib import suppress
+from functools import cache
+from http.cookiejar import CookieJar, DefaultCookiePolicy
+from typing import Any
+
+import httpcore
+import httpx
+
+from fnplane_core.net.egress import EgressGuard
+
+
+def guarded_client(guard: EgressGuard, *, http2: bool = False) -> httpx.AsyncClient:
+    """Return an httpx client that raises `EgressDenied` for a host that the guard does not allow.
+
+    The check runs when a connection is opened, so it also covers any redirects that are followed. The client keeps no
+    cookies, and uses no proxy, because a proxy would resolve names itself.
+    """
+    no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
+    return httpx.AsyncClient(transport=_GuardedTransport(guard, http2=http2), cookies=no_cookies, trust_env=False)
+
+
+class _GuardedTransport(httpx.AsyncHTTPTransport):
+    def __init__(self, guard: EgressGuard, *, http2: bool) -> None:
+        # Skip the base constructor. It only creates the pool, and offers no way to set the pool's network backend.
+        self._pool = httpcore.AsyncConnectionPool(
+            _ssl_context(http2),
+            http1=not http2,
+            http2=http2,
+            keepalive_expiry=4,
+            network_backend=_GuardedBackend(guard),
+        )
+
+
+class _GuardedBackend(httpcore.AsyncNetworkBackend):
+    def __init__(self, guard: EgressGuard) -> None:
+        self._guard = guard
+
+    async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
+        """Connect to an address that the guard has checked, which prevents DNS rebinding.
+
+        TLS still verifies the certificate against the host name.
+        """
+        try:
+            *others, last = await self._guard.resolve(host, port)
+        except OSError as error:
+            raise httpcore.ConnectError(f"{host} cannot be resolved") from error
+        network = httpcore.AnyIOBackend()
+        for address in others:
+            with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
+                return _CancelSafeStream(await network.connect_tcp(address, port, *args, **options))
+        return _CancelSafeStream(await network.connect_tcp(last, port, *args, **options))
+
+
+class _CancelSafeStream(httpcore.AsyncNetworkStream):
+    """A stream that closes its socket if cancelled during the TLS handshake. httpcore's own leaks the socket."""
+
+    def __init__(self, plain: httpcore.AsyncNetworkStream) -> None:
+        self._plain = plain
+
+    async def start_tls(self, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
+        try:
+            return await self._plain.start_tls(*args, **options)
+        except asyncio.CancelledError:
+            await self.aclose()
+            raise
+
+    async def read(self, *args: Any, **options: Any) -> bytes:
+        return await self._plain.read(*args, **options)
+
+    async def write(self, *args: Any, **options: Any) -> None:
+        await self._plain.write(*args, **options)
+
+    async def aclose(self) -> None:
+        await self._plain.aclose()
+
+    def get_extra_info(self, info: str) -> Any:
+        return self._plain.get_extra_info(info)
+
+
+@cache
+def _ssl_context(http2: bool) -> ssl.SSLContext:
+    """Return a TLS context that trusts the system's certificate authorities.
+
+    HTTP/1.1 and HTTP/2 each get their own, because a pool sets its ALPN protocols on the context.
+    """
+    return ssl.create_default_context()

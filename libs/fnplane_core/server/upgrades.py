@@ -1,0 +1,174 @@
+"""Presents a WebSocket to an ASGI app as an HTTP request and response whose bodies are the connection's bytes.
+
+Only frame boundaries are tracked. So pings, extensions and close codes work end to end, and no message is buffered
+whole.
+"""
+
+import asyncio
+import socket
+import sys
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from uvicorn.protocols.http.flow_control import HIGH_WATER_LIMIT
+from uvicorn.protocols.http.httptools_impl import RequestResponseCycle
+
+from fnplane_core.server.connection_info import UPGRADE
+from fnplane_core.server.websocket_frames import FrameFilter
+
+Headers = list[tuple[bytes, bytes]]
+
+_PROTOCOL_HEADER = b"sec-websocket-protocol"
+_HEADERS_AS_SUBPROTOCOLS = (b"function-id", b"function-version-id", b"nvcf-reqid", b"authorization")
+_DISCONNECT_DELAY_SECONDS = 0.25
+_SCAN_CHUNK_BYTES = 64 * 1024
+_TCP_KEEPIDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else "TCP_KEEPIDLE")
+
+
+def is_handshake(method: str, headers: Headers) -> bool:
+    header_map = dict(headers)
+    has_body = b"transfer-encoding" in header_map or header_map.get(b"content-length", b"0") != b"0"
+    return method == "GET" and header_map.get(b"upgrade", b"").lower() == b"websocket" and not has_body
+
+
+def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None]:
+    """Turn subprotocols such as `function-id.<id>` into headers, as a browser cannot set WebSocket headers.
+
+    Returns the new headers, and one of the extracted subprotocols. The response can accept that one, since a browser
+    requires that one of its offers is accepted.
+    """
+    offered = [item.strip() for name, value in headers if name == _PROTOCOL_HEADER for item in value.split(b",")]
+    kept = [header for header in headers if header[0] != _PROTOCOL_HEADER]
+    existing, extracted = dict(kept), []
+    for name in _HEADERS_AS_SUBPROTOCOLS:
+        items = [item for item in offered if item.startswith(name + b".")]
+        if items and name not in existing:
+            value = items[0][len(name) + 1 :]
+            kept.append((name, b"Bearer " + value if name == b"authorization" else value))
+        extracted += items
+    if real := [item for item in offered if item and item not in extracted]:
+        kept.append((_PROTOCOL_HEADER, b", ".join(real)))
+    return kept, extracted[0] if extracted else None
+
+
+class WebSocketUpgrade:
+    """Wraps the app for one WebSocket handshake. After a 101 it relays raw bytes, and other responses pass as usual."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+        self._cycle: RequestResponseCycle
+        self._fallback_subprotocol: bytes | None = None
+        self._is_open = self._has_ended = False
+        self._from_client, self._from_app = FrameFilter(masked=True), FrameFilter(masked=False)
+        self._closing: tuple[int, str, float] | None = None
+        self._deadline = asyncio.timeout(None)
+        self._client_is_done = asyncio.Event()
+        """Set when the client has sent a close frame or has disconnected."""
+        self._is_running = False
+
+    def begin(self, cycle: RequestResponseCycle) -> None:
+        self._cycle = cycle
+        cycle.keep_alive = False
+        # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.
+        connection = cycle.transport.get_extra_info("socket")
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in ((_TCP_KEEPIDLE, 60), (socket.TCP_KEEPINTVL, 20), (socket.TCP_KEEPCNT, 3)):
+            connection.setsockopt(socket.IPPROTO_TCP, option, value)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        scope["headers"], self._fallback_subprotocol = extract_subprotocol_headers(scope["headers"])
+        scope[UPGRADE], self._is_running = self, True
+        cycle = self._cycle
+        try:
+            async with self._deadline:
+                await self._app(scope, self._receive, self._send)
+                if self._is_open and self._closing and self._from_app.is_closed:
+                    # Closing while the client is still sending resets the connection, and can lose the close frame.
+                    await self._client_is_done.wait()
+                    cycle.response_complete = True
+                    cycle.transport.close()
+        except (asyncio.CancelledError, TimeoutError):
+            # A WebSocket that misses its closing deadline needs no traceback. The cancellation can be swallowed, as
+            # this is the task's outermost frame.
+            cycle.disconnected = True
+            cycle.transport.abort()
+        finally:
+            self._is_running = False
+
+    def close(self, code: int, reason: str, *, within: float) -> None:
+        """Send a close frame to both ends, each after its current frame, and abort after `within` seconds.
+
+        If the handshake has no response yet, this takes effect when it gets one. Only the first call counts.
+        """
+        if self._closing is None:
+            self._closing = code, reason, within
+            if self._is_open and self._is_running:
+                self._begin_closing(*self._closing)
+
+    def data_received(self, data: bytes) -> None:
+        # If the function declined the upgrade, it would read these bytes as an unchecked request.
+        if not self._is_open:
+            self._cycle.transport.abort()
+            return
+        self._pass_to_app(self._from_client.filter(data))
+        if self._from_client.sender_has_closed:
+            self._client_is_done.set()
+
+    def connection_lost(self) -> None:
+        self._client_is_done.set()
+
+    def _begin_closing(self, code: int, reason: str, within: float) -> None:
+        self._deadline.reschedule(asyncio.get_running_loop().time() + within)
+        self._write(self._from_app.close(code, reason))
+        self._pass_to_app(self._from_client.close(code, reason))
+
+    def _pass_to_app(self, data: bytes) -> None:
+        cycle = self._cycle
+        if data:
+            cycle.body += data
+            cycle.message_event.set()
+            if len(cycle.body) > HIGH_WATER_LIMIT:
+                cycle.flow.pause_reading()
+
+    async def _receive(self) -> Message:
+        message: Message = dict(await self._cycle.receive())
+        if message["type"] == "http.request":
+            return {**message, "more_body": True}
+        if self._is_open and not self._has_ended:
+            # A closing page sends its close frame and disconnects at once. Deliver that frame first.
+            self._has_ended = True
+            return {"type": "http.request", "body": bytes(self._cycle.body), "more_body": False}
+        if self._is_open:
+            await asyncio.sleep(_DISCONNECT_DELAY_SECONDS)
+        return message
+
+    async def _send(self, message: Message) -> None:
+        cycle = self._cycle
+        if message.get("status") == 101:
+            self._is_open = cycle.response_started = True
+            self._write(self._handshake_response(message["headers"]))
+            if self._closing:
+                self._begin_closing(*self._closing)
+        elif not self._is_open:
+            await cycle.send(message)  # type: ignore[arg-type]  # uvicorn's messages are typed and Starlette's not.
+        else:
+            await self._pass_to_client(message["body"])
+            if not (message.get("more_body") or self._from_app.is_closed):
+                cycle.response_complete = True
+                cycle.transport.close()
+
+    async def _pass_to_client(self, data: bytes) -> None:
+        for start in range(0, len(data), _SCAN_CHUNK_BYTES):
+            if start:
+                await asyncio.sleep(0)  # A large chunk of tiny frames must not hold the event loop.
+            await self._cycle.flow.drain()
+            self._write(self._from_app.filter(data[start : start + _SCAN_CHUNK_BYTES]))
+
+    def _write(self, data: bytes) -> None:
+        if not self._cycle.transport.is_closing():
+            self._cycle.transport.write(data)
+
+    def _handshake_response(self, headers: Headers) -> bytes:
+        headers = [(b"connection", b"Upgrade"), (b"upgrade", b"websocket"), *headers]
+        if self._fallback_subprotocol and _PROTOCOL_HEADER not in dict(headers):
+            headers.append((_PROTOCOL_HEADER, self._fallback_subprotocol))
+        return b"HTTP/1.1 101 Switching Protocols\r\n%b\r\n" % b"".join(b"%b: %b\r\n" % header for header in headers)

@@ -1,0 +1,72 @@
+"""Stores the audit log. Each service logs its own routes in its own keyspace, and `api` merges the logs."""
+
+from datetime import timedelta
+from uuid import UUID
+
+from fnplane_contracts.audit import AuditLogEntry, AuditQuery
+from fnplane_contracts.usage import hour_of, start_of_hour
+from fnplane_core.store import Keyspace, Record
+
+
+class AuditRow(Record):
+    """A stored audit entry, partitioned by account and hour."""
+
+    table_name = "audit_entry"
+    partition_key = ("account", "hour")
+    clustering_key = ("id",)
+
+    account: str
+    hour: int
+    id: str
+    entry: AuditLogEntry
+
+
+class AuditHour(Record):
+    """Marks an hour in which an account has audit entries.
+
+    It is written before the entry, so at worst a crash leaves a marker for an empty hour.
+    """
+
+    table_name = "audit_hour"
+    partition_key = ("account",)
+    clustering_key = ("hour",)
+
+    account: str
+    hour: int
+
+
+AUDIT_RECORDS = (AuditRow, AuditHour)
+"""The audit log's record types. A service whose schema includes them audits every management write."""
+
+
+class AuditLog:
+    """Reads and writes one service's part of the audit log."""
+
+    def __init__(self, keyspace: Keyspace, service: str, retention: timedelta) -> None:
+        self.service = service
+        self._entries = keyspace.table(AuditRow)
+        self._hours = keyspace.table(AuditHour)
+        self._retention = retention
+
+    async def begin(self, account: str, entry: AuditLogEntry) -> AuditRow:
+        """Store an entry in an account's log before its request runs, and return the row to pass to `finish`."""
+        hour = hour_of(entry.time)
+        until = start_of_hour(hour + 1) + self._retention
+        await self._hours.update(
+            (account, hour), lambda existing: existing or AuditHour(account=account, hour=hour, keep_until=until)
+        )
+        row = AuditRow(account=account, hour=hour, id=entry.id, entry=entry, keep_until=entry.time + self._retention)
+        return await self._entries.insert(row) or row
+
+    async def finish(self, row: AuditRow, status: int, ids: dict[str, UUID] | None) -> None:
+        """Add the response's status and the created ids to an entry that `begin` stored."""
+        await self._entries.replace(row.changed(entry=row.entry.changed(status=status, ids=ids)))
+
+    async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
+        """Return the account's entries that match the query, newest first."""
+        found: list[AuditLogEntry] = []
+        for hour_row in reversed(await self._hours.list(account)):
+            if len(found) < query.limit and query.overlaps_hour(hour_row.hour):
+                rows = await self._entries.list(account, hour_row.hour)
+                found += [row.entry for row in reversed(rows) if query.matches(row.entry)]
+        return found[: query.limit]

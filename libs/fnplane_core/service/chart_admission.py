@@ -1,0 +1,42 @@
+"""Validates a Helm chart for `api` and `tasks`, using the account's registry credentials."""
+
+from dataclasses import dataclass
+
+from fnplane_contracts.chart_validation import ChartValidationRequest, RegistryAuthConfig
+from fnplane_contracts.charts import Chart, Values, host_of
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.workloads import chart_secrets_path, pull_secrets_path
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clients.reval import RevalClient
+
+
+@dataclass(frozen=True)
+class ChartAdmission:
+    """Reads an account's registry credentials from `ess`, and has `reval` validate a chart with them."""
+
+    reval: RevalClient
+    ess: EssClient
+
+    async def admit(self, account: str, chart: Chart, port: int = 0, values: Values | None = None) -> Chart:
+        """Validate a chart, and return it with the registries of its images filled in.
+
+        `values` override the chart's configuration. Raises `Invalid` with the validation errors.
+        """
+        request = ChartValidationRequest.for_chart(
+            chart, port, await self._read_credentials(chart_secrets_path(account, host_of(chart.url)))
+        )
+        request = request.changed(configuration=chart.configuration | (values or {}))
+        result = await self.reval.validate(request)
+        if not result.valid:  # Retry with image credentials, as the images' registries are only known now.
+            credentials = {it: await self._read_credentials(pull_secrets_path(account, it)) for it in result.registries}
+            if any(credentials.values()):
+                result = await self.reval.validate(
+                    request.changed(image_registry_auth_config=RegistryAuthConfig.of(credentials))
+                )
+        return chart.changed(registries=result.require_valid().registries)
+
+    async def _read_credentials(self, path: str) -> list[str]:
+        try:
+            return [str(it) for it in (await self.ess.read(path)).data.values()]
+        except NotFound:
+            return []

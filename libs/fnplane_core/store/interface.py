@@ -1,0 +1,92 @@
+"""The interface that a store backend implements. It guarantees no more than Cassandra does."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+from enum import Enum, auto
+from functools import cached_property
+from typing import Protocol
+from uuid import UUID
+
+Cell = str | int | float | bool | bytes | UUID | datetime | None
+Row = dict[str, Cell]
+Key = tuple[Cell, ...]
+
+REVISION = "revision"
+KEEP_UNTIL = "keep_until"
+PAGE_ROWS = 1000
+_LARGE_PAGE_ROWS = 16
+
+
+class ColumnType(Enum):
+    TEXT = auto()
+    INTEGER = auto()  # 64 bits
+    FLOAT = auto()
+    BOOLEAN = auto()
+    BYTES = auto()
+    UUID = auto()
+    TIME = auto()  # UTC, to the millisecond
+
+
+@dataclass(frozen=True, eq=False)
+class TableLayout:
+    """The name, columns and keys of one table. The columns always include `REVISION` and `KEEP_UNTIL`."""
+
+    keyspace: str
+    name: str
+    columns: Mapping[str, ColumnType]
+    partition_key: tuple[str, ...]
+    clustering_key: tuple[str, ...]
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        return self.partition_key + self.clustering_key
+
+    def page_rows(self, prefix: Key) -> int:
+        """Return the page size for a read.
+
+        A full scan of a table with bytes columns, which can be large, gets few rows.
+        """
+        return _LARGE_PAGE_ROWS if not prefix and ColumnType.BYTES in self.columns.values() else PAGE_ROWS
+
+    @cached_property
+    def keys_only(self) -> "TableLayout":
+        """The same table with only its key, revision and expiry columns, for cheaply listing which rows it has."""
+        return replace(self, columns={name: self.columns[name] for name in (*self.key, REVISION, KEEP_UNTIL)})
+
+
+class Store(Protocol):
+    """A backend that stores rows in tables, with conditional writes of single rows.
+
+    A row counts as absent from its `KEEP_UNTIL` time on. A write leaves alone the columns that it does not name. Every
+    method raises `Unavailable` if the backend does not respond, and a write may then have happened or not.
+    """
+
+    async def ensure(self, layout: TableLayout) -> None:
+        """Create the table, or add its missing columns. Safe to repeat, which the loser of a race may have to do."""
+
+    async def columns(self, layout: TableLayout) -> set[str]:
+        """Return the table's current column names, whichever release added them. Empty if the table does not exist."""
+
+    async def get(self, layout: TableLayout, key: Key) -> Row | None: ...
+
+    def select(self, layout: TableLayout, prefix: Key) -> AsyncIterator[list[Row]]:
+        """Yield pages of the rows whose key begins with `prefix`.
+
+        The prefix is at least a whole partition key, or empty for all rows. Within a partition, rows come in clustering
+        order. The sort order of UUIDs depends on the backend.
+        """
+
+    async def insert(self, layout: TableLayout, row: Row) -> bool:
+        """Insert a row atomically. If its key is taken, change nothing and return False."""
+
+    async def load(self, layout: TableLayout, rows: Sequence[Row]) -> None:
+        """Insert many rows, skipping those whose keys are taken. Much faster than `insert`, but not atomic."""
+
+    async def replace(self, layout: TableLayout, row: Row, *, if_revision: str) -> bool:
+        """Overwrite a row if it is still at `if_revision`, and return whether it was."""
+
+    async def delete(self, layout: TableLayout, key: Key, *, if_revision: str) -> bool:
+        """Delete a row if it is still at `if_revision`, and return whether it was."""
+
+    async def close(self) -> None: ...

@@ -1,0 +1,38 @@
+"""The interface that a vault backend implements."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class VaultEntry:
+    value: str = field(repr=False)
+    version: int
+
+
+class Vault(Protocol):
+    """Stores versioned strings under names like `service/what`.
+
+    Every method raises `Unavailable` if the vault is down or sealed.
+    """
+
+    async def read(self, name: str) -> VaultEntry | None: ...
+
+    async def write(self, name: str, value: str, *, if_version: int) -> bool:
+        """Write an entry if it is still at `if_version`, where 0 means that it must not exist.
+
+        Otherwise return False.
+        """
+
+    async def names(self) -> list[str]:
+        """Return the names of all entries, sorted."""
+
+    async def close(self) -> None: ...
+
+
+async def read_or_create(vault: Vault, name: str, create: Callable[[], str]) -> VaultEntry:
+    """Return an entry, creating it first if it is missing. Processes that race here all get the same entry."""
+    while (entry := await vault.read(name)) is None:
+        await vault.write(name, create(), if_version=0)
+    return entry

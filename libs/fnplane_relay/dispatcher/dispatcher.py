@@ -1,0 +1,147 @@
+"""The dispatcher, which routes bus messages to worker pools, drives their timers and reports their load."""
+
+import asyncio
+import itertools
+import secrets
+import time
+from collections.abc import Callable
+
+from fnplane_contracts.errors import Unavailable
+from fnplane_core.bus import Bus, Message
+from fnplane_relay.dispatcher.call import Call
+from fnplane_relay.dispatcher.pool import WorkerPool, WorkerState
+from fnplane_relay.dispatcher.queue import QueueLimits
+from fnplane_relay.protocol import frames, subjects
+from fnplane_relay.protocol.link import HEARTBEAT_SECONDS
+from fnplane_relay.protocol.load import LoadReport
+from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
+
+_TICKS_PER_HEARTBEAT = 4
+_HEARTBEATS_PER_PROBE = 5
+_IDLE_POOL_TTL_SECONDS = 600
+_BUS_OUTAGE_TIMEOUT_SECONDS = 5
+_PROBE_POLL_SECONDS = 0.002
+
+
+class Dispatcher:
+    """Sends one replica's calls to workers, using one `WorkerPool` for each function version."""
+
+    def __init__(self, bus: Bus, limits: QueueLimits) -> None:
+        self.name = secrets.token_hex(6)
+        self.pools: dict[str, WorkerPool] = {}
+        self._bus = bus
+        self._limits = limits
+        self._report_scheduled = False
+        self._bus_up_at = time.monotonic()
+        self._subscriptions = [
+            bus.subscribe(subjects.to_dispatcher(self.name, ANY_WORKER), self._on_frame),
+            bus.subscribe(subjects.announcement(ANY_WORKER), self._on_frame),
+            bus.subscribe(subjects.bounce(self.name, "*"), self._on_bounce),
+            bus.subscribe(subjects.LOAD_REQUEST, lambda _: self._schedule_load_report()),
+        ]
+
+    def submit(self, version: str, call: Call) -> None:
+        """Send the call to a worker, or queue it. Raises `Overloaded` if the queue is full."""
+        pool = self.pools.get(version) or self._create_pool(version)
+        pool.submit(call)
+        if call.link is None and len(pool.queue.calls) == 1 and not pool.has_workers:
+            pool.probe_workers()
+            self._schedule_load_report()  # This load report triggers the cold start.
+
+    def request_instance(self, version: str) -> None:
+        """Report demand for a version so that an instance is started, without queueing a call."""
+        pool = self.pools.get(version) or self._create_pool(version)
+        if pool.record_demand():
+            pool.probe_workers()
+            self._schedule_load_report()
+
+    def find(self, request_id: str) -> Call | None:
+        """Return the queued or running call that has this request id, if any."""
+        return next((pool.calls[request_id] for pool in self.pools.values() if request_id in pool.calls), None)
+
+    def has_workers(self, version: str) -> bool:
+        return version in self.pools and self.pools[version].has_workers
+
+    async def available_workers(self, versions: list[str]) -> list[WorkerState]:
+        """Return the workers of these versions that accept calls.
+
+        An idle pool treats its workers as unresponsive, so they are probed first. Otherwise the version of an idle pool
+        would never be chosen.
+        """
+        pools = [self.pools[version] for version in versions if version in self.pools]
+        for pool in pools:
+            pool.keep_active()
+        while any(pool.awaits_probe_responses for pool in pools):  # noqa: ASYNC110  # The wait lasts 0.25 s at most.
+            await asyncio.sleep(_PROBE_POLL_SECONDS)
+        return [worker for pool in pools for worker in pool.available_workers]
+
+    def fail_queued(self, version: str, error_for: Callable[[str], Exception | None]) -> None:
+        """Fail the version's queued calls of every account for which `error_for` returns an error."""
+        if pool := self.pools.get(version):
+            for account, calls in list(pool.queue.by_account.items()):
+                for call in list(calls) if error_for(account) else ():
+                    call.close(error_for(account))
+
+    async def run(self) -> None:
+        """Drive timeouts, heartbeats and load reports until cancelled, then send a final load report."""
+        try:
+            for ticks in itertools.count():
+                self._tick(ticks)
+                await asyncio.sleep(HEARTBEAT_SECONDS / _TICKS_PER_HEARTBEAT)
+        finally:
+            for subscription in self._subscriptions:
+                subscription.cancel()
+            self._bus.publish(subjects.LOAD, frames.encode(LoadReport(self.name, {}, leaving=True)))
+
+    def _create_pool(self, version: str) -> WorkerPool:
+        pool = self.pools[version] = WorkerPool(self._bus, self.name, version, self._limits)
+        return pool
+
+    def _tick(self, ticks: int) -> None:
+        now = time.monotonic()
+        heartbeats, phase = divmod(ticks, _TICKS_PER_HEARTBEAT)
+        busy_pools = [pool for pool in self.pools.values() if pool.calls]
+        for pool in busy_pools:
+            pool.tick(now)
+        self._check_bus(now)
+        if phase == 0 or any(pool.queue.calls for pool in busy_pools):
+            self._report_load()
+        if phase:
+            return
+        for version, pool in list(self.pools.items()):
+            if heartbeats % _HEARTBEATS_PER_PROBE == 0 and pool.load():
+                pool.probe_workers()  # Discover any worker whose announcement was lost.
+            pool.heartbeat()
+            if not pool.calls and pool.used_at < now - _IDLE_POOL_TTL_SECONDS:
+                del self.pools[version]
+
+    def _check_bus(self, now: float) -> None:
+        """Fail all queued calls if the bus has been down too long. Calls stay queued during a brief restart."""
+        try:
+            self._bus.check()
+            self._bus_up_at = now
+        except Unavailable as error:
+            if now - self._bus_up_at > _BUS_OUTAGE_TIMEOUT_SECONDS:
+                detail = f"The call did not run. {error}"
+                for version in self.pools:
+                    self.fail_queued(version, lambda _: Unavailable(detail))
+
+    def _on_frame(self, message: Message) -> None:
+        address = WorkerAddress.from_subject(message.subject)
+        if (pool := self.pools.get(address.version)) and (frame := frames.decode(message.data)):
+            pool.receive(address, frame)
+
+    def _on_bounce(self, message: Message) -> None:
+        if (call := self.find(subjects.last_token(message.subject))) and call.pool:
+            call.pool.on_bounce(call)
+
+    def _schedule_load_report(self) -> None:
+        """Schedule one load report that covers everything that happens in this iteration of the event loop."""
+        if not self._report_scheduled:
+            self._report_scheduled = True
+            asyncio.get_running_loop().call_soon(self._report_load)
+
+    def _report_load(self) -> None:
+        self._report_scheduled = False
+        loads = {version: load for version, pool in self.pools.items() if (load := pool.load())}
+        self._bus.publish(subjects.LOAD, frames.encode(LoadReport(self.name, loads)))

@@ -1,0 +1,326 @@
+"""Queues one dispatcher's calls to one function version, and tracks the free slots of that version's workers."""
+
+import asyncio
+import itertools
+import time
+
+from fnplane_contracts.errors import TimedOut
+from fnplane_core.bus import Bus
+from fnplane_relay.dispatcher.call import Call
+from fnplane_relay.dispatcher.queue import FairQueue, QueueLimits
+from fnplane_relay.protocol import subjects
+from fnplane_relay.protocol.frames import Abort, AnyFrame, Refused, SlotRequest, WorkerStatus, encode
+from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, CallAborted, Link
+from fnplane_relay.protocol.load import Load
+from fnplane_relay.protocol.subjects import WorkerAddress
+
+_MAX_FAILED_CONNECTS = 3
+_MAX_SKIPPED = 128
+_REDISPATCH_SECONDS = 0.025
+_FIRST_PROBE_SECONDS = 0.05
+_REPROBE_SECONDS = 0.25
+# The number of missed heartbeats after which a worker is probed, gets no calls until it responds, and is removed.
+_PROBE_AFTER, _UNRESPONSIVE_AFTER, _REMOVE_AFTER = 2, 3, 6
+_OFFER_IDS = itertools.count()
+
+
+class WorkerState(Link):
+    """A dispatcher's view of one worker.
+
+    The worker is the authority on its slots, so a stale view only costs a refusal. A call that was sent to an
+    unreachable worker can never safely be retried, so only workers that were heard from recently get calls.
+    """
+
+    def __init__(self, bus: Bus, dispatcher: str, address: WorkerAddress) -> None:
+        super().__init__(bus, subjects.to_worker(address, dispatcher))
+        self.address = address
+        self.accepting = False
+        self.limit = 0
+        self.used_by_others = 0
+        """The number of this worker's slots that other dispatchers use."""
+        self.slot_requested = False
+        self.missed_heartbeats = 0
+
+    @property
+    def is_unresponsive(self) -> bool:
+        return self.missed_heartbeats >= _UNRESPONSIVE_AFTER
+
+    @property
+    def load(self) -> int:
+        """The number of slots in use on this worker, across all dispatchers."""
+        return self.used_by_others + len(self.streams)
+
+    @property
+    def free(self) -> int:
+        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls."""
+        if self.accepting and self.missed_heartbeats < _UNRESPONSIVE_AFTER:
+            return self.limit - self.used_by_others - len(self.streams)
+        return 0
+
+
+class WorkerPool:
+    """The queue, the running calls and the known workers of one function version, at one dispatcher."""
+
+    def __init__(self, bus: Bus, dispatcher: str, version: str, limits: QueueLimits) -> None:
+        self.queue = FairQueue(limits)
+        self.calls: dict[str, Call] = {}
+        self.worker_states: dict[WorkerAddress, WorkerState] = {}
+        self.used_at = time.monotonic()
+        self._first_probe_until = self.used_at + _FIRST_PROBE_SECONDS
+        """Balancing policies wait until this time, so that all workers can respond to a new pool's first probe."""
+        self._reprobe_until = 0.0
+        """After an idle period, balancing policies wait until this time while any known worker has yet to respond."""
+        self._active_until = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._resume_at = 0
+        self._bus = bus
+        self._dispatcher = dispatcher
+        self._probe_subject = subjects.probe(version, dispatcher)
+        self._peak = self._last_peak = 0
+        self._finished_call_seconds = 0.0
+        self._sample = self._last_sample = (self.used_at, 0.0)
+
+    @property
+    def has_workers(self) -> bool:
+        return any(worker.accepting for worker in self.worker_states.values())
+
+    @property
+    def available_workers(self) -> list[WorkerState]:
+        return [worker for worker in self.worker_states.values() if worker.accepting and not worker.is_unresponsive]
+
+    @property
+    def _has_unresponsive_workers(self) -> bool:
+        return any(worker.accepting and worker.is_unresponsive for worker in self.worker_states.values())
+
+    @property
+    def awaits_probe_responses(self) -> bool:
+        """Whether probe responses are outstanding, so that `available_workers` may still lack the best worker."""
+        now = time.monotonic()
+        return now < self._first_probe_until or (now < self._reprobe_until and self._has_unresponsive_workers)
+
+    @property
+    def _is_in_use(self) -> bool:
+        return bool(self._peak or self._last_peak) or time.monotonic() < self._active_until
+
+    def keep_active(self) -> None:
+        """Keep probing the workers for two heartbeats, as if there were calls, but without reporting any load."""
+        self._probe_if_idle()
+        self.used_at = time.monotonic()
+        self._active_until = self.used_at + 2 * HEARTBEAT_SECONDS
+
+    def submit(self, call: Call) -> None:
+        self._probe_if_idle()
+        worker = None if self.queue.calls else self._worker_for(call)
+        if not (worker and self._offer(call, worker)):
+            self.queue.add(call)
+        call.pool = self
+        self.calls[call.request_id] = call
+        self.used_at = call.arrived
+        self._peak = max(self._peak, len(self.calls))
+        if call.link is None:
+            call.mark_slow()
+            self._dispatch()
+            if call.link is None and (position := self.queue.position(call)) >= _MAX_SKIPPED:
+                self._scan(position, position + 1)
+
+    def record_demand(self) -> bool:
+        """Make the reported peak load at least one call. Return True if it was zero since the last heartbeat."""
+        self.used_at, is_first = time.monotonic(), not self._peak
+        self._peak = self._peak or 1
+        return is_first
+
+    def finish(self, call: Call) -> None:
+        """Remove a call from the pool, and give its slot, if it had one, to a queued call."""
+        del self.calls[call.request_id]
+        self._finished_call_seconds += time.monotonic() - call.arrived
+        if call.link:
+            call.detach()
+            self._dispatch()
+        else:
+            self.queue.remove(call)
+
+    def receive(self, address: WorkerAddress, frame: AnyFrame) -> None:
+        if isinstance(frame, WorkerStatus):
+            self._on_status(address, frame)
+            return
+        # A worker that was removed from the pool must still be told that its calls are unknown here.
+        worker = self.worker_states.get(address) or WorkerState(self._bus, self._dispatcher, address)
+        worker.missed_heartbeats = 0
+        worker.receive(frame)
+        if isinstance(frame, Refused):
+            self._on_refusal(worker, frame)
+
+    def on_bounce(self, call: Call) -> None:
+        """Requeue a call that the bus could not deliver because its worker is not subscribed."""
+        if isinstance(worker := call.link, WorkerState):
+            # The worker's other calls either bounce too, or end when its heartbeats time out.
+            worker.accepting = False
+            self._requeue(call)
+            self._dispatch()
+
+    def probe_workers(self) -> None:
+        """Ask every worker for its status. This is repeated while calls are queued, which covers lost messages."""
+        self._bus.publish(self._probe_subject, encode(self._slot_request()))
+
+    def tick(self, now: float) -> None:
+        """Time out overdue calls, mark the remaining calls as slow, and probe the workers if any call is queued."""
+        overdue = [call for call in self.calls.values() if call.is_overdue(now)]
+        # Close queued calls first, so that none takes a slot that an overdue running call frees.
+        for call in sorted(overdue, key=lambda call: call.link is not None):
+            call.close(self._timeout_error(call))
+        for call in self.calls.values():
+            call.mark_slow()
+        if self.queue.calls:
+            self.probe_workers()
+
+    def heartbeat(self) -> None:
+        """Send heartbeats, remove or probe silent workers, and start a new interval of load measurement."""
+        in_use = self._is_in_use
+        for worker in list(self.worker_states.values()):
+            # An idle pool sends no probes, so its workers do not expire.
+            worker.missed_heartbeats += in_use or not worker.is_unresponsive
+            if worker.is_silent or worker.missed_heartbeats > _REMOVE_AFTER:
+                self._remove_worker(worker, "The instance stopped responding.")
+            else:
+                worker.heartbeat()
+        if in_use and any(
+            worker.accepting and worker.missed_heartbeats >= _PROBE_AFTER for worker in self.worker_states.values()
+        ):
+            self.probe_workers()
+        self._last_peak, self._peak = self._peak, len(self.calls)
+        self._last_sample, self._sample = self._sample, self._call_seconds()
+
+    def load(self) -> Load | None:
+        """Return the pool's load over the last two heartbeat intervals, or None if there was none."""
+        if not (peak := max(self._peak, self._last_peak)):
+            return None
+        busy = frozenset(worker.address.instance for worker in self.worker_states.values() if worker.streams)
+        (sampled_at, sampled_total), (now, total) = self._last_sample, self._call_seconds()
+        mean = (total - sampled_total) / max(now - sampled_at, HEARTBEAT_SECONDS)
+        return Load(len(self.queue.calls), len(self.calls) - len(self.queue.calls), peak, busy, mean, peak)
+
+    def _probe_if_idle(self) -> None:
+        if not self._is_in_use and self._has_unresponsive_workers:
+            self._reprobe_until = time.monotonic() + _REPROBE_SECONDS
+            self.probe_workers()
+
+    def _call_seconds(self) -> tuple[float, float]:
+        """Return the current time, and the total seconds that all calls have spent in this pool until then."""
+        now = time.monotonic()
+        return now, self._finished_call_seconds + sum(now - call.arrived for call in self.calls.values())
+
+    def _dispatch(self) -> None:
+        """Give queued calls every slot that appears free, and request slots from full workers that other dispatchers
+        use.
+        """
+        calls, position = self.queue.calls, self._scan(0, _MAX_SKIPPED)
+        if position == _MAX_SKIPPED:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
+            start = self._resume_at if position < self._resume_at < len(calls) else position
+            self._resume_at = self._scan(start, start + _MAX_SKIPPED)
+        if position and self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_REDISPATCH_SECONDS, self._redispatch)
+        if calls:
+            for worker in self.worker_states.values():
+                if worker.accepting and worker.used_by_others and worker.free <= 0 and not worker.slot_requested:
+                    worker.slot_requested = worker.send(self._slot_request())
+
+    def _scan(self, position: int, end: int) -> int:
+        """Offer the queued calls from `position` up to `end`, and return the position where the scan stopped.
+
+        A call is skipped if its balancing policy chooses no worker with a free slot.
+        """
+        calls = self.queue.calls
+        while position < len(calls) and position < end and (best := self._worker_with_most_free_slots()):
+            if (worker := self._worker_for(calls[position]) if calls[position].policy else best) is None:
+                position += 1
+            elif not self._offer(call := self.queue.take(position), worker):
+                self.queue.put_back(call)
+                break
+        return position
+
+    def _redispatch(self) -> None:
+        """Dispatch again, because a balancing policy may accept another worker once its call has waited longer."""
+        self._timer = None
+        self._dispatch()
+
+    def _worker_for(self, call: Call) -> WorkerState | None:
+        if call.policy is None:
+            return self._worker_with_most_free_slots()
+        if self.awaits_probe_responses or not (workers := self.available_workers):
+            return None
+        worker = call.policy.choose(workers, time.monotonic() - call.arrived)
+        return worker if worker and worker.free > 0 else None
+
+    def _worker_with_most_free_slots(self) -> WorkerState | None:
+        best, most_free = None, 0
+        for worker in self.worker_states.values():
+            if (free := worker.free) > most_free:
+                best, most_free = worker, free
+        return best
+
+    def _offer(self, call: Call, worker: WorkerState) -> bool:
+        call.request.timeout_seconds = call.deadline - time.monotonic()
+        call.id = call.request.call = str(next(_OFFER_IDS))
+        sent = worker.send(call.offer, subjects.bounce(self._dispatcher, call.request_id))
+        if sent:
+            call.attach(worker)
+            call.worker = worker.address
+            if call.policy:
+                call.policy.on_offered(worker)
+        return sent
+
+    def _slot_request(self) -> SlotRequest:
+        """Return a request that describes the first queued call, or an empty request if no call is queued."""
+        if not self.queue.calls:
+            return SlotRequest()
+        first = self.queue.calls[0]
+        return SlotRequest(time.monotonic() - first.arrived, first.rank[0], self.queue.next_accounts())
+
+    def _on_status(self, address: WorkerAddress, status: WorkerStatus) -> None:
+        worker = self.worker_states.get(address)
+        if worker is None:
+            worker = self.worker_states[address] = WorkerState(self._bus, self._dispatcher, address)
+        if status.gone:
+            self._remove_worker(worker, "The instance has stopped.")
+            return
+        worker.accepting, worker.limit, worker.missed_heartbeats = status.accepting, status.limit, 0
+        worker.used_by_others = sum(status.taken.values()) - status.taken.get(self._dispatcher, 0)
+        if status.reserved:
+            worker.slot_requested = False
+        calls_before = len(worker.streams)
+        self._dispatch()
+        if status.reserved and len(worker.streams) == calls_before and (worker.free > 0 or not self.queue.calls):
+            worker.send(SlotRequest())
+
+    def _on_refusal(self, worker: WorkerState, refusal: Refused) -> None:
+        call = worker.streams.get(refusal.call)
+        if not isinstance(call, Call):
+            return
+        worker.accepting = refusal.accepting
+        call.failed_connects += refusal.unreachable
+        if call.failed_connects >= _MAX_FAILED_CONNECTS:
+            call.fail(
+                CallAborted(Abort(call.id, "The function accepts no connections.", source="inference-connection"))
+            )
+            return
+        self._requeue(call)
+        worker.used_by_others, worker.slot_requested = worker.limit - len(worker.streams), False
+        self._dispatch()
+
+    def _requeue(self, call: Call) -> None:
+        call.detach()
+        self.queue.put_back(call)
+        call.mark_slow()
+
+    def _remove_worker(self, worker: WorkerState, detail: str) -> None:
+        del self.worker_states[worker.address]
+        worker.abort_all(detail)
+
+    def _timeout_error(self, call: Call) -> TimedOut:
+        if call.link:
+            return TimedOut("The function did not start responding in time. Raise NVCF-POLL-SECONDS to wait longer.")
+        if self.has_workers:
+            return TimedOut("The call did not run: every instance stayed busy for all of NVCF-POLL-SECONDS.")
+        return TimedOut(
+            "The call did not run: the function is on a cold start, and no instance is ready.", retry_after=5
+        )

@@ -1,0 +1,82 @@
+"""The client side of sticky sessions, which keep a client's calls on one function instance.
+
+A session is opened through the dispatcher's queue. Its calls then bypass the queue and go straight to its worker.
+"""
+
+import asyncio
+import secrets
+from typing import NamedTuple
+
+from fnplane_contracts.errors import Unavailable
+from fnplane_core.bus import Bus, Message
+from fnplane_relay.dispatcher import NoFreeSlot, Poll, PollClient
+from fnplane_relay.protocol import frames, subjects
+from fnplane_relay.protocol.frames import JoinSession, LeaveSession, SessionJoined
+from fnplane_relay.protocol.subjects import WorkerAddress
+
+_JOIN_TIMEOUT_SECONDS = 5
+
+SessionGone = NoFreeSlot
+"""Raised when a call did not reach the function because its sticky session has ended or the instance is gone."""
+
+
+class SessionLocation(NamedTuple):
+    """The worker that holds a sticky session, and the session's owner (a function id and an account)."""
+
+    worker: WorkerAddress
+    owner: bytes
+
+
+class SessionCall(Poll):
+    """A call that runs in a sticky session, using the slot that the session already holds."""
+
+    async def wait_until_admitted(self) -> None:
+        """Wait until the worker admits the call.
+
+        Until then only the call's first chunk has been sent, so the call can still be retried on another worker.
+        """
+        while not self._credit:
+            await self._wait_for_writer_wakeup()
+
+
+class SessionClient(PollClient):
+    """Joins and leaves sticky sessions, and sends each session's calls directly to its worker."""
+
+    def __init__(self, bus: Bus) -> None:
+        super().__init__(bus)
+        self._pending_joins: dict[str, asyncio.Future[SessionLocation | None]] = {}
+
+    async def join(self, session_id: str) -> SessionLocation | None:
+        """Join a sticky session and return its location, or return None if no worker has the session.
+
+        After a successful join, the caller must call `leave`.
+        """
+        call_id = secrets.token_hex(8)
+        reply = self._pending_joins[call_id] = asyncio.Future[SessionLocation | None]()
+        try:
+            subject, bounce = subjects.session(session_id, self._name), subjects.bounce(self._name, call_id)
+            if self._bus.publish(subject, frames.encode(JoinSession(call_id)), bounce):
+                await asyncio.wait([reply], timeout=_JOIN_TIMEOUT_SECONDS)
+        finally:
+            del self._pending_joins[call_id]
+        if not reply.done():
+            raise Unavailable("The session's instance cannot be reached.")
+        return reply.result()
+
+    def leave(self, worker: WorkerAddress, session_id: str, *, broken: bool) -> None:
+        """Tell a worker that a client connection has left a session. `broken` means that it was cut unintentionally."""
+        self._link(worker).send(LeaveSession(session_id, broken))
+
+    def _on_frame(self, message: Message) -> None:
+        if not (self._pending_joins and isinstance(joined := frames.decode(message.data), SessionJoined)):
+            super()._on_frame(message)
+        elif (reply := self._pending_joins.get(joined.call)) and not reply.done():
+            reply.set_result(SessionLocation(WorkerAddress.from_subject(message.subject), joined.owner))
+
+    def _on_bounce(self, message: Message) -> None:
+        call_id = subjects.last_token(message.subject)
+        if (reply := self._pending_joins.get(call_id)) and not reply.done():
+            reply.set_result(None)
+        for link in self._links.values():
+            if session_call := link.streams.get(call_id):
+                session_call.fail(SessionGone())

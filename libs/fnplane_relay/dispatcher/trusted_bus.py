@@ -1,0 +1,51 @@
+"""A wrapper around the bus that carries frames only to and from trusted workers.
+
+The bus restricts a worker to the subjects of its own instance, but that permission outlasts the instance and the
+revocation of its cluster. Everything that talks to workers uses this wrapper, so such a worker appears to be gone.
+"""
+
+from collections.abc import Callable, Container
+from functools import partial
+
+from fnplane_core.bus import Bus, Message, Subscription
+from fnplane_core.bus.interface import Handler
+from fnplane_relay.protocol import subjects
+from fnplane_relay.protocol.subjects import ANY_WORKER
+
+_TO_WORKER = subjects.to_worker(ANY_WORKER, "*").partition("*")[0]
+_FROM_WORKER = f".{ANY_WORKER}"
+
+
+class TrustedWorkerBus:
+    """A bus that drops messages to and from instances whose ids are not in `trusted`.
+
+    `on_untrusted` is called for each message that is received from such an instance.
+    """
+
+    def __init__(self, bus: Bus, trusted: Container[str], on_untrusted: Callable[[], None]) -> None:
+        self._bus = bus
+        self._trusted = trusted
+        self._on_untrusted = on_untrusted
+
+    def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
+        if subject.startswith(_TO_WORKER) and subject.rsplit(".", 3)[1] not in self._trusted:
+            # Bounce the message as if nobody subscribed, which tells a dispatcher that the call is safe to send
+            # elsewhere.
+            return self._bus.publish(reply, b"") if reply else True
+        return self._bus.publish(subject, data, reply)
+
+    def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:
+        filtered = partial(self._deliver_if_trusted, handler) if subject.endswith(_FROM_WORKER) else handler
+        return self._bus.subscribe(subject, filtered, group=group)
+
+    def check(self) -> None:
+        self._bus.check()
+
+    async def close(self) -> None:
+        await self._bus.close()
+
+    def _deliver_if_trusted(self, handler: Handler, message: Message) -> None:
+        if message.subject.rsplit(".", 2)[1] in self._trusted:
+            handler(message)
+        else:
+            self._on_untrusted()

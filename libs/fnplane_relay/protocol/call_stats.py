@@ -1,0 +1,55 @@
+"""Latency and error statistics of finished calls, which each `invocation` replica publishes once a second."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from itertools import islice
+
+import msgspec
+
+from fnplane_core.bus import Bus, Subscription
+
+_SUBJECT = "relay.v1.figures"
+_VERSIONS_PER_MESSAGE = 500
+_BUCKET_RATIO = 1.1
+_BUCKET_BOUNDS = [0.0001 * _BUCKET_RATIO**power for power in range(220)]
+"""The latency buckets' upper bounds in seconds, up to more than a day. All releases must use the same bounds."""
+
+
+class CallStats(msgspec.Struct, gc=False):
+    """The error count and the latency histogram of one function version's finished calls."""
+
+    errors: int = 0
+    latencies: dict[int, int] = {}
+    """The number of calls in each latency bucket, by bucket index. Unlike percentiles, these counts can be summed."""
+
+    @property
+    def calls(self) -> int:
+        return sum(self.latencies.values())
+
+    def record(self, seconds: float, failed: bool) -> None:
+        bucket = bisect_left(_BUCKET_BOUNDS, seconds)
+        self.latencies[bucket] = self.latencies.get(bucket, 0) + 1
+        self.errors += failed
+
+    def merge(self, other: "CallStats") -> None:
+        self.errors += other.errors
+        for bucket, calls in other.latencies.items():
+            self.latencies[bucket] = self.latencies.get(bucket, 0) + calls
+
+    def percentile_ms(self, percentile: int) -> float | None:
+        """Return a latency percentile in milliseconds, accurate to 5%, or None if there were no calls."""
+        remaining = self.calls * percentile
+        for bucket, calls in sorted(self.latencies.items()):
+            if (remaining := remaining - 100 * calls) <= 0:
+                return float(f"{1000 * _BUCKET_BOUNDS[0] * _BUCKET_RATIO ** (bucket - 0.5):.3g}")
+        return None
+
+
+def publish(bus: Bus, by_version: dict[str, CallStats]) -> None:
+    items = iter(by_version.items())
+    while batch := dict(islice(items, _VERSIONS_PER_MESSAGE)):
+        bus.publish(_SUBJECT, msgspec.msgpack.encode(batch))
+
+
+def listen(bus: Bus, on_stats: Callable[[dict[str, CallStats]], None]) -> Subscription:
+    return bus.subscribe(_SUBJECT, lambda it: on_stats(msgspec.msgpack.decode(it.data, type=dict[str, CallStats])))

@@ -1,0 +1,47 @@
+"""Helpers for proxying HTTP: filtering hop-by-hop headers, and recovering the original request target."""
+
+from collections.abc import Iterable
+
+from starlette.types import Scope
+
+from fnplane_relay.protocol.frames import Headers
+
+HOP_BY_HOP = frozenset(
+    {
+        b"connection",
+        b"keep-alive",
+        b"proxy-authenticate",
+        b"proxy-authorization",
+        b"proxy-connection",
+        b"te",
+        b"trailer",
+        b"transfer-encoding",
+        b"upgrade",
+    }
+)
+
+
+def end_to_end_headers(headers: Iterable[tuple[bytes, bytes]], dropped: frozenset[bytes]) -> Headers:
+    """Return the headers except those in `dropped` and those that the Connection header names.
+
+    Order and duplicates are preserved. Names must be in lower case, and `dropped` must include `HOP_BY_HOP`.
+    """
+    kept = []
+    connection_options: set[bytes] = set()
+    for header in headers:
+        name = header[0]
+        if name not in dropped:
+            kept.append(header)
+        elif name == b"connection" and header[1] != b"keep-alive":
+            connection_options.update(header[1].lower().replace(b",", b" ").split())
+    connection_options.discard(
+        b"content-length"
+    )  # Without Content-Length, the body would be parsed as the next message.
+    return [header for header in kept if header[0] not in connection_options] if connection_options else kept
+
+
+def request_target(scope: Scope) -> bytes:
+    """Return a request's path and query exactly as they were sent. ASGI's `path` is already percent-decoded."""
+    path: bytes = scope["raw_path"]
+    query: bytes = scope["query_string"]
+    return path + b"?" + query if query else path

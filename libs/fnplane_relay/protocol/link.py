@@ -1,0 +1,198 @@
+"""Flow control and loss detection for calls, used by both the dispatcher and the worker.
+
+Bodies are sent as numbered chunks within a credit window. The bus may drop any message, so while calls are open each
+end sends the other a heartbeat every second that lists them. A missing chunk, an unknown call or a silent peer ends the
+call at both ends. A lost message can therefore never leak a slot.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import AsyncIterator
+
+from fnplane_core.bus import Bus
+from fnplane_relay.protocol.frames import (
+    CHUNK_BYTES,
+    Abort,
+    AnyFrame,
+    Chunk,
+    Credit,
+    Data,
+    Frame,
+    Headers,
+    Heartbeat,
+    encode,
+)
+
+WINDOW_BYTES = 4 * CHUNK_BYTES
+HEARTBEAT_SECONDS = 1.0
+_MAX_MISSED_HEARTBEATS = 3
+_CHUNK_OVERHEAD = 256  # Charged for each chunk, so that the window also limits the number of tiny chunks.
+_MESSAGE_LOST = "A message between the platform and the instance was lost."
+
+
+class CallAborted(Exception):
+    """Raised when a call ends before its response is complete."""
+
+    def __init__(self, abort: Abort) -> None:
+        super().__init__(abort.detail)
+        self.abort = abort
+
+
+class CallStream:
+    """One end of a call: a flow-controlled, two-way stream of chunks with at most one reader and one writer."""
+
+    def __init__(self, id: str, *, may_send: int, may_receive: int) -> None:
+        self.id = id
+        self.link: Link | None = None
+        self.error: Exception | None = None
+        # Each direction begins with chunk 0, a RequestStart or a ResponseStart, which needs no credit.
+        self.sent = 0
+        self.received = 0
+        self.credit_given = may_receive
+        self._credit = may_send
+        self._spent = 0
+        self._consumed = 0
+        self._inbox: deque[Chunk] = deque()
+        self._reader: asyncio.Future[None] | None = None
+        self._writer: asyncio.Future[None] | None = None
+
+    async def read(self) -> Chunk:
+        """Return the next chunk. Chunks that arrived before a failure are returned before the failure is raised."""
+        while not self._inbox:
+            if self.error:
+                raise self.error
+            self._reader = asyncio.get_running_loop().create_future()
+            await self._reader
+        chunk = self._inbox.popleft()
+        if chunk.number:
+            self._consumed += len(chunk.body) + _CHUNK_OVERHEAD
+            if self.credit_given - self._consumed < WINDOW_BYTES // 2:
+                self.give_credit()
+        return chunk
+
+    async def body(self, first: Chunk) -> AsyncIterator[bytes]:
+        """Yield the body of `first`, a chunk that was already read, and then the bodies of all later chunks."""
+        chunk = first
+        yield chunk.body
+        while not chunk.end:
+            chunk = await self.read()
+            yield chunk.body
+
+    async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
+        """Send body data in chunks, waiting for credit as needed."""
+        for start in range(0, len(body) or 1, CHUNK_BYTES):
+            while self.link is None or self._spent >= self._credit:
+                await self._wait_for_writer_wakeup()
+            part = body[start : start + CHUNK_BYTES]
+            last = end and start + CHUNK_BYTES >= len(body)
+            self._spent += len(part) + _CHUNK_OVERHEAD
+            self.link.send(Data(self.id, self.sent, part, last, trailers if last else None))
+            self.sent += 1
+
+    async def _wait_for_writer_wakeup(self) -> None:
+        if self.error:
+            raise self.error
+        self._writer = asyncio.get_running_loop().create_future()
+        await self._writer
+
+    def give_credit(self) -> None:
+        if self.link:
+            self.credit_given = self._consumed + WINDOW_BYTES
+            self.link.send(Credit(self.id, self.credit_given))
+
+    def abort(self, abort: Abort) -> None:
+        """Fail the call at this end, and tell the other end to do the same."""
+        if self.link:
+            self.link.send(abort)
+        self.fail(CallAborted(abort))
+
+    def fail(self, error: Exception) -> None:
+        """Fail the call at this end only."""
+        self.error = self.error or error
+        self.detach()
+        _wake(self._reader)
+        _wake(self._writer)
+
+    def attach(self, link: "Link") -> None:
+        self.link = link
+        link.streams[self.id] = self
+
+    def detach(self) -> None:
+        if self.link:
+            del self.link.streams[self.id]
+            self.link = None
+            _wake(self._writer)
+
+    def on_chunk(self, chunk: Chunk) -> None:
+        if chunk.number != self.received:
+            self.abort(Abort(self.id, _MESSAGE_LOST))
+            return
+        self.received += 1
+        self._inbox.append(chunk)
+        _wake(self._reader)
+
+    def on_credit(self, total: int) -> None:
+        if total > self._credit:
+            self._credit = total
+            _wake(self._writer)
+
+
+def _wake(waiter: asyncio.Future[None] | None) -> None:
+    if waiter and not waiter.done():
+        waiter.set_result(None)
+
+
+class Link:
+    """The open calls between one dispatcher and one worker, as seen from either end."""
+
+    def __init__(self, bus: Bus, subject: str) -> None:
+        self.streams: dict[str, CallStream] = {}
+        self._bus = bus
+        self._subject = subject
+        self._missed_heartbeats = 0
+
+    def send(self, frame: Frame, reply: str = "") -> bool:
+        return self._bus.publish(self._subject, encode(frame), reply)
+
+    def receive(self, frame: AnyFrame) -> None:
+        self._missed_heartbeats = 0
+        if isinstance(frame, Chunk):
+            if stream := self.streams.get(frame.call):
+                stream.on_chunk(frame)
+        elif isinstance(frame, Credit):
+            if stream := self.streams.get(frame.call):
+                stream.on_credit(frame.total)
+        elif isinstance(frame, Abort):
+            if stream := self.streams.get(frame.call):
+                stream.fail(CallAborted(frame))
+        elif isinstance(frame, Heartbeat):
+            self._check_heartbeat(frame)
+
+    @property
+    def is_silent(self) -> bool:
+        """Whether the other end has sent nothing for several heartbeats while calls were open."""
+        # Count heartbeats instead of seconds, so that a stall of this process is not blamed on the other end.
+        return self._missed_heartbeats >= _MAX_MISSED_HEARTBEATS
+
+    def heartbeat(self) -> None:
+        """Send a heartbeat if any call is open. Call this every `HEARTBEAT_SECONDS`."""
+        self._missed_heartbeats = self._missed_heartbeats + 1 if self.streams else 0
+        if self.streams:
+            self.send(Heartbeat({id: (stream.sent, stream.credit_given) for id, stream in self.streams.items()}))
+
+    def abort_all(self, detail: str) -> None:
+        for stream in list(self.streams.values()):
+            stream.abort(Abort(stream.id, detail))
+
+    def _check_heartbeat(self, heartbeat: Heartbeat) -> None:
+        """Abort calls that the heartbeat shows to be unknown here or to have lost chunks, and apply its credits."""
+        for call_id, (sent, credit) in heartbeat.calls.items():
+            stream = self.streams.get(call_id)
+            if stream is None:
+                # If the call has just ended normally, its last chunk arrives first and the other end ignores this
+                # abort.
+                self.send(Abort(call_id, _MESSAGE_LOST))
+            elif sent > stream.received:
+                stream.abort(Abort(call_id, _MESSAGE_LOST))
+            else:
+                stream.on_credit(credit)

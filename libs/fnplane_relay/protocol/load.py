@@ -1,0 +1,179 @@
+"""The load reports that each dispatcher publishes once a second, and the aggregator that other services read."""
+
+import asyncio
+import time
+from collections.abc import Callable, Set
+from contextlib import suppress
+from typing import Annotated, NamedTuple
+from uuid import UUID
+
+import msgspec
+
+from fnplane_core.bus import Bus, Message, Subscription, request
+from fnplane_relay.protocol import subjects
+from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
+
+REPORT_TTL_SECONDS = 5.0
+_REFRESH_SECONDS = 0.5
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+
+
+class Load(msgspec.Struct, frozen=True):
+    """The number of calls that one function version has, at one dispatcher or summed over several."""
+
+    queued: int = 0
+    running: int = 0
+    peak: int = 0
+    """The highest recent number of concurrent calls, queued or running. It includes calls too short to be sampled."""
+    busy: frozenset[str] = frozenset()
+    """The ids of the instances that are running a call."""
+    mean: float | None = None
+    """The recent time-weighted average of concurrent calls, queued or running.
+
+    Each report is self-contained, so a lost report does not skew the others.
+    """
+    sure_peak: int = 0
+    """The highest peak of any single dispatcher, which is a lower bound on the true peak.
+
+    The summed `peak` can overstate, because the dispatchers may have peaked at different moments.
+    """
+
+    @property
+    def average(self) -> float:
+        return self.queued + self.running if self.mean is None else self.mean
+
+    def __add__(self, other: "Load") -> "Load":
+        return Load(
+            self.queued + other.queued,
+            self.running + other.running,
+            self.peak + other.peak,
+            self.busy | other.busy,
+            self.average + other.average,
+            max(self.sure_peak, other.sure_peak),
+        )
+
+
+class LoadReport(msgspec.Struct):
+    """One dispatcher's load. `leaving` marks the last report of a dispatcher that is shutting down."""
+
+    dispatcher: str
+    versions: dict[str, Load]
+    """The load by version id. Versions with no load are omitted."""
+    leaving: bool = False
+
+
+class QueuePosition(msgspec.Struct):
+    """The reply to a query for one call's position in the queue."""
+
+    account: str
+    function_id: UUID
+    version_id: UUID
+    ahead: int | None
+    """The number of calls ahead of this one in its dispatcher's queue, or None if it is no longer queued."""
+
+
+class LoadAggregator:
+    """Collects the load reports of all dispatchers and workers, and sums them for each function version."""
+
+    def __init__(self, bus: Bus, clock: Callable[[], float] = time.monotonic) -> None:
+        self._bus = bus
+        self._clock = clock
+        self._reports: dict[str, tuple[float, LoadReport]] = {}
+        self._held: dict[str, dict[str, tuple[float, int]]] = {}
+        self._report_arrived = asyncio.Event()
+
+    @property
+    def dispatchers(self) -> list[str]:
+        """The names of the dispatchers that have reported recently."""
+        self._expire_reports()
+        return list(self._reports)
+
+    def listen(self, on_load: Callable[[UUID], None] | None = None) -> Subscription:
+        """Subscribe to load reports. `on_load` is called with the id of each version that a report mentions."""
+
+        def on_report(message: Message) -> None:
+            report = msgspec.msgpack.decode(message.data, type=LoadReport)
+            self._reports[report.dispatcher] = (self._clock(), report)
+            if report.leaving:
+                del self._reports[report.dispatcher]
+            self._expire_held_counts()
+            self._report_arrived.set()
+            self._report_arrived.clear()
+            if on_load:
+                for version in report.versions:
+                    on_load(UUID(version))
+
+        def on_held_count(message: Message) -> None:
+            version, instance, _ = WorkerAddress.from_subject(message.subject)
+            count = msgspec.msgpack.decode(message.data, type=_Count)
+            self._held.setdefault(version, {})[instance] = (self._clock(), count)
+            if on_load:
+                on_load(UUID(version))
+
+        return _SubscriptionPair(
+            self._bus.subscribe(subjects.LOAD, on_report), self._bus.subscribe(subjects.held(ANY_WORKER), on_held_count)
+        )
+
+    def load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
+        """Return a version's load, summed over the live dispatchers and the calls that workers hold.
+
+        Return None if no dispatcher has reported recently. Silence may be a fault, so it must not be read as zero load.
+        """
+        self._expire_reports()
+        if not self._reports:
+            return None
+        at_workers = self.held(version_id, instances)
+        return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
+
+    def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
+        """Return the load of the sticky sessions and pollable calls that workers hold, which no dispatcher counts.
+
+        If `instances` is given, only their workers are counted, because a worker's bus connection can outlive its
+        instance and its cluster.
+        """
+        reports = self._held.get(str(version_id), {})
+        held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}
+        calls = sum(held.values())
+        return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
+
+    async def fresh_load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
+        await self.refresh()
+        return self.load(version_id, instances)
+
+    async def position(self, request_id: UUID) -> QueuePosition | None:
+        """Ask all replicas for a call's queue position. Return None if none knows the call and replies in time."""
+        try:
+            reply = await request(self._bus, subjects.position(str(request_id)), b"?", timeout=2 * _REFRESH_SECONDS)
+        except TimeoutError:
+            return None
+        return msgspec.msgpack.decode(reply, type=QueuePosition)
+
+    async def refresh(self) -> None:
+        """Ask every dispatcher to report now, and wait briefly for the reports of the known dispatchers."""
+        requested_at = self._clock()
+        self._expire_reports()
+        self._bus.publish(subjects.LOAD_REQUEST, b"")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REFRESH_SECONDS):
+                while not self._reports or any(received_at < requested_at for received_at, _ in self._reports.values()):
+                    await self._report_arrived.wait()
+
+    def _expire_reports(self) -> None:
+        now = self._clock()
+        self._reports = {name: last for name, last in self._reports.items() if now - last[0] <= REPORT_TTL_SECONDS}
+
+    def _expire_held_counts(self) -> None:
+        since = self._clock() - REPORT_TTL_SECONDS
+        recent = {
+            version: {id: it for id, it in holds.items() if it[0] >= since} for version, holds in self._held.items()
+        }
+        self._held = {version: holds for version, holds in recent.items() if holds}
+
+
+class _SubscriptionPair(NamedTuple):
+    first: Subscription
+    second: Subscription
+
+    def cancel(self) -> None:
+        self.first.cancel()
+        self.second.cancel()

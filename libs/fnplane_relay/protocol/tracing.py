@@ -1,0 +1,106 @@
+"""Trace spans for sampled calls. An unsampled call creates no span, and its trace headers pass through unchanged."""
+
+import os
+import random
+import re
+import time
+from collections import deque
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from opentelemetry import propagate, trace
+from opentelemetry.trace import Span, SpanKind, StatusCode
+
+from fnplane_relay.protocol.frames import Headers, RequestStart
+
+CLIENT, SERVER = SpanKind.CLIENT, SpanKind.SERVER
+
+_tracer = trace.get_tracer("fnplane")
+
+_TRACEPARENT = re.compile(rb"(?!ff)[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-(?!0{16})([0-9a-f]{16})-[0-9a-f]{2}(-.*)?")
+_MAX_UNSENT_SPANS = 4096
+
+
+def is_exported() -> bool:
+    """Return whether this process has an OpenTelemetry tracer provider configured."""
+    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
+def trace_context(span: Span) -> dict[str, str]:
+    carrier: dict[str, str] = {}
+    propagate.inject(carrier, trace.set_span_in_context(span))
+    return carrier
+
+
+def start_span(name: str, parent: Mapping[str, str], headers: Headers, kind: SpanKind) -> tuple[Span, Headers]:
+    """Start a span. Return it, and `headers` updated so that the next hop continues the trace from it."""
+    span = _tracer.start_span(name, propagate.extract(parent), kind)
+    trace_headers = {name.encode(): value.encode() for name, value in trace_context(span).items()}
+    return span, [*(header for header in headers if header[0] not in trace_headers), *trace_headers.items()]
+
+
+def end_span(span: Span, status: int) -> None:
+    """End a span with the HTTP status of the response. A status of 0 means that there was no response."""
+    if status:
+        span.set_attribute("http.response.status_code", status)
+    if not 0 < status < 500:
+        span.set_status(StatusCode.ERROR)
+    span.end()
+
+
+@dataclass(slots=True, eq=False)
+class OwnerSpan:
+    """A span that is exported to the function's owner.
+
+    It bypasses the OpenTelemetry SDK, whose spans go to the operator of the control plane.
+    """
+
+    name: str
+    trace_id: bytes
+    parent_id: bytes
+    id: bytes
+    attributes: dict[str, str | int]
+    started_ns: int
+    outbox: deque["OwnerSpan"]
+    ended_ns: int = 0
+    failed: bool = False
+
+    def end(self, status: int, *, completed: bool) -> None:
+        """End the span and queue it for export.
+
+        A status of 0 means that there was no response. `completed` means that the response ended successfully.
+        """
+        if status:
+            self.attributes["http.response.status_code"] = status
+        self.ended_ns, self.failed = time.time_ns(), not (completed and status < 500)
+        self.outbox.append(self)
+
+
+class OwnerSpanSampler:
+    """Samples calls for the traces that a function's owner receives.
+
+    Only the owner's ratio decides, so that callers of a shared function cannot raise the owner's telemetry bill.
+    """
+
+    def __init__(self, ratio: float) -> None:
+        self.ended: deque[OwnerSpan] = deque(maxlen=_MAX_UNSENT_SPANS)
+        self._ratio = ratio
+
+    def start_span(self, request: RequestStart) -> OwnerSpan | None:
+        """Start a span if the call is sampled, and rewrite the request's headers so that the function continues it."""
+        if random.random() >= self._ratio:
+            return None
+        parent = _TRACEPARENT.fullmatch(next((value for name, value in request.headers if name == b"traceparent"), b""))
+        trace_id, parent_id = (
+            (bytes.fromhex(it.decode()) for it in parent.group(1, 2)) if parent else (os.urandom(16), b"")
+        )
+        attributes: dict[str, str | int] = {
+            "faas.invocation_id": request.request_id,
+            "http.request.method": request.method[:32],
+            "url.path": request.target.partition(b"?")[0][:256].decode("latin-1"),
+        }
+        span = OwnerSpan("call function", trace_id, parent_id, os.urandom(8), attributes, time.time_ns(), self.ended)
+        replaced = (b"traceparent",) if parent else (b"traceparent", b"tracestate")
+        trace_headers = (b"traceparent", f"00-{trace_id.hex()}-{span.id.hex()}-01".encode())
+        request.headers = [*(header for header in request.headers if header[0] not in replaced), trace_headers]
+        return span

@@ -1,0 +1,127 @@
+"""A `pexec` call that can outlive its original request: the caller gets a 202 and then polls for the result."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+
+from fnplane_core.bus import Bus, is_connected
+from fnplane_relay.protocol.frames import Abort, Outcome
+from fnplane_relay.protocol.http1_client import HttpConnection
+from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.outputs import CallProgress, ProgressFile
+from fnplane_relay.worker.results import BufferedResult
+from fnplane_relay.worker.unstored_results import UnstoredResults
+
+_CHECK_INTERVAL_SECONDS = 0.1
+_MIN_POLL_TIMEOUT_SECONDS = 10
+_NOT_POLLED = "The call was cancelled, as it was not polled in time."
+
+
+class PollableCall:
+    """A call whose response the worker buffers, and whose caller may poll for it.
+
+    The call keeps its slot until it finishes, or until the caller stops polling, which cancels it. If the call has
+    returned 202 by then, its result is handed to `unstored`.
+    """
+
+    def __init__(
+        self,
+        first: Exchange,
+        max_result_bytes: int,
+        bus: Bus,
+        unstored: UnstoredResults,
+        on_hold: Callable[["PollableCall"], None],
+    ) -> None:
+        assert first.task
+        self.task = first.task
+        self.request_id = first.request.request_id
+        self.has_ended = False
+        self._first = first
+        self._max_result_bytes = max_result_bytes
+        self._bus = bus
+        self._unstored = unstored
+        self._on_hold = on_hold
+        self._held_at: float | None = None
+        self._waiting: Exchange | None = None
+        self._respond_by = 0.0
+        self._wakeup = asyncio.Event()
+        self._set_waiting(first)
+
+    def poll(self, exchange: Exchange) -> None:
+        """Attach a poll to the call. Any earlier poll that is still waiting gets a 202."""
+        if self._waiting:
+            self._respond_pending(self._waiting, None)
+        self._set_waiting(exchange)
+
+    async def handle_response(self, connection: HttpConnection, output_dir: str) -> None:
+        """Buffer the function's response while serving polls, and then deliver the result."""
+        with ExitStack() as cleanup:
+            result = cleanup.enter_context(closing(BufferedResult()))
+            collecting = asyncio.create_task(
+                result.collect(connection, self.request_id, output_dir, self._max_result_bytes)
+            )
+            collecting.add_done_callback(lambda _: self._wakeup.set())
+            try:
+                if await self._serve_polls(collecting, connection, ProgressFile(output_dir)):
+                    collecting.result()
+                    cleanup.pop_all()
+                else:
+                    result = BufferedResult()
+                    result.replace_with_problem(504, _NOT_POLLED, "nvcf-worker-service")
+            except BaseException:
+                if self._waiting and self._waiting is not self._first:
+                    self._waiting.abort(Abort(self._waiting.id, "The call has ended."))
+                raise
+            finally:
+                collecting.cancel()
+                self.has_ended = True
+        if self._held_at is None:
+            with closing(result):
+                await self._first.send_result(result)
+        else:
+            await self._unstored.add(self.request_id, result, time.monotonic() - self._held_at, self._waiting)
+
+    async def _serve_polls(
+        self, collecting: asyncio.Task[None], connection: HttpConnection, progress: ProgressFile
+    ) -> bool:
+        """Send a 202 whenever one is due, until the call finishes. Return False if the caller stops polling first."""
+        poll_timeout = max(2 * self._first.request.poll_seconds, _MIN_POLL_TIMEOUT_SECONDS)
+        polled_at = time.monotonic()
+        while time.monotonic() - polled_at < poll_timeout:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_CHECK_INTERVAL_SECONDS):
+                    await self._wakeup.wait()
+            self._wakeup.clear()
+            if collecting.done():
+                return True
+            exchange = self._waiting
+            if exchange and exchange.link:
+                # A 202 ends the caller's request, so it must wait until the function has received the whole body.
+                if connection.request_sent and (
+                    (update := progress.read_update()) or time.monotonic() >= self._respond_by
+                ):
+                    self._respond_pending(exchange, update)
+            elif is_connected(self._bus):  # While the bus is down no poll can arrive, so that time is not counted.
+                continue
+            polled_at = time.monotonic()
+        return False
+
+    def _set_waiting(self, exchange: Exchange) -> None:
+        self._waiting, self._respond_by = exchange, time.monotonic() + exchange.request.timeout_seconds
+        if exchange is not self._first:
+            self._wakeup.set()
+
+    def _respond_pending(self, exchange: Exchange, update: CallProgress | None) -> None:
+        """Respond to a request or a poll with 202, including the function's progress if there is an update."""
+        if exchange is self._first:
+            exchange.task = None  # From now on, a disconnect of the caller does not cancel the call.
+            self._held_at = time.monotonic()
+            self._on_hold(self)
+        body = bytes(update.partial_response) if update else b""
+        headers = [(b"content-length", b"%d" % len(body))]
+        if update:
+            headers += [(b"content-type", b"application/json"), (b"nvcf-percent-complete", b"%d" % update.progress)]
+        exchange.start_response(202, headers, body, True, Outcome.PENDING)
+        exchange.detach()
+        self._waiting = None

@@ -1,0 +1,99 @@
+"""The worker's side of a sticky session: one slot that all calls of the joined client connections share."""
+
+import asyncio
+import time
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fnplane_relay.protocol.frames import Abort, CallMode
+from fnplane_relay.protocol.http1_client import ConnectionPool
+from fnplane_relay.worker.exchange import Exchange, Upstream
+
+if TYPE_CHECKING:
+    from fnplane_relay.protocol.http2_client import Http2Channel
+
+
+class WorkerSession:
+    """A sticky session that holds one of the worker's slots.
+
+    It ends when its last client connection closes, or after an idle timeout, so a lost message cannot hold the slot for
+    long.
+    """
+
+    def __init__(self, first: Exchange, upstream: Upstream) -> None:
+        assert first.task
+        request = first.request
+        self.task = first.task
+        self.request_id = request.request_id
+        self.owner = request.target
+        self._upstream = upstream
+        self._idle_seconds = request.poll_seconds
+        self._pool = ConnectionPool(upstream.host, upstream.port)
+        self._connections = 1
+        self._calls: dict[asyncio.Task[None], Exchange] = {}
+        self._used_at = time.monotonic()
+        self._ended = asyncio.Event()
+
+    @property
+    def has_ended(self) -> bool:
+        return self._ended.is_set()
+
+    @property
+    def is_disconnected(self) -> bool:
+        """Whether no client connection is joined. After a broken connection, the session waits for a reconnect."""
+        return self._connections <= 0
+
+    def join(self) -> None:
+        self._connections += 1
+
+    def leave(self, *, broken: bool) -> None:
+        self._connections -= 1
+        if self.is_disconnected and not broken:
+            self.end()
+
+    def end(self) -> None:
+        self._ended.set()
+
+    def start(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        task = exchange.task = asyncio.create_task(work)
+        task.add_done_callback(self._on_done)
+        self._calls[task] = exchange
+
+    async def run(self) -> None:
+        """Wait until the session ends or reaches its idle timeout, then abort its calls and close its connections."""
+        try:
+            with closing(self._pool):
+                while not self.has_ended and (seconds := self._idle_seconds_left()) > 0:
+                    with suppress(TimeoutError):
+                        async with asyncio.timeout(seconds):
+                            await self._ended.wait()
+        finally:
+            self.end()
+            for exchange in self._calls.values():
+                exchange.abort(Abort(exchange.id, "The session has ended."))
+            await asyncio.gather(*self._calls, return_exceptions=True)
+            if "_channel" in vars(self):
+                self._channel.close()
+
+    async def forward(self, exchange: Exchange) -> None:
+        if exchange.request.mode is CallMode.HTTP2:
+            from fnplane_relay.worker import grpc
+
+            await grpc.forward(exchange, self._channel, self._upstream.sampler)
+        else:
+            await exchange.run(self._upstream, self._pool, exchange.stream_response)
+
+    @cached_property
+    def _channel(self) -> "Http2Channel":
+        from fnplane_relay.protocol.http2_client import Http2Channel
+
+        return Http2Channel(self._upstream.host, self._upstream.port)
+
+    def _idle_seconds_left(self) -> float:
+        return self._idle_seconds - (0 if self._calls else time.monotonic() - self._used_at)
+
+    def _on_done(self, task: asyncio.Task[None]) -> None:
+        del self._calls[task]
+        self._used_at = time.monotonic()

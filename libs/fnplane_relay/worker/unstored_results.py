@@ -1,0 +1,107 @@
+"""Holds the results of calls that returned 202, from when they finish until the control plane has stored them."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+from fnplane_core.loops import backoff
+from fnplane_relay.protocol.frames import Abort, ResultReady
+from fnplane_relay.protocol.link import CallAborted
+from fnplane_relay.worker.exchange import Exchange
+from fnplane_relay.worker.results import BufferedResult
+
+_RETENTION_SECONDS = 3600
+_MAX_RESULTS = 256
+_MAX_BYTES = 64 * 1024 * 1024
+_MAX_BACKOFF_SECONDS = 15
+
+
+@dataclass
+class _Entry:
+    result: BufferedResult
+    held_seconds: float
+    finished_at: float = field(default_factory=time.monotonic)
+    announce_at: float = 0
+    times_sent: int = 0
+    sending: dict[asyncio.Task[None], Exchange] = field(default_factory=dict)
+
+
+class UnstoredResults:
+    """Announces each result until a replica has fetched and stored it. A waiting result does not use a slot."""
+
+    def __init__(self, announce: Callable[[ResultReady], object]) -> None:
+        self._announce = announce
+        self._entries: dict[str, _Entry] = {}
+        self._removed = asyncio.Event()
+
+    async def add(self, request_id: str, result: BufferedResult, held_seconds: float, poll: Exchange | None) -> None:
+        """Take ownership of a result. Send it to the waiting poll if there is one, and otherwise announce it.
+
+        This blocks while too many results are unstored. The call then keeps its slot, which stops more results from
+        piling up.
+        """
+        self._entries[request_id] = _Entry(result, held_seconds)
+        if poll and poll.link:
+            self.send(poll)
+        else:
+            self._announce(ResultReady(request_id, 0))
+            self._entries[request_id].announce_at = time.monotonic() + 1
+        while request_id in self._entries and self._is_full:
+            await self._removed.wait()
+
+    def __contains__(self, request_id: str) -> bool:
+        return request_id in self._entries
+
+    def send(self, poll: Exchange) -> None:
+        entry = self._entries[poll.request.request_id]
+        task = poll.task = asyncio.create_task(self._send(entry, poll))
+        task.add_done_callback(partial(self._on_sent, entry))
+        entry.sending[task] = poll
+
+    def remove(self, request_id: str) -> None:
+        if entry := self._entries.pop(request_id, None):
+            for poll in entry.sending.values():
+                poll.abort(Abort(poll.id, "The instance no longer has the result."))
+            entry.result.close()
+            self._removed.set()
+            self._removed.clear()
+
+    def tick(self) -> None:
+        """Discard expired results, and announce again those that are due. Call this once a second."""
+        now = time.monotonic()
+        for request_id, entry in list(self._entries.items()):
+            if now - entry.finished_at > _RETENTION_SECONDS:
+                self.remove(request_id)
+            elif not entry.sending and now >= entry.announce_at:
+                self._announce(ResultReady(request_id, now - entry.finished_at))
+
+    async def wait_until_stored(self) -> None:
+        while self._entries:
+            await self._removed.wait()
+
+    def close(self) -> None:
+        for request_id in list(self._entries):
+            self.remove(request_id)
+
+    @property
+    def _is_full(self) -> bool:
+        return len(self._entries) > _MAX_RESULTS or sum(it.result.size for it in self._entries.values()) > _MAX_BYTES
+
+    async def _send(self, entry: _Entry, poll: Exchange) -> None:
+        with suppress(CallAborted):
+            await poll.send_result(entry.result, entry.held_seconds)
+            if not poll.request.stores_result:
+                self.remove(poll.request.request_id)
+
+    @staticmethod
+    def _on_sent(entry: _Entry, task: asyncio.Task[None]) -> None:
+        """Delay the next announcement so that the replica can store the result.
+
+        The delay grows with each attempt, because a large result is expensive to send again.
+        """
+        del entry.sending[task]
+        entry.times_sent += 1
+        entry.announce_at = time.monotonic() + backoff(entry.times_sent, first=1, maximum=_MAX_BACKOFF_SECONDS)

@@ -1,0 +1,323 @@
+"""The worker, which announces one instance on the bus and forwards calls to it.
+
+A worker has no queue: it admits or refuses each call immediately.
+"""
+
+import asyncio
+import itertools
+import logging
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from uuid import UUID
+
+from fnplane_core.bus import Bus, Message
+from fnplane_core.service.metrics import LatencyHistogram
+from fnplane_relay.protocol import frames, subjects
+from fnplane_relay.protocol.frames import (
+    CALL_GONE_STATUS,
+    HELD_BY_WORKER,
+    Abort,
+    AssetRequestStart,
+    CallMode,
+    Cancel,
+    JoinSession,
+    LeaveSession,
+    Refused,
+    RequestStart,
+    ResultReady,
+    SessionJoined,
+    SlotRequest,
+    WorkerStatus,
+)
+from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
+from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, CallAborted, Link
+from fnplane_relay.protocol.subjects import WorkerAddress
+from fnplane_relay.worker.exchange import Exchange, Upstream, UpstreamUnreachable
+from fnplane_relay.worker.pollable_call import PollableCall
+from fnplane_relay.worker.session import WorkerSession
+from fnplane_relay.worker.slots import SlotAllocator
+from fnplane_relay.worker.unstored_results import UnstoredResults
+
+log = logging.getLogger(__name__)
+
+_RESERVATION_SECONDS = 0.25
+_HEARTBEATS_PER_SWEEP = 60
+_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
+
+
+class Worker:
+    """Serves calls from all dispatchers for one function instance, up to the instance's concurrency limit."""
+
+    def __init__(self, bus: Bus, upstream: Upstream, on_unreachable: Callable[[], None]) -> None:
+        self.latencies = LatencyHistogram()
+        self._bus = bus
+        self._upstream = upstream
+        self._on_unreachable = on_unreachable
+        self._address = WorkerAddress(upstream.version_id, upstream.instance_id, secrets.token_hex(4))
+        self._pool = ConnectionPool(upstream.host, upstream.port)
+        self._slots = SlotAllocator(upstream.max_concurrency)
+        self._links: dict[str, Link] = {}
+        self._tasks: dict[asyncio.Task[None], str] = {}
+        """The task of each running call, and the dispatcher name under which the call holds its slot."""
+        self._held: dict[str, PollableCall | WorkerSession] = {}
+        self._unstored = UnstoredResults(self._announce_result)
+        self._accepting = self._is_draining = False
+        self._was_busy = False
+        upstream.assets.clear()
+        self._subscriptions = [
+            bus.subscribe(subjects.to_worker(self._address, "*"), self._on_frame),
+            bus.subscribe(subjects.probe(upstream.version_id, "*"), self._on_probe),
+        ]
+
+    @property
+    def calls(self) -> int:
+        return self._slots.in_use
+
+    def set_accepting(self, accepting: bool) -> None:
+        """Start or stop accepting new calls. Calls in progress continue."""
+        self._accepting = accepting
+        self._announce_with_retry(_FIRST_RETRY_SECONDS)
+
+    def resize(self, max_concurrency: int) -> None:
+        if max_concurrency != self._slots.limit:
+            self._slots.limit = max_concurrency
+            self._announce(self._status())
+
+    async def drain(self) -> None:
+        """Stop accepting calls, and wait for running calls, for sticky sessions and for results to be stored."""
+        self._is_draining, was_accepting = True, self._accepting
+        self.set_accepting(False)
+        for session in self._disconnected_sessions():
+            session.end()
+        # Allow time to refuse calls in transit, so that they are retried elsewhere instead of failing at shutdown.
+        if was_accepting:
+            await asyncio.sleep(_RESERVATION_SECONDS)
+        while self._tasks:
+            await asyncio.wait(self._tasks)
+        await self._unstored.wait_until_stored()
+
+    async def run(self) -> None:
+        """Send heartbeats until cancelled. Then abort every open call, and announce that this worker has stopped."""
+        try:
+            for heartbeats in itertools.count(1):
+                await asyncio.sleep(HEARTBEAT_SECONDS)
+                self._heartbeat()
+                if heartbeats % _HEARTBEATS_PER_SWEEP == 0:
+                    self._upstream.outputs.sweep()
+        finally:
+            self._accepting = False
+            for subscription in self._subscriptions:
+                subscription.cancel()
+            for link in self._links.values():
+                link.abort_all(frames.INSTANCE_STOPPED)
+                link.send(WorkerStatus(False, 0, {}, gone=True))
+            self._announce(WorkerStatus(False, 0, {}))
+            for task in self._tasks:
+                task.cancel()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
+            self._pool.close()
+            self._unstored.close()
+
+    def _heartbeat(self) -> None:
+        for dispatcher, link in list(self._links.items()):
+            if link.is_silent:
+                link.abort_all("The platform stopped responding.")
+            link.heartbeat()
+            if not link.streams:
+                del self._links[dispatcher]
+        if self._was_busy or self._slots.in_use:
+            self._announce(self._status())
+        if self._held:
+            self._report_held()
+        self._unstored.tick()
+        self._was_busy = bool(self._slots.in_use)
+
+    def _on_frame(self, message: Message) -> None:
+        dispatcher = subjects.last_token(message.subject)
+        if frame := frames.decode(message.data):
+            link = self._link(dispatcher)
+            link.receive(frame)
+            if isinstance(frame, RequestStart):
+                self._on_request(dispatcher, link, frame)
+            elif isinstance(frame, AssetRequestStart):
+                self._on_request(dispatcher, link, frame.request, frame.assets)
+            elif isinstance(frame, SlotRequest):
+                self._on_slot_request(dispatcher, frame)
+            elif isinstance(frame, Cancel):
+                self._on_cancel(frame.request_id)
+            elif isinstance(frame, LeaveSession) and isinstance(
+                session := self._held.get(frame.session_id), WorkerSession
+            ):
+                session.leave(broken=frame.broken and not self._is_draining)
+
+    def _on_probe(self, message: Message) -> None:
+        dispatcher = subjects.last_token(message.subject)
+        if isinstance(
+            slot_request := frames.decode(message.data), SlotRequest
+        ) and dispatcher not in self._on_slot_request(dispatcher, slot_request):
+            self._link(dispatcher).send(self._status())
+
+    def _on_slot_request(self, dispatcher: str, slot_request: SlotRequest) -> list[str]:
+        if slot_request.waited is None:
+            self._slots.withdraw(dispatcher)
+        else:
+            self._slots.add_waiter(
+                dispatcher, slot_request.priority, slot_request.accounts, time.monotonic() - slot_request.waited
+            )
+            if not self._slots.has_free and (disconnected := self._disconnected_sessions()):
+                disconnected[0].end()  # A queued call takes precedence over a client that might reconnect.
+        return self._reserve_slots()
+
+    def _on_request(
+        self, dispatcher: str, link: Link, request: RequestStart, assets: Sequence[tuple[UUID, int]] = ()
+    ) -> None:
+        if request.mode is CallMode.POLL:
+            self._on_poll(link, request)
+        elif request.in_session:
+            self._on_session_call(link, request)
+        elif self._accepting and self._slots.admit(dispatcher):
+            exchange = Exchange(request, assets)
+            exchange.attach(link)
+            task = exchange.task = asyncio.create_task(self._serve(exchange, link))
+            task.add_done_callback(partial(self._on_done, exchange))
+            self._tasks[task] = dispatcher
+        else:
+            link.send(Refused(request.call, self._accepting))
+
+    def _on_poll(self, link: Link, request: RequestStart) -> None:
+        exchange = Exchange(request)
+        exchange.attach(link)
+        if request.request_id in self._unstored:
+            self._unstored.send(exchange)
+        elif isinstance(held := self._held.get(request.request_id), PollableCall) and not held.has_ended:
+            held.poll(exchange)
+        else:
+            exchange.abort(Abort(request.call, "The instance no longer has the call.", CALL_GONE_STATUS))
+
+    def _on_cancel(self, request_id: str) -> None:
+        if request_id in self._unstored:
+            self._unstored.remove(request_id)
+        elif held := self._held.get(request_id):
+            held.task.cancel()
+
+    def _on_session_call(self, link: Link, request: RequestStart) -> None:
+        if isinstance(session := self._held.get(request.request_id), WorkerSession) and not session.has_ended:
+            exchange = Exchange(request)
+            exchange.attach(link)
+            session.start(exchange, self._serve(exchange, link, session))
+        else:
+            link.send(Refused(request.call, self._accepting))
+
+    def _on_join(self, session: WorkerSession, message: Message) -> None:
+        if isinstance(join := frames.decode(message.data), JoinSession):
+            session.join()
+            self._link(subjects.last_token(message.subject)).send(SessionJoined(join.call, session.owner))
+
+    async def _serve(self, exchange: Exchange, link: Link, session: WorkerSession | None = None) -> None:
+        handle_response, mode = exchange.stream_response, exchange.request.mode
+        if mode is CallMode.COLLECT:
+            hold = partial(self._hold, link)
+            handle_response = PollableCall(
+                exchange, self._upstream.max_result_bytes, self._bus, self._unstored, hold
+            ).handle_response
+        try:
+            if session:
+                await session.forward(exchange)
+            elif mode is CallMode.OPEN_SESSION:
+                await self._run_session(exchange, link)
+            else:
+                await exchange.run(self._upstream, self._pool, handle_response)
+        except UpstreamUnreachable:
+            self._accepting = False
+            if exchange.credit_given:  # The call's assets were already sent, so it cannot be retried.
+                exchange.abort(
+                    Abort(exchange.id, "The function accepts no connections.", source="inference-connection")
+                )
+            else:
+                link.send(Refused(exchange.id, accepting=False, unreachable=True))
+            self._on_unreachable()
+        except ConnectionBroken as error:
+            exchange.abort(Abort(exchange.id, f"The function failed: {error}.", source="inference-connection"))
+        except CallAborted:
+            pass
+        except Exception:
+            log.exception("A call could not be relayed", extra={"instance": self._upstream.instance_id})
+            exchange.abort(Abort(exchange.id, "The instance's worker failed."))
+        exchange.detach()
+
+    async def _run_session(self, exchange: Exchange, link: Link) -> None:
+        session = WorkerSession(exchange, self._upstream)
+        subscription = self._bus.subscribe(subjects.session(session.request_id, "*"), partial(self._on_join, session))
+        try:
+            self._hold(link, session)
+            exchange.start_response(200, [], b"", True)
+            exchange.detach()
+            await session.run()
+        finally:
+            subscription.cancel()
+
+    def _disconnected_sessions(self) -> list[WorkerSession]:
+        return [
+            it
+            for it in self._held.values()
+            if isinstance(it, WorkerSession) and it.is_disconnected and not it.has_ended
+        ]
+
+    def _hold(self, link: Link, held: PollableCall | WorkerSession) -> None:
+        """Transfer the slot of a pollable call or a sticky session from its dispatcher to the worker.
+
+        The dispatcher is about to consider the call finished, and must not assume that the slot is free.
+        """
+        self._slots.transfer(self._tasks[held.task], HELD_BY_WORKER)
+        self._tasks[held.task], self._held[held.request_id] = HELD_BY_WORKER, held
+        link.send(self._status())
+        self._report_held()
+
+    def _on_done(self, exchange: Exchange, task: asyncio.Task[None]) -> None:
+        self._slots.release(self._tasks.pop(task))
+        self.latencies.observe(time.monotonic() - exchange.started_at)
+        if self._held.pop(exchange.request.request_id, None):
+            self._announce(self._status())
+            self._report_held()
+        if self._slots.has_waiters:
+            self._reserve_slots()
+
+    def _report_held(self) -> None:
+        self._bus.publish(subjects.held(self._address), frames.encode(len(self._held)))
+
+    def _announce_result(self, result_ready: ResultReady) -> None:
+        self._bus.publish(subjects.result_ready(self._address), frames.encode(result_ready))
+
+    def _reserve_slots(self) -> list[str]:
+        until = time.monotonic() + _RESERVATION_SECONDS
+        reserved_for = self._slots.reserve_for_waiters(until) if self._accepting else []
+        for dispatcher in reserved_for:
+            self._link(dispatcher).send(self._status(reserved=True))
+            asyncio.get_running_loop().call_later(_RESERVATION_SECONDS, self._expire_reservation, dispatcher, until)
+        return reserved_for
+
+    def _expire_reservation(self, dispatcher: str, until: float) -> None:
+        self._slots.expire_reservation(dispatcher, until)
+        self._reserve_slots()
+
+    def _link(self, dispatcher: str) -> Link:
+        link = self._links.get(dispatcher)
+        if link is None:
+            link = self._links[dispatcher] = Link(self._bus, subjects.to_dispatcher(dispatcher, self._address))
+        return link
+
+    def _status(self, *, reserved: bool = False) -> WorkerStatus:
+        return WorkerStatus(self._accepting, self._slots.limit, self._slots.taken(), reserved)
+
+    def _announce(self, status: WorkerStatus) -> bool:
+        return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
+
+    def _announce_with_retry(self, retry: float) -> None:
+        """Announce the worker's status, retrying quickly while the bus is not connected.
+
+        A fast function is ready before its worker has connected, and its callers should not wait for the next probe.
+        """
+        if not self._announce(self._status()) and self._accepting and retry < _LAST_RETRY_SECONDS:
+            asyncio.get_running_loop().call_later(retry, self._announce_with_retry, retry * 1.25)

@@ -1,0 +1,172 @@
+"""A directory of downloaded artifacts, which any number of processes and hosts can share.
+
+An entry is downloaded into `parts` and assembled in `draft`. One atomic rename turns `draft` into `files`, the only
+directory that is ever mounted. The modification time of an entry's directory is when it was last known to be in use.
+"""
+
+import asyncio
+import hashlib
+import json
+import os
+import time
+from collections.abc import Awaitable, Callable, Iterable, Set
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from uuid import uuid4
+
+from filelock import FileLock, Timeout
+
+from fnplane_agent.artifacts.files import make_read_only, remove_tree, run_in_thread, run_steps
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_contracts.agents import RuntimeEvent
+from fnplane_contracts.artifacts import Artifact
+from fnplane_contracts.errors import DomainError
+from fnplane_contracts.workloads import Launch
+from fnplane_core.clock import age, utc_now
+from fnplane_core.net.egress import EgressGuard
+
+_FILES, _DRAFT, _PARTS = "files", "draft", "parts"
+_LOCK_POLL_SECONDS = 0.2
+
+GetCredentials = Callable[[Artifact], Awaitable[list[RegistryCredentials]]]
+RecordEvent = Callable[[RuntimeEvent], None]
+
+
+def cache_key(tenant: str, artifact: Artifact) -> str:
+    """Return the name of an artifact's cache entry.
+
+    The key includes the account, because a cached copy does not prove that another account may read the source.
+    """
+    return hashlib.sha256(json.dumps([tenant, artifact.uri, artifact.version]).encode()).hexdigest()[:32]
+
+
+def cache_keys(launches: Iterable[Launch]) -> set[str]:
+    return {cache_key(launch.tenant, artifact) for launch in launches for artifact in launch.artifacts}
+
+
+def mount_paths(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
+    """Map each artifact's mount path, such as `models/llama`, to its directory relative to the cache's root."""
+    return {
+        PurePosixPath(artifact.kind, artifact.name): PurePosixPath(
+            "entries", cache_key(launch.tenant, artifact), _FILES
+        )
+        for artifact in launch.artifacts
+    }
+
+
+@dataclass(frozen=True)
+class ArtifactCache:
+    """A cache of downloaded models and resources, with one file lock for each entry."""
+
+    root: Path
+
+    async def fill(
+        self, launch: Launch, credentials: GetCredentials, outbound: EgressGuard, limit: int, record_event: RecordEvent
+    ) -> None:
+        """Download each of the launch's artifacts that is not cached yet, up to `limit` bytes each.
+
+        Raises `StartFailed`, or any error that `credentials` raises.
+        """
+        for artifact in launch.artifacts:
+            job = _DownloadJob(artifact, self.root / "entries" / cache_key(launch.tenant, artifact), record_event)
+            try:
+                lock = await self._acquire_lock(job)
+                try:
+                    await job.run(credentials, outbound, limit)
+                finally:
+                    lock.release()
+            except OSError as error:
+                raise StartFailed(f"The {job.description} cannot be stored: {error.strerror}.") from error
+
+    async def evict(self, in_use: Set[str], unused_since: datetime) -> None:
+        """Delete the entries last used before `unused_since`, and mark those in `in_use` as used now."""
+        for entry in list(self.root.glob("entries/*")):
+            with suppress(Timeout, FileNotFoundError), self._lock(entry):  # A locked entry is being downloaded.
+                if entry.name in in_use:
+                    os.utime(entry)
+                elif age(datetime.fromtimestamp(entry.stat().st_mtime, UTC)) > utc_now() - unused_since:
+                    await run_in_thread(remove_tree, entry / _DRAFT)
+                    # Rename first, so that an interrupted removal leaves nothing to mount.
+                    with suppress(FileNotFoundError):
+                        (entry / _FILES).rename(entry / _DRAFT)
+                    await run_in_thread(remove_tree, entry)
+
+    async def _acquire_lock(self, job: "_DownloadJob") -> FileLock:
+        lock, has_waited = self._lock(job.entry), False
+        while True:
+            with suppress(Timeout):
+                lock.acquire()
+                return lock
+            if not (has_waited or (job.entry / _FILES).exists()):
+                job.emit_event("Downloading", f"Waiting for another instance to download the {job.description}.")
+            has_waited = True
+            await asyncio.sleep(_LOCK_POLL_SECONDS)
+
+    def _lock(self, entry: Path) -> FileLock:
+        """Return the file lock of an entry. The kernel releases the lock however its holder exits."""
+        return FileLock(self.root / "locks" / entry.name, blocking=False)
+
+
+@dataclass(frozen=True)
+class _DownloadJob:
+    """The work of getting one artifact into its cache entry, with events that report the progress."""
+
+    artifact: Artifact
+    entry: Path
+    record_event: RecordEvent
+
+    @property
+    def description(self) -> str:
+        return f"{self.artifact.kind.name.lower()} {self.artifact.name}"
+
+    def emit_event(self, reason: str, message: str) -> None:
+        self.record_event(RuntimeEvent(key=str(uuid4()), time=utc_now(), reason=reason, message=message[:2000]))
+
+    async def run(self, credentials: GetCredentials, outbound: EgressGuard, limit: int) -> None:
+        self.entry.mkdir(parents=True, exist_ok=True)
+        try:
+            if (self.entry / _FILES).exists():
+                self.emit_event("Cached", f"The {self.description} is in the cache.")
+            else:
+                await self._download(await credentials(self.artifact), outbound, limit)
+            await run_in_thread(remove_tree, self.entry / _PARTS)
+        finally:
+            os.utime(self.entry)
+
+    async def _download(self, credentials: list[RegistryCredentials], outbound: EgressGuard, limit: int) -> None:
+        from fnplane_agent.artifacts.download import download  # Most agents never need this import.
+
+        source, started_at = self.artifact.source, time.monotonic()
+        parts, draft = self.entry / _PARTS, self.entry / _DRAFT
+        await run_in_thread(remove_tree, draft)
+        draft.mkdir()
+        parts.mkdir(exist_ok=True)
+        self.emit_event("Downloading", f"Downloading the {self.description} from {source.registry}.")
+        try:
+            size = await download(
+                source,
+                credentials,
+                outbound,
+                parts=parts,
+                destination=draft,
+                limit=limit,
+                progress=self._report_progress,
+            )
+        except (DomainError, OSError) as error:
+            await run_in_thread(remove_tree, draft)
+            if source.unpack and not any(parts.glob("*.part")):  # A fixed archive may be published at the same URL.
+                await run_in_thread(remove_tree, parts)
+            if isinstance(error, OSError):
+                raise
+            raise StartFailed(f"The {self.description} cannot be downloaded. {error}") from error
+        await run_steps(make_read_only(draft))
+        draft.rename(self.entry / _FILES)
+        self.emit_event(
+            "Downloaded", f"Downloaded the {self.description}: {size:,} bytes in {time.monotonic() - started_at:.1f} s."
+        )
+
+    def _report_progress(self, received: int) -> None:
+        self.emit_event("Downloading", f"{received:,} bytes of the {self.description} have arrived.")

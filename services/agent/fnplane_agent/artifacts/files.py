@@ -1,0 +1,75 @@
+"""File helpers for downloads: checks on names and disk space, and slow disk work moved off the event loop."""
+
+import asyncio
+import os
+import shutil
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import TypeVar
+
+from fnplane_contracts.errors import Invalid
+
+T = TypeVar("T")
+
+CHUNK_BYTES = 4 << 20
+MAX_FILES = 100_000
+_RESERVED_BYTES = 1 << 30
+
+
+def safe_relative_path(name: str) -> str:
+    """Return `name` if it cannot escape a directory that it is joined to. Otherwise raise `Invalid`."""
+    parts = name.split("/")
+    if len(name) > 1024 or not name.isprintable() or any(part in ("", ".", "..") for part in parts):
+        raise Invalid(f"The file name {name[:200]!r} is not a plain relative path.")
+    return name
+
+
+def require_disk_space(directory: Path, needed: int) -> None:
+    """Raise `Invalid` unless the disk has `needed` bytes free beyond a reserve.
+
+    The reserve is for the logs, results and control plane's store that may share the disk.
+    """
+    disk = shutil.disk_usage(directory)
+    if needed > (available := max(0, disk.free - min(_RESERVED_BYTES, disk.total // 20))):
+        raise Invalid(f"It needs at least {needed} more bytes, and the disk has room for {available}.")
+
+
+async def run_in_thread(work: Callable[..., T], *arguments: object) -> T:
+    """Run `work` in a thread, and wait for it to finish even if the caller is cancelled.
+
+    Otherwise the thread could go on writing after the caller had released its lock.
+    """
+    running = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    try:
+        return await asyncio.shield(running)
+    finally:
+        await asyncio.wait([running])
+
+
+async def run_steps(steps: Generator[bool, None, None]) -> None:
+    """Run a generator's steps in a thread. The work can be cancelled wherever the generator yields True."""
+    with closing(steps):
+        while await run_in_thread(next, steps, False):
+            pass
+
+
+def make_read_only(directory: Path) -> Generator[bool, None, None]:
+    """Make a tree readable by all and writable by none, and sync it to disk. Yields after each file."""
+    for parent, _, names in os.walk(directory, topdown=False):
+        for path, mode in (*((Path(parent, name), 0o444) for name in names), (Path(parent), 0o555)):
+            descriptor = os.open(path, os.O_RDONLY)
+            try:
+                os.fchmod(descriptor, mode)
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+            yield True
+
+
+def remove_tree(directory: Path) -> None:
+    """Delete a directory tree if it exists, even if it has been made read-only."""
+    for parent, _, _ in os.walk(directory):
+        Path(parent).chmod(0o700)
+    if directory.exists():
+        shutil.rmtree(directory)

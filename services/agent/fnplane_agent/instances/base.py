@@ -1,0 +1,111 @@
+"""The base class of instances, through which the agent's reconcile loop controls them on every runtime."""
+
+import asyncio
+import logging
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable
+
+from fnplane_agent.logs.shipping import LogShipperGroup
+from fnplane_contracts.agents import Assignment, InstanceReport, RuntimeEvent
+from fnplane_contracts.workloads import Failure, InstanceState
+
+log = logging.getLogger(__name__)
+
+_MAX_UNSENT_EVENTS = 100
+
+
+class StartFailed(Exception):
+    """An instance could not be started. The message is the cause that users see, as a full sentence."""
+
+
+class Instance(ABC):
+    """One running copy of a function or a task, from its start until its end has been reported."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self.assignment = assignment
+        self.report = InstanceReport(state=InstanceState.PENDING)
+        self.unsent_events: deque[RuntimeEvent] = deque(maxlen=_MAX_UNSENT_EVENTS)
+        self.log_shipping = LogShipperGroup(assignment.launch.version_id)
+        self._on_change: Callable[[], None] = lambda: None
+        self._stop_requested = asyncio.Event()
+        self._agent_stopping = asyncio.Event()
+        """Set when the agent is stopping and leaves the instance to the next agent."""
+        self._keep_running = False
+
+    @property
+    def has_ended(self) -> bool:
+        return self.report.state is InstanceState.ENDED
+
+    @property
+    def blocks_handover(self) -> bool:
+        """Whether the instance is at a step of its start at which the next agent could not take it over."""
+        return False
+
+    def update(self, assignment: Assignment) -> None:
+        """Apply the latest assignment, and begin to stop if it says that the instance is terminating."""
+        self.assignment = assignment
+        if assignment.state is InstanceState.TERMINATING:
+            self.stop()
+
+    def stop(self) -> None:
+        """Request a graceful stop: finish the calls in progress, then end the function."""
+        self._stop_requested.set()
+
+    def leave_running(self) -> None:
+        """Stop supervising the instance, and leave it running for the next agent, unless it is already stopping."""
+        self._keep_running = not self._stop_requested.is_set()
+        self._stop_requested.set()
+        self._agent_stopping.set()
+
+    def record_event(self, event: RuntimeEvent) -> None:
+        """Queue an event to be sent to the control plane."""
+        self.unsent_events.append(event)
+        self._on_change()
+
+    async def run(self, on_change: Callable[[], None]) -> None:
+        """Supervise the instance until it ends, and call `on_change` whenever it has a new state or event.
+
+        An unexpected error ends only this instance, and never the agent.
+        """
+        self._on_change = on_change
+        try:
+            await self._run()
+        except StartFailed as error:
+            self._set_state(InstanceState.ENDED, Failure(cause=str(error)))
+        except Exception:
+            log.exception("Instance %s could not be supervised", self.assignment.instance_id)
+            try:
+                await self._force_stop()
+            except Exception:
+                log.exception("Instance %s could not be ended", self.assignment.instance_id)
+            self._set_state(
+                InstanceState.ENDED, Failure(cause="The agent failed to supervise the instance; see the agent's log.")
+            )
+
+    @abstractmethod
+    async def _run(self) -> None:
+        """Start the instance unless it was adopted, and supervise it until it ends. Raises `StartFailed`."""
+
+    @abstractmethod
+    async def _force_stop(self) -> None:
+        """End whatever is still running of the instance, without draining calls."""
+
+    @abstractmethod
+    async def remove(self) -> None:
+        """Clean up after an instance whose end has been reported."""
+
+    def _reword_for_task(self, failure: Failure) -> Failure:
+        """Replace "The function" with "The task" in a task's failure. Runtimes use the first for every workload."""
+        is_task = self.assignment.launch.task
+        return failure.changed(cause=failure.cause.replace("The function", "The task", 1)) if is_task else failure
+
+    def _set_state(self, state: InstanceState, failure: Failure | None = None, *, completed: bool = False) -> None:
+        failure = failure and self._reword_for_task(failure)
+        self.report = InstanceReport(state=state, failure=failure, completed=completed)
+        name = f"{self.assignment.instance_id} of {self.assignment.launch.function_name}"
+        if failure:
+            log.warning("Instance %s failed. %s", name, failure.cause)
+        else:
+            log.info("Instance %s: %s", name, state.lower())
+        self._on_change()

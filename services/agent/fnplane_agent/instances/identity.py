@@ -1,0 +1,61 @@
+"""The environment variables and request headers that tell a function or a task who and where it is."""
+
+from dataclasses import dataclass
+
+from fnplane_contracts.agents import Assignment, Assignments
+
+TASK_RESULTS_DIR = "/var/task/results"
+"""The directory in which a containerised task writes its results."""
+
+_HEADER_VARIABLES = ("FUNCTION_ID", "FUNCTION_VERSION_ID", "FUNCTION_NAME", "BACKEND", "INSTANCETYPE", "REGION", "ENV")
+
+
+@dataclass(frozen=True)
+class ClusterLocation:
+    """The backend (cluster group), region and attributes that the control plane has on record for the cluster."""
+
+    backend: str = ""
+    region: str = ""
+    attributes: frozenset[str] = frozenset()
+    """The attributes that the cluster was registered with."""
+
+    @classmethod
+    def from_assignments(cls, listing: Assignments) -> "ClusterLocation":
+        return cls(listing.backend, listing.region, frozenset(listing.attributes))
+
+
+def identity_variables(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:
+    """Return the `NVCF_*` and `NVCT_*` environment variables that identify an instance."""
+    launch = assignment.launch
+    task_variables = {
+        "NVCT_TASK_ID": str(launch.version_id),
+        "NVCT_TASK_NAME": launch.function_name,
+        "NVCT_NCA_ID": launch.account,
+    }
+    function_variables = {
+        "NVCF_FUNCTION_ID": str(launch.function_id),
+        "NVCF_FUNCTION_VERSION_ID": str(launch.version_id),
+        "NVCF_FUNCTION_NAME": launch.function_name,
+        "NVCF_NCA_ID": launch.account,
+    }
+    return (task_variables if launch.task else function_variables) | {
+        "NVCF_BACKEND": location.backend,
+        "NVCF_INSTANCETYPE": assignment.instance_type,
+        "NVCF_INSTANCETYPE_VALUE": assignment.instance_type.rpartition("_")[0],
+        "NVCF_REGION": location.region,
+        "NVCF_ENV": "default",
+    }
+
+
+def result_variables(assignment: Assignment, directory: str = TASK_RESULTS_DIR) -> dict[str, str]:
+    """Return the variables that tell a task where to write results and progress. A function gets none."""
+    paths = {"NVCT_RESULTS_DIR": directory, "NVCT_PROGRESS_FILE_PATH": f"{directory}/progress"}
+    return paths if assignment.launch.task else {}
+
+
+def identity_headers(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:
+    """Return the `nvcf-*` headers that identify the instance in every call to its function."""
+    values = identity_variables(assignment, location)
+    return {f"nvcf-{name.lower().replace('_', '-')}": values[f"NVCF_{name}"] for name in _HEADER_VARIABLES} | {
+        "nvcf-nspectid": ""
+    }

@@ -1,0 +1,44 @@
+"""The workers' Prometheus metrics, under the names that NVCF's dashboards use."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from fnplane_agent.instances.monitor import InstanceMonitor
+
+_PREFIX = "nvcf_worker_service_"
+_LABELS = ["function_id", "function_version_id", "instance_id"]
+
+
+class CallbackCollector(Collector):
+    """A Prometheus collector that gets its metrics from a function."""
+
+    def __init__(self, collect: Callable[[], Iterable[Metric]]) -> None:
+        self._collect = collect
+
+    def collect(self) -> Iterable[Metric]:
+        return self._collect()
+
+
+def worker_metrics(monitors: Iterable[InstanceMonitor]) -> Iterator[Metric]:
+    slots = GaugeMetricFamily(_PREFIX + "worker_thread_count_total", "Slots", labels=_LABELS)
+    busy = CounterMetricFamily(
+        _PREFIX + "worker_thread_busy_seconds", "Total time that finished calls held a slot", labels=_LABELS
+    )
+    started = CounterMetricFamily(_PREFIX + "request", "Calls admitted", labels=_LABELS)
+    ended = CounterMetricFamily(_PREFIX + "response", "Calls ended", labels=_LABELS)
+    checks = CounterMetricFamily(_PREFIX + "healthcheck", "Health checks made", labels=_LABELS)
+    latency = HistogramMetricFamily(
+        _PREFIX + "inference_request_latency_seconds", "Time that a call held a slot", labels=_LABELS
+    )
+    for monitor in monitors:
+        launch, latencies = monitor.assignment.launch, monitor.worker.latencies
+        labels = [str(launch.function_id), str(launch.version_id), monitor.assignment.instance_id]
+        slots.add_metric(labels, launch.max_concurrency)
+        busy.add_metric(labels, latencies.seconds)
+        started.add_metric(labels, latencies.count + monitor.worker.calls)
+        ended.add_metric(labels, latencies.count)
+        checks.add_metric(labels, monitor.health.checks)
+        latency.add_metric(labels, latencies.buckets(), latencies.seconds)
+    yield from (slots, busy, started, ended, checks, latency)

@@ -1,0 +1,101 @@
+"""Pairs a running function with its worker and its health check, in the agent or in a pod's sidecar."""
+
+import asyncio
+from collections.abc import Callable
+from datetime import timedelta
+from pathlib import Path
+from typing import Protocol
+
+from fnplane_agent.instances import identity
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.settings import WorkerSettings
+from fnplane_contracts.agents import Assignment
+from fnplane_contracts.base import iso_duration
+from fnplane_contracts.workloads import InstanceState
+from fnplane_core.bus import Bus
+from fnplane_relay.protocol.tracing import OwnerSpanSampler
+from fnplane_relay.worker import HealthChecker, Upstream, Worker
+
+_MIN_STARTUP_TIMEOUT = timedelta(seconds=1)
+
+
+class FunctionEndpoint(Protocol):
+    """The address and output directory through which a worker reaches a started function."""
+
+    @property
+    def host(self) -> str: ...
+    @property
+    def port(self) -> int: ...
+    @property
+    def health_port(self) -> int: ...
+    @property
+    def output_dir(self) -> Path: ...
+    @property
+    def output_dir_as_seen(self) -> str | None:
+        """The path of `output_dir` inside the function's container, or None if the path is the same."""
+
+
+class InstanceMonitor:
+    """Owns one function instance's worker, and lets it accept calls only while the function is healthy."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        location: ClusterLocation,
+        endpoint: FunctionEndpoint,
+        bus: Bus,
+        settings: WorkerSettings,
+    ) -> None:
+        assert assignment.launch.health
+        self.assignment = assignment
+        self._unhealthy_timeout = settings.unhealthy_timeout
+        telemetries = assignment.launch.telemetries
+        self.sampler = (
+            OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
+        )
+        function = Upstream(
+            version_id=str(assignment.launch.version_id),
+            instance_id=assignment.instance_id,
+            host=endpoint.host,
+            port=endpoint.port,
+            max_concurrency=assignment.launch.max_concurrency,
+            headers=identity.identity_headers(assignment, location),
+            output_dir=endpoint.output_dir,
+            output_dir_in_function=endpoint.output_dir_as_seen,
+            max_result_bytes=settings.max_result_bytes,
+            sampler=self.sampler,
+        )
+        self.health = HealthChecker(endpoint.host, endpoint.health_port, assignment.launch.health)
+        self.worker = Worker(bus, function, self.health.report_connect_failure)
+
+    def update(self, assignment: Assignment) -> None:
+        """Apply a changed assignment, which may change the worker's number of slots."""
+        self.assignment = assignment
+        self.worker.resize(assignment.launch.max_concurrency)
+
+    async def monitor_health(self, set_state: Callable[[InstanceState], None], started_seconds_ago: float = 0) -> str:
+        """Check the function's health in a loop, and accept calls only while the check passes.
+
+        Return the failure's cause when the function misses its startup timeout or stays unhealthy for too long.
+        """
+        launch, health = self.assignment.launch, self.health
+        timeout = max(_MIN_STARTUP_TIMEOUT, launch.startup_timeout - timedelta(seconds=started_seconds_ago))
+        timeout_reason = f"was not healthy within its startupTimeout of {iso_duration(launch.startup_timeout)}"
+        has_been_ready = self.assignment.state in (InstanceState.RUNNING, InstanceState.UNHEALTHY)
+        if has_been_ready and not await health.check_once():
+            set_state(InstanceState.UNHEALTHY)
+        while True:
+            if has_been_ready:
+                timeout = self._unhealthy_timeout
+                timeout_reason = f"stayed unhealthy for {iso_duration(timeout)}"
+            try:
+                async with asyncio.timeout(timeout.total_seconds()):
+                    await health.wait_until_healthy()
+            except TimeoutError:
+                return f"The function {timeout_reason}: {health.failure_reason}."
+            has_been_ready = True
+            self.worker.set_accepting(True)
+            set_state(InstanceState.RUNNING)
+            await health.wait_until_unhealthy()
+            self.worker.set_accepting(False)
+            set_state(InstanceState.UNHEALTHY)

@@ -1,0 +1,183 @@
+"""Fetches an instance's secrets from the secret service, `ess`, and writes them to files.
+
+Each read is authorised by an assertion: a token that `icms` issues for that one instance.
+"""
+
+import asyncio
+import base64
+import json
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+from uuid import UUID
+
+from fnplane_agent.logs.masking import SecretMasker
+from fnplane_contracts.agents import AssertionPurpose, Assignment
+from fnplane_contracts.errors import NotFound, Unavailable
+from fnplane_contracts.secrets import SecretData
+from fnplane_contracts.telemetries import TelemetryDestination, basic_credentials, destination_path
+from fnplane_core.clients.credentials import Credential, RenewingCredential
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.files import write_atomically
+from fnplane_core.loops import repeat
+
+SECRETS_FILE, ACCOUNTS_SECRETS_FILE = "secrets.json", "accounts-secrets.json"
+TELEMETRY_REFRESH_SECONDS = 60
+"""How often an instance fetches its telemetry credentials, in case it is not notified of a change."""
+
+SecretFiles = dict[str, SecretData]
+"""The contents of an instance's secret files, keyed by file name."""
+
+
+def write_secret_files(directory: Path, files: SecretFiles, mode: int = 0o600) -> None:
+    """Write the secret files that have changed. Each write is atomic, so a reader never sees a partial file."""
+    for name, secrets in files.items():
+        path, text = directory / name, json.dumps(secrets)
+        if not path.exists() or path.read_bytes() != text.encode():
+            write_atomically(path, text, durable=False, mode=mode)
+
+
+def values_to_mask(files: SecretFiles) -> list[Any]:
+    """Return every secret value to mask in an instance's logs.
+
+    This includes each telemetry user name and password in the encoded form of a Basic authorization header.
+    """
+    values = [value for secrets in files.values() for value in secrets.values()]
+    for value in files.get(ACCOUNTS_SECRETS_FILE, {}).values():
+        values += basic_credentials(value)
+    return values
+
+
+class SecretDirectory:
+    """The secret files of an instance on a host, and a record of their past values for a later agent to mask.
+
+    The record stays in `instance_dir` until that is removed, because logs are still sent after the instance ends.
+    """
+
+    def __init__(self, path: Path, instance_dir: Path, mode: int = 0o600) -> None:
+        self.masker = SecretMasker()
+        self._path = path
+        self._record = instance_dir / "masked.json"
+        self._mode = mode
+        self._recorded = _read_json(self._record) or []
+        self.masker.update(self._recorded)
+        if files := {
+            name: it
+            for name in (SECRETS_FILE, ACCOUNTS_SECRETS_FILE)
+            if isinstance(it := _read_json(path / name), dict)
+        }:
+            self.masker.update(values_to_mask(files))
+
+    def write(self, files: SecretFiles) -> None:
+        """Write the secret files. The values are recorded first, so the function never has one that is not masked."""
+        self.masker.update(values_to_mask(files))
+        if any(value not in self._recorded for value in self.masker.values):
+            write_atomically(self._record, json.dumps(self.masker.values))
+            self._recorded = self.masker.values
+        write_secret_files(self._path, files, self._mode)
+
+    def remove_files(self) -> None:
+        for name in (SECRETS_FILE, ACCOUNTS_SECRETS_FILE):
+            (self._path / name).unlink(missing_ok=True)
+
+
+def _read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return None
+
+
+@dataclass(frozen=True)
+class RegistryCredentials:
+    """A user name and password for an image registry, a chart repository or an artifact source."""
+
+    user: str
+    password: str = field(repr=False)
+
+    @classmethod
+    def decode(cls, encoded: str) -> Self:
+        """Parse the base64 encoding of `user:password`."""
+        return cls(*base64.b64decode(encoded).decode().split(":", 1))
+
+
+@dataclass(frozen=True)
+class SecretSource:
+    """Reads the secrets, registry credentials and telemetry destinations of a cluster's instances."""
+
+    cluster_id: UUID
+    link: IcmsAgentClient
+    ess: EssClient
+
+    async def fetch(self, assignment: Assignment) -> SecretFiles:
+        """Return the secret files that an instance should have."""
+        files = {}
+        if path := assignment.launch.secrets_path:
+            files[SECRETS_FILE] = await self._read(assignment, path, AssertionPurpose.SECRETS)
+        if destinations := await self.destinations(assignment):
+            files[ACCOUNTS_SECRETS_FILE] = {it.name: it.value for it in destinations.values()}
+        return files
+
+    async def destinations(self, assignment: Assignment) -> dict[UUID, TelemetryDestination]:
+        """Return the instance's telemetry endpoints with their credentials, keyed by telemetry id."""
+        launch = assignment.launch
+        ids = dict.fromkeys(launch.telemetries.ids.values()) if launch.telemetries else {}
+        return {
+            id: TelemetryDestination.model_validate(
+                await self._read(assignment, destination_path(launch.account, id), AssertionPurpose.SECRETS)
+            )
+            for id in ids
+        }
+
+    async def keep_updated(
+        self, assignment: Assignment, stale: asyncio.Event, write: Callable[[SecretFiles], None]
+    ) -> None:
+        """Fetch the secrets and pass them to `write` whenever `stale` is set, until cancelled.
+
+        An instance that exports telemetry is also refreshed periodically.
+        """
+
+        async def update() -> None:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TELEMETRY_REFRESH_SECONDS if assignment.launch.telemetries else None):
+                    await stale.wait()
+            stale.clear()
+            try:
+                write(await self.fetch(assignment))
+            except NotFound:
+                pass  # The instance or its version is being removed.
+            except OSError as error:
+                stale.set()
+                raise Unavailable(f"The secret files cannot be written: {error.strerror}.") from error
+            except Exception:
+                stale.set()
+                raise
+
+        await repeat("Updating secrets", update, every=0)
+
+    async def registry_credentials(self, assignment: Assignment, path: str | None = None) -> list[RegistryCredentials]:
+        """Return the account's credentials stored at `path`, which defaults to that of the image's registry.
+
+        The list is empty if the account has none, which is enough for a public image.
+        """
+        found = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
+        return [RegistryCredentials.decode(value) for value in found]
+
+    async def encoded_credentials(self, assignment: Assignment, path: str | None) -> list[str]:
+        """Return the credentials stored at `path`, each as the base64 encoding of `user:password`."""
+        try:
+            return [] if path is None else list((await self._read(assignment, path, AssertionPurpose.PULL)).values())
+        except NotFound:
+            return []
+
+    def credential(self, assignment: Assignment, purpose: AssertionPurpose) -> Credential:
+        """Return a self-renewing token that acts for the instance, for one purpose only."""
+        return RenewingCredential(partial(self.link.assertion, self.cluster_id, assignment.instance_id, purpose))
+
+    async def _read(self, assignment: Assignment, path: str, purpose: AssertionPurpose) -> SecretData:
+        assertion = await self.link.assertion(self.cluster_id, assignment.instance_id, purpose)
+        return (await self.ess.read(path, assertion.token)).data

@@ -1,0 +1,1 @@
+"""Reads instances' logs, masks the secrets in them, and ships them to the control plane."""

@@ -1,0 +1,183 @@
+"""Turns the raw fragments of a runtime's log into the lines that the agent sends out.
+
+Fragments are joined and secrets are masked, and only then is a long line split. For a line that is redrawn with
+carriage returns, such as a progress bar, the current text is emitted every `REDRAW_SECONDS` and when the line ends.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing
+
+from fnplane_agent.logs.masking import SecretMasker, mask_spans
+from fnplane_agent.logs.reading import MAX_LINE_BYTES, LogFragment, LogLine, utf8_boundary
+
+REDRAW_SECONDS = 3.0
+_READ_AHEAD = 32
+
+
+async def assemble_lines(
+    fragments: AsyncGenerator[LogFragment, None],
+    masker: SecretMasker,
+    cursor: str,
+    previews: AsyncGenerator[LogFragment, None] | None = None,
+) -> AsyncGenerator[LogLine, None]:
+    """Yield the masked lines of `fragments`, which begin at `cursor`. `previews` can add progress bar updates.
+
+    A separate task reads the fragments, so that a progress bar is emitted on time even while no fragment arrives.
+    """
+    queue = asyncio.Queue[LogFragment | Exception | None](_READ_AHEAD)
+
+    async def read(source: AsyncGenerator[LogFragment, None]) -> None:
+        try:
+            async with aclosing(source):
+                async for fragment in source:
+                    await queue.put(fragment)
+        except Exception as error:
+            await queue.put(error)
+        if source is fragments:
+            await queue.put(None)
+
+    readers = [asyncio.create_task(read(source)) for source in (fragments, previews) if source]
+    assembler = LineAssembler(masker, cursor)
+    try:
+        while True:
+            for line in assembler.due_lines(time.monotonic()):
+                yield line
+            if not queue.empty():
+                item = queue.get_nowait()
+            else:
+                try:
+                    async with asyncio.timeout(assembler.seconds_until_due(time.monotonic())):
+                        item = await queue.get()
+                except TimeoutError:
+                    continue
+            if isinstance(item, Exception):
+                raise item
+            for line in assembler.feed(item, time.monotonic()) if item else assembler.finish():
+                yield line
+            if item is None:
+                return
+            if len(item.data) > MAX_LINE_BYTES // 16:  # Masking takes time, and workers may share the event loop.
+                await asyncio.sleep(0)
+    finally:
+        for reader in readers:
+            reader.cancel()
+        await asyncio.wait(readers)
+
+
+class _OpenLine:
+    """A line whose newline has not arrived yet."""
+
+    def __init__(self, *, cut_before: bool) -> None:
+        self.text = b""
+        self.time_ns = 0
+        self.cut_before = cut_before
+        """Whether the start of the line may be missing."""
+        self.fragment_ends: list[tuple[int, str]] = []
+        """For each fragment of the line, the offset in `text` at which it ends, and its cursor."""
+        self.is_redrawn = False
+        self.state = self.shown = b""
+        self.due_at: float | None = None
+
+    def redraw(self, state: bytes, time_ns: int, now: float) -> None:
+        """Record a progress bar's current text, and schedule it to be emitted if it has changed."""
+        self.state, self.time_ns = state, max(self.time_ns, time_ns)
+        if not state.strip() or state == self.shown:
+            self.due_at = None
+        elif self.due_at is None:
+            self.due_at = now + REDRAW_SECONDS
+
+
+class LineAssembler:
+    """Joins fragments into masked lines, with one unfinished line for each stream.
+
+    Every parameter named `now` is a monotonic time.
+    """
+
+    def __init__(self, masker: SecretMasker, cursor: str) -> None:
+        self._masker = masker
+        self._cursor = self._last_cursor = cursor
+        self._is_after_gap = False
+        self._open_lines: dict[int, _OpenLine] = {}
+
+    def feed(self, fragment: LogFragment, now: float) -> Iterator[LogLine]:
+        """Add a fragment, and yield the lines that it completes."""
+        if fragment.is_after_gap:
+            yield from self.finish()
+            self._is_after_gap = True
+        line = self._open_lines.get(fragment.stream) or self._open_lines.setdefault(
+            fragment.stream, _OpenLine(cut_before=True)
+        )
+        text = line.text + fragment.data.removesuffix(b"\n")
+        earlier, has_return, state = text.rstrip(b"\r").rpartition(b"\r")
+        is_redrawn = line.is_redrawn or b"\r" in text
+        if fragment.is_preview:
+            if is_redrawn:
+                line.redraw(state, fragment.time_ns, now)
+            return
+        if not line.text:
+            line.time_ns = max(line.time_ns, fragment.time_ns)
+        if has_return:
+            text, line.fragment_ends, line.cut_before = text[len(earlier) + 1 :], [], False
+            self._cursor = self._last_cursor
+        line.text, line.is_redrawn, self._last_cursor = text, is_redrawn, fragment.cursor
+        if fragment.data.endswith(b"\n"):
+            yield from self._close(line, cut_after=False)
+            self._open_lines[fragment.stream] = _OpenLine(cut_before=False)
+            return
+        line.fragment_ends.append((len(text), fragment.cursor))
+        # The margin keeps a secret at the split whole.
+        while len(line.text) >= MAX_LINE_BYTES + max(1, self._masker.max_pattern_bytes):
+            yield self._split_off(line, cut_after=False)
+        if is_redrawn:
+            # A large fragment ends where a buffer did, partway through a redraw.
+            is_full = len(fragment.data) > MAX_LINE_BYTES // 2
+            line.redraw(earlier.rpartition(b"\r")[2] if is_full else state, fragment.time_ns, now)
+
+    def seconds_until_due(self, now: float) -> float | None:
+        return min((line.due_at - now for line in self._open_lines.values() if line.due_at is not None), default=None)
+
+    def due_lines(self, now: float) -> Iterator[LogLine]:
+        """Yield the current text of each progress bar that is due to be emitted."""
+        for line in self._open_lines.values():
+            if line.due_at is not None and line.due_at <= now:
+                line.shown, line.due_at = line.state, None
+                yield self._make_line(line, self._masker.mask(line.state[:MAX_LINE_BYTES].decode(errors="replace")))
+
+    def finish(self) -> Iterator[LogLine]:
+        """Yield the unfinished lines, at the end of the log or before a gap in it."""
+        lines, self._open_lines = self._open_lines, {}
+        for line in lines.values():
+            if line.text:
+                yield from self._close(line, cut_after=True)
+
+    def _close(self, line: _OpenLine, *, cut_after: bool) -> Iterator[LogLine]:
+        line.text = line.text.rstrip(b"\r")
+        while len(line.text) > MAX_LINE_BYTES:
+            yield self._split_off(line, cut_after=cut_after)
+            if not line.text:
+                return
+        self._cursor = self._last_cursor
+        if not line.shown or line.text != line.shown:
+            spans = self._masker.find_spans(line.text, cut_before=line.cut_before, cut_after=cut_after)
+            yield self._make_line(line, mask_spans(line.text, spans))
+
+    def _split_off(self, line: _OpenLine, *, cut_after: bool) -> LogLine:
+        """Remove the first piece from an overlong line, and return it masked.
+
+        The split is at the end of a fragment if one is near the length limit, and never inside a secret.
+        """
+        ends = [end for end, _ in line.fragment_ends if MAX_LINE_BYTES // 2 <= end <= MAX_LINE_BYTES]
+        cut = utf8_boundary(line.text, max(ends, default=MAX_LINE_BYTES))
+        spans = self._masker.find_spans(line.text, cut_before=line.cut_before, cut_after=cut_after)
+        spans = [(start, end) for start, end in spans if start < cut]
+        cut = max([cut, *(end for _, end in spans)])
+        self._cursor = next((cursor for end, cursor in reversed(line.fragment_ends) if end <= cut), self._cursor)
+        piece, line.text, line.cut_before = line.text[:cut], line.text[cut:], False
+        line.fragment_ends = [(end - cut, cursor) for end, cursor in line.fragment_ends if end > cut]
+        return self._make_line(line, mask_spans(piece, spans))
+
+    def _make_line(self, line: _OpenLine, text: str) -> LogLine:
+        is_after_gap, self._is_after_gap = self._is_after_gap, False
+        return LogLine(line.time_ns, text, self._cursor, is_after_gap)

@@ -1,0 +1,144 @@
+"""Replaces the values of an instance's secrets with `***` in the instance's output."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+from urllib.parse import quote
+
+MASK = b"***"
+MIN_SECRET_BYTES = 4
+"""The length of the shortest value to mask. One such as `1` would match everywhere, which would reveal it."""
+
+_MAX_OLD_PATTERNS, _MAX_OLD_BYTES = 4000, 512 * 1024
+_FEW_PATTERNS = 50
+
+Span = tuple[int, int]
+
+
+class SecretMasker:
+    """Finds and masks an instance's current secret values and, up to a limit, its earlier ones."""
+
+    def __init__(self) -> None:
+        self.values: list[Any] = []
+        """The secret values: the current ones first, then the replaced ones from newest to oldest."""
+        self.max_pattern_bytes = 0
+        self._by_prefix: dict[bytes, set[bytes]] = {}
+        self._count = 0
+
+    def update(self, current: Iterable[Any]) -> None:
+        """Set the current secret values. Earlier values stay masked, up to a limit on their number and size."""
+        current = list(current)
+        values, patterns = [], set[bytes]()
+        for value in current:
+            if value not in values:
+                values.append(value)
+                patterns |= _patterns(value)
+        max_patterns, bytes_left = len(patterns) + _MAX_OLD_PATTERNS, _MAX_OLD_BYTES
+        for value in self.values:
+            if (
+                value not in current
+                and len(patterns) < max_patterns
+                and (bytes_left := bytes_left - len(json.dumps(value))) > 0
+            ):
+                values.append(value)
+                patterns |= _patterns(value)
+        self.values, self._count, self._by_prefix = values, len(patterns), {}
+        self.max_pattern_bytes = max(map(len, patterns), default=0)
+        for pattern in patterns:
+            self._by_prefix.setdefault(pattern[:MIN_SECRET_BYTES], set()).add(pattern)
+
+    def find_spans(self, text: bytes, *, cut_before: bool = False, cut_after: bool = False) -> list[Span]:
+        """Return the sorted, merged byte ranges of the secrets in `text`.
+
+        If the text was cut at its start or its end, a partial secret at that edge also counts.
+        """
+        found = list(self._full_matches(text))
+        if cut_before:
+            found += [(0, _overlap(pattern, text)) for pattern in self._all_patterns()]
+        if cut_after:
+            found += [(len(text) - _overlap(text, pattern), len(text)) for pattern in self._all_patterns()]
+        merged: list[Span] = []
+        for start, end in sorted(found):
+            if merged and start <= merged[-1][1]:
+                merged[-1] = merged[-1][0], max(end, merged[-1][1])
+            elif start < end:
+                merged.append((start, end))
+        return merged
+
+    def mask(self, excerpt: str) -> str:
+        """Return the text with its secrets masked, including a partial secret at either end."""
+        text = excerpt.encode(errors="replace")
+        return mask_spans(text, self.find_spans(text, cut_before=True, cut_after=True))
+
+    def _all_patterns(self) -> Iterator[bytes]:
+        return (pattern for patterns in self._by_prefix.values() for pattern in patterns)
+
+    def _full_matches(self, text: bytes) -> Iterator[Span]:
+        starts: Iterable[bytes] = self._by_prefix
+        if self._count > _FEW_PATTERNS:
+            starts = self._by_prefix.keys() & {text[offset : offset + MIN_SECRET_BYTES] for offset in range(len(text))}
+        for start in starts:
+            for pattern in self._by_prefix[start]:
+                end = 0
+                while (offset := text.find(pattern, end)) >= 0:
+                    yield offset, (end := offset + len(pattern))
+
+
+def mask_spans(text: bytes, spans: list[Span]) -> str:
+    """Return the decoded text with each of the byte ranges replaced by `MASK`."""
+    kept, start = [], 0
+    for begin, end in spans:
+        kept.append(text[start:begin])
+        start = end
+    return MASK.join([*kept, text[start:]]).decode(errors="replace")
+
+
+def _overlap(first: bytes, second: bytes) -> int:
+    """Return the length of the longest suffix of `first` that is a prefix of `second`.
+
+    An overlap shorter than `MIN_SECRET_BYTES` counts as 0.
+    """
+    offset, view = max(0, len(first) - len(second)), memoryview(first)
+    while len(second) >= MIN_SECRET_BYTES and (offset := first.find(second[:MIN_SECRET_BYTES], offset)) >= 0:
+        if second.startswith(view[offset:]):
+            return len(first) - offset
+        offset += 1
+    return 0
+
+
+def _patterns(value: Any) -> set[bytes]:
+    """Return the byte strings to mask for one secret value.
+
+    These are each string and number in the value and each of their lines, both raw and as JSON, Python and URLs escape
+    them.
+    """
+    texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
+    texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}
+    patterns = set()
+    for text in texts:
+        if len(raw := text.encode(errors="replace")) >= MIN_SECRET_BYTES:
+            quoted = (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text))
+            escaped = (*(each[1:-1] for each in quoted), quote(raw, safe=""))
+            patterns |= {raw, *(each.encode(errors="replace") for each in escaped)}
+    return patterns
+
+
+def _leaves(value: Any) -> Iterator[str]:
+    """Yield every string and number in a JSON value.
+
+    A string that itself holds JSON, such as a cloud's key file, is yielded whole and then searched as well.
+    """
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case dict() as members:
+                pending += members.values()
+            case list() as items:
+                pending += items
+            case bool() | None:
+                pass
+            case leaf:
+                yield (text := str(leaf))
+                with suppress(ValueError, RecursionError):
+                    pending += [json.loads(text)] if text.lstrip().startswith(("{", "[")) else []

@@ -1,0 +1,104 @@
+"""The interface of a runtime, which starts instances as processes or containers on the agent's own host."""
+
+from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path, PurePosixPath
+from typing import Protocol
+
+from fnplane_agent.instances.monitor import FunctionEndpoint
+from fnplane_agent.instances.secrets import SecretFiles
+from fnplane_agent.logs.masking import SecretMasker
+from fnplane_agent.logs.reading import LogLine
+from fnplane_contracts.agents import Assignment, RuntimeEvent
+from fnplane_contracts.workloads import RuntimeKind
+
+EXCERPT_LINES = 20
+_EXCERPT_CHARS, _MASKED_CHARS = 4000, 64 * 1024
+
+
+def log_excerpt(log: str, masker: SecretMasker) -> str:
+    """Return the end of a log for a failure report, masked and with only the final text of each progress bar."""
+    lines = [line.rstrip("\r").rpartition("\r")[2] for line in log.removesuffix("\n").split("\n")[-EXCERPT_LINES:]]
+    return masker.mask("\n".join(lines)[-_MASKED_CHARS:])[-_EXCERPT_CHARS:]
+
+
+@dataclass(frozen=True)
+class StartRequest:
+    """Everything that a runtime needs to start one instance."""
+
+    assignment: Assignment
+    devices: list[str]
+    environment: Mapping[str, str]
+    secrets: SecretFiles = field(repr=False)
+    artifacts: Mapping[PurePosixPath, Path]
+    """The cache directory of each model and resource, keyed by its mount path, such as `models/llama`."""
+    record_event: Callable[[RuntimeEvent], None]
+    before_start: Callable[[], Awaitable[None]]
+    """A hook that the runtime awaits when everything is prepared, just before it runs the workload."""
+
+
+class Workload(FunctionEndpoint, Protocol):
+    """The process or container of an instance. It outlives the agent, so an earlier agent may have started it."""
+
+    @property
+    def assignment(self) -> Assignment: ...
+    @property
+    def started_at(self) -> datetime: ...
+    @property
+    def devices(self) -> list[str]: ...
+    @property
+    def has_succeeded(self) -> bool:
+        """Whether the workload has exited with code 0."""
+
+    async def wait(self) -> str:
+        """Wait until no process of the workload is left, and return a sentence that says how it ended."""
+
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        """Replace the files from which the workload reads its secrets."""
+
+    def terminate(self) -> None:
+        """Ask the workload to exit, with SIGTERM."""
+
+    def kill(self) -> None:
+        """Kill the workload, with SIGKILL."""
+
+    def last_log_lines(self) -> str:
+        """Return the end of the workload's log, with its secrets masked."""
+
+    def follow_log(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        """Yield the lines of the workload's log, with its secrets masked. `FollowLog` explains the arguments."""
+
+    @property
+    def log_cursor_file(self) -> Path:
+        """The file that records how far the log has been exported. It is removed with the workload."""
+
+    def remove(self) -> None:
+        """Delete the files and other remains of a workload that has ended."""
+
+
+class Runtime(Protocol):
+    """A way to run workloads on the agent's host, as processes or as containers."""
+
+    kind: RuntimeKind
+    error: str | None
+    """The reason that the runtime cannot start workloads now, or None if it can."""
+
+    @property
+    def firewall_error(self) -> str | None:
+        """The reason that containers are not firewalled from the host, or None.
+
+        While this is set, the runtime starts only the instances of the cluster's owner.
+        """
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        """Run the runtime's background work, and call `on_change` when `error` or `firewall_error` changes."""
+
+    async def start(self, request: StartRequest) -> Workload:
+        """Start a workload. A cancelled start leaves nothing behind.
+
+        Raises `StartFailed`, or `Unavailable` if the caller should try again.
+        """
+
+    def adopt(self) -> list[Workload]:
+        """Return the workloads that an earlier agent left, whether they are running or have ended."""

@@ -1,0 +1,117 @@
+"""Removes the cluster's containers, networks, firewall rules and directories that no instance uses.
+
+One sweep removes everything that has the cluster's label and belongs to no instance. It therefore cleans up alike after
+a normal exit, a failed or cancelled start, and a crash at any step. Unlabelled objects are never touched.
+"""
+
+import asyncio
+import hashlib
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from uuid import UUID
+
+from fnplane_agent.runtimes.docker.container import ContainerDir
+from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
+from fnplane_agent.runtimes.docker.firewall import Firewall
+from fnplane_agent.runtimes.docker.permissions import HELPER_SUFFIX
+from fnplane_core.loops import background, repeat
+
+log = logging.getLogger(__name__)
+
+_SWEEP_SECONDS, _FIREWALL_REFRESH_SECONDS = 60, 10
+
+
+class GarbageCollector:
+    """Tracks which containers are in use, creates their networks, and periodically removes everything else."""
+
+    def __init__(self, engine: ContainerEngine, firewall: Firewall, directory: Path, cluster_id: UUID) -> None:
+        self._firewall = firewall
+        self.labels = {"fnplane.cluster": str(cluster_id)}
+        self._engine = engine
+        self._directory = directory
+        self._cluster_id = cluster_id
+        self._retained: dict[str, str] = {}
+        """The name of each container that is in use or about to be created, mapped to the name of its network."""
+        self._lock = asyncio.Lock()
+        self._sweep_requested = asyncio.Event()
+
+    def retain(self, container_dir: ContainerDir, account: str) -> None:
+        """Protect a container and its account's network from the sweep.
+
+        Each account has a network of its own, and no traffic passes between those networks.
+        """
+        self._retained[container_dir.name] = (
+            "fnplane-" + hashlib.sha256(f"{self._cluster_id} {account}".encode()).hexdigest()[:16]
+        )
+
+    def discard(self, container_dir: ContainerDir) -> None:
+        """Delete a container's secrets and record now, and schedule a sweep to remove the rest."""
+        del self._retained[container_dir.name]
+        self._sweep_requested.set()
+        container_dir.secrets.remove_files()
+        container_dir.record.unlink(missing_ok=True)
+
+    async def prepare_network(self, container_dir: ContainerDir) -> str:
+        """Create the network of a container's account if needed, apply the firewall rules, and return its name.
+
+        Orphaned containers are removed first, because one of them might still hold the GPUs.
+        """
+        network = self._retained[container_dir.name]
+        async with self._lock:
+            await self._sweep_containers()
+            if network not in await self._engine.list_networks(self.labels):
+                await self._engine.create_network(network, self.labels)
+            await self._refresh_firewall()
+        return network
+
+    async def run(self) -> None:
+        async def sweep_and_wait() -> None:
+            self._sweep_requested.clear()
+            await self.sweep()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_SWEEP_SECONDS):
+                    await self._sweep_requested.wait()
+
+        async with background(
+            repeat("Renewing the firewall's rules", self.refresh_firewall, every=_FIREWALL_REFRESH_SECONDS)
+        ):
+            await repeat("Removing old containers", sweep_and_wait, every=0)
+
+    async def refresh_firewall(self) -> None:
+        """Apply the firewall rules again, as an allowed host may have a new address or the rules may be flushed."""
+        async with self._lock:
+            with _log_engine_error("list its networks"):
+                await self._refresh_firewall()
+
+    async def _refresh_firewall(self) -> None:
+        await self._firewall.enforce(await self._engine.list_networks(self.labels))
+
+    async def sweep(self) -> None:
+        async with self._lock:
+            with _log_engine_error("list what it has"):
+                await self._sweep_containers()
+                for network in await self._engine.list_networks(self.labels):
+                    if network not in self._retained.values():
+                        with _log_engine_error(f"remove network {network}"):
+                            await self._engine.remove_network(network)
+                await self._refresh_firewall()
+        if orphans := [path for path in self._directory.iterdir() if path.name not in self._retained]:
+            # A function can leave a tree that is too deep for `shutil`. Like `shutil`, `rm` follows no symlinks.
+            await (await asyncio.create_subprocess_exec("rm", "-rf", "--", *orphans)).wait()
+
+    async def _sweep_containers(self) -> None:
+        for name in await self._engine.list_containers(self.labels):
+            if name.removesuffix(HELPER_SUFFIX) not in self._retained:
+                with _log_engine_error(f"remove container {name}"):
+                    await self._engine.remove(name)
+
+
+@contextmanager
+def _log_engine_error(action: str) -> Iterator[None]:
+    """Log and suppress an `EngineError`. The next sweep tries the action again."""
+    try:
+        yield
+    except EngineError as error:
+        log.warning("The container engine failed to %s. The agent will retry: %s", action, error)

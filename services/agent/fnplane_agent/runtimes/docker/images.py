@@ -1,0 +1,113 @@
+"""Pulls the image for an instance with the credentials of the instance's account.
+
+All accounts share the engine's image cache, so a cached image does not prove that an account may use it. Every start
+therefore pulls, which downloads only missing layers. Images under `localhost/` belong to the host and are never pulled.
+"""
+
+import hashlib
+import re
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from uuid import uuid4
+
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.secrets import RegistryCredentials, SecretSource
+from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError, EngineNotFound
+from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE, check_registry
+from fnplane_contracts.agents import Assignment, RuntimeEvent
+from fnplane_contracts.workloads import canonical_registry, registry_of
+from fnplane_core.clock import utc_now
+from fnplane_core.files import write_atomically
+from fnplane_core.net.egress import EgressGuard
+
+_LOCAL_REGISTRY = "localhost"
+_IMAGE_REFERENCE = re.compile(r"[\w\[][\w.:\]-]*(/[a-z0-9][a-z0-9._-]*)+(:\w[\w.-]*)?(@\w+:[0-9a-f]+)?", re.ASCII)
+
+
+def qualified_image_name(image: str) -> str:
+    """Return an image name with its registry added. Raises `StartFailed` if the name is malformed.
+
+    An engine could take an unqualified name for an image id, or for a similar name in its cache.
+    """
+    registry, (first, slash, rest) = registry_of(image), image.partition("/")
+    path = rest if slash and canonical_registry(first) == registry else image
+    name = f"{registry}/library/{path}" if registry == "docker.io" and "/" not in path else f"{registry}/{path}"
+    if not _IMAGE_REFERENCE.fullmatch(name):
+        raise StartFailed(f"{image} is not the name of an image.")
+    return name
+
+
+class ImagePuller:
+    """Pulls images, and falls back to the account's last successful pull while a registry is down."""
+
+    def __init__(self, engine: ContainerEngine, secrets: SecretSource, outbound: EgressGuard, last_pulls: Path) -> None:
+        self._engine = engine
+        self._secrets = secrets
+        self._outbound = outbound
+        self._last_pulls = last_pulls
+        """A directory with one file for each account and image name, which holds the id of the image last pulled."""
+        last_pulls.mkdir(mode=0o700, exist_ok=True)
+
+    async def ensure_image(self, assignment: Assignment, record_event: Callable[[RuntimeEvent], None]) -> str:
+        """Make the instance's image available on the host, and return its id. Raises `StartFailed`."""
+        name = qualified_image_name(assignment.launch.image)
+        if registry_of(name) == _LOCAL_REGISTRY:
+            try:
+                return await self._engine.image_id(name)
+            except EngineNotFound:
+                raise StartFailed(
+                    f"The host has no image {name}, and none under {_LOCAL_REGISTRY}/ is ever pulled."
+                ) from None
+        await check_registry(name, self._outbound)
+        credentials = await self._secrets.registry_credentials(assignment)
+        last_pull = self._last_pulls / hashlib.sha256(f"{assignment.launch.tenant} {name}".encode()).hexdigest()
+        record_event(_event("Pulling", f"Pulling image {name}."))
+        started_at = time.monotonic()
+        if (error := await self._pull(name, credentials)) is None:
+            image_id = await self._engine.image_id(name)
+            last_pull.unlink(missing_ok=True)
+            with suppress(OSError):  # The file is needed only while the registry is down.
+                write_atomically(last_pull, image_id, durable=False)
+            record_event(_event("Pulled", f"Pulled image {name} in {time.monotonic() - started_at:.1f} s."))
+            return image_id
+        if REGISTRY_OUTAGE.search(error):
+            with suppress(FileNotFoundError, EngineError):
+                image_id = await self._engine.image_id(last_pull.read_text())
+                record_event(_event("Pulled", f"Using image {name} as it was last pulled, since: {error}."))
+                return image_id
+        raise StartFailed(
+            f"The image {name} cannot be pulled {_describe_credentials(assignment, credentials)}: {error}."
+        )
+
+    async def _pull(self, name: str, credentials: list[RegistryCredentials]) -> str | None:
+        """Try to pull with each of the credentials, then anonymously, which works for a public image.
+
+        Return None on success, or the first error message if every attempt fails.
+        """
+        errors = []
+        for candidate in (*credentials, None):
+            try:
+                await self._engine.pull(name, candidate)
+            except EngineError as error:
+                errors.append(str(error)[:600])
+            else:
+                return None
+        return errors[0]
+
+
+def _describe_credentials(assignment: Assignment, credentials: list[RegistryCredentials]) -> str:
+    """Return the part of a pull error that says which credentials were used.
+
+    Podman reports a wrong password as "not found", so the engine's message alone would mislead.
+    """
+    image = assignment.launch.image
+    if credentials:
+        return f"with the account's credentials for {registry_of(image)} (check the name, and the password)"
+    hint = "" if "/" in image else f" (tag an image that was built on the host as {_LOCAL_REGISTRY}/{image})"
+    return f"without credentials, and the account has none for {registry_of(image)}{hint}"
+
+
+def _event(reason: str, message: str) -> RuntimeEvent:
+    return RuntimeEvent(key=str(uuid4()), time=utc_now(), reason=reason, message=message[:2000])

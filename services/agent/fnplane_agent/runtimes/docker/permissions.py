@@ -1,0 +1,68 @@
+"""Lets an agent that is not root read and remove the files that a container has left."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
+
+log = logging.getLogger(__name__)
+
+HELPER_SUFFIX = "-chmod"
+_HELPER_TIMEOUT_SECONDS = 120
+
+
+async def make_accessible(
+    engine: ContainerEngine, container: str, inspected: Mapping[str, Any], directory: Path
+) -> None:
+    """Make an exited container's output directory accessible to the agent, if it is not. Raises `Unavailable`.
+
+    This runs `chmod` from the container's image. That is the tenant's program, so it runs in a helper container with no
+    network and no other mount.
+    """
+    if not directory.exists() or await asyncio.to_thread(_is_accessible, directory):
+        return
+    host_config = {
+        "Binds": [f"{directory}:/var/task:Z"],
+        "NetworkMode": "none",
+        "CapDrop": ["ALL"],
+        "CapAdd": ["DAC_OVERRIDE", "FOWNER"],
+        "SecurityOpt": ["no-new-privileges"],
+        "Memory": 256 << 20,
+        "PidsLimit": 16,
+        "LogConfig": {"Type": "none"},
+    }
+    helper = {
+        "Image": inspected["Image"],
+        "Entrypoint": ["chmod"],
+        "Cmd": ["-R", "a+rwX", "/var/task"],
+        "User": "0",
+        "Env": ["NVIDIA_VISIBLE_DEVICES=void"],
+        "Labels": inspected["Config"]["Labels"],
+        "HostConfig": host_config,
+    }
+    try:
+        await engine.run_to_completion(container + HELPER_SUFFIX, helper, _HELPER_TIMEOUT_SECONDS)
+    except EngineError as error:
+        log.warning("Some files in %s may stay unreadable: %s", directory, error)
+
+
+def _is_accessible(root: Path) -> bool:
+    """Return whether the agent can read every file under `root`, and write to every directory."""
+    pending = [str(root)]
+    try:
+        while pending:
+            if not os.access(directory := pending.pop(), os.R_OK | os.W_OK | os.X_OK):
+                return False
+            with os.scandir(directory) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False) and not os.access(entry, os.R_OK):
+                        return False
+    except OSError:
+        return False
+    return True

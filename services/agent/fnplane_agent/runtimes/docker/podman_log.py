@@ -1,0 +1,74 @@
+"""Reads a container's log from the file that Podman writes, as Podman 4's own API does not give it back intact.
+
+That API drops lines for a follower when a container exits, and its `tail` scrambles lines that were written in parts.
+
+The file has the CRI format. Each record is `<time> <stream> <flag> <data>` and a newline. The flag is `F` if the data
+ends a line, and `P` if the line goes on. When the file is full, Podman renames an empty one over it.
+"""
+
+import asyncio
+import os
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Callable
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+from typing import BinaryIO
+
+from fnplane_agent.logs.reading import TimestampedRecord, parse_timestamp_ns
+
+_POLL_SECONDS = 0.2
+_RECORDS_PER_YIELD = 200  # Yield to the event loop often, because workers may share it.
+_STREAMS = {b"stdout": 1, b"stderr": 2}
+
+
+async def read_log(
+    path: Path, since: int, last: int | None, has_ended: Callable[[], bool]
+) -> AsyncGenerator[TimestampedRecord, None]:
+    """Yield the records from the second `since` on, until the container has ended or its file has been removed.
+
+    With `last`, all but about that many of the records that are already there are skipped.
+    """
+    with suppress(FileNotFoundError):
+        file, rest = await asyncio.to_thread(path.open, "rb"), b""
+        try:
+            for iteration in count():
+                # Check both before reading, so that the read includes everything that was written until then.
+                is_final, is_replaced = has_ended(), _is_replaced(file)
+                *records, rest = (rest + file.read()).split(b"\n")
+                for index, record in enumerate(records if iteration else _skip_old_records(records, since, last), 1):
+                    if stamped := _parse_record(record):
+                        yield stamped
+                    if index % _RECORDS_PER_YIELD == 0:
+                        await asyncio.sleep(0)
+                if is_replaced:
+                    file.close()
+                    file, rest = await asyncio.to_thread(path.open, "rb"), b""
+                elif is_final:
+                    return
+                else:
+                    await asyncio.sleep(_POLL_SECONDS)
+        finally:
+            file.close()
+
+
+def _is_replaced(file: BinaryIO) -> bool:
+    return os.fstat(file.fileno()).st_nlink == 0
+
+
+def _skip_old_records(records: list[bytes], since: int, last: int | None) -> list[bytes]:
+    """Return the records from the Unix time `since` on, and only about the final `last` if that is given."""
+    first = bisect_left(records, since * 10**9, key=lambda record: parse_timestamp_ns(record.partition(b" ")[0]))
+    if last and len(records) - last > first:
+        # Start the tail at the beginning of a line, but go back no more than `last` further records to find one.
+        starts = range(len(records) - last, max(first, len(records) - 2 * last), -1)
+        first = next((index for index in starts if records[index - 1].split(b" ", 3)[2:3] == [b"F"]), starts.stop)
+    return records[first:]
+
+
+def _parse_record(record: bytes) -> TimestampedRecord | None:
+    """Parse one record of the CRI format. Return None for a record that a full disk has truncated."""
+    match record.split(b" ", 3):
+        case [stamp, stream, flag, data] if stream in _STREAMS:
+            return TimestampedRecord(b"%s %s%s" % (stamp, data, b"\n" if flag == b"F" else b""), _STREAMS[stream])
+    return None

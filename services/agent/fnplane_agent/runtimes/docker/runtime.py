@@ -1,0 +1,168 @@
+"""The Docker and Podman runtime: starts and adopts containers, and monitors the container engine."""
+
+import asyncio
+import shlex
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from secrets import token_hex
+from typing import Self
+
+from pydantic import ValidationError
+
+from fnplane_agent.artifacts.paths import CONTAINER_MOUNT_ROOT, directory_variables
+from fnplane_agent.gpus import GpuInventory
+from fnplane_agent.instances import identity
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.secrets import SecretSource
+from fnplane_agent.logs.reading import UNBUFFERED_ENV
+from fnplane_agent.runtimes.base import StartRequest, Workload
+from fnplane_agent.runtimes.docker.container import Container, ContainerDir, ContainerRecord, container_address
+from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
+from fnplane_agent.runtimes.docker.firewall import Firewall
+from fnplane_agent.runtimes.docker.garbage_collector import GarbageCollector
+from fnplane_agent.runtimes.docker.images import ImagePuller
+from fnplane_agent.runtimes.docker.spec import BindMount, ContainerSpec, ResourceLimits, volume_mounts
+from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.workloads import RuntimeKind
+from fnplane_core.clock import utc_now
+from fnplane_core.files import write_atomically
+from fnplane_core.loops import background
+
+_PING_INTERVAL_SECONDS, _PING_TIMEOUT_SECONDS, _FIRST_PING_TIMEOUT_SECONDS = 2, 10, 2
+_LAST_SWEEP_SECONDS = 20
+
+
+class DockerRuntime:
+    """Runs instances as containers on the agent's host. Implements `Runtime`."""
+
+    kind = RuntimeKind.DOCKER
+
+    def __init__(
+        self,
+        socket: Path,
+        directory: Path,
+        inventory: GpuInventory,
+        secrets: SecretSource,
+        settings: HostAgentSettings,
+    ) -> None:
+        self.error: str | None = None
+        self._directory = directory.resolve()
+        self._directory.mkdir(mode=0o700, exist_ok=True)
+        self._engine = ContainerEngine(socket)
+        self._images = ImagePuller(self._engine, secrets, settings.outbound, directory.with_name("pulled"))
+        self._inventory = inventory
+        self._volumes = settings.volumes
+        self._firewall = Firewall(self._engine, secrets.cluster_id, settings.allowed_hosts, settings.denied_networks)
+        self._garbage_collector = GarbageCollector(self._engine, self._firewall, self._directory, secrets.cluster_id)
+
+    @property
+    def firewall_error(self) -> str | None:
+        return self._firewall.error
+
+    async def __aenter__(self) -> Self:
+        await self._ping(_FIRST_PING_TIMEOUT_SECONDS)
+        with suppress(Unavailable, TimeoutError):  # The first heartbeat must say whether the firewall works.
+            async with asyncio.timeout(0 if self.error else _PING_TIMEOUT_SECONDS):
+                await self._garbage_collector.refresh_firewall()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with suppress(Unavailable, TimeoutError):  # If this fails, the next agent sweeps.
+            async with asyncio.timeout(0 if self.error else _LAST_SWEEP_SECONDS):
+                await self._garbage_collector.sweep()
+        await self._engine.close()
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        async with background(self._garbage_collector.run()):
+            reported = self.error, self.firewall_error
+            while True:
+                await asyncio.sleep(_PING_INTERVAL_SECONDS)
+                await self._ping(_PING_TIMEOUT_SECONDS)
+                if reported != (reported := (self.error, self.firewall_error)):
+                    on_change()
+
+    def adopt(self) -> list[Workload]:
+        workloads: list[Workload] = []
+        for container_dir in map(ContainerDir, self._directory.iterdir()):
+            # A container without a valid record never took a call, and is swept.
+            with suppress(OSError, ValidationError):
+                record = ContainerRecord.model_validate_json(container_dir.record.read_bytes())
+                self._garbage_collector.retain(container_dir, record.assignment.launch.tenant)
+                workloads.append(Container(self._engine, container_dir, record, self._garbage_collector.discard))
+        return workloads
+
+    async def start(self, request: StartRequest) -> Workload:
+        # Each attempt uses a new name, because the engine may still complete a request that timed out.
+        container_dir = ContainerDir(self._directory / f"fnplane-{request.assignment.instance_id}-{token_hex(2)}")
+        self._garbage_collector.retain(container_dir, request.assignment.launch.tenant)
+        try:
+            return await self._start(request, container_dir)
+        except BaseException as error:
+            self._garbage_collector.discard(container_dir)
+            if isinstance(error, EngineError | OSError):
+                raise StartFailed(f"The container could not be started: {error}.") from error
+            raise
+
+    async def _start(self, request: StartRequest, container_dir: ContainerDir) -> Container:
+        assignment, launch = request.assignment, request.assignment.launch
+        volumes = volume_mounts(self._volumes, launch)
+        volumes += [
+            BindMount(cache_path, str(CONTAINER_MOUNT_ROOT / mount_path), writable=False)
+            for mount_path, cache_path in request.artifacts.items()
+        ]
+        image_id = await self._images.ensure_image(assignment, request.record_event)
+        engine_info = await self._engine.info()
+        network = await self._garbage_collector.prepare_network(container_dir)
+        if self.firewall_error and assignment.is_foreign:
+            raise StartFailed(f"The cluster runs containers only for its owner. {self.firewall_error}")
+        spec = ContainerSpec(
+            name=container_dir.name,
+            labels=self._garbage_collector.labels
+            | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.function_name},
+            image_id=image_id,
+            args=shlex.split(launch.args),
+            environment={
+                **UNBUFFERED_ENV,
+                **request.environment,
+                **identity.result_variables(assignment),
+                **directory_variables(launch),
+            },
+            network=network,
+            # Any user of the host can reach a published port, so publish none when the firewall works. The agent can
+            # then reach the container directly.
+            ports=launch.ports if self.firewall_error else (),
+            mounts=container_dir.create(is_task=launch.task is not None) + volumes,
+            limits=ResourceLimits.for_instance(
+                engine_info.cores, engine_info.memory, gpus=len(request.devices), total_gpus=self._inventory.total
+            ),
+            gpus=request.devices,
+            gpus_are_fake=self._inventory.is_fake,
+            podman_log=container_dir.podman_log,
+        )
+        container_dir.secrets.write(request.secrets)
+        await request.before_start()
+        record = ContainerRecord(assignment=assignment, devices=request.devices, started_at=utc_now())
+        if launch.task:  # A task runs only once, so save its record first. A write after the start could fail.
+            write_atomically(container_dir.record, record.model_dump_json())
+        await self._engine.run(spec, engine_info)
+        if launch.health:
+            inspected = await self._engine.inspect(container_dir.name)
+            (host, port), (_, health_port) = (
+                container_address(inspected, launch.port),
+                container_address(inspected, launch.health.port),
+            )
+            record = record.changed(host=host, port=port, health_port=health_port, started_at=utc_now())
+            write_atomically(container_dir.record, record.model_dump_json(), durable=False)
+        return Container(self._engine, container_dir, record, self._garbage_collector.discard)
+
+    async def _ping(self, seconds: float) -> None:
+        """Check that the engine responds, and set or clear `error`."""
+        try:
+            await self._engine.ping(seconds)
+            self.error = None
+        except Unavailable as error:
+            self.error = str(error)
+        except EngineError as error:
+            self.error = f"The container engine returned an error: {str(error)[:900]}."

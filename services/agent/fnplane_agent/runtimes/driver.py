@@ -1,0 +1,49 @@
+"""The interface between the agent's reconcile loop and the host or Kubernetes cluster that runs instances."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass
+from typing import Protocol
+from uuid import UUID
+
+from prometheus_client.metrics_core import Metric
+
+from fnplane_agent.instances.base import Instance
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_contracts.agents import AgentOffer, Assignment
+from fnplane_core.bus import Bus
+from fnplane_core.clients.credentials import Credential
+
+
+@dataclass(frozen=True)
+class ClusterMembership:
+    """The cluster's id, and the means by which its agent and its workers connect to the control plane."""
+
+    cluster_id: UUID
+    token: Credential
+    worker_bus: Callable[[Assignment], AbstractAsyncContextManager[Bus]]
+
+
+class ClusterDriver(Protocol):
+    """Creates and adopts instances on one host or one Kubernetes cluster, and reports its capacity."""
+
+    @property
+    def keeps_instances(self) -> bool:
+        """Whether function instances keep running when the agent stops."""
+
+    async def watch(self, on_new_offer: Callable[[], None]) -> None:
+        """Run the driver's background work, and call `on_new_offer` when the cluster's capacity or health changes."""
+
+    async def offer(self, location: ClusterLocation) -> AgentOffer:
+        """Return the cluster's capacity, runtimes and health. Raises `Unavailable` until those are known."""
+
+    async def adopt(self, assigned: Mapping[str, Assignment], location: ClusterLocation) -> list[Instance]:
+        """Return the instances, running or ended, that an earlier agent left. Raises `Unavailable`.
+
+        Each instance is returned only once.
+        """
+
+    def create(self, assignment: Assignment, location: ClusterLocation) -> Instance:
+        """Return a new instance that is not started yet. Raises `StartFailed` if the cluster cannot run it."""
+
+    def metrics(self) -> Iterable[Metric]: ...

@@ -1,0 +1,176 @@
+"""The cluster driver for a single host, which owns its GPUs and its process and container runtimes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Set
+from contextlib import AsyncExitStack, asynccontextmanager
+from pathlib import Path
+from weakref import WeakSet
+
+import httpx
+from prometheus_client.metrics_core import Metric
+
+from fnplane_agent import gpus
+from fnplane_agent.artifacts.cache import ArtifactCache, cache_keys
+from fnplane_agent.instances.base import Instance, StartFailed
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.metrics import worker_metrics
+from fnplane_agent.instances.secrets import SecretSource
+from fnplane_agent.runtimes.base import Runtime
+from fnplane_agent.runtimes.docker.sockets import engine_socket, is_usable
+from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
+from fnplane_agent.runtimes.host.instance import HostContext, HostInstance
+from fnplane_agent.runtimes.host.task import HostTask
+from fnplane_agent.runtimes.process.runtime import ProcessRuntime
+from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts.agents import AgentOffer, Assignment
+from fnplane_contracts.artifacts import sweep_seconds
+from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.workloads import RuntimeKind
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.clock import utc_now
+from fnplane_core.loops import repeat
+from fnplane_core.service.probes import VERSION
+
+
+@asynccontextmanager
+async def host_driver(
+    settings: HostAgentSettings,
+    http: httpx.AsyncClient,
+    membership: ClusterMembership,
+    data_dir: Path,
+    kinds: Set[RuntimeKind],
+    if_present: Set[RuntimeKind] = frozenset(),
+) -> AsyncIterator[ClusterDriver]:
+    """Yield a driver for the agent's own host.
+
+    The runtimes in `kinds` are required. Those in `if_present` are used only if the host supports them.
+    """
+    if settings.fake_gpus and settings.gpus:
+        raise Misconfigured("--gpus chooses among real GPUs, so it cannot be given with --fake-gpus.")
+    _check_volumes(settings)
+    devices = gpus.fake_devices(settings.fake_gpus) if settings.fake_gpus else gpus.discover_devices(settings.gpus)
+    inventory = gpus.GpuInventory(devices, is_fake=bool(settings.fake_gpus))
+    secrets = SecretSource(membership.cluster_id, IcmsAgentClient(http, membership.token), EssClient(http))
+    async with AsyncExitStack() as stack:
+        all_runtimes: list[Runtime] = [ProcessRuntime(data_dir / "instances")]
+        containers = data_dir / "containers"
+        is_wanted = RuntimeKind.DOCKER in if_present or any(containers.glob("*"))
+        if socket := _find_engine_socket(required=RuntimeKind.DOCKER in kinds, wanted=is_wanted):
+            from fnplane_agent.runtimes.docker.runtime import DockerRuntime  # The Docker client is slow to import.
+
+            docker = DockerRuntime(socket, containers, inventory, secrets, settings)
+            all_runtimes.append(await stack.enter_async_context(docker))
+        artifact_cache = ArtifactCache(data_dir.resolve() / "models")
+        artifact_cache.root.mkdir(mode=0o700, exist_ok=True)
+        context = HostContext(membership.worker_bus, secrets, http, settings, artifact_cache)
+        yield HostDriver(settings, inventory, all_runtimes, kinds, if_present, context)
+
+
+def _check_volumes(settings: HostAgentSettings) -> None:
+    for volume in settings.volumes:
+        if not volume.host_path:
+            raise Misconfigured(f"Volume {volume.name} names a claim, which only Kubernetes has. Give it a hostPath.")
+        if not Path(volume.host_path).exists():
+            raise Misconfigured(f"Volume {volume.name}: there is no {volume.host_path} on this machine.")
+
+
+def _find_engine_socket(*, required: bool, wanted: bool) -> Path | None:
+    """Return the container engine's socket if an engine is required, or is wanted and usable. Otherwise None."""
+    socket = engine_socket()
+    if required and socket is None:
+        raise Misconfigured(
+            "This user can reach no Docker or Podman on this machine. Start one, or set DOCKER_HOST to unix://SOCKET."
+        )
+    return socket if socket and (required or (wanted and is_usable(socket))) else None
+
+
+def _instance_class(assignment: Assignment) -> type[HostInstance]:
+    return HostTask if assignment.launch.task else HostInstance
+
+
+class HostDriver:
+    """Runs a cluster's instances on the agent's own host, and gives each its GPUs. Implements `ClusterDriver`."""
+
+    def __init__(
+        self,
+        settings: HostAgentSettings,
+        inventory: gpus.GpuInventory,
+        all_runtimes: list[Runtime],
+        kinds: Set[RuntimeKind],
+        if_present: Set[RuntimeKind],
+        context: HostContext,
+    ) -> None:
+        self.keeps_instances = settings.keep_instances
+        self._volumes = [volume.offer for volume in settings.volumes]
+        self._inventory = inventory
+        self._model_idle_timeout = settings.model_idle_timeout
+        self._all_runtimes = all_runtimes
+        self._required_kinds = kinds
+        self._enabled_runtimes = [runtime for runtime in all_runtimes if runtime.kind in kinds | if_present]
+        # Disabled runtimes too, to stop their workloads.
+        self._unadopted = [workload for runtime in all_runtimes for workload in runtime.adopt()]
+        self._context = context
+        self._instances: WeakSet[HostInstance] = WeakSet()
+
+    async def watch(self, on_new_offer: Callable[[], None]) -> None:
+        async with asyncio.TaskGroup() as group:
+            for runtime in self._all_runtimes:
+                group.create_task(runtime.watch(on_new_offer))
+            await repeat("Evicting models", self._evict_artifacts, every=sweep_seconds(self._model_idle_timeout))
+
+    async def offer(self, location: ClusterLocation) -> AgentOffer:
+        """Return the host's GPUs, runtimes and volumes.
+
+        A failing optional runtime is left out of the offer, so that the other runtimes still receive instances.
+        """
+        offered = [
+            runtime for runtime in self._enabled_runtimes if runtime.kind in self._required_kinds or not runtime.error
+        ]
+        return AgentOffer(
+            agent_version=VERSION,
+            runtimes=[runtime.kind for runtime in offered],
+            gpus=self._inventory.offer(),
+            trouble=next((runtime.error for runtime in offered if runtime.error), None),
+            firewall_trouble=next(filter(None, (runtime.firewall_error for runtime in offered)), None),
+            volumes=self._volumes,
+        )
+
+    async def adopt(self, assigned: Mapping[str, Assignment], location: ClusterLocation) -> list[Instance]:
+        adopted: list[Instance] = []
+        while self._unadopted:
+            workload = self._unadopted.pop()
+            assignment = assigned.get(workload.assignment.instance_id, workload.assignment)
+            instance = _instance_class(assignment)(
+                assignment, workload.devices, location, self._context, launched=workload
+            )
+            if self._runtime_for(assignment) is None:
+                instance.stop()
+            self._instances.add(instance)
+            adopted.append(instance)
+        return adopted
+
+    def create(self, assignment: Assignment, location: ClusterLocation) -> Instance:
+        runtime = self._runtime_for(assignment)
+        if runtime is None:
+            raise StartFailed("The cluster does not have a runtime for this function.")
+        taken = {device for each in self._instances if not each.has_ended for device in each.devices}
+        devices = self._inventory.pick_free(assignment.gpu, assignment.gpu_count, taken)
+        if devices is None:
+            raise StartFailed(f"The cluster does not have {assignment.gpu_count} {assignment.gpu} free.")
+        instance = _instance_class(assignment)(assignment, devices, location, self._context, runtime=runtime)
+        self._instances.add(instance)
+        return instance
+
+    def metrics(self) -> Iterable[Metric]:
+        return worker_metrics(
+            instance.monitor for instance in self._instances if instance.monitor and not instance.has_ended
+        )
+
+    async def _evict_artifacts(self) -> None:
+        launches = [instance.assignment.launch for instance in self._instances if not instance.has_ended]
+        launches += [instance.assignment.launch for instance in self._unadopted]
+        await self._context.artifact_cache.evict(cache_keys(launches), utc_now() - self._model_idle_timeout)
+
+    def _runtime_for(self, assignment: Assignment) -> Runtime | None:
+        return next((runtime for runtime in self._enabled_runtimes if runtime.kind in assignment.launch.runtimes), None)

@@ -1,0 +1,156 @@
+"""The lifecycle of a task on the agent's own host."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+from fnplane_agent.runtimes.base import Workload
+from fnplane_agent.runtimes.host.instance import HostInstance, marker_path, terminate_then_kill
+from fnplane_agent.runtimes.host.stopwatch import seconds_since_first_call
+from fnplane_agent.tasks.reporter import TaskReporter
+from fnplane_agent.tasks.uploads import UploadAbandoned
+from fnplane_agent.telemetry.sources import TaskTelemetry
+from fnplane_contracts.agents import AssertionPurpose
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.task_reports import TaskReport
+from fnplane_contracts.workloads import Failure, InstanceState
+from fnplane_core.clients.tasks import TaskWorkerClient
+from fnplane_core.loops import background, retry_while_unavailable
+
+log = logging.getLogger(__name__)
+
+_LAST_UPLOAD_SECONDS = 10
+_STOPPING_MARKER, _STORED_MARKER = "stopping", "stored"
+
+
+class HostTask(HostInstance):
+    """A task instance that runs as a process or a container on the agent's host.
+
+    The instance ends only once its files are uploaded. If the agent stops first, the next agent uploads them.
+    """
+
+    _is_stored = False
+
+    @property
+    def blocks_handover(self) -> bool:
+        return self.report.state is InstanceState.STARTING
+
+    async def remove(self) -> None:
+        """Remove the workload, after moving any files that were not uploaded to a directory that is kept."""
+        if self._workload and self.assignment.launch.uploads and not self._is_stored:
+            try:
+                self._move_to_unstored(self._workload.output_dir)
+            except OSError as error:
+                log.warning("A task's files stay in %s: %s", self._workload.output_dir, error.strerror)
+                return
+        await super().remove()
+
+    def _move_to_unstored(self, files: Path) -> None:
+        if files.exists() and any(files.iterdir()):
+            self._context.unstored_dir.mkdir(mode=0o700, exist_ok=True)
+            destination = files.rename(self._context.unstored_dir / str(self.assignment.launch.version_id))
+            log.warning("A task's files could not be uploaded to the control plane. They are in %s", destination)
+
+    async def _before_start(self) -> None:
+        """Report STARTING, wait until the control plane has recorded that, and disable retries of the start.
+
+        Together these ensure that a task never runs twice.
+        """
+        self._may_retry = False
+        self._set_state(InstanceState.STARTING)
+        await self._start_recorded.wait()
+
+    async def _supervise(self, workload: Workload) -> None:
+        """Report the task's progress until it exits or is stopped, wait for its uploads, and set its final state."""
+        self._set_state(InstanceState.RUNNING)
+        assignment, secrets = self.assignment, self._context.secrets
+        telemetry = TaskTelemetry(assignment, workload.started_at)
+        async with asyncio.TaskGroup() as group:
+            exporting = group.create_task(self._export_telemetry(workload, telemetry.source))
+            ended, stop_requested = group.create_task(workload.wait()), group.create_task(self._stop_requested.wait())
+            reporter = self._new_reporter(workload, ended)
+            reported = group.create_task(self._report(workload, reporter))
+            async with background(secrets.keep_updated(assignment, self._secrets_stale, workload.write_secrets)):
+                await asyncio.wait([ended, stop_requested], return_when=asyncio.FIRST_COMPLETED)
+            was_stopped = not ended.done()
+            await asyncio.wait([reported, stop_requested], return_when=asyncio.FIRST_COMPLETED)
+            stop_requested.cancel()
+            if not self._keep_running:
+                reporter.is_stopped = True
+                if was_stopped:
+                    await self._terminate(workload, ended)
+                await self._wait_for_uploads(reported)
+            # Even if the task has exited, the next agent reports the rest.
+            if self._keep_running or not reported.done():
+                ended.cancel()
+                reported.cancel()
+                await self._flush_telemetry(exporting, has_ended=False)
+                return
+            telemetry.end(succeeded=workload.has_succeeded and not was_stopped)
+            await self._flush_telemetry(exporting, has_ended=True)
+            if was_stopped:
+                self._set_state(InstanceState.ENDED)
+            elif workload.has_succeeded:
+                self._set_state(InstanceState.ENDED, completed=True)
+            else:
+                self._set_state(InstanceState.ENDED, self._failure(workload, ended))
+
+    def _new_reporter(self, workload: Workload, ended: asyncio.Task[str]) -> TaskReporter:
+        context, launch = self._context, self.assignment.launch
+        link = TaskWorkerClient(context.http, context.secrets.credential(self.assignment, AssertionPurpose.TASK))
+        outcome = partial(self._outcome, workload, ended)
+        return TaskReporter(
+            launch,
+            workload.output_dir,
+            link,
+            context.settings.progress_timeout,
+            ended.done,
+            outcome,
+            can_set_aside=True,
+        )
+
+    async def _report(self, workload: Workload, reporter: TaskReporter) -> None:
+        """Run the reporter, unless an earlier agent finished that, and record whether the files may be deleted."""
+        stored = marker_path(workload, _STORED_MARKER)
+        if not stored.exists():
+            try:
+                await reporter.run()
+                # A task lost in a restore also looks deleted, but `icms` then has no instance for it.
+                if reporter.is_deleted:
+                    credential = self._context.secrets.credential(self.assignment, AssertionPurpose.TASK)
+                    await retry_while_unavailable("Checking that a task was deleted", credential)
+            except (UploadAbandoned, NotFound):
+                return
+        self._is_stored = True
+        # The marker tells the next agent, in case this one is killed before it removes the task.
+        with suppress(OSError):
+            stored.touch()
+
+    async def _terminate(self, workload: Workload, ended: asyncio.Task[str]) -> None:
+        """Stop the task, allowing its grace period less any time that an earlier agent has already waited."""
+        spent = seconds_since_first_call(marker_path(workload, _STOPPING_MARKER))
+        remaining = self.assignment.launch.drain_timeout.total_seconds() - spent
+        await terminate_then_kill(workload, ended, asyncio.get_running_loop().time() + remaining)
+
+    async def _wait_for_uploads(self, reported: asyncio.Task[None]) -> None:
+        """Wait for the reporter to finish. Once the agent is stopping, wait only a few more seconds."""
+        agent_stopping = asyncio.create_task(self._agent_stopping.wait())
+        try:
+            await asyncio.wait([reported, agent_stopping], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            agent_stopping.cancel()
+        await asyncio.wait([reported], timeout=_LAST_UPLOAD_SECONDS)
+
+    def _outcome(self, workload: Workload, ended: asyncio.Task[str]) -> TaskReport | None:
+        """Return the report of how the task exited by itself, or None if it is still running or was told to stop."""
+        if self._stop_requested.is_set() or not ended.done() or ended.cancelled() or ended.exception():
+            return None
+        if workload.has_succeeded:
+            return TaskReport(lingers=True)
+        return TaskReport(problem=str(self._reword_for_task(self._failure(workload, ended))).replace("\0", "")[:1000])
+
+    @staticmethod
+    def _failure(workload: Workload, ended: asyncio.Task[str]) -> Failure:
+        return Failure(cause=ended.result(), log=workload.last_log_lines())

@@ -1,0 +1,345 @@
+"""The lifecycle of an instance that is a Helm chart.
+
+Its namespace is created first and deleted last, and the namespace's annotations record how far the instance has got.
+"""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.secrets import TELEMETRY_REFRESH_SECONDS
+from fnplane_agent.runtimes.kubernetes.charts import status, support_objects
+from fnplane_agent.runtimes.kubernetes.charts.installer import ChartInstaller, check_installable
+from fnplane_agent.runtimes.kubernetes.charts.release import ChartRelease
+from fnplane_agent.runtimes.kubernetes.charts.status import ChartFailure
+from fnplane_agent.runtimes.kubernetes.charts.telemetry import ChartTelemetry
+from fnplane_agent.runtimes.kubernetes.pods import pod_status
+from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, KubernetesContext, KubernetesInstance
+from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog, container_statuses
+from fnplane_agent.runtimes.kubernetes.pods.pod_status import StartBlocker
+from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.runtimes.kubernetes.specs.plan import grace_seconds
+from fnplane_contracts.agents import AssertionPurpose, Assignment
+from fnplane_contracts.base import iso_duration
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
+from fnplane_contracts.task_reports import TaskReport
+from fnplane_contracts.workloads import Failure, InstanceState
+from fnplane_core.clients.tasks import TaskWorkerClient
+from fnplane_core.clock import age, utc_now
+from fnplane_kube.client import Manifest
+from fnplane_kube.informer import Informer
+from fnplane_kube.names import WORKLOAD_NAMESPACE, chart_namespace
+from fnplane_kube.objects import Event, Namespace, Pod, Service
+
+_INSTALLED_ANNOTATION = "fnplane/installed"
+_EMPTIED_ANNOTATION = "fnplane/emptied"
+_SECRETS_REVISION_ANNOTATION = "fnplane/secrets-revision"
+_MAX_WARNINGS = 50
+_FAST_POLL_WINDOW_SECONDS, _RESYNC_SECONDS = 4, 15
+_RBAC_TIMEOUT = timedelta(seconds=30)  # A new role binding takes a moment to take effect.
+
+
+@dataclass(frozen=True)
+class ChartContext:
+    """The informers, installer and settings that all chart instances of one agent share."""
+
+    namespaces: Informer[Namespace]
+    pods: Informer[Pod]
+    """The pods of all charts, including their worker pods, keyed by uid."""
+    installer: ChartInstaller
+    settings: KubernetesSettings
+
+    def pods_in(self, namespace: str) -> list[Pod]:
+        return [pod for pod in self.pods.items.values() if pod.metadata.namespace == namespace]
+
+
+class ChartInstance(KubernetesInstance):
+    """A function or task instance that consists of a Helm chart's objects in a namespace of their own."""
+
+    _telemetry: ChartTelemetry
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        location: ClusterLocation,
+        cluster: KubernetesContext,
+        charts: ChartContext,
+        *,
+        adopted: bool,
+    ) -> None:
+        super().__init__(assignment, location, cluster, adopted=adopted)
+        self._charts = charts
+        self._installer = charts.installer
+        self._namespace_name = chart_namespace(self._id)
+        self._release: ChartRelease | None = None
+        self._unready_since: float | None = None
+        self._woken_at = 0.0
+        self._has_completed = False
+        self._applied_policies: object = None
+        self._applied_secrets: object = None
+        self._container_log = partial(ContainerLog, cluster.kubernetes, charts.pods, self._secrets)
+        self._telemetry = ChartTelemetry(assignment, self._new_exporter, self._container_log)
+
+    def wake(self) -> None:
+        self._woken_at = time.monotonic()
+        super().wake()
+
+    @property
+    def _resync_seconds(self) -> float:
+        """The time between reconcile passes, which is short just after a change.
+
+        Only the chart's pods are watched, and their controllers update their own status a moment after a pod changes.
+        """
+        return 1 if time.monotonic() - self._woken_at < _FAST_POLL_WINDOW_SECONDS else _RESYNC_SECONDS
+
+    async def remove(self) -> None:
+        """Delete the namespace. That of a completed task is kept until now, when its end has been reported."""
+        await self._kubernetes.delete(Namespace, self._namespace_name, None)
+        await super().remove()
+
+    async def _force_stop(self) -> None:
+        await self._retry(partial(self._kubernetes.delete, Namespace, self._namespace_name, None))
+
+    async def _reconcile(self) -> None:
+        namespace = self._charts.namespaces.items.get(self._namespace_name) or await self._kubernetes.get(
+            Namespace, self._namespace_name
+        )
+        self._exists |= namespace is not None
+        await self._secrets.update(namespace)
+        is_wanted = not (self._stop_requested.is_set() or self._failure)
+        try:
+            if namespace is None and (self._exists or not is_wanted):
+                await self._end(self._failure, completed=self._has_completed)
+            elif namespace and (namespace.metadata.deletion_timestamp or not is_wanted):
+                await self._tear_down(namespace)
+            elif namespace is None or _INSTALLED_ANNOTATION not in namespace.metadata.annotations:
+                await self._install(namespace)
+            else:
+                await self._monitor(namespace)
+        except StartFailed as error:
+            self._fail(Failure(cause=str(error)))
+
+    async def _install(self, namespace: Namespace | None) -> None:
+        """Advance the installation as far as possible: create the namespace, prepare it, and apply the chart."""
+        plan = self._cluster.plan(self.assignment, self._location)
+        check_installable(plan)
+        try:
+            namespace = namespace or Namespace.model_validate(
+                await self._kubernetes.apply(support_objects.namespace_manifest(plan))
+            )
+        except Invalid as error:
+            raise StartFailed(f"The namespace cannot be created. {error}") from error
+        self._exists = True
+        self._ensure_state(InstanceState.STARTING)
+        self._check_startup_timeout(namespace, "it has not been rendered and applied")
+        try:
+            is_prepared = await self._installer.prepare_namespace(plan, namespace)
+        except Invalid as error:
+            if age(namespace.metadata.creation_timestamp) < _RBAC_TIMEOUT:
+                return
+            raise StartFailed(f"The namespace cannot be prepared. {error}") from error
+        # A task starts only once the control plane has recorded STARTING, so that no later agent can run it again.
+        if not is_prepared or (self.assignment.launch.task and self.assignment.state is InstanceState.PENDING):
+            return
+        current = await self._kubernetes.get(Namespace, self._namespace_name)
+        if current and _INSTALLED_ANNOTATION not in current.metadata.annotations:  # The informer's copy may be stale.
+            try:
+                await self._installer.install(plan, namespace)
+            except Unavailable:
+                raise
+            except DomainError as error:
+                raise StartFailed(str(error)) from error
+            await self._kubernetes.patch(namespace, {"metadata": {"annotations": {_INSTALLED_ANNOTATION: "true"}}})
+
+    async def _monitor(self, namespace: Namespace) -> None:
+        """Check an installed chart's objects and pods, ship their logs, and update the instance's state."""
+        self._release = self._release or await self._installer.load_release(namespace)
+        if self._release is None:
+            raise StartFailed("The chart's stored objects have been deleted.")
+        pods, is_task = self._charts.pods_in(self._namespace_name), self.assignment.launch.task is not None
+        self._telemetry.sync_pods(pods)
+        chart_containers = (
+            (pod.metadata, it.name)
+            for pod in pods
+            for it in container_statuses(pod)
+            if it.name not in status.INJECTED_CONTAINERS
+        )
+        self._ship_logs(
+            {f"{pod.name}/{container}": self._container_log(pod.uid, container) for pod, container in chart_containers}
+        )
+        await self._refresh_policies_and_secrets(namespace, pods)
+        by_worker = self._release.by_worker and not is_task
+        objects = [] if by_worker else await self._fetch_objects(self._release)
+        unready = [manifest for manifest in objects if not status.is_ready(manifest)]
+        events = await self._fetch_events() if unready or self.report.state is not InstanceState.RUNNING else []
+        if not by_worker and (chart_failure := self._find_failure(objects, unready, pods, events)):
+            await self._fail_with_container_log(chart_failure)
+        elif is_task:
+            await self._monitor_task(objects, pods)
+        else:
+            await self._monitor_function(namespace, unready)
+
+    async def _monitor_task(self, objects: list[Manifest], pods: list[Pod]) -> None:
+        if not status.is_finished(objects):
+            self._was_ready |= any(pod.status.phase != "Pending" for pod in pods)
+            self._ensure_state(InstanceState.RUNNING if self._was_ready else InstanceState.STARTING)
+        elif status.has_lost_results((await self._kubernetes.find(Pod, namespace=self._namespace_name))[0]):
+            raise StartFailed("The task's worker ended before it had reported all of its results.")
+        elif self.assignment.launch.uploads and any(pod.status.phase == "Running" for pod in pods):
+            # Helper pods that still run may also hold files. The control plane has them stopped, and waits for their
+            # uploads.
+            credential = self._cluster.secrets.credential(self.assignment, AssertionPurpose.TASK)
+            await TaskWorkerClient(self._cluster.http, credential).report(TaskReport(lingers=True))
+            self._has_completed = True
+        else:
+            await self._end(completed=True)
+
+    async def _monitor_function(self, namespace: Namespace, unready: list[Manifest]) -> None:
+        """Update a function's state from the readiness of its objects and of its worker pod.
+
+        The worker pod takes calls at once, so it is created only when all else is ready. An evicted one is recreated.
+        """
+        pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
+        if pod is None and not awaited:
+            awaited = await self._create_worker(namespace)
+        elif pod and not pod.metadata.deletion_timestamp:
+            if pod_failure := pod_status.find_failure(pod, self._blocker, utc_now(), self._cluster.scheduling_timeout):
+                await self._fail_with_log(pod_failure, "")
+                return
+            if sidecar_config := SidecarConfig.from_annotation(pod):
+                await self._update_sidecar_config(
+                    pod, SidecarConfig.for_instance(self.assignment, self._location).changed(host=sidecar_config.host)
+                )
+        elif pod:
+            await self._force_delete_if_stranded(pod)
+        self._unready_since = (self._unready_since or time.monotonic()) if awaited else None
+        timeout = self._charts.settings.unhealthy_timeout
+        if awaited and not self._was_ready:
+            self._check_startup_timeout(namespace, f"{', '.join(awaited)} did not become ready")
+        elif self._unready_since and time.monotonic() - self._unready_since > timeout.total_seconds():
+            raise StartFailed(f"{', '.join(awaited)} stayed unready for {iso_duration(timeout)}.")
+        self._set_readiness(pod is not None and pod.status.is_ready and not awaited)
+
+    async def _create_worker(self, namespace: Namespace) -> list[str]:
+        """Create the worker pod and return an empty list, or return the name of the Service that is still missing."""
+        assert self.assignment.launch.chart
+        name = self.assignment.launch.chart.service_name or ""
+        if (service := await self._kubernetes.get(Service, name, self._namespace_name)) is None:
+            return [f"Service {name}"]
+        host = (
+            f"{name}.{self._namespace_name}.svc" if service.spec.cluster_ip in ("", "None") else service.spec.cluster_ip
+        )
+        sidecar_config = SidecarConfig.for_instance(self.assignment, self._location).changed(host=host)
+        try:
+            plan = self._cluster.plan(self.assignment, self._location)
+            await self._kubernetes.apply(support_objects.worker_pod(plan, namespace, sidecar_config))
+        except Invalid as error:
+            raise StartFailed(f"The worker's pod cannot be created. {error}") from error
+        return []
+
+    async def _tear_down(self, namespace: Namespace) -> None:
+        """Take the next step of deleting the instance: first the worker pod, then the namespace and its pods.
+
+        The worker goes first so that it drains while the chart still responds. The instance has ended once the
+        namespace is being deleted and has no pods.
+        """
+        if self._failure is None:
+            self._ensure_state(InstanceState.TERMINATING)
+        if pod := await self._get_worker_pod():
+            if pod.metadata.deletion_timestamp:
+                await self._force_delete_if_stranded(pod)
+            else:
+                await self._delete_pod(pod, FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
+            return
+        if not namespace.metadata.deletion_timestamp:
+            await self._kubernetes.delete(Namespace, self._namespace_name, None)
+            return
+        pods, _ = await self._kubernetes.find(Pod, namespace=self._namespace_name)
+        for pod in pods:
+            if pod.metadata.deletion_timestamp:
+                await self._force_delete_if_stranded(pod)
+            else:  # Delete the pod now, as the namespace controller would wait some seconds first.
+                skip_grace = self._failure and not self.assignment.launch.uploads
+                await self._delete_pod(pod, FAILED_GRACE_SECONDS if skip_grace else None)
+        if not pods:
+            # If the namespace controller saw a pod, it waits for half of that pod's grace period, which can be a day.
+            # Any change to the namespace makes it check again and delete the rest, including the secrets.
+            with suppress(DomainError):
+                await self._kubernetes.patch(namespace, {"metadata": {"annotations": {_EMPTIED_ANNOTATION: "true"}}})
+            await self._end(self._failure, completed=self._has_completed)
+
+    async def _refresh_policies_and_secrets(self, namespace: Namespace, pods: list[Pod]) -> None:
+        """Apply the namespace's network policies and secrets again if they may have changed."""
+        prerequisites, launch = self._installer.prerequisites, self.assignment.launch
+        if not prerequisites.error and self._applied_policies != (
+            policies := (prerequisites.policies, prerequisites.authorities)
+        ):
+            await self._installer.apply_network_policies(self.assignment, namespace)
+            self._applied_policies = policies
+        secrets_version = launch.secrets_revision, launch.telemetries and time.monotonic() // TELEMETRY_REFRESH_SECONDS
+        if self._applied_secrets != secrets_version:
+            with suppress(NotFound, Unavailable):  # Keep monitoring the pods while the control plane is down.
+                await self._installer.apply_secrets(self.assignment, namespace)
+                annotation = {_SECRETS_REVISION_ANNOTATION: str(launch.secrets_revision)}
+                for pod in pods:  # Any change to a pod makes the kubelet refresh its secret files at once.
+                    if launch.secrets_revision and not annotation.items() <= pod.metadata.annotations.items():
+                        await self._kubernetes.patch(pod, {"metadata": {"annotations": annotation}})
+                self._applied_secrets = secrets_version
+
+    async def _fetch_objects(self, release: ChartRelease) -> list[Manifest]:
+        """Return the live copy of each chart object that has a status. Raises `StartFailed` if one was deleted."""
+        found = []
+        for manifest in release.objects:
+            if manifest["kind"] not in status.KINDS_WITHOUT_STATUS:
+                if (current := await self._kubernetes.get_any(manifest)) is None:
+                    raise StartFailed(f"The chart's {status.display_name(manifest)} has been deleted.")
+                found.append(current)
+        return found
+
+    async def _fetch_events(self) -> list[Event]:
+        """Return the namespace's events, oldest first, and forward the latest warnings to the control plane."""
+        events = sorted(
+            (await self._kubernetes.find(Event, namespace=self._namespace_name))[0], key=lambda each: each.time
+        )
+        for event in [each for each in events if each.type == "Warning"][-_MAX_WARNINGS:]:
+            self._forward_event(event.changed(message=f"{event.involved_object.name}: {event.message}"))
+        return events
+
+    def _find_failure(
+        self, objects: list[Manifest], unready: list[Manifest], pods: list[Pod], events: list[Event]
+    ) -> ChartFailure | None:
+        blockers: dict[str, StartBlocker | None] = {}
+        for event in events:
+            blockers[event.involved_object.name] = pod_status.update_blocker(
+                blockers.get(event.involved_object.name), event
+            )
+        now, timeout = utc_now(), timedelta.max if self.assignment.launch.task else self._cluster.scheduling_timeout
+        return (
+            status.find_object_failure(objects, pods)
+            or status.find_pod_failure(pods, blockers, now, timeout)
+            or status.find_creation_failure(events, unready, now)
+        )
+
+    async def _fail_with_container_log(self, chart_failure: ChartFailure) -> None:
+        await self._fail_with_log(
+            chart_failure.failure,
+            await self._tail_log(self._namespace_name, chart_failure.pod, chart_failure.container)
+            if chart_failure.pod
+            else "",
+        )
+
+    async def _get_worker_pod(self) -> Pod | None:
+        """Return the worker pod or None. The informer may lag behind a new pod, so the API server confirms a miss."""
+        cached = (pod for pod in self._charts.pods_in(WORKLOAD_NAMESPACE) if pod.metadata.name == self._id)
+        return next(cached, None) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
+
+    def _check_startup_timeout(self, namespace: Namespace, reason: str) -> None:
+        launch = self.assignment.launch
+        if not launch.task and age(namespace.metadata.creation_timestamp) > launch.startup_timeout:
+            timeout = iso_duration(launch.startup_timeout)
+            raise StartFailed(f"The chart has missed its startupTimeout of {timeout}: {reason}.")

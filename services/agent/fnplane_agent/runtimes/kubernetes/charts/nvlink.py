@@ -1,0 +1,43 @@
+"""Sets up multi-node NVLink: an instance's pods share a ComputeDomain and are placed in one NVLink clique."""
+
+import hashlib
+
+from fnplane_agent.runtimes.kubernetes.charts.templates import PodTemplate, ensure_dict, ensure_list
+from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, REQUIRED_AFFINITY
+from fnplane_kube.client import Manifest
+
+CLIQUE_REQUIREMENT = {"key": "nvidia.com/gpu.clique", "operator": "Exists"}
+
+_DOMAIN, _CHANNEL = "nvcf-cd-index-0", "nvcf-cd-channel-0"
+_PARTITION_LABEL = "dra.nvcf.nvidia.io/nvlink-domain-partition"
+_INDEX_ANNOTATION = "dra.nvcf.nvidia.io/required-nvlink-domain-index"
+
+
+def compute_domain(namespace: str) -> Manifest:
+    return {
+        "apiVersion": "resource.nvidia.com/v1beta1",
+        "kind": "ComputeDomain",
+        "metadata": {"name": _DOMAIN, "namespace": namespace},
+        "spec": {"numNodes": 0, "channel": {"resourceClaimTemplate": {"name": _CHANNEL}}},
+    }
+
+
+def join_compute_domain(pod: PodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
+    """Add a pod to the instance's ComputeDomain, and give it an affinity for its peers' NVLink clique.
+
+    Pods annotated with the same domain index must share a clique. Pods without the annotation only prefer to.
+    """
+    index = ensure_dict(pod.metadata, "annotations").get(_INDEX_ANNOTATION)
+    digest = hashlib.sha256(f"{namespace}{'' if index is None else index}".encode()).hexdigest()
+    partition = {_PARTITION_LABEL: f"x{digest[:18]}x"}
+    ensure_dict(pod.metadata, "labels").update(partition)
+    same_clique = {"topologyKey": CLIQUE_REQUIREMENT["key"], "labelSelector": {"matchLabels": partition}}
+    affinity = ensure_dict(pod.spec, "affinity", "podAffinity")
+    if index is None:
+        ensure_list(affinity, PREFERRED_AFFINITY).append({"weight": 100, "podAffinityTerm": same_clique})
+    else:
+        ensure_list(affinity, REQUIRED_AFFINITY).append(same_clique)
+    if gpu_containers:
+        ensure_list(pod.spec, "resourceClaims").append({"name": _DOMAIN, "resourceClaimTemplateName": _CHANNEL})
+    for container in gpu_containers:
+        ensure_list(ensure_dict(container, "resources"), "claims").append({"name": _DOMAIN})

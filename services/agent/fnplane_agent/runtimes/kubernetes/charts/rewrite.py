@@ -1,0 +1,236 @@
+"""Rewrites a chart's rendered objects for one instance. The cluster's settings override the chart's."""
+
+import copy
+from collections.abc import Sequence
+
+from lightkube.utils.quantity import parse_quantity
+
+from fnplane_agent.instances import identity
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.logs.reading import UNBUFFERED_ENV
+from fnplane_agent.runtimes.kubernetes.charts import nvlink
+from fnplane_agent.runtimes.kubernetes.charts.support_objects import GPU_RESOURCE, SECRETS_NAME, chart_labels
+from fnplane_agent.runtimes.kubernetes.charts.templates import PodTemplate, ensure_dict, ensure_list, find_pod_templates
+from fnplane_agent.runtimes.kubernetes.charts.validation import find_violations, volume_claims
+from fnplane_agent.runtimes.kubernetes.sidecars import contract
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.runtimes.kubernetes.specs import worker
+from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER, with_models
+from fnplane_agent.runtimes.kubernetes.specs.plan import (
+    KAI_QUEUE,
+    PREFERRED_AFFINITY,
+    REQUIRED_AFFINITY,
+    VISIBLE_DEVICES,
+    InstancePlan,
+    grace_seconds,
+)
+from fnplane_contracts.workloads import Launch
+from fnplane_kube.client import Manifest
+from fnplane_kube.manifests import env_entries
+from fnplane_kube.names import chart_namespace
+from fnplane_kube.options import NVLINK
+
+TASK_SIDECAR = "fnplane-worker"
+"""The name of the sidecar container that is added to each pod of a task."""
+
+_RESERVED_KEY_PREFIXES = (
+    *("fnplane/", "nvsnap.io/", "k8s.v1.cni.cncf.io/", "cdi.k8s.io/", "nvidia-nsight-profile"),
+    *("kai.scheduler/queue", "priorityClassName"),
+)
+_RBAC_KINDS = ("Role", "RoleBinding")
+_APPLIED_FIRST_KINDS = ("ServiceAccount", "ConfigMap", "Secret", "PersistentVolumeClaim", "Service")
+_RESULTS_MOUNT = {"name": "fnplane-results", "mountPath": identity.TASK_RESULTS_DIR}
+_DEFAULT_GRACE_SECONDS = 30
+
+
+def rewrite_objects(plan: InstancePlan, rendered: Sequence[Manifest], pull_secrets: Sequence[str]) -> list[Manifest]:
+    """Return validated and rewritten copies of a chart's objects, in the order to apply them.
+
+    Roles and RoleBindings are dropped, as a chart's pods get no access to the Kubernetes API. Raises `StartFailed`.
+    """
+    assert plan.launch.chart
+    namespace = chart_namespace(plan.assignment.instance_id)
+    objects = [copy.deepcopy(manifest) for manifest in rendered if manifest["kind"] not in _RBAC_KINDS]
+    for manifest in objects:
+        kind, name = manifest["kind"], manifest["metadata"]["name"]
+        try:
+            if violation := next(find_violations(manifest, plan.launch.chart.policy.name), None):
+                raise StartFailed(f"The chart's {kind} {name} {violation}")
+            kept = {
+                key: _without_reserved_keys(ensure_dict(manifest["metadata"], key)) for key in ("labels", "annotations")
+            }
+            manifest["metadata"] = kept | {"name": name, "namespace": namespace}
+            _rewrite_object(manifest)
+            for pod in find_pod_templates(manifest):
+                _rewrite_pod(plan, pod, pull_secrets)
+        except (ArithmeticError, AttributeError, KeyError, TypeError, ValueError):
+            raise StartFailed(f"The chart's {kind} {name} has a pod specification that is not well formed.") from None
+    _strip_visible_devices_keys(objects)
+    objects.sort(key=lambda manifest: manifest["kind"] not in _APPLIED_FIRST_KINDS)
+    return [nvlink.compute_domain(namespace), *objects] if NVLINK in plan.attributes else objects
+
+
+def needs_worker_containers(launch: Launch) -> bool:
+    """Return whether the chart's pods get fnplane's own containers, which connect to the control plane."""
+    return bool(launch.task or launch.artifacts)
+
+
+def _without_reserved_keys(values: Manifest) -> Manifest:
+    return {key: value for key, value in values.items() if not key.startswith(_RESERVED_KEY_PREFIXES)}
+
+
+def _rewrite_object(manifest: Manifest) -> None:
+    if manifest["kind"] == "Job":
+        ensure_dict(manifest, "spec").pop(
+            "ttlSecondsAfterFinished", None
+        )  # Keep the Job, the only record of how it ended.
+    if manifest["kind"] == "PodGroup":
+        ensure_dict(manifest, "spec").pop("priorityClassName", None)
+        manifest["spec"]["queue"] = KAI_QUEUE
+    for claim in volume_claims(manifest):
+        ensure_dict(claim, "metadata").pop("finalizers", None)
+
+
+def _strip_visible_devices_keys(objects: list[Manifest]) -> None:
+    """Remove `NVIDIA_VISIBLE_DEVICES` from the chart's ConfigMaps and Secrets.
+
+    A container could load that variable through `envFrom`, also by means of a prefix, and so get every GPU.
+    """
+    sources = [it for pod in find_pod_templates(objects) for each in pod.containers for it in each.get("envFrom") or ()]
+    keys = {
+        VISIBLE_DEVICES.removeprefix(str(source.get("prefix") or "")) for source in sources if isinstance(source, dict)
+    }
+    for each in objects:
+        for part in ("data", "stringData", "binaryData") if each["kind"] in ("ConfigMap", "Secret") else ():
+            if isinstance(each.get(part), dict):
+                each[part] = {key: value for key, value in each[part].items() if key not in keys}
+
+
+def _rewrite_pod(plan: InstancePlan, pod: PodTemplate, pull_secrets: Sequence[str]) -> None:
+    for part, added in (("labels", chart_labels(plan)), ("annotations", plan.annotations)):
+        pod.metadata[part] = _without_reserved_keys(ensure_dict(pod.metadata, part)) | added
+    pod.metadata.pop("finalizers", None)
+    ensure_dict(pod.spec, "securityContext").setdefault("seccompProfile", {"type": "RuntimeDefault"})
+    _apply_scheduling(plan, pod.spec)
+    ensure_list(pod.spec, "imagePullSecrets").extend({"name": name} for name in pull_secrets)
+    volumes, mounts = _volumes(plan)
+    ensure_list(pod.spec, "volumes").extend(volumes)
+    with_gpus = [container for container in pod.containers if _rewrite_gpu_resources(plan, container)]
+    for container in pod.containers:
+        # The chart may override this default.
+        overridden = {each["name"] for each in ensure_list(container, "env")} & UNBUFFERED_ENV.keys()
+        injected = {
+            name: it for name, it in plan.environment(has_gpus=container in with_gpus).items() if name not in overridden
+        }
+        # Helm allows a variable to be set twice. The last value wins.
+        chart_env = {
+            each["name"]: each
+            for each in ensure_list(container, "env")
+            if each["name"] not in (*injected, VISIBLE_DEVICES)
+        }
+        ensure_list(ensure_dict(container, "securityContext", "capabilities"), "drop").append("NET_RAW")
+        container["env"] = [
+            *env_entries(injected),
+            *chart_env.values(),
+        ]  # Injected first, so the chart's can refer to them.
+        container["imagePullPolicy"] = plan.settings.pods.image_pull_policy
+        ensure_list(container, "volumeMounts").extend(mounts)
+    if NVLINK in plan.attributes:
+        nvlink.join_compute_domain(pod, with_gpus, chart_namespace(plan.assignment.instance_id))
+    if needs_worker_containers(plan.launch):
+        _add_worker_containers(plan, pod)
+
+
+def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
+    """Apply the instance's scheduling rules to a pod spec. The chart can only narrow the choice of nodes."""
+    for name in ("nodeName", "schedulerName", "runtimeClassName"):
+        spec.pop(name, None)
+    spec |= plan.scheduler | ({"runtimeClassName": plan.runtime_class} if plan.runtime_class else {})
+    spec["tolerations"] = plan.tolerations
+    requested_grace = spec.get("terminationGracePeriodSeconds")
+    spec["terminationGracePeriodSeconds"] = min(
+        _DEFAULT_GRACE_SECONDS if requested_grace is None else requested_grace, grace_seconds(plan.assignment)
+    )
+    instance_affinity, chart_affinity = plan.affinity, ensure_dict(spec, "affinity")
+    for kind in ("podAffinity", "podAntiAffinity"):
+        # Anti-affinity is symmetric, so a term that selected other namespaces could keep their pods off a node.
+        weighted = [
+            ensure_dict(it, "podAffinityTerm")
+            for it in ensure_list(ensure_dict(chart_affinity, kind), PREFERRED_AFFINITY)
+        ]
+        for term in (*ensure_list(ensure_dict(chart_affinity, kind), REQUIRED_AFFINITY), *weighted):
+            term.pop("namespaces", None)
+            term.pop("namespaceSelector", None)
+        for strength, terms in instance_affinity[kind].items():
+            ensure_list(ensure_dict(chart_affinity, kind), strength).extend(terms)
+    required = ensure_dict(chart_affinity, "nodeAffinity", REQUIRED_AFFINITY)
+    clique = [nvlink.CLIQUE_REQUIREMENT] if NVLINK in plan.attributes else []
+    required["nodeSelectorTerms"] = [
+        term
+        | {"matchExpressions": [*ensure_list(term, "matchExpressions"), *instance_term["matchExpressions"], *clique]}
+        for term in ensure_list(required, "nodeSelectorTerms") or [{}]
+        for instance_term in instance_affinity["nodeAffinity"][REQUIRED_AFFINITY]["nodeSelectorTerms"]
+    ]
+
+
+def _rewrite_gpu_resources(plan: InstancePlan, container: Manifest) -> bool:
+    """Rename a container's `nvidia.com/gpu` request to the resource that the instance type really uses.
+
+    A container that takes all of the instance's GPUs on a node also gets the type's extra resources and capabilities.
+    Return whether the container requests any GPU.
+    """
+    resource, extras = plan.shape.node_devices[0].resource or GPU_RESOURCE, plan.shape.extras
+    limits, requests = ensure_dict(container, "resources", "limits"), ensure_dict(container, "resources", "requests")
+    for amounts in (limits, requests):
+        if GPU_RESOURCE in amounts:
+            amounts[resource] = amounts.pop(GPU_RESOURCE)
+    count = parse_quantity(str(limits.get(resource) or 0)) or 0
+    if count * plan.shape.nodes == plan.shape.type.gpu_count:
+        limits |= extras.resources
+        requests |= extras.resources
+        if extras.capabilities:
+            ensure_list(ensure_dict(container, "securityContext", "capabilities"), "add").extend(extras.capabilities)
+    return count > 0
+
+
+def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
+    """Return the volumes to add to every pod, and their mounts to add to every container."""
+    volumes: list[Manifest] = [{"name": SECRETS_NAME, "secret": {"secretName": SECRETS_NAME}}]
+    mounts: list[Manifest] = [{"name": SECRETS_NAME, "mountPath": str(contract.SECRETS_DIR), "readOnly": True}]
+    if plan.launch.task:
+        volumes.append({"name": _RESULTS_MOUNT["name"], "emptyDir": {}})
+        mounts.append(_RESULTS_MOUNT)
+    return volumes, mounts
+
+
+def _add_worker_containers(plan: InstancePlan, pod: PodTemplate) -> None:
+    """Add a task's sidecar, and the init container that downloads models, to a pod that needs them."""
+    sidecar_config, chart_containers = (
+        SidecarConfig.for_instance(plan.assignment, plan.location),
+        [each["name"] for each in pod.containers],
+    )
+    pod.metadata["annotations"][contract.CONFIG_ANNOTATION] = sidecar_config.model_dump_json()
+    ensure_list(pod.spec, "volumes").extend(worker.volumes(plan))
+    pod.spec.pop("serviceAccount", None)
+    pod.spec["serviceAccountName"] = "default"  # The control plane accepts only this account's token.
+    # A native sidecar starts first and stops last, so it has the grace period to upload what is left.
+    if plan.launch.task:
+        probe = {
+            "httpGet": {"path": "/ready", "port": sidecar_config.worker_port},
+            "periodSeconds": 1,
+            "failureThreshold": 300,
+        }
+        sidecar = worker.container(plan, TASK_SIDECAR, [_RESULTS_MOUNT]) | {
+            "restartPolicy": "Always",
+            "startupProbe": probe,
+        }
+        if plan.launch.uploads:
+            sidecar["lifecycle"] = {"preStop": {"httpGet": {"path": "/stopping", "port": sidecar_config.worker_port}}}
+        ensure_list(pod.spec, "initContainers").insert(0, sidecar)
+        pod.spec.update(worker.termination_fields(plan))
+    uncached = plan.settings.pods.model_cache.changed(enabled=False)  # The cache's claim is in another namespace.
+    pod.spec.update(
+        with_models(
+            pod.spec, plan.launch, worker.container(plan, MODELS_INIT_CONTAINER, []), chart_containers, uncached
+        )
+    )

@@ -1,0 +1,191 @@
+"""Derives the readiness, completion or failure of a chart instance from the status of its objects."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from pydantic import ValidationError
+
+from fnplane_agent.runtimes.kubernetes.charts.rewrite import TASK_SIDECAR
+from fnplane_agent.runtimes.kubernetes.pods import pod_status
+from fnplane_agent.runtimes.kubernetes.pods.container_log import container_statuses
+from fnplane_agent.runtimes.kubernetes.pods.pod_status import PodFailure, StartBlocker
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import FAILURE_EXIT_CODE
+from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER
+from fnplane_kube.client import Manifest
+from fnplane_kube.objects import ContainerStatus, Event, Pod, StatusWithConditions
+
+INJECTED_CONTAINERS = (TASK_SIDECAR, MODELS_INIT_CONTAINER)
+"""The names of the containers that the agent adds to a chart's pods."""
+KINDS_WITHOUT_STATUS = (
+    "ConfigMap",
+    "Secret",
+    "Service",
+    "ServiceAccount",
+    "PersistentVolumeClaim",
+    "CronJob",
+    "ComputeDomain",
+)
+"""The kinds whose status is not checked. A problem with a volume claim shows in the pods that wait for it."""
+
+_REPLICATED_KINDS = ("Deployment", "ReplicaSet", "StatefulSet")
+_MAX_RESTARTS = 3
+_VOLUME_TIMEOUT = timedelta(minutes=5)
+_FAILED_CREATE_TIMEOUT = timedelta(seconds=10)
+
+
+@dataclass(frozen=True)
+class ChartFailure:
+    """The failure of a chart instance, and the pod and container that caused it, if those are known."""
+
+    failure: PodFailure
+    pod: str = ""
+    container: str = ""
+    """The container whose log may explain the failure."""
+
+
+def display_name(manifest: Manifest) -> str:
+    return f"{manifest['kind']} {manifest['metadata']['name']}"
+
+
+def is_ready(manifest: Manifest) -> bool:
+    """Return whether a chart's object is ready.
+
+    A running Job counts, as a function may include a Job that never ends. So does a custom resource with no conditions.
+    """
+    status = manifest.get("status") or {}
+    if manifest["kind"] in _REPLICATED_KINDS:
+        return bool(status.get("readyReplicas", 0) >= manifest["spec"]["replicas"])
+    if manifest["kind"] == "Job":
+        return has_succeeded(manifest) or bool(status.get("ready"))
+    if manifest["kind"] == "Pod":
+        return has_succeeded(manifest) or _conditions(manifest).is_ready
+    return all(_conditions(manifest).condition(type).status != "False" for type in ("Ready", "Available"))
+
+
+def has_succeeded(manifest: Manifest) -> bool:
+    if manifest["kind"] == "Pod":
+        return (manifest.get("status") or {}).get("phase") == "Succeeded"
+    return any(_conditions(manifest).condition(type).status == "True" for type in ("Complete", "Succeeded"))
+
+
+def is_finished(objects: Sequence[Manifest]) -> bool:
+    """Return whether a task has objects that run to completion, and all of them have succeeded.
+
+    Other objects, such as Deployments, only support those and are ignored.
+    """
+    finite = [
+        manifest
+        for manifest in objects
+        if manifest["kind"] == "Job"
+        or (manifest["kind"] == "Pod" and manifest["spec"]["restartPolicy"] != "Always")
+        or has_succeeded(manifest)
+    ]
+    return bool(finite) and all(map(has_succeeded, finite))
+
+
+def find_object_failure(objects: Iterable[Manifest], pods: Sequence[Pod]) -> ChartFailure | None:
+    """Return the failure of the first object that has a `Failed` condition, or None."""
+    for manifest in objects:
+        if (condition := _conditions(manifest).condition("Failed")).status == "True":
+            cause = f"{display_name(manifest)} has failed: {condition.message or condition.reason}."
+            owned_pods = [
+                it
+                for it in pods
+                if any(by["uid"] == manifest["metadata"]["uid"] for by in it.metadata.owner_references)
+            ]
+            latest = sorted(owned_pods, key=lambda pod: pod.metadata.creation_timestamp, reverse=True)
+            if crash := next(filter(None, map(_exit_failure, latest)), None):
+                return ChartFailure(PodFailure(f"{cause} {crash.failure.cause}", "crash"), crash.pod, crash.container)
+            return ChartFailure(PodFailure(cause))
+    return None
+
+
+def find_creation_failure(events: Iterable[Event], unready: Sequence[Manifest], now: datetime) -> ChartFailure | None:
+    """Return a failure if a controller keeps failing to create its pods, as when the quota refuses them.
+
+    Such a pod leaves only `FailedCreate` events, which the controller repeats for as long as the problem lasts.
+    """
+    refusals = sorted((event for event in events if event.reason == "FailedCreate"), key=lambda event: event.time)
+    for waiting in unready:
+        own_events = [event for event in refusals if event.involved_object.name.startswith(waiting["metadata"]["name"])]
+        if own_events and now - own_events[-1].time < _FAILED_CREATE_TIMEOUT <= own_events[-1].time - min(
+            it.metadata.creation_timestamp for it in own_events
+        ):
+            return ChartFailure(PodFailure(f"{display_name(waiting)} cannot create its pods. {own_events[-1].message}"))
+    return None
+
+
+def find_pod_failure(
+    pods: Iterable[Pod], blockers: Mapping[str, StartBlocker | None], now: datetime, scheduling_timeout: timedelta
+) -> ChartFailure | None:
+    """Return the failure of the first pod that has failed, keeps crashing or cannot start, or None.
+
+    A failed pod that has a controller is skipped, because the controller decides whether that failure matters.
+    """
+    for pod in pods:
+        name = pod.metadata.name
+        if pod.metadata.deletion_timestamp or (pod.status.phase == "Failed" and pod.metadata.owner_references):
+            continue
+        if pod.status.phase == "Failed":
+            return _exit_failure(pod) or ChartFailure(
+                PodFailure(f"Kubernetes ended Pod {name} ({pod.status.reason}): {pod.status.message}")
+            )
+        for container in container_statuses(pod):
+            if container.restart_count >= _MAX_RESTARTS and _is_backing_off(container):
+                return _container_failure(pod, container, f"keeps ending, last {_describe_exit(container)}")
+        waits_for_volume = "PersistentVolumeClaim" in pod.status.condition("PodScheduled").message
+        waiting = [
+            container_status for container_status in container_statuses(pod) if "waiting" in container_status.state
+        ]
+        unstarted = pod.changed(status=pod.status.changed(init_container_statuses=[], container_statuses=waiting))
+        timeout = max(scheduling_timeout, _VOLUME_TIMEOUT) if waits_for_volume else scheduling_timeout
+        if failure := pod_status.find_failure(unstarted, blockers.get(name), now, timeout):
+            return ChartFailure(PodFailure(f"Pod {name}: {failure.cause}", failure.kind))
+    return None
+
+
+def has_lost_results(pods: Iterable[Pod]) -> bool:
+    """Return whether the sidecar of a succeeded pod exited with an error, and so may not have sent all results."""
+    workers = (
+        it
+        for pod in pods
+        if pod.status.phase == "Succeeded"
+        for it in container_statuses(pod)
+        if it.name == TASK_SIDECAR
+    )
+    return any(state.exit_code for worker in workers for state in worker.state.values())
+
+
+def _exit_failure(pod: Pod) -> ChartFailure | None:
+    for container in container_statuses(pod):
+        if container.name != TASK_SIDECAR and (ended := container.state.get("terminated")) and ended.exit_code:
+            return _container_failure(pod, container, f"ended {_describe_exit(container)}")
+    return None
+
+
+def _container_failure(pod: Pod, container: ContainerStatus, description: str) -> ChartFailure:
+    name, ended = pod.metadata.name, (container.last_state | container.state).get("terminated")
+    if container.name in INJECTED_CONTAINERS and ended and ended.exit_code == FAILURE_EXIT_CODE:
+        return ChartFailure(PodFailure(f"Pod {name}: {ended.message}"))
+    return ChartFailure(
+        PodFailure(f"The container {container.name} of Pod {name} {description}.", "crash"), name, container.name
+    )
+
+
+def _describe_exit(container: ContainerStatus) -> str:
+    ended = (container.last_state | container.state).get("terminated")
+    if ended is None:
+        return "for no known reason"
+    return "for lack of memory" if ended.reason == "OOMKilled" else f"with code {ended.exit_code}"
+
+
+def _is_backing_off(container: ContainerStatus) -> bool:
+    return any(state.reason == "CrashLoopBackOff" for state in container.state.values())
+
+
+def _conditions(manifest: Manifest) -> StatusWithConditions:
+    with suppress(ValidationError):  # A custom resource's status can have any structure.
+        return StatusWithConditions.model_validate(manifest.get("status") or {})
+    return StatusWithConditions()

@@ -1,0 +1,65 @@
+"""The telemetry that the agent exports for a chart: each container's log, and a task's metric and span."""
+
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
+from functools import partial
+from typing import Any
+
+from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
+from fnplane_agent.telemetry.exporter import TelemetryExporter
+from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans, TaskTelemetry
+from fnplane_contracts.agents import Assignment
+from fnplane_contracts.telemetries import Signal
+from fnplane_core.clock import utc_now
+from fnplane_core.loops import task_group
+from fnplane_kube.objects import Pod
+
+_TASK_KEY = ("", "")
+
+
+class ChartTelemetry:
+    """Runs one telemetry exporter for each container of a chart, and one for a task as a whole."""
+
+    def __init__(
+        self,
+        assignment: Assignment,
+        new_exporter: Callable[[], TelemetryExporter],
+        container_log: Callable[[str, str], ContainerLog],
+    ) -> None:
+        self._assignment = assignment
+        self._new_exporter = new_exporter
+        self._container_log = container_log
+        self._exporters: dict[tuple[str, str], TelemetryExporter] = {}
+        """The running exporters, keyed by pod uid and container name."""
+        self._jobs = asyncio.Queue[Callable[[], Coroutine[Any, Any, None]]]()
+        self._task_telemetry: TaskTelemetry | None = None
+
+    async def run(self) -> None:
+        async with task_group() as group:
+            while True:
+                group.create_task((await self._jobs.get())())
+
+    def sync_pods(self, pods: Iterable[Pod]) -> None:
+        """Start exporters for the containers that have started, and flush those of containers that are gone."""
+        if (telemetries := self._assignment.launch.telemetries) is None:
+            return
+        present = {(pod.metadata.uid, it.name) for pod in pods for it in pod.status.container_statuses}
+        for key in present - self._exporters.keys():
+            if started := (log := self._container_log(*key)).started_state:
+                if Signal.LOGS in telemetries.ids:
+                    self._start_exporter(key, log.for_export(), None)
+                if self._assignment.launch.task and self._task_telemetry is None:
+                    self._task_telemetry = TaskTelemetry(self._assignment, started.started_at or utc_now())
+                    self._start_exporter(_TASK_KEY, None, self._task_telemetry.source)
+        for key in self._exporters.keys() - present - {_TASK_KEY}:
+            self._jobs.put_nowait(partial(self._exporters.pop(key).flush, has_ended=True))
+
+    async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
+        exporters, self._exporters = self._exporters, {}
+        if self._task_telemetry and has_ended and exporters:
+            self._task_telemetry.end(succeeded=succeeded)
+        await asyncio.gather(*(each.flush(has_ended=has_ended) for each in exporters.values()))
+
+    def _start_exporter(self, key: tuple[str, str], log: LogSource | None, source: MetricsAndSpans | None) -> None:
+        self._exporters[key] = exporter = self._new_exporter()
+        self._jobs.put_nowait(partial(exporter.run, log, source))

@@ -1,0 +1,211 @@
+"""Derives a cluster's instance types from its nodes, with the resources that a pod of each type requests."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Set
+from dataclasses import dataclass, replace
+
+from lightkube.utils.quantity import parse_quantity
+
+from fnplane_agent.gpus import CPU
+from fnplane_agent.runtimes.kubernetes.nodes.discovery import (
+    GPU_PRESENT_LABEL,
+    NodeDevices,
+    NodeSelector,
+    allocatable,
+    discover_node_devices,
+)
+from fnplane_contracts.workloads import Gpu, InstanceType, Isolation
+from fnplane_kube.objects import Node, ResourceSlice, Taint
+from fnplane_kube.options import InstanceTypeExtras, PodOptions, Toleration
+
+GPU_TOLERATION = Toleration(key="nvidia.com/gpu", operator="Exists", effect="NoSchedule")
+ACCOUNT_LABEL = "nca-id"
+
+_SCHEDULE_LABEL = "nvca.nvcf.nvidia.io/schedule"
+_CONDITION_TAINT_PREFIX = "node.kubernetes.io/"  # Taints that Kubernetes adds and removes as a node's state changes.
+_DIVIDED_RESOURCES = {"cpu": (1000, "m"), "memory": (2**-20, "Mi"), "ephemeral-storage": (2**-20, "Mi")}
+
+
+@dataclass(frozen=True)
+class InstanceShape:
+    """An instance type, with the node selectors and resource requests that its pods need."""
+
+    type: InstanceType
+    node_devices: list[NodeDevices]
+    selectors: list[NodeSelector]
+    """Alternative label selectors. A pod's node must match at least one."""
+    resources: dict[str, str]
+    """The CPU, memory and ephemeral storage that a pod of this type gets."""
+    extras: InstanceTypeExtras
+    nodes: int = 1
+    """The number of nodes that one instance spans. Only a Helm chart can use more than one."""
+
+
+@dataclass(frozen=True)
+class _NodeCapacity:
+    """One node's devices of one kind, and whether pods can be scheduled on them."""
+
+    node: Node
+    devices: NodeDevices
+    fraction: float
+    """The fraction of the node's CPU, memory and storage that goes with each device."""
+    is_schedulable: bool
+    """False for a node that is cordoned or down, and so adds no capacity.
+
+    The node's instance types are still offered, so that deployments wait for it.
+    """
+
+
+class InstanceTypeCatalog:
+    """A snapshot of the instance types and GPU capacity that a cluster's nodes provide."""
+
+    def __init__(
+        self, nodes: Iterable[Node], slices: Iterable[ResourceSlice], attributes: Set[str], options: PodOptions
+    ) -> None:
+        self.shapes: dict[str, InstanceShape] = {}
+        self.usable_nodes: set[str] = set()
+        self.unschedulable: Counter[str] = Counter()
+        """The number of devices on nodes that cannot take pods now, keyed by GPU name."""
+        self.gpu_nodes = self.unclassified_nodes = 0
+        self._options = options
+        self._exclusive = Isolation.HOST in attributes
+        self._capacities: dict[str, list[_NodeCapacity]] = defaultdict(list)
+
+        nodes, slices_by_node = list(nodes), defaultdict(list)
+        for each in slices:
+            slices_by_node[each.spec.node_name].append(each)
+        opted_in = [node for node in nodes if node.metadata.labels.get(_SCHEDULE_LABEL) == "true"]
+        self._opt_in_selector: NodeSelector = ((_SCHEDULE_LABEL, "true"),) if opted_in else ()
+        for node in opted_in or nodes:
+            self._add_node(node, discover_node_devices(node, slices_by_node[node.metadata.name], attributes))
+        for name, capacities in self._capacities.items():
+            # A pod requests a single resource name. If nodes expose one GPU model under several, use the name with the
+            # most devices.
+            devices_by_resource = Counter(
+                it.devices.resource for it in capacities for _ in range(it.devices.count if it.is_schedulable else 1)
+            )
+            capacities[:] = [
+                it
+                for it in capacities
+                if it.devices.resource == max(devices_by_resource, key=devices_by_resource.__getitem__)
+            ]
+            self.usable_nodes |= {it.node.metadata.name for it in capacities if it.is_schedulable}
+            self.shapes |= {shape.type.name: shape for shape in self._build_shapes(name, capacities)}
+
+    def gpus(self, held_elsewhere: Mapping[str, list[int]]) -> list[Gpu]:
+        """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
+
+        `held_elsewhere` lists the GPU count of each instance on a node that adds no capacity, such as a cordoned one.
+        The control plane subtracts those instances from the capacity, so their GPUs are added to it here.
+        """
+        return [
+            Gpu(
+                name=name,
+                capacity=sum(it.devices.count for it in capacities) + sum(held),
+                instance_types=[shape.type for shape in self.shapes.values() if shape.node_devices[0].name == name],
+                max_instances=len({it.node.metadata.name for it in capacities}) + len(held)
+                if self._exclusive
+                else None,
+            )
+            for name, all_capacities in sorted(self._capacities.items())
+            for capacities, held in [([it for it in all_capacities if it.is_schedulable], held_elsewhere.get(name, []))]
+        ]
+
+    def _add_node(self, node: Node, node_devices: list[NodeDevices]) -> None:
+        node_devices = [devices for devices in node_devices if devices.count]
+        if node.metadata.labels.get(GPU_PRESENT_LABEL) == "true" or any(
+            devices.name != CPU for devices in node_devices
+        ):
+            self.gpu_nodes += 1
+            self.unclassified_nodes += not any(devices.is_usable for devices in node_devices)
+        if all(map(self._tolerates, node.spec.taints)):
+            is_schedulable = node.status.is_ready and not node.spec.unschedulable
+            is_schedulable &= not any(
+                it.key.startswith(_CONDITION_TAINT_PREFIX) and it.effect != "PreferNoSchedule"
+                for it in node.spec.taints
+            )
+            for devices in node_devices:
+                fraction = (1 - self._options.node_reserve) / sum(it.count for it in node_devices)
+                self._capacities[devices.name].append(
+                    _NodeCapacity(node, devices, fraction, is_schedulable and devices.is_usable)
+                )
+                self.unschedulable[devices.name] += 0 if is_schedulable else devices.count
+
+    def _tolerates(self, taint: Taint) -> bool:
+        """Return whether a node with this taint belongs in the catalog. Condition and account taints are accepted."""
+        return (
+            taint.effect == "PreferNoSchedule"
+            or taint.key == ACCOUNT_LABEL
+            or taint.key.startswith(_CONDITION_TAINT_PREFIX)
+            or any(
+                it.key in ("", taint.key)
+                and it.effect in ("", taint.effect)
+                and (it.operator == "Exists" or it.value == taint.value)
+                for it in (GPU_TOLERATION, *self._options.tolerations)
+            )
+        )
+
+    def _build_shapes(self, name: str, capacities: list[_NodeCapacity]) -> Iterable[InstanceShape]:
+        """Yield the shapes of one GPU model: powers of two, whole nodes, and multiples of whole nodes."""
+        sizes = {1 if it.devices.is_shared else it.devices.count for it in capacities}
+        value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
+        for count in sorted(sizes | {2**power for power in range(max(sizes).bit_length())}):
+            extras = self._options.instance_types.get(f"{value}_{count}x", InstanceTypeExtras())
+            eligible = [
+                it for it in capacities if it.devices.count >= count and _has_resources(it.node, extras.resources)
+            ]
+            if eligible:
+                labels, devices, resources = (
+                    eligible[0].node.metadata.labels,
+                    eligible[0].devices,
+                    self._fair_share(eligible, count),
+                )
+                memory = min(it.devices.memory_mib or 0 for it in eligible) * count
+                instance_type = InstanceType(
+                    name=f"{value}_{count}x",
+                    value=value,
+                    description=f"{count} x {name}",
+                    default=count == 1,
+                    gpu_count=count,
+                    gpu_memory=f"{round(memory / 1024)}Gi" if memory else None,
+                    system_memory=resources.get("memory"),
+                    storage=resources.get("ephemeral-storage"),
+                    driver_version=devices.driver,
+                    cpu_arch=labels.get("kubernetes.io/arch"),
+                    os=labels.get("kubernetes.io/os"),
+                )
+                selectors = list(dict.fromkeys(it.devices.selector + self._opt_in_selector for it in eligible))
+                shape = InstanceShape(instance_type, [it.devices for it in eligible], selectors, resources, extras)
+                yield shape
+                if name != CPU and not devices.is_shared and devices.claim_filter is None:
+                    full_nodes = sum(it.devices.count == count for it in eligible)
+                    yield from (_multi_node_shape(shape, nodes) for nodes in range(2, full_nodes + 1))
+
+    def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
+        """Return the CPU, memory and storage for `count` devices, sized to fit the smallest eligible node.
+
+        The worker sidecar's requests are subtracted. A resource of which the sidecar would take most gets no limit.
+        """
+        resources = {}
+        for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():
+            overhead = float(parse_quantity(getattr(self._options.worker_resources.requests, resource, None)) or 0)
+            remaining = min(allocatable(it.node, resource) * it.fraction for it in eligible) * count - overhead
+            if remaining > overhead:
+                resources[resource] = f"{int(remaining * scale)}{unit}"
+        return resources
+
+
+def _multi_node_shape(shape: InstanceShape, nodes: int) -> InstanceShape:
+    """Return a shape that spans several nodes. Its hardware fields still describe a single node."""
+    single_node = shape.type
+    instance_type = single_node.changed(
+        name=f"{single_node.name}.x{nodes}",
+        description=f"{nodes} nodes of {single_node.description}",
+        default=False,
+        gpu_count=single_node.gpu_count * nodes,
+    )
+    return replace(shape, type=instance_type, nodes=nodes)
+
+
+def _has_resources(node: Node, resources: Mapping[str, str]) -> bool:
+    return all(allocatable(node, name) >= (parse_quantity(wanted) or 0) for name, wanted in resources.items())

@@ -1,0 +1,117 @@
+"""The lifecycle of an instance that is one pod. The agent creates, watches and deletes the pod."""
+
+from datetime import timedelta
+from functools import partial
+
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.runtimes.kubernetes.pods import pod_status
+from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, KubernetesContext, KubernetesInstance
+from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
+from fnplane_agent.runtimes.kubernetes.pods.telemetry import PodTelemetry
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.runtimes.kubernetes.specs import manifests
+from fnplane_agent.runtimes.kubernetes.specs.manifests import FUNCTION_CONTAINER, SCHEDULING_GATE
+from fnplane_agent.runtimes.kubernetes.specs.plan import grace_seconds
+from fnplane_agent.runtimes.registries import check_registry
+from fnplane_contracts.agents import Assignment
+from fnplane_contracts.errors import DomainError, Unavailable
+from fnplane_contracts.workloads import Failure, InstanceState
+from fnplane_core.clock import utc_now
+from fnplane_kube.names import WORKLOAD_NAMESPACE
+from fnplane_kube.objects import Namespace, Pod
+
+
+class PodInstance(KubernetesInstance):
+    """A function instance that runs as one pod, whose sidecar takes the calls and checks the function's health."""
+
+    _CONTAINER = FUNCTION_CONTAINER
+    _telemetry: PodTelemetry
+
+    def __init__(
+        self, assignment: Assignment, location: ClusterLocation, cluster: KubernetesContext, *, adopted: bool
+    ) -> None:
+        super().__init__(assignment, location, cluster, adopted=adopted)
+        self._log = ContainerLog(cluster.kubernetes, cluster.pods, self._secrets, self._id, self._CONTAINER)
+        self._telemetry = PodTelemetry(assignment, self._new_exporter(), self._log)
+
+    async def _force_stop(self) -> None:
+        await self._retry(partial(self._delete_own_pod, FAILED_GRACE_SECONDS))
+
+    async def _reconcile(self) -> None:
+        # The informer may lag behind a new pod, so only the API server can confirm that there is none.
+        pod = self._cluster.pods.items.get(self._id) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
+        self._exists |= pod is not None
+        await self._secrets.update(pod)
+        self._telemetry.check_started()
+        self._ship_logs({"": self._log})
+        is_wanted = not (self._stop_requested.is_set() or self._failure)
+        if pod is None and (self._exists or not is_wanted):
+            await self._end(self._failure)
+        elif pod and pod.metadata.deletion_timestamp:
+            await self._await_deletion(pod)
+        elif not is_wanted:
+            await self._stop_pod(pod)
+        elif pod is None or SCHEDULING_GATE in pod.spec.scheduling_gates:
+            await self._create_pod(pod)
+        else:
+            await self._monitor(pod)
+
+    async def _create_pod(self, pod: Pod | None) -> None:
+        """Create the pod if there is none, then create the objects that it owns and remove its scheduling gate."""
+        try:
+            plan = self._cluster.plan(self.assignment, self._location)
+            credentials = await self._cluster.secrets.registry_credentials(self.assignment)
+            if pod is None:
+                await check_registry(self.assignment.launch.image, self._cluster.outbound)
+                await self._cluster.model_cache.prepare(self.assignment.launch)
+                namespace = await self._kubernetes.get(Namespace, WORKLOAD_NAMESPACE)
+                if namespace is None:
+                    raise StartFailed(f"The cluster has no namespace {WORKLOAD_NAMESPACE}.")
+                pod = Pod.model_validate(
+                    await self._kubernetes.apply(manifests.instance_pod(plan, namespace, credentials))
+                )
+            self._exists = True
+            if SCHEDULING_GATE in pod.spec.scheduling_gates and self._may_start():
+                for manifest in manifests.owned_objects(plan, pod, credentials):
+                    await self._kubernetes.apply(manifest)
+                other_gates = [gate for gate in pod.spec.scheduling_gates if gate != SCHEDULING_GATE]
+                await self._kubernetes.patch(pod, {"spec": {"schedulingGates": other_gates}})
+        except Unavailable:
+            raise
+        except StartFailed as error:
+            self._fail(Failure(cause=str(error)))
+        except DomainError as error:
+            self._fail(Failure(cause=f"The pod cannot be created. {error}"))
+
+    def _may_start(self) -> bool:
+        """Return whether the pod's scheduling gate may be removed now."""
+        return True
+
+    @property
+    def _scheduling_timeout(self) -> timedelta:
+        return self._cluster.scheduling_timeout
+
+    async def _monitor(self, pod: Pod) -> None:
+        """Update the instance's state from the pod's status, and keep the sidecar's config current."""
+        if pod_failure := pod_status.find_failure(pod, self._blocker, utc_now(), self._scheduling_timeout):
+            await self._fail_with_log(pod_failure, await self._last_log_lines())
+        else:
+            self._set_readiness(pod.status.is_ready)
+            await self._update_sidecar_config(pod, SidecarConfig.for_instance(self.assignment, self._location))
+
+    async def _stop_pod(self, pod: Pod | None) -> None:
+        await self._delete_own_pod(FAILED_GRACE_SECONDS if self._failure else grace_seconds(self.assignment))
+
+    async def _await_deletion(self, pod: Pod) -> None:
+        """Handle a pod that is being deleted, and force the deletion if its node is lost."""
+        # After a TERMINATING report, the control plane would treat a failure as a requested stop.
+        if self._failure is None:
+            self._ensure_state(InstanceState.TERMINATING)
+        await self._force_delete_if_stranded(pod)
+
+    async def _last_log_lines(self) -> str:
+        return await self._tail_log(WORKLOAD_NAMESPACE, self._id, self._CONTAINER)
+
+    async def _delete_own_pod(self, grace: int | None) -> None:
+        await self._kubernetes.delete(Pod, self._id, WORKLOAD_NAMESPACE, grace=grace)

@@ -1,0 +1,91 @@
+"""Decides from a pod's status and events whether its instance has failed, and why."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import FAILURE_EXIT_CODE
+from fnplane_agent.runtimes.kubernetes.specs.manifests import SECRETS_INIT_CONTAINER
+from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER
+from fnplane_agent.runtimes.kubernetes.specs.worker import SIDECAR_CONTAINER
+from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE
+from fnplane_kube.objects import ContainerStatus, Event, Pod
+
+_PULL_FAILURES = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_CREATION_FAILURES = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError", "StartError")
+_BLOCKER_REASONS = ("FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox", "FailedPrepareDynamicResources")
+_PULL_TIMEOUT = timedelta(seconds=60)
+_BLOCKER_TIMEOUT = timedelta(seconds=90)
+
+
+@dataclass(frozen=True)
+class PodFailure:
+    """The reason that a pod has failed: a sentence for the user, and a category for metrics."""
+
+    cause: str
+    kind: str = "other"
+    """The category: `pull` (image pull), `crash` (container exit), `room` (unschedulable) or `other`."""
+
+
+@dataclass(frozen=True)
+class StartBlocker:
+    """A problem that keeps a pod's containers from starting, such as a failed volume mount.
+
+    The kubelet keeps retrying, and reports the problem only in events.
+    """
+
+    since: datetime
+    message: str
+
+
+def update_blocker(blocker: StartBlocker | None, event: Event) -> StartBlocker | None:
+    """Return the pod's start blocker after a new event, or None if it has none or has made progress."""
+    if event.reason in _BLOCKER_REASONS:
+        return StartBlocker(blocker.since if blocker else event.time, event.message)
+    return None if event.reason in ("Pulling", "Pulled", "Created", "Started") else blocker
+
+
+def find_failure(
+    pod: Pod, blocker: StartBlocker | None, now: datetime, scheduling_timeout: timedelta
+) -> PodFailure | None:
+    """Return the pod's failure, or None if the pod is healthy or may still start."""
+    status = pod.status
+    if status.phase == "Failed" and status.reason:
+        return PodFailure(f"Kubernetes ended the pod ({status.reason}): {status.message}")
+    scheduled = status.condition("PodScheduled")
+    is_young = now - (scheduled.last_transition_time or pod.metadata.creation_timestamp) < _PULL_TIMEOUT
+    # Check the function before the sidecar, whose own failure may only be a result of the function's.
+    containers = sorted(status.container_statuses, key=lambda container: container.name == SIDECAR_CONTAINER)
+    for container in status.init_container_statuses:
+        if pod_failure := _container_failure(container, may_finish=True, may_retry_pull=is_young):
+            return pod_failure
+    for container in containers:
+        if pod_failure := _container_failure(container, may_finish=False, may_retry_pull=is_young):
+            return pod_failure
+    if scheduled.reason == "Unschedulable" and now - pod.metadata.creation_timestamp >= scheduling_timeout:
+        return PodFailure(f"No node takes the pod: {scheduled.message}", "room")
+    if blocker and status.phase == "Pending" and now - blocker.since >= _BLOCKER_TIMEOUT:
+        return PodFailure(f"The pod's containers cannot be started: {blocker.message}")
+    return None
+
+
+def _container_failure(container: ContainerStatus, *, may_finish: bool, may_retry_pull: bool) -> PodFailure | None:
+    role = (
+        "worker" if container.name in (SIDECAR_CONTAINER, SECRETS_INIT_CONTAINER, MODELS_INIT_CONTAINER) else "function"
+    )
+    for stage, state in container.state.items():
+        if state.reason in _PULL_FAILURES:
+            # During a pull backoff, an older kubelet does not include the original error.
+            is_unexplained = state.reason == "ImagePullBackOff" and "ErrImagePull" not in state.message
+            if may_retry_pull and (is_unexplained or REGISTRY_OUTAGE.search(state.message)):
+                continue
+            return PodFailure(f"The {role}'s image cannot be pulled: {state.message}", "pull")
+        if state.reason in _CREATION_FAILURES:
+            return PodFailure(f"The {role}'s container cannot be started: {state.message}")
+        if stage != "terminated" or (may_finish and state.exit_code == 0):
+            continue
+        if state.reason == "OOMKilled":
+            return PodFailure(f"The {role} ran out of memory, and was killed (exit code {state.exit_code}).", "crash")
+        if role == "worker" and state.exit_code == FAILURE_EXIT_CODE:
+            return PodFailure(state.message)
+        return PodFailure(f"The {role} exited with code {state.exit_code}.", "crash")
+    return None

@@ -1,0 +1,182 @@
+"""The sidecar that runs the worker in a function's pod.
+
+It does not depend on the agent, so restarting the agent interrupts no call.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route, Router
+
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.identity import ClusterLocation
+from fnplane_agent.instances.metrics import CallbackCollector, worker_metrics
+from fnplane_agent.instances.monitor import InstanceMonitor
+from fnplane_agent.instances.secrets import SecretFiles, SecretSource, write_secret_files
+from fnplane_agent.runtimes.kubernetes.sidecars import contract
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.settings import WorkerSettings
+from fnplane_agent.telemetry.exporter import TelemetryExporter
+from fnplane_agent.telemetry.sources import MetricsAndSpans
+from fnplane_contracts.agents import RuntimeEvent
+from fnplane_contracts.errors import DomainError
+from fnplane_contracts.workloads import InstanceState
+from fnplane_core.bus import Bus, is_connected
+from fnplane_core.loops import background, repeat, retry_while_unavailable
+
+_HOOK_WAIT_SECONDS = 1
+_UNREACHABLE_MESSAGE = (
+    "The pod could not reach {} within its startupTimeout. Check the cluster's network policies and DNS."
+)
+_FLUSH_SECONDS = 2
+
+
+def read_sidecar_config() -> SidecarConfig:
+    return SidecarConfig.model_validate_json((contract.PRIVATE_DIR / contract.CONFIG_FILE).read_bytes())
+
+
+async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> None:
+    """Write the secret files from an init container, before the function starts. Raises `StartFailed`."""
+    assignment = read_sidecar_config().assignment
+    try:
+        async with asyncio.timeout(assignment.launch.startup_timeout.total_seconds()):
+            secrets = await retry_while_unavailable("Fetching secrets", partial(source.fetch, assignment), unless=stop)
+    except TimeoutError:
+        raise StartFailed(_UNREACHABLE_MESSAGE.format("the control plane for its secrets")) from None
+    except DomainError as error:
+        raise StartFailed(f"The function's secrets cannot be fetched. {error}") from error
+    if secrets is not None:
+        write_secrets(secrets)
+
+
+def write_secrets(secrets: SecretFiles) -> None:
+    write_secret_files(contract.SECRETS_DIR, secrets, mode=0o444)
+
+
+@dataclass(frozen=True)
+class _PodEndpoint:
+    port: int
+    health_port: int
+    host: str
+    output_dir: Path = contract.OUTPUTS_DIR / "response"
+    output_dir_as_seen: None = None
+
+
+class FunctionSidecar:
+    """Takes calls for one function, checks its health, and serves the pod's probe, preStop hook and metrics."""
+
+    def __init__(self, config: SidecarConfig, bus: Bus, secrets: SecretSource, settings: WorkerSettings) -> None:
+        launch = config.assignment.launch
+        assert launch.health
+        endpoint = _PodEndpoint(launch.port, launch.health.port, config.host)
+        endpoint.output_dir.mkdir(exist_ok=True)
+        location = ClusterLocation(config.backend, config.region)
+        self._monitor = InstanceMonitor(config.assignment, location, endpoint, bus, settings)
+        self._unsent_events = asyncio.Queue[RuntimeEvent]()  # Holds at most one event for each telemetry endpoint.
+        self._exporter = TelemetryExporter(
+            lambda: self._monitor.assignment, location, secrets, settings.outbound, self._unsent_events.put_nowait
+        )
+        self._bus = bus
+        self._secrets = secrets
+        self._state = InstanceState.STARTING
+        self._secrets_stale = asyncio.Event()
+        self._drained = asyncio.Event()
+        self._hook_called = asyncio.Event()
+        self._metrics = CollectorRegistry()
+        self._metrics.register(CallbackCollector(partial(worker_metrics, [self._monitor])))
+        self.app = Router(
+            [Route("/ready", self._ready), Route("/drained", self._wait_until_drained), Route("/metrics", self._scrape)]
+        )
+
+    async def run(self, stop: asyncio.Event) -> str | None:
+        """Serve calls until `stop` is set, then drain them and return None.
+
+        If the function fails its startup or its health check first, return the cause.
+        """
+        async with background(
+            self._exporter.run(None, MetricsAndSpans.from_monitor(self._monitor)), self._send_events()
+        ):
+            cause = await self._serve(stop)
+            await self._exporter.flush(has_ended=True, seconds=_FLUSH_SECONDS)
+        return cause
+
+    async def _send_events(self) -> None:
+        send = partial(self._secrets.link.add_events, self._secrets.cluster_id, self._monitor.assignment.instance_id)
+        while True:
+            with suppress(DomainError):
+                await retry_while_unavailable("Sending an event", partial(send, [await self._unsent_events.get()]))
+
+    async def _serve(self, stop: asyncio.Event) -> str | None:
+        monitor = self._monitor
+        self._secrets_stale.set()  # The secrets may have changed while the image was being pulled.
+        refresh_secrets = self._refresh_secrets()
+        async with background(
+            monitor.worker.run(), refresh_secrets, repeat("Reading the config", self._reload_config, every=1)
+        ):
+            health_failed = asyncio.create_task(self._monitor_function())
+            stopped = asyncio.create_task(stop.wait())
+            await asyncio.wait([health_failed, stopped], return_when=asyncio.FIRST_COMPLETED)
+            cause = None if stop.is_set() else health_failed.result()
+            health_failed.cancel()
+            stopped.cancel()
+            self._set_state(InstanceState.TERMINATING)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(0 if cause else monitor.assignment.launch.drain_timeout.total_seconds()):
+                    await monitor.worker.drain()
+        self._drained.set()
+        # Wait for the kubelet's preStop hook, which would report a failure if the sidecar had exited.
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0 if cause else _HOOK_WAIT_SECONDS):
+                await self._hook_called.wait()
+        return cause
+
+    async def _refresh_secrets(self) -> None:
+        if not self._monitor.assignment.launch.chart:  # The agent updates the secrets of a chart's pods.
+            await self._secrets.keep_updated(self._monitor.assignment, self._secrets_stale, write_secrets)
+
+    async def _monitor_function(self) -> str:
+        """Wait for the NATS connection, then monitor the function's health. Return the cause of a failure.
+
+        The pod may be unable to reach NATS even if the agent can, and a healthy function is then not callable.
+        """
+        started_at = time.monotonic()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._monitor.assignment.launch.startup_timeout.total_seconds()):
+                while not is_connected(self._bus):  # noqa: ASYNC110  # The bus has no event for this.
+                    await asyncio.sleep(0.02)
+        if not is_connected(self._bus):
+            return _UNREACHABLE_MESSAGE.format("NATS")
+        return await self._monitor.monitor_health(self._set_state, time.monotonic() - started_at)
+
+    async def _reload_config(self) -> None:
+        assignment = read_sidecar_config().assignment
+        if assignment.launch.secrets_revision != self._monitor.assignment.launch.secrets_revision:
+            self._secrets_stale.set()
+        self._monitor.update(assignment)
+
+    def _set_state(self, state: InstanceState) -> None:
+        self._state = state
+
+    async def _ready(self, request: Request) -> Response:
+        """Serve the readiness probe: 200 while the instance is running, and otherwise 503 with the health error."""
+        return Response(self._monitor.health.failure_reason, 200 if self._state is InstanceState.RUNNING else 503)
+
+    async def _wait_until_drained(self, request: Request) -> Response:
+        """Serve the function's preStop hook, by responding once the calls have drained.
+
+        The route only waits, so calling it cannot make an instance drain.
+        """
+        await self._drained.wait()
+        self._hook_called.set()
+        return Response()
+
+    async def _scrape(self, request: Request) -> Response:
+        """Serve the worker's Prometheus metrics."""
+        return Response(generate_latest(self._metrics), media_type=CONTENT_TYPE_LATEST)

@@ -1,0 +1,1 @@
+"""Builds the Kubernetes objects of instances: pods, worker containers, volumes and network policies."""

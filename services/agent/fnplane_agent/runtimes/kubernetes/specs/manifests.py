@@ -1,0 +1,141 @@
+"""Builds the pod of a container instance, and the Secrets and ResourceClaim that go with it."""
+
+import base64
+import json
+import shlex
+from collections.abc import Mapping, Sequence
+
+from fnplane_agent.instances import identity
+from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.runtimes.kubernetes.sidecars import contract
+from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
+from fnplane_agent.runtimes.kubernetes.specs import worker
+from fnplane_agent.runtimes.kubernetes.specs.model_volumes import MODELS_INIT_CONTAINER, with_models
+from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, object_metadata
+from fnplane_contracts.workloads import canonical_registry, registry_of
+from fnplane_kube.client import Manifest
+from fnplane_kube.manifests import env_entries, escape_expansion, restricted_security_context
+from fnplane_kube.names import MANAGED
+from fnplane_kube.objects import Namespace, Pod
+
+FUNCTION_CONTAINER, TASK_CONTAINER, SECRETS_INIT_CONTAINER = "inference", "task", "secrets"
+SCHEDULING_GATE = {"name": "fnplane/belongings"}
+
+
+def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence[RegistryCredentials]) -> Manifest:
+    """Return the pod for an instance.
+
+    A pod that needs `owned_objects` gets a scheduling gate, as those can be created only after their owner exists. A
+    task's pod is always gated.
+    """
+    instance_id, launch, sidecar_config = (
+        plan.assignment.instance_id,
+        plan.launch,
+        SidecarConfig.for_instance(plan.assignment, plan.location),
+    )
+    pull_secrets = [
+        f"{instance_id}-pull-{number}" for number in range(len(credentials))
+    ] + plan.settings.worker_pull_secrets
+    shared_mounts = [_outputs_mount(plan), {"name": "secrets", "mountPath": str(contract.SECRETS_DIR)}]
+    has_secrets = launch.secrets_path or launch.telemetries
+    spec = {
+        **worker.pod_spec(plan),
+        **plan.scheduler,
+        "imagePullSecrets": [{"name": name} for name in pull_secrets],
+        "runtimeClassName": plan.runtime_class,
+        "affinity": plan.affinity,
+        "schedulingGates": [SCHEDULING_GATE] if credentials or plan.uses_dra or launch.task else [],
+        "resourceClaims": [{"name": "gpus", "resourceClaimName": instance_id}] if plan.uses_dra else [],
+        "initContainers": [worker.container(plan, SECRETS_INIT_CONTAINER, shared_mounts, "--secrets-only")]
+        if has_secrets
+        else [],
+        # The kubelet starts containers in order, so the sidecar's startup timeout begins after the function's image has
+        # been pulled.
+        "containers": [
+            _main_container(plan, sidecar_config),
+            worker.container(plan, worker.SIDECAR_CONTAINER, shared_mounts)
+            | worker.probe_fields(sidecar_config.worker_port),
+        ],
+        "volumes": [
+            {"name": "outputs", "emptyDir": {}},
+            {"name": "secrets", "emptyDir": {"medium": "Memory"}},
+            {"name": "shm", "emptyDir": {"medium": "Memory", "sizeLimit": plan.shape.resources.get("memory")}},
+            *worker.volumes(plan),
+            *plan.named_volumes(),
+        ],
+    }
+    fetcher = worker.container(plan, MODELS_INIT_CONTAINER, [])
+    spec = with_models(spec, launch, fetcher, (FUNCTION_CONTAINER, TASK_CONTAINER), plan.settings.pods.model_cache)
+    meta = object_metadata(
+        instance_id,
+        labels=MANAGED | plan.labels,
+        annotations=plan.annotations | {contract.CONFIG_ANNOTATION: sidecar_config.model_dump_json()},
+        ownerReferences=[namespace.owner_reference],  # `kubectl drain` refuses to evict a pod with no controller.
+    )
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
+
+
+def owned_objects(plan: InstancePlan, pod: Pod, credentials: Sequence[RegistryCredentials]) -> list[Manifest]:
+    """Return the pod's pull secrets and DRA ResourceClaim. The pod owns them, so they are deleted with it."""
+    instance_id, owned = pod.metadata.name, {"ownerReferences": [pod.owner_reference]}
+    registry, image_host = registry_of(plan.launch.image), plan.launch.image.partition("/")[0]
+    hosts = [registry, *([image_host] if canonical_registry(image_host) == registry else [])]  # Docker Hub has aliases.
+    objects = [
+        pull_secret(object_metadata(f"{instance_id}-pull-{number}", **owned), hosts, entry)
+        for number, entry in enumerate(credentials)
+    ]
+    if plan.uses_dra:
+        filters = dict.fromkeys(f"({devices.claim_filter})" for devices in plan.shape.node_devices)
+        exactly = {
+            "deviceClassName": plan.shape.node_devices[0].resource,
+            "count": plan.assignment.gpu_count,
+            "selectors": [{"cel": {"expression": " || ".join(filters)}}],
+        }
+        claim = {
+            "metadata": object_metadata(instance_id, **owned),
+            "spec": {"devices": {"requests": [{"name": "gpus", "exactly": exactly}]}},
+        }
+        objects.append({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim", **claim})
+    return objects
+
+
+def pull_secret(meta: Manifest, hosts: Sequence[str], credentials: RegistryCredentials) -> Manifest:
+    auths = {host: {"username": credentials.user, "password": credentials.password} for host in hosts}
+    files = {".dockerconfigjson": json.dumps({"auths": auths}).encode()}
+    return secret(meta, files) | {"type": "kubernetes.io/dockerconfigjson"}
+
+
+def secret(meta: Manifest, files: Mapping[str, bytes]) -> Manifest:
+    data = {name: base64.b64encode(content).decode() for name, content in files.items()}
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": meta, "data": data}
+
+
+def _outputs_mount(plan: InstancePlan) -> Manifest:
+    return {
+        "name": "outputs",
+        "mountPath": identity.TASK_RESULTS_DIR if plan.launch.task else str(contract.OUTPUTS_DIR),
+    }
+
+
+def _main_container(plan: InstancePlan, sidecar_config: SidecarConfig) -> Manifest:
+    devices, extras = plan.shape.node_devices[0], plan.shape.extras
+    gpu_request = {devices.resource: str(plan.assignment.gpu_count)} if devices.resource and not plan.uses_dra else {}
+    amounts = plan.shape.resources | extras.resources | gpu_request
+    wait_for_drain = {"preStop": {"httpGet": {"path": "/drained", "port": sidecar_config.worker_port}}}
+    return {
+        "name": TASK_CONTAINER if plan.launch.task else FUNCTION_CONTAINER,
+        "image": plan.launch.image,
+        "imagePullPolicy": plan.settings.pods.image_pull_policy,
+        "args": [escape_expansion(word) for word in shlex.split(plan.launch.args)],
+        "env": env_entries(plan.environment(has_gpus=bool(gpu_request))),
+        "resources": {"requests": amounts, "limits": amounts, "claims": [{"name": "gpus"}] * plan.uses_dra},
+        "securityContext": restricted_security_context("NET_BIND_SERVICE", *extras.capabilities),
+        # This hook delays the function's SIGTERM until its calls have finished, even in an eviction.
+        "lifecycle": None if plan.launch.task else wait_for_drain,
+        "volumeMounts": [
+            _outputs_mount(plan),
+            {"name": "secrets", "mountPath": str(contract.SECRETS_DIR), "readOnly": True},
+            {"name": "shm", "mountPath": "/dev/shm"},
+            *plan.named_mounts(),
+        ],
+    }

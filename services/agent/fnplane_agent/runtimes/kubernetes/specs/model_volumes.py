@@ -1,0 +1,63 @@
+"""Adds models and resources to a pod: a cache volume, an init container that fills it, and the mounts."""
+
+from collections.abc import Collection
+from pathlib import Path
+
+from fnplane_agent.artifacts.cache import mount_paths
+from fnplane_agent.artifacts.paths import CONTAINER_MOUNT_ROOT, directory_variables
+from fnplane_contracts.workloads import Launch
+from fnplane_kube.client import Manifest
+from fnplane_kube.manifests import env_entries
+from fnplane_kube.options import ModelCacheOptions
+
+MODELS_INIT_CONTAINER = "fnplane-models"
+CACHE_CLAIM = "model-cache"
+CACHE_DIR = Path("/var/cache/fnplane")
+"""Where fnplane's own containers mount the whole cache volume. A tenant's containers mount only their entries."""
+
+CACHE_MOUNT = {"name": "fnplane-models", "mountPath": str(CACHE_DIR)}
+SHARED_VOLUME = {"name": CACHE_MOUNT["name"], "persistentVolumeClaim": {"claimName": CACHE_CLAIM}}
+
+
+def with_models(
+    spec: Manifest, launch: Launch, worker: Manifest, readers: Collection[str], options: ModelCacheOptions
+) -> Manifest:
+    """Return the pod spec with the launch's models and resources mounted in the containers named in `readers`.
+
+    `worker` is a container with the instance's credentials, like the sidecar. A copy of it does the download. For a pod
+    outside the namespace of the cache's claim, `options` must have the shared cache disabled.
+    """
+    if not launch.artifacts:
+        return spec
+    mounts = [
+        {
+            "name": CACHE_MOUNT["name"],
+            "mountPath": str(CONTAINER_MOUNT_ROOT / mount_path),
+            "subPath": str(cache_path),
+            "readOnly": True,
+        }
+        for mount_path, cache_path in mount_paths(launch).items()
+    ]
+    limit = env_entries({"FNPLANE_MAX_MODEL_BYTES": str(options.max_model_bytes)})
+    fetcher = _extended(worker, env=limit, volumeMounts=[CACHE_MOUNT]) | {
+        "name": MODELS_INIT_CONTAINER,
+        "args": ["fetch-models"],
+    }
+    volume = SHARED_VOLUME if options.enabled else {"name": CACHE_MOUNT["name"], "emptyDir": {}}
+
+    def with_mounts(containers: str) -> list[Manifest]:
+        env = env_entries(directory_variables(launch))
+        listed = spec.get(containers) or ()
+        return [
+            _extended(container, env=env, volumeMounts=mounts) if container["name"] in readers else container
+            for container in listed
+        ]
+
+    # The download runs first, as the kubelet would create an empty directory for a `subPath` that does not exist yet.
+    containers = {"initContainers": [fetcher, *with_mounts("initContainers")], "containers": with_mounts("containers")}
+    return _extended(spec, volumes=[volume]) | containers
+
+
+def _extended(manifest: Manifest, **lists: list[Manifest]) -> Manifest:
+    """Return a copy of the manifest with items appended to the named lists."""
+    return manifest | {name: [*(manifest.get(name) or ()), *extra] for name, extra in lists.items()}

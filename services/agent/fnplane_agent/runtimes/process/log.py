@@ -1,0 +1,118 @@
+"""Follows the log file that a supervisor writes, across its rotation from `log` to `log.old`."""
+
+import asyncio
+import os
+import re
+from collections.abc import AsyncGenerator, Callable, Reversible
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from fnplane_agent.logs.reading import MAX_LINE_BYTES, LineSplitter, LogFragment
+
+LINE_PREFIX = re.compile(rb"^\x1e([0-9]{1,12}):([0-9]{1,19}) ", re.MULTILINE)
+_POLL_SECONDS = 0.2
+_TYPICAL_LINE_BYTES = 100
+
+
+class _PrefixParser:
+    """Parses the file number and time that prefix each line, and detects gaps from skipped file numbers."""
+
+    def __init__(self, file_number: int) -> None:
+        self._file_number = file_number
+        self._time = 0
+        self.has_skipped = False
+        self.file_time = 0
+
+    def fragment(self, text: bytes, cursor: str, *, continues: bool) -> LogFragment:
+        """Return a line as a fragment, without its prefix.
+
+        A line without a prefix, as the previous release's supervisor writes, gets the file's modification time.
+        """
+        is_after_gap, self.has_skipped = self.has_skipped, False
+        if not continues and (prefix := LINE_PREFIX.match(text)):
+            is_after_gap |= int(prefix[1]) > self._file_number + 1
+            self._file_number, self._time, text = int(prefix[1]), int(prefix[2]), text[prefix.end() :]
+        return LogFragment(self._time or self.file_time, text, f"{cursor}:{self._file_number}", is_after_gap)
+
+
+async def follow(
+    instance_dir: Path, is_running: Callable[[], bool], cursor: str, last: int | None = None
+) -> AsyncGenerator[LogFragment, None]:
+    """Yield the log's fragments after `cursor`, until the supervisor has exited and everything is read.
+
+    The cursor is `inode:offset:file number`. One from the previous release has no file number.
+    """
+    inode, offset, file_number, *_ = map(int, f"{cursor or '0:0'}:-1".split(":"))
+    lines, parser, files = LineSplitter(), _PrefixParser(file_number), dict[int, BinaryIO]()
+    try:
+        _open_new_files(instance_dir, files)
+        if inode in files and offset <= _size(files[inode]) and _has_file_number(files[inode], file_number):
+            files[inode].seek(offset)
+            for older in list(files)[: list(files).index(inode)]:
+                files.pop(older).close()
+        if last:
+            parser.has_skipped = _seek_to_tail(files.values(), last * _TYPICAL_LINE_BYTES)
+        while True:
+            is_last, rest = not is_running(), lines.rest
+            _open_new_files(instance_dir, files)
+            for inode, file in list(files.items()):
+                while chunk := file.read(65536):
+                    offset, parser.file_time = file.tell(), os.fstat(file.fileno()).st_mtime_ns
+                    for text, bytes_after in lines.feed(chunk):
+                        yield parser.fragment(text, f"{inode}:{offset - bytes_after}", continues=lines.continues)
+                    await asyncio.sleep(0)
+                if len(files) > 1:  # A newer file existed before this one was read, so this one is complete.
+                    files.pop(inode).close()
+            if is_last:
+                break
+            if lines.rest and lines.rest != rest:
+                yield LogFragment(parser.file_time, LINE_PREFIX.sub(b"", lines.rest), "", is_preview=True)
+            await asyncio.sleep(_POLL_SECONDS)
+        if lines.rest:
+            yield parser.fragment(lines.rest, f"{inode}:{offset}", continues=lines.continues)
+    finally:
+        for file in files.values():
+            file.close()
+
+
+def _size(file: BinaryIO) -> int:
+    return os.fstat(file.fileno()).st_size
+
+
+def _has_file_number(file: BinaryIO, number: int) -> bool:
+    """Return whether the file can be the one that had `number`. A deleted file's inode is soon reused."""
+    prefix = LINE_PREFIX.search(os.pread(file.fileno(), 2 * MAX_LINE_BYTES, 0))
+    return prefix is None or number < 0 or int(prefix[1]) <= number + 1  # A huge line can span two files.
+
+
+def _seek_to_tail(files: Reversible[BinaryIO], tail_bytes: int) -> bool:
+    """Seek to the first line that starts in the last `tail_bytes` of the log. Return whether any was skipped."""
+    has_skipped = False
+    for file in reversed(files):
+        if (unread := (size := _size(file)) - file.tell()) > tail_bytes:
+            has_skipped = True
+            file.seek(size - tail_bytes + os.pread(file.fileno(), tail_bytes, size - tail_bytes).find(b"\n", 0, -1) + 1)
+        tail_bytes = max(0, tail_bytes - unread)
+    return has_skipped
+
+
+def _open_new_files(instance_dir: Path, files: dict[int, BinaryIO]) -> None:
+    """Open the log files that are newer than all those in `files`, and add them to it, oldest first.
+
+    `files` is keyed by inode, which is safe because an open file's inode cannot be reused.
+    """
+    found = []
+    for name in ("log", "log.old"):  # In this order, a rotation between the two opens misses neither file.
+        with suppress(FileNotFoundError):
+            found.append((instance_dir / name).open("rb", buffering=0))
+    new = dict[int, BinaryIO]()
+    for file in found:
+        inode = os.fstat(file.fileno()).st_ino
+        if inode in files:
+            break
+        new.setdefault(inode, file)
+    files.update(reversed(new.items()))
+    for file in found:
+        if file not in new.values():
+            file.close()

@@ -1,0 +1,152 @@
+"""The process runtime: starts and adopts supervised processes, each in a directory named after its instance."""
+
+import logging
+import marshal
+import os
+import random
+import re
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from fnplane_agent.artifacts.paths import directory_variables
+from fnplane_agent.instances.base import StartFailed
+from fnplane_agent.instances.identity import result_variables
+from fnplane_agent.instances.secrets import ACCOUNTS_SECRETS_FILE, SECRETS_FILE, SecretDirectory
+from fnplane_agent.logs.reading import UNBUFFERED_ENV
+from fnplane_agent.runtimes.base import StartRequest, Workload
+from fnplane_agent.runtimes.process.supervisor import EXIT_BYTES
+from fnplane_agent.runtimes.process.workload import (
+    HOST,
+    INSTANCE_DIR_VARIABLE,
+    ProcessRecord,
+    SupervisedProcess,
+    rlimit_marker,
+)
+from fnplane_contracts.workloads import PROCESS_SCHEME, RuntimeKind
+from fnplane_core.clock import utc_now
+from fnplane_core.files import write_atomically
+
+log = logging.getLogger(__name__)
+
+_SUPERVISOR = Path(__file__).with_name("supervisor.py")
+_RECORD_FILE = "instance.json"
+_INHERITED_VARIABLES = re.compile(r"PATH|HOME|LANG|LANGUAGE|LC_\w+")
+_PORT_IN_ARGS = re.compile(r"\$PORT\b|\$\{PORT\}")
+# These are below the kernel's ephemeral range, where an outgoing connection could take a port while a model loads.
+_PORTS = range(20_000, 30_000)
+
+
+class ProcessRuntime:
+    """Runs instances as processes on the agent's host, each under its own supervisor. Implements `Runtime`."""
+
+    kind = RuntimeKind.PROCESS
+    error: str | None = None
+    firewall_error = None
+
+    def __init__(self, directory: Path) -> None:
+        self._directory = directory.resolve()
+        self._directory.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self._ports: dict[Path, int] = {}
+
+    async def watch(self, on_change: Callable[[], None]) -> None:
+        pass
+
+    async def start(self, request: StartRequest) -> Workload:
+        instance_dir = self._directory / request.assignment.instance_id
+        await request.before_start()
+        try:
+            (instance_dir / "output").mkdir(parents=True)
+            SecretDirectory(instance_dir, instance_dir).write(request.secrets)
+            for mount_path, cache_path in request.artifacts.items():
+                (instance_dir / mount_path).parent.mkdir(parents=True, exist_ok=True)
+                (instance_dir / mount_path).symlink_to(cache_path)
+            port = self._ports[instance_dir] = self._free_port()
+            return self._start(request, instance_dir, port)
+        except OSError as error:
+            shutil.rmtree(instance_dir, ignore_errors=True)
+            raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
+
+    def adopt(self) -> list[Workload]:
+        workloads: list[Workload] = []
+        for instance_dir in self._directory.iterdir():
+            try:
+                record = ProcessRecord.model_validate_json((instance_dir / _RECORD_FILE).read_bytes())
+                workloads.append(SupervisedProcess(instance_dir, record))
+                self._ports[instance_dir] = record.port
+            except (FileNotFoundError, ValidationError):
+                # Nothing starts before its record is complete. A power cut can lose a function's record, but a task's
+                # is synced to disk.
+                shutil.rmtree(instance_dir, ignore_errors=True)
+            except NotADirectoryError:
+                log.warning("%s is not an instance's directory", instance_dir)
+        return workloads
+
+    def _start(self, request: StartRequest, instance_dir: Path, port: int) -> SupervisedProcess:
+        """Start a supervisor, save its record, and only then send it the command to run."""
+        assignment, devices = request.assignment, request.devices
+        launch = assignment.launch
+        command = [_PORT_IN_ARGS.sub(str(port), word) for word in shlex.split(launch.args)]
+        inherited = {name: value for name, value in os.environ.items() if _INHERITED_VARIABLES.fullmatch(name)}
+        injected = {
+            "PORT": str(port),
+            "CUDA_VISIBLE_DEVICES": ",".join(devices),
+            INSTANCE_DIR_VARIABLE: str(instance_dir),
+            "SECRETS_PATH": str(instance_dir / SECRETS_FILE),
+            "ACCOUNTS_SECRETS_PATH": str(instance_dir / ACCOUNTS_SECRETS_FILE),
+            **result_variables(assignment, str(instance_dir / "output")),
+            **directory_variables(launch, instance_dir),
+        }
+        environment = {**inherited, **UNBUFFERED_ENV, **request.environment, **injected}
+        supervisor_input = (
+            launch.image.removeprefix(PROCESS_SCHEME),
+            command,
+            environment,
+            rlimit_marker(instance_dir),
+        )
+        (instance_dir / "log").touch()
+        with (instance_dir / "exit").open(
+            "wb"
+        ) as exit_file:  # Preallocate, as the disk may be full when the function ends.
+            os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
+        os.mkfifo(instance_dir / "alive", 0o600)
+        alive = os.open(instance_dir / "alive", os.O_RDWR)
+        try:
+            child = subprocess.Popen(
+                [sys.executable, "-I", "-S", "-X", "utf8", _SUPERVISOR, str(alive)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                cwd=instance_dir,
+                env={},
+                pass_fds=[alive],
+                start_new_session=True,
+            )
+        finally:
+            os.close(alive)
+        assert child.stdin
+        with child.stdin:
+            record = ProcessRecord(
+                assignment=assignment, devices=devices, port=port, supervisor_pid=child.pid, started_at=utc_now()
+            )
+            write_atomically(instance_dir / _RECORD_FILE, record.model_dump_json(), durable=launch.task is not None)
+            process = SupervisedProcess(instance_dir, record, child)
+            child.stdin.write(marshal.dumps(supervisor_input))
+        return process
+
+    def _free_port(self) -> int:
+        """Return a port that is free, and is not reserved for an instance that has yet to listen on it."""
+        self._ports = {instance_dir: port for instance_dir, port in self._ports.items() if instance_dir.exists()}
+        for port in random.sample(_PORTS, 200):
+            if port not in self._ports.values():
+                with suppress(OSError), socket.socket() as probe:
+                    probe.bind((HOST, port))
+                    return port
+        raise OSError(0, f"no port is free from {_PORTS.start} to {_PORTS.stop - 1}")

@@ -1,0 +1,193 @@
+"""A script that runs one function, and keeps its log and exit status in files so that any agent can adopt it.
+
+It is run by path, in the instance's directory. It imports little, since every cold start waits for it. It inherits the
+write end of a named pipe, whose closing tells the agent that the supervisor has exited.
+
+SIGTERM is forwarded to the function's process group, and SIGUSR1 kills that group. The supervisor is a subreaper, so it
+becomes the parent of the function's orphaned descendants, and it kills them all when the function ends.
+"""
+
+import ctypes
+import marshal
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+
+LOG_BYTES = 1024 * 1024
+EXIT_BYTES = 4096
+SUCCESS_MESSAGE = "The function exited with code 0."
+RLIMIT_LOCKS = 10
+"""The resource limit whose value marks an instance's processes, so the agent can find them if the supervisor dies.
+
+Linux does not enforce this limit, and children inherit it even if they change their session and environment.
+"""
+
+_PR_SET_CHILD_SUBREAPER = 36
+_FORWARDED_SIGNALS = {signal.SIGTERM, signal.SIGUSR1}
+_READ_BYTES = 65536
+
+
+class LogFile:
+    """A rotating log file that keeps between one and two times `LOG_BYTES` of the latest output.
+
+    Each line is prefixed with the file's number and the time. A skipped number tells a reader that lines were lost. A
+    full disk loses whole lines, but does not block the function.
+    """
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._size = self._number = 0
+        self._is_new_line = True
+        self._unwritten = b""
+
+    def copy_from(self, source: int) -> None:
+        while chunk := os.read(source, _READ_BYTES):
+            cut = (
+                chunk.find(b"\n") + 1 if self._size >= LOG_BYTES else 0
+            )  # Rotate at the end of a line, unless the line is huge.
+            for output in filter(None, (chunk[:cut], chunk[cut:])):
+                self._add(output)
+        self._flush()
+
+    def _add(self, output: bytes) -> None:
+        self._flush()
+        if len(self._unwritten) > _READ_BYTES:
+            self._drop_lines()
+        if not self._unwritten and self._size >= LOG_BYTES * (1 if self._is_new_line else 2):
+            try:
+                os.replace(self._path, f"{self._path}.old")
+                self._size, self._number = 0, self._number + 1
+            except FileNotFoundError:
+                self._size = 0
+            except OSError:
+                pass
+        prefix = b"\x1e%d:%d " % (self._number, time.time_ns())
+        self._unwritten += prefix * self._is_new_line + output[:-1].replace(b"\n", b"\n" + prefix) + output[-1:]
+        self._is_new_line = output.endswith(b"\n")
+        self._flush()
+
+    def _drop_lines(self) -> None:
+        """Drop buffered lines that cannot be written, and skip a file number to mark the gap.
+
+        Keep the end of the line that is partly in the file, and the start of the line that the function is writing.
+        """
+        first, newline, rest = self._unwritten.partition(b"\n")
+        self._unwritten = first[:_READ_BYTES] + newline + rest.rpartition(b"\n")[2][:_READ_BYTES]
+        self._number += 2
+
+    def _flush(self) -> None:
+        try:
+            while self._unwritten:
+                with open(self._path, "ab", buffering=0) as log:
+                    written = log.write(self._unwritten)
+                self._size, self._unwritten = self._size + written, self._unwritten[written:]
+        except OSError:
+            pass
+
+
+def signal_group(group: int, number: int) -> None:
+    try:  # noqa: SIM105  # Importing contextlib would slow the start.
+        os.killpg(group, number)
+    except (ProcessLookupError, PermissionError):
+        pass
+
+
+def kill_children() -> list[int]:
+    """Send SIGKILL to the supervisor's children, and return the pids of those that it could signal.
+
+    A child's pid cannot be reused until the child is reaped, so no other process is hit.
+    """
+    killed = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        try:
+            with open(f"/proc/{pid}/stat", "rb") as stat:
+                parent = int(stat.read().rpartition(b")")[2].split()[1])
+            if parent == os.getpid():
+                os.kill(pid, signal.SIGKILL)
+                killed.append(pid)
+        except (OSError, IndexError):
+            continue
+    return killed
+
+
+def kill_descendants() -> None:
+    """Kill all descendants, one generation at a time, as each one's children are reparented to the supervisor."""
+    while killed := kill_children():
+        for pid in killed:
+            os.waitpid(pid, 0)
+
+
+def supervise(instance_dir: str, directory: str, command: list[str], environment: dict[str, str], marker: int) -> str:
+    """Run the function until it exits, kill its remaining processes, and return a sentence on how it ended."""
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
+    ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+    if resource.getrlimit(RLIMIT_LOCKS)[1] == resource.RLIM_INFINITY:
+        resource.setrlimit(RLIMIT_LOCKS, (marker, resource.RLIM_INFINITY))
+    output, function_output = os.pipe()
+    os.environ["PATH"] = environment.get("PATH", os.defpath)
+    try:
+        os.chdir(directory)
+    except OSError as error:
+        return f"The function's directory {directory} cannot be used: {error.strerror}."
+    try:
+        pid = os.posix_spawnp(
+            command[0],
+            command,
+            environment,
+            file_actions=[
+                (os.POSIX_SPAWN_OPEN, 0, os.devnull, os.O_RDONLY, 0),
+                (os.POSIX_SPAWN_DUP2, function_output, 1),
+                (os.POSIX_SPAWN_DUP2, function_output, 2),
+            ],
+            setpgroup=0,
+            setsigmask=(),
+            setsigdef=(signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGHUP),
+        )
+    except OSError as error:
+        return f"The function's command {command[0][:200]} cannot be run: {error.strerror}."
+    os.chdir(instance_dir)
+    os.close(function_output)
+    logger = threading.Thread(target=LogFile(f"{instance_dir}/log").copy_from, args=(output,), daemon=True)
+    logger.start()
+    signal.signal(signal.SIGTERM, lambda *_: signal_group(pid, signal.SIGTERM))
+    signal.signal(signal.SIGUSR1, lambda *_: signal_group(pid, signal.SIGKILL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _FORWARDED_SIGNALS)
+    while (reaped := os.wait())[0] != pid:
+        pass
+    signal.pthread_sigmask(signal.SIG_BLOCK, _FORWARDED_SIGNALS)
+    signal_group(pid, signal.SIGKILL)
+    kill_descendants()
+    logger.join(2)  # A process of another user, which the supervisor cannot kill, may hold the pipe open.
+    if (code := os.waitstatus_to_exitcode(reaped[1])) < 0:
+        return f"The function was killed by signal {-code} ({signal.strsignal(-code)})."
+    return f"The function exited with code {code}." if code else SUCCESS_MESSAGE
+
+
+def record_exit(file: int, outcome: str) -> None:
+    """Write the outcome into the exit file, whose space the agent has preallocated.
+
+    A full copy-on-write file system may refuse even that write. Then retry until it succeeds or a stop signal arrives.
+    """
+    while True:
+        try:
+            os.pwrite(file, outcome.encode(errors="replace")[:EXIT_BYTES], 0)
+            return
+        except OSError:
+            if signal.sigtimedwait(_FORWARDED_SIGNALS, 1):
+                return
+
+
+def main() -> None:
+    instance_dir = os.getcwd()
+    os.set_inheritable(int(sys.argv[1]), False)
+    # The agent sends the command only after saving its record of this supervisor, so nothing runs unrecorded.
+    if supervisor_input := sys.stdin.buffer.read():
+        exit_file = os.open("exit", os.O_WRONLY)
+        record_exit(exit_file, supervise(instance_dir, *marshal.loads(supervisor_input)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,158 @@
+"""Controls an instance's supervised process through the files in its directory, so any agent can adopt it."""
+
+import asyncio
+import hashlib
+import os
+import resource
+import shutil
+import signal
+import subprocess
+from collections.abc import AsyncGenerator
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+
+import psutil
+
+from fnplane_agent.instances.secrets import SecretDirectory, SecretFiles
+from fnplane_agent.logs.lines import assemble_lines
+from fnplane_agent.logs.reading import LogLine
+from fnplane_agent.runtimes.base import log_excerpt
+from fnplane_agent.runtimes.process import log
+from fnplane_agent.runtimes.process.supervisor import RLIMIT_LOCKS, SUCCESS_MESSAGE
+from fnplane_contracts.agents import Assignment
+from fnplane_contracts.base import ApiModel
+from fnplane_core.processes import is_running
+
+HOST = "127.0.0.1"
+INSTANCE_DIR_VARIABLE = "NVCF_INSTANCE_DIR"
+_LAST_LINES_BYTES = 64 * 1024
+
+
+def rlimit_marker(instance_dir: Path) -> int:
+    """Return the `RLIMIT_LOCKS` value that marks an instance's processes. It is too large to be a real limit."""
+    return 1 << 62 | int.from_bytes(hashlib.sha256(bytes(instance_dir)).digest()[:7])
+
+
+class ProcessRecord(ApiModel):
+    """What is saved on disk about an instance's process, so that a later agent can adopt it."""
+
+    assignment: Assignment
+    devices: list[str]
+    port: int
+    supervisor_pid: int
+    started_at: datetime
+
+
+class SupervisedProcess:
+    """A process that this agent or an earlier one started under a supervisor. Implements `Workload`."""
+
+    host = HOST
+    output_dir_as_seen = None
+
+    def __init__(self, instance_dir: Path, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
+        self.assignment = record.assignment
+        self.devices = record.devices
+        self.started_at = record.started_at
+        self.port = self.health_port = record.port
+        self.output_dir = instance_dir / "output"
+        self.log_cursor_file = instance_dir / "log.sent"
+        self._directory = instance_dir
+        self._secrets = SecretDirectory(instance_dir, instance_dir)
+        self._pid = record.supervisor_pid
+        self._child = child
+        self._liveness_pipe = os.open(instance_dir / "alive", os.O_RDONLY | os.O_NONBLOCK)
+        self._was_seen_running = self._is_supervised()
+
+    async def wait(self) -> str:
+        loop, gone = asyncio.get_running_loop(), asyncio.Event()
+        if self._is_supervised():
+            loop.add_reader(self._liveness_pipe, gone.set)
+            try:
+                await gone.wait()
+            finally:
+                loop.remove_reader(self._liveness_pipe)
+        if self._child:
+            await asyncio.to_thread(self._child.wait)
+        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # They are not children, so poll.
+            await asyncio.sleep(0.05)
+        self._secrets.remove_files()
+        return self._exit_message() or "The function's supervisor was killed, or its machine was restarted."
+
+    @property
+    def has_succeeded(self) -> bool:
+        return self._exit_message() == SUCCESS_MESSAGE
+
+    def write_secrets(self, secrets: SecretFiles) -> None:
+        self._secrets.write(secrets)
+
+    def terminate(self) -> None:
+        self._signal(signal.SIGTERM)
+
+    def kill(self) -> None:
+        self._signal(signal.SIGUSR1)
+
+    def last_log_lines(self) -> str:
+        log_bytes = b"".join(
+            path.read_bytes() for name in ("log.old", "log") if (path := self._directory / name).exists()
+        )
+        return log_excerpt(
+            log.LINE_PREFIX.sub(b"", log_bytes[-_LAST_LINES_BYTES:]).decode(errors="replace"), self._secrets.masker
+        )
+
+    def follow_log(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
+        return assemble_lines(
+            log.follow(self._directory, self._is_supervised, cursor, last), self._secrets.masker, cursor
+        )
+
+    def remove(self) -> None:
+        os.close(self._liveness_pipe)
+        shutil.rmtree(self._directory, ignore_errors=True)
+
+    def _exit_message(self) -> str:
+        """Return the supervisor's sentence on how the function ended, or "" if it has not written one.
+
+        The file is preallocated, so its unwritten part reads as zero bytes.
+        """
+        try:
+            return (self._directory / "exit").read_bytes().rstrip(b"\0").decode(errors="replace")[:1000]
+        except FileNotFoundError:
+            return ""
+
+    def _is_supervised(self) -> bool:
+        """Return whether the supervisor is alive.
+
+        The supervisor holds a pipe open and never writes to it, so a read would block for exactly as long as it lives.
+        """
+        try:
+            os.read(self._liveness_pipe, 1)
+        except BlockingIOError:
+            return True
+        return False
+
+    def _signal(self, number: signal.Signals) -> None:
+        if self._is_supervised():  # Otherwise the pid may belong to another process by now.
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, number)
+
+    def _kill_leftovers(self) -> bool:
+        """Kill the instance's remaining processes, and return whether there were any.
+
+        The supervisor normally kills them, but cannot if it was itself killed.
+        """
+        # A pid is not reused while a session has it as its id, except after a reboot.
+        owns_session = self._was_seen_running and not is_running(self._pid)
+        found, marker = False, rlimit_marker(self._directory)
+        for pid in psutil.pids():
+            with suppress(psutil.Error, OSError):
+                process = psutil.Process(pid)
+                belongs_to_instance = (
+                    (owns_session and os.getsid(pid) == self._pid)
+                    or resource.prlimit(pid, RLIMIT_LOCKS)[0] == marker
+                    or process.environ().get(INSTANCE_DIR_VARIABLE)
+                    == str(self._directory)  # Checked last, as reading it may be denied.
+                )
+                if belongs_to_instance and is_running(pid):
+                    process.kill()
+                    found = True
+        return found

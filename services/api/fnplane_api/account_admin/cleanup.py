@@ -1,0 +1,135 @@
+"""Revokes a deleted account's credentials and removes its resources.
+
+The deletion itself is a single write to the account's record. Each cleanup step is idempotent, and a periodic sweep
+repeats the steps until all have succeeded, so a crash or an outage only delays them. The account id cannot be reused
+until then.
+"""
+
+import logging
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import partial
+
+from fnplane_api.account_admin.gpu_limits import GpuLimitSync
+from fnplane_api.account_admin.resources import AccountResources, Removal
+from fnplane_api.accounts.store import PARTITION, Account, AccountClient, AccountStore, CleanupState
+from fnplane_api.audit.service import AuditService
+from fnplane_contracts.accounts import AccountState
+from fnplane_contracts.audit import AuditQuery
+from fnplane_contracts.errors import Invalid, NotFound
+from fnplane_core.bus import Bus
+from fnplane_core.bus.notices import ACCOUNT_DELETED, CLIENTS_CHANGED
+from fnplane_core.clients.apikeys import ApiKeysClient
+from fnplane_core.clock import Clock
+from fnplane_core.identity.keys import digest_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class AccountCleaner:
+    """Finishes account deletions, both during the delete request and in a periodic sweep."""
+
+    accounts: AccountStore
+    resources: AccountResources
+    gpu_limits: GpuLimitSync
+    apikeys: ApiKeysClient
+    audit: AuditService
+    bus: Bus
+    clock: Clock
+    _synced_serials: dict[str, int] = field(default_factory=dict)
+    """The last serial that was sent to `apikeys`, by account id.
+
+    It is kept only in memory, so a restart sends every state again, which also repairs a store restored from backup.
+    """
+    _warned: set[str] = field(default_factory=set)
+
+    async def clean(self, account: Account) -> None:
+        """Finish deleting an account. Raise `Invalid` if it has a resource that an admin must delete first."""
+        if account.cleanup is CleanupState.NONE:
+            deletions = [*account.deletions, self.clock()]
+            await self._update_record(account, deletions=deletions, cleanup=CleanupState.PENDING)
+        await self.sync_apikeys(account)
+        await self.resources.leave_clusters(account.id, account.generation)
+        await self.gpu_limits.sync(await self.accounts.record(account.id))
+        try:
+            await self.resources.require_deletable(account.id)
+        except Invalid:  # The resource was left by release 0.1, or created by a request that raced the deletion.
+            await self._update_record(account, cleanup=CleanupState.PENDING)
+            raise
+        await self._remove_resources(account)
+        if account.cleanup is not CleanupState.DONE:
+            # All audit entries so far belong to the deleted account, so its generation must end after the newest one,
+            # even if a clock that ran ahead dated that entry.
+            newest = (await self.audit.page(account.id, AuditQuery(limit=1), [])).entries
+            ended_at = max([self.clock(), *(entry.time + timedelta(milliseconds=1) for entry in newest)])
+            deletions = [*account.deletions[: account.generation], ended_at]
+            await self._update_record(account, deletions=deletions, cleanup=CleanupState.DONE)
+
+    async def sync_apikeys(self, account: Account) -> None:
+        """Send the account's state to `apikeys`.
+
+        `apikeys` then revokes the keys of deleted accounts that had this id, and accepts those of the current account.
+        """
+        state = AccountState(serial=account.gpu_limit_serial, generation=account.generation, deleted=account.is_closed)
+        if not (account.is_closed or account.deletions) or self._synced_serials.get(account.id) == state.serial:
+            return
+        try:
+            await self.apikeys.set_account_state(account.id, state)
+            self._synced_serials[account.id] = state.serial
+        finally:  # Notify even if `apikeys` is down, or services would keep trusting their cached keys.
+            if account.is_closed:
+                ACCOUNT_DELETED.send(self.bus, digest_of(account.id))
+
+    async def sweep(self) -> None:
+        """Finish deletions that were interrupted, and those that release 0.1 made without a cleanup."""
+        accounts = await self.accounts.records.list(PARTITION)
+        for account in accounts:  # Revoke keys first, so that another service's outage cannot delay that.
+            await self.sync_apikeys(account)
+        for account in accounts:
+            if account.is_closed and account.cleanup is not CleanupState.DONE:
+                await self._clean_or_warn(account)
+            elif (
+                not account.is_closed and account.cleanup is not CleanupState.NONE
+            ):  # A release 0.1 replica recreated it.
+                await self.accounts.records.replace(account.changed(cleanup=CleanupState.NONE))
+
+    async def _clean_or_warn(self, account: Account) -> None:
+        try:
+            await self.clean(account)
+        except Invalid as error:
+            if account.id not in self._warned:
+                self._warned.add(account.id)
+                log.warning("The id of a deleted account cannot be used again yet: %s", error)
+
+    async def _remove_resources(self, account: Account) -> None:
+        clients = [client for client in await self.accounts.clients.list(PARTITION) if client.account == account.id]
+        removals: list[Removal] = [
+            *(partial(self._remove_client, client) for client in clients),
+            *await self.resources.removals(account.id),
+        ]
+        # Check after listing: another replica may have finished the cleanup, and the listed resources may then belong
+        # to a new account with the same id.
+        if _is_same_deletion(await self.accounts.record(account.id), account):
+            for remove in removals:
+                with suppress(NotFound):
+                    await remove()
+
+    async def _remove_client(self, client: AccountClient) -> None:
+        await self.accounts.clients.replace(client.changed(account=""))
+        CLIENTS_CHANGED.send(self.bus, "all")
+
+    async def _update_record(self, account: Account, **fields: object) -> None:
+        """Update the account's record, unless another replica has finished the cleanup or the id has been reused."""
+
+        def change(current: Account | None) -> Account:
+            assert current
+            already_done = current.cleanup is CleanupState.DONE and account.cleanup is not CleanupState.DONE
+            return current.changed(**fields) if _is_same_deletion(current, account) and not already_done else current
+
+        await self.accounts.records.update((PARTITION, account.id), change)
+
+
+def _is_same_deletion(current: Account, deleted: Account) -> bool:
+    return current.is_closed and current.generation == deleted.generation

@@ -1,0 +1,54 @@
+"""Finds and removes the resources that an account owns in other features and services."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from functools import partial
+
+from fnplane_api.assets.service import AssetScope, AssetService
+from fnplane_api.registries.service import RegistryService
+from fnplane_api.telemetries.service import TelemetryService
+from fnplane_api.versions.store import VersionStore
+from fnplane_contracts.errors import Invalid
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clients.tasks import TaskCountClient
+
+Removal = Callable[[], Awaitable[object]]
+
+
+@dataclass(frozen=True)
+class AccountResources:
+    store: VersionStore
+    registries: RegistryService
+    telemetries: TelemetryService
+    assets: AssetService
+    tasks: TaskCountClient
+    icms: IcmsClient
+
+    async def count_functions(self, account: str) -> int:
+        return len(await self.store.versions.keys(account))
+
+    async def require_deletable(self, account: str) -> None:
+        """Raise `Invalid` if the account has a resource that is not deleted automatically with the account."""
+        if await self.count_functions(account) or await self.store.shared_with(account):
+            raise Invalid(f"Account {account} still owns a function, or one is shared with it.")
+        if await self.tasks.count(account):
+            raise Invalid(f"Account {account} still has a task. Delete its tasks first, ended ones too.")
+        if clusters := await self.icms.clusters_owned_by(account):
+            raise Invalid(f"Account {account} still owns a cluster. Delete {', '.join(clusters)} first.")
+        if await self.telemetries.any_held(account):
+            raise Invalid(f"A task, or a function that is being registered, uses a telemetry of account {account}.")
+
+    async def leave_clusters(self, account: str, generation: int) -> None:
+        """Remove a deleted account from every cluster's offers, consents and reservations."""
+        await self.icms.release_account(account, generation)
+
+    async def removals(self, account: str) -> list[Removal]:
+        """Return a callable that deletes each of the account's telemetries, registry credentials and assets."""
+        return [
+            *(
+                partial(self.telemetries.delete, account, resource.telemetry_id)
+                for resource in await self.telemetries.all(account)
+            ),
+            *(partial(self.registries.discard, account, resource) for resource in await self.registries.all(account)),
+            *(partial(self.assets.delete, resource) for resource in await self.assets.all_of(AssetScope(account))),
+        ]

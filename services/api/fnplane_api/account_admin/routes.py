@@ -1,0 +1,130 @@
+"""HTTP routes with which admins manage accounts and clients, and other services look them up."""
+
+from typing import Annotated
+
+from fastapi import Path, Query
+
+from fnplane_api.account_admin.schemas import (
+    AccountDetailsResponse,
+    AccountList,
+    AccountPatch,
+    AccountResponse,
+    ClientAssociation,
+    ClientId,
+    ClientResponse,
+    ClientView,
+    NewAccount,
+)
+from fnplane_api.account_admin.service import AccountService
+from fnplane_api.accounts.store import Account, AccountStore
+from fnplane_contracts.accounts import AccountGenerationLookup, AccountId, AccountLimits, AccountLookup
+from fnplane_contracts.scopes import Scope
+from fnplane_core.service import provided, requires, router
+
+routes = router()
+
+ACCOUNT_PATH = "/v2/nvcf/accounts/{ncaId}"
+IS_ADMIN = [requires(Scope.ACCOUNT_SETUP)]
+CAN_READ = [requires(Scope.READ_ACCOUNTS)]
+NcaId = Annotated[AccountId, Path(alias="ncaId")]
+AccountsDep = Annotated[AccountStore, provided(AccountStore)]
+AccountServiceDep = Annotated[AccountService, provided(AccountService)]
+
+
+async def _account_response(admin: AccountService, account: Account) -> AccountResponse:
+    (view,) = await admin.views(account)
+    return AccountResponse(account=view)
+
+
+@routes.post(ACCOUNT_PATH, dependencies=IS_ADMIN)
+async def create_account(id: NcaId, body: NewAccount, admin: AccountServiceDep) -> AccountResponse:
+    """Create an account.
+
+    Returns 409 if the account exists, or if a deleted account with this id has not been cleaned up yet.
+    """
+    return await _account_response(admin, await admin.create(id, body))
+
+
+@routes.get("/v2/nvcf/accounts", dependencies=IS_ADMIN)
+async def list_accounts(admin: AccountServiceDep) -> AccountList:
+    """List all accounts, with their limits and clients."""
+    return AccountList(cloud_accounts=await admin.views(*await admin.accounts.all()))
+
+
+@routes.get(ACCOUNT_PATH, dependencies=IS_ADMIN)
+async def get_account(id: NcaId, admin: AccountServiceDep) -> AccountDetailsResponse:
+    """Get an account, with its limits, clients, telemetries, registry credentials and number of functions."""
+    return AccountDetailsResponse(account=await admin.details(id))
+
+
+@routes.patch(ACCOUNT_PATH, dependencies=IS_ADMIN)
+async def patch_account(id: NcaId, body: AccountPatch, admin: AccountServiceDep) -> AccountResponse:
+    """Change an account's name or limits.
+
+    Lowering a limit below the current usage does not delete or stop anything.
+    """
+    return await _account_response(admin, await admin.patch(id, body))
+
+
+@routes.delete(ACCOUNT_PATH, dependencies=IS_ADMIN, status_code=204)
+async def delete_account(id: NcaId, admin: AccountServiceDep) -> None:
+    """Delete an account, revoke its credentials, and delete its telemetries, registry credentials and assets.
+
+    The request is refused while the account has functions, tasks or clusters, or a function is shared with it. The
+    default account cannot be deleted.
+    """
+    await admin.delete(id)
+
+
+@routes.patch(ACCOUNT_PATH + "/clients/associate", dependencies=IS_ADMIN)
+async def associate_client(id: NcaId, body: ClientAssociation, admin: AccountServiceDep) -> AccountResponse:
+    """Associate a client with the account.
+
+    A token from an external issuer whose subject is this client id then acts for the account.
+    """
+    await admin.associate(id, body.admin_client_id)
+    return await _account_response(admin, await admin.accounts.get(id))
+
+
+@routes.patch(ACCOUNT_PATH + "/clients/disassociate", dependencies=IS_ADMIN)
+async def disassociate_client(id: NcaId, body: ClientAssociation, admin: AccountServiceDep) -> AccountResponse:
+    """Remove a client from the account, so that its tokens no longer act for the account."""
+    await admin.disassociate(id, body.admin_client_id)
+    return await _account_response(admin, await admin.accounts.get(id))
+
+
+@routes.get("/v2/nvcf/clients/{clientId:path}", dependencies=IS_ADMIN)
+async def get_client(id: Annotated[ClientId, Path(alias="clientId")], admin: AccountServiceDep) -> ClientResponse:
+    """Get a client, and the account that it belongs to."""
+    account = await admin.accounts.get(await admin.owner_of(id))
+    return ClientResponse(client=ClientView(client_id=id, nca_id=account.id, name=account.name))
+
+
+@routes.get("/internal/v1/accounts/{account}/limits", dependencies=CAN_READ)
+async def get_limits(account: AccountId, accounts: AccountsDep) -> AccountLimits:
+    """Get an account's limits. An account that was never created has the default limits."""
+    return await accounts.limits(account)
+
+
+@routes.get("/internal/v1/accounts", dependencies=CAN_READ)
+async def find_account(
+    id: str, accounts: AccountsDep, issued_at: Annotated[float | None, Query(alias="issuedAt")] = None
+) -> AccountGenerationLookup:
+    """Look up an account id: whether an admin can act for it, its generation, and whether it is deleted.
+
+    With `issuedAt`, a token's issue time in Unix seconds, the account also counts as deleted if it was deleted after
+    that time.
+    """
+    generation = await accounts.generation(id, issued_at)
+    return AccountGenerationLookup(
+        nca_id=id if await accounts.is_managed(id) else None, generation=generation or 0, deleted=generation is None
+    )
+
+
+@routes.get("/internal/v1/clients", dependencies=CAN_READ)
+async def find_account_of_client(id: str, accounts: AccountsDep) -> AccountLookup:
+    """Look up the account of a client.
+
+    `ncaId` is empty for a client that was removed from its account, and absent for an unknown client.
+    """
+    return AccountLookup(nca_id=await accounts.account_of(id))

@@ -1,0 +1,222 @@
+"""Reconciles deployments: keeps one workload in `icms` for each GPU specification, and updates the version's status."""
+
+from contextlib import suppress
+from datetime import timedelta
+from uuid import UUID
+
+from fnplane_api.accounts.store import AccountStore
+from fnplane_api.deployments import model
+from fnplane_api.deployments.gauges import StateGauges
+from fnplane_api.versions.deployment import Deployment
+from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore, secrets_path
+from fnplane_contracts.api.deployments import GpuSpec
+from fnplane_contracts.api.functions import DEFAULT_PORT, HealthProtocol, as_path
+from fnplane_contracts.artifacts import artifacts_of
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.fleet import WorkloadView, instance_ids
+from fnplane_contracts.routing import FunctionStatus
+from fnplane_contracts.workloads import HealthCheck, Launch, WorkloadSpec, pull_secrets_path, registry_of
+from fnplane_core.bus import Bus
+from fnplane_core.bus.notices import ROUTES_CHANGED
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clock import Clock, age
+from fnplane_core.loops import Reconciler
+from fnplane_relay.protocol.load import LoadAggregator
+
+_SWEEP_SECONDS = 30
+_RECHECK_SECONDS = 2.0
+_DRAIN_POLL_SECONDS = 0.5
+_IMMEDIATELY = 0.0
+_UNCONFIRMED_GRACE = timedelta(minutes=5)
+
+
+class DeploymentReconciler:
+    def __init__(
+        self,
+        store: VersionStore,
+        accounts: AccountStore,
+        icms: IcmsClient,
+        bus: Bus,
+        load_aggregator: LoadAggregator,
+        gauges: StateGauges,
+        clock: Clock,
+    ) -> None:
+        self.loop = Reconciler("Reconciling deployments", self.reconcile, self._fingerprints, every=_SWEEP_SECONDS)
+        self.gauges = gauges
+        self._store = store
+        self._accounts = accounts
+        self._icms = icms
+        self._bus = bus
+        self._load_aggregator = load_aggregator
+        self._clock = clock
+
+    def version_changed(self, version: FunctionVersion) -> None:
+        """Notify `invocation` that the function's routes have changed, and schedule a reconcile pass for the
+        deployment.
+        """
+        ROUTES_CHANGED.send(self._bus, version.function_id)
+        if version.deployment:
+            self.loop.wake(version.deployment.id)
+
+    async def reconcile(self, deployment_id: UUID) -> float | None:
+        """Run one reconcile pass. Return the seconds until the next pass, or None to wait for a change."""
+        # Read the index entry before the version. If the entry is confirmed, the version had the deployment before we
+        # read it, so a missing deployment has been removed and is not merely unwritten.
+        rollout = await self._store.deployment_entry(deployment_id)
+        if rollout is None:
+            self.gauges.forget(deployment_id)
+            return None
+        version = await self._store.versions.get(rollout.account, rollout.function_id, rollout.version_id)
+        if version is None or version.deployment is None or version.deployment.id != deployment_id:
+            self.gauges.forget(deployment_id)
+            if rollout.confirmed or age(rollout.created_at, self._clock()) > _UNCONFIRMED_GRACE:
+                await self._remove_workloads(rollout)
+                await self._store.deployment_index.delete(rollout)
+            return None
+        if not rollout.confirmed:
+            await self._store.deployment_index.replace(rollout.changed(confirmed=True))
+            return _IMMEDIATELY
+        if await self._store.index_owner(version):
+            ROUTES_CHANGED.send(self._bus, version.function_id)
+        if version.status is FunctionStatus.ERROR:
+            self.gauges.record(version, version.deployment, [])
+            return await self._keep_in_error(rollout, version, version.deployment)
+        fleet = await self._put_workloads(version, version.deployment)
+        if fleet is None:
+            return _RECHECK_SECONDS
+        self.gauges.record(version, version.deployment, fleet)
+        if version.deployment.draining:
+            return await self._drain(version, version.deployment, fleet)
+        if version.deployment.warm_until:
+            return await self._keep_warm(version, version.deployment, fleet)
+        return await self._update_status(version, version.deployment, fleet)
+
+    async def _fingerprints(self) -> dict[UUID, object]:
+        """Return a fingerprint of each deployment's state, by which the periodic resync detects changes.
+
+        Deployments that another replica has removed are included while this replica still exports their gauges.
+        """
+        deployments, icms_fingerprints = await self._store.deployment_fingerprints(), {}
+        if deployments:
+            with suppress(NotFound):  # An `icms` of the previous release does not have this route.
+                icms_fingerprints = await self._icms.fingerprints()
+        fingerprints = {
+            id: (fingerprint, icms_fingerprints.get(version_id))
+            for id, (version_id, fingerprint) in deployments.items()
+        }
+        return {**dict.fromkeys(self.gauges.deployment_ids), **fingerprints}
+
+    async def _put_workloads(self, version: FunctionVersion, deployment: Deployment) -> list[WorkloadView] | None:
+        """Send any missing or outdated workloads to `icms`, or return the deployment's workloads if all are current.
+
+        Return None if any had to be sent. `icms` then triggers another reconcile pass.
+        """
+        fleet = {
+            view.id: view for view in await self._icms.fleet(version.id) if view.spec.deployment_id == deployment.id
+        }
+        current = {id for id, workload in fleet.items() if workload.spec.generation >= deployment.generation}
+        stale = [spec for spec in deployment.specs if spec.gpu_specification_id not in current]
+        for spec in stale:
+            workload = _workload_spec(
+                version, deployment, spec, (await self._accounts.record(version.account)).generation
+            )
+            await self._icms.put_workload(spec.gpu_specification_id, workload)
+        return None if stale else list(fleet.values())
+
+    async def _update_status(
+        self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]
+    ) -> float | None:
+        status = model.next_status(version.status, fleet)
+        observed = deployment.changed(health=model.health_of(fleet), failure=model.failure_of(fleet))
+        if status is not version.status:
+            observed = observed.changed(updated_at=self._clock())
+        if (updated := version.changed(status=status, deployment=observed)) != version:
+            return await self._write(updated)
+        return None if status is FunctionStatus.ACTIVE and not observed.health else _RECHECK_SECONDS
+
+    async def _keep_warm(self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]) -> float:
+        assert deployment.warm_until
+        if await self._store.has_traffic(version):
+            return await self._write(version.changed(deployment=deployment.with_warm_until(None)))
+        if self._clock() >= deployment.warm_until:
+            draining = deployment.changed(draining=True, updated_at=self._clock())
+            return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=draining))
+        delay = await self._update_status(version, deployment, fleet)
+        return (deployment.warm_until - self._clock()).total_seconds() if delay is None else delay
+
+    async def _drain(self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]) -> float:
+        # Wait before the first check, so that calls routed just before the undeploy can reach their queue.
+        if age(deployment.updated_at, self._clock()).total_seconds() >= _DRAIN_POLL_SECONDS:
+            load = await self._load_aggregator.fresh_load(version.id, instance_ids(fleet))
+            if load and not load.queued and not load.running:
+                return await self._write(version.changed(deployment=None))
+        return _DRAIN_POLL_SECONDS
+
+    async def _keep_in_error(
+        self, rollout: DeploymentIndex, version: FunctionVersion, deployment: Deployment
+    ) -> float | None:
+        if any(not workload.removed for workload in await self._icms.fleet(version.id)):
+            await self._remove_workloads(rollout)
+        if age(deployment.updated_at, self._clock()) < model.ERROR_RETENTION:
+            return None
+        return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=None))
+
+    async def _remove_workloads(self, rollout: DeploymentIndex) -> None:
+        for workload_id in rollout.workload_ids:
+            await self._icms.remove_workload(rollout.version_id, workload_id)
+
+    async def _write(self, version: FunctionVersion) -> float:
+        """Write the version, and ask for an immediate reconcile pass.
+
+        Losing to a concurrent write is harmless, because the next pass reads the stored version again.
+        """
+        if await self._store.versions.replace(version):
+            ROUTES_CHANGED.send(self._bus, version.function_id)
+        return _IMMEDIATELY
+
+
+def _workload_spec(
+    version: FunctionVersion, deployment: Deployment, spec: GpuSpec, account_generation: int
+) -> WorkloadSpec:
+    definition, health = version.definition, version.definition.health
+    assert health
+    image, url = definition.container_image or "", definition.helm_chart
+    pull_secrets = pull_secrets_path(version.account, registry_of(image))
+    return WorkloadSpec(
+        deployment_id=deployment.id,
+        generation=deployment.generation,
+        min_instances=deployment.min_instances_of(spec),
+        max_instances=spec.max_instances,
+        preferred_order=spec.preferred_order,
+        scale_to_zero_after=spec.scale_to_zero_after,
+        autoscaling=spec.autoscaling_configuration,
+        launch=Launch(
+            account=version.account,
+            account_generation=account_generation,
+            function_id=version.function_id,
+            version_id=version.id,
+            function_name=definition.name,
+            image=image,
+            chart=spec.chart(url, definition.helm_chart_service_name) if url else None,
+            args=definition.container_args or "",
+            environment={variable.key: variable.value for variable in definition.container_environment or ()},
+            port=definition.inference_port or DEFAULT_PORT,
+            health=HealthCheck(
+                uri=as_path(health.uri),
+                port=health.port,
+                timeout=health.timeout,
+                expected_status=health.expected_status_code,
+                grpc=health.protocol is HealthProtocol.GRPC,
+            ),
+            max_concurrency=spec.max_request_concurrency,
+            startup_timeout=spec.startup_timeout,
+            drain_timeout=spec.drain_timeout,
+            secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
+            secrets_revision=version.secrets_revision,
+            pull_secrets_path=None if definition.is_process or url else pull_secrets,
+            artifacts=artifacts_of(definition.models, definition.resources),
+            volumes=spec.volumes or [],
+            telemetries=definition.telemetries,
+        ),
+        placement=spec.placement,
+    )

@@ -1,0 +1,33 @@
+"""Enforces an account's limit on functions. Every version counts as one function."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from functools import partial
+
+from fnplane_api.accounts.store import AccountStore
+from fnplane_api.versions.store import FunctionVersion
+from fnplane_core.store import Keyspace
+from fnplane_core.store.quota import Quota, QuotaUse
+
+
+class FunctionQuota:
+    def __init__(self, keyspace: Keyspace, accounts: AccountStore) -> None:
+        self._quota = Quota(keyspace, "functions")
+        self._versions = keyspace.table(FunctionVersion)
+        self._accounts = accounts
+
+    async def _stored_version_ids(self, account: str) -> set[str]:
+        return {str(key[-1]) for key in await self._versions.keys(account)}
+
+    @asynccontextmanager
+    async def admitting(self, version: FunctionVersion) -> AsyncIterator[None]:
+        """Reserve quota for a version, which the caller must store inside the `with` block.
+
+        Nothing has to be released later: deleting the version frees its quota.
+        """
+        account, use = version.account, QuotaUse(since=version.created_at)
+        limit = (await self._accounts.limits(account)).max_functions_allowed
+        async with self._quota.admitting(
+            account, str(version.id), use, limit, partial(self._stored_version_ids, account)
+        ):
+            yield

@@ -1,0 +1,94 @@
+"""Keeps `ess` in sync with an account's registry credentials.
+
+`ess` holds each credential's value. It also holds one combined secret for each registry and artifact type, which is the
+one that agents read.
+"""
+
+from contextlib import AbstractAsyncContextManager, suppress
+from uuid import UUID, uuid4
+
+from fnplane_api.registries import model
+from fnplane_api.registries.model import ArtifactType, RegistryCredential
+from fnplane_api.registries.store import RegistryCredentials, RegistryIntent
+from fnplane_api.write_intents import WriteIntentLog
+from fnplane_contracts.errors import Conflict, NotFound, Unavailable
+from fnplane_contracts.secrets import NO_VERSION, VersionedSecret
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clock import Clock
+from fnplane_core.store import Keyspace, bucket_of
+
+SWEEP_SECONDS = 30
+_MAX_ATTEMPTS = 20
+
+
+class RegistrySecrets:
+    def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
+        self._accounts = keyspace.table(RegistryCredentials)
+        self._intents = WriteIntentLog(keyspace.table(RegistryIntent), self._repair, clock)
+        self._ess = ess
+        self._clock = clock
+
+    async def credentials(self, account: str) -> list[RegistryCredential]:
+        stored = await self._accounts.get(account)
+        return stored.credentials if stored else []
+
+    async def write(self, account: str, value_id: UUID, value: str) -> None:
+        await self._ess.write(model.value_path(account, value_id), {"value": value})
+
+    def syncing(self, account: str, registry: str, *value_ids: UUID) -> AbstractAsyncContextManager[None]:
+        """Return a context manager that syncs `ess` after its block changes a registry's credentials.
+
+        Any of `value_ids` that no credential then refers to is deleted.
+        """
+        id = uuid4()
+        intent = RegistryIntent(
+            bucket=bucket_of(id), id=id, account=account, registry=registry, value_ids=[*value_ids], since=self._clock()
+        )
+        return self._intents.recording(intent, Conflict)
+
+    async def publish(self, account: str, registry: str) -> None:
+        """Publish a registry's combined secrets again, because an earlier release did not publish HELM credentials."""
+        async with self.syncing(account, registry):
+            pass
+
+    async def sweep(self) -> None:
+        # For a recent intent, publish but delete no value: its request may be about to refer to a new one.
+        await self._intents.sweep(on_recent=lambda intent: self._publish(intent.account, intent.registry))
+
+    async def _repair(self, intent: RegistryIntent) -> None:
+        await self._publish(intent.account, intent.registry)
+        for value_id in set(intent.value_ids) - {
+            credential.value_id for credential in await self.credentials(intent.account)
+        }:
+            await self._ess.delete(model.value_path(intent.account, value_id))
+
+    async def _publish(self, account: str, registry: str) -> None:
+        for kind, path in model.published_paths(account, registry).items():
+            await self._publish_kind(account, registry, kind, path)
+
+    async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
+        """Make the combined secret for one registry and artifact type match the stored credentials.
+
+        Return only after reading back a match, so that a writer that raced with stale data corrects its own write.
+        """
+        for _ in range(_MAX_ATTEMPTS):
+            stored = await self._read(path)
+            with suppress(NotFound, Conflict):
+                wanted = {
+                    str(credential.id): (await self._ess.read(model.value_path(account, credential.value_id))).data[
+                        "value"
+                    ]
+                    for credential in model.credentials_for(await self.credentials(account), registry, kind)
+                }
+                if wanted == (stored.data if stored else {}):
+                    return
+                if wanted:
+                    await self._ess.write(path, wanted, if_version=stored.metadata.version if stored else NO_VERSION)
+                else:
+                    await self._ess.delete(path)
+        raise Unavailable("Too many writers are changing this registry's credentials.")
+
+    async def _read(self, path: str) -> VersionedSecret | None:
+        with suppress(NotFound):
+            return await self._ess.read(path)
+        return None

@@ -1,0 +1,73 @@
+"""Internal routes from which `invocation` learns a function's deployed versions and how to call them."""
+
+from typing import Annotated
+
+from fnplane_api.functions.dependencies import FunctionId
+from fnplane_api.versions.deployment import Deployment
+from fnplane_api.versions.store import FunctionVersion, VersionStore
+from fnplane_api.versions.weights import Weights
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.api import llm
+from fnplane_contracts.api.functions import FunctionType, as_path
+from fnplane_contracts.routing import EVERYONE, FunctionStatus, LlmRouting, Route, RouteList
+from fnplane_contracts.scopes import Scope
+from fnplane_core.service import provided, requires, router
+
+routes = router("/internal/v1")
+
+CAN_READ = [requires(Scope.READ_ROUTES)]
+VersionStoreDep = Annotated[VersionStore, provided(VersionStore)]
+
+
+@routes.get("/routes/{functionId}", dependencies=CAN_READ)
+async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteList:
+    """List a function's deployed versions, with their status, rate limits, traffic weights and authorized parties."""
+    versions, sharing = await store.of_function(function_id), await store.sharings.get(function_id)
+    weights = (await store.split_of(function_id, versions)).weights
+    return RouteList(
+        routes=[
+            _route(version, version.deployment, sharing.parties_of(version.id) if sharing else [], weights)
+            for version in versions
+            if version.deployment
+        ]
+    )
+
+
+@routes.get("/llm-routes", dependencies=CAN_READ)
+async def list_llm_routes(account: AccountId, store: VersionStoreDep) -> RouteList:
+    """List the deployed LLM function versions that an account may call. Their authorized parties are omitted."""
+    usable = await store.versions.list(account) + await store.shared_with(account) + await store.shared_with(EVERYONE)
+    versions = [version for version in usable if version.definition.function_type is FunctionType.LLM]
+    deployed = {version.function_id for version in versions if version.deployment}
+    weights = {id: (await store.split_of(id, await store.of_function(id))).weights for id in deployed}
+    return RouteList(
+        routes=[
+            _route(version, version.deployment, [], weights[version.function_id])
+            for version in versions
+            if version.deployment
+        ]
+    )
+
+
+def _route(version: FunctionVersion, deployment: Deployment, parties: list[str], weights: Weights) -> Route:
+    return Route(
+        function_id=version.function_id,
+        version_id=version.id,
+        account=version.account,
+        status=version.status,
+        inference_url=as_path(version.definition.inference_url),
+        rate_limit=version.definition.rate_limit,
+        keeps_instances=version.status is FunctionStatus.ACTIVE
+        and any(spec.min_instances for spec in deployment.specs),
+        draining=deployment.draining,
+        failure=deployment.failure,
+        llm=_llm(version) if version.definition.function_type is FunctionType.LLM else None,
+        parties=frozenset(parties),
+        weight=weights.get(version.id, 0) if weights else None,
+    )
+
+
+def _llm(version: FunctionVersion) -> LlmRouting:
+    config = version.definition.llm_invocation_config
+    models = {name: llm.served_model(llm_config) for name, llm_config in llm.llm_configs_of(version.definition).items()}
+    return LlmRouting(created_at=version.created_at, models=models, priority=config.priority if config else None)

@@ -1,0 +1,154 @@
+"""Stored records of function versions, and the indexes that find them by function id, deployment id or party."""
+
+from collections.abc import Callable
+from datetime import datetime
+from uuid import UUID
+
+from sqlmodel import Field
+
+from fnplane_api.versions.deployment import Deployment
+from fnplane_api.versions.sharing import Sharing, SharingIndex
+from fnplane_api.versions.traffic_split import TrafficSplit
+from fnplane_contracts.api.functions import FunctionDefinition
+from fnplane_contracts.errors import NotFound
+from fnplane_contracts.routing import EVERYONE, FunctionStatus
+from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
+
+
+class FunctionVersion(Record):
+    """A function version, with its deployment.
+
+    Deploying, undeploying and deleting are each one conditional write to this row, so they cannot interleave.
+    """
+
+    table_name = "version"
+    partition_key = ("account",)
+    clustering_key = ("function_id", "id")
+
+    account: str
+    function_id: UUID
+    id: UUID
+    created_at: datetime
+    definition: FunctionDefinition
+    status: FunctionStatus = FunctionStatus.INACTIVE
+    deployment: Deployment | None = None
+    secret_names: list[str] = Field(default_factory=list)
+    secrets_revision: int = 0
+
+
+def secrets_path(function_id: UUID, version_id: UUID) -> str:
+    """Return the `ess` path of a version's secrets."""
+    return f"functions/{function_id}/versions/{version_id}"
+
+
+class FunctionOwner(Record):
+    """An index from a function id to its account, which is needed to find the versions for a call.
+
+    Deploying writes the entry, and the deployment reconciler restores it if it is missing.
+    """
+
+    table_name = "function_owner"
+    partition_key = ("function_id",)
+
+    function_id: UUID
+    account: str
+
+
+class DeploymentIndex(Record):
+    """An index entry for one deployment. These entries are the deployment reconciler's work list.
+
+    An entry is written before its deployment, and deleted after the deployment's workloads are removed. Workloads are
+    created only once the reconciler has seen the deployment and confirmed the entry. An entry that is never confirmed
+    was left by a crash, and is deleted after a grace period.
+    """
+
+    table_name = "rollout"
+    partition_key = ("bucket",)
+    clustering_key = ("deployment_id",)
+
+    bucket: int
+    deployment_id: UUID
+    account: str
+    function_id: UUID
+    version_id: UUID
+    workload_ids: list[UUID]
+    created_at: datetime
+    confirmed: bool = False
+
+
+class VersionStore:
+    def __init__(self, keyspace: Keyspace) -> None:
+        self.versions = keyspace.table(FunctionVersion)
+        self.owners = keyspace.table(FunctionOwner)
+        self.deployment_index = keyspace.table(DeploymentIndex)
+        self.sharings = keyspace.table(Sharing)
+        self.sharing_index = keyspace.table(SharingIndex)
+        self.splits = keyspace.table(TrafficSplit)
+        self._all_deployments = CachedProjection(
+            self.deployment_index,
+            lambda record: (record.deployment_id, record.account, record.version_id, record.revision),
+        )
+        self._version_revisions = CachedProjection(self.versions, lambda record: (record.id, record.revision))
+
+    async def get(self, account: str, function_id: UUID, version_id: UUID) -> FunctionVersion:
+        return _require_found(await self.versions.get(account, function_id, version_id), function_id, version_id)
+
+    async def change(
+        self, version: FunctionVersion, change: Callable[[FunctionVersion], FunctionVersion]
+    ) -> FunctionVersion:
+        key = (version.account, version.function_id, version.id)
+        return await self.versions.update(key, lambda current: change(_require_found(current, *key[1:])))
+
+    async def of_function(self, function_id: UUID) -> list[FunctionVersion]:
+        owner = await self.owners.get(function_id)
+        return await self.versions.list(owner.account, function_id) if owner else []
+
+    async def split_of(self, function_id: UUID, versions: list[FunctionVersion]) -> TrafficSplit:
+        split = await self.splits.get(function_id) or TrafficSplit(function_id=function_id)
+        return split.restricted_to({version.id for version in versions})
+
+    async def has_traffic(self, version: FunctionVersion) -> bool:
+        """Return whether calls that name no version may be routed to this version."""
+        split = await self.split_of(version.function_id, await self.versions.list(version.account, version.function_id))
+        return not split.weights or bool(split.weights.get(version.id))
+
+    async def open_to(self, account: str, function_id: UUID) -> list[FunctionVersion]:
+        """Return the versions of a function that an account may use: its own, those shared with it, and public ones."""
+        return await self.versions.list(account, function_id) or await self._granted_versions(
+            function_id, {account, EVERYONE}
+        )
+
+    async def shared_with(self, party: str) -> list[FunctionVersion]:
+        """Return the versions that are shared with exactly this party. An account does not match `EVERYONE` here."""
+        entries = await self.sharing_index.list(party)
+        return [version for entry in entries for version in await self._granted_versions(entry.function_id, {party})]
+
+    async def _granted_versions(self, function_id: UUID, parties: set[str]) -> list[FunctionVersion]:
+        sharing = await self.sharings.get(function_id)
+        if sharing is None:
+            return []
+        versions = await self.versions.list(sharing.account, function_id)
+        return [version for version in versions if not parties.isdisjoint(sharing.parties_of(version.id))]
+
+    async def index_owner(self, version: FunctionVersion) -> bool:
+        """Index the version's function by its id. Return True if the entry was missing and has been added."""
+        if await self.owners.get(version.function_id):
+            return False
+        return bool(await self.owners.insert(FunctionOwner(function_id=version.function_id, account=version.account)))
+
+    async def deployment_entry(self, deployment_id: UUID) -> DeploymentIndex | None:
+        return await self.deployment_index.get(bucket_of(deployment_id), deployment_id)
+
+    async def deployment_fingerprints(self) -> dict[UUID, tuple[UUID, str]]:
+        """Return, by deployment id, the version's id and a fingerprint that changes with the version or the index
+        entry.
+        """
+        entries = await self._all_deployments.list((bucket,) for bucket in BUCKETS)
+        revisions = dict(await self._version_revisions.list({(account,) for _, account, _, _ in entries}))
+        return {id: (version, revision + revisions.get(version, "")) for id, _, version, revision in entries}
+
+
+def _require_found(version: FunctionVersion | None, function_id: UUID, version_id: UUID) -> FunctionVersion:
+    if version is None:
+        raise NotFound(f"Function {function_id} has no version {version_id}.")
+    return version

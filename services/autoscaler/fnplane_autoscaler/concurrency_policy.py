@@ -1,0 +1,72 @@
+"""The default scaling policy: run as many instances as the concurrent calls need.
+
+It scales up at once, scales down to the peak of a recent window, and scales to the minimum when the function is idle.
+"""
+
+from collections.abc import Callable
+from math import ceil
+from uuid import UUID
+
+from fnplane_autoscaler.fleet import ScaleChange, preferred_first, ready_count, scale_down_idle, viable_count
+from fnplane_autoscaler.load_history import SCALE_DOWN_WINDOW_SECONDS, LoadHistory
+from fnplane_contracts.fleet import WorkloadView
+
+
+def decide(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[ScaleChange]:
+    """Return the changes that this policy makes now."""
+    return (
+        scale_up(fleet, history.calls)
+        or scale_down_idle(fleet, history.idle_for(now))
+        or _scale_down(fleet, history, now)
+    )
+
+
+def scale_up(fleet: list[WorkloadView], calls: int) -> list[ScaleChange]:
+    """Return the changes that add enough instances for `calls` concurrent calls."""
+    needed = _distribute(calls, fleet, _attainable_count)
+    return [
+        ScaleChange(workload, needed[workload.id], f"{calls} queued or running")
+        for workload in preferred_first(fleet)
+        if needed[workload.id] > workload.wanted
+    ]
+
+
+def _scale_down(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[ScaleChange]:
+    """Return the changes that remove the instances which the recent peak did not need."""
+    changes = []
+    for workload in preferred_first(fleet):
+        window = min(SCALE_DOWN_WINDOW_SECONDS, workload.spec.scale_to_zero_after.total_seconds())
+        peak = history.peak_over(window, now)
+        # Count only ready instances as capacity, so that a running instance is never replaced by one that is still
+        # starting.
+        if (
+            peak is not None
+            and (needed := _distribute(max(1, peak), fleet, ready_count)[workload.id]) < workload.wanted
+        ):
+            changes.append(ScaleChange(workload, needed, f"at most {peak} queued or running for {window:.0f} s"))
+    return changes
+
+
+def _attainable_count(workload: WorkloadView) -> int:
+    """Return how many instances a workload can reach: its maximum, or only its viable ones if some cannot start."""
+    return viable_count(workload) if workload.blocked else workload.spec.max_instances
+
+
+def _distribute(calls: int, fleet: list[WorkloadView], at_most: Callable[[WorkloadView], int]) -> dict[UUID, int]:
+    """Return how many instances each workload needs so that together they can serve `calls` concurrent calls.
+
+    Every workload's minimum is counted first, and then the workloads are filled in their preferred order. A workload is
+    assigned its full share, but only `at_most(workload)` of its instances count as capacity. The remaining calls spill
+    over to the next workload.
+    """
+
+    def slots(workload: WorkloadView, count: int) -> int:
+        return min(count, at_most(workload)) * workload.spec.launch.max_concurrency
+
+    calls -= sum(slots(workload, workload.spec.min_instances) for workload in fleet)
+    counts = {}
+    for workload in preferred_first(fleet):
+        calls += slots(workload, workload.spec.min_instances)
+        counts[workload.id] = workload.spec.clamp(ceil(calls / workload.spec.launch.max_concurrency))
+        calls -= slots(workload, counts[workload.id])
+    return counts

@@ -1,0 +1,106 @@
+"""Keeps the recent load of one function version, for the scaling policies.
+
+The history is in memory only, so after a restart nothing is scaled down until enough load has been observed again.
+"""
+
+from bisect import bisect_right
+from collections import deque
+from dataclasses import dataclass
+from typing import Self
+
+from fnplane_relay.protocol.load import Load
+
+SCALE_DOWN_WINDOW_SECONDS = 60.0
+_HISTORY_SECONDS = 3600.0  # The longest stickiness window that a policy can have.
+_CHECKPOINTS_PER_SAMPLE = 12
+
+
+@dataclass(frozen=True)
+class LoadReading:
+    """One measurement of a function version's load, which is its queued and running calls."""
+
+    calls: int = 0
+    """A lower bound on the number of concurrent calls. It is at least 1 if there was any call."""
+    mean: float = 0.0
+    """The mean number of concurrent calls."""
+
+    @classmethod
+    def of(cls, load: Load) -> Self:
+        # Use the sum over dispatchers only if calls are queued. Without a queue every call has a slot, and the sum may
+        # count one caller several times.
+        backlog = load.queued + load.running if load.queued else 0
+        return cls(max(backlog, load.sure_peak, min(load.peak, 1)), load.average)
+
+
+class LoadHistory:
+    """One function version's recent peaks, mean load and idle time."""
+
+    def __init__(self, now: float, sample_seconds: float) -> None:
+        self.reading = LoadReading()
+        self.sample_seconds = sample_seconds
+        self._peaks: deque[tuple[float, int]] = deque()
+        self._checkpoints: list[tuple[float, float]] = []
+        """Pairs of a time and the cumulative call-seconds up to that time."""
+        self.reset_windows(now)
+
+    @property
+    def calls(self) -> int:
+        return self.reading.calls
+
+    def observe(self, reading: LoadReading, now: float) -> None:
+        """Record a new reading, and drop the history that no policy can use any more."""
+        previous_time, total = self._checkpoints[-1]
+        if (
+            len(self._checkpoints) > 1
+            and previous_time - self._checkpoints[-2][0] < self.sample_seconds / _CHECKPOINTS_PER_SAMPLE
+        ):
+            self._checkpoints.pop()
+        self._checkpoints.append((now, total + self.reading.mean * (now - previous_time)))
+        while self._checkpoints[1][0] < now - _HISTORY_SECONDS:
+            del self._checkpoints[0]
+
+        self.reading = reading
+        if reading.calls:
+            self._last_busy_at = now
+        calls = max(reading.calls, round(reading.mean))
+        while self._peaks and self._peaks[-1][1] <= calls:
+            self._peaks.pop()
+        self._peaks.append((now, calls))
+        while self._peaks[0][0] < now - SCALE_DOWN_WINDOW_SECONDS:
+            self._peaks.popleft()
+
+    def reset_windows(self, now: float) -> None:
+        """Restart the idle time and the scale-down window, and discard the samples.
+
+        A period without load data, or without an instance that could serve calls, must not count as low load.
+        """
+        self._observed_since = self._last_busy_at = now
+        self._checkpoints = [(now, 0.0)]
+
+    def observed_for(self, now: float) -> float:
+        return now - self._observed_since
+
+    def idle_for(self, now: float) -> float:
+        return now - self._last_busy_at
+
+    def peak_over(self, seconds: float, now: float) -> int | None:
+        """Return the peak number of calls in the last `seconds`, or None if load has been observed for less time."""
+        if self.observed_for(now) < seconds:
+            return None
+        return next((calls for seen_at, calls in self._peaks if seen_at >= now - seconds), self.calls)
+
+    def sample(self, now: float, *, ago: int = 0) -> float:
+        """Return the mean number of calls during the newest sample, or the one `ago` samples earlier.
+
+        Time that was not observed counts as having no calls.
+        """
+        end = now - ago * self.sample_seconds
+        return (self._call_seconds(end) - self._call_seconds(end - self.sample_seconds)) / self.sample_seconds
+
+    def _call_seconds(self, until: float) -> float:
+        """Return the cumulative call-seconds up to a time, interpolated between checkpoints."""
+        index = bisect_right(self._checkpoints, until, key=lambda checkpoint: checkpoint[0])
+        if index in (0, len(self._checkpoints)):
+            return self._checkpoints[max(0, index - 1)][1]
+        (start, before), (end, after) = self._checkpoints[index - 1 : index + 1]
+        return before + (after - before) * (until - start) / (end - start)

@@ -1,0 +1,80 @@
+"""Detects that a cluster's agent has gone silent, and that it has come back.
+
+Each replica measures, on its monotonic clock, how long it has observed a cluster's `seen_at` stay unchanged. Time in
+which the replica was not running or could not read the store therefore does not count as silence, and the replicas'
+clocks need not agree.
+"""
+
+import logging
+from datetime import datetime, timedelta
+from uuid import UUID
+
+from fnplane_contracts.agents import HEARTBEAT_SECONDS, POLL_SECONDS
+from fnplane_icms.fleet.controller import InstanceController
+from fnplane_icms.inventory.store import Cluster, ClusterStore
+
+log = logging.getLogger(__name__)
+
+_TARGET_POLLS_PER_SECOND = 5
+_MAX_POLL_DELAY_SECONDS = 30
+
+
+class LivenessMonitor:
+    def __init__(self, clusters: ClusterStore, controller: InstanceController, timeout: timedelta) -> None:
+        self.interval = timeout / 24
+        self._clusters = clusters
+        self._controller = controller
+        self._timeout = timeout
+        self._renew_after = min(timeout / 6, timedelta(seconds=HEARTBEAT_SECONDS))
+        self._heartbeats = controller.heartbeats
+        self._connected = 0
+        self._checked_at = controller.monotonic()
+        self._silent_for: dict[tuple[UUID, datetime], timedelta] = {}
+
+    async def record_heartbeat(self, cluster: Cluster) -> Cluster:
+        """Record a request from the cluster's agent as a heartbeat, and return the updated cluster.
+
+        Requests before the agent's first offer are ignored. To limit writes, `seen_at` is stored only if it is due for
+        renewal, the cluster is coming back, or the wall clock has stepped.
+        """
+        if cluster.seen_at is None:
+            return cluster
+        self._silent_for.pop((cluster.id, cluster.seen_at), None)
+        is_back = cluster.lost or cluster.awaits_agent
+        has_stepped = self._heartbeats.clock_steps(cluster) != cluster.clock_steps
+        if (
+            not (is_back or has_stepped)
+            and self._heartbeats.seconds_since_heartbeat(cluster) < self._renew_after.total_seconds()
+        ):
+            return cluster
+        renewed = await self._clusters.update_as_agent(cluster, self._heartbeats.with_heartbeat)
+        if is_back:
+            log.info("Cluster %s is back", cluster.name)
+            await self._controller.cluster_changed(cluster.id)
+        return renewed
+
+    def poll_delay_seconds(self, cluster: Cluster) -> float:
+        """Return how long the agent should wait between polls, or 0 for its default interval.
+
+        The delay grows with the number of connected agents. Changes still reach an agent at once, through the bus.
+        """
+        delay = min(
+            self._connected / _TARGET_POLLS_PER_SECOND, _MAX_POLL_DELAY_SECONDS, self._timeout.total_seconds() / 4
+        )
+        return delay if cluster.seen_at and delay > POLL_SECONDS else 0
+
+    async def check(self) -> None:
+        """Mark the clusters that have been silent for too long as lost. Call it once every `interval`."""
+        clusters, now = await self._clusters.all(), self._controller.monotonic()
+        self._heartbeats.observe(clusters)
+        elapsed = min(timedelta(seconds=now - self._checked_at), 2 * self.interval)
+        self._checked_at = now
+        connected = {(stored.id, stored.seen_at): stored for stored in clusters if stored.seen_at and not stored.lost}
+        self._connected = len(connected)
+        self._silent_for = {
+            key: self._silent_for[key] + elapsed if key in self._silent_for else timedelta(0) for key in connected
+        }
+        for cluster in [connected[key] for key, silent in self._silent_for.items() if silent >= self._timeout]:
+            if await self._clusters.replace(cluster.changed(lost=True)):
+                log.warning("Cluster %s is lost, as it has been silent since %s", cluster.name, cluster.seen_at)
+                await self._controller.cluster_changed(cluster.id)

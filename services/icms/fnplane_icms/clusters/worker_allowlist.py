@@ -1,0 +1,69 @@
+"""The allowlist of instances whose workers may receive calls, which every `invocation` replica follows.
+
+A bus login lasts as long as its connection, and NATS cannot be told to close a connection without its system account. A
+login alone therefore gets a worker no calls: its instance must also be on this list.
+"""
+
+import asyncio
+import logging
+import secrets
+import time
+from uuid import UUID
+
+from fnplane_contracts.fleet import ClusterWorkers, KnownWorkers
+from fnplane_core.bus import Bus, Message
+from fnplane_core.bus.notices import WORKERS_CHANGED
+from fnplane_icms.inventory.store import ClusterStore
+from fnplane_relay.protocol.load import LoadAggregator
+
+log = logging.getLogger(__name__)
+
+_CONFIRM_TIMEOUT_SECONDS = 5
+_RESEND_SECONDS = 0.5
+
+
+class WorkerAllowlist:
+    def __init__(self, store: ClusterStore, bus: Bus, load_aggregator: LoadAggregator) -> None:
+        self._store = store
+        self._bus = bus
+        self._load_aggregator = load_aggregator
+
+    async def trusted(self, known: KnownWorkers) -> dict[UUID, ClusterWorkers]:
+        """Return each cluster's allowed instance ids. They are omitted for a cluster whose revision the caller has."""
+        clusters = await self._store.all()
+        ledgers = await self._store.ledgers(clusters)
+        lists = {}
+        for cluster in clusters:
+            ledger = ledgers[cluster.id]
+            withdrawn = sorted(filter(cluster.is_refused_by, cluster.consents))
+            revision = " ".join([ledger.revision, str(cluster.key_generation), *withdrawn])
+            is_known = known.revisions.get(cluster.id) == revision
+            ids = None if is_known else [id for id, claim in ledger.claims.items() if cluster.trusts(claim)]
+            lists[cluster.id] = ClusterWorkers(revision=revision, instance_ids=ids)
+        return lists
+
+    async def propagate(self) -> None:
+        """Wait until every `invocation` replica has fetched the allowlist again. Call it after revoking workers.
+
+        The wait ends after 5 seconds. A replica that has not confirmed by then fetches the list on its own timer.
+        """
+        unconfirmed, confirmed = set(self._load_aggregator.dispatchers), asyncio.Event()
+
+        def on_reply(reply: Message) -> None:
+            unconfirmed.discard(reply.data.decode())
+            if not unconfirmed:
+                confirmed.set()
+
+        inbox, deadline = f"inbox.{secrets.token_hex(12)}", time.monotonic() + _CONFIRM_TIMEOUT_SECONDS
+        subscription = self._bus.subscribe(inbox, on_reply)
+        try:
+            self._bus.publish(WORKERS_CHANGED, b"", inbox)
+            while unconfirmed and time.monotonic() < deadline:
+                try:
+                    await asyncio.wait_for(confirmed.wait(), _RESEND_SECONDS)
+                except TimeoutError:
+                    self._bus.publish(WORKERS_CHANGED, b"", inbox)
+        finally:
+            subscription.cancel()
+        if unconfirmed:
+            log.warning("%d invocation replicas have not confirmed that workers are revoked", len(unconfirmed))

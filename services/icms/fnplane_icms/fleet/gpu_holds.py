@@ -1,0 +1,45 @@
+"""The stored record of the GPU time that an ended instance used."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from uuid import UUID
+
+from fnplane_contracts.usage import HOUR, UsageLine, UsagePeriod, hour_of, start_of_hour
+from fnplane_core.store import Record
+
+
+class GpuHold(Record):
+    """The period for which an instance held its GPUs. One copy is written for each month that the period overlaps."""
+
+    table_name = "gpu_hold"
+    partition_key = ("account", "month")
+    clustering_key = ("instance_id",)
+
+    account: str
+    month: int
+    instance_id: str
+    function_id: UUID
+    version_id: UUID
+    is_task: bool
+    gpus: int
+    began_at: datetime
+    ended_at: datetime
+
+    def lines(self, period: UsagePeriod) -> Iterator[UsageLine]:
+        """Yield the GPU time that falls in the period: one line in total, or one for each hour if `period.by_hour`."""
+        start, end = max(self.began_at, start_of_hour(period.first)), min(self.ended_at, start_of_hour(period.end))
+        while start < end:
+            until = min(end, start_of_hour(hour_of(start)) + HOUR) if period.by_hour else end
+            yield UsageLine(
+                function_id=self.function_id,
+                version_id=self.version_id,
+                hour=hour_of(start) if period.by_hour else None,
+                is_task=self.is_task,
+                gpu_seconds=self.gpus * (until - start).total_seconds(),
+            )
+            start = until
+
+
+def months(start: datetime, end: datetime) -> range:
+    """Return the months from `start` to `end` inclusive, each numbered as `year * 12 + month`."""
+    return range(start.year * 12 + start.month, end.year * 12 + end.month + 1)

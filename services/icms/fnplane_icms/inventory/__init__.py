@@ -1,0 +1,1 @@
+"""Stored clusters, with their GPU ledgers and heartbeats. Other features build on them."""

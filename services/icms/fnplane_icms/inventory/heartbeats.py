@@ -1,0 +1,62 @@
+"""Tracks clusters' heartbeats, and measures how far the wall clock steps between them.
+
+GPU time must exclude clock steps. It is measured across restarts and replicas, so the steps that one process has seen
+are not enough. Instead, each heartbeat adds any step since the previous heartbeat to a total in the cluster's record,
+and each claim records that total when it is made.
+"""
+
+from collections.abc import Callable
+from datetime import datetime
+from uuid import UUID
+
+from fnplane_core.clock import Clock
+from fnplane_icms.inventory.store import Cluster
+
+_MIN_STEP_SECONDS = 2
+_STALE_READ_SECONDS = 45  # A newly seen heartbeat can be this much older than the replica's previous read.
+_HEARTBEATS_KEPT = 8  # A request may still hold a cluster record that has since been replaced.
+
+
+class HeartbeatTracker:
+    def __init__(self, clock: Clock, monotonic: Callable[[], float]) -> None:
+        self._clock = clock
+        self._monotonic = monotonic
+        self._latest: dict[UUID, dict[datetime, float]] = {}
+        """The monotonic time of each recent `seen_at` value, by cluster id."""
+        self._observed_at: float | None = None
+
+    def observe(self, clusters: list[Cluster]) -> None:
+        """Note each cluster's latest heartbeat, and forget deleted clusters.
+
+        Call it with all clusters every few seconds.
+        """
+        for cluster in clusters:
+            self.seconds_since_heartbeat(cluster)
+        self._latest = {existing.id: self._latest[existing.id] for existing in clusters if existing.id in self._latest}
+        self._observed_at = self._monotonic()
+
+    def seconds_since_heartbeat(self, cluster: Cluster) -> float:
+        """Return the seconds since the cluster's last heartbeat by the monotonic clock, or 0 if it has had none."""
+        if cluster.seen_at is None:
+            return 0
+        latest, now = self._latest.setdefault(cluster.id, {}), self._monotonic()
+        if cluster.seen_at not in latest:
+            age = max(0, (self._clock() - cluster.seen_at).total_seconds())
+            if self._observed_at is not None and age > now - self._observed_at + _STALE_READ_SECONDS:
+                age = now - self._observed_at  # It was written since our last read, whatever the writer's clock said.
+            if len(latest) >= _HEARTBEATS_KEPT:
+                del latest[next(iter(latest))]
+            latest[cluster.seen_at] = now - age
+        return now - latest[cluster.seen_at]
+
+    def clock_steps(self, cluster: Cluster) -> float:
+        """Return the cluster's total of clock steps in seconds, including any step since its last heartbeat."""
+        if cluster.seen_at is None:
+            return cluster.clock_steps
+        step = (self._clock() - cluster.seen_at).total_seconds() - self.seconds_since_heartbeat(cluster)
+        return cluster.clock_steps + (step if abs(step) >= _MIN_STEP_SECONDS else 0)
+
+    def with_heartbeat(self, cluster: Cluster) -> Cluster:
+        """Return the cluster updated for a heartbeat received now."""
+        steps = self.clock_steps(cluster)
+        return cluster.changed(seen_at=self._clock(), clock_steps=steps, lost=False, awaits_agent=False)

@@ -1,0 +1,126 @@
+"""A cluster's GPU ledger: which instances hold its GPUs, and which accounts they are reserved for."""
+
+from collections import Counter
+from datetime import datetime
+from math import ceil
+from uuid import UUID
+
+from sqlmodel import Field
+
+from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.workloads import Gpu
+from fnplane_core.store import Record
+
+_MAX_SHORT_LIST = 10
+
+
+class Claim(ExtensibleModel):
+    """One instance's hold on a cluster's GPUs, with the keys that locate the instance's record."""
+
+    version_id: UUID
+    workload_id: UUID
+    slot: int
+    generation: int
+    gpu: str
+    gpu_count: int
+    instance_type: str
+    made_at: datetime
+    account: str = ""
+    backup: bool = False
+    """Whether the claim substitutes for reserved GPUs on a cluster that was unhealthy."""
+    key_generation: int = 0
+    """The cluster's `key_generation` when the claim was made."""
+    clock_steps: float = 0
+    """The cluster's `clock_steps` when the claim was made."""
+
+
+class Reservation(ExtensibleModel):
+    """A number of a cluster's GPUs that are kept for one account for a period."""
+
+    id: UUID
+    name: str
+    account: str
+    gpu: str
+    gpu_count: int
+    start: datetime
+    end: datetime | None = None
+    backup: bool = True
+    """Whether GPUs on other clusters are set aside for the account while this cluster is unhealthy."""
+    immediate: bool = False
+    """Whether it was created without a start time. If so, it counts as started even if the clock is set back."""
+    by_admin: bool = True
+    """Whether an admin created it. If not, backup GPUs are set aside only on clusters with the same owner."""
+
+    def has_ended(self, now: datetime) -> bool:
+        return self.end is not None and self.end <= now
+
+    def is_active(self, now: datetime) -> bool:
+        return (self.immediate or self.start <= now) and not self.has_ended(now)
+
+
+class Ledger(Record):
+    """All claims and reservations on one cluster. The claims are also the cluster's list of instances.
+
+    They share one row, so that concurrent writers cannot both take the last GPU.
+    """
+
+    table_name = "ledger"
+    partition_key = ("cluster_id",)
+
+    cluster_id: UUID
+    serial: int = 0
+    claims: dict[str, Claim] = Field(default_factory=dict)
+    """The claims, by instance id.
+
+    A claim is made before the instance's record, and released after the instance ends.
+    """
+    reservations: list[Reservation] = Field(default_factory=list)
+
+    @property
+    def is_long(self) -> bool:
+        """Whether the cluster has too many instances to rebuild its assignments on every poll.
+
+        If so, `serial` increases with every change to the assignments, so that agents can skip an unchanged list.
+        """
+        return len(self.claims) > _MAX_SHORT_LIST
+
+    def claims_on(self, gpu: str, account: str | None = None) -> list[Claim]:
+        return [claim for claim in self.claims.values() if claim.gpu == gpu and account in (None, claim.account)]
+
+    def used(self, gpu: str, account: str | None = None) -> int:
+        return sum(claim.gpu_count for claim in self.claims_on(gpu, account))
+
+    def idle(self, gpu: Gpu) -> int:
+        return max(0, gpu.capacity - self.used(gpu.name))
+
+    def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:
+        """Return the number of GPUs that are reserved now, by account.
+
+        If `backup` is not None, count only the reservations whose `backup` has that value.
+        """
+        counts: Counter[str] = Counter()
+        for reservation in self.reservations:
+            if reservation.gpu == gpu and reservation.is_active(now) and backup in (None, reservation.backup):
+                counts[reservation.account] += reservation.gpu_count
+        return counts
+
+    def unused_reserved(self, gpu: str, now: datetime) -> Counter[str]:
+        """Return the number of GPUs that each account has reserved but is not using."""
+        reserved = self.reserved(gpu, now)
+        return reserved and reserved - Counter({account: self.used(gpu, account) for account in reserved})
+
+    def free(self, gpu: Gpu, account: str, now: datetime, held: int = 0) -> int:
+        """Return how many GPUs the account's next instance could use.
+
+        `held` is the number of additional GPUs that are set aside as backup for other accounts.
+        """
+        unused = self.unused_reserved(gpu.name, now)
+        own = unused.pop(account, 0)
+        withheld = unused.total() + held
+        if gpu.max_instances is not None and gpu.capacity:
+            # Each instance takes a whole node, so withholding GPUs means withholding the nodes that they are on.
+            nodes_withheld = 0 if own else ceil(withheld * gpu.max_instances / gpu.capacity)
+            if len(self.claims_on(gpu.name)) + nodes_withheld >= gpu.max_instances:
+                return 0
+        idle = self.idle(gpu)
+        return max(idle - withheld, min(idle, own))

@@ -1,0 +1,56 @@
+"""Error responses on the gRPC port: a gRPC status for a gRPC call, and plain text for any other request."""
+
+from urllib.parse import quote
+
+from starlette.responses import PlainTextResponse, Response
+
+from fnplane_contracts.errors import DomainError, NotFound
+from fnplane_core.service.problems import as_problem
+from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.link import CallAborted
+
+SESSION_COOKIE = "nvcf-request-id"
+
+_INTERNAL, _UNAVAILABLE = 13, 14
+_GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 429: 8, 431: 8, 503: _UNAVAILABLE, 504: 4}
+SERVER_ERROR_TRAILERS = frozenset((b"grpc-status", b"%d" % code) for code in (2, 4, 8, 12, _INTERNAL, _UNAVAILABLE, 15))
+"""The `grpc-status` trailers that correspond to HTTP 429 or 5xx. They count as failed calls."""
+_PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+
+
+class SessionExpired(NotFound):
+    """Raised when the sticky session that `nvcf-reqid` names does not exist."""
+
+    def __init__(self) -> None:
+        super().__init__("Session not found or expired. Reconnect without nvcf-reqid.")
+
+
+class SessionMismatch(DomainError):
+    """Raised when the sticky session that `nvcf-reqid` names does not match the request's target or account."""
+
+    def __init__(self) -> None:
+        super().__init__("The session in nvcf-reqid belongs to another function, version or account.")
+
+
+def http_status(error: CallAborted | DomainError) -> int:
+    return 500 if isinstance(error, CallAborted | SessionMismatch) else as_problem(error, "").status_code
+
+
+def grpc_status_headers(error: CallAborted | DomainError) -> Headers:
+    code = (
+        _UNAVAILABLE if isinstance(error, CallAborted) else _GRPC_CODE_BY_HTTP_STATUS.get(http_status(error), _INTERNAL)
+    )
+    return [(b"grpc-status", b"%d" % code), (b"grpc-message", quote(str(error), safe=_PRINTABLE).encode())]
+
+
+def error_response(error: CallAborted | DomainError, *, grpc: bool) -> Response:
+    if grpc:
+        response = Response(media_type="application/grpc")
+        response.raw_headers += grpc_status_headers(error)
+    else:
+        response = PlainTextResponse(f"{error}\n", http_status(error))
+    if retry_after := getattr(error, "retry_after", None):
+        response.headers["retry-after"] = str(retry_after)
+    if isinstance(error, SessionExpired):
+        response.delete_cookie(SESSION_COOKIE)
+    return response

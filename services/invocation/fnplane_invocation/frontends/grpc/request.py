@@ -1,0 +1,94 @@
+"""Parses a request on the gRPC port: its target, its sticky session, its deadline and its metadata."""
+
+import math
+import re
+import time
+from dataclasses import dataclass
+
+from starlette.requests import cookie_parser
+
+from fnplane_contracts.errors import Invalid
+from fnplane_core.identity import Principal
+from fnplane_invocation.frontends.grpc.errors import SESSION_COOKIE
+from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.headers import request_target
+
+_GRPC_CONTENT_TYPE = re.compile(rb"application/grpc($|[+;])")
+_TIMEOUT = re.compile(rb"(\d{1,8})([HMSmun])")
+_TIMEOUT_UNITS = {b"H": 3600, b"M": 60, b"S": 1, b"m": 1e-3, b"u": 1e-6, b"n": 1e-9}
+_MAX_TIMEOUT_VALUE = 10**8 - 1
+
+
+@dataclass(frozen=True, slots=True)
+class GrpcRequest:
+    """The caller, the target and the sticky session of a request on the gRPC port."""
+
+    caller: Principal
+    target: CallTarget
+    session_id: str | None
+    """The id of the sticky session to rejoin, if the request names one."""
+    by_cookie: bool
+    """Whether the request has no `nvcf-reqid` header, so that any session id came from the cookie."""
+
+    @classmethod
+    def parse(cls, caller: Principal, headers: dict[bytes, bytes]) -> "GrpcRequest":
+        target = requests.direct_target(headers)
+        if target is None:
+            raise Invalid("Name the function in function-id, as a UUID.")
+        if headers.get(b"function-version-id") and not target.version_id:
+            raise Invalid("function-version-id must be a UUID.")
+        header_id = headers.get(b"nvcf-reqid", b"").decode("latin-1")
+        session_id = header_id or cookie_parser(headers.get(b"cookie", b"").decode("latin-1")).get(SESSION_COOKIE, "")
+        return cls(caller, target, session_id.lower() or None, by_cookie=not header_id)
+
+    @property
+    def owner(self) -> bytes:
+        """The function id and the account that a sticky session must belong to for this request to use it."""
+        return f"{self.target.function_id} {self.caller.account}".encode()
+
+    @property
+    def may_move(self) -> bool:
+        """Whether any version may serve the request, as it names no version and has no `nvcf-reqid`."""
+        return self.target.version_id is None and self.by_cookie
+
+    def allows_version(self, version: str) -> bool:
+        return self.target.version_id is None or str(self.target.version_id) == version
+
+
+def is_grpc(context: RequestContext) -> bool:
+    return bool(_GRPC_CONTENT_TYPE.match(context.headers.get(b"content-type", b"")))
+
+
+def seconds_left(context: RequestContext) -> float | None:
+    """Return the seconds left until the request's `grpc-timeout` deadline, or None if it has none."""
+    match = _TIMEOUT.fullmatch(context.headers.get(b"grpc-timeout", b""))
+    return int(match[1]) * _TIMEOUT_UNITS[match[2]] - (time.monotonic() - context.arrived) if match else None
+
+
+def forwarded_metadata(context: RequestContext, caller: Principal, session_id: str) -> Headers:
+    """Return the metadata to send to the function.
+
+    This is the caller's metadata without its credential and without headers that it could spoof. `grpc-timeout` is
+    reduced by the time that the call has already waited.
+    """
+    forwarded = requests.forwarded_headers(
+        context.scope["headers"], request_target(context.scope), caller, session_id.encode()
+    )
+    if context.route and context.route.llm:
+        forwarded = requests.llm_headers(forwarded, context.route.priority_of(caller.account))
+    dropped = {
+        b"nvcf-sub",
+        b"nvcf-ncaid",
+        b"nvcf-client-id",
+        *([] if b"content-type" in context.headers else [b"content-type"]),
+    }
+    deadline = []
+    if (remaining := seconds_left(context)) and (
+        milliseconds := max(1, math.ceil(remaining * 1000))
+    ) <= _MAX_TIMEOUT_VALUE:
+        dropped.add(b"grpc-timeout")
+        deadline.append((b"grpc-timeout", b"%dm" % milliseconds))
+    return deadline + [header for header in forwarded if header[0] not in dropped]

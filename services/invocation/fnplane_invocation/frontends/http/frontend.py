@@ -1,0 +1,106 @@
+"""The HTTP frontend. It is written as raw ASGI, because a FastAPI route would triple the cost of a call."""
+
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fnplane_contracts.errors import DomainError
+from fnplane_core.server.connection_info import CLIENT
+from fnplane_core.server.problem_details import problem_response
+from fnplane_invocation.frontends.http.handlers import HttpHandlers
+from fnplane_invocation.pipeline import requests, responses
+from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.revocations import RevocationMonitor
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_relay.protocol import tracing
+from fnplane_relay.protocol.link import CallAborted
+
+T = TypeVar("T")
+
+CallHandler = Callable[[RequestContext, T], Awaitable[None]]
+
+_CLIENT_CLOSED_REQUEST = 499
+
+
+def with_cors(app: ASGIApp) -> ASGIApp:
+    """Wrap an app so that it allows cross-origin requests from any origin.
+
+    This is safe because credentials are sent in a header, which a browser never adds by itself.
+    """
+    cors = CORSMiddleware(app, ["*"], ["*"], ["*"], expose_headers=["*"], max_age=86400)
+
+    async def app_with_cors(scope: Scope, receive: Receive, send: Send) -> None:
+        await (cors if b"origin" in dict(scope["headers"]) else app)(scope, receive, send)
+
+    return app_with_cors
+
+
+def reject_grpc_port(inner: ASGIApp) -> ASGIApp:
+    """Wrap an app so that requests on the gRPC port get 404. It is used when the gRPC frontend is disabled."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        rejection = CLIENT in scope and problem_response(
+            404, "This replica takes no gRPC calls (FNPLANE_DOORS).", scope["path"]
+        )
+        await (rejection or inner)(scope, receive, send)
+
+    return app
+
+
+class HttpFrontend:
+    """Routes HTTP calls to their handlers, and runs the handlers of all frontends with metrics and error handling."""
+
+    def __init__(self, handlers: HttpHandlers, metrics: CallMetrics, revocations: RevocationMonitor) -> None:
+        self.handlers = handlers
+        self.revocations = revocations
+        self._metrics = metrics
+
+    def wrap(self, service_routes: ASGIApp) -> ASGIApp:
+        """Return an app that sends any request that names a function to that function, whatever its path.
+
+        All other requests go to `service_routes`.
+        """
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            headers = dict(scope["headers"])
+            target: CallTarget | None
+            if target := requests.direct_target(headers):
+                await self.serve(self.handlers.direct, target, RequestContext(scope, receive, send, headers))
+            # Bypass FastAPI for `pexec`, except for browsers, which need the CORS headers that the FastAPI app adds.
+            elif (
+                scope["method"] == "POST"
+                and b"origin" not in headers
+                and (target := requests.pexec_target(scope["raw_path"]))
+            ):
+                await self.serve(self.handlers.pexec, target, RequestContext(scope, receive, send, headers))
+            else:
+                await service_routes(scope, receive, send)
+
+        return app
+
+    async def serve(self, handler: CallHandler[T], argument: T, context: RequestContext) -> None:
+        """Run a handler for one request, with metrics, revocation checks and error responses.
+
+        The handler's `__name__` is the `endpoint` metric label. A failure after the response headers were sent cuts the
+        connection, so that a truncated response cannot look complete.
+        """
+        endpoint = self._metrics.begin(handler.__name__, context.scope["method"])
+        self.revocations.add(context)
+        try:
+            await handler(context, argument)
+        except (CallerDisconnected, ClientDisconnect):
+            context.status = context.status or _CLIENT_CLOSED_REQUEST
+        except (CallAborted, DomainError) as error:
+            context.failed = bool(context.status)
+            if not context.status:
+                await context.respond(responses.error_response(error, context.scope["path"]))
+        finally:
+            self.revocations.remove(context)
+            context.close()
+            self._metrics.end(endpoint, context)
+            if context.span:
+                tracing.end_span(context.span, context.status)

@@ -1,0 +1,130 @@
+"""The FastAPI routes for `pexec`, `exec`, result downloads and usage.
+
+The routes for calls and polls hand the connection to the HTTP frontend without reading the request body.
+"""
+
+from typing import Annotated, Generic, TypeVar
+from uuid import UUID
+
+from fastapi import Depends, Path, Query, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.errors import Forbidden, NotFound
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.usage import USAGE_PATH, UsageLines, UsagePeriod
+from fnplane_core.service import Guard, get_component, provided, requires, router
+from fnplane_core.service.openapi import INVOCATION_RESPONSES
+from fnplane_invocation.frontends.http.frontend import CallHandler, HttpFrontend
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.meter import UsageMeter
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_invocation.polling import archives
+from fnplane_invocation.polling.archives import ArchiveStore
+
+T = TypeVar("T")
+
+routes = router(responses=INVOCATION_RESPONSES)
+results = router()
+internal = router()
+
+CAN_INVOKE = [requires(Scope.INVOKE_FUNCTION)]
+HttpFrontendDep = Annotated[HttpFrontend, provided(HttpFrontend)]
+FunctionId = Annotated[UUID, Path(alias="functionId")]
+VersionId = Annotated[UUID, Path(alias="versionId")]
+RequestId = Annotated[UUID, Path(alias="requestId")]
+
+
+class HandlerResponse(Response, Generic[T]):
+    """A response that delegates the whole request to a handler of the HTTP frontend."""
+
+    def __init__(self, frontend: HttpFrontend, handler: CallHandler[T], argument: T) -> None:
+        super().__init__()
+        self._frontend, self._handler, self._argument = frontend, handler, argument
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._frontend.serve(
+            self._handler, self._argument, RequestContext(scope, receive, send, dict(scope["headers"]))
+        )
+
+
+@routes.post("/v2/nvcf/pexec/functions/{functionId}", dependencies=CAN_INVOKE)
+async def pexec_function(function_id: FunctionId, door: HttpFrontendDep) -> Response:
+    """Call a function, on any of its versions that accepts calls.
+
+    The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
+    response is 202, and its `NVCF-REQID` header has the request id to poll.
+    """
+    return HandlerResponse(door, door.handlers.pexec, CallTarget(function_id, None))
+
+
+@routes.post("/v2/nvcf/pexec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE)
+async def pexec_version(function_id: FunctionId, version_id: VersionId, door: HttpFrontendDep) -> Response:
+    """Call a specific version of a function.
+
+    The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
+    response is 202, and its `NVCF-REQID` header has the request id to poll.
+    """
+    return HandlerResponse(door, door.handlers.pexec, CallTarget(function_id, version_id))
+
+
+@routes.get("/v2/nvcf/pexec/status/{requestId}", dependencies=CAN_INVOKE)
+async def pexec_status(request_id: RequestId, door: HttpFrontendDep) -> Response:
+    """Poll for the result of a call that returned 202.
+
+    The response is another 202 while the call is running, and then the final result, which stays available for an hour.
+    """
+    return HandlerResponse(door, door.handlers.pexec_status, request_id)
+
+
+@routes.post("/v2/nvcf/exec/functions/{functionId}", dependencies=CAN_INVOKE, deprecated=True)
+async def exec_function(function_id: FunctionId, door: HttpFrontendDep) -> Response:
+    """Call a function, with the request and the response wrapped in JSON. Deprecated: use `pexec`.
+
+    The call goes to any version that accepts calls.
+    """
+    return HandlerResponse(door, door.handlers.exec, CallTarget(function_id, None))
+
+
+@routes.post("/v2/nvcf/exec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE, deprecated=True)
+async def exec_version(function_id: FunctionId, version_id: VersionId, door: HttpFrontendDep) -> Response:
+    """Call a specific version, with the request and the response wrapped in JSON. Deprecated: use `pexec`."""
+    return HandlerResponse(door, door.handlers.exec, CallTarget(function_id, version_id))
+
+
+@routes.get("/v2/nvcf/exec/status/{requestId}", dependencies=CAN_INVOKE, deprecated=True)
+async def exec_status(request_id: RequestId, door: HttpFrontendDep) -> Response:
+    """Poll for the result of a call that returned 202, and get it wrapped in JSON. Deprecated: use `pexec`."""
+    return HandlerResponse(door, door.handlers.exec_status, request_id)
+
+
+class ResultLinkGuard(Guard):
+    """Authorizes a download by the token in its link, with no other credential, and provides the archive's size."""
+
+    async def admit(self, request: Request) -> int:
+        try:
+            return await get_component(request, ArchiveStore).size(request.path_params["token"])
+        except NotFound as error:
+            raise Forbidden(str(error)) from error
+
+
+@results.get(archives.PATH + "/{token}/{name}")
+async def download_result(
+    token: str,
+    name: str,
+    size: Annotated[int, Depends(ResultLinkGuard())],
+    kept: Annotated[ArchiveStore, provided(ArchiveStore)],
+) -> Response:
+    """Download a large result as a zip archive.
+
+    A call with a large result redirects here with a 302. The link needs no credential, and is valid for an hour.
+    """
+    return kept.download(token, size)
+
+
+@internal.get(USAGE_PATH, dependencies=[requires(Scope.COLLECT_USAGE)])
+async def collect_usage(
+    account: AccountId, period: Annotated[UsagePeriod, Query()], meter: Annotated[UsageMeter, provided(UsageMeter)]
+) -> UsageLines:
+    """Return an account's request and token counts for a period, by function version. For internal use by `api`."""
+    return UsageLines(lines=await meter.lines(account, period))

@@ -1,0 +1,141 @@
+"""Serves the routes of the OpenAI API. Like the HTTP frontend, it is written as raw ASGI."""
+
+import asyncio
+import random
+import time
+
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, TimedOut
+from fnplane_core.clients.api import ApiClient
+from fnplane_core.identity import Principal
+from fnplane_core.net.hosts import host_name
+from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors
+from fnplane_invocation.frontends.llm import errors, prompts, response_writer
+from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
+from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
+from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_relay.protocol.link import CallAborted
+
+MODELS_PATH = "/v1/models"
+ENDPOINTS = {endpoint.value: endpoint for endpoint in OpenAiEndpoint}
+_AUTH_TIMEOUT_SECONDS = 2
+_PROBE_ALIASES = {"/healthz": "/health", "/readyz": "/ready"}
+
+
+def model_entry(id: str, created: int, owner: str) -> dict[str, object]:
+    return {"id": id, "object": "model", "created": created, "owned_by": owner}
+
+
+def models_response_body(path: str, models: dict[str, dict[str, object]]) -> bytes:
+    """Return the JSON body for `GET /v1/models` or `GET /v1/models/{id}`, depending on `path`."""
+    if path == MODELS_PATH:
+        return prompts.encode({"object": "list", "data": [models[id] for id in sorted(models)]})
+    if model := models.get(path.removeprefix(f"{MODELS_PATH}/")):
+        return prompts.encode(model)
+    raise NotFound("There is no such model.")
+
+
+class LlmFrontend:
+    """Parses and authenticates OpenAI API requests, and passes them to the `LlmProxy`."""
+
+    def __init__(
+        self, http: HttpFrontend, pipeline: CallPipeline, proxy: LlmProxy, api: ApiClient, max_body_bytes: int
+    ) -> None:
+        self._http = http
+        self._pipeline = pipeline
+        self._proxy = proxy
+        self._api = api
+        self._max_body_bytes = max_body_bytes
+
+    def wrap(self, inner: ASGIApp) -> ASGIApp:
+        """Return an app that serves the OpenAI routes, and passes all other requests to `inner`."""
+
+        async def serve_llm(scope: Scope, receive: Receive, send: Send) -> None:
+            await self._http.serve(self.llm, None, RequestContext(scope, receive, send, dict(scope["headers"])))
+
+        serve_with_cors = with_cors(serve_llm)
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            path = scope["path"]
+            if path in ENDPOINTS or (path.startswith("/v1/") and (path.startswith(MODELS_PATH) or _is_llm_host(scope))):
+                await serve_with_cors(scope, receive, send)
+            else:
+                await inner({**scope, "path": _PROBE_ALIASES[path]} if path in _PROBE_ALIASES else scope, receive, send)
+
+        return app
+
+    async def llm(self, context: RequestContext, resolved: tuple[bytes, CallTarget, str] | None) -> None:
+        """Handle one OpenAI API request.
+
+        A vanity host passes `resolved`: the body that it has already read, the target function and the model name.
+        These override the `model` in the body.
+        """
+        request_id = context.headers.get(b"x-request-id") or b"req_%032x" % random.getrandbits(128)
+        headers, method, path = [(b"x-request-id", request_id)], context.scope["method"], context.scope["path"]
+        endpoint, streams = ENDPOINTS.get(path), False
+        try:
+            if endpoint and method == "POST":
+                request = await self._parse_request(context, endpoint, resolved, request_id, headers)
+                streams = request.prompt.streams
+                await self._proxy.handle(context, request)
+            elif method == "GET" and (path == MODELS_PATH or path.startswith(f"{MODELS_PATH}/")):
+                await response_writer.send_json(context, 200, headers, await self._list_models(context))
+            else:
+                raise errors.LlmError(405 if endpoint else 404, f"There is no route {method} {path}.")
+        except (CallAborted, DomainError) as error:
+            await response_writer.send_error(context, errors.as_llm_error(error), headers, streams=streams)
+        finally:
+            if endpoint:
+                endpoint_metrics = self._proxy.metrics.for_endpoint(
+                    endpoint, context.route.function if context.route else ""
+                )
+                endpoint_metrics.by_status[context.status or 499].observe(time.monotonic() - context.arrived)
+
+    async def _parse_request(
+        self,
+        context: RequestContext,
+        endpoint: OpenAiEndpoint,
+        resolved: tuple[bytes, CallTarget, str] | None,
+        request_id: bytes,
+        headers: list[tuple[bytes, bytes]],
+    ) -> LlmRequest:
+        body = resolved[0] if resolved else await self._pipeline.read_body(context, self._max_body_bytes)
+        if not context.headers.get(b"content-type", b"").lower().startswith(b"application/json"):
+            raise Invalid("The request must have the Content-Type application/json.")
+        fields, model = prompts.parse_fields(body)
+        target, name = resolved[1:] if resolved else prompts.split_model(model)
+        caller = await self._authenticate(context)
+        if b"x-priority" in context.headers:
+            raise Invalid("X-Priority cannot be sent: the function's llmInvocationConfig decides it.")
+        prompt = prompts.parse_prompt(endpoint, body, fields, name, context.headers.get(SESSION_HEADER, b""))
+        return LlmRequest(caller, target, name, model, prompt, request_id, headers)
+
+    async def _authenticate(self, context: RequestContext) -> Principal:
+        """Authenticate the caller, with a timeout.
+
+        Only a credential that this replica has not cached can be slow. After a timeout its check continues in the
+        background, so that a retry can succeed.
+        """
+        try:
+            async with asyncio.timeout(_AUTH_TIMEOUT_SECONDS):
+                return await self._pipeline.authenticate(context)
+        except TimeoutError:
+            raise TimedOut(f"The credential could not be checked within {_AUTH_TIMEOUT_SECONDS} s.") from None
+
+    async def _list_models(self, context: RequestContext) -> bytes:
+        caller = await self._authenticate(context)
+        models = {
+            id: model_entry(id, int(route.llm.created_at.timestamp()), route.account)
+            for route in await self._api.llm_routes(caller.account)
+            if route.llm and route.status.takes_calls and route.weight != 0
+            if caller.covers(route.function_id, route.version_id, shared=route.account != caller.account)
+            for id in (f"{route.function}/{name}" for name in route.llm.models)
+        }
+        return models_response_body(context.scope["path"], models)
+
+
+def _is_llm_host(scope: Scope) -> bool:
+    return host_name(dict(scope["headers"]).get(b"host", b"").decode("latin-1")).startswith("llm.")

@@ -1,0 +1,28 @@
+"""Limits the cost of decoding a JSON body, which depends far more on its number of values than on its size."""
+
+from fnplane_contracts.errors import Invalid
+
+MAX_VALUES = 100_000
+_SLICE_BYTES = 256 * 1024
+_ALL_BUT_OPENERS = bytes(set(range(256)) - set(b'"[{'))
+
+
+def check_value_count(body: bytes) -> None:
+    """Raise `Invalid` if the body has too many strings, arrays and objects. They are counted without decoding.
+
+    Numbers are not counted, so arrays of numbers must be kept as `Raw` and never decoded.
+    """
+    if len(body) <= 2 * MAX_VALUES:
+        return
+    quotes = brackets = 0
+    open_escape = b""
+    for start in range(0, len(body), _SLICE_BYTES):
+        text = open_escape + body[start : start + _SLICE_BYTES]
+        if b"\\" in text:
+            text = text.replace(b"\\\\", b"  ").replace(b'\\"', b"  ")
+        open_escape = b"\\" if text.endswith(b"\\") else b""
+        between_quotes = text.translate(None, _ALL_BUT_OPENERS).split(b'"')
+        brackets += sum(map(len, between_quotes[quotes % 2 :: 2]))
+        quotes += len(between_quotes) - 1
+        if quotes // 2 + brackets > MAX_VALUES:
+            raise Invalid(f"The body holds more than {MAX_VALUES} strings, arrays and objects.")

@@ -1,0 +1,212 @@
+"""Load balancing for LLM requests. This module does no I/O, so that a simulation can also run it."""
+
+import hashlib
+import math
+import random
+import time
+from collections.abc import Callable, Sequence
+from statistics import median
+from typing import Protocol, TypeVar
+
+from fnplane_contracts.llm import RoutingMethod
+from fnplane_invocation.frontends.llm.prefill_stats import PrefillStats, PrefillTracker
+from fnplane_invocation.frontends.llm.prefixes import PrefixIndex, prefix_checksums
+from fnplane_invocation.frontends.llm.prompts import Prompt
+from fnplane_relay.protocol.subjects import WorkerAddress
+
+_BAND_SECONDS = 0.02
+_WAIT_FRACTION = 0.25
+_MAX_PREFERRED_BACKLOG_SECONDS = 2.0
+_MAX_LOAD_OVER_MEAN = 1.1
+
+
+class RoutableWorker(Protocol):
+    """The view of a worker that LLM load balancing needs."""
+
+    address: WorkerAddress
+
+    @property
+    def free(self) -> int: ...
+
+    @property
+    def load(self) -> int:
+        """The number of calls that the worker is running, across all replicas."""
+
+
+T = TypeVar("T", bound=RoutableWorker)
+
+
+class RoutingState:
+    """What one replica has observed about instances: cached prefixes, prefill rates and round-robin positions."""
+
+    def __init__(
+        self,
+        prefixes: PrefixIndex,
+        publish_prefixes: Callable[[list[int], str], None],
+        *,
+        preferred_count: int = 0,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.prefixes = prefixes
+        self.publish_prefixes = publish_prefixes
+        """Tells the other replicas about prefixes that an instance has received for the first time."""
+        self.preferred_count = preferred_count
+        """The number of instances that `wait-and-widen` prefers for a session."""
+        self.clock = clock
+        self.prefill = PrefillTracker(clock)
+        self.last_chosen: dict[str, WorkerAddress] = {}
+
+    def remove_unused(self) -> None:
+        self.prefill.remove_unused()
+        self.last_chosen = {pool: address for pool, address in self.last_chosen.items() if address in self.prefill}
+
+
+class LlmBalancingPolicy:
+    """Chooses the instance for one prompt, using the model's routing method.
+
+    `choose` leaves the shared state unchanged, because it is called repeatedly while the call is queued.
+    """
+
+    def __init__(self, state: RoutingState, method: RoutingMethod, pool: str, prompt: Prompt) -> None:
+        self._state = state
+        self._method = method
+        self._pool = pool
+        self._tokens = prompt.input_tokens
+        self._key = prompt.affinity_key
+        self._prefixes = prefix_checksums(pool, prompt.prefix) if method is RoutingMethod.PREFIX_AWARE else []
+        self._scores: dict[str, float] = {}
+        self._last: WorkerAddress | None = None
+        self._tried: list[WorkerAddress | None] = []
+        self._queued: tuple[PrefillStats, int, float] | None = None
+        """While the prompt awaits its first token: its instance's stats, the backlog including it, and the start time.
+        """
+
+    def choose(self, workers: Sequence[T], waited: float) -> T | None:
+        """Choose a worker. Returning None, or a worker with no free slot, keeps the call queued."""
+        if self._tried:
+            workers = self.untried(workers) or workers
+        if len(workers) == 1:
+            return workers[0]
+        free = [worker for worker in workers if worker.free > 0]
+        match self._method:
+            case RoutingMethod.POWER_OF_TWO:
+                pass
+            case RoutingMethod.PULSAR if self._key:
+                return self._ranked(workers)[0]
+            case RoutingMethod.PULSAR_WAIT_AND_WIDEN if self._key:
+                return self._preferred_or_widen(self._ranked(workers), waited)
+            case RoutingMethod.WAIT_AND_WIDEN | RoutingMethod.PULSAR_WAIT_AND_WIDEN:
+                preferred = (
+                    self._ranked(workers)[: self._state.preferred_count]
+                    if self._key and self._state.preferred_count
+                    else []
+                )
+                return self._wait_and_widen(preferred, waited) or self._wait_and_widen(workers, waited)
+            case RoutingMethod.PREFIX_AWARE if self._prefixes and free:
+                return self._longest_prefix(free, sum(worker.load for worker in workers) + 1, len(workers))
+            case RoutingMethod.ROUND_ROBIN if free:
+                last = self._state.last_chosen.get(self._pool, ())
+                return min(free, key=lambda worker: (worker.address <= last, worker.address))
+            case RoutingMethod.RANDOM if free:
+                return random.choice(free)
+        return self._best_of_two(free)
+
+    def on_offered(self, worker: RoutableWorker) -> None:
+        self.release()
+        state, stats = self._state, self._state.prefill.for_worker(worker.address)
+        stats.queued_tokens += self._tokens
+        self._queued = (stats, stats.queued_tokens, state.clock())
+        self._last = state.last_chosen[self._pool] = worker.address
+        if self._prefixes and (added := state.prefixes.record(self._prefixes, worker.address.instance)):
+            state.publish_prefixes(added, worker.address.instance)
+
+    def on_first_token(self) -> None:
+        """Update the instance's prefill rate from this prompt's time to first token."""
+        if self._queued:
+            stats, tokens, since = self._queued
+            now = self._state.clock()
+            stats.measure(tokens, now - since, now)
+            self.release()
+
+    def release(self) -> None:
+        """Remove this prompt's tokens from its instance's backlog."""
+        if self._queued:
+            self._queued[0].queued_tokens -= self._tokens
+            self._queued = None
+
+    def exclude_last_worker(self) -> None:
+        """Avoid the worker that was last chosen, because its model server asked for a retry elsewhere."""
+        self._tried.append(self._last)
+        self.release()
+
+    def untried(self, workers: Sequence[T]) -> list[T]:
+        return [worker for worker in workers if worker.address not in self._tried]
+
+    def _best_of_two(self, workers: Sequence[T]) -> T | None:
+        """Pick two workers at random, and return the one with the lower estimated time to first token."""
+        if len(workers) < 2:
+            return workers[0] if workers else None
+        index = int(random.random() * len(workers))
+        one, other = workers[index], workers[index - 1 - int(random.random() * (len(workers) - 1))]
+        first, second = self._state.prefill.times_to_first_token((one.address, other.address), self._tokens)
+        # The estimate ignores calls that are already generating, so break near ties by the number of calls.
+        if abs(first - second) < _BAND_SECONDS:
+            first, second = one.load, other.load
+        return one if first <= second else other
+
+    def _wait_and_widen(self, workers: Sequence[T], waited: float) -> T | None:
+        """Choose among the free workers with the lowest estimated time to first token, widening as the call waits.
+
+        A slower worker becomes eligible once the call has waited a fraction of the extra time that it would take there.
+        """
+        times = self._state.prefill.times_to_first_token([worker.address for worker in workers], self._tokens)
+        opened_bands = waited / _WAIT_FRACTION // _BAND_SECONDS + 1
+        slowest = min(times, default=0) + opened_bands * _BAND_SECONDS
+        return self._best_of_two(
+            [it for it, estimate in zip(workers, times, strict=True) if it.free > 0 and estimate < slowest]
+        )
+
+    def _preferred_or_widen(self, ranked: list[T], waited: float) -> T | None:
+        """Return the top-ranked worker if it is free and its backlog is short, or else try ever more of the ranking."""
+        if (
+            ranked[0].free > 0
+            and self._state.prefill.times_to_first_token([ranked[0].address], 0)[0] <= _MAX_PREFERRED_BACKLOG_SECONDS
+        ):
+            return ranked[0]
+        bands = (ranked[: 2 << doublings] for doublings in range(len(ranked).bit_length()))
+        return next((worker for band in bands if (worker := self._wait_and_widen(band, waited))), None)
+
+    def _ranked(self, workers: Sequence[T]) -> list[T]:
+        """Rank the workers for the prompt's affinity key by rendezvous hashing, weighted by prefill rate.
+
+        Weights are rounded to powers of two, because otherwise every measurement would move some sessions.
+        """
+        rates = [self._state.prefill.reliable_rate(worker.address) for worker in workers]
+        median_rate = median([rate for rate in rates if rate] or [1.0])
+        scores = {
+            worker.address: self._hash_score(self._key, worker)
+            / (2 ** math.trunc(math.log2(rate / median_rate)) if rate else 1)
+            for worker, rate in zip(workers, rates, strict=True)
+        }
+        return sorted(workers, key=lambda worker: scores[worker.address])
+
+    def _longest_prefix(self, free: list[T], calls: int, instances: int) -> T:
+        """Choose the free worker with the longest cached prefix, among those whose load is near or below the mean.
+
+        An unseen prefix is placed by its hash, so that replicas agree even before they exchange updates.
+        """
+        bound = math.ceil(_MAX_LOAD_OVER_MEAN * calls / instances)
+        under_bound = {worker.address.instance: worker for worker in free if worker.load < bound}
+        if not under_bound:
+            return min(free, key=lambda worker: worker.load)
+        if holders := self._state.prefixes.with_longest_prefix(self._prefixes, under_bound):
+            return min((under_bound[instance] for instance in holders), key=lambda worker: worker.load)
+        return min(under_bound.values(), key=lambda worker: self._hash_score(b"%d" % self._prefixes[0], worker))
+
+    def _hash_score(self, key: bytes, worker: RoutableWorker) -> float:
+        """Return an exponentially distributed hash of the key and the worker, which is the same on every replica."""
+        instance = worker.address.instance
+        if instance not in self._scores:
+            digest = hashlib.blake2b(f"{self._pool}\0{instance}\0".encode() + key, digest_size=6).digest()
+            self._scores[instance] = -math.log((int.from_bytes(digest) + 0.5) / 2**48)
+        return self._scores[instance]

@@ -1,0 +1,37 @@
+"""Splits a byte stream into server-sent events, wherever its chunk boundaries fall."""
+
+_CARRIAGE_RETURN, _LINE_FEED = b"\r\n"  # Searching bytes for an integer is much faster than for a substring.
+
+
+class SseDecoder:
+    """An incremental decoder of server-sent events. `unfinished` buffers the event that is still incomplete."""
+
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+        self._ended_with_cr = False
+
+    def feed(self, data: bytes, end: bool) -> list[bytes]:
+        """Add data, and return the events that are now complete.
+
+        Their lines are separated by LF, with no trailing LF.
+        """
+        if data:
+            ended_with_cr, self._ended_with_cr = self._ended_with_cr, data.endswith(b"\r")
+            data = data.removeprefix(b"\n") if ended_with_cr else data
+            if _CARRIAGE_RETURN in data:
+                data = data.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+        search_from = max(0, len(self.unfinished) - 1)
+        self.unfinished += data
+        cut = len(self.unfinished) if end else self.unfinished.rfind(b"\n\n", search_from)
+        if cut < 0:
+            return []
+        complete = bytes(self.unfinished[:cut])
+        del self.unfinished[:cut]
+        return [event for block in complete.split(b"\n\n") if (event := block.strip(b"\n"))]
+
+
+def event_data(event: bytes) -> bytes:
+    """Return the content of an event's `data` lines. It is empty for an event that has none, such as a comment."""
+    if event[:5] == b"data:" and _LINE_FEED not in event:
+        return event[5:].strip()
+    return b"\n".join(line[5:] for line in event.split(b"\n") if line.startswith(b"data:")).strip()

@@ -1,0 +1,150 @@
+"""Enforces LLM token rate limits across replicas. Each token bucket is owned by one replica."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import msgspec
+
+from fnplane_contracts.rate_limits import RateWindows
+from fnplane_core.bus import Bus
+from fnplane_core.store import Table
+from fnplane_invocation.frontends.llm.errors import LlmError
+from fnplane_invocation.ratelimit.counters import CounterKey, Counters, RateCounter, WindowCounter
+from fnplane_invocation.ratelimit.distributed import DistributedLimiter
+from fnplane_relay.protocol import frames
+from fnplane_relay.protocol.frames import Headers
+from fnplane_relay.protocol.load import LoadAggregator
+
+_MAX_SDK_RETRY_SECONDS = 60
+
+
+class TokenCharge(msgspec.Struct, array_like=True):
+    """A number of tokens to take from a named bucket. A negative number is a refund."""
+
+    bucket: str
+    windows: RateWindows
+    """The limit's windows as pairs of seconds and tokens, shortest first."""
+    tokens: int
+
+
+class TokenDecision(msgspec.Struct, array_like=True):
+    """The owner replica's decision on a `TokenCharge`."""
+
+    wait: float
+    """The seconds until enough tokens will be available, or 0 if the tokens were taken."""
+    remaining: int
+    """The tokens left in the shortest window."""
+    until_full: float
+    """The seconds until the shortest window is full again."""
+
+
+class TokenBuckets(Counters):
+    """Token buckets that start full and refill at a constant rate.
+
+    Each stores its deficit instead of its balance, so a changed limit takes effect immediately.
+    """
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        super().__init__()
+        self._clock = clock
+
+    def take(self, charge: TokenCharge) -> TokenDecision:
+        """Take the tokens if every window has enough, and return the decision."""
+        now, wait = self._clock(), 0.0
+        for seconds, size in charge.windows:
+            wait = max(wait, (self._deficit(charge, seconds, size, now) + charge.tokens - size) * seconds / size)
+        if not wait:
+            self.adjust(charge)
+        seconds, size = charge.windows[0]
+        deficit = self._deficit(charge, seconds, size, now)
+        return TokenDecision(wait, size - math.ceil(deficit), deficit * seconds / size)
+
+    def adjust(self, charge: TokenCharge) -> None:
+        """Take or refund tokens unconditionally, whatever the bucket's balance."""
+        now = self._clock()
+        for seconds, size in charge.windows:
+            deficit = self._deficit(charge, seconds, size, now)
+            counter = self.by_key.get((charge.bucket, seconds)) or WindowCounter(0, now)
+            counter.amount, counter.since, counter.size = min(size, deficit + charge.tokens), now, size
+            counter.unsaved += counter.amount - deficit
+            self.put((charge.bucket, seconds), counter)
+
+    def _deficit(self, charge: TokenCharge, seconds: int, size: int, now: float) -> float:
+        counter = self.by_key.get((charge.bucket, seconds))
+        return max(0, min(counter.amount, size) - max(0, now - counter.since) * size / seconds) if counter else 0
+
+
+@dataclass(slots=True)
+class TokenReservation:
+    """Tokens that were taken for a request in advance, and the rate limit headers for its response."""
+
+    owner_replica: str
+    charge: TokenCharge
+    headers: Headers
+
+
+class TokenLimiter(DistributedLimiter[TokenCharge, TokenDecision]):
+    """Reserves tokens before an LLM request, and corrects the amount when the actual usage is known."""
+
+    _kind = "token buckets"
+    _subject = staticmethod("llm.v1.tokens.{}".format)
+    _charge_decoder = msgspec.msgpack.Decoder(TokenCharge)
+    _decision_decoder = msgspec.msgpack.Decoder(TokenDecision)
+
+    def __init__(self, bus: Bus, load_aggregator: LoadAggregator, name: str, table: Table[RateCounter]) -> None:
+        self._buckets = TokenBuckets()
+        super().__init__(bus, load_aggregator, name, self._buckets, table)
+
+    async def reserve(self, charge: TokenCharge) -> TokenReservation:
+        """Reserve tokens for a request, or raise a 429 error if the limit would be exceeded."""
+        owner_replica, decision = await self._charge_at_owner(charge.bucket, charge)
+        headers = [
+            (b"x-ratelimit-limit-tokens", b"%d" % charge.windows[0][1]),
+            (b"x-ratelimit-remaining-tokens", b"%d" % max(0, decision.remaining)),
+            (b"x-ratelimit-reset-tokens", go_duration(decision.until_full).encode()),
+        ]
+        if decision.wait:
+            raise _rate_limit_error(charge, math.ceil(decision.wait), headers)
+        return TokenReservation(owner_replica, charge, headers)
+
+    def settle(self, reservation: TokenReservation, used: int) -> None:
+        """Charge or refund the difference between the tokens used and the tokens reserved."""
+        reserved = reservation.charge
+        difference = TokenCharge(reserved.bucket, reserved.windows, used - reserved.tokens)
+        if reservation.owner_replica == self._name:
+            self._adjust(difference)
+        else:
+            self._bus.publish(self._subject(reservation.owner_replica), frames.encode(difference))
+
+    def _keys(self, charge: TokenCharge) -> list[CounterKey]:
+        return [(charge.bucket, seconds) for seconds, _ in charge.windows]
+
+    def _decide(self, charge: TokenCharge) -> TokenDecision:
+        return self._buckets.take(charge)
+
+    def _adjust(self, charge: TokenCharge) -> None:
+        self._buckets.adjust(charge)
+
+
+def _rate_limit_error(charge: TokenCharge, wait: int, headers: Headers) -> LlmError:
+    error = LlmError(429, "rate limit exceeded", [*headers, (b"retry-after", b"%d" % wait)], code="rate_limit_exceeded")
+    smallest = min(size for _, size in charge.windows)
+    if charge.tokens > smallest:
+        error.details["message"] = (
+            f"rate limit exceeded: the prompt and the most that it may generate are {charge.tokens} tokens,"
+            f" and the model's tokenRateLimit never holds more than {smallest}"
+        )
+    if charge.tokens > smallest or wait > _MAX_SDK_RETRY_SECONDS:
+        error.headers.append((b"x-should-retry", b"false"))
+    return error
+
+
+def go_duration(seconds: float) -> str:
+    """Format a duration in Go's style, as OpenAI and NVCF do: for example `250ms` or `1m2.5s`."""
+    millis = max(1, round(seconds * 1000))
+    if millis < 1000:
+        return f"{millis}ms"
+    hours, minutes = divmod(millis // 60_000, 60)
+    return (f"{hours}h" if hours else "") + (f"{minutes}m" if hours or minutes else "") + f"{millis % 60_000 / 1000:g}s"

@@ -1,0 +1,207 @@
+"""Matches a request on a vanity host to its entry, and passes it to the direct, `pexec` or LLM handler."""
+
+import asyncio
+
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, TooLarge
+from fnplane_core.clock import Clock
+from fnplane_core.net.hosts import host_name
+from fnplane_core.server.problem_details import problem_response
+from fnplane_core.service.problems import STATUS_BY_ERROR
+from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors
+from fnplane_invocation.frontends.llm.frontend import (
+    ENDPOINTS,
+    MODELS_PATH,
+    LlmFrontend,
+    model_entry,
+    models_response_body,
+)
+from fnplane_invocation.frontends.vanity import bodies, shadows
+from fnplane_invocation.frontends.vanity.file import VanityFile, VirtualHost
+from fnplane_invocation.frontends.vanity.model import JsonEntry, ModelEntry, VanityEntry
+from fnplane_invocation.frontends.vanity.response_overrides import with_overrides
+from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline.calls import CallPipeline
+from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.route_table import RouteTable
+from fnplane_invocation.polling import archives
+
+_POLL_SECONDS = 300
+_MAX_BODY_BYTES = 25 * 1024 * 1024
+_OFFLINE_HEADERS = {"retry-after": "10800"}
+_STATUS_PATH = "/v1/status/"
+_SERVICE_PATHS = ("/health", "/ready", "/info")
+_OVERRIDDEN_HEADERS = frozenset({b"function-id", b"function-version-id", shadows.SHADOW_HEADER[0]})
+
+
+class VanityFrontend:
+    def __init__(
+        self,
+        file: VanityFile,
+        http: HttpFrontend,
+        llm: LlmFrontend,
+        pipeline: CallPipeline,
+        route_table: RouteTable,
+        clock: Clock,
+    ) -> None:
+        self.shadows = shadows.ShadowRunner()
+        self._file = file
+        self._http = http
+        self._llm = llm
+        self._pipeline = pipeline
+        self._route_table = route_table
+        self._clock = clock
+
+    def wrap(self, inner: ASGIApp, service_routes: ASGIApp) -> ASGIApp:
+        """Return an app that serves the vanity hosts, and passes requests for other hosts to `inner`.
+
+        On a vanity host, health checks and result downloads go to `service_routes`.
+        """
+
+        async def serve_vanity(scope: Scope, receive: Receive, send: Send) -> None:
+            context = shadows.PrimaryContext(scope, receive, send, dict(scope["headers"]))
+            await self._http.serve(self.vanity, scope["fnplane.site"], context)
+
+        serve_with_cors = with_cors(serve_vanity)
+
+        async def app(scope: Scope, receive: Receive, send: Send) -> None:
+            host = self._file.hosts.get(host_name(dict(scope["headers"]).get(b"host", b"").decode("latin-1")))
+            if host is None:
+                await inner(scope, receive, send)
+            elif scope["path"] in _SERVICE_PATHS or scope["path"].startswith(archives.PATH):
+                await service_routes(scope, receive, send)
+            else:
+                await serve_with_cors({**scope, "fnplane.site": host}, receive, send)
+
+        return app
+
+    async def vanity(self, context: RequestContext, host: VirtualHost) -> None:
+        """Handle one request to a vanity host."""
+        method, path = context.scope["method"], context.scope["path"]
+        if (
+            method == "GET"
+            and path.startswith(_STATUS_PATH)
+            and (request_id := requests.parse_uuid(path[len(_STATUS_PATH) :][:37].encode()))
+        ):
+            context.headers.setdefault(b"nvcf-poll-seconds", b"%d" % _POLL_SECONDS)
+            await self._http.handlers.pexec_status(context, request_id)
+            return
+        try:
+            if method == "GET" and host.models and (path == MODELS_PATH or path.startswith(f"{MODELS_PATH}/")):
+                await context.respond(
+                    Response(models_response_body(path, self._list_models(host)), media_type="application/json")
+                )
+                return
+            entry, body = await self._find_entry(context, host)
+        except (Invalid, NotFound) as error:
+            await context.respond(problem_response(STATUS_BY_ERROR[type(error)], str(error), path, source=None))
+            return
+        if entry.is_past_eol(self._clock()):
+            await context.respond(
+                problem_response(410, f"This reached its end of life at {entry.end_of_life}.", path, source=None)
+            )
+            return
+        context.send = with_overrides(context.send, entry)
+        if entry.offline_message:
+            await context.respond(
+                problem_response(503, entry.offline_message, path, source=None, headers=_OFFLINE_HEADERS)
+            )
+            return
+        shadow_tasks: list[asyncio.Task[None]] = []
+        if body and isinstance(entry, JsonEntry) and entry.shadow_model_names:
+            assert isinstance(context, shadows.PrimaryContext)
+            original_scope = context.scope
+            context.on_admitted = lambda: shadow_tasks.extend(self._start_shadows(original_scope, host, entry, body))
+        try:
+            await self._forward(context, entry, body)
+        except (CallerDisconnected, DomainError):
+            # Keep the shadow calls once the response has started: a client may disconnect as soon as it has the last
+            # event.
+            for task in () if context.status else shadow_tasks:
+                task.cancel()
+            raise
+
+    async def _find_entry(self, context: RequestContext, host: VirtualHost) -> tuple[VanityEntry, bytes | None]:
+        """Return the entry that matches the request, and the request body if it had to be read to find the model."""
+        method, path = context.scope["method"], context.scope["path"]
+        if method == "POST" and (entry := host.paths.get(context.scope["raw_path"].decode("latin-1"))):
+            return entry, None
+        if method != "POST" or path not in host.models:
+            raise NotFound(f"There is no route {method} {path}.")
+        try:
+            body = await self._pipeline.read_body(context, _MAX_BODY_BYTES)
+        except TooLarge:
+            raise Invalid(f"The body is larger than {_MAX_BODY_BYTES} bytes.") from None
+        if model := host.models[path].get(bodies.read_model(body, context.headers.get(b"content-type", b""))):
+            return model, body
+        raise NotFound(f"There is no such model for {path}. GET {MODELS_PATH} lists them.")
+
+    def _list_models(self, host: VirtualHost) -> dict[str, dict[str, object]]:
+        names = (
+            name for models in host.models.values() for name, it in models.items() if not it.is_past_eol(self._clock())
+        )
+        return {name: model_entry(name, 0, name.partition("/")[0] if "/" in name else "system") for name in names}
+
+    def _start_shadows(
+        self, scope: Scope, host: VirtualHost, entry: JsonEntry, body: bytes
+    ) -> list[asyncio.Task[None]]:
+        if not shadows.is_sampled(entry, dict(scope["headers"])[b"authorization"]):
+            return []
+        shadow_entries = (host.models[scope["path"]][name] for name in entry.shadow_model_names)
+        return [
+            self.shadows.start(self._http.serve(self.shadow, (shadow_entry, body), _shadow_context(scope)), len(body))
+            for shadow_entry in shadow_entries
+            if not (shadow_entry.offline_message or shadow_entry.is_past_eol(self._clock()))
+            and self.shadows.has_capacity(len(body))
+        ]
+
+    async def shadow(self, context: RequestContext, entry_and_body: tuple[ModelEntry, bytes]) -> None:
+        """Handle one shadow call, by sending a copy of a request body to another model."""
+        entry, body = entry_and_body
+        await self._forward(context, entry, bodies.replace_model(body, entry.model_name), [shadows.SHADOW_HEADER])
+
+    async def _forward(
+        self,
+        context: RequestContext,
+        entry: VanityEntry,
+        body: bytes | None,
+        extra_headers: list[tuple[bytes, bytes]] | None = None,
+    ) -> None:
+        added = [*entry.headers, *(extra_headers or ())]
+        if body is not None:
+            added.append((b"content-length", b"%d" % len(body)))
+        if b"nvcf-poll-seconds" not in context.headers:
+            seconds = entry.session_timeout if isinstance(entry, ModelEntry) else 0
+            added.append((b"nvcf-poll-seconds", b"%d" % (seconds or _POLL_SECONDS)))
+        dropped = _OVERRIDDEN_HEADERS.union(name for name, _ in added)
+        headers = [header for header in context.scope["headers"] if header[0] not in dropped] + added
+        path = entry.outgoing_path_override.encode() if entry.outgoing_path_override else context.scope["raw_path"]
+        context.scope, context.headers = {**context.scope, "headers": headers, "raw_path": path}, dict(headers)
+        if body and isinstance(entry, ModelEntry) and (name := await self._llm_model(context, entry)):
+            await self._llm.llm(context, (body, entry.target, name))
+        elif entry.use_pexec:
+            await self._http.handlers.pexec(context, entry.target, body)
+        else:
+            await self._http.handlers.direct(context, entry.target, body)
+
+    async def _llm_model(self, context: RequestContext, entry: ModelEntry) -> str | None:
+        """Return the model name to use if the entry points to an LLM function, and otherwise None.
+
+        Such a request goes through the LLM frontend, so that the model's routing method and token limits apply.
+        """
+        if (path := context.scope["path"]) not in ENDPOINTS:
+            return None
+        route, *_ = await self._route_table.eligible_routes(await self._pipeline.authenticate(context), entry.target)
+        if route.llm is None:
+            return None
+        if entry.use_pexec or entry.outgoing_path_override not in (None, path):
+            field = "usePexec" if entry.use_pexec else "outgoingPathOverride"
+            raise Invalid(f"This model is an LLM function, so the operator must take {field} out of its vanity entry.")
+        return next(iter(route.llm.models)) if len(route.llm.models) == 1 else entry.model_name
+
+
+def _shadow_context(scope: Scope) -> RequestContext:
+    """Return a request context with no client: it never disconnects, and it discards the response."""
+    return shadows.ShadowContext(scope, shadows.receive_nothing, shadows.discard_message, dict(scope["headers"]))

@@ -1,0 +1,52 @@
+"""Applies the changes that a vanity entry makes to its function's responses."""
+
+from contextlib import suppress
+
+import msgspec
+from starlette.types import Message, Send
+
+from fnplane_invocation.frontends.vanity.model import ModelEntry, VanityEntry
+
+_MAX_ERROR_BYTES = 1024 * 1024
+
+
+def with_overrides(send: Send, entry: VanityEntry) -> Send:
+    """Wrap an ASGI `send` to add the entry's `Deprecation` header, and its `tooManyRequestsMessage` to a 429."""
+    extra_message = entry.too_many_requests_message if isinstance(entry, ModelEntry) else None
+    held_start: Message | None = None
+    error = b""
+
+    async def send_with_overrides(message: Message) -> None:
+        nonlocal held_start, error
+        if message["type"] == "http.response.start":
+            if entry.eol:
+                message["headers"] = [*message["headers"], (b"deprecation", entry.end_of_life.encode())]
+            if extra_message and message["status"] == 429 and b"content-encoding" not in dict(message["headers"]):
+                held_start = message
+                return
+        elif extra_message and held_start:
+            error = (error + message["body"])[:_MAX_ERROR_BYTES]
+            if message.get("more_body"):
+                return
+            message["body"] = _append_to_error(error, extra_message)
+            headers = [header for header in held_start["headers"] if header[0] != b"content-length"]
+            await send({**held_start, "headers": [*headers, (b"content-length", b"%d" % len(message["body"]))]})
+        await send(message)
+
+    return send_with_overrides if extra_message or entry.eol else send
+
+
+def _append_to_error(error: bytes, extra_message: str) -> bytes:
+    """Append text to every message field of a JSON error body, or to the end of any other body."""
+    with suppress(msgspec.DecodeError, ValueError, RecursionError):
+        document = msgspec.json.decode(error)
+        if isinstance(document, dict):
+            inner = document.get("error")
+            objects = [document, inner] if isinstance(inner, dict) else [document]
+            texts = [
+                (it, name) for it in objects for name in ("message", "detail", "error") if type(it.get(name)) is str
+            ]
+            for target, name in texts or [(document, "message")]:
+                target[name] = f"{target.get(name) or ''} {extra_message}".lstrip()
+            return msgspec.json.encode(document)
+    return f"{error.decode(errors='replace')} {extra_message}".lstrip().encode()

@@ -1,0 +1,89 @@
+"""Shadow traffic: copies of calls that are sent to other models. Nothing waits for them or reads their responses."""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+from starlette.types import Message
+
+from fnplane_invocation.frontends.vanity.model import JsonEntry
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_relay.protocol.frames import ResponseStart
+
+log = logging.getLogger(__name__)
+
+SHADOW_HEADER = (b"nvcf-shadow", b"true")
+_MAX_CONCURRENT = 256
+_MAX_BYTES = 64 * 1024 * 1024
+_TIMEOUT_SECONDS = 600
+
+
+def is_sampled(entry: JsonEntry, authorization: bytes) -> bool:
+    if entry.shadow_sampling_method == "perBearerKey":
+        return int.from_bytes(hashlib.sha256(authorization.split()[-1]).digest()) % 100 < entry.shadow_percentage
+    return random.randrange(100) < entry.shadow_percentage
+
+
+async def receive_nothing() -> Message:
+    return await asyncio.Future[Message]()
+
+
+async def discard_message(message: Message) -> None:
+    pass
+
+
+class PrimaryContext(RequestContext):
+    """The context of a client's request, which may be copied to shadow models once it has been admitted."""
+
+    on_admitted: Callable[[], None] | None = None
+
+    async def read_response_start(self) -> ResponseStart:
+        """Run `on_admitted` once, then wait for the response. A call gets here only after it has passed every limit."""
+        on_admitted, self.on_admitted = self.on_admitted, None
+        if on_admitted:
+            on_admitted()
+        return await super().read_response_start()
+
+
+class ShadowContext(RequestContext):
+    """The context of a shadow call. It is not billed, because the operator requested it and the caller did not."""
+
+    is_billed = False
+
+
+class ShadowRunner:
+    """Runs shadow calls in the background, with limits on their number, their total size and their duration."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[asyncio.Task[None], int] = {}
+
+    def has_capacity(self, size: int) -> bool:
+        """Return whether another shadow call with a body of `size` bytes fits within the limits.
+
+        Copies that do not fit are dropped, so that a slow shadow model never affects the original calls.
+        """
+        return len(self._sizes) < _MAX_CONCURRENT and sum(self._sizes.values()) + size <= _MAX_BYTES
+
+    def start(self, call: Coroutine[Any, Any, None], size: int) -> asyncio.Task[None]:
+        task = asyncio.create_task(call)
+        deadline = asyncio.get_running_loop().call_later(_TIMEOUT_SECONDS, task.cancel)
+        self._sizes[task] = size
+
+        def on_done(task: asyncio.Task[None]) -> None:
+            deadline.cancel()
+            del self._sizes[task]
+            with suppress(asyncio.CancelledError):
+                if error := task.exception():
+                    log.error("A shadow call failed", exc_info=error)
+
+        task.add_done_callback(on_done)
+        return task
+
+    async def close(self) -> None:
+        for task in self._sizes:
+            task.cancel()
+        await asyncio.gather(*self._sizes, return_exceptions=True)

@@ -1,0 +1,1 @@
+"""The steps that all frontends share: authentication, routing, dispatch, revocation, metrics and usage."""

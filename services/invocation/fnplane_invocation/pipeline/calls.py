@@ -1,0 +1,229 @@
+"""The steps that every call goes through: authentication, routing, rate limiting and dispatch."""
+
+import asyncio
+import random
+from functools import partial
+from uuid import uuid4
+
+from fnplane_contracts.errors import Forbidden, Overloaded, TooLarge, Unavailable
+from fnplane_contracts.routing import Route
+from fnplane_contracts.scopes import Scope
+from fnplane_core.identity import Principal
+from fnplane_core.identity.authenticator import Authenticator
+from fnplane_core.server.draining import DRAINING_HEADER, DrainState
+from fnplane_invocation.pipeline import requests
+from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.metrics import CallMetrics
+from fnplane_invocation.pipeline.route_table import CallTarget, MovableCall, RouteTable
+from fnplane_invocation.ratelimit.request_limits import RequestRateLimiter
+from fnplane_relay.dispatcher import AssetCall, AssetSource, BalancingPolicy, Call, Dispatcher
+from fnplane_relay.protocol import tracing
+from fnplane_relay.protocol.frames import CHUNK_BYTES, CallMode, Headers, RequestStart
+
+_MAX_UNAUTHENTICATED_BYTES = 1024 * 1024
+_DRAIN_POLL_SECONDS = 0.1
+
+
+class CallPipeline:
+    """Authenticates, admits and submits calls on behalf of all frontends."""
+
+    def __init__(
+        self,
+        authenticator: Authenticator,
+        route_table: RouteTable,
+        dispatcher: Dispatcher,
+        rate_limiter: RequestRateLimiter,
+        metrics: CallMetrics,
+        region: str,
+        trace_ratio: float,
+        drain: DrainState,
+    ) -> None:
+        self._authenticator = authenticator
+        self._route_table = route_table
+        self._dispatcher = dispatcher
+        self._rate_limiter = rate_limiter
+        self._metrics = metrics
+        self._drain = drain
+        self._region_header = (b"nvcf-invocation-region", region.encode())
+        self._trace_ratio = trace_ratio if tracing.is_exported() else None
+
+    async def authenticate(self, context: RequestContext, *, is_poll: bool = False) -> Principal:
+        """Authenticate a request, require the scope to invoke functions, and return the caller.
+
+        While this replica or its gateway is draining, every request except a poll is rejected.
+        """
+        if not is_poll and (context.arrived >= self._drain.began_at or DRAINING_HEADER in context.headers):
+            raise _draining_error()
+        caller = await self._authenticator.authenticate(context.headers.get(b"authorization", b"").decode("latin-1"))
+        caller.require(Scope.INVOKE_FUNCTION)
+        context.caller = caller
+        return caller
+
+    async def read_body(self, context: RequestContext, limit: int) -> bytes:
+        """Read the whole request body, for frontends that need it before they authenticate the caller.
+
+        The caller is authenticated as soon as more than 1 MiB is buffered. Raises `TooLarge` above `limit` bytes.
+        """
+        parts, size, authenticated = [], 0, False
+        expected = int(context.headers.get(b"content-length", 0))
+        while max(size, expected) <= limit:
+            if size > _MAX_UNAUTHENTICATED_BYTES and not authenticated:
+                authenticated = bool(await self.authenticate(context))
+            message = await context.receive()
+            if message["type"] != "http.request":
+                raise CallerDisconnected
+            parts.append(message["body"])
+            size += len(message["body"])
+            if not message["more_body"] and size <= limit:
+                return b"".join(parts)
+        raise TooLarge(f"The body is larger than {limit} bytes (FNPLANE_MAX_BUFFERED_BYTES).")
+
+    async def admit(self, context: RequestContext, caller: Principal, target: CallTarget) -> Route:
+        """Choose the function version for a call, apply its rate limit, and return its route."""
+        route = _require_no_token_limit(await self._route_table.choose(caller, target))
+        await self.admit_to_route(context, caller, target, route)
+        return route
+
+    async def reauthorize(self, caller: Principal, route: Route) -> Route:
+        """Authorize another call in a sticky session, and return the current route. No rate limit is charged."""
+        return _require_no_token_limit(await self._route_table.reauthorize(caller, route))
+
+    async def admit_to_route(
+        self, context: RequestContext, caller: Principal, target: CallTarget, route: Route
+    ) -> None:
+        """Record the route that was chosen for a call, count the call, and apply the version's rate limit."""
+        context.route, context.account, context.names_version = route, caller.account, target.version_id is not None
+        self._metrics.count_call(route, caller.account)
+        if route.rate_limit:
+            await self._rate_limiter.spend(route, route.rate_limit, caller)
+
+    def build_request(
+        self,
+        caller: Principal,
+        method: str,
+        target: bytes,
+        client_headers: Headers,
+        mode: CallMode,
+        timeout_seconds: int,
+        request_id: bytes = b"",
+    ) -> RequestStart:
+        """Build the frame that starts a call.
+
+        Pass `request_id` to tell the function that this continues an earlier call.
+        """
+        call_id = str(uuid4())
+        headers = requests.forwarded_headers(client_headers, target, caller, request_id or call_id.encode())
+        headers.append(self._region_header)
+        if mode is CallMode.STREAM:
+            headers.append(requests.PASS_THROUGH_HEADER)
+        return RequestStart(
+            call_id, 0, b"", True, call_id, method, target, headers, mode, timeout_seconds, timeout_seconds
+        )
+
+    async def submit(
+        self,
+        context: RequestContext,
+        caller: Principal,
+        route: Route,
+        request: RequestStart,
+        body: bytes | None = None,
+        policy: BalancingPolicy | None = None,
+        assets: list[AssetSource] | None = None,
+        *,
+        model: str | None = None,
+        to_inference_url: bool = False,
+    ) -> Call:
+        """Submit a call to the dispatcher, and return it.
+
+        The client's request body is streamed, unless `body` is given. If there are assets, this returns only after they
+        have been sent.
+        """
+        account, priority, rest = caller.account, route.priority_of(caller.account) or 0, b""
+        asset_call = AssetCall(request, account, assets, priority=priority) if assets else None
+        call = asset_call or Call(request, account, priority=priority)
+        call.policy = policy
+        if route.llm:
+            request.headers = requests.llm_headers(request.headers, route.priority_of(account))
+        if body is None:
+            request.body, request.end = await context.read_first_chunk()
+        else:
+            request.body, rest = body[:CHUNK_BYTES], body[CHUNK_BYTES:]
+            request.end, call.buffered_bytes = not rest, len(rest)
+        self.trace_if_sampled(context, route, request)
+
+        def on_slow() -> None:
+            context.watch_client(rest)
+            self._route_table.watch(route)
+            if not context.names_version:
+                move = partial(self._move, context, call, to_inference_url)
+                self._route_table.movable[call] = MovableCall(caller, model, move)
+                context.on_close = partial(self._route_table.movable.pop, call)
+
+        call.on_slow = on_slow
+        context.attach(call)
+        self._dispatcher.submit(route.version, call)
+        context.request_id = call.request_id.encode()
+        if not request.end:
+            context.watch_client(rest)
+        if asset_call:
+            await asset_call.send_assets()
+        return call
+
+    def _move(self, context: RequestContext, call: Call, to_inference_url: bool, route: Route) -> None:
+        """Move a queued call to another version's queue. No instance has admitted it, so it cannot run twice."""
+        assert call.pool
+        call.pool.finish(call)
+        call.pool, context.route = None, route
+        if to_inference_url:
+            call.request.target = route.inference_url.encode()
+        self._route_table.watch(route)
+        try:
+            self._dispatcher.submit(route.version, call)
+        except Overloaded as error:
+            call.fail(error)
+
+    def trace_if_sampled(self, context: RequestContext, route: Route, request: RequestStart) -> None:
+        """Start the call's trace span, if the call is sampled and has no span yet."""
+        if self._trace_ratio is not None and not context.span and self._is_sampled(context.headers, self._trace_ratio):
+            self._start_span(context, route, request)
+
+    async def reject_queued_on_drain(self) -> None:
+        """Once the replica drains, keep rejecting queued calls, including those that workers refuse later."""
+        await self._drain.begun.wait()
+        await asyncio.sleep(self._drain.queue_seconds)
+        while True:
+            for version in self._dispatcher.pools:
+                self._dispatcher.fail_queued(version, lambda _: _draining_error())
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+
+    def record_demand(self, version: str) -> None:
+        """Report load on a version for a request that bypasses the dispatcher's queue."""
+        self._dispatcher.request_instance(version)
+
+    @staticmethod
+    def _is_sampled(headers: dict[bytes, bytes], ratio: float) -> bool:
+        """Return whether to trace a call: by the sampled flag of its `traceparent`, or else at random by `ratio`."""
+        parent = headers.get(b"traceparent")
+        return parent[-1] in b"13579bdf" if parent else random.random() < ratio
+
+    @staticmethod
+    def _start_span(context: RequestContext, route: Route, request: RequestStart) -> None:
+        parent = {name.decode("latin-1"): value.decode("latin-1") for name, value in context.headers.items()}
+        context.span, request.headers = tracing.start_span("invoke function", parent, request.headers, tracing.SERVER)
+        attributes = {
+            "function_id": str(route.function_id),
+            "function_version_id": route.version,
+            "faas.invocation_id": request.request_id,
+        }
+        context.span.set_attributes(attributes)
+        request.trace = tracing.trace_context(context.span)
+
+
+def _draining_error() -> Unavailable:
+    return Unavailable("The call did not run: this server is stopping. Send it again.")
+
+
+def _require_no_token_limit(route: Route) -> Route:
+    if route.llm and route.llm.limits_tokens:
+        raise Forbidden("This function has a tokenRateLimit, so it takes calls only on OpenAI's routes.")
+    return route

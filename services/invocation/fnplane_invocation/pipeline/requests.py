@@ -1,0 +1,124 @@
+"""Parses a request's target and NVCF options, and decides which of its headers the function receives."""
+
+import re
+from collections.abc import Iterable
+from functools import lru_cache
+from urllib.parse import quote
+from uuid import UUID
+
+from fnplane_contracts.errors import HeadersTooLarge, Invalid
+from fnplane_core.identity import Principal
+from fnplane_invocation.pipeline.route_table import CallTarget
+from fnplane_relay.protocol.frames import MAX_HEADER_BYTES, Headers
+from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
+
+DEFAULT_POLL_SECONDS = 60
+MAX_POLL_SECONDS = 3600
+PASS_THROUGH_HEADER = (b"nvcf-feature-disable-worker-compatibility", b"true")
+
+_SET_BY_PLATFORM = b"""
+    nvcf-reqid nvcf-sub nvcf-ncaid nvcf-function-id nvcf-function-version-id nvcf-function-name nvcf-large-output-dir
+    nvcf-asset-dir nvcf-function-asset-ids nvcf-max-response-size-bytes nvcf-backend nvcf-instancetype nvcf-region
+    nvcf-env nvcf-nspectid nvcf-invocation-region nvcf-poll-seconds nvcf-feature-disable-worker-compatibility
+    nvcf-client-id
+""".split()
+_DROPPED_HEADERS = HOP_BY_HOP | {b"authorization", b"host", b"expect", *_SET_BY_PLATFORM}
+_MAX_ASSETS = 100
+_LLM_ROUTER_HEADERS = frozenset(
+    b"x-routing-key x-model x-input-tokens x-routing-method x-cache-affinity-key x-priority".split()
+)
+_PEXEC_PATH = re.compile(rb"/v2/nvcf/pexec/functions/(.{36})(?:/versions/(.{36}))?")
+_PRINTABLE_ASCII = "".join(map(chr, range(0x20, 0x7F)))
+
+
+@lru_cache(4096)
+def parse_uuid(text: bytes) -> UUID | None:
+    try:
+        return UUID(text.decode()) if len(text) == 36 else None
+    except ValueError:
+        return None
+
+
+def direct_target(headers: dict[bytes, bytes]) -> CallTarget | None:
+    """Return the target of a direct call, or None if the request names no function.
+
+    The target comes from the `function-id` header, or else from a host of the form `[<version>.]<function>.<anything>`.
+    """
+    function_id = parse_uuid(headers.get(b"function-id", b"")[:37])
+    version_id = parse_uuid(headers.get(b"function-version-id", b"")[:37])
+    if function_id:
+        return CallTarget(function_id, version_id)
+    host = headers.get(b"host", b"")
+    first, second = parse_uuid(host[:36]), parse_uuid(host[37:73])
+    if first is None:
+        return None
+    return CallTarget(second, version_id or first) if second else CallTarget(first, version_id)
+
+
+def pexec_target(path: bytes) -> CallTarget | None:
+    """Return the target that a `pexec` path names, or None for any other path."""
+    match = _PEXEC_PATH.fullmatch(path)
+    function_id, version_id = (parse_uuid(match[1]), parse_uuid(match[2] or b"")) if match else (None, None)
+    return CallTarget(function_id, version_id) if match and function_id and (version_id or not match[2]) else None
+
+
+def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECONDS) -> int:
+    """Return the request's validated NVCF-POLL-SECONDS, raised to at least 1, or `default` if it is absent."""
+    value = headers.get(b"nvcf-poll-seconds")
+    if value is None:
+        return default
+    if not value.isdigit() or len(value) > 9 or int(value) > MAX_POLL_SECONDS:
+        raise Invalid(f"NVCF-POLL-SECONDS must be a whole number from 0 to {MAX_POLL_SECONDS}.")
+    return max(1, int(value))
+
+
+def asset_ids(references: Iterable[bytes]) -> list[UUID]:
+    ids = dict.fromkeys(parse_uuid(reference.strip()[:37]) for reference in references if reference.strip())
+    if None in ids:
+        raise Invalid("The input asset references must be UUIDs.")
+    if len(ids) > _MAX_ASSETS:
+        raise Invalid(f"A call can have at most {_MAX_ASSETS} input asset references.")
+    return [id for id in ids if id]
+
+
+def forwarded_headers(client_headers: Headers, target: bytes, caller: Principal, request_id: bytes) -> Headers:
+    """Return the headers for the function: the client's permitted headers, followed by the platform's.
+
+    The worker later adds the headers that describe the instance.
+    """
+    size = len(target)
+    has_type = False
+    headers = []
+    for header in end_to_end_headers(client_headers, _DROPPED_HEADERS):
+        name = header[0]
+        size += len(name) + len(header[1]) + 4
+        has_type = has_type or name == b"content-type"
+        # Many servers treat an underscore as a hyphen, which would let a caller spoof the identity headers.
+        if b"_" not in name or name.replace(b"_", b"-") not in _DROPPED_HEADERS:
+            headers.append(header)
+    if size > MAX_HEADER_BYTES:
+        raise HeadersTooLarge(f"The request's target and headers are larger than {MAX_HEADER_BYTES} bytes.")
+    if not has_type:
+        headers.append((b"content-type", b"application/json"))
+    headers += (
+        (b"nvcf-reqid", request_id),
+        (b"nvcf-sub", _header_value(caller.subject)),
+        (b"nvcf-ncaid", _header_value(caller.account)),
+    )
+    if caller.client_id:
+        headers.append((b"nvcf-client-id", _header_value(caller.client_id)))
+    return headers
+
+
+def llm_headers(headers: Headers, priority: int | None) -> Headers:
+    """Remove the LLM router headers that the client sent, and add the account's priority, if any.
+
+    A model server may trust these headers, so callers must not be able to set them through any frontend.
+    """
+    kept = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
+    return kept if priority is None else [*kept, (b"x-priority", b"%d" % priority)]
+
+
+@lru_cache(4096)
+def _header_value(text: str) -> bytes:
+    return quote(text, safe=_PRINTABLE_ASCII).encode()

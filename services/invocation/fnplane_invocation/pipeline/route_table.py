@@ -1,0 +1,252 @@
+"""Chooses the function version for each call. Routes are cached, so a warm call makes no request to `api`."""
+
+import random
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from uuid import UUID
+
+from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
+from fnplane_contracts.routing import FunctionStatus, Route
+from fnplane_core.cache import Cache
+from fnplane_core.clients.api import ApiClient
+from fnplane_core.identity import Principal
+from fnplane_core.loops import Reconciler
+from fnplane_relay.dispatcher import Call, Dispatcher
+
+_RECHECK_SECONDS = 1.0
+_RETRY_AFTER_FAILURE = 5
+
+
+@dataclass(frozen=True, slots=True)
+class CallTarget:
+    """The function that a call is addressed to, and the version if the caller named one."""
+
+    function_id: UUID
+    version_id: UUID | None
+
+
+@dataclass(frozen=True, slots=True)
+class MovableCall:
+    """A call that named no version, and so can be moved to another version while it is queued."""
+
+    caller: Principal
+    model: str | None
+    move: Callable[[Route], None]
+
+
+class RouteTable:
+    """Caches each function's routes, chooses versions for calls, and updates queued calls when routes change."""
+
+    def __init__(self, api: ApiClient, dispatcher: Dispatcher) -> None:
+        self.reconciler = Reconciler(
+            "Checking on queued calls", self._reconcile, self._refresh_watched, every=_RECHECK_SECONDS
+        )
+        self.movable: dict[Call, MovableCall] = {}
+        """The calls that may be moved to another version. The code that adds a call must also remove it."""
+        self._api = api
+        self._dispatcher = dispatcher
+        self._routes: Cache[UUID, list[Route]] = Cache()
+        self._watched_versions: dict[UUID, set[UUID]] = {}
+        self._has_reached_api = False
+
+    async def check(self) -> None:
+        """Check readiness by querying `api`, until one query succeeds.
+
+        A new replica has no cached routes or credentials, so it cannot serve calls before it has reached `api`.
+        """
+        if not self._has_reached_api:
+            await self._api.routes(UUID(int=0))
+            self._has_reached_api = True
+
+    async def choose(self, caller: Principal, target: CallTarget) -> Route:
+        eligible = await self.eligible_routes(caller, target)
+        return eligible[0] if len(eligible) == 1 else self.pick(eligible)
+
+    async def eligible_routes(self, caller: Principal, target: CallTarget, model: str | None = None) -> list[Route]:
+        """Return the route of every version that could serve the call, or raise the reason why there is none.
+
+        If `model` is given, only LLM versions that serve that model qualify.
+        """
+        routes = await self._routes_of(target.function_id)
+        try:
+            return self._filter_eligible(caller, target, routes, model)
+        except DomainError:
+            # The caller may have seen a change, such as ACTIVE, before its notification reached this replica.
+            routes = await self._routes.get_latest(target.function_id, partial(self._api.routes, target.function_id))
+        return self._filter_eligible(caller, target, routes, model)
+
+    async def has_traffic_split(self, function_id: UUID) -> bool:
+        return any(route.weight is not None for route in await self._routes_of(function_id))
+
+    def _filter_eligible(
+        self, caller: Principal, target: CallTarget, routes: list[Route], model: str | None = None
+    ) -> list[Route]:
+        account = caller.account
+        accessible = [it for it in routes if target.version_id in (None, it.version_id) and it.is_open_to(account)]
+        allowed = [
+            it for it in accessible if caller.covers(it.function_id, it.version_id, shared=it.account != account)
+        ]
+        if not allowed:
+            caller.refuse_uncovered(
+                target.function_id, target.version_id, accessible[0].account if accessible else None
+            )
+        elif model is not None and not (allowed := [it for it in allowed if it.llm and model in it.llm.models]):
+            raise NotFound(f"Function {target.function_id} has no such model. GET /v1/models lists them.")
+        if allowed and target.version_id is None and not (allowed := [it for it in allowed if it.weight != 0]):
+            raise NotFound(
+                f"The traffic split of function {target.function_id} gives no weight to a deployed version that "
+                "this call could go to. Name a version, or change the split."
+            )
+        eligible = [route for route in allowed if route.status.takes_calls and not self._is_failing(route)]
+        if not eligible:
+            raise self._rejection(account, target, allowed)
+        return eligible
+
+    async def reauthorize(self, caller: Principal, route: Route) -> Route:
+        """Recheck an open session's authorization, ignoring the deployment's status, and return the latest route."""
+        route = await self._accessible_route(caller, CallTarget(route.function_id, route.version_id)) or route
+        caller.require_covers(route.function_id, route.version_id, shared=route.account != caller.account)
+        return route
+
+    async def authorize_poll(self, caller: Principal, target: CallTarget, *, shared: bool) -> None:
+        """Raise unless the caller may still access the version whose call it is polling."""
+        if shared:
+            await self._accessible_route(caller, target)
+        caller.require_covers(target.function_id, target.version_id, shared=shared)
+
+    async def is_open_to(self, account: str, target: CallTarget) -> bool:
+        """Return False if the version is deployed and the account may not call it, and otherwise True."""
+        routes = await self._routes_of(target.function_id)
+        return all(it.is_open_to(account) for it in routes if it.version_id == target.version_id)
+
+    async def _accessible_route(self, caller: Principal, target: CallTarget) -> Route | None:
+        """Return the version's route, or raise if the version is no longer shared with the caller's account.
+
+        Return None if the version is no longer deployed, which is not an error for calls that are in progress.
+        """
+        route = next(
+            (it for it in await self._routes_of(target.function_id) if it.version_id == target.version_id), None
+        )
+        if route and not route.is_open_to(caller.account):
+            raise self._rejection(caller.account, target, [])
+        return route
+
+    def watch(self, route: Route) -> None:
+        """Recheck this version's route periodically while the version has calls, as some of them may be queued."""
+        self._watched_versions.setdefault(route.function_id, set()).add(route.version_id)
+
+    def watched_function(self, version_id: UUID) -> UUID | None:
+        return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
+
+    def invalidate(self, function_id: UUID) -> None:
+        """Drop a function's cached routes, and recheck its queued calls."""
+        self._routes.invalidate(function_id)
+        if function_id in self._watched_versions:
+            self.reconciler.wake(function_id)
+
+    async def close(self) -> None:
+        await self._routes.close()
+
+    async def _routes_of(self, function_id: UUID) -> list[Route]:
+        return await self._routes.get(function_id, partial(self._api.routes, function_id))
+
+    def pick(self, routes: list[Route]) -> Route:
+        """Choose a route at random by weight, preferring versions that have or keep instances.
+
+        If the choice is a version that has scaled to zero, an instance is requested for it, but the call goes to a warm
+        version if there is one. The cold version might never start.
+        """
+        picked = _weighted_choice(routes)
+        warm = [route for route in routes if route.keeps_instances or self._dispatcher.has_workers(route.version)]
+        if picked in warm or not warm:
+            return picked
+        self._dispatcher.request_instance(picked.version)
+        return _weighted_choice(warm)
+
+    def _is_failing(self, route: Route) -> bool:
+        # A connected worker is more recent evidence than the failure in the cached route.
+        return route.failure is not None and not self._dispatcher.has_workers(route.version)
+
+    @staticmethod
+    def _rejection(account: str, target: CallTarget, routes: list[Route]) -> DomainError:
+        """Return the error that explains why none of these routes can serve a call."""
+        for route in routes:
+            cause = route.failure if route.account == account else "Its owner can see why."
+            if route.status is FunctionStatus.DEGRADED:
+                return Invalid(f"Version {route.version_id} is DEGRADED. {cause or 'No instance is running.'}")
+            if route.status.takes_calls:
+                detail = f"No instance of version {route.version_id} will start. {cause}"
+                return Unavailable(detail, retry_after=_RETRY_AFTER_FAILURE)
+        subject = f"Version {target.version_id} of function" if target.version_id else "Function"
+        if routes:
+            return NotFound(f"{subject} {target.function_id} takes no calls: it is {routes[0].status}.")
+        return NotFound(f"{subject} {target.function_id} does not exist or is not deployed.")
+
+    async def _refresh_watched(self) -> list[UUID]:
+        """Stop watching versions that have no calls, and return the ids of the functions that are still watched."""
+        pools = self._dispatcher.pools
+        self._watched_versions = {
+            function_id: active
+            for function_id, versions in self._watched_versions.items()
+            if (active := {id for id in versions if str(id) in pools and pools[str(id)].calls})
+        }
+        return list(self._watched_versions)
+
+    async def _reconcile(self, function_id: UUID) -> None:
+        with suppress(Unavailable):
+            self._move_or_fail_queued(function_id, await self._routes_of(function_id))
+            watched = map(str, self._watched_versions.get(function_id, ()))
+            # Calls queued for a version with no worker may be the only sign that a change notification was lost.
+            if any(self._queued_calls(version) and not self._dispatcher.has_workers(version) for version in watched):
+                await self._routes.refresh(function_id, partial(self._api.routes, function_id))
+                self._move_or_fail_queued(function_id, await self._routes_of(function_id))
+
+    def _move_or_fail_queued(self, function_id: UUID, routes: list[Route]) -> None:
+        """Move queued calls to a better version, and fail those whose version is gone, failing or no longer shared."""
+        by_id = {route.version_id: route for route in routes}
+        for version_id in list(self._watched_versions.get(function_id, ())):
+            watched = CallTarget(function_id, version_id)
+            better_for = cache(partial(self._better_routes, watched, routes))
+            for call in self._queued_calls(str(version_id)) if by_id.keys() - {version_id} else ():
+                movable = self.movable.get(call) if call.pool and not call.link else None
+                if movable and (better := better_for(movable.caller, movable.model)):
+                    movable.move(self.pick(better))
+            self._dispatcher.fail_queued(
+                str(version_id), partial(self._error_for_queued, watched, by_id.get(version_id))
+            )
+
+    def _queued_calls(self, version: str) -> list[Call]:
+        pool = self._dispatcher.pools.get(version)
+        return list(pool.queue) if pool else []
+
+    def _better_routes(
+        self, watched: CallTarget, routes: list[Route], caller: Principal, model: str | None
+    ) -> list[Route]:
+        """Return the routes that a queued call should move to, or an empty list if it should stay where it is."""
+        try:
+            eligible = self._filter_eligible(caller, CallTarget(watched.function_id, None), routes, model)
+        except DomainError:
+            return []
+        if model is None:
+            eligible = [it for it in eligible if not (it.llm and it.llm.limits_tokens)]
+        current = next((it for it in eligible if it.version_id == watched.version_id), None)
+        if current is None:
+            return eligible
+        has_workers = self._dispatcher.has_workers
+        warmer = [
+            it for it in eligible if has_workers(it.version) or (it.keeps_instances and not current.keeps_instances)
+        ]
+        return [] if has_workers(current.version) else warmer
+
+    def _error_for_queued(self, target: CallTarget, route: Route | None, account: str) -> DomainError | None:
+        if route is None or not route.is_open_to(account):
+            return self._rejection(account, target, [])
+        if not (route.status.takes_calls or route.draining) or self._is_failing(route):
+            return self._rejection(account, target, [route])
+        return None
+
+
+def _weighted_choice(routes: list[Route]) -> Route:
+    return random.choices(routes, [route.weight or 1 for route in routes])[0]

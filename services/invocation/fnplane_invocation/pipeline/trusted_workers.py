@@ -1,0 +1,88 @@
+"""Caches the list of instances that `icms` trusts to receive calls. The cache stays in use while `icms` is down."""
+
+import asyncio
+import math
+import time
+from contextlib import suppress
+from functools import partial
+from uuid import UUID
+
+from fnplane_contracts.fleet import ClusterWorkers, KnownWorkers
+from fnplane_core.bus import Bus, Message
+from fnplane_core.bus.notices import WORKERS_CHANGED
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.loops import repeat
+from fnplane_relay.dispatcher.trusted_bus import TrustedWorkerBus
+
+_REFRESH_SECONDS = 5
+"""The interval between refreshes, which bounds the delay that a lost change notification can cause."""
+_DEBOUNCE_SECONDS = 0.05
+_UNTRUSTED_REFRESH_SECONDS = 1
+_MAX_CONFIRMATIONS = 1000
+
+
+class TrustedWorkerCache:
+    """Keeps the trusted instance ids up to date, and provides a `bus` that reaches only those instances."""
+
+    def __init__(self, icms: IcmsClient, bus: Bus) -> None:
+        self._icms = icms
+        self._instance_ids: set[str] = set()
+        self.bus = TrustedWorkerBus(bus, self._instance_ids, self._on_untrusted)
+        self._clusters: dict[UUID, ClusterWorkers] = {}
+        self._has_fetched = False
+        self._fetching = asyncio.Lock()
+        self._stale = asyncio.Event()
+        self._reply_to: set[str] = set()
+        self._untrusted_refresh_at = -math.inf
+
+    async def check(self) -> None:
+        """Check readiness by fetching the list, until one fetch succeeds. Without the list, no call can be sent."""
+        if not self._has_fetched:
+            await self._fetch()
+
+    async def run(self, replica: str) -> None:
+        """Keep the list up to date until cancelled.
+
+        `replica` is the name under which revocations are confirmed to `icms`.
+        """
+        subscription = self.bus.subscribe(WORKERS_CHANGED, self._on_notice)
+        try:
+            await repeat("Refreshing the trusted workers", partial(self._refresh_and_wait, replica), every=0)
+        finally:
+            subscription.cancel()
+
+    async def _refresh_and_wait(self, replica: str) -> None:
+        self._stale.clear()
+        # Only a fetch that starts after a notification can confirm it. If this fetch fails, icms notifies again.
+        reply_to, self._reply_to = self._reply_to, set()
+        await self._fetch()
+        for subject in reply_to:
+            self.bus.publish(subject, replica.encode())
+        await asyncio.sleep(_DEBOUNCE_SECONDS)  # Coalesce a burst of notifications into one fetch.
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._stale.wait(), _REFRESH_SECONDS)
+
+    async def _fetch(self) -> None:
+        async with self._fetching:
+            known = KnownWorkers(revisions={id: it.revision for id, it in self._clusters.items()})
+            listed = await self._icms.trusted_workers(known)
+            clusters = {id: self._clusters[id] if it.instance_ids is None else it for id, it in listed.items()}
+            if clusters != self._clusters:
+                self._clusters = clusters
+                self._instance_ids.clear()
+                self._instance_ids.update(*(it.instance_ids or () for it in clusters.values()))
+            self._has_fetched = True
+
+    def _on_notice(self, message: Message) -> None:
+        if message.reply and len(self._reply_to) < _MAX_CONFIRMATIONS:
+            self._reply_to.add(message.reply)
+        self._stale.set()
+
+    def _on_untrusted(self) -> None:
+        """Refresh the list after a message from an untrusted instance, which may be new and its notification lost.
+
+        This is rate limited, because a revoked instance can keep sending messages.
+        """
+        if (now := time.monotonic()) - self._untrusted_refresh_at > _UNTRUSTED_REFRESH_SECONDS:
+            self._untrusted_refresh_at = now
+            self._stale.set()

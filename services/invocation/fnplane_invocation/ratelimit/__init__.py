@@ -1,0 +1,1 @@
+"""Rate limit counters that hold across replicas and survive restarts."""

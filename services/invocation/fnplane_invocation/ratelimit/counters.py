@@ -1,0 +1,229 @@
+"""Persists the counters of long rate windows and token buckets, so that they outlive the replica that owns them.
+
+A call only changes a counter in memory, and a background loop saves it. A call waits for a read from the store only if
+this replica has not read the counter since the set of replicas last changed. Two replicas may briefly update the same
+counter, so a save adds this replica's unsaved amount to whatever the other has stored.
+"""
+
+import asyncio
+import hashlib
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+
+from fnplane_contracts.errors import Unavailable
+from fnplane_core import clock
+from fnplane_core.store import Record, Table
+from fnplane_relay.protocol.load import LoadAggregator
+
+log = logging.getLogger(__name__)
+
+MIN_SAVED_WINDOW_SECONDS = 3600
+SAVE_INTERVAL_SECONDS = 1
+_HANDOVER_SECONDS = 3
+_CLOCK_STEP_SECONDS = 5
+_MAX_CONCURRENT_WRITES = 16
+_FINAL_SAVE_TIMEOUT_SECONDS = 5
+
+CounterKey = tuple[str, int]
+"""A counter's name, and the length of its window in seconds."""
+
+
+class RateCounter(Record):
+    """The stored form of a `WindowCounter`."""
+
+    table_name = "rate_counter"
+    partition_key = ("id",)
+
+    id: str
+    """A hash of the counter's key, because the key may be long and may identify a user."""
+    amount: float
+    size: int
+    age: float
+    """The seconds between the counter's `since` and `saved_at`."""
+    saved_at: datetime
+    writer: str
+
+
+@dataclass(slots=True)
+class WindowCounter:
+    """The calls or tokens spent in one rate limit window. It expires one window length after `since`."""
+
+    amount: float
+    since: float
+    """The monotonic time at which a fixed window opened, or at which a token bucket last changed."""
+    size: int = 0
+    """The tokens that a bucket regains over one window length. It is 0 for a fixed window."""
+    unsaved: float = 0
+    """The part of `amount` that has not been saved to the store yet."""
+
+    def spent(self, seconds: int, now: float) -> float:
+        """Return the amount that is still spent at `now`, after refill and expiry, for a window of `seconds`."""
+        age = max(0, now - self.since)
+        return max(0, self.amount - age * self.size / seconds) if age < seconds else 0
+
+
+class Counters:
+    """The rate limit counters in one replica's memory."""
+
+    def __init__(self) -> None:
+        self.by_key: dict[CounterKey, WindowCounter] = {}
+        self.changed: set[CounterKey] = set()
+        """The keys of the counters that need saving."""
+
+    def put(self, key: CounterKey, counter: WindowCounter) -> None:
+        self.by_key[key] = counter
+        if key[1] >= MIN_SAVED_WINDOW_SECONDS:
+            self.changed.add(key)
+
+
+class CounterStore:
+    """Synchronises one replica's in-memory counters with the store."""
+
+    def __init__(
+        self, kind: str, counters: Counters, table: Table[RateCounter], load_aggregator: LoadAggregator, name: str
+    ) -> None:
+        self._kind = kind
+        self._counters = counters
+        self._table = table
+        self._load_aggregator = load_aggregator
+        self._name = name
+        self._loaded: set[CounterKey] = set()
+        self._revisions: dict[CounterKey, str] = {}
+        """The revisions of the stored rows that have already been merged into the in-memory counters."""
+        self._syncs: dict[CounterKey, asyncio.Task[None]] = {}
+        self._replicas: set[str] = set()
+        self._handover_ends: float | None = None
+        self._clock_offset = time.time() - time.monotonic()
+
+    def unloaded_keys(self, keys: Iterable[CounterKey]) -> list[CounterKey]:
+        """Return those of the keys whose counters must be loaded from the store before use."""
+        if saved := [key for key in keys if key[1] >= MIN_SAVED_WINDOW_SECONDS]:
+            self._check_membership()
+        return [key for key in saved if key not in self._loaded]
+
+    async def load(self, keys: list[CounterKey], *, timeout_seconds: float) -> None:
+        """Load counters from the store.
+
+        If the store does not respond in time, calls proceed with the in-memory values, and the next save merges the
+        two.
+        """
+        await asyncio.wait([self._sync(key) for key in keys], timeout=timeout_seconds)
+        self._loaded.update(keys)
+
+    async def save(self) -> None:
+        """Save all changed counters. Call this every `SAVE_INTERVAL_SECONDS`."""
+        self._check_membership()
+        self._check_clock_step()
+        keys = list(self._counters.changed)
+        for start in range(0, len(keys), _MAX_CONCURRENT_WRITES):
+            syncs = [self._sync(key) for key in keys[start : start + _MAX_CONCURRENT_WRITES]]
+            await asyncio.wait(syncs)
+            for sync in syncs:
+                sync.result()
+
+    async def remove_expired(self) -> None:
+        now, counters = time.monotonic(), self._counters
+        counters.by_key = {key: it for key, it in counters.by_key.items() if now - it.since < key[1]}
+        counters.changed &= counters.by_key.keys()
+        self._loaded &= counters.by_key.keys()
+        self._revisions = {key: revision for key, revision in self._revisions.items() if key in counters.by_key}
+
+    async def close(self) -> None:
+        try:
+            async with asyncio.timeout(_FINAL_SAVE_TIMEOUT_SECONDS):
+                if self._syncs:
+                    await asyncio.wait(self._syncs.values())
+                while self._counters.changed:
+                    await self.save()
+        except (Unavailable, TimeoutError):
+            log.error("The latest rate limit counts are lost, because the store is not responding")
+        finally:
+            for sync in self._syncs.values():
+                sync.cancel()
+            await asyncio.gather(*self._syncs.values(), return_exceptions=True)
+
+    def _check_membership(self) -> None:
+        """Mark all counters for reloading when replicas join or leave, because counters then change owner.
+
+        The previous owner saves a moment later, so the counters are marked again after a handover delay.
+        """
+        replicas, now = set(self._load_aggregator.dispatchers) - {self._name}, time.monotonic()
+        if replicas != self._replicas:
+            self._replicas, self._handover_ends = replicas, now + _HANDOVER_SECONDS
+            self._loaded.clear()
+        elif self._handover_ends and now > self._handover_ends:
+            self._handover_ends = None
+            self._loaded.clear()
+
+    def _check_clock_step(self) -> None:
+        """Mark all counters for saving if the wall clock has jumped.
+
+        Rows carry wall-clock timestamps, so after a jump they would all appear older or newer than they are.
+        """
+        offset = time.time() - time.monotonic()
+        if abs(offset - self._clock_offset) > _CLOCK_STEP_SECONDS:
+            self._clock_offset = offset
+            self._counters.changed.update(key for key in self._counters.by_key if key[1] >= MIN_SAVED_WINDOW_SECONDS)
+
+    def _sync(self, key: CounterKey) -> asyncio.Task[None]:
+        """Return the task that is synchronising a counter with the store, starting one if necessary."""
+
+        def finish(task: asyncio.Task[None]) -> None:
+            del self._syncs[key]
+            if (task.cancelled() or task.exception()) and key in self._counters.by_key:
+                self._counters.changed.add(key)
+
+        if key not in self._syncs:
+            self._syncs[key] = asyncio.create_task(self._read_and_write(key))
+            self._syncs[key].add_done_callback(finish)
+        return self._syncs[key]
+
+    async def _read_and_write(self, key: CounterKey) -> None:
+        id = hashlib.sha256(f"{self._kind} {key!a}".encode()).hexdigest()
+        row = await self._table.get(id)
+        # A row that this replica wrote holds nothing new, even if that write appeared to fail.
+        if row and row.writer != self._name and row.revision != self._revisions.get(key):
+            self._merge(key, row)
+        if key not in self._counters.changed:
+            return
+        self._counters.changed.remove(key)
+        counter, now = self._counters.by_key[key], clock.utc_now()
+        saving, age = counter.unsaved, time.monotonic() - counter.since
+        if age >= key[1]:
+            return
+        new_row = RateCounter(
+            id=id,
+            amount=counter.amount,
+            size=counter.size,
+            age=age,
+            saved_at=now,
+            writer=self._name,
+            revision=row.revision if row else "",
+            keep_until=now + timedelta(seconds=key[1] - age),
+        )
+        if await self._table.save(new_row):
+            counter.unsaved -= saving
+        elif key in self._counters.by_key:
+            self._counters.changed.add(key)
+
+    def _merge(self, key: CounterKey, row: RateCounter) -> None:
+        """Adopt another replica's row plus this replica's unsaved amount, unless the in-memory counter is higher."""
+        now, seconds = time.monotonic(), key[1]
+        merged = WindowCounter(row.amount, now - row.age - clock.age(row.saved_at).total_seconds(), row.size)
+        stored = merged.spent(seconds, now)
+        if not stored:
+            return
+        self._revisions[key] = row.revision
+        local = self._counters.by_key.get(key)
+        if merged.size:
+            merged.amount, merged.since = stored, now
+        if local and now - local.since < seconds:
+            merged.amount, merged.unsaved = merged.amount + local.unsaved, local.unsaved
+        if local is None or merged.amount > local.spent(seconds, now):
+            self._counters.by_key[key] = merged
+        # A row dated in the future does not age until it is saved again.
+        if row.saved_at.timestamp() > time.time() + _CLOCK_STEP_SECONDS:
+            self._counters.changed.add(key)

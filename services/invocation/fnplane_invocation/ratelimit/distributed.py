@@ -1,0 +1,115 @@
+"""Enforces a limit across replicas by sending each charge to the one replica that owns its counters.
+
+All replicas agree on the owner by rendezvous hashing over the replicas that publish load reports.
+"""
+
+import asyncio
+import hashlib
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
+
+from fnplane_core.bus import Bus, Message, NoResponder, request
+from fnplane_core.loops import background, repeat
+from fnplane_core.store import Table
+from fnplane_invocation.ratelimit.counters import SAVE_INTERVAL_SECONDS, CounterKey, Counters, CounterStore, RateCounter
+from fnplane_relay.protocol import frames
+from fnplane_relay.protocol.load import LoadAggregator
+
+ChargeT = TypeVar("Charge")
+DecisionT = TypeVar("Answer")
+
+_REPLY_TIMEOUT_SECONDS = 1.0
+_LOAD_TIMEOUT_SECONDS = 2.0
+_REMOTE_LOAD_TIMEOUT_SECONDS = 0.7 * _REPLY_TIMEOUT_SECONDS
+_EXPIRY_INTERVAL_SECONDS = 60
+
+
+class DistributedLimiter(Generic[ChargeT, DecisionT]):
+    """One replica's part in enforcing one kind of limit. A subclass defines a charge, and how to decide on one."""
+
+    _kind: str
+    _subject: Callable[[str], str]
+    _charge_decoder: msgspec.msgpack.Decoder[ChargeT]
+    _decision_decoder: msgspec.msgpack.Decoder[DecisionT]
+
+    def __init__(
+        self, bus: Bus, load_aggregator: LoadAggregator, name: str, counters: Counters, table: Table[RateCounter]
+    ) -> None:
+        self._bus = bus
+        self._load_aggregator = load_aggregator
+        self._name = name
+        self._store = CounterStore(self._kind, counters, table, load_aggregator, name)
+        self._reply_tasks: set[asyncio.Task[None]] = set()
+
+    async def run(self) -> None:
+        """Decide on charges from other replicas and save the counters, until cancelled."""
+        subscription = self._bus.subscribe(self._subject(self._name), self._on_charge)
+        try:
+            async with background(
+                repeat(f"Expiring {self._kind}", self._store.remove_expired, every=_EXPIRY_INTERVAL_SECONDS)
+            ):
+                await repeat(f"Saving {self._kind}", self._store.save, every=SAVE_INTERVAL_SECONDS)
+        finally:
+            subscription.cancel()
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._reply_tasks)
+        await self._store.close()
+
+    def _keys(self, charge: ChargeT) -> list[CounterKey]:
+        """Return the keys of the counters that a charge affects."""
+        raise NotImplementedError
+
+    def _decide(self, charge: ChargeT) -> DecisionT:
+        """Apply a charge to the in-memory counters, and return the decision."""
+        raise NotImplementedError
+
+    def _adjust(self, charge: ChargeT) -> None:
+        """Apply a charge whose sender expects no reply."""
+        self._decide(charge)
+
+    async def _charge_at_owner(self, shard_key: str, charge: ChargeT) -> tuple[str, DecisionT]:
+        """Send a charge to the replica that owns `shard_key`. Return the replica that decided, and its decision.
+
+        If the owner is no longer subscribed, the next replica in the ranking is tried. If a request times out, this
+        replica decides.
+        """
+        replicas = {self._name, *self._load_aggregator.dispatchers}
+        for owner_replica in sorted(
+            replicas, key=lambda it: hashlib.sha256(f"{it}{shard_key}".encode()).digest(), reverse=True
+        ):
+            if owner_replica == self._name:
+                break
+            try:
+                reply = await request(
+                    self._bus, self._subject(owner_replica), frames.encode(charge), timeout=_REPLY_TIMEOUT_SECONDS
+                )
+                return owner_replica, self._decision_decoder.decode(reply)
+            except NoResponder:
+                continue
+            except TimeoutError:
+                break
+        if missing := self._store.unloaded_keys(self._keys(charge)):
+            await self._store.load(missing, timeout_seconds=_LOAD_TIMEOUT_SECONDS)
+        return self._name, self._decide(charge)
+
+    def _on_charge(self, message: Message) -> None:
+        charge = self._charge_decoder.decode(message.data)
+
+        def reply() -> None:
+            self._bus.publish(message.reply, frames.encode(self._decide(charge)))
+
+        async def load_and_reply() -> None:
+            await self._store.load(missing, timeout_seconds=_REMOTE_LOAD_TIMEOUT_SECONDS)
+            reply()
+
+        if not message.reply:
+            self._adjust(charge)
+        elif missing := self._store.unloaded_keys(self._keys(charge)):
+            task = asyncio.create_task(load_and_reply())
+            self._reply_tasks.add(task)
+            task.add_done_callback(self._reply_tasks.remove)
+        else:
+            reply()

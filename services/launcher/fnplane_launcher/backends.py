@@ -1,0 +1,196 @@
+"""Opens the store, the bus and the vault that the settings name. A driver is imported only if it is used."""
+
+from contextlib import AsyncExitStack
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated
+
+import httpx
+from pydantic import AliasChoices, Field, SecretStr
+
+from fnplane_contracts.errors import Misconfigured
+from fnplane_core.bus import Bus
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.service import Wiring
+from fnplane_core.store import Store
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.vault import Vault
+from fnplane_core.vault.keyfile import FileVault
+from fnplane_launcher.network import ClientSettings
+
+_SQLITE_PREFIX, _FILE_PREFIX = "sqlite:///", "file://"
+
+
+class BackendSettings(ClientSettings):
+    """The settings that select the store, the bus and the vault, with their credentials."""
+
+    store: SecretStr | None = None
+    """The store: `sqlite:///FILE` or `cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]`.
+
+    `up` defaults to an embedded one.
+    """
+    store_tls: bool = False
+    """Connect to Cassandra with TLS."""
+    store_datacenter: str | None = None
+    """The Cassandra datacenter to use. The default is that of the first node."""
+    store_keyspace_prefix: str = "fnplane_"
+    """The prefix of each service's Cassandra keyspace."""
+    store_replication: dict[str, str | int] | None = None
+    """The replication of new Cassandra keyspaces, as JSON such as `{"class": "NetworkTopologyStrategy", "dc1": 3}`.
+
+    The default is three copies, or one for each node if there are fewer.
+    """
+
+    bus: SecretStr | None = None
+    """The NATS server: `nats://HOST[:PORT]` or `tls://HOST[:PORT]`.
+
+    `up` defaults to an embedded bus, and also accepts `spawn` to run a NATS server for other machines.
+    """
+    bus_user: str | None = None
+    """The NATS user name. The default is the service's name."""
+    bus_password: SecretStr | None = None
+    """The NATS password."""
+
+    vault: str | None = None
+    """The vault: `https://HOST[:PORT]` for OpenBao or Vault, or `file:///FILE`. `up` defaults to an embedded one."""
+    vault_mount: str = "secret"
+    """The mount path of the vault's key-value secrets engine."""
+    vault_prefix: str = "fnplane"
+    """The path under the mount at which fnplane keeps its entries."""
+    vault_namespace: str | None = None
+    """The OpenBao or Vault namespace."""
+    vault_token: Annotated[
+        SecretStr | None, Field(validation_alias=AliasChoices("fnplane_vault_token", "vault_token"))
+    ] = None
+    """The token for token authentication to the vault. It is also read from `VAULT_TOKEN`."""
+    vault_role_id: str | None = None
+    """The role id for AppRole authentication to the vault."""
+    vault_secret_id: SecretStr | None = None
+    """The secret id for AppRole authentication to the vault."""
+    vault_kubernetes_role: str | None = None
+    """The role for Kubernetes authentication to the vault."""
+    vault_kubernetes_token_file: Path | None = None
+    """The service account token for Kubernetes authentication to the vault. The default is the pod's token."""
+    vault_login_mount: str | None = None
+    """The mount path of the vault's authentication method. The default is `approle` or `kubernetes`."""
+
+
+class Backends(AsyncExitStack):
+    """A process's store, bus and vault. Each is opened on first use and closed on exit.
+
+    If a data directory is given, a backend that the settings do not name is embedded, with its files in that directory.
+    """
+
+    def __init__(self, settings: BackendSettings, name: str, data_dir: Path | None = None) -> None:
+        super().__init__()
+        self._settings = settings
+        self._name = name
+        self._data_dir = data_dir
+
+    def wiring(self, http: httpx.AsyncClient) -> Wiring:
+        """Return the dependencies for a service, without opening any backend yet."""
+        return Wiring(lambda: self.store, lambda: self.bus, lambda: self.vault, http)
+
+    @cached_property
+    def store(self) -> Store:
+        store = self._open_store()
+        self.push_async_callback(store.close)
+        return store
+
+    @cached_property
+    def bus(self) -> Bus:
+        bus = self._open_bus()
+        self.push_async_callback(bus.close)
+        return bus
+
+    @cached_property
+    def vault(self) -> Vault:
+        vault = self._open_vault()
+        self.push_async_callback(vault.close)
+        return vault
+
+    def _open_store(self) -> Store:
+        settings = self._settings
+        if settings.store is None:
+            return SqliteStore(self._require_data_dir("--store") / "store.db")
+        url = settings.store.get_secret_value()
+        if url.startswith(_SQLITE_PREFIX):
+            return SqliteStore(Path(url.removeprefix(_SQLITE_PREFIX)))
+        if not url.startswith("cassandra://"):
+            raise Misconfigured("--store must be sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...].")
+        if not settings.store_tls:
+            settings.require_tls("--store (FNPLANE_STORE_TLS)", _host_urls(url))
+        from fnplane_core.store.cassandra import CassandraStore
+
+        return CassandraStore(
+            url,
+            keyspace_prefix=settings.store_keyspace_prefix,
+            replication=settings.store_replication,
+            datacenter=settings.store_datacenter,
+            tls=settings.trust if settings.store_tls else None,
+        )
+
+    def _open_bus(self) -> Bus:
+        settings = self._settings
+        if settings.bus is None:
+            self._require_data_dir("--bus")
+            return MemoryBus()
+        url = settings.bus.get_secret_value()
+        if not url.startswith(("nats://", "tls://")):
+            raise Misconfigured("--bus must be nats://HOST[:PORT] or tls://HOST[:PORT], or for `up`, spawn.")
+        settings.require_tls("--bus", url)
+        from fnplane_core.bus.nats import NatsBus
+
+        password = settings.bus_password.get_secret_value() if settings.bus_password else None
+        user = settings.bus_user or (self._name if password else None)
+        tls = settings.trust if url.startswith("tls:") else None
+        return NatsBus(url, name=f"fnplane-{self._name}", user=user, password=password, tls=tls)
+
+    def _open_vault(self) -> Vault:
+        settings = self._settings
+        if settings.vault is None:
+            return FileVault(self._require_data_dir("--vault") / "keys.json")
+        if settings.vault.startswith(_FILE_PREFIX):
+            return FileVault(Path(settings.vault.removeprefix(_FILE_PREFIX)))
+        if not settings.vault.startswith(("http://", "https://")):
+            raise Misconfigured("--vault must be https://HOST[:PORT] or file:///FILE.")
+        settings.require_tls("--vault", settings.vault)
+        from fnplane_core.vault import openbao
+
+        mount = {"mount": settings.vault_login_mount} if settings.vault_login_mount else {}
+        login: openbao.VaultAuth
+        if settings.vault_role_id and settings.vault_secret_id:
+            login = openbao.AppRoleAuth(settings.vault_role_id, settings.vault_secret_id.get_secret_value(), **mount)
+        elif settings.vault_kubernetes_role:
+            token_file = settings.vault_kubernetes_token_file or openbao.KubernetesAuth.token_file
+            login = openbao.KubernetesAuth(settings.vault_kubernetes_role, token_file, **mount)
+        elif settings.vault_token:
+            login = openbao.TokenAuth(settings.vault_token.get_secret_value())
+        else:
+            raise Misconfigured(
+                "--vault needs credentials: VAULT_TOKEN, FNPLANE_VAULT_ROLE_ID with FNPLANE_VAULT_SECRET_ID, "
+                "or FNPLANE_VAULT_KUBERNETES_ROLE."
+            )
+        return openbao.OpenBaoVault(
+            settings.vault,
+            login,
+            mount=settings.vault_mount,
+            prefix=settings.vault_prefix,
+            ca_file=settings.ca_file,
+            namespace=settings.vault_namespace,
+        )
+
+    def _require_data_dir(self, option: str) -> Path:
+        """Return the data directory for an embedded backend.
+
+        If there is none, raise an error that asks for `option`.
+        """
+        if self._data_dir is None:
+            raise Misconfigured(f"{self._name} needs {option} (FNPLANE_{option.lstrip('-').upper()}).")
+        return self._data_dir
+
+
+def _host_urls(url: str) -> str:
+    """Convert a URL with several hosts to one URL for each host, comma-separated and without credentials."""
+    scheme, _, rest = url.partition("://")
+    return ",".join(f"{scheme}://{host}" for host in rest.rpartition("@")[2].split(","))

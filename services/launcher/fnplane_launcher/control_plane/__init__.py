@@ -1,0 +1,1 @@
+"""Starts the control plane: in one process with `up`, or one service at a time with `serve`."""

@@ -1,0 +1,194 @@
+"""Starts `fnplane serve`, which runs one service of the control plane in its own process."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, closing
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import httpx
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_core.loops import background, repeat
+from fnplane_core.server.draining import DrainState
+from fnplane_core.server.listeners import bind, stop_requested
+from fnplane_core.service import Wiring
+from fnplane_core.service.problems import as_problem
+from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.settings import load
+from fnplane_launcher import catalog
+from fnplane_launcher.backends import Backends, BackendSettings
+from fnplane_launcher.gateway.proxy import ServiceProxy
+from fnplane_launcher.gateway.routing import create_gateway
+from fnplane_launcher.network import ListenSettings, Origins
+
+log = logging.getLogger(__name__)
+
+_GATEWAY_SERVICES = ("ess", "apikeys", "icms", "reval", "api", "tasks", "invocation")
+_REQUIRED_PEERS = {
+    "ess": ("apikeys", "icms"),
+    "apikeys": (),
+    "icms": ("apikeys",),
+    "reval": ("apikeys",),
+    "api": ("apikeys", "icms", "ess"),
+    "tasks": ("apikeys", "api", "icms", "ess"),
+    "autoscaler": ("apikeys", "icms"),
+    "invocation": ("apikeys", "api", "icms"),
+    "ui": (),
+    "gateway": _GATEWAY_SERVICES,
+}
+"""The services that each service must be able to call."""
+_OPTIONAL_PEERS = {"apikeys": ("api",), "icms": ("api",), "api": ("tasks", "reval", "invocation"), "tasks": ("reval",)}
+"""The services that each service calls only for external tokens, the audit log, usage or charts.
+
+If such a service's address is unusable, only those requests fail.
+"""
+_PROBE_SECONDS = 1
+_LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica is stopping.
+
+
+class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
+    """The settings of `fnplane serve`. The other services' URLs default to NVCF's names in Kubernetes."""
+
+    apikeys_url: Origins = "http://api-keys.api-keys.svc.cluster.local:8080"
+    """The URL of the `apikeys` service, or the comma-separated URLs of its replicas."""
+    api_url: Origins = "http://api.nvcf.svc.cluster.local:8080"
+    """The URL of the `api` service, or the comma-separated URLs of its replicas."""
+    icms_url: Origins = "http://api.sis.svc.cluster.local:8080"
+    """The URL of the `icms` service, or the comma-separated URLs of its replicas."""
+    ess_url: Origins = "http://ess-api.ess.svc.cluster.local:8080"
+    """The URL of the `ess` service, or the comma-separated URLs of its replicas."""
+    reval_url: Origins = "http://reval.nvcf.svc.cluster.local:8080"
+    """The URL of the `reval` service, or the comma-separated URLs of its replicas."""
+    tasks_url: Origins = "http://nvct-api.nvcf.svc.cluster.local:8080"
+    """The URL of the `tasks` service, or the comma-separated URLs of its replicas."""
+    invocation_url: Origins = "http://invocation.nvcf.svc.cluster.local:8080"
+    """The URL of the `invocation` service, or the comma-separated URLs of its replicas."""
+    ui_url: Origins | None = None
+    """For the gateway: the URLs of the `ui` service's replicas. If unset, `/ui` responds with 503."""
+    server: Origins | None = None
+    """For `ui`, which requires it: the gateway's URL. The console calls nothing else."""
+
+
+async def serve(service: str, options: Mapping[str, Any]) -> None:
+    """Run one service, or the gateway, until the process receives a stop signal."""
+    catalog.require_one_of(service, _REQUIRED_PEERS)
+    settings = load(ServeSettings, **options)
+    peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in _REQUIRED_PEERS[service]}
+    if service == "gateway" and settings.ui_url:
+        peers["ui"] = settings.ui_url
+    if service == "gateway" and settings.metrics_port:
+        raise Misconfigured("FNPLANE_METRICS_PORT: the gateway has no metrics of its own.")
+    if service == "ui" and settings.server:
+        peers["apikeys"] = settings.server  # For the public keys that verify an admin's token on /metrics.
+        settings.require_tls("FNPLANE_SERVER", settings.server)
+    stop = stop_requested()
+    # Instances outlive this replica, so its queued calls can still run. They get half of the shutdown time to start,
+    # which leaves the other half for the last of them to finish.
+    drain = DrainState(queue_seconds=settings.shutdown_seconds / 2)
+    async with AsyncExitStack() as stack:
+        stack.enter_context(telemetry(f"fnplane-{service}", settings))
+        for name, urls in peers.items():
+            settings.require_tls(f"FNPLANE_{name.upper()}_URL", urls)
+        listener = stack.enter_context(closing(bind(settings.host, settings.port)))
+        grpc_listener = stack.enter_context(closing(settings.bind_grpc())) if service == "invocation" else None
+        http = await stack.enter_async_context(settings.http_client({**peers, **_optional_peers(service, settings)}))
+        if service == "gateway":
+            app = await stack.enter_async_context(_run_gateway(settings, peers, http, drain))
+        else:
+            backends = await stack.enter_async_context(Backends(settings, service))
+            wiring = replace(backends.wiring(http), drain=drain)
+            app = await stack.enter_async_context(
+                _run_console(settings, wiring)
+                if service == "ui"
+                else catalog.start(service, wiring, allow_plaintext=settings.allow_plaintext)
+            )
+        grpc = (app, grpc_listener) if grpc_listener else None
+        await stack.enter_async_context(
+            settings.serving(_unready_after(stop, app), listener, grpc, drain, lame_duck=_LAME_DUCK_SECONDS)
+        )
+        if grpc_listener:
+            log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener))
+        log.info("%s is up at %s", service, settings.url_of(listener))
+        await stop.wait()
+
+
+class _FailingTransport(httpx.AsyncBaseTransport):
+    """A transport that fails every request with the given reason."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        raise httpx.ConnectError(self._reason)
+
+
+def _optional_peers(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
+    """Return the URLs of the service's optional peers, with a failing transport for any URL that lacks required TLS."""
+    targets: dict[str, str | httpx.AsyncBaseTransport] = {}
+    for name in _OPTIONAL_PEERS.get(service, ()):
+        try:
+            settings.require_tls(f"FNPLANE_{name.upper()}_URL", urls := getattr(settings, f"{name}_url"))
+            targets[name] = urls
+        except Misconfigured as error:
+            targets[name] = _FailingTransport(str(error).rstrip("."))
+    return targets
+
+
+@asynccontextmanager
+async def _run_gateway(
+    settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient, drain: DrainState
+) -> AsyncIterator[ASGIApp]:
+    """Run the gateway. Its health check leaves out the console, which is optional."""
+    from fnplane_launcher.gateway.drain import with_drain_handling
+
+    async with _run_proxies(settings, peers, http) as proxies:
+        yield with_drain_handling(create_gateway(proxies, http, _GATEWAY_SERVICES, settings.domain), drain)
+
+
+@asynccontextmanager
+async def _run_console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
+    from fnplane_ui.app import start
+    from fnplane_ui.control_plane import ControlPlaneApi
+    from fnplane_ui.settings import Settings
+
+    if settings.server is None:
+        raise Misconfigured("FNPLANE_SERVER: the console needs the control plane's address.")
+    console_settings = load(Settings, allow_plaintext=settings.allow_plaintext)
+    host = httpx.URL(settings.server.partition(",")[0]).netloc.decode()
+    async with (
+        _run_proxies(settings, {"gateway": settings.server}, wiring.http) as proxies,
+        start(console_settings, wiring, ControlPlaneApi(proxies["gateway"], host)) as app,
+    ):
+        yield app
+
+
+@asynccontextmanager
+async def _run_proxies(
+    settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
+) -> AsyncIterator[Mapping[str, ServiceProxy]]:
+    """Yield a proxy for each peer, and probe the peers' replicas in the background."""
+    proxies = {name: ServiceProxy(name, urls, settings.trust) for name, urls in peers.items()}
+    probes = (
+        repeat(f"Probing {name}", partial(each.probe, http), every=_PROBE_SECONDS) for name, each in proxies.items()
+    )
+    async with background(*probes):
+        yield proxies
+    for proxy in proxies.values():
+        proxy.close()
+
+
+def _unready_after(stop: asyncio.Event, app: ASGIApp) -> ASGIApp:
+    """Wrap `app` so that its readiness probe fails once `stop` is set."""
+
+    async def wrapped(scope: Scope, receive: Receive, send: Send) -> None:
+        # Tell a probe from a call to a function's own /ready path: only the call has a credential.
+        if stop.is_set() and scope["path"] == "/ready" and b"authorization" not in dict(scope["headers"]):
+            await as_problem(Unavailable("This replica is stopping."), "/ready")(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return wrapped

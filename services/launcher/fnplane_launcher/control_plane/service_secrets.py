@@ -1,0 +1,84 @@
+"""Generates the secrets with which separate services authenticate to each other and to their backends.
+
+Each service or server, called a holder, gets its own set of files. The `backup` holder is the container that runs
+`fnplane backup` and `fnplane restore`, and its credentials reach every service's data.
+"""
+
+import json
+import secrets
+from collections import defaultdict
+from collections.abc import Callable
+from pathlib import Path
+from urllib.parse import quote
+
+from fnplane_contracts.scopes import SERVICE_SCOPES
+from fnplane_core.bus import auth_callout
+from fnplane_core.files import write_atomically
+from fnplane_launcher import catalog
+from fnplane_launcher.control_plane.nats_server import nats_auth_config
+
+VAULT_SERVICES = ("apikeys", "ess")
+"""The services that use the vault."""
+
+_BUS_SERVICES = [service for service in catalog.SERVICES if service not in ("ess", "reval")]
+
+
+class ServiceSecrets:
+    """The secret files of every holder.
+
+    Existing secrets are kept, so generating them again only adds those that a newer release needs.
+    """
+
+    def __init__(self) -> None:
+        self.files: defaultdict[str, dict[str, str]] = defaultdict(dict)
+        """The files' contents, by holder and then by file name."""
+
+    def get_or_create(self, holder: str, name: str, make: Callable[[], str] = lambda: secrets.token_hex(32)) -> str:
+        """Return a holder's secret, generating it with `make` if it is missing or empty."""
+        self.files[holder][name] = self.files[holder].get(name, "").strip() or make()
+        return self.files[holder][name]
+
+    def add_for_services(self) -> None:
+        """Add the services' client secrets and bus passwords, and the matching NATS configuration."""
+        self.get_or_create("apikeys", "fnplane_bootstrap_secret")
+        self.get_or_create("ui", "fnplane_session_secret")
+        clients = {service: self.get_or_create(service, "fnplane_client_secret") for service in SERVICE_SCOPES}
+        self.files["apikeys"]["fnplane_client_secrets"] = json.dumps(clients)
+        passwords = {service: self.get_or_create(service, "fnplane_bus_password") for service in _BUS_SERVICES}
+        seed = self.get_or_create("icms", "fnplane_bus_login_seed", auth_callout.new_seed)
+        config = nats_auth_config(passwords, callout_user="icms", seed=seed)
+        # Omit the outer braces, so that a NATS server's own configuration can include the file.
+        lines = [f"{name}: {json.dumps(value, indent=2)}\n" for name, value in config.items()]
+        self.files["nats"]["login.conf"] = "".join(lines)
+
+    def add_for_cassandra(self, host: str) -> None:
+        """Add the credentials for the bundled Cassandra: the superuser's password, and a role for each service."""
+        self.get_or_create("cassandra", "cassandra.password")
+        for service in catalog.STATEFUL_SERVICES:
+            password = self.get_or_create("cassandra", f"{service}.password")
+            self.files[service]["fnplane_store"] = f"cassandra://{service}:{password}@{host}"
+
+    def read(self, root: Path, *holders: str) -> None:
+        """Load each holder's existing files from its folder under `root`, creating the folder if needed."""
+        for holder in holders:
+            (root / holder).mkdir(mode=0o700, parents=True, exist_ok=True)
+            found = filter(Path.is_file, (root / holder).iterdir())
+            self.files[holder] = {path.name: path.read_text(encoding="utf-8") for path in found}
+
+    def write(self, root: Path) -> None:
+        """Write the files that are new or changed to each holder's folder under `root`."""
+        for holder, files in self.files.items():
+            for name, content in files.items():
+                path = root / holder / name
+                if not (path.exists() and path.read_text(encoding="utf-8").strip() == content.strip()):
+                    path.parent.mkdir(mode=0o700, exist_ok=True)
+                    write_atomically(path, content.strip() + "\n")
+
+
+BACKUP_HOLDER = "backup"
+
+
+def add_backup_store(credentials: ServiceSecrets, host: str) -> None:
+    """Give the backup container the superuser's credentials for the bundled Cassandra."""
+    password = quote(credentials.get_or_create("cassandra", "cassandra.password"), safe="")
+    credentials.files[BACKUP_HOLDER]["fnplane_store"] = f"cassandra://cassandra:{password}@{host}"

@@ -1,0 +1,280 @@
+"""Starts `fnplane up`, which runs every service and an agent in one process."""
+
+import asyncio
+import secrets
+import shlex
+from collections.abc import Mapping
+from contextlib import AsyncExitStack, closing, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import httpx
+from pydantic import Field, SecretStr, model_validator
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+import fnplane_agent.app
+from fnplane_agent.runtimes.driver import ClusterMembership
+from fnplane_agent.runtimes.host.driver import host_driver
+from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts.accounts import DEFAULT_ACCOUNT
+from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.scopes import SERVICE_SCOPES
+from fnplane_contracts.workloads import RuntimeKind
+from fnplane_core import datadir
+from fnplane_core.clients.apikeys import ApiKeysClient
+from fnplane_core.clients.credentials import fixed_credential
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clients.transports import InProcessTransport
+from fnplane_core.clock import utc_now
+from fnplane_core.loops import background, retry_while_unavailable
+from fnplane_core.net.hosts import is_loopback
+from fnplane_core.server.draining import DrainState
+from fnplane_core.server.listeners import bind, stop_requested
+from fnplane_core.server.loopback import reserving_ipv6_port
+from fnplane_core.service import Wiring
+from fnplane_core.service.problems import as_problem
+from fnplane_core.service.telemetry import TelemetrySettings, telemetry
+from fnplane_core.settings import load
+from fnplane_core.store import Keyspace
+from fnplane_ess.envelope import EnvelopeCipher
+from fnplane_launcher import catalog
+from fnplane_launcher.backends import Backends, BackendSettings
+from fnplane_launcher.cluster import registration
+from fnplane_launcher.control_plane.integrity import require_intact
+from fnplane_launcher.demo import tour
+from fnplane_launcher.gateway.routing import ReadinessClient, create_gateway
+from fnplane_launcher.network import ListenSettings
+from fnplane_ui.settings import Settings as ConsoleSettings
+
+_COMPONENTS = (*catalog.SERVICES, "agent")
+_LOCAL_CLUSTER = "local"
+_SESSION_SECRET_FILE = "session-secret"
+
+
+class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySettings):
+    """The settings of `fnplane up`."""
+
+    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    """The directory for the embedded store, vault and blobs. The default is `~/.local/share/fnplane`."""
+    demo: bool = False
+    """Deploy an example function and call it."""
+    allow_process: bool = False
+    """Run `process://` functions even when listening on an address other than loopback."""
+    open_to: registration.OpenTo = None
+    """The other accounts that may use this machine, comma-separated, or `*` for all.
+
+    If unset, the list is unchanged.
+    """
+    open_admin: bool = True
+    """Give this Unix user and root an admin token without a credential. It applies only when listening on loopback."""
+    bootstrap_secret: SecretStr | None = None
+    """The secret that is exchanged for an admin token. By default one is generated and kept in the data directory."""
+    blobs: str | None = None
+    """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
+    bus_port: int = Field(4222, ge=0, le=65535)
+    """The port of the NATS server that `BUS=spawn` runs."""
+    log_format: Literal["json", "text"] = "text"
+    """The format of the logs, which go to standard error."""
+
+    @property
+    def admin_is_open(self) -> bool:
+        return self.open_admin and is_loopback(self.host)
+
+    @property
+    def disks(self) -> list[Path]:
+        """The local directories that `up` writes to."""
+        blobs = [Path(self.blobs)] if self.blobs and Path(self.blobs).is_dir() else []
+        return [self.data_dir, *blobs]
+
+    @property
+    def runtimes(self) -> set[RuntimeKind]:
+        return {RuntimeKind.PROCESS} if self.allow_process or is_loopback(self.host) else set()
+
+    @model_validator(mode="after")
+    def _check_demo_can_run(self) -> Self:
+        if self.demo and not self.runtimes:
+            raise ValueError("--demo runs a process, which needs --allow-process unless --host is loopback.")
+        return self
+
+
+async def run(options: Mapping[str, Any]) -> None:
+    """Run the control plane and a local agent until the process receives a stop signal."""
+    settings = load(UpSettings, **options)
+    stop = stop_requested()
+    async with AsyncExitStack() as stack:
+        stack.enter_context(telemetry("fnplane", settings))
+        stack.enter_context(datadir.lock_data_dir(settings.data_dir))
+        listener = stack.enter_context(closing(bind(settings.host, settings.port)))
+        grpc_listener = stack.enter_context(closing(settings.bind_grpc()))
+        for bound in (listener, grpc_listener):
+            stack.enter_context(reserving_ipv6_port(bound))
+        backends = await stack.enter_async_context(Backends(settings, "up", settings.data_dir))
+        await require_intact(settings.data_dir, backends.store, backends.vault)
+        bootstrap_secret = _bootstrap_secret(settings)
+        service_settings = _service_settings(settings, bootstrap_secret)
+        console_settings = _console_settings(settings)
+        if settings.bus and settings.bus.get_secret_value() == "spawn":
+            service_settings["icms"] |= await _spawn_bus(settings, backends, stack)
+
+        transport = InProcessTransport()
+        http = await stack.enter_async_context(settings.http_client(dict.fromkeys(_COMPONENTS, transport)))
+        # The components start after the port opens (it responds with 503 meanwhile), but must also stop after the port
+        # closes. So their exit stack is entered first.
+        components = await stack.enter_async_context(AsyncExitStack())
+        gateway_app = create_gateway(transport.apps, http, _COMPONENTS, settings.domain)
+        drain, grpc = DrainState(), (_invocation_app(transport), grpc_listener)
+        drain_now = await stack.enter_async_context(settings.serving(gateway_app, listener, grpc, drain))
+
+        # Retry only external backends: a server may recover, but an unusable file will not.
+        prepare, embedded = partial(_prepare_backends, backends), settings.store is None and settings.vault is None
+        await (prepare() if embedded else retry_while_unavailable("Starting", prepare, unless=stop))
+        if stop.is_set():
+            return
+        wiring = replace(backends.wiring(http), drain=drain)
+        _start_console_lazily(transport.apps, components, console_settings, wiring, gateway_app)
+        for name, overrides in service_settings.items():
+            transport.apps[name] = await components.enter_async_context(catalog.start(name, wiring, **overrides))
+        registered = await retry_while_unavailable(
+            "Starting", partial(_register_local_cluster, http, bootstrap_secret, settings.open_to), unless=stop
+        )
+        if registered is None:
+            return
+        admin_token, identity = registered
+        membership = ClusterMembership(identity.cluster_id, identity.token, lambda _: nullcontext(backends.bus))
+        local_driver = host_driver(
+            settings, http, membership, settings.data_dir, settings.runtimes, {RuntimeKind.DOCKER}
+        )
+        driver = await components.enter_async_context(local_driver)
+        agent = fnplane_agent.app.start(settings, replace(wiring, disks=settings.disks), membership, driver)
+        # Shutdown runs in reverse order: open requests end, the agent finishes the calls that got a 202, and then the
+        # ports close.
+        transport.apps["agent"] = await stack.enter_async_context(agent)
+        stack.callback(wiring.control_plane_stopping.set)
+        stack.push_async_callback(drain_now)
+        # (Polls like any readiness probe.)
+        while not stop.is_set() and await ReadinessClient(http, "agent").check():  # noqa: ASYNC110
+            await asyncio.sleep(0.01)
+
+        url = settings.url_of(listener)
+        components.enter_context(datadir.publish_url(settings.data_dir, url, settings.tls_cert))
+        token_command = _print_banner(settings, url, settings.url_of(grpc_listener))
+        async with background(
+            *([tour.run_demo(gateway_app, admin_token, url, token_command)] if settings.demo else [])
+        ):
+            await stop.wait()
+        print("Stopping once the calls under way have ended. Ctrl-C leaves at once.", flush=True)
+
+
+def _invocation_app(transport: InProcessTransport) -> ASGIApp:
+    """Return an app that forwards to the `invocation` service, and responds with 503 until that has started."""
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        target = transport.apps.get("invocation") or as_problem(Unavailable("fnplane is starting."), scope["path"])
+        await target(scope, receive, send)
+
+    return app
+
+
+def _start_console_lazily(
+    apps: dict[str, ASGIApp],
+    components: AsyncExitStack,
+    settings: ConsoleSettings,
+    wiring: Wiring,
+    gateway_app: ASGIApp,
+) -> None:
+    """Register a placeholder app that imports and starts the console on its first request."""
+
+    async def first_request(scope: Scope, receive: Receive, send: Send) -> None:
+        from fnplane_ui.app import start
+        from fnplane_ui.control_plane import ControlPlaneApi
+
+        apps["ui"] = await components.enter_async_context(
+            start(settings, wiring, ControlPlaneApi(gateway_app, "localhost"))
+        )
+        await apps["ui"](scope, receive, send)
+
+    apps["ui"] = first_request
+
+
+def _console_settings(settings: UpSettings) -> ConsoleSettings:
+    return load(
+        ConsoleSettings,
+        session_secret=datadir.read_or_create_secret(settings.data_dir / _SESSION_SECRET_FILE, secrets.token_urlsafe),
+        open_admin=settings.admin_is_open,
+        allow_plaintext=settings.allow_plaintext,
+    )
+
+
+async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
+    """Start a NATS server as the bus, and return the settings that `icms` needs to let agents connect to it."""
+    from fnplane_launcher.control_plane.nats_server import SpawnedNats
+
+    nats = SpawnedNats(settings.data_dir, settings.host, settings.bus_port, settings.certificate)
+    backends.bus = await stack.enter_async_context(nats.running())
+    return {"bus_login_seed": nats.seed, "agent_bus": nats.url_at(settings.public_host)}
+
+
+async def _prepare_backends(backends: Backends) -> None:
+    """Migrate the store. Raise `Misconfigured` if it is too new for this release, or the vault is not its vault."""
+    keyspaces = {service: Keyspace(backends.store, catalog.schema_of(service)) for service in catalog.STATEFUL_SERVICES}
+    for keyspace in keyspaces.values():
+        await keyspace.migrate()
+    await EnvelopeCipher(keyspaces["ess"], backends.vault, utc_now).check()
+
+
+async def _register_local_cluster(
+    http: httpx.AsyncClient, bootstrap_secret: str, open_to: list[str] | None
+) -> tuple[str, registration.HostIdentity]:
+    """Register this machine as the cluster `local`, and return an admin token and the cluster's identity.
+
+    The cluster gets a new key at each start, but keeps its id.
+    """
+    token = await ApiKeysClient(http, fixed_credential(bootstrap_secret)).admin_token()
+    icms = IcmsClient(http, fixed_credential(token))
+    # The old key never left the previous process, so the instances that it left running can stay.
+    registration_options = registration.RegistrationOptions(
+        region=_LOCAL_CLUSTER, provider="NCP", replace_key=True, open_to=open_to, keep_instances=True
+    )
+    return token, await registration.register_host(icms, DEFAULT_ACCOUNT, _LOCAL_CLUSTER, registration_options)
+
+
+def _bootstrap_secret(settings: UpSettings) -> str:
+    if settings.bootstrap_secret:
+        return settings.bootstrap_secret.get_secret_value()
+    return datadir.read_or_create_secret(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE, secrets.token_urlsafe)
+
+
+def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
+    """Return each service's settings, which an admin would otherwise set. The client secrets stay in this process."""
+    client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
+    overrides: dict[str, dict[str, Any]] = {
+        name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
+        for name in catalog.SERVICES
+    }
+    for name in ("api", "invocation", "tasks"):
+        overrides[name]["blobs"] = settings.blobs or str(settings.data_dir / "blobs")
+    overrides["apikeys"] |= {
+        "bootstrap_secret": bootstrap_secret,
+        "client_secrets": client_secrets,
+        "open_admin": settings.admin_is_open,
+        "behind_gateway": False,
+    }
+    return overrides
+
+
+def _print_banner(settings: UpSettings, url: str, grpc_url: str) -> str:
+    """Print the URLs and how to authenticate. Return the shell command that fetches an admin token."""
+    secret_file = shlex.quote(str(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE))
+    secret = "$FNPLANE_BOOTSTRAP_SECRET" if settings.bootstrap_secret else f"$(cat {secret_file})"
+    command = f"curl -s -X POST {url}/v1/admin/keys"
+    print(f"fnplane is up at {url}, with its data in {settings.data_dir}.")
+    print(f"The console is at {url}/ui.")
+    print(f"gRPC and WebSocket are at {grpc_url}.")
+    if settings.admin_is_open:
+        print("Open admin is on: on this machine, you and root need no credential for an admin token.", flush=True)
+    if not (settings.admin_is_open and is_loopback(httpx.URL(url).host)):
+        command += f' -H "Authorization: Bearer {secret}"'
+        print(f"For an admin token: {command}", flush=True)
+    return command

@@ -1,0 +1,76 @@
+"""Routes each request to a service: by NVCF's host names or, on any other host, by path."""
+
+import asyncio
+import re
+from collections.abc import Mapping, Sequence
+
+import httpx
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.service_paths import SERVICE_BY_SUBDOMAIN, service_for_path
+from fnplane_core.clients.base import ServiceClient
+from fnplane_core.net.hosts import host_name
+from fnplane_core.service.problems import as_problem
+
+_METRICS_ONLY_SERVICES = ("autoscaler", "agent")
+_FUNCTION_HOST = re.compile(rb"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\.")
+_HEALTH_PATHS = ("/health", "/ready")
+
+
+def service_for(scope: Scope, domain: str | None) -> str | None:
+    """Return the service that handles a request, or None for a health check of the whole control plane."""
+    headers = dict(scope["headers"])
+    if b"function-id" in headers or _FUNCTION_HOST.match(headers.get(b"host", b"")):
+        return "invocation"
+    host = host_name(headers.get(b"host", b"").decode("latin-1"))
+    # The control plane's own domain may look like a service's, as in sis.example.com.
+    label = "" if host == domain else host.partition(".")[0]
+    if label in SERVICE_BY_SUBDOMAIN:
+        return SERVICE_BY_SUBDOMAIN[label]
+    if label in _METRICS_ONLY_SERVICES and scope["path"] == "/metrics":
+        return label
+    if b"x-ess-namespace" in headers:
+        return "ess"
+    if scope["path"] in _HEALTH_PATHS and label != "api":
+        return None
+    return service_for_path(scope["path"]) or "invocation"  # Only `invocation` knows the vanity hosts and their paths.
+
+
+class ReadinessClient(ServiceClient):
+    """Calls one service's readiness probe."""
+
+    def __init__(self, http: httpx.AsyncClient, service: str) -> None:
+        super().__init__(http)
+        self.service = service
+
+    async def check(self) -> str | None:
+        """Return the reason why the service is not ready, or None if it is ready."""
+        try:
+            await self._send("GET", "/ready")
+        except Unavailable as error:
+            return str(error)
+        return None
+
+
+def create_gateway(
+    apps: Mapping[str, ASGIApp], http: httpx.AsyncClient, services: Sequence[str], domain: str | None
+) -> ASGIApp:
+    """Return an ASGI app that routes requests to `apps`.
+
+    The app handles `/health` and `/ready` itself, and reports healthy when all of `services` are ready.
+    """
+    domain = domain and domain.lower()
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if service := service_for(scope, domain):
+            target = apps.get(service) or as_problem(Unavailable(f"{service} is not running here."), scope["path"])
+            await target(scope, receive, send)
+            return
+        results = await asyncio.gather(*(ReadinessClient(http, service).check() for service in services))
+        errors = {service: message for service, message in zip(services, results, strict=True) if message}
+        health = JSONResponse({"status": "DOWN", "services": errors}, 503) if errors else JSONResponse({"status": "UP"})
+        await health(scope, receive, send)
+
+    return app

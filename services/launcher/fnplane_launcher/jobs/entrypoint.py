@@ -1,0 +1,20 @@
+"""The entry point that all the jobs share."""
+
+import asyncio
+import logging
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from fnplane_contracts.errors import DomainError, Misconfigured
+
+
+def run(main: Callable[[], Coroutine[Any, Any, None]]) -> None:
+    """Run a job's `main`. Report a configuration or domain error in one line, and exit with status 1."""
+    logging.getLogger("cassandra").setLevel(logging.CRITICAL)  # The driver logs a traceback for each failed connection.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(128 + signal.SIGTERM))  # PID 1 ignores SIGTERM by default.
+    try:
+        asyncio.run(main())
+    except (Misconfigured, DomainError) as error:
+        sys.exit(f"fnplane: {error}")

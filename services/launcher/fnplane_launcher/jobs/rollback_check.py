@@ -1,0 +1,51 @@
+"""A Helm hook that rejects a rollback if it would remove members of the bundled Cassandra or OpenBao."""
+
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.errors import Misconfigured
+from fnplane_core.settings import Settings, load
+from fnplane_kube.client import connect
+from fnplane_kube.objects import Object
+from fnplane_launcher.jobs import entrypoint
+from fnplane_launcher.jobs.kubernetes import FIELD_MANAGER
+
+
+class StatefulSetSpec(ApiModel):
+    replicas: int
+
+
+class StatefulSet(Object):
+    api_version = "apps/v1"
+
+    spec: StatefulSetSpec
+
+
+class BundledServer(ApiModel):
+    """A bundled server's StatefulSet."""
+
+    name: str
+    namespace: str
+    members: int
+    """The number of members in the revision that is being rolled back to."""
+
+
+class RollbackSettings(Settings):
+    """The settings of the rollback check, which the Helm chart sets."""
+
+    servers: list[BundledServer]
+    """The bundled servers to check."""
+
+
+async def main() -> None:
+    async with connect(FIELD_MANAGER) as kubernetes:
+        for server in load(RollbackSettings).servers:
+            running = await kubernetes.get(StatefulSet, server.name, server.namespace)
+            if running and running.spec.replicas > server.members:
+                raise Misconfigured(
+                    f"{server.name} has {running.spec.replicas} members, and that revision has {server.members}. "
+                    "Nothing was changed. Helm now has a pending rollback: end it by rolling back to the revision "
+                    "that is running, and then upgrade to the earlier image instead."
+                )
+
+
+if __name__ == "__main__":
+    entrypoint.run(main)

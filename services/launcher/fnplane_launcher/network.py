@@ -1,0 +1,199 @@
+"""The settings for a process's listeners and outbound connections."""
+
+import logging
+import socket
+import ssl
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Annotated, Self
+
+import httpx
+from pydantic import AfterValidator, Field, model_validator
+from starlette.types import ASGIApp
+
+from fnplane_contracts.errors import Misconfigured
+from fnplane_core.clients.transports import ReplicaTransport
+from fnplane_core.loops import background, repeat
+from fnplane_core.net.hosts import is_exposed, is_loopback
+from fnplane_core.net.trust import ReloadingTrustContext
+from fnplane_core.server.draining import DrainState
+from fnplane_core.server.listeners import Http2Port, bind, serving
+from fnplane_core.server.tls import ReloadingCertificate
+from fnplane_core.service.metrics_routes import only_metrics
+from fnplane_core.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = httpx.Timeout(8, connect=2)
+_DEFAULT_GRPC_PORT = 10081
+
+
+def _validate_origins(urls: str) -> str:
+    for text in urls.split(","):
+        try:
+            url = httpx.URL(text)
+        except httpx.InvalidURL:
+            url = httpx.URL()
+        if url.scheme not in ("http", "https") or not url.host or url.userinfo or url.raw_path != b"/":
+            raise ValueError("must look like https://HOST[:PORT]")
+    return urls
+
+
+Origins = Annotated[str, AfterValidator(_validate_origins)]
+"""A setting that holds one URL without a path, or several with commas between them."""
+
+
+class ClientSettings(Settings):
+    """The TLS settings for outbound connections."""
+
+    ca_file: Path | None = None
+    """A PEM file of CA certificates to trust instead of the system's.
+
+    It is read again for each new connection. If it becomes invalid, that is logged and the last valid version stays in
+    use.
+    """
+    allow_plaintext: bool = False
+    """Allow traffic without TLS on addresses other than loopback."""
+
+    @cached_property
+    def trust(self) -> ssl.SSLContext:
+        """The TLS context that trusts the CAs in `ca_file` or, without that file, the system's CAs."""
+        return ReloadingTrustContext(self.ca_file, "--ca-file") if self.ca_file else ssl.create_default_context()
+
+    def require_tls(self, setting: str, urls: str) -> None:
+        """Raise `Misconfigured` if any of the URLs is plaintext to another machine, unless plaintext is allowed."""
+        if not self.allow_plaintext and any(map(is_exposed, urls.split(","))):
+            raise Misconfigured(
+                f"{setting}: credentials would cross the network in clear. Use TLS, or --allow-plaintext."
+            )
+
+    def http_client(self, services: Mapping[str, str | httpx.AsyncBaseTransport]) -> httpx.AsyncClient:
+        """Return an HTTP client that reaches each service at `http://<service name>`.
+
+        `services` maps each name to a transport, or to the comma-separated URLs of the service's replicas.
+        """
+        network = httpx.AsyncHTTPTransport(verify=self.trust, limits=httpx.Limits(max_keepalive_connections=32))
+        mounts = {
+            f"http://{name}": ReplicaTransport(target.split(","), network) if isinstance(target, str) else target
+            for name, target in services.items()
+        }
+        return httpx.AsyncClient(transport=network, mounts=mounts, timeout=_TIMEOUT, trust_env=False)
+
+
+class ListenSettings(ClientSettings):
+    """The settings for the ports that a server listens on."""
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8080, ge=0, le=65535)
+    """The main port. 0 selects any free port."""
+    grpc_port: int | None = Field(None, ge=0, le=65535)
+    """The port for gRPC and WebSocket, in `up` and `invocation`.
+
+    The default is 10081 or, if that is taken, a free port.
+    """
+    metrics_port: int | None = Field(None, ge=1, le=65535)
+    """A second port that serves only `/metrics`, without authentication or TLS.
+
+    Callers must not be able to reach it.
+    """
+    domain: str | None = Field(None, pattern=r"^[A-Za-z0-9.-]+$")
+    """The host name by which other machines reach this one. The default is the listening address."""
+    tls_cert: Path | None = None
+    """The PEM certificate with which to serve TLS. It is reloaded when it changes."""
+    tls_key: Path | None = None
+    """The PEM private key of the TLS certificate."""
+    tls_grpc_only: bool = False
+    """Serve TLS only on the gRPC port, for an `invocation` service whose main port is behind a gateway."""
+    shutdown_seconds: int = Field(120, ge=0)
+    """How many seconds open requests may delay a shutdown."""
+    client_timeout_seconds: int = Field(60, ge=1)
+    """How many seconds a client may take to send a request's headers, or pause in sending its body or reading the
+    response.
+
+    After that, the connection is closed.
+    """
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if bool(self.tls_cert) != bool(self.tls_key):
+            raise ValueError("--tls-cert and --tls-key go together.")
+        if not (is_loopback(self.host) or self._main_port_uses_tls or self.allow_plaintext):
+            raise ValueError(
+                f"On {self.host}, credentials would cross the network in clear. "
+                "Give --tls-cert and --tls-key, or --allow-plaintext."
+            )
+        return self
+
+    @property
+    def _main_port_uses_tls(self) -> bool:
+        return bool(self.tls_cert) and not self.tls_grpc_only
+
+    @cached_property
+    def certificate(self) -> ReloadingCertificate | None:
+        return ReloadingCertificate(self.tls_cert, self.tls_key) if self.tls_cert and self.tls_key else None
+
+    @property
+    def public_host(self) -> str:
+        """The host by which others reach this process, with brackets if it is an IPv6 address."""
+        host = self.domain or {"127.0.0.1": "localhost"}.get(self.host, self.host)
+        return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
+
+    def url_of(self, listener: socket.socket) -> str:
+        port = listener.getsockname()[1]
+        secure = self.tls_cert if port == (self.grpc_port or _DEFAULT_GRPC_PORT) else self._main_port_uses_tls
+        return f"{'https' if secure else 'http'}://{self.public_host}:{port}"
+
+    def bind_grpc(self) -> socket.socket:
+        """Bind the gRPC port.
+
+        An explicit port must be free. If the default port is taken, a free one is used, so that a second control plane
+        or replica can still start.
+        """
+        if self.grpc_port is not None or self.port == 0:
+            return bind(self.host, self.grpc_port or 0, "--grpc-port")
+        try:
+            return bind(self.host, _DEFAULT_GRPC_PORT)
+        except Misconfigured:
+            log.warning("Port %d is taken, so gRPC gets a free one. --grpc-port chooses it.", _DEFAULT_GRPC_PORT)
+            return bind(self.host, 0, "--grpc-port")
+
+    @asynccontextmanager
+    async def serving(
+        self,
+        app: ASGIApp,
+        listener: socket.socket,
+        grpc: tuple[ASGIApp, socket.socket] | None,
+        drain: DrainState,
+        *,
+        lame_duck: int = 0,
+    ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
+        """Serve `app` on the main port, with the gRPC and metrics ports if any. Yield a function that drains them."""
+        certificate = self.certificate
+        reload_loops = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
+        tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)
+        async with (
+            background(*reload_loops),
+            self._serving_metrics(app),
+            serving(
+                app,
+                listener,
+                tls if self._main_port_uses_tls else None,
+                grace=self.shutdown_seconds,
+                lame_duck=lame_duck,
+                client_timeout=self.client_timeout_seconds,
+                http2=Http2Port(*grpc, http2_tls) if grpc else None,
+                drain=drain,
+            ) as drain_now,
+        ):
+            yield drain_now
+
+    @asynccontextmanager
+    async def _serving_metrics(self, app: ASGIApp) -> AsyncIterator[None]:
+        async with AsyncExitStack() as stack:
+            if self.metrics_port:
+                listener = stack.enter_context(bind(self.host, self.metrics_port, "FNPLANE_METRICS_PORT"))
+                await stack.enter_async_context(serving(only_metrics(app), listener, None, grace=1))
+            yield

@@ -1,0 +1,100 @@
+"""Makes size-limited HTTP requests to the hosts that a chart names, through the egress guard."""
+
+import re
+from base64 import b64encode
+from collections.abc import Mapping
+from contextlib import aclosing
+from dataclasses import dataclass
+
+import httpx
+
+from fnplane_contracts.chart_validation import RegistryAuthConfig
+from fnplane_core.net.egress import EgressDenied
+from fnplane_reval.errors import FetchError
+
+DENIED_STATUSES = (401, 403, 404)
+"""The statuses after which the next credential is tried. Many hosts respond with 404 to hide private content."""
+
+_MAX_REDIRECTS = 10
+_NGC_HOSTS = ("nvcr.io", "helm.ngc.nvidia.com", "api.ngc.nvidia.com")
+_TIMEOUT = httpx.Timeout(30, connect=10)
+
+
+@dataclass(frozen=True)
+class FetchResponse:
+    status: int
+    headers: httpx.Headers
+    body: bytes
+
+
+def authorizations_for(host: str, credentials: RegistryAuthConfig, api_key: str) -> list[str | None]:
+    """Return the Authorization header values to try for a host, in order. The last is None, for anonymous access."""
+    ngc = [b64encode(f"$oauthtoken:{api_key}".encode()).decode()] if api_key and host in _NGC_HOSTS else []
+    well_formed = (
+        encoded for encoded in [*ngc, *credentials.credentials_for(host)] if re.fullmatch(r"[A-Za-z0-9+/]+=*", encoded)
+    )
+    return [*(f"Basic {encoded}" for encoded in dict.fromkeys(well_formed)), None]
+
+
+def status_error(host: str, status: int, credential_kind: str) -> FetchError:
+    """Return the FetchError for an unsuccessful status, with advice on what to check."""
+    fix = f"Check the name and version, and the account's {credential_kind} registry credential for {host}."
+    return FetchError(f"{host} answered {status}. {fix if status in DENIED_STATUSES else 'Try again later.'}")
+
+
+class Fetcher:
+    """An HTTP client that follows redirects itself, and requires HTTPS except for the listed registries."""
+
+    def __init__(self, http: httpx.AsyncClient, plain_hosts: frozenset[str]) -> None:
+        self._http = http
+        self._plain_hosts = plain_hosts
+
+    def origin_of(self, registry: str) -> str:
+        return f"{'http' if registry in self._plain_hosts else 'https'}://{registry}"
+
+    async def get(
+        self, url: str | httpx.URL, authorization: str | None, limit: int, headers: Mapping[str, str] | None = None
+    ) -> FetchResponse:
+        """GET a URL, following redirects. Raise FetchError if no response can be had.
+
+        The body is not decompressed, and reading stops at the first chunk that takes it past `limit` bytes.
+        """
+        request_headers = {"accept-encoding": "identity", **(headers or {})}
+        request_headers |= {"authorization": authorization} if authorization else {}
+        host = "The host"
+        try:
+            request = self._http.build_request("GET", url, headers=request_headers, timeout=_TIMEOUT)
+            for _ in range(_MAX_REDIRECTS + 1):
+                host = request.url.netloc.decode()
+                if request.url.scheme != "https" and host not in self._plain_hosts:
+                    raise FetchError(f"It leads to {host} without HTTPS. Serve it over HTTPS.")
+                if (request.url.port or 0) > 65535:
+                    raise FetchError(f"{host} has no such port. Correct the address.")
+                async with aclosing(await self._http.send(request, stream=True)) as response:
+                    if response.next_request is None:
+                        return FetchResponse(response.status_code, response.headers, await _read_body(response, limit))
+                    request = response.next_request  # httpx drops the Authorization header if the origin changes.
+        except EgressDenied as error:
+            raise FetchError(str(error)) from None
+        except (httpx.InvalidURL, UnicodeError):
+            raise FetchError("It leads to an address that is not valid. Correct the address.") from None
+        except httpx.HTTPError as error:
+            raise FetchError(_unreachable_message(host, error)) from None
+        raise FetchError(f"It is redirected more than {_MAX_REDIRECTS} times. Give its final address.")
+
+
+async def _read_body(response: httpx.Response, limit: int) -> bytes:
+    body = bytearray()
+    if response.is_success:
+        async for chunk in response.aiter_raw():
+            body += chunk
+            if len(body) > limit:
+                break
+    return bytes(body)
+
+
+def _unreachable_message(host: str, error: httpx.HTTPError) -> str:
+    if isinstance(error, httpx.ConnectError) and re.search("WRONG_VERSION_NUMBER|RECORD_LAYER", str(error)):
+        return f"{host} does not speak HTTPS. An operator can list a registry in FNPLANE_PLAIN_HTTP_REGISTRIES."
+    reason = str(error) if isinstance(error, httpx.ConnectError) else type(error).__name__
+    return f"{host} cannot be reached ({reason}). Check the address, or try again later."

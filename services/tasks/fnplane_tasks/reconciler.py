@@ -1,0 +1,183 @@
+"""The reconciler that keeps a workload in `icms` for each unfinished task, and purges tasks after their end."""
+
+from contextlib import suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from uuid import UUID
+
+from fnplane_contracts.artifacts import artifacts_of
+from fnplane_contracts.errors import NotFound, Unavailable
+from fnplane_contracts.workloads import Launch, Placement, TaskLaunch, WorkloadSpec, pull_secrets_path, registry_of
+from fnplane_core.clients.api import AccountsClient, TelemetriesClient
+from fnplane_core.clients.ess import EssClient
+from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clock import Clock
+from fnplane_core.loops import Reconciler
+from fnplane_core.store.expiry import ExpiryClock
+from fnplane_core.store.quota import Quota
+from fnplane_tasks import lifecycle
+from fnplane_tasks.archives import ResultArchives
+from fnplane_tasks.store import NEVER, Task, TaskIndexEntry, TaskStore, secrets_path
+from fnplane_tasks.timers import StatusTimers
+
+_RESYNC_SECONDS = 30
+_REQUEUE_NOW = 0.0
+_ORPHAN_GRACE = timedelta(minutes=5)
+_DEFAULT_RETENTION = timedelta(days=7)
+
+
+@dataclass
+class TaskReconciler:
+    """Drives each task from its launch to its purge."""
+
+    store: TaskStore
+    quota: Quota
+    archives: ResultArchives
+    accounts: AccountsClient
+    icms: IcmsClient
+    ess: EssClient
+    telemetries: TelemetriesClient
+    retention: timedelta | None
+    """How long after its end any task is purged. If None, only the tasks without stored files are purged."""
+    clock: Clock
+    _expiry_clock: ExpiryClock = field(default_factory=ExpiryClock)
+    _timers: StatusTimers = field(default_factory=StatusTimers)
+
+    @cached_property
+    def loop(self) -> Reconciler[UUID]:
+        return Reconciler("Running tasks", self.reconcile, self._due_task_ids, every=_RESYNC_SECONDS)
+
+    async def reconcile(self, task_id: UUID) -> float | None:
+        """Take a task's next step. Return the seconds until its next pass, or None to wait for a change or a resync."""
+        try:
+            return await self._reconcile(task_id)
+        except Unavailable:
+            self._timers.interrupt(task_id)
+            raise
+
+    async def _reconcile(self, task_id: UUID) -> float | None:
+        entry, now = await self.store.get_index_entry(task_id), self._expiry_clock.now()
+        if entry is None:
+            return None
+        task = await self.store.tasks.get(entry.account, task_id)
+        if entry.erasing or (task is None and now - entry.since > _ORPHAN_GRACE):
+            await self.erase(entry)
+        elif task and not task.status.is_final:
+            return await self._sync_workload(task)
+        elif task and (entry.rests_until is None or task.awaits_files):
+            return await self._stop(task, entry)
+        elif task and entry.has_expired(now, self.retention):
+            await self._expire(task, entry)
+        return None
+
+    async def erase(self, entry: TaskIndexEntry) -> None:
+        """Delete a task with its workload, secrets, results and index entry. This is idempotent."""
+        id = entry.task_id
+        await self.store.tasks.discard(entry.account, id)
+        await self._release_quota_and_secrets(entry)
+        await self.icms.remove_workload(id, id)
+        await self.telemetries.release(entry.account, id)
+        await self.archives.remove(id)
+        for result in await self.store.results.list(id):
+            await self.store.results.delete(result)
+        await self.store.index.discard(entry.bucket, id)
+
+    async def _due_task_ids(self) -> list[UUID]:
+        self._timers.keep_only(due := await self.store.due_task_ids(self._expiry_clock.now(), self.retention))
+        return due
+
+    async def _stop(self, task: Task, entry: TaskIndexEntry) -> float | None:
+        """Stop an ended task's instance.
+
+        Once the instance has stored its files and exited, schedule the task's expiry.
+        """
+        await self.icms.remove_workload(task.id, task.id)
+        if task.definition.telemetries:
+            await self.telemetries.release(task.account, task.id)
+        if task.awaits_files:
+            if any(workload.instances for workload in await self.icms.fleet(task.id)):
+                return None  # `icms` sends a notification when the instance has ended.
+            await self.store.tasks.replace(lifecycle.mark_instance_gone(task))
+            return _REQUEUE_NOW
+        rests_until = task.changes[-1].at + (_DEFAULT_RETENTION if self.retention is None else self.retention)
+        await self.store.index.replace(entry.changed(rests_until=rests_until))
+        return None
+
+    async def _expire(self, task: Task, entry: TaskIndexEntry) -> None:
+        """Purge an expired task, unless it is kept for its files.
+
+        A kept task loses only its place in the quota, its secrets and its orphaned uploads.
+        """
+        kept = entry.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
+        archive_ids = {result.id for result in await self.store.results_of(task) if result.has_archive}
+        if archive_ids and not kept.has_expired(self._expiry_clock.now(), self.retention):
+            await self._release_quota_and_secrets(entry)
+            await self.archives.remove_orphans(task.id, archive_ids)
+            await self.store.index.replace(kept)
+        else:
+            await self.erase(entry)
+
+    async def _release_quota_and_secrets(self, entry: TaskIndexEntry) -> None:
+        """Stop counting a task against its account's quota, and delete its secrets."""
+        await self.quota.release(entry.account, str(entry.task_id))
+        with suppress(NotFound):
+            await self.ess.delete(secrets_path(entry.task_id))
+
+    async def _sync_workload(self, task: Task) -> float | None:
+        """Create or update an unfinished task's workload, and update the task from that workload and its time limit."""
+        # `icms` remembers that an ended task's workload was removed and ignores a late put, so a task never runs twice.
+        workload = next(iter(await self.icms.fleet(task.id)), None)
+        # `api` is called only until the workload exists, so that a running task is still tracked while `api` is down.
+        generation = (
+            workload.spec.launch.account_generation if workload else await self.accounts.generation(task.account)
+        )
+        if generation is None:  # The account was deleted while the task was being launched.
+            return None
+        spec = _workload_spec(task, generation)
+        if workload is None or workload.spec.generation < spec.generation:
+            await self.icms.put_workload(task.id, spec)  # `icms` then sends a notification.
+            return None
+        now, seconds_left = self.clock(), None
+        updated = lifecycle.apply_workload(task, workload, now)
+        if limit := lifecycle.time_limit(updated):
+            updated, seconds_left = self._timers.check(updated, limit, now)
+            if seconds_left <= 0:
+                updated = lifecycle.mark_timed_out(updated, limit, now)
+        if updated != task:
+            await self.store.tasks.replace(updated)
+            return _REQUEUE_NOW
+        return seconds_left
+
+
+def _workload_spec(task: Task, account_generation: int) -> WorkloadSpec:
+    """Return the single-instance workload that runs a task. The task's id serves as its function and version id."""
+    definition, gpu_spec = task.definition, task.definition.gpu_specification
+    image, chart = definition.container_image or "", definition.chart
+    pull_secrets = pull_secrets_path(task.account, registry_of(image))
+    return WorkloadSpec(
+        deployment_id=task.id,
+        generation=task.secrets_revision + 1,
+        min_instances=1,
+        max_instances=1,
+        launch=Launch(
+            account=task.account,
+            account_generation=account_generation,
+            function_id=task.id,
+            version_id=task.id,
+            function_name=definition.name,
+            image=image,
+            chart=chart,
+            args=definition.container_args or "",
+            environment={variable.key: variable.value for variable in definition.container_environment or ()},
+            drain_timeout=definition.termination_grace_period_duration,
+            secrets_path=task.secrets_path if task.secret_names else None,
+            secrets_revision=task.secrets_revision,
+            pull_secrets_path=None if definition.is_process or chart else pull_secrets,
+            artifacts=artifacts_of(definition.models, definition.resources),
+            volumes=gpu_spec.volumes or [],
+            telemetries=definition.telemetries,
+            task=TaskLaunch(uploads=definition.uploads),
+        ),
+        placement=Placement.from_request(gpu_spec),
+    )

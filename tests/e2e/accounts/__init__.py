@@ -1,0 +1,1 @@
+"""End-to-end tests of accounts, credentials, authorization, sharing and usage."""

@@ -1,0 +1,1 @@
+"""End-to-end tests of calls to functions over HTTP, gRPC, WebSocket and the OpenAI API."""

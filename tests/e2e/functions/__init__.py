@@ -1,0 +1,1 @@
+"""End-to-end tests of defining, deploying, scaling and observing functions."""

@@ -1,0 +1,1 @@
+"""End-to-end tests of running the control plane: start-up, shutdown, backups and faults."""

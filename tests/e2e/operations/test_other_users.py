@@ -1,0 +1,96 @@
+"""Tests that other Unix users of the machine get no admin access to an `fnplane up` that listens on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+from functools import partial
+
+import pytest
+
+from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from fnplane_core.server.loopback import peer_uid
+from tests.support.commands import FNPLANE, Up, error_line, fnplane
+from tests.support.plane import ok
+from tests.support.servers.programs import install_debian_packages
+
+OWNER, OTHER_USER = 41001, 41002
+
+
+def as_user(uid):
+    """Return a command prefix that runs a program as the user `uid`.
+
+    The program keeps its access to all files, because the checkout may be in root's home directory.
+    """
+    keep = "+dac_override"
+    return ["setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups", "--inh-caps", keep, "--ambient-caps", keep]
+
+
+def status_for(uid, url, *options):
+    command = [
+        *as_user(uid),
+        "curl",
+        "-q",
+        "--silent",
+        "--noproxy",
+        "*",
+        "--write-out",
+        "\n%{http_code}",
+        url,
+        *options,
+    ]
+    return int(subprocess.run(command, capture_output=True, text=True, check=True).stdout.rpartition("\n")[2])
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("host", ["127.0.0.1", "::1"])
+def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
+    install_debian_packages({"curl": "curl", "setpriv": "util-linux"})
+    up = Up(tmp_path, "--host", host, program=[*as_user(OWNER), *FNPLANE], PYTHONDONTWRITEBYTECODE=1)
+    try:
+        url = up.launch().until_output_matches(r"is up at (\S+),")[1]
+        owner = ("-H", f"Key-Issuer-Id: {FUNCTIONS_SERVICE}", "-H", "Key-Owner-Id: me")
+        page = ("-H", f"Origin: {url}", "-H", "Sec-Fetch-Site: same-origin", "-H", "Fnplane-Console: 1")
+        for uid, allowed in [(OWNER, True), (0, True), (OTHER_USER, False)]:
+            get_status = partial(status_for, uid)
+            assert get_status(f"{url}/v1/admin/keys", "-X", "POST") == (200 if allowed else 403)
+            assert get_status(f"{url}/v1/keys", *owner) == (200 if allowed else 403)
+            assert get_status(f"{url}/ui/session", "--json", json.dumps({}), *page) in (
+                (200, 204) if allowed else (403,)
+            )
+        secret = (up.data_dir / "bootstrap-secret").read_text().strip()
+        assert status_for(OTHER_USER, f"{url}/v1/admin/keys", "-XPOST", "-H", f"Authorization: Bearer {secret}") == 200
+        up.stop()
+    finally:
+        up.kill()
+
+
+def test_a_connection_has_a_user_only_while_its_client_has_it_open():
+    """Linux reports a closed socket as root's, which would admit anyone who sent a request and then disconnected."""
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        client = socket.create_connection(server.getsockname())
+        accepted, peer = server.accept()
+        with accepted:
+            assert peer_uid(peer, server.getsockname()) == os.geteuid()
+            client.shutdown(socket.SHUT_WR)
+            assert peer_uid(peer, server.getsockname()) == os.geteuid()
+            client.close()
+            assert peer_uid(peer, server.getsockname()) is None
+        assert peer_uid(server.getsockname(), ("127.0.0.1", 1)) is None, "A listener is not a client."
+
+
+def test_no_other_process_can_impersonate_up_on_localhost(tmp_path):
+    """`localhost` resolves to `::1` first, so another user's server there would receive the owner's credentials."""
+    with Up(tmp_path) as up:
+        port = int(up.settings["port"])
+        with pytest.raises(OSError, match="in use"):
+            socket.create_server(("::1", port), family=socket.AF_INET6)
+        ok(up.plane.anonymous.get(f"http://localhost:{port}/health"))
+        up.stop()
+    with socket.create_server(("::1", port), family=socket.AF_INET6):
+        assert "on ::1" in error_line(fnplane("up", "--data-dir", up.data_dir, "--port", port, "--grpc-port", 0))
+    with socket.create_server(("127.0.0.1", port)) as squatter:
+        assert "is not running" in fnplane("list", "--data-dir", up.data_dir).stderr
+        squatter.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            squatter.accept()

@@ -1,0 +1,1 @@
+"""Property-based tests, fuzzing of the API, and tests of the default limits."""

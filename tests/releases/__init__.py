@@ -1,0 +1,1 @@
+"""Tests of compatibility with the data, schemas and routes of earlier releases."""

@@ -1,0 +1,14 @@
+"""Obtains a worker's NATS credentials in the way that an agent does."""
+
+from fnplane_core.bus import auth_callout
+from fnplane_core.identity.clusters import sign_host_token
+from fnplane_relay.protocol.subjects import WorkerAddress
+from tests.support.plane import bearer, ok
+
+
+def worker_credentials(plane, identity, function):
+    """Return a bus address and a NATS token for a worker of the function's first instance."""
+    instance = function.instances()[0]["instanceId"]
+    path = f"/v1/agent/clusters/{identity.cluster_id}/instances/{instance}/assertions/bus"
+    granted = plane.anonymous.post(path, headers=bearer(sign_host_token(identity.key, identity.cluster_id)))
+    return WorkerAddress(function.version_id, instance, "boot"), auth_callout.WORKER + ok(granted)["token"]

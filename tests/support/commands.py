@@ -1,0 +1,132 @@
+"""Runs the `fnplane` command as a subprocess, either to completion or as a daemon."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.support.plane import Plane, processes_in
+from tests.support.waiting import DEADLINE, until
+
+FNPLANE = [sys.executable, "-m", "fnplane"]
+
+
+def environment(**settings):
+    """Return the environment for a child process: this process's, without the developer's own fnplane settings.
+
+    Each lower-case keyword becomes an `FNPLANE_` variable. Upper-case keywords are set as they are.
+    """
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(("FNPLANE_", "VAULT_"))}
+    inherited["DOCKER_HOST"] = "unix:///nonexistent"  # No test may touch the developer's own Docker engine.
+    # Hide the developer's saved contexts and any `fnplane up` that the developer is running.
+    inherited |= {"FNPLANE_PLANE": "local", "XDG_STATE_HOME": os.devnull}
+    return inherited | {name if name.isupper() else f"FNPLANE_{name.upper()}": str(it) for name, it in settings.items()}
+
+
+def fnplane(*arguments, **settings):
+    """Run an `fnplane` command to completion, and return the finished process with its output."""
+    command = [*FNPLANE, *map(str, arguments)]
+    return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, timeout=4 * DEADLINE)
+
+
+def error_line(result):
+    """Assert that a command exited with code 1 and one line on stderr, and return that line."""
+    assert result.returncode == 1, result
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+class Daemon:
+    """A command that runs in the background until it is stopped, with its output captured in a file."""
+
+    def __init__(self, directory, *arguments, program=FNPLANE, **settings):
+        self.directory = directory
+        self.command = [*map(str, program), *map(str, arguments)]
+        self.settings = settings
+        self.process = None
+
+    @property
+    def output(self):
+        return self._log.read_text()
+
+    def start(self):
+        with tempfile.NamedTemporaryFile(dir=self.directory, suffix=".log", delete=False) as log:
+            self._log = Path(log.name)
+            self.process = subprocess.Popen(
+                self.command, env=environment(**self.settings), cwd=self.directory, stdout=log, stderr=log
+            )
+        return self
+
+    def until_output_matches(self, pattern):
+        """Wait until the output matches a regular expression, and return the match. Fail if the process exits first."""
+        until(lambda: re.search(pattern, self.output) or self.process.poll() is not None, within=2 * DEADLINE)
+        match = re.search(pattern, self.output)
+        assert match, self.output
+        return match
+
+    def stop(self):
+        self.process.terminate()
+        self.until_stopped()
+
+    def until_stopped(self):
+        """Wait for the process to exit, and assert that it exited with code 0 and logged no traceback."""
+        assert self.process.wait(DEADLINE) == 0, self.output
+        assert "Traceback" not in self.output, self.output
+
+    def kill(self):
+        if self.process:
+            self.process.kill()
+            self.process.wait()
+
+
+def kill_all_in(directory):
+    """Kill every process whose working directory is under `directory`, to clean up after a failed test.
+
+    Each test has its own directory, so no other process is affected.
+    """
+    for process in processes_in(directory):
+        with suppress(psutil.Error):
+            process.kill()
+
+
+class Up(Daemon):
+    """An `fnplane up` process. It keeps its port across restarts, so its `plane` client stays usable."""
+
+    def __init__(self, directory, *arguments, **settings):
+        self.data_dir = directory / "data"
+        super().__init__(directory, "up", "--data-dir", self.data_dir, *arguments, **{"port": 0} | settings)
+        self.plane = None
+
+    def launch(self):
+        """Start the process unless it is already running, without waiting for it to be ready."""
+        return self if self.process and self.process.poll() is None else super().start()
+
+    def start(self):
+        self.launch()
+        self.settings["port"] = self.until_output_matches(r"is up at \S+:(\d+)")[1]
+        self.plane = self.plane or self.connect()
+        return self
+
+    def connect(self):
+        secret = (self.data_dir / "bootstrap-secret").read_text().strip()
+        return Plane(f"http://127.0.0.1:{self.settings['port']}", self.directory, bootstrap_secret=secret)
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.kill()
+            raise
+
+    def __exit__(self, *_):
+        self.kill()
+        kill_all_in(self.directory)
+        self.plane.close()
+
+
+FAST_SCALING = {"scaling_step_seconds": 1, "scaling_sample_seconds": 1}

@@ -1,0 +1,1 @@
+"""The harness that runs docker-compose.yaml, and stand-ins for its images."""

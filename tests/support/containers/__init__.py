@@ -1,0 +1,1 @@
+"""Private container engines, registries and images for tests."""

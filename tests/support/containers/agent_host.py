@@ -1,0 +1,86 @@
+"""A simulated machine with a container engine and an agent, linked to the control plane's host."""
+
+import base64
+import shlex
+from contextlib import ExitStack
+
+from tests.support.commands import Daemon, fnplane
+from tests.support.containers.engine import DockerEngine
+from tests.support.network import ip
+from tests.support.plane import ok
+from tests.support.waiting import until
+
+
+class AgentHost(ExitStack):
+    """A network namespace that runs a container engine and, after `join`, an agent.
+
+    Its address is `subnet`.2, and the control plane's host is `subnet`.1. It can reach every address of that host, and
+    nothing else.
+    """
+
+    def __init__(self, plane_host, directory, name="box", subnet="10.78.0", engine=DockerEngine, registries=()):
+        super().__init__()
+        self.name, self.address = name, f"{subnet}.2"
+        self.directory = directory / name
+        self.data_dir = self.directory / "data"
+        self.engine = engine(registries)
+        self._plane_host, self._gateway = plane_host, f"{subnet}.1"
+
+    def __enter__(self):
+        self.directory.mkdir()
+        self.enter_context(self.engine)
+        self._plane_host.wire(self._gateway, self.engine.host, self.address, link=self.name)
+        self.callback(self._link, "delete", self.name)
+        self.reconnect()
+        return self
+
+    def join(self, up, *options, **settings):
+        """Register this host as a cluster, start its agent, and wait until the cluster is ready.
+
+        `options` go to `fnplane cluster register`. The agent runs the command that registration prints, with
+        `settings`.
+        """
+        self._plane = up.plane
+        registered = fnplane(
+            "cluster", "register", self.name, "--runtime", "docker", "--data-dir", up.data_dir, *options
+        )
+        assert registered.returncode == 0, registered.stderr
+        key, _, *arguments = shlex.split(registered.stdout)
+        host_settings = {
+            "cluster_key": key.partition("=")[2],
+            "data_dir": self.data_dir,
+            "DOCKER_HOST": self.engine.url,
+        }
+        self.agent = Daemon(self.directory, *arguments, **host_settings | settings)
+        self.callback(self.agent.kill)
+        self.start_agent()
+        until(lambda: self.cluster()["status"] == "READY")
+        return self
+
+    def start_agent(self):
+        with self.engine.host.entered():
+            self.agent.start().until_output_matches("has started")
+
+    def cluster(self):
+        """Return this host's cluster as the API lists it."""
+        clusters = ok(self._plane.http.get("/v1/accounts/nvcf-default/clusters"))
+        return next(cluster for cluster in clusters if cluster["clusterName"] == self.name)
+
+    def cut_off(self):
+        self._link("set", self.name, "down")
+
+    def reconnect(self):
+        self._link("set", self.name, "up")
+        with self.engine.host.entered():
+            ip("route", "replace", "default", "via", self._gateway)
+
+    def _link(self, *arguments):
+        with self.engine.host.entered():
+            ip("link", *arguments)
+
+
+def add_registry_credential(plane, registry, user, password, **request):
+    """Add a container registry credential to an account, and return the credential."""
+    secret = {"name": user, "value": base64.b64encode(f"{user}:{password}".encode()).decode()}
+    body = {"registryHostname": registry.host, "secret": secret, "artifactTypes": ["CONTAINER"]}
+    return ok(plane.http.post("/v2/nvcf/registry-credentials", json=body, **request))["registryCredential"]

@@ -1,0 +1,1 @@
+"""A real one-node Kubernetes for tests, and builders of Kubernetes objects."""

@@ -1,0 +1,1 @@
+"""Builders and servers of charts, for tests of chart validation."""

@@ -1,0 +1,22 @@
+"""A sample record for tests of the SQLite store, and a search for it in the raw files."""
+
+import re
+
+from fnplane_core.store import Migration, Record, Schema
+
+
+class Note(Record):
+    table_name = "note"
+    partition_key = ("id",)
+
+    id: str
+    text: str = ""
+
+
+SCHEMA = Schema("tests", (Migration(1, adds=(Note,)),))
+
+
+def notes_on_disk(store):
+    """Return the numbers of the notes whose text appears anywhere in the store's raw files."""
+    raw = b"".join(path.read_bytes() for path in store.path.parent.glob("store.db*"))
+    return {int(number) for number in re.findall(rb"<note (\d+)>", raw)}

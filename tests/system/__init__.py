@@ -1,0 +1,1 @@
+"""Tests that need real container engines, Kubernetes or Helm, and the fault drill."""

@@ -1,0 +1,1 @@
+"""Tests of docker-compose.yaml and the Dockerfiles. They need root."""

@@ -1,0 +1,1 @@
+"""Tests of the container runtime on Docker and Podman, and of the systemd units."""

@@ -1,0 +1,166 @@
+"""The reliability promises, each as a function that yields the violations in a history.
+
+A promise's docstring is its label in the report. No promise depends on how long anything took.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+
+from tests.system.drill.history import (
+    CALL_PATH,
+    CONNECTION_BROKEN,
+    NO_RESPONSE,
+    Action,
+    Call,
+    Fault,
+    History,
+    Run,
+    Write,
+)
+
+_DETECTION_SECONDS = (
+    1.0  # A dead part may still be sent calls for this long, until its peers see its connections close.
+)
+_SERVERS = ("cassandra", "nats", "vault")
+
+PROMISES: dict[str, Callable[[History], Iterator[str]]] = {}
+
+
+def promise(check):
+    PROMISES[check.__doc__] = check
+    return check
+
+
+def violations(history: History) -> dict[str, list[str]]:
+    """Map the label of each broken promise to its violations."""
+    return {name: found for name, check in PROMISES.items() if (found := list(check(history)))}
+
+
+@promise
+def one_outcome(history):
+    """Every call has one outcome: its own response, or a visible failure"""
+    outcomes = Counter(call.id for call in history.calls if call.status != NO_RESPONSE)
+    ran = {run.call for run in history.runs}
+    yield from (f"{id} has {outcomes[id]} outcomes" for id in history.sent if outcomes[id] != 1)
+    yield from (f"{id} ran, and nobody sent it" for id in ran - set(history.sent))
+    for call in history.calls:
+        if not call.failed and (call.answer != call.id or call.id not in ran):
+            yield f"{call.id} got the response {call.answer!r}, and {'ran' if call.id in ran else 'never ran'}"
+        if call.failed and "did not run" in call.answer and call.id in ran:
+            yield f"{call.id} ran, and its caller was told that it had not"
+
+
+@promise
+def nothing_runs_twice(history):
+    """No call or task runs twice"""
+    starts = Counter([*(run.call for run in history.runs), *history.task_starts])
+    yield from (f"{id} ran {count} times" for id, count in starts.items() if count > 1)
+
+
+@promise
+def only_victim_calls_fail(history):
+    """Only calls that passed through the victim fail"""
+    runs = {run.call: run for run in history.runs}
+    for call in history.calls:
+        if call.failed and not any(could_affect_call(fault, call, runs.get(call.id)) for fault in history.faults):
+            yield f"{call.id} failed {_describe_timing(history, call)}: {call.status} {call.answer}"
+
+
+def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
+    """Return whether the call may have passed through a victim of the fault while the fault was in effect.
+
+    If the call never ran, only its gateway is known, so any other victim on the call path may have had it.
+    """
+    if fault.role not in CALL_PATH or (fault.action is Action.STOP and fault.role != "nats"):
+        return False
+    is_dead = fault.action in (Action.STOP, Action.KILL)
+    if call.ended < fault.began or call.began > (fault.struck + _DETECTION_SECONDS if is_dead else fault.settled):
+        return False
+    if fault.role == "gateway":
+        return call.gateway in fault.victims
+    return run is None or not (fault.victims | fault.clients).isdisjoint({run.door, run.cluster, run.instance})
+
+
+@promise
+def concurrency_within_limit(history):
+    """No instance runs more calls at once than its limit"""
+    running = defaultdict(list)
+    for run in sorted(history.runs, key=lambda run: run.began):
+        running[run.instance] = [other for other in running[run.instance] if other.ended > run.began] + [run]
+        if len(running[run.instance]) > history.limit:
+            yield f"{run.instance} ran {', '.join(it.call for it in running[run.instance])} at once"
+
+
+@promise
+def writes_are_durable(history):
+    """Every acknowledged write is stored"""
+    # A failed write may have been applied anyway. Writes to one subject are sent one at a time, so their order is
+    # known.
+    possible = defaultdict(lambda: {None})
+    for write in history.writes:
+        possible[write.subject] = {write.value} | (set() if write.acknowledged else possible[write.subject])
+    for subject in possible.keys() | history.stored.keys():
+        if (value := history.stored.get(subject)) not in possible[subject]:
+            yield f"{subject} is {value}, and should be {' or '.join(map(str, possible[subject]))}"
+
+
+@promise
+def management_fails_only_under_fault(history):
+    """Management requests fail only under a fault, and get 503 in an outage"""
+    for write in history.writes:
+        if not write.acknowledged and not any(_may_fail(fault, write) for fault in history.faults):
+            yield f"{write.subject} failed {_describe_timing(history, write)}: {write.status} {write.answer}"
+    yield from (f"{it.management} after {it}" for it in history.faults if it.management not in (None, 503))
+
+
+def _may_fail(fault: Fault, write: Write) -> bool:
+    is_graceful = fault.action is Action.STOP and fault.role not in _SERVERS
+    return (
+        write.status in (CONNECTION_BROKEN, 502, 503) and not is_graceful and fault.overlaps(write.began, write.ended)
+    )
+
+
+@promise
+def instances_survive(history):
+    """No instance is removed unless it is a victim or is on a lost cluster"""
+    for fault in history.faults:
+        for instance, cluster in fault.removed:
+            if (cluster if fault.action is Action.LOSE else instance) not in fault.victims:
+                yield f"{instance} was removed after {fault}"
+
+
+@promise
+def no_orphans(history):
+    """Each wanted instance has one record, one process and one claim, and there are no others"""
+    for function, count in history.headcounts.items():
+        if count.wanted != len(count.listed) or sorted(count.listed) != sorted(count.processes):
+            yield f"{function} wants {count.wanted}, lists {sorted(count.listed)} and runs {sorted(count.processes)}"
+    if history.claimed != (wanted := sum(count.wanted for count in history.headcounts.values())):
+        yield f"the clusters have allocated {history.claimed}, and {wanted} are wanted"
+
+
+@promise
+def revoked_keys_are_refused(history):
+    """Every replica eventually refuses a revoked key, and keeps refusing it"""
+    results = defaultdict(list)
+    for key_check in sorted(history.verdicts, key=lambda key_check: key_check.asked):
+        results[key_check.key, key_check.door].append(key_check.accepted)
+    for key in (revocation.subject for revocation in history.revocations):
+        for frontend in history.doors:
+            if all(accepted := results[key, frontend]):
+                yield f"{frontend} never refused {key}"
+            elif any(accepted[accepted.index(False) :]):
+                yield f"{frontend} accepted {key} after refusing it"
+
+
+@promise
+def recovers(history):
+    """The control plane recovers from every fault by itself, and logs no traceback"""
+    yield from history.mishaps
+
+
+def _describe_timing(history: History, request: Call | Write) -> str:
+    for fault in history.faults:
+        if fault.overlaps(request.began, request.ended):
+            return f"when sent {request.began - fault.began:.1f} s into `{fault}`"
+    return "under no fault"

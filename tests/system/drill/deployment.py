@@ -1,0 +1,109 @@
+"""The deployment under test: two replicas of every service and the gateway, three NATS servers and two clusters."""
+
+import random
+import shutil
+from contextlib import ExitStack, contextmanager
+
+from tests.support.commands import fnplane
+from tests.support.distributed_stack import DistributedStack
+from tests.support.network import NamespaceHost
+from tests.support.plane import bearer
+from tests.support.servers import VaultServer
+from tests.support.servers.cassandra import CassandraMember
+from tests.support.servers.process import run_in_parallel
+from tests.support.waiting import DEADLINE, until
+from tests.system.drill.firewall import Firewall
+from tests.system.drill.parts import DaemonPart, ServerPart
+from tests.system.drill.requests import send_request
+
+CLUSTERS = ("east", "west")
+SILENCE_SECONDS = 20
+
+
+class DrillDeployment(DistributedStack):
+    """A distributed stack whose processes are listed in `parts` by role, as targets for faults.
+
+    With a firewall, the parts can also be cut off from the network.
+    """
+
+    def __init__(self, directory, cassandra, vault, firewall=None, **settings):
+        super().__init__(directory, cassandra, vault, gateways=2, buses=3, **settings)
+        self.firewall = firewall
+        self.parts = {}
+        self.add_parts(ServerPart, "nats", self.buses)
+        for service, daemons in self.replicas.items():
+            self.add_parts(DaemonPart, service, daemons)
+        for frontend in self.parts["invocation"]:
+            # Calls carry the frontend's region, so the function can record which replica sent each one.
+            frontend.daemon.settings |= {"region": frontend.name, "grpc_port": 0}
+
+    def add_parts(self, kind, role, targets, names=None):
+        names = names or [f"{role}-{number + 1}" for number in range(len(targets))]
+        self.parts[role] = [kind(name, thing) for name, thing in zip(names, targets, strict=True)]
+        for part in self.parts[role] if self.firewall else ():
+            part.run_by(self.firewall.launcher(part.name))
+
+    def _add_hosts(self):
+        agents = [self.register_host(name, "--server", self.settings["gateway_url"]) for name in CLUSTERS]
+        self.add_parts(DaemonPart, "agent", agents, CLUSTERS)
+        for agent in agents:
+            agent.settings["keep_instances"] = True
+            agent.start()
+        self.until_healthy()
+
+    @property
+    def all_parts(self):
+        return [part for parts in self.parts.values() for part in parts]
+
+    def until_healthy(self, *also):
+        for part in (*also, *(part for part in self.all_parts if isinstance(part, DaemonPart))):
+            until(part.is_healthy, within=2 * DEADLINE, every=0.2)
+
+    def request(self, method, path, body=None, headers=None):
+        """Send a request as the admin through a random gateway, preferring one that is not being stopped."""
+        gateways = sorted(self.parts["gateway"], key=lambda gateway: (gateway.is_leaving, random.random()))
+        return send_request(gateways, method, path, bearer(self.plane.token) | (headers or {}), body)
+
+    def cutting(self, parts):
+        return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
+
+    def clients_of(self, parts):
+        """Return the names of the frontends and agents that have a connection to one of `parts`."""
+        endpoints = {endpoint for part in parts for endpoint in part.endpoints}
+        bus_clients = self.parts["invocation"] + self.parts["agent"]
+        return frozenset(
+            it.name for it in bus_clients if endpoints & {each.raddr for each in it.process.net_connections()}
+        )
+
+
+@contextmanager
+def full_deployment(directory):
+    """Yield a deployment with its own three-node Cassandra ring, vault and firewall.
+
+    It runs in a new network namespace, which this thread is in for the duration of the block.
+    """
+    with ExitStack() as stack:
+        host = NamespaceHost()
+        stack.callback(host.close)
+        stack.enter_context(host.entered())
+        ring, vault = CassandraMember.ring(3), VaultServer()
+        for member in ring:
+            stack.callback(member.remove)
+        settings = {
+            "store": ",".join([ring[0].url, *(member.host for member in ring[1:])]),
+            "cluster_silence": f"PT{SILENCE_SECONDS}S",
+        }
+        vault.launcher = (firewall := Firewall(host)).launcher("vault-1")
+        stack.enter_context(vault)
+        site = DrillDeployment(directory, ring[0], vault, firewall, **settings)
+        site.parts["vault"] = [ServerPart("vault-1", vault)]
+        site.add_parts(ServerPart, "cassandra", ring)
+        run_in_parallel(CassandraMember.start, ring)
+        until(lambda: all(member.reaches_its_peers() for member in ring))
+        migrated = fnplane("migrate", **site.settings)
+        assert migrated.returncode == 0, migrated.stderr
+        run_in_parallel(CassandraMember.save_schema, ring)
+        stack.enter_context(site)
+        for part in (*site.parts["cassandra"], *site.parts["nats"]):
+            stack.callback(shutil.copy, part.server.directory / "log", directory / "logs" / f"{part.name}.log")
+        yield site

@@ -1,0 +1,199 @@
+"""Runs one drill: keeps up the load, injects faults, waits for recovery, and audits the final state."""
+
+import random
+import tempfile
+import threading
+import time
+from collections import Counter
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+from tests.support.plane import ok
+from tests.support.servers.process import run_in_parallel
+from tests.support.tasks import TASKS
+from tests.support.waiting import DEADLINE, until
+from tests.system.drill import audit, checker
+from tests.system.drill.callers import CONCURRENCY_LIMIT, INSTANCES, Callers, JournalReader, definition
+from tests.system.drill.history import Action, Fault, History
+from tests.system.drill.plan import Step
+from tests.system.drill.writers import Writers, owner_headers
+
+_RECOVERY_SECONDS = 2 * DEADLINE  # The slowest repair, which frees a claim that has no record, takes up to 90 s.
+_PATH_NEEDING_ROLE = {
+    "api": "/v2/nvcf/functions",
+    "cassandra": "/v2/nvcf/functions",
+    "apikeys": "/v1/keys",
+    "icms": audit.CLUSTERS_PATH,
+}
+
+until_recovered = partial(until, within=_RECOVERY_SECONDS, every=0.2)
+
+
+class Drill:
+    def __init__(self, site, seed):
+        self.site = site
+        self.history = History(tuple(frontend.name for frontend in site.parts["invocation"]), CONCURRENCY_LIMIT)
+        self.directory = Path(tempfile.mkdtemp(dir=site.directory, prefix=f"seed{seed}-"))
+        self.function = site.plane.register(definition("steady", self.directory))
+        self.callers = Callers(site, self.history, self.function.id)
+        self.writers = Writers(site, self.history, self.directory)
+        self._journals = JournalReader(self.directory)
+        self._random = random.Random(seed)
+        self._old_tracebacks = audit.tracebacks(site.directory)
+
+    @contextmanager
+    def under_load(self):
+        """Keep calls and management writes going for the duration of the block.
+
+        If the control plane does not recover from a fault, the block ends and the error is added to the history.
+        """
+        self.function.deploy(minInstances=INSTANCES, maxInstances=INSTANCES, maxRequestConcurrency=CONCURRENCY_LIMIT)
+        done, writers = threading.Event(), self.writers
+        watchers = [partial(writers.watch_frontend, frontend) for frontend in self.site.parts["invocation"]]
+        loops = [self.callers.run, writers.churn_functions, writers.launch_tasks, writers.churn_keys, *watchers]
+        running = [self.site.plane.threads.submit(loop, done) for loop in loops]
+        try:
+            self._settle([])
+            yield
+        except AssertionError as error:
+            self.history.mishaps.append(str(error))
+        finally:
+            done.set()
+            for loop in running:
+                loop.result()
+
+    def inject(self, step):
+        """Inject the step's fault, wait for recovery, and record the fault in the history."""
+        self._inject(step, self._victims(step))
+        # Rebalance the instances over the clusters, so that a later fault in either cluster affects some.
+        while (fullest := Counter(it.cluster for it in self.instances()).most_common()[0])[1] > INSTANCES / 2:
+            self._inject(
+                Step(Action.STOP, "instance", 0), [it for it in self.instances() if it.cluster == fullest[0]][:1]
+            )
+
+    def runs(self):
+        """Return every run that the function has journaled so far, and store them in the history."""
+        self.history.runs = self._journals.runs()
+        return self.history.runs
+
+    def instances(self):
+        return [it for it in audit.instances_in(self.directory, self.site.plane) if it.function == "steady"]
+
+    def audit(self, timeout=_RECOVERY_SECONDS):
+        """Add the final state to the history, and return the history.
+
+        The control plane gets up to `timeout` seconds to finish any repairs.
+        """
+        history, plane, frontends = self.history, self.site.plane, self.site.parts["invocation"]
+
+        def is_in_order():
+            history.headcounts, history.claimed = (
+                audit.instance_counts(plane, self.directory),
+                audit.claimed_slots(plane),
+            )
+            return not any(checker.no_orphans(history))
+
+        self.writers.forget_refusals()
+        with suppress(AssertionError):  # On a timeout, the checker reports what is still wrong.
+            until_recovered(
+                lambda: all([is_in_order(), *map(self.writers.try_revoked_keys, frontends)]), within=timeout
+            )
+        history.stored = audit.stored_values(plane, {write.subject for write in history.writes})
+        self.runs()
+        history.task_starts = audit.task_starts(self.directory)
+        history.mishaps += audit.tracebacks(self.site.directory) - self._old_tracebacks
+        return history
+
+    def clear(self):
+        """Delete every function and task, and wait until their slots are free."""
+        plane = self.site.plane
+        paths = [*map(audit.path_of, audit.functions(plane)), *(f"{TASKS}/{it['id']}" for it in audit.tasks(plane))]
+        for path in paths:
+            ok(plane.http.delete(path), 204)
+        until_recovered(lambda: not audit.claimed_slots(plane))
+
+    def _victims(self, step):
+        if step.action is Action.OUTAGE:
+            return self.site.parts[step.role]
+        if step.role == "instance":
+            return [self._random.choice(sorted(self.instances(), key=lambda instance: instance.cluster))]
+        return [self._random.choice(self.site.parts[role]) for role in step.role.split("+")]
+
+    def _inject(self, step, victims):
+        names, observed = frozenset(victim.name for victim in victims), {}
+        before = {(it.name, it.cluster) for it in self.instances()}
+        if step.role == "nats":
+            observed["clients"] = self.site.clients_of(victims)
+        self._wait_for_burst()
+        began = struck = healed = time.monotonic()
+        try:
+            with self._apply_fault(step.action, victims):
+                struck = time.monotonic()
+                observed |= self._act_during_fault(step, names)
+                time.sleep(step.seconds)
+            healed = time.monotonic()
+            self._settle(victims)
+        except AssertionError as error:
+            raise AssertionError(f"after {step}: {error}") from error
+        finally:
+            removed = frozenset(before - {(it.name, it.cluster) for it in self.instances()})
+            times = began, struck, healed, time.monotonic()
+            self.history.faults.append(Fault(step.action, step.role, names, *times, removed=removed, **observed))
+
+    def _wait_for_burst(self):
+        """Wait until a burst of calls has started, so that the fault hits calls on every path."""
+        known = len(self.runs())
+        until_recovered(lambda: len(self.runs()) >= known + INSTANCES, every=0.01)
+
+    def _apply_fault(self, action, victims):
+        """Apply a fault, and return a context manager whose exit undoes it."""
+        if action in (Action.CUT, Action.LOSE):
+            return self.site.cutting(victims)
+        undo = ExitStack()
+        if action is Action.PAUSE:
+            for process in (victim.process for victim in victims):
+                process.suspend()
+                undo.callback(process.resume)
+        else:
+            run_in_parallel(lambda victim: victim.stop() if action is Action.STOP else victim.kill(), victims)
+            undo.callback(run_in_parallel, lambda victim: victim.start(), victims)
+        return undo
+
+    def _act_during_fault(self, step, victims):
+        """Do what the step requires while its fault is in effect, and return the observations as `Fault` fields."""
+        if step.restarting:
+            restarted = self._random.choice(self.site.parts[step.restarting])
+            restarted.stop()
+            restarted.start()
+            restarted.until_listening()
+        if step.action is Action.LOSE:
+            until_recovered(lambda: sum(it.cluster not in victims for it in self.instances()) == INSTANCES)
+            until_recovered(lambda: len(self._listed()) == INSTANCES)
+            return {"replaced": time.monotonic()}
+        if step.action is Action.OUTAGE and step.role in _PATH_NEEDING_ROLE:
+            return {
+                "management": self.site.request(
+                    "GET", _PATH_NEEDING_ROLE[step.role], headers=owner_headers("nobody")
+                ).status
+            }
+        return {}
+
+    def _settle(self, victims):
+        """Wait until every part is healthy, earlier calls have ended, and every frontend has reached every instance."""
+        healed, sent = time.monotonic(), len(self.history.sent)
+
+        def is_every_path_used():
+            instances = {it.name for it in self.instances()}
+            paths = {(run.door, run.instance) for run in self.runs() if run.began > healed}
+            used = all((frontend, instance) in paths for frontend in self.history.doors for instance in instances)
+            return used and len(instances) == INSTANCES and instances == self._listed()
+
+        self.site.until_healthy(*victims)
+        until_recovered(lambda: self.callers.have_ended(sent))
+        until_recovered(is_every_path_used)
+
+    def _listed(self):
+        reply = self.site.request("GET", self.function.path)
+        instances = reply.json["function"]["activeInstances"] if reply.status == 200 else []
+        return {it["instanceId"] for it in instances if it["instanceStatus"] == "RUNNING"}

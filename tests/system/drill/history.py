@@ -1,0 +1,150 @@
+"""The records that a drill collects. Times come from the machine's monotonic clock, which every process shares."""
+
+import time
+from dataclasses import dataclass, field
+from enum import StrEnum
+
+CONNECTION_BROKEN, NO_RESPONSE = 0, -1
+"""Stand-ins for an HTTP status: the connection broke, or no response came before the caller's timeout."""
+
+CALL_PATH = ("gateway", "invocation", "nats", "agent", "instance")
+
+
+class Action(StrEnum):
+    STOP = "stop"
+    KILL = "kill"
+    PAUSE = "pause"
+    CUT = "cut"
+    LOSE = "lose"
+    """Cut off a cluster until the control plane has replaced its instances."""
+    OUTAGE = "outage"
+    """Kill every replica of a role."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """A call as its caller saw it. `answer` is the response body, which for a successful call is the call's id."""
+
+    id: str
+    began: float
+    ended: float
+    gateway: str
+    status: int
+    answer: str
+
+    @property
+    def failed(self) -> bool:
+        return self.status != 200
+
+
+@dataclass(frozen=True)
+class Run:
+    """A call as the function saw it. `door` names the `invocation` replica, and `cluster` is also the agent's name."""
+
+    call: str
+    began: float
+    ended: float
+    door: str
+    cluster: str
+    instance: str
+
+
+@dataclass(frozen=True)
+class Write:
+    """A management request that sets `subject` to `value`. A value of None means that it deletes the subject."""
+
+    subject: str
+    value: str | None
+    began: float
+    ended: float
+    status: int
+    answer: str = ""
+
+    @property
+    def acknowledged(self) -> bool:
+        return 200 <= self.status < 300
+
+
+@dataclass(frozen=True)
+class KeyCheck:
+    """One attempt to use a revoked key: whether the `invocation` replica `door` accepted it at the time `asked`."""
+
+    key: str
+    door: str
+    asked: float
+    accepted: bool
+
+
+@dataclass(frozen=True)
+class Fault:
+    """One injected fault, with its victims and the times of its phases."""
+
+    action: Action
+    role: str
+    victims: frozenset[str]
+    began: float
+    struck: float
+    """When the fault had taken effect."""
+    healed: float
+    """When the victim had been restarted or reconnected."""
+    settled: float
+    """When every part was ready, earlier calls had ended, and every instance had run a call from every frontend."""
+    clients: frozenset[str] = frozenset()
+    """For a NATS fault, the parts that were connected to the victim."""
+    removed: frozenset[tuple[str, str]] = frozenset()
+    """The instances that existed before the fault and not after it, each with its cluster."""
+    management: int | None = None
+    """In an outage, the HTTP status of a management request that needs the victim."""
+    replaced: float | None = None
+    """When a lost cluster's instances were running on the other cluster."""
+
+    def __str__(self) -> str:
+        return f"{self.action} {', '.join(sorted(self.victims))}"
+
+    def overlaps(self, began: float, ended: float) -> bool:
+        return began <= self.settled and self.began <= ended
+
+
+@dataclass(frozen=True)
+class InstanceCount:
+    """One function's instances: how many are wanted, which the API lists, and which have a process."""
+
+    wanted: int
+    listed: frozenset[str]
+    processes: tuple[str, ...]
+    """The instance id in the environment of each live process."""
+
+
+@dataclass
+class History:
+    """Everything that one drill recorded, which is the checker's only input."""
+
+    doors: tuple[str, ...]
+    limit: int
+    """How many calls an instance may run at once."""
+    epoch: float = field(default_factory=lambda: time.time() - time.monotonic())
+    """The offset that turns a monotonic time into the wall-clock time of the logs."""
+    sent: list[str] = field(default_factory=list)
+    calls: list[Call] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    task_starts: list[str] = field(default_factory=list)
+    writes: list[Write] = field(default_factory=list)
+    verdicts: list[KeyCheck] = field(default_factory=list)
+    faults: list[Fault] = field(default_factory=list)
+    stall: float = 0
+    """The longest delay of the drill's own timer, in seconds.
+
+    It tells an overloaded machine from a slow control plane.
+    """
+
+    # The remaining fields hold the state at the end of the drill.
+    stored: dict[str, str] = field(default_factory=dict)
+    headcounts: dict[str, InstanceCount] = field(default_factory=dict)
+    claimed: int = 0
+    """How many instance slots the clusters' ledgers have allocated."""
+    mishaps: list[str] = field(default_factory=list)
+    """Tracebacks in the logs, and faults from which the control plane did not recover."""
+
+    @property
+    def revocations(self) -> list[Write]:
+        return [it for it in self.writes if it.subject.startswith("key-") and it.value is None and it.acknowledged]

@@ -1,0 +1,93 @@
+"""The targets of faults: fnplane's daemons, third-party servers and instances, all with the same few methods."""
+
+from urllib.parse import urlsplit
+
+import psutil
+
+from tests.support.waiting import DEADLINE, until
+from tests.system.drill.requests import send_request
+
+
+class Part:
+    name: str
+
+    def __repr__(self):
+        return self.name
+
+
+class DaemonPart(Part):
+    def __init__(self, name, daemon):
+        self.name = name
+        self.daemon = daemon
+        daemon.directory /= f"logs/{name}"
+        daemon.directory.mkdir(parents=True)
+        self.address = urlsplit(daemon.url).hostname, urlsplit(daemon.url).port
+        self.endpoints = [self.address]
+        self.is_leaving = False
+
+    @property
+    def process(self):
+        return psutil.Process(self.daemon.process.pid)
+
+    def run_by(self, launcher):
+        self.daemon.command[:0] = launcher
+
+    def stop(self):
+        self.is_leaving = True
+        self.daemon.process.terminate()
+        assert self.daemon.process.wait(DEADLINE) == 0, f"{self.name} did not stop cleanly"
+
+    def kill(self):
+        self.daemon.kill()
+
+    def start(self):
+        self.daemon.start()
+        self.is_leaving = False
+
+    def until_listening(self):
+        until(lambda: send_request([self], "GET", "/health").status == 200, within=2 * DEADLINE, every=0.2)
+
+    def is_healthy(self):
+        assert self.daemon.process.poll() is None, f"{self.name} has exited:\n{self.daemon.output[-2000:]}"
+        return send_request([self], "GET", "/ready", timeout=10).status == 200
+
+
+class ServerPart(Part):
+    def __init__(self, name, server):
+        self.name = name
+        self.server = server
+        self.endpoints = server.endpoints
+        self.stop, self.kill, self.start = server.shut_down, server.stop, server.start
+        self.is_healthy = getattr(server, "reaches_its_peers", lambda: True)
+
+    @property
+    def process(self):
+        return psutil.Process(self.server.pid)
+
+    def run_by(self, launcher):
+        self.server.launcher = launcher
+
+
+class InstancePart(Part):
+    """A function's process. `start` does nothing, because the control plane replaces the instance by itself."""
+
+    def __init__(self, process, plane):
+        environment = process.environ()
+        self.name = environment["SECRETS_PATH"].split("/")[-2]
+        self.function, self.cluster = environment["NVCF_FUNCTION_NAME"], environment["NVCF_BACKEND"]
+        self.process = process
+        self._plane = plane
+
+    def stop(self):
+        self._plane.http.delete(f"/v2/nvcf/instances/{self.name}").raise_for_status()
+        until(lambda: not self.process.is_running())
+
+    def kill(self):
+        self.process.kill()
+        until(lambda: not self.process.is_running())
+
+    def start(self):
+        pass
+
+    def is_healthy(self):
+        return True

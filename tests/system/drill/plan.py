@@ -1,0 +1,57 @@
+"""The lists of faults that a drill injects. A seed decides their order, and which replica each one hits."""
+
+import random
+from typing import NamedTuple
+
+from tests.system.drill.history import Action
+
+OFF_PATH_ROLES = "autoscaler+ess+reval+tasks"
+"""No call passes through these services, so one fault hits a replica of each at once."""
+
+
+class Step(NamedTuple):
+    action: Action
+    role: str
+    seconds: float = 0.5
+    """How long the fault lasts once it has taken effect."""
+    restarting: str | None = None
+    """The role of a part that is restarted during the fault."""
+
+    def __str__(self):
+        return f"{self.action}:{self.role}"
+
+
+# How long each role is paused or cut off: enough for a bus connection to time out, or else for a gateway's probe to
+# fail.
+_SILENCE_SECONDS = dict.fromkeys(("invocation", "nats", "agent", "cassandra"), 6) | dict.fromkeys(
+    ("gateway", "api", "apikeys", "icms", OFF_PATH_ROLES, "vault"), 3.5
+)
+
+FULL = (
+    *(Step(action, role) for role in (*_SILENCE_SECONDS, "instance") for action in (Action.STOP, Action.KILL)),
+    *(
+        Step(action, role, seconds)
+        for role, seconds in _SILENCE_SECONDS.items()
+        for action in (Action.PAUSE, Action.CUT)
+    ),
+    Step(Action.PAUSE, "instance", 3.5),
+    Step(Action.LOSE, "agent"),
+    Step(Action.OUTAGE, "api", 4, restarting="invocation"),
+    Step(Action.OUTAGE, "icms", 4, restarting="agent"),
+    Step(Action.OUTAGE, "apikeys", 2),
+    Step(Action.OUTAGE, "autoscaler", 2),
+    Step(Action.OUTAGE, "nats", 2),
+    # Together with Cassandra's start-up, this exceeds both the lifetime of cached values and the time that a cluster
+    # may be silent.
+    Step(Action.OUTAGE, "cassandra", 18),
+)
+
+SHORT = (
+    *(Step(Action.KILL, role) for role in ("invocation", "agent", "instance", "nats")),
+    Step(Action.PAUSE, "agent", 4),
+    Step(Action.OUTAGE, "api", 3, restarting="invocation"),
+)
+
+
+def shuffled(steps, seed):
+    return random.Random(seed).sample(steps, len(steps))

@@ -1,0 +1,49 @@
+"""The drill's HTTP client. It never retries a request, and it reports errors as statuses instead of raising."""
+
+import json
+import time
+from contextlib import closing
+from http.client import HTTPConnection, HTTPException
+from typing import NamedTuple
+
+from tests.system.drill.history import CONNECTION_BROKEN, NO_RESPONSE
+
+_CONNECT_SECONDS = 1
+
+
+class Reply(NamedTuple):
+    status: int
+    text: str
+    began: float
+    ended: float
+    via: str
+
+    @property
+    def json(self):
+        return json.loads(self.text)
+
+
+def send_request(parts, method, path, headers=None, body=None, *, timeout=90):
+    """Send a request to the first of `parts` that accepts a connection, as a load balancer would."""
+    began = time.monotonic()
+    for part in parts:
+        with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:
+            try:
+                connection.connect()
+            except OSError:
+                continue
+            connection.sock.settimeout(timeout)
+            status, text = _exchange(connection, method, path, headers or {}, body)
+            return Reply(status, text, began, time.monotonic(), part.name)
+    return Reply(CONNECTION_BROKEN, "No part accepted a connection.", began, time.monotonic(), "")
+
+
+def _exchange(connection, method, path, headers, body):
+    try:
+        connection.request(method, path, body and json.dumps(body), headers | {"content-type": "application/json"})
+        response = connection.getresponse()
+        return response.status, response.read().decode()
+    except TimeoutError:
+        return NO_RESPONSE, ""
+    except (OSError, HTTPException) as error:
+        return CONNECTION_BROKEN, repr(error)

@@ -1,0 +1,114 @@
+"""Sends the drill's steady management writes, and tries revoked keys at every frontend."""
+
+import itertools
+import time
+from uuid import uuid4
+
+from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from tests.support.plane import CPU, bearer, in_days, policy
+from tests.support.tasks import ON_CPU, TASKS
+from tests.system.drill.callers import definition
+from tests.system.drill.history import KeyCheck, Write
+from tests.system.drill.requests import send_request
+
+_PACE_SECONDS = 1
+_NO_FUNCTION = str(uuid4())
+
+
+def owner_headers(key):
+    return {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": key}
+
+
+class Writers:
+    """Keeps creating and deleting functions, tasks and keys, and records each write in the history.
+
+    After a failed write, its subject is not touched again, so that the audit can check its state.
+    """
+
+    def __init__(self, site, history, directory):
+        self._site = site
+        self._history = history
+        self._directory = directory
+        self._revoked = {}
+        self._refused = set()
+
+    def churn_functions(self, done):
+        """Until `done` is set, register a function with a secret, deploy it, tag it, then undeploy or delete it."""
+        for number in itertools.count():
+            if done.is_set():
+                return
+            name = f"function-{self._directory.name}-{number}"
+            body = definition(name, self._directory) | {"secrets": [{"name": "A", "value": name}]}
+            if reply := self._write(name, "idle", "POST", "/v2/nvcf/functions", body):
+                ids = "functions/{id}/versions/{versionId}".format(**reply.json["function"])
+                path, deployment = f"/v2/nvcf/{ids}", f"/v2/nvcf/deployments/{ids}"
+                for step in (
+                    ("deployed", "POST", deployment, {"deploymentSpecifications": [CPU]}),
+                    ("deployed tagged", "PUT", path, {"tags": ["tagged"]}),
+                    ("idle tagged", "DELETE", deployment) if number % 2 else (None, "DELETE", path),
+                ):
+                    if done.wait(_PACE_SECONDS) or not self._write(name, *step):
+                        break
+            done.wait(_PACE_SECONDS)
+
+    def launch_tasks(self, done):
+        """Until `done` is set, launch tasks that append their name to a file and exit."""
+        for number in itertools.count():
+            name = f"task-{self._directory.name}-{number}"
+            body = {"name": name, "gpuSpecification": ON_CPU, "containerImage": f"process://{self._directory}"}
+            self._write(name, "made", "POST", TASKS, body | {"containerArgs": f"sh -c 'echo {name} >> tasks'"})
+            if done.wait(8 * _PACE_SECONDS):
+                return
+
+    def churn_keys(self, done):
+        """Until `done` is set, create keys and use each at every frontend, so that the frontends cache it.
+
+        Three keys in four are revoked one iteration later.
+        """
+        previous = None
+        for number in itertools.count():
+            name = f"key-{self._directory.name}-{number}"
+            body = {"description": name, "expires_at": in_days(1), "authorizations": policy("invoke_function")}
+            if reply := self._write(name, "made", "POST", "/v1/keys", body, owner_headers(name)):
+                for frontend in self._site.parts["invocation"]:
+                    self._accepts(frontend, reply.json["value"])
+                if previous and number % 4:
+                    self.revoke(*previous)
+                previous = name, reply.json
+            if done.wait(2 * _PACE_SECONDS):
+                return
+
+    def revoke(self, name, key):
+        if self._write(name, None, "DELETE", f"/v1/keys/{key['id']}", None, owner_headers(name)):
+            self._revoked[name] = key["value"]
+
+    def watch_frontend(self, frontend, done):
+        while not done.wait(0.1):
+            self.try_revoked_keys(frontend)
+
+    def try_revoked_keys(self, frontend):
+        """Try each revoked key that the frontend has not refused yet, and return whether all are now refused."""
+        for name, value in list(self._revoked.items()):
+            sent_at = time.monotonic()
+            if (name, frontend) not in self._refused and (accepted := self._accepts(frontend, value)) is not None:
+                self._history.verdicts.append(KeyCheck(name, frontend.name, sent_at, accepted))
+                self._refused |= set() if accepted else {(name, frontend)}
+        return all((name, frontend) in self._refused for name in list(self._revoked))
+
+    def forget_refusals(self):
+        self._refused.clear()
+
+    def _accepts(self, frontend, key):
+        """Return whether the frontend accepts the key, or None if its response is inconclusive.
+
+        The request names a function that does not exist, so a valid key gets 404 and a revoked one gets 403.
+        """
+        reply = send_request([frontend], "POST", "/", bearer(key) | {"function-id": _NO_FUNCTION}, timeout=2)
+        return {404: True, 403: False}.get(reply.status)
+
+    def _write(self, subject, value, method, path, body=None, headers=None):
+        """Send a write and record it in the history. Return the reply if it succeeded, or else None."""
+        reply = self._site.request(method, path, body, headers)
+        write = Write(subject, value, reply.began, reply.ended, reply.status, reply.text * (reply.status // 100 != 2))
+        self._history.writes.append(write)
+        return reply if write.acknowledged else None

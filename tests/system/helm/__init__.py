@@ -1,0 +1,1 @@
+"""Tests of what the Helm charts render and refuse."""

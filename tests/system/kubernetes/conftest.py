@@ -1,0 +1,40 @@
+"""Fixtures for the Kubernetes cluster that these tests share."""
+
+from pathlib import Path
+
+import pytest
+
+from tests.support.containers.agent_host import add_registry_credential
+from tests.support.kubernetes.rig import REGISTRY_USERS, KubernetesRig, until
+
+
+def pytest_collection_modifyitems(items):
+    """Run the tests that use the `stack` fixture first.
+
+    Only one cluster can run at a time, and the cluster of `shared_rig` lasts until the end of the package.
+    """
+    positions = [position for position, item in enumerate(items) if item.path.parent == Path(__file__).parent]
+    ordered = sorted((items[position] for position in positions), key=lambda item: "stack" not in item.fixturenames)
+    for position, item in zip(positions, ordered, strict=True):
+        items[position] = item
+
+
+@pytest.fixture(scope="package")
+def shared_rig(tmp_path_factory):
+    """One registered cluster for the whole package. Each test must leave it registered and healthy."""
+    with KubernetesRig(tmp_path_factory.mktemp("kubernetes")) as rig:
+        rig.join()
+        rig.credential = add_registry_credential(rig.plane, rig.registry, "dev", REGISTRY_USERS["dev"])
+        yield rig
+
+
+@pytest.fixture
+def rig(shared_rig):
+    yield shared_rig
+    shared_rig.plane.clear()
+    until(
+        lambda: (
+            not shared_rig.cluster.get("pods")
+            and not any(it["allocated"] for it in shared_rig.view()["gpuUsage"].values())
+        )
+    )

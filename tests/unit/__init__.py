@@ -1,0 +1,1 @@
+"""Tests of single libraries and services, laid out like the source."""

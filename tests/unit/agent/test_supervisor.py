@@ -1,0 +1,71 @@
+"""Tests of the process runtime while its agent is down, and on a full disk."""
+
+import re
+import shlex
+import sys
+from uuid import uuid4
+
+import pytest
+
+from fnplane_agent.runtimes.base import StartRequest
+from fnplane_agent.runtimes.process.runtime import ProcessRuntime
+from fnplane_contracts.agents import Assignment
+from fnplane_contracts.workloads import InstanceState, TaskLaunch
+from tests.support.builders import workload_spec
+from tests.support.machine_faults import SmallDisk
+from tests.support.plane import processes_in
+from tests.support.tasks import python_arguments
+from tests.support.waiting import eventually
+
+
+async def start(data, directory, program):
+    async def nothing():
+        pass
+
+    command = shlex.join([sys.executable, *python_arguments(program)])
+    launch = workload_spec().launch.changed(image=f"process://{directory}", args=command, task=TaskLaunch())
+    assignment = Assignment(
+        instance_id=uuid4().hex, state=InstanceState.PENDING, launch=launch, gpu="CPU", gpu_count=1, instance_type=""
+    )
+    return await ProcessRuntime(data).start(StartRequest(assignment, [], {}, {}, {}, print, nothing))
+
+
+async def test_daemons_end_with_their_function_while_no_agent_runs(tmp_path):
+    (work := tmp_path / "work").mkdir()
+    daemon = "env -i setsid sh -c 'sleep 600 & exec sleep 600' &"
+    started = await start(tmp_path / "data", work, f"os.system({daemon!r}); wait('go')")
+    await eventually(lambda: [process.name() for process in processes_in(work)].count("sleep") == 2)
+    (work / "go").touch()
+    await eventually(lambda: not processes_in(work))
+    (adopted,) = ProcessRuntime(tmp_path / "data").adopt()
+    assert await adopted.wait() == await started.wait() == "The function exited with code 0."
+    assert adopted.has_succeeded
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("exhausted", ["inodes", "bytes"])
+async def test_a_full_disk_neither_stops_a_process_nor_hides_how_it_ended(tmp_path, exhausted):
+    flood = "wait('full'); [print(number, 'x' * 1000) for number in range(3000)]; mark('flooded')"
+    with SmallDisk(tmp_path / "disk") as disk:
+        data = disk.path / "data"
+        good, bad = await start(data, tmp_path, flood), await start(data, tmp_path, f"{flood}; sys.exit(3)")
+        later = await start(data, tmp_path, f"{flood}; wait('freed'); print('again')")
+        try:
+            disk.fill(exhausted)
+            (tmp_path / "full").touch()
+            await eventually(lambda: (marks := tmp_path / "flooded").exists() and marks.read_text() == "xxx")
+            assert (await good.wait(), good.has_succeeded) == ("The function exited with code 0.", True)
+            assert (await bad.wait(), bad.has_succeeded) == ("The function exited with code 3.", False)
+
+            disk.free()
+            (tmp_path / "freed").touch()
+            await later.wait()
+            *lines, last = [line async for line in later.follow_log("")]
+            assert last.text == "again"
+            assert all(re.fullmatch(r"\d+ x{1000}", line.text) for line in lines)
+            assert any(line.is_after_gap for line in (*lines, last))
+        finally:
+            for each in (good, bad, later):
+                each.kill()
+                await each.wait()
+                each.remove()

@@ -1,0 +1,72 @@
+"""Fixtures for the store, the bus and the vault, each run on every backend, and for an in-process `icms`.
+
+A backend's driver is imported only when a test uses that backend.
+"""
+
+import secrets
+
+import pytest
+
+from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.store.sqlite import SqliteStore
+from fnplane_core.vault.keyfile import FileVault
+from tests.support.icms_rig import IcmsRig
+
+
+def real_backend(backend):
+    return pytest.param(backend, marks=pytest.mark.real)
+
+
+@pytest.fixture
+def prefix():
+    """A unique prefix that keeps this test's data apart on a shared server."""
+    return f"t{secrets.token_hex(4)}_"
+
+
+@pytest.fixture(params=["sqlite", real_backend("cassandra")])
+async def store(request, tmp_path, prefix):
+    if request.param == "sqlite":
+        store = SqliteStore(tmp_path / "store.db")
+    else:
+        from fnplane_core.store.cassandra import CassandraStore
+
+        store = CassandraStore(request.getfixturevalue("cassandra_server").url, keyspace_prefix=prefix)
+    yield store
+    await store.close()
+
+
+@pytest.fixture(params=["memory", real_backend("nats")])
+async def bus(request):
+    if request.param == "memory":
+        bus = MemoryBus()
+        yield bus
+        await bus.close()
+    else:
+        from fnplane_core.bus.nats import NatsBus
+        from tests.support.servers import NatsServer
+
+        with NatsServer() as server:
+            bus = NatsBus(server.url, name="tests")
+            await bus.connected()
+            yield bus
+            await bus.close()
+
+
+@pytest.fixture(params=["keyfile", real_backend("openbao")])
+async def vault(request, tmp_path, prefix):
+    if request.param == "keyfile":
+        vault = FileVault(tmp_path / "keys.json")
+    else:
+        from fnplane_core.vault.openbao import OpenBaoVault, TokenAuth
+
+        server = request.getfixturevalue("vault_server")
+        vault = OpenBaoVault(server.url, TokenAuth(server.token), prefix=prefix)
+    yield vault
+    await vault.close()
+
+
+@pytest.fixture
+async def icms(tmp_path):
+    store = SqliteStore(tmp_path / "store.db")
+    yield IcmsRig(store)
+    await store.close()

@@ -1,0 +1,1 @@
+"""Tests of the `icms` service, which manages clusters and places instances."""

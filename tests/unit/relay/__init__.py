@@ -1,0 +1,1 @@
+"""Tests of dispatchers, workers and the protocol between them."""
