@@ -198,10 +198,9 @@ def streams(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> 
             workdir := control_plane.directory / "streams", backends.streams_command(workdir), maxRequestConcurrency=128
         )
         targets[control_plane.name] = control_plane.target_for(function, "/events")
-        growths[control_plane.name] = [
-            f"{peak_memory_growth(control_plane.target_for(function, f'/{direction}'), upload=direction == 'upload'):.0f} MiB"
-            for direction in ("download", "upload")
-        ]
+        download = peak_memory_growth(control_plane.target_for(function, "/download"), upload=False)
+        upload = peak_memory_growth(control_plane.target_for(function, "/upload"), upload=True)
+        growths[control_plane.name] = [f"{download:.0f} MiB", f"{upload:.0f} MiB"]
     runs = run_interleaved(harness, targets, [100], post=False)
     print_table(
         ["Streams", "events/s in 100 streams", "over direct", "Growth, 1 GiB down", "Growth, 1 GiB up"],

@@ -11,7 +11,7 @@ import pytest
 # ignore it too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_SERVERS = {"cassandra_server", "vault_server", "separate", "remote"}
+_SERVERS = {"cassandra_server", "vault_server", "distributed", "remote_backends"}
 
 
 @pytest.fixture(scope="session")
@@ -51,7 +51,7 @@ def _group_of(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "separate" in _fixtures_of(item))
+    items.sort(key=lambda item: "distributed" in _fixtures_of(item))
     for item in items:
         if group := _group_of(item):
             item.add_marker(pytest.mark.xdist_group(group))

@@ -179,7 +179,7 @@ class Function:
         events = ok(self.plane.http.get(f"/v2/nvcf/events/{self.ids}"))["events"]
         return [event for event in events if reason in (None, event["reason"])]
 
-    def trouble(self):
+    def health_error(self):
         """Return the error messages in the deployment's `healthInfo`, joined into one string."""
         return " ".join(entry["error"] for entry in self.deployment().get("healthInfo", ()))
 

@@ -1,1 +1,1 @@
-"""The implementations of the admin commands: backup and restore, doctor, cluster set-up, migrate and generate-secrets."""
+"""Implements the admin commands: backup, restore, doctor, cluster set-up, migrate and generate-secrets."""

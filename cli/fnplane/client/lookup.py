@@ -35,7 +35,8 @@ def find_one(items: Sequence[N], name_or_id: str, kind: str) -> N:
         matches = [item for item in items if item.id.startswith(name_or_id.lower())]
     if len(matches) > 1:
         raise Conflict(
-            f"More than one {kind} fits {name_or_id!r}. Give its id: {', '.join(candidate.id for candidate in matches[:10])}."
+            f"More than one {kind} fits {name_or_id!r}. "
+            f"Give its id: {', '.join(candidate.id for candidate in matches[:10])}."
         )
     if not matches:
         suggestions = get_close_matches(name_or_id, {item.name for item in items}, 1)

@@ -67,7 +67,8 @@ def _serving_version(client: "Client", function: "Function") -> "Version":
         output.fail(f"{function.name} is not deployed.")
     if len(deployed) > 1:
         output.fail(
-            f"Several versions serve it. Choose one with --version: {', '.join(version.id[:8] for version in deployed)}."
+            "Several versions serve it. Choose one with --version: "
+            f"{', '.join(version.id[:8] for version in deployed)}."
         )
     return deployed[0]
 

@@ -3,6 +3,10 @@
 import re
 import sys
 from datetime import timedelta
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 
 def iso_duration(span: timedelta) -> str:

@@ -6,7 +6,7 @@
 {{- mulf (trimSuffix $unit (toString .)) (get $units $unit) -}}
 {{- end -}}
 
-{{/* (the value's path, resources) */}}
+{{/* (the value's path, resources): fails if a resource request is above its limit. */}}
 {{- define "withinLimits" -}}
 {{- $given := index . 1 | default dict -}}
 {{- range $name, $limit := $given.limits -}}

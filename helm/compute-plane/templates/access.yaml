@@ -8,7 +8,7 @@ kind: ServiceAccount
 metadata: {name: worker, namespace: nvcf-backend}
 automountServiceAccountToken: false
 ---
-# The policy nvca-confinement keeps what this lets the agent change to the namespaces of its instances.
+# The admission policy nvca-confinement limits this role's writes to the namespaces of the agent's instances.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: nvca}
@@ -33,8 +33,9 @@ metadata: {name: nvca}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nvca}
 subjects: [{kind: ServiceAccount, name: nvca, namespace: nvca-system}]
 ---
-# The agent binds this and the next in the namespace of each chart. A ClusterRole with the label adds to this one.
-# None of ours has the label: if both were deleted together, Kubernetes could bring this one back as it updates it.
+# The agent binds this role and nvca-charts in each chart's namespace. Any ClusterRole with the label is aggregated
+# here.
+# No role in this file has the label: if both were deleted together, aggregation could recreate this one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: nvca-chart-extras}
@@ -58,7 +59,7 @@ rules:
     resources: [podcliquesets, podcliques, podcliquescalinggroups, podgangs]
     verbs: [get, create]
 ---
-# RBAC cannot grant by a prefix of names.
+# This is an admission policy because RBAC cannot grant access by a name prefix.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: nvca-confinement}
@@ -89,7 +90,7 @@ kind: ValidatingAdmissionPolicyBinding
 metadata: {name: nvca-confinement}
 spec: {policyName: nvca-confinement, validationActions: [Deny]}
 ---
-# Isolation rests on these labels. A controller may make pods from something that the agent did not take for a template.
+# Isolation depends on these labels, and a controller could create pods from a template that the agent did not label.
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata: {name: nvca-chart-pods}
@@ -153,7 +154,7 @@ metadata: {name: nvca-operator, namespace: nvca-system}
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: Role, name: nvca-operator}
 subjects: [{kind: ServiceAccount, name: nvca-operator, namespace: nvca-operator}]
 ---
-# These two are to clear up after the agent.
+# This role and its binding let the operator clean up after the agent.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: nvca-operator}

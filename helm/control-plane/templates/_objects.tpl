@@ -82,11 +82,12 @@ securityContext:
   capabilities: {drop: [ALL]}
 {{- end }}
 
-{{/* (list $ MODULE): a container that runs one of the chart's setup programs. */}}
+{{/* (list $ NAME): a container that runs a module of fnplane_launcher.jobs, by default the one with its name. */}}
 {{- define "plane.program" -}}
+{{- $modules := dict "keeper" "openbao_bootstrap" "roles" "cassandra_roles" "rollback" "rollback_check" -}}
 {{- $resources := dict "requests" (dict "cpu" "10m" "memory" "64Mi") "limits" (dict "memory" "256Mi") -}}
 name: {{ index . 1 }}
-command: [python3, -u, -m, fnplane_launcher.jobs.{{ index . 1 }}]
+command: [python3, -u, -m, fnplane_launcher.jobs.{{ get $modules (index . 1) | default (index . 1) }}]
 {{ include "plane.container" (list (index . 0) (include "plane.image" (index . 0)) $resources) }}
 {{- end }}
 

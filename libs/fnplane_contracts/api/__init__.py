@@ -1,1 +1,1 @@
-"""Models and validation rules of the public function and deployment API, shared by the `api` service and the command."""
+"""Models and rules of the public function and deployment API, which the `api` service and the command share."""

@@ -8,7 +8,6 @@ from typing import Any, ClassVar, Generic, Self, TypeVar, Union, get_args, get_o
 from uuid import UUID
 
 from pydantic import TypeAdapter
-from pydantic.alias_generators import to_snake
 from sqlmodel import SQLModel
 
 from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
@@ -39,6 +38,8 @@ class Record(SQLModel):
 
     model_config = {"frozen": True}
 
+    table_name: ClassVar[str]
+    """The name of the table within its service's keyspace. It is part of the storage format, so it never changes."""
     partition_key: ClassVar[tuple[str, ...]]
     clustering_key: ClassVar[tuple[str, ...]] = ()
 
@@ -68,9 +69,7 @@ class RecordCodec(Generic[R]):
             if kind is None:
                 self._nested[name] = TypeAdapter(annotation)
             columns[name] = kind or ColumnType.TEXT
-        self.layout = TableLayout(
-            keyspace, to_snake(record.__name__), columns, record.partition_key, record.clustering_key
-        )
+        self.layout = TableLayout(keyspace, record.table_name, columns, record.partition_key, record.clustering_key)
 
     def key(self, record: R) -> Key:
         return tuple(getattr(record, name) for name in self.layout.key)

@@ -19,7 +19,6 @@ class WriteIntent(Record):
     If a crash or an outage interrupts the change, the record remains, and a periodic sweep repairs `ess`.
     """
 
-    table_name = "doubt"
     partition_key = ("bucket",)
     clustering_key = ("id",)
 
@@ -29,7 +28,7 @@ class WriteIntent(Record):
     since: datetime
 
 
-IntentT = TypeVar("D", bound=WriteIntent)
+IntentT = TypeVar("IntentT", bound=WriteIntent)
 
 
 class WriteIntentLog(Generic[IntentT]):

@@ -124,8 +124,8 @@ class EnvelopeCipher:
         if plaintext is None:
             raise Misconfigured(
                 f"This store's secrets need the master key {data_key.master_id}, which the vault's entry "
-                f"{self._master_keys.name} {'has wrong' if master else 'lacks'}. Use the vault or key file that belongs to "
-                "the store; nothing has been changed."
+                f"{self._master_keys.name} {'has wrong' if master else 'lacks'}. "
+                "Use the vault or key file that belongs to the store; nothing has been changed."
             )
         jwk: Jwk = json.loads(plaintext)
         return jwk

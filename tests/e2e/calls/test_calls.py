@@ -153,7 +153,7 @@ def test_call_that_exceeds_its_poll_seconds_is_dequeued_or_aborted(plane):
     assert queued.headers["nvcf-status"] == "errored"
     function.touch("release")
     ok(first.result())
-    refused(function.call("/hold?tag=running", headers={"nvcf-poll-seconds": "2"}), 504, "did not begin its answer")
+    refused(function.call("/hold?tag=running", headers={"nvcf-poll-seconds": "2"}), 504, "did not start responding")
     until(lambda: function.journal("closed"))
     ok(function.call("/inspect?tag=next"))
     assert [entry["tag"] for entry in function.journal("began")] == ["first", "running", "next"]

@@ -208,7 +208,7 @@ def test_failed_grpc_health_check_is_reported_with_its_cause(plane):
         Retry with a longer startup timeout if the function was not yet listening when the timeout ran out.
         """
         for timeout in ("PT6S", "PT20S", "PT45S"):
-            health_error = function.deploy("ERROR", startupTimeout=timeout).trouble()
+            health_error = function.deploy("ERROR", startupTimeout=timeout).health_error()
             if "nothing listens" not in health_error and "not been checked" not in health_error:
                 break
             function.undeploy()

@@ -140,19 +140,21 @@ def test_offer_sets_the_cluster_status_and_an_unplaced_instance_reports_why(plan
     cluster.offer(status="CORDON", k8sVersion="v1.34.1")
     assert cluster.view().items() >= {"status": "CORDON", "k8sVersion": "v1.34.1"}.items()
     function = cluster.deploy()
-    until(lambda: f"cluster {cluster.name} is cordoned" in function.trouble())
+    until(lambda: f"cluster {cluster.name} is cordoned" in function.health_error())
     cluster.offer(trouble="The engine does not answer.", gpus=[], runtimes=[])
     assert cluster.view()["status"] == "UNHEALTHY"
-    until(lambda: "is unhealthy (The engine does not answer)" in function.trouble())
+    until(lambda: "is unhealthy (The engine does not answer)" in function.health_error())
     cluster.offer()
     cluster.report(until(cluster.assignments)[0], "RUNNING")
-    assert function.until_status("ACTIVE").trouble() == ""
+    assert function.until_status("ACTIVE").health_error() == ""
 
 
 def test_volume_is_mounted_only_if_the_cluster_offers_it_to_the_account(plane):
     cluster, mounts = FakeCluster(plane), [{"name": "weights", "mountPath": "/models"}]
     cluster.offer(volumes=[{"name": "weights", "accounts": ["lab"]}])
-    assert "offers this account no volume weights" in cluster.deploy(volumes=mounts).until_status("ERROR").trouble()
+    assert (
+        "offers this account no volume weights" in cluster.deploy(volumes=mounts).until_status("ERROR").health_error()
+    )
     cluster.offer(volumes=[{"name": "weights", "accounts": ["*"]}])
     function, assignment = cluster.run(volumes=[mounts[0] | {"readOnly": False}])
     assert assignment["launch"]["volumes"] == function.deployment()["deploymentSpecifications"][0]["volumes"] == mounts

@@ -73,7 +73,7 @@ def check_offers_and_consent(plane, owner, member):
     refused(read_secrets(), 401)
     assert ok(plane.http.get(f"{cluster.path}/reservations"))["reservations"] == []
     cluster.report(until(lambda: cluster.assignments("TERMINATING"))[0], "ENDED")
-    until(lambda: f"fnplane cluster accept {cluster.id}" in function.trouble())
+    until(lambda: f"fnplane cluster accept {cluster.id}" in function.health_error())
     # The account's refusal overrides an admin's approval.
     ok(plane.http.patch(cluster.path, json={"authorizedNCAIds": ["*"]}))
     assert (cluster.assignments(), is_listed()) == ([], False)

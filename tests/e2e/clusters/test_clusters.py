@@ -165,7 +165,7 @@ def test_a_reservation_keeps_gpus_from_other_accounts_until_it_is_deleted(plane)
     refused(plane.http.get(f"/v1/accounts/{ACCOUNT}/clusters/{cluster.id}/reservations"), 404)
 
     function = cluster.deploy()
-    until(lambda: "has 0 free and 2 reserved for other accounts" in function.trouble())
+    until(lambda: "has 0 free and 2 reserved for other accounts" in function.health_error())
     ok(plane.http.delete(f"{path}/{reservation['reservationId']}"))
     refused(plane.http.get(f"{path}/{reservation['reservationId']}"), 404)
     until(cluster.assignments)

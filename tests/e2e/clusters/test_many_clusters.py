@@ -104,7 +104,7 @@ def test_lost_clusters_instances_move_to_a_backup_cluster_unless_they_are_pinned
         until(lambda: instance_locations(moving) == ["a:TERMINATING", "b:RUNNING"])
         assert served_by(moving.until_status("ACTIVE")) == "b"
         assert "as backup" in moving.events("Scheduled")[-1]["message"]
-        assert "cluster a is not connected" in pinned.until_status("DEGRADING").trouble()
+        assert "cluster a is not connected" in pinned.until_status("DEGRADING").health_error()
         assert (len(moving.pids()), a.view()["gpuUsage"]["H100"]["allocated"]) == (2, 2)
     until(lambda: instance_locations(moving) == ["b:RUNNING"] and len(moving.pids()) == 1)
     assert (served_by(pinned.until_status("ACTIVE")), pinned.pids()) == ("a", kept)

@@ -123,7 +123,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
     tab.expect_text("ended in")
     tab.fill({"Path": "/../../api/mirror?do=mirror", "Body": "by id"})
     tab.press("Send")
-    until(lambda: tab.field("Answer").inner_text() == "by id")
+    until(lambda: tab.field("Response").inner_text() == "by id")
     # A link from another site can prefill this field, so the curl command must quote it.
     tab.fill({"Function id": "'; reboot '"})
     assert "function-id: '; reboot '" in shlex.split(page.get_by_text("curl -N").inner_text())

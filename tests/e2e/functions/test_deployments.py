@@ -159,10 +159,10 @@ def test_instances_get_gpus_of_their_own_and_wait_when_none_are_free(plane):
     assert sorted(",".join(seen.values()).split(",")) == ["0", "1", "2", "3"]
 
     waiting = plane.probe().deploy("DEPLOYING", **H100)
-    until(lambda: waiting.trouble() == "An instance needs 1 H100; cluster local has 0 free.")
+    until(lambda: waiting.health_error() == "An instance needs 1 H100; cluster local has 0 free.")
     assert waiting.deployment()["functionStatus"] == "DEPLOYING"
     pair.patch(minInstances=1, maxInstances=1)
-    assert waiting.until_status("ACTIVE").trouble() == ""
+    assert waiting.until_status("ACTIVE").health_error() == ""
 
 
 def gpus_of_two_calls(function):
@@ -175,7 +175,7 @@ def gpus_of_two_calls(function):
 def test_deployment_fails_if_no_cluster_matches_its_filters(plane):
     plane.probe().deploy(backend="local", regions=["LOCAL"], availabilityZones=["local"])
     function = plane.probe().deploy("ERROR", regions=["us-west-1"])
-    assert "regions" in function.trouble()
+    assert "regions" in function.health_error()
     refused(function.try_patch(minInstances=0), 400, "ERROR")
     refused(function.try_deploy(), 400, "already has a deployment")
     assert function.undeploy(graceful=True)["status"] == "INACTIVE"

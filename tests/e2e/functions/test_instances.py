@@ -43,7 +43,8 @@ def test_process_gets_its_own_environment_and_none_of_the_control_planes(plane):
 def test_a_function_that_exits_at_boot_is_an_error_with_its_cause(plane):
     function = plane.probe(files=["broken"]).deploy("ERROR", minInstances=2, maxInstances=2)
     assert (
-        function.trouble() == "The function exited with code 1. Last log lines:\nloading the model\nweights are missing"
+        function.health_error()
+        == "The function exited with code 1. Last log lines:\nloading the model\nweights are missing"
     )
     assert "weights are missing" in until(lambda: function.events("Failed"))[0]["message"]
     until(lambda: not function.instances())
@@ -59,7 +60,7 @@ def test_a_function_that_exits_at_boot_is_an_error_with_its_cause(plane):
     ],
 )
 def test_a_missing_command_or_image_is_an_error_with_its_cause(plane, fields, cause):
-    assert cause in plane.probe(**fields).deploy("ERROR").trouble()
+    assert cause in plane.probe(**fields).deploy("ERROR").health_error()
 
 
 def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
@@ -67,7 +68,7 @@ def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
     response = function.call(headers={"nvcf-poll-seconds": "3600"})
     assert "weights" not in refused(response, 503, "exited with code 1")["detail"]
     assert "retry-after" in response.headers
-    assert "weights are missing" in function.trouble()
+    assert "weights are missing" in function.health_error()
 
     until(lambda: len(function.events("Failed")) >= 2 and len(function.events("Scheduled")) >= 3)
     failures, starts = function.events("Failed")[:2], function.events("Scheduled")[1:3]
@@ -77,7 +78,7 @@ def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
 
     (function.directory / "broken").unlink()
     until(lambda: function.call().status_code == 200)
-    until(lambda: function.trouble() == "")
+    until(lambda: function.health_error() == "")
 
 
 def test_a_crash_fails_its_call_once_and_the_instance_is_replaced(plane):
@@ -98,14 +99,14 @@ def test_a_function_whose_replacements_fail_is_degraded_until_one_starts(plane):
     function.until_status("DEGRADED")
     refused(function.call(), 400, "DEGRADED")
     assert "killed by signal 9" in function.events("Failed")[0]["message"]
-    assert "weights are missing" in function.trouble()
+    assert "weights are missing" in function.health_error()
     (function.directory / "broken").unlink()
     ok(function.until_status("ACTIVE").call())
 
 
 def test_an_instance_that_is_never_healthy_misses_its_deadline(plane):
     function = plane.probe(files=["sick"], healthUri="/" + "long" * 400).deploy("ERROR", startupTimeout="PT3S")
-    assert "not healthy within its startupTimeout of PT3S" in function.trouble()
+    assert "not healthy within its startupTimeout of PT3S" in function.health_error()
     until(lambda: not function.pids())
 
 
@@ -124,7 +125,7 @@ def test_an_instance_that_is_slow_to_die_is_terminating_and_keeps_its_gpu(plane)
     slow.undeploy()
     until(lambda: slow.journal("terminated"))
     successor = plane.probe().deploy("DEPLOYING", **L40S)
-    until(lambda: "cluster local has 0 free" in successor.trouble())
+    until(lambda: "cluster local has 0 free" in successor.health_error())
     assert len(slow.instances("TERMINATING")) == 1
     assert successor.journal("booted") == []
     slow.touch("die")

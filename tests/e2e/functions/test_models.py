@@ -119,7 +119,7 @@ def test_a_stop_cancels_a_download_and_the_startup_timeout_does_not(loopback_pla
         origin.stall_after = 10
         ok(function.try_deploy(startupTimeout="PT3S"))
         until(lambda: len(origin.asked) == 2)
-        throughout(4, lambda: not function.pids() and not function.trouble())
+        throughout(4, lambda: not function.pids() and not function.health_error())
         function.patch(startupTimeout="PT1M")  # A busy machine may need more than 3 s for the start itself.
         origin.released.set()
         function.until_status("ACTIVE")

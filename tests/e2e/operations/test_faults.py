@@ -197,7 +197,7 @@ def test_a_killed_agent_fails_its_calls_visibly_and_the_next_adopts_its_instance
     until(lambda: function.journal("began"))
     distributed.agent.kill()
     try:
-        refused(call.result(), 500, "stopped answering")
+        refused(call.result(), 500, "stopped responding")
     finally:
         distributed.agent.start()
     assert {ok(function.call())["pid"]} == pids

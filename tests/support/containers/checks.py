@@ -78,7 +78,7 @@ def check_exports(rig, sink, restart_agent, gpu):
     denied_function = rig.function(telemetries=telemetry_refs(denied_telemetry, "metrics")).deploy(**gpu)
     assert "FNPLANE_ALLOWED_HOSTS" in until(lambda: denied_function.events("TelemetryFailed"))[0]["message"]
     denied_image = rig.function(containerImage=f"127.0.0.1:{sink.server_port}/acme/model:1").deploy("ERROR", **gpu)
-    assert f"FNPLANE_ALLOWED_HOSTS=127.0.0.1:{sink.server_port} " in denied_image.trouble()
+    assert f"FNPLANE_ALLOWED_HOSTS=127.0.0.1:{sink.server_port} " in denied_image.health_error()
     rig.plane.clear()
 
     failing = {"containerImage": rig.image, "containerEnvironment": [{"key": "EXIT_AT_BOOT", "value": "3"}]}

@@ -136,7 +136,7 @@ def test_accounts_share_no_image_network_or_volume(rig):
         target = {"host": network["IPAddress"], "port": 8000}
         assert [ok(it.call("/connect", params=target)) for it in (own_function, other_function)] == [True, False]
         for copy in copies:
-            assert "cannot be pulled without credentials" in copy.until_status("ERROR").trouble()
+            assert "cannot be pulled without credentials" in copy.until_status("ERROR").health_error()
 
 
 @pytest.mark.parametrize("shared_rig", [PodmanEngine], ids=["podman"], indirect=True)
@@ -148,7 +148,9 @@ def test_no_account_pulls_with_the_hosts_registry_credentials(rig):
             pulled = engine.post("http://localhost/images/create", params={"fromImage": rig.image})
         assert pulled.is_success
         assert '"error"' not in pulled.text
-        assert "cannot be pulled without credentials" in rig.function(plane=other_account).deploy("ERROR").trouble()
+        assert (
+            "cannot be pulled without credentials" in rig.function(plane=other_account).deploy("ERROR").health_error()
+        )
 
 
 def test_a_container_reaches_only_what_is_allowed_and_only_the_agent_reaches_it(rig):
@@ -214,9 +216,9 @@ def test_each_failure_shows_with_its_cause(rig):
     unbuilt, memory_hog = rig.function("localhost/unbuilt"), rig.function()
     for function in (missing, exits, unbuilt, memory_hog):
         ok(function.try_deploy(**H100))
-    assert f"{rig.public.host}/acme/missing:1 cannot be pulled" in missing.until_status("ERROR").trouble()
-    assert "The host has no image localhost/unbuilt" in unbuilt.until_status("ERROR").trouble()
-    cause, *log = exits.until_status("ERROR").trouble().splitlines()
+    assert f"{rig.public.host}/acme/missing:1 cannot be pulled" in missing.until_status("ERROR").health_error()
+    assert "The host has no image localhost/unbuilt" in unbuilt.until_status("ERROR").health_error()
+    cause, *log = exits.until_status("ERROR").health_error().splitlines()
     assert cause == "The function exited with code 3. Last log lines:"
     assert sorted(log) == ["loading the model", "weights are missing"]
 
@@ -231,7 +233,7 @@ def test_each_credential_is_tried_and_a_cached_image_serves_only_while_the_regis
         ok(rig.plane.http.delete(f"{credentials}/{credential['registryCredentialId']}"), 204)
     add_registry_credential(rig.plane, rig.private, "former", "wrong-password")
     try:
-        error = rig.function().deploy("ERROR").trouble()
+        error = rig.function().deploy("ERROR").health_error()
     finally:
         add_registry_credential(rig.plane, rig.private, "dev", "s3cret-pull")
     assert ("the password" in error, "wrong-password" in error) == (True, False), error
@@ -241,7 +243,7 @@ def test_each_credential_is_tried_and_a_cached_image_serves_only_while_the_regis
     try:
         assert "as it was last pulled" in rig.function().deploy().events("Pulled")[0]["message"]
         with rig.other_account() as other_account:
-            assert "cannot be pulled" in rig.function(plane=other_account).deploy("ERROR").trouble()
+            assert "cannot be pulled" in rig.function(plane=other_account).deploy("ERROR").health_error()
     finally:
         rig.private.start()
 
@@ -310,7 +312,7 @@ def test_function_gets_its_real_gpu_or_fails_to_start(rig, tmp_path):
     l4 = {"gpu": "L4", "instanceType": "NCP.GPU.L4_1x"}
     try:
         restart_and_wait_for_gpu(rig.agent_host, "L4")
-        error = rig.function().deploy("ERROR", **l4).trouble()
+        error = rig.function().deploy("ERROR", **l4).health_error()
         assert "could not be started" in error
         assert "gpu" in error
         if isinstance(rig.agent_host.engine, PodmanEngine):

@@ -121,7 +121,7 @@ def test_pod_failures_appear_in_health_info(rig):
         (exits, "exited with code 3", "weights are missing"),
         (wrong_port, "startupTimeout of PT8S: nothing listens", "loading the model"),
     ]:
-        error = function.until_status("ERROR").trouble()
+        error = function.until_status("ERROR").health_error()
         assert all(each in error for each in fragments), error
 
 
@@ -134,7 +134,7 @@ def test_a_wrong_password_shows_even_for_an_image_that_the_node_has(rig):
 
     set_password("wrong")
     try:
-        assert "401 Unauthorized" in rig.function().deploy("ERROR", **H100).trouble()
+        assert "401 Unauthorized" in rig.function().deploy("ERROR", **H100).health_error()
     finally:
         set_password(REGISTRY_USERS["dev"])
 

@@ -25,7 +25,7 @@ def test_pod_without_a_cache_downloads_its_models_or_reports_the_error(rig, orig
     missing.try_deploy(**H100)
     existing.deploy(**H100)
     assert existing.call(params={"do": "read", "path": "/config/models/m/weights.bin"}).json() == "weights"
-    until(lambda: "The model m cannot be downloaded. It has no files." in missing.trouble())
+    until(lambda: "The model m cannot be downloaded. It has no files." in missing.health_error())
     assert not rig.cluster.get("modelcachebindings")
 
 
@@ -57,8 +57,8 @@ def test_the_cache_needs_its_storage_class_is_filled_once_and_is_swept(rig, orig
         rig.override(_cache_overrides(cache))
         without_storage = rig.function(**fields)
         without_storage.try_deploy(**H100)
-        until(lambda: "the cluster has no storage class shared" in without_storage.trouble())
-        assert "does not list example.com/disks" in without_storage.trouble()
+        until(lambda: "the cluster has no storage class shared" in without_storage.health_error())
+        assert "does not list example.com/disks" in without_storage.health_error()
         assert not rig.pods(without_storage)
         without_storage.undeploy()
 

@@ -38,7 +38,7 @@ def test_host_isolation_gives_each_instance_a_node_of_its_own(rig):
         assert {pod["spec"]["nodeName"] for pod in until_placed(rig, pair, 2)} == {"h1", "h2"}
 
         third = rig.function().deploy("DEPLOYING", **A100)
-        error = until(lambda: "No node" in (current := third.trouble()) and current)
+        error = until(lambda: "No node" in (current := third.health_error()) and current)
         assert third.deployment()["functionStatus"] == "DEPLOYING"
         assert "3 node(s) didn't match pod anti-affinity rules" in error
 
@@ -128,7 +128,7 @@ class TestWithOptions:
         assert "Read-only" in ok(function.call("/write", params={"path": "/weights/x"}), 500)["error"]
         assert ok(function.call("/write", params={"path": "/cache/x", "text": "abc"})) == 3
         denied = rig.function().deploy("ERROR", **H100, volumes=[{"name": "private", "mountPath": "/weights"}])
-        assert "private" in denied.trouble()
+        assert "private" in denied.health_error()
 
     def test_a_type_with_extra_devices_goes_where_they_are(self, rig):
         with fake_nodes(rig, "slow"), fake_nodes(rig, "fast", resources={"nvidia.com/gpu": "4", "rdma/ib": "8"}):

@@ -127,7 +127,7 @@ async def test_partition_ends_the_call_at_both_ends_and_calls_resume_after_it(ri
     call = submit(dispatcher, "cut")
     await eventually(lambda: rig.began)
     rig.bus.loses = lambda *_: True
-    with pytest.raises(CallAborted, match="stopped answering"):
+    with pytest.raises(CallAborted, match="stopped responding"):
         await call.read()
     await eventually(lambda: rig.closed == ["cut"])
     later = submit(dispatcher, "later")

@@ -78,7 +78,7 @@ def test_a_deployment_is_held_to_its_policy(reval, site, cluster):
     refused(function.try_deploy(helmValidationPolicy={"name": "Lax"}), 400, "helmValidationPolicy.name")
     refused(function.try_deploy(volumes=[{"name": "a", "mountPath": "/a"}]), 400, "volumes")
     ok(function.try_deploy(helmValidationPolicy={"name": "Unrestricted"}))
-    until(lambda: "charts" in function.trouble())
+    until(lambda: "charts" in function.health_error())
 
 
 def test_a_task_is_validated_with_the_values_that_it_will_get(reval, site, cluster):

@@ -139,7 +139,8 @@ def _check_deployments(client: Client) -> Iterator[Finding]:
         text = "\n".join(
             [f"{deployment.name} is {deployment.status}.", *(problem.error for problem in deployment.troubles)]
         )
-        fix = f"See `fnplane logs {deployment.name} --version {deployment.version_id[:8]}`, and `fnplane cluster gpus` for room."
+        logs = f"fnplane logs {deployment.name} --version {deployment.version_id[:8]}"
+        fix = f"See `{logs}`, and `fnplane cluster gpus` for free GPUs."
         yield Finding("fail" if deployment.status in ("ERROR", "DEGRADED") else "warn", "functions", text, fix)
     if not unhealthy:
         yield Finding("ok", "functions", f"No deployment lacks instances; there are {len(deployments)}.")

@@ -28,6 +28,8 @@ class RegistryIntent(WriteIntent):
     If a crash or an outage leaves one behind, a sweep makes `ess` agree with the account's credentials.
     """
 
+    table_name = "registry_in_doubt"
+
     account: str
     registry: str
     value_ids: list[UUID]

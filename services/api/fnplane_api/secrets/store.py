@@ -11,6 +11,8 @@ class SecretsIntent(WriteIntent):
     If a crash or an outage leaves one behind, a sweep deletes the secrets unless the version exists.
     """
 
+    table_name = "secrets_in_doubt"
+
     version_id: UUID
     account: str
     function_id: UUID

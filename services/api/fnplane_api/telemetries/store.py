@@ -39,5 +39,7 @@ class TelemetryIntent(WriteIntent):
     If a crash or an outage leaves one behind, a sweep deletes the credential unless the telemetry exists.
     """
 
+    table_name = "telemetry_in_doubt"
+
     account: str
     telemetry_id: UUID

@@ -159,7 +159,8 @@ def rank_candidates(
         return [candidate for candidate, _ in sorted(fitting, key=lambda pair: rank(*pair))]
     shortages = [(candidate, _no_capacity_reason(candidate, capacity, account)) for candidate in candidates]
     return Unplaced(
-        f"An instance needs {candidates[0].instance_type.gpu_count} {candidates[0].gpu.name}; {_format_reasons(shortages)}."
+        f"An instance needs {candidates[0].instance_type.gpu_count} {candidates[0].gpu.name}; "
+        f"{_format_reasons(shortages)}."
     )
 
 

@@ -17,8 +17,8 @@ from fnplane_invocation.ratelimit.counters import SAVE_INTERVAL_SECONDS, Counter
 from fnplane_relay.protocol import frames
 from fnplane_relay.protocol.load import LoadAggregator
 
-ChargeT = TypeVar("Charge")
-DecisionT = TypeVar("Answer")
+ChargeT = TypeVar("ChargeT")
+DecisionT = TypeVar("DecisionT")
 
 _REPLY_TIMEOUT_SECONDS = 1.0
 _LOAD_TIMEOUT_SECONDS = 2.0

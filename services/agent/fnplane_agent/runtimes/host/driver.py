@@ -142,7 +142,7 @@ class HostDriver:
             workload = self._unadopted.pop()
             assignment = assigned.get(workload.assignment.instance_id, workload.assignment)
             instance = _instance_class(assignment)(
-                assignment, workload.devices, location, self._context, launched=workload
+                assignment, workload.devices, location, self._context, workload=workload
             )
             if self._runtime_for(assignment) is None:
                 instance.stop()

@@ -7,7 +7,8 @@ from typing import Annotated, Generic, TypeVar
 from uuid import UUID
 
 from fastapi import Depends, Path, Query, Request, Response
-from starlette.types import Receive, Scope, Send
+from starlette.types import Receive, Send
+from starlette.types import Scope as AsgiScope
 
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.errors import Forbidden, NotFound
@@ -42,60 +43,60 @@ class HandlerResponse(Response, Generic[T]):
         super().__init__()
         self._frontend, self._handler, self._argument = frontend, handler, argument
 
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def __call__(self, scope: AsgiScope, receive: Receive, send: Send) -> None:
         await self._frontend.serve(
             self._handler, self._argument, RequestContext(scope, receive, send, dict(scope["headers"]))
         )
 
 
 @routes.post("/v2/nvcf/pexec/functions/{functionId}", dependencies=CAN_INVOKE)
-async def pexec_function(function_id: FunctionId, door: HttpFrontendDep) -> Response:
+async def pexec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> Response:
     """Call a function, on any of its versions that accepts calls.
 
     The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
     response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
-    return HandlerResponse(door, door.handlers.pexec, CallTarget(function_id, None))
+    return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, None))
 
 
 @routes.post("/v2/nvcf/pexec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE)
-async def pexec_version(function_id: FunctionId, version_id: VersionId, door: HttpFrontendDep) -> Response:
+async def pexec_version(function_id: FunctionId, version_id: VersionId, frontend: HttpFrontendDep) -> Response:
     """Call a specific version of a function.
 
     The body is posted to the version's `inferenceUrl`. If the call is still running after `NVCF-POLL-SECONDS`, the
     response is 202, and its `NVCF-REQID` header has the request id to poll.
     """
-    return HandlerResponse(door, door.handlers.pexec, CallTarget(function_id, version_id))
+    return HandlerResponse(frontend, frontend.handlers.pexec, CallTarget(function_id, version_id))
 
 
 @routes.get("/v2/nvcf/pexec/status/{requestId}", dependencies=CAN_INVOKE)
-async def pexec_status(request_id: RequestId, door: HttpFrontendDep) -> Response:
+async def pexec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Response:
     """Poll for the result of a call that returned 202.
 
     The response is another 202 while the call is running, and then the final result, which stays available for an hour.
     """
-    return HandlerResponse(door, door.handlers.pexec_status, request_id)
+    return HandlerResponse(frontend, frontend.handlers.pexec_status, request_id)
 
 
 @routes.post("/v2/nvcf/exec/functions/{functionId}", dependencies=CAN_INVOKE, deprecated=True)
-async def exec_function(function_id: FunctionId, door: HttpFrontendDep) -> Response:
+async def exec_function(function_id: FunctionId, frontend: HttpFrontendDep) -> Response:
     """Call a function, with the request and the response wrapped in JSON. Deprecated: use `pexec`.
 
     The call goes to any version that accepts calls.
     """
-    return HandlerResponse(door, door.handlers.exec, CallTarget(function_id, None))
+    return HandlerResponse(frontend, frontend.handlers.exec, CallTarget(function_id, None))
 
 
 @routes.post("/v2/nvcf/exec/functions/{functionId}/versions/{versionId}", dependencies=CAN_INVOKE, deprecated=True)
-async def exec_version(function_id: FunctionId, version_id: VersionId, door: HttpFrontendDep) -> Response:
+async def exec_version(function_id: FunctionId, version_id: VersionId, frontend: HttpFrontendDep) -> Response:
     """Call a specific version, with the request and the response wrapped in JSON. Deprecated: use `pexec`."""
-    return HandlerResponse(door, door.handlers.exec, CallTarget(function_id, version_id))
+    return HandlerResponse(frontend, frontend.handlers.exec, CallTarget(function_id, version_id))
 
 
 @routes.get("/v2/nvcf/exec/status/{requestId}", dependencies=CAN_INVOKE, deprecated=True)
-async def exec_status(request_id: RequestId, door: HttpFrontendDep) -> Response:
+async def exec_status(request_id: RequestId, frontend: HttpFrontendDep) -> Response:
     """Poll for the result of a call that returned 202, and get it wrapped in JSON. Deprecated: use `pexec`."""
-    return HandlerResponse(door, door.handlers.exec_status, request_id)
+    return HandlerResponse(frontend, frontend.handlers.exec_status, request_id)
 
 
 class ResultLinkGuard(Guard):
@@ -113,13 +114,13 @@ async def download_result(
     token: str,
     name: str,
     size: Annotated[int, Depends(ResultLinkGuard())],
-    kept: Annotated[ArchiveStore, provided(ArchiveStore)],
+    results: Annotated[ArchiveStore, provided(ArchiveStore)],
 ) -> Response:
     """Download a large result as a zip archive.
 
     A call with a large result redirects here with a 302. The link needs no credential, and is valid for an hour.
     """
-    return kept.download(token, size)
+    return results.download(token, size)
 
 
 @internal.get(USAGE_PATH, dependencies=[requires(Scope.COLLECT_USAGE)])
