@@ -39,7 +39,7 @@ async def run_steps(rig, limits, replicas, steps):
             await asyncio.sleep(0)
             assert all(worker.calls <= limit for worker, limit in zip(workers, limits, strict=True))
     rig.gate.set()
-    next(iter(workers)).accept(True)
+    next(iter(workers)).set_accepting(True)
     async with asyncio.timeout(DEADLINE):
         assert all([await response_size(calls[tag]) == int(tag) for tag in calls.keys() - cancelled])
     await eventually(lambda: not any(worker.calls for worker in workers))

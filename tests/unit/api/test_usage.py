@@ -49,7 +49,7 @@ async def test_gpu_time_is_the_same_before_and_after_an_instance_ends_and_is_cut
         await icms.report_all(cluster, InstanceState.ENDED)
         icms.now += timedelta(hours=1)
         for id, claim in claims.items():
-            await icms.replica().meter.end(cluster, id, claim)
+            await icms.replica().meter.record_end(cluster, id, claim)
 
 
 async def test_gpu_time_survives_a_crash_before_the_release_and_stops_when_a_cluster_is_lost(icms):

@@ -195,7 +195,7 @@ def test_only_a_change_of_code_changes_the_image_and_a_copy_keeps_the_old(read, 
         (project / name).parent.mkdir(parents=True, exist_ok=True)
         (project / name).write_text(text)
         snapshot = read(f"{description}# {name}").code
-        snapshot.keep()
+        snapshot.write_copy()
         return snapshot.copy
 
     first = copy_after_writing("lib/model.py")

@@ -47,7 +47,7 @@ def apply_steps(function, planned):
                 )
                 versions |= {id: replace(versions[id], is_kept_warm=False) for id in weights}
             case steps.SaveAnnotation():
-                change(step, memo=step.annotation)
+                change(step, annotation=step.annotation)
             case steps.UpdateSettings():
                 change(step, definition=step.definition)
             case steps.Deploy():

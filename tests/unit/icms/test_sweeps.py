@@ -90,9 +90,9 @@ async def test_agent_poll_pause_grows_with_the_number_of_clusters(icms):
         cluster = await icms.cluster(f"c{count}", 1)
         if count in (25, 50, 160):
             await icms.liveness.check()
-            pauses[count] = icms.liveness.rest_seconds(cluster)
+            pauses[count] = icms.liveness.poll_delay_seconds(cluster)
     assert pauses == {25: 0, 50: 10, 160: 30}
-    assert icms.liveness.rest_seconds(cluster.changed(seen_at=None)) == 0, "Its first offer is still wanted."
+    assert icms.liveness.poll_delay_seconds(cluster.changed(seen_at=None)) == 0, "Its first offer is still wanted."
     short_timeout_monitor = LivenessMonitor(icms.clusters, icms.controller, timedelta(seconds=40))
     await short_timeout_monitor.check()
     assert short_timeout_monitor.poll_delay_seconds(cluster) == 10
@@ -142,7 +142,7 @@ async def test_version_fingerprint_follows_its_workloads_instances_and_clusters(
 
     async def has_new_fingerprint():
         seen.append(fingerprints := await icms.controller.fingerprints.compute())
-        assert fingerprints == await icms.replica().marks.latest()
+        assert fingerprints == await icms.replica().fingerprints.latest()
         assert fingerprints[bystander.version] == seen[0][bystander.version]
         return fingerprints[ids.version] not in [earlier[ids.version] for earlier in seen[:-1]]
 
@@ -216,7 +216,7 @@ async def test_a_long_list_of_assignments_is_sent_only_when_it_has_changed(icms)
 
 
 async def test_verified_claim_is_freed_once_a_listing_shows_it_is_stale(icms, monkeypatch):
-    monkeypatch.setattr(icms.controller, "claim_rounds", ResyncTracker(0))
+    monkeypatch.setattr(icms.controller, "claim_resync", ResyncTracker(0))
     cluster = await icms.cluster("a", 2)
     await icms.deploy(1)
     await icms.controller.sweep_claims()

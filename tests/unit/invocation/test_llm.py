@@ -311,7 +311,7 @@ def test_wait_and_widen_waits_a_quarter_of_the_cost_of_switching():
     pool[0].free = 0
     pool.choice("random", tokens=100).on_offered(pool[1])  # 100 tokens take one second at the default prefill rate.
     assert [pool.choose("wait-and-widen", waited) for waited in (0, 0.24, 0.26)] == [None, None, pool[1]]
-    assert len({FakePool(4, home_size=1).choose("wait-and-widen", key=b"k").address for _ in range(20)}) == 1
+    assert len({FakePool(4, preferred_count=1).choose("wait-and-widen", key=b"k").address for _ in range(20)}) == 1
 
 
 def test_pulsar_pins_sessions_and_its_widening_form_spills_only_when_full():
