@@ -16,7 +16,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from uuid import UUID, uuid4
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_agent.control.assignments import AssignmentPoller
 from fnplane_agent.control.heartbeat import ClusterHeartbeat

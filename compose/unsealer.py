@@ -7,7 +7,7 @@ import asyncio
 import json
 from pathlib import Path
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.files import write_atomically

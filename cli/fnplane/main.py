@@ -2,7 +2,6 @@
 
 import atexit
 import gc
-import sys
 from typing import Annotated
 
 import typer
@@ -76,5 +75,3 @@ def fnplane(
     """
     gc.set_threshold(20_000)  # Collect less often: imports and call relaying create few reference cycles.
     atexit.register(gc.freeze)  # Skip garbage collection at exit, which takes a fifth of a short command's time.
-    # Block httpx's own command line, which would load Rich and Pygments.
-    sys.modules.setdefault("httpx._main", None)  # type: ignore[arg-type]

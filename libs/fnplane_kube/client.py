@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 from urllib.parse import quote
 
-import httpx2
+import httpx2 as httpx
 from lightkube import ApiError, AsyncClient, ConfigError, KubeConfig
 from lightkube.config import client_adapter
 from lightkube.core.resource_registry import resource_registry
@@ -56,7 +56,7 @@ async def connect(field_manager: str) -> AsyncIterator["KubernetesClient"]:
 class KubernetesClient:
     """Reads, writes and watches objects on a Kubernetes API server."""
 
-    def __init__(self, client: AsyncClient, raw: httpx2.AsyncClient, new_raw: Callable[[], httpx2.AsyncClient]) -> None:
+    def __init__(self, client: AsyncClient, raw: httpx.AsyncClient, new_raw: Callable[[], httpx.AsyncClient]) -> None:
         self.requests: Counter[str] = Counter()
         """The number of requests made, by outcome: `success` or `failure`."""
         self._client: Any = client  # Untyped, as lightkube's overloads need statically known classes.
@@ -182,8 +182,8 @@ class KubernetesClient:
         """Count a request's outcome, and turn an HTTP error into the matching domain error."""
         try:
             yield
-        except httpx2.HTTPError as error:
-            status = error.response.status_code if isinstance(error, httpx2.HTTPStatusError) and error.response else 0
+        except httpx.HTTPError as error:
+            status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) and error.response else 0
             self.requests["success" if status == 404 else "failure"] += 1
             raise _ERROR_BY_STATUS.get(status, Unavailable)(
                 f"Kubernetes: {str(error) or type(error).__name__}"

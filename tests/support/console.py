@@ -1,6 +1,6 @@
 """An HTTP client that calls the console's server in the way that the console's JavaScript does."""
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.plane import ok
 from tests.support.waiting import DEADLINE

@@ -4,7 +4,7 @@ import secrets
 import shlex
 from contextlib import ExitStack
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_launcher import catalog
 from tests.support.commands import Daemon, fnplane, kill_all_in

@@ -8,7 +8,7 @@ import threading
 from pathlib import Path
 
 import grpc
-import httpx
+import httpx2 as httpx
 import pytest
 from websockets.sync.client import connect
 

@@ -5,7 +5,7 @@ import re
 import threading
 from contextlib import contextmanager, suppress
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.waiting import DEADLINE, until
 

@@ -11,7 +11,7 @@ from datetime import UTC, datetime, timedelta
 from pathlib import Path
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import psutil
 
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE

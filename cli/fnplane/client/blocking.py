@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, 
 from functools import wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar, Unpack
 
-import httpx
+import httpx2 as httpx
 
 from fnplane.client.asynchronous import ApiMethods, ClientOptions
 from fnplane.client.config import resolve_context

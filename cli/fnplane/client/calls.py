@@ -9,7 +9,7 @@ from contextlib import aclosing, asynccontextmanager
 from os import fsencode
 from typing import Any, TypedDict, Unpack
 
-import httpx
+import httpx2 as httpx
 
 from fnplane.client.errors import CallFailed, Error, Forbidden, Invalid, NotFound, TimedOut
 from fnplane.client.functions import FunctionMethods

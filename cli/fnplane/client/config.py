@@ -7,7 +7,7 @@ server that it was saved for.
 import os
 from pathlib import Path
 
-import httpx
+import httpx2 as httpx
 from msgspec.structs import replace
 
 from fnplane.client import contexts

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
-import httpx
+import httpx2 as httpx
 import msgspec
 from msgspec import Struct
 from msgspec.structs import replace

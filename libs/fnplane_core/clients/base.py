@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
 
-import httpx
+import httpx2 as httpx
 from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.assertions import TokenGrant
 from fnplane_contracts.errors import Unavailable

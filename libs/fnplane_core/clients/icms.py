@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-import httpx
+import httpx2 as httpx
 from pydantic import RootModel
 
 from fnplane_contracts.agents import (

@@ -4,7 +4,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 
-import httpx
+import httpx2 as httpx
 from starlette.types import ASGIApp
 
 

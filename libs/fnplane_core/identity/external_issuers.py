@@ -3,7 +3,7 @@
 import asyncio
 from typing import Annotated, Self
 
-import httpx
+import httpx2 as httpx
 from joserfc.jwk import KeySet
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
 

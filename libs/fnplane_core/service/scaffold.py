@@ -9,7 +9,7 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
-import httpx
+import httpx2 as httpx
 from fastapi import APIRouter, FastAPI
 from joserfc.jwk import KeySet
 from prometheus_client import CollectorRegistry, ProcessCollector

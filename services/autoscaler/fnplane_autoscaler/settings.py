@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-import httpx
+import httpx2 as httpx
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
 from fnplane_core.net.hosts import is_exposed

@@ -10,7 +10,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
-import httpx
+import httpx2 as httpx
 from cryptography import x509
 from pydantic import BaseModel, Field, ValidationError
 

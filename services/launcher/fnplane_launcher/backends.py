@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated
 
-import httpx
+import httpx2 as httpx
 from pydantic import AliasChoices, Field, SecretStr
 
 from fnplane_contracts.errors import Misconfigured

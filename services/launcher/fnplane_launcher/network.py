@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Self
 
-import httpx
+import httpx2 as httpx
 from pydantic import AfterValidator, Field, model_validator
 from starlette.types import ASGIApp
 

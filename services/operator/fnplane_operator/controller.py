@@ -4,7 +4,7 @@ import logging
 from contextlib import suppress
 from datetime import timedelta
 
-import httpx
+import httpx2 as httpx
 from lightkube.operators import exists
 from pydantic import ValidationError
 

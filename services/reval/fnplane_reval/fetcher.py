@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import aclosing
 from dataclasses import dataclass
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.chart_validation import RegistryAuthConfig
 from fnplane_core.net.egress import EgressDenied

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Self, TypeVar
 from urllib.request import parse_http_list, parse_keqv_list
 
-import httpx
+import httpx2 as httpx
 from pydantic import Field, ValidationError
 
 from fnplane_contracts.workloads import canonical_registry, registry_of

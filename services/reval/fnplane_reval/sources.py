@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.chart_validation import ChartValidationRequest
 from fnplane_reval.errors import FetchError, InvalidChart

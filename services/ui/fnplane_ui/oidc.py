@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import TypeVar
 from urllib.parse import quote
 
-import httpx
+import httpx2 as httpx
 from joserfc import jws
 from joserfc.errors import JoseError
 from pydantic import BaseModel, Field, ValidationError

@@ -3,7 +3,7 @@
 import json
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import pytest
 from grpc import StatusCode
 from websockets.exceptions import InvalidStatus

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from contextlib import closing
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from tests.support.commands import Up

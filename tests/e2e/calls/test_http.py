@@ -7,7 +7,7 @@ import signal
 import time
 from contextlib import closing
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_core.bus import MAX_PAYLOAD

@@ -7,7 +7,7 @@ import signal
 from collections import Counter
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from tests.support.commands import Up, error_line, fnplane

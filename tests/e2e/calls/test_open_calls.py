@@ -6,7 +6,7 @@ from collections import Counter
 from contextlib import ExitStack, closing
 from datetime import UTC, datetime, timedelta
 
-import httpx
+import httpx2 as httpx
 import pytest
 from grpc import StatusCode
 from websockets.exceptions import ConnectionClosed, InvalidStatus

@@ -9,7 +9,7 @@ from contextlib import ExitStack, closing, suppress
 from uuid import uuid4
 
 import grpc
-import httpx
+import httpx2 as httpx
 import pytest
 from h2.config import H2Configuration
 from h2.connection import H2Connection

@@ -5,7 +5,7 @@ import threading
 from collections import Counter
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from tests.support.grpc_helpers import call_headers, connect_websocket, grpc_urls_of, websocket_function

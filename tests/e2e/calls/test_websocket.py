@@ -5,7 +5,7 @@ import os
 import signal
 import socket
 
-import httpx
+import httpx2 as httpx
 import pytest
 from websockets.exceptions import ConnectionClosedError, InvalidStatus
 

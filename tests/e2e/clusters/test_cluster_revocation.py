@@ -4,7 +4,7 @@ import asyncio
 import shlex
 from contextlib import AsyncExitStack
 
-import httpx
+import httpx2 as httpx
 import pytest
 from grpc import StatusCode
 

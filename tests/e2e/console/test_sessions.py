@@ -7,7 +7,7 @@ from html import unescape
 from io import BytesIO
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_apikeys.sessions.service import MAX_SESSIONS_PER_USER

@@ -8,7 +8,7 @@ from base64 import b64encode
 from contextlib import aclosing, contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_autoscaler.settings import Settings

@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from contextlib import closing, contextmanager
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from tests.support.commands import Up, fnplane

@@ -7,7 +7,7 @@ from http.client import HTTPResponse
 from uuid import uuid4
 
 import grpc
-import httpx
+import httpx2 as httpx
 import pytest
 from h2.connection import H2Connection
 from h2.events import ConnectionTerminated

@@ -3,7 +3,7 @@
 import json
 import socket
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.containers.images import command_output
 from tests.support.servers.process import ServerProcess

@@ -4,7 +4,7 @@ import os
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-import httpx
+import httpx2 as httpx
 import psutil
 
 from tests.support.commands import FAST_SCALING, Up

@@ -6,7 +6,7 @@ It issues a Certificate from a Vault ClusterIssuer, using only what those object
 import ssl
 from ipaddress import ip_address
 
-import httpx
+import httpx2 as httpx
 from cryptography import x509
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.hazmat.primitives.hashes import SHA256

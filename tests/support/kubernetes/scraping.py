@@ -3,7 +3,7 @@
 import json
 from contextlib import contextmanager
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.kubernetes.stack import as_list
 from tests.support.plane import ok

@@ -5,7 +5,7 @@ import io
 import os
 import tarfile
 
-import httpx
+import httpx2 as httpx
 import yaml
 
 from tests.support.helm.cli import install_helm

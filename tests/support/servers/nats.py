@@ -2,7 +2,7 @@
 
 import socket
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.servers.certificates import Certificates
 from tests.support.servers.process import ServerProcess, free_port

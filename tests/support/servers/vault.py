@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-import httpx
+import httpx2 as httpx
 
 from tests.support.servers.certificates import Certificates
 from tests.support.servers.process import ServerProcess

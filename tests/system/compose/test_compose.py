@@ -10,7 +10,7 @@ import shlex
 import zipfile
 from contextlib import closing, contextmanager
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from tests.support.compose.images import ROOT
@@ -151,7 +151,7 @@ def test_openbao_is_unsealed_again_after_it_restarts(engine, compose):
 def vault_statuses(compose, service, *entries):
     """Log in to OpenBao with a service's own credentials, and return the HTTP status of reading each entry."""
     program = f"""
-import httpx, pathlib
+import httpx2 as httpx, pathlib
 login = {{it: pathlib.Path(f"/secrets/fnplane_vault_{{it}}").read_text() for it in ("role_id", "secret_id")}}
 auth = httpx.post("http://openbao:8200/v1/auth/approle/login", json=login, timeout=60).json().get("auth") or {{}}
 for entry in {entries!r}:
@@ -190,7 +190,7 @@ def test_functions_cannot_reach_control_plane_secrets_or_open_admin(engine, comp
     (gateway,) = json.loads(engine.docker("inspect", container(compose, "gateway")))
     address = gateway["NetworkSettings"]["Networks"]["fnplane_plane"]["IPAddress"]
     program = f"""
-import httpx, os
+import httpx2 as httpx, os
 print(os.getuid(), *os.listdir("/secrets"))
 http = httpx.Client(timeout=httpx.Timeout(60, connect=5))
 for host in ("agent-gateway", "{address}"):

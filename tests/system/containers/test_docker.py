@@ -10,7 +10,7 @@ import zipfile
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
-import httpx
+import httpx2 as httpx
 import psutil
 import pytest
 

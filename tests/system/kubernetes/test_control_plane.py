@@ -11,7 +11,7 @@ from collections import Counter
 from contextlib import contextmanager
 from datetime import timedelta
 
-import httpx
+import httpx2 as httpx
 import pytest
 import yaml
 

@@ -12,7 +12,7 @@ import zipfile
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_agent.artifacts import remote, signing

@@ -40,7 +40,7 @@ def test_unknown_fields_from_a_newer_server_are_kept():
 def test_starting_imports_nothing_heavy():
     program = """if True:
         import sys, fnplane.main
-        print(*{"asyncio", "httpx", "msgspec", "pydantic", "rich", "yaml"} & set(sys.modules))
+        print(*{"asyncio", "httpx2", "msgspec", "pydantic", "rich", "yaml"} & set(sys.modules))
         import fnplane.client
         print(*{"asyncio", "fastapi", "pydantic", "yaml"} & set(sys.modules))
     """

@@ -7,7 +7,7 @@ import asyncio
 import socket
 import ssl
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_core.net import egress_http

@@ -9,7 +9,7 @@ import logging
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
 
 with telemetry("test", TelemetrySettings()):
-    for name in ("fnplane_reval.not_imported_yet", "httpx"):
+    for name in ("fnplane_reval.not_imported_yet", "httpx2"):
         logging.getLogger(name).info("hello")
 """
 

@@ -2,7 +2,7 @@
 
 from types import SimpleNamespace
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_core.clients.transports import ReplicaTransport
 

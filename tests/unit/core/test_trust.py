@@ -2,7 +2,7 @@
 
 import asyncio
 
-import httpx
+import httpx2 as httpx
 import pytest
 
 from fnplane_contracts.errors import Misconfigured, Unavailable

@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import httpx
+import httpx2 as httpx
 from pydantic import Field, SecretStr, model_validator
 
 from fnplane.admin.cluster.handoff import HandoffEndpoints, HandoffFile

@@ -12,7 +12,7 @@ from email.utils import parsedate_to_datetime
 from importlib.metadata import version
 from typing import Any
 
-import httpx
+import httpx2 as httpx
 
 from fnplane.admin.doctor import Finding
 from fnplane.client import Client, Cluster, Error, Forbidden, Unauthenticated, contexts

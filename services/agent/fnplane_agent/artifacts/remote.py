@@ -7,7 +7,7 @@ from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass
 from typing import TypeVar
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_agent.artifacts import signing
 from fnplane_agent.instances.secrets import RegistryCredentials

@@ -5,7 +5,7 @@ import hmac
 from datetime import datetime
 from urllib.parse import quote
 
-import httpx
+import httpx2 as httpx
 
 _ALGORITHM = "AWS4-HMAC-SHA256"
 _EMPTY_BODY_HASH = hashlib.sha256(b"").hexdigest()

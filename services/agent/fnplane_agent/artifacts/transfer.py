@@ -7,7 +7,7 @@ from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_agent.artifacts.files import CHUNK_BYTES, require_disk_space, run_in_thread, run_steps
 from fnplane_agent.artifacts.remote import Digest, RemoteFile, SourceClient, retry_while_progressing

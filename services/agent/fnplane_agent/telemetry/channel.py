@@ -4,7 +4,7 @@ import asyncio
 import gzip
 import ssl
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.telemetries import Signal, TelemetryDestination, TelemetryProtocol
 from fnplane_core.net.egress import EgressDenied, EgressGuard

@@ -4,7 +4,7 @@ import re
 from datetime import datetime
 from uuid import UUID
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.definitions import NamedSecret

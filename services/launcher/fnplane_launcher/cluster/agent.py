@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 from uuid import UUID
 
-import httpx
+import httpx2 as httpx
 from pydantic import Field, PlainValidator, model_validator
 from pydantic_settings import NoDecode
 from starlette.responses import JSONResponse

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NoReturn
 from uuid import UUID
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.agents import AssertionPurpose, Assignment
 from fnplane_contracts.errors import Unavailable

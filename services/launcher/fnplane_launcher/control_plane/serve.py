@@ -8,7 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import httpx
+import httpx2 as httpx
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Misconfigured, Unavailable

@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import httpx
+import httpx2 as httpx
 from pydantic import Field, SecretStr, model_validator
 from starlette.types import ASGIApp, Receive, Scope, Send
 

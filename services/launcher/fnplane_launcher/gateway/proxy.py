@@ -5,7 +5,7 @@ import ssl
 from collections import deque
 from dataclasses import dataclass
 
-import httpx
+import httpx2 as httpx
 from starlette.types import Receive, Scope, Send
 
 from fnplane_contracts.errors import Unavailable

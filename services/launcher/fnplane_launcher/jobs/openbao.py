@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.errors import Unavailable
 from fnplane_launcher.control_plane.service_secrets import BACKUP_HOLDER

@@ -3,7 +3,7 @@
 import asyncio
 from pathlib import Path
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import DomainError, Unavailable

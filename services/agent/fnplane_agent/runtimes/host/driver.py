@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from pathlib import Path
 from weakref import WeakSet
 
-import httpx
+import httpx2 as httpx
 from prometheus_client.metrics_core import Metric
 
 from fnplane_agent import gpus

@@ -8,7 +8,7 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path, PurePosixPath
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_agent.artifacts.cache import ArtifactCache, mount_paths
 from fnplane_agent.artifacts.credentials import artifact_credentials

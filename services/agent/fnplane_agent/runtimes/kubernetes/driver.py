@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
 
-import httpx
+import httpx2 as httpx
 from lightkube.operators import exists
 from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, Metric
 

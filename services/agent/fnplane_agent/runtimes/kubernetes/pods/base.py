@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Protocol
 
-import httpx
+import httpx2 as httpx
 
 from fnplane_agent.instances.base import Instance
 from fnplane_agent.instances.identity import ClusterLocation
