@@ -3,17 +3,17 @@
 from fnplane_relay.dispatcher.asset_call import AssetCall, AssetSource
 from fnplane_relay.dispatcher.call import BalancingPolicy, Call
 from fnplane_relay.dispatcher.dispatcher import Dispatcher
-from fnplane_relay.dispatcher.polls import NoFreeSlot, Poll, PollClient
-from fnplane_relay.dispatcher.pool import WorkerState
+from fnplane_relay.dispatcher.polls import CallRefused, Poll, PollClient
 from fnplane_relay.dispatcher.queue import QueueLimits
+from fnplane_relay.dispatcher.worker_state import WorkerState
 
 __all__ = [
     "AssetCall",
     "AssetSource",
     "BalancingPolicy",
     "Call",
+    "CallRefused",
     "Dispatcher",
-    "NoFreeSlot",
     "Poll",
     "PollClient",
     "QueueLimits",

@@ -4,14 +4,12 @@ import time
 from collections.abc import Callable
 from functools import cached_property
 from itertools import chain
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
+from fnplane_relay.dispatcher.worker_state import WorkerState
 from fnplane_relay.protocol.frames import CHUNK_BYTES, Abort, AssetRequestStart, Chunk, Headers, RequestStart
 from fnplane_relay.protocol.link import WINDOW_BYTES, CallAborted, CallStream
 from fnplane_relay.protocol.subjects import WorkerAddress
-
-if TYPE_CHECKING:
-    from fnplane_relay.dispatcher.pool import WorkerPool, WorkerState
 
 GRACE_SECONDS = 2  # As in NVCF, response headers may arrive this long after NVCF-POLL-SECONDS has elapsed.
 
@@ -19,14 +17,27 @@ GRACE_SECONDS = 2  # As in NVCF, response headers may arrive this long after NVC
 class BalancingPolicy(Protocol):
     """Chooses the worker for one call. A call without a policy goes to the worker with the most free slots."""
 
-    def choose(self, workers: "list[WorkerState]", waited: float) -> "WorkerState | None":
+    def choose(self, workers: list[WorkerState], waited: float) -> WorkerState | None:
         """Choose one of the workers that accept calls, given the seconds that the call has waited.
 
         If the result is None or a worker with no free slot, the call stays queued and this method is called again.
         """
 
-    def on_offered(self, worker: "WorkerState") -> None:
+    def on_offered(self, worker: WorkerState) -> None:
         """Record that the call was sent to this worker. If the worker refuses it, `choose` is called again."""
+
+
+class CallPool(Protocol):
+    """The operations that a call needs from the worker pool that holds it."""
+
+    def extend_body(self, call: "Call", body: bytes) -> bool:
+        """Append to a queued call's body. Return False, and append nothing, if the queue has no room for it."""
+
+    def finish(self, call: "Call") -> None:
+        """Remove a call from the pool."""
+
+    def on_bounce(self, call: "Call") -> None:
+        """Requeue a call that the bus could not deliver."""
 
 
 class Call(CallStream):
@@ -53,7 +64,7 @@ class Call(CallStream):
 
         They count towards the queue's limit.
         """
-        self.pool: WorkerPool | None = None
+        self.pool: CallPool | None = None
         self.worker: WorkerAddress | None = None
         """The worker that the call was most recently offered to."""
         self.policy: BalancingPolicy | None = None
@@ -89,7 +100,7 @@ class Call(CallStream):
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
         while fits and self.pool and not self._credit:  # Until the worker gives credit, it may still refuse the call.
-            if self.link is None and self.pool.queue.extend_body(self, body):
+            if self.link is None and self.pool.extend_body(self, body):
                 self.request.end = end
                 return
             await self._wait_for_writer_wakeup()

@@ -9,8 +9,9 @@ from collections.abc import Callable
 from fnplane_contracts.errors import Unavailable
 from fnplane_core.bus import Bus, Message
 from fnplane_relay.dispatcher.call import Call
-from fnplane_relay.dispatcher.pool import WorkerPool, WorkerState
+from fnplane_relay.dispatcher.pool import WorkerPool
 from fnplane_relay.dispatcher.queue import QueueLimits
+from fnplane_relay.dispatcher.worker_state import WorkerState
 from fnplane_relay.protocol import frames, subjects
 from fnplane_relay.protocol.link import HEARTBEAT_SECONDS
 from fnplane_relay.protocol.load import LoadReport

@@ -23,8 +23,11 @@ from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, WINDOW_BYTES, CallAbo
 from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 
 
-class NoFreeSlot(Exception):
-    """Raised when a poll must be forwarded to the function itself, which needs a slot, and the worker has none free."""
+class CallRefused(Exception):
+    """Raised when a poll or a sticky session's call did not reach the function, and so can be sent again.
+
+    For a poll, the worker had no free slot. For a session's call, the session has ended or its instance is gone.
+    """
 
 
 class Poll(CallStream):
@@ -126,7 +129,7 @@ class PollClient:
         if frame := frames.decode(message.data):
             link.receive(frame)
             if isinstance(frame, Refused) and (poll := link.streams.get(frame.call)):
-                poll.fail(NoFreeSlot())
+                poll.fail(CallRefused())
 
     def _on_bounce(self, message: Message) -> None:
         call_id = subjects.last_token(message.subject)

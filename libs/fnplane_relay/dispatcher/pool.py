@@ -8,9 +8,10 @@ from fnplane_contracts.errors import TimedOut
 from fnplane_core.bus import Bus
 from fnplane_relay.dispatcher.call import Call
 from fnplane_relay.dispatcher.queue import FairQueue, QueueLimits
+from fnplane_relay.dispatcher.worker_state import PROBE_AFTER, REMOVE_AFTER, WorkerState
 from fnplane_relay.protocol import subjects
 from fnplane_relay.protocol.frames import Abort, AnyFrame, Refused, SlotRequest, WorkerStatus, encode
-from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, CallAborted, Link
+from fnplane_relay.protocol.link import HEARTBEAT_SECONDS, CallAborted
 from fnplane_relay.protocol.load import Load
 from fnplane_relay.protocol.subjects import WorkerAddress
 
@@ -19,43 +20,7 @@ _MAX_SKIPPED = 128
 _REDISPATCH_SECONDS = 0.025
 _FIRST_PROBE_SECONDS = 0.05
 _REPROBE_SECONDS = 0.25
-# The number of missed heartbeats after which a worker is probed, gets no calls until it responds, and is removed.
-_PROBE_AFTER, _UNRESPONSIVE_AFTER, _REMOVE_AFTER = 2, 3, 6
 _OFFER_IDS = itertools.count()
-
-
-class WorkerState(Link):
-    """A dispatcher's view of one worker.
-
-    The worker is the authority on its slots, so a stale view only costs a refusal. A call that was sent to an
-    unreachable worker can never safely be retried, so only workers that were heard from recently get calls.
-    """
-
-    def __init__(self, bus: Bus, dispatcher: str, address: WorkerAddress) -> None:
-        super().__init__(bus, subjects.to_worker(address, dispatcher))
-        self.address = address
-        self.accepting = False
-        self.limit = 0
-        self.used_by_others = 0
-        """The number of this worker's slots that other dispatchers use."""
-        self.slot_requested = False
-        self.missed_heartbeats = 0
-
-    @property
-    def is_unresponsive(self) -> bool:
-        return self.missed_heartbeats >= _UNRESPONSIVE_AFTER
-
-    @property
-    def load(self) -> int:
-        """The number of slots in use on this worker, across all dispatchers."""
-        return self.used_by_others + len(self.streams)
-
-    @property
-    def free(self) -> int:
-        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls."""
-        if self.accepting and self.missed_heartbeats < _UNRESPONSIVE_AFTER:
-            return self.limit - self.used_by_others - len(self.streams)
-        return 0
 
 
 class WorkerPool:
@@ -129,6 +94,9 @@ class WorkerPool:
         self._peak = self._peak or 1
         return is_first
 
+    def extend_body(self, call: Call, body: bytes) -> bool:
+        return self.queue.extend_body(call, body)
+
     def finish(self, call: Call) -> None:
         """Remove a call from the pool, and give its slot, if it had one, to a queued call."""
         del self.calls[call.request_id]
@@ -179,12 +147,12 @@ class WorkerPool:
         for worker in list(self.worker_states.values()):
             # An idle pool sends no probes, so its workers do not expire.
             worker.missed_heartbeats += in_use or not worker.is_unresponsive
-            if worker.is_silent or worker.missed_heartbeats > _REMOVE_AFTER:
+            if worker.is_silent or worker.missed_heartbeats > REMOVE_AFTER:
                 self._remove_worker(worker, "The instance stopped responding.")
             else:
                 worker.heartbeat()
         if in_use and any(
-            worker.accepting and worker.missed_heartbeats >= _PROBE_AFTER for worker in self.worker_states.values()
+            worker.accepting and worker.missed_heartbeats >= PROBE_AFTER for worker in self.worker_states.values()
         ):
             self.probe_workers()
         self._last_peak, self._peak = self._peak, len(self.calls)

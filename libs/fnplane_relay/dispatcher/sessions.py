@@ -9,15 +9,12 @@ from typing import NamedTuple
 
 from fnplane_contracts.errors import Unavailable
 from fnplane_core.bus import Bus, Message
-from fnplane_relay.dispatcher import NoFreeSlot, Poll, PollClient
+from fnplane_relay.dispatcher.polls import CallRefused, Poll, PollClient
 from fnplane_relay.protocol import frames, subjects
 from fnplane_relay.protocol.frames import JoinSession, LeaveSession, SessionJoined
 from fnplane_relay.protocol.subjects import WorkerAddress
 
 _JOIN_TIMEOUT_SECONDS = 5
-
-SessionGone = NoFreeSlot
-"""Raised when a call did not reach the function because its sticky session has ended or the instance is gone."""
 
 
 class SessionLocation(NamedTuple):
@@ -79,4 +76,4 @@ class SessionClient(PollClient):
             reply.set_result(None)
         for link in self._links.values():
             if session_call := link.streams.get(call_id):
-                session_call.fail(SessionGone())
+                session_call.fail(CallRefused())

@@ -14,6 +14,8 @@ log = logging.getLogger(__name__)
 
 Headers = list[tuple[bytes, bytes]]
 
+MAX_INLINE_BYTES = 5 * 1024 * 1024
+"""The largest result that is returned in the response itself. A larger one is stored and returned as a link."""
 CHUNK_BYTES = 512 * 1024
 MAX_HEADER_BYTES = 64 * 1024
 """The maximum size of a request's or a response's headers, chosen so that they fit in one message with a chunk."""

@@ -12,13 +12,21 @@ from pathlib import Path
 from uuid import UUID
 
 from fnplane_relay.protocol import tracing
-from fnplane_relay.protocol.frames import Abort, CallMode, Headers, Outcome, RequestStart, ResponseStart
+from fnplane_relay.protocol.frames import (
+    MAX_INLINE_BYTES,
+    Abort,
+    CallMode,
+    Headers,
+    Outcome,
+    RequestStart,
+    ResponseStart,
+)
 from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
 from fnplane_relay.protocol.http1_client import ConnectionPool, HttpConnection
 from fnplane_relay.protocol.link import WINDOW_BYTES, CallAborted, CallStream
 from fnplane_relay.worker.assets import ASSETS_DIR_NAME, AssetDirs
 from fnplane_relay.worker.outputs import OutputDirs
-from fnplane_relay.worker.results import MAX_INLINE_BYTES, BufferedResult
+from fnplane_relay.worker.results import BufferedResult
 
 _CONNECT_TIMEOUT_SECONDS = 5
 

@@ -10,12 +10,10 @@ from contextlib import suppress
 from tempfile import SpooledTemporaryFile
 
 from fnplane_core.server.problem_details import problem_body
-from fnplane_relay.protocol.frames import CHUNK_BYTES, Headers, Outcome
+from fnplane_relay.protocol.frames import CHUNK_BYTES, MAX_INLINE_BYTES, Headers, Outcome
 from fnplane_relay.protocol.headers import HOP_BY_HOP, end_to_end_headers
 from fnplane_relay.protocol.http1_client import ConnectionBroken, HttpConnection
 from fnplane_relay.worker.outputs import DISK_FULL, open_output, output_files
-
-MAX_INLINE_BYTES = 5 * 1024 * 1024
 
 _DROPPED_HEADERS = HOP_BY_HOP | {b"content-length"}
 _DISK_FULL_DETAIL = "The call ran, but its instance cannot hold a result of this size: {}."

@@ -13,11 +13,10 @@ from fnplane_core.store import Table
 from fnplane_invocation.polling.archives import NO_BLOB_STORE
 from fnplane_invocation.polling.results import ArchivedResult, ResultStore
 from fnplane_invocation.store import PendingCall
-from fnplane_relay.dispatcher import NoFreeSlot, Poll, PollClient
-from fnplane_relay.protocol.frames import Abort, Outcome, ResponseStart, ResultReady
+from fnplane_relay.dispatcher import CallRefused, Poll, PollClient
+from fnplane_relay.protocol.frames import MAX_INLINE_BYTES, Abort, Outcome, ResponseStart, ResultReady
 from fnplane_relay.protocol.link import CallAborted
 from fnplane_relay.protocol.subjects import WorkerAddress
-from fnplane_relay.worker.results import MAX_INLINE_BYTES
 
 log = logging.getLogger(__name__)
 
@@ -97,7 +96,7 @@ class ResultCollector:
         announced = self._announced[worker]
         request_id, announcement = next(iter(announced.items()))
         try:
-            with suppress(CallAborted, NoFreeSlot, NotFound, ValueError):
+            with suppress(CallAborted, CallRefused, NotFound, ValueError):
                 pending_call = await self._pending_calls.get(UUID(request_id))
                 if pending_call is None or pending_call.worker != worker or pending_call.function_polls_at:
                     if announcement.seconds_ago > _RECORD_GRACE_SECONDS:

@@ -19,7 +19,7 @@ from fnplane_invocation.pipeline.route_table import CallTarget, RouteTable
 from fnplane_invocation.polling.collector import ResultCollector
 from fnplane_invocation.polling.results import RESULT_RETENTION, ArchivedResult, ResultStore
 from fnplane_invocation.store import PendingCall
-from fnplane_relay.dispatcher import Call, NoFreeSlot, Poll, PollClient
+from fnplane_relay.dispatcher import Call, CallRefused, Poll, PollClient
 from fnplane_relay.protocol.frames import CALL_GONE_STATUS, CallMode, Outcome, ResponseStart
 from fnplane_relay.protocol.link import CallAborted
 from fnplane_relay.protocol.subjects import WorkerAddress
@@ -203,7 +203,7 @@ class PendingCallManager:
             try:
                 response = await self._submit(context, pending_call.worker, Poll(request))
                 break
-            except NoFreeSlot:
+            except CallRefused:
                 await asyncio.sleep(_SLOT_RETRY_SECONDS)
         if response.status == 202:
             await self._extend_retention(pending_call, RESULT_RETENTION)

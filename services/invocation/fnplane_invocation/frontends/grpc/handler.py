@@ -19,7 +19,8 @@ from fnplane_invocation.frontends.grpc.websockets import close_websocket_on_stop
 from fnplane_invocation.pipeline import responses
 from fnplane_invocation.pipeline.calls import CallPipeline
 from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
-from fnplane_relay.dispatcher.sessions import SessionCall, SessionClient, SessionGone
+from fnplane_relay.dispatcher import CallRefused
+from fnplane_relay.dispatcher.sessions import SessionCall, SessionClient
 from fnplane_relay.protocol.frames import CallMode, Chunk, RequestStart, ResponseStart
 from fnplane_relay.protocol.headers import request_target
 from fnplane_relay.protocol.link import CallAborted
@@ -84,7 +85,7 @@ class GrpcHandler:
                 async with background(*([] if call.request.end else [upload.forward_to(call)])):
                     await _stream_response(context, session, call, send)
                     return
-            except SessionGone:
+            except CallRefused:
                 self._sessions.release(client, session)
                 if grpc_request.session_id == session.id and not grpc_request.by_cookie:
                     raise errors.SessionExpired from None

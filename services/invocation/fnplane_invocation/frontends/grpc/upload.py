@@ -6,7 +6,8 @@ from contextlib import suppress
 from starlette.types import Receive
 
 from fnplane_invocation.pipeline.context import CallerDisconnected
-from fnplane_relay.dispatcher.sessions import SessionCall, SessionGone
+from fnplane_relay.dispatcher import CallRefused
+from fnplane_relay.dispatcher.sessions import SessionCall
 from fnplane_relay.protocol.frames import CHUNK_BYTES
 from fnplane_relay.protocol.link import CallAborted
 
@@ -44,7 +45,7 @@ class UploadBuffer:
         Errors of the call are ignored here, because the reader of the response reports them.
         """
         end = call.request.end
-        with suppress(CallAborted, SessionGone):
+        with suppress(CallAborted, CallRefused):
             while not end:
                 await call.wait_until_admitted()
                 while not (self._body or self._has_ended):

@@ -1,0 +1,43 @@
+"""Tracks what one dispatcher knows about one worker: its slots and its missed heartbeats."""
+
+from fnplane_core.bus import Bus
+from fnplane_relay.protocol import subjects
+from fnplane_relay.protocol.link import Link
+from fnplane_relay.protocol.subjects import WorkerAddress
+
+# The number of missed heartbeats after which a worker is probed, gets no calls until it responds, and is removed.
+PROBE_AFTER, _UNRESPONSIVE_AFTER, REMOVE_AFTER = 2, 3, 6
+
+
+class WorkerState(Link):
+    """A dispatcher's view of one worker.
+
+    The worker is the authority on its slots, so a stale view only costs a refusal. A call that was sent to an
+    unreachable worker can never safely be retried, so only workers that were heard from recently get calls.
+    """
+
+    def __init__(self, bus: Bus, dispatcher: str, address: WorkerAddress) -> None:
+        super().__init__(bus, subjects.to_worker(address, dispatcher))
+        self.address = address
+        self.accepting = False
+        self.limit = 0
+        self.used_by_others = 0
+        """The number of this worker's slots that other dispatchers use."""
+        self.slot_requested = False
+        self.missed_heartbeats = 0
+
+    @property
+    def is_unresponsive(self) -> bool:
+        return self.missed_heartbeats >= _UNRESPONSIVE_AFTER
+
+    @property
+    def load(self) -> int:
+        """The number of slots in use on this worker, across all dispatchers."""
+        return self.used_by_others + len(self.streams)
+
+    @property
+    def free(self) -> int:
+        """The number of slots that appear free. It is 0 if the worker is unresponsive or accepts no calls."""
+        if self.accepting and self.missed_heartbeats < _UNRESPONSIVE_AFTER:
+            return self.limit - self.used_by_others - len(self.streams)
+        return 0
