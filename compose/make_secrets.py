@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from fnplane_contracts.errors import Misconfigured
-from fnplane_core.net.hosts import host_name, is_loopback
+from fnplane_contracts.hosts import host_name, is_loopback
 from fnplane_core.settings import Settings, load
 from fnplane_launcher.control_plane.service_secrets import (
     BACKUP_HOLDER,

@@ -9,8 +9,9 @@ from uuid import UUID
 
 from pydantic import Field
 
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, ExtensibleModel, Text
-from fnplane_contracts.workloads import Failure, Gpu, InstanceState, Launch, RuntimeKind, VolumeName
+from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
+from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
+from fnplane_contracts.workloads import Failure, Gpu, InstanceState, Launch, VolumeName
 
 POLL_SECONDS = 5
 HEARTBEAT_SECONDS = 20

@@ -11,7 +11,8 @@ from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import Field
 
-from fnplane_contracts.base import CaseInsensitiveEnum, Duration, ExtensibleModel
+from fnplane_contracts.base import Duration, ExtensibleModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 
 MAX_ARTIFACTS = 32
 MAX_MODEL_BYTES = 2 << 40

@@ -1,7 +1,6 @@
 """The base classes and field types of all API models. They follow the JSON conventions of NVCF's API."""
 
 from datetime import timedelta
-from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
@@ -36,14 +35,6 @@ class ExtensibleModel(ApiModel):
         # Use aliases, so that an unknown field spelled like one of the model's attributes cannot replace it.
         fields = request.model_dump(exclude_none=True) | {to_camel(name): value for name, value in changes.items()}
         return cls.model_validate(fields, extra="ignore")
-
-
-class CaseInsensitiveEnum(StrEnum):
-    """A string enumeration whose values are parsed case-insensitively."""
-
-    @classmethod
-    def _missing_(cls, value: object) -> Self | None:
-        return next((member for member in cls if member.lower() == str(value).lower()), None)
 
 
 def _reject_booleans(value: Any) -> Any:

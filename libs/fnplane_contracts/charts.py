@@ -5,7 +5,8 @@ from uuid import UUID
 
 from pydantic import Field, JsonValue
 
-from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 
 RELEASE_NAME = "mini-service"
 """The Helm release name of every chart, so that its objects have the same names when validated and when run."""

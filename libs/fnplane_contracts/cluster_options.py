@@ -9,7 +9,8 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.agents import VolumeOffer
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.workloads import VolumeName
 
 

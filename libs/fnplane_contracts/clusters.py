@@ -7,9 +7,10 @@ from uuid import UUID
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator
 
 from fnplane_contracts.accounts import AccountId
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Integer
+from fnplane_contracts.base import ApiModel, Integer
+from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
 from fnplane_contracts.errors import Invalid, PreconditionFailed
-from fnplane_contracts.workloads import Gpu, InstanceType, Placement, RuntimeKind, find_instance_type
+from fnplane_contracts.workloads import Gpu, InstanceType, Placement, find_instance_type
 
 MAX_CLUSTER_NAME_LENGTH = 32
 ClusterName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=MAX_CLUSTER_NAME_LENGTH)]

@@ -4,7 +4,8 @@ from datetime import datetime
 from functools import cached_property
 from uuid import UUID
 
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit, RateWindows
 

@@ -88,35 +88,3 @@ ACCOUNT_SCOPES = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_REGISTRY_
 """The scopes that also have an admin form, prefixed with `ADMIN_SCOPE_PREFIX`, which acts for any account."""
 ADMIN_SCOPE_PREFIX = "admin:"
 ALL_SCOPES = frozenset({*Scope, *(ADMIN_SCOPE_PREFIX + scope for scope in ACCOUNT_SCOPES)})
-
-SERVICE_SCOPES: dict[str, frozenset[Scope]] = {
-    "api": frozenset(
-        {
-            Scope.CHECK_KEYS,
-            Scope.REVOKE_KEYS,
-            Scope.NOTARY_SIGN,
-            Scope.READ_WORKLOADS,
-            Scope.WRITE_WORKLOADS,
-            Scope.ADMINISTER_SECRETS,
-            Scope.VALIDATE_CHARTS,
-            Scope.COLLECT_AUDIT,
-            Scope.COLLECT_USAGE,
-            Scope.COUNT_TASKS,
-        }
-    ),
-    "tasks": frozenset(
-        {
-            Scope.CHECK_KEYS,
-            Scope.READ_ACCOUNTS,
-            Scope.HOLD_TELEMETRIES,
-            Scope.READ_WORKLOADS,
-            Scope.WRITE_WORKLOADS,
-            Scope.ADMINISTER_SECRETS,
-            Scope.VALIDATE_CHARTS,
-        }
-    ),
-    "icms": frozenset({Scope.NOTARY_SIGN, Scope.READ_ACCOUNTS}),
-    "autoscaler": frozenset({Scope.READ_WORKLOADS, Scope.SCALE_WORKLOADS}),
-    "invocation": frozenset({Scope.CHECK_KEYS, Scope.READ_ROUTES, Scope.READ_ACCOUNTS}),
-}
-"""The scopes of each service that calls other services, by service name."""

@@ -11,7 +11,8 @@ from uuid import UUID
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel, Number
+from fnplane_contracts.base import ExtensibleModel, Number
+from fnplane_contracts.enums import CaseInsensitiveEnum
 
 _HEADER_VALUE = re.compile(r"[!-~]([ -~]*[!-~])?")
 

@@ -10,8 +10,9 @@ from uuid import UUID
 from pydantic import AfterValidator, Field, model_validator
 
 from fnplane_contracts.artifacts import Artifact
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Duration, ExtensibleModel, Integer, Number, Text
+from fnplane_contracts.base import ApiModel, Duration, ExtensibleModel, Integer, Number, Text
 from fnplane_contracts.charts import Chart, host_of
+from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
 from fnplane_contracts.telemetries import Telemetries
 
 PROCESS_SCHEME = "process://"
@@ -50,14 +51,6 @@ def pull_secrets_path(account: str, registry: str) -> str:
 def chart_secrets_path(account: str, registry: str) -> str:
     """Return the `ess` path of an account's Helm chart credentials for a registry."""
     return pull_secrets_path(account, registry).replace("/pull-secrets/", "/chart-secrets/")
-
-
-class RuntimeKind(CaseInsensitiveEnum):
-    """A way in which an agent runs instances."""
-
-    PROCESS = "process"
-    DOCKER = "docker"
-    KUBERNETES = "kubernetes"
 
 
 class Isolation(CaseInsensitiveEnum):

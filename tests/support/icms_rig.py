@@ -6,7 +6,8 @@ from uuid import uuid4
 
 from fnplane_agent.gpus import GpuInventory, fake_devices
 from fnplane_contracts.agents import AgentOffer, InstanceReport
-from fnplane_contracts.workloads import InstanceState, RuntimeKind
+from fnplane_contracts.enums import RuntimeKind
+from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.store import Keyspace
 from fnplane_icms.agents.liveness import LivenessMonitor

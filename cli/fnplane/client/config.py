@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from fnplane.client import contexts
 from fnplane.client.contexts import LOCAL, Context
 from fnplane.client.errors import Conflict, Invalid, Unreachable
+from fnplane_contracts.hosts import is_exposed
 from fnplane_core import datadir
-from fnplane_core.net.hosts import is_exposed
 
 _DEFAULT_SERVER = "http://localhost:8080"
 

@@ -13,7 +13,7 @@ import httpx2 as httpx
 
 from fnplane.client import errors
 from fnplane.client.contexts import Context
-from fnplane_core.net.hosts import is_loopback
+from fnplane_contracts.hosts import is_loopback
 
 CONNECT_TIMEOUT_SECONDS = 10
 _RESPONSE_TIMEOUT_SECONDS = 90

@@ -7,8 +7,9 @@ from uuid import UUID
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Duration, ExtensibleModel, Integer
+from fnplane_contracts.base import ApiModel, Duration, ExtensibleModel, Integer
 from fnplane_contracts.charts import Chart, ChartPolicy, Values
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Invalid
 from fnplane_contracts.routing import FunctionStatus
 from fnplane_contracts.workloads import Autoscaling, Hardware, Mounts, Placement

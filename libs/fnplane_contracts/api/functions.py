@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fnplane_contracts.base import CaseInsensitiveEnum, Duration, ExtensibleModel, Integer, Text
+from fnplane_contracts.base import Duration, ExtensibleModel, Integer, Text
 from fnplane_contracts.charts import ChartUrl
 from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
 from fnplane_contracts.telemetries import Telemetries

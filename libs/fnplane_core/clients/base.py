@@ -11,8 +11,8 @@ from opentelemetry import propagate
 from pydantic import BaseModel, ValidationError
 
 from fnplane_contracts.errors import Conflict, DomainError, Invalid, NotFound, PreconditionFailed, TooLarge, Unavailable
+from fnplane_contracts.hosts import certificate_advice
 from fnplane_core.clients.credentials import Credential, RenewingCredential
-from fnplane_core.net.trust import certificate_advice
 
 M = TypeVar("M", bound=BaseModel)
 

@@ -7,7 +7,8 @@ from functools import partial
 from typing import Protocol
 
 from fnplane_contracts.errors import Forbidden, Unauthenticated
-from fnplane_contracts.scopes import ALL_SCOPES, SERVICE_SCOPES, Scope
+from fnplane_contracts.scopes import ALL_SCOPES, Scope
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.cache import Cache
 from fnplane_core.identity import delegation
 from fnplane_core.identity.accounts import AccountDirectory

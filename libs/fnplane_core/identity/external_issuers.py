@@ -9,12 +9,12 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
 from fnplane_contracts.errors import Forbidden, Misconfigured, Unavailable
+from fnplane_contracts.hosts import is_exposed
 from fnplane_contracts.scopes import ALL_SCOPES, KEY_SCOPES, Scope
 from fnplane_core.identity import tokens
 from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.principal import Principal
-from fnplane_core.net.hosts import is_exposed
 
 _FETCH_SECONDS = 5
 

@@ -10,17 +10,6 @@ from fnplane_contracts.errors import Misconfigured
 log = logging.getLogger(__name__)
 
 
-def certificate_advice(error: str) -> str | None:
-    """Return advice for a connection error with this text, or None if the server's certificate is not the cause."""
-    if "CERTIFICATE_VERIFY_FAILED" not in error:
-        return None
-    if "mismatch" in error:
-        return "Use a name that its certificate lists."
-    if "has expired" in error:
-        return "Renew its certificate."
-    return "Give the authority that signed its certificate as --ca-file."
-
-
 class ReloadingTrustContext(ssl.SSLContext):
     """A client TLS context that follows changes to a CA bundle file.
 

@@ -18,7 +18,8 @@ from starlette.middleware.cors import CORSMiddleware
 
 from fnplane_contracts.base import Duration
 from fnplane_contracts.errors import Misconfigured
-from fnplane_contracts.scopes import SERVICE_SCOPES, Scope
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.bus import Bus, Subscription, notices
 from fnplane_core.clients.api import AccountsClient
 from fnplane_core.clients.apikeys import ApiKeysClient

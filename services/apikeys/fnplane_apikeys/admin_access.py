@@ -13,10 +13,10 @@ from pydantic import SecretStr
 
 from fnplane_contracts.accounts import ADMIN_CLIENT, DEFAULT_ACCOUNT
 from fnplane_contracts.errors import Forbidden, Unauthenticated
+from fnplane_contracts.hosts import host_name, is_forwarded, is_loopback
 from fnplane_contracts.scopes import ALL_SCOPES
 from fnplane_core.identity import Principal
 from fnplane_core.identity.authenticator import parse_bearer
-from fnplane_core.net.hosts import host_name, is_forwarded, is_loopback
 from fnplane_core.server.loopback import peer_uid
 from fnplane_core.service import Guard, get_component
 from fnplane_core.service.auditing import ONLY_SIGNS_IN

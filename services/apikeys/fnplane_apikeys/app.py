@@ -22,7 +22,7 @@ from fnplane_apikeys.sessions.store import ConsoleSession
 from fnplane_apikeys.tokens import routes as token_routes
 from fnplane_apikeys.tokens.service import TokenIssuer
 from fnplane_contracts.base import Duration
-from fnplane_contracts.scopes import SERVICE_SCOPES
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.clients.api import AccountsClient
 from fnplane_core.clients.credentials import RenewingCredential
 from fnplane_core.clock import utc_now

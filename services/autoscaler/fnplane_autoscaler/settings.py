@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 import httpx2 as httpx
 from pydantic import AfterValidator, Field, SecretStr, model_validator
 
-from fnplane_core.net.hosts import is_exposed
+from fnplane_contracts.hosts import is_exposed
 from fnplane_core.service import ServiceSettings
 
 

@@ -8,12 +8,14 @@ from typing import Any
 from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.services import CORE_SERVICES, services_using
 from fnplane_core.service import Wiring
 from fnplane_core.settings import load
 from fnplane_core.store import Schema
 
-SERVICES = ("ess", "apikeys", "icms", "reval", "api", "tasks", "autoscaler", "invocation")
-STATEFUL_SERVICES = ("ess", "apikeys", "icms", "api", "tasks", "invocation")
+SERVICES = tuple(CORE_SERVICES)
+"""The names of the services that `start` can run."""
+STATEFUL_SERVICES = services_using("store")
 """The services that have tables in the store."""
 
 

@@ -14,9 +14,9 @@ from pydantic import AfterValidator, Field, model_validator
 from starlette.types import ASGIApp
 
 from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.hosts import is_exposed, is_loopback
 from fnplane_core.clients.transports import ReplicaTransport
 from fnplane_core.loops import background, repeat
-from fnplane_core.net.hosts import is_exposed, is_loopback
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import Http2Port, bind, serving

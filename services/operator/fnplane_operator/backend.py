@@ -14,8 +14,8 @@ from pydantic import AfterValidator, BeforeValidator, Field, ValidationError, Wi
 from fnplane_contracts.base import Duration
 from fnplane_contracts.cluster_options import Maintenance, StrictOptions, Volumes
 from fnplane_contracts.errors import Invalid
+from fnplane_contracts.hosts import is_exposed
 from fnplane_core.net.egress import AllowedHosts
-from fnplane_core.net.hosts import is_exposed
 from fnplane_kube.objects import Object
 from fnplane_kube.options import Attributes, PodOptions, ResourceAmounts, ResourceRequirements, Toleration
 from fnplane_operator.ca_bundle import CaBundle

@@ -5,9 +5,10 @@ from typing import Annotated
 
 from pydantic import Field, PlainSerializer
 
-from fnplane_contracts.base import CaseInsensitiveEnum, Duration, ExtensibleModel, Text
+from fnplane_contracts.base import Duration, ExtensibleModel, Text
 from fnplane_contracts.charts import Chart, ChartPolicy, ChartUrl, Values
 from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.telemetries import Telemetries
 from fnplane_contracts.workloads import PROCESS_SCHEME, Mounts
 

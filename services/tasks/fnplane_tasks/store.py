@@ -7,7 +7,8 @@ from uuid import UUID
 from pydantic import JsonValue
 from sqlmodel import Field
 
-from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import NotFound
 from fnplane_contracts.task_reports import TaskProgress
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of

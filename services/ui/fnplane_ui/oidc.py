@@ -16,7 +16,7 @@ from joserfc.errors import JoseError
 from pydantic import BaseModel, Field, ValidationError
 
 from fnplane_contracts.errors import Misconfigured, NotFound, Unauthenticated, Unavailable
-from fnplane_core.net.hosts import is_exposed
+from fnplane_contracts.hosts import is_exposed
 from fnplane_ui.cookies import OidcLoginState
 from fnplane_ui.settings import Settings
 

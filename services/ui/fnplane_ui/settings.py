@@ -4,7 +4,7 @@ from typing import Annotated, Self
 
 from pydantic import Field, SecretStr, model_validator
 
-from fnplane_core.net.hosts import is_exposed
+from fnplane_contracts.hosts import is_exposed
 from fnplane_core.service import ServiceSettings
 
 

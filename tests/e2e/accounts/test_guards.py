@@ -13,7 +13,8 @@ from grpc import StatusCode
 from websockets.exceptions import InvalidStatus
 from websockets.sync.client import connect
 
-from fnplane_contracts.scopes import ALL_SCOPES, SERVICE_SCOPES, Scope
+from fnplane_contracts.scopes import ALL_SCOPES, Scope
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.files import write_atomically
 from fnplane_core.identity import tokens
 from fnplane_core.service import router

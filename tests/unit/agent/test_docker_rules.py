@@ -15,8 +15,9 @@ from fnplane_agent.runtimes.docker.spec import BindMount, ContainerSpec, Resourc
 from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import HostAgentSettings
 from fnplane_contracts.cluster_options import Volume
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured
-from fnplane_contracts.workloads import Mount, RuntimeKind
+from fnplane_contracts.workloads import Mount
 
 GIB = 1 << 30
 CONTAINER_SPEC = ContainerSpec(

@@ -2,7 +2,8 @@
 
 from joserfc.jwk import KeySet
 
-from fnplane_contracts.scopes import SERVICE_SCOPES, Scope
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.identity import tokens
 from fnplane_core.identity.authenticator import Authenticator
 from fnplane_core.identity.issuers import TokenIssuer

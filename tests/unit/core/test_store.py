@@ -7,7 +7,8 @@ from uuid import UUID, uuid4
 
 import pytest
 
-from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.base import ExtensibleModel
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import retry_while_unavailable

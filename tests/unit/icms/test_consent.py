@@ -5,7 +5,8 @@ from uuid import uuid4
 import pytest
 
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT
-from fnplane_contracts.workloads import InstanceState, RuntimeKind
+from fnplane_contracts.enums import RuntimeKind
+from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.store import Keyspace, Schema
 from fnplane_icms.clusters.sharing import ClusterSharing

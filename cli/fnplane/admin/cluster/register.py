@@ -9,7 +9,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import httpx2 as httpx
 from pydantic import Field, SecretStr, model_validator
@@ -18,13 +18,14 @@ from fnplane.admin.cluster.handoff import HandoffEndpoints, HandoffFile
 from fnplane.admin.cluster.kubectl import Kubectl
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
 from fnplane_contracts.clusters import ClusterName, Label
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured, NotFound
+from fnplane_contracts.hosts import is_exposed, is_loopback
 from fnplane_core import datadir
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
 from fnplane_core.identity.cluster_keys import ClusterKeys
-from fnplane_core.net.hosts import is_exposed, is_loopback
 from fnplane_core.settings import load
 from fnplane_launcher.cluster import registration
 from fnplane_launcher.network import ClientSettings, Origins
@@ -51,7 +52,7 @@ class RegisterSettings(ClientSettings):
     """The other accounts that may use the cluster, comma-separated, or `*` for all. If unset, the list is unchanged."""
     region: Label = "default"
     """The cluster's region, by which deployments can select it."""
-    runtime: Literal["process", "docker", "kubernetes"] | None = None
+    runtime: RuntimeKind | None = None
     """How the cluster runs instances. The default is `kubernetes` if a kube context is given, or else `process`."""
     context: str | None = None
     """The kube context of a Kubernetes cluster. The default is the current one."""
@@ -64,7 +65,7 @@ class RegisterSettings(ClientSettings):
 
     @property
     def is_kubernetes(self) -> bool:
-        return self.runtime == "kubernetes" or (self.runtime is None and self.context is not None)
+        return self.runtime == RuntimeKind.KUBERNETES or (self.runtime is None and self.context is not None)
 
     @property
     def registration_options(self) -> registration.RegistrationOptions:
@@ -110,11 +111,11 @@ async def _register_host(settings: RegisterSettings, http: httpx.AsyncClient, ic
     except NotFound as error:
         bus = server
         print(f"Its agent cannot start yet. {error}", file=sys.stderr)
-    runtime = settings.runtime or "process"
+    runtime = settings.runtime or RuntimeKind.PROCESS
     command = ["fnplane", "agent", "--runtime", runtime, "--server", server]
     command += ["--ca-file", str(settings.ca_file.absolute())] if settings.ca_file else []
     command += ["--allow-plaintext"] if is_exposed(server) or is_exposed(bus) else []
-    command += ["--allow-process"] if runtime == "process" and not is_loopback(httpx.URL(server).host) else []
+    command += ["--allow-process"] if runtime == RuntimeKind.PROCESS and not is_loopback(httpx.URL(server).host) else []
     print(f"Registered cluster {settings.name} as {identity.cluster_id}.", file=sys.stderr)
     print("Run this on its host. It holds the cluster's private key, which is not kept anywhere else.", file=sys.stderr)
     print(f"FNPLANE_CLUSTER_KEY={identity.encode()} {shlex.join(command)}")

@@ -20,7 +20,7 @@ from fnplane.client.blocking import client_for_context
 from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
 from fnplane.client.session import http_options
-from fnplane_core.net.trust import certificate_advice
+from fnplane_contracts.hosts import certificate_advice
 
 _MAX_CLOCK_SKEW = timedelta(seconds=30)
 _EXPIRY_WARNING_PERIOD = timedelta(days=14)

@@ -11,7 +11,7 @@ from fnplane_agent.instances.secrets import SecretFiles
 from fnplane_agent.logs.masking import SecretMasker
 from fnplane_agent.logs.reading import LogLine
 from fnplane_contracts.agents import Assignment, RuntimeEvent
-from fnplane_contracts.workloads import RuntimeKind
+from fnplane_contracts.enums import RuntimeKind
 
 EXCERPT_LINES = 20
 _EXCERPT_CHARS, _MASKED_CHARS = 4000, 64 * 1024

@@ -6,8 +6,9 @@ from uuid import UUID
 
 from fnplane_contracts.api.functions import FunctionDefinition
 from fnplane_contracts.artifacts import ArtifactKind, artifact_secrets_path, artifacts_of
-from fnplane_contracts.base import CaseInsensitiveEnum, ExtensibleModel
+from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.charts import host_of
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Conflict, Invalid
 from fnplane_contracts.secrets import MAX_SECRET_BYTES
 from fnplane_contracts.workloads import canonical_registry, chart_secrets_path, pull_secrets_path, registry_of

@@ -10,8 +10,9 @@ from pydantic import AfterValidator, Field, model_validator
 
 from fnplane_api.registries.model import ArtifactType, RegistryCredential
 from fnplane_contracts.api.functions import Name
-from fnplane_contracts.base import ApiModel, CaseInsensitiveEnum, Text
+from fnplane_contracts.base import ApiModel, Text
 from fnplane_contracts.definitions import Tags
+from fnplane_contracts.enums import CaseInsensitiveEnum
 
 _HOST = re.compile(r"([a-z0-9]([a-z0-9.-]*[a-z0-9])?|\[[0-9a-f:.]+\])(:(?P<port>[1-9][0-9]{0,4}))?")
 _IMAGES_AND_CHARTS = {"docker.io": "Docker Hub", "public.ecr.aws": "Amazon ECR Public", "nvcr.io": "NGC"}

@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from fnplane_contracts.apikeys import KeyPolicy, KeyResource
-from fnplane_contracts.base import CaseInsensitiveEnum
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Forbidden, NotFound
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal

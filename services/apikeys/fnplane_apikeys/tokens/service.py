@@ -11,7 +11,8 @@ from pydantic import SecretStr
 from fnplane_apikeys.admin_access import ADMIN, secret_matches
 from fnplane_contracts.apikeys import AccessToken, AdminToken, NotarizeRequest
 from fnplane_contracts.assertions import TokenGrant
-from fnplane_contracts.scopes import SERVICE_SCOPES, Scope
+from fnplane_contracts.scopes import Scope
+from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import tokens
 from fnplane_core.vault import Vault

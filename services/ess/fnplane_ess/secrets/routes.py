@@ -7,7 +7,7 @@ from fastapi import Depends, Header, Path, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from fnplane_contracts.assertions import SecretsAssertion
-from fnplane_contracts.base import CaseInsensitiveEnum
+from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Forbidden, Invalid, NotFound
 from fnplane_contracts.scopes import Scope
 from fnplane_contracts.secrets import (

@@ -8,8 +8,9 @@ from sqlmodel import Field
 
 from fnplane_contracts.agents import MaintenanceMode, VolumeOffer
 from fnplane_contracts.clusters import ClusterConsent
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import NotFound, Unauthenticated
-from fnplane_contracts.workloads import Gpu, Isolation, RuntimeKind
+from fnplane_contracts.workloads import Gpu, Isolation
 from fnplane_core.store import CachedProjection, Keyspace, Record
 from fnplane_icms.inventory.ledger import Claim, Ledger
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Self
 from uuid import UUID
 
 import httpx2 as httpx
@@ -23,15 +23,15 @@ from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
 from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import AgentSettings, HostAgentSettings
 from fnplane_contracts.agents import AgentHealth
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import DomainError, Misconfigured, NotFound, Unavailable
-from fnplane_contracts.workloads import RuntimeKind
+from fnplane_contracts.hosts import is_loopback
 from fnplane_core import datadir
 from fnplane_core.bus import auth_callout
 from fnplane_core.clients.credentials import Credential, ServerClock
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.identity.clusters import sign_host_token
 from fnplane_core.loops import retry_while_unavailable
-from fnplane_core.net.hosts import is_loopback
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_core.server.listeners import bind, serving, stop_requested
 from fnplane_core.service import Wiring
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 class AgentCommandSettings(AgentSettings, ConnectionSettings):
     """The settings of `fnplane agent` that apply to every runtime."""
 
-    runtime: Literal["process", "docker", "kubernetes"]
+    runtime: RuntimeKind
     """How instances run: as processes, as containers on this host, or as Kubernetes pods."""
     host: str = "127.0.0.1"
     """The address on which to serve probes and metrics."""
@@ -71,7 +71,7 @@ class HostCommandSettings(HostAgentSettings, AgentCommandSettings):
     @model_validator(mode="after")
     def _check_process_runtime_allowed(self) -> Self:
         is_local = all(is_loopback(httpx.URL(url).host) for url in self.server.split(","))
-        if self.runtime == "process" and not (self.allow_process or is_local):
+        if self.runtime == RuntimeKind.PROCESS and not (self.allow_process or is_local):
             raise ValueError(
                 "The process runtime lets the control plane's admins run anything as this user. Add --allow-process."
             )
@@ -103,7 +103,7 @@ async def run(options: Mapping[str, Any]) -> None:
         http = await stack.enter_async_context(settings.control_plane_client())
         setup = (
             _kubernetes_setup(settings, options)
-            if settings.runtime == "kubernetes"
+            if settings.runtime == RuntimeKind.KUBERNETES
             else _host_setup(options, settings.server_clock, stack)
         )
         link, probes = IcmsAgentClient(http, setup.token), _ProbeApp()
@@ -111,7 +111,7 @@ async def run(options: Mapping[str, Any]) -> None:
             listener = stack.enter_context(closing(bind(settings.host, settings.port)))
             # Callers cannot reach a pod's port, so it is treated as private. On a host, every local user can reach the
             # agent's port.
-            probe_app = on_private_port(probes) if settings.runtime == "kubernetes" else probes
+            probe_app = on_private_port(probes) if settings.runtime == RuntimeKind.KUBERNETES else probes
             await stack.enter_async_context(serving(probe_app, listener, None, grace=1))
         bus_url = settings.bus or await retry_while_unavailable(
             "Connecting to the control plane", lambda: probes.fetch_bus_url(link, setup), unless=stop
@@ -133,7 +133,7 @@ async def run(options: Mapping[str, Any]) -> None:
 def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: AsyncExitStack) -> _ClusterSetup:
     """Prepare an agent for a host, and lock its data directory until `stack` closes."""
     settings = load(HostCommandSettings, **options)
-    identity, runtimes = settings.cluster_key, {RuntimeKind(settings.runtime)}
+    identity, runtimes = settings.cluster_key, {settings.runtime}
     data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
     stack.enter_context(datadir.lock_data_dir(data_dir))
 

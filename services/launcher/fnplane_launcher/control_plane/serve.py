@@ -12,6 +12,7 @@ import httpx2 as httpx
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_contracts.services import ALL_SERVICES
 from fnplane_core.loops import background, repeat
 from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import bind, stop_requested
@@ -27,25 +28,6 @@ from fnplane_launcher.network import ListenSettings, Origins
 
 log = logging.getLogger(__name__)
 
-_GATEWAY_SERVICES = ("ess", "apikeys", "icms", "reval", "api", "tasks", "invocation")
-_REQUIRED_PEERS = {
-    "ess": ("apikeys", "icms"),
-    "apikeys": (),
-    "icms": ("apikeys",),
-    "reval": ("apikeys",),
-    "api": ("apikeys", "icms", "ess"),
-    "tasks": ("apikeys", "api", "icms", "ess"),
-    "autoscaler": ("apikeys", "icms"),
-    "invocation": ("apikeys", "api", "icms"),
-    "ui": (),
-    "gateway": _GATEWAY_SERVICES,
-}
-"""The services that each service must be able to call."""
-_OPTIONAL_PEERS = {"apikeys": ("api",), "icms": ("api",), "api": ("tasks", "reval", "invocation"), "tasks": ("reval",)}
-"""The services that each service calls only for external tokens, the audit log, usage or charts.
-
-If such a service's address is unusable, only those requests fail.
-"""
 _PROBE_SECONDS = 1
 _LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica is stopping.
 
@@ -53,19 +35,19 @@ _LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica
 class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
     """The settings of `fnplane serve`. The other services' URLs default to NVCF's names in Kubernetes."""
 
-    apikeys_url: Origins = "http://api-keys.api-keys.svc.cluster.local:8080"
+    apikeys_url: Origins = ALL_SERVICES["apikeys"].cluster_url
     """The URL of the `apikeys` service, or the comma-separated URLs of its replicas."""
-    api_url: Origins = "http://api.nvcf.svc.cluster.local:8080"
+    api_url: Origins = ALL_SERVICES["api"].cluster_url
     """The URL of the `api` service, or the comma-separated URLs of its replicas."""
-    icms_url: Origins = "http://api.sis.svc.cluster.local:8080"
+    icms_url: Origins = ALL_SERVICES["icms"].cluster_url
     """The URL of the `icms` service, or the comma-separated URLs of its replicas."""
-    ess_url: Origins = "http://ess-api.ess.svc.cluster.local:8080"
+    ess_url: Origins = ALL_SERVICES["ess"].cluster_url
     """The URL of the `ess` service, or the comma-separated URLs of its replicas."""
-    reval_url: Origins = "http://reval.nvcf.svc.cluster.local:8080"
+    reval_url: Origins = ALL_SERVICES["reval"].cluster_url
     """The URL of the `reval` service, or the comma-separated URLs of its replicas."""
-    tasks_url: Origins = "http://nvct-api.nvcf.svc.cluster.local:8080"
+    tasks_url: Origins = ALL_SERVICES["tasks"].cluster_url
     """The URL of the `tasks` service, or the comma-separated URLs of its replicas."""
-    invocation_url: Origins = "http://invocation.nvcf.svc.cluster.local:8080"
+    invocation_url: Origins = ALL_SERVICES["invocation"].cluster_url
     """The URL of the `invocation` service, or the comma-separated URLs of its replicas."""
     ui_url: Origins | None = None
     """For the gateway: the URLs of the `ui` service's replicas. If unset, `/ui` responds with 503."""
@@ -75,9 +57,9 @@ class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
 
 async def serve(service: str, options: Mapping[str, Any]) -> None:
     """Run one service, or the gateway, until the process receives a stop signal."""
-    catalog.require_one_of(service, _REQUIRED_PEERS)
+    catalog.require_one_of(service, ALL_SERVICES)
     settings = load(ServeSettings, **options)
-    peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in _REQUIRED_PEERS[service]}
+    peers: dict[str, str] = {name: getattr(settings, f"{name}_url") for name in ALL_SERVICES[service].peers}
     if service == "gateway" and settings.ui_url:
         peers["ui"] = settings.ui_url
     if service == "gateway" and settings.metrics_port:
@@ -129,7 +111,7 @@ class _FailingTransport(httpx.AsyncBaseTransport):
 def _optional_peers(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
     """Return the URLs of the service's optional peers, with a failing transport for any URL that lacks required TLS."""
     targets: dict[str, str | httpx.AsyncBaseTransport] = {}
-    for name in _OPTIONAL_PEERS.get(service, ()):
+    for name in ALL_SERVICES[service].optional_peers:
         try:
             settings.require_tls(f"FNPLANE_{name.upper()}_URL", urls := getattr(settings, f"{name}_url"))
             targets[name] = urls
@@ -146,7 +128,7 @@ async def _run_gateway(
     from fnplane_launcher.gateway.drain import with_drain_handling
 
     async with _run_proxies(settings, peers, http) as proxies:
-        yield with_drain_handling(create_gateway(proxies, http, _GATEWAY_SERVICES, settings.domain), drain)
+        yield with_drain_handling(create_gateway(proxies, http, ALL_SERVICES["gateway"].peers, settings.domain), drain)
 
 
 @asynccontextmanager

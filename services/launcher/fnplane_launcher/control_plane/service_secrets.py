@@ -11,16 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
-from fnplane_contracts.scopes import SERVICE_SCOPES
+from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core.bus import auth_callout
 from fnplane_core.files import write_atomically
 from fnplane_launcher import catalog
 from fnplane_launcher.control_plane.nats_server import nats_auth_config
 
-VAULT_SERVICES = ("apikeys", "ess")
+VAULT_SERVICES = services_using("vault")
 """The services that use the vault."""
-
-_BUS_SERVICES = [service for service in catalog.SERVICES if service not in ("ess", "reval")]
 
 
 class ServiceSecrets:
@@ -44,7 +42,7 @@ class ServiceSecrets:
         self.get_or_create("ui", "fnplane_session_secret")
         clients = {service: self.get_or_create(service, "fnplane_client_secret") for service in SERVICE_SCOPES}
         self.files["apikeys"]["fnplane_client_secrets"] = json.dumps(clients)
-        passwords = {service: self.get_or_create(service, "fnplane_bus_password") for service in _BUS_SERVICES}
+        passwords = {service: self.get_or_create(service, "fnplane_bus_password") for service in services_using("bus")}
         seed = self.get_or_create("icms", "fnplane_bus_login_seed", auth_callout.new_seed)
         config = nats_auth_config(passwords, callout_user="icms", seed=seed)
         # Omit the outer braces, so that a NATS server's own configuration can include the file.

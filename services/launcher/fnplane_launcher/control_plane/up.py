@@ -19,9 +19,10 @@ from fnplane_agent.runtimes.driver import ClusterMembership
 from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import HostAgentSettings
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
-from fnplane_contracts.scopes import SERVICE_SCOPES
-from fnplane_contracts.workloads import RuntimeKind
+from fnplane_contracts.hosts import is_loopback
+from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core import datadir
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
@@ -29,7 +30,6 @@ from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.clients.transports import InProcessTransport
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import background, retry_while_unavailable
-from fnplane_core.net.hosts import is_loopback
 from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import bind, stop_requested
 from fnplane_core.server.loopback import reserving_ipv6_port
@@ -253,7 +253,7 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
         name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}
         for name in catalog.SERVICES
     }
-    for name in ("api", "invocation", "tasks"):
+    for name in services_using("blobs"):
         overrides[name]["blobs"] = settings.blobs or str(settings.data_dir / "blobs")
     overrides["apikeys"] |= {
         "bootstrap_secret": bootstrap_secret,

@@ -9,12 +9,12 @@ from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Unavailable
-from fnplane_contracts.service_paths import SERVICE_BY_SUBDOMAIN, service_for_path
+from fnplane_contracts.hosts import host_name
+from fnplane_contracts.services import CORE_SERVICES, SERVICE_BY_SUBDOMAIN, service_for_path
 from fnplane_core.clients.base import ServiceClient
-from fnplane_core.net.hosts import host_name
 from fnplane_core.service.problems import as_problem
 
-_METRICS_ONLY_SERVICES = ("autoscaler", "agent")
+_METRICS_ONLY_SERVICES = (*(name for name, service in CORE_SERVICES.items() if not service.paths), "agent")
 _FUNCTION_HOST = re.compile(rb"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}\.")
 _HEALTH_PATHS = ("/health", "/ready")
 

@@ -24,8 +24,8 @@ from fnplane_agent.runtimes.docker.garbage_collector import GarbageCollector
 from fnplane_agent.runtimes.docker.images import ImagePuller
 from fnplane_agent.runtimes.docker.spec import BindMount, ContainerSpec, ResourceLimits, volume_mounts
 from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
-from fnplane_contracts.workloads import RuntimeKind
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import background

@@ -24,8 +24,8 @@ from fnplane_agent.runtimes.process.runtime import ProcessRuntime
 from fnplane_agent.settings import HostAgentSettings
 from fnplane_contracts.agents import AgentOffer, Assignment
 from fnplane_contracts.artifacts import sweep_seconds
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured
-from fnplane_contracts.workloads import RuntimeKind
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clock import utc_now

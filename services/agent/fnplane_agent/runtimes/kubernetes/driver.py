@@ -27,8 +27,9 @@ from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan
 from fnplane_contracts.agents import AgentOffer, Assignment
+from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
-from fnplane_contracts.workloads import Gpu, Isolation, Launch, RuntimeKind
+from fnplane_contracts.workloads import Gpu, Isolation, Launch
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
 from fnplane_core.clients.reval import RevalClient

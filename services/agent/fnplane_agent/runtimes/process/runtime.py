@@ -30,7 +30,8 @@ from fnplane_agent.runtimes.process.workload import (
     SupervisedProcess,
     rlimit_marker,
 )
-from fnplane_contracts.workloads import PROCESS_SCHEME, RuntimeKind
+from fnplane_contracts.enums import RuntimeKind
+from fnplane_contracts.workloads import PROCESS_SCHEME
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 

@@ -7,9 +7,9 @@ import time
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, TimedOut
+from fnplane_contracts.hosts import host_name
 from fnplane_core.clients.api import ApiClient
 from fnplane_core.identity import Principal
-from fnplane_core.net.hosts import host_name
 from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors
 from fnplane_invocation.frontends.llm import errors, prompts, response_writer
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint

@@ -6,8 +6,8 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, TooLarge
+from fnplane_contracts.hosts import host_name
 from fnplane_core.clock import Clock
-from fnplane_core.net.hosts import host_name
 from fnplane_core.server.problem_details import problem_response
 from fnplane_core.service.problems import STATUS_BY_ERROR
 from fnplane_invocation.frontends.http.frontend import HttpFrontend, with_cors

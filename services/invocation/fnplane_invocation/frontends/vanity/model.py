@@ -10,8 +10,8 @@ from uuid import UUID
 from pydantic import AfterValidator, AwareDatetime, BeforeValidator, ConfigDict, Field, model_validator
 
 from fnplane_contracts.base import ApiModel
-from fnplane_contracts.service_paths import SERVICE_BY_SUBDOMAIN, service_for_path
-from fnplane_core.net.hosts import host_name
+from fnplane_contracts.hosts import host_name
+from fnplane_contracts.services import SERVICE_BY_SUBDOMAIN, service_for_path
 from fnplane_invocation.pipeline.requests import MAX_POLL_SECONDS
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.frames import Headers

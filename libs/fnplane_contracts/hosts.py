@@ -1,4 +1,4 @@
-"""Parses and classifies the host names in headers and settings."""
+"""Parses and classifies the host names in headers and settings, and explains why a host is not trusted."""
 
 from collections.abc import Iterable
 from ipaddress import ip_address
@@ -25,3 +25,14 @@ def is_exposed(url: str) -> bool:
 def is_forwarded(header_names: Iterable[str]) -> bool:
     """Return whether a request has a header that proxies add, such as `Forwarded` or `Via`."""
     return any(name.startswith(("forwarded", "via", "x-forwarded-", "x-real-ip")) for name in header_names)
+
+
+def certificate_advice(error: str) -> str | None:
+    """Return advice for a connection error with this text, or None if the server's certificate is not the cause."""
+    if "CERTIFICATE_VERIFY_FAILED" not in error:
+        return None
+    if "mismatch" in error:
+        return "Use a name that its certificate lists."
+    if "has expired" in error:
+        return "Renew its certificate."
+    return "Give the authority that signed its certificate as --ca-file."

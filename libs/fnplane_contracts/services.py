@@ -1,0 +1,159 @@
+"""The table of the control plane's services: what each uses and calls, and which requests it handles.
+
+The `fnplane` command reads it at start-up, so this module imports only the standard library. A test holds the Helm
+chart's `services.yaml` and the Compose file to this table.
+"""
+
+import re
+from typing import Literal, NamedTuple
+
+from fnplane_contracts.scopes import Scope
+
+Backend = Literal["store", "bus", "vault", "blobs"]
+
+
+class Service(NamedTuple):
+    """The facts about one service that the launcher, the gateway and the other services need."""
+
+    namespace: str
+    """The Kubernetes namespace that NVCF uses for the service."""
+    dns_name: str
+    """The name of its Kubernetes Service."""
+    port: int = 8080
+    """The port of its Kubernetes Service."""
+    backends: tuple[Backend, ...] = ()
+    peers: tuple[str, ...] = ()
+    """The services that it must be able to call."""
+    optional_peers: tuple[str, ...] = ()
+    """The services that it calls only for external tokens, the audit log, usage or charts.
+
+    If such a service's address is unusable, only those requests fail.
+    """
+    scopes: tuple[Scope, ...] = ()
+    """The scopes of the token with which it calls other services."""
+    subdomains: tuple[str, ...] = ()
+    """The first labels of the host names whose requests it handles, when one port serves all services."""
+    paths: str | None = None
+    """A regular expression for the start of the URL paths that it handles on any other host."""
+
+    @property
+    def cluster_url(self) -> str:
+        """The service's URL inside a Kubernetes cluster."""
+        return f"http://{self.dns_name}.{self.namespace}.svc.cluster.local:{self.port}"
+
+
+CORE_SERVICES = {
+    "ess": Service(
+        namespace="ess",
+        dns_name="ess-api",
+        backends=("store", "vault"),
+        peers=("apikeys", "icms"),
+        subdomains=("ess",),
+        paths=r"/v1/sys/",
+    ),
+    "apikeys": Service(
+        namespace="api-keys",
+        dns_name="api-keys",
+        backends=("store", "bus", "vault"),
+        optional_peers=("api",),
+        subdomains=("api-keys",),
+        paths=r"/v1/(admin|service-admin|keys|introspect|namespaces|services|oauth)\b|/\.well-known/",
+    ),
+    "icms": Service(
+        namespace="sis",
+        dns_name="api",
+        backends=("store", "bus"),
+        peers=("apikeys",),
+        optional_peers=("api",),
+        scopes=(Scope.NOTARY_SIGN, Scope.READ_ACCOUNTS),
+        subdomains=("sis",),
+        paths=r"/v1/(accounts|si|nvca|agent)/",
+    ),
+    "reval": Service(
+        namespace="nvcf",
+        dns_name="reval",
+        peers=("apikeys",),
+        subdomains=("reval",),
+        paths=r"/v1/(validate|render)$",
+    ),
+    "api": Service(
+        namespace="nvcf",
+        dns_name="api",
+        backends=("store", "bus", "blobs"),
+        peers=("apikeys", "icms", "ess"),
+        optional_peers=("tasks", "reval", "invocation"),
+        scopes=(
+            Scope.CHECK_KEYS,
+            Scope.REVOKE_KEYS,
+            Scope.NOTARY_SIGN,
+            Scope.READ_WORKLOADS,
+            Scope.WRITE_WORKLOADS,
+            Scope.ADMINISTER_SECRETS,
+            Scope.VALIDATE_CHARTS,
+            Scope.COLLECT_AUDIT,
+            Scope.COLLECT_USAGE,
+            Scope.COUNT_TASKS,
+        ),
+        paths=r"/v2/nvcf/(?!(pexec|exec)/)|/internal/|/(v3/openapi|info|metrics|health|ready)$",
+    ),
+    "tasks": Service(
+        namespace="nvcf",
+        dns_name="nvct-api",
+        backends=("store", "bus", "blobs"),
+        peers=("apikeys", "api", "icms", "ess"),
+        optional_peers=("reval",),
+        scopes=(
+            Scope.CHECK_KEYS,
+            Scope.READ_ACCOUNTS,
+            Scope.HOLD_TELEMETRIES,
+            Scope.READ_WORKLOADS,
+            Scope.WRITE_WORKLOADS,
+            Scope.ADMINISTER_SECRETS,
+            Scope.VALIDATE_CHARTS,
+        ),
+        subdomains=("tasks",),
+        paths=r"/v1/nvct/",
+    ),
+    "autoscaler": Service(
+        namespace="nvcf",
+        dns_name="function-autoscaler",
+        backends=("bus",),
+        peers=("apikeys", "icms"),
+        scopes=(Scope.READ_WORKLOADS, Scope.SCALE_WORKLOADS),
+    ),
+    "invocation": Service(
+        namespace="nvcf",
+        dns_name="invocation",
+        backends=("store", "bus", "blobs"),
+        peers=("apikeys", "api", "icms"),
+        scopes=(Scope.CHECK_KEYS, Scope.READ_ROUTES, Scope.READ_ACCOUNTS),
+        subdomains=("invocation", "llm", "vanity"),
+        paths=r"/v2/nvcf/(pexec|exec)/",
+    ),
+}
+"""The services that every control plane runs, in the order in which `fnplane up` starts them."""
+
+ALL_SERVICES = CORE_SERVICES | {
+    "ui": Service(namespace="nvcf-ui", dns_name="nvcf-ui", port=8300, paths=r"/ui(/|$)"),
+    "gateway": Service(
+        namespace="nvcf",
+        dns_name="gateway",
+        peers=tuple(name for name, service in CORE_SERVICES.items() if service.paths),
+    ),
+}
+"""Everything that `fnplane serve` can run: the core services, the console and the gateway."""
+
+SERVICE_SCOPES = {name: frozenset(service.scopes) for name, service in ALL_SERVICES.items() if service.scopes}
+"""The scopes of each service that calls other services with a token of its own."""
+SERVICE_BY_SUBDOMAIN = {label: name for name, service in ALL_SERVICES.items() for label in service.subdomains}
+_PATHS = re.compile("|".join(f"(?P<{name}>{service.paths})" for name, service in ALL_SERVICES.items() if service.paths))
+
+
+def services_using(backend: Backend) -> tuple[str, ...]:
+    return tuple(name for name, service in ALL_SERVICES.items() if backend in service.backends)
+
+
+def service_for_path(path: str) -> str | None:
+    """Return the service that owns a URL path, or None if the path is free for an invocation frontend to use."""
+    match = _PATHS.match(path)
+    return match.lastgroup if match else None
