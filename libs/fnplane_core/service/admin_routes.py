@@ -22,8 +22,11 @@ SCOPES_EXTENSION = "x-scopes"
 
 An operation without it takes another kind of credential, and has no admin route.
 """
+OPERATION_ID_SUFFIX = "_for_account"
+"""What an admin route adds to the OpenAPI `operationId` of the route that it mirrors."""
 _WITHOUT_ADMIN_ROUTES = re.compile(r"/(accounts|clients|instances|tokens)(/|$)")
-_SCOPE_KEY = "fnplane.twin"
+_ADMIN_NOTE = "On this route, an admin acts for the account `ncaId`."
+_SCOPE_KEY = "fnplane.admin_route"
 
 
 @dataclass(frozen=True)
@@ -93,9 +96,16 @@ def _add_admin_routes(document: dict[str, Any], root: str) -> dict[str, Any]:
 
 
 def _admin_operation(original: dict[str, Any]) -> dict[str, Any]:
-    account = {"name": "ncaId", "in": "path", "required": True, "schema": {"type": "string"}}
+    account = {
+        "name": "ncaId",
+        "in": "path",
+        "required": True,
+        "description": "The id of the account that the admin acts for.",
+        "schema": {"type": "string"},
+    }
     return original | {
-        "operationId": f"{original['operationId']}_for_account",
+        "description": "\n\n".join(filter(None, [original.get("description"), _ADMIN_NOTE])),
+        "operationId": original["operationId"] + OPERATION_ID_SUFFIX,
         "parameters": [account, *original.get("parameters", ())],
         SCOPES_EXTENSION: [ADMIN_SCOPE_PREFIX + scope for scope in original[SCOPES_EXTENSION]],
     }

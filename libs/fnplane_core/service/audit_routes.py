@@ -16,7 +16,7 @@ routes = router()
 
 @routes.get(AUDIT_PATH, dependencies=[requires(Scope.COLLECT_AUDIT)])
 async def collect_audit(
-    account: AccountId, window: Annotated[AuditQuery, Query()], trail: Annotated[AuditLog, provided(AuditLog)]
+    account: AccountId, window: Annotated[AuditQuery, Query()], audit_log: Annotated[AuditLog, provided(AuditLog)]
 ) -> AuditPage:
     """Return this service's audit entries for an account, newest first. `api` merges those of all services."""
-    return AuditPage(entries=await trail.newest(account, window))
+    return AuditPage(entries=await audit_log.newest(account, window))

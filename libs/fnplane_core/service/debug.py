@@ -24,7 +24,8 @@ from fnplane_core.service.routing import router
 routes = router("/debug")
 
 IS_ADMIN = [requires(Scope.ACCOUNT_SETUP)]
-Seconds = Annotated[float, Query(gt=0, le=60)]
+Seconds = Annotated[float, Query(gt=0, le=60, description="How many seconds to profile for.")]
+ProfileFormat = Annotated[Literal["text", "speedscope"], Query(description="The format of the profile.")]
 _HEAP_LINES = 50
 _profiling = threading.Lock()  # One lock for the process, which may run several services.
 
@@ -44,7 +45,7 @@ async def stacks() -> str:
 
 
 @routes.get("/cpu", dependencies=IS_ADMIN, response_class=PlainTextResponse)
-async def cpu_profile(seconds: Seconds = 10, format: Literal["text", "speedscope"] = "text") -> Response:
+async def cpu_profile(seconds: Seconds = 10, format: ProfileFormat = "text") -> Response:
     """Profile the event loop's thread for `seconds`, and return the result as text or in speedscope's format."""
     from pyinstrument import Profiler, renderers
 

@@ -1,15 +1,24 @@
-"""Corrects the parts of a service's OpenAPI document that FastAPI cannot infer."""
+"""Completes a service's OpenAPI document with what FastAPI cannot infer."""
 
+from functools import cache
 from typing import Any
+
+from fastapi import FastAPI
+
+from fnplane_core.service.descriptions import describe_fields, describe_path_ids
 
 _ANY_CONTENT: dict[str, Any] = {"*/*": {}}
 _UNTYPED: dict[str, Any] = {"application/json": {"schema": {}}}
 _PROBLEM = {
     "type": "object",
+    "description": "An error response, in the format of RFC 9457.",
     "required": ["type", "title", "status", "detail"],
     "properties": {
-        "status": {"type": "integer"},
-        **{name: {"type": "string"} for name in ("type", "title", "detail", "instance")},
+        "status": {"type": "integer", "description": "The response's HTTP status."},
+        "type": {"type": "string", "description": "A URI that identifies the kind of error."},
+        "title": {"type": "string", "description": "The name of the HTTP status."},
+        "detail": {"type": "string", "description": "What went wrong, in words for a person to read."},
+        "instance": {"type": "string", "description": "The path of the request that failed."},
     },
 }
 _PROBLEM_RESPONSE = {"content": {"application/problem+json": {"schema": {"$ref": "#/components/schemas/Problem"}}}}
@@ -22,7 +31,22 @@ INVOCATION_RESPONSES: dict[int | str, dict[str, Any]] = {
 """The OpenAPI `responses` of routes that relay a function's response."""
 
 
-def correct_document(document: dict[str, Any]) -> dict[str, Any]:
+def install(app: FastAPI) -> None:
+    """Make the app describe and correct its OpenAPI document when that is first requested."""
+    generate = app.openapi
+
+    @cache
+    def complete_document() -> dict[str, Any]:
+        document = generate()
+        describe_fields(document, app)
+        describe_path_ids(document)
+        _correct_document(document)
+        return document
+
+    app.openapi = complete_document  # type: ignore[method-assign]  # As FastAPI's manual says.
+
+
+def _correct_document(document: dict[str, Any]) -> None:
     """Replace FastAPI's 422 responses with problem documents, and make nullable fields optional, in place."""
     schemas = document["components"]["schemas"]
     for operations in document["paths"].values():
@@ -37,7 +61,6 @@ def correct_document(document: dict[str, Any]) -> dict[str, Any]:
                 it for it in schema["required"] if {"type": "null"} not in fields[it].get("anyOf", ())
             ]
     schemas["Problem"] = _PROBLEM
-    return document
 
 
 def _correct_responses(responses: dict[str, Any]) -> None:

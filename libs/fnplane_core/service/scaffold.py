@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, S
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -228,8 +228,7 @@ class Service(AsyncExitStack):
 
             app.include_router(debug.routes)
         problems.install(app)
-        generate_openapi = app.openapi
-        app.openapi = cache(lambda: openapi.correct_document(generate_openapi()))  # type: ignore[method-assign]  # FastAPI's way.
+        openapi.install(app)
         app.add_middleware(MetricsMiddleware, self.metrics)
         if cors is not None:
             app.add_middleware(CORSMiddleware, allow_origins=["*"], allow_methods=["*"], allow_headers=["*"], **cors)

@@ -12,6 +12,8 @@ routes = router("/v1/sys")
 
 
 class RotationResponse(BaseModel):
+    """The response to a rotation of the encryption keys."""
+
     master_key_id: str
     """The id of the new master key."""
 

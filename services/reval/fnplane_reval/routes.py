@@ -39,20 +39,23 @@ Renderer = Annotated[Principal | ChartAssertion, Depends(RendererGuard())]
 
 
 @routes.post("/validate", dependencies=[requires(Scope.VALIDATE_CHARTS)])
-async def validate_chart(body: ChartValidationRequest, reviews: ChartValidatorDep) -> ChartValidationResponse:
+async def validate_chart(body: ChartValidationRequest, validator: ChartValidatorDep) -> ChartValidationResponse:
     """Check a Helm chart against one or more validation policies. It is valid if it passes at least one.
 
     An invalid chart also gets status 200, with `valid` set to false and a list of errors.
     """
-    return await reviews.validate(body)
+    return await validator.validate(body)
 
 
 @routes.post("/render")
 async def render_chart(
-    body: ChartValidationRequest, caller: Renderer, reviews: ChartValidatorDep, response: Response
+    body: ChartValidationRequest, caller: Renderer, validator: ChartValidatorDep, response: Response
 ) -> ChartValidationResponse:
-    """Validate a Helm chart and, if it is valid, get the Kubernetes objects to deploy."""
+    """Validate a Helm chart and, if it is valid, get the Kubernetes objects to deploy.
+
+    The caller needs the scope `helmreval:render`, or the assertion that an agent received for this chart.
+    """
     if isinstance(caller, ChartAssertion) and caller.helm_chart != body.helm_chart:
         raise Forbidden("The assertion is for another chart.")
     response.headers["cache-control"] = "no-store"
-    return await reviews.render(body)
+    return await validator.render(body)

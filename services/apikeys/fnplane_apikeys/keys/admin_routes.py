@@ -22,7 +22,7 @@ routes = router("/v1")
 
 async def _owner_in_path(
     caller: Annotated[Principal, IS_ADMIN],
-    user: Annotated[str, Path(max_length=MAX_OWNER_ID_CHARS)],
+    user: Annotated[str, Path(max_length=MAX_OWNER_ID_CHARS, description="The name of the keys' owner.")],
     account: OwnerAccountHeader = None,
 ) -> OwnerScope:
     return OwnerScope(caller, account or caller.account, user)
@@ -46,57 +46,57 @@ async def look_up_key(body: KeyLookupRequest, keys: KeyServiceDep) -> KeyView:
 
 
 @routes.get("/admin/users/{user}")
-async def get_user(holding: OwnerInPath, keys: KeyServiceDep) -> OwnerView:
+async def get_user(owner: OwnerInPath, keys: KeyServiceDep) -> OwnerView:
     """Get a key owner's status."""
-    return OwnerView.of(await keys.get_owner(holding))
+    return OwnerView.of(await keys.get_owner(owner))
 
 
 @routes.put("/admin/users/{user}/status")
-async def set_user_status(body: StatusUpdate, holding: OwnerInPath, keys: KeyServiceDep) -> OwnerView:
+async def set_user_status(body: StatusUpdate, owner: OwnerInPath, keys: KeyServiceDep) -> OwnerView:
     """Suspend or reactivate a key owner. A suspended owner's keys do not work, and the owner cannot create more."""
-    return OwnerView.of(await keys.set_owner_suspended(holding, body.status is KeyStatus.SUSPENDED))
+    return OwnerView.of(await keys.set_owner_suspended(owner, body.status is KeyStatus.SUSPENDED))
 
 
 @routes.get("/admin/users/{user}/keys")
-async def list_user_keys(holding: OwnerInPath, keys: KeyServiceDep) -> KeyList:
+async def list_user_keys(owner: OwnerInPath, keys: KeyServiceDep) -> KeyList:
     """List an owner's API keys from every issuer."""
-    return KeyList.of(await keys.list_keys(holding), keys.clock())
+    return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
 @routes.delete("/admin/users/{user}/keys", status_code=204)
-async def revoke_user_keys(holding: OwnerInPath, keys: KeyServiceDep) -> None:
+async def revoke_user_keys(owner: OwnerInPath, keys: KeyServiceDep) -> None:
     """Revoke all of an owner's API keys, from every issuer."""
-    for key in await keys.list_keys(holding):
+    for key in await keys.list_keys(owner):
         await keys.revoke(key)
 
 
 @routes.get("/service-admin/users/{user}/keys")
-async def list_service_keys(holding: OwnerWithIssuer, keys: KeyServiceDep) -> KeyList:
+async def list_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyList:
     """List an owner's API keys from the issuer named in `Key-Issuer-Id`."""
-    return KeyList.of(await keys.list_keys(holding), keys.clock())
+    return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
 @routes.get("/service-admin/users/{user}/keys/{key_id}")
-async def get_service_key(key_id: UUID, holding: OwnerWithIssuer, keys: KeyServiceDep) -> KeyView:
+async def get_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyView:
     """Get one of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
-    return KeyView.of(await keys.get(holding, key_id), keys.clock())
+    return KeyView.of(await keys.get(owner, key_id), keys.clock())
 
 
 @routes.delete("/service-admin/users/{user}/keys/{key_id}", status_code=204)
-async def revoke_service_key(key_id: UUID, holding: OwnerWithIssuer, keys: KeyServiceDep) -> None:
+async def revoke_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
     """Revoke one of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
-    await keys.revoke(await keys.get(holding, key_id))
+    await keys.revoke(await keys.get(owner, key_id))
 
 
 @routes.put("/service-admin/users/{user}/keys/{key_id}/status")
-async def set_key_status(key_id: UUID, body: StatusUpdate, holding: OwnerWithIssuer, keys: KeyServiceDep) -> KeyView:
+async def set_key_status(key_id: UUID, body: StatusUpdate, owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyView:
     """Suspend or reactivate one API key. An expired key cannot be reactivated."""
-    key = await keys.set_suspended(await keys.get(holding, key_id), body.status is KeyStatus.SUSPENDED)
+    key = await keys.set_suspended(await keys.get(owner, key_id), body.status is KeyStatus.SUSPENDED)
     return KeyView.of(key, keys.clock())
 
 
 @routes.put("/service-admin/users/{user}/suspend", status_code=204)
-async def suspend_service_keys(holding: OwnerWithIssuer, keys: KeyServiceDep) -> None:
+async def suspend_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
     """Suspend all of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
-    for key in await keys.list_keys(holding):
+    for key in await keys.list_keys(owner):
         await keys.set_suspended(key, True)

@@ -1,7 +1,7 @@
 """The API key routes that only fnplane's other services call."""
 
 from fnplane_apikeys.keys import model
-from fnplane_apikeys.keys.routes import KeyServiceDep
+from fnplane_apikeys.keys.routes import KeyServiceDep, Namespace
 from fnplane_contracts.accounts import AccountId, AccountState
 from fnplane_contracts.apikeys import KeyEvaluationResult, KeyReference
 from fnplane_contracts.scopes import Scope
@@ -11,7 +11,7 @@ routes = router("/internal/v1")
 
 
 @routes.post("/namespaces/{namespace}/evaluations", dependencies=[requires(Scope.CHECK_KEYS)])
-async def evaluate_key_reference(namespace: str, body: KeyReference, keys: KeyServiceDep) -> KeyEvaluationResult:
+async def evaluate_key_reference(namespace: Namespace, body: KeyReference, keys: KeyServiceDep) -> KeyEvaluationResult:
     """Check whether the API key behind a delegated token or a signed link is still enabled, and get its policy.
 
     The key's expiry is returned but not checked.

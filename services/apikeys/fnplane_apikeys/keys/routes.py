@@ -3,7 +3,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends, Header, Response
+from fastapi import Depends, Header, Path, Response
 
 from fnplane_apikeys.admin_access import TokenOrOpenAdminGuard
 from fnplane_apikeys.keys import model, schemas
@@ -23,14 +23,29 @@ MAX_OWNER_ID_CHARS = 256
 routes = router("/v1")
 
 KeyServiceDep = Annotated[KeyService, provided(KeyService)]
-IssuerHeader = Annotated[ServiceId, Header(alias="Key-Issuer-Id")]
-OwnerAccountHeader = Annotated[AccountId | None, Header(alias="Key-Owner-Account")]
+IssuerHeader = Annotated[
+    ServiceId, Header(alias="Key-Issuer-Id", description="The id of the service that issues the keys.")
+]
+OwnerAccountHeader = Annotated[
+    AccountId | None,
+    Header(
+        alias="Key-Owner-Account",
+        description="The owner's account, by default the caller's. Only an admin can name another.",
+    ),
+]
+OwnerHeader = Annotated[
+    str,
+    Header(
+        alias="Key-Owner-Id", min_length=1, max_length=MAX_OWNER_ID_CHARS, description="The name of the keys' owner."
+    ),
+]
+Namespace = Annotated[str, Path(description="Where the key is used: `nvcf` for functions, or `nvct` for tasks.")]
 
 
 async def _owner_in_headers(
     caller: Annotated[Principal, CAN_MANAGE],
     issuer: IssuerHeader,
-    owner_id: Annotated[str, Header(alias="Key-Owner-Id", min_length=1, max_length=MAX_OWNER_ID_CHARS)],
+    owner_id: OwnerHeader,
     account: OwnerAccountHeader = None,
 ) -> OwnerScope:
     if account not in (None, caller.account) and not caller.is_admin:
@@ -94,7 +109,7 @@ async def introspect_key(
 
 
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
-async def evaluate_key(namespace: str, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
+async def evaluate_key(namespace: Namespace, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
     """Check whether an API key may be used in a namespace, and get its policy.
 
     An invalid key also gets status 200, with `allowed` set to false.
@@ -110,7 +125,7 @@ async def list_services() -> schemas.ServiceList:
 
 
 @routes.get("/services/{service_id}", dependencies=[CAN_MANAGE])
-async def get_service(service_id: str) -> ServiceView:
+async def get_service(service_id: Annotated[str, Path(description="The service's id.")]) -> ServiceView:
     """Get one service that an API key can be issued for, with the limits on its keys."""
     if service_id not in model.SERVICES:
         raise NotFound("There is no such service.")

@@ -29,6 +29,8 @@ ServiceId = Annotated[str, AfterValidator(_check_service_id)]
 
 
 class AuthorizationsUpdate(BaseModel):
+    """A request to replace an API key's authorizations."""
+
     authorizations: Annotated[Authorizations, AfterValidator(_check_size)]
     """What the key may do: an object whose `policies` each name a service, scopes and resources.
 
@@ -37,6 +39,8 @@ class AuthorizationsUpdate(BaseModel):
 
 
 class NewKey(AuthorizationsUpdate):
+    """A request to create an API key."""
+
     description: str = Field(pattern=r"^[A-Za-z0-9\s_-]+$", max_length=64)
     """A label for the key: up to 64 letters, digits, spaces, hyphens and underscores."""
     expires_at: AwareDatetime
@@ -46,6 +50,8 @@ class NewKey(AuthorizationsUpdate):
 
 
 class StatusUpdate(BaseModel):
+    """A request to suspend or reactivate an API key or its owner."""
+
     status: KeyStatus
     """The new status: `ACTIVE` or `SUSPENDED`."""
 
@@ -58,11 +64,15 @@ class StatusUpdate(BaseModel):
 
 
 class KeyLookupRequest(BaseModel):
+    """A request to find an API key by its value."""
+
     key: str
     """The full value of the API key."""
 
 
 class IntrospectionRequest(KeyLookupRequest):
+    """A request to check an API key for one service."""
+
     audience_service_id: ServiceId
     """The id of the service that the key is being used with."""
 
@@ -75,6 +85,8 @@ class OwnerFields(BaseModel):
 
 
 class IntrospectionResponse(OwnerFields):
+    """The owner and the authorizations of a valid API key."""
+
     key_id: UUID
     """The id of the key."""
     issuer_service_id: str
@@ -84,6 +96,8 @@ class IntrospectionResponse(OwnerFields):
 
 
 class KeyView(OwnerFields):
+    """An API key."""
+
     id: UUID
     """The id of the key."""
     value: str | None
@@ -120,6 +134,8 @@ class KeyView(OwnerFields):
 
 
 class KeyList(BaseModel):
+    """A list of API keys."""
+
     keys: list[KeyView]
     """The owner's keys."""
 
@@ -129,6 +145,8 @@ class KeyList(BaseModel):
 
 
 class OwnerView(OwnerFields):
+    """An owner of API keys."""
+
     status: KeyStatus
     """Whether the owner is active or suspended."""
     status_updated_at: datetime
@@ -141,6 +159,8 @@ class OwnerView(OwnerFields):
 
 
 class ServiceView(BaseModel):
+    """A service that an API key can be issued for."""
+
     service_id: str
     """The id of the service."""
     service_name: str
@@ -158,5 +178,7 @@ class ServiceView(BaseModel):
 
 
 class ServiceList(BaseModel):
+    """A list of services."""
+
     services: list[ServiceView]
     """The services that a key can be issued for."""

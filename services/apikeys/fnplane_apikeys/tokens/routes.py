@@ -56,7 +56,10 @@ async def issue_admin_token(tokens: TokenIssuerDep, response: Response) -> Admin
 async def issue_service_token(
     client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TokenIssuerDep, response: Response
 ) -> AccessToken:
-    """Issue a token to one of fnplane's services, through OAuth's client credentials grant."""
+    """Issue a token to one of fnplane's services, through OAuth's client credentials grant.
+
+    The service sends its name and its secret with basic authentication.
+    """
     form = QueryParams(await read_body(request, get_component(request, BodyLimits).size))
     if form.get("grant_type") != "client_credentials":
         raise Invalid("grant_type must be client_credentials.")
@@ -71,6 +74,8 @@ async def list_signing_keys(tokens: TokenIssuerDep) -> dict[str, Any]:
 
 
 class NextSigningKey(BaseModel):
+    """A new signing key that has not yet started to sign."""
+
     kid: str
     """The id of the new signing key."""
     signs_from: datetime

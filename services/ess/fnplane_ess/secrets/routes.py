@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 from uuid import UUID
 
-from fastapi import Depends, Header, Path, Request, Response
+from fastapi import Depends, Header, Path, Query, Request, Response
 from pydantic import BaseModel, ValidationError
 
 from fnplane_contracts.assertions import SecretsAssertion
@@ -37,11 +37,15 @@ class SecretQueryType(CaseInsensitiveEnum):
 
 
 class ListedKeys(BaseModel):
+    """The contents of a folder, or the versions of a secret."""
+
     keys: list[str]
     """The paths in the folder, or the ids of the secret's versions."""
 
 
 class ListResponse(BaseModel):
+    """The response to listing a folder or a secret's versions."""
+
     data: ListedKeys
     """The result of the listing."""
 
@@ -62,9 +66,15 @@ class ReaderGuard(Guard):
 
 
 async def _entity(
-    entity_type: Literal["functions", "accounts", "tasks"],
-    entity_id: Annotated[str, Path(pattern=r"^[A-Za-z0-9_.-]+$", max_length=128)],
-    namespace: Annotated[Literal["nvcf"], Header(alias=NAMESPACE_HEADER)],
+    entity_type: Annotated[
+        Literal["functions", "accounts", "tasks"], Path(description="The kind of entity that owns the secrets.")
+    ],
+    entity_id: Annotated[
+        str, Path(pattern=r"^[A-Za-z0-9_.-]+$", max_length=128, description="The id of the function, account or task.")
+    ],
+    namespace: Annotated[
+        Literal["nvcf"], Header(alias=NAMESPACE_HEADER, description="The namespace, which is always `nvcf`.")
+    ],
 ) -> str:
     return f"{entity_type}/{entity_id}"
 
@@ -73,7 +83,15 @@ Entity = Annotated[str, Depends(_entity)]
 
 
 async def _folder_address(
-    entity: Entity, path: Annotated[str, Path(pattern=r"^([A-Za-z0-9_.-]+/?)*/*$", max_length=512)]
+    entity: Entity,
+    path: Annotated[
+        str,
+        Path(
+            pattern=r"^([A-Za-z0-9_.-]+/?)*/*$",
+            max_length=512,
+            description="The path of a secret or folder in the entity.",
+        ),
+    ],
 ) -> SecretAddress:
     return SecretAddress(entity, path.rstrip("/"))
 
@@ -90,6 +108,9 @@ async def _secret_address(address: FolderPath) -> SecretAddress:
 SecretPath = Annotated[SecretAddress, Depends(_secret_address)]
 SecretServiceDep = Annotated[SecretService, provided(SecretService)]
 Reader = Annotated[Principal | SecretsAssertion, Depends(ReaderGuard())]
+QueryType = Annotated[
+    SecretQueryType, Query(description="Whether to fetch a secret, list its versions or list a folder.")
+]
 CAN_WRITE = [requires(Scope.ADMINISTER_SECRETS)]
 
 
@@ -105,12 +126,13 @@ async def read_secret(
     address: FolderPath,
     secrets: SecretServiceDep,
     response: Response,
-    query_type: SecretQueryType = SecretQueryType.FETCH_SECRET,
-    version: UUID | None = None,
+    query_type: QueryType = SecretQueryType.FETCH_SECRET,
+    version: Annotated[UUID | None, Query(description="The version to fetch. The default is the latest.")] = None,
 ) -> SecretReadResponse | ListResponse:
     """Fetch a secret, list its versions or list a folder, as `query_type` selects.
 
-    An assertion permits only fetching the latest version of the paths that it names.
+    The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`, or else an instance's assertion. An
+    assertion permits only fetching the latest version of the paths that it names.
     """
     if isinstance(reader, SecretsAssertion):
         allowed = reader.namespace == NAMESPACE and str(address) in reader.secret_paths
@@ -136,9 +158,12 @@ async def list_entity(
     entity: Entity,
     secrets: SecretServiceDep,
     response: Response,
-    query_type: SecretQueryType = SecretQueryType.FETCH_SECRET,
+    query_type: QueryType = SecretQueryType.FETCH_SECRET,
 ) -> SecretReadResponse | ListResponse:
-    """List the secrets and folders at an entity's top level. Set `query_type` to `LIST_SECRETS`."""
+    """List the secrets and folders at an entity's top level. Set `query_type` to `LIST_SECRETS`.
+
+    The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`.
+    """
     return await read_secret(reader, SecretAddress(entity, ""), secrets, response, query_type)
 
 

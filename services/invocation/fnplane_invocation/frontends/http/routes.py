@@ -111,8 +111,8 @@ class ResultLinkGuard(Guard):
 
 @results.get(archives.PATH + "/{token}/{name}")
 async def download_result(
-    token: str,
-    name: str,
+    token: Annotated[str, Path(description="The link's secret token, which identifies the result.")],
+    name: Annotated[str, Path(description="The file name under which to save the archive.")],
     size: Annotated[int, Depends(ResultLinkGuard())],
     results: Annotated[ArchiveStore, provided(ArchiveStore)],
 ) -> Response:
