@@ -1,4 +1,4 @@
-# A complete control plane and one agent on one machine: docker compose up --wait. See docs/compose.md.
+# A complete control plane and one agent on one machine: docker compose up --wait. See docs/how-to/compose.md.
 name: fnplane
 
 x-fnplane: &fnplane

@@ -2,7 +2,7 @@
 
 Run `python -m benchmarks.soak`. Every instance is a real process. Resource use is measured between rounds, when no
 instance is running, so that the measurements are comparable. The same two functions are used throughout, and one of
-them is redeployed only once in each round; docs/performance.md explains why.
+them is redeployed only once in each round; docs/explanation/performance.md explains why.
 """
 
 import argparse

@@ -21,7 +21,7 @@ selfManaged:
   featureGateValues: []
   clusterAttributes: []
 
-# The NVCFBackend's agentConfig, which docs/kubernetes.md describes. For example:
+# The NVCFBackend's agentConfig, which docs/how-to/kubernetes.md describes. For example:
 #   allowedHosts: ["registry.lan:5000"]
 #   resources: {requests: {cpu: 200m}}
 #   volumes: [{name: weights, hostPath: /mnt/weights, accounts: ["*"]}]

@@ -1,4 +1,5 @@
-# docs/control-plane.md explains these values. examples/production.yaml is a setup that upgrades without downtime.
+# docs/reference/control-plane-chart.md explains these values.
+# examples/production.yaml is a setup that upgrades without downtime.
 
 global:
   # The domain that callers use. Each service has a subdomain: api.<domain>, invocation.<domain> and so on.

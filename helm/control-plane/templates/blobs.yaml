@@ -6,7 +6,7 @@
 {{- with (lookup "v1" "PersistentVolumeClaim" "nvcf" "blobs").spec }}
   {{- /* Fail early, because Kubernetes would refuse these changes only halfway through the upgrade. */}}
   {{- if or (not (has $mode .accessModes)) (and $class (ne $class (get . "storageClassName"))) }}
-    {{- fail (printf "blobs.accessMode and its storageClass must stay %s and %q. See \"Blobs\" in docs/control-plane.md. Nothing was changed." (first .accessModes) (get . "storageClassName")) }}
+    {{- fail (printf "blobs.accessMode and its storageClass must stay %s and %q. See \"Blobs\" in docs/reference/control-plane-chart.md. Nothing was changed." (first .accessModes) (get . "storageClassName")) }}
   {{- end }}
   {{- $size = $values.size | default .resources.requests.storage }}
 {{- end }}

@@ -66,10 +66,10 @@ upgrade.
     {{- $class := $section.storageClass | default $values.global.storageClass }}
     {{- $size := $had.resources.requests.storage }}
     {{- if or (ne $class (get $had "storageClassName")) (ne (include "plane.amount" $size) (include "plane.amount" $section.storageSize)) }}
-      {{- fail (printf "%s.storageSize and its storageClass must stay %s and %q. See \"Resizing a volume\" in docs/upgrades.md. Nothing was changed." $server $size (get $had "storageClassName")) }}
+      {{- fail (printf "%s.storageSize and its storageClass must stay %s and %q. See \"Resizing a volume\" in docs/how-to/upgrade.md. Nothing was changed." $server $size (get $had "storageClassName")) }}
     {{- end }}
     {{- if and (eq $server "openbao") (lt (int $section.replicaCount) (int .replicas)) }}
-      {{- fail (printf "openbao.replicaCount: it has %d members, and would wait for the votes of those that left. See \"Shrinking OpenBao\" in docs/upgrades.md. Nothing was changed." (int .replicas)) }}
+      {{- fail (printf "openbao.replicaCount: it has %d members, and would wait for the votes of those that left. See \"Shrinking OpenBao\" in docs/how-to/upgrade.md. Nothing was changed." (int .replicas)) }}
     {{- end }}
   {{- end }}
 {{- end }}

@@ -23,7 +23,7 @@ anything has changed.
   {{- end }}
 {{- end }}
 {{- if and $had $members (or (lt $members $had) (ne (min 3 $members) (min 3 $had))) }}
-  {{- fail (printf "cassandra.replicaCount: the ring has %d, and going to %d would lose rows. See \"Resizing Cassandra\" in docs/upgrades.md. Nothing was changed." $had $members) }}
+  {{- fail (printf "cassandra.replicaCount: the ring has %d, and going to %d would lose rows. See \"Resizing Cassandra\" in docs/how-to/upgrade.md. Nothing was changed." $had $members) }}
 {{- end }}
 apiVersion: v1
 kind: ConfigMap

@@ -1,4 +1,4 @@
-"""The chart validation rules 7 to 19, as numbered in docs/reval.md.
+"""The chart validation rules 7 to 19, as numbered in docs/reference/chart-validation.md.
 
 Each error message names the object and the field, and says how to fix it.
 """

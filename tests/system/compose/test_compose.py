@@ -101,7 +101,7 @@ def test_only_the_bootstrap_secret_gets_an_admin_token(compose, plane):
     refused(plane.anonymous.post("/v1/admin/keys"), 401)
     refused(plane.anonymous.get("/metrics"), 401)
     install_debian_packages({"curl": "curl"})
-    docs = (ROOT / "docs/compose.md").read_text().splitlines()
+    docs = (ROOT / "docs/how-to/compose.md").read_text().splitlines()
     (line,) = (it.removeprefix("docker compose ") for it in docs if "| curl" in it)
     ok(plane.anonymous.get(CLUSTERS, headers=bearer(json.loads(compose.shell(line))["value"])))
 

@@ -1,7 +1,8 @@
 """The backup file format: a sequence of frames, encrypted with a key that is derived from a passphrase.
 
-Without the passphrase, no frame can be read, or be changed, reordered or dropped undetected. docs/backup.md describes
-the format. Every later release must be able to read it, so any change needs a new `_FORMAT_VERSION`.
+Without the passphrase, no frame can be read, or be changed, reordered or dropped undetected.
+docs/how-to/backup.md describes the format. Every later release must be able to read it, so any change needs a new
+`_FORMAT_VERSION`.
 """
 
 import hmac
