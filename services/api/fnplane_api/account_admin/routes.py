@@ -108,7 +108,11 @@ async def get_limits(account: AccountId, accounts: AccountsDep) -> AccountLimits
 
 @routes.get("/internal/v1/accounts", dependencies=CAN_READ)
 async def find_account(
-    id: str, accounts: AccountsDep, issued_at: Annotated[float | None, Query(alias="issuedAt")] = None
+    id: Annotated[str, Query(description="The account's id.")],
+    accounts: AccountsDep,
+    issued_at: Annotated[
+        float | None, Query(alias="issuedAt", description="When a token was issued, in Unix seconds.")
+    ] = None,
 ) -> AccountGenerationLookup:
     """Look up an account id: whether an admin can act for it, its generation, and whether it is deleted.
 
@@ -122,7 +126,9 @@ async def find_account(
 
 
 @routes.get("/internal/v1/clients", dependencies=CAN_READ)
-async def find_account_of_client(id: str, accounts: AccountsDep) -> AccountLookup:
+async def find_account_of_client(
+    id: Annotated[str, Query(description="The client's id.")], accounts: AccountsDep
+) -> AccountLookup:
     """Look up the account of a client.
 
     `ncaId` is empty for a client that was removed from its account, and absent for an unknown client.

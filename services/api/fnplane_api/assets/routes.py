@@ -3,7 +3,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends, Path, Request, Response
+from fastapi import Depends, Path, Query, Request, Response
 from starlette.responses import StreamingResponse
 
 from fnplane_api.accounts.store import AccountStore
@@ -27,6 +27,7 @@ ASSETS_PATH = "/v2/nvcf/assets"
 ASSET_PATH = ASSETS_PATH + "/{assetId}"
 LINK_PATH = "/v2/nvcf/asset-content/{token}"
 
+LinkToken = Annotated[str, Path(description="The link's secret token, which identifies the asset.")]
 AssetId = Annotated[UUID, Path(alias="assetId")]
 AssetServiceDep = Annotated[AssetService, provided(AssetService)]
 
@@ -102,7 +103,7 @@ async def delete_asset(id: AssetId, reach: AssetScopeDep, assets: AssetServiceDe
 
 
 @routes.put(LINK_PATH)
-async def upload_asset(token: str, asset: LinkedAsset, request: Request, assets: AssetServiceDep) -> Response:
+async def upload_asset(token: LinkToken, asset: LinkedAsset, request: Request, assets: AssetServiceDep) -> Response:
     """Upload an asset's content through its `uploadUrl`.
 
     A complete upload replaces any earlier content. Returns 413 if the content exceeds the size limit.
@@ -112,7 +113,7 @@ async def upload_asset(token: str, asset: LinkedAsset, request: Request, assets:
 
 
 @routes.get(LINK_PATH)
-async def download_asset(token: str, asset: LinkedAsset, assets: AssetServiceDep) -> Response:
+async def download_asset(token: LinkToken, asset: LinkedAsset, assets: AssetServiceDep) -> Response:
     """Download an asset's content through its `presignedUrl`."""
     size, content = await assets.download(asset)
     # A browser must never render a tenant's upload as a page of this origin.
@@ -123,7 +124,11 @@ async def download_asset(token: str, asset: LinkedAsset, assets: AssetServiceDep
 
 
 @routes.get("/internal/v1/assets/{assetId}", dependencies=[requires(Scope.READ_ROUTES)])
-async def locate_asset(id: AssetId, account: AccountId, assets: AssetServiceDep) -> AssetContent:
+async def locate_asset(
+    id: AssetId,
+    account: Annotated[AccountId, Query(description="The account that owns the asset.")],
+    assets: AssetServiceDep,
+) -> AssetContent:
     """Get the name of the blob that holds an asset's content. Returns 404 if nothing has been uploaded."""
     return AssetContent(blob=blob_of(await assets.get(AssetScope(account), id)))
 

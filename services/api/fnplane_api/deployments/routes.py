@@ -67,8 +67,10 @@ async def replace_bounds(
 async def undeploy(
     version: VersionToDeploy,
     deployments: DeploymentServiceDep,
-    graceful: bool = False,
-    keep_warm: Annotated[Timeout | None, Query(alias="keepWarm")] = None,
+    graceful: Annotated[bool, Query(description="Whether to serve the queued calls first.")] = False,
+    keep_warm: Annotated[
+        Timeout | None, Query(alias="keepWarm", description="How long to keep an instance, as an ISO 8601 duration.")
+    ] = None,
 ) -> FunctionResponse:
     """Delete a version's deployment.
 

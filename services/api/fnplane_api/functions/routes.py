@@ -45,7 +45,16 @@ def _split_at_commas(values: list[str]) -> list[str]:
 async def _visible_functions(
     caller: CanList,
     functions: FunctionServiceDep,
-    visibility: Annotated[list[Visibility], Query(default_factory=list), BeforeValidator(_split_at_commas)],
+    visibility: Annotated[
+        list[Visibility],
+        Query(
+            default_factory=list,
+            description="Which functions to list: the account's own (`private`), those shared with it "
+            "(`authorized`), or those shared with everyone (`public`). Separate several with commas. "
+            "The default is all.",
+        ),
+        BeforeValidator(_split_at_commas),
+    ],
 ) -> FunctionList:
     return _function_list(caller, await functions.visible_to(caller, set(visibility or Visibility)))
 
@@ -120,7 +129,9 @@ async def get_version(
     caller: CanList,
     functions: FunctionServiceDep,
     icms: IcmsDep,
-    include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
+    include_secrets: Annotated[
+        bool, Query(alias="includeSecrets", description="Whether to include the names of the secrets.")
+    ] = True,
 ) -> FunctionResponse:
     """Get a function version.
 

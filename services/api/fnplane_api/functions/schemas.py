@@ -96,10 +96,9 @@ class FunctionView(FunctionDefinition):
 
 
 class SharedFunctionView(ApiModel):
-    """A function version, as an account other than its owner sees it.
+    """A function version, as an account other than its owner sees it."""
 
-    The fields are an allowlist, so a field that is added to versions stays hidden until it is added here.
-    """
+    # The fields are an allowlist, so a field that is added to versions stays hidden until it is added here.
 
     id: UUID
     """The function's id."""

@@ -45,8 +45,14 @@ async def add_credential(body: NewCredential, caller: CanManage, registries: Reg
 async def list_credentials(
     caller: CanManage,
     registries: RegistryServiceDep,
-    kinds: Annotated[list[ArtifactType] | None, Query(alias="artifactType")] = None,
-    provisioners: Annotated[list[Provisioner] | None, Query(alias="provisionedBy")] = None,
+    kinds: Annotated[
+        list[ArtifactType] | None,
+        Query(alias="artifactType", description="List only credentials for these artifact types."),
+    ] = None,
+    provisioners: Annotated[
+        list[Provisioner] | None,
+        Query(alias="provisionedBy", description="List only credentials that these provisioners added."),
+    ] = None,
 ) -> CredentialList:
     """List the account's registry credentials, optionally filtered by artifact type and by who provisioned them."""
     views = [CredentialView.of(caller.account, credential) for credential in await registries.all(caller.account)]

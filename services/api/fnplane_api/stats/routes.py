@@ -24,7 +24,7 @@ async def get_stats(
     caller: CanMonitor,
     functions: FunctionServiceDep,
     recent: Annotated[RecentStats, provided(RecentStats)],
-    seconds: Annotated[int, Query(ge=1, le=RETENTION_SECONDS)] = 300,
+    seconds: Annotated[int, Query(ge=1, le=RETENTION_SECONDS, description="How many recent seconds to cover.")] = 300,
 ) -> Response:
     """Get the recent calls, errors, latency, queue depth and instance count of a function's versions.
 

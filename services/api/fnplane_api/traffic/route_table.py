@@ -2,6 +2,8 @@
 
 from typing import Annotated
 
+from fastapi import Query
+
 from fnplane_api.functions.dependencies import FunctionId
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import FunctionVersion, VersionStore
@@ -34,7 +36,9 @@ async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteL
 
 
 @routes.get("/llm-routes", dependencies=CAN_READ)
-async def list_llm_routes(account: AccountId, store: VersionStoreDep) -> RouteList:
+async def list_llm_routes(
+    account: Annotated[AccountId, Query(description="The calling account.")], store: VersionStoreDep
+) -> RouteList:
     """List the deployed LLM function versions that an account may call. Their authorized parties are omitted."""
     usable = await store.versions.list(account) + await store.shared_with(account) + await store.shared_with(EVERYONE)
     versions = [version for version in usable if version.definition.function_type is FunctionType.LLM]

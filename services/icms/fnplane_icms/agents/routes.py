@@ -3,7 +3,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends
+from fastapi import Depends, Path, Query
 
 from fnplane_contracts.agents import (
     AgentOffer,
@@ -44,7 +44,7 @@ async def get_assignments(
     cluster: AgentCluster,
     agents: AgentServiceDep,
     hearing: Annotated[LivenessMonitor, provided(LivenessMonitor)],
-    known: int | None = None,
+    known: Annotated[int | None, Query(description="The serial of the last steady response.")] = None,
 ) -> Assignments:
     """Get the instances that the cluster should run.
 
@@ -87,7 +87,7 @@ async def get_bus_address(cluster: AgentCluster, access: InstanceAccessDep) -> B
 async def issue_assertion(
     cluster_id: UUID,
     instance_id: str,
-    purpose: AssertionPurpose,
+    purpose: Annotated[AssertionPurpose, Path(description="What the token may be used for.")],
     cluster: Annotated[Cluster, Depends(InstanceGuard())],
     access: InstanceAccessDep,
 ) -> TokenGrant:

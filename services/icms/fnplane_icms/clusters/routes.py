@@ -63,7 +63,9 @@ async def register_cluster(
 async def list_clusters(
     account: ManagedAccount,
     clusters: ClusterServiceDep,
-    shared: Annotated[bool, Query(alias="includeAuthorizedClusters")] = False,
+    shared: Annotated[
+        bool, Query(alias="includeAuthorizedClusters", description="Whether to include other accounts' clusters.")
+    ] = False,
 ) -> list[ClusterView]:
     """List the account's clusters.
 
@@ -174,7 +176,9 @@ async def replace_cluster_keys(
 
 
 @routes.get("/internal/v1/clusters", dependencies=[requires(Scope.READ_WORKLOADS)])
-async def list_clusters_open_to(account: AccountId, clusters: ClusterServiceDep) -> ClusterList:
+async def list_clusters_open_to(
+    account: Annotated[AccountId, Query(description="The account's id.")], clusters: ClusterServiceDep
+) -> ClusterList:
     """List the clusters that an account may use: its own, and those that are shared with it."""
     return ClusterList(clusters=await clusters.open_to(account))
 

@@ -3,7 +3,7 @@
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Response
+from fastapi import Query, Response
 
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.clusters import GpuLimit
@@ -97,7 +97,10 @@ async def limit_gpus(
 
 @instance_routes.delete("/internal/v1/instances", dependencies=CAN_WRITE, status_code=204)
 async def terminate_for_api(
-    instance_id: str, workloads: WorkloadServiceDep, response: Response, account: str | None = None
+    instance_id: Annotated[str, Query(description="The instance's id.")],
+    workloads: WorkloadServiceDep,
+    response: Response,
+    account: Annotated[str | None, Query(description="The account that must own the instance.")] = None,
 ) -> None:
     """Terminate an instance on behalf of `api`, and return its owner's account in a response header.
 

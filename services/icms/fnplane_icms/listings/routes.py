@@ -23,7 +23,10 @@ NameLists = dict[str, list[str]]
 async def list_cluster_groups(
     account: Annotated[str, account_in_path(Scope.CLUSTER_LISTING)],
     clusters: ClusterServiceDep,
-    use: Annotated[InstanceTypeUsage, Query(alias="instanceTypeUsage")] = "DEFAULT",
+    use: Annotated[
+        InstanceTypeUsage,
+        Query(alias="instanceTypeUsage", description="`CONTAINER` leaves out multi-node instance types."),
+    ] = "DEFAULT",
 ) -> ClusterGroups:
     """List the cluster groups that the account can deploy to, with their GPUs and instance types."""
     return ClusterGroups.of(await clusters.open_to(account), use)

@@ -14,8 +14,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class _PagingQuery:
-    limit: Annotated[int, Query(ge=1, le=1000)] = 10
-    cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$")] = ""
+    limit: Annotated[int, Query(ge=1, le=1000, description="The maximum number of items on the page.")] = 10
+    cursor: Annotated[str, Query(pattern="^[0-9a-f]{0,64}$", description="The `cursor` of the previous page.")] = ""
 
     def page(self, items: Iterable[T], position: Callable[[T], int]) -> tuple[list[T], dict[str, Any]]:
         """Return one page of items, and the response's `limit` and `cursor` fields if more items follow.

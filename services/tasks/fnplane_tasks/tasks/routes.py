@@ -60,7 +60,10 @@ async def launch_task(
 
 @routes.get("/tasks")
 async def list_tasks(
-    caller: CanList, tasks: TaskServiceDep, paging: Paging, status: TaskStatus | None = None
+    caller: CanList,
+    tasks: TaskServiceDep,
+    paging: Paging,
+    status: Annotated[TaskStatus | None, Query(description="List only tasks with this status.")] = None,
 ) -> TaskList:
     """List tasks, newest first, optionally only those with one status."""
     matching = [task for task in await tasks.visible_to(caller) if status in (None, task.status)]
@@ -82,7 +85,9 @@ async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TaskServiceDep)
 async def get_task(
     task: Annotated[Task, _task_in_path(Scope.TASK_DETAILS)],
     tasks: TaskServiceDep,
-    include_secrets: Annotated[bool, Query(alias="includeSecrets")] = True,
+    include_secrets: Annotated[
+        bool, Query(alias="includeSecrets", description="Whether to include the names of the secrets.")
+    ] = True,
 ) -> TaskResponse:
     """Get a task with its instances. `healthInfo` says why it is waiting or has failed."""
     return TaskResponse(task=TaskView.of(task, await tasks.icms.fleet(task.id), with_secrets=include_secrets))

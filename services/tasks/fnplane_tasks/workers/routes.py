@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Annotated
 from uuid import UUID
 
-from fastapi import Depends, Request
+from fastapi import Depends, Path, Request
 from pydantic import ValidationError
 
 from fnplane_contracts.assertions import TaskAssertion
@@ -44,6 +44,11 @@ async def hear_from_worker(body: TaskReport, worker: WorkerAssertion, workers: R
 
 
 @routes.put("/archives/{archive}", status_code=204)
-async def upload_archive(archive: UUID, request: Request, worker: WorkerAssertion, workers: ReportServiceDep) -> None:
+async def upload_archive(
+    archive: Annotated[UUID, Path(description="An id that the worker chooses for the archive.")],
+    request: Request,
+    worker: WorkerAssertion,
+    workers: ReportServiceDep,
+) -> None:
     """Upload a zip archive of a task's files. It becomes a result once a report names it."""
     await workers.store_archive(worker, archive, request.stream())
