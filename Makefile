@@ -39,9 +39,10 @@ k3d-up: $(VENV)/.runtime
 k3d-down:
 	helm/k3d/k3d.sh down
 
-# The charts' schemas and dashboards, and docs/metrics.md.
+# The charts' schemas and dashboards, and the manual's reference pages for the API, commands, settings and metrics.
 generate: $(VENV)/.development
 	$(BIN)/python -m helm.generate
+	$(BIN)/python -m docs.generate
 
 lint: $(VENV)/.development
 	$(BIN)/ruff format --check

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from helm.generate import compute_plane, metrics, observability
+from helm.generate import compute_plane, observability
 
 ROOT = Path(__file__).parents[2]
 
@@ -15,7 +15,6 @@ def generated_files() -> Iterator[tuple[Path, str]]:
     for chart, files in {"compute-plane": compute_plane.files(), "observability": observability.files()}.items():
         for name, text in (files | shared).items():
             yield ROOT / "helm" / chart / name, text
-    yield ROOT / "docs" / "metrics.md", metrics.render_reference()
 
 
 if __name__ == "__main__":

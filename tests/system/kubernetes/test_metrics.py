@@ -73,7 +73,8 @@ def test_every_metric_and_label_that_dashboards_and_rules_use_is_exported(rig, u
 
         own_series = run_query('{job=~".+", __name__!~"(process|scrape)_.*|.*_created|up|ALERTS.*"}')
         exported = {series["__name__"] for series in own_series}
-        documented = set(re.findall(r"^\| `(\w+)`", (CHARTS.parent / "docs/metrics.md").read_text(), re.MULTILINE))
+        page = (CHARTS.parent / "docs/reference/metrics.md").read_text()
+        documented = set(re.findall(r"^\| `(\w+)`", page, re.MULTILINE))
         assert not {re.sub("_(bucket|sum|count)$", "", name) for name in exported - documented} - documented
 
 

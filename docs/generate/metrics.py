@@ -1,4 +1,4 @@
-"""Generates docs/metrics.md from the metric collectors themselves, which are given mocks as their state."""
+"""Generates the metrics page from the metric collectors themselves, which are given mocks as their state."""
 
 from collections.abc import Iterable, Iterator
 from inspect import signature
@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 import fnplane_autoscaler.metrics
 import fnplane_invocation.pipeline.metrics
+from docs.generate.markdown import page
 from fnplane_agent.instances.metrics import worker_metrics
 from fnplane_agent.runtimes.kubernetes.driver import KubernetesDriver
 from fnplane_agent.status import AgentStatus
@@ -20,18 +21,17 @@ from fnplane_invocation.frontends.llm.metrics import LlmMetrics
 from fnplane_reval.settings import ChartSettings
 from fnplane_reval.validator import ChartValidator
 
-_HEADER = """# Metrics
-
-<!-- Made by `python -m helm.generate`. -->
-
-Every service, agent and worker serves these at `/metrics`. On a port that callers reach, that
-[needs a credential](security.md#metrics). Under `fnplane up`, name the service as the host: `invocation.localhost`,
-`agent.localhost` and so on. [Observability](observability.md) collects them on Kubernetes.
+_INTRODUCTION = """
+This page lists the Prometheus metrics that services, agents and workers serve at `/metrics`. On a port that callers
+can reach, that route [needs a credential](../explanation/security.md#metrics). Under `fnplane up`, name the service as
+the host, such as `invocation.localhost` or `agent.localhost`. [Monitor fnplane](../how-to/monitoring.md) shows how to
+collect the metrics on Kubernetes.
 """
 
 
-def render_reference() -> str:
-    return _HEADER + "".join(f"\n## {title}\n\n{note}\n\n{_render_table(rows)}" for title, note, rows in _sections())
+def render() -> str:
+    blocks = (block for title, note, rows in _sections() for block in (f"## {title}", note, _render_table(rows)))
+    return page("Metrics", _INTRODUCTION, *blocks)
 
 
 def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]]]:
@@ -39,13 +39,13 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     state, registry = MagicMock(), CollectorRegistry()
     yield (
         "Every service",
-        "Besides these, there are Prometheus's usual `process_*`.",
+        "Every service also has Prometheus's usual `process_*` metrics.",
         _metrics_owned_by(MetricsMiddleware(state, registry)),
     )
     yield (
         "`invocation`",
         "Each replica counts its own calls, so add them up. A function's series expire after an hour without a call.\n"
-        "The two that are untyped are counters, whose names lack `_total` in NVCF too.",
+        "The two untyped metrics are counters. Their names lack `_total`, as they do in NVCF.",
         [
             *_with_mock_state(fnplane_invocation.pipeline.metrics.CallMetrics).collect(),
             *_with_mock_state(LlmMetrics).collect(),
@@ -53,7 +53,7 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`api`",
-        "Every replica exports each deployed version, so take the `max`.",
+        "Every replica exports each deployed version, so take the `max` over replicas.",
         _with_mock_state(StateGauges).collect(),
     )
     yield (
@@ -72,8 +72,16 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
         "On Kubernetes they are at `nvca.nvca-system:8000`. An agent on a host serves them only with `--port`.",
         AgentStatus._agent_metrics(state),
     )
-    yield "The agent, on Kubernetes only", "They have the same four labels.", KubernetesDriver.metrics(state)
-    yield "Workers", "On a host, the agent serves them. In a pod, the port `worker-metrics` does.", worker_metrics([])
+    yield (
+        "The agent, on Kubernetes only",
+        "These have the same four labels as the agent's other metrics.",
+        KubernetesDriver.metrics(state),
+    )
+    yield (
+        "Workers",
+        "On a host, the agent serves these. A pod serves them on its port `worker-metrics`.",
+        worker_metrics([]),
+    )
 
 
 def _with_mock_state(collector_class: type[Collector]) -> Collector:

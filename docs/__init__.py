@@ -1,0 +1,1 @@
+"""The manual. Its only code is `generate`, which writes the reference pages."""

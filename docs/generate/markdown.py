@@ -1,0 +1,32 @@
+"""Formats the Markdown that the generated pages share."""
+
+import re
+import textwrap
+from collections.abc import Iterable
+
+_WIDTH = 120
+_MARKUP = re.compile(r"(`[^`]*`)|(?<!\S)([-*])(?!\S)|([<*])")
+
+
+def page(title: str, *blocks: str) -> str:
+    """Return a page that has a title, a note that it is generated, and the blocks that are not empty."""
+    note = "<!-- Generated from the code by `make generate`. -->"
+    return "\n\n".join(block.strip() for block in (f"# {title}", note, *blocks) if block) + "\n"
+
+
+def paragraph(text: str) -> str:
+    return _wrap(text, "")
+
+
+def bullets(items: Iterable[str]) -> str:
+    return "\n".join(_wrap(f"- {item}", "  ") for item in items)
+
+
+def escape(text: str) -> str:
+    """Protect the characters of a docstring or help text that Markdown would take as markup, outside code spans."""
+    return _MARKUP.sub(lambda match: match[1] or (f"`{match[2]}`" if match[2] else f"\\{match[3]}"), text)
+
+
+def _wrap(text: str, indent: str) -> str:
+    one_line = " ".join(text.split())
+    return textwrap.fill(one_line, _WIDTH, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False)
