@@ -11,7 +11,8 @@ from pydantic import Field
 
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
 from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
-from fnplane_contracts.workloads import Failure, Gpu, InstanceState, Launch, VolumeName
+from fnplane_contracts.launches import Launch
+from fnplane_contracts.workloads import Failure, Gpu, InstanceState, VolumeName
 
 POLL_SECONDS = 5
 HEARTBEAT_SECONDS = 20

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from itertools import permutations
-from typing import Annotated, Protocol
+from typing import Annotated
 from urllib.parse import SplitResult, unquote, urlsplit
 
 from pydantic import Field
@@ -87,15 +87,15 @@ class Artifact(ExtensibleModel):
         return artifact_secrets_path(account, self.kind, self.source.registry)
 
 
-class ArtifactEntry(Protocol):
-    """An entry in the `models` or `resources` list of a function or task."""
+class ArtifactEntry(ExtensibleModel):
+    """An entry in the `models` or `resources` list of a function or task. Subclasses add their own limits."""
 
-    @property
-    def name(self) -> str: ...
-    @property
-    def version(self) -> str | None: ...
-    @property
-    def uri(self) -> str | None: ...
+    name: str
+    """The name of the model or resource."""
+    version: str | None = None
+    """The version of the model or resource."""
+    uri: str | None = None
+    """Where to download it from."""
 
 
 def artifact_secrets_path(account: str, kind: ArtifactKind, registry: str) -> str:

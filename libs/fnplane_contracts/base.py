@@ -3,7 +3,16 @@
 from datetime import timedelta
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    create_model,
+    model_validator,
+)
 from pydantic.alias_generators import to_camel
 
 
@@ -22,6 +31,10 @@ class ApiModel(BaseModel):
     def changed(self, **fields: Any) -> Self:
         """Return a copy with the given fields replaced. The new values are not validated."""
         return self.model_copy(update=fields)
+
+    def fields_of(self, base: type["ApiModel"]) -> dict[str, Any]:
+        """Return the values of the fields that this model inherits from `base`, by name."""
+        return {name: getattr(self, name) for name in base.model_fields}
 
 
 class ExtensibleModel(ApiModel):
@@ -53,6 +66,14 @@ def _reject_nul(value: str) -> str:
     if "\0" in value:
         raise ValueError("must not contain a NUL character")
     return value
+
+
+def optional_fields(model: type[ApiModel]) -> Any:
+    """Return a subclass of `model` for a patch. Its fields keep their rules, but each one defaults to None."""
+    fields: dict[str, Any] = {
+        name: (field.rebuild_annotation() | None, None) for name, field in model.model_fields.items()
+    }
+    return create_model(f"Optional{model.__name__}", __base__=model, **fields)
 
 
 def unsupported_field(reason: str) -> BeforeValidator:

@@ -2,14 +2,17 @@
 
 import json
 import shlex
-from collections.abc import Iterable
-from typing import Annotated, Any
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, ClassVar, TypedDict
 
 from pydantic import AfterValidator, Field
 
+from fnplane_contracts.artifacts import Artifact, ArtifactEntry, artifacts_of
 from fnplane_contracts.base import ApiModel, ExtensibleModel, Text
+from fnplane_contracts.charts import Chart, ChartUrl
 from fnplane_contracts.secrets import MAX_SECRET_BYTES, SecretData
-from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES
+from fnplane_contracts.telemetries import Telemetries
+from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, pull_secrets_path, registry_of
 
 _MAX_ENVIRONMENT_BYTES = 120 * 1024
 
@@ -57,25 +60,81 @@ class EnvironmentVariable(ExtensibleModel):
     """The variable's value."""
 
 
-def check_program(
-    image: str | None, args: str | None, variables: list[EnvironmentVariable], reserved_prefixes: tuple[str, ...]
-) -> None:
-    """Raise `ValueError` unless an image, its arguments and its environment are valid together.
+class ProgramLaunchFields(TypedDict):
+    """The fields of a launch that come from its program and its account."""
 
-    `reserved_prefixes` are the prefixes of the variable names that the platform sets.
-    """
-    is_process = (image or "").startswith(PROCESS_SCHEME)
-    if is_process and not (image or "").startswith(f"{PROCESS_SCHEME}/"):
-        raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
-    if is_process and not any(shlex.split(args or "")[:1]):
-        raise ValueError(f"containerArgs must give the command for a {PROCESS_SCHEME} image")
-    if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _MAX_ENVIRONMENT_BYTES:
-        raise ValueError(f"containerEnvironment can hold {_MAX_ENVIRONMENT_BYTES} bytes in all")
-    keys = [variable.key for variable in variables]
-    require_unique("containerEnvironment", keys)
-    for key in keys:
-        if key.startswith(reserved_prefixes) or (is_process and key in PROCESS_VARIABLES):
-            raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+    account: str
+    name: str
+    image: str
+    chart: Chart | None
+    args: str
+    environment: dict[str, str]
+    pull_secrets_path: str | None
+    artifacts: list[Artifact]
+    telemetries: Telemetries | None
+
+
+class Program(ExtensibleModel):
+    """What a function or a task runs: an image with its arguments and environment, or a chart, and its downloads."""
+
+    reserved_prefixes: ClassVar[tuple[str, ...]] = ("NVCF_",)
+    """The prefixes of the environment variables that the platform sets."""
+
+    name: WorkloadName
+    """The name of the function or task."""
+    container_image: Image | None = None
+    """The container image to run, or for a process `process://` and its absolute working directory."""
+    container_args: Args | None = None
+    """The container's arguments, or a process's command. They are split as a shell would, but no shell runs them."""
+    container_environment: list[EnvironmentVariable] | None = None
+    """Environment variables to set. Their names must not start with `NVCF_`, or for a task with `NVCT_`."""
+    helm_chart: ChartUrl | None = None
+    """The URL of a Helm chart to install, in place of a container image."""
+    models: Sequence[ArtifactEntry] | None = None
+    """The models to download before an instance starts."""
+    resources: Sequence[ArtifactEntry] | None = None
+    """The resources to download before an instance starts."""
+    telemetries: Telemetries | None = None
+    """The telemetry endpoints that the program's logs, metrics and traces are sent to."""
+
+    @property
+    def is_process(self) -> bool:
+        return (self.container_image or "").startswith(PROCESS_SCHEME)
+
+    @property
+    def artifacts(self) -> list[Artifact]:
+        """The models and resources that are downloaded for an instance."""
+        return artifacts_of(self.models, self.resources)
+
+    def check_command(self) -> None:
+        """Raise `ValueError` unless the image, its arguments and its environment are valid together."""
+        if self.is_process and not (self.container_image or "").startswith(f"{PROCESS_SCHEME}/"):
+            raise ValueError(f"containerImage must be {PROCESS_SCHEME} and an absolute directory")
+        if self.is_process and not any(shlex.split(self.container_args or "")[:1]):
+            raise ValueError(f"containerArgs must give the command for a {PROCESS_SCHEME} image")
+        variables = self.container_environment or []
+        if sum(len(f"{variable.key}={variable.value}".encode()) for variable in variables) > _MAX_ENVIRONMENT_BYTES:
+            raise ValueError(f"containerEnvironment can hold {_MAX_ENVIRONMENT_BYTES} bytes in all")
+        keys = [variable.key for variable in variables]
+        require_unique("containerEnvironment", keys)
+        for key in keys:
+            if key.startswith(self.reserved_prefixes) or (self.is_process and key in PROCESS_VARIABLES):
+                raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
+
+    def launch_fields(self, account: str, chart: Chart | None) -> ProgramLaunchFields:
+        """Return the fields of a launch that runs this program. `chart` is its Helm chart with the values to use."""
+        image = self.container_image or ""
+        return ProgramLaunchFields(
+            account=account,
+            name=self.name,
+            image=image,
+            chart=chart,
+            args=self.container_args or "",
+            environment={variable.key: variable.value for variable in self.container_environment or ()},
+            pull_secrets_path=None if self.is_process or chart else pull_secrets_path(account, registry_of(image)),
+            artifacts=self.artifacts,
+            telemetries=self.telemetries,
+        )
 
 
 def _require_content(value: Any) -> Any:

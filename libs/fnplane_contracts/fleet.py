@@ -7,10 +7,40 @@ from uuid import UUID
 from pydantic import Field
 
 from fnplane_contracts.base import ApiModel, Integer
-from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent, WorkloadSpec
+from fnplane_contracts.launches import Launch, TaskLaunch
+from fnplane_contracts.workloads import Autoscaling, Failure, InstanceState, Placement, ScalingSettings, WorkloadEvent
 
 OWNER_HEADER = "fnplane-account"
 MAX_TAIL_LINES = 10_000
+
+
+class WorkloadSpec(ScalingSettings):
+    """The desired state of one workload, which is one GPU specification of a deployment, or a task."""
+
+    deployment_id: UUID
+    """The id of the deployment that the workload belongs to."""
+    generation: int
+    """A counter that increases with each change to the deployment, so that a late write is ignored."""
+    launch: Launch
+    """What each instance runs."""
+    placement: Placement
+    """Where the instances may run."""
+    preferred_order: int = 1
+    """The order in which a deployment's workloads are scaled up, lowest first."""
+    autoscaling: Autoscaling | None = None
+    """NVCF's autoscaling rules. If absent, fnplane's own policy applies."""
+
+    @property
+    def is_task(self) -> bool:
+        return isinstance(self.launch, TaskLaunch)
+
+    @property
+    def slots_per_instance(self) -> int:
+        """The number of calls that each instance handles at once. Only a function's workload has it."""
+        return self.launch.as_function().max_concurrency
+
+    def clamp(self, count: int) -> int:
+        return max(self.min_instances, min(count, self.max_instances))
 
 
 class InstanceView(ApiModel):

@@ -5,15 +5,11 @@ import re
 from datetime import datetime, timedelta
 from pathlib import PurePosixPath
 from typing import Annotated, Self
-from uuid import UUID
 
 from pydantic import AfterValidator, Field, model_validator
 
-from fnplane_contracts.artifacts import Artifact
 from fnplane_contracts.base import ApiModel, Duration, ExtensibleModel, Integer, Number, Text
-from fnplane_contracts.charts import Chart, host_of
-from fnplane_contracts.enums import CaseInsensitiveEnum, RuntimeKind
-from fnplane_contracts.telemetries import Telemetries
+from fnplane_contracts.enums import CaseInsensitiveEnum
 
 PROCESS_SCHEME = "process://"
 PROCESS_VARIABLES = frozenset({"PORT", "CUDA_VISIBLE_DEVICES", "SECRETS_PATH", "ACCOUNTS_SECRETS_PATH"})
@@ -61,21 +57,6 @@ class Isolation(CaseInsensitiveEnum):
     KATA = "KataRuntimeIsolation"
 
 
-class HealthCheck(ExtensibleModel):
-    """How an instance's health is checked."""
-
-    uri: str
-    """The URL path to request."""
-    port: int
-    """The port to send the check to."""
-    timeout: Duration
-    """How long to wait for a response, as an ISO 8601 duration."""
-    expected_status: int
-    """The HTTP status of a healthy response."""
-    grpc: bool = False
-    """Whether to call the standard gRPC health service instead of the path."""
-
-
 VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
 
 
@@ -105,96 +86,6 @@ def _check_mounts(mounts: list[Mount]) -> list[Mount]:
 
 
 Mounts = Annotated[list[Mount], Field(max_length=16), AfterValidator(_check_mounts)]
-
-
-class TaskLaunch(ExtensibleModel):
-    """The part of a launch that only a task has."""
-
-    uploads: bool = False
-    """Whether the task's result files are uploaded and kept."""
-
-
-class Launch(ExtensibleModel):
-    """Everything that an agent needs to start an instance. It never holds a secret's value."""
-
-    account: str
-    """The account that owns the function or task."""
-    account_generation: int = 0
-    """How many deleted accounts had the same id before this one."""
-    function_id: UUID
-    """The id of the function or task."""
-    version_id: UUID
-    """The id of the version. For a task, it is the task's id."""
-    function_name: str
-    """The name of the function or task."""
-    image: str
-    """The container image, or a `process://` directory. Empty for a Helm chart."""
-    chart: Chart | None = None
-    """The Helm chart to run instead of an image."""
-    args: str = ""
-    """The program's arguments, which are split as a shell would split them."""
-    environment: dict[str, str] = Field(default_factory=dict)
-    """The environment variables, by name."""
-    port: int = 0
-    """The port on which the function receives calls, or 0 for a task."""
-    health: HealthCheck | None = None
-    """How the instance's health is checked. A task has no health check."""
-    max_concurrency: int = 1
-    """The maximum number of calls that the instance handles at once."""
-    startup_timeout: Duration = timedelta(hours=1)
-    """How long the instance may take to start, as an ISO 8601 duration."""
-    drain_timeout: Duration
-    """How long a stopping instance may finish its calls. For a task, the time between SIGTERM and SIGKILL."""
-    task: TaskLaunch | None = None
-    """Present if this is a task. A task's id and name then take the place of the function's."""
-    secrets_path: str | None = None
-    """The `ess` path of the secrets, if there are any."""
-    secrets_revision: int = 0
-    """A counter that increases when the secrets change."""
-    pull_secrets_path: str | None = None
-    """The `ess` path of any credentials for the image's registry, stored as base64 `user:password` by id."""
-    artifacts: list[Artifact] = Field(default_factory=list)
-    """The models and resources to download."""
-    volumes: list[Mount] = Field(default_factory=list)
-    """The cluster's named volumes to mount."""
-    telemetries: Telemetries | None = None
-    """The telemetry endpoints to export to."""
-
-    @property
-    def tenant(self) -> str:
-        """The name under which a cluster keeps the account's data. It differs for each account that has had this id."""
-        return f"{self.account}/{self.account_generation}" if self.account_generation else self.account
-
-    @property
-    def uploads(self) -> bool:
-        """Whether this is a task whose result files are uploaded."""
-        return self.task is not None and self.task.uploads
-
-    @property
-    def telemetry_paths(self) -> list[str]:
-        return self.telemetries.paths(self.account) if self.telemetries else []
-
-    @property
-    def chart_secrets_path(self) -> str | None:
-        """The `ess` path of any credentials for fetching the chart, in the same format as those for an image."""
-        return chart_secrets_path(self.account, host_of(self.chart.url)) if self.chart else None
-
-    @property
-    def chart_pull_paths(self) -> dict[str, str]:
-        """The `ess` path of the pull credentials for each registry of the chart's images, by registry."""
-        return {it: pull_secrets_path(self.account, it) for it in self.chart.registries} if self.chart else {}
-
-    @property
-    def ports(self) -> set[int]:
-        return {self.port, self.health.port} if self.health else set()
-
-    @property
-    def runtimes(self) -> set[RuntimeKind]:
-        """The runtimes that can run this launch."""
-        if self.chart:
-            return {RuntimeKind.KUBERNETES}
-        is_process = self.image.startswith(PROCESS_SCHEME)
-        return {RuntimeKind.PROCESS} if is_process else {RuntimeKind.DOCKER, RuntimeKind.KUBERNETES}
 
 
 class Placement(ExtensibleModel):
@@ -267,30 +158,23 @@ class Autoscaling(ExtensibleModel):
     """The rule for removing instances."""
 
 
-class WorkloadSpec(ExtensibleModel):
-    """The desired state of one workload, which is one GPU specification of a deployment, or a task."""
+MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
+MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
+Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 
-    deployment_id: UUID
-    """The id of the deployment that the workload belongs to."""
-    generation: int
-    """A counter that increases with each change to the deployment, so that a late write is ignored."""
-    launch: Launch
-    """What each instance runs."""
-    placement: Placement
-    """Where the instances may run."""
-    min_instances: int
-    """The minimum number of instances."""
-    max_instances: int
+
+class ScalingSettings(ExtensibleModel):
+    """The adjustable settings of a deployment that `icms` and the autoscaler apply.
+
+    A field declared here is part of a GPU specification, of its patch, and of its workload.
+    """
+
+    min_instances: MinInstances
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
+    max_instances: MaxInstances
     """The maximum number of instances."""
-    preferred_order: int = 1
-    """The order in which a deployment's workloads are scaled up, lowest first."""
-    scale_to_zero_after: Duration = timedelta(minutes=30)
-    """The idle time after which the instance count drops to the minimum, as an ISO 8601 duration."""
-    autoscaling: Autoscaling | None = None
-    """NVCF's autoscaling rules. If absent, fnplane's own policy applies."""
-
-    def clamp(self, count: int) -> int:
-        return max(self.min_instances, min(count, self.max_instances))
+    scale_to_zero_after: Timeout = timedelta(minutes=30)
+    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
 
 
 class InstanceState(CaseInsensitiveEnum):

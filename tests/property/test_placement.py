@@ -75,7 +75,7 @@ class PlacementModel:
         for cluster in self.clusters:
             held = self.held[cluster.id]
             for it in (await self.icms.agents.assignments(cluster)).assignments:
-                held[it.instance_id] = sizes[it.launch.version_id]
+                held[it.instance_id] = sizes[it.launch.id]
             assert sum(held.values()) <= cluster.gpu("H100").capacity
             cluster_counts.update(held.keys())
         assert set(cluster_counts.values()) <= {1}

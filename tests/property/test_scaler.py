@@ -36,7 +36,7 @@ def within_bounds(fleet, counts):
 
 
 def slots(fleet, counts):
-    return sum(it.spec.launch.max_concurrency * n for it, n in zip(fleet, counts, strict=True))
+    return sum(it.spec.slots_per_instance * n for it, n in zip(fleet, counts, strict=True))
 
 
 @seeded

@@ -3,18 +3,19 @@
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
-from fnplane_contracts.fleet import InstanceView, WorkloadView
-from fnplane_contracts.workloads import HealthCheck, InstanceState, Launch, Placement, WorkloadSpec
+from fnplane_contracts.fleet import InstanceView, WorkloadSpec, WorkloadView
+from fnplane_contracts.launches import FunctionLaunch, HealthCheck, TaskLaunch, TaskOptions
+from fnplane_contracts.workloads import InstanceState, Placement
 
 NOW = datetime(2099, 3, 1, tzinfo=UTC)  # This is far in the future, because the store expires rows by the real clock.
 
 
 def workload_spec(minimum=1, maximum=None, concurrency=1, instance_type="NCP.GPU.H100_1x", **fields):
-    launch = Launch(
+    launch = FunctionLaunch(
         account="team",
         function_id=uuid4(),
-        version_id=uuid4(),
-        function_name="f",
+        id=uuid4(),
+        name="f",
         image="process:///srv",
         args="serve",
         port=8000,
@@ -32,6 +33,11 @@ def workload_spec(minimum=1, maximum=None, concurrency=1, instance_type="NCP.GPU
         max_instances=maximum or max(1, minimum),
         **fields,
     )
+
+
+def task_launch(**fields):
+    defaults = {"account": "team", "id": uuid4(), "name": "t", "image": "i", "drain_timeout": timedelta(minutes=2)}
+    return TaskLaunch(**defaults | fields, options=TaskOptions())
 
 
 def workload_view(spec, wanted=None, running=0, starting=0, **fields):

@@ -109,7 +109,7 @@ class IcmsRig:
             await self.liveness.check()
 
     async def put(self, spec):
-        ids = SimpleNamespace(version=spec.launch.version_id, workload=uuid4())
+        ids = SimpleNamespace(version=spec.launch.id, workload=uuid4())
         await self.workloads.put(ids.version, ids.workload, spec)
         return ids
 

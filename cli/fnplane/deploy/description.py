@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field, TypeAdapter, ValidationError, model
 
 from fnplane.deploy.config_file import ConfigError
 from fnplane_contracts import definitions
-from fnplane_contracts.api.deployments import Concurrency, MaxInstances, MinInstances, ShortString
+from fnplane_contracts.api.deployments import Concurrency, GpuSpecFields, ShortString
 from fnplane_contracts.api.function_requests import RoutingMethodOrBlank, TokenRateOrBlank
 from fnplane_contracts.api.functions import DEFAULT_PORT, FunctionResource, HealthProtocol, Name, Port, Uri
 from fnplane_contracts.base import ApiModel, Integer, Text
@@ -17,7 +17,14 @@ from fnplane_contracts.charts import ChartPolicy, ChartUrl, Values
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
 from fnplane_contracts.telemetries import Telemetries
-from fnplane_contracts.workloads import PROCESS_SCHEME, PROCESS_VARIABLES, Autoscaling, VolumeName
+from fnplane_contracts.workloads import (
+    PROCESS_SCHEME,
+    PROCESS_VARIABLES,
+    Autoscaling,
+    MaxInstances,
+    MinInstances,
+    VolumeName,
+)
 
 _SHORT_DURATION = re.compile(r"(?:(\d{1,3})d)?(?:(\d{1,6})h)?(?:(\d{1,6})m)?(?:(\d{1,8})s)?")
 
@@ -237,19 +244,13 @@ class FunctionDescription(ApiModel):
         return [downloads.get(name, {}) | {"name": name, "llmConfig": config} for name in llm.models]
 
     def to_api_specification(self, gpu: str, instance_type: str) -> dict[str, Any]:
-        """Return the API's JSON for the function's one deployment specification."""
-        unchanged_fields = {
-            "clusters",
-            "regions",
-            "attributes",
-            "scale_to_zero_after",
-            "startup_timeout",
-            "drain_timeout",
-        }
-        return self.model_dump(include=unchanged_fields) | {
+        """Return the API's JSON for the function's one deployment specification.
+
+        A field with the same name in both is copied, unless it is translated here.
+        """
+        return self.model_dump(include=set(GpuSpecFields.model_fields)) | {
             "gpu": gpu,
             "instanceType": instance_type,
-            "minInstances": self.min_instances,
             "maxInstances": self.max_instances or max(1, self.min_instances),
             "maxRequestConcurrency": self.concurrency,
             "volumes": [{"name": name, "mountPath": path} for name, path in sorted((self.volumes or {}).items())],

@@ -1,23 +1,29 @@
 """Request and response models of deployments, and the rules for changing their GPU specifications."""
 
 from collections.abc import Mapping
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import Annotated, Any, Self
 from uuid import UUID
 
 from pydantic import ConfigDict, Field, model_validator
 
-from fnplane_contracts.base import ApiModel, Duration, ExtensibleModel, Integer
+from fnplane_contracts.base import ApiModel, ExtensibleModel, Integer, optional_fields
 from fnplane_contracts.charts import Chart, ChartPolicy, Values
 from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.errors import Invalid
+from fnplane_contracts.launches import InstanceSettings
 from fnplane_contracts.routing import FunctionStatus
-from fnplane_contracts.workloads import Autoscaling, Hardware, Mounts, Placement
+from fnplane_contracts.workloads import (
+    Autoscaling,
+    Hardware,
+    MaxInstances,
+    MinInstances,
+    Mounts,
+    Placement,
+    ScalingSettings,
+)
 
-MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
-MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
 Concurrency = Annotated[Integer, Field(ge=1, le=16384)]
-Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 ShortString = Annotated[str, Field(max_length=128)]
 
 
@@ -28,17 +34,13 @@ class AutoscalingPolicy(CaseInsensitiveEnum):
     PLATFORM = "PLATFORM_CONFIGURATION"
 
 
-class GpuSpecFields(ExtensibleModel):
-    """The fields of a GPU specification that the user sets."""
+class FixedSpecFields(ExtensibleModel):
+    """The fields of a GPU specification that a patch cannot change."""
 
     gpu: ShortString
     """The name of the GPU, or `CPU` for none."""
     instance_type: ShortString
     """The instance type, which sets the number of GPUs that each instance has."""
-    min_instances: MinInstances
-    """The minimum number of instances. 0 lets the deployment scale to zero."""
-    max_instances: MaxInstances
-    """The maximum number of instances."""
     max_request_concurrency: Concurrency = 1
     """The maximum number of calls that one instance handles at once."""
     backend: ShortString | None = None
@@ -59,16 +61,19 @@ class GpuSpecFields(ExtensibleModel):
     """The policy that the function's Helm chart is validated against."""
     preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
     """The order in which specifications are filled with instances, lowest first."""
-    scale_to_zero_after: Timeout = timedelta(minutes=30)
-    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
-    startup_timeout: Timeout = timedelta(hours=1)
-    """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
-    drain_timeout: Timeout = timedelta(minutes=2)
-    """The time that a stopping instance has to finish its calls and exit, as an ISO 8601 duration."""
+
+
+class AdjustableSpecFields(InstanceSettings, ScalingSettings):
+    """The fields of a GPU specification that a patch can change while the version is deployed."""
+
     autoscaling_configuration: Autoscaling | None = None
     """Custom scaling thresholds and factors. They apply to the whole deployment."""
     autoscaling_configuration_policy: AutoscalingPolicy | None = None
     """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
+
+
+class GpuSpecFields(AdjustableSpecFields, FixedSpecFields):
+    """The fields of a GPU specification that the user sets."""
 
 
 class GpuSpec(Hardware, GpuSpecFields):
@@ -172,21 +177,10 @@ class NewDeployment(ApiModel):
     """The kinds of instance to run, each with its own GPU, instance bounds and placement."""
 
 
-class GpuSpecPatch(ApiModel):
-    min_instances: MinInstances | None = None
-    """The minimum number of instances. 0 lets the deployment scale to zero."""
-    max_instances: MaxInstances | None = None
-    """The maximum number of instances."""
-    scale_to_zero_after: Timeout | None = None
-    """The idle time before the instance count falls to the minimum, as an ISO 8601 duration."""
-    startup_timeout: Timeout | None = None
-    """The time that an instance has to pass its first health check, as an ISO 8601 duration."""
-    drain_timeout: Timeout | None = None
-    """The time that a stopping instance has to finish its calls and exit, as an ISO 8601 duration."""
-    autoscaling_configuration: Autoscaling | None = None
-    """Custom scaling thresholds and factors. They apply to the whole deployment."""
-    autoscaling_configuration_policy: AutoscalingPolicy | None = None
-    """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
+class GpuSpecPatch(optional_fields(AdjustableSpecFields)):  # type: ignore[misc] # The base class is generated.
+    """A change to a GPU specification. A field that is omitted keeps its value."""
+
+    model_config = ConfigDict(extra="ignore")
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:

@@ -20,7 +20,7 @@ from fnplane_contracts.api.functions import (
 )
 from fnplane_contracts.api.llm import SharedLlmSettings
 from fnplane_contracts.base import ApiModel
-from fnplane_contracts.definitions import NamedSecrets, Tags, check_program, require_unique, without_blanks
+from fnplane_contracts.definitions import NamedSecrets, Tags, require_unique, without_blanks
 from fnplane_contracts.llm import RoutingMethod
 from fnplane_contracts.rate_limits import RateLimit, parse_token_rate
 
@@ -83,7 +83,7 @@ class NewFunction(FunctionDefinition):
             raise ValueError("helmChart cannot be given with containerImage, containerArgs or containerEnvironment")
         if bool(self.helm_chart) != bool(self.helm_chart_service_name):
             raise ValueError("helmChartServiceName is required with helmChart, and refused without it")
-        check_program(self.container_image, self.container_args, self.container_environment or [], ("NVCF_",))
+        self.check_command()
         return self
 
     @model_validator(mode="after")

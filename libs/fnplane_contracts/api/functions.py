@@ -5,14 +5,12 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fnplane_contracts.artifacts import ArtifactEntry
 from fnplane_contracts.base import Duration, ExtensibleModel, Integer, Text
-from fnplane_contracts.charts import ChartUrl
-from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.definitions import Description, Program, Tags
 from fnplane_contracts.enums import CaseInsensitiveEnum
 from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit
-from fnplane_contracts.telemetries import Telemetries
-from fnplane_contracts.workloads import PROCESS_SCHEME
 
 DEFAULT_PORT = 8000
 
@@ -61,7 +59,7 @@ class FunctionHealth(ExtensibleModel):
     """The HTTP status that a healthy instance responds with."""
 
 
-class FunctionResource(ExtensibleModel):
+class FunctionResource(ArtifactEntry):
     """A resource that is downloaded for an instance before it starts."""
 
     name: Name
@@ -88,7 +86,7 @@ class LlmInvocationConfig(ExtensibleModel):
     """The order in which different accounts' waiting calls are served. Priority 0 goes first."""
 
 
-class FunctionModel(ExtensibleModel):
+class FunctionModel(ArtifactEntry):
     name: Name
     """The model's name. For an LLM function, it is the name that the server knows the model by."""
     version: Name | None = None
@@ -99,14 +97,12 @@ class FunctionModel(ExtensibleModel):
     """How calls to the model are routed and limited. Only LLM functions have it."""
 
 
-class FunctionDefinition(ExtensibleModel):
+class FunctionDefinition(Program):
     """What a function version runs, and how it is called.
 
     A list that is absent or empty is stored as null, so that responses omit it.
     """
 
-    name: WorkloadName
-    """The function's name."""
     description: Description | None = None
     """A description of the function. By default, its name."""
     function_type: FunctionType = FunctionType.DEFAULT
@@ -117,14 +113,6 @@ class FunctionDefinition(ExtensibleModel):
     """The port that the function listens on. By default, 8000."""
     api_body_format: BodyFormat = BodyFormat.CUSTOM
     """The format of request bodies. It is stored for NVCF clients, and does not change how calls are handled."""
-    container_image: Image | None = None
-    """The container image to run, or for a process function `process://` and its absolute working directory."""
-    container_args: Args | None = None
-    """The container's arguments, or a process's command. They are split as a shell would, but no shell runs them."""
-    container_environment: list[EnvironmentVariable] | None = None
-    """Environment variables to set. Their names must not start with `NVCF_`."""
-    helm_chart: ChartUrl | None = None
-    """The URL of a Helm chart to install, in place of a container image."""
     helm_chart_service_name: Annotated[str, Field(pattern=r"^[a-z]([a-z0-9-]*[a-z0-9])?$", max_length=63)] | None = None
     """The name of the chart's Service that receives calls. It is required with `helmChart`."""
     health: FunctionHealth | None = None
@@ -139,14 +127,8 @@ class FunctionDefinition(ExtensibleModel):
     """Limits on the rate of calls to the version."""
     llm_invocation_config: LlmInvocationConfig | None = None
     """Call priorities for an LLM function. All of the function's versions share them."""
-    telemetries: Telemetries | None = None
-    """The telemetry endpoints that the function's logs, metrics and traces are sent to."""
     annotations: Annotations | None = None
     """Named texts in which tools such as `fnplane deploy` keep state. Only callers who may deploy can read them."""
-
-    @property
-    def is_process(self) -> bool:
-        return (self.container_image or "").startswith(PROCESS_SCHEME)
 
 
 def as_path(uri: str) -> str:

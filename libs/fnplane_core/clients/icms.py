@@ -39,9 +39,10 @@ from fnplane_contracts.fleet import (
     VersionFingerprints,
     VersionIds,
     WorkloadEvents,
+    WorkloadSpec,
     WorkloadView,
 )
-from fnplane_contracts.workloads import WorkloadEvent, WorkloadSpec
+from fnplane_contracts.workloads import WorkloadEvent
 from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
@@ -127,7 +128,7 @@ class IcmsClient(ServiceClient):
         await self._send("PUT", f"/v1/nvca/clusters/{cluster_id}/jwks", keys)
 
     async def put_workload(self, workload_id: UUID, spec: WorkloadSpec) -> None:
-        await self._send("PUT", f"/internal/v1/versions/{spec.launch.version_id}/workloads/{workload_id}", spec)
+        await self._send("PUT", f"/internal/v1/versions/{spec.launch.id}/workloads/{workload_id}", spec)
 
     async def remove_workload(self, version_id: UUID, workload_id: UUID) -> None:
         await self._send("DELETE", f"/internal/v1/versions/{version_id}/workloads/{workload_id}")

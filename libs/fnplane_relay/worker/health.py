@@ -4,7 +4,7 @@ import asyncio
 import time
 from contextlib import suppress
 
-from fnplane_contracts.workloads import HealthCheck
+from fnplane_contracts.launches import HealthCheck
 from fnplane_relay.protocol.http1_client import ConnectionBroken, ConnectionPool
 
 _CHECK_INTERVAL_SECONDS = 10.0

@@ -61,12 +61,12 @@ def _distribute(calls: int, fleet: list[WorkloadView], at_most: Callable[[Worklo
     """
 
     def slots(workload: WorkloadView, count: int) -> int:
-        return min(count, at_most(workload)) * workload.spec.launch.max_concurrency
+        return min(count, at_most(workload)) * workload.spec.slots_per_instance
 
     calls -= sum(slots(workload, workload.spec.min_instances) for workload in fleet)
     counts = {}
     for workload in preferred_first(fleet):
         calls += slots(workload, workload.spec.min_instances)
-        counts[workload.id] = workload.spec.clamp(ceil(calls / workload.spec.launch.max_concurrency))
+        counts[workload.id] = workload.spec.clamp(ceil(calls / workload.spec.slots_per_instance))
         calls -= slots(workload, counts[workload.id])
     return counts

@@ -42,8 +42,8 @@ class ScalingMetrics:
         self, fleet: list[WorkloadView], changes: list[ScaleChange], utilisation: float, *, has_data: bool
     ) -> None:
         """Set a function version's gauges from its workloads and the changes that are about to be applied."""
-        launch = fleet[0].spec.launch
-        labels = self._labels[launch.version_id] = (launch.function_id, launch.version_id)
+        launch = fleet[0].spec.launch.as_function()
+        labels = self._labels[launch.id] = (launch.function_id, launch.id)
         current = sum(map(ready_count, fleet))
         desired = sum(it.wanted for it in fleet) + sum(it.wanted - it.workload.wanted for it in changes)
         self._current.labels(*labels).set(current)

@@ -66,7 +66,7 @@ def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
     Old samples are also compared with the current slots, so that load which already caused a step does not cause
     another.
     """
-    slots = sum(ready_count(workload) * workload.spec.launch.max_concurrency for workload in fleet)
+    slots = sum(ready_count(workload) * workload.spec.slots_per_instance for workload in fleet)
     # Rounding keeps a float error from crossing an exact threshold.
     return round(100 * mean_calls / slots, 6) if slots else 0.0
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 from pydantic import Field, PlainSerializer
 
+from fnplane_contracts.artifacts import ArtifactEntry
 from fnplane_contracts.base import Duration, ExtensibleModel, Text
-from fnplane_contracts.charts import Chart, ChartPolicy, ChartUrl, Values
-from fnplane_contracts.definitions import Args, Description, EnvironmentVariable, Image, Tags, WorkloadName
+from fnplane_contracts.charts import Chart, ChartPolicy, Values
+from fnplane_contracts.definitions import Description, Program, Tags
 from fnplane_contracts.enums import CaseInsensitiveEnum
-from fnplane_contracts.telemetries import Telemetries
-from fnplane_contracts.workloads import PROCESS_SCHEME, Mounts
+from fnplane_contracts.workloads import Mounts
 
 
 def format_duration(duration: timedelta) -> str:
@@ -56,7 +56,7 @@ class TaskGpuSpecification(ExtensibleModel):
     """The validation policy for the task's chart."""
 
 
-class TaskArtifact(ExtensibleModel):
+class TaskArtifact(ArtifactEntry):
     """A model or a resource that is downloaded before the task starts."""
 
     name: Annotated[str, Field(max_length=256)]
@@ -67,25 +67,19 @@ class TaskArtifact(ExtensibleModel):
     """The address to download it from."""
 
 
-class TaskDefinition(ExtensibleModel):
-    name: WorkloadName
-    """The name of the task."""
+class TaskDefinition(Program):
+    """What a task runs, where it may run, and for how long."""
+
+    reserved_prefixes = ("NVCF_", "NVCT_")
+
     description: Description | None = None
     """A description of the task."""
     tags: Tags | None = None
     """Labels for the task."""
     gpu_specification: TaskGpuSpecification
     """The GPUs that the task needs, and where it may run."""
-    container_image: Image | None = None
-    """The container image to run, or `process://` and a directory. Required unless `helmChart` is given."""
-    helm_chart: ChartUrl | None = None
-    """The URL of a Helm chart to run instead of a container image."""
     image_registries: list[str] | None = None
     """The registries of the chart's images, as found when it was validated. Ignored in a request."""
-    container_args: Args | None = None
-    """The container's arguments, as one string."""
-    container_environment: list[EnvironmentVariable] | None = None
-    """The container's environment variables."""
     models: list[TaskArtifact] | None = None
     """The models to download before the task starts."""
     resources: list[TaskArtifact] | None = None
@@ -103,12 +97,6 @@ class TaskDefinition(ExtensibleModel):
     """Whether the task's files are stored (`UPLOAD`) or discarded (`NONE`). A new task defaults to `UPLOAD`."""
     results_location: Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*){1,2}$", max_length=256)] | None = None
     """A label for the results. It does not affect where they are stored, which is always the control plane."""
-    telemetries: Telemetries | None = None
-    """The telemetry endpoints that receive the task's logs, metrics and traces."""
-
-    @property
-    def is_process(self) -> bool:
-        return (self.container_image or "").startswith(PROCESS_SCHEME)
 
     @property
     def uploads(self) -> bool:

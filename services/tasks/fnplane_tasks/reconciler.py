@@ -6,9 +6,10 @@ from datetime import timedelta
 from functools import cached_property
 from uuid import UUID
 
-from fnplane_contracts.artifacts import artifacts_of
 from fnplane_contracts.errors import NotFound, Unavailable
-from fnplane_contracts.workloads import Launch, Placement, TaskLaunch, WorkloadSpec, pull_secrets_path, registry_of
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.launches import TaskLaunch, TaskOptions
+from fnplane_contracts.workloads import Placement
 from fnplane_core.clients.api import AccountsClient, TelemetriesClient
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsClient
@@ -151,33 +152,22 @@ class TaskReconciler:
 
 
 def _workload_spec(task: Task, account_generation: int) -> WorkloadSpec:
-    """Return the single-instance workload that runs a task. The task's id serves as its function and version id."""
+    """Return the single-instance workload that runs a task."""
     definition, gpu_spec = task.definition, task.definition.gpu_specification
-    image, chart = definition.container_image or "", definition.chart
-    pull_secrets = pull_secrets_path(task.account, registry_of(image))
     return WorkloadSpec(
         deployment_id=task.id,
         generation=task.secrets_revision + 1,
         min_instances=1,
         max_instances=1,
-        launch=Launch(
-            account=task.account,
+        launch=TaskLaunch(
+            **definition.launch_fields(task.account, definition.chart),
             account_generation=account_generation,
-            function_id=task.id,
-            version_id=task.id,
-            function_name=definition.name,
-            image=image,
-            chart=chart,
-            args=definition.container_args or "",
-            environment={variable.key: variable.value for variable in definition.container_environment or ()},
+            id=task.id,
             drain_timeout=definition.termination_grace_period_duration,
             secrets_path=task.secrets_path if task.secret_names else None,
             secrets_revision=task.secrets_revision,
-            pull_secrets_path=None if definition.is_process or chart else pull_secrets,
-            artifacts=artifacts_of(definition.models, definition.resources),
             volumes=gpu_spec.volumes or [],
-            telemetries=definition.telemetries,
-            task=TaskLaunch(uploads=definition.uploads),
+            options=TaskOptions(uploads=definition.uploads),
         ),
         placement=Placement.from_request(gpu_spec),
     )

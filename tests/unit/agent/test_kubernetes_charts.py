@@ -11,7 +11,7 @@ from fnplane_agent.runtimes.kubernetes.charts import status
 from fnplane_agent.runtimes.kubernetes.charts.release import ChartRelease
 from fnplane_agent.runtimes.kubernetes.charts.rewrite import rewrite_objects
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
-from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, REQUIRED_AFFINITY, InstancePlan
+from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, REQUIRED_AFFINITY, plan_class
 from fnplane_contracts.agents import Assignment
 from fnplane_kube.objects import Event, Pod, Secret
 from tests.support.kubernetes.objects import NOW, catalog_of, meta, node
@@ -22,11 +22,13 @@ VERSION = uuid4()
 def plan(kind="NCP.GPU.H100_8x.x2", attributes=(), launch=(), nodes=(), **options):
     shape = catalog_of(*nodes or (node("a"), node("b")), **options).shapes[kind]
     ids = {"account": "team", "functionId": VERSION, "versionId": VERSION, "functionName": "f"}
+    health = {"uri": "/", "port": 8000, "timeout": "PT1S", "expectedStatus": 200}
+    ids |= {} if "task" in launch else {"port": 8000, "health": health}
     launch = ids | {"image": "", "chart": {"url": "oci://a/b:1"}, "drainTimeout": "PT10S"} | dict(launch)
     hardware = {"gpu": "H100", "gpuCount": shape.type.gpu_count, "instanceType": kind}
     assignment = Assignment.model_validate({"instanceId": "i", "state": "PENDING", "launch": launch} | hardware)
     settings = KubernetesSettings(cluster_id=uuid4(), cluster_token_file="t", worker_image="w", pods=options)
-    return InstancePlan(assignment, ClusterLocation(), shape, set(attributes), settings, {})
+    return plan_class(assignment.launch)(assignment, ClusterLocation(), shape, set(attributes), settings, {})
 
 
 def pod(name="p", container=(), metadata=(), **spec):

@@ -10,7 +10,6 @@ import ssl
 import tarfile
 import zipfile
 from datetime import UTC, datetime, timedelta
-from uuid import uuid4
 
 import httpx2 as httpx
 import pytest
@@ -20,10 +19,10 @@ from fnplane_agent.artifacts.cache import ArtifactCache, cache_keys, mount_paths
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import RegistryCredentials
 from fnplane_contracts.artifacts import Artifact, ArtifactKind, check_artifacts, parse_artifact_uri
-from fnplane_contracts.workloads import Launch
 from fnplane_core.clock import utc_now
 from fnplane_core.net import egress_http
 from fnplane_core.net.egress import EgressGuard
+from tests.support.builders import workload_spec
 from tests.support.servers.certificates import make_certificates
 from tests.support.servers.file_server import FileServer
 from tests.support.waiting import eventually
@@ -47,9 +46,8 @@ def origin(certificates, monkeypatch):
 
 
 def launch(uri, account="team"):
-    ids = {"function_id": uuid4(), "version_id": uuid4(), "function_name": "f", "image": "i"}
     artifacts = [Artifact(kind=ArtifactKind.MODEL, name="m", uri=uri)]
-    return Launch(account=account, **ids, drain_timeout=timedelta(0), artifacts=artifacts)
+    return workload_spec().launch.changed(account=account, image="i", artifacts=artifacts)
 
 
 @pytest.fixture

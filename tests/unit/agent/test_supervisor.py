@@ -10,8 +10,8 @@ import pytest
 from fnplane_agent.runtimes.base import StartRequest
 from fnplane_agent.runtimes.process.runtime import ProcessRuntime
 from fnplane_contracts.agents import Assignment
-from fnplane_contracts.workloads import InstanceState, TaskLaunch
-from tests.support.builders import workload_spec
+from fnplane_contracts.workloads import InstanceState
+from tests.support.builders import task_launch
 from tests.support.machine_faults import SmallDisk
 from tests.support.plane import processes_in
 from tests.support.tasks import python_arguments
@@ -23,7 +23,7 @@ async def start(data, directory, program):
         pass
 
     command = shlex.join([sys.executable, *python_arguments(program)])
-    launch = workload_spec().launch.changed(image=f"process://{directory}", args=command, task=TaskLaunch())
+    launch = task_launch(image=f"process://{directory}", args=command)
     assignment = Assignment(
         instance_id=uuid4().hex, state=InstanceState.PENDING, launch=launch, gpu="CPU", gpu_count=1, instance_type=""
     )

@@ -24,7 +24,7 @@ from fnplane_agent.instances.secrets import RegistryCredentials
 from fnplane_contracts.agents import RuntimeEvent
 from fnplane_contracts.artifacts import Artifact
 from fnplane_contracts.errors import DomainError
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch
 from fnplane_core.clock import age, utc_now
 from fnplane_core.net.egress import EgressGuard
 

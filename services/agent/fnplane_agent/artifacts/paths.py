@@ -3,7 +3,7 @@
 from pathlib import PurePath, PurePosixPath
 
 from fnplane_contracts.artifacts import ArtifactKind
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch
 
 CONTAINER_MOUNT_ROOT = PurePosixPath("/config")
 

@@ -109,7 +109,7 @@ class Agent:
             await self._send_events(assignment.instance_id)
             if report and report.state not in (assignment.state, InstanceState.PENDING):
                 await self._poller.report(assignment.instance_id, report)
-                if assignment.launch.task and report.state is InstanceState.STARTING:
+                if assignment.launch.runs_once and report.state is InstanceState.STARTING:
                     # A task starts only after a later poll shows that its STARTING state was recorded.
                     self.loop.wake(cluster_id)
                 if report.state is InstanceState.ENDED:
@@ -142,7 +142,7 @@ class Agent:
 
     def _outlives_agent(self, assignment: Assignment) -> bool:
         """Return whether the instance keeps running when the agent stops. Tasks always do."""
-        return self._driver.keeps_instances or assignment.launch.task is not None
+        return self._driver.keeps_instances or assignment.launch.runs_once
 
     def _can_report_end(self, instance: Instance) -> bool:
         """Return whether the instance has ended and the wait for its last log lines is over.

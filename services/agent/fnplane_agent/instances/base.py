@@ -26,7 +26,7 @@ class Instance(ABC):
         self.assignment = assignment
         self.report = InstanceReport(state=InstanceState.PENDING)
         self.unsent_events: deque[RuntimeEvent] = deque(maxlen=_MAX_UNSENT_EVENTS)
-        self.log_shipping = LogShipperGroup(assignment.launch.version_id)
+        self.log_shipping = LogShipperGroup(assignment.launch.id)
         self._on_change: Callable[[], None] = lambda: None
         self._stop_requested = asyncio.Event()
         self._agent_stopping = asyncio.Event()
@@ -95,15 +95,14 @@ class Instance(ABC):
     async def remove(self) -> None:
         """Clean up after an instance whose end has been reported."""
 
-    def _reword_for_task(self, failure: Failure) -> Failure:
-        """Replace "The function" with "The task" in a task's failure. Runtimes use the first for every workload."""
-        is_task = self.assignment.launch.task
-        return failure.changed(cause=failure.cause.replace("The function", "The task", 1)) if is_task else failure
+    def _name_subject(self, failure: Failure) -> Failure:
+        """Make a failure say "The task" if it is a task's. Runtimes write "The function" for every instance."""
+        return failure.changed(cause=failure.cause.replace("The function", f"The {self.assignment.launch.kind}", 1))
 
     def _set_state(self, state: InstanceState, failure: Failure | None = None, *, completed: bool = False) -> None:
-        failure = failure and self._reword_for_task(failure)
+        failure = failure and self._name_subject(failure)
         self.report = InstanceReport(state=state, failure=failure, completed=completed)
-        name = f"{self.assignment.instance_id} of {self.assignment.launch.function_name}"
+        name = f"{self.assignment.instance_id} of {self.assignment.launch.name}"
         if failure:
             log.warning("Instance %s failed. %s", name, failure.cause)
         else:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fnplane_contracts.agents import Assignment, Assignments
+from fnplane_contracts.launches import TaskLaunch
 
 TASK_RESULTS_DIR = "/var/task/results"
 """The directory in which a containerised task writes its results."""
@@ -26,19 +27,7 @@ class ClusterLocation:
 
 def identity_variables(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:
     """Return the `NVCF_*` and `NVCT_*` environment variables that identify an instance."""
-    launch = assignment.launch
-    task_variables = {
-        "NVCT_TASK_ID": str(launch.version_id),
-        "NVCT_TASK_NAME": launch.function_name,
-        "NVCT_NCA_ID": launch.account,
-    }
-    function_variables = {
-        "NVCF_FUNCTION_ID": str(launch.function_id),
-        "NVCF_FUNCTION_VERSION_ID": str(launch.version_id),
-        "NVCF_FUNCTION_NAME": launch.function_name,
-        "NVCF_NCA_ID": launch.account,
-    }
-    return (task_variables if launch.task else function_variables) | {
+    return assignment.launch.identity_variables | {
         "NVCF_BACKEND": location.backend,
         "NVCF_INSTANCETYPE": assignment.instance_type,
         "NVCF_INSTANCETYPE_VALUE": assignment.instance_type.rpartition("_")[0],
@@ -50,7 +39,7 @@ def identity_variables(assignment: Assignment, location: ClusterLocation) -> dic
 def result_variables(assignment: Assignment, directory: str = TASK_RESULTS_DIR) -> dict[str, str]:
     """Return the variables that tell a task where to write results and progress. A function gets none."""
     paths = {"NVCT_RESULTS_DIR": directory, "NVCT_PROGRESS_FILE_PATH": f"{directory}/progress"}
-    return paths if assignment.launch.task else {}
+    return paths if isinstance(assignment.launch, TaskLaunch) else {}
 
 
 def identity_headers(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:

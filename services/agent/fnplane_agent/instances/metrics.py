@@ -33,8 +33,8 @@ def worker_metrics(monitors: Iterable[InstanceMonitor]) -> Iterator[Metric]:
         _PREFIX + "inference_request_latency_seconds", "Time that a call held a slot", labels=_LABELS
     )
     for monitor in monitors:
-        launch, latencies = monitor.assignment.launch, monitor.worker.latencies
-        labels = [str(launch.function_id), str(launch.version_id), monitor.assignment.instance_id]
+        launch, latencies = monitor.assignment.launch.as_function(), monitor.worker.latencies
+        labels = [str(launch.function_id), str(launch.id), monitor.assignment.instance_id]
         slots.add_metric(labels, launch.max_concurrency)
         busy.add_metric(labels, latencies.seconds)
         started.add_metric(labels, latencies.count + monitor.worker.calls)

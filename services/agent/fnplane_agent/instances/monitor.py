@@ -46,32 +46,32 @@ class InstanceMonitor:
         bus: Bus,
         settings: WorkerSettings,
     ) -> None:
-        assert assignment.launch.health
+        launch = assignment.launch.as_function()
         self.assignment = assignment
         self._unhealthy_timeout = settings.unhealthy_timeout
-        telemetries = assignment.launch.telemetries
+        telemetries = launch.telemetries
         self.sampler = (
             OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
         )
         function = Upstream(
-            version_id=str(assignment.launch.version_id),
+            version_id=str(launch.id),
             instance_id=assignment.instance_id,
             host=endpoint.host,
             port=endpoint.port,
-            max_concurrency=assignment.launch.max_concurrency,
+            max_concurrency=launch.max_concurrency,
             headers=identity.identity_headers(assignment, location),
             output_dir=endpoint.output_dir,
             output_dir_in_function=endpoint.output_dir_as_seen,
             max_result_bytes=settings.max_result_bytes,
             sampler=self.sampler,
         )
-        self.health = HealthChecker(endpoint.host, endpoint.health_port, assignment.launch.health)
+        self.health = HealthChecker(endpoint.host, endpoint.health_port, launch.health)
         self.worker = Worker(bus, function, self.health.report_connect_failure)
 
     def update(self, assignment: Assignment) -> None:
         """Apply a changed assignment, which may change the worker's number of slots."""
         self.assignment = assignment
-        self.worker.resize(assignment.launch.max_concurrency)
+        self.worker.resize(assignment.launch.as_function().max_concurrency)
 
     async def monitor_health(self, set_state: Callable[[InstanceState], None], started_seconds_ago: float = 0) -> str:
         """Check the function's health in a loop, and accept calls only while the check passes.

@@ -12,8 +12,8 @@ from pathlib import Path
 from fnplane_agent.tasks import files, progress
 from fnplane_agent.tasks.uploads import ResultUploader, UploadAbandoned
 from fnplane_contracts.errors import NotFound, Unavailable
+from fnplane_contracts.launches import Launch
 from fnplane_contracts.task_reports import TaskProgress, TaskReport, TaskReportAck
-from fnplane_contracts.workloads import Launch
 from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.loops import background, retry_while_unavailable
 
@@ -54,11 +54,11 @@ class TaskReporter:
     ) -> None:
         self.is_stopped = False
         """Whether the task has been told to stop. The reporter's owner sets this."""
-        self._task_id = launch.version_id
+        self._task_id = launch.id
         self._uploader = (
             ResultUploader(directory, link, self._send, self._send_upload_failure) if launch.uploads else None
         )
-        self._progress_updates = progress.follow(str(directory), launch.version_id, progress_timeout, has_exited)
+        self._progress_updates = progress.follow(str(directory), launch.id, progress_timeout, has_exited)
         self._directory = str(directory)
         self._link = link
         self._has_exited = has_exited

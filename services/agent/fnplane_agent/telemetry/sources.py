@@ -66,7 +66,7 @@ class TaskTelemetry:
 
         The trace id is the task's id, so that the trace is easy to find and the task can add spans of its own.
         """
-        task_id, telemetries = self._launch.version_id.bytes, self._launch.telemetries
+        task_id, telemetries = self._launch.id.bytes, self._launch.telemetries
         if telemetries and int.from_bytes(task_id[-4:]) < telemetries.sample_ratio * 2**32:
             span = OwnerSpan(
                 "run task", task_id, b"", task_id[:8], {}, int(self._started_at.timestamp() * 10**9), self.source.spans
@@ -82,9 +82,8 @@ class TaskTelemetry:
 def resource_attributes(assignment: Assignment, location: ClusterLocation) -> dict[str, str]:
     """Return the OTLP resource attributes that identify an instance."""
     launch = assignment.launch
-    function_ids = {"function_id": str(launch.function_id), "function_version_id": str(launch.version_id)}
-    return ({"task_id": str(launch.version_id)} if launch.task else function_ids) | {
-        "service.name": launch.function_name,
+    return launch.ids | {
+        "service.name": launch.name,
         "service.instance.id": assignment.instance_id,
         "nca_id": launch.account,
         "instance_type": assignment.instance_type,

@@ -4,7 +4,7 @@ from uuid import uuid4
 
 from fnplane_contracts.api.deployments import GpuSpec, GpuSpecFields, NewGpuSpec
 from fnplane_contracts.api.functions import FunctionDefinition
-from fnplane_contracts.artifacts import artifacts_of, check_artifacts
+from fnplane_contracts.artifacts import check_artifacts
 from fnplane_contracts.clusters import ClusterView, require_offered_type
 from fnplane_contracts.errors import Invalid
 from fnplane_contracts.workloads import Hardware, Placement, spans_nodes
@@ -18,7 +18,7 @@ def require_runnable(definition: FunctionDefinition) -> None:
     if not (definition.container_image or definition.helm_chart):
         raise Invalid("containerImage: functions without an image cannot be deployed by this version of fnplane.")
     try:
-        check_artifacts(artifacts_of(definition.models, definition.resources))
+        check_artifacts(definition.artifacts)
     except ValueError as error:
         raise Invalid(f"{error}.") from None
 

@@ -41,9 +41,7 @@ class StateGauges(Collector):
 
     def record(self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]) -> None:
         limits = [
-            workload.spec.launch.max_concurrency
-            for workload in fleet
-            for _ in range(workload.count(InstanceState.RUNNING))
+            workload.spec.slots_per_instance for workload in fleet for _ in range(workload.count(InstanceState.RUNNING))
         ]
         self._states[deployment.id] = _DeploymentState(
             labels=(str(version.function_id), str(version.id), version.account),

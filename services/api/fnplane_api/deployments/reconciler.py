@@ -7,15 +7,12 @@ from uuid import UUID
 from fnplane_api.accounts.store import AccountStore
 from fnplane_api.deployments import model
 from fnplane_api.deployments.gauges import StateGauges
+from fnplane_api.deployments.workloads import workload_spec
 from fnplane_api.versions.deployment import Deployment
-from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore, secrets_path
-from fnplane_contracts.api.deployments import GpuSpec
-from fnplane_contracts.api.functions import DEFAULT_PORT, HealthProtocol, as_path
-from fnplane_contracts.artifacts import artifacts_of
+from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore
 from fnplane_contracts.errors import NotFound
 from fnplane_contracts.fleet import WorkloadView, instance_ids
 from fnplane_contracts.routing import FunctionStatus
-from fnplane_contracts.workloads import HealthCheck, Launch, WorkloadSpec, pull_secrets_path, registry_of
 from fnplane_core.bus import Bus
 from fnplane_core.bus.notices import ROUTES_CHANGED
 from fnplane_core.clients.icms import IcmsClient
@@ -117,7 +114,7 @@ class DeploymentReconciler:
         current = {id for id, workload in fleet.items() if workload.spec.generation >= deployment.generation}
         stale = [spec for spec in deployment.specs if spec.gpu_specification_id not in current]
         for spec in stale:
-            workload = _workload_spec(
+            workload = workload_spec(
                 version, deployment, spec, (await self._accounts.record(version.account)).generation
             )
             await self._icms.put_workload(spec.gpu_specification_id, workload)
@@ -173,50 +170,3 @@ class DeploymentReconciler:
         if await self._store.versions.replace(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)
         return _IMMEDIATELY
-
-
-def _workload_spec(
-    version: FunctionVersion, deployment: Deployment, spec: GpuSpec, account_generation: int
-) -> WorkloadSpec:
-    definition, health = version.definition, version.definition.health
-    assert health
-    image, url = definition.container_image or "", definition.helm_chart
-    pull_secrets = pull_secrets_path(version.account, registry_of(image))
-    return WorkloadSpec(
-        deployment_id=deployment.id,
-        generation=deployment.generation,
-        min_instances=deployment.min_instances_of(spec),
-        max_instances=spec.max_instances,
-        preferred_order=spec.preferred_order,
-        scale_to_zero_after=spec.scale_to_zero_after,
-        autoscaling=spec.autoscaling_configuration,
-        launch=Launch(
-            account=version.account,
-            account_generation=account_generation,
-            function_id=version.function_id,
-            version_id=version.id,
-            function_name=definition.name,
-            image=image,
-            chart=spec.chart(url, definition.helm_chart_service_name) if url else None,
-            args=definition.container_args or "",
-            environment={variable.key: variable.value for variable in definition.container_environment or ()},
-            port=definition.inference_port or DEFAULT_PORT,
-            health=HealthCheck(
-                uri=as_path(health.uri),
-                port=health.port,
-                timeout=health.timeout,
-                expected_status=health.expected_status_code,
-                grpc=health.protocol is HealthProtocol.GRPC,
-            ),
-            max_concurrency=spec.max_request_concurrency,
-            startup_timeout=spec.startup_timeout,
-            drain_timeout=spec.drain_timeout,
-            secrets_path=secrets_path(version.function_id, version.id) if version.secret_names else None,
-            secrets_revision=version.secrets_revision,
-            pull_secrets_path=None if definition.is_process or url else pull_secrets,
-            artifacts=artifacts_of(definition.models, definition.resources),
-            volumes=spec.volumes or [],
-            telemetries=definition.telemetries,
-        ),
-        placement=spec.placement,
-    )

@@ -16,10 +16,10 @@ from fnplane_contracts.api.deployments import (
     GpuSpecPatch,
     GpuSpecResponse,
     NewDeployment,
-    Timeout,
 )
 from fnplane_contracts.gpu_usage import GpuUsage
 from fnplane_contracts.scopes import Scope
+from fnplane_contracts.workloads import Timeout
 from fnplane_core.identity import Principal
 from fnplane_core.service import provided, requires, router
 

@@ -39,11 +39,11 @@ class ActiveInstance(ApiModel):
 
     @classmethod
     def of(cls, workload: WorkloadView, instance: InstanceView) -> Self:
-        launch, placement = workload.spec.launch, workload.spec.placement
+        launch, placement = workload.spec.launch.as_function(), workload.spec.placement
         return cls(
             instance_id=instance.id,
             function_id=launch.function_id,
-            function_version_id=launch.version_id,
+            function_version_id=launch.id,
             nca_id=launch.account,
             instance_type=placement.instance_type,
             gpu=placement.gpu,

@@ -16,7 +16,7 @@ from fnplane_contracts.assertions import (
 )
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import NotFound
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch, TaskLaunch
 from fnplane_core.bus import auth_callout
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_icms.agents.service import AgentService
@@ -49,7 +49,7 @@ class InstanceAccess:
         """Return a signed token that grants one of the cluster's instances the access that `purpose` needs."""
         launch = await self._agents.launch_of(cluster, instance_id)
         if purpose is AssertionPurpose.BUS:
-            worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.version_id, instance_id=instance_id)
+            worker = WorkerAssertion(cluster_id=cluster.id, version_id=launch.id, instance_id=instance_id)
             return await self._notary.notarize(auth_callout.WORKER_AUDIENCE, worker)
         # A task's assertion names no account, so a task that is stopped by its account's withdrawal can still upload
         # its files.
@@ -68,9 +68,9 @@ class InstanceAccess:
 def _permissions(launch: Launch, instance_id: str, purpose: AssertionPurpose) -> tuple[str, ApiModel]:
     """Return the audience of the assertion for `purpose`, and what the assertion permits at that service."""
     if purpose is AssertionPurpose.TASK:
-        if launch.task is None:
+        if not isinstance(launch, TaskLaunch):
             raise NotFound(f"Instance {instance_id} is not a task's.")
-        return TASKS_AUDIENCE, TaskAssertion(account=launch.account, task_id=launch.version_id)
+        return TASKS_AUDIENCE, TaskAssertion(account=launch.account, task_id=launch.id)
     if purpose is AssertionPurpose.RENDER:
         if launch.chart is None:
             raise NotFound(f"Instance {instance_id} is not a chart's.")

@@ -4,7 +4,9 @@ from datetime import UTC, timedelta
 
 from fnplane_contracts.agents import AgentOffer, InstanceReport, RuntimeEvent
 from fnplane_contracts.errors import NotFound
-from fnplane_contracts.workloads import InstanceState, Launch, WorkloadEvent, WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.launches import Launch
+from fnplane_contracts.workloads import InstanceState, WorkloadEvent
 from fnplane_core.clock import Clock
 from fnplane_icms.agents.assignments import AssignmentLister
 from fnplane_icms.fleet import model
@@ -67,7 +69,7 @@ class AgentService:
         if claim is None:
             return
         spec = await self._spec(claim)
-        after_report = model.after_task_report if spec and spec.launch.task else model.after_report
+        after_report = model.after_task_report if spec and spec.is_task else model.after_report
         while True:
             before = await self._instance_on_cluster(cluster, instance_id, claim)
             if before is None:

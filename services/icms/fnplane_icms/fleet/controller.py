@@ -8,7 +8,8 @@ from collections.abc import Callable
 from datetime import datetime, timedelta
 from uuid import UUID
 
-from fnplane_contracts.workloads import Failure, InstanceState, WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.bus import Bus
 from fnplane_core.clock import Clock
 from fnplane_core.loops import Reconciler, ResyncTracker
@@ -91,14 +92,14 @@ class InstanceController:
         Return False if its record has changed since it was read.
         """
         stopping = instance.changed(state=InstanceState.TERMINATING, updated_at=self._clock())
-        if spec.launch.task:
+        if spec.is_task:
             stopping = stopping.changed(failure=Failure(cause=f"The task was stopped, as {reason}."))
         if not await self._store.instances.replace(stopping):
             return False
         await self.assignments_changed(instance.cluster_id)
         self.notifier.workload_changed(spec)
         await self.notifier.record_event(
-            spec.launch.version_id, instance.id, "Terminating", f"Draining and stopping, as {reason}."
+            spec.launch.id, instance.id, "Terminating", f"Draining and stopping, as {reason}."
         )
         return True
 
@@ -177,9 +178,7 @@ class InstanceController:
             elif instance.is_up and (displaced := model.displacement(cluster)) is not instance.displaced:
                 if await self._store.instances.replace(instance.changed(displaced=displaced)):
                     reason, message = _DISPLACEMENT_EVENTS[displaced]
-                    await self.notifier.record_event(
-                        spec.launch.version_id, instance.id, reason, message.format(cluster.name)
-                    )
+                    await self.notifier.record_event(spec.launch.id, instance.id, reason, message.format(cluster.name))
                     self.notifier.workload_changed(spec)
                 unchanged = False
         return unchanged
@@ -192,7 +191,7 @@ class InstanceController:
         """
         if cluster.is_refused_by(spec.launch.account):
             return f"its account has withdrawn from cluster {cluster.name}"
-        if cluster.key_generation and not spec.launch.task:
+        if cluster.key_generation and not spec.is_task:
             claim = (await self._clusters.ledger(cluster.id)).claims.get(instance.id)
             if claim and not cluster.trusts(claim):
                 return f"the key of cluster {cluster.name} was replaced"

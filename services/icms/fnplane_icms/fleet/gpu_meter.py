@@ -4,6 +4,7 @@ from datetime import datetime, timedelta
 from typing import NamedTuple
 from uuid import UUID
 
+from fnplane_contracts.launches import FunctionLaunch, TaskLaunch
 from fnplane_contracts.usage import USAGE_RETENTION, UsageLine, UsagePeriod, UsageTotals, start_of_hour
 from fnplane_core.clock import Clock, as_stored
 from fnplane_icms.fleet.gpu_holds import GpuHold, months
@@ -92,4 +93,9 @@ class GpuMeter:
 
     async def _holder(self, claim: Claim) -> _Holder | None:
         spec = await self._fleet.spec_of(claim.version_id, claim.workload_id)
-        return _Holder(spec.launch.account, spec.launch.function_id, spec.launch.task is not None) if spec else None
+        match spec and spec.launch:
+            case FunctionLaunch(account=account, function_id=function_id):
+                return _Holder(account, function_id, is_task=False)
+            case TaskLaunch(account=account, id=task_id):
+                return _Holder(account, task_id, is_task=True)
+        return None

@@ -2,7 +2,8 @@
 
 from uuid import UUID
 
-from fnplane_contracts.workloads import WorkloadEvent, WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.workloads import WorkloadEvent
 from fnplane_core.bus import Bus, notices
 from fnplane_core.bus.notices import WORKERS_CHANGED
 from fnplane_core.clock import Clock
@@ -17,10 +18,10 @@ class ChangeNotifier:
 
     def workload_changed(self, spec: WorkloadSpec) -> None:
         """Notify the services that follow this workload: `tasks` for a task, or else `api` and the autoscaler."""
-        if spec.launch.task:
-            notices.TASK_CHANGED.send(self._bus, spec.launch.version_id)
+        if spec.is_task:
+            notices.TASK_CHANGED.send(self._bus, spec.launch.id)
             return
-        notices.FLEET_CHANGED.send(self._bus, spec.launch.version_id)
+        notices.FLEET_CHANGED.send(self._bus, spec.launch.id)
         notices.DEPLOYMENT_CHANGED.send(self._bus, spec.deployment_id)
 
     def notify_agent(self, cluster_id: UUID | None) -> None:

@@ -10,7 +10,8 @@ from fnplane_contracts.accounts import DEFAULT_ACCOUNT
 from fnplane_contracts.agents import HEARTBEAT_SECONDS
 from fnplane_contracts.clusters import ClusterConsent
 from fnplane_contracts.enums import RuntimeKind
-from fnplane_contracts.workloads import Gpu, InstanceState, InstanceType, WorkloadSpec, find_instance_type
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.workloads import Gpu, InstanceState, InstanceType, find_instance_type
 from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.store import Instance
 from fnplane_icms.inventory.store import Cluster, includes_account

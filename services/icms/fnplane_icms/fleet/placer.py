@@ -7,7 +7,7 @@ race therefore leaves at most a claim behind, which the controller's sweep relea
 from dataclasses import replace
 from uuid import UUID
 
-from fnplane_contracts.workloads import WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
 from fnplane_core.clock import Clock
 from fnplane_icms.fleet import model, placement
 from fnplane_icms.fleet.capacity import Capacity
@@ -90,7 +90,7 @@ class Placer:
         Return `Unplaced` if the account's GPU limit prevents it, and None if a concurrent writer won a race.
         """
         candidate, *others = candidates
-        cluster, account, version_id = candidate.cluster, spec.launch.account, spec.launch.version_id
+        cluster, account, version_id = candidate.cluster, spec.launch.account, spec.launch.id
         reserved = capacity.unused_reserved(account, cluster, candidate.gpu) > 0
         claim = Claim(
             version_id=version_id,

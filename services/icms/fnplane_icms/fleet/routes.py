@@ -8,9 +8,16 @@ from fastapi import Query, Response
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.clusters import GpuLimit
 from fnplane_contracts.errors import Invalid
-from fnplane_contracts.fleet import OWNER_HEADER, Fleet, ScaleRequest, VersionFingerprints, VersionIds, WorkloadEvents
+from fnplane_contracts.fleet import (
+    OWNER_HEADER,
+    Fleet,
+    ScaleRequest,
+    VersionFingerprints,
+    VersionIds,
+    WorkloadEvents,
+    WorkloadSpec,
+)
 from fnplane_contracts.scopes import Scope
-from fnplane_contracts.workloads import WorkloadSpec
 from fnplane_core.service import provided, requires, router
 from fnplane_icms.dependencies import ACCOUNT_PATH, account_in_path
 from fnplane_icms.fleet.controller import InstanceController
@@ -61,7 +68,7 @@ async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, 
 
     The request is ignored if the workload has been removed, or already has the same or a newer generation.
     """
-    if body.launch.version_id != version_id:
+    if body.launch.id != version_id:
         raise Invalid("launch.versionId must be the version in the path.")
     await workloads.put(version_id, workload_id, body)
 

@@ -3,8 +3,8 @@
 from uuid import UUID
 
 from fnplane_contracts.errors import Conflict, NotFound
-from fnplane_contracts.fleet import ScaleRequest, WorkloadView
-from fnplane_contracts.workloads import InstanceState, WorkloadEvent, WorkloadSpec
+from fnplane_contracts.fleet import ScaleRequest, WorkloadSpec, WorkloadView
+from fnplane_contracts.workloads import InstanceState, WorkloadEvent
 from fnplane_core.clock import Clock, age
 from fnplane_core.store import bucket_of
 from fnplane_icms.fleet import model
@@ -72,7 +72,7 @@ class WorkloadService:
             if spec is None or account not in (None, spec.launch.account) or instance.state is InstanceState.ENDED:
                 break
             if not instance.is_up or await self._controller.stop(spec, instance, "an operator has asked for it"):
-                self._controller.loop.wake(spec.launch.version_id)
+                self._controller.loop.wake(spec.launch.id)
                 return spec.launch.account, instance
         raise NotFound("There is no such instance.")
 
@@ -102,7 +102,7 @@ class WorkloadService:
     async def _record_scaling_event(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
         reason = "ScaledUp" if after > before else "ScaledDown"
         message = f"From {before} to {after} of {spec.placement.instance_type}: {why}."
-        await self._controller.notifier.record_event(spec.launch.version_id, None, reason, message)
+        await self._controller.notifier.record_event(spec.launch.id, None, reason, message)
 
 
 def _key(version_id: UUID, id: UUID) -> tuple[int, UUID, UUID]:

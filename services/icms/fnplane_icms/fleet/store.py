@@ -11,7 +11,8 @@ from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent, WorkloadSpec
+from fnplane_contracts.fleet import WorkloadSpec
+from fnplane_contracts.workloads import Failure, InstanceState, WorkloadEvent
 from fnplane_core.store import BUCKETS, CachedProjection, Keyspace, Record, bucket_of
 from fnplane_icms.fleet.gpu_holds import GpuHold
 
@@ -46,7 +47,7 @@ class Workload(Record):
 
     @property
     def is_task(self) -> bool:
-        return self.spec is not None and self.spec.launch.task is not None
+        return self.spec is not None and self.spec.is_task
 
 
 class WorkloadSummary(NamedTuple):

@@ -14,6 +14,7 @@ from fnplane_agent.runtimes.kubernetes.sidecars.task_sidecar import ChartTaskSid
 from fnplane_agent.settings import WorkerSettings
 from fnplane_contracts.agents import AssertionPurpose
 from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.launches import TaskLaunch
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clients.tasks import TaskWorkerClient
@@ -61,7 +62,7 @@ async def _run_sidecar(settings: SidecarSettings) -> str | None:
             return None
         config = function_sidecar.read_sidecar_config()
         with closing(bind(settings.host, config.worker_port)) as listener:
-            if config.assignment.launch.task:
+            if isinstance(config.assignment.launch, TaskLaunch):
                 tasks = TaskWorkerClient(http, secrets.credential(config.assignment, AssertionPurpose.TASK))
                 processes.protect_from_signals()
                 task_sidecar = (

@@ -7,9 +7,9 @@ from uuid import UUID, uuid5
 
 from pydantic import ConfigDict, Field, JsonValue, model_validator
 
-from fnplane_contracts.artifacts import artifacts_of, check_artifacts
+from fnplane_contracts.artifacts import check_artifacts
 from fnplane_contracts.base import ApiModel
-from fnplane_contracts.definitions import NamedSecrets, check_program, without_blanks
+from fnplane_contracts.definitions import NamedSecrets, without_blanks
 from fnplane_contracts.fleet import WorkloadView
 from fnplane_contracts.workloads import InstanceState, spans_nodes
 from fnplane_tasks.definition import ResultHandlingStrategy, TaskDefinition, TaskGpuSpecification
@@ -49,8 +49,8 @@ class NewTask(TaskDefinition):
 
     @model_validator(mode="after")
     def _check_runnable(self) -> Self:
-        check_program(self.container_image, self.container_args, self.container_environment or [], ("NVCF_", "NVCT_"))
-        check_artifacts(artifacts_of(self.models, self.resources))
+        self.check_command()
+        check_artifacts(self.artifacts)
         grace_is_given = "termination_grace_period_duration" in self.model_fields_set
         if grace_is_given and self.termination_grace_period_duration > (self.max_runtime_duration or timedelta.max):
             raise ValueError("terminationGracePeriodDuration must not be longer than maxRuntimeDuration")

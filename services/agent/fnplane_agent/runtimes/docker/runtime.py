@@ -26,6 +26,7 @@ from fnplane_agent.runtimes.docker.spec import BindMount, ContainerSpec, Resourc
 from fnplane_agent.settings import HostAgentSettings
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
+from fnplane_contracts.launches import FunctionLaunch, TaskLaunch
 from fnplane_core.clock import utc_now
 from fnplane_core.files import write_atomically
 from fnplane_core.loops import background
@@ -120,7 +121,7 @@ class DockerRuntime:
         spec = ContainerSpec(
             name=container_dir.name,
             labels=self._garbage_collector.labels
-            | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.function_name},
+            | {"fnplane.instance": assignment.instance_id, "fnplane.function": launch.name},
             image_id=image_id,
             args=shlex.split(launch.args),
             environment={
@@ -133,7 +134,7 @@ class DockerRuntime:
             # Any user of the host can reach a published port, so publish none when the firewall works. The agent can
             # then reach the container directly.
             ports=launch.ports if self.firewall_error else (),
-            mounts=container_dir.create(is_task=launch.task is not None) + volumes,
+            mounts=container_dir.create(is_task=isinstance(launch, TaskLaunch)) + volumes,
             limits=ResourceLimits.for_instance(
                 engine_info.cores, engine_info.memory, gpus=len(request.devices), total_gpus=self._inventory.total
             ),
@@ -144,10 +145,10 @@ class DockerRuntime:
         container_dir.secrets.write(request.secrets)
         await request.before_start()
         record = ContainerRecord(assignment=assignment, devices=request.devices, started_at=utc_now())
-        if launch.task:  # A task runs only once, so save its record first. A write after the start could fail.
+        if launch.runs_once:  # Save the record first, because a write after the start could fail.
             write_atomically(container_dir.record, record.model_dump_json())
         await self._engine.run(spec, engine_info)
-        if launch.health:
+        if isinstance(launch, FunctionLaunch):
             inspected = await self._engine.inspect(container_dir.name)
             (host, port), (_, health_port) = (
                 container_address(inspected, launch.port),

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from fnplane_agent.instances.base import StartFailed
 from fnplane_contracts.cluster_options import Volume
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch
 
 LOOPBACK = "127.0.0.1"
 

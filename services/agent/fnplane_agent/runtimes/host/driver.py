@@ -26,6 +26,7 @@ from fnplane_contracts.agents import AgentOffer, Assignment
 from fnplane_contracts.artifacts import sweep_seconds
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured
+from fnplane_contracts.launches import TaskLaunch
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient
 from fnplane_core.clock import utc_now
@@ -86,7 +87,7 @@ def _find_engine_socket(*, required: bool, wanted: bool) -> Path | None:
 
 
 def _instance_class(assignment: Assignment) -> type[HostInstance]:
-    return HostTask if assignment.launch.task else HostInstance
+    return HostTask if isinstance(assignment.launch, TaskLaunch) else HostInstance
 
 
 class HostDriver:

@@ -50,7 +50,7 @@ class HostTask(HostInstance):
     def _move_to_unstored(self, files: Path) -> None:
         if files.exists() and any(files.iterdir()):
             self._context.unstored_dir.mkdir(mode=0o700, exist_ok=True)
-            destination = files.rename(self._context.unstored_dir / str(self.assignment.launch.version_id))
+            destination = files.rename(self._context.unstored_dir / str(self.assignment.launch.id))
             log.warning("A task's files could not be uploaded to the control plane. They are in %s", destination)
 
     async def _before_start(self) -> None:
@@ -149,7 +149,7 @@ class HostTask(HostInstance):
             return None
         if workload.has_succeeded:
             return TaskReport(lingers=True)
-        return TaskReport(problem=str(self._reword_for_task(self._failure(workload, ended))).replace("\0", "")[:1000])
+        return TaskReport(problem=str(self._name_subject(self._failure(workload, ended))).replace("\0", "")[:1000])
 
     @staticmethod
     def _failure(workload: Workload, ended: asyncio.Task[str]) -> Failure:

@@ -14,8 +14,10 @@ from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
+from fnplane_agent.runtimes.kubernetes.charts.function import ChartFunction
 from fnplane_agent.runtimes.kubernetes.charts.installer import ChartInstaller
-from fnplane_agent.runtimes.kubernetes.charts.instance import ChartContext, ChartInstance
+from fnplane_agent.runtimes.kubernetes.charts.instance import ChartContext
+from fnplane_agent.runtimes.kubernetes.charts.task import ChartTask
 from fnplane_agent.runtimes.kubernetes.model_cache import ModelCache
 from fnplane_agent.runtimes.kubernetes.nodes.catalog import InstanceTypeCatalog
 from fnplane_agent.runtimes.kubernetes.nodes.discovery import DRA_DRIVER
@@ -25,11 +27,12 @@ from fnplane_agent.runtimes.kubernetes.pods.task import PodTask
 from fnplane_agent.runtimes.kubernetes.prerequisites import ControlPlaneEndpoints, Prerequisites
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan
+from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan, plan_class
 from fnplane_contracts.agents import AgentOffer, Assignment
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
-from fnplane_contracts.workloads import Gpu, Isolation, Launch
+from fnplane_contracts.launches import Launch, TaskLaunch
+from fnplane_contracts.workloads import Gpu, Isolation
 from fnplane_core.clients.ess import EssClient
 from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
 from fnplane_core.clients.reval import RevalClient
@@ -191,9 +194,11 @@ class KubernetesDriver:
         return self._location.attributes | frozenset(self._settings.attributes)
 
     def _new_instance(self, assignment: Assignment, location: ClusterLocation, *, adopted: bool) -> KubernetesInstance:
+        is_task = isinstance(assignment.launch, TaskLaunch)
         if assignment.launch.chart:
-            return ChartInstance(assignment, location, self._cluster, self._charts, adopted=adopted)
-        instance_class = PodTask if assignment.launch.task else PodInstance
+            chart_class = ChartTask if is_task else ChartFunction
+            return chart_class(assignment, location, self._cluster, self._charts, adopted=adopted)
+        instance_class = PodTask if is_task else PodInstance
         return instance_class(assignment, location, self._cluster, adopted=adopted)
 
     def _set_location(self, location: ClusterLocation) -> None:
@@ -253,7 +258,7 @@ class KubernetesDriver:
             raise StartFailed(f"No node of the cluster can run {assignment.instance_type} now.")
         if shape.nodes > 1 and not assignment.launch.chart:
             raise StartFailed(f"{shape.type.name} spans {shape.nodes} nodes, which only a Helm chart can use.")
-        return InstancePlan(
+        return plan_class(assignment.launch)(
             assignment, location, shape, self._attributes, self._settings, self._prerequisites.worker_environment
         )
 

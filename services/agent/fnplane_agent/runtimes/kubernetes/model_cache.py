@@ -15,7 +15,7 @@ from fnplane_agent.runtimes.kubernetes.specs.model_volumes import CACHE_CLAIM, C
 from fnplane_contracts.artifacts import sweep_seconds
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import DomainError, Unavailable
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import repeat
 from fnplane_kube.client import KubernetesClient, Manifest

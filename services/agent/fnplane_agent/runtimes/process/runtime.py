@@ -137,7 +137,7 @@ class ProcessRuntime:
             record = ProcessRecord(
                 assignment=assignment, devices=devices, port=port, supervisor_pid=child.pid, started_at=utc_now()
             )
-            write_atomically(instance_dir / _RECORD_FILE, record.model_dump_json(), durable=launch.task is not None)
+            write_atomically(instance_dir / _RECORD_FILE, record.model_dump_json(), durable=launch.runs_once)
             process = SupervisedProcess(instance_dir, record, child)
             child.stdin.write(marshal.dumps(supervisor_input))
         return process

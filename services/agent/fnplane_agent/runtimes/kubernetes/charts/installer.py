@@ -17,8 +17,8 @@ from fnplane_agent.runtimes.kubernetes.specs import manifests, network
 from fnplane_agent.runtimes.kubernetes.specs.plan import InstancePlan
 from fnplane_agent.runtimes.registries import check_registry
 from fnplane_contracts.agents import AssertionPurpose, Assignment
-from fnplane_contracts.charts import task_values
 from fnplane_contracts.errors import Invalid, NotFound
+from fnplane_contracts.launches import FunctionLaunch
 from fnplane_core.clients.credentials import Credential
 from fnplane_core.clients.reval import RevalClient
 from fnplane_kube.client import KubernetesClient, Manifest
@@ -66,7 +66,7 @@ class ChartInstaller:
         await network.apply_policies(self.kubernetes, namespace.metadata.name, specs)
         if needs_worker_containers(launch):
             await self.kubernetes.apply(support_objects.ca_config_map(namespace, self.prerequisites.authorities))
-        if not launch.task:
+        if isinstance(launch, FunctionLaunch):
             await self.kubernetes.apply(support_objects.worker_network_policy(namespace))
 
     async def install(self, plan: InstancePlan, namespace: Namespace) -> None:
@@ -124,10 +124,10 @@ class ChartInstaller:
         assert launch.chart
         objects = await self.reval(self.secrets.credential(assignment, AssertionPurpose.RENDER)).render(
             launch.chart,
-            port=launch.port,
+            port=plan.chart_port,
             credentials=await self.secrets.encoded_credentials(assignment, launch.chart_secrets_path),
             namespace=namespace.metadata.name,
-            values=task_values(launch.account, launch.version_id, launch.function_name) if launch.task else None,
+            values=plan.chart_values,
             k8s_version=self.prerequisites.version or "",
             api_versions=await self.kubernetes.api_versions(),
         )

@@ -4,6 +4,7 @@ Its namespace is created first and deleted last, and the namespace's annotations
 """
 
 import time
+from abc import abstractmethod
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -22,19 +23,15 @@ from fnplane_agent.runtimes.kubernetes.pods.base import FAILED_GRACE_SECONDS, Ku
 from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog, container_statuses
 from fnplane_agent.runtimes.kubernetes.pods.pod_status import StartBlocker
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
-from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs.plan import grace_seconds
-from fnplane_contracts.agents import AssertionPurpose, Assignment
-from fnplane_contracts.base import iso_duration
+from fnplane_contracts.agents import Assignment
 from fnplane_contracts.errors import DomainError, Invalid, NotFound, Unavailable
-from fnplane_contracts.task_reports import TaskReport
 from fnplane_contracts.workloads import Failure, InstanceState
-from fnplane_core.clients.tasks import TaskWorkerClient
 from fnplane_core.clock import age, utc_now
 from fnplane_kube.client import Manifest
 from fnplane_kube.informer import Informer
 from fnplane_kube.names import WORKLOAD_NAMESPACE, chart_namespace
-from fnplane_kube.objects import Event, Namespace, Pod, Service
+from fnplane_kube.objects import Event, Namespace, Pod
 
 _INSTALLED_ANNOTATION = "fnplane/installed"
 _EMPTIED_ANNOTATION = "fnplane/emptied"
@@ -59,7 +56,7 @@ class ChartContext:
 
 
 class ChartInstance(KubernetesInstance):
-    """A function or task instance that consists of a Helm chart's objects in a namespace of their own."""
+    """The base class of an instance that consists of a Helm chart's objects in a namespace of their own."""
 
     _telemetry: ChartTelemetry
 
@@ -77,7 +74,6 @@ class ChartInstance(KubernetesInstance):
         self._installer = charts.installer
         self._namespace_name = chart_namespace(self._id)
         self._release: ChartRelease | None = None
-        self._unready_since: float | None = None
         self._woken_at = 0.0
         self._has_completed = False
         self._applied_policies: object = None
@@ -144,7 +140,7 @@ class ChartInstance(KubernetesInstance):
                 return
             raise StartFailed(f"The namespace cannot be prepared. {error}") from error
         # A task starts only once the control plane has recorded STARTING, so that no later agent can run it again.
-        if not is_prepared or (self.assignment.launch.task and self.assignment.state is InstanceState.PENDING):
+        if not is_prepared or (self.assignment.launch.runs_once and self.assignment.state is InstanceState.PENDING):
             return
         current = await self._kubernetes.get(Namespace, self._namespace_name)
         if current and _INSTALLED_ANNOTATION not in current.metadata.annotations:  # The informer's copy may be stale.
@@ -161,7 +157,7 @@ class ChartInstance(KubernetesInstance):
         self._release = self._release or await self._installer.load_release(namespace)
         if self._release is None:
             raise StartFailed("The chart's stored objects have been deleted.")
-        pods, is_task = self._charts.pods_in(self._namespace_name), self.assignment.launch.task is not None
+        pods = self._charts.pods_in(self._namespace_name)
         self._telemetry.sync_pods(pods)
         chart_containers = (
             (pod.metadata, it.name)
@@ -173,74 +169,23 @@ class ChartInstance(KubernetesInstance):
             {f"{pod.name}/{container}": self._container_log(pod.uid, container) for pod, container in chart_containers}
         )
         await self._refresh_policies_and_secrets(namespace, pods)
-        by_worker = self._release.by_worker and not is_task
-        objects = [] if by_worker else await self._fetch_objects(self._release)
+        await self._update_state(namespace, self._release, pods)
+
+    @abstractmethod
+    async def _update_state(self, namespace: Namespace, release: ChartRelease, pods: list[Pod]) -> None:
+        """Update the instance's state from the chart's objects and pods."""
+
+    @abstractmethod
+    def _check_startup_timeout(self, namespace: Namespace, reason: str) -> None:
+        """Raise `StartFailed` with `reason` if the instance has taken too long to start."""
+
+    async def _fail_if_broken(self, objects: list[Manifest], pods: list[Pod], scheduling_timeout: timedelta) -> bool:
+        """Fail the instance if one of the chart's objects or pods has failed, and return whether one has."""
         unready = [manifest for manifest in objects if not status.is_ready(manifest)]
         events = await self._fetch_events() if unready or self.report.state is not InstanceState.RUNNING else []
-        if not by_worker and (chart_failure := self._find_failure(objects, unready, pods, events)):
+        if chart_failure := _find_failure(objects, unready, pods, events, scheduling_timeout):
             await self._fail_with_container_log(chart_failure)
-        elif is_task:
-            await self._monitor_task(objects, pods)
-        else:
-            await self._monitor_function(namespace, unready)
-
-    async def _monitor_task(self, objects: list[Manifest], pods: list[Pod]) -> None:
-        if not status.is_finished(objects):
-            self._was_ready |= any(pod.status.phase != "Pending" for pod in pods)
-            self._ensure_state(InstanceState.RUNNING if self._was_ready else InstanceState.STARTING)
-        elif status.has_lost_results((await self._kubernetes.find(Pod, namespace=self._namespace_name))[0]):
-            raise StartFailed("The task's worker ended before it had reported all of its results.")
-        elif self.assignment.launch.uploads and any(pod.status.phase == "Running" for pod in pods):
-            # Helper pods that still run may also hold files. The control plane has them stopped, and waits for their
-            # uploads.
-            credential = self._cluster.secrets.credential(self.assignment, AssertionPurpose.TASK)
-            await TaskWorkerClient(self._cluster.http, credential).report(TaskReport(lingers=True))
-            self._has_completed = True
-        else:
-            await self._end(completed=True)
-
-    async def _monitor_function(self, namespace: Namespace, unready: list[Manifest]) -> None:
-        """Update a function's state from the readiness of its objects and of its worker pod.
-
-        The worker pod takes calls at once, so it is created only when all else is ready. An evicted one is recreated.
-        """
-        pod, awaited = await self._get_worker_pod(), [status.display_name(manifest) for manifest in unready]
-        if pod is None and not awaited:
-            awaited = await self._create_worker(namespace)
-        elif pod and not pod.metadata.deletion_timestamp:
-            if pod_failure := pod_status.find_failure(pod, self._blocker, utc_now(), self._cluster.scheduling_timeout):
-                await self._fail_with_log(pod_failure, "")
-                return
-            if sidecar_config := SidecarConfig.from_annotation(pod):
-                await self._update_sidecar_config(
-                    pod, SidecarConfig.for_instance(self.assignment, self._location).changed(host=sidecar_config.host)
-                )
-        elif pod:
-            await self._force_delete_if_stranded(pod)
-        self._unready_since = (self._unready_since or time.monotonic()) if awaited else None
-        timeout = self._charts.settings.unhealthy_timeout
-        if awaited and not self._was_ready:
-            self._check_startup_timeout(namespace, f"{', '.join(awaited)} did not become ready")
-        elif self._unready_since and time.monotonic() - self._unready_since > timeout.total_seconds():
-            raise StartFailed(f"{', '.join(awaited)} stayed unready for {iso_duration(timeout)}.")
-        self._set_readiness(pod is not None and pod.status.is_ready and not awaited)
-
-    async def _create_worker(self, namespace: Namespace) -> list[str]:
-        """Create the worker pod and return an empty list, or return the name of the Service that is still missing."""
-        assert self.assignment.launch.chart
-        name = self.assignment.launch.chart.service_name or ""
-        if (service := await self._kubernetes.get(Service, name, self._namespace_name)) is None:
-            return [f"Service {name}"]
-        host = (
-            f"{name}.{self._namespace_name}.svc" if service.spec.cluster_ip in ("", "None") else service.spec.cluster_ip
-        )
-        sidecar_config = SidecarConfig.for_instance(self.assignment, self._location).changed(host=host)
-        try:
-            plan = self._cluster.plan(self.assignment, self._location)
-            await self._kubernetes.apply(support_objects.worker_pod(plan, namespace, sidecar_config))
-        except Invalid as error:
-            raise StartFailed(f"The worker's pod cannot be created. {error}") from error
-        return []
+        return chart_failure is not None
 
     async def _tear_down(self, namespace: Namespace) -> None:
         """Take the next step of deleting the instance: first the worker pod, then the namespace and its pods.
@@ -310,21 +255,6 @@ class ChartInstance(KubernetesInstance):
             self._forward_event(event.changed(message=f"{event.involved_object.name}: {event.message}"))
         return events
 
-    def _find_failure(
-        self, objects: list[Manifest], unready: list[Manifest], pods: list[Pod], events: list[Event]
-    ) -> ChartFailure | None:
-        blockers: dict[str, StartBlocker | None] = {}
-        for event in events:
-            blockers[event.involved_object.name] = pod_status.update_blocker(
-                blockers.get(event.involved_object.name), event
-            )
-        now, timeout = utc_now(), timedelta.max if self.assignment.launch.task else self._cluster.scheduling_timeout
-        return (
-            status.find_object_failure(objects, pods)
-            or status.find_pod_failure(pods, blockers, now, timeout)
-            or status.find_creation_failure(events, unready, now)
-        )
-
     async def _fail_with_container_log(self, chart_failure: ChartFailure) -> None:
         await self._fail_with_log(
             chart_failure.failure,
@@ -338,8 +268,18 @@ class ChartInstance(KubernetesInstance):
         cached = (pod for pod in self._charts.pods_in(WORKLOAD_NAMESPACE) if pod.metadata.name == self._id)
         return next(cached, None) or await self._kubernetes.get(Pod, self._id, WORKLOAD_NAMESPACE)
 
-    def _check_startup_timeout(self, namespace: Namespace, reason: str) -> None:
-        launch = self.assignment.launch
-        if not launch.task and age(namespace.metadata.creation_timestamp) > launch.startup_timeout:
-            timeout = iso_duration(launch.startup_timeout)
-            raise StartFailed(f"The chart has missed its startupTimeout of {timeout}: {reason}.")
+
+def _find_failure(
+    objects: list[Manifest], unready: list[Manifest], pods: list[Pod], events: list[Event], timeout: timedelta
+) -> ChartFailure | None:
+    """Return the first failure among a chart's objects and pods. `timeout` is how long a pod may stay unscheduled."""
+    blockers: dict[str, StartBlocker | None] = {}
+    for event in events:
+        name = event.involved_object.name
+        blockers[name] = pod_status.update_blocker(blockers.get(name), event)
+    now = utc_now()
+    return (
+        status.find_object_failure(objects, pods)
+        or status.find_pod_failure(pods, blockers, now, timeout)
+        or status.find_creation_failure(events, unready, now)
+    )

@@ -22,9 +22,10 @@ from fnplane_agent.runtimes.kubernetes.specs.plan import (
     REQUIRED_AFFINITY,
     VISIBLE_DEVICES,
     InstancePlan,
+    TaskPlan,
     grace_seconds,
 )
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch, TaskLaunch
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import env_entries
 from fnplane_kube.names import chart_namespace
@@ -72,7 +73,7 @@ def rewrite_objects(plan: InstancePlan, rendered: Sequence[Manifest], pull_secre
 
 def needs_worker_containers(launch: Launch) -> bool:
     """Return whether the chart's pods get fnplane's own containers, which connect to the control plane."""
-    return bool(launch.task or launch.artifacts)
+    return isinstance(launch, TaskLaunch) or bool(launch.artifacts)
 
 
 def _without_reserved_keys(values: Manifest) -> Manifest:
@@ -197,7 +198,7 @@ def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
     """Return the volumes to add to every pod, and their mounts to add to every container."""
     volumes: list[Manifest] = [{"name": SECRETS_NAME, "secret": {"secretName": SECRETS_NAME}}]
     mounts: list[Manifest] = [{"name": SECRETS_NAME, "mountPath": str(contract.SECRETS_DIR), "readOnly": True}]
-    if plan.launch.task:
+    if isinstance(plan, TaskPlan):
         volumes.append({"name": _RESULTS_MOUNT["name"], "emptyDir": {}})
         mounts.append(_RESULTS_MOUNT)
     return volumes, mounts
@@ -214,7 +215,7 @@ def _add_worker_containers(plan: InstancePlan, pod: PodTemplate) -> None:
     pod.spec.pop("serviceAccount", None)
     pod.spec["serviceAccountName"] = "default"  # The control plane accepts only this account's token.
     # A native sidecar starts first and stops last, so it has the grace period to upload what is left.
-    if plan.launch.task:
+    if isinstance(plan, TaskPlan):
         probe = {
             "httpGet": {"path": "/ready", "port": sidecar_config.worker_port},
             "periodSeconds": 1,

@@ -9,6 +9,7 @@ from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans, TaskTelemetry
 from fnplane_contracts.agents import Assignment
+from fnplane_contracts.launches import TaskLaunch
 from fnplane_contracts.telemetries import Signal
 from fnplane_core.clock import utc_now
 from fnplane_core.loops import task_group
@@ -48,7 +49,7 @@ class ChartTelemetry:
             if started := (log := self._container_log(*key)).started_state:
                 if Signal.LOGS in telemetries.ids:
                     self._start_exporter(key, log.for_export(), None)
-                if self._assignment.launch.task and self._task_telemetry is None:
+                if isinstance(self._assignment.launch, TaskLaunch) and self._task_telemetry is None:
                     self._task_telemetry = TaskTelemetry(self._assignment, started.started_at or utc_now())
                     self._start_exporter(_TASK_KEY, None, self._task_telemetry.source)
         for key in self._exporters.keys() - present - {_TASK_KEY}:

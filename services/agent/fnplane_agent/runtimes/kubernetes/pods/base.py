@@ -176,8 +176,8 @@ class KubernetesInstance(Instance):
         )
 
     async def _update_sidecar_config(self, pod: Pod, config: SidecarConfig) -> None:
-        encoded = config.model_dump_json()
-        if pod.metadata.annotations.get(CONFIG_ANNOTATION) != encoded:
+        if SidecarConfig.from_annotation(pod) != config:
+            encoded = config.model_dump_json()
             with suppress(NotFound):
                 await self._kubernetes.patch(pod, {"metadata": {"annotations": {CONFIG_ANNOTATION: encoded}}})
 

@@ -11,8 +11,8 @@ from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
 from fnplane_agent.runtimes.kubernetes.pods.telemetry import PodTelemetry
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs import manifests
-from fnplane_agent.runtimes.kubernetes.specs.manifests import FUNCTION_CONTAINER, SCHEDULING_GATE
-from fnplane_agent.runtimes.kubernetes.specs.plan import grace_seconds
+from fnplane_agent.runtimes.kubernetes.specs.manifests import SCHEDULING_GATE
+from fnplane_agent.runtimes.kubernetes.specs.plan import FUNCTION_CONTAINER, grace_seconds
 from fnplane_agent.runtimes.registries import check_registry
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.errors import DomainError, Unavailable

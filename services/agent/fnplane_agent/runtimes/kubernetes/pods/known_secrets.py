@@ -17,6 +17,7 @@ from fnplane_agent.runtimes.kubernetes.specs import manifests
 from fnplane_agent.runtimes.kubernetes.specs.plan import object_metadata
 from fnplane_contracts.agents import Assignment
 from fnplane_contracts.errors import DomainError, NotFound, Unavailable
+from fnplane_contracts.launches import TaskLaunch
 from fnplane_core.loops import retry_while_unavailable
 from fnplane_kube.client import KubernetesClient
 from fnplane_kube.names import WORKLOAD_NAMESPACE
@@ -84,7 +85,8 @@ class KnownSecrets:
         Nothing announces a change to a task's telemetry credentials, so those are polled.
         """
         launch = self._assignment().launch
-        is_stale = bool(launch.task and launch.telemetries) and time.monotonic() > self._tried_at + _RECHECK_SECONDS
+        is_polled = isinstance(launch, TaskLaunch) and bool(launch.telemetries)
+        is_stale = is_polled and time.monotonic() > self._tried_at + _RECHECK_SECONDS
         return not self._is_deleted and (is_stale or not self.is_complete)
 
     async def _fetch(self) -> None:

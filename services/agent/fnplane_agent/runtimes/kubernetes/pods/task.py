@@ -6,7 +6,7 @@ from functools import partial
 from fnplane_agent.runtimes.kubernetes.pods import pod_status
 from fnplane_agent.runtimes.kubernetes.pods.instance import PodInstance
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
-from fnplane_agent.runtimes.kubernetes.specs.manifests import TASK_CONTAINER
+from fnplane_agent.runtimes.kubernetes.specs.plan import TASK_CONTAINER
 from fnplane_agent.runtimes.kubernetes.specs.worker import SIDECAR_CONTAINER
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.clock import utc_now

@@ -9,6 +9,7 @@ from fnplane_agent.runtimes.kubernetes.pods.container_log import ContainerLog
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import TaskTelemetry
 from fnplane_contracts.agents import Assignment
+from fnplane_contracts.launches import TaskLaunch
 from fnplane_core.clock import utc_now
 
 
@@ -26,7 +27,7 @@ class PodTelemetry:
     def check_started(self) -> None:
         """Begin exporting if the container has started."""
         if not self._started.is_set() and (state := self._log.started_state):
-            if self._assignment.launch.task:
+            if isinstance(self._assignment.launch, TaskLaunch):
                 self._task_telemetry = TaskTelemetry(self._assignment, state.started_at or utc_now())
             self._started.set()
 

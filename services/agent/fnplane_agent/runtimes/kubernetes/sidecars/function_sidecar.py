@@ -73,8 +73,7 @@ class FunctionSidecar:
     """Takes calls for one function, checks its health, and serves the pod's probe, preStop hook and metrics."""
 
     def __init__(self, config: SidecarConfig, bus: Bus, secrets: SecretSource, settings: WorkerSettings) -> None:
-        launch = config.assignment.launch
-        assert launch.health
+        launch = config.assignment.launch.as_function()
         endpoint = _PodEndpoint(launch.port, launch.health.port, config.host)
         endpoint.output_dir.mkdir(exist_ok=True)
         location = ClusterLocation(config.backend, config.region)

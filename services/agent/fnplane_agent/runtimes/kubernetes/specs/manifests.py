@@ -5,7 +5,6 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 
-from fnplane_agent.instances import identity
 from fnplane_agent.instances.secrets import RegistryCredentials
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
@@ -18,7 +17,7 @@ from fnplane_kube.manifests import env_entries, escape_expansion, restricted_sec
 from fnplane_kube.names import MANAGED
 from fnplane_kube.objects import Namespace, Pod
 
-FUNCTION_CONTAINER, TASK_CONTAINER, SECRETS_INIT_CONTAINER = "inference", "task", "secrets"
+SECRETS_INIT_CONTAINER = "secrets"
 SCHEDULING_GATE = {"name": "fnplane/belongings"}
 
 
@@ -44,7 +43,7 @@ def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence
         "imagePullSecrets": [{"name": name} for name in pull_secrets],
         "runtimeClassName": plan.runtime_class,
         "affinity": plan.affinity,
-        "schedulingGates": [SCHEDULING_GATE] if credentials or plan.uses_dra or launch.task else [],
+        "schedulingGates": [SCHEDULING_GATE] if credentials or plan.uses_dra or launch.runs_once else [],
         "resourceClaims": [{"name": "gpus", "resourceClaimName": instance_id}] if plan.uses_dra else [],
         "initContainers": [worker.container(plan, SECRETS_INIT_CONTAINER, shared_mounts, "--secrets-only")]
         if has_secrets
@@ -65,7 +64,7 @@ def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence
         ],
     }
     fetcher = worker.container(plan, MODELS_INIT_CONTAINER, [])
-    spec = with_models(spec, launch, fetcher, (FUNCTION_CONTAINER, TASK_CONTAINER), plan.settings.pods.model_cache)
+    spec = with_models(spec, launch, fetcher, (plan.container_name,), plan.settings.pods.model_cache)
     meta = object_metadata(
         instance_id,
         labels=MANAGED | plan.labels,
@@ -111,27 +110,22 @@ def secret(meta: Manifest, files: Mapping[str, bytes]) -> Manifest:
 
 
 def _outputs_mount(plan: InstancePlan) -> Manifest:
-    return {
-        "name": "outputs",
-        "mountPath": identity.TASK_RESULTS_DIR if plan.launch.task else str(contract.OUTPUTS_DIR),
-    }
+    return {"name": "outputs", "mountPath": plan.outputs_dir}
 
 
 def _main_container(plan: InstancePlan, sidecar_config: SidecarConfig) -> Manifest:
     devices, extras = plan.shape.node_devices[0], plan.shape.extras
     gpu_request = {devices.resource: str(plan.assignment.gpu_count)} if devices.resource and not plan.uses_dra else {}
     amounts = plan.shape.resources | extras.resources | gpu_request
-    wait_for_drain = {"preStop": {"httpGet": {"path": "/drained", "port": sidecar_config.worker_port}}}
     return {
-        "name": TASK_CONTAINER if plan.launch.task else FUNCTION_CONTAINER,
+        "name": plan.container_name,
         "image": plan.launch.image,
         "imagePullPolicy": plan.settings.pods.image_pull_policy,
         "args": [escape_expansion(word) for word in shlex.split(plan.launch.args)],
         "env": env_entries(plan.environment(has_gpus=bool(gpu_request))),
         "resources": {"requests": amounts, "limits": amounts, "claims": [{"name": "gpus"}] * plan.uses_dra},
         "securityContext": restricted_security_context("NET_BIND_SERVICE", *extras.capabilities),
-        # This hook delays the function's SIGTERM until its calls have finished, even in an eviction.
-        "lifecycle": None if plan.launch.task else wait_for_drain,
+        "lifecycle": plan.lifecycle(sidecar_config.worker_port),
         "volumeMounts": [
             _outputs_mount(plan),
             {"name": "secrets", "mountPath": str(contract.SECRETS_DIR), "readOnly": True},

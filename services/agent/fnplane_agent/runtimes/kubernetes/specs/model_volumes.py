@@ -5,7 +5,7 @@ from pathlib import Path
 
 from fnplane_agent.artifacts.cache import mount_paths
 from fnplane_agent.artifacts.paths import CONTAINER_MOUNT_ROOT, directory_variables
-from fnplane_contracts.workloads import Launch
+from fnplane_contracts.launches import Launch
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import env_entries
 from fnplane_kube.options import ModelCacheOptions

@@ -2,10 +2,11 @@
 
 import hashlib
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, ClassVar
 
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
@@ -13,8 +14,11 @@ from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.kubernetes.nodes.catalog import ACCOUNT_LABEL, GPU_TOLERATION, InstanceShape
 from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
+from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_contracts.agents import Assignment
-from fnplane_contracts.workloads import Isolation, Launch
+from fnplane_contracts.charts import Values, task_values
+from fnplane_contracts.launches import FunctionLaunch, Launch, TaskLaunch
+from fnplane_contracts.workloads import Isolation
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import as_manifest, lost_node_tolerations
 from fnplane_kube.names import INSTANCE_LABEL, MANAGED, WORKLOAD_NAMESPACE
@@ -23,6 +27,7 @@ _HOSTNAME_LABEL = "kubernetes.io/hostname"
 _NODE_LOST_SECONDS = 60
 _EXIT_SECONDS = 2
 
+FUNCTION_CONTAINER, TASK_CONTAINER = "inference", "task"
 KAI_QUEUE = "default-queue"
 VISIBLE_DEVICES = "NVIDIA_VISIBLE_DEVICES"
 """The variable that the device plugin sets to a container's GPUs.
@@ -49,8 +54,13 @@ def object_metadata(name: str, **fields: Any) -> Manifest:
 
 
 @dataclass(frozen=True)
-class InstancePlan:
-    """The inputs from which the Kubernetes objects of one instance are built."""
+class InstancePlan(ABC):
+    """The inputs from which the Kubernetes objects of one instance are built. `plan_class` picks the subclass."""
+
+    container_name: ClassVar[str]
+    """The name of the container that runs the user's image."""
+    outputs_dir: ClassVar[str]
+    """The directory in which that container writes files for the sidecar."""
 
     assignment: Assignment
     location: ClusterLocation
@@ -76,22 +86,15 @@ class InstancePlan:
 
     @property
     def labels(self) -> dict[str, str]:
-        launch = self.launch
-        function_ids = {"function-id": str(launch.function_id), "function-version-id": str(launch.version_id)}
-        ids = ({"task-id": str(launch.version_id)} if launch.task else function_ids) | {
-            ACCOUNT_LABEL: self.account_label
-        }
+        ids = {name.replace("_", "-"): id for name, id in self.launch.ids.items()} | {ACCOUNT_LABEL: self.account_label}
         instance_id = self.assignment.instance_id
         instance_labels = {
             INSTANCE_LABEL: instance_id,
             "icms-request-id": instance_id,
             "gpu-name": self.assignment.gpu.strip("-_"),
         }
-        options = self.settings.pods
-        if options.kai_scheduler:
+        if self.settings.pods.kai_scheduler:
             instance_labels["kai.scheduler/queue"] = KAI_QUEUE
-        if not launch.task and not {"*", launch.function_id}.isdisjoint(options.gpu_profiling.function_ids):
-            instance_labels["nvidia-nsight-profile"] = "enabled"
         return instance_labels | ids | {name.upper().replace("-", "_"): value for name, value in ids.items()}
 
     @property
@@ -136,18 +139,25 @@ class InstancePlan:
         return [
             *(as_manifest(toleration) for toleration in (GPU_TOLERATION, *self.settings.pods.tolerations)),
             {"key": ACCOUNT_LABEL, "value": self.account_label, "effect": "NoExecute"},
-            *([] if self.launch.task else lost_node_tolerations(_NODE_LOST_SECONDS)),  # A task cannot be rescheduled.
         ]
 
     @property
     def annotations(self) -> dict[str, str]:
-        options, annotations = self.settings.pods, dict(self.shape.extras.annotations)
-        if options.checkpoints and not self.launch.task:
-            checkpoint = options.restore_from.get(self.launch.version_id)
-            annotations |= (
-                {"nvsnap.io/restore-from": checkpoint} if checkpoint else {"nvsnap.io/checkpoint-on-warm": "true"}
-            )
-        return annotations
+        return dict(self.shape.extras.annotations)
+
+    @abstractmethod
+    def lifecycle(self, worker_port: int) -> Manifest | None:
+        """Return the lifecycle hooks of the user's container, given the port of its sidecar."""
+
+    @property
+    @abstractmethod
+    def chart_values(self) -> Values | None:
+        """The Helm values that fnplane sets in a chart, over the user's."""
+
+    @property
+    @abstractmethod
+    def chart_port(self) -> int:
+        """The port that a chart's Service must expose, or 0 if it needs no Service."""
 
     @property
     def scheduler(self) -> Manifest:
@@ -179,6 +189,70 @@ class InstancePlan:
                     return {"name": f"named-{name}", "persistentVolumeClaim": {"claimName": volume.claim}}
                 return {"name": f"named-{name}", "hostPath": {"path": volume.host_path, "type": "Directory"}}
         raise StartFailed(f"The cluster has no volume {name} that this account may mount.")
+
+
+class FunctionPlan(InstancePlan):
+    """The plan of a function's instance, which drains its calls before it stops, and may be checkpointed."""
+
+    container_name = FUNCTION_CONTAINER
+    outputs_dir = str(contract.OUTPUTS_DIR)
+
+    @property
+    def launch(self) -> FunctionLaunch:
+        return self.assignment.launch.as_function()
+
+    @property
+    def labels(self) -> dict[str, str]:
+        is_profiled = not {"*", self.launch.function_id}.isdisjoint(self.settings.pods.gpu_profiling.function_ids)
+        return super().labels | ({"nvidia-nsight-profile": "enabled"} if is_profiled else {})
+
+    @property
+    def tolerations(self) -> list[Manifest]:
+        """The common tolerations, and those that evict the pod soon after its node is lost, so that it is replaced."""
+        return [*super().tolerations, *lost_node_tolerations(_NODE_LOST_SECONDS)]
+
+    @property
+    def annotations(self) -> dict[str, str]:
+        if not self.settings.pods.checkpoints:
+            return super().annotations
+        if checkpoint := self.settings.pods.restore_from.get(self.launch.id):
+            return super().annotations | {"nvsnap.io/restore-from": checkpoint}
+        return super().annotations | {"nvsnap.io/checkpoint-on-warm": "true"}
+
+    def lifecycle(self, worker_port: int) -> Manifest:
+        """Return the hook that delays the function's SIGTERM until its calls have finished, even in an eviction."""
+        return {"preStop": {"httpGet": {"path": "/drained", "port": worker_port}}}
+
+    @property
+    def chart_values(self) -> None:
+        return None
+
+    @property
+    def chart_port(self) -> int:
+        return self.launch.port
+
+
+class TaskPlan(InstancePlan):
+    """The plan of a task's instance, which writes results, and is never rescheduled."""
+
+    container_name = TASK_CONTAINER
+    outputs_dir = identity.TASK_RESULTS_DIR
+
+    def lifecycle(self, worker_port: int) -> None:
+        return None
+
+    @property
+    def chart_values(self) -> Values:
+        return task_values(self.launch.account, self.launch.id, self.launch.name)
+
+    @property
+    def chart_port(self) -> int:
+        return 0
+
+
+def plan_class(launch: Launch) -> type[FunctionPlan | TaskPlan]:
+    """Return the kind of plan for a launch."""
+    return TaskPlan if isinstance(launch, TaskLaunch) else FunctionPlan
 
 
 def _label_requirement(label: str, value: str | None) -> Manifest:
