@@ -1,6 +1,5 @@
 """An HTTP client for the URLs that tenants supply, which connects only where the egress guard allows."""
 
-import asyncio
 import ssl
 from contextlib import suppress
 from functools import cache
@@ -51,34 +50,8 @@ class _GuardedBackend(httpcore.AsyncNetworkBackend):
         network = httpcore.AnyIOBackend()
         for address in others:
             with suppress(httpcore.ConnectError, httpcore.ConnectTimeout):
-                return _CancelSafeStream(await network.connect_tcp(address, port, *args, **options))
-        return _CancelSafeStream(await network.connect_tcp(last, port, *args, **options))
-
-
-class _CancelSafeStream(httpcore.AsyncNetworkStream):
-    """A stream that closes its socket if cancelled during the TLS handshake. httpcore's own leaks the socket."""
-
-    def __init__(self, plain: httpcore.AsyncNetworkStream) -> None:
-        self._plain = plain
-
-    async def start_tls(self, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        try:
-            return await self._plain.start_tls(*args, **options)
-        except asyncio.CancelledError:
-            await self.aclose()
-            raise
-
-    async def read(self, *args: Any, **options: Any) -> bytes:
-        return await self._plain.read(*args, **options)
-
-    async def write(self, *args: Any, **options: Any) -> None:
-        await self._plain.write(*args, **options)
-
-    async def aclose(self) -> None:
-        await self._plain.aclose()
-
-    def get_extra_info(self, info: str) -> Any:
-        return self._plain.get_extra_info(info)
+                return await network.connect_tcp(address, port, *args, **options)
+        return await network.connect_tcp(last, port, *args, **options)
 
 
 @cache
