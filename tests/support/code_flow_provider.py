@@ -27,6 +27,7 @@ class CodeFlowProvider(IdentityProvider):
 
     def grant(self, form):
         """Return the tokens for a request to the token endpoint. Raise `KeyError` if the grant is invalid."""
+        claims = self.claims
         if form["grant_type"] == "refresh_token":
             if form["refresh_token"] not in self.refresh_tokens:
                 raise KeyError
@@ -35,9 +36,10 @@ class CodeFlowProvider(IdentityProvider):
             auth_request = self.codes.pop(form["code"])
             if (auth_request["code_challenge"], auth_request["redirect_uri"]) != (challenge, form["redirect_uri"]):
                 raise KeyError
+            claims = {"nonce": auth_request["nonce"]} | claims
         self.refresh_tokens.add(refresh_token := secrets.token_urlsafe())
         self.expires = time.time() + self.lifetime
-        id_token = self.token(exp=self.expires, **self.claims)
+        id_token = self.token(exp=self.expires, **claims)
         return {"access_token": secrets.token_urlsafe(), "id_token": id_token, "refresh_token": refresh_token}
 
 

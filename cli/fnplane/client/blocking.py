@@ -14,7 +14,8 @@ import httpx2 as httpx
 from fnplane.client.asynchronous import ApiMethods, ClientOptions
 from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
-from fnplane.client.session import ApiSession, http_options
+from fnplane.client.http import http_options
+from fnplane.client.session import ApiSession
 
 P = ParamSpec("P")
 T = TypeVar("T")

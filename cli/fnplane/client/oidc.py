@@ -1,11 +1,12 @@
 """Logs in at an OpenID provider with the device flow (RFC 8628), and refreshes the resulting token."""
 
 import time
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 
 import httpx2 as httpx
 import msgspec
+from authlib.integrations.httpx_client import OAuth2Client, OAuthError
 from msgspec import Struct
 from msgspec.structs import replace
 
@@ -13,20 +14,15 @@ from fnplane.client import contexts
 from fnplane.client.config import require_tls
 from fnplane.client.contexts import Context, TokenRenewal
 from fnplane.client.errors import Invalid, Unauthenticated, Unavailable
-from fnplane.client.session import http_options, translate_http_errors
+from fnplane.client.http import http_options, translate_http_errors
+from fnplane_contracts.oidc import ConfigurationError, ProviderConfiguration, UntrustedConfiguration, configuration_url
 
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
+_DEVICE_ENDPOINTS = ("device_authorization_endpoint", "token_endpoint")
+_TIMEOUT_SECONDS = 30
 _SLOW_DOWN_SECONDS = 5
 _REFRESH_AT_FRACTION = 0.8
 """The fraction of a token's lifetime after which it is refreshed."""
-
-T = TypeVar("T")
-
-
-class _ProviderMetadata(Struct):
-    issuer: str
-    token_endpoint: str = ""
-    device_authorization_endpoint: str = ""
 
 
 class DeviceAuthorization(Struct):
@@ -47,13 +43,12 @@ class _TokenResponse(Struct):
     expires_in: float = 300
 
 
-class _ErrorResponse(Struct):
-    error: str
-    error_description: str | None = None
-
-
 class _ProviderError(Unauthenticated):
-    code = ""
+    """An OAuth error response from the provider. `code` is its `error` field, such as `slow_down`."""
+
+    def __init__(self, error: OAuthError) -> None:
+        super().__init__(f"The provider says: {str(error.description or error.error).rstrip('.')}.")
+        self.code = error.error
 
 
 def log_in(
@@ -68,20 +63,23 @@ def log_in(
     `request` holds `client_id`, `scope` and any other parameter that the provider needs. `show_code` is called once, to
     tell the user which code to confirm.
     """
-    metadata = _provider_request(context, f"{issuer.rstrip('/')}/.well-known/openid-configuration", _ProviderMetadata)
-    if metadata.issuer.rstrip("/") != issuer.rstrip("/"):
-        raise Invalid(f"The OpenID configuration of {issuer} names another issuer.")
-    if not (metadata.device_authorization_endpoint and metadata.token_endpoint):
-        raise Invalid(f"{issuer} does not offer the device flow. Log in with a token.")
-    authorization = _provider_request(context, metadata.device_authorization_endpoint, DeviceAuthorization, request)
+    client_id = request["client_id"]
+    device_endpoint, token_endpoint = _discover_endpoints(context, issuer)
+    with _oauth_client(context, device_endpoint, client_id) as oauth:
+        # Authlib has no method for this request, but its response and errors have the form of a token response.
+        response = oauth.request("POST", device_endpoint, data=request, withhold_token=True)
+        authorization = msgspec.convert(oauth.parse_response_token(response), DeviceAuthorization, strict=False)
     show_code(authorization)
-    renewal = TokenRenewal(metadata.token_endpoint, request["client_id"], "", 0, use_id_token)
-    form = {"grant_type": _DEVICE_GRANT, "device_code": authorization.device_code, "client_id": renewal.client_id}
+    renewal = TokenRenewal(token_endpoint, client_id, "", 0, use_id_token)
     deadline, interval = time.monotonic() + authorization.expires_in, authorization.interval
     while time.monotonic() < deadline:
         time.sleep(interval)
         try:
-            return _with_tokens(context, renewal, _provider_request(context, renewal.endpoint, _TokenResponse, form))
+            with _oauth_client(context, token_endpoint, client_id) as oauth:
+                granted = oauth.fetch_token(
+                    token_endpoint, grant_type=_DEVICE_GRANT, device_code=authorization.device_code
+                )
+                return _with_tokens(context, renewal, granted)
         except _ProviderError as error:
             if error.code not in ("authorization_pending", "slow_down"):
                 raise
@@ -99,18 +97,36 @@ def refresh_context(name: str, context: Context) -> Context:
         if latest.server != context.server:
             raise Unauthenticated(f"The context {name} now points to another control plane.")
         if (renewal := latest.renewal) and renewal.due_at < time.time():
-            form = {"grant_type": "refresh_token", "refresh_token": renewal.refresh_token}
             try:
-                tokens = _provider_request(
-                    latest, renewal.endpoint, _TokenResponse, form | {"client_id": renewal.client_id}
-                )
+                with _oauth_client(latest, renewal.endpoint, renewal.client_id) as oauth:
+                    granted = oauth.refresh_token(renewal.endpoint, renewal.refresh_token)
+                    latest = saved.contexts[name] = _with_tokens(latest, renewal, granted)
             except _ProviderError as error:
                 raise Unauthenticated(f"The login has ended. {error} Run `fnplane login` again.") from None
-            latest = saved.contexts[name] = _with_tokens(latest, renewal, tokens)
     return replace(context, token=latest.token, renewal=latest.renewal)
 
 
-def _with_tokens(context: Context, renewal: TokenRenewal, tokens: _TokenResponse) -> Context:
+def _discover_endpoints(context: Context, issuer: str) -> list[str]:
+    """Return the issuer's device authorization endpoint and token endpoint."""
+    url = configuration_url(issuer)
+    with _oauth_client(context, url) as oauth:
+        content = oauth.request("GET", url, withhold_token=True).raise_for_status().content
+        try:
+            configuration = ProviderConfiguration.parse(content, issuer, ignore_trailing_slash=True)
+        except UntrustedConfiguration:
+            raise Invalid(f"The OpenID configuration of {issuer} names another issuer.") from None
+    if not configuration.has(*_DEVICE_ENDPOINTS):
+        raise Invalid(f"{issuer} does not offer the device flow. Log in with a token.")
+    try:
+        return [configuration.endpoint(name, allow_plaintext=context.allow_plaintext) for name in _DEVICE_ENDPOINTS]
+    except ConfigurationError as error:
+        advice = " Use https, or --allow-plaintext." if isinstance(error, UntrustedConfiguration) else ""
+        raise Invalid(f"{issuer} cannot be used: {error}.{advice}") from None
+
+
+def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, object]) -> Context:
+    """Return `context` with the token that the provider granted, and with the means to refresh it."""
+    tokens = msgspec.convert(granted, _TokenResponse, strict=False)
     if not (token := tokens.id_token if renewal.use_id_token else tokens.access_token):
         raise Unauthenticated("The provider gave no ID token. Its scopes must include openid.")
     due_at = time.time() + tokens.expires_in * _REFRESH_AT_FRACTION
@@ -118,7 +134,12 @@ def _with_tokens(context: Context, renewal: TokenRenewal, tokens: _TokenResponse
     return replace(context, token=token, bootstrap_secret=None, renewal=renewal if renewal.refresh_token else None)
 
 
-def _provider_request(context: Context, url: str, response_type: type[T], form: Mapping[str, Any] | None = None) -> T:
+@contextmanager
+def _oauth_client(context: Context, url: str, client_id: str | None = None) -> Iterator[OAuth2Client]:
+    """Yield an OAuth client for one of the provider's URLs, and convert failures in the block to the client's errors.
+
+    Each URL gets its own client, because the trusted authorities and the use of a proxy depend on the URL.
+    """
     if not url.startswith(("http://", "https://")):
         raise Invalid(f"The provider's address {url!r} must start with https://.")
     require_tls(url, context.allow_plaintext)
@@ -126,17 +147,14 @@ def _provider_request(context: Context, url: str, response_type: type[T], form: 
     options["verify"].load_default_certs()  # The control plane's own CA seldom signs the provider's certificate.
     with (
         translate_http_errors(url),
-        httpx.Client(timeout=30, headers={"accept": "application/json"}, **options) as http,
+        OAuth2Client(client_id, timeout=_TIMEOUT_SECONDS, headers={"accept": "application/json"}, **options) as oauth,
     ):
-        response = http.request("POST" if form else "GET", url, data=form)
-    try:
-        if response.is_success:
-            return msgspec.json.decode(response.content, type=response_type, strict=False)
-        error_response = msgspec.json.decode(response.content, type=_ErrorResponse)
-    except msgspec.DecodeError:
-        raise Unavailable(f"{url} answered {response.status_code}, and not as an OpenID provider would.") from None
-    error = _ProviderError(
-        f"The provider says: {(error_response.error_description or error_response.error).rstrip('.')}."
-    )
-    error.code = error_response.error
-    raise error
+        try:
+            yield oauth
+        except OAuthError as error:
+            raise _ProviderError(error) from None
+        except httpx.HTTPStatusError as error:
+            status = error.response.status_code
+            raise Unavailable(f"{url} answered {status}, and not as an OpenID provider would.") from None
+        except (msgspec.ValidationError, ValueError, TypeError):  # Not chained, as the text could reveal a token.
+            raise Unavailable(f"{url} did not answer as an OpenID provider would.") from None

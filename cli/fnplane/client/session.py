@@ -1,11 +1,9 @@
 """The client's HTTP session with a control plane. It adds the credential, and converts failures to errors."""
 
 import json
-import ssl
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import asynccontextmanager, contextmanager, suppress
-from http.cookiejar import CookieJar, DefaultCookiePolicy
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +11,7 @@ import httpx2 as httpx
 
 from fnplane.client import errors
 from fnplane.client.contexts import Context
-from fnplane_contracts.hosts import is_loopback
+from fnplane.client.http import discarding_cookie_jar, http_options, translate_http_errors
 
 CONNECT_TIMEOUT_SECONDS = 10
 _RESPONSE_TIMEOUT_SECONDS = 90
@@ -31,49 +29,6 @@ _ERRORS_BY_STATUS: dict[int, type[errors.Error]] = {
     503: errors.Unavailable,
     504: errors.TimedOut,
 }
-
-
-def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
-    """Return the options for an httpx client. Proxy variables apply, except to a server on this machine."""
-    trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets the CA file hold the server's own certificate.
-    try:
-        if ca_file:
-            trust.load_verify_locations(ca_file)
-        elif url.startswith("https:"):  # Skipped for HTTP, as loading them takes longer than a call.
-            trust.load_default_certs()
-    except OSError as error:
-        raise errors.Invalid(f"The CA file {ca_file} cannot be used: {error.strerror}.") from None
-    limits = httpx.Limits(max_connections=None, max_keepalive_connections=32)
-    return {
-        "verify": trust,
-        "trust_env": not is_loopback(httpx.URL(url).host),
-        "limits": limits,
-        "cookies": _discarding_cookie_jar(),
-    }
-
-
-def _discarding_cookie_jar() -> CookieJar:
-    """Return a cookie jar that stores nothing.
-
-    All functions share the control plane's host, so one function's cookies would otherwise be sent to the others.
-    """
-    return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
-
-
-@contextmanager
-def translate_http_errors(server: str) -> Iterator[None]:
-    """Convert httpx exceptions in the block to the client's errors."""
-    try:
-        yield
-    except (httpx.ConnectError, httpx.ConnectTimeout) as error:
-        raise errors.Unreachable(f"{server} cannot be reached: {error or 'timed out'}.") from error
-    except httpx.TimeoutException as error:
-        raise errors.TimedOut(f"{server} did not answer in time.") from error
-    except httpx.LocalProtocolError:  # The original message would quote the header, which may be a secret.
-        raise errors.Invalid("The method or a header holds a character that HTTP does not allow.") from None
-    except httpx.RequestError as error:
-        raise errors.Unreachable(f"The answer from {server} broke off: {error or 'it was closed'}.") from error
 
 
 def error_from_response(response: httpx.Response, kind: type[errors.Error] | None = None) -> errors.Error:
@@ -131,7 +86,7 @@ class ApiSession:
         self._in_thread = in_thread
         self._admin_token, self._admin_token_due_at = "", 0.0
         options = (
-            {"transport": transport, "cookies": _discarding_cookie_jar()}
+            {"transport": transport, "cookies": discarding_cookie_jar()}
             if transport
             else http_options(context.server, context.ca_file)
         )
@@ -185,7 +140,7 @@ class ApiSession:
         If the context has none, get an admin token.
         """
         if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
-            from fnplane.client.oidc import refresh_context
+            from fnplane.client.oidc import refresh_context  # Imported late, because Authlib is slow to load.
 
             name, context = self.name, self.context
             self.context = await self._in_thread(lambda: refresh_context(name, context))

@@ -5,11 +5,12 @@ from typing import Annotated, Self
 
 import httpx2 as httpx
 from joserfc.jwk import KeySet
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
 from fnplane_contracts.errors import Forbidden, Misconfigured, Unavailable
 from fnplane_contracts.hosts import is_exposed
+from fnplane_contracts.oidc import ProviderConfiguration, configuration_url
 from fnplane_contracts.scopes import ALL_SCOPES, KEY_SCOPES, Scope
 from fnplane_core.identity import tokens
 from fnplane_core.identity.accounts import AccountDirectory
@@ -111,11 +112,6 @@ def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
 TrustedIssuers = Annotated[list[TrustedIssuer], AfterValidator(_assign_clients_issuer)]
 
 
-class _Discovery(BaseModel):
-    issuer: str
-    jwks_uri: str
-
-
 class ExternalIssuer(TokenIssuer):
     """Verifies the tokens of one external issuer, and maps them to accounts and scopes."""
 
@@ -135,7 +131,8 @@ class ExternalIssuer(TokenIssuer):
         self._accounts = accounts
         self._clients = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
         self._allow_plaintext = allow_plaintext
-        if not self._may_fetch(url := trusted.jwks_url or trusted.issuer):
+        url = trusted.jwks_url or trusted.issuer
+        if not url.startswith(("http://", "https://")) or (is_exposed(url) and not allow_plaintext):
             raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
 
     async def authenticate(self, token: str) -> Principal:
@@ -179,22 +176,13 @@ class ExternalIssuer(TokenIssuer):
                 return tokens.parse_key_set(
                     await self._fetch(self._trusted.jwks_url or await self._discover_jwks_url())
                 )
-        except ValidationError as error:
-            raise Unavailable(f"The OpenID configuration of {self.name} has no issuer and jwks_uri.") from error
         except (httpx.HTTPError, httpx.InvalidURL, TimeoutError, ValueError) as error:
             reason = str(error).partition("\n")[0] or "timed out"
             raise Unavailable(f"The keys of the issuer {self.name} cannot be fetched: {reason}.") from error
 
     async def _discover_jwks_url(self) -> str:
-        configuration = _Discovery.model_validate_json(
-            await self._fetch(f"{self.name.rstrip('/')}/.well-known/openid-configuration")
-        )
-        if configuration.issuer != self.name or not self._may_fetch(configuration.jwks_uri):
-            raise ValueError("its OpenID configuration names another issuer, or keys in plain text")
-        return configuration.jwks_uri
+        configuration = ProviderConfiguration.parse(await self._fetch(configuration_url(self.name)), self.name)
+        return configuration.endpoint("jwks_uri", allow_plaintext=self._allow_plaintext)
 
     async def _fetch(self, url: str) -> bytes:
         return (await self._http.get(url)).raise_for_status().content
-
-    def _may_fetch(self, url: str) -> bool:
-        return url.startswith(("http://", "https://")) and (self._allow_plaintext or not is_exposed(url))

@@ -63,6 +63,8 @@ class OidcLoginState(CookieState):
 
     state: str
     verifier: str = Field(repr=False)
+    nonce: str | None = None
+    """The value that the ID token must repeat. It is absent if a replica of release 0.1.0 started the sign-in."""
     back_to: str
     proof: str = Field(repr=False)
 

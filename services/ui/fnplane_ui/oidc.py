@@ -1,40 +1,32 @@
-"""Signs users in through OpenID Connect's authorization code flow, with PKCE.
+"""Signs users in through OpenID Connect's authorization code flow, with PKCE and a nonce.
 
 The console does not verify the provider's tokens. It passes them to the API, which accepts or rejects them.
 """
 
-import hashlib
 import json
-from base64 import urlsafe_b64encode
-from contextlib import suppress
-from typing import TypeVar
-from urllib.parse import quote
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
 
 import httpx2 as httpx
 from joserfc import jws
 from joserfc.errors import JoseError
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from fnplane_contracts.errors import Misconfigured, NotFound, Unauthenticated, Unavailable
-from fnplane_contracts.hosts import is_exposed
+from fnplane_contracts.oidc import (
+    MalformedConfiguration,
+    ProviderConfiguration,
+    UntrustedConfiguration,
+    configuration_url,
+)
 from fnplane_ui.cookies import OidcLoginState
 from fnplane_ui.settings import Settings
 
-M = TypeVar("M", bound=BaseModel)
+if TYPE_CHECKING:
+    from authlib.integrations.httpx_client import AsyncOAuth2Client
 
 _TOKEN_PATTERN = r"^[!-~]+$"
-
-
-class _ProviderMetadata(BaseModel):
-    issuer: str
-    authorization_endpoint: str = Field(pattern=r"^https?://\S+$")
-    token_endpoint: str = Field(pattern=r"^https?://\S+$")
-    token_endpoint_auth_methods_supported: list[str] = ["client_secret_basic"]
-
-
-class _ErrorResponse(BaseModel):
-    error: str
-    error_description: str | None = None
 
 
 class OidcTokens(BaseModel):
@@ -45,16 +37,30 @@ class OidcTokens(BaseModel):
     refresh_token: str | None = Field(None, repr=False)
 
     @property
-    def name(self) -> str | None:
-        """The user's display name from the ID token, as the subject is often a number.
-
-        It is unverified, and only for display.
-        """
-        with suppress(JoseError, ValueError, AttributeError):
+    def claims(self) -> dict[str, Any]:
+        """The ID token's claims, which are unverified. They are empty if there is no readable ID token."""
+        with suppress(JoseError, ValueError):
             claims = json.loads(jws.extract_compact((self.id_token or "").encode()).payload)
-            if name := claims.get("name") or claims.get("preferred_username") or claims.get("email"):
-                return str(name)[:128]
-        return None
+            if isinstance(claims, dict):
+                return claims
+        return {}
+
+    @property
+    def name(self) -> str | None:
+        """The user's name from the ID token, as the subject is often a number. It is only for display."""
+        claims = self.claims
+        name = claims.get("name") or claims.get("preferred_username") or claims.get("email")
+        return str(name)[:128] if name else None
+
+
+class _BorrowedTransport(httpx.AsyncBaseTransport):
+    """An httpx transport that sends through another client, to share its connections and trusted authorities."""
+
+    def __init__(self, http: httpx.AsyncClient) -> None:
+        self._http = http
+
+    async def handle_async_request(self, request: httpx.Request) -> httpx.Response:
+        return await self._http.send(request, stream=True)
 
 
 class OidcProvider:
@@ -66,64 +72,88 @@ class OidcProvider:
 
     async def authorization_url(self, login_state: OidcLoginState, redirect_uri: str) -> str:
         """Return the provider's URL to which the browser is sent to sign in."""
-        challenge = urlsafe_b64encode(hashlib.sha256(login_state.verifier.encode()).digest()).decode().rstrip("=")
-        query = {
-            "response_type": "code",
-            "client_id": self._settings.oidc_client_id,
-            "scope": self._settings.oidc_scopes,
-            "redirect_uri": redirect_uri,
-            "state": login_state.state,
-            "code_challenge": challenge,
-            "code_challenge_method": "S256",
-        }
-        return str(httpx.URL((await self._discover()).authorization_endpoint).copy_merge_params(query))
+        async with self._oauth_client() as oauth:
+            url, _ = oauth.create_authorization_url(
+                oauth.metadata["authorization_endpoint"],
+                state=login_state.state,
+                code_verifier=login_state.verifier,
+                nonce=login_state.nonce,
+                redirect_uri=redirect_uri,
+                scope=self._settings.oidc_scopes,
+            )
+        return url
 
     async def exchange_code(self, code: str, login_state: OidcLoginState, redirect_uri: str) -> OidcTokens:
-        form = {"code": code, "code_verifier": login_state.verifier, "redirect_uri": redirect_uri}
-        return await self._request_tokens({"grant_type": "authorization_code", **form})
+        """Exchange an authorization code for tokens, and check that the ID token was issued for this sign-in."""
+        async with self._oauth_client() as oauth:
+            granted = await oauth.fetch_token(
+                grant_type="authorization_code",
+                code=code,
+                code_verifier=login_state.verifier,
+                redirect_uri=redirect_uri,
+            )
+            tokens = OidcTokens.model_validate(granted)
+        if login_state.nonce and (claims := tokens.claims) and claims.get("nonce") != login_state.nonce:
+            raise Unauthenticated("The identity provider's ID token lacks the nonce of this sign-in. Try again.")
+        return tokens
 
     async def refresh(self, refresh_token: str) -> OidcTokens:
         """Exchange a refresh token for new tokens. The old refresh token is kept if the provider sends no new one."""
-        tokens = await self._request_tokens({"grant_type": "refresh_token", "refresh_token": refresh_token})
+        async with self._oauth_client() as oauth:
+            tokens = OidcTokens.model_validate(await oauth.refresh_token(refresh_token=refresh_token))
         return tokens.model_copy(update={"refresh_token": tokens.refresh_token or refresh_token})
 
-    async def _request_tokens(self, form: dict[str, str]) -> OidcTokens:
-        metadata = await self._discover()
-        client_id, secret, basic_auth = self._settings.oidc_client_id or "", self._settings.oidc_client_secret, None
-        if secret and "client_secret_basic" in metadata.token_endpoint_auth_methods_supported:
-            basic_auth = (quote(client_id, safe=""), quote(secret.get_secret_value(), safe=""))
-        else:
-            form |= {"client_id": client_id} | ({"client_secret": secret.get_secret_value()} if secret else {})
-        return await self._request(OidcTokens, "POST", metadata.token_endpoint, form, basic_auth)
+    @asynccontextmanager
+    async def _oauth_client(self) -> AsyncIterator["AsyncOAuth2Client"]:
+        """Discover the provider's endpoints, and yield an OAuth client whose failures become domain errors.
 
-    async def _discover(self) -> _ProviderMetadata:
-        if (issuer := self._settings.oidc_issuer) is None:
+        Each use gets a new client, because Authlib's client remembers the last token that it was granted.
+        """
+        # Imported late, so that a control plane without single sign-on does not load Authlib as it starts.
+        from authlib.integrations.httpx_client import AsyncOAuth2Client, OAuthError
+
+        settings = self._settings
+        if (issuer := settings.oidc_issuer) is None:
             raise NotFound("Single sign-on is not set up (FNPLANE_OIDC_ISSUER).")
-        metadata = await self._request(
-            _ProviderMetadata, "GET", f"{issuer.rstrip('/')}/.well-known/openid-configuration"
-        )
-        if metadata.issuer != issuer or (is_exposed(metadata.token_endpoint) and not self._settings.allow_plaintext):
-            raise Misconfigured("FNPLANE_OIDC_ISSUER: its OpenID configuration names another issuer, or plain text.")
-        return metadata
+        with _translating_errors(url := configuration_url(issuer)):
+            configuration = ProviderConfiguration.parse((await self._http.get(url)).raise_for_status().content, issuer)
+            # Only the browser visits the authorization endpoint, so the plaintext setting does not apply to it.
+            authorization_endpoint = configuration.endpoint("authorization_endpoint", allow_plaintext=True)
+            token_endpoint = configuration.endpoint("token_endpoint", allow_plaintext=settings.allow_plaintext)
+        secret = settings.oidc_client_secret.get_secret_value() if settings.oidc_client_secret else None
+        secret_method = "client_secret_basic" if configuration.accepts_basic_auth else "client_secret_post"
+        async with AsyncOAuth2Client(
+            settings.oidc_client_id,
+            secret,
+            token_endpoint_auth_method=secret_method if secret else "none",
+            code_challenge_method="S256",
+            authorization_endpoint=authorization_endpoint,
+            token_endpoint=token_endpoint,
+            transport=_BorrowedTransport(self._http),
+            timeout=self._http.timeout,
+            trust_env=False,
+        ) as oauth:
+            with _translating_errors(token_endpoint):
+                try:
+                    yield oauth
+                except OAuthError as error:
+                    raise Unauthenticated(
+                        f"The identity provider refused: {error.description or error.error}"
+                    ) from None
 
-    async def _request(
-        self,
-        response_model: type[M],
-        method: str,
-        url: str,
-        form: dict[str, str] | None = None,
-        basic_auth: tuple[str, str] | None = None,
-    ) -> M:
-        try:
-            response = await self._http.request(method, url, data=form, auth=basic_auth)
-        except (httpx.HTTPError, httpx.InvalidURL) as error:
-            raise Unavailable(f"The identity provider does not answer: {str(error) or 'timed out'}.") from error
-        try:
-            if response.is_client_error:
-                error_response = _ErrorResponse.model_validate_json(response.content)
-                raise Unauthenticated(
-                    f"The identity provider refused: {error_response.error_description or error_response.error}"
-                )
-            return response_model.model_validate_json(response.content)
-        except ValidationError:  # Not chained, because the validation error's text would reveal the tokens.
-            raise Unavailable(f"{url} did not answer as OpenID does (status {response.status_code}).") from None
+
+@contextmanager
+def _translating_errors(url: str) -> Iterator[None]:
+    """Convert a failed request to the provider's `url`, or an unusable response from it, to a domain error."""
+    try:
+        yield
+    except UntrustedConfiguration as error:
+        raise Misconfigured(f"FNPLANE_OIDC_ISSUER: {error}.") from None
+    except MalformedConfiguration as error:
+        raise Unavailable(f"{url} did not answer as OpenID does: {error}.") from None
+    except httpx.HTTPStatusError as error:
+        raise Unavailable(f"{url} did not answer as OpenID does (status {error.response.status_code}).") from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise Unavailable(f"The identity provider does not answer: {str(error) or 'timed out'}.") from error
+    except (ValueError, TypeError):  # Not chained, because a validation error's text would reveal the tokens.
+        raise Unavailable(f"{url} did not answer as OpenID does.") from None

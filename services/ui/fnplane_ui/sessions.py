@@ -152,7 +152,11 @@ async def leave_for_provider(
     """
     proof = secrets.token_urlsafe()
     login_state = OidcLoginState(
-        state=secrets.token_urlsafe(), verifier=secrets.token_urlsafe(48), back_to=back_to, proof=proof
+        state=secrets.token_urlsafe(),
+        verifier=secrets.token_urlsafe(48),
+        nonce=secrets.token_urlsafe(),
+        back_to=back_to,
+        proof=proof,
     )
     url = await provider.authorization_url(login_state, cookies.origin(request) + _CALLBACK)
     await _end_session(request, plane)

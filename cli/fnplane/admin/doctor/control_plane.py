@@ -19,7 +19,7 @@ from fnplane.client import Client, Cluster, Error, Forbidden, Unauthenticated, c
 from fnplane.client.blocking import client_for_context
 from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
-from fnplane.client.session import http_options
+from fnplane.client.http import http_options
 from fnplane_contracts.hosts import certificate_advice
 
 _MAX_CLOCK_SKEW = timedelta(seconds=30)

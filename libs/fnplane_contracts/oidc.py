@@ -1,0 +1,78 @@
+"""The rules of OpenID Connect discovery: where an issuer publishes its configuration, and what makes that valid.
+
+Each caller fetches the document with its own HTTP client. The Python client is one of them, so this module must not
+import pydantic.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Self
+
+from fnplane_contracts.hosts import is_exposed
+
+_HTTP_URL = re.compile(r"https?://\S+")
+
+
+class ConfigurationError(ValueError):
+    """An issuer's OpenID configuration cannot be used. The message is a clause that starts with "its"."""
+
+
+class MalformedConfiguration(ConfigurationError):
+    """The document is not an OpenID configuration, or lacks an endpoint that the caller needs."""
+
+
+class UntrustedConfiguration(ConfigurationError):
+    """The document belongs to another issuer, or has an endpoint that would be reached without TLS."""
+
+
+def configuration_url(issuer: str) -> str:
+    """Return the URL at which an issuer publishes its OpenID configuration."""
+    return f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+
+
+@dataclass(frozen=True)
+class ProviderConfiguration:
+    """An issuer's OpenID configuration. Each endpoint is validated when it is asked for, as callers need only some."""
+
+    document: Mapping[str, object]
+
+    @classmethod
+    def parse(cls, content: bytes, issuer: str, *, ignore_trailing_slash: bool = False) -> Self:
+        """Parse the document from `configuration_url(issuer)`, and check that it names that issuer.
+
+        The names must be identical, as a token's `iss` claim must be. `ignore_trailing_slash` relaxes that for an
+        issuer that a user typed.
+        """
+        try:
+            document = json.loads(content)
+        except (ValueError, RecursionError):
+            raise MalformedConfiguration("its OpenID configuration is not JSON") from None
+        if not isinstance(document, dict) or not isinstance(named := document.get("issuer"), str):
+            raise MalformedConfiguration("its OpenID configuration has no issuer")
+        if named != issuer and not (ignore_trailing_slash and named.rstrip("/") == issuer.rstrip("/")):
+            raise UntrustedConfiguration("its OpenID configuration names another issuer")
+        return cls(document)
+
+    def has(self, *names: str) -> bool:
+        """Return whether the provider lists all of these endpoints."""
+        return all(map(self.document.get, names))
+
+    def endpoint(self, name: str, *, allow_plaintext: bool) -> str:
+        """Return the URL of an endpoint, such as `token_endpoint` or `jwks_uri`.
+
+        Unless plaintext is allowed, the URL must use TLS or lead to this machine.
+        """
+        url = self.document.get(name)
+        if not isinstance(url, str) or not _HTTP_URL.fullmatch(url):
+            raise MalformedConfiguration(f"its OpenID configuration has no http or https URL as {name}")
+        if is_exposed(url) and not allow_plaintext:
+            raise UntrustedConfiguration(f"its OpenID configuration has a plaintext URL as {name}")
+        return url
+
+    @property
+    def accepts_basic_auth(self) -> bool:
+        """Whether the token endpoint accepts a client secret through HTTP Basic, which is the standard's default."""
+        methods = self.document.get("token_endpoint_auth_methods_supported")
+        return not isinstance(methods, list) or "client_secret_basic" in methods
