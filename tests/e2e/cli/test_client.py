@@ -22,7 +22,8 @@ from fnplane.client import (
     Unreachable,
 )
 from tests.support.cli_runner import (
-    admin,  # noqa: F401 (Fixtures.)
+    admin,  # noqa: F401 (A fixture.)
+    home,  # noqa: F401 (A fixture.)
 )
 from tests.support.plane import CONTAINER, CPU
 from tests.support.waiting import until

@@ -16,7 +16,8 @@ from uuid import uuid4
 import pytest
 
 from tests.support.cli_runner import (
-    admin,  # noqa: F401 (Fixtures.)
+    admin,  # noqa: F401 (A fixture.)
+    home,  # noqa: F401 (A fixture.)
     run,
     run_failing,
     run_json,

@@ -9,6 +9,7 @@ import pytest
 
 from fnplane.client import Client, Forbidden, Unauthenticated, contexts
 from tests.support.cli_runner import (
+    home,  # noqa: F401 (A fixture.)
     run,
     run_failing,
     run_json,

@@ -5,7 +5,8 @@ import zipfile
 import pytest
 
 from tests.support.cli_runner import (
-    admin,  # noqa: F401 (Fixtures.)
+    admin,  # noqa: F401 (A fixture.)
+    home,  # noqa: F401 (A fixture.)
     run,
     run_json,
 )
