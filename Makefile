@@ -63,10 +63,13 @@ lock: $(VENV)/.development
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
+# Fetches the pinned uv with pip, and runs it with the index and certificate settings of both.
+INSTALL := $(BIN)/python scripts/run_uv.py pip install --quiet
+
 $(VENV)/.runtime: pyproject.toml requirements.txt | $(BIN)/pip
-	$(BIN)/pip install --quiet --requirement requirements.txt --editable .
+	$(INSTALL) --requirements requirements.txt --editable .
 	touch $@
 
 $(VENV)/.development: requirements-dev.txt $(VENV)/.runtime
-	$(BIN)/pip install --quiet --requirement requirements-dev.txt
+	$(INSTALL) --requirements requirements-dev.txt
 	touch $@
