@@ -26,6 +26,7 @@ from fnplane_contracts.agents import HEARTBEAT_SECONDS, POLL_SECONDS, AgentOffer
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.workloads import InstanceState
 from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.clients.transports import ReplicaTransport
 from fnplane_core.clock import utc_now
 from fnplane_core.identity import tokens
@@ -37,7 +38,6 @@ from fnplane_icms.fleet.store import Instance, Workload
 from fnplane_icms.inventory.ledger import Ledger
 from fnplane_icms.inventory.store import Cluster
 from fnplane_launcher.catalog import schema_of
-from fnplane_launcher.cluster.registration import HostIdentity
 from tests.support.commands import Up
 from tests.support.fake_agent import FakeCluster, jwks_of
 

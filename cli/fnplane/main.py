@@ -2,6 +2,8 @@
 
 import atexit
 import gc
+import io
+import sys
 from typing import Annotated
 
 import typer
@@ -10,6 +12,7 @@ from fnplane.commands import (
     account,
     admin,
     cluster,
+    context,
     deploy,
     doctor,
     functions,
@@ -22,16 +25,8 @@ from fnplane.commands import (
     task,
     usage,
 )
-from fnplane.commands.context import contexts_app
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-
-def _add_group(name: str, help: str, *parts: typer.Typer) -> None:
-    group = typer.Typer(no_args_is_help=True, help=help)
-    for part in parts:
-        group.add_typer(part)
-    app.add_typer(group, name=name)
 
 
 for top_level in (
@@ -39,7 +34,6 @@ for top_level in (
     invoke.app,
     logs.app,
     functions.app,
-    functions.changes_app,
     usage.app,
     login.app,
     doctor.app,
@@ -47,12 +41,14 @@ for top_level in (
     admin.app,
 ):
     app.add_typer(top_level)
-_add_group("task", "Run and manage tasks, which are batch jobs.", task.run_app, task.app)
-_add_group("key", "Manage API keys.", key.app)
-_add_group("secret", "Manage the secrets of functions and tasks.", secret.app)
-_add_group("cluster", "Manage the clusters that run functions.", cluster.app, cluster.registration_app)
-_add_group("account", "Manage the accounts that share a control plane.", account.app)
-_add_group("context", "Manage the control planes that you have logged in to.", contexts_app)
+app.add_typer(task.app, name="task", help="Run and manage tasks, which are batch jobs.", no_args_is_help=True)
+app.add_typer(key.app, name="key", help="Manage API keys.", no_args_is_help=True)
+app.add_typer(secret.app, name="secret", help="Manage the secrets of functions and tasks.", no_args_is_help=True)
+app.add_typer(cluster.app, name="cluster", help="Manage the clusters that run functions.", no_args_is_help=True)
+app.add_typer(account.app, name="account", help="Manage the accounts that share a control plane.", no_args_is_help=True)
+app.add_typer(
+    context.app, name="context", help="Manage the control planes that you have logged in to.", no_args_is_help=True
+)
 
 
 def _print_version(requested: bool) -> None:
@@ -75,3 +71,5 @@ def fnplane(
     """
     gc.set_threshold(20_000)  # Collect less often: imports and call relaying create few reference cycles.
     atexit.register(gc.freeze)  # Skip garbage collection at exit, which takes a fifth of a short command's time.
+    if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe has the local code page, which lacks most scripts.

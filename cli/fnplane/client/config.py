@@ -10,11 +10,11 @@ from pathlib import Path
 import httpx2 as httpx
 from msgspec.structs import replace
 
-from fnplane.client import contexts
+from fnplane.client import contexts, local
 from fnplane.client.contexts import LOCAL, Context
 from fnplane.client.errors import Conflict, Invalid, Unreachable
+from fnplane_contracts import local_paths
 from fnplane_contracts.hosts import is_exposed
-from fnplane_core import datadir
 
 _DEFAULT_SERVER = "http://localhost:8080"
 
@@ -82,9 +82,9 @@ def _context_for_server(server: str, plane: str | None, data_dir: str | Path | N
     for name in [plane] if plane else [saved.current, *saved.contexts]:
         if name != LOCAL and saved.require(name).server == server:
             return name, saved.require(name)
-    for directory in [Path(data_dir)] if data_dir else datadir.running_data_dirs():
-        if (local := _local_context(directory)) and _is_same_server(local.server, server):
-            return LOCAL, local
+    for directory in [Path(data_dir)] if data_dir else local.running_data_dirs():
+        if (context := _local_context(directory)) and _is_same_server(context.server, server):
+            return LOCAL, context
     return None, Context(server)
 
 
@@ -95,8 +95,8 @@ def _is_same_server(first: str, second: str) -> bool:
 def _selected_context(plane: str | None, data_dir: str | Path | None) -> tuple[str, Context]:
     """Return the context that `plane` or `data_dir` selects, or else the current one."""
     if data_dir and plane in (None, LOCAL):
-        if local := _local_context(Path(data_dir)):
-            return LOCAL, local
+        if context := _local_context(Path(data_dir)):
+            return LOCAL, context
         raise Unreachable(f"`fnplane up` is not running in {data_dir}, or this user may not read that directory.")
     saved = contexts.load()
     if (name := plane or saved.current) != LOCAL:
@@ -110,7 +110,7 @@ def local_data_dir() -> Path | None:
 
     If several are running, choose the one in the default directory, or else raise `Conflict`.
     """
-    running, default = datadir.running_data_dirs(), datadir.default_data_dir().absolute()
+    running, default = local.running_data_dirs(), local_paths.default_data_dir(os.environ).absolute()
     if len(running) > 1 and default not in running:
         raise Conflict(f"Several control planes run here. Choose one with --data-dir: {', '.join(map(str, running))}.")
     return default if default in running else next(iter(running), None)
@@ -118,10 +118,10 @@ def local_data_dir() -> Path | None:
 
 def _local_context(directory: Path) -> Context | None:
     """Return a context for the `fnplane up` that is running in a data directory, or None."""
-    if not (server := datadir.running_url(directory)):
+    if not (server := local.running_url(directory)):
         return None
     secret, ca_file = (
-        datadir.read_if_allowed(directory / name) or None
-        for name in (datadir.BOOTSTRAP_SECRET_FILE, datadir.CA_PATH_FILE)
+        local.read_if_allowed(directory / name) or None
+        for name in (local_paths.BOOTSTRAP_SECRET_FILE, local_paths.CA_PATH_FILE)
     )
     return Context(server, bootstrap_secret=secret, ca_file=ca_file, allow_plaintext=True)

@@ -12,6 +12,7 @@ import msgspec
 from msgspec import Struct
 
 from fnplane.client.errors import Invalid, NotFound
+from fnplane.client.local import replace_file
 
 LOCAL = "local"
 """The name of the built-in context for the `fnplane up` on this machine. It is never saved."""
@@ -75,13 +76,11 @@ def edit() -> Iterator[SavedContexts]:
     """
     from filelock import FileLock
 
-    from fnplane_core.files import write_atomically
-
     try:
         path().parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with FileLock(path().with_suffix(".lock"), timeout=60, mode=0o600):
             saved = load()
             yield saved
-            write_atomically(path(), msgspec.json.format(msgspec.json.encode(saved)).decode() + "\n")
+            replace_file(path(), msgspec.json.format(msgspec.json.encode(saved)).decode() + "\n", 0o600)
     except OSError as error:
         raise Invalid(f"{path()} cannot be written: {error.strerror or error}.") from None

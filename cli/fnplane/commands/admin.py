@@ -11,20 +11,22 @@ from fnplane.commands.options import (
     DataDir,
     Store,
     Vault,
+    either,
     option,
 )
-from fnplane.commands.runner import params_except, run_async
+from fnplane.commands.runner import LinuxCommand, params_except, run_async
+from fnplane_contracts.services import services_using
 
 app = typer.Typer()
 
 Blobs = Annotated[str | None, option("Where results and assets are kept. Default: in the data directory.", "LOCATION")]
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def migrate(
     context: typer.Context,
     service: Annotated[
-        str | None, typer.Argument(help="The service: api, apikeys, ess, icms, invocation or tasks. Default: all.")
+        str | None, typer.Argument(help=f"The service: {either(sorted(services_using('store')))}. Default: all.")
     ] = None,
     store: Store = None,
     data_dir: Annotated[Path | None, option("Migrate the embedded store in this directory.", "DIR")] = None,
@@ -37,7 +39,7 @@ def migrate(
     run_async(migrate(service, params_except("service", context)))
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def backup(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="The file to create, which must not exist; - for standard output.")],
@@ -58,7 +60,7 @@ def backup(
     run_async(backup(file, params_except("file", context)))
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def restore(
     context: typer.Context,
     file: Annotated[Path, typer.Argument(help="A file from `fnplane backup`; - for standard input.")],
@@ -79,7 +81,7 @@ def restore(
     run_async(restore(file, params_except("file", context)))
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def generate_secrets(
     directory: Annotated[Path, typer.Argument(help="Where to write the secrets, with a folder for each service.")],
 ) -> None:
@@ -87,6 +89,6 @@ def generate_secrets(
 
     This includes the configuration of their NATS server. Existing secrets are kept.
     """
-    from fnplane.admin.generate_secrets import generate_service_secrets
+    from fnplane_launcher.control_plane.service_secrets import generate_service_secrets
 
     run_async(generate_service_secrets(directory))

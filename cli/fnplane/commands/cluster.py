@@ -17,11 +17,13 @@ from fnplane.commands.options import (
     WaitSeconds,
     Yes,
     argument,
+    either,
     flag,
     option,
     split_commas,
 )
-from fnplane.commands.runner import params_except, run_async
+from fnplane.commands.runner import LinuxCommand, params_except, run_async
+from fnplane_contracts.enums import RuntimeKind
 
 if TYPE_CHECKING:
     from fnplane.client import Client, Cluster, ClusterOffer
@@ -103,7 +105,7 @@ def open_cluster(
     context: typer.Context,
     name: ClusterName,
     accounts: Annotated[
-        str, argument("Comma-separated; * for all, or '' for none. Replaces the current list.", "ACCOUNTS")
+        str, argument("The new list of accounts, comma-separated: * for all, or '' for none.", "ACCOUNTS")
     ],
 ) -> None:
     """Set which other accounts may run containers on a cluster. Unless you are an admin, each must accept."""
@@ -164,12 +166,9 @@ def delete(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
     report(context, {"deleted": cluster.id}, f"Deleted the cluster {cluster.name}.")
 
 
-registration_app = typer.Typer()
-
-
-@registration_app.command(cls=ErrorReportingCommand)
+@app.command(cls=ErrorReportingCommand)
 def register(
-    given: typer.Context,
+    ctx: typer.Context,
     name: Annotated[str, typer.Argument(help="The cluster's name, a lower-case DNS label.")],
     server: Server = None,
     data_dir: Annotated[
@@ -178,7 +177,7 @@ def register(
     account: Annotated[str | None, option("The account that owns the cluster. Default: nvcf-default.", "ID")] = None,
     open_to: OpenTo = None,
     runtime: Annotated[
-        str | None, option("How instances run: process (default), docker or kubernetes.", "KIND")
+        str | None, option(f"How instances run: {either(RuntimeKind)}. Default: process.", "KIND")
     ] = None,
     context: KubeContext = None,
     agent_server: Annotated[str | None, option("The control plane's address as the cluster reaches it.", "URL")] = None,
@@ -201,7 +200,7 @@ def register(
     """
     from fnplane.admin.cluster.register import register
 
-    options = {name: value for name, value in given.params.items() if value is not None}
+    options = {name: value for name, value in ctx.params.items() if value is not None}
     run_async(register(_context_settings(options) | options))
 
 
@@ -225,9 +224,9 @@ def _context_settings(options: dict[str, Any]) -> dict[str, Any]:
     return settings | {"allow_plaintext": resolved.allow_plaintext}
 
 
-@registration_app.command()
+@app.command(cls=LinuxCommand)
 def install(
-    given: typer.Context,
+    ctx: typer.Context,
     file: Annotated[Path, typer.Argument(help="The handoff file that `register` wrote.")],
     image: Annotated[str | None, option("An image of fnplane that the cluster can pull.", "REPOSITORY:TAG")] = None,
     image_pull_secret: Annotated[str | None, option("The Secret with which to pull the image.", "NAME")] = None,
@@ -241,12 +240,12 @@ def install(
     """Install or upgrade the operator and the agent on a registered Kubernetes cluster."""
     from fnplane.admin.cluster.install import install
 
-    run_async(install(file, params_except("file", given)))
+    run_async(install(file, params_except("file", ctx)))
 
 
-@registration_app.command()
-def uninstall(given: typer.Context, context: KubeContext = None, wait_seconds: WaitSeconds = None) -> None:
+@app.command(cls=LinuxCommand)
+def uninstall(ctx: typer.Context, context: KubeContext = None, wait_seconds: WaitSeconds = None) -> None:
     """Drain a Kubernetes cluster's instances, and remove what `install` created."""
     from fnplane.admin.cluster.install import uninstall
 
-    run_async(uninstall(given.params))
+    run_async(uninstall(ctx.params))

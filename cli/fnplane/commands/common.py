@@ -11,26 +11,12 @@ from typer.core import TyperCommand
 from fnplane.commands import output
 from fnplane.commands.options import AllowPlaintext, CaFile, Server, flag, option
 
-T = TypeVar("T")
-
-
-def list_or_empty(fetch: Callable[[], list[T]]) -> list[T]:
-    """Return `fetch()`, or an empty list if the API responds with Forbidden or NotFound.
-
-    This is for optional details that a narrow credential, or a function shared by another account, does not expose.
-    """
-    from fnplane.client import Forbidden, NotFound
-
-    try:
-        return fetch()
-    except (Forbidden, NotFound):
-        return []
-
-
 if TYPE_CHECKING:
     from fnplane.client import Client, Function, Version
 
-_CLIENT_OPTIONS_KEY, _JSON_KEY = "fnplane.finding", "fnplane.json"
+T = TypeVar("T")
+
+_CLIENT_OPTIONS_KEY, _JSON_KEY = "fnplane.client_options", "fnplane.json"
 
 
 def complete_context_names() -> list[str]:
@@ -138,6 +124,19 @@ def wants_json(context: typer.Context) -> bool:
 def report(context: typer.Context, document: Any, message: str) -> None:
     """Print a command's result: `document` with `--json`, and `message` otherwise."""
     output.print_json(document) if wants_json(context) else output.print_line(message)
+
+
+def list_or_empty(fetch: Callable[[], list[T]]) -> list[T]:
+    """Return `fetch()`, or an empty list if the API responds with Forbidden or NotFound.
+
+    This is for optional details that a narrow credential, or a function shared by another account, does not expose.
+    """
+    from fnplane.client import Forbidden, NotFound
+
+    try:
+        return fetch()
+    except (Forbidden, NotFound):
+        return []
 
 
 def active_versions(function: "Function") -> "list[Version]":

@@ -9,7 +9,7 @@ from fnplane.commands import output
 from fnplane.commands.common import ErrorReportingCommand, complete_context_names
 from fnplane.commands.options import flag
 
-contexts_app = typer.Typer()
+app = typer.Typer()
 
 ContextName = Annotated[
     str, typer.Argument(metavar="NAME", help="The context's name.", autocompletion=complete_context_names)
@@ -23,7 +23,7 @@ def print_current_context(name: str) -> None:
         output.print_note(f"But while {variable} is set, it overrides the context.")
 
 
-@contexts_app.command("list", cls=ErrorReportingCommand)
+@app.command("list", cls=ErrorReportingCommand)
 def list_contexts(json: Annotated[bool, flag("--json", "Print JSON, for scripts.")] = False) -> None:
     """List the contexts. Their credentials are not shown."""
     from fnplane.client import contexts
@@ -31,13 +31,21 @@ def list_contexts(json: Annotated[bool, flag("--json", "Print JSON, for scripts.
     saved = contexts.load()
     known = [(contexts.LOCAL, None, None), *((name, it.server, it.account) for name, it in saved.contexts.items())]
     if json:
-        output.print_json([{"name": n, "current": n == saved.current, "server": s, "account": a} for n, s, a in known])
+        output.print_json(
+            [
+                {"name": name, "current": name == saved.current, "server": server, "account": account}
+                for name, server, account in known
+            ]
+        )
     else:
-        rows = [("*" if n == saved.current else " ", n, s or "this machine's `fnplane up`", a) for n, s, a in known]
+        rows = [
+            ("*" if name == saved.current else " ", name, server or "this machine's `fnplane up`", account)
+            for name, server, account in known
+        ]
         output.print_table(("", "NAME", "SERVER", "ACCOUNT"), rows)
 
 
-@contexts_app.command(cls=ErrorReportingCommand)
+@app.command(cls=ErrorReportingCommand)
 def use(name: ContextName) -> None:
     """Make a context the current one."""
     from fnplane.client import contexts
@@ -49,7 +57,7 @@ def use(name: ContextName) -> None:
     print_current_context(name)
 
 
-@contexts_app.command(cls=ErrorReportingCommand)
+@app.command(cls=ErrorReportingCommand)
 def remove(name: ContextName) -> None:
     """Remove a context and its credential."""
     from fnplane.client import contexts

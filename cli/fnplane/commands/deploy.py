@@ -1,7 +1,9 @@
 """The `fnplane init`, `deploy` and `rollback` commands."""
 
+import os
 import re
 import shlex
+import sys
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
@@ -39,12 +41,16 @@ def init(
     try:
         directory.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
-            with path.open("x", encoding="utf-8") as file:
+            with path.open("x", encoding="utf-8", newline="\n") as file:
                 file.write(
                     text.replace("name: hello", f'name: "{name}"' if name.lower() == "null" else f"name: {name}")
                 )
     except OSError as error:
         output.fail(f"{error.filename} cannot be written: {error.strerror}.")
+    if sys.platform == "win32":
+        output.print_line(f"Wrote {' and '.join(map(str, files))}. Next, build an image that runs server.py.")
+        output.print_line(f"Name it in {FILE_NAME} as `image`, in place of `command`, and run `fnplane deploy`.")
+        return
     directory_argument = "" if directory == Path() else f" {shlex.quote(str(directory))}"
     output.print_line(f"Wrote {' and '.join(map(str, files))}. Next:\n  fnplane deploy{directory_argument}")
     output.print_line(f"""  fnplane invoke {name} '{{"name": "world"}}'""")
@@ -69,7 +75,7 @@ def deploy(
     _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions
-    from fnplane_core import datadir
+    from fnplane_contracts import local_paths
 
     file = file / FILE_NAME if file.is_dir() else file
     outcome = rollout.deploy(
@@ -78,7 +84,7 @@ def deploy(
         deployment,
         RolloutOptions(canary, keep_warm, replace),
         dry_run,
-        datadir.default_data_dir() / "code",
+        local_paths.default_data_dir(os.environ) / "code",
     )
     report(context, outcome.document, outcome.message)
 

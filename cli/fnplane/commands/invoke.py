@@ -10,8 +10,7 @@ import typer
 
 from fnplane.commands import output
 from fnplane.commands.common import ApiCommand, FunctionName, VersionId, connect, wants_json
-from fnplane.commands.inputs import read_argument
-from fnplane.commands.options import argument, duration_option, flag, option, parse_pairs
+from fnplane.commands.options import argument, duration_option, flag, option, parse_pairs, read_argument
 from fnplane.deploy.formatting import sanitise
 
 if TYPE_CHECKING:

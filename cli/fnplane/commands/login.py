@@ -8,8 +8,7 @@ import typer
 from fnplane.commands import output
 from fnplane.commands.common import ApiCommand, ErrorReportingCommand, connect, report
 from fnplane.commands.context import print_current_context
-from fnplane.commands.inputs import prompt_secret
-from fnplane.commands.options import AllowPlaintext, CaFile, argument, flag, option
+from fnplane.commands.options import AllowPlaintext, CaFile, argument, flag, option, prompt_secret
 
 if TYPE_CHECKING:
     from fnplane.client.oidc import DeviceAuthorization

@@ -1,14 +1,18 @@
-"""Option types and parsers that several commands share.
+"""The option types that several commands share, and the functions that parse or read their values.
 
 An option that defaults to None falls back to its `FNPLANE_` variable, and then to the setting's default.
 """
 
 import re
+import sys
+from collections.abc import Iterable
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+
+from fnplane.commands import output
 
 _UNIT_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
@@ -48,6 +52,37 @@ def split_commas(text: str) -> list[str]:
     return [part.strip() for part in text.split(",") if part.strip()]
 
 
+def either(choices: Iterable[str]) -> str:
+    """Return the choices as "a, b or c", for a help text."""
+    *others, last = choices
+    return f"{', '.join(others)} or {last}"
+
+
+def read_argument(text: str) -> bytes:
+    """Return the bytes of an argument, which is literal text, `@FILE`, or `-` for standard input."""
+    if text == "-":
+        return sys.stdin.buffer.read()
+    try:
+        return (
+            Path(text[1:]).expanduser().read_bytes() if text.startswith("@") else text.encode(errors="surrogateescape")
+        )
+    except OSError as error:
+        output.fail(f"{text[1:]} cannot be read: {error.strerror}.")
+
+
+def read_secret(source: str) -> str:
+    """Read a secret from `@FILE` or `-`, without the final newline and byte-order mark that editors add."""
+    try:
+        return read_argument(source).decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
+    except UnicodeDecodeError:
+        output.fail("A secret must be text in UTF-8.")
+
+
+def prompt_secret(prompt: str) -> str:
+    """Prompt for a secret without echoing it, or read it from standard input if that is not a terminal."""
+    return str(typer.prompt(prompt, hide_input=True, err=True)) if sys.stdin.isatty() else read_secret("-")
+
+
 DataDir = Annotated[Path | None, option("The data directory. Default: ~/.local/share/fnplane.", "DIR")]
 Host = Annotated[str | None, option("The address to listen on. Default: 127.0.0.1.", "ADDRESS")]
 Port = Annotated[int | None, option("The port to listen on, or 0 for any free one. Default: 8080.", "NUMBER")]
@@ -57,7 +92,9 @@ TlsCert = Annotated[Path | None, option("Serve TLS with this certificate, reload
 TlsKey = Annotated[Path | None, option("The TLS certificate's private key.", "FILE")]
 CaFile = Annotated[Path | None, option("Trust the CA certificates in this file instead of the system's.", "FILE")]
 AllowPlaintext = Annotated[bool | None, flag("--allow-plaintext", "Allow traffic without TLS to other machines.")]
-Store = Annotated[str | None, option("sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]", "URL")]
+Store = Annotated[
+    str | None, option("The store: sqlite:///FILE or cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...].", "URL")
+]
 Vault = Annotated[str | None, option("An OpenBao or Vault server, with VAULT_TOKEN or other credentials.", "URL")]
 Server = Annotated[str | None, option("The control plane's address.", "URL")]
 KubeContext = Annotated[str | None, option("The kube context. Default: the current one.", "NAME")]
@@ -71,4 +108,4 @@ AllowProcess = Annotated[
 ]
 Yes = Annotated[bool, flag("--yes", "Do not ask for confirmation.", "-y")]
 Follow = Annotated[bool, flag("--follow", "Keep printing new lines.", "-f")]
-Tail = Annotated[int, typer.Option("--tail", "-n", min=0, metavar="NUMBER", help="Recent lines to print.")]
+Tail = Annotated[int, typer.Option("--tail", "-n", min=0, metavar="NUMBER", help="How many recent lines to print.")]

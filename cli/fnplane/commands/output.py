@@ -7,14 +7,12 @@ import json
 import sys
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import typer
 
 from fnplane.deploy.formatting import make_console, sanitise
 
-if TYPE_CHECKING:
-    pass
 _STATUS_STYLES = {
     **dict.fromkeys(("ACTIVE", "RUNNING", "READY", "COMPLETED"), "green"),
     **dict.fromkeys(("DEPLOYING", "DEGRADING", "STARTING", "QUEUED", "LAUNCHED", "NOT_READY"), "yellow"),

@@ -1,9 +1,30 @@
-"""Runs the async implementations of the server and admin commands."""
+"""Runs the commands that start or administer fnplane's own processes, most of which need Linux."""
 
+import sys
 from collections.abc import Coroutine
 from typing import Any
 
 import typer
+from typer.core import TyperCommand
+
+from fnplane.commands import output
+
+
+def require_linux(command: str) -> None:
+    """Exit with an error unless this machine runs Linux. The server's dependencies are installed only there."""
+    if sys.platform != "linux":
+        output.fail(
+            f"`fnplane {command}` needs Linux. Run it on a Linux machine, or in WSL or a virtual machine. "
+            "To use a control plane from here, run `fnplane login`."
+        )
+
+
+class LinuxCommand(TyperCommand):
+    """A command that needs Linux. On another system it says so, before it imports its implementation."""
+
+    def invoke(self, ctx: Any) -> Any:
+        require_linux(ctx.command_path.removeprefix(ctx.find_root().command_path).strip())
+        return super().invoke(ctx)
 
 
 def params_except(argument: str, context: typer.Context) -> dict[str, Any]:
@@ -12,13 +33,16 @@ def params_except(argument: str, context: typer.Context) -> dict[str, Any]:
 
 
 def run_async(command: Coroutine[Any, Any, None]) -> None:
-    """Run a command on uvloop. Report a configuration or domain error in one line, and exit with status 1."""
-    import uvloop
-
+    """Run a command's coroutine. Report a configuration or domain error in one line, and exit with status 1."""
     from fnplane_contracts.errors import DomainError, Misconfigured
 
+    if sys.platform == "linux":
+        from uvloop import run
+    else:
+        from asyncio import run
+
     try:
-        uvloop.run(command)
+        run(command)
     except (Misconfigured, DomainError) as error:
         typer.echo(f"fnplane: {error}", err=True)
         raise typer.Exit(1) from None

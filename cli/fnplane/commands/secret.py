@@ -9,8 +9,7 @@ import typer
 
 from fnplane.commands import output
 from fnplane.commands.common import ApiCommand, FunctionName, VersionId, active_versions, connect, report, wants_json
-from fnplane.commands.inputs import prompt_secret, read_secret
-from fnplane.commands.options import argument, flag, option
+from fnplane.commands.options import argument, flag, option, prompt_secret, read_secret
 from fnplane.commands.output import short_id
 
 if TYPE_CHECKING:

@@ -23,15 +23,18 @@ from fnplane.commands.options import (
     TlsCert,
     TlsKey,
     Vault,
+    either,
     flag,
     option,
 )
-from fnplane.commands.runner import params_except, run_async
+from fnplane.commands.runner import LinuxCommand, params_except, run_async
+from fnplane_contracts.enums import RuntimeKind
+from fnplane_contracts.services import ALL_SERVICES
 
 app = typer.Typer()
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def up(
     context: typer.Context,
     data_dir: DataDir = None,
@@ -62,14 +65,12 @@ def up(
     run_async(run(context.params))
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def serve(
     context: typer.Context,
     service: Annotated[
         str,
-        typer.Argument(
-            help="The service: api, apikeys, autoscaler, ess, icms, invocation, reval, tasks, ui or gateway."
-        ),
+        typer.Argument(help=f"The service: {either(sorted(ALL_SERVICES))}."),
     ],
     host: Host = None,
     port: Port = None,
@@ -91,10 +92,10 @@ def serve(
     run_async(serve(service, params_except("service", context)))
 
 
-@app.command()
+@app.command(cls=LinuxCommand)
 def agent(
     context: typer.Context,
-    runtime: Annotated[str | None, option("How instances are run: process, docker or kubernetes.", "KIND")] = None,
+    runtime: Annotated[str | None, option(f"How instances run: {either(RuntimeKind)}.", "KIND")] = None,
     server: Server = None,
     bus: Annotated[str | None, option("The bus URL. Default: the one that the control plane announces.", "URL")] = None,
     data_dir: Annotated[
@@ -104,7 +105,7 @@ def agent(
     gpus: Gpus = None,
     keep_instances: KeepInstances = None,
     maintenance: Annotated[
-        str | None, option("cordon takes no new instances; drain also stops the current ones.", "cordon|drain")
+        str | None, option("Take no new instances (cordon), or also stop the current ones (drain).", "cordon|drain")
     ] = None,
     host: Host = None,
     port: Annotated[
@@ -120,7 +121,7 @@ def agent(
     run_async(run(context.params))
 
 
-@app.command(hidden=True)
+@app.command(cls=LinuxCommand, hidden=True)
 def operator(context: typer.Context, host: Host = None, port: Port = None) -> None:
     """Run the Kubernetes operator that manages the agent. `fnplane cluster install` starts this in a cluster."""
     from fnplane_launcher.cluster.operator import run
@@ -128,7 +129,7 @@ def operator(context: typer.Context, host: Host = None, port: Port = None) -> No
     run_async(run(context.params))
 
 
-@app.command(hidden=True)
+@app.command(cls=LinuxCommand, hidden=True)
 def worker(
     context: typer.Context,
     secrets_only: Annotated[bool | None, flag("--secrets-only", "Write the function's secrets, and exit.")] = None,
@@ -139,7 +140,7 @@ def worker(
     run_async(run(context.params))
 
 
-@app.command(hidden=True)
+@app.command(cls=LinuxCommand, hidden=True)
 def fetch_models() -> None:
     """Download the models of the instance in this pod. The agent starts this as an init container."""
     from fnplane_launcher.cluster.model_cache import fetch
@@ -147,7 +148,7 @@ def fetch_models() -> None:
     run_async(fetch())
 
 
-@app.command(hidden=True)
+@app.command(cls=LinuxCommand, hidden=True)
 def evict_models() -> None:
     """Remove unused entries from a cluster's model cache. The agent starts this in a pod."""
     from fnplane_launcher.cluster.model_cache import evict

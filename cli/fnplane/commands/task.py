@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import sys
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -13,9 +14,19 @@ import typer
 
 from fnplane.commands import output
 from fnplane.commands.common import ApiCommand, connect, report, wants_json
-from fnplane.commands.inputs import read_argument, read_secret
 from fnplane.commands.logs import Bare, log_printer
-from fnplane.commands.options import Follow, Tail, Yes, argument, duration_option, flag, option, parse_pairs
+from fnplane.commands.options import (
+    Follow,
+    Tail,
+    Yes,
+    argument,
+    duration_option,
+    flag,
+    option,
+    parse_pairs,
+    read_argument,
+    read_secret,
+)
 from fnplane.commands.output import short_id
 from fnplane.deploy.formatting import iso_duration
 
@@ -28,6 +39,75 @@ _MAX_OUTAGE_SECONDS = 120
 _REMAINDER_RESULT = "the-rest"
 
 TaskName = Annotated[str, argument("The task's id or name. A name selects the newest task that has it.", "TASK")]
+
+
+@app.command(cls=ApiCommand)
+def run(
+    context: typer.Context,
+    name: Annotated[str, argument("The task's name.", "NAME")],
+    command: Annotated[list[str] | None, argument("After --, the command or the image's arguments.", "COMMAND")] = None,
+    image: Annotated[
+        str | None, option("The container image. Default: a process in this directory.", "IMAGE", "--image")
+    ] = None,
+    gpu: Annotated[str | None, option("The GPUs to use, such as H100 or H100=2. Default: none.", "NAME[=N]")] = None,
+    env: Annotated[
+        list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
+    ] = None,
+    secret: Annotated[list[str] | None, option("Add a secret, read from a file. Repeatable.", "NAME=FILE")] = None,
+    max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
+    file: Annotated[
+        str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
+    ] = None,
+    detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
+) -> None:
+    """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
+    definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _read_definition(file) | {"name": name}
+    if not (image or command or file):
+        raise typer.BadParameter("Give a command after --, an --image, or a --file.")
+    if image or not definition.keys() & {"containerImage", "helmChart"}:
+        if not image and sys.platform == "win32":
+            raise typer.BadParameter("A task cannot run from a directory on Windows. Give an --image.")
+        definition["containerImage"] = image or f"process://{Path.cwd()}"
+    if gpu or "gpuSpecification" not in definition:
+        definition["gpuSpecification"] = definition.get("gpuSpecification", {}) | _gpu_specification(gpu or "CPU")
+    fields = {
+        "containerArgs": shlex.join(command or ()),
+        "containerEnvironment": [
+            {"key": key, "value": value} for key, value in parse_pairs(env or [], "NAME=VALUE").items()
+        ],
+        "secrets": [
+            {"name": key, "value": read_secret(f"@{it}")} for key, it in parse_pairs(secret or [], "NAME=FILE").items()
+        ],
+        "maxRuntimeDuration": None if max_runtime is None else iso_duration(max_runtime),
+    }
+    client = connect(context)
+    task = client.launch(definition | {field: value for field, value in fields.items() if value})
+    if detach:
+        report(context, task.raw, f"Started {task.name} ({task.id}).")
+        return
+    output.print_note(f"Started {task.name} ({task.id}).")
+    if not wants_json(context):
+        show = log_printer(context, bare=True)
+        for line in client.logs(
+            _poll_until(client, task, until=lambda it: it.status != "QUEUED"), tail=10_000, follow=True
+        ):
+            show(line)
+    _wait_and_report(context, client, task)
+
+
+def _read_definition(file: str | None) -> dict[str, Any]:
+    try:
+        definition = json.loads(read_argument(f"@{file}")) if file else {}
+    except ValueError as error:
+        output.fail(f"{file} is not JSON: {error}.")
+    if not isinstance(definition, dict) or not isinstance(definition.get("gpuSpecification", {}), dict):
+        output.fail(f"{file} must hold a JSON object, as must its gpuSpecification.")
+    return definition
+
+
+def _gpu_specification(gpu: str) -> dict[str, str]:
+    name, _, count = gpu.partition("=")
+    return {"gpu": name, "instanceType": f"NCP.{'' if name.upper() == 'CPU' else 'GPU.'}{name}_{count or 1}x"}
 
 
 @app.command("list", cls=ApiCommand)
@@ -208,73 +288,3 @@ def _summary(task: "Task") -> str:
         task.trouble.error if task.trouble else None,
     ]
     return " ".join(filter(None, sentences))
-
-
-run_app = typer.Typer()
-
-
-@run_app.command(cls=ApiCommand)
-def run(
-    context: typer.Context,
-    name: Annotated[str, argument("The task's name.", "NAME")],
-    command: Annotated[list[str] | None, argument("After --, the command or the image's arguments.", "COMMAND")] = None,
-    image: Annotated[
-        str | None, option("The container image. Default: a process in this directory.", "IMAGE", "--image")
-    ] = None,
-    gpu: Annotated[str | None, option("The GPUs to use, such as H100 or H100=2. Default: none.", "NAME[=N]")] = None,
-    env: Annotated[
-        list[str] | None, option("Set an environment variable. Repeatable.", "NAME=VALUE", "--env", "-e")
-    ] = None,
-    secret: Annotated[list[str] | None, option("Add a secret, read from a file. Repeatable.", "NAME=FILE")] = None,
-    max_runtime: Annotated[timedelta | None, duration_option("Stop the task after this long.")] = None,
-    file: Annotated[
-        str | None, option("A task definition in the API's JSON, for fields that have no option.", "FILE", "--file")
-    ] = None,
-    detach: Annotated[bool, flag("--detach", "Do not wait for the task to end.", "-d")] = False,
-) -> None:
-    """Start a task, print its output, and wait for it to end. Ctrl-C leaves the task running."""
-    definition: dict[str, Any] = {"resultHandlingStrategy": "UPLOAD"} | _read_definition(file) | {"name": name}
-    if not (image or command or file):
-        raise typer.BadParameter("Give a command after --, an --image, or a --file.")
-    if image or not definition.keys() & {"containerImage", "helmChart"}:
-        definition["containerImage"] = image or f"process://{Path.cwd()}"
-    if gpu or "gpuSpecification" not in definition:
-        definition["gpuSpecification"] = definition.get("gpuSpecification", {}) | _gpu_specification(gpu or "CPU")
-    fields = {
-        "containerArgs": shlex.join(command or ()),
-        "containerEnvironment": [
-            {"key": key, "value": value} for key, value in parse_pairs(env or [], "NAME=VALUE").items()
-        ],
-        "secrets": [
-            {"name": key, "value": read_secret(f"@{it}")} for key, it in parse_pairs(secret or [], "NAME=FILE").items()
-        ],
-        "maxRuntimeDuration": None if max_runtime is None else iso_duration(max_runtime),
-    }
-    client = connect(context)
-    task = client.launch(definition | {field: value for field, value in fields.items() if value})
-    if detach:
-        report(context, task.raw, f"Started {task.name} ({task.id}).")
-        return
-    output.print_note(f"Started {task.name} ({task.id}).")
-    if not wants_json(context):
-        show = log_printer(context, bare=True)
-        for line in client.logs(
-            _poll_until(client, task, until=lambda it: it.status != "QUEUED"), tail=10_000, follow=True
-        ):
-            show(line)
-    _wait_and_report(context, client, task)
-
-
-def _read_definition(file: str | None) -> dict[str, Any]:
-    try:
-        definition = json.loads(read_argument(f"@{file}")) if file else {}
-    except ValueError as error:
-        output.fail(f"{file} is not JSON: {error}.")
-    if not isinstance(definition, dict) or not isinstance(definition.get("gpuSpecification", {}), dict):
-        output.fail(f"{file} must hold a JSON object, as must its gpuSpecification.")
-    return definition
-
-
-def _gpu_specification(gpu: str) -> dict[str, str]:
-    name, _, count = gpu.partition("=")
-    return {"gpu": name, "instanceType": f"NCP.{'' if name.upper() == 'CPU' else 'GPU.'}{name}_{count or 1}x"}

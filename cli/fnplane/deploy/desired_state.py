@@ -1,6 +1,7 @@
 """Reads a function's desired state from a user's files: a YAML description, or NVCF's JSON."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -73,6 +74,8 @@ def _from_description(
 ) -> DesiredState:
     code, image = None, description.image
     if description.is_local:
+        if sys.platform == "win32":
+            raise ConfigError(("command",), "a function cannot run from a directory on Windows; give it an image")
         directory = (file.parent / (description.directory or ".")).resolve()
         code = CodeSnapshot.scan(
             directory, copies_dir, ignore=description.ignore or (), description_file=file.parent.resolve() / file.name

@@ -3,9 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING
 
 import httpx2 as httpx
-from starlette.types import ASGIApp
+
+if TYPE_CHECKING:  # `fnplane cluster register` uses this module where no server library is installed.
+    from starlette.types import ASGIApp
 
 
 class InProcessTransport(httpx.AsyncBaseTransport):

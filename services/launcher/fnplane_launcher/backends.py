@@ -11,12 +11,12 @@ from pydantic import AliasChoices, Field, SecretStr
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core.bus import Bus
 from fnplane_core.bus.memory import MemoryBus
+from fnplane_core.clients.settings import ClientSettings
 from fnplane_core.service import Wiring
 from fnplane_core.store import Store
 from fnplane_core.store.sqlite import SqliteStore
 from fnplane_core.vault import Vault
 from fnplane_core.vault.keyfile import FileVault
-from fnplane_launcher.network import ClientSettings
 
 _SQLITE_PREFIX, _FILE_PREFIX = "sqlite:///", "file://"
 

@@ -11,9 +11,9 @@ from fnplane_core.bus import auth_callout
 from fnplane_core.bus.nats import NatsBus
 from fnplane_core.bus.notices import ASSIGNMENTS_CHANGED, KEY_CHANGED
 from fnplane_core.clients.credentials import fixed_credential
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import HOST_ISSUER, WORKER_SUBJECT, sign_host_token
-from fnplane_launcher.cluster.registration import HostIdentity
 from fnplane_relay.protocol import subjects
 from fnplane_relay.protocol.subjects import ANY_WORKER
 from tests.support.bus_credentials import worker_credentials

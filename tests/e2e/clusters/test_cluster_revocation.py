@@ -12,10 +12,10 @@ from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.clients.icms import IcmsClient
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity import tokens
 from fnplane_core.loops import background
 from fnplane_invocation.pipeline.trusted_workers import TrustedWorkerCache
-from fnplane_launcher.cluster.registration import HostIdentity
 from fnplane_relay.protocol import frames, subjects
 from tests.support.bus_credentials import worker_credentials
 from tests.support.commands import fnplane

@@ -5,9 +5,9 @@ import json
 import pytest
 from joserfc.jwk import KeySet
 
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity import tokens
 from fnplane_core.identity.clusters import HOST_ISSUER, sign_host_token
-from fnplane_launcher.cluster.registration import HostIdentity
 from tests.support.commands import error_line, fnplane
 from tests.support.fake_agent import ACCOUNT, FakeCluster, jwks_of, registration
 from tests.support.plane import bearer, in_days, ok, refused

@@ -1,10 +1,13 @@
 """Tests of how the client chooses a control plane, and of which servers it sends a saved credential to."""
 
+import os
+
 import pytest
 
 from fnplane.client import Conflict, Invalid, NotFound, Unreachable, contexts
 from fnplane.client.config import resolve_context
 from fnplane.client.contexts import Context
+from fnplane_contracts import local_paths
 from fnplane_core import datadir
 from tests.support.cli_runner import home  # noqa: F401 (A fixture.)
 
@@ -21,7 +24,7 @@ def saved_contexts():
 def announce_up(directory, port):
     """Return a context manager that makes `directory` look like the data directory of a running `fnplane up`."""
     directory.mkdir(parents=True)
-    (directory / datadir.BOOTSTRAP_SECRET_FILE).write_text(f"of-{port}\n")
+    (directory / local_paths.BOOTSTRAP_SECRET_FILE).write_text(f"of-{port}\n")
     return datadir.publish_url(directory, f"http://127.0.0.1:{port}", None)
 
 
@@ -78,7 +81,7 @@ def test_running_up_is_found_in_any_data_directory(tmp_path):
             with pytest.raises(Conflict, match="--data-dir"):
                 resolve_context()
             assert resolve_context(data_dir=tmp_path / "two")[1].server == "http://127.0.0.1:2"
-            with announce_up(datadir.default_data_dir(), 3):
+            with announce_up(local_paths.default_data_dir(os.environ), 3):
                 assert resolve_context()[1].bootstrap_secret == "of-3"
     stale_note = tmp_path / "state" / "fnplane" / "up" / "note"
     stale_note.write_text(str(tmp_path / "one"))

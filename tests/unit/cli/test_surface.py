@@ -5,11 +5,13 @@ import subprocess
 import sys
 
 import pytest
+import typer
 
 from fnplane.admin.doctor.kubernetes import check_node_gpus, check_version
 from fnplane.client import AsyncClient, Client, Error, Version
 from fnplane.commands.output import print_table
 from fnplane.deploy.formatting import sanitise
+from fnplane.main import app
 from tests.support.cli_runner import (
     home,  # noqa: F401 (A fixture.)
     run,
@@ -115,3 +117,12 @@ def test_doctor_reports_unusable_gpus(nodes, findings):
 
 def test_doctor_fails_an_old_kubernetes_version():
     assert [check_version(it).level for it in ("v1.9.11", "v1.29.15-eks-1", "v1.30.0+k3s1")] == ["fail", "fail", "ok"]
+
+
+def test_every_command_argument_and_option_has_a_help_text():
+    pending = [typer.main.get_command(app)]
+    while pending:
+        command = pending.pop()
+        pending += getattr(command, "commands", {}).values()
+        for item in (command, *command.params):
+            assert (item.help or "").strip().endswith("."), (command.name, item.name)

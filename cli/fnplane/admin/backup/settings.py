@@ -1,5 +1,6 @@
 """The settings that `backup` and `restore` share: the backends, the blob location and the passphrase."""
 
+import os
 import signal
 import sys
 from collections.abc import AsyncIterator
@@ -9,6 +10,7 @@ from pathlib import Path
 
 from pydantic import Field, SecretStr
 
+from fnplane_contracts import local_paths
 from fnplane_contracts.errors import Misconfigured
 from fnplane_core import datadir
 from fnplane_core.service.telemetry import TelemetrySettings, telemetry
@@ -18,7 +20,7 @@ from fnplane_launcher.backends import Backends, BackendSettings
 class BackupSettings(BackendSettings, TelemetrySettings):
     """The settings of `fnplane backup` and `fnplane restore`."""
 
-    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))
     """The data directory of `fnplane up`, which holds the embedded store, vault and blobs."""
     blobs: str | None = None
     """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""

@@ -10,9 +10,9 @@ from uuid import UUID
 import yaml
 from pydantic import Field, ValidationError
 
+from fnplane.client.local import replace_file
 from fnplane_contracts.base import ApiModel, unsupported_field
 from fnplane_contracts.errors import Misconfigured
-from fnplane_core.files import write_atomically
 
 _UnsupportedOverride = Annotated[
     None, unsupported_field("is not supported: give the name in the URL, and make it resolve")
@@ -68,7 +68,7 @@ class HandoffFile(ApiModel):
     def write(self, file: Path) -> None:
         text = yaml.safe_dump(self.model_dump(mode="json", exclude_none=True), sort_keys=False)
         try:
-            write_atomically(file, text, mode=0o644)
+            replace_file(file, text, mode=0o644)
         except OSError as error:
             raise Misconfigured(f"{file} cannot be written: {error.strerror}. Choose another --output.") from None
 

@@ -29,7 +29,7 @@ class Kubectl:
     def run(self, *arguments: str, input: str = "") -> str:
         command = ["kubectl", f"--context={self.name}", *arguments]
         try:
-            result = subprocess.run(command, input=input, capture_output=True, text=True, check=False)
+            result = subprocess.run(command, input=input, capture_output=True, encoding="utf-8", check=False)
         except FileNotFoundError:
             raise Misconfigured("This needs kubectl on the PATH.") from None
         if result.returncode:

@@ -4,6 +4,7 @@ A host is registered with a new key pair. A Kubernetes cluster is registered wit
 service account tokens.
 """
 
+import os
 import shlex
 import sys
 from collections.abc import Mapping
@@ -16,19 +17,20 @@ from pydantic import Field, SecretStr, model_validator
 
 from fnplane.admin.cluster.handoff import HandoffEndpoints, HandoffFile
 from fnplane.admin.cluster.kubectl import Kubectl
+from fnplane.client import local
+from fnplane_contracts import local_paths
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT, AccountId
 from fnplane_contracts.clusters import ClusterName, Label
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Misconfigured, NotFound
 from fnplane_contracts.hosts import is_exposed, is_loopback
-from fnplane_core import datadir
+from fnplane_core.clients import registration
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
+from fnplane_core.clients.settings import ClientSettings, Origins
 from fnplane_core.identity.cluster_keys import ClusterKeys
 from fnplane_core.settings import load
-from fnplane_launcher.cluster import registration
-from fnplane_launcher.network import ClientSettings, Origins
 
 
 class RegisterSettings(ClientSettings):
@@ -40,7 +42,7 @@ class RegisterSettings(ClientSettings):
     """The control plane's URL. The default is that of the `fnplane up` in the data directory."""
     agent_server: Origins | None = None
     """The control plane's URL as the cluster reaches it. The default is `SERVER`."""
-    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))
     """The data directory of a `fnplane up` on this machine, from which its URL and bootstrap secret are read."""
     token: SecretStr | None = None
     """The token with which to register the cluster."""
@@ -85,7 +87,7 @@ class RegisterSettings(ClientSettings):
 async def register(options: Mapping[str, Any]) -> None:
     """Register a cluster, and print the command that starts or installs its agent."""
     settings = load(RegisterSettings, **options)
-    local_server = datadir.running_url(settings.data_dir)
+    local_server = local.running_url(settings.data_dir)
     server = settings.server or local_server or "http://localhost:8080"
     agent_server = settings.agent_server or server
     settings.require_tls("--server", server)
@@ -93,7 +95,7 @@ async def register(options: Mapping[str, Any]) -> None:
     async with settings.http_client({"apikeys": server, "icms": server}) as http:
         # Send the data directory's bootstrap secret only to the control plane that wrote it.
         local_secret = (
-            datadir.read_if_allowed(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE)
+            local.read_if_allowed(settings.data_dir / local_paths.BOOTSTRAP_SECRET_FILE)
             if server == local_server
             else None
         )

@@ -5,6 +5,7 @@ Checking stops at a failure that would make all later checks fail.
 
 import ssl
 import stat
+import sys
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
@@ -30,7 +31,8 @@ _AGENT_HINT = "On a host, see the output of `fnplane agent`. On Kubernetes: `kub
 def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
     """Yield the findings for the control plane that the client options select."""
     with suppress(OSError):
-        if stat.S_IMODE(contexts.path().stat().st_mode) & 0o077:
+        # Windows has access lists instead of modes, and reports every file as open to all.
+        if sys.platform != "win32" and stat.S_IMODE(contexts.path().stat().st_mode) & 0o077:
             yield Finding("warn", "contexts", "Others can read the saved credentials.", f"chmod 600 {contexts.path()}")
     try:
         name, context = resolve_context(**options)

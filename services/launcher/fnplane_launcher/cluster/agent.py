@@ -4,6 +4,7 @@ The agent only makes outbound connections. It listens only if it is given a port
 """
 
 import logging
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, closing
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from fnplane_agent.control.heartbeat import explain_error
 from fnplane_agent.runtimes.driver import ClusterDriver, ClusterMembership
 from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import AgentSettings, HostAgentSettings
+from fnplane_contracts import local_paths
 from fnplane_contracts.agents import AgentHealth
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import DomainError, Misconfigured, NotFound, Unavailable
@@ -30,6 +32,7 @@ from fnplane_core import datadir
 from fnplane_core.bus import auth_callout
 from fnplane_core.clients.credentials import Credential, ServerClock
 from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.clients.registration import HostIdentity
 from fnplane_core.identity.clusters import sign_host_token
 from fnplane_core.loops import retry_while_unavailable
 from fnplane_core.net.trust import ReloadingTrustContext
@@ -40,7 +43,6 @@ from fnplane_core.service.problems import as_problem
 from fnplane_core.service.telemetry import telemetry
 from fnplane_core.settings import load
 from fnplane_launcher.cluster.connection_settings import ConnectionSettings, no_backend, projected_token
-from fnplane_launcher.cluster.registration import HostIdentity
 
 log = logging.getLogger(__name__)
 
@@ -134,7 +136,9 @@ def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: As
     """Prepare an agent for a host, and lock its data directory until `stack` closes."""
     settings = load(HostCommandSettings, **options)
     identity, runtimes = settings.cluster_key, {settings.runtime}
-    data_dir = settings.data_dir or datadir.default_data_dir().with_name("fnplane-agent") / str(identity.cluster_id)
+    data_dir = settings.data_dir or local_paths.default_data_dir(os.environ).with_name("fnplane-agent") / str(
+        identity.cluster_id
+    )
     stack.enter_context(datadir.lock_data_dir(data_dir))
 
     async def token() -> str:

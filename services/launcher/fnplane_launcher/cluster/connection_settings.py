@@ -15,8 +15,8 @@ from fnplane_core.bus import Bus, auth_callout
 from fnplane_core.bus.nats import NatsBus
 from fnplane_core.clients.credentials import Credential, RenewingCredential, ServerClock
 from fnplane_core.clients.icms import IcmsAgentClient
+from fnplane_core.clients.settings import ClientSettings, Origins
 from fnplane_core.service.telemetry import TelemetrySettings
-from fnplane_launcher.network import ClientSettings, Origins
 
 
 class ConnectionSettings(ClientSettings, TelemetrySettings):

@@ -6,8 +6,8 @@ them.
 
 from pathlib import Path
 
+from fnplane_contracts import local_paths
 from fnplane_contracts.errors import Misconfigured
-from fnplane_core import datadir
 from fnplane_core.store import Store
 from fnplane_core.store.keyspace import SchemaVersion
 from fnplane_core.store.sqlite import SqliteStore
@@ -24,7 +24,7 @@ async def require_intact(directory: Path, store: Store, vault: Vault) -> None:
     the URL. Each therefore proves that the earlier ones existed, at whatever point that start was killed.
     """
     keys = await vault.names() if isinstance(vault, FileVault) else []
-    has_served = (directory / datadir.URL_FILE).exists() or any(not name.startswith("ess/") for name in keys)
+    has_served = (directory / local_paths.URL_FILE).exists() or any(not name.startswith("ess/") for name in keys)
     has_data_key = False
     if isinstance(store, SqliteStore):
         # Do not open an empty file: SQLite would delete its write-ahead log, which may hold the only remaining data.

@@ -13,6 +13,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_contracts.services import ALL_SERVICES
+from fnplane_core.clients.settings import Origins
 from fnplane_core.loops import background, repeat
 from fnplane_core.server.draining import DrainState
 from fnplane_core.server.listeners import bind, stop_requested
@@ -24,7 +25,7 @@ from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
 from fnplane_launcher.gateway.proxy import ServiceProxy
 from fnplane_launcher.gateway.routing import create_gateway
-from fnplane_launcher.network import ListenSettings, Origins
+from fnplane_launcher.network import ListenSettings
 
 log = logging.getLogger(__name__)
 

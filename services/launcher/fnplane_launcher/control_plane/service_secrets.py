@@ -11,12 +11,14 @@ from collections.abc import Callable
 from pathlib import Path
 from urllib.parse import quote
 
+from fnplane_contracts.errors import Misconfigured
 from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core.bus import auth_callout
 from fnplane_core.files import write_atomically
 from fnplane_launcher import catalog
 from fnplane_launcher.control_plane.nats_server import nats_auth_config
 
+BACKUP_HOLDER = "backup"
 VAULT_SERVICES = services_using("vault")
 """The services that use the vault."""
 
@@ -73,10 +75,19 @@ class ServiceSecrets:
                     write_atomically(path, content.strip() + "\n")
 
 
-BACKUP_HOLDER = "backup"
-
-
 def add_backup_store(credentials: ServiceSecrets, host: str) -> None:
     """Give the backup container the superuser's credentials for the bundled Cassandra."""
     password = quote(credentials.get_or_create("cassandra", "cassandra.password"), safe="")
     credentials.files[BACKUP_HOLDER]["fnplane_store"] = f"cassandra://cassandra:{password}@{host}"
+
+
+async def generate_service_secrets(root: Path) -> None:
+    """Write any missing secrets to a folder for each service under `root`."""
+    credentials = ServiceSecrets()
+    try:
+        credentials.read(root, *catalog.SERVICES, "ui", "nats")
+        credentials.add_for_services()
+        credentials.write(root)
+    except OSError as error:
+        raise Misconfigured(f"{error.filename} cannot be written: {error.strerror}.") from None
+    print(f"Give each service FNPLANE_SECRETS_DIR={root}/<service>, and have NATS include {root}/nats/login.conf.")

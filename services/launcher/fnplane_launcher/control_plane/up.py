@@ -1,6 +1,7 @@
 """Starts `fnplane up`, which runs every service and an agent in one process."""
 
 import asyncio
+import os
 import secrets
 import shlex
 from collections.abc import Mapping
@@ -18,12 +19,14 @@ import fnplane_agent.app
 from fnplane_agent.runtimes.driver import ClusterMembership
 from fnplane_agent.runtimes.host.driver import host_driver
 from fnplane_agent.settings import HostAgentSettings
+from fnplane_contracts import local_paths
 from fnplane_contracts.accounts import DEFAULT_ACCOUNT
 from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.errors import Unavailable
 from fnplane_contracts.hosts import is_loopback
 from fnplane_contracts.services import SERVICE_SCOPES, services_using
 from fnplane_core import datadir
+from fnplane_core.clients import registration
 from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.clients.icms import IcmsClient
@@ -41,7 +44,6 @@ from fnplane_core.store import Keyspace
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_launcher import catalog
 from fnplane_launcher.backends import Backends, BackendSettings
-from fnplane_launcher.cluster import registration
 from fnplane_launcher.control_plane.integrity import require_intact
 from fnplane_launcher.demo import tour
 from fnplane_launcher.gateway.routing import ReadinessClient, create_gateway
@@ -56,7 +58,7 @@ _SESSION_SECRET_FILE = "session-secret"
 class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySettings):
     """The settings of `fnplane up`."""
 
-    data_dir: Path = Field(default_factory=datadir.default_data_dir)
+    data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))
     """The directory for the embedded store, vault and blobs. The default is `~/.local/share/fnplane`."""
     demo: bool = False
     """Deploy an example function and call it."""
@@ -243,7 +245,7 @@ async def _register_local_cluster(
 def _bootstrap_secret(settings: UpSettings) -> str:
     if settings.bootstrap_secret:
         return settings.bootstrap_secret.get_secret_value()
-    return datadir.read_or_create_secret(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE, secrets.token_urlsafe)
+    return datadir.read_or_create_secret(settings.data_dir / local_paths.BOOTSTRAP_SECRET_FILE, secrets.token_urlsafe)
 
 
 def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
@@ -266,7 +268,7 @@ def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, 
 
 def _print_banner(settings: UpSettings, url: str, grpc_url: str) -> str:
     """Print the URLs and how to authenticate. Return the shell command that fetches an admin token."""
-    secret_file = shlex.quote(str(settings.data_dir / datadir.BOOTSTRAP_SECRET_FILE))
+    secret_file = shlex.quote(str(settings.data_dir / local_paths.BOOTSTRAP_SECRET_FILE))
     secret = "$FNPLANE_BOOTSTRAP_SECRET" if settings.bootstrap_secret else f"$(cat {secret_file})"
     command = f"curl -s -X POST {url}/v1/admin/keys"
     print(f"fnplane is up at {url}, with its data in {settings.data_dir}.")

@@ -3,6 +3,7 @@
 import base64
 import json
 from dataclasses import dataclass
+from importlib.metadata import version
 from typing import Annotated
 from uuid import UUID
 
@@ -17,7 +18,6 @@ from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import tokens
 from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
 from fnplane_core.identity.clusters import HOST_ISSUER, sign_host_token
-from fnplane_core.service.probes import VERSION
 from fnplane_core.settings import split_commas
 
 
@@ -83,7 +83,7 @@ async def register_cluster(
         await icms.replace_cluster_keys(cluster.cluster_id, keys.changed(keep_instances=options.keep_instances))
         return cluster
     names = {"cluster_name": name, "cluster_group_name": name, "nca_id": account, "authorized_nca_ids": options.open_to}
-    details = {"region": options.region, "cloud_provider": options.provider, "nvca_version": VERSION}
+    details = {"region": options.region, "cloud_provider": options.provider, "nvca_version": version("fnplane")}
     await icms.register_cluster(account, ClusterRegistration.model_validate(names | details | keys.model_dump()))
     if cluster := await find_existing():
         return cluster
