@@ -23,6 +23,7 @@ from fnplane.admin.cluster.install import InstallSettings
 from fnplane.admin.cluster.register import RegisterSettings
 from fnplane.admin.migrate import MigrateSettings
 from fnplane_agent.settings import HostAgentSettings
+from fnplane_core.clients.settings import ClientSettings
 from fnplane_core.docstrings import attribute_docstring
 from fnplane_core.service.logs import LogSettings
 from fnplane_core.service.scaffold import ServiceSettings
@@ -32,7 +33,7 @@ from fnplane_launcher.backends import BackendSettings
 from fnplane_launcher.cluster.agent import HostCommandSettings
 from fnplane_launcher.control_plane.serve import ServeSettings
 from fnplane_launcher.control_plane.up import UpSettings
-from fnplane_launcher.network import ClientSettings, ListenSettings
+from fnplane_launcher.network import ListenSettings
 
 
 @dataclass(frozen=True)
