@@ -34,7 +34,7 @@ from fnplane_core.loops import Reconciler, background
 from fnplane_core.store import Keyspace, bucket_of, revisions
 from fnplane_core.store.record import RecordCodec
 from fnplane_core.store.sqlite import SqliteStore
-from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.fleet.store import InstanceRecord, Workload
 from fnplane_icms.inventory.ledger import Ledger
 from fnplane_icms.inventory.store import Cluster
 from fnplane_launcher.catalog import schema_of
@@ -44,7 +44,7 @@ from tests.support.fake_agent import FakeCluster, jwks_of
 GPU = {"gpu": "SIM", "instanceType": "T.SIM_1x"}
 _STORE_FILE = "store.db"
 _SERVICE_BY_RECORD = dict.fromkeys([FunctionVersion, FunctionOwner, DeploymentIndex], "api") | dict.fromkeys(
-    [Cluster, Ledger, Workload, Instance], "icms"
+    [Cluster, Ledger, Workload, InstanceRecord], "icms"
 )
 
 
@@ -105,10 +105,10 @@ async def fill_store(data_dir: Path, samples: dict, size: FleetSize) -> list[tup
             records[type(record)].append(record)
         for slot, host_cluster in zip(range(count), cluster_cycle, strict=False):
             placement = {"workload_id": workload.id, "slot": slot}
-            instance = samples[Instance].changed(
+            instance = samples[InstanceRecord].changed(
                 cluster_id=host_cluster.id, backend=host_cluster.name, location=host_cluster.name, **placement
             )
-            records[Instance].append(instance)
+            records[InstanceRecord].append(instance)
             claims[host_cluster.id][instance.id] = claim.changed(version_id=workload.version_id, **placement)
     records[Cluster] = clusters
     records[Ledger] = [

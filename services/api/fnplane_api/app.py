@@ -18,7 +18,7 @@ from fnplane_api.audit import routes as audit_routes
 from fnplane_api.audit.service import AuditService
 from fnplane_api.deployments import cluster_routes
 from fnplane_api.deployments import routes as deployment_routes
-from fnplane_api.deployments.charts import ChartDeployAdmission
+from fnplane_api.deployments.admission import ChartDeployAdmission
 from fnplane_api.deployments.gauges import StateGauges
 from fnplane_api.deployments.reconciler import DeploymentReconciler
 from fnplane_api.deployments.service import DeploymentService

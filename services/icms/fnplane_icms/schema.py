@@ -9,7 +9,7 @@ from fnplane_core.store import Keyspace, Migration, Schema
 from fnplane_core.store.quota import QuotaLedger
 from fnplane_icms.fleet.gpu_holds import GpuHold
 from fnplane_icms.fleet.gpu_quotas import GpuQuota, ReleasedAccount
-from fnplane_icms.fleet.store import Instance, InstanceEvent, Workload
+from fnplane_icms.fleet.store import InstanceEvent, InstanceRecord, Workload
 from fnplane_icms.inventory.ledger import Ledger
 from fnplane_icms.inventory.store import Cluster, ClusterName
 from fnplane_icms.logs.store import InstanceLog, LogPage
@@ -50,7 +50,7 @@ async def _backfill_approved_accounts(keyspace: Keyspace) -> None:
 SCHEMA = Schema(
     "icms",
     (
-        Migration(1, adds=(Cluster, ClusterName, Ledger, Workload, Instance, InstanceEvent)),
+        Migration(1, adds=(Cluster, ClusterName, Ledger, Workload, InstanceRecord, InstanceEvent)),
         # Workload is listed because the earliest version 1 stores lack `scaled_at`, and the backfill reads that table.
         Migration(
             2,
@@ -58,7 +58,7 @@ SCHEMA = Schema(
                 Cluster,
                 Ledger,
                 Workload,
-                Instance,
+                InstanceRecord,
                 GpuQuota,
                 GpuHold,
                 QuotaLedger,

@@ -17,7 +17,7 @@ import pytest
 from fnplane_agent.artifacts import remote, signing
 from fnplane_agent.artifacts.cache import ArtifactCache, cache_keys, mount_paths
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_contracts.artifacts import Artifact, ArtifactKind, check_artifacts, parse_artifact_uri
 from fnplane_core.clock import utc_now
 from fnplane_core.net import egress_http
@@ -54,7 +54,7 @@ def launch(uri, account="team"):
 def fetch(origin, tmp_path):
     async def fetch(uri, *credentials, account="team", limit=1 << 30, also=()):
         async def get_credentials(_):
-            return [RegistryCredentials(*it.split(":")) for it in credentials]
+            return [RegistryLogin(*it.split(":")) for it in credentials]
 
         wanted = launch(uri.format(origin.url), account)
         await ArtifactCache(tmp_path).fill(

@@ -12,7 +12,7 @@ from fnplane_contracts.agents import InstanceReport
 from fnplane_contracts.fleet import ScaleRequest
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_icms.fleet import model
-from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.fleet.store import InstanceRecord, Workload
 from fnplane_icms.inventory.ledger import Claim
 from tests.support.builders import NOW, workload_spec
 
@@ -135,7 +135,7 @@ def test_only_instances_that_keep_failing_back_off(healthy_seconds, waits):
 def test_scaling_down_takes_starting_instances_then_idle_ones():
     workload = Workload(bucket=0, version_id=uuid4(), id=uuid4(), wanted=1)
     idle, starting, busy = (
-        Instance(workload_id=workload.id, slot=slot, state=state, created_at=NOW, updated_at=NOW)
+        InstanceRecord(workload_id=workload.id, slot=slot, state=state, created_at=NOW, updated_at=NOW)
         for slot, state in enumerate([InstanceState.RUNNING, InstanceState.STARTING, InstanceState.RUNNING])
     )
     assert model.surplus(workload, [idle, starting, busy], {busy.id}) == [starting, idle]

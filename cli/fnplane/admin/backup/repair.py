@@ -24,7 +24,7 @@ from fnplane_core.store.interface import REVISION
 from fnplane_core.store.quota import QuotaLedger
 from fnplane_core.store.record import R, RecordCodec
 from fnplane_icms.fleet.gpu_quotas import GpuQuota
-from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.fleet.store import InstanceRecord, Workload
 from fnplane_icms.inventory.ledger import Ledger
 from fnplane_icms.inventory.store import Cluster, ClusterName
 from fnplane_launcher.raw_store import scan_records, stored_layout
@@ -95,7 +95,7 @@ class RestoreRepairer:
         workloads = {row.id: row async for row in self._icms.scan(Workload) if row.is_task}
         for workload in workloads.values():
             await self._remove_workload(workload)
-        async for instance in self._icms.scan(Instance):
+        async for instance in self._icms.scan(InstanceRecord):
             if instance.workload_id in workloads and instance.is_up:
                 await self._icms.save(instance.changed(state=InstanceState.TERMINATING, updated_at=utc_now()))
         return len(unfinished)
@@ -188,7 +188,7 @@ class RestoreRepairer:
         """
         workloads = {row.id async for row in self._icms.scan(Workload)}
         claims = {(row.cluster_id, id) async for row in self._icms.scan(Ledger) for id in row.claims}
-        async for instance in self._icms.scan(Instance):
+        async for instance in self._icms.scan(InstanceRecord):
             if instance.workload_id not in workloads:
                 await self._icms.delete(instance)
             elif instance.state is not InstanceState.ENDED and (instance.cluster_id, instance.id) not in claims:

@@ -26,7 +26,7 @@ from fnplane_core.store.interface import REVISION, Row, TableLayout
 from fnplane_core.store.record import RecordCodec
 from fnplane_ess.envelope import DataKey
 from fnplane_ess.secrets.store import StoredSecret
-from fnplane_icms.fleet.store import Instance, Workload
+from fnplane_icms.fleet.store import InstanceRecord, Workload
 from fnplane_invocation.store import PendingCall
 from fnplane_tasks.store import Task, TaskResult
 
@@ -52,7 +52,7 @@ _READ_FIRST = list(
     _codecs_by_table(
         ("api", Account),  # Read first, so that other services' copies of its data are at least as new.
         ("icms", Workload),  # Read before versions, so that a removed workload never belongs to a backed-up deployment.
-        ("icms", Instance),
+        ("icms", InstanceRecord),
         # Each of these is written after its related rows, and deleted before them.
         ("apikeys", ApiKey),
         ("api", FunctionVersion),

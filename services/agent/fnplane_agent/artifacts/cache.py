@@ -13,25 +13,28 @@ from collections.abc import Awaitable, Callable, Iterable, Set
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from uuid import uuid4
 
 from filelock import FileLock, Timeout
 
 from fnplane_agent.artifacts.files import make_read_only, remove_tree, run_in_thread, run_steps
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_contracts.agents import RuntimeEvent
-from fnplane_contracts.artifacts import Artifact
+from fnplane_contracts.artifacts import Artifact, ArtifactKind
 from fnplane_contracts.errors import DomainError
 from fnplane_contracts.launches import Launch
 from fnplane_core.clock import age, utc_now
 from fnplane_core.net.egress import EgressGuard
 
+CONTAINER_MOUNT_ROOT = PurePosixPath("/config")
+"""The directory in which a container finds its models and resources."""
+
 _FILES, _DRAFT, _PARTS = "files", "draft", "parts"
 _LOCK_POLL_SECONDS = 0.2
 
-GetCredentials = Callable[[Artifact], Awaitable[list[RegistryCredentials]]]
+GetCredentials = Callable[[Artifact], Awaitable[list[RegistryLogin]]]
 RecordEvent = Callable[[RuntimeEvent], None]
 
 
@@ -45,6 +48,12 @@ def cache_key(tenant: str, artifact: Artifact) -> str:
 
 def cache_keys(launches: Iterable[Launch]) -> set[str]:
     return {cache_key(launch.tenant, artifact) for launch in launches for artifact in launch.artifacts}
+
+
+def directory_variables(launch: Launch, parent: PurePath = CONTAINER_MOUNT_ROOT) -> dict[str, str]:
+    """Return an `NVCF_<KIND>_DIR` environment variable for each kind of artifact that the launch has."""
+    kinds = {artifact.kind for artifact in launch.artifacts}
+    return {f"NVCF_{kind.upper()}_DIR": str(parent / kind) for kind in ArtifactKind if kind in kinds}
 
 
 def mount_paths(launch: Launch) -> dict[PurePosixPath, PurePosixPath]:
@@ -136,7 +145,7 @@ class _DownloadJob:
         finally:
             os.utime(self.entry)
 
-    async def _download(self, credentials: list[RegistryCredentials], outbound: EgressGuard, limit: int) -> None:
+    async def _download(self, credentials: list[RegistryLogin], outbound: EgressGuard, limit: int) -> None:
         from fnplane_agent.artifacts.download import download  # Most agents never need this import.
 
         source, started_at = self.artifact.source, time.monotonic()

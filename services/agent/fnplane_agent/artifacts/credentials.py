@@ -1,6 +1,6 @@
 """Fetches an account's credentials for the server that hosts a model or a resource."""
 
-from fnplane_agent.instances.secrets import RegistryCredentials, SecretSource
+from fnplane_agent.instances.secrets import RegistryLogin, SecretSource
 from fnplane_contracts.agents import AssertionPurpose, Assignment
 from fnplane_contracts.artifacts import Artifact
 from fnplane_contracts.errors import NotFound
@@ -8,11 +8,11 @@ from fnplane_contracts.errors import NotFound
 
 async def artifact_credentials(
     secrets: SecretSource, assignment: Assignment, artifact: Artifact
-) -> list[RegistryCredentials]:
+) -> list[RegistryLogin]:
     """Return the account's credentials for the artifact's source. The list is empty if it has stored none."""
     assertion = await secrets.link.assertion(secrets.cluster_id, assignment.instance_id, AssertionPurpose.MODELS)
     try:
         found = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)
     except NotFound:
         return []
-    return [RegistryCredentials.decode(value) for value in found.data.values()]
+    return [RegistryLogin.decode(value) for value in found.data.values()]

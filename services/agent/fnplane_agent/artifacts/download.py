@@ -9,7 +9,7 @@ from fnplane_agent.artifacts.files import require_disk_space, run_steps
 from fnplane_agent.artifacts.listing import list_files
 from fnplane_agent.artifacts.remote import SourceClient
 from fnplane_agent.artifacts.transfer import FileTransfer, too_large_error
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_contracts.artifacts import ArtifactSource
 from fnplane_core.loops import background
 from fnplane_core.net.egress import EgressGuard
@@ -21,7 +21,7 @@ _PROGRESS_SECONDS = 120
 
 async def download(
     source: ArtifactSource,
-    credentials: Sequence[RegistryCredentials],
+    credentials: Sequence[RegistryLogin],
     outbound: EgressGuard,
     *,
     parts: Path,

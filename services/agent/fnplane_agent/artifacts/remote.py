@@ -10,7 +10,7 @@ from typing import TypeVar
 import httpx2 as httpx
 
 from fnplane_agent.artifacts import signing
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_contracts.artifacts import ArtifactSource
 from fnplane_contracts.errors import Forbidden, Invalid, Unavailable
 from fnplane_core.clock import utc_now
@@ -55,12 +55,10 @@ class RemoteFile:
 class SourceClient:
     """Sends requests to one source. It tries each of the account's credentials, and prefers the last that worked."""
 
-    def __init__(
-        self, http: httpx.AsyncClient, source: ArtifactSource, credentials: Sequence[RegistryCredentials]
-    ) -> None:
+    def __init__(self, http: httpx.AsyncClient, source: ArtifactSource, credentials: Sequence[RegistryLogin]) -> None:
         self.source = source
         self._http = http
-        self._credentials: list[RegistryCredentials | None] = [*credentials, None]  # None tries anonymous access.
+        self._credentials: list[RegistryLogin | None] = [*credentials, None]  # None tries anonymous access.
 
     @asynccontextmanager
     async def open(
@@ -113,7 +111,7 @@ class SourceClient:
         raise Forbidden(f"{denials[0]}, {credentials_note} {self.source.registry}.")
 
     async def _follow_redirects(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], candidate: RegistryCredentials | None
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], candidate: RegistryLogin | None
     ) -> httpx.Response:
         """Send a request and follow its redirects. Drop the credentials once a redirect leaves the source's origin."""
         origin = httpx.URL(self.source.url)
@@ -133,7 +131,7 @@ class SourceClient:
             url = url.join(response.headers["location"])
         raise Invalid(f"Its server redirects more than {_MAX_REDIRECTS} times.")
 
-    def _authorize(self, request: httpx.Request, candidate: RegistryCredentials) -> None:
+    def _authorize(self, request: httpx.Request, candidate: RegistryLogin) -> None:
         password = candidate.password.rstrip("\r\n")  # `echo user:password | base64` leaves a newline.
         if self.source.scheme == "s3":
             signing.sign(request, candidate.user, password, self.source.region, utc_now())

@@ -93,7 +93,7 @@ def _read_json(path: Path) -> Any:
 
 
 @dataclass(frozen=True)
-class RegistryCredentials:
+class RegistryLogin:
     """A user name and password for an image registry, a chart repository or an artifact source."""
 
     user: str
@@ -159,13 +159,13 @@ class SecretSource:
 
         await repeat("Updating secrets", update, every=0)
 
-    async def registry_credentials(self, assignment: Assignment, path: str | None = None) -> list[RegistryCredentials]:
+    async def registry_credentials(self, assignment: Assignment, path: str | None = None) -> list[RegistryLogin]:
         """Return the account's credentials stored at `path`, which defaults to that of the image's registry.
 
         The list is empty if the account has none, which is enough for a public image.
         """
         found = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
-        return [RegistryCredentials.decode(value) for value in found]
+        return [RegistryLogin.decode(value) for value in found]
 
     async def encoded_credentials(self, assignment: Assignment, path: str | None) -> list[str]:
         """Return the credentials stored at `path`, each as the base64 encoding of `user:password`."""

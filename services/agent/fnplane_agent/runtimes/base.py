@@ -38,7 +38,7 @@ class StartRequest:
     """A hook that the runtime awaits when everything is prepared, just before it runs the workload."""
 
 
-class Workload(FunctionEndpoint, Protocol):
+class RunningProgram(FunctionEndpoint, Protocol):
     """The process or container of an instance. It outlives the agent, so an earlier agent may have started it."""
 
     @property
@@ -94,11 +94,11 @@ class Runtime(Protocol):
     async def watch(self, on_change: Callable[[], None]) -> None:
         """Run the runtime's background work, and call `on_change` when `error` or `firewall_error` changes."""
 
-    async def start(self, request: StartRequest) -> Workload:
+    async def start(self, request: StartRequest) -> RunningProgram:
         """Start a workload. A cancelled start leaves nothing behind.
 
         Raises `StartFailed`, or `Unavailable` if the caller should try again.
         """
 
-    def adopt(self) -> list[Workload]:
+    def adopt(self) -> list[RunningProgram]:
         """Return the workloads that an earlier agent left, whether they are running or have ended."""

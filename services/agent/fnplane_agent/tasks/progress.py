@@ -27,7 +27,7 @@ class InvalidProgress(Exception):
     """A task's progress file breaks a rule. The message names the rule, and never quotes the file's content."""
 
 
-class ProgressFile(ApiModel):
+class TaskProgressFile(ApiModel):
     """The JSON content of a task's progress file."""
 
     percent_complete: Annotated[int, Field(ge=0, le=100, strict=True)]
@@ -43,13 +43,13 @@ class ProgressFile(ApiModel):
 
 async def follow(
     directory: str, task_id: UUID, timeout: timedelta, has_exited: Callable[[], bool]
-) -> AsyncIterator[ProgressFile]:
+) -> AsyncIterator[TaskProgressFile]:
     """Poll the progress file until the task exits, and yield it whenever its name or percentage changes.
 
     Raises `InvalidProgress` if the file stays invalid, or if `lastUpdatedAt` does not change within `timeout`. That
     field is never compared with the system clock, which may jump.
     """
-    latest: ProgressFile | None = None
+    latest: TaskProgressFile | None = None
     seen, is_last = None, False
     invalid_since, updated_at = math.inf, time.monotonic()
     while not is_last:
@@ -94,11 +94,11 @@ def read(directory: str) -> bytes | None:
         raise InvalidProgress(f"it cannot be read ({error.strerror})") from error
 
 
-def parse(text: bytes, task_id: UUID) -> ProgressFile:
+def parse(text: bytes, task_id: UUID) -> TaskProgressFile:
     if len(text) > MAX_PROGRESS_BYTES:
         raise InvalidProgress(f"it is larger than {MAX_PROGRESS_BYTES} bytes")
     try:
-        written = ProgressFile.model_validate_json(
+        written = TaskProgressFile.model_validate_json(
             json.dumps(json.loads(text, parse_constant=_finite_or_none, parse_float=_finite_or_none))
         )
     except ValidationError as error:

@@ -9,7 +9,7 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from fnplane_api.deployments import admission
-from fnplane_api.deployments.charts import ChartDeployAdmission
+from fnplane_api.deployments.admission import ChartDeployAdmission
 from fnplane_api.deployments.model import initial_status
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import DeploymentIndex, FunctionVersion, VersionStore

@@ -7,7 +7,7 @@ from fastapi import Query
 from fnplane_api.functions.dependencies import FunctionId
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import FunctionVersion, VersionStore
-from fnplane_api.versions.weights import Weights
+from fnplane_api.versions.traffic_split import Weights
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.api import llm
 from fnplane_contracts.api.functions import FunctionType, as_path

@@ -5,8 +5,7 @@ from uuid import UUID
 
 from fnplane_api.functions.service import FunctionService
 from fnplane_api.versions.store import FunctionVersion, VersionStore
-from fnplane_api.versions.traffic_split import TrafficSplit
-from fnplane_api.versions.weights import Weights, nonzero_weights
+from fnplane_api.versions.traffic_split import TrafficSplit, Weights, nonzero_weights
 from fnplane_contracts.errors import Invalid
 from fnplane_core.identity import Principal
 

@@ -1,12 +1,33 @@
-"""The stored record of a function's traffic split."""
+"""A function's traffic split: its stored record, and the arithmetic of its weights."""
 
 from collections.abc import Collection
 from uuid import UUID
 
 from sqlmodel import Field
 
-from fnplane_api.versions import weights
 from fnplane_core.store import Record
+
+Weights = dict[UUID, int]
+"""Each version's percentage of the calls. The values add up to 100, or the mapping is empty if there is no split."""
+
+
+def nonzero_weights(weights: Weights) -> Weights:
+    return {id: weight for id, weight in weights.items() if weight}
+
+
+def rescale_to(weights: Weights, versions: Collection[UUID]) -> Weights:
+    """Return the weights of `versions` only, scaled in proportion so that they add up to 100.
+
+    This gives the weight of deleted versions to the remaining ones. If those have no weight, the result is empty.
+    """
+    remaining = {id: weight for id, weight in weights.items() if id in versions}
+    if not (total := sum(remaining.values())):
+        return {}
+    scaled = {id: weight * 100 // total for id, weight in remaining.items()}
+    by_remainder = sorted(remaining, key=lambda id: -(remaining[id] * 100 % total))
+    for id in by_remainder[: 100 - sum(scaled.values())]:
+        scaled[id] += 1
+    return scaled
 
 
 class TrafficSplit(Record):
@@ -25,5 +46,5 @@ class TrafficSplit(Record):
 
     def restricted_to(self, versions: Collection[UUID]) -> "TrafficSplit":
         """Return the split with the weight of all other versions redistributed to `versions`."""
-        previous = self.previous and (weights.rescale_to(self.previous, versions) or None)
-        return self.changed(weights=weights.rescale_to(self.weights, versions), previous=previous)
+        previous = self.previous and (rescale_to(self.previous, versions) or None)
+        return self.changed(weights=rescale_to(self.weights, versions), previous=previous)

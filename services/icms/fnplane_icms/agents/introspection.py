@@ -14,7 +14,7 @@ from fnplane_icms.inventory.store import ClusterStore
 routes = router("/v1")
 
 
-class IntrospectionRequest(BaseModel):
+class AgentTokenQuery(BaseModel):
     token: str = Field(min_length=1, repr=False)
     """The agent's token to check."""
 
@@ -45,7 +45,7 @@ class InactiveToken(BaseModel):
 @routes.post("/si/oidc/tokens/introspect", dependencies=PUBLIC)
 @routes.post("/si/oidc/token/introspect", dependencies=PUBLIC)
 async def introspect(
-    body: IntrospectionRequest, clusters: Annotated[ClusterStore, provided(ClusterStore)]
+    body: AgentTokenQuery, clusters: Annotated[ClusterStore, provided(ClusterStore)]
 ) -> ActiveToken | InactiveToken:
     """Check whether a cluster agent's token is valid, and return its cluster.
 

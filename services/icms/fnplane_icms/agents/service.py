@@ -11,7 +11,7 @@ from fnplane_core.clock import Clock
 from fnplane_icms.agents.assignments import AssignmentLister
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import InstanceController
-from fnplane_icms.fleet.store import EVENT_RETENTION_DAYS, FleetStore, Instance
+from fnplane_icms.fleet.store import EVENT_RETENTION_DAYS, FleetStore, InstanceRecord
 from fnplane_icms.inventory.ledger import Claim
 from fnplane_icms.inventory.store import Cluster, ClusterStore
 
@@ -141,12 +141,12 @@ class AgentService:
     async def _spec(self, claim: Claim) -> WorkloadSpec | None:
         return await self._fleet.spec_of(claim.version_id, claim.workload_id)
 
-    async def _instance_on_cluster(self, cluster: Cluster, instance_id: str, claim: Claim) -> Instance | None:
+    async def _instance_on_cluster(self, cluster: Cluster, instance_id: str, claim: Claim) -> InstanceRecord | None:
         record = await self._fleet.instances.get(claim.workload_id, claim.slot)
         return record if record and (record.id, record.cluster_id) == (instance_id, cluster.id) else None
 
 
-def _state_event(instance: Instance) -> tuple[str, str]:
+def _state_event(instance: InstanceRecord) -> tuple[str, str]:
     """Return the reason and the message of the event for an instance's new state."""
     if instance.state is not InstanceState.ENDED or instance.failure is None:
         return _STATE_EVENTS[instance.state]

@@ -19,7 +19,7 @@ from fnplane_icms.fleet.gpu_meter import GpuMeter
 from fnplane_icms.fleet.gpu_quotas import GpuQuotas
 from fnplane_icms.fleet.notifier import ChangeNotifier
 from fnplane_icms.fleet.placer import IMMEDIATELY, RETRY_SECONDS, Placer
-from fnplane_icms.fleet.store import Displacement, FleetStore, Instance, Workload
+from fnplane_icms.fleet.store import Displacement, FleetStore, InstanceRecord, Workload
 from fnplane_icms.inventory.heartbeats import HeartbeatTracker
 from fnplane_icms.inventory.store import Cluster, ClusterStore
 from fnplane_relay.protocol.load import LoadAggregator
@@ -86,7 +86,7 @@ class InstanceController:
             self.loop.wake(claim.version_id)
         self.capacity_changed()
 
-    async def stop(self, spec: WorkloadSpec, instance: Instance, reason: str) -> bool:
+    async def stop(self, spec: WorkloadSpec, instance: InstanceRecord, reason: str) -> bool:
         """Mark an instance as terminating, and notify its agent.
 
         Return False if its record has changed since it was read.
@@ -156,7 +156,7 @@ class InstanceController:
             return min(delay or RETRY_SECONDS, await self._stop_displaced(workload, spec))
         return delay
 
-    async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+    async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
         """Update instances for the state of their clusters: end orphans, stop revoked ones, and mark those that must
         move.
 
@@ -183,7 +183,7 @@ class InstanceController:
                 unchanged = False
         return unchanged
 
-    async def _revocation_reason(self, spec: WorkloadSpec, instance: Instance, cluster: Cluster) -> str | None:
+    async def _revocation_reason(self, spec: WorkloadSpec, instance: InstanceRecord, cluster: Cluster) -> str | None:
         """Return why an instance is no longer trusted and must be replaced, or None.
 
         A bus login made with a revoked key can still read what is sent to its instance, so that instance id must never
@@ -197,7 +197,7 @@ class InstanceController:
                 return f"the key of cluster {cluster.name} was replaced"
         return None
 
-    async def _is_unclaimed(self, instance: Instance, cluster: Cluster) -> bool:
+    async def _is_unclaimed(self, instance: InstanceRecord, cluster: Cluster) -> bool:
         """Return whether a pending or terminating instance is past the grace period and has no claim.
 
         A controller that stalled can write a record after its claim was swept. No agent would ever be assigned it.
@@ -208,7 +208,7 @@ class InstanceController:
             and instance.id not in (await self._clusters.ledger(cluster.id)).claims
         )
 
-    async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> bool:
+    async def _stop_surplus(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
         """Stop the instances above the desired count. Return False if a record has changed since it was read."""
         if not model.surplus(workload, instances, frozenset()):
             return True
@@ -230,7 +230,7 @@ class InstanceController:
                 return IMMEDIATELY
         return RETRY_SECONDS
 
-    async def _finalize_removed(self, workload: Workload, instances: list[Instance]) -> None:
+    async def _finalize_removed(self, workload: Workload, instances: list[InstanceRecord]) -> None:
         """Once all instances of a removed workload have ended, delete their records and set the workload to expire."""
         if all(instance.state is InstanceState.ENDED for instance in instances):
             for instance in instances:

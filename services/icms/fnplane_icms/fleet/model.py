@@ -11,7 +11,7 @@ from fnplane_contracts.agents import InstanceReport, MaintenanceMode
 from fnplane_contracts.fleet import InstanceView, WorkloadView
 from fnplane_contracts.workloads import Failure, InstanceState
 from fnplane_core.loops import backoff
-from fnplane_icms.fleet.store import Displacement, Instance, Workload
+from fnplane_icms.fleet.store import Displacement, InstanceRecord, Workload
 from fnplane_icms.inventory.store import Cluster
 
 _STABLE_AFTER = timedelta(seconds=10)
@@ -22,7 +22,7 @@ _MAX_CLUSTERS_TRIED = 3
 _STOP_ORDER = [InstanceState.PENDING, InstanceState.STARTING, InstanceState.UNHEALTHY, InstanceState.RUNNING]
 
 
-def surplus(workload: Workload, instances: list[Instance], busy: Set[str]) -> list[Instance]:
+def surplus(workload: Workload, instances: list[InstanceRecord], busy: Set[str]) -> list[InstanceRecord]:
     """Return the instances to stop to get down to the desired count.
 
     Instances that are not serving go first, then idle ones. Among equals, the youngest goes first.
@@ -46,7 +46,7 @@ def displacement(cluster: Cluster) -> Displacement | None:
     return Displacement.DRAINED if cluster.willingness is MaintenanceMode.CORDON_AND_DRAIN else None
 
 
-def displaced_to_stop(workload: Workload, instances: list[Instance]) -> list[Instance]:
+def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> list[InstanceRecord]:
     """Return the instances on lost or draining clusters that should be stopped now.
 
     An instance that is serving keeps running until its replacement is ready. If there is no replacement, a draining
@@ -80,7 +80,7 @@ def displaced_to_stop(workload: Workload, instances: list[Instance]) -> list[Ins
     return stopping
 
 
-def next_instances(workload: Workload, instances: list[Instance], now: datetime) -> Iterator[Instance]:
+def next_instances(workload: Workload, instances: list[InstanceRecord], now: datetime) -> Iterator[InstanceRecord]:
     """Return new, unsaved instance records for the slots that the workload is missing.
 
     A record whose `retry_at` is in the future must not be placed before then.
@@ -90,7 +90,7 @@ def next_instances(workload: Workload, instances: list[Instance], now: datetime)
     reused = sorted(ended, key=lambda instance: (instance.failure is None, instance.slot))
     used = {instance.slot for instance in instances}
     fresh = (
-        Instance(workload_id=workload.id, slot=slot, created_at=now, updated_at=now)
+        InstanceRecord(workload_id=workload.id, slot=slot, created_at=now, updated_at=now)
         for slot in count()
         if slot not in used
     )
@@ -99,7 +99,7 @@ def next_instances(workload: Workload, instances: list[Instance], now: datetime)
     return islice(chain(reused, fresh), max(0, missing))
 
 
-def _next_in_slot(ended: Instance, now: datetime) -> Instance:
+def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
     if abs(now - ended.updated_at) > _FAILURE_RESET_AFTER:
         ended = ended.changed(failure=None, failures=0, retry_at=None, failed_on=[])
     return ended.changed(
@@ -113,7 +113,7 @@ def _next_in_slot(ended: Instance, now: datetime) -> Instance:
     )
 
 
-def is_backing_off(instance: Instance, now: datetime) -> bool:
+def is_backing_off(instance: InstanceRecord, now: datetime) -> bool:
     """Return whether the instance must wait for its `retry_at` before it is placed.
 
     A `retry_at` further away than the maximum back-off means that the clock was set back, and is ignored.
@@ -122,7 +122,7 @@ def is_backing_off(instance: Instance, now: datetime) -> bool:
     return 0 < remaining <= _MAX_BACKOFF_SECONDS
 
 
-def after_report(instance: Instance, report: InstanceReport, now: datetime) -> Instance:
+def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
     """Return the instance with an agent's report applied, including any failure count and back-off.
 
     An instance never returns to an earlier stage of its life, so a late or repeated report changes nothing.
@@ -157,7 +157,7 @@ def after_report(instance: Instance, report: InstanceReport, now: datetime) -> I
     return instance.changed(failure=report.failure, failures=failures, retry_at=retry_at, failed_on=failed_on)
 
 
-def after_task_report(instance: Instance, report: InstanceReport, now: datetime) -> Instance:
+def after_task_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
     """Return a task's instance with an agent's report applied, keeping its outcome and scheduling no retry.
 
     A task that was told to stop does not count as completed, whatever its exit code.
@@ -170,7 +170,7 @@ def after_task_report(instance: Instance, report: InstanceReport, now: datetime)
     )
 
 
-def view(workload: Workload, instances: list[Instance], now: datetime) -> WorkloadView:
+def view(workload: Workload, instances: list[InstanceRecord], now: datetime) -> WorkloadView:
     """Return a workload's status as other services see it: its instances, and whether they fail or cannot be placed."""
     assert workload.spec
     counted = [instance for instance in instances if instance.counts_as_wanted]
@@ -195,7 +195,7 @@ def view(workload: Workload, instances: list[Instance], now: datetime) -> Worklo
     return _with_task_outcome(result, instances) if workload.is_task else result
 
 
-def _with_task_outcome(result: WorkloadView, instances: list[Instance]) -> WorkloadView:
+def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) -> WorkloadView:
     """Add a task's outcome to its view. A task that no cluster can take has not failed, and keeps waiting."""
     if not instances or instances[0].is_up:
         return result.changed(all_failed=False)
@@ -205,13 +205,13 @@ def _with_task_outcome(result: WorkloadView, instances: list[Instance]) -> Workl
     return result.changed(all_failed=True, failure=instances[0].failure or unexplained)
 
 
-def _instance_view(instance: Instance) -> InstanceView:
+def _instance_view(instance: InstanceRecord) -> InstanceView:
     result = InstanceView.model_validate(instance, from_attributes=True)
     unreachable = instance.displaced is Displacement.LOST and instance.state is InstanceState.RUNNING
     return result.changed(state=InstanceState.UNHEALTHY) if unreachable else result
 
 
-def _has_failed(instance: Instance) -> bool:
+def _has_failed(instance: InstanceRecord) -> bool:
     """Return whether an instance's slot counts as failed.
 
     A failure may be one cluster's fault, so a slot fails only once the other suitable clusters have been tried, or
@@ -223,5 +223,5 @@ def _has_failed(instance: Instance) -> bool:
     return instance.retry_at is not None and (nowhere_else or instance.failures >= _MAX_CLUSTERS_TRIED)
 
 
-def _count_failing(instances: list[Instance]) -> int:
+def _count_failing(instances: list[InstanceRecord]) -> int:
     return sum(instance.retry_at is not None for instance in instances)

@@ -13,7 +13,7 @@ from fnplane_contracts.enums import RuntimeKind
 from fnplane_contracts.fleet import WorkloadSpec
 from fnplane_contracts.workloads import Gpu, InstanceState, InstanceType, find_instance_type
 from fnplane_icms.fleet.capacity import Capacity
-from fnplane_icms.fleet.store import Instance
+from fnplane_icms.fleet.store import InstanceRecord
 from fnplane_icms.inventory.store import Cluster, includes_account
 
 _MAX_CLUSTERS_NAMED = 5
@@ -121,7 +121,11 @@ def _is_run_by_admin(cluster: Cluster, account: str) -> bool:
 
 
 def rank_candidates(
-    candidates: list[Candidate], capacity: Capacity, account: str, instance: Instance, siblings: list[Instance]
+    candidates: list[Candidate],
+    capacity: Capacity,
+    account: str,
+    instance: InstanceRecord,
+    siblings: list[InstanceRecord],
 ) -> list[Candidate] | Unplaced:
     """Return the candidates that have capacity for an instance, best first, or the reason that there are none.
 
@@ -167,7 +171,7 @@ def rank_candidates(
 
 
 def waiting_for_reservation(
-    candidates: list[Candidate], capacity: Capacity, account: str, wanted: int, instances: list[Instance]
+    candidates: list[Candidate], capacity: Capacity, account: str, wanted: int, instances: list[InstanceRecord]
 ) -> Unplaced | None:
     """Return a reason to wait if the next instance belongs to a reservation on an unhealthy cluster, or else None.
 
@@ -187,7 +191,9 @@ def waiting_for_reservation(
     return Unplaced(f"An instance waits for its reservation, which has opted out of backup; {reasons}.")
 
 
-def _instances_without_backup(candidate: Candidate, capacity: Capacity, account: str, instances: list[Instance]) -> int:
+def _instances_without_backup(
+    candidate: Candidate, capacity: Capacity, account: str, instances: list[InstanceRecord]
+) -> int:
     """Return how many of a workload's instances fit in the account's reservations without backup on this cluster.
 
     The reserved GPUs are assigned to the account's oldest claims first.

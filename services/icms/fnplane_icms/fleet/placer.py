@@ -14,7 +14,7 @@ from fnplane_icms.fleet.capacity import Capacity
 from fnplane_icms.fleet.gpu_quotas import GpuQuotaExceeded, GpuQuotas
 from fnplane_icms.fleet.notifier import ChangeNotifier
 from fnplane_icms.fleet.placement import Candidate, Unplaced
-from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_icms.fleet.store import FleetStore, InstanceRecord, Workload
 from fnplane_icms.inventory.heartbeats import HeartbeatTracker
 from fnplane_icms.inventory.ledger import Claim
 from fnplane_icms.inventory.store import ClusterStore, InsufficientCapacity
@@ -44,7 +44,7 @@ class Placer:
         self._heartbeats = heartbeats
         self._clock = clock
 
-    async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[Instance]) -> float | None:
+    async def fill(self, workload: Workload, spec: WorkloadSpec, instances: list[InstanceRecord]) -> float | None:
         """Place the workload's missing instances.
 
         Return the seconds until the next attempt, or None if none is needed.
@@ -83,8 +83,8 @@ class Placer:
         return Capacity(gpu, clusters, ledgers, self._clock())
 
     async def _place(
-        self, spec: WorkloadSpec, instance: Instance, candidates: list[Candidate], capacity: Capacity
-    ) -> Instance | Unplaced | None:
+        self, spec: WorkloadSpec, instance: InstanceRecord, candidates: list[Candidate], capacity: Capacity
+    ) -> InstanceRecord | Unplaced | None:
         """Place an instance on the first candidate, and return its record.
 
         Return `Unplaced` if the account's GPU limit prevents it, and None if a concurrent writer won a race.
@@ -142,7 +142,11 @@ class Placer:
 
 
 def _ranked_candidates(
-    workload: Workload, spec: WorkloadSpec, instances: list[Instance], instance: Instance, capacity: Capacity
+    workload: Workload,
+    spec: WorkloadSpec,
+    instances: list[InstanceRecord],
+    instance: InstanceRecord,
+    capacity: Capacity,
 ) -> list[Candidate] | Unplaced:
     candidates, account = placement.find_candidates(spec, capacity.clusters), spec.launch.account
     if isinstance(candidates, Unplaced):

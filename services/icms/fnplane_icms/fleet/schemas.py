@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 from pydantic.alias_generators import to_pascal
 
 from fnplane_contracts.workloads import InstanceState
-from fnplane_icms.fleet.store import Instance
+from fnplane_icms.fleet.store import InstanceRecord
 
 
 class _PascalCaseModel(BaseModel):
@@ -41,7 +41,7 @@ class TerminationResponse(_PascalCaseModel):
     """The one instance that is being terminated."""
 
     @classmethod
-    def of(cls, before: Instance) -> Self:
+    def of(cls, before: InstanceRecord) -> Self:
         state = _STATES.get(before.state, _STARTING)
         return cls(
             terminating_instances=[

@@ -9,7 +9,7 @@ from fnplane_core.clock import Clock, age
 from fnplane_core.store import bucket_of
 from fnplane_icms.fleet import model
 from fnplane_icms.fleet.controller import InstanceController
-from fnplane_icms.fleet.store import FleetStore, Instance, Workload
+from fnplane_icms.fleet.store import FleetStore, InstanceRecord, Workload
 from fnplane_icms.inventory.store import ClusterStore
 
 
@@ -61,7 +61,7 @@ class WorkloadService:
             self._controller.notifier.workload_changed(after.spec)
             await self._record_scaling_event(after.spec, scale.if_wanted, after.wanted, scale.reason)
 
-    async def terminate(self, instance_id: str, account: str | None) -> tuple[str, Instance]:
+    async def terminate(self, instance_id: str, account: str | None) -> tuple[str, InstanceRecord]:
         """Stop an instance, and return its account and its record from before the change.
 
         The desired count is unchanged, so a new instance replaces it.

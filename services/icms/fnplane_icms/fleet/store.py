@@ -70,7 +70,7 @@ class Displacement(StrEnum):
     DRAINED = "DRAINED"
 
 
-class Instance(Record):
+class InstanceRecord(Record):
     """The latest instance in one of a workload's numbered slots.
 
     The next instance in the slot overwrites the row, with the next generation.
@@ -142,7 +142,7 @@ class InstanceEvent(Record):
 class FleetStore:
     def __init__(self, keyspace: Keyspace) -> None:
         self.workloads = keyspace.table(Workload)
-        self.instances = keyspace.table(Instance)
+        self.instances = keyspace.table(InstanceRecord)
         self.holds = keyspace.table(GpuHold)
         self._events = keyspace.table(InstanceEvent)
         self._summaries = CachedProjection(self.workloads, WorkloadSummary.of)
@@ -150,7 +150,7 @@ class FleetStore:
     async def workloads_of(self, version_id: UUID) -> list[Workload]:
         return await self.workloads.list(bucket_of(version_id), version_id)
 
-    async def instance(self, id: str) -> Instance | None:
+    async def instance(self, id: str) -> InstanceRecord | None:
         parts = _INSTANCE_ID.fullmatch(id)
         occupant = await self.instances.get(UUID(parts[1]), int(parts[2])) if parts else None
         return occupant if occupant and occupant.id == id else None

@@ -68,7 +68,7 @@ class InstanceCounts(ApiModel):
     """The number of instances that are placed, but not started yet."""
 
 
-class ClusterUsage(ApiModel):
+class ClusterInstanceUsage(ApiModel):
     cluster_id: UUID
     """The cluster's id."""
     cluster_group_name: str
@@ -80,7 +80,7 @@ class ClusterUsage(ApiModel):
 class RegionUsage(ApiModel):
     region_name: str
     """The region's name."""
-    clusters: list[ClusterUsage]
+    clusters: list[ClusterInstanceUsage]
     """The usage on each cluster in the region."""
 
 

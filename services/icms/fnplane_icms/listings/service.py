@@ -12,7 +12,7 @@ from fnplane_icms.fleet.placement import Candidate
 from fnplane_icms.fleet.store import FleetStore
 from fnplane_icms.inventory.store import ClusterStore
 from fnplane_icms.listings.schemas import (
-    ClusterUsage,
+    ClusterInstanceUsage,
     GpuInstanceUsage,
     InstanceCounts,
     InstanceTypeCounts,
@@ -67,7 +67,7 @@ class ListingService:
 
         Those not started yet are pending.
         """
-        tree: dict[str, dict[str, dict[str, list[ClusterUsage]]]] = defaultdict(
+        tree: dict[str, dict[str, dict[str, list[ClusterInstanceUsage]]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(list))
         )
         for cluster in await self._clusters.all():
@@ -81,7 +81,7 @@ class ListingService:
                 status = InstanceCounts(
                     active_instances=count - pending[gpu, instance_type], pending_instances=pending[gpu, instance_type]
                 )
-                used = ClusterUsage(cluster_id=cluster.id, cluster_group_name=cluster.group_name, status=status)
+                used = ClusterInstanceUsage(cluster_id=cluster.id, cluster_group_name=cluster.group_name, status=status)
                 tree[gpu][instance_type][cluster.region].append(used)
         return [
             GpuInstanceUsage(
@@ -92,7 +92,7 @@ class ListingService:
         ]
 
 
-def _type_usage(name: str, regions: dict[str, list[ClusterUsage]]) -> InstanceTypeCounts:
+def _type_usage(name: str, regions: dict[str, list[ClusterInstanceUsage]]) -> InstanceTypeCounts:
     used = [RegionUsage(region_name=region, clusters=regions[region]) for region in sorted(regions)]
     return InstanceTypeCounts(instance_name=name, regions=used)
 

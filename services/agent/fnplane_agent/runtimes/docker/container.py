@@ -88,8 +88,8 @@ def container_address(inspected: Mapping[str, Any], port: int) -> tuple[str, int
     return LOOPBACK, int(published[0]["HostPort"]) if published else 0  # An exited container has no published port.
 
 
-class Container:
-    """A container that this agent or an earlier one started. Implements `Workload`."""
+class DockerContainer:
+    """A container that this agent or an earlier one started. Implements `RunningProgram`."""
 
     output_dir_as_seen = _OUTPUT_DIR
 

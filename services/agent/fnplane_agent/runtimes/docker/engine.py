@@ -18,7 +18,7 @@ from typing import Any
 import aiodocker
 import aiohttp
 
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_agent.logs.reading import MAX_LINE_BYTES, TimestampedRecord
 from fnplane_agent.runtimes.docker.spec import ContainerSpec
 from fnplane_contracts.errors import Unavailable
@@ -110,7 +110,7 @@ class ContainerEngine:
         except OSError:
             return False
 
-    async def pull(self, image: str, credentials: RegistryCredentials | None) -> None:
+    async def pull(self, image: str, credentials: RegistryLogin | None) -> None:
         """Pull an image with the given credentials, or anonymously. Fails if the pull makes no progress for long."""
         auth = {"username": credentials.user, "password": credentials.password} if credentials else None
         is_podman = await self.is_podman()

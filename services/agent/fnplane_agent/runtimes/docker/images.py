@@ -13,7 +13,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from fnplane_agent.instances.base import StartFailed
-from fnplane_agent.instances.secrets import RegistryCredentials, SecretSource
+from fnplane_agent.instances.secrets import RegistryLogin, SecretSource
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError, EngineNotFound
 from fnplane_agent.runtimes.registries import REGISTRY_OUTAGE, check_registry
 from fnplane_contracts.agents import Assignment, RuntimeEvent
@@ -81,7 +81,7 @@ class ImagePuller:
             f"The image {name} cannot be pulled {_describe_credentials(assignment, credentials)}: {error}."
         )
 
-    async def _pull(self, name: str, credentials: list[RegistryCredentials]) -> str | None:
+    async def _pull(self, name: str, credentials: list[RegistryLogin]) -> str | None:
         """Try to pull with each of the credentials, then anonymously, which works for a public image.
 
         Return None on success, or the first error message if every attempt fails.
@@ -97,7 +97,7 @@ class ImagePuller:
         return errors[0]
 
 
-def _describe_credentials(assignment: Assignment, credentials: list[RegistryCredentials]) -> str:
+def _describe_credentials(assignment: Assignment, credentials: list[RegistryLogin]) -> str:
     """Return the part of a pull error that says which credentials were used.
 
     Podman reports a wrong password as "not found", so the engine's message alone would mislead.

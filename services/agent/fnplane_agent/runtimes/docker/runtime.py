@@ -10,14 +10,14 @@ from typing import Self
 
 from pydantic import ValidationError
 
-from fnplane_agent.artifacts.paths import CONTAINER_MOUNT_ROOT, directory_variables
+from fnplane_agent.artifacts.cache import CONTAINER_MOUNT_ROOT, directory_variables
 from fnplane_agent.gpus import GpuInventory
 from fnplane_agent.instances import identity
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
-from fnplane_agent.runtimes.base import StartRequest, Workload
-from fnplane_agent.runtimes.docker.container import Container, ContainerDir, ContainerRecord, container_address
+from fnplane_agent.runtimes.base import RunningProgram, StartRequest
+from fnplane_agent.runtimes.docker.container import ContainerDir, ContainerRecord, DockerContainer, container_address
 from fnplane_agent.runtimes.docker.engine import ContainerEngine, EngineError
 from fnplane_agent.runtimes.docker.firewall import Firewall
 from fnplane_agent.runtimes.docker.garbage_collector import GarbageCollector
@@ -84,17 +84,17 @@ class DockerRuntime:
                 if reported != (reported := (self.error, self.firewall_error)):
                     on_change()
 
-    def adopt(self) -> list[Workload]:
-        workloads: list[Workload] = []
+    def adopt(self) -> list[RunningProgram]:
+        workloads: list[RunningProgram] = []
         for container_dir in map(ContainerDir, self._directory.iterdir()):
             # A container without a valid record never took a call, and is swept.
             with suppress(OSError, ValidationError):
                 record = ContainerRecord.model_validate_json(container_dir.record.read_bytes())
                 self._garbage_collector.retain(container_dir, record.assignment.launch.tenant)
-                workloads.append(Container(self._engine, container_dir, record, self._garbage_collector.discard))
+                workloads.append(DockerContainer(self._engine, container_dir, record, self._garbage_collector.discard))
         return workloads
 
-    async def start(self, request: StartRequest) -> Workload:
+    async def start(self, request: StartRequest) -> RunningProgram:
         # Each attempt uses a new name, because the engine may still complete a request that timed out.
         container_dir = ContainerDir(self._directory / f"fnplane-{request.assignment.instance_id}-{token_hex(2)}")
         self._garbage_collector.retain(container_dir, request.assignment.launch.tenant)
@@ -106,7 +106,7 @@ class DockerRuntime:
                 raise StartFailed(f"The container could not be started: {error}.") from error
             raise
 
-    async def _start(self, request: StartRequest, container_dir: ContainerDir) -> Container:
+    async def _start(self, request: StartRequest, container_dir: ContainerDir) -> DockerContainer:
         assignment, launch = request.assignment, request.assignment.launch
         volumes = volume_mounts(self._volumes, launch)
         volumes += [
@@ -156,7 +156,7 @@ class DockerRuntime:
             )
             record = record.changed(host=host, port=port, health_port=health_port, started_at=utc_now())
             write_atomically(container_dir.record, record.model_dump_json(), durable=False)
-        return Container(self._engine, container_dir, record, self._garbage_collector.discard)
+        return DockerContainer(self._engine, container_dir, record, self._garbage_collector.discard)
 
     async def _ping(self, seconds: float) -> None:
         """Check that the engine responds, and set or clear `error`."""

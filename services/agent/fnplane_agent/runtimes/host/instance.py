@@ -17,7 +17,7 @@ from fnplane_agent.instances.base import Instance, StartFailed
 from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.monitor import InstanceMonitor
 from fnplane_agent.instances.secrets import SecretSource
-from fnplane_agent.runtimes.base import Runtime, StartRequest, Workload
+from fnplane_agent.runtimes.base import RunningProgram, Runtime, StartRequest
 from fnplane_agent.runtimes.host.stopwatch import seconds_since_first_call
 from fnplane_agent.settings import WorkerSettings
 from fnplane_agent.telemetry.exporter import TelemetryExporter
@@ -62,7 +62,7 @@ class HostInstance(Instance):
         context: HostContext,
         *,
         runtime: Runtime | None = None,
-        workload: Workload | None = None,
+        workload: RunningProgram | None = None,
     ) -> None:
         super().__init__(assignment)
         self.devices = devices
@@ -107,7 +107,7 @@ class HostInstance(Instance):
             self._workload.kill()
             await self._workload.wait()
 
-    async def _start(self, runtime: Runtime) -> Workload | None:
+    async def _start(self, runtime: Runtime) -> RunningProgram | None:
         """Start the workload, retrying through outages.
 
         Return None if a stop is requested first, which can happen during a long image pull or model download.
@@ -124,7 +124,7 @@ class HostInstance(Instance):
             stop_requested.cancel()
         return None if starting.cancelled() else starting.result()
 
-    async def _try_start(self, runtime: Runtime) -> Workload:
+    async def _try_start(self, runtime: Runtime) -> RunningProgram:
         assignment = self.assignment
         environment = assignment.launch.environment | identity.identity_variables(assignment, self._location)
         try:
@@ -152,7 +152,7 @@ class HostInstance(Instance):
     async def _before_start(self) -> None:
         """Run just before the workload starts. Does nothing for a function."""
 
-    async def _supervise(self, workload: Workload) -> None:
+    async def _supervise(self, workload: RunningProgram) -> None:
         """Serve calls until the function exits, fails its health check or is told to stop, then drain and stop it."""
         self._set_state(InstanceState.STARTING)
         context, age = self._context, seconds_since_first_call(marker_path(workload, "started"))
@@ -186,7 +186,7 @@ class HostInstance(Instance):
             await self._flush_telemetry(exporting, has_ended=True)
         self._set_state(InstanceState.ENDED, Failure(cause=cause, log=workload.last_log_lines()) if cause else None)
 
-    async def _export_telemetry(self, workload: Workload, source: MetricsAndSpans) -> None:
+    async def _export_telemetry(self, workload: RunningProgram, source: MetricsAndSpans) -> None:
         await self._exporter.run(LogSource.with_cursor_file(workload.log_cursor_file, workload.follow_log), source)
 
     async def _flush_telemetry(self, exporting: asyncio.Task[None], *, has_ended: bool) -> None:
@@ -194,12 +194,12 @@ class HostInstance(Instance):
         exporting.cancel()
 
 
-def marker_path(workload: Workload, name: str) -> Path:
+def marker_path(workload: RunningProgram, name: str) -> Path:
     """Return the path of a marker file that passes state to the next agent, and is removed with the instance."""
     return workload.log_cursor_file.with_name(f"{name}.mark")
 
 
-async def terminate_then_kill(workload: Workload, ended: asyncio.Task[str], deadline: float) -> None:
+async def terminate_then_kill(workload: RunningProgram, ended: asyncio.Task[str], deadline: float) -> None:
     """Send SIGTERM, kill the workload if it has not exited by `deadline`, and wait for it to end."""
     workload.terminate()
     await asyncio.wait([ended], timeout=max(_MIN_EXIT_SECONDS, deadline - asyncio.get_running_loop().time()))

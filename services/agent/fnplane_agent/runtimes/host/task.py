@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
-from fnplane_agent.runtimes.base import Workload
+from fnplane_agent.runtimes.base import RunningProgram
 from fnplane_agent.runtimes.host.instance import HostInstance, marker_path, terminate_then_kill
 from fnplane_agent.runtimes.host.stopwatch import seconds_since_first_call
 from fnplane_agent.tasks.reporter import TaskReporter
@@ -62,7 +62,7 @@ class HostTask(HostInstance):
         self._set_state(InstanceState.STARTING)
         await self._start_recorded.wait()
 
-    async def _supervise(self, workload: Workload) -> None:
+    async def _supervise(self, workload: RunningProgram) -> None:
         """Report the task's progress until it exits or is stopped, wait for its uploads, and set its final state."""
         self._set_state(InstanceState.RUNNING)
         assignment, secrets = self.assignment, self._context.secrets
@@ -97,7 +97,7 @@ class HostTask(HostInstance):
             else:
                 self._set_state(InstanceState.ENDED, self._failure(workload, ended))
 
-    def _new_reporter(self, workload: Workload, ended: asyncio.Task[str]) -> TaskReporter:
+    def _new_reporter(self, workload: RunningProgram, ended: asyncio.Task[str]) -> TaskReporter:
         context, launch = self._context, self.assignment.launch
         link = TaskWorkerClient(context.http, context.secrets.credential(self.assignment, AssertionPurpose.TASK))
         outcome = partial(self._outcome, workload, ended)
@@ -111,7 +111,7 @@ class HostTask(HostInstance):
             can_set_aside=True,
         )
 
-    async def _report(self, workload: Workload, reporter: TaskReporter) -> None:
+    async def _report(self, workload: RunningProgram, reporter: TaskReporter) -> None:
         """Run the reporter, unless an earlier agent finished that, and record whether the files may be deleted."""
         stored = marker_path(workload, _STORED_MARKER)
         if not stored.exists():
@@ -128,7 +128,7 @@ class HostTask(HostInstance):
         with suppress(OSError):
             stored.touch()
 
-    async def _terminate(self, workload: Workload, ended: asyncio.Task[str]) -> None:
+    async def _terminate(self, workload: RunningProgram, ended: asyncio.Task[str]) -> None:
         """Stop the task, allowing its grace period less any time that an earlier agent has already waited."""
         spent = seconds_since_first_call(marker_path(workload, _STOPPING_MARKER))
         remaining = self.assignment.launch.drain_timeout.total_seconds() - spent
@@ -143,7 +143,7 @@ class HostTask(HostInstance):
             agent_stopping.cancel()
         await asyncio.wait([reported], timeout=_LAST_UPLOAD_SECONDS)
 
-    def _outcome(self, workload: Workload, ended: asyncio.Task[str]) -> TaskReport | None:
+    def _outcome(self, workload: RunningProgram, ended: asyncio.Task[str]) -> TaskReport | None:
         """Return the report of how the task exited by itself, or None if it is still running or was told to stop."""
         if self._stop_requested.is_set() or not ended.done() or ended.cancelled() or ended.exception():
             return None
@@ -152,5 +152,5 @@ class HostTask(HostInstance):
         return TaskReport(problem=str(self._name_subject(self._failure(workload, ended))).replace("\0", "")[:1000])
 
     @staticmethod
-    def _failure(workload: Workload, ended: asyncio.Task[str]) -> Failure:
+    def _failure(workload: RunningProgram, ended: asyncio.Task[str]) -> Failure:
         return Failure(cause=ended.result(), log=workload.last_log_lines())

@@ -16,12 +16,12 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from fnplane_agent.artifacts.paths import directory_variables
+from fnplane_agent.artifacts.cache import directory_variables
 from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.instances.identity import result_variables
 from fnplane_agent.instances.secrets import ACCOUNTS_SECRETS_FILE, SECRETS_FILE, SecretDirectory
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
-from fnplane_agent.runtimes.base import StartRequest, Workload
+from fnplane_agent.runtimes.base import RunningProgram, StartRequest
 from fnplane_agent.runtimes.process.supervisor import EXIT_BYTES
 from fnplane_agent.runtimes.process.workload import (
     HOST,
@@ -60,7 +60,7 @@ class ProcessRuntime:
     async def watch(self, on_change: Callable[[], None]) -> None:
         pass
 
-    async def start(self, request: StartRequest) -> Workload:
+    async def start(self, request: StartRequest) -> RunningProgram:
         instance_dir = self._directory / request.assignment.instance_id
         await request.before_start()
         try:
@@ -75,8 +75,8 @@ class ProcessRuntime:
             shutil.rmtree(instance_dir, ignore_errors=True)
             raise StartFailed(f"The agent could not start a process: {error.strerror}.") from error
 
-    def adopt(self) -> list[Workload]:
-        workloads: list[Workload] = []
+    def adopt(self) -> list[RunningProgram]:
+        workloads: list[RunningProgram] = []
         for instance_dir in self._directory.iterdir():
             try:
                 record = ProcessRecord.model_validate_json((instance_dir / _RECORD_FILE).read_bytes())

@@ -45,7 +45,7 @@ class ProcessRecord(ApiModel):
 
 
 class SupervisedProcess:
-    """A process that this agent or an earlier one started under a supervisor. Implements `Workload`."""
+    """A process that this agent or an earlier one started under a supervisor. Implements `RunningProgram`."""
 
     host = HOST
     output_dir_as_seen = None

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from fnplane_agent.runtimes.kubernetes.charts.templates import PodTemplate, ensure_dict, ensure_list
+from fnplane_agent.runtimes.kubernetes.charts.templates import ChartPodTemplate, ensure_dict, ensure_list
 from fnplane_agent.runtimes.kubernetes.specs.plan import PREFERRED_AFFINITY, REQUIRED_AFFINITY
 from fnplane_kube.client import Manifest
 
@@ -22,7 +22,7 @@ def compute_domain(namespace: str) -> Manifest:
     }
 
 
-def join_compute_domain(pod: PodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
+def join_compute_domain(pod: ChartPodTemplate, gpu_containers: list[Manifest], namespace: str) -> None:
     """Add a pod to the instance's ComputeDomain, and give it an affinity for its peers' NVLink clique.
 
     Pods annotated with the same domain index must share a clique. Pods without the annotation only prefer to.

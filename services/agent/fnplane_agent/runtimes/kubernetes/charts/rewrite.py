@@ -10,7 +10,12 @@ from fnplane_agent.instances.base import StartFailed
 from fnplane_agent.logs.reading import UNBUFFERED_ENV
 from fnplane_agent.runtimes.kubernetes.charts import nvlink
 from fnplane_agent.runtimes.kubernetes.charts.support_objects import GPU_RESOURCE, SECRETS_NAME, chart_labels
-from fnplane_agent.runtimes.kubernetes.charts.templates import PodTemplate, ensure_dict, ensure_list, find_pod_templates
+from fnplane_agent.runtimes.kubernetes.charts.templates import (
+    ChartPodTemplate,
+    ensure_dict,
+    ensure_list,
+    find_pod_templates,
+)
 from fnplane_agent.runtimes.kubernetes.charts.validation import find_violations, volume_claims
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
@@ -107,7 +112,7 @@ def _strip_visible_devices_keys(objects: list[Manifest]) -> None:
                 each[part] = {key: value for key, value in each[part].items() if key not in keys}
 
 
-def _rewrite_pod(plan: InstancePlan, pod: PodTemplate, pull_secrets: Sequence[str]) -> None:
+def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequence[str]) -> None:
     for part, added in (("labels", chart_labels(plan)), ("annotations", plan.annotations)):
         pod.metadata[part] = _without_reserved_keys(ensure_dict(pod.metadata, part)) | added
     pod.metadata.pop("finalizers", None)
@@ -204,7 +209,7 @@ def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
     return volumes, mounts
 
 
-def _add_worker_containers(plan: InstancePlan, pod: PodTemplate) -> None:
+def _add_worker_containers(plan: InstancePlan, pod: ChartPodTemplate) -> None:
     """Add a task's sidecar, and the init container that downloads models, to a pod that needs them."""
     sidecar_config, chart_containers = (
         SidecarConfig.for_instance(plan.assignment, plan.location),

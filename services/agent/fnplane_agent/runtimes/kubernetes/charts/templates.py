@@ -8,7 +8,7 @@ from fnplane_kube.client import Manifest
 
 
 @dataclass(frozen=True)
-class PodTemplate:
+class ChartPodTemplate:
     """References to a pod's metadata and spec inside an object. Changing them changes the object."""
 
     metadata: Manifest
@@ -19,7 +19,7 @@ class PodTemplate:
         return [*ensure_list(self.spec, "initContainers"), *ensure_list(self.spec, "containers")]
 
 
-def find_pod_templates(value: Any) -> Iterator[PodTemplate]:
+def find_pod_templates(value: Any) -> Iterator[ChartPodTemplate]:
     """Yield every pod template in a manifest, or in a list of manifests.
 
     Templates are recognised by structure, so those in custom resources are found too. Grove's custom resources have a
@@ -27,9 +27,9 @@ def find_pod_templates(value: Any) -> Iterator[PodTemplate]:
     """
     spec = value.get("spec") if isinstance(value, dict) else None
     if _is_pod_spec(spec):
-        yield PodTemplate(ensure_dict(value, "metadata"), value["spec"])
+        yield ChartPodTemplate(ensure_dict(value, "metadata"), value["spec"])
     elif isinstance(spec, dict) and _is_pod_spec(spec.get("podSpec")):
-        yield PodTemplate(value.get("metadata", value), spec["podSpec"])
+        yield ChartPodTemplate(value.get("metadata", value), spec["podSpec"])
     elif isinstance(value, dict | list):
         for child in value.values() if isinstance(value, dict) else value:
             yield from find_pod_templates(child)

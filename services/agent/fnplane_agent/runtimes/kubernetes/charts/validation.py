@@ -4,7 +4,12 @@ import json
 import re
 from collections.abc import Iterator
 
-from fnplane_agent.runtimes.kubernetes.charts.templates import PodTemplate, ensure_dict, ensure_list, find_pod_templates
+from fnplane_agent.runtimes.kubernetes.charts.templates import (
+    ChartPodTemplate,
+    ensure_dict,
+    ensure_list,
+    find_pod_templates,
+)
 from fnplane_contracts.charts import ChartPolicyName
 from fnplane_kube.client import Manifest
 
@@ -53,7 +58,7 @@ def volume_claims(manifest: Manifest) -> list[Manifest]:
     return [manifest] if manifest["kind"] == "PersistentVolumeClaim" else []
 
 
-def _node_privileges(pod: PodTemplate) -> Iterator[str]:
+def _node_privileges(pod: ChartPodTemplate) -> Iterator[str]:
     """Yield a phrase for each setting that would give a pod access to its node, or priority on it."""
     yield from (field for field in ("hostIPC", "hostNetwork", "hostPID", "priorityClassName") if pod.spec.get(field))
     for volume in ensure_list(pod.spec, "volumes"):

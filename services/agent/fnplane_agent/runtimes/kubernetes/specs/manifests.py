@@ -5,7 +5,7 @@ import json
 import shlex
 from collections.abc import Mapping, Sequence
 
-from fnplane_agent.instances.secrets import RegistryCredentials
+from fnplane_agent.instances.secrets import RegistryLogin
 from fnplane_agent.runtimes.kubernetes.sidecars import contract
 from fnplane_agent.runtimes.kubernetes.sidecars.contract import SidecarConfig
 from fnplane_agent.runtimes.kubernetes.specs import worker
@@ -21,7 +21,7 @@ SECRETS_INIT_CONTAINER = "secrets"
 SCHEDULING_GATE = {"name": "fnplane/belongings"}
 
 
-def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence[RegistryCredentials]) -> Manifest:
+def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence[RegistryLogin]) -> Manifest:
     """Return the pod for an instance.
 
     A pod that needs `owned_objects` gets a scheduling gate, as those can be created only after their owner exists. A
@@ -74,7 +74,7 @@ def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence
     return {"apiVersion": "v1", "kind": "Pod", "metadata": meta, "spec": spec}
 
 
-def owned_objects(plan: InstancePlan, pod: Pod, credentials: Sequence[RegistryCredentials]) -> list[Manifest]:
+def owned_objects(plan: InstancePlan, pod: Pod, credentials: Sequence[RegistryLogin]) -> list[Manifest]:
     """Return the pod's pull secrets and DRA ResourceClaim. The pod owns them, so they are deleted with it."""
     instance_id, owned = pod.metadata.name, {"ownerReferences": [pod.owner_reference]}
     registry, image_host = registry_of(plan.launch.image), plan.launch.image.partition("/")[0]
@@ -98,7 +98,7 @@ def owned_objects(plan: InstancePlan, pod: Pod, credentials: Sequence[RegistryCr
     return objects
 
 
-def pull_secret(meta: Manifest, hosts: Sequence[str], credentials: RegistryCredentials) -> Manifest:
+def pull_secret(meta: Manifest, hosts: Sequence[str], credentials: RegistryLogin) -> Manifest:
     auths = {host: {"username": credentials.user, "password": credentials.password} for host in hosts}
     files = {".dockerconfigjson": json.dumps({"auths": auths}).encode()}
     return secret(meta, files) | {"type": "kubernetes.io/dockerconfigjson"}

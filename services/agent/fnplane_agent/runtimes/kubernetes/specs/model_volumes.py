@@ -3,8 +3,7 @@
 from collections.abc import Collection
 from pathlib import Path
 
-from fnplane_agent.artifacts.cache import mount_paths
-from fnplane_agent.artifacts.paths import CONTAINER_MOUNT_ROOT, directory_variables
+from fnplane_agent.artifacts.cache import CONTAINER_MOUNT_ROOT, directory_variables, mount_paths
 from fnplane_contracts.launches import Launch
 from fnplane_kube.client import Manifest
 from fnplane_kube.manifests import env_entries
