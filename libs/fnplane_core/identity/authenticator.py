@@ -11,11 +11,10 @@ from fnplane_contracts.scopes import ALL_SCOPES, Scope
 from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.cache import Cache
 from fnplane_core.identity import delegation
-from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.external_issuers import ExternalIssuer
 from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of, reference_of
-from fnplane_core.identity.principal import CredentialSource, Principal
+from fnplane_core.identity.principal import AccountDirectory, CredentialSource, Principal
 from fnplane_core.identity.tokens import NOTARY, UnverifiedToken
 
 KEY_EXPIRED = "The API key has expired."

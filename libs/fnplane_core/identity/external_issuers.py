@@ -13,9 +13,8 @@ from fnplane_contracts.hosts import is_exposed
 from fnplane_contracts.oidc import ProviderConfiguration, configuration_url
 from fnplane_contracts.scopes import ALL_SCOPES, KEY_SCOPES, Scope
 from fnplane_core.identity import tokens
-from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.issuers import TokenIssuer
-from fnplane_core.identity.principal import Principal
+from fnplane_core.identity.principal import AccountDirectory, Principal
 
 _FETCH_SECONDS = 5
 

@@ -1,7 +1,7 @@
-"""The principal, which is an authenticated caller with its scopes and the resources that it may act on."""
+"""The principal, which is an authenticated caller with its scopes and resources, and the lookup of its account."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 from uuid import UUID
 
 from fnplane_contracts.errors import Forbidden
@@ -94,3 +94,22 @@ class Principal:
                 each.refuse_uncovered(function_id, version_id, owner)
         elif owner is not None or not self.covers(shared=True):
             self.require_covers(function_id, version_id, shared=owner not in (None, self.account))
+
+
+class AccountDirectory(Protocol):
+    """Looks up the facts about accounts that authentication needs.
+
+    `api` implements it from its store, and other services by calling `api`.
+    """
+
+    async def is_managed(self, id: str) -> bool:
+        """Return whether an admin can act for the account, as is the case until a deleted account's cleanup is done."""
+
+    async def generation(self, id: str, issued_at: float | None = None) -> int | None:
+        """Return how many deleted accounts had this id before the current one, or None if that one is deleted too.
+
+        If `issued_at` gives a token's issue time, also return None if an account with this id was deleted after it.
+        """
+
+    async def account_of(self, client_id: str) -> str | None:
+        """Return an external client's account: None for an unknown client, and "" for one that was removed."""

@@ -12,8 +12,8 @@ from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.errors import Forbidden, NotFound
 from fnplane_contracts.scopes import ADMIN_SCOPE_PREFIX, Scope
 from fnplane_core.identity import Principal
-from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.authenticator import Authenticator
+from fnplane_core.identity.principal import AccountDirectory
 from fnplane_core.service.admin_routes import admin_route_of
 
 SENDER = "fnplane.sender"

@@ -27,10 +27,10 @@ from fnplane_core.clients.base import ServiceClient
 from fnplane_core.clients.credentials import Credential, RenewingCredential
 from fnplane_core.files import check_disk_space
 from fnplane_core.identity import tokens
-from fnplane_core.identity.accounts import AccountDirectory
 from fnplane_core.identity.authenticator import Authenticator
 from fnplane_core.identity.external_issuers import ExternalIssuer, TrustedIssuers
 from fnplane_core.identity.issuers import TokenIssuer
+from fnplane_core.identity.principal import AccountDirectory
 from fnplane_core.loops import background
 from fnplane_core.server.draining import DrainState
 from fnplane_core.service import admin_routes, audit_routes, caller_routes, metrics_routes, openapi, probes, problems
