@@ -66,7 +66,7 @@ def test_management_body_size_and_depth_are_limited(up, plane):
             ok(plane.http.delete(f"/v2/nvcf/functions/{created['id']}/versions/{created['versionId']}"), 204)
         refused(post(json.dumps("x" * (room + 1))), 413, "FNPLANE_MAX_BODY_BYTES")
         refused(post("[" * 64 + "]" * 64), 400, "FNPLANE_MAX_JSON_DEPTH")
-        refused(plane.http.post("/v2/nvcf/functions", content=zeros(200 * MIB)), 413)
+        refused(plane.http.post("/v2/nvcf/functions", content=zeros(200 * MIB)), 413, "FNPLANE_MAX_BODY_BYTES")
 
 
 def test_a_streamed_body_has_no_limit(up, plane):

@@ -35,11 +35,12 @@ def openai_client(plane, key=None):
     return OpenAI(base_url=f"{plane.url}/v1", api_key=key, max_retries=0, timeout=2 * DEADLINE, http_client=http)
 
 
-def openai_error(response, status, fragment=""):
-    """Assert that a response is an OpenAI-style error with this status and message fragment, and return its body."""
+def openai_error(response, status, reason):
+    """Assert that a response is an OpenAI-style error with this status and `reason`, and return its body."""
+    assert reason, "Name part of the reason. Without it, any error with this status would pass."
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     body = response.json()
-    assert fragment in body["message"], body
+    assert reason in body["message"], body
     assert body["error"]["message"].startswith(body["message"])
     assert response.headers["x-request-id"]
     return body

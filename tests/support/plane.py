@@ -28,13 +28,14 @@ def ok(response, status=200):
     return response.json() if "json" in response.headers.get("content-type", "") else response.content
 
 
-def refused(response, status, fragment=""):
-    """Assert that a response is a problem document with this status and `fragment` in its detail, and return it."""
+def refused(response, status, reason):
+    """Assert that a response is a problem document with this status and `reason` in its detail, and return it."""
+    assert reason, "Name part of the reason. Without it, any refusal with this status would pass."
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     assert response.headers["content-type"] == "application/problem+json"
     problem = response.json()
     assert problem["status"] == status
-    assert fragment in problem["detail"], problem
+    assert reason in problem["detail"], problem
     return problem
 
 
@@ -66,6 +67,13 @@ def processes_in(directory):
             if Path(process.cwd()).is_relative_to(directory) and process.status() != psutil.STATUS_ZOMBIE:
                 found.append(process)
     return found
+
+
+def deploy_all(*functions, **specification):
+    """Deploy the functions side by side, wait until all are active, and return them."""
+    for function in functions:
+        ok(function.try_deploy(**specification))
+    return [function.until_status("ACTIVE") for function in functions]
 
 
 class Plane:

@@ -25,17 +25,35 @@ def credential(name, *kinds):
 def test_account_is_created_read_updated_and_deleted(plane):
     team = Team(plane, adminClientId="its-ci", registryCredentials=[credential("both", "CONTAINER", "HELM")])
     assert (team.created["maxFunctionsAllowed"], team.created["maxTelemetriesAllowed"]) == (2**31 - 1, 25)
-    refused(plane.http.post(team.path, json={"name": "again"}), 409)
-    refused(plane.http.post(f"{team.path}-b", json={"name": "other", "adminClientId": "its-ci"}), 409)
-    refused(plane.http.get(f"{team.path}-b"), 404)
+    refused(plane.http.post(team.path, json={"name": "again"}), 409, "already exists")
+    refused(
+        plane.http.post(f"{team.path}-b", json={"name": "other", "adminClientId": "its-ci"}),
+        409,
+        "already belongs to an account",
+    )
+    refused(plane.http.get(f"{team.path}-b"), 404, "There is no account")
     listed = {it["ncaId"]: it for it in ok(plane.http.get(ACCOUNTS))["cloudAccounts"]}
     assert listed[team.id] == team.created
     assert (listed["nvcf-default"]["adminClientIds"], listed["nvcf-default"]["maxTasksAllowed"]) == (["ncp"], 1000)
     assert ok(plane.http.get("/v2/nvcf/clients/its-ci"))["client"]["ncaId"] == team.id
-    refused(plane.http.patch(f"{ACCOUNTS}/nvcf-default/clients/disassociate", json={"adminClientId": "its-ci"}), 400)
-    refused(plane.http.patch(f"{team.path}/clients/disassociate", json={"adminClientId": "nobody"}), 404)
-    for bad in ({}, {"name": "abc"}, {"maxTasksAllowed": -1}, {"maxTelemetriesAllowed": 51}, {"maxGpusAllowed": True}):
-        refused(plane.http.patch(team.path, json=bad), 400)
+    refused(
+        plane.http.patch(f"{ACCOUNTS}/nvcf-default/clients/disassociate", json={"adminClientId": "its-ci"}),
+        400,
+        "belongs to another account",
+    )
+    refused(
+        plane.http.patch(f"{team.path}/clients/disassociate", json={"adminClientId": "nobody"}),
+        404,
+        "There is no such client",
+    )
+    for bad, reason in [
+        ({}, "give name, or at least one limit"),
+        ({"name": "abc"}, "name: String should have at least 4"),
+        ({"maxTasksAllowed": -1}, "maxTasksAllowed: Input should be greater"),
+        ({"maxTelemetriesAllowed": 51}, "maxTelemetriesAllowed: Input should be less"),
+        ({"maxGpusAllowed": True}, "maxGpusAllowed: must be a number"),
+    ]:
+        refused(plane.http.patch(team.path, json=bad), 400, reason)
     assert team.limit(name="renamed", maxGpusAllowed=0)["maxGpusAllowed"] == 0
 
     function, details = team.register(), team.details()
@@ -49,7 +67,8 @@ def test_account_is_created_read_updated_and_deleted(plane):
     ok(team.ask("DELETE", f"/v2/nvcf/{function}"), 204)
     ok(plane.http.delete(team.path), 204)
     for path in (team.path, f"{team.path}/functions", f"/v1/nvct/accounts/{team.id}/tasks", "/v2/nvcf/clients/its-ci"):
-        assert refused(plane.http.get(path), 404)["instance"] == path
+        reason = f"There is no account {team.id}" if team.id in path else "There is no such client"
+        assert refused(plane.http.get(path), 404, reason)["instance"] == path
     until(lambda: team.try_register().status_code == 403)
     recreated = Team(plane, team.id).details()
     assert (recreated["registryCredentials"], recreated["clientIds"], "maxGpusAllowed" in recreated) == ([], [], False)
@@ -122,7 +141,7 @@ def test_two_accounts_share_a_function_exhaust_a_quota_and_have_it_raised(plane)
             f"Account '{team.id}': Reached or exceeded the max limit for the number of functions allowed: 1."
         )
         refused(team.try_register(), 400, quota_message)
-        refused(team.ask("PATCH", team.path, {"maxFunctionsAllowed": 2}), 403)
+        refused(team.ask("PATCH", team.path, {"maxFunctionsAllowed": 2}), 403, "This needs the scope account_setup")
         team.limit(maxFunctionsAllowed=2)
         team.register()
     assert call() == 200
@@ -162,10 +181,14 @@ def test_audit_log_records_every_write_of_every_service_without_bodies(plane):
     secrets = [{"name": "password", "value": "hunter2"}]
     created = ok(team.ask("POST", "/v2/nvcf/functions?note=hunter2", CONTAINER | {"secrets": secrets}))["function"]
     ok(team.ask("GET", "/v2/nvcf/functions"))
-    refused(team.ask("POST", f"/v2/nvcf/pexec/{ids_of(created)}"), 404)
-    refused(team.ask("POST", TASKS, {}), 400)
-    refused(team.ask("DELETE", f"{ACCOUNTS}/nvcf-default/{ids_of(created)}"), 403)
-    refused(plane.http.post(f"/v1/accounts/{team.id}/clusters", json={}), 400)
+    refused(team.ask("POST", f"/v2/nvcf/pexec/{ids_of(created)}"), 404, "does not exist or is not deployed")
+    refused(team.ask("POST", TASKS, {}), 400, "name: Field required")
+    refused(
+        team.ask("DELETE", f"{ACCOUNTS}/nvcf-default/{ids_of(created)}"),
+        403,
+        "This needs a token with the scope admin:delete_function",
+    )
+    refused(plane.http.post(f"/v1/accounts/{team.id}/clusters", json={}), 400, "clusterGroupName: Field required")
     ok(plane.http.delete(f"{team.path}/{ids_of(created)}"), 204)
 
     entries = team.audit()["entries"]
@@ -201,12 +224,12 @@ def test_every_admin_write_appears_in_an_audit_log_that_can_be_listed(plane):
     team = Team(plane, adminClientId="ci/of/a-team")
     assert ok(plane.http.get("/v2/nvcf/clients/ci%2Fof%2Fa-team"))["client"]["ncaId"] == team.id
     ok(plane.http.delete(team.path), 204)
-    refused(plane.http.post(team.path, json={}), 400)
+    refused(plane.http.post(team.path, json={}), 400, "name: Field required")
     ok(plane.anonymous.post("/v1/admin/keys", headers=plane.bootstrap | {"Key-Owner-Account": team.id}))
     team_writes = [("POST", "/v1/keys", 200), ("DELETE", team.path, 204), ("POST", team.path, 400)]
     assert latest(team.path, 3) == team_writes
     assert latest("/v2/nvcf", 4) == [*team_writes, ("POST", "/v1/admin/keys", 200)]
-    refused(plane.http.get(f"{ACCOUNTS}/a%3Fb/audit"), 404)
+    refused(plane.http.get(f"{ACCOUNTS}/a%3Fb/audit"), 404, "There is no account a?b.")
 
 
 @pytest.mark.real

@@ -31,7 +31,11 @@ def test_a_delegated_token_calls_and_polls_what_it_names_and_does_nothing_else(p
     refused(delegate(plane, function.ids, token), 403, "delegated token")
     for path in (function.path, "/v2/nvcf/assets", f"/v2/nvcf/queues/{function.ids}", "/v1/nvct/tasks"):
         refused(plane.http.get(path, headers=token), 403, "delegated token")
-    refused(function.call(headers={"authorization": token["authorization"][:-8] + "A" * 8}), 401)
+    refused(
+        function.call(headers={"authorization": token["authorization"][:-8] + "A" * 8}),
+        401,
+        "The token is not valid: bad signature",
+    )
 
     claims = jws.extract_compact(token["authorization"].split()[1].encode()).payload.decode()
     assert not any(secret in claims for secret in (key["value"], digest_of(key["value"]), key["id"]))
@@ -51,8 +55,8 @@ def test_a_token_is_given_only_for_what_the_callers_own_credential_covers(plane)
     refused(delegate(plane, f"functions/{first.id}", key), 403, "cover")
     refused(delegate(plane, other.ids, key), 403, "cover")
     refused(delegate(plane, "functions", key, functions=[version, {"functionId": other.id}]), 403, other.id)
-    refused(delegate(plane, first.ids, Tenant(plane).headers), 404)
-    refused(delegate(plane, f"functions/{uuid4()}"), 404)
+    refused(delegate(plane, first.ids, Tenant(plane).headers), 404, "has no version")
+    refused(delegate(plane, f"functions/{uuid4()}"), 404, "There is no function")
     for functions in ([], [version] * 5):
         refused(delegate(plane, "functions", functions=functions), 400, "functions")
     refused(delegate(plane, first.ids, clientId=" "), 400, "clientId")

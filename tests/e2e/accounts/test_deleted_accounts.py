@@ -73,7 +73,7 @@ def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_no
             until_call_status(403, public, credential)
         for path in (FUNCTIONS, ASSETS, TASKS):
             until(lambda path=path: all(old.ask("GET", path).status_code == 403 for _ in range(4)))
-        refused(plane.anonymous.put(link, content="more"), 403)
+        refused(plane.anonymous.put(link, content="more"), 403, "The link is invalid or has expired")
 
     ok(plane.http.delete(old.path), 204)
     assert_refused()
@@ -87,7 +87,7 @@ def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_no
     assert (old.created["generation"], new.created["generation"]) == (0, 1)
     assert_refused()
     public.touch("go")
-    refused(public.poll(held, **bearer(new.key["value"])), 404)
+    refused(public.poll(held, **bearer(new.key["value"])), 404, "is unknown, never answered 202")
     assert [it["id"] for it in ok(plane.http.get("/v1/keys", headers=new.owner))["keys"]] == [new.key["id"]]
     plane.key("list_functions", owner="ada", account=new.id)
     assert ok(new.ask("GET", ASSETS)) == {"assets": []}
@@ -142,7 +142,7 @@ def test_deletion_interrupted_by_a_crash_or_made_by_release_0_1_0_is_completed(t
 
         store.execute("ALTER TABLE apikeys_key_account RENAME TO elsewhere")
         refused(plane.http.delete(cut.path), 503, "is deleted")
-        refused(plane.http.post(cut.path, json={"name": "too-soon"}), 503)
+        refused(plane.http.post(cut.path, json={"name": "too-soon"}), 503, "cannot be used")
         until(lambda: cut.ask("GET", ASSETS).status_code == 503 and statuses(members[0]) == {403})
         up.kill()
         store.execute("ALTER TABLE elsewhere RENAME TO apikeys_key_account")
@@ -159,7 +159,7 @@ def test_deletion_interrupted_by_a_crash_or_made_by_release_0_1_0_is_completed(t
         assert plane.http.delete(owned).is_success
         for team, member in zip(teams, members, strict=True):
             assert ok(Team(plane, team.id).ask("GET", ASSETS)) == {"assets": []}
-            refused(team.ask("GET", ASSETS), 403)
+            refused(team.ask("GET", ASSETS), 403, "The API key is unknown, expired, suspended or revoked")
             assert statuses(member) == {403}
             until(lambda team=team: statuses(provider.token(groups=[team.id], iat=int(time.time()))) == {200})
         up.stop()

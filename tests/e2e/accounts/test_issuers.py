@@ -54,13 +54,13 @@ def test_a_trusted_issuers_tokens_act_for_its_account(plane, provider):
     }
     assert ok(list_functions(plane, provider.token(iss="urn:lab", nca_id="nvcf-default"))) == {"functions": []}
     refused(list_functions(plane, provider.token(scope="invoke_function")), 403, "list_functions")
-    for claims in [
-        {"aud": "another"},
-        {"exp": 1},
-        {"iss": "https://stranger.example"},
-        {"iss": tokens.ISSUER, "aud": "s:api"},
+    for claims, reason in [
+        ({"aud": "another"}, "invalid claim (aud)"),
+        ({"exp": 1}, "has expired"),
+        ({"iss": "https://stranger.example"}, "issuer is not trusted"),
+        ({"iss": tokens.ISSUER, "aud": "s:api"}, "invalid key id"),
     ]:
-        refused(list_functions(plane, provider.token(**claims)), 401)
+        refused(list_functions(plane, provider.token(**claims)), 401, reason)
 
 
 def test_a_group_gives_its_members_an_account_and_scopes(plane, provider):
@@ -139,7 +139,11 @@ def test_external_token_gets_no_admin_scope_and_cannot_create_a_key_with_more_ri
     token = bearer(provider.token(scope="manage_keys register_function run_process account_setup ess:secrets-admin"))
     process = CONTAINER | {"containerImage": "process:///tmp", "containerArgs": "true"}
     refused(plane.anonymous.post("/v2/nvcf/functions", json=process, headers=token), 403, "run_process")
-    refused(plane.anonymous.get("/v1/functions/a/b", headers=token | {"x-ess-namespace": "nvcf"}), 403)
+    refused(
+        plane.anonymous.get("/v1/functions/a/b", headers=token | {"x-ess-namespace": "nvcf"}),
+        403,
+        "This needs the scope ess:secrets-consumer or ess:secrets-admin",
+    )
 
     def make_key(scope, **headers):
         body = {"description": "mine", "expires_at": in_days(1), "authorizations": policy(scope)}

@@ -32,7 +32,8 @@ def test_an_admin_token_has_nvcfs_claims_and_verifies_against_the_published_keys
 
 @pytest.mark.parametrize("header", ["", "Bearer", "Basic YTpi", "Bearer garbage", "Bearer a.b.c", "Bearer e30.W10.e30"])
 def test_a_malformed_credential_is_unauthorized(plane, header):
-    refused(plane.anonymous.get("/v2/nvcf/functions", headers={"authorization": header}), 401)
+    reason = "neither an API key nor a well-formed token" if "Bearer " in header else "Send an API key or a token"
+    refused(plane.anonymous.get("/v2/nvcf/functions", headers={"authorization": header}), 401, reason)
 
 
 def test_token_signed_with_an_unknown_key_is_unauthorized(plane):
@@ -43,7 +44,11 @@ def test_token_signed_with_an_unknown_key_is_unauthorized(plane):
         "nca_id": "nvcf-default",
         "scopes": ["list_functions"],
     }
-    refused(list_functions(plane, tokens.sign(tokens.new_signing_key(), claims, lifetime=60)), 401)
+    refused(
+        list_functions(plane, tokens.sign(tokens.new_signing_key(), claims, lifetime=60)),
+        401,
+        "The token is not valid: invalid key id",
+    )
 
 
 def test_a_key_is_shown_once_and_masked_after(plane):
@@ -60,7 +65,11 @@ def test_a_key_does_only_what_its_scopes_allow(plane):
     key = plane.key("list_functions", "list_cluster_groups")["value"]
     ok(list_functions(plane, key))
     refused(plane.anonymous.post("/v2/nvcf/functions", json=CONTAINER, headers=bearer(key)), 403, "register_function")
-    refused(plane.anonymous.get("/v2/nvcf/clusterGroups", headers=bearer(key)), 403)
+    refused(
+        plane.anonymous.get("/v2/nvcf/clusterGroups", headers=bearer(key)),
+        403,
+        "This needs the scope list_cluster_groups",
+    )
     refused(
         plane.anonymous.post("/v1/keys", json=NEW_KEY, headers=owner_headers() | bearer(key)), 403, "not an API key"
     )
@@ -74,9 +83,13 @@ def test_a_key_reaches_only_the_functions_that_it_covers(plane):
     for key, expected in [(one, [first]), (every, [first, second])]:
         listed = ok(list_functions(plane, key["value"]))["functions"]
         assert [function["versionId"] for function in listed] == [function.version_id for function in expected]
-    refused(plane.anonymous.get(second.path, headers=bearer(one["value"])), 403)
-    refused(plane.anonymous.get(other.path, headers=bearer(every["value"])), 403)
-    refused(plane.anonymous.post("/v2/nvcf/functions", json=CONTAINER, headers=bearer(one["value"])), 403)
+    refused(plane.anonymous.get(second.path, headers=bearer(one["value"])), 403, "do not cover function")
+    refused(plane.anonymous.get(other.path, headers=bearer(every["value"])), 403, "do not cover function")
+    refused(
+        plane.anonymous.post("/v2/nvcf/functions", json=CONTAINER, headers=bearer(one["value"])),
+        403,
+        "do not cover new functions",
+    )
 
 
 def test_another_account_cannot_see_or_use_a_function(plane):
@@ -85,19 +98,20 @@ def test_another_account_cannot_see_or_use_a_function(plane):
     other_account = bearer(plane.key(*scopes, account="another")["value"])
     assert ok(plane.anonymous.get("/v2/nvcf/functions", headers=other_account)) == {"functions": []}
     by_id = f"/v2/nvcf/deployments/{function.deployment()['deploymentId']}"
-    for method, path in [
-        ("GET", function.path),
-        ("DELETE", function.path),
-        ("GET", by_id),
-        ("POST", function.pexec_path),
+    for method, path, reason in [
+        ("GET", function.path, "has no version"),
+        ("DELETE", function.path, "has no version"),
+        ("GET", by_id, "There is no deployment"),
+        ("POST", function.pexec_path, "does not exist"),
     ]:
-        refused(plane.anonymous.request(method, path, headers=other_account), 404)
+        refused(plane.anonymous.request(method, path, headers=other_account), 404, reason)
 
 
 def test_no_key_can_register_a_process(plane):
     refused(
         plane.http.post("/v1/keys", json=NEW_KEY | {"authorizations": policy("run_process")}, headers=owner_headers()),
         403,
+        "only an admin token can hold the scope",
     )
     process = CONTAINER | {"containerImage": "process:///tmp", "containerArgs": "true"}
     key = plane.key("register_function")["value"]
@@ -107,10 +121,10 @@ def test_no_key_can_register_a_process(plane):
 def test_a_revoked_key_is_refused(plane):
     key = plane.key("list_functions")
     ok(list_functions(plane, key["value"]))
-    refused(plane.http.delete(f"/v1/keys/{key['id']}", headers=owner_headers("someone else")), 404)
+    refused(plane.http.delete(f"/v1/keys/{key['id']}", headers=owner_headers("someone else")), 404, "has no key")
     ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
     until(lambda: list_functions(plane, key["value"]).status_code == 403, within=15)
-    refused(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 404)
+    refused(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 404, "has no key")
 
 
 def test_a_key_in_use_stops_at_its_expiry(plane):
@@ -121,7 +135,7 @@ def test_a_key_in_use_stops_at_its_expiry(plane):
 
 def test_new_authorizations_replace_the_old(plane):
     key = plane.key("invoke_function")
-    refused(list_functions(plane, key["value"]), 403)
+    refused(list_functions(plane, key["value"]), 403, "This needs the scope list_functions or list_functions_details")
     body = {"authorizations": policy("list_functions")}
     ok(plane.http.put(f"/v1/keys/{key['id']}/authorizations", json=body, headers=key["headers"]))
     until(lambda: list_functions(plane, key["value"]).status_code == 200, within=15)
@@ -147,7 +161,7 @@ def test_an_admin_finds_and_revokes_a_users_keys(plane):
     ok(plane.http.put(f"/v1/service-admin/users/{key['owner_id']}/suspend", headers=key["headers"]), 204)
     assert [each["status"] for each in ok(plane.http.get(f"{user}/keys"))["keys"]] == ["SUSPENDED"]
     ok(plane.http.delete(f"{user}/keys"), 204)
-    refused(plane.http.get(user), 404)
+    refused(plane.http.get(user), 404, "There is no such owner")
 
 
 def test_key_is_introspected_and_evaluated(plane):
@@ -167,7 +181,7 @@ def test_key_is_introspected_and_evaluated(plane):
     assert (result["allowed"], result["ncaId"], result["ownerId"]) == (True, "nvcf-default", key["owner_id"])
     assert evaluate(key["value"], "nvct") == evaluate("nvapi-nonsense") == {"allowed": False}
     ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
-    refused(introspect(key["value"]), 404)
+    refused(introspect(key["value"]), 404, "There is no such key")
 
 
 def test_racing_requests_make_exactly_eight_keys(plane):

@@ -1,6 +1,7 @@
 """Tests of sharing a function with other accounts, which the API calls authorized parties."""
 
 import json
+import re
 from uuid import uuid4
 
 import httpx2 as httpx
@@ -53,7 +54,7 @@ def test_function_and_version_party_lists_are_separate_and_both_grant_access(pla
     assert (listed(a, "private,public"), listed(b, "authorized")) == ([], [first.version_id])
     assert ok(a.get("/v2/nvcf/functions/ids"))["functionIds"] == [first.id]
     assert len(ok(b.get(f"/v2/nvcf/functions/{first.id}/versions"))["functions"]) == 1
-    refused(b.get(second.path), 404)
+    refused(b.get(second.path), 404, "has no version")
 
     refused(patch(function_path, "add", a), 409, a.id)
     refused(patch(version_path, "remove", a), 404, a.id)
@@ -85,7 +86,7 @@ def test_invalid_party_is_refused_with_the_reason_and_changes_nothing(plane):
     ]:
         refused(plane.http.post(path, json={"authorizedParties": requested}), 400, fragment)
     refused(plane.http.patch(f"{path}/add", json={"authorizedParty": {"ncaId": "*"}}), 400, "POST")
-    refused(plane.http.delete(f"{SHARING}/functions/{uuid4()}"), 404)
+    refused(plane.http.delete(f"{SHARING}/functions/{uuid4()}"), 404, "There is no function")
     narrow = plane.key("authorize_clients", resources=[("function", f"{function.id}/{function.version_id}")])["value"]
     refused(plane.http.delete(path, headers={"authorization": f"Bearer {narrow}"}), 403, "cover")
     assert parties(ok(plane.http.get(path))["functions"][0]) == [team]
@@ -111,7 +112,8 @@ def test_a_party_sees_none_of_the_owners_fields_and_can_change_nothing(plane):
         ("GET", f"{SHARING}/{function.ids}", None),
         ("POST", f"{SHARING}/functions/{function.id}", {"authorizedParties": [{"ncaId": "*"}]}),
     ]:
-        refused(team.send(method, path, json=body), 404)
+        reason = "has no version" if function.version_id in path else "There is no function"
+        refused(team.send(method, path, json=body), 404, reason)
 
 
 @pytest.mark.real
@@ -123,7 +125,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     assert ["nvcf-ncaid", team.id] in ok(function.pexec(headers=team.headers))["headers"]
     assert ok(team.send("POST", f"/v2/nvcf/exec/{function.ids}", json={"requestBody": 1}))["status"] == "fulfilled"
     refused(function.call(headers=other_account.headers), 404, "does not exist")
-    refused(other_account.get(f"/v2/nvcf/queues/{function.ids}"), 404)
+    refused(other_account.get(f"/v2/nvcf/queues/{function.ids}"), 404, "has no version")
 
     scopes = ("invoke_function", "list_functions")
     own_only = team.key(*scopes, resources=[("account-functions", "*")])
@@ -131,18 +133,25 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     refused(team.get(function.path, headers=own_only), 403, "authorized-functions")
     assert listed(team, headers=own_only) == []
     ok(function.call(headers=team.key(*scopes, resources=[("function", f"{function.id}/*")])))
-    refused(function.call(headers=other_account.key(*scopes, resources=[("function", f"{function.id}/*")])), 404)
+    refused(
+        function.call(headers=other_account.key(*scopes, resources=[("function", f"{function.id}/*")])),
+        404,
+        "does not exist",
+    )
     others_only = plane.key("invoke_function", resources=[("authorized-functions", "*")])["value"]
     refused(function.call(headers={"authorization": f"Bearer {others_only}"}), 403, "cover")
 
     held = start_long_pending_call(function, headers=team.headers)
-    refused(function.poll(held), 404)  # Not even the function's owner can read another account's result.
-    refused(function.poll(held, **own_only), 403)
+    refused(
+        function.poll(held), 404, "is unknown, never answered 202"
+    )  # Not even the function's owner can read another account's result.
+    refused(function.poll(held, **own_only), 403, "do not cover")
     assert function.poll(held, 1, **team.headers).status_code == 202
     queued = function.call_soon(headers=team.headers)
     until(lambda: ok(team.get(f"/v2/nvcf/queues/functions/{function.id}"))["queues"][0]["queueDepth"] == 1)
     unshare(function)
-    refused(queued.result(), 404)
+    # The call ends at the recheck of its authorization or at the lookup of its route, whichever comes first.
+    assert re.search("is no longer shared|does not exist", refused(queued.result(), 404, function.id)["detail"])
     until(lambda: function.poll(held, 1, **team.headers).status_code == 404)
     function.touch("go")
     share(function, "*")
@@ -163,7 +172,7 @@ def test_only_the_owner_is_told_why_a_function_will_not_start(plane):
 def test_a_shared_model_is_listed_and_has_a_token_bucket_for_each_account(plane):
     function, (a, b) = llm(plane, config={"tokenRateLimit": "50-H"}).deploy(), (Tenant(plane) for _ in range(2))
     assert ok(a.get("/v1/models"))["data"] == []
-    openai_error(chat(function, a.headers), 404)
+    openai_error(chat(function, a.headers), 404, "does not exist")
     share(function, a.id, b.id)
     assert [(it["id"], it["owned_by"]) for it in ok(a.get("/v1/models"))["data"]] == [(function.model, "nvcf-default")]
     assert (

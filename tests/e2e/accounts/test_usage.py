@@ -43,7 +43,7 @@ def test_each_call_is_counted_once_for_its_caller_and_gpu_time_for_the_owner(req
     ok(function.call())
     ok(function.call(headers=friend.headers))
     assert function.call("/raw", content=b"HTTP/1.1 500 Oops\r\ncontent-length: 0\r\n\r\n").status_code == 500
-    refused(function.call(headers=bearer("nonsense")), 401)
+    refused(function.call(headers=bearer("nonsense")), 401, "neither an API key nor a well-formed token")
     pending = function.pexec(seconds=2, headers={"x-probe": '{"do": "hold"}'})
     assert pending.status_code == 202
     function.touch("go")
@@ -75,7 +75,7 @@ def test_each_call_is_counted_once_for_its_caller_and_gpu_time_for_the_owner(req
     stats = until(lambda: (it := stats_of(function))["calls"] == 7 and it["points"][-1]["instances"] == 1 and it)
     assert (stats["errors"], stats["points"][0]["p50Ms"]) == (1, None)
     assert 0 < stats["p50Ms"] <= stats["p95Ms"] > 900
-    refused(friend.get(f"/v2/nvcf/stats/functions/{function.id}"), 404)
+    refused(friend.get(f"/v2/nvcf/stats/functions/{function.id}"), 404, "There is no function")
     refused(plane.http.get(f"/v2/nvcf/stats/functions/{function.id}?seconds=901"), 400, "seconds")
     refused(plane.http.get(USAGE, params={"from": "2030-01-02", "to": "2030-01-01"}), 400, "later than")
     refused(plane.http.get(USAGE, params={"by": "day"}), 400, "by")

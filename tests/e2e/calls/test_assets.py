@@ -43,11 +43,11 @@ def test_asset_is_transferred_by_signed_links_and_is_private_to_its_account(plan
     assert view in ok(plane.http.get(ASSETS))["assets"]
     assert ok(team.get(ASSETS)) == {"assets": []}
     for method, foreign_path in [("GET", path), ("GET", f"{path}/content-redirect"), ("DELETE", path)]:
-        refused(team.send(method, foreign_path), 404)
+        refused(team.send(method, foreign_path), 404, "There is no asset")
     refused(plane.http.post(ASSETS, json={"contentType": "a\r\nb: c", "description": "d"}), 400, "contentType")
 
     ok(plane.http.delete(path), 204)
-    refused(plane.http.get(path), 404)
+    refused(plane.http.get(path), 404, "There is no asset")
     refused(plane.anonymous.get(download), 403, "gone")
     refused(plane.anonymous.put(asset["uploadUrl"], content=b"x"), 403, "gone")
 
@@ -72,7 +72,7 @@ def test_a_key_that_does_not_cover_the_account_reaches_only_the_assets_that_it_m
             ("GET", f"{foreign_asset}/content-redirect"),
             ("DELETE", foreign_asset),
         ]:
-            refused(team.send(method, path, narrow), 404)
+            refused(team.send(method, path, narrow), 404, "There is no asset")
         foreign_asset = f"{ASSETS}/{own}"
     assert len(ok(team.get(ASSETS))["assets"]) == 3
     ok(team.send("DELETE", foreign_asset, narrow), 204)

@@ -71,24 +71,26 @@ def test_calls_that_are_refused_never_reach_the_function(plane):
         lambda headers: plane.anonymous.post("/inspect", headers={"function-id": function.id} | headers),
         lambda headers: plane.anonymous.post(function.pexec_path, headers=headers),
     ]:
-        for headers, status in [
-            ({}, 401),
-            ({"authorization": "Basic YTpi"}, 401),
-            (bearer("nvapi-" + "a" * 64), 403),
-            (bearer(plane.key("list_functions")["value"]), 403),
-            (bearer(other_functions_key), 403),
+        for headers, status, reason in [
+            ({}, 401, "Send an API key or a token"),
+            ({"authorization": "Basic YTpi"}, 401, "Send an API key or a token"),
+            (bearer("nvapi-" + "a" * 64), 403, "The API key is unknown"),
+            (bearer(plane.key("list_functions")["value"]), 403, "needs the scope invoke_function"),
+            (bearer(other_functions_key), 403, "do not cover function"),
             *(
-                (bearer(plane.token) | {"nvcf-poll-seconds": bad}, 400)
+                (bearer(plane.token) | {"nvcf-poll-seconds": bad}, 400, "NVCF-POLL-SECONDS must be")
                 for bad in ["3601", "-1", "1.5", "soon", "9" * 5000]
             ),
-            (bearer(plane.token) | {"x-large": "x" * 70_000}, 431),
+            (bearer(plane.token) | {"x-large": "x" * 70_000}, 431, "headers are larger than"),
         ]:
             response = send(headers)
-            refused(response, status)
+            refused(response, status, reason)
             assert "nvcf-reqid" not in response.headers
-    refused(undeployed.call(), 404)
-    refused(function.call(headers={"function-version-id": undeployed.version_id}), 404)
-    refused(plane.http.post(f"/v2/nvcf/pexec/functions/{uuid4()}"), 404)
+    refused(undeployed.call(), 404, "does not exist or is not deployed")
+    refused(
+        function.call(headers={"function-version-id": undeployed.version_id}), 404, "does not exist or is not deployed"
+    )
+    refused(plane.http.post(f"/v2/nvcf/pexec/functions/{uuid4()}"), 404, "does not exist or is not deployed")
     refused(plane.http.post("/v2/nvcf/pexec/functions/nonsense"), 400, "functionId")
     assert function.journal("began") == []
 
@@ -123,7 +125,7 @@ def test_pexec_replaces_the_functions_error_unless_asked_to_pass_it(plane, body,
     function = plane.probe(inferenceUrl="/raw").deploy()
     raw_response = b"HTTP/1.1 422 No\r\nx-private: 1\r\ncontent-length: %d\r\n\r\n%b" % (len(body), body)
     response = plane.http.post(function.pexec_path, content=raw_response)
-    problem = refused(response, 422)
+    problem = refused(response, 422, detail)
     assert (problem["detail"], problem["type"].split(":")[1]) == (detail, "inference-service")
     assert response.headers["nvcf-status"] == "errored"
     assert "x-private" not in response.headers

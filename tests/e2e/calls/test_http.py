@@ -71,10 +71,17 @@ def test_a_body_shorter_than_its_length_never_looks_finished(function):
 
 
 @pytest.mark.parametrize(
-    "raw_response", ["nonsense", "HTTP/1.1 999 No", "HTTP/1.1 200 OK\r\nx: " + "x" * 200_000, ""], ids=len
+    ("raw_response", "reason"),
+    [
+        ("nonsense", "not valid HTTP/1.1"),
+        ("HTTP/1.1 999 No", "not valid HTTP/1.1"),
+        ("HTTP/1.1 200 OK\r\nx: " + "x" * 200_000, "its headers are larger"),
+        ("", "it closed the connection"),
+    ],
+    ids=["nonsense", "bad status", "large headers", "empty"],
 )
-def test_malformed_response_from_the_function_is_an_error(function, raw_response):
-    assert "inference-connection" in refused(call_with_raw_response(function, raw_response), 500)["type"]
+def test_malformed_response_from_the_function_is_an_error(function, raw_response, reason):
+    assert "inference-connection" in refused(call_with_raw_response(function, raw_response), 500, reason)["type"]
     ok(function.call())
 
 

@@ -122,8 +122,16 @@ def test_model_name_and_headers_are_rewritten_and_other_fields_pass_unchanged(pl
 def test_each_error_has_its_status(plane):
     function = llm(plane, uris=[CHAT]).deploy()
     as_json = {"content-type": "application/json"}
-    for content in [b"{", b"[]", b"{}", b'{"model": 1}', b"\xff", b'{"model": "\\ud800"}', b"[" * 100_000]:
-        openai_error(plane.http.post(CHAT, content=content, headers=as_json), 400)
+    for content, reason in [
+        (b"{", "not valid JSON"),
+        (b"[]", "Expected `object`"),
+        (b"{}", "must name a `model`"),
+        (b'{"model": 1}', "must name a `model`"),
+        (b"\xff", "not valid JSON"),
+        (b'{"model": "\\ud800"}', "not valid JSON"),
+        (b"[" * 100_000, "Expected `object`"),
+    ]:
+        openai_error(plane.http.post(CHAT, content=content, headers=as_json), 400, reason)
     openai_error(
         plane.http.post(CHAT, content=json.dumps({"model": function.model, "messages": HELLO})), 400, "Content-Type"
     )
@@ -140,22 +148,33 @@ def test_each_error_has_its_status(plane):
     openai_error(chat(function, prompt_cache_key="a\r\nb: c"), 400, "control")
     openai_error(chat(function, {SESSION: "x" * 257}), 400, "256")
     openai_error(chat(function, {"x-priority": ""}), 400, "X-Priority")
-    openai_error(plane.anonymous.post(CHAT, json={"model": function.model, "messages": HELLO}), 401)
-    openai_error(plane.anonymous.get("/v1/models"), 401)
-    openai_error(chat(function, bearer("nonsense")), 401)
-    openai_error(chat(function, bearer(known_key(plane, "list_functions"))), 403)
-    for model in [f"{uuid4()}/{NAME}", function.model.upper(), llm(plane).model]:
-        openai_error(chat(function, model=model), 404)
-    openai_error(plane.http.get(CHAT), 405)
+    openai_error(plane.anonymous.post(CHAT, json={"model": function.model, "messages": HELLO}), 401, "Send an API key")
+    openai_error(plane.anonymous.get("/v1/models"), 401, "Send an API key")
+    openai_error(chat(function, bearer("nonsense")), 401, "neither an API key nor")
+    openai_error(chat(function, bearer(known_key(plane, "list_functions"))), 403, "invoke_function")
+    for model, reason in [
+        (f"{uuid4()}/{NAME}", "does not exist"),
+        (function.model.upper(), "has no such model"),
+        (llm(plane).model, "is not deployed"),
+    ]:
+        openai_error(chat(function, model=model), 404, reason)
+    openai_error(plane.http.get(CHAT), 405, "There is no route GET")
     with plane.connect() as connection:
         connection.sendall(f"POST {CHAT} HTTP/1.1\r\nhost: a\r\ncontent-length: {64 * 2**20 + 1}\r\n\r\n".encode())
         assert connection.recv(12) == b"HTTP/1.1 413"
     assert not function.journal("began")
 
     begun = 'data: {"choices": [{"delta": {"content": "a"}}]}\n\n'
-    for body in ["", ": ping\n\n", "data: [DONE]\n\n", begun, "data: {]\n\n", 'data: {"choices": 1}\n\n']:
-        openai_error(chat(function, test={"status": 200, "body": body}), 502)
-    openai_error(chat(function, test={"drop": True}), 502)
+    for body, reason in [
+        ("", "ended with no event"),
+        (": ping\n\n", "ended with no event"),
+        ("data: [DONE]\n\n", "ended with no event"),
+        (begun, "ended early"),
+        ("data: {]\n\n", "cannot be read"),
+        ('data: {"choices": 1}\n\n', "cannot be read"),
+    ]:
+        openai_error(chat(function, test={"status": 200, "body": body}), 502, reason)
+    openai_error(chat(function, test={"drop": True}), 502, "The function failed")
     openai_error(
         chat(function, test={"status": 200, "body": "data: " + "x" * 5_000_000, "hold": "stream"}), 502, "an event of"
     )
@@ -165,13 +184,13 @@ def test_each_error_has_its_status(plane):
         "No.",
     )
     openai_error(chat(function, test={"status": 200, "body": begun + "error: Boom.\n\ndata: [DONE]\n\n"}), 502, "Boom.")
-    openai_error(chat(function, stream=True, test={"status": 200}), 502)
+    openai_error(chat(function, stream=True, test={"status": 200}), 502, "ended with no event")
     with pytest.raises(httpx.RemoteProtocolError):
         chat(function, stream=True, test={"status": 200, "body": begun})
     upstream_error = {"status": 422, "body": '{"error": {"message": "Too long.", "code": "length"}}'}
     assert openai_error(chat(function, test=upstream_error), 422, "Too long.")["error"]["code"] == "length"
     busy = chat(function, test={"status": 503, "body": "x" * 40_000, "headers": {"Retry-After": "3"}})
-    assert (len(openai_error(busy, 503)["message"]), busy.headers["retry-after"]) == (32 * 1024, "3")
+    assert (len(openai_error(busy, 503, "xxx")["message"]), busy.headers["retry-after"]) == (32 * 1024, "3")
     relayed = chat(function, path="/v1/embeddings", input="a", test=upstream_error)
     assert (relayed.status_code, relayed.text) == (422, upstream_error["body"])
 
@@ -189,13 +208,13 @@ def test_tokens_are_counted_from_usage_over_all_replicas(plane):
     until_remaining(160)
     assert "usage" not in chat(function, stream=True).text
     until_remaining(120)
-    openai_error(chat(function, max_tokens=50, metadata={"status": 500}), 500)
+    openai_error(chat(function, max_tokens=50, metadata={"status": 500}), 500, "The function answered 500")
     until_remaining(112)
     ok(chat(function, path="/v1/responses", input="a", stream=True))
     ok(chat(function, path="/v1/embeddings", input="a"))
     until_remaining(32)
     rate_limited = chat(function, max_tokens=25)
-    assert openai_error(rate_limited, 429)["message"] == "rate limit exceeded"
+    assert openai_error(rate_limited, 429, "rate limit")["message"] == "rate limit exceeded"
     assert (rate_limited.headers[REMAINING], rate_limited.headers["x-should-retry"]) == ("32", "false")
     assert 300 < int(rate_limited.headers["retry-after"]) <= 432
     assert chat(function, model=f"{function.id}/other").headers[REMAINING] == "191"
@@ -264,7 +283,7 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
 
     preferred = pid(chat(function))
     assert pid(chat(function, test=DECLINE | {"pid": preferred}, padding="x" * 600_000)) != preferred
-    openai_error(chat(function, test=DECLINE, user="everywhere"), 503)
+    openai_error(chat(function, test=DECLINE, user="everywhere"), 503, "503")
     tried = [it["pid"] for each in (function, second) for it in each.journal("began") if it["tag"] == "everywhere"]
     assert len(tried) == len(set(tried)) == 3
     assert lone in tried
@@ -404,8 +423,8 @@ def test_settings_restrict_frontends_and_routing_methods(tmp_path):
         function = llm(up.plane, uris=["/v1/embeddings"]).deploy()
         ok(chat(function, path="/v1/embeddings", input="a"))
         openai_error(chat(function), 400, "uris")
-        refused(function.call(), 404)
-        refused(function.pexec(), 404)
+        refused(function.call(), 404, "There is no route")
+        refused(function.pexec(), 404, "There is no route")
         metrics = up.plane.http.get("/metrics", headers={"host": "llm.localhost"}).text
         assert f'function_id="{function.id}",stream="false",token_type="prompt"}} 11' in metrics
         update(function, routingMethod="pulsar")

@@ -28,15 +28,9 @@ from tests.support.grpc_helpers import (
 from tests.support.identity_provider import IdentityProvider
 from tests.support.llms import CHAT, HELLO, llm
 from tests.support.machine_faults import SteppedClock
-from tests.support.plane import bearer, ok, policy, refused
+from tests.support.plane import bearer, deploy_all, ok, policy, refused
 from tests.support.tenants import ALL_FUNCTIONS, Tenant, share, unshare, until_call_status
 from tests.support.waiting import DEADLINE, throughout, until
-
-
-def deploy_all(*functions, **specification):
-    for function in functions:
-        ok(function.try_deploy(**specification))
-    return [function.until_status("ACTIVE") for function in functions]
 
 
 def open_websocket(stack, frontend, function, credential, **options):
@@ -220,8 +214,8 @@ def test_external_tokens_calls_and_delegated_tokens_end_when_its_account_or_clie
             "/v2/nvcf/accounts/shop/clients/disassociate", json={"adminClientId": "till"}
         ).is_success
         assert [close_code(ws) for ws in sockets] == [1008] * 4
-        for token in tokens:
-            refused(chat.call(method="GET", headers=token), 403)
+        for token, reason in zip(tokens, ("which has been deleted", "The token's client has"), strict=True):
+            refused(chat.call(method="GET", headers=token), 403, reason)
 
 
 @pytest.mark.real

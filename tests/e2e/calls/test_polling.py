@@ -29,9 +29,9 @@ def test_slow_call_returns_202_until_its_result_which_can_be_fetched_again(plane
     for _ in range(2):  # With two replicas, this polls once through each.
         assert accepted(function.poll(first, 0)).headers["nvcf-reqid"] == first.headers["nvcf-reqid"]
     other_account = plane.key("invoke_function", account="another")
-    refused(function.poll(first, **bearer(other_account["value"])), 404)
+    refused(function.poll(first, **bearer(other_account["value"])), 404, "is unknown, never answered 202")
     narrow = plane.key("invoke_function", resources=[("function", f"{uuid4()}/*")])
-    refused(function.poll(first, **bearer(narrow["value"])), 403)
+    refused(function.poll(first, **bearer(narrow["value"])), 403, "do not cover function")
 
     function.touch("go")
     final = function.poll(first)
@@ -40,9 +40,9 @@ def test_slow_call_returns_202_until_its_result_which_can_be_fetched_again(plane
     for _ in range(2):
         again = function.poll(first)
         assert (ok(again), again.headers["content-type"]) == (final.content, final.headers["content-type"])
-    refused(function.poll(first, **bearer(other_account["value"])), 404)
-    refused(function.poll(first, **bearer(narrow["value"])), 403)
-    refused(function.poll(function.pexec()), 404)
+    refused(function.poll(first, **bearer(other_account["value"])), 404, "is unknown, never answered 202")
+    refused(function.poll(first, **bearer(narrow["value"])), 403, "do not cover function")
+    refused(function.poll(function.pexec()), 404, "is unknown, never answered 202")
     assert [call["id"] for call in function.journal("began")].count(first.headers["nvcf-reqid"]) == 1
 
 
@@ -86,9 +86,9 @@ def test_a_poll_learns_that_the_function_has_died(plane):
     function = plane.probe(inferenceUrl="/report").deploy()
     first = start_long_pending_call(function)
     os.kill(*function.pids(), signal.SIGKILL)
-    assert "inference-connection" in refused(function.poll(first), 500)["type"]
+    assert "inference-connection" in refused(function.poll(first), 500, "The function failed")["type"]
     until(lambda: function.events("Failed"))
-    assert "inference-connection" in refused(function.poll(first), 500)["type"]
+    assert "inference-connection" in refused(function.poll(first), 500, "The function failed")["type"]
 
     def counted():
         (version,) = ok(plane.http.get(f"/v2/nvcf/stats/functions/{function.id}"))["versions"]
@@ -149,7 +149,7 @@ def test_a_result_past_the_inline_limit_is_a_link_to_a_zip(plane):
         assert download_zip(plane, link) == {f"{response.headers['nvcf-reqid']}.response": body}
     start, token, name = link.rsplit("/", 2)
     for forged in [token[:-2], "9" + token[1:], "1-" + token.partition("-")[2]]:
-        refused(plane.http.get(f"{start}/{forged}/{name}"), 403)
+        refused(plane.http.get(f"{start}/{forged}/{name}"), 403, "The link is wrong, or has expired")
 
 
 def test_output_files_are_zipped_and_symlinks_are_skipped(plane):
@@ -179,8 +179,12 @@ def test_a_request_that_has_left_the_queue_has_no_position(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     path = f"/v2/nvcf/queues/{start_pending_call(function).headers['nvcf-reqid']}/position"
     refused(plane.http.get(path), 400, "no longer in the queue")
-    refused(plane.anonymous.get(path, headers=bearer(plane.key("queue_details", account="another")["value"])), 404)
-    refused(plane.http.get(f"/v2/nvcf/queues/{uuid4()}/position"), 404)
+    refused(
+        plane.anonymous.get(path, headers=bearer(plane.key("queue_details", account="another")["value"])),
+        404,
+        "There is no request",
+    )
+    refused(plane.http.get(f"/v2/nvcf/queues/{uuid4()}/position"), 404, "There is no request")
 
 
 def exec_(function, body, **header):

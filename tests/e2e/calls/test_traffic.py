@@ -10,7 +10,7 @@ import pytest
 
 from tests.support.grpc_helpers import call_headers, connect_websocket, grpc_urls_of, websocket_function
 from tests.support.llms import chat, llm
-from tests.support.plane import bearer, ok, refused
+from tests.support.plane import bearer, deploy_all, ok, refused
 from tests.support.tenants import Tenant, share
 from tests.support.waiting import DEADLINE, until
 
@@ -28,12 +28,6 @@ def try_split(weights, **options):
 
 def by_id(weights):
     return {version.version_id: weight for version, weight in weights.items()}
-
-
-def deploy_all(*versions, **specification):
-    for version in versions:
-        ok(version.try_deploy(**specification))
-    return [version.until_status("ACTIVE") for version in versions]
 
 
 def served_by(response):
@@ -60,13 +54,13 @@ def test_split_is_validated_stored_rolled_back_and_rescaled_when_a_version_is_de
         ({a: 50, plane.probe(): 50}, "has no version"),
     ]:
         refused(try_split(weights), 400, fragment)
-    refused(http.get(f"/v2/nvcf/traffic/functions/{uuid4()}"), 404)
+    refused(http.get(f"/v2/nvcf/traffic/functions/{uuid4()}"), 404, "There is no function")
 
     one_version = plane.key("deploy_function", resources=[("function", f"{a.id}/{a.version_id}")])["value"]
     refused(try_split({a: 100}, headers=bearer(one_version)), 403, "do not cover")
     friend = Tenant(plane, "deploy_function")
     share(a, friend.id)
-    refused(try_split({a: 100}, headers=friend.headers), 404)
+    refused(try_split({a: 100}, headers=friend.headers), 404, "There is no function")
 
     first, second = {a: 100}, {a: 50, b: 25, c: 25}
     assert ok(try_split(first)) == {"weights": by_id(first), "previous": {}}

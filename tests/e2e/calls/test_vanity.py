@@ -97,12 +97,12 @@ def test_paths_route_to_functions_and_follow_reloads_of_the_file(hosts):
     assert [value for name, value in seen["headers"] if name in ("x-tier", "function-id")] == ["gold"]
     assert 200 < int(dict(seen["headers"])["nvcf-poll-seconds"]) <= 300
     assert ok(plane.http.post("/moved?b", headers=PATHS))["target"] == "/inner?b"
-    assert refused(plane.http.post("/old", headers=PATHS), 410)["type"] == "about:blank"
+    assert refused(plane.http.post("/old", headers=PATHS), 410, "reached its end of life")["type"] == "about:blank"
     offline = plane.http.post("/down", headers=PATHS)
-    assert (refused(offline, 503)["detail"], offline.headers["retry-after"]) == ("Back at <noon>.", "10800")
-    refused(plane.anonymous.post("/same", headers=PATHS), 401)
-    refused(plane.http.get("/same", headers=PATHS), 404)
-    refused(plane.http.post("/same"), 404)
+    assert (refused(offline, 503, "Back at")["detail"], offline.headers["retry-after"]) == ("Back at <noon>.", "10800")
+    refused(plane.anonymous.post("/same", headers=PATHS), 401, "Send an API key or a token")
+    refused(plane.http.get("/same", headers=PATHS), 404, "There is no route GET /same")
+    refused(plane.http.post("/same"), 404, "There is no route POST /same")
     ok(plane.anonymous.get("/health", headers=PATHS))
 
     pending = plane.http.post("/job", headers=PATHS | {"nvcf-poll-seconds": "1", "x-probe": '{"do": "hold"}'})
@@ -114,7 +114,7 @@ def test_paths_route_to_functions_and_follow_reloads_of_the_file(hosts):
     ok(plane.http.post("/same", headers=PATHS))
     hosts.serve({"/new": target})
     ok(plane.http.post("/new", headers=PATHS))
-    refused(plane.http.post("/same", headers=PATHS), 404)
+    refused(plane.http.post("/same", headers=PATHS), 404, "There is no route POST /same")
 
 
 def test_models_route_to_functions_and_their_shadows(hosts):
@@ -140,8 +140,8 @@ def test_models_route_to_functions_and_their_shadows(hosts):
     form = {"files": {"image": ("model", b'name="model"\r\n\r\nother')}, "data": {"model": "painter"}}
     ok(plane.http.post("/v1/images/edits", headers=OPENAI, **form))
     assert last_request(plain)["target"] == "/v1/images/edits"
-    refused(hosts.chat("gone"), 410)
-    refused(hosts.chat("painter"), 404)
+    refused(hosts.chat("gone"), 410, "reached its end of life")
+    refused(hosts.chat("painter"), 404, "There is no such model")
     refused(hosts.chat(None), 400, "model")
     refused(hosts.chat("acme/big", padding="x" * 25 * 2**20), 400, "larger")
     busy = hosts.chat("acme/big", test={"status": 429, "body": json.dumps({"error": {"message": "Busy."}})})

@@ -5,7 +5,6 @@ import sys
 import threading
 from collections import Counter
 from contextlib import contextmanager
-from pathlib import Path
 from uuid import UUID
 
 import pytest
@@ -21,7 +20,6 @@ from tests.support.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
 
-ROOT = Path(__file__).parents[3]
 GATED = """
 import os, time
 while os.getenv("GATE") and not os.path.exists(os.environ["GATE"]):

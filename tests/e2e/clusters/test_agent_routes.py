@@ -43,7 +43,7 @@ def test_every_agent_route_checks_signature_issuer_audience_subject_and_cluster(
         assert cluster.ask(method, path).status_code in (200, 400, 404)
         for token, status, fragment in invalid:
             refused(cluster.ask(method, path, token), status, fragment)
-    refused(plane.anonymous.get(cluster.path, headers=bearer(cluster.token())), 401)
+    refused(plane.anonymous.get(cluster.path, headers=bearer(cluster.token())), 401, "issuer is not trusted")
 
 
 def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
@@ -55,26 +55,34 @@ def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
     assert ok(cluster.read(assignment, "secrets", assignment["launch"]["secretsPath"], token))["data"]["data"] == {
         "A": "x"
     }
-    refused(cluster.read(assignment, "secrets", assignment["launch"]["pullSecretsPath"], token), 403)
-    refused(cluster.ask("POST", f"{assertions}/PULL", token), 403)
+    refused(
+        cluster.read(assignment, "secrets", assignment["launch"]["pullSecretsPath"], token),
+        403,
+        "allows only fetching the latest version",
+    )
+    refused(cluster.ask("POST", f"{assertions}/PULL", token), 403, "A worker can request only")
+    forbidden, unauthorized = (403, "A worker can request only"), (401, "audience must name exactly one cluster")
     for method, path in agent_routes(plane, id):
         if not path.endswith("/events"):  # A worker may post events, to report that its telemetry export fails.
-            refused(cluster.ask(method, path, token), 403 if "assertions" in path else 401)
+            refused(cluster.ask(method, path, token), *(forbidden if "assertions" in path else unauthorized))
     in_chart = cluster.worker_token("any-pod", sub=f"system:serviceaccount:sr-{id}:default")
     ok(cluster.ask("POST", f"{assertions}/secrets", in_chart))
-    for invalid in [
-        cluster.worker_token("another-pod"),
-        cluster.worker_token(id, sub="system:serviceaccount:sr-another-instance:default"),
-        cluster.worker_token(id, **{"kubernetes.io": "x"}),
-        cluster.worker_token(id, sub="system:serviceaccount:nvcf-backend:default"),
-        cluster.worker_token(id, iss="https://elsewhere.example"),
-        cluster.worker_token(id, aud=[f"nvcf-icms:{cluster.id}"]),
-        cluster.worker_token(id, key=other.key),
-        other.worker_token(id),
+    for invalid, reason in [
+        (cluster.worker_token("another-pod"), "not bound to the pod"),
+        (cluster.worker_token(id, sub="system:serviceaccount:sr-another-instance:default"), "subject must be"),
+        (cluster.worker_token(id, **{"kubernetes.io": "x"}), "not bound to the pod"),
+        (cluster.worker_token(id, sub="system:serviceaccount:nvcf-backend:default"), "subject must be"),
+        (cluster.worker_token(id, iss="https://elsewhere.example"), "issuer (iss)"),
+        (
+            cluster.worker_token(id, aud=[f"nvcf-icms:{cluster.id}"]),
+            "subject must be system:serviceaccount:nvca-system:nvca",
+        ),
+        (cluster.worker_token(id, key=other.key), MISMATCH),
+        (other.worker_token(id), "audience (aud)"),
     ]:
-        refused(cluster.ask("POST", f"{assertions}/secrets", invalid), 401)
+        refused(cluster.ask("POST", f"{assertions}/secrets", invalid), 401, reason)
     for token in (other.worker_token(id), other.token()):
-        refused(other.ask("POST", f"{assertions}/secrets", token), 404)
+        refused(other.ask("POST", f"{assertions}/secrets", token), 404, "has no instance")
 
 
 def test_keys_are_rotated_by_a_manager_or_by_the_cluster_itself(plane):
@@ -88,7 +96,7 @@ def test_keys_are_rotated_by_a_manager_or_by_the_cluster_itself(plane):
 
     refused(rotate(other.token(), jwks_of(new)), 409, "path")
     refused(rotate(cluster.token(iss="https://elsewhere.example"), jwks_of(new)), 409, "issuer")
-    refused(rotate(cluster.worker_token("pod"), jwks_of(new)), 401)
+    refused(rotate(cluster.worker_token("pod"), jwks_of(new)), 401, "issuer is not trusted")
     refused(rotate(old, jwks_of(new, other.key)), 409, "another cluster")
     refused(rotate(old, "{"), 400, "jwks")
     refused(rotate(old, jwks_of(new) + " " * 65_536), 413, "jwks")
@@ -129,7 +137,7 @@ def test_runtime_events_are_deduplicated_and_outlive_their_instance(plane):
 
     for _ in range(2):
         ok(cluster.ask("POST", path, json=events(now, now - timedelta(seconds=1), now - timedelta(days=30))), 204)
-    refused(other.ask("POST", path, json=events(now - timedelta(seconds=2))), 404)
+    refused(other.ask("POST", path, json=events(now - timedelta(seconds=2))), 404, "has no instance")
     cluster.report(assignment, "ENDED")
     assert [event["instanceId"] for event in function.events("Pulling")] == [assignment["instanceId"]] * 2
 

@@ -42,7 +42,7 @@ def check_offers_and_consent(plane, owner, member):
     client = Client(plane.url, token=member)
     cluster = FakeCluster(plane, authorizedNCAIds=[])
     consent = f"/v1/accounts/{ACCOUNT}/clusterOffers/{cluster.id}/consent"
-    refused(plane.http.put(consent), 404)
+    refused(plane.http.put(consent), 404, "There is no cluster")
 
     registered = registration(tokens.new_signing_key(), authorizedNCAIds=["*"])
     ok(as_owner("POST", "/v1/accounts/lab/clusters", registered))
@@ -51,10 +51,14 @@ def check_offers_and_consent(plane, owner, member):
         assert (is_listed(), cluster.view()["pendingNCAIds"]) == (False, accounts)
     ok(plane.http.put(cluster.path, json=cluster.view() | {"gpus": [], "region": "moved"}))
     assert consents() == {cluster.name: "PENDING", registered["clusterName"]: "PENDING"}
-    refused(as_owner("PUT", consent, None), 403)
+    refused(as_owner("PUT", consent, None), 403, "Only an admin can act for another account")
     reservation = {"ncaId": ACCOUNT, "gpuType": cluster.gpu, "reservedGpuCount": 1}
     refused(as_owner("POST", f"{cluster.path}/reservations", reservation), 400, "has not accepted")
-    refused(plane.register(CONTAINER).try_deploy(gpu=cluster.gpu, instanceType=f"T.{cluster.gpu}_1x"), 400)
+    refused(
+        plane.register(CONTAINER).try_deploy(gpu=cluster.gpu, instanceType=f"T.{cluster.gpu}_1x"),
+        400,
+        "no cluster offers this gpu",
+    )
 
     accepted = fnplane("cluster", "accept", cluster.name, "--yes", server=plane.url, token=member)
     assert "of account lab" in accepted.stdout + accepted.stderr, accepted
@@ -70,7 +74,7 @@ def check_offers_and_consent(plane, owner, member):
     (offer,) = (it for it in client.cluster_offers() if it.id == cluster.id)
     assert client.withdraw_from_cluster(offer).consent == "WITHDRAWN"
     refused(cluster.ask("POST", secrets), 404, "withdrawn")
-    refused(read_secrets(), 401)
+    refused(read_secrets(), 401, "no longer open to the account")
     assert ok(plane.http.get(f"{cluster.path}/reservations"))["reservations"] == []
     cluster.report(until(lambda: cluster.assignments("TERMINATING"))[0], "ENDED")
     until(lambda: f"fnplane cluster accept {cluster.id}" in function.health_error())
@@ -81,7 +85,7 @@ def check_offers_and_consent(plane, owner, member):
     ok(as_owner("PATCH", cluster.path, {"authorizedNCAIds": []}))
     ok(as_owner("PATCH", cluster.path, {"authorizedNCAIds": ["*"]}))
     assert consents()[cluster.name] == "PENDING"
-    refused(read_secrets(), 401)
+    refused(read_secrets(), 401, "no longer open to the account")
     ok(plane.http.patch(cluster.path, json={"authorizedNCAIds": [ACCOUNT]}))
     assert consents()[cluster.name] == "APPROVED"
     until(lambda: cluster.assignments("PENDING"))

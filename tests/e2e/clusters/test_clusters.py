@@ -28,10 +28,10 @@ def test_a_cluster_is_registered_once_listed_and_deleted(plane):
     cluster = ok(plane.http.get(f"{CLUSTERS}/{ids['clusterId']}"))
     assert cluster.items() >= (ids | {"status": "NOT_READY", "region": "us-west-1"}).items()
     assert cluster in ok(plane.http.get("/v1/si/accounts/lab/clusters"))
-    refused(plane.http.get(f"/v1/accounts/other/clusters/{ids['clusterId']}"), 404)
-    refused(plane.http.delete(f"/v1/accounts/other/clusters/{ids['clusterId']}"), 409)
+    refused(plane.http.get(f"/v1/accounts/other/clusters/{ids['clusterId']}"), 404, "There is no cluster")
+    refused(plane.http.delete(f"/v1/accounts/other/clusters/{ids['clusterId']}"), 409, "belongs to another account")
     ok(plane.http.delete(f"{CLUSTERS}/{ids['clusterId']}"))
-    refused(plane.http.delete(f"{CLUSTERS}/{ids['clusterId']}"), 404)
+    refused(plane.http.delete(f"{CLUSTERS}/{ids['clusterId']}"), 404, "There is no cluster")
     assert ok(plane.http.post(CLUSTERS, json=body))["clusterId"] != ids["clusterId"]
 
 
@@ -162,12 +162,12 @@ def test_a_reservation_keeps_gpus_from_other_accounts_until_it_is_deleted(plane)
     assert reservation.items() >= {"ncaId": "lab", "availableGpuCount": 2, "active": True}.items()
     assert ok(plane.http.get(path))["reservations"] == [reservation, later]
     assert later in ok(plane.http.get(f"/v1/accounts/{ACCOUNT}/reservations"))["reservations"]
-    refused(plane.http.get(f"/v1/accounts/{ACCOUNT}/clusters/{cluster.id}/reservations"), 404)
+    refused(plane.http.get(f"/v1/accounts/{ACCOUNT}/clusters/{cluster.id}/reservations"), 404, "There is no cluster")
 
     function = cluster.deploy()
     until(lambda: "has 0 free and 2 reserved for other accounts" in function.health_error())
     ok(plane.http.delete(f"{path}/{reservation['reservationId']}"))
-    refused(plane.http.get(f"{path}/{reservation['reservationId']}"), 404)
+    refused(plane.http.get(f"{path}/{reservation['reservationId']}"), 404, "has no reservation")
     until(cluster.assignments)
 
 
@@ -179,8 +179,8 @@ def test_a_chosen_instance_is_terminated_and_replaced(plane):
         return {it["instanceId"] for it in function.instances("RUNNING")}
 
     for unknown in ("nonsense", f"{first}9"):
-        refused(plane.http.delete(f"/v2/nvcf/instances/{unknown}"), 404)
-    refused(plane.http.delete(f"/v1/si/accounts/lab/instances/{first}"), 404)
+        refused(plane.http.delete(f"/v2/nvcf/instances/{unknown}"), 404, "There is no such instance")
+    refused(plane.http.delete(f"/v1/si/accounts/lab/instances/{first}"), 404, "There is no such instance")
     assert ok(plane.http.delete(f"/v2/nvcf/instances/{first}")) == b""
     until(lambda: len(running() - {first}) == len(function.pids()) == 2)
     (terminating,) = ok(plane.http.delete(f"/v1/si/accounts/{ACCOUNT}/instances/{second}"))["TerminatingInstances"]
@@ -207,7 +207,11 @@ def test_the_command_registers_a_host_and_can_replace_its_key(embedded):
     assert "--replace-key" in error_line(register())
     old, new = identity(first), identity(register("--replace-key"))
     assert old.cluster_id == new.cluster_id
-    refused(assignments(embedded.plane, old.cluster_id, sign_host_token(old.key, old.cluster_id)), 401)
+    refused(
+        assignments(embedded.plane, old.cluster_id, sign_host_token(old.key, old.cluster_id)),
+        401,
+        "keys do not match the registered ones",
+    )
     ok(assignments(embedded.plane, new.cluster_id, sign_host_token(new.key, new.cluster_id)))
     assert "--bus spawn" in error_line(
         fnplane(

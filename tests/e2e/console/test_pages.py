@@ -105,7 +105,7 @@ def test_an_admin_signs_in_deploys_calls_and_sees_the_chart_move(up, provider, t
         collected = other.page.goto(f"http://localhost:{provider.server_port}/ui/blank").request.all_headers()["cookie"]
         assert other.page.evaluate("localStorage.length") == 0
     copied = {"cookie": collected, PROOF_HEADER: page.evaluate("(name) => localStorage.getItem(name)", PROOF_HEADER)}
-    refused(plane.anonymous.get(FUNCTIONS, headers=copied | {PROOF_HEADER: "none"}), 401)
+    refused(plane.anonymous.get(FUNCTIONS, headers=copied | {PROOF_HEADER: "none"}), 401, "You are not signed in")
     ok(plane.anonymous.get(FUNCTIONS, headers=copied))
 
     tab.press("Sign out")
@@ -238,7 +238,7 @@ def make_and_revoke_a_key(tab, function):
     tab.press("Done")
     ok(function.call(headers=key))
     ok(function.plane.anonymous.get("/v1/nvct/tasks", headers=key))
-    refused(function.plane.anonymous.get("/v2/nvcf/functions", headers=key), 403)
+    refused(function.plane.anonymous.get("/v2/nvcf/functions", headers=key), 403, "needs the scope list_functions")
     tab.press("Revoke")
     tab.press("Revoke")
     tab.expect_text("No keys yet")

@@ -36,7 +36,7 @@ def test_every_page_is_the_same_html_file_and_may_load_only_same_origin_resource
     for address in re.findall(r'(?:src|href)="([^"]+)"', home.text):
         tag = http.get(address).raise_for_status().headers["etag"]
         assert http.get(address, headers={"if-none-match": tag}).status_code == 304
-    refused(http.get("/ui/static/%2e%2e/app.py"), 404)
+    refused(http.get("/ui/static/%2e%2e/app.py"), 404, "The console has no such file")
 
 
 def test_each_kind_of_credential_signs_in_and_is_hidden_from_scripts(embedded, plane, page):
@@ -81,7 +81,9 @@ def test_invalid_credential_or_cookie_is_refused(plane, page):
     page.sign_in()
     ((name, sealed),) = page.cookies.items()
     for forged in (plane.token, sealed[:40] + sealed[40:].swapcase(), "\xff"):
-        refused(page.get(FUNCTIONS, headers={"cookie": f"{name}={forged}".encode("latin-1")}), 401)
+        refused(
+            page.get(FUNCTIONS, headers={"cookie": f"{name}={forged}".encode("latin-1")}), 401, "You are not signed in"
+        )
 
 
 def test_only_the_consoles_own_pages_can_use_its_cookie_or_open_admin(plane, page):

@@ -96,7 +96,7 @@ def test_after_signing_out_no_copy_of_the_cookie_works_on_any_replica_or_after_a
     up.start()
     for copy in ended:
         assert statuses(copy) == {401}
-        refused(up.plane.anonymous.put("/ui/session", headers=copy), 401)
+        refused(up.plane.anonymous.put("/ui/session", headers=copy), 401, "The session has ended")
         assert "caller" not in ok(up.plane.anonymous.get("/ui/session", headers=copy))
     assert statuses(other_session) == {200}
 
@@ -131,18 +131,18 @@ def test_cookie_alone_grants_nothing_and_a_download_link_works_for_one_file_and_
 
     with ConsoleClient(up.plane.url) as other:
         other.sign_in()
-        refused(other.get(link), 401)
+        refused(other.get(link), 401, "You are not signed in")
         for proof in ("", "none", other.headers[PROOF_HEADER]):
             collected = cookie | {PROOF_HEADER: proof}
             for method, url in [("GET", FUNCTIONS), ("GET", path), ("PUT", "/ui/session"), ("POST", "/ui/downloads")]:
-                refused(http.request(method, url, headers=collected), 401)
+                refused(http.request(method, url, headers=collected), 401, "You are not signed in")
             assert "caller" not in ok(http.get("/ui/session", headers=collected))
             ok(http.delete("/ui/session", headers=collected), 204)
-    refused(http.get(link), 401)
-    refused(http.get(link.replace(task.id, str(uuid4())), headers=cookie), 401)
+    refused(http.get(link), 401, "You are not signed in")
+    refused(http.get(link.replace(task.id, str(uuid4())), headers=cookie), 401, "You are not signed in")
     ok(page.get(FUNCTIONS))
     ok(page.delete("/ui/session"), 204)
-    refused(http.get(link, headers=cookie), 401)
+    refused(http.get(link, headers=cookie), 401, "The session has ended")
 
 
 def test_a_sign_in_that_another_page_began_is_not_finished_with_its_planted_cookie(up, page):
@@ -151,7 +151,7 @@ def test_a_sign_in_that_another_page_began_is_not_finished_with_its_planted_cook
         page.cookies.update(other.cookies)
         refused(page.post("/ui/oidc/callback", json=allow_at_provider(page, url)), 401, "not begun in this browser")
         other.cookies.update(page.cookies)
-        refused(other.get(FUNCTIONS), 401)
+        refused(other.get(FUNCTIONS), 401, "You are not signed in")
     sign_in_at_provider(page)
     ok(page.get(FUNCTIONS))
 
@@ -164,4 +164,8 @@ def test_session_limit_evicts_only_the_same_users_sessions(up):
     sessions = [start(namesake), *(start(busy) for _ in range(MAX_SESSIONS_PER_USER + 1))]
     statuses = [up.plane.anonymous.get(SESSION_PATH, headers=it).status_code for it in sessions]
     assert (statuses[0], statuses.count(401), statuses[-1]) == (204, 1, 204)
-    refused(up.plane.anonymous.get("/v2/nvcf/functions", headers=sessions[0]), 401)
+    refused(
+        up.plane.anonymous.get("/v2/nvcf/functions", headers=sessions[0]),
+        401,
+        "neither an API key nor a well-formed token",
+    )

@@ -13,4 +13,4 @@ def test_deployments_and_tasks_return_the_chart_validation_error(plane):
     function = plane.register(CONTAINER | {"containerImage": None, "helmChart": URL, "helmChartServiceName": "entry"})
     refused(function.try_deploy(), *expected)
     refused(plane.http.post(TASKS, json={"name": "job", "helmChart": URL, "gpuSpecification": ON_CPU}), *expected)
-    refused(plane.anonymous.post("/v1/render", json={"helmChart": URL}), 401)
+    refused(plane.anonymous.post("/v1/render", json={"helmChart": URL}), 401, "Send an API key or a token")

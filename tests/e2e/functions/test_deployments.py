@@ -40,8 +40,8 @@ def test_a_deployment_goes_from_deploying_to_active_to_inactive(plane):
     ok(function.call())
 
     assert function.undeploy()["status"] == "INACTIVE"
-    refused(plane.http.get(function.deployment_path), 404)
-    refused(plane.http.delete(function.deployment_path), 404)
+    refused(plane.http.get(function.deployment_path), 404, "is not deployed")
+    refused(plane.http.delete(function.deployment_path), 404, "is not deployed")
     until(lambda: function.call().status_code == 404)
     until(lambda: function.events("Stopped"))
     assert [event["reason"] for event in function.events()] == [
@@ -124,9 +124,9 @@ def test_bounds_change_by_patch_and_by_put(plane):
     assert function.patch(minInstances=2, maxInstances=3, drainTimeout="PT9S")["drainTimeout"] == "PT9S"
     until(lambda: len(function.instances("RUNNING")) == 2)
     refused(function.try_patch(minInstances=4), 400, "minInstances")
-    refused(function.try_patch(), 400)
+    refused(function.try_patch(), 400, "give minInstances")
     elsewhere = f"/v2/nvcf/deployments/{function.deployment()['deploymentId']}/gpu-specifications/{uuid4()}"
-    refused(plane.http.patch(elsewhere, json={"minInstances": 1}), 404)
+    refused(plane.http.patch(elsewhere, json={"minInstances": 1}), 404, "The deployment has no GPU specification")
 
     def put(**spec):
         return plane.http.put(function.deployment_path, json={"deploymentSpecifications": [CPU | spec]})
@@ -186,4 +186,4 @@ def test_deleting_a_version_stops_its_instances(plane):
     function = plane.probe().deploy()
     ok(plane.http.delete(function.path), 204)
     until(lambda: not function.pids())
-    refused(function.call(), 404)
+    refused(function.call(), 404, "does not exist or is not deployed")

@@ -131,14 +131,14 @@ def test_invalid_definition_is_refused_with_the_field_name(plane, body, fragment
 def test_a_refusal_does_not_echo_the_value(plane):
     body = CONTAINER | {"secrets": [{"name": "bad name", "value": "hunter2"}], "containerArgs": "'hunter2"}
     response = register(plane, body | {"containerEnvironment": [{"key": "A", "value": ["hunter2"]}]})
-    refused(response, 400)
+    refused(response, 400, "containerArgs: must split")
     assert "hunter2" not in response.text
 
 
 @pytest.mark.parametrize("body", [b"{", b"\xff\xfe", b'{"name": NaN}', b'{"description": "\\ud800"}', b"", b"null"])
 def test_a_body_that_is_not_a_json_object_is_refused(plane, body):
     refused(plane.http.post("/v2/nvcf/functions", content=body), 400, "body")
-    refused(plane.anonymous.post("/v2/nvcf/functions", content=body), 401)
+    refused(plane.anonymous.post("/v2/nvcf/functions", content=body), 401, "Send an API key or a token")
 
 
 def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
@@ -151,7 +151,7 @@ def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
     largest = json.dumps(CONTAINER).encode().ljust(1024 * 1024)
     ok(post(largest))
     refused(post(largest + b" "), 413, "FNPLANE_MAX_BODY_BYTES")
-    refused(post(iter([largest, b" "])), 413)
+    refused(post(iter([largest, b" "])), 413, "FNPLANE_MAX_BODY_BYTES")
     ok(post(nested(64)))
     for depth in (65, 100_000):
         refused(post(nested(depth)), 400, "FNPLANE_MAX_JSON_DEPTH")
@@ -159,14 +159,14 @@ def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
 
 def test_unknown_ids_routes_and_methods_are_refused(plane):
     function = plane.register(CONTAINER)
-    problem = refused(plane.http.get(f"/v2/nvcf/functions/{function.id}/versions/{uuid4()}"), 404)
+    problem = refused(plane.http.get(f"/v2/nvcf/functions/{function.id}/versions/{uuid4()}"), 404, "has no version")
     assert (problem["type"], problem["title"]) == ("urn:nv-boot:problem-details:not-found", "Not Found")
-    refused(plane.http.get(f"/v2/nvcf/functions/{uuid4()}/versions"), 404)
-    refused(plane.http.post(f"/v2/nvcf/functions/{uuid4()}/versions", json=CONTAINER), 404)
+    refused(plane.http.get(f"/v2/nvcf/functions/{uuid4()}/versions"), 404, "There is no function")
+    refused(plane.http.post(f"/v2/nvcf/functions/{uuid4()}/versions", json=CONTAINER), 404, "There is no function")
     refused(plane.http.get("/v2/nvcf/functions/nonsense/versions"), 400, "functionId")
     refused(register(plane, CONTAINER | {"telemetries": {"logsTelemetryId": str(uuid4())}}), 404, "telemetries")
-    refused(plane.http.get("/v2/nvcf/nothing"), 404)
-    refused(plane.http.patch("/v2/nvcf/functions"), 405)
+    refused(plane.http.get("/v2/nvcf/nothing"), 404, "There is no route GET /v2/nvcf/nothing")
+    refused(plane.http.patch("/v2/nvcf/functions"), 405, "There is no route PATCH /v2/nvcf/functions")
 
 
 def test_function_lists_its_versions_and_is_deleted_with_the_last(plane):
@@ -179,8 +179,8 @@ def test_function_lists_its_versions_and_is_deleted_with_the_last(plane):
     refused(plane.http.post(f"/v2/nvcf/functions/{plane.register(LLM).id}/versions", json=CONTAINER), 400, "LLM")
     for function in (first, second):
         ok(plane.http.delete(function.path), 204)
-        refused(plane.http.get(function.path), 404)
-    refused(plane.http.get(versions), 404)
+        refused(plane.http.get(function.path), 404, "has no version")
+    refused(plane.http.get(versions), 404, "There is no function")
 
 
 def test_lists_narrow_by_visibility(plane):
@@ -265,6 +265,6 @@ def test_llm_settings_are_shared_by_all_versions(plane):
     blank = {"modelName": "m", "llmConfig": {"routingMethod": "", "tokenRateLimit": ""}}
     unset = {"modelUpdates": [blank], "llmInvocationConfig": {}}
     narrow = plane.key("update_function", resources=[("function", f"{second.id}/{second.version_id}")])
-    refused(plane.anonymous.put(second.path, json=unset, headers=bearer(narrow["value"])), 403)
+    refused(plane.anonymous.put(second.path, json=unset, headers=bearer(narrow["value"])), 403, "do not cover function")
     ok(plane.http.put(second.path, json=unset))
     assert llm_settings(plane, first) == (None, None, None)

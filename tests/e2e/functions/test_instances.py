@@ -83,7 +83,7 @@ def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
 
 def test_a_crash_fails_its_call_once_and_the_instance_is_replaced(plane):
     function = plane.probe().deploy()
-    problem = refused(function.call("/crash"), 500)
+    problem = refused(function.call("/crash"), 500, "it closed the connection before the end")
     assert problem["type"] == "urn:inference-connection:problem-details:internal-server-error"
     ok(function.call())
     assert len(function.journal("began")) == len(function.journal("booted")) == 2

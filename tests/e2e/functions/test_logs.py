@@ -52,7 +52,11 @@ def test_follower_gets_lines_of_every_instance_and_a_dead_instances_lines_are_ke
     assert read_logs(plane, function, since="9999-12-31T23:59:59-23:00") == []
     for name, wrong in [("tail", -1), ("tail", 10_001), ("tail", "all"), ("follow", "maybe"), ("since", "2026-01-01")]:
         refused(plane.http.get(logs_path(function), params={name: wrong}), 400, name)
-    refused(plane.http.get(logs_path(function), headers=bearer(plane.key("invoke_function")["value"])), 403)
+    refused(
+        plane.http.get(logs_path(function), headers=bearer(plane.key("invoke_function")["value"])),
+        403,
+        "This needs the scope list_functions_details or deploy_function",
+    )
 
 
 def test_task_log_stream_has_real_timestamps_decodes_any_bytes_and_ends_with_the_task(plane):
@@ -180,5 +184,5 @@ def test_followers_are_limited_do_not_delay_shutdown_and_a_restart_repeats_no_li
         assert log_lines(entries) == ["before", "between"]
         assert datetime.fromisoformat(entries[1]["time"]) < before_the_agent
         ok(up.plane.http.delete(task.path), 204)
-        refused(up.plane.http.get(logs_path(task)), 404)
+        refused(up.plane.http.get(logs_path(task)), 404, "There is no task")
         up.stop()

@@ -37,13 +37,21 @@ def test_a_credential_is_added_listed_changed_and_deleted_and_never_shown(plane,
 
     assert listed(artifactType=["HELM", "MODEL"], provisionedBy="USER") == [charts]
     assert listed(provisionedBy="SYSTEM") == []
-    refused(plane.http.patch(path, json={"secret": {"name": "charts", "value": encode_credentials("a:b")}}), 409)
+    refused(
+        plane.http.patch(path, json={"secret": {"name": "charts", "value": encode_credentials("a:b")}}),
+        409,
+        "already has a credential named charts",
+    )
     refused(plane.http.patch(path, json={}), 400, "secret")
     patched = ok(plane.http.patch(path, json={"artifactTypeEnums": ["MODEL", "CONTAINER"]}))
     assert patched["registryCredential"]["artifactTypes"] == ["CONTAINER", "MODEL"]
-    refused(plane.anonymous.get(path, headers=bearer(plane.key("list_functions")["value"])), 403)
+    refused(
+        plane.anonymous.get(path, headers=bearer(plane.key("list_functions")["value"])),
+        403,
+        "This needs the scope manage_registry_credentials",
+    )
     ok(plane.http.delete(path), 204)
-    refused(plane.http.get(path), 404)
+    refused(plane.http.get(path), 404, "There is no registry credential")
     recognized = ok(plane.http.get("/v2/nvcf/recognized-registries"))["recognizedRegistries"]
     assert {"name": "Docker Hub", "hostname": "docker.io"} in recognized["CONTAINER"]
 
@@ -57,7 +65,7 @@ def test_a_change_reaches_the_next_pull_with_no_redeploy(plane, host):
 
     add_credential(plane, f"other-{host}")
     charts = add_credential(plane, host, "charts", "c:c", "HELM")
-    refused(read(), 404)
+    refused(read(), 404, "There is no secret at")
     first = add_credential(plane, host, value="me:wrong")
     ok(
         plane.http.patch(

@@ -63,7 +63,7 @@ def deploy_with_gated_scale_up(plane, **specification):
     return function
 
 
-def deploy_all(function, *specifications):
+def try_deploy_specifications(function, *specifications):
     body = {"deploymentSpecifications": [CPU | each for each in specifications]}
     return function.plane.http.post(function.deployment_path, json=body)
 
@@ -187,7 +187,7 @@ def test_a_new_version_that_never_turns_healthy_gets_no_traffic(plane):
 def test_load_spills_to_the_next_specification_when_the_preferred_has_no_room(plane, policy):
     function = plane.probe()
     second = {"minInstances": 0, "maxInstances": 2, "preferredOrder": 2}
-    ok(deploy_all(function, second, L40S | {"maxInstances": 3} | policy))
+    ok(try_deploy_specifications(function, second, L40S | {"maxInstances": 3} | policy))
     calls = hold_calls(function.until_status("ACTIVE"), 3)
     until(lambda: len(holding_pids(function)) == 3)
     assert sorted(instance["gpu"] for instance in function.instances()) == ["CPU", "CPU", "L40S"]
@@ -198,7 +198,11 @@ def test_load_spills_to_the_next_specification_when_the_preferred_has_no_room(pl
 def test_a_call_spills_to_the_next_specification_when_the_preferred_fails_to_start(plane, policy):
     script = f'test -z "$CUDA_VISIBLE_DEVICES" && exec {shlex.join([sys.executable, "-S", str(PROBE)])}'
     function = plane.probe(containerArgs=shlex.join(["sh", "-c", script]))
-    ok(deploy_all(function, L40S | {"minInstances": 0} | policy, {"minInstances": 0, "preferredOrder": 2}))
+    ok(
+        try_deploy_specifications(
+            function, L40S | {"minInstances": 0} | policy, {"minInstances": 0, "preferredOrder": 2}
+        )
+    )
     ok(function.call())
     assert "NCP.GPU.L40S_1x" in scaling_events(function)[0]["message"]
 
@@ -225,8 +229,8 @@ def test_one_policy_serves_all_specifications_until_it_is_discarded(plane):
     function, idle = plane.register(CONTAINER), {"minInstances": 0}
     sticky = {"scaleUpDetails": UP | {"metric": "worker_utilization", "stickiness": stickiness("PT10M", "PT3M")}}
     first, second = (idle | {"autoscalingConfiguration": each} for each in (STEPS, sticky))
-    refused(deploy_all(function, first, second), 400, "autoscalingConfiguration")
-    ok(deploy_all(function, idle, second))
+    refused(try_deploy_specifications(function, first, second), 400, "autoscalingConfiguration")
+    ok(try_deploy_specifications(function, idle, second))
     function.patch(maxInstances=2, autoscalingConfigurationPolicy="CUSTOM_CONFIGURATION")
     assert policies() == [("CUSTOM_CONFIGURATION", sticky)] * 2
     patched = function.patch(autoscalingConfiguration=STEPS | {"scaleUpDetails": UP | {"unheardOf": 1}})

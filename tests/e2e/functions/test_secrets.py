@@ -90,7 +90,7 @@ def test_secrets_are_deleted_with_their_version(plane):
     function = plane.register(CONTAINER | {"secrets": secret_list(A="x")})
     assert ok(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE))["data"]["data"] == {"A": "x"}
     ok(plane.http.delete(function.path), 204)
-    refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404)
+    refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404, "There is no secret at")
 
 
 def test_an_update_that_races_a_delete_leaves_no_secret_behind(plane):
@@ -99,7 +99,7 @@ def test_an_update_that_races_a_delete_leaves_no_secret_behind(plane):
         racing = plane.threads.submit(update, function, B="y")
         ok(plane.http.delete(function.path), 204)
         assert racing.result().status_code in (204, 404)
-        refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404)
+        refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404, "There is no secret at")
 
 
 def test_the_secret_store_keeps_versions_and_folders(plane):
@@ -129,7 +129,7 @@ def test_the_secret_store_keeps_versions_and_folders(plane):
         ok(ess("DELETE", "/c"), 204)
     assert ess("HEAD").status_code == 200
     ok(ess("DELETE"), 204)
-    refused(ess("GET", "/a/b"), 404)
+    refused(ess("GET", "/a/b"), 404, "There is no secret at")
 
 
 def test_an_assertion_fetches_the_paths_that_it_names_and_no_more(plane):
@@ -145,13 +145,13 @@ def test_an_assertion_fetches_the_paths_that_it_names_and_no_more(plane):
         )
 
     assert ok(fetch(covered, assertion()))["data"]["data"] == {"A": "ours"}
-    refused(fetch(uncovered, assertion()), 403)
-    refused(fetch(covered, assertion(), query_type="LIST_VERSIONS"), 403)
-    refused(fetch(covered, assertion(namespace="other")), 403)
-    refused(fetch(covered, assertion(audience="nvcf-nats")), 401)
-    refused(fetch(covered, plane.token), 401)
-    refused(fetch(covered, assertion(), "DELETE"), 401)
-    refused(plane.anonymous.get("/v2/nvcf/functions", headers=bearer(assertion("s:api"))), 401)
+    refused(fetch(uncovered, assertion()), 403, "allows only fetching the latest version")
+    refused(fetch(covered, assertion(), query_type="LIST_VERSIONS"), 403, "allows only fetching the latest version")
+    refused(fetch(covered, assertion(namespace="other")), 403, "allows only fetching the latest version")
+    refused(fetch(covered, assertion(audience="nvcf-nats")), 401, "invalid claim (aud)")
+    refused(fetch(covered, plane.token), 401, "invalid claim (iss)")
+    refused(fetch(covered, assertion(), "DELETE"), 401, "Send an API key or a token")
+    refused(plane.anonymous.get("/v2/nvcf/functions", headers=bearer(assertion("s:api"))), 401, "issuer is not trusted")
 
 
 def test_rotating_keys_fails_no_read_or_write(plane):

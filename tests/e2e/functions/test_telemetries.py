@@ -33,10 +33,12 @@ def test_telemetry_hides_its_secret_and_cannot_be_deleted_while_a_function_uses_
     other_account = bearer(
         plane.key("manage_telemetries", "update_secrets", "register_function", account="another")["value"]
     )
-    refused(plane.http.put(secret_path, json=secret, headers=other_account), 404)
-    refused(plane.http.delete(path, headers=other_account), 404)
+    refused(plane.http.put(secret_path, json=secret, headers=other_account), 404, "has no telemetry")
+    refused(plane.http.delete(path, headers=other_account), 404, "has no telemetry")
     refused(
-        plane.http.post("/v2/nvcf/functions", json=CONTAINER | {"telemetries": telemetries}, headers=other_account), 404
+        plane.http.post("/v2/nvcf/functions", json=CONTAINER | {"telemetries": telemetries}, headers=other_account),
+        404,
+        "has no telemetry",
     )
     only = [("function", f"{function.id}/{function.version_id}")]
     narrow = bearer(plane.key("manage_telemetries", "update_secrets", resources=only)["value"])
@@ -47,8 +49,8 @@ def test_telemetry_hides_its_secret_and_cannot_be_deleted_while_a_function_uses_
 
     plane.clear()
     ok(plane.http.delete(path), 204)
-    refused(plane.http.get(path), 404)
-    refused(plane.http.put(secret_path, json=secret), 404)
+    refused(plane.http.get(path), 404, "has no telemetry")
+    refused(plane.http.put(secret_path, json=secret), 404, "has no telemetry")
 
 
 def test_a_telemetry_that_could_not_work_is_refused_with_the_reason(plane):

@@ -8,7 +8,7 @@ from tests.support.waiting import until
 
 
 def test_debug_routes_are_off_by_default(plane):
-    refused(plane.http.get("/debug/stacks"), 404)
+    refused(plane.http.get("/debug/stacks"), 404, "There is no route GET /debug/stacks")
 
 
 @pytest.mark.real
@@ -19,9 +19,10 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
         for host in ("api", "api-keys", "sis", "ess", "invocation"):
             host_header = {"host": f"{host}.localhost"}
             assert "in _work" in ok(plane.http.get("/debug/stacks", headers=host_header)).decode()
+            reason = "needs the scope account_setup" if host in ("api", "invocation") else "not an API key"
             for path in ("stacks", "cpu", "heap"):
-                refused(plane.anonymous.get(f"/debug/{path}", headers=host_header), 401)
-                refused(plane.anonymous.get(f"/debug/{path}", headers=host_header | key), 403)
+                refused(plane.anonymous.get(f"/debug/{path}", headers=host_header), 401, "Send an API key or a token")
+                refused(plane.anonymous.get(f"/debug/{path}", headers=host_header | key), 403, reason)
         refused(plane.http.get("/debug/cpu?seconds=61"), 400, "seconds")
 
         def profile(path):
@@ -35,7 +36,7 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
             taken, second = sorted((it.result() for it in futures), key=lambda response: response.status_code)
             if second.is_success:
                 return ""
-            refused(second, 409)
+            refused(second, 409, "Another profile")
             return taken.raise_for_status().text
 
         # On a busy machine few requests are served during a profile, and the sampler can miss them, so retry.

@@ -68,7 +68,7 @@ def test_store_outage_fails_management_with_503_but_not_calls(distributed, plane
         cassandra_server.stop()
         try:
             refused(plane.http.get("/v2/nvcf/functions"), 503, "Cassandra")
-            refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER), 503)
+            refused(plane.http.post("/v2/nvcf/functions", json=CONTAINER), 503, "Cassandra")
             until_unready(distributed, "api", "apikeys", "icms", "ess")
         finally:
             cassandra_server.start()
@@ -209,13 +209,17 @@ def test_services_hold_only_their_own_scopes(distributed, plane):
         form = {"grant_type": "client_credentials"}
         return plane.anonymous.post("/v1/oauth/token", data=form, auth=("autoscaler", secret))
 
-    refused(grant("wrong"), 401)
+    refused(grant("wrong"), 401, "its secret is missing or wrong")
     token = bearer(
         ok(grant((distributed.secrets / "autoscaler" / "fnplane_client_secret").read_text().strip()))["access_token"]
     )
     ok(plane.anonymous.get("/internal/v1/versions/above-minimum", headers=token | {"host": "sis.localhost"}))
-    refused(plane.anonymous.get("/v2/nvcf/functions", headers=token), 403)
-    refused(plane.anonymous.get("/v1/functions/a/b", headers=token | {"x-ess-namespace": "nvcf"}), 403)
+    refused(plane.anonymous.get("/v2/nvcf/functions", headers=token), 403, "needs the scope list_functions")
+    refused(
+        plane.anonymous.get("/v1/functions/a/b", headers=token | {"x-ess-namespace": "nvcf"}),
+        403,
+        "needs the scope ess:secrets-consumer",
+    )
 
 
 def test_up_on_real_backends_waits_for_them(tmp_path, cassandra_server, vault_server):

@@ -183,8 +183,8 @@ def test_files_deleted_during_a_piped_backup_leave_no_row_behind(origin, tmp_pat
     with Up(tmp_path) as up:
         assert files_of(task_on(up.plane, kept[0])) == {"weights": WEIGHTS}
         assert content_of(up.plane, replaced) == b"after"
-        refused(up.plane.http.get(f"{ASSETS}/{removed['assetId']}"), 404)
-        refused(up.plane.http.get(later.path), 404)
+        refused(up.plane.http.get(f"{ASSETS}/{removed['assetId']}"), 404, "There is no asset")
+        refused(up.plane.http.get(later.path), 404, "has no version")
         until(lambda: up.plane.http.get(deleted.path).status_code == 404)
 
 

@@ -31,24 +31,24 @@ def test_open_admin_allows_the_local_user_and_refuses_web_pages_and_proxies(up):
     ok(http.post("/v1/admin/keys", json={}, headers={"host": host, "origin": f"http://{host}"}))
     owner = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": "me"}
     ok(http.get("/v1/keys", headers=owner))
-    for headers in [
-        {"origin": "https://page.example"},
-        {"origin": "http://localhost:3000"},
-        {"origin": "null"},
-        {"host": "rebound.example"},
-        {"host": "api-keys.localhost.example"},
-        {"x-forwarded-for": "127.0.0.1"},
-        {"forwarded": "for=127.0.0.1"},
+    for headers, reason in [
+        ({"origin": "https://page.example"}, "foreign Origin"),
+        ({"origin": "http://localhost:3000"}, "foreign Origin"),
+        ({"origin": "null"}, "foreign Origin"),
+        ({"host": "rebound.example"}, "only a local Host"),
+        ({"host": "api-keys.localhost.example"}, "only a local Host"),
+        ({"x-forwarded-for": "127.0.0.1"}, "forwarded requests"),
+        ({"forwarded": "for=127.0.0.1"}, "forwarded requests"),
     ]:
-        refused(http.post("/v1/admin/keys", headers=headers), 403)
-        refused(http.get("/v1/keys", headers=owner | headers), 403)
+        refused(http.post("/v1/admin/keys", headers=headers), 403, reason)
+        refused(http.get("/v1/keys", headers=owner | headers), 403, reason)
 
 
 def test_without_open_admin_only_the_bootstrap_secret_makes_an_admin(tmp_path):
     with Up(tmp_path, open_admin=False) as up:
         refused(up.plane.anonymous.post("/v1/admin/keys"), 401, "bootstrap secret")
-        refused(up.plane.http.post("/v1/admin/keys"), 401)
-        refused(up.plane.anonymous.get("/v1/services"), 401)
+        refused(up.plane.http.post("/v1/admin/keys"), 401, "Send the bootstrap secret")
+        refused(up.plane.anonymous.get("/v1/services"), 401, "Send an API key or a token")
         ok(up.plane.http.get("/v1/services"))
 
 
@@ -61,7 +61,7 @@ def test_hosts_and_paths_lead_to_their_services(up):
         assert (info["service"], info.keys()) == (f"fnplane-{service}", {"service", "version", "commit"})
         assert ok(http.get("/health", headers=host))["status"] == ("OK" if service == "invocation" else "UP")
         ok(http.get("/ready", headers=host))
-        refused(http.get("/metrics", headers=host), 401)
+        refused(http.get("/metrics", headers=host), 401, "Send an API key or a token")
         assert "fnplane_http_request_seconds" in up.plane.http.get("/metrics", headers=host).text
         assert "/info" in ok(http.get("/v3/openapi", headers=host))["paths"]
 

@@ -138,4 +138,4 @@ def test_clock_jump_ends_no_healthy_task_and_duration_limits_still_apply(tmp_pat
         up.settings["keep_tasks_for"] = "PT1S"
         up.start()
         until(lambda: not list(up.data_dir.glob(f"blobs/tasks/{kept.id}")))
-        refused(plane.http.get(kept.path), 404)
+        refused(plane.http.get(kept.path), 404, "There is no task")

@@ -28,7 +28,7 @@ def test_a_real_job_reports_progress_writes_results_and_completes(plane):
     check_example_task(task)
     link = task.results()[-1]["downloadUrl"]
     ok(plane.http.delete(task.path), 204)
-    refused(plane.http.get(link), 404)
+    refused(plane.http.get(link), 404, "There is no task")
     until(lambda: not task.leftover_dirs_in(plane.directory))
 
 
@@ -152,7 +152,7 @@ def test_lists_come_in_order_and_in_pages_and_keys_reach_what_they_cover(plane):
     refused(plane.http.get(TASKS, params={"cursor": "?"}), 400, "cursor")
     (summary,) = ok(plane.http.post(f"{TASKS}/bulk", json={"taskIds": [tasks[0].id]}))["tasks"]
     assert summary == {"id": tasks[0].id, "name": "job", "status": "QUEUED"}
-    refused(plane.http.post(f"{TASKS}/bulk", json={"taskIds": [tasks[0].id, str(uuid4())]}), 404)
+    refused(plane.http.post(f"{TASKS}/bulk", json={"taskIds": [tasks[0].id, str(uuid4())]}), 404, "There is no task")
 
     def key(kind, id):
         policy = {"aud": TASKS_SERVICE, "resources": [{"type": kind, "id": id}]}
@@ -165,12 +165,14 @@ def test_lists_come_in_order_and_in_pages_and_keys_reach_what_they_cover(plane):
 
     narrow, wide = key("task", tasks[0].id), key("account-tasks", "*")
     assert [it["id"] for it in ok(plane.http.get(TASKS, headers=narrow))["tasks"]] == [tasks[0].id]
-    refused(plane.http.get(tasks[2].path, headers=narrow), 403)
-    refused(plane.http.post(TASKS, json=IMAGE, headers=narrow), 403)
+    refused(plane.http.get(tasks[2].path, headers=narrow), 403, "do not cover task")
+    refused(plane.http.post(TASKS, json=IMAGE, headers=narrow), 403, "do not cover new tasks")
     ok(plane.http.delete(f"{TASKS}/{ok(plane.http.post(TASKS, json=IMAGE, headers=wide))['task']['id']}"), 204)
     process = IMAGE | {"containerImage": "process:///", "containerArgs": "true"}
     refused(plane.http.post(TASKS, json=process, headers=wide), 403, "run_process")
-    refused(plane.http.get(TASKS, headers=bearer(plane.key("list_tasks")["value"])), 403)
+    refused(
+        plane.http.get(TASKS, headers=bearer(plane.key("list_tasks")["value"])), 403, "has no policy for this service"
+    )
 
 
 def test_a_bad_task_is_refused_by_field(plane):

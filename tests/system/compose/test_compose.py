@@ -98,8 +98,8 @@ def test_examples_run_and_a_second_up_recreates_nothing(compose, plane):
 
 
 def test_only_the_bootstrap_secret_gets_an_admin_token(compose, plane):
-    refused(plane.anonymous.post("/v1/admin/keys"), 401)
-    refused(plane.anonymous.get("/metrics"), 401)
+    refused(plane.anonymous.post("/v1/admin/keys"), 401, "Send the bootstrap secret")
+    refused(plane.anonymous.get("/metrics"), 401, "Send an API key or a token")
     install_debian_packages({"curl": "curl"})
     docs = (ROOT / "docs/how-to/compose.md").read_text().splitlines()
     (line,) = (it.removeprefix("docker compose ") for it in docs if "| curl" in it)
@@ -109,7 +109,7 @@ def test_only_the_bootstrap_secret_gets_an_admin_token(compose, plane):
 def test_console_is_served_and_accepts_the_bootstrap_secret(compose):
     with ConsoleClient(URL) as page:
         ok(page.get("/ui/static/js/main.js"))
-        refused(page.post("/ui/session", json={}), 401)
+        refused(page.post("/ui/session", json={}), 401, "Open admin is off")
         page.sign_in(bootstrap_secret(compose))
         ok(page.get(f"/ui/api{CLUSTERS}"))
 

@@ -222,7 +222,7 @@ def test_each_failure_shows_with_its_cause(rig):
     assert cause == "The function exited with code 3. Last log lines:"
     assert sorted(log) == ["loading the model", "weights are missing"]
 
-    refused(memory_hog.until_status("ACTIVE").call("/eat"), 500)
+    refused(memory_hog.until_status("ACTIVE").call("/eat"), 500, "The function failed")
     error = until(memory_hog.trouble)
     assert all(words in error for words in ("ran out of memory", "code 137", "eating memory")), error
 
@@ -300,7 +300,7 @@ def test_an_engine_that_is_down_is_reported_and_ends_no_instance(rig):
         assert ok(function.call())["boot"] == boot
     until(lambda: not rig.agent_host.cluster().get("trouble"))
     assert (ok(function.call())["boot"], function.events("Failed")) == (boot, [])
-    refused(function.call("/crash"), 500)
+    refused(function.call("/crash"), 500, "The function failed")
     assert "code 7" in until(lambda: function.events("Failed"))[0]["message"]
 
 

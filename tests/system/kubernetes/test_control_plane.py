@@ -147,8 +147,12 @@ def test_the_collector_scrapes_each_service_at_a_port_that_callers_do_not_reach(
         until(lambda: {it["service"] for it in query("max_over_time(up[5m]) == 1")} == {*catalog.SERVICES, "ui"})
         # Without this series, the autoscaler's PromQL source makes no changes.
         assert query("last_over_time(fnplane_dispatcher_up[5m])")
-    refused(stack.plane.anonymous.get("/metrics"), 401)
-    refused(httpx.get(f"http://{stack.address_of('invocation')}:8080/metrics", timeout=DEADLINE, trust_env=False), 401)
+    refused(stack.plane.anonymous.get("/metrics"), 401, "Send an API key or a token")
+    refused(
+        httpx.get(f"http://{stack.address_of('invocation')}:8080/metrics", timeout=DEADLINE, trust_env=False),
+        401,
+        "Send an API key or a token",
+    )
 
 
 def test_a_backup_is_taken_while_the_plane_serves(stack):

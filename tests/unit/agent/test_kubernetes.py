@@ -162,4 +162,7 @@ def test_persistent_mount_failure_fails_the_pod_unless_it_clears():
 
 def test_closing_every_network_leaves_no_rule_that_allows_all():
     closed = base_policies(NetworkOptions(cluster_network_cidrs=["0.0.0.0/0", "::/0"]), [])
-    assert all(rule["to"] for policy in closed.values() for rule in policy.get("egress", ()))
+    (rule,) = (rule for policy in closed.values() for rule in policy.get("egress", ()))
+    # Only DNS is left. A rule with no peers, or with the block 0.0.0.0/0, would allow everything.
+    assert rule["to"] == [{"namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": "kube-system"}}}]
+    assert {port["port"] for port in rule["ports"]} == {53}

@@ -25,8 +25,8 @@ def auth_config(host, *texts):
 def test_validation_always_needs_a_token(reval):
     key = reval.plane.key("deploy_function")["value"]
     for route in ("/v1/validate", "/v1/render"):
-        refused(reval.plane.anonymous.post(route, json={}), 401)
-        refused(reval.plane.anonymous.post(route, json={}, headers=bearer(key)), 403)
+        refused(reval.plane.anonymous.post(route, json={}), 401, "Send an API key or a token")
+        refused(reval.plane.anonymous.post(route, json={}, headers=bearer(key)), 403, "takes a token, not an API key")
         refused(reval.plane.http.post(route, json={}), 400, "helmChart")
 
 

@@ -67,7 +67,7 @@ def test_private_chart_is_deployed_and_its_agent_may_render_only_that_chart(reva
     expected = {"big": 1000000, "float": "1e5", "octal": "012", "word": "on", "deep": {"kept": 1}}
     assert json.loads(values_map["data"]["values"]) == expected
     refused(post_as_agent("render", f"{url}-other"), 403, "another chart")
-    refused(post_as_agent("validate", url), 401)
+    refused(post_as_agent("validate", url), 401, "issuer is not trusted")
     assert "sesame" not in reval.up.output
 
 
