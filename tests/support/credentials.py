@@ -4,7 +4,7 @@ from datetime import UTC, datetime, timedelta
 from uuid import uuid4
 
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
-from tests.support.plane import in_days, ok, policy
+from tests.support.plane import bearer, in_days, ok, policy
 
 TOKENS = "/v2/nvcf/tokens"
 CLIENT = {"clientId": "a browser"}
@@ -21,6 +21,10 @@ NEW_KEY = {"description": "a test", "expires_at": in_days(1), "authorizations": 
 def owner_headers(id=None, issuer=FUNCTIONS_SERVICE):
     """Return the headers that name an API key's issuer and owner. The owner is random by default."""
     return {"Key-Issuer-Id": issuer, "Key-Owner-Id": id or str(uuid4())}
+
+
+def list_functions(plane, credential):
+    return plane.anonymous.get("/v2/nvcf/functions", headers=bearer(credential))
 
 
 def short_lived_key(plane, scope, seconds):

@@ -7,32 +7,46 @@ from fnplane_core.identity.keys import FUNCTIONS_SERVICE, TASKS_SERVICE
 from tests.support.plane import CONTAINER, bearer, in_days, ok
 
 ACCOUNTS = "/v2/nvcf/accounts"
+ALL_FUNCTIONS = (("account-functions", "*"), ("authorized-functions", "*"))
+CALLER_SCOPES = ("invoke_function", "list_functions_details", "queue_details")
 
 
 class Team:
-    """A new account, with an API key that has every scope that a key can have.
+    """A new account, with an API key that has `scopes`, or by default every scope that a key can have.
 
-    `ask` sends a request with that key. `path` is the prefix of the admin routes for the account. With `made=False`,
-    only the key is created, and the account is not.
+    `headers` hold that key, and `send`, `get` and `ask` use it. `path` is the prefix of the admin routes for the
+    account. With `made=False`, only the key is created, and the account is not.
     """
 
-    def __init__(self, plane, id=None, *, made=True, **fields):
+    def __init__(self, plane, id=None, *, made=True, scopes=KEY_SCOPES, **fields):
         self.plane, self.id = plane, id or f"team-{uuid4().hex[:8]}"
         self.path = f"{ACCOUNTS}/{self.id}"
         if made:
             self.created = ok(plane.http.post(self.path, json={"name": "a-team"} | fields))["account"]
         covered = {FUNCTIONS_SERVICE: ("account-functions", "authorized-functions"), TASKS_SERVICE: ("account-tasks",)}
         policies = [
-            {"aud": service, "resources": [{"type": kind, "id": "*"} for kind in kinds], "scopes": sorted(KEY_SCOPES)}
+            {"aud": service, "resources": [{"type": kind, "id": "*"} for kind in kinds], "scopes": sorted(scopes)}
             for service, kinds in covered.items()
         ]
         body = {"description": "all", "expires_at": in_days(1), "authorizations": {"policies": policies}}
         body["audience_service_ids"] = [FUNCTIONS_SERVICE, TASKS_SERVICE]
         self.owner = {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": "ci", "Key-Owner-Account": self.id}
         self.key = ok(plane.http.post("/v1/keys", json=body, headers=self.owner))
+        self.headers = bearer(self.key["value"])
+
+    def another_key(self, *scopes, resources=ALL_FUNCTIONS):
+        """Create one more API key in the account, and return the request headers that hold it."""
+        return bearer(self.plane.key(*scopes, account=self.id, resources=resources)["value"])
+
+    def send(self, method, path, headers=None, **options):
+        return self.plane.anonymous.request(method, path, headers=self.headers | (headers or {}), **options)
+
+    def get(self, path, **options):
+        return self.send("GET", path, **options)
 
     def ask(self, method, path, body=None, **headers):
-        return self.plane.anonymous.request(method, path, json=body, headers=bearer(self.key["value"]) | headers)
+        """Send a request with a JSON body."""
+        return self.send(method, path, headers, json=body)
 
     def try_register(self, function_id=None):
         return self.ask("POST", "/v2/nvcf/functions" + (f"/{function_id}/versions" if function_id else ""), CONTAINER)

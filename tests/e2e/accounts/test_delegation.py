@@ -9,12 +9,13 @@ from fnplane_core.identity.keys import digest_of
 from tests.support.credentials import delegate, short_lived_key
 from tests.support.grpc_helpers import embedded_only
 from tests.support.plane import CONTAINER, bearer, ok, refused
-from tests.support.tenants import Tenant, share, unshare, until_call_status
+from tests.support.sharing import share, unshare, until_call_status
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
 
 def test_a_delegated_token_calls_and_polls_what_it_names_and_does_nothing_else(plane):
-    function, team = plane.probe().deploy(), Tenant(plane)
+    function, team = plane.probe().deploy(), Team(plane, scopes=CALLER_SCOPES)
     other_version, other = plane.probe(version_of=function), plane.register(CONTAINER)
     share(function, team.id)
     key = plane.key("invoke_function", owner="backend", account=team.id, resources=[("authorized-functions", "*")])
@@ -55,7 +56,7 @@ def test_a_token_is_given_only_for_what_the_callers_own_credential_covers(plane)
     refused(delegate(plane, f"functions/{first.id}", key), 403, "cover")
     refused(delegate(plane, other.ids, key), 403, "cover")
     refused(delegate(plane, "functions", key, functions=[version, {"functionId": other.id}]), 403, other.id)
-    refused(delegate(plane, first.ids, Tenant(plane).headers), 404, "has no version")
+    refused(delegate(plane, first.ids, Team(plane, scopes=CALLER_SCOPES).headers), 404, "has no version")
     refused(delegate(plane, f"functions/{uuid4()}"), 404, "There is no function")
     for functions in ([], [version] * 5):
         refused(delegate(plane, "functions", functions=functions), 400, "functions")

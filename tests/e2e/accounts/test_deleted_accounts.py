@@ -15,9 +15,9 @@ from tests.support.fake_agent import FakeCluster, registration
 from tests.support.identity_provider import IdentityProvider
 from tests.support.plane import bearer, in_days, ok, policy, refused
 from tests.support.polling import LONG_POLL_SECONDS, start_long_pending_call
+from tests.support.sharing import share, until_call_status
 from tests.support.tasks import TASKS
 from tests.support.teams import Team
-from tests.support.tenants import share, until_call_status
 from tests.support.waiting import DEADLINE, until
 
 FUNCTIONS, ASSETS, USAGE = "/v2/nvcf/functions", "/v2/nvcf/assets", f"/v2/nvcf/usage?from={in_days(-1)[:10]}"

@@ -9,6 +9,7 @@ from fnplane_core.identity import tokens
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE
 from fnplane_core.service import ServiceSettings
 from tests.support.commands import Up, error_line, fnplane
+from tests.support.credentials import list_functions
 from tests.support.identity_provider import IdentityProvider
 from tests.support.plane import CONTAINER, bearer, in_days, ok, policy, refused
 from tests.support.teams import Team, ids_of
@@ -40,10 +41,6 @@ def plane(provider, tmp_path_factory):
     with Up(tmp_path_factory.mktemp("issuers"), trusted_issuers=json.dumps(issuers), signing_key_lead="PT6S") as up:
         yield up.plane
         up.stop()
-
-
-def list_functions(plane, token):
-    return plane.anonymous.get("/v2/nvcf/functions", headers=bearer(token))
 
 
 def test_a_trusted_issuers_tokens_act_for_its_account(plane, provider):

@@ -8,13 +8,9 @@ from joserfc.jwk import KeySet
 
 from fnplane_core.identity import tokens
 from fnplane_core.identity.keys import FUNCTIONS_SERVICE, TASKS_SERVICE
-from tests.support.credentials import NEW_KEY, owner_headers, short_lived_key
+from tests.support.credentials import NEW_KEY, list_functions, owner_headers, short_lived_key
 from tests.support.plane import CONTAINER, bearer, in_days, ok, policy, refused
 from tests.support.waiting import until
-
-
-def list_functions(plane, credential):
-    return plane.anonymous.get("/v2/nvcf/functions", headers=bearer(credential))
 
 
 def test_an_admin_token_has_nvcfs_claims_and_verifies_against_the_published_keys(plane):

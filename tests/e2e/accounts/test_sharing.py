@@ -16,7 +16,8 @@ from tests.support.grpc_helpers import GrpcClient, grpc_function, grpc_urls_of, 
 from tests.support.llms import NAME, chat, last_request, llm, openai_error
 from tests.support.plane import CONTAINER, ok, refused
 from tests.support.polling import start_long_pending_call
-from tests.support.tenants import Tenant, share, unshare, until_call_status
+from tests.support.sharing import share, unshare, until_call_status
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import DEADLINE, until
 
 SHARING = "/v2/nvcf/authorizations"
@@ -36,7 +37,7 @@ def listed(tenant, visibility="", **options):
 
 
 def test_function_and_version_party_lists_are_separate_and_both_grant_access(plane):
-    http, (a, b) = plane.http, (Tenant(plane) for _ in range(2))
+    http, (a, b) = plane.http, (Team(plane, scopes=CALLER_SCOPES) for _ in range(2))
     first = plane.register(CONTAINER)
     function_path, version_path = f"{SHARING}/functions/{first.id}", f"{SHARING}/{first.ids}"
 
@@ -71,7 +72,7 @@ def test_function_and_version_party_lists_are_separate_and_both_grant_access(pla
 
 
 def test_invalid_party_is_refused_with_the_reason_and_changes_nothing(plane):
-    function, team = plane.register(CONTAINER), Tenant(plane).id
+    function, team = plane.register(CONTAINER), Team(plane, scopes=CALLER_SCOPES).id
     path = f"{SHARING}/functions/{function.id}"
     share(function, team)
     for requested, fragment in [
@@ -96,7 +97,7 @@ def test_a_party_sees_none_of_the_owners_fields_and_can_change_nothing(plane):
     private = {"containerArgs": "x", "inferencePort": 9000, "rateLimit": {"rateLimit": "5-S"}, "tags": ["shown"]}
     function = plane.register(CONTAINER | private | {"secrets": [{"name": "TOKEN", "value": "x"}]})
     writes = "register_function update_function delete_function deploy_function update_secrets authorize_clients"
-    team = Tenant(plane, "list_functions_details", *writes.split())
+    team = Team(plane, scopes=["list_functions_details", *writes.split()])
     share(function, team.id)
     view = ok(team.get(function.path))["function"]
     assert (set(view), view["ncaId"], view["ownedByDifferentAccount"]) == (SEEN_BY_OTHERS, "nvcf-default", True)
@@ -118,7 +119,11 @@ def test_a_party_sees_none_of_the_owners_fields_and_can_change_nothing(plane):
 
 @pytest.mark.real
 def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_ends(plane):
-    function, team, other_account = plane.probe().deploy(), Tenant(plane), Tenant(plane)
+    function, team, other_account = (
+        plane.probe().deploy(),
+        Team(plane, scopes=CALLER_SCOPES),
+        Team(plane, scopes=CALLER_SCOPES),
+    )
     until_call_status(404, function, team.headers)
     share(function, team.id)
     until_call_status(200, function, team.headers)
@@ -128,13 +133,13 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     refused(other_account.get(f"/v2/nvcf/queues/{function.ids}"), 404, "has no version")
 
     scopes = ("invoke_function", "list_functions")
-    own_only = team.key(*scopes, resources=[("account-functions", "*")])
+    own_only = team.another_key(*scopes, resources=[("account-functions", "*")])
     refused(function.call(headers=own_only), 403, "authorized-functions")
     refused(team.get(function.path, headers=own_only), 403, "authorized-functions")
     assert listed(team, headers=own_only) == []
-    ok(function.call(headers=team.key(*scopes, resources=[("function", f"{function.id}/*")])))
+    ok(function.call(headers=team.another_key(*scopes, resources=[("function", f"{function.id}/*")])))
     refused(
-        function.call(headers=other_account.key(*scopes, resources=[("function", f"{function.id}/*")])),
+        function.call(headers=other_account.another_key(*scopes, resources=[("function", f"{function.id}/*")])),
         404,
         "does not exist",
     )
@@ -161,7 +166,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
 
 @pytest.mark.real
 def test_only_the_owner_is_told_why_a_function_will_not_start(plane):
-    function, team = plane.probe(files=["broken"]).deploy(minInstances=0), Tenant(plane)
+    function, team = plane.probe(files=["broken"]).deploy(minInstances=0), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
     detail = refused(function.call(headers=team.headers), 503, "Its owner can see why.")["detail"]
     assert detail == f"No instance of version {function.version_id} will start. Its owner can see why."
@@ -170,13 +175,19 @@ def test_only_the_owner_is_told_why_a_function_will_not_start(plane):
 
 @pytest.mark.real
 def test_a_shared_model_is_listed_and_has_a_token_bucket_for_each_account(plane):
-    function, (a, b) = llm(plane, config={"tokenRateLimit": "50-H"}).deploy(), (Tenant(plane) for _ in range(2))
+    function, (a, b) = (
+        llm(plane, config={"tokenRateLimit": "50-H"}).deploy(),
+        (Team(plane, scopes=CALLER_SCOPES) for _ in range(2)),
+    )
     assert ok(a.get("/v1/models"))["data"] == []
     openai_error(chat(function, a.headers), 404, "does not exist")
     share(function, a.id, b.id)
     assert [(it["id"], it["owned_by"]) for it in ok(a.get("/v1/models"))["data"]] == [(function.model, "nvcf-default")]
     assert (
-        ok(a.get("/v1/models", headers=a.key("invoke_function", resources=[("account-functions", "*")])))["data"] == []
+        ok(a.get("/v1/models", headers=a.another_key("invoke_function", resources=[("account-functions", "*")])))[
+            "data"
+        ]
+        == []
     )
     until(lambda: chat(function, a.headers, max_tokens=30).status_code == 200)
     until(lambda: chat(function, a.headers, max_tokens=30).status_code == 429)
@@ -185,7 +196,7 @@ def test_a_shared_model_is_listed_and_has_a_token_bucket_for_each_account(plane)
 
 @pytest.mark.real
 def test_no_frontend_lets_a_caller_set_routing_headers(request, plane):
-    team = Tenant(plane)
+    team = Team(plane, scopes=CALLER_SCOPES)
     priority = {"defaultPriority": 5, "perAccountPriority": {team.id: 7}}
     function = llm(plane, llmInvocationConfig={"priority": priority}).deploy()
     share(function, team.id)
@@ -200,9 +211,9 @@ def test_no_frontend_lets_a_caller_set_routing_headers(request, plane):
 
 @pytest.mark.real
 def test_an_open_grpc_connection_loses_the_function_when_the_sharing_ends(request, plane):
-    function, team = grpc_function(plane).deploy(), Tenant(plane)
+    function, team = grpc_function(plane).deploy(), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
-    key = team.key("invoke_function", resources=[("authorized-functions", "*")])
+    key = team.another_key("invoke_function", resources=[("authorized-functions", "*")])
     with GrpcClient(grpc_urls_of(request)[0], function) as caller:
         until(lambda: caller.unary("Mirror", b"hello", **key).exception() is None)
         unshare(function)
@@ -213,7 +224,11 @@ def test_an_open_grpc_connection_loses_the_function_when_the_sharing_ends(reques
 
 @pytest.mark.real
 def test_a_party_opens_a_websocket_on_either_port(request, plane):
-    function, team, other_account = websocket_function(plane).deploy(), Tenant(plane), Tenant(plane)
+    function, team, other_account = (
+        websocket_function(plane).deploy(),
+        Team(plane, scopes=CALLER_SCOPES),
+        Team(plane, scopes=CALLER_SCOPES),
+    )
     share(function, team.id)
 
     def open_websocket(frontend, tenant):
@@ -233,7 +248,11 @@ def test_a_party_opens_a_websocket_on_either_port(request, plane):
 def test_vanity_host_serves_only_authorized_accounts(tmp_path):
     (file := tmp_path / "vanity.yaml").write_text("v2config: {}")
     with Up(tmp_path, vanity_file=file) as up:
-        function, team, other_account = up.plane.probe().deploy(), Tenant(up.plane), Tenant(up.plane)
+        function, team, other_account = (
+            up.plane.probe().deploy(),
+            Team(up.plane, scopes=CALLER_SCOPES),
+            Team(up.plane, scopes=CALLER_SCOPES),
+        )
         share(function, team.id)
         site = {"host": "ai.example.com", "paths": {"ask": {"path": "/ask", "functionID": function.id}}}
         write_atomically(file, json.dumps({"v2config": {"vanity": {"ai": site}}}))

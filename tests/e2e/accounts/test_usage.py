@@ -11,8 +11,9 @@ from tests.support.commands import Up
 from tests.support.grpc_helpers import call_headers, grpc_urls_of
 from tests.support.llms import chat, llm
 from tests.support.plane import bearer, in_days, ok, refused
+from tests.support.sharing import share, unshare
 from tests.support.tasks import Task
-from tests.support.tenants import Tenant, share, unshare
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import DEADLINE, until
 
 USAGE = "/v2/nvcf/usage"
@@ -32,7 +33,7 @@ def stats_of(function):
 
 
 def test_each_call_is_counted_once_for_its_caller_and_gpu_time_for_the_owner(request, plane):
-    function, model, friend, began = plane.probe(), llm(plane), Tenant(plane), time.time()
+    function, model, friend, began = plane.probe(), llm(plane), Team(plane, scopes=CALLER_SCOPES), time.time()
     share(function, friend.id)
     task = Task.process(plane, "wait('go')", gpuSpecification=TWO_GPUS)
     ok(model.try_deploy())

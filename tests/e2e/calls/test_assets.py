@@ -14,7 +14,8 @@ from tests.support.commands import Up
 from tests.support.grpc_helpers import script_function
 from tests.support.plane import bearer, ok, refused
 from tests.support.polling import LONG_POLL_SECONDS, start_long_pending_call
-from tests.support.tenants import Tenant, share, until_call_status
+from tests.support.sharing import share, until_call_status
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
 REFERENCES = "nvcf-input-asset-references"
@@ -26,7 +27,7 @@ def sha(content):
 
 
 def test_asset_is_transferred_by_signed_links_and_is_private_to_its_account(plane):
-    asset, team = create_asset(plane), Tenant(plane)
+    asset, team = create_asset(plane), Team(plane, scopes=CALLER_SCOPES)
     path, download = f"{ASSETS}/{asset['assetId']}", download_url(plane, asset)
     refused(plane.anonymous.get(download), 404, "no content")
     for content in (b"first", b"<script>"):
@@ -61,7 +62,7 @@ def test_asset_link_stops_working_when_its_key_is_revoked(plane):
 
 
 def test_a_key_that_does_not_cover_the_account_reaches_only_the_assets_that_it_made(plane):
-    team = Tenant(plane)
+    team = Team(plane, scopes=CALLER_SCOPES)
     foreign_asset = f"{ASSETS}/{create_asset(plane, headers=team.headers)['assetId']}"
     for resources in [(), [("function", f"{uuid4()}/*")]]:
         narrow = bearer(plane.key("invoke_function", account=team.id, owner="ci", resources=resources)["value"])
@@ -79,7 +80,7 @@ def test_a_key_that_does_not_cover_the_account_reaches_only_the_assets_that_it_m
 
 
 def test_function_gets_the_callers_assets_in_a_directory_that_is_deleted_after_the_call(plane):
-    function, team = script_function(plane, "asset_probe.py").deploy(), Tenant(plane)
+    function, team = script_function(plane, "asset_probe.py").deploy(), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
     until_call_status(200, function, team.headers)
     contents = [os.urandom(3 * MIB + 1), b"", b"small"]

@@ -5,14 +5,15 @@ import pytest
 from tests.support.commands import Up
 from tests.support.llms import chat, llm
 from tests.support.plane import ok, refused
-from tests.support.tenants import Tenant, share, until_call_status
+from tests.support.sharing import share, until_call_status
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
 
 
 def share_with_two_tenants(function):
-    tenants = [Tenant(function.plane) for _ in range(2)]
+    tenants = [Team(function.plane, scopes=CALLER_SCOPES) for _ in range(2)]
     share(function, *(tenant.id for tenant in tenants))
     until_call_status(200, function, tenants[0].headers)
     return function, *tenants

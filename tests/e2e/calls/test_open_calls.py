@@ -29,7 +29,8 @@ from tests.support.identity_provider import IdentityProvider
 from tests.support.llms import CHAT, HELLO, llm
 from tests.support.machine_faults import SteppedClock
 from tests.support.plane import bearer, deploy_all, ok, policy, refused
-from tests.support.tenants import ALL_FUNCTIONS, Tenant, share, unshare, until_call_status
+from tests.support.sharing import share, unshare, until_call_status
+from tests.support.teams import ALL_FUNCTIONS, CALLER_SCOPES, Team
 from tests.support.waiting import DEADLINE, throughout, until
 
 
@@ -144,7 +145,7 @@ def test_a_revoked_keys_queued_call_does_not_get_the_slot_that_its_running_call_
 def test_suspending_narrowing_and_unsharing_end_what_they_no_longer_allow(plane):
     chat, team, frontend = (
         websocket_function(plane).deploy(maxRequestConcurrency=8),
-        Tenant(plane),
+        Team(plane, scopes=CALLER_SCOPES),
         httpx.URL(plane.url),
     )
     share(chat, team.id)

@@ -11,7 +11,8 @@ import pytest
 from tests.support.grpc_helpers import call_headers, connect_websocket, grpc_urls_of, websocket_function
 from tests.support.llms import chat, llm
 from tests.support.plane import bearer, deploy_all, ok, refused
-from tests.support.tenants import Tenant, share
+from tests.support.sharing import share
+from tests.support.teams import Team
 from tests.support.waiting import DEADLINE, until
 
 PID_PATH = "/work?seconds=0"
@@ -58,7 +59,7 @@ def test_split_is_validated_stored_rolled_back_and_rescaled_when_a_version_is_de
 
     one_version = plane.key("deploy_function", resources=[("function", f"{a.id}/{a.version_id}")])["value"]
     refused(try_split({a: 100}, headers=bearer(one_version)), 403, "do not cover")
-    friend = Tenant(plane, "deploy_function")
+    friend = Team(plane, scopes=["deploy_function"])
     share(a, friend.id)
     refused(try_split({a: 100}, headers=friend.headers), 404, "There is no function")
 

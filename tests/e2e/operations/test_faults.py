@@ -11,7 +11,8 @@ from tests.support.commands import Up, fnplane
 from tests.support.distributed_stack import status_of
 from tests.support.plane import CONTAINER, bearer, ok, refused
 from tests.support.servers import NatsServer
-from tests.support.tenants import Tenant, share
+from tests.support.sharing import share
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
 pytestmark = pytest.mark.real
@@ -157,7 +158,7 @@ def replica_without_notices(distributed, extra_replica):
 
 
 def test_a_replica_that_missed_a_change_does_not_refuse_a_call_for_an_outdated_reason(plane, replica_without_notices):
-    function, tenant = plane.probe(environment={"BOOT_GATE": "1"}), Tenant(plane)
+    function, tenant = plane.probe(environment={"BOOT_GATE": "1"}), Team(plane, scopes=CALLER_SCOPES)
 
     def call(**credential):
         return plane.http.post(f"{replica_without_notices}/inspect", headers={"function-id": function.id} | credential)

@@ -18,8 +18,9 @@ from tests.support.commands import FNPLANE, Up, environment, error_line
 from tests.support.fake_agent import FakeCluster
 from tests.support.plane import CONTAINER, Function, ok, refused
 from tests.support.registries import CREDENTIALS, add_credential, encode_credentials
+from tests.support.sharing import share
 from tests.support.tasks import Task
-from tests.support.tenants import Tenant, share
+from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import DEADLINE, until
 
 pytestmark = pytest.mark.slow
@@ -197,7 +198,7 @@ def test_a_backup_without_the_files_that_the_store_names_is_refused(origin, tmp_
 def test_rows_that_were_read_at_different_moments_are_repaired(origin, tmp_path):
     plane, cluster = origin.up.plane, FakeCluster(origin.up.plane, capacity=3)
     (unlisted, _), (unclaimed, lost), (undeployed, _) = (cluster.run() for _ in range(3))
-    team, revoked = Tenant(plane), plane.key("invoke_function")
+    team, revoked = Team(plane, scopes=CALLER_SCOPES), plane.key("invoke_function")
     share(unlisted, team.id)
     succeeded(backup(tmp_path / "whole.backup", "--data-dir", origin.up.data_dir))
     succeeded(restore(tmp_path / "whole.backup", "--data-dir", torn := tmp_path / "torn"))

@@ -5,11 +5,11 @@ from contextlib import suppress
 
 import psutil
 
+from tests.support.credentials import owner_headers
 from tests.support.plane import ok, processes_in
 from tests.support.tasks import TASKS
 from tests.system.drill.history import InstanceCount
 from tests.system.drill.parts import InstancePart
-from tests.system.drill.writers import owner_headers
 
 CLUSTERS_PATH = "/v1/accounts/nvcf-default/clusters"
 

@@ -9,6 +9,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from tests.support.credentials import owner_headers
 from tests.support.plane import ok
 from tests.support.servers.process import run_in_parallel
 from tests.support.tasks import TASKS
@@ -17,7 +18,7 @@ from tests.system.drill import audit, checker
 from tests.system.drill.callers import CONCURRENCY_LIMIT, INSTANCES, Callers, JournalReader, definition
 from tests.system.drill.history import Action, Fault, History
 from tests.system.drill.plan import Step
-from tests.system.drill.writers import Writers, owner_headers
+from tests.system.drill.writers import Writers
 
 _RECOVERY_SECONDS = 2 * DEADLINE  # The slowest repair, which frees a claim that has no record, takes up to 90 s.
 _PATH_NEEDING_ROLE = {

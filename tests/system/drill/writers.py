@@ -4,7 +4,7 @@ import itertools
 import time
 from uuid import uuid4
 
-from fnplane_core.identity.keys import FUNCTIONS_SERVICE
+from tests.support.credentials import owner_headers
 from tests.support.plane import CPU, bearer, in_days, policy
 from tests.support.tasks import ON_CPU, TASKS
 from tests.system.drill.callers import definition
@@ -13,10 +13,6 @@ from tests.system.drill.requests import send_request
 
 _PACE_SECONDS = 1
 _NO_FUNCTION = str(uuid4())
-
-
-def owner_headers(key):
-    return {"Key-Issuer-Id": FUNCTIONS_SERVICE, "Key-Owner-Id": key}
 
 
 class Writers:

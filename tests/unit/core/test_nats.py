@@ -9,6 +9,7 @@ import uvloop
 from fnplane_contracts.errors import Misconfigured, Unavailable
 from fnplane_core.bus import MAX_PAYLOAD, request
 from fnplane_core.bus.nats import NatsBus
+from tests.support.bus_health import bus_error
 from tests.support.servers import NatsServer, free_port, make_certificates
 from tests.support.waiting import DEADLINE, eventually
 
@@ -40,15 +41,6 @@ def collect(bus, subject):
     messages = []
     bus.subscribe(subject, lambda message: messages.append(message.data))
     return messages
-
-
-def bus_error(bus):
-    """Return the error that the bus's health check raises, or an empty string if the bus is healthy."""
-    try:
-        bus.check()
-    except Unavailable as error:
-        return str(error)
-    return ""
 
 
 async def assert_works(bus):

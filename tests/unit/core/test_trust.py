@@ -5,10 +5,11 @@ import asyncio
 import httpx2 as httpx
 import pytest
 
-from fnplane_contracts.errors import Misconfigured, Unavailable
+from fnplane_contracts.errors import Misconfigured
 from fnplane_core.bus.nats import NatsBus
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_core.server.tls import ReloadingCertificate
+from tests.support.bus_health import bus_error
 from tests.support.servers import NatsServer
 from tests.support.servers.certificates import make_certificates
 from tests.support.waiting import eventually
@@ -84,11 +85,3 @@ async def test_a_bus_client_connects_once_its_bundle_has_the_servers_root(old, n
             await eventually(lambda: not bus_error(bus))
         finally:
             await bus.close()
-
-
-def bus_error(bus):
-    try:
-        bus.check()
-    except Unavailable as error:
-        return str(error)
-    return ""

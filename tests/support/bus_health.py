@@ -1,0 +1,12 @@
+"""Reads the health of a bus client."""
+
+from fnplane_contracts.errors import Unavailable
+
+
+def bus_error(bus):
+    """Return the error that the bus's health check raises, or an empty string if the bus is healthy."""
+    try:
+        bus.check()
+    except Unavailable as error:
+        return str(error)
+    return ""
