@@ -14,10 +14,11 @@ up: $(VENV)/.runtime
 test: lint
 	$(BIN)/pytest -n 3 -m "not real and not slow"
 
-# Installs Cassandra, NATS, Prometheus and Vault on first use, for which it needs JDK 17, mvn, go and micromamba.
+# Installs the servers, engines and tools on first use, for which it needs root, JDK 17, mvn, go and micromamba.
+# Each of the three long groups in tests/conftest.py gets a worker, and the fourth worker starts on the other tests.
 test-real: $(VENV)/.development
 	$(BIN)/python -m tests.support.servers
-	$(BIN)/pytest -n 3 --dist loadgroup -m "real or slow"
+	$(BIN)/pytest -n 4 --dist loadgroup --no-loadscope-reorder -m "real or slow" --durations=20
 
 # Needs root, what test-real needs, and a machine that is doing nothing else.
 SEEDS ?= 1

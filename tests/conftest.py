@@ -1,4 +1,4 @@
-"""Fixtures for the real servers that tests share, and the hooks that group tests by server.
+"""Fixtures for the real servers that tests share, and the hooks that divide the tests among xdist's workers.
 
 Each fixture imports its harness when first used, so that other tests do not pay for the import.
 """
@@ -11,7 +11,11 @@ import pytest
 # ignore it too.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
-_SERVERS = {"cassandra_server", "vault_server", "distributed", "remote_backends"}
+_SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "distributed", "remote_backends", "cassandra", "openbao"}
+"""The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
+_FOLDER_GROUPS = {"kubernetes": "kubernetes", "compose": "containers", "containers": "containers"}
+"""The group of each folder in tests/system that has one. Only one Kubernetes cluster can run on a machine."""
+_LONG_GROUPS = ("kubernetes", "servers", "containers")
 
 
 @pytest.fixture(scope="session")
@@ -38,28 +42,36 @@ def _fixtures_of(item):
 
 
 def _group_of(item):
-    """Tests that share servers run in one worker, so that those start once. Others go wherever there is room."""
-    if item.path.parent.name in ("compose", "containers", "kubernetes"):
-        return "engines"
-    if item.get_closest_marker("real") and (item.path.parent.name == "core" or _fixtures_of(item) & _SERVERS):
+    """Return the name of a test's group. A group runs in one worker, so the fixtures that it shares start once."""
+    if item.path.parent.parent.name == "system" and item.path.parent.name in _FOLDER_GROUPS:
+        return _FOLDER_GROUPS[item.path.parent.name]
+    if item.get_closest_marker("real") and _fixtures_of(item) & _SHARED_SERVER_NAMES:
         return "servers"
-    return None
+    if item.path.parent.name == "reval":
+        return "reval"
+    return ".".join(item.path.relative_to(item.config.rootpath).with_suffix("").parts[1:])
 
 
-# The processes of `separate` use CPU even when idle. These hooks start them late, and stop them after their last test.
+def _start_order(item):
+    """Return a sort key that starts the longest work first, so that the workers finish together."""
+    group = _group_of(item)
+    if group in _LONG_GROUPS:
+        # The distributed control plane uses CPU even when idle, so it starts last in its group.
+        return _LONG_GROUPS.index(group), "distributed" in _fixtures_of(item)
+    return len(_LONG_GROUPS), not item.get_closest_marker("timeout")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: "distributed" in _fixtures_of(item))
+    items.sort(key=_start_order)
     for item in items:
-        if group := _group_of(item):
-            item.add_marker(pytest.mark.xdist_group(group))
+        item.add_marker(pytest.mark.xdist_group(_group_of(item)))
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """With no next item, pytest tears down the session's fixtures."""
-    if nextitem and item.config.getoption("loadgroup", False) and _group_of(item) not in (None, _group_of(nextitem)):
+    """Stop the session's servers after the last test of the `servers` group, so that they use no more CPU."""
+    if nextitem and item.config.getoption("loadgroup", False) and _group_of(item) == "servers" != _group_of(nextitem):
+        # With no next item, pytest tears down the session's fixtures.
         return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)
     return None

@@ -47,13 +47,29 @@ def extra_replica(distributed):
     distributed.plane.clear()
 
 
-@pytest.fixture(params=["embedded", pytest.param("distributed", marks=pytest.mark.real)])
-def plane(request):
-    """A client of a shared control plane. A test that uses it runs twice: embedded and distributed.
+def pytest_generate_tests(metafunc):
+    """Run each test that is marked `also_distributed` a second time, on the distributed control plane.
+
+    Mark a test if separating the services could break it: it depends on calls between services, on NATS, Cassandra or
+    the vault, on two replicas agreeing, or on the gateway. Validation and the logic of one service need no mark.
+    """
+    if metafunc.definition.get_closest_marker("also_distributed"):
+        metafunc.parametrize("plane_kind", ["embedded", pytest.param("distributed", marks=pytest.mark.real)])
+
+
+@pytest.fixture
+def plane_kind():
+    """The name of the fixture that runs the control plane behind `plane`."""
+    return "embedded"
+
+
+@pytest.fixture
+def plane(request, plane_kind):
+    """A client of a shared control plane.
 
     Each test creates its own functions and tasks, which are deleted after the test.
     """
-    plane = request.getfixturevalue(request.param).plane
+    plane = request.getfixturevalue(plane_kind).plane
     yield plane
     plane.clear()
 

@@ -19,7 +19,7 @@ from tests.support.seeded import THOROUGH
 from tests.support.tasks import ON_CPU
 from tests.support.waiting import DEADLINE, until
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("limits")]
+pytestmark = pytest.mark.slow
 
 MIB = 1024 * 1024
 JSON = {"content-type": "application/json"}

@@ -16,8 +16,6 @@ from tests.support.waiting import DEADLINE, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-embedded_only = pytest.mark.parametrize("plane", ["embedded"], indirect=True)
-
 
 def grpc_url(daemon):
     """Return the URL of the gRPC and WebSocket port that a daemon announces in its output."""
@@ -27,7 +25,7 @@ def grpc_url(daemon):
 
 def grpc_urls_of(request):
     """Return the URL of the gRPC port of each invocation replica behind the test's `plane` fixture."""
-    kind = request.node.callspec.params["plane"]
+    kind = request.getfixturevalue("plane_kind")
     running = request.getfixturevalue(kind)
     return [grpc_url(daemon) for daemon in ([running] if kind == "embedded" else running.replicas["invocation"])]
 

@@ -8,11 +8,15 @@ DEADLINE = 60
 
 
 def until(condition, *, within=DEADLINE, every=0.05):
-    """Poll `condition` until it is true, and return its value. Fail after `within` seconds."""
-    deadline = time.monotonic() + within
+    """Poll `condition` until it is true, and return its value. Fail after `within` seconds.
+
+    The interval starts at `every` and grows to four times that, so a long wait leaves the CPU to what it waits for.
+    """
+    start = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"Still not true after {within} s: {_source(condition)}"
-        time.sleep(every)
+        waited = time.monotonic() - start
+        assert waited < within, f"Still not true after {within} s: {_source(condition)}"
+        time.sleep(min(max(every, waited / 10), 4 * every))
     return value
 
 

@@ -22,6 +22,7 @@ def credential(name, *kinds):
     return {"registryHostname": "registry.example", "secret": secret, "artifactTypes": kinds or ["CONTAINER"]}
 
 
+@pytest.mark.also_distributed
 def test_account_is_created_read_updated_and_deleted(plane):
     team = Team(plane, adminClientId="its-ci", registryCredentials=[credential("both", "CONTAINER", "HELM")])
     assert (team.created["maxFunctionsAllowed"], team.created["maxTelemetriesAllowed"]) == (2**31 - 1, 25)
@@ -74,6 +75,7 @@ def test_account_is_created_read_updated_and_deleted(plane):
     assert (recreated["registryCredentials"], recreated["clientIds"], "maxGpusAllowed" in recreated) == ([], [], False)
 
 
+@pytest.mark.also_distributed
 def test_deleting_an_account_that_has_a_task_is_refused_and_changes_nothing(plane):
     team = Team(plane, registryCredentials=[credential("both", "CONTAINER", "HELM")])
     cluster = FakeCluster(plane, authorizedNCAIds=[team.id], capacity=0)
@@ -96,6 +98,7 @@ def test_functions_registered_before_an_account_is_created_count_toward_its_quot
     assert [ids_of(it) for it in ok(plane.http.get(f"{team.path}/functions"))["functions"]] == stored
 
 
+@pytest.mark.also_distributed
 def test_racing_requests_fill_each_quota_exactly(plane):
     team = Team(plane, maxFunctionsAllowed=4, maxTasksAllowed=3, maxRegistryCredentialsAllowed=2)
     cluster = FakeCluster(plane, authorizedNCAIds=[team.id], capacity=0)
@@ -152,7 +155,8 @@ def test_two_accounts_share_a_function_exhaust_a_quota_and_have_it_raised(plane)
     ok(owner.ask("DELETE", f"/v2/nvcf/{function}"), 204)
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_functions_and_tasks_share_the_gpu_quota_which_can_be_raised_and_lowered(plane):
     team = Team(plane, maxGpusAllowed=3)
     cluster = FakeCluster(plane, authorizedNCAIds=[team.id], capacity=8)
@@ -176,6 +180,7 @@ def test_functions_and_tasks_share_the_gpu_quota_which_can_be_raised_and_lowered
     until(lambda: len(cluster.assignments()) == 3)
 
 
+@pytest.mark.also_distributed
 def test_audit_log_records_every_write_of_every_service_without_bodies(plane):
     team = Team(plane)
     secrets = [{"name": "password", "value": "hunter2"}]
@@ -232,7 +237,7 @@ def test_every_admin_write_appears_in_an_audit_log_that_can_be_listed(plane):
     refused(plane.http.get(f"{ACCOUNTS}/a%3Fb/audit"), 404, "There is no account a?b.")
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_write_is_refused_if_it_cannot_be_audited(tmp_path):
     with Up(tmp_path) as up, closing(sqlite3.connect(up.data_dir / "store.db", timeout=DEADLINE)) as store:
         store.execute("ALTER TABLE api_audit_entry RENAME TO elsewhere")

@@ -7,13 +7,13 @@ from joserfc import jws
 
 from fnplane_core.identity.keys import digest_of
 from tests.support.credentials import delegate, short_lived_key
-from tests.support.grpc_helpers import embedded_only
 from tests.support.plane import CONTAINER, bearer, ok, refused
 from tests.support.sharing import share, unshare, until_call_status
 from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
 
+@pytest.mark.also_distributed
 def test_a_delegated_token_calls_and_polls_what_it_names_and_does_nothing_else(plane):
     function, team = plane.probe().deploy(), Team(plane, scopes=CALLER_SCOPES)
     other_version, other = plane.probe(version_of=function), plane.register(CONTAINER)
@@ -63,8 +63,7 @@ def test_a_token_is_given_only_for_what_the_callers_own_credential_covers(plane)
     refused(delegate(plane, first.ids, clientId=" "), 400, "clientId")
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_a_token_never_outlives_the_key_that_asked_for_it(plane):
     function = plane.probe().deploy()
 

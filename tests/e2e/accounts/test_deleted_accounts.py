@@ -41,6 +41,7 @@ def operations(team, **params):
     return [it["operation"] for it in reversed(team.audit(**params)["entries"])]
 
 
+@pytest.mark.also_distributed
 def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_nothing(plane):
     old, public = Team(plane), plane.probe().deploy()
     share(public, "*")
@@ -103,6 +104,7 @@ def test_a_deleted_accounts_credentials_end_and_the_next_with_its_id_inherits_no
     refused(plane.http.get(f"{new.path}/audit?generation=2"), 404, "generation")
 
 
+@pytest.mark.also_distributed
 def test_a_creation_that_fails_revokes_no_key_and_revives_none(plane):
     unlisted, deleted = Team(plane, made=False), Team(plane)
     ok(plane.http.delete(deleted.path), 204)

@@ -156,7 +156,6 @@ def walker(tmp_path):
             assert "Traceback" not in up.output, up.output
 
 
-@pytest.mark.real
 def test_no_route_shows_or_changes_what_an_account_has_to_anyone_without_the_right(walker):
     before, writes = walker.snapshot_account(), set()
     for route in walker.routes:
@@ -183,6 +182,7 @@ def test_no_route_shows_or_changes_what_an_account_has_to_anyone_without_the_rig
     assert "rival" not in str(walker.seeded.team.audit(limit=1000))
 
 
+@pytest.mark.also_distributed
 def test_every_route_not_listed_as_public_refuses_an_unauthenticated_caller(plane):
     for route in routes_of(plane):
         path, host = re.sub(r"\{\w+\}", str(uuid4()), route.template), {"host": f"{route.host}.example"}

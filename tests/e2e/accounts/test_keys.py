@@ -13,6 +13,7 @@ from tests.support.plane import CONTAINER, bearer, in_days, ok, policy, refused
 from tests.support.waiting import until
 
 
+@pytest.mark.also_distributed
 def test_an_admin_token_has_nvcfs_claims_and_verifies_against_the_published_keys(plane):
     published = ok(plane.anonymous.get("/.well-known/jwks.json"))
     assert all("d" not in key for key in published["keys"])
@@ -57,6 +58,7 @@ def test_a_key_is_shown_once_and_masked_after(plane):
     assert ok(plane.http.get("/v1/keys", headers=key["headers"])) == {"keys": [shown]}
 
 
+@pytest.mark.also_distributed
 def test_a_key_does_only_what_its_scopes_allow(plane):
     key = plane.key("list_functions", "list_cluster_groups")["value"]
     ok(list_functions(plane, key))
@@ -114,6 +116,7 @@ def test_no_key_can_register_a_process(plane):
     refused(plane.anonymous.post("/v2/nvcf/functions", json=process, headers=bearer(key)), 403, "run_process")
 
 
+@pytest.mark.also_distributed
 def test_a_revoked_key_is_refused(plane):
     key = plane.key("list_functions")
     ok(list_functions(plane, key["value"]))
@@ -129,6 +132,7 @@ def test_a_key_in_use_stops_at_its_expiry(plane):
     assert ok(plane.http.get(f"/v1/keys/{key['id']}", headers=key["headers"]))["status"] == "EXPIRED"
 
 
+@pytest.mark.also_distributed
 def test_new_authorizations_replace_the_old(plane):
     key = plane.key("invoke_function")
     refused(list_functions(plane, key["value"]), 403, "This needs the scope list_functions or list_functions_details")
@@ -138,6 +142,7 @@ def test_new_authorizations_replace_the_old(plane):
 
 
 @pytest.mark.parametrize("path_template", ["admin/users/{user}/status", "service-admin/users/{user}/keys/{id}/status"])
+@pytest.mark.also_distributed
 def test_suspension_stops_a_key_until_it_is_lifted(plane, path_template):
     key = plane.key("list_functions")
     path = "/v1/" + path_template.format(user=key["owner_id"], id=key["id"])
@@ -147,6 +152,7 @@ def test_suspension_stops_a_key_until_it_is_lifted(plane, path_template):
     refused(plane.http.put(path, json={"status": "EXPIRED"}, headers=key["headers"]), 400, "status")
 
 
+@pytest.mark.also_distributed
 def test_an_admin_finds_and_revokes_a_users_keys(plane):
     key = plane.key("list_functions")
     found = ok(plane.http.post("/v1/admin/lookup", json={"key": key["value"]}))
@@ -180,6 +186,7 @@ def test_key_is_introspected_and_evaluated(plane):
     refused(introspect(key["value"]), 404, "There is no such key")
 
 
+@pytest.mark.also_distributed
 def test_racing_requests_make_exactly_eight_keys(plane):
     headers = owner_headers()
     responses = plane.threads.map(lambda _: plane.http.post("/v1/keys", json=NEW_KEY, headers=headers), range(12))

@@ -36,6 +36,7 @@ def listed(tenant, visibility="", **options):
     return [function["versionId"] for function in functions]
 
 
+@pytest.mark.also_distributed
 def test_function_and_version_party_lists_are_separate_and_both_grant_access(plane):
     http, (a, b) = plane.http, (Team(plane, scopes=CALLER_SCOPES) for _ in range(2))
     first = plane.register(CONTAINER)
@@ -117,7 +118,8 @@ def test_a_party_sees_none_of_the_owners_fields_and_can_change_nothing(plane):
         refused(team.send(method, path, json=body), 404, reason)
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_ends(plane):
     function, team, other_account = (
         plane.probe().deploy(),
@@ -164,7 +166,7 @@ def test_a_party_calls_and_polls_with_a_key_that_covers_it_until_the_sharing_end
     until_call_status(200, function, other_account.headers)
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_only_the_owner_is_told_why_a_function_will_not_start(plane):
     function, team = plane.probe(files=["broken"]).deploy(minInstances=0), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
@@ -173,7 +175,8 @@ def test_only_the_owner_is_told_why_a_function_will_not_start(plane):
     refused(function.call(), 503, "exited with code 1")
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_a_shared_model_is_listed_and_has_a_token_bucket_for_each_account(plane):
     function, (a, b) = (
         llm(plane, config={"tokenRateLimit": "50-H"}).deploy(),
@@ -194,7 +197,8 @@ def test_a_shared_model_is_listed_and_has_a_token_bucket_for_each_account(plane)
     ok(chat(function, b.headers, max_tokens=30))
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_no_frontend_lets_a_caller_set_routing_headers(request, plane):
     team = Team(plane, scopes=CALLER_SCOPES)
     priority = {"defaultPriority": 5, "perAccountPriority": {team.id: 7}}
@@ -209,7 +213,8 @@ def test_no_frontend_lets_a_caller_set_routing_headers(request, plane):
         assert [it for it in last_request(function)["headers"] if it[0].startswith("x")] == [["x-priority", "7"]]
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_an_open_grpc_connection_loses_the_function_when_the_sharing_ends(request, plane):
     function, team = grpc_function(plane).deploy(), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
@@ -222,7 +227,7 @@ def test_an_open_grpc_connection_loses_the_function_when_the_sharing_ends(reques
         assert caller.unary("Mirror", b"the owner").result() == b"the owner"
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_party_opens_a_websocket_on_either_port(request, plane):
     function, team, other_account = (
         websocket_function(plane).deploy(),
@@ -244,7 +249,7 @@ def test_a_party_opens_a_websocket_on_either_port(request, plane):
             pass
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_vanity_host_serves_only_authorized_accounts(tmp_path):
     (file := tmp_path / "vanity.yaml").write_text("v2config: {}")
     with Up(tmp_path, vanity_file=file) as up:

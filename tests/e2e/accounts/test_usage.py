@@ -32,6 +32,7 @@ def stats_of(function):
     return version
 
 
+@pytest.mark.also_distributed
 def test_each_call_is_counted_once_for_its_caller_and_gpu_time_for_the_owner(request, plane):
     function, model, friend, began = plane.probe(), llm(plane), Team(plane, scopes=CALLER_SCOPES), time.time()
     share(function, friend.id)
@@ -85,7 +86,7 @@ def test_each_call_is_counted_once_for_its_caller_and_gpu_time_for_the_owner(req
     assert usage_total(function, "requests", f"/v2/nvcf/accounts/{friend.id}/usage") == 1
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_graceful_restart_loses_no_usage_and_counts_none_twice(tmp_path):
     with Up(tmp_path, "--fake-gpus", "H100=8") as up:
         function = up.plane.probe()

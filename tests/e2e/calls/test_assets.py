@@ -26,6 +26,7 @@ def sha(content):
     return hashlib.sha256(content).hexdigest()
 
 
+@pytest.mark.also_distributed
 def test_asset_is_transferred_by_signed_links_and_is_private_to_its_account(plane):
     asset, team = create_asset(plane), Team(plane, scopes=CALLER_SCOPES)
     path, download = f"{ASSETS}/{asset['assetId']}", download_url(plane, asset)
@@ -53,6 +54,7 @@ def test_asset_is_transferred_by_signed_links_and_is_private_to_its_account(plan
     refused(plane.anonymous.put(asset["uploadUrl"], content=b"x"), 403, "gone")
 
 
+@pytest.mark.also_distributed
 def test_asset_link_stops_working_when_its_key_is_revoked(plane):
     key = plane.key("invoke_function")
     asset = create_asset(plane, b"kept", bearer(key["value"]))
@@ -79,6 +81,7 @@ def test_a_key_that_does_not_cover_the_account_reaches_only_the_assets_that_it_m
     ok(team.send("DELETE", foreign_asset, narrow), 204)
 
 
+@pytest.mark.also_distributed
 def test_function_gets_the_callers_assets_in_a_directory_that_is_deleted_after_the_call(plane):
     function, team = script_function(plane, "asset_probe.py").deploy(), Team(plane, scopes=CALLER_SCOPES)
     share(function, team.id)
@@ -101,7 +104,7 @@ def test_function_gets_the_callers_assets_in_a_directory_that_is_deleted_after_t
     refused(function.pexec(headers={REFERENCES: ",".join(str(uuid4()) for _ in range(101))}), 400, "at most")
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_asset_files_exist_while_a_call_is_pending_and_reach_a_queued_call(plane):
     function, asset = script_function(plane, "asset_probe.py").deploy(), create_asset(plane, b"content")["assetId"]
     root = Path(json.loads(ok(function.pexec(headers={REFERENCES: asset})))["directory"]).parent
@@ -119,7 +122,7 @@ def test_asset_files_exist_while_a_call_is_pending_and_reach_a_queued_call(plane
     until(lambda: not list(root.iterdir()))
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_largest_asset_is_streamed_and_a_larger_one_is_refused(tmp_path):
     def zeros(extra=b""):
         yield from (bytes(MIB) for _ in range(256))
@@ -142,7 +145,7 @@ def test_largest_asset_is_streamed_and_a_larger_one_is_refused(tmp_path):
         up.stop()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_links_expire_and_so_do_assets(tmp_path):
     with Up(tmp_path, asset_link_seconds=1, asset_seconds=4) as up:
         plane, asset = up.plane, create_asset(up.plane)

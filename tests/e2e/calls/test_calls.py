@@ -9,6 +9,7 @@ from tests.support.plane import bearer, ok, refused
 from tests.support.waiting import until
 
 
+@pytest.mark.also_distributed
 def test_direct_call_is_routed_by_header_or_host_with_any_method_and_path(plane):
     function = plane.probe().deploy()
     for headers in [
@@ -31,6 +32,7 @@ def test_direct_call_is_routed_by_header_or_host_with_any_method_and_path(plane)
             assert (seen["method"], seen["target"]) == (method, target)
 
 
+@pytest.mark.also_distributed
 def test_the_function_sees_the_platforms_headers_and_no_forged_ones(plane):
     function = plane.probe().deploy()
     key = plane.key("invoke_function", owner="team@example.com")
@@ -64,6 +66,7 @@ def test_the_function_sees_the_platforms_headers_and_no_forged_ones(plane):
     until(lambda: not Path(headers["nvcf-large-output-dir"]).exists())
 
 
+@pytest.mark.also_distributed
 def test_calls_that_are_refused_never_reach_the_function(plane):
     function, undeployed = plane.probe().deploy(), plane.probe()
     other_functions_key = plane.key("invoke_function", resources=[("function", f"{undeployed.id}/*")])["value"]
@@ -134,6 +137,7 @@ def test_pexec_replaces_the_functions_error_unless_asked_to_pass_it(plane, body,
         assert (passed.status_code, passed.content, passed.headers["x-private"]) == (422, body, "1")
 
 
+@pytest.mark.also_distributed
 def test_an_instance_never_has_more_calls_than_its_limit(plane):
     function = plane.probe().deploy(minInstances=2, maxInstances=2, maxRequestConcurrency=3)
     held = [function.call_soon("/hold") for _ in range(10)]
@@ -146,6 +150,7 @@ def test_an_instance_never_has_more_calls_than_its_limit(plane):
     assert max(entry["at_once"] for entry in began) == 3
 
 
+@pytest.mark.also_distributed
 def test_call_that_exceeds_its_poll_seconds_is_dequeued_or_aborted(plane):
     function = plane.probe().deploy()
     first = function.call_soon("/hold?tag=first&gate=release")
@@ -162,6 +167,7 @@ def test_call_that_exceeds_its_poll_seconds_is_dequeued_or_aborted(plane):
 
 
 @pytest.mark.parametrize(("graceful", "queued_status"), [(True, 200), (False, 404)])
+@pytest.mark.also_distributed
 def test_undeploying_finishes_running_calls_and_if_graceful_queued_ones(plane, graceful, queued_status):
     function = plane.probe().deploy(maxInstances=2)
     first, second = function.call_soon("/hold"), function.call_soon("/hold")

@@ -9,7 +9,7 @@ from tests.support.sharing import share, until_call_status
 from tests.support.teams import CALLER_SCOPES, Team
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 
 def share_with_two_tenants(function):
@@ -28,6 +28,7 @@ def tags(function):
     return [entry["tag"] for entry in function.journal("began") if entry["tag"]]
 
 
+@pytest.mark.also_distributed
 def test_a_backlog_does_not_starve_another_account(plane):
     function, greedy, modest = share_with_two_tenants(plane.probe().deploy())
     calls = start_held_calls(function, greedy, "greedy", 41)
@@ -76,6 +77,7 @@ def test_an_accounts_priority_puts_it_ahead_of_those_that_came_first(plane):
     assert "favoured" not in tags(function)[6:]
 
 
+@pytest.mark.also_distributed
 def test_each_account_has_its_own_rate(plane):
     function, usual, named = share_with_two_tenants(plane.probe().deploy())
     limit = {"rateLimit": "2-H", "perNcaIdRate": {named.id: "4-H"}, "exemptedNcaIds": ["nvcf-default"]}

@@ -12,7 +12,6 @@ from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
 from tests.support.grpc_helpers import (
     EXAMPLES,
     GrpcClient,
-    embedded_only,
     grpc_function,
     grpc_urls_of,
     rpc_error,
@@ -40,6 +39,7 @@ def caller(frontend, function):
         yield caller
 
 
+@pytest.mark.also_distributed
 def test_all_four_kinds_of_call_work_with_their_metadata_status_and_reflection(caller, function):
     binary = bytes(range(256))
     for body in (b"", b"hello", os.urandom(5 * MIB)):
@@ -94,8 +94,7 @@ def test_each_refusal_has_its_status(plane, caller):
     assert "refused" not in [entry["tag"] for entry in caller.function.journal("began")]
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_calls_share_their_connections_slot_beyond_the_functions_own_limit_on_streams(caller, function):
     held = [caller.stream("Hold") for _ in range(10)]
     assert [next(call) for call in held] == [b"held"] * 10
@@ -104,7 +103,8 @@ def test_calls_share_their_connections_slot_beyond_the_functions_own_limit_on_st
     assert [list(call) for call in held] == [[b"released"]] * 10
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_disconnect_or_deadline_cancels_the_call(frontend, function):
     def tags(event):
         return {entry["tag"] for entry in function.journal(event)}
@@ -139,7 +139,8 @@ def test_disconnect_or_deadline_cancels_the_call(frontend, function):
     assert tags("began") == {"midway", "silent", "slow", "dropped", "next"}
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_slow_reader_applies_backpressure_to_its_own_stream_only(caller, function):
     unread = caller.stream("Flood", b"200", timeout=3 * DEADLINE)
     assert settled_count(lambda: len(function.journal("sent"))) < 40
@@ -156,7 +157,8 @@ def test_slow_reader_applies_backpressure_to_its_own_stream_only(caller, functio
     assert int(upload.result()) == 200 * MIB
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_call_fails_when_its_instance_dies_and_the_connection_moves_to_the_replacement(caller):
     before, held = caller.inspect(), caller.stream("Hold")
     next(held)
@@ -169,13 +171,13 @@ def test_call_fails_when_its_instance_dies_and_the_connection_moves_to_the_repla
     assert after["session_id"] != before["session_id"]
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_call_finishes_after_the_function_sends_goaway(caller):
     assert list(caller.stream("Leave")) == [b"before", b"after"]
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_revoking_a_key_does_not_affect_another_key_on_the_same_connection(plane, caller):
     key = plane.key("invoke_function")
     authorization = f"Bearer {key['value']}"
@@ -189,8 +191,7 @@ def test_revoking_a_key_does_not_affect_another_key_on_the_same_connection(plane
     assert list(held) == [b"released"]
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane):
     function = grpc_function(plane, files=["sick"]).deploy(becomes="DEPLOYING")
     until(function.pids)
@@ -199,8 +200,7 @@ def test_a_function_takes_calls_only_once_its_health_service_says_serving(plane)
     function.until_status("ACTIVE")
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_failed_grpc_health_check_is_reported_with_its_cause(plane):
     def startup_error_of(function):
         """Deploy a function that must fail its health check, and return the deployment's error.
@@ -220,8 +220,7 @@ def test_failed_grpc_health_check_is_reported_with_its_cause(plane):
     assert "does not speak HTTP/2" in not_grpc
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_grpc_example_returns_messages_in_upper_case(plane, frontend):
     with GrpcClient(
         frontend, script_function(plane, EXAMPLES / "grpc/server.py", inferenceUrl="/grpc").deploy()

@@ -16,6 +16,8 @@ from fnplane_relay.protocol.link import WINDOW_BYTES
 from tests.support.plane import ok, refused
 from tests.support.waiting import until
 
+pytestmark = pytest.mark.also_distributed
+
 
 @pytest.fixture
 def function(plane):

@@ -53,6 +53,7 @@ def pid(response):
 
 # OpenAI's package marks the completions API as deprecated.
 @pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
+@pytest.mark.also_distributed
 def test_every_route_works_with_the_openai_package_and_wakes_the_function(plane):
     import openai
 
@@ -195,6 +196,7 @@ def test_each_error_has_its_status(plane):
     assert (relayed.status_code, relayed.text) == (422, upstream_error["body"])
 
 
+@pytest.mark.also_distributed
 def test_tokens_are_counted_from_usage_over_all_replicas(plane):
     function = llm(plane, names=[NAME, "other"], config={"tokenRateLimit": "1000-W,200-D"}).deploy()
 
@@ -223,6 +225,7 @@ def test_tokens_are_counted_from_usage_over_all_replicas(plane):
     until(lambda: all(REMAINING not in chat(function).headers for _ in range(4)))
 
 
+@pytest.mark.also_distributed
 def test_disconnected_caller_is_charged_for_tokens_received_and_the_call_rate_limit_applies(plane):
     function = llm(plane, config={"tokenRateLimit": "100-W"}).deploy()
     request = {
@@ -243,12 +246,13 @@ def test_disconnected_caller_is_charged_for_tokens_received_and_the_call_rate_li
     until(lambda: "rateLimit has been reached" in chat(function, max_tokens=999).text)
 
 
+@pytest.mark.also_distributed
 def test_a_caller_that_leaves_cancels_its_prompt(plane):
     function = llm(plane).deploy()
     check_disconnect_cancels_call(function, CHAT, function.model)
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_stream_gives_the_same_events_and_usage_wherever_it_is_cut(plane):
     function = llm(plane).deploy(maxRequestConcurrency=8)
     request = {"stream": True, "stream_options": {"include_usage": True}}
@@ -260,7 +264,8 @@ def test_a_stream_gives_the_same_events_and_usage_wherever_it_is_cut(plane):
     }
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_the_instances_of_all_versions_are_one_pool(plane):
     function = llm(plane, config={"routingMethod": "round-robin"}).deploy(minInstances=2, maxInstances=2)
     second = llm(plane, version_of=function).deploy()
@@ -308,7 +313,6 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     until(topics_are_sticky, within=2 * DEADLINE)
 
 
-@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
 @pytest.mark.parametrize("is_split", [False, True])
 def test_a_declined_prompt_waits_for_the_busy_instances_of_another_version(plane, is_split):
     busy = llm(plane).deploy(minInstances=2, maxInstances=2)
@@ -329,7 +333,6 @@ def test_a_declined_prompt_waits_for_the_busy_instances_of_another_version(plane
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
 def test_a_version_that_gets_no_calls_for_a_while_stays_in_the_pool(plane):
     function = llm(plane, config={"routingMethod": "pulsar"}).deploy()
     both = function.pids() | llm(plane, version_of=function, config={"routingMethod": "pulsar"}).deploy().pids()
@@ -342,7 +345,8 @@ def test_a_version_that_gets_no_calls_for_a_while_stays_in_the_pool(plane):
     until(lambda: serving_pids() == both)
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_llm_calls_alone_scale_a_function(plane):
     function = llm(plane).deploy(minInstances=0, maxInstances=3)
     calls = [plane.threads.submit(chat, function, test={"hold": "head"}) for _ in range(3)]
@@ -372,14 +376,14 @@ def test_instance_count_holds_while_no_replica_reports_load(distributed):
     distributed.plane.clear()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_waiting_callers_get_503_when_the_function_cannot_start(plane):
     function = llm(plane)
     broken = plane.register(function.registered | {"containerArgs": "false"}).deploy(minInstances=0)
     openai_error(chat(function, model=f"{broken.id}/{NAME}"), 503, "will start")
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_degraded_function_is_refused(plane):
     function = llm(plane).deploy()
     function.touch("broken")
@@ -415,7 +419,7 @@ def test_apikeys_outage_fails_uncached_keys_but_not_cached_ones(distributed):
     plane.clear()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_settings_restrict_frontends_and_routing_methods(tmp_path):
     assert "FNPLANE_DOORS" in error_line(fnplane("up", "--data-dir", tmp_path / "bad", "--port", 0, doors="llm,side"))
     settings = {"doors": "llm", "llm_routing_methods": "power-of-two, random", "llm_enforce_uris": True}

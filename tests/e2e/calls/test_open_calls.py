@@ -18,7 +18,6 @@ from tests.support.grpc_helpers import (
     GrpcClient,
     call_headers,
     connect_websocket,
-    embedded_only,
     grpc_function,
     grpc_url,
     grpc_urls_of,
@@ -82,6 +81,7 @@ def revoke(plane, key):
     ok(plane.http.delete(f"/v1/keys/{key['id']}", headers=key["headers"]), 204)
 
 
+@pytest.mark.also_distributed
 def test_revoking_a_key_ends_every_kind_of_open_call(request, plane):
     chat, rpc, plain, model = websocket_function(plane), grpc_function(plane), plane.probe(), llm(plane)
     deploy_all(chat, maxRequestConcurrency=8), deploy_all(rpc, plain, model)
@@ -118,6 +118,7 @@ def test_revoking_a_key_ends_every_kind_of_open_call(request, plane):
         assert echoes(other_keys_socket)
 
 
+@pytest.mark.also_distributed
 def test_revoking_a_key_ends_its_queued_call(plane):
     function, key = plane.probe().deploy(), plane.key("invoke_function")
     with closing(function.call("/events", stream=True)):
@@ -128,7 +129,6 @@ def test_revoking_a_key_ends_its_queued_call(plane):
 
 
 # Another replica may learn of the revocation a moment later, and give the slot to its own queued call before then.
-@embedded_only
 def test_a_revoked_keys_queued_call_does_not_get_the_slot_that_its_running_call_frees(plane):
     function, key = plane.probe().deploy(), plane.key("invoke_function")
     running = function.call_soon("/hold?tag=running", headers=bearer(key["value"]))
@@ -142,6 +142,7 @@ def test_a_revoked_keys_queued_call_does_not_get_the_slot_that_its_running_call_
     assert [call["tag"] for call in function.journal("began")] == ["running"]
 
 
+@pytest.mark.also_distributed
 def test_suspending_narrowing_and_unsharing_end_what_they_no_longer_allow(plane):
     chat, team, frontend = (
         websocket_function(plane).deploy(maxRequestConcurrency=8),
@@ -190,7 +191,7 @@ def test_key_expiry_ends_a_call_but_token_expiry_and_a_clock_jump_do_not(tmp_pat
         throughout(2, lambda: all(map(echoes, surviving)))
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_external_tokens_calls_and_delegated_tokens_end_when_its_account_or_client_is_removed(tmp_path):
     with IdentityProvider() as provider, ExitStack() as stack:
         issuers = [
@@ -279,8 +280,7 @@ def test_a_stop_closes_websockets_between_frames_and_ends_idle_grpc_streams(tmp_
         up.until_stopped()
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_an_instance_that_is_stopped_closes_its_websockets_with_1012(request, plane):
     chat = websocket_function(plane).deploy(maxRequestConcurrency=2, drainTimeout="PT1S")
     with ExitStack() as stack:

@@ -22,6 +22,7 @@ from tests.support.polling import (
 from tests.support.waiting import DEADLINE, until
 
 
+@pytest.mark.also_distributed
 def test_slow_call_returns_202_until_its_result_which_can_be_fetched_again(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     first = start_pending_call(function)
@@ -46,6 +47,7 @@ def test_slow_call_returns_202_until_its_result_which_can_be_fetched_again(plane
     assert [call["id"] for call in function.journal("began")].count(first.headers["nvcf-reqid"]) == 1
 
 
+@pytest.mark.also_distributed
 def test_pending_call_keeps_its_slot_counts_as_load_and_delays_draining(plane):
     function = plane.probe(inferenceUrl="/report").deploy(minInstances=0, scaleToZeroAfter="PT1S")
     first = start_long_pending_call(function)
@@ -59,6 +61,7 @@ def test_pending_call_keeps_its_slot_counts_as_load_and_delays_draining(plane):
     until(lambda: not function.pids())
 
 
+@pytest.mark.also_distributed
 def test_work_that_nobody_polls_for_is_cancelled(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     first = start_pending_call(function)
@@ -67,6 +70,7 @@ def test_work_that_nobody_polls_for_is_cancelled(plane):
     refused(function.poll(first), 504, "not polled in time")
 
 
+@pytest.mark.also_distributed
 def test_a_poller_that_leaves_cancels_nothing(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     first = start_pending_call(function)
@@ -82,6 +86,7 @@ def test_a_poller_that_leaves_cancels_nothing(plane):
     ok(function.poll(first))
 
 
+@pytest.mark.also_distributed
 def test_a_poll_learns_that_the_function_has_died(plane):
     function = plane.probe(inferenceUrl="/report").deploy()
     first = start_long_pending_call(function)
@@ -98,6 +103,7 @@ def test_a_poll_learns_that_the_function_has_died(plane):
 
 
 @pytest.mark.parametrize("size", [1_000_000, MAX_INLINE_BYTES + 1])
+@pytest.mark.also_distributed
 def test_a_result_that_nobody_has_polled_for_frees_its_slot_and_outlasts_its_instance(plane, size):
     function, body = plane.probe(inferenceUrl="/mirror?gate=go").deploy(), os.urandom(size)
     first = start_pending_upload(function, body)
@@ -120,6 +126,7 @@ def test_files_written_after_a_response_do_not_reach_a_later_call(plane):
     assert ok(function.pexec()) == b"[]"
 
 
+@pytest.mark.also_distributed
 def test_progress_is_returned_to_the_waiting_call_or_the_next_poll(plane):
     function = plane.probe(inferenceUrl="/report").deploy()
     call = plane.threads.submit(function.pexec, 3600)
@@ -138,6 +145,7 @@ def test_progress_is_returned_to_the_waiting_call_or_the_next_poll(plane):
     ok(function.poll(first))
 
 
+@pytest.mark.also_distributed
 def test_a_result_past_the_inline_limit_is_a_link_to_a_zip(plane):
     function = plane.probe(inferenceUrl="/mirror").deploy()
     body = os.urandom(MAX_INLINE_BYTES + 1)
@@ -168,6 +176,7 @@ def test_output_files_are_zipped_and_symlinks_are_skipped(plane):
     until(lambda: not directory.exists())
 
 
+@pytest.mark.also_distributed
 def test_a_functions_own_202_is_polled_at_the_function(plane):
     function = plane.probe(inferenceUrl="/later").deploy(minInstances=2, maxInstances=2)
     first = accepted(function.call("/later"))
@@ -175,6 +184,7 @@ def test_a_functions_own_202_is_polled_at_the_function(plane):
     assert ok(function.poll(first)) == b"GET 4"
 
 
+@pytest.mark.also_distributed
 def test_a_request_that_has_left_the_queue_has_no_position(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     path = f"/v2/nvcf/queues/{start_pending_call(function).headers['nvcf-reqid']}/position"
@@ -240,6 +250,7 @@ def test_invalid_exec_request_is_refused_with_the_reason(plane, body, status, fr
     refused(plane.http.post(f"/v2/nvcf/exec/functions/{uuid4()}", content=body), status, fragment)
 
 
+@pytest.mark.also_distributed
 def test_an_exec_caller_that_leaves_cancels_its_call_queued_or_running(plane):
     function = plane.probe(inferenceUrl="/hold").deploy()
     request = function.raw_pexec("content-length: 17", target=f"/v2/nvcf/exec/{function.ids}") + b'{"requestBody":1}'

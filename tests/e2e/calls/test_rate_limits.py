@@ -15,6 +15,7 @@ def statuses(function, count, **options):
     return Counter(call.result().status_code for call in [function.call_soon(**options) for _ in range(count)])
 
 
+@pytest.mark.also_distributed
 def test_a_rate_holds_exactly_over_all_replicas_until_it_is_changed(plane):
     function = plane.probe(rateLimit={"rateLimit": "100-S,7-H"}).deploy()
     assert statuses(function, 20) == {200: 7, 429: 13}
@@ -33,6 +34,7 @@ def test_a_rate_holds_exactly_over_all_replicas_until_it_is_changed(plane):
     until(lambda: statuses(function, 4) == {200: 4})
 
 
+@pytest.mark.also_distributed
 def test_one_users_refused_calls_do_not_count_toward_the_accounts_limit(plane):
     function = plane.probe(rateLimit={"rateLimit": "5-H", "perUserRate": "3-H"}).deploy()
     first, second = (bearer(plane.key("invoke_function")["value"]) for _ in range(2))
@@ -63,7 +65,7 @@ def wait_for_counters_to_persist(are_exhausted):
         throughout(1, are_exhausted)
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_long_limits_survive_a_kill_and_a_stop(tmp_path):
     with Up(tmp_path) as up:
         are_exhausted = exhaust_limits(up.plane)

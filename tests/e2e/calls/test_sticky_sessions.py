@@ -21,7 +21,6 @@ from tests.support.commands import Up, error_line, fnplane
 from tests.support.grpc_helpers import (
     GrpcClient,
     call_headers,
-    embedded_only,
     grpc_function,
     grpc_url,
     grpc_urls_of,
@@ -96,6 +95,7 @@ def reset(connection):
     connection.close()
 
 
+@pytest.mark.also_distributed
 def test_a_connection_keeps_its_instance_and_others_can_join_it_through_any_replica(plane, frontends, client):
     function = plane.probe().deploy(minInstances=2, maxInstances=2)
     first, second = client(frontends[0], function), client(frontends[0], function, http2=True)
@@ -151,8 +151,9 @@ def test_grpc_port_serves_health_checks_and_cors_preflights(frontends):
         assert http.options("/any", headers=preflight).headers["access-control-allow-origin"] == preflight["origin"]
 
 
-@pytest.mark.real
+@pytest.mark.slow
 @pytest.mark.parametrize("http2", [False, True])
+@pytest.mark.also_distributed
 def test_plain_http_streams_and_is_cancelled_and_never_ends_cleanly_when_the_function_dies(
     plane, frontends, client, http2
 ):
@@ -172,8 +173,7 @@ def test_plain_http_streams_and_is_cancelled_and_never_ends_cleanly_when_the_fun
             events.read()
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_an_http2_request_that_http1_could_not_carry_reaches_no_function(plane, frontends):
     function = plane.probe().deploy()
     h2 = H2Connection(H2Configuration(validate_outbound_headers=False))
@@ -192,7 +192,8 @@ def test_an_http2_request_that_http1_could_not_carry_reaches_no_function(plane, 
     assert len(function.journal("began")) == 1
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_session_survives_a_broken_connection_unless_another_call_needs_its_slot(plane, frontends, client):
     function = plane.probe().deploy()
     connection, session_id = open_raw_session(frontends[0], function)
@@ -207,7 +208,7 @@ def test_session_survives_a_broken_connection_unless_another_call_needs_its_slot
     assert is_session_expired(client, frontends[0], function, session_id)
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_browser_rejoins_a_session_by_subprotocol_and_a_stale_cookie_is_ignored(plane, frontends, client):
     function, another = websocket_function(plane).deploy(), websocket_function(plane).deploy()
 
@@ -236,8 +237,7 @@ def test_browser_rejoins_a_session_by_subprotocol_and_a_stale_cookie_is_ignored(
         pass
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_rate_limit_counts_sessions_instead_of_their_calls(plane, frontends, client):
     function = plane.probe(rateLimit={"rateLimit": "1-H"}).deploy(maxRequestConcurrency=2)
     first = client(frontends[0], function)
@@ -246,7 +246,7 @@ def test_rate_limit_counts_sessions_instead_of_their_calls(plane, frontends, cli
         assert rpc_error(second.inspect).code() is grpc.StatusCode.RESOURCE_EXHAUSTED
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_token_limit_applies_to_a_session_that_was_opened_earlier(plane, frontends, client):
     function = llm(plane).deploy()
     http = client(frontends[0], function)
@@ -256,7 +256,8 @@ def test_token_limit_applies_to_a_session_that_was_opened_earlier(plane, fronten
     until(lambda: "tokenRateLimit" in http.post(CHAT, json={}).text)
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_session_wakes_a_function_keeps_it_running_and_delays_its_draining(plane, frontends):
     function = grpc_function(plane).deploy(minInstances=0, scaleToZeroAfter="PT1S")
     until(lambda: not function.instances())
@@ -269,8 +270,7 @@ def test_session_wakes_a_function_keeps_it_running_and_delays_its_draining(plane
     until(lambda: not function.pids(), within=20)
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_session_ends_at_the_drain_timeout(plane, frontends):
     function = grpc_function(plane).deploy(drainTimeout="PT1S")
     with GrpcClient(frontends[0], function) as caller:
@@ -305,7 +305,7 @@ def test_session_outlives_its_replica_but_a_call_fails_with_its_worker(distribut
         distributed.plane.clear()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_idle_session_expires_and_the_wait_for_a_slot_times_out(tmp_path):
     with Up(tmp_path, binding_idle_seconds=1, binding_wait_seconds=4) as up:
         function = grpc_function(up.plane).deploy()
@@ -334,7 +334,7 @@ def test_idle_session_expires_and_the_wait_for_a_slot_times_out(tmp_path):
             up.until_stopped()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_idle_calls_last_while_clients_respond_to_pings_and_fail_after_the_shutdown_grace(tmp_path):
     with Up(tmp_path, client_timeout_seconds=3, shutdown_seconds=1) as up:
         frontend, plain = grpc_url(up), up.plane.probe().deploy()
@@ -364,7 +364,7 @@ def test_idle_calls_last_while_clients_respond_to_pings_and_fail_after_the_shutd
             assert until(lambda: ws.close_code) == 1012
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_tls_port_negotiates_the_protocol_after_a_certificate_reload(tmp_path):
     files = make_certificates(tmp_path / "tls")
 
@@ -388,7 +388,7 @@ def test_tls_port_negotiates_the_protocol_after_a_certificate_reload(tmp_path):
         up.stop()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_grpc_port_in_use_stops_start_up_only_if_it_was_set_explicitly(tmp_path):
     with ExitStack() as stack:
         taken = stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1]

@@ -41,6 +41,7 @@ def until_only_version_serves(version, call):
     until(lambda: all(call() == version.version_id for _ in range(8)))
 
 
+@pytest.mark.also_distributed
 def test_split_is_validated_stored_rolled_back_and_rescaled_when_a_version_is_deleted(plane):
     a = plane.probe()
     b, c = plane.probe(version_of=a), plane.probe(version_of=a)
@@ -80,6 +81,7 @@ def test_split_is_validated_stored_rolled_back_and_rescaled_when_a_version_is_de
     assert ok(http.get(path)) == {"weights": by_id({b: 100}), "previous": None}
 
 
+@pytest.mark.also_distributed
 def test_weights_apply_on_http_frontends_and_to_each_call_of_a_sticky_session(request, plane):
     old = plane.probe()
     old, new = deploy_all(old, plane.probe(version_of=old), maxRequestConcurrency=4)
@@ -135,6 +137,7 @@ def test_split_overrides_llm_session_affinity_and_routes_websockets(plane):
     until(lambda: len({prompt() for _ in range(4)}) == 2)
 
 
+@pytest.mark.also_distributed
 def test_queued_calls_follow_the_weights_and_a_version_at_zero_is_woken_but_not_waited_for(request, plane):
     old = plane.probe().deploy()
     new = plane.probe(version_of=old, inferenceUrl="/newer", environment={"BOOT_GATE": "1"})
@@ -163,7 +166,8 @@ def test_queued_calls_follow_the_weights_and_a_version_at_zero_is_woken_but_not_
     assert served_by(named.result()) == old.version_id
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_no_call_fails_when_a_version_turns_unhealthy_or_is_undeployed(plane):
     old = plane.probe()
     old, new = deploy_all(old, plane.probe(version_of=old))

@@ -20,7 +20,7 @@ from tests.support.llms import (
 from tests.support.plane import ok, refused
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 PATHS, OPENAI = {"host": "ai.example.com"}, {"host": "API.example.com:8080"}
 
@@ -46,7 +46,7 @@ class VanityHosts:
         return self.plane.http.post(CHAT, json={"model": model, "messages": HELLO} | fields, headers=OPENAI)
 
 
-@pytest.fixture(scope="module", params=["up", "distributed"])
+@pytest.fixture(scope="module", params=["up", pytest.param("distributed", marks=pytest.mark.real)])
 def vanity_stack(request, tmp_path_factory):
     directory = tmp_path_factory.mktemp("vanity")
     (file := directory / "vanity.yaml").write_text("v2config: {}")

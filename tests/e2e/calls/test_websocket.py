@@ -13,7 +13,6 @@ from tests.support.grpc_helpers import (
     EXAMPLES,
     call_headers,
     connect_websocket,
-    embedded_only,
     grpc_urls_of,
     script_function,
     settled_count,
@@ -38,6 +37,7 @@ def refused_handshake(*arguments, **options):
     return caught.value.response
 
 
+@pytest.mark.also_distributed
 def test_messages_pings_subprotocols_and_close_codes_pass_from_end_to_end(plane, frontends, function):
     for frontend in frontends:
         with connect_websocket(frontend, call_headers(function), "/a%2Fb?c=d", subprotocols=["other", "chat"]) as ws:
@@ -66,7 +66,8 @@ def test_messages_pings_subprotocols_and_close_codes_pass_from_end_to_end(plane,
         assert refused_handshake(frontend, {"function-id": function.id}).status_code == 401
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_disconnect_frees_the_slot_and_the_close_code_reaches_the_function(frontends, function):
     handshake = ["GET /queued HTTP/1.1", "host: localhost", "connection: upgrade", "upgrade: websocket"]
     handshake += [f"{name}: {value}" for name, value in call_headers(function).items()]
@@ -84,7 +85,8 @@ def test_disconnect_frees_the_slot_and_the_close_code_reaches_the_function(front
     assert [entry["tag"] for entry in function.journal("began")] == ["/chat", "/chat"]
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_caller_that_does_not_read_applies_backpressure_to_the_function(frontends, function):
     for frontend in frontends:
         before, closed = len(function.journal("sent")), len(function.journal("closed"))
@@ -94,7 +96,8 @@ def test_caller_that_does_not_read_applies_backpressure_to_the_function(frontend
         until(lambda closed=closed: len(function.journal("closed")) > closed)
 
 
-@pytest.mark.real
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_a_dying_function_is_an_abnormal_closure(plane, frontends):
     for frontend in frontends:
         with connect_websocket(frontend, call_headers(websocket_function(plane).deploy())) as ws:
@@ -104,8 +107,7 @@ def test_a_dying_function_is_an_abnormal_closure(plane, frontends):
             assert ws.close_code == 1006
 
 
-@pytest.mark.real
-@embedded_only
+@pytest.mark.slow
 def test_websocket_example_returns_a_running_total(plane, frontends):
     with connect_websocket(
         frontends[0], call_headers(script_function(plane, EXAMPLES / "websocket/server.py").deploy())

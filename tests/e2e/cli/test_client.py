@@ -78,6 +78,7 @@ def test_a_function_is_managed_by_name(plane, client):
     assert {it.name: it for it in client.instance_types()}["NCP.GPU.H100_2x"].gpu_count == 2
 
 
+@pytest.mark.also_distributed
 def test_calls_are_invoked_polled_and_streamed(plane, client, function):
     response = client.invoke(function.name, {"word": "é"}, **probe_action("mirror"))
     assert (response.status, response.json(), response.request_id) == (

@@ -90,6 +90,7 @@ def test_a_function_is_called_watched_and_changed(plane, name, tmp_path):
     assert name in run_failing("status", name, code=3)
 
 
+@pytest.mark.also_distributed
 def test_status_and_doctor_explain_a_failing_function(plane, name):
     plane.probe(name=name, files=["broken"]).deploy(becomes="ERROR")
     assert "weights are missing" in run("status", name).stdout
@@ -153,7 +154,6 @@ def test_clusters_are_listed_opened_and_deleted(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
 def test_terminal_output_is_escaped_logs_follow_new_versions_and_usage_adds_up(plane, name, tmp_path):
     old = plane.probe(name=name, **probe_printing("the old")).deploy()
     settings = {"server": plane.url, "token": plane.token}

@@ -46,6 +46,7 @@ def test_every_agent_route_checks_signature_issuer_audience_subject_and_cluster(
     refused(plane.anonymous.get(cluster.path, headers=bearer(cluster.token())), 401, "issuer is not trusted")
 
 
+@pytest.mark.also_distributed
 def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
     cluster, other = FakeCluster(plane), FakeCluster(plane)
     _, assignment = cluster.run({"secrets": [{"name": "A", "value": "x"}]})
@@ -85,6 +86,7 @@ def test_worker_token_grants_only_the_bus_and_secrets_of_its_own_pod(plane):
         refused(other.ask("POST", f"{assertions}/secrets", token), 404, "has no instance")
 
 
+@pytest.mark.also_distributed
 def test_keys_are_rotated_by_a_manager_or_by_the_cluster_itself(plane):
     cluster, other = FakeCluster(plane), FakeCluster(plane)
     old, new = cluster.token(), tokens.new_signing_key()
@@ -127,6 +129,7 @@ def test_a_token_is_introspected(plane, path):
         assert (response["active"], list(response)) == (False, ["active", "error"])
 
 
+@pytest.mark.also_distributed
 def test_runtime_events_are_deduplicated_and_outlive_their_instance(plane):
     cluster, other = FakeCluster(plane), FakeCluster(plane)
     function, assignment = cluster.run()

@@ -27,6 +27,7 @@ from tests.support.tasks import Task
 from tests.support.waiting import DEADLINE, eventually, until
 
 
+@pytest.mark.also_distributed
 def test_assertions_survive_a_key_rotation_but_not_a_key_replacement(plane):
     cluster = FakeCluster(plane)
     function, instance = cluster.run({"secrets": [{"name": "A", "value": "x"}]})

@@ -20,6 +20,7 @@ def assignments(plane, cluster_id, token):
     return plane.anonymous.get(f"/v1/agent/clusters/{cluster_id}/assignments", headers=bearer(token))
 
 
+@pytest.mark.also_distributed
 def test_a_cluster_is_registered_once_listed_and_deleted(plane):
     body = registration(tokens.new_signing_key())
     ids = ok(plane.http.post(CLUSTERS, json=body))
@@ -62,6 +63,7 @@ def test_registration_gets_412_in_the_same_cases_as_in_nvcf(plane):
         )
 
 
+@pytest.mark.also_distributed
 def test_racing_registrations_never_share_keys(plane):
     key = tokens.new_signing_key()
     responses = plane.threads.map(lambda _: plane.http.post(CLUSTERS, json=registration(key)), range(4))
@@ -78,6 +80,7 @@ def test_a_cluster_registered_without_keys_admits_no_agent_until_it_has_some(pla
     assert ok(plane.http.get(f"{CLUSTERS}/{id}"))["status"] == "NOT_READY"
 
 
+@pytest.mark.also_distributed
 def test_an_update_cannot_shut_out_an_account_that_has_instances(plane):
     cluster = FakeCluster(plane, capabilities=["DynamicGPUDiscovery"], clusterSource="helm-managed")
     cluster.run()
@@ -97,6 +100,7 @@ def test_an_update_cannot_shut_out_an_account_that_has_instances(plane):
     assert ok(plane.http.get("/v1/si/accounts/lab/clusterVersions")) == {}
 
 
+@pytest.mark.also_distributed
 def test_listings_show_what_an_account_can_start_and_what_it_uses(plane):
     west = FakeCluster(plane, attributes=["HostIsolation", "SOC2 Compliant"])
     east = FakeCluster(plane, gpu=west.gpu, capacity=1, region="us-east-1")
@@ -143,6 +147,7 @@ def test_multi_node_instance_type_is_listed_as_multi_and_hidden_from_containers(
         ] * 2
 
 
+@pytest.mark.also_distributed
 def test_a_reservation_keeps_gpus_from_other_accounts_until_it_is_deleted(plane):
     cluster = FakeCluster(plane, capacity=2)
     path = f"{cluster.path}/reservations"
@@ -171,6 +176,7 @@ def test_a_reservation_keeps_gpus_from_other_accounts_until_it_is_deleted(plane)
     until(cluster.assignments)
 
 
+@pytest.mark.also_distributed
 def test_a_chosen_instance_is_terminated_and_replaced(plane):
     function = plane.probe().deploy(minInstances=2, maxInstances=2)
     first, second = (it["instanceId"] for it in function.instances())

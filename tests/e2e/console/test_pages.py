@@ -22,7 +22,7 @@ from tests.support.servers import free_port
 from tests.support.tasks import EXAMPLE
 from tests.support.waiting import until
 
-pytestmark = [pytest.mark.real, pytest.mark.timeout(900), pytest.mark.xdist_group("browser")]
+pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 MARKUP = '<img src=x onerror="document.title=1"></pre>'
 VIEWERS = {"viewers": {"account": "vision", "scopes": ["list_functions"]}}

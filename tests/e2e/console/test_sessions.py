@@ -19,8 +19,6 @@ from tests.support.plane import bearer, ok, refused
 from tests.support.tasks import Task
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.xdist_group("console-sessions")
-
 
 @pytest.fixture(scope="module")
 def up(tmp_path_factory):

@@ -2,12 +2,15 @@
 
 import shutil
 
+import pytest
+
 from tests.support.plane import CONTAINER, refused
 from tests.support.tasks import ON_CPU, TASKS
 
 URL = "http://127.0.0.1:1/chart.tgz"
 
 
+@pytest.mark.also_distributed
 def test_deployments_and_tasks_return_the_chart_validation_error(plane):
     expected = (400, "must begin with https://") if shutil.which("helm") else (503, "need the program helm")
     function = plane.register(CONTAINER | {"containerImage": None, "helmChart": URL, "helmChartServiceName": "entry"})

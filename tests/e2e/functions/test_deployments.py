@@ -10,6 +10,7 @@ from tests.support.waiting import until
 H100 = {"gpu": "H100", "instanceType": "NCP.GPU.H100_1x"}
 
 
+@pytest.mark.also_distributed
 def test_cluster_groups_list_what_can_be_deployed(plane):
     (group,) = [it for it in ok(plane.http.get("/v2/nvcf/clusterGroups"))["clusterGroups"] if it["name"] == "local"]
     assert [cluster["name"] for cluster in group["clusters"]] == ["local"]
@@ -22,6 +23,7 @@ def test_cluster_groups_list_what_can_be_deployed(plane):
     }
 
 
+@pytest.mark.also_distributed
 def test_a_deployment_goes_from_deploying_to_active_to_inactive(plane):
     function = plane.probe(environment={"BOOT_GATE": "1"})
     deployment = ok(function.try_deploy(gpu="h100", instanceType="ncp.gpu.h100_1X", maxInstances=2))["deployment"]
@@ -112,6 +114,7 @@ def test_an_unknown_field_cannot_stand_in_for_a_known_one(plane):
     assert deployed["deployment"]["deploymentSpecifications"][0]["minInstances"] == 0
 
 
+@pytest.mark.also_distributed
 def test_only_one_of_several_concurrent_deployments_succeeds(plane):
     function = plane.probe()
     statuses = sorted(response.status_code for response in plane.threads.map(lambda _: function.try_deploy(), range(6)))
@@ -119,6 +122,7 @@ def test_only_one_of_several_concurrent_deployments_succeeds(plane):
     assert len(function.until_status("ACTIVE").instances()) == len(function.pids()) == 1
 
 
+@pytest.mark.also_distributed
 def test_bounds_change_by_patch_and_by_put(plane):
     function = plane.probe().deploy()
     assert function.patch(minInstances=2, maxInstances=3, drainTimeout="PT9S")["drainTimeout"] == "PT9S"
@@ -140,6 +144,7 @@ def test_bounds_change_by_patch_and_by_put(plane):
     assert [call.result().status_code for call in calls] == [200, 200]
 
 
+@pytest.mark.also_distributed
 def test_a_call_wakes_a_function_at_zero_and_idleness_returns_it_there(plane):
     function = plane.probe()
     deployed = ok(function.try_deploy(minInstances=0, scaleToZeroAfter="PT1S"))
@@ -182,6 +187,7 @@ def test_deployment_fails_if_no_cluster_matches_its_filters(plane):
     function.deploy()
 
 
+@pytest.mark.also_distributed
 def test_deleting_a_version_stops_its_instances(plane):
     function = plane.probe().deploy()
     ok(plane.http.delete(function.path), 204)

@@ -16,7 +16,7 @@ from tests.support.plane import PROBE, ok, refused
 from tests.support.tasks import Task
 from tests.support.waiting import throughout, until
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 TRACE, PARENT = "ab" * 16, "cd" * 8
 COUNTING_PROGRAM = f"""

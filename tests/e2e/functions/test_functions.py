@@ -18,6 +18,7 @@ def register(plane, body):
     return plane.http.post("/v2/nvcf/functions", json=body)
 
 
+@pytest.mark.also_distributed
 def test_a_function_comes_back_with_nvcfs_defaults_and_without_unknown_or_empty_fields(plane):
     extras = {
         "unknown": 1,
@@ -141,6 +142,7 @@ def test_a_body_that_is_not_a_json_object_is_refused(plane, body):
     refused(plane.anonymous.post("/v2/nvcf/functions", content=body), 401, "Send an API key or a token")
 
 
+@pytest.mark.also_distributed
 def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
     def post(content):
         return plane.http.post("/v2/nvcf/functions", content=content)
@@ -157,6 +159,7 @@ def test_a_body_may_reach_its_limits_but_not_pass_them(plane):
         refused(post(nested(depth)), 400, "FNPLANE_MAX_JSON_DEPTH")
 
 
+@pytest.mark.also_distributed
 def test_unknown_ids_routes_and_methods_are_refused(plane):
     function = plane.register(CONTAINER)
     problem = refused(plane.http.get(f"/v2/nvcf/functions/{function.id}/versions/{uuid4()}"), 404, "has no version")
@@ -169,6 +172,7 @@ def test_unknown_ids_routes_and_methods_are_refused(plane):
     refused(plane.http.patch("/v2/nvcf/functions"), 405, "There is no route PATCH /v2/nvcf/functions")
 
 
+@pytest.mark.also_distributed
 def test_function_lists_its_versions_and_is_deleted_with_the_last(plane):
     first = plane.register(CONTAINER)
     second = plane.register(CHART, version_of=first)
@@ -191,6 +195,7 @@ def test_lists_narrow_by_visibility(plane):
     refused(plane.http.get("/v2/nvcf/functions?visibility=secret"), 400, "visibility")
 
 
+@pytest.mark.also_distributed
 def test_an_update_replaces_the_tags_and_nothing_else(plane):
     function = plane.register(CONTAINER | {"tags": ["old"]})
     updated = ok(plane.http.put(function.path, json={"tags": ["new"], "description": "ignored"}))["function"]
@@ -205,6 +210,7 @@ def test_instances_are_shown_only_with_the_details_scope(plane):
     assert "activeInstances" not in ok(summary)["function"]
 
 
+@pytest.mark.also_distributed
 def test_a_browser_may_call_from_any_origin(plane):
     preflight = {"origin": "https://app.example", "access-control-request-method": "POST"}
     for path in ["/v2/nvcf/functions", f"/v2/nvcf/pexec/functions/{uuid4()}"]:
@@ -251,6 +257,7 @@ def test_invalid_llm_settings_are_refused_with_the_field_name(plane):
     refused(plane.http.put(plane.register(CONTAINER).path, json={"modelUpdates": [update]}), 400, "only for LLM")
 
 
+@pytest.mark.also_distributed
 def test_llm_settings_are_shared_by_all_versions(plane):
     urgent = {"priority": {"defaultPriority": 5, "perAccountPriority": {"a": 0}}}
     first = plane.register(llm(routingMethod=" Round_Robin ", tokenRateLimit="9-W") | {"llmInvocationConfig": urgent})

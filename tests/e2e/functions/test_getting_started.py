@@ -29,6 +29,7 @@ def example(plane, name, url):
 
 
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not installed.")
+@pytest.mark.also_distributed
 def test_make_a_key_register_deploy_call_and_undeploy(plane):
     port = httpx.URL(plane.url).port
 

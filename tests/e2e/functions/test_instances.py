@@ -40,6 +40,7 @@ def test_process_gets_its_own_environment_and_none_of_the_control_planes(plane):
     assert not [name for name in environment if name.startswith(("FNPLANE_", "PYTEST_", "VAULT_"))]
 
 
+@pytest.mark.also_distributed
 def test_a_function_that_exits_at_boot_is_an_error_with_its_cause(plane):
     function = plane.probe(files=["broken"]).deploy("ERROR", minInstances=2, maxInstances=2)
     assert (
@@ -63,6 +64,7 @@ def test_a_missing_command_or_image_is_an_error_with_its_cause(plane, fields, ca
     assert cause in plane.probe(**fields).deploy("ERROR").health_error()
 
 
+@pytest.mark.also_distributed
 def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
     function = plane.probe(files=["broken"]).deploy(minInstances=0)
     response = function.call(headers={"nvcf-poll-seconds": "3600"})
@@ -81,6 +83,7 @@ def test_waiting_callers_get_the_start_failure_and_restarts_back_off(plane):
     until(lambda: function.health_error() == "")
 
 
+@pytest.mark.also_distributed
 def test_a_crash_fails_its_call_once_and_the_instance_is_replaced(plane):
     function = plane.probe().deploy()
     problem = refused(function.call("/crash"), 500, "it closed the connection before the end")
@@ -110,6 +113,7 @@ def test_an_instance_that_is_never_healthy_misses_its_deadline(plane):
     until(lambda: not function.pids())
 
 
+@pytest.mark.also_distributed
 def test_an_unhealthy_instance_gets_no_new_calls_until_it_recovers(plane):
     function = plane.probe().deploy()
     function.touch("sick")

@@ -28,6 +28,7 @@ def chatty_function(plane):
     return plane.probe(containerArgs=shlex.join(["sh", "-c", command]))
 
 
+@pytest.mark.also_distributed
 def test_follower_gets_lines_of_every_instance_and_a_dead_instances_lines_are_kept(plane):
     function, key = chatty_function(plane), plane.key("list_functions_details")
     assert read_logs(plane, function) == []
@@ -59,6 +60,7 @@ def test_follower_gets_lines_of_every_instance_and_a_dead_instances_lines_are_ke
     )
 
 
+@pytest.mark.also_distributed
 def test_task_log_stream_has_real_timestamps_decodes_any_bytes_and_ends_with_the_task(plane):
     program = """
 print(time.time(), flush=True)
@@ -162,7 +164,7 @@ def test_follower_does_not_delay_shutdown_of_the_gateway_or_a_replica(distribute
     distributed.plane.clear()
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_followers_are_limited_do_not_delay_shutdown_and_a_restart_repeats_no_line(tmp_path):
     program = "print('before', flush=True); wait('go'); print('between', flush=True); wait('end')"
     with Up(tmp_path, max_log_readers_per_account=2) as up:

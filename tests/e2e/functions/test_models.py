@@ -51,7 +51,7 @@ def test_a_uri_is_checked_before_anything_starts(plane):
     )
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_processes_share_one_download_which_is_kept_while_they_run(up, loopback_plane, certificates):
     with FileServer(FILES, certificates) as origin:
         fields = private_bucket_artifacts(loopback_plane, origin)
@@ -72,7 +72,7 @@ def test_processes_share_one_download_which_is_kept_while_they_run(up, loopback_
         assert len(origin.asked) == request_count
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_an_account_that_takes_a_deleted_ones_id_gets_none_of_its_downloads(loopback_plane, certificates):
     clusters = "/v1/accounts/nvcf-default/clusters"
     (local,) = ok(loopback_plane.http.get(clusters))
@@ -106,7 +106,7 @@ def test_an_account_that_takes_a_deleted_ones_id_gets_none_of_its_downloads(loop
     assert first == also_first != second == also_second
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_a_stop_cancels_a_download_and_the_startup_timeout_does_not(loopback_plane, certificates):
     with FileServer({"big.bin": bytes(100_000)}, certificates) as origin:
         origin.stall_after = 50_000
@@ -126,7 +126,7 @@ def test_a_stop_cancels_a_download_and_the_startup_timeout_does_not(loopback_pla
         assert len(origin.asked) == 2
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_credential_is_used_only_for_its_artifact_type_and_cannot_be_deleted_while_needed(loopback_plane, certificates):
     with FileServer({"acme/tiny/config.json": b"{}"}, certificates) as origin:
         origin.admits = lambda headers: headers.get("authorization") == "Bearer s3cret-token"

@@ -20,8 +20,6 @@ from tests.support.scaling import desired_counts, hold_calls, holding_pids, rele
 from tests.support.servers import PrometheusServer, free_port, make_certificates
 from tests.support.waiting import DEADLINE, throughout, until
 
-pytestmark = pytest.mark.real
-
 
 def prefixed(**settings):
     return {f"timeseries_db_{name}": value for name, value in settings.items()}
@@ -37,6 +35,7 @@ class QueryClient(TimeseriesClient):
         return [series.latest for series in await self.query("vector(7)")] == [7]
 
 
+@pytest.mark.real
 def test_scraped_load_scales_a_function_and_without_scrapes_its_count_holds(tmp_path):
     def queries(outcome):
         text = up.plane.http.get("/metrics", headers={"host": "autoscaler.localhost"}).text
@@ -76,6 +75,7 @@ def test_scraped_load_scales_a_function_and_without_scrapes_its_count_holds(tmp_
             up.stop()
 
 
+@pytest.mark.real
 def test_instance_count_holds_when_prometheus_has_no_samples(tmp_path):
     with PrometheusServer() as prometheus, Up(tmp_path, **prefixed(url=prometheus.url, poll_seconds=0.5)) as up:
         function = up.plane.probe().deploy(minInstances=0, scaleToZeroAfter="PT1S")

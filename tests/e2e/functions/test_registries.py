@@ -19,6 +19,7 @@ def host(plane):
         ok(plane.http.delete(f"{CREDENTIALS}/{it['registryCredentialId']}"), 204)
 
 
+@pytest.mark.also_distributed
 def test_a_credential_is_added_listed_changed_and_deleted_and_never_shown(plane, host):
     added = try_add_credential(plane, host.upper(), tags=["a"], description="ours")
     credential = ok(added)["registryCredential"]
@@ -56,6 +57,7 @@ def test_a_credential_is_added_listed_changed_and_deleted_and_never_shown(plane,
     assert {"name": "Docker Hub", "hostname": "docker.io"} in recognized["CONTAINER"]
 
 
+@pytest.mark.also_distributed
 def test_a_change_reaches_the_next_pull_with_no_redeploy(plane, host):
     cluster = FakeCluster(plane)
     _, assignment = cluster.run({"containerImage": f"{host}/acme/echo:1"})

@@ -29,11 +29,11 @@ either_policy = pytest.mark.parametrize("policy", POLICIES, ids=["default", "cus
 
 
 @pytest.fixture
-def gauges(request, plane):
+def gauges(request, plane, plane_kind):
     """A function that returns a service's metrics for a function version, each as the maximum over replicas."""
 
     def scrape(service):
-        if request.node.callspec.params["plane"] == "embedded":
+        if plane_kind == "embedded":
             return [plane.http.get("/metrics", headers={"host": f"{service}.localhost"}).text]
         replicas = request.getfixturevalue("distributed").replicas[service]
         return [plane.http.get(f"{replica.url}/metrics").text for replica in replicas]
@@ -68,6 +68,7 @@ def try_deploy_specifications(function, *specifications):
     return function.plane.http.post(function.deployment_path, json=body)
 
 
+@pytest.mark.also_distributed
 def test_a_backlog_is_met_in_one_step_as_soon_as_the_bounds_allow(plane):
     function = plane.probe().deploy(maxRequestConcurrency=2)
     calls = hold_calls(function, 7)
@@ -81,6 +82,7 @@ def test_a_backlog_is_met_in_one_step_as_soon_as_the_bounds_allow(plane):
     ]
 
 
+@pytest.mark.also_distributed
 def test_a_burst_during_a_scale_down_is_served_by_other_instances(plane):
     function = plane.probe(environment={"SLOW_TO_DIE": "1"}).deploy(maxInstances=3, scaleToZeroAfter="PT1S")
     calls = hold_calls(function, 3, "first")
@@ -116,6 +118,7 @@ def test_unneeded_instance_is_stopped_while_booting_without_interrupting_calls(p
     assert len(function.events("Ready")) == 1
 
 
+@pytest.mark.also_distributed
 def test_the_idle_clock_starts_when_a_long_call_ends_and_later_one_call_wakes_the_function(plane, gauges):
     def check(policy):
         function = plane.probe().deploy(**FROM_ZERO, **policy)
@@ -207,6 +210,7 @@ def test_a_call_spills_to_the_next_specification_when_the_preferred_fails_to_sta
     assert "NCP.GPU.L40S_1x" in scaling_events(function)[0]["message"]
 
 
+@pytest.mark.also_distributed
 def test_a_patched_policy_acts_and_each_factor_is_applied_once_a_step(plane):
     function = plane.probe().deploy(minInstances=4, maxInstances=4)
     function.patch(minInstances=1, autoscalingConfiguration=STEPS)
@@ -274,6 +278,7 @@ def test_a_broken_rule_of_a_policy_is_named_at_deploy_and_at_patch(plane):
         refused(deployed.try_patch(**fields), 400, fragment)
 
 
+@pytest.mark.also_distributed
 def test_gauges_follow_a_deployment_and_go_with_it(plane, gauges):
     function = plane.probe().deploy(maxInstances=2, maxRequestConcurrency=2)
     calls = hold_calls(function, 3)
@@ -298,7 +303,8 @@ def test_a_new_version_at_zero_is_woken_but_gets_no_call_until_it_is_healthy(pla
     until(lambda: ok(old.call()) and new.journal("began"))
 
 
-@pytest.mark.real  # Marked `real` because it is slow, even on the embedded control plane.
+@pytest.mark.slow
+@pytest.mark.also_distributed
 def test_one_call_after_every_cache_has_gone_stale_starts_an_instance(plane):
     function = plane.probe().deploy(minInstances=0, scaleToZeroAfter="PT1S")
     key = bearer(plane.key("invoke_function")["value"])

@@ -20,6 +20,7 @@ def update(function, **values):
     return function.plane.http.put(f"/v2/nvcf/secrets/{function.ids}", json={"secrets": secret_list(**values)})
 
 
+@pytest.mark.also_distributed
 def test_secrets_reach_the_instances_file_and_change_with_no_restart(plane):
     function = plane.probe(secrets=secret_list(TOKEN="hunter2 ☃", LIMITS={"a": [1, None]})).deploy()
     seen = ok(function.call())
@@ -51,6 +52,7 @@ def test_replies_give_names_and_never_values(plane):
     assert "hunter2" not in plane.http.get(function.path).text
 
 
+@pytest.mark.also_distributed
 def test_racing_updates_lose_no_name(plane):
     function = plane.probe()
     assert {each.status_code for each in plane.threads.map(lambda n: update(function, **{f"S{n}": n}), range(5))} == {
@@ -86,6 +88,7 @@ def test_an_update_that_cannot_be_applied_changes_nothing(plane):
     assert ok(function.deploy().call())["secrets"].keys() == {"A"}
 
 
+@pytest.mark.also_distributed
 def test_secrets_are_deleted_with_their_version(plane):
     function = plane.register(CONTAINER | {"secrets": secret_list(A="x")})
     assert ok(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE))["data"]["data"] == {"A": "x"}
@@ -93,6 +96,7 @@ def test_secrets_are_deleted_with_their_version(plane):
     refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404, "There is no secret at")
 
 
+@pytest.mark.also_distributed
 def test_an_update_that_races_a_delete_leaves_no_secret_behind(plane):
     for _ in range(8):
         function = plane.register(CONTAINER | {"secrets": secret_list(A="x")})
@@ -102,6 +106,7 @@ def test_an_update_that_races_a_delete_leaves_no_secret_behind(plane):
         refused(plane.http.get(f"/v1/{function.ids}", headers=NAMESPACE), 404, "There is no secret at")
 
 
+@pytest.mark.also_distributed
 def test_the_secret_store_keeps_versions_and_folders(plane):
     entity = f"/v1/accounts/{uuid4()}"
 
@@ -132,6 +137,7 @@ def test_the_secret_store_keeps_versions_and_folders(plane):
     refused(ess("GET", "/a/b"), 404, "There is no secret at")
 
 
+@pytest.mark.also_distributed
 def test_an_assertion_fetches_the_paths_that_it_names_and_no_more(plane):
     covered, uncovered = (plane.register(CONTAINER | {"secrets": secret_list(A=value)}) for value in ("ours", "theirs"))
 
@@ -154,6 +160,7 @@ def test_an_assertion_fetches_the_paths_that_it_names_and_no_more(plane):
     refused(plane.anonymous.get("/v2/nvcf/functions", headers=bearer(assertion("s:api"))), 401, "issuer is not trusted")
 
 
+@pytest.mark.also_distributed
 def test_rotating_keys_fails_no_read_or_write(plane):
     function = plane.register(CONTAINER | {"secrets": secret_list(OLD="from before")})
     rotations = [plane.threads.submit(plane.http.post, "/v1/sys/keys/rotate") for _ in range(3)]

@@ -2,10 +2,13 @@
 
 from uuid import uuid4
 
+import pytest
+
 from tests.support.otlp import TELEMETRIES, add_telemetry, telemetry, telemetry_refs
 from tests.support.plane import CONTAINER, bearer, ok, refused
 
 
+@pytest.mark.also_distributed
 def test_telemetry_hides_its_secret_and_cannot_be_deleted_while_a_function_uses_it(plane):
     body = telemetry(types=["LOGS", "TRACES"], value="s3cret-otel")
     created = ok(plane.http.post(TELEMETRIES, json=body))["telemetry"]
@@ -78,6 +81,7 @@ def test_a_telemetry_that_could_not_work_is_refused_with_the_reason(plane):
         )
 
 
+@pytest.mark.also_distributed
 def test_racing_requests_fill_the_quota_exactly(plane):
     key = bearer(plane.key("manage_telemetries", account=f"team-{uuid4().hex[:8]}")["value"])
     for _ in range(46):

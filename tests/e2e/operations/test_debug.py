@@ -11,7 +11,7 @@ def test_debug_routes_are_off_by_default(plane):
     refused(plane.http.get("/debug/stacks"), 404, "There is no route GET /debug/stacks")
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_an_admin_takes_one_profile_at_a_time(tmp_path):
     with Up(tmp_path, debug_routes=True) as up:
         plane = up.plane

@@ -10,7 +10,7 @@ from tests.support.plane import ok, refused
 from tests.support.tasks import CHECKPOINTS, SAVES_ON_SIGTERM, TASKS, Task
 from tests.support.waiting import until
 
-pytestmark = pytest.mark.real
+pytestmark = pytest.mark.slow
 
 DAY = 24 * 3600
 
@@ -65,6 +65,7 @@ def test_files_of_a_task_missing_from_the_store_are_set_aside(tmp_path):
 
 
 @pytest.mark.parametrize("resource", ["inodes", "bytes"])
+@pytest.mark.real
 def test_on_a_full_disk_a_task_that_exits_0_completes_and_its_files_follow(tmp_path, resource):
     with SmallDisk(tmp_path / "data") as disk, Up(tmp_path) as up:
         function = up.plane.probe().deploy()
@@ -82,6 +83,7 @@ def test_on_a_full_disk_a_task_that_exits_0_completes_and_its_files_follow(tmp_p
         assert (ok(function.call())["pid"] in pids, function.pids()) == (True, pids)
 
 
+@pytest.mark.real
 def test_clock_jump_ends_no_healthy_task_and_duration_limits_still_apply(tmp_path):
     clock = SteppedClock(tmp_path / "clock")
     with Up(tmp_path, keep_instances=True, **clock.environment) as up:

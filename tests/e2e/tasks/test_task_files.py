@@ -21,6 +21,7 @@ signal.signal(signal.SIGTERM, save)
 (results / "epoch1.ckpt").write_text("one"); report(1); wait("never")"""
 
 
+@pytest.mark.also_distributed
 def test_what_a_task_wrote_is_kept_however_it_ends(plane):
     canceled, killed = (
         Task.process(plane, SAVES_WHEN_ALLOWED),
@@ -59,8 +60,7 @@ report(10); wait("never")"""
     assert (task.get()["status"], task.get()["percentComplete"]) == ("CANCELED", 10)
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
+@pytest.mark.slow
 def test_a_task_that_reports_100_and_is_still_saving_is_not_cut_short(plane):
     saving = "report(100)\nfor _ in range({}): mark(results / 'model'); time.sleep(0.1)\nwait('never')"
     slow = Task.process(plane, saving.format(70))
@@ -69,6 +69,7 @@ def test_a_task_that_reports_100_and_is_still_saving_is_not_cut_short(plane):
     endless.until("COMPLETED")
 
 
+@pytest.mark.also_distributed
 def test_deleting_a_running_task_removes_its_files(plane):
     task = Task.process(plane, SAVES_ON_SIGTERM)
     task.until("RUNNING")
@@ -76,7 +77,6 @@ def test_deleting_a_running_task_removes_its_files(plane):
     until(lambda: not task.leftover_dirs_in(plane.directory))
 
 
-@pytest.mark.parametrize("plane", ["embedded"], indirect=True)
 @pytest.mark.usefixtures("admin")
 def test_a_download_right_after_cancelling_gets_every_file_however_many_or_deep(plane, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

@@ -17,6 +17,7 @@ L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
 IMAGE = {"name": "job", "gpuSpecification": ON_CPU, "containerImage": "registry.example/job"}
 
 
+@pytest.mark.also_distributed
 def test_a_real_job_reports_progress_writes_results_and_completes(plane):
     definition = {
         "containerImage": f"process://{EXAMPLE.parent}",
@@ -86,6 +87,7 @@ report(100, name="out", metadata={"loss": float("nan")}); wait("told")
     assert task.download(rest) == {"out/b": b"b", "model": b"m"}
 
 
+@pytest.mark.also_distributed
 def test_cancelled_task_gets_its_grace_period_and_later_progress_is_ignored(plane):
     program = """
 signal.signal(signal.SIGTERM, lambda *_: (report(100, name="late"), mark("told")))
@@ -109,6 +111,7 @@ wait("go")"""
     refused(plane.http.post(f"{task.path}/cancel"), 400, "already ended")
 
 
+@pytest.mark.also_distributed
 def test_tasks_queue_for_busy_gpus_and_end_at_their_queue_or_runtime_limit(plane):
     first = Task.process(plane, "wait('go')", gpuSpecification=L40S)
     first.until("LAUNCHED")
@@ -124,6 +127,7 @@ def test_tasks_queue_for_busy_gpus_and_end_at_their_queue_or_runtime_limit(plane
     endless.until_no_instances()
 
 
+@pytest.mark.also_distributed
 def test_secrets_reach_a_task_and_are_updated_while_it_runs(plane):
     program = """
 read = lambda: json.load(open(os.environ["SECRETS_PATH"]))
@@ -139,6 +143,7 @@ report(2, metadata=read())"""
     refused(plane.http.put(path, json=more), 400, "already ended")
 
 
+@pytest.mark.also_distributed
 def test_lists_come_in_order_and_in_pages_and_keys_reach_what_they_cover(plane):
     tasks = [Task(plane, IMAGE) for _ in range(3)]
     ok(plane.http.post(f"{tasks[1].path}/cancel"))
@@ -204,6 +209,7 @@ def fake_running_task(plane, cluster):
     return task, assignment, send_report
 
 
+@pytest.mark.also_distributed
 def test_progress_that_comes_after_the_end_changes_nothing(plane):
     cluster = FakeCluster(plane)
     task, assignment, send_report = fake_running_task(plane, cluster)
@@ -218,6 +224,7 @@ def test_progress_that_comes_after_the_end_changes_nothing(plane):
     assert (len(task.results()), cluster.assignments()) == (1, [])
 
 
+@pytest.mark.also_distributed
 def test_results_that_several_pods_report_at_once_are_all_kept(plane):
     cluster = FakeCluster(plane)
     task, assignment, send_report = fake_running_task(plane, cluster)
@@ -233,6 +240,7 @@ def test_results_that_several_pods_report_at_once_are_all_kept(plane):
     assert "ended before all of its files had been stored" in task.get()["resultsError"]
 
 
+@pytest.mark.also_distributed
 def test_a_task_whose_cluster_is_drained_fails_and_is_placed_nowhere_else(plane):
     cluster = FakeCluster(plane)
     task, assignment, _ = fake_running_task(plane, cluster)
@@ -244,6 +252,7 @@ def test_a_task_whose_cluster_is_drained_fails_and_is_placed_nowhere_else(plane)
     assert other.assignments() == []
 
 
+@pytest.mark.also_distributed
 def test_racing_launches_fill_the_quota_exactly(plane):
     account = f"team-{uuid4().hex[:8]}"
     ok(plane.http.post(f"/v2/nvcf/accounts/{account}", json={"name": account, "maxTasksAllowed": 3}))
@@ -257,7 +266,7 @@ def test_racing_launches_fill_the_quota_exactly(plane):
     ok(plane.http.delete(f"{path}/{ok(plane.http.post(path, json=body))['task']['id']}"), 204)
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_task_survives_a_stop_and_a_kill_of_the_control_plane_and_runs_once(tmp_path):
     program = """
 mark("runs"); (results / "early").mkdir(); mark(results / "early" / "b"); report(10, name="early"); wait("go")

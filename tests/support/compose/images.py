@@ -57,8 +57,8 @@ class StandInImage(LayerWriter):
         return self._name
 
 
-def python(engine):
-    """Load a Python image whose pip installs from a folder of wheels instead of an index, and return its name."""
+def python_and_wheels():
+    """Install the Python of the base image and download the pinned wheels for it. Return both directories."""
     home = conda_environment("python-3.11", "python=3.11", "pip")
     requirements = ROOT / "requirements.txt"
 
@@ -67,7 +67,12 @@ def python(engine):
             directory, str(home / "bin/python"), "-m", "pip", "wheel", "--requirement", str(requirements), "hatchling"
         )
 
-    wheels = install_once(f"wheels-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}", download)
+    return home, install_once(f"wheels-{hashlib.sha256(requirements.read_bytes()).hexdigest()[:12]}", download)
+
+
+def python(engine):
+    """Load a Python image whose pip installs from a folder of wheels instead of an index, and return its name."""
+    home, wheels = python_and_wheels()
     image = StandInImage(engine, "python")
     for folder in ("bin", "lib"):
         image.copy(home / folder, f"/usr/local/{folder}")

@@ -47,8 +47,12 @@ class ComposeProject:
 COMPOSE_VERSION = "5.5.1"
 
 
+def compose_program():
+    home = conda_environment(f"docker-compose-{COMPOSE_VERSION}", f"docker-compose={COMPOSE_VERSION}")
+    return next(path for path in home.rglob("docker-compose") if path.is_file())
+
+
 class ComposeEngine(DockerEngine):
     def __init__(self):
         super().__init__()
-        home = conda_environment(f"docker-compose-{COMPOSE_VERSION}", f"docker-compose={COMPOSE_VERSION}")
-        self.compose_program = next(path for path in home.rglob("docker-compose") if path.is_file())
+        self.compose_program = compose_program()

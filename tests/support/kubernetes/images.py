@@ -3,6 +3,7 @@
 import sys
 import tempfile
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 from tests.support.compose import images as servers
@@ -28,12 +29,18 @@ def pause():
     )
 
 
+def libraries_layer():
+    """Return the layer with Python and the pinned libraries."""
+    install_debian_packages({_PYTHON: "python3.11"})
+    return cached_layer("libraries", _add_libraries, (ROOT / "requirements.txt").read_text())
+
+
+@cache
 def fnplane(source=ROOT):
     """Return an image like the Dockerfile's, with the wheel of `source`, the pinned libraries, and the same entry point
     and user.
     """
-    install_debian_packages({_PYTHON: "python3.11"})
-    libraries = cached_layer("libraries", _add_libraries, (ROOT / "requirements.txt").read_text())
+    libraries = libraries_layer()
     wheel = layer(lambda files: _pip_install(files, "/app", "--no-deps", source))
     return ContainerImage(
         [libraries, wheel], ["python3", "-m", "fnplane"], user="10001", environment={"PYTHONPATH": "/app:/libraries"}

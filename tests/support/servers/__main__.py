@@ -1,19 +1,44 @@
-"""Installs the servers ahead of the tests, so that no download counts against a test's timeout."""
+"""Installs the servers and tools, and builds the large image layers, ahead of the tests.
 
+No download then counts against a test's timeout. Whatever is not listed here is installed by the test that needs it.
+"""
+
+from tests.support.compose.images import python_and_wheels
+from tests.support.compose.project import compose_program
+from tests.support.containers.engine import PodmanEngine
+from tests.support.containers.stand_in import stand_in_image
+from tests.support.helm.cli import HELM_VERSIONS, install_helm
+from tests.support.kubernetes import images
+from tests.support.kubernetes.cluster import install_kubernetes
+from tests.support.servers import programs
 from tests.support.servers.chat_model import chat_example
-from tests.support.servers.programs import (
-    cassandra_class_path,
-    install_debian_packages,
-    nats_program,
-    oasdiff_program,
-    prometheus_program,
-    vault_program,
-)
+from tests.support.servers.process import run_in_parallel
 
-cassandra_class_path()
-chat_example()
-nats_program()
-install_debian_packages({"chromium": "chromium", "faketime": "faketime"})
-oasdiff_program()
-prometheus_program()
-vault_program()
+
+def from_debian():
+    programs.install_debian_packages(PodmanEngine.packages | {"chromium": "chromium", "faketime": "faketime"})
+    programs.promtool_program()
+    stand_in_image()
+    images.libraries_layer()
+
+
+def from_conda():
+    programs.vault_program()
+    programs.prometheus_program()
+    for version in HELM_VERSIONS:
+        install_helm(version)
+    compose_program()
+    python_and_wheels()
+    chat_example()
+    install_kubernetes()
+
+
+def from_maven_and_go():
+    programs.cassandra_class_path()
+    programs.nats_program()
+    programs.oasdiff_program()
+
+
+run_in_parallel(lambda install: install(), [from_debian, from_conda, from_maven_and_go])
+for build in (images.cassandra, images.nats, images.openbao):
+    build()

@@ -19,6 +19,7 @@ VAULT_VERSION = "2.0.1"
 
 CASSANDRA_MAIN = "org.apache.cassandra.service.CassandraDaemon"
 
+_APT = ("apt-get", "--option", "DPkg::Lock::Timeout=300")
 _POM = f"""<project>
   <modelVersion>4.0.0</modelVersion>
   <groupId>fnplane</groupId><artifactId>test-servers</artifactId><version>0</version>
@@ -110,6 +111,16 @@ def prometheus_program() -> Path:
     return conda_program("prometheus", PROMETHEUS_VERSION)
 
 
+def promtool_program() -> Path:
+    def install(home: Path) -> None:  # Only unpack the package, because installing it would start a server.
+        with _lock("apt"):
+            run_installer(home, *_APT, "update")
+            run_installer(home, *_APT, "download", "prometheus")
+        run_installer(home, "dpkg", "--extract", str(next(home.glob("*.deb"))), ".")
+
+    return install_once("promtool", install) / "usr/bin/promtool"
+
+
 def conda_program(package: str, version: str, name: str = "") -> Path:
     return conda_environment(f"{package}-{version}", f"{package}={version}") / "bin" / (name or package)
 
@@ -125,16 +136,24 @@ def conda_create(prefix: Path, *packages: str) -> None:
 
 def install_once(name: str, install: Callable[[Path], None]) -> Path:
     """Return the cache directory called `name`, first filling it with `install` unless that has already succeeded."""
-    cache = Path(os.environ.get("FNPLANE_TEST_CACHE") or Path.home() / ".cache" / "fnplane-tests").resolve()
-    cache.mkdir(parents=True, exist_ok=True)
-    home = cache / name
-    with FileLock(cache / f"{name}.lock"):
+    home = _cache() / name
+    with _lock(name):
         if not (home / "complete").exists():
             shutil.rmtree(home, ignore_errors=True)
             home.mkdir()
             install(home)
             (home / "complete").touch()
     return home
+
+
+def _cache() -> Path:
+    cache = Path(os.environ.get("FNPLANE_TEST_CACHE") or Path.home() / ".cache" / "fnplane-tests").resolve()
+    cache.mkdir(parents=True, exist_ok=True)
+    return cache
+
+
+def _lock(name: str) -> FileLock:
+    return FileLock(_cache() / f"{name}.lock")
 
 
 def run_installer(directory: Path, name: str, *arguments: str, **environment: str) -> None:
@@ -152,7 +171,8 @@ def install_debian_packages(packages):
 
     `packages` maps a program's name or path to the package that provides it.
     """
-    if missing := [package for program, package in packages.items() if not shutil.which(program)]:
-        apt = (Path("/"), "apt-get", "--option", "DPkg::Lock::Timeout=300")
-        run_installer(*apt, "update")
-        run_installer(*apt, "install", "--yes", "--no-install-recommends", *missing, DEBIAN_FRONTEND="noninteractive")
+    with _lock("apt"):  # `apt-get update` fails instead of waiting if another is running.
+        if missing := [package for program, package in packages.items() if not shutil.which(program)]:
+            run_installer(Path("/"), *_APT, "update")
+            install = ("install", "--yes", "--no-install-recommends")
+            run_installer(Path("/"), *_APT, *install, *missing, DEBIAN_FRONTEND="noninteractive")

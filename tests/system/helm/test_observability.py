@@ -10,7 +10,7 @@ import yaml
 
 from tests.support.helm.cli import CHARTS, of_kind, rendered_objects, run
 from tests.support.helm.profiles import EXISTING, OBSERVABILITY, render_observability, render_with_both_helms
-from tests.support.servers.programs import install_once, run_installer
+from tests.support.servers.programs import promtool_program
 
 pytestmark = pytest.mark.real
 
@@ -18,12 +18,7 @@ CONTROL, COMPUTE = {"fnplane-control"}, {"fnplane-operator", "fnplane-agent", "f
 
 
 def promtool(*arguments):
-    def install(home):  # Only unpack the package, because installing it would start a server.
-        run_installer(home, "apt-get", "--option", "DPkg::Lock::Timeout=300", "update")
-        run_installer(home, "apt-get", "download", "prometheus")
-        run_installer(home, "dpkg", "--extract", str(next(home.glob("*.deb"))), ".")
-
-    result = run(install_once("promtool", install) / "usr/bin/promtool", *arguments)
+    result = run(promtool_program(), *arguments)
     assert result.returncode == 0, result.stdout + result.stderr
 
 

@@ -345,7 +345,7 @@ def test_prefix_aware_follows_the_longest_prefix_within_its_bound_on_load():
     assert pool.choose("prefix-aware", opening=system + b"a" * 900) is pool[1]
 
 
-@pytest.mark.real
+@pytest.mark.slow
 def test_in_simulation_prefix_aware_doubles_randoms_hits_and_spreads_its_load():
     aware = Simulation(RoutingMethod.PREFIX_AWARE, replicas=3)
     assert aware.hit_rate > 2 * Simulation(RoutingMethod.RANDOM).hit_rate
