@@ -71,6 +71,8 @@ class Fetcher:
                 if (request.url.port or 0) > 65535:
                     raise FetchError(f"{host} has no such port. Correct the address.")
                 async with aclosing(await self._http.send(request, stream=True)) as response:
+                    if response.has_redirect_location and response.next_request is None:
+                        raise httpx.InvalidURL("The redirect's location cannot be parsed.")
                     if response.next_request is None:
                         return FetchResponse(response.status_code, response.headers, await _read_body(response, limit))
                     request = response.next_request  # httpx drops the Authorization header if the origin changes.

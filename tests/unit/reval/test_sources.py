@@ -43,6 +43,7 @@ def test_private_host_is_not_dialled_unless_allowed_even_by_a_redirect(reval, si
     for chart_url in (url, site.redirect("/away", url), f"oci://{denied_site.host}/a:1", f"oci://{site.host}/a:1"):
         assert f"FNPLANE_ALLOWED_HOSTS={denied_site.host}" in reval.only_error(chart_url)
     assert "without HTTPS" in reval.only_error(site.redirect("/plain", f"http://{site.host}/a.tgz"))
+    assert "address that is not valid" in reval.only_error(site.redirect("/broken", "https://127.0.0.1:port/a.tgz"))
     assert "more than 10 times" in reval.only_error(site.redirect("/loop", "/loop"))
     assert denied_site.requests == []
 
