@@ -45,7 +45,7 @@ from fnplane_contracts.fleet import (
 from fnplane_contracts.workloads import WorkloadEvent
 from fnplane_core.clients.base import ServiceClient, unavailable_if_too_old
 from fnplane_core.clients.credentials import fixed_credential
-from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
+from fnplane_core.identity.clusters import ClusterKeys, ClusterRegistration
 from fnplane_core.identity.tokens import Claims
 
 

@@ -16,8 +16,7 @@ from fnplane_contracts.clusters import AccountOrAll, ClusterAccessUpdate, Cluste
 from fnplane_contracts.errors import Conflict, Invalid
 from fnplane_core.clients.icms import IcmsClient
 from fnplane_core.identity import tokens
-from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
-from fnplane_core.identity.clusters import HOST_ISSUER, sign_host_token
+from fnplane_core.identity.clusters import HOST_ISSUER, ClusterKeys, ClusterRegistration, sign_host_token
 from fnplane_core.settings import split_commas
 
 

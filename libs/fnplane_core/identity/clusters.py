@@ -1,12 +1,19 @@
-"""The tokens by which an agent proves its cluster.
+"""How a cluster proves its identity: the tokens that it signs, and the requests that register its public keys.
 
-They have the shape of Kubernetes' projected service account tokens.
+The tokens have the shape of Kubernetes' projected service account tokens. The requests are not in `fnplane_contracts`,
+because validating keys needs joserfc.
 """
 
+from typing import Annotated, Self
 from uuid import UUID
 
 from joserfc.jwk import ECKey
+from pydantic import AfterValidator, Field, StrictBool, field_validator, model_validator
 
+from fnplane_contracts.accounts import AccountId
+from fnplane_contracts.base import ApiModel
+from fnplane_contracts.clusters import MAX_CLUSTER_NAME_LENGTH, ClusterName, ClusterUpdate
+from fnplane_contracts.errors import PreconditionFailed, TooLarge
 from fnplane_core.identity import tokens
 
 AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
@@ -17,8 +24,65 @@ WORKER_AUDIENCE_PREFIX = "nvcf-worker:"
 HOST_ISSUER = "urn:fnplane:host"
 """The `iss` claim of a host without Kubernetes, which signs its own tokens."""
 
+_MAX_KEY_SET_BYTES = 65_536
+
 
 def sign_host_token(key: ECKey, cluster_id: UUID, now: float | None = None) -> str:
     """Sign a ten-minute agent token with the key of a host that does not run Kubernetes."""
     claims = {"iss": HOST_ISSUER, "sub": AGENT_SUBJECT, "aud": [f"{AUDIENCE_PREFIX}{cluster_id}"]}
     return tokens.sign(key, claims, lifetime=600, now=now)
+
+
+def _check_public_key_set(jwks: str) -> str:
+    if len(jwks.encode()) > _MAX_KEY_SET_BYTES:
+        raise ValueError(f"can be at most {_MAX_KEY_SET_BYTES} bytes long")
+    if any(key.is_private for key in tokens.parse_key_set(jwks)):
+        raise ValueError("must hold only public keys")
+    return jwks
+
+
+KeySetText = Annotated[str, AfterValidator(_check_public_key_set)]
+
+
+class ClusterRegistration(ClusterUpdate):
+    """A request to register a cluster."""
+
+    cluster_name: ClusterName
+    """The cluster's name: lower-case letters, digits and hyphens."""
+    nca_id: AccountId
+    """The account that owns the cluster."""
+    jwks: KeySetText = ""
+    """The public keys that verify the agent's tokens, as a JSON Web Key Set. Without them no agent can connect."""
+    oidc_issuer: Annotated[str, Field(max_length=2048)] = ""
+    """The issuer of the agent's tokens. Required with `jwks`."""
+
+    @field_validator("cluster_name", mode="before")
+    @classmethod
+    def _check_name_length(cls, name: object) -> object:
+        if isinstance(name, str) and len(name) > MAX_CLUSTER_NAME_LENGTH:
+            raise PreconditionFailed(f"clusterName can be at most {MAX_CLUSTER_NAME_LENGTH} characters long.")
+        return name
+
+    @model_validator(mode="after")
+    def _require_issuer(self) -> Self:
+        if self.jwks and not self.oidc_issuer:
+            raise ValueError("oidcIssuer is required with jwks")
+        return self
+
+
+class ClusterKeys(ApiModel):
+    """A request to replace the keys that verify a cluster's agent."""
+
+    jwks: KeySetText
+    """The new public keys, as a JSON Web Key Set."""
+    oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
+    """The new issuer of the agent's tokens, if it changes."""
+    keep_instances: StrictBool = False
+    """Keep the bus logins and assertions obtained with the old keys valid. Use only if those keys did not leak."""
+
+    @field_validator("jwks", mode="before")
+    @classmethod
+    def _check_size(cls, jwks: object) -> object:
+        if isinstance(jwks, str) and len(jwks.encode()) > _MAX_KEY_SET_BYTES:
+            raise TooLarge(f"jwks can be at most {_MAX_KEY_SET_BYTES} bytes long.")
+        return jwks

@@ -7,7 +7,7 @@ from fnplane_contracts.errors import Conflict, Unavailable
 from fnplane_contracts.workloads import InstanceState
 from fnplane_core.bus.memory import MemoryBus
 from fnplane_core.identity import tokens
-from fnplane_core.identity.cluster_keys import ClusterKeys
+from fnplane_core.identity.clusters import ClusterKeys
 from fnplane_icms.agents.revocation import check_assertion
 from fnplane_icms.clusters.service import ClusterService
 from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist

@@ -29,7 +29,7 @@ from fnplane_core.clients.apikeys import ApiKeysClient
 from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.clients.icms import IcmsAgentClient, IcmsClient
 from fnplane_core.clients.settings import ClientSettings, Origins
-from fnplane_core.identity.cluster_keys import ClusterKeys
+from fnplane_core.identity.clusters import ClusterKeys
 from fnplane_core.settings import load
 
 

@@ -23,7 +23,7 @@ from fnplane_contracts.errors import Conflict, Forbidden
 from fnplane_contracts.fleet import KnownWorkers, TrustedWorkersResponse
 from fnplane_contracts.scopes import Scope
 from fnplane_core.identity import Principal
-from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
+from fnplane_core.identity.clusters import ClusterKeys, ClusterRegistration
 from fnplane_core.service import provided, requires, router
 from fnplane_icms.agents.guards import AgentOrManagerGuard
 from fnplane_icms.agents.service import AgentService

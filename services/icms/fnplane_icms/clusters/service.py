@@ -7,7 +7,7 @@ from uuid import UUID, uuid4, uuid5
 from fnplane_contracts.clusters import ClusterUpdate, ClusterView
 from fnplane_contracts.errors import Conflict, Invalid, NotFound
 from fnplane_core.clock import Clock
-from fnplane_core.identity.cluster_keys import ClusterKeys, ClusterRegistration
+from fnplane_core.identity.clusters import ClusterKeys, ClusterRegistration
 from fnplane_core.identity.tokens import parse_key_set
 from fnplane_icms.clusters.sharing import with_offers
 from fnplane_icms.clusters.worker_allowlist import WorkerAllowlist

@@ -12,7 +12,7 @@ from fnplane_agent.runtimes.kubernetes.specs.worker import CA_CONFIG_MAP
 from fnplane_contracts.base import iso_duration
 from fnplane_contracts.errors import DomainError, Unavailable
 from fnplane_core.clients.icms import IcmsClient
-from fnplane_core.identity.cluster_keys import ClusterKeys
+from fnplane_core.identity.clusters import ClusterKeys
 from fnplane_core.loops import background, repeat
 from fnplane_core.net.trust import ReloadingTrustContext
 from fnplane_kube.client import KubernetesClient, Manifest
