@@ -42,7 +42,7 @@ class BrowserTab:
 
     @property
     def _active_region(self):
-        return self.page.locator("dialog[open], body:not(:has(dialog[open]))").run
+        return self.page.locator("dialog[open], body:not(:has(dialog[open]))").last
 
     def role(self, role, name=None):
         return self._active_region.get_by_role(role, name=name, exact=True)
