@@ -36,9 +36,9 @@ def seeded_account(tmp_path):
         scopes = sorted(ALL_SCOPES - {Scope.RUN_PROCESS})
         issuer = {"issuer": "urn:lab", "audience": "fnplane", "jwks_url": f"{provider.url}/keys", "account": "lab"}
         with Up(tmp_path, "--open-to", "lab", trusted_issuers=json.dumps([issuer | {"scopes": scopes}])) as up:
-            estate = SeededAccount(up.plane)
-            estate.up, estate.token = up, lambda: provider.token(iss="urn:lab", scopes=scopes)
-            yield estate
+            account = SeededAccount(up.plane)
+            account.up, account.token = up, lambda: provider.token(iss="urn:lab", scopes=scopes)
+            yield account
 
 
 def blend(draw, valid, generated):
@@ -54,7 +54,7 @@ def blend(draw, valid, generated):
     return generated
 
 
-def fuzz_route(estate, route, operation):
+def fuzz_route(account, route, operation):
     """Send generated requests to one route, check each response, and return the count of each status."""
     from schemathesis import GenerationMode, checks
 
@@ -64,11 +64,11 @@ def fuzz_route(estate, route, operation):
         checks.response_schema_conformance,
     ]
     is_agent_route = route.template.startswith("/v1/agent/")
-    headers = bearer(estate.cluster.token() if is_agent_route else estate.token())
+    headers = bearer(account.cluster.token() if is_agent_route else account.token())
     headers |= {"host": f"{route.host}.example", "nvcf-poll-seconds": "0"}
-    headers |= {"api-keys": estate.team.owner, "ess": {"x-ess-namespace": "nvcf"}}.get(route.host, {})
-    path_values = {name: (estate.words | estate.ids)[name] for name in route.parameters}
-    valid, statuses = estate.bodies.get(route.name), Counter()
+    headers |= {"api-keys": account.team.owner, "ess": {"x-ess-namespace": "nvcf"}}.get(route.host, {})
+    path_values = {name: (account.words | account.ids)[name] for name in route.parameters}
+    valid, statuses = account.bodies.get(route.name), Counter()
     if route.is_admin_route:  # An admin route shares its code with the plain route, and bodies are slow to generate.
         cases, count = operation.as_strategy(**{"body": valid} if valid else {}), 2
     else:
@@ -82,7 +82,7 @@ def fuzz_route(estate, route, operation):
         case.body = blend(data.draw, valid, case.body)
         # A `follow` response would never end.
         case.query = {name: it for name, it in (case.query or {}).items() if name != "follow"}
-        response = case.call(estate.plane.url, headers=headers, timeout=DEADLINE, allow_redirects=False)
+        response = case.call(account.plane.url, headers=headers, timeout=DEADLINE, allow_redirects=False)
         statuses[response.status_code] += 1
         assert response.status_code != 500, case.as_curl_command()
         case.validate_response(response, checks=response_checks)

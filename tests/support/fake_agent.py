@@ -41,7 +41,6 @@ class FakeCluster:
         self.name = self.registration["clusterName"]
         self.id = ok(plane.http.post("/v1/accounts/lab/clusters", json=self.registration))["clusterId"]
         self.path = f"/v1/accounts/lab/clusters/{self.id}"
-        self.functions = []
         self.offer()
 
     def token(self, key=None, lifetime=600, **claims):

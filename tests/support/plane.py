@@ -82,7 +82,7 @@ class Plane:
     def __init__(self, url, directory, *, bootstrap_secret=None, verify=None):
         self.url = url
         self.directory = directory
-        self.functions, self.tasks = [], []
+        self.functions, self.tasks, self.teams = [], [], []
         options = {"base_url": url, "timeout": DEADLINE, "trust_env": False, "verify": verify or False}
         self.anonymous = httpx.Client(**options, limits=httpx.Limits(max_connections=None))
         self.threads = ThreadPoolExecutor(100)
@@ -97,7 +97,9 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were created through this client."""
+        """Delete the functions and tasks that were created through this client, or that its teams own."""
+        while self.teams:
+            self.teams.pop().clear()
         while self.tasks:
             self.http.delete(self.tasks.pop().path)
         while self.functions:

@@ -21,6 +21,7 @@ class Team:
     def __init__(self, plane, id=None, *, made=True, scopes=KEY_SCOPES, **fields):
         self.plane, self.id = plane, id or f"team-{uuid4().hex[:8]}"
         self.path = f"{ACCOUNTS}/{self.id}"
+        plane.teams.append(self)
         if made:
             self.created = ok(plane.http.post(self.path, json={"name": "a-team"} | fields))["account"]
         covered = {FUNCTIONS_SERVICE: ("account-functions", "authorized-functions"), TASKS_SERVICE: ("account-tasks",)}
@@ -54,6 +55,17 @@ class Team:
     def register(self):
         """Register a function, and return `functions/<id>/versions/<id>`, the part of its path after `/v2/nvcf/`."""
         return ids_of(ok(self.try_register())["function"])
+
+    def clear(self):
+        """Delete the account's functions and tasks, which a shared control plane would otherwise keep trying to place.
+
+        The account itself may already be deleted.
+        """
+        http, tasks_path = self.plane.http, f"/v1/nvct/accounts/{self.id}/tasks"
+        for task in http.get(tasks_path).json().get("tasks", ()):
+            http.delete(f"{tasks_path}/{task['id']}")
+        for function in http.get(f"{self.path}/functions").json().get("functions", ()):
+            http.delete(f"{self.path}/{ids_of(function)}")
 
     def details(self):
         return ok(self.plane.http.get(self.path))["account"]
