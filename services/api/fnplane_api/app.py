@@ -97,13 +97,13 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
             ChartAdmission(service.client(RevalClient), service.client(EssClient)), registry_secrets
         )
         telemetry_credentials = TelemetryCredentials(keyspace, service.client(EssClient), utc_now)
-        outbound = EgressGuard(settings.allowed_hosts, ", on the control plane and on each cluster")
+        egress_guard = EgressGuard(settings.allowed_hosts, ", on the control plane and on each cluster")
         telemetries = TelemetryService(
             keyspace.table(AccountTelemetries),
             telemetry_credentials,
             store,
             accounts,
-            outbound,
+            egress_guard,
             reconciler.version_changed,
             utc_now,
         )
@@ -112,10 +112,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
         )
         sharings = SharingService(store, accounts, reconciler.version_changed, utc_now)
         assets = AssetService(keyspace, settings, utc_now)
-        registries, gpu_limits = (
-            RegistryService(keyspace, store, registry_secrets, accounts, utc_now),
-            GpuLimitSync(accounts, icms),
-        )
+        registries = RegistryService(keyspace, store, registry_secrets, accounts, utc_now)
+        gpu_limits = GpuLimitSync(accounts, icms)
         resources = AccountResources(store, registries, telemetries, assets, service.client(TaskCountClient), icms)
         audit = AuditService(service.audit_log, lambda: service.client(AuditClient))
         cleaner = AccountCleaner(

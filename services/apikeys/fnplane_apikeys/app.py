@@ -20,7 +20,7 @@ from fnplane_apikeys.sessions import routes as session_routes
 from fnplane_apikeys.sessions.service import ConsoleSessionService
 from fnplane_apikeys.sessions.store import ConsoleSession
 from fnplane_apikeys.tokens import routes as token_routes
-from fnplane_apikeys.tokens.service import TokenIssuer
+from fnplane_apikeys.tokens.service import TokenSigner
 from fnplane_contracts.base import Duration
 from fnplane_contracts.services import SERVICE_SCOPES
 from fnplane_core.clients.api import AccountsClient
@@ -69,7 +69,7 @@ class Settings(ServiceSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service and its signing key rotation, and yield its app."""
     async with Service("apikeys", settings, wiring) as service:
-        tokens = TokenIssuer(service.vault, settings.client_secrets, settings.signing_key_lead)
+        tokens = TokenSigner(service.vault, settings.client_secrets, settings.signing_key_lead)
         service.accounts = AccountsClient(wiring.http, RenewingCredential(tokens.issue_own_token))
         service.add_readiness_check(tokens.public_keys)
         await service.run(

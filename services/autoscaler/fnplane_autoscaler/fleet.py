@@ -1,4 +1,4 @@
-"""The questions that both scaling policies ask about a fleet, which is the list of a function version's workloads."""
+"""Helpers that both scaling policies apply to a fleet, which is the list of a function version's workloads."""
 
 from dataclasses import dataclass
 

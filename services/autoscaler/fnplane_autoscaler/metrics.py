@@ -20,6 +20,8 @@ class ScalingStatus(IntEnum):
 
 
 class ScalingMetrics:
+    """The counters of scaling requests and PromQL queries, and the gauges of each function version."""
+
     def __init__(self, registry: CollectorRegistry) -> None:
         def gauge(name: str, description: str) -> Gauge:
             return Gauge(

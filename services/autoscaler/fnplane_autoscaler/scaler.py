@@ -38,9 +38,7 @@ class _VersionState:
 
     @property
     def policy(self) -> Autoscaling | None:
-        """The autoscaling policy of the newest workload specification, because an update reaches the workloads one at a
-        time.
-        """
+        """The autoscaling policy of the newest workload, because an update reaches the workloads one at a time."""
         return max(self.fleet, key=lambda workload: workload.spec.generation).spec.autoscaling if self.fleet else None
 
 
@@ -113,8 +111,8 @@ class Scaler:
         # A cold start uses the bus, so that it need not wait for a scrape.
         if self._promql and not (load and load.queued and is_cold(fleet)):
             scraped, held = self._promql.read(version_id), self._load_aggregator.held(version_id, instances).running
-            # Take the larger count and not the sum, because a held call may also have been scraped before its 202
-            # response.
+            # Take the larger count and not the sum, because a call that its worker holds after a 202 response may
+            # also have been scraped before that response.
             return LoadReading(max(scraped.calls, held), scraped.mean + held) if scraped else None
         if load and _growth_may_be_double_counted(LoadReading.of(load).calls, load.sure_peak, fleet):
             load = await self._load_aggregator.fresh_load(version_id, instances)

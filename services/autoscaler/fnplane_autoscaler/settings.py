@@ -40,9 +40,7 @@ class Settings(ServiceSettings):
     timeseries_db_window_seconds: int = Field(60, ge=1, le=3600)
     """The range in seconds over which rates are computed. Make it at least three scrape intervals."""
     timeseries_db_labels: dict[LabelName, str] = Field(default_factory=dict)
-    """A JSON object of the labels that select this control plane's series in a shared store, such as `{"environment":
-    "prod"}`.
-    """
+    """The labels that select this control plane's series in a shared store, as JSON: `{"environment": "prod"}`."""
     timeseries_db_auth_mode: Literal["none", "token", "mtls"] = "none"
     """How to authenticate to the PromQL store: `none`, `token` or `mtls`."""
     timeseries_db_authn_url: Url | None = None

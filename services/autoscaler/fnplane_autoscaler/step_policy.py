@@ -34,8 +34,8 @@ def decide(
 
     A factor is applied only if `may_step` is true. Starting from zero and scaling down an idle function never wait.
     """
-    if retired := scale_down_idle(fleet, history.idle_for(now)):
-        return retired
+    if idle_changes := scale_down_idle(fleet, history.idle_for(now)):
+        return idle_changes
     if history.calls and is_cold(fleet):
         return _grow(fleet, 1, f"{history.calls} queued or running")
     count = sum(map(ready_count, fleet))

@@ -53,6 +53,8 @@ class _TokenResponse(BaseModel):
 
 
 class TimeseriesClient:
+    """Sends PromQL queries, authenticating with a token or a client certificate if one is configured."""
+
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._mode = settings.timeseries_db_auth_mode

@@ -32,16 +32,16 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service and its master key rotation, and yield its app."""
     async with Service("ess", settings, wiring) as service:
         keyspace = service.keyspace(SCHEMA)
-        envelope = EnvelopeCipher(keyspace, service.vault, utc_now)
-        service.add_readiness_check(envelope.check)
+        cipher = EnvelopeCipher(keyspace, service.vault, utc_now)
+        service.add_readiness_check(cipher.check)
         await service.run(
-            repeat("Rotating the master key", partial(envelope.rotate, settings.master_key_lifetime), every=600)
+            repeat("Rotating the master key", partial(cipher.rotate, settings.master_key_lifetime), every=600)
         )
         yield service.app(
             [rotation.routes, routes],
             [
-                envelope,
-                SecretService(keyspace, envelope, utc_now),
+                cipher,
+                SecretService(keyspace, cipher, utc_now),
                 service.authenticator(api_keys=False),
                 service.notary(ESS_AUDIENCE),
                 AssertionRevocationChecker(wiring.http),

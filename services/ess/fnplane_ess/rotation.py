@@ -19,9 +19,9 @@ class RotationResponse(BaseModel):
 
 
 @routes.post("/keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
-async def rotate_keys(envelope: Annotated[EnvelopeCipher, provided(EnvelopeCipher)]) -> RotationResponse:
+async def rotate_keys(cipher: Annotated[EnvelopeCipher, provided(EnvelopeCipher)]) -> RotationResponse:
     """Rotate the encryption keys.
 
     This adds a master key and a data key, and rewraps every data key with the new master key.
     """
-    return RotationResponse(master_key_id=(await envelope.rotate()).id)
+    return RotationResponse(master_key_id=(await cipher.rotate()).id)

@@ -14,7 +14,8 @@ from fnplane_core.clock import utc_now
 from fnplane_core.identity import delegation
 from fnplane_core.loops import repeat
 from fnplane_core.service import Service, ServiceSettings, Wiring
-from fnplane_invocation.frontends.grpc import GrpcFrontend, StickySessionSettings
+from fnplane_invocation.frontends.grpc.frontend import GrpcFrontend
+from fnplane_invocation.frontends.grpc.sessions import StickySessionSettings
 from fnplane_invocation.frontends.http.frontend import HttpFrontend, reject_grpc_port
 from fnplane_invocation.frontends.http.handlers import HttpHandlers
 from fnplane_invocation.frontends.http.routes import internal, results, routes
@@ -116,8 +117,8 @@ async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[ASGIApp]:
         service.push_async_callback(token_limiter.close)
         prefixes = PrefixIndex()
         gossip = PrefixGossip(bus, dispatcher.name, prefixes)
-        router = RoutingState(prefixes, gossip.publish, preferred_count=settings.llm_session_instances)
-        llm_proxy = LlmProxy(settings, pipeline, route_table, dispatcher, token_limiter, router, meter)
+        routing_state = RoutingState(prefixes, gossip.publish, preferred_count=settings.llm_session_instances)
+        llm_proxy = LlmProxy(settings, pipeline, route_table, dispatcher, token_limiter, routing_state, meter)
         llm_frontend = LlmFrontend(http_frontend, pipeline, llm_proxy, api, settings.max_buffered_bytes)
 
         async def publish_stats() -> None:

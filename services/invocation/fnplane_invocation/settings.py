@@ -12,6 +12,8 @@ from fnplane_core.settings import Settings
 
 
 class FrontendName(StrEnum):
+    """The names by which `FNPLANE_DOORS` enables the frontends."""
+
     HTTP = "http"
     LLM = "llm"
     VANITY = "vanity"

@@ -10,6 +10,8 @@ _FOLDER = "tasks"
 
 
 class ResultArchives:
+    """Writes, reads and deletes tasks' result archives."""
+
     def __init__(self, location: str | None, max_bytes: int) -> None:
         self._location = location
         self._blob_store = BlobStore(location, _FOLDER) if location else None
@@ -41,14 +43,14 @@ class ResultArchives:
         blob_store, name = self.require_blob_store(), f"{task_id}/{id}"
         return await blob_store.size(name), blob_store.read(name)
 
-    async def remove_orphans(self, task_id: UUID, kept: Set[UUID]) -> None:
-        """Delete a task's archives that are not in `kept`.
+    async def remove_orphans(self, task_id: UUID, recorded_ids: Set[UUID]) -> None:
+        """Delete a task's archives that are not in `recorded_ids`.
 
         An upload never becomes a result if, for example, the worker is killed before reporting it.
         """
         if self._location:
             task_folder = BlobStore(self._location, f"{_FOLDER}/{task_id}")
-            for name in set(await task_folder.names()) - set(map(str, kept)):
+            for name in set(await task_folder.names()) - set(map(str, recorded_ids)):
                 await task_folder.remove(name)
 
     async def remove(self, task_id: UUID) -> None:

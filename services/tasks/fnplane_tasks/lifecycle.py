@@ -54,7 +54,7 @@ def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
 def percent_complete(task: Task, progress: TaskProgress) -> int:
     """Return the percentage to record with a result.
 
-    The upload of a task's leftover files keeps the last reported one.
+    The final upload of a task's remaining files has no percentage of its own, so it gets the last reported one.
     """
     return _latest_progress(task).percent if progress.is_rest else progress.percent
 

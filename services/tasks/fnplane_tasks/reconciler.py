@@ -110,12 +110,12 @@ class TaskReconciler:
 
         A kept task loses only its place in the quota, its secrets and its orphaned uploads.
         """
-        kept = entry.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
+        retained = entry.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
         archive_ids = {result.id for result in await self.store.results_of(task) if result.has_archive}
-        if archive_ids and not kept.has_expired(self._expiry_clock.now(), self.retention):
+        if archive_ids and not retained.has_expired(self._expiry_clock.now(), self.retention):
             await self._release_quota_and_secrets(entry)
             await self.archives.remove_orphans(task.id, archive_ids)
-            await self.store.index.replace(kept)
+            await self.store.index.replace(retained)
         else:
             await self.erase(entry)
 

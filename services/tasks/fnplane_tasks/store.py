@@ -80,6 +80,7 @@ class Task(Record):
     secrets_revision: int = 0
     timer: StatusTimer | None = None
     has_exited: bool = False
+    """Whether the task's program has exited, after which the runtime limit no longer applies."""
     awaits_files: bool = False
     """Whether the task has ended but its instance may still be uploading files."""
     has_unstored_files: bool = False
@@ -158,6 +159,8 @@ class TaskIndexEntry(Record):
 
 
 class TaskStore:
+    """The tables of tasks, their results and the task index."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.tasks = keyspace.table(Task)
         self.results = keyspace.table(TaskResult)

@@ -39,7 +39,7 @@ class AccountCleaner:
     bus: Bus
     clock: Clock
     _synced_serials: dict[str, int] = field(default_factory=dict)
-    """The last serial that was sent to `apikeys`, by account id.
+    """The last `gpu_limit_serial` that was sent to `apikeys`, by account id.
 
     It is kept only in memory, so a restart sends every state again, which also repairs a store restored from backup.
     """
@@ -90,9 +90,8 @@ class AccountCleaner:
         for account in accounts:
             if account.is_closed and account.cleanup is not CleanupState.DONE:
                 await self._clean_or_warn(account)
-            elif (
-                not account.is_closed and account.cleanup is not CleanupState.NONE
-            ):  # A release 0.1 replica recreated it.
+            elif not account.is_closed and account.cleanup is not CleanupState.NONE:
+                # A replica of release 0.1 has created the account again without resetting `cleanup`.
                 await self.accounts.records.replace(account.changed(cleanup=CleanupState.NONE))
 
     async def _clean_or_warn(self, account: Account) -> None:

@@ -6,6 +6,8 @@ from fnplane_core.clients.icms import IcmsClient
 
 
 class GpuLimitSync:
+    """Sends an account's GPU limit to `icms` when it changes, and again in a sweep if it was not delivered."""
+
     def __init__(self, accounts: AccountStore, icms: IcmsClient) -> None:
         self._accounts = accounts
         self._icms = icms

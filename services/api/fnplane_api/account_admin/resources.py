@@ -17,6 +17,8 @@ Removal = Callable[[], Awaitable[object]]
 
 @dataclass(frozen=True)
 class AccountResources:
+    """Checks what blocks an account's deletion, and lists the resources that are deleted with the account."""
+
     store: VersionStore
     registries: RegistryService
     telemetries: TelemetryService

@@ -31,72 +31,72 @@ AccountsDep = Annotated[AccountStore, provided(AccountStore)]
 AccountServiceDep = Annotated[AccountService, provided(AccountService)]
 
 
-async def _account_response(admin: AccountService, account: Account) -> AccountResponse:
-    (view,) = await admin.views(account)
+async def _account_response(service: AccountService, account: Account) -> AccountResponse:
+    (view,) = await service.views(account)
     return AccountResponse(account=view)
 
 
 @routes.post(ACCOUNT_PATH, dependencies=IS_ADMIN)
-async def create_account(id: NcaId, body: NewAccount, admin: AccountServiceDep) -> AccountResponse:
+async def create_account(id: NcaId, body: NewAccount, service: AccountServiceDep) -> AccountResponse:
     """Create an account.
 
     Returns 409 if the account exists, or if a deleted account with this id has not been cleaned up yet.
     """
-    return await _account_response(admin, await admin.create(id, body))
+    return await _account_response(service, await service.create(id, body))
 
 
 @routes.get("/v2/nvcf/accounts", dependencies=IS_ADMIN)
-async def list_accounts(admin: AccountServiceDep) -> AccountList:
+async def list_accounts(service: AccountServiceDep) -> AccountList:
     """List all accounts, with their limits and clients."""
-    return AccountList(cloud_accounts=await admin.views(*await admin.accounts.all()))
+    return AccountList(cloud_accounts=await service.views(*await service.accounts.all()))
 
 
 @routes.get(ACCOUNT_PATH, dependencies=IS_ADMIN)
-async def get_account(id: NcaId, admin: AccountServiceDep) -> AccountDetailsResponse:
+async def get_account(id: NcaId, service: AccountServiceDep) -> AccountDetailsResponse:
     """Get an account, with its limits, clients, telemetries, registry credentials and number of functions."""
-    return AccountDetailsResponse(account=await admin.details(id))
+    return AccountDetailsResponse(account=await service.details(id))
 
 
 @routes.patch(ACCOUNT_PATH, dependencies=IS_ADMIN)
-async def patch_account(id: NcaId, body: AccountPatch, admin: AccountServiceDep) -> AccountResponse:
+async def patch_account(id: NcaId, body: AccountPatch, service: AccountServiceDep) -> AccountResponse:
     """Change an account's name or limits.
 
     Lowering a limit below the current usage does not delete or stop anything.
     """
-    return await _account_response(admin, await admin.patch(id, body))
+    return await _account_response(service, await service.patch(id, body))
 
 
 @routes.delete(ACCOUNT_PATH, dependencies=IS_ADMIN, status_code=204)
-async def delete_account(id: NcaId, admin: AccountServiceDep) -> None:
+async def delete_account(id: NcaId, service: AccountServiceDep) -> None:
     """Delete an account, revoke its credentials, and delete its telemetries, registry credentials and assets.
 
     The request is refused while the account has functions, tasks or clusters, or a function is shared with it. The
     default account cannot be deleted.
     """
-    await admin.delete(id)
+    await service.delete(id)
 
 
 @routes.patch(ACCOUNT_PATH + "/clients/associate", dependencies=IS_ADMIN)
-async def associate_client(id: NcaId, body: ClientAssociation, admin: AccountServiceDep) -> AccountResponse:
+async def associate_client(id: NcaId, body: ClientAssociation, service: AccountServiceDep) -> AccountResponse:
     """Associate a client with the account.
 
     A token from an external issuer whose subject is this client id then acts for the account.
     """
-    await admin.associate(id, body.admin_client_id)
-    return await _account_response(admin, await admin.accounts.get(id))
+    await service.associate(id, body.admin_client_id)
+    return await _account_response(service, await service.accounts.get(id))
 
 
 @routes.patch(ACCOUNT_PATH + "/clients/disassociate", dependencies=IS_ADMIN)
-async def disassociate_client(id: NcaId, body: ClientAssociation, admin: AccountServiceDep) -> AccountResponse:
+async def disassociate_client(id: NcaId, body: ClientAssociation, service: AccountServiceDep) -> AccountResponse:
     """Remove a client from the account, so that its tokens no longer act for the account."""
-    await admin.disassociate(id, body.admin_client_id)
-    return await _account_response(admin, await admin.accounts.get(id))
+    await service.disassociate(id, body.admin_client_id)
+    return await _account_response(service, await service.accounts.get(id))
 
 
 @routes.get("/v2/nvcf/clients/{clientId:path}", dependencies=IS_ADMIN)
-async def get_client(id: Annotated[ClientId, Path(alias="clientId")], admin: AccountServiceDep) -> ClientResponse:
+async def get_client(id: Annotated[ClientId, Path(alias="clientId")], service: AccountServiceDep) -> ClientResponse:
     """Get a client, and the account that it belongs to."""
-    account = await admin.accounts.get(await admin.owner_of(id))
+    account = await service.accounts.get(await service.owner_of(id))
     return ClientResponse(client=ClientView(client_id=id, nca_id=account.id, name=account.name))
 
 

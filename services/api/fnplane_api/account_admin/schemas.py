@@ -22,7 +22,7 @@ SmallLimit = Annotated[Integer, Field(ge=0, le=50)]
 
 class _LimitsRequest(ApiModel):
     def limits(self) -> dict[str, int]:
-        """Return the limits that this request sets, by their field names in `Limits`."""
+        """Return the limits that this request sets, by their field names in `AccountLimits`."""
         return {name: limit for name in AccountLimits.model_fields if (limit := getattr(self, name)) is not None}
 
 

@@ -20,6 +20,8 @@ from fnplane_core.clock import Clock
 
 @dataclass(frozen=True)
 class AccountService:
+    """The admin operations on accounts and their clients."""
+
     accounts: AccountStore
     gpu_limits: GpuLimitSync
     resources: AccountResources

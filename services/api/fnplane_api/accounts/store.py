@@ -37,7 +37,7 @@ class Account(Record):
     id: str
     name: str
     limits: dict[str, int] = Field(default_factory=dict)
-    """The limits that an admin has set, by their field names in `Limits`."""
+    """The limits that an admin has set, by their field names in `AccountLimits`."""
     updated_at: datetime
     deleted: bool = False
     gpu_limit_serial: int = 0

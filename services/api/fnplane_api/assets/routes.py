@@ -64,42 +64,42 @@ LinkedAsset = Annotated[Asset, Depends(LinkGuard())]
 
 
 @routes.post(ASSETS_PATH)
-async def create_asset(body: NewAsset, reach: AssetScopeDep, request: Request, assets: AssetServiceDep) -> CreatedAsset:
+async def create_asset(body: NewAsset, scope: AssetScopeDep, request: Request, assets: AssetServiceDep) -> CreatedAsset:
     """Create an asset, and return a link for uploading its content.
 
     Upload the content with a `PUT` to `uploadUrl`, which needs no credential.
     """
-    asset = await assets.create(reach, body.content_type, body.description)
+    asset = await assets.create(scope, body.content_type, body.description)
     return CreatedAsset(
         **dict(body), asset_id=asset.id, upload_url=await _presigned_url(request, assets, asset, uploads=True)
     )
 
 
 @routes.get(ASSETS_PATH)
-async def list_assets(reach: AssetScopeDep, assets: AssetServiceDep) -> AssetList:
+async def list_assets(scope: AssetScopeDep, assets: AssetServiceDep) -> AssetList:
     """List the account's assets, oldest first.
 
     A key that is restricted to some functions sees only the assets that it created.
     """
-    return AssetList(assets=[AssetView.of(asset) for asset in await assets.all_of(reach)])
+    return AssetList(assets=[AssetView.of(asset) for asset in await assets.all_of(scope)])
 
 
 @routes.get(ASSET_PATH)
-async def get_asset(id: AssetId, reach: AssetScopeDep, assets: AssetServiceDep) -> AssetResponse:
+async def get_asset(id: AssetId, scope: AssetScopeDep, assets: AssetServiceDep) -> AssetResponse:
     """Get an asset's metadata."""
-    return AssetResponse(asset=AssetView.of(await assets.get(reach, id)))
+    return AssetResponse(asset=AssetView.of(await assets.get(scope, id)))
 
 
 @routes.get(ASSET_PATH + "/content-redirect")
-async def link_to_asset(id: AssetId, reach: AssetScopeDep, request: Request, assets: AssetServiceDep) -> DownloadLink:
+async def link_to_asset(id: AssetId, scope: AssetScopeDep, request: Request, assets: AssetServiceDep) -> DownloadLink:
     """Get a temporary link that downloads the asset's content and needs no credential."""
-    return DownloadLink(presigned_url=await _presigned_url(request, assets, await assets.get(reach, id), uploads=False))
+    return DownloadLink(presigned_url=await _presigned_url(request, assets, await assets.get(scope, id), uploads=False))
 
 
 @routes.delete(ASSET_PATH, status_code=204)
-async def delete_asset(id: AssetId, reach: AssetScopeDep, assets: AssetServiceDep) -> None:
+async def delete_asset(id: AssetId, scope: AssetScopeDep, assets: AssetServiceDep) -> None:
     """Delete an asset and its content."""
-    await assets.delete(await assets.get(reach, id))
+    await assets.delete(await assets.get(scope, id))
 
 
 @routes.put(LINK_PATH)

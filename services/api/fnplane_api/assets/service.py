@@ -23,6 +23,8 @@ _YEAR_SECONDS = 365 * 86400
 
 
 class AssetSettings(Settings):
+    """The settings for where assets are stored, how large they may be, and how long they last."""
+
     blobs: str | None = None
     """The fsspec location where assets are kept. `api`, `invocation` and `tasks` must all use the same one.
 
@@ -50,11 +52,13 @@ class AssetScope:
 
 
 class AssetService:
+    """Creates, reads and deletes assets, their content and their presigned links."""
+
     def __init__(self, keyspace: Keyspace, settings: AssetSettings, clock: Clock) -> None:
         self.settings = settings
         self._assets = keyspace.table(Asset)
         self._links = keyspace.table(AssetLink)
-        self._location = ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None
+        self._blobs = ExpiringBlobStore(settings.blobs, "assets") if settings.blobs else None
         self._clock = clock
 
     async def create(self, scope: AssetScope, content_type: str, description: str) -> Asset:
@@ -137,18 +141,18 @@ class AssetService:
 
     async def sweep(self) -> None:
         """Delete the blobs that have expired."""
-        if self._location:
-            await self._location.sweep()
+        if self._blobs:
+            await self._blobs.sweep()
 
     def _require_blobs(self) -> ExpiringBlobStore:
-        if self._location is None:
+        if self._blobs is None:
             raise Invalid("This control plane has nowhere to keep assets (FNPLANE_BLOBS).")
-        return self._location
+        return self._blobs
 
     async def _discard_blob(self, blob: str | None) -> None:
-        if blob and self._location:
+        if blob and self._blobs:
             with suppress(Unavailable):  # The sweep deletes the blob when it expires.
-                await self._location.remove(blob)
+                await self._blobs.remove(blob)
 
     async def _size_limited(self, chunks: AsyncIterable[bytes]) -> AsyncIterator[bytes]:
         size = 0
@@ -162,6 +166,7 @@ class AssetService:
 
 
 def blob_of(asset: Asset) -> str:
+    """Return the name of the blob that holds an asset's content, or raise `NotFound` if none was uploaded."""
     if asset.blob is None:
         raise NotFound(f"Asset {asset.id} has no content yet. PUT it to the uploadUrl.")
     return asset.blob

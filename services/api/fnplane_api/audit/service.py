@@ -12,6 +12,8 @@ AuditedService = Literal["api", "apikeys", "icms", "tasks"]
 
 
 class AuditService:
+    """Reads this service's audit log and those of the other services as one list."""
+
     def __init__(self, own_log: AuditLog | None, client: Callable[[], AuditClient]) -> None:
         assert own_log, "The schema lacks AUDIT_RECORDS."
         self._logs: dict[str, AuditLog | AuditClient] = {
@@ -19,7 +21,7 @@ class AuditService:
             for name in get_args(AuditedService)
         }
 
-    async def page(self, account: str, window: AuditQuery, services: list[AuditedService]) -> AuditPage:
+    async def page(self, account: str, query: AuditQuery, services: list[AuditedService]) -> AuditPage:
         """Return one page of the account's entries from the selected services, newest first.
 
         If any service fails to respond, the whole request fails. The page would otherwise have invisible gaps.
@@ -27,9 +29,9 @@ class AuditService:
         logs = [log for name, log in self._logs.items() if name in services or not services]
         try:
             async with task_group() as group:
-                tasks = [group.create_task(log.newest(account, window)) for log in logs]
+                tasks = [group.create_task(log.newest(account, query)) for log in logs]
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
         entries = sorted((entry for task in tasks for entry in task.result()), key=lambda item: item.id, reverse=True)
-        page = entries[: window.limit]
-        return AuditPage(entries=page, cursor=page[-1].id if len(page) == window.limit else None)
+        page = entries[: query.limit]
+        return AuditPage(entries=page, cursor=page[-1].id if len(page) == query.limit else None)

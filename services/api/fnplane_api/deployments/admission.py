@@ -68,12 +68,12 @@ class ChartDeployAdmission:
         await self.credentials.publish(account, canonical_registry(host_of(url)))
         admitted: dict[str, Chart] = {}  # Specifications often have the same values, so validate each set once.
         result, port = [], definition.inference_port or DEFAULT_PORT
-        for n, spec in enumerate(specs):
+        for index, spec in enumerate(specs):
             chart = spec.chart(url, definition.helm_chart_service_name)
             if (key := chart.model_dump_json()) not in admitted:
                 try:
                     admitted[key] = await self.admission.admit(account, chart, port)
                 except Invalid as error:
-                    raise Invalid(f"deploymentSpecifications[{n}]: {error}") from None
+                    raise Invalid(f"deploymentSpecifications[{index}]: {error}") from None
             result.append(spec.changed(image_registries=admitted[key].registries))
         return result

@@ -26,12 +26,15 @@ class _DeploymentState:
 
 
 class StateGauges(Collector):
+    """A Prometheus collector of each deployment's status, instance count and concurrency."""
+
     def __init__(self, on_instances: Callable[[str, int], None]) -> None:
         self._on_instances = on_instances
         self._latest: dict[str, UUID] = {}
         """The latest deployment id, by version id.
 
-        A version's previous deployment may be forgotten after it is added.
+        A version's old deployment may be forgotten after its new one was recorded, and must not then reset the
+        version's instance count.
         """
         self._states: dict[UUID, _DeploymentState] = {}
 
@@ -40,19 +43,19 @@ class StateGauges(Collector):
         return self._states.keys()
 
     def record(self, version: FunctionVersion, deployment: Deployment, fleet: list[WorkloadView]) -> None:
-        limits = [
+        instance_slots = [
             workload.spec.slots_per_instance for workload in fleet for _ in range(workload.count(InstanceState.RUNNING))
         ]
         self._states[deployment.id] = _DeploymentState(
             labels=(str(version.function_id), str(version.id), version.account),
             name=version.definition.name,
             status=version.status,
-            instances=len(limits),
+            instances=len(instance_slots),
             # Use the mean, so that instances times concurrency equals the total slots even if specifications differ.
-            concurrency=fmean(limits or [spec.max_request_concurrency for spec in deployment.specs]),
+            concurrency=fmean(instance_slots or [spec.max_request_concurrency for spec in deployment.specs]),
         )
         self._latest[str(version.id)] = deployment.id
-        self._on_instances(str(version.id), len(limits))
+        self._on_instances(str(version.id), len(instance_slots))
 
     def forget(self, deployment_id: UUID) -> None:
         if (state := self._states.pop(deployment_id, None)) and self._latest.get(state.labels[1]) == deployment_id:

@@ -31,6 +31,7 @@ def next_status(status: FunctionStatus, workloads: list[WorkloadView]) -> Functi
 
 
 def health_of(workloads: list[WorkloadView]) -> list[HealthInfo]:
+    """Return one health entry for each workload that has a failure."""
     return [
         HealthInfo(
             icms_request_id=workload.id,

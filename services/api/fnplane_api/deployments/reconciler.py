@@ -28,6 +28,8 @@ _UNCONFIRMED_GRACE = timedelta(minutes=5)
 
 
 class DeploymentReconciler:
+    """Sends each deployment's workloads to `icms`, and derives the version's status from their instances."""
+
     def __init__(
         self,
         store: VersionStore,
@@ -48,9 +50,7 @@ class DeploymentReconciler:
         self._clock = clock
 
     def version_changed(self, version: FunctionVersion) -> None:
-        """Notify `invocation` that the function's routes have changed, and schedule a reconcile pass for the
-        deployment.
-        """
+        """Notify `invocation` that the function's routes have changed, and reconcile the version's deployment."""
         ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.deployment:
             self.loop.wake(version.deployment.id)
@@ -59,25 +59,25 @@ class DeploymentReconciler:
         """Run one reconcile pass. Return the seconds until the next pass, or None to wait for a change."""
         # Read the index entry before the version. If the entry is confirmed, the version had the deployment before we
         # read it, so a missing deployment has been removed and is not merely unwritten.
-        rollout = await self._store.deployment_entry(deployment_id)
-        if rollout is None:
+        entry = await self._store.deployment_entry(deployment_id)
+        if entry is None:
             self.gauges.forget(deployment_id)
             return None
-        version = await self._store.versions.get(rollout.account, rollout.function_id, rollout.version_id)
+        version = await self._store.versions.get(entry.account, entry.function_id, entry.version_id)
         if version is None or version.deployment is None or version.deployment.id != deployment_id:
             self.gauges.forget(deployment_id)
-            if rollout.confirmed or age(rollout.created_at, self._clock()) > _UNCONFIRMED_GRACE:
-                await self._remove_workloads(rollout)
-                await self._store.deployment_index.delete(rollout)
+            if entry.confirmed or age(entry.created_at, self._clock()) > _UNCONFIRMED_GRACE:
+                await self._remove_workloads(entry)
+                await self._store.deployment_index.delete(entry)
             return None
-        if not rollout.confirmed:
-            await self._store.deployment_index.replace(rollout.changed(confirmed=True))
+        if not entry.confirmed:
+            await self._store.deployment_index.replace(entry.changed(confirmed=True))
             return _IMMEDIATELY
         if await self._store.index_owner(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.status is FunctionStatus.ERROR:
             self.gauges.record(version, version.deployment, [])
-            return await self._keep_in_error(rollout, version, version.deployment)
+            return await self._keep_in_error(entry, version, version.deployment)
         fleet = await self._put_workloads(version, version.deployment)
         if fleet is None:
             return _RECHECK_SECONDS
@@ -150,17 +150,17 @@ class DeploymentReconciler:
         return _DRAIN_POLL_SECONDS
 
     async def _keep_in_error(
-        self, rollout: DeploymentIndex, version: FunctionVersion, deployment: Deployment
+        self, entry: DeploymentIndex, version: FunctionVersion, deployment: Deployment
     ) -> float | None:
         if any(not workload.removed for workload in await self._icms.fleet(version.id)):
-            await self._remove_workloads(rollout)
+            await self._remove_workloads(entry)
         if age(deployment.updated_at, self._clock()) < model.ERROR_RETENTION:
             return None
         return await self._write(version.changed(status=FunctionStatus.INACTIVE, deployment=None))
 
-    async def _remove_workloads(self, rollout: DeploymentIndex) -> None:
-        for workload_id in rollout.workload_ids:
-            await self._icms.remove_workload(rollout.version_id, workload_id)
+    async def _remove_workloads(self, entry: DeploymentIndex) -> None:
+        for workload_id in entry.workload_ids:
+            await self._icms.remove_workload(entry.version_id, workload_id)
 
     async def _write(self, version: FunctionVersion) -> float:
         """Write the version, and ask for an immediate reconcile pass.

@@ -30,12 +30,15 @@ from fnplane_core.store import bucket_of
 
 
 def deployment_of(version: FunctionVersion) -> Deployment:
+    """Return a version's deployment, or raise `NotFound` if the version is not deployed."""
     if version.deployment is None:
         raise NotFound(f"Version {version.id} is not deployed.")
     return version.deployment
 
 
 class DeploymentService:
+    """Validates deployment requests, and stores the desired state in the version's record."""
+
     def __init__(
         self,
         store: VersionStore,
@@ -55,8 +58,8 @@ class DeploymentService:
         admission.require_runnable(version.definition)
         clusters = await self._icms.clusters_open_to(version.account)
         specs = [
-            admission.admit(f"deploymentSpecifications[{n}]", spec, version.definition, clusters)
-            for n, spec in enumerate(requested)
+            admission.admit(f"deploymentSpecifications[{index}]", spec, version.definition, clusters)
+            for index, spec in enumerate(requested)
         ]
         specs = await self._charts.admit(version, with_shared_autoscaling(specs))
         now = self._clock()
@@ -82,10 +85,10 @@ class DeploymentService:
 
     async def find(self, caller: Principal, deployment_id: UUID) -> FunctionVersion:
         """Return the version that has this deployment, if the caller may access it."""
-        rollout = await self._store.deployment_entry(deployment_id)
-        if rollout and rollout.account == caller.account:
-            caller.require_covers(rollout.function_id, rollout.version_id)
-            version = await self._store.get(rollout.account, rollout.function_id, rollout.version_id)
+        entry = await self._store.deployment_entry(deployment_id)
+        if entry and entry.account == caller.account:
+            caller.require_covers(entry.function_id, entry.version_id)
+            version = await self._store.get(entry.account, entry.function_id, entry.version_id)
             if version.deployment and version.deployment.id == deployment_id:
                 return version
         raise NotFound(f"There is no deployment {deployment_id}.")
@@ -93,9 +96,9 @@ class DeploymentService:
     async def list_deployed(self, caller: Principal) -> list[FunctionVersion]:
         """Return the caller's deployed versions, except those that are draining."""
         versions = [
-            stored
-            for stored in await self._store.versions.list(caller.account)
-            if caller.covers(stored.function_id, stored.id)
+            version
+            for version in await self._store.versions.list(caller.account)
+            if caller.covers(version.function_id, version.id)
         ]
         return [version for version in versions if version.deployment and not version.deployment.draining]
 
@@ -123,6 +126,7 @@ class DeploymentService:
         return await self._change(version, adjust)
 
     async def replace(self, version: FunctionVersion, replacements: list[GpuSpecReplacement]) -> FunctionVersion:
+        """Replace the bounds and the concurrency of every GPU specification. Each must be listed exactly once."""
         specs = {spec.gpu_specification_id: spec for spec in deployment_of(version).specs}
         only_id = next(iter(specs)) if len(specs) == 1 else None
         by_id = {replacement.gpu_specification_id or only_id: replacement for replacement in replacements}

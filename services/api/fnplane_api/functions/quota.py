@@ -11,6 +11,8 @@ from fnplane_core.store.quota import Quota, QuotaUse
 
 
 class FunctionQuota:
+    """Admits a new version only while its account is below `maxFunctionsAllowed`."""
+
     def __init__(self, keyspace: Keyspace, accounts: AccountStore) -> None:
         self._quota = Quota(keyspace, "functions")
         self._versions = keyspace.table(FunctionVersion)

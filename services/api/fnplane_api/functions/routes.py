@@ -68,10 +68,10 @@ VisibleFunctions = Annotated[FunctionList, Depends(_visible_functions)]
 
 @routes.post("/functions")
 async def register_function(
-    body: NewFunction, caller: CanRegister, functions: FunctionServiceDep, destinations: TelemetryServiceDep
+    body: NewFunction, caller: CanRegister, functions: FunctionServiceDep, telemetries: TelemetryServiceDep
 ) -> FunctionResponse:
     """Create a function with its first version. The version takes no calls until it is deployed."""
-    return await _register(None, body, caller, functions, destinations)
+    return await _register(None, body, caller, functions, telemetries)
 
 
 @routes.post(FUNCTION_PATH + "/versions")
@@ -80,10 +80,10 @@ async def add_version(
     body: NewFunction,
     caller: CanRegister,
     functions: FunctionServiceDep,
-    destinations: TelemetryServiceDep,
+    telemetries: TelemetryServiceDep,
 ) -> FunctionResponse:
     """Add a version to an existing function. The version takes no calls until it is deployed."""
-    return await _register(function_id, body, caller, functions, destinations)
+    return await _register(function_id, body, caller, functions, telemetries)
 
 
 async def _register(
@@ -91,9 +91,9 @@ async def _register(
     body: NewFunction,
     caller: Principal,
     functions: FunctionServiceDep,
-    destinations: TelemetryServiceDep,
+    telemetries: TelemetryServiceDep,
 ) -> FunctionResponse:
-    async with destinations.holding(caller.account, body.telemetries):
+    async with telemetries.holding(caller.account, body.telemetries):
         version = await functions.register(
             caller, body.to_definition(), as_secret_data(body.secrets or []), function_id
         )

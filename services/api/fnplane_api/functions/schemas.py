@@ -81,7 +81,9 @@ class FunctionView(FunctionDefinition):
         cls, version: FunctionVersion, fleet: list[WorkloadView] | None = None, *, with_secrets: bool = False
     ) -> Self:
         assert version.definition.health
-        instances = [ActiveInstance.of(workload, each) for workload in fleet or () for each in workload.instances]
+        instances = [
+            ActiveInstance.of(workload, instance) for workload in fleet or () for instance in workload.instances
+        ]
         return cls(
             **dict(version.definition.changed(annotations=None)),
             id=version.function_id,

@@ -18,6 +18,8 @@ from fnplane_core.identity import Principal
 
 
 class FunctionService:
+    """The operations on function versions, limited to those that the caller's credential covers."""
+
     def __init__(
         self,
         store: VersionStore,
@@ -40,11 +42,11 @@ class FunctionService:
         if definition.is_process:
             caller.require(Scope.RUN_PROCESS)
         earlier = await self.own_versions(caller, function_id) if function_id else []
-        shared = llm.SharedLlmSettings.from_definition(definition)
+        llm_settings = llm.SharedLlmSettings.from_definition(definition)
         for other in earlier:
             llm.require_compatible(definition, other.definition)
             definition = llm.SharedLlmSettings.from_definition(other.definition).applied_to(definition)
-        definition = shared.applied_to(definition)
+        definition = llm_settings.applied_to(definition)
         version = FunctionVersion(
             account=caller.account,
             function_id=function_id or uuid4(),
@@ -55,14 +57,14 @@ class FunctionService:
         )
         async with self._quota.admitting(version), self._secrets.creating(version, secrets):
             await self._store.versions.insert(version)
-        await self._apply_llm_settings(shared, earlier)
+        await self._apply_llm_settings(llm_settings, earlier)
         return version
 
     async def visible_to(self, caller: Principal, visibilities: set[Visibility]) -> list[FunctionVersion]:
-        found = await self._store.versions.list(caller.account) if Visibility.PRIVATE in visibilities else []
+        versions = await self._store.versions.list(caller.account) if Visibility.PRIVATE in visibilities else []
         for visibility, party in ((Visibility.AUTHORIZED, caller.account), (Visibility.PUBLIC, EVERYONE)):
-            found += await self._store.shared_with(party) if visibility in visibilities else []
-        return _covered_versions(caller, list({version.id: version for version in found}.values()))
+            versions += await self._store.shared_with(party) if visibility in visibilities else []
+        return _covered_versions(caller, list({version.id: version for version in versions}.values()))
 
     async def usable_versions(
         self, caller: Principal, function_id: UUID, version_id: UUID | None = None
@@ -104,7 +106,7 @@ class FunctionService:
         return changed
 
     async def update_llm_settings(
-        self, caller: Principal, version: FunctionVersion, shared: llm.SharedLlmSettings
+        self, caller: Principal, version: FunctionVersion, llm_settings: llm.SharedLlmSettings
     ) -> None:
         """Apply LLM settings to every version of the function.
 
@@ -113,16 +115,16 @@ class FunctionService:
         caller.require_covers(version.function_id)
         if version.definition.function_type is not FunctionType.LLM:
             raise Invalid("modelUpdates and llmInvocationConfig are only for LLM functions.")
-        if unknown := shared.models.keys() - llm.llm_configs_of(version.definition).keys():
+        if unknown := llm_settings.models.keys() - llm.llm_configs_of(version.definition).keys():
             raise Invalid(f"modelUpdates: this version has no model {min(unknown)}.")
-        await self._apply_llm_settings(shared, await self.own_versions(caller, version.function_id))
+        await self._apply_llm_settings(llm_settings, await self.own_versions(caller, version.function_id))
 
-    async def _apply_llm_settings(self, shared: llm.SharedLlmSettings, versions: list[FunctionVersion]) -> None:
-        for version in versions if shared else ():
+    async def _apply_llm_settings(self, llm_settings: llm.SharedLlmSettings, versions: list[FunctionVersion]) -> None:
+        for version in versions if llm_settings else ():
             with suppress(NotFound):
                 self._on_change(
                     await self._store.change(
-                        version, lambda current: current.changed(definition=shared.applied_to(current.definition))
+                        version, lambda current: current.changed(definition=llm_settings.applied_to(current.definition))
                     )
                 )
 
@@ -144,8 +146,8 @@ class FunctionService:
 def _covered_versions(caller: Principal, versions: list[FunctionVersion]) -> list[FunctionVersion]:
     """Return the versions that the caller's credential covers, oldest first."""
     covered = (
-        candidate
-        for candidate in versions
-        if caller.covers(candidate.function_id, candidate.id, shared=candidate.account != caller.account)
+        version
+        for version in versions
+        if caller.covers(version.function_id, version.id, shared=version.account != caller.account)
     )
     return sorted(covered, key=lambda version: version.created_at)

@@ -17,7 +17,7 @@ routes = router("/v2/nvcf/logs")
 @routes.get(VERSION_PATH, **AS_JSON_LINES)
 async def read_function_log(
     version: Annotated[FunctionVersion, version_in_path(requires(Scope.LIST_FUNCTIONS_DETAILS, Scope.DEPLOY_FUNCTION))],
-    asked: LogQuery,
+    query: LogQuery,
     request: Request,
     functions: FunctionServiceDep,
     readers: Annotated[LogReaders, provided(LogReaders)],
@@ -31,4 +31,4 @@ async def read_function_log(
         await functions.get(caller, version.function_id, version.id)
         return False  # A version can always be deployed again, so its log never ends.
 
-    return readers.respond(request, LogTarget(version.account, version.id, is_over), asked)
+    return readers.respond(request, LogTarget(version.account, version.id, is_over), query)

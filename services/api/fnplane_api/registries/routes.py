@@ -58,7 +58,7 @@ async def list_credentials(
     views = [CredentialView.of(caller.account, credential) for credential in await registries.all(caller.account)]
     views = [view for view in views if not kinds or set(kinds) & set(view.artifact_types)]
     return CredentialList(
-        registry_credentials=[item for item in views if item.provisioned_by in (provisioners or Provisioner)]
+        registry_credentials=[view for view in views if view.provisioned_by in (provisioners or Provisioner)]
     )
 
 
@@ -94,8 +94,8 @@ async def delete_credential(id: CredentialId, caller: CanManage, registries: Reg
 @routes.get("/recognized-registries")
 async def list_recognized_registries(caller: CanManage) -> RecognizedRegistries:
     """List some well-known registries, by artifact type. Credentials can be added for any other host too."""
-    listed = {
+    by_type = {
         kind: [RecognizedRegistry(name=name, hostname=host) for host, name in names.items()]
         for kind, names in WELL_KNOWN_REGISTRIES.items()
     }
-    return RecognizedRegistries(recognized_registries=listed)
+    return RecognizedRegistries(recognized_registries=by_type)

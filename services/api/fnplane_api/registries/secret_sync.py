@@ -22,6 +22,8 @@ _MAX_ATTEMPTS = 20
 
 
 class RegistrySecrets:
+    """Writes registry credentials' values to `ess`, and publishes the combined secrets that agents read."""
+
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
         self._accounts = keyspace.table(RegistryCredentials)
         self._intents = WriteIntentLog(keyspace.table(RegistryIntent), self._repair, clock)
@@ -52,14 +54,14 @@ class RegistrySecrets:
             pass
 
     async def sweep(self) -> None:
-        # For a recent intent, publish but delete no value: its request may be about to refer to a new one.
+        # For a recent intent, publish but delete no value. Its request may have written a new value to `ess`, and not
+        # yet stored the credential that refers to that value.
         await self._intents.sweep(on_recent=lambda intent: self._publish(intent.account, intent.registry))
 
     async def _repair(self, intent: RegistryIntent) -> None:
         await self._publish(intent.account, intent.registry)
-        for value_id in set(intent.value_ids) - {
-            credential.value_id for credential in await self.credentials(intent.account)
-        }:
+        in_use = {credential.value_id for credential in await self.credentials(intent.account)}
+        for value_id in set(intent.value_ids) - in_use:
             await self._ess.delete(model.value_path(intent.account, value_id))
 
     async def _publish(self, account: str, registry: str) -> None:

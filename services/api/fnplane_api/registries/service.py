@@ -20,6 +20,8 @@ from fnplane_core.store.quota import quota_reached_error
 
 
 class RegistryService:
+    """The operations on an account's registry credentials, which keep the store and `ess` in agreement."""
+
     def __init__(
         self, keyspace: Keyspace, versions: VersionStore, secrets: RegistrySecrets, accounts: AccountStore, clock: Clock
     ) -> None:
@@ -87,10 +89,11 @@ class RegistryService:
         versions = await self._versions.versions.list(account)
 
         def delete(credentials: list[RegistryCredential]) -> list[RegistryCredential]:
-            remaining = [item for item in _require_unchanged(credentials, credential) if item.id != id]
+            remaining = [other for other in _require_unchanged(credentials, credential) if other.id != id]
             lost = _covered_registries([credential]) - _covered_registries(remaining)
             if dependent := next(
-                (item for item in versions if not lost.isdisjoint(model.required_registries(item.definition))), None
+                (version for version in versions if not lost.isdisjoint(model.required_registries(version.definition))),
+                None,
             ):
                 raise Invalid(
                     f"Function {dependent.function_id} uses {credential.host}, which has no other credential."

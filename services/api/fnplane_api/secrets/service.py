@@ -16,6 +16,8 @@ from fnplane_core.store import Keyspace, bucket_of
 
 
 class FunctionSecrets:
+    """Writes versions' secrets to `ess`, and deletes the secrets of versions that no longer exist."""
+
     def __init__(
         self,
         keyspace: Keyspace,

@@ -66,34 +66,34 @@ def _add_change_routes(path: str, target_dependency: Any) -> None:
 
     @routes.post(path)
     async def replace_parties(
-        body: PartiesRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+        body: PartiesRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
         """Replace the list of accounts that may list and call the function or version.
 
         The `ncaId` `*` makes it public.
         """
-        return _response(await sharings.replace(which, body.authorized_parties), which)
+        return _response(await sharings.replace(target, body.authorized_parties), target)
 
     @routes.patch(path + "/add")
     async def add_party(
-        body: PartyRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+        body: PartyRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
         """Authorize one more account to list and call the function or version."""
-        return _response(await sharings.add(which, body.authorized_party), which)
+        return _response(await sharings.add(target, body.authorized_party), target)
 
     @routes.patch(path + "/remove")
     async def remove_party(
-        body: PartyRequest, which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+        body: PartyRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
         """Remove one account from the authorized parties of the function or version."""
-        return _response(await sharings.remove(which, body.authorized_party), which)
+        return _response(await sharings.remove(target, body.authorized_party), target)
 
     @routes.delete(path)
     async def clear_parties(
-        which: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
+        target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
         """Remove all authorized parties from the function's or the version's own list."""
-        return _response(await sharings.clear(which), which)
+        return _response(await sharings.clear(target), target)
 
 
 def _response(sharing: Sharing, target: SharingTarget) -> SharingResponse:

@@ -27,6 +27,8 @@ class SharingTarget:
 
 
 class SharingService:
+    """Reads and changes the lists of authorized parties, and maintains the index from party to function."""
+
     def __init__(
         self, store: VersionStore, accounts: AccountStore, on_change: Callable[[FunctionVersion], None], clock: Clock
     ) -> None:
@@ -78,11 +80,11 @@ class SharingService:
         store = self._store
         async for sharing in store.sharings.scan():
             ids = {version.id for version in await store.versions.list(sharing.account, sharing.function_id)}
-            kept = {id: listed for id, listed in sharing.version_parties.items() if id in ids}
-            if not (ids and (kept or sharing.parties)):
+            version_parties = {id: listed for id, listed in sharing.version_parties.items() if id in ids}
+            if not (ids and (version_parties or sharing.parties)):
                 await store.sharings.delete(sharing)
-            elif kept != sharing.version_parties:
-                await store.sharings.replace(sharing.changed(version_parties=kept))
+            elif version_parties != sharing.version_parties:
+                await store.sharings.replace(sharing.changed(version_parties=version_parties))
         async for entry in store.sharing_index.scan():
             if age(entry.written_at, self._clock()) > _INDEX_GRACE:
                 granted = await store.sharings.get(entry.function_id)

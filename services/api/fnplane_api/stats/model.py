@@ -33,12 +33,16 @@ class Sample:
 
 @dataclass(frozen=True)
 class Point:
+    """One version's sample for a step, with the step's start in Unix seconds and the instance count at its end."""
+
     began_at: int
     sample: Sample
     instances: int
 
 
 class RecentStats:
+    """Collects each version's call stats, load and instance count, and returns them as a time series."""
+
     def __init__(self, clock: Callable[[], float] = time.time) -> None:
         self._clock = clock
         self._steps: deque[tuple[int, defaultdict[str, Sample]]] = deque()

@@ -58,20 +58,20 @@ async def get_position(
     request_id: Annotated[UUID, Path(alias="requestId")],
     caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
     functions: FunctionServiceDep,
-    board: LoadAggregatorDep,
+    load_aggregator: LoadAggregatorDep,
 ) -> PositionView:
     """Get a call's position in its queue. Returns 400 if the call is no longer queued."""
-    found = await board.position(request_id)
-    if found is None or found.account != caller.account:
+    position = await load_aggregator.position(request_id)
+    if position is None or position.account != caller.account:
         raise NotFound(f"There is no request {request_id}.")
-    await functions.usable_versions(caller, found.function_id, found.version_id)
-    if found.ahead is None:
+    await functions.usable_versions(caller, position.function_id, position.version_id)
+    if position.ahead is None:
         raise Invalid(f"Request {request_id} is no longer in the queue.")
     return PositionView(
-        function_id=found.function_id,
-        function_version_id=found.version_id,
-        position_in_queue=found.ahead,
-        position=found.ahead,
+        function_id=position.function_id,
+        function_version_id=position.version_id,
+        position_in_queue=position.ahead,
+        position=position.ahead,
     )
 
 
@@ -80,10 +80,10 @@ async def get_function_queues(
     function_id: FunctionId,
     caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
     functions: FunctionServiceDep,
-    board: LoadAggregatorDep,
+    load_aggregator: LoadAggregatorDep,
 ) -> QueueList:
     """Get the queue depth of each of a function's deployed versions. Returns 404 if none is deployed."""
-    return await _queue_list(await functions.usable_versions(caller, function_id), board)
+    return await _queue_list(await functions.usable_versions(caller, function_id), load_aggregator)
 
 
 @routes.get(VERSION_PATH)
@@ -92,10 +92,10 @@ async def get_version_queue(
     version_id: VersionId,
     caller: Annotated[Principal, requires(Scope.QUEUE_DETAILS)],
     functions: FunctionServiceDep,
-    board: LoadAggregatorDep,
+    load_aggregator: LoadAggregatorDep,
 ) -> QueueList:
     """Get the queue depth of a version. Returns 404 if the version is not deployed."""
-    return await _queue_list(await functions.usable_versions(caller, function_id, version_id), board)
+    return await _queue_list(await functions.usable_versions(caller, function_id, version_id), load_aggregator)
 
 
 async def _queue_list(versions: list[FunctionVersion], load_aggregator: LoadAggregator) -> QueueList:

@@ -31,12 +31,12 @@ async def get_stats(
     Only the function's owner can read them. The response has each version that is deployed, or that had calls or
     instances in the last `seconds`.
     """
-    found = [
-        (stored, recent.points(stored.id, seconds)) for stored in await functions.own_versions(caller, function_id)
+    points_by_version = [
+        (version, recent.points(version.id, seconds)) for version in await functions.own_versions(caller, function_id)
     ]
     versions = [
         VersionStats.of(version.id, points)
-        for version, points in found
+        for version, points in points_by_version
         if version.deployment or any(point.instances or point.sample.call_stats.calls for point in points)
     ]
     return response_with_nulls(FunctionStats(step_seconds=STEP_SECONDS, versions=versions))

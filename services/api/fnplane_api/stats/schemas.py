@@ -55,7 +55,7 @@ class VersionStats(CallsView):
         return cls(
             **_call_fields(total),
             function_version_id=version_id,
-            points=[PointView.of(each_point) for each_point in points],
+            points=[PointView.of(point) for point in points],
         )
 
 

@@ -12,6 +12,8 @@ from fnplane_core.store import Keyspace, bucket_of
 
 
 class TelemetryCredentials:
+    """Writes telemetries' credentials to `ess`, and deletes those of telemetries that no longer exist."""
+
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
         self._accounts = keyspace.table(AccountTelemetries)
         self._intents = WriteIntentLog(keyspace.table(TelemetryIntent), self._repair, clock)

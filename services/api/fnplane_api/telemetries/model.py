@@ -46,6 +46,7 @@ class Telemetry(ExtensibleModel):
         return re.sub(r"/v1/(logs|metrics|traces)$", "", ("https://" * is_bare + self.endpoint).rstrip("/"))
 
     def destination(self, secret: NamedSecret) -> TelemetryDestination:
+        """Return the endpoint with its secret, as stored in `ess`. Raise `Invalid` if the secret is unusable."""
         destination = TelemetryDestination(
             name=secret.name, url=self.url, protocol=self.protocol, provider=self.provider, value=secret.value
         )
@@ -56,7 +57,7 @@ class Telemetry(ExtensibleModel):
         return destination
 
 
-def validate(telemetry: Telemetry, outbound: EgressGuard) -> None:
+def validate(telemetry: Telemetry, egress_guard: EgressGuard) -> None:
     """Raise `Invalid` if the telemetry's provider, signals, protocol or endpoint is not allowed.
 
     The endpoint is neither contacted nor resolved, because it may be reachable only from the clusters.
@@ -75,7 +76,7 @@ def validate(telemetry: Telemetry, outbound: EgressGuard) -> None:
     if is_grpc and url.path != "/":
         raise Invalid("endpoint: a GRPC endpoint has no path.")
     try:
-        outbound.check(url.host, url.port or (443 if url.scheme == "https" else 80))
+        egress_guard.check(url.host, url.port or (443 if url.scheme == "https" else 80))
     except EgressDenied as error:
         raise Invalid(f"endpoint: {error}") from None
 

@@ -35,30 +35,30 @@ def _require_account_wide(caller: Principal) -> str:
 
 
 @routes.post(TELEMETRIES_PATH)
-async def add_telemetry(body: NewTelemetry, caller: CanManage, destinations: TelemetryServiceDep) -> TelemetryResponse:
+async def add_telemetry(body: NewTelemetry, caller: CanManage, telemetries: TelemetryServiceDep) -> TelemetryResponse:
     """Add a telemetry: an OTLP endpoint that functions and tasks can send logs, metrics or traces to.
 
     For a provider that does not accept OTLP, run an OpenTelemetry Collector and add that instead.
     """
-    return TelemetryResponse(telemetry=await destinations.add(_require_account_wide(caller), body))
+    return TelemetryResponse(telemetry=await telemetries.add(_require_account_wide(caller), body))
 
 
 @routes.get(TELEMETRIES_PATH)
-async def list_telemetries(caller: CanManage, destinations: TelemetryServiceDep) -> TelemetryList:
+async def list_telemetries(caller: CanManage, telemetries: TelemetryServiceDep) -> TelemetryList:
     """List the account's telemetries."""
-    return TelemetryList(telemetries=await destinations.all(caller.account))
+    return TelemetryList(telemetries=await telemetries.all(caller.account))
 
 
 @routes.get(TELEMETRY_PATH)
-async def get_telemetry(id: TelemetryId, caller: CanManage, destinations: TelemetryServiceDep) -> TelemetryResponse:
+async def get_telemetry(id: TelemetryId, caller: CanManage, telemetries: TelemetryServiceDep) -> TelemetryResponse:
     """Get a telemetry. Its secret value is never returned."""
-    return TelemetryResponse(telemetry=await destinations.get(caller.account, id))
+    return TelemetryResponse(telemetry=await telemetries.get(caller.account, id))
 
 
 @routes.delete(TELEMETRY_PATH, status_code=204)
-async def delete_telemetry(id: TelemetryId, caller: CanManage, destinations: TelemetryServiceDep) -> None:
+async def delete_telemetry(id: TelemetryId, caller: CanManage, telemetries: TelemetryServiceDep) -> None:
     """Delete a telemetry. The request is refused while a function or an unfinished task uses it."""
-    await destinations.delete(_require_account_wide(caller), id)
+    await telemetries.delete(_require_account_wide(caller), id)
 
 
 @routes.put("/secrets" + TELEMETRY_PATH, status_code=204)
@@ -66,24 +66,24 @@ async def update_telemetry_secret(
     id: TelemetryId,
     body: NewTelemetrySecret,
     caller: Annotated[Principal, requires(Scope.UPDATE_SECRETS)],
-    destinations: TelemetryServiceDep,
+    telemetries: TelemetryServiceDep,
 ) -> None:
     """Replace a telemetry's secret, both its name and its value.
 
     Running instances pick up the new secret without a restart.
     """
-    await destinations.replace_secret(_require_account_wide(caller), id, body.secret)
+    await telemetries.replace_secret(_require_account_wide(caller), id, body.secret)
 
 
 @internal.put("", dependencies=CAN_HOLD, status_code=204)
 async def hold_telemetries(
-    account: AccountId, task_id: UUID, body: Telemetries, destinations: TelemetryServiceDep
+    account: AccountId, task_id: UUID, body: Telemetries, telemetries: TelemetryServiceDep
 ) -> None:
     """Validate the telemetries that a task uses, and protect them from deletion until they are released."""
-    await destinations.hold(account, task_id, body)
+    await telemetries.hold(account, task_id, body)
 
 
 @internal.delete("", dependencies=CAN_HOLD, status_code=204)
-async def release_telemetries(account: AccountId, task_id: UUID, destinations: TelemetryServiceDep) -> None:
+async def release_telemetries(account: AccountId, task_id: UUID, telemetries: TelemetryServiceDep) -> None:
     """Release the telemetries that a task holds, so that they can be deleted."""
-    await destinations.release(account, task_id)
+    await telemetries.release(account, task_id)

@@ -27,11 +27,13 @@ _MAX_ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class TelemetryService:
+    """The operations on an account's telemetries, and on the holds that protect them from deletion."""
+
     rows: Table[AccountTelemetries]
     credentials: TelemetryCredentials
     versions: VersionStore
     accounts: AccountStore
-    outbound: EgressGuard
+    egress_guard: EgressGuard
     on_change: Callable[[FunctionVersion], None]
     clock: Clock
 
@@ -51,7 +53,7 @@ class TelemetryService:
             types=list(dict.fromkeys(request.types)),
             created_at=self.clock(),
         )
-        model.validate(telemetry, self.outbound)
+        model.validate(telemetry, self.egress_guard)
         destination = telemetry.destination(request.secret)
         limit = (await self.accounts.limits(account)).max_telemetries_allowed
 

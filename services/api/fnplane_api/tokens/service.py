@@ -14,6 +14,8 @@ _LIFETIME_SECONDS = 600
 
 
 class DelegatedTokens:
+    """Checks that a caller may call some functions, and has `apikeys` sign a token for only those."""
+
     def __init__(self, functions: FunctionService, notary: ApiKeysClient, clock: Clock) -> None:
         self._functions = functions
         self._notary = notary

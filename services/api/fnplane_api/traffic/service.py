@@ -11,6 +11,8 @@ from fnplane_core.identity import Principal
 
 
 class TrafficService:
+    """The operations on a function's traffic split."""
+
     def __init__(
         self, store: VersionStore, functions: FunctionService, on_change: Callable[[FunctionVersion], None]
     ) -> None:
@@ -45,19 +47,18 @@ class TrafficService:
 
         def change(stored: TrafficSplit | None) -> TrafficSplit:
             split = (stored or TrafficSplit(function_id=function_id)).restricted_to(
-                {candidate.id for candidate in versions}
+                {version.id for version in versions}
             )
             weights = new_weights(split)
             _require_known(weights, versions)
-            if nonzero_weights(weights) == nonzero_weights(
-                split.weights
-            ):  # A repeated request must not overwrite `previous`.
+            # A repeated request must not overwrite `previous`.
+            if nonzero_weights(weights) == nonzero_weights(split.weights):
                 return split.changed(weights=weights)
             _require_served(weights, versions)
             return split.changed(weights=weights, previous=split.weights)
 
         split = await self._store.splits.update((function_id,), change)
-        for version in [candidate for candidate in versions if candidate.deployment] or versions[:1]:
+        for version in [version for version in versions if version.deployment] or versions[:1]:
             self._on_change(version)
         return split
 

@@ -17,13 +17,13 @@ routes = router("/v2/nvcf")
 @routes.get("/usage")
 async def get_usage(
     caller: Annotated[Principal, requires(*MONITORING_SCOPES, outlives_account=True)],
-    asked: Annotated[UsageQuery, Query()],
+    query: Annotated[UsageQuery, Query()],
     request: Request,
-    bills: Annotated[UsageService, provided(UsageService)],
+    service: Annotated[UsageService, provided(UsageService)],
 ) -> UsageResponse:
     """Get the account's usage over a period of whole hours.
 
     Calls and LLM tokens count for the account that made the call, whoever owns the function. GPU time counts for the
     account that owns the function or task.
     """
-    return await bills.usage(caller, asked, await resolve_generation(request, caller, asked.generation))
+    return await service.usage(caller, query, await resolve_generation(request, caller, query.generation))

@@ -11,6 +11,8 @@ from fnplane_core.identity import Principal
 
 
 class UsageService:
+    """Combines the call and token counts from `invocation` with the GPU time from `icms`."""
+
     def __init__(self, client: Callable[[], UsageClient], clock: Clock) -> None:
         self._sources = [client().for_service("invocation"), client().for_service("icms")]
         self._clock = clock

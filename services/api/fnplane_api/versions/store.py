@@ -77,6 +77,8 @@ class DeploymentIndex(Record):
 
 
 class VersionStore:
+    """The tables of versions, their sharing, traffic splits and indexes, and the queries that span them."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.versions = keyspace.table(FunctionVersion)
         self.owners = keyspace.table(FunctionOwner)
@@ -104,6 +106,7 @@ class VersionStore:
         return await self.versions.list(owner.account, function_id) if owner else []
 
     async def split_of(self, function_id: UUID, versions: list[FunctionVersion]) -> TrafficSplit:
+        """Return the function's traffic split, with the weight of deleted versions redistributed to `versions`."""
         split = await self.splits.get(function_id) or TrafficSplit(function_id=function_id)
         return split.restricted_to({version.id for version in versions})
 
@@ -140,8 +143,9 @@ class VersionStore:
         return await self.deployment_index.get(bucket_of(deployment_id), deployment_id)
 
     async def deployment_fingerprints(self) -> dict[UUID, tuple[UUID, str]]:
-        """Return, by deployment id, the version's id and a fingerprint that changes with the version or the index
-        entry.
+        """Return each deployment's version id and fingerprint, by deployment id.
+
+        The fingerprint changes whenever the version's record or the deployment's index entry does.
         """
         entries = await self._all_deployments.list((bucket,) for bucket in BUCKETS)
         revisions = dict(await self._version_revisions.list({(account,) for _, account, _, _ in entries}))

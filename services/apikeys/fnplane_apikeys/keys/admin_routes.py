@@ -31,8 +31,8 @@ async def _owner_in_path(
 OwnerInPath = Annotated[OwnerScope, Depends(_owner_in_path)]
 
 
-async def _owner_with_issuer(user: OwnerInPath, issuer: IssuerHeader) -> OwnerScope:
-    return replace(user, issuer=issuer)
+async def _owner_with_issuer(owner: OwnerInPath, issuer: IssuerHeader) -> OwnerScope:
+    return replace(owner, issuer=issuer)
 
 
 OwnerWithIssuer = Annotated[OwnerScope, Depends(_owner_with_issuer)]

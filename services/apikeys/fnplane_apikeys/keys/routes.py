@@ -114,8 +114,8 @@ async def evaluate_key(namespace: Namespace, body: KeyEvaluationRequest, keys: K
 
     An invalid key also gets status 200, with `allowed` set to false.
     """
-    verdict = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
-    return KeyEvaluationResponse(namespace=namespace, rule_name="apikey.allow", result=verdict)
+    result = await keys.evaluate(body.input.api_key, model.audience_of(namespace))
+    return KeyEvaluationResponse(namespace=namespace, rule_name="apikey.allow", result=result)
 
 
 @routes.get("/services", dependencies=[CAN_MANAGE])

@@ -79,6 +79,7 @@ class KeyAccount(Record):
 
     id: str
     serial: int = 0
+    """Increases with each state that `api` reports, so that a late report can be ignored."""
     generation: int = 0
     deleted: bool = False
     swept: bool = False
@@ -98,6 +99,8 @@ class KeyAccount(Record):
 
 
 class KeyStore:
+    """The tables of API keys, their owners and their accounts, and the index from a key's digest."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.keys = keyspace.table(ApiKey)
         self.owners = keyspace.table(KeyOwner)

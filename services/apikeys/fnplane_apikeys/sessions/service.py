@@ -16,6 +16,8 @@ _SESSION_ID = re.compile(r"(?P<user>[0-9a-f]{64})\.[\w-]{43}", re.ASCII)
 
 
 class ConsoleSessionService:
+    """The operations on console sessions. A session's id is stored only as a hash."""
+
     def __init__(self, table: Table[ConsoleSession], clock: Clock) -> None:
         self._table = table
         self._clock = clock

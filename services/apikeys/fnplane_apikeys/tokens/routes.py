@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from starlette.datastructures import QueryParams
 
 from fnplane_apikeys.admin_access import BootstrapGuard
-from fnplane_apikeys.tokens.service import TokenIssuer
+from fnplane_apikeys.tokens.service import TokenSigner
 from fnplane_contracts.apikeys import AccessToken, AdminToken, NotarizeRequest, NotarizeResponse
 from fnplane_contracts.errors import Invalid, Unauthenticated
 from fnplane_contracts.scopes import Scope
@@ -21,7 +21,7 @@ _MAX_NOTARIZED_BYTES = 4096
 
 routes = router()
 
-TokenIssuerDep = Annotated[TokenIssuer, provided(TokenIssuer)]
+TokenSignerDep = Annotated[TokenSigner, provided(TokenSigner)]
 
 
 class ClientGuard(Guard):
@@ -35,7 +35,7 @@ class ClientGuard(Guard):
             credentials: HTTPBasicCredentials | None = await self._basic(request)
         except HTTPException:
             credentials = None
-        if credentials is None or not get_component(request, TokenIssuer).is_valid_client(
+        if credentials is None or not get_component(request, TokenSigner).is_valid_client(
             credentials.username, credentials.password
         ):
             raise Unauthenticated("The client id or its secret is missing or wrong.")
@@ -43,7 +43,7 @@ class ClientGuard(Guard):
 
 
 @routes.post("/v1/admin/keys", dependencies=[Depends(BootstrapGuard())])
-async def issue_admin_token(tokens: TokenIssuerDep, response: Response) -> AdminToken:
+async def issue_admin_token(tokens: TokenSignerDep, response: Response) -> AdminToken:
     """Exchange the bootstrap secret for an admin token, which holds every scope for 12 hours.
 
     Under open admin, a local caller needs no secret.
@@ -54,7 +54,7 @@ async def issue_admin_token(tokens: TokenIssuerDep, response: Response) -> Admin
 
 @routes.post("/v1/oauth/token")
 async def issue_service_token(
-    client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TokenIssuerDep, response: Response
+    client_id: Annotated[str, Depends(ClientGuard())], request: Request, tokens: TokenSignerDep, response: Response
 ) -> AccessToken:
     """Issue a token to one of fnplane's services, through OAuth's client credentials grant.
 
@@ -68,7 +68,7 @@ async def issue_service_token(
 
 
 @routes.get("/.well-known/jwks.json", dependencies=PUBLIC)
-async def list_signing_keys(tokens: TokenIssuerDep) -> dict[str, Any]:
+async def list_signing_keys(tokens: TokenSignerDep) -> dict[str, Any]:
     """Get the public keys that verify this control plane's tokens, as a JSON Web Key Set."""
     return dict((await tokens.public_keys()).as_dict(private=False))
 
@@ -83,7 +83,7 @@ class NextSigningKey(BaseModel):
 
 
 @routes.post("/v1/admin/signing-keys/rotate", dependencies=[requires(Scope.ROTATE_KEYS)])
-async def rotate_signing_key(tokens: TokenIssuerDep) -> NextSigningKey:
+async def rotate_signing_key(tokens: TokenSignerDep) -> NextSigningKey:
     """Create a new signing key, which takes over after a short delay. Existing tokens stay valid until they expire."""
     key = await tokens.rotate()
     return NextSigningKey(kid=key.id, signs_from=key.active_from)
@@ -91,7 +91,7 @@ async def rotate_signing_key(tokens: TokenIssuerDep) -> NextSigningKey:
 
 @routes.post("/sign")
 async def notarize(
-    body: NotarizeRequest, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TokenIssuerDep
+    body: NotarizeRequest, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TokenSignerDep
 ) -> NotarizeResponse:
     """Sign an assertion that the caller vouches for `data`. The assertion is valid for up to 3 hours."""
     if len(body.model_dump_json().encode()) > _MAX_NOTARIZED_BYTES:

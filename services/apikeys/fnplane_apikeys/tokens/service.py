@@ -23,7 +23,9 @@ SERVICE_TOKEN_SECONDS = 2 * 3600
 _MAX_TOKEN_LIFETIME = timedelta(seconds=ADMIN_TOKEN_SECONDS)
 
 
-class TokenIssuer:
+class TokenSigner:
+    """Signs tokens and assertions, checks services' client secrets, and rotates the signing keys."""
+
     def __init__(self, vault: Vault, client_secrets: Mapping[str, SecretStr], lead: timedelta) -> None:
         self._keyring = Keyring(
             vault, "apikeys/signing-keys", lambda: dict(tokens.new_signing_key().as_dict(private=True)), utc_now

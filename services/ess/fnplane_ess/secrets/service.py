@@ -26,6 +26,8 @@ class SecretAddress:
 
 
 class SecretService:
+    """The operations on secrets, which are encrypted before they are stored."""
+
     def __init__(self, keyspace: Keyspace, cipher: EnvelopeCipher, clock: Clock) -> None:
         self._table = keyspace.table(StoredSecret)
         self._cipher = cipher

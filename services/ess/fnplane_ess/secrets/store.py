@@ -17,6 +17,8 @@ class EncryptedVersion(ExtensibleModel):
 
 
 class StoredSecret(Record):
+    """The encrypted versions of the secret at one path."""
+
     table_name = "stored_secret"
     partition_key = ("entity",)
     clustering_key = ("path",)

@@ -32,6 +32,8 @@ class WorkerAssertion(ApiModel):
 
 
 class InstanceAccess:
+    """Provides the bus address, and has `apikeys` sign assertions for a cluster's instances."""
+
     def __init__(self, agents: AgentService, notary: ApiKeysClient, bus_url: str | None) -> None:
         self._agents = agents
         self._notary = notary

@@ -1,6 +1,6 @@
 """Builds the list of instances that a cluster should run.
 
-Agents poll every few seconds, so a long list is built only when it has changed.
+Agents poll every few seconds, so a long list (see `Ledger.is_long`) is built only when it has changed.
 """
 
 import asyncio
@@ -20,6 +20,8 @@ _QUEUE_TIMEOUT_SECONDS = 5
 
 
 class AssignmentLister:
+    """Builds a cluster's assignments from the claims in its ledger and their instance records."""
+
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, controller: InstanceController) -> None:
         self._clusters = clusters
         self._fleet = fleet

@@ -37,9 +37,11 @@ class InstanceGuard(AgentGuard):
         token = identity.require_size_limit(_token(request))
         if not identity.audience_suffixes(token, WORKER_AUDIENCE_PREFIX):
             return await super().admit(request)
-        named = await get_component(request, ClusterStore).get(identity.cluster_id_of(token, WORKER_AUDIENCE_PREFIX))
+        claimed_cluster = await get_component(request, ClusterStore).get(
+            identity.cluster_id_of(token, WORKER_AUDIENCE_PREFIX)
+        )
         cluster = _require_cluster_in_path(
-            request, identity.verify_worker(token, named, request.path_params["instance_id"])
+            request, identity.verify_worker(token, claimed_cluster, request.path_params["instance_id"])
         )
         if request.path_params.get("purpose") not in (
             None,

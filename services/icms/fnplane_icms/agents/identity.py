@@ -44,6 +44,7 @@ def cluster_id_of(token: str, prefix: str = AUDIENCE_PREFIX) -> UUID:
 
 
 def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
+    """Verify that a token belongs to the cluster's agent and return the cluster, or raise `Unauthenticated`."""
     return _verify(token, cluster, AUDIENCE_PREFIX, AGENT_SUBJECT)[0]
 
 

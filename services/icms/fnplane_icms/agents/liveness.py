@@ -20,6 +20,8 @@ _MAX_POLL_DELAY_SECONDS = 30
 
 
 class LivenessMonitor:
+    """Records agents' heartbeats, and marks a cluster as lost when its agent has been silent for `timeout`."""
+
     def __init__(self, clusters: ClusterStore, controller: InstanceController, timeout: timedelta) -> None:
         self.interval = timeout / 24
         self._clusters = clusters

@@ -19,6 +19,8 @@ routes = router()
 
 
 class AssertionVerifier:
+    """Verifies an assertion for any of several audiences."""
+
     def __init__(self, by_audience: Mapping[str, TokenIssuer]) -> None:
         self._by_audience = by_audience
 
@@ -33,6 +35,8 @@ class AssertionVerifier:
 
 
 class AssertionGuard(Guard):
+    """Admits a request whose bearer credential is a cluster's assertion, and returns that assertion's origin."""
+
     async def admit(self, request: Request) -> AssertionOrigin:
         return await get_component(request, AssertionVerifier).origin_of(
             parse_bearer(request.headers.get("authorization"))

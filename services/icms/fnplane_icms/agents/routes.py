@@ -43,7 +43,7 @@ async def put_offer(body: AgentOffer, cluster: AgentCluster, agents: AgentServic
 async def get_assignments(
     cluster: AgentCluster,
     agents: AgentServiceDep,
-    hearing: Annotated[LivenessMonitor, provided(LivenessMonitor)],
+    liveness: Annotated[LivenessMonitor, provided(LivenessMonitor)],
     known: Annotated[int | None, Query(description="The serial of the last steady response.")] = None,
 ) -> Assignments:
     """Get the instances that the cluster should run.
@@ -51,7 +51,7 @@ async def get_assignments(
     Set `known` to the serial of the last response that was marked `steady`. If the list has not changed since, the
     response has `unchanged` set and omits the assignments.
     """
-    return (await agents.assignments(cluster, known)).changed(rest_seconds=hearing.poll_delay_seconds(cluster))
+    return (await agents.assignments(cluster, known)).changed(rest_seconds=liveness.poll_delay_seconds(cluster))
 
 
 @routes.put("/instances/{instance_id}", status_code=204)

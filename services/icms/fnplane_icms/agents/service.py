@@ -29,6 +29,8 @@ _STATE_EVENTS = {
 
 
 class AgentService:
+    """Stores agents' offers, instance reports and events, and wakes the controller when they need a response."""
+
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, controller: InstanceController, clock: Clock) -> None:
         self._clusters = clusters
         self._fleet = fleet
@@ -37,6 +39,7 @@ class AgentService:
         self.assignments = AssignmentLister(clusters, fleet, controller).assignments
 
     async def record_offer(self, cluster: Cluster, offer: AgentOffer) -> None:
+        """Store the runtimes, GPUs and status that a cluster's agent reports, and count that as a heartbeat."""
         # An agent that reports an error may not know its GPUs and runtimes. Keep the stored ones, so that deployments
         # are not judged impossible to place.
         fallback = cluster if offer.trouble else offer

@@ -194,15 +194,15 @@ async def release_account(
     account: AccountId,
     body: AccountRelease,
     sharing: ClusterSharingDep,
-    allowances: Annotated[GpuQuotas, provided(GpuQuotas)],
+    gpu_quotas: Annotated[GpuQuotas, provided(GpuQuotas)],
 ) -> None:
     """Remove a deleted account from every cluster's offers, consents and reservations.
 
     This is done once for each generation, so a repeated request does not affect a new account with the same id.
     """
-    if not await allowances.is_released(account, body.generation):
+    if not await gpu_quotas.is_released(account, body.generation):
         await sharing.remove_account(account)
-        await allowances.mark_released(account, body.generation)
+        await gpu_quotas.mark_released(account, body.generation)
 
 
 @routes.post("/internal/v1/workers", dependencies=[requires(Scope.READ_ROUTES)])

@@ -14,13 +14,13 @@ def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> 
 
     An account that is no longer offered the cluster loses its approval and its consent.
     """
-    earlier = cluster.approved_accounts
-    kept = {account_id for account_id in earlier if includes_account(accounts, account_id)} | {
-        account_id for account_id in accounts if includes_account(earlier, account_id)
+    approved = cluster.approved_accounts
+    still_approved = {account_id for account_id in approved if includes_account(accounts, account_id)} | {
+        account_id for account_id in accounts if includes_account(approved, account_id)
     }
     return cluster.changed(
         authorized_accounts=accounts,
-        approved_accounts=sorted(kept.union(approving)),
+        approved_accounts=sorted(still_approved.union(approving)),
         consents={
             account: consent for account, consent in cluster.consents.items() if includes_account(accounts, account)
         },
@@ -28,6 +28,8 @@ def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> 
 
 
 class ClusterSharing:
+    """Lists the clusters that are offered to an account, and records its acceptance or withdrawal."""
+
     def __init__(self, store: ClusterStore, controller: InstanceController, workers: WorkerAllowlist) -> None:
         self._store = store
         self._controller = controller

@@ -23,6 +23,8 @@ _RESEND_SECONDS = 0.5
 
 
 class WorkerAllowlist:
+    """Serves the allowlist to `invocation` replicas, and makes them fetch it again after a revocation."""
+
     def __init__(self, store: ClusterStore, bus: Bus, load_aggregator: LoadAggregator) -> None:
         self._store = store
         self._bus = bus
@@ -32,15 +34,15 @@ class WorkerAllowlist:
         """Return each cluster's allowed instance ids. They are omitted for a cluster whose revision the caller has."""
         clusters = await self._store.all()
         ledgers = await self._store.ledgers(clusters)
-        lists = {}
+        by_cluster = {}
         for cluster in clusters:
             ledger = ledgers[cluster.id]
             withdrawn = sorted(filter(cluster.is_refused_by, cluster.consents))
             revision = " ".join([ledger.revision, str(cluster.key_generation), *withdrawn])
             is_known = known.revisions.get(cluster.id) == revision
             ids = None if is_known else [id for id, claim in ledger.claims.items() if cluster.trusts(claim)]
-            lists[cluster.id] = ClusterWorkers(revision=revision, instance_ids=ids)
-        return lists
+            by_cluster[cluster.id] = ClusterWorkers(revision=revision, instance_ids=ids)
+        return by_cluster
 
     async def propagate(self) -> None:
         """Wait until every `invocation` replica has fetched the allowlist again. Call it after revoking workers.

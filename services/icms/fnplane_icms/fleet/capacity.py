@@ -35,6 +35,7 @@ class Capacity:
         return sum(count for (id, holder), count in self._backup_held.items() if id == cluster.id and holder != account)
 
     def free(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
+        """Return how many of a cluster's GPUs the account's next instance could use."""
         return self.ledgers[cluster.id].free(gpu, account, self.now, self.held_for_others(account, cluster))
 
     def unused_reserved(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
@@ -90,8 +91,4 @@ class Capacity:
     @cached_property
     def _pools(self) -> list[tuple[Cluster, Gpu, Ledger]]:
         clusters = sorted(self.clusters, key=lambda cluster: (cluster.name, cluster.id))
-        return [
-            (candidate, gpu, self.ledgers[candidate.id])
-            for candidate in clusters
-            if (gpu := candidate.gpu(self.gpu_name))
-        ]
+        return [(cluster, gpu, self.ledgers[cluster.id]) for cluster in clusters if (gpu := cluster.gpu(self.gpu_name))]

@@ -36,6 +36,8 @@ _DISPLACEMENT_EVENTS = {
 
 
 class InstanceController:
+    """Creates, moves and stops instances until each workload has its desired count, and releases stale claims."""
+
     def __init__(
         self,
         store: FleetStore,
@@ -79,9 +81,7 @@ class InstanceController:
             self.loop.wake(version_id)
 
     async def cluster_changed(self, cluster_id: UUID) -> None:
-        """Reconcile every version with an instance on the cluster, as those instances may have to move, or may now
-        stay.
-        """
+        """Reconcile every version with an instance on the cluster, after a change of the cluster's state."""
         for claim in (await self._clusters.ledger(cluster_id)).claims.values():
             self.loop.wake(claim.version_id)
         self.capacity_changed()
@@ -128,9 +128,8 @@ class InstanceController:
                 orphaned = record.id != id or record.cluster_id != cluster_id or record.state is InstanceState.ENDED
                 if not orphaned:
                     self.claim_resync.mark_visited((cluster_id, id), claim)
-                elif (
-                    record.id != id or record.cluster_id == cluster_id
-                ):  # A claim that lost a placement race is not billed.
+                elif record.id != id or record.cluster_id == cluster_id:
+                    # A claim that lost a placement race to another cluster is not metered.
                     await self.meter.record_end(clusters[cluster_id], id, claim)
             if orphaned:
                 await self._clusters.release(cluster_id, id, claim)
@@ -157,8 +156,7 @@ class InstanceController:
         return delay
 
     async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
-        """Update instances for the state of their clusters: end orphans, stop revoked ones, and mark those that must
-        move.
+        """End instances that have no cluster or claim, stop revoked ones, and mark those that must move.
 
         Return False if any record needed a change, so that the caller reads the records again.
         """

@@ -14,6 +14,8 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class Fingerprints:
+    """Computes every version's fingerprint, and caches the latest result."""
+
     def __init__(self, store: FleetStore, clusters: ClusterStore) -> None:
         self._store = store
         self._clusters = clusters

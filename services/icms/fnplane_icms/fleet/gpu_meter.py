@@ -10,10 +10,8 @@ from fnplane_core.clock import Clock, as_stored
 from fnplane_icms.fleet.gpu_holds import GpuHold, months
 from fnplane_icms.fleet.store import FleetStore
 from fnplane_icms.inventory.heartbeats import HeartbeatTracker
-from fnplane_icms.inventory.ledger import Claim
+from fnplane_icms.inventory.ledger import NO_GPU, Claim
 from fnplane_icms.inventory.store import Cluster, ClusterStore
-
-_NO_GPU = "CPU"
 
 
 class _Holder(NamedTuple):
@@ -23,6 +21,8 @@ class _Holder(NamedTuple):
 
 
 class GpuMeter:
+    """Stores the GPU time of ended instances, and totals it with that of running ones for a usage query."""
+
     def __init__(self, fleet: FleetStore, clusters: ClusterStore, heartbeats: HeartbeatTracker, clock: Clock) -> None:
         self._fleet = fleet
         self._clusters = clusters
@@ -71,7 +71,7 @@ class GpuMeter:
         return holds
 
     async def _hold_until_now(self, cluster: Cluster, instance_id: str, claim: Claim) -> GpuHold | None:
-        if claim.gpu == _NO_GPU or not (holder := self._holders.get(claim.workload_id) or await self._holder(claim)):
+        if claim.gpu == NO_GPU or not (holder := self._holders.get(claim.workload_id) or await self._holder(claim)):
             return None
         if cluster.lost and cluster.seen_at:  # Nothing shows that instances ran after the last heartbeat.
             ended_at, steps = cluster.seen_at, cluster.clock_steps

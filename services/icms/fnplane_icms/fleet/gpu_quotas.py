@@ -11,10 +11,8 @@ from uuid import uuid4
 from fnplane_contracts.clusters import GpuLimit
 from fnplane_core.store import Keyspace, Record
 from fnplane_core.store.quota import Quota, QuotaUse
-from fnplane_icms.inventory.ledger import Claim
+from fnplane_icms.inventory.ledger import NO_GPU, Claim
 from fnplane_icms.inventory.store import ClusterStore
-
-_NO_GPU = "CPU"
 
 
 class GpuQuota(Record):
@@ -43,6 +41,8 @@ class GpuQuotaExceeded(Exception):
 
 
 class GpuQuotas:
+    """Stores accounts' GPU limits and checks claims against them. It also records which accounts are released."""
+
     def __init__(self, keyspace: Keyspace, clusters: ClusterStore) -> None:
         self._limits = keyspace.table(GpuQuota)
         self._released = keyspace.table(ReleasedAccount)
@@ -57,6 +57,7 @@ class GpuQuotas:
         )
 
     async def is_released(self, account: str, generation: int) -> bool:
+        """Return whether this generation of a deleted account has already been removed from the clusters."""
         released = await self._released.get(account)
         return released is not None and released.generation >= generation
 
@@ -72,7 +73,7 @@ class GpuQuotas:
 
         Raise `GpuQuotaExceeded` if the claim would exceed the limit.
         """
-        quota = None if claim.gpu == _NO_GPU else await self._limits.get(claim.account)
+        quota = None if claim.gpu == NO_GPU else await self._limits.get(claim.account)
         if quota is None or quota.gpus is None:
             yield
             return
@@ -107,6 +108,6 @@ class GpuQuotas:
             for cluster in clusters
             for id, other in ledgers[cluster.id].claims.items()
             if other.account == claim.account
-            and other.gpu != _NO_GPU
+            and other.gpu != NO_GPU
             and not ((cluster.lost or not cluster.trusts(other)) and other.workload_id == claim.workload_id)
         }

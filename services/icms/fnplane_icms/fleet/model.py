@@ -66,15 +66,15 @@ def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> li
             candidate.slot,
         )
     )
-    kept, stopping = 0, []
+    spared, stopping = 0, []
     for instance in displaced:
         serves = instance.state is InstanceState.RUNNING
         if instance.displaced is Displacement.LOST:
             needed = unready if serves else workload.wanted - len(counted)
         else:
             needed = upcoming if serves else 0
-        if kept < needed:
-            kept += 1
+        if spared < needed:
+            spared += 1
         else:
             stopping.append(instance)
     return stopping

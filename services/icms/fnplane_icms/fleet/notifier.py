@@ -11,6 +11,8 @@ from fnplane_icms.fleet.store import FleetStore
 
 
 class ChangeNotifier:
+    """Sends change notifications on the bus, and records instance events."""
+
     def __init__(self, store: FleetStore, bus: Bus, clock: Clock) -> None:
         self._store = store
         self._bus = bus

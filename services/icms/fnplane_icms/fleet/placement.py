@@ -108,12 +108,12 @@ def _name_collisions(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
     wanted, account = spec.placement, spec.launch.account
     groups = [[cluster for cluster in clusters if cluster.name == name] for name in {*wanted.clusters, *wanted.zones}]
     groups.append([cluster for cluster in clusters if cluster.group_name == wanted.backend])
-    found: set[UUID] = set()
+    collisions: set[UUID] = set()
     for group in groups:
         others = [cluster for cluster in group if cluster.account != account and not _is_run_by_admin(cluster, account)]
         if len(others) < len(group) or len({cluster.account for cluster in others}) > 1:
-            found.update(cluster.id for cluster in others)
-    return found
+            collisions.update(cluster.id for cluster in others)
+    return collisions
 
 
 def _is_run_by_admin(cluster: Cluster, account: str) -> bool:
@@ -132,10 +132,8 @@ def rank_candidates(
     The order prefers a cluster that already has the instance's claim, then one where the slot has not failed, one with
     a recent heartbeat, one with reserved GPUs, the fewest sibling instances, and the most free GPUs.
     """
-    id, sibling_counts = (
-        instance.id,
-        Counter(sibling.cluster_id for sibling in siblings if sibling.state is not InstanceState.ENDED),
-    )
+    id = instance.id
+    sibling_counts = Counter(sibling.cluster_id for sibling in siblings if sibling.state is not InstanceState.ENDED)
 
     def is_claimed(candidate: Candidate) -> bool:
         """Return whether an earlier placement attempt already claimed GPUs for the instance on this cluster."""

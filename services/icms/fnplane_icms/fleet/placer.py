@@ -27,6 +27,8 @@ _MAX_WAITING_AT_FULL_RATE = 20
 
 
 class Placer:
+    """Chooses a cluster for each missing instance, claims its GPUs, and writes its record."""
+
     def __init__(
         self,
         store: FleetStore,

@@ -94,11 +94,11 @@ async def scale_workload(
 async def limit_gpus(
     account: AccountId,
     body: GpuLimit,
-    allowances: Annotated[GpuQuotas, provided(GpuQuotas)],
+    gpu_quotas: Annotated[GpuQuotas, provided(GpuQuotas)],
     controller: Annotated[InstanceController, provided(InstanceController)],
 ) -> None:
     """Set the number of GPUs that an account may hold at once. An update without a newer serial is ignored."""
-    await allowances.set(account, body)
+    await gpu_quotas.set(account, body)
     controller.capacity_changed()
 
 

@@ -14,6 +14,8 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class WorkloadService:
+    """Stores workloads' desired state and wakes the controller, and reports their status and events."""
+
     def __init__(self, store: FleetStore, clusters: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store
         self._clusters = clusters
@@ -77,6 +79,7 @@ class WorkloadService:
         raise NotFound("There is no such instance.")
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
+        """Return the status of a version's workloads, leaving out removed ones whose instances have all ended."""
         views = [
             model.view(workload, await self._store.instances.list(workload.id), self._clock()).changed(
                 steady_seconds=self._steady_seconds(workload)
@@ -99,9 +102,9 @@ class WorkloadService:
         """Return the seconds since the workload's desired count last changed, or None if it never has."""
         return age(workload.scaled_at, self._clock()).total_seconds() if workload.scaled_at else None
 
-    async def _record_scaling_event(self, spec: WorkloadSpec, before: int, after: int, why: str) -> None:
+    async def _record_scaling_event(self, spec: WorkloadSpec, before: int, after: int, cause: str) -> None:
         reason = "ScaledUp" if after > before else "ScaledDown"
-        message = f"From {before} to {after} of {spec.placement.instance_type}: {why}."
+        message = f"From {before} to {after} of {spec.placement.instance_type}: {cause}."
         await self._controller.notifier.record_event(spec.launch.id, None, reason, message)
 
 

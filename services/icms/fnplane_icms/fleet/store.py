@@ -126,6 +126,8 @@ class InstanceRecord(Record):
 
 
 class InstanceEvent(Record):
+    """A stored event in the history of a version's instances."""
+
     table_name = "instance_event"
     partition_key = ("version_id", "day")
     clustering_key = ("sequence",)
@@ -140,6 +142,8 @@ class InstanceEvent(Record):
 
 
 class FleetStore:
+    """The tables of workloads, instances, events and used GPU time."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.workloads = keyspace.table(Workload)
         self.instances = keyspace.table(InstanceRecord)
@@ -181,12 +185,12 @@ class FleetStore:
 
     async def events(self, version_id: UUID, now: datetime) -> list[WorkloadEvent]:
         """Return a version's latest events, up to `MAX_EVENTS`, oldest first."""
-        found: list[InstanceEvent] = []
+        events: list[InstanceEvent] = []
         for days_ago in range(EVENT_RETENTION_DAYS + 1):
-            if len(found) < MAX_EVENTS:
-                found[:0] = await self._events.list(version_id, now.toordinal() - days_ago)
-        found.sort(key=lambda event: event.time)
+            if len(events) < MAX_EVENTS:
+                events[:0] = await self._events.list(version_id, now.toordinal() - days_ago)
+        events.sort(key=lambda event: event.time)
         return [
             WorkloadEvent(time=event.time, instance_id=event.instance_id, reason=event.reason, message=event.message)
-            for event in found[-MAX_EVENTS:]
+            for event in events[-MAX_EVENTS:]
         ]

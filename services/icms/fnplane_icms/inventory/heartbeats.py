@@ -18,6 +18,8 @@ _HEARTBEATS_KEPT = 8  # A request may still hold a cluster record that has since
 
 
 class HeartbeatTracker:
+    """Times each cluster's heartbeats on the monotonic clock, which reveals steps (jumps) of the wall clock."""
+
     def __init__(self, clock: Clock, monotonic: Callable[[], float]) -> None:
         self._clock = clock
         self._monotonic = monotonic
@@ -32,7 +34,7 @@ class HeartbeatTracker:
         """
         for cluster in clusters:
             self.seconds_since_heartbeat(cluster)
-        self._latest = {existing.id: self._latest[existing.id] for existing in clusters if existing.id in self._latest}
+        self._latest = {cluster.id: self._latest[cluster.id] for cluster in clusters if cluster.id in self._latest}
         self._observed_at = self._monotonic()
 
     def seconds_since_heartbeat(self, cluster: Cluster) -> float:

@@ -11,6 +11,8 @@ from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.workloads import Gpu
 from fnplane_core.store import Record
 
+NO_GPU = "CPU"
+"""The GPU name in the claim of an instance that uses no GPU. Such a claim is neither metered nor limited."""
 _MAX_SHORT_LIST = 10
 
 
@@ -91,6 +93,7 @@ class Ledger(Record):
         return sum(claim.gpu_count for claim in self.claims_on(gpu, account))
 
     def idle(self, gpu: Gpu) -> int:
+        """Return how many of these GPUs no instance holds, whether or not they are reserved."""
         return max(0, gpu.capacity - self.used(gpu.name))
 
     def reserved(self, gpu: str, now: datetime, *, backup: bool | None = None) -> Counter[str]:

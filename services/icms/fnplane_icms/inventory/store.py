@@ -105,9 +105,7 @@ class Cluster(Record):
         return self.consents.get(account) is False
 
     def trusts(self, claim: Claim) -> bool:
-        """Return whether the claim's worker may receive calls: its key is not revoked and its account has not
-        withdrawn.
-        """
+        """Return whether a claim's worker may receive calls: neither its key nor its account's consent is revoked."""
         return claim.key_generation >= self.key_generation and not self.is_refused_by(claim.account)
 
     def gpu(self, name: str) -> Gpu | None:
@@ -165,6 +163,8 @@ class InsufficientCapacity(Exception):
 
 
 class ClusterStore:
+    """The tables of clusters, their names and their GPU ledgers."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self._clusters = keyspace.table(Cluster)
         self._names = keyspace.table(ClusterName)
@@ -179,8 +179,8 @@ class ClusterStore:
         return await self._all_clusters.list([(_PARTITION,)])
 
     async def get_many(self, ids: Set[UUID]) -> dict[UUID, Cluster]:
-        found = [await self.get(id) for id in ids] if len(ids) <= _MAX_SINGLE_READS else await self.all()
-        return {cluster.id: cluster for cluster in found if cluster and cluster.id in ids}
+        clusters = [await self.get(id) for id in ids] if len(ids) <= _MAX_SINGLE_READS else await self.all()
+        return {cluster.id: cluster for cluster in clusters if cluster and cluster.id in ids}
 
     async def add(self, cluster: Cluster) -> Cluster | None:
         """Store a new cluster. Return None if the account already has a cluster with that name."""
@@ -260,8 +260,8 @@ class ClusterStore:
                 raise InsufficientCapacity
             # Keep the earlier claim's key generation. A worker may have logged in under that claim, so a repeat must
             # not undo a revocation.
-            kept = claim.changed(key_generation=ledger.claims.get(instance_id, claim).key_generation)
-            return ledger.changed(claims=ledger.claims | {instance_id: kept}, serial=ledger.serial + 1)
+            stored_claim = claim.changed(key_generation=ledger.claims.get(instance_id, claim).key_generation)
+            return ledger.changed(claims=ledger.claims | {instance_id: stored_claim}, serial=ledger.serial + 1)
 
         await self.change_ledger(cluster_id, add)
 

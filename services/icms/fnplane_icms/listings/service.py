@@ -31,6 +31,8 @@ class AvailableCapacity(Candidate):
 
 
 class ListingService:
+    """Lists the capacity that is available to an account, and counts the account's instances."""
+
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, clock: Clock) -> None:
         self._clusters = clusters
         self._fleet = fleet
@@ -42,16 +44,18 @@ class ListingService:
         ledgers = await self._clusters.ledgers(clusters)
         names = {gpu.name for cluster in clusters for gpu in cluster.gpus}
         capacities = {name: Capacity(name, clusters, ledgers, self._clock()) for name in names}
-        found = []
-        for cluster in (candidate for candidate in clusters if candidate.admits(account) and candidate.takes_instances):
+        entries = []
+        for cluster in clusters:
+            if not (cluster.admits(account) and cluster.takes_instances):
+                continue
             for gpu in cluster.gpus:
                 free = capacities[gpu.name].free(account, cluster, gpu)
                 nodes = (gpu.max_instances or gpu.capacity) - len(ledgers[cluster.id].claims_on(gpu.name))
-                found += [
+                entries += [
                     AvailableCapacity(cluster, gpu, instance_type, max(0, min(free // instance_type.gpu_count, nodes)))
                     for instance_type in gpu.instance_types
                 ]
-        return [entry for entry in found if _matches_filters(entry, filters)]
+        return [entry for entry in entries if _matches_filters(entry, filters)]
 
     async def instance_types(self, account: str, filters: ListingFilters) -> dict[str, list[InstanceTypeDetails]]:
         grouped: dict[str, dict[str, list[AvailableCapacity]]] = defaultdict(lambda: defaultdict(list))

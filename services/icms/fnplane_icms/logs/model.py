@@ -23,6 +23,8 @@ TOO_MUCH = "Earlier lines were dropped, as the response has reached its size lim
 
 
 class Log(Protocol):
+    """The attributes of an instance's log that rendering and pruning need."""
+
     @property
     def instance_id(self) -> str: ...
     @property

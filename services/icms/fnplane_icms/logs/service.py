@@ -24,6 +24,8 @@ _MAX_FOLLOW_BYTES = 1024 * 1024
 
 
 class LogService:
+    """Appends to instances' logs, prunes old logs, and merges a version's logs for reading."""
+
     def __init__(
         self, store: LogStore, clusters: ClusterStore, fleet: FleetStore, bus: Bus, retention: timedelta, clock: Clock
     ) -> None:
@@ -56,7 +58,7 @@ class LogService:
         if request.cursor is None:
             lines, cursor = (
                 await self._tail(logs, request.tail, request.since),
-                {stored.id: stored.line_count for stored in logs},
+                {log.id: log.line_count for log in logs},
             )
         else:
             cursor = {log.id: request.cursor.get(log.id, 0) for log in logs}
@@ -126,7 +128,7 @@ class LogService:
 
         Logs are read in random order, so that no log is starved when the lines do not all fit in one response.
         """
-        found, size = [], 0
+        lines_by_log, size = [], 0
         for log in random.sample(logs, len(logs)):
             log_lines = list[bytes]()
             for index, (start, end) in enumerate(zip(log.starts, [*log.starts[1:], log.line_count], strict=True)):
@@ -136,5 +138,5 @@ class LogService:
                         log_lines.append(model.notice_before(page[0], log, model.TOO_SLOW.format(start - seen)))
                     log_lines += (unseen := page[max(0, seen - start) :])
                     cursor[log.id], size = end, size + sum(map(len, unseen))
-            found.append(log_lines)
-        return model.merge_by_time(*found)
+            lines_by_log.append(log_lines)
+        return model.merge_by_time(*lines_by_log)

@@ -44,6 +44,8 @@ class InstanceLog(Record):
 
 
 class LogPage(Record):
+    """A compressed page of a log's earlier lines, in one slot of the log's ring buffer."""
+
     table_name = "log_page"
     partition_key = ("log_id", "slot")
 
@@ -54,6 +56,8 @@ class LogPage(Record):
 
 
 class LogStore:
+    """The tables of instance logs and their pages."""
+
     def __init__(self, keyspace: Keyspace) -> None:
         self.logs = keyspace.table(InstanceLog)
         self._pages = keyspace.table(LogPage)

@@ -17,6 +17,8 @@ _MAX_PER_CLUSTER = 200
 
 
 class ReservationService:
+    """The operations on a cluster's GPU reservations."""
+
     def __init__(self, store: ClusterStore, controller: InstanceController, clock: Clock) -> None:
         self._store = store
         self._controller = controller
@@ -99,25 +101,32 @@ def _views(ledger: Ledger, now: datetime) -> list[ReservationView]:
     An account's instances are counted against its reservations in the order in which the reservations were created.
     """
     unattributed = {
-        (current.gpu, current.account): ledger.used(current.gpu, current.account) for current in ledger.reservations
+        (reservation.gpu, reservation.account): ledger.used(reservation.gpu, reservation.account)
+        for reservation in ledger.reservations
     }
     views = []
-    for current in (reservation for reservation in ledger.reservations if not reservation.has_ended(now)):
-        used = min(current.gpu_count, unattributed[current.gpu, current.account]) if current.is_active(now) else 0
-        unattributed[current.gpu, current.account] -= used
+    for reservation in ledger.reservations:
+        if reservation.has_ended(now):
+            continue
+        used = (
+            min(reservation.gpu_count, unattributed[reservation.gpu, reservation.account])
+            if reservation.is_active(now)
+            else 0
+        )
+        unattributed[reservation.gpu, reservation.account] -= used
         views.append(
             ReservationView(
-                reservation_id=current.id,
+                reservation_id=reservation.id,
                 cluster_id=ledger.cluster_id,
-                nca_id=current.account,
-                name=current.name,
-                gpu_type=current.gpu,
-                reserved_gpu_count=current.gpu_count,
-                available_gpu_count=current.gpu_count - used,
-                start_time=current.start,
-                end_time=current.end,
-                reservation_back_up_disabled=not current.backup,
-                active=current.is_active(now),
+                nca_id=reservation.account,
+                name=reservation.name,
+                gpu_type=reservation.gpu,
+                reserved_gpu_count=reservation.gpu_count,
+                available_gpu_count=reservation.gpu_count - used,
+                start_time=reservation.start,
+                end_time=reservation.end,
+                reservation_back_up_disabled=not reservation.backup,
+                active=reservation.is_active(now),
             )
         )
     return views

@@ -10,6 +10,8 @@ from fnplane_relay.dispatcher import AssetSource
 
 
 class AssetResolver:
+    """Turns an account's asset ids into sources from which a call can stream the assets' content."""
+
     def __init__(self, api: ApiClient, blobs: ExpiringBlobStore | None) -> None:
         self._api = api
         self._blobs = blobs

@@ -21,6 +21,8 @@ from fnplane_relay.dispatcher import Call, Poll
 from fnplane_relay.protocol.frames import Chunk, Headers, ResponseStart
 from fnplane_relay.protocol.link import CallAborted
 
+CLIENT_CLOSED_REQUEST = 499
+"""The status under which metrics count a request whose client disconnected before it got a response."""
 _WEBSOCKET_CLOSE_SECONDS = 2
 
 

@@ -48,6 +48,8 @@ class HandlerMetrics:
 
 
 class CallMetrics(Collector):
+    """A Prometheus collector of calls, by version and by handler. It also feeds the stats and the usage meter."""
+
     def __init__(self, dispatcher: Dispatcher, meter: UsageMeter) -> None:
         self._meter = meter
         self._stats: defaultdict[str, CallStats] = defaultdict(CallStats)
@@ -100,7 +102,9 @@ class CallMetrics(Collector):
     async def remove_unused(self) -> None:
         since, pools = time.monotonic() - _IDLE_TTL_SECONDS, self._dispatcher.pools
         self._versions = {
-            version_id: it for version_id, it in self._versions.items() if it.used_at > since or version_id in pools
+            version_id: version
+            for version_id, version in self._versions.items()
+            if version.used_at > since or version_id in pools
         }
 
     def collect(self) -> Iterator[Metric]:

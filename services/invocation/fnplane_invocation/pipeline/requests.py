@@ -73,6 +73,7 @@ def poll_seconds(headers: dict[bytes, bytes], default: int = DEFAULT_POLL_SECOND
 
 
 def asset_ids(references: Iterable[bytes]) -> list[UUID]:
+    """Parse input asset references into distinct ids. Raise `Invalid` if one is not a UUID or there are too many."""
     ids = dict.fromkeys(parse_uuid(reference.strip()[:37]) for reference in references if reference.strip())
     if None in ids:
         raise Invalid("The input asset references must be UUIDs.")
@@ -115,8 +116,8 @@ def llm_headers(headers: Headers, priority: int | None) -> Headers:
 
     A model server may trust these headers, so callers must not be able to set them through any frontend.
     """
-    kept = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
-    return kept if priority is None else [*kept, (b"x-priority", b"%d" % priority)]
+    permitted = [header for header in headers if header[0].replace(b"_", b"-") not in _LLM_ROUTER_HEADERS]
+    return permitted if priority is None else [*permitted, (b"x-priority", b"%d" % priority)]
 
 
 @lru_cache(4096)

@@ -103,9 +103,8 @@ class RevocationMonitor:
             key = await self._authenticator.recheck(origin)
         except Forbidden as error:
             for revocable in group:
-                self._revoke(
-                    revocable, Forbidden(str(error))
-                )  # A shared exception would accumulate every call's traceback.
+                # Create an exception for each call, because a shared one would accumulate every call's traceback.
+                self._revoke(revocable, Forbidden(str(error)))
             return
         if key:
             for revocable in group:

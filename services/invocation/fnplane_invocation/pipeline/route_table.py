@@ -84,17 +84,23 @@ class RouteTable:
         self, caller: Principal, target: CallTarget, routes: list[Route], model: str | None = None
     ) -> list[Route]:
         account = caller.account
-        accessible = [it for it in routes if target.version_id in (None, it.version_id) and it.is_open_to(account)]
+        accessible = [
+            route for route in routes if target.version_id in (None, route.version_id) and route.is_open_to(account)
+        ]
         allowed = [
-            it for it in accessible if caller.covers(it.function_id, it.version_id, shared=it.account != account)
+            route
+            for route in accessible
+            if caller.covers(route.function_id, route.version_id, shared=route.account != account)
         ]
         if not allowed:
             caller.refuse_uncovered(
                 target.function_id, target.version_id, accessible[0].account if accessible else None
             )
-        elif model is not None and not (allowed := [it for it in allowed if it.llm and model in it.llm.models]):
+        elif model is not None and not (
+            allowed := [route for route in allowed if route.llm and model in route.llm.models]
+        ):
             raise NotFound(f"Function {target.function_id} has no such model. GET /v1/models lists them.")
-        if allowed and target.version_id is None and not (allowed := [it for it in allowed if it.weight != 0]):
+        if allowed and target.version_id is None and not (allowed := [route for route in allowed if route.weight != 0]):
             raise NotFound(
                 f"The traffic split of function {target.function_id} gives no weight to a deployed version that "
                 "this call could go to. Name a version, or change the split."
@@ -119,7 +125,7 @@ class RouteTable:
     async def is_open_to(self, account: str, target: CallTarget) -> bool:
         """Return False if the version is deployed and the account may not call it, and otherwise True."""
         routes = await self._routes_of(target.function_id)
-        return all(it.is_open_to(account) for it in routes if it.version_id == target.version_id)
+        return all(route.is_open_to(account) for route in routes if route.version_id == target.version_id)
 
     async def _accessible_route(self, caller: Principal, target: CallTarget) -> Route | None:
         """Return the version's route, or raise if the version is no longer shared with the caller's account.
@@ -127,7 +133,8 @@ class RouteTable:
         Return None if the version is no longer deployed, which is not an error for calls that are in progress.
         """
         route = next(
-            (it for it in await self._routes_of(target.function_id) if it.version_id == target.version_id), None
+            (route for route in await self._routes_of(target.function_id) if route.version_id == target.version_id),
+            None,
         )
         if route and not route.is_open_to(caller.account):
             raise self._rejection(caller.account, target, [])
@@ -138,6 +145,7 @@ class RouteTable:
         self._watched_versions.setdefault(route.function_id, set()).add(route.version_id)
 
     def watched_function(self, version_id: UUID) -> UUID | None:
+        """Return the id of the function that a watched version belongs to, or None if the version is not watched."""
         return next((id for id, versions in self._watched_versions.items() if version_id in versions), None)
 
     def invalidate(self, function_id: UUID) -> None:
@@ -230,13 +238,15 @@ class RouteTable:
         except DomainError:
             return []
         if model is None:
-            eligible = [it for it in eligible if not (it.llm and it.llm.limits_tokens)]
-        current = next((it for it in eligible if it.version_id == watched.version_id), None)
+            eligible = [route for route in eligible if not (route.llm and route.llm.limits_tokens)]
+        current = next((route for route in eligible if route.version_id == watched.version_id), None)
         if current is None:
             return eligible
         has_workers = self._dispatcher.has_workers
         warmer = [
-            it for it in eligible if has_workers(it.version) or (it.keeps_instances and not current.keeps_instances)
+            route
+            for route in eligible
+            if has_workers(route.version) or (route.keeps_instances and not current.keeps_instances)
         ]
         return [] if has_workers(current.version) else warmer
 

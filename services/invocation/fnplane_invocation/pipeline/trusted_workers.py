@@ -64,13 +64,15 @@ class TrustedWorkerCache:
 
     async def _fetch(self) -> None:
         async with self._fetching:
-            known = KnownWorkers(revisions={id: it.revision for id, it in self._clusters.items()})
+            known = KnownWorkers(revisions={id: workers.revision for id, workers in self._clusters.items()})
             listed = await self._icms.trusted_workers(known)
-            clusters = {id: self._clusters[id] if it.instance_ids is None else it for id, it in listed.items()}
+            clusters = {
+                id: self._clusters[id] if workers.instance_ids is None else workers for id, workers in listed.items()
+            }
             if clusters != self._clusters:
                 self._clusters = clusters
                 self._instance_ids.clear()
-                self._instance_ids.update(*(it.instance_ids or () for it in clusters.values()))
+                self._instance_ids.update(*(workers.instance_ids or () for workers in clusters.values()))
             self._has_fetched = True
 
     def _on_notice(self, message: Message) -> None:

@@ -46,11 +46,10 @@ class ResultCollector:
         self._announced: dict[WorkerAddress, dict[str, ResultReady]] = {}
         """The announced results, by worker and request id, oldest first.
 
-        A worker's first may already be being fetched.
+        The oldest result of each worker may be in the middle of a fetch.
         """
         self._worker_queue: asyncio.Queue[WorkerAddress] = asyncio.Queue()
-        """The workers to fetch from, round-robin and one fetch each at a time, so that a slow worker delays no other.
-        """
+        """The workers that have results. Each gets one fetch at a time, so that a slow worker delays no other."""
 
     def on_result_ready(self, worker: WorkerAddress, announcement: ResultReady) -> None:
         if worker not in self._announced:

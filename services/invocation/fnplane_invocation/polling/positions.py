@@ -43,7 +43,7 @@ async def serve_position_queries(
         while True:
             query = await queries.get()
             with suppress(Unavailable, ValueError):
-                if found := await position(subjects.last_token(query.subject)):
-                    bus.publish(query.reply, frames.encode(found))
+                if queue_position := await position(subjects.last_token(query.subject)):
+                    bus.publish(query.reply, frames.encode(queue_position))
     finally:
         subscription.cancel()

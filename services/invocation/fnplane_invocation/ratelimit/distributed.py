@@ -78,7 +78,7 @@ class DistributedLimiter(Generic[ChargeT, DecisionT]):
         """
         replicas = {self._name, *self._load_aggregator.dispatchers}
         for owner_replica in sorted(
-            replicas, key=lambda it: hashlib.sha256(f"{it}{shard_key}".encode()).digest(), reverse=True
+            replicas, key=lambda replica: hashlib.sha256(f"{replica}{shard_key}".encode()).digest(), reverse=True
         ):
             if owner_replica == self._name:
                 break

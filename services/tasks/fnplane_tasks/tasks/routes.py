@@ -76,8 +76,8 @@ async def list_tasks(
 @routes.post("/tasks/bulk")
 async def summarize_tasks(body: TaskIds, caller: CanList, tasks: TaskServiceDep) -> TaskSummaryList:
     """Get the name and status of several tasks by their ids."""
-    found = [await tasks.get(caller, id) for id in dict.fromkeys(body.task_ids)]
-    summaries = [TaskSummary(id=task.id, name=task.definition.name, status=task.status) for task in found]
+    requested = [await tasks.get(caller, id) for id in dict.fromkeys(body.task_ids)]
+    summaries = [TaskSummary(id=task.id, name=task.definition.name, status=task.status) for task in requested]
     return TaskSummaryList(nca_id=caller.account, tasks=summaries)
 
 
@@ -115,7 +115,7 @@ async def list_task_events(task: Annotated[Task, _task_in_path(Scope.LIST_EVENTS
 @routes.get(_TASK_PATH + "/logs", **AS_JSON_LINES)
 async def read_task_log(
     task: Annotated[Task, _task_in_path(Scope.TASK_DETAILS)],
-    asked: LogQuery,
+    query: LogQuery,
     request: Request,
     tasks: TaskServiceDep,
     readers: Annotated[LogReaders, provided(LogReaders)],
@@ -126,7 +126,7 @@ async def read_task_log(
         is_final = (await tasks.get(caller, task.id)).status.is_final
         return is_final and not any(workload.instances for workload in await tasks.icms.fleet(task.id))
 
-    return readers.respond(request, LogTarget(task.account, task.id, is_over), asked)
+    return readers.respond(request, LogTarget(task.account, task.id, is_over), query)
 
 
 @routes.get(_TASK_PATH + "/results")

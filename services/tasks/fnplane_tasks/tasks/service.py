@@ -33,6 +33,8 @@ def _may_access(caller: Principal, id: UUID | None) -> bool:
 
 @dataclass(frozen=True)
 class TaskService:
+    """The operations on tasks, limited to those that the caller's credential covers."""
+
     store: TaskStore
     quota: Quota
     reconciler: TaskReconciler

@@ -38,9 +38,9 @@ ReportServiceDep = Annotated[TaskReportService, provided(TaskReportService)]
 
 
 @routes.post("/news")
-async def hear_from_worker(body: TaskReport, worker: WorkerAssertion, workers: ReportServiceDep) -> TaskReportAck:
+async def hear_from_worker(body: TaskReport, worker: WorkerAssertion, reports: ReportServiceDep) -> TaskReportAck:
     """Report a task's progress or state, and learn whether the task has ended. Repeating a report is safe."""
-    return await workers.handle_report(worker, body)
+    return await reports.handle_report(worker, body)
 
 
 @routes.put("/archives/{archive}", status_code=204)
@@ -48,7 +48,7 @@ async def upload_archive(
     archive: Annotated[UUID, Path(description="An id that the worker chooses for the archive.")],
     request: Request,
     worker: WorkerAssertion,
-    workers: ReportServiceDep,
+    reports: ReportServiceDep,
 ) -> None:
     """Upload a zip archive of a task's files. It becomes a result once a report names it."""
-    await workers.store_archive(worker, archive, request.stream())
+    await reports.store_archive(worker, archive, request.stream())

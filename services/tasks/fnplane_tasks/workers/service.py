@@ -16,6 +16,8 @@ from fnplane_tasks.store import Task, TaskResult, TaskStore
 
 @dataclass(frozen=True)
 class TaskReportService:
+    """Applies workers' reports to their tasks, and stores the results and archives that they send."""
+
     store: TaskStore
     archives: ResultArchives
     reconciler: TaskReconciler

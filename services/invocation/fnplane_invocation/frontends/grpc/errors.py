@@ -1,12 +1,17 @@
-"""Error responses on the gRPC port: a gRPC status for a gRPC call, and plain text for any other request."""
+"""Reports errors on the gRPC port: as a status to a gRPC call, a close frame to a WebSocket, or else plain text."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from urllib.parse import quote
 
 from starlette.responses import PlainTextResponse, Response
 
 from fnplane_contracts.errors import DomainError, NotFound
+from fnplane_core.server.connection_info import UPGRADE
+from fnplane_core.server.websocket_frames import SERVICE_RESTART
 from fnplane_core.service.problems import as_problem
-from fnplane_relay.protocol.frames import Headers
+from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_relay.protocol.frames import INSTANCE_STOPPED, Headers
 from fnplane_relay.protocol.link import CallAborted
 
 SESSION_COOKIE = "nvcf-request-id"
@@ -16,6 +21,7 @@ _GRPC_CODE_BY_HTTP_STATUS = {400: 3, 401: 16, 403: 7, 404: 5, 429: 8, 431: 8, 50
 SERVER_ERROR_TRAILERS = frozenset((b"grpc-status", b"%d" % code) for code in (2, 4, 8, 12, _INTERNAL, _UNAVAILABLE, 15))
 """The `grpc-status` trailers that correspond to HTTP 429 or 5xx. They count as failed calls."""
 _PRINTABLE = "".join(map(chr, range(0x20, 0x7F))).replace("%", "")
+_WEBSOCKET_CLOSE_SECONDS = 5
 
 
 class SessionExpired(NotFound):
@@ -54,3 +60,16 @@ def error_response(error: CallAborted | DomainError, *, grpc: bool) -> Response:
     if isinstance(error, SessionExpired):
         response.delete_cookie(SESSION_COOKIE)
     return response
+
+
+@contextmanager
+def close_websocket_on_stop(context: RequestContext) -> Iterator[None]:
+    """If the instance is stopped during the block, close an open WebSocket with the code for a service restart."""
+    try:
+        yield
+    except CallAborted as error:
+        if context.status != 101 or error.abort.detail != INSTANCE_STOPPED:
+            raise
+        context.scope[UPGRADE].close(
+            SERVICE_RESTART, "The instance was stopped. Connect again.", within=_WEBSOCKET_CLOSE_SECONDS
+        )

@@ -7,9 +7,9 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from fnplane_core.bus import Bus
 from fnplane_core.server.connection_info import CLIENT, UPGRADE
+from fnplane_invocation.frontends.grpc.errors import close_websocket_on_stop
 from fnplane_invocation.frontends.grpc.handler import GrpcHandler
 from fnplane_invocation.frontends.grpc.sessions import SessionManager, StickySessionSettings
-from fnplane_invocation.frontends.grpc.websockets import close_websocket_on_stop
 from fnplane_invocation.frontends.http.frontend import HttpFrontend
 from fnplane_invocation.pipeline import requests
 from fnplane_invocation.pipeline.calls import CallPipeline
@@ -25,6 +25,8 @@ _CORS_EXPOSED_HEADERS = ("nvcf-reqid", "retry-after", "grpc-status", "grpc-messa
 
 
 class GrpcFrontend:
+    """Sends requests on the gRPC port to the `GrpcHandler`, and proxies WebSockets on the main port."""
+
     def __init__(
         self,
         settings: StickySessionSettings,

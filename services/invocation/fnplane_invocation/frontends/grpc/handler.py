@@ -15,10 +15,9 @@ from fnplane_invocation.frontends.grpc import errors
 from fnplane_invocation.frontends.grpc.request import GrpcRequest, forwarded_metadata, is_grpc, seconds_left
 from fnplane_invocation.frontends.grpc.sessions import SessionManager, StickySession
 from fnplane_invocation.frontends.grpc.upload import UploadBuffer
-from fnplane_invocation.frontends.grpc.websockets import close_websocket_on_stop
 from fnplane_invocation.pipeline import responses
 from fnplane_invocation.pipeline.calls import CallPipeline
-from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
 from fnplane_relay.dispatcher import CallRefused
 from fnplane_relay.dispatcher.sessions import SessionCall, SessionClient
 from fnplane_relay.protocol.frames import CallMode, Chunk, RequestStart, ResponseStart
@@ -26,10 +25,11 @@ from fnplane_relay.protocol.headers import request_target
 from fnplane_relay.protocol.link import CallAborted
 
 _MAX_SESSION_ATTEMPTS = 3
-_CLIENT_CLOSED_REQUEST = 499
 
 
 class GrpcHandler:
+    """Runs each request on the gRPC port in a sticky session, and streams the response back."""
+
     def __init__(self, pipeline: CallPipeline, sessions: SessionManager, session_client: SessionClient) -> None:
         self._pipeline = pipeline
         self._sessions = sessions
@@ -42,10 +42,10 @@ class GrpcHandler:
         other kind of response is cut off.
         """
         try:
-            with close_websocket_on_stop(context):
+            with errors.close_websocket_on_stop(context):
                 await self._call_with_deadline(context, send)
         except asyncio.CancelledError:
-            context.status = context.status or _CLIENT_CLOSED_REQUEST
+            context.status = context.status or CLIENT_CLOSED_REQUEST
             raise
         except (CallAborted, DomainError) as error:
             if not context.status:
@@ -121,9 +121,9 @@ async def _stream_response(context: RequestContext, session: StickySession, call
     assert isinstance(response, ResponseStart)
     session_id = session.id.encode()
     headers = [
-        it
-        for it in responses.response_headers(response.status, response.headers, session_id)
-        if it[0] != b"nvcf-status"
+        header
+        for header in responses.response_headers(response.status, response.headers, session_id)
+        if header[0] != b"nvcf-status"
     ]
     if session.is_new:
         session.is_new = False

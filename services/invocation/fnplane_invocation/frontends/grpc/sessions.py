@@ -155,13 +155,13 @@ class SessionManager:
         return replace(grpc_request, target=CallTarget(route.function_id, route.version_id), session_id=session_id)
 
     def _find_existing(self, client: ClientConnection, grpc_request: GrpcRequest) -> StickySession | None:
-        for it in self._by_connection.get(client, ()):
+        for session in self._by_connection.get(client, ()):
             if (
-                it.owner == grpc_request.owner
-                and grpc_request.allows_version(it.route.version)
-                and grpc_request.session_id in (None, it.id)
+                session.owner == grpc_request.owner
+                and grpc_request.allows_version(session.route.version)
+                and grpc_request.session_id in (None, session.id)
             ):
-                return it
+                return session
         return None
 
     async def _acquire(

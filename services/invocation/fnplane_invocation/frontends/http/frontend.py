@@ -12,7 +12,7 @@ from fnplane_core.server.connection_info import CLIENT
 from fnplane_core.server.problem_details import problem_response
 from fnplane_invocation.frontends.http.handlers import HttpHandlers
 from fnplane_invocation.pipeline import requests, responses
-from fnplane_invocation.pipeline.context import CallerDisconnected, RequestContext
+from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, CallerDisconnected, RequestContext
 from fnplane_invocation.pipeline.metrics import CallMetrics
 from fnplane_invocation.pipeline.revocations import RevocationMonitor
 from fnplane_invocation.pipeline.route_table import CallTarget
@@ -22,8 +22,6 @@ from fnplane_relay.protocol.link import CallAborted
 T = TypeVar("T")
 
 CallHandler = Callable[[RequestContext, T], Awaitable[None]]
-
-_CLIENT_CLOSED_REQUEST = 499
 
 
 def with_cors(app: ASGIApp) -> ASGIApp:
@@ -93,7 +91,7 @@ class HttpFrontend:
         try:
             await handler(context, argument)
         except (CallerDisconnected, ClientDisconnect):
-            context.status = context.status or _CLIENT_CLOSED_REQUEST
+            context.status = context.status or CLIENT_CLOSED_REQUEST
         except (CallAborted, DomainError) as error:
             context.failed = bool(context.status)
             if not context.status:

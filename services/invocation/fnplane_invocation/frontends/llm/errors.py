@@ -32,6 +32,7 @@ class LlmError(errors.DomainError):
 
 
 def as_llm_error(error: CallAborted | errors.DomainError) -> LlmError:
+    """Convert any error of a call to an `LlmError` with the matching status and headers."""
     if isinstance(error, LlmError):
         return error
     if isinstance(error, CallAborted):

@@ -25,10 +25,12 @@ _decode_content = msgspec.json.Decoder(str | list[str | RawFields]).decode
 
 
 def value_tokens(value: str | Raw) -> int:
+    """Estimate the tokens in a string or a raw JSON value, as one for every 4 bytes plus a fixed overhead."""
     return 5 + (len(value.encode() if isinstance(value, str) else value) + 3) // 4
 
 
 def message_tokens(message: RawFields) -> int:
+    """Estimate the tokens in one chat message, leaving out its media and labels such as `role`."""
     size = 0
     for name, value in message.items():
         size += _content_bytes(value) if name == "content" else _field_bytes(name, value)
@@ -38,9 +40,9 @@ def message_tokens(message: RawFields) -> int:
 def other_field_tokens(fields: RawFields, counted: str) -> int:
     """Estimate the tokens in all of a request's fields except the one named `counted`."""
     return sum(
-        value_tokens(it)
-        for name, it in fields.items()
-        if name != counted and name not in _NON_PROMPT_FIELDS and _has_text(it)
+        value_tokens(value)
+        for name, value in fields.items()
+        if name != counted and name not in _NON_PROMPT_FIELDS and _has_text(value)
     )
 
 
@@ -56,8 +58,8 @@ def _part_bytes(part: str | RawFields) -> int:
     if isinstance(part, str):
         return len(part.encode())
     return sum(
-        _text_bytes(it) if name == "text" else _field_bytes(name, it)
-        for name, it in part.items()
+        _text_bytes(value) if name == "text" else _field_bytes(name, value)
+        for name, value in part.items()
         if name not in _MEDIA_FIELDS
     )
 

@@ -15,7 +15,7 @@ from fnplane_invocation.frontends.llm import errors, prompts, response_writer
 from fnplane_invocation.frontends.llm.prompts import SESSION_HEADER, OpenAiEndpoint
 from fnplane_invocation.frontends.llm.proxy import LlmProxy, LlmRequest
 from fnplane_invocation.pipeline.calls import CallPipeline
-from fnplane_invocation.pipeline.context import RequestContext
+from fnplane_invocation.pipeline.context import CLIENT_CLOSED_REQUEST, RequestContext
 from fnplane_invocation.pipeline.route_table import CallTarget
 from fnplane_relay.protocol.link import CallAborted
 
@@ -92,7 +92,8 @@ class LlmFrontend:
                 endpoint_metrics = self._proxy.metrics.for_endpoint(
                     endpoint, context.route.function if context.route else ""
                 )
-                endpoint_metrics.by_status[context.status or 499].observe(time.monotonic() - context.arrived)
+                status = context.status or CLIENT_CLOSED_REQUEST
+                endpoint_metrics.by_status[status].observe(time.monotonic() - context.arrived)
 
     async def _parse_request(
         self,

@@ -19,13 +19,15 @@ class EndpointMetrics:
     """The metrics of one function's calls to one OpenAI endpoint."""
 
     by_status: defaultdict[int, LatencyHistogram] = field(default_factory=lambda: defaultdict(LatencyHistogram))
-    first_tokens: LatencyHistogram = field(default_factory=LatencyHistogram)
+    time_to_first_token: LatencyHistogram = field(default_factory=LatencyHistogram)
     tokens: defaultdict[tuple[str, bool], int] = field(default_factory=lambda: defaultdict(int))
     """Token counts, by token type (`prompt` or `completion`) and by whether the caller streamed."""
     used_at: float = 0.0
 
 
 class LlmMetrics(Collector):
+    """A Prometheus collector of LLM requests, tokens and times to first token, by endpoint and function."""
+
     def __init__(self) -> None:
         self._by_endpoint: defaultdict[tuple[OpenAiEndpoint, str], EndpointMetrics] = defaultdict(EndpointMetrics)
 
@@ -40,14 +42,17 @@ class LlmMetrics(Collector):
             del self._by_endpoint[key]
 
     def collect(self) -> Iterator[Metric]:
-        name, http, model = "llm_api_gateway", ["route", "function_id", "method", "status"], ["endpoint", "function_id"]
-        total = CounterMetricFamily(f"{name}_http_requests", "Completed requests", labels=http)
-        duration = HistogramMetricFamily(f"{name}_http_request_duration_seconds", "Request duration", labels=http)
+        name = "llm_api_gateway"
+        http_labels, model_labels = ["route", "function_id", "method", "status"], ["endpoint", "function_id"]
+        total = CounterMetricFamily(f"{name}_http_requests", "Completed requests", labels=http_labels)
+        duration = HistogramMetricFamily(
+            f"{name}_http_request_duration_seconds", "Request duration", labels=http_labels
+        )
         tokens = CounterMetricFamily(
-            f"{name}_llm_tokens", "Tokens reported by model servers", labels=[*model, "token_type", "stream"]
+            f"{name}_llm_tokens", "Tokens reported by model servers", labels=[*model_labels, "token_type", "stream"]
         )
         first = HistogramMetricFamily(
-            f"{name}_stream_first_token_seconds", "Time to first token, including queue time", labels=model
+            f"{name}_stream_first_token_seconds", "Time to first token, including queue time", labels=model_labels
         )
         for (endpoint, function_id), metrics in self._by_endpoint.items():
             key = [endpoint.value, function_id]
@@ -56,6 +61,6 @@ class LlmMetrics(Collector):
                 duration.add_metric([*key, "POST", str(status)], latencies.buckets(), latencies.seconds)
             for (token_type, streamed), count in metrics.tokens.items():
                 tokens.add_metric([*key, token_type, str(streamed).lower()], count)
-            if metrics.first_tokens.count:
-                first.add_metric(key, metrics.first_tokens.buckets(), metrics.first_tokens.seconds)
+            if metrics.time_to_first_token.count:
+                first.add_metric(key, metrics.time_to_first_token.buckets(), metrics.time_to_first_token.seconds)
         yield from (total, duration, tokens, first)

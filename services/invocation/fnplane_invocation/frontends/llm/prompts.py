@@ -30,6 +30,8 @@ encode = msgspec.json.Encoder().encode
 
 
 class OpenAiEndpoint(StrEnum):
+    """The paths of the OpenAI API that take a prompt."""
+
     CHAT = "/v1/chat/completions"
     COMPLETIONS = "/v1/completions"
     RESPONSES = "/v1/responses"

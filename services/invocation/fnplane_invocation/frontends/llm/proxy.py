@@ -90,7 +90,7 @@ class LlmProxy:
         def on_first_token() -> None:
             policy.on_first_token()
             if prompt.streams:
-                endpoint_metrics.first_tokens.observe(time.monotonic() - context.arrived)
+                endpoint_metrics.time_to_first_token.observe(time.monotonic() - context.arrived)
 
         def on_complete(usage: TokenUsage | None, unreported_output: int = 0) -> None:
             nonlocal settled

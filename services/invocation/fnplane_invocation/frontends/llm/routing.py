@@ -78,8 +78,7 @@ class LlmBalancingPolicy:
         self._last: WorkerAddress | None = None
         self._tried: list[WorkerAddress | None] = []
         self._queued: tuple[PrefillStats, int, float] | None = None
-        """While the prompt awaits its first token: its instance's stats, the backlog including it, and the start time.
-        """
+        """Until the first token: the instance's stats, its backlog with this prompt, and when the prompt was sent."""
 
     def choose(self, workers: Sequence[T], waited: float) -> T | None:
         """Choose a worker. Returning None, or a worker with no free slot, keeps the call queued."""
@@ -112,6 +111,7 @@ class LlmBalancingPolicy:
         return self._best_of_two(free)
 
     def on_offered(self, worker: RoutableWorker) -> None:
+        """Record that the prompt was sent to a worker: add it to that instance's backlog and cached prefixes."""
         self.release()
         state, stats = self._state, self._state.prefill.for_worker(worker.address)
         stats.queued_tokens += self._tokens
@@ -163,7 +163,7 @@ class LlmBalancingPolicy:
         opened_bands = waited / _WAIT_FRACTION // _BAND_SECONDS + 1
         slowest = min(times, default=0) + opened_bands * _BAND_SECONDS
         return self._best_of_two(
-            [it for it, estimate in zip(workers, times, strict=True) if it.free > 0 and estimate < slowest]
+            [worker for worker, estimate in zip(workers, times, strict=True) if worker.free > 0 and estimate < slowest]
         )
 
     def _preferred_or_widen(self, ranked: list[T], waited: float) -> T | None:

@@ -18,6 +18,8 @@ _ERROR_LINE = re.compile(rb"^(?:error:(.*)|event: *error *)$", re.MULTILINE)
 
 
 class TokenUsage(NamedTuple):
+    """The numbers of input and output tokens of one request."""
+
     input: int
     output: int
 
@@ -175,9 +177,9 @@ class ResponsesStreamParser(StreamParser):
         return b"" if self._streams else self._response
 
     def _raise_for_error(self, event: bytes) -> None:
-        """Raise if the event reports an error.
+        """Raise `LlmError` if the event reports an error.
 
-        The exception is the Responses API's own `error` event, which a streaming caller receives like any other event.
+        For a streaming caller, the Responses API's own `error` event does not raise, and is forwarded like any other.
         """
         data = event_data(event)
         event_type = _decode_event(data).type if data.startswith(b"{") else None

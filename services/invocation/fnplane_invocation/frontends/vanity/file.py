@@ -74,9 +74,9 @@ class VanityFile:
             line, message = text[: error.position].count(b"\n") + 1, f"is not UTF-8 text ({error.reason})"
         except RecursionError:
             line, message = 1, "is nested too deep"
-        except VanityFileError as fault:
-            ancestors = (_lowercase_path(fault.location[:depth]) for depth in range(len(fault.location), 0, -1))
-            line, message = next((lines[location] for location in ancestors if location in lines), 1), str(fault)
+        except VanityFileError as error:
+            ancestors = (_lowercase_path(error.location[:depth]) for depth in range(len(error.location), 0, -1))
+            line, message = next((lines[location] for location in ancestors if location in lines), 1), str(error)
         raise Misconfigured(f"FNPLANE_VANITY_FILE: {self._path}, line {line}: {message}")
 
 

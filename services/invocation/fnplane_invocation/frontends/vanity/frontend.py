@@ -37,6 +37,8 @@ _OVERRIDDEN_HEADERS = frozenset({b"function-id", b"function-version-id", shadows
 
 
 class VanityFrontend:
+    """Serves the hosts in the vanity file, by rewriting each request into a call to its entry's function."""
+
     def __init__(
         self,
         file: VanityFile,
@@ -140,7 +142,10 @@ class VanityFrontend:
 
     def _list_models(self, host: VirtualHost) -> dict[str, dict[str, object]]:
         names = (
-            name for models in host.models.values() for name, it in models.items() if not it.is_past_eol(self._clock())
+            name
+            for models in host.models.values()
+            for name, entry in models.items()
+            if not entry.is_past_eol(self._clock())
         )
         return {name: model_entry(name, 0, name.partition("/")[0] if "/" in name else "system") for name in names}
 

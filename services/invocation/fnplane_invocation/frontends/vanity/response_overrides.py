@@ -44,7 +44,10 @@ def _append_to_error(error: bytes, extra_message: str) -> bytes:
             inner = document.get("error")
             objects = [document, inner] if isinstance(inner, dict) else [document]
             texts = [
-                (it, name) for it in objects for name in ("message", "detail", "error") if type(it.get(name)) is str
+                (parent, name)
+                for parent in objects
+                for name in ("message", "detail", "error")
+                if type(parent.get(name)) is str
             ]
             for target, name in texts or [(document, "message")]:
                 target[name] = f"{target.get(name) or ''} {extra_message}".lstrip()

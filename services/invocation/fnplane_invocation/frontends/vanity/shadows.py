@@ -23,12 +23,14 @@ _TIMEOUT_SECONDS = 600
 
 
 def is_sampled(entry: JsonEntry, authorization: bytes) -> bool:
+    """Return whether to copy a request to the entry's shadow models, by its sampling method and percentage."""
     if entry.shadow_sampling_method == "perBearerKey":
         return int.from_bytes(hashlib.sha256(authorization.split()[-1]).digest()) % 100 < entry.shadow_percentage
     return random.randrange(100) < entry.shadow_percentage
 
 
 async def receive_nothing() -> Message:
+    """Wait forever. This is the ASGI `receive` of a shadow call, which has no client that could disconnect."""
     return await asyncio.Future[Message]()
 
 
