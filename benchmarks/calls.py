@@ -98,10 +98,10 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
 def llm(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> None:
     """Compare the LLM frontend with the HTTP frontend, sending the same request to the same kind of function."""
     targets, rows = {}, []
-    full = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
+    all_features = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
     for control_plane in control_planes:
         functions = {}
-        for name, config in {"usual": {}, "full": full}.items():
+        for name, config in {"usual": {}, "full": all_features}.items():
             fields = {"functionType": "LLM", "models": [{"name": "m", "llmConfig": {"uris": [CHAT], **config}}]}
             command = backends.static_chat_command(workdir := control_plane.directory / f"chat-{name}")
             functions[name] = control_plane.deploy(

@@ -123,16 +123,16 @@ class Simulation:
             prompts.parse_prompt(prompts.OpenAiEndpoint.CHAT, body, prompts.parse_fields(body)[0], "m", b""),
             self.now,
         )
-        choice = LlmBalancingPolicy(next(self._routers), self._method, "pool", prompt)
-        while not ((server := choice.choose(self.servers, self.now - arrived)) and server.free):
+        policy = LlmBalancingPolicy(next(self._routers), self._method, "pool", prompt)
+        while not ((server := policy.choose(self.servers, self.now - arrived)) and server.free):
             yield _RETRY_SECONDS
-        choice.on_offered(server)
+        policy.on_offered(server)
         server.load, started = server.load + 1, self.now
         tokens, cached = len(prompt.prefix) // BYTES_PER_TOKEN, server.cached_tokens(prompt.prefix)
         self.tokens, self.cached = self.tokens + tokens, self.cached + cached
         server.prefill_until = max(server.prefill_until, self.now) + (tokens - cached) / PREFILL_TOKENS_PER_SECOND
         yield server.prefill_until - self.now
-        choice.on_first_token()
+        policy.on_first_token()
         self.first_token_seconds.append(self.now - arrived)
         yield generation_seconds
         server.load -= 1

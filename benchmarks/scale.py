@@ -154,7 +154,7 @@ def main() -> None:
     parser.add_argument("--shrink", type=int, default=1, help="divide every size by this number, for a quick trial")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as directory:
-        samples = synthetic_fleet.sample_records(Path(directory) / "specimen")
+        samples = synthetic_fleet.sample_records(Path(directory) / "samples")
         for name in [options.only] if options.only else PAIRS:
             print(f"Measuring {name}.", file=sys.stderr)
             with Harness(Path(directory)) as harness:

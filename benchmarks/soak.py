@@ -69,14 +69,14 @@ def register(control_plane: Plane, name: str) -> Function:
 
 
 def cycle_from_zero(function: Function) -> int:
-    """Call a function that is scaled to zero, and wait until it is back at zero. Return the instances started."""
+    """Call a function at zero instances, and wait until it is back at zero. Return the number of instances started."""
     ok(function.call("/"))
     until(lambda: not function.instances(), every=0.2)
     return 1
 
 
 def cycle_with_kill(function: Function) -> int:
-    """Start an instance, kill it, call its replacement and scale to zero. Return the instances started."""
+    """Start an instance, kill it, call its replacement and scale to zero. Return the number of instances started."""
     function.patch(minInstances=1)
     (first,) = until(lambda: function.instances("RUNNING"))
     for process in map(psutil.Process, function.pids()):

@@ -190,19 +190,19 @@ class FakeAgents:
 
         async def poll(cluster_id: UUID) -> None:
             try:
-                await _complete_assignments(roster)
+                await _complete_assignments(poller)
                 self.have_polled.add(cluster_id)
             except Unavailable:
                 self.failures += 1
 
         async def due() -> list[UUID]:
-            return await roster.due_clusters() if self.polling else []
+            return await poller.due_clusters() if self.polling else []
 
         transport = ReplicaTransport([url], httpx.AsyncHTTPTransport(verify=self._trust))
         async with httpx.AsyncClient(transport=transport, timeout=None, trust_env=False) as http:
-            id, link = identity.cluster_id, IcmsAgentClient(http, identity.token)
-            roster = AssignmentPoller(id, link)
-            heartbeat = ClusterHeartbeat(id, link, roster, SimpleNamespace(offer=get_offer), offer.status)
+            id, icms = identity.cluster_id, IcmsAgentClient(http, identity.token)
+            poller = AssignmentPoller(id, icms)
+            heartbeat = ClusterHeartbeat(id, icms, poller, SimpleNamespace(offer=get_offer), offer.status)
             heartbeat.set_location(ClusterLocation())
             await asyncio.sleep(random.uniform(0, HEARTBEAT_SECONDS))
             await asyncio.gather(
@@ -210,9 +210,9 @@ class FakeAgents:
             )
 
 
-async def _complete_assignments(roster: AssignmentPoller) -> None:
+async def _complete_assignments(poller: AssignmentPoller) -> None:
     """Report each pending instance as running, and each terminating instance as ended."""
     next_states = {InstanceState.PENDING: InstanceState.RUNNING, InstanceState.TERMINATING: InstanceState.ENDED}
-    for assignment in (await roster.read()).assignments:
+    for assignment in (await poller.read()).assignments:
         if state := next_states.get(assignment.state):
-            await roster.report(assignment.instance_id, InstanceReport(state=state))
+            await poller.report(assignment.instance_id, InstanceReport(state=state))

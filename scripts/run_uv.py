@@ -83,35 +83,35 @@ def uv_file_options() -> dict[str, Any]:
 
 def uv_settings(options: dict[str, Any]) -> Settings:
     """Return the settings that the user has given to uv, in its variables or as the `options` of its files."""
-    variable = os.environ.get
+    getenv = os.environ.get
     indexes = [index for index in options.get("index", []) if not index.get("explicit")]
     default_indexes = [
-        *map(_index_in_variable, (variable("UV_DEFAULT_INDEX") or variable("UV_INDEX_URL", "")).split()),
+        *map(_index_in_variable, (getenv("UV_DEFAULT_INDEX") or getenv("UV_INDEX_URL", "")).split()),
         *(_index_url(index["url"], index.get("name")) for index in indexes if index.get("default")),
         options.get("index-url", ""),
     ]
     extra_indexes = [
-        *map(_index_in_variable, f"{variable('UV_INDEX', '')} {variable('UV_EXTRA_INDEX_URL', '')}".split()),
+        *map(_index_in_variable, f"{getenv('UV_INDEX', '')} {getenv('UV_EXTRA_INDEX_URL', '')}".split()),
         *(_index_url(index["url"], index.get("name")) for index in indexes if not index.get("default")),
         *options.get("extra-index-url", []),
     ]
     uses_system_cas = any(
-        options.get(name) or _is_true(variable(f"UV_{name.upper().replace('-', '_')}"))
+        options.get(name) or _is_true(getenv(f"UV_{name.upper().replace('-', '_')}"))
         for name in ("system-certs", "native-tls")
     )
     settings = {
         "index-url": default_indexes[0],
         "extra-index-url": " ".join(extra_indexes),
-        "find-links": " ".join([*variable("UV_FIND_LINKS", "").split(","), *options.get("find-links", [])]),
+        "find-links": " ".join([*getenv("UV_FIND_LINKS", "").split(","), *options.get("find-links", [])]),
         "no-index": "true" if options.get("no-index") else "",
         "trusted-host": " ".join(
             host.rpartition("://")[2].rstrip("/")
-            for host in (*variable("UV_INSECURE_HOST", "").split(), *options.get("allow-insecure-host", []))
+            for host in (*getenv("UV_INSECURE_HOST", "").split(), *options.get("allow-insecure-host", []))
         ),
-        "cert": variable("SSL_CERT_FILE") or (uses_system_cas and ssl.get_default_verify_paths().cafile) or "",
-        "client-cert": variable("SSL_CLIENT_CERT", ""),
+        "cert": getenv("SSL_CERT_FILE") or (uses_system_cas and ssl.get_default_verify_paths().cafile) or "",
+        "client-cert": getenv("SSL_CLIENT_CERT", ""),
         "proxy": options.get("https-proxy") or options.get("http-proxy", ""),
-        "timeout": variable("UV_HTTP_TIMEOUT", ""),
+        "timeout": getenv("UV_HTTP_TIMEOUT", ""),
     }
     return {name: value.strip() for name, value in settings.items() if value.strip()}
 
@@ -125,8 +125,8 @@ def _index_in_variable(text: str) -> str:
 def _index_url(url: str, name: str | None) -> str:
     """Return an index's URL, with any credentials that uv's variables hold for the index of that name."""
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', (name or '').upper())}"
-    login = ":".join(quote(os.getenv(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))
-    return url if login == ":" or urlsplit(url).username else url.replace("://", f"://{login}@", 1)
+    credentials = ":".join(quote(os.getenv(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))
+    return url if credentials == ":" or urlsplit(url).username else url.replace("://", f"://{credentials}@", 1)
 
 
 def _is_true(text: str | None) -> bool:
@@ -185,17 +185,17 @@ def run_uv(arguments: list[str], inherited: Settings, options: dict[str, Any]) -
 
 def main(arguments: list[str]) -> int:
     options = uv_file_options()
-    of_pip, of_uv = pip_settings(), uv_settings(options)
-    if of_uv.keys() & {"index-url", "extra-index-url"} and "no-index" in of_pip:
-        del of_pip["no-index"]  # An index that the user gave to uv overrides it.
-        of_uv.setdefault("no-index", "false")
-    inherited = {name: value for name, value in of_pip.items() if name not in of_uv}
+    from_pip, from_uv = pip_settings(), uv_settings(options)
+    if from_uv.keys() & {"index-url", "extra-index-url"} and "no-index" in from_pip:
+        del from_pip["no-index"]  # An index that the user gave to uv overrides it.
+        from_uv.setdefault("no-index", "false")
+    inherited = {name: value for name, value in from_pip.items() if name not in from_uv}
     with tempfile.TemporaryDirectory() as directory:
         # SSL_CERT_FILE is often set for the whole system, so it adds to pip's CAs instead of replacing them.
-        if sources := [settings["cert"] for settings in (of_pip, of_uv) if "cert" in settings]:
+        if sources := [settings["cert"] for settings in (from_pip, from_uv) if "cert" in settings]:
             write_ca_bundle(sources, bundle := Path(directory, "ca.pem"))
-            of_uv["cert"] = inherited["cert"] = str(bundle)
-        fetch_uv(of_uv)
+            from_uv["cert"] = inherited["cert"] = str(bundle)
+        fetch_uv(from_uv)
         return run_uv(arguments, inherited, options)
 
 

@@ -72,4 +72,4 @@ def fnplane(
     gc.set_threshold(20_000)  # Collect less often: imports and call relaying create few reference cycles.
     atexit.register(gc.freeze)  # Skip garbage collection at exit, which takes a fifth of a short command's time.
     if sys.platform == "win32" and isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe has the local code page, which lacks most scripts.
+        sys.stdout.reconfigure(errors="backslashreplace")  # A pipe uses a legacy code page, not Unicode.

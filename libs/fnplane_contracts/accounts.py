@@ -7,6 +7,11 @@ from pydantic import StringConstraints
 
 from fnplane_contracts.base import ApiModel, Integer
 
+DEFAULT_ACCOUNT = "nvcf-default"
+ADMIN_CLIENT = "ncp"
+TASK_COUNT_PATH = "/internal/v1/accounts/{account}/task-count"
+AccountId = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
+
 
 class AccountLimits(ApiModel):
     """The quotas of an account."""
@@ -50,20 +55,11 @@ class AccountState(ApiModel):
     """Whether the account is deleted."""
 
 
-TASK_COUNT_PATH = "/internal/v1/accounts/{account}/task-count"
-
-
 class TaskCount(ApiModel):
     """The number of tasks in an account."""
 
     tasks: int
     """The number of tasks."""
-
-
-DEFAULT_ACCOUNT = "nvcf-default"
-ADMIN_CLIENT = "ncp"
-
-AccountId = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=128)]
 
 
 class CallerIdentity(ApiModel):

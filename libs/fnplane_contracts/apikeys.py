@@ -8,6 +8,10 @@ from pydantic import BaseModel, Field
 from fnplane_contracts.accounts import AccountId
 from fnplane_contracts.base import ApiModel, ExtensibleModel
 
+ASSERTION_SECONDS = 3 * 3600
+SESSION_PATH = "/v1/oauth/session"
+SESSION_LIFETIME = timedelta(hours=12)
+
 
 class KeyResource(ExtensibleModel):
     """A resource that an API key's policy covers."""
@@ -16,11 +20,6 @@ class KeyResource(ExtensibleModel):
     """The kind of resource, such as `function`, `account-functions` or `authorized-functions`."""
     id: str
     """The resource's id, or `*` for all. For a function it is `FUNCTION_ID/VERSION_ID` or `FUNCTION_ID/*`."""
-
-
-ASSERTION_SECONDS = 3 * 3600
-SESSION_PATH = "/v1/oauth/session"
-SESSION_LIFETIME = timedelta(hours=12)
 
 
 class KeyPolicy(ExtensibleModel):

@@ -7,6 +7,11 @@ from pydantic import Field
 from fnplane_contracts.base import ApiModel, ExtensibleModel
 from fnplane_contracts.secrets import NAMESPACE
 
+ESS_AUDIENCE = "ess-api"
+REVAL_AUDIENCE = "nvcf-reval"
+TASKS_AUDIENCE = "nvct-api"
+ASSERTION_VALIDITY_PATH = "/internal/v1/assertion"
+
 
 class TokenGrant(ApiModel):
     """A token or assertion, with its lifetime."""
@@ -15,9 +20,6 @@ class TokenGrant(ApiModel):
     """The token to send as a bearer credential."""
     seconds: int
     """The token's lifetime in seconds."""
-
-
-ESS_AUDIENCE = "ess-api"
 
 
 class SecretsAssertion(ApiModel):
@@ -29,17 +31,11 @@ class SecretsAssertion(ApiModel):
     """The paths of the secrets that the bearer may read."""
 
 
-REVAL_AUDIENCE = "nvcf-reval"
-
-
 class ChartAssertion(ApiModel):
     """The content of an assertion that lets an agent have one chart rendered."""
 
     helm_chart: str
     """The URL of the chart that may be rendered."""
-
-
-TASKS_AUDIENCE = "nvct-api"
 
 
 class TaskAssertion(ApiModel):
@@ -79,9 +75,6 @@ class Delegation(ApiModel):
     """The reference of the requesting API key, if any. Revoking that key revokes the token."""
     issuer: str = ""
     """The external issuer of the requesting token, if any. Ceasing to trust it revokes the token."""
-
-
-ASSERTION_VALIDITY_PATH = "/internal/v1/assertion"
 
 
 class AssertionOrigin(ApiModel):

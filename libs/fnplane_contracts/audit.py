@@ -9,6 +9,8 @@ from pydantic import AwareDatetime, Field
 from fnplane_contracts.base import ApiModel, ExtensibleModel
 from fnplane_contracts.usage import HOUR, hour_of
 
+AUDIT_PATH = "/internal/v1/audit/{account}"
+
 
 class AuditLogEntry(ExtensibleModel):
     """One management request in an account's audit log."""
@@ -72,9 +74,6 @@ class AuditQuery(ApiModel):
             and (self.end is None or hour <= hour_of(self.end))
             and (self.cursor is None or hour * HOUR.seconds * 10**9 <= int(self.cursor.partition("-")[0]))
         )
-
-
-AUDIT_PATH = "/internal/v1/audit/{account}"
 
 
 class AuditPage(ApiModel):

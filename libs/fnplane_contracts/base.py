@@ -15,6 +15,8 @@ from pydantic import (
 )
 from pydantic.alias_generators import to_camel
 
+_DURATION = TypeAdapter(timedelta)
+
 
 class ApiModel(BaseModel):
     """The base class of JSON objects with camelCase names. Unknown fields are ignored, and null means absent."""
@@ -94,8 +96,6 @@ Number = Annotated[float, BeforeValidator(_reject_booleans)]
 Text = Annotated[str, AfterValidator(_reject_nul)]
 # The limit is under a year, as a year would be written "P1Y", which NVCF's Java clients cannot parse.
 Duration = Annotated[timedelta, Field(le=timedelta(days=364)), BeforeValidator(_require_iso_8601)]
-
-_DURATION = TypeAdapter(timedelta)
 
 
 def iso_duration(duration: timedelta) -> str:

@@ -39,17 +39,17 @@ class RegistryAuthConfig(ApiModel):
     @classmethod
     def of(cls, by_host: Mapping[str, Iterable[str]]) -> Self:
         configs = [
-            DockerConfig(auths={host: DockerAuth(auth=it)})
+            DockerConfig(auths={host: DockerAuth(auth=auth)})
             for host, credentials in by_host.items()
-            for it in credentials
+            for auth in credentials
         ]
         return cls.model_validate({"k8sSecrets": configs})
 
     def credentials_for(self, host: str) -> list[str]:
         """Return the base64 credentials for a registry host. As in Docker's file, an entry's key may be a URL."""
         entries = (entry for config in self.k8s_secrets for entry in config.auths.items())
-        hosts = ((host_of(key), it) for key, it in entries)
-        return [it.auth for key, it in hosts if it.auth and canonical_registry(key) == canonical_registry(host)]
+        registry = canonical_registry(host)
+        return [entry.auth for key, entry in entries if entry.auth and canonical_registry(host_of(key)) == registry]
 
 
 class ValidationPolicy(ApiModel):

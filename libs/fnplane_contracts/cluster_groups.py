@@ -36,8 +36,8 @@ class InstanceTypeSummary(ApiModel):
     """`SINGLE`, or `MULTI` if an instance spans several nodes."""
 
     @classmethod
-    def of(cls, kind: InstanceType) -> Self:
-        return cls.model_validate(kind.model_dump() | {"nodeType": node_type(kind)})
+    def of(cls, instance_type: InstanceType) -> Self:
+        return cls.model_validate(instance_type.model_dump() | {"nodeType": node_type(instance_type)})
 
 
 class GpuOffer(ApiModel):
@@ -81,17 +81,19 @@ class ClusterGroup(ApiModel):
         types: dict[str, dict[str, InstanceTypeSummary]] = {}
         for gpu in (gpu for cluster in clusters for gpu in cluster.gpus):
             types.setdefault(gpu.name, {}).update(
-                (kind.name, InstanceTypeSummary.of(kind)) for kind in gpu.instance_types if is_usable_for(kind, usage)
+                (instance_type.name, InstanceTypeSummary.of(instance_type))
+                for instance_type in gpu.instance_types
+                if is_usable_for(instance_type, usage)
             )
         return cls(
             id=clusters[0].cluster_group_id,
             name=clusters[0].cluster_group_name,
             nca_id=clusters[0].nca_id,
             authorized_nca_ids=sorted({account for cluster in clusters for account in cluster.authorized_nca_ids}),
-            gpus=[GpuOffer(name=name, instance_types=list(kinds.values())) for name, kinds in types.items()],
+            gpus=[GpuOffer(name=name, instance_types=list(summaries.values())) for name, summaries in types.items()],
             clusters=[
-                ClusterGroupMember(id=it.cluster_id, name=it.cluster_name, k8s_version=it.k8s_version)
-                for it in clusters
+                ClusterGroupMember(id=cluster.cluster_id, name=cluster.cluster_name, k8s_version=cluster.k8s_version)
+                for cluster in clusters
             ],
         )
 

@@ -55,10 +55,10 @@ class ClusterUpdate(ApiModel):
 
     @field_validator("gpus", mode="before")
     @classmethod
-    def _reject_listed_gpus(cls, gpus: object, others: ValidationInfo) -> None:
+    def _reject_listed_gpus(cls, gpus: object, info: ValidationInfo) -> None:
         if gpus:
-            refusal = PreconditionFailed if "DynamicGPUDiscovery" in others.data.get("capabilities", ()) else Invalid
-            raise refusal("gpus: a cluster's agent reports its GPUs, so they cannot be listed here.")
+            error_type = PreconditionFailed if "DynamicGPUDiscovery" in info.data.get("capabilities", ()) else Invalid
+            raise error_type("gpus: a cluster's agent reports its GPUs, so they cannot be listed here.")
 
 
 class ClusterView(ApiModel):
@@ -153,29 +153,6 @@ class ClusterOffers(ApiModel):
     """One offer for each cluster."""
 
 
-def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
-    """Return the GPU and instance type that a placement requests, if one of the clusters offers them.
-
-    Free capacity is not checked. Raises `Invalid` with a message that names the request's `field`.
-    """
-    if not clusters:
-        raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")
-    if placement.backend and not (clusters := [it for it in clusters if it.cluster_group_name == placement.backend]):
-        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account. {_SEE_OFFERS}")
-    if placement.clusters:
-        if not set(placement.clusters) <= {cluster.cluster_name for cluster in clusters}:
-            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account. {_SEE_OFFERS}")
-        clusters = [cluster for cluster in clusters if cluster.cluster_name in placement.clusters]
-    gpus = [gpu for cluster in clusters for gpu in cluster.gpus]
-    found = find_instance_type(gpus, placement.gpu, placement.instance_type)
-    if found is None:
-        offered = sorted({f"{kind.name} (gpu {gpu.name})" for gpu in gpus for kind in gpu.instance_types})
-        raise Invalid(
-            f"{field}: no cluster offers this gpu and instanceType. On offer: {', '.join(offered) or 'none'}."
-        )
-    return found
-
-
 class ClusterList(ApiModel):
     """A list of clusters."""
 
@@ -213,3 +190,26 @@ class ClusterNames(ApiModel):
 
     names: list[str]
     """The names of the clusters."""
+
+
+def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
+    """Return the GPU and instance type that a placement requests, if one of the clusters offers them.
+
+    Free capacity is not checked. Raises `Invalid` with a message that names the request's `field`.
+    """
+    if not clusters:
+        raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")
+    if placement.backend and not (clusters := [it for it in clusters if it.cluster_group_name == placement.backend]):
+        raise Invalid(f"{field}.backend: no cluster group of that name is open to this account. {_SEE_OFFERS}")
+    if placement.clusters:
+        if not set(placement.clusters) <= {cluster.cluster_name for cluster in clusters}:
+            raise Invalid(f"{field}.clusters: not all of these are clusters open to this account. {_SEE_OFFERS}")
+        clusters = [cluster for cluster in clusters if cluster.cluster_name in placement.clusters]
+    gpus = [gpu for cluster in clusters for gpu in cluster.gpus]
+    match = find_instance_type(gpus, placement.gpu, placement.instance_type)
+    if match is None:
+        offered = sorted({f"{kind.name} (gpu {gpu.name})" for gpu in gpus for kind in gpu.instance_types})
+        raise Invalid(
+            f"{field}: no cluster offers this gpu and instanceType. On offer: {', '.join(offered) or 'none'}."
+        )
+    return match

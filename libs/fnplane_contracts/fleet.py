@@ -40,6 +40,7 @@ class WorkloadSpec(ScalingSettings):
         return self.launch.as_function().max_concurrency
 
     def clamp(self, count: int) -> int:
+        """Limit an instance count to the workload's minimum and maximum."""
         return max(self.min_instances, min(count, self.max_instances))
 
 

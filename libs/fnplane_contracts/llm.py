@@ -11,6 +11,8 @@ from fnplane_contracts.base import ExtensibleModel, Integer
 _MAX_ACCOUNTS = 64
 _ALIASES = {"groq-multiregion": "wait-and-widen", "pulsar-multiregion": "pulsar-wait-and-widen"}
 
+PriorityLevel = Annotated[Integer, Field(ge=0, lt=2**32)]
+
 
 class RoutingMethod(StrEnum):
     """How an LLM function's calls are spread over its instances. Case is ignored, and `_` is read as `-`."""
@@ -27,9 +29,6 @@ class RoutingMethod(StrEnum):
     def _missing_(cls, value: object) -> Self | None:
         name = str(value).strip().lower().replace("_", "-")
         return next((method for method in cls if method == _ALIASES.get(name, name)), None)
-
-
-PriorityLevel = Annotated[Integer, Field(ge=0, lt=2**32)]
 
 
 class Priority(ExtensibleModel):

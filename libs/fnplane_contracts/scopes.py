@@ -4,6 +4,8 @@ from enum import StrEnum
 
 
 class Scope(StrEnum):
+    """A permission that a credential can hold."""
+
     REGISTER_FUNCTION = "register_function"
     UPDATE_FUNCTION = "update_function"
     DELETE_FUNCTION = "delete_function"

@@ -1,7 +1,7 @@
 """The table of the control plane's services: what each uses and calls, and which requests it handles.
 
-The `fnplane` command reads it at start-up, so this module imports only the standard library. A test holds the Helm
-chart's `services.yaml` and the Compose file to this table.
+The `fnplane` command reads it at start-up, so this module imports only the standard library. A test checks that
+the Helm chart's `services.yaml` and the Compose file match this table.
 """
 
 import re

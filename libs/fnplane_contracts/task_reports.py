@@ -42,9 +42,7 @@ class TaskReport(ApiModel):
     problem: Annotated[Text, Field(max_length=1000)] | None = None
     """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
-    """Whether the task is complete but its instance stays, as it still runs after reporting 100 or its files cannot be
-    stored.
-    """
+    """Whether a complete task's instance stays, because its program still runs or its files cannot be stored."""
     has_exited: bool = False
     """Whether the task's program has exited. That ends its run time, however long its files take to store."""
     has_unstored_files: bool | None = None

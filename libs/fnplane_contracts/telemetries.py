@@ -1,7 +1,4 @@
-"""Where a function's or a task's logs, metrics and traces are sent.
-
-`api` stores each destination in `ess` for agents.
-"""
+"""The destinations of a function's or task's logs, metrics and traces. `api` stores them in `ess` for agents."""
 
 import base64
 import re
@@ -120,11 +117,11 @@ class TelemetryDestination(ExtensibleModel):
 
 def basic_credentials(value: Any) -> list[str]:
     """Return the `Authorization: Basic` values that a telemetry credential with a user and password can become."""
-    found = []
+    header_values = []
     for names in (("username", "password"), ("instanceId", "apiKey")):
         with suppress(ValueError):
-            found.append(_basic_authorization(value, *names))
-    return found
+            header_values.append(_basic_authorization(value, *names))
+    return header_values
 
 
 def _require_token(value: Any, description: str) -> str:

@@ -13,6 +13,7 @@ from fnplane_contracts.errors import Invalid
 USAGE_RETENTION = timedelta(days=400)
 HOUR = timedelta(hours=1)
 MAX_USAGE_LINES = 100_000
+USAGE_PATH = "/internal/v1/usage/{account}"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _Hour = Annotated[int, Field(ge=0, le=10**7)]
 
@@ -92,9 +93,6 @@ class UsageTotals(dict[tuple[int | None, UUID], UsageLine]):
             self[key] = self[key] + line if key in self else line
             if len(self) > MAX_USAGE_LINES:
                 raise Invalid(f"That is more than {MAX_USAGE_LINES} rows of usage. Ask for a shorter period.")
-
-
-USAGE_PATH = "/internal/v1/usage/{account}"
 
 
 class UsageLines(ApiModel):

@@ -20,6 +20,12 @@ _PLATFORM_PATHS = ("/var/inf", "/var/task", "/var/secrets", "/var/run/nvcf", "/d
 _MOUNT_PATH = re.compile(r"(/(?!\.\.?(/|$))[^/:\x00-\x1f]+)+")
 _DOCKER_HUB = ("docker.io", "index.docker.io", "registry-1.docker.io", "registry.hub.docker.com")
 
+VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
+GpuName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,22}$")]
+MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
+MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
+Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
+
 
 def canonical_registry(host: str) -> str:
     """Return a registry host in lower case, with all of Docker Hub's names mapped to `docker.io`."""
@@ -55,9 +61,6 @@ class Isolation(CaseInsensitiveEnum):
     HOST = "HostIsolation"
     ACCOUNT = "AccountIsolation"
     KATA = "KataRuntimeIsolation"
-
-
-VolumeName = Annotated[str, Field(pattern=r"^[a-z0-9]([a-z0-9-]*[a-z0-9])?$", max_length=48)]
 
 
 class Mount(ExtensibleModel):
@@ -108,7 +111,7 @@ class Placement(ExtensibleModel):
 
 
 class Stickiness(ExtensibleModel):
-    """Delays scaling until utilisation has been past the rule's limit for `threshold` of the last `size`."""
+    """Delays scaling until utilisation has been past the rule's limit for part of a recent window."""
 
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
     """The length of the window to look back over, as an ISO 8601 duration of at most one hour."""
@@ -158,11 +161,6 @@ class Autoscaling(ExtensibleModel):
     """The rule for removing instances."""
 
 
-MinInstances = Annotated[Integer, Field(ge=0, lt=2**31)]
-MaxInstances = Annotated[Integer, Field(ge=1, lt=2**31)]
-Timeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
-
-
 class ScalingSettings(ExtensibleModel):
     """The adjustable settings of a deployment that `icms` and the autoscaler apply.
 
@@ -196,13 +194,10 @@ class Failure(ExtensibleModel):
     log: Annotated[str, AfterValidator(lambda text: text[-8000:])] = ""
     """The function's last log lines, which only its owner may see."""
     lacks_room: bool = False
-    """Whether the cluster has the GPUs, but not on a node that fits the instance. This may pass, so it is retried."""
+    """Whether the cluster has the GPUs, but not on a node that fits the instance. The start is then retried."""
 
     def __str__(self) -> str:
         return f"{self.cause} Last log lines:\n{self.log}" if self.log else self.cause
-
-
-GpuName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_-]{1,22}$")]
 
 
 class Hardware(ExtensibleModel):
@@ -257,8 +252,16 @@ class Gpu(ExtensibleModel):
 
 def find_instance_type(gpus: list[Gpu], gpu_name: str, type_name: str) -> tuple[Gpu, InstanceType] | None:
     """Return the GPU and instance type with these names, ignoring case, or None if there is none."""
-    offered = ((gpu, kind) for gpu in gpus if gpu.name.lower() == gpu_name.lower() for kind in gpu.instance_types)
-    return next(((gpu, kind) for gpu, kind in offered if kind.name.lower() == type_name.lower()), None)
+    offered = (
+        (gpu, instance_type)
+        for gpu in gpus
+        if gpu.name.lower() == gpu_name.lower()
+        for instance_type in gpu.instance_types
+    )
+    return next(
+        ((gpu, instance_type) for gpu, instance_type in offered if instance_type.name.lower() == type_name.lower()),
+        None,
+    )
 
 
 class WorkloadEvent(ApiModel):

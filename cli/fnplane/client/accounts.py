@@ -15,15 +15,17 @@ TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 
 
 class AccountMethods:
-    _link: ApiSession
+    """The methods that manage accounts, and an account's usage, API keys and clusters."""
+
+    _session: ApiSession
 
     async def caller(self) -> Caller:
         """Return the subject, account and scopes of the credential in use."""
         try:
-            return Caller.of(await self._link.request_json("GET", "/v2/nvcf/caller"))
+            return Caller.of(await self._session.request_json("GET", "/v2/nvcf/caller"))
         except Forbidden as forbidden:  # The credential may be an API key that covers only tasks.
             with suppress(Error):
-                return Caller.of(await self._link.request_json("GET", "/v1/nvct/caller"))
+                return Caller.of(await self._session.request_json("GET", "/v1/nvct/caller"))
             raise forbidden
 
     async def usage(
@@ -35,21 +37,23 @@ class AccountMethods:
         """
         times = {name: _iso_timestamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
-        response = await self._link.request_json("GET", f"{self._link.account_root('/v2/nvcf')}/usage", params=params)
+        response = await self._session.request_json(
+            "GET", f"{self._session.account_root('/v2/nvcf')}/usage", params=params
+        )
         return [Usage.of(item) for item in (*response["usage"], *response.get("tasks", ()))]
 
     async def instance_types(self) -> list[InstanceType]:
         """List the instance types that can be deployed on. Raises `Forbidden` for an API key."""
         try:
-            by_gpu = await self._link.request_json(
+            by_gpu = await self._session.request_json(
                 "GET", f"/v1/si/accounts/{await self._account_segment()}/instanceTypes"
             )
             return [InstanceType.of(item) for types in by_gpu.values() for item in types]
         except Forbidden:
-            groups = (await self._link.request_json("GET", f"{self._link.account_root('/v2/nvcf')}/clusterGroups"))[
-                "clusterGroups"
-            ]
-        gpus = (gpu for group in groups for gpu in group["gpus"])
+            response = await self._session.request_json(
+                "GET", f"{self._session.account_root('/v2/nvcf')}/clusterGroups"
+            )
+        gpus = (gpu for group in response["clusterGroups"] for gpu in group["gpus"])
         types = {item["name"]: item | {"gpuName": gpu["name"]} for gpu in gpus for item in gpu["instanceTypes"]}
         return [InstanceType.of(item) for item in types.values()]
 
@@ -72,7 +76,7 @@ class AccountMethods:
         }
         resources_by_service |= {} if function_resources else {TASKS_SERVICE: [("account-tasks", "*")]}
         policies = [
-            {"aud": service, "scopes": scopes, "resources": [{"type": item, "id": id} for item, id in resources]}
+            {"aud": service, "scopes": scopes, "resources": [{"type": kind, "id": id} for kind, id in resources]}
             for service, resources in resources_by_service.items()
         ]
         body = {
@@ -82,43 +86,41 @@ class AccountMethods:
             "authorizations": {"policies": policies},
         }
         return Key.of(
-            await self._link.request_json("POST", "/v1/keys", json=body, headers=self._key_owner_headers(owner))
+            await self._session.request_json("POST", "/v1/keys", json=body, headers=self._key_owner_headers(owner))
         )
 
     async def keys(self, *, owner: str = DEFAULT_OWNER) -> list[Key]:
         """List an owner's API keys."""
-        return [
-            Key.of(item)
-            for item in (await self._link.request_json("GET", "/v1/keys", headers=self._key_owner_headers(owner)))[
-                "keys"
-            ]
-        ]
+        response = await self._session.request_json("GET", "/v1/keys", headers=self._key_owner_headers(owner))
+        return [Key.of(item) for item in response["keys"]]
 
     async def revoke_key(self, key: Key) -> None:
         """Revoke an API key."""
-        await self._link.request_json(
+        await self._session.request_json(
             "DELETE", f"/v1/keys/{path_segment(key.id)}", headers=self._key_owner_headers(key.raw["owner_id"])
         )
 
     async def clusters(self) -> list[Cluster]:
         """List the account's own clusters, and the clusters that are open to it."""
         path, params = f"/v1/accounts/{await self._account_segment()}/clusters", {"includeAuthorizedClusters": True}
-        return [Cluster.of(item) for item in await self._link.request_json("GET", path, params=params)]
+        return [Cluster.of(item) for item in await self._session.request_json("GET", path, params=params)]
 
     async def open_cluster(self, cluster: Cluster, accounts: Iterable[str]) -> None:
         """Replace the list of other accounts that a cluster is offered to. "*" means all accounts.
 
         Unless the caller is an admin, each account must accept the offer before it can use the cluster.
         """
-        await self._link.request_json("PATCH", _cluster_path(cluster), json={"authorizedNCAIds": list(accounts)})
+        await self._session.request_json("PATCH", _cluster_path(cluster), json={"authorizedNCAIds": list(accounts)})
 
     async def delete_cluster(self, cluster: Cluster) -> None:
         """Delete a cluster's registration."""
-        await self._link.request_json("DELETE", _cluster_path(cluster))
+        await self._session.request_json("DELETE", _cluster_path(cluster))
 
     async def cluster_offers(self) -> list[ClusterOffer]:
         """List the clusters that other accounts offer to this one."""
-        response = await self._link.request_json("GET", f"/v1/accounts/{await self._account_segment()}/clusterOffers")
+        response = await self._session.request_json(
+            "GET", f"/v1/accounts/{await self._account_segment()}/clusterOffers"
+        )
         return [ClusterOffer.of(item) for item in response["offers"]]
 
     async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
@@ -126,43 +128,47 @@ class AccountMethods:
 
         The cluster's owner can then read the secrets and calls of those instances.
         """
-        return ClusterOffer.of(await self._link.request_json("PUT", await self._consent_path(offer)))
+        return ClusterOffer.of(await self._session.request_json("PUT", await self._consent_path(offer)))
 
     async def withdraw_from_cluster(self, offer: ClusterOffer) -> ClusterOffer:
         """Stop this account's instances on an offered cluster, and place no more there."""
-        return ClusterOffer.of(await self._link.request_json("DELETE", await self._consent_path(offer)))
+        return ClusterOffer.of(await self._session.request_json("DELETE", await self._consent_path(offer)))
 
     async def accounts(self) -> list[Account]:
         """List all accounts. Only an admin may do this."""
         return [
-            Account.of(item) for item in (await self._link.request_json("GET", "/v2/nvcf/accounts"))["cloudAccounts"]
+            Account.of(item) for item in (await self._session.request_json("GET", "/v2/nvcf/accounts"))["cloudAccounts"]
         ]
 
     async def create_account(self, id: str, settings: Json) -> Account:
         """Create an account. `settings` is the API's JSON: `name`, and any limits."""
         return Account.of(
-            (await self._link.request_json("POST", f"/v2/nvcf/accounts/{path_segment(id)}", json=settings))["account"]
+            (await self._session.request_json("POST", f"/v2/nvcf/accounts/{path_segment(id)}", json=settings))[
+                "account"
+            ]
         )
 
     async def update_account(self, id: str, changes: Json) -> Account:
         """Change an account's name or limits. `changes` is the API's JSON."""
         return Account.of(
-            (await self._link.request_json("PATCH", f"/v2/nvcf/accounts/{path_segment(id)}", json=changes))["account"]
+            (await self._session.request_json("PATCH", f"/v2/nvcf/accounts/{path_segment(id)}", json=changes))[
+                "account"
+            ]
         )
 
     async def delete_account(self, id: str) -> None:
-        """Delete an account that has no functions or tasks."""
-        await self._link.request_json("DELETE", f"/v2/nvcf/accounts/{path_segment(id)}")
+        """Delete an account with no functions (own or shared), tasks or clusters."""
+        await self._session.request_json("DELETE", f"/v2/nvcf/accounts/{path_segment(id)}")
 
     async def _account_segment(self) -> str:
-        return path_segment(self._link.context.account or (await self.caller()).account)
+        return path_segment(self._session.context.account or (await self.caller()).account)
 
     async def _consent_path(self, offer: ClusterOffer) -> str:
         return f"/v1/accounts/{await self._account_segment()}/clusterOffers/{path_segment(offer.id)}/consent"
 
     def _key_owner_headers(self, owner: str) -> dict[str, bytes]:
         headers = {"key-issuer-id": FUNCTIONS_SERVICE, "key-owner-id": owner}
-        headers |= {"key-owner-account": self._link.context.account} if self._link.context.account else {}
+        headers |= {"key-owner-account": self._session.context.account} if self._session.context.account else {}
         return {name: value.encode(errors="replace") for name, value in headers.items()}
 
 

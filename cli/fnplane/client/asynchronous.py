@@ -33,8 +33,8 @@ class ClientOptions(TypedDict, total=False):
 class ApiMethods(CallMethods, TaskMethods, AccountMethods):
     """All of the client's API methods, as coroutines."""
 
-    def __init__(self, link: ApiSession) -> None:
-        self._link = link
+    def __init__(self, session: ApiSession) -> None:
+        self._session = session
         self._function_ids = {}
 
     async def request(self, method: str, path: str, *, json: Any = None, params: Json | None = None) -> Any:
@@ -42,22 +42,22 @@ class ApiMethods(CallMethods, TaskMethods, AccountMethods):
 
         It uses the same credential and account, and raises the same errors, as the other methods.
         """
-        path = _HAS_ADMIN_ROUTE.sub(lambda root: self._link.account_root(root[0]), "/" + path.lstrip("/"))
-        return await self._link.request_json(method, path, json=json, params=params or {})
+        path = _HAS_ADMIN_ROUTE.sub(lambda root: self._session.account_root(root[0]), "/" + path.lstrip("/"))
+        return await self._session.request_json(method, path, json=json, params=params or {})
 
     async def token(self) -> str:
         """Return the bearer token in use, so that another library or program can use it."""
-        return await self._link.token()
+        return await self._session.token()
 
     async def health(self) -> dict[str, str]:
         """Map each unready service to its error. The result is empty if all are ready. No credential is needed."""
-        async with self._link.open_stream("GET", "/health", anonymous=True) as response:
-            body = self._link.parse_json(await response.aread())
+        async with self._session.open_stream("GET", "/health", anonymous=True) as response:
+            body = self._session.parse_json(await response.aread())
         return {} if response.is_success else body.get("services") or {"plane": body.get("detail", "It is down.")}
 
     async def close(self) -> None:
         """Close the client's connections."""
-        await self._link.http.aclose()
+        await self._session.http.aclose()
 
 
 class AsyncClient(ApiMethods):
@@ -70,7 +70,7 @@ class AsyncClient(ApiMethods):
         import asyncio
 
         super().__init__(ApiSession(*resolve_context(server, token, **options), None, asyncio.sleep, asyncio.to_thread))
-        self.server = self._link.context.server
+        self.server = self._session.context.server
 
     async def __aenter__(self) -> Self:
         return self

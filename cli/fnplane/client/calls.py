@@ -91,7 +91,7 @@ class CallMethods(FunctionMethods):
         request: dict[str, Any] = {"content": body, "headers": headers}
         request_id = None
         while True:
-            async with self._link.open_stream(method, path, timeout=timeout, **request) as response:
+            async with self._session.open_stream(method, path, timeout=timeout, **request) as response:
                 request_id = response.headers.get("nvcf-reqid", request_id)
                 if response.is_error:
                     error = await _call_error(response)
@@ -107,7 +107,7 @@ class CallMethods(FunctionMethods):
                 options.get("on_progress", lambda _: None)(await _read_response(response, request_id))
             if time.monotonic() >= deadline:
                 raise TimedOut(f"The call was still running after {seconds:g} s.", request_id=request_id)
-            await self._link.sleep(_POLL_PAUSE_SECONDS)
+            await self._session.sleep(_POLL_PAUSE_SECONDS)
             method, path = "GET", f"/v2/nvcf/pexec/status/{path_segment(request_id)}"
             request = {"headers": extra_headers | _poll_header(deadline)}
 

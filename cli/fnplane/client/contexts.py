@@ -56,10 +56,12 @@ class SavedContexts(Struct):
 
 
 def path() -> Path:
+    """Return the path of the contexts file."""
     return Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config") / "fnplane" / "contexts.json"
 
 
 def load() -> SavedContexts:
+    """Read the saved contexts. A missing file counts as empty, and an unreadable one raises `Invalid`."""
     try:
         return msgspec.json.decode(path().read_text(encoding="utf-8-sig"), type=SavedContexts)
     except FileNotFoundError:

@@ -16,7 +16,7 @@ def version_path(version: Version) -> str:
 class FunctionMethods:
     """The methods that manage functions. A `function` argument is a `Function`, a name or an id."""
 
-    _link: ApiSession
+    _session: ApiSession
 
     async def functions(self) -> list[Function]:
         """List the account's own functions and those shared with it, sorted by name."""
@@ -118,7 +118,7 @@ class FunctionMethods:
         return function if is_uuid(function) else (await self.function(function)).id
 
     async def _nvcf_request(self, method: str, path: str, **options: Any) -> Any:
-        return await self._link.request_json(method, f"{self._link.account_root('/v2/nvcf')}/{path}", **options)
+        return await self._session.request_json(method, f"{self._session.account_root('/v2/nvcf')}/{path}", **options)
 
 
 def _group_by_function(response: Json) -> list[Function]:

@@ -19,7 +19,7 @@ def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
     try:
         if ca_file:
             trust.load_verify_locations(ca_file)
-        elif url.startswith("https:"):  # Skipped for HTTP, as loading them takes longer than a call.
+        elif url.startswith("https:"):  # Skipped for HTTP, as loading the CAs takes longer than a call.
             trust.load_default_certs()
     except OSError as error:
         raise errors.Invalid(f"The CA file {ca_file} cannot be used: {error.strerror}.") from None

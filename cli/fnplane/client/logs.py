@@ -16,7 +16,7 @@ _OVERLAP = timedelta(seconds=10)
 
 
 async def read_log(
-    link: ApiSession, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
+    session: ApiSession, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
 ) -> AsyncGenerator[LogLine]:
     """Yield the lines of the log at `path`. With `follow`, reconnect as needed without repeating lines.
 
@@ -29,16 +29,15 @@ async def read_log(
     while True:
         already_yielded, did_connect = dict(latest_by_source), False
         try:
-            async with link.open_stream("GET", path, params=params) as response:
+            async with session.open_stream("GET", path, params=params) as response:
                 await require_success(response)
                 did_connect = True
                 async for text in split_lines(response.aiter_bytes()):
                     if not text:
                         continue
-                    line = LogLine.of(link.parse_json(text))
-                    if (
-                        source := (line.instance_id, line.source)
-                    ) not in already_yielded or line.time > already_yielded[source]:
+                    line = LogLine.of(session.parse_json(text))
+                    source = (line.instance_id, line.source)
+                    if source not in already_yielded or line.time > already_yielded[source]:
                         latest_by_source[source], earliest = line.time, earliest or line.time
                         yield line
             if not follow or await has_ended():
@@ -49,4 +48,4 @@ async def read_log(
                 raise
         since = earliest and max([earliest, *(timestamp - _OVERLAP for timestamp in latest_by_source.values())])
         params |= {"tail": _MAX_TAIL, "since": since and since.isoformat()}
-        await link.sleep(_PAUSE_SECONDS)
+        await session.sleep(_PAUSE_SECONDS)

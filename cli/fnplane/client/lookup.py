@@ -12,6 +12,8 @@ _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 
 
 class Named(Protocol):
+    """A resource that has an id and a name."""
+
     @property
     def id(self) -> str: ...
     @property

@@ -15,11 +15,13 @@ _PAGE_SIZE = 1000
 
 
 class TaskMethods:
-    _link: ApiSession
+    """The methods that manage tasks, and the logs, events and secrets of both tasks and versions."""
+
+    _session: ApiSession
 
     async def launch(self, definition: Json) -> Task:
         """Start a task, without waiting for it. `definition` is the API's JSON."""
-        return Task.of((await self._link.request_json("POST", self._tasks_path(), json=definition))["task"])
+        return Task.of((await self._session.request_json("POST", self._tasks_path(), json=definition))["task"])
 
     async def tasks(self) -> list[Task]:
         """List the account's tasks, newest first."""
@@ -30,15 +32,15 @@ class TaskMethods:
         if not is_uuid(name):
             tasks = await self.tasks()
             name = find_one([item for item in tasks if item.name == name][:1] or tasks, name, "task").id
-        return Task.of((await self._link.request_json("GET", f"{self._tasks_path()}/{name}"))["task"])
+        return Task.of((await self._session.request_json("GET", f"{self._tasks_path()}/{name}"))["task"])
 
     async def cancel_task(self, task: Task) -> Task:
         """Stop a task, and return its new state."""
-        return Task.of((await self._link.request_json("POST", f"{self._tasks_path(task)}/cancel"))["task"])
+        return Task.of((await self._session.request_json("POST", f"{self._tasks_path(task)}/cancel"))["task"])
 
     async def delete_task(self, task: Task) -> None:
         """Delete a task, with its events, results and secrets."""
-        await self._link.request_json("DELETE", self._tasks_path(task))
+        await self._session.request_json("DELETE", self._tasks_path(task))
 
     async def results(self, task: Task) -> list[Result]:
         """List a task's results, oldest first."""
@@ -49,7 +51,7 @@ class TaskMethods:
         if not result.download_url:
             raise NotFound(f"The result {result.name} has no files.")
         path = f"{self._tasks_path()}/{path_segment(result.task_id)}/results/{path_segment(result.id)}/content"
-        async with self._link.open_stream("GET", path) as response:
+        async with self._session.open_stream("GET", path) as response:
             await require_success(response)
             async for chunk in response.aiter_bytes():
                 yield chunk
@@ -61,7 +63,7 @@ class TaskMethods:
             return [Event.of(item | {"time": item["createdAt"]}) for item in events]
         return [
             Event.of(item)
-            for item in (await self._link.request_json("GET", self._version_resource_path(of, "events")))["events"]
+            for item in (await self._session.request_json("GET", self._version_resource_path(of, "events")))["events"]
         ]
 
     async def logs(
@@ -77,35 +79,35 @@ class TaskMethods:
             try:
                 if isinstance(of, Task):
                     return (await self.task(of.id)).has_ended
-                await self._link.request_json("GET", path, params={"tail": 0})
+                await self._session.request_json("GET", path, params={"tail": 0})
             except NotFound:
                 return True
             return False
 
-        async with aclosing(read_log(self._link, path, tail, follow, has_ended)) as lines:
+        async with aclosing(read_log(self._session, path, tail, follow, has_ended)) as lines:
             async for line in lines:
                 yield line
 
     async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
         """Add or replace secrets by name, keeping the others. Running instances receive them without a restart."""
         if isinstance(of, Task):
-            path = f"{self._link.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"
+            path = f"{self._session.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"
         else:
             path = self._version_resource_path(of, "secrets")
-        await self._link.request_json(
+        await self._session.request_json(
             "PUT", path, json={"secrets": [{"name": n, "value": v} for n, v in secrets.items()]}
         )
 
     def _version_resource_path(self, version: Version, resource: str) -> str:
-        return f"{self._link.account_root('/v2/nvcf')}/{resource}/{version_path(version)}"
+        return f"{self._session.account_root('/v2/nvcf')}/{resource}/{version_path(version)}"
 
     def _tasks_path(self, task: Task | None = None) -> str:
-        return f"{self._link.account_root('/v1/nvct')}/tasks" + (f"/{path_segment(task.id)}" if task else "")
+        return f"{self._session.account_root('/v1/nvct')}/tasks" + (f"/{path_segment(task.id)}" if task else "")
 
     async def _list_all(self, path: str, field: str) -> list[dict[str, Any]]:
         items, cursor = [], None
         while True:
-            page = await self._link.request_json("GET", path, params={"limit": _PAGE_SIZE, "cursor": cursor})
+            page = await self._session.request_json("GET", path, params={"limit": _PAGE_SIZE, "cursor": cursor})
             items += page[field]
             if not (cursor := page.get("cursor")):
                 return items

@@ -54,7 +54,7 @@ def create(
     max_functions: MaxFunctions = None,
     max_tasks: MaxTasks = None,
 ) -> None:
-    """Create an account. Any limit that is not given is unlimited."""
+    """Create an account. Omitted limits are unlimited."""
     default_name = (id if len(id) >= 4 else f"{id}-team").replace(".", "-")[:36]  # Names have stricter rules than ids.
     account = connect(context).create_account(
         id, _account_fields(name or default_name, max_gpus, max_functions, max_tasks)
@@ -78,7 +78,7 @@ def update_account(
 
 @app.command(cls=ApiCommand)
 def delete(context: typer.Context, id: AccountId, yes: Yes = False) -> None:
-    """Delete an account that has no functions or tasks."""
+    """Delete an account with no functions (own or shared), tasks or clusters."""
     output.confirm(f"Delete the account {id}?", yes)
     connect(context).delete_account(id)
     report(context, {"deleted": id}, f"Deleted the account {id}.")

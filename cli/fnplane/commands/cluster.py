@@ -67,15 +67,15 @@ def list_clusters(context: typer.Context) -> None:
         return
     rows = [
         (
-            it.name,
-            it.status,
-            it.region,
-            ",".join(it.runtimes),
-            _format_free_gpus(it),
-            ",".join(it.open_to),
-            it.last_heard_at,
+            cluster.name,
+            cluster.status,
+            cluster.region,
+            ",".join(cluster.runtimes),
+            _format_free_gpus(cluster),
+            ",".join(cluster.open_to),
+            cluster.last_heard_at,
         )
-        for it in clusters
+        for cluster in clusters
     ]
     headings = ("NAME", "STATUS", "REGION", "RUNTIMES", "FREE", "OPEN TO", "HEARD")
     output.print_table(headings, rows, "There are no clusters. `fnplane cluster register` adds one.")
@@ -177,24 +177,22 @@ def register(
     account: Annotated[str | None, option("The account that owns the cluster. Default: nvcf-default.", "ID")] = None,
     open_to: OpenTo = None,
     runtime: Annotated[
-        str | None, option(f"How instances run: {either(RuntimeKind)}. Default: process.", "KIND")
+        str | None, option(f"Use {either(RuntimeKind)}. Default: process, or kubernetes with --context.", "KIND")
     ] = None,
     context: KubeContext = None,
     agent_server: Annotated[str | None, option("The control plane's address as the cluster reaches it.", "URL")] = None,
     output: Annotated[
         Path | None, option("The handoff file to write. Default: NAME-register-values.yaml.", "FILE")
     ] = None,
-    region: Annotated[str | None, option("The cluster's region, by which deployments can select it.", "NAME")] = None,
-    replace_key: Annotated[
-        bool | None, flag("--replace-key", "If the cluster exists, keep it and give it a new key.")
-    ] = None,
+    region: Annotated[str | None, option("The cluster's region, which deployments can select.", "NAME")] = None,
+    replace_key: Annotated[bool | None, flag("--replace-key", "Give an existing cluster a new key.")] = None,
     keep_workers: Annotated[
         bool | None, flag("--keep-workers", "With --replace-key: keep instances running, as the old key did not leak.")
     ] = None,
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Register a host or, with --context, a Kubernetes cluster. Prints the command that starts its agent.
+    """Register a host or, with --context, a Kubernetes cluster. Prints its agent's start command.
 
     For a control plane on another machine, log in as an admin, or set FNPLANE_TOKEN or FNPLANE_BOOTSTRAP_SECRET.
     """

@@ -56,7 +56,7 @@ def _declare_shared_options(
     ca_file: CaFile = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    pass
+    """Declare the shared options as parameters, for Typer to parse. This function is never called."""
 
 
 @cache

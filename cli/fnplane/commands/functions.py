@@ -77,15 +77,15 @@ def status(
     output.print_line(f"{function.name} ({function.id}), over the last {seconds} s\n")
     rows = [
         (
-            short_id(it.id),
-            it.status,
-            f"{weights.get(it.id, 0)}%" if weights else None,
-            *_placement_cells(deployments.get(it.id)),
-            _instances_cell(it),
-            *_stats_cells(stats.get(it.id)),
+            short_id(version.id),
+            version.status,
+            f"{weights.get(version.id, 0)}%" if weights else None,
+            *_placement_cells(deployments.get(version.id)),
+            _instances_cell(version),
+            *_stats_cells(stats.get(version.id)),
         )
-        for number, it in enumerate(versions)
-        if number < _VERSIONS_SHOWN or it.id in details
+        for number, version in enumerate(versions)
+        if number < _VERSIONS_SHOWN or version.id in details
     ]
     output.print_table(
         ("VERSION", "STATUS", "TRAFFIC>", "RUNS ON", "BOUNDS", "UP", "CALLS>", "ERRORS>", "P50>", "P95>"), rows
@@ -225,12 +225,12 @@ def traffic(
         shown = [it for it in function.versions if it.id in split.weights | previous or it.status != "INACTIVE"]
         rows = [
             (
-                short_id(it.id),
-                it.status,
-                f"{split.weights.get(it.id, 0)}%",
-                f"{previous.get(it.id, 0)}%" if previous else None,
+                short_id(version.id),
+                version.status,
+                f"{split.weights.get(version.id, 0)}%",
+                f"{previous.get(version.id, 0)}%" if previous else None,
             )
-            for it in reversed(shown)
+            for version in reversed(shown)
         ]
         output.print_table(("VERSION", "STATUS", "TRAFFIC>", "BEFORE>"), rows)
 

@@ -20,7 +20,7 @@ _ROLES = {
     "deploy": [*_CALL_SCOPES, *_READ_SCOPES, *_WRITE_SCOPES, "launch_task", "cancel_task", "delete_task"],
 }
 
-Owner = Annotated[str | None, option("The keys' owner, who may have up to 8. Default: a shared owner.", "NAME")]
+Owner = Annotated[str | None, option("The keys' owner, who may have up to 8. Default: nvcf-cli's.", "NAME")]
 
 
 def _owner_kwargs(owner: str | None) -> dict[str, str]:

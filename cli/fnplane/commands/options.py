@@ -1,6 +1,7 @@
 """The option types that several commands share, and the functions that parse or read their values.
 
-An option that defaults to None falls back to its `FNPLANE_` variable, and then to the setting's default.
+In the commands that load settings, an option that defaults to None falls back to its `FNPLANE_` variable, and
+then to the setting's default.
 """
 
 import re

@@ -82,6 +82,7 @@ def short_id(id: str | None) -> str | None:
 
 
 def format_age(time: datetime) -> str:
+    """Return a time relative to now, such as "5m ago" or "in 3d"."""
     seconds = (datetime.now(UTC) - time).total_seconds()
     size, unit = next(
         (pair for pair in ((86400, "d"), (3600, "h"), (60, "m")) if abs(seconds) >= 2 * pair[0]), (1, "s")

@@ -234,7 +234,7 @@ def download(
 
 def _result_parts(first: "Result", results: list["Result"]) -> list["Result"]:
     """Return `first` and the later results that hold the rest of its files."""
-    # Each pod of a chart uploads its own remainder, and a later one holds only what changed.
+    # Each pod of a chart uploads its own leftover files, and a later upload holds only what changed.
     if _result_name(first) == _REMAINDER_RESULT:
         return [result for result in results if _result_name(result) == _REMAINDER_RESULT]
     later = (result for result in results[results.index(first) + 1 :] if _result_name(result) == _result_name(first))

@@ -18,6 +18,8 @@ _AMOUNTS = ("requests", "gpuSeconds", "inputTokens", "outputTokens")
 
 
 class GroupBy(StrEnum):
+    """What each row of the usage report stands for."""
+
     FUNCTION = "function"
     VERSION = "version"
     HOUR = "hour"
@@ -54,9 +56,9 @@ def usage(
     client = connect(context)
     function_id = client.function(name).id if name else None
     records = [
-        it
-        for it in client.usage(start=start, end=end, hourly=by is GroupBy.HOUR)
-        if function_id in (None, it.function_id)
+        record
+        for record in client.usage(start=start, end=end, hourly=by is GroupBy.HOUR)
+        if function_id in (None, record.function_id)
     ]
     names = {it.id: it.name for it in list_or_empty(client.functions)}
     names |= {it.id: it.name for it in list_or_empty(client.tasks)} if any(it.task_id for it in records) else {}

@@ -62,7 +62,7 @@ class CodeSnapshot:
         Links are added on every call, to cover entries such as a virtual environment that was created later.
         """
         if not self.copy.exists():
-            # The outer one is the data directory, where `up` may keep its store.
+            # Keep both parents private: the outer one is the data directory, where `up` may keep its store.
             for private in (self.copy.parent.parent, self.copy.parent):
                 private.mkdir(mode=0o700, parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.copy.parent, prefix=".") as staging_dir:

@@ -61,7 +61,7 @@ def _require_variable_names(value: Any) -> Any:
 
 ShortDuration = Annotated[timedelta, BeforeValidator(parse_duration)]
 VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_.-]*$", max_length=256)]
-OneOrMany = BeforeValidator(lambda given: [given] if isinstance(given, str) else given)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 
 
 class HealthDescription(ApiModel):

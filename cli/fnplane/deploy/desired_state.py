@@ -146,9 +146,8 @@ def _resolve_instance_type(
     available_types: Mapping[str, list[str]] | None,
 ) -> tuple[str, str]:
     """Return the GPU name and the instance type as the clusters spell them. Raise `ConfigError` unless one fits."""
-    if (
-        available_types is None
-    ):  # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.
+    if available_types is None:
+        # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.
         return gpu, instance_type or (f"NCP.CPU_{count}x" if gpu.upper() == "CPU" else f"NCP.GPU.{gpu}_{count}x")
     name = next((it for it in available_types if it.lower() == gpu.lower()), None)
     if name is None:

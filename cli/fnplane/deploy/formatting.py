@@ -9,12 +9,12 @@ if TYPE_CHECKING:
     from rich.console import Console
 
 
-def iso_duration(span: timedelta) -> str:
-    return f"PT{span.total_seconds():.0f}S"
-
-
 _COLOUR_CODES = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL_CHARACTERS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def iso_duration(span: timedelta) -> str:
+    return f"PT{span.total_seconds():.0f}S"
 
 
 def sanitise(text: str) -> str:

@@ -32,6 +32,7 @@ def _weights(weights_by_id: dict[str, int] | None) -> Weights:
 
 
 def specs_of(deployment: client.Deployment) -> Specs:
+    """Return a deployment's specifications in canonical form."""
     return canonical_specs([GpuSpecFields.model_validate(spec) for spec in deployment.raw["deploymentSpecifications"]])
 
 
@@ -58,16 +59,16 @@ class FunctionClient:
         traffic = self.api.traffic(self.function_id)
         weights, previous = _weights(traffic.weights), _weights(traffic.previous)
         wanted_ids = {*extra_ids, *weights, *previous, next(reversed(self.versions))}
-        found = {
+        selected = {
             id: self._read_version(id)
             for id, version in self.versions.items()
             if id in wanted_ids or version.status != FunctionStatus.INACTIVE or matches(_definition(version))
         }
         linked_ids = {
-            id for version in found.values() for id in (version.annotation.replaces, version.annotation.fallback)
+            id for version in selected.values() for id in (version.annotation.replaces, version.annotation.fallback)
         }
         versions = {
-            id: found.get(id) or self._read_version(id) for id in self.versions if id in found or id in linked_ids
+            id: selected.get(id) or self._read_version(id) for id in self.versions if id in selected or id in linked_ids
         }
         return FunctionState(UUID(self.function_id), versions, weights, previous)
 
@@ -158,6 +159,7 @@ class FunctionClient:
             self.api.undeploy(self.versions[id], graceful=graceful)
 
     def keep_warm(self, id: UUID, duration: timedelta) -> None:
+        """Have the control plane undeploy a version after `duration`."""
         self.api.request(
             "DELETE", f"/v2/nvcf/deployments/{self._version_path(id)}", params={"keepWarm": iso_duration(duration)}
         )

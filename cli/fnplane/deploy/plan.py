@@ -126,7 +126,7 @@ def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferre
 def _start_alongside(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> None:
-    """Start the goal's version next to the old one, with as many instances so that it can take the load.
+    """Start the goal's version next to the old one, with the same number of instances, to take over its load.
 
     A rollback starts only the minimum, to be faster.
     """
@@ -209,9 +209,8 @@ def _rolling_replace(builder: PlanBuilder, goal: RolloutGoal, old: VersionState)
         if 0 < remaining < old_count:
             builder.ensure_deployed(old, [old.specs[0].changed(min_instances=remaining, max_instances=remaining)])
             builder.add(WaitDrained(old.id, remaining))
-        elif (
-            remaining < old_count
-        ):  # Move the traffic first, so calls queue for the new version and do not wake the old.
+        elif remaining < old_count:
+            # Move the traffic first, so that calls queue for the new version and do not wake the old one.
             builder.set_weights({target.id: 100})
             builder.retire(old)
             builder.add(WaitForCapacity(target.id))
@@ -257,9 +256,8 @@ def plan_undo(
     for version, specs in restored:
         if not version.is_deployed:
             builder.add(WaitForCapacity(version.id))
-        if (
-            version.stage is not RolloutStage.ARRIVING or len(shares) == 1
-        ):  # Leave an earlier rollout's canary as it is.
+        # Leave an earlier rollout's canary as it is.
+        if version.stage is not RolloutStage.ARRIVING or len(shares) == 1:
             builder.ensure_deployed(version, specs)
             builder.finish_rollout(version)
     return builder.steps

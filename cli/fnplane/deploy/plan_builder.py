@@ -20,7 +20,7 @@ def with_total_minimum(specs: Specs, count: int) -> Specs:
 
     Instances are added to the most preferred specification first, and taken from the least preferred first.
     """
-    minimums, missing = [each.min_instances for each in specs], count - sum(each.min_instances for each in specs)
+    minimums, missing = [spec.min_instances for spec in specs], count - sum(spec.min_instances for spec in specs)
     for n in sorted(range(len(specs)), key=lambda n: specs[n].preferred_order, reverse=missing < 0):
         minimums[n] = max(0, min(specs[n].min_instances + missing, specs[n].max_instances))
         missing -= minimums[n] - specs[n].min_instances

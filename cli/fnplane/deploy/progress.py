@@ -13,6 +13,8 @@ _ROUTINE_EVENTS = {"ScaledUp", "ScaledDown", "Terminating", "Stopped"}
 
 
 class ProgressReporter:
+    """Prints a rollout's steps and events, and keeps the status line up to date."""
+
     def __init__(self) -> None:
         self._console = make_console(stderr=True)
         self._status = self._console.status("")
@@ -30,6 +32,7 @@ class ProgressReporter:
 
     @contextmanager
     def step(self, text: str) -> Iterator[None]:
+        """Print a step's description, and show the status line while the block runs."""
         self.print_line(f"  {text}")
         self._step_started_at = time.monotonic()
         self._status.update(" ")

@@ -36,30 +36,34 @@ def deploy(
     named = [it for it in api.functions() if it.name == name and not it.latest.shared]
     if len(named) > 1:
         raise client.Conflict(f"Several functions are named {name}: {', '.join(it.id for it in named)}.")
-    remote = FunctionClient(api, named[0] if named else None)
-    function = remote.observe(matches=lambda it: not differing_fields(immutable_part(it), definition))
+    function_client = FunctionClient(api, named[0] if named else None)
+    function = function_client.observe(matches=lambda it: not differing_fields(immutable_part(it), definition))
     if desired.code and not dry_run:
         try:
             desired.code.write_copy()
         except OSError as error:
             raise client.Error(f"The code cannot be copied to {desired.code.copy}: {error}.") from error
-    return _run_rollout(name, remote, function, goal_for_deploy(function, desired), options, dry_run, desired.secrets)
+    return _run_rollout(
+        name, function_client, function, goal_for_deploy(function, desired), options, dry_run, desired.secrets
+    )
 
 
 def roll_back(api: client.Client, name: str, to: str | None, options: RolloutOptions, dry_run: bool) -> RolloutResult:
     """Roll a function back to its previous version or split, or to the version `to`."""
-    found = api.function(name)
-    remote, chosen = FunctionClient(api, found), UUID(found.version(to).id) if to else None
-    function = remote.observe(extra_ids=[chosen] if chosen else [])
+    registered = api.function(name)
+    function_client, chosen = FunctionClient(api, registered), UUID(registered.version(to).id) if to else None
+    function = function_client.observe(extra_ids=[chosen] if chosen else [])
     goal = goal_for_rollback(function, chosen)
     if isinstance(goal, RolloutGoal):
-        return _run_rollout(found.name, remote, function, goal, options, dry_run, {})
+        return _run_rollout(registered.name, function_client, function, goal, options, dry_run, {})
     if options.keep_warm:
         raise client.Invalid("--keep-warm has nothing to keep: this rollback only restores the split before.")
     if not dry_run:
-        remote.split(goal)
-    message = f"{SetTraffic(goal)}." if dry_run else f"{found.name} is back to {_format_shares(goal)}."
-    return RolloutResult(message, _result_document(found.name, remote, None, [], [SetTraffic(goal)], dry_run))
+        function_client.split(goal)
+    message = f"{SetTraffic(goal)}." if dry_run else f"{registered.name} is back to {_format_shares(goal)}."
+    return RolloutResult(
+        message, _result_document(registered.name, function_client, None, [], [SetTraffic(goal)], dry_run)
+    )
 
 
 def _instance_types(api: client.Client) -> list[client.InstanceType] | None:
@@ -76,7 +80,7 @@ def _available_types(api: client.Client) -> dict[str, list[str]] | None:
 
 def _run_rollout(
     name: str,
-    remote: FunctionClient,
+    function_client: FunctionClient,
     function: FunctionState,
     goal: RolloutGoal,
     options: RolloutOptions,
@@ -92,23 +96,26 @@ def _run_rollout(
             else f"version {version_label(version.id)} is {version.status}"
         )
         return RolloutResult(
-            f"{name} is up to date: {state}.", _result_document(name, remote, version.id, [], [], dry_run)
+            f"{name} is up to date: {state}.", _result_document(name, function_client, version.id, [], [], dry_run)
         )
     if dry_run:
-        warning = _capacity_warning(remote.api, goal, planned)
+        warning = _capacity_warning(function_client.api, goal, planned)
         if warning and options.replace:
             planned, warning = plan_rollout(function, goal, options), ""
         lines = [changes, f"To roll out {name}:", *(f"  {it}" for it in _step_descriptions(planned)), warning]
         return RolloutResult(
-            "\n".join(filter(None, lines)), _result_document(name, remote, version.id, goal.changes, planned, True)
+            "\n".join(filter(None, lines)),
+            _result_document(name, function_client, version.id, goal.changes, planned, True),
         )
     progress, is_rollback = ProgressReporter(), goal.stage is RolloutStage.RETURNING
     progress.print_line(f"Rolling back {name}." if is_rollback else f"Deploying {name}. {changes}".strip(), "bold")
-    runner = RolloutRunner(remote, progress, goal, secrets)
+    runner = RolloutRunner(function_client, progress, goal, secrets)
     try:
         runner.run(function, options)
     except RolloutFailed as failure:
-        raise client.Error(_failure_message(name, remote, function, runner.version_id, failure, options)) from failure
+        raise client.Error(
+            _failure_message(name, function_client, function, runner.version_id, failure, options)
+        ) from failure
     except (KeyboardInterrupt, *OUTAGE_ERRORS):
         is_undoable = not is_rollback and predecessor(function, version)
         undo_hint = f", and `fnplane rollback {name}` undoes it" if is_undoable else ""
@@ -120,7 +127,9 @@ def _run_rollout(
             f"Version {version_label(runner.version_id)} of {name} takes {options.canary}% of the calls. "
             f"Deploy again without --canary to promote it, or `fnplane rollback {name}` to abandon it."
         )
-    return RolloutResult(message, _result_document(name, remote, runner.version_id, goal.changes, planned, False))
+    return RolloutResult(
+        message, _result_document(name, function_client, runner.version_id, goal.changes, planned, False)
+    )
 
 
 def _capacity_warning(api: client.Client, goal: RolloutGoal, planned: list[Step]) -> str:
@@ -128,9 +137,9 @@ def _capacity_warning(api: client.Client, goal: RolloutGoal, planned: list[Step]
 
     This is an estimate, because only the scheduler applies cluster filters and quotas.
     """
-    needed = max((item.needed for item in planned if isinstance(item, WaitHealthy)), default=0) - goal.version.instances
+    needed = max((step.needed for step in planned if isinstance(step, WaitHealthy)), default=0) - goal.version.instances
     wanted = {spec.instance_type for spec in goal.specs}
-    free = [item.available for item in _instance_types(api) or () if item.name in wanted]
+    free = [it.available for it in _instance_types(api) or () if it.name in wanted]
     if needed <= 0 or not free or None in free or (room := sum(filter(None, free))) >= needed:
         return ""
     return f"GPUs are short: there is room for {room} more instances, and this needs {needed}. See --replace."
@@ -138,14 +147,14 @@ def _capacity_warning(api: client.Client, goal: RolloutGoal, planned: list[Step]
 
 def _failure_message(
     name: str,
-    remote: FunctionClient,
+    function_client: FunctionClient,
     before: FunctionState,
     version: UUID,
     failure: RolloutFailed,
     options: RolloutOptions,
 ) -> str:
     try:
-        shares = remote.observe().shares
+        shares = function_client.observe().shares
     except OUTAGE_ERRORS:
         return f"Version {version_label(version)} failed.\n{failure}"
     prefix = "As before," if shares == before.shares else "Now"
@@ -166,11 +175,16 @@ def _step_descriptions(planned: list[Step]) -> list[str]:
 
 
 def _result_document(
-    name: str, remote: FunctionClient, version: UUID | None, changes: list[str], planned: list[Step], dry_run: bool
+    name: str,
+    function_client: FunctionClient,
+    version: UUID | None,
+    changes: list[str],
+    planned: list[Step],
+    dry_run: bool,
 ) -> dict[str, Any]:
     return {
         "name": name,
-        "functionId": remote.function_id,
+        "functionId": function_client.function_id,
         "versionId": None if version in (None, NEW_VERSION_ID) else str(version),
         "changes": changes,
         "steps": _step_descriptions(planned),

@@ -22,12 +22,12 @@ class RolloutRunner:
     """Runs one rollout. `version_id` is the goal's version, and gets its real id once a new version is registered."""
 
     def __init__(
-        self, remote: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
+        self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
     ) -> None:
         self.version_id = goal.version.id
-        self._client = remote
+        self._client = function_client
         self._progress = progress
-        self._watcher = RolloutWatcher(remote, progress)
+        self._watcher = RolloutWatcher(function_client, progress)
         self._goal = goal
         self._secrets = secrets
         self._health_confirmed = False
@@ -87,30 +87,30 @@ class RolloutRunner:
         return self.version_id if version == NEW_VERSION_ID else version
 
     def _run_step(self, step: steps.VisibleStep) -> None:
-        remote, watcher = self._client, self._watcher
+        function_client, watcher = self._client, self._watcher
         if isinstance(step, steps.RegisterVersion):
-            self.version_id = remote.register(step.definition, self._secrets, step.annotation)
+            self.version_id = function_client.register(step.definition, self._secrets, step.annotation)
             return
         if isinstance(step, steps.SetTraffic):
-            remote.split({self._resolve_id(id): percent for id, percent in step.weights.items()})
+            function_client.split({self._resolve_id(id): percent for id, percent in step.weights.items()})
             return
         watcher.skip_past_events(id := self._resolve_id(step.version))
         match step:
             case steps.UpdateSettings():
-                remote.update_settings(id, step.definition)
+                function_client.update_settings(id, step.definition)
             case steps.Deploy():
                 watcher.wait_undeployed(id)
-                remote.deploy(id, step.specs)
+                function_client.deploy(id, step.specs)
             case steps.Resize():
-                remote.resize(id, step.specs)
+                function_client.resize(id, step.specs)
             case steps.WaitHealthy():
                 watcher.wait_healthy(id, step.needed, step.preferred)
             case steps.WaitForCapacity():
                 watcher.wait_for_capacity(id)
             case steps.Undeploy():
-                remote.undeploy(id, graceful=step.graceful)
+                function_client.undeploy(id, graceful=step.graceful)
             case steps.KeepWarm():
-                remote.keep_warm(id, step.duration)
+                function_client.keep_warm(id, step.duration)
             case steps.WaitDrained():
                 watcher.wait_drained(id, step.remaining)
             case _:

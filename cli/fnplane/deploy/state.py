@@ -37,6 +37,7 @@ def differing_fields(first: BaseModel, second: BaseModel) -> list[str]:
 
 
 def differing_spec_fields(left: Specs, right: Specs) -> list[str]:
+    """Return the names of the fields that differ between two lists of specifications. GPU names ignore case."""
     if len(left) != len(right):
         return ["deploymentSpecifications"]
     pairs = zip(map(_upper_cased, left), map(_upper_cased, right), strict=True)

@@ -22,6 +22,8 @@ def _format_bounds(specs: Specs) -> str:
 
 @dataclass(frozen=True)
 class RegisterVersion:
+    """Register a new version, and the function too if it does not exist."""
+
     definition: FunctionDefinition
     annotation: RolloutAnnotation
 
@@ -50,6 +52,8 @@ class UpdateSettings:
 
 @dataclass(frozen=True)
 class Deploy:
+    """Deploy a version, without waiting for its instances."""
+
     version: UUID
     specs: Specs
 
@@ -59,6 +63,8 @@ class Deploy:
 
 @dataclass(frozen=True)
 class Resize:
+    """Change the adjustable fields, such as the instance bounds, of a deployed version's specifications."""
+
     version: UUID
     specs: Specs
 
@@ -95,6 +101,8 @@ class WaitForCapacity:
 
 @dataclass(frozen=True)
 class SetTraffic:
+    """Replace the function's traffic split."""
+
     weights: Weights
 
     def __str__(self) -> str:
@@ -103,6 +111,8 @@ class SetTraffic:
 
 @dataclass(frozen=True)
 class Undeploy:
+    """Undeploy a version. If `graceful`, its queued calls are served first."""
+
     version: UUID
     graceful: bool = True
 
@@ -112,6 +122,8 @@ class Undeploy:
 
 @dataclass(frozen=True)
 class KeepWarm:
+    """Keep a version deployed for `duration`, after which the control plane undeploys it."""
+
     version: UUID
     duration: timedelta
 

@@ -49,8 +49,8 @@ class Observation:
 class RolloutWatcher:
     """Polls a function's versions until they reach a state, and prints their new events meanwhile."""
 
-    def __init__(self, remote: FunctionClient, progress: ProgressReporter) -> None:
-        self._client = remote
+    def __init__(self, function_client: FunctionClient, progress: ProgressReporter) -> None:
+        self._client = function_client
         self._progress = progress
         self._seen_events: dict[UUID, set[str]] = {}
         self._failures: dict[UUID, int] = {}
@@ -93,6 +93,7 @@ class RolloutWatcher:
                 raise NoCapacity(observation.capacity_error)
 
     def wait_drained(self, id: UUID, remaining: int) -> None:
+        """Wait until at most `remaining` instances are left. For 0, also wait for an undeploy in progress to end."""
         for observation in self._poll(id):
             if len(observation.instances) <= remaining and (
                 remaining or observation.status is not FunctionStatus.INACTIVE or not observation.deployment

@@ -113,6 +113,108 @@ class HealthInfo(ExtensibleModel):
     """Why its instances failed, or cannot be placed."""
 
 
+class NewGpuSpec(GpuSpecFields):
+    """A GPU specification in a request to deploy."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.min_instances > self.max_instances:
+            raise ValueError("minInstances must not be more than maxInstances")
+        if self.backend and self.clusters:
+            raise ValueError("backend and clusters cannot both be given")
+        return self
+
+
+class NewDeployment(ApiModel):
+    """A request to deploy a function version."""
+
+    deployment_specifications: Annotated[list[NewGpuSpec], Field(min_length=1, max_length=99)]
+    """The kinds of instance to run, each with its own GPU, instance bounds and placement."""
+
+
+class GpuSpecPatch(optional_fields(AdjustableSpecFields)):  # type: ignore[misc] # The base class is generated.
+    """A change to a GPU specification. A field that is omitted keeps its value."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not self.changes():
+            raise ValueError("give minInstances, maxInstances or another field to change")
+        return self
+
+    def changes(self) -> dict[str, Any]:
+        """Return the fields that this patch sets, by name."""
+        return {name: value for name, value in self if value is not None}
+
+
+class GpuSpecReplacement(ApiModel):
+    """The new instance bounds and concurrency of one GPU specification."""
+
+    gpu_specification_id: UUID | None = None
+    """The specification to change. It may be omitted if the deployment has only one."""
+    min_instances: MinInstances
+    """The minimum number of instances. 0 lets the deployment scale to zero."""
+    max_instances: MaxInstances
+    """The maximum number of instances."""
+    max_request_concurrency: Concurrency | None = None
+    """The maximum number of calls that one instance handles at once. By default, it is unchanged."""
+    backend: ShortString | None = None
+    """The cluster group. It must be the same as when the version was deployed."""
+    clusters: list[ShortString] | None = None
+    """The names of the clusters. They must be the same as when the version was deployed."""
+
+
+class DeploymentReplacement(ApiModel):
+    """A request to change all of a deployment's GPU specifications at once."""
+
+    deployment_specifications: Annotated[list[GpuSpecReplacement], Field(min_length=1)]
+    """One entry for each of the deployment's GPU specifications."""
+
+
+class DeploymentView(ApiModel):
+    """The deployment of a function version, with its status."""
+
+    deployment_id: UUID
+    """The deployment's id."""
+    function_id: UUID
+    """The function's id."""
+    function_version_id: UUID
+    """The id of the deployed version."""
+    function_name: str
+    """The function's name."""
+    nca_id: str
+    """The id of the account that owns the function."""
+    function_status: FunctionStatus
+    """The version's status."""
+    deployment_specifications: list[GpuSpec]
+    """The deployment's GPU specifications."""
+    health_info: list[HealthInfo] | None = None
+    """Why instances are failing, with one entry for each affected GPU specification."""
+    warm_until: datetime | None = None
+    """When the version will be undeployed, if it is being kept warm."""
+    created_at: datetime
+    """When the version was deployed."""
+    last_updated_at: datetime
+    """When the deployment or its status last changed."""
+
+
+class DeploymentList(ApiModel):
+    """A list of deployments."""
+
+    deployments: list[DeploymentView]
+    """The account's deployments."""
+
+
+class GpuSpecResponse(ApiModel):
+    """The response to changing a GPU specification."""
+
+    gpu_specification: GpuSpec
+    """The GPU specification after the change."""
+
+
 def with_shared_autoscaling(specs: list[GpuSpec]) -> list[GpuSpec]:
     """Return the specifications with one autoscaling configuration copied into all of them.
 
@@ -158,91 +260,3 @@ def _with_autoscaling(specs: list[GpuSpec], configuration: Autoscaling | None) -
     return [
         spec.changed(autoscaling_configuration=configuration, autoscaling_configuration_policy=policy) for spec in specs
     ]
-
-
-class NewGpuSpec(GpuSpecFields):
-    model_config = ConfigDict(extra="ignore")
-
-    @model_validator(mode="after")
-    def _is_consistent(self) -> Self:
-        if self.min_instances > self.max_instances:
-            raise ValueError("minInstances must not be more than maxInstances")
-        if self.backend and self.clusters:
-            raise ValueError("backend and clusters cannot both be given")
-        return self
-
-
-class NewDeployment(ApiModel):
-    deployment_specifications: Annotated[list[NewGpuSpec], Field(min_length=1, max_length=99)]
-    """The kinds of instance to run, each with its own GPU, instance bounds and placement."""
-
-
-class GpuSpecPatch(optional_fields(AdjustableSpecFields)):  # type: ignore[misc] # The base class is generated.
-    """A change to a GPU specification. A field that is omitted keeps its value."""
-
-    model_config = ConfigDict(extra="ignore")
-
-    @model_validator(mode="after")
-    def _changes_something(self) -> Self:
-        if not self.changes():
-            raise ValueError("give minInstances, maxInstances or another field to change")
-        return self
-
-    def changes(self) -> dict[str, Any]:
-        """Return the fields that this patch sets, by name."""
-        return {name: value for name, value in self if value is not None}
-
-
-class GpuSpecReplacement(ApiModel):
-    gpu_specification_id: UUID | None = None
-    """The specification to change. It may be omitted if the deployment has only one."""
-    min_instances: MinInstances
-    """The minimum number of instances. 0 lets the deployment scale to zero."""
-    max_instances: MaxInstances
-    """The maximum number of instances."""
-    max_request_concurrency: Concurrency | None = None
-    """The maximum number of calls that one instance handles at once. By default, it is unchanged."""
-    backend: ShortString | None = None
-    """The cluster group. It must be the same as when the version was deployed."""
-    clusters: list[ShortString] | None = None
-    """The names of the clusters. They must be the same as when the version was deployed."""
-
-
-class DeploymentReplacement(ApiModel):
-    deployment_specifications: Annotated[list[GpuSpecReplacement], Field(min_length=1)]
-    """One entry for each of the deployment's GPU specifications."""
-
-
-class DeploymentView(ApiModel):
-    deployment_id: UUID
-    """The deployment's id."""
-    function_id: UUID
-    """The function's id."""
-    function_version_id: UUID
-    """The id of the deployed version."""
-    function_name: str
-    """The function's name."""
-    nca_id: str
-    """The id of the account that owns the function."""
-    function_status: FunctionStatus
-    """The version's status."""
-    deployment_specifications: list[GpuSpec]
-    """The deployment's GPU specifications."""
-    health_info: list[HealthInfo] | None = None
-    """Why instances are failing, with one entry for each affected GPU specification."""
-    warm_until: datetime | None = None
-    """When the version will be undeployed, if it is being kept warm."""
-    created_at: datetime
-    """When the version was deployed."""
-    last_updated_at: datetime
-    """When the deployment or its status last changed."""
-
-
-class DeploymentList(ApiModel):
-    deployments: list[DeploymentView]
-    """The account's deployments."""
-
-
-class GpuSpecResponse(ApiModel):
-    gpu_specification: GpuSpec
-    """The GPU specification after the change."""

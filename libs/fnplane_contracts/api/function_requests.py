@@ -45,6 +45,8 @@ TokenRateOrBlank = Annotated[str, Field(max_length=128), AfterValidator(_validat
 
 
 class NewLlmConfig(LlmConfig):
+    """A model's LLM settings in a request to register a version."""
+
     routing_method: RoutingMethodOrBlank | None = None
     """How calls to this model are balanced across instances. A blank value is the same as none."""
     token_rate_limit: TokenRateOrBlank | None = None
@@ -57,6 +59,8 @@ class NewLlmConfig(LlmConfig):
 
 
 class NewModel(FunctionModel):
+    """A model in a request to register a version."""
+
     llm_config: NewLlmConfig | None = None
     """How calls to the model are routed and limited. Only LLM functions have it."""
 
@@ -133,6 +137,8 @@ class LlmConfigUpdate(ApiModel):
 
 
 class ModelUpdate(ApiModel):
+    """A change to one of an LLM function's models."""
+
     model_name: Name
     """The name of the model to change."""
     llm_config: LlmConfigUpdate
@@ -140,6 +146,8 @@ class ModelUpdate(ApiModel):
 
 
 class FunctionUpdate(ApiModel):
+    """A request to change a function version. A field that is omitted keeps its value."""
+
     tags: Tags | None = None
     """Tags that replace the version's tags. An empty list removes them."""
     annotations: Annotations | None = None

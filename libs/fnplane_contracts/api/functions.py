@@ -23,22 +23,30 @@ Annotations = Annotated[dict[Name, Annotated[str, Field(max_length=256 * 1024)]]
 
 
 class HealthProtocol(CaseInsensitiveEnum):
+    """The protocol of a health check."""
+
     HTTP = "HTTP"
     GRPC = "gRPC"
 
 
 class FunctionType(CaseInsensitiveEnum):
+    """The kind of a function."""
+
     DEFAULT = "DEFAULT"
     STREAMING = "STREAMING"
     LLM = "LLM"
 
 
 class BodyFormat(CaseInsensitiveEnum):
+    """The declared format of a function's request bodies."""
+
     CUSTOM = "CUSTOM"
     PREDICT_V2 = "PREDICT_V2"
 
 
 class Visibility(CaseInsensitiveEnum):
+    """Which functions to list: the account's own, those shared with it, or those shared with everyone."""
+
     PRIVATE = "private"
     AUTHORIZED = "authorized"
     PUBLIC = "public"
@@ -71,6 +79,8 @@ class FunctionResource(ArtifactEntry):
 
 
 class LlmConfig(ExtensibleModel):
+    """How calls to one model of an LLM function are routed and limited."""
+
     uris: Annotated[list[Uri], Field(min_length=1)]
     """The API paths that the model serves, such as `/v1/chat/completions`."""
     routing_method: Name | None = None
@@ -82,11 +92,15 @@ class LlmConfig(ExtensibleModel):
 
 
 class LlmInvocationConfig(ExtensibleModel):
+    """The settings that apply to all of an LLM function's calls."""
+
     priority: Priority | None = None
     """The order in which different accounts' waiting calls are served. Priority 0 goes first."""
 
 
 class FunctionModel(ArtifactEntry):
+    """A model that is downloaded for an instance, or that an LLM function serves."""
+
     name: Name
     """The model's name. For an LLM function, it is the name that the server knows the model by."""
     version: Name | None = None

@@ -39,10 +39,7 @@ class SharedLlmSettings:
         return any(self.models.values()) or self.invocation is not None
 
     def applied_to(self, definition: FunctionDefinition) -> FunctionDefinition:
-        """Return the definition with these settings applied.
-
-        A definition that is not an LLM function's is unchanged.
-        """
+        """Return the definition with these settings applied, or unchanged if it is not an LLM function's."""
         if definition.function_type is not FunctionType.LLM:
             return definition
         models = [
@@ -56,9 +53,7 @@ class SharedLlmSettings:
 
 
 def require_compatible(new: FunctionDefinition, earlier: FunctionDefinition) -> None:
-    """Raise `Invalid` if a new version disagrees with an earlier one on being an LLM, or on a model's URIs or
-    tokenizer.
-    """
+    """Raise `Invalid` unless two versions agree on being LLM functions, and on each model's URIs and tokenizer."""
     if (new.function_type is FunctionType.LLM) != (earlier.function_type is FunctionType.LLM):
         raise Invalid("functionType: a function's versions are either all LLM or none.")
     before = llm_configs_of(earlier)

@@ -32,13 +32,13 @@ class BackendSettings(ClientSettings):
     store_tls: bool = False
     """Connect to Cassandra with TLS."""
     store_datacenter: str | None = None
-    """The Cassandra datacenter to use. The default is that of the first node."""
+    """The Cassandra datacenter to use. The default is that of the first member."""
     store_keyspace_prefix: str = "fnplane_"
     """The prefix of each service's Cassandra keyspace."""
     store_replication: dict[str, str | int] | None = None
     """The replication of new Cassandra keyspaces, as JSON such as `{"class": "NetworkTopologyStrategy", "dc1": 3}`.
 
-    The default is three copies, or one for each node if there are fewer.
+    The default is three copies, or one per member if there are fewer.
     """
 
     bus: SecretStr | None = None
@@ -158,14 +158,14 @@ class Backends(AsyncExitStack):
         from fnplane_core.vault import openbao
 
         mount = {"mount": settings.vault_login_mount} if settings.vault_login_mount else {}
-        login: openbao.VaultAuth
+        auth: openbao.VaultAuth
         if settings.vault_role_id and settings.vault_secret_id:
-            login = openbao.AppRoleAuth(settings.vault_role_id, settings.vault_secret_id.get_secret_value(), **mount)
+            auth = openbao.AppRoleAuth(settings.vault_role_id, settings.vault_secret_id.get_secret_value(), **mount)
         elif settings.vault_kubernetes_role:
             token_file = settings.vault_kubernetes_token_file or openbao.KubernetesAuth.token_file
-            login = openbao.KubernetesAuth(settings.vault_kubernetes_role, token_file, **mount)
+            auth = openbao.KubernetesAuth(settings.vault_kubernetes_role, token_file, **mount)
         elif settings.vault_token:
-            login = openbao.TokenAuth(settings.vault_token.get_secret_value())
+            auth = openbao.TokenAuth(settings.vault_token.get_secret_value())
         else:
             raise Misconfigured(
                 "--vault needs credentials: VAULT_TOKEN, FNPLANE_VAULT_ROLE_ID with FNPLANE_VAULT_SECRET_ID, "
@@ -173,7 +173,7 @@ class Backends(AsyncExitStack):
             )
         return openbao.OpenBaoVault(
             settings.vault,
-            login,
+            auth,
             mount=settings.vault_mount,
             prefix=settings.vault_prefix,
             ca_file=settings.ca_file,
@@ -181,10 +181,7 @@ class Backends(AsyncExitStack):
         )
 
     def _require_data_dir(self, option: str) -> Path:
-        """Return the data directory for an embedded backend.
-
-        If there is none, raise an error that asks for `option`.
-        """
+        """Return the data directory for an embedded backend, or raise an error that asks for `option`."""
         if self._data_dir is None:
             raise Misconfigured(f"{self._name} needs {option} (FNPLANE_{option.lstrip('-').upper()}).")
         return self._data_dir

@@ -32,5 +32,6 @@ def start(service: str, wiring: Wiring, **settings: Any) -> AbstractAsyncContext
 
 
 def schema_of(service: str) -> Schema:
+    """Import and return a stateful service's store schema."""
     schema: Schema = import_module(f"fnplane_{service}.schema").SCHEMA
     return schema

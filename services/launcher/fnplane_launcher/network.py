@@ -1,4 +1,4 @@
-"""The settings for a process's listeners."""
+"""The settings of a server process's ports, and the code that binds and serves those ports."""
 
 import logging
 import socket
@@ -53,11 +53,7 @@ class ListenSettings(ClientSettings):
     shutdown_seconds: int = Field(120, ge=0)
     """How many seconds open requests may delay a shutdown."""
     client_timeout_seconds: int = Field(60, ge=1)
-    """How many seconds a client may take to send a request's headers, or pause in sending its body or reading the
-    response.
-
-    After that, the connection is closed.
-    """
+    """How many seconds a client may take to send headers, or stall in either body, before it is disconnected."""
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:

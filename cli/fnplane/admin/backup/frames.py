@@ -14,11 +14,8 @@ import msgspec
 
 from fnplane_core.store.interface import ColumnType, Row, TableLayout
 
-_BLOB_HEADER, _CHUNK, _TRAILER = (
-    b"B",
-    b"C",
-    b"T",
-)  # The first byte of each kind of frame. A page of rows starts with "{".
+# The first byte of each kind of frame. A page of rows starts with "{".
+_BLOB_HEADER, _CHUNK, _TRAILER = b"B", b"C", b"T"
 _CELL_TYPES: dict[ColumnType, type] = {
     ColumnType.TEXT: str,
     ColumnType.INTEGER: int,
@@ -91,6 +88,8 @@ class BlobHeader(msgspec.Struct, frozen=True):
 
 
 class RowPage(NamedTuple):
+    """A page of rows from one table."""
+
     layout: TableLayout
     rows: list[Row]
 

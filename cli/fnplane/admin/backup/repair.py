@@ -119,7 +119,7 @@ class RestoreRepairer:
                 await self._apikeys.delete(key)
 
     async def _repair_gpu_limits(self) -> None:
-        """Raise each account's GPU limit serial above that in `icms`, which ignores a limit with no higher serial."""
+        """Raise a GPU limit's serial if the copy in `icms` is ahead, or `icms` would ignore the limit as stale."""
         serials = {row.account: row.serial async for row in self._icms.scan(GpuQuota)}
         async for account in self._api.scan(Account):
             if (serial := serials.get(account.id, 0)) > account.gpu_limit_serial:
@@ -147,13 +147,13 @@ class RestoreRepairer:
                     await self._api.save(index_entry)
 
     async def _repair_deployments(self) -> None:
-        """Create any missing rollout row, and remove the workloads whose deployment no longer exists."""
-        rollouts, deployed = {row.deployment_id async for row in self._api.scan(DeploymentIndex)}, set()
+        """Create any missing deployment index entry, and remove the workloads whose deployment no longer exists."""
+        indexed, deployed = {row.deployment_id async for row in self._api.scan(DeploymentIndex)}, set()
         async for version in self._api.scan(FunctionVersion):
             if deployment := version.deployment:
                 deployed.add(deployment.id)
-                if deployment.id not in rollouts:
-                    rollout = DeploymentIndex(
+                if deployment.id not in indexed:
+                    index_entry = DeploymentIndex(
                         bucket=bucket_of(deployment.id),
                         deployment_id=deployment.id,
                         account=version.account,
@@ -162,7 +162,7 @@ class RestoreRepairer:
                         workload_ids=[spec.gpu_specification_id for spec in deployment.specs],
                         created_at=deployment.created_at,
                     )
-                    await self._api.save(rollout)
+                    await self._api.save(index_entry)
         async for workload in self._icms.scan(Workload):
             if workload.spec and workload.spec.deployment_id not in deployed:
                 await self._remove_workload(workload)
@@ -196,7 +196,7 @@ class RestoreRepairer:
 
     async def _repair_orphaned_task_data(self) -> None:
         """Clean up after tasks that have no index entry, as the `tasks` service could not otherwise find their data."""
-        accounts = {entry.id: entry.account async for entry in self._tasks.scan(Task)}
+        accounts = {task.id: task.account async for task in self._tasks.scan(Task)}
         async for ledger in self._tasks.scan(QuotaLedger):
             accounts |= {UUID(id): ledger.account for id in ledger.uses}
         async for row in self._api.scan(AccountTelemetries):

@@ -54,9 +54,9 @@ async def restore(path: Path, options: Mapping[str, Any]) -> None:
     with encrypted_file.open_reader(path, settings.obtain_passphrase) as frames:
         manifest = read_manifest(frames)
         _require_supported_schemas(path, manifest)
-        contents = _verify(frames)
-        vault_entries, revision_prefix = manifest.vault | contents.trailer.vault, frames.id[:_REVISION_PREFIX_LENGTH]
-        async with settings.open_backends("restore", exclusive=True, writes_blobs=contents.blobs > 0) as backends:
+        summary = _verify(frames)
+        vault_entries, revision_prefix = manifest.vault | summary.trailer.vault, frames.id[:_REVISION_PREFIX_LENGTH]
+        async with settings.open_backends("restore", exclusive=True, writes_blobs=summary.blobs > 0) as backends:
             store, vault = backends.store, backends.vault
             restored_rows = await _find_restored_rows(store, vault, vault_entries, frames, revision_prefix)
             for service in catalog.STATEFUL_SERVICES:
@@ -74,36 +74,36 @@ async def restore(path: Path, options: Mapping[str, Any]) -> None:
                     await store.load(
                         part.layout, [row for row in part.rows if row_identity(part.layout, row) not in restored_rows]
                     )
-                elif isinstance(part, Blob) and part.header not in contents.partial_blobs:
+                elif isinstance(part, Blob) and part.header not in summary.partial_blobs:
                     await _write_blob(settings.blob_location, part)
             repairer = RestoreRepairer(store, revision_prefix, manifest.taken_at)
-            failed_tasks = await repairer.fail_unfinished_tasks(set(contents.trailer.deleted_tasks))
+            failed_tasks = await repairer.fail_unfinished_tasks(set(summary.trailer.deleted_tasks))
             if not manifest.is_snapshot:
                 await repairer.make_tables_consistent()
             for service in catalog.STATEFUL_SERVICES:
                 await _write_schema_version(store, service, manifest, restoring=False)
-    print(f"Restored {contents.rows} rows and {len(vault_entries)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
-    if contents.blobs:
-        print(f"Restored {contents.blobs} files to {settings.blob_location}.")
+    print(f"Restored {summary.rows} rows and {len(vault_entries)} vault entries, as of {manifest.taken_at:%F %T} UTC.")
+    if summary.blobs:
+        print(f"Restored {summary.blobs} files to {settings.blob_location}.")
     if failed_tasks:
         print(f"{failed_tasks} tasks were queued or running then. They are ERRORED now, and will not run again.")
 
 
 def _verify(frames: encrypted_file.FrameReader) -> _BackupSummary:
     """Read the whole backup, so that any damage is found before the first write."""
-    contents = _BackupSummary()
+    summary = _BackupSummary()
     for part in read_parts(frames):
         if isinstance(part, RowPage):
-            contents.rows += len(part.rows)
+            summary.rows += len(part.rows)
         elif isinstance(part, Trailer):
-            contents.trailer = part
+            summary.trailer = part
         elif sum(map(len, part.chunks)) != part.header.size:
-            contents.partial_blobs.add(part.header)
+            summary.partial_blobs.add(part.header)
         elif ".." in f"{part.header.folder}/{part.header.name}".split("/"):
             raise Misconfigured("The backup names a file outside the blob location.")
         else:
-            contents.blobs += 1
-    return contents
+            summary.blobs += 1
+    return summary
 
 
 async def _write_blob(location: str, blob: Blob) -> None:
@@ -143,12 +143,12 @@ async def _find_restored_rows(
         async for row in scan_rows(store, layout)
         if not str(row[REVISION]).startswith(revision_prefix)
     }
-    foreign = set(present)
-    if foreign:
+    unexpected = set(present)
+    if unexpected:
         pages = (part for part in read_parts(frames) if isinstance(part, RowPage))
-        foreign.difference_update(row_identity(layout, row) for layout, page in pages for row in page)
-    if foreign:
-        table = min(str(name) for name, *_ in foreign)
+        unexpected.difference_update(row_identity(layout, row) for layout, page in pages for row in page)
+    if unexpected:
+        table = min(str(name) for name, *_ in unexpected)
         raise Misconfigured(f"The store already holds other data, in {table}. {_EMPTY_TARGET_HINT}")
     for name, value in inventory.vault_entries.items():
         if vault_entries.get(name) != value:

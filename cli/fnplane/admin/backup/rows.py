@@ -122,7 +122,7 @@ class RowCopier:
             return row
         for _ in range(_MAX_ATTEMPTS):
             paths = _secret_paths(_TABLES_WITH_SECRETS[layout.name].decode(row))
-            secrets = [found for path in paths if (found := await self._store.get(table, _secret_key(path)))]
+            secrets = [secret for path in paths if (secret := await self._store.get(table, _secret_key(path)))]
             current = row if len(secrets) == len(paths) else await self._read_again(layout, row)
             if current is None:
                 return None
@@ -165,8 +165,8 @@ def _secret_path(secret: Row) -> str:
     return f"{secret['entity']!s}/{secret['path']!s}"
 
 
-def _secret_key(address: str) -> tuple[str, str]:
-    kind, id, path = address.split("/", 2)
+def _secret_key(secret_path: str) -> tuple[str, str]:
+    kind, id, path = secret_path.split("/", 2)
     return f"{kind}/{id}", path
 
 

@@ -55,38 +55,38 @@ async def install(file: Path, options: Mapping[str, Any]) -> None:
     if settings.dry_run:
         print(yaml.safe_dump_all([*manifests, backend], sort_keys=False), end="")
         return
-    context = Kubectl.select_and_print(settings.context)
-    if context.find("customresourcedefinition", _BACKENDS[0]):
-        for other in (context.find(*_BACKENDS) or {"items": []})["items"]:
+    kubectl = Kubectl.select_and_print(settings.context)
+    if kubectl.find("customresourcedefinition", _BACKENDS[0]):
+        for other in (kubectl.find(*_BACKENDS) or {"items": []})["items"]:
             if other["metadata"]["name"] != backend["metadata"]["name"]:
                 raise Misconfigured(f"This cluster already runs as {other['metadata']['name']}. Is --context right?")
-    context.run(*_APPLY, input=_as_list_json(manifests))
-    context.run("wait", "--for=condition=Established", "customresourcedefinition", _BACKENDS[0])
-    if topologies := _topology_manifests(context):
+    kubectl.run(*_APPLY, input=_as_list_json(manifests))
+    kubectl.run("wait", "--for=condition=Established", "customresourcedefinition", _BACKENDS[0])
+    if topologies := _topology_manifests(kubectl):
         try:
-            context.run(*_APPLY, input=_as_list_json(topologies))
+            kubectl.run(*_APPLY, input=_as_list_json(topologies))
         except Misconfigured as error:  # Another project owns these schemas, and the install works without them.
             print(f"Warning: the topology for gang scheduling was rejected. {error}", file=sys.stderr)
     if settings.wait_seconds:  # Check that the operator starts with the new image before a running agent is replaced.
         print("Waiting for the operator's pod.", file=sys.stderr)
-        context.run("rollout", "status", *_OPERATOR, f"--timeout={settings.wait_seconds}s")
-    context.run(*_APPLY, input=json.dumps(backend))
+        kubectl.run("rollout", "status", *_OPERATOR, f"--timeout={settings.wait_seconds}s")
+    kubectl.run(*_APPLY, input=json.dumps(backend))
     if settings.wait_seconds:
-        await _wait_until_healthy(context, backend["metadata"]["name"], settings.wait_seconds)
+        await _wait_until_healthy(kubectl, backend["metadata"]["name"], settings.wait_seconds)
 
 
 async def uninstall(options: Mapping[str, Any]) -> None:
     """Drain the cluster, and delete the operator. The workload namespace is kept if it has volume claims."""
     settings = load(UninstallSettings, **options)
-    context, timeout = Kubectl.select_and_print(settings.context), f"--timeout={settings.wait_seconds}s"
-    if context.find("customresourcedefinition", _BACKENDS[0]):
+    kubectl, timeout = Kubectl.select_and_print(settings.context), f"--timeout={settings.wait_seconds}s"
+    if kubectl.find("customresourcedefinition", _BACKENDS[0]):
         print("Draining the cluster's instances.", file=sys.stderr)
-        context.run("delete", *_BACKENDS, "--all", timeout)
-    to_delete = [*_operator_manifests(None), *_topology_manifests(context)]
-    if context.find("persistentvolumeclaims", f"--namespace={WORKLOAD_NAMESPACE}"):
+        kubectl.run("delete", *_BACKENDS, "--all", timeout)
+    to_delete = [*_operator_manifests(None), *_topology_manifests(kubectl)]
+    if kubectl.find("persistentvolumeclaims", f"--namespace={WORKLOAD_NAMESPACE}"):
         print(f"The namespace {WORKLOAD_NAMESPACE} stays, as it has volume claims.", file=sys.stderr)
         to_delete = [manifest for manifest in to_delete if manifest["metadata"]["name"] != WORKLOAD_NAMESPACE]
-    context.run("delete", "--ignore-not-found", "--filename=-", timeout, input=_as_list_json(to_delete))
+    kubectl.run("delete", "--ignore-not-found", "--filename=-", timeout, input=_as_list_json(to_delete))
     print("Uninstalled. The cluster is still registered, and can be installed again from the same file.")
 
 
@@ -100,11 +100,9 @@ def _operator_manifests(settings: InstallSettings | None) -> list[Manifest]:
     return objects
 
 
-def _topology_manifests(context: Kubectl) -> list[Manifest]:
+def _topology_manifests(kubectl: Kubectl) -> list[Manifest]:
     """Return the gang scheduling topology manifests whose kinds the cluster has definitions for."""
-    crd_specs = (
-        manifest["spec"] for manifest in context.run_json("get", "customresourcedefinitions", "--output=json")["items"]
-    )
+    crd_specs = (crd["spec"] for crd in kubectl.run_json("get", "customresourcedefinitions", "--output=json")["items"])
     served = {
         (f"{crd['group']}/{version['name']}", crd["names"]["kind"]) for crd in crd_specs for version in crd["versions"]
     }
@@ -125,10 +123,10 @@ def _as_list_json(objects: list[Manifest]) -> str:
     return json.dumps({"apiVersion": "v1", "kind": "List", "items": objects})
 
 
-async def _wait_until_healthy(context: Kubectl, name: str, seconds: int) -> None:
+async def _wait_until_healthy(kubectl: Kubectl, name: str, seconds: int) -> None:
     deadline, last_message = time.monotonic() + seconds, ""
     while time.monotonic() < deadline:
-        backend = context.run_json("get", *_BACKENDS, name, "--output=json")
+        backend = kubectl.run_json("get", *_BACKENDS, name, "--output=json")
         status = backend.get("status", {})
         if status.get("observedGeneration") != backend["metadata"]["generation"]:
             status = {"message": f"Waiting for the operator's pod in the namespace {OPERATOR_NAMESPACE}."}

@@ -128,11 +128,11 @@ async def _register_kubernetes(settings: RegisterSettings, icms: IcmsClient, ser
         raise Misconfigured(
             f"A pod cannot reach {server}. Give an address of the control plane that pods can reach as --agent-server."
         )
-    context = Kubectl.select_and_print(settings.context)
-    issuer = context.run_json("get", "--raw", "/.well-known/openid-configuration")["issuer"]
-    keys = ClusterKeys(jwks=context.run("get", "--raw", "/openid/v1/jwks"), oidc_issuer=issuer)
+    kubectl = Kubectl.select_and_print(settings.context)
+    issuer = kubectl.run_json("get", "--raw", "/.well-known/openid-configuration")["issuer"]
+    keys = ClusterKeys(jwks=kubectl.run("get", "--raw", "/openid/v1/jwks"), oidc_issuer=issuer)
     with suppress(Misconfigured):  # The user may not have permission to read Services.
-        if context.find("service", "api", "--namespace=sis"):
+        if kubectl.find("service", "api", "--namespace=sis"):
             print(
                 "Warning: this cluster hosts a control plane. If the GPUs are in another, register again with "
                 "that one's --context and --replace-key.",
@@ -156,7 +156,7 @@ async def _register_kubernetes(settings: RegisterSettings, icms: IcmsClient, ser
     ).write(file)
     print(f"Registered cluster {settings.name} as {cluster.cluster_id}, with the keys of {issuer}.", file=sys.stderr)
     print(f"Wrote {file}. Install the agent with your image of fnplane:", file=sys.stderr)
-    print(shlex.join(["fnplane", "cluster", "install", str(file), "--context", context.name, "--image", "IMAGE:TAG"]))
+    print(shlex.join(["fnplane", "cluster", "install", str(file), "--context", kubectl.name, "--image", "IMAGE:TAG"]))
 
 
 async def _admin_token(settings: RegisterSettings, http: httpx.AsyncClient, local_secret: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The checks of `fnplane doctor`. They only read, and change nothing."""
+"""The read-only checks of `fnplane doctor`, and the `Finding` that each of them reports."""
 
 from dataclasses import dataclass
 from typing import Literal

@@ -23,8 +23,8 @@ _POLICY_PLUGINS = re.compile(r"calico|cilium|antrea|kube-router|weave|ovn|canal|
 def check_cluster(name: str | None) -> Iterator[Finding]:
     """Yield the findings for the kube context `name`, or for the current context."""
     try:
-        context = Kubectl.select_and_print(name)
-        release = context.run_json("get", "--raw", "/version", _REQUEST_TIMEOUT)["gitVersion"]
+        kubectl = Kubectl.select_and_print(name)
+        release = kubectl.run_json("get", "--raw", "/version", _REQUEST_TIMEOUT)["gitVersion"]
     except Misconfigured as error:
         yield Finding("fail", "connection", str(error), "`kubectl get nodes` must work, in the same context.")
         return
@@ -38,12 +38,13 @@ def check_cluster(name: str | None) -> Iterator[Finding]:
     }
     for subject, check in checks.items():
         try:
-            yield from check(context)
+            yield from check(kubectl)
         except Misconfigured as error:
             yield Finding("fail", subject, str(error), "Use a context of one of the cluster's admins.")
 
 
 def check_version(release: str) -> Finding:
+    """Return whether a Kubernetes version is recent enough for the agent, as a finding."""
     if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _MIN_VERSION:
         return Finding("ok", "version", f"Kubernetes is {release}.")
     return Finding(
@@ -80,13 +81,13 @@ def check_node_gpus(nodes: list[Node], slices: list[ResourceSlice]) -> Iterator[
         yield Finding("fail", "nodes", "No node can take an instance.", "Add a node, or uncordon or untaint one.")
 
 
-def _list_objects(context: Kubectl, *arguments: str) -> list[dict[str, Any]]:
-    return list(context.run_json("get", *arguments, "--output=json", _REQUEST_TIMEOUT)["items"])
+def _list_objects(kubectl: Kubectl, *arguments: str) -> list[dict[str, Any]]:
+    return list(kubectl.run_json("get", *arguments, "--output=json", _REQUEST_TIMEOUT)["items"])
 
 
-def _check_permissions(context: Kubectl) -> Iterator[Finding]:
+def _check_permissions(kubectl: Kubectl) -> Iterator[Finding]:
     try:
-        context.run("auth", "can-i", "*", "*", "--all-namespaces", _REQUEST_TIMEOUT)
+        kubectl.run("auth", "can-i", "*", "*", "--all-namespaces", _REQUEST_TIMEOUT)
     except Misconfigured:
         text = "This user is not an admin of the cluster."
         yield Finding(
@@ -96,26 +97,26 @@ def _check_permissions(context: Kubectl) -> Iterator[Finding]:
         yield Finding("ok", "rights", "This user may install.")
 
 
-def _check_signing_keys(context: Kubectl) -> Iterator[Finding]:
-    issuer = context.run_json("get", "--raw", "/.well-known/openid-configuration", _REQUEST_TIMEOUT)["issuer"]
-    context.run("get", "--raw", "/openid/v1/jwks", _REQUEST_TIMEOUT)
+def _check_signing_keys(kubectl: Kubectl) -> Iterator[Finding]:
+    issuer = kubectl.run_json("get", "--raw", "/.well-known/openid-configuration", _REQUEST_TIMEOUT)["issuer"]
+    kubectl.run("get", "--raw", "/openid/v1/jwks", _REQUEST_TIMEOUT)
     yield Finding("ok", "keys", f"It publishes the keys of its tokens, as {issuer}.")
 
 
-def _check_nodes(context: Kubectl) -> Iterator[Finding]:
-    has_slices = ResourceSlice.api_version in context.run("api-versions", _REQUEST_TIMEOUT).split()
+def _check_nodes(kubectl: Kubectl) -> Iterator[Finding]:
+    has_slices = ResourceSlice.api_version in kubectl.run("api-versions", _REQUEST_TIMEOUT).split()
     slices = [
-        ResourceSlice.model_validate(item) for item in (_list_objects(context, "resourceslices") if has_slices else ())
+        ResourceSlice.model_validate(item) for item in (_list_objects(kubectl, "resourceslices") if has_slices else ())
     ]
-    yield from check_node_gpus([Node.model_validate(item) for item in _list_objects(context, "nodes")], slices)
+    yield from check_node_gpus([Node.model_validate(item) for item in _list_objects(kubectl, "nodes")], slices)
 
 
-def _check_network_plugin(context: Kubectl) -> Iterator[Finding]:
+def _check_network_plugin(kubectl: Kubectl) -> Iterator[Finding]:
     """Look for a network plugin that is known to enforce network policies.
 
     Proving enforcement would need running pods, and the doctor starts none.
     """
-    names = (daemonset["metadata"]["name"] for daemonset in _list_objects(context, "daemonsets", "--all-namespaces"))
+    names = (daemonset["metadata"]["name"] for daemonset in _list_objects(kubectl, "daemonsets", "--all-namespaces"))
     if plugin := next(filter(_POLICY_PLUGINS.search, names), None):
         yield Finding("ok", "network", f"It runs {plugin}, which can enforce network policies.")
     else:
@@ -123,9 +124,9 @@ def _check_network_plugin(context: Kubectl) -> Iterator[Finding]:
         yield Finding("warn", "network", text, "If yours does not, instances can reach each other and the cluster.")
 
 
-def _check_agent(context: Kubectl) -> Iterator[Finding]:
-    has_crd = context.find("customresourcedefinition", _BACKEND_CRD, _REQUEST_TIMEOUT)
-    backends = _list_objects(context, _BACKEND_CRD, f"--namespace={OPERATOR_NAMESPACE}") if has_crd else []
+def _check_agent(kubectl: Kubectl) -> Iterator[Finding]:
+    has_crd = kubectl.find("customresourcedefinition", _BACKEND_CRD, _REQUEST_TIMEOUT)
+    backends = _list_objects(kubectl, _BACKEND_CRD, f"--namespace={OPERATOR_NAMESPACE}") if has_crd else []
     for name, status in ((backend["metadata"]["name"], backend.get("status", {})) for backend in backends):
         if status.get("agentStatus") == "healthy" and not status.get("refused"):
             yield Finding("ok", "agent", f"It already runs as {name}, and its agent is healthy.")

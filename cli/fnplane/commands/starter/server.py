@@ -6,7 +6,7 @@ from http import server
 from typing import Any
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+def respond(request: dict[str, Any]) -> dict[str, Any]:
     name = request.get("name", "world")
     print(f"Greeting {name}", flush=True)  # `fnplane logs` shows this.
     return {"greeting": f"{os.getenv('GREETING', 'Hello')}, {name}!"}
@@ -22,7 +22,7 @@ class Handler(server.BaseHTTPRequestHandler):
         except (ValueError, TypeError):
             self.send(400, {"error": "Send a JSON object."})
         else:
-            self.send(200, answer(request))
+            self.send(200, respond(request))
 
     def send(self, status: int, document: dict[str, Any]) -> None:
         self.send_response(status)

@@ -1,1 +1,1 @@
-"""Registers a cluster, and starts the processes that run on it: the agent, the operator and pod helpers."""
+"""Starts the processes that run on a cluster: the agent, the operator and pod helpers."""

@@ -51,7 +51,7 @@ class AgentCommandSettings(AgentSettings, ConnectionSettings):
     """The settings of `fnplane agent` that apply to every runtime."""
 
     runtime: RuntimeKind
-    """How instances run: as processes, as containers on this host, or as Kubernetes pods."""
+    """How instances run: `process`, `docker` or `kubernetes`."""
     host: str = "127.0.0.1"
     """The address on which to serve probes and metrics."""
     port: int | None = Field(None, ge=0, le=65535)
@@ -66,9 +66,7 @@ class HostCommandSettings(HostAgentSettings, AgentCommandSettings):
     data_dir: Path | None = None
     """The directory for the agent's state. The default is under `~/.local/share/fnplane-agent`."""
     allow_process: bool = False
-    """Allow the process runtime with a control plane on another machine, whose admins can then run anything as this
-    user.
-    """
+    """Allow the process runtime with a remote control plane, whose admins can then run anything as this user."""
 
     @model_validator(mode="after")
     def _check_process_runtime_allowed(self) -> Self:
@@ -108,21 +106,20 @@ async def run(options: Mapping[str, Any]) -> None:
             if settings.runtime == RuntimeKind.KUBERNETES
             else _host_setup(options, settings.server_clock, stack)
         )
-        link, probes = IcmsAgentClient(http, setup.token), _ProbeApp()
+        icms, probes = IcmsAgentClient(http, setup.token), _ProbeApp()
         if settings.port is not None:
             listener = stack.enter_context(closing(bind(settings.host, settings.port)))
-            # Callers cannot reach a pod's port, so it is treated as private. On a host, every local user can reach the
-            # agent's port.
+            # A pod's port is private, as callers cannot reach it. A host's is not, as every local user can.
             probe_app = on_private_port(probes) if settings.runtime == RuntimeKind.KUBERNETES else probes
             await stack.enter_async_context(serving(probe_app, listener, None, grace=1))
         bus_url = settings.bus or await retry_while_unavailable(
-            "Connecting to the control plane", lambda: probes.fetch_bus_url(link, setup), unless=stop
+            "Connecting to the control plane", lambda: probes.fetch_bus_url(icms, setup), unless=stop
         )
         if bus_url is None:
             return
         bus = await stack.enter_async_context(settings.connect_bus(bus_url, auth_callout.AGENT, setup.token))
         membership = ClusterMembership(
-            setup.cluster_id, setup.token, settings.worker_bus_factory(bus_url, link, setup.cluster_id)
+            setup.cluster_id, setup.token, settings.worker_bus_factory(bus_url, icms, setup.cluster_id)
         )
         driver = await stack.enter_async_context(setup.open_driver(http, membership, bus_url))
         wiring = Wiring(no_backend, lambda: bus, no_backend, http, disks=setup.disks)
@@ -167,14 +164,14 @@ def _kubernetes_setup(command_settings: AgentCommandSettings, options: Mapping[s
     def open_driver(
         http: httpx.AsyncClient, membership: ClusterMembership, bus: str
     ) -> AbstractAsyncContextManager[ClusterDriver]:
-        plane = ControlPlaneEndpoints(
+        endpoints = ControlPlaneEndpoints(
             command_settings.server,
             command_settings.ess_server or command_settings.server,
             command_settings.tasks_server or command_settings.server,
             bus,
             command_settings.trust if isinstance(command_settings.trust, ReloadingTrustContext) else None,
         )
-        return kubernetes_driver(settings, http, membership, plane)
+        return kubernetes_driver(settings, http, membership, endpoints)
 
     return _ClusterSetup(
         settings.cluster_id, projected_token(settings.cluster_token_file), open_driver, exits_without_bus=False
@@ -188,10 +185,10 @@ class _ProbeApp:
         self.app: ASGIApp | None = None
         self._error = "The agent is starting."
 
-    async def fetch_bus_url(self, link: IcmsAgentClient, setup: _ClusterSetup) -> str:
+    async def fetch_bus_url(self, icms: IcmsAgentClient, setup: _ClusterSetup) -> str:
         """Ask the control plane for the bus URL, and record any error for the probes to report."""
         try:
-            return await link.bus_url(setup.cluster_id)
+            return await icms.bus_url(setup.cluster_id)
         except DomainError as error:
             if isinstance(error, NotFound) and setup.exits_without_bus:
                 raise  # The control plane has no bus for agents, and retrying will not fix that.

@@ -65,13 +65,13 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
             await bus.close()
 
     def worker_bus_factory(
-        self, url: str, link: IcmsAgentClient, cluster_id: UUID
+        self, url: str, icms: IcmsAgentClient, cluster_id: UUID
     ) -> Callable[[Assignment], AbstractAsyncContextManager[Bus]]:
         """Return a function that connects to the bus as the worker of a given assignment."""
 
         def connect(assignment: Assignment) -> AbstractAsyncContextManager[Bus]:
             token = RenewingCredential(
-                partial(link.assertion, cluster_id, assignment.instance_id, AssertionPurpose.BUS), self.server_clock.now
+                partial(icms.assertion, cluster_id, assignment.instance_id, AssertionPurpose.BUS), self.server_clock.now
             )
             return self.connect_bus(url, auth_callout.WORKER, token)
 

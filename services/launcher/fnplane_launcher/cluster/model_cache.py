@@ -66,21 +66,23 @@ async def _fetch() -> None:
     settings, assignment = load(FetchSettings), function_sidecar.read_sidecar_config().assignment
     events = asyncio.Queue[RuntimeEvent]()  # Unbounded is safe: a few events per download, plus one every few minutes.
     async with settings.control_plane_client() as http:
-        link = IcmsAgentClient(http, projected_token(contract.PRIVATE_DIR / contract.TOKEN_FILE))
-        logins = partial(artifact_credentials, SecretSource(settings.cluster_id, link, EssClient(http)), assignment)
+        icms = IcmsAgentClient(http, projected_token(contract.PRIVATE_DIR / contract.TOKEN_FILE))
+        credentials = partial(
+            artifact_credentials, SecretSource(settings.cluster_id, icms, EssClient(http)), assignment
+        )
         launch = assignment.launch
 
         async def send_events() -> None:
             while True:
                 event = await events.get()
                 with suppress(DomainError):
-                    await link.add_events(settings.cluster_id, assignment.instance_id, [event])
+                    await icms.add_events(settings.cluster_id, assignment.instance_id, [event])
                 events.task_done()
 
         fill = partial(
             ArtifactCache(CACHE_DIR).fill,
             launch,
-            logins,
+            credentials,
             settings.outbound,
             settings.max_model_bytes,
             events.put_nowait,

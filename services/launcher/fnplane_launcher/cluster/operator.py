@@ -26,6 +26,7 @@ class OperatorSettings(ServiceSettings, ClientSettings, TelemetrySettings):
 
 
 async def run(options: Mapping[str, Any]) -> None:
+    """Run the operator until it receives a stop signal."""
     settings, stop = load(OperatorSettings, **options), stop_requested()
     with telemetry("fnplane-operator", settings), closing(bind(settings.host, settings.port)) as listener:
         async with (

@@ -55,8 +55,8 @@ async def _run_sidecar(settings: SidecarSettings) -> str | None:
     """Run the sidecar for a function or a task. Return the cause if a function's instance failed."""
     stop = stop_requested()
     async with settings.control_plane_client() as http:
-        link = IcmsAgentClient(http, projected_token(contract.PRIVATE_DIR / contract.TOKEN_FILE))
-        secrets = SecretSource(settings.cluster_id, link, EssClient(http))
+        icms = IcmsAgentClient(http, projected_token(contract.PRIVATE_DIR / contract.TOKEN_FILE))
+        secrets = SecretSource(settings.cluster_id, icms, EssClient(http))
         if settings.secrets_only:
             await function_sidecar.fetch_initial_secrets(secrets, stop)
             return None
@@ -73,7 +73,7 @@ async def _run_sidecar(settings: SidecarSettings) -> str | None:
                 async with serving(task_sidecar.app, listener, None, grace=1):
                     await task_sidecar.run()
                 return None
-            async with settings.worker_bus_factory(settings.bus, link, settings.cluster_id)(config.assignment) as bus:
-                attending = function_sidecar.FunctionSidecar(config, bus, secrets, settings)
-                async with serving(attending.app, listener, None, grace=1):
-                    return await attending.run(stop)
+            async with settings.worker_bus_factory(settings.bus, icms, settings.cluster_id)(config.assignment) as bus:
+                sidecar = function_sidecar.FunctionSidecar(config, bus, secrets, settings)
+                async with serving(sidecar.app, listener, None, grace=1):
+                    return await sidecar.run(stop)

@@ -156,7 +156,7 @@ async def _run_proxies(
     """Yield a proxy for each peer, and probe the peers' replicas in the background."""
     proxies = {name: ServiceProxy(name, urls, settings.trust) for name, urls in peers.items()}
     probes = (
-        repeat(f"Probing {name}", partial(each.probe, http), every=_PROBE_SECONDS) for name, each in proxies.items()
+        repeat(f"Probing {name}", partial(proxy.probe, http), every=_PROBE_SECONDS) for name, proxy in proxies.items()
     )
     async with background(*probes):
         yield proxies

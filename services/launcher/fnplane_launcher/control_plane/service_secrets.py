@@ -62,8 +62,8 @@ class ServiceSecrets:
         """Load each holder's existing files from its folder under `root`, creating the folder if needed."""
         for holder in holders:
             (root / holder).mkdir(mode=0o700, parents=True, exist_ok=True)
-            found = filter(Path.is_file, (root / holder).iterdir())
-            self.files[holder] = {path.name: path.read_text(encoding="utf-8") for path in found}
+            paths = filter(Path.is_file, (root / holder).iterdir())
+            self.files[holder] = {path.name: path.read_text(encoding="utf-8") for path in paths}
 
     def write(self, root: Path) -> None:
         """Write the files that are new or changed to each holder's folder under `root`."""

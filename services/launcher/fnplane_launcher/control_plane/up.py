@@ -155,7 +155,7 @@ async def run(options: Mapping[str, Any]) -> None:
         transport.apps["agent"] = await stack.enter_async_context(agent)
         stack.callback(wiring.control_plane_stopping.set)
         stack.push_async_callback(drain_now)
-        # (Polls like any readiness probe.)
+        # Wait until the agent is ready. It has no event for that, so poll its readiness probe.
         while not stop.is_set() and await ReadinessClient(http, "agent").check():  # noqa: ASYNC110
             await asyncio.sleep(0.01)
 
@@ -219,7 +219,7 @@ async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitS
 
 
 async def _prepare_backends(backends: Backends) -> None:
-    """Migrate the store. Raise `Misconfigured` if it is too new for this release, or the vault is not its vault."""
+    """Migrate the store. Raise `Misconfigured` if it is too new for this release, or the vault lacks its master key."""
     keyspaces = {service: Keyspace(backends.store, catalog.schema_of(service)) for service in catalog.STATEFUL_SERVICES}
     for keyspace in keyspaces.values():
         await keyspace.migrate()

@@ -33,7 +33,7 @@ _SPECIFICATION = {
 
 
 class DemoFailed(Exception):
-    pass
+    """The demo function could not be deployed or called."""
 
 
 async def run_demo(gateway: ASGIApp, admin_token: str, url: str, token_command: str) -> None:

@@ -31,20 +31,21 @@ class RolesSettings(Settings):
 
 
 async def make_roles(host: str, passwords: dict[str, str], tls: ssl.SSLContext | None) -> None:
-    async with _as_superuser(host, passwords[_SUPERUSER], tls) as link:
-        existing_roles = {row["role"] for row in (await link.read("SELECT role FROM system_auth.roles", [])).rows}
-        result = await link.read("SELECT keyspace_name FROM system_schema.keyspaces", [])
+    """Create or update a role for each service in `passwords`, which must also hold the superuser's password."""
+    async with _as_superuser(host, passwords[_SUPERUSER], tls) as session:
+        existing_roles = {row["role"] for row in (await session.read("SELECT role FROM system_auth.roles", [])).rows}
+        result = await session.read("SELECT keyspace_name FROM system_schema.keyspaces", [])
         keyspaces = {row["keyspace_name"] for row in result.rows}
         for role, password in passwords.items():
             if role != _SUPERUSER:
                 verb = "ALTER" if role in existing_roles else "CREATE"
                 await _execute(
-                    link, f"{verb} ROLE {_cql_string(role)} WITH LOGIN = true AND PASSWORD = {_cql_string(password)}"
+                    session, f"{verb} ROLE {_cql_string(role)} WITH LOGIN = true AND PASSWORD = {_cql_string(password)}"
                 )
                 # A role gets all permissions on a keyspace that it creates, and none on any other keyspace.
-                await _execute(link, f"GRANT CREATE ON ALL KEYSPACES TO {_cql_string(role)}")
+                await _execute(session, f"GRANT CREATE ON ALL KEYSPACES TO {_cql_string(role)}")
                 if (keyspace := f"fnplane_{role}") in keyspaces:  # After a restore, the superuser owns the keyspace.
-                    await _execute(link, f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_cql_string(role)}")
+                    await _execute(session, f"GRANT ALL PERMISSIONS ON KEYSPACE {keyspace} TO {_cql_string(role)}")
 
 
 @asynccontextmanager
@@ -67,8 +68,8 @@ async def _as_superuser(host: str, password: str, tls: ssl.SSLContext | None) ->
         await default.close()
 
 
-async def _execute(link: CassandraSession, statement: str) -> None:
-    await link.run(statement, changes_schema=True)  # Marked as a schema change to get the longer timeout.
+async def _execute(session: CassandraSession, statement: str) -> None:
+    await session.run(statement, changes_schema=True)  # Marked as a schema change to get the longer timeout.
 
 
 def _cql_string(value: str) -> str:

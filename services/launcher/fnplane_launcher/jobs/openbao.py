@@ -21,12 +21,15 @@ def policy_for(service: str) -> VaultPolicy:
 
 
 class OpenBaoAdmin:
+    """A client for the admin API of one OpenBao member."""
+
     def __init__(self, http: httpx.AsyncClient, url: str, token: str = "") -> None:
         self.url = url
         self._http = http
         self._headers = {"X-Vault-Token": token} if token else {}
 
     async def call(self, method: str, path: str, /, **body: object) -> Any:
+        """Send a request with `body` as JSON, and return the JSON response. Raise `Unavailable` on any failure."""
         try:
             response = await self._http.request(
                 method, f"{self.url}/v1/{path}", json=body or None, headers=self._headers, timeout=_TIMEOUT

@@ -49,6 +49,8 @@ class OpenBaoBootstrapSettings(Settings):
 
 
 class OpenBaoBootstrap:
+    """The reconciler that keeps the bundled OpenBao initialised, unsealed and configured."""
+
     def __init__(
         self, settings: OpenBaoBootstrapSettings, kubernetes: KubernetesClient, http: httpx.AsyncClient
     ) -> None:

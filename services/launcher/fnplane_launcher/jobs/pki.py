@@ -78,6 +78,7 @@ class KeyPair:
 
 
 def new_ca(now: datetime) -> KeyPair:
+    """Generate a self-signed CA that may sign server certificates, but no intermediate CA."""
     key = ec.generate_private_key(ec.SECP256R1())
     name = _common_name(f"{_CA_NAME} {now:%Y-%m-%d %H:%M:%S}")
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)

@@ -40,8 +40,9 @@ _ROUTE_TLS = {
 
 
 async def prepare(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
+    """Create or update the namespaces, Secrets and trust ConfigMaps that the plan calls for."""
     now = utc_now()
-    trusted = await certificates.resolve_certificates(kubernetes, plan.tls, now)
+    certificate_set = await certificates.resolve_certificates(kubernetes, plan.tls, now)
     credentials = await _build_secrets(kubernetes, plan)
     pull_secrets = {
         name: await _read_supplied_secret(kubernetes, plan, "global.imagePullSecrets", name, (".dockerconfigjson",))
@@ -52,12 +53,12 @@ async def prepare(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
         raise Misconfigured(f"tls.certManager.namespace: there is no namespace {issuer_namespace}.")
     for name in ("tls.crt", "tls.key"):  # OpenBao holds the CA's key only while it signs for cert-manager.
         credentials.files["openbao"].pop(name, None)
-    if ca := trusted.ca:
+    if ca := certificate_set.ca:
         credentials.files["openbao"] |= ca.files if issuer_namespace else {}
         for server, names in plan.tls.servers.items():
             server_files = credentials.files[server]
             server_files |= certificates.member_files(server_files, names, ca, now) | {
-                "members-ca.crt": trusted.members_ca
+                "members-ca.crt": certificate_set.members_ca
             }
 
     namespaces = sorted(set(plan.holders.values()))
@@ -66,16 +67,16 @@ async def prepare(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
             await kubernetes.apply(manifest("Namespace", namespace))
         for name, files in pull_secrets.items() if namespace != plan.namespace else ():
             await write_secret(kubernetes, name, namespace, files, _PULL_SECRET_TYPE)
-    if trusted.ca:
-        await write_secret(kubernetes, CA_SECRET, MAIN_NAMESPACE, trusted.ca.files, TLS_SECRET_TYPE)
-    trust_files = trusted.files
+    if certificate_set.ca:
+        await write_secret(kubernetes, CA_SECRET, MAIN_NAMESPACE, certificate_set.ca.files, TLS_SECRET_TYPE)
+    trust_files = certificate_set.files
     for namespace in plan.trusting:
         await kubernetes.apply(manifest("ConfigMap", TRUST_CONFIG_MAP, namespace, data=trust_files))
     if issuer_namespace:
-        await write_secret(kubernetes, ISSUER_TRUST_SECRET, issuer_namespace, {"ca.crt": trusted.members_ca})
-    if trusted.server:
+        await write_secret(kubernetes, ISSUER_TRUST_SECRET, issuer_namespace, {"ca.crt": certificate_set.members_ca})
+    if certificate_set.server:
         for namespace in plan.tls.namespaces:
-            await write_secret(kubernetes, plan.tls.secret, namespace, trusted.server.files, TLS_SECRET_TYPE)
+            await write_secret(kubernetes, plan.tls.secret, namespace, certificate_set.server.files, TLS_SECRET_TYPE)
     for holder, namespace in plan.holders.items():
         await write_secret(kubernetes, f"fnplane-{holder}", namespace, credentials.files[holder])
     print(f"The namespaces {', '.join(namespaces)} have their secrets.")

@@ -13,10 +13,7 @@ from fnplane_launcher.jobs import entrypoint
 
 
 def _volume_version(directory: Path) -> Path:
-    """Return a value that changes with a volume's contents.
-
-    The kubelet swaps this symlink to update all files at once.
-    """
+    """Return the target of a volume's `..data` symlink, which the kubelet swaps to update all files at once."""
     return (directory / "..data").resolve()
 
 

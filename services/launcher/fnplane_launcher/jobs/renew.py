@@ -11,6 +11,7 @@ from fnplane_launcher.jobs.settings import CA_SECRET, MAIN_NAMESPACE, InstallPla
 
 
 async def renew(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
+    """Renew the bundled servers' certificates, and the self-signed server certificate, where renewal is due."""
     now, tls = utc_now(), plan.tls
     if not (ca := await certificates.read_ca(kubernetes, now)):
         raise Misconfigured(f"The Secret {MAIN_NAMESPACE}/{CA_SECRET} is gone. Restore it.")

@@ -14,6 +14,8 @@ class StatefulSetSpec(ApiModel):
 
 
 class StatefulSet(Object):
+    """The part of a Kubernetes StatefulSet that the check reads."""
+
     api_version = "apps/v1"
 
     spec: StatefulSetSpec
