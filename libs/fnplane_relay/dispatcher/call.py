@@ -58,7 +58,7 @@ class Call(CallStream):
         self.arrived = time.monotonic()
         self.deadline = self.arrived + request.timeout_seconds
         self.rank = (priority, 0, self.arrived, self.request_id)
-        """The queue's sort key: priority, round-robin round between accounts, arrival time, then request id."""
+        """The queue's sort key: priority, the call's round in the rotation of accounts, arrival time and request id."""
         self.buffered_bytes = 0
         """The bytes of the body that the frontend buffers beyond the first chunk.
 

@@ -99,6 +99,7 @@ class Dispatcher:
         return pool
 
     def _tick(self, ticks: int) -> None:
+        """Run one timer tick. Every `_TICKS_PER_HEARTBEAT` ticks, also send heartbeats and drop long-idle pools."""
         now = time.monotonic()
         heartbeats, phase = divmod(ticks, _TICKS_PER_HEARTBEAT)
         busy_pools = [pool for pool in self.pools.values() if pool.calls]

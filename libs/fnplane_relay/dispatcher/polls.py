@@ -61,6 +61,7 @@ class Poll(CallStream):
         )
 
     def close(self, error: Exception | None = None) -> None:
+        """Stop waiting for the response, and tell the worker that the caller has disconnected."""
         self.error = self.error or error
         self.abort(Abort(self.id, "The caller disconnected."))
 
@@ -86,6 +87,7 @@ class PollClient:
         ]
 
     def submit(self, worker: WorkerAddress, poll: Poll) -> None:
+        """Send a poll to a worker. If the bus is down, the poll fails at once."""
         link = self._link(worker)
         poll.attach(link)
         if not link.send(poll.request, subjects.bounce(self._name, poll.id)):
@@ -105,6 +107,7 @@ class PollClient:
         return self._bus.subscribe(subjects.result_ready(ANY_WORKER), on_message, group="results")
 
     async def run(self) -> None:
+        """Send heartbeats, and abort the polls that are overdue or whose worker is silent, until cancelled."""
         try:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -74,6 +74,7 @@ class WorkerPool:
         self._active_until = self.used_at + 2 * HEARTBEAT_SECONDS
 
     def submit(self, call: Call) -> None:
+        """Offer a call to a worker with a free slot, or queue it. Raises `Overloaded` if the queue is full."""
         self._probe_if_idle()
         worker = None if self.queue.calls else self._worker_for(call)
         if not (worker and self._offer(call, worker)):
@@ -89,7 +90,7 @@ class WorkerPool:
                 self._scan(position, position + 1)
 
     def record_demand(self) -> bool:
-        """Make the reported peak load at least one call. Return True if it was zero since the last heartbeat."""
+        """Make the reported peak load at least one call. Return True if the peak was zero until now."""
         self.used_at, is_first = time.monotonic(), not self._peak
         self._peak = self._peak or 1
         return is_first
@@ -108,6 +109,7 @@ class WorkerPool:
             self.queue.remove(call)
 
     def receive(self, address: WorkerAddress, frame: AnyFrame) -> None:
+        """Handle a frame from the worker at `address`."""
         if isinstance(frame, WorkerStatus):
             self._on_status(address, frame)
             return
@@ -178,8 +180,9 @@ class WorkerPool:
         return now, self._finished_call_seconds + sum(now - call.arrived for call in self.calls.values())
 
     def _dispatch(self) -> None:
-        """Give queued calls every slot that appears free, and request slots from full workers that other dispatchers
-        use.
+        """Give queued calls every slot that appears free.
+
+        If calls remain, ask for the next slot of each full worker that other dispatchers also use.
         """
         calls, position = self.queue.calls, self._scan(0, _MAX_SKIPPED)
         if position == _MAX_SKIPPED:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
@@ -227,6 +230,7 @@ class WorkerPool:
         return best
 
     def _offer(self, call: Call, worker: WorkerState) -> bool:
+        """Send a call to a worker under a new call id, and return whether the bus accepted the message."""
         call.request.timeout_seconds = call.deadline - time.monotonic()
         call.id = call.request.call = str(next(_OFFER_IDS))
         sent = worker.send(call.offer, subjects.bounce(self._dispatcher, call.request_id))

@@ -36,6 +36,7 @@ class QueueLimits:
     _bytes_by_account: Counter[str] = field(default_factory=Counter)
 
     def hold(self, call: Call) -> None:
+        """Count a queued call's bytes against the limit and against its account."""
         self._calls.add(call)
         self.held_bytes += call.size
         self._bytes_by_account[call.account] += call.size
@@ -48,9 +49,10 @@ class QueueLimits:
             del self._bytes_by_account[call.account]
 
     def make_room(self, call: Call) -> None:
-        """Make room for a call by evicting calls of accounts that queue more bytes than its account would.
+        """Make room for a call by evicting the newest calls of the accounts that have the most bytes queued.
 
-        Raises `Overloaded`, and evicts nothing, if that could not free enough bytes.
+        Only accounts with more bytes than the new call's account would have lose calls. Raises `Overloaded`, and evicts
+        nothing, if that could not free enough bytes.
         """
         needed = self.held_bytes + call.size - self.bytes
         if needed <= 0:
@@ -86,6 +88,7 @@ class FairQueue:
         return iter(self.calls.copy())
 
     def add(self, call: Call) -> None:
+        """Queue a new call in its account's next round. Raises `Overloaded` if no room can be made for it."""
         self._make_room(call)
         if not self.calls:
             self._last_rounds.clear()
@@ -101,9 +104,9 @@ class FairQueue:
         self.by_account.add(call)
         self._limits.hold(call)
 
-    def take(self, place: int = 0) -> Call:
-        """Remove and return the call at an index in order to dispatch it, and advance the current round."""
-        call = self.calls[place]
+    def take(self, position: int = 0) -> Call:
+        """Remove and return the call at `position` in order to dispatch it, and advance the current round."""
+        call = self.calls[position]
         priority, round_number, *_ = call.rank
         self._rounds[priority] = max(self._rounds.get(priority, 0), round_number)
         self.remove(call)

@@ -29,8 +29,7 @@ class TrustedWorkerBus:
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
         if subject.startswith(_TO_WORKER) and subject.rsplit(".", 3)[1] not in self._trusted:
-            # Bounce the message as if nobody subscribed, which tells a dispatcher that the call is safe to send
-            # elsewhere.
+            # Report the message as undeliverable, which tells a dispatcher that the call is safe to send elsewhere.
             return self._bus.publish(reply, b"") if reply else True
         return self._bus.publish(subject, data, reply)
 

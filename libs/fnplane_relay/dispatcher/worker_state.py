@@ -5,8 +5,12 @@ from fnplane_relay.protocol import subjects
 from fnplane_relay.protocol.link import Link
 from fnplane_relay.protocol.subjects import WorkerAddress
 
-# The number of missed heartbeats after which a worker is probed, gets no calls until it responds, and is removed.
-PROBE_AFTER, _UNRESPONSIVE_AFTER, REMOVE_AFTER = 2, 3, 6
+PROBE_AFTER = 2
+"""The number of missed heartbeats at which a worker is asked for its status."""
+_UNRESPONSIVE_AFTER = 3
+"""The number of missed heartbeats at which a worker gets no more calls until it responds."""
+REMOVE_AFTER = 6
+"""The number of missed heartbeats beyond which a worker is removed from its pool."""
 
 
 class WorkerState(Link):

@@ -46,10 +46,12 @@ class CallStats(msgspec.Struct, gc=False):
 
 
 def publish(bus: Bus, by_version: dict[str, CallStats]) -> None:
+    """Publish the statistics of each version id, in several messages if there are many versions."""
     items = iter(by_version.items())
     while batch := dict(islice(items, _VERSIONS_PER_MESSAGE)):
         bus.publish(_SUBJECT, msgspec.msgpack.encode(batch))
 
 
 def listen(bus: Bus, on_stats: Callable[[dict[str, CallStats]], None]) -> Subscription:
+    """Subscribe to the statistics that all replicas publish, keyed by version id."""
     return bus.subscribe(_SUBJECT, lambda it: on_stats(msgspec.msgpack.decode(it.data, type=dict[str, CallStats])))

@@ -26,7 +26,7 @@ class CallMode(IntEnum):
 
     STREAM = 0  # Stream the function's response back unchanged.
     COLLECT = 1  # Buffer the whole response and replace error bodies, as `pexec` requires.
-    POLL = 2  # Ask for the outcome of the COLLECT call with this request id, which returned 202.
+    POLL = 2  # Ask for the outcome of an earlier COLLECT call that has this request id and returned 202.
     UPGRADE = 3  # Send a WebSocket handshake. After a 101, both bodies carry the connection's raw bytes.
     HTTP2 = 4  # Like STREAM, but for a function that speaks HTTP/2.
     OPEN_SESSION = 5  # Reserve a slot for the owner named in `target`, until it has been idle for `poll_seconds`.
@@ -129,7 +129,10 @@ class Heartbeat(Frame, tag=6):
 
 
 class WorkerStatus(Frame, tag=7):
-    """Reports whether a worker accepts calls, how many slots it has and who uses them. `gone` means it has stopped."""
+    """Reports whether a worker accepts calls, how many slots it has and who uses them.
+
+    `gone` means that the worker has stopped.
+    """
 
     accepting: bool
     limit: int

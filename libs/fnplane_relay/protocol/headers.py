@@ -26,18 +26,17 @@ def end_to_end_headers(headers: Iterable[tuple[bytes, bytes]], dropped: frozense
 
     Order and duplicates are preserved. Names must be in lower case, and `dropped` must include `HOP_BY_HOP`.
     """
-    kept = []
+    forwarded = []
     connection_options: set[bytes] = set()
     for header in headers:
         name = header[0]
         if name not in dropped:
-            kept.append(header)
+            forwarded.append(header)
         elif name == b"connection" and header[1] != b"keep-alive":
             connection_options.update(header[1].lower().replace(b",", b" ").split())
-    connection_options.discard(
-        b"content-length"
-    )  # Without Content-Length, the body would be parsed as the next message.
-    return [header for header in kept if header[0] not in connection_options] if connection_options else kept
+    # Without Content-Length, the body would be parsed as the next message.
+    connection_options.discard(b"content-length")
+    return [header for header in forwarded if header[0] not in connection_options] if connection_options else forwarded
 
 
 def request_target(scope: Scope) -> bytes:

@@ -72,6 +72,7 @@ class HttpConnection(asyncio.Protocol):
         self._upgrade_requested = True
 
     async def upload(self, body: bytes, end: bool) -> None:
+        """Send more of the request body, once the write buffer has room. Does nothing on a closed connection."""
         await self._writable.wait()
         if not self._transport.is_closing():
             self._transport.write(self._encode_body(body, end))
@@ -231,6 +232,7 @@ class ConnectionPool:
         return connection
 
     def release(self, connection: HttpConnection) -> None:
+        """Return a connection to the pool, or close it if it cannot be reused."""
         if not connection.is_reusable:
             connection.close()
             return

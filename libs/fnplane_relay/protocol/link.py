@@ -96,6 +96,7 @@ class CallStream:
         await self._writer
 
     def give_credit(self) -> None:
+        """Allow the other end to send up to `WINDOW_BYTES` beyond what this end has read."""
         if self.link:
             self.credit_given = self._consumed + WINDOW_BYTES
             self.link.send(Credit(self.id, self.credit_given))
@@ -152,9 +153,14 @@ class Link:
         self._missed_heartbeats = 0
 
     def send(self, frame: Frame, reply: str = "") -> bool:
+        """Publish a frame to the other end, and return False if the bus is down.
+
+        If the other end is not subscribed, the bus reports that on the subject `reply`.
+        """
         return self._bus.publish(self._subject, encode(frame), reply)
 
     def receive(self, frame: AnyFrame) -> None:
+        """Pass a frame to the call that it belongs to. Any frame shows that the other end is alive."""
         self._missed_heartbeats = 0
         if isinstance(frame, Chunk):
             if stream := self.streams.get(frame.call):
@@ -189,8 +195,7 @@ class Link:
         for call_id, (sent, credit) in heartbeat.calls.items():
             stream = self.streams.get(call_id)
             if stream is None:
-                # If the call has just ended normally, its last chunk arrives first and the other end ignores this
-                # abort.
+                # If the call has just ended normally, the other end gets its last chunk first, and ignores the abort.
                 self.send(Abort(call_id, _MESSAGE_LOST))
             elif sent > stream.received:
                 stream.abort(Abort(call_id, _MESSAGE_LOST))

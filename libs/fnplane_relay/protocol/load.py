@@ -40,6 +40,7 @@ class Load(msgspec.Struct, frozen=True):
 
     @property
     def average(self) -> float:
+        """The mean number of concurrent calls, or the current number if the report has no mean."""
         return self.queued + self.running if self.mean is None else self.mean
 
     def __add__(self, other: "Load") -> "Load":
@@ -137,6 +138,7 @@ class LoadAggregator:
         return Load(running=calls, peak=calls, busy=frozenset(held), sure_peak=calls)
 
     async def fresh_load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
+        """Ask every dispatcher to report now, and then return the version's load as `load` does."""
         await self.refresh()
         return self.load(version_id, instances)
 
@@ -165,9 +167,10 @@ class LoadAggregator:
     def _expire_held_counts(self) -> None:
         since = self._clock() - REPORT_TTL_SECONDS
         recent = {
-            version: {id: it for id, it in holds.items() if it[0] >= since} for version, holds in self._held.items()
+            version: {id: (received_at, count) for id, (received_at, count) in counts.items() if received_at >= since}
+            for version, counts in self._held.items()
         }
-        self._held = {version: holds for version, holds in recent.items() if holds}
+        self._held = {version: counts for version, counts in recent.items() if counts}
 
 
 class _SubscriptionPair(NamedTuple):

@@ -62,10 +62,12 @@ def held(worker: WorkerAddress) -> str:
 
 
 def position(call_id: str) -> str:
+    """Return the subject on which replicas are asked for a call's position in their queues."""
     return f"relay.v1.position.{call_id}"
 
 
 def rate_counter(dispatcher: str) -> str:
+    """Return the subject on which a replica is asked to charge calls to the rate limit counters that it owns."""
     return f"relay.v1.rates.{dispatcher}"
 
 

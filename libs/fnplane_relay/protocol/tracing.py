@@ -27,6 +27,7 @@ def is_exported() -> bool:
 
 
 def trace_context(span: Span) -> dict[str, str]:
+    """Return the headers, such as `traceparent`, that continue a trace from this span."""
     carrier: dict[str, str] = {}
     propagate.inject(carrier, trace.set_span_in_context(span))
     return carrier
@@ -101,6 +102,6 @@ class OwnerSpanSampler:
         }
         span = OwnerSpan("call function", trace_id, parent_id, os.urandom(8), attributes, time.time_ns(), self.ended)
         replaced = (b"traceparent",) if parent else (b"traceparent", b"tracestate")
-        trace_headers = (b"traceparent", f"00-{trace_id.hex()}-{span.id.hex()}-01".encode())
-        request.headers = [*(header for header in request.headers if header[0] not in replaced), trace_headers]
+        traceparent = (b"traceparent", f"00-{trace_id.hex()}-{span.id.hex()}-01".encode())
+        request.headers = [*(header for header in request.headers if header[0] not in replaced), traceparent]
         return span

@@ -43,7 +43,7 @@ class Upstream:
     headers: Mapping[str, str]
     """The headers added to every call, which identify the function and where it runs."""
     output_dir: Path
-    """The parent of the calls' output directories. The asset directory is its sibling, for the function too."""
+    """The parent of the calls' output directories. The worker and the function both see the assets next to it."""
     max_result_bytes: int = 256 * 1024 * 1024
     output_dir_in_function: str | None = None
     """The path at which the function sees `output_dir`, if that differs from the worker's path."""
@@ -75,6 +75,7 @@ class Upstream:
 
     @cached_property
     def header_lines(self) -> bytes:
+        """The Host header and the headers that every call gets, already in HTTP/1.1 wire format."""
         headers = {"nvcf-max-response-size-bytes": MAX_INLINE_BYTES, **self.headers}
         return self.host_line + "".join(f"{name}: {value}\r\n" for name, value in headers.items()).encode()
 
@@ -112,6 +113,7 @@ class Exchange(CallStream):
         outcome: Outcome = Outcome.RESPONSE,
         held_seconds: float = 0,
     ) -> None:
+        """Send the response's status and headers, with the start of its body, unless the caller has left."""
         self.status = status
         if self.link:
             self.link.send(ResponseStart(self.id, 0, body, end, status, headers, outcome, held_seconds))

@@ -18,7 +18,7 @@ class HealthChecker:
         self.checks = 0
         self._address = (host, port)
         self._pool = ConnectionPool(host, port)
-        self._host_line = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
+        self._header_lines = f"host: {host}:{port}\r\nconnection: close\r\n".encode()
         self._check = check
         self._connect_failed = asyncio.Event()
 
@@ -76,7 +76,7 @@ class HealthChecker:
     async def _probe_http(self) -> int:
         connection = await self._pool.connect()
         try:
-            connection.request("GET", self._check.uri.encode(), [], self._host_line, b"", True)
+            connection.request("GET", self._check.uri.encode(), [], self._header_lines, b"", True)
             await connection.read_headers()
             while not (await connection.read())[1]:
                 pass

@@ -142,10 +142,10 @@ def output_files(output_dir: str, *, skip: str = _PROGRESS_FILE) -> dict[str, in
 
 
 @contextmanager
-def open_directory(output_dir: str, *names: str) -> Iterator[int]:
-    """Yield a file descriptor for `output_dir`, or for the subdirectory `names` in it, without following links."""
+def open_directory(path: str, *names: str) -> Iterator[int]:
+    """Yield a file descriptor for `path`, or for the subdirectory `names` in it, without following links."""
     flags = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
-    fd = os.open(output_dir, flags)
+    fd = os.open(path, flags)
     try:
         for name in names:
             fd, parent = os.open(name, flags, dir_fd=fd), fd

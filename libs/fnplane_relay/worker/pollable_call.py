@@ -22,7 +22,7 @@ class PollableCall:
     """A call whose response the worker buffers, and whose caller may poll for it.
 
     The call keeps its slot until it finishes, or until the caller stops polling, which cancels it. If the call has
-    returned 202 by then, its result is handed to `unstored`.
+    already returned 202 when it ends, its result goes to `unstored`, which holds it for the control plane.
     """
 
     def __init__(

@@ -85,6 +85,7 @@ class BufferedResult:
         self.headers = [*headers, (b"content-length", b"%d" % self.size)]
 
     def replace_with_problem(self, status: int, detail: str, source: str) -> None:
+        """Discard what was buffered, and make the result an `application/problem+json` error response."""
         self.close()
         self._body = SpooledTemporaryFile(MAX_INLINE_BYTES)  # noqa: SIM115
         self._body.write(json.dumps(problem_body(status, detail, source=source)).encode())

@@ -49,6 +49,7 @@ class WorkerSession:
         self._connections += 1
 
     def leave(self, *, broken: bool) -> None:
+        """Remove a client connection. The last one ends the session, unless it broke and may reconnect."""
         self._connections -= 1
         if self.is_disconnected and not broken:
             self.end()
@@ -57,6 +58,7 @@ class WorkerSession:
         self._ended.set()
 
     def start(self, exchange: Exchange, work: Coroutine[Any, Any, None]) -> None:
+        """Run one of the session's calls in a task, which is aborted if the session ends first."""
         task = exchange.task = asyncio.create_task(work)
         task.add_done_callback(self._on_done)
         self._calls[task] = exchange

@@ -32,6 +32,7 @@ class SlotAllocator:
         return True
 
     def transfer(self, dispatcher: str, successor: str) -> None:
+        """Count one of a dispatcher's slots as used by `successor` from now on, without freeing it."""
         self.release(dispatcher)
         self.in_use += 1
         self._in_use_by[successor] = self._in_use_by.get(successor, 0) + 1
@@ -46,6 +47,7 @@ class SlotAllocator:
         self._waiting[dispatcher] = (priority, accounts or ("",), waiting_since)
 
     def withdraw(self, dispatcher: str) -> None:
+        """Stop a dispatcher's wait for a slot, and release any slot that is reserved for it."""
         self._waiting.pop(dispatcher, None)
         self._reservations.pop(dispatcher, None)
 

@@ -56,6 +56,10 @@ class UnstoredResults:
         return request_id in self._entries
 
     def send(self, poll: Exchange) -> None:
+        """Start sending a result in response to a poll.
+
+        The result is then discarded, unless the poll's sender will store it and confirm that later.
+        """
         entry = self._entries[poll.request.request_id]
         task = poll.task = asyncio.create_task(self._send(entry, poll))
         task.add_done_callback(partial(self._on_sent, entry))

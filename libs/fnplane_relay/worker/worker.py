@@ -44,7 +44,7 @@ log = logging.getLogger(__name__)
 
 _RESERVATION_SECONDS = 0.25
 _HEARTBEATS_PER_SWEEP = 60
-_FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 0.005, 0.1
+_FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.005, 0.1
 
 
 class Worker:
@@ -73,6 +73,7 @@ class Worker:
 
     @property
     def calls(self) -> int:
+        """The number of slots in use, by running calls and by sticky sessions."""
         return self._slots.in_use
 
     def set_accepting(self, accepting: bool) -> None:
@@ -81,6 +82,7 @@ class Worker:
         self._announce_with_retry(_FIRST_RETRY_SECONDS)
 
     def resize(self, max_concurrency: int) -> None:
+        """Change the number of slots, and tell the dispatchers. Running calls are not affected."""
         if max_concurrency != self._slots.limit:
             self._slots.limit = max_concurrency
             self._announce(self._status())
@@ -154,12 +156,12 @@ class Worker:
 
     def _on_probe(self, message: Message) -> None:
         dispatcher = subjects.last_token(message.subject)
-        if isinstance(
-            slot_request := frames.decode(message.data), SlotRequest
-        ) and dispatcher not in self._on_slot_request(dispatcher, slot_request):
+        frame = frames.decode(message.data)
+        if isinstance(frame, SlotRequest) and dispatcher not in self._on_slot_request(dispatcher, frame):
             self._link(dispatcher).send(self._status())
 
     def _on_slot_request(self, dispatcher: str, slot_request: SlotRequest) -> list[str]:
+        """Record or withdraw a dispatcher's wait for a slot, and return the dispatchers that now get a reservation."""
         if slot_request.waited is None:
             self._slots.withdraw(dispatcher)
         else:
@@ -260,9 +262,9 @@ class Worker:
 
     def _disconnected_sessions(self) -> list[WorkerSession]:
         return [
-            it
-            for it in self._held.values()
-            if isinstance(it, WorkerSession) and it.is_disconnected and not it.has_ended
+            session
+            for session in self._held.values()
+            if isinstance(session, WorkerSession) and session.is_disconnected and not session.has_ended
         ]
 
     def _hold(self, link: Link, held: PollableCall | WorkerSession) -> None:
@@ -314,10 +316,10 @@ class Worker:
     def _announce(self, status: WorkerStatus) -> bool:
         return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
 
-    def _announce_with_retry(self, retry: float) -> None:
+    def _announce_with_retry(self, delay: float) -> None:
         """Announce the worker's status, retrying quickly while the bus is not connected.
 
         A fast function is ready before its worker has connected, and its callers should not wait for the next probe.
         """
-        if not self._announce(self._status()) and self._accepting and retry < _LAST_RETRY_SECONDS:
-            asyncio.get_running_loop().call_later(retry, self._announce_with_retry, retry * 1.25)
+        if not self._announce(self._status()) and self._accepting and delay < _MAX_RETRY_SECONDS:
+            asyncio.get_running_loop().call_later(delay, self._announce_with_retry, delay * 1.25)

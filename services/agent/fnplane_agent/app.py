@@ -23,11 +23,11 @@ async def start(
     settings: AgentSettings, wiring: Wiring, membership: ClusterMembership, driver: ClusterDriver
 ) -> AsyncIterator[FastAPI]:
     """Run the agent while the context is open, and yield its HTTP application."""
-    cluster_id, link = membership.cluster_id, IcmsAgentClient(wiring.http, membership.token)
+    cluster_id, icms = membership.cluster_id, IcmsAgentClient(wiring.http, membership.token)
     async with Service("agent", settings, wiring) as service, task_group() as tasks:
-        poller = AssignmentPoller(cluster_id, link)
-        heartbeat = ClusterHeartbeat(cluster_id, link, poller, driver, settings.maintenance_mode)
-        agent = Agent(cluster_id, link, poller, driver, heartbeat, tasks)
+        poller = AssignmentPoller(cluster_id, icms)
+        heartbeat = ClusterHeartbeat(cluster_id, icms, poller, driver, settings.maintenance_mode)
+        agent = Agent(cluster_id, icms, poller, driver, heartbeat, tasks)
         agent_status = status.AgentStatus(agent, heartbeat, driver, settings)
         service.add_readiness_check(heartbeat.check)
         service.metrics.register(CallbackCollector(agent_status.metrics))

@@ -74,8 +74,8 @@ class AgentStatus:
                     family.add_metric([instance_type.name], usage[gpu.name][measure] // instance_type.gpu_count)
             yield family
         mode = GaugeMetricFamily("nvca_maintenance_mode_state", "1 for the agent's current mode", labels=["mode"])
-        for each in Maintenance:
-            mode.add_metric([each], each is self.settings.maintenance)
+        for maintenance in Maintenance:
+            mode.add_metric([maintenance], maintenance is self.settings.maintenance)
         results = CounterMetricFamily("nvca_workload_result", "Instances that have ended", labels=["result"])
         heartbeats = CounterMetricFamily("nvca_upstream_request", "Heartbeats sent to icms", labels=["result"])
         for result in ("success", "failure"):

@@ -32,6 +32,8 @@ create_namespaced_resource("nvcf.nvidia.io", "v1", "NVCFBackend", "nvcfbackends"
 
 
 class NVCFBackend(Object):
+    """The custom resource that configures a cluster's agent, and whose status reports the agent's health."""
+
     api_version = "nvcf.nvidia.io/v1"
 
     spec: dict[str, Any] = Field(default_factory=dict)
@@ -83,6 +85,8 @@ Period = Annotated[
 
 
 class ImageConfig(StrictOptions):
+    """The container image of the agent and its workers."""
+
     repository: NonEmptyString
     """The image repository of the agent and its workers."""
     tag: NonEmptyString | None = None
@@ -90,6 +94,8 @@ class ImageConfig(StrictOptions):
 
 
 class AccountConfig(StrictOptions):
+    """The account that owns the cluster."""
+
     nca_id: str = Field("", alias="ncaID")
     """The id of the account that owns the cluster."""
 
@@ -110,6 +116,8 @@ class ClusterConfig(StrictOptions):
 
 
 class IcmsConfig(StrictOptions):
+    """The addresses at which the agent and its workers reach the control plane."""
+
     icms_service_url: Url = Field(alias="icmsServiceURL")
     """The URL of the control plane."""
     ess_service_url: Url | None = Field(None, alias="essServiceURL")
@@ -119,6 +127,8 @@ class IcmsConfig(StrictOptions):
 
 
 class MiniService(StrictOptions):
+    """The options for instances that are Helm charts, which NVCF calls mini services."""
+
     reval_service_url: Url | None = Field(None, alias="helmReValServiceURL")
     """The URL of `reval`, which renders charts, if it has its own address."""
 
@@ -145,6 +155,8 @@ class AgentOptions(StrictOptions):
 
 
 class AgentConfig(AgentOptions):
+    """All of the agent's options: those of `AgentOptions`, and how it connects and pulls its image."""
+
     nats_url: BusUrl | None = Field(None, alias="natsURL")
     """The URL of the message bus. By default, the one that the control plane advertises."""
     ca_bundle: CaBundle | None = None
@@ -156,10 +168,13 @@ class AgentConfig(AgentOptions):
 
 
 class FeatureGate(StrictOptions):
+    """The optional features that are turned on or off, under NVCF's names for them."""
+
     values: FeatureGates = Field(default_factory=list)
     """The feature gates to turn on or, with a leading `-`, off."""
 
     def is_on(self, gate: str, *, by_default: bool = False) -> bool:
+        """Return whether a gate is on. Listing it with a leading `-` turns it off, even if it is also listed as on."""
         return f"-{gate}" not in self.values and (by_default or gate in self.values)
 
 

@@ -42,6 +42,8 @@ _REQUEUE_SECONDS = 1.0
 
 
 class BackendController:
+    """Watches the `NVCFBackend` objects, and installs, updates or uninstalls the cluster's agent to match."""
+
     def __init__(self, kubernetes: KubernetesClient, http: httpx.AsyncClient, clock: Clock) -> None:
         self._loop = Reconciler(
             "Running the agent", self._reconcile, self._backend_names, every=_RESYNC_SECONDS, workers=1
@@ -66,9 +68,8 @@ class BackendController:
     async def _reconcile(self, name: str) -> float | None:
         """Install, update or uninstall the agent.
 
-        Return the seconds until the next pass, or None once it is healthy.
-
-        A cluster has one agent, so only the `NVCFBackend` that holds the finalizer is acted on.
+        Return the seconds until the next pass, or None if the periodic resync is enough. A cluster has one agent, so
+        only the `NVCFBackend` that holds the finalizer is acted on.
         """
         backend = await self._kubernetes.get(NVCFBackend, name, OPERATOR_NAMESPACE)
         if backend is None:
@@ -126,9 +127,8 @@ class BackendController:
         health = await self._get_agent_health()
         waited = age(backend.metadata.deletion_timestamp, self._clock())
         drain_timed_out = waited > _DRAIN_TIMEOUT
-        must_force_delete = (
-            waited > _DRAIN_TIMEOUT + _TERMINATION_TIMEOUT
-        )  # A pod that is still there by then is on a lost node.
+        # A pod that outlasts both timeouts is on a lost node.
+        must_force_delete = waited > _DRAIN_TIMEOUT + _TERMINATION_TIMEOUT
         if not drain_timed_out and (pods or health.instances) and health.status != "unhealthy":
             return await self._install(backend)
         if not workers:  # A chart must keep serving until its workers have drained.
@@ -154,8 +154,9 @@ class BackendController:
         return health
 
     async def _get_agent_health(self) -> AgentHealth:
-        """Return the health that the agent reports or, if it cannot be reached, an unknown status with the likely
-        cause.
+        """Return the health that the agent reports.
+
+        If the agent cannot be reached, return an unknown status with the likely cause.
         """
         deployment = await self._kubernetes.get(Deployment, AGENT, AGENT_NAMESPACE)
         service = await self._kubernetes.get(Service, AGENT, AGENT_NAMESPACE)
@@ -173,15 +174,19 @@ class BackendController:
         return AgentHealth.unknown(" ".join(["The agent does not answer yet.", *filter(None, causes)]))
 
     async def _update_status(
-        self, backend: NVCFBackend, health: AgentHealth, refusal: str | None = None, applied: BackendSpec | None = None
+        self,
+        backend: NVCFBackend,
+        health: AgentHealth,
+        rejection: str | None = None,
+        applied: BackendSpec | None = None,
     ) -> None:
         """Update the status, if it has changed, with the agent's health and the accepted or rejected specification."""
         before = {name: value for name, value in backend.status.items() if name != "lastUpdatedAgentStatus"}
         status = (as_manifest(applied) if applied else before) | {
             "observedGeneration": backend.metadata.generation,
             "agentStatus": health.status,
-            "message": refusal or health.message or "",
-            "refused": refusal is not None,
+            "message": rejection or health.message or "",
+            "refused": rejection is not None,
             "gpuUsage": health.gpu_usage,
             "kubernetesVersion": health.kubernetes_version or "",
             "forcedRolloutAt": backend.metadata.annotations.get(FORCED_ROLLOUT_ANNOTATION)

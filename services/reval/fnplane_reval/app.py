@@ -13,7 +13,7 @@ from fnplane_reval.validator import ChartValidator
 
 
 class Settings(ServiceSettings, ChartSettings):
-    pass
+    """The settings of the `reval` service."""
 
 
 @asynccontextmanager

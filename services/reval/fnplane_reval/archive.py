@@ -93,7 +93,8 @@ class _Repacker:
     def _check_entry(self, member: tarfile.TarInfo) -> PurePosixPath:
         """Return an entry's path.
 
-        Raise InvalidChart for one entry too many, a path outside the chart or a special file.
+        Raise InvalidChart if the chart has too many entries, or if this one is a link, a special file or outside the
+        chart.
         """
         self._entry_count += 1
         if self._entry_count > _MAX_ENTRIES:
@@ -119,7 +120,7 @@ class _Repacker:
 
 
 def _has_external_refs(schema: bytes, label: str) -> bool:
-    """Return whether a values schema may refer to another document. A schema too large to check is assumed to."""
+    """Return whether a values schema may refer to another document, which is assumed of one too large to check."""
     has_external = False
 
     def inspect_object(pairs: list[tuple[str, Any]]) -> None:

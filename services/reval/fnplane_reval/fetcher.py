@@ -22,6 +22,8 @@ _TIMEOUT = httpx.Timeout(30, connect=10)
 
 @dataclass(frozen=True)
 class FetchResponse:
+    """The final response to a GET, after redirects. The body is empty unless the request succeeded."""
+
     status: int
     headers: httpx.Headers
     body: bytes
@@ -45,12 +47,13 @@ def status_error(host: str, status: int, credential_kind: str) -> FetchError:
 class Fetcher:
     """An HTTP client that follows redirects itself, and requires HTTPS except for the listed registries."""
 
-    def __init__(self, http: httpx.AsyncClient, plain_hosts: frozenset[str]) -> None:
+    def __init__(self, http: httpx.AsyncClient, plain_http_hosts: frozenset[str]) -> None:
         self._http = http
-        self._plain_hosts = plain_hosts
+        self._plain_http_hosts = plain_http_hosts
 
     def origin_of(self, registry: str) -> str:
-        return f"{'http' if registry in self._plain_hosts else 'https'}://{registry}"
+        """Return a registry's base URL, which uses HTTPS unless the registry is listed as plain HTTP."""
+        return f"{'http' if registry in self._plain_http_hosts else 'https'}://{registry}"
 
     async def get(
         self, url: str | httpx.URL, authorization: str | None, limit: int, headers: Mapping[str, str] | None = None
@@ -66,7 +69,7 @@ class Fetcher:
             request = self._http.build_request("GET", url, headers=request_headers, timeout=_TIMEOUT)
             for _ in range(_MAX_REDIRECTS + 1):
                 host = request.url.netloc.decode()
-                if request.url.scheme != "https" and host not in self._plain_hosts:
+                if request.url.scheme != "https" and host not in self._plain_http_hosts:
                     raise FetchError(f"It leads to {host} without HTTPS. Serve it over HTTPS.")
                 if (request.url.port or 0) > 65535:
                     raise FetchError(f"{host} has no such port. Correct the address.")

@@ -30,6 +30,8 @@ def find_helm() -> str:
 
 @dataclass(frozen=True)
 class HelmRunner:
+    """Runs the `helm` at `program` in the directory `scratch`, within the limits that the settings give."""
+
     program: str
     scratch: Path
     settings: ChartSettings
@@ -99,11 +101,13 @@ async def _read_stderr(stream: asyncio.StreamReader) -> str:
 
     Any number of warnings can precede the error, so the oldest of them are dropped.
     """
-    kept = b""
+    buffered = b""
     while chunk := await stream.read(_MAX_STDERR_BYTES):
-        error_has_begun = b"Error: " in kept or b"fatal error" in kept
-        kept = (kept + chunk)[: 2 * _MAX_STDERR_BYTES] if error_has_begun else kept[-_MAX_STDERR_BYTES:] + chunk
-    return kept.decode(errors="replace")
+        error_has_begun = b"Error: " in buffered or b"fatal error" in buffered
+        buffered = (
+            (buffered + chunk)[: 2 * _MAX_STDERR_BYTES] if error_has_begun else buffered[-_MAX_STDERR_BYTES:] + chunk
+        )
+    return buffered.decode(errors="replace")
 
 
 def _as_yaml(values: Any) -> bytes:

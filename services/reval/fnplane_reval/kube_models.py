@@ -17,33 +17,45 @@ class AliasOnlyModel(ApiModel):
 
 
 class Metadata(AliasOnlyModel):
+    """An object's name, labels and annotations."""
+
     name: str = ""
     labels: Labels = Field(default_factory=dict)
     annotations: Labels = Field(default_factory=dict)
 
 
 class ObjectHeader(AliasOnlyModel):
+    """The fields that every Kubernetes object has."""
+
     api_version: str
     kind: str
     metadata: Metadata
 
 
 class SecurityProfile(AliasOnlyModel):
+    """A seccomp or AppArmor profile."""
+
     type: str = ""
 
 
 class SeLinuxOptions(AliasOnlyModel):
+    """The SELinux label of a pod or a container."""
+
     user: str = ""
     role: str = ""
     type: str = ""
 
 
 class Capabilities(AliasOnlyModel):
+    """The Linux capabilities that a container adds and drops."""
+
     add: tuple[str, ...] = ()
     drop: tuple[str, ...] = ()
 
 
 class SecurityContext(AliasOnlyModel):
+    """The security context of a pod or a container."""
+
     privileged: StrictBool = False
     allow_privilege_escalation: StrictBool = False
     read_only_root_filesystem: StrictBool = False
@@ -57,12 +69,16 @@ class SecurityContext(AliasOnlyModel):
 
 
 class ContainerPort(AliasOnlyModel):
+    """A port that a container declares."""
+
     name: str = ""
     container_port: StrictInt
     host_port: StrictInt = 0
 
 
 class Container(AliasOnlyModel):
+    """A regular, init or ephemeral container."""
+
     name: str
     image: str = ""
     ports: tuple[ContainerPort, ...] = ()
@@ -70,10 +86,14 @@ class Container(AliasOnlyModel):
 
 
 class ProjectedVolume(AliasOnlyModel):
+    """A volume that combines several sources in one directory."""
+
     sources: tuple[dict[str, Any], ...] = ()
 
 
 class Volume(AliasOnlyModel):
+    """A pod's volume. Any source other than `projected` is kept as an extra field."""
+
     model_config = ConfigDict(extra="allow")
 
     name: str
@@ -81,6 +101,8 @@ class Volume(AliasOnlyModel):
 
 
 class PodSpec(AliasOnlyModel):
+    """A pod's containers, volumes and access to its node."""
+
     containers: tuple[Container, ...] = Field(min_length=1)
     init_containers: tuple[Container, ...] = ()
     ephemeral_containers: tuple[Container, ...] = ()
@@ -107,16 +129,22 @@ class PodSpec(AliasOnlyModel):
 
 
 class PodTemplate(AliasOnlyModel):
+    """A Pod, or the pod template of a controller."""
+
     metadata: Metadata | None = None
     spec: PodSpec
 
 
 class ServicePort(AliasOnlyModel):
+    """A Service's port, and the container port that it leads to."""
+
     port: StrictInt
     target_port: StrictInt | str = 0
 
 
 class ServiceSpec(AliasOnlyModel):
+    """A Service's type, selector, ports and external addresses."""
+
     type: str = ""
     selector: Labels = Field(default_factory=dict)
     ports: tuple[ServicePort, ...] = ()

@@ -24,6 +24,17 @@ _POD_TEMPLATE_PATHS = {
 }
 _STATEFUL_SET_LABELS = {"apps.kubernetes.io/pod-index", "statefulset.kubernetes.io/pod-name"}
 """The labels that Kubernetes adds to the pods of a StatefulSet."""
+_FIXES = {
+    "missing": "is missing. Add it",
+    "too_short": "is empty. Add to it",
+    "string": "is not a string. Put it in quotes",
+    "int": "is not a whole number. Write one, without quotes",
+    "bool": "is not true or false. Write one of them, without quotes",
+    "tuple": "is not a list. Make it one",
+    "dict": "is not a map. Make it one",
+    "model": "is not a map. Make it one",
+}
+"""The end of the error message for each type of pydantic validation error."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +52,7 @@ class DecodedObject:
 
     @classmethod
     def of(cls, raw: RenderedObject) -> Self:
+        """Decode a rendered object. Raise InvalidChart if a field that the rules read is missing or malformed."""
         header = _decode(ObjectHeader, raw, ())
         type = f"{'' if '/' in header.api_version else 'core/'}{header.api_version}.{header.kind}"
         if header.api_version.startswith("core/"):
@@ -114,15 +126,3 @@ def _decode(model: type[S], raw: RenderedObject, path: tuple[str, ...]) -> S:
         kind = first_error["type"].removesuffix("_type")
         fix = _FIXES.get(kind, "is not valid. Correct it")
         raise InvalidChart(f"{_title(raw)}: {field.lstrip('.')} {fix}.") from None
-
-
-_FIXES = {
-    "missing": "is missing. Add it",
-    "too_short": "is empty. Add to it",
-    "string": "is not a string. Put it in quotes",
-    "int": "is not a whole number. Write one, without quotes",
-    "bool": "is not true or false. Write one of them, without quotes",
-    "tuple": "is not a list. Make it one",
-    "dict": "is not a map. Make it one",
-    "model": "is not a map. Make it one",
-}

@@ -46,6 +46,7 @@ class OciReference:
 
     @classmethod
     def parse(cls, text: str) -> Self:
+        """Parse `host/repository`, with an optional tag or digest. Raise FetchError if it is malformed."""
         host, _, rest = text.partition("/")
         match = _REFERENCE.fullmatch(rest) if len(text) <= 1024 else None
         if match is None or not HOST.fullmatch(host):
@@ -95,6 +96,7 @@ class OciRepository:
         self._base = f"{fetcher.origin_of(host)}/v2/{reference.repository}"
 
     async def get_manifest(self, version: str) -> bytes:
+        """Return the manifest that has this tag or digest. Raise FetchError if it cannot be fetched."""
         # A tag cannot contain a plus sign, so Helm replaces it with an underscore.
         manifest = await self._get(f"manifests/{version.replace('+', '_')}", _MAX_DOCUMENT_BYTES)
         return _verify_digest(manifest, version) if version.startswith("sha256:") else manifest

@@ -32,6 +32,8 @@ RuleNumbers = Annotated[
 
 
 class ChartSettings(Settings):
+    """The hosts that charts may come from, the rules that they must pass, and the limits on rendering them."""
+
     allowed_hosts: AllowedHosts = ()
     """The private hosts, `host:port` pairs and networks, separated by commas, that charts may be fetched from."""
     plain_http_registries: StringSet = frozenset()

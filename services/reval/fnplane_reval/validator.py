@@ -29,6 +29,8 @@ _TIMEOUT_SECONDS = 120
 _MAX_IN_FLIGHT = 32
 _MAX_ERRORS = 200
 _MAX_REGISTRIES = 32
+_IMAGE_RULE = 20
+"""The number of the optional rule that every image must be pullable."""
 
 
 class ChartValidator:
@@ -106,7 +108,7 @@ class ChartValidator:
             errors += rules.entry_service_errors(
                 objects, name, port, waived=bool(policy.allowed_extra_kubernetes_types)
             )
-        if 20 in extra_rules if request.validate_images is None else request.validate_images:
+        if _IMAGE_RULE in extra_rules if request.validate_images is None else request.validate_images:
             errors += await _image_errors(fetcher, objects, request)
         return sorted(errors)
 
@@ -114,7 +116,7 @@ class ChartValidator:
     async def _admit_request(self) -> AsyncIterator[Fetcher]:
         """Admit one request under the overall timeout, and yield its fetcher.
 
-        Raise Overloaded if too many are running.
+        Raise Overloaded if too many requests are in progress.
         """
         from fnplane_core.net.egress_http import guarded_client
 
@@ -133,13 +135,15 @@ class ChartValidator:
 async def _image_errors(fetcher: Fetcher, objects: list[DecodedObject], request: ChartValidationRequest) -> list[str]:
     """Return an error for each container whose image cannot be pulled."""
     images = {
-        f"{it.title}: {it.pod_field}.{field}.image": container.image
-        for it in objects
-        for field, container in (it.pod.spec.all_containers() if it.pod else ())
+        f"{obj.title}: {obj.pod_field}.{field}.image": container.image
+        for obj in objects
+        for field, container in (obj.pod.spec.all_containers() if obj.pod else ())
         if container.image
     }
     missing = await sources.missing_images(fetcher, request, images.values())
     errors = (
-        f"{location} {it[:256]} cannot be pulled: {missing[it]}" for location, it in images.items() if it in missing
+        f"{location} {image[:256]} cannot be pulled: {missing[image]}"
+        for location, image in images.items()
+        if image in missing
     )
     return list(islice(errors, _MAX_ERRORS))

@@ -73,18 +73,23 @@ class ArtifactCache:
     root: Path
 
     async def fill(
-        self, launch: Launch, credentials: GetCredentials, outbound: EgressGuard, limit: int, record_event: RecordEvent
+        self,
+        launch: Launch,
+        get_credentials: GetCredentials,
+        outbound: EgressGuard,
+        limit: int,
+        record_event: RecordEvent,
     ) -> None:
         """Download each of the launch's artifacts that is not cached yet, up to `limit` bytes each.
 
-        Raises `StartFailed`, or any error that `credentials` raises.
+        Raises `StartFailed`, or any error that `get_credentials` raises.
         """
         for artifact in launch.artifacts:
             job = _DownloadJob(artifact, self.root / "entries" / cache_key(launch.tenant, artifact), record_event)
             try:
                 lock = await self._acquire_lock(job)
                 try:
-                    await job.run(credentials, outbound, limit)
+                    await job.run(get_credentials, outbound, limit)
                 finally:
                     lock.release()
             except OSError as error:
@@ -134,13 +139,13 @@ class _DownloadJob:
     def emit_event(self, reason: str, message: str) -> None:
         self.record_event(RuntimeEvent(key=str(uuid4()), time=utc_now(), reason=reason, message=message[:2000]))
 
-    async def run(self, credentials: GetCredentials, outbound: EgressGuard, limit: int) -> None:
+    async def run(self, get_credentials: GetCredentials, outbound: EgressGuard, limit: int) -> None:
         self.entry.mkdir(parents=True, exist_ok=True)
         try:
             if (self.entry / _FILES).exists():
                 self.emit_event("Cached", f"The {self.description} is in the cache.")
             else:
-                await self._download(await credentials(self.artifact), outbound, limit)
+                await self._download(await get_credentials(self.artifact), outbound, limit)
             await run_in_thread(remove_tree, self.entry / _PARTS)
         finally:
             os.utime(self.entry)

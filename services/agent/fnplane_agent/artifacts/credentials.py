@@ -10,9 +10,9 @@ async def artifact_credentials(
     secrets: SecretSource, assignment: Assignment, artifact: Artifact
 ) -> list[RegistryLogin]:
     """Return the account's credentials for the artifact's source. The list is empty if it has stored none."""
-    assertion = await secrets.link.assertion(secrets.cluster_id, assignment.instance_id, AssertionPurpose.MODELS)
+    assertion = await secrets.icms.assertion(secrets.cluster_id, assignment.instance_id, AssertionPurpose.MODELS)
     try:
-        found = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)
+        stored = await secrets.ess.read(artifact.secrets_path(assignment.launch.account), assertion.token)
     except NotFound:
         return []
-    return [RegistryLogin.decode(value) for value in found.data.values()]
+    return [RegistryLogin.decode(value) for value in stored.data.values()]

@@ -22,21 +22,21 @@ Files = AsyncGenerator[RemoteFile, None]
 
 async def list_files(remote: SourceClient) -> list[RemoteFile]:
     """Return the source's files that pass its include and exclude patterns. Raises `Invalid` if there are none."""
-    source, found = remote.source, dict[str, RemoteFile]()
+    source, files_by_name = remote.source, dict[str, RemoteFile]()
     try:
         async with aclosing(
             {"https": _list_https, "hf": _list_hugging_face, "s3": _list_s3}[source.scheme](remote)
         ) as files:
             async for file in files:
                 if _is_wanted(file.name, source):
-                    found[safe_relative_path(file.name)] = file
-                if len(found) > MAX_FILES:
+                    files_by_name[safe_relative_path(file.name)] = file
+                if len(files_by_name) > MAX_FILES:
                     raise Invalid(f"It has more than {MAX_FILES} files.")
     except (ValueError, ElementTree.ParseError):
         raise Invalid(f"{source.registry} responded with something other than a list of files.") from None
-    if not found:
+    if not files_by_name:
         raise Invalid("It has no files" + (" that include and exclude leave." if _is_filtered(source) else "."))
-    return list(found.values())
+    return list(files_by_name.values())
 
 
 def _is_filtered(source: ArtifactSource) -> bool:

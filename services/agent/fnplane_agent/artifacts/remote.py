@@ -22,12 +22,8 @@ _TIMEOUT = httpx.Timeout(60, connect=10, pool=None).as_dict()
 _MAX_ATTEMPTS = 5
 _MAX_REDIRECTS = 10
 _MAX_PAGE_BYTES = 16 << 20
-_DENIED_STATUSES = (
-    400,
-    401,
-    403,
-    404,
-)  # Servers hide private files behind a 404, and S3 rejects some bad keys with a 400.
+# Servers hide private files behind a 404, and S3 rejects some bad keys with a 400.
+_DENIED_STATUSES = (400, 401, 403, 404)
 _TOKEN_USER = "$oauthtoken"
 
 
@@ -111,7 +107,7 @@ class SourceClient:
         raise Forbidden(f"{denials[0]}, {credentials_note} {self.source.registry}.")
 
     async def _follow_redirects(
-        self, method: str, url: httpx.URL, headers: Mapping[str, str], candidate: RegistryLogin | None
+        self, method: str, url: httpx.URL, headers: Mapping[str, str], credentials: RegistryLogin | None
     ) -> httpx.Response:
         """Send a request and follow its redirects. Drop the credentials once a redirect leaves the source's origin."""
         origin = httpx.URL(self.source.url)
@@ -119,11 +115,11 @@ class SourceClient:
             if url.scheme not in ("https", origin.scheme):
                 raise Invalid("Its server redirects to a URL that is not HTTPS.")
             if (url.scheme, url.netloc) != (origin.scheme, origin.netloc):
-                candidate = None
+                credentials = None
             request_headers = {"accept-encoding": "identity", "user-agent": "fnplane", **headers}
             request = httpx.Request(method, url, headers=request_headers, extensions={"timeout": _TIMEOUT})
-            if candidate:
-                self._authorize(request, candidate)
+            if credentials:
+                self._authorize(request, credentials)
             response = await self._http.send(request, stream=True)
             if not response.has_redirect_location:
                 return response
@@ -131,15 +127,15 @@ class SourceClient:
             url = url.join(response.headers["location"])
         raise Invalid(f"Its server redirects more than {_MAX_REDIRECTS} times.")
 
-    def _authorize(self, request: httpx.Request, candidate: RegistryLogin) -> None:
-        password = candidate.password.rstrip("\r\n")  # `echo user:password | base64` leaves a newline.
+    def _authorize(self, request: httpx.Request, credentials: RegistryLogin) -> None:
+        password = credentials.password.rstrip("\r\n")  # `echo user:password | base64` leaves a newline.
         if self.source.scheme == "s3":
-            signing.sign(request, candidate.user, password, self.source.region, utc_now())
-        elif self.source.scheme == "hf" or candidate.user == _TOKEN_USER:
+            signing.sign(request, credentials.user, password, self.source.region, utc_now())
+        elif self.source.scheme == "hf" or credentials.user == _TOKEN_USER:
             request.headers["authorization"] = f"Bearer {password}"
         else:
             request.headers["authorization"] = (
-                "Basic " + base64.b64encode(f"{candidate.user}:{password}".encode()).decode()
+                "Basic " + base64.b64encode(f"{credentials.user}:{password}".encode()).decode()
             )
 
 

@@ -43,6 +43,7 @@ class FileTransfer:
         return next((path.stat().st_size for path in (self.final_path, self._part_path) if path.exists()), 0)
 
     async def run(self) -> None:
+        """Download and verify the file, unless that was done before. A file that fails verification is deleted."""
         if self.final_path.exists():
             return
         try:
@@ -101,38 +102,37 @@ class FileTransfer:
                     raise Invalid(f"{self.file.name} is longer than the {self.file.size} bytes that were listed.")
                 if offset > self.limit:
                     raise too_large_error(self.limit)
-                if offset % CHUNK_BYTES < len(
-                    chunk
-                ):  # Check again at intervals, as other downloads fill the same disk.
+                # Check again at intervals, as other downloads fill the same disk.
+                if offset % CHUNK_BYTES < len(chunk):
                     await run_in_thread(require_disk_space, self.directory, len(chunk))
                 await run_in_thread(part.write, chunk)
         if offset < (size or 0):
             raise Unavailable(f"The server sent only a part of {self.file.name}.")
 
     def _digests_from_headers(self, headers: httpx.Headers) -> Iterator[Digest]:
-        for found in (
+        for match in (
             re.search(f"sha-256=:{_BASE64_SHA256}:", headers.get("repr-digest", "")),
             re.fullmatch(_BASE64_SHA256, headers.get("x-amz-checksum-sha256", "")),
         ):
-            if found:
-                yield Digest("sha256", base64.b64decode(found[1]).hex())
+            if match:
+                yield Digest("sha256", base64.b64decode(match[1]).hex())
         # S3's ETag is an MD5 hash unless the object was uploaded in parts, or is encrypted with a KMS key.
         etag_is_md5 = self.remote.source.scheme == "s3" and "kms" not in headers.get("x-amz-server-side-encryption", "")
-        if etag_is_md5 and (found := re.fullmatch('"([0-9a-f]{32})"', headers.get("etag", ""))):
-            yield Digest("md5", found[1])
+        if etag_is_md5 and (match := re.fullmatch('"([0-9a-f]{32})"', headers.get("etag", ""))):
+            yield Digest("md5", match[1])
 
     def _verify(self, announced_size: int | None, digests: list[Digest]) -> Generator[bool, None, None]:
         size = self._part_path.stat().st_size
         for expected in {self.file.size, announced_size} - {None, size}:
             raise Invalid(f"{self.file.name} has {size} bytes, and should have {expected}.")
         hashes = {
-            wanted: hashlib.sha1(b"blob %d\0" % size) if wanted.algorithm == "git" else hashlib.new(wanted.algorithm)
-            for wanted in digests
+            digest: hashlib.sha1(b"blob %d\0" % size) if digest.algorithm == "git" else hashlib.new(digest.algorithm)
+            for digest in digests
         }
         with self._part_path.open("rb") as part:
             while hashes and (chunk := part.read(CHUNK_BYTES)):
-                for running_hash in hashes.values():
-                    running_hash.update(chunk)
+                for hasher in hashes.values():
+                    hasher.update(chunk)
                 yield True
         for digest, hasher in hashes.items():
             if hasher.hexdigest() != digest.value:

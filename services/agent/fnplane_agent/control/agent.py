@@ -30,11 +30,11 @@ class Agent:
     def __init__(
         self,
         cluster_id: UUID,
-        link: IcmsAgentClient,
+        icms: IcmsAgentClient,
         poller: AssignmentPoller,
         driver: ClusterDriver,
         heartbeat: ClusterHeartbeat,
-        tasks: asyncio.TaskGroup,
+        task_group: asyncio.TaskGroup,
     ) -> None:
         self.loop = Reconciler(
             "Following assignments", self._reconcile, poller.due_clusters, every=POLL_SECONDS, workers=1
@@ -43,11 +43,11 @@ class Agent:
         self.results: Counter[str] = Counter()
         """The number of instances that have ended, under the keys `success` and `failure`."""
         self._cluster_id = cluster_id
-        self._link = link
+        self._icms = icms
         self._poller = poller
         self._driver = driver
         self._heartbeat = heartbeat
-        self._task_group = tasks
+        self._task_group = task_group
         self._location = ClusterLocation()
         self._instance_tasks: set[asyncio.Task[None]] = set()
         self._log_tasks: dict[str, asyncio.Task[None]] = {}
@@ -55,7 +55,7 @@ class Agent:
         self._is_shutting_down = False
 
     async def wait_for_starting_tasks(self) -> None:
-        """Wait, up to a timeout, until no task is in the middle of starting.
+        """Wait, up to a timeout, until no task (a batch job) is in the middle of starting.
 
         Call this before stopping the reconcile loop, because a task needs that loop to finish starting.
         """
@@ -79,10 +79,11 @@ class Agent:
             # An instance ends only when its container engine confirms that, and the engine may be down. The next agent
             # then finishes stopping the instance.
             longest_drain = max(each.assignment.launch.drain_timeout for each in self.instances.values())
-            for stuck in (
-                await asyncio.wait(self._instance_tasks, timeout=longest_drain.total_seconds() + _SHUTDOWN_SECONDS)
-            )[1]:
-                stuck.cancel()
+            _, stuck = await asyncio.wait(
+                self._instance_tasks, timeout=longest_drain.total_seconds() + _SHUTDOWN_SECONDS
+            )
+            for task in stuck:
+                task.cancel()
         await asyncio.gather(*(each.log_shipping.finish() for each in self.instances.values() if each.has_ended))
         for instance_id in list(self._log_tasks):
             await self._stop_log_shipping(instance_id)
@@ -103,9 +104,8 @@ class Agent:
         if not self._is_shutting_down:
             await self._adopt(assigned)
         # Apply every assignment before sending any report, so that no start waits for a report.
-        for assignment, report in [
-            (assignment, self._apply_assignment(assignment)) for assignment in listing.assignments
-        ]:
+        reports = [(assignment, self._apply_assignment(assignment)) for assignment in listing.assignments]
+        for assignment, report in reports:
             await self._send_events(assignment.instance_id)
             if report and report.state not in (assignment.state, InstanceState.PENDING):
                 await self._poller.report(assignment.instance_id, report)
@@ -131,9 +131,8 @@ class Agent:
             should_release = assignment.state is InstanceState.PENDING and not self._outlives_agent(assignment)
             return InstanceReport(state=InstanceState.ENDED) if should_release else None
         if assignment.state is not InstanceState.PENDING:
-            return InstanceReport(
-                state=InstanceState.ENDED
-            )  # The instance has vanished, and no instance id is started twice.
+            # The instance has vanished, and no instance id is started twice.
+            return InstanceReport(state=InstanceState.ENDED)
         try:
             self._start_supervising(self._driver.create(assignment, self._location))
         except StartFailed as error:
@@ -160,7 +159,7 @@ class Agent:
     async def _send_events(self, instance_id: str) -> None:
         if (instance := self.instances.get(instance_id)) and (events := list(instance.unsent_events)):
             with suppress(NotFound):  # The control plane has just dropped its record of the instance.
-                await self._link.add_events(self._cluster_id, instance_id, events)
+                await self._icms.add_events(self._cluster_id, instance_id, events)
             while instance.unsent_events and instance.unsent_events[0] in events:
                 instance.unsent_events.popleft()
 
@@ -178,7 +177,7 @@ class Agent:
         """Start the background tasks that run the instance and ship its logs."""
         instance_id, wake = instance.assignment.instance_id, partial(self.loop.wake, self._cluster_id)
         self.instances[instance_id] = instance
-        send = partial(self._link.add_log_lines, self._cluster_id, instance_id)
+        send = partial(self._icms.add_log_lines, self._cluster_id, instance_id)
         self._log_tasks[instance_id] = self._task_group.create_task(instance.log_shipping.run(send, wake))
         task = self._task_group.create_task(instance.run(wake))
         self._instance_tasks.add(task)

@@ -8,17 +8,17 @@ from uuid import UUID
 from fnplane_contracts.agents import Assignments, InstanceReport
 from fnplane_core.clients.icms import IcmsAgentClient
 
-_FULL_READ_EVERY = 60  # In case `icms` crashed between making a change and raising the serial.
+_FULL_READ_EVERY = 60  # In case `icms` crashed after changing the list, but before raising its serial number.
 
 
 class AssignmentPoller:
     """Fetches and caches one cluster's assignments, at the rate that the control plane asks for."""
 
-    def __init__(self, cluster_id: UUID, link: IcmsAgentClient, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, cluster_id: UUID, icms: IcmsAgentClient, clock: Callable[[], float] = time.monotonic) -> None:
         self.is_throttled = False
         """Whether the last poll succeeded, and its response asked the agent to wait before the next."""
         self._cluster_id = cluster_id
-        self._link = link
+        self._icms = icms
         self._clock = clock
         self._cached: Assignments | None = None
         self._reads = random.randrange(_FULL_READ_EVERY)  # Stagger the clusters' full reads.
@@ -34,7 +34,7 @@ class AssignmentPoller:
         if self._reads % _FULL_READ_EVERY == 0:
             self._cached = None
         cached, was_throttled, self.is_throttled = self._cached, self.is_throttled, False
-        listing = await self._link.assignments(self._cluster_id, cached.serial if cached else None)
+        listing = await self._icms.assignments(self._cluster_id, cached.serial if cached else None)
         self.is_throttled = bool(listing.rest_seconds)
         # After an outage all agents reconnect together, so the first wait has a random length.
         self._next_poll_at = self._clock() + listing.rest_seconds * (1 if was_throttled else random.random())
@@ -46,4 +46,4 @@ class AssignmentPoller:
     async def report(self, instance_id: str, report: InstanceReport) -> None:
         """Report an instance's state, and drop the cached list, which the report makes stale."""
         self._cached = None
-        await self._link.report(self._cluster_id, instance_id, report)
+        await self._icms.report(self._cluster_id, instance_id, report)

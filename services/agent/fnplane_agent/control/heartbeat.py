@@ -36,7 +36,7 @@ class ClusterHeartbeat:
     def __init__(
         self,
         cluster_id: UUID,
-        link: IcmsAgentClient,
+        icms: IcmsAgentClient,
         poller: AssignmentPoller,
         driver: ClusterDriver,
         maintenance_mode: MaintenanceMode,
@@ -47,7 +47,7 @@ class ClusterHeartbeat:
         self.error: str | None = "The agent has not reached icms yet."
         self.results: Counter[str] = Counter()
         self._cluster_id = cluster_id
-        self._link = link
+        self._icms = icms
         self._poller = poller
         self._skip_counter = random.randrange(_FORCED_HEARTBEAT_EVERY)
         self._driver = driver
@@ -84,13 +84,13 @@ class ClusterHeartbeat:
     async def _send(self, cluster_id: UUID) -> None:
         try:
             # The offer depends on the attributes that the cluster was registered with, so fetch those first.
-            self.location = self.location or ClusterLocation.from_assignments(await self._link.assignments(cluster_id))
+            self.location = self.location or ClusterLocation.from_assignments(await self._icms.assignments(cluster_id))
             offer = (await self._driver.offer(self.location)).changed(
                 status=self._maintenance_mode, **self._shutdown_fields
             )
             if self._should_skip(offer):
                 return
-            await self._link.offer(cluster_id, offer)
+            await self._icms.offer(cluster_id, offer)
         except DomainError as error:
             self.error = explain_error(error)
             self.results["failure"] += 1

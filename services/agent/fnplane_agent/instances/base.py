@@ -95,12 +95,12 @@ class Instance(ABC):
     async def remove(self) -> None:
         """Clean up after an instance whose end has been reported."""
 
-    def _name_subject(self, failure: Failure) -> Failure:
-        """Make a failure say "The task" if it is a task's. Runtimes write "The function" for every instance."""
+    def _reword_for_task(self, failure: Failure) -> Failure:
+        """Replace "The function" with "The task" in a task's failure. Runtimes write the former for every instance."""
         return failure.changed(cause=failure.cause.replace("The function", f"The {self.assignment.launch.kind}", 1))
 
     def _set_state(self, state: InstanceState, failure: Failure | None = None, *, completed: bool = False) -> None:
-        failure = failure and self._name_subject(failure)
+        failure = failure and self._reword_for_task(failure)
         self.report = InstanceReport(state=state, failure=failure, completed=completed)
         name = f"{self.assignment.instance_id} of {self.assignment.launch.name}"
         if failure:

@@ -22,6 +22,7 @@ class CallbackCollector(Collector):
 
 
 def worker_metrics(monitors: Iterable[InstanceMonitor]) -> Iterator[Metric]:
+    """Yield the slot, call, latency and health check metrics of these workers, with one series for each instance."""
     slots = GaugeMetricFamily(_PREFIX + "worker_thread_count_total", "Slots", labels=_LABELS)
     busy = CounterMetricFamily(
         _PREFIX + "worker_thread_busy_seconds", "Total time that finished calls held a slot", labels=_LABELS

@@ -31,7 +31,7 @@ class FunctionEndpoint(Protocol):
     @property
     def output_dir(self) -> Path: ...
     @property
-    def output_dir_as_seen(self) -> str | None:
+    def output_dir_in_function(self) -> str | None:
         """The path of `output_dir` inside the function's container, or None if the path is the same."""
 
 
@@ -53,7 +53,7 @@ class InstanceMonitor:
         self.sampler = (
             OwnerSpanSampler(telemetries.sample_ratio) if telemetries and telemetries.traces_telemetry_id else None
         )
-        function = Upstream(
+        upstream = Upstream(
             version_id=str(launch.id),
             instance_id=assignment.instance_id,
             host=endpoint.host,
@@ -61,12 +61,12 @@ class InstanceMonitor:
             max_concurrency=launch.max_concurrency,
             headers=identity.identity_headers(assignment, location),
             output_dir=endpoint.output_dir,
-            output_dir_in_function=endpoint.output_dir_as_seen,
+            output_dir_in_function=endpoint.output_dir_in_function,
             max_result_bytes=settings.max_result_bytes,
             sampler=self.sampler,
         )
         self.health = HealthChecker(endpoint.host, endpoint.health_port, launch.health)
-        self.worker = Worker(bus, function, self.health.report_connect_failure)
+        self.worker = Worker(bus, upstream, self.health.report_connect_failure)
 
     def update(self, assignment: Assignment) -> None:
         """Apply a changed assignment, which may change the worker's number of slots."""

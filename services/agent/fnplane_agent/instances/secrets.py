@@ -66,14 +66,17 @@ class SecretDirectory:
         self._recorded = _read_json(self._record) or []
         self.masker.update(self._recorded)
         if files := {
-            name: it
+            name: secrets
             for name in (SECRETS_FILE, ACCOUNTS_SECRETS_FILE)
-            if isinstance(it := _read_json(path / name), dict)
+            if isinstance(secrets := _read_json(path / name), dict)
         }:
             self.masker.update(values_to_mask(files))
 
     def write(self, files: SecretFiles) -> None:
-        """Write the secret files. The values are recorded first, so the function never has one that is not masked."""
+        """Write the secret files.
+
+        Their values are added to the masker first, so the function can never log a value that would not be masked.
+        """
         self.masker.update(values_to_mask(files))
         if any(value not in self._recorded for value in self.masker.values):
             write_atomically(self._record, json.dumps(self.masker.values))
@@ -110,7 +113,7 @@ class SecretSource:
     """Reads the secrets, registry credentials and telemetry destinations of a cluster's instances."""
 
     cluster_id: UUID
-    link: IcmsAgentClient
+    icms: IcmsAgentClient
     ess: EssClient
 
     async def fetch(self, assignment: Assignment) -> SecretFiles:
@@ -164,8 +167,8 @@ class SecretSource:
 
         The list is empty if the account has none, which is enough for a public image.
         """
-        found = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
-        return [RegistryLogin.decode(value) for value in found]
+        encoded = await self.encoded_credentials(assignment, path or assignment.launch.pull_secrets_path)
+        return [RegistryLogin.decode(value) for value in encoded]
 
     async def encoded_credentials(self, assignment: Assignment, path: str | None) -> list[str]:
         """Return the credentials stored at `path`, each as the base64 encoding of `user:password`."""
@@ -176,8 +179,8 @@ class SecretSource:
 
     def credential(self, assignment: Assignment, purpose: AssertionPurpose) -> Credential:
         """Return a self-renewing token that acts for the instance, for one purpose only."""
-        return RenewingCredential(partial(self.link.assertion, self.cluster_id, assignment.instance_id, purpose))
+        return RenewingCredential(partial(self.icms.assertion, self.cluster_id, assignment.instance_id, purpose))
 
     async def _read(self, assignment: Assignment, path: str, purpose: AssertionPurpose) -> SecretData:
-        assertion = await self.link.assertion(self.cluster_id, assignment.instance_id, purpose)
+        assertion = await self.icms.assertion(self.cluster_id, assignment.instance_id, purpose)
         return (await self.ess.read(path, assertion.token)).data

@@ -127,7 +127,7 @@ class LineAssembler:
             self._open_lines[fragment.stream] = _OpenLine(cut_before=False)
             return
         line.fragment_ends.append((len(text), fragment.cursor))
-        # The margin keeps a secret at the split whole.
+        # Buffer the length of the longest secret beyond the limit, so that a secret at the split is recognised.
         while len(line.text) >= MAX_LINE_BYTES + max(1, self._masker.max_pattern_bytes):
             yield self._split_off(line, cut_after=False)
         if is_redrawn:

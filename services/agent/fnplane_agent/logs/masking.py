@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 MASK = b"***"
 MIN_SECRET_BYTES = 4
-"""The length of the shortest value to mask. One such as `1` would match everywhere, which would reveal it."""
+"""The length of the shortest value to mask. A value such as `1` would match everywhere, which would reveal it."""
 
 _MAX_OLD_PATTERNS, _MAX_OLD_BYTES = 4000, 512 * 1024
 _FEW_PATTERNS = 50
@@ -53,13 +53,13 @@ class SecretMasker:
 
         If the text was cut at its start or its end, a partial secret at that edge also counts.
         """
-        found = list(self._full_matches(text))
+        spans = list(self._full_matches(text))
         if cut_before:
-            found += [(0, _overlap(pattern, text)) for pattern in self._all_patterns()]
+            spans += [(0, _overlap(pattern, text)) for pattern in self._all_patterns()]
         if cut_after:
-            found += [(len(text) - _overlap(text, pattern), len(text)) for pattern in self._all_patterns()]
+            spans += [(len(text) - _overlap(text, pattern), len(text)) for pattern in self._all_patterns()]
         merged: list[Span] = []
-        for start, end in sorted(found):
+        for start, end in sorted(spans):
             if merged and start <= merged[-1][1]:
                 merged[-1] = merged[-1][0], max(end, merged[-1][1])
             elif start < end:
@@ -75,11 +75,13 @@ class SecretMasker:
         return (pattern for patterns in self._by_prefix.values() for pattern in patterns)
 
     def _full_matches(self, text: bytes) -> Iterator[Span]:
-        starts: Iterable[bytes] = self._by_prefix
+        prefixes: Iterable[bytes] = self._by_prefix
         if self._count > _FEW_PATTERNS:
-            starts = self._by_prefix.keys() & {text[offset : offset + MIN_SECRET_BYTES] for offset in range(len(text))}
-        for start in starts:
-            for pattern in self._by_prefix[start]:
+            prefixes = self._by_prefix.keys() & {
+                text[offset : offset + MIN_SECRET_BYTES] for offset in range(len(text))
+            }
+        for prefix in prefixes:
+            for pattern in self._by_prefix[prefix]:
                 end = 0
                 while (offset := text.find(pattern, end)) >= 0:
                     yield offset, (end := offset + len(pattern))
@@ -87,11 +89,11 @@ class SecretMasker:
 
 def mask_spans(text: bytes, spans: list[Span]) -> str:
     """Return the decoded text with each of the byte ranges replaced by `MASK`."""
-    kept, start = [], 0
+    unmasked, start = [], 0
     for begin, end in spans:
-        kept.append(text[start:begin])
+        unmasked.append(text[start:begin])
         start = end
-    return MASK.join([*kept, text[start:]]).decode(errors="replace")
+    return MASK.join([*unmasked, text[start:]]).decode(errors="replace")
 
 
 def _overlap(first: bytes, second: bytes) -> int:
@@ -110,8 +112,8 @@ def _overlap(first: bytes, second: bytes) -> int:
 def _patterns(value: Any) -> set[bytes]:
     """Return the byte strings to mask for one secret value.
 
-    These are each string and number in the value and each of their lines, both raw and as JSON, Python and URLs escape
-    them.
+    These are each string and number in the value, and each of their lines. Every one is included as it is, and as it
+    appears when escaped for JSON, for Python's `repr` and for a URL.
     """
     texts = {part.strip() for leaf in _leaves(value) for part in (leaf, *leaf.splitlines())}
     texts |= {text.partition(" ")[2] for text in texts if text.lower().startswith(("bearer ", "basic "))}

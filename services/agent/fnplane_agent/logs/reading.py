@@ -53,6 +53,8 @@ class TimestampedRecord(NamedTuple):
 
 
 class FollowLog(Protocol):
+    """A function that follows one log from a cursor, which every runtime provides."""
+
     def __call__(self, cursor: str, last: int | None = None) -> AsyncGenerator[LogLine, None]:
         """Yield the log's lines after `cursor`, until the instance has ended and every line has been read.
 

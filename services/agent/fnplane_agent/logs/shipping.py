@@ -81,6 +81,7 @@ class LogShipper:
             await _wait(self.is_done, seconds)
 
     async def run(self, send: SendBatch, on_done: Callable[[], None]) -> None:
+        """Send the log until it ends, then call `on_done`. An error stops the sending, and is not raised."""
         try:
             await self._ship(send)
         except NotFound:
@@ -176,6 +177,7 @@ class LogShipperGroup:
                 del self._shippers[source], self._runs[source]
 
     async def run(self, send: SendBatch, on_done: Callable[[], None]) -> None:
+        """Run each shipper as it is added, until cancelled. `on_done` is called whenever one finishes."""
         async with asyncio.TaskGroup() as group:
             while True:
                 group.create_task((await self._unstarted.get()).run(send, on_done))

@@ -1,4 +1,7 @@
-"""The interface of a runtime, which starts instances as processes or containers on the agent's own host."""
+"""The interface of a runtime, which starts instances as processes or containers on the agent's own host.
+
+An instance's process or container is called its workload.
+"""
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
@@ -39,7 +42,7 @@ class StartRequest:
 
 
 class RunningProgram(FunctionEndpoint, Protocol):
-    """The process or container of an instance. It outlives the agent, so an earlier agent may have started it."""
+    """An instance's process or container. It can outlive the agent, so an earlier agent may have started it."""
 
     @property
     def assignment(self) -> Assignment: ...

@@ -46,4 +46,5 @@ class ClusterDriver(Protocol):
     def create(self, assignment: Assignment, location: ClusterLocation) -> Instance:
         """Return a new instance that is not started yet. Raises `StartFailed` if the cluster cannot run it."""
 
-    def metrics(self) -> Iterable[Metric]: ...
+    def metrics(self) -> Iterable[Metric]:
+        """Return the driver's own Prometheus metrics, which the agent serves with its others."""

@@ -44,9 +44,8 @@ def _chunks(directory: str, root: str, files: Iterable[ResultFile]) -> Iterator[
             except FileNotFoundError:
                 continue
             with file, archive.open(zip_name(path.removeprefix(f"{root}/")), "w", force_zip64=True) as member:
-                while piece := file.read(
-                    min(bytes_left, CHUNK_BYTES)
-                ):  # If the file has grown, stop at its listed size.
+                # If the file has grown, stop at its listed size.
+                while piece := file.read(min(bytes_left, CHUNK_BYTES)):
                     bytes_left -= member.write(piece)
                     if len(buffer.unsent) >= CHUNK_BYTES:
                         yield buffer.take()

@@ -78,10 +78,10 @@ def directory_fingerprint(directory: str) -> bytes:
 
 
 def _stat_if_readable(
-    entry: os.DirEntry[str], folder: int, path: str, on_unstorable: OnUnstorable
+    entry: os.DirEntry[str], folder_fd: int, path: str, on_unstorable: OnUnstorable
 ) -> Iterator[ResultFile]:
     try:
-        os.close(os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder))
+        os.close(os.open(entry.name, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=folder_fd))
         status = entry.stat(follow_symlinks=False)
     except FileNotFoundError:
         return

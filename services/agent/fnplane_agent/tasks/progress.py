@@ -95,10 +95,11 @@ def read(directory: str) -> bytes | None:
 
 
 def parse(text: bytes, task_id: UUID) -> TaskProgressFile:
+    """Parse and validate the content of a task's progress file. Raises `InvalidProgress`."""
     if len(text) > MAX_PROGRESS_BYTES:
         raise InvalidProgress(f"it is larger than {MAX_PROGRESS_BYTES} bytes")
     try:
-        written = TaskProgressFile.model_validate_json(
+        progress_file = TaskProgressFile.model_validate_json(
             json.dumps(json.loads(text, parse_constant=_finite_or_none, parse_float=_finite_or_none))
         )
     except ValidationError as error:
@@ -106,11 +107,11 @@ def parse(text: bytes, task_id: UUID) -> TaskProgressFile:
         raise InvalidProgress(": ".join([*map(str, first["loc"][:1]), first["msg"]])) from None
     except (ValueError, RecursionError) as error:
         raise InvalidProgress(f"it is not JSON ({error})") from None
-    if written.task_id.lower() not in ("", str(task_id)):
+    if progress_file.task_id.lower() not in ("", str(task_id)):
         raise InvalidProgress("taskId is not this task's")
-    if written.name and written.percent_complete == 0:
+    if progress_file.name and progress_file.percent_complete == 0:
         raise InvalidProgress("percentComplete must be at least 1 once there is a name")
-    return written
+    return progress_file
 
 
 def _finite_or_none(text: str) -> float | None:

@@ -37,34 +37,34 @@ class TaskReporter:
     `outcome` returns the final report of a task that has exited by itself. Normally the end of the instance conveys
     that result, after the uploads. The reporter sends it earlier only if the uploads keep failing.
 
-    `can_set_aside` says that the caller keeps files that cannot be uploaded, so the reporter may give up on them.
+    `keeps_unstored_files` says that the caller keeps what cannot be uploaded, so the reporter may give up on it.
     """
 
     def __init__(
         self,
         launch: Launch,
         directory: Path,
-        link: TaskWorkerClient,
+        client: TaskWorkerClient,
         progress_timeout: timedelta,
         has_exited: Callable[[], bool],
         outcome: Callable[[], TaskReport | None] = lambda: None,
         exit_seconds: float = 5,
         *,
-        can_set_aside: bool = False,
+        keeps_unstored_files: bool = False,
     ) -> None:
         self.is_stopped = False
         """Whether the task has been told to stop. The reporter's owner sets this."""
         self._task_id = launch.id
         self._uploader = (
-            ResultUploader(directory, link, self._send, self._send_upload_failure) if launch.uploads else None
+            ResultUploader(directory, client, self._send, self._send_upload_failure) if launch.uploads else None
         )
         self._progress_updates = progress.follow(str(directory), launch.id, progress_timeout, has_exited)
         self._directory = str(directory)
-        self._link = link
+        self._client = client
         self._has_exited = has_exited
         self._outcome = outcome
         self._exit_seconds = exit_seconds
-        self._can_set_aside = can_set_aside
+        self._keeps_unstored_files = keeps_unstored_files
         self._queue: asyncio.Queue[TaskReport | None] = asyncio.Queue(_MAX_QUEUED_REPORTS)
         self._last_ack = TaskReportAck(is_final=False)
         self._completed_while_running = False
@@ -99,7 +99,7 @@ class TaskReporter:
         if self._uploader and self._outcome():
             with suppress(NotFound):  # Report the exit at once, so that upload time does not count as runtime.
                 await retry_while_unavailable(
-                    "Reporting a task's exit", lambda: self._link.report(TaskReport(has_exited=True))
+                    "Reporting a task's exit", lambda: self._client.report(TaskReport(has_exited=True))
                 )
 
     async def _send_reports(self) -> None:
@@ -145,8 +145,11 @@ class TaskReporter:
         return self._last_ack.latest.percent if self._last_ack.latest else 0
 
     def _is_out_of_time(self) -> bool:
-        """Return whether to give up on unstorable files: the caller keeps them, and the exit was a grace period ago."""
-        return self._can_set_aside and time.monotonic() - self._exited_at > self._grace_seconds
+        """Return whether to give up on files that cannot be uploaded.
+
+        That requires that the caller keeps such files, and that the task exited more than a grace period ago.
+        """
+        return self._keeps_unstored_files and time.monotonic() - self._exited_at > self._grace_seconds
 
     async def _send_progress(self, step: TaskProgress) -> None:
         recorded = self._last_ack.latest
@@ -179,7 +182,7 @@ class TaskReporter:
 
         async def attempt() -> TaskReportAck:
             try:
-                return await self._link.report(report)
+                return await self._client.report(report)
             except NotFound as error:  # This comes from `icms`, which issues the reporter's token.
                 # The control plane has no record of the instance, as after a restore from a backup.
                 raise (UploadAbandoned if self.is_stopped and self._has_exited() else Unavailable)(

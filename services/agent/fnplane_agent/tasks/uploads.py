@@ -38,14 +38,14 @@ class ResultUploader:
     def __init__(
         self,
         directory: Path,
-        link: TaskWorkerClient,
+        client: TaskWorkerClient,
         send_report: Callable[[TaskReport], Awaitable[TaskReportAck]],
         on_failure: Callable[[str, int], Awaitable[None]],
     ) -> None:
         self.max_archive_bytes: int | None = None
         """The size limit of one archive, from the control plane's latest response."""
         self._directory = str(directory)
-        self._link = link
+        self._client = client
         self._send_report = send_report
         self._on_failure = on_failure
         self._uploaded_files: set[bytes] = set()
@@ -141,7 +141,7 @@ class ResultUploader:
 
     async def _upload_archive(self, step: TaskProgress, root: str, part: list[ResultFile]) -> None:
         archive = uuid4()  # Use a new id each time, as the control plane may still be cleaning up the last attempt.
-        await self._link.upload(archive, stream_zip(self._directory, root, part))
+        await self._client.upload(archive, stream_zip(self._directory, root, part))
         ack = await self._send_report(TaskReport(progress=step.changed(archive=archive)))
         if archive not in (ack.recorded, ack.latest and ack.latest.archive):
             raise Unavailable("The control plane has not recorded the result.")

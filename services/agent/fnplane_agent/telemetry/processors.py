@@ -51,6 +51,7 @@ class BatchProcessors:
             await self._pause(backoff(iteration, first=1, maximum=_METRICS_SECONDS))
 
     async def export_spans(self, finished_spans: deque[OwnerSpan]) -> None:
+        """Export the finished spans in batches, taking them from the queue."""
         while finished_spans or not self.closing.is_set():
             batch = [finished_spans.popleft() for _ in range(min(len(finished_spans), _BATCH_SPANS))]
             if batch and not await self._send_with_retries(Signal.TRACES, self.encoder.spans(batch)):
@@ -87,9 +88,9 @@ class BatchProcessors:
             await log.save_cursor(sent)
 
     async def _send_with_retries(self, signal: Signal, body: bytes) -> bool:
-        """Send a batch until it is accepted or rejected for good.
+        """Send a batch until it is accepted or permanently rejected, and return True.
 
-        Return False if the last attempt, at closing, fails.
+        Once `closing` is set, make only one more attempt, and return False if that fails.
         """
         failures = 0
         while True:

@@ -51,7 +51,7 @@ class OtlpSender:
                 self._destinations = await self._secrets.destinations(assignment)
 
     async def send(self, signal: Signal, body: bytes) -> bool:
-        """Send one batch. Return False if it should be retried, and True if it was accepted or rejected for good."""
+        """Send one batch. Return True if it was accepted or permanently rejected, and False if it should be retried."""
         await self.refresh_destinations()
         telemetry_id = self._ids[signal]
         if (destination := self._destinations.get(telemetry_id)) is None:

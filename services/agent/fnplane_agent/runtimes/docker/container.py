@@ -91,7 +91,7 @@ def container_address(inspected: Mapping[str, Any], port: int) -> tuple[str, int
 class DockerContainer:
     """A container that this agent or an earlier one started. Implements `RunningProgram`."""
 
-    output_dir_as_seen = _OUTPUT_DIR
+    output_dir_in_function = _OUTPUT_DIR
 
     def __init__(
         self,
@@ -167,7 +167,7 @@ class DockerContainer:
         """Wait for the container to exit and return the cause, or return None if the caller should try again."""
         name = self._directory.name
         try:
-            # Such a container misleadingly has exit code 0.
+            # A container that was never started misleadingly has exit code 0.
             if (await self._engine.inspect(name))["State"]["Status"] in _NOT_STARTED_STATUSES:
                 return "The function was not started, as its agent stopped while making its container."
             with suppress(EngineError):

@@ -62,7 +62,7 @@ class ContainerEngine:
         await self._connector.close()
 
     async def ping(self, seconds: float) -> None:
-        # Unlike /_ping, this fails if the engine is deadlocked.
+        """Check that the engine responds, by listing containers. The /_ping route would miss a deadlocked engine."""
         await self.list_containers({"fnplane.nothing": "none"}, seconds)
 
     async def is_podman(self) -> bool:
@@ -111,7 +111,7 @@ class ContainerEngine:
             return False
 
     async def pull(self, image: str, credentials: RegistryLogin | None) -> None:
-        """Pull an image with the given credentials, or anonymously. Fails if the pull makes no progress for long."""
+        """Pull an image with the given credentials, or anonymously. Raises `EngineError` if the pull stalls."""
         auth = {"username": credentials.user, "password": credentials.password} if credentials else None
         is_podman = await self.is_podman()
         check_first = "@" in image and not is_podman
@@ -179,10 +179,10 @@ class ContainerEngine:
     async def list_containers(self, labels: Mapping[str, str], seconds: float = _TIMEOUT_SECONDS) -> list[str]:
         """Return the names of the containers that have these labels, whether or not they are running."""
         async with self._engine_call(seconds):
-            found = await self._docker.containers.list(
+            containers = await self._docker.containers.list(
                 all=True, filters=aiodocker.utils.clean_filters(_label_filter(labels))
             )
-        return [container["Names"][0].lstrip("/") for container in found if container["Names"]]
+        return [container["Names"][0].lstrip("/") for container in containers if container["Names"]]
 
     async def run(self, spec: ContainerSpec, info: EngineInfo) -> None:
         """Create a container and start it."""

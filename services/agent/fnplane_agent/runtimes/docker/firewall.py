@@ -84,8 +84,8 @@ class Firewall:
         """Resolve an allowed host name. If that fails, its earlier addresses stay allowed."""
         with suppress(OSError, ValueError):
             async with asyncio.timeout(_DNS_TIMEOUT_SECONDS):
-                found = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
-            self._addresses[name] = {ip_network(str(each[4][0]).partition("%")[0]) for each in found}
+                address_infos = await asyncio.get_running_loop().getaddrinfo(name, None, type=socket.SOCK_STREAM)
+            self._addresses[name] = {ip_network(str(each[4][0]).partition("%")[0]) for each in address_infos}
 
 
 async def _run_nft(script: str) -> str | None:

@@ -54,7 +54,7 @@ class GarbageCollector:
         container_dir.record.unlink(missing_ok=True)
 
     async def prepare_network(self, container_dir: ContainerDir) -> str:
-        """Create the network of a container's account if needed, apply the firewall rules, and return its name.
+        """Create the account's network if needed, apply the firewall rules, and return the network's name.
 
         Orphaned containers are removed first, because one of them might still hold the GPUs.
         """
@@ -67,6 +67,8 @@ class GarbageCollector:
         return network
 
     async def run(self) -> None:
+        """Sweep periodically and after each `discard`, and keep the firewall rules current, until cancelled."""
+
         async def sweep_and_wait() -> None:
             self._sweep_requested.clear()
             await self.sweep()
@@ -89,6 +91,7 @@ class GarbageCollector:
         await self._firewall.enforce(await self._engine.list_networks(self.labels))
 
     async def sweep(self) -> None:
+        """Remove the containers, networks and directories that are not retained, and update the firewall rules."""
         async with self._lock:
             with _log_engine_error("list what it has"):
                 await self._sweep_containers()

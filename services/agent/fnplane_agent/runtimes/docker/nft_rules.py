@@ -13,8 +13,8 @@ AllowedDestination = tuple[Network, int | None]
 
 # Link-local addresses, and the other addresses at which clouds serve a machine's credentials.
 _METADATA_NETWORKS = [
-    ip_network(it)
-    for it in (
+    ip_network(cidr)
+    for cidr in (
         *("169.254.0.0/16", "100.100.100.200/32", "168.63.129.16/32", "192.0.0.192/32"),
         *("fe80::/10", "fd00:ec2::/32", "fd20:ce::254/128"),
     )
@@ -40,7 +40,9 @@ def ruleset_script(
     cluster_bridges = _nft_set(f'"{bridge}"' for bridge in bridges)
     same_bridge = _nft_set(f'"{bridge}" . "{bridge}"' for bridge in bridges)
     allowed_metadata = [
-        it for it in allowed if any(it[0][0] in each and it[0][-1] in each for each in _METADATA_NETWORKS)
+        (network, port)
+        for network, port in allowed
+        if any(network[0] in metadata and network[-1] in metadata for metadata in _METADATA_NETWORKS)
     ]
     outgoing = [
         "ct direction reply accept",

@@ -1,4 +1,4 @@
-"""Reads a container's log from the file that Podman writes, as Podman 4's own API does not give it back intact.
+"""Reads a container's log from the file that Podman writes, as Podman 4's API loses and reorders lines.
 
 That API drops lines for a follower when a container exits, and its `tail` scrambles lines that were written in parts.
 

@@ -98,8 +98,8 @@ class HostDriver:
         settings: HostAgentSettings,
         inventory: gpus.GpuInventory,
         all_runtimes: list[Runtime],
-        kinds: Set[RuntimeKind],
-        if_present: Set[RuntimeKind],
+        required_kinds: Set[RuntimeKind],
+        optional_kinds: Set[RuntimeKind],
         context: HostContext,
     ) -> None:
         self.keeps_instances = settings.keep_instances
@@ -107,9 +107,11 @@ class HostDriver:
         self._inventory = inventory
         self._model_idle_timeout = settings.model_idle_timeout
         self._all_runtimes = all_runtimes
-        self._required_kinds = kinds
-        self._enabled_runtimes = [runtime for runtime in all_runtimes if runtime.kind in kinds | if_present]
-        # Disabled runtimes too, to stop their workloads.
+        self._required_kinds = required_kinds
+        self._enabled_runtimes = [
+            runtime for runtime in all_runtimes if runtime.kind in required_kinds | optional_kinds
+        ]
+        # Include the disabled runtimes, so that their leftover workloads are stopped.
         self._unadopted = [workload for runtime in all_runtimes for workload in runtime.adopt()]
         self._context = context
         self._instances: WeakSet[HostInstance] = WeakSet()
@@ -170,7 +172,7 @@ class HostDriver:
 
     async def _evict_artifacts(self) -> None:
         launches = [instance.assignment.launch for instance in self._instances if not instance.has_ended]
-        launches += [instance.assignment.launch for instance in self._unadopted]
+        launches += [workload.assignment.launch for workload in self._unadopted]
         await self._context.artifact_cache.evict(cache_keys(launches), utc_now() - self._model_idle_timeout)
 
     def _runtime_for(self, assignment: Assignment) -> Runtime | None:

@@ -1,6 +1,7 @@
 """The lifecycle of an instance on the agent's own host: its start, its worker, its timeouts and its stop."""
 
 import asyncio
+import time
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass
@@ -18,7 +19,6 @@ from fnplane_agent.instances.identity import ClusterLocation
 from fnplane_agent.instances.monitor import InstanceMonitor
 from fnplane_agent.instances.secrets import SecretSource
 from fnplane_agent.runtimes.base import RunningProgram, Runtime, StartRequest
-from fnplane_agent.runtimes.host.stopwatch import seconds_since_first_call
 from fnplane_agent.settings import WorkerSettings
 from fnplane_agent.telemetry.exporter import TelemetryExporter
 from fnplane_agent.telemetry.sources import LogSource, MetricsAndSpans
@@ -197,6 +197,20 @@ class HostInstance(Instance):
 def marker_path(workload: RunningProgram, name: str) -> Path:
     """Return the path of a marker file that passes state to the next agent, and is removed with the instance."""
     return workload.log_cursor_file.with_name(f"{name}.mark")
+
+
+def seconds_since_first_call(marker: Path) -> float:
+    """Return the seconds since this or an earlier agent first called this function with the file `marker`.
+
+    The file holds a time of the monotonic clock, so the result is valid only until the host reboots. If the file cannot
+    be written, as on a full disk, the next agent starts again from 0.
+    """
+    now = time.monotonic()
+    with suppress(OSError, ValueError):
+        return max(0, now - float(marker.read_text(encoding="ascii")))
+    with suppress(OSError):
+        marker.write_text(repr(now), encoding="ascii")
+    return 0
 
 
 async def terminate_then_kill(workload: RunningProgram, ended: asyncio.Task[str], deadline: float) -> None:

@@ -7,8 +7,12 @@ from functools import partial
 from pathlib import Path
 
 from fnplane_agent.runtimes.base import RunningProgram
-from fnplane_agent.runtimes.host.instance import HostInstance, marker_path, terminate_then_kill
-from fnplane_agent.runtimes.host.stopwatch import seconds_since_first_call
+from fnplane_agent.runtimes.host.instance import (
+    HostInstance,
+    marker_path,
+    seconds_since_first_call,
+    terminate_then_kill,
+)
 from fnplane_agent.tasks.reporter import TaskReporter
 from fnplane_agent.tasks.uploads import UploadAbandoned
 from fnplane_agent.telemetry.sources import TaskTelemetry
@@ -82,7 +86,7 @@ class HostTask(HostInstance):
                 if was_stopped:
                     await self._terminate(workload, ended)
                 await self._wait_for_uploads(reported)
-            # Even if the task has exited, the next agent reports the rest.
+            # The agent is stopping. The next agent finishes the reports and uploads, even if the task has exited.
             if self._keep_running or not reported.done():
                 ended.cancel()
                 reported.cancel()
@@ -99,16 +103,16 @@ class HostTask(HostInstance):
 
     def _new_reporter(self, workload: RunningProgram, ended: asyncio.Task[str]) -> TaskReporter:
         context, launch = self._context, self.assignment.launch
-        link = TaskWorkerClient(context.http, context.secrets.credential(self.assignment, AssertionPurpose.TASK))
+        client = TaskWorkerClient(context.http, context.secrets.credential(self.assignment, AssertionPurpose.TASK))
         outcome = partial(self._outcome, workload, ended)
         return TaskReporter(
             launch,
             workload.output_dir,
-            link,
+            client,
             context.settings.progress_timeout,
             ended.done,
             outcome,
-            can_set_aside=True,
+            keeps_unstored_files=True,
         )
 
     async def _report(self, workload: RunningProgram, reporter: TaskReporter) -> None:
@@ -117,7 +121,8 @@ class HostTask(HostInstance):
         if not stored.exists():
             try:
                 await reporter.run()
-                # A task lost in a restore also looks deleted, but `icms` then has no instance for it.
+                # A task that was lost in a restore from backup also looks deleted. Its files must be kept, and
+                # `icms` reveals that case by refusing a token with `NotFound`.
                 if reporter.is_deleted:
                     credential = self._context.secrets.credential(self.assignment, AssertionPurpose.TASK)
                     await retry_while_unavailable("Checking that a task was deleted", credential)
@@ -149,7 +154,7 @@ class HostTask(HostInstance):
             return None
         if workload.has_succeeded:
             return TaskReport(lingers=True)
-        return TaskReport(problem=str(self._name_subject(self._failure(workload, ended))).replace("\0", "")[:1000])
+        return TaskReport(problem=str(self._reword_for_task(self._failure(workload, ended))).replace("\0", "")[:1000])
 
     @staticmethod
     def _failure(workload: RunningProgram, ended: asyncio.Task[str]) -> Failure:

@@ -221,10 +221,10 @@ class KubernetesDriver:
 
     def _gpus(self) -> list[Gpu]:
         """Return the GPU capacity to offer, allowing for the instances that run on cordoned or unready nodes."""
-        held = defaultdict(list)
+        gpu_counts = defaultdict(list)
         for pod in self._pods.items.values():
             if self._is_on_unusable_node(pod) and (config := _sidecar_config(pod)):
-                held[config.assignment.gpu].append(config.assignment.gpu_count)
+                gpu_counts[config.assignment.gpu].append(config.assignment.gpu_count)
         displaced = filter(self._is_on_unusable_node, self._charts.pods.items.values())
         for instance_id in {
             chart_pod.metadata.labels[CHART_LABEL]
@@ -232,8 +232,8 @@ class KubernetesDriver:
             if INSTANCE_LABEL in chart_pod.metadata.labels
         }:
             if instance := self._cluster.instances.get(instance_id):
-                held[instance.assignment.gpu].append(instance.assignment.gpu_count)
-        return self._catalog.gpus(held)
+                gpu_counts[instance.assignment.gpu].append(instance.assignment.gpu_count)
+        return self._catalog.gpus(gpu_counts)
 
     def _gpu_resource_names(self) -> set[str]:
         """Return the extended resource names under which the nodes' device plugins offer GPUs."""
@@ -250,7 +250,8 @@ class KubernetesDriver:
     def _plan(self, assignment: Assignment, location: ClusterLocation) -> InstancePlan:
         """Return the plan for an instance's pods.
 
-        Raises `StartFailed`, or `Unavailable` until prerequisites are met.
+        Raises `StartFailed` if the cluster cannot run the instance, or `Unavailable` until the workload namespace is
+        prepared.
         """
         if self._prerequisites.error:
             raise Unavailable(self._prerequisites.error)
@@ -280,12 +281,12 @@ class KubernetesDriver:
 
     def _on_event(self, event: Event) -> None:
         """Pass an event to the instance whose pod it concerns, or to every instance on the node that it concerns."""
-        subject = event.involved_object
-        if subject.kind == "Node":
-            node_pods = [pod.metadata for pod in self._pods.items.values() if pod.spec.node_name == subject.name]
+        involved = event.involved_object
+        if involved.kind == "Node":
+            node_pods = [pod.metadata for pod in self._pods.items.values() if pod.spec.node_name == involved.name]
             names = [each.name for each in node_pods if each.creation_timestamp <= event.time]
         else:
-            names = [subject.name]
+            names = [involved.name]
         for name in names:
             if instance := self._cluster.instances.get(name):
                 instance.handle_event(event)

@@ -34,6 +34,8 @@ create_namespaced_resource("nvcf.nvidia.io", "v1", "ModelCacheBinding", "modelca
 
 
 class StorageClass(Object):
+    """A Kubernetes StorageClass, with the one field that the model cache reads."""
+
     api_version = "storage.k8s.io/v1"
 
     provisioner: str

@@ -73,6 +73,8 @@ class Prerequisites:
         return {f"FNPLANE_{name.upper()}": str(value) for name, value in values.items()}
 
     async def run(self, on_change: Callable[[], None]) -> None:
+        """Prepare the namespace and register keys every minute. Call `on_change` if `error` or `version` changes."""
+
         async def prepare() -> None:
             previous = self.error, self.version
             try:

@@ -102,17 +102,17 @@ def _open_new_files(instance_dir: Path, files: dict[int, BinaryIO]) -> None:
 
     `files` is keyed by inode, which is safe because an open file's inode cannot be reused.
     """
-    found = []
+    opened = []
     for name in ("log", "log.old"):  # In this order, a rotation between the two opens misses neither file.
         with suppress(FileNotFoundError):
-            found.append((instance_dir / name).open("rb", buffering=0))
+            opened.append((instance_dir / name).open("rb", buffering=0))
     new = dict[int, BinaryIO]()
-    for file in found:
+    for file in opened:
         inode = os.fstat(file.fileno()).st_ino
         if inode in files:
             break
         new.setdefault(inode, file)
     files.update(reversed(new.items()))
-    for file in found:
+    for file in opened:
         if file not in new.values():
             file.close()

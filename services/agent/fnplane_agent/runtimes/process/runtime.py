@@ -113,9 +113,8 @@ class ProcessRuntime:
             rlimit_marker(instance_dir),
         )
         (instance_dir / "log").touch()
-        with (instance_dir / "exit").open(
-            "wb"
-        ) as exit_file:  # Preallocate, as the disk may be full when the function ends.
+        # Preallocate, as the disk may be full when the function ends.
+        with (instance_dir / "exit").open("wb") as exit_file:
             os.posix_fallocate(exit_file.fileno(), 0, EXIT_BYTES)
         os.mkfifo(instance_dir / "alive", 0o600)
         alive = os.open(instance_dir / "alive", os.O_RDWR)

@@ -45,9 +45,8 @@ class LogFile:
 
     def copy_from(self, source: int) -> None:
         while chunk := os.read(source, _READ_BYTES):
-            cut = (
-                chunk.find(b"\n") + 1 if self._size >= LOG_BYTES else 0
-            )  # Rotate at the end of a line, unless the line is huge.
+            # Rotate at the end of a line, unless the line is huge.
+            cut = chunk.find(b"\n") + 1 if self._size >= LOG_BYTES else 0
             for output in filter(None, (chunk[:cut], chunk[cut:])):
                 self._add(output)
         self._flush()

@@ -48,7 +48,7 @@ class SupervisedProcess:
     """A process that this agent or an earlier one started under a supervisor. Implements `RunningProgram`."""
 
     host = HOST
-    output_dir_as_seen = None
+    output_dir_in_function = None
 
     def __init__(self, instance_dir: Path, record: ProcessRecord, child: subprocess.Popen[bytes] | None = None) -> None:
         self.assignment = record.assignment
@@ -74,7 +74,7 @@ class SupervisedProcess:
                 loop.remove_reader(self._liveness_pipe)
         if self._child:
             await asyncio.to_thread(self._child.wait)
-        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # They are not children, so poll.
+        while await asyncio.to_thread(self._kill_leftovers):  # noqa: ASYNC110  # Only a parent can wait.
             await asyncio.sleep(0.05)
         self._secrets.remove_files()
         return self._exit_message() or "The function's supervisor was killed, or its machine was restarted."
@@ -142,17 +142,17 @@ class SupervisedProcess:
         """
         # A pid is not reused while a session has it as its id, except after a reboot.
         owns_session = self._was_seen_running and not is_running(self._pid)
-        found, marker = False, rlimit_marker(self._directory)
+        has_killed, marker = False, rlimit_marker(self._directory)
         for pid in psutil.pids():
             with suppress(psutil.Error, OSError):
                 process = psutil.Process(pid)
                 belongs_to_instance = (
                     (owns_session and os.getsid(pid) == self._pid)
                     or resource.prlimit(pid, RLIMIT_LOCKS)[0] == marker
-                    or process.environ().get(INSTANCE_DIR_VARIABLE)
-                    == str(self._directory)  # Checked last, as reading it may be denied.
+                    # The environment is checked last, as reading it may be denied.
+                    or process.environ().get(INSTANCE_DIR_VARIABLE) == str(self._directory)
                 )
                 if belongs_to_instance and is_running(pid):
                     process.kill()
-                    found = True
-        return found
+                    has_killed = True
+        return has_killed

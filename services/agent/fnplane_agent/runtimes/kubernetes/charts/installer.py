@@ -76,10 +76,12 @@ class ChartInstaller:
         """
         await self.apply_secrets(plan.assignment, namespace)
         pull_secrets = await self._apply_pull_secrets(plan, namespace)
-        if (rendered := await self.load_release(namespace)) is None:
-            rendered = await self._render(plan, namespace, pull_secrets)
-            await self.kubernetes.apply(rendered.to_secret(worker_namespace_metadata(namespace, release.SECRET_SUFFIX)))
-        for manifest in rendered.objects:
+        if (chart_release := await self.load_release(namespace)) is None:
+            chart_release = await self._render(plan, namespace, pull_secrets)
+            await self.kubernetes.apply(
+                chart_release.to_secret(worker_namespace_metadata(namespace, release.SECRET_SUFFIX))
+            )
+        for manifest in chart_release.objects:
             try:
                 # Skip a pod that exists. Creating it again would fail on the quota before the name conflict is seen.
                 if not (manifest["kind"] == "Pod" and await self.kubernetes.get_any(manifest)):
@@ -89,12 +91,13 @@ class ChartInstaller:
 
     async def load_release(self, namespace: Namespace) -> ChartRelease | None:
         """Return the chart's stored release, or None if it has not been stored."""
-        found = await self.kubernetes.get(
+        stored = await self.kubernetes.get(
             Secret, worker_namespace_metadata(namespace, release.SECRET_SUFFIX)["name"], WORKLOAD_NAMESPACE
         )
-        return ChartRelease.from_secret(found) if found else None
+        return ChartRelease.from_secret(stored) if stored else None
 
     async def apply_secrets(self, assignment: Assignment, namespace: Namespace) -> None:
+        """Fetch the instance's secrets, and store them in the Secret that the chart's pods mount."""
         files = {name: json.dumps(value).encode() for name, value in (await self.secrets.fetch(assignment)).items()}
         await self.kubernetes.apply(
             manifests.secret(namespaced_metadata(namespace, support_objects.SECRETS_NAME), files)
@@ -133,7 +136,9 @@ class ChartInstaller:
         )
         chart_release = ChartRelease.from_objects(rewrite_objects(plan, objects, pull_secrets))
         images = {
-            str(value.get("image", "")) for pod in find_pod_templates(chart_release.objects) for value in pod.containers
+            str(container.get("image", ""))
+            for pod in find_pod_templates(chart_release.objects)
+            for container in pod.containers
         }
         for image in images - {plan.settings.worker_image}:
             await check_registry(image, plan.settings.outbound)

@@ -94,7 +94,7 @@ class ChartInstance(KubernetesInstance):
         return 1 if time.monotonic() - self._woken_at < _FAST_POLL_WINDOW_SECONDS else _RESYNC_SECONDS
 
     async def remove(self) -> None:
-        """Delete the namespace. That of a completed task is kept until now, when its end has been reported."""
+        """Delete the namespace. A completed task keeps its namespace until now, when its end has been reported."""
         await self._kubernetes.delete(Namespace, self._namespace_name, None)
         await super().remove()
 
@@ -160,10 +160,10 @@ class ChartInstance(KubernetesInstance):
         pods = self._charts.pods_in(self._namespace_name)
         self._telemetry.sync_pods(pods)
         chart_containers = (
-            (pod.metadata, it.name)
+            (pod.metadata, container_status.name)
             for pod in pods
-            for it in container_statuses(pod)
-            if it.name not in status.INJECTED_CONTAINERS
+            for container_status in container_statuses(pod)
+            if container_status.name not in status.INJECTED_CONTAINERS
         )
         self._ship_logs(
             {f"{pod.name}/{container}": self._container_log(pod.uid, container) for pod, container in chart_containers}
@@ -238,13 +238,13 @@ class ChartInstance(KubernetesInstance):
 
     async def _fetch_objects(self, release: ChartRelease) -> list[Manifest]:
         """Return the live copy of each chart object that has a status. Raises `StartFailed` if one was deleted."""
-        found = []
+        live_objects = []
         for manifest in release.objects:
             if manifest["kind"] not in status.KINDS_WITHOUT_STATUS:
                 if (current := await self._kubernetes.get_any(manifest)) is None:
                     raise StartFailed(f"The chart's {status.display_name(manifest)} has been deleted.")
-                found.append(current)
-        return found
+                live_objects.append(current)
+        return live_objects
 
     async def _fetch_events(self) -> list[Event]:
         """Return the namespace's events, oldest first, and forward the latest warnings to the control plane."""

@@ -14,6 +14,7 @@ _INDEX_ANNOTATION = "dra.nvcf.nvidia.io/required-nvlink-domain-index"
 
 
 def compute_domain(namespace: str) -> Manifest:
+    """Return the ComputeDomain through which the pods of one instance share GPU memory across nodes."""
     return {
         "apiVersion": "resource.nvidia.com/v1beta1",
         "kind": "ComputeDomain",

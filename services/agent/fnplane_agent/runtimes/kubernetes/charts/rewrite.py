@@ -62,10 +62,10 @@ def rewrite_objects(plan: InstancePlan, rendered: Sequence[Manifest], pull_secre
         try:
             if violation := next(find_violations(manifest, plan.launch.chart.policy.name), None):
                 raise StartFailed(f"The chart's {kind} {name} {violation}")
-            kept = {
+            metadata = {
                 key: _without_reserved_keys(ensure_dict(manifest["metadata"], key)) for key in ("labels", "annotations")
             }
-            manifest["metadata"] = kept | {"name": name, "namespace": namespace}
+            manifest["metadata"] = metadata | {"name": name, "namespace": namespace}
             _rewrite_object(manifest)
             for pod in find_pod_templates(manifest):
                 _rewrite_pod(plan, pod, pull_secrets)
@@ -87,9 +87,8 @@ def _without_reserved_keys(values: Manifest) -> Manifest:
 
 def _rewrite_object(manifest: Manifest) -> None:
     if manifest["kind"] == "Job":
-        ensure_dict(manifest, "spec").pop(
-            "ttlSecondsAfterFinished", None
-        )  # Keep the Job, the only record of how it ended.
+        # Keep the Job, the only record of how it ended.
+        ensure_dict(manifest, "spec").pop("ttlSecondsAfterFinished", None)
     if manifest["kind"] == "PodGroup":
         ensure_dict(manifest, "spec").pop("priorityClassName", None)
         manifest["spec"]["queue"] = KAI_QUEUE
@@ -102,14 +101,19 @@ def _strip_visible_devices_keys(objects: list[Manifest]) -> None:
 
     A container could load that variable through `envFrom`, also by means of a prefix, and so get every GPU.
     """
-    sources = [it for pod in find_pod_templates(objects) for each in pod.containers for it in each.get("envFrom") or ()]
+    sources = [
+        source
+        for pod in find_pod_templates(objects)
+        for container in pod.containers
+        for source in container.get("envFrom") or ()
+    ]
     keys = {
         VISIBLE_DEVICES.removeprefix(str(source.get("prefix") or "")) for source in sources if isinstance(source, dict)
     }
-    for each in objects:
-        for part in ("data", "stringData", "binaryData") if each["kind"] in ("ConfigMap", "Secret") else ():
-            if isinstance(each.get(part), dict):
-                each[part] = {key: value for key, value in each[part].items() if key not in keys}
+    for manifest in objects:
+        for part in ("data", "stringData", "binaryData") if manifest["kind"] in ("ConfigMap", "Secret") else ():
+            if isinstance(manifest.get(part), dict):
+                manifest[part] = {key: value for key, value in manifest[part].items() if key not in keys}
 
 
 def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequence[str]) -> None:
@@ -123,22 +127,22 @@ def _rewrite_pod(plan: InstancePlan, pod: ChartPodTemplate, pull_secrets: Sequen
     ensure_list(pod.spec, "volumes").extend(volumes)
     with_gpus = [container for container in pod.containers if _rewrite_gpu_resources(plan, container)]
     for container in pod.containers:
-        # The chart may override this default.
-        overridden = {each["name"] for each in ensure_list(container, "env")} & UNBUFFERED_ENV.keys()
+        # The chart may override the `UNBUFFERED_ENV` defaults, but no other injected variable.
+        overridden = {variable["name"] for variable in ensure_list(container, "env")} & UNBUFFERED_ENV.keys()
         injected = {
-            name: it for name, it in plan.environment(has_gpus=container in with_gpus).items() if name not in overridden
+            name: value
+            for name, value in plan.environment(has_gpus=container in with_gpus).items()
+            if name not in overridden
         }
         # Helm allows a variable to be set twice. The last value wins.
         chart_env = {
-            each["name"]: each
-            for each in ensure_list(container, "env")
-            if each["name"] not in (*injected, VISIBLE_DEVICES)
+            variable["name"]: variable
+            for variable in ensure_list(container, "env")
+            if variable["name"] not in (*injected, VISIBLE_DEVICES)
         }
         ensure_list(ensure_dict(container, "securityContext", "capabilities"), "drop").append("NET_RAW")
-        container["env"] = [
-            *env_entries(injected),
-            *chart_env.values(),
-        ]  # Injected first, so the chart's can refer to them.
+        # The injected variables come first, so that the chart's variables can refer to them.
+        container["env"] = [*env_entries(injected), *chart_env.values()]
         container["imagePullPolicy"] = plan.settings.pods.image_pull_policy
         ensure_list(container, "volumeMounts").extend(mounts)
     if NVLINK in plan.attributes:
@@ -161,8 +165,8 @@ def _apply_scheduling(plan: InstancePlan, spec: Manifest) -> None:
     for kind in ("podAffinity", "podAntiAffinity"):
         # Anti-affinity is symmetric, so a term that selected other namespaces could keep their pods off a node.
         weighted = [
-            ensure_dict(it, "podAffinityTerm")
-            for it in ensure_list(ensure_dict(chart_affinity, kind), PREFERRED_AFFINITY)
+            ensure_dict(weighted_term, "podAffinityTerm")
+            for weighted_term in ensure_list(ensure_dict(chart_affinity, kind), PREFERRED_AFFINITY)
         ]
         for term in (*ensure_list(ensure_dict(chart_affinity, kind), REQUIRED_AFFINITY), *weighted):
             term.pop("namespaces", None)
@@ -211,10 +215,8 @@ def _volumes(plan: InstancePlan) -> tuple[list[Manifest], list[Manifest]]:
 
 def _add_worker_containers(plan: InstancePlan, pod: ChartPodTemplate) -> None:
     """Add a task's sidecar, and the init container that downloads models, to a pod that needs them."""
-    sidecar_config, chart_containers = (
-        SidecarConfig.for_instance(plan.assignment, plan.location),
-        [each["name"] for each in pod.containers],
-    )
+    sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)
+    chart_containers = [container["name"] for container in pod.containers]
     pod.metadata["annotations"][contract.CONFIG_ANNOTATION] = sidecar_config.model_dump_json()
     ensure_list(pod.spec, "volumes").extend(worker.volumes(plan))
     pod.spec.pop("serviceAccount", None)

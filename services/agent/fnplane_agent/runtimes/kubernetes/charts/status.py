@@ -52,7 +52,8 @@ def display_name(manifest: Manifest) -> str:
 def is_ready(manifest: Manifest) -> bool:
     """Return whether a chart's object is ready.
 
-    A running Job counts, as a function may include a Job that never ends. So does a custom resource with no conditions.
+    A running Job counts as ready, as a function may include a Job that never ends. So does a custom resource with no
+    conditions.
     """
     status = manifest.get("status") or {}
     if manifest["kind"] in _REPLICATED_KINDS:
@@ -91,9 +92,9 @@ def find_object_failure(objects: Iterable[Manifest], pods: Sequence[Pod]) -> Cha
         if (condition := _conditions(manifest).condition("Failed")).status == "True":
             cause = f"{display_name(manifest)} has failed: {condition.message or condition.reason}."
             owned_pods = [
-                it
-                for it in pods
-                if any(by["uid"] == manifest["metadata"]["uid"] for by in it.metadata.owner_references)
+                pod
+                for pod in pods
+                if any(owner["uid"] == manifest["metadata"]["uid"] for owner in pod.metadata.owner_references)
             ]
             latest = sorted(owned_pods, key=lambda pod: pod.metadata.creation_timestamp, reverse=True)
             if crash := next(filter(None, map(_exit_failure, latest)), None):
@@ -108,12 +109,16 @@ def find_creation_failure(events: Iterable[Event], unready: Sequence[Manifest], 
     Such a pod leaves only `FailedCreate` events, which the controller repeats for as long as the problem lasts.
     """
     refusals = sorted((event for event in events if event.reason == "FailedCreate"), key=lambda event: event.time)
-    for waiting in unready:
-        own_events = [event for event in refusals if event.involved_object.name.startswith(waiting["metadata"]["name"])]
+    for manifest in unready:
+        own_events = [
+            event for event in refusals if event.involved_object.name.startswith(manifest["metadata"]["name"])
+        ]
         if own_events and now - own_events[-1].time < _FAILED_CREATE_TIMEOUT <= own_events[-1].time - min(
-            it.metadata.creation_timestamp for it in own_events
+            event.metadata.creation_timestamp for event in own_events
         ):
-            return ChartFailure(PodFailure(f"{display_name(waiting)} cannot create its pods. {own_events[-1].message}"))
+            return ChartFailure(
+                PodFailure(f"{display_name(manifest)} cannot create its pods. {own_events[-1].message}")
+            )
     return None
 
 
@@ -148,14 +153,14 @@ def find_pod_failure(
 
 def has_lost_results(pods: Iterable[Pod]) -> bool:
     """Return whether the sidecar of a succeeded pod exited with an error, and so may not have sent all results."""
-    workers = (
-        it
+    sidecars = (
+        container
         for pod in pods
         if pod.status.phase == "Succeeded"
-        for it in container_statuses(pod)
-        if it.name == TASK_SIDECAR
+        for container in container_statuses(pod)
+        if container.name == TASK_SIDECAR
     )
-    return any(state.exit_code for worker in workers for state in worker.state.values())
+    return any(state.exit_code for sidecar in sidecars for state in sidecar.state.values())
 
 
 def _exit_failure(pod: Pod) -> ChartFailure | None:

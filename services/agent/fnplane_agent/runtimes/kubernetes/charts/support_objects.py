@@ -1,6 +1,6 @@
 """Builds the objects that the agent adds to a chart: namespace, quota, role bindings, worker pod and so on.
 
-The chart's namespace owns those that are outside it, so deleting the namespace removes everything.
+The objects outside the chart's namespace have it as their owner, so deleting the namespace removes everything.
 """
 
 from collections.abc import Iterable, Mapping
@@ -35,6 +35,7 @@ def chart_labels(plan: InstancePlan) -> dict[str, str]:
 
 
 def namespace_manifest(plan: InstancePlan) -> Manifest:
+    """Return a chart's namespace, annotated with the config from which a later agent adopts the instance."""
     meta = {
         "name": chart_namespace(plan.assignment.instance_id),
         "labels": MANAGED | chart_labels(plan),
@@ -71,7 +72,8 @@ def agent_role_binding(owner: Namespace, role: str) -> Manifest:
 def resource_quota(plan: InstancePlan, owner: Namespace, gpu_resource_names: Iterable[str]) -> Manifest:
     """Return a ResourceQuota that limits the chart to its instance's GPUs, and limits its number of objects.
 
-    `gpu_resource_names` lists every resource under which the cluster's nodes offer GPUs. The others are limited to 0.
+    `gpu_resource_names` lists every resource under which the cluster's nodes offer GPUs.
+    All but the instance type's own are limited to 0.
     """
     own_resource = plan.shape.node_devices[0].resource
     gpus = {

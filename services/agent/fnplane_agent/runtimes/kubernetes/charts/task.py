@@ -26,8 +26,8 @@ class ChartTask(ChartInstance):
         elif status.has_lost_results((await self._kubernetes.find(Pod, namespace=self._namespace_name))[0]):
             raise StartFailed("The task's worker ended before it had reported all of its results.")
         elif self.assignment.launch.uploads and any(pod.status.phase == "Running" for pod in pods):
-            # Helper pods that still run may also hold files. The control plane has them stopped, and waits for their
-            # uploads.
+            # Helper pods that still run may also hold files. This report makes the control plane stop the instance,
+            # and wait for those pods' uploads.
             credential = self._cluster.secrets.credential(self.assignment, AssertionPurpose.TASK)
             await TaskWorkerClient(self._cluster.http, credential).report(TaskReport(lingers=True))
             self._has_completed = True

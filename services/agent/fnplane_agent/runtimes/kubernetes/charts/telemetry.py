@@ -56,6 +56,7 @@ class ChartTelemetry:
             self._jobs.put_nowait(partial(self._exporters.pop(key).flush, has_ended=True))
 
     async def flush(self, *, has_ended: bool, succeeded: bool = False) -> None:
+        """Export what is still buffered and stop every exporter. If a task has ended, its span is exported too."""
         exporters, self._exporters = self._exporters, {}
         if self._task_telemetry and has_ended and exporters:
             self._task_telemetry.end(succeeded=succeeded)

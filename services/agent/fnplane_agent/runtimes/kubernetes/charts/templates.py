@@ -45,9 +45,9 @@ def ensure_dict(parent: Manifest, *path: str) -> Manifest:
 
 def ensure_list(parent: Manifest, name: str) -> list[Any]:
     """Return the list under `name`, creating it if it is missing or null."""
-    found: list[Any] = parent.get(name) or []
-    parent[name] = found
-    return found
+    items: list[Any] = parent.get(name) or []
+    parent[name] = items
+    return items
 
 
 def _is_pod_spec(value: Any) -> bool:

@@ -43,8 +43,8 @@ def find_violations(manifest: Manifest, policy: ChartPolicyName) -> Iterator[str
             yield f"refers to a Secret whose name begins with {_RESERVED_PREFIX}pull-, which is reserved."
         if any(
             mount["name"].startswith(_RESERVED_PREFIX)
-            for it in pod.containers
-            for mount in ensure_list(it, "volumeMounts")
+            for container in pod.containers
+            for mount in ensure_list(container, "volumeMounts")
         ):
             yield f"mounts a volume whose name begins with {_RESERVED_PREFIX}, which is reserved."
         if policy is ChartPolicyName.DEFAULT:  # `reval` does not check the pod templates inside custom resources.

@@ -82,33 +82,38 @@ class InstanceTypeCatalog:
             # A pod requests a single resource name. If nodes expose one GPU model under several, use the name with the
             # most devices.
             devices_by_resource = Counter(
-                it.devices.resource for it in capacities for _ in range(it.devices.count if it.is_schedulable else 1)
+                capacity.devices.resource
+                for capacity in capacities
+                for _ in range(capacity.devices.count if capacity.is_schedulable else 1)
             )
             capacities[:] = [
-                it
-                for it in capacities
-                if it.devices.resource == max(devices_by_resource, key=devices_by_resource.__getitem__)
+                capacity
+                for capacity in capacities
+                if capacity.devices.resource == max(devices_by_resource, key=devices_by_resource.__getitem__)
             ]
-            self.usable_nodes |= {it.node.metadata.name for it in capacities if it.is_schedulable}
+            self.usable_nodes |= {capacity.node.metadata.name for capacity in capacities if capacity.is_schedulable}
             self.shapes |= {shape.type.name: shape for shape in self._build_shapes(name, capacities)}
 
-    def gpus(self, held_elsewhere: Mapping[str, list[int]]) -> list[Gpu]:
+    def gpus(self, on_unusable_nodes: Mapping[str, list[int]]) -> list[Gpu]:
         """Return the capacity and instance types of each GPU model, for the cluster's heartbeat.
 
-        `held_elsewhere` lists the GPU count of each instance on a node that adds no capacity, such as a cordoned one.
-        The control plane subtracts those instances from the capacity, so their GPUs are added to it here.
+        `on_unusable_nodes` lists, by GPU name, the GPU count of each instance on a node that adds no capacity, such as
+        a cordoned one. The control plane subtracts those instances from the capacity, so their GPUs are added to it
+        here.
         """
         return [
             Gpu(
                 name=name,
-                capacity=sum(it.devices.count for it in capacities) + sum(held),
+                capacity=sum(capacity.devices.count for capacity in capacities) + sum(gpu_counts),
                 instance_types=[shape.type for shape in self.shapes.values() if shape.node_devices[0].name == name],
-                max_instances=len({it.node.metadata.name for it in capacities}) + len(held)
+                max_instances=len({capacity.node.metadata.name for capacity in capacities}) + len(gpu_counts)
                 if self._exclusive
                 else None,
             )
             for name, all_capacities in sorted(self._capacities.items())
-            for capacities, held in [([it for it in all_capacities if it.is_schedulable], held_elsewhere.get(name, []))]
+            for capacities, gpu_counts in [
+                ([capacity for capacity in all_capacities if capacity.is_schedulable], on_unusable_nodes.get(name, []))
+            ]
         ]
 
     def _add_node(self, node: Node, node_devices: list[NodeDevices]) -> None:
@@ -121,8 +126,8 @@ class InstanceTypeCatalog:
         if all(map(self._tolerates, node.spec.taints)):
             is_schedulable = node.status.is_ready and not node.spec.unschedulable
             is_schedulable &= not any(
-                it.key.startswith(_CONDITION_TAINT_PREFIX) and it.effect != "PreferNoSchedule"
-                for it in node.spec.taints
+                taint.key.startswith(_CONDITION_TAINT_PREFIX) and taint.effect != "PreferNoSchedule"
+                for taint in node.spec.taints
             )
             for devices in node_devices:
                 fraction = (1 - self._options.node_reserve) / sum(it.count for it in node_devices)
@@ -138,29 +143,28 @@ class InstanceTypeCatalog:
             or taint.key == ACCOUNT_LABEL
             or taint.key.startswith(_CONDITION_TAINT_PREFIX)
             or any(
-                it.key in ("", taint.key)
-                and it.effect in ("", taint.effect)
-                and (it.operator == "Exists" or it.value == taint.value)
-                for it in (GPU_TOLERATION, *self._options.tolerations)
+                toleration.key in ("", taint.key)
+                and toleration.effect in ("", taint.effect)
+                and (toleration.operator == "Exists" or toleration.value == taint.value)
+                for toleration in (GPU_TOLERATION, *self._options.tolerations)
             )
         )
 
     def _build_shapes(self, name: str, capacities: list[_NodeCapacity]) -> Iterable[InstanceShape]:
         """Yield the shapes of one GPU model: powers of two, whole nodes, and multiples of whole nodes."""
-        sizes = {1 if it.devices.is_shared else it.devices.count for it in capacities}
+        sizes = {1 if capacity.devices.is_shared else capacity.devices.count for capacity in capacities}
         value = f"NCP.{CPU}" if name == CPU else f"NCP.GPU.{name}"
         for count in sorted(sizes | {2**power for power in range(max(sizes).bit_length())}):
             extras = self._options.instance_types.get(f"{value}_{count}x", InstanceTypeExtras())
             eligible = [
-                it for it in capacities if it.devices.count >= count and _has_resources(it.node, extras.resources)
+                capacity
+                for capacity in capacities
+                if capacity.devices.count >= count and _has_resources(capacity.node, extras.resources)
             ]
             if eligible:
-                labels, devices, resources = (
-                    eligible[0].node.metadata.labels,
-                    eligible[0].devices,
-                    self._fair_share(eligible, count),
-                )
-                memory = min(it.devices.memory_mib or 0 for it in eligible) * count
+                labels, devices = eligible[0].node.metadata.labels, eligible[0].devices
+                resources = self._fair_share(eligible, count)
+                memory = min(capacity.devices.memory_mib or 0 for capacity in eligible) * count
                 instance_type = InstanceType(
                     name=f"{value}_{count}x",
                     value=value,
@@ -174,17 +178,22 @@ class InstanceTypeCatalog:
                     cpu_arch=labels.get("kubernetes.io/arch"),
                     os=labels.get("kubernetes.io/os"),
                 )
-                selectors = list(dict.fromkeys(it.devices.selector + self._opt_in_selector for it in eligible))
-                shape = InstanceShape(instance_type, [it.devices for it in eligible], selectors, resources, extras)
+                selectors = list(
+                    dict.fromkeys(capacity.devices.selector + self._opt_in_selector for capacity in eligible)
+                )
+                shape = InstanceShape(
+                    instance_type, [capacity.devices for capacity in eligible], selectors, resources, extras
+                )
                 yield shape
                 if name != CPU and not devices.is_shared and devices.claim_filter is None:
-                    full_nodes = sum(it.devices.count == count for it in eligible)
+                    full_nodes = sum(capacity.devices.count == count for capacity in eligible)
                     yield from (_multi_node_shape(shape, nodes) for nodes in range(2, full_nodes + 1))
 
     def _fair_share(self, eligible: list[_NodeCapacity], count: int) -> dict[str, str]:
         """Return the CPU, memory and storage for `count` devices, sized to fit the smallest eligible node.
 
-        The worker sidecar's requests are subtracted. A resource of which the sidecar would take most gets no limit.
+        The worker sidecar's requests are subtracted. A resource is left unlimited if the sidecar would take half of it
+        or more.
         """
         resources = {}
         for resource, (scale, unit) in _DIVIDED_RESOURCES.items() if self._options.enforce_shares else ():

@@ -55,11 +55,11 @@ def gpu_name(product: str) -> str:
 
 def discover_node_devices(node: Node, slices: Iterable[ResourceSlice], attributes: Set[str]) -> list[NodeDevices]:
     """Return a node's devices from the first source that has any: device plugin, DRA, GPU labels, CPU cores."""
-    labels, devices = node.metadata.labels, _current_devices(slices)
-    if found := list(_from_device_plugin(node, attributes)):
-        return found
-    if devices:
-        return [] if Isolation.KATA in attributes else list(_from_resource_slices(devices))
+    labels, dra_devices = node.metadata.labels, _current_devices(slices)
+    if plugin_devices := list(_from_device_plugin(node, attributes)):
+        return plugin_devices
+    if dra_devices:
+        return [] if Isolation.KATA in attributes else list(_from_resource_slices(dra_devices))
     if labels.get(GPU_PRESENT_LABEL) == "true" or _PRODUCT_LABEL in labels:
         return list(_from_device_plugin(node, attributes, by_labels=True))
     return [

@@ -104,25 +104,24 @@ class KubernetesInstance(Instance):
         self.wake()
 
     def handle_event(self, event: Event) -> None:
+        """Forward a Kubernetes event to the control plane, and note whether it shows that the pod cannot start."""
         self._blocker = pod_status.update_blocker(self._blocker, event)
         self._forward_event(event)
 
     def _forward_event(self, event: Event) -> None:
         """Queue a Kubernetes event for the control plane, with secrets masked, unless it was already forwarded."""
-        subject, meta = event.involved_object, event.metadata
+        involved, meta = event.involved_object, event.metadata
         # Skip repeats of a pod's events, and probe failures, which go on for as long as a model is loading.
         if (
             event.reason != "Unhealthy"
-            and (key := f"{meta.uid}-{event.count if subject.kind == 'Node' else ''}") not in self._forwarded_events
+            and (key := f"{meta.uid}-{event.count if involved.kind == 'Node' else ''}") not in self._forwarded_events
         ):
             self._forwarded_events.append(key)
             time, prefix = (
-                (event.time, f"Node {subject.name}: ") if subject.kind == "Node" else (meta.creation_timestamp, "")
+                (event.time, f"Node {involved.name}: ") if involved.kind == "Node" else (meta.creation_timestamp, "")
             )
-            reason, message = (
-                f"{subject.kind}{event.reason}"[:128],
-                self._secrets.masker.mask(prefix + event.message)[:2000],
-            )
+            reason = f"{involved.kind}{event.reason}"[:128]
+            message = self._secrets.masker.mask(prefix + event.message)[:2000]
             self.record_event(RuntimeEvent(key=key, time=time, reason=reason, message=message))
 
     async def remove(self) -> None:
@@ -205,7 +204,7 @@ class KubernetesInstance(Instance):
         """Record the instance's failure, and send its last logs and telemetry before the pod is deleted."""
         self._cluster.failures[pod_failure.kind] += 1
         self._fail(Failure(cause=pod_failure.cause, lacks_room=pod_failure.kind == "room", log=log))
-        ended = {source for source, log in self._logs.items() if log.has_ended}
+        ended = {source for source, container_log in self._logs.items() if container_log.has_ended}
         # Logs are deleted with the pod.
         await asyncio.gather(self._telemetry.flush(has_ended=True), self.log_shipping.finish(ended))
 
@@ -227,7 +226,7 @@ class KubernetesInstance(Instance):
             self._set_state(state)
 
     def _set_readiness(self, is_ready: bool) -> None:
-        """Set the state to RUNNING if ready. Otherwise set UNHEALTHY if it has ever been ready, or else STARTING."""
+        """Set the state to RUNNING if the instance is ready, to UNHEALTHY if it once was, and otherwise to STARTING."""
         self._was_ready |= is_ready
         unready = InstanceState.UNHEALTHY if self._was_ready else InstanceState.STARTING
         self._ensure_state(InstanceState.RUNNING if is_ready else unready)

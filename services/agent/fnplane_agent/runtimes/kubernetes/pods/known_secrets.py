@@ -111,6 +111,6 @@ class KnownSecrets:
 
     async def _load_replaced(self) -> None:
         if self._stored is None:
-            found = await self._kubernetes.get(Secret, self._name, WORKLOAD_NAMESPACE)
-            self._stored = json.loads(base64.b64decode(found.data[_REPLACED_VALUES_FILE])) if found else []
+            secret = await self._kubernetes.get(Secret, self._name, WORKLOAD_NAMESPACE)
+            self._stored = json.loads(base64.b64decode(secret.data[_REPLACED_VALUES_FILE])) if secret else []
             self.masker.update(self._stored)

@@ -57,6 +57,7 @@ async def fetch_initial_secrets(source: SecretSource, stop: asyncio.Event) -> No
 
 
 def write_secrets(secrets: SecretFiles) -> None:
+    """Write the secret files to the pod's shared volume, readable by whichever user the function runs as."""
     write_secret_files(contract.SECRETS_DIR, secrets, mode=0o444)
 
 
@@ -66,7 +67,7 @@ class _PodEndpoint:
     health_port: int
     host: str
     output_dir: Path = contract.OUTPUTS_DIR / "response"
-    output_dir_as_seen: None = None
+    output_dir_in_function: None = None
 
 
 class FunctionSidecar:
@@ -107,7 +108,7 @@ class FunctionSidecar:
         return cause
 
     async def _send_events(self) -> None:
-        send = partial(self._secrets.link.add_events, self._secrets.cluster_id, self._monitor.assignment.instance_id)
+        send = partial(self._secrets.icms.add_events, self._secrets.cluster_id, self._monitor.assignment.instance_id)
         while True:
             with suppress(DomainError):
                 await retry_while_unavailable("Sending an event", partial(send, [await self._unsent_events.get()]))
@@ -115,9 +116,8 @@ class FunctionSidecar:
     async def _serve(self, stop: asyncio.Event) -> str | None:
         monitor = self._monitor
         self._secrets_stale.set()  # The secrets may have changed while the image was being pulled.
-        refresh_secrets = self._refresh_secrets()
         async with background(
-            monitor.worker.run(), refresh_secrets, repeat("Reading the config", self._reload_config, every=1)
+            monitor.worker.run(), self._refresh_secrets(), repeat("Reading the config", self._reload_config, every=1)
         ):
             health_failed = asyncio.create_task(self._monitor_function())
             stopped = asyncio.create_task(stop.wait())

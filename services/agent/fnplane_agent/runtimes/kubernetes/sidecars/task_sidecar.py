@@ -33,13 +33,13 @@ class ChartTaskSidecar:
     """
 
     def __init__(
-        self, config: SidecarConfig, link: TaskWorkerClient, settings: WorkerSettings, stop: asyncio.Event
+        self, config: SidecarConfig, client: TaskWorkerClient, settings: WorkerSettings, stop: asyncio.Event
     ) -> None:
         self._launch = config.assignment.launch
         self._stop = stop
         self._is_stopping = asyncio.Event()
         self._reporter = TaskReporter(
-            self._launch, Path(TASK_RESULTS_DIR), link, settings.progress_timeout, stop.is_set
+            self._launch, Path(TASK_RESULTS_DIR), client, settings.progress_timeout, stop.is_set
         )
         self._reporter.is_stopped = True  # Once the task has exited, only its uploads remain.
         self.app = Router(
@@ -47,6 +47,7 @@ class ChartTaskSidecar:
         )
 
     async def run(self) -> None:
+        """Report the task's progress and upload its files, then wait until the chart's containers have exited."""
         async with background(self._enforce_grace_period()):
             with suppress(UploadAbandoned):
                 await self._reporter.run()
@@ -73,7 +74,7 @@ class TaskSidecar:
     def __init__(
         self,
         config: SidecarConfig,
-        link: TaskWorkerClient,
+        client: TaskWorkerClient,
         secrets: SecretSource,
         settings: WorkerSettings,
         stop: asyncio.Event,
@@ -87,7 +88,7 @@ class TaskSidecar:
         self._reporter = TaskReporter(
             self._launch,
             Path(TASK_RESULTS_DIR),
-            link,
+            client,
             settings.progress_timeout,
             self._has_exited,
             self._outcome,

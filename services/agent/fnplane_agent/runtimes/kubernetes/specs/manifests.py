@@ -27,11 +27,8 @@ def instance_pod(plan: InstancePlan, namespace: Namespace, credentials: Sequence
     A pod that needs `owned_objects` gets a scheduling gate, as those can be created only after their owner exists. A
     task's pod is always gated.
     """
-    instance_id, launch, sidecar_config = (
-        plan.assignment.instance_id,
-        plan.launch,
-        SidecarConfig.for_instance(plan.assignment, plan.location),
-    )
+    instance_id, launch = plan.assignment.instance_id, plan.launch
+    sidecar_config = SidecarConfig.for_instance(plan.assignment, plan.location)
     pull_secrets = [
         f"{instance_id}-pull-{number}" for number in range(len(credentials))
     ] + plan.settings.worker_pull_secrets
@@ -99,6 +96,7 @@ def owned_objects(plan: InstancePlan, pod: Pod, credentials: Sequence[RegistryLo
 
 
 def pull_secret(meta: Manifest, hosts: Sequence[str], credentials: RegistryLogin) -> Manifest:
+    """Return an image pull Secret that uses the same credentials for each of `hosts`."""
     auths = {host: {"username": credentials.user, "password": credentials.password} for host in hosts}
     files = {".dockerconfigjson": json.dumps({"auths": auths}).encode()}
     return secret(meta, files) | {"type": "kubernetes.io/dockerconfigjson"}

@@ -44,9 +44,9 @@ def with_models(
     }
     volume = SHARED_VOLUME if options.enabled else {"name": CACHE_MOUNT["name"], "emptyDir": {}}
 
-    def with_mounts(containers: str) -> list[Manifest]:
+    def with_mounts(field: str) -> list[Manifest]:
         env = env_entries(directory_variables(launch))
-        listed = spec.get(containers) or ()
+        listed = spec.get(field) or ()
         return [
             _extended(container, env=env, volumeMounts=mounts) if container["name"] in readers else container
             for container in listed

@@ -43,8 +43,8 @@ async def apply_policies(kubernetes: KubernetesClient, namespace: str, specs: Ma
     """Apply these policies in a namespace, and delete any other policy that fnplane manages there."""
     for name, spec in specs.items():
         await kubernetes.apply(policy_manifest(object_metadata(name, namespace=namespace), spec))
-    found, _ = await kubernetes.find(NetworkPolicy, namespace=namespace, labels=MANAGED)
-    for name in {each.metadata.name for each in found} - specs.keys():
+    existing, _ = await kubernetes.find(NetworkPolicy, namespace=namespace, labels=MANAGED)
+    for name in {each.metadata.name for each in existing} - specs.keys():
         await kubernetes.delete(NetworkPolicy, name, namespace)
 
 
@@ -124,10 +124,12 @@ async def _egress_rule(kubernetes: KubernetesClient, host: str, port: int | None
             pods = _namespace_peer(service_match[2]) | {"podSelector": {"matchLabels": service.spec.selector}}
             return {"to": [pods], "ports": targets}
     try:
-        found = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        address_infos = await asyncio.get_running_loop().getaddrinfo(host, port, type=socket.SOCK_STREAM)
     except OSError as error:
         raise Unavailable(f"{host} cannot be resolved: {error.strerror}.") from error
-    addresses = sorted({str(ip_network(each[4][0])) for each in found if not ip_address(each[4][0]).is_link_local})
+    addresses = sorted(
+        {str(ip_network(each[4][0])) for each in address_infos if not ip_address(each[4][0]).is_link_local}
+    )
     return {"to": [{"ipBlock": {"cidr": address}} for address in addresses], "ports": [{"port": port}] if port else []}
 
 

@@ -86,6 +86,7 @@ class InstancePlan(ABC):
 
     @property
     def labels(self) -> dict[str, str]:
+        """The labels of the instance's pods. Each id has two keys, such as `function-id` and `FUNCTION_ID`."""
         ids = {name.replace("_", "-"): id for name, id in self.launch.ids.items()} | {ACCOUNT_LABEL: self.account_label}
         instance_id = self.assignment.instance_id
         instance_labels = {
@@ -152,7 +153,7 @@ class InstancePlan(ABC):
     @property
     @abstractmethod
     def chart_values(self) -> Values | None:
-        """The Helm values that fnplane sets in a chart, over the user's."""
+        """The Helm values that fnplane sets in a chart, which override the user's."""
 
     @property
     @abstractmethod
@@ -173,6 +174,7 @@ class InstancePlan(ABC):
         return UNBUFFERED_ENV | user_variables | identity_values | ({} if has_gpus else {VISIBLE_DEVICES: "void"})
 
     def named_volumes(self) -> list[Manifest]:
+        """Return the pod volumes for the cluster's named volumes that the launch mounts. Raises `StartFailed`."""
         return [self._named_volume(mount.name) for mount in self.launch.volumes]
 
     def named_mounts(self) -> list[Manifest]:
@@ -251,7 +253,7 @@ class TaskPlan(InstancePlan):
 
 
 def plan_class(launch: Launch) -> type[FunctionPlan | TaskPlan]:
-    """Return the kind of plan for a launch."""
+    """Return `TaskPlan` for a task's launch, and `FunctionPlan` for a function's."""
     return TaskPlan if isinstance(launch, TaskLaunch) else FunctionPlan
 
 
