@@ -50,17 +50,18 @@ def chown_volumes_and_drop_root() -> None:
 
 
 def generate_secrets() -> None:
-    credentials = ServiceSecrets()
-    credentials.read(ROOT, *(volume.name for volume in ROOT.iterdir()))
-    credentials.add_for_services()
-    credentials.add_for_cassandra("cassandra")
-    add_backup_store(credentials, "cassandra")
-    files = credentials.files
+    """Create the missing secrets, and write into each container's volume the ones that it needs."""
+    secrets = ServiceSecrets()
+    secrets.read(ROOT, *(volume.name for volume in ROOT.iterdir()))
+    secrets.add_for_services()
+    secrets.add_for_cassandra("cassandra")
+    add_backup_store(secrets, "cassandra")
+    files = secrets.files
     files["register"]["fnplane_bootstrap_secret"] = files["apikeys"]["fnplane_bootstrap_secret"]
     for service in (*VAULT_SERVICES, BACKUP_HOLDER):
         files[service]["fnplane_vault_role_id"] = service
-        files[service]["fnplane_vault_secret_id"] = credentials.get_or_create("openbao", f"{service}.secret-id")
-    credentials.write(ROOT)
+        files[service]["fnplane_vault_secret_id"] = secrets.get_or_create("openbao", f"{service}.secret-id")
+    secrets.write(ROOT)
 
 
 if __name__ == "__main__":

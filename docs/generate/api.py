@@ -49,9 +49,16 @@ _Operations = dict[tuple[str, str], dict[str, Any]]
 
 def render() -> str:
     by_service = {name: _public_operations(document) for name, document in openapi_documents().items()}
-    shared = {key: it for key, it in by_service["api"].items() if all(key in each for each in by_service.values())}
+    shared = {
+        key: operation
+        for key, operation in by_service["api"].items()
+        if all(key in operations for operations in by_service.values())
+    }
     blocks = ["## Every service", _SHARED_NOTE, bullets(_entries(shared))]
-    own = {name: {key: it for key, it in each.items() if key not in shared} for name, each in by_service.items()}
+    own = {
+        name: {key: operation for key, operation in operations.items() if key not in shared}
+        for name, operations in by_service.items()
+    }
     for name in sorted(filter(own.get, own), key=list(_SERVICE_NOTES).index):
         subdomain = "".join(f" Its subdomain is `{label}`." for label in CORE_SERVICES[name].subdomains[:1])
         blocks += [f"## `{name}`", _SERVICE_NOTES[name] + subdomain, bullets(_entries(own[name]))]

@@ -22,24 +22,24 @@ A `TIME` looks like `90s`, `1h30m` or `7d`. The options of the commands that run
 [settings](settings.md). [Log in and use the command](../how-to/command.md) covers contexts, output and exit codes.
 These options go before any command:
 """
-_SHARED_BY = 3
+_MIN_COMMANDS_TO_SHARE = 3
 """How many commands must have a parameter for it to be described once, at the top of the page."""
 
 
 def render() -> str:
     root = get_command(app)
     commands = dict(_visible_commands(root, "fnplane"))
-    client = [_entry(parameter) for parameter in ApiCommand("holder").params]
-    own = {name: _own_parameters(command, client) for name, command in commands.items()}
+    client_options = [_entry(parameter) for parameter in ApiCommand("holder").params]
+    own = {name: _own_parameters(command, client_options) for name, command in commands.items()}
     counts = Counter(_entry(parameter) for parameters in own.values() for parameter in parameters)
-    shared = [entry for entry, count in counts.items() if count >= _SHARED_BY]
+    shared = [entry for entry, count in counts.items() if count >= _MIN_COMMANDS_TO_SHARE]
     return page(
         "Commands",
         _INTRODUCTION,
         bullets(map(_entry, root.params)),
         "## Client options",
         "A command that is marked with `[CLIENT-OPTIONS]` calls a control plane, and takes all of these:",
-        bullets(client),
+        bullets(client_options),
         "## Shared arguments and options",
         "Where a command names one of these without describing it, it has this meaning:",
         bullets(sorted(shared)),
@@ -56,9 +56,9 @@ def _visible_commands(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
                 yield from _visible_commands(command, f"{prefix} {name}")
 
 
-def _own_parameters(command: Any, client: list[str]) -> list[Any]:
+def _own_parameters(command: Any, client_options: list[str]) -> list[Any]:
     """Return a command's visible arguments and options, without the client options if it takes them all."""
-    omitted = client if isinstance(command, ApiCommand) else []
+    omitted = client_options if isinstance(command, ApiCommand) else []
     return [parameter for parameter in command.params if not parameter.hidden and _entry(parameter) not in omitted]
 
 

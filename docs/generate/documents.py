@@ -1,4 +1,4 @@
-"""Gets the services' OpenAPI documents, by starting the services in this process with temporary embedded backends."""
+"""Gets the services' OpenAPI documents by starting the services in this process with temporary embedded backends."""
 
 import asyncio
 from contextlib import AsyncExitStack

@@ -142,21 +142,26 @@ def render() -> str:
 
 
 def _entries(section: Section) -> Iterator[str]:
-    for kind in section.classes:
-        for name, field in kind.model_fields.items():
-            if not _is_listed_elsewhere(kind, name):
+    for settings_class in section.classes:
+        for name, field in settings_class.model_fields.items():
+            if not _is_listed_elsewhere(settings_class, name):
                 default = _default(name, field)
-                description = attribute_docstring(kind, name)
+                description = attribute_docstring(settings_class, name)
                 if not description:
-                    raise ValueError(f"{kind.__module__}.{kind.__name__}.{name} needs a docstring.")
+                    raise ValueError(f"{settings_class.__module__}.{settings_class.__name__}.{name} needs a docstring.")
                 yield f"`{PREFIX}{name.upper()}`{default and f' ({default})'}: {escape(description)}"
 
 
-def _is_listed_elsewhere(kind: type[Settings], name: str) -> bool:
-    """Return whether `kind` inherits a setting, unchanged, from a class that a section lists."""
-    bases = [base for section in SECTIONS for base in section.classes if base is not kind and issubclass(kind, base)]
+def _is_listed_elsewhere(settings_class: type[Settings], name: str) -> bool:
+    """Return whether a class inherits a setting, unchanged, from a class that a section lists."""
+    bases = [
+        base
+        for section in SECTIONS
+        for base in section.classes
+        if base is not settings_class and issubclass(settings_class, base)
+    ]
     return any(
-        name in base.model_fields and attribute_docstring(base, name) == attribute_docstring(kind, name)
+        name in base.model_fields and attribute_docstring(base, name) == attribute_docstring(settings_class, name)
         for base in bases
     )
 

@@ -21,22 +21,28 @@ from helm.generate.schema import ChartValues, Switch, values_schema
 _SOURCE = resources.files("fnplane_operator")
 _HEADER = "# Made by `python -m helm.generate` from services/operator/fnplane_operator.\n"
 _PATH_BY_KIND = {"CustomResourceDefinition": "crds/crds.yaml", "Deployment": "files/operator.yaml", "Namespace": None}
+"""The chart file for each kind of manifest. None omits the kind, and other kinds go to templates/access.yaml."""
 
 # The values file from a cluster's registration may leave these URLs empty.
 Url = Annotated[str, Field(pattern=r"^(https?://[^/\s]+/?)?$")]
 BusUrl = Annotated[str, Field(pattern=r"^((nats|tls)://\S+)?$")]
 Unsupported = Literal[""]
+"""The type of a value that is accepted only if it is empty."""
 
 Cidr = Annotated[str, Field(pattern=r"^(\d{1,3}(\.\d{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F:]+)(/\d{1,3})?$")]
 CustomPolicy = Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]
 
 
 class ImageValues(StrictOptions):
+    """The fnplane container image."""
+
     repository: Annotated[str, Field(pattern=r"^[^\s@]+$")]
     tag: Annotated[str, WithJsonSchema({"type": ["string", "integer"], "pattern": r"^(\w[\w.-]*)?$"})] = ""
 
 
 class SelfManaged(StrictOptions):
+    """How the agent reaches the control plane, and the cluster's feature gates and attributes."""
+
     identity_source: Literal["psat"] = "psat"
     icms_service_url: Url = Field("", alias="icmsServiceURL")
     ess_service_url: Url = Field("", alias="essServiceURL")
@@ -54,20 +60,28 @@ class SelfManaged(StrictOptions):
 
 
 class NgcConfig(StrictOptions):
+    """The source of the cluster's configuration. Only a self-hosted control plane is supported."""
+
     cluster_source: Literal["self-managed", "self-hosted"]
 
 
 class NetworkPolicyValues(StrictOptions):
+    """The network policies that apply to instances."""
+
     cluster_network_cidrs: list[Cidr] | None = Field(None, alias="clusterNetworkCIDRs")
     custom_policies: dict[VolumeName, CustomPolicy]
 
 
 class TopologyValues(StrictOptions):
+    """Whether to create the topology objects for the KAI scheduler and for Grove."""
+
     kai: Switch
     grove: Switch
 
 
 class ComputePlaneValues(ChartValues):
+    """The values of the compute-plane chart."""
+
     cluster_id: UUID | None = Field(None, alias="clusterID")
     cluster_group_id: str = Field("", alias="clusterGroupID")
     nca_id: str = Field("", alias="ncaID")

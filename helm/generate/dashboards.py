@@ -31,9 +31,9 @@ def percentiles(histogram: str, selector: str, labels: str) -> dict[str, str]:
     }
 
 
-def legend(label_list: str) -> str:
+def legend(labels: str) -> str:
     """Return the Grafana legend template for a comma-separated list of labels."""
-    return " ".join("{{" + label + "}}" for label in label_list.split(", "))
+    return " ".join("{{" + label + "}}" for label in labels.split(", "))
 
 
 def rate_panel(title: str, unit: str, counter: str, selector: str, labels: str) -> Panel:

@@ -36,6 +36,8 @@ class Panel:
 
 @dataclass(frozen=True)
 class Dashboard:
+    """A Grafana dashboard of time-series panels."""
+
     name: str
     """The dashboard's name, which starts with `control` or `compute` for the plane whose metrics it shows."""
     title: str

@@ -17,26 +17,36 @@ LabelValue = Annotated[str, Field(pattern=r"^[^$]+$")]  # The collector and Prom
 
 
 class ProfileValues(StrictOptions):
+    """Which planes to monitor."""
+
     profile: Literal["disabled", "control", "compute", "all"]
 
 
 class Dcgm(StrictOptions):
+    """Whether and where to scrape NVIDIA's DCGM exporter for GPU metrics."""
+
     enabled: bool
     namespace: Name = Field(min_length=1)
 
 
 class Monitors(StrictOptions):
+    """The scrape interval, and the optional scrape targets."""
+
     # At most 60 s, because the alert rules take rates over two minutes.
     interval: str = Field(pattern=r"^([1-9]|[1-5]\d|60)s$")
     dcgm: Dcgm
 
 
 class Authentication(StrictOptions):
+    """How to authenticate to the metrics backend."""
+
     mode: Literal["none", "token", "mtls"]
     secret_name: Name
 
 
 class MetricsBackend(StrictOptions):
+    """Where metrics are written and queried."""
+
     mode: Literal["install", "existing", "disabled"]
     remote_write_endpoint: Url
     promql_endpoint: Url
@@ -46,36 +56,50 @@ class MetricsBackend(StrictOptions):
 
 
 class PrometheusOperator(StrictOptions):
+    """Whether to create objects for the Prometheus Operator, and their labels."""
+
     enabled: Switch
     labels: dict[str, str]
 
 
 class ComponentValues(StrictOptions):
+    """The image and resources of a component that the chart runs."""
+
     image: str = Field(pattern=r"^\S+$")
     resources: ResourceRequirements
 
 
 class CollectorValues(ComponentValues):
+    """The OpenTelemetry collector."""
+
     traces_endpoint: Url
 
 
 class VictoriaMetrics(ComponentValues):
+    """The metrics database that the chart can install."""
+
     retention: str = Field(pattern=r"^[1-9]\d*[dwy]$")
     storage_size: Quantity
     storage_class: Name
 
 
 class Alerts(ComponentValues):
+    """The evaluation of alert rules, and the Alertmanager that receives the alerts."""
+
     enabled: bool
     alertmanager_url: Url = Field(alias="alertmanagerURL")
 
 
 class Dashboards(StrictOptions):
+    """Whether to install the Grafana dashboards, and the labels by which Grafana finds them."""
+
     enabled: bool
     labels: dict[str, str]
 
 
 class ObservabilityValues(ChartValues):
+    """The values of the observability chart."""
+
     observability: ProfileValues
     labels: dict[LabelName, LabelValue] = Field(json_schema_extra={"required": ["cluster"]})
     monitors: Monitors

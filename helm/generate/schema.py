@@ -10,9 +10,12 @@ from fnplane_contracts.cluster_options import StrictOptions
 from fnplane_kube.options import Toleration
 
 Switch = Literal[True, False, "auto"]
+"""A value that turns a feature on or off, or with `auto` leaves the choice to the chart."""
 
 
 class SecretReference(StrictOptions):
+    """A reference to a Kubernetes Secret."""
+
     name: str = Field(min_length=1)
 
 
@@ -50,6 +53,7 @@ class _HelmSchemaGenerator(GenerateJsonSchema):
 
 
 def values_schema(values: type[ChartValues]) -> str:
+    """Return the text of values.schema.json for a model of a chart's values."""
     schema = values.model_json_schema(schema_generator=_HelmSchemaGenerator)
     header = {"$schema": "http://json-schema.org/draft-07/schema#", "$comment": "Made by `python -m helm.generate`."}
     return json.dumps(header | schema, indent=2) + "\n"

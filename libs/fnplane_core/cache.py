@@ -17,8 +17,11 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 REFRESH_AFTER = 20.0
+"""The age in seconds from which reading a value starts a background refresh."""
 TRUST_FOR = 30.0
+"""The age in seconds from which a reader waits for the refresh, unless the source is down."""
 OUTAGE_GRACE = 3600.0
+"""The age in seconds up to which a value is served while its source is down."""
 _RETRY_AFTER = 1.0
 _FETCH_WAIT_SECONDS = 1.0
 
@@ -85,7 +88,7 @@ class Cache(Generic[K, V]):
         self._fetches.pop(key, None)
 
     def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
-        """Evict the matching values, and cache the result of no running fetch, as it cannot be tested yet."""
+        """Evict the matching values. The results of all running fetches are not cached, as they might match too."""
         for key in [key for key, entry in self._entries.items() if is_outdated(entry.value)]:
             del self._entries[key]
         self._fetches.clear()

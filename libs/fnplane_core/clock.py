@@ -1,4 +1,4 @@
-"""Wall-clock time as an injectable function, and ages that stay correct when the wall clock steps."""
+"""Provides the current time, and the ages of timestamps, which stay correct when the wall clock steps (jumps)."""
 
 import math
 import time
@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 Clock = Callable[[], datetime]
 
 _MIN_STEP_SECONDS = 1.0
-_STEPS_KEPT = 64
+_MAX_SPANS = 64
 
 
 @dataclass
@@ -29,7 +29,7 @@ class ClockStepLog:
     def __init__(self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._wall, self._monotonic = wall, monotonic
         now = monotonic()
-        self._spans = deque([_SteadySpan(-math.inf, now, wall() - now)], maxlen=_STEPS_KEPT)
+        self._spans = deque([_SteadySpan(-math.inf, now, wall() - now)], maxlen=_MAX_SPANS)
 
     def observe(self) -> float:
         """Return the wall time in Unix seconds, and record a step if the clock has jumped since the last reading."""
@@ -49,12 +49,12 @@ class ClockStepLog:
         return 0.0  # This clock never showed that time, so assume it came from a machine with a correct clock.
 
 
-_STEPS = ClockStepLog()
+_STEP_LOG = ClockStepLog()
 
 
 def utc_now() -> datetime:
     """Return the current UTC time, truncated to milliseconds."""
-    return as_stored(datetime.fromtimestamp(_STEPS.observe(), UTC))
+    return as_stored(datetime.fromtimestamp(_STEP_LOG.observe(), UTC))
 
 
 def age(timestamp: datetime, now: datetime | None = None) -> timedelta:
@@ -64,7 +64,7 @@ def age(timestamp: datetime, now: datetime | None = None) -> timedelta:
     that happened while this process ran. A step before the process started counts as elapsed time.
     """
     return max(
-        timedelta(), (now or utc_now()) - timestamp - timedelta(seconds=_STEPS.stepped_since(timestamp.timestamp()))
+        timedelta(), (now or utc_now()) - timestamp - timedelta(seconds=_STEP_LOG.stepped_since(timestamp.timestamp()))
     )
 
 

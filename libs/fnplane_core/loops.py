@@ -134,8 +134,8 @@ class Reconciler(Generic[K]):
         self._every = every
         self._workers = workers
         # Neither queue holds a key twice, which bounds its size. Woken keys go before those from the timer.
-        self._woken: dict[K, None] = {}
-        self._swept: dict[K, None] = {}
+        self._woken_queue: dict[K, None] = {}
+        self._resync_queue: dict[K, None] = {}
         self._resync: ResyncTracker[K] = ResyncTracker(_UNCHANGED_PER_SWEEP)
         self._running: set[K] = set()
         self._woken_while_running: set[K] = set()
@@ -148,21 +148,21 @@ class Reconciler(Generic[K]):
         if key in self._running:
             self._woken_while_running.add(key)
         else:
-            self._swept.pop(key, None)
-            self._woken[key] = None
+            self._resync_queue.pop(key, None)
+            self._woken_queue[key] = None
             self._has_work.set()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as group:
-                group.create_task(repeat(self._name, self._sweep, every=self._every))
+                group.create_task(repeat(self._name, self._queue_resync, every=self._every))
                 for _ in range(self._workers):
                     group.create_task(self._run_worker())
         finally:
             for timer in self._timers.values():
                 timer.cancel()
 
-    async def _sweep(self) -> None:
+    async def _queue_resync(self) -> None:
         keys = await self._keys()
         if isinstance(fingerprints := keys, Mapping):
             # A running reconcile pass may have started before the change, so its key stays due.
@@ -170,13 +170,13 @@ class Reconciler(Generic[K]):
             for key in keys:
                 self._resync.mark_visited(key, fingerprints[key])
         for key in keys:
-            if key not in self._running and key not in self._woken:
-                self._swept[key] = None
+            if key not in self._running and key not in self._woken_queue:
+                self._resync_queue[key] = None
         self._has_work.set()
 
     async def _run_worker(self) -> None:
         while True:
-            if queue := self._woken or self._swept:
+            if queue := self._woken_queue or self._resync_queue:
                 key = next(iter(queue))
                 del queue[key]
                 await self._run_pass(key)

@@ -40,10 +40,10 @@ def load(kind: type[S], **options: Any) -> S:
     try:
         return kind(_secrets_dir=secrets_dir, **{name: value for name, value in options.items() if value is not None})
     except ValidationError as error:
-        first = error.errors()[0]
-        setting = "".join(f"{PREFIX}{str(name).upper()}: " for name in first["loc"][:1])
-        nested_path = "".join(f"{name}: " for name in first["loc"][1:] if isinstance(name, str))
-        raise Misconfigured(setting + nested_path + first["msg"].removeprefix("Value error, ")) from None
+        first_error = error.errors()[0]
+        setting = "".join(f"{PREFIX}{str(name).upper()}: " for name in first_error["loc"][:1])
+        nested_path = "".join(f"{name}: " for name in first_error["loc"][1:] if isinstance(name, str))
+        raise Misconfigured(setting + nested_path + first_error["msg"].removeprefix("Value error, ")) from None
     except SettingsError as error:
         name = str(error).split('"')[1]
         raise Misconfigured(f"{PREFIX}{name.upper()}: must be valid JSON") from None

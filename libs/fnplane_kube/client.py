@@ -46,9 +46,9 @@ async def connect(field_manager: str) -> AsyncIterator["KubernetesClient"]:
         raise Misconfigured("This is not a pod, and the kube config has no current context.")
     client = AsyncClient(config, field_manager=field_manager, trust_env=False)
     try:
-        new_raw = partial(client_adapter.AsyncClient, config, client_adapter.ConnectionParams(trust_env=False))
-        async with new_raw() as raw:
-            yield KubernetesClient(client, raw, new_raw)
+        new_http = partial(client_adapter.AsyncClient, config, client_adapter.ConnectionParams(trust_env=False))
+        async with new_http() as http:
+            yield KubernetesClient(client, http, new_http)
     finally:
         await client.close()
 
@@ -56,12 +56,12 @@ async def connect(field_manager: str) -> AsyncIterator["KubernetesClient"]:
 class KubernetesClient:
     """Reads, writes and watches objects on a Kubernetes API server."""
 
-    def __init__(self, client: AsyncClient, raw: httpx.AsyncClient, new_raw: Callable[[], httpx.AsyncClient]) -> None:
+    def __init__(self, client: AsyncClient, http: httpx.AsyncClient, new_http: Callable[[], httpx.AsyncClient]) -> None:
         self.requests: Counter[str] = Counter()
         """The number of requests made, by outcome: `success` or `failure`."""
         self._client: Any = client  # Untyped, as lightkube's overloads need statically known classes.
-        self._raw = raw
-        self._new_raw = new_raw
+        self._http = http
+        self._new_http = new_http
         self._plurals: dict[tuple[str, str], str] = {}
 
     async def get(self, kind: type[O], name: str, namespace: str | None = None) -> O | None:
@@ -73,13 +73,13 @@ class KubernetesClient:
         """List the objects that match `namespace`, `labels` and `fields`, with the resource version to watch from."""
         with self._translating_errors():
             listed = self._client.list(_resource(kind), chunk_size=500, **selection)
-            return [kind.model_validate(each.to_dict()) async for each in listed], listed.resourceVersion
+            return [kind.model_validate(item.to_dict()) async for item in listed], listed.resourceVersion
 
     async def watch(self, kind: type[O], since: str, **selection: Any) -> AsyncIterator[tuple[O, bool]]:
         """Yield each object that changes after resource version `since`, and whether it was deleted."""
         with self._translating_errors():
-            async for change, each in self._client.watch(_resource(kind), resource_version=since, **selection):
-                yield kind.model_validate(each.to_dict()), change == "DELETED"
+            async for change, item in self._client.watch(_resource(kind), resource_version=since, **selection):
+                yield kind.model_validate(item.to_dict()), change == "DELETED"
 
     async def apply(self, manifest: Manifest) -> Manifest:
         """Create or update an object with a forced server-side apply. Safe to repeat."""
@@ -112,20 +112,23 @@ class KubernetesClient:
         """Return the current state of the object that a manifest names, or None if it does not exist."""
         with suppress(NotFound):
             path = f"{await self._collection_path(manifest)}/{quote(manifest['metadata']['name'], safe='')}"
-            found: Manifest = json.loads(await self.read(path))
-            return found
+            current: Manifest = json.loads(await self.read(path))
+            return current
         return None
 
     async def api_versions(self) -> list[str]:
+        """Return every API version that the cluster serves, such as `v1` and `apps/v1`."""
         groups = json.loads(await self.read("/apis"))["groups"]
         return ["v1", *(version["groupVersion"] for group in groups for version in group["versions"])]
 
     async def patch(self, target: Object, changes: Mapping[str, Any]) -> None:
+        """Change an object with a JSON merge patch."""
         await self._patch(_resource(type(target)), target, changes, PatchType.MERGE)
 
     async def set_status(self, target: Object, status: Mapping[str, Any]) -> None:
-        whole = [{"op": "add", "path": "/status", "value": status}]
-        await self._patch(_resource(type(target)).Status, target, whole, PatchType.JSON)
+        """Replace an object's whole status."""
+        operations = [{"op": "add", "path": "/status", "value": status}]
+        await self._patch(_resource(type(target)).Status, target, operations, PatchType.JSON)
 
     async def delete(self, kind: type[Object], name: str, namespace: str | None, *, grace: int | None = None) -> None:
         """Delete an object. A missing object is not an error."""
@@ -143,8 +146,8 @@ class KubernetesClient:
         """
         with self._translating_errors():
             async with (
-                self._new_raw() as raw,
-                raw.stream("GET", path, params=query, timeout=_STREAM_IDLE_SECONDS) as response,
+                self._new_http() as http,
+                http.stream("GET", path, params=query, timeout=_STREAM_IDLE_SECONDS) as response,
             ):
                 if response.is_error:
                     await response.aread()
@@ -154,7 +157,7 @@ class KubernetesClient:
 
     async def _send(self, method: str, path: str, **request: Any) -> str:
         with self._translating_errors():
-            response = await self._raw.request(method, path, **request)
+            response = await self._http.request(method, path, **request)
             if response.is_error:
                 raise ApiError(request=response.request, response=response)
         return response.text
@@ -165,9 +168,9 @@ class KubernetesClient:
         root = f"/apis/{version}" if "/" in version else f"/api/{version}"
         if (version, kind) not in self._plurals:
             with suppress(NotFound):
-                for each in json.loads(await self.read(root))["resources"]:
-                    if each["namespaced"] and "/" not in each["name"]:
-                        self._plurals[version, each["kind"]] = each["name"]
+                for resource in json.loads(await self.read(root))["resources"]:
+                    if resource["namespaced"] and "/" not in resource["name"]:
+                        self._plurals[version, resource["kind"]] = resource["name"]
         if (version, kind) not in self._plurals:
             raise NotFound(f"The cluster has no kind {kind} of {version} that lives in a namespace.")
         return f"{root}/namespaces/{meta['namespace']}/{self._plurals[version, kind]}"

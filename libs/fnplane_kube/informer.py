@@ -31,6 +31,7 @@ class Informer(Generic[O]):
         self.items: dict[str, O] = {}
         self._key = key
         self.error: str | None = f"The cluster's {kind.__name__}s have not been listed yet."
+        """Why the objects could not be listed, or None if the last listing succeeded."""
         self.has_synced = False
         self._kubernetes = kubernetes
         self._kind = kind
@@ -49,14 +50,14 @@ class Informer(Generic[O]):
 
     async def _list_and_watch(self, on_change: Callable[[O], None]) -> None:
         try:
-            found, version = await self._kubernetes.find(self._kind, **self._selection)
+            listed, version = await self._kubernetes.find(self._kind, **self._selection)
         except DomainError as error:
             if self._optional and isinstance(error, NotFound):
                 self.error, self.has_synced = None, True
                 await asyncio.Event().wait()
             self.error = str(error)
             raise Unavailable(self.error) from error
-        previous, self.items = self.items, {self._key(item): item for item in found}
+        previous, self.items = self.items, {self._key(item): item for item in listed}
         self.error, self.has_synced = None, True
         for name, item in (previous | self.items).items():
             if previous.get(name) != self.items.get(name):

@@ -46,6 +46,8 @@ class Condition(ApiModel):
 
 
 class StatusWithConditions(ApiModel):
+    """The base class of statuses that have a list of `conditions`."""
+
     conditions: list[Condition] = Field(default_factory=list)
 
     def condition(self, type: str) -> Condition:
@@ -58,6 +60,8 @@ class StatusWithConditions(ApiModel):
 
 
 class ContainerState(ApiModel):
+    """The fields of a container's waiting, running and terminated states, merged into one model."""
+
     reason: str = ""
     message: str = ""
     exit_code: int = 0
@@ -112,6 +116,8 @@ class Node(Object):
 
 
 class Device(ApiModel):
+    """A device, such as a GPU, that a Dynamic Resource Allocation driver publishes in a `ResourceSlice`."""
+
     attributes: dict[str, dict[str, Any]] = Field(default_factory=dict)
     capacity: dict[str, dict[str, Any]] = Field(default_factory=dict)
     consumes_counters: list[Any] = Field(default_factory=list)
@@ -133,6 +139,8 @@ class ResourceSliceSpec(ApiModel):
 
 
 class ResourceSlice(Object):
+    """A set of devices that a Dynamic Resource Allocation driver publishes."""
+
     api_version = "resource.k8s.io/v1"
 
     spec: ResourceSliceSpec
@@ -185,6 +193,7 @@ class Deployment(Object):
 
     @property
     def is_rolled_out(self) -> bool:
+        """Whether the Deployment has pods, and all are of its latest template. They need not be ready."""
         status = self.status
         return status.observed_generation >= self.metadata.generation and status.updated_replicas == status.replicas > 0
 

@@ -1,4 +1,4 @@
-"""The options that a Kubernetes cluster's administrator sets for instances' pods and for the model cache."""
+"""The options that a Kubernetes cluster's administrator sets for instances: pods, networks, charts and models."""
 
 import re
 from datetime import timedelta
@@ -27,6 +27,12 @@ _SHARED_FILE_SYSTEMS = (
     "nfs.csi.k8s.io",
     "rook-ceph.cephfs.csi.ceph.com",
 )
+TIME_SLICING = "TimeSlicingGPUEnabled"
+PASSTHROUGH = "PassthroughGPUEnabled"
+NVLINK = "NVLinkOptimized"
+_PRIVATE_NETWORKS = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]
+_QUANTITY = r"^(\d+(\.\d+)?|\.\d+)([KMGTPE]i|[mkMGTPE])?$"
+_ATTRIBUTES = [*Isolation, TIME_SLICING, PASSTHROUGH, NVLINK]
 
 
 class ModelCacheOptions(StrictOptions):
@@ -52,15 +58,6 @@ class ModelCacheOptions(StrictOptions):
         if provisioner in self.catalog:
             return "ReadWriteMany" in self.catalog[provisioner]
         return provisioner in _SHARED_FILE_SYSTEMS
-
-
-TIME_SLICING = "TimeSlicingGPUEnabled"
-PASSTHROUGH = "PassthroughGPUEnabled"
-NVLINK = "NVLinkOptimized"
-
-_PRIVATE_NETWORKS = ["10.0.0.0/8", "172.16.0.0/12", "192.168.0.0/16", "100.64.0.0/10", "fc00::/7"]
-_QUANTITY = r"^(\d+(\.\d+)?|\.\d+)([KMGTPE]i|[mkMGTPE])?$"
-_ATTRIBUTES = [*Isolation, TIME_SLICING, PASSTHROUGH, NVLINK]
 
 
 def _check_quantity(value: Any) -> str:

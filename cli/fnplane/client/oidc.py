@@ -125,7 +125,7 @@ def _discover_endpoints(context: Context, issuer: str) -> list[str]:
 
 
 def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, object]) -> Context:
-    """Return `context` with the token that the provider granted, and with the means to refresh it."""
+    """Return `context` with the token that the provider granted, and with any refresh token."""
     tokens = msgspec.convert(granted, _TokenResponse, strict=False)
     if not (token := tokens.id_token if renewal.use_id_token else tokens.access_token):
         raise Unauthenticated("The provider gave no ID token. Its scopes must include openid.")

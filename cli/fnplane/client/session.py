@@ -32,6 +32,7 @@ _ERRORS_BY_STATUS: dict[int, type[errors.Error]] = {
 
 
 def error_from_response(response: httpx.Response, kind: type[errors.Error] | None = None) -> errors.Error:
+    """Return the error for an unsuccessful response. Its class is `kind`, or else depends on the status."""
     message = f"{response.request.method} {response.url.path} answered {response.status_code} {response.reason_phrase}."
     with suppress(ValueError, LookupError, TypeError):
         message = str(response.json()["detail"])
@@ -45,6 +46,7 @@ def error_from_response(response: httpx.Response, kind: type[errors.Error] | Non
 
 
 async def require_success(response: httpx.Response) -> None:
+    """Raise the error that matches a response's status, unless the status is 2xx."""
     if not response.is_success:
         await response.aread()
         raise error_from_response(response)
@@ -105,6 +107,7 @@ class ApiSession:
         return self.parse_json(content) if content else None
 
     def parse_json(self, content: bytes | str) -> Any:
+        """Parse JSON from the control plane, or raise `Error` if the content is not JSON."""
         try:
             return json.loads(content)
         except ValueError:
@@ -137,7 +140,7 @@ class ApiSession:
     async def token(self) -> str:
         """Return a bearer token, refreshing an OpenID token that is due.
 
-        If the context has none, get an admin token.
+        If the context has no token, an admin token is fetched, and reused for an hour.
         """
         if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
             from fnplane.client.oidc import refresh_context  # Imported late, because Authlib is slow to load.

@@ -68,22 +68,22 @@ class BlobStore:
     async def names(self) -> list[str]:
         """Return the top-level blob names. A name that contains a slash is listed only up to its first slash."""
 
-        def names() -> list[str]:
+        def list_names() -> list[str]:
             self._filesystem.invalidate_cache()
             with suppress(FileNotFoundError):
                 return [path.rpartition("/")[2] for path in self._filesystem.ls(self._folder, detail=False)]
             return []
 
-        return await _run_in_thread(names)
+        return await _run_in_thread(list_names)
 
     async def remove(self, name: str) -> None:
         """Remove a blob, and all blobs whose names begin with `name/`. A missing blob is not an error."""
 
-        def remove() -> None:
+        def remove_tree() -> None:
             with suppress(FileNotFoundError):
                 self._filesystem.rm(self._path(name), recursive=True)
 
-        await _run_in_thread(remove)
+        await _run_in_thread(remove_tree)
 
     def _publish(self, temp_path: str, name: str) -> None:
         """Rename a finished temporary file to its blob name. On a local disk, also sync it and its directories."""

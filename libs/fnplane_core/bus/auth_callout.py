@@ -67,14 +67,14 @@ class CalloutSigner:
         def allow_only(subjects: list[str]) -> dict[str, list[str]]:
             return {"allow": subjects} if subjects else {"deny": [">"]}  # An empty list would allow everything.
 
-        rights: dict[str, Any] = {
+        nats_claims: dict[str, Any] = {
             "type": "user",
             "pub": allow_only(permissions.publish),
             "sub": allow_only(permissions.subscribe),
         }
-        rights |= {"subs": -1, "data": -1, "payload": -1}  # If omitted, these limits would be zero.
+        nats_claims |= {"subs": -1, "data": -1, "payload": -1}  # If omitted, these limits would be zero.
         expiry = {"exp": callout.now + permissions.seconds} if permissions.seconds else {}
-        user = self._sign_jwt(callout, ACCOUNT, rights, name=permissions.name, **expiry)
+        user = self._sign_jwt(callout, ACCOUNT, nats_claims, name=permissions.name, **expiry)
         return self._response(callout, jwt=user.decode())
 
     def refuse(self, callout: CalloutRequest, reason: str) -> bytes:

@@ -11,6 +11,8 @@ MAX_PAYLOAD = 1024 * 1024
 
 
 class Message(NamedTuple):
+    """A message on the bus. `reply` is the subject to send a reply to, or empty if none is expected."""
+
     subject: str
     data: bytes
     reply: str = ""
@@ -24,6 +26,8 @@ If it raises, the error is logged and the subscription stays active.
 
 
 class Subscription(Protocol):
+    """An active subscription to a subject."""
+
     def cancel(self) -> None:
         """End the subscription immediately. The handler is not called again."""
 

@@ -17,13 +17,13 @@ _MAX_CACHED_SUBJECTS = 50_000
 class _Subscription:
     handler: Handler
     group: str
-    forget: Callable[["_Subscription"], None]
+    on_cancel: Callable[["_Subscription"], None]
     active: bool = True
 
     def cancel(self) -> None:
         if self.active:
             self.active = False
-            self.forget(self)
+            self.on_cancel(self)
 
     def deliver(self, message: Message) -> None:
         if self.active:
@@ -96,5 +96,5 @@ class MemoryBus:
 
 def _matches(pattern: list[str], parts: list[str]) -> bool:
     """Return whether a subject matches a pattern, in which `*` matches one part and a final `>` one or more."""
-    fits = len(parts) >= len(pattern) if pattern[-1] == ">" else len(parts) == len(pattern)
-    return fits and all(wanted in (part, "*", ">") for wanted, part in zip(pattern, parts, strict=False))
+    length_matches = len(parts) >= len(pattern) if pattern[-1] == ">" else len(parts) == len(pattern)
+    return length_matches and all(wanted in (part, "*", ">") for wanted, part in zip(pattern, parts, strict=False))

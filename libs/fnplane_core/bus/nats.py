@@ -38,7 +38,7 @@ _PING_SECONDS = 2
 _OUTBOX_BYTES = 64 * 1024 * 1024
 _INBOX_BYTES = 256 * 1024 * 1024
 _MAX_SUBJECT_CHARACTERS = 1000  # The server closes the connection on a protocol line of 4096 bytes.
-_PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
+_SUBJECT_PATTERN = re.compile(r"((\*|[^\s.*>]+)\.)*(\*|>|[^\s.*>]+)")
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,7 @@ class _Subscription:
     subject: str
     handler: Handler
     group: str
-    forget: Callable[["_Subscription"], None]
+    on_cancel: Callable[["_Subscription"], None]
     active: bool = True
     attached: Subscription | None = None
 
@@ -107,7 +107,7 @@ class _Subscription:
     def cancel(self) -> None:
         if self.active:
             self.active = False
-            self.forget(self)
+            self.on_cancel(self)
             if self.attached:
                 with suppress(errors.ConnectionClosedError):
                     _run_without_waiting(self.attached.unsubscribe())
@@ -168,7 +168,9 @@ class NatsBus:
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> _Subscription:
         # Validate now. A bad subscription made while the bus is down would make every later connection fail.
-        if len(subject + group) > _MAX_SUBJECT_CHARACTERS or not all(map(_PATTERN.fullmatch, (subject, group or "*"))):
+        if len(subject + group) > _MAX_SUBJECT_CHARACTERS or not all(
+            map(_SUBJECT_PATTERN.fullmatch, (subject, group or "*"))
+        ):
             raise ValueError(f"{subject!r} or its group {group!r} is not a subject.")
         subscription = _Subscription(subject, handler, group, self._subscriptions.pop)
         self._subscriptions[subscription] = None
@@ -294,8 +296,8 @@ def _parse_server_url(url: str, user: str | None, password: str | None) -> _Serv
         parts = urlsplit(url)
         if user is None and parts.username is not None:
             user, password = unquote(parts.username), parts.password and unquote(parts.password)
-        plain = parts.path in ("", "/") and not parts.query and not parts.fragment
-        if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and plain:
+        has_only_host = parts.path in ("", "/") and not parts.query and not parts.fragment
+        if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and has_only_host:
             if (user is None) != (password is None):
                 raise Misconfigured("The bus needs both a user and a password, or neither.")
             return _Server(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}", user, password)

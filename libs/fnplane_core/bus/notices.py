@@ -28,7 +28,7 @@ class Notice(Generic[Id]):
 
     def listen(self, bus: Bus, on_notice: Callable[[Id], None], *, only: Id | None = None) -> Subscription:
         """Call `on_notice` with the id of each notice, or only of those for the id `only`."""
-        return bus.subscribe(self.subject(only or "*"), lambda m: on_notice(self.parse(m.subject.rpartition(".")[2])))
+        return bus.subscribe(self.subject(only or "*"), lambda it: on_notice(self.parse(it.subject.rpartition(".")[2])))
 
 
 KEY_CHANGED = Notice("key", str)

@@ -17,16 +17,15 @@ class AccountsClient(ServiceClient):
         return await self._request_model(AccountLimits, "GET", f"/internal/v1/accounts/{account}/limits")
 
     async def is_managed(self, id: str) -> bool:
-        return (
-            await self._request_model(AccountLookup, "GET", "/internal/v1/accounts", params={"id": id})
-        ).nca_id is not None
+        lookup = await self._request_model(AccountLookup, "GET", "/internal/v1/accounts", params={"id": id})
+        return lookup.nca_id is not None
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
         if id == DEFAULT_ACCOUNT:  # The default account cannot be deleted.
             return 0
         params = {"id": id} if issued_at is None else {"id": id, "issuedAt": issued_at}
-        found = await self._request_model(AccountGenerationLookup, "GET", "/internal/v1/accounts", params=params)
-        return None if found.deleted else found.generation
+        lookup = await self._request_model(AccountGenerationLookup, "GET", "/internal/v1/accounts", params=params)
+        return None if lookup.deleted else lookup.generation
 
     async def account_of(self, client_id: str) -> str | None:
         return (
@@ -48,6 +47,7 @@ class ApiClient(ServiceClient):
         ).routes
 
     async def asset_blob(self, account: str, id: UUID) -> str:
+        """Return the token of the blob that holds an asset's content."""
         return (
             await self._request_model(AssetContent, "GET", f"/internal/v1/assets/{id}", params={"account": account})
         ).blob

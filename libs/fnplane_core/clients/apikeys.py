@@ -44,13 +44,9 @@ class ApiKeysClient(ServiceClient):
 
     async def key_holder(self, key: str, namespace: str) -> Principal | None:
         path = f"/v1/namespaces/{namespace}/evaluations/apikey.allow"
-        return _principal_from(
-            (
-                await self._request_model(
-                    KeyEvaluationResponse, "POST", path, KeyEvaluationRequest(input=KeyEvaluationInput(api_key=key))
-                )
-            ).result
-        )
+        body = KeyEvaluationRequest(input=KeyEvaluationInput(api_key=key))
+        response = await self._request_model(KeyEvaluationResponse, "POST", path, body)
+        return _principal_from(response.result)
 
     async def key_holder_by_reference(
         self, account: str, owner_id: str, reference: str, namespace: str
@@ -71,9 +67,8 @@ class ApiKeysClient(ServiceClient):
     async def notarize(self, audience: str, data: ApiModel, seconds: int = ASSERTION_SECONDS) -> TokenGrant:
         """Have `data` signed as an assertion for the service `audience`."""
         body = NotarizeRequest(audience_service_ids=[audience], data=data.model_dump(mode="json"), seconds=seconds)
-        return TokenGrant(
-            token=(await self._request_model(NotarizeResponse, "POST", "/sign", body)).assertion, seconds=seconds
-        )
+        response = await self._request_model(NotarizeResponse, "POST", "/sign", body)
+        return TokenGrant(token=response.assertion, seconds=seconds)
 
 
 def _principal_from(result: KeyEvaluationResult) -> Principal | None:

@@ -73,7 +73,7 @@ class ServiceClient:
         propagate.inject(headers)
         if body is not None:
             options["json"] = body.model_dump(mode="json", exclude_none=True)
-        send = partial(self._request, method, path, deadline, headers, options=options)
+        send = partial(self._send_once, method, path, deadline, headers, options=options)
         token = await self._credential() if self._credential else None
         response = await send(token)
         if response.status_code == 401 and self._credential and token:
@@ -87,7 +87,7 @@ class ServiceClient:
             return response
         raise self._error_from(response)
 
-    async def _request(
+    async def _send_once(
         self, method: str, path: str, deadline: float, headers: dict[str, str], token: str | None, options: Any
     ) -> httpx.Response:
         if token is not None:

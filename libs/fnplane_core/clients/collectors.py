@@ -6,6 +6,8 @@ from fnplane_contracts.audit import AUDIT_PATH, AuditLogEntry, AuditPage, AuditQ
 from fnplane_contracts.usage import USAGE_PATH, UsageLine, UsageLines, UsagePeriod
 from fnplane_core.clients.base import ServiceClient
 
+_USAGE_DEADLINE_SECONDS = 60
+
 
 class AuditClient(ServiceClient):
     """Reads another service's part of the audit log."""
@@ -18,9 +20,6 @@ class AuditClient(ServiceClient):
     async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
         params = query.model_dump(mode="json", exclude_none=True)
         return (await self._request_model(AuditPage, "GET", AUDIT_PATH.format(account=account), params=params)).entries
-
-
-_USAGE_DEADLINE_SECONDS = 60
 
 
 class UsageClient(ServiceClient):

@@ -13,18 +13,19 @@ from fnplane_contracts.assertions import TokenGrant
 from fnplane_contracts.errors import Unavailable
 
 Credential = Callable[[], Awaitable[str]]
+"""A function that returns the bearer token for the next request."""
 
 _RETRY_SECONDS = 30
 _EXPIRY_MARGIN_SECONDS = 5
 
 
-def fixed_credential(credential: str) -> Credential:
+def fixed_credential(token: str) -> Credential:
     """Return a credential that always gives the same token."""
 
-    async def get_credential() -> str:
-        return credential
+    async def get_token() -> str:
+        return token
 
-    return get_credential
+    return get_token
 
 
 class RenewingCredential:

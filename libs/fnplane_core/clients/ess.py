@@ -21,13 +21,17 @@ _MERGE_ATTEMPTS = 20
 
 
 class EssClient(ServiceClient):
+    """Reads and writes versioned secrets in `ess`."""
+
     service = "ess"
 
     async def read(self, path: str, assertion: str | None = None) -> VersionedSecret:
+        """Return a secret, or raise `NotFound`. An `assertion` grants access that the credential alone lacks."""
         headers = {NAMESPACE_HEADER: NAMESPACE} | ({ASSERTION_HEADER: assertion} if assertion else {})
         return (await self._request_model(SecretReadResponse, "GET", f"/v1/{path}", headers=headers)).data
 
     async def write(self, path: str, data: SecretData, *, if_version: UUID | None = None) -> None:
+        """Replace a secret. With `if_version`, raise `Conflict` unless the secret is still at that version."""
         body = SecretWriteRequest(data=data, options=SecretWriteOptions(cas=if_version))
         await self._send("PUT", f"/v1/{path}", body, headers={NAMESPACE_HEADER: NAMESPACE})
 

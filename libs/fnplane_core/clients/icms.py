@@ -48,6 +48,9 @@ from fnplane_core.clients.credentials import fixed_credential
 from fnplane_core.identity.clusters import ClusterKeys, ClusterRegistration
 from fnplane_core.identity.tokens import Claims
 
+_TOO_OLD_TO_DELETE = "The icms service must be upgraded before an account can be deleted."
+_VALIDITY_DEADLINE_SECONDS = 3  # Well within the deadline of the request that waits for this check.
+
 
 class IcmsAgentClient(ServiceClient):
     """The client that an agent uses to call `icms`."""
@@ -55,6 +58,7 @@ class IcmsAgentClient(ServiceClient):
     service = "icms"
 
     async def offer(self, cluster_id: UUID, offer: AgentOffer) -> None:
+        """Send the agent's heartbeat, which says what its cluster can run."""
         await self._send("PUT", f"/v1/agent/clusters/{cluster_id}/offer", offer)
 
     async def assignments(self, cluster_id: UUID, known: int | None = None) -> Assignments:
@@ -85,15 +89,13 @@ class IcmsAgentClient(ServiceClient):
         return await self._request_model(TokenGrant, "POST", path)
 
 
-_TOO_OLD_TO_DELETE = "The icms service must be upgraded before an account can be deleted."
-
-
 class IcmsClient(ServiceClient):
     """The client that services and the command use to call `icms`. Agents use `IcmsAgentClient`."""
 
     service = "icms"
 
     async def clusters_open_to(self, account: str) -> list[ClusterView]:
+        """Return the clusters that an account may use, whichever account owns them."""
         return (
             await self._request_model(ClusterList, "GET", "/internal/v1/clusters", params={"account": account})
         ).clusters
@@ -147,12 +149,14 @@ class IcmsClient(ServiceClient):
         return owner
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
+        """Return a version's workloads, with their instances."""
         return (await self._request_model(Fleet, "GET", f"/internal/v1/versions/{version_id}/workloads")).workloads
 
     async def versions_above_minimum(self) -> list[UUID]:
         return (await self._request_model(VersionIds, "GET", "/internal/v1/versions/above-minimum")).version_ids
 
     async def fingerprints(self) -> dict[UUID, int]:
+        """Return a number for each version that changes whenever its workloads or instances do."""
         return (await self._request_model(VersionFingerprints, "GET", "/internal/v1/versions/marks")).marks
 
     async def events(self, version_id: UUID) -> list[WorkloadEvent]:
@@ -160,9 +164,6 @@ class IcmsClient(ServiceClient):
 
     async def logs(self, version_id: UUID, request: LogReadRequest) -> LogReadResponse:
         return await self._request_model(LogReadResponse, "POST", f"/internal/v1/versions/{version_id}/logs", request)
-
-
-_VALIDITY_DEADLINE_SECONDS = 3  # Well within the deadline of the request that waits for this check.
 
 
 class _AssertionValidityClient(ServiceClient):

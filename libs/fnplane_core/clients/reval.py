@@ -11,6 +11,8 @@ _TIMEOUTS: dict[str, Any] = {"deadline": 130, "timeout": 130}
 
 
 class RevalClient(ServiceClient):
+    """Has `reval` validate and render Helm charts."""
+
     service = "reval"
 
     async def validate(self, request: ChartValidationRequest) -> ChartValidationResponse:
@@ -38,6 +40,5 @@ class RevalClient(ServiceClient):
             api_versions=list(api_versions),
             validate_images=False,  # The images were checked at deployment, and the kubelet is about to pull them.
         )
-        return (
-            await self._request_model(ChartValidationResponse, "POST", "/v1/render", request, **_TIMEOUTS)
-        ).require_valid().output or []
+        response = await self._request_model(ChartValidationResponse, "POST", "/v1/render", request, **_TIMEOUTS)
+        return response.require_valid().output or []

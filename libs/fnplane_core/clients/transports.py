@@ -9,6 +9,7 @@ import httpx2 as httpx
 
 if TYPE_CHECKING:  # `fnplane cluster register` uses this module where no server library is installed.
     from starlette.types import ASGIApp
+_DEPRIORITIZED_SECONDS = 10
 
 
 class InProcessTransport(httpx.AsyncBaseTransport):
@@ -22,9 +23,6 @@ class InProcessTransport(httpx.AsyncBaseTransport):
         if app is None:
             raise httpx.ConnectError("it is not running")
         return await httpx.ASGITransport(app).handle_async_request(request)
-
-
-_DEPRIORITIZED_SECONDS = 10
 
 
 class ReplicaTransport(httpx.AsyncBaseTransport):

@@ -61,12 +61,12 @@ class Authenticator:
         self._principals: Cache[str, Principal] = Cache()
         self._keys_by_reference: Cache[str, Principal] = Cache()
         """The principals of API keys, by key reference."""
-        self._valid_origins: Cache[CredentialSource, CredentialSource] = Cache()
+        self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
         """The sources of tokens that were recently found to be valid. It is used as a set."""
         self._notary: TokenIssuer | None = None
 
     def accept_delegated(self, notary: TokenIssuer) -> None:
-        """Also accept the delegated tokens that `notary` has signed."""
+        """Also accept delegated tokens. `notary` verifies them as assertions that `apikeys` has signed."""
         self._notary = notary
 
     async def authenticate(self, authorization: str | None) -> Principal:
@@ -84,14 +84,14 @@ class Authenticator:
             return replace(principal, scopes=principal.scopes & key.scopes, parent=key)
         return principal
 
-    async def recheck(self, origin: CredentialSource) -> Principal | None:
+    async def recheck(self, source: CredentialSource) -> Principal | None:
         """Raise `Forbidden` if the key, account or client behind a credential is gone. Expiry is not checked.
 
         If an API key is behind the credential, return that key's current principal.
         """
-        if origin.key:
-            return await self._key_by_reference(origin.account, origin.subject, origin.key)
-        await self._valid_origins.get(origin, partial(self._check_account, origin))
+        if source.key:
+            return await self._key_by_reference(source.account, source.subject, source.key)
+        await self._valid_sources.get(source, partial(self._check_account, source))
         return None
 
     async def require_key(self, account: str, subject: str, reference: str) -> Principal:
@@ -111,16 +111,16 @@ class Authenticator:
 
     def forget_account(self, digest: str) -> None:
         """Evict the cached credentials of the account whose id has this digest."""
-        for cache in (self._principals, self._keys_by_reference, self._valid_origins):
+        for cache in (self._principals, self._keys_by_reference, self._valid_sources):
             cache.invalidate_where(lambda it: digest_of(it.account) == digest)
 
     def forget_external_tokens(self) -> None:
         """Evict the cached tokens of external issuers."""
-        for cache in (self._principals, self._valid_origins):
+        for cache in (self._principals, self._valid_sources):
             cache.invalidate_where(lambda it: bool(it.issuer))
 
     async def close(self) -> None:
-        for cache in (self._principals, self._keys_by_reference, self._valid_origins):
+        for cache in (self._principals, self._keys_by_reference, self._valid_sources):
             await cache.close()
 
     def _key_checker(self) -> ApiKeyChecker:
@@ -141,19 +141,17 @@ class Authenticator:
 
         return await self._keys_by_reference.get(reference, fetch)
 
-    async def _check_account(self, origin: CredentialSource) -> CredentialSource:
+    async def _check_account(self, source: CredentialSource) -> CredentialSource:
         """Raise `Forbidden` if a token's account was deleted, its issuer is untrusted, or its client has moved."""
-        if self._accounts and origin.account and await self._accounts.generation(origin.account) != origin.generation:
-            raise Forbidden(f"The token is of account {origin.account}, which has been deleted.")
-        if origin.issuer:
-            if origin.issuer not in self._external_issuers:
+        if self._accounts and source.account and await self._accounts.generation(source.account) != source.generation:
+            raise Forbidden(f"The token is of account {source.account}, which has been deleted.")
+        if source.issuer:
+            if source.issuer not in self._external_issuers:
                 raise Forbidden("The issuer behind this token is not trusted (FNPLANE_TRUSTED_ISSUERS).")
-            if await self._external_issuers[origin.issuer].account_of_client(origin.subject) not in (
-                None,
-                origin.account,
-            ):
+            client_account = await self._external_issuers[source.issuer].account_of_client(source.subject)
+            if client_account not in (None, source.account):
                 raise Forbidden("The token's client has moved to another account.")
-        return origin
+        return source
 
     async def _authenticate_token(self, token: str) -> Principal:
         unverified = UnverifiedToken.of(token)

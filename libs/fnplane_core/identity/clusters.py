@@ -78,7 +78,7 @@ class ClusterKeys(ApiModel):
     oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
     """The new issuer of the agent's tokens, if it changes."""
     keep_instances: StrictBool = False
-    """Keep the bus logins and assertions obtained with the old keys valid. Use only if those keys did not leak."""
+    """Whether bus credentials and assertions from the old keys stay valid. Set it only if no key leaked."""
 
     @field_validator("jwks", mode="before")
     @classmethod

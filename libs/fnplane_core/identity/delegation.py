@@ -1,4 +1,4 @@
-"""Verifies delegated tokens. `api` has the notary sign these assertions, and only `invocation` accepts them."""
+"""Verifies delegated tokens. `apikeys` signs these assertions for `api`, and only `invocation` accepts them."""
 
 from pydantic import ValidationError
 
@@ -13,7 +13,7 @@ _ISSUING_SERVICE = "api"
 
 
 def delegated_principal(claims: Claims) -> Principal:
-    """Return the principal for a verified assertion, or raise `Unauthenticated` if it is no delegated token."""
+    """Return the principal for a verified assertion, or raise `Unauthenticated` if it is not a delegated token."""
     error = Unauthenticated("The assertion is not a delegated token.")
     if claims["sub"] != _ISSUING_SERVICE:
         raise error

@@ -91,12 +91,12 @@ class TrustedIssuer(BaseModel):
         groups = [group for name, group in self.groups.items() if name in names]
         if not groups:
             raise Forbidden(f"The token's claim '{self.groups_claim}' names no group of FNPLANE_TRUSTED_ISSUERS.")
-        scopes = frozenset(scope for it in groups if it.account == groups[0].account for scope in it.scopes)
+        scopes = frozenset(scope for group in groups if group.account == groups[0].account for scope in group.scopes)
         return groups[0].model_copy(update={"scopes": scopes})
 
 
 def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
-    """Allow at most one issuer with `clients`, and make it the default for a lone issuer.
+    """Check that at most one issuer sets `clients`, and turn `clients` on by default if there is only one issuer.
 
     The default applies only if that issuer has neither an account nor groups.
     """
@@ -128,7 +128,7 @@ class ExternalIssuer(TokenIssuer):
         self._trusted = trusted
         self._http = http
         self._accounts = accounts
-        self._clients = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
+        self._client_directory = accounts if trusted.clients or not (trusted.account or trusted.groups) else None
         self._allow_plaintext = allow_plaintext
         url = trusted.jwks_url or trusted.issuer
         if not url.startswith(("http://", "https://")) or (is_exposed(url) and not allow_plaintext):
@@ -162,7 +162,7 @@ class ExternalIssuer(TokenIssuer):
         Raises `Forbidden` for a removed client, or if this issuer may not have clients. A current or former client must
         never fall through to the default account.
         """
-        account = await self._clients.account_of(subject) if self._clients else None
+        account = await self._client_directory.account_of(subject) if self._client_directory else None
         if account is not None and not self._trusted.clients:
             raise Forbidden('The subject is a client, but its issuer lacks "clients": true (FNPLANE_TRUSTED_ISSUERS).')
         if account == "":

@@ -22,7 +22,7 @@ class TokenIssuer:
     def __init__(self, name: str, audience: str, fetch_keys: Callable[[], Awaitable[KeySet]]) -> None:
         self.name = name
         self._audience = audience
-        self._source = fetch_keys
+        self._key_source = fetch_keys
         self._last_failure: tuple[float, str] = (-math.inf, "")
         self._cache: Cache[None, KeySet] = Cache()
         self._refetched_at = -math.inf
@@ -44,7 +44,7 @@ class TokenIssuer:
         if time.monotonic() - failed_at < self._failure_backoff_seconds:
             raise Unavailable(reason)
         try:
-            return await self._source()
+            return await self._key_source()
         except Unavailable as error:
             self._last_failure = time.monotonic(), str(error)
             raise

@@ -7,6 +7,7 @@ KEY_PREFIX = "nvapi-"
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
+"""NVCF's ids of the services for which an API key can have a policy."""
 
 
 def digest_of(key: str) -> str:

@@ -44,10 +44,11 @@ class Principal:
     issuer: str = ""
     """The external issuer of the caller's token, or of the token that requested this delegated token."""
     parent: "Principal | None" = None
-    """The current principal of the API key that requested this delegated token. The token covers no more than it."""
+    """The current principal of the API key that requested this delegated token. It limits the token's access."""
 
     @property
     def origin(self) -> CredentialSource:
+        """The account, API key and issuer behind the caller's credential."""
         return CredentialSource(self.account, self.generation, self.subject, self.key, self.issuer)
 
     @property
@@ -68,8 +69,10 @@ class Principal:
             return False
         if self.resources is None or ("authorized-functions" if shared else "account-functions", "*") in self.resources:
             return True
-        named = {("function", f"{function_id}/{version}") for version in ("*", version_id) if function_id and version}
-        return not self.resources.isdisjoint(named)
+        matching = {
+            ("function", f"{function_id}/{version}") for version in ("*", version_id) if function_id and version
+        }
+        return not self.resources.isdisjoint(matching)
 
     def require_covers(
         self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
@@ -90,8 +93,8 @@ class Principal:
         with the account looks the same as one that does not exist.
         """
         if self.parent:
-            for each in (replace(self, parent=None), self.parent):
-                each.refuse_uncovered(function_id, version_id, owner)
+            for principal in (replace(self, parent=None), self.parent):
+                principal.refuse_uncovered(function_id, version_id, owner)
         elif owner is not None or not self.covers(shared=True):
             self.require_covers(function_id, version_id, shared=owner not in (None, self.account))
 
@@ -103,10 +106,10 @@ class AccountDirectory(Protocol):
     """
 
     async def is_managed(self, id: str) -> bool:
-        """Return whether an admin can act for the account, as is the case until a deleted account's cleanup is done."""
+        """Return whether an admin can act for the account: it exists, or is deleted but not yet cleaned up."""
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
-        """Return how many deleted accounts had this id before the current one, or None if that one is deleted too.
+        """Return how many deleted accounts had this id before the current one, or None if the current one is deleted.
 
         If `issued_at` gives a token's issue time, also return None if an account with this id was deleted after it.
         """

@@ -35,8 +35,8 @@ def new_signing_key() -> ECKey:
 
 def sign(key: ECKey, claims: Mapping[str, Any], *, lifetime: int, now: float | None = None) -> str:
     """Sign a token with the given claims that is valid for `lifetime` seconds."""
-    issued = int(time.time() if now is None else now)
-    standard_claims = {"iat": issued, "nbf": issued, "exp": issued + lifetime, "jti": str(uuid4())}
+    issued_at = int(time.time() if now is None else now)
+    standard_claims = {"iat": issued_at, "nbf": issued_at, "exp": issued_at + lifetime, "jti": str(uuid4())}
     return jwt.encode({"alg": "ES256", "kid": key.kid}, standard_claims | dict(claims), key)
 
 

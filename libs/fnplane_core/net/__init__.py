@@ -1,1 +1,1 @@
-"""Networking helpers: the egress guard, TLS trust, host names and HTTP/2 streams."""
+"""Networking helpers: the egress guard, TLS trust and HTTP/2 streams."""

@@ -21,12 +21,10 @@ from fnplane_core.settings import split_commas
 
 Address = IPv4Address | IPv6Address
 
-_HOST_AND_PORT = re.compile(r"(\[(?P<six>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_][a-z0-9_.-]*))(:(?P<port>[1-9]\d{0,4}))?")
+_HOST_AND_PORT = re.compile(r"(\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[a-z0-9_][a-z0-9_.-]*))(:(?P<port>[1-9]\d{0,4}))?")
 _GLOBAL_UNICAST, _NAT64 = IPv6Network("2000::/3"), IPv6Network("64:ff9b::/96")
-_CLOUD_INTERNAL_NETWORKS = (
-    IPv4Network("168.63.129.16/32"),
-    IPv4Network("192.0.0.0/24"),
-)  # They look public, but are not.
+# These networks look public, but cloud providers use them for internal services.
+_CLOUD_INTERNAL_NETWORKS = (IPv4Network("168.63.129.16/32"), IPv4Network("192.0.0.0/24"))
 # A separate pool, so that a tenant's slow name server cannot delay lookups of fnplane's own host names.
 _RESOLVERS = ThreadPoolExecutor(64, thread_name_prefix="outbound")
 
@@ -61,8 +59,8 @@ class AllowedHost:
             raise ValueError(f"{entry} is not a host, a host:port or a network such as 10.0.0.0/24")
         port = int(match["port"]) if match["port"] else None
         with suppress(ValueError):
-            return cls(ip_network(match["six"] or match["name"]), port)
-        return cls((match["six"] or match["name"]).removesuffix("."), port)
+            return cls(ip_network(match["ipv6"] or match["name"]), port)
+        return cls((match["ipv6"] or match["name"]).removesuffix("."), port)
 
     def covers(self, name: str, address: Address, port: int) -> bool:
         is_host = self.host == name if isinstance(self.host, str) else address in self.host
@@ -116,11 +114,11 @@ class EgressGuard:
         Raises `EgressDenied` if any of them is not allowed, and `OSError` if the host has none.
         """
         try:
-            found = await asyncio.get_running_loop().run_in_executor(_RESOLVERS, partial(_look_up, host))
+            addresses = await asyncio.get_running_loop().run_in_executor(_RESOLVERS, partial(_look_up, host))
         except UnicodeError:
             raise socket.gaierror(socket.EAI_NONAME, "It is not a valid name") from None
-        self._require_allowed(host, port, found)
-        return [str(address) for address in found]
+        self._require_allowed(host, port, addresses)
+        return [str(address) for address in addresses]
 
     def _require_allowed(self, host: str, port: int, addresses: list[Address]) -> None:
         name = host.lower().removesuffix(".")
@@ -131,5 +129,7 @@ class EgressGuard:
 
 def _look_up(host: str, flags: int = 0) -> list[Address]:
     """Return a host's distinct addresses, with IPv4-mapped ones converted to IPv4. This blocks."""
-    found = (ip_address(each[4][0]) for each in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags))
-    return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in found))
+    addresses = (
+        ip_address(info[4][0]) for info in socket.getaddrinfo(host, None, type=socket.SOCK_STREAM, flags=flags)
+    )
+    return list(dict.fromkeys(getattr(address, "ipv4_mapped", None) or address for address in addresses))

@@ -64,9 +64,11 @@ class Stream:
 
     async def read(self) -> tuple[bytes, bool]:
         """Wait for body bytes or the end of the body. Return the bytes, and whether the body has ended."""
-        while not any(taken := self.read_nowait()):  # Even an empty read gives back the window that padding used.
+        while not any(
+            body_and_end := self.read_nowait()
+        ):  # Even an empty read gives back the window that padding used.
             await self.wait_for_change()
-        return taken
+        return body_and_end
 
     def send_headers(self, headers: Headers, end: bool) -> None:
         self._require_open()
@@ -104,6 +106,7 @@ class Stream:
         self._connection.remove_stream(self)
 
     def fail(self, reason: str) -> None:
+        """Mark the stream as broken, so that waiting on it or writing to it raises `StreamBroken`."""
         self.error = self.error or reason
         self.wake()
 
@@ -111,6 +114,7 @@ class Stream:
         self._changed.set()
 
     async def wait_for_change(self) -> None:
+        """Wait for the stream's next event or window update. Raise `StreamBroken` if it is already broken."""
         self._require_open()
         self._changed.clear()
         await self._changed.wait()

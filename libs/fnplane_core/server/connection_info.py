@@ -24,7 +24,7 @@ class ClientConnection:
     def __init__(self) -> None:
         self.is_closed = False
         self.is_broken = False
-        """Whether the connection was reset or closed by the server, and not ended deliberately by the client."""
+        """Whether a reset or the server ended the connection, as opposed to the client closing it deliberately."""
         self.on_close: list[Callable[[], None]] = []
 
     def close(self, *, broken: bool) -> None:

@@ -30,6 +30,7 @@ class DrainState:
         self.closing = asyncio.Event()
         """Set when the drain is over, and the ports are about to close."""
         self.not_awaited: set[asyncio.Task[object] | None] = set()
+        """The tasks of the requests that the drain does not wait for."""
 
     def begin(self) -> None:
         self.began_at = time.monotonic()

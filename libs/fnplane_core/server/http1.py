@@ -19,8 +19,8 @@ _HTTP2_PREFACE = b"PRI * HTTP/2.0"
 class Http1Connection(HttpToolsProtocol):
     """An HTTP/1.1 connection that limits header size, drops stalled clients, and passes WebSockets through."""
 
-    _received = 0
-    _drains = 0
+    _bytes_received = 0
+    _write_resumes = 0
     _header_bytes = 0
     """The bytes received since the last complete headers or body data. They are headers or trailers."""
     _data = _to_reparse = b""
@@ -33,7 +33,7 @@ class Http1Connection(HttpToolsProtocol):
         if self._upgrade:
             self._upgrade.data_received(data)
             return
-        self._received += len(data)
+        self._bytes_received += len(data)
         self._header_bytes += len(data)
         while data:
             self._data, self._to_reparse = data, b""
@@ -63,20 +63,24 @@ class Http1Connection(HttpToolsProtocol):
         if parser_error is None or self.scope["method"] == "CONNECT":
             self.send_400_response("CONNECT is not supported.")
             return
-        line = b"%b %b HTTP/%b\r\n" % (self.scope["method"].encode(), self.url, self.scope["http_version"].encode())
+        request_line = b"%b %b HTTP/%b\r\n" % (
+            self.scope["method"].encode(),
+            self.url,
+            self.scope["http_version"].encode(),
+        )
         headers = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
         self.parser = httptools.HttpRequestParser(self)
-        head, rest = b"".join([line, *headers, b"\r\n"]), self._data[parser_error.args[0] :]
+        request_head, rest = b"".join([request_line, *headers, b"\r\n"]), self._data[parser_error.args[0] :]
         if rest or not self._is_between_requests or not is_handshake(self.scope["method"], self.headers):
-            self._to_reparse = head + rest
+            self._to_reparse = request_head + rest
             return
         upgrade = self._upgrade = WebSocketUpgrade(self.app)
         self.app = upgrade
-        super().data_received(head)
+        super().data_received(request_head)
         upgrade.begin(self.cycle)
 
     def resume_writing(self) -> None:
-        self._drains += 1
+        self._write_resumes += 1
         super().resume_writing()
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -122,11 +126,11 @@ class Http1Connection(HttpToolsProtocol):
     def _progress(self) -> object:
         """Return a value that changes whenever the client makes progress, or None if nothing is awaited from it."""
         if unsent := self.transport.get_write_buffer_size():
-            return "reading", unsent, self._drains
+            return "reading", unsent, self._write_resumes
         if self._is_between_requests:
             # Headers get one timeout in total, however they trickle in. uvicorn times out idle connections.
             return None if self.timeout_keep_alive_task else ("head", id(self.cycle))
-        return ("body", self._received) if self.cycle.more_body and not self.flow.read_paused else None
+        return ("body", self._bytes_received) if self.cycle.more_body and not self.flow.read_paused else None
 
 
 class DualProtocolConnection(Http1Connection):

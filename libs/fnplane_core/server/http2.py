@@ -24,7 +24,7 @@ _CLOSE_DELAY_SECONDS = 1
 _IDLE_STREAM_SECONDS = 3
 _NEW_CONNECTION_SECONDS = 2
 _STOPPING_TRAILERS = [(b"grpc-status", b"14"), (b"grpc-message", b"The server is stopping. Call again.")]
-_ANY_STREAM = 2**31 - 1
+_MAX_STREAM_ID = 2**31 - 1
 # `h2` accepts methods and paths that HTTP/1.1 cannot carry, and the request may be forwarded over HTTP/1.1.
 _REQUEST_LINE = re.compile(rb"[A-Z-]+ /[!-~]*")
 
@@ -36,7 +36,7 @@ class _Request(http2.Stream):
         super().__init__(connection, id)
         self.task: asyncio.Task[None] | None = None
         self._response_headers: http2.Headers = []
-        self._bytes_due: int | None = None
+        self._body_bytes_left: int | None = None
         self._wants_no_body = self._has_ended = False
         self._has_responded = self._awaits_response = self._is_writing = False
         self._quiet_seconds = 0
@@ -51,7 +51,7 @@ class _Request(http2.Stream):
         headers.append((b"host", header_map.get(b":authority") or header_map.get(b"host", b"")))
         path, _, query = target.partition(b"?")
         self._wants_no_body = method == b"HEAD"
-        self._bytes_due = int(header_map[b"content-length"]) if b"content-length" in header_map else None
+        self._body_bytes_left = int(header_map[b"content-length"]) if b"content-length" in header_map else None
         return {
             "type": "http",
             "http_version": "2",
@@ -105,9 +105,9 @@ class _Request(http2.Stream):
     def on_event(self, event: events.Event) -> None:
         if isinstance(event, events.DataReceived):
             self._awaits_response = True
-        if self._bytes_due and isinstance(event, events.DataReceived):
-            self._bytes_due -= len(event.data)
-        if self._bytes_due and isinstance(event, events.StreamEnded):
+        if self._body_bytes_left and isinstance(event, events.DataReceived):
+            self._body_bytes_left -= len(event.data)
+        if self._body_bytes_left and isinstance(event, events.StreamEnded):
             self.close(ErrorCodes.PROTOCOL_ERROR)
         else:
             super().on_event(event)
@@ -159,7 +159,7 @@ class Http2Connection(http2.Connection):
         is_new = not self.h2.highest_inbound_stream_id and self._idle_seconds < _NEW_CONNECTION_SECONDS
         if not (is_new or self._has_sent_goaway or self.transport.is_closing()):
             self._has_sent_goaway = True
-            self.transport.write(GoAwayFrame(last_stream_id=_ANY_STREAM).serialize())
+            self.transport.write(GoAwayFrame(last_stream_id=_MAX_STREAM_ID).serialize())
 
     def drain(self) -> None:
         """Send new requests elsewhere and end idle gRPC streams, because the server is stopping."""

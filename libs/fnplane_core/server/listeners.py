@@ -96,14 +96,14 @@ class _Server(uvicorn.Server):
         await super().startup(sockets)
         if port := self._http2:
 
-            def connection() -> DualProtocolConnection:
+            def new_connection() -> DualProtocolConnection:
                 protocol = DualProtocolConnection(self.config, self.server_state, {})
                 protocol.app = _respond_when_cancelled(port.app)
                 return protocol
 
             loop = asyncio.get_running_loop()
             self.servers.append(
-                await loop.create_server(connection, sock=port.listener, ssl=port.tls, backlog=_BACKLOG)
+                await loop.create_server(new_connection, sock=port.listener, ssl=port.tls, backlog=_BACKLOG)
             )
 
     @contextmanager
@@ -113,7 +113,8 @@ class _Server(uvicorn.Server):
     async def drain(self) -> None:
         """Wait for the open requests to finish, and cancel those that outlast the grace period.
 
-        The ports keep accepting requests throughout. Any lame duck period comes first.
+        The ports keep accepting requests throughout. Any lame duck period, in which clients are only asked to
+        reconnect elsewhere, comes first.
         """
         state = self.server_state
         if self._drain.begun.is_set():

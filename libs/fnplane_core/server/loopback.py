@@ -15,7 +15,7 @@ _NETLINK_SOCK_DIAG, _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST = 4, 20, 1
 _ANY_STATE = _NO_COOKIE = 0xFFFFFFFF
 _HEADER = struct.Struct("=IHH8x")  # nlmsghdr
 _REQUEST = struct.Struct("=BB2xI36s4xII")  # inet_diag_req_v2
-_ENDS = struct.Struct("!HH16s16s")  # The start of inet_diag_sockid
+_ENDPOINTS = struct.Struct("!HH16s16s")  # The start of inet_diag_sockid
 _REPLY = struct.Struct("=4x4s56xII")  # The ports, uid and inode of inet_diag_msg
 
 
@@ -26,8 +26,8 @@ def peer_uid(client: Address, server: Address) -> int | None:
     """
     source, destination = ip_address(client[0]), ip_address(server[0])
     family = socket.AF_INET if source.version == 4 else socket.AF_INET6
-    ends = _ENDS.pack(client[1], server[1], source.packed, destination.packed)
-    request = _REQUEST.pack(family, socket.IPPROTO_TCP, _ANY_STATE, ends, _NO_COOKIE, _NO_COOKIE)
+    endpoints = _ENDPOINTS.pack(client[1], server[1], source.packed, destination.packed)
+    request = _REQUEST.pack(family, socket.IPPROTO_TCP, _ANY_STATE, endpoints, _NO_COOKIE, _NO_COOKIE)
     with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
         kernel.send(_HEADER.pack(_HEADER.size + len(request), _SOCK_DIAG_BY_FAMILY, _NLM_F_REQUEST) + request)
         reply = kernel.recv(4096, socket.MSG_DONTWAIT)
@@ -36,7 +36,7 @@ def peer_uid(client: Address, server: Address) -> int | None:
     ports, uid, inode = _REPLY.unpack_from(reply, _HEADER.size)
     # A socket that its process has closed has no inode, and is reported as root's. If the connection is gone, the
     # kernel returns any socket that listens on the client's port. Reject both cases.
-    return int(uid) if inode and ends.startswith(ports) else None
+    return int(uid) if inode and endpoints.startswith(ports) else None
 
 
 @contextmanager
@@ -49,10 +49,10 @@ def reserving_ipv6_port(listener: socket.socket) -> Iterator[None]:
     with ExitStack() as stack:
         try:
             if host in ("127.0.0.1", "0.0.0.0"):
-                held = stack.enter_context(socket.socket(socket.AF_INET6))
-                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Bind despite closed connections.
-                held.bind(("::1", port))
-                held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Keep others from sharing the port.
+                reservation = stack.enter_context(socket.socket(socket.AF_INET6))
+                reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)  # Bind despite closed connections.
+                reservation.bind(("::1", port))
+                reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)  # Keep others from sharing the port.
         except OSError as error:
             if error.errno not in (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL):  # Without IPv6, nothing is needed.
                 raise Misconfigured(

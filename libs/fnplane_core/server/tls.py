@@ -41,17 +41,17 @@ class ReloadingCertificate:
             notify()
 
     def _use_current(self, connection: ssl.SSLObject | ssl.SSLSocket, *_: object) -> None:
-        plain, http2 = self._current
-        connection.context = http2 if connection.context is self.http2_context else plain
+        http1, http2 = self._current
+        connection.context = http2 if connection.context is self.http2_context else http1
 
     def _fingerprint(self) -> list[tuple[int, int, int]]:
         stats = [path.stat() for path in (self.cert_file, self.key_file) if path.exists()]
         return [(stat.st_ino, stat.st_mtime_ns, stat.st_size) for stat in stats]
 
     def _load(self) -> tuple[ssl.SSLContext, ssl.SSLContext]:
-        plain, http2 = self._new_context(), self._new_context()
+        http1, http2 = self._new_context(), self._new_context()
         http2.set_alpn_protocols(["h2", "http/1.1"])
-        return plain, http2
+        return http1, http2
 
     def _new_context(self) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)

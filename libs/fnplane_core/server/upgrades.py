@@ -25,6 +25,7 @@ _TCP_KEEPIDLE = getattr(socket, "TCP_KEEPALIVE" if sys.platform == "darwin" else
 
 
 def is_handshake(method: str, headers: Headers) -> bool:
+    """Return whether a request is a WebSocket handshake: a GET without a body that asks for the upgrade."""
     header_map = dict(headers)
     has_body = b"transfer-encoding" in header_map or header_map.get(b"content-length", b"0") != b"0"
     return method == "GET" and header_map.get(b"upgrade", b"").lower() == b"websocket" and not has_body
@@ -37,17 +38,17 @@ def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None
     requires that one of its offers is accepted.
     """
     offered = [item.strip() for name, value in headers if name == _PROTOCOL_HEADER for item in value.split(b",")]
-    kept = [header for header in headers if header[0] != _PROTOCOL_HEADER]
-    existing, extracted = dict(kept), []
+    new_headers = [header for header in headers if header[0] != _PROTOCOL_HEADER]
+    existing, extracted = dict(new_headers), []
     for name in _HEADERS_AS_SUBPROTOCOLS:
         items = [item for item in offered if item.startswith(name + b".")]
         if items and name not in existing:
             value = items[0][len(name) + 1 :]
-            kept.append((name, b"Bearer " + value if name == b"authorization" else value))
+            new_headers.append((name, b"Bearer " + value if name == b"authorization" else value))
         extracted += items
-    if real := [item for item in offered if item and item not in extracted]:
-        kept.append((_PROTOCOL_HEADER, b", ".join(real)))
-    return kept, extracted[0] if extracted else None
+    if subprotocols := [item for item in offered if item and item not in extracted]:
+        new_headers.append((_PROTOCOL_HEADER, b", ".join(subprotocols)))
+    return new_headers, extracted[0] if extracted else None
 
 
 class WebSocketUpgrade:
@@ -66,6 +67,7 @@ class WebSocketUpgrade:
         self._is_running = False
 
     def begin(self, cycle: RequestResponseCycle) -> None:
+        """Take over uvicorn's request cycle for the handshake. Call this before the app runs."""
         self._cycle = cycle
         cycle.keep_alive = False
         # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.

@@ -40,10 +40,10 @@ class FrameScanner:
         data, self._header = self._header + data, b""
         offset, size = self._payload_left, len(data)
         while offset < size and not (to_boundary and (offset or not carried)):
-            second = data[offset + 1] if offset + 1 < size else 0
-            length = second & _LENGTH
+            second_byte = data[offset + 1] if offset + 1 < size else 0
+            length = second_byte & _LENGTH
             extended = _EXTENDED_LENGTH_BYTES.get(length, 0)
-            payload_offset = offset + 2 + extended + (_MASK_BYTES if second & _MASKED else 0)
+            payload_offset = offset + 2 + extended + (_MASK_BYTES if second_byte & _MASKED else 0)
             if payload_offset > size:
                 self._header, offset = data[offset:], size
                 break
@@ -63,7 +63,7 @@ class FrameFilter:
     def __init__(self, *, masked: bool) -> None:
         self._masked = masked
         self._frames = FrameScanner()
-        self._close: bytes | None = None
+        self._close_frame: bytes | None = None
         self.is_closed = False
         """Whether the close frame has been passed on."""
 
@@ -73,18 +73,18 @@ class FrameFilter:
 
     def close(self, code: int, reason: str) -> bytes:
         """Start closing. Return the close frame if the stream is between frames, and otherwise no bytes."""
-        self._close = close_frame(code, reason, masked=self._masked)
+        self._close_frame = close_frame(code, reason, masked=self._masked)
         return self.filter(b"")
 
     def filter(self, data: bytes) -> bytes:
         """Take the sender's next bytes, and return the bytes to pass on."""
         passed = b""
-        if self._close is None:
+        if self._close_frame is None:
             passed = data
         elif not self.is_closed:
             end = self._frames.scan(data, to_boundary=True)
             passed, data, self.is_closed = data[:end], data[end:], self._frames.is_at_boundary
             if self.is_closed and not self.sender_has_closed:
-                passed += self._close
+                passed += self._close_frame
         self._frames.scan(data)
         return passed

@@ -1,7 +1,7 @@
 """Admin routes, by which an admin acts for another account: `ROOT/accounts/{ncaId}/X` mirrors `ROOT/X`.
 
-Middleware rewrites the path before routing, so every route has an admin route and none is declared twice. `ScopeGuard`
-then checks the admin scopes and switches the principal's account.
+Middleware rewrites the path before routing, so no admin route has to be declared. `ScopeGuard` then checks the admin
+scopes and switches the principal's account.
 """
 
 import re

@@ -64,9 +64,9 @@ class AuditLog:
 
     async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
         """Return the account's entries that match the query, newest first."""
-        found: list[AuditLogEntry] = []
+        entries: list[AuditLogEntry] = []
         for hour_row in reversed(await self._hours.list(account)):
-            if len(found) < query.limit and query.overlaps_hour(hour_row.hour):
+            if len(entries) < query.limit and query.overlaps_hour(hour_row.hour):
                 rows = await self._entries.list(account, hour_row.hour)
-                found += [row.entry for row in reversed(rows) if query.matches(row.entry)]
-        return found[: query.limit]
+                entries += [row.entry for row in reversed(rows) if query.matches(row.entry)]
+        return entries[: query.limit]

@@ -67,14 +67,14 @@ async def run_audited(
         nca_id=_account_acted_for(request, caller) if admitted else caller.account,
         subject=caller.subject,
         subject_nca_id=caller.account,
-        via=_credential_origin(request),
+        via=_describe_credential(request),
         service=audit_log.service,
         operation=request.scope["route"].name,
         method=request.method,
         path=original_path(request.scope)[:_MAX_PATH_LENGTH],
     )
     try:
-        rows = [await audit_log.begin(it, entry) for it in dict.fromkeys((caller.account, entry.nca_id))]
+        rows = [await audit_log.begin(account, entry) for account in dict.fromkeys((caller.account, entry.nca_id))]
     except Unavailable as error:
         if ONLY_SIGNS_IN not in request.scope:
             raise
@@ -104,7 +104,7 @@ async def _record_outcome(audit_log: AuditLog, rows: list[AuditRow], status: int
             log.warning("An audit entry is left without its outcome", extra={"entry": row.id, "status": status})
 
 
-def _credential_origin(request: Request) -> str:
+def _describe_credential(request: Request) -> str:
     """Describe how the caller authenticated: a masked API key, a token's issuer, `bootstrap` or `open-admin`.
 
     The subject alone proves little, because a key's creator chooses the owner's name and any issuer chooses its
@@ -131,8 +131,8 @@ def _account_acted_for(request: Request, caller: Principal) -> str:
 
 def _reads_header(route: Dependant, header: str) -> bool:
     """Return whether a route, or any of its dependencies, declares this header as a parameter."""
-    return any(it.alias == header for it in route.header_params) or any(
-        _reads_header(it, header) for it in route.dependencies
+    return any(parameter.alias == header for parameter in route.header_params) or any(
+        _reads_header(dependency, header) for dependency in route.dependencies
     )
 
 

@@ -12,6 +12,8 @@ from fnplane_contracts.errors import Invalid, TooLarge
 
 @dataclass(frozen=True)
 class BodyLimits:
+    """The maximum size in bytes, and the maximum JSON nesting depth, of a management request's body."""
+
     size: int
     depth: int
 
@@ -38,9 +40,9 @@ def parse_json(body: bytes, max_depth: int) -> Any:
         raise too_deep if "recursion" in str(error) else Invalid(f"The body is not valid JSON: {error}.") from error
     level = [document]
     for _ in range(max_depth):
-        containers = (each.values() if isinstance(each, dict) else each for each in level if _is_container(each))
+        containers = (value.values() if isinstance(value, dict) else value for value in level if _is_container(value))
         level = [member for container in containers for member in container]
-    if any(_is_container(each) for each in level):
+    if any(_is_container(value) for value in level):
         raise too_deep
     return document
 

@@ -19,6 +19,7 @@ _MAX_TIMESTAMP = datetime(9999, 1, 1, tzinfo=UTC).timestamp()
 
 
 def router_under(root: str) -> APIRouter:
+    """Return a router that serves `/caller` under a service's root path."""
     routes = router(root)
 
     @routes.get("/caller")

@@ -28,7 +28,10 @@ class ChartAdmission:
         request = request.changed(configuration=chart.configuration | (values or {}))
         result = await self.reval.validate(request)
         if not result.valid:  # Retry with image credentials, as the images' registries are only known now.
-            credentials = {it: await self._read_credentials(pull_secrets_path(account, it)) for it in result.registries}
+            credentials = {
+                registry: await self._read_credentials(pull_secrets_path(account, registry))
+                for registry in result.registries
+            }
             if any(credentials.values()):
                 result = await self.reval.validate(
                     request.changed(image_registry_auth_config=RegistryAuthConfig.of(credentials))
@@ -37,6 +40,6 @@ class ChartAdmission:
 
     async def _read_credentials(self, path: str) -> list[str]:
         try:
-            return [str(it) for it in (await self.ess.read(path)).data.values()]
+            return [str(value) for value in (await self.ess.read(path)).data.values()]
         except NotFound:
             return []

@@ -23,14 +23,14 @@ from fnplane_core.service.routing import router
 
 routes = router("/debug")
 
-IS_ADMIN = [requires(Scope.ACCOUNT_SETUP)]
+_ADMIN_ONLY = [requires(Scope.ACCOUNT_SETUP)]
 Seconds = Annotated[float, Query(gt=0, le=60, description="How many seconds to profile for.")]
 ProfileFormat = Annotated[Literal["text", "speedscope"], Query(description="The format of the profile.")]
 _HEAP_LINES = 50
 _profiling = threading.Lock()  # One lock for the process, which may run several services.
 
 
-@routes.get("/stacks", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+@routes.get("/stacks", dependencies=_ADMIN_ONLY, response_class=PlainTextResponse)
 async def stacks() -> str:
     """Return the current stack of every thread and every asyncio task, as plain text."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -44,7 +44,7 @@ async def stacks() -> str:
     return "\n".join(f"{title}\n{''.join(stack.format())}" for title, stack in threads + tasks)
 
 
-@routes.get("/cpu", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+@routes.get("/cpu", dependencies=_ADMIN_ONLY, response_class=PlainTextResponse)
 async def cpu_profile(seconds: Seconds = 10, format: ProfileFormat = "text") -> Response:
     """Profile the event loop's thread for `seconds`, and return the result as text or in speedscope's format."""
     from pyinstrument import Profiler, renderers
@@ -59,7 +59,7 @@ async def cpu_profile(seconds: Seconds = 10, format: ProfileFormat = "text") -> 
     return PlainTextResponse(await asyncio.to_thread(profiler.output_text, show_all=True))
 
 
-@routes.get("/heap", dependencies=IS_ADMIN, response_class=PlainTextResponse)
+@routes.get("/heap", dependencies=_ADMIN_ONLY, response_class=PlainTextResponse)
 async def heap_profile(seconds: Seconds = 10) -> str:
     """Trace memory allocations for `seconds`, and return the source lines that still hold the most memory.
 

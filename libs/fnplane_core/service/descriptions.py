@@ -1,4 +1,4 @@
-"""Adds descriptions to a service's OpenAPI document: the docstrings of model fields, and those of ids in paths."""
+"""Adds descriptions to a service's OpenAPI document: the docstrings of model fields, and texts for ids in paths."""
 
 from collections.abc import Iterator
 from dataclasses import is_dataclass
@@ -81,8 +81,8 @@ def _collect_models(annotation: Any, models: set[type]) -> None:
     else:
         return
     models.add(annotation)
-    for each in types:
-        _collect_models(each, models)
+    for field_type in types:
+        _collect_models(field_type, models)
 
 
 def _model_of(key: str, schema: dict[str, Any], models: set[type]) -> type | None:

@@ -63,13 +63,17 @@ class LogTarget:
     account: str
     version_id: UUID
     is_over: Callable[[Principal], Awaitable[bool]]
-    """Returns whether the log has ended, given the re-authenticated caller. It raises if the caller lost access."""
+    """A function that takes the re-authenticated caller and returns whether the log has ended.
+
+    It raises if the caller has lost access.
+    """
 
 
 class LogReaders:
     """Serves log requests, within the limits on concurrent readers.
 
-    Only a cursor is kept for a slow follower. Lines that leave the store before it reads them are marked as dropped.
+    Only a cursor is kept for a slow follower. Lines that are deleted before the follower reads them are marked as
+    dropped.
     """
 
     def __init__(self, icms: IcmsClient, bus: Bus, settings: LogSettings) -> None:
@@ -79,6 +83,8 @@ class LogReaders:
         self._readers: Counter[str] = Counter()
 
     def respond(self, request: Request, target: LogTarget, query: LogQuery) -> Response:
+        """Return a response that streams the target's log as JSON Lines."""
+
         async def serve(scope: Scope, receive: Receive, send: Send) -> None:
             with self._reader_slot(target.account):
                 async with aclosing(self._lines(request, target, query)) as lines:
@@ -157,5 +163,5 @@ class _AsgiResponse(Response):
 
 async def _prepend(first: str, rest: AsyncIterator[str]) -> AsyncIterator[str]:
     yield first
-    async for each in rest:
-        yield each
+    async for chunk in rest:
+        yield chunk

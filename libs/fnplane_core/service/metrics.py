@@ -10,6 +10,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from fnplane_core.server.problem_details import problem_response
 
+log = logging.getLogger(__name__)
+
 _BUCKET_BOUNDS = (
     0.001,
     0.005,
@@ -49,9 +51,6 @@ class LatencyHistogram:
     def buckets(self) -> list[tuple[str, float]]:
         """Return the cumulative buckets in the form that `HistogramMetricFamily` takes."""
         return list(zip([*map(str, _BUCKET_BOUNDS), "+Inf"], accumulate(self._counts), strict=True))
-
-
-log = logging.getLogger(__name__)
 
 
 class MetricsMiddleware:

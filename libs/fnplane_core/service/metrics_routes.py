@@ -22,6 +22,8 @@ routes = router()
 
 @dataclass(frozen=True)
 class MetricsSource:
+    """The registry that `/metrics` serves, and the token that may read it."""
+
     registry: CollectorRegistry
     token: SecretStr | None
     """A static token that a scraper may send instead of an admin token, which would expire."""
@@ -57,7 +59,7 @@ def on_private_port(app: ASGIApp) -> ASGIApp:
 
 def only_metrics(app: ASGIApp) -> ASGIApp:
     """Wrap an app for a private port that serves only `/metrics`."""
-    private = on_private_port(app)
+    private_app = on_private_port(app)
 
     async def scrape(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["path"] != "/metrics":
@@ -65,6 +67,6 @@ def only_metrics(app: ASGIApp) -> ASGIApp:
             return
         # Drop the credential, so that the request cannot be taken as a call to a function's own /metrics.
         headers = [header for header in scope["headers"] if header[0] == b"host"]
-        await private({**scope, "headers": headers}, receive, send)
+        await private_app({**scope, "headers": headers}, receive, send)
 
     return scrape

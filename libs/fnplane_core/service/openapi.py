@@ -58,7 +58,7 @@ def _correct_document(document: dict[str, Any]) -> None:
         if "required" in schema:  # Responses omit null fields, so a nullable field is not required.
             fields = schema["properties"]
             schema["required"] = [
-                it for it in schema["required"] if {"type": "null"} not in fields[it].get("anyOf", ())
+                name for name in schema["required"] if {"type": "null"} not in fields[name].get("anyOf", ())
             ]
     schemas["Problem"] = _PROBLEM
 

@@ -20,6 +20,8 @@ routes = router()
 
 @dataclass(frozen=True)
 class Probes:
+    """The service name, status text and readiness checks that the probe routes use."""
+
     service: str
     alive: str
     """The status text of a healthy service. NVCF's services do not all use the same word."""

@@ -30,6 +30,7 @@ _MAX_ERRORS_SHOWN = 10
 
 
 def status_of(error: Exception) -> int:
+    """Return the HTTP status for an exception, or 500 if its class is not a known error."""
     if isinstance(error, HTTPException):
         return error.status_code
     if isinstance(error, RequestValidationError | ClientDisconnect):
@@ -49,11 +50,11 @@ def as_problem(error: Exception, path: str) -> JSONResponse:
 
 def describe_validation_errors(validation_errors: Any) -> str:
     """Describe each invalid field in a list of pydantic errors. Values are omitted, as they may be secrets."""
-    described = []
-    for fault in validation_errors[:_MAX_ERRORS_SHOWN]:
-        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in fault["loc"])
-        described.append(f"{field.lstrip('.') or 'body'}: {fault['msg'].removeprefix('Value error, ')}")
-    return f"Validation failed: {'; '.join(described)}"
+    descriptions = []
+    for invalid in validation_errors[:_MAX_ERRORS_SHOWN]:
+        field = "".join(f"[{part}]" if isinstance(part, int) else f".{part[:64]}" for part in invalid["loc"])
+        descriptions.append(f"{field.lstrip('.') or 'body'}: {invalid['msg'].removeprefix('Value error, ')}")
+    return f"Validation failed: {'; '.join(descriptions)}"
 
 
 def install(app: FastAPI) -> None:
@@ -68,7 +69,7 @@ def install(app: FastAPI) -> None:
     @app.exception_handler(RequestValidationError)
     async def on_validation_error(request: Request, error: RequestValidationError) -> JSONResponse:
         # Drop the first element of each location, which is "body", "path", "query" or "header".
-        validation_errors = [fault | {"loc": fault["loc"][1:]} for fault in error.errors()]
+        validation_errors = [invalid | {"loc": invalid["loc"][1:]} for invalid in error.errors()]
         return problem_response(
             400, describe_validation_errors(validation_errors), original_path(request.scope), source=None
         )

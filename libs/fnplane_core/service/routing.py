@@ -43,7 +43,7 @@ class GuardedRoute(APIRoute):
         guard = self.guard
         handle = super().get_route_handler()
 
-        by_scope = isinstance(guard, ScopeGuard)
+        has_scope_guard = isinstance(guard, ScopeGuard)
         is_management = not (isinstance(guard, ScopeGuard) and UNAUDITED_SCOPES.issuperset(guard.any_of))
 
         async def run_route(request: Request, refusal: DomainError | None) -> Response:
@@ -55,7 +55,7 @@ class GuardedRoute(APIRoute):
             return await handle(request)
 
         async def guarded(request: Request) -> Response:
-            if admin_route_of(request.scope) and not by_scope:
+            if admin_route_of(request.scope) and not has_scope_guard:
                 raise HTTPException(404)
             caller = refusal = None
             try:
@@ -81,13 +81,14 @@ def _dependencies(dependant: Dependant) -> Iterator[object]:
 
 
 def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | None = None) -> APIRouter:
+    """Return a router whose routes must each declare a guard or be `PUBLIC`."""
     return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=responses)
 
 
 def get_component(request: Request, kind: type[T]) -> T:
     """Return the service's single instance of a class, from the `parts` that its app was built with."""
-    found: T = request.app.state.parts[kind]
-    return found
+    component: T = request.app.state.parts[kind]
+    return component
 
 
 def provided(kind: type[object]) -> Any:

@@ -126,7 +126,7 @@ class Service(AsyncExitStack):
 
     @cached_property
     def accounts(self) -> AccountDirectory | None:
-        """The account directory, or None if the service serves no accounts. A service with its own sets this."""
+        """The account directory, or None if the service serves no accounts. `api` and `apikeys` set their own."""
         return self.client(AccountsClient) if Scope.READ_ACCOUNTS in SERVICE_SCOPES.get(self.name, ()) else None
 
     @cached_property
@@ -145,7 +145,7 @@ class Service(AsyncExitStack):
 
     def client(self, kind: type[C]) -> C:
         """Return a client of another service that authenticates as this service."""
-        return kind(self._wiring.http, self._token)
+        return kind(self._wiring.http, self._credential)
 
     def authenticator(
         self, *, api_keys: bool, namespace: str = "nvcf", keys: Callable[[], Awaitable[KeySet]] | None = None
@@ -158,11 +158,11 @@ class Service(AsyncExitStack):
         http, settings = self._wiring.http, self._settings
         issuer = TokenIssuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
         external_issuers = [
-            ExternalIssuer(each, http, self.accounts, allow_plaintext=settings.allow_plaintext)
-            for each in settings.trusted_issuers
+            ExternalIssuer(trusted, http, self.accounts, allow_plaintext=settings.allow_plaintext)
+            for trusted in settings.trusted_issuers
         ]
-        for each in (issuer, *external_issuers):
-            self.push_async_callback(each.close)
+        for token_issuer in (issuer, *external_issuers):
+            self.push_async_callback(token_issuer.close)
         key_checker = self.client(ApiKeysClient) if api_keys else None
         accounts = self.accounts if api_keys else None
         authenticator = Authenticator(issuer, external_issuers, key_checker, namespace, accounts)
@@ -214,8 +214,8 @@ class Service(AsyncExitStack):
         app.state.parts = {type(part): part for part in (self._probes, metrics, limits, *parts)}
         if Authenticator not in app.state.parts:
             app.state.parts[Authenticator] = self.authenticator(api_keys=False)
-        for each in (probes.routes, metrics_routes.routes, *routers):
-            app.include_router(each)
+        for router in (probes.routes, metrics_routes.routes, *routers):
+            app.include_router(router)
         if self.audit_log:
             app.state.parts[AuditLog] = self.audit_log
             app.include_router(audit_routes.routes)
@@ -235,7 +235,7 @@ class Service(AsyncExitStack):
         return app
 
     @cached_property
-    def _token(self) -> Credential:
+    def _credential(self) -> Credential:
         secret = self._settings.client_secret
         if secret is None:
             raise Misconfigured(f"FNPLANE_CLIENT_SECRET: {self.name} needs its secret to call other services.")

@@ -75,7 +75,7 @@ class _Condition(NamedTuple):
 
 class _Outcome(NamedTuple):
     applied: bool
-    found: Row
+    stored: Row
     """The stored revision and expiry, if the condition failed."""
 
 
@@ -100,7 +100,7 @@ class CassandraStore:
         self._replication = replication
         self._replicating: dict[str, asyncio.Task[None]] = {}
         self._expiry = ExpiryClock()
-        self._writing: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
+        self._partition_locks: WeakValueDictionary[Key, asyncio.Lock] = WeakValueDictionary()
 
     async def ensure(self, layout: TableLayout) -> None:
         match_nothing = f"WHERE token({_names(layout.partition_key)}) = 0"
@@ -116,11 +116,11 @@ class CassandraStore:
             )
 
     async def columns(self, layout: TableLayout) -> set[str]:
-        found = await self._session.read(
+        page = await self._session.read(
             "SELECT column_name FROM system_schema.columns WHERE keyspace_name = ? AND table_name = ?",
             [self._prefix + layout.keyspace, layout.name],
         )
-        return {column["column_name"] for column in found.rows}
+        return {column["column_name"] for column in page.rows}
 
     async def get(self, layout: TableLayout, key: Key) -> Row | None:
         rows = [row async for page in self.select(layout, key) for row in page]
@@ -145,15 +145,15 @@ class CassandraStore:
         cells = _without_nulls(row)
         async with self._partition_lock(layout, key):
             outcome = await self._update(layout, cells, _Condition(None))
-            if _expired(outcome.found, self._expiry.for_reuse()):
-                await self._delete(layout, key, _Condition(outcome.found[REVISION], "!= null"))
+            if _expired(outcome.stored, self._expiry.for_reuse()):
+                await self._delete(layout, key, _Condition(outcome.stored[REVISION], "!= null"))
                 outcome = await self._update(layout, cells, _Condition(None))
             return outcome.applied
 
     async def load(self, layout: TableLayout, rows: Sequence[Row]) -> None:
         batches = _batches(layout, rows)
 
-        async def work() -> None:
+        async def load_batches() -> None:
             for batch in batches:
                 if not await self._insert_batch(layout, batch):
                     for row in batch:
@@ -162,30 +162,30 @@ class CassandraStore:
         try:
             async with asyncio.TaskGroup() as loaders:
                 for _ in range(_LOADERS):
-                    loaders.create_task(work())
+                    loaders.create_task(load_batches())
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
     async def replace(self, layout: TableLayout, row: Row, *, if_revision: str) -> bool:
         key = _key(layout, row)
-        lasting, expiring = _Condition(if_revision), _Condition(if_revision, "> ?")
+        permanent, expiring = _Condition(if_revision), _Condition(if_revision, "> ?")
         async with self._partition_lock(layout, key):
-            for condition in (expiring, lasting) if row[KEEP_UNTIL] else (lasting, expiring):
-                if condition is lasting and not row[KEEP_UNTIL]:
+            for condition in (expiring, permanent) if row[KEEP_UNTIL] else (permanent, expiring):
+                if condition is permanent and not row[KEEP_UNTIL]:
                     cells = {**row, KEEP_UNTIL: UNSET_VALUE}
                 elif (newer := await self._newer_cells(layout, key, if_revision)) is not None:
                     cells = newer | row
                 else:
                     return False
                 outcome = await self._update(layout, cells, condition)
-                if outcome.found.get(REVISION) != if_revision:
+                if outcome.stored.get(REVISION) != if_revision:
                     break
             return outcome.applied
 
     async def delete(self, layout: TableLayout, key: Key, *, if_revision: str) -> bool:
         async with self._partition_lock(layout, key):
             outcome = await self._delete(layout, key, _Condition(if_revision))
-            if outcome.found.get(REVISION) == if_revision:
+            if outcome.stored.get(REVISION) == if_revision:
                 outcome = await self._delete(layout, key, _Condition(if_revision, "> ?"))
             return outcome.applied
 
@@ -212,7 +212,7 @@ class CassandraStore:
         Concurrent conditional writes to one partition would abort each other and back off.
         """
         partition = (layout.keyspace, layout.name, *key[: len(layout.partition_key)])
-        return self._session.acquire(self._writing.setdefault(partition, asyncio.Lock()))
+        return self._session.acquire(self._partition_locks.setdefault(partition, asyncio.Lock()))
 
     async def _create_or_extend(self, layout: TableLayout) -> None:
         keyspace, table, partition = self._prefix + layout.keyspace, self._table(layout), _names(layout.partition_key)
@@ -225,8 +225,8 @@ class CassandraStore:
             f"ALTER TABLE {table} ADD IF NOT EXISTS ({', '.join(definitions.values())})",
         ]
         # Check first, because a role whose keyspaces were created for it may lack the permission to create one.
-        known = await self._session.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
-        if not known.rows:
+        existing = await self._session.read("SELECT * FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+        if not existing.rows:
             replication = as_cql(self._replication or cassandra_replication.default_for(await self._session.members()))
             changes.insert(0, f'CREATE KEYSPACE IF NOT EXISTS "{keyspace}" WITH replication = {replication}')
         for change in changes:
@@ -311,14 +311,18 @@ class CassandraStore:
                     raise
                 unknown_outcome = error
                 await asyncio.sleep(0.1)
-        found = result.get(REVISION)
+        stored_revision = result.get(REVISION)
         if (
             result.pop("[applied]")
-            or (new_revision and found == new_revision)
-            or revisions.follows(found, new_revision)
+            or (new_revision and stored_revision == new_revision)
+            or revisions.follows(stored_revision, new_revision)
         ):
             return _Outcome(True, {})
-        if unknown_outcome and found != condition.revision and not revisions.follows(found, condition.revision):
+        if (
+            unknown_outcome
+            and stored_revision != condition.revision
+            and not revisions.follows(stored_revision, condition.revision)
+        ):
             # This write may have applied first. Reporting failure would make the caller apply its change twice.
             raise Unavailable("Cassandra timed out on a write, and the row has changed since.") from unknown_outcome
         return _Outcome(False, _in_utc(result))

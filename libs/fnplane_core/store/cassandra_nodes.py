@@ -21,6 +21,7 @@ class ResponsiveNodesFirstPolicy(DCAwareRoundRobinPolicy):  # type: ignore[misc]
         self._deprioritized_until: dict[Host, float] = {}
 
     def record_attempts(self, attempted: Iterable[Host], responder: Host | None) -> None:
+        """Record which node responded to a request, and try the other attempted nodes last for a while."""
         for node in attempted:
             if node is responder:
                 self._deprioritized_until.pop(node, None)

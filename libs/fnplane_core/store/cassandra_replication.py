@@ -1,6 +1,6 @@
 """Keeps keyspaces at the default replication: three replicas in each datacenter, or one on each node if it has fewer.
 
-A keyspace with fewer replicas, created by an older release or on a smaller ring, is raised while it is in use. Going
+A keyspace that an older release or a smaller ring left with fewer replicas gets more while it is in use. Going
 from one replica to three at once would let a quorum of the two empty replicas serve a read. So the keyspace gains one
 replica at a time, and before each step every row is read at ALL, which makes Cassandra write it to any replica that
 lacks it. A quorum then always includes a replica that has the row.
@@ -22,7 +22,10 @@ _DEFAULT_REPLICAS = 3
 _CHECK_SECONDS = 600
 _SIMPLE_FACTOR = "replication_factor"
 _MARKED_TABLE, _FILLING_COMMENT = "schema_version", "A new replica is being filled."
-"""A table that every keyspace has, and the comment that marks it from before a step until all replicas are filled."""
+"""A table that every keyspace has, and the comment that it carries while a new replica may still lack rows.
+
+The comment is set before a replica is added, so that a process can finish the work of one that was interrupted.
+"""
 
 
 def as_cql(replication: Replication) -> str:
@@ -30,6 +33,7 @@ def as_cql(replication: Replication) -> str:
 
 
 def quoted(value: object) -> str:
+    """Return a value as a CQL string literal."""
     return "'" + str(value).replace("'", "''") + "'"
 
 
@@ -50,8 +54,8 @@ def next_step(current: Replication, members: Mapping[str, int]) -> Replication |
     if str(current["class"]).endswith("SimpleStrategy"):
         # SimpleStrategy ignores datacenters, so with several a local quorum might miss every earlier replica.
         wanted = {_SIMPLE_FACTOR: min(wanted.values())} if len(wanted) == 1 else {}
-    copies = {name: int(count) for name in wanted if str(count := current.get(name, 0)).isdigit()}
-    raised = {name: count + 1 for name, count in copies.items() if 0 < count < wanted[name]}
+    replicas = {name: int(count) for name in wanted if str(count := current.get(name, 0)).isdigit()}
+    raised = {name: count + 1 for name, count in replicas.items() if 0 < count < wanted[name]}
     return {**current, **raised} if raised else None
 
 
@@ -101,10 +105,10 @@ async def _set_comment(session: CassandraSession, keyspace: str, comment: str) -
 
 
 async def _replication_of(session: CassandraSession, keyspace: str) -> Replication | None:
-    found = await session.read("SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
+    page = await session.read("SELECT replication FROM system_schema.keyspaces WHERE keyspace_name = ?", [keyspace])
     return (
-        {name: int(it) if it.isdigit() else it for name, it in found.rows[0]["replication"].items()}
-        if found.rows
+        {name: int(value) if value.isdigit() else value for name, value in page.rows[0]["replication"].items()}
+        if page.rows
         else None
     )
 

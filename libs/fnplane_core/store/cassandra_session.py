@@ -51,6 +51,8 @@ class UnknownOutcome(Unavailable):
 
 
 class Page(NamedTuple):
+    """One page of a query's rows. `next` is the paging state of the following page, or None on the last."""
+
     rows: list[dict[str, Any]]
     next: bytes | None
 
@@ -73,8 +75,8 @@ class CassandraAddress:
             parts = [urlsplit(f"//{host}") for host in hosts.split(",")]
             only_hosts = ",".join(part.netloc for part in parts if part.hostname) == hosts != ""
             if scheme == "cassandra" and only_hosts and (not at or (user and colon)):
-                found = tuple((str(part.hostname), part.port or parts[0].port or 9042) for part in parts)
-                return cls(found, unquote(user), unquote(password)) if at else cls(found, None, None)
+                addresses = tuple((str(part.hostname), part.port or parts[0].port or 9042) for part in parts)
+                return cls(addresses, unquote(user), unquote(password)) if at else cls(addresses, None, None)
         raise Misconfigured("The store's URL must look like cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...].")
 
 
@@ -100,7 +102,7 @@ class CassandraSession:
         self._connection: _Connection | None = None
         self._connecting: asyncio.Task[None] | None = None
         self._closed = False
-        self._reason = ""
+        self._down_reason = ""
         self._unresponsive_at = float("-inf")
         """When a request last got no response from any node. It is reset by the next response."""
 
@@ -160,7 +162,7 @@ class CassandraSession:
         arrived_at = time.monotonic()
         async with lock:
             if self._unresponsive_at > arrived_at:
-                raise Unavailable(self._reason)
+                raise Unavailable(self._down_reason)
             yield
 
     async def close(self) -> None:
@@ -172,9 +174,9 @@ class CassandraSession:
 
     async def _nodes(self) -> list[Any]:
         async with self._request() as connection:
-            known = connection.session.cluster.metadata.all_hosts()
+            nodes = connection.session.cluster.metadata.all_hosts()
         # An address in the URL may not belong to a member, or may be a member's second address.
-        return list({node.host_id: node for node in known if node.host_id and node.datacenter}.values())
+        return list({node.host_id: node for node in nodes if node.host_id and node.datacenter}.values())
 
     @asynccontextmanager
     async def _request(self) -> AsyncIterator[_Connection]:
@@ -207,13 +209,13 @@ class CassandraSession:
         self._require_open()
         if self._connecting is None or self._connecting.done():
             if time.monotonic() - self._unresponsive_at < _RECONNECT_SECONDS:
-                raise Unavailable(self._reason)
+                raise Unavailable(self._down_reason)
             self._connecting = asyncio.create_task(self._try_to_connect())
         # All callers share one attempt, which continues after they time out.
         if not (await asyncio.wait([self._connecting], timeout=REQUEST_SECONDS + 1))[0]:
             self._mark_unresponsive(TimeoutError())
         if self._connection is None:
-            raise Unavailable(self._reason)
+            raise Unavailable(self._down_reason)
         return self._connection
 
     async def _try_to_connect(self) -> None:
@@ -268,7 +270,7 @@ class CassandraSession:
             raise Unavailable("The store is closed.")
 
     def _mark_unresponsive(self, error: Exception) -> None:
-        self._reason, self._unresponsive_at = _describe_error(error), time.monotonic()
+        self._down_reason, self._unresponsive_at = _describe_error(error), time.monotonic()
 
 
 async def _send(session: Session, statement: object, timeout: float, page: bytes | None = None) -> Page:

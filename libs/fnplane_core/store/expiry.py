@@ -30,6 +30,7 @@ class ExpiryClock:
         self.now()
 
     def now(self) -> datetime:
+        """Return the wall time, without any forward step of the last day."""
         wall, uptime = self._wall(), self._uptime()
         offset, offsets = wall - uptime, self._offsets
         while offsets and offsets[-1][0] > offset - _DRIFT_SECONDS:

@@ -19,6 +19,8 @@ _LARGE_PAGE_ROWS = 16
 
 
 class ColumnType(Enum):
+    """The column types that every store backend supports."""
+
     TEXT = auto()
     INTEGER = auto()  # 64 bits
     FLOAT = auto()
@@ -45,7 +47,7 @@ class TableLayout:
     def page_rows(self, prefix: Key) -> int:
         """Return the page size for a read.
 
-        A full scan of a table with bytes columns, which can be large, gets few rows.
+        Bytes columns can be large, so a full scan of a table that has one uses small pages.
         """
         return _LARGE_PAGE_ROWS if not prefix and ColumnType.BYTES in self.columns.values() else PAGE_ROWS
 

@@ -20,6 +20,7 @@ class Migration:
     oldest_code: int = 1
     """The lowest schema version that code must have to use the store after this migration."""
     backfill: Callable[["Keyspace"], Awaitable[None]] | None = None
+    """A function that fills in existing rows, after the tables have been created or extended."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +69,7 @@ class Keyspace:
         return Table(self._store, RecordCodec(self._schema.service, record), self.migrate)
 
     async def migrate(self) -> None:
+        """Apply any pending migrations. After the first success, this does nothing."""
         if self._migrated:
             return
         async with self._migrating:

@@ -110,7 +110,11 @@ class Quota:
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:
             ledger = ledger or QuotaLedger(quota=self._name, account=account)
-            recent = {other: it for other, it in ledger.uses.items() if abs(use.since - it.since) < _MAX_CREATION_TIME}
+            recent = {
+                other: entry
+                for other, entry in ledger.uses.items()
+                if abs(use.since - entry.since) < _MAX_CREATION_TIME
+            }
             return ledger.changed(uses=recent | {id: use})
 
         in_progress = (await self._ledgers.update((self._name, account), join)).uses

@@ -13,8 +13,9 @@ from sqlmodel import SQLModel
 from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
 
 BUCKETS = range(16)
+"""Every bucket that `bucket_of` can return. Listing each bucket's partition lists a whole table."""
 
-_KINDS: dict[Any, ColumnType] = {
+_COLUMN_TYPES: dict[Any, ColumnType] = {
     str: ColumnType.TEXT,
     int: ColumnType.INTEGER,
     float: ColumnType.FLOAT,
@@ -65,10 +66,10 @@ class RecordCodec(Generic[R]):
         columns = {}
         for name, field in record.model_fields.items():
             annotation: Any = field.annotation
-            kind = _kind_of(annotation)
-            if kind is None:
+            column_type = _column_type_of(annotation)
+            if column_type is None:
                 self._nested[name] = TypeAdapter(annotation)
-            columns[name] = kind or ColumnType.TEXT
+            columns[name] = column_type or ColumnType.TEXT
         self.layout = TableLayout(keyspace, record.table_name, columns, record.partition_key, record.clustering_key)
 
     def key(self, record: R) -> Key:
@@ -92,10 +93,10 @@ class RecordCodec(Generic[R]):
         return self._record(**fields)
 
 
-def _kind_of(annotation: Any) -> ColumnType | None:
+def _column_type_of(annotation: Any) -> ColumnType | None:
     """Return the column type for a field's annotation, or None if the field is stored as JSON."""
     if get_origin(annotation) in (Union, UnionType):
         (annotation,) = (member for member in get_args(annotation) if member is not NoneType)
     if isinstance(annotation, type) and issubclass(annotation, StrEnum):
         return ColumnType.TEXT
-    return _KINDS.get(annotation)
+    return _COLUMN_TYPES.get(annotation)

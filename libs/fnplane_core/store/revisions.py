@@ -1,4 +1,4 @@
-"""Row revisions. Each is a random part followed by the random part of the revision that it replaced.
+"""Creates row revisions. A revision is a random string, followed by the random string of the one it replaced.
 
 A counter would restart after a delete, and let a stale writer through. Including the previous revision lets a writer
 that got no response tell whether it won, even if the row has been written once more since.

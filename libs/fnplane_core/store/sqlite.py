@@ -144,8 +144,8 @@ class SqliteStore:
     async def columns(self, layout: TableLayout) -> set[str]:
         if not self.path.exists():  # Connecting would create the file.
             return set()
-        described = sql.func.pragma_table_info(self._statements_for(layout).table.name).table_valued("name")
-        return {str(row["name"]) for row in await self._read(sql.select(described.c.name), {})}
+        table_info = sql.func.pragma_table_info(self._statements_for(layout).table.name).table_valued("name")
+        return {str(row["name"]) for row in await self._read(sql.select(table_info.c.name), {})}
 
     async def get(self, layout: TableLayout, key: Key) -> Row | None:
         rows = await self._read(self._statements_for(layout).select[len(key)], _key_parameters(key))

@@ -114,22 +114,22 @@ class CachedProjection(Generic[R, V]):
     async def list(self, partitions: Iterable[Key]) -> list[V]:
         """Return the projection of each record in the partitions. The partition `()` means the whole table."""
         await self._table._ensure_migrated()
-        found: dict[Cell, V] = {}
+        by_revision: dict[Cell, V] = {}
         for partition in partitions:
-            found |= await self._read_partition(partition)
-        self._by_revision = found
-        return [*found.values()]
+            by_revision |= await self._read_partition(partition)
+        self._by_revision = by_revision
+        return [*by_revision.values()]
 
     async def _read_partition(self, partition: Key) -> dict[Cell, V]:
-        store, layout, known = self._table._store, self._table._layout, self._by_revision
+        store, layout, cached = self._table._store, self._table._layout, self._by_revision
         rows = [row async for page in store.select(layout.keys_only, partition) for row in page]
-        new = [n for n, row in enumerate(rows) if row[REVISION] not in known]
-        if len(new) * _ROWS_PER_GET > len(rows):
+        uncached_indexes = [index for index, row in enumerate(rows) if row[REVISION] not in cached]
+        if len(uncached_indexes) * _ROWS_PER_GET > len(rows):
             pages = store.select(layout, partition)
-            return {row[REVISION]: self._project_row(row, known) async for page in pages for row in page}
-        for n in new:
-            rows[n] = await store.get(layout, tuple(rows[n][name] for name in layout.key)) or {}
-        return {row[REVISION]: self._project_row(row, known) for row in rows if row}
+            return {row[REVISION]: self._project_row(row, cached) async for page in pages for row in page}
+        for index in uncached_indexes:
+            rows[index] = await store.get(layout, tuple(rows[index][name] for name in layout.key)) or {}
+        return {row[REVISION]: self._project_row(row, cached) for row in rows if row}
 
-    def _project_row(self, row: Row, known: dict[Cell, V]) -> V:
-        return known[row[REVISION]] if row[REVISION] in known else self._project(self._table._codec.decode(row))
+    def _project_row(self, row: Row, cached: dict[Cell, V]) -> V:
+        return cached[row[REVISION]] if row[REVISION] in cached else self._project(self._table._codec.decode(row))

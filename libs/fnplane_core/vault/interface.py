@@ -7,12 +7,14 @@ from typing import Protocol
 
 @dataclass(frozen=True)
 class VaultEntry:
+    """A value in the vault, and its version, which starts at 1 and grows with each write."""
+
     value: str = field(repr=False)
     version: int
 
 
 class Vault(Protocol):
-    """Stores versioned strings under names like `service/what`.
+    """Stores versioned strings under names of the form `<service>/<entry>`.
 
     Every method raises `Unavailable` if the vault is down or sealed.
     """
@@ -20,9 +22,9 @@ class Vault(Protocol):
     async def read(self, name: str) -> VaultEntry | None: ...
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
-        """Write an entry if it is still at `if_version`, where 0 means that it must not exist.
+        """Write an entry if it is still at `if_version`, and return whether it was.
 
-        Otherwise return False.
+        A version of 0 means that the entry must not exist.
         """
 
     async def names(self) -> list[str]:

@@ -72,15 +72,14 @@ class Keyring:
                 return keys[-1]
 
     async def _entry(self) -> VaultEntry:
-        def first() -> str:
+        def first_keyring() -> str:
             return _KEYS.dump_json([KeyringKey(jwk=self._generate(), active_from=self._clock())]).decode()
 
-        return await read_or_create(self._vault, self.name, first)
+        return await read_or_create(self._vault, self.name, first_keyring)
 
     def _parse(self, entry: VaultEntry) -> list[KeyringKey]:
         try:
             return _KEYS.validate_json(entry.value)
         except ValidationError:
-            raise Misconfigured(
-                f"The vault's entry {self.name} is not a list of keys."
-            ) from None  # The parser's error would quote the keys.
+            # Do not chain the parser's error, which quotes the keys.
+            raise Misconfigured(f"The vault's entry {self.name} is not a list of keys.") from None

@@ -37,6 +37,8 @@ class TokenAuth:
 
 @dataclass(frozen=True)
 class AppRoleAuth:
+    """Authenticates with an AppRole's role id and secret id."""
+
     role_id: str
     secret_id: str = field(repr=False)
     mount: str = "approle"
@@ -44,6 +46,8 @@ class AppRoleAuth:
 
 @dataclass(frozen=True)
 class KubernetesAuth:
+    """Authenticates with the pod's Kubernetes service account token."""
+
     role: str
     token_file: Path = Path("/var/run/secrets/kubernetes.io/serviceaccount/token")
     mount: str = "kubernetes"
@@ -58,11 +62,11 @@ class _Lease:
     seconds: int
     """The token's lifetime, or 0 if it never expires."""
     renewable: bool
-    since: float = field(default_factory=time.monotonic)
+    granted_at: float = field(default_factory=time.monotonic)
 
     @property
-    def half_life(self) -> float:
-        return self.since + self.seconds / 2 if self.seconds else math.inf
+    def renew_at(self) -> float:
+        return self.granted_at + self.seconds / 2 if self.seconds else math.inf
 
 
 class _VaultResponse(NamedTuple):
@@ -75,8 +79,8 @@ class _VaultResponse(NamedTuple):
 
     def require(self, section: str, action: str) -> dict[str, Any]:
         """Return one section of a successful response, or raise `Unavailable` saying that `action` was refused."""
-        if self.status == 200 and isinstance(found := self.body.get(section), dict):
-            return found
+        if self.status == 200 and isinstance(content := self.body.get(section), dict):
+            return content
         if self.status == 503 and "sealed" in self.errors:
             raise Unavailable("The vault is sealed.")
         raise Unavailable(f"The vault refused {action}: {self.errors or f'HTTP status {self.status}'}.")
@@ -91,15 +95,15 @@ class OpenBaoVault:
     def __init__(
         self,
         url: str,
-        login: VaultAuth,
+        auth: VaultAuth,
         *,
         mount: str = "secret",
         prefix: str = "fnplane",
         ca_file: Path | None = None,
         namespace: str | None = None,
     ) -> None:
-        _check_settings(url, login, ca_file)
-        self._login = login
+        _check_settings(url, auth, ca_file)
+        self._auth = auth
         self._mount = mount.strip("/")
         self._prefix = prefix.strip("/")
         # Use the raw adapter, as hvac's Client reads a token, an address and certificates from the environment.
@@ -117,24 +121,24 @@ class OpenBaoVault:
         self._renewing = asyncio.get_running_loop().create_task(repeat("The vault login", self._renew, every=1))
 
     async def read(self, name: str) -> VaultEntry | None:
-        result = await self._call("GET", self._path("data", name))
-        if result.status == 404 and result.body.get("data"):
+        response = await self._call("GET", self._path("data", name))
+        if response.status == 404 and response.body.get("data"):
             raise Unavailable(f"The vault's entry {name} has been deleted; undelete it, or restore it from a backup.")
-        if await self._is_absent(result):
+        if await self._is_absent(response):
             return None
-        match result.require("data", f"to read {name}"):
+        match response.require("data", f"to read {name}"):
             case {"data": {"value": str(value)}, "metadata": {"version": int(version)}}:
                 return VaultEntry(value, version)
         raise Unavailable(f"The vault's entry {name} was not written by fnplane.")
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
         body = {"data": {"value": value}, "options": {"cas": if_version}}
-        result = await self._call("POST", self._path("data", name), body)
-        if result.status == 400 and "check-and-set parameter did not match" in result.errors:
+        response = await self._call("POST", self._path("data", name), body)
+        if response.status == 400 and "check-and-set parameter did not match" in response.errors:
             return False
-        if result.status in (204, 404):
+        if response.status in (204, 404):
             await self._require_engine()
-        result.require("data", f"to write {name}")
+        response.require("data", f"to write {name}")
         return True
 
     async def names(self) -> list[str]:
@@ -150,30 +154,30 @@ class OpenBaoVault:
         return quote(f"{self._mount}/{section}/{self._prefix}/{name}")
 
     async def _names_under(self, folder: str) -> list[str]:
-        result = await self._call("GET", self._path("metadata", folder) + "?list=true")
-        if await self._is_absent(result):
+        response = await self._call("GET", self._path("metadata", folder) + "?list=true")
+        if await self._is_absent(response):
             return []
         names: list[str] = []
-        for key in result.require("data", "to list its entries")["keys"]:
+        for key in response.require("data", "to list its entries")["keys"]:
             names += await self._names_under(folder + key) if key.endswith("/") else [folder + key]
         return names
 
-    async def _is_absent(self, result: _VaultResponse) -> bool:
+    async def _is_absent(self, response: _VaultResponse) -> bool:
         """Return whether a response means that the entry does not exist.
 
         A caller that finds no key creates a new one, so a 404 with any other cause must not count as absence.
         """
-        if result.status != 404:
+        if response.status != 404:
             return False
         await self._require_engine()
-        return result.body.get("errors") == []
+        return response.body.get("errors") == []
 
     async def _require_engine(self) -> None:
         """Raise `Unavailable` unless a KV version 2 engine is mounted at the configured path."""
         # Unlike sys/mounts, this path is open to any token that has a permission within the mount.
-        result = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
-        if result.status not in (400, 403, 404):
-            match result.require("data", f"to describe {self._mount}/"):
+        response = await self._call("GET", f"sys/internal/ui/mounts/{quote(self._mount)}")
+        if response.status not in (400, 403, 404):
+            match response.require("data", f"to describe {self._mount}/"):
                 case {"type": "kv", "options": {"version": "2"}}:
                     return
         raise Unavailable(f"The vault has no KV version 2 engine at {self._mount}/.")
@@ -183,14 +187,14 @@ class OpenBaoVault:
         try:
             async with asyncio.timeout(_CALL_SECONDS):
                 lease = self._lease or await self._replace_lease(None)
-                result = await self._send(method, path, body, lease.token)
-                if result.status != 403:
-                    return result
+                response = await self._send(method, path, body, lease.token)
+                if response.status != 403:
+                    return response
                 # A revoked token and a missing permission both give 403. Limit logins, or the latter would create a
                 # token on every call.
                 if lease is self._lease and not self._logging_in.locked():
                     if time.monotonic() - self._denied_at < _RELOGIN_SECONDS:
-                        return result
+                        return response
                     self._denied_at = time.monotonic()
                 return await self._send(method, path, body, (await self._replace_lease(lease)).token)
         except TimeoutError as error:
@@ -199,14 +203,14 @@ class OpenBaoVault:
     async def _renew(self) -> None:
         """Renew the token once half of its lifetime has passed, or log in again if it cannot be fully renewed."""
         lease = self._lease
-        if lease and time.monotonic() < lease.half_life:
+        if lease and time.monotonic() < lease.renew_at:
             return
         if lease and lease.renewable:
-            result = await self._send("POST", "auth/token/renew-self", {}, lease.token)
+            response = await self._send("POST", "auth/token/renew-self", {}, lease.token)
             # A shorter lease than before means that the token is near its maximum lifetime.
-            if result.status == 200 and result.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
+            if response.status == 200 and response.require("auth", "a renewal")["lease_duration"] >= lease.seconds:
                 if self._lease is lease:
-                    self._lease = replace(lease, since=time.monotonic())
+                    self._lease = replace(lease, granted_at=time.monotonic())
                 return
         await self._replace_lease(lease)
 
@@ -218,20 +222,20 @@ class OpenBaoVault:
             return self._lease
 
     async def _log_in(self) -> _Lease:
-        match login := self._login:
+        match auth := self._auth:
             case TokenAuth():
-                token = login.token.strip()
-                found = (await self._send("GET", "auth/token/lookup-self", None, token)).require("data", "the token")
-                return _Lease(token, found["ttl"], found.get("renewable", False))
+                token = auth.token.strip()
+                granted = (await self._send("GET", "auth/token/lookup-self", None, token)).require("data", "the token")
+                return _Lease(token, granted["ttl"], granted.get("renewable", False))
             case AppRoleAuth():
-                body = {"role_id": login.role_id, "secret_id": login.secret_id}
+                body = {"role_id": auth.role_id, "secret_id": auth.secret_id}
             case KubernetesAuth():
                 try:  # Read the file each time, as the kubelet rotates the token.
-                    body = {"role": login.role, "jwt": login.token_file.read_text().strip()}
+                    body = {"role": auth.role, "jwt": auth.token_file.read_text().strip()}
                 except OSError as error:
-                    raise Unavailable(f"The token file {login.token_file} cannot be read: {error.strerror}.") from error
-        found = (await self._send("POST", f"auth/{quote(login.mount)}/login", body)).require("auth", "the login")
-        return _Lease(found["client_token"], found["lease_duration"], found["renewable"])
+                    raise Unavailable(f"The token file {auth.token_file} cannot be read: {error.strerror}.") from error
+        granted = (await self._send("POST", f"auth/{quote(auth.mount)}/login", body)).require("auth", "the login")
+        return _Lease(granted["client_token"], granted["lease_duration"], granted["renewable"])
 
     async def _send(self, method: str, path: str, body: object, token: str = "") -> _VaultResponse:
         def send() -> _VaultResponse:
@@ -248,10 +252,10 @@ class OpenBaoVault:
             raise Unavailable(f"The vault cannot be reached: {_root_cause(error)}.") from error
 
 
-def _check_settings(url: str, login: VaultAuth, ca_file: Path | None) -> None:
+def _check_settings(url: str, auth: VaultAuth, ca_file: Path | None) -> None:
     if not _is_plain_url(url):
         raise Misconfigured("The vault's URL must look like https://HOST[:PORT].")
-    if isinstance(login, TokenAuth) and not re.fullmatch(r"[!-~]+", login.token.strip()):
+    if isinstance(auth, TokenAuth) and not re.fullmatch(r"[!-~]+", auth.token.strip()):
         raise Misconfigured("The vault's token is empty, or has characters that no token has.")
     if ca_file and not Path(ca_file).is_file():
         raise Misconfigured(f"The vault's CA file {ca_file} does not exist.")

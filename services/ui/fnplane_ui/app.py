@@ -1,4 +1,4 @@
-"""The start-up of the console."""
+"""Assembles the console's app from its sign-in routes, API proxy and static pages."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

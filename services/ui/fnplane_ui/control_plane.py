@@ -25,6 +25,8 @@ class _Problem(BaseModel):
 
 @dataclass(frozen=True)
 class ControlPlaneApi:
+    """Calls the public API through the gateway, to check credentials and to manage console sessions."""
+
     app: ASGIApp
     """The gateway in this process, or a proxy to a remote gateway."""
     host: str

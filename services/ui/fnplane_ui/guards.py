@@ -39,6 +39,7 @@ def require_same_origin(request: Request, *, needs_header: bool = True) -> None:
 
 
 def has_proof(request: Request, proof: str) -> bool:
+    """Return whether the request's proof header equals `proof`, comparing in constant time."""
     return secrets.compare_digest(request.headers.get(PROOF_HEADER, "").encode(), proof.encode())
 
 
@@ -58,10 +59,8 @@ async def require_download_session(request: Request) -> SessionCookie:
     """Return the live session of a download link, which has a ticket for its path in place of the proof header."""
     require_same_origin(request, needs_header=False)
     cookies = get_component(request, CookieJar)
-    session, ticket = (
-        cookies.read(request, SessionCookie),
-        cookies.decrypt(request.query_params.get(TICKET_PARAMETER, ""), DownloadTicket),
-    )
+    session = cookies.read(request, SessionCookie)
+    ticket = cookies.decrypt(request.query_params.get(TICKET_PARAMETER, ""), DownloadTicket)
     is_proven = session and ticket == DownloadTicket(session_id=session.id, path=request.scope["path"])
     return await _require_live(request, session if is_proven else None)
 

@@ -80,10 +80,10 @@ class ApiProxy:
         async def send_filtered(message: Message) -> None:
             if "status" in message:
                 response_started.set()
-                kept = [
+                allowed_headers = [
                     header for header in message["headers"] if header[0].lower().startswith(_RESPONSE_HEADER_PREFIXES)
                 ]
-                message = {**message, "headers": [*kept, _SANDBOX_HEADER, (b"x-accel-buffering", b"no")]}
+                message = {**message, "headers": [*allowed_headers, _SANDBOX_HEADER, (b"x-accel-buffering", b"no")]}
             await send(message)
 
         async def end_with_session() -> None:

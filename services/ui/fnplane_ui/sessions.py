@@ -35,11 +35,15 @@ _JWT = re.compile(r"eyJ[\w-]*\.[\w-]*\.[\w-]*")
 
 
 class SignInRequest(ApiModel):
+    """A request to sign in to the console."""
+
     credential: Annotated[str, StringConstraints(strip_whitespace=True, pattern=r"^[ -~]+$")] | None = None
     """A token, an API key or the bootstrap secret. Omit it to sign in under open admin."""
 
 
 class SessionStatus(ApiModel):
+    """Who is signed in, and which ways of signing in are available."""
+
     caller: CallerIdentity | None = None
     """The signed-in user, if there is one."""
     name: str | None = None
@@ -120,11 +124,15 @@ async def sign_out(request: Request, response: Response, cookies: CookieJarDep, 
 
 
 class UrlResponse(ApiModel):
+    """A response that sends the browser to a URL."""
+
     url: str
     """The URL for the browser to open next."""
 
 
 class DownloadRequest(ApiModel):
+    """A request for a link to a task result."""
+
     path: Annotated[str, Field(pattern=DOWNLOAD_PATH, max_length=512)]
     """The console's path of the task result to download."""
 

@@ -9,6 +9,8 @@ from fnplane_core.service import ServiceSettings
 
 
 class Settings(ServiceSettings):
+    """The settings of the console's sessions and single sign-on."""
+
     session_secret: Annotated[SecretStr, Field(min_length=16)]
     """The secret that encrypts session cookies: at least 16 characters, and the same on every replica.
 
