@@ -1,5 +1,5 @@
 # For `promtool test rules`. Each case has a series that is in trouble, and one that is not.
-rule_files: [../../../helm/observability/rules/control.yaml, ../../helm/observability/rules/compute.yaml]
+rule_files: [../../../helm/observability/rules/control.yaml, ../../../helm/observability/rules/compute.yaml]
 tests:
   - name: a service or an agent with no replica that answers, or none at all
     interval: 1m
