@@ -3,7 +3,9 @@
 import json
 import shutil
 import subprocess
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
@@ -30,9 +32,38 @@ def without_additions(then, now):
     return now
 
 
+def without_schema_names(document):
+    """Return an OpenAPI document in which the named members of each union are inlined, and titled by their position.
+
+    A schema's name is not sent to clients, but oasdiff pairs the members of a union by name or by title. It would
+    report a renamed member as a break, and miss any real break inside that member.
+    """
+
+    def visit(node, enclosing):
+        if isinstance(node, list):
+            return [visit(item, enclosing) for item in node]
+        if not isinstance(node, dict):
+            return node
+        node = {key: visit(value, enclosing) for key, value in node.items()}
+        members = node.get("anyOf", [])
+        for position, index in enumerate(index for index, member in enumerate(members) if "$ref" in member):
+            name = members[index]["$ref"].rpartition("/")[2]
+            if name not in enclosing:  # A recursive schema cannot be inlined.
+                schema = visit(document["components"]["schemas"][name], {*enclosing, name})
+                members[index] = schema | {"title": f"Member {position}"}
+        return node
+
+    return visit(document, set())
+
+
 def breaking_changes(then, now):
-    command = [oasdiff_program(), "breaking", "--format", "json", "--unmatch-path", "^/internal/", then, now]
-    changes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
+    """Return the changes from one OpenAPI document to another that would break a client."""
+    with tempfile.TemporaryDirectory() as directory:
+        files = Path(directory, "then.json"), Path(directory, "now.json")
+        for file, document in zip(files, (then, now), strict=True):
+            file.write_text(json.dumps(without_schema_names(document)))
+        command = [oasdiff_program(), "breaking", "--format", "json", "--unmatch-path", "^/internal/", *files]
+        changes = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     return [f"{it['operation']} {it['path']}: {it['text']}" for it in changes]
 
 
@@ -62,19 +93,27 @@ def test_data_of_an_earlier_release_loads_in_full(home, form, tmp_path):
 def test_no_route_has_changed_in_a_way_that_breaks_a_client(home, tmp_path):
     with Up(tmp_path) as up:
         for then in home.glob("*.openapi.json"):
-            (now := tmp_path / then.name).write_text(
-                json.dumps(openapi_document(up.plane, then.name.partition(".")[0]))
-            )
-            assert [
-                it for it in breaking_changes(then, now) if not it.startswith(ANNOUNCED_BREAKS.get(home.name, ()))
-            ] == []
+            now = openapi_document(up.plane, then.name.partition(".")[0])
+            changes = breaking_changes(json.loads(then.read_text()), now)
+            assert [it for it in changes if not it.startswith(ANNOUNCED_BREAKS.get(home.name, ()))] == []
 
 
-def test_a_field_that_is_gone_counts_as_a_break(tmp_path):
-    document = json.loads((then := RELEASE_DIRS[0] / "tasks.openapi.json").read_text())
+def test_a_field_that_is_gone_counts_as_a_break():
+    text = (RELEASE_DIRS[0] / "tasks.openapi.json").read_text()
+    document = json.loads(text)
     info = document["components"]["schemas"]["Info"]
     info["required"].remove("commit")
     del info["properties"]["commit"]
-    (now := tmp_path / "now.json").write_text(json.dumps(document))
-    (change,) = breaking_changes(then, now)
+    (change,) = breaking_changes(json.loads(text), document)
     assert "GET /info" in change
+
+
+def test_a_renamed_schema_is_no_break_but_a_field_that_is_gone_from_it_is():
+    text = (RELEASE_DIRS[0] / "sis.openapi.json").read_text()
+    renamed = json.loads(text.replace('/Active"', '/Renamed"').replace('"Active"', '"Renamed"'))
+    assert breaking_changes(json.loads(text), renamed) == []
+    schema = renamed["components"]["schemas"]["Renamed"]
+    del schema["properties"][field := schema["required"].pop()]
+    changes = breaking_changes(json.loads(text), renamed)
+    assert changes
+    assert all(field in change for change in changes)
