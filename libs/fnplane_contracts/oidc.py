@@ -1,6 +1,6 @@
-"""The rules of OpenID Connect discovery: where an issuer publishes its configuration, and what makes that valid.
+"""The OpenID Connect rules that all of fnplane shares: discovering an issuer's endpoints, and reading its tokens.
 
-Each caller fetches the document with its own HTTP client. The Python client is one of them, so this module must not
+Each caller makes requests with its own HTTP client. The Python client is one of them, so this module must not
 import pydantic.
 """
 
@@ -30,6 +30,21 @@ class UntrustedConfiguration(ConfigurationError):
 def configuration_url(issuer: str) -> str:
     """Return the URL at which an issuer publishes its OpenID configuration."""
     return f"{issuer.rstrip('/')}/.well-known/openid-configuration"
+
+
+def normalize_token_response(content: bytes) -> bytes:
+    """Return a successful token response's JSON in the strict form that OAuth libraries expect.
+
+    Some providers send an empty `error` beside the token, or a string as `expires_in`. Raise `ValueError` if
+    the response is not a JSON object.
+    """
+    if not isinstance(fields := json.loads(content), dict):
+        raise ValueError("The response is not a JSON object.")
+    if not fields.get("error"):
+        fields.pop("error", None)
+    if isinstance(lifetime := fields.get("expires_in"), str):
+        fields["expires_in"] = float(lifetime)
+    return json.dumps(fields).encode()
 
 
 @dataclass(frozen=True)

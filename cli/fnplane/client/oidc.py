@@ -15,7 +15,13 @@ from fnplane.client.config import require_tls
 from fnplane.client.contexts import Context, TokenRenewal
 from fnplane.client.errors import Invalid, Unauthenticated, Unavailable
 from fnplane.client.http import http_options, translate_http_errors
-from fnplane_contracts.oidc import ConfigurationError, ProviderConfiguration, UntrustedConfiguration, configuration_url
+from fnplane_contracts.oidc import (
+    ConfigurationError,
+    ProviderConfiguration,
+    UntrustedConfiguration,
+    configuration_url,
+    normalize_token_response,
+)
 
 _DEVICE_GRANT = "urn:ietf:params:oauth:grant-type:device_code"
 _DEVICE_ENDPOINTS = ("device_authorization_endpoint", "token_endpoint")
@@ -67,7 +73,7 @@ def log_in(
     device_endpoint, token_endpoint = _discover_endpoints(context, issuer)
     with _oauth_client(context, device_endpoint, client_id) as oauth:
         # Authlib has no method for this request, but its response and errors have the form of a token response.
-        response = oauth.request("POST", device_endpoint, data=request, withhold_token=True)
+        response = _check_token_response(oauth.request("POST", device_endpoint, data=request, withhold_token=True))
         authorization = msgspec.convert(oauth.parse_response_token(response), DeviceAuthorization, strict=False)
     show_code(authorization)
     renewal = TokenRenewal(token_endpoint, client_id, "", 0, use_id_token)
@@ -134,6 +140,13 @@ def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, 
     return replace(context, token=token, bootstrap_secret=None, renewal=renewal if renewal.refresh_token else None)
 
 
+def _check_token_response(response: httpx.Response) -> httpx.Response:
+    """Prepare a token endpoint's response for Authlib, which looks only for an `error` field and not at the status."""
+    if response.is_success:
+        return httpx.Response(200, content=normalize_token_response(response.content), request=response.request)
+    return response if b'"error"' in response.content else response.raise_for_status()
+
+
 @contextmanager
 def _oauth_client(context: Context, url: str, client_id: str | None = None) -> Iterator[OAuth2Client]:
     """Yield an OAuth client for one of the provider's URLs, and convert failures in the block to the client's errors.
@@ -149,6 +162,8 @@ def _oauth_client(context: Context, url: str, client_id: str | None = None) -> I
         translate_http_errors(url),
         OAuth2Client(client_id, timeout=_TIMEOUT_SECONDS, headers={"accept": "application/json"}, **options) as oauth,
     ):
+        for hook in ("access_token_response", "refresh_token_response"):
+            oauth.register_compliance_hook(hook, _check_token_response)
         try:
             yield oauth
         except OAuthError as error:

@@ -19,6 +19,7 @@ from fnplane_contracts.oidc import (
     ProviderConfiguration,
     UntrustedConfiguration,
     configuration_url,
+    normalize_token_response,
 )
 from fnplane_ui.cookies import OidcLoginState
 from fnplane_ui.settings import Settings
@@ -133,6 +134,8 @@ class OidcProvider:
             timeout=self._http.timeout,
             trust_env=False,
         ) as oauth:
+            for hook in ("access_token_response", "refresh_token_response"):
+                oauth.register_compliance_hook(hook, _check_token_response)
             with _translating_errors(token_endpoint):
                 try:
                     yield oauth
@@ -140,6 +143,13 @@ class OidcProvider:
                     raise Unauthenticated(
                         f"The identity provider refused: {error.description or error.error}"
                     ) from None
+
+
+def _check_token_response(response: httpx.Response) -> httpx.Response:
+    """Prepare a token endpoint's response for Authlib, which looks only for an `error` field and not at the status."""
+    if response.is_success:
+        return httpx.Response(200, content=normalize_token_response(response.content), request=response.request)
+    return response if b'"error"' in response.content else response.raise_for_status()
 
 
 @contextmanager

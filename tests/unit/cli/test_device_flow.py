@@ -20,8 +20,11 @@ def log_in(issuer):
     return oidc.log_in(Context("http://localhost"), issuer, {"client_id": "fnplane"}, False, lambda _: None)
 
 
-def test_login_accepts_a_trailing_slash_and_a_lifetime_sent_as_text(provider):
-    provider.responses["/token"] = 200, {"access_token": "a", "refresh_token": "r", "expires_in": "600"}
+def test_login_accepts_a_trailing_slash_a_lifetime_sent_as_text_and_an_empty_error(provider):
+    provider.responses["/token"] = (
+        200,
+        {"access_token": "a", "refresh_token": "r", "expires_in": "600.5", "error": None},
+    )
     context = log_in(f"{provider.url}/")
     assert (context.token, context.renewal.refresh_token) == ("a", "r")
     form = {"grant_type": "urn:ietf:params:oauth:grant-type:device_code", "device_code": "d", "client_id": "fnplane"}
@@ -34,6 +37,7 @@ def test_login_accepts_a_trailing_slash_and_a_lifetime_sent_as_text(provider):
         ("/device", 400, {"error": "invalid_client"}, Unauthenticated, "says: invalid_client"),
         ("/device", 200, {}, Unavailable, "did not answer as an OpenID provider would"),
         ("/token", 400, {"error": "x", "error_description": "Denied."}, Unauthenticated, r"says: Denied\.$"),
+        ("/token", 400, {"access_token": "a"}, Unavailable, "answered 400"),
         ("/token", 502, "<html>", Unavailable, "answered 502"),
         ("/token", 200, {"access_token": 7}, Unavailable, "did not answer as an OpenID provider would"),
         (CONFIGURATION, 404, "<html>", Unavailable, "answered 404"),

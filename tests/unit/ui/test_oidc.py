@@ -81,6 +81,7 @@ async def test_id_token_must_repeat_the_nonce_if_one_was_sent(provider, console)
         ("/token", 400, {"error": "invalid_grant"}, Unauthenticated, "refused: invalid_grant"),
         ("/token", 401, {"error": "x", "error_description": "Expired"}, Unauthenticated, "refused: Expired"),
         ("/token", 503, {"error": "server_error"}, Unavailable, "status 503"),
+        ("/token", 400, {"access_token": "a"}, Unavailable, "status 400"),
         ("/token", 404, "<html>", Unavailable, "status 404"),
         ("/token", 200, "<html>", Unavailable, "did not answer as OpenID does"),
         ("/token", 200, {"access_token": "top secret"}, Unavailable, "did not answer as OpenID does"),
@@ -94,6 +95,13 @@ async def test_unusable_response_is_reported_without_its_tokens(provider, consol
     with pytest.raises(kind, match=reason) as caught:
         await console().refresh("r")
     assert ("top secret" in str(caught.value), caught.value.__cause__) == (False, None)
+
+
+@pytest.mark.parametrize("quirk", [{"error": None}, {"error": ""}, {"expires_in": "300.5"}])
+async def test_token_response_may_have_an_empty_error_or_a_textual_lifetime(provider, console, quirk):
+    provider.responses["/token"] = 200, {"access_token": "granted"} | quirk
+    assert (await console().exchange_code("c", LOGIN, CALLBACK)).access_token == "granted"
+    assert (await console().refresh("r")).access_token == "granted"
 
 
 async def test_plaintext_token_endpoint_is_refused_before_the_sign_in_starts(provider, console):
