@@ -80,10 +80,10 @@ class ListenSettings(ClientSettings):
         host = self.domain or {"127.0.0.1": "localhost"}.get(self.host, self.host)
         return socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
 
-    def url_of(self, listener: socket.socket) -> str:
-        port = listener.getsockname()[1]
-        secure = self.tls_cert if port == (self.grpc_port or _DEFAULT_GRPC_PORT) else self._main_port_uses_tls
-        return f"{'https' if secure else 'http'}://{self.public_host}:{port}"
+    def url_of(self, listener: socket.socket, *, grpc: bool = False) -> str:
+        """Return the URL at which others reach the main listener, or the gRPC listener."""
+        secure = self.tls_cert if grpc else self._main_port_uses_tls
+        return f"{'https' if secure else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
 
     def bind_grpc(self) -> socket.socket:
         """Bind the gRPC port.

@@ -94,7 +94,7 @@ async def serve(service: str, options: Mapping[str, Any]) -> None:
             settings.serving(_unready_after(stop, app), listener, grpc, drain, lame_duck=_LAME_DUCK_SECONDS)
         )
         if grpc_listener:
-            log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener))
+            log.info("gRPC and WebSocket are at %s", settings.url_of(grpc_listener, grpc=True))
         log.info("%s is up at %s", service, settings.url_of(listener))
         await stop.wait()
 

@@ -161,7 +161,7 @@ async def run(options: Mapping[str, Any]) -> None:
 
         url = settings.url_of(listener)
         components.enter_context(datadir.publish_url(settings.data_dir, url, settings.tls_cert))
-        token_command = _print_banner(settings, url, settings.url_of(grpc_listener))
+        token_command = _print_banner(settings, url, settings.url_of(grpc_listener, grpc=True))
         async with background(
             *([tour.run_demo(gateway_app, admin_token, url, token_command)] if settings.demo else [])
         ):
