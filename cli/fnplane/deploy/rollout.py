@@ -128,7 +128,7 @@ def _run_rollout(
             f"Deploy again without --canary to promote it, or `fnplane rollback {name}` to abandon it."
         )
     return RolloutResult(
-        message, _result_document(name, function_client, runner.version_id, goal.changes, planned, False)
+        message, _result_document(name, function_client, runner.version_id, goal.changes, runner.completed_steps, False)
     )
 
 

@@ -25,6 +25,8 @@ class RolloutRunner:
         self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
     ) -> None:
         self.version_id = goal.version.id
+        self.completed_steps: list[Step] = []
+        """The steps that have run. With the `replace` option, they can differ from the first plan."""
         self._client = function_client
         self._progress = progress
         self._watcher = RolloutWatcher(function_client, progress)
@@ -81,6 +83,7 @@ class RolloutRunner:
             else:
                 with self._progress.step(str(step)):
                     self._run_step(step)
+            self.completed_steps.append(step)
 
     def _resolve_id(self, version: UUID) -> UUID:
         """Replace the plan's placeholder for a new version with the id that the version was registered under."""

@@ -82,8 +82,8 @@ class WaitHealthy:
 
     def __str__(self) -> str:
         if count := max(self.needed, self.preferred):
-            return f"See {_format_instances(count)} of {version_label(self.version)} healthy"
-        return f"See {version_label(self.version)} ready to queue calls"
+            return f"Wait for {_format_instances(count)} of {version_label(self.version)} to be healthy"
+        return f"Wait until {version_label(self.version)} can queue calls"
 
 
 @dataclass(frozen=True)

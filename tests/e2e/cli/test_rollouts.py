@@ -223,7 +223,9 @@ def test_deploy_without_spare_gpus_fails_unless_it_replaces_one_instance_at_a_ti
         assert "--replace" in stderr
         assert project.bounds() == {first: (2, 2)}
 
-        second = project.deploy("--replace")["versionId"]
+        replaced = project.deploy("--replace")
+        second = replaced["versionId"]
+        assert any(step.startswith("Pass the freed GPUs") for step in replaced["steps"]), replaced["steps"]
         assert project.bounds() == {second: (2, 2)}
         until(lambda: greetings["Howdy"])
 

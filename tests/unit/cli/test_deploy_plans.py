@@ -94,7 +94,15 @@ def summarize(planned):
     text = "; ".join(str(it) for it in planned if not isinstance(it, steps.SaveAnnotation))
     for long, short in {"the new version": "N", "a" * 8: "A", "b" * 8: "B", "c" * 8: "C", " of H100_1x": ""}.items():
         text = text.replace(long, short)
-    for word in (" a new version", " instances of", " instance of", " instances", " instance", " healthy", " with"):
+    for word in (
+        " a new version",
+        " instances of",
+        " instance of",
+        " instances",
+        " instance",
+        " to be healthy",
+        " with",
+    ):
         text = text.replace(word, "")
     return text
 
@@ -109,44 +117,44 @@ def outcome(function):
 
 
 ROLLOUTS = {
-    "the first": ([], deploy("a"), "Register; Deploy N 1 to 4; See 1 N; Give N 0 to 4"),
+    "the first": ([], deploy("a"), "Register; Deploy N 1 to 4; Wait for 1 N; Give N 0 to 4"),
     "no change": ([deploy("a")], deploy("a"), ""),
     "bounds": ([deploy("a")], deploy("a", maximum=8), "Give A 0 to 8"),
     "tags": ([deploy("a")], deploy("a", tags=["x"]), "Update the settings of A"),
     "a change": (
         [deploy("a")],
         deploy("b"),
-        "Send 100% to A; Register; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy A; Drain A; Give N 0 to 4",
+        "Send 100% to A; Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; Undeploy A; Drain A; Give N 0 to 4",
     ),
     "concurrency, of a busy function": (
         [deploy("a", 3)],
         deploy("a", 1, concurrency=2),
-        "Send 100% to A; Register; Deploy N 3 to 4; See 3 N; Send 100% to N; Undeploy A; Drain A; Give N 1 to 4",
+        "Send 100% to A; Register; Deploy N 3 to 4; Wait for 3 N; Send 100% to N; Undeploy A; Drain A; Give N 1 to 4",
     ),
     "an earlier description, keeping warm": (
         [deploy("a", 1), deploy("b", 1)],
         deploy("a", 1, keep_warm=1),
-        "Deploy A 1 to 4; See 1 A; Send 100% to A; Keep B warm for 1:00:00",
+        "Deploy A 1 to 4; Wait for 1 A; Send 100% to A; Keep B warm for 1:00:00",
     ),
     "a canary": (
         [deploy("a", 4)],
         deploy("b", 4, canary=10),
-        "Send 100% to A; Register; Deploy N 1 to 4; See 1 N; Send 90% to A, 10% to N",
+        "Send 100% to A; Register; Deploy N 1 to 4; Wait for 1 N; Send 90% to A, 10% to N",
     ),
     "a wider canary": (
         [deploy("a", 4), deploy("b", 4, canary=10)],
         deploy("b", 4, canary=60),
-        "Give B 3 to 4; See 3 B; Send 40% to A, 60% to B",
+        "Give B 3 to 4; Wait for 3 B; Send 40% to A, 60% to B",
     ),
     "another canary": (
         [deploy("a", 1), deploy("b", 1, canary=60)],
         deploy("c", 1, canary=5),
-        "Register; Deploy N 1 to 4; See 1 N; Send 95% to A, 5% to N; Undeploy B; Drain B",
+        "Register; Deploy N 1 to 4; Wait for 1 N; Send 95% to A, 5% to N; Undeploy B; Drain B",
     ),
     "promotion": (
         [deploy("a", 4), deploy("b", 4, canary=10)],
         deploy("b", 4),
-        "Give B 4 to 4; See 4 B; Send 100% to B; Undeploy A; Drain A",
+        "Give B 4 to 4; Wait for 4 B; Send 100% to B; Undeploy A; Drain A",
     ),
     "the old description during a canary": (
         [deploy("a"), deploy("b", canary=60)],
@@ -156,54 +164,54 @@ ROLLOUTS = {
     "after a canary was promoted by its share alone": (
         [deploy("a", 1), deploy("b", 1, canary=10), traffic({B: 100})],
         deploy("c", 1),
-        "Register; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy A; Drain A; Undeploy B; Drain B",
+        "Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; Undeploy A; Drain A; Undeploy B; Drain B",
     ),
     "replacing three": (
         [deploy("a", 3)],
         deploy("b", 3, replace=True),
-        "Send 100% to A; Register; Deploy N 0 to 4; See N ready to queue calls; "
-        "Give A 2 to 2; Drain A to 2; Give N 1 to 4; See 1 N; Send 67% to A, 33% to N; "
-        "Give A 1 to 1; Drain A to 1; Give N 2 to 4; See 2 N; Send 33% to A, 67% to N; "
-        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 3 to 4; See 3 N",
+        "Send 100% to A; Register; Deploy N 0 to 4; Wait until N can queue calls; "
+        "Give A 2 to 2; Drain A to 2; Give N 1 to 4; Wait for 1 N; Send 67% to A, 33% to N; "
+        "Give A 1 to 1; Drain A to 1; Give N 2 to 4; Wait for 2 N; Send 33% to A, 67% to N; "
+        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 3 to 4; Wait for 3 N",
     ),
     "replacing two small by one large": (
         [deploy("a", 2)],
         deploy("b", 1, gpus=2, replace=True),
-        "Send 100% to A; Register; Deploy N 0 to 4 of H100_2x; See N ready to queue calls; "
-        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 1 to 4 of H100_2x; See 1 N",
+        "Send 100% to A; Register; Deploy N 0 to 4 of H100_2x; Wait until N can queue calls; "
+        "Send 100% to N; Undeploy A; Drain A; Pass the freed GPUs to N; Give N 1 to 4 of H100_2x; Wait for 1 N",
     ),
     "replacing a warm version": (
         [deploy("a", 1), deploy("b", 1, keep_warm=1)],
         deploy("c", 1, replace=True),
-        "Register; Undeploy A; Drain A; Deploy N 1 to 4; See 1 N; Send 100% to N; Undeploy B; Drain B",
+        "Register; Undeploy A; Drain A; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; Undeploy B; Drain B",
     ),
 }
 ROLLBACKS = {
     "to what is undeployed": (
         [deploy("a", 2, 3), deploy("b"), deploy("b", maximum=9)],
         rollback(),
-        "Deploy A 2 to 3; See 2 A; Send 100% to A; Undeploy B; Drain B",
+        "Deploy A 2 to 3; Wait for 2 A; Send 100% to A; Undeploy B; Drain B",
     ),
     "to what is warm": (
         [deploy("a", 1), deploy("b", keep_warm=1)],
         rollback(),
-        "See 1 A; Send 100% to A; Undeploy B; Drain B",
+        "Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
     ),
     "of a canary": ([deploy("a"), deploy("b", canary=60)], rollback(), "Send 100% to A; Undeploy B; Drain B"),
     "of a promotion": (
         [deploy("a", 1), deploy("b", canary=10), deploy("b", keep_warm=1)],
         rollback(),
-        "See 1 A; Send 100% to A; Undeploy B; Drain B",
+        "Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
     ),
     "a second time": (
         [deploy("a", 1), deploy("b"), deploy("c"), rollback()],
         rollback(),
-        "Deploy A 1 to 4; See 1 A; Send 100% to A; Undeploy B; Drain B",
+        "Deploy A 1 to 4; Wait for 1 A; Send 100% to A; Undeploy B; Drain B",
     ),
     "to the bounds that a replacement took away": (
         [deploy("a", 2), deploy("b", 2, replace=True)],
         rollback(),
-        "Deploy A 2 to 4; See 2 A; Send 100% to A; Undeploy B; Drain B",
+        "Deploy A 2 to 4; Wait for 2 A; Send 100% to A; Undeploy B; Drain B",
     ),
 }
 CASES = ROLLOUTS | ROLLBACKS
@@ -265,7 +273,7 @@ def test_a_version_deployed_through_the_api_is_taken_over():
     }
     function = FunctionState(A, versions)
     assert summarize(deploy("c", 1)(function)) == (
-        "Send 50% to A, 50% to B; Register; Deploy N 1 to 4; See 1 N; Send 100% to N; "
+        "Send 50% to A, 50% to B; Register; Deploy N 1 to 4; Wait for 1 N; Send 100% to N; "
         "Undeploy A; Drain A; Undeploy B; Drain B"
     )
     assert goal.goal_for_rollback(replace(function, weights={B: 100}, previous={A: 70, B: 30})) == {A: 70, B: 30}
