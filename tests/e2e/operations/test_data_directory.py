@@ -14,7 +14,6 @@ from fnplane_core.vault.keyfile import FileVault
 from fnplane_ess.envelope import EnvelopeCipher
 from fnplane_launcher import catalog
 from fnplane_launcher.control_plane.integrity import require_intact
-from tests.releases.record import RELEASES
 from tests.support.backups import query_store
 from tests.support.commands import Up, error_line, fnplane
 from tests.support.plane import ok
@@ -36,8 +35,8 @@ async def check(directory):
 
 
 @pytest.fixture
-def first_release_data(tmp_path):
-    shutil.unpack_archive(RELEASES / "0.1.0/data.tar.xz", tmp_path / "data", filter="tar")
+def first_release_data(tmp_path, pytestconfig):
+    shutil.unpack_archive(pytestconfig.rootpath / "tests/releases/0.1.0/data.tar.xz", tmp_path / "data", filter="tar")
     return tmp_path / "data"
 
 
