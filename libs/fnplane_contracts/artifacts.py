@@ -208,5 +208,5 @@ def _parse_server(url: str, *schemes: str) -> tuple[str, SplitResult]:
     if parts.scheme not in schemes or not parts.hostname or port == 0:
         raise ValueError(f"must name a server as {' or '.join(f'{it}://host' for it in schemes)}")
     if "@" in parts.netloc:
-        raise ValueError("must hold no login: add a registry credential for its host")
+        raise ValueError("must hold no user name or password: add a registry credential for its host")
     return parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS[parts.scheme]}"), parts

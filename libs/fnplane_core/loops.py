@@ -14,7 +14,7 @@ K = TypeVar("K", bound=Hashable)
 T = TypeVar("T")
 
 _OUTAGE_RETRY_SECONDS = 2
-_UNCHANGED_PER_SWEEP = 50
+_UNCHANGED_PER_RESYNC = 50
 
 
 def backoff(failures: int, *, first: float, maximum: float) -> float:
@@ -136,7 +136,7 @@ class Reconciler(Generic[K]):
         # Neither queue holds a key twice, which bounds its size. Woken keys go before those from the timer.
         self._woken_queue: dict[K, None] = {}
         self._resync_queue: dict[K, None] = {}
-        self._resync: ResyncTracker[K] = ResyncTracker(_UNCHANGED_PER_SWEEP)
+        self._resync: ResyncTracker[K] = ResyncTracker(_UNCHANGED_PER_RESYNC)
         self._running: set[K] = set()
         self._woken_while_running: set[K] = set()
         self._timers: dict[K, asyncio.TimerHandle] = {}

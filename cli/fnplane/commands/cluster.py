@@ -77,7 +77,7 @@ def list_clusters(context: typer.Context) -> None:
         )
         for cluster in clusters
     ]
-    headings = ("NAME", "STATUS", "REGION", "RUNTIMES", "FREE", "OPEN TO", "HEARD")
+    headings = ("NAME", "STATUS", "REGION", "RUNTIMES", "FREE", "OPEN TO", "LAST SEEN")
     output.print_table(headings, rows, "There are no clusters. `fnplane cluster register` adds one.")
     for cluster in clusters:
         for error in filter(None, (cluster.trouble, cluster.firewall_trouble)):

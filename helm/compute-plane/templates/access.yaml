@@ -34,8 +34,7 @@ roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: nvca}
 subjects: [{kind: ServiceAccount, name: nvca, namespace: nvca-system}]
 ---
 # The agent binds this role and nvca-charts in each chart's namespace. Any ClusterRole with the label is aggregated
-# here.
-# No role in this file has the label: if both were deleted together, aggregation could recreate this one.
+# here. No role in this file has the label: if both were deleted together, aggregation could recreate this one.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: nvca-chart-extras}

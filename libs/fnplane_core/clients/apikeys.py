@@ -42,13 +42,13 @@ class ApiKeysClient(ServiceClient):
         """Obtain a new admin token. This client's credential must be the bootstrap secret."""
         return (await self._request_model(AdminToken, "POST", "/v1/admin/keys")).value
 
-    async def key_holder(self, key: str, namespace: str) -> Principal | None:
+    async def principal_of_key(self, key: str, namespace: str) -> Principal | None:
         path = f"/v1/namespaces/{namespace}/evaluations/apikey.allow"
         body = KeyEvaluationRequest(input=KeyEvaluationInput(api_key=key))
         response = await self._request_model(KeyEvaluationResponse, "POST", path, body)
         return _principal_from(response.result)
 
-    async def key_holder_by_reference(
+    async def principal_of_key_reference(
         self, account: str, owner_id: str, reference: str, namespace: str
     ) -> Principal | None:
         key_reference = KeyReference(account=account, owner_id=owner_id, reference=reference)

@@ -9,26 +9,25 @@ from fnplane_core.clients.base import ServiceClient
 _USAGE_DEADLINE_SECONDS = 60
 
 
-class AuditClient(ServiceClient):
-    """Reads another service's part of the audit log."""
+class _Collector(ServiceClient):
+    """A client of routes that several services have."""
 
     def for_service(self, service: str) -> Self:
         """Point this client at a service, and return it."""
         self.service = service
         return self
+
+
+class AuditClient(_Collector):
+    """Reads another service's part of the audit log."""
 
     async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:
         params = query.model_dump(mode="json", exclude_none=True)
         return (await self._request_model(AuditPage, "GET", AUDIT_PATH.format(account=account), params=params)).entries
 
 
-class UsageClient(ServiceClient):
+class UsageClient(_Collector):
     """Reads another service's part of an account's usage."""
-
-    def for_service(self, service: str) -> Self:
-        """Point this client at a service, and return it."""
-        self.service = service
-        return self
 
     async def lines(self, account: str, period: UsagePeriod) -> list[UsageLine]:
         path, params = USAGE_PATH.format(account=account), period.model_dump(mode="json", exclude_none=True)

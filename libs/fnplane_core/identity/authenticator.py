@@ -15,7 +15,7 @@ from fnplane_core.identity.external_issuers import ExternalIssuer
 from fnplane_core.identity.issuers import TokenIssuer
 from fnplane_core.identity.keys import KEY_PREFIX, digest_of, reference_of
 from fnplane_core.identity.principal import AccountDirectory, CredentialSource, Principal
-from fnplane_core.identity.tokens import NOTARY, UnverifiedToken
+from fnplane_core.identity.tokens import ASSERTION_ISSUER, UnverifiedToken
 
 KEY_EXPIRED = "The API key has expired."
 
@@ -26,9 +26,9 @@ class ApiKeyChecker(Protocol):
     Each method returns None if the key is unknown, suspended or revoked, or has no policy in the namespace.
     """
 
-    async def key_holder(self, key: str, namespace: str) -> Principal | None: ...
+    async def principal_of_key(self, key: str, namespace: str) -> Principal | None: ...
 
-    async def key_holder_by_reference(
+    async def principal_of_key_reference(
         self, account: str, owner_id: str, reference: str, namespace: str
     ) -> Principal | None:
         """Return the principal of the key with this reference, even if the key has expired."""
@@ -129,13 +129,15 @@ class Authenticator:
         return self._keys
 
     async def _authenticate_key(self, key: str) -> Principal:
-        if principal := await self._key_checker().key_holder(key, self._namespace):
+        if principal := await self._key_checker().principal_of_key(key, self._namespace):
             return replace(principal, key=reference_of(digest_of(key)))
         raise Forbidden("The API key is unknown, expired, suspended or revoked, or has no policy for this service.")
 
     async def _key_by_reference(self, account: str, subject: str, reference: str) -> Principal:
         async def fetch() -> Principal:
-            if key := await self._key_checker().key_holder_by_reference(account, subject, reference, self._namespace):
+            if key := await self._key_checker().principal_of_key_reference(
+                account, subject, reference, self._namespace
+            ):
                 return replace(key, key=reference)
             raise Forbidden("The API key behind this has been suspended or revoked, or has no policy for this service.")
 
@@ -156,7 +158,7 @@ class Authenticator:
     async def _authenticate_token(self, token: str) -> Principal:
         unverified = UnverifiedToken.of(token)
         issuer = unverified.issuer
-        if issuer == NOTARY and delegation.AUDIENCE in unverified.audiences:
+        if issuer == ASSERTION_ISSUER and delegation.AUDIENCE in unverified.audiences:
             if self._notary is None:
                 raise Forbidden("A delegated token can only call functions and poll for their answers.")
             return delegation.delegated_principal(await self._notary.verify(token))

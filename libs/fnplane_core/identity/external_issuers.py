@@ -20,7 +20,7 @@ _FETCH_SECONDS = 5
 
 
 def _reject_own_issuer(issuer: str) -> str:
-    if issuer in (tokens.ISSUER, tokens.NOTARY):
+    if issuer in (tokens.ISSUER, tokens.ASSERTION_ISSUER):
         raise ValueError("is the name of fnplane's own issuer")
     return issuer
 

@@ -16,7 +16,7 @@ from fnplane_contracts.errors import Unauthenticated
 ISSUER = "http://api.nvcf.svc.cluster.local"
 """The `iss` claim of fnplane's access tokens. As in NVCF, it is only a name and is never fetched."""
 AUDIENCE = "s:api"
-NOTARY = "http://notary.nvcf.svc.cluster.local:8080"
+ASSERTION_ISSUER = "http://notary.nvcf.svc.cluster.local:8080"
 """The `iss` claim of assertions. They are signed with the same keys as access tokens, but grant no API access."""
 
 _ALGORITHMS = ["ES256", "ES384", "ES512", "RS256", "RS384", "RS512"]

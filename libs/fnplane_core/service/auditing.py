@@ -38,7 +38,7 @@ UNAUDITED_SCOPES = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHE
 ACTED_FOR = "fnplane.acted_for"
 """The ASGI scope key in which a route names the affected account, if it learns that only by making its change."""
 
-ONLY_SIGNS_IN = "fnplane.only_signs_in"
+AUDIT_OPTIONAL = "fnplane.only_signs_in"
 """The ASGI scope key that marks a request which stores nothing, such as a sign-in.
 
 If the audit entry of such a request cannot be stored, the entry is logged and the request still runs.
@@ -76,7 +76,7 @@ async def run_audited(
     try:
         rows = [await audit_log.begin(account, entry) for account in dict.fromkeys((caller.account, entry.nca_id))]
     except Unavailable as error:
-        if ONLY_SIGNS_IN not in request.scope:
+        if AUDIT_OPTIONAL not in request.scope:
             raise
         log.warning("This audit entry cannot be stored. %s %s", error, entry.model_dump_json(exclude_none=True))
         return await handle()

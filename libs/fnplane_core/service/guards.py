@@ -44,7 +44,7 @@ class ScopeGuard(Guard):
         self._outlives_account = outlives_account
 
     async def admit(self, request: Request) -> Principal:
-        authenticator: Authenticator = request.app.state.parts[Authenticator]
+        authenticator: Authenticator = request.app.state.components[Authenticator]
         principal = await authenticator.authenticate(request.headers.get("authorization"))
         request.scope[SENDER] = principal
         if (admin_route := admin_route_of(request.scope)) is None:

@@ -62,7 +62,7 @@ class GuardedRoute(APIRoute):
                 caller = request.scope["fnplane.caller"] = await guard.admit(request) if guard else None
             except (Forbidden, NotFound) as error:
                 refusal = error
-            sender, audit_log = request.scope.get(SENDER, caller), request.app.state.parts.get(AuditLog)
+            sender, audit_log = request.scope.get(SENDER, caller), request.app.state.components.get(AuditLog)
             # Audit only users. Services have no account, and agents and workers are not principals.
             is_user = isinstance(sender, Principal) and sender.account
             if audit_log and is_user and is_management and request.method not in ("GET", "HEAD"):
@@ -86,8 +86,8 @@ def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | Non
 
 
 def get_component(request: Request, kind: type[T]) -> T:
-    """Return the service's single instance of a class, from the `parts` that its app was built with."""
-    component: T = request.app.state.parts[kind]
+    """Return the service's single instance of a class, from the `components` that its app was built with."""
+    component: T = request.app.state.components[kind]
     return component
 
 

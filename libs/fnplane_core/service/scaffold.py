@@ -177,7 +177,7 @@ class Service(AsyncExitStack):
 
     def notary(self, audience: str) -> TokenIssuer:
         """Return a verifier of the assertions that are addressed to `audience`."""
-        notary = TokenIssuer(tokens.NOTARY, audience, ApiKeysClient(self._wiring.http).signing_keys)
+        notary = TokenIssuer(tokens.ASSERTION_ISSUER, audience, ApiKeysClient(self._wiring.http).signing_keys)
         self.push_async_callback(notary.close)
         return notary
 
@@ -193,11 +193,15 @@ class Service(AsyncExitStack):
         await self.enter_async_context(background(*work))
 
     def app(
-        self, routers: Iterable[APIRouter] = (), parts: Iterable[object] = (), *, cors: Mapping[str, Any] | None = None
+        self,
+        routers: Iterable[APIRouter] = (),
+        components: Iterable[object] = (),
+        *,
+        cors: Mapping[str, Any] | None = None,
     ) -> FastAPI:
         """Build the service's FastAPI app.
 
-        `parts` are the objects that routes get by class, with `provided`. `cors` opens the routes to browsers, and
+        `components` are the objects that routes get by class, with `provided`. `cors` opens the routes to browsers, and
         holds options for Starlette's CORS middleware.
         """
         app = FastAPI(
@@ -211,13 +215,15 @@ class Service(AsyncExitStack):
         )
         limits = BodyLimits(self._settings.max_body_bytes, self._settings.max_json_depth)
         metrics = metrics_routes.MetricsSource(self.metrics, self._settings.metrics_token)
-        app.state.parts = {type(part): part for part in (self._probes, metrics, limits, *parts)}
-        if Authenticator not in app.state.parts:
-            app.state.parts[Authenticator] = self.authenticator(api_keys=False)
+        app.state.components = {
+            type(component): component for component in (self._probes, metrics, limits, *components)
+        }
+        if Authenticator not in app.state.components:
+            app.state.components[Authenticator] = self.authenticator(api_keys=False)
         for router in (probes.routes, metrics_routes.routes, *routers):
             app.include_router(router)
         if self.audit_log:
-            app.state.parts[AuditLog] = self.audit_log
+            app.state.components[AuditLog] = self.audit_log
             app.include_router(audit_routes.routes)
         if root := admin_routes.API_ROOTS.get(self.name):
             app.state.accounts = self.accounts

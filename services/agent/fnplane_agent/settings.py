@@ -60,7 +60,7 @@ class WorkerSettings(Settings):
     """
 
     @property
-    def outbound(self) -> EgressGuard:
+    def egress_guard(self) -> EgressGuard:
         """The egress policy for addresses that tenants supply."""
         return EgressGuard(
             self.allowed_hosts, " for the cluster's agent, or agentConfig.allowedHosts in an NVCFBackend"

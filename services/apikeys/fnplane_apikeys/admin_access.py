@@ -19,7 +19,7 @@ from fnplane_core.identity import Principal
 from fnplane_core.identity.authenticator import parse_bearer
 from fnplane_core.server.loopback import peer_uid
 from fnplane_core.service import Guard, get_component
-from fnplane_core.service.auditing import ONLY_SIGNS_IN
+from fnplane_core.service.auditing import AUDIT_OPTIONAL
 from fnplane_core.service.guards import ScopeGuard
 
 ADMIN = Principal(ADMIN_CLIENT, DEFAULT_ACCOUNT, ALL_SCOPES, math.inf)
@@ -87,7 +87,7 @@ class BootstrapGuard(Guard):
     async def admit(self, request: Request) -> Principal:
         # Let the sign-in proceed even if it cannot be audited, or a full disk would lock out the admin who has to fix
         # it.
-        request.scope[ONLY_SIGNS_IN] = True
+        request.scope[AUDIT_OPTIONAL] = True
         access = get_component(request, AdminAccess)
         if access.allows_open_admin(request):
             return ADMIN

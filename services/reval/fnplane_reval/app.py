@@ -20,9 +20,9 @@ class Settings(ServiceSettings, ChartSettings):
 async def start(settings: Settings, wiring: Wiring) -> AsyncIterator[FastAPI]:
     """Start the service, and yield its app."""
     async with Service("reval", settings, wiring) as service:
-        parts = [
+        components = [
             ChartValidator(settings, service.metrics),
             service.authenticator(api_keys=False),
             service.notary(REVAL_AUDIENCE),
         ]
-        yield service.app([routes], parts)
+        yield service.app([routes], components)

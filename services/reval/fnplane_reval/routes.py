@@ -25,7 +25,7 @@ class RendererGuard(Guard):
 
     async def admit(self, request: Request) -> Principal | ChartAssertion:
         bearer = parse_bearer(request.headers.get("authorization"))
-        if bearer.startswith(KEY_PREFIX) or tokens.UnverifiedToken.of(bearer).issuer != tokens.NOTARY:
+        if bearer.startswith(KEY_PREFIX) or tokens.UnverifiedToken.of(bearer).issuer != tokens.ASSERTION_ISSUER:
             return await ScopeGuard(Scope.RENDER_CHARTS).admit(request)
         claims = await get_component(request, TokenIssuer).verify(bearer)
         try:

@@ -38,7 +38,7 @@ class ChartValidator:
 
     def __init__(self, settings: ChartSettings, metrics: CollectorRegistry) -> None:
         self._settings = settings
-        self._outbound = EgressGuard(settings.allowed_hosts, ", on the control plane")
+        self._egress_guard = EgressGuard(settings.allowed_hosts, ", on the control plane")
         self._render_slots = asyncio.Semaphore(settings.max_charts_at_once)
         self._in_flight = 0
         self._invalid_charts = Counter("nvcf_reval_invalid_chart", "Charts found invalid", ["method"], registry=metrics)
@@ -121,13 +121,13 @@ class ChartValidator:
         from fnplane_core.net.egress_http import guarded_client
 
         if self._in_flight >= _MAX_IN_FLIGHT:
-            raise Overloaded(f"{_MAX_IN_FLIGHT} charts are being reviewed already.", retry_after=5)
+            raise Overloaded(f"{_MAX_IN_FLIGHT} charts are being validated already.", retry_after=5)
         self._in_flight += 1
         try:
-            async with asyncio.timeout(_TIMEOUT_SECONDS), guarded_client(self._outbound) as http:
+            async with asyncio.timeout(_TIMEOUT_SECONDS), guarded_client(self._egress_guard) as http:
                 yield Fetcher(http, self._settings.plain_http_registries)
         except TimeoutError:
-            raise TimedOut(f"The chart could not be reviewed in {_TIMEOUT_SECONDS} s.") from None
+            raise TimedOut(f"The chart could not be validated in {_TIMEOUT_SECONDS} s.") from None
         finally:
             self._in_flight -= 1
 

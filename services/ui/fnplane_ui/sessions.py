@@ -59,12 +59,12 @@ class SessionStatus(ApiModel):
 
 
 @routes.get("/session", dependencies=SAME_ORIGIN)
-async def get_session(request: Request, plane: ControlPlaneDep, settings: SettingsDep) -> SessionStatus:
+async def get_session(request: Request, control_plane: ControlPlaneDep, settings: SettingsDep) -> SessionStatus:
     """Get who is signed in, and which ways of signing in are available."""
     status = SessionStatus(open_admin=settings.open_admin, provider=urlsplit(settings.oidc_issuer or "").hostname)
-    if (session := proven_session(request)) and await _is_live(session, plane):
+    if (session := proven_session(request)) and await _is_live(session, control_plane):
         try:
-            return status.changed(caller=await plane.get_caller(session.token), name=session.name)
+            return status.changed(caller=await control_plane.get_caller(session.token), name=session.name)
         except (Unauthenticated, Forbidden) as error:
             status = status.changed(refusal=str(error), renewable=bool(session.refresh_token))
     return status
@@ -76,7 +76,7 @@ async def sign_in(
     request: Request,
     response: Response,
     cookies: CookieJarDep,
-    plane: ControlPlaneDep,
+    control_plane: ControlPlaneDep,
     settings: SettingsDep,
 ) -> None:
     """Sign in with a token, an API key or the bootstrap secret, or under open admin with none.
@@ -86,16 +86,16 @@ async def sign_in(
     if body.credential is None:
         if not settings.open_admin:
             raise Unauthenticated("Open admin is off. Give a token, an API key or the bootstrap secret.")
-        token = await plane.open_admin_token(request.scope)
+        token = await control_plane.open_admin_token(request.scope)
     elif (token := body.credential.removeprefix("Bearer ")).startswith(KEY_PREFIX) or _JWT.fullmatch(token):
-        await plane.get_caller(token)
+        await control_plane.get_caller(token)
     else:
         try:
-            token = await plane.admin_token(token)
+            token = await control_plane.admin_token(token)
         except Unauthenticated:
             raise Unauthenticated("That is not a token, an API key or the bootstrap secret.") from None
-    await _end_session(request, plane)
-    await _start_session(request, response, cookies, plane, token)
+    await _end_session(request, control_plane)
+    await _start_session(request, response, cookies, control_plane, token)
 
 
 @routes.put("/session", status_code=204)
@@ -104,22 +104,24 @@ async def renew_session(
     request: Request,
     response: Response,
     cookies: CookieJarDep,
-    plane: ControlPlaneDep,
+    control_plane: ControlPlaneDep,
     provider: OidcProviderDep,
 ) -> None:
     """Renew a single sign-on session with its refresh token, as a provider's tokens often last only minutes."""
     if session.refresh_token is None:
         raise Unauthenticated("The session has ended.")
-    await plane.renew_session(session.id)  # Do this first, so that a failure does not waste a single-use refresh token.
+    await control_plane.renew_session(
+        session.id
+    )  # Do this first, so that a failure does not waste a single-use refresh token.
     tokens = await provider.refresh(session.refresh_token)
-    renewed = {"token": await _accepted_token(tokens, plane), "refresh_token": tokens.refresh_token}
+    renewed = {"token": await _accepted_token(tokens, control_plane), "refresh_token": tokens.refresh_token}
     cookies.write(request, response, session.model_copy(update=renewed | {"name": tokens.name or session.name}))
 
 
 @routes.delete("/session", dependencies=SAME_ORIGIN, status_code=204)
-async def sign_out(request: Request, response: Response, cookies: CookieJarDep, plane: ControlPlaneDep) -> None:
+async def sign_out(request: Request, response: Response, cookies: CookieJarDep, control_plane: ControlPlaneDep) -> None:
     """End the session and remove its cookie. If ending it fails, the cookie is kept so that the user can try again."""
-    await _end_session(request, plane)
+    await _end_session(request, control_plane)
     cookies.remove(request, response, SessionCookie)
 
 
@@ -150,7 +152,7 @@ async def leave_for_provider(
     request: Request,
     response: Response,
     cookies: CookieJarDep,
-    plane: ControlPlaneDep,
+    control_plane: ControlPlaneDep,
     provider: OidcProviderDep,
     back_to: Annotated[str, Query(alias="backTo", pattern="^/ui/", max_length=1024)] = _HOME,
 ) -> UrlResponse:
@@ -167,7 +169,7 @@ async def leave_for_provider(
         proof=proof,
     )
     url = await provider.authorization_url(login_state, cookies.origin(request) + _CALLBACK)
-    await _end_session(request, plane)
+    await _end_session(request, control_plane)
     cookies.write(request, response, login_state)
     response.headers[PROOF_HEADER] = proof
     return UrlResponse(url=url)
@@ -188,11 +190,11 @@ class OidcCallback(BaseModel):
 
 @routes.post("/oidc/callback", dependencies=SAME_ORIGIN)
 async def return_from_provider(
-    answer: OidcCallback,
+    callback: OidcCallback,
     request: Request,
     response: Response,
     cookies: CookieJarDep,
-    plane: ControlPlaneDep,
+    control_plane: ControlPlaneDep,
     provider: OidcProviderDep,
 ) -> UrlResponse:
     """Finish a single sign-on for the page that started it, and get the URL to return to.
@@ -201,13 +203,15 @@ async def return_from_provider(
     both. So the provider's redirect only loads the page, which then posts the provider's response with its proof.
     """
     login_state = cookies.read(request, OidcLoginState)
-    if not (login_state and has_proof(request, login_state.proof) and answer.state == login_state.state):
+    if not (login_state and has_proof(request, login_state.proof) and callback.state == login_state.state):
         raise Unauthenticated("That sign-in was not begun in this browser, or took too long. Try again.")
-    if answer.code is None:
-        raise Unauthenticated(f"The identity provider refused: {(answer.error_description or answer.error)[:1000]}")
-    tokens = await provider.exchange_code(answer.code, login_state, cookies.origin(request) + _CALLBACK)
-    token = await _accepted_token(tokens, plane)
-    await _start_session(request, response, cookies, plane, token, refresh_token=tokens.refresh_token, name=tokens.name)
+    if callback.code is None:
+        raise Unauthenticated(f"The identity provider refused: {(callback.error_description or callback.error)[:1000]}")
+    tokens = await provider.exchange_code(callback.code, login_state, cookies.origin(request) + _CALLBACK)
+    token = await _accepted_token(tokens, control_plane)
+    await _start_session(
+        request, response, cookies, control_plane, token, refresh_token=tokens.refresh_token, name=tokens.name
+    )
     cookies.remove(request, response, OidcLoginState)
     return UrlResponse(url=login_state.back_to)
 

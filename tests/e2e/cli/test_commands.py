@@ -148,7 +148,7 @@ def test_clusters_are_listed_opened_and_deleted(name):
     run("cluster", "register", name)
     assert set(run_json("cluster", "open", name, "vision, speech")["authorizedNCAIds"]) == {"vision", "speech"}
     assert table_row(name, "cluster", "list")[1] == "NOT_READY"
-    until(lambda: f"The cluster {name} has had no word" in run("doctor", code=None).stdout)
+    until(lambda: f"The cluster {name} has not been contacted" in run("doctor", code=None).stdout)
     run("cluster", "delete", name, "--yes")
     run_failing("cluster", "delete", name, "--yes", code=3)
 

@@ -84,7 +84,7 @@ def test_a_uri_names_a_server_and_whose_credentials_it_takes(uri, url, registry)
 def test_invalid_artifact_list_is_refused():
     for uri, message in {
         "http://a.example/b": "must begin",
-        "https://me:pass@a.example/b": "no login",
+        "https://me:pass@a.example/b": "no user name or password",
         "https://a.example:99999/b": "malformed",
         "https://a.example/b/": "one file",
         "https://api.ngc.nvidia.com/v2/org/a/models/b/1/files": "NGC",

@@ -42,7 +42,7 @@ async def test_instances_are_merged_by_time_and_a_follower_gets_each_line_once(l
     await log_rig.add(log_rig.first, [(1, "a"), (4, "d"), (3, "set back")])
     await log_rig.add(log_rig.second, [(2, "b"), (5, None), (5, "e")])
     lines, reading = await log_rig.read(tail=100)
-    assert lines == ["a", "b", "d", "set back", f"[fnplane] {model.TOO_FAST}", "e"]
+    assert lines == ["a", "b", "d", "set back", f"[fnplane] {model.TOO_FAST_NOTICE}", "e"]
     await log_rig.add(log_rig.second, [(6, "f")], "pod/main")
     lines, reading = await log_rig.read(cursor=reading.cursor)
     assert (lines, json.loads(reading.lines)["source"]) == (["f"], "pod/main")
@@ -54,19 +54,19 @@ async def test_only_the_latest_pages_are_kept_and_readers_see_a_notice(log_rig):
     for page in range(20):
         await log_rig.add(log_rig.first, [(page + 1, f"{page} {'x' * 100_000}")] * 3)
     lines, _ = await log_rig.read(tail=100)
-    assert (lines[0], len(lines), lines[-1][:3]) == (f"[fnplane] {model.TOO_MUCH}", 42, "19 ")
+    assert (lines[0], len(lines), lines[-1][:3]) == (f"[fnplane] {model.TOO_MUCH_NOTICE}", 42, "19 ")
 
     followed, reading = await log_rig.read(cursor=start.cursor)
     assert reading.has_more
     while reading.has_more:
         lines, reading = await log_rig.read(cursor=reading.cursor)
         followed += lines
-    assert followed[0] == f"[fnplane] {model.TOO_SLOW.format(12)}"
+    assert followed[0] == f"[fnplane] {model.TOO_SLOW_NOTICE.format(12)}"
     assert [int(line.split()[0]) for line in followed[1:]] == sorted([*range(4, 20)] * 3)
 
     for page in range(16):
         await log_rig.add(log_rig.first, [(page + 21, "y" * 40_000)])
-    assert (await log_rig.read(tail=100))[0] == [f"[fnplane] {model.TOO_OLD}"] + ["y" * 40_000] * 16
+    assert (await log_rig.read(tail=100))[0] == [f"[fnplane] {model.TOO_OLD_NOTICE}"] + ["y" * 40_000] * 16
 
 
 async def test_a_cluster_writes_only_the_logs_of_its_own_instances(log_rig):

@@ -41,7 +41,7 @@ def test_a_sweep_visits_all_that_has_changed_and_the_rest_in_turn():
 
 
 async def test_fingerprint_that_changes_during_a_reconcile_pass_causes_another(monkeypatch):
-    monkeypatch.setattr("fnplane_core.loops._UNCHANGED_PER_SWEEP", 0)
+    monkeypatch.setattr("fnplane_core.loops._UNCHANGED_PER_RESYNC", 0)
     fingerprints, sweeps, passes, go = {"slow": 1, "still": 1}, [], [], asyncio.Event()
 
     async def keys():

@@ -16,7 +16,7 @@ from tests.support.waiting import eventually
 class FakeApiKeys:
     """A fake `apikeys` client. The key's reference selects the outcome: "down", "stuck" or "slowly revoked"."""
 
-    async def key_holder_by_reference(self, account, owner_id, reference, namespace):
+    async def principal_of_key_reference(self, account, owner_id, reference, namespace):
         if reference == "down":
             raise Unavailable("It does not answer.")
         await asyncio.sleep({"stuck": math.inf, "slowly revoked": 1.5 * CHECK_INTERVAL_SECONDS}[reference])

@@ -72,7 +72,7 @@ def _check_connection(name: str | None, context: Context) -> Generator[Finding, 
     with suppress(ValueError, LookupError, TypeError):
         server_version = response.json()["version"] if response.json()["service"].startswith("fnplane") else ""
     if not server_version and response.status_code != 503:
-        yield Finding("fail", "connection", f"What answers at {server} is not fnplane.", "Check the host and the port.")
+        yield Finding("fail", "connection", f"The server at {server} is not fnplane.", "Check the host and the port.")
         return False
     yield Finding("ok", "connection", f"{server} answers" + (f", for the context {name}." if name else "."))
     if server_version and server_version != (client_version := version("fnplane")):
@@ -117,7 +117,7 @@ def _check_cluster(cluster: Cluster) -> Finding:
     prefix = f"The cluster {cluster.name}"
     if cluster.last_heard_at is None:
         fix = "Start it as `fnplane cluster register` said, or run `fnplane cluster delete`."
-        return Finding("warn", "clusters", f"{prefix} has had no word from its agent yet.", fix)
+        return Finding("warn", "clusters", f"{prefix} has not been contacted by its agent yet.", fix)
     if cluster.status == "UNHEALTHY":
         reason = cluster.trouble or f"Its agent has been silent since {cluster.last_heard_at:%Y-%m-%d %H:%M %Z}."
         return Finding("fail", "clusters", f"{prefix} is unhealthy. {reason}", _AGENT_HINT)

@@ -76,7 +76,7 @@ class ArtifactCache:
         self,
         launch: Launch,
         get_credentials: GetCredentials,
-        outbound: EgressGuard,
+        egress_guard: EgressGuard,
         limit: int,
         record_event: RecordEvent,
     ) -> None:
@@ -89,7 +89,7 @@ class ArtifactCache:
             try:
                 lock = await self._acquire_lock(job)
                 try:
-                    await job.run(get_credentials, outbound, limit)
+                    await job.run(get_credentials, egress_guard, limit)
                 finally:
                     lock.release()
             except OSError as error:
@@ -139,18 +139,18 @@ class _DownloadJob:
     def emit_event(self, reason: str, message: str) -> None:
         self.record_event(RuntimeEvent(key=str(uuid4()), time=utc_now(), reason=reason, message=message[:2000]))
 
-    async def run(self, get_credentials: GetCredentials, outbound: EgressGuard, limit: int) -> None:
+    async def run(self, get_credentials: GetCredentials, egress_guard: EgressGuard, limit: int) -> None:
         self.entry.mkdir(parents=True, exist_ok=True)
         try:
             if (self.entry / _FILES).exists():
                 self.emit_event("Cached", f"The {self.description} is in the cache.")
             else:
-                await self._download(await get_credentials(self.artifact), outbound, limit)
+                await self._download(await get_credentials(self.artifact), egress_guard, limit)
             await run_in_thread(remove_tree, self.entry / _PARTS)
         finally:
             os.utime(self.entry)
 
-    async def _download(self, credentials: list[RegistryLogin], outbound: EgressGuard, limit: int) -> None:
+    async def _download(self, credentials: list[RegistryLogin], egress_guard: EgressGuard, limit: int) -> None:
         from fnplane_agent.artifacts.download import download  # Most agents never need this import.
 
         source, started_at = self.artifact.source, time.monotonic()
@@ -163,7 +163,7 @@ class _DownloadJob:
             size = await download(
                 source,
                 credentials,
-                outbound,
+                egress_guard,
                 parts=parts,
                 destination=draft,
                 limit=limit,

@@ -22,7 +22,7 @@ _PROGRESS_SECONDS = 120
 async def download(
     source: ArtifactSource,
     credentials: Sequence[RegistryLogin],
-    outbound: EgressGuard,
+    egress_guard: EgressGuard,
     *,
     parts: Path,
     destination: Path,
@@ -33,7 +33,7 @@ async def download(
 
     Partial downloads in `parts` are resumed. Raises a `DomainError` or an `OSError`.
     """
-    async with guarded_client(outbound) as http:
+    async with guarded_client(egress_guard) as http:
         remote = SourceClient(http, source, credentials)
         transfers = [FileTransfer(remote, file, parts, limit) for file in await list_files(remote)]
 

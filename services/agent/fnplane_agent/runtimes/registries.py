@@ -20,7 +20,7 @@ Engines and kubelets give every failed pull the same status, so only the text te
 _DNS_TIMEOUT_SECONDS = 3
 
 
-async def check_registry(image: str, outbound: EgressGuard) -> None:
+async def check_registry(image: str, egress_guard: EgressGuard) -> None:
     """Raise `StartFailed` if the egress policy does not allow the image's registry.
 
     The engine or the kubelet makes the connection, so the agent can only check beforehand. A host name that does not
@@ -29,10 +29,10 @@ async def check_registry(image: str, outbound: EgressGuard) -> None:
     try:
         registry = urlsplit(f"//{registry_of(image)}")
         host, port = registry.hostname or "", registry.port or 443
-        outbound.check(host, port)
+        egress_guard.check(host, port)
         with suppress(OSError):
             async with asyncio.timeout(_DNS_TIMEOUT_SECONDS):
-                await outbound.resolve(host, port)
+                await egress_guard.resolve(host, port)
     except ValueError:
         raise StartFailed(f"{image} is not the name of an image.") from None
     except EgressDenied as error:

@@ -32,10 +32,10 @@ class ExportError(Exception):
 class OtlpChannel:
     """The HTTP clients for one signal (logs, metrics or traces) of one instance. No connection is shared."""
 
-    def __init__(self, signal: Signal, outbound: EgressGuard) -> None:
+    def __init__(self, signal: Signal, egress_guard: EgressGuard) -> None:
         self._signal = signal
         self._clients = {
-            transport: guarded_client(outbound, http2=transport is TelemetryProtocol.GRPC)
+            transport: guarded_client(egress_guard, http2=transport is TelemetryProtocol.GRPC)
             for transport in TelemetryProtocol
         }
 

@@ -25,13 +25,13 @@ class TelemetryExporter:
         assignment: Callable[[], Assignment],
         location: ClusterLocation,
         secrets: SecretSource,
-        outbound: EgressGuard,
+        egress_guard: EgressGuard,
         record_event: Callable[[RuntimeEvent], None],
     ) -> None:
         self._assignment = assignment
         self._location = location
         self._secrets = secrets
-        self._outbound = outbound
+        self._egress_guard = egress_guard
         self._record_event = record_event
         self._closing, self._closed = asyncio.Event(), asyncio.Event()
         self._has_ended = False
@@ -62,7 +62,7 @@ class TelemetryExporter:
         from fnplane_agent.telemetry.processors import BatchProcessors
         from fnplane_agent.telemetry.sender import OtlpSender
 
-        sender = OtlpSender(self._assignment, self._secrets, self._outbound, self._record_event)
+        sender = OtlpSender(self._assignment, self._secrets, self._egress_guard, self._record_event)
         encoder = OtlpEncoder(resource_attributes(self._assignment(), self._location))
         processors = BatchProcessors(sender, encoder, self._closing, lambda: self._has_ended)
         async with aclosing(sender), asyncio.TaskGroup() as group:

@@ -23,12 +23,12 @@ class OtlpSender:
         self,
         assignment: Callable[[], Assignment],
         secrets: SecretSource,
-        outbound: EgressGuard,
+        egress_guard: EgressGuard,
         record_event: Callable[[RuntimeEvent], None],
     ) -> None:
         telemetries = assignment().launch.telemetries
         self._ids = telemetries.ids if telemetries else {}
-        self._channels = {signal: OtlpChannel(signal, outbound) for signal in self._ids}
+        self._channels = {signal: OtlpChannel(signal, egress_guard) for signal in self._ids}
         self._assignment = assignment
         self._secrets = secrets
         self._record_event = record_event

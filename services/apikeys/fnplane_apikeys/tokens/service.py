@@ -79,7 +79,12 @@ class TokenSigner:
 
     async def notarize(self, subject: str, request: NotarizeRequest) -> str:
         """Return a signed assertion in which `subject` vouches for the request's data."""
-        claims = {"iss": tokens.NOTARY, "sub": subject, "aud": request.audience_service_ids, "assertion": request.data}
+        claims = {
+            "iss": tokens.ASSERTION_ISSUER,
+            "sub": subject,
+            "aud": request.audience_service_ids,
+            "assertion": request.data,
+        }
         return await self._sign(claims, request.seconds)
 
     async def _sign_access_token(self, client: str, scopes: Iterable[str], lifetime: int, **extra_claims: Any) -> str:

@@ -16,10 +16,10 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _TIME_SLICE = slice(len('{"time":"'), len('{"time":"2000-01-01T00:00:00.000000Z'))
 _MAX_ENDED_INSTANCES, _MAX_SOURCES_PER_INSTANCE = 20, 100
 
-TOO_FAST = "Lines were dropped here, as they came faster than they can be sent."
-TOO_OLD = "Earlier lines were dropped, as only the latest are kept."
-TOO_SLOW = "{} lines were dropped here, as they were not read in time."
-TOO_MUCH = "Earlier lines were dropped, as the response has reached its size limit."
+TOO_FAST_NOTICE = "Lines were dropped here, as they came faster than they can be sent."
+TOO_OLD_NOTICE = "Earlier lines were dropped, as only the latest are kept."
+TOO_SLOW_NOTICE = "{} lines were dropped here, as they were not read in time."
+TOO_MUCH_NOTICE = "Earlier lines were dropped, as the response has reached its size limit."
 
 
 class Log(Protocol):
@@ -47,7 +47,7 @@ def time_of(line: bytes) -> bytes:
 def render(log: Log, microseconds: int, text: str | None) -> bytes:
     """Return one log line as JSON. A `text` of None gives a notice that the agent dropped lines."""
     time = format_time(_EPOCH + timedelta(microseconds=microseconds))
-    return _notice(log, time, TOO_FAST) if text is None else _line(log, time, text)
+    return _notice(log, time, TOO_FAST_NOTICE) if text is None else _line(log, time, text)
 
 
 def notice_before(line: bytes, log: Log, text: str) -> bytes:

@@ -109,7 +109,7 @@ class LogService:
                     min_time = model.time_of(lines[0])
             await asyncio.sleep(0)
         if cut_from and len(lines) < count:
-            lines.insert(0, model.notice_before(lines[0], cut_from, model.TOO_MUCH))
+            lines.insert(0, model.notice_before(lines[0], cut_from, model.TOO_MUCH_NOTICE))
         return lines
 
     async def _last_lines(self, log: InstanceLog, count: int, min_time: bytes) -> list[bytes]:
@@ -121,7 +121,7 @@ class LogService:
                 lines, size = later + lines, size + sum(map(len, later))
                 if len(later) < len(page) or len(lines) >= count or size > _MAX_TAIL_BYTES:
                     return lines[-count:]
-        return [model.notice_before(lines[0], log, model.TOO_OLD), *lines] if start and lines else lines
+        return [model.notice_before(lines[0], log, model.TOO_OLD_NOTICE), *lines] if start and lines else lines
 
     async def _read_after_cursor(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
         """Return the lines after `cursor`, and advance `cursor` past them in place.
@@ -135,7 +135,7 @@ class LogService:
                 seen = cursor[log.id]
                 if seen < end and size < _MAX_FOLLOW_BYTES and (page := await self._store.page(log, index)):
                     if seen < start:
-                        log_lines.append(model.notice_before(page[0], log, model.TOO_SLOW.format(start - seen)))
+                        log_lines.append(model.notice_before(page[0], log, model.TOO_SLOW_NOTICE.format(start - seen)))
                     log_lines += (unseen := page[max(0, seen - start) :])
                     cursor[log.id], size = end, size + sum(map(len, unseen))
             lines_by_log.append(log_lines)

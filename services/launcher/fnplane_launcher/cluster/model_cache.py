@@ -83,7 +83,7 @@ async def _fetch() -> None:
             ArtifactCache(CACHE_DIR).fill,
             launch,
             credentials,
-            settings.outbound,
+            settings.egress_guard,
             settings.max_model_bytes,
             events.put_nowait,
         )

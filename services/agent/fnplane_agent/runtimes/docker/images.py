@@ -42,10 +42,12 @@ def qualified_image_name(image: str) -> str:
 class ImagePuller:
     """Pulls images, and falls back to the account's last successful pull while a registry is down."""
 
-    def __init__(self, engine: ContainerEngine, secrets: SecretSource, outbound: EgressGuard, last_pulls: Path) -> None:
+    def __init__(
+        self, engine: ContainerEngine, secrets: SecretSource, egress_guard: EgressGuard, last_pulls: Path
+    ) -> None:
         self._engine = engine
         self._secrets = secrets
-        self._outbound = outbound
+        self._egress_guard = egress_guard
         self._last_pulls = last_pulls
         """A directory with one file for each account and image name, which holds the id of the image last pulled."""
         last_pulls.mkdir(mode=0o700, exist_ok=True)
@@ -60,7 +62,7 @@ class ImagePuller:
                 raise StartFailed(
                     f"The host has no image {name}, and none under {_LOCAL_REGISTRY}/ is ever pulled."
                 ) from None
-        await check_registry(name, self._outbound)
+        await check_registry(name, self._egress_guard)
         credentials = await self._secrets.registry_credentials(assignment)
         last_pull = self._last_pulls / hashlib.sha256(f"{assignment.launch.tenant} {name}".encode()).hexdigest()
         record_event(_event("Pulling", f"Pulling image {name}."))

@@ -52,7 +52,7 @@ class DockerRuntime:
         self._directory = directory.resolve()
         self._directory.mkdir(mode=0o700, exist_ok=True)
         self._engine = ContainerEngine(socket)
-        self._images = ImagePuller(self._engine, secrets, settings.outbound, directory.with_name("pulled"))
+        self._images = ImagePuller(self._engine, secrets, settings.egress_guard, directory.with_name("pulled"))
         self._inventory = inventory
         self._volumes = settings.volumes
         self._firewall = Firewall(self._engine, secrets.cluster_id, settings.allowed_hosts, settings.denied_networks)

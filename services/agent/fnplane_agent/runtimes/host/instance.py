@@ -75,7 +75,7 @@ class HostInstance(Instance):
         self._start_recorded = asyncio.Event()
         self._may_retry = True
         self._exporter = TelemetryExporter(
-            lambda: self.assignment, location, context.secrets, context.settings.outbound, self.record_event
+            lambda: self.assignment, location, context.secrets, context.settings.egress_guard, self.record_event
         )
 
     def update(self, assignment: Assignment) -> None:
@@ -146,7 +146,7 @@ class HostInstance(Instance):
         """Download the models and resources, and map each one's mount path to its directory in the cache."""
         launch, cache, settings = self.assignment.launch, self._context.artifact_cache, self._context.settings
         get_credentials = partial(artifact_credentials, self._context.secrets, self.assignment)
-        await cache.fill(launch, get_credentials, settings.outbound, settings.max_model_bytes, self.record_event)
+        await cache.fill(launch, get_credentials, settings.egress_guard, settings.max_model_bytes, self.record_event)
         return {mount_path: cache.root / cache_path for mount_path, cache_path in mount_paths(launch).items()}
 
     async def _before_start(self) -> None:

@@ -89,7 +89,7 @@ class KubernetesDriver:
             secrets,
             self._plan,
             settings.pods.scheduling_timeout,
-            settings.outbound,
+            settings.egress_guard,
             ModelCache(kubernetes, settings, settings.pods.model_cache),
             http,
         )

@@ -141,5 +141,5 @@ class ChartInstaller:
             for container in pod.containers
         }
         for image in images - {plan.settings.worker_image}:
-            await check_registry(image, plan.settings.outbound)
+            await check_registry(image, plan.settings.egress_guard)
         return chart_release

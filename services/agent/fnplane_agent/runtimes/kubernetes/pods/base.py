@@ -47,7 +47,7 @@ class KubernetesContext:
     secrets: SecretSource
     plan: Callable[[Assignment, ClusterLocation], InstancePlan]
     scheduling_timeout: timedelta
-    outbound: EgressGuard
+    egress_guard: EgressGuard
     model_cache: ModelCache
     http: httpx.AsyncClient
     """The HTTP client for the control plane."""
@@ -171,7 +171,11 @@ class KubernetesInstance(Instance):
 
     def _new_exporter(self) -> TelemetryExporter:
         return TelemetryExporter(
-            lambda: self.assignment, self._location, self._cluster.secrets, self._cluster.outbound, self.record_event
+            lambda: self.assignment,
+            self._location,
+            self._cluster.secrets,
+            self._cluster.egress_guard,
+            self.record_event,
         )
 
     async def _update_sidecar_config(self, pod: Pod, config: SidecarConfig) -> None:

@@ -63,7 +63,7 @@ class PodInstance(KubernetesInstance):
             plan = self._cluster.plan(self.assignment, self._location)
             credentials = await self._cluster.secrets.registry_credentials(self.assignment)
             if pod is None:
-                await check_registry(self.assignment.launch.image, self._cluster.outbound)
+                await check_registry(self.assignment.launch.image, self._cluster.egress_guard)
                 await self._cluster.model_cache.prepare(self.assignment.launch)
                 namespace = await self._kubernetes.get(Namespace, WORKLOAD_NAMESPACE)
                 if namespace is None:

@@ -81,7 +81,7 @@ class FunctionSidecar:
         self._monitor = InstanceMonitor(config.assignment, location, endpoint, bus, settings)
         self._unsent_events = asyncio.Queue[RuntimeEvent]()  # Holds at most one event for each telemetry endpoint.
         self._exporter = TelemetryExporter(
-            lambda: self._monitor.assignment, location, secrets, settings.outbound, self._unsent_events.put_nowait
+            lambda: self._monitor.assignment, location, secrets, settings.egress_guard, self._unsent_events.put_nowait
         )
         self._bus = bus
         self._secrets = secrets
