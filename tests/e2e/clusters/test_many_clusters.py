@@ -90,7 +90,7 @@ def served_by(function):
 def test_agent_serves_debug_stacks_only_to_an_admin(agents):
     plane, url = agents["a"].plane, f"http://127.0.0.1:{agents['a'].port}/debug/stacks"
     agents["a"].until_output_matches("has started")
-    assert b"in _work" in ok(plane.http.get(url))
+    assert b"in _run_worker" in ok(plane.http.get(url))
     refused(plane.anonymous.get(url), 401, "Send an API key or a token")
 
 

@@ -18,7 +18,7 @@ def test_an_admin_takes_one_profile_at_a_time(tmp_path):
         key = bearer(plane.key("list_functions")["value"])
         for host in ("api", "api-keys", "sis", "ess", "invocation"):
             host_header = {"host": f"{host}.localhost"}
-            assert "in _work" in ok(plane.http.get("/debug/stacks", headers=host_header)).decode()
+            assert "in _run_worker" in ok(plane.http.get("/debug/stacks", headers=host_header)).decode()
             reason = "needs the scope account_setup" if host in ("api", "invocation") else "not an API key"
             for path in ("stacks", "cpu", "heap"):
                 refused(plane.anonymous.get(f"/debug/{path}", headers=host_header), 401, "Send an API key or a token")
