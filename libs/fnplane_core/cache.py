@@ -17,11 +17,14 @@ K = TypeVar("K", bound=Hashable)
 V = TypeVar("V")
 
 REFRESH_AFTER = 20.0
-"""The age in seconds from which reading a value starts a background refresh."""
+"""Reading a cached value that is at least this many seconds old starts a refresh in the background."""
 TRUST_FOR = 30.0
-"""The age in seconds from which a reader waits for the refresh, unless the source is down."""
+"""Once a cached value is this many seconds old, a reader waits for a fresh one.
+
+The reader still gets the old value if the service that supplies it is down.
+"""
 OUTAGE_GRACE = 3600.0
-"""The age in seconds up to which a value is served while its source is down."""
+"""The maximum age, in seconds, of a cached value that is served while the service that supplies it is down."""
 _RETRY_AFTER = 1.0
 _FETCH_WAIT_SECONDS = 1.0
 
@@ -37,8 +40,9 @@ class _Entry(Generic[V]):
 class Cache(Generic[K, V]):
     """A cache that refreshes values in the background, and serves stale ones during an outage.
 
-    While the source responds, a returned value is never older than `TRUST_FOR` seconds. While the source is
-    unavailable, a value is served for up to `OUTAGE_GRACE` seconds. Any other error from the source evicts it.
+    Values are fetched from a source, usually another service. While the source responds, a returned value is never
+    older than `TRUST_FOR` seconds. While the source is unavailable, a value is served until it is `OUTAGE_GRACE`
+    seconds old. If a fetch fails with any error other than `Unavailable`, the value is evicted.
     """
 
     def __init__(self, *, size: int = 100_000, clock: Callable[[], float] = time.monotonic) -> None:
@@ -65,7 +69,10 @@ class Cache(Generic[K, V]):
         return await asyncio.shield(task)
 
     async def get_latest(self, key: K, fetch: Callable[[], Awaitable[V]]) -> V:
-        """Return a value whose fetch began after this call, or the cached one if the source is down or slow."""
+        """Fetch and return a fresh value, without reusing a fetch that began before this call.
+
+        If the service that supplies the value is down or slow, return the cached value instead.
+        """
         entry = self._entries.get(key)
         if not (entry and entry.source_down):
             with suppress(TimeoutError, Unavailable):
@@ -88,7 +95,11 @@ class Cache(Generic[K, V]):
         self._fetches.pop(key, None)
 
     def invalidate_where(self, is_outdated: Callable[[V], bool]) -> None:
-        """Evict the matching values. The results of all running fetches are not cached, as they might match too."""
+        """Evict every value for which `is_outdated` returns True.
+
+        A fetch that is already running might return an outdated value too, so no running fetch will have its result
+        cached.
+        """
         for key in [key for key, entry in self._entries.items() if is_outdated(entry.value)]:
             del self._entries[key]
         self._fetches.clear()

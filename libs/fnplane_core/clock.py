@@ -1,4 +1,7 @@
-"""Provides the current time, and the ages of timestamps, which stay correct when the wall clock steps (jumps)."""
+"""Provides the current time, and computes how old a timestamp is.
+
+The computed age stays correct when the wall clock steps, that is, jumps forward or back.
+"""
 
 import math
 import time
@@ -15,7 +18,7 @@ _MAX_SPANS = 64
 
 @dataclass
 class _SteadySpan:
-    """A span of monotonic time in which the wall clock did not step."""
+    """A period, measured on the monotonic clock, during which the wall clock did not jump."""
 
     start: float
     end: float
@@ -24,7 +27,10 @@ class _SteadySpan:
 
 
 class ClockStepLog:
-    """Records the wall clock steps that this process observes, so that it can compute a timestamp's true age."""
+    """Records the jumps (steps) of the wall clock that this process observes.
+
+    Subtracting the jumps since a timestamp from its apparent age gives its true age.
+    """
 
     def __init__(self, wall: Callable[[], float] = time.time, monotonic: Callable[[], float] = time.monotonic) -> None:
         self._wall, self._monotonic = wall, monotonic
@@ -41,7 +47,10 @@ class ClockStepLog:
         return wall
 
     def stepped_since(self, timestamp: float) -> float:
-        """Return the sum of the clock's steps since it last showed `timestamp`, in seconds."""
+        """Return the net seconds by which the wall clock has jumped since it last showed `timestamp`.
+
+        Forward jumps count as positive. The result is 0 if the clock never showed that time.
+        """
         self.observe()
         for span in reversed(self._spans):
             if span.start - _MIN_STEP_SECONDS <= timestamp - span.offset <= span.end + _MIN_STEP_SECONDS:
@@ -60,8 +69,9 @@ def utc_now() -> datetime:
 def age(timestamp: datetime, now: datetime | None = None) -> timedelta:
     """Return the real time elapsed since a timestamp, which may come from another process. Never negative.
 
-    Use this instead of `now - timestamp` for a duration that must survive a restart. It corrects for wall clock steps
-    that happened while this process ran. A step before the process started counts as elapsed time.
+    For a duration that must survive a restart, store a timestamp and use this function instead of `now - timestamp`. It
+    subtracts any jumps of the wall clock that happened while this process ran. A jump before the process started cannot
+    be detected, and counts as elapsed time.
     """
     return max(
         timedelta(), (now or utc_now()) - timestamp - timedelta(seconds=_STEP_LOG.stepped_since(timestamp.timestamp()))

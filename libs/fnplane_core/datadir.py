@@ -19,7 +19,10 @@ from fnplane_core.files import write_atomically
 
 @contextmanager
 def lock_data_dir(directory: Path) -> Iterator[None]:
-    """Create a data directory, and lock it against other processes. The kernel unlocks it if this one is killed."""
+    """Create a data directory, and lock it against other processes during the block.
+
+    If this process is killed, the kernel releases the lock.
+    """
     lock = FileLock(directory / "lock", blocking=False)
     try:
         directory.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -39,10 +42,11 @@ def lock_data_dir(directory: Path) -> Iterator[None]:
 
 @contextmanager
 def publish_url(directory: Path, url: str, ca_file: Path | None) -> Iterator[None]:
-    """Publish the URL of a running `up`, so that this user's commands can find it.
+    """Record the URL of a running `fnplane up`, so that the same user's other commands can find the server.
 
-    The URL goes into the data directory, and the directory's path into a per-user registry. Both files are valid only
-    while this process holds their locks.
+    The URL is written to a file in the data directory. The data directory's path is written to a second file, in a
+    per-user directory that lists the running servers. This process locks both files during the block. A file that is
+    not locked is left over from a stopped server, and readers ignore it.
     """
     write_atomically(directory / CA_PATH_FILE, str(ca_file.absolute()) if ca_file else "", durable=False)
     write_atomically(directory / URL_FILE, url, durable=False)

@@ -1,6 +1,7 @@
 """Reads the docstrings of a class's attributes from its source, because Python does not keep them.
 
-Pydantic's `use_attribute_docstrings` does this as each model is created, which adds about 250 ms to `fnplane up`.
+Pydantic's `use_attribute_docstrings` option could do the same. But it reads the source as each model is defined, which
+would add about 250 ms to the start of `fnplane up`. This module reads the source only on demand.
 """
 
 import ast
@@ -11,7 +12,10 @@ from itertools import pairwise
 
 
 def attribute_docstring(owner: type, attribute: str) -> str | None:
-    """Return the docstring of an annotated attribute, from the nearest class that documents it, or None."""
+    """Return the docstring of an annotated attribute, or None if it has none.
+
+    The class `owner` is searched first, and then its base classes.
+    """
     for base in owner.__mro__:
         is_declared_here = attribute in inspect.get_annotations(base)
         if is_declared_here and (text := _docstrings_in(base.__module__).get((base.__name__, attribute))):
@@ -21,7 +25,10 @@ def attribute_docstring(owner: type, attribute: str) -> str | None:
 
 @cache
 def _docstrings_in(module: str) -> dict[tuple[str, str], str]:
-    """Return a module's attribute docstrings by class and attribute name. There are none if it has no source."""
+    """Return a module's attribute docstrings, by class and attribute name.
+
+    The result is empty if the module's source is not available.
+    """
     try:
         tree = ast.parse(inspect.getsource(sys.modules[module]))
     except (OSError, TypeError):

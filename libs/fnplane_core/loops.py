@@ -1,4 +1,7 @@
-"""Runs reconcilers, retries and other background work, always within a scope that owns and cancels it."""
+"""Runs reconcilers, retries and other background work.
+
+Every task started here belongs to a block or a coroutine, and is cancelled when that ends.
+"""
 
 import asyncio
 import logging
@@ -24,7 +27,10 @@ def backoff(failures: int, *, first: float, maximum: float) -> float:
 
 @asynccontextmanager
 async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
-    """Open a `TaskGroup` that raises a single failure unwrapped, so that callers can catch it by its class."""
+    """Open an `asyncio.TaskGroup` that raises a lone exception as itself, not inside an `ExceptionGroup`.
+
+    Callers can then catch the exception with an ordinary `except`.
+    """
     try:
         async with asyncio.TaskGroup() as group:
             yield group
@@ -65,7 +71,10 @@ async def repeat(name: str, work: Callable[[], Awaitable[object]], *, every: flo
 async def retry_while_unavailable(
     name: str, work: Callable[[], Awaitable[T]], *, unless: asyncio.Event | None = None
 ) -> T | None:
-    """Return the result of `work`, retrying while it raises `Unavailable`. Return None once `unless` is set."""
+    """Return the result of `work`, retrying while it raises `Unavailable`.
+
+    If the event `unless` is set, stop retrying and return None.
+    """
     failures, unless = 0, unless or asyncio.Event()
     while not unless.is_set():
         try:
@@ -80,10 +89,11 @@ async def retry_while_unavailable(
 
 
 class ResyncTracker(Generic[K]):
-    """Chooses the keys that a periodic resync visits, so that its cost does not grow with unchanged keys.
+    """Chooses which keys to visit in a resync, the periodic pass that looks for work that was missed.
 
     Each key has a fingerprint, such as a revision, that changes when the key may need work. A resync visits every key
-    with a new fingerprint. To catch what fingerprints miss, it also visits a few unchanged keys, in rotation.
+    whose fingerprint has changed. In case a fingerprint missed a change, it also visits a few unchanged keys, in
+    rotation. So the cost of a resync does not grow with the number of unchanged keys.
     """
 
     def __init__(self, unchanged_per_sweep: int) -> None:
@@ -92,7 +102,11 @@ class ResyncTracker(Generic[K]):
         """The fingerprint of each key at its last visit, with the least recently visited key first."""
 
     def due(self, fingerprints: Mapping[K, object]) -> list[K]:
-        """Return the keys to visit now, given their current fingerprints. Each stays due until `mark_visited`."""
+        """Return the keys to visit now: those whose fingerprints have changed, and a few unchanged ones.
+
+        `fingerprints` maps each key to a value that changes when the key may need work. A key is returned by every call
+        until it is passed to `mark_visited`.
+        """
         unchanged = [
             (key, fingerprint)
             for key, fingerprint in self._visited.items()
@@ -105,18 +119,22 @@ class ResyncTracker(Generic[K]):
         self._visited[key] = fingerprint
 
     def mark_due(self, key: K) -> None:
-        """Make a key due at the next resync, even if its fingerprint is unchanged."""
+        """Make the next call of `due` return this key, even if the key appears unchanged."""
         self._visited.pop(key, None)
 
 
 class Reconciler(Generic[K]):
-    """A work queue that calls `reconcile` for a key when woken, and for all keys on a timer.
+    """A work queue that calls `reconcile` for a key when `wake` is called, and for all keys on a timer.
 
-    Thanks to the timer, a lost wake-up only causes a delay. `reconcile` rereads the state, decides and applies. It
-    returns the seconds after which it should run again, or None.
+    Thanks to the timer, a missed `wake` only causes a delay. `reconcile` must reread the key's state and make whatever
+    changes are needed. It returns the seconds after which it should run again, or None.
 
-    A key is never reconciled twice at once, and wake-ups during a reconcile pass cause one more pass. If `keys` returns
-    a mapping, its values are fingerprints, and the timer visits only the keys that `ResyncTracker` selects.
+    A key is never reconciled twice at once. If it is woken while it is being reconciled, it is reconciled once more
+    afterwards.
+
+    `keys` lists the keys for the timer. It may instead return a mapping from each key to a fingerprint, a value that
+    changes when the key may need work. The timer then visits only the keys whose fingerprints changed, and a few others
+    in rotation.
     """
 
     def __init__(

@@ -6,7 +6,8 @@ import psutil
 def is_running(pid: int) -> bool:
     """Return whether any thread of a process is still alive.
 
-    A process shows as a zombie once its main thread exits, but holds its ports and GPUs until its last one does.
+    A process shows as a zombie as soon as its main thread exits. But it keeps its ports and GPUs until its last thread
+    has exited, so a zombie with other threads counts as running.
     """
     try:
         process = psutil.Process(pid)

@@ -1,6 +1,7 @@
-"""Loads settings from `FNPLANE_<NAME>` environment variables. A command's options override them.
+"""Loads settings from `FNPLANE_<NAME>` environment variables. Command-line options override them.
 
-A setting that is in neither place may be in a file `fnplane_<name>`, in the directory `FNPLANE_SECRETS_DIR`.
+If a setting has neither an option nor a variable, it is read from the file `fnplane_<name>`, if that exists, in the
+directory that `FNPLANE_SECRETS_DIR` names.
 """
 
 import os

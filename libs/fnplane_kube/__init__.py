@@ -1,1 +1,1 @@
-"""The Kubernetes client, object models and options that the agent and the operator share."""
+"""The Kubernetes client, object models and options that the agent and fnplane's Kubernetes operator share."""

@@ -98,9 +98,9 @@ class KubernetesClient:
         return applied
 
     async def create_any(self, manifest: Manifest) -> None:
-        """Create a user's object of any namespaced kind, unless it already exists.
+        """Create an object of any namespaced kind from a user's manifest, unless the object already exists.
 
-        Like Helm, and unlike `apply`, this tolerates unknown fields.
+        Unknown fields in the manifest are tolerated, as they are by Helm. The `apply` method would reject them.
         """
         try:
             await self._send("POST", await self._collection_path(manifest), json=manifest)
@@ -136,7 +136,10 @@ class KubernetesClient:
             await self._client.delete(_resource(kind), name, namespace=namespace, grace_period=grace)
 
     async def read(self, path: str, **query: str | int) -> str:
-        """GET an API path and return its text. Use it for non-objects, such as logs, the version or public keys."""
+        """GET a path on the API server, and return the response's text.
+
+        Use it for what is not a Kubernetes object, such as a pod's log, the server's version or its public keys.
+        """
         return await self._send("GET", path, params=query)
 
     async def stream(self, path: str, **query: str) -> AsyncGenerator[bytes, None]:

@@ -17,7 +17,10 @@ def env_entries(environment: Mapping[str, str]) -> list[Manifest]:
 
 
 def pod_ip_env_entry(name: str) -> Manifest:
-    """Return an `env` entry that holds the pod's IP, which is the right address to listen on in IPv4 and IPv6."""
+    """Return an `env` entry that holds the pod's IP address.
+
+    A server can listen on that address whether the cluster uses IPv4 or IPv6.
+    """
     return {"name": name, "valueFrom": {"fieldRef": {"fieldPath": "status.podIP"}}}
 
 

@@ -15,7 +15,7 @@ WORKER = "worker"
 INSTANCE_LABEL = "fnplane/instance"
 MANAGED = {"app.kubernetes.io/managed-by": "fnplane"}
 CHART_LABEL = "fnplane/chart"
-"""The label whose value is the instance that a chart's namespace, pods and worker belong to."""
+"""The label on the namespace, pods and worker of a Helm chart instance. Its value is the instance's id."""
 
 
 def chart_namespace(instance_id: str) -> str:

@@ -45,7 +45,7 @@ class ModelCacheOptions(StrictOptions):
     ]
     """The storage classes to use for the cache, in order of preference."""
     catalog: dict[str, list[AccessMode]] = Field(default_factory=dict)
-    """The access modes that each provisioner's volumes support. It extends and overrides the built-in catalog."""
+    """The access modes that volumes support, by storage provisioner. Entries override fnplane's built-in list."""
     size: Annotated[str, Field(pattern=r"^[1-9]\d*[MGTP]i?$")] = "1Ti"
     """The size of the cache's volume, as a Kubernetes quantity."""
     idle_timeout: IdleTimeout = IDLE_TIMEOUT
@@ -155,7 +155,7 @@ class NetworkOptions(StrictOptions):
 
 
 class ChartOptions(StrictOptions):
-    """The most permissive `helmValidationPolicy` that a deployment on this cluster may request."""
+    """The most permissive Helm chart validation (`helmValidationPolicy`) that a deployment may request here."""
 
     name: ChartPolicyName = ChartPolicyName.DEFAULT
     """The most permissive set of rules that a chart may be validated against."""
@@ -182,13 +182,13 @@ class PodOptions(StrictOptions):
     runtime_class_name: str | None = None
     """The RuntimeClass of instances' pods, such as `nvidia` on k3s."""
     image_pull_policy: Literal["Always", "IfNotPresent"] = "Always"
-    """The image pull policy. Unless it is `Always`, an account can run another's private image that a node has."""
+    """The image pull policy. Unless it is `Always`, an account can run other accounts' cached private images."""
     scheduling_timeout: Duration = timedelta(seconds=10)
-    """How long a pod may be unschedulable before that is reported and another cluster is tried."""
+    """How long a pod may stay unschedulable. The agent then reports it, and another cluster is tried."""
     enforce_shares: bool = True
-    """Whether each instance is limited to its share of its node's resources."""
+    """Whether each instance is limited to a proportional share of its node's resources."""
     node_reserve: Annotated[float, Field(ge=0, lt=1)] = 0.1
-    """The fraction of each node that is left to daemon sets, and is not part of any instance's share."""
+    """The fraction of each node's resources that is withheld from instances and left for daemon sets."""
     worker_resources: ResourceRequirements = ResourceRequirements()
     """The resources of the worker sidecar."""
     instance_types: dict[Annotated[str, Field(pattern=r"^NCP\.(CPU|GPU\.[\w-]+)_\d+x$")], InstanceTypeExtras] = Field(
@@ -200,7 +200,7 @@ class PodOptions(StrictOptions):
     model_cache: ModelCacheOptions = ModelCacheOptions()
     """The options of model downloads and their cache."""
     helm_validation_policy: ChartOptions = ChartOptions()
-    """The most permissive validation policy that a deployment may request."""
+    """The most permissive Helm chart validation that a deployment may request."""
     kai_scheduler: bool = False
     """Whether instances' pods are scheduled by the KAI scheduler."""
     checkpoints: bool = False

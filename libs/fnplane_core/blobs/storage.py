@@ -35,8 +35,9 @@ class BlobStore:
     async def write(self, name: str, chunks: AsyncIterable[bytes]) -> None:
         """Store a blob atomically and durably.
 
-        The blob is written to a temporary file, and renamed only when complete. So a backup never copies a partial
-        blob, and an upload that fails late does not corrupt its own retry. Once stored, the blob survives a power cut.
+        The blob is written to a temporary file, which is renamed only when complete. So a backup never copies a partial
+        blob. Each upload has its own temporary file, so a failing upload cannot corrupt a retry that has already begun.
+        Once stored, the blob survives a power cut.
         """
         path = self._path(name)
         temp_path = f"{path}.{secrets.token_hex(4)}.part"
@@ -104,8 +105,9 @@ class BlobStore:
 class ExpiringBlobStore:
     """Stores blobs that expire, and that can be read by anyone who has their token.
 
-    A token holds its expiry time and 256 random bits, and the file is named after the token's hash. So a link cannot be
-    forged or extended, listing the location reveals no token, and replicas need no shared key.
+    A token consists of the blob's expiry time and 256 random bits. The blob's file is named after the token's hash. A
+    forged token, or one with an edited expiry time, therefore matches no file, and a listing of the files reveals no
+    token. Tokens are not signed, so a service's replicas need no shared key.
     """
 
     def __init__(self, location: str, folder: str) -> None:
@@ -113,9 +115,10 @@ class ExpiringBlobStore:
         self._expiry = ExpiryClock()
 
     async def write(self, chunks: AsyncIterable[bytes], *, seconds: int) -> str:
-        """Store a blob that expires after `seconds`, and return its token.
+        """Store a blob that expires after `seconds`, and return the secret token that gives access to it.
 
-        If a crash leaves the blob unfinished, nobody has its token, and `sweep` removes it once it expires.
+        If the process crashes during the write, the token is never returned, so nobody can read the partial file. The
+        periodic clean-up, `sweep`, removes that file after its expiry time.
         """
         token = f"{int(time.time()) + seconds}-{secrets.token_urlsafe()}"
         await self._store.write(blob_name_of(token), chunks)

@@ -1,4 +1,8 @@
-"""Authenticates agents and workers to NATS. The server passes each client's token to `icms` in an auth callout."""
+"""Authenticates agents and workers when they connect to NATS.
+
+NATS delegates the decision in an "auth callout": it sends the connecting client's token to the `icms` service, which
+replies with a signed acceptance or refusal.
+"""
 
 import base64
 import json
@@ -27,9 +31,10 @@ class BusPermissions:
 
 @dataclass(frozen=True)
 class CalloutRequest:
-    """A NATS server's request to authenticate a client.
+    """A NATS server's request to authenticate a connecting client (an auth callout).
 
-    Its signature needs no verification, because NATS lets no client publish on the callout subject.
+    The request is signed, but fnplane does not verify the signature. NATS lets no client publish on the subject that
+    these requests arrive on, so only the server can have sent one.
     """
 
     server_id: str
@@ -52,7 +57,10 @@ def new_seed() -> str:
 
 
 class CalloutSigner:
-    """Signs responses to auth callouts, with the key whose public half the NATS server is configured to trust."""
+    """Signs the responses to a NATS server's requests to authenticate a client (auth callouts).
+
+    The server is configured with this signer's public key, and accepts only responses that the key verifies.
+    """
 
     def __init__(self, seed: str) -> None:
         try:

@@ -37,16 +37,19 @@ class Bus(Protocol):
 
     Subjects are dotted names. In a subscription, `*` matches one part and a final `>` matches the rest.
 
-    One publisher's messages reach one subscription in order. Any message may be lost, so none may carry desired state.
-    Publishing and subscribing take effect in call order and never wait, so that the relay's state machines run without
-    interleaving.
+    One publisher's messages reach one subscription in order. Any message may be lost, so a message must never be the
+    only record of what should be running.
+
+    `publish` and `subscribe` never wait, and take effect in the order in which they are called. The code that relays
+    function calls relies on this: no other task can run while it changes its state and sends messages.
     """
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
         """Send a message, or return False if the bus is down. Nothing is buffered for later.
 
-        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`. If nobody subscribes to `subject`, the publisher's own
-        subscription to `reply` gets an empty message.
+        Raises `ValueError` if `data` exceeds `MAX_PAYLOAD`. If nobody subscribes to `subject`, the bus reports that by
+        sending the publisher an empty message on the subject `reply`. The publisher must be subscribed to `reply` to
+        see it.
         """
 
     def subscribe(self, subject: str, handler: Handler, *, group: str = "") -> Subscription:
@@ -77,7 +80,7 @@ def is_connected(bus: Bus) -> bool:
 async def request(bus: Bus, subject: str, data: bytes, *, timeout: float) -> bytes:
     """Publish a request and return the first reply. Raises `NoResponder` or `TimeoutError`.
 
-    A responder must not send an empty reply, which is the signal that there is no subscriber.
+    A responder must not send an empty reply, because the bus uses an empty message to report that nobody is subscribed.
     """
     replies: asyncio.Queue[Message] = asyncio.Queue()
     inbox = f"inbox.{secrets.token_hex(12)}"

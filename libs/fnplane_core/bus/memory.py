@@ -82,7 +82,10 @@ class MemoryBus:
             del self._exact[subject]
 
     def _find_receivers(self, subject: str) -> list[list[_Subscription]]:
-        """Find and cache the subscriptions that match a subject, in groups. One member of each gets a message."""
+        """Return the subscriptions that match a subject, as a list of groups, and cache that list.
+
+        Each message goes to one member of every group. A subscription without a group name forms a group of its own.
+        """
         parts = subject.split(".")
         matching = (subscription for subscription, pattern in self._patterns.items() if _matches(pattern, parts))
         groups: dict[object, list[_Subscription]] = {}

@@ -1,8 +1,11 @@
 """The bus for distributed installations, on core NATS.
 
-Each connection uses a new nats-py client, because the library's own reconnection replays buffered messages, cannot
-await a token, and gives up permanently after some refusals. The client's send buffer, and the task that flushes it,
-serve as the outbox.
+This module reconnects by itself, with a new nats-py client for each connection. The library's own reconnection is
+unsuitable: it resends old buffered messages, cannot await a fresh auth token, and gives up permanently after some
+refusals.
+
+Outgoing messages wait in the nats-py client's send buffer, called the outbox here, until the client's background task
+writes them to the socket.
 """
 
 import asyncio
@@ -152,7 +155,10 @@ class NatsBus:
         self._task = asyncio.get_running_loop().create_task(self._stay_connected())
 
     def publish(self, subject: str, data: bytes, reply: str = "") -> bool:
-        """Queue a message. Return False if the bus is down, or if a slow connection has filled the outbox."""
+        """Queue a message for sending. Return False if the bus is down, or if the send buffer is full.
+
+        The buffer fills when the connection is too slow for the messages being published.
+        """
         if len(data) > MAX_PAYLOAD:
             raise ValueError(f"A message holds at most {MAX_PAYLOAD} bytes, not {len(data)}.")
         if len(subject) + len(reply) > _MAX_SUBJECT_CHARACTERS:
@@ -269,18 +275,20 @@ class NatsBus:
         await connection.lost.wait()
 
     async def _log_error(self, error: Exception) -> None:
-        """Log a non-fatal error, such as a refused subject or a dropped message.
+        """Log an error that leaves the connection open, such as a refused subject or a dropped message.
 
-        An error that ends the connection is not logged here. It is logged once, as the reason why the bus is down.
+        An error that ends the connection is skipped here, because the reconnection loop logs it as the reason why the
+        bus is down.
         """
         if self._live_connection() and not isinstance(error, errors.UnexpectedEOF | OSError):
             log.warning("The bus reports: %s", _describe_error(error))
 
 
 def _run_without_waiting(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Run a nats-py coroutine that only appends to the outbox, without going through the event loop.
+    """Run a nats-py coroutine to its end synchronously, and return its result.
 
-    A task for it would lose the order of calls, and add latency to each.
+    The coroutine must never suspend, which is true of those that only append to the client's send buffer. Running each
+    one as an asyncio task instead could reorder the messages, and would delay every one.
     """
     try:
         coroutine.send(None)

@@ -1,6 +1,7 @@
-"""Change notifications on the bus.
+"""Change notifications, called notices, that services send on the bus.
 
-A notice carries only an id, and tells listeners to reread the state. Losing one only causes a delay.
+A notice carries only the id of what changed, and tells listeners to reread that state. Listeners also reread
+periodically, so a lost notice only causes a delay.
 """
 
 from collections.abc import Callable
@@ -15,7 +16,11 @@ Id = TypeVar("Id", UUID, str)
 
 @dataclass(frozen=True)
 class Notice(Generic[Id]):
-    """One kind of change notification. The id is the last part of the subject, and `parse` converts it."""
+    """One kind of change notification on the bus.
+
+    The id of the changed object is sent as the last part of the message's subject. `parse` converts that text back to
+    the id's type, such as `UUID`.
+    """
 
     name: str
     parse: Callable[[str], Id]
@@ -27,30 +32,49 @@ class Notice(Generic[Id]):
         bus.publish(self.subject(id), b"")
 
     def listen(self, bus: Bus, on_notice: Callable[[Id], None], *, only: Id | None = None) -> Subscription:
-        """Call `on_notice` with the id of each notice, or only of those for the id `only`."""
+        """Call `on_notice` with the changed object's id whenever a notice of this kind arrives.
+
+        If `only` is given, notices about other ids are ignored.
+        """
         return bus.subscribe(self.subject(only or "*"), lambda it: on_notice(self.parse(it.subject.rpartition(".")[2])))
 
 
 KEY_CHANGED = Notice("key", str)
 """Sent with an API key's digest when the key is revoked or changed."""
 ACCOUNT_DELETED = Notice("account", str)
-"""Sent when an account is deleted. It carries the digest of the account's id, as an id may contain dots."""
+"""Sent when an account is deleted. It carries the SHA-256 digest of the account's id.
+
+The id itself may contain dots, which would split it into several parts of the bus subject.
+"""
 ROUTES_CHANGED = Notice("routes", UUID)
-"""Sent with a function's id when its routes change."""
+"""Sent with a function's id when its routes change.
+
+A route is what the `invocation` service needs to know in order to call one deployed version of the function.
+"""
 FLEET_CHANGED = Notice("fleet", UUID)
-"""Sent with a version's id when its workloads or their instances change."""
+"""Sent with a function version's id when its workloads or their instances change.
+
+A workload is the group of instances that runs one GPU specification of a deployment.
+"""
 DEPLOYMENT_CHANGED = Notice("deployment", UUID)
-"""Sent with a deployment's id when its workloads or their instances change."""
+"""Sent with a deployment's id when its workloads or their instances change.
+
+A workload is the group of instances that runs one of the deployment's GPU specifications.
+"""
 TASK_CHANGED = Notice("task", UUID)
-"""Sent with a task's id when its workload or instance changes."""
+"""Sent with a task's id when its instance, or its workload (the request to run that instance), changes."""
 ASSIGNMENTS_CHANGED = Notice("assignments", UUID)
-"""Sent with a cluster's id when its assignments change."""
+"""Sent with a cluster's id when its assignments (the instances that it should run) change."""
 CLIENTS_CHANGED = Notice("clients", str)
-"""Sent with the id "all" when a client joins or leaves an account."""
+"""Sent when an OAuth client of an external identity provider is added to or removed from an account.
+
+The notice does not name the client. Its id is always the text "all".
+"""
 LOGS_CHANGED = Notice("logs", UUID)
 """Sent with a version's id when its log has new lines."""
 WORKERS_CHANGED = "notice.v1.workers"
 """The subject on which `icms` announces that the list of trusted workers has changed.
 
-If the message has a reply subject, each replica replies with its name once it has loaded the new list.
+The `invocation` service sends calls only to workers on that list. If the message has a reply subject, each `invocation`
+replica replies with its own name once it has loaded the new list.
 """

@@ -1,4 +1,8 @@
-"""The clients of `api`, for routes, assets, accounts and telemetries."""
+"""The HTTP clients with which other services call the `api` service.
+
+They look up accounts, assets and deployed function versions, and keep a task's telemetry destinations from being
+deleted.
+"""
 
 from uuid import UUID
 
@@ -34,7 +38,10 @@ class AccountsClient(ServiceClient):
 
 
 class ApiClient(ServiceClient):
-    """The client that `invocation` uses to look up routes and assets in `api`."""
+    """The client with which `invocation` asks `api` about assets and routes.
+
+    A route is what `invocation` needs to know in order to call one deployed function version.
+    """
 
     service = "api"
 
@@ -47,24 +54,31 @@ class ApiClient(ServiceClient):
         ).routes
 
     async def asset_blob(self, account: str, id: UUID) -> str:
-        """Return the token of the blob that holds an asset's content."""
+        """Return the secret token with which an asset's content can be read from the blob store."""
         return (
             await self._request_model(AssetContent, "GET", f"/internal/v1/assets/{id}", params={"account": account})
         ).blob
 
 
 class TelemetriesClient(ServiceClient):
-    """The client that `tasks` uses to keep the telemetries of a task from being deleted."""
+    """The client with which the `tasks` service asks `api` not to delete a task's telemetries.
+
+    A telemetry is a saved destination for logs, metrics or traces.
+    """
 
     service = "api"
 
     async def hold(self, account: str, task_id: UUID, telemetries: Telemetries) -> None:
-        """Prevent the telemetries that a task uses from being deleted, until `release` is called.
+        """Prevent a task's telemetries from being deleted, until `release` is called.
 
-        Raises `NotFound` for an unknown telemetry, and `Invalid` for one that does not carry the requested signal.
+        A telemetry is a saved destination for logs, metrics or traces. Raises `NotFound` for an unknown telemetry.
+        Raises `Invalid` for one that does not accept the kind of data that the task would send it, such as logs.
         """
         await self._send("PUT", f"/internal/v1/accounts/{account}/telemetry-holds/{task_id}", telemetries)
 
     async def release(self, account: str, task_id: UUID) -> None:
-        """Release the telemetries that a task holds. Safe to repeat."""
+        """Allow a task's telemetries (its destinations for logs, metrics and traces) to be deleted again.
+
+        Safe to repeat.
+        """
         await self._send("DELETE", f"/internal/v1/accounts/{account}/telemetry-holds/{task_id}")

@@ -39,7 +39,10 @@ class ApiKeysClient(ServiceClient):
         return TokenGrant(token=granted.access_token, seconds=granted.expires_in)
 
     async def admin_token(self) -> str:
-        """Obtain a new admin token. This client's credential must be the bootstrap secret."""
+        """Obtain a new admin token.
+
+        This client must have been created with the installation's bootstrap secret as its credential.
+        """
         return (await self._request_model(AdminToken, "POST", "/v1/admin/keys")).value
 
     async def principal_of_key(self, key: str, namespace: str) -> Principal | None:
@@ -60,12 +63,19 @@ class ApiKeysClient(ServiceClient):
             )
 
     async def set_account_state(self, account: str, state: AccountState) -> None:
-        """Revoke the keys of a deleted account, or let a new account with the same id create keys."""
+        """Tell `apikeys` that an account was deleted, or that a new account now has a deleted account's id.
+
+        After a deletion, `apikeys` revokes the account's API keys. For a new account, it allows keys to be created
+        again.
+        """
         with unavailable_if_too_old("The apikeys service is too old to revoke an account's keys."):
             await self._send("PUT", f"/internal/v1/accounts/{account}", state)
 
     async def notarize(self, audience: str, data: ApiModel, seconds: int = ASSERTION_SECONDS) -> TokenGrant:
-        """Have `data` signed as an assertion for the service `audience`."""
+        """Ask `apikeys` to sign an assertion: a token that contains `data` and is valid for `seconds`.
+
+        `audience` names the service that is meant to accept the assertion.
+        """
         body = NotarizeRequest(audience_service_ids=[audience], data=data.model_dump(mode="json"), seconds=seconds)
         response = await self._request_model(NotarizeResponse, "POST", "/sign", body)
         return TokenGrant(token=response.assertion, seconds=seconds)

@@ -29,7 +29,8 @@ _ERROR_BY_STATUS: dict[int, type[DomainError]] = {
 class CredentialRefused(Unavailable):
     """Another service rejected this service's credential.
 
-    The original caller is not at fault, so it sees an outage and not an authentication error.
+    The user whose request is being served is not at fault. This error is therefore a kind of `Unavailable`, so that the
+    user sees an outage and not an authentication error.
     """
 
 
@@ -39,9 +40,10 @@ class _Problem(BaseModel):
 
 @contextmanager
 def unavailable_if_too_old(message: str) -> Iterator[None]:
-    """Raise `Unavailable` in place of the `NotFound` from an older release that lacks the route.
+    """Turn a `NotFound` from the block into `Unavailable` with the given message.
 
-    Passing the 404 on would tell the original caller that the resource it asked about does not exist.
+    Use it around a request to an HTTP route that older releases of the other service lack. Such a release responds with
+    404. Passing that on would wrongly tell the user that the resource they asked about does not exist.
     """
     try:
         yield

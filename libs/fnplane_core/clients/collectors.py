@@ -10,7 +10,7 @@ _USAGE_DEADLINE_SECONDS = 60
 
 
 class _Collector(ServiceClient):
-    """A client of routes that several services have."""
+    """The base class of clients for an HTTP route that several services serve. `for_service` picks the service."""
 
     def for_service(self, service: str) -> Self:
         """Point this client at a service, and return it."""

@@ -1,4 +1,7 @@
-"""The bearer credentials that clients send, and the server clock by which an agent dates its tokens."""
+"""The bearer credentials that service clients send, and a clock that follows the control plane's time.
+
+An agent takes the issue and expiry times of the tokens that it signs from that clock.
+"""
 
 import asyncio
 import math
@@ -55,17 +58,18 @@ class RenewingCredential:
         return self._token
 
     def mark_rejected(self, token: str) -> None:
-        """Renew the token on its next use, because a server rejected it.
+        """Record that a server rejected this token, so that the next request obtains a new one.
 
-        The server's clock may have stepped past the token's expiry.
+        A token can be rejected before its renewal is due, if the server's clock has jumped past the token's expiry.
         """
         if token == self._token:
             self._renew_after = -math.inf
 
     def _age(self) -> float:
-        """Return the token's age by the wall clock or the monotonic clock, whichever is greater.
+        """Return the token's age in seconds, by the wall clock or the monotonic clock, whichever gives more.
 
-        That way, a clock step in either direction does not delay renewal.
+        If the wall clock jumps forward, the token expires sooner, and the wall clock's age shows that. If it jumps
+        back, the monotonic age still brings the renewal on time.
         """
         return max(self._clock() - self._obtained_at, time.monotonic() - self._obtained_at_monotonic)
 
@@ -81,7 +85,8 @@ class RenewingCredential:
 class ServerClock:
     """Tracks a server's time from the `Date` headers of its responses.
 
-    The control plane checks a token's expiry by its own clock, so an agent uses this time to date its tokens.
+    The control plane checks a token's expiry by its own clock, which may differ from an agent's. So an agent that signs
+    a token takes the token's issue and expiry times from this class.
     """
 
     def __init__(self) -> None:

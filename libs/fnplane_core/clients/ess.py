@@ -26,7 +26,11 @@ class EssClient(ServiceClient):
     service = "ess"
 
     async def read(self, path: str, assertion: str | None = None) -> VersionedSecret:
-        """Return a secret, or raise `NotFound`. An `assertion` grants access that the credential alone lacks."""
+        """Return the secret at `path`, or raise `NotFound`.
+
+        `assertion` is an optional signed token that grants access to this secret. Pass it if the client's own
+        credential may not read the secret.
+        """
         headers = {NAMESPACE_HEADER: NAMESPACE} | ({ASSERTION_HEADER: assertion} if assertion else {})
         return (await self._request_model(SecretReadResponse, "GET", f"/v1/{path}", headers=headers)).data
 

@@ -62,7 +62,11 @@ class IcmsAgentClient(ServiceClient):
         await self._send("PUT", f"/v1/agent/clusters/{cluster_id}/offer", offer)
 
     async def assignments(self, cluster_id: UUID, known: int | None = None) -> Assignments:
-        """Fetch the cluster's assignments. `known` is the serial of the list that the agent already has."""
+        """Fetch the cluster's assignments, which are the instances that it should run.
+
+        The list has a serial number that grows with each change. `known` is the serial number of the list that the
+        agent already has. If the list is still the same, `icms` may omit it and report it as unchanged.
+        """
         params = {} if known is None else {"known": known}
         return await self._request_model(
             Assignments, "GET", f"/v1/agent/clusters/{cluster_id}/assignments", params=params
@@ -76,7 +80,10 @@ class IcmsAgentClient(ServiceClient):
         await self._send("POST", path, RuntimeEvents(events=events))
 
     async def add_log_lines(self, cluster_id: UUID, instance_id: str, batch: LogBatch) -> str:
-        """Send a batch of log lines, and return the log position of the latest batch that `icms` stored."""
+        """Send a batch of an instance's log lines, and return the position from which to continue.
+
+        The position refers to the runtime's own log. It is where the latest batch that `icms` stored ends.
+        """
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/logs"
         return (await self._request_model(LogPosition, "POST", path, batch)).place
 
@@ -84,13 +91,16 @@ class IcmsAgentClient(ServiceClient):
         return (await self._request_model(BusAddress, "GET", f"/v1/agent/clusters/{cluster_id}/bus")).url
 
     async def assertion(self, cluster_id: UUID, instance_id: str, purpose: AssertionPurpose) -> TokenGrant:
-        """Obtain a signed assertion that lets the agent or a worker act for one instance, for one purpose."""
+        """Obtain an assertion: a signed token that grants one right on behalf of one instance.
+
+        `purpose` selects the right, such as connecting to the bus or reading the instance's secrets.
+        """
         path = f"/v1/agent/clusters/{cluster_id}/instances/{instance_id}/assertions/{purpose}"
         return await self._request_model(TokenGrant, "POST", path)
 
 
 class IcmsClient(ServiceClient):
-    """The client that services and the command use to call `icms`. Agents use `IcmsAgentClient`."""
+    """The client with which other services and the `fnplane` command call `icms`. Agents use `IcmsAgentClient`."""
 
     service = "icms"
 
@@ -115,7 +125,11 @@ class IcmsClient(ServiceClient):
             return (await self._request_model(ClusterNames, "GET", f"/internal/v1/accounts/{account}/clusters")).names
 
     async def release_account(self, account: str, generation: int) -> None:
-        """Remove a deleted account's reservations, consents and authorizations on clusters. Safe to repeat."""
+        """Remove what a deleted account still has on clusters. Safe to repeat.
+
+        This removes the account's capacity reservations, its authorizations to use other accounts' clusters, and its
+        agreements (consents) to run on those clusters.
+        """
         with unavailable_if_too_old(_TOO_OLD_TO_DELETE):
             await self._send("PUT", f"/internal/v1/accounts/{account}/release", AccountRelease(generation=generation))
 
@@ -139,9 +153,10 @@ class IcmsClient(ServiceClient):
         await self._send("PUT", f"/internal/v1/versions/{version_id}/workloads/{workload_id}/wanted", scale)
 
     async def terminate(self, instance_id: str, account: str | None) -> str | None:
-        """Terminate an instance, and return the account that owned it. An older `icms` returns None.
+        """Terminate an instance, and return the account that owned it.
 
-        If `account` is given, the instance must belong to that account.
+        If `account` is given, the instance must belong to that account. The result is None if `icms` is of an older
+        release that does not report the owner.
         """
         params = {"instance_id": instance_id} | ({} if account is None else {"account": account})
         response = await self._send("DELETE", "/internal/v1/instances", params=params)
@@ -149,14 +164,21 @@ class IcmsClient(ServiceClient):
         return owner
 
     async def fleet(self, version_id: UUID) -> list[WorkloadView]:
-        """Return a version's workloads, with their instances."""
+        """Return a function version's workloads, with their instances.
+
+        A workload is the group of instances that runs one GPU specification of a deployment, or one task.
+        """
         return (await self._request_model(Fleet, "GET", f"/internal/v1/versions/{version_id}/workloads")).workloads
 
     async def versions_above_minimum(self) -> list[UUID]:
         return (await self._request_model(VersionIds, "GET", "/internal/v1/versions/above-minimum")).version_ids
 
     async def fingerprints(self) -> dict[UUID, int]:
-        """Return a number for each version that changes whenever its workloads or instances do."""
+        """Return a fingerprint for each function version, by version id.
+
+        A fingerprint is a number that changes whenever the version's instances or workloads (the requests to run them)
+        change.
+        """
         return (await self._request_model(VersionFingerprints, "GET", "/internal/v1/versions/marks")).marks
 
     async def events(self, version_id: UUID) -> list[WorkloadEvent]:
@@ -167,7 +189,10 @@ class IcmsClient(ServiceClient):
 
 
 class _AssertionValidityClient(ServiceClient):
-    """Asks `icms` whether an assertion is revoked. The assertion itself is the client's credential."""
+    """Asks `icms` whether an assertion (a signed token that grants one right) has been revoked.
+
+    The client names the assertion by sending it as its bearer credential.
+    """
 
     service = "icms"
 
@@ -179,15 +204,19 @@ class _AssertionValidityClient(ServiceClient):
 
 
 class AssertionRevocationChecker:
-    """Checks with `icms` that an assertion issued to a cluster has not been revoked."""
+    """Asks `icms` whether an assertion that a cluster obtained has since been revoked.
+
+    An assertion is a signed token that grants one right, such as reading an instance's secrets.
+    """
 
     def __init__(self, http: httpx.AsyncClient) -> None:
         self._http = http
 
     async def require_unrevoked(self, token: str, claims: Claims) -> None:
-        """Raise `Unauthenticated` if a verified assertion is revoked, or `Unavailable` if `icms` is down.
+        """Raise `Unauthenticated` if an assertion (a signed token that grants one right) has been revoked.
 
-        An assertion that was not issued to a cluster passes without a request.
+        The caller must already have verified the token's signature. Only an assertion that was issued to a cluster can
+        be revoked, so `icms` is not asked about any other. Raises `Unavailable` if `icms` must be asked and is down.
         """
         has_origin = isinstance(data := claims.get("assertion"), dict) and data.get("origin")
         if has_origin and (await _AssertionValidityClient(self._http, fixed_credential(token)).validity()).revoked:

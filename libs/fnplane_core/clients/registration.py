@@ -45,7 +45,7 @@ class HostIdentity:
 
 
 OpenTo = Annotated[list[AccountOrAll] | None, NoDecode, BeforeValidator(split_commas)]
-"""A setting that lists the other accounts that may use a cluster, comma-separated."""
+"""The type of a setting that lists, with commas, the accounts besides its owner that may use a cluster."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,10 @@ class RegistrationOptions:
     open_to: list[str] | None = None
     """The other accounts that may use the cluster. None leaves an existing cluster's list unchanged."""
     keep_instances: bool = False
-    """Whether workers that authenticated with the old keys keep serving. Set it only if those keys did not leak."""
+    """Whether workers that authenticated with the cluster's old keys keep serving after the keys are replaced.
+
+    Set it only if the old keys did not leak.
+    """
 
 
 async def register_cluster(

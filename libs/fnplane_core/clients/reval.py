@@ -11,7 +11,7 @@ _TIMEOUTS: dict[str, Any] = {"deadline": 130, "timeout": 130}
 
 
 class RevalClient(ServiceClient):
-    """Has `reval` validate and render Helm charts."""
+    """The client of `reval`, the service that validates and renders Helm charts."""
 
     service = "reval"
 
@@ -29,9 +29,10 @@ class RevalClient(ServiceClient):
         k8s_version: str = "",
         api_versions: Iterable[str] = (),
     ) -> list[RenderedObject]:
-        """Render a chart into the Kubernetes objects of one instance.
+        """Render a Helm chart into the Kubernetes objects of one instance.
 
-        `values` override the user's values. Raises `Invalid` if the chart breaks a rule.
+        `values` override the Helm values that the user configured. Raises `Invalid` if the chart breaks one of the
+        validation rules of the `reval` service.
         """
         request = ChartValidationRequest.for_chart(chart, port, credentials).changed(
             configuration=chart.configuration | (values or {}),

@@ -1,4 +1,4 @@
-"""The clients of `tasks`: one for a task's worker, and one for `api`."""
+"""The clients of the `tasks` service. A task's worker uses one, and the `api` service uses the other."""
 
 from collections.abc import AsyncIterable
 from uuid import UUID
@@ -9,7 +9,7 @@ from fnplane_core.clients.base import ServiceClient
 
 
 class TaskCountClient(ServiceClient):
-    """Counts an account's tasks, which `api` does before it deletes the account."""
+    """The client with which `api` asks how many tasks an account has, before it deletes the account."""
 
     service = "tasks"
 
@@ -18,7 +18,10 @@ class TaskCountClient(ServiceClient):
 
 
 class TaskWorkerClient(ServiceClient):
-    """The client that a task's worker uses. Its credential is an assertion that identifies the task."""
+    """The client with which a task's worker calls the `tasks` service.
+
+    Its credential is an assertion: a signed token that identifies the task.
+    """
 
     service = "tasks"
 

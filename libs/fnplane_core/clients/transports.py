@@ -28,8 +28,9 @@ class InProcessTransport(httpx.AsyncBaseTransport):
 class ReplicaTransport(httpx.AsyncBaseTransport):
     """An httpx transport that round-robins over one service's replicas, and fails over on connection errors.
 
-    Requests between services are idempotent, so retrying is safe. A replica that timed out may be frozen or
-    partitioned. Until it responds again it is tried last, apart from an occasional request that probes it.
+    Requests between services are idempotent, so retrying is safe. A replica that timed out may be frozen or cut off
+    from the network, so later requests try it last. An occasional request still tries it first, and once it responds it
+    returns to the normal rotation.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Turns an `Authorization` header into a verified principal."""
+"""Verifies an `Authorization` header, and returns the principal: the caller, with its account and scopes."""
 
 import time
 from collections.abc import Iterable
@@ -21,9 +21,10 @@ KEY_EXPIRED = "The API key has expired."
 
 
 class ApiKeyChecker(Protocol):
-    """Looks up API keys.
+    """Looks up an API key, and returns its principal: the key's owner, account and permissions.
 
-    Each method returns None if the key is unknown, suspended or revoked, or has no policy in the namespace.
+    A key has a separate policy (a set of permissions) for each service, and `namespace` selects the service. Each
+    method returns None if the key is unknown, suspended or revoked, or has no policy for that service.
     """
 
     async def principal_of_key(self, key: str, namespace: str) -> Principal | None: ...
@@ -31,7 +32,10 @@ class ApiKeyChecker(Protocol):
     async def principal_of_key_reference(
         self, account: str, owner_id: str, reference: str, namespace: str
     ) -> Principal | None:
-        """Return the principal of the key with this reference, even if the key has expired."""
+        """Return the principal (owner, account and permissions) of an API key, even if the key has expired.
+
+        The key is identified by its reference, a hash that does not reveal the key.
+        """
 
 
 def parse_bearer(authorization: str | None) -> str:
@@ -43,7 +47,10 @@ def parse_bearer(authorization: str | None) -> str:
 
 
 class Authenticator:
-    """Verifies API keys and tokens. Results are cached, so a repeat costs one hash and no network request."""
+    """Verifies API keys and tokens.
+
+    Results are cached under the credential's hash, so verifying the same credential again needs no network request.
+    """
 
     def __init__(
         self,
@@ -60,19 +67,26 @@ class Authenticator:
         self._accounts = accounts
         self._principals: Cache[str, Principal] = Cache()
         self._keys_by_reference: Cache[str, Principal] = Cache()
-        """The principals of API keys, by key reference."""
+        """Caches each API key's principal under the key's reference, a hash that does not reveal the key."""
         self._valid_sources: Cache[CredentialSource, CredentialSource] = Cache()
-        """The sources of tokens that were recently found to be valid. It is used as a set."""
+        """Caches the token sources that were recently checked and found not to be revoked.
+
+        A source is the account, subject and issuer behind a token. The cache is used as a set.
+        """
         self._notary: TokenIssuer | None = None
 
     def accept_delegated(self, notary: TokenIssuer) -> None:
-        """Also accept delegated tokens. `notary` verifies them as assertions that `apikeys` has signed."""
+        """Also accept delegated tokens, which are short-lived tokens that can only call the functions they name.
+
+        `notary` verifies that the `apikeys` service signed such a token.
+        """
         self._notary = notary
 
     async def authenticate(self, authorization: str | None) -> Principal:
-        """Return the principal for an `Authorization` header, or raise `Unauthenticated` or `Forbidden`.
+        """Return the caller for an `Authorization` header, or raise `Unauthenticated` or `Forbidden`.
 
-        A delegated token is limited to what the API key that created it can do now.
+        A delegated token is a short-lived token that another credential requested. If that credential was an API key,
+        the token keeps only the permissions that the key still has now.
         """
         credential = parse_bearer(authorization)
         is_key = credential.startswith(KEY_PREFIX)
@@ -85,9 +99,11 @@ class Authenticator:
         return principal
 
     async def recheck(self, source: CredentialSource) -> Principal | None:
-        """Raise `Forbidden` if the key, account or client behind a credential is gone. Expiry is not checked.
+        """Check that a credential which was verified earlier has not been revoked since. Expiry is not checked.
 
-        If an API key is behind the credential, return that key's current principal.
+        `source` names the API key, account and external OAuth client that the credential depends on. Raises `Forbidden`
+        if one of them has been revoked or removed. If `source` names an API key, returns that key's current principal
+        (its owner and permissions), and otherwise None.
         """
         if source.key:
             return await self._key_by_reference(source.account, source.subject, source.key)
@@ -95,8 +111,9 @@ class Authenticator:
         return None
 
     async def require_key(self, account: str, subject: str, reference: str) -> Principal:
-        """Return the current principal of an API key, on behalf of something that the key created.
+        """Check that an API key is still valid, and return its current principal (its owner and permissions).
 
+        Use this when someone presents a thing that the key created, such as a link to an asset, and not the key itself.
         Raises `Forbidden` if the key has expired, or has been suspended or revoked.
         """
         key = await self._key_by_reference(account, subject, reference)
@@ -110,7 +127,7 @@ class Authenticator:
         self._keys_by_reference.invalidate(reference_of(digest))
 
     def forget_account(self, digest: str) -> None:
-        """Evict the cached credentials of the account whose id has this digest."""
+        """Evict one account's credentials from the caches. `digest` is the SHA-256 digest of the account's id."""
         for cache in (self._principals, self._keys_by_reference, self._valid_sources):
             cache.invalidate_where(lambda it: digest_of(it.account) == digest)
 
@@ -144,7 +161,11 @@ class Authenticator:
         return await self._keys_by_reference.get(reference, fetch)
 
     async def _check_account(self, source: CredentialSource) -> CredentialSource:
-        """Raise `Forbidden` if a token's account was deleted, its issuer is untrusted, or its client has moved."""
+        """Raise `Forbidden` if the account or the issuer behind a token no longer supports it.
+
+        That is so if the account was deleted, if the token's external issuer is no longer trusted, or if the token's
+        subject is an OAuth client that no longer belongs to the account.
+        """
         if self._accounts and source.account and await self._accounts.generation(source.account) != source.generation:
             raise Forbidden(f"The token is of account {source.account}, which has been deleted.")
         if source.issuer:

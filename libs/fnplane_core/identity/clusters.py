@@ -1,7 +1,7 @@
-"""How a cluster proves its identity: the tokens that it signs, and the requests that register its public keys.
+"""How a cluster proves its identity: the tokens that it signs, and the requests that register its keys.
 
-The tokens have the shape of Kubernetes' projected service account tokens. The requests are not in `fnplane_contracts`,
-because validating keys needs joserfc.
+The tokens have the shape of Kubernetes' projected service account tokens. Request models normally belong in
+`fnplane_contracts`. These are here instead, because validating their public keys needs the joserfc library.
 """
 
 from typing import Annotated, Self
@@ -20,7 +20,10 @@ AGENT_SUBJECT = "system:serviceaccount:nvca-system:nvca"
 AUDIENCE_PREFIX = "nvcf-icms:"
 WORKER_SUBJECT = "system:serviceaccount:nvcf-backend:worker"
 WORKER_AUDIENCE_PREFIX = "nvcf-worker:"
-"""The audience prefix of a worker's projected token, which is bound to the pod named after its instance."""
+"""The start of the `aud` claim in a worker's Kubernetes service account token. The cluster's id follows.
+
+Kubernetes binds the token to the worker's pod, and the pod's name identifies the worker's instance.
+"""
 HOST_ISSUER = "urn:fnplane:host"
 """The `iss` claim of a host without Kubernetes, which signs its own tokens."""
 
@@ -78,7 +81,7 @@ class ClusterKeys(ApiModel):
     oidc_issuer: Annotated[str, Field(max_length=2048)] | None = None
     """The new issuer of the agent's tokens, if it changes."""
     keep_instances: StrictBool = False
-    """Whether bus credentials and assertions from the old keys stay valid. Set it only if no key leaked."""
+    """Whether instances keep the credentials that were obtained with the old keys. Set it only if no key leaked."""
 
     @field_validator("jwks", mode="before")
     @classmethod

@@ -1,4 +1,7 @@
-"""Verifies delegated tokens. `apikeys` signs these assertions for `api`, and only `invocation` accepts them."""
+"""Reads delegated tokens, which are short-lived tokens that can only call the functions they name.
+
+The `apikeys` service signs such a token at the request of the `api` service. Only the `invocation` service accepts it.
+"""
 
 from pydantic import ValidationError
 
@@ -13,7 +16,11 @@ _ISSUING_SERVICE = "api"
 
 
 def delegated_principal(claims: Claims) -> Principal:
-    """Return the principal for a verified assertion, or raise `Unauthenticated` if it is not a delegated token."""
+    """Return the caller that a delegated token stands for, given the token's verified claims.
+
+    A delegated token is one kind of assertion (a token that `apikeys` signs for a narrow purpose). Raises
+    `Unauthenticated` if the claims belong to any other kind.
+    """
     error = Unauthenticated("The assertion is not a delegated token.")
     if claims["sub"] != _ISSUING_SERVICE:
         raise error

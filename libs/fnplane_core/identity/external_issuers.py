@@ -36,7 +36,7 @@ _DEFAULT_USER_SCOPES: Scopes = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MA
 
 
 class IssuerGroup(BaseModel):
-    """The account and scopes that members of one of an external issuer's groups get."""
+    """What the members of one group at an external identity provider get in fnplane: an account and scopes."""
 
     model_config = ConfigDict(frozen=True, extra="forbid")
 
@@ -66,13 +66,21 @@ class TrustedIssuer(BaseModel):
     account: AccountId | None = None
     """The only account that the issuer's tokens may act for."""
     clients: bool = False
-    """Whether accounts' client ids are subjects of this issuer. Subjects are unique only within one issuer."""
+    """Whether this issuer's tokens can belong to the OAuth clients that are registered with accounts.
+
+    A token belongs to a client if its `sub` claim equals the client's id. Two issuers could use the same `sub`, so only
+    one issuer may set this.
+    """
     scopes: Scopes = _DEFAULT_USER_SCOPES
-    """The scopes that a token may claim for itself. Others that it claims are ignored."""
+    """The scopes that a token can obtain by listing them in its own claims. Any other scope in it is ignored."""
     groups_claim: str = Field("groups", min_length=1)
     """The name of the claim that lists a token's groups."""
     groups: dict[str, IssuerGroup] = Field(default_factory=dict)
-    """The account and scopes of each group. If there are any, a token must be in one or belong to a client."""
+    """The account and scopes that the members of each group get, by group name.
+
+    If any groups are configured, a token is accepted only if it lists one of them, or if its subject is an OAuth client
+    that is registered with an account.
+    """
 
     @model_validator(mode="after")
     def _check_account_mapping(self) -> Self:
@@ -81,10 +89,10 @@ class TrustedIssuer(BaseModel):
         return self
 
     def membership(self, claims: tokens.Claims) -> IssuerGroup:
-        """Return the account and scopes that a token's groups grant, or raise `Forbidden` if none is configured.
+        """Return the account and scopes that a token gets through the groups that it lists.
 
-        The first configured group that the token is in decides the account. Its other groups in that account add their
-        scopes.
+        Of the token's groups, the one that comes first in the configuration decides the account. The token gets the
+        scopes of all its groups that map to that account. Raises `Forbidden` if it lists no configured group.
         """
         claimed = claims.get(self.groups_claim)
         names = claimed if isinstance(claimed, list) else [claimed]
@@ -96,9 +104,10 @@ class TrustedIssuer(BaseModel):
 
 
 def _assign_clients_issuer(issuers: list[TrustedIssuer]) -> list[TrustedIssuer]:
-    """Check that at most one issuer sets `clients`, and turn `clients` on by default if there is only one issuer.
+    """Decide which issuer has `clients` set, meaning that its tokens can belong to accounts' OAuth clients.
 
-    The default applies only if that issuer has neither an account nor groups.
+    Raises `ValueError` if several issuers set it. If there is only one issuer, and it configures neither an account nor
+    groups, `clients` defaults to true.
     """
     if sum(it.clients for it in issuers) > 1:
         raise ValueError("only one issuer can have clients")
@@ -135,9 +144,10 @@ class ExternalIssuer(TokenIssuer):
             raise Misconfigured(f"FNPLANE_TRUSTED_ISSUERS: {url} must be an https URL, unless plain text is allowed.")
 
     async def authenticate(self, token: str) -> Principal:
-        """Verify a token and return its principal.
+        """Verify a token, and return the caller with its account and scopes.
 
-        Scopes are read from NVCF's `scopes` array, or else from OAuth's `scope` string.
+        Scopes are read from the `scopes` claim, an array as in NVCF. Without that claim, they are read from OAuth's
+        `scope` string.
         """
         claims = await self.verify(token)
         claimed = claims.get("scopes", claims.get("scope"))
@@ -157,10 +167,11 @@ class ExternalIssuer(TokenIssuer):
         return Principal(claims["sub"], account, scopes, claims["exp"], generation=generation)
 
     async def account_of_client(self, subject: str) -> str | None:
-        """Return the account that has this subject as a client, or None if the subject never was a client.
+        """Return the account of the OAuth client whose id is `subject`, or None if there never was such a client.
 
-        Raises `Forbidden` for a removed client, or if this issuer may not have clients. A current or former client must
-        never fall through to the default account.
+        After None, the caller maps the token by the issuer's settings, possibly to the default account. That must never
+        happen to a current or former client. So this raises `Forbidden` if the client has been removed, or if the
+        subject is a client but this issuer is not configured to have clients.
         """
         account = await self._client_directory.account_of(subject) if self._client_directory else None
         if account is not None and not self._trusted.clients:

@@ -1,4 +1,7 @@
-"""The format of API keys, and the digests and references that stand in for them."""
+"""The format of API keys, and the two hashes that are used in place of a key.
+
+A key is stored and cached under its digest. Its reference identifies it in data that others may read.
+"""
 
 import hashlib
 
@@ -7,7 +10,10 @@ KEY_PREFIX = "nvapi-"
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 EVENTS_SERVICE = "nvidia-cloud-events-ncp-service-id-ckozoh6f"
-"""NVCF's ids of the services for which an API key can have a policy."""
+"""The id by which NVCF names its events service. The two ids above name the functions and tasks services.
+
+An API key has a separate policy (a set of permissions) for each service that it may use.
+"""
 
 
 def digest_of(key: str) -> str:
@@ -19,9 +25,10 @@ def digest_of(key: str) -> str:
 
 
 def reference_of(digest: str) -> str:
-    """Return the identifier of an API key for use in data that others may read, such as a delegated token.
+    """Return an API key's reference, given the key's digest.
 
-    It reveals neither the key nor its digest.
+    The reference is a hash of the digest, so it reveals neither the key nor the digest. It identifies the key in data
+    that others may read, such as a token that the key requested.
     """
     return digest_of(digest)
 

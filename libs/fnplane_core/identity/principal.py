@@ -1,4 +1,7 @@
-"""The principal, which is an authenticated caller with its scopes and resources, and the lookup of its account."""
+"""Defines the principal, which is an authenticated caller with its permissions.
+
+Also defines the interface through which authentication looks up accounts.
+"""
 
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Protocol
@@ -9,9 +12,10 @@ from fnplane_contracts.scopes import Scope
 
 
 class CredentialSource(NamedTuple):
-    """The account, API key and issuer behind a credential, each of which can be revoked.
+    """The account, API key and issuer that a credential depends on. Revoking any of them invalidates it.
 
-    A delegated token has the source of the credential that requested it.
+    A delegated token (a short-lived token that another credential requested) has the same source as the credential that
+    requested it.
     """
 
     account: str
@@ -31,20 +35,35 @@ class Principal:
     scopes: frozenset[str]
     expires_at: float
     resources: frozenset[tuple[str, str]] | None = None
-    """The (type, id) pairs that an API key or delegated token covers.
+    """The resources that an API key or a delegated token may access, as pairs of a type and an id.
 
-    None for other tokens, which cover their account.
+    None for any other token, which may access everything in its account.
     """
     client_id: str = ""
-    """The client that a delegated token was created for. Empty for other credentials."""
+    """The `client_id` that was named when the caller's delegated token was requested.
+
+    Empty if the caller did not authenticate with a delegated token.
+    """
     generation: int = 0
-    """How many deleted accounts had the same id before the caller's account."""
+    """The number of earlier accounts, now deleted, that had the same id as the caller's account.
+
+    It keeps a deleted account's credentials from working for a new account that reuses the id.
+    """
     key: str = ""
-    """The reference of the caller's API key, or of the key that requested this delegated token."""
+    """The reference (an identifying hash) of the API key behind the caller, or empty if there is none.
+
+    For a delegated token, this is the key that requested the token.
+    """
     issuer: str = ""
-    """The external issuer of the caller's token, or of the token that requested this delegated token."""
+    """The external identity provider that issued the caller's token, or empty if there is none.
+
+    For a delegated token, this is the issuer of the token that requested it.
+    """
     parent: "Principal | None" = None
-    """The current principal of the API key that requested this delegated token. It limits the token's access."""
+    """For a delegated token that an API key requested, the principal of that key as it is now.
+
+    The token may access only what the key may still access. None for other credentials.
+    """
 
     @property
     def origin(self) -> CredentialSource:
@@ -61,9 +80,11 @@ class Principal:
             raise Forbidden(f"This needs the scope {' or '.join(any_of)}.")
 
     def covers(self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False) -> bool:
-        """Return whether the caller's resources include a version, a whole function or, with no ids, all functions.
+        """Return whether the caller's credential may access a function, according to its list of resources.
 
-        Set `shared` for functions that another account owns, and has shared with the caller's account.
+        With both ids, the question is about one version. With only `function_id`, it is about all of that function's
+        versions. With neither, it is about all functions. Set `shared` to ask about functions that another account owns
+        and has shared with the caller's account.
         """
         if self.parent and not self.parent.covers(function_id, version_id, shared=shared):
             return False
@@ -77,7 +98,10 @@ class Principal:
     def require_covers(
         self, function_id: UUID | None = None, version_id: UUID | None = None, *, shared: bool = False
     ) -> None:
-        """Raise `Forbidden` unless `covers` is true for the same arguments."""
+        """Raise `Forbidden` unless the caller's list of resources allows access to the function or version.
+
+        The arguments are the same as those of `covers`.
+        """
         if not self.covers(function_id, version_id, shared=shared):
             target = f"function {function_id}" if function_id else "new functions"
             credential = "delegated token" if self.client_id else "API key"
@@ -87,10 +111,14 @@ class Principal:
             raise Forbidden(f"The resources of this {credential} do not cover {target}{hint}.")
 
     def refuse_uncovered(self, function_id: UUID, version_id: UUID | None, owner: str | None) -> None:
-        """After a function lookup found nothing, raise `Forbidden` if the caller's resources are the reason.
+        """Raise `Forbidden` if a function lookup failed because the caller's credential does not cover it.
 
-        `owner` must be None unless the caller's account may use the function. That way, a function that is not shared
-        with the account looks the same as one that does not exist.
+        A credential covers the functions in its list of resources. Call this after a lookup found nothing, and report
+        "not found" if it returns.
+
+        `owner` is the account that owns the function. Pass None if the function does not exist, and also if the
+        caller's account may not use it. The two cases then give the same response, so a caller cannot discover other
+        accounts' functions.
         """
         if self.parent:
             for principal in (replace(self, parent=None), self.parent):
@@ -109,10 +137,15 @@ class AccountDirectory(Protocol):
         """Return whether an admin can act for the account: it exists, or is deleted but not yet cleaned up."""
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
-        """Return how many deleted accounts had this id before the current one, or None if the current one is deleted.
+        """Return an account's generation: the number of earlier accounts, now deleted, that had the same id.
 
-        If `issued_at` gives a token's issue time, also return None if an account with this id was deleted after it.
+        Return None if the latest account with this id is deleted too. `issued_at` is the issue time of a token. If it
+        is given, also return None if an account with this id was deleted after that time, as the token may have been
+        meant for that account.
         """
 
     async def account_of(self, client_id: str) -> str | None:
-        """Return an external client's account: None for an unknown client, and "" for one that was removed."""
+        """Return the account that an OAuth client of an external identity provider belongs to.
+
+        Return None if the client is unknown, and "" if it has been removed from its account.
+        """

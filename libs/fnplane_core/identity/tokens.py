@@ -14,10 +14,14 @@ from joserfc.jwk import ECKey, KeySet
 from fnplane_contracts.errors import Unauthenticated
 
 ISSUER = "http://api.nvcf.svc.cluster.local"
-"""The `iss` claim of fnplane's access tokens. As in NVCF, it is only a name and is never fetched."""
+"""The `iss` claim of fnplane's access tokens. It looks like a URL but, as in NVCF, is never fetched."""
 AUDIENCE = "s:api"
 ASSERTION_ISSUER = "http://notary.nvcf.svc.cluster.local:8080"
-"""The `iss` claim of assertions. They are signed with the same keys as access tokens, but grant no API access."""
+"""The `iss` claim of assertions, which are signed tokens that each grant one narrow right.
+
+Assertions are signed with the same keys as access tokens. The different issuer keeps them from being accepted as access
+tokens for the API.
+"""
 
 _ALGORITHMS = ["ES256", "ES384", "ES512", "RS256", "RS384", "RS512"]
 _CLOCK_SKEW_SECONDS = 30
@@ -66,8 +70,9 @@ class UnverifiedToken:
 def verify(token: str, keys: KeySet, *, issuer: str, audience: str) -> Claims:
     """Verify a token and return its claims, or raise `Unauthenticated`.
 
-    A token whose issue time is in the future is accepted, because clocks can step or disagree. Its `nbf` claim is
-    enforced only if the issuer deliberately set it later than `iat`.
+    A token whose issue time (`iat`) is in the future is accepted, because clocks can jump or disagree. For the same
+    reason, the "not before" time (`nbf`) is ignored unless it is later than `iat`, which shows that the issuer meant to
+    delay the token's start.
     """
     rules = jwt.JWTClaimsRegistry(
         leeway=_CLOCK_SKEW_SECONDS,

@@ -1,6 +1,7 @@
 """Guards against server-side request forgery.
 
-An address that a tenant supplies may lead only to the public internet, or to a host that the operator allows.
+fnplane connects to a host that a tenant supplies only if the host is on the public internet, or if the person who runs
+fnplane has allowed it.
 """
 
 import asyncio
@@ -30,9 +31,9 @@ _RESOLVERS = ThreadPoolExecutor(64, thread_name_prefix="outbound")
 
 
 class EgressDenied(Invalid):
-    """A tenant's host leads to a private address that is not allowed.
+    """A host name that a tenant supplied resolves to a private IP address that is not allowed.
 
-    The message omits the resolved address, which would tell the tenant about the operator's network.
+    The message omits that IP address, which would tell the tenant about the network that fnplane runs in.
     """
 
     def __init__(self, host: str, port: int, setting_hint: str = "") -> None:
@@ -89,9 +90,10 @@ def is_public(address: Address) -> bool:
 
 
 class EgressGuard:
-    """Checks that a tenant's host leads only to public addresses, or to allowed ones.
+    """Checks that a host which a tenant supplied resolves only to public or explicitly allowed IP addresses.
 
-    `setting_hint` is appended to the error's sentence that tells an operator how to allow a host.
+    The error for a refused host ends with advice on how to allow it with `FNPLANE_ALLOWED_HOSTS`. `setting_hint` is
+    extra text to append to that advice.
     """
 
     def __init__(self, allowed: AllowedHosts, setting_hint: str = "") -> None:
@@ -99,9 +101,10 @@ class EgressGuard:
         self._setting_hint = setting_hint
 
     def check(self, host: str, port: int) -> None:
-        """Raise `EgressDenied` if a host is `localhost` or an IP literal, and is not allowed. No DNS is used.
+        """Refuse a host early, without DNS: raise `EgressDenied` for `localhost` or a private IP literal.
 
-        Passing this check does not make a host safe. Only `resolve` does that.
+        Hosts on the list of allowed hosts pass. So does every other host name, although it may resolve to a private
+        address. Before connecting, the caller must therefore still use `resolve`.
         """
         name = host.lower().removesuffix(".")
         is_local = name.rpartition(".")[2] == "localhost"
@@ -109,9 +112,9 @@ class EgressGuard:
             self._require_allowed(host, port, _look_up("127.0.0.1" if is_local else name, socket.AI_NUMERICHOST))
 
     async def resolve(self, host: str, port: int) -> list[str]:
-        """Resolve a host, and return the only addresses that may be dialled for it.
+        """Resolve a host name, check its IP addresses, and return them. The caller must connect only to these.
 
-        Raises `EgressDenied` if any of them is not allowed, and `OSError` if the host has none.
+        Raises `EgressDenied` if any address is private and not allowed, and `OSError` if the name does not resolve.
         """
         try:
             addresses = await asyncio.get_running_loop().run_in_executor(_RESOLVERS, partial(_look_up, host))

@@ -1,4 +1,4 @@
-"""An HTTP client for the URLs that tenants supply, which connects only where the egress guard allows."""
+"""An HTTP client for the URLs that tenants supply. It connects only to public or explicitly allowed hosts."""
 
 import ssl
 from contextlib import suppress
@@ -39,9 +39,10 @@ class _GuardedBackend(httpcore.AsyncNetworkBackend):
         self._guard = guard
 
     async def connect_tcp(self, host: str, port: int, *args: Any, **options: Any) -> httpcore.AsyncNetworkStream:
-        """Connect to an address that the guard has checked, which prevents DNS rebinding.
+        """Resolve and check a host with the guard, and connect to one of the checked IP addresses.
 
-        TLS still verifies the certificate against the host name.
+        The name is not resolved a second time, which prevents DNS rebinding. TLS still verifies the certificate against
+        the host name.
         """
         try:
             *others, last = await self._guard.resolve(host, port)
@@ -56,8 +57,9 @@ class _GuardedBackend(httpcore.AsyncNetworkBackend):
 
 @cache
 def _ssl_context(http2: bool) -> ssl.SSLContext:
-    """Return a TLS context that trusts the system's certificate authorities.
+    """Return a cached TLS context that trusts the system's certificate authorities.
 
-    HTTP/1.1 and HTTP/2 each get their own, because a pool sets its ALPN protocols on the context.
+    The `http2` argument serves only as the cache key. HTTP/1.1 and HTTP/2 need separate contexts, because a connection
+    pool sets its ALPN protocols on the context that it is given.
     """
     return ssl.create_default_context()

@@ -144,9 +144,9 @@ def _as_tuples(headers: Iterable[tuple[bytes, bytes]]) -> Headers:
 
 class _GracefulH2Connection(H2Connection):
     def _receive_goaway_frame(self, frame: GoAwayFrame) -> tuple[list[Frame], list[events.Event]]:
-        """Handle GOAWAY without closing the connection, so that open streams can finish.
+        """Handle a GOAWAY frame without closing the connection, so that open streams can finish.
 
-        `h2` treats the frame as the end of the connection, but it only forbids new streams.
+        In HTTP/2, GOAWAY only forbids new streams. The `h2` library would treat it as the end of the connection.
         """
         event = events.ConnectionTerminated()
         event.last_stream_id = frame.last_stream_id

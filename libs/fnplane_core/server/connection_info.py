@@ -12,9 +12,10 @@ UPGRADE = "websocket_upgrade"
 After a 101 response, the request and response bodies carry the connection's raw bytes.
 """
 ENDLESS, ENDLESS_HEADER = "endless_answer", "fnplane-endless"
-"""The ASGI scope key, and the header for the gateway, that mark a response which may never end.
+"""The ASGI scope key and the response header that mark an endless response, such as a followed log.
 
-A stopping server cuts such a response at once and does not wait for it.
+A stopping server closes such a response at once, instead of waiting for it to end. The scope key informs this process's
+own server. The header informs the gateway that proxies the response.
 """
 
 
@@ -24,7 +25,7 @@ class ClientConnection:
     def __init__(self) -> None:
         self.is_closed = False
         self.is_broken = False
-        """Whether a reset or the server ended the connection, as opposed to the client closing it deliberately."""
+        """Whether the connection ended against the client's will: it was reset, or the server closed it."""
         self.on_close: list[Callable[[], None]] = []
 
     def close(self, *, broken: bool) -> None:

@@ -9,21 +9,23 @@ from contextlib import contextmanager
 from fnplane_contracts.errors import Unavailable
 
 DRAINING_HEADER = b"fnplane-draining"
-"""The header that a draining gateway adds to the requests that it forwards.
+"""The header that the gateway adds to the requests that it forwards while it is shutting down.
 
-The gateway cannot refuse new calls itself, because only `invocation` can tell a new call from a poll.
+During a shutdown, new function calls must be refused, but polls for earlier calls' results must be served. Only the
+`invocation` service can distinguish the two, so the header tells it to refuse the new calls.
 """
 
 
 class DrainState:
-    """The progress of a graceful shutdown.
+    """The progress of a graceful shutdown, which is called a drain.
 
-    While a process drains, its ports still accept requests, and it waits for those that were open when the drain began.
+    During a drain, the process waits for the requests that were open when the drain began. Its ports still accept new
+    requests until the drain is over.
     """
 
     def __init__(self, queue_seconds: float = 0) -> None:
         self.queue_seconds = queue_seconds
-        """How long queued calls may keep waiting for a slot once the drain has begun."""
+        """For how many seconds after a graceful shutdown begins a queued call may still wait for an instance."""
         self.begun = asyncio.Event()
         self.began_at = math.inf
         """When the drain began, on the monotonic clock."""
@@ -43,7 +45,10 @@ class DrainState:
 
     @contextmanager
     def not_waiting(self) -> Iterator[None]:
-        """Keep the current request from delaying the drain. The request must end itself once `closing` is set."""
+        """Let a graceful shutdown proceed without waiting for the current request, during the block.
+
+        In return, the request must watch the `closing` event, and end itself when that is set.
+        """
         task = asyncio.current_task()
         self.not_awaited.add(task)
         try:

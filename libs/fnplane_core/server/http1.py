@@ -22,7 +22,10 @@ class Http1Connection(HttpToolsProtocol):
     _bytes_received = 0
     _write_resumes = 0
     _header_bytes = 0
-    """The bytes received since the last complete headers or body data. They are headers or trailers."""
+    """The number of bytes received since the parser last finished a request's headers or delivered body data.
+
+    Such bytes belong to unfinished headers or trailers, so the limit on header size applies to this count.
+    """
     _data = _to_reparse = b""
     _last_progress: object = None
     _stalled_seconds = 0
@@ -54,10 +57,11 @@ class Http1Connection(HttpToolsProtocol):
         return True  # Send every upgrade request to `handle_websocket_upgrade`.
 
     def handle_websocket_upgrade(self) -> None:
-        """Parse the request again without its `Upgrade` header, as the parser would otherwise skip its body.
+        """Handle a request that has an `Upgrade` header: accept a WebSocket, and serve any other as plain HTTP.
 
-        This declines every upgrade except to a WebSocket. `curl --http2` and Java's HttpClient ask for an upgrade with
-        every request.
+        The parser skips the body of an upgrade request, so the request is parsed again without that header. Other
+        upgrades are ignored and not refused, because `curl --http2` and Java's HttpClient ask for one with every
+        request.
         """
         parser_error = sys.exception()  # The parser's exception gives the offset at which the headers end.
         if parser_error is None or self.scope["method"] == "CONNECT":
@@ -89,7 +93,10 @@ class Http1Connection(HttpToolsProtocol):
             self._upgrade.connection_lost()
 
     def drain(self) -> None:
-        """Close a WebSocket or an endless response, because the server is stopping. Other requests are still served."""
+        """Close this connection if it carries a WebSocket or an endless response, as the server is stopping.
+
+        An endless response is one such as a followed log. A connection with ordinary requests keeps serving them.
+        """
         self._is_stopping = True
         if self._upgrade:
             self._upgrade.close(
@@ -124,7 +131,10 @@ class Http1Connection(HttpToolsProtocol):
         return self.cycle is None or self.cycle.response_complete
 
     def _progress(self) -> object:
-        """Return a value that changes whenever the client makes progress, or None if nothing is awaited from it."""
+        """Return a value that changes whenever the client sends or reads what the server is waiting for.
+
+        Return None if the server is not waiting for the client.
+        """
         if unsent := self.transport.get_write_buffer_size():
             return "reading", unsent, self._write_resumes
         if self._is_between_requests:
@@ -136,7 +146,8 @@ class Http1Connection(HttpToolsProtocol):
 class DualProtocolConnection(Http1Connection):
     """A connection that serves HTTP/1.1 or HTTP/2, depending on its first bytes.
 
-    Each request's scope holds the same `ClientConnection`, so the app can tell which requests share a connection.
+    All requests on the connection get the same `ClientConnection` object in their ASGI scope, so the app can see which
+    requests share a connection.
     """
 
     _first_bytes: bytes | None = b""

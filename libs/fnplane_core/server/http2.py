@@ -1,6 +1,7 @@
-"""Serves an ASGI app over HTTP/2, as one of a uvicorn server's connections.
+"""Adds HTTP/2 connections to a uvicorn server, and serves an ASGI app on them.
 
-The last message of a response may have `trailers`. A request's task is cancelled when its stream is reset.
+The app can send HTTP trailers by adding the key `trailers` to the last ASGI message of a response. When the client
+resets a stream, the asyncio task that serves it is cancelled.
 """
 
 import asyncio
@@ -87,9 +88,9 @@ class _Request(http2.Stream):
         self._is_writing, self._quiet_seconds = False, 0
 
     def watch(self, *, stopping: bool) -> None:
-        """While the server is stopping, end a gRPC stream that only waits for its client's next message.
+        """If the server is stopping, end this stream if it is an idle gRPC stream. Call this once a second.
 
-        Call this once a second.
+        The stream is idle if it has done nothing for a few seconds but wait for the client's next message.
         """
         self._quiet_seconds += 1
         is_busy = self.received_all or self.sent_all or self._awaits_response or self._is_writing or self.error
@@ -171,10 +172,11 @@ class Http2Connection(http2.Connection):
         asyncio.get_running_loop().call_later(_CLOSE_DELAY_SECONDS, self._end)
 
     def watch(self, timeout: int) -> None:
-        """Close an idle connection, and ping a client that has been silent for `timeout` seconds.
+        """Close the connection if it has long had no streams, and check that its client is still there.
 
-        Call this once a second. The connection is aborted after twice that silence, so a stream may stay quiet for as
-        long as its client answers pings.
+        Call this once a second. A client that has sent nothing for `timeout` seconds gets a ping. After twice `timeout`
+        seconds of silence, the connection is aborted. So a stream may stay quiet for as long as its client answers
+        pings.
         """
         self._idle_seconds = 0 if self.streams else self._idle_seconds + 1
         self._silent_seconds += 1

@@ -34,9 +34,10 @@ _CUT_OFF_MESSAGE = "fnplane stopped before this request had ended (FNPLANE_SHUTD
 
 
 def bind(host: str, port: int, option: str = "--port") -> socket.socket:
-    """Open a listening socket, or raise `Misconfigured` with a message that names the command's `option`.
+    """Open a listening socket, or raise `Misconfigured`.
 
-    Call this before starting anything else, so that a port conflict has no side effects.
+    `option` is the command-line option that sets the port, which the error tells the user to change. Call this before
+    starting anything else, so that a port conflict has no side effects.
     """
     _raise_open_file_limit()
     try:
@@ -50,9 +51,10 @@ def bind(host: str, port: int, option: str = "--port") -> socket.socket:
 
 
 def _raise_open_file_limit() -> None:
-    """Raise the soft limit on open files.
+    """Raise this process's soft limit on open files.
 
-    Each waiting caller holds a socket, and the usual default is far below the length of a full queue.
+    Every queued function call keeps its client's socket open. The usual default limit is far below the number of calls
+    in a full queue.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _OPEN_FILES)), hard))
@@ -81,7 +83,7 @@ class Http2Port(NamedTuple):
 
 
 class _Server(uvicorn.Server):
-    """A uvicorn server with an optional HTTP/2 port, and a drain phase before its ports close."""
+    """A uvicorn server with an optional HTTP/2 port. It waits for open requests before it closes its ports."""
 
     def __init__(
         self, config: uvicorn.Config, http2: Http2Port | None, drain: DrainState, grace: int, lame_duck: int
@@ -113,8 +115,8 @@ class _Server(uvicorn.Server):
     async def drain(self) -> None:
         """Wait for the open requests to finish, and cancel those that outlast the grace period.
 
-        The ports keep accepting requests throughout. Any lame duck period, in which clients are only asked to
-        reconnect elsewhere, comes first.
+        If a lame duck period is configured, it comes before the wait. In that period the server works as usual, but
+        asks its clients to reconnect elsewhere. The ports keep accepting requests throughout.
         """
         state = self.server_state
         if self._drain.begun.is_set():
@@ -134,7 +136,10 @@ class _Server(uvicorn.Server):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
 
     def drain_connections(self) -> None:
-        """During a drain, close whatever would never end by itself, such as WebSockets, including new ones."""
+        """If a graceful shutdown has begun, close what would never end by itself, such as WebSockets.
+
+        The server calls this every second, so it also closes those that were opened after the shutdown began.
+        """
         for connection in list(self.server_state.connections) if self._drain.begun.is_set() else ():
             connection.drain()  # type: ignore[union-attr]  # All connections are fnplane's classes.
 
@@ -161,7 +166,7 @@ async def _cancel_requests(requests: Iterable[asyncio.Task[None]]) -> None:
 
 
 def _respond_when_cancelled(app: ASGIApp) -> ASGIApp:
-    """Wrap an app so that a request cancelled by shutdown gets a problem response, and not a logged traceback."""
+    """Wrap an app so that a request that shutdown cancels gets a 500 response, and logs no traceback."""
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         try:
@@ -189,10 +194,15 @@ async def serving(
     http2: Http2Port | None = None,
     drain: DrainState | None = None,
 ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-    """Serve an app during the block and for `lame_duck` seconds more, then drain for up to `grace` seconds.
+    """Serve an app during the block, and then shut down gracefully.
 
-    The block gets a function that starts the drain early, for a process that has more to stop before its ports may
-    close. A client that stalls for `client_timeout` seconds is disconnected.
+    The shutdown first keeps serving for `lame_duck` seconds, while it asks clients to reconnect elsewhere. It then
+    waits up to `grace` seconds for open requests, and closes the ports.
+
+    The block receives a function that runs the two waits early and leaves the ports open. A process uses it if it must
+    stop other things between the waits and the closing of its ports.
+
+    A client that stalls for `client_timeout` seconds is disconnected.
     """
     config = uvicorn.Config(
         _respond_when_cancelled(app),

@@ -10,7 +10,10 @@ _PHRASES = {status.value: status.phrase for status in HTTPStatus}
 
 
 def problem_body(status: int, detail: str, *, source: str | None = "nv-boot") -> dict[str, Any]:
-    """Build a problem document in NVCF's format. Clients match on its `type`, which includes the `source`."""
+    """Build the body of an error response (a problem document) in NVCF's format.
+
+    `source` names the component that failed. It becomes part of the `type` field, by which clients recognize errors.
+    """
     title = _PHRASES.get(status, "Error")
     kind = f"urn:{source}:problem-details:{title.lower().replace(' ', '-')}" if source else "about:blank"
     return {"type": kind, "title": title, "status": status, "detail": detail}

@@ -11,7 +11,10 @@ log = logging.getLogger(__name__)
 
 
 class ReloadingCertificate:
-    """Provides the server TLS contexts for a certificate and key: `context`, and `http2_context` with ALPN."""
+    """Provides two server TLS contexts for one certificate and key, which can be reloaded from their files.
+
+    `context` is for HTTP/1.1 ports. `http2_context` also offers HTTP/2 through ALPN.
+    """
 
     def __init__(self, cert_file: Path, key_file: Path) -> None:
         self.cert_file = cert_file.absolute()

@@ -1,7 +1,7 @@
-"""Presents a WebSocket to an ASGI app as an HTTP request and response whose bodies are the connection's bytes.
+"""Presents a WebSocket to an ASGI app as an HTTP request and response that carry the connection's bytes.
 
-Only frame boundaries are tracked. So pings, extensions and close codes work end to end, and no message is buffered
-whole.
+This module tracks where frames begin and end, but does not interpret them. So pings, extensions and close codes pass
+unchanged between the client and the function, and no message is buffered whole.
 """
 
 import asyncio
@@ -32,10 +32,11 @@ def is_handshake(method: str, headers: Headers) -> bool:
 
 
 def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None]:
-    """Turn subprotocols such as `function-id.<id>` into headers, as a browser cannot set WebSocket headers.
+    """Turn WebSocket subprotocols such as `function-id.<id>` into request headers.
 
-    Returns the new headers, and one of the extracted subprotocols. The response can accept that one, since a browser
-    requires that one of its offers is accepted.
+    A browser cannot set headers on a WebSocket, so it offers them as subprotocols instead. Returns the new headers, and
+    the first subprotocol that was converted, if any. A browser fails the connection unless the server accepts one of
+    its offers, so the response names that subprotocol if the app chooses none.
     """
     offered = [item.strip() for name, value in headers if name == _PROTOCOL_HEADER for item in value.split(b",")]
     new_headers = [header for header in headers if header[0] != _PROTOCOL_HEADER]
@@ -52,7 +53,11 @@ def extract_subprotocol_headers(headers: Headers) -> tuple[Headers, bytes | None
 
 
 class WebSocketUpgrade:
-    """Wraps the app for one WebSocket handshake. After a 101 it relays raw bytes, and other responses pass as usual."""
+    """Wraps the ASGI app for one WebSocket handshake.
+
+    If the app responds with status 101, this class relays the connection's raw bytes to and from the app. Any other
+    response is sent as ordinary HTTP.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -67,7 +72,7 @@ class WebSocketUpgrade:
         self._is_running = False
 
     def begin(self, cycle: RequestResponseCycle) -> None:
-        """Take over uvicorn's request cycle for the handshake. Call this before the app runs."""
+        """Take control of uvicorn's object for the handshake's request and response. Call this before the app runs."""
         self._cycle = cycle
         cycle.keep_alive = False
         # Use TCP keepalive: an idle WebSocket may stay open, but one whose client vanished must free its slot.
@@ -97,9 +102,11 @@ class WebSocketUpgrade:
             self._is_running = False
 
     def close(self, code: int, reason: str, *, within: float) -> None:
-        """Send a close frame to both ends, each after its current frame, and abort after `within` seconds.
+        """Close the WebSocket by sending a close frame to both the client and the app.
 
-        If the handshake has no response yet, this takes effect when it gets one. Only the first call counts.
+        In each direction, a frame that is partly sent is finished first. If the connection is still open after `within`
+        seconds, it is aborted. If the app has not yet accepted the handshake, the closing starts when it does. Later
+        calls of this method do nothing.
         """
         if self._closing is None:
             self._closing = code, reason, within

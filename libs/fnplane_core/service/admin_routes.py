@@ -1,7 +1,8 @@
-"""Admin routes, by which an admin acts for another account: `ROOT/accounts/{ncaId}/X` mirrors `ROOT/X`.
+"""Admin routes, with which an admin acts for another account.
 
-Middleware rewrites the path before routing, so no admin route has to be declared. `ScopeGuard` then checks the admin
-scopes and switches the principal's account.
+An ordinary route such as `/v2/nvcf/functions` has the admin route `/v2/nvcf/accounts/{ncaId}/functions`, where `ncaId`
+is the other account's id. Admin routes are not declared: middleware rewrites their paths to the ordinary ones before
+routing. `ScopeGuard` then checks that the caller has the admin scopes, and runs the request as the other account.
 """
 
 import re
@@ -16,14 +17,18 @@ from fnplane_contracts.scopes import ACCOUNT_SCOPES, ADMIN_SCOPE_PREFIX
 from fnplane_core.identity import Principal
 
 API_ROOTS = {"api": "/v2/nvcf", "tasks": "/v1/nvct"}
-"""The root path of each service that has admin routes, by service name."""
-SCOPES_EXTENSION = "x-scopes"
-"""The OpenAPI extension that lists an operation's scopes, any one of which is enough.
+"""The path prefix of each service's API, by service name, for the services that have admin routes.
 
-An operation without it takes another kind of credential, and has no admin route.
+On an admin route, `/accounts/{ncaId}` follows the prefix and names the account that an admin acts for.
+"""
+SCOPES_EXTENSION = "x-scopes"
+"""The OpenAPI extension that lists an operation's scopes. A caller needs any one of them.
+
+An operation without this extension is not authorized by scopes. It therefore has no admin route (a variant with which
+an admin acts for another account).
 """
 OPERATION_ID_SUFFIX = "_for_account"
-"""What an admin route adds to the OpenAPI `operationId` of the route that it mirrors."""
+"""The suffix of the OpenAPI `operationId` of a route's admin variant, which acts for another account."""
 _WITHOUT_ADMIN_ROUTES = re.compile(r"/(accounts|clients|instances|tokens)(/|$)")
 _ADMIN_NOTE = "On this route, an admin acts for the account `ncaId`."
 _SCOPE_KEY = "fnplane.admin_route"
@@ -31,16 +36,17 @@ _SCOPE_KEY = "fnplane.admin_route"
 
 @dataclass(frozen=True)
 class AdminRoute:
-    """The target of a request that was sent to an admin route."""
+    """The account that an admin acts for in one request, and the path that the request was sent to."""
 
     account: str
     path: str
     """The path as the client sent it, before it was rewritten."""
 
     def acting_principal(self, admin: Principal) -> Principal:
-        """Return the admin's principal for acting in the target account.
+        """Return the identity with which an admin's request runs in the account that the admin acts for.
 
-        Each scope `admin:X` counts as `X` there. The scopes that the caller holds for its own account are dropped.
+        For each scope `admin:X` that the admin holds, the result has the scope `X`. The admin's ordinary account scopes
+        are removed, because they apply only to the admin's own account.
         """
         admin_scopes = {
             scope.removeprefix(ADMIN_SCOPE_PREFIX) for scope in admin.scopes if scope.startswith(ADMIN_SCOPE_PREFIX)
@@ -49,12 +55,19 @@ class AdminRoute:
 
 
 def admin_route_of(scope: Scope) -> AdminRoute | None:
-    """Return the admin route that a request was sent to, or None for an ordinary route."""
+    """If an admin sent the request to act for another account, return that account and the original path.
+
+    Return None for a request to an ordinary route.
+    """
     return scope.get(_SCOPE_KEY)
 
 
 def original_path(scope: Scope) -> str:
-    """Return a request's path as the client sent it, before any rewriting of an admin route."""
+    """Return a request's path as the client sent it.
+
+    This differs from the ASGI scope's path when an admin acts for another account, because middleware then removes
+    `/accounts/{ncaId}` from the path.
+    """
     admin_route = admin_route_of(scope)
     return admin_route.path if admin_route else str(scope["path"])
 
@@ -73,7 +86,10 @@ class _AdminRouteMiddleware:
 
 
 def install(app: FastAPI, root: str) -> None:
-    """Add admin routes for the routes under `root`, both to the app and to its OpenAPI document."""
+    """Give the routes under `root` admin variants, both in the app and in its OpenAPI document.
+
+    With the variant `<root>/accounts/{ncaId}/X`, an admin calls `<root>/X` for the account `ncaId`.
+    """
     app.add_middleware(_AdminRouteMiddleware, root)
     generate_openapi = app.openapi
     app.openapi = cache(lambda: _add_admin_routes(generate_openapi(), root))  # type: ignore[method-assign]  # As FastAPI's manual says.

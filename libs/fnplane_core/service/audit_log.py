@@ -1,4 +1,8 @@
-"""Stores the audit log. Each service logs its own routes in its own keyspace, and `api` merges the logs."""
+"""Stores the audit log.
+
+Each service stores entries for the requests that it serves in its own tables. When a user reads the log, the `api`
+service merges the entries of all services.
+"""
 
 from datetime import timedelta
 from uuid import UUID
@@ -22,9 +26,10 @@ class AuditRow(Record):
 
 
 class AuditHour(Record):
-    """Marks an hour in which an account has audit entries.
+    """Records that an account has audit entries in one hour, so that a reader knows which hours to query.
 
-    It is written before the entry, so at worst a crash leaves a marker for an empty hour.
+    This row is written before the entry itself. A crash between the two writes therefore hides no entry, and at worst
+    makes a reader query an empty hour.
     """
 
     table_name = "audit_hour"
@@ -36,7 +41,10 @@ class AuditHour(Record):
 
 
 AUDIT_RECORDS = (AuditRow, AuditHour)
-"""The audit log's record types. A service whose schema includes them audits every management write."""
+"""The audit log's record types.
+
+Adding them to a service's schema turns on auditing of that service's management requests that change something.
+"""
 
 
 class AuditLog:
@@ -59,7 +67,7 @@ class AuditLog:
         return await self._entries.insert(row) or row
 
     async def finish(self, row: AuditRow, status: int, ids: dict[str, UUID] | None) -> None:
-        """Add the response's status and the created ids to an entry that `begin` stored."""
+        """Complete an entry that `begin` stored, with the response's status and the ids of any created resources."""
         await self._entries.replace(row.changed(entry=row.entry.changed(status=status, ids=ids)))
 
     async def newest(self, account: str, query: AuditQuery) -> list[AuditLogEntry]:

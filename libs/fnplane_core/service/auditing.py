@@ -1,8 +1,10 @@
 """Writes management requests to the audit log.
 
-The entry is stored before the route runs, so a write that cannot be audited is not performed. The outcome is added
-afterwards. The entry is always filed under the sender's account, so that nothing in a request can hide it, and also
-under the account that the request acted for.
+The entry is stored before the route runs, so a change that cannot be audited is not made. The outcome is added
+afterwards.
+
+The entry always goes into the log of the sender's own account, so the sender cannot hide it by naming another account.
+If the request acts for another account, the entry goes into that account's log too.
 """
 
 import json
@@ -33,15 +35,22 @@ from fnplane_core.service.problems import status_of
 log = logging.getLogger(__name__)
 
 UNAUDITED_SCOPES = frozenset({Scope.INVOKE_FUNCTION, Scope.LIST_TASKS, Scope.CHECK_KEYS})
-"""Routes that need only these scopes are not audited. Whatever their method, they serve calls or only read."""
+"""A route is not audited if all the scopes that it accepts are in this set.
+
+Such routes only call functions or read data, even when their HTTP method is POST.
+"""
 
 ACTED_FOR = "fnplane.acted_for"
-"""The ASGI scope key in which a route names the affected account, if it learns that only by making its change."""
+"""The ASGI scope key under which a route handler can name the account that its request affected.
+
+The audit entry is then also added to that account's log. A handler uses this if it learns the account only by making
+its change, as when it terminates an instance by id.
+"""
 
 AUDIT_OPTIONAL = "fnplane.only_signs_in"
-"""The ASGI scope key that marks a request which stores nothing, such as a sign-in.
+"""The ASGI scope key that marks a request which changes no stored data, such as a sign-in.
 
-If the audit entry of such a request cannot be stored, the entry is logged and the request still runs.
+Such a request still runs if its audit entry cannot be stored. The entry is then written to the process's log instead.
 """
 
 _MAX_PATH_LENGTH = 512
@@ -56,9 +65,10 @@ async def run_audited(
     *,
     admitted: bool,
 ) -> Response:
-    """Store an audit entry, run `handle`, and add its outcome to the entry.
+    """Store an audit entry for a request, run `handle`, and add the outcome to the entry.
 
-    `admitted` is false if the route's guard refused the caller. The entry then goes only in the caller's own log.
+    `admitted` is false if the caller failed the route's authorization check. The entry then goes only into the log of
+    the caller's own account, and not into that of any account that the request names.
     """
     now = time.time_ns()
     entry = AuditLogEntry(
@@ -105,10 +115,11 @@ async def _record_outcome(audit_log: AuditLog, rows: list[AuditRow], status: int
 
 
 def _describe_credential(request: Request) -> str:
-    """Describe how the caller authenticated: a masked API key, a token's issuer, `bootstrap` or `open-admin`.
+    """Describe how the caller authenticated, for an audit entry.
 
-    The subject alone proves little, because a key's creator chooses the owner's name and any issuer chooses its
-    subjects' names.
+    The result is a masked API key, a token's issuer, `bootstrap` for the bootstrap secret, or `open-admin` if no
+    credential was needed. The caller's name alone would prove little: whoever creates an API key chooses its owner's
+    name, and an issuer can put any name in a token.
     """
     if SENDER not in request.scope:
         return "bootstrap" if "authorization" in request.headers else "open-admin"
@@ -117,9 +128,10 @@ def _describe_credential(request: Request) -> str:
 
 
 def _account_acted_for(request: Request, caller: Principal) -> str:
-    """Return the account that a request acts for.
+    """Return the account that a request acts for, whose audit log gets an entry for it.
 
-    An account named in the request counts only if the caller may act for it, so others cannot add to its log.
+    An account that the request names counts only if the caller may act for it. Otherwise anyone could add entries to
+    another account's log.
     """
     if admin_route := admin_route_of(request.scope):
         return admin_route.account
@@ -137,9 +149,10 @@ def _reads_header(route: Dependant, header: str) -> bool:
 
 
 def _created_ids(response: Response) -> dict[str, UUID] | None:
-    """Return the id fields of a JSON response, or of the single object that it wraps.
+    """Return the ids of the resources that a request created, by field name, from its JSON response.
 
-    Only values that are UUIDs are taken, so nothing else from a body reaches the audit log.
+    If the response has only one field, as in `{"function": {...}}`, the ids are taken from the object in that field.
+    Only UUID values are taken, so nothing else from a response reaches the audit log.
     """
     body = json.loads(bytes(response.body)) if response.media_type == "application/json" else None
     if isinstance(body, dict) and len(body) == 1:

@@ -19,7 +19,10 @@ class BodyLimits:
 
 
 async def read_body(request: Request, limit: int, setting: str = "FNPLANE_MAX_BODY_BYTES") -> bytes:
-    """Read a request's body. Raise `TooLarge`, naming `setting`, if it exceeds `limit` bytes."""
+    """Read a request's body, or raise `TooLarge` if it exceeds `limit` bytes.
+
+    `setting` is the name of the setting that controls the limit, for the error message.
+    """
     too_large = TooLarge(f"The body is larger than {limit} bytes ({setting}).")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large

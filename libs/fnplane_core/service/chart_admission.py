@@ -12,15 +12,18 @@ from fnplane_core.clients.reval import RevalClient
 
 @dataclass(frozen=True)
 class ChartAdmission:
-    """Reads an account's registry credentials from `ess`, and has `reval` validate a chart with them."""
+    """Validates a Helm chart with an account's registry credentials.
+
+    It reads the credentials from `ess`, the secrets service, and passes them to `reval`, the chart validation service.
+    """
 
     reval: RevalClient
     ess: EssClient
 
     async def admit(self, account: str, chart: Chart, port: int = 0, values: Values | None = None) -> Chart:
-        """Validate a chart, and return it with the registries of its images filled in.
+        """Validate a Helm chart, and return a copy that lists the registries which its images come from.
 
-        `values` override the chart's configuration. Raises `Invalid` with the validation errors.
+        `values` override the chart's configured Helm values. Raises `Invalid` with the validation errors.
         """
         request = ChartValidationRequest.for_chart(
             chart, port, await self._read_credentials(chart_secrets_path(account, host_of(chart.url)))

@@ -90,7 +90,10 @@ async def _exclusive_profiling() -> AsyncIterator[None]:
 
 
 def _awaited_frames(coroutine: object) -> Iterator[tuple[FrameType, int]]:
-    """Yield the frames of a chain of awaiting coroutines. A suspended task's own stack has only the outermost."""
+    """Yield the frame of a coroutine, then that of the coroutine which it awaits, and so on.
+
+    For a suspended task, asyncio's own stack shows only the outermost of these frames.
+    """
     while frame := getattr(coroutine, "cr_frame", None):
         yield frame, frame.f_lineno
         coroutine = getattr(coroutine, "cr_await", None)

@@ -33,11 +33,17 @@ _PATH_IDS = {
     "version_id": "The function version's id.",
     "workload_id": "The workload's id.",
 }
-"""The ids that many routes have in their paths. Any other parameter declares its own description."""
+"""The OpenAPI descriptions of the ids that appear in many routes' paths, by parameter name.
+
+A path parameter that is not listed here must declare its own description.
+"""
 
 
 def describe_path_ids(document: dict[str, Any]) -> None:
-    """Describe the path parameters that are well-known ids, in snake case or camel case, in place."""
+    """Add the standard descriptions of common path parameters, such as `function_id`, to an OpenAPI document.
+
+    The document is changed in place. A parameter's name may be in snake case or camel case.
+    """
     for operations in document["paths"].values():
         for operation in operations.values():
             for parameter in operation.get("parameters", ()):
@@ -46,9 +52,10 @@ def describe_path_ids(document: dict[str, Any]) -> None:
 
 
 def describe_fields(document: dict[str, Any], app: FastAPI) -> None:
-    """Give each property, and each parameter that is a model's field, the field's docstring, in place.
+    """Copy the docstrings of model fields into an OpenAPI document, which is changed in place.
 
-    A description that a field declares explicitly is kept.
+    A docstring becomes the description of the schema property, query parameter or header that comes from its field. A
+    description that a field declares explicitly is kept.
     """
     inputs: set[type] = set()
     outputs: set[type] = set()
@@ -86,7 +93,11 @@ def _collect_models(annotation: Any, models: set[type]) -> None:
 
 
 def _model_of(key: str, schema: dict[str, Any], models: set[type]) -> type | None:
-    """Return the model that a schema was generated from. If several share a name, the key starts with the module."""
+    """Return the model that an OpenAPI schema was generated from, or None.
+
+    Models are matched by the schema's title. If several models have that name, pydantic puts the model's module at the
+    start of the schema's `key`, which then decides.
+    """
     named = [model for model in models if model.__name__ == schema.get("title")]
     if len(named) > 1:
         named = [model for model in named if key.startswith(f"{model.__module__}.{model.__name__}".replace(".", "__"))]
@@ -104,7 +115,10 @@ def _parameter_models(dependant: Dependant) -> Iterator[type]:
 
 
 def _describe(entries: dict[str, dict[str, Any]], model: type) -> None:
-    """Describe the entries, which are keyed by JSON name, that are fields of `model`."""
+    """Set the description of each OpenAPI property or parameter to the docstring of its field in `model`.
+
+    `entries` holds the properties or parameters by their JSON names.
+    """
     attributes = {name: name for name in entries}
     if issubclass(model, BaseModel):
         for attribute, field in model.model_fields.items():

@@ -17,13 +17,20 @@ from fnplane_core.identity.principal import AccountDirectory
 from fnplane_core.service.admin_routes import admin_route_of
 
 SENDER = "fnplane.sender"
-"""The ASGI scope key of the authenticated principal. It is set even if the guard then refuses the request."""
+"""The ASGI scope key under which the authenticated caller is stored.
+
+It is set even if the caller then fails the route's authorization check, so that the refusal can be audited.
+"""
 
 _ACCOUNT_ID: TypeAdapter[str] = TypeAdapter(AccountId)
 
 
 class Guard(SecurityBase):
-    """The base class of route guards. As a FastAPI dependency, a guard provides the result of its `admit`."""
+    """The base class of guards, which decide who may use a route.
+
+    A route declares its guard as a FastAPI dependency. The dependency's value is the caller that the guard's `admit`
+    method returned.
+    """
 
     model: SecurityScheme = HTTPBearer()
     scheme_name = "bearer"
@@ -37,7 +44,10 @@ class Guard(SecurityBase):
 
 
 class ScopeGuard(Guard):
-    """A guard that admits a principal with any one of its scopes, or with their admin forms on an admin route."""
+    """A route guard that admits a caller who holds at least one of the guard's scopes.
+
+    When an admin acts for another account, under `/accounts/{ncaId}`, each scope `X` is required as `admin:X`.
+    """
 
     def __init__(self, *any_of: Scope, outlives_account: bool = False) -> None:
         self.any_of = any_of
@@ -71,10 +81,12 @@ def is_account_id(text: object) -> TypeGuard[str]:
 
 
 def requires(*any_of: Scope, outlives_account: bool = False) -> Any:
-    """Return a dependency that requires one of the scopes.
+    """Return a FastAPI dependency that requires the caller to hold at least one of the scopes.
 
-    Use it as `Annotated[Principal, requires(...)]`, or in a route's `dependencies`. With `outlives_account`, the
-    route's admin route also works for an account that was deleted or never existed.
+    Use it as `Annotated[Principal, requires(...)]`, or in a route's `dependencies`.
+
+    An admin can call the route for another account, under `/accounts/{ncaId}`. That normally gives 404 if the account
+    was deleted or never existed. Set `outlives_account` to allow it for such accounts too.
     """
     return Depends(ScopeGuard(*any_of, outlives_account=outlives_account))
 

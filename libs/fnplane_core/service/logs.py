@@ -63,17 +63,18 @@ class LogTarget:
     account: str
     version_id: UUID
     is_over: Callable[[Principal], Awaitable[bool]]
-    """A function that takes the re-authenticated caller and returns whether the log has ended.
+    """A function that returns whether the log has ended, so that a client can stop following it.
 
-    It raises if the caller has lost access.
+    It is called periodically with the caller, who is authenticated again each time. It raises if that caller may no
+    longer read the log.
     """
 
 
 class LogReaders:
-    """Serves log requests, within the limits on concurrent readers.
+    """Serves requests to read or follow a log, within the limits on concurrent readers.
 
-    Only a cursor is kept for a slow follower. Lines that are deleted before the follower reads them are marked as
-    dropped.
+    No lines are buffered for a client that follows a log slowly: only its position in the log is kept. If lines are
+    deleted before the client reaches them, it is told that lines were dropped.
     """
 
     def __init__(self, icms: IcmsClient, bus: Bus, settings: LogSettings) -> None:
@@ -141,10 +142,10 @@ class LogReaders:
             subscription.cancel()
 
     def _pause_after(self, reading_seconds: float) -> float:
-        """Return how long a follower pauses between reads.
+        """Return how many seconds to pause before reading more lines for a client that follows a log.
 
-        The pause grows with the number of readers and the time that a read took. Under load, followers get their lines
-        later and in larger batches, and do not crowd out other work.
+        The pause grows with the number of open log requests, and with the time that the last read took. Under load,
+        clients therefore get their lines later and in larger batches, and do not crowd out other work.
         """
         share = self._readers.total() / _MAX_READS_PER_SECOND
         return max(_MIN_PAUSE_SECONDS, share, min(reading_seconds, _RECHECK_SECONDS) * _PAUSE_PER_READING_SECOND)

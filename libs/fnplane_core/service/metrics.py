@@ -1,4 +1,4 @@
-"""Request metrics: a cheap histogram for the call path, and the middleware that times a service's routes."""
+"""Request metrics: a cheap histogram for function calls, and middleware that times a service's routes."""
 
 import logging
 import time
@@ -34,7 +34,10 @@ _BUCKET_BOUNDS = (
 
 
 class LatencyHistogram:
-    """A latency histogram for the call path, where prometheus_client's locks and label lookups cost too much."""
+    """A latency histogram that is cheap enough to update on every function call.
+
+    The histogram of prometheus_client is too slow for that, because of its locks and label lookups.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0

@@ -1,4 +1,7 @@
-"""The `/metrics` route and its access control. It is not public, as its series name every account and function."""
+"""The `/metrics` route and its access control.
+
+The route is not public, because the metrics' labels reveal every account and function.
+"""
 
 import secrets
 from dataclasses import dataclass
@@ -30,7 +33,11 @@ class MetricsSource:
 
 
 class ScraperGuard(Guard):
-    """Admits requests on a private port, and those with the metrics token or an admin token."""
+    """Decides who may read `/metrics`.
+
+    On a private port (one that users cannot reach), anyone may. Elsewhere, a request needs an admin token or the value
+    of `FNPLANE_METRICS_TOKEN`.
+    """
 
     async def admit(self, request: Request) -> None:
         if _PRIVATE_PORT in request.scope:

@@ -32,7 +32,7 @@ INVOCATION_RESPONSES: dict[int | str, dict[str, Any]] = {
 
 
 def install(app: FastAPI) -> None:
-    """Make the app describe and correct its OpenAPI document when that is first requested."""
+    """Make the app add descriptions and corrections to its OpenAPI document when the document is first requested."""
     generate = app.openapi
 
     @cache

@@ -24,7 +24,10 @@ class Probes:
 
     service: str
     alive: str
-    """The status text of a healthy service. NVCF's services do not all use the same word."""
+    """The status text that `/health` and `/ready` return, such as `UP`.
+
+    It varies by service, because NVCF's services do not all use the same word.
+    """
     checks: list[Callable[[], Awaitable[object]]] = field(default_factory=list)
     """The readiness checks. Each raises if something that the service needs is unavailable."""
 

@@ -1,4 +1,7 @@
-"""Routers that enforce each route's guard, body limits and auditing, and dependency injection for routes."""
+"""Routers that apply authorization, body limits and auditing to each route.
+
+Also provides the dependencies through which a route handler gets its service's objects.
+"""
 
 from collections.abc import Callable, Coroutine, Iterator
 from functools import partial
@@ -20,7 +23,11 @@ T = TypeVar("T")
 
 
 class GuardedRoute(APIRoute):
-    """A route that runs its guard first, audits management writes, and reads its body within the limits."""
+    """A route that runs its guard (its authorization check) before anything else.
+
+    It also records management requests that change something in the audit log, and enforces the limits on a body's size
+    and nesting depth.
+    """
 
     def __init__(self, path: str, endpoint: Callable[..., Any], **options: Any) -> None:
         options["response_model_exclude_none"] = True
@@ -32,7 +39,10 @@ class GuardedRoute(APIRoute):
 
     @property
     def guard(self) -> Guard | None:
-        """The route's guard, or None if it is public. Raises `TypeError` unless the route declares exactly one."""
+        """The guard that decides who may use this route, or None if the route is public.
+
+        Raises `TypeError` unless the route either declares exactly one guard or is marked `PUBLIC`.
+        """
         calls = list(_dependencies(self.dependant))
         guards = [call for call in calls if isinstance(call, Guard)]
         if len(guards) + calls.count(allow_anyone) != 1:
@@ -81,7 +91,7 @@ def _dependencies(dependant: Dependant) -> Iterator[object]:
 
 
 def router(prefix: str = "", *, responses: dict[int | str, dict[str, Any]] | None = None) -> APIRouter:
-    """Return a router whose routes must each declare a guard or be `PUBLIC`."""
+    """Return a router in which each route must declare a guard (an authorization check) or be marked `PUBLIC`."""
     return APIRouter(prefix=prefix, route_class=GuardedRoute, responses=responses)
 
 

@@ -47,7 +47,9 @@ C = TypeVar("C", bound=ServiceClient)
 def _is_untraced(scope: Mapping[str, Any]) -> bool:
     """Return whether a request is excluded from automatic tracing.
 
-    Probes would be noise, the invocation frontends sample calls themselves, and an asset link's path is a credential.
+    Health checks and metrics scrapes are excluded because their spans would be noise. Function calls are excluded
+    because the `invocation` service samples and traces them itself. Asset links are excluded because their paths
+    contain a secret.
     """
     return bool(
         scope["path"].startswith(
@@ -90,7 +92,10 @@ class Wiring:
     http: httpx.AsyncClient
     """A client that reaches another service at `http://<service name>`, and any other host as usual."""
     control_plane_stopping: asyncio.Event = field(default_factory=asyncio.Event)
-    """Set just before the agent stops, when the whole control plane runs in one process."""
+    """An event that `fnplane up` sets just before it stops its built-in agent.
+
+    It tells the services in that process that the whole control plane is stopping, and not only the agent.
+    """
     disks: Sequence[Path] = ()
     """The directories that must have free space for the service to be ready."""
     drain: DrainState = field(default_factory=DrainState)
@@ -99,8 +104,8 @@ class Wiring:
 class Service(AsyncExitStack):
     """Builds one service's backends, clients and app, and closes them in reverse order on exit.
 
-    The store and the bus become readiness checks once the service asks for them. Nothing here waits for a backend or
-    another service, so services can start in any order.
+    If the service uses the store or the bus, `/ready` checks that backend. Nothing here waits for a backend or another
+    service, so services can start in any order.
     """
 
     def __init__(self, name: str, settings: ServiceSettings, wiring: Wiring, *, alive: str = "UP") -> None:
@@ -116,7 +121,10 @@ class Service(AsyncExitStack):
         self.audit_log: AuditLog | None = None
 
     def keyspace(self, schema: Schema, *, needed: bool = True) -> Keyspace:
-        """Return the service's keyspace. If `needed` is set, the service is ready only while the store is usable."""
+        """Return the service's keyspace, which is its set of tables in the store.
+
+        If `needed` is set, the service reports itself ready only while the store is usable.
+        """
         keyspace = Keyspace(self._wiring.store(), schema)
         if needed:
             self.add_readiness_check(keyspace.check)
@@ -126,7 +134,11 @@ class Service(AsyncExitStack):
 
     @cached_property
     def accounts(self) -> AccountDirectory | None:
-        """The account directory, or None if the service serves no accounts. `api` and `apikeys` set their own."""
+        """The object through which this service looks up accounts, or None if it has no need to.
+
+        By default it is a client of the `api` service. The `api` and `apikeys` services replace it with their own
+        implementations.
+        """
         return self.client(AccountsClient) if Scope.READ_ACCOUNTS in SERVICE_SCOPES.get(self.name, ()) else None
 
     @cached_property
@@ -150,10 +162,10 @@ class Service(AsyncExitStack):
     def authenticator(
         self, *, api_keys: bool, namespace: str = "nvcf", keys: Callable[[], Awaitable[KeySet]] | None = None
     ) -> Authenticator:
-        """Return an authenticator whose caches are invalidated by notices on the bus.
+        """Return an authenticator that drops cached credentials when the bus reports that they have changed.
 
-        `namespace` selects which of an API key's policies applies. `keys` replaces the call to `apikeys` for the
-        signing keys.
+        An API key has separate permissions for each service, and `namespace` selects the service. `keys` is a function
+        that returns the public keys for verifying tokens. By default they are fetched from `apikeys`.
         """
         http, settings = self._wiring.http, self._settings
         issuer = TokenIssuer(tokens.ISSUER, tokens.AUDIENCE, keys or ApiKeysClient(http).signing_keys)
@@ -176,7 +188,10 @@ class Service(AsyncExitStack):
         return authenticator
 
     def notary(self, audience: str) -> TokenIssuer:
-        """Return a verifier of the assertions that are addressed to `audience`."""
+        """Return a verifier of assertions, which are signed tokens that each grant one narrow right.
+
+        It accepts only assertions whose `aud` claim contains `audience`.
+        """
         notary = TokenIssuer(tokens.ASSERTION_ISSUER, audience, ApiKeysClient(self._wiring.http).signing_keys)
         self.push_async_callback(notary.close)
         return notary
@@ -185,7 +200,7 @@ class Service(AsyncExitStack):
         self._probes.checks.append(check)
 
     def hold(self, subscription: Subscription) -> None:
-        """Keep a subscription until the service exits."""
+        """Keep a bus subscription active until the service exits, and then cancel it."""
         self.callback(subscription.cancel)
 
     async def run(self, *work: Coroutine[Any, Any, object]) -> None:
@@ -201,8 +216,9 @@ class Service(AsyncExitStack):
     ) -> FastAPI:
         """Build the service's FastAPI app.
 
-        `components` are the objects that routes get by class, with `provided`. `cors` opens the routes to browsers, and
-        holds options for Starlette's CORS middleware.
+        `components` are the objects that route handlers need. A handler gets one by declaring the dependency
+        `provided(ItsClass)`. If `cors` is given, browsers on any origin may call the routes, and `cors` holds further
+        options for Starlette's CORS middleware.
         """
         app = FastAPI(
             title=f"fnplane {self.name}",

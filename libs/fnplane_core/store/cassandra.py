@@ -1,9 +1,12 @@
 """The store for distributed installations, on Cassandra, with one keyspace for each service.
 
-Every write is conditional, because Cassandra orders conditional writes only against each other. Rows are written only
-with UPDATE, as INSERT leaves a row marker with its own TTL. `KEEP_UNTIL` decides when a row counts as absent. The TTL,
-which is in whole seconds, only frees the space a moment later. All cells of a row share one TTL, so none outlives the
-rest.
+Every write is conditional (a lightweight transaction), because Cassandra does not order conditional writes correctly
+against plain ones.
+
+A row counts as absent once the time in its `KEEP_UNTIL` column has passed. Cassandra's TTL counts only whole seconds,
+so it serves only to free the space a moment later. All cells of a row are written with the same TTL, so that no part of
+the row outlives the rest. For the same reason, rows are written with UPDATE and never with INSERT, which would leave a
+hidden row marker with its own TTL.
 """
 
 import asyncio
@@ -59,7 +62,10 @@ _TYPES = {
 
 
 class _Condition(NamedTuple):
-    """The IF clause of a write. CQL has no OR, so rows with and without an expiry need different conditions."""
+    """The IF clause of a write, which checks the row's revision and its expiry time.
+
+    A live row has either no expiry time or one in the future. CQL has no OR, so each case needs its own condition.
+    """
 
     revision: Cell
     expiry: str = "= null"
@@ -196,7 +202,10 @@ class CassandraStore:
         await self._session.close()
 
     async def _keep_replicated(self, keyspace: str, *, check_system_auth: bool) -> None:
-        """Keep a keyspace at the default replication, and optionally warn if `system_auth` has too few replicas."""
+        """Keep a keyspace at the default number of replicas as the Cassandra ring grows, until cancelled.
+
+        With `check_system_auth`, first warn if `system_auth`, the keyspace of Cassandra's logins, has too few replicas.
+        """
         with suppress(Unavailable):
             # `system_auth` belongs to the whole ring, so only warn, and leave the change to the ring's operator.
             if check_system_auth and await cassandra_replication.is_under_replicated(self._session, "system_auth"):
@@ -241,9 +250,10 @@ class CassandraStore:
         return await self._session.run(cql, changes_schema=True)
 
     async def _newer_cells(self, layout: TableLayout, key: Key, revision: str) -> Row | None:
-        """Read a row's columns that only a newer release knows, so that they can be rewritten with the new TTL.
+        """Read the cells of a row that are in columns which a newer fnplane release has added.
 
-        Returns None if the row is no longer at `revision`.
+        All cells of a row must share one TTL, so a write that sets the TTL must rewrite these cells too. Returns None
+        if the row is no longer at `revision`.
         """
         newer = sorted(await self.columns(layout) - layout.columns.keys())
         if not newer:
@@ -255,9 +265,9 @@ class CassandraStore:
         return {name: UNSET_VALUE if rows[0][name] is None else rows[0][name] for name in newer}
 
     async def _insert_batch(self, layout: TableLayout, rows: Sequence[Row]) -> bool:
-        """Insert rows of one partition in a single round of consensus.
+        """Insert rows of one partition as a single conditional batch, which needs only one Paxos round.
 
-        Return True only if all are known to be stored.
+        Return True if all the rows are known to be stored. After False, the caller must insert them one by one.
         """
         keys = [_key(layout, row) for row in rows]
         if len(rows) == 1 or not all(_is_valid_key(layout, key) for key in keys):
@@ -293,9 +303,10 @@ class CassandraStore:
     ) -> _Outcome:
         """Run a conditional write, and find out whether it applied even if it times out.
 
-        After a timeout the write is sent again. It then either applies, or returns the current revision from a serial
-        read, which shows whether the first attempt won. In a ring, a write that merely races with another can time out
-        too.
+        After a timeout, the write is sent again. The second attempt either applies, or fails its condition and returns
+        the row's current revision. That revision shows whether the first attempt had applied.
+
+        A timeout need not mean an outage: with several nodes, a write can time out just because it races with another.
         """
         deadline = time.monotonic() + _WRITE_SECONDS
         unknown_outcome: UnknownOutcome | None = None
@@ -360,7 +371,11 @@ def _batches(layout: TableLayout, rows: Iterable[Row]) -> Iterator[list[Row]]:
 
 
 def _is_valid_key(layout: TableLayout, key: Key) -> bool:
-    """Return whether Cassandra accepts a key. It rejects even reads of an empty or overlong key from user input."""
+    """Return whether Cassandra accepts a key.
+
+    Cassandra raises an error for an empty or overlong key, even in a read. Keys can come from user input, so they are
+    checked first.
+    """
     parts = [part.encode() if isinstance(part, str) else part for part in key]
     if len(layout.partition_key) == 1 and parts[:1] == [b""]:
         return False
@@ -379,7 +394,8 @@ def _expired(row: Row, now: datetime) -> bool:
 def _ttl(keep_until: object, now: datetime) -> int:
     """Return the TTL in seconds for a row, or 0 for no expiry.
 
-    One second is added, because the server counts from the start of the current second.
+    Cassandra counts a TTL from the start of the current second. One second is added, so that the row is not removed
+    before `keep_until`.
     """
     if not isinstance(keep_until, datetime) or keep_until > _LAST_TTL_END:
         return 0

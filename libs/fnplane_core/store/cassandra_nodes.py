@@ -12,7 +12,8 @@ _DEPRIORITIZED_SECONDS = 15.0  # By then a heartbeat has failed, and the driver 
 class ResponsiveNodesFirstPolicy(DCAwareRoundRobinPolicy):  # type: ignore[misc]  # The driver has no types.
     """Round-robins over one datacenter's nodes, but puts last any node that recently failed to respond.
 
-    A frozen or partitioned node appears up, and a write cannot go to a second node until it times out on the first.
+    The driver still considers a frozen or unreachable node to be up. Each write that is sent to such a node must time
+    out before another node can be tried.
     """
 
     def __init__(self, datacenter: str | None, clock: Callable[[], float] = time.monotonic) -> None:
@@ -21,7 +22,10 @@ class ResponsiveNodesFirstPolicy(DCAwareRoundRobinPolicy):  # type: ignore[misc]
         self._deprioritized_until: dict[Host, float] = {}
 
     def record_attempts(self, attempted: Iterable[Host], responder: Host | None) -> None:
-        """Record which node responded to a request, and try the other attempted nodes last for a while."""
+        """Record which of the nodes that a request was sent to responded.
+
+        For a while, later requests try the nodes that did not respond last.
+        """
         for node in attempted:
             if node is responder:
                 self._deprioritized_until.pop(node, None)

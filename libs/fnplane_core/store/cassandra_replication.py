@@ -1,9 +1,13 @@
-"""Keeps keyspaces at the default replication: three replicas in each datacenter, or one on each node if it has fewer.
+"""Keeps each Cassandra keyspace at the default replication.
 
-A keyspace that an older release or a smaller ring left with fewer replicas gets more while it is in use. Going
-from one replica to three at once would let a quorum of the two empty replicas serve a read. So the keyspace gains one
-replica at a time, and before each step every row is read at ALL, which makes Cassandra write it to any replica that
-lacks it. A quorum then always includes a replica that has the row.
+The default is three replicas in each datacenter, or one replica on each node if a datacenter has fewer than three
+nodes. A keyspace can have too few replicas if an older release created it, or if the ring has grown since. This module
+adds replicas while the keyspace is in use.
+
+A new replica starts empty. If a keyspace went from one replica to three at once, the two empty ones would form a
+quorum, and a read could miss a row. So replicas are added one at a time. Before each step, every row is read at
+consistency ALL, which makes Cassandra copy it to any replica that lacks it. A quorum then always includes a replica
+that has the row.
 """
 
 import asyncio
@@ -22,9 +26,10 @@ _DEFAULT_REPLICAS = 3
 _CHECK_SECONDS = 600
 _SIMPLE_FACTOR = "replication_factor"
 _MARKED_TABLE, _FILLING_COMMENT = "schema_version", "A new replica is being filled."
-"""A table that every keyspace has, and the comment that it carries while a new replica may still lack rows.
+"""The table, present in every keyspace, and the table comment that mark a new replica as not yet filled.
 
-The comment is set before a replica is added, so that a process can finish the work of one that was interrupted.
+The comment is set before a replica is added, and cleared once all rows have been copied to it. If a process is
+interrupted in between, another process sees the comment and finishes the copying.
 """
 
 
@@ -46,9 +51,10 @@ def default_for(members: Mapping[str, int]) -> Replication:
 
 
 def next_step(current: Replication, members: Mapping[str, int]) -> Replication | None:
-    """Return the replication with one more replica wherever there are too few, or None if there are enough.
+    """Return a keyspace's replication settings with one more replica in each datacenter that has too few.
 
-    A datacenter with no replica is assumed to be excluded on purpose.
+    Return None if no datacenter has too few. `members` gives each datacenter's number of nodes. A datacenter with no
+    replica at all is assumed to be excluded on purpose.
     """
     wanted = {name: min(count, _DEFAULT_REPLICAS) for name, count in members.items()}
     if str(current["class"]).endswith("SimpleStrategy"):

@@ -1,6 +1,6 @@
 """The connection to a Cassandra ring.
 
-It turns the driver's threads into coroutines, and its errors into `Unavailable`.
+It wraps the driver's thread-based API in coroutines, and raises the driver's errors as `Unavailable`.
 """
 
 import asyncio
@@ -104,7 +104,10 @@ class CassandraSession:
         self._closed = False
         self._down_reason = ""
         self._unresponsive_at = float("-inf")
-        """When a request last got no response from any node. It is reset by the next response."""
+        """The monotonic time at which a request last got no response from any Cassandra node.
+
+        The next response from a node clears it.
+        """
 
     async def read(
         self, cql: str, values: Sequence[object], *, page: bytes | None = None, rows: int = PAGE_ROWS
@@ -146,7 +149,7 @@ class CassandraSession:
     async def await_schema_agreement(self) -> bool:
         """Wait briefly for all nodes to agree on the schema, and return whether they do.
 
-        The driver waits by itself only for the schema changes that it made.
+        The driver waits automatically after its own schema changes, but not after those of another process.
         """
         async with self._request() as connection:
             self._require_open()
@@ -155,9 +158,10 @@ class CassandraSession:
 
     @asynccontextmanager
     async def acquire(self, lock: asyncio.Lock | asyncio.Semaphore) -> AsyncIterator[None]:
-        """Hold a lock or semaphore, but raise `Unavailable` if a request got no response during the wait.
+        """Hold a lock or semaphore during the block, unless Cassandra stopped responding while waiting for it.
 
-        Otherwise each waiter would add its own timeout to the wait of the next.
+        In that case, raise `Unavailable`. Otherwise every waiting task would send its request and time out in turn, and
+        the last task would wait for the sum of all those timeouts.
         """
         arrived_at = time.monotonic()
         async with lock:
@@ -303,9 +307,10 @@ def _finished(response: Any) -> asyncio.Future[None]:
 
 
 def _certificate_name(address: CassandraAddress) -> dict[str, str] | None:
-    """Return TLS options that check certificates against the URL's host name, if it has just one.
+    """Return TLS options that check the nodes' certificates against the host name in the Cassandra URL.
 
-    The driver knows nodes only by IP address, and would otherwise look for that in their certificates.
+    Return None unless the URL has exactly one host, given as a name. The driver knows nodes only by IP address, so
+    without these options it expects each certificate to contain the node's IP address.
     """
     name = address.hosts[0][0]
     with suppress(ValueError):

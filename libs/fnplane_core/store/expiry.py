@@ -17,20 +17,24 @@ def _uptime() -> float:
 
 
 class ExpiryClock:
-    """A wall clock that follows a forward step only after the step has lasted for a day.
+    """A wall clock for expiring data, which ignores a forward jump of the system's clock for one day.
 
-    So a clock that jumps ahead and is then corrected destroys no data. A backward step is followed at once.
+    So if the system's clock jumps ahead by mistake and is corrected within a day, no data is destroyed early. A
+    backward jump takes effect at once.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time, uptime: Callable[[], float] = _uptime) -> None:
         self._wall = wall
         self._uptime = uptime
         self._offsets: deque[tuple[float, float]] = deque()
-        """Pairs of the wall clock's offset from the uptime, and the uptime when it was last seen. Both ascend."""
+        """Recent readings, each a pair: the wall clock minus the uptime, and the uptime when that was last seen.
+
+        Both values increase along the queue, so the first pair holds the smallest offset of the last day.
+        """
         self.now()
 
     def now(self) -> datetime:
-        """Return the wall time, without any forward step of the last day."""
+        """Return the wall time, minus any forward jumps that the system's clock has made in the last day."""
         wall, uptime = self._wall(), self._uptime()
         offset, offsets = wall - uptime, self._offsets
         while offsets and offsets[-1][0] > offset - _DRIFT_SECONDS:
@@ -41,10 +45,11 @@ class ExpiryClock:
         return as_stored(datetime.fromtimestamp(wall - (offset - offsets[0][0]), UTC))
 
     def for_reuse(self) -> datetime:
-        """Return the time by which a row must have expired for a new row to take its key.
+        """Return the time by which a row must have expired before a new row may take its key.
 
-        Unlike `now`, this follows up to one day of a forward step at once. Otherwise a clock that was rightly set
-        forward would block writes.
+        This is the system's wall time, but at most one day ahead of `now`. `now` ignores a forward jump of the clock
+        for a day. Using it here would block inserts after a clock was rightly set forward: readers would see a row as
+        expired, while its key stayed taken.
         """
         wall = as_stored(datetime.fromtimestamp(self._wall(), UTC))
         return min(wall, self.now() + timedelta(seconds=_HOLD_SECONDS))

@@ -60,12 +60,16 @@ class TableLayout:
 class Store(Protocol):
     """A backend that stores rows in tables, with conditional writes of single rows.
 
-    A row counts as absent from its `KEEP_UNTIL` time on. A write leaves alone the columns that it does not name. Every
-    method raises `Unavailable` if the backend does not respond, and a write may then have happened or not.
+    A row counts as absent once the time in its `KEEP_UNTIL` column is reached. A write leaves alone the columns that it
+    does not name. Every method raises `Unavailable` if the backend does not respond. A write that raises it may or may
+    not have been applied.
     """
 
     async def ensure(self, layout: TableLayout) -> None:
-        """Create the table, or add its missing columns. Safe to repeat, which the loser of a race may have to do."""
+        """Create the table, or add its missing columns. Safe to repeat.
+
+        If two processes do this at once, one of them may fail and have to call it again.
+        """
 
     async def columns(self, layout: TableLayout) -> set[str]:
         """Return the table's current column names, whichever release added them. Empty if the table does not exist."""
@@ -75,8 +79,8 @@ class Store(Protocol):
     def select(self, layout: TableLayout, prefix: Key) -> AsyncIterator[list[Row]]:
         """Yield pages of the rows whose key begins with `prefix`.
 
-        The prefix is at least a whole partition key, or empty for all rows. Within a partition, rows come in clustering
-        order. The sort order of UUIDs depends on the backend.
+        `prefix` must either contain the whole partition key, or be empty to select all rows. Within a partition, rows
+        are sorted by their clustering key. The sort order of UUIDs depends on the backend.
         """
 
     async def insert(self, layout: TableLayout, row: Row) -> bool:

@@ -12,13 +12,16 @@ from fnplane_core.store.table import Table
 
 @dataclass(frozen=True)
 class Migration:
-    """One step in a schema's history. It only adds, so the previous release keeps working, and is safe to repeat."""
+    """One step in the history of a service's database schema.
+
+    A migration only adds tables and columns, so the previous release keeps working. It must be safe to repeat.
+    """
 
     number: int
     adds: tuple[type[Record], ...]
     """The record types that are new, or that have new fields."""
     oldest_code: int = 1
-    """The lowest schema version that code must have to use the store after this migration."""
+    """The oldest release that may use the store after this migration, given as that release's schema version."""
     backfill: Callable[["Keyspace"], Awaitable[None]] | None = None
     """A function that fills in existing rows, after the tables have been created or extended."""
 
@@ -49,7 +52,7 @@ class SchemaVersion(Record):
     version: int = 0
     oldest_code: int = 0
     restoring: bool = False
-    """True from a restore's first write to its last, so that no service runs on partial data."""
+    """Whether a backup is being restored. The service refuses to use its partial data while this is true."""
 
 
 class Keyspace:
@@ -78,7 +81,11 @@ class Keyspace:
                 self._migrated = True
 
     async def check(self) -> None:
-        """Raise `Unavailable` if the store is down, or `Misconfigured` if it is too new or only partly restored."""
+        """Raise `Unavailable` if the store is down.
+
+        Raise `Misconfigured` if the store's schema is too new for this release, or if a backup is only partly restored
+        into it.
+        """
         await self._usable_version()
 
     async def _usable_version(self) -> int:

@@ -1,6 +1,7 @@
 """Enforces accounts' quotas.
 
-An account's use of one quota is a single row, so concurrent requests can fill the quota exactly but never exceed it.
+Everything that an account uses of one quota is recorded in a single row, which is updated atomically. So concurrent
+requests can fill the quota exactly, but never exceed it.
 """
 
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -24,10 +25,10 @@ class QuotaUse(ExtensibleModel):
 
 
 class QuotaLedger(Record):
-    """An account's uses of one quota, by resource id.
+    """The row that records how much of one quota each of an account's resources uses, by resource id.
 
-    A use is claimed before its resource is created, and released after the resource is deleted. The service that owns
-    the quota releases the uses that a crash has orphaned.
+    An entry is added before its resource is created, and removed after the resource is deleted. A crash in between can
+    leave an entry without a resource. The service that owns the quota must remove such entries.
     """
 
     table_name = "quota_ledger"
@@ -50,7 +51,10 @@ class QuotaExceeded(Exception):
 
 
 def quota_reached_error(account: str, resource_name: str, limit: int) -> Invalid:
-    """Return the error for a full quota. It copies NVCF's wording, which runbooks search for."""
+    """Return the error for a full quota.
+
+    The message is the same as NVCF's, because existing runbooks search for that text.
+    """
     return Invalid(
         f"Account '{account}': Reached or exceeded the max limit for the number of {resource_name} allowed: {limit}."
     )
@@ -90,10 +94,11 @@ class Quota:
     async def admitting(
         self, account: str, id: str, use: QuotaUse, limit: int, list_stored: Callable[[], Awaitable[set[str]]]
     ) -> AsyncIterator[None]:
-        """Reserve quota while the block stores a new resource. Raise `Invalid` if the quota is full.
+        """Reserve one unit of a quota while the block stores a new resource. Raise `Invalid` if the quota is full.
 
-        Use this for resources whose ids `list_stored` can list. The ledger then holds only the resources being created,
-        so nothing needs to be released later.
+        `list_stored` returns the ids of the account's existing resources. They count towards `limit`, together with the
+        resources that are being created right now. The reservation ends with the block, so nothing has to be released
+        when the resource is deleted.
         """
         async with self.tracking_creation(account, id, use) as in_progress:
             if len(await list_stored() | in_progress.keys()) > limit:
@@ -102,10 +107,11 @@ class Quota:
 
     @asynccontextmanager
     async def tracking_creation(self, account: str, id: str, use: QuotaUse) -> AsyncIterator[dict[str, QuotaUse]]:
-        """Keep an entry in the ledger while the block creates a resource, and yield all entries in progress.
+        """Record that a resource is being created during the block, and yield all such records of the account.
 
-        A block that then lists the stored resources sees every earlier request, either in these entries or in its
-        listing. An entry that a crash leaves behind expires after a minute.
+        The yielded mapping is keyed by resource id, and includes this resource. To count the account's resources, the
+        block must then list the stored ones. The resource of every earlier request is either in the mapping or in that
+        list, so none is missed. A record that a crash leaves behind expires after a minute.
         """
 
         def join(ledger: QuotaLedger | None) -> QuotaLedger:

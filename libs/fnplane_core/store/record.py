@@ -13,7 +13,10 @@ from sqlmodel import SQLModel
 from fnplane_core.store.interface import ColumnType, Key, Row, TableLayout
 
 BUCKETS = range(16)
-"""Every bucket that `bucket_of` can return. Listing each bucket's partition lists a whole table."""
+"""The numbers of all buckets, which are the fixed partitions that `bucket_of` spreads a table's rows over.
+
+To list such a table, list the partition of each bucket.
+"""
 
 _COLUMN_TYPES: dict[Any, ColumnType] = {
     str: ColumnType.TEXT,
@@ -27,14 +30,19 @@ _COLUMN_TYPES: dict[Any, ColumnType] = {
 
 
 def bucket_of(id: UUID) -> int:
-    """Return the bucket of an id, to use as the partition key of rows that a reconciler must be able to list."""
+    """Hash an id to one of a few bucket numbers, for use as a row's partition key.
+
+    A table that is partitioned this way can be listed in full with one query for each bucket, as a reconciler needs to
+    do.
+    """
     return zlib.crc32(id.bytes) % len(BUCKETS)
 
 
 class Record(SQLModel):
     """The base class of stored records. Each field is a column, and nested values are stored as JSON.
 
-    A field added in a later release needs a default, which is the value that older rows are read with.
+    A field added in a later release needs a default. Rows that were written before the field existed are read with that
+    default.
     """
 
     model_config = {"frozen": True}
@@ -45,7 +53,10 @@ class Record(SQLModel):
     clustering_key: ClassVar[tuple[str, ...]] = ()
 
     revision: str = ""
-    """A value that every write replaces and that never repeats. Empty in a record that has not been stored."""
+    """A unique value that changes with every write of the row, so that a writer can detect a concurrent change.
+
+    It is empty in a record that has not been stored.
+    """
     keep_until: datetime | None = None
     """When the row expires, or None to keep it indefinitely."""
 

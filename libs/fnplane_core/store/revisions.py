@@ -1,7 +1,10 @@
-"""Creates row revisions. A revision is a random string, followed by the random string of the one it replaced.
+"""Creates row revisions, the values by which a conditional write detects that a row has changed.
 
-A counter would restart after a delete, and let a stale writer through. Including the previous revision lets a writer
-that got no response tell whether it won, even if the row has been written once more since.
+A revision has two parts: a new random string, and the random string of the revision that it replaced.
+
+A counter would not do. It would restart when a row is deleted and created again, so a writer with an outdated copy
+could match it. The second part helps a writer whose write got no response: the writer can recognize that its write
+applied, even if someone else has written the row once since.
 """
 
 import secrets

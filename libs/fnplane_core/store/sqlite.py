@@ -56,9 +56,9 @@ _TYPES: dict[ColumnType, sql.types.TypeEngine[Any]] = {
 
 
 class _Statements:
-    """The SQL statements of one table, built once because building one costs more than running it.
+    """The SQL statements of one table. They are built once, as building one takes longer than running it.
 
-    `_key_parameters` supplies their bound values.
+    The statements have placeholders for a row's key, whose values come from `_key_parameters`.
     """
 
     def __init__(self, layout: TableLayout) -> None:
@@ -86,8 +86,8 @@ def _key_parameters(prefix: Key) -> Row:
 class SqliteStore:
     """A `Store` in a SQLite file. Each operation is one transaction, and all run on one worker thread.
 
-    The first call of `ensure` starts a background purge of expired and deleted rows. A store that only reads never
-    purges.
+    A background task removes expired rows and erases the remains of deleted ones. It starts with the first call of
+    `ensure`, so a process that only reads the file never runs it.
     """
 
     def __init__(self, path: Path, *, purge_seconds: float = _PURGE_SECONDS) -> None:

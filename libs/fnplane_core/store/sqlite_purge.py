@@ -42,7 +42,11 @@ class Scrubber:
         self._vacuumed_at = float("-inf")
 
     def scrub(self, database: sqlite3.Connection) -> None:
-        """Empty the write-ahead log and, if rows were deleted and the file's size allows it, run VACUUM."""
+        """Erase the remains of deleted rows: empty the write-ahead log, and run VACUUM if rows were deleted.
+
+        VACUUM rewrites the whole file, so it runs less often on a larger file. It is skipped if the file is very large
+        or the disk is nearly full.
+        """
         if _truncate_wal(database) and self.rows_were_deleted and self._can_vacuum():
             self._vacuumed_at = time.monotonic()
             database.execute("VACUUM")

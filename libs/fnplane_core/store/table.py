@@ -19,7 +19,8 @@ _ROWS_PER_GET = 20  # A listing reads about this many rows in the time of one si
 class Table(Generic[R]):
     """A table of records of one class.
 
-    There are no joins or transactions. Each write changes one row, and is conditional on that row's revision.
+    There are no joins or transactions. Each write changes one row, and succeeds only if the row has not changed since
+    it was read.
     """
 
     def __init__(self, store: Store, codec: RecordCodec[R], ensure_migrated: Callable[[], Awaitable[None]]) -> None:
@@ -40,7 +41,11 @@ class Table(Generic[R]):
         return {tuple(row[name] for name in self._layout.key) async for page in pages for row in page}
 
     async def list(self, *prefix: Cell) -> list[R]:
-        """Return one partition's records in clustering order. `prefix` may continue into the clustering key."""
+        """Return one partition's records, sorted by their clustering key.
+
+        `prefix` is the partition key. It may be followed by the first values of the clustering key, to select only the
+        records that have them.
+        """
         if len(prefix) < len(self._layout.partition_key):
             raise TypeError(f"Listing {self._layout.name} needs its whole partition key.")
         return [record async for record in self._select(prefix)]
@@ -72,7 +77,7 @@ class Table(Generic[R]):
         return await self._store.delete(self._layout, self._codec.key(record), if_revision=record.revision)
 
     async def discard(self, *key: Cell) -> None:
-        """Delete the row with this key at any revision, if there is one."""
+        """Delete the row with this key, if there is one, even if another writer has just changed it."""
         while (record := await self.get(*key)) and not await self.delete(record):
             pass
 
@@ -99,10 +104,11 @@ class Table(Generic[R]):
 
 
 class CachedProjection(Generic[R, V]):
-    """Maps a table's records through a function, and caches the results for listings that are repeated often.
+    """Lists a table's records with a function applied to each, and caches the function's results.
 
-    Every row's revision is read on each listing, so the results are never stale. Only rows with a new revision are
-    fetched and decoded, which is most of the cost of a listing.
+    Use it for a listing that is repeated often. Each listing still reads every row's revision (a value that changes
+    with each write), so the results are never stale. But only changed rows are fetched in full and decoded, which
+    avoids most of the cost.
     """
 
     def __init__(self, table: Table[R], project: Callable[[R], V]) -> None:
@@ -112,7 +118,10 @@ class CachedProjection(Generic[R, V]):
         """The results of the last listing, by row revision."""
 
     async def list(self, partitions: Iterable[Key]) -> list[V]:
-        """Return the projection of each record in the partitions. The partition `()` means the whole table."""
+        """Return the result of the `project` function for each record in the given partitions.
+
+        The empty partition key `()` stands for the whole table.
+        """
         await self._table._ensure_migrated()
         by_revision: dict[Cell, V] = {}
         for partition in partitions:

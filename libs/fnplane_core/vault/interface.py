@@ -22,9 +22,9 @@ class Vault(Protocol):
     async def read(self, name: str) -> VaultEntry | None: ...
 
     async def write(self, name: str, value: str, *, if_version: int) -> bool:
-        """Write an entry if it is still at `if_version`, and return whether it was.
+        """Write an entry only if its current version is `if_version`. Return whether it was written.
 
-        A version of 0 means that the entry must not exist.
+        Pass 0 to create an entry that must not exist yet.
         """
 
     async def names(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""A rotating key, which is stored in the vault together with its predecessors."""
+"""A cryptographic key that is rotated. The vault stores the current key together with the earlier ones."""
 
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -28,9 +28,10 @@ _KEYS = TypeAdapter(list[KeyringKey])
 
 
 class Keyring:
-    """A list of rotating keys in one vault entry, oldest first.
+    """The current and earlier versions of a rotated key, stored oldest first in one vault entry.
 
-    Nothing is cached, so all replicas see a rotation at once, and sealing the vault takes effect at once.
+    Nothing is cached. So all replicas of a service see a rotation at once, and the keys become unusable as soon as the
+    vault is sealed.
     """
 
     def __init__(self, vault: Vault, name: str, generate: Callable[[], Jwk], clock: Clock) -> None:
@@ -56,9 +57,10 @@ class Keyring:
     async def rotate(
         self, *, if_older_than: timedelta | None, lead: timedelta, keep_replaced: timedelta | None
     ) -> KeyringKey:
-        """Add a key that becomes current after `lead`, and drop keys replaced more than `keep_replaced` ago.
+        """Add a new key, which becomes the current key after the delay `lead`, and return it.
 
-        Returns the newest key. If that is younger than `if_older_than`, nothing changes.
+        Old keys that stopped being current more than `keep_replaced` ago are dropped. If the newest existing key is
+        younger than `if_older_than`, nothing changes and that key is returned.
         """
         while True:
             entry, now = await self._entry(), self._clock()

@@ -27,9 +27,10 @@ _RELOGIN_SECONDS = 2
 
 @dataclass(frozen=True)
 class TokenAuth:
-    """Authenticates with a fixed token.
+    """Authenticates to OpenBao with a fixed token.
 
-    The token is renewed, but cannot be replaced when it reaches its maximum lifetime, so use a periodic token.
+    fnplane renews the token, but cannot obtain a new one when it reaches its maximum lifetime. So use one of OpenBao's
+    periodic tokens, which can be renewed indefinitely.
     """
 
     token: str = field(repr=False)
@@ -78,7 +79,10 @@ class _VaultResponse(NamedTuple):
         return " ".join(" ".join(map(str, self.body.get("errors") or [])).split()).rstrip(".")
 
     def require(self, section: str, action: str) -> dict[str, Any]:
-        """Return one section of a successful response, or raise `Unavailable` saying that `action` was refused."""
+        """Return one top-level field of a successful response's JSON body, such as `data`.
+
+        If the request failed, raise `Unavailable`. `action` describes the request in the error's message.
+        """
         if self.status == 200 and isinstance(content := self.body.get(section), dict):
             return content
         if self.status == 503 and "sealed" in self.errors:
@@ -163,9 +167,10 @@ class OpenBaoVault:
         return names
 
     async def _is_absent(self, response: _VaultResponse) -> bool:
-        """Return whether a response means that the entry does not exist.
+        """Return whether a response means that the requested vault entry does not exist.
 
-        A caller that finds no key creates a new one, so a 404 with any other cause must not count as absence.
+        A 404 can have other causes, such as a missing KV engine. Those must not count, because a caller that believes
+        its cryptographic key to be missing generates a new one.
         """
         if response.status != 404:
             return False
@@ -201,7 +206,10 @@ class OpenBaoVault:
             raise Unavailable("The vault cannot be reached: timed out.") from error
 
     async def _renew(self) -> None:
-        """Renew the token once half of its lifetime has passed, or log in again if it cannot be fully renewed."""
+        """Renew the OpenBao token if half of its lifetime has passed.
+
+        Log in again instead if the renewal fails, or grants a shorter lifetime than before.
+        """
         lease = self._lease
         if lease and time.monotonic() < lease.renew_at:
             return
@@ -215,7 +223,11 @@ class OpenBaoVault:
         await self._replace_lease(lease)
 
     async def _replace_lease(self, stale: _Lease | None) -> _Lease:
-        """Log in and return the new lease, unless another caller has already replaced `stale`."""
+        """Log in to OpenBao, and return the new lease (a token with its lifetime).
+
+        `stale` is the lease that the caller found unusable. If another task has already replaced it, return that
+        replacement without logging in.
+        """
         async with self._logging_in:
             if self._lease is None or self._lease is stale:
                 self._lease = await self._log_in()

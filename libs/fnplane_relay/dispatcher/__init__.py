@@ -1,4 +1,7 @@
-"""The caller's side of the relay, which queues calls and sends them to workers that have a free slot."""
+"""The caller's side of the relay, which queues function calls and sends them to workers.
+
+A call is sent when a worker has a free slot, that is, capacity for one more concurrent call.
+"""
 
 from fnplane_relay.dispatcher.asset_call import AssetCall, AssetSource
 from fnplane_relay.dispatcher.call import BalancingPolicy, Call

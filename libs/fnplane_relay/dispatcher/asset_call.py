@@ -1,4 +1,7 @@
-"""A call with input assets, which are sent after the call's first chunk and before the rest of its body."""
+"""A function call with input assets, which are files that the caller uploaded earlier.
+
+The worker receives the first chunk of the request, then the assets, and then the rest of the request's body.
+"""
 
 import asyncio
 import time

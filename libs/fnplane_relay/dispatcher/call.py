@@ -18,9 +18,10 @@ class BalancingPolicy(Protocol):
     """Chooses the worker for one call. A call without a policy goes to the worker with the most free slots."""
 
     def choose(self, workers: list[WorkerState], waited: float) -> WorkerState | None:
-        """Choose one of the workers that accept calls, given the seconds that the call has waited.
+        """Choose one of `workers` for the call, which has been queued for `waited` seconds.
 
-        If the result is None or a worker with no free slot, the call stays queued and this method is called again.
+        All of `workers` accept calls, but some may be fully busy. If the result is None or a fully busy worker, the
+        call stays queued and this method is called again later.
         """
 
     def on_offered(self, worker: WorkerState) -> None:
@@ -37,15 +38,17 @@ class CallPool(Protocol):
         """Remove a call from the pool."""
 
     def on_bounce(self, call: "Call") -> None:
-        """Requeue a call that the bus could not deliver."""
+        """Put a call back in the queue, because the bus could not deliver it to the chosen worker."""
 
 
 class Call(CallStream):
     """One function call, from its submission to the end of its response.
 
-    A frontend submits the call, reads a `ResponseStart` and then `Data` frames from it, writes the rest of the request,
-    and closes it. The same object is used while the call is queued, offered to a worker, refused and offered again, so
-    the reader does not notice retries.
+    The code that serves the client (a frontend) submits the call, writes the rest of the request to it, and reads the
+    response from it: first a `ResponseStart` frame, then `Data` frames. Finally it closes the call.
+
+    A worker may refuse the call, which is then queued and sent again. The same object is used throughout, so the
+    frontend does not notice these retries.
     """
 
     def __init__(self, request: RequestStart, account: str, *, priority: int = 0) -> None:
@@ -58,11 +61,15 @@ class Call(CallStream):
         self.arrived = time.monotonic()
         self.deadline = self.arrived + request.timeout_seconds
         self.rank = (priority, 0, self.arrived, self.request_id)
-        """The queue's sort key: priority, the call's round in the rotation of accounts, arrival time and request id."""
-        self.buffered_bytes = 0
-        """The bytes of the body that the frontend buffers beyond the first chunk.
+        """The call's sort key in the queue: its priority, its round, its arrival time and its request id.
 
-        They count towards the queue's limit.
+        Rounds make accounts take turns. An account's successive calls get successive round numbers, so each round has
+        at most one call from each account.
+        """
+        self.buffered_bytes = 0
+        """The bytes of the request body that are buffered for this call outside its first chunk.
+
+        The code that reads from the client holds these bytes, but they count towards the queue's limit on memory.
         """
         self.pool: CallPool | None = None
         self.worker: WorkerAddress | None = None
@@ -70,9 +77,10 @@ class Call(CallStream):
         self.policy: BalancingPolicy | None = None
         self.failed_connects = 0
         self.on_slow: Callable[[], None] | None = None
-        """Called once if the call is queued or is still running at the dispatcher's next tick.
+        """A callback that runs once, when the call has to queue or is still running at the next timer tick.
 
-        The frontend starts watching for a client disconnect here, so that fast calls avoid that cost.
+        The code that serves the client uses it to start watching for a disconnect. Calls that finish sooner avoid the
+        cost of that watch.
         """
 
     @cached_property
@@ -93,10 +101,10 @@ class Call(CallStream):
             callback()
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """Send part of the request body.
+        """Send part of the request body to the worker.
 
-        While the call is queued, the body is appended to its first chunk as far as it fits. This lets the frontend keep
-        reading from the client.
+        A queued call has no worker yet. Its data is appended to the request's first chunk, as long as it fits, and goes
+        out with that chunk later. So the writer can keep reading from the client while the call waits.
         """
         fits = len(self.request.body) + len(body) <= CHUNK_BYTES and not trailers
         while fits and self.pool and not self._credit:  # Until the worker gives credit, it may still refuse the call.
@@ -107,7 +115,10 @@ class Call(CallStream):
         await super().write(body, end, trailers)
 
     def close(self, error: Exception | None = None) -> None:
-        """Remove the call from its queue, or cancel it at its worker. A waiting reader or writer gets `error`."""
+        """Remove the call from its queue or, if it is running, cancel it at its worker.
+
+        If `error` is given, it is raised in any task that is waiting to read from or write to the call.
+        """
         self.on_slow = None  # The callback refers to this call, and a reference cycle would cost garbage collections.
         if self.pool:
             abort = Abort(self.id, "The caller disconnected.")

@@ -1,4 +1,7 @@
-"""The dispatcher, which routes bus messages to worker pools, drives their timers and reports their load."""
+"""The dispatcher, which sends function calls to workers and keeps one pool of workers for each version.
+
+It passes incoming bus messages to the right pool, runs the pools' timers, and reports their load.
+"""
 
 import asyncio
 import itertools
@@ -25,7 +28,10 @@ _PROBE_POLL_SECONDS = 0.002
 
 
 class Dispatcher:
-    """Sends one replica's calls to workers, using one `WorkerPool` for each function version."""
+    """Sends the function calls that one `invocation` replica receives to workers.
+
+    It keeps one `WorkerPool` for each function version.
+    """
 
     def __init__(self, bus: Bus, limits: QueueLimits) -> None:
         self.name = secrets.token_hex(6)
@@ -50,7 +56,10 @@ class Dispatcher:
             self._schedule_load_report()  # This load report triggers the cold start.
 
     def request_instance(self, version: str) -> None:
-        """Report demand for a version so that an instance is started, without queueing a call."""
+        """Report a load of one call for a function version, without queueing a call.
+
+        If the version has no instance, the report makes the control plane start one.
+        """
         pool = self.pools.get(version) or self._create_pool(version)
         if pool.record_demand():
             pool.probe_workers()
@@ -64,10 +73,11 @@ class Dispatcher:
         return version in self.pools and self.pools[version].has_workers
 
     async def available_workers(self, versions: list[str]) -> list[WorkerState]:
-        """Return the workers of these versions that accept calls.
+        """Return the workers of these function versions that accept calls.
 
-        An idle pool treats its workers as unresponsive, so they are probed first. Otherwise the version of an idle pool
-        would never be chosen.
+        If a version has had no recent calls, its workers have not been heard from and count as unresponsive. So this
+        method first asks them for their status, and waits briefly for the replies. Otherwise a caller that chooses
+        between versions would never choose an idle one.
         """
         pools = [self.pools[version] for version in versions if version in self.pools]
         for pool in pools:
@@ -77,7 +87,11 @@ class Dispatcher:
         return [worker for pool in pools for worker in pool.available_workers]
 
     def fail_queued(self, version: str, error_for: Callable[[str], Exception | None]) -> None:
-        """Fail the version's queued calls of every account for which `error_for` returns an error."""
+        """Fail some or all of a function version's queued calls, depending on their account.
+
+        `error_for` takes an account. It returns the error to fail that account's calls with, or None to leave them
+        queued.
+        """
         if pool := self.pools.get(version):
             for account, calls in list(pool.queue.by_account.items()):
                 for call in list(calls) if error_for(account) else ():
@@ -118,7 +132,7 @@ class Dispatcher:
                 del self.pools[version]
 
     def _check_bus(self, now: float) -> None:
-        """Fail all queued calls if the bus has been down too long. Calls stay queued during a brief restart."""
+        """Fail all queued calls if the bus has been down too long. They survive a brief restart of the bus."""
         try:
             self._bus.check()
             self._bus_up_at = now
@@ -138,7 +152,10 @@ class Dispatcher:
             call.pool.on_bounce(call)
 
     def _schedule_load_report(self) -> None:
-        """Schedule one load report that covers everything that happens in this iteration of the event loop."""
+        """Publish a load report on the next iteration of the event loop, unless one is already scheduled.
+
+        Several changes in the same iteration therefore cause only one report.
+        """
         if not self._report_scheduled:
             self._report_scheduled = True
             asyncio.get_running_loop().call_soon(self._report_load)

@@ -1,4 +1,4 @@
-"""Polls a specific worker for the outcome of a call that returned 202."""
+"""Asks a worker for the result of a slow call, whose caller got status 202 and is now polling."""
 
 import asyncio
 import secrets
@@ -24,14 +24,19 @@ from fnplane_relay.protocol.subjects import ANY_WORKER, WorkerAddress
 
 
 class CallRefused(Exception):
-    """Raised when a poll or a sticky session's call did not reach the function, and so can be sent again.
+    """Raised when a request for one specific worker did not reach the function, and so can be sent again.
 
-    For a poll, the worker had no free slot. For a session's call, the session has ended or its instance is gone.
+    The request is either a poll that the function itself must answer, or a call in a sticky session (which keeps a
+    client's calls on one instance). Such a poll is refused if the worker has no capacity for it. A session's call is
+    refused if the session has ended or its instance is gone.
     """
 
 
 class Poll(CallStream):
-    """A request that is read like a `Call`, but goes to one specific worker and is never queued."""
+    """A request that goes straight to one specific worker, such as a poll for a slow call's result.
+
+    It is never queued. Its response is read in the same way as that of a `Call`.
+    """
 
     def __init__(self, request: RequestStart) -> None:
         super().__init__(request.call, may_send=0, may_receive=WINDOW_BYTES)
@@ -41,7 +46,11 @@ class Poll(CallStream):
 
     @classmethod
     def for_held_call(cls, request_id: str, timeout_seconds: int, *, stores_result: bool) -> Self:
-        """Return a poll for a call that a worker holds. `stores_result` means that the sender will store the result."""
+        """Build a poll for the result of a call that returned 202 and is still at its worker.
+
+        Set `stores_result` if this process will save the result. The worker then keeps its own copy until it is told
+        that the result is saved.
+        """
         call_id = secrets.token_hex(8)
         return cls(
             RequestStart(
@@ -72,9 +81,10 @@ class Poll(CallStream):
 
 
 class PollClient:
-    """Sends polls to workers and receives their responses.
+    """Sends polls for slow calls' results to workers, and receives the responses.
 
-    The client has its own name on the bus, so that polls do not affect the dispatcher's count of slots.
+    On the bus, this client uses a different name from the dispatcher in the same process. The dispatcher therefore
+    never sees the polls, and does not count them as calls that occupy a worker.
     """
 
     def __init__(self, bus: Bus) -> None:
@@ -94,11 +104,14 @@ class PollClient:
             poll.fail(CallAborted(Abort(poll.id, "The bus is down.")))
 
     def cancel(self, worker: WorkerAddress, request_id: str) -> None:
-        """Tell a worker to cancel a call that it holds for polling, or to discard the call's result."""
+        """Tell a worker to cancel a call that returned 202 or, if the call has finished, to discard its result."""
         self._link(worker).send(Cancel(request_id))
 
     def listen(self, on_finished: Callable[[WorkerAddress, ResultReady], None]) -> Subscription:
-        """Subscribe to announcements of results that need storing. Each announcement goes to only one replica."""
+        """Call `on_finished` when a worker announces that a slow call's result is ready to be fetched and stored.
+
+        Each announcement goes to only one replica of the `invocation` service.
+        """
 
         def on_message(message: Message) -> None:
             if isinstance(frame := frames.decode(message.data), ResultReady):
@@ -107,7 +120,10 @@ class PollClient:
         return self._bus.subscribe(subjects.result_ready(ANY_WORKER), on_message, group="results")
 
     async def run(self) -> None:
-        """Send heartbeats, and abort the polls that are overdue or whose worker is silent, until cancelled."""
+        """Run until cancelled, sending heartbeats to the workers that have open polls.
+
+        A poll is aborted if its response is overdue, or if its worker has stopped sending messages.
+        """
         try:
             while True:
                 await asyncio.sleep(HEARTBEAT_SECONDS)

@@ -1,4 +1,4 @@
-"""Queues one dispatcher's calls to one function version, and tracks the free slots of that version's workers."""
+"""Queues a dispatcher's calls to one function version, and tracks the free capacity of its workers."""
 
 import asyncio
 import itertools
@@ -32,9 +32,15 @@ class WorkerPool:
         self.worker_states: dict[WorkerAddress, WorkerState] = {}
         self.used_at = time.monotonic()
         self._first_probe_until = self.used_at + _FIRST_PROBE_SECONDS
-        """Balancing policies wait until this time, so that all workers can respond to a new pool's first probe."""
+        """The time until which a new pool waits for its workers to report their status.
+
+        Until then, calls that have a balancing policy stay queued, so that the policy can choose among all the workers.
+        """
         self._reprobe_until = 0.0
-        """After an idle period, balancing policies wait until this time while any known worker has yet to respond."""
+        """The time until which a pool that has been idle waits for its known workers to report their status again.
+
+        Calls that have a balancing policy stay queued until all those workers have reported, or until this time.
+        """
         self._active_until = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._resume_at = 0
@@ -59,7 +65,10 @@ class WorkerPool:
 
     @property
     def awaits_probe_responses(self) -> bool:
-        """Whether probe responses are outstanding, so that `available_workers` may still lack the best worker."""
+        """Whether the pool is still waiting for workers to answer its request for their status.
+
+        While this is true, `available_workers` may be incomplete.
+        """
         now = time.monotonic()
         return now < self._first_probe_until or (now < self._reprobe_until and self._has_unresponsive_workers)
 
@@ -68,7 +77,11 @@ class WorkerPool:
         return bool(self._peak or self._last_peak) or time.monotonic() < self._active_until
 
     def keep_active(self) -> None:
-        """Keep probing the workers for two heartbeats, as if there were calls, but without reporting any load."""
+        """Keep the workers' status up to date for the next two heartbeat intervals, even without calls.
+
+        An idle pool normally stops asking its workers for their status. Unlike a real call, this adds nothing to the
+        reported load.
+        """
         self._probe_if_idle()
         self.used_at = time.monotonic()
         self._active_until = self.used_at + 2 * HEARTBEAT_SECONDS
@@ -90,7 +103,10 @@ class WorkerPool:
                 self._scan(position, position + 1)
 
     def record_demand(self) -> bool:
-        """Make the reported peak load at least one call. Return True if the peak was zero until now."""
+        """Make the next load report show a peak of at least one call, so that an instance is started.
+
+        Return True if the peak was zero until now.
+        """
         self.used_at, is_first = time.monotonic(), not self._peak
         self._peak = self._peak or 1
         return is_first
@@ -99,7 +115,7 @@ class WorkerPool:
         return self.queue.extend_body(call, body)
 
     def finish(self, call: Call) -> None:
-        """Remove a call from the pool, and give its slot, if it had one, to a queued call."""
+        """Remove a call from the pool. If it was running on a worker, send a queued call in its place."""
         del self.calls[call.request_id]
         self._finished_call_seconds += time.monotonic() - call.arrived
         if call.link:
@@ -109,7 +125,7 @@ class WorkerPool:
             self.queue.remove(call)
 
     def receive(self, address: WorkerAddress, frame: AnyFrame) -> None:
-        """Handle a frame from the worker at `address`."""
+        """Handle a frame (a relay message) that the worker `address` sent over the bus."""
         if isinstance(frame, WorkerStatus):
             self._on_status(address, frame)
             return
@@ -121,7 +137,7 @@ class WorkerPool:
             self._on_refusal(worker, frame)
 
     def on_bounce(self, call: Call) -> None:
-        """Requeue a call that the bus could not deliver because its worker is not subscribed."""
+        """Put a call back in the queue, because its worker is no longer subscribed on the bus and never got it."""
         if isinstance(worker := call.link, WorkerState):
             # The worker's other calls either bounce too, or end when its heartbeats time out.
             worker.accepting = False
@@ -129,11 +145,18 @@ class WorkerPool:
             self._dispatch()
 
     def probe_workers(self) -> None:
-        """Ask every worker for its status. This is repeated while calls are queued, which covers lost messages."""
+        """Ask every worker of this function version for its status.
+
+        The pool repeats this while calls are queued, so a lost message only causes a delay.
+        """
         self._bus.publish(self._probe_subject, encode(self._slot_request()))
 
     def tick(self, now: float) -> None:
-        """Time out overdue calls, mark the remaining calls as slow, and probe the workers if any call is queued."""
+        """Do the pool's periodic work on calls.
+
+        Fail the calls that are overdue, and run the `on_slow` callback of the others. If any call is queued, ask the
+        workers for their status.
+        """
         overdue = [call for call in self.calls.values() if call.is_overdue(now)]
         # Close queued calls first, so that none takes a slot that an overdue running call frees.
         for call in sorted(overdue, key=lambda call: call.link is not None):
@@ -144,7 +167,11 @@ class WorkerPool:
             self.probe_workers()
 
     def heartbeat(self) -> None:
-        """Send heartbeats, remove or probe silent workers, and start a new interval of load measurement."""
+        """Do the pool's once-a-second work on workers.
+
+        Send heartbeats to the workers. Ask for the status of those that have been silent for a short time, and remove
+        those that have been silent too long. Then start a new interval for measuring the load.
+        """
         in_use = self._is_in_use
         for worker in list(self.worker_states.values()):
             # An idle pool sends no probes, so its workers do not expire.
@@ -175,14 +202,19 @@ class WorkerPool:
             self.probe_workers()
 
     def _call_seconds(self) -> tuple[float, float]:
-        """Return the current time, and the total seconds that all calls have spent in this pool until then."""
+        """Return the current monotonic time, and the total seconds that all calls have spent in this pool so far.
+
+        The growth of the total between two samples, divided by the time between them, is the mean number of concurrent
+        calls.
+        """
         now = time.monotonic()
         return now, self._finished_call_seconds + sum(now - call.arrived for call in self.calls.values())
 
     def _dispatch(self) -> None:
-        """Give queued calls every slot that appears free.
+        """Send queued calls to the workers that appear to have a free slot (capacity for one more call).
 
-        If calls remain, ask for the next slot of each full worker that other dispatchers also use.
+        If calls remain queued, ask each full worker that other dispatchers also use to reserve its next free slot for
+        this dispatcher.
         """
         calls, position = self.queue.calls, self._scan(0, _MAX_SKIPPED)
         if position == _MAX_SKIPPED:  # Scan the rest of the queue one slice per pass, to bound the cost of a pass.
@@ -196,9 +228,10 @@ class WorkerPool:
                     worker.slot_requested = worker.send(self._slot_request())
 
     def _scan(self, position: int, end: int) -> int:
-        """Offer the queued calls from `position` up to `end`, and return the position where the scan stopped.
+        """Send the queued calls from index `position` up to `end` to workers, while any worker has capacity.
 
-        A call is skipped if its balancing policy chooses no worker with a free slot.
+        A call stays queued if its balancing policy chooses no worker, or a fully busy one. Return the index at which
+        the scan stopped.
         """
         calls = self.queue.calls
         while position < len(calls) and position < end and (best := self._worker_with_most_free_slots()):
@@ -210,7 +243,10 @@ class WorkerPool:
         return position
 
     def _redispatch(self) -> None:
-        """Dispatch again, because a balancing policy may accept another worker once its call has waited longer."""
+        """Try again, on a timer, to send the calls that their balancing policies kept in the queue.
+
+        A policy may settle for a different worker once its call has waited longer.
+        """
         self._timer = None
         self._dispatch()
 
@@ -230,7 +266,10 @@ class WorkerPool:
         return best
 
     def _offer(self, call: Call, worker: WorkerState) -> bool:
-        """Send a call to a worker under a new call id, and return whether the bus accepted the message."""
+        """Send a call to a worker, and return whether the bus accepted the message.
+
+        Each attempt gets a new call id, so that late messages about an earlier attempt are ignored.
+        """
         call.request.timeout_seconds = call.deadline - time.monotonic()
         call.id = call.request.call = str(next(_OFFER_IDS))
         sent = worker.send(call.offer, subjects.bounce(self._dispatcher, call.request_id))
@@ -242,7 +281,10 @@ class WorkerPool:
         return sent
 
     def _slot_request(self) -> SlotRequest:
-        """Return a request that describes the first queued call, or an empty request if no call is queued."""
+        """Build the message that asks a worker to reserve capacity for this pool's first queued call.
+
+        If no call is queued, the message is empty, which withdraws any earlier request.
+        """
         if not self.queue.calls:
             return SlotRequest()
         first = self.queue.calls[0]

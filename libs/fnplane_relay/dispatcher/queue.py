@@ -27,7 +27,10 @@ class CallsByAccount(dict[str, dict[Call, None]]):
 
 @dataclass
 class QueueLimits:
-    """The size limits and the byte accounting that all the queues of one dispatcher share."""
+    """The limits on queued calls, and the count of the bytes that they hold.
+
+    All the queues of one dispatcher share one object of this class.
+    """
 
     calls_per_version: int = 10_000
     bytes: int = 256 * 1024 * 1024
@@ -36,7 +39,7 @@ class QueueLimits:
     _bytes_by_account: Counter[str] = field(default_factory=Counter)
 
     def hold(self, call: Call) -> None:
-        """Count a queued call's bytes against the limit and against its account."""
+        """Add a queued call's size to the total of queued bytes, and to its account's total."""
         self._calls.add(call)
         self.held_bytes += call.size
         self._bytes_by_account[call.account] += call.size
@@ -49,10 +52,11 @@ class QueueLimits:
             del self._bytes_by_account[call.account]
 
     def make_room(self, call: Call) -> None:
-        """Make room for a call by evicting the newest calls of the accounts that have the most bytes queued.
+        """Evict queued calls until a new call fits within the limit on queued bytes.
 
-        Only accounts with more bytes than the new call's account would have lose calls. Raises `Overloaded`, and evicts
-        nothing, if that could not free enough bytes.
+        Each eviction takes the newest call of the account that has the most bytes queued. An account loses calls only
+        if it has more bytes queued than the new call's account would have, counting the new call. If that cannot free
+        enough bytes, raise `Overloaded` and evict nothing.
         """
         needed = self.held_bytes + call.size - self.bytes
         if needed <= 0:
@@ -68,8 +72,11 @@ class QueueLimits:
 class FairQueue:
     """The queued calls of one function version, ordered by priority and then round-robin between accounts.
 
-    An account's next call is placed in the round after that of its previous call. One account may fill the whole queue.
-    A call from another account then evicts the newest call of the account that has the most.
+    Calls of equal priority are served in numbered rounds. Each new call goes into the round after that of its account's
+    previous call, so the accounts take turns.
+
+    One account may fill the whole queue. When another account's call then arrives, it evicts the newest call of the
+    account that has the most calls queued.
     """
 
     def __init__(self, limits: QueueLimits) -> None:
@@ -77,10 +84,11 @@ class FairQueue:
         self.by_account = CallsByAccount()
         self._limits = limits
         self._rounds: dict[int, int] = {}
-        """The current round of each priority.
+        """The number of the round that is being served, for each priority.
 
-        With one shared counter, a busy higher priority would put a new account behind every call that waits at a lower
-        priority.
+        Accounts take turns in rounds, and a newly arriving account joins the round after the current one. If all
+        priorities shared one counter, calls of a higher priority would keep advancing it. At a lower priority, a new
+        account's call would then land behind every call that already waits there.
         """
         self._last_rounds: dict[tuple[int, str], int] = {}
 
@@ -88,7 +96,10 @@ class FairQueue:
         return iter(self.calls.copy())
 
     def add(self, call: Call) -> None:
-        """Queue a new call in its account's next round. Raises `Overloaded` if no room can be made for it."""
+        """Queue a new call, in the round-robin round after that of its account's previous call.
+
+        Raises `Overloaded` if the queue is full and no other call can be evicted.
+        """
         self._make_room(call)
         if not self.calls:
             self._last_rounds.clear()
@@ -99,13 +110,19 @@ class FairQueue:
         self.put_back(call)
 
     def put_back(self, call: Call) -> None:
-        """Insert a call at its existing rank, ignoring the limits, so that a refused call keeps its position."""
+        """Insert a call at the place that its `rank` gives it, without checking the queue's limits.
+
+        A call that a worker refused therefore returns to its old place in the queue.
+        """
         insort(self.calls, call, key=_RANK)
         self.by_account.add(call)
         self._limits.hold(call)
 
     def take(self, position: int = 0) -> Call:
-        """Remove and return the call at `position` in order to dispatch it, and advance the current round."""
+        """Remove and return the call at index `position`, in order to send it to a worker.
+
+        The call's round becomes the current round of the round-robin between accounts, unless that is already later.
+        """
         call = self.calls[position]
         priority, round_number, *_ = call.rank
         self._rounds[priority] = max(self._rounds.get(priority, 0), round_number)

@@ -18,14 +18,20 @@ _JOIN_TIMEOUT_SECONDS = 5
 
 
 class SessionLocation(NamedTuple):
-    """The worker that holds a sticky session, and the session's owner (a function id and an account)."""
+    """The worker that holds a sticky session, and the function id and account that the session belongs to.
+
+    A sticky session keeps a client's calls on one function instance.
+    """
 
     worker: WorkerAddress
     owner: bytes
 
 
 class SessionCall(Poll):
-    """A call that runs in a sticky session, using the slot that the session already holds."""
+    """A call in a sticky session, which keeps a client's calls on one function instance.
+
+    The session has already reserved capacity on that instance, so the call is not queued.
+    """
 
     async def wait_until_admitted(self) -> None:
         """Wait until the worker admits the call.
@@ -44,9 +50,9 @@ class SessionClient(PollClient):
         self._pending_joins: dict[str, asyncio.Future[SessionLocation | None]] = {}
 
     async def join(self, session_id: str) -> SessionLocation | None:
-        """Join a sticky session and return its location, or return None if no worker has the session.
+        """Add a client connection to an existing sticky session, and return where the session is.
 
-        After a successful join, the caller must call `leave`.
+        Return None if no worker has the session. After a successful join, the caller must call `leave`.
         """
         call_id = secrets.token_hex(8)
         reply = self._pending_joins[call_id] = asyncio.Future[SessionLocation | None]()
@@ -61,7 +67,11 @@ class SessionClient(PollClient):
         return reply.result()
 
     def leave(self, worker: WorkerAddress, session_id: str, *, broken: bool) -> None:
-        """Tell a worker that a client connection has left a session. `broken` means that it was cut unintentionally."""
+        """Tell a worker that a client connection has left a sticky session.
+
+        Set `broken` if the client did not close the connection deliberately. The worker then keeps the session for a
+        while, so that the client can reconnect.
+        """
         self._link(worker).send(LeaveSession(session_id, broken))
 
     def _on_frame(self, message: Message) -> None:

@@ -1,7 +1,8 @@
-"""A wrapper around the bus that carries frames only to and from trusted workers.
+"""A wrapper around the bus that drops messages to and from workers that are no longer trusted.
 
-The bus restricts a worker to the subjects of its own instance, but that permission outlasts the instance and the
-revocation of its cluster. Everything that talks to workers uses this wrapper, so such a worker appears to be gone.
+The bus lets a worker use only the subjects of its own instance. But a worker can stay connected after its instance has
+been terminated, or after its cluster's credentials have been revoked. All code that talks to workers uses this wrapper,
+so to that code such a worker appears to be gone.
 """
 
 from collections.abc import Callable, Container

@@ -1,4 +1,4 @@
-"""Tracks what one dispatcher knows about one worker: its slots and its missed heartbeats."""
+"""Tracks what one dispatcher knows about one worker: its free capacity, and how long it has been silent."""
 
 from fnplane_core.bus import Bus
 from fnplane_relay.protocol import subjects
@@ -14,10 +14,13 @@ REMOVE_AFTER = 6
 
 
 class WorkerState(Link):
-    """A dispatcher's view of one worker.
+    """What a dispatcher knows about one worker.
 
-    The worker is the authority on its slots, so a stale view only costs a refusal. A call that was sent to an
-    unreachable worker can never safely be retried, so only workers that were heard from recently get calls.
+    The count of free slots (capacity for concurrent calls) may be out of date. That is harmless, because a full worker
+    refuses a call, and the call is queued again.
+
+    An unreachable worker is worse: nobody knows whether a call sent to it ran, so the call cannot be retried. Calls are
+    therefore sent only to workers that were heard from recently.
     """
 
     def __init__(self, bus: Bus, dispatcher: str, address: WorkerAddress) -> None:

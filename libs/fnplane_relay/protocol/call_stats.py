@@ -12,7 +12,10 @@ _SUBJECT = "relay.v1.figures"
 _VERSIONS_PER_MESSAGE = 500
 _BUCKET_RATIO = 1.1
 _BUCKET_BOUNDS = [0.0001 * _BUCKET_RATIO**power for power in range(220)]
-"""The latency buckets' upper bounds in seconds, up to more than a day. All releases must use the same bounds."""
+"""The upper bounds of the latency histogram's buckets, in seconds. The largest is more than a day.
+
+Processes exchange counts by bucket index, so all releases must use the same bounds.
+"""
 
 
 class CallStats(msgspec.Struct, gc=False):
@@ -20,7 +23,10 @@ class CallStats(msgspec.Struct, gc=False):
 
     errors: int = 0
     latencies: dict[int, int] = {}
-    """The number of calls in each latency bucket, by bucket index. Unlike percentiles, these counts can be summed."""
+    """The number of calls in each latency bucket, by bucket index.
+
+    Counts are kept instead of percentiles, because the counts of several processes can be added together.
+    """
 
     @property
     def calls(self) -> int:

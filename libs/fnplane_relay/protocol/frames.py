@@ -1,7 +1,8 @@
-"""The frames that a dispatcher and a worker exchange over the bus.
+"""The messages, called frames, that a dispatcher and a worker exchange over the bus.
 
-Frames are MessagePack arrays. A release may add frames, and may append fields with defaults to a frame, because older
-code skips both. Any other change needs a new protocol version in `subjects`.
+Frames are MessagePack arrays. A release may add frame types, and may append fields with defaults to a frame, because
+older code ignores unknown types and extra fields. Any other change needs a new protocol version, which is the `v1` in
+the names in the `subjects` module.
 """
 
 import logging
@@ -18,7 +19,10 @@ MAX_INLINE_BYTES = 5 * 1024 * 1024
 """The largest result that is returned in the response itself. A larger one is stored and returned as a link."""
 CHUNK_BYTES = 512 * 1024
 MAX_HEADER_BYTES = 64 * 1024
-"""The maximum size of a request's or a response's headers, chosen so that they fit in one message with a chunk."""
+"""The maximum size of a request's or a response's headers, in bytes.
+
+The headers and the first chunk of the body must fit in one bus message together.
+"""
 
 
 class CallMode(IntEnum):
@@ -41,10 +45,14 @@ class Outcome(IntEnum):
 
 
 HELD_BY_WORKER = "held"
-"""The pseudo dispatcher name that owns the slots of sticky sessions and of calls that wait to be polled."""
+"""The name that a worker uses in place of a dispatcher's name for slots that no dispatcher is using.
+
+A slot is the capacity for one concurrent call. These slots belong to sticky sessions, and to calls that have returned
+202 and are still running.
+"""
 
 CALL_GONE_STATUS = 504
-"""The status of an `Abort` that reports that no worker has the polled call any more."""
+"""The HTTP status with which a poll for a call's result fails when no worker has that call any more."""
 
 
 class Frame(msgspec.Struct, array_like=True, gc=False):
@@ -61,12 +69,16 @@ class Chunk(Frame):
 
 
 class RequestStart(Chunk, tag=1):
-    """Offers a call to a worker, with the start of its body. The rest is sent only after the worker gives credit."""
+    """Offers a call to a worker, which may refuse it. The frame includes the start of the request body.
+
+    The dispatcher sends the rest of the body only after the worker has allowed that with a `Credit` frame.
+    """
 
     request_id: str
-    """The id that stays the same across all offers of a call.
+    """The id of the request, which stays the same if a worker refuses the call and it is sent again.
 
-    `call` changes with each offer, so that late frames about a refused offer cannot affect the next one.
+    The `call` field, in contrast, gets a new value for each attempt. Late frames about a refused attempt therefore
+    cannot affect the next one.
     """
     method: str
     target: bytes
@@ -75,13 +87,22 @@ class RequestStart(Chunk, tag=1):
     timeout_seconds: float
     """The remaining seconds for which the caller will wait for response headers."""
     poll_seconds: int
-    """The caller's original NVCF-POLL-SECONDS."""
+    """The value of the caller's `NVCF-POLL-SECONDS` header: how long it offered to wait for a response.
+
+    Unlike `timeout_seconds`, it is not reduced by the time that the call spent in the queue.
+    """
     trace: dict[str, str] | None = None
     """The trace context, if the call is sampled for tracing."""
     in_session: bool = False
-    """Whether the call runs in the sticky session whose id is `request_id`, instead of taking a slot."""
+    """Whether the call belongs to a sticky session. If so, `request_id` holds the session's id.
+
+    Such a call uses the capacity that the session has already reserved on the worker.
+    """
     stores_result: bool = False
-    """Whether this is a poll whose sender will store the result. The worker then keeps it until it gets `Cancel`."""
+    """Whether this request polls for a call's result in order to store it in the control plane.
+
+    If so, the worker keeps the result after sending it, until a `Cancel` frame confirms that it is stored.
+    """
 
 
 class ResponseStart(Chunk, tag=2):
@@ -91,7 +112,10 @@ class ResponseStart(Chunk, tag=2):
     headers: Headers
     outcome: Outcome = Outcome.RESPONSE
     held_seconds: float = 0
-    """For the result of a call that returned 202, the seconds that the call ran after the first 202."""
+    """The seconds that a slow call kept running after its caller first got status 202.
+
+    It is set only in the response that carries such a call's final result.
+    """
 
 
 class Data(Chunk, tag=3):
@@ -105,11 +129,17 @@ class Credit(Frame, tag=4):
 
     call: str
     total: int
-    """The total bytes that the other end may send. The value is cumulative, so a later frame replaces a lost one."""
+    """The total bytes of this call's body that the receiver of this frame may send, counted from the start.
+
+    The value is cumulative, so if a `Credit` frame is lost, the next one makes up for it.
+    """
 
 
 INSTANCE_STOPPED = "The instance was stopped before it had answered."
-"""The `Abort.detail` for an instance that was stopped rather than failed. Frontends compare this exact text."""
+"""The text of `Abort.detail` when a call ends because its instance was stopped, and did not fail.
+
+The `invocation` service recognizes that case by this exact text, so it must not change.
+"""
 
 
 class Abort(Frame, tag=5):
@@ -125,13 +155,13 @@ class Heartbeat(Frame, tag=6):
     """Lists the sender's open calls once a second, so that the receiver can detect lost messages."""
 
     calls: dict[str, tuple[int, int]]
-    """For each open call id, the number of chunks sent and the total credit given."""
+    """For each open call id, the number of chunks that the sender has sent, and the total bytes it will accept."""
 
 
 class WorkerStatus(Frame, tag=7):
-    """Reports whether a worker accepts calls, how many slots it has and who uses them.
+    """Reports whether a worker accepts calls, how many it can run at once, and which dispatchers use it.
 
-    `gone` means that the worker has stopped.
+    `limit` is the number of slots, each of which runs one call at a time. `gone` means that the worker has stopped.
     """
 
     accepting: bool
@@ -152,19 +182,21 @@ class Refused(Frame, tag=8):
 
 
 class SlotRequest(Frame, tag=9):
-    """Asks a worker to reserve its next free slot, and describes the dispatcher's first queued call.
+    """Asks a worker to reserve its next free slot (capacity for one call) for the sending dispatcher.
 
-    If `waited` is None, the dispatcher has no queued call and releases any slot that is reserved for it.
+    The fields describe the dispatcher's first queued call, so that the worker can choose fairly between dispatchers.
+    `waited` is the seconds that this call has been queued. If it is None, the dispatcher has no queued call, and gives
+    up its request and any slot that is reserved for it.
     """
 
     waited: float | None = None
     priority: int = 0
     accounts: tuple[str, ...] = ()
-    """The accounts that are next in the dispatcher's queue, starting with that of the first call."""
+    """The accounts of the next calls in the dispatcher's queue, in the order of those calls."""
 
 
 class Cancel(Frame, tag=10):
-    """Cancels a call that the worker holds for polling, or allows the worker to discard the call's result."""
+    """Tells a worker to cancel a call that returned 202 or, if the call has finished, to discard its result."""
 
     request_id: str
 
@@ -176,7 +208,7 @@ class JoinSession(Frame, tag=11):
 
 
 class SessionJoined(Frame, tag=12):
-    """Confirms a `JoinSession`, and names the session's owner."""
+    """A worker's reply to `JoinSession`. `owner` identifies the function and account that the session is for."""
 
     call: str
     owner: bytes
@@ -191,9 +223,10 @@ class LeaveSession(Frame, tag=13):
 
 
 class AssetRequestStart(Frame, tag=14):
-    """Offers a call whose next chunks are input assets.
+    """Offers a worker a call that has input assets (files that the caller uploaded earlier).
 
-    This is a separate frame type because an older worker would otherwise mistake the assets for the request body.
+    The assets' contents follow as chunks, before the rest of the request body. This is a separate frame type, and not a
+    new field of `RequestStart`, because an older worker would ignore the field and mistake the assets for the body.
     """
 
     request: RequestStart
@@ -202,9 +235,10 @@ class AssetRequestStart(Frame, tag=14):
 
 
 class ResultReady(Frame, tag=15):
-    """Asks any one replica to fetch and store the result of a call that returned 202.
+    """Sent by a worker when a call that returned 202 has finished.
 
-    The worker repeats this frame until it receives `Cancel`.
+    It asks one replica of the `invocation` service to fetch the result and store it. The worker repeats this frame
+    until a `Cancel` frame confirms that the result is stored.
     """
 
     request_id: str

@@ -9,10 +9,10 @@ import httptools
 from fnplane_relay.protocol.frames import CHUNK_BYTES, MAX_HEADER_BYTES, Headers
 
 IDLE_SECONDS = 0.5
-"""How long an idle connection may be reused.
+"""How many seconds a connection may stay idle and still be reused.
 
-This is shorter than any server's keep-alive timeout, so that no request is sent on a connection that the function is
-closing.
+This is shorter than the keep-alive timeouts that HTTP servers use, so that no request is sent on a connection just as
+the function's server closes it.
 """
 _SWITCHING_PROTOCOLS = 101
 
@@ -248,7 +248,10 @@ class ConnectionPool:
             self._idle.pop().close()
 
     def _expire(self) -> None:
-        """Close expired idle connections, which would block a server that handles one connection at a time."""
+        """Close the connections that have been idle too long.
+
+        If the function's server handles only one connection at a time, an idle one would block all others.
+        """
         now = time.monotonic()
         while self._idle and now - self._idle[0].idle_since >= IDLE_SECONDS:
             self._idle.pop(0).close()

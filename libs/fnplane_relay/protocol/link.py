@@ -1,8 +1,11 @@
 """Flow control and loss detection for calls, used by both the dispatcher and the worker.
 
-Bodies are sent as numbered chunks within a credit window. The bus may drop any message, so while calls are open each
-end sends the other a heartbeat every second that lists them. A missing chunk, an unknown call or a silent peer ends the
-call at both ends. A lost message can therefore never leak a slot.
+Bodies are sent as numbered chunks. The receiver limits the sender by giving it credit, which is the number of bytes
+that it may send.
+
+The bus may drop any message. So once a second, each end sends the other a heartbeat that lists its open calls. A call
+is ended at both ends if a chunk is missing, if one end does not know the call, or if the heartbeats stop. A lost
+message therefore never leaves a dead call occupying a worker.
 """
 
 import asyncio
@@ -79,7 +82,7 @@ class CallStream:
             yield chunk.body
 
     async def write(self, body: bytes, end: bool, trailers: Headers | None = None) -> None:
-        """Send body data in chunks, waiting for credit as needed."""
+        """Send body data in chunks. Wait whenever the other end's flow control allows no more bytes."""
         for start in range(0, len(body) or 1, CHUNK_BYTES):
             while self.link is None or self._spent >= self._credit:
                 await self._wait_for_writer_wakeup()
@@ -155,7 +158,7 @@ class Link:
     def send(self, frame: Frame, reply: str = "") -> bool:
         """Publish a frame to the other end, and return False if the bus is down.
 
-        If the other end is not subscribed, the bus reports that on the subject `reply`.
+        If `reply` is given and the other end is not subscribed, the bus sends an empty message to the subject `reply`.
         """
         return self._bus.publish(self._subject, encode(frame), reply)
 
@@ -191,7 +194,11 @@ class Link:
             stream.abort(Abort(stream.id, detail))
 
     def _check_heartbeat(self, heartbeat: Heartbeat) -> None:
-        """Abort calls that the heartbeat shows to be unknown here or to have lost chunks, and apply its credits."""
+        """Compare the other end's heartbeat, which lists its open calls, with the calls at this end.
+
+        Abort a call if this end does not know it, or has received fewer chunks than the other end sent. For every other
+        call, take from the heartbeat how many bytes this end may send, in case a `Credit` frame was lost.
+        """
         for call_id, (sent, credit) in heartbeat.calls.items():
             stream = self.streams.get(call_id)
             if stream is None:

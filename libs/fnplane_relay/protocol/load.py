@@ -24,18 +24,23 @@ class Load(msgspec.Struct, frozen=True):
     queued: int = 0
     running: int = 0
     peak: int = 0
-    """The highest recent number of concurrent calls, queued or running. It includes calls too short to be sampled."""
+    """The highest number of concurrent calls, queued or running, in the last one to two seconds.
+
+    It also reflects calls that started and ended between two reports.
+    """
     busy: frozenset[str] = frozenset()
     """The ids of the instances that are running a call."""
     mean: float | None = None
-    """The recent time-weighted average of concurrent calls, queued or running.
+    """The recent time-weighted average number of concurrent calls, queued or running.
 
-    Each report is self-contained, so a lost report does not skew the others.
+    The dispatcher computes the average itself, so a reader that misses one report still gets a correct value from the
+    next.
     """
     sure_peak: int = 0
-    """The highest peak of any single dispatcher, which is a lower bound on the true peak.
+    """A number of concurrent calls that was certainly reached: the highest peak at any single dispatcher.
 
-    The summed `peak` can overstate, because the dispatchers may have peaked at different moments.
+    The `peak` field adds up all dispatchers' peaks. That can be too high, because they may have peaked at different
+    moments.
     """
 
     @property
@@ -116,9 +121,11 @@ class LoadAggregator:
         )
 
     def load(self, version_id: UUID, instances: Set[str] | None = None) -> Load | None:
-        """Return a version's load, summed over the live dispatchers and the calls that workers hold.
+        """Return a function version's load, summed over all dispatchers that have reported recently.
 
-        Return None if no dispatcher has reported recently. Silence may be a fault, so it must not be read as zero load.
+        The sum includes what only workers count: sticky sessions, and running calls that have returned 202. Return None
+        if no dispatcher has reported recently. That may be due to a fault, so the caller must not treat None as zero
+        load.
         """
         self._expire_reports()
         if not self._reports:
@@ -127,10 +134,11 @@ class LoadAggregator:
         return sum((report.versions.get(str(version_id), Load()) for _, report in self._reports.values()), at_workers)
 
     def held(self, version_id: UUID, instances: Set[str] | None = None) -> Load:
-        """Return the load of the sticky sessions and pollable calls that workers hold, which no dispatcher counts.
+        """Return the part of a function version's load that workers report, because no dispatcher counts it.
 
-        If `instances` is given, only their workers are counted, because a worker's bus connection can outlive its
-        instance and its cluster.
+        That part consists of sticky sessions, and of running calls that have returned 202. If `instances` is given,
+        only the workers of those instances are counted. This excludes a worker that is still connected to the bus
+        although its instance or cluster has been removed.
         """
         reports = self._held.get(str(version_id), {})
         held = {id: count for id, (_, count) in reports.items() if count and (instances is None or id in instances)}
@@ -143,7 +151,10 @@ class LoadAggregator:
         return self.load(version_id, instances)
 
     async def position(self, request_id: UUID) -> QueuePosition | None:
-        """Ask all replicas for a call's queue position. Return None if none knows the call and replies in time."""
+        """Ask all replicas of the `invocation` service for a call's position in their queues.
+
+        Only the replica that has the call replies. Return None if no reply arrives in time.
+        """
         try:
             reply = await request(self._bus, subjects.position(str(request_id)), b"?", timeout=2 * _REFRESH_SECONDS)
         except TimeoutError:

@@ -1,8 +1,10 @@
-"""The bus subjects that the relay uses.
+"""The bus subjects on which dispatchers and workers exchange function calls.
 
-Every subject that a worker may use names its version and instance. Bus credentials can therefore restrict a worker to
-its own calls, and a dispatcher can trust the subject to identify the sender. A worker's address includes a random boot
-id, and a dispatcher's name is such an id, so a restarted process never receives messages meant for its predecessor.
+Every subject that a worker may publish to contains its function version and its instance. Bus credentials can therefore
+restrict a worker to its own calls, and a dispatcher can trust the subject to identify the sender.
+
+Each worker and each dispatcher also picks a random id when it starts, which appears in its subjects. So a restarted
+process never receives messages that were meant for its predecessor.
 """
 
 from typing import NamedTuple
@@ -14,7 +16,11 @@ _VERSION_PREFIX_LENGTH = 8
 
 
 class WorkerAddress(NamedTuple):
-    """Identifies one worker process by its function version id, its instance id and its boot id."""
+    """Identifies one worker process in bus subjects.
+
+    It consists of the function version's id, the instance's id, and a boot id that the worker picks at random when it
+    starts.
+    """
 
     version: str
     instance: str
@@ -25,7 +31,7 @@ class WorkerAddress(NamedTuple):
 
     @classmethod
     def from_subject(cls, subject: str) -> "WorkerAddress":
-        """Parse the worker address from the last three tokens of a subject."""
+        """Parse a worker's version id, instance id and boot id from the last three dot-separated parts of a subject."""
         return cls(*subject.rsplit(".", 3)[1:])
 
 
@@ -41,9 +47,10 @@ def to_dispatcher(dispatcher: str, worker: WorkerAddress) -> str:
 
 
 def result_ready(worker: WorkerAddress) -> str:
-    """Return the subject on which a worker announces results.
+    """Return the subject on which a worker announces that a slow call's result is ready to be stored.
 
-    It has the form of a dispatcher's subject, so that every worker's credentials already allow it.
+    It is the subject of an imaginary dispatcher named `results`. Workers may publish to any dispatcher, so their bus
+    credentials need no extra permission.
     """
     return to_dispatcher("results", worker)
 
@@ -54,9 +61,9 @@ def announcement(worker: WorkerAddress) -> str:
 
 
 def held(worker: WorkerAddress) -> str:
-    """Return the subject on which a worker reports how many sticky sessions and pollable calls it holds.
+    """Return the subject on which a worker reports the load that no dispatcher tracks.
 
-    These count as load, but no dispatcher tracks them.
+    That load is the worker's number of sticky sessions, plus its running calls that have returned 202.
     """
     return f"relay.v1.held.{worker}"
 
@@ -67,7 +74,11 @@ def position(call_id: str) -> str:
 
 
 def rate_counter(dispatcher: str) -> str:
-    """Return the subject on which a replica is asked to charge calls to the rate limit counters that it owns."""
+    """Return the subject on which one `invocation` replica is asked to count calls against a rate limit.
+
+    Each rate limit counter is kept by one replica, so the other replicas send their calls' counts to it. `dispatcher`
+    is the name of that replica.
+    """
     return f"relay.v1.rates.{dispatcher}"
 
 
@@ -77,20 +88,24 @@ def probe(version: str, dispatcher: str) -> str:
 
 
 def new_session_id(version: str) -> str:
-    """Return a new sticky session id: a UUID that starts with the same characters as the version's id.
+    """Return a new sticky session id: a UUID whose first eight characters are those of the version's id.
 
-    The session id alone is then enough to build a subject that the version's workers may subscribe to.
+    A worker may subscribe only to session subjects that contain this prefix of its own function version. Because the
+    session id includes the prefix, the session's subject can be built from the id alone.
     """
     return version[:_VERSION_PREFIX_LENGTH] + str(uuid4())[_VERSION_PREFIX_LENGTH:]
 
 
 def session(session_id: str, dispatcher: str) -> str:
-    """Return the subject on which a replica asks to join a sticky session."""
+    """Return the subject on which a client connection's request to join a sticky session is sent to its worker."""
     return f"relay.v1.binding.{session_id[:_VERSION_PREFIX_LENGTH]}.{session_id}.{dispatcher}"
 
 
 def bounce(dispatcher: str, call_id: str) -> str:
-    """Return the reply subject on which the bus reports an undeliverable call. No worker can publish to it."""
+    """Return the reply subject on which the bus reports that it could not deliver a call to a worker.
+
+    Workers may not publish to this subject, so they cannot forge such a report.
+    """
     return f"relay.v1.bounce.{dispatcher}.{call_id}"
 
 

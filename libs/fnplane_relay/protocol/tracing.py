@@ -51,9 +51,9 @@ def end_span(span: Span, status: int) -> None:
 
 @dataclass(slots=True, eq=False)
 class OwnerSpan:
-    """A span that is exported to the function's owner.
+    """A trace span of one call, for the tracing backend of the account that owns the function.
 
-    It bypasses the OpenTelemetry SDK, whose spans go to the operator of the control plane.
+    It is not created with the OpenTelemetry SDK, because the SDK's spans go to the backend of whoever runs fnplane.
     """
 
     name: str
@@ -78,9 +78,10 @@ class OwnerSpan:
 
 
 class OwnerSpanSampler:
-    """Samples calls for the traces that a function's owner receives.
+    """Chooses which calls are traced for the account that owns the function.
 
-    Only the owner's ratio decides, so that callers of a shared function cannot raise the owner's telemetry bill.
+    Calls are chosen at random, at the ratio that the owner configured. A caller's own sampling flag is ignored.
+    Otherwise other accounts that may call the function could raise the owner's telemetry bill.
     """
 
     def __init__(self, ratio: float) -> None:
@@ -88,7 +89,10 @@ class OwnerSpanSampler:
         self._ratio = ratio
 
     def start_span(self, request: RequestStart) -> OwnerSpan | None:
-        """Start a span if the call is sampled, and rewrite the request's headers so that the function continues it."""
+        """Start a span and return it, or return None if the call is not chosen for tracing.
+
+        The request's `traceparent` header is replaced, so that the function's own spans become children of this one.
+        """
         if random.random() >= self._ratio:
             return None
         parent = _TRACEPARENT.fullmatch(next((value for name, value in request.headers if name == b"traceparent"), b""))

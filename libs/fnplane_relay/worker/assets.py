@@ -1,6 +1,7 @@
-"""The directories that hold each call's input assets.
+"""The directories that hold each call's input assets (files that the caller uploaded earlier).
 
-In a pod, the function can write next to these directories, so symbolic links are never followed.
+In a pod, the function can write to the parent of these directories, and could plant symbolic links there. So this
+module never follows a link.
 """
 
 import asyncio

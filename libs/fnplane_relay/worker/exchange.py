@@ -43,12 +43,16 @@ class Upstream:
     headers: Mapping[str, str]
     """The headers added to every call, which identify the function and where it runs."""
     output_dir: Path
-    """The parent of the calls' output directories. The worker and the function both see the assets next to it."""
+    """The directory in which each call gets its own output directory.
+
+    Input assets are kept in a sibling directory, `inputAssets`, both in the worker's view of the file system and in the
+    function's.
+    """
     max_result_bytes: int = 256 * 1024 * 1024
     output_dir_in_function: str | None = None
     """The path at which the function sees `output_dir`, if that differs from the worker's path."""
     sampler: tracing.OwnerSpanSampler | None = None
-    """The span sampler, if the function's owner has asked for traces."""
+    """The object that chooses which calls to trace for the function's owner, or None if it wants no traces."""
 
     def path_in_function(self, directory: str) -> str:
         """Translate the path of a call's output directory to the path at which the function sees it."""
@@ -85,9 +89,9 @@ class UpstreamUnreachable(Exception):
 
 
 class Exchange(CallStream):
-    """The worker's end of one call.
+    """The worker's end of one call: it receives the request from the dispatcher, and sends the response back.
 
-    If the call fails, the task that runs it is cancelled, which closes the connection to the function.
+    If the call fails, the asyncio task that runs it is cancelled, which closes the connection to the function.
     """
 
     def __init__(self, request: RequestStart, assets: Sequence[tuple[UUID, int]] = ()) -> None:

@@ -15,7 +15,10 @@ from fnplane_relay.worker.exchange import Exchange, connecting_upstream
 _HEALTH_CHECK_PATH = b"/grpc.health.v1.Health/Check"
 _EMPTY_MESSAGE = bytes(5)
 _STATUSES = {b"": "UNKNOWN", b"\x08\x01": "SERVING", b"\x08\x02": "NOT_SERVING", b"\x08\x03": "SERVICE_UNKNOWN"}
-"""The possible encodings of a `HealthCheckResponse`. It has one enum field, so no protobuf parser is needed."""
+"""The serving status for each possible encoding of a gRPC `HealthCheckResponse`.
+
+The message has only one enum field, so this table can replace a protobuf parser.
+"""
 _UNIMPLEMENTED = b"12"
 
 
@@ -74,9 +77,10 @@ def _status_and_headers(stream: Stream) -> tuple[int, Headers]:
 
 
 async def _upload(exchange: Exchange, stream: Stream) -> None:
-    """Send the request body to the function, ignoring stream errors.
+    """Send the request body to the function, ignoring errors of the HTTP/2 stream.
 
-    A function may respond without reading the whole body, so the reader of the response decides the call's outcome.
+    A function may respond without reading the whole body, so a failed upload need not mean a failed call. The task that
+    reads the response decides whether the call succeeded.
     """
     with suppress(CallAborted, StreamBroken):
         await stream.write(exchange.request.body, exchange.request.end)

@@ -23,10 +23,10 @@ class HealthChecker:
         self._connect_failed = asyncio.Event()
 
     async def wait_until_healthy(self) -> None:
-        """Probe until a check passes.
+        """Repeat the health check until it passes.
 
-        Probes are frequent at first, so that a fast function is not delayed. They slow down to twice a second, as in
-        NVCF.
+        Checks are frequent at first, so that a function that starts quickly gets calls without delay. They slow down to
+        twice a second, as in NVCF.
         """
         started_at = time.monotonic()
         while not await self.check_once():  # noqa: ASYNC110  # A function cannot signal that it is ready.
@@ -34,7 +34,7 @@ class HealthChecker:
         self._connect_failed.clear()
 
     async def wait_until_unhealthy(self) -> None:
-        """Probe periodically, and return when a check fails or a call cannot connect."""
+        """Repeat the health check periodically. Return when it fails, or when a call cannot connect to the function."""
         while not self._connect_failed.is_set():
             with suppress(TimeoutError):
                 async with asyncio.timeout(_CHECK_INTERVAL_SECONDS):

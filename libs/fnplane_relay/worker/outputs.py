@@ -65,7 +65,10 @@ class OutputDirs:
             shutil.rmtree(directory, ignore_errors=True)
 
     def sweep(self) -> None:
-        """Remove the directories of finished calls, which a killed worker or a late write can leave behind."""
+        """Remove leftover output directories that belong to no running call.
+
+        One is left behind if a worker is killed, or if the function writes to it while it is being removed.
+        """
         with suppress(OSError), os.scandir(self._root) as entries:
             for entry in list(islice(entries, _MAX_ENTRIES)):
                 if _REQUEST_ID.fullmatch(entry.name) and entry.path not in self._in_use:

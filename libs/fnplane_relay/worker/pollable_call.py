@@ -1,4 +1,7 @@
-"""A `pexec` call that can outlive its original request: the caller gets a 202 and then polls for the result."""
+"""The worker's side of a call on the `pexec` route, which can outlive its original HTTP request.
+
+If the function is slow, the caller gets status 202 and then polls for the result.
+"""
 
 import asyncio
 import time
@@ -19,10 +22,11 @@ _NOT_POLLED = "The call was cancelled, as it was not polled in time."
 
 
 class PollableCall:
-    """A call whose response the worker buffers, and whose caller may poll for it.
+    """A call whose response the worker buffers, so that a caller who got status 202 can poll for it.
 
-    The call keeps its slot until it finishes, or until the caller stops polling, which cancels it. If the call has
-    already returned 202 when it ends, its result goes to `unstored`, which holds it for the control plane.
+    The call counts towards the worker's concurrency limit until it finishes. It is cancelled if the caller stops
+    polling. If the call finishes after it has returned 202, its result is handed to `unstored`, which keeps the result
+    until the control plane has stored it.
     """
 
     def __init__(
@@ -49,7 +53,10 @@ class PollableCall:
         self._set_waiting(first)
 
     def poll(self, exchange: Exchange) -> None:
-        """Attach a poll to the call. Any earlier poll that is still waiting gets a 202."""
+        """Make a new poll the request that waits for this call's result.
+
+        If an earlier poll is still waiting, it is answered with status 202.
+        """
         if self._waiting:
             self._respond_pending(self._waiting, None)
         self._set_waiting(exchange)
@@ -85,7 +92,11 @@ class PollableCall:
     async def _serve_polls(
         self, collecting: asyncio.Task[None], connection: HttpConnection, progress: ProgressFile
     ) -> bool:
-        """Send a 202 whenever one is due, until the call finishes. Return False if the caller stops polling first."""
+        """Answer the caller's waiting requests with status 202 until the call finishes, and then return True.
+
+        A request gets its 202 when its time to wait runs out, or when the function reports progress. Return False if
+        the caller stops polling before the call finishes.
+        """
         poll_timeout = max(2 * self._first.request.poll_seconds, _MIN_POLL_TIMEOUT_SECONDS)
         polled_at = time.monotonic()
         while time.monotonic() - polled_at < poll_timeout:

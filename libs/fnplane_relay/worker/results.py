@@ -1,4 +1,4 @@
-"""Buffers a function's complete response in the form that `pexec` returns."""
+"""Buffers a function's complete response for the `pexec` route, whose caller may poll for it later."""
 
 import asyncio
 import json
@@ -37,7 +37,7 @@ class BufferedResult:
         return self._body.seek(0, os.SEEK_END)
 
     def chunks(self) -> Iterator[tuple[bytes, bool]]:
-        """Yield each chunk of the body and whether it is the last. Every call starts from the beginning."""
+        """Yield each chunk of the body, and whether it is the last. Each iteration starts from the beginning."""
         size = self.size
         for start in range(0, size or 1, CHUNK_BYTES):
             self._body.seek(start)

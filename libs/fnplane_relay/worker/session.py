@@ -1,4 +1,8 @@
-"""The worker's side of a sticky session: one slot that all calls of the joined client connections share."""
+"""The worker's side of a sticky session, which keeps a client's calls on one function instance.
+
+The session occupies one slot (the capacity for one concurrent call). Several client connections can join it, and all
+their calls share that slot.
+"""
 
 import asyncio
 import time
@@ -16,10 +20,10 @@ if TYPE_CHECKING:
 
 
 class WorkerSession:
-    """A sticky session that holds one of the worker's slots.
+    """A sticky session, which reserves one of a worker's slots for a client's calls.
 
-    It ends when its last client connection closes, or after an idle timeout, so a lost message cannot hold the slot for
-    long.
+    A slot is the capacity for one concurrent call. The session ends when its last client connection closes. The message
+    that reports the closing may be lost, so the session also ends after an idle timeout.
     """
 
     def __init__(self, first: Exchange, upstream: Upstream) -> None:
@@ -42,14 +46,20 @@ class WorkerSession:
 
     @property
     def is_disconnected(self) -> bool:
-        """Whether no client connection is joined. After a broken connection, the session waits for a reconnect."""
+        """Whether the session has no client connection.
+
+        A session stays open in this state if its last connection broke, so that the client can reconnect.
+        """
         return self._connections <= 0
 
     def join(self) -> None:
         self._connections += 1
 
     def leave(self, *, broken: bool) -> None:
-        """Remove a client connection. The last one ends the session, unless it broke and may reconnect."""
+        """Record that a client connection has left the session, and end the session if it was the last one.
+
+        If the connection was `broken` and not closed deliberately, the session stays open for a reconnect.
+        """
         self._connections -= 1
         if self.is_disconnected and not broken:
             self.end()

@@ -6,11 +6,14 @@ _MAX_TRACKED_ACCOUNTS = 1024
 
 
 class SlotAllocator:
-    """Shares one worker's slots fairly between dispatchers.
+    """Shares one worker's slots fairly between dispatchers. A slot is the capacity for one concurrent call.
 
-    A freed slot is reserved for one waiting dispatcher, because otherwise its last user would always win it. Waiters
-    are ranked by priority, then by the account that was served least recently, then by waiting time. A backlog on one
-    replica therefore does not delay another account's call on a different replica.
+    When a slot becomes free, it is reserved for one of the waiting dispatchers. Without a reservation, the dispatcher
+    that last used the slot would learn of it first, and always take it again.
+
+    The dispatcher whose queued call has the highest priority wins. On a tie, the one with a call from the least
+    recently served account wins, and then the one that has waited longest. So one account's backlog at one dispatcher
+    does not delay another account's call at a different dispatcher.
     """
 
     def __init__(self, limit: int) -> None:
@@ -20,7 +23,10 @@ class SlotAllocator:
         self._reservations: dict[str, float] = {}
         self._waiting: dict[str, tuple[int, tuple[str, ...], float]] = {}
         self._turns: dict[str, int] = {}
-        """The sequence number of each account's latest turn, oldest first."""
+        """For each account, a sequence number that shows when a slot was last reserved for one of its calls.
+
+        The account that was served least recently comes first.
+        """
         self._turn_count = 0
 
     def admit(self, dispatcher: str) -> bool:
@@ -32,7 +38,7 @@ class SlotAllocator:
         return True
 
     def transfer(self, dispatcher: str, successor: str) -> None:
-        """Count one of a dispatcher's slots as used by `successor` from now on, without freeing it."""
+        """Move one slot that is in use from `dispatcher` to the name `successor`, without freeing it in between."""
         self.release(dispatcher)
         self.in_use += 1
         self._in_use_by[successor] = self._in_use_by.get(successor, 0) + 1
@@ -72,7 +78,10 @@ class SlotAllocator:
             del self._turns[next(iter(self._turns))]
 
     def expire_reservation(self, dispatcher: str, until: float) -> None:
-        """Drop the dispatcher's reservation that expires at `until`, unless it has been used or renewed."""
+        """Drop the slot reservation that was made for a dispatcher with the expiry time `until`.
+
+        Do nothing if the dispatcher has since used that reservation, or has got a newer one.
+        """
         if self._reservations.get(dispatcher) == until:
             del self._reservations[dispatcher]
 

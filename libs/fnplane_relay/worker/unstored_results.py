@@ -30,7 +30,11 @@ class _Entry:
 
 
 class UnstoredResults:
-    """Announces each result until a replica has fetched and stored it. A waiting result does not use a slot."""
+    """Keeps the results of finished calls that returned 202, until the control plane has stored them.
+
+    Each result is announced on the bus repeatedly, until a replica of the `invocation` service has fetched and stored
+    it. A result that waits here does not count towards the worker's concurrency limit.
+    """
 
     def __init__(self, announce: Callable[[ResultReady], object]) -> None:
         self._announce = announce
@@ -38,10 +42,13 @@ class UnstoredResults:
         self._removed = asyncio.Event()
 
     async def add(self, request_id: str, result: BufferedResult, held_seconds: float, poll: Exchange | None) -> None:
-        """Take ownership of a result. Send it to the waiting poll if there is one, and otherwise announce it.
+        """Keep a finished call's result until the control plane has stored it.
 
-        This blocks while too many results are unstored. The call then keeps its slot, which stops more results from
-        piling up.
+        If a poll is waiting, the result is sent to it. Otherwise the result is announced on the bus, so that the
+        control plane fetches it.
+
+        This method does not return while too many results are waiting. The finished call then still counts towards the
+        worker's concurrency limit, which stops more results from piling up.
         """
         self._entries[request_id] = _Entry(result, held_seconds)
         if poll and poll.link:
@@ -56,9 +63,10 @@ class UnstoredResults:
         return request_id in self._entries
 
     def send(self, poll: Exchange) -> None:
-        """Start sending a result in response to a poll.
+        """Start sending a call's result in response to a poll.
 
-        The result is then discarded, unless the poll's sender will store it and confirm that later.
+        Once sent, the result is discarded. But if the poll has `stores_result` set, the result is kept until the poll's
+        sender confirms that it has stored it.
         """
         entry = self._entries[poll.request.request_id]
         task = poll.task = asyncio.create_task(self._send(entry, poll))
@@ -74,7 +82,10 @@ class UnstoredResults:
             self._removed.clear()
 
     def tick(self) -> None:
-        """Discard expired results, and announce again those that are due. Call this once a second."""
+        """Discard the results that have waited too long, and remind the control plane to fetch the others.
+
+        Call this once a second. A result is not announced again while it is being sent, or shortly afterwards.
+        """
         now = time.monotonic()
         for request_id, entry in list(self._entries.items()):
             if now - entry.finished_at > _RETENTION_SECONDS:
@@ -102,7 +113,7 @@ class UnstoredResults:
 
     @staticmethod
     def _on_sent(entry: _Entry, task: asyncio.Task[None]) -> None:
-        """Delay the next announcement so that the replica can store the result.
+        """After sending a result, postpone the next reminder to fetch it, so that the receiver has time to store it.
 
         The delay grows with each attempt, because a large result is expensive to send again.
         """

@@ -1,4 +1,4 @@
-"""The worker, which announces one instance on the bus and forwards calls to it.
+"""The worker, which tells dispatchers about one function instance and forwards their calls to it.
 
 A worker has no queue: it admits or refuses each call immediately.
 """
@@ -60,7 +60,7 @@ class Worker:
         self._slots = SlotAllocator(upstream.max_concurrency)
         self._links: dict[str, Link] = {}
         self._tasks: dict[asyncio.Task[None], str] = {}
-        """The task of each running call, and the dispatcher name under which the call holds its slot."""
+        """Maps the asyncio task of each running call to the name of the dispatcher that the call is counted for."""
         self._held: dict[str, PollableCall | WorkerSession] = {}
         self._unstored = UnstoredResults(self._announce_result)
         self._accepting = self._is_draining = False
@@ -88,7 +88,10 @@ class Worker:
             self._announce(self._status())
 
     async def drain(self) -> None:
-        """Stop accepting calls, and wait for running calls, for sticky sessions and for results to be stored."""
+        """Stop accepting calls, and wait until the worker can stop without losing anything.
+
+        That is when all running calls and sticky sessions have ended, and the control plane has stored all results.
+        """
         self._is_draining, was_accepting = True, self._accepting
         self.set_accepting(False)
         for session in self._disconnected_sessions():
@@ -161,7 +164,10 @@ class Worker:
             self._link(dispatcher).send(self._status())
 
     def _on_slot_request(self, dispatcher: str, slot_request: SlotRequest) -> list[str]:
-        """Record or withdraw a dispatcher's wait for a slot, and return the dispatchers that now get a reservation."""
+        """Record that a dispatcher is waiting for a free slot (capacity for one call), or no longer is.
+
+        Then reserve any free slots for waiting dispatchers, and return the names of those that got one.
+        """
         if slot_request.waited is None:
             self._slots.withdraw(dispatcher)
         else:
@@ -268,9 +274,11 @@ class Worker:
         ]
 
     def _hold(self, link: Link, held: PollableCall | WorkerSession) -> None:
-        """Transfer the slot of a pollable call or a sticky session from its dispatcher to the worker.
+        """Count the slot of a call or sticky session as the worker's own, and no longer as its dispatcher's.
 
-        The dispatcher is about to consider the call finished, and must not assume that the slot is free.
+        A slot is the capacity for one concurrent call. The dispatcher is about to get a complete response: a 202, or
+        the confirmation that a session is open. It would then assume that the slot is free, although the call or
+        session continues. So the worker first sends it a status that shows the slot as taken.
         """
         self._slots.transfer(self._tasks[held.task], HELD_BY_WORKER)
         self._tasks[held.task], self._held[held.request_id] = HELD_BY_WORKER, held
@@ -317,9 +325,10 @@ class Worker:
         return self._bus.publish(subjects.announcement(self._address), frames.encode(status))
 
     def _announce_with_retry(self, delay: float) -> None:
-        """Announce the worker's status, retrying quickly while the bus is not connected.
+        """Broadcast the worker's status to the dispatchers, retrying quickly while the bus is not connected.
 
-        A fast function is ready before its worker has connected, and its callers should not wait for the next probe.
+        A function that starts quickly can be ready before its worker has connected to the bus. Without the retries,
+        queued calls would wait until a dispatcher next asked for the status.
         """
         if not self._announce(self._status()) and self._accepting and delay < _MAX_RETRY_SECONDS:
             asyncio.get_running_loop().call_later(delay, self._announce_with_retry, delay * 1.25)
