@@ -1,1 +1,4 @@
-"""The API's models and pure rules. Nothing here does I/O, or imports more than the standard library and pydantic."""
+"""The API's data models and validation rules.
+
+This package does no I/O, and imports only the standard library and pydantic.
+"""

@@ -17,11 +17,11 @@ class AccountLimits(ApiModel):
     """The quotas of an account."""
 
     max_functions_allowed: int = 1000
-    """The maximum number of functions."""
+    """The maximum number of function versions, counted across all of the account's functions."""
     max_tasks_allowed: int = 1000
     """The maximum number of tasks."""
     max_telemetries_allowed: int = 50
-    """The maximum number of telemetries."""
+    """The maximum number of telemetries (saved destinations for logs, metrics and traces)."""
     max_registry_credentials_allowed: int = 50
     """The maximum number of registry credentials."""
     max_gpus_allowed: int | None = None
@@ -29,28 +29,41 @@ class AccountLimits(ApiModel):
 
 
 class AccountLookup(ApiModel):
-    """The result of looking up an account by its id, or by the id of one of its clients."""
+    """The result of looking up an account by its id, or by a client id.
+
+    A client is the subject of an external identity provider's tokens, which an admin has linked to the account.
+    """
 
     nca_id: str | None = None
-    """The account's id. Absent if none was found, and empty for a client that was removed from its account."""
+    """The account's id. It is absent if no account was found.
+
+    It is an empty string if the lookup was by client id, and that client has been removed from its account.
+    """
 
 
 class AccountGenerationLookup(AccountLookup):
-    """The result of looking up an account by its id, with the account's generation."""
+    """The result of looking up an account by its id, with the account's generation.
+
+    An id can be reused after its account is deleted. The generation is the number of earlier accounts with the id.
+    """
 
     generation: int = 0
-    """How many deleted accounts had this id before the current one."""
+    """The number of earlier accounts, now deleted, that had the same id as this account."""
     deleted: bool = False
-    """Whether the account is deleted, or was deleted after the given `issuedAt`."""
+    """Whether the account is deleted.
+
+    It is also true if the lookup gave a token's issue time as `issuedAt`, and an account with this id was deleted after
+    that time.
+    """
 
 
 class AccountState(ApiModel):
     """Tells `apikeys` that an account was deleted, or that a new account has taken its id."""
 
     serial: Integer
-    """A counter that increases with each change, so that a late message is ignored."""
+    """A counter that increases with each change to the account. `apikeys` uses it to ignore outdated messages."""
     generation: Integer
-    """How many deleted accounts had this id before this one."""
+    """The number of earlier accounts, now deleted, that had the same id as this account."""
     deleted: bool
     """Whether the account is deleted."""
 

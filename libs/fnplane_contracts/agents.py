@@ -1,6 +1,7 @@
-"""The messages between an agent and `icms`.
+"""The messages between a cluster's agent and `icms`, the service that manages clusters.
 
-A control plane also serves agents of the previous release, so changes here must only add.
+A control plane also serves agents of the previous release. New fields may therefore be added to these messages, but
+existing fields must not be changed or removed.
 """
 
 from datetime import datetime
@@ -53,15 +54,15 @@ class AgentOffer(ApiModel):
     trouble: Annotated[str, Field(max_length=1000)] | None = None
     """Why the agent cannot start any instance right now, such as an unresponsive container engine."""
     attributes: list[str] = Field(default_factory=list)
-    """The cluster attributes that the agent enforces."""
+    """The cluster attributes that the agent enforces. An attribute is a label, such as `HostIsolation`."""
     volumes: list[VolumeOffer] = Field(default_factory=list)
     """The named volumes that instances may mount."""
     k8s_version: Annotated[str, Field(max_length=64)] | None = Field(None, alias="k8sVersion")
     """The cluster's Kubernetes version, if it runs Kubernetes."""
     firewall_trouble: Annotated[str, Field(max_length=1000)] | None = None
-    """Why containers cannot be blocked from the host and link-local addresses.
+    """Why the agent cannot firewall containers off from the host and from link-local addresses.
 
-    If set, only the cluster owner's containers run.
+    While this is set, the cluster runs containers only for the account that owns the cluster.
     """
 
 
@@ -73,7 +74,7 @@ class Assignment(ApiModel):
     state: InstanceState
     """The state that the agent last reported, or TERMINATING if the instance must stop."""
     launch: Launch
-    """What the instance runs."""
+    """Everything that the agent needs to start the instance, such as its image, arguments and environment."""
     gpu: str
     """The name of the GPU type."""
     gpu_count: int
@@ -90,21 +91,25 @@ class Assignments(ApiModel):
     serial: int
     """A counter that increases whenever an assignment is added or removed."""
     backend: str
-    """The name of the cluster's group."""
+    """The name of the cluster group (a named set of clusters) that this cluster belongs to."""
     region: str
     """The cluster's region."""
     assignments: list[Assignment]
     """The assigned instances."""
     attributes: list[str] = Field(default_factory=list)
-    """The attributes that the cluster was registered with."""
+    """The attributes that the cluster was registered with. An attribute is a label that a deployment can require."""
     steady: bool = False
-    """Whether the list stays valid until `serial` changes, apart from the states that the agent itself reports."""
-    unchanged: bool = False
-    """Whether the list that the agent already has is still current. If so, `assignments` is empty."""
-    rest_seconds: float = 0
-    """Seconds to wait before polling again, unless notified of a change.
+    """Whether the agent may cache this list of assignments until `serial` changes.
 
-    A control plane with many clusters sets it, and the agent then does not resend an unchanged offer.
+    The instance states that the agent itself reports can still change in the meantime, without a new `serial`.
+    """
+    unchanged: bool = False
+    """Whether the agent's cached list of assignments is still current. If so, `assignments` is left empty."""
+    rest_seconds: float = 0
+    """How many seconds the agent should wait before it polls again, unless it is notified of a change.
+
+    A control plane with many clusters sets this to reduce its load. While it is set, the agent also stops resending its
+    offer (the report of the cluster's resources and status) if the offer has not changed.
     """
 
 
@@ -123,7 +128,10 @@ class RuntimeEvent(ApiModel):
     """An event that a runtime reports about an instance or its node."""
 
     key: Annotated[Text, Field(max_length=128)]
-    """Identifies the event. An event that is resent, as after a restart, has the same key and time."""
+    """Identifies the event.
+
+    If the agent sends an event again, for example after a restart, the event keeps its `key` and `time`.
+    """
     time: datetime
     """When the event happened."""
     reason: Annotated[Text, Field(max_length=128)]
@@ -149,7 +157,7 @@ class LogBatch(ApiModel):
     id: Annotated[Text, Field(max_length=64)] = ""
     """Identifies the batch. A batch that is resent has the same id."""
     place: Annotated[Text, Field(max_length=128)] = ""
-    """The position in the runtime's own log at which the next batch begins."""
+    """The position in the runtime's log just after this batch's lines. The next batch starts reading there."""
     lines: list[tuple[Annotated[int, Field(ge=0, lt=2**57)], str | None]] = Field([], max_length=MAX_LOG_LINES)
     """Pairs of a time, in microseconds since 1970, and a line. A null line marks lines that were dropped."""
 
@@ -158,11 +166,11 @@ class LogPosition(ApiModel):
     """The position from which an agent should continue to send a log."""
 
     place: str
-    """The `place` of the latest batch that was stored."""
+    """The position in the runtime's log just after the last batch of lines that `icms` stored."""
 
 
 class AssertionPurpose(CaseInsensitiveEnum):
-    """What an assertion issued for one instance may be used for."""
+    """What an instance's assertion may be used for. An assertion is a signed token that grants one narrow right."""
 
     BUS = "bus"
     SECRETS = "secrets"
@@ -192,7 +200,7 @@ class AgentHealth(ApiModel):
 
 
 class BusAddress(ApiModel):
-    """The address at which a cluster's agent and workers reach the bus."""
+    """The address at which a cluster's agent and workers reach the message bus."""
 
     url: str
     """The bus's URL."""

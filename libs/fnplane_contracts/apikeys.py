@@ -1,4 +1,8 @@
-"""The requests and responses of `apikeys`: key policies, key checks, tokens, sessions and notarization."""
+"""The requests and responses of the `apikeys` service.
+
+They cover API key policies and checks, tokens, console sessions, and the signing of assertions (tokens that grant one
+narrow right).
+"""
 
 from datetime import datetime, timedelta
 from typing import Any
@@ -55,7 +59,7 @@ class KeyReference(ApiModel):
     owner_id: str = Field(min_length=1, max_length=256)
     """The id of the key's owner."""
     reference: str
-    """The key's reference, which is a hash of its digest."""
+    """A hash of the API key's stored hash. It identifies the key, but cannot be used as a credential."""
 
 
 class KeyEvaluationResult(ApiModel):
@@ -66,7 +70,7 @@ class KeyEvaluationResult(ApiModel):
     nca_id: str | None = None
     """The account that the key belongs to."""
     generation: int | None = None
-    """How many deleted accounts had the same id before the key's account."""
+    """The number of earlier accounts, now deleted, that had the same id as the key's account."""
     owner_id: str | None = None
     """The id of the key's owner."""
     policy: KeyPolicy | None = None
@@ -79,9 +83,12 @@ class KeyEvaluationResponse(BaseModel):
     """The response to a request to check an API key."""
 
     namespace: str
-    """The namespace that the key was checked in, which selects one of its policies."""
+    """The API that the key was checked for: `nvcf` for functions, or `nvct` for tasks.
+
+    It selects which of the key's policies applies.
+    """
     rule_name: str
-    """The name of the rule that was evaluated."""
+    """The name of the authorization rule that was evaluated, which is always `apikey.allow`."""
     result: KeyEvaluationResult
     """The result of the check."""
 
@@ -122,7 +129,7 @@ class NewSession(BaseModel):
 
 
 class NotarizeRequest(BaseModel):
-    """A request to sign an assertion."""
+    """A request to sign an assertion: a JSON Web Token that carries data of the caller's choice."""
 
     audience_service_ids: list[str] = Field(min_length=1)
     """The services that the assertion is addressed to."""

@@ -34,15 +34,20 @@ IdleTimeout = Annotated[Duration, Field(ge=timedelta(seconds=1))]
 
 
 def sweep_seconds(idle_timeout: timedelta) -> float:
-    """Return the interval between sweeps of an artifact cache.
+    """Return the seconds between sweeps of a cache of downloaded models and resources.
 
-    A sweep is also how the cache learns that an entry is still in use.
+    A sweep evicts the entries that have been unused for `idle_timeout`. It also notes which entries are in use, so it
+    has to run several times within that timeout.
     """
     return min(idle_timeout / 4, timedelta(hours=1)).total_seconds()
 
 
 class ArtifactKind(CaseInsensitiveEnum):
-    """The kind of an artifact. The value names both the field that lists such artifacts and their directory."""
+    """Whether an artifact is a model or a resource.
+
+    The value, `models` or `resources`, is the name of the definition's field that lists such artifacts. It is also the
+    name of the directory that they are downloaded into.
+    """
 
     MODEL = "models"
     RESOURCE = "resources"
@@ -54,11 +59,15 @@ class ArtifactSource:
 
     scheme: str
     url: str
-    """The URL of the file for `https`, of the hub for `hf`, and of the bucket for `s3`."""
+    """The URL to download from.
+
+    It is the file's URL for an `https://` URI, the Hugging Face hub's URL for `hf://`, and the bucket's URL for
+    `s3://`.
+    """
     registry: str
     """The host whose registry credentials are used for the download."""
     path: str
-    """The file name for `https`, the repository for `hf`, and the object key for `s3`."""
+    """What to download: a file name for an `https://` URI, a repository for `hf://`, or an object key for `s3://`."""
     revision: str = "main"
     region: str = "us-east-1"
     include: tuple[str, ...] = ()
@@ -99,9 +108,9 @@ class ArtifactEntry(ExtensibleModel):
 
 
 def artifact_secrets_path(account: str, kind: ArtifactKind, registry: str) -> str:
-    """Return the `ess` path of an account's download credentials for a host.
+    """Return the path in `ess` (the secret store) of an account's download credentials for a host.
 
-    The secret maps each credential's id to base64 `user:password`.
+    The secret at that path maps each credential's id to the base64 encoding of `user:password`.
     """
     return f"accounts/{account}/{kind}-secrets/{hashlib.sha256(registry.encode()).hexdigest()[:32]}"
 
@@ -109,7 +118,8 @@ def artifact_secrets_path(account: str, kind: ArtifactKind, registry: str) -> st
 def artifacts_of(models: Iterable[ArtifactEntry] | None, resources: Iterable[ArtifactEntry] | None) -> list[Artifact]:
     """Return the artifacts to download for the given models and resources.
 
-    Entries without a `uri` are skipped. An LLM function uses such an entry to name a model that its image serves.
+    Entries without a `uri` are skipped. An LLM function uses such an entry to name a model that its container serves
+    without a download by fnplane.
     """
     return [
         Artifact(kind=kind, name=entry.name, version=entry.version or "", uri=entry.uri)
@@ -140,8 +150,8 @@ def check_artifacts(artifacts: Sequence[Artifact]) -> None:
 def parse_artifact_uri(uri: str) -> ArtifactSource:
     """Parse an artifact's URI, or raise `ValueError`.
 
-    Options follow a `#`, because the query of an `https` URI belongs to its server. The error's text is written to
-    complete a sentence that begins "the uri of NAME".
+    fnplane's download options follow a `#` instead of a `?`, because the query of an `https` URI is sent to the server.
+    The error's message has no subject, as in "must begin with hf://". The caller puts "the uri of NAME" before it.
     """
     address, _, fragment = uri.partition("#")
     scheme, _, rest = address.partition("://")

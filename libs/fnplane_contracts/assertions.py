@@ -14,7 +14,7 @@ ASSERTION_VALIDITY_PATH = "/internal/v1/assertion"
 
 
 class TokenGrant(ApiModel):
-    """A token or assertion, with its lifetime."""
+    """A newly issued token, with its lifetime."""
 
     token: str = Field(repr=False)
     """The token to send as a bearer credential."""
@@ -23,23 +23,23 @@ class TokenGrant(ApiModel):
 
 
 class SecretsAssertion(ApiModel):
-    """The content of an assertion that lets its bearer read exactly the listed secrets."""
+    """The content of an assertion (a signed token) that lets its bearer read only the listed secrets."""
 
     namespace: str = NAMESPACE
-    """The `ess` namespace of the secrets."""
+    """The namespace of the secrets in `ess`, the secret store. fnplane has only one, `nvcf`."""
     secret_paths: list[str]
     """The paths of the secrets that the bearer may read."""
 
 
 class ChartAssertion(ApiModel):
-    """The content of an assertion that lets an agent have one chart rendered."""
+    """The content of an assertion (a signed token) that lets an agent ask `reval` to render one Helm chart."""
 
     helm_chart: str
     """The URL of the chart that may be rendered."""
 
 
 class TaskAssertion(ApiModel):
-    """The content of an assertion that lets a worker report on one task."""
+    """The content of an assertion (a signed token) that lets a task's worker send reports about that task."""
 
     account: str
     """The account that owns the task."""
@@ -48,7 +48,7 @@ class TaskAssertion(ApiModel):
 
 
 class IntendedFunction(ApiModel):
-    """A function that a delegated token may call."""
+    """One of the functions that a delegated token may call. Such a token can call only the functions that it lists."""
 
     function_id: UUID
     """The function's id."""
@@ -57,48 +57,69 @@ class IntendedFunction(ApiModel):
 
 
 class Delegation(ApiModel):
-    """The content of a delegated token."""
+    """The content of a delegated token: a short-lived token that can call only the functions that it lists."""
 
     nca_id: str
     """The account that the token acts for."""
     subject: str
-    """The subject of the requesting credential. The token shares its rate limit, and cannot pose as another user."""
+    """The subject (user) of the credential that requested this delegated token.
+
+    Calls with the token count against that user's rate limit, so the token cannot pose as another user.
+    """
     client_id: str
-    """The id of the client that the token was created for."""
+    """The name that the requester gave to the token's recipient. It is passed to the function with each call."""
     intended_functions: list[IntendedFunction]
     """The functions that the token may call."""
     expires_at: int
-    """The exact expiry in Unix seconds. The `exp` claim differs, as it is counted from the moment of signing."""
+    """When the delegated token expires, in Unix seconds.
+
+    The JWT's own `exp` claim can be slightly later, because the signer computes `exp` from the moment of signing.
+    """
     generation: int = 0
-    """The generation of the requesting credential's account. Deleting that account revokes the token."""
+    """The number of earlier accounts, now deleted, that had the same id as the token's account.
+
+    Once the account is deleted the token is refused, even if a new account takes the id.
+    """
     key: str = ""
-    """The reference of the requesting API key, if any. Revoking that key revokes the token."""
+    """A hash that identifies the API key that requested this delegated token, if an API key did.
+
+    Revoking that key also revokes the token.
+    """
     issuer: str = ""
-    """The external issuer of the requesting token, if any. Ceasing to trust it revokes the token."""
+    """The identity provider that issued the credential with which this delegated token was requested, if any.
+
+    If fnplane stops trusting that provider, the delegated token stops working.
+    """
 
 
 class AssertionOrigin(ApiModel):
-    """The cluster keys that obtained an assertion. Revoking those keys revokes the assertion."""
+    """Records which cluster obtained an assertion (a signed token), and with which of its keys.
+
+    Revoking the keys with which that cluster authenticates also revokes the assertion.
+    """
 
     cluster_id: UUID
     """The id of the cluster that obtained the assertion."""
     key_generation: int
-    """The generation of the cluster's keys at that time."""
+    """How many times the cluster's keys had been revoked when it obtained the assertion.
+
+    The assertion is revoked once the cluster's count is higher than this.
+    """
     instance_id: str | None = None
     """The instance that the assertion was issued for."""
     account: str | None = None
-    """The account whose withdrawal from the cluster revokes the assertion."""
+    """The account that owns the instance. If it stops using the cluster, the assertion is revoked."""
 
 
 class ClusterAssertion(ExtensibleModel):
-    """The part that all assertions have in common."""
+    """The fields that the content of every assertion (a signed token that grants one narrow right) may have."""
 
     origin: AssertionOrigin | None = None
     """The cluster that obtained the assertion. Present only if `icms` issued it to a cluster."""
 
 
 class AssertionValidity(ApiModel):
-    """Whether an assertion that was issued to a cluster is still valid."""
+    """Whether an assertion (a signed token) that was issued to a cluster is still valid."""
 
     revoked: bool
     """Whether the assertion has been revoked."""

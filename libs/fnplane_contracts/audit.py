@@ -24,7 +24,7 @@ class AuditLogEntry(ExtensibleModel):
     subject: str
     """The API key's owner or the token's subject."""
     subject_nca_id: str
-    """The account that the subject belongs to."""
+    """The account of the user who made the request. It differs from `ncaId` if an admin acted for another account."""
     via: str = ""
     """How the subject authenticated: the token's issuer, or the last characters of the API key."""
     service: str
@@ -36,7 +36,11 @@ class AuditLogEntry(ExtensibleModel):
     path: str
     """The URL path as it was sent."""
     status: int | None = None
-    """The response's HTTP status. Absent while the request runs, or if its service crashed or lost its store."""
+    """The response's HTTP status.
+
+    It is absent while the request is running. It stays absent if the service crashed, or could not reach its database
+    to record the status.
+    """
     ids: dict[str, UUID] | None = None
     """The ids in the response to a POST, which identify what it created."""
 
@@ -68,7 +72,7 @@ class AuditQuery(ApiModel):
         )
 
     def overlaps_hour(self, hour: int) -> bool:
-        """Return whether an hour, counted from 1970, could hold entries that match this query."""
+        """Return whether any entry written during `hour` could match this query. `hour` is in hours since 1970."""
         return (
             (self.start is None or hour_of(self.start) <= hour)
             and (self.end is None or hour <= hour_of(self.end))

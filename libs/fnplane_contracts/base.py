@@ -40,13 +40,19 @@ class ApiModel(BaseModel):
 
 
 class ExtensibleModel(ApiModel):
-    """A model that keeps unknown fields, so that storing or forwarding it loses nothing from a newer release."""
+    """A model that keeps unknown fields.
+
+    The fields that a newer release has added therefore survive when this release stores or forwards the model.
+    """
 
     model_config = ConfigDict(extra="allow")
 
     @classmethod
     def from_request(cls, request: BaseModel, **changes: Any) -> Self:
-        """Build this model from a request and `changes`, dropping the fields that this release does not know."""
+        """Build this model from the fields of `request`, with `changes` overriding them.
+
+        Fields that the model does not declare are dropped, so that a user's unknown fields are not stored.
+        """
         # Use aliases, so that an unknown field spelled like one of the model's attributes cannot replace it.
         fields = request.model_dump(exclude_none=True) | {to_camel(name): value for name, value in changes.items()}
         return cls.model_validate(fields, extra="ignore")
@@ -71,7 +77,10 @@ def _reject_nul(value: str) -> str:
 
 
 def optional_fields(model: type[ApiModel]) -> Any:
-    """Return a subclass of `model` for a patch. Its fields keep their rules, but each one defaults to None."""
+    """Return a subclass of `model` in which every field is optional, for the body of a `PATCH` request.
+
+    Each field keeps its validation rules, but defaults to None.
+    """
     fields: dict[str, Any] = {
         name: (field.rebuild_annotation() | None, None) for name, field in model.model_fields.items()
     }

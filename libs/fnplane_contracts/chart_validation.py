@@ -46,7 +46,11 @@ class RegistryAuthConfig(ApiModel):
         return cls.model_validate({"k8sSecrets": configs})
 
     def credentials_for(self, host: str) -> list[str]:
-        """Return the base64 credentials for a registry host. As in Docker's file, an entry's key may be a URL."""
+        """Return the base64 credentials for a registry host.
+
+        As in Docker's `config.json`, an entry in `auths` may be keyed by a URL instead of a bare host. Both forms
+        match.
+        """
         entries = (entry for config in self.k8s_secrets for entry in config.auths.items())
         registry = canonical_registry(host)
         return [entry.auth for key, entry in entries if entry.auth and canonical_registry(host_of(key)) == registry]
@@ -71,7 +75,10 @@ class ChartValidationRequest(ApiModel):
     configuration: Values = Field(default_factory=dict)
     """The Helm values to render the chart with."""
     release_name: _Name = RELEASE_NAME
-    """Used only as the default for `namespace`. The Helm release name is fixed."""
+    """Despite its name, this does not set the Helm release name, which is fixed.
+
+    It is used only as the Kubernetes namespace when `namespace` is not given.
+    """
     namespace: _Name = ""
     """The namespace to render the chart for."""
     helm_chart_service_name: Annotated[Text, Field(max_length=253)] = ""
@@ -89,13 +96,13 @@ class ChartValidationRequest(ApiModel):
     image_registry_auth_config: RegistryAuthConfig = RegistryAuthConfig()
     """The credentials for checking the chart's images."""
     api_key: str = Field("", repr=False)
-    """An NGC API key, which is sent only to NGC's hosts."""
+    """An API key for NGC, NVIDIA's registry. It is sent only to NGC's hosts."""
     validate_images: bool | None = None
     """Whether to check that the chart's images can be pulled. By default, the service's settings decide."""
     validation_policies: Annotated[list[ValidationPolicy], Field(max_length=16)] = Field(default_factory=list)
-    """The policies to check when validating. The chart is valid if it passes any of them."""
+    """The policies that a validation request checks. The chart is valid if it passes any of them."""
     validation_policy: ValidationPolicy | None = None
-    """The policy to check when rendering."""
+    """The policy that the chart must pass in a render request."""
 
     @classmethod
     def for_chart(cls, chart: Chart, port: int, credentials: Iterable[str]) -> Self:
@@ -138,7 +145,7 @@ class ChartValidationResponse(ApiModel):
     """The rendered Kubernetes objects, in the response to a render request."""
 
     def require_valid(self) -> Self:
-        """Return this response if the chart is valid. Otherwise raise `Invalid` with its first errors."""
+        """Return this response if the chart is valid. Otherwise raise `Invalid`, listing up to 20 of the errors."""
         if self.valid:
             return self
         more = len(self.validation_errors) - _MAX_ERRORS_SHOWN

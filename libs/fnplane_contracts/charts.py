@@ -9,7 +9,10 @@ from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.enums import CaseInsensitiveEnum
 
 RELEASE_NAME = "mini-service"
-"""The Helm release name of every chart, so that its objects have the same names when validated and when run."""
+"""The Helm release name of every chart.
+
+It is fixed so that a chart's objects have the same names during validation as when the chart runs.
+"""
 
 ChartUrl = Annotated[str, Field(pattern=r"^(oci|https?)://\S+$", max_length=2048)]
 Values = dict[str, JsonValue]
@@ -49,7 +52,10 @@ class ChartPolicy(ExtensibleModel):
     """Additional Kubernetes object types that the chart may create."""
 
     def excess_over(self, allowed: "ChartPolicy") -> list[str]:
-        """Describe each thing that this policy requests, and that the cluster's `allowed` policy does not permit."""
+        """Return a description of each permission that this policy asks for and `allowed` does not grant.
+
+        `allowed` is the cluster's policy. A permission is either an extra object type or the `Unrestricted` rule set.
+        """
         allowed_types = set(map(str, allowed.extra_kubernetes_types))
         types = [f"the type {it}" for it in self.extra_kubernetes_types if str(it) not in allowed_types]
         too_permissive = self.name is ChartPolicyName.UNRESTRICTED and allowed.name is not ChartPolicyName.UNRESTRICTED
@@ -68,7 +74,10 @@ class Chart(ExtensibleModel):
     policy: ChartPolicy = ChartPolicy()
     """The rules that the chart is validated against."""
     registries: list[str] = Field(default_factory=list)
-    """The registries of the chart's images at validation. Instances get the account's credentials for these."""
+    """The registries that host the chart's images, as found when the chart was validated.
+
+    The chart's instances are given the account's pull credentials for these registries.
+    """
 
 
 def task_values(account: str, task_id: UUID, name: str) -> Values:

@@ -1,4 +1,7 @@
-"""The clusters that an account can deploy on, grouped as NVCF shows them. Both `api` and `icms` serve these models."""
+"""Cluster groups: the named sets of clusters that an account can deploy on, in NVCF's response format.
+
+Both the `api` and `icms` services return these models.
+"""
 
 from typing import Literal, Self
 from uuid import UUID
@@ -13,7 +16,11 @@ InstanceTypeUsage = Literal["DEFAULT", "CONTAINER"]
 
 
 def is_usable_for(instance_type: InstanceType, usage: InstanceTypeUsage) -> bool:
-    """Return whether an instance type can be used this way. Only a Helm chart can use a multi-node type."""
+    """Return whether an instance type suits `usage`.
+
+    `DEFAULT` accepts every type. `CONTAINER` excludes the types that span several nodes, which only Helm charts can
+    use.
+    """
     return usage == "DEFAULT" or not spans_nodes(instance_type.name)
 
 
@@ -70,7 +77,7 @@ class ClusterGroup(ApiModel):
     nca_id: str
     """The account that owns the group."""
     authorized_nca_ids: list[str]
-    """The accounts that are authorized on any of the group's clusters."""
+    """The accounts that are allowed to use at least one of the group's clusters."""
     gpus: list[GpuOffer]
     """The GPU types that the group's clusters offer."""
     clusters: list[ClusterGroupMember]

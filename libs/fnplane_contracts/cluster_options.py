@@ -1,6 +1,6 @@
 """The options that a cluster's administrator sets.
 
-They reach the agent as settings. On Kubernetes they come from the `NVCFBackend` resource.
+The agent reads them as part of its settings. On Kubernetes they come from the `NVCFBackend` resource.
 """
 
 from typing import Annotated, Literal, Self
@@ -21,7 +21,11 @@ class StrictOptions(ApiModel):
 
 
 class Maintenance(CaseInsensitiveEnum):
-    """An agent's maintenance setting. `cordon` accepts no new instances, and `drain` also gives up current ones."""
+    """A cluster's maintenance mode.
+
+    With `cordon`, the cluster accepts no new instances. With `drain`, its current instances also move to other
+    clusters.
+    """
 
     NONE = "none"
     CORDON = "cordon"
@@ -36,7 +40,10 @@ class Volume(StrictOptions):
     host_path: Annotated[str, Field(pattern="^/")] | None = None
     """The volume's absolute path on the host. Give either this or `claim`."""
     claim: Annotated[str, Field(min_length=1)] | None = None
-    """The name of a PersistentVolumeClaim in the workload namespace. Give either this or `hostPath`."""
+    """The name of a PersistentVolumeClaim in the Kubernetes namespace where instances run.
+
+    Give either this or `hostPath`.
+    """
     accounts: Annotated[list[AccountId | Literal["*"]], Field(min_length=1)]
     """The accounts that may mount the volume, or `*` for all."""
     writable: bool = False

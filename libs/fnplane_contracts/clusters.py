@@ -31,7 +31,7 @@ class ClusterUpdate(ApiModel):
     """The settings of a cluster that can be changed after it is registered."""
 
     cluster_group_name: Label
-    """The name of the cluster's group, which deployments select with `backend`."""
+    """The name of the group of clusters that this cluster belongs to. A deployment selects a group with `backend`."""
     cluster_description: Annotated[str, Field(max_length=256)] | None = None
     """A description of the cluster."""
     authorized_nca_ids: list[AccountOrAll] = Field(default_factory=list, alias="authorizedNCAIds")
@@ -43,11 +43,11 @@ class ClusterUpdate(ApiModel):
     nvca_version: Annotated[str, Field(max_length=64)]
     """The version of the cluster's agent."""
     capabilities: list[Label] = Field(default_factory=list)
-    """The cluster's NVCF capabilities, such as `DynamicGPUDiscovery`."""
+    """The cluster's feature flags, under NVCF's names, such as `DynamicGPUDiscovery`."""
     attributes: list[Label] = Field(default_factory=list)
-    """The attributes that deployments can require of the cluster."""
+    """Labels for the cluster, such as `HostIsolation`. A deployment can require a cluster that has certain labels."""
     custom_attributes: list[Label] = Field(default_factory=list)
-    """Further attributes that the cluster's owner defines."""
+    """Additional labels that the cluster's owner defines. A deployment can require them, like those in `attributes`."""
     cluster_source: ClusterSource = "ngc-managed"
     """How the cluster's agent is installed and managed."""
     gpus: None = None
@@ -81,7 +81,10 @@ class ClusterView(ApiModel):
     authorized_nca_ids: list[str] = Field(alias="authorizedNCAIds")
     """The accounts that are authorized to use the cluster, or `*` for all."""
     pending_nca_ids: list[str] = Field(default_factory=list, alias="pendingNCAIds")
-    """The authorized accounts that have not accepted the cluster, or have withdrawn. Shown only to its owner."""
+    """The accounts that are allowed to use the cluster, but have not accepted that offer or have withdrawn from it.
+
+    Only the cluster's owner sees this list.
+    """
     cloud_provider: str
     """Where the cluster is hosted."""
     region: str
@@ -91,19 +94,22 @@ class ClusterView(ApiModel):
     k8s_version: str | None = Field(None, alias="k8sVersion")
     """The cluster's Kubernetes version, if it runs Kubernetes."""
     capabilities: list[str] = Field(default_factory=list)
-    """The cluster's NVCF capabilities."""
+    """The cluster's feature flags, under NVCF's names, such as `DynamicGPUDiscovery`."""
     attributes: list[str]
-    """The attributes that the cluster was registered with."""
+    """The labels that the cluster was registered with. A deployment can require a cluster that has certain labels."""
     custom_attributes: list[str]
-    """Further attributes that the cluster's owner defined."""
+    """Additional labels that the cluster's owner defined. A deployment can require them, like those in `attributes`."""
     enforced_attributes: list[str] = Field(default_factory=list)
-    """The attributes that the cluster's agent enforces."""
+    """The cluster attributes (labels such as `HostIsolation`) that the cluster's agent reports that it enforces."""
     status: str
     """The cluster's status, such as `READY`."""
     trouble: str | None = None
     """Why the cluster's agent cannot start any instance."""
     firewall_trouble: str | None = None
-    """Why the cluster's agent runs containers only for the cluster's owner."""
+    """Why the agent cannot firewall containers off from the host.
+
+    While this is set, the cluster runs containers only for the account that owns the cluster.
+    """
     nvca_last_connected: datetime | None = None
     """When the cluster's agent was last in contact."""
     gpus: list[Gpu]
@@ -173,16 +179,19 @@ class GpuLimit(ApiModel):
     """An account's limit on GPUs, as `api` sends it to `icms`."""
 
     serial: Integer
-    """A counter that increases with each change, so that a late message is ignored."""
+    """A counter that increases with each change of the limit. `icms` uses it to ignore outdated messages."""
     gpus: Integer | None = None
     """The maximum number of GPUs in use at once. Absent if there is no limit."""
 
 
 class AccountRelease(ApiModel):
-    """A request to release what a deleted account held in `icms`."""
+    """A request that `icms` remove a deleted account's access to clusters and its GPU reservations."""
 
     generation: Integer
-    """The generation of the deleted account, so that a late retry does not affect a newer account with its id."""
+    """The number of earlier accounts that had the same id as the deleted account.
+
+    Ids can be reused, so this number keeps a delayed retry from affecting a newer account with the same id.
+    """
 
 
 class ClusterNames(ApiModel):
@@ -193,9 +202,10 @@ class ClusterNames(ApiModel):
 
 
 def require_offered_type(field: str, placement: Placement, clusters: list[ClusterView]) -> tuple[Gpu, InstanceType]:
-    """Return the GPU and instance type that a placement requests, if one of the clusters offers them.
+    """Return the GPU and instance type that `placement` asks for, if one of `clusters` offers them.
 
-    Free capacity is not checked. Raises `Invalid` with a message that names the request's `field`.
+    Otherwise raise `Invalid`. `field` is the name of the request's field to mention in the error. Free capacity is not
+    checked.
     """
     if not clusters:
         raise Invalid(f"No cluster is registered for this account. {_SEE_OFFERS}")

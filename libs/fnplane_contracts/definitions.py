@@ -27,7 +27,7 @@ def require_unique(field: str, names: Iterable[str]) -> None:
 
 
 def without_blanks(data: Any) -> Any:
-    """Drop the fields whose value is an empty string, which Go clients send for fields that they did not set."""
+    """Drop the fields whose value is an empty string. Clients written in Go send that for an unset field."""
     return {name: value for name, value in data.items() if value != ""} if isinstance(data, dict) else data
 
 
@@ -61,7 +61,7 @@ class EnvironmentVariable(ExtensibleModel):
 
 
 class ProgramLaunchFields(TypedDict):
-    """The fields of a launch that come from its program and its account."""
+    """The fields of a launch (an agent's instructions for starting an instance) that `Program` supplies."""
 
     account: str
     name: str
@@ -75,19 +75,32 @@ class ProgramLaunchFields(TypedDict):
 
 
 class Program(ExtensibleModel):
-    """What a function or a task runs: an image with its arguments and environment, or a chart, and its downloads."""
+    """What a function or a task runs.
+
+    This is either an image with its arguments and environment, or a Helm chart. It also lists the models and resources
+    to download.
+    """
 
     reserved_prefixes: ClassVar[tuple[str, ...]] = ("NVCF_",)
-    """The prefixes of the environment variables that the platform sets."""
+    """The name prefixes that are reserved for the platform's environment variables. Users cannot set such variables."""
 
     name: WorkloadName
     """The name of the function or task."""
     container_image: Image | None = None
-    """The container image to run, or for a process `process://` and its absolute working directory."""
+    """The container image to run.
+
+    To run a plain process instead, give `process://` followed by the absolute path of its working directory.
+    """
     container_args: Args | None = None
-    """The container's arguments, or a process's command. They are split as a shell would, but no shell runs them."""
+    """The container's arguments or, for a `process://` image, the whole command line.
+
+    The string is split into words by shell rules, but is not run by a shell.
+    """
     container_environment: list[EnvironmentVariable] | None = None
-    """Environment variables to set. Their names must not start with `NVCF_`, or for a task with `NVCT_`."""
+    """Environment variables to set.
+
+    Their names must not start with `NVCF_`. For a task, they must not start with `NVCT_` either.
+    """
     helm_chart: ChartUrl | None = None
     """The URL of a Helm chart to install, in place of a container image."""
     models: Sequence[ArtifactEntry] | None = None
@@ -122,7 +135,10 @@ class Program(ExtensibleModel):
                 raise ValueError(f"containerEnvironment cannot set {key}, which is reserved for the platform")
 
     def launch_fields(self, account: str, chart: Chart | None) -> ProgramLaunchFields:
-        """Return the fields of a launch that runs this program. `chart` is its Helm chart with the values to use."""
+        """Return this program's fields for a launch (an agent's instructions for starting an instance).
+
+        `chart` is the program's Helm chart with the values to use, or None if the program has no chart.
+        """
         image = self.container_image or ""
         return ProgramLaunchFields(
             account=account,

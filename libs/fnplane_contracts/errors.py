@@ -1,4 +1,7 @@
-"""The errors that a caller can act on. Services turn them into HTTP statuses, and clients turn those back."""
+"""The errors that a caller can act on.
+
+A service converts each of these exceptions to an HTTP status, and a client converts the status back to the exception.
+"""
 
 
 class DomainError(Exception):
@@ -26,7 +29,7 @@ class Conflict(DomainError):
 
 
 class PreconditionFailed(DomainError):
-    """The request breaks one of the validation rules for which NVCF responds with HTTP 412 and not 400."""
+    """The request is invalid (HTTP 412). This is used instead of `Invalid` only where NVCF responds with 412."""
 
 
 class TooLarge(DomainError):
@@ -38,7 +41,7 @@ class HeadersTooLarge(DomainError):
 
 
 class Retryable(DomainError):
-    """The base class of errors after which the same request may succeed. `retry_after` is in seconds."""
+    """The base class of temporary errors: the same request may succeed later. `retry_after` is in seconds."""
 
     def __init__(self, message: str, *, retry_after: int = 1) -> None:
         super().__init__(message)
@@ -58,4 +61,7 @@ class TimedOut(Retryable):
 
 
 class Misconfigured(Exception):
-    """An administrator must fix the configuration. At start-up, the message is printed without a traceback."""
+    """The configuration is wrong, and an administrator must fix it.
+
+    If this is raised at start-up, its message is printed without a traceback.
+    """

@@ -15,20 +15,23 @@ MAX_TAIL_LINES = 10_000
 
 
 class WorkloadSpec(ScalingSettings):
-    """The desired state of one workload, which is one GPU specification of a deployment, or a task."""
+    """The desired state of one workload.
+
+    A workload is a set of identical instances. It stands for either one GPU specification of a deployment, or one task.
+    """
 
     deployment_id: UUID
     """The id of the deployment that the workload belongs to."""
     generation: int
-    """A counter that increases with each change to the deployment, so that a late write is ignored."""
+    """A counter that increases with each change to the deployment. `icms` uses it to ignore outdated writes."""
     launch: Launch
     """What each instance runs."""
     placement: Placement
     """Where the instances may run."""
     preferred_order: int = 1
-    """The order in which a deployment's workloads are scaled up, lowest first."""
+    """This workload's rank when its deployment scales up. Workloads with lower numbers get instances first."""
     autoscaling: Autoscaling | None = None
-    """NVCF's autoscaling rules. If absent, fnplane's own policy applies."""
+    """The deployment's custom autoscaling rules, in NVCF's format. If absent, fnplane's default policy applies."""
 
     @property
     def is_task(self) -> bool:
@@ -36,7 +39,7 @@ class WorkloadSpec(ScalingSettings):
 
     @property
     def slots_per_instance(self) -> int:
-        """The number of calls that each instance handles at once. Only a function's workload has it."""
+        """The number of calls that each instance handles at once. Reading it for a task raises `TypeError`."""
         return self.launch.as_function().max_concurrency
 
     def clamp(self, count: int) -> int:
@@ -52,7 +55,7 @@ class InstanceView(ApiModel):
     state: InstanceState
     """The instance's current state."""
     backend: str
-    """The name of the cluster group that the instance runs in."""
+    """The name of the cluster group (a named set of clusters) that the instance runs in."""
     location: str
     """The name of the cluster that the instance runs on."""
     created_at: datetime
@@ -68,30 +71,36 @@ class InstanceView(ApiModel):
 
 
 class WorkloadView(ApiModel):
-    """A workload, which is one GPU specification of a deployment or a task, with its instances."""
+    """A workload and its instances.
+
+    A workload stands for either one GPU specification of a deployment, or one task.
+    """
 
     id: UUID
     """The workload's id."""
     spec: WorkloadSpec
-    """What the workload runs, where, and within which bounds."""
+    """What the workload runs, where it may run, and its minimum and maximum instance counts."""
     wanted: int
     """The desired number of instances."""
     instances: list[InstanceView]
     """The instances that have not ended."""
     failure: Failure | None = None
-    """Why fewer instances run than are wanted, unless they are simply still starting."""
+    """Why fewer instances are running than are wanted. Absent if the missing instances are merely still starting."""
     all_failed: bool = False
     """Whether every wanted instance has failed to start, or has no cluster to start on."""
     stalled: bool = False
     """Whether instances are wanted, but none is running or starting and none can be started right now."""
     blocked: int = 0
-    """How many of the wanted instances lack capacity, or fail to start."""
+    """How many of the wanted instances either fail to start, or cannot start because no cluster has room."""
     steady_seconds: float | None = None
-    """Seconds since `wanted` last changed, if it ever did. As an age, it does not depend on the reader's clock."""
+    """The seconds since `wanted` (the desired instance count) last changed. Absent if it never has.
+
+    This is an age instead of a timestamp, so that the reader's clock need not agree with that of `icms`.
+    """
     removed: bool = False
     """Whether the workload has been removed."""
     completed: bool = False
-    """Whether the workload is a task that exited with code 0. A task that ended otherwise has `allFailed`."""
+    """Whether the workload is a task that exited with code 0. If a task ends in any other way, `allFailed` is true."""
 
     def count(self, *states: InstanceState) -> int:
         return sum(instance.state in states for instance in self.instances)
@@ -114,23 +123,29 @@ class ScaleRequest(ApiModel):
     wanted: Annotated[Integer, Field(ge=0)]
     """The new desired number of instances."""
     if_wanted: Integer
-    """The desired number that the decision was based on. If it has changed since, the request has no effect."""
+    """The desired instance count that the caller last read.
+
+    If the workload's desired count no longer equals this, the request has no effect.
+    """
     reason: Annotated[str, Field(max_length=500)]
     """Why the number is changing. It is recorded in the version's events."""
 
 
 class KnownWorkers(ApiModel):
-    """The revisions of the trusted worker lists that the caller already has."""
+    """Tells `icms` which worker lists the caller has cached, so that unchanged lists are not sent again.
+
+    Each cluster has one list, which names the instances whose workers may be sent calls.
+    """
 
     revisions: dict[UUID, str] = Field(default_factory=dict)
-    """The revision of each list, by cluster id."""
+    """The revision of the caller's cached list of trusted workers, for each cluster id."""
 
 
 class ClusterWorkers(ApiModel):
     """The instances of one cluster whose workers may be sent calls."""
 
     revision: str
-    """The current revision of the list."""
+    """The revision of this cluster's list of instances. A caller sends it back to avoid refetching the same list."""
     instance_ids: list[str] | None = None
     """The ids of the instances. Absent if the caller already has this revision."""
 
@@ -139,7 +154,7 @@ class TrustedWorkersResponse(ApiModel):
     """The workers that may be sent calls, in all clusters."""
 
     clusters: dict[UUID, ClusterWorkers]
-    """The list of each cluster, by cluster id."""
+    """The instances whose workers may be sent calls, by cluster id."""
 
 
 class VersionIds(ApiModel):
@@ -153,7 +168,7 @@ class VersionFingerprints(ApiModel):
     """A fingerprint of each version's workloads, for finding the versions that changed."""
 
     marks: dict[UUID, int]
-    """By version id, a number that changes when the version's workloads or instances do."""
+    """A fingerprint for each version id: a number that changes when the version's workloads or instances change."""
 
 
 class WorkloadEvents(ApiModel):
@@ -164,7 +179,11 @@ class WorkloadEvents(ApiModel):
 
 
 class LogReadRequest(ApiModel):
-    """A request for the log lines after `cursor` or, without one, for the last `tail` lines after `since`."""
+    """A request for log lines.
+
+    With `cursor`, it asks for the lines after that cursor. Otherwise it asks for the last `tail` lines that were
+    written after `since`.
+    """
 
     cursor: dict[UUID, int] | None = None
     """The cursor from the previous response, to continue from."""

@@ -1,4 +1,7 @@
-"""The response of NVCF's `usage/gpus` route, which counts the instances requested and not those running."""
+"""The response of NVCF's `usage/gpus` route.
+
+It sums the minimum and maximum instance counts that an account has asked for. It does not count running instances.
+"""
 
 from collections.abc import Iterable
 from typing import NamedTuple, Self
@@ -17,7 +20,11 @@ class InstanceBounds(NamedTuple):
     max_instances: int
 
     def may_use(self, cluster: ClusterView) -> bool:
-        """Return whether a cluster offers the instance type, and passes the group, name, zone and region filters."""
+        """Return whether the workload may run on a cluster.
+
+        The cluster must offer the instance type, and must match any cluster group, cluster names, zones and regions
+        that the workload asks for.
+        """
         placement = self.placement
         return (
             find_instance_type(cluster.gpus, placement.gpu, placement.instance_type) is not None
@@ -35,7 +42,7 @@ class _UsageSums(ApiModel):
 
 
 class ClusterUsage(_UsageSums):
-    """The requested instances that could be placed on one cluster."""
+    """The summed minimum and maximum instance counts of the workloads that are allowed to run on one cluster."""
 
     cluster_id: UUID
     """The cluster's id."""
@@ -52,14 +59,14 @@ class ClusterUsage(_UsageSums):
 
 
 class InstanceTypeUsageSums(_UsageSums):
-    """The requested instances of one instance type."""
+    """The summed minimum and maximum instance counts of the workloads that use one instance type."""
 
     gpu: str
     """The name of the GPU type."""
     instance_type: str
     """The name of the instance type."""
     placements: list[ClusterUsage]
-    """The same sums for each cluster that the instances could be placed on."""
+    """The summed minimum and maximum instance counts for each cluster that these instances may run on."""
 
 
 class GpuUsage(ApiModel):

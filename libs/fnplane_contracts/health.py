@@ -18,4 +18,4 @@ class ServiceHealth(ApiModel):
     """The response of a successful health or readiness check."""
 
     status: str
-    """The service's word for being healthy, such as `UP`."""
+    """A word that means healthy, such as `UP`. The word differs between services."""

@@ -28,7 +28,10 @@ def is_forwarded(header_names: Iterable[str]) -> bool:
 
 
 def certificate_advice(error: str) -> str | None:
-    """Return advice for a connection error with this text, or None if the server's certificate is not the cause."""
+    """Return advice on fixing a TLS certificate problem, given the text of a connection error.
+
+    Return None if the error is not about the server's certificate.
+    """
     if "CERTIFICATE_VERIFY_FAILED" not in error:
         return None
     if "mismatch" in error:

@@ -1,6 +1,7 @@
 """A launch, which is everything that an agent needs to start an instance of a function or of a task.
 
-A launch's JSON is stored by `icms` and by agents, and is exchanged with other releases, so it may only gain fields.
+`icms` and agents store a launch as JSON, and other fnplane releases may read that JSON. New fields may therefore be
+added, but existing fields must not be changed or removed.
 """
 
 from abc import abstractmethod
@@ -32,9 +33,10 @@ class Timeouts(ExtensibleModel):
 
 
 class InstanceSettings(Timeouts):
-    """The adjustable settings of a deployment that agents apply to its instances.
+    """The deployment settings that agents apply to instances, and that can be changed after deploying.
 
-    A field declared here is part of a GPU specification, of its patch, and of the function's launch.
+    A field that is declared here is inherited by a GPU specification, by the `PATCH` request for a specification, and
+    by `FunctionLaunch`.
     """
 
 
@@ -54,23 +56,31 @@ class HealthCheck(ExtensibleModel):
 
 
 class BaseLaunch(Timeouts):
-    """What the launches of functions and tasks have in common. A launch never holds a secret's value."""
+    """The base class of launches.
+
+    A launch is everything that an agent needs to start a function's or task's instance.
+
+    A launch holds the paths of secrets, but never their values.
+    """
 
     kind: ClassVar[str]
     """The word for what is launched, as users read it: "function" or "task"."""
     runs_once: ClassVar[bool]
-    """Whether an instance must never be started twice. Its start is then recorded first, and it outlives its agent."""
+    """Whether an instance must never be started twice, which is true for tasks.
+
+    The agent records such an instance before starting it, and leaves it running when the agent itself stops.
+    """
 
     account: str
     """The account that owns the function or task."""
     account_generation: int = 0
-    """How many deleted accounts had the same id before this one."""
+    """The number of earlier accounts, now deleted, that had the same id as the owning account."""
     id: UUID = Field(alias="versionId")
     """The id of the function version or the task."""
     name: str = Field(alias="functionName")
     """The name of the function or task."""
     image: str
-    """The container image, or a `process://` directory. Empty for a Helm chart."""
+    """The container image or, for a plain process, `process://` and its working directory. Empty for a Helm chart."""
     chart: Chart | None = None
     """The Helm chart to run instead of an image."""
     args: str = ""
@@ -78,11 +88,14 @@ class BaseLaunch(Timeouts):
     environment: dict[str, str] = Field(default_factory=dict)
     """The environment variables, by name."""
     secrets_path: str | None = None
-    """The `ess` path of the secrets, if there are any."""
+    """The path of the instance's secrets in `ess`, the secret store. Absent if there are no secrets."""
     secrets_revision: int = 0
     """A counter that increases when the secrets change."""
     pull_secrets_path: str | None = None
-    """The `ess` path of any credentials for the image's registry, stored as base64 `user:password` by id."""
+    """The path in `ess` (the secret store) of the account's credentials for the image's registry.
+
+    If a secret exists at that path, it maps each credential's id to the base64 encoding of `user:password`.
+    """
     artifacts: list[Artifact] = Field(default_factory=list)
     """The models and resources to download."""
     volumes: list[Mount] = Field(default_factory=list)
@@ -112,7 +125,11 @@ class BaseLaunch(Timeouts):
 
     @property
     def tenant(self) -> str:
-        """The name under which a cluster keeps the account's data. It differs for each account that has had this id."""
+        """The name under which a cluster keeps the account's data.
+
+        An account id can be reused after a deletion. This name differs for each account that has had the id, so that a
+        new account does not get a deleted account's data.
+        """
         return f"{self.account}/{self.account_generation}" if self.account_generation else self.account
 
     @property
@@ -121,12 +138,15 @@ class BaseLaunch(Timeouts):
 
     @property
     def chart_secrets_path(self) -> str | None:
-        """The `ess` path of any credentials for fetching the chart, in the same format as those for an image."""
+        """The path in `ess` (the secret store) of the account's credentials for downloading the Helm chart.
+
+        If a secret exists at that path, it maps each credential's id to the base64 encoding of `user:password`.
+        """
         return chart_secrets_path(self.account, host_of(self.chart.url)) if self.chart else None
 
     @property
     def chart_pull_paths(self) -> dict[str, str]:
-        """The `ess` path of the pull credentials for each registry of the chart's images, by registry."""
+        """The path in `ess` (the secret store) of the pull credentials for each of the chart's image registries."""
         return {it: pull_secrets_path(self.account, it) for it in self.chart.registries} if self.chart else {}
 
     @property
@@ -138,13 +158,16 @@ class BaseLaunch(Timeouts):
         return {RuntimeKind.PROCESS} if is_process else {RuntimeKind.DOCKER, RuntimeKind.KUBERNETES}
 
     def as_function(self) -> "FunctionLaunch":
-        """Return this launch as a function's, for code that only ever gets functions. Raise `TypeError` for a task."""
+        """Return this launch, narrowed to the type `FunctionLaunch`. Raise `TypeError` if it is a task's launch."""
         if not isinstance(self, FunctionLaunch):
             raise TypeError(f"{self.name} is a {self.kind}, not a function.")
         return self
 
     def _add_placeholders(self, placeholders: dict[str, object]) -> None:
-        """Add the JSON fields that belong to the other kind of launch, because both kinds have one JSON format."""
+        """Add dummy values for the JSON fields that only the other kind of launch uses.
+
+        Function launches and task launches share one JSON format, so a task's JSON has `port: 0`, for example.
+        """
         if (extra := self.model_extra) is not None:
             extra.update(placeholders | extra)
 
@@ -156,9 +179,9 @@ class FunctionLaunch(BaseLaunch, InstanceSettings):
     runs_once = False
 
     function_id: UUID
-    """The id of the function. In a task's JSON, it repeats the task's id."""
+    """The id of the function. Tasks share this JSON format, and put the task's id in this field."""
     port: int
-    """The port on which the function receives calls. In a task's JSON, it is 0."""
+    """The port on which the function receives calls. Tasks share this JSON format, and put 0 in this field."""
     health: HealthCheck
     """How the instance's health is checked."""
     max_concurrency: int = 1
@@ -199,9 +222,9 @@ class TaskLaunch(BaseLaunch):
     runs_once = True
 
     drain_timeout: Duration
-    """The time that a stopping instance has to exit, in ISO 8601. For a task, it runs from SIGTERM to SIGKILL."""
+    """The time that a stopping task has to exit between SIGTERM and SIGKILL, as an ISO 8601 duration."""
     options: TaskOptions = Field(alias="task")
-    """The task's own settings. A launch is a task's if it has this field."""
+    """The settings that only a task has. Their presence in the JSON distinguishes a task's launch from a function's."""
 
     def model_post_init(self, context: Any) -> None:
         self._add_placeholders({"functionId": str(self.id), "port": 0, "health": None, "maxConcurrency": 1})
@@ -220,14 +243,14 @@ class TaskLaunch(BaseLaunch):
 
 
 def _kind_of(launch: object) -> str:
-    """Return which kind of launch a model or its JSON is."""
+    """Return "function" or "task" for a launch, which may be given as a model or as parsed JSON."""
     if isinstance(launch, BaseLaunch):
         return launch.kind
     return TaskLaunch.kind if isinstance(launch, dict) and launch.get("task") is not None else FunctionLaunch.kind
 
 
 def _merged_schema(schema: CoreSchema, handler: GetJsonSchemaHandler) -> dict[str, Any]:
-    """Describe both kinds of launch in OpenAPI as one object, because they have one JSON format."""
+    """Describe function launches and task launches as one object in OpenAPI, because they share one JSON format."""
     function, task = (handler.resolve_ref_schema(kind) for kind in handler(schema)["oneOf"])
     return function | {
         "title": "Launch",
@@ -242,4 +265,4 @@ Launch = Annotated[
     Discriminator(_kind_of),
     GetPydanticSchema(get_pydantic_json_schema=_merged_schema),
 ]
-"""A launch of either kind. Parsing its JSON decides which."""
+"""A function's launch or a task's launch. JSON whose `task` field is not null is parsed as a task's."""

@@ -35,7 +35,7 @@ class Priority(ExtensibleModel):
     """The priorities that order queued calls. 0 is the most urgent."""
 
     default_priority: PriorityLevel | None = None
-    """The priority of accounts that have none of their own. 0 is the most urgent."""
+    """The priority of the accounts that `perAccountPriority` does not list. 0 is the most urgent."""
     per_account_priority: Annotated[dict[AccountId, PriorityLevel], Field(max_length=_MAX_ACCOUNTS)] | None = None
     """The priorities of individual accounts, by account id. Requires `defaultPriority`."""
 
@@ -50,5 +50,8 @@ class Priority(ExtensibleModel):
 
 
 def normalize_endpoint(uri: str) -> str:
-    """Normalize one of a model's `uris` for comparison: lower case, with a leading and no trailing slash."""
+    """Normalize one of a model's API paths for comparison.
+
+    The result is in lower case, starts with a slash, and has no trailing slash.
+    """
     return "/" + uri.strip("/").lower()

@@ -1,4 +1,4 @@
-"""The paths at which `fnplane up` announces itself, and at which a client on the same machine looks for it."""
+"""The files in which a running `fnplane up` records its URL, so that clients on the same machine can find it."""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -6,9 +6,12 @@ from pathlib import Path
 
 BOOTSTRAP_SECRET_FILE = "bootstrap-secret"
 URL_FILE = "url"
-"""The file with the URL of the `up` that uses the directory. It is valid only while that process locks it."""
+"""The file, in a data directory, that holds the URL of the `fnplane up` process that uses the directory.
+
+The URL is valid only while that process holds a lock on the file.
+"""
 CA_PATH_FILE = "trusted"
-"""The file with the path of the certificate that clients should trust, if `up` serves TLS."""
+"""The file that holds the path of the certificate that clients should trust, if `fnplane up` serves TLS."""
 
 
 def default_data_dir(environment: Mapping[str, str]) -> Path:
@@ -16,7 +19,7 @@ def default_data_dir(environment: Mapping[str, str]) -> Path:
 
 
 def registry_dir(environment: Mapping[str, str]) -> Path:
-    """Return the directory in which each of this user's running `up` processes has an entry."""
+    """Return the directory that has one entry for each `fnplane up` process that this user is running."""
     state_dir = Path(environment.get("XDG_STATE_HOME") or "~/.local/state")
     with suppress(RuntimeError):  # A service account may have no home directory.
         state_dir = state_dir.expanduser()

@@ -1,7 +1,7 @@
-"""The OpenID Connect rules that all of fnplane shares: discovering an issuer's endpoints, and reading its tokens.
+"""Shared OpenID Connect logic: finding an issuer's endpoints, and parsing its token responses.
 
-Each caller makes requests with its own HTTP client. The Python client is one of them, so this module must not
-import pydantic.
+This module sends no requests, because each caller has its own HTTP client. fnplane's Python client imports this module
+and avoids loading pydantic, so this module must not import pydantic.
 """
 
 import json
@@ -16,15 +16,18 @@ _HTTP_URL = re.compile(r"https?://\S+")
 
 
 class ConfigurationError(ValueError):
-    """An issuer's OpenID configuration cannot be used. The message is a clause that starts with "its"."""
+    """An issuer's OpenID configuration cannot be used.
+
+    The message is written to follow the issuer's name, as in "its OpenID configuration is not JSON".
+    """
 
 
 class MalformedConfiguration(ConfigurationError):
-    """The document is not an OpenID configuration, or lacks an endpoint that the caller needs."""
+    """The issuer's discovery document is not an OpenID configuration, or lacks an endpoint that the caller needs."""
 
 
 class UntrustedConfiguration(ConfigurationError):
-    """The document belongs to another issuer, or has an endpoint that would be reached without TLS."""
+    """The OpenID configuration names a different issuer, or has an endpoint that would be reached without TLS."""
 
 
 def configuration_url(issuer: str) -> str:
@@ -49,16 +52,19 @@ def normalize_token_response(content: bytes) -> bytes:
 
 @dataclass(frozen=True)
 class ProviderConfiguration:
-    """An issuer's OpenID configuration. Each endpoint is validated when it is asked for, as callers need only some."""
+    """An issuer's OpenID configuration.
+
+    An endpoint's URL is validated only when a caller asks for it, so an unused endpoint cannot cause an error.
+    """
 
     document: Mapping[str, object]
 
     @classmethod
     def parse(cls, content: bytes, issuer: str, *, ignore_trailing_slash: bool = False) -> Self:
-        """Parse the document from `configuration_url(issuer)`, and check that it names that issuer.
+        """Parse the OpenID configuration that was fetched from `issuer`, and check its `issuer` field.
 
-        The names must be identical, as a token's `iss` claim must be. `ignore_trailing_slash` relaxes that for an
-        issuer that a user typed.
+        That field must equal `issuer` exactly, because a token's `iss` claim is also compared exactly. Pass
+        `ignore_trailing_slash` to allow a difference in the trailing slash, when a user typed `issuer` by hand.
         """
         try:
             document = json.loads(content)

@@ -13,12 +13,15 @@ _SECONDS_BY_UNIT = {"S": 1, "M": 60, "H": 3600, "D": 86400, "W": 604800}
 _MAX_ACCOUNTS = 32
 
 RateWindows = tuple[tuple[int, int], ...]
-"""Pairs of a window's length in seconds, and the number of calls or tokens allowed in that window."""
+"""A rate limit, as pairs of (window length in seconds, number of calls or tokens allowed in that window)."""
 
 
 @lru_cache(4096)
 def parse_rate(rate: str, units: str = "SMHD") -> RateWindows:
-    """Parse a rate such as `5-S,300-H` into its windows, or raise `ValueError`."""
+    """Parse a rate such as `5-S,300-H` into (seconds, count) pairs, here `((1, 5), (3600, 300))`.
+
+    Raise `ValueError` if the rate is malformed.
+    """
     parts = [re.fullmatch(rf"([1-9][0-9]{{0,17}})-([{units}])", part.strip()) for part in rate.split(",")]
     windows = {_SECONDS_BY_UNIT[part[2]]: int(part[1]) for part in parts if part}
     if len(windows) != len(parts):
@@ -28,7 +31,10 @@ def parse_rate(rate: str, units: str = "SMHD") -> RateWindows:
 
 
 def parse_token_rate(rate: str) -> RateWindows:
-    """Parse a rate of LLM tokens, which may also be per week, into its windows with the shortest first."""
+    """Parse an LLM token rate such as `1000-M` into (seconds, count) pairs, with the shortest period first.
+
+    Unlike a rate of calls, a token rate may use the unit `W` for a week.
+    """
     return tuple(sorted(parse_rate(rate, "SMHDW")))
 
 
@@ -44,7 +50,10 @@ class RateLimit(ExtensibleModel):
     """The limits on how often a function version may be called."""
 
     rate_limit: Rate | None = None
-    """The limit for each calling account, such as `5-S` or `5-S,300-H`. The units are S, M, H and D."""
+    """The limit for each calling account, such as `5-S,300-H` for 5 calls per second and 300 per hour.
+
+    The units are S (second), M (minute), H (hour) and D (day).
+    """
     exempted_nca_ids: Annotated[list[AccountId], Field(max_length=_MAX_ACCOUNTS)] | None = None
     """The accounts that `rateLimit` does not apply to."""
     per_nca_id_rate: Annotated[dict[AccountId, Rate], Field(max_length=_MAX_ACCOUNTS)] | None = None
@@ -52,7 +61,10 @@ class RateLimit(ExtensibleModel):
     per_user_rate: Rate | None = None
     """The limit for each API key owner or token subject."""
     sync_check: bool = False
-    """Accepted for compatibility with NVCF. fnplane always checks limits before a call, so none is overshot."""
+    """Accepted for compatibility with NVCF, and ignored.
+
+    fnplane always checks the limits before it admits a call, so a limit is never exceeded.
+    """
 
     @model_validator(mode="after")
     def _check_consistency(self) -> Self:

@@ -10,7 +10,7 @@ from fnplane_contracts.llm import Priority
 from fnplane_contracts.rate_limits import RateLimit, RateWindows
 
 EVERYONE = "*"
-"""The party id that shares a function with every account."""
+"""The value that stands for every account in the list of accounts that a function is shared with."""
 
 
 class FunctionStatus(CaseInsensitiveEnum):
@@ -34,7 +34,11 @@ class ServedModel(ApiModel):
     endpoints: frozenset[str]
     """The URL paths on which the model is served, in lower case."""
     routing_method: str | None = None
-    """How calls are spread over instances. It is a plain string, as a newer `api` may know more methods."""
+    """How calls are spread over instances.
+
+    This is a string instead of an enum, because a newer `api` service may send a method that this release does not
+    know.
+    """
     token_limit: RateWindows = ()
     """The token rate limits, as pairs of a window's length in seconds and the tokens allowed in it."""
 
@@ -55,7 +59,7 @@ class LlmRouting(ApiModel):
 
 
 class Route(ApiModel):
-    """What an invocation frontend needs to know about one deployed function version."""
+    """What the `invocation` service needs to know to send calls to one deployed function version."""
 
     function_id: UUID
     """The function's id."""
@@ -70,7 +74,7 @@ class Route(ApiModel):
     rate_limit: RateLimit | None = None
     """The version's limits on calls."""
     keeps_instances: bool = False
-    """Whether the deployment's minimum is above zero, and that many instances are running."""
+    """Whether the deployment's `minInstances` is above zero, and at least that many instances are running."""
     draining: bool = False
     """Whether the version refuses new calls while it still serves the queued ones."""
     failure: str | None = None
@@ -80,7 +84,10 @@ class Route(ApiModel):
     parties: frozenset[str] = frozenset()
     """The accounts that the version is shared with, or `*` for all."""
     weight: int | None = None
-    """The version's percentage of the calls that name no version. Absent if the function has no traffic split."""
+    """The percentage of the function's calls that this version gets, among the calls that do not specify a version.
+
+    It is absent if the function has no traffic split.
+    """
 
     @cached_property
     def version(self) -> str:
@@ -98,14 +105,14 @@ class Route(ApiModel):
 
 
 class RouteList(ApiModel):
-    """A list of routes to deployed function versions."""
+    """The routing details of several deployed function versions."""
 
     routes: list[Route]
-    """One route for each deployed version."""
+    """The routing details of each deployed version."""
 
 
 class AssetContent(ApiModel):
     """Where an uploaded asset's content is stored."""
 
     blob: str
-    """The token of the blob that holds the content."""
+    """The name under which the blob store keeps the asset's content."""

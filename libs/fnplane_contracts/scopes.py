@@ -84,9 +84,12 @@ KEY_SCOPES = frozenset(
         Scope.MANAGE_TELEMETRIES,
     }
 )
-"""The scopes that an API key can hold. All other scopes need a token."""
+"""The scopes that an API key can hold. Only a token can hold the other scopes."""
 
 ACCOUNT_SCOPES = KEY_SCOPES | {Scope.LIST_CLUSTER_GROUPS, Scope.MANAGE_REGISTRY_CREDENTIALS, Scope.READ_AUDIT}
-"""The scopes that also have an admin form, prefixed with `ADMIN_SCOPE_PREFIX`, which acts for any account."""
+"""The scopes that also have an admin variant, such as `admin:deploy_function` for `deploy_function`.
+
+The admin variant allows the same operations on any account.
+"""
 ADMIN_SCOPE_PREFIX = "admin:"
 ALL_SCOPES = frozenset({*Scope, *(ADMIN_SCOPE_PREFIX + scope for scope in ACCOUNT_SCOPES)})

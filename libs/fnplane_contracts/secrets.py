@@ -11,7 +11,7 @@ NAMESPACE_HEADER = "X-ESS-NAMESPACE"
 ASSERTION_HEADER = "X-ESS-TOKEN"
 MAX_SECRET_BYTES = 32 * 1024
 NO_VERSION = UUID(int=0)
-"""The value of `options.cas` that allows a write only if the secret does not exist yet."""
+"""The all-zero version id. As a write's expected version (`options.cas`), it means that the secret must be new."""
 
 SecretData = dict[str, Any]
 
@@ -20,7 +20,10 @@ class SecretWriteOptions(BaseModel):
     """The options of a write to a secret."""
 
     cas: UUID | None = None
-    """Write only if the secret is at this version. The all-zero UUID means that it must not exist yet."""
+    """Check-and-set: write only if this is the id of the secret's latest version.
+
+    The all-zero UUID means that the secret must not exist yet.
+    """
 
 
 class SecretWriteRequest(BaseModel):
@@ -38,7 +41,10 @@ class SecretMetadata(BaseModel):
     created_time: datetime
     """When this version was written."""
     version: UUID
-    """The version's id, to use as `options.cas` in a conditional write."""
+    """The version's id.
+
+    Send it as `options.cas` to make a later write succeed only if this is still the latest version.
+    """
 
 
 class SecretWriteResponse(BaseModel):

@@ -1,7 +1,8 @@
-"""The table of the control plane's services: what each uses and calls, and which requests it handles.
+"""The table of the control plane's services.
 
-The `fnplane` command reads it at start-up, so this module imports only the standard library. A test checks that
-the Helm chart's `services.yaml` and the Compose file match this table.
+For each service, it lists the backends that the service uses, the services that it calls, and the requests that it
+handles. The `fnplane` command reads the table at start-up, so this module imports only the standard library. A test
+checks that the Helm chart's `services.yaml` and the Compose file match the table.
 """
 
 import re
@@ -18,23 +19,30 @@ class Service(NamedTuple):
     namespace: str
     """The Kubernetes namespace that NVCF uses for the service."""
     dns_name: str
-    """The name of its Kubernetes Service."""
+    """The name of the Kubernetes Service in front of this service."""
     port: int = 8080
-    """The port of its Kubernetes Service."""
+    """The port of the Kubernetes Service in front of this service."""
     backends: tuple[Backend, ...] = ()
     peers: tuple[str, ...] = ()
-    """The services that it must be able to call."""
+    """The other services that this service must be able to call."""
     optional_peers: tuple[str, ...] = ()
-    """The services that it calls only for external tokens, the audit log, usage or charts.
+    """The other services that this service calls only for some requests.
 
-    If such a service's address is unusable, only those requests fail.
+    Those requests involve external identity providers' tokens, the audit log, usage or Helm charts. If an optional
+    peer's URL is unusable, only those requests fail.
     """
     scopes: tuple[Scope, ...] = ()
-    """The scopes of the token with which it calls other services."""
+    """The scopes of the token that this service uses to call other services."""
     subdomains: tuple[str, ...] = ()
-    """The first labels of the host names whose requests it handles, when one port serves all services."""
+    """The subdomains whose requests go to this service, such as `tasks` for `tasks.localhost`.
+
+    They are used when all services share one port.
+    """
     paths: str | None = None
-    """A regular expression for the start of the URL paths that it handles on any other host."""
+    """A regular expression that matches the start of the URL paths that go to this service.
+
+    It is used when a request's host name is not the subdomain of any service.
+    """
 
     @property
     def cluster_url(self) -> str:
@@ -154,6 +162,9 @@ def services_using(backend: Backend) -> tuple[str, ...]:
 
 
 def service_for_path(path: str) -> str | None:
-    """Return the service that owns a URL path, or None if the path is free for an invocation frontend to use."""
+    """Return the name of the service that handles a URL path.
+
+    Return None if no service reserves the path, in which case `invocation` may use it for function calls.
+    """
     match = _PATHS.match(path)
     return match.lastgroup if match else None

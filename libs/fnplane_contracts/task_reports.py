@@ -1,4 +1,8 @@
-"""The reports that a task's worker sends to `tasks`. They must stay compatible with the previous release's workers."""
+"""The reports that a task's worker sends to the `tasks` service.
+
+The worker is fnplane's helper that runs beside the task's program. These models must stay compatible with the workers
+of the previous release.
+"""
 
 from typing import Annotated
 from uuid import UUID
@@ -25,13 +29,19 @@ class TaskProgress(ApiModel):
     archive: UUID | None = None
     """The id of the archive that was uploaded with the result's files."""
     as_of: Integer = 0
-    """Sent by 0.1 workers: the latest change time of a file in the archive, in nanoseconds since 1970."""
+    """The time of the latest change to any file in the archive, in nanoseconds since 1970.
+
+    Only workers of fnplane 0.1 send it.
+    """
     digest: Annotated[Text, Field(max_length=64)] = ""
-    """A digest that identifies the archive's files as they were when archived."""
+    """A hash that identifies the archived files and their state when the archive was made."""
     part: Annotated[Integer, Field(ge=1)] = 1
-    """The archive's part number. Files that do not fit in one archive continue in the next part."""
+    """The number of this archive within its result. A result that is too large for one archive is split into parts."""
     is_rest: bool = False
-    """Whether the archive holds leftover files that no report named. If so, the task did not report `percent`."""
+    """Whether this is the final upload of leftover files, which none of the task's progress reports named.
+
+    If so, `percent` was not reported by the task, and is ignored.
+    """
 
 
 class TaskReport(ApiModel):
@@ -42,11 +52,20 @@ class TaskReport(ApiModel):
     problem: Annotated[Text, Field(max_length=1000)] | None = None
     """An error that the worker found. Reporting one ends the task with the status ERRORED."""
     lingers: bool = False
-    """Whether a complete task's instance stays, because its program still runs or its files cannot be stored."""
+    """True if the task has completed but its instance stays up. This marks the task as COMPLETED.
+
+    The instance stays up because the task's program is still running, or because its files cannot be stored yet.
+    """
     has_exited: bool = False
-    """Whether the task's program has exited. That ends its run time, however long its files take to store."""
+    """Whether the task's program has exited.
+
+    The task's run time stops counting at that point, even if its files take longer to store.
+    """
     has_unstored_files: bool | None = None
-    """True when a worker that uploads files starts, and false once it has stored the last file."""
+    """Whether the task may have result files that are not stored yet.
+
+    A worker that uploads files sends true when it starts, and false after it has stored the last file.
+    """
     storage_error: Annotated[Text, Field(max_length=1000)] | None = None
     """Why the task's files cannot be stored right now."""
 
@@ -57,14 +76,21 @@ class TaskReportAck(ApiModel):
     is_final: bool
     """Whether the task has reached a final status."""
     is_deleted: bool = False
-    """Whether the task was deleted. Only then may the worker give up storing its files."""
+    """Whether the task was deleted. The worker keeps trying to store the task's files unless this is true."""
     latest: TaskProgress | None = None
     """The latest recorded progress, without its metadata."""
     uploaded: dict[str, int] = Field(default_factory=dict)
-    """For a worker that is starting: the `asOf` of the latest archive, by result name."""
+    """For each result name, the time of the latest file change in its stored archive, in nanoseconds since 1970.
+
+    It is sent to a worker that is starting, so that the worker can skip files that are already stored.
+    """
     digests: list[str] = Field(default_factory=list)
-    """For a worker that is starting: the digests of the stored archives."""
+    """The digests of the archives that are already stored.
+
+    They are sent to a worker that is starting, so that it does not upload those archives again.
+    """
     recorded: UUID | None = None
-    """The id of the reported archive, if it is now among the task's results."""
+    """The id of the archive that the worker's report named, if that archive is now saved as one of the task's results.
+    """
     most_bytes: int | None = None
     """The maximum size of one archive, in bytes."""

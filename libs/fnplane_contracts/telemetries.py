@@ -1,4 +1,7 @@
-"""The destinations of a function's or task's logs, metrics and traces. `api` stores them in `ess` for agents."""
+"""The destinations of a function's or task's logs, metrics and traces.
+
+The `api` service writes each destination to `ess`, the secret store, and agents read it from there.
+"""
 
 import base64
 import re
@@ -55,7 +58,7 @@ class Telemetries(ExtensibleModel):
     traces_telemetry_id: UUID | None = None
     """The id of the telemetry endpoint that receives traces."""
     traces_sample_ratio: Annotated[Number, Field(ge=0, le=1)] | None = None
-    """The fraction of calls that get a span, from 0 to 1. By default all do."""
+    """The fraction of calls that are traced, from 0 to 1. By default, every call is traced."""
 
     @model_validator(mode="after")
     def _check_ids(self) -> Self:
@@ -75,20 +78,24 @@ class Telemetries(ExtensibleModel):
         return 1 if self.traces_sample_ratio is None else self.traces_sample_ratio
 
     def paths(self, account: str) -> list[str]:
-        """Return the distinct `ess` paths at which these endpoints' destinations are stored."""
+        """Return the distinct paths in `ess` (the secret store) that hold these endpoints' URLs and credentials."""
         return list(dict.fromkeys(destination_path(account, id) for id in self.ids.values()))
 
 
 def destination_path(account: str, id: UUID) -> str:
-    """Return the `ess` path of a telemetry destination.
+    """Return the path in `ess` (the secret store) that holds a telemetry endpoint's URL and credential.
 
-    An instance may read only under its own account's path, so no id can lead to another account's endpoint.
+    The path includes the account, and an instance may read only its own account's paths. A function that names another
+    account's telemetry id therefore cannot read that account's endpoint.
     """
     return f"accounts/{account}/telemetries/{id}"
 
 
 class TelemetryDestination(ExtensibleModel):
-    """A telemetry endpoint and its credential, stored as one secret so that the credential is sent nowhere else."""
+    """A telemetry endpoint and its credential.
+
+    Both are stored in one secret, so that the credential can never be paired with a different URL.
+    """
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
@@ -104,7 +111,10 @@ class TelemetryDestination(ExtensibleModel):
     """The credential, in the form that the provider needs."""
 
     def auth_headers(self) -> dict[str, str]:
-        """Return the credential as HTTP headers, or raise `ValueError` with the form that the provider needs."""
+        """Return the credential as HTTP headers.
+
+        If the credential has the wrong format for the provider, raise a `ValueError` that describes the right format.
+        """
         if self.provider is TelemetryProvider.SERVICENOW:
             return {"lightstep-access-token": _require_token(self.value, "an access token")}
         if self.provider is TelemetryProvider.GRAFANA_CLOUD:
@@ -116,7 +126,10 @@ class TelemetryDestination(ExtensibleModel):
 
 
 def basic_credentials(value: Any) -> list[str]:
-    """Return the `Authorization: Basic` values that a telemetry credential with a user and password can become."""
+    """Return the `Authorization: Basic` header values that can be built from a telemetry credential.
+
+    The list is empty unless the credential has a user name and a password. The agent masks these values in logs.
+    """
     header_values = []
     for names in (("username", "password"), ("instanceId", "apiKey")):
         with suppress(ValueError):

@@ -33,13 +33,19 @@ class UsagePeriod(ApiModel):
     first: _Hour
     """The first hour of the range, in hours since 1970."""
     end: _Hour
-    """The hour after the last one of the range, in hours since 1970."""
+    """The end of the range, in hours since 1970. This hour itself is not included."""
     by_hour: bool = False
     """Whether to report each hour separately."""
     generation: int = 0
-    """How many deleted accounts had the same id before this one. Calls are counted per generation."""
+    """The number of earlier accounts, now deleted, that had the same id as this account.
+
+    Calls are recorded under this number, so that an account's usage excludes the calls of earlier accounts with its id.
+    """
     since: AwareDatetime | None = None
-    """When the account was created. GPU time counts for the account that existed when the instance was placed."""
+    """When this account took its id, if a deleted account had the id before.
+
+    The GPU time of an instance that was placed on a cluster before this time belongs to the earlier account.
+    """
     until: AwareDatetime | None = None
     """When the account was deleted, if it was."""
 
@@ -54,7 +60,7 @@ class UsagePeriod(ApiModel):
 
 
 class UsageLine(ApiModel):
-    """What one account used of one function version or task."""
+    """One account's calls, tokens and GPU time for one function version or task."""
 
     function_id: UUID
     """The id of the function or task."""
@@ -85,7 +91,7 @@ class UsageLine(ApiModel):
 
 
 class UsageTotals(dict[tuple[int | None, UUID], UsageLine]):
-    """Sums usage lines into one for each version and, if the lines have hours, for each hour."""
+    """Running totals of usage: one total for each version, or for each version and hour if the usage is hourly."""
 
     def add(self, lines: Iterable[UsageLine]) -> None:
         for line in lines:
@@ -96,7 +102,7 @@ class UsageTotals(dict[tuple[int | None, UUID], UsageLine]):
 
 
 class UsageLines(ApiModel):
-    """One service's part of an account's usage."""
+    """The usage that one service has recorded for an account: calls in `invocation`, or GPU time in `icms`."""
 
     lines: list[UsageLine]
     """One line for each version and, if requested, each hour."""

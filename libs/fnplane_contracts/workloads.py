@@ -43,20 +43,23 @@ def registry_of(image: str) -> str:
 
 
 def pull_secrets_path(account: str, registry: str) -> str:
-    """Return the `ess` path from which agents read an account's image pull credentials for a registry.
+    """Return the path in `ess` (the secret store) of an account's image pull credentials for a registry.
 
-    The path has a digest of the host, as a host may contain characters that a path cannot.
+    The path contains a hash of the registry's host, because a host may contain characters that a path cannot.
     """
     return f"accounts/{account}/pull-secrets/{hashlib.sha256(canonical_registry(registry).encode()).hexdigest()[:32]}"
 
 
 def chart_secrets_path(account: str, registry: str) -> str:
-    """Return the `ess` path of an account's Helm chart credentials for a registry."""
+    """Return the path in `ess` (the secret store) of an account's Helm chart credentials for a registry."""
     return pull_secrets_path(account, registry).replace("/pull-secrets/", "/chart-secrets/")
 
 
 class Isolation(CaseInsensitiveEnum):
-    """The cluster attributes that count only if the cluster's agent enforces them."""
+    """The cluster attributes (labels that a deployment can require) that promise isolation between instances.
+
+    A cluster has one of these only if its agent reports that it enforces it. Registering the label is not enough.
+    """
 
     HOST = "HostIsolation"
     ACCOUNT = "AccountIsolation"
@@ -73,7 +76,10 @@ class Mount(ExtensibleModel):
 
 
 def _check_mounts(mounts: list[Mount]) -> list[Mount]:
-    """Reject repeated volumes, and mount paths that are malformed or overlap each other or a platform path."""
+    """Reject a list of mounts that names a volume twice or has a bad mount path.
+
+    A path is bad if it is malformed, or overlaps another mount or a directory that fnplane itself uses.
+    """
     if len({mount.name for mount in mounts}) < len(mounts):
         raise ValueError("the list names a volume twice")
     taken = [PurePosixPath(path) for path in _PLATFORM_PATHS]
@@ -99,24 +105,31 @@ class Placement(ExtensibleModel):
     instance_type: str
     """The name of the instance type."""
     backend: str | None = None
-    """The name of the only cluster group to use."""
+    """The name of the cluster group (a named set of clusters) that the instances must run in."""
     clusters: list[str] = Field(default_factory=list)
     """The names of the clusters to use."""
     regions: list[str] = Field(default_factory=list)
     """The regions to use."""
     zones: list[str] = Field(default_factory=list)
-    """The availability zones to use. A zone is a cluster's name."""
+    """The availability zones to use. fnplane treats each cluster as one zone, so these are cluster names."""
     attributes: list[str] = Field(default_factory=list)
-    """The attributes that a cluster must have."""
+    """The attributes (labels such as `HostIsolation`) that a cluster must have to run these instances."""
 
 
 class Stickiness(ExtensibleModel):
-    """Delays scaling until utilisation has been past the rule's limit for part of a recent window."""
+    """Makes a scaling rule wait for a lasting change in load.
+
+    The rule applies only if utilisation was past the rule's percentage for at least `threshold` of the last `size`, for
+    example for 5 of the last 10 minutes.
+    """
 
     size: Annotated[Duration, Field(gt=timedelta(0), le=timedelta(hours=1))]
-    """The length of the window to look back over, as an ISO 8601 duration of at most one hour."""
+    """How far back to look at utilisation before scaling, as an ISO 8601 duration of at most one hour."""
     threshold: Annotated[Duration, Field(ge=timedelta(0))]
-    """How much of the window must have been past the limit, as an ISO 8601 duration less than `size`."""
+    """For how long, within the last `size`, utilisation must have been past the scaling rule's percentage.
+
+    It is an ISO 8601 duration, and must be shorter than `size`.
+    """
 
     @model_validator(mode="after")
     def _check_threshold(self) -> Self:
@@ -129,31 +142,40 @@ class ScalingRule(ExtensibleModel):
     """When to scale in one direction, and by how much."""
 
     factor: Number
-    """The number that the count of ready instances is multiplied by."""
+    """The scaling factor. The new instance count is the number of ready instances multiplied by this factor."""
     threshold: Annotated[Integer, Field(ge=0)]
-    """The utilisation, in percent, past which the rule applies."""
+    """The utilisation, in percent, that triggers the rule. Scaling up happens above it, and scaling down below it."""
     stickiness: Stickiness | None = None
     """How long utilisation must have been past the threshold before the rule applies."""
     metric: Annotated[Text, Field(max_length=128)] | None = None
-    """A label that has no effect, as in NVCF."""
+    """A name for the metric. It is accepted but has no effect on scaling, as in NVCF."""
 
 
 class ScaleUpRule(ScalingRule):
     """The rule for adding instances when utilisation is above its threshold."""
 
     factor: Annotated[Number, Field(gt=1)]
-    """The number that the count of ready instances is multiplied by. It must be above 1."""
+    """The scaling factor, which must be above 1.
+
+    The new instance count is the number of ready instances multiplied by this factor, rounded up.
+    """
 
 
 class ScaleDownRule(ScalingRule):
     """The rule for removing instances when utilisation is below its threshold."""
 
     factor: Annotated[Number, Field(gt=0, lt=1)]
-    """The number that the count of ready instances is multiplied by. It must be between 0 and 1."""
+    """The scaling factor, which must be between 0 and 1.
+
+    The new instance count is the number of ready instances multiplied by this factor, rounded down to no less than 1.
+    """
 
 
 class Autoscaling(ExtensibleModel):
-    """NVCF's `autoscalingConfiguration`. All the GPU specifications of a deployment share the same one."""
+    """A deployment's custom rules for adding and removing instances, which NVCF calls `autoscalingConfiguration`.
+
+    All of a deployment's GPU specifications share the same rules.
+    """
 
     scale_up_details: ScaleUpRule | None = None
     """The rule for adding instances."""
@@ -162,9 +184,10 @@ class Autoscaling(ExtensibleModel):
 
 
 class ScalingSettings(ExtensibleModel):
-    """The adjustable settings of a deployment that `icms` and the autoscaler apply.
+    """The deployment settings that `icms` and the autoscaler apply, and that can be changed after deploying.
 
-    A field declared here is part of a GPU specification, of its patch, and of its workload.
+    A field that is declared here is inherited by a GPU specification, by the `PATCH` request for a specification, and
+    by `WorkloadSpec`.
     """
 
     min_instances: MinInstances
@@ -194,14 +217,20 @@ class Failure(ExtensibleModel):
     log: Annotated[str, AfterValidator(lambda text: text[-8000:])] = ""
     """The function's last log lines, which only its owner may see."""
     lacks_room: bool = False
-    """Whether the cluster has the GPUs, but not on a node that fits the instance. The start is then retried."""
+    """Whether the start failed because no single node has room for the instance, although the cluster has enough GPUs.
+
+    Such a start is retried.
+    """
 
     def __str__(self) -> str:
         return f"{self.cause} Last log lines:\n{self.log}" if self.log else self.cause
 
 
 class Hardware(ExtensibleModel):
-    """The known details of an instance type's machine. A deployment's GPU specification repeats them."""
+    """What is known about the machines of an instance type.
+
+    A deployment's GPU specification has a copy of these fields.
+    """
 
     cpu_arch: str | None = None
     """The CPU architecture."""
@@ -233,7 +262,10 @@ class InstanceType(Hardware):
 
 
 def spans_nodes(instance_type: str) -> bool:
-    """Return whether an instance type spans several nodes, as NCP.GPU.H100_8x.x2 does. Only charts can use one."""
+    """Return whether an instance type spans several nodes. For example, `NCP.GPU.H100_8x.x2` spans two.
+
+    Only Helm charts can use such a type.
+    """
     return re.search(r"_\d+x\.x\d+$", instance_type, re.IGNORECASE) is not None
 
 
@@ -247,7 +279,10 @@ class Gpu(ExtensibleModel):
     instance_types: list[InstanceType]
     """The instance types that use this GPU."""
     max_instances: Annotated[Integer, Field(ge=0)] | None = None
-    """The maximum number of instances of all types together. Set if each instance needs a node to itself."""
+    """The maximum number of instances on this GPU type, counted across all of its instance types.
+
+    It is set only if the cluster gives each instance a whole node.
+    """
 
 
 def find_instance_type(gpus: list[Gpu], gpu_name: str, type_name: str) -> tuple[Gpu, InstanceType] | None:

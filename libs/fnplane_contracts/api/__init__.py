@@ -1,1 +1,1 @@
-"""Models and rules of the public function and deployment API, which the `api` service and the command share."""
+"""Models and rules of the public function and deployment API, shared by the `api` service and the CLI."""

@@ -35,7 +35,7 @@ class AutoscalingPolicy(CaseInsensitiveEnum):
 
 
 class FixedSpecFields(ExtensibleModel):
-    """The fields of a GPU specification that a patch cannot change."""
+    """The fields of a deployment's GPU specification that a `PATCH` request cannot change."""
 
     gpu: ShortString
     """The name of the GPU, or `CPU` for none."""
@@ -44,15 +44,21 @@ class FixedSpecFields(ExtensibleModel):
     max_request_concurrency: Concurrency = 1
     """The maximum number of calls that one instance handles at once."""
     backend: ShortString | None = None
-    """The cluster group to run in. By default, any. It cannot be combined with `clusters`."""
+    """The name of the cluster group (a named set of clusters) to run in.
+
+    By default, any group may be used. This field cannot be combined with `clusters`.
+    """
     clusters: list[ShortString] | None = None
     """The names of the clusters to run on. By default, any."""
     regions: list[ShortString] | None = None
     """The regions to run in. By default, any."""
     availability_zones: list[ShortString] | None = None
-    """The availability zones to run in. A zone is a cluster's name. By default, any."""
+    """The availability zones to run in. fnplane treats each cluster as one zone, so these are cluster names.
+
+    By default, any zone may be used.
+    """
     attributes: list[ShortString] | None = None
-    """The attributes that a cluster must have."""
+    """The attributes (labels such as `HostIsolation`) that a cluster must have to run these instances."""
     volumes: Mounts | None = None
     """The cluster volumes to mount in each container."""
     configuration: Values | None = None
@@ -60,14 +66,17 @@ class FixedSpecFields(ExtensibleModel):
     helm_validation_policy: ChartPolicy | None = None
     """The policy that the function's Helm chart is validated against."""
     preferred_order: Annotated[Integer, Field(ge=1, le=99)] = 1
-    """The order in which specifications are filled with instances, lowest first."""
+    """This specification's rank when the deployment scales up. Those with lower numbers get instances first."""
 
 
 class AdjustableSpecFields(InstanceSettings, ScalingSettings):
     """The fields of a GPU specification that a patch can change while the version is deployed."""
 
     autoscaling_configuration: Autoscaling | None = None
-    """Custom scaling thresholds and factors. They apply to the whole deployment."""
+    """Custom rules for when to add or remove instances, and how many.
+
+    The rules apply to the whole deployment, not only to this GPU specification.
+    """
     autoscaling_configuration_policy: AutoscalingPolicy | None = None
     """Whether to scale by `autoscalingConfiguration` or by the platform's default policy."""
 
@@ -80,9 +89,9 @@ class GpuSpec(Hardware, GpuSpecFields):
     """A GPU specification of a deployment, with the hardware of its instance type."""
 
     gpu_specification_id: UUID
-    """The specification's id, which is also the id of its workload in `icms`."""
+    """The specification's id. `icms` runs each specification as one workload, which has this same id."""
     image_registries: list[str] | None = None
-    """The registries that the Helm chart's images referred to when the chart was validated."""
+    """The registries that host the Helm chart's images, as found when the chart was validated."""
 
     def chart(self, url: str, service_name: str | None) -> Chart:
         return Chart(
@@ -106,11 +115,11 @@ class HealthInfo(ExtensibleModel):
     gpu: str
     """The specification's GPU."""
     backend: str
-    """The cluster group that the specification asks for, or empty for any."""
+    """The cluster group (a named set of clusters) that the specification asks for. Empty if any group will do."""
     instance_type: str
     """The specification's instance type."""
     error: str
-    """Why its instances failed, or cannot be placed."""
+    """Why the specification's instances failed, or why no cluster can take them."""
 
 
 class NewGpuSpec(GpuSpecFields):
@@ -131,7 +140,10 @@ class NewDeployment(ApiModel):
     """A request to deploy a function version."""
 
     deployment_specifications: Annotated[list[NewGpuSpec], Field(min_length=1, max_length=99)]
-    """The kinds of instance to run, each with its own GPU, instance bounds and placement."""
+    """The kinds of instance to run.
+
+    Each entry gives a GPU, the minimum and maximum instance counts, and the clusters that may be used.
+    """
 
 
 class GpuSpecPatch(optional_fields(AdjustableSpecFields)):  # type: ignore[misc] # The base class is generated.
@@ -151,7 +163,7 @@ class GpuSpecPatch(optional_fields(AdjustableSpecFields)):  # type: ignore[misc]
 
 
 class GpuSpecReplacement(ApiModel):
-    """The new instance bounds and concurrency of one GPU specification."""
+    """The new minimum and maximum instance counts and the new concurrency of one GPU specification."""
 
     gpu_specification_id: UUID | None = None
     """The specification to change. It may be omitted if the deployment has only one."""
@@ -162,7 +174,7 @@ class GpuSpecReplacement(ApiModel):
     max_request_concurrency: Concurrency | None = None
     """The maximum number of calls that one instance handles at once. By default, it is unchanged."""
     backend: ShortString | None = None
-    """The cluster group. It must be the same as when the version was deployed."""
+    """The cluster group (a named set of clusters) to run in. It must be the same as when the version was deployed."""
     clusters: list[ShortString] | None = None
     """The names of the clusters. They must be the same as when the version was deployed."""
 
@@ -194,7 +206,10 @@ class DeploymentView(ApiModel):
     health_info: list[HealthInfo] | None = None
     """Why instances are failing, with one entry for each affected GPU specification."""
     warm_until: datetime | None = None
-    """When the version will be undeployed, if it is being kept warm."""
+    """When the version will be undeployed.
+
+    This is set only after an undeploy request with `keepWarm`, which keeps an instance running until this time.
+    """
     created_at: datetime
     """When the version was deployed."""
     last_updated_at: datetime
@@ -232,9 +247,10 @@ def with_shared_autoscaling(specs: list[GpuSpec]) -> list[GpuSpec]:
 
 
 def with_spec_changes(specs: list[GpuSpec], changes: Mapping[UUID, Mapping[str, Any]]) -> list[GpuSpec]:
-    """Return the specifications with `changes` applied, which holds new field values by specification id.
+    """Return the GPU specifications with `changes` applied.
 
-    An autoscaling change applies to every specification. Raise `Invalid` if a minimum would exceed its maximum.
+    `changes` maps a specification's id to its new field values. A change to the autoscaling settings applies to every
+    specification. Raise `Invalid` if a specification's `minInstances` would exceed its `maxInstances`.
     """
     configuration = specs[0].autoscaling_configuration
     for change in changes.values():

@@ -48,9 +48,12 @@ class NewLlmConfig(LlmConfig):
     """A model's LLM settings in a request to register a version."""
 
     routing_method: RoutingMethodOrBlank | None = None
-    """How calls to this model are balanced across instances. A blank value is the same as none."""
+    """How calls to this model are balanced across instances. A blank value is treated as if it were omitted."""
     token_rate_limit: TokenRateOrBlank | None = None
-    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. A blank value is the same as none."""
+    """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
+
+    A blank value is treated as if it were omitted.
+    """
 
     @field_validator("routing_method", "token_rate_limit")
     @classmethod
@@ -103,7 +106,11 @@ class NewFunction(FunctionDefinition):
         return self
 
     def to_definition(self) -> FunctionDefinition:
-        """Return the definition to store, with defaults for its description, health check and Triton arguments."""
+        """Return the function definition to store, with defaults filled in.
+
+        The description and the health check get defaults. So do the container arguments of a function that has only
+        models and no image or chart: they default to starting the Triton inference server.
+        """
         default_health = FunctionHealth(
             protocol=HealthProtocol.GRPC if self.inference_url == "/grpc" else HealthProtocol.HTTP,
             uri=self.health_uri or "/v2/health/ready",
@@ -127,7 +134,10 @@ class LlmConfigUpdate(ApiModel):
     routing_method: RoutingMethodOrBlank | None = None
     """How calls to this model are balanced across instances. A blank value unsets it."""
     token_rate_limit: TokenRateOrBlank | None = None
-    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. A blank value unsets them."""
+    """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
+
+    A blank value removes the limits.
+    """
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
@@ -157,7 +167,10 @@ class FunctionUpdate(ApiModel):
     model_updates: list[ModelUpdate] | None = None
     """Changes to the settings of an LLM function's models. They apply to every version."""
     llm_invocation_config: LlmInvocationConfig | None = None
-    """Call priorities for every version of an LLM function. An empty object removes them."""
+    """The priorities that decide which account's queued calls are served first.
+
+    They apply to every version of an LLM function. An empty object removes them.
+    """
 
     @model_validator(mode="after")
     def _changes_something(self) -> Self:
@@ -167,7 +180,10 @@ class FunctionUpdate(ApiModel):
         return self
 
     def changes(self) -> dict[str, object]:
-        """Return the new values of this version's own fields, by name. Each one replaces the old value entirely."""
+        """Return the new tags, annotations and rate limit that this request sets, by field name.
+
+        Each value replaces the old one entirely. LLM settings are left out, because they apply to all versions.
+        """
         labels: dict[str, object] = {"tags": self.tags, "annotations": self.annotations}
         labels = {name: value or None for name, value in labels.items() if value is not None}
         return labels | ({"rate_limit": RateLimit.from_request(self.rate_limit)} if self.rate_limit else {})

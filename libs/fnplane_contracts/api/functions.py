@@ -68,7 +68,7 @@ class FunctionHealth(ExtensibleModel):
 
 
 class FunctionResource(ArtifactEntry):
-    """A resource that is downloaded for an instance before it starts."""
+    """A resource: files other than a model that are downloaded for an instance before it starts."""
 
     name: Name
     """The resource's name."""
@@ -86,9 +86,12 @@ class LlmConfig(ExtensibleModel):
     routing_method: Name | None = None
     """How calls to this model are balanced across instances."""
     token_rate_limit: Name | None = None
-    """The model's token limits, as `COUNT-UNIT` pairs separated by commas. The units are S, M, H, D and W."""
+    """The model's token rate limits, such as `1000-M,20000-H` for 1,000 per minute and 20,000 per hour.
+
+    The units are S (second), M (minute), H (hour), D (day) and W (week).
+    """
     tokenizer: Name | None = None
-    """The name of the model's tokenizer. It is stored for your own use."""
+    """The name of the model's tokenizer. fnplane stores it, but does not use it to handle calls."""
 
 
 class LlmInvocationConfig(ExtensibleModel):
@@ -102,7 +105,7 @@ class FunctionModel(ArtifactEntry):
     """A model that is downloaded for an instance, or that an LLM function serves."""
 
     name: Name
-    """The model's name. For an LLM function, it is the name that the server knows the model by."""
+    """The model's name. For an LLM function, use the name under which the inference server serves the model."""
     version: Name | None = None
     """The model's version. It is required unless the function is an LLM function."""
     uri: Uri | None = None
@@ -122,7 +125,10 @@ class FunctionDefinition(Program):
     function_type: FunctionType = FunctionType.DEFAULT
     """The kind of function. `LLM` functions are called through the OpenAI-compatible routes."""
     inference_url: Uri
-    """The path that `pexec` and `exec` calls are posted to. `/grpc` marks a gRPC function."""
+    """The path on the function's server that receives calls made through the `pexec` and `exec` routes.
+
+    The value `/grpc` marks a gRPC function.
+    """
     inference_port: Port | None = None
     """The port that the function listens on. By default, 8000."""
     api_body_format: BodyFormat = BodyFormat.CUSTOM
@@ -140,9 +146,15 @@ class FunctionDefinition(Program):
     rate_limit: RateLimit | None = None
     """Limits on the rate of calls to the version."""
     llm_invocation_config: LlmInvocationConfig | None = None
-    """Call priorities for an LLM function. All of the function's versions share them."""
+    """The priorities that decide which account's queued calls are served first.
+
+    Only an LLM function has them, and all of its versions share them.
+    """
     annotations: Annotations | None = None
-    """Named texts in which tools such as `fnplane deploy` keep state. Only callers who may deploy can read them."""
+    """Key-value strings in which tools such as `fnplane deploy` keep their own state.
+
+    Reading them requires the scope `deploy_function`.
+    """
 
 
 def as_path(uri: str) -> str:

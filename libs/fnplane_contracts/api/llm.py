@@ -1,6 +1,6 @@
 """The settings that all versions of an LLM function share.
 
-The instances of all versions form one pool, so they must all be routed in the same way.
+Calls are balanced over the instances of all versions as one pool, so the versions need the same routing settings.
 """
 
 from contextlib import suppress
@@ -39,7 +39,7 @@ class SharedLlmSettings:
         return any(self.models.values()) or self.invocation is not None
 
     def applied_to(self, definition: FunctionDefinition) -> FunctionDefinition:
-        """Return the definition with these settings applied, or unchanged if it is not an LLM function's."""
+        """Return the definition with these settings applied. A non-LLM function's definition is returned unchanged."""
         if definition.function_type is not FunctionType.LLM:
             return definition
         models = [
@@ -53,7 +53,11 @@ class SharedLlmSettings:
 
 
 def require_compatible(new: FunctionDefinition, earlier: FunctionDefinition) -> None:
-    """Raise `Invalid` unless two versions agree on being LLM functions, and on each model's URIs and tokenizer."""
+    """Raise `Invalid` if a new version's LLM settings conflict with those of an earlier version.
+
+    Either both versions must be LLM functions, or neither. A model that both versions list must have the same URIs and
+    the same tokenizer in both.
+    """
     if (new.function_type is FunctionType.LLM) != (earlier.function_type is FunctionType.LLM):
         raise Invalid("functionType: a function's versions are either all LLM or none.")
     before = llm_configs_of(earlier)
@@ -65,7 +69,7 @@ def require_compatible(new: FunctionDefinition, earlier: FunctionDefinition) -> 
 
 
 def served_model(config: LlmConfig) -> ServedModel:
-    """Convert a model's `llmConfig` to the form that `invocation` routes by."""
+    """Convert a model's `llmConfig` to the `ServedModel` that the `invocation` service uses to route calls."""
     limit: RateWindows = ()
     with suppress(ValueError):  # There is no limit, or an older release stored one without validating it.
         limit = parse_token_rate(config.token_rate_limit or "")

@@ -1,4 +1,4 @@
-"""The settings of the `api` service, and the start-up code that wires its features together."""
+"""The settings of the `api` service, and the start-up code that creates and connects its components."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager

@@ -1,4 +1,7 @@
-"""Write intents, which make a change to both the store and `ess` recoverable although no transaction spans the two."""
+"""Write intents: records that mark a change to both the database and `ess` (the secret store) as in progress.
+
+No transaction spans the two. If a change is interrupted, its intent remains and shows what must be repaired.
+"""
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, suppress
@@ -14,9 +17,10 @@ STALE_AFTER = timedelta(minutes=5)
 
 
 class WriteIntent(Record):
-    """A record that is written before a change to both the store and `ess`, and deleted afterwards.
+    """A record that marks a change to both the database and `ess` (the secret store) as in progress.
 
-    If a crash or an outage interrupts the change, the record remains, and a periodic sweep repairs `ess`.
+    It is written before the change and deleted afterwards. If a crash or an outage interrupts the change, the record
+    remains, and a periodic job then makes `ess` match the database.
     """
 
     partition_key = ("bucket",)
@@ -32,9 +36,10 @@ IntentT = TypeVar("IntentT", bound=WriteIntent)
 
 
 class WriteIntentLog(Generic[IntentT]):
-    """Records write intents of one kind, and repairs `ess` for each of them.
+    """Keeps track of unfinished changes that span the database and `ess`, the secret store.
 
-    The `repair` callback must make `ess` agree with the store, and must be idempotent.
+    Each change is recorded as an intent. When the change has ended or was abandoned, the `repair` callback is called
+    with the intent. That callback must make `ess` match the database, and must be idempotent.
     """
 
     def __init__(self, table: Table[IntentT], repair: Callable[[IntentT], Awaitable[None]], clock: Clock) -> None:
@@ -44,10 +49,11 @@ class WriteIntentLog(Generic[IntentT]):
 
     @asynccontextmanager
     async def recording(self, intent: IntentT, *other_refusals: type[DomainError]) -> AsyncIterator[None]:
-        """Store an intent while the `with` block makes its change, then repair `ess` and delete the intent.
+        """Store `intent`, a record that the `with` block is changing both the database and `ess` (the secret store).
 
-        This happens if the block succeeds, or if it raises `NotFound`, `Invalid` or one of `other_refusals`. After any
-        other error, the intent is left for the sweep.
+        If the block succeeds, make `ess` match the database and delete the record. Do the same if the block refuses the
+        change by raising `NotFound`, `Invalid` or one of `other_refusals`. After any other error the outcome is
+        unknown, so the record is left for the periodic `sweep` to handle.
         """
         await self._table.insert(intent)
         refusals: tuple[type[DomainError], ...] = (NotFound, Invalid, *other_refusals)
@@ -60,7 +66,10 @@ class WriteIntentLog(Generic[IntentT]):
             await self._resolve(intent)
 
     async def sweep(self, on_recent: Callable[[IntentT], Awaitable[None]] | None = None) -> None:
-        """Repair stale write intents, and pass recent ones, whose requests may still be running, to `on_recent`."""
+        """Repair `ess` (the secret store) after each change that was recorded over 5 minutes ago and never finished.
+
+        A more recent record may belong to a request that is still running, so it is only passed to `on_recent`.
+        """
         for bucket in BUCKETS:
             for intent in await self._table.list(bucket):
                 if age(intent.since, self._clock()) > STALE_AFTER:

@@ -1,6 +1,7 @@
-"""Decides who is an admin without a token.
+"""Decides when a caller who has no token is treated as an admin.
 
-The holder of the bootstrap secret always is. When open admin is on, so is a local caller who sends no credential.
+A caller who sends the bootstrap secret is always an admin. If the `open_admin` setting is on, a local caller who sends
+no credential is an admin too.
 """
 
 import math
@@ -37,17 +38,18 @@ class AdminAccess:
     bootstrap_secret: SecretStr | None
     open_admin: bool
     behind_gateway: bool
-    """False under `fnplane up`, where callers connect directly.
+    """Whether requests arrive through a gateway. It is false under `fnplane up`, where callers connect directly.
 
-    Open admin is then limited to root and the Unix user who runs fnplane.
+    If it is false, only root and the Unix user who runs fnplane can become an admin without a credential.
     """
 
     def allows_open_admin(self, request: Request) -> bool:
-        """Return whether a request without a credential is to be treated as an admin's.
+        """Return whether to treat this request as an admin's although it has no credential.
 
-        Return False if open admin is off or the request has an Authorization header. Raise `Forbidden` if the sender is
-        not a trusted local caller: a web page can send requests to localhost, and a proxy makes every caller look
-        local, but the request's headers reveal both.
+        Return False if the `open_admin` setting is off, or if the request has an Authorization header. Raise
+        `Forbidden` if the sender is not a trusted local caller. A local connection alone does not prove that, because a
+        web page can send requests to localhost, and a proxy makes every caller look local. The request's headers reveal
+        both cases.
         """
         headers = request.headers
         if not self.open_admin or "authorization" in headers:
@@ -82,7 +84,10 @@ def _local_uid(request: Request) -> int | None:
 
 
 class BootstrapGuard(Guard):
-    """Admits the holder of the bootstrap secret, or a local caller under open admin."""
+    """Admits a caller who sends the bootstrap secret.
+
+    If the `open_admin` setting is on, it also admits a local caller who sends no credential.
+    """
 
     async def admit(self, request: Request) -> Principal:
         # Let the sign-in proceed even if it cannot be audited, or a full disk would lock out the admin who has to fix
@@ -98,7 +103,10 @@ class BootstrapGuard(Guard):
 
 
 class TokenOrOpenAdminGuard(ScopeGuard):
-    """Admits a token that has the required scope, or a local caller under open admin."""
+    """Admits a token that has the required scope.
+
+    If the `open_admin` setting is on, it also admits a local caller who sends no credential, as an admin.
+    """
 
     async def admit(self, request: Request) -> Principal:
         if get_component(request, AdminAccess).allows_open_admin(request):

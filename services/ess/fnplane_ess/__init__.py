@@ -1,4 +1,4 @@
 """The `ess` service, an encrypted secret store.
 
-Users never call it directly: `api` and `tasks` write their secrets, and agents fetch them.
+Users never call it directly. The `api` and `tasks` services write users' secrets to it, and agents fetch them.
 """

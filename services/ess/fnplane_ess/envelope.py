@@ -1,10 +1,10 @@
 """Envelope encryption for secrets.
 
-Data keys encrypt the secrets. The store holds each data key only in wrapped form, encrypted by a master key that is
-kept in the vault.
+Secrets are encrypted with data keys. The database holds each data key only in wrapped form, that is, encrypted with a
+master key. Master keys are kept apart, in the vault (a file or OpenBao).
 
-Rotation adds a master key and a data key, and rewraps every data key. Secrets are not re-encrypted. Old master keys
-stay in the vault, because older snapshots of the store need them.
+Rotation adds a master key and a data key, and wraps every data key again with the new master key. The secrets
+themselves are not re-encrypted. Old master keys stay in the vault, because older backups of the database need them.
 """
 
 import json
@@ -24,7 +24,7 @@ from fnplane_core.vault.keyring import Jwk, Keyring, KeyringKey
 
 
 class DataKey(Record):
-    """A key that encrypts secrets, stored wrapped by a master key."""
+    """A key that encrypts secrets. It is stored wrapped, that is, encrypted with a master key."""
 
     table_name = "data_key"
     partition_key = ("namespace",)
@@ -34,7 +34,7 @@ class DataKey(Record):
     number: int
     """The key's sequence number.
 
-    Two replicas that both create the next key pick the same number, so only one is stored.
+    If two `ess` processes create the next key at the same time, they pick the same number, so only one key is stored.
     """
     master_id: str
     wrapped: str
@@ -56,15 +56,17 @@ class EnvelopeCipher:
     async def encrypt(self, address: str, plaintext: bytes) -> tuple[int, str]:
         """Encrypt a secret with the newest data key, and return that key's number and the ciphertext.
 
-        The ciphertext can be decrypted only with the same `address`.
+        `address` is the secret's full path. Decryption needs the same address, so a ciphertext that is copied to
+        another path cannot be read.
         """
         newest = (await self._list_data_keys())[-1]
         return newest.number, _encrypt(self._unwrap(newest, await self._master_keys.existing()), address, plaintext)
 
     async def decrypt(self, address: str, number: int, ciphertext: str) -> bytes:
-        """Decrypt a secret.
+        """Decrypt the secret at `address` (its full path) with the data key that has this `number`.
 
-        Raise Misconfigured if it was altered or moved to another address, or if its key is missing.
+        Raise Misconfigured if the ciphertext was altered or was copied from another path, or if the data key is
+        missing.
         """
         data_key = await self._data_keys.get(NAMESPACE, number)
         plaintext = (
@@ -77,23 +79,24 @@ class EnvelopeCipher:
         return plaintext
 
     async def check(self) -> None:
-        """Raise Misconfigured unless the vault's master keys can unwrap every stored data key."""
+        """Raise Misconfigured unless the master keys in the vault can decrypt every data key in the database."""
         await self.check_keys(await self._list_data_keys())
 
     async def check_keys(self, data_keys: list[DataKey]) -> None:
-        """Raise Misconfigured unless the vault's master keys can unwrap these data keys.
+        """Raise Misconfigured unless the master keys in the vault can decrypt the given data keys.
 
-        The store is not accessed.
+        This does not access the database.
         """
         master_keys = await self._master_keys.existing()
         for data_key in data_keys:
             self._unwrap(data_key, master_keys)
 
     async def rotate(self, if_older_than: timedelta | None = None) -> KeyringKey:
-        """Add a master key and a data key, rewrap the other data keys, and return the newest master key.
+        """Add a master key and a data key, and return the newest master key.
 
-        With `if_older_than`, a master key is added only if the newest is that old. Rotation is safe to repeat and to
-        run alongside reads and writes, and a repeat finishes a rotation that a crash interrupted.
+        The existing data keys are re-encrypted with that master key. If `if_older_than` is given, a master key is added
+        only if the newest one is at least that old. This is safe to repeat, and to run during reads and writes. If a
+        crash interrupts a rotation, the next call finishes it.
         """
         await self.check()  # Never write to a vault that belongs to another store.
         await self._master_keys.rotate(if_older_than=if_older_than, lead=timedelta(0), keep_replaced=None)
@@ -136,7 +139,7 @@ def _new_key() -> Jwk:
 
 
 def _wrap(data_key: DataKey, jwk: Jwk, master: KeyringKey) -> DataKey:
-    """Return the data key's record with `jwk` encrypted by the master key."""
+    """Return the data key's record with its key material (`jwk`) stored in it, encrypted with the master key."""
     return data_key.changed(
         master_id=master.id, wrapped=_encrypt(master.jwk, data_key.address, json.dumps(jwk).encode())
     )
@@ -149,7 +152,11 @@ def _encrypt(key: Jwk, address: str, plaintext: bytes) -> str:
 
 
 def _decrypt(key: Jwk, address: str, ciphertext: str) -> bytes | None:
-    """Return the plaintext, or None if the key is wrong or the ciphertext was altered or made for another address."""
+    """Return the plaintext, or None if decryption fails.
+
+    It fails if the key is wrong, if the ciphertext was altered, or if the ciphertext was encrypted for a storage path
+    other than `address`.
+    """
     try:
         text = jwe.decrypt_compact(ciphertext, OctKey.import_key(key), ["dir", "A256GCM"]).plaintext or b""
     except (JoseError, ValueError):

@@ -22,6 +22,7 @@ class RotationResponse(BaseModel):
 async def rotate_keys(cipher: Annotated[EnvelopeCipher, provided(EnvelopeCipher)]) -> RotationResponse:
     """Rotate the encryption keys.
 
-    This adds a master key and a data key, and rewraps every data key with the new master key.
+    Data keys encrypt the secrets, and a master key encrypts the data keys. This adds one key of each kind, and
+    re-encrypts every data key with the new master key.
     """
     return RotationResponse(master_key_id=(await cipher.rotate()).id)

@@ -1,8 +1,8 @@
 """Revokes a deleted account's credentials and removes its resources.
 
-The deletion itself is a single write to the account's record. Each cleanup step is idempotent, and a periodic sweep
-repeats the steps until all have succeeded, so a crash or an outage only delays them. The account id cannot be reused
-until then.
+The deletion itself is a single write to the account's record, and the cleanup follows it. Each cleanup step is
+idempotent, and a background job repeats the steps until all have succeeded. A crash or an outage therefore only delays
+the cleanup. The account id cannot be reused until the cleanup is done.
 """
 
 import logging
@@ -29,7 +29,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class AccountCleaner:
-    """Finishes account deletions, both during the delete request and in a periodic sweep."""
+    """Cleans up after deleted accounts, first during the delete request and then in a periodic job that retries."""
 
     accounts: AccountStore
     resources: AccountResources
@@ -39,9 +39,10 @@ class AccountCleaner:
     bus: Bus
     clock: Clock
     _synced_serials: dict[str, int] = field(default_factory=dict)
-    """The last `gpu_limit_serial` that was sent to `apikeys`, by account id.
+    """For each account id, the serial number of the last account state that was sent to `apikeys`.
 
-    It is kept only in memory, so a restart sends every state again, which also repairs a store restored from backup.
+    This is kept only in memory, so a restart sends every state again. That also brings `apikeys` up to date if its
+    database was restored from a backup.
     """
     _warned: set[str] = field(default_factory=set)
 
@@ -68,9 +69,10 @@ class AccountCleaner:
             await self._update_record(account, deletions=deletions, cleanup=CleanupState.DONE)
 
     async def sync_apikeys(self, account: Account) -> None:
-        """Send the account's state to `apikeys`.
+        """Tell the `apikeys` service whether the account is deleted, and how many earlier accounts had its id.
 
-        `apikeys` then revokes the keys of deleted accounts that had this id, and accepts those of the current account.
+        `apikeys` then revokes the API keys of the deleted accounts with this id, and accepts only the current account's
+        keys.
         """
         state = AccountState(serial=account.gpu_limit_serial, generation=account.generation, deleted=account.is_closed)
         if not (account.is_closed or account.deletions) or self._synced_serials.get(account.id) == state.serial:
@@ -83,7 +85,10 @@ class AccountCleaner:
                 ACCOUNT_DELETED.send(self.bus, digest_of(account.id))
 
     async def sweep(self) -> None:
-        """Finish deletions that were interrupted, and those that release 0.1 made without a cleanup."""
+        """Finish the cleanup of every deleted account that still needs it.
+
+        This covers cleanups that were interrupted, and accounts deleted by fnplane 0.1, which did no cleanup.
+        """
         accounts = await self.accounts.records.list(PARTITION)
         for account in accounts:  # Revoke keys first, so that another service's outage cannot delay that.
             await self.sync_apikeys(account)
@@ -120,7 +125,10 @@ class AccountCleaner:
         CLIENTS_CHANGED.send(self.bus, "all")
 
     async def _update_record(self, account: Account, **fields: object) -> None:
-        """Update the account's record, unless another replica has finished the cleanup or the id has been reused."""
+        """Update the deleted account's record.
+
+        Do nothing if another `api` process has already finished the cleanup, or if a new account has taken the id.
+        """
 
         def change(current: Account | None) -> Account:
             assert current

@@ -1,4 +1,7 @@
-"""Sends each account's GPU limit to `icms`, which keeps a copy so that it can enforce it while `api` is down."""
+"""Sends each account's GPU limit to `icms`, the service that places instances.
+
+`icms` keeps its own copy, so that it can enforce the limit while `api` is down.
+"""
 
 from fnplane_api.accounts.store import PARTITION, Account, AccountStore
 from fnplane_contracts.clusters import GpuLimit
@@ -6,7 +9,7 @@ from fnplane_core.clients.icms import IcmsClient
 
 
 class GpuLimitSync:
-    """Sends an account's GPU limit to `icms` when it changes, and again in a sweep if it was not delivered."""
+    """Sends an account's GPU limit to `icms` when the limit changes, and periodically retries failed deliveries."""
 
     def __init__(self, accounts: AccountStore, icms: IcmsClient) -> None:
         self._accounts = accounts
@@ -20,6 +23,9 @@ class GpuLimitSync:
             await self._accounts.records.replace(account.changed(gpu_limit_told=limit.serial))
 
     async def sweep(self) -> None:
-        """Send any limit that was not delivered because of a crash, an outage or a concurrent write."""
+        """Send `icms` every GPU limit that it is not known to have.
+
+        A crash, an outage or a concurrent write to the account can leave a limit undelivered.
+        """
         for account in await self._accounts.records.list(PARTITION):
             await self.sync(account)

@@ -1,4 +1,4 @@
-"""Finds and removes the resources that an account owns in other features and services."""
+"""Finds and removes an account's resources, which other parts of `api` and other services manage."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -41,11 +41,11 @@ class AccountResources:
             raise Invalid(f"A task, or a function that is being registered, uses a telemetry of account {account}.")
 
     async def leave_clusters(self, account: str, generation: int) -> None:
-        """Remove a deleted account from every cluster's offers, consents and reservations."""
+        """Have `icms` remove a deleted account's access to other accounts' clusters, and its GPU reservations."""
         await self.icms.release_account(account, generation)
 
     async def removals(self, account: str) -> list[Removal]:
-        """Return a callable that deletes each of the account's telemetries, registry credentials and assets."""
+        """Return one delete callable for each of the account's telemetry endpoints, registry credentials and assets."""
         return [
             *(
                 partial(self.telemetries.delete, account, resource.telemetry_id)

@@ -1,4 +1,7 @@
-"""HTTP routes with which admins manage accounts and clients, and other services look them up."""
+"""HTTP routes for accounts and their clients (subjects of an external identity provider's tokens).
+
+Admins use the routes to manage both. Other services use the internal routes to look them up.
+"""
 
 from typing import Annotated
 
@@ -78,9 +81,9 @@ async def delete_account(id: NcaId, service: AccountServiceDep) -> None:
 
 @routes.patch(ACCOUNT_PATH + "/clients/associate", dependencies=IS_ADMIN)
 async def associate_client(id: NcaId, body: ClientAssociation, service: AccountServiceDep) -> AccountResponse:
-    """Associate a client with the account.
+    """Let a client (an identity at an external identity provider) act for the account.
 
-    A token from an external issuer whose subject is this client id then acts for the account.
+    The client id is the subject of that provider's tokens. Every token with this subject then acts for the account.
     """
     await service.associate(id, body.admin_client_id)
     return await _account_response(service, await service.accounts.get(id))
@@ -114,10 +117,11 @@ async def find_account(
         float | None, Query(alias="issuedAt", description="When a token was issued, in Unix seconds.")
     ] = None,
 ) -> AccountGenerationLookup:
-    """Look up an account id: whether an admin can act for it, its generation, and whether it is deleted.
+    """Look up an account id.
 
-    With `issuedAt`, a token's issue time in Unix seconds, the account also counts as deleted if it was deleted after
-    that time.
+    The response says whether an admin can act for the account, whether the account is deleted, and how many earlier
+    accounts had the id (`generation`). `issuedAt` is a token's issue time in Unix seconds. If an account with this id
+    was deleted after that time, the response reports the account as deleted.
     """
     generation = await accounts.generation(id, issued_at)
     return AccountGenerationLookup(
@@ -129,7 +133,7 @@ async def find_account(
 async def find_account_of_client(
     id: Annotated[str, Query(description="The client's id.")], accounts: AccountsDep
 ) -> AccountLookup:
-    """Look up the account of a client.
+    """Look up the account of a client (the subject of an external identity provider's tokens).
 
     `ncaId` is empty for a client that was removed from its account, and absent for an unknown client.
     """

@@ -30,9 +30,12 @@ class NewAccount(_LimitsRequest):
     name: AccountName
     """The account's display name."""
     admin_client_id: ClientId | None = None
-    """A client to associate with the account: the subject of its tokens from an external issuer."""
+    """The subject of an external identity provider's tokens. Tokens with this subject will act for the account."""
     registry_credentials: list[NewCredential] = Field(default_factory=list)
-    """Registry credentials to create with the account. If given, they must cover CONTAINER and HELM once each."""
+    """Registry credentials to create with the account.
+
+    If any are given, exactly one must have the artifact type CONTAINER, and exactly one the type HELM.
+    """
     max_functions_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
     """The maximum number of function versions."""
     max_tasks_allowed: Annotated[Integer, Field(ge=1, le=UNLIMITED)] = UNLIMITED
@@ -75,7 +78,7 @@ class AccountPatch(_LimitsRequest):
 
 class ClientAssociation(ApiModel):
     admin_client_id: ClientId
-    """The client's id: the subject of its tokens from an external issuer."""
+    """The client's id, which is the subject of the tokens that an external identity provider issues to the client."""
 
 
 class _AccountFields(AccountLimits):
@@ -86,17 +89,17 @@ class _AccountFields(AccountLimits):
     last_updated_at: datetime
     """When the account was last changed."""
     generation: int
-    """The number of deleted accounts that had this id before."""
+    """The number of earlier accounts, now deleted, that had the same id as this account."""
 
 
 class AccountView(_AccountFields):
     admin_client_ids: list[str]
-    """The ids of the clients that are associated with the account."""
+    """The account's clients: the subjects whose tokens from an external identity provider act for the account."""
 
 
 class AccountDetails(_AccountFields):
     client_ids: list[str]
-    """The ids of the clients that are associated with the account."""
+    """The account's clients: the subjects whose tokens from an external identity provider act for the account."""
     current_number_functions: int
     """The number of function versions that the account has."""
     telemetries: list[Telemetry]

@@ -32,8 +32,8 @@ class AccountService:
     async def create(self, id: str, request: NewAccount) -> Account:
         """Create an account, and undo the creation if any step fails.
 
-        The account adopts the resources that API keys and external tokens already created under its id. It inherits
-        nothing from a deleted account with the same id.
+        API keys and external tokens can use an account id before the account is created. The new account keeps any
+        resources that they made under the id. It inherits nothing from a deleted account with the same id.
         """
         if (before := await self.accounts.record(id)).is_closed:
             try:
@@ -71,7 +71,10 @@ class AccountService:
         return account
 
     async def delete(self, id: str) -> None:
-        """Delete an account, or finish an interrupted deletion. Its record remains, with every limit set to 0."""
+        """Delete an account, or finish an interrupted deletion.
+
+        The account's record stays in the store, marked as deleted and with every limit set to 0.
+        """
         if id == DEFAULT_ACCOUNT:
             raise Invalid("The default account cannot be deleted.")
         account = await self.accounts.record(id)
@@ -155,7 +158,11 @@ class AccountService:
         return account.changed(limits={**account.limits, **limits}, gpu_limit_serial=serial, updated_at=self.clock())
 
     async def _detach_client(self, client_id: str) -> None:
-        """Remove a client from its account, but keep its record, so that its tokens act for no account."""
+        """Remove a client (the subject of an external identity provider's tokens) from its account.
+
+        The client's record is kept with an empty account, so that its tokens act for no account. Without a record, they
+        would act for the default account.
+        """
         await self.accounts.clients.update((PARTITION, client_id), lambda _: AccountClient(id=client_id, account=""))
         CLIENTS_CHANGED.send(self.bus, "all")
 
@@ -164,7 +171,11 @@ class AccountService:
         CLIENTS_CHANGED.send(self.bus, "all")
 
     async def _undo_creation(self, before: Account) -> None:
-        """Undo a failed creation. The record is kept, because its GPU limit serial must never decrease."""
+        """Undo a failed account creation by marking the account's record as deleted.
+
+        The record is not removed, because it holds `gpu_limit_serial`. If that counter restarted from 0, `icms` would
+        ignore later GPU limits as outdated.
+        """
         await self.accounts.change(
             before.id,
             lambda current: self._with_limits(

@@ -1,1 +1,4 @@
-"""Account records, with their clients, limits and generations. `account_admin` has the routes that change them."""
+"""The stored records of accounts, with their limits, their clients and their earlier deletions.
+
+The routes that change these records are in `account_admin`.
+"""

@@ -18,20 +18,20 @@ from fnplane_core.service.admin_routes import admin_route_of
 
 @dataclass(frozen=True)
 class AccountGeneration:
-    """One of the accounts that have had an id, and the period in which it had the id."""
+    """One account's period of using an account id. An id can be reused after its account is deleted."""
 
     number: int
     since: datetime | None
-    """When the previous generation was deleted. None for the first generation."""
+    """When the previous account with this id was deleted. None if no earlier account had the id."""
     until: datetime | None
-    """When this generation was deleted. None for the latest generation."""
+    """When this account was deleted. None if it is the latest account with the id."""
 
 
 async def resolve_generation(request: Request, caller: Principal, number: int | None) -> AccountGeneration:
-    """Return the account generation that a request may read.
+    """Return the account, among those that have had the same id, whose history a request may read.
 
-    A caller gets only its own generation. On an admin route the default is the latest generation, and `number` can
-    select another.
+    An id can be reused after a deletion, and the accounts that have had it are numbered from 0. An ordinary caller gets
+    only its own account. An admin route gets the latest account, unless `number` selects another.
     """
     account = await get_component(request, AccountStore).record(caller.account)
     if admin_route_of(request.scope):

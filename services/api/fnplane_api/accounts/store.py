@@ -41,28 +41,36 @@ class Account(Record):
     updated_at: datetime
     deleted: bool = False
     gpu_limit_serial: int = 0
-    """Increases with each change of the GPU limit, so that `icms` can ignore an update that arrives late.
+    """A counter that increases with each change of the GPU limit, so that `icms` can ignore outdated updates.
 
-    It also increases with a deletion and with every later change, so it orders the updates to `apikeys` too.
+    It also increases when the account is deleted, and with every change after that. `apikeys` can therefore use the
+    same counter to ignore outdated messages about the account's state.
     """
     gpu_limit_told: int = 0
     """The last `gpu_limit_serial` that `icms` is known to have received."""
     deletions: list[datetime] = Field(default_factory=list)
-    """The time at which each generation ended."""
+    """When each account that has had this id was deleted, oldest first."""
     cleanup: CleanupState = CleanupState.NONE
-    """The progress of the cleanup. From `PENDING` on, `deletions` includes the time of this deletion."""
+    """The progress of the cleanup after the account's deletion.
+
+    Once this is `PENDING` or `DONE`, the time of that deletion has been added to `deletions`.
+    """
 
     @property
     def is_closed(self) -> bool:
-        """Whether an admin has deleted the account, which also sets all its limits to 0.
+        """Whether an admin has deleted the account.
 
-        `deleted` alone is not enough: a failed creation sets it too, but restores the previous limits.
+        The `deleted` flag alone does not show this, because undoing a failed creation also sets the flag. Only an
+        admin's deletion sets the limits to 0, so this property checks the function limit as well.
         """
         return self.deleted and self.limits.get("max_functions_allowed") == 0
 
     @property
     def generation(self) -> int:
-        """The generation of the current account, or of the last deleted one while the id is unused."""
+        """The number of earlier accounts that had this id.
+
+        If the account is deleted and the id has not been reused, the deleted account itself is not counted.
+        """
         return len(self.deletions) - (self.is_closed and self.cleanup is not CleanupState.NONE)
 
 
@@ -76,9 +84,9 @@ class AccountClient(Record):
     shelf: int = PARTITION
     id: str
     account: str
-    """The client's account, or empty once the client is removed.
+    """The id of the client's account, or an empty string once the client has been removed from that account.
 
-    The record is kept after removal, because the tokens of a client without a record act for the default account.
+    The record is kept after the removal. Without a record, the client's tokens would act for the default account.
     """
 
 
@@ -86,10 +94,10 @@ _DEFAULT_RECORD = Account(id=DEFAULT_ACCOUNT, name=DEFAULT_ACCOUNT, updated_at=d
 
 
 class AccountStore:
-    """Reads and writes account and client records.
+    """Reads and writes the records of accounts and their clients.
 
-    The default account exists without a record. API keys and external issuers can also name accounts that were never
-    created.
+    An account id can be in use without a record. The default account needs none, and an API key or an external identity
+    provider's token can name an account that was never created.
     """
 
     def __init__(self, keyspace: Keyspace, defaults: AccountLimits) -> None:
@@ -116,9 +124,10 @@ class AccountStore:
         return await self.records.get(PARTITION, id) or Account(id=id, name=id, updated_at=_DEFAULT_RECORD.updated_at)
 
     async def generation(self, id: str, issued_at: float | None = None) -> int | None:
-        """Return the account's generation, or None if the account is deleted.
+        """Return the number of earlier accounts that had this id, or None if the account is deleted.
 
-        Also return None if an account with this id was deleted after `issued_at`, a token's issue time in Unix seconds.
+        `issued_at` is a token's issue time in Unix seconds. Also return None if an account with this id was deleted
+        after that time, because the token then belongs to the deleted account.
         """
         account = await self.record(id)
         # Ignore a deletion dated in the future. The clock has stepped back since, and counting it would refuse new
@@ -147,7 +156,10 @@ class AccountStore:
         return await self.records.update((PARTITION, id), lambda account: change(_require_found(account, id)))
 
     async def account_of(self, client_id: str) -> str | None:
-        """Return the id of a client's account: empty if the client was removed, and None if it never existed."""
+        """Return the id of a client's account.
+
+        Return an empty string if the client was removed from its account, and None if the client is unknown.
+        """
         client = await self.clients.get(PARTITION, client_id)
         return client.account if client else None
 

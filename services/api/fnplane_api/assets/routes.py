@@ -50,9 +50,11 @@ class LinkGuard(Guard):
 
 
 async def _asset_scope(caller: Annotated[Principal, requires(Scope.INVOKE_FUNCTION)], request: Request) -> AssetScope:
-    """Return the assets that the caller may use: all of the account's, or for a restricted key only those it created.
+    """Return a filter for the assets that the caller may use.
 
-    A key is identified by its hash, not its owner, because one owner can have both account-wide and restricted keys.
+    Most callers may use all of their account's assets. An API key that is restricted to some functions may use only the
+    assets that it created. The filter identifies such a key by its hash instead of its owner, because the same owner
+    may also have unrestricted keys.
     """
     return AssetScope(
         caller.account, None if caller.covers() else digest_of(parse_bearer(request.headers["authorization"]))

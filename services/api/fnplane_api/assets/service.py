@@ -31,7 +31,7 @@ class AssetSettings(Settings):
     `fnplane up` defaults to a folder in its data directory. Without a location, assets are refused.
     """
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
-    """The scheme and host that links to assets start with. By default, those of the request."""
+    """The scheme and host that asset links start with. The default is the request's own."""
     max_asset_bytes: PositiveInt = 5 * 1024**3
     """The maximum size of an asset, in bytes. A larger upload gets 413."""
     asset_seconds: int = Field(86400, gt=0, le=_YEAR_SECONDS)
@@ -42,7 +42,11 @@ class AssetSettings(Settings):
 
 @dataclass(frozen=True)
 class AssetScope:
-    """The assets that a caller may use: all of an account's, or only those created by the key whose hash is `maker`."""
+    """Selects the assets that a caller may use.
+
+    If `maker` is None, these are all of the account's assets. Otherwise `maker` is an API key's hash, and only the
+    assets that were created with that key are selected.
+    """
 
     account: str
     maker: str | None = None
@@ -140,7 +144,7 @@ class AssetService:
         return await self._require_blobs().size(blob_of(asset)), self._require_blobs().read(blob_of(asset))
 
     async def sweep(self) -> None:
-        """Delete the blobs that have expired."""
+        """Delete the expired files in the blob store, where assets' content is kept."""
         if self._blobs:
             await self._blobs.sweep()
 

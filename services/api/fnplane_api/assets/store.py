@@ -9,7 +9,8 @@ from fnplane_core.store import Record
 class Asset(Record):
     """An asset's metadata.
 
-    Its blob has the same expiry time, so a blob that a crash leaves without a record is still swept.
+    The asset's content is a separate file in the blob store, with its own copy of the expiry time. The file is
+    therefore deleted on time even if a crash leaves it without this record.
     """
 
     table_name = "asset"
@@ -38,8 +39,8 @@ class AssetLink(Record):
     asset_id: UUID
     uploads: bool
     key: str = ""
-    """The reference of the API key that requested the link, or empty if a token requested it.
+    """A hash that identifies the API key that requested the link. Empty if the link was requested with a token.
 
-    The link stops working when that key does.
+    The link stops working when that API key stops working.
     """
     key_owner: str = ""

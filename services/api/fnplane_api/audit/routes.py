@@ -19,7 +19,10 @@ class AuditFilters(AuditQuery):
     service: list[AuditedService] = Field(default_factory=list)
     """The services whose entries to list. By default, all of them."""
     generation: NonNegativeInt | None = None
-    """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
+    """For admins, when an account id has been reused: which account's log to read.
+
+    The first account that had the id is 0. The default is the latest account.
+    """
 
 
 @routes.get("/audit")

@@ -24,7 +24,8 @@ class AuditService:
     async def page(self, account: str, query: AuditQuery, services: list[AuditedService]) -> AuditPage:
         """Return one page of the account's entries from the selected services, newest first.
 
-        If any service fails to respond, the whole request fails. The page would otherwise have invisible gaps.
+        If any service fails to respond, the whole request fails. Otherwise entries would be missing from the page, and
+        the reader could not tell.
         """
         logs = [log for name, log in self._logs.items() if name in services or not services]
         try:

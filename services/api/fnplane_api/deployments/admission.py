@@ -1,4 +1,7 @@
-"""Validates that a version can be deployed as requested. Free capacity is not checked here, but at placement."""
+"""Validates that a version can be deployed as requested.
+
+Free capacity is not checked here. `icms` checks it later, when it chooses a cluster for each instance.
+"""
 
 from dataclasses import dataclass
 from uuid import uuid4
@@ -16,9 +19,10 @@ from fnplane_core.service.chart_admission import ChartAdmission
 
 
 def require_runnable(definition: FunctionDefinition) -> None:
-    """Raise `Invalid` if fnplane cannot run everything that the definition asks for.
+    """Raise `Invalid` if fnplane cannot run everything that the function's definition asks for.
 
-    Any valid NVCF definition can be registered, so unsupported features are refused only at deployment.
+    Registration accepts any valid NVCF definition, even one that fnplane cannot run. This check at deployment is
+    therefore where unsupported features are refused.
     """
     if not (definition.container_image or definition.helm_chart):
         raise Invalid("containerImage: functions without an image cannot be deployed by this version of fnplane.")
@@ -61,7 +65,10 @@ class ChartDeployAdmission:
     credentials: RegistrySecrets
 
     async def admit(self, version: FunctionVersion, specs: list[GpuSpec]) -> list[GpuSpec]:
-        """Validate the chart with each specification's values, and add the chart's image registries to each one."""
+        """Validate the Helm chart once for each GPU specification, using that specification's Helm values.
+
+        Return the specifications, each with the registries that host the chart's images filled in.
+        """
         definition, account = version.definition, version.account
         if not (url := definition.helm_chart):
             return specs

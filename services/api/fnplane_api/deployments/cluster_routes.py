@@ -1,4 +1,4 @@
-"""HTTP routes of the function API that `icms` serves: listing cluster groups and terminating an instance."""
+"""Two `api` routes that delegate to the `icms` service: listing cluster groups and terminating an instance."""
 
 from typing import Annotated
 

@@ -1,4 +1,7 @@
-"""Exports NVCF's function state gauges, from the deployment reconciler's last view of each deployment."""
+"""Exports each deployment's status, instance count and concurrency as Prometheus gauges with NVCF's names.
+
+The values are those that the deployment reconciler saw on its latest pass.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -31,10 +34,10 @@ class StateGauges(Collector):
     def __init__(self, on_instances: Callable[[str, int], None]) -> None:
         self._on_instances = on_instances
         self._latest: dict[str, UUID] = {}
-        """The latest deployment id, by version id.
+        """The id of each version's latest deployment, by version id.
 
-        A version's old deployment may be forgotten after its new one was recorded, and must not then reset the
-        version's instance count.
+        After a redeploy, `forget` may be called for the old deployment when the new one is already recorded. This map
+        lets `forget` detect that case, so that it does not reset the version's instance count to 0.
         """
         self._states: dict[UUID, _DeploymentState] = {}
 

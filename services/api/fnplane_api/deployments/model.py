@@ -1,4 +1,7 @@
-"""The rules that derive a deployed version's status and health from its workloads."""
+"""Derives a deployed version's status and health from its workloads.
+
+A workload is the set of instances that `icms` runs for one of the deployment's GPU specifications.
+"""
 
 from datetime import timedelta
 
@@ -46,9 +49,10 @@ def health_of(workloads: list[WorkloadView]) -> list[HealthInfo]:
 
 
 def failure_of(workloads: list[WorkloadView]) -> str | None:
-    """Return the cause of failure if every specification has failed and none can start an instance.
+    """Return why the deployment cannot run, if all of its GPU specifications have failed to start an instance.
 
-    Return None while any specification is untried, because a waiting call makes the autoscaler spill over to it.
+    Return None if any specification can still start one. That includes a specification that has not been tried yet,
+    because the autoscaler will try it when a call is waiting.
     """
     if workloads and all(workload.stalled and workload.all_failed for workload in workloads) and workloads[0].failure:
         return workloads[0].failure.cause

@@ -1,4 +1,7 @@
-"""Reconciles deployments: keeps one workload in `icms` for each GPU specification, and updates the version's status."""
+"""Makes `icms` run what each deployment asks for, and updates the version's status from the result.
+
+`icms` gets one workload (a set of identical instances) for each of the deployment's GPU specifications.
+"""
 
 from contextlib import suppress
 from datetime import timedelta
@@ -50,7 +53,7 @@ class DeploymentReconciler:
         self._clock = clock
 
     def version_changed(self, version: FunctionVersion) -> None:
-        """Notify `invocation` that the function's routes have changed, and reconcile the version's deployment."""
+        """Tell `invocation` to reload the function's routing details, and schedule a reconcile of the deployment."""
         ROUTES_CHANGED.send(self._bus, version.function_id)
         if version.deployment:
             self.loop.wake(version.deployment.id)
@@ -89,9 +92,12 @@ class DeploymentReconciler:
         return await self._update_status(version, version.deployment, fleet)
 
     async def _fingerprints(self) -> dict[UUID, object]:
-        """Return a fingerprint of each deployment's state, by which the periodic resync detects changes.
+        """Return a fingerprint of each deployment's state.
 
-        Deployments that another replica has removed are included while this replica still exports their gauges.
+        A periodic check reconciles those whose fingerprint changed.
+
+        The result also lists removed deployments for which this process still exports gauges. If another `api` process
+        removed a deployment, this process thereby notices and drops the gauges.
         """
         deployments, icms_fingerprints = await self._store.deployment_fingerprints(), {}
         if deployments:
@@ -104,9 +110,10 @@ class DeploymentReconciler:
         return {**dict.fromkeys(self.gauges.deployment_ids), **fingerprints}
 
     async def _put_workloads(self, version: FunctionVersion, deployment: Deployment) -> list[WorkloadView] | None:
-        """Send any missing or outdated workloads to `icms`, or return the deployment's workloads if all are current.
+        """Make sure that `icms` has an up-to-date workload for each of the deployment's GPU specifications.
 
-        Return None if any had to be sent. `icms` then triggers another reconcile pass.
+        If all were already up to date, return them. Otherwise send the missing or outdated ones and return None. `icms`
+        then announces the change, which triggers another reconcile pass.
         """
         fleet = {
             view.id: view for view in await self._icms.fleet(version.id) if view.spec.deployment_id == deployment.id
@@ -163,9 +170,10 @@ class DeploymentReconciler:
             await self._icms.remove_workload(entry.version_id, workload_id)
 
     async def _write(self, version: FunctionVersion) -> float:
-        """Write the version, and ask for an immediate reconcile pass.
+        """Write the version's record, and return a delay of 0 so that the next reconcile pass runs at once.
 
-        Losing to a concurrent write is harmless, because the next pass reads the stored version again.
+        The write is skipped if someone else changed the record first. That is harmless, because the next pass reads the
+        record again.
         """
         if await self._store.versions.replace(version):
             ROUTES_CHANGED.send(self._bus, version.function_id)

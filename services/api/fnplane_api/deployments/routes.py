@@ -56,7 +56,7 @@ async def get_deployment_of_version(version: VersionToDeploy) -> DeploymentRespo
 async def replace_bounds(
     body: DeploymentReplacement, version: VersionToDeploy, deployments: DeploymentServiceDep
 ) -> DeploymentResponse:
-    """Replace the instance bounds and the concurrency of all of a deployment's GPU specifications.
+    """Replace every GPU specification's minimum and maximum instance counts and its concurrency.
 
     This route is deprecated. Use `PATCH` on a single GPU specification instead.
     """
@@ -76,8 +76,9 @@ async def undeploy(
 
     Running calls may finish within `drainTimeout`. With `graceful`, queued calls are served too.
 
-    With `keepWarm`, an ISO 8601 duration, a version that has no share of the traffic keeps an instance for that long,
-    and is then undeployed gracefully. It stays deployed if it gets a share of the traffic in the meantime.
+    `keepWarm`, an ISO 8601 duration, delays the deletion. It is allowed only for a version that gets 0% of the
+    function's traffic split. The version keeps an instance for that long, and is then undeployed gracefully. If the
+    split gives the version traffic again in the meantime, the version stays deployed.
     """
     if keep_warm:
         return FunctionResponse(function=FunctionView.of(await deployments.keep_warm(version, keep_warm)))
@@ -100,7 +101,7 @@ async def patch_specification(
     caller: CanDeploy,
     deployments: DeploymentServiceDep,
 ) -> GpuSpecResponse:
-    """Change the instance bounds, timeouts or autoscaling configuration of one GPU specification.
+    """Change one GPU specification's minimum and maximum instance counts, timeouts or autoscaling.
 
     An autoscaling change applies to the whole deployment.
     """
@@ -111,7 +112,7 @@ async def patch_specification(
 
 @routes.get(DEPLOYMENTS_PATH)
 async def list_deployments(caller: CanDeploy, deployments: DeploymentServiceDep) -> DeploymentList:
-    """List the account's deployments, except those that are draining."""
+    """List the account's deployments, except those being deleted gracefully."""
     return DeploymentList(
         deployments=[DeploymentResponse.of(version).deployment for version in await deployments.list_deployed(caller)]
     )

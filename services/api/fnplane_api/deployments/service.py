@@ -94,7 +94,7 @@ class DeploymentService:
         raise NotFound(f"There is no deployment {deployment_id}.")
 
     async def list_deployed(self, caller: Principal) -> list[FunctionVersion]:
-        """Return the caller's deployed versions, except those that are draining."""
+        """Return the caller's deployed versions, except those still finishing calls after a graceful undeploy."""
         versions = [
             version
             for version in await self._store.versions.list(caller.account)
@@ -126,7 +126,10 @@ class DeploymentService:
         return await self._change(version, adjust)
 
     async def replace(self, version: FunctionVersion, replacements: list[GpuSpecReplacement]) -> FunctionVersion:
-        """Replace the bounds and the concurrency of every GPU specification. Each must be listed exactly once."""
+        """Replace the minimum and maximum instance counts and the concurrency of every GPU specification.
+
+        `replacements` must list each of the deployment's specifications exactly once.
+        """
         specs = {spec.gpu_specification_id: spec for spec in deployment_of(version).specs}
         only_id = next(iter(specs)) if len(specs) == 1 else None
         by_id = {replacement.gpu_specification_id or only_id: replacement for replacement in replacements}
@@ -147,7 +150,10 @@ class DeploymentService:
         return undeployed
 
     async def keep_warm(self, version: FunctionVersion, duration: timedelta) -> FunctionVersion:
-        """Keep an instance of a version that has no traffic share for `duration`, and then undeploy the version."""
+        """Schedule the version to be undeployed after `duration`, and keep an instance running until then.
+
+        This is allowed only for a version that gets 0% of the function's traffic split.
+        """
         if await self._store.has_traffic(version):
             raise Invalid("keepWarm is for a version to which the traffic split gives no share.")
 

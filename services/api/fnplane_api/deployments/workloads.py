@@ -1,4 +1,4 @@
-"""Translates a deployment's GPU specification to the workload that `icms` runs."""
+"""Translates a deployment's GPU specification to a workload, the description from which `icms` runs instances."""
 
 from fnplane_api.versions.deployment import Deployment
 from fnplane_api.versions.store import FunctionVersion, secrets_path
@@ -12,7 +12,7 @@ from fnplane_contracts.workloads import ScalingSettings
 def workload_spec(
     version: FunctionVersion, deployment: Deployment, spec: GpuSpec, account_generation: int
 ) -> WorkloadSpec:
-    """Return the workload for one of a deployment's GPU specifications."""
+    """Return the workload (the description from which `icms` runs instances) for one GPU specification."""
     scaling = spec.changed(min_instances=deployment.min_instances_of(spec)).fields_of(ScalingSettings)
     return WorkloadSpec(
         **scaling,

@@ -25,10 +25,10 @@ CanMonitor = Annotated[Principal, requires(*MONITORING_SCOPES)]
 
 
 def version_in_path(guard: Any) -> Any:
-    """Return a dependency that authorizes the caller with `guard` and loads the version named in the path.
+    """Return a dependency that authorizes the caller with `guard` and loads the version named in the URL path.
 
-    The version must belong to the caller's account, and the caller's credential must cover it. Use it as
-    `Annotated[FunctionVersion, version_in_path(requires(...))]`.
+    The version must belong to the caller's account. If the caller's credential is restricted to some functions, this
+    version must be among them. Use the dependency as `Annotated[FunctionVersion, version_in_path(requires(...))]`.
     """
 
     async def find(

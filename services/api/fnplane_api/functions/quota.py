@@ -11,7 +11,7 @@ from fnplane_core.store.quota import Quota, QuotaUse
 
 
 class FunctionQuota:
-    """Admits a new version only while its account is below `maxFunctionsAllowed`."""
+    """Allows a new version only while its account has fewer versions than `maxFunctionsAllowed`."""
 
     def __init__(self, keyspace: Keyspace, accounts: AccountStore) -> None:
         self._quota = Quota(keyspace, "functions")

@@ -112,7 +112,11 @@ async def list_functions(visible: VisibleFunctions) -> FunctionList:
 
 @routes.get("/functions/ids")
 async def list_function_ids(visible: VisibleFunctions) -> FunctionIds:
-    """List the ids of the functions that the caller can see. `visibility` filters them as in the function list."""
+    """List the ids of the functions that the caller can see.
+
+    `visibility` selects the account's own functions (`private`), those shared with it (`authorized`), and `public`
+    ones. By default, all three are listed.
+    """
     return FunctionIds(function_ids=list(dict.fromkeys(version.id for version in visible.functions)))
 
 
@@ -135,8 +139,9 @@ async def get_version(
 ) -> FunctionResponse:
     """Get a function version.
 
-    An owner with the scope `list_functions_details` also gets the version's instances and the names of its secrets.
-    With `deploy_function` as well, the owner gets its annotations.
+    If the caller's account owns the function and the caller has the scope `list_functions_details`, the response also
+    has the version's instances and the names of its secrets. If that caller has `deploy_function` too, the response
+    also has the version's annotations.
     """
     (version,) = await functions.usable_versions(caller, function_id, version_id)
     if Scope.LIST_FUNCTIONS_DETAILS not in caller.scopes or version.account != caller.account:

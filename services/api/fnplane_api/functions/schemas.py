@@ -25,7 +25,7 @@ class ActiveInstance(ApiModel):
     gpu: str
     """The name of the instance's GPU."""
     backend: str
-    """The cluster group that the instance runs in."""
+    """The cluster group (a named set of clusters) that the instance runs in."""
     location: str
     """The name of the cluster that the instance runs on."""
     instance_status: str
@@ -74,7 +74,7 @@ class FunctionView(FunctionDefinition):
     secrets: list[str] | None = None
     """The names of the version's secrets. Their values are never returned."""
     active_instances: list[ActiveInstance] | None = None
-    """The version's instances. Only a request for a single version returns them."""
+    """The version's instances. They are included when a single version is requested, but not in lists."""
 
     @classmethod
     def of(

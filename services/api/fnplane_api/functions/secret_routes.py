@@ -20,7 +20,7 @@ async def update_secrets(
 ) -> None:
     """Add or replace a version's secrets by name, and keep its other secrets.
 
-    Running instances see the change in their secrets file, without a restart. A deployed version that has no secrets
-    cannot be given any.
+    Running instances see the change in their secrets file, without a restart. A version that has no secrets yet must be
+    undeployed before it can be given its first one.
     """
     await secrets.merge(version, as_secret_data(body.secrets))

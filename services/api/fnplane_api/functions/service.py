@@ -18,7 +18,10 @@ from fnplane_core.identity import Principal
 
 
 class FunctionService:
-    """The operations on function versions, limited to those that the caller's credential covers."""
+    """The operations on function versions.
+
+    A credential can be restricted to some functions or versions, and these operations enforce that restriction.
+    """
 
     def __init__(
         self,
@@ -69,9 +72,10 @@ class FunctionService:
     async def usable_versions(
         self, caller: Principal, function_id: UUID, version_id: UUID | None = None
     ) -> list[FunctionVersion]:
-        """Return the versions of a function that the caller may list and call, including other accounts' versions.
+        """Return the versions of a function that the caller may list and call.
 
-        For an operation that needs ownership, use `own_versions` or `get`.
+        The function may belong to another account that has shared it. For an operation that only the owner may perform,
+        use `own_versions` or `get`.
         """
         candidates = [
             version
@@ -86,7 +90,10 @@ class FunctionService:
         raise NotFound(f"There is no function {function_id}.")
 
     async def own_versions(self, caller: Principal, function_id: UUID) -> list[FunctionVersion]:
-        """Return the versions of the caller's own function that its credential covers, oldest first."""
+        """Return the versions of a function that the caller's account owns, oldest first.
+
+        If the caller's credential is restricted to some versions, only those are returned.
+        """
         versions = _covered_versions(caller, await self._store.versions.list(caller.account, function_id))
         if not versions:
             caller.require_covers(function_id)
@@ -94,7 +101,7 @@ class FunctionService:
         return versions
 
     async def get(self, caller: Principal, function_id: UUID, version_id: UUID) -> FunctionVersion:
-        """Return a version that the caller's account owns and the caller's credential covers."""
+        """Return a version that the caller's account owns, if the caller's credential gives access to that version."""
         caller.require_covers(function_id, version_id)
         return await self._store.get(caller.account, function_id, version_id)
 
@@ -144,7 +151,7 @@ class FunctionService:
 
 
 def _covered_versions(caller: Principal, versions: list[FunctionVersion]) -> list[FunctionVersion]:
-    """Return the versions that the caller's credential covers, oldest first."""
+    """Return the versions that the caller's credential gives access to, oldest first."""
     covered = (
         version
         for version in versions

@@ -1,4 +1,7 @@
-"""The registry credential model, the rules for which functions need a credential, and its paths in `ess`."""
+"""The model of a registry credential, and the rules for using one.
+
+The rules say which registries a function downloads from, and where credentials are kept in `ess`, the secret store.
+"""
 
 from contextlib import suppress
 from datetime import datetime
@@ -35,9 +38,10 @@ class RegistryCredential(ExtensibleModel):
     system: bool = False
     """Whether the credential was created with its account. If so, it is deleted only with the account."""
     value_id: UUID
-    """Identifies the secret value in `ess`.
+    """Identifies the credential's secret value in `ess`, the secret store.
 
-    Each new value gets its own path, so a change takes effect atomically when this record is written.
+    A new value is first stored under a new id, and this record is then updated to refer to that id. The value and the
+    rest of the record therefore change in one atomic write.
     """
     value_size: int
     created_at: datetime
@@ -72,7 +76,10 @@ def credentials_for(
 
 
 def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
-    """Return the `ess` paths from which agents and instances read a registry's credentials, by artifact type."""
+    """Return the paths in `ess` (the secret store) from which agents and instances read a registry's credentials.
+
+    There is one path for each artifact type, such as container images or Helm charts.
+    """
     return {
         ArtifactType.CONTAINER: pull_secrets_path(account, registry),
         ArtifactType.HELM: chart_secrets_path(account, registry),
@@ -82,10 +89,10 @@ def published_paths(account: str, registry: str) -> dict[ArtifactType, str]:
 
 
 def with_credential(credentials: list[RegistryCredential], credential: RegistryCredential) -> list[RegistryCredential]:
-    """Return the list with `credential` added, or replacing the entry that has the same id.
+    """Return the list with `credential` added. An existing entry with the same id is replaced.
 
-    Raise `Conflict` if its name is taken for that registry, and `Invalid` if the registry's credentials would not fit
-    in one secret.
+    Raise `Conflict` if another credential for that registry has the same name. Raise `Invalid` if the registry's
+    credentials together would exceed the size limit of the one secret in which agents receive them.
     """
     if any(
         other.id != credential.id and (other.registry, other.name) == (credential.registry, credential.name)
@@ -100,5 +107,5 @@ def with_credential(credentials: list[RegistryCredential], credential: RegistryC
 
 
 def value_path(account: str, value_id: UUID) -> str:
-    """Return the `ess` path of one credential's secret value."""
+    """Return the path of one credential's secret value in `ess`, the secret store."""
     return f"accounts/{account}/registry-credentials/{value_id}"

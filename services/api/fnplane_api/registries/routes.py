@@ -54,7 +54,10 @@ async def list_credentials(
         Query(alias="provisionedBy", description="List only credentials that these provisioners added."),
     ] = None,
 ) -> CredentialList:
-    """List the account's registry credentials, optionally filtered by artifact type and by who provisioned them."""
+    """List the account's registry credentials, optionally filtered by artifact type or by creator (`SYSTEM` or `USER`).
+
+    `SYSTEM` credentials were created together with the account. `USER` credentials were added later.
+    """
     views = [CredentialView.of(caller.account, credential) for credential in await registries.all(caller.account)]
     views = [view for view in views if not kinds or set(kinds) & set(view.artifact_types)]
     return CredentialList(
@@ -75,7 +78,8 @@ async def patch_credential(
 ) -> CredentialResponse:
     """Update a registry credential.
 
-    `secret` replaces both the name and the value. `artifactTypeEnums` are added to the existing artifact types.
+    `secret` replaces both the credential's name and its value. The types in `artifactTypeEnums` are added to the
+    credential's existing artifact types.
     """
     credential = await registries.patch(caller.account, id, body)
     return CredentialResponse(registry_credential=CredentialView.of(caller.account, credential))

@@ -1,7 +1,7 @@
-"""Keeps `ess` in sync with an account's registry credentials.
+"""Keeps `ess`, the secret store, in sync with an account's registry credentials.
 
-`ess` holds each credential's value. It also holds one combined secret for each registry and artifact type, which is the
-one that agents read.
+`ess` holds each credential's value as a separate secret. For each registry and artifact type, it also holds a combined
+secret with all the matching credentials. Agents read only the combined secrets.
 """
 
 from contextlib import AbstractAsyncContextManager, suppress
@@ -22,7 +22,10 @@ _MAX_ATTEMPTS = 20
 
 
 class RegistrySecrets:
-    """Writes registry credentials' values to `ess`, and publishes the combined secrets that agents read."""
+    """Writes registry credentials to `ess`, the secret store.
+
+    Each value is stored separately, and also in a combined secret for its registry, which agents read.
+    """
 
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
         self._accounts = keyspace.table(RegistryCredentials)
@@ -38,9 +41,10 @@ class RegistrySecrets:
         await self._ess.write(model.value_path(account, value_id), {"value": value})
 
     def syncing(self, account: str, registry: str, *value_ids: UUID) -> AbstractAsyncContextManager[None]:
-        """Return a context manager that syncs `ess` after its block changes a registry's credentials.
+        """Return a context manager to wrap around a change to a registry's credentials.
 
-        Any of `value_ids` that no credential then refers to is deleted.
+        After the `with` block, it updates `ess` (the secret store) to match the credentials. It also deletes each
+        secret value in `value_ids` that no credential refers to any longer.
         """
         id = uuid4()
         intent = RegistryIntent(
@@ -49,7 +53,11 @@ class RegistrySecrets:
         return self._intents.recording(intent, Conflict)
 
     async def publish(self, account: str, registry: str) -> None:
-        """Publish a registry's combined secrets again, because an earlier release did not publish HELM credentials."""
+        """Rewrite the secrets from which agents read a registry's credentials.
+
+        An earlier release did not write these secrets for Helm credentials, so this is called before a chart is
+        deployed.
+        """
         async with self.syncing(account, registry):
             pass
 
@@ -69,9 +77,10 @@ class RegistrySecrets:
             await self._publish_kind(account, registry, kind, path)
 
     async def _publish_kind(self, account: str, registry: str, kind: ArtifactType, path: str) -> None:
-        """Make the combined secret for one registry and artifact type match the stored credentials.
+        """Rewrite the secret from which agents read all credentials for one registry and artifact type.
 
-        Return only after reading back a match, so that a writer that raced with stale data corrects its own write.
+        After each write, read the secret and the credentials again, and repeat until they match. If a concurrent change
+        made this write outdated, the next round corrects it.
         """
         for _ in range(_MAX_ATTEMPTS):
             stored = await self._read(path)

@@ -1,6 +1,6 @@
 """Adds, changes and deletes registry credentials.
 
-No registry is contacted, because it may be reachable only from the clusters.
+A credential is never tested against its registry, because the registry may be reachable only from the clusters.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,10 @@ from fnplane_core.store.quota import quota_reached_error
 
 
 class RegistryService:
-    """The operations on an account's registry credentials, which keep the store and `ess` in agreement."""
+    """The operations on an account's registry credentials.
+
+    Each change updates both the credential's metadata in the database and its value in `ess`, the secret store.
+    """
 
     def __init__(
         self, keyspace: Keyspace, versions: VersionStore, secrets: RegistrySecrets, accounts: AccountStore, clock: Clock
@@ -79,9 +82,11 @@ class RegistryService:
         return after
 
     async def delete(self, account: str, id: UUID) -> None:
-        """Delete a credential, unless it was created with the account or is the last one for a registry in use.
+        """Delete a credential, or raise `Invalid` if it must be kept.
 
-        A registry is in use if one of the account's functions downloads that type of artifact from it.
+        A credential must be kept if it was created together with the account. It must also be kept if one of the
+        account's functions downloads from its registry, and no other credential for that registry has the needed
+        artifact type.
         """
         credential = await self.get(account, id)
         if credential.system:

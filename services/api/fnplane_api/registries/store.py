@@ -23,9 +23,10 @@ class RegistryCredentials(Record):
 
 
 class RegistryIntent(WriteIntent):
-    """The write intent for creating, changing or deleting a registry credential.
+    """Marks a change to a registry credential as in progress.
 
-    If a crash or an outage leaves one behind, a sweep makes `ess` agree with the account's credentials.
+    The record is written before the change and deleted after it. If a crash or an outage leaves the record behind, a
+    periodic job makes `ess` (the secret store) match the account's credentials.
     """
 
     table_name = "registry_in_doubt"
@@ -33,4 +34,7 @@ class RegistryIntent(WriteIntent):
     account: str
     registry: str
     value_ids: list[UUID]
-    """The secret values to delete from `ess` if no credential refers to them."""
+    """The ids of the secret values that the change touches.
+
+    Afterwards, each value that no credential refers to is deleted from `ess`, the secret store.
+    """

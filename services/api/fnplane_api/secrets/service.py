@@ -34,7 +34,10 @@ class FunctionSecrets:
 
     @asynccontextmanager
     async def creating(self, version: FunctionVersion, data: SecretData) -> AsyncIterator[None]:
-        """Store a new version's secrets. The caller must store the version inside the `with` block."""
+        """Write a new version's secrets to `ess`, the secret store, before the `with` block runs.
+
+        The block must store the version itself. If it does not, the secrets are deleted again.
+        """
         if not data:
             yield
             return
@@ -43,7 +46,10 @@ class FunctionSecrets:
             yield
 
     def syncing(self, version: FunctionVersion) -> AbstractAsyncContextManager[None]:
-        """Return a context manager that deletes the version's secrets if the version does not exist after its block."""
+        """Return a context manager to wrap around the creation, change or deletion of a version.
+
+        If the version does not exist when the `with` block ends, its secrets are deleted.
+        """
         intent = SecretsIntent(
             bucket=bucket_of(version.id),
             id=uuid4(),

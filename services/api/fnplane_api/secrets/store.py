@@ -6,9 +6,10 @@ from fnplane_api.write_intents import WriteIntent
 
 
 class SecretsIntent(WriteIntent):
-    """The write intent for creating, changing or deleting a version that has secrets.
+    """Marks the creation, change or deletion of a version with secrets as in progress.
 
-    If a crash or an outage leaves one behind, a sweep deletes the secrets unless the version exists.
+    The record is written before the operation and deleted after it. If a crash or an outage leaves the record behind, a
+    periodic job checks whether the version exists, and deletes its secrets if it does not.
     """
 
     table_name = "secrets_in_doubt"

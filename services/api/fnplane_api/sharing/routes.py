@@ -30,9 +30,10 @@ SharingServiceDep = Annotated[SharingService, provided(SharingService)]
 async def list_function_parties(
     function_id: FunctionId, caller: CanShare, functions: FunctionServiceDep, sharings: SharingServiceDep
 ) -> SharingList:
-    """List the authorized parties of each of a function's versions.
+    """For each version of a function, list the accounts that it is shared with.
 
-    Each entry combines the function's parties with the version's own.
+    Each entry includes the accounts that the whole function is shared with, and those that only this version is shared
+    with. The API calls these accounts authorized parties.
     """
     versions = await functions.own_versions(caller, function_id)
     sharing = await sharings.get(versions[0])
@@ -43,7 +44,10 @@ async def list_function_parties(
 
 @routes.get(VERSION_PATH)
 async def list_version_parties(version: VersionToShare, sharings: SharingServiceDep) -> SharingResponse:
-    """List a version's authorized parties, which are the function's parties and the version's own."""
+    """List the accounts that a version is shared with, directly or through its function.
+
+    The API calls these accounts authorized parties.
+    """
     sharing = await sharings.get(version)
     return SharingResponse(function=SharingView.of(sharing, version.id, sharing.parties_of(version.id)))
 
@@ -59,18 +63,19 @@ async def _version_target(version: VersionToShare) -> SharingTarget:
 
 
 def _add_change_routes(path: str, target_dependency: Any) -> None:
-    """Declare the four routes that change a list of parties under `path`.
+    """Declare the routes under `path` that replace, add to, remove from and clear a list of authorized accounts.
 
-    A function's list and a version's list have the same routes. Each response contains only the list that changed.
+    A function has one such list, and each of its versions has another. This is called once for each of the two kinds. A
+    response contains only the list that changed.
     """
 
     @routes.post(path)
     async def replace_parties(
         body: PartiesRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
-        """Replace the list of accounts that may list and call the function or version.
+        """Replace the list of accounts that the function or version is shared with.
 
-        The `ncaId` `*` makes it public.
+        Those accounts may list and call it. An entry whose `ncaId` is `*` shares it with every account.
         """
         return _response(await sharings.replace(target, body.authorized_parties), target)
 
@@ -78,21 +83,29 @@ def _add_change_routes(path: str, target_dependency: Any) -> None:
     async def add_party(
         body: PartyRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
-        """Authorize one more account to list and call the function or version."""
+        """Share the function or version with one more account, which can then list and call it."""
         return _response(await sharings.add(target, body.authorized_party), target)
 
     @routes.patch(path + "/remove")
     async def remove_party(
         body: PartyRequest, target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
-        """Remove one account from the authorized parties of the function or version."""
+        """Stop sharing the function or version with one account.
+
+        A function and each of its versions have separate lists of accounts. Only the list that the path names is
+        changed.
+        """
         return _response(await sharings.remove(target, body.authorized_party), target)
 
     @routes.delete(path)
     async def clear_parties(
         target: Annotated[SharingTarget, target_dependency], sharings: SharingServiceDep
     ) -> SharingResponse:
-        """Remove all authorized parties from the function's or the version's own list."""
+        """Empty the list of accounts that the function or version is shared with.
+
+        A function has one such list, and each of its versions has another. Only the list that the path names is
+        emptied, so a version stays available to the accounts in its function's list.
+        """
         return _response(await sharings.clear(target), target)
 
 

@@ -18,7 +18,10 @@ class Party(ApiModel):
     nca_id: AccountId | Literal["*"]
     """The id of the authorized account, or `*` for every account."""
     client_id: Annotated[Text, Field(max_length=256)] | None = None
-    """A client of that account. It is checked but not stored, because the whole account is authorized."""
+    """Optionally, one of that account's clients (subjects of an external identity provider's tokens).
+
+    The client must belong to the account. It is not stored, because access is granted to the whole account.
+    """
 
 
 class PartiesRequest(ApiModel):
@@ -45,7 +48,7 @@ class SharingView(ApiModel):
     nca_id: str
     """The id of the account that owns the function."""
     version_id: UUID | None = None
-    """The version's id. It is absent if the list is the function's."""
+    """The version's id. It is absent if the listed accounts are authorized for the whole function."""
     authorized_parties: list[Party] | None = None
     """The authorized accounts. The field is absent if there are none."""
 
@@ -59,9 +62,9 @@ class SharingView(ApiModel):
 
 class SharingResponse(ApiModel):
     function: SharingView
-    """The function or version, with its authorized parties."""
+    """The function or version, with the accounts that it is shared with."""
 
 
 class SharingList(ApiModel):
     functions: list[SharingView]
-    """One entry for each version, with its authorized parties."""
+    """One entry for each version, with the accounts that it is shared with."""

@@ -19,15 +19,21 @@ _INDEX_GRACE = timedelta(minutes=10)
 
 @dataclass(frozen=True)
 class SharingTarget:
-    """Identifies a list of authorized parties: a version's own, or the function's if `version_id` is None."""
+    """Selects which list of authorized accounts to change.
+
+    This is the list of one version or, if `version_id` is None, the list that applies to the whole function.
+    """
 
     version: FunctionVersion
-    """The version, or for a function's list, any of the function's versions."""
+    """The version whose list is changed. When the whole function's list is changed, this is any of its versions."""
     version_id: UUID | None
 
 
 class SharingService:
-    """Reads and changes the lists of authorized parties, and maintains the index from party to function."""
+    """Reads and changes the lists of accounts that functions and versions are shared with.
+
+    It also maintains the index that finds the functions shared with a given account.
+    """
 
     def __init__(
         self, store: VersionStore, accounts: AccountStore, on_change: Callable[[FunctionVersion], None], clock: Clock
@@ -73,9 +79,10 @@ class SharingService:
         return await self._change(target, lambda _: [])
 
     async def sweep(self) -> None:
-        """Delete the sharing records of deleted versions, and the index entries of revoked grants.
+        """Delete sharing data that is no longer needed.
 
-        This only frees space, because neither grants any access.
+        This is the account lists of deleted versions, and the index entries for accounts that have lost access to a
+        function. Neither kind of leftover grants access, so deleting them only frees space.
         """
         store = self._store
         async for sharing in store.sharings.scan():

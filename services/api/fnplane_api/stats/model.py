@@ -1,6 +1,7 @@
-"""Keeps the last 15 minutes of each version's stats in memory, in 5-second steps.
+"""Keeps the last 15 minutes of each version's stats in memory, in 5-second intervals called steps.
 
-Samples are grouped by step instead of by version, so expiring a step needs no work for each version.
+Each step holds the samples of all versions. An expired step can therefore be dropped whole, without visiting each
+version.
 """
 
 import time
@@ -20,20 +21,23 @@ _MAX_SAMPLES = 200_000
 
 @dataclass(slots=True)
 class Sample:
-    """The stats of one version during one step."""
+    """The stats of one version during one step (a 5-second interval)."""
 
     call_stats: CallStats = field(default_factory=CallStats)
     queued: int = 0
-    """The highest number of queued calls that was reported."""
+    """The highest number of queued calls that was reported during this sample's 5-second interval."""
     running: int = 0
-    """The highest number of running calls that was reported."""
+    """The highest number of running calls that was reported during this sample's 5-second interval."""
     instances_before: int | None = None
-    """The instance count at the start of the step, if the count changed during the step."""
+    """The instance count at the start of this sample's 5-second interval. None if the count did not change in it."""
 
 
 @dataclass(frozen=True)
 class Point:
-    """One version's sample for a step, with the step's start in Unix seconds and the instance count at its end."""
+    """One version's stats for one 5-second interval.
+
+    `began_at` is the interval's start in Unix seconds, and `instances` is the instance count at its end.
+    """
 
     began_at: int
     sample: Sample
@@ -66,7 +70,10 @@ class RecentStats:
             sample.instances_before = before
 
     def points(self, version_id: UUID, seconds: int) -> list[Point]:
-        """Return one point for each step of the last `seconds`, oldest first. The last step is still in progress."""
+        """Return the version's stats for the last `seconds`, as one point for each 5-second interval, oldest first.
+
+        The last interval is still in progress.
+        """
         version, now, steps = str(version_id), self._current_step(), dict(self._steps)
         instances, points = self._instances.get(version, 0), []
         for step in range(now, now - ceil(seconds / STEP_SECONDS), -1):

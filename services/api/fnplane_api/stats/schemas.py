@@ -22,13 +22,13 @@ class CallsView(ApiModel):
 
 class PointView(CallsView):
     time: datetime
-    """When the step began."""
+    """The start of the time interval that this point covers."""
     queued: int
-    """The highest number of queued calls during the step."""
+    """The highest number of queued calls during this point's time interval."""
     in_flight: int
-    """The highest number of running calls during the step."""
+    """The highest number of running calls during this point's time interval."""
     instances: int
-    """The number of running instances at the end of the step."""
+    """The number of running instances at the end of this point's time interval."""
 
     @classmethod
     def of(cls, point: Point) -> Self:
@@ -45,7 +45,10 @@ class VersionStats(CallsView):
     function_version_id: UUID
     """The version's id."""
     points: list[PointView]
-    """One point for each step, oldest first. The last step is still in progress."""
+    """A time series with one point for each `stepSeconds`, oldest first.
+
+    The last point's interval is still in progress.
+    """
 
     @classmethod
     def of(cls, version_id: UUID, points: list[Point]) -> Self:
@@ -61,9 +64,9 @@ class VersionStats(CallsView):
 
 class FunctionStats(ApiModel):
     step_seconds: int
-    """The length of each step, in seconds."""
+    """The length of the time interval that each point covers, in seconds."""
     versions: list[VersionStats]
-    """The stats of each version: totals for the whole period, and a point for each step."""
+    """The stats of each version: totals for the whole period, and a time series with a point every `stepSeconds`."""
 
 
 def _call_fields(call_stats: CallStats) -> dict[str, Any]:

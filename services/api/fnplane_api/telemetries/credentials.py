@@ -1,4 +1,4 @@
-"""Keeps a telemetry's credential in `ess` for exactly as long as the telemetry exists."""
+"""Keeps a telemetry endpoint's credential in `ess`, the secret store, for exactly as long as the endpoint exists."""
 
 from contextlib import AbstractAsyncContextManager
 from uuid import UUID, uuid4
@@ -12,7 +12,7 @@ from fnplane_core.store import Keyspace, bucket_of
 
 
 class TelemetryCredentials:
-    """Writes telemetries' credentials to `ess`, and deletes those of telemetries that no longer exist."""
+    """Writes telemetry endpoints' credentials to `ess` (the secret store), and deletes those of removed endpoints."""
 
     def __init__(self, keyspace: Keyspace, ess: EssClient, clock: Clock) -> None:
         self._accounts = keyspace.table(AccountTelemetries)
@@ -24,7 +24,10 @@ class TelemetryCredentials:
         await self._ess.write(destination_path(account, id), destination.model_dump(mode="json"))
 
     def syncing(self, account: str, id: UUID) -> AbstractAsyncContextManager[None]:
-        """Return a context manager that deletes the credential if the telemetry does not exist after its block."""
+        """Return a context manager to wrap around the creation, change or deletion of a telemetry endpoint.
+
+        If the endpoint does not exist when the `with` block ends, its credential is deleted.
+        """
         intent = TelemetryIntent(
             bucket=bucket_of(id), id=uuid4(), account=account, telemetry_id=id, since=self._clock()
         )

@@ -24,15 +24,15 @@ class Telemetry(ExtensibleModel):
     telemetry_id: UUID
     """The telemetry's id, by which functions and tasks refer to it."""
     name: str
-    """The telemetry's name, which is the name of its secret."""
+    """The telemetry endpoint's name. It is taken from the `name` of the secret that was given for the endpoint."""
     endpoint: str
     """The URL of the OTLP endpoint."""
     protocol: TelemetryProtocol
     """The OTLP transport."""
     provider: TelemetryProvider
-    """The service behind the endpoint, which determines how the secret is used."""
+    """The kind of backend at the endpoint, such as `GRAFANA_CLOUD`. It determines how the credential is sent."""
     types: list[Signal]
-    """The signals that the endpoint accepts."""
+    """The kinds of data that the endpoint accepts: `LOGS`, `METRICS` or `TRACES`."""
     created_at: datetime
     """When the telemetry was added."""
 
@@ -46,7 +46,10 @@ class Telemetry(ExtensibleModel):
         return re.sub(r"/v1/(logs|metrics|traces)$", "", ("https://" * is_bare + self.endpoint).rstrip("/"))
 
     def destination(self, secret: NamedSecret) -> TelemetryDestination:
-        """Return the endpoint with its secret, as stored in `ess`. Raise `Invalid` if the secret is unusable."""
+        """Combine this endpoint and its credential into the object that is stored in `ess`, the secret store.
+
+        Raise `Invalid` if the credential has the wrong format for the endpoint's provider.
+        """
         destination = TelemetryDestination(
             name=secret.name, url=self.url, protocol=self.protocol, provider=self.provider, value=secret.value
         )
@@ -82,7 +85,10 @@ def validate(telemetry: Telemetry, egress_guard: EgressGuard) -> None:
 
 
 def with_telemetry(telemetries: list[Telemetry], telemetry: Telemetry) -> list[Telemetry]:
-    """Return the list with `telemetry` added, or replacing the entry that has the same id. Its name must be unique."""
+    """Return the list with `telemetry` added. An existing entry with the same id is replaced.
+
+    Raise `Invalid` if another entry has the same name.
+    """
     if any(other.name == telemetry.name and other.telemetry_id != telemetry.telemetry_id for other in telemetries):
         raise Invalid(f"secret.name: there is already a telemetry named {telemetry.name}.")
     return list({other.telemetry_id: other for other in (*telemetries, telemetry)}.values())

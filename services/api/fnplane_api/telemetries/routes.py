@@ -1,4 +1,7 @@
-"""HTTP routes that manage an account's telemetries, and internal routes with which `tasks` holds them."""
+"""HTTP routes that manage an account's telemetries (saved destinations for logs, metrics and traces).
+
+The `tasks` service uses the internal routes to keep a telemetry from being deleted while a task uses it.
+"""
 
 from typing import Annotated
 from uuid import UUID
@@ -79,11 +82,11 @@ async def update_telemetry_secret(
 async def hold_telemetries(
     account: AccountId, task_id: UUID, body: Telemetries, telemetries: TelemetryServiceDep
 ) -> None:
-    """Validate the telemetries that a task uses, and protect them from deletion until they are released."""
+    """Validate the telemetry endpoints that a task uses, and block their deletion until `tasks` releases them."""
     await telemetries.hold(account, task_id, body)
 
 
 @internal.delete("", dependencies=CAN_HOLD, status_code=204)
 async def release_telemetries(account: AccountId, task_id: UUID, telemetries: TelemetryServiceDep) -> None:
-    """Release the telemetries that a task holds, so that they can be deleted."""
+    """Record that a task no longer uses its telemetry endpoints, so that they can be deleted."""
     await telemetries.release(account, task_id)

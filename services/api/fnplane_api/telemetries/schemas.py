@@ -30,9 +30,9 @@ class NewTelemetry(NewTelemetrySecret):
     protocol: TelemetryProtocol
     """The OTLP transport."""
     provider: TelemetryProvider
-    """The service behind the endpoint, which determines how the secret is used."""
+    """The kind of backend at the endpoint, such as `GRAFANA_CLOUD`. It determines how the credential is sent."""
     types: Annotated[list[Signal], Field(min_length=1)]
-    """The signals that the endpoint accepts."""
+    """The kinds of data that the endpoint accepts: `LOGS`, `METRICS` or `TRACES`."""
 
 
 class TelemetryResponse(ApiModel):

@@ -27,7 +27,10 @@ _MAX_ATTEMPTS = 20
 
 @dataclass(frozen=True)
 class TelemetryService:
-    """The operations on an account's telemetries, and on the holds that protect them from deletion."""
+    """The operations on an account's telemetries (saved destinations for logs, metrics and traces).
+
+    They include placing and releasing holds. A hold keeps a telemetry from being deleted while it is in use.
+    """
 
     rows: Table[AccountTelemetries]
     credentials: TelemetryCredentials
@@ -107,11 +110,18 @@ class TelemetryService:
             raise Unavailable("Too many writers are changing this account's telemetries.")
 
     async def any_held(self, account: str) -> bool:
-        """Return whether a task, or a function that is being registered, holds any of the account's telemetries."""
+        """Return whether any of the account's telemetry endpoints is held, that is, protected from deletion.
+
+        An endpoint is held while a task uses it, or while a function that uses it is being registered.
+        """
         return any(hold.ids for hold in self._without_expired_holds(await self._row(account)).holds.values())
 
     async def hold(self, account: str, holder: UUID, wanted: Telemetries, until: datetime | None = None) -> None:
-        """Check that the telemetries exist and accept their signals, and protect them from deletion for `holder`."""
+        """Protect the telemetry endpoints in `wanted` from deletion until `holder` releases them or `until` passes.
+
+        First check that each endpoint exists, and accepts the kind of data (logs, metrics or traces) that it is wanted
+        for.
+        """
 
         def hold(row: AccountTelemetries) -> AccountTelemetries:
             for signal, id in wanted.ids.items():
@@ -177,7 +187,10 @@ def _find(row: AccountTelemetries, id: UUID, subject: str = "This") -> Telemetry
 
 
 def _with_new_secrets(version: FunctionVersion) -> FunctionVersion:
-    """Return the version with its revisions raised, so that running instances fetch their secrets again."""
+    """Return the version with its secrets revision and its deployment's generation each increased by one.
+
+    The new numbers make running instances fetch their secrets again.
+    """
     deployment = version.deployment
     return version.changed(
         secrets_revision=version.secrets_revision + 1,

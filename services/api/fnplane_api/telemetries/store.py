@@ -12,16 +12,21 @@ from fnplane_core.store import Record
 
 
 class TelemetryHold(ExtensibleModel):
-    """Protects telemetries from deletion until a task ends, or until a function that uses them is stored."""
+    """Protects telemetry endpoints from deletion while they are in use.
+
+    A task's hold lasts until the task ends. A function's hold lasts only while the function is being registered,
+    because the stored function blocks the deletion from then on.
+    """
 
     ids: list[UUID]
     until: datetime | None = None
 
 
 class AccountTelemetries(Record):
-    """All of an account's telemetries, and the holds on them.
+    """All of an account's telemetry endpoints, and the holds that protect those in use from deletion.
 
-    They share one row, so that concurrent writers cannot exceed the quota, reuse a name, or delete a held telemetry.
+    They share one row, so that concurrent writers cannot exceed the quota, reuse a name, or delete a protected
+    endpoint.
     """
 
     table_name = "account_telemetries"
@@ -30,13 +35,17 @@ class AccountTelemetries(Record):
     account: str
     telemetries: list[Telemetry] = Field(default_factory=list)
     holds: dict[str, TelemetryHold] = Field(default_factory=dict)
-    """The holds, by task id or by a random id for a function that is being registered."""
+    """The holds that protect telemetry endpoints from deletion.
+
+    A task's hold is keyed by the task's id. The hold of a function that is being registered is keyed by a random id.
+    """
 
 
 class TelemetryIntent(WriteIntent):
-    """The write intent for creating, changing or deleting a telemetry.
+    """Marks the creation, change or deletion of a telemetry endpoint as in progress.
 
-    If a crash or an outage leaves one behind, a sweep deletes the credential unless the telemetry exists.
+    The record is written before the operation and deleted after it. If a crash or an outage leaves the record behind, a
+    periodic job checks whether the endpoint exists, and deletes its credential if it does not.
     """
 
     table_name = "telemetry_in_doubt"

@@ -1,4 +1,4 @@
-"""HTTP routes that issue delegated tokens."""
+"""HTTP routes that issue delegated tokens: short-lived tokens that can call only the functions that they name."""
 
 from typing import Annotated
 

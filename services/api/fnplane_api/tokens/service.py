@@ -1,6 +1,7 @@
-"""Issues delegated tokens.
+"""Issues delegated tokens: short-lived tokens that can call only the functions that they name.
 
-Tokens are not stored. Each one names the credential that requested it, and stops working when that credential does.
+The tokens are not stored. Each token identifies the credential that requested it, and stops working when that
+credential stops working.
 """
 
 from fnplane_api.functions.service import FunctionService
@@ -14,7 +15,10 @@ _LIFETIME_SECONDS = 600
 
 
 class DelegatedTokens:
-    """Checks that a caller may call some functions, and has `apikeys` sign a token for only those."""
+    """Issues tokens that can call only the requested functions.
+
+    It checks that the requester may call those functions, and then asks the `apikeys` service to sign the token.
+    """
 
     def __init__(self, functions: FunctionService, notary: ApiKeysClient, clock: Clock) -> None:
         self._functions = functions

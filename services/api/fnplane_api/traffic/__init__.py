@@ -1,1 +1,1 @@
-"""Splits a function's calls between its versions, and publishes the resulting routes to `invocation`."""
+"""Splits a function's calls between its versions, and tells the `invocation` service where to send calls."""

@@ -23,7 +23,10 @@ VersionStoreDep = Annotated[VersionStore, provided(VersionStore)]
 
 @routes.get("/routes/{functionId}", dependencies=CAN_READ)
 async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteList:
-    """List a function's deployed versions, with their status, rate limits, traffic weights and authorized parties."""
+    """List a function's deployed versions, with what the `invocation` service needs to route calls to them.
+
+    Each entry has the version's status, rate limits and traffic percentage, and the accounts that it is shared with.
+    """
     versions, sharing = await store.of_function(function_id), await store.sharings.get(function_id)
     weights = (await store.split_of(function_id, versions)).weights
     return RouteList(
@@ -39,7 +42,10 @@ async def list_routes(function_id: FunctionId, store: VersionStoreDep) -> RouteL
 async def list_llm_routes(
     account: Annotated[AccountId, Query(description="The calling account.")], store: VersionStoreDep
 ) -> RouteList:
-    """List the deployed LLM function versions that an account may call. Their authorized parties are omitted."""
+    """List the deployed LLM function versions that an account may call.
+
+    The entries do not say which accounts each version is shared with.
+    """
     usable = await store.versions.list(account) + await store.shared_with(account) + await store.shared_with(EVERYONE)
     versions = [version for version in usable if version.definition.function_type is FunctionType.LLM]
     deployed = {version.function_id for version in versions if version.deployment}

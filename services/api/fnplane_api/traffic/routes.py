@@ -28,7 +28,7 @@ async def get_split(function_id: FunctionId, caller: CanMonitor, splits: Traffic
 async def split_traffic(
     function_id: FunctionId, body: NewSplit, caller: CanDeploy, splits: TrafficServiceDep
 ) -> Response:
-    """Split the calls that name no version between the function's versions, by percentage.
+    """Set each version's percentage of the calls that do not specify a version.
 
     A version that is not listed gets none of those calls.
     """
@@ -37,13 +37,16 @@ async def split_traffic(
 
 @routes.delete(FUNCTION_PATH, response_model=SplitView)
 async def remove_split(function_id: FunctionId, caller: CanDeploy, splits: TrafficServiceDep) -> Response:
-    """Remove the traffic split, so that calls that name no version can go to any deployed version."""
+    """Remove the traffic split, so that any deployed version can get calls that specify no version."""
     return _split_response(await splits.put(caller, function_id, {}))
 
 
 @routes.post(FUNCTION_PATH + "/rollback", response_model=SplitView)
 async def roll_back_split(function_id: FunctionId, caller: CanDeploy, splits: TrafficServiceDep) -> Response:
-    """Restore the previous traffic split, by swapping `weights` and `previous`."""
+    """Restore the previous traffic split; a second rollback undoes the first.
+
+    The current split (`weights`) and the previous one (`previous`) change places.
+    """
     return _split_response(await splits.roll_back(caller, function_id))
 
 

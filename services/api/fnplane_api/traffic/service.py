@@ -36,7 +36,10 @@ class TrafficService:
         return await self._change(caller, function_id, previous)
 
     async def _versions(self, caller: Principal, function_id: UUID) -> list[FunctionVersion]:
-        """Return all of the function's versions. A split affects them all, so refuse a key that covers only some."""
+        """Return all of the function's versions.
+
+        A traffic split affects every version, so refuse an API key that is restricted to only some of them.
+        """
         caller.require_covers(function_id)
         return await self._functions.own_versions(caller, function_id)
 
@@ -69,7 +72,10 @@ def _require_known(weights: Weights, versions: list[FunctionVersion]) -> None:
 
 
 def _require_served(weights: Weights, versions: list[FunctionVersion]) -> None:
-    """Raise `Invalid` if the weights would move all traffic from serving versions to versions that take no calls."""
+    """Raise `Invalid` if the new weights would make every call fail.
+
+    That is the case if some version can take calls now, but the weights send all traffic to versions that cannot.
+    """
     weighted = [version for version in versions if weights.get(version.id)]
     serving = [version for version in versions if version.status.takes_calls]
     if weighted and serving and not any(version in serving for version in weighted):

@@ -15,18 +15,24 @@ UtcTime = Annotated[datetime, AfterValidator(lambda time: time if time.tzinfo el
 
 class UsageQuery(ApiModel):
     start: UtcTime | None = Field(None, alias="from")
-    """The start of the period, in UTC unless it has an offset. By default, the start of the month that it ends in."""
+    """The start of the period, in UTC unless it has an offset.
+
+    By default, the start of the month that contains `end`.
+    """
     end: UtcTime | None = Field(None, alias="to")
     """The end of the period, in UTC unless it has an offset. By default, now."""
     by: Literal["hour"] | None = None
     """Set to `hour` to get one entry for each hour instead of totals."""
     generation: NonNegativeInt | None = None
-    """For admins: which of the accounts that have had this id to read, counted from 0. By default, the latest."""
+    """For admins, when an account id has been reused: which account's usage to read.
+
+    The first account that had the id is 0. The default is the latest account.
+    """
 
     def period(self, now: datetime) -> UsagePeriod:
-        """Return the whole hours that the query overlaps, limited to those for which usage is still retained.
+        """Return the query's period, widened to whole hours and cut to the hours whose usage is still stored.
 
-        By default the period ends now, and starts at the beginning of the month in which it ends.
+        By default the period ends now, and starts at the beginning of the month that contains its end.
         """
         if self.start and self.end and self.start > self.end:
             raise Invalid("from must not be later than to.")

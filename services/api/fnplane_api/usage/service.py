@@ -18,9 +18,10 @@ class UsageService:
         self._clock = clock
 
     async def usage(self, caller: Principal, query: UsageQuery, generation: AccountGeneration) -> UsageResponse:
-        """Return the account's usage of the functions and tasks that the caller's credential covers.
+        """Return the account's usage of the functions and tasks that the caller's credential gives access to.
 
-        If either service fails to respond, the whole request fails, because a partial result would look complete.
+        The numbers come from the `invocation` and `icms` services. If either fails to respond, the whole request fails,
+        because a partial result would look complete.
         """
         period, totals = query.period(self._clock()), UsageTotals()
         period = period.changed(generation=generation.number, since=generation.since, until=generation.until)

@@ -1,1 +1,4 @@
-"""Stored function versions, with their deployments, sharing and traffic splits. Other features build on them."""
+"""The stored records of function versions, with their deployments, sharing and traffic splits.
+
+The other packages of `api` read and write these records.
+"""

@@ -14,28 +14,37 @@ class Deployment(ExtensibleModel):
 
     id: UUID
     generation: int = 1
-    """Increases whenever the deployment's workloads must be sent to `icms` again."""
+    """A counter that increases with each change that must reach `icms`, the service that runs the instances.
+
+    The reconciler sends the deployment again if the copy in `icms` has a lower number.
+    """
     specs: list[GpuSpec]
     created_at: datetime
     updated_at: datetime
     draining: bool = False
     """Whether the version was undeployed gracefully, and is still serving its queued and running calls."""
     warm_until: datetime | None = None
-    """If set, the version has no traffic share, but keeps an instance until it is undeployed at this time.
+    """When the version will be undeployed. Until then it keeps an instance running, although it gets no traffic.
 
-    The field is cleared if the version gets a traffic share again.
+    An undeploy request with `keepWarm` sets this field. It is cleared if the traffic split gives the version calls
+    again.
     """
     health: list[HealthInfo] = Field(default_factory=list)
     failure: str | None = None
-    """The cause of failure, while every instance fails to start. Calls then fail at once instead of waiting."""
+    """Why every instance is failing to start, or None if that is not the case.
+
+    While this is set, calls fail at once instead of waiting for an instance.
+    """
 
     def with_warm_until(self, until: datetime | None) -> "Deployment":
         return self.changed(warm_until=until, generation=self.generation + 1)
 
     def min_instances_of(self, spec: GpuSpec) -> int:
-        """Return a specification's effective minimum.
+        """Return the minimum instance count to apply to one GPU specification.
 
-        If a deployment is kept warm and all its minimums are 0, its most preferred specification has a minimum of 1.
+        This is normally the specification's `min_instances`. But a deployment with `warm_until` set must keep one
+        instance running. If all of its minimums are 0, the specification with the lowest `preferred_order` therefore
+        gets 1.
         """
         needs_warm_instance = self.warm_until and not any(other.min_instances for other in self.specs)
         return (

@@ -9,7 +9,10 @@ from fnplane_core.store import Record
 
 
 class Sharing(Record):
-    """The source of truth for a function's authorized parties. A party is an account id, or `EVERYONE`."""
+    """The authoritative record of the accounts that a function and its versions are shared with.
+
+    These accounts are called parties. A party is an account id, or `*` (`EVERYONE`) for all accounts.
+    """
 
     table_name = "sharing"
     partition_key = ("function_id",)
@@ -18,11 +21,14 @@ class Sharing(Record):
     account: str
     """The account that owns the function."""
     parties: list[str] = Field(default_factory=list)
-    """The parties that may use every version, including future ones."""
+    """The accounts that may use every version of the function, including future versions. `*` means all accounts."""
     version_parties: dict[UUID, list[str]] = Field(default_factory=dict)
 
     def own_parties(self, version_id: UUID | None) -> list[str]:
-        """Return the parties listed for this version alone, or the function's parties if `version_id` is None."""
+        """Return the accounts that this one version is shared with, leaving out those that have the whole function.
+
+        If `version_id` is None, return the accounts that the whole function is shared with instead.
+        """
         return self.version_parties.get(version_id, []) if version_id else self.parties
 
     def with_own_parties(self, version_id: UUID | None, parties: list[str]) -> "Sharing":
@@ -32,7 +38,7 @@ class Sharing(Record):
         return self.changed(version_parties={id: listed for id, listed in lists.items() if listed})
 
     def parties_of(self, version_id: UUID | None) -> list[str]:
-        """Return all parties that may use a version: the function's and the version's own."""
+        """Return all accounts that a version is shared with, either directly or because the whole function is."""
         return list(dict.fromkeys([*self.parties, *self.own_parties(version_id)]))
 
     def has_party(self, party: str) -> bool:
@@ -40,10 +46,11 @@ class Sharing(Record):
 
 
 class SharingIndex(Record):
-    """An index entry from a party to a function that may be shared with it. The entry itself grants nothing.
+    """An index entry for finding the functions that are shared with an account (`party`).
 
-    It is written before each grant. Only a sweep deletes it, once it is old and has no grant, so neither a crash nor a
-    race can leave a grant without an index entry.
+    The entry is only a hint, and the `Sharing` record decides access. The entry is written before the function is
+    shared. A periodic job deletes it only once it is old and the function is not shared with the account. Neither a
+    crash nor a race can therefore leave a shared function out of the index.
     """
 
     table_name = "sharing_lead"

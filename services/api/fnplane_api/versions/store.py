@@ -1,4 +1,7 @@
-"""Stored records of function versions, and the indexes that find them by function id, deployment id or party."""
+"""Stored records of function versions, and their indexes.
+
+The indexes find versions by function id, by deployment id, or by an account that they are shared with.
+"""
 
 from collections.abc import Callable
 from datetime import datetime
@@ -37,14 +40,15 @@ class FunctionVersion(Record):
 
 
 def secrets_path(function_id: UUID, version_id: UUID) -> str:
-    """Return the `ess` path of a version's secrets."""
+    """Return the path of a version's secrets in `ess`, the secret store."""
     return f"functions/{function_id}/versions/{version_id}"
 
 
 class FunctionOwner(Record):
-    """An index from a function id to its account, which is needed to find the versions for a call.
+    """An index from a function's id to the account that owns the function.
 
-    Deploying writes the entry, and the deployment reconciler restores it if it is missing.
+    Versions are stored by account, but a call names only the function, so routing a call needs this index. Deploying
+    writes the entry, and the deployment reconciler restores it if it is missing.
     """
 
     table_name = "function_owner"
@@ -55,11 +59,12 @@ class FunctionOwner(Record):
 
 
 class DeploymentIndex(Record):
-    """An index entry for one deployment. These entries are the deployment reconciler's work list.
+    """An index entry for one deployment. The deployment reconciler works through these entries.
 
-    An entry is written before its deployment, and deleted after the deployment's workloads are removed. Workloads are
-    created only once the reconciler has seen the deployment and confirmed the entry. An entry that is never confirmed
-    was left by a crash, and is deleted after a grace period.
+    The entry is written before the deployment itself. When the reconciler finds the deployment, it marks the entry as
+    `confirmed`, and only then asks `icms` to run instances. After an undeploy, the entry is deleted once `icms` has
+    been told to stop them. A crash can leave an entry whose deployment was never written. Such an entry stays
+    unconfirmed, and is deleted after a grace period.
     """
 
     table_name = "rollout"
@@ -106,12 +111,15 @@ class VersionStore:
         return await self.versions.list(owner.account, function_id) if owner else []
 
     async def split_of(self, function_id: UUID, versions: list[FunctionVersion]) -> TrafficSplit:
-        """Return the function's traffic split, with the weight of deleted versions redistributed to `versions`."""
+        """Return the function's traffic split, given its existing `versions`.
+
+        If the stored split gives a percentage to a deleted version, that percentage is divided among the existing ones.
+        """
         split = await self.splits.get(function_id) or TrafficSplit(function_id=function_id)
         return split.restricted_to({version.id for version in versions})
 
     async def has_traffic(self, version: FunctionVersion) -> bool:
-        """Return whether calls that name no version may be routed to this version."""
+        """Return whether this version may get the calls that do not specify a version."""
         split = await self.split_of(version.function_id, await self.versions.list(version.account, version.function_id))
         return not split.weights or bool(split.weights.get(version.id))
 
@@ -122,7 +130,10 @@ class VersionStore:
         )
 
     async def shared_with(self, party: str) -> list[FunctionVersion]:
-        """Return the versions that are shared with exactly this party. An account does not match `EVERYONE` here."""
+        """Return the versions that are shared with `party`, which is an account id or `EVERYONE`.
+
+        For an account id, a version that is shared only with `EVERYONE` is not included.
+        """
         entries = await self.sharing_index.list(party)
         return [version for entry in entries for version in await self._granted_versions(entry.function_id, {party})]
 

@@ -16,9 +16,10 @@ def nonzero_weights(weights: Weights) -> Weights:
 
 
 def rescale_to(weights: Weights, versions: Collection[UUID]) -> Weights:
-    """Return the weights of `versions` only, scaled in proportion so that they add up to 100.
+    """Drop the weights of versions that are not in `versions`, and scale the rest so that they add up to 100.
 
-    This gives the weight of deleted versions to the remaining ones. If those have no weight, the result is empty.
+    This divides the traffic of deleted versions among the remaining versions, in proportion to their weights. If the
+    remaining versions all have weight 0, the result is empty.
     """
     remaining = {id: weight for id, weight in weights.items() if id in versions}
     if not (total := sum(remaining.values())):
@@ -42,9 +43,12 @@ class TrafficSplit(Record):
     function_id: UUID
     weights: dict[UUID, int] = Field(default_factory=dict)
     previous: dict[UUID, int] | None = None
-    """The weights to roll back to. None if there are none, and empty if the previous state was no split."""
+    """The weights that a rollback restores.
+
+    None means that there is nothing to roll back to. An empty mapping means that a rollback removes the split.
+    """
 
     def restricted_to(self, versions: Collection[UUID]) -> "TrafficSplit":
-        """Return the split with the weight of all other versions redistributed to `versions`."""
+        """Return the split limited to `versions`. The percentages of any other versions are divided among these."""
         previous = self.previous and (rescale_to(self.previous, versions) or None)
         return self.changed(weights=rescale_to(self.weights, versions), previous=previous)

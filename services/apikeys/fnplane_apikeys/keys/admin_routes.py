@@ -40,7 +40,7 @@ OwnerWithIssuer = Annotated[OwnerScope, Depends(_owner_with_issuer)]
 
 @routes.post("/admin/lookup", dependencies=[IS_ADMIN])
 async def look_up_key(body: KeyLookupRequest, keys: KeyServiceDep) -> KeyView:
-    """Find an API key by its full value. The response omits the key's value and authorizations."""
+    """Find an API key by its full value. The response omits the key's value and its permissions (`authorizations`)."""
     view = KeyView.of(await keys.look_up(body.key), keys.clock())
     return view.model_copy(update={"value": None, "authorizations": None})
 
@@ -59,32 +59,32 @@ async def set_user_status(body: StatusUpdate, owner: OwnerInPath, keys: KeyServi
 
 @routes.get("/admin/users/{user}/keys")
 async def list_user_keys(owner: OwnerInPath, keys: KeyServiceDep) -> KeyList:
-    """List an owner's API keys from every issuer."""
+    """List an owner's API keys, whichever service issued them."""
     return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
 @routes.delete("/admin/users/{user}/keys", status_code=204)
 async def revoke_user_keys(owner: OwnerInPath, keys: KeyServiceDep) -> None:
-    """Revoke all of an owner's API keys, from every issuer."""
+    """Revoke all of an owner's API keys, whichever service issued them."""
     for key in await keys.list_keys(owner):
         await keys.revoke(key)
 
 
 @routes.get("/service-admin/users/{user}/keys")
 async def list_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyList:
-    """List an owner's API keys from the issuer named in `Key-Issuer-Id`."""
+    """List an owner's API keys issued by the service in `Key-Issuer-Id`."""
     return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
 @routes.get("/service-admin/users/{user}/keys/{key_id}")
 async def get_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyServiceDep) -> KeyView:
-    """Get one of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
+    """Get one of an owner's API keys issued by the service in `Key-Issuer-Id`."""
     return KeyView.of(await keys.get(owner, key_id), keys.clock())
 
 
 @routes.delete("/service-admin/users/{user}/keys/{key_id}", status_code=204)
 async def revoke_service_key(key_id: UUID, owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
-    """Revoke one of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
+    """Revoke one of an owner's API keys issued by the service in `Key-Issuer-Id`."""
     await keys.revoke(await keys.get(owner, key_id))
 
 
@@ -97,6 +97,6 @@ async def set_key_status(key_id: UUID, body: StatusUpdate, owner: OwnerWithIssue
 
 @routes.put("/service-admin/users/{user}/suspend", status_code=204)
 async def suspend_service_keys(owner: OwnerWithIssuer, keys: KeyServiceDep) -> None:
-    """Suspend all of an owner's API keys from the issuer named in `Key-Issuer-Id`."""
+    """Suspend all of an owner's API keys issued by the service in `Key-Issuer-Id`."""
     for key in await keys.list_keys(owner):
         await keys.set_suspended(key, True)

@@ -12,14 +12,18 @@ routes = router("/internal/v1")
 
 @routes.post("/namespaces/{namespace}/evaluations", dependencies=[requires(Scope.CHECK_KEYS)])
 async def evaluate_key_reference(namespace: Namespace, body: KeyReference, keys: KeyServiceDep) -> KeyEvaluationResult:
-    """Check whether the API key behind a delegated token or a signed link is still enabled, and get its policy.
+    """Check whether an API key, identified by a hash instead of its value, is still enabled, and get its permissions.
 
-    The key's expiry is returned but not checked.
+    Services use this for a short-lived token or an asset link, which must stop working when the key that requested it
+    does. The key's expiry time is returned but not checked.
     """
     return await keys.evaluate_reference(body, model.audience_of(namespace))
 
 
 @routes.put("/accounts/{account}", dependencies=[requires(Scope.REVOKE_KEYS)], status_code=204)
 async def set_account_state(account: AccountId, body: AccountState, keys: KeyServiceDep) -> None:
-    """Record that an account was deleted or created again, and revoke the API keys that it had before."""
+    """Record that an account was deleted, or that a new account has taken its id.
+
+    This revokes the API keys of every deleted account that had the id.
+    """
     await keys.set_account_state(account, body)

@@ -39,7 +39,10 @@ class KeyStatus(CaseInsensitiveEnum):
 
 
 def audience_of(namespace: str) -> str:
-    """Return the id of the service that a policy namespace stands for, or raise NotFound."""
+    """Return the service id for a namespace: `nvcf` names the functions API, and `nvct` the tasks API.
+
+    Raise NotFound for any other namespace.
+    """
     if namespace not in NAMESPACES:
         raise NotFound(f"The namespaces are {' and '.join(NAMESPACES)}.")
     return NAMESPACES[namespace]
@@ -63,9 +66,10 @@ def _checksum(random_part: str) -> str:
 
 
 def policies_of(authorizations: Authorizations) -> list[KeyPolicy]:
-    """Return the well-formed policies in a key's authorizations.
+    """Return the well-formed policies in a key's `authorizations`, the JSON object that lists its permissions.
 
-    As in NVCF, authorizations are stored as they were sent, and a malformed policy or resource grants nothing.
+    As in NVCF, that object is stored as the user sent it. A malformed policy or resource is skipped here, so it grants
+    nothing.
     """
     policies = []
     for raw_policy in _dicts_in(authorizations.get("policies")):
@@ -84,9 +88,10 @@ def _dicts_in(value: Any) -> list[dict[str, Any]]:
 
 
 def check_grant(creator: Principal, authorizations: Authorizations) -> None:
-    """Raise Forbidden if the authorizations grant a scope that the key's creator may not grant.
+    """Raise Forbidden if `authorizations` would give an API key a scope that the key's creator may not grant.
 
-    A creator who is not an admin can grant only the scopes that they hold. No key may hold the scope to run processes.
+    A creator who is not an admin can grant only the scopes that they hold. Nobody can grant `run_process`, the scope
+    for running a function as a plain process instead of a container.
     """
     requested = {scope for policy in policies_of(authorizations) for scope in policy.scopes}
     if Scope.RUN_PROCESS in requested:

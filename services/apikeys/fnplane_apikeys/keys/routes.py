@@ -1,4 +1,4 @@
-"""The routes through which owners manage their API keys, and services check them."""
+"""The routes with which owners manage their API keys, and with which services check those keys."""
 
 from typing import Annotated
 from uuid import UUID
@@ -72,7 +72,10 @@ async def create_key(body: schemas.NewKey, owner: OwnerInHeaders, keys: KeyServi
 
 @routes.get("/keys")
 async def list_keys(owner: OwnerInHeaders, keys: KeyServiceDep) -> KeyList:
-    """List the owner's API keys from this issuer, with masked values and without authorizations."""
+    """List the API keys that the service in `Key-Issuer-Id` issued to the owner in `Key-Owner-Id`.
+
+    Both are request headers. The keys' values are masked, and their permissions (`authorizations`) are left out.
+    """
     return KeyList.of(await keys.list_keys(owner), keys.clock())
 
 
@@ -92,7 +95,7 @@ async def revoke_key(key_id: UUID, owner: OwnerInHeaders, keys: KeyServiceDep) -
 async def authorize_key(
     key_id: UUID, body: schemas.AuthorizationsUpdate, owner: OwnerInHeaders, keys: KeyServiceDep
 ) -> KeyView:
-    """Replace the authorizations of an active API key."""
+    """Replace the permissions (`authorizations`) of an active API key."""
     return KeyView.of(await keys.set_authorizations(owner, key_id, body.authorizations), keys.clock())
 
 
@@ -100,7 +103,7 @@ async def authorize_key(
 async def introspect_key(
     body: schemas.IntrospectionRequest, keys: KeyServiceDep, response: Response
 ) -> schemas.IntrospectionResponse:
-    """Get the owner and the authorizations of an API key, if the key is active and valid for the given service."""
+    """Get an API key's owner and permissions, if the key is active and valid for the given service."""
     key = await keys.introspect(body.key, body.audience_service_id)
     response.headers["cache-control"] = "max-age=360"
     return schemas.IntrospectionResponse(
@@ -110,7 +113,7 @@ async def introspect_key(
 
 @routes.post("/namespaces/{namespace}/evaluations/apikey.allow", dependencies=[CAN_CHECK])
 async def evaluate_key(namespace: Namespace, body: KeyEvaluationRequest, keys: KeyServiceDep) -> KeyEvaluationResponse:
-    """Check whether an API key may be used in a namespace, and get its policy.
+    """Check whether an API key is valid for functions (namespace `nvcf`) or tasks (`nvct`), and get its permissions.
 
     An invalid key also gets status 200, with `allowed` set to false.
     """

@@ -29,7 +29,7 @@ ServiceId = Annotated[str, AfterValidator(_check_service_id)]
 
 
 class AuthorizationsUpdate(BaseModel):
-    """A request to replace an API key's authorizations."""
+    """A request to replace an API key's permissions, which the API calls its authorizations."""
 
     authorizations: Annotated[Authorizations, AfterValidator(_check_size)]
     """What the key may do: an object whose `policies` each name a service, scopes and resources.
@@ -46,7 +46,7 @@ class NewKey(AuthorizationsUpdate):
     expires_at: AwareDatetime
     """When the key expires, at most 365 days from now."""
     audience_service_ids: Annotated[list[ServiceId], Field(min_length=1, max_length=len(model.SERVICES))] | None = None
-    """The ids of the services that accept the key. By default, only the issuer."""
+    """The ids of the services that accept the key. By default, only the service in the `Key-Issuer-Id` header does."""
 
 
 class StatusUpdate(BaseModel):
@@ -85,14 +85,14 @@ class OwnerFields(BaseModel):
 
 
 class IntrospectionResponse(OwnerFields):
-    """The owner and the authorizations of a valid API key."""
+    """The owner and the permissions of a valid API key."""
 
     key_id: UUID
     """The id of the key."""
     issuer_service_id: str
     """The id of the service that issued the key."""
     authorizations: Authorizations
-    """What the key may do, as it was set."""
+    """The key's permissions, exactly as they were sent when the key was created or last changed."""
 
 
 class KeyView(OwnerFields):
@@ -101,7 +101,7 @@ class KeyView(OwnerFields):
     id: UUID
     """The id of the key."""
     value: str | None
-    """The key itself, in full only when it is created and masked afterwards."""
+    """The API key itself. Only the response that creates the key shows it in full. Later responses mask it."""
     status: KeyStatus
     """Whether the key is active, suspended or expired."""
     issuer_service_id: str
@@ -115,7 +115,7 @@ class KeyView(OwnerFields):
     expires_at: datetime
     """When the key expires."""
     authorizations: Authorizations | None
-    """What the key may do. Lists and lookups omit this."""
+    """The key's permissions. They are omitted when keys are listed, and when an admin looks up a key by its value."""
 
     @classmethod
     def of(cls, key: ApiKey, now: datetime) -> Self:
@@ -150,7 +150,10 @@ class OwnerView(OwnerFields):
     status: KeyStatus
     """Whether the owner is active or suspended."""
     status_updated_at: datetime
-    """When the status was last set or, if it never was, when the owner's oldest key was created."""
+    """When an admin last set the owner's status.
+
+    If no admin ever has, this is when the owner's oldest key was created.
+    """
 
     @classmethod
     def of(cls, owner: KeyOwner) -> Self:
@@ -166,15 +169,15 @@ class ServiceView(BaseModel):
     service_name: str
     """The name of the service."""
     audience_service_ids: list[str] = list(model.SERVICES)
-    """The ids of the services that a key from this issuer can be used with."""
+    """The ids of the services that can accept a key that this service issued."""
     max_api_keys_per_user: int = model.MAX_KEYS_PER_OWNER
-    """The maximum number of keys that one owner can have from this issuer."""
+    """The maximum number of keys that this service can issue to one owner at a time."""
     max_api_key_ttl_days: int = model.MAX_LIFETIME.days
     """The maximum lifetime of a key, in days."""
     max_authz_size_chars: int = model.MAX_AUTHORIZATIONS_CHARS
-    """The maximum size of a key's authorizations, in characters of JSON."""
+    """The maximum size of a key's permissions (`authorizations`), in characters of JSON."""
     min_authz_update_interval_seconds: int = 0
-    """The minimum time between changes to a key's authorizations, in seconds."""
+    """The minimum time between changes to a key's permissions (`authorizations`), in seconds."""
 
 
 class ServiceList(BaseModel):

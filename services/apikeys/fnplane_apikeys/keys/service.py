@@ -22,7 +22,11 @@ from fnplane_core.identity.keys import digest_of, mask_key, reference_of
 
 @dataclass(frozen=True)
 class OwnerScope:
-    """Selects the keys that a request is about: those of one owner, from one issuer or, if that is None, from all."""
+    """Selects the API keys that a request is about.
+
+    These are the keys of one owner that the service `issuer` issued. If `issuer` is None, they are all of the owner's
+    keys.
+    """
 
     caller: Principal
     account: str
@@ -80,7 +84,10 @@ class KeyService:
         return stored, value
 
     async def list_keys(self, scope: OwnerScope) -> list[ApiKey]:
-        """Return the keys in the scope, leaving out those that an account's deletion revoked."""
+        """Return the API keys of the owner and issuing service that `scope` selects.
+
+        Keys that were revoked by the deletion of their account are left out, even if their records still exist.
+        """
         keys = await self._store.keys.list(scope.account, scope.owner_id, *filter(None, [scope.issuer]))
         return list(filter((await self._store.get_account(scope.account)).is_current, keys))
 
@@ -124,9 +131,10 @@ class KeyService:
         return owner
 
     async def set_account_state(self, id: str, state: AccountState) -> None:
-        """Record that an account was deleted or created again, and remove the keys that this revokes.
+        """Record that an account was deleted, or that a new account has taken its id.
 
-        This is idempotent, and never replaces a newer state with an older one.
+        Also remove the API keys of the deleted accounts that had the id. This is idempotent, and never replaces a newer
+        state with an older one.
         """
         updated = KeyAccount(id=id, serial=state.serial, generation=state.generation, deleted=state.deleted)
         account = await self._store.accounts.update(
@@ -167,19 +175,22 @@ class KeyService:
         return key
 
     async def evaluate(self, value: str, audience: str) -> KeyEvaluationResult:
-        """Return whether the key with this value may be used with the service `audience` and, if so, its policy."""
+        """Return whether the API key `value` is valid for the service `audience` and, if so, its permissions there."""
         key = await self._store.get_by_digest(digest_of(value)) if model.is_well_formed(value) else None
         return await self._evaluate_key(key if key and self.clock() < key.expires_at else None, audience)
 
     async def evaluate_reference(self, key_reference: KeyReference, audience: str) -> KeyEvaluationResult:
-        """Evaluate the key that a reference names, without checking its expiry. The caller must check that."""
+        """Return whether an API key may be used with the service `audience` and, if so, its permissions there.
+
+        The key is identified by a hash instead of its value. Its expiry is not checked, so the caller must check that.
+        """
         keys = await self._store.keys.list(key_reference.account, key_reference.owner_id)
         return await self._evaluate_key(
             next((key for key in keys if reference_of(key.digest) == key_reference.reference), None), audience
         )
 
     async def is_active(self, key: ApiKey) -> bool:
-        """Return whether a key is unexpired and enabled."""
+        """Return whether a key has not expired, its account still exists, and neither it nor its owner is suspended."""
         return self.clock() < key.expires_at and await self._is_enabled(key)
 
     async def _is_enabled(self, key: ApiKey) -> bool:
@@ -204,9 +215,9 @@ class KeyService:
         return KeyEvaluationResult(allowed=False)
 
     async def _require_live_account(self, scope: OwnerScope) -> KeyAccount:
-        """Return the scope's account.
+        """Return the record of the key owner's account, or raise an error if that account is deleted.
 
-        Raise an error if it is deleted, or the caller's token predates a deletion of it.
+        Also raise an error if the caller's token belongs to an earlier, deleted account with the same id.
         """
         account, caller = await self._store.get_account(scope.account), scope.caller
         if account.deleted:
@@ -226,9 +237,10 @@ class KeyService:
 
     @contextmanager
     def _announcing_change(self, key: ApiKey) -> Iterator[None]:
-        """Announce on the bus that a key has changed, after the enclosed write, even if that write fails.
+        """After the `with` block writes a key, tell the other services to drop their cached copy of that key.
 
-        A write that reports failure may still have been applied, and a retry would then find no key to announce.
+        The notice is sent even if the write raises an error, because the write may still have been applied. If it
+        deleted the key, a retry of the request would not find the key, and so would never send the notice.
         """
         try:
             yield

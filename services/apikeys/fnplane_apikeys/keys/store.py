@@ -1,4 +1,4 @@
-"""Stores API keys by owner, with an index by digest. A key's value is never stored."""
+"""Stores API keys by owner, with an index that finds a key by its hash. A key's value is never stored."""
 
 from datetime import datetime
 from uuid import UUID
@@ -18,9 +18,10 @@ class ApiKey(Record):
     owner_id: str
     issuer: str
     place: int = 0
-    """The slot that the key occupies.
+    """The number of the slot that this key occupies. The number is part of the record's primary key.
 
-    An owner has a fixed number of slots for each issuer, so concurrent requests cannot exceed the limit on keys.
+    An owner has a fixed number of slots for each issuing service, and a slot holds one key. Concurrent requests
+    therefore cannot exceed the limit on keys.
     """
     id: UUID
     digest: str
@@ -32,7 +33,10 @@ class ApiKey(Record):
     created_at: datetime
     expires_at: datetime
     generation: int = 0
-    """The generation that the key's account had when the key was created."""
+    """The number of earlier accounts, now deleted, that had the same id as the key's account.
+
+    It keeps the key from working for a later account that reuses the id.
+    """
 
     def status(self, now: datetime) -> KeyStatus:
         return (
@@ -41,9 +45,10 @@ class ApiKey(Record):
 
 
 class KeyDigest(Record):
-    """An index entry that leads from a key's digest to its owner.
+    """An index entry that maps an API key's hash to the key's owner, under whom the key is stored.
 
-    It is written before the key and removed after it. An entry left behind by a crash matches no key, and expires.
+    The entry is written before the key and removed after the key. If a crash leaves an entry without a key, lookups
+    find nothing, and the entry eventually expires.
     """
 
     table_name = "key_digest"
@@ -68,10 +73,11 @@ class KeyOwner(Record):
 
 
 class KeyAccount(Record):
-    """The state of an account id, as `api` last reported it. Only ids that have ever been deleted have a record.
+    """The state of an account id, as the `api` service last reported it.
 
-    A key works only while its generation equals the account's, so one write of this record revokes all of the account's
-    keys.
+    A record exists only if an account with this id has ever been deleted. `generation` counts the earlier accounts that
+    had the id. A key works only while the account is not deleted and the key has the same `generation`. One write of
+    this record therefore revokes all of an account's keys.
     """
 
     table_name = "key_account"
@@ -79,27 +85,31 @@ class KeyAccount(Record):
 
     id: str
     serial: int = 0
-    """Increases with each state that `api` reports, so that a late report can be ignored."""
+    """A counter that increases with each account state that `api` reports, so that an outdated report can be ignored.
+    """
     generation: int = 0
     deleted: bool = False
     swept: bool = False
-    """Whether the records of the revoked keys have been removed."""
+    """Whether the records of the API keys that were revoked by the account's deletion have been removed."""
 
     def is_current(self, record: ApiKey | KeyOwner) -> bool:
-        """Return whether a key or an owner belongs to the current generation of this account, which is not deleted."""
+        """Return whether a key or a key owner belongs to the account that has this id now.
+
+        Return False if that account is deleted, or if the record belongs to a different account that has had the id.
+        """
         return not self.deleted and record.generation == self.generation
 
     def has_revoked(self, record: ApiKey | KeyOwner) -> bool:
-        """Return whether a deletion of this account revoked a key or an owner.
+        """Return whether a key or a key owner belongs to a deleted account with this id.
 
-        The result is False for a record of a later generation, so that a stale copy of the account cannot remove new
-        keys.
+        This copy of the account's state may be outdated. A record from a newer account with the id therefore gives
+        False, so that the caller does not remove the newer account's keys.
         """
         return record.account == self.id and record.generation <= self.generation and not self.is_current(record)
 
 
 class KeyStore:
-    """The tables of API keys, their owners and their accounts, and the index from a key's digest."""
+    """The tables of API keys, their owners and their accounts, and the index that finds a key by its hash."""
 
     def __init__(self, keyspace: Keyspace) -> None:
         self.keys = keyspace.table(ApiKey)
@@ -112,7 +122,7 @@ class KeyStore:
         return await self.accounts.get(id) or KeyAccount(id=id)
 
     async def add(self, key: ApiKey) -> ApiKey | None:
-        """Store a key in one of its owner's free slots. Return None if all slots are taken."""
+        """Store a new key. Return None if its owner already has the maximum number of keys from the issuing service."""
         taken = {other.place for other in await self.keys.list(key.account, key.owner_id, key.issuer)}
         await self._digests.insert(
             KeyDigest(digest=key.digest, account=key.account, owner_id=key.owner_id, keep_until=key.keep_until)

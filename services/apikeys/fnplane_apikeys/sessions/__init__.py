@@ -1,1 +1,4 @@
-"""Tracks which console sessions are live. The console has no store of its own, so its replicas ask this service."""
+"""Tracks which sign-in sessions of the web console are still valid.
+
+The console has no database of its own, so every console process asks this service.
+"""

@@ -43,7 +43,7 @@ class UserGuard(Guard):
 
 
 class SessionGuard(Guard):
-    """Admits a request whose bearer credential is the id of a live console session."""
+    """Admits a request that sends the id of a valid console session as `Authorization: Bearer ID`."""
 
     async def admit(self, request: Request) -> ConsoleSession:
         return await get_component(request, ConsoleSessionService).get(
@@ -65,17 +65,20 @@ async def start_session(
 
 @routes.get(SESSION_PATH, dependencies=[LIVE_SESSION], status_code=204)
 async def check_session(response: Response) -> None:
-    """Check that the session whose id is the bearer credential is live. An ended session gets status 401."""
+    """Check that a console session is still valid, given its id as the bearer token.
+
+    Send the id as `Authorization: Bearer ID`. An ended session gets status 401.
+    """
     response.headers["cache-control"] = "no-store"
 
 
 @routes.put(SESSION_PATH, status_code=204)
 async def renew_session(session: Annotated[ConsoleSession, LIVE_SESSION], sessions: SessionServiceDep) -> None:
-    """Extend the session whose id is the bearer credential by a full session lifetime from now."""
+    """Renew a console session for 12 hours from now, given its id as the bearer token."""
     await sessions.renew(session)
 
 
 @routes.delete(SESSION_PATH, status_code=204)
 async def end_session(session: Annotated[ConsoleSession, LIVE_SESSION], sessions: SessionServiceDep) -> None:
-    """End the session whose id is the bearer credential."""
+    """End a console session, given its id as the bearer token."""
     await sessions.end(session)

@@ -23,7 +23,7 @@ class ConsoleSessionService:
         self._clock = clock
 
     async def start(self, user: str) -> str:
-        """Start a session and return its id. If the user is over the limit, end the sessions that expire soonest."""
+        """Start a session and return its id. If the user now has too many sessions, end those that expire soonest."""
         user = digest_of(user)
         id = f"{user}.{secrets.token_urlsafe(32)}"
         new = ConsoleSession(user=user, digest=digest_of(id), keep_until=self._clock() + SESSION_LIFETIME)

@@ -1,1 +1,4 @@
-"""The admin tokens, service tokens and assertions that the control plane signs."""
+"""The tokens that the control plane signs.
+
+These are admin tokens, service tokens and assertions (tokens that grant one narrow right).
+"""

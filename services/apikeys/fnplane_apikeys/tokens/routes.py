@@ -25,7 +25,7 @@ TokenSignerDep = Annotated[TokenSigner, provided(TokenSigner)]
 
 
 class ClientGuard(Guard):
-    """Admits a service by its client id and secret, sent as OAuth's `client_secret_basic`, and returns the id."""
+    """Admits a service that sends its client id and secret with HTTP Basic authentication, and returns the id."""
 
     _basic = HTTPBasic()
     model, scheme_name = _basic.model, "client"
@@ -46,7 +46,7 @@ class ClientGuard(Guard):
 async def issue_admin_token(tokens: TokenSignerDep, response: Response) -> AdminToken:
     """Exchange the bootstrap secret for an admin token, which holds every scope for 12 hours.
 
-    Under open admin, a local caller needs no secret.
+    If `FNPLANE_OPEN_ADMIN` is on, a local caller needs no secret.
     """
     response.headers["cache-control"] = "no-store"
     return await tokens.issue_admin_token()
@@ -93,7 +93,10 @@ async def rotate_signing_key(tokens: TokenSignerDep) -> NextSigningKey:
 async def notarize(
     body: NotarizeRequest, caller: Annotated[Principal, requires(Scope.NOTARY_SIGN)], tokens: TokenSignerDep
 ) -> NotarizeResponse:
-    """Sign an assertion that the caller vouches for `data`. The assertion is valid for up to 3 hours."""
+    """Issue an assertion: a signed token that contains the request's `data` and names the caller.
+
+    The assertion is valid for up to 3 hours.
+    """
     if len(body.model_dump_json().encode()) > _MAX_NOTARIZED_BYTES:
         raise Invalid(f"The body must be at most {_MAX_NOTARIZED_BYTES} bytes.")
     return NotarizeResponse(assertion=await tokens.notarize(caller.subject, body))

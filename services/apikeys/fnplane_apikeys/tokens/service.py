@@ -34,9 +34,9 @@ class TokenSigner:
         self._lead = lead
 
     async def public_keys(self) -> KeySet:
-        """Return the public keys that verifiers should trust.
+        """Return the public keys with which other services should verify tokens.
 
-        A key is included from before it starts to sign until the last token that it signed has expired.
+        A key is listed before it starts to sign. It stays listed until the last token that it signed has expired.
         """
         keys = await self._keyring.keys()
         while len(keys) > 1 and keys[1].active_from < utc_now() - _MAX_TOKEN_LIFETIME:
@@ -44,7 +44,10 @@ class TokenSigner:
         return KeySet([ECKey.import_key(ECKey.import_key(key.jwk).as_dict(private=False)) for key in keys])
 
     async def rotate(self, if_older_than: timedelta | None = None) -> KeyringKey:
-        """Add a signing key, or do so only if the newest is older than `if_older_than`. Return the newest key."""
+        """Add a signing key, and return the newest key.
+
+        If `if_older_than` is given, a key is added only if the newest existing key is older than that.
+        """
         return await self._keyring.rotate(
             if_older_than=if_older_than, lead=self._lead, keep_replaced=_MAX_TOKEN_LIFETIME
         )
@@ -70,15 +73,16 @@ class TokenSigner:
         return AccessToken(access_token=token, expires_in=SERVICE_TOKEN_SECONDS)
 
     async def issue_own_token(self) -> TokenGrant:
-        """Return a token with which `apikeys` itself asks `api` which account an external issuer's client belongs to.
+        """Return a token for the `apikeys` service's own calls to `api`.
 
-        This service signs the token directly, so it needs no client secret.
+        `apikeys` makes those calls to find the account of a user who has an external identity provider's token. Other
+        services exchange a client secret for their token, but `apikeys` can sign its own.
         """
         token = await self._sign_access_token("apikeys", [Scope.READ_ACCOUNTS], SERVICE_TOKEN_SECONDS)
         return TokenGrant(token=token, seconds=SERVICE_TOKEN_SECONDS)
 
     async def notarize(self, subject: str, request: NotarizeRequest) -> str:
-        """Return a signed assertion in which `subject` vouches for the request's data."""
+        """Return an assertion: a signed token that contains the request's `data` and names `subject` as requester."""
         claims = {
             "iss": tokens.ASSERTION_ISSUER,
             "sub": subject,

@@ -1,4 +1,7 @@
-"""The routes that write, read, list and delete secrets. An entity is a function, an account or a task."""
+"""The routes that write, read, list and delete secrets.
+
+A secret's URL starts with the entity that owns the secret, which is a function, an account or a task.
+"""
 
 from typing import Annotated, Literal
 from uuid import UUID
@@ -51,7 +54,11 @@ class ListResponse(BaseModel):
 
 
 class ReaderGuard(Guard):
-    """Admits a service token or, if there is none, an assertion that names the paths which its holder may fetch."""
+    """Admits a caller who may read secrets.
+
+    The caller sends either a service's token, or an assertion: a signed token that lists the secret paths that its
+    holder may fetch. If both are sent, only the service's token is checked.
+    """
 
     async def admit(self, request: Request) -> Principal | SecretsAssertion:
         assertion = request.headers.get(ASSERTION_HEADER)
@@ -116,7 +123,10 @@ CAN_WRITE = [requires(Scope.ADMINISTER_SECRETS)]
 
 @routes.put("/{path:path}", dependencies=CAN_WRITE)
 async def write_secret(body: SecretWriteRequest, address: SecretPath, secrets: SecretServiceDep) -> SecretWriteResponse:
-    """Write a new version of a secret. With `options.cas`, the write succeeds only if that is the latest version."""
+    """Write a new version of a secret.
+
+    If `options.cas` is given, the write succeeds only if it equals the id of the secret's latest version.
+    """
     return SecretWriteResponse(data=await secrets.write(address, body.data, body.options.cas if body.options else None))
 
 
@@ -131,8 +141,9 @@ async def read_secret(
 ) -> SecretReadResponse | ListResponse:
     """Fetch a secret, list its versions or list a folder, as `query_type` selects.
 
-    The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`, or else an instance's assertion. An
-    assertion permits only fetching the latest version of the paths that it names.
+    The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`. An instance can instead send an assertion,
+    which is a signed token that lists secret paths. An assertion permits only fetching the latest version of those
+    secrets.
     """
     if isinstance(reader, SecretsAssertion):
         allowed = reader.namespace == NAMESPACE and str(address) in reader.secret_paths
@@ -160,9 +171,9 @@ async def list_entity(
     response: Response,
     query_type: QueryType = SecretQueryType.FETCH_SECRET,
 ) -> SecretReadResponse | ListResponse:
-    """List the secrets and folders at an entity's top level. Set `query_type` to `LIST_SECRETS`.
+    """List the top-level secrets and folders of an entity (a function, account or task).
 
-    The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`.
+    Set `query_type` to `LIST_SECRETS`. The caller needs the scope `ess:secrets-consumer` or `ess:secrets-admin`.
     """
     return await read_secret(reader, SecretAddress(entity, ""), secrets, response, query_type)
 
@@ -173,12 +184,12 @@ async def list_entity(
     response_class=Response,
 )
 async def check_entity(entity: Entity, secrets: SecretServiceDep) -> None:
-    """Check whether an entity has any secrets. The status is 404 if it has none."""
+    """Check whether a function, account or task has any secrets. The status is 404 if it has none."""
     if not await secrets.list_children(SecretAddress(entity, "")):
         raise NotFound(f"{entity} has no secrets.")
 
 
 @routes.delete("", dependencies=[requires(Scope.ADMINISTER_ENTITIES)], status_code=204)
 async def delete_entity(entity: Entity, secrets: SecretServiceDep) -> None:
-    """Delete all of an entity's secrets."""
+    """Delete all secrets of a function, account or task."""
     await secrets.delete_entity(entity)

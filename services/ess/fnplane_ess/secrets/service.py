@@ -16,7 +16,10 @@ MAX_VERSIONS = 5
 
 @dataclass(frozen=True)
 class SecretAddress:
-    """The location of a secret or a folder: an entity, such as `functions/<id>`, and a path within it."""
+    """The location of a secret or a folder.
+
+    `entity` is the owner, such as `functions/<id>`, and `path` is the location among that owner's secrets.
+    """
 
     entity: str
     path: str
@@ -36,8 +39,8 @@ class SecretService:
     async def write(self, address: SecretAddress, data: SecretData, if_version: UUID | None) -> SecretMetadata:
         """Store a new version of a secret, and return that version's metadata.
 
-        Raise Conflict if `if_version` is given and is not the latest, or if one secret's path would be a folder of
-        another's.
+        Raise Conflict if `if_version` is given and is not the secret's latest version. Also raise Conflict if a path
+        would be both a secret and a folder, as with secrets at both `a` and `a/b`.
         """
         plaintext = json.dumps(data, separators=(",", ":"), ensure_ascii=False).encode()
         if len(plaintext) > MAX_SECRET_BYTES:
