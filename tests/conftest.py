@@ -14,7 +14,10 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 _SHARED_SERVER_NAMES = {"cassandra_server", "vault_server", "distributed", "remote_backends", "cassandra", "openbao"}
 """The fixtures and parameter values through which a test uses the session's Cassandra or Vault."""
 _FOLDER_GROUPS = {"kubernetes": "kubernetes", "compose": "containers", "containers": "containers"}
-"""The group of each folder in tests/system that has one. Only one Kubernetes cluster can run on a machine."""
+"""Maps folders of tests/system to xdist groups. The tests of one group run one at a time, in one worker.
+
+The Kubernetes tests need this, because only one Kubernetes cluster can run on a machine.
+"""
 _LONG_GROUPS = ("kubernetes", "servers", "containers")
 
 
@@ -42,7 +45,10 @@ def _fixtures_of(item):
 
 
 def _group_of(item):
-    """Return the name of a test's group. A group runs in one worker, so the fixtures that it shares start once."""
+    """Return the name of a test's xdist group.
+
+    All tests of a group run in the same worker, so the fixtures that they share start only once.
+    """
     if item.path.parent.parent.name == "system" and item.path.parent.name in _FOLDER_GROUPS:
         return _FOLDER_GROUPS[item.path.parent.name]
     if item.get_closest_marker("real") and _fixtures_of(item) & _SHARED_SERVER_NAMES:
@@ -70,7 +76,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_runtest_protocol(item, nextitem):
-    """Stop the session's servers after the last test of the `servers` group, so that they use no more CPU."""
+    """Stop the shared Cassandra and Vault after the last test of the `servers` group, so that they use no more CPU."""
     if nextitem and item.config.getoption("loadgroup", False) and _group_of(item) == "servers" != _group_of(nextitem):
         # With no next item, pytest tears down the session's fixtures.
         return item.ihook.pytest_runtest_protocol(item=item, nextitem=None)

@@ -50,8 +50,9 @@ def extra_replica(distributed):
 def pytest_generate_tests(metafunc):
     """Run each test that is marked `also_distributed` a second time, on the distributed control plane.
 
-    Mark a test if separating the services could break it: it depends on calls between services, on NATS, Cassandra or
-    the vault, on two replicas agreeing, or on the gateway. Validation and the logic of one service need no mark.
+    Mark a test if running the services as separate processes could break it. That applies if the test depends on calls
+    between services, on NATS, Cassandra or the vault, on two replicas agreeing, or on the gateway. A test of input
+    validation or of one service's logic needs no mark.
     """
     if metafunc.definition.get_closest_marker("also_distributed"):
         metafunc.parametrize("plane_kind", ["embedded", pytest.param("distributed", marks=pytest.mark.real)])
@@ -59,7 +60,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture
 def plane_kind():
-    """The name of the fixture that runs the control plane behind `plane`."""
+    """The name of the fixture, `embedded` or `distributed`, whose control plane the `plane` fixture connects to."""
     return "embedded"
 
 
@@ -76,7 +77,7 @@ def plane(request, plane_kind):
 
 @pytest.fixture
 def remote_backends(cassandra_server, vault_server):
-    """The settings for an empty Cassandra keyspace prefix and Vault prefix of the test's own."""
+    """Settings that store data in the shared Cassandra and Vault, under a new prefix that only this test uses."""
     prefix = f"t{secrets.token_hex(4)}_"
     return {
         "store": cassandra_server.url,
@@ -89,5 +90,8 @@ def remote_backends(cassandra_server, vault_server):
 
 @pytest.fixture(params=["embedded", pytest.param("remote_backends", marks=pytest.mark.real)])
 def target_backends(request):
-    """The backend settings to restore into. The test runs twice: embedded, and on Cassandra and Vault."""
+    """The storage settings of the control plane that a backup is restored into.
+
+    A test that uses this fixture runs twice: with the embedded storage, and with Cassandra and Vault.
+    """
     return request.getfixturevalue("remote_backends") if request.param == "remote_backends" else {}

@@ -1,4 +1,7 @@
-"""Property test of real dispatchers and workers under any mix of calls, cancellations and draining."""
+"""Property test of call delivery under any mix of calls, cancellations and draining workers.
+
+It uses real dispatchers, which queue and send calls, and real workers, which pass them to the function.
+"""
 
 import asyncio
 import tempfile

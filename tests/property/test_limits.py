@@ -1,4 +1,4 @@
-"""Tests that reach and then exceed each default limit, within a cap on memory growth.
+"""Tests that reach and then exceed each default limit, and check that memory use stays bounded.
 
 The limits on charts are tested in tests/unit/reval.
 """
@@ -137,7 +137,11 @@ def test_ports_and_arguments_are_validated(plane):
 
 @pytest.mark.timeout(900)
 def test_default_account_quotas_are_enforced(up, plane):
-    """The function and task quotas take minutes to fill, so they are lowered unless THOROUGH is set."""
+    """Check that an account cannot exceed its default quotas.
+
+    Filling the function and task quotas takes minutes, so the test lowers those two unless the environment variable
+    THOROUGH is above 1.
+    """
     path, maximum = "/v2/nvcf/accounts/nvcf-default", 1000 if THOROUGH > 1 else 30
     account = ok(plane.http.get(path))["account"]
     assert (account["maxFunctionsAllowed"], account["maxTasksAllowed"]) == (1000, 1000)

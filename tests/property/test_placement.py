@@ -28,9 +28,10 @@ STEPS = st.one_of(
 
 
 class PlacementModel:
-    """Drives `icms` through generated steps, and checks the placement after each.
+    """Runs randomly generated operations against `icms`, and checks the placement of instances after each one.
 
-    `held` is each agent's own view: the GPUs of the instances that it was assigned and has not reported as ended.
+    `held` records the GPUs in use as each cluster's agent would see them. An instance holds its GPUs from when the
+    agent is told to run it until the agent reports its end.
     """
 
     def __init__(self, icms, clusters):

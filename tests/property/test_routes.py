@@ -27,9 +27,10 @@ ORDER = ["GET", "HEAD", "POST", "PATCH", "PUT", "DELETE"]
 
 @pytest.fixture
 def seeded_account(tmp_path):
-    """An account with one of every resource, and a token that may not start a process.
+    """An account with one resource of every kind, and a token that lacks the scope to run local processes.
 
-    The control plane runs in a network namespace with no route out, because generated requests contain host names.
+    Generated requests can contain any host name. The control plane therefore runs in a network namespace from which no
+    other host can be reached.
     """
     with closing(NamespaceHost()) as host, host.entered(), IdentityProvider() as provider:
         provider.keys = [tokens.new_signing_key()]
@@ -42,9 +43,10 @@ def seeded_account(tmp_path):
 
 
 def blend(draw, valid, generated):
-    """Return the valid value with one part replaced by generated data, or sometimes the whole generated value.
+    """Return a copy of a valid value in which one part is replaced by generated data.
 
-    Fully generated input seldom gets past validation.
+    Sometimes the generated value is returned whole instead. Most inputs are mixed, because fully generated input seldom
+    gets past validation.
     """
     if isinstance(valid, dict) and isinstance(generated, dict) and generated and draw(st.integers(0, 4)) < 4:
         name = draw(st.sampled_from(sorted(generated)))

@@ -1,4 +1,4 @@
-"""Property tests of both autoscaling policies, on any fleet and any history of load."""
+"""Property tests of both autoscaling policies, with generated workloads and generated histories of load."""
 
 from hypothesis import given, settings
 from hypothesis import strategies as st

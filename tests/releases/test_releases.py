@@ -19,7 +19,10 @@ pytestmark = pytest.mark.real
 
 RELEASE_DIRS = sorted(it.parent for it in RELEASES.glob("*/expected.json"))
 ANNOUNCED_BREAKS = {"0.1.0": ("GET /metrics: ",)}
-"""For each release, the operations that have since changed incompatibly and have an upgrade step in the changelog."""
+"""For each release, the API operations that have deliberately changed incompatibly since then.
+
+The changelog has an upgrade step for each of them.
+"""
 each_release = pytest.mark.parametrize("home", RELEASE_DIRS, ids=lambda home: home.name)
 
 
@@ -33,10 +36,10 @@ def without_additions(then, now):
 
 
 def without_schema_names(document):
-    """Return an OpenAPI document in which the named members of each union are inlined, and titled by their position.
+    """Return an OpenAPI document in which each union's referenced schemas are inlined, and titled by position.
 
-    A schema's name is not sent to clients, but oasdiff pairs the members of a union by name or by title. It would
-    report a renamed member as a break, and miss any real break inside that member.
+    oasdiff, which compares two documents, matches the members of a union by name or title. Renaming a schema does not
+    affect clients. But oasdiff would report the rename as a breaking change, and miss any real one inside that schema.
     """
 
     def visit(node, enclosing):

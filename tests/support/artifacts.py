@@ -21,9 +21,10 @@ def artifact_list(name, uri, version="1"):
 
 
 def private_bucket_artifacts(plane, origin):
-    """Return the `models` and `resources` fields of a definition that needs all of `FILES` from an S3 bucket.
+    """Return `models` and `resources` fields that make a function download all of `FILES` from an S3 bucket.
 
-    Also make the fake `origin` server require credentials, and give the account those credentials.
+    `origin` is the fake server that hosts the bucket. This also makes that server require credentials, and adds those
+    credentials to the account.
     """
     origin.admits = lambda headers: "Credential=KEY/" in headers.get("authorization", "")
     add_credential(plane, origin.host, value="KEY:s3cret-key", artifactTypes=["MODEL", "RESOURCE"])

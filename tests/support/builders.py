@@ -1,4 +1,4 @@
-"""Builds workload specifications and views for tests of the services' rules."""
+"""Builds the specifications and statuses of workloads (groups of identical instances) for unit tests."""
 
 from datetime import UTC, datetime, timedelta
 from uuid import uuid4

@@ -95,7 +95,7 @@ def kill_all_in(directory):
 
 
 class Up(Daemon):
-    """An `fnplane up` process. It keeps its port across restarts, so its `plane` client stays usable."""
+    """An `fnplane up` process. It keeps its port across restarts, so the API client in `self.plane` stays usable."""
 
     def __init__(self, directory, *arguments, **settings):
         self.data_dir = directory / "data"

@@ -10,7 +10,10 @@ FUNCTIONS = "/ui/api/v2/nvcf/functions"
 
 
 class ConsoleClient(httpx.Client):
-    """A client that keeps cookies as a browser does, and resends the session's proof header as the console does."""
+    """An HTTP client that acts as the console's page does in a browser.
+
+    It keeps cookies. It also keeps the secret header that a sign-in returns, and sends it with every later request.
+    """
 
     def __init__(self, url):
         headers, hooks = {PROOF_HEADER: "none", "origin": url}, {"response": [self._keep_proof]}

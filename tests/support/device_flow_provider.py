@@ -9,9 +9,10 @@ from tests.support.identity_provider import DiscoveryHandler, IdentityProvider
 
 
 class DeviceFlowProvider(IdentityProvider):
-    """A fake identity provider for the device flow.
+    """A fake identity provider for the OAuth device flow.
 
-    `refusals` lists the OAuth errors that the next polls of the token endpoint get, before a poll gets tokens.
+    A test can put OAuth error codes in `refusals`. Each poll of the token endpoint gets the next of these errors, and
+    gets tokens once none is left.
     """
 
     def __init__(self, **claims):

@@ -100,7 +100,7 @@ class DistributedStack(ExitStack):
         return agent
 
     def register_host(self, name, *options):
-        """Register a cluster, and return an unstarted daemon for the agent command that the registration printed."""
+        """Register a cluster, and return a `Daemon` that will run the cluster's agent once the caller starts it."""
         registered = fnplane(
             "cluster", "register", name, "--server", self.url, "--region", "local", token=self.plane.token
         )

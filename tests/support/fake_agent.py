@@ -84,7 +84,10 @@ class FakeCluster:
         return function, assignment
 
     def read(self, assignment, purpose, path, token=None):
-        """Get an assertion for an instance, use it to read `path` from the secret store, and return the response."""
+        """Read `path` from the secret store as an instance would, and return the response.
+
+        This first requests the signed token (assertion) that gives the instance access for `purpose`.
+        """
         grant = ok(self.ask("POST", f"/instances/{assignment['instanceId']}/assertions/{purpose}", token))
         return self.plane.anonymous.get(
             f"/v1/{path}", headers={"x-ess-namespace": "nvcf", "x-ess-token": grant["token"]}

@@ -1,4 +1,4 @@
-"""Builds fleets, load histories and policies for tests of the autoscaler."""
+"""Builds workloads, load histories and scaling policies for tests of the autoscaler."""
 
 from datetime import timedelta
 
@@ -8,7 +8,7 @@ from tests.support.builders import workload_spec, workload_view
 
 
 def pool(running=0, *, starting=0, blocked=0, minimum=0, maximum=100, concurrency=1, order=1, idle=1800, **fields):
-    """Return the view of a workload that has these numbers of running, starting and blocked instances."""
+    """Return the status of a workload with these numbers of instances. `blocked` counts those that cannot start."""
     specification = workload_spec(
         minimum, maximum, concurrency, preferred_order=order, scale_to_zero_after=timedelta(seconds=idle)
     )
@@ -16,7 +16,10 @@ def pool(running=0, *, starting=0, blocked=0, minimum=0, maximum=100, concurrenc
 
 
 def observed_demand(*spans):
-    """Replay spans of (seconds, concurrent calls) at one sample a second, and return the demand and the end time."""
+    """Build a `LoadHistory` with one reading a second, and return it with the time at which it ends.
+
+    Each span is a pair of a duration in seconds and the number of concurrent calls during that time.
+    """
     demand, now = LoadHistory(0, 60), 0
     for seconds, calls in spans:
         for _ in range(seconds):

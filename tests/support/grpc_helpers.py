@@ -1,4 +1,4 @@
-"""Probe functions and clients for the tests of gRPC and WebSocket calls."""
+"""Test functions and clients for the tests of gRPC and WebSocket calls."""
 
 import json
 import shlex
@@ -51,7 +51,10 @@ def call_headers(function):
 
 
 def http2_reads(frontend, client):
-    """Connect an `h2` client to a frontend, and yield the events of each read. Fail if the server disconnects."""
+    """Connect an `h2` client to the URL `frontend`, and yield the list of HTTP/2 events from each socket read.
+
+    Fail if the server disconnects.
+    """
     with socket.create_connection((frontend.host, frontend.port), timeout=DEADLINE) as connection:
         while True:
             connection.sendall(client.data_to_send())
@@ -73,16 +76,16 @@ def rpc_error(call):
 
 
 def settled_count(count):
-    """Poll the function `count` until its value is positive and has stopped changing, and return that value."""
+    """Call `count` repeatedly until its result is positive and has stopped changing, and return that result."""
     samples = []
     until(lambda: samples.append(count()) or (len(samples) > 20 and samples[-20] == samples[-1] > 0))
     return samples[-1]
 
 
 class GrpcClient:
-    """A client with one gRPC connection of its own to a probe function.
+    """A client that calls the gRPC test function over a connection that no other client shares.
 
-    The keyword arguments of its calls are sent as metadata. A value of None omits that key.
+    The keyword arguments of its calls are sent as gRPC metadata. A value of None omits that key.
     """
 
     def __init__(self, frontend, function, credentials=None):
@@ -124,6 +127,9 @@ class GrpcClient:
         return self.channel.stream_stream("/probe.Probe/Shout")(messages(), **self.options())
 
     def inspect(self, tag=b"", **metadata):
-        """Call `Inspect`, and return what the function received, with the sticky session's id under `session_id`."""
+        """Call the gRPC method `Inspect`, and return its description of the request that the function received.
+
+        The result also has `session_id`, the id of the sticky session that ties this client to one instance.
+        """
         call = self.unary("Inspect", tag, **metadata)
         return json.loads(call.result()) | {"session_id": dict(call.initial_metadata())["nvcf-reqid"]}

@@ -45,7 +45,10 @@ class IcmsRig:
         return (self.now - self.stepped - NOW).total_seconds()
 
     def step_clock(self, by):
-        """Step the wall clock without advancing the monotonic clock. To let time pass, add to `now` instead."""
+        """Make the wall clock jump while the monotonic clock stands still.
+
+        To simulate time passing on both clocks, add to `self.now` instead.
+        """
         self.now += by
         self.stepped += by
 
@@ -83,7 +86,10 @@ class IcmsRig:
         )
 
     async def deploy(self, count, account="team", *, on=()):
-        """Deploy `count` instances, and report as running those that land on the clusters in `on`."""
+        """Deploy `count` instances, and return the ids of their version and workload.
+
+        Instances that are placed on one of the clusters in `on` are also reported as running.
+        """
         wanted = workload_spec(count)
         ids = await self.put(wanted.changed(launch=wanted.launch.changed(account=account)))
         await self.settle(ids)
@@ -97,7 +103,7 @@ class IcmsRig:
         return view
 
     async def placements(self, ids):
-        """Reconcile, and return each instance's cluster and state as sorted text, such as "a:RUNNING b:PENDING"."""
+        """Run the controller, and return each instance's cluster and state as sorted text: "a:RUNNING b:PENDING"."""
         return " ".join(sorted(f"{it.location}:{it.state}" for it in (await self.view(ids)).instances))
 
     async def pass_time(self, seconds, *heartbeating):

@@ -1,8 +1,10 @@
-"""Runs Python as on a Windows or macOS laptop, as far as Linux can: `python laptop.py PLATFORM ARGUMENT...`.
+"""Simulates running Python on a Windows or macOS laptop. Usage: `python laptop.py PLATFORM ARGUMENT...`.
 
-The arguments are those of the `fnplane` command, or `-c` and a program. Only the packages that pip would install on
-that platform can be imported, and none of fnplane's services. fnplane's own code also sees that `sys.platform`, and
-loses the Unix-only modules and calls. Other libraries keep those, as they have their own code for each platform.
+The arguments are those of the `fnplane` command, or `-c` and a program. The program can import only the packages that
+pip would install on that platform, and none of fnplane's services.
+
+fnplane's own code sees PLATFORM as `sys.platform`, and cannot use Unix-only modules and calls. Third-party libraries
+still see Linux, because each handles other platforms with its own code, which is not under test.
 """
 
 import builtins

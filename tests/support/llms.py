@@ -70,9 +70,10 @@ def post_raw(plane, path, body, host="localhost"):
 
 
 def check_disconnect_cancels_call(function, path, model, host="localhost"):
-    """Check that a disconnect cancels a call while it is queued, before its response headers, and mid-stream.
+    """Check that a caller's disconnect cancels its call at each of three stages.
 
-    The function must have exactly one slot.
+    The stages are while the call is queued, before its response headers, and in the middle of its response. The
+    function must be able to run only one call at a time.
     """
 
     def call(tag, **fields):

@@ -12,9 +12,10 @@ FAKETIME = "/usr/$LIB/faketime/libfaketimeMT.so.1"
 
 
 class SteppedClock:
-    """A fake wall clock for the processes that are started with its `environment`. Their monotonic clock is real.
+    """A wall clock that a test can make jump, for processes that are started with the variables in `environment`.
 
-    `time.sleep` fails in those processes, so a test's program must wait with `select` instead.
+    The monotonic clock of those processes is unaffected. `time.sleep` fails in them, so a program that a test runs
+    there must wait with `select` instead.
     """
 
     def __init__(self, file):

@@ -45,7 +45,8 @@ class NamespaceHost:
     def wire(self, address, other, other_address, link="wire"):
         """Connect this host to another with a veth pair, and give each end its address in a /24 network.
 
-        The interface is named `link` on both hosts, so neither may already have an interface with that name.
+        The `link` argument names the new interface on both hosts. Neither host may already have an interface of that
+        name.
         """
         with self.entered():
             ip("link", "add", link, "type", "veth", "peer", "name", link, "netns", other.path)

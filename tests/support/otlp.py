@@ -32,7 +32,10 @@ def add_telemetry(plane, *args, headers=None, **fields):
 
 
 def telemetry_refs(telemetry, *signals):
-    """Return a definition's `telemetries` field that sends `signals` (by default all three) to this telemetry."""
+    """Return a `telemetries` field that makes a function or a task export to this telemetry endpoint.
+
+    `signals` selects among logs, metrics and traces. By default, all three are exported.
+    """
     return {f"{signal}TelemetryId": telemetry["telemetryId"] for signal in signals or REQUESTS}
 
 
@@ -97,9 +100,9 @@ class OtlpSink(ThreadingHTTPServer):
         return counter and counter.sum.data_points[0].as_double
 
     def _groups(self, signal, of):
-        """Return the received resource groups of one signal.
+        """Return the received OTLP data of one signal (logs, metrics or traces), as one message for each resource.
 
-        If `of` is a function or a task, return only its groups.
+        If `of` is a function or a task, return only the data that came from it.
         """
         field = {"traces": "resource_spans"}.get(signal, f"resource_{signal}")
         groups = (group for it in list(self.exports) if it.signal == signal for group in getattr(it.message, field))

@@ -29,7 +29,10 @@ def ok(response, status=200):
 
 
 def refused(response, status, reason):
-    """Assert that a response is a problem document with this status and `reason` in its detail, and return it."""
+    """Assert that a response is an error with this status, and that its `detail` contains `reason`.
+
+    Return the parsed body, which must be `application/problem+json`.
+    """
     assert reason, "Name part of the reason. Without it, any refusal with this status would pass."
     assert response.status_code == status, f"{response.status_code}: {response.text}"
     assert response.headers["content-type"] == "application/problem+json"
@@ -40,7 +43,7 @@ def refused(response, status, reason):
 
 
 def probe_printing(text):
-    """Return the definition fields for a probe function that prints `text` before it starts serving."""
+    """Return the fields that make the test function (`probes/probe.py`) print `text` before it starts serving."""
     program = f"import runpy; print({text!a}, flush=True); runpy.run_path({str(PROBE)!r}, run_name='__main__')"
     return {"containerArgs": shlex.join([sys.executable, "-S", "-X", "utf8", "-c", program])}
 
@@ -97,7 +100,7 @@ class Plane:
         self.threads.shutdown(cancel_futures=True)
 
     def clear(self):
-        """Delete the functions and tasks that were created through this client, or that its teams own."""
+        """Delete the functions and tasks that were created through this client, and those of its `Team` accounts."""
         while self.teams:
             self.teams.pop().clear()
         while self.tasks:
@@ -124,7 +127,10 @@ class Plane:
         return function
 
     def probe(self, *, version_of=None, environment=None, files=(), **fields):
-        """Register a function that runs `probes/probe.py` in a new directory, where `files` are created empty."""
+        """Register a function that runs the test server `probes/probe.py` in a new directory.
+
+        An empty file is created in that directory for each name in `files`.
+        """
         directory = Path(tempfile.mkdtemp(dir=self.directory, prefix="function-"))
         for name in files:
             (directory / name).touch()
@@ -229,13 +235,13 @@ class Function:
         until(lambda: self.queue_depth() == depth)
 
     def journal(self, event):
-        """Return the entries of one kind that the function's instances have written to their journal file."""
+        """Return the entries for one kind of `event` from the `journal` file, where the test function logs calls."""
         path = self.directory / "journal"
         lines = path.read_text().split("\n")[:-1] if path.exists() else []
         return [entry for entry in map(json.loads, lines) if entry["event"] == event]
 
     def touch(self, name):
-        """Create a file in the function's working directory. The probe function treats such files as signals."""
+        """Create an empty file in the function's working directory, as a signal to the running test function."""
         (self.directory / name).touch()
 
     def pids(self):

@@ -1,4 +1,4 @@
-"""Helpers that bring a `pexec` or `exec` call to its 202 response, and read its output files."""
+"""Helpers that start a call which gets status 202 and must be polled, and that read the call's output files."""
 
 import io
 import itertools
@@ -18,31 +18,36 @@ def accepted(response):
 
 
 def until_accepted(send):
-    """Repeat `send` until it does not time out, assert that the response is a 202, and return the response.
+    """Call `send` until its response is not a 504, assert that the response is a 202, and return the response.
 
-    A call with zero poll seconds has only 2 s to reach its function. After that it is cancelled with a 504.
+    A function call that asks for an immediate 202 is cancelled with a 504 unless it reaches an instance within 2 s.
+    That can happen on a busy machine.
     """
     return accepted(until(lambda: (response := send()).status_code != 504 and response))
 
 
 def start_pending_call(function, **options):
-    """Start a call with zero poll seconds, and return its 202. Unless polled every 10 s, the call is cancelled."""
+    """Start a call that asks not to wait for its result, and return the 202 response.
+
+    The call is cancelled unless the test polls it at least every 10 s.
+    """
     return until_accepted(lambda: function.pexec(0, **options))
 
 
 def start_pending_upload(function, body):
-    """Start a call with a large body, and return its 202.
+    """Start a call with a large body that asks not to wait for its result, and return the 202 response.
 
-    The upload may take more than 2 s, so each retry asks for more poll seconds.
+    Such a call times out if the upload takes more than 2 s, so each retry asks for a longer wait.
     """
     seconds = itertools.count(0, 4)
     return until_accepted(lambda: function.pexec(next(seconds), content=body))
 
 
 def start_long_pending_call(function, seconds=3600, headers=None):
-    """Start a call to the probe's `report` action with long poll seconds, and return its 202.
+    """Start a call that keeps running for a long time without being polled, and return its 202 response.
 
-    A progress report triggers the 202 early. The long poll seconds let the call keep running without being polled.
+    The call asks to wait `seconds` for its result, so it is not cancelled as abandoned in that time. To get the 202
+    without that wait, this helper makes the call report progress.
     """
     before = len(function.journal("output"))
     headers = {"x-probe": '{"do": "report"}'} | (headers or {})
@@ -53,12 +58,15 @@ def start_long_pending_call(function, seconds=3600, headers=None):
 
 
 def report_progress(function):
-    """Write a progress file for the latest `report` call, so that its waiting request or its next poll gets a 202."""
+    """Report progress for the latest call to the test function's `report` action, by writing its progress file.
+
+    The request that is waiting for the call's result, or else the next poll, then gets status 202.
+    """
     (output_dir(function) / "progress").write_text('{"progress": 1}')
 
 
 def output_dir(function):
-    """Wait for a call to the probe's `report` action, and return the output directory of the latest one."""
+    """Wait for a call to the test function's `report` action, and return the latest such call's output directory."""
     return Path(until(lambda: function.journal("output"))[-1]["directory"])
 
 

@@ -40,10 +40,11 @@ class LossyBus(MemoryBus):
 
 
 class RelayRig:
-    """Starts dispatchers and workers in front of one fake function.
+    """Starts real dispatchers, which send calls over the bus, and real workers, which pass them to a fake function.
 
-    The function responds to GET /<bytes>/<tag> with that many bytes once `gate` is set. `began` lists the tags of the
-    calls that reached it, and `closed` those whose connection was closed before the response.
+    The function responds to `GET /<size>/<tag>` with `size` bytes, once the event `gate` is set. `began` lists the tags
+    of the calls that reached the function. `closed` lists the tags of those whose connection closed before the
+    response.
     """
 
     def __init__(self, stack, directory):

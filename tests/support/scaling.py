@@ -15,13 +15,13 @@ def desired_counts(function):
 
 
 def hold_calls(function, calls, gate="go"):
-    """Start calls that each hold a slot until the file named `gate` exists, and return their futures."""
+    """Start calls that keep running until the file named `gate` exists, and return their futures."""
     options = {"headers": {"nvcf-poll-seconds": str(3 * DEADLINE)}, "timeout": 3 * DEADLINE}
     return [function.call_soon(f"/hold?gate={gate}&tag={gate}", **options) for _ in range(calls)]
 
 
 def holding_pids(function, gate="go"):
-    """Return the process ids of the instances that received a call from `hold_calls` with this gate."""
+    """Return the process ids of the instances that received a call from `hold_calls` with the same `gate` argument."""
     return {entry["pid"] for entry in function.journal("began") if entry["tag"] == gate}
 
 

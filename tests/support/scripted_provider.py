@@ -10,9 +10,10 @@ CONFIGURATION = "/.well-known/openid-configuration"
 
 
 class ScriptedProvider(IdentityProvider):
-    """A server that answers each path from `responses`, which holds a status and either text or a JSON document.
+    """A fake identity provider whose response to each URL path is set by the test.
 
-    `requests` holds the form and the `Authorization` header of the last request to each path.
+    `responses` maps a path to a status and a body, which is text or a JSON document. `requests` maps a path to the form
+    and the `Authorization` header of the last request to it.
     """
 
     def __init__(self):

@@ -30,7 +30,7 @@ class ApiRoute:
 
     @property
     def is_admin_route(self):
-        """Whether this route is the admin's form of an account's route, with the account's id in its path."""
+        """Whether this is a route through which an admin acts for an account, whose id is in the URL path."""
         return "{ncaId}/" in self.template and "/clients/" not in self.template
 
     @property

@@ -1,4 +1,4 @@
-"""A sample record for tests of the SQLite store, and a search for it in the raw files."""
+"""Defines `Note`, a sample record for tests of the SQLite store, and finds notes in the database's raw files."""
 
 import re
 

@@ -10,7 +10,8 @@ DEADLINE = 60
 def until(condition, *, within=DEADLINE, every=0.05):
     """Poll `condition` until it is true, and return its value. Fail after `within` seconds.
 
-    The interval starts at `every` and grows to four times that, so a long wait leaves the CPU to what it waits for.
+    The interval between polls starts at `every` seconds and grows to four times that. A long wait then takes less CPU
+    from the processes under test.
     """
     start = time.monotonic()
     while not (value := condition()):

@@ -1,1 +1,1 @@
-"""Tests that need real container engines, Kubernetes or Helm, and the fault drill."""
+"""Tests that need real container engines, Kubernetes or Helm, and a fault-injection test (the drill)."""

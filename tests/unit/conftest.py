@@ -1,6 +1,7 @@
-"""Fixtures for the store, the bus and the vault, each run on every backend, and for an in-process `icms`.
+"""Fixtures for the store, the bus and the vault, and for an in-process `icms`.
 
-A backend's driver is imported only when a test uses that backend.
+A test that uses the store, the bus or the vault runs once with each implementation of it. An implementation's driver is
+imported only when a test needs it.
 """
 
 import secrets

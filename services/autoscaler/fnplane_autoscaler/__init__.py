@@ -1,1 +1,1 @@
-"""The `autoscaler` service: it sets each workload's wanted number of instances from its function's load."""
+"""The `autoscaler` service, which decides from each function's load how many instances it should have."""

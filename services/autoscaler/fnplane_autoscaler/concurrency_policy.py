@@ -1,6 +1,7 @@
 """The default scaling policy: run as many instances as the concurrent calls need.
 
-It scales up at once, scales down to the peak of a recent window, and scales to the minimum when the function is idle.
+The policy adds instances as soon as they are needed. It removes an instance only if even the busiest recent moment did
+not need it. An idle function goes down to its minimum number of instances.
 """
 
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from fnplane_contracts.fleet import WorkloadView
 
 
 def decide(fleet: list[WorkloadView], history: LoadHistory, now: float) -> list[ScaleChange]:
-    """Return the changes that this policy makes now."""
+    """Return the changes to a function version's instance counts that its current and recent load call for."""
     return (
         scale_up(fleet, history.calls)
         or scale_down_idle(fleet, history.idle_for(now))
@@ -48,16 +49,22 @@ def _scale_down(fleet: list[WorkloadView], history: LoadHistory, now: float) -> 
 
 
 def _attainable_count(workload: WorkloadView) -> int:
-    """Return how many instances a workload can reach: its maximum, or only its viable ones if some cannot start."""
+    """Return how many running instances a workload can be expected to reach.
+
+    This is normally the workload's maximum. If some of its instances cannot start, it is the number of wanted instances
+    that are running or can still start.
+    """
     return viable_count(workload) if workload.blocked else workload.spec.max_instances
 
 
 def _distribute(calls: int, fleet: list[WorkloadView], at_most: Callable[[WorkloadView], int]) -> dict[UUID, int]:
     """Return how many instances each workload needs so that together they can serve `calls` concurrent calls.
 
-    Every workload's minimum is counted first, and then the workloads are filled in their preferred order. A workload is
-    assigned its full share, but only `at_most(workload)` of its instances count as capacity. The remaining calls spill
-    over to the next workload.
+    The calls go first to the minimum instances of every workload. The remaining calls fill the workloads in their
+    preferred order.
+
+    `at_most(workload)` is how many of a workload's instances can be relied on to serve calls. The workload's returned
+    count may be higher, but calls that the reliable instances cannot serve also go to the next workload.
     """
 
     def slots(workload: WorkloadView, count: int) -> int:

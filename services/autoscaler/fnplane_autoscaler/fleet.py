@@ -1,4 +1,7 @@
-"""Helpers that both scaling policies apply to a fleet, which is the list of a function version's workloads."""
+"""Helpers that both scaling policies use to count and order a fleet.
+
+A fleet is the list of a function version's workloads. A workload is a group of identical instances.
+"""
 
 from dataclasses import dataclass
 
@@ -16,7 +19,7 @@ class ScaleChange:
 
 
 def preferred_first(fleet: list[WorkloadView]) -> list[WorkloadView]:
-    """Return the workloads in the order in which they should be filled."""
+    """Return the workloads sorted by `preferred_order`, so that the first is the one to get new instances first."""
     return sorted(fleet, key=lambda workload: (workload.spec.preferred_order, workload.id))
 
 
@@ -38,7 +41,8 @@ def is_cold(fleet: list[WorkloadView]) -> bool:
 def is_warming_up(fleet: list[WorkloadView]) -> bool:
     """Return whether instances are starting and none has become ready yet.
 
-    A model can take longer to load than its first callers wait, so this period must not count as idle time.
+    The autoscaler must not count this period as idle time. Callers may give up while a model is still loading, and the
+    function would then be scaled down before it had served a call.
     """
     return not is_cold(fleet) and not any(
         workload.count(InstanceState.RUNNING, InstanceState.UNHEALTHY) for workload in fleet
@@ -46,7 +50,10 @@ def is_warming_up(fleet: list[WorkloadView]) -> bool:
 
 
 def scale_down_idle(fleet: list[WorkloadView], idle_seconds: float) -> list[ScaleChange]:
-    """Return the changes that take each workload to its minimum if it has been idle for its `scaleToZeroAfter`."""
+    """Return the changes that scale idle workloads down to their minimum number of instances.
+
+    A workload is scaled down once the function has had no call for that workload's `scaleToZeroAfter`.
+    """
     return [
         ScaleChange(workload, workload.spec.min_instances, f"no call for {limit:.0f} s")
         for workload in fleet

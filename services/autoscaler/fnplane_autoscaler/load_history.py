@@ -40,7 +40,7 @@ class LoadHistory:
         self.sample_seconds = sample_seconds
         self._peaks: deque[tuple[float, int]] = deque()
         self._checkpoints: list[tuple[float, float]] = []
-        """Pairs of a time and the cumulative call-seconds up to that time."""
+        """Pairs of a time and the total call-seconds up to that time. One call that lasts one second adds 1."""
         self.reset_windows(now)
 
     @property
@@ -70,9 +70,10 @@ class LoadHistory:
             self._peaks.popleft()
 
     def reset_windows(self, now: float) -> None:
-        """Restart the idle time and the scale-down window, and discard the samples.
+        """Forget the load that has been observed so far, so that it cannot justify scaling down.
 
-        A period without load data, or without an instance that could serve calls, must not count as low load.
+        The idle time, the observation period for scaling down and the samples of mean load all start again. Call this
+        while there is no load data, or while no instance is ready. Such a period must not count as low load.
         """
         self._observed_since = self._last_busy_at = now
         self._checkpoints = [(now, 0.0)]
@@ -90,15 +91,18 @@ class LoadHistory:
         return next((calls for seen_at, calls in self._peaks if seen_at >= now - seconds), self.calls)
 
     def sample(self, now: float, *, ago: int = 0) -> float:
-        """Return the mean number of calls during the newest sample, or the one `ago` samples earlier.
+        """Return the mean number of concurrent calls over one period of `sample_seconds`.
 
-        Time that was not observed counts as having no calls.
+        The period ends now, or `ago` periods before now. Time that was not observed counts as having no calls.
         """
         end = now - ago * self.sample_seconds
         return (self._call_seconds(end) - self._call_seconds(end - self.sample_seconds)) / self.sample_seconds
 
     def _call_seconds(self, until: float) -> float:
-        """Return the cumulative call-seconds up to a time, interpolated between checkpoints."""
+        """Return the total time that all calls have spent queued or running up to `until`, in seconds.
+
+        The total is stored only at certain times, so a value between two of them is interpolated.
+        """
         index = bisect_right(self._checkpoints, until, key=lambda checkpoint: checkpoint[0])
         if index in (0, len(self._checkpoints)):
             return self._checkpoints[max(0, index - 1)][1]

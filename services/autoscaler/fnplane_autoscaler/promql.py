@@ -1,4 +1,7 @@
-"""Reads load from a PromQL store that scrapes `invocation`, as an alternative to the load reports on the bus."""
+"""Reads each function's load from a PromQL store, such as Prometheus, that scrapes the `invocation` service.
+
+This is an alternative to the load reports that `invocation` publishes on the message bus.
+"""
 
 import json
 import time
@@ -45,9 +48,10 @@ def build_query(labels: Mapping[str, str], window: int) -> str:
 
 
 def parse_readings(results: list[Series]) -> dict[UUID, LoadReading] | None:
-    """Return each function version's load from the query's result, or None if no dispatcher is being scraped.
+    """Return each function version's load from the result of the PromQL query.
 
-    An empty result may mean that scraping is broken, so it must not be read as idleness.
+    Return None if the result shows that no `invocation` replica is being scraped. The load is then unknown, and the
+    functions must not be treated as idle.
     """
     if not any(series.metric.get("signal") == "live" for series in results):
         return None

@@ -1,8 +1,11 @@
-"""The reconciler that reads each function version's load, chooses its instance counts and sends them to `icms`.
+"""The loop that chooses each function version's instance counts from its load, and sends them to `icms`.
 
-Replicas need no leader. Each write sets an absolute count and names the count that it replaces, so if two replicas make
-the same decision, the second write changes nothing. A scaling factor is applied only to a count that `icms` reports as
-unchanged for a whole step.
+`icms` is the service that places instances. Several autoscaler replicas can run this loop without a leader. Each write
+gives both the new count and the count that it replaces, so if two replicas make the same decision, the second write
+changes nothing.
+
+The step policy multiplies a count by a factor. It does so only if `icms` reports that the count has not changed for
+`scaling_step_seconds`, so that two replicas cannot both multiply it in the same interval.
 """
 
 import time
@@ -38,7 +41,11 @@ class _VersionState:
 
     @property
     def policy(self) -> Autoscaling | None:
-        """The autoscaling policy of the newest workload, because an update reaches the workloads one at a time."""
+        """The version's custom autoscaling policy, or None if it has none.
+
+        Each workload has a copy of the policy, and an update reaches the workloads one at a time. The copy is therefore
+        taken from the most recently updated workload.
+        """
         return max(self.fleet, key=lambda workload: workload.spec.generation).spec.autoscaling if self.fleet else None
 
 
@@ -120,7 +127,10 @@ class Scaler:
 
     @staticmethod
     def _observe(state: _VersionState, reading: LoadReading | None) -> float:
-        """Add a reading to the history, and return its time. Missing data or a warm-up resets the idle time."""
+        """Add a load reading to the version's history, and return the time at which it was added.
+
+        The version's idle time restarts if the reading is None, or if its first instances are still starting.
+        """
         now = time.monotonic()
         state.history.observe(reading or LoadReading(), now)
         if reading is None or is_warming_up(state.fleet):
@@ -153,9 +163,11 @@ class Scaler:
 
 
 def _growth_may_be_double_counted(calls: int, certain_calls: int, fleet: list[WorkloadView]) -> bool:
-    """Return whether the concurrency policy would scale up based on a sum of calls that may be too high.
+    """Return whether the default policy would add instances because of a call count that may be too high.
 
-    Dispatchers report up to a second apart, so a caller that moved between two of them may appear in both reports.
+    `calls` may be a sum of reports that the `invocation` replicas sent up to a second apart. A client that makes one
+    call after another through different replicas can appear in several reports. `certain_calls` is the number of calls
+    that are known to have been concurrent.
     """
     if is_cold(fleet) or any(workload.spec.autoscaling for workload in fleet):
         return False

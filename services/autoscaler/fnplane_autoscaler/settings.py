@@ -28,7 +28,7 @@ class Settings(ServiceSettings):
     scaling_step_seconds: float = Field(15, ge=0.1, le=3600)
     """The seconds between scaling steps, for deployments that have an `autoscalingConfiguration`."""
     scaling_sample_seconds: float = Field(60, ge=1, le=600)
-    """The length in seconds of one utilisation sample."""
+    """The seconds over which each utilisation sample averages."""
 
     timeseries_db_url: Url | None = None
     """The URL of a PromQL store that scrapes `invocation`, without `/api/v1`.
@@ -44,7 +44,7 @@ class Settings(ServiceSettings):
     timeseries_db_auth_mode: Literal["none", "token", "mtls"] = "none"
     """How to authenticate to the PromQL store: `none`, `token` or `mtls`."""
     timeseries_db_authn_url: Url | None = None
-    """For `token`: the URL where a GET with basic authentication returns `token` and `expires_in`.
+    """For `token`: the URL that exchanges basic authentication (GET) for `token` and `expires_in`.
 
     The token is renewed 3 minutes before it expires (halfway, if it is short-lived), and after a 401 or 403.
     """
@@ -61,9 +61,9 @@ class Settings(ServiceSettings):
     timeseries_db_client_private_key_pem_b64: SecretStr | None = None
     """For `mtls`: the client's private key as base64-encoded PEM, instead of a file."""
     timeseries_db_ca_file: Path | None = None
-    """A PEM file of the certificate authorities to trust for the PromQL store and its token service.
+    """A PEM file of certificate authorities for the PromQL store and its token service.
 
-    By default, the system's.
+    By default, the system's are trusted.
     """
 
     @model_validator(mode="after")

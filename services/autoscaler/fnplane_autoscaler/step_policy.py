@@ -1,7 +1,8 @@
 """NVCF's step scaling policy, for a function version that has an `autoscalingConfiguration`.
 
-While utilisation is past a threshold, each step multiplies the instance count by a factor. The factor applies to the
-ready instances only, so that steps do not compound while instances are still starting.
+The policy acts at regular intervals, called steps. If utilisation is above the scale-up threshold or below the
+scale-down threshold, a step multiplies the number of ready instances by a factor to get the new instance count.
+Instances that are still starting are not multiplied, so a slow start does not make the count grow at every step.
 """
 
 from dataclasses import dataclass
@@ -21,7 +22,10 @@ _MINUTE = timedelta(minutes=1)
 
 @dataclass(frozen=True)
 class _StickinessWindow:
-    """A rule's stickiness in samples: `needed` of the latest `size` samples must be past the threshold."""
+    """How long utilisation must stay past a scaling rule's threshold before the rule applies.
+
+    Of the latest `size` utilisation samples, at least `needed` must be past the threshold. NVCF calls this stickiness.
+    """
 
     size: int = 1
     needed: int = 1
@@ -30,9 +34,10 @@ class _StickinessWindow:
 def decide(
     policy: Autoscaling, fleet: list[WorkloadView], history: LoadHistory, now: float, *, may_step: bool
 ) -> list[ScaleChange]:
-    """Return the changes that this policy makes now.
+    """Return the changes to a function version's instance counts that the step policy makes now.
 
-    A factor is applied only if `may_step` is true. Starting from zero and scaling down an idle function never wait.
+    The count is multiplied by a scaling factor only if `may_step` is true. Two changes are made regardless of
+    `may_step`: starting the first instance for a waiting call, and scaling an idle function down to its minimum.
     """
     if idle_changes := scale_down_idle(fleet, history.idle_for(now)):
         return idle_changes
@@ -61,10 +66,10 @@ def decide(
 
 
 def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
-    """Return `mean_calls` as a percentage of the slots that are ready now.
+    """Return `mean_calls` as a percentage of the calls that the ready instances can run at once.
 
-    Old samples are also compared with the current slots, so that load which already caused a step does not cause
-    another.
+    The current instances are used even if `mean_calls` is an old measurement. Load that has already caused a scale-up
+    then looks lower, and does not cause a second one.
     """
     slots = sum(ready_count(workload) * workload.spec.slots_per_instance for workload in fleet)
     # Rounding keeps a float error from crossing an exact threshold.
@@ -72,22 +77,26 @@ def utilisation(fleet: list[WorkloadView], mean_calls: float) -> float:
 
 
 def seconds_until_step(fleet: list[WorkloadView], step_seconds: float) -> float:
-    """Return the seconds until a full step has passed since any replica last changed an instance count."""
+    """Return the seconds until the next scaling step is allowed, or 0 if it is allowed now.
+
+    A step is allowed `step_seconds` after any autoscaler replica last changed one of the fleet's instance counts.
+    """
     return max(
         [0.0, *(step_seconds - workload.steady_seconds for workload in fleet if workload.steady_seconds is not None)]
     )
 
 
 def has_recent_calls(policy: Autoscaling, history: LoadHistory, now: float) -> bool:
-    """Return whether the scale-up window still holds calls that could count towards a step."""
+    """Return whether any call fell in the recent period that the scale-up rule looks at."""
     window = _stickiness_window(_effective_rules(policy)[0], history.sample_seconds)
     return any(history.sample(now, ago=ago) for ago in range(window.size))
 
 
 def _effective_rules(policy: Autoscaling) -> tuple[ScalingRule, ScalingRule]:
-    """Return the scale-up and scale-down rules.
+    """Return the policy's scale-up rule and scale-down rule, using NVCF's default for a missing one.
 
-    A missing rule gets NVCF's default, with its threshold moved if it would overlap the other rule's.
+    The scale-up threshold must be above the scale-down threshold. If a default rule would violate that, its threshold
+    is adjusted.
     """
     up, down = policy.scale_up_details or _DEFAULT_UP_RULE, policy.scale_down_details or _DEFAULT_DOWN_RULE
     if up.threshold <= down.threshold:
@@ -99,7 +108,10 @@ def _effective_rules(policy: Autoscaling) -> tuple[ScalingRule, ScalingRule]:
 
 
 def _stickiness_window(rule: ScalingRule, sample_seconds: float) -> _StickinessWindow:
-    """Convert a rule's stickiness to samples, after cutting its durations to whole minutes."""
+    """Return how many recent utilisation samples a rule looks at, and how many must be past its threshold.
+
+    The rule's `stickiness` gives both as durations. They are rounded down to whole minutes before being converted.
+    """
     if rule.stickiness is None or rule.stickiness.threshold < _MINUTE:
         return _StickinessWindow()
     size, needed = (60 * (span // _MINUTE) for span in (rule.stickiness.size, rule.stickiness.threshold))
@@ -107,15 +119,18 @@ def _stickiness_window(rule: ScalingRule, sample_seconds: float) -> _StickinessW
 
 
 def _multiply_exactly(count: int, factor: float) -> Fraction:
-    """Multiply by the factor's exact decimal value.
+    """Return `count` times `factor` as an exact fraction.
 
-    In floats, 50 times 1.1 is just over 55, and would round up to 56.
+    With floats, 50 times 1.1 is just over 55, which the caller would round up to 56 instances.
     """
     return count * Fraction(str(factor))
 
 
 def _grow(fleet: list[WorkloadView], total: int, reason: str) -> list[ScaleChange]:
-    """Return the changes that raise the fleet to `total` viable instances, filling preferred workloads first."""
+    """Return the changes that add instances until `total` are running or can be expected to start.
+
+    The most preferred workloads get the new instances first.
+    """
     missing = total - sum(map(viable_count, fleet))
     changes = []
     for workload in preferred_first(fleet):

@@ -73,9 +73,10 @@ class TimeseriesClient:
         await self._http.aclose()
 
     async def query(self, promql: str) -> list[Series]:
-        """Return a query's current result, or raise Unavailable.
+        """Run a PromQL query for the present moment and return its series, or raise Unavailable.
 
-        It is sent as a range query of one instant, because NVCF's token-authenticated proxy serves only range queries.
+        The query is sent as a range query that starts and ends now. NVCF's proxy, which is used with token
+        authentication, does not serve instant queries.
         """
         path = "/v1/query_range" if self._mode == "token" else "/api/v1/query_range"
         try:

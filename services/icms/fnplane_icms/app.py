@@ -50,7 +50,7 @@ class Settings(ServiceSettings):
     It starts with `nats://` or `tls://`, and has no credentials.
     """
     bus_login_seed: SecretStr | None = None
-    """The NATS key seed that signs the bus logins of agents and workers. Without it, `icms` authorizes no logins."""
+    """The NATS key seed that signs agents' and workers' bus logins. If unset, `icms` authorizes no logins."""
     cluster_silence: Annotated[Duration, Field(ge=timedelta(seconds=1))] = timedelta(seconds=120)
     """How long a cluster's agent may be silent before the cluster is marked as lost, as an ISO 8601 duration.
 

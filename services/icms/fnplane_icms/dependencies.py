@@ -1,4 +1,4 @@
-"""FastAPI dependencies that authorize the account in a route's path, shared by all features."""
+"""FastAPI dependencies that check whether the caller may act for the account that a URL names."""
 
 from typing import Annotated, Any
 

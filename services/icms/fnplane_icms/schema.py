@@ -33,10 +33,11 @@ def _with_accounts(accounts: dict[UUID, str], cluster_id: UUID, ledger: Ledger |
 
 
 async def _backfill_approved_accounts(keyspace: Keyspace) -> None:
-    """Approve the existing offers of the default account's clusters.
+    """Mark the accounts that share the default account's clusters as approved by an admin.
 
-    Earlier schema versions did not record who shared a cluster, so only the clusters of the default account, which
-    admins use, stay usable without consent.
+    An approved account can use a cluster without accepting the owner's offer. Earlier schema versions did not record
+    whether an admin made an offer. Admins use the default account, so its offers are assumed to be an admin's. Any
+    other offer must be accepted before it can be used.
     """
     clusters = keyspace.table(Cluster)
     async for stored in clusters.scan():

@@ -37,9 +37,9 @@ class NVCFBackend(Object):
     api_version = "nvcf.nvidia.io/v1"
 
     spec: dict[str, Any] = Field(default_factory=dict)
-    """The specification, unvalidated.
+    """The specification, as raw JSON.
 
-    The API server accepts anything, so that the operator can report errors in the status.
+    The Kubernetes API server does not validate it. The operator does, and reports any error in the object's status.
     """
     status: dict[str, Any] = Field(default_factory=dict)
 
@@ -57,9 +57,10 @@ def _from_go_duration(value: Any) -> Any:
 
 
 def _check_gates(gates: list[str]) -> list[str]:
-    """Reject unknown feature gates, and turning off GPU discovery.
+    """Validate a list of feature gates, which are names that turn optional features on or, after a `-`, off.
 
-    An unknown gate may be turned off, with a leading `-`, because a feature that fnplane lacks is off already.
+    Raise `ValueError` if the list turns on an unknown feature, or turns off GPU discovery. Turning off an unknown
+    feature is allowed, because a feature that fnplane lacks is off already.
     """
     for gate in gates:
         if gate == f"-{_GPU_DISCOVERY_GATE}":
@@ -174,7 +175,10 @@ class FeatureGate(StrictOptions):
     """The feature gates to turn on or, with a leading `-`, off."""
 
     def is_on(self, gate: str, *, by_default: bool = False) -> bool:
-        """Return whether a gate is on. Listing it with a leading `-` turns it off, even if it is also listed as on."""
+        """Return whether the optional feature named `gate` is on.
+
+        If `values` lists the name with a leading `-`, the feature is off, even if the plain name is listed too.
+        """
         return f"-{gate}" not in self.values and (by_default or gate in self.values)
 
 
@@ -213,7 +217,7 @@ class BackendSpec(StrictOptions):
 
     @property
     def pod_options(self) -> PodOptions:
-        """The options for workload pods, with the feature gates applied."""
+        """The options for function and task pods, adjusted for the features that `feature_gate` turns on or off."""
         enabled = {option: True for gate, option in _POD_OPTION_GATES.items() if self.feature_gate.is_on(gate)}
         options = self.agent_config.workload.changed(**enabled)
         return (

@@ -66,10 +66,12 @@ class BackendController:
         return list(self._backends.items)
 
     async def _reconcile(self, name: str) -> float | None:
-        """Install, update or uninstall the agent.
+        """Install, update or uninstall the cluster's agent to match the `NVCFBackend` with this name.
 
-        Return the seconds until the next pass, or None if the periodic resync is enough. A cluster has one agent, so
-        only the `NVCFBackend` that holds the finalizer is acted on.
+        A cluster has only one agent. The operator therefore puts its finalizer on one `NVCFBackend`, and reports an
+        error in the status of any other.
+
+        Return the seconds after which to call this again, or None if the regular periodic check is soon enough.
         """
         backend = await self._kubernetes.get(NVCFBackend, name, OPERATOR_NAMESPACE)
         if backend is None:
@@ -90,10 +92,11 @@ class BackendController:
         return None if health.status == _HEALTHY and not meta.deletion_timestamp else _REQUEUE_SECONDS
 
     async def _install(self, backend: NVCFBackend) -> AgentHealth:
-        """Apply the agent's manifests, update the status, and return the agent's health.
+        """Apply the agent's manifests, update the `NVCFBackend`'s status, and return the agent's health.
 
-        An invalid specification changes nothing and is reported in the status. During deletion the last accepted
-        specification is applied in drain mode, so the agent can drain even if the current one is invalid.
+        An invalid specification leaves the agent unchanged, and is reported in the status. While the `NVCFBackend` is
+        being deleted, the agent is told to drain the cluster. The last valid specification is used for that, so that an
+        invalid one cannot prevent the drain.
         """
         spec, rejection = None, None
         try:
@@ -113,9 +116,9 @@ class BackendController:
     async def _uninstall(self, backend: NVCFBackend) -> AgentHealth:
         """Take the next step of uninstalling the agent, and return the agent's health.
 
-        The agent first drains, so that the control plane moves its instances elsewhere. Once it has drained, is
-        unhealthy or has run out of time, the remaining workloads and the agent are deleted, and the finalizer is
-        removed.
+        The agent first drains the cluster, so that the control plane moves the instances elsewhere. This step ends when
+        no instances are left, the agent is unhealthy, or the drain times out. Then any remaining instances and the
+        agent are deleted, and the `NVCFBackend`'s finalizer is removed.
         """
         assert backend.metadata.deletion_timestamp
         kubernetes, workload_namespace = self._kubernetes, {"namespace": WORKLOAD_NAMESPACE}

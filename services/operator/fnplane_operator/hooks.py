@@ -14,7 +14,8 @@ from fnplane_operator.backend import NVCFBackend, effective_spec
 def check(file: Path) -> None:
     """Exit with an error if the file holds an invalid `NVCFBackend` specification.
 
-    Running this hook also proves that the new image works, before the running agent is stopped to use it.
+    Helm runs this hook in the new image before an upgrade. A broken image therefore fails the upgrade before the
+    running agent is stopped.
     """
     try:
         effective_spec(json.loads(file.read_bytes()))
@@ -23,9 +24,10 @@ def check(file: Path) -> None:
 
 
 async def drain() -> None:
-    """Delete every `NVCFBackend`, and wait until the operator has finalized them.
+    """Delete every `NVCFBackend`, and wait until the operator has cleaned up and the objects are gone.
 
-    Otherwise Helm would delete the operator at the same time, and nothing would be left to remove the finalizer.
+    Without this hook, `helm uninstall` would delete the operator together with these objects. Nothing would then remove
+    their finalizers.
     """
     async with connect("fnplane-operator") as kubernetes:
         while backends := (await kubernetes.find(NVCFBackend, namespace=OPERATOR_NAMESPACE))[0]:

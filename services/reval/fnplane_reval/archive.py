@@ -120,7 +120,11 @@ class _Repacker:
 
 
 def _has_external_refs(schema: bytes, label: str) -> bool:
-    """Return whether a values schema may refer to another document, which is assumed of one too large to check."""
+    """Return whether a chart's `values.schema.json` may refer to another document.
+
+    Only the first 5 MiB are parsed. Raise InvalidChart if they are not valid JSON. If they are valid and more data
+    follows, return True, because the rest has not been checked.
+    """
     has_external = False
 
     def inspect_object(pairs: list[tuple[str, Any]]) -> None:

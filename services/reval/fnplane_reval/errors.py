@@ -2,9 +2,9 @@
 
 
 class InvalidChart(Exception):
-    """Raised for errors in a chart that stop its validation.
+    """Raised when a chart has errors that keep its validation from continuing.
 
-    They are returned as the validation's result, and do not fail the HTTP request.
+    The HTTP request still succeeds, and its response lists these errors as the result of the validation.
     """
 
     def __init__(self, *errors: str) -> None:

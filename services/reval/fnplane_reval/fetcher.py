@@ -1,4 +1,8 @@
-"""Makes size-limited HTTP requests to the hosts that a chart names, through the egress guard."""
+"""Makes size-limited HTTP requests to the hosts that serve a chart or its images.
+
+Users choose these hosts, so every request passes the egress guard, which blocks private addresses that are not
+explicitly allowed.
+"""
 
 import re
 from base64 import b64encode

@@ -34,14 +34,14 @@ _FIXES = {
     "dict": "is not a map. Make it one",
     "model": "is not a map. Make it one",
 }
-"""The end of the error message for each type of pydantic validation error."""
+"""Maps each type of pydantic validation error to the text that follows the field's name in the error message."""
 
 
 @dataclass(frozen=True)
 class DecodedObject:
-    """A rendered Kubernetes object, with typed views of its header and of its pod template or Service spec.
+    """A Kubernetes object that a chart rendered, both as raw JSON and as typed models of the validated parts.
 
-    Rewrites change only `raw`. The typed views keep what the chart rendered.
+    The changes that are made before deployment apply only to `raw`. The typed models keep what the chart rendered.
     """
 
     raw: RenderedObject
@@ -72,7 +72,7 @@ class DecodedObject:
 
     @property
     def raw_pod(self) -> RenderedObject:
-        """The pod template within `raw`, for rewrites to change in place."""
+        """The pod template within the object's raw JSON. It is not a copy, so changing it changes the object."""
         pod: RenderedObject = _value_at(self.raw, _POD_TEMPLATE_PATHS[self.type])
         return pod
 
@@ -86,7 +86,7 @@ class DecodedObject:
 
 
 def stateful_set_labels(selector: Labels) -> Labels:
-    """Return the entries of a selector that match the labels which Kubernetes adds to a StatefulSet's pods."""
+    """Return the entries of a label selector whose keys Kubernetes itself sets on a StatefulSet's pods."""
     return {key: value for key, value in selector.items() if key in _STATEFUL_SET_LABELS}
 
 

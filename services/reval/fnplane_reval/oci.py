@@ -80,9 +80,9 @@ class _TokenResponse(AliasOnlyModel):
 
 
 class OciRepository:
-    """One repository in an OCI registry, accessed with each of the given Authorization values in turn.
+    """One repository in an OCI registry. Requests try each of the given `Authorization` header values in turn.
 
-    `credential_kind` is the kind of registry credential that error messages tell the user to check.
+    If access is denied, the error message tells the user to check their registry credential of `credential_kind`.
     """
 
     def __init__(
@@ -104,7 +104,8 @@ class OciRepository:
     async def pull_chart(self, limit: int) -> bytes:
         """Download the chart's archive and verify its digest.
 
-        An archive larger than `limit` bytes is returned truncated but still over the limit, for the caller to reject.
+        The download stops once it exceeds `limit` bytes. The incomplete data is then returned, and the caller must
+        reject it by its size.
         """
         manifest = self._parse(_Manifest, await self.get_manifest(self._reference.version or await self._newest_tag()))
         layer = next((candidate for candidate in manifest.layers if candidate.media_type in _CHART_MEDIA_TYPES), None)

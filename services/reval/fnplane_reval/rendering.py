@@ -1,7 +1,8 @@
 """Renders a chart's archive into Kubernetes objects.
 
-YAML parsers disagree about values such as `1e5`, `y` and `1:30`. So `helm`, which uses the same parser as Kubernetes,
-is run a second time to convert its own output to JSON. Those JSON objects are both validated and deployed.
+YAML parsers disagree about values such as `1e5`, `y` and `1:30`, so the rendered YAML is not parsed in Python. Instead
+`helm`, which uses the same parser as Kubernetes, is run a second time to convert the YAML to JSON. The same JSON
+objects are then validated and deployed.
 """
 
 import asyncio

@@ -15,10 +15,10 @@ _CONTROLLER_LABEL = "autogen-label-controller"
 
 
 def confine_pod(workload: DecodedObject) -> None:
-    """Remove a pod template's node placement, service account and priority, and set safe defaults.
+    """Remove a pod template's node placement, service account and priority, and set two safe defaults.
 
-    Unless the chart sets them, the service account token is not mounted, and a container with a security context may
-    not escalate its privileges.
+    `automountServiceAccountToken` defaults to false. So does `allowPrivilegeEscalation` in each container that has a
+    security context, where Kubernetes permits that. A value that the chart sets for either is kept.
     """
     spec = workload.raw_pod["spec"]
     for field in _PLATFORM_FIELDS:
@@ -33,9 +33,10 @@ def confine_pod(workload: DecodedObject) -> None:
 
 
 def sanitize_metadata(objects: list[DecodedObject], labels: frozenset[str], annotations: frozenset[str]) -> None:
-    """Remove owner references, and every label and annotation except the given ones.
+    """Remove the objects' owner references, and all labels and annotations except those in the arguments.
 
-    Controllers and Services then select their pods by generated labels.
+    Removing labels would break the selectors of controllers and Services. Their pods therefore get generated labels,
+    and the selectors are rewritten to use those.
     """
     for obj in objects:
         for holder in (obj.raw, obj.raw_pod) if obj.pod else (obj.raw,):

@@ -21,7 +21,7 @@ routes = router("/v1")
 
 
 class RendererGuard(Guard):
-    """Admits a token that may render charts, or the assertion that an agent received for one of its instances."""
+    """Accepts a token with the scope to render charts, or a token issued to an agent for one instance's chart."""
 
     async def admit(self, request: Request) -> Principal | ChartAssertion:
         bearer = parse_bearer(request.headers.get("authorization"))
@@ -53,7 +53,8 @@ async def render_chart(
 ) -> ChartValidationResponse:
     """Validate a Helm chart and, if it is valid, get the Kubernetes objects to deploy.
 
-    The caller needs the scope `helmreval:render`, or the assertion that an agent received for this chart.
+    The caller needs the scope `helmreval:render`. A cluster's agent may instead send the signed token (assertion) that
+    it was issued for this chart.
     """
     if isinstance(caller, ChartAssertion) and caller.helm_chart != body.helm_chart:
         raise Forbidden("The assertion is for another chart.")

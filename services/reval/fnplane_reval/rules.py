@@ -11,7 +11,10 @@ from fnplane_reval.kube_models import Capabilities, Container, PodSpec, Security
 from fnplane_reval.objects import DecodedObject
 
 Violation = tuple[int | None, str]
-"""The number of the optional rule that was broken, or None if the rule is always enforced, and the error message."""
+"""A broken validation rule, as a pair of its number and an error message.
+
+Only optional rules are given by number. For a rule that is always enforced, the first item is None.
+"""
 
 _ALLOWED_TYPES = {
     *(f"core/v1.{it}" for it in ("Pod", "Service", "ConfigMap", "Secret", "PersistentVolumeClaim", "ServiceAccount")),
@@ -45,9 +48,10 @@ def object_errors(objects: list[DecodedObject], extra_rules: frozenset[int]) -> 
 
 
 def entry_service_errors(objects: list[DecodedObject], name: str, port: int, *, waived: bool) -> Iterator[str]:
-    """Yield errors unless the Service that receives a function's calls exists and leads to a declared container port.
+    """Yield errors unless the chart has the Service `name`, and its `port` leads to a declared container port.
 
-    With `waived`, a missing Service or pod is accepted, because a custom resource may create it.
+    This is the Service that receives the function's calls. With `waived`, a missing Service or pod is accepted, because
+    one of the chart's custom resources may create it later.
     """
     services = {item.header.metadata.name: item.service for item in objects if item.service}
     if (service := services.get(name)) is None:

@@ -66,5 +66,5 @@ class ChartSettings(Settings):
     max_charts_at_once: PositiveInt = 2
     """How many charts one replica renders at once.
 
-    Others wait, and with 32 requests in progress a new one gets status 429.
+    Other requests wait. Beyond 32 in progress, a request gets status 429.
     """

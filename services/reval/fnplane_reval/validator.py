@@ -56,7 +56,10 @@ class ChartValidator:
         return self._build_response("validate", objects, errors).changed(validation_policies=results or None)
 
     async def render(self, request: ChartValidationRequest) -> ChartValidationResponse:
-        """Check a chart against one policy and, if it is valid, return its objects with that policy's rewrites."""
+        """Check a chart against one validation policy and, if it is valid, return its Kubernetes objects.
+
+        The objects include any changes that the policy makes before deployment.
+        """
         policy, settings = request.validation_policy or _DEFAULT_POLICY, self._settings
         objects, errors = await self._render_and_check(request, [policy])
         response = self._build_response("render", objects, errors)
@@ -81,9 +84,10 @@ class ChartValidator:
     async def _render_and_check(
         self, request: ChartValidationRequest, policies: list[ValidationPolicy]
     ) -> tuple[list[DecodedObject], list[list[str]]]:
-        """Fetch and render a chart, and return its objects and each policy's errors.
+        """Fetch and render a chart, and return its Kubernetes objects and the errors under each validation policy.
 
-        The objects are checked as the chart rendered them, because no rewrite fixes or breaks a rule.
+        A policy may change the objects before deployment. The unchanged objects are checked, because those changes
+        never affect whether a rule passes.
         """
         helm = find_helm()
         async with self._admit_request() as fetcher:
@@ -114,9 +118,9 @@ class ChartValidator:
 
     @asynccontextmanager
     async def _admit_request(self) -> AsyncIterator[Fetcher]:
-        """Admit one request under the overall timeout, and yield its fetcher.
+        """Run one request under the overall timeout, and yield the HTTP client that fetches its chart.
 
-        Raise Overloaded if too many requests are in progress.
+        Raise Overloaded if too many requests are already in progress.
         """
         from fnplane_core.net.egress_http import guarded_client
 

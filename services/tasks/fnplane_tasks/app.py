@@ -33,14 +33,15 @@ class Settings(ServiceSettings, LogSettings):
     blobs: str | None = None
     """Where tasks' result files are stored. If unset, a task that asks to upload its files is refused."""
     max_task_result_bytes: PositiveInt = 2**40
-    """The maximum size in bytes of one uploaded result.
+    """The maximum bytes in one uploaded result.
 
-    Further files go into more parts. A single larger file is not stored, and the task's `resultsError` says so.
+    Files that do not fit become further results. A larger single file is not stored, as the task's `resultsError`
+    reports.
     """
     keep_tasks_for: Duration | None = None
-    """How long after its end any task is purged.
+    """How long ended tasks are kept.
 
-    If unset, a task with files is kept until it is deleted, and any other for 7 days.
+    If unset, tasks with files are kept until deleted, and other tasks are kept for 7 days.
     """
 
 

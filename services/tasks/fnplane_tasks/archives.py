@@ -44,9 +44,9 @@ class ResultArchives:
         return await blob_store.size(name), blob_store.read(name)
 
     async def remove_orphans(self, task_id: UUID, recorded_ids: Set[UUID]) -> None:
-        """Delete a task's archives that are not in `recorded_ids`.
+        """Delete a task's uploaded archives that belong to no result, which are those not in `recorded_ids`.
 
-        An upload never becomes a result if, for example, the worker is killed before reporting it.
+        Such an archive remains if, for example, the worker is killed between uploading it and reporting it.
         """
         if self._location:
             task_folder = BlobStore(self._location, f"{_FOLDER}/{task_id}")

@@ -1,6 +1,6 @@
-"""The task state machine: pure functions that update a task from worker reports, its instance and its time limits.
+"""Pure functions that update a task's status from its worker's reports, its instance and its time limits.
 
-A final status never changes.
+Once a task has ended, its status never changes.
 """
 
 from datetime import datetime, timedelta
@@ -13,7 +13,11 @@ from fnplane_tasks.store import StatusChange, Task, TaskStatus
 
 MAX_RESULTS = 10_000
 MAX_RESULTS_WITH_FINAL_FILES = 2 * MAX_RESULTS
-"""The hard limit on results. A task is failed at MAX_RESULTS, and then still needs room for its remaining files."""
+"""The most results that a task can ever have.
+
+A task fails when it exceeds MAX_RESULTS. This limit is higher, so that the failed task's remaining files can still be
+stored as results.
+"""
 
 _FILES_LOST = "Its instance ended before all of its files had been stored."
 
@@ -36,7 +40,7 @@ def mark_launched(task: Task, now: datetime) -> Task:
 def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
     """Return the task updated with a worker's report.
 
-    If the task's count of results has risen, the caller must store the report's progress as the new result.
+    If the returned task's `results` count is higher than before, the caller must store `report.progress` as a result.
     """
     if not task.status.is_final:
         task = mark_launched(task, now).changed(heard_at=now, has_exited=task.has_exited or report.has_exited)
@@ -52,9 +56,10 @@ def apply_report(task: Task, report: TaskReport, now: datetime) -> Task:
 
 
 def percent_complete(task: Task, progress: TaskProgress) -> int:
-    """Return the percentage to record with a result.
+    """Return the completion percentage to record with a task's result.
 
-    The final upload of a task's remaining files has no percentage of its own, so it gets the last reported one.
+    This is normally the percentage in `progress`. The upload of the files that are left when a task ends has no
+    percentage, so it gets the last one that the task reported.
     """
     return _latest_progress(task).percent if progress.is_rest else progress.percent
 
@@ -64,9 +69,10 @@ def _latest_progress(task: Task) -> TaskProgress:
 
 
 def _apply_progress(task: Task, progress: TaskProgress, now: datetime) -> Task:
-    """Return the task updated with a progress report, counting a new result if the report makes one.
+    """Return the task updated with a progress report. If the report is a new result, `results` increases by one.
 
-    The task fails if its percentage falls or it has too many results. After its end, only uploads count as results.
+    The task fails if the reported percentage is lower than before, or if it has too many results. Once the task has
+    ended, a report is a result only if it comes with uploaded files.
     """
     latest, percent = _latest_progress(task), percent_complete(task, progress)
     has_files = progress.archive is not None and task.definition.uploads
@@ -87,7 +93,7 @@ def _apply_progress(task: Task, progress: TaskProgress, now: datetime) -> Task:
 
 
 def apply_workload(task: Task, workload: WorkloadView, now: datetime) -> Task:
-    """Return an unfinished task updated with the state of its workload in `icms`."""
+    """Return an unfinished task updated with the state of its instance, as the `icms` service reports it."""
     if workload.count(InstanceState.RUNNING) or workload.completed:
         task = mark_launched(task, now)
     if workload.completed:
@@ -100,7 +106,10 @@ def apply_workload(task: Task, workload: WorkloadView, now: datetime) -> Task:
 
 
 def mark_instance_gone(task: Task) -> Task:
-    """Return an ended task marked as expecting no more files, with an error if some were never stored."""
+    """Return an ended task updated for its instance being gone, after which no more files can be uploaded.
+
+    If some files had not been stored yet, the task's `storage_error` says so.
+    """
     error = f"{_FILES_LOST} {task.storage_error or ''}".strip() if task.has_unstored_files else task.storage_error
     return task.changed(awaits_files=False, has_unstored_files=False, storage_error=error)
 
@@ -108,8 +117,8 @@ def mark_instance_gone(task: Task) -> Task:
 def time_limit(task: Task) -> timedelta | None:
     """Return how long a task may stay in its current status, or None if there is no limit.
 
-    The limit applies to each status separately, so the runtime restarts when the first progress report makes the task
-    RUNNING.
+    Each status is timed from zero. The maximum runtime therefore applies once while the task is LAUNCHED, and starts
+    again when the task's first progress report makes it RUNNING.
     """
     if task.status is TaskStatus.QUEUED:
         return task.definition.max_queued_duration
@@ -117,7 +126,7 @@ def time_limit(task: Task) -> timedelta | None:
 
 
 def mark_timed_out(task: Task, limit: timedelta, now: datetime) -> Task:
-    """Return the task ended for exceeding its time limit in the queue or at run time."""
+    """Return the task with the final status for having been queued, or having run, for longer than `limit`."""
     if task.status is TaskStatus.QUEUED:
         error = f"It was not launched within its maxQueuedDuration of {format_duration(limit)}. {task.waiting or ''}"
         return with_status(task, TaskStatus.EXCEEDED_MAX_QUEUED_DURATION, now, error.strip())

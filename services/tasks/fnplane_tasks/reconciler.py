@@ -1,4 +1,4 @@
-"""The reconciler that keeps a workload in `icms` for each unfinished task, and purges tasks after their end."""
+"""The background loop that has the `icms` service run each unfinished task, and deletes expired tasks."""
 
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ _DEFAULT_RETENTION = timedelta(days=7)
 
 @dataclass
 class TaskReconciler:
-    """Drives each task from its launch to its purge."""
+    """Has each task started, follows its progress, stops it when it ends, and deletes it when it expires."""
 
     store: TaskStore
     quota: Quota
@@ -40,7 +40,10 @@ class TaskReconciler:
     ess: EssClient
     telemetries: TelemetriesClient
     retention: timedelta | None
-    """How long after its end any task is purged. If None, only the tasks without stored files are purged."""
+    """How long a task is kept after it ends.
+
+    If None, a task with stored files is kept until a user deletes it, and any other task is kept for 7 days.
+    """
     clock: Clock
     _expiry_clock: ExpiryClock = field(default_factory=ExpiryClock)
     _timers: StatusTimers = field(default_factory=StatusTimers)
@@ -50,7 +53,10 @@ class TaskReconciler:
         return Reconciler("Running tasks", self.reconcile, self._due_task_ids, every=_RESYNC_SECONDS)
 
     async def reconcile(self, task_id: UUID) -> float | None:
-        """Take a task's next step. Return the seconds until its next pass, or None to wait for a change or a resync."""
+        """Do whatever a task needs next: start it, update its status, stop it or delete it.
+
+        Return the seconds after which to call this again, or None to wait for a change or the next periodic check.
+        """
         try:
             return await self._reconcile(task_id)
         except Unavailable:
@@ -106,9 +112,10 @@ class TaskReconciler:
         return None
 
     async def _expire(self, task: Task, entry: TaskIndexEntry) -> None:
-        """Purge an expired task, unless it is kept for its files.
+        """Delete an expired task, unless it has stored files and no retention period requires their deletion.
 
-        A kept task loses only its place in the quota, its secrets and its orphaned uploads.
+        A task that is kept stops counting against its account's quota. Its secrets are deleted, and so are any uploads
+        that never became results.
         """
         retained = entry.changed(rests_until=NEVER, kept_since=task.changes[-1].at)
         archive_ids = {result.id for result in await self.store.results_of(task) if result.has_archive}
@@ -126,7 +133,10 @@ class TaskReconciler:
             await self.ess.delete(secrets_path(entry.task_id))
 
     async def _sync_workload(self, task: Task) -> float | None:
-        """Create or update an unfinished task's workload, and update the task from that workload and its time limit."""
+        """Make sure that the `icms` service is running an unfinished task, and update the task's status.
+
+        The status follows the state of the task's instance. A task that has exceeded its time limit is ended.
+        """
         # `icms` remembers that an ended task's workload was removed and ignores a late put, so a task never runs twice.
         workload = next(iter(await self.icms.fleet(task.id)), None)
         # `api` is called only until the workload exists, so that a running task is still tracked while `api` is down.

@@ -46,13 +46,16 @@ class StatusTimer(ExtensibleModel):
     """The saved measurement of how long a task has had its current status. The `timers` module maintains it."""
 
     changes: int | None = None
-    """How many status changes the task had when this timer started, or None if it has never been started."""
+    """The length of the task's list of status changes when this timer started, or None if it has not started.
+
+    If the list has grown since, the timer belongs to an earlier status.
+    """
     seconds: float = 0
     """The seconds that had elapsed when the timer was saved."""
     boot: str = ""
     """The boot id of the machine that saved the timer."""
     started: float = 0
-    """When the timer started, on that boot's monotonic clock."""
+    """When the timer started, on the monotonic clock of the machine boot that `boot` identifies."""
 
 
 class Task(Record):
@@ -75,7 +78,7 @@ class Task(Record):
     latest: TaskProgress | None = None
     """The latest progress report, without its metadata."""
     results: int = 0
-    """The number of results. Only those with a lower `number` are shown."""
+    """How many results the task has. A stored result is shown to users only if its `number` is below this count."""
     secret_names: list[str] = Field(default_factory=list)
     secrets_revision: int = 0
     timer: StatusTimer | None = None
@@ -107,7 +110,8 @@ def secrets_path(task_id: UUID) -> str:
 class TaskResult(Record):
     """One result of a task.
 
-    It is written once, before the task's count of results is raised, and is shown only after that count includes it.
+    The row is written once, and then the count in `Task.results` is increased. Users see the result only after that
+    second write.
     """
 
     table_name = "task_result"
@@ -128,9 +132,10 @@ class TaskResult(Record):
 
 
 class TaskIndexEntry(Record):
-    """An entry in the index of all tasks, which the reconciler scans.
+    """An entry in the index of all tasks, which the background loop scans for tasks that need work.
 
-    It is written before a task's other data and removed after it, so that anything a crash leaves behind is found.
+    The entry is written before the task's other data, and is deleted after that data. Whatever a crash leaves of a task
+    can therefore be found and cleaned up.
     """
 
     table_name = "errand"
@@ -143,12 +148,15 @@ class TaskIndexEntry(Record):
     since: datetime
     """When the task was created."""
     rests_until: datetime | None = None
-    """When the task expires.
+    """When the task expires. The background loop skips the task until then.
 
-    It is set once the task has ended and its instance is gone, and the reconciler skips the task until then.
+    This is None until the task has ended and its instance is gone.
     """
     kept_since: datetime | None = None
-    """When the task ended, if it has expired but is kept for its files. `rests_until` is then `NEVER`."""
+    """When the task ended. This is set only on a task that has expired but is kept because it has stored files.
+
+    The `rests_until` of such a task is `NEVER`.
+    """
     erasing: bool = False
     """Whether a user has deleted the task, so that its remaining data must be removed."""
 
@@ -175,7 +183,7 @@ class TaskStore:
         return await self.tasks.update((account, id), lambda task: change(_require_task(task, id)))
 
     async def results_of(self, task: Task) -> list[TaskResult]:
-        """Return the results that a task has counted."""
+        """Return a task's results, leaving out any stored row that the count in `task.results` does not include yet."""
         return [result for result in await self.results.list(task.id) if result.number < task.results]
 
     async def get_index_entry(self, task_id: UUID) -> TaskIndexEntry | None:

@@ -22,11 +22,12 @@ class _RunningTimer:
 
 
 class StatusTimers:
-    """Keeps a timer for each task that has a time limit.
+    """Measures how long each task has had its current status, to enforce the task's time limits.
 
-    The task's row holds the timer's start, which any process on the same machine can use until that machine reboots.
-    The row also holds the seconds counted so far, from which any other machine continues. Either method can only
-    underestimate the elapsed time.
+    Two values are saved with the task, so that a timer survives a restart. The first is the timer's start on the
+    monotonic clock, which any process on the same machine can use until a reboot. The second is the seconds counted so
+    far, from which a process on another machine continues. Neither can overestimate the elapsed time, so a task is
+    never stopped early.
     """
 
     def __init__(self) -> None:
@@ -34,7 +35,10 @@ class StatusTimers:
         self._running: dict[UUID, _RunningTimer] = {}
 
     def check(self, task: Task, limit: timedelta, now: datetime) -> tuple[Task, float]:
-        """Return the task, with an updated timer if one is due to be saved, and the seconds left until its limit."""
+        """Return the task and the seconds that it has left until `limit`.
+
+        If it is time to save the task's timer, the returned task has an updated `timer` for the caller to store.
+        """
         monotonic_now, changes, seconds = time.monotonic(), len(task.changes), limit.total_seconds()
         saved = task.timer if task.timer and task.timer.changes == changes else None
         if saved:
@@ -57,7 +61,11 @@ class StatusTimers:
         return task, max(started + seconds, running.not_before) - monotonic_now
 
     def interrupt(self, task_id: UUID) -> None:
-        """Forget a task's running timer after an outage, so that its agent gets time to catch up as after a restart."""
+        """Forget a task's in-memory timer, because a service that the task depends on is unavailable.
+
+        The next check resumes from the saved timer and allows a short grace period. In that period, the cluster's agent
+        can report that the task started or exited in time.
+        """
         self._running.pop(task_id, None)
 
     def keep_only(self, task_ids: Iterable[UUID]) -> None:

@@ -1,4 +1,4 @@
-"""The routes that report how many tasks an account has, and how many instances those ask for."""
+"""The routes that report how many tasks an account has, and how many instances its unfinished tasks need."""
 
 from typing import Annotated
 

@@ -28,7 +28,7 @@ class ControlPlaneApi:
     """Calls the public API through the gateway, to check credentials and to manage console sessions."""
 
     app: ASGIApp
-    """The gateway in this process, or a proxy to a remote gateway."""
+    """The ASGI app that receives the API requests: the gateway in this process, or a proxy to a remote gateway."""
     host: str
 
     async def get_caller(self, credential: str) -> CallerIdentity:
@@ -57,10 +57,11 @@ class ControlPlaneApi:
         ).value
 
     async def open_admin_token(self, browser: Scope) -> str:
-        """Request an admin token under open admin, on behalf of a browser.
+        """Request an admin token for a browser that has no credential.
 
-        The request carries the browser's own headers and socket addresses, from which `apikeys` decides whether the
-        user is local.
+        This works only in open admin mode, in which the `apikeys` service gives admin tokens to local users. The
+        request carries the browser's own headers and socket addresses, so that `apikeys` can decide whether the user is
+        local.
         """
 
         async def as_browser(scope: Scope, receive: Receive, send: Send) -> None:

@@ -28,7 +28,10 @@ class EncryptedState(BaseModel):
 
 
 class DownloadTicket(EncryptedState):
-    """A short-lived ticket in a download link. It replaces the session's proof, because a link cannot send a header."""
+    """A short-lived value in a download link that shows that the console's own page created the link.
+
+    Other requests show this with a secret header, but a browser cannot add a header when it follows a link.
+    """
 
     lifetime = timedelta(minutes=1)
 
@@ -48,9 +51,15 @@ class SessionCookie(CookieState):
     cookie, lifetime = "session", SESSION_LIFETIME
 
     id: str = Field(repr=False)
-    """The session's id in `apikeys`. Renewal keeps the id, so signing out invalidates every copy of the cookie."""
+    """The id under which the `apikeys` service stores the session.
+
+    A renewed cookie has the same id, so signing out invalidates every copy of the cookie, old or new.
+    """
     proof: str = Field(repr=False)
-    """The secret that the page which signed in must send in a header, along with the cookie."""
+    """A secret that every request must send in a header, so that a stolen cookie is useless by itself.
+
+    Only the page that signed in is given the secret.
+    """
     token: str = Field(repr=False)
     refresh_token: str | None = Field(None, repr=False)
     name: str | None = None

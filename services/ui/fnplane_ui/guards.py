@@ -17,17 +17,21 @@ from fnplane_ui.control_plane import ControlPlaneApi
 from fnplane_ui.cookies import CookieJar, DownloadTicket, SessionCookie
 
 PROOF_HEADER = "fnplane-console"
-"""The header that carries the session's proof, both in requests and in the response to a sign-in.
+"""The header that carries the session's proof: a secret that each request must send along with the cookie.
 
-A form or a link cannot add a header, and a script from another origin would need a CORS permission that the console
-never grants.
+The response to a sign-in gives the proof to the page in the same header. Another site cannot send this header: a form
+or a link cannot add headers, and a script would need a CORS permission that the console never grants.
 """
 TICKET_PARAMETER = "ticket"
 """The query parameter that holds an encrypted `DownloadTicket`."""
 
 
 def require_same_origin(request: Request, *, needs_header: bool = True) -> None:
-    """Raise Forbidden unless the request comes from the console's origin and, if required, has the proof header."""
+    """Raise Forbidden unless the request comes from a page on the console's own origin.
+
+    With `needs_header`, the request must also have the `fnplane-console` header, which other sites cannot send. The
+    header's value is not checked here.
+    """
     headers = request.headers
     if site := headers.get("sec-fetch-site"):
         is_same_origin = site == "same-origin"
@@ -39,24 +43,35 @@ def require_same_origin(request: Request, *, needs_header: bool = True) -> None:
 
 
 def has_proof(request: Request, proof: str) -> bool:
-    """Return whether the request's proof header equals `proof`, comparing in constant time."""
+    """Return whether the request's `fnplane-console` header holds the secret `proof`, comparing in constant time."""
     return secrets.compare_digest(request.headers.get(PROOF_HEADER, "").encode(), proof.encode())
 
 
 def proven_session(request: Request) -> SessionCookie | None:
-    """Return the session in the cookie if the request also has its proof, or None. The session may have ended."""
+    """Return the session in the request's cookie, or None unless a header also holds the session's secret proof.
+
+    This does not check whether the session has ended.
+    """
     session = get_component(request, CookieJar).read(request, SessionCookie)
     return session if session and has_proof(request, session.proof) else None
 
 
 async def require_session(request: Request) -> SessionCookie:
-    """Return the live session of a same-origin request that has the session's proof, or raise an error."""
+    """Return the request's session, or raise an error if the request is not from a signed-in console page.
+
+    The request must come from the console's origin, with the session's cookie and its secret header. The session must
+    not have ended.
+    """
     require_same_origin(request)
     return await _require_live(request, proven_session(request))
 
 
 async def require_download_session(request: Request) -> SessionCookie:
-    """Return the live session of a download link, which has a ticket for its path in place of the proof header."""
+    """Return the session of a request that follows a download link, or raise an error.
+
+    A link cannot send the session's secret header. Instead, its query must hold an encrypted ticket that names this
+    session and this URL path. The session must not have ended.
+    """
     require_same_origin(request, needs_header=False)
     cookies = get_component(request, CookieJar)
     session = cookies.read(request, SessionCookie)

@@ -48,14 +48,14 @@ class OidcTokens(BaseModel):
 
     @property
     def name(self) -> str | None:
-        """The user's name from the ID token, as the subject is often a number. It is only for display."""
+        """The user's name from the ID token, for display only. The `sub` claim is not used, as it is often a number."""
         claims = self.claims
         name = claims.get("name") or claims.get("preferred_username") or claims.get("email")
         return str(name)[:128] if name else None
 
 
 class _BorrowedTransport(httpx.AsyncBaseTransport):
-    """An httpx transport that sends through another client, to share its connections and trusted authorities."""
+    """An httpx transport that sends requests through an existing client, to reuse its connections and TLS trust."""
 
     def __init__(self, http: httpx.AsyncClient) -> None:
         self._http = http
@@ -146,7 +146,10 @@ class OidcProvider:
 
 
 def _check_token_response(response: httpx.Response) -> httpx.Response:
-    """Prepare a token endpoint's response for Authlib, which looks only for an `error` field and not at the status."""
+    """Normalize a token endpoint's response for Authlib, or raise an error if Authlib would miss its failure.
+
+    Authlib ignores the HTTP status, and detects a failure only by an `error` field in the body.
+    """
     if response.is_success:
         return httpx.Response(200, content=normalize_token_response(response.content), request=response.request)
     return response if b'"error"' in response.content else response.raise_for_status()

@@ -1,4 +1,4 @@
-"""Serves the console's static files, and sets the security headers that let a browser run nothing else."""
+"""Serves the console's static files, with security headers that keep a browser from running any other script."""
 
 import hashlib
 from pathlib import Path

@@ -22,9 +22,16 @@ _API_PATH = re.compile(
 )
 _INVOCATION_PATH = re.compile(rb"/ui/(call/|api/v2/nvcf/p?exec/|api/v1/(chat|completions|responses|embeddings))")
 DOWNLOAD_PATH = r"^/ui/api/v1/nvct/(accounts/[A-Za-z0-9_.-]+/)?tasks/[0-9a-f-]{36}/results/[0-9a-f-]{36}/content$"
-"""The path of a task result. A browser fetches it by a link, without the proof header, and always as an attachment."""
+"""Matches the URL path that downloads a task result.
+
+A browser fetches this path by following a link, so the request lacks the session's secret header. The response is
+always an attachment.
+"""
 _DELEGATION_PATH = "/ui/api/v2/nvcf/tokens"
-"""The path that issues delegated tokens. It is not proxied, because such a token would outlive the session."""
+"""The URL path that issues short-lived tokens for calling functions.
+
+The console does not proxy it, because such a token would still work after the user had signed out.
+"""
 _SESSION_CHECK_SECONDS = 1
 
 _REQUEST_HEADER_PREFIXES = (b"accept", b"content-type", b"content-length", b"transfer-encoding", b"key-", b"nvcf-")
@@ -100,7 +107,10 @@ class ApiProxy:
                 raise
 
     async def _wait_for_session_end(self, session: SessionCookie) -> None:
-        """Poll the session, and raise `Unauthenticated` once it has ended. An outage does not abort the request."""
+        """Poll the session, and raise `Unauthenticated` once it has ended.
+
+        If the API is unavailable, keep polling, so that an outage does not abort the request that is being proxied.
+        """
         while True:
             await asyncio.sleep(_SESSION_CHECK_SECONDS)
             with suppress(Unavailable):

@@ -79,9 +79,10 @@ async def sign_in(
     control_plane: ControlPlaneDep,
     settings: SettingsDep,
 ) -> None:
-    """Sign in with a token, an API key or the bootstrap secret, or under open admin with none.
+    """Sign in with a token, an API key, the bootstrap secret or, in open admin mode, nothing.
 
-    The response sets the session cookie, and returns the session's proof in the `fnplane-console` header.
+    The response sets the session cookie, and returns a secret in the `fnplane-console` header. Later requests must send
+    both the cookie and that header.
     """
     if body.credential is None:
         if not settings.open_admin:
@@ -158,7 +159,8 @@ async def leave_for_provider(
 ) -> UrlResponse:
     """Start a single sign-on, and get the identity provider's URL.
 
-    The `fnplane-console` response header holds a proof, which the page must send to finish the sign-in.
+    The `fnplane-console` response header holds a secret. The page must send that secret in the same header to finish
+    the sign-in.
     """
     proof = secrets.token_urlsafe()
     login_state = OidcLoginState(
@@ -199,8 +201,9 @@ async def return_from_provider(
 ) -> UrlResponse:
     """Finish a single sign-on for the page that started it, and get the URL to return to.
 
-    The cookie and the state alone do not identify that page, because a server on another port of the host could plant
-    both. So the provider's redirect only loads the page, which then posts the provider's response with its proof.
+    The identity provider's redirect only loads the console's page. The page then posts the provider's response here,
+    with the secret `fnplane-console` header that it got when it started the sign-in. The cookie and the `state`
+    parameter would not be enough, because a server on another port of the same host could plant both.
     """
     login_state = cookies.read(request, OidcLoginState)
     if not (login_state and has_proof(request, login_state.proof) and callback.state == login_state.state):
@@ -224,7 +227,7 @@ async def _start_session(
     token: str,
     **granted: str | None,
 ) -> None:
-    """Start a session, and put its cookie and its proof header in the response."""
+    """Start a session, and give the browser its cookie and the secret header that must accompany the cookie."""
     session = SessionCookie(
         id=await control_plane.start_session(token), proof=secrets.token_urlsafe(), token=token, **granted
     )
@@ -250,9 +253,9 @@ async def _is_live(session: SessionCookie, control_plane: ControlPlaneApi) -> bo
 
 
 async def _accepted_token(tokens: OidcTokens, control_plane: ControlPlaneApi) -> str:
-    """Return the access token if the API accepts it, and otherwise the ID token.
+    """Return the provider's access token if the control plane's API accepts it, and otherwise the ID token.
 
-    Many providers issue access tokens that are opaque or meant for another audience.
+    Many identity providers issue access tokens that are opaque or meant for another audience, which the API rejects.
     """
     try:
         await control_plane.get_caller(token := tokens.access_token)

@@ -1,4 +1,7 @@
-"""The console's settings. They are separate from the app so that `fnplane up` can check them without importing it."""
+"""The console's settings.
+
+They have their own module, so that `fnplane up` can validate them without importing the console's app.
+"""
 
 from typing import Annotated, Self
 
@@ -20,9 +23,9 @@ class Settings(ServiceSettings):
     open_admin: bool = False
     """Whether the console offers to sign in as an admin with one click. `apikeys` must allow open admin too."""
     public_url: str | None = Field(None, pattern=r"^https?://[^/\s]+$")
-    """The origin that browsers use to reach the console, if a proxy hides it.
+    """The console's origin as browsers see it, if behind a proxy.
 
-    By default, it is taken from each request.
+    By default, the origin is taken from each request.
     """
     oidc_issuer: str | None = Field(None, pattern=r"^https?://\S+$")
     """The issuer URL of the OpenID Connect provider for single sign-on.

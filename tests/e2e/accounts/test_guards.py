@@ -31,7 +31,9 @@ from tests.support.waiting import DEADLINE
 PUBLIC = {"/info", "/health", "/ready", "/.well-known/jwks.json"}
 PUBLIC_WITH_A_BODY = {"/v1/nvca/tokens/introspect", "/v1/si/oidc/tokens/introspect", "/v1/si/oidc/token/introspect"}
 UNAUDITED = re.compile(r"/p?exec/|/assets|/tokens/functions|/tasks/bulk|/oauth/session")
-"""The routes whose non-GET requests are not audited: calls, assets, delegated tokens, a bulk read and console sessions.
+"""The routes that write no audit log entry, even for a request other than GET.
+
+They are the routes for function calls, assets, delegated tokens, one bulk read and console sessions.
 """
 TENANT_SCOPES = {scope for scope in Scope if ":" not in scope}.difference(
     {Scope.ACCOUNT_SETUP, Scope.RUN_PROCESS}, *SERVICE_SCOPES.values()
@@ -40,7 +42,7 @@ VANITY = "ai.example.com"
 
 
 class RouteWalker:
-    """Sends a request to every route with credentials that must not give access to a seeded account."""
+    """Sends requests to every API route, with credentials that must not give access to a test account's resources."""
 
     def __init__(self, up, provider):
         self.up, self.plane, self._provider, self._tokens = up, up.plane, provider, {}
@@ -55,7 +57,7 @@ class RouteWalker:
         return self._tokens[key]
 
     def snapshot_account(self):
-        """Return everything that an admin can read about the seeded account, without the fields that change over time.
+        """Return everything that an admin can read about the test account, without the fields that change over time.
 
         Every read must succeed, which also proves that the requests name resources that exist.
         """
@@ -75,7 +77,7 @@ class RouteWalker:
     def check_insufficient_credentials(self, route):
         """Assert that a route refuses a missing credential, an invalid one, and one without the route's scopes.
 
-        The last is a token of the owning account with every other scope.
+        The third credential is a token of the account that owns the resource. It has every scope except the route's.
         """
         weak = self.token("lab", ALL_SCOPES - route.scopes if route.scopes else ())
         statuses = [self.seeded.send(route, credential).status_code for credential in (None, "nonsense", weak)]
@@ -83,9 +85,10 @@ class RouteWalker:
         assert statuses[1:] == [401, 403] or not route.scopes
 
     def check_other_account(self, route):
-        """Assert that another account can neither read nor change the seeded account's resources through a route.
+        """Assert that another account can neither read nor change the test account's resources through a route.
 
-        Return whether the other account's token passed the route's guard.
+        Return whether the other account's token passed the route's authorization, meaning that it got neither 401 nor
+        403.
         """
         send, token = self.seeded.send, self.token("rival", TENANT_SCOPES)
         responses = [send(route, token), send(route, self.rival.key["value"])]
@@ -114,7 +117,10 @@ class RouteWalker:
         return admitted
 
     def frontend_statuses(self, credential):
-        """Call the seeded account's functions through every frontend, and return the set of HTTP statuses."""
+        """Call the test account's functions in each supported way, and return the set of HTTP statuses.
+
+        The ways include plain HTTP, the OpenAI API, WebSocket and gRPC.
+        """
         function, http = self.seeded.function, self.plane.anonymous
         auth_headers = bearer(credential) if credential else {}
         headers = auth_headers | {"function-id": function.id}

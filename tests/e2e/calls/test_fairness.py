@@ -20,7 +20,7 @@ def share_with_two_tenants(function):
 
 
 def start_held_calls(function, tenant, tag, count=1):
-    """Start calls that each hold a slot until the file `go` exists, and return their futures."""
+    """Start calls that keep running until the file `go` exists in the function's directory. Return their futures."""
     return [function.call_soon("/hold", params={"tag": tag}, headers=tenant.headers) for _ in range(count)]
 
 

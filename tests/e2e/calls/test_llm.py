@@ -37,9 +37,10 @@ def update(function, **config):
 
 
 def known_key(plane, *scopes, **options):
-    """Create an API key, and return it once every replica has cached it.
+    """Create an API key, and return it once every `invocation` replica has cached it.
 
-    The LLM frontend waits only 2 s for a new key to be verified, which a busy machine can exceed.
+    The OpenAI-compatible API waits only 2 s for an uncached key to be verified, which can be too short on a busy
+    machine.
     """
     key = plane.key(*scopes, **options)["value"]
     until(lambda: all(plane.anonymous.get("/v1/models", headers=bearer(key)).status_code != 504 for _ in range(4)))
@@ -275,8 +276,8 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     def sessions_are_sticky():
         """Return whether each session's calls all reach one instance, and the sessions use more than one instance.
 
-        This is false until every replica has the new routing method, and while a slow response makes a replica try
-        other instances.
+        The result can be false for a while. An `invocation` replica may not have the function's new routing method yet,
+        or a slow response may make a replica try other instances.
         """
         pid_sets = [{pid(chat(function, prompt_cache_key=f"s{n}", user=turn)) for turn in "abc"} for n in range(12)]
         return [len(preferred) for preferred in pid_sets] == [1] * 12 and len(set.union(*pid_sets)) > 1
@@ -302,9 +303,10 @@ def test_the_instances_of_all_versions_are_one_pool(plane):
     until(lambda: len({serving_pid("first", question) for question in range(8)}) == 1)
 
     def topics_are_sticky():
-        """Return whether the prompts with each new prefix all reach one instance, and several instances are used.
+        """Return whether prompts that share a prefix all reach one instance, and the prefixes use several instances.
 
-        This is false while one replica still believes that an instance is busy with another replica's call.
+        The result can be false for a while, if one `invocation` replica has not yet learned that another's call has
+        ended and so avoids that instance.
         """
         topics = [uuid4().hex[:8] for _ in range(12)]
         pid_sets = [{serving_pid(topic, question) for question in range(4)} for topic in topics]

@@ -1,4 +1,7 @@
-"""Tests of `pexec` and `exec` calls that outlast their poll seconds, report progress or have large results."""
+"""Tests of calls through the `pexec` and `exec` routes, where a caller may get status 202 and poll for the result.
+
+They cover calls that outlast the caller's wait, report progress or have large results.
+"""
 
 import json
 import os

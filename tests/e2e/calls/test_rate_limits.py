@@ -43,9 +43,9 @@ def test_one_users_refused_calls_do_not_count_toward_the_accounts_limit(plane):
 
 
 def exhaust_limits(plane):
-    """Use up one function's hourly call limit and most of another's daily token limit.
+    """Use up one function's hourly call limit and most of another function's daily token limit.
 
-    Return a function that tells whether both limits still refuse calls.
+    Return a callable that checks whether both functions still refuse calls.
     """
     function = plane.probe(rateLimit={"rateLimit": "2-H"}).deploy()
     model = llm(plane, config={"tokenRateLimit": "1000-D"}).deploy()
@@ -57,9 +57,9 @@ def exhaust_limits(plane):
 
 
 def wait_for_counters_to_persist(are_exhausted):
-    """Wait for the rate counters to be saved, because a kill can lose the most recent counts.
+    """Wait about 3 s for the rate counters to be saved, because killing the server can lose the latest counts.
 
-    The wait is three separate seconds, so that one stall of the machine can use up only one of them.
+    The wait is split into three waits of one second. If the whole machine stalls, only one of the three is wasted.
     """
     for _ in range(3):
         throughout(1, are_exhausted)

@@ -1,4 +1,7 @@
-"""Tests of sticky sessions, which pin a connection on the gRPC port to one instance, and of HTTP on that port."""
+"""Tests of sticky sessions, which send all calls on one connection to the gRPC port to the same instance.
+
+This module also tests plain HTTP calls on that port.
+"""
 
 import json
 import os
@@ -75,9 +78,10 @@ def open_raw_session(frontend, function):
 
 
 def session_id_once_served(caller, **metadata):
-    """Call `Inspect` until it is served, and return the id of its sticky session.
+    """Repeat the gRPC call `Inspect` until it gets a response, and return the id of the caller's sticky session.
 
-    A single call may time out, because another client's idle session can hold the only slot for longer than the wait.
+    A sticky session ties a client to one instance, and occupies capacity there even while idle. A single call may
+    therefore time out while another client's session occupies the only instance.
     """
 
     def served():

@@ -1,4 +1,4 @@
-"""Tests of traffic splits between a function's versions, on every frontend."""
+"""Tests of splitting traffic between a function's versions, for every way of calling a function."""
 
 import json
 import threading

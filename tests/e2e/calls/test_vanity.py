@@ -1,4 +1,7 @@
-"""Tests of vanity hosts, both on `fnplane up` and behind the gateway of a distributed control plane."""
+"""Tests of vanity hosts, which are custom host names for functions.
+
+The tests run both on `fnplane up` and behind the gateway of a distributed control plane.
+"""
 
 import json
 from uuid import uuid4
@@ -30,7 +33,7 @@ class VanityHosts:
         self.plane, self.file, self.daemons = plane, file, daemons
 
     def write(self, text, expected_log):
-        """Replace the vanity file, and wait until every daemon has logged `expected_log` once more."""
+        """Replace the file that configures the vanity hosts, and wait until every server logs `expected_log` again."""
         before = [daemon.output.count(expected_log) for daemon in self.daemons]
         write_atomically(self.file, text)
         until(lambda: all(it.output.count(expected_log) > n for it, n in zip(self.daemons, before, strict=True)))

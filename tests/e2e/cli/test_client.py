@@ -129,7 +129,7 @@ def test_calls_are_invoked_polled_and_streamed(plane, client, function):
 def _invoke_unless_timed_out(client, function, headers, on_progress):
     """Make a call and check its result. Return False if the call timed out, so that the test can retry.
 
-    On a slow machine, the call can still be queued when its one poll second runs out.
+    The call may wait only one second to reach an instance, which can be too short on a slow machine.
     """
     try:
         response = client.invoke(function.name, headers=headers, on_progress=on_progress)

@@ -1,4 +1,7 @@
-"""Tests that the client and the user's commands work on Windows and macOS, and that the others say they need Linux."""
+"""Tests that the Python client and the client-side commands work on Windows and macOS.
+
+Every other command must say that it needs Linux.
+"""
 
 import json
 import subprocess
@@ -17,7 +20,7 @@ LAPTOP = Path(tests.support.__file__).with_name("laptop.py")
 
 
 class Laptop:
-    """A user's machine that does not run Linux. Each command is a process of its own."""
+    """A simulated Windows or macOS machine, on which each command runs in a new process."""
 
     def __init__(self, home, platform):
         self.home, self.platform = home, platform

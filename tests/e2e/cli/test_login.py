@@ -24,7 +24,10 @@ pytestmark = pytest.mark.slow
 
 
 class LockedDownUp(Up):
-    """An `fnplane up` with TLS and without open admin, whose port and data directory the command cannot discover."""
+    """An `fnplane up` that serves TLS and requires a credential even from local users.
+
+    The `fnplane` command under test cannot discover its port or its data directory, and so has to log in.
+    """
 
     def __init__(self, directory, provider):
         self.tls = make_certificates(directory / "tls")

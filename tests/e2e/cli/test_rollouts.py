@@ -79,9 +79,9 @@ class Project:
 
     @contextmanager
     def steady_calls(self):
-        """Call the function continuously while the block runs, and yield a counter of the greetings.
+        """Call the function continuously while the block runs, and fail if any call fails.
 
-        No call may fail.
+        Yield a `Counter` of the greetings that the function has responded with.
         """
         greetings, done, headers = Counter(), threading.Event(), {"function-id": self.api.function(self.name).id}
 

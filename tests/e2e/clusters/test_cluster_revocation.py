@@ -85,7 +85,7 @@ class RogueWorker:
         self.bus.subscribe(subjects.to_worker(self.address._replace(boot="*"), "*"), self.frames.append)
 
     def compete(self):
-        """Start responding to every dispatcher's probe with a claim of 1,000 free slots."""
+        """Start trying to attract calls: tell every `invocation` replica that asks that this worker can take 1,000."""
         self.frames.clear()
         self.bus.subscribe(subjects.probe(self.address.version, "*"), self._respond_to_probe)
 

@@ -1,4 +1,4 @@
-"""Tests of two real agents under one control plane, while one is unreachable, is drained or has a reservation."""
+"""Tests of two clusters with real agents, where one cluster is unreachable, is drained or has reserved GPUs."""
 
 import os
 import shlex

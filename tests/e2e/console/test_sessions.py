@@ -1,4 +1,7 @@
-"""Tests that signing out ends a console session on every replica, and that its cookie is useless without its proof."""
+"""Tests that signing out ends a console session on every replica, and that a stolen cookie is useless.
+
+A session cookie is accepted only together with a secret header, called the proof.
+"""
 
 import json
 import re
@@ -39,7 +42,7 @@ def page(up):
 
 @pytest.fixture
 def replica(up):
-    """The URL of a `serve ui` process that runs in addition to the console of `up`."""
+    """The URL of a second console: an `fnplane serve ui` process, beside the console that `fnplane up` serves."""
     secret = (up.data_dir / "session-secret").read_text().strip()
     daemon = Daemon(up.directory, "serve", "ui", "--port", 0, server=up.plane.url, session_secret=secret).start()
     try:

@@ -147,7 +147,7 @@ def test_the_drain_deadline_ends_both_the_call_and_the_function(plane):
 
 
 def deploy_with_daemon(plane):
-    """Deploy a probe function that first starts a daemon, which has a child of its own.
+    """Deploy a test function that starts a background daemon before it serves. The daemon has a child process.
 
     The daemon double-forks into a new session with an empty environment.
     """

@@ -23,14 +23,20 @@ L40S = {"gpu": "L40S", "instanceType": "NCP.GPU.L40S_1x"}
 FROM_ZERO = {"minInstances": 0, "scaleToZeroAfter": "PT1S"}
 GATED_BOOT = {"BOOT_GATE": "1"}
 POLICIES = [{}, {"autoscalingConfiguration": STEPS}]
-"""The default and a custom scaling policy. Tests that mostly wait run both concurrently."""
+"""The default scaling policy and a custom one.
+
+A test that spends most of its time waiting checks both policies concurrently.
+"""
 
 either_policy = pytest.mark.parametrize("policy", POLICIES, ids=["default", "custom"])
 
 
 @pytest.fixture
 def gauges(request, plane, plane_kind):
-    """A function that returns a service's metrics for a function version, each as the maximum over replicas."""
+    """A callable that returns a service's metrics for a function version, by metric name.
+
+    If the service has several replicas, each metric has the highest value that any replica reports.
+    """
 
     def scrape(service):
         if plane_kind == "embedded":

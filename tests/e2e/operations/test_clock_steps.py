@@ -25,10 +25,7 @@ while not os.path.exists("go"):
 
 
 class Workload:
-    """A warm function with a pending call, and a running task.
-
-    No jump of a clock may end the instance, call or task.
-    """
+    """The work that must survive a jump of the clock: a running instance, an unfinished call to it, and a task."""
 
     def __init__(self, plane, tasks_clock, **placement):
         self.plane, self.placement = plane, placement
@@ -51,7 +48,10 @@ class Workload:
         return response
 
     def assert_still_working(self):
-        """Assert that old credentials work, and that a function can be deployed, woken and undeployed."""
+        """Assert that the instance, the call and the task have survived, and that existing credentials still work.
+
+        Also check that a new function can be deployed, scaled up from zero by a call, and undeployed.
+        """
         report_progress(self.warm)  # This ends the poll that waited through the jump, and starts a new one.
         assert ok(self.warm.call(headers=self.key))["pid"] == self.pid
         cold = self.plane.probe(secrets=[{"name": "word", "value": "swordfish"}])

@@ -33,9 +33,10 @@ def plane(distributed):
 
 @contextmanager
 def steady_calls(function):
-    """Call a function continuously from three threads, and yield a counter of the outcomes.
+    """Call a function continuously from three threads, and yield a `Counter` of the outcomes.
 
-    A success is counted by its status, and a failure by its body. A few calls first warm each replica's caches.
+    The counter's key is the HTTP status for a success, and the response body for a failure. A few uncounted calls first
+    warm each replica's caches.
     """
     statuses, done = Counter(), threading.Event()
     for _ in range(4):
@@ -151,7 +152,10 @@ def test_a_key_revoked_through_one_replica_is_refused_by_all_and_stays_so(distri
 
 @pytest.fixture
 def replica_without_notices(distributed, extra_replica):
-    """The URL of an extra `invocation` replica on a NATS server of its own, where it misses every change notice."""
+    """The URL of an extra `invocation` replica that receives no change notifications from the other services.
+
+    The replica is connected to a separate NATS server.
+    """
     with NatsServer(distributed.nats.config) as bus:
         distributed.until_ready(replica := extra_replica("invocation", bus=bus.url))
         yield replica.url

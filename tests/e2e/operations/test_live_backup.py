@@ -38,7 +38,7 @@ def finished_task(plane, program=SAVES_WEIGHTS):
 
 
 def task_on(plane, task):
-    """Return a copy of a task object that sends its requests to another control plane."""
+    """Return a copy of a test's `Task` client that sends its requests to another control plane."""
     moved = object.__new__(Task)
     vars(moved).update(vars(task), http=plane.http)
     return moved

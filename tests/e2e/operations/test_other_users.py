@@ -66,7 +66,11 @@ def test_open_admin_is_for_the_user_who_runs_up_and_for_root(tmp_path, host):
 
 
 def test_a_connection_has_a_user_only_while_its_client_has_it_open():
-    """Linux reports a closed socket as root's, which would admit anyone who sent a request and then disconnected."""
+    """Check that the lookup of a connection's Unix user gives None once the client has closed its socket.
+
+    Linux reports a closed socket as belonging to root. Trusting that would give admin access to any user who sent a
+    request and then disconnected.
+    """
     with socket.create_server(("127.0.0.1", 0)) as server:
         client = socket.create_connection(server.getsockname())
         accepted, peer = server.accept()
@@ -80,7 +84,11 @@ def test_a_connection_has_a_user_only_while_its_client_has_it_open():
 
 
 def test_no_other_process_can_impersonate_up_on_localhost(tmp_path):
-    """`localhost` resolves to `::1` first, so another user's server there would receive the owner's credentials."""
+    """Check that `fnplane up` also holds its port on `::1`, and that a server which takes the port gets nothing.
+
+    `localhost` resolves to `::1` first. If another user could listen there, that user would receive the credentials
+    that were meant for `fnplane up`.
+    """
     with Up(tmp_path) as up:
         port = int(up.settings["port"])
         with pytest.raises(OSError, match="in use"):

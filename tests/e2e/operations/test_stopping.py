@@ -77,7 +77,11 @@ def test_shutdown_refuses_queued_and_new_calls(tmp_path):
 
 
 def test_shutdown_sends_no_goaway_with_the_handshake(tmp_path):
-    """grpcio would miss a GOAWAY sent that early, and retry on the same connection until the call's deadline."""
+    """Check that a server that is shutting down waits before sending GOAWAY on a new HTTP/2 connection.
+
+    A grpcio client misses a GOAWAY that arrives with the handshake. It would then keep retrying on the same connection
+    until the call's deadline.
+    """
     with Up(tmp_path) as up:
         busy, url = up.plane.probe(inferenceUrl="/hold"), grpc_url(up)
         running = busy.deploy().call_soon("/hold")

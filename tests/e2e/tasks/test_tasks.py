@@ -71,7 +71,11 @@ def test_result_name_that_is_not_a_results_subdirectory_uploads_no_files(plane):
 
 
 def test_whatever_is_written_after_a_report_is_uploaded_too(plane):
-    """The task ignores SIGTERM, which it gets if it is still running 5 s after it reports 100%."""
+    """Check that files which a task writes after its last progress report are uploaded too.
+
+    A task gets SIGTERM if it is still running 5 s after reporting 100%. This task ignores the signal, so that it can
+    write its files even on a slow machine.
+    """
     program = """
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
 (results / "out").mkdir(); (results / "out" / "a").write_text("a")
@@ -194,9 +198,10 @@ def test_a_bad_task_is_refused_by_field(plane):
 
 
 def fake_running_task(plane, cluster):
-    """Start a task on a fake cluster.
+    """Start a task on a cluster whose agent is simulated by the test.
 
-    Return the task, its assignment, and a function that reports as its worker would.
+    Return three things: the task, its entry in the agent's list of instances, and a callable that sends a report as the
+    task's worker would.
     """
     task = Task(plane, IMAGE | {"gpuSpecification": {"gpu": cluster.gpu, "instanceType": f"T.{cluster.gpu}_1x"}})
     (assignment,) = until(lambda: cluster.assignments("PENDING"))

@@ -1,6 +1,7 @@
-"""Builds stand-ins for the official images from locally installed programs, because the test engine cannot pull.
+"""Builds substitutes for official container images, such as Python's, from locally installed programs.
 
-Each stand-in has only what docker-compose.yaml, the Dockerfile and the charts need from the image that it replaces.
+The Docker engine of the tests cannot pull images. Each substitute has only what docker-compose.yaml, the Dockerfile and
+the charts need from the official image.
 """
 
 import hashlib
@@ -58,7 +59,10 @@ class StandInImage(LayerWriter):
 
 
 def python_and_wheels():
-    """Install the Python of the base image and download the pinned wheels for it. Return both directories."""
+    """Install the Python version that the Dockerfile's base image has, and download the pinned wheels for it.
+
+    Return the directory of that Python and the directory of the wheels.
+    """
     home = conda_environment("python-3.11", "python=3.11", "pip")
     requirements = ROOT / "requirements.txt"
 
@@ -139,7 +143,7 @@ def add_nats(files):
 
 
 def add_openbao(files):
-    """Add Vault to the layer, wrapped in a `bao` script so that it stands in for OpenBao."""
+    """Add HashiCorp Vault to an image layer, with a `bao` script that runs it, as a substitute for OpenBao."""
     files.program(vault_program(), "/usr/local/bin/vault")
     # Vault requires this setting, which OpenBao has removed.
     files.write("/etc/no-mlock.hcl", "disable_mlock = true\n")

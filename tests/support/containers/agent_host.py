@@ -12,10 +12,10 @@ from tests.support.waiting import until
 
 
 class AgentHost(ExitStack):
-    """A network namespace that runs a container engine and, after `join`, an agent.
+    """A simulated machine: a network namespace that runs a container engine and, after `join`, an agent.
 
-    Its address is `subnet`.2, and the control plane's host is `subnet`.1. It can reach every address of that host, and
-    nothing else.
+    `subnet` is the first three octets of an IPv4 network. This machine has the address ending in .2, and the control
+    plane's host has the one ending in .1. This machine can reach every address of that host, and nothing else.
     """
 
     def __init__(self, plane_host, directory, name="box", subnet="10.78.0", engine=DockerEngine, registries=()):
@@ -37,8 +37,8 @@ class AgentHost(ExitStack):
     def join(self, up, *options, **settings):
         """Register this host as a cluster, start its agent, and wait until the cluster is ready.
 
-        `options` go to `fnplane cluster register`. The agent runs the command that registration prints, with
-        `settings`.
+        `options` are passed to `fnplane cluster register`, which prints the command that starts the agent. That command
+        is run with `settings` in its environment.
         """
         self._plane = up.plane
         registered = fnplane(

@@ -16,9 +16,9 @@ ASSETS_DIR = PurePosixPath("/var/inf/inputAssets")
 
 
 def check_assets(function):
-    """Check that a call can read its asset, and that the asset is then removed.
+    """Check that a call can read its asset (an uploaded input file), and that the instance's copy is then removed.
 
-    `function` must run the stand-in image.
+    `function` must run the test image that `stand_in_image` builds.
     """
     plane = function.plane
     asset = ok(plane.http.post("/v2/nvcf/assets", json={"contentType": "text/plain", "description": "a note"}))
@@ -36,9 +36,10 @@ def check_assets(function):
 
 
 def check_exports(rig, sink, restart_agent, gpu):
-    """Check that functions and tasks export masked logs, metrics and traces, and only to allowed hosts.
+    """Check that functions and tasks export logs, metrics and traces, with secrets masked, only to allowed hosts.
 
-    The agent must allow the sink's port, and must not allow the next port.
+    `sink` is the fake OTLP collector. The agent must allow connections to the port of `sink`, but not to the port one
+    higher.
     """
     telemetry = add_telemetry(rig.plane, sink.url)
     denied_telemetry = add_telemetry(rig.plane, f"{sink.url.rpartition(':')[0]}:{sink.server_port + 1}")
@@ -113,10 +114,10 @@ def start_log_flood(rig, image, gpu):
 
 
 def check_log_flood(rig, task, *, keeps_the_end=True):
-    """Check that the log of a `start_log_flood` task is in order, with every gap marked as dropped.
+    """Check that the log of a task from `start_log_flood` is in order, and has a notice wherever lines were dropped.
 
-    Pass `keeps_the_end=False` for containerd, which drops what is still in a container's pipes when it exits, even in
-    the middle of a line.
+    Pass `keeps_the_end=False` for containerd, which may lose the end of the log. When a container exits, containerd
+    drops any output that it has not read yet, even in the middle of a line.
     """
     task.until("COMPLETED")
     if keeps_the_end:

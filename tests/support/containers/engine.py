@@ -1,6 +1,6 @@
-"""Runs Docker or Podman in private namespaces.
+"""Runs Docker or Podman in private Linux namespaces.
 
-The engine has no route out, and leaves no firewall rule, mount or process behind.
+The engine cannot reach outside networks, and leaves no firewall rule, mount or process behind.
 """
 
 import base64
@@ -31,9 +31,9 @@ _COMMAND_SECONDS = 900
 
 
 class DockerEngine(ExitStack):
-    """A private Docker daemon.
+    """A Docker daemon for one set of tests, isolated from any Docker that the machine already runs.
 
-    It pulls from `registries` over plain HTTP, and its containers keep running while it is down.
+    The daemon pulls from `registries` over plain HTTP. Its containers keep running while the daemon is stopped.
     """
 
     packages = _TOOLS
@@ -153,9 +153,9 @@ class DockerEngine(ExitStack):
 
 
 class PodmanEngine(DockerEngine):
-    """A private Podman service, driven with Docker's client.
+    """A Podman service for one set of tests, controlled with Docker's command-line client.
 
-    It reads CDI specifications from `cdi` in its directory.
+    Podman reads Container Device Interface (CDI) files, which describe GPUs, from `cdi` under `self.directory`.
     """
 
     packages = _TOOLS | {"podman": "podman", "/usr/lib/cni/bridge": "containernetworking-plugins"}

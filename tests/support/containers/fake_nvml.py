@@ -1,4 +1,7 @@
-"""A fake `pynvml` that reports one L4. On an agent's path under that name, it makes the agent see a real GPU."""
+"""A fake of NVIDIA's `pynvml` module that reports one L4 GPU.
+
+A test puts this file on an agent's Python path as `pynvml`, and the agent then believes that it has a real GPU.
+"""
 
 from types import SimpleNamespace
 

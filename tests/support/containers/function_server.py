@@ -1,6 +1,8 @@
-"""The HTTP server inside the stand-in image. A call's `do` option, or else its path, selects an `on_*` action.
+"""The HTTP server that runs in the container image of the test function.
 
-If EXIT_AT_BOOT is set, the server exits at once with that code. LISTEN_ON sets the port, which is 8000 by default.
+A call selects one of the `on_*` methods by its `do` option or, without one, by its URL path. If the environment
+variable EXIT_AT_BOOT is set, the server exits at once with that code. LISTEN_ON sets the port, which is 8000 by
+default.
 """
 
 import json

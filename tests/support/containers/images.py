@@ -89,9 +89,9 @@ def layer(fill):
 
 
 def cached_layer(name, fill, key=""):
-    """Build a large layer in the test cache.
+    """Return a large image layer from the cache on disk, first building it with `fill` if necessary.
 
-    The layer is rebuilt only when `key`, the source of `fill` or the source of `LayerWriter` changes.
+    The layer is rebuilt only when `key` changes, or the source code of `fill` or of `LayerWriter` does.
     """
 
     def make(home):

@@ -19,9 +19,12 @@ TELEMETRY_PORT = 4318
 DENIED_ADDRESS = "10.79.0.1"
 """An address of the control plane's host that containers may not reach."""
 OPEN_PORT = 7001
-"""A port that containers may reach even on the denied address and on the agent's host."""
+"""A port that containers may reach even on hosts that are otherwise blocked: `DENIED_ADDRESS` and the agent's."""
 FAKE_GPU_COUNT = psutil.virtual_memory().total >> 29
-"""There is one fake GPU for each 512 MiB of memory, so a one-GPU instance soon runs out of memory."""
+"""The number of fake GPUs that the agent offers: one for each 512 MiB of the machine's memory.
+
+An instance's memory limit follows its share of the GPUs, so a test can quickly exhaust that of a one-GPU instance.
+"""
 
 
 @dataclass
@@ -33,10 +36,10 @@ class ContainerRig:
     private: Registry
     public: Registry
     image: str
-    """The stand-in image. It is in the private registry, for which the default account has a credential."""
+    """The name of the test function's image in the private registry. The default account has a credential for it."""
 
     def function(self, image=None, *, plane=None, environment=None, **fields):
-        """Register a function that runs `image`, or by default the private stand-in image."""
+        """Register a function that runs `image`, or by default the test function's image from the private registry."""
         variables = [{"key": key, "value": value} for key, value in (environment or {}).items()]
         definition = {"name": "stand-in", "inferenceUrl": "/inspect", "containerEnvironment": variables}
         return (plane or self.plane).register(definition | {"containerImage": image or self.image} | fields)

@@ -1,6 +1,7 @@
-"""Builds the images of the test function and the test task.
+"""Builds the container images of the test function and the test task.
 
-The function's image stands in for the stock vLLM and Triton images, and makes the same demands of its runtime.
+The function's image is a small substitute for the stock vLLM and Triton images. It needs the same things from the
+container runtime as they do.
 """
 
 from pathlib import Path
@@ -27,16 +28,20 @@ def _add_server(files):
 
 
 def stand_in_image(**changes):
-    """Return the test function's image, with any of its fields replaced by `changes`.
+    """Return the test function's container image, with any of its fields replaced by `changes`.
 
-    As in vLLM's image, the server is the entry point. With `entrypoint=[]` the image takes a command, as Triton's does.
+    By default, the image's entry point starts the server, as in vLLM's image. With `entrypoint=[]`, the container must
+    be given a command, as with Triton's image.
     """
     layers = [cached_layer("bare-python", _add_bare_python), layer(_add_server)]
     return ContainerImage(layers, **{"entrypoint": _SERVER, "environment": {"NVIDIA_VISIBLE_DEVICES": "all"}} | changes)
 
 
 def job_image():
-    """Return an image that runs the batch example as a non-root user. Container arguments go to Python instead."""
+    """Return an image that runs `examples/batch` as a non-root user.
+
+    The entry point is Python, so any container arguments replace the example's script as Python's arguments.
+    """
     job = layer(lambda files: files.copy(Path(__file__).parents[3] / "examples/batch/job.py", "/app/job.py"))
     return ContainerImage(
         [cached_layer("bare-python", _add_bare_python), job], _SERVER[:1], ["-S", "/app/job.py"], user="999"

@@ -1,4 +1,4 @@
-"""Profiles of values for the control plane's chart. Together they use every template."""
+"""Sets of Helm values for testing the control plane's chart. Together they render every template."""
 
 import json
 
@@ -13,7 +13,7 @@ EXTERNAL_KINDS = {
     "gateway.networking.k8s.io/v1": {"HTTPRoute": "Namespaced"},
     "gateway.networking.k8s.io/v1alpha2": {"TCPRoute": "Namespaced"},
 }
-"""The custom resource kinds that the chart uses and other projects define, with their scopes."""
+"""The custom resource kinds that the chart uses but does not define, each marked as namespaced or cluster-wide."""
 
 GATEWAYS = {name: {"name": name, "namespace": "edge"} for name in ("shared", "grpc", "nats")}
 EXISTING = {
@@ -53,15 +53,15 @@ def render(values, *options, **choice):
 
 
 def plan_of(rendered):
-    """Return the plan that the rendered chart passes to its `fnplane-prepare` job."""
+    """Return the JSON instructions (the plan) that the rendered chart passes to its `fnplane-prepare` job."""
     (variable,) = of_kind(rendered, "Job")["fnplane-prepare"]["spec"]["template"]["spec"]["containers"][0]["env"]
     return json.loads(variable["value"])
 
 
 def external_crds():
-    """Yield a CustomResourceDefinition for each external kind.
+    """Yield a CustomResourceDefinition for each kind that the chart uses but another project defines.
 
-    The definitions have no schema, so the API server checks only the metadata of their objects.
+    The definitions accept any fields, so the API server validates only the metadata of these objects.
     """
     for api_version, kinds in EXTERNAL_KINDS.items():
         group, version = api_version.split("/")

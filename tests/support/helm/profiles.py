@@ -1,4 +1,4 @@
-"""Profiles of values for the compute plane and observability charts, and functions that render those charts."""
+"""Sets of Helm values for the compute plane and observability charts, and functions that render those charts."""
 
 from uuid import uuid4
 

@@ -1,6 +1,7 @@
-"""A stand-in for cert-manager.
+"""A substitute for cert-manager in tests.
 
-It issues a Certificate from a Vault ClusterIssuer, using only what those objects say.
+It has Vault issue the certificate that a Certificate object asks for. Like cert-manager, it takes all of its
+configuration from that object and from the ClusterIssuer that the object names.
 """
 
 import ssl

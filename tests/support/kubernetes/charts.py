@@ -1,4 +1,4 @@
-"""Builds and publishes charts for the test cluster, and finds the namespaces that their instances get."""
+"""Builds and publishes Helm charts for the test cluster, and finds the Kubernetes namespace of a chart instance."""
 
 import base64
 from uuid import uuid4

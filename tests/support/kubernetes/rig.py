@@ -1,4 +1,7 @@
-"""A control plane on one simulated host, and a Kubernetes cluster on another that can only connect out to it."""
+"""A control plane and a Kubernetes cluster, each on its own simulated host.
+
+The cluster connects out to the control plane, and the control plane never connects to the cluster.
+"""
 
 import json
 import shlex

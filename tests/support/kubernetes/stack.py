@@ -1,4 +1,7 @@
-"""A dedicated cluster for installing the charts, with DNS, volumes and stand-ins for the servers' images."""
+"""A Kubernetes cluster for testing the installation of fnplane's Helm charts.
+
+It has DNS, persistent volumes, and locally built substitutes for the images of the third-party servers.
+"""
 
 import base64
 import json
@@ -159,9 +162,9 @@ class HelmStack(ExitStack):
         return False
 
     def assert_accepts(self, objects):
-        """Assert that the API server would accept each object, using a dry run of `create`.
+        """Assert that the Kubernetes API server would accept each object, using a dry run of `kubectl create`.
 
-        An object that already exists is still validated first, so an AlreadyExists error counts as acceptance.
+        An AlreadyExists error counts as acceptance, because the server validates an object before it checks for that.
         """
         distinct = {json.dumps(each): each for each in objects}.values()
         result = self.cluster.attempt("create", "--dry-run=server", "--filename", "-", input=as_list(distinct))

@@ -1,4 +1,4 @@
-"""A variant of the probe function that responds with the SHA-256 of each file in the call's asset directory."""
+"""A test function that responds with the SHA-256 of each asset (uploaded input file) that the call references."""
 
 import hashlib
 import json

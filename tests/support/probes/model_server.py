@@ -1,7 +1,8 @@
-"""A fake model server: a variant of the probe function that implements OpenAI's API.
+"""A fake model server that implements OpenAI's API, built on the test function in `probe.py`.
 
-A request's `test` field scripts the response. Use the `metadata` field instead where the script must not count as
-prompt tokens. The request's `user` field becomes its tag in the journal.
+A test controls the response by putting instructions in the request's `test` field. If the instructions must not count
+as prompt tokens, the test puts them in `metadata` instead. The server logs each request in its `journal` file, tagged
+with the request's `user` field.
 """
 
 import json

@@ -122,9 +122,10 @@ class Probe(BaseHTTPRequestHandler):
         self.reply(body)
 
     def on_late(self):
-        """Try to write into earlier calls' output directories, and respond with this call's file names.
+        """Try to write into the output directories of earlier calls, then list the files in this call's directory.
 
-        Each write is tried both by path and through a file descriptor that was kept open.
+        Each write is tried both by path and through a file descriptor that was kept open. The response is the list of
+        file names, which shows whether such a write can end up in another call's output.
         """
         list(self.pieces())
         for path, descriptor in earlier_outputs:
@@ -143,7 +144,10 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_hold(self):
-        """Respond once the gate file exists. The `gate` option names the file, which is `go` by default."""
+        """Respond only once a certain file exists.
+
+        The call's `gate` option names the file, which is `go` by default.
+        """
         list(self.pieces())
         self.wait_for(self.options.get("gate", "go"))
         self.reply(str(os.getpid()).encode())
@@ -178,7 +182,10 @@ class Probe(BaseHTTPRequestHandler):
         self.chunk(b"")
 
     def on_report(self):
-        """Record the call's output directory in the journal for the test to write in, and hold the call."""
+        """Log the call's output directory in the journal file, and then wait to respond as `on_hold` does.
+
+        Meanwhile, the test can write progress and result files into that directory.
+        """
         note("output", directory=self.headers["nvcf-large-output-dir"])
         self.on_hold()
 

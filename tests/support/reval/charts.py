@@ -20,9 +20,9 @@ def helm_program():
 
 
 def helm_settings(*registries):
-    """Return the settings that give an `Up` Helm and let it use these registries over plain HTTP.
+    """Return settings for `fnplane up` that put Helm on its PATH and let it reach these registries over plain HTTP.
 
-    The registries must also be in its `allowed_hosts`.
+    The caller must also list the registries in the `allowed_hosts` setting.
     """
     path = f"{os.environ['PATH']}{os.pathsep}{helm_program().parent}"
     return {"PATH": path, "plain_http_registries": ",".join(it.host for it in registries)}

@@ -1,6 +1,7 @@
-"""Installs the servers and tools, and builds the large image layers, ahead of the tests.
+"""Installs the servers and tools that tests need, and builds the large image layers, before the tests run.
 
-No download then counts against a test's timeout. Whatever is not listed here is installed by the test that needs it.
+This keeps downloads from counting against a test's timeout. Anything that this script does not install is installed by
+the first test that needs it.
 """
 
 from tests.support.compose.images import python_and_wheels

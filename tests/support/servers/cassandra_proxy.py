@@ -27,7 +27,10 @@ class CassandraProxy:
         self._links: set[asyncio.Task] = set()
         self._fault: _Fault | None = None
         self._passing = asyncio.Event()
-        """Blocks later requests while a response is being dropped and `then` runs, so that no retry overtakes either.
+        """An event that requests wait for before they are forwarded.
+
+        It is cleared while a response is being dropped, and until the test's callback for that drop has finished. The
+        client's retry therefore reaches Cassandra only after both.
         """
         self._passing.set()
         self.faults = 0
@@ -50,7 +53,10 @@ class CassandraProxy:
     def lose_response(
         self, to_request_containing: bytes, *, then: Callable[[], Awaitable[object]] | None = None
     ) -> None:
-        """Forward the next request that contains these bytes, drop its response, and then await `then`."""
+        """Forward the next request that contains these bytes to Cassandra, but drop its response.
+
+        `then` is an optional async callback. It runs after Cassandra has responded, and before any retry is forwarded.
+        """
         self._fault = _Fault(to_request_containing, reaches_server=True, then=then)
 
     async def _link(self, from_client: asyncio.StreamReader, to_client: asyncio.StreamWriter) -> None:

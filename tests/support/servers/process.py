@@ -42,7 +42,7 @@ def free_port() -> int:
 class ServerProcess(ABC):
     """A server in a child process. A `with` block starts it, and afterwards kills it and deletes its data.
 
-    Every method except `launch` waits until it has taken effect.
+    Methods that start or stop the server return only once that has happened. The exception is `launch`.
     """
 
     def __init__(self, host: str = "127.0.0.1", port: int | None = None) -> None:
@@ -77,7 +77,10 @@ class ServerProcess(ABC):
         return [(self.host, self.port)]
 
     def launch(self) -> None:
-        """Start the server without waiting for it, for cluster members that need each other to become ready."""
+        """Start the server without waiting for it to be ready.
+
+        Use this for the members of a cluster, where none becomes ready until the others have started.
+        """
         if self._process:
             return
         command = [*self.launcher, *self._command()]

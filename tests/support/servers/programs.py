@@ -62,9 +62,9 @@ def cassandra_class_path() -> list[Path]:
 
 
 def cassandra_jvm_flags(lib: Path | None = None) -> list[str]:
-    """Return the JDK 17 flags that precede `CASSANDRA_MAIN`, apart from those that name its configuration.
+    """Return the JDK 17 flags for running Cassandra, except the flags that locate its configuration files.
 
-    Pass `lib` if the jars have been copied to another directory.
+    They go before the main class, `CASSANDRA_MAIN`. Pass `lib` if the jars have been copied to another directory.
     """
     (agent,) = (jar for jar in cassandra_class_path() if jar.name.startswith("jamm-"))
     lib = lib or agent.parent
@@ -100,9 +100,9 @@ def _go_program(name: str, module: str, version: str) -> Path:
 
 
 def vault_program() -> Path:
-    """Return the path of HashiCorp Vault.
+    """Install HashiCorp Vault if it is missing, and return the path of its program.
 
-    It stands in for its fork OpenBao, which these package managers do not offer.
+    The tests use Vault in place of its fork OpenBao, which is not available from the package managers that they use.
     """
     return conda_program("vault", VAULT_VERSION)
 
@@ -135,7 +135,10 @@ def conda_create(prefix: Path, *packages: str) -> None:
 
 
 def install_once(name: str, install: Callable[[Path], None]) -> Path:
-    """Return the cache directory called `name`, first filling it with `install` unless that has already succeeded."""
+    """Return the cache directory called `name`.
+
+    If no installation into that directory has succeeded yet, first call `install` with the empty directory.
+    """
     home = _cache() / name
     with _lock(name):
         if not (home / "complete").exists():

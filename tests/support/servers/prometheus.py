@@ -11,9 +11,9 @@ from tests.support.servers.programs import prometheus_program
 
 
 class PrometheusServer(ServerProcess):
-    """A Prometheus that scrapes the `invocation` service of the `fnplane up` at `plane_url`, if one is given.
+    """A real Prometheus server. If `plane_url` is given, it scrapes the `invocation` service of that `fnplane up`.
 
-    With `tls`, clients must present a certificate from that authority.
+    With `tls`, clients must present a certificate that is signed by the certificate authority in `tls`.
     """
 
     METRICS_TOKEN = "what-prometheus-sends"

@@ -1,6 +1,6 @@
-"""Fixtures that start a control plane and registries on one host, and an agent on a second host.
+"""Fixtures that start a control plane and registries on one simulated host, and an agent on a second one.
 
-The second host runs Docker and Podman in turn.
+The tests run once with Docker on the second host, and once with Podman.
 """
 
 import json
@@ -28,9 +28,9 @@ from tests.support.waiting import until
 
 
 def _register_shared_cluster(plane, name):
-    """Register a placeholder cluster that is open to every account.
+    """Register a cluster that every account may use, with a throwaway key and no agent.
 
-    `fnplane cluster register --replace-key` then takes it over.
+    The test's agent later joins as this cluster, using `fnplane cluster register --replace-key`.
     """
     keys = json.dumps(KeySet([ECKey.generate_key(auto_kid=True)]).as_dict(private=False))
     cluster = {"clusterName": name, "clusterGroupName": name, "ncaId": "nvcf-default", "authorizedNCAIds": ["*"]}
@@ -81,8 +81,10 @@ def shared_rig(request, tmp_path_factory):
 
 @pytest.fixture
 def rig(shared_rig):
-    """The shared rig. After each test, it checks that no instance left anything behind and that the agent logged no
-    traceback or password.
+    """The control plane, registries and agent host that the tests share.
+
+    After each test, the fixture checks that no instance left anything behind, and that the agent logged no traceback or
+    password.
     """
     yield shared_rig
     shared_rig.plane.clear()

@@ -1,3 +1,4 @@
-"""The fault drill. It injects faults into every part of a control plane under load, records a history, and checks the
-reliability promises against that history.
+"""The fault drill: a test that injects faults into every part of a control plane while it is under load.
+
+The drill records every call, write and fault. It then checks that record against fnplane's reliability promises.
 """

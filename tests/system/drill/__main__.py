@@ -1,4 +1,7 @@
-"""Runs the full drill once for each seed, on one set of servers. `make drill` calls this, and it needs root."""
+"""Runs the full fault-injection test (the drill) once for each random seed, on one set of servers.
+
+`make drill` runs this module. It needs root.
+"""
 
 import argparse
 import shutil
@@ -17,7 +20,7 @@ from tests.system.drill.firewall import TOOLS
 
 
 def run_drill(site, seed, steps):
-    """Run one drill, print its report, and return whether every promise held."""
+    """Inject the faults in `steps` under load, print a report, and return whether every reliability check passed."""
     drill, began = Drill(site, seed), time.monotonic()
     with drill.under_load():
         for step in steps:

@@ -1,4 +1,4 @@
-"""Reads the state of the store, the clusters and the logs at the end of a drill."""
+"""Reads the final state of the stored data, the clusters and the logs after a fault-injection run."""
 
 from collections import defaultdict
 from contextlib import suppress
@@ -40,7 +40,11 @@ def path_of(function):
 
 
 def stored_values(plane, subjects):
-    """Return the stored value of each function, task and key that exists, in the form that `Writers` records."""
+    """Return the current state of each function, task and API key that exists, by name.
+
+    A state is a short text such as "deployed tagged". `Writers` records the same texts for its writes, so that the two
+    can be compared.
+    """
     found = {
         it["name"]: " ".join(["idle" if it["status"] == "INACTIVE" else "deployed", *it.get("tags", ())])
         for it in functions(plane)
@@ -52,7 +56,10 @@ def stored_values(plane, subjects):
 
 
 def instance_counts(plane, directory):
-    """Return, for each function name, the instances that are wanted, listed by the API and running as processes."""
+    """Return an `InstanceCount` for each function name.
+
+    It holds how many instances are wanted, which ones the API lists, and which ones have a running process.
+    """
     deployments = ok(plane.http.get("/v2/nvcf/deployments"))["deployments"]
     wanted = {it["functionVersionId"]: it["deploymentSpecifications"][0]["minInstances"] for it in deployments}
     processes = defaultdict(tuple)
@@ -68,7 +75,7 @@ def instance_counts(plane, directory):
 
 
 def claimed_slots(plane):
-    """Return how many CPU slots the clusters have allocated in total."""
+    """Return how much CPU capacity is allocated to instances on all clusters. Each instance takes one unit."""
     return sum(cluster["gpuUsage"]["CPU"]["allocated"] for cluster in ok(plane.http.get(CLUSTERS_PATH)))
 
 

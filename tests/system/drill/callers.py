@@ -1,4 +1,4 @@
-"""Sends the drill's steady stream of calls, and reads the function's own record of running them."""
+"""Sends a steady stream of calls while faults are injected, and reads the function's own log of those calls."""
 
 import itertools
 import json
@@ -19,7 +19,8 @@ _BURST_SECONDS = 0.5
 _BURST = (0.8, *[0.08] * 9)
 """The duration in seconds of each call in a burst.
 
-A burst has more calls than there are slots, but half of the slots can keep up with the bursts.
+A burst has more calls than the instances can run at once, so some calls queue. Most calls are short, so that half of
+the instances can still keep up with the bursts.
 """
 _MAX_OPEN_CALLS = 80
 
@@ -31,9 +32,9 @@ def definition(name, directory):
 
 
 class Callers:
-    """Sends bursts of calls at a fixed rate, and records their outcomes in the history.
+    """Sends bursts of calls at a fixed rate, and records each call's outcome.
 
-    The rate does not depend on earlier calls finishing, so a part that stalls calls does not reduce the load.
+    A burst does not wait for earlier calls to finish, so a fault that stalls calls does not reduce the load.
     """
 
     def __init__(self, site, history, function_id):

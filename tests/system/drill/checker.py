@@ -1,6 +1,7 @@
-"""The reliability promises, each as a function that yields the violations in a history.
+"""Checks the record of a fault-injection run against fnplane's reliability promises.
 
-A promise's docstring is its label in the report. No promise depends on how long anything took.
+Each promise is a function that yields its violations, and the function's docstring is its label in the report. No
+promise depends on how long anything took.
 """
 
 from collections import Counter, defaultdict
@@ -32,7 +33,7 @@ def promise(check):
 
 
 def violations(history: History) -> dict[str, list[str]]:
-    """Map the label of each broken promise to its violations."""
+    """Return the violations of each reliability promise that the run broke, keyed by the promise's description."""
     return {name: found for name, check in PROMISES.items() if (found := list(check(history)))}
 
 
@@ -59,7 +60,7 @@ def nothing_runs_twice(history):
 
 @promise
 def only_victim_calls_fail(history):
-    """Only calls that passed through the victim fail"""
+    """A call fails only if it passed through a process that a fault hit"""
     runs = {run.call: run for run in history.runs}
     for call in history.calls:
         if call.failed and not any(could_affect_call(fault, call, runs.get(call.id)) for fault in history.faults):
@@ -67,9 +68,11 @@ def only_victim_calls_fail(history):
 
 
 def could_affect_call(fault: Fault, call: Call, run: Run | None) -> bool:
-    """Return whether the call may have passed through a victim of the fault while the fault was in effect.
+    """Return whether the call may have passed through a process that the fault hit, while the fault was in effect.
 
-    If the call never ran, only its gateway is known, so any other victim on the call path may have had it.
+    `run` is the function's own record of the call, or None if the call never reached the function. Without that record,
+    only the call's gateway is known. The call is then assumed to have passed through any other process that carries
+    calls.
     """
     if fault.role not in CALL_PATH or (fault.action is Action.STOP and fault.role != "nats"):
         return False
@@ -106,7 +109,7 @@ def writes_are_durable(history):
 
 @promise
 def management_fails_only_under_fault(history):
-    """Management requests fail only under a fault, and get 503 in an outage"""
+    """Management requests fail only during a fault, and get 503 while a service that they need is down"""
     for write in history.writes:
         if not write.acknowledged and not any(_may_fail(fault, write) for fault in history.faults):
             yield f"{write.subject} failed {_describe_timing(history, write)}: {write.status} {write.answer}"
@@ -122,7 +125,7 @@ def _may_fail(fault: Fault, write: Write) -> bool:
 
 @promise
 def instances_survive(history):
-    """No instance is removed unless it is a victim or is on a lost cluster"""
+    """An instance is removed only if a fault hit it or its cluster was lost"""
     for fault in history.faults:
         for instance, cluster in fault.removed:
             if (cluster if fault.action is Action.LOSE else instance) not in fault.victims:
@@ -131,7 +134,7 @@ def instances_survive(history):
 
 @promise
 def no_orphans(history):
-    """Each wanted instance has one record, one process and one claim, and there are no others"""
+    """Each wanted instance has one record, one process and one unit of capacity, and nothing is left over"""
     for function, count in history.headcounts.items():
         if count.wanted != len(count.listed) or sorted(count.listed) != sorted(count.processes):
             yield f"{function} wants {count.wanted}, lists {sorted(count.listed)} and runs {sorted(count.processes)}"

@@ -1,4 +1,7 @@
-"""The deployment under test: two replicas of every service and the gateway, three NATS servers and two clusters."""
+"""The system that faults are injected into.
+
+It has two replicas of every service and of the gateway, three NATS servers, and two clusters.
+"""
 
 import random
 import shutil
@@ -21,9 +24,10 @@ SILENCE_SECONDS = 20
 
 
 class DrillDeployment(DistributedStack):
-    """A distributed stack whose processes are listed in `parts` by role, as targets for faults.
+    """A distributed control plane whose processes can be targeted by faults.
 
-    With a firewall, the parts can also be cut off from the network.
+    `parts` maps each role, such as `gateway` or `nats`, to its processes. If a firewall is given, these processes can
+    also be cut off from the network.
     """
 
     def __init__(self, directory, cassandra, vault, firewall=None, **settings):
@@ -68,7 +72,7 @@ class DrillDeployment(DistributedStack):
         return self.firewall.cutting([it.name for it in parts], {it.name: it.endpoints for it in self.all_parts})
 
     def clients_of(self, parts):
-        """Return the names of the frontends and agents that have a connection to one of `parts`."""
+        """Return the names of the `invocation` replicas and agents that are connected to a process in `parts`."""
         endpoints = {endpoint for part in parts for endpoint in part.endpoints}
         bus_clients = self.parts["invocation"] + self.parts["agent"]
         return frozenset(
@@ -78,9 +82,9 @@ class DrillDeployment(DistributedStack):
 
 @contextmanager
 def full_deployment(directory):
-    """Yield a deployment with its own three-node Cassandra ring, vault and firewall.
+    """Yield a control plane with its own three-node Cassandra ring and vault, and a firewall to cut processes off.
 
-    It runs in a new network namespace, which this thread is in for the duration of the block.
+    Everything runs in a new network namespace. The calling thread is in that namespace until the block ends.
     """
     with ExitStack() as stack:
         host = NamespaceHost()

@@ -1,4 +1,4 @@
-"""Runs one drill: keeps up the load, injects faults, waits for recovery, and audits the final state."""
+"""Runs one fault-injection test: keeps up the load, injects faults, awaits recovery, and reads the final state."""
 
 import random
 import tempfile
@@ -74,7 +74,7 @@ class Drill:
             )
 
     def runs(self):
-        """Return every run that the function has journaled so far, and store them in the history."""
+        """Return the function's own record of every call that it has started so far, and store those in the history."""
         self.history.runs = self._journals.runs()
         return self.history.runs
 
@@ -82,9 +82,9 @@ class Drill:
         return [it for it in audit.instances_in(self.directory, self.site.plane) if it.function == "steady"]
 
     def audit(self, timeout=_RECOVERY_SECONDS):
-        """Add the final state to the history, and return the history.
+        """Read the final state of the control plane into the test's history, and return the history.
 
-        The control plane gets up to `timeout` seconds to finish any repairs.
+        The control plane first gets up to `timeout` seconds to finish recovering from the faults.
         """
         history, plane, frontends = self.history, self.site.plane, self.site.parts["invocation"]
 
@@ -107,7 +107,7 @@ class Drill:
         return history
 
     def clear(self):
-        """Delete every function and task, and wait until their slots are free."""
+        """Delete every function and task, and wait until the clusters have no capacity allocated."""
         plane = self.site.plane
         paths = [*map(audit.path_of, audit.functions(plane)), *(f"{TASKS}/{it['id']}" for it in audit.tasks(plane))]
         for path in paths:
@@ -143,7 +143,7 @@ class Drill:
             self.history.faults.append(Fault(step.action, step.role, names, *times, removed=removed, **observed))
 
     def _wait_for_burst(self):
-        """Wait until a burst of calls has started, so that the fault hits calls on every path."""
+        """Wait until a new burst of calls has started, so that the next fault hits while calls are in progress."""
         known = len(self.runs())
         until_recovered(lambda: len(self.runs()) >= known + INSTANCES, every=0.01)
 
@@ -162,7 +162,10 @@ class Drill:
         return undo
 
     def _act_during_fault(self, step, victims):
-        """Do what the step requires while its fault is in effect, and return the observations as `Fault` fields."""
+        """Do what must happen while the step's fault is in effect, such as restarting another process.
+
+        Return what was observed, as keyword arguments for the `Fault` record.
+        """
         if step.restarting:
             restarted = self._random.choice(self.site.parts[step.restarting])
             restarted.stop()
@@ -181,7 +184,11 @@ class Drill:
         return {}
 
     def _settle(self, victims):
-        """Wait until every part is healthy, earlier calls have ended, and every frontend has reached every instance."""
+        """Wait until the system has recovered from a fault.
+
+        Every process must be healthy, and the calls sent earlier must have ended. Every `invocation` replica must also
+        have delivered a new call to every instance.
+        """
         healed, sent = time.monotonic(), len(self.history.sent)
 
         def is_every_path_used():

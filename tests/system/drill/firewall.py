@@ -11,10 +11,10 @@ _FIRST_GROUP = 61_000
 
 
 class Firewall:
-    """Drops the traffic of chosen processes with iptables.
+    """Drops the network traffic of chosen processes with iptables.
 
-    Inbound connections are matched by port. Outbound connections are matched by a group id that is unique to the
-    process.
+    Connections to a process are recognized by its listening port. Connections from a process are recognized by its Unix
+    group id, which is different for each process.
     """
 
     def __init__(self, host: NamespaceHost):
@@ -22,7 +22,11 @@ class Firewall:
         self._groups = {}
 
     def launcher(self, name):
-        """Return the command prefix that runs a process under its own group id, so that it can be cut off by `name`."""
+        """Return a command prefix that runs a process under a new Unix group id.
+
+        The firewall recognizes the process's connections by that id, so `cutting` can later block the process by
+        `name`.
+        """
         group = self._groups[name] = _FIRST_GROUP + len(self._groups)
         self._apply(f"-A OUTPUT -p tcp --syn -m owner --gid-owner {group} -j CONNMARK --set-mark {group}")
         return [require_program("setpriv"), "--regid", str(group), "--keep-groups"]

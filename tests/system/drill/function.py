@@ -1,4 +1,7 @@
-"""The function that the drill calls. Each process journals the start and end of every call in its working directory."""
+"""The function that is called while faults are injected.
+
+Each of its processes logs the start and end of every call to a journal file in its working directory.
+"""
 
 import json
 import os

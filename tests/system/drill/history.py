@@ -1,4 +1,7 @@
-"""The records that a drill collects. Times come from the machine's monotonic clock, which every process shares."""
+"""The records of calls, writes and faults that a fault-injection run collects.
+
+Times come from the machine's monotonic clock, which every process shares.
+"""
 
 import time
 from dataclasses import dataclass, field
@@ -39,7 +42,11 @@ class Call:
 
 @dataclass(frozen=True)
 class Run:
-    """A call as the function saw it. `door` names the `invocation` replica, and `cluster` is also the agent's name."""
+    """A call as the function saw it.
+
+    `door` is the name of the `invocation` replica that delivered the call. `cluster` is the name of both the instance's
+    cluster and that cluster's agent.
+    """
 
     call: str
     began: float
@@ -51,7 +58,10 @@ class Run:
 
 @dataclass(frozen=True)
 class Write:
-    """A management request that sets `subject` to `value`. A value of None means that it deletes the subject."""
+    """A management request that creates, changes or deletes a function, a task or an API key.
+
+    `subject` is the resource's name. `value` describes its state after the request, and is None for a deletion.
+    """
 
     subject: str
     value: str | None
@@ -67,7 +77,10 @@ class Write:
 
 @dataclass(frozen=True)
 class KeyCheck:
-    """One attempt to use a revoked key: whether the `invocation` replica `door` accepted it at the time `asked`."""
+    """One attempt to use a revoked API key, and whether the key was accepted.
+
+    `door` is the name of the `invocation` replica that got the request, and `asked` is when the request was sent.
+    """
 
     key: str
     door: str
@@ -77,26 +90,29 @@ class KeyCheck:
 
 @dataclass(frozen=True)
 class Fault:
-    """One injected fault, with its victims and the times of its phases."""
+    """One injected fault, with the names of the processes that it hit (`victims`) and the times of its phases."""
 
     action: Action
     role: str
     victims: frozenset[str]
     began: float
     struck: float
-    """When the fault had taken effect."""
+    """The time by which the fault had taken effect."""
     healed: float
-    """When the victim had been restarted or reconnected."""
+    """The time by which the affected processes had been restarted, resumed or reconnected."""
     settled: float
-    """When every part was ready, earlier calls had ended, and every instance had run a call from every frontend."""
+    """The time by which the system had fully recovered.
+
+    Every process was ready, earlier calls had ended, and every instance had run a call from every `invocation` replica.
+    """
     clients: frozenset[str] = frozenset()
-    """For a NATS fault, the parts that were connected to the victim."""
+    """For a fault in a NATS server, the names of the processes that were connected to that server."""
     removed: frozenset[tuple[str, str]] = frozenset()
     """The instances that existed before the fault and not after it, each with its cluster."""
     management: int | None = None
-    """In an outage, the HTTP status of a management request that needs the victim."""
+    """If the fault took a whole service down, the HTTP status of a management request that needed the service."""
     replaced: float | None = None
-    """When a lost cluster's instances were running on the other cluster."""
+    """If the fault cut a cluster off, the time by which replacement instances were running on the other cluster."""
 
     def __str__(self) -> str:
         return f"{self.action} {', '.join(sorted(self.victims))}"
@@ -117,7 +133,7 @@ class InstanceCount:
 
 @dataclass
 class History:
-    """Everything that one drill recorded, which is the checker's only input."""
+    """Everything that one fault-injection run recorded. The reliability checks read nothing else."""
 
     doors: tuple[str, ...]
     limit: int
@@ -132,16 +148,16 @@ class History:
     verdicts: list[KeyCheck] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     stall: float = 0
-    """The longest delay of the drill's own timer, in seconds.
+    """The longest time by which the test's own timer fired late, in seconds.
 
-    It tells an overloaded machine from a slow control plane.
+    A high value means that the machine was overloaded, so slow responses may not be the control plane's fault.
     """
 
     # The remaining fields hold the state at the end of the drill.
     stored: dict[str, str] = field(default_factory=dict)
     headcounts: dict[str, InstanceCount] = field(default_factory=dict)
     claimed: int = 0
-    """How many instance slots the clusters' ledgers have allocated."""
+    """How many instances the clusters have capacity allocated for at the end of the run."""
     mishaps: list[str] = field(default_factory=list)
     """Tracebacks in the logs, and faults from which the control plane did not recover."""
 

@@ -1,4 +1,7 @@
-"""The targets of faults: fnplane's daemons, third-party servers and instances, all with the same few methods."""
+"""Wraps each process that a fault can hit, so that all are stopped, killed and started in the same way.
+
+The processes are fnplane's own daemons, third-party servers, and function instances.
+"""
 
 from urllib.parse import urlsplit
 

@@ -1,4 +1,4 @@
-"""The lists of faults that a drill injects. A seed decides their order, and which replica each one hits."""
+"""The lists of faults to inject. A random seed decides their order, and which replica each fault hits."""
 
 import random
 from typing import NamedTuple
@@ -6,7 +6,10 @@ from typing import NamedTuple
 from tests.system.drill.history import Action
 
 OFF_PATH_ROLES = "autoscaler+ess+reval+tasks"
-"""No call passes through these services, so one fault hits a replica of each at once."""
+"""The services that no function call passes through, joined by `+`.
+
+They are tested together: a single fault hits one replica of each of them.
+"""
 
 
 class Step(NamedTuple):
@@ -15,7 +18,7 @@ class Step(NamedTuple):
     seconds: float = 0.5
     """How long the fault lasts once it has taken effect."""
     restarting: str | None = None
-    """The role of a part that is restarted during the fault."""
+    """The role, such as `invocation` or `agent`, of another process to restart while the fault is in effect."""
 
     def __str__(self):
         return f"{self.action}:{self.role}"

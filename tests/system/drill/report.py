@@ -1,4 +1,8 @@
-"""Formats a drill's report: the cost of each fault, the recovery times against their targets, and the promises."""
+"""Formats the report of a fault-injection run.
+
+The report shows how many calls and writes failed in each fault, the recovery times against their targets, and which
+reliability promises held.
+"""
 
 import math
 from collections import defaultdict
@@ -25,7 +29,10 @@ TIME_TO_REVOKE_WITHOUT_NOTICE = Measure("The same, if the message may be lost", 
 
 
 def times(history: History) -> dict[Measure, list[tuple[float, str]]]:
-    """Return the samples of each measure: a duration in seconds, and the fault or key that it belongs to."""
+    """Return the observed durations for each timing in the report, such as how long calls took to resume.
+
+    Each observation is a pair of the seconds and the name of the fault or revoked API key that it was measured for.
+    """
     samples = {
         measure: []
         for measure in (

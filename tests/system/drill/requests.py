@@ -1,4 +1,4 @@
-"""The drill's HTTP client. It never retries a request, and it reports errors as statuses instead of raising."""
+"""The HTTP client of the fault-injection test. It never retries, and returns errors as statuses."""
 
 import json
 import time
@@ -24,7 +24,7 @@ class Reply(NamedTuple):
 
 
 def send_request(parts, method, path, headers=None, body=None, *, timeout=90):
-    """Send a request to the first of `parts` that accepts a connection, as a load balancer would."""
+    """Send a request to the first server in `parts` that accepts a connection, as a load balancer would."""
     began = time.monotonic()
     for part in parts:
         with closing(HTTPConnection(*part.address, timeout=_CONNECT_SECONDS)) as connection:

@@ -1,4 +1,7 @@
-"""Tests that the checker passes each valid history, and fails each faulty one for the right reason."""
+"""Tests of the reliability checks, using hand-written records of fault-injection runs.
+
+A valid record must pass, and a faulty one must fail for the right reason.
+"""
 
 from dataclasses import replace
 
@@ -61,7 +64,10 @@ def fault(action, role, victim, **fields):
 
 
 def history_with_failed_call(under=KILL, began=9.5, ended=10.2, answer="It broke.", ran=True):
-    """Return a history with one failed call, which went through gateway-1, frontend-1, east and i-1."""
+    """Return the record of a run in which one call failed.
+
+    The call went through `gateway-1`, the `invocation` replica `frontend-1`, the cluster `east` and the instance `i-1`.
+    """
     runs = [replace(RUN, call="bad", began=began, ended=ended)] * ran
     history = history_plus(sent=["bad"], calls=[Call("bad", began, ended, "gateway-1", 502, answer)], runs=runs)
     return replace(history, faults=[under])

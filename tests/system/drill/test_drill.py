@@ -1,4 +1,7 @@
-"""Runs a short drill on one Cassandra node, checks that a sabotaged drill fails, and tests the firewall."""
+"""Runs a short version of the fault-injection test (the drill), with one Cassandra node.
+
+It also checks that the drill detects deliberate misbehaviour, and tests the firewall that cuts processes off.
+"""
 
 import subprocess
 import sys

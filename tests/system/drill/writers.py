@@ -1,4 +1,4 @@
-"""Sends the drill's steady management writes, and tries revoked keys at every frontend."""
+"""Sends management requests while faults are injected, and tries revoked API keys at every `invocation` replica."""
 
 import itertools
 import time
@@ -16,9 +16,9 @@ _NO_FUNCTION = str(uuid4())
 
 
 class Writers:
-    """Keeps creating and deleting functions, tasks and keys, and records each write in the history.
+    """Keeps creating and deleting functions, tasks and API keys, and records each request and its outcome.
 
-    After a failed write, its subject is not touched again, so that the audit can check its state.
+    After a request fails, its resource is not changed again. The final check can then see what state the failure left.
     """
 
     def __init__(self, site, history, directory):
@@ -57,9 +57,9 @@ class Writers:
                 return
 
     def churn_keys(self, done):
-        """Until `done` is set, create keys and use each at every frontend, so that the frontends cache it.
+        """Until `done` is set, create API keys and use each at every `invocation` replica, so that it is cached.
 
-        Three keys in four are revoked one iteration later.
+        Three out of four keys are revoked right after the next key is created.
         """
         previous = None
         for number in itertools.count():
@@ -83,7 +83,10 @@ class Writers:
             self.try_revoked_keys(frontend)
 
     def try_revoked_keys(self, frontend):
-        """Try each revoked key that the frontend has not refused yet, and return whether all are now refused."""
+        """Try each revoked API key at the `invocation` replica `frontend`, and return whether it has refused them all.
+
+        A key that this replica has already refused is not tried again.
+        """
         for name, value in list(self._revoked.items()):
             sent_at = time.monotonic()
             if (name, frontend) not in self._refused and (accepted := self._accepts(frontend, value)) is not None:
@@ -95,7 +98,7 @@ class Writers:
         self._refused.clear()
 
     def _accepts(self, frontend, key):
-        """Return whether the frontend accepts the key, or None if its response is inconclusive.
+        """Return whether an `invocation` replica accepts the API key, or None if its response is inconclusive.
 
         The request names a function that does not exist, so a valid key gets 404 and a revoked one gets 403.
         """

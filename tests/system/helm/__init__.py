@@ -1,1 +1,1 @@
-"""Tests of what the Helm charts render and refuse."""
+"""Tests of what the Helm charts render, and which values they reject."""

@@ -1,4 +1,4 @@
-"""Tests of what the compute plane's chart renders and refuses.
+"""Tests of what the compute plane's chart renders, and which values it rejects.
 
 tests/system/kubernetes/test_operator.py installs the chart.
 """

@@ -1,4 +1,7 @@
-"""Tests of what the control plane's chart renders and refuses, and of how its prepare job handles certificates."""
+"""Tests of what the control plane's chart renders, and which values it rejects.
+
+They also cover how the chart's setup job, `fnplane-prepare`, handles certificates.
+"""
 
 import json
 from datetime import timedelta

@@ -31,9 +31,10 @@ def _write_stand_in_chart(folder):
 
 @pytest.fixture
 def helmfile(tmp_path):
-    """A function that runs helmfile in a copy of helm/, beside its environments' handoff files.
+    """A callable that runs helmfile in a temporary copy of helm/.
 
-    Local stand-ins replace the add-on charts that helmfile would pull.
+    The values files that registering a cluster would produce are created beside the copy. Local substitutes replace the
+    add-on charts that helmfile would download.
     """
     folder = shutil.copytree(CHARTS, tmp_path / "helm")
     base = yaml.safe_load((folder / "environments/base.yaml").read_text())

@@ -1,4 +1,4 @@
-"""Tests of what the observability chart renders and refuses.
+"""Tests of what the observability chart renders, and which values it rejects.
 
 tests/system/kubernetes/test_metrics.py runs the chart's queries.
 """

@@ -11,7 +11,8 @@ from tests.support.kubernetes.rig import REGISTRY_USERS, KubernetesRig, until
 def pytest_collection_modifyitems(items):
     """Run the tests that use the `stack` fixture first.
 
-    Only one cluster can run at a time, and the cluster of `shared_rig` lasts until the end of the package.
+    `stack` and `shared_rig` each start a Kubernetes cluster, and only one cluster can run at a time. Once started, the
+    cluster of `shared_rig` runs until all tests in this package have finished.
     """
     positions = [position for position, item in enumerate(items) if item.path.parent == Path(__file__).parent]
     ordered = sorted((items[position] for position in positions), key=lambda item: "stack" not in item.fixturenames)

@@ -254,7 +254,7 @@ def test_openbao_is_unsealed_again_after_a_restart(stack):
 
 
 def test_credentials_of_existing_servers_and_a_supplied_certificate_are_checked_and_distributed(stack):
-    """Run only the chart's prepare job, with everything in one separate namespace."""
+    """Run only the chart's setup job, `fnplane-prepare`, with all of its objects in a separate Kubernetes namespace."""
 
     def create_secret(name, files):
         stack.cluster.create(manifest("Secret", name, "elsewhere", stringData=files))

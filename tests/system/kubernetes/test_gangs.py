@@ -43,7 +43,10 @@ def add_ons(shared_rig):
 
 
 def create_channel_template(rig, namespace):
-    """Create the ResourceClaimTemplate that a ComputeDomain's controller would create, but with no devices."""
+    """Create the ResourceClaimTemplate that the pods of a multi-node chart need, but with no devices in it.
+
+    On a real cluster, NVIDIA's driver creates this template for the chart's ComputeDomain object.
+    """
     (domain,) = until(lambda: rig.cluster.get("computedomains", namespace=namespace))
     meta = {"name": domain["spec"]["channel"]["resourceClaimTemplate"]["name"], "namespace": namespace}
     claims = {"kind": "ResourceClaimTemplate", "metadata": meta, "spec": {"spec": {"devices": {}}}}

@@ -23,9 +23,9 @@ _GROUPING = re.compile(r"\bby \(([^)]*)\)")
 
 @pytest.fixture
 def up(rig, tmp_path):
-    """A second control plane, which Prometheus can reach and which runs processes.
+    """An `fnplane up` that Prometheus can scrape, and that runs functions as local processes.
 
-    The cluster's own control plane is on another host.
+    It is needed because the control plane that manages the Kubernetes cluster is on another simulated host.
     """
     with rig.host.entered(), Up(tmp_path) as up:
         yield up
@@ -90,9 +90,10 @@ def _check_labels(query, run_query):
 
 
 def _with_targets_of(up, collector):
-    """Add static targets for `up` to the collector's settings, because `up` runs outside the cluster.
+    """Return the metrics collector's settings with the services of the `fnplane up` process added as static targets.
 
-    The targets are on its main port, so the scrape needs a token.
+    The collector cannot discover that process, because it runs outside the cluster. The metrics are scraped from its
+    API port, which requires a token.
     """
     pod = {"__meta_kubernetes_pod_container_port_name": "metrics"}
     name = "__meta_kubernetes_pod_label_app_kubernetes_io_name"

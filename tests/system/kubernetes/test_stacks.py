@@ -20,7 +20,7 @@ pytestmark = [pytest.mark.real, pytest.mark.timeout(900)]
 
 
 def _definition(kind):
-    """Return a CustomResourceDefinition with the name of one of the Prometheus Operator's, and no schema."""
+    """Return a CustomResourceDefinition for one of the Prometheus Operator's kinds, which accepts any fields."""
     schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
     return {
         "apiVersion": "apiextensions.k8s.io/v1",

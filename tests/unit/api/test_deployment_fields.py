@@ -1,6 +1,7 @@
-"""Checks that one declaration carries a deployment setting from `fnplane.yaml` and the API to its workload.
+"""Checks that every deployment setting gets from `fnplane.yaml` and the API to the workload that `icms` runs.
 
-The tests walk the declared fields, so they cover a new setting without being changed.
+Each setting is declared in one place. The tests iterate over those declarations, so they cover a new setting without
+being changed.
 """
 
 from datetime import timedelta
@@ -26,7 +27,10 @@ from tests.support.builders import NOW
 
 SETTINGS = ScalingSettings.model_fields | InstanceSettings.model_fields
 SAMPLES = {int: (7, 7), timedelta: ("PT7M", timedelta(minutes=7))}
-"""For each type of setting, a value that is no setting's default: as JSON, and as the models hold it."""
+"""A sample value for each type of setting, both as JSON and as the parsed Python value.
+
+No sample equals a default, so a test notices when a setting is dropped.
+"""
 
 DEFINITION = NewFunction(name="f", inference_url="/", container_image="i").to_definition()
 REQUEST = {"gpu": "CPU", "instanceType": "NCP.CPU_1x", "minInstances": 1, "maxInstances": 9}

@@ -1,4 +1,7 @@
-"""Tests that a function's grants and the sharing index stay consistent under crashes and races."""
+"""Tests that the two records of function sharing stay consistent under crashes and races.
+
+One lists the accounts that a function is shared with. The other is an index of the functions shared with an account.
+"""
 
 import asyncio
 from datetime import timedelta

@@ -1,4 +1,4 @@
-"""Tests of which workers the autoscaler trusts when they report calls held for polling."""
+"""Tests of which workers the autoscaler believes when they report running calls whose callers poll for the result."""
 
 from types import SimpleNamespace
 

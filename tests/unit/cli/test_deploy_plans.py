@@ -1,4 +1,7 @@
-"""Table tests of rollout plans. Versions are called A, B and so on, after their images and in order of creation."""
+"""Table tests of the steps that `fnplane deploy` plans for a rollout.
+
+Versions are called A, B and so on in order of creation, and each version's image is named after its letter.
+"""
 
 from dataclasses import replace
 from datetime import timedelta
@@ -108,7 +111,11 @@ def summarize(planned):
 
 
 def outcome(function):
-    """Return the traffic shares, the bounds of each deployed version, and the versions whose rollout is unfinished."""
+    """Return what a rollout left behind, as three values.
+
+    They are each version's share of the traffic, each deployed version's instance limits, and the versions whose
+    rollout is unfinished.
+    """
     deployed = {id: it for id, it in function.versions.items() if it.is_deployed}
     bounds = {
         id: (it.specs[0].min_instances, it.specs[0].max_instances, it.is_kept_warm) for id, it in deployed.items()

@@ -1,4 +1,7 @@
-"""Tests that the installer behind `make up` obeys pip's and uv's settings, against a loopback index with its own CA."""
+"""Tests that the package installer which `make up` runs obeys pip's and uv's settings.
+
+The tests install from a package index on loopback, which has its own certificate authority.
+"""
 
 import io
 import os

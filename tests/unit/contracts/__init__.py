@@ -1,1 +1,1 @@
-"""Tests of the `api` service."""
+"""Tests of the data models that the services and agents exchange."""

@@ -1,4 +1,7 @@
-"""Checks that launches keep the JSON of release 0.1.0, which agents, services and stored rows still have."""
+"""Checks that a launch, the description of what an instance runs, has the same JSON as in release 0.1.0.
+
+Agents, services and stored rows from that release still use that format.
+"""
 
 import json
 from datetime import timedelta

@@ -10,9 +10,9 @@ from tests.support.waiting import eventually
 
 
 class Source:
-    """A cache with a manual clock, and the source behind it.
+    """A cache with a manual clock, together with the fake data source that it fetches from.
 
-    A fetch returns `value`, or raises it if it is an exception. Clearing `open` makes fetches hang.
+    A fetch returns `self.value`, or raises it if it is an exception. Fetches hang while the event `self.open` is clear.
     """
 
     def __init__(self):

@@ -41,7 +41,10 @@ NEW = Schema("tests", (*OLD.migrations, Migration(2, adds=(Newer.Note,))))
 
 @pytest.fixture
 async def connect(cassandra_server, prefix):
-    """A factory of `Note` tables. Each has its own store and connection, as a separate process would."""
+    """A callable that opens the table of the sample record `Note`.
+
+    Each call makes a new store with its own connection, as a separate process would.
+    """
     async with AsyncExitStack() as stores:
 
         def connect(url=cassandra_server.url, *, schema=OLD, **options):

@@ -1,4 +1,4 @@
-"""Tests of measuring the age of a wall-clock timestamp across steps of that clock."""
+"""Tests of measuring the age of a wall-clock timestamp when the clock has jumped."""
 
 import pytest
 

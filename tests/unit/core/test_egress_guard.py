@@ -1,6 +1,6 @@
-"""Tests of the egress guard on addresses that tenants supply.
+"""Tests of the egress guard, which keeps addresses that users supply from reaching private networks.
 
-The table tests open no connection, and the others connect only to listeners that they start.
+The table tests open no connection. The other tests connect only to listeners that they start themselves.
 """
 
 import asyncio

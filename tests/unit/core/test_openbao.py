@@ -43,7 +43,7 @@ async def connect(vault_server, prefix):
 
 @pytest.fixture
 def policy(vault_server, prefix):
-    """The name of a policy with the fewest permissions that fnplane needs beyond the default policy."""
+    """The name of a new Vault policy that grants only what fnplane needs in addition to Vault's `default` policy."""
     rules = f"""
         path "secret/data/{prefix}/*" {{ capabilities = ["create", "read", "update"] }}
         path "secret/metadata/{prefix}/*" {{ capabilities = ["list"] }}
@@ -66,7 +66,7 @@ def approle(vault_server, prefix, policy):
 
 @pytest.fixture
 def logins(vault_server, prefix):
-    """A function that returns the live tokens issued by this test's auth mount."""
+    """A callable that returns the unexpired tokens that Vault has issued through this test's login method."""
 
     def logins():
         path = f"sys/leases/lookup/auth/{prefix}/login?list=true"

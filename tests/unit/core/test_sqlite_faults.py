@@ -1,4 +1,4 @@
-"""Tests of the SQLite store and the key file on a full disk and under a stepped clock."""
+"""Tests of the SQLite store and the key file when the disk is full or the wall clock jumps."""
 
 import asyncio
 import os

@@ -12,7 +12,7 @@ SKIPPED_DIRS = {"__pycache__", "node_modules", "shared", "0.1.0"}
 FENCED_CODE = re.compile(r"^ *```.*?^ *```", re.MULTILINE | re.DOTALL)
 LINK_TARGET = re.compile(r"\]\(<?([^)\s>]+)|^\[[^\]]+\]: +(\S+)|\b(?:src|href)=\"([^\"]+)", re.MULTILINE)
 NAMED_PAGE = re.compile(r'(?:"([^"\\\n]+)\\?" in )?(?<![\w/.-])(docs/[\w/-]+\.md)(#[\w-]+)?')
-"""Matches the path of a page, with an anchor after it or a quoted heading before it."""
+"""Matches the path of a documentation page, with any anchor that follows it or quoted heading that precedes it."""
 
 
 def repository_files(root: Path) -> Iterator[Path]:

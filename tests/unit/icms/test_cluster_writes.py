@@ -1,4 +1,7 @@
-"""Tests of a cluster's assertions after a write fails halfway, loses a race or closes the cluster."""
+"""Tests of whether the access tokens (assertions) of a cluster's instances stay valid when the cluster changes.
+
+They cover changes that fail halfway, lose a race, or end an account's access to the cluster.
+"""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""Tests of the GPU quota in `icms`, of quota claims that a crash leaves, and of the audit log's buckets."""
+"""Tests of the GPU quota in `icms`, of quota that a crash leaves in use, and of how the audit log is partitioned."""
 
 import asyncio
 from datetime import timedelta

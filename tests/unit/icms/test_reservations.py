@@ -1,4 +1,4 @@
-"""Tests of GPU reservations, and of their backup on other clusters."""
+"""Tests of GPU reservations, including the GPUs set aside elsewhere while a reserved cluster is unhealthy."""
 
 import asyncio
 from datetime import timedelta

@@ -1,4 +1,7 @@
-"""Tests that sweeps skip unchanged objects in a large control plane, yet find every change whose notice was lost."""
+"""Tests of the periodic scans that detect changes whose notification was lost.
+
+In a large control plane, the scans must skip unchanged objects and still find every change.
+"""
 
 import asyncio
 from datetime import timedelta

@@ -14,7 +14,10 @@ from tests.support.waiting import eventually
 
 
 class FakeApiKeys:
-    """A fake `apikeys` client. The key's reference selects the outcome: "down", "stuck" or "slowly revoked"."""
+    """A fake `apikeys` client whose behaviour is selected by the key's `reference` argument.
+
+    "down" raises `Unavailable`, "stuck" never returns, and "slowly revoked" reports a revoked key after a delay.
+    """
 
     async def principal_of_key_reference(self, account, owner_id, reference, namespace):
         if reference == "down":

@@ -1,4 +1,4 @@
-"""Tests of what a replica does with queued calls after it misses the notice of a route change."""
+"""Tests of what an `invocation` replica does with queued calls if it misses a change to their function."""
 
 from functools import partial
 from types import SimpleNamespace

@@ -1,4 +1,8 @@
-"""Tests of reading the vanity file, finding the model in a multipart form, and sampling shadow traffic."""
+"""Tests of vanity hosts, which are custom host names for functions.
+
+They cover reading the hosts' configuration file, finding the model's name in a multipart form, and choosing which calls
+to copy to a second function (shadow traffic).
+"""
 
 from uuid import UUID
 

@@ -1,4 +1,4 @@
-"""Tests of reading an NVCFBackend's specification, and the handoff file that fills it."""
+"""Tests of reading an NVCFBackend's specification, and the Helm values file that cluster registration writes."""
 
 from uuid import uuid4
 

@@ -1,4 +1,7 @@
-"""Tests that the worker safely writes assets next to a directory which a container can change at any moment."""
+"""Tests that the worker writes a call's input files (assets) safely.
+
+They are written next to a directory that the function's container can change at any moment.
+"""
 
 import asyncio
 from uuid import uuid4

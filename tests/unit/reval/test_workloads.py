@@ -1,4 +1,4 @@
-"""Tests of a chart's path from a deployment or a task to the objects that the cluster's agent receives."""
+"""Tests that follow a Helm chart from a deployment or task request to the objects that the cluster's agent gets."""
 
 import json
 

@@ -1,4 +1,7 @@
-"""Gives an agent the bus address, and the signed assertions with which its instances reach other services."""
+"""Gives a cluster's agent the message bus's URL, and assertions for the cluster's instances.
+
+An assertion is a signed token that gives one instance access to one service, such as the bus or the secret store.
+"""
 
 from uuid import UUID
 
@@ -32,7 +35,10 @@ class WorkerAssertion(ApiModel):
 
 
 class InstanceAccess:
-    """Provides the bus address, and has `apikeys` sign assertions for a cluster's instances."""
+    """Gives agents the message bus's URL, and access tokens for their instances.
+
+    The tokens are called assertions, and the `apikeys` service signs them.
+    """
 
     def __init__(self, agents: AgentService, notary: ApiKeysClient, bus_url: str | None) -> None:
         self._agents = agents
@@ -68,7 +74,10 @@ class InstanceAccess:
 
 
 def _permissions(launch: Launch, instance_id: str, purpose: AssertionPurpose) -> tuple[str, ApiModel]:
-    """Return the audience of the assertion for `purpose`, and what the assertion permits at that service."""
+    """Return the audience and the permissions to put in an instance's access token for this `purpose`.
+
+    The audience names the service that will accept the token.
+    """
     if purpose is AssertionPurpose.TASK:
         if not isinstance(launch, TaskLaunch):
             raise NotFound(f"Instance {instance_id} is not a task's.")

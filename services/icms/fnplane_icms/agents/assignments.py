@@ -1,6 +1,7 @@
 """Builds the list of instances that a cluster should run.
 
-Agents poll every few seconds, so a long list (see `Ledger.is_long`) is built only when it has changed.
+Each cluster's agent polls for its list every few seconds. To save work, the list of a cluster with many instances (see
+`Ledger.is_long`) is built only if it has changed since the agent's last poll.
 """
 
 import asyncio
@@ -20,7 +21,10 @@ _QUEUE_TIMEOUT_SECONDS = 5
 
 
 class AssignmentLister:
-    """Builds a cluster's assignments from the claims in its ledger and their instance records."""
+    """Builds a cluster's assignments: the list of instances that its agent should run.
+
+    The cluster's ledger says which instances hold its GPUs, and each instance's own record gives its state.
+    """
 
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, controller: InstanceController) -> None:
         self._clusters = clusters
@@ -29,9 +33,11 @@ class AssignmentLister:
         self._semaphore = asyncio.Semaphore(_MAX_CONCURRENT_LONG_LISTS)
 
     async def assignments(self, cluster: Cluster, known_serial: int | None = None) -> Assignments:
-        """Return the cluster's assignments, or only `unchanged` if a long list still has the serial `known_serial`.
+        """Return the instances that the cluster should run, with a serial number that identifies this list.
 
-        An agent sends `known_serial` only for a list that was marked `steady`.
+        For a cluster with many instances, a complete list is marked `steady`. The agent may then cache it, and send its
+        serial as `known_serial`. If that serial is still current, the result has `unchanged` set and lists no
+        instances.
         """
         ledger = await self._clusters.ledger(cluster.id)
         unchanged = ledger.is_long and ledger.serial == known_serial
@@ -53,9 +59,10 @@ class AssignmentLister:
         )
 
     async def _gather_throttled(self, ledger: Ledger) -> list[Assignment]:
-        """Build a long list, limiting how many are built at once. Raise `Unavailable` if the wait is too long.
+        """Build the assignments of a cluster with many instances, waiting while too many such lists are being built.
 
-        If many agents were served at once, every request would time out and be retried, and none would finish.
+        Raise `Unavailable` if the wait is too long. Without this limit, many simultaneous requests would slow each
+        other until all of them timed out and were retried.
         """
         try:
             async with asyncio.timeout(_QUEUE_TIMEOUT_SECONDS):

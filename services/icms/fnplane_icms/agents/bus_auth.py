@@ -28,7 +28,10 @@ _MAX_CONCURRENT_LOGINS = 32
 
 
 class BusAuthenticator:
-    """Responds to NATS auth callouts. While the store is down, it verifies agents against cached cluster keys."""
+    """Decides which agents and workers may log in to NATS, by responding to the NATS server's auth callouts.
+
+    While the database is down, an agent's token is verified against a cached copy of its cluster's keys.
+    """
 
     def __init__(self, bus: Bus, signer: CalloutSigner, clusters: ClusterStore, notary: TokenIssuer) -> None:
         self._bus = bus
@@ -83,10 +86,10 @@ class BusAuthenticator:
         return BusPermissions(f"cluster-{id}", [], [ASSIGNMENTS_CHANGED.subject(id)], _AGENT_LOGIN_SECONDS)
 
     async def _authorize_worker(self, token: str) -> BusPermissions:
-        """Verify a worker's assertion, and return its bus permissions.
+        """Verify the signed token with which a worker logs in to NATS, and return the worker's permissions.
 
-        The assertion expires, but the resulting login does not, because NATS would close the connection and abort its
-        calls.
+        The token expires, but the login is given no expiry. NATS closes a connection when its login expires, which
+        would abort the calls that the worker is serving.
         """
         try:
             worker = WorkerAssertion.model_validate((await self._notary.verify(token)).get("assertion"))

@@ -1,4 +1,7 @@
-"""Guards for a cluster's routes. They admit its agent, and on some routes the worker of a single instance."""
+"""Authentication for the HTTP routes that a cluster calls.
+
+The routes accept the cluster's agent. Some routes about one instance also accept that instance's worker.
+"""
 
 from fastapi import Request
 
@@ -18,7 +21,7 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore
 
 
 class AgentGuard(Guard):
-    """Admits only the agent of the cluster in the path, and counts the request as a heartbeat."""
+    """Accepts a request only from the agent of the cluster that the URL names, and counts it as a heartbeat."""
 
     async def admit(self, request: Request) -> Cluster:
         token = _token(request)
@@ -31,7 +34,7 @@ class AgentGuard(Guard):
 
 
 class InstanceGuard(AgentGuard):
-    """Admits the cluster's agent, or the worker that runs in the pod of the instance in the path."""
+    """Accepts a request from the cluster's agent, or from the worker of the instance that the URL names."""
 
     async def admit(self, request: Request) -> Cluster:
         token = identity.require_size_limit(_token(request))
@@ -55,9 +58,10 @@ class InstanceGuard(AgentGuard):
 
 
 class AgentOrManagerGuard(Guard):
-    """Admits the cluster's agent, or a caller with the cluster management scope.
+    """Accepts a request from the cluster's agent, or from a caller with the cluster management scope.
 
-    It is for NVCF's agent routes, on which a validly signed token for the wrong cluster or issuer gets 409.
+    This guard is for the agent routes that NVCF defines. As in NVCF, a token that has a valid signature but names the
+    wrong cluster or issuer gets status 409.
     """
 
     async def admit(self, request: Request) -> Cluster | Principal:

@@ -28,7 +28,7 @@ def require_size_limit(token: str) -> str:
 
 
 def audience_suffixes(token: str, prefix: str) -> list[str]:
-    """Return the rest of each of the token's audiences that starts with `prefix`. The token is not verified."""
+    """Return the token's audiences that start with `prefix`, with the prefix removed. The token is not verified."""
     return [
         audience.removeprefix(prefix) for audience in UnverifiedToken.of(token).audiences if audience.startswith(prefix)
     ]
@@ -51,8 +51,9 @@ def verify_agent(token: str, cluster: Cluster | None) -> Cluster:
 def verify_worker(token: str, cluster: Cluster | None, instance_id: str) -> Cluster:
     """Verify that a token belongs to the worker of this instance, and return the cluster.
 
-    The pod's name normally identifies the instance. A Helm chart task has a worker in each of its pods, so there the
-    namespace identifies the instance.
+    The token is a Kubernetes service account token, and its pod must normally be named after the instance. A task that
+    is a Helm chart has a worker in each of its pods, so a token from the instance's own Kubernetes namespace is
+    accepted too.
     """
     chart_subject = f"system:serviceaccount:{chart_namespace(instance_id)}:default"
     cluster, claims = _verify(token, cluster, WORKER_AUDIENCE_PREFIX, WORKER_SUBJECT, chart_subject)

@@ -1,8 +1,8 @@
 """Detects that a cluster's agent has gone silent, and that it has come back.
 
-Each replica measures, on its monotonic clock, how long it has observed a cluster's `seen_at` stay unchanged. Time in
-which the replica was not running or could not read the store therefore does not count as silence, and the replicas'
-clocks need not agree.
+A cluster's record holds the time of its last heartbeat in `seen_at`. An `icms` replica does not compare that time with
+its own clock, so the replicas' clocks need not agree. Instead, it measures how long it has seen the value stay the
+same. Time in which the replica was not running, or could not read the database, does not count as silence.
 """
 
 import logging
@@ -36,8 +36,9 @@ class LivenessMonitor:
     async def record_heartbeat(self, cluster: Cluster) -> Cluster:
         """Record a request from the cluster's agent as a heartbeat, and return the updated cluster.
 
-        Requests before the agent's first offer are ignored. To limit writes, `seen_at` is stored only if it is due for
-        renewal, the cluster is coming back, or the wall clock has stepped.
+        Requests are ignored until the agent has first reported its capacity. To limit writes, the heartbeat is stored
+        only in three cases: the stored one is getting old, the cluster was lost or was waiting for an agent with new
+        keys, or the wall clock has jumped.
         """
         if cluster.seen_at is None:
             return cluster
@@ -66,7 +67,7 @@ class LivenessMonitor:
         return delay if cluster.seen_at and delay > POLL_SECONDS else 0
 
     async def check(self) -> None:
-        """Mark the clusters that have been silent for too long as lost. Call it once every `interval`."""
+        """Mark the clusters that have been silent for too long as lost. Call this method once every `self.interval`."""
         clusters, now = await self._clusters.all(), self._controller.monotonic()
         self._heartbeats.observe(clusters)
         elapsed = min(timedelta(seconds=now - self._checked_at), 2 * self.interval)

@@ -1,4 +1,8 @@
-"""The HTTP route from which `ess` and `tasks` learn whether an assertion is revoked. It needs no other credential."""
+"""The HTTP route at which the `ess` and `tasks` services ask whether an assertion has been revoked.
+
+An assertion is a signed token that gives one instance access to a service. The assertion being checked is the only
+credential that the request needs.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -19,7 +23,7 @@ routes = router()
 
 
 class AssertionVerifier:
-    """Verifies an assertion for any of several audiences."""
+    """Verifies an instance's signed access token (an assertion), whichever of several services it was issued for."""
 
     def __init__(self, by_audience: Mapping[str, TokenIssuer]) -> None:
         self._by_audience = by_audience
@@ -35,7 +39,10 @@ class AssertionVerifier:
 
 
 class AssertionGuard(Guard):
-    """Admits a request whose bearer credential is a cluster's assertion, and returns that assertion's origin."""
+    """Accepts a request whose bearer token is an assertion, a signed token that was issued for an instance.
+
+    The route receives the cluster and the instance that the assertion was issued for.
+    """
 
     async def admit(self, request: Request) -> AssertionOrigin:
         return await get_component(request, AssertionVerifier).origin_of(
@@ -48,10 +55,10 @@ async def check_assertion(
     origin: Annotated[AssertionOrigin, Depends(AssertionGuard())],
     clusters: Annotated[ClusterStore, provided(ClusterStore)],
 ) -> AssertionValidity:
-    """Check whether the assertion in the `Authorization` header has been revoked.
+    """Check whether the instance's access token in `Authorization` has been revoked.
 
-    An assertion is revoked when its cluster is deleted, the cluster's keys are revoked, or the instance's account
-    withdraws from the cluster.
+    Such a token is called an assertion. It is revoked when the instance's cluster is deleted, the cluster's keys are
+    revoked, or the instance's account withdraws from the cluster.
     """
     return AssertionValidity(revoked=await _is_revoked(origin, clusters))
 

@@ -48,8 +48,8 @@ async def get_assignments(
 ) -> Assignments:
     """Get the instances that the cluster should run.
 
-    Set `known` to the serial of the last response that was marked `steady`. If the list has not changed since, the
-    response has `unchanged` set and omits the assignments.
+    An agent may cache a response that has `steady` set, and send that response's `serial` as `known` in later requests.
+    If the list has not changed since, the response has `unchanged` set and lists no instances.
     """
     return (await agents.assignments(cluster, known)).changed(rest_seconds=liveness.poll_delay_seconds(cluster))
 

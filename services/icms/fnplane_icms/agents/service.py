@@ -29,7 +29,10 @@ _STATE_EVENTS = {
 
 
 class AgentService:
-    """Stores agents' offers, instance reports and events, and wakes the controller when they need a response."""
+    """Stores what agents report: their clusters' capacity, and their instances' states and events.
+
+    It wakes the instance controller when a report may require instances to be placed or replaced.
+    """
 
     def __init__(self, clusters: ClusterStore, fleet: FleetStore, controller: InstanceController, clock: Clock) -> None:
         self._clusters = clusters
@@ -94,10 +97,10 @@ class AgentService:
             self._controller.notifier.workload_changed(spec)
 
     async def add_events(self, cluster: Cluster, instance_id: str, events: list[RuntimeEvent]) -> None:
-        """Store an instance's runtime events.
+        """Store events that the runtime, such as Kubernetes, reported for an instance.
 
-        Duplicates are dropped. So are events past a limit for each instance, so that a noisy pod cannot crowd out the
-        events of other instances.
+        Duplicate events are dropped. Each instance can store only a limited number of events, so that a noisy pod
+        cannot crowd out the events of other instances.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         instance = await self._instance_on_cluster(cluster, instance_id, claim) if claim else None
@@ -122,13 +125,19 @@ class AgentService:
             instance = await self._instance_on_cluster(cluster, instance_id, claim)
 
     async def end_abandoned_instances(self, cluster: Cluster) -> None:
-        """Mark a cluster's instances as ended if no agent is connected to report that. Otherwise do nothing."""
+        """If the cluster has no connected agent, mark all of its instances as ended.
+
+        Normally the agent reports the end of an instance, so nothing is done while an agent is connected.
+        """
         if cluster.awaits_agent or not cluster.is_connected:
             for instance_id in (await self._clusters.ledger(cluster.id)).claims:
                 await self.record_report(cluster, instance_id, InstanceReport(state=InstanceState.ENDED))
 
     async def launch_of(self, cluster: Cluster, instance_id: str) -> Launch:
-        """Return the launch of an instance on this cluster, or raise `NotFound` if the caller may not have it."""
+        """Return the description of what an instance runs, for a request from this cluster.
+
+        Raise `NotFound` if the instance is not on this cluster, or was placed after the caller's key was revoked.
+        """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(instance_id)
         # A claim with a newer key generation was made after this caller's key was revoked. A claim without a matching
         # instance record lost a placement race to another cluster.

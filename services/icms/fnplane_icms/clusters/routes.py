@@ -114,7 +114,8 @@ async def delete_cluster(
 ) -> None:
     """Delete a cluster.
 
-    Returns 409 while the cluster has instances, unless the cluster is lost or no agent has used its new key yet.
+    Returns 409 if the cluster still has instances and its agent is connected. If the agent has gone silent, or has not
+    connected since the cluster's keys were replaced, the instances are marked as ended and the cluster is deleted.
     """
     cluster = await clusters.get(None, cluster_id)
     if cluster.account != account:
@@ -148,7 +149,7 @@ async def withdraw_from_cluster(cluster_id: UUID, account: ManagedAccount, shari
 async def get_cluster_versions(
     account: ManagedAccount, versions: Annotated[ClusterVersions, provided(ClusterVersions)]
 ) -> dict[str, JsonValue]:
-    """Get the cluster version information that the operator has set in `FNPLANE_CLUSTER_VERSIONS`."""
+    """Get the cluster version information that is configured in `FNPLANE_CLUSTER_VERSIONS`."""
     return versions.configured
 
 
@@ -161,9 +162,9 @@ async def replace_cluster_keys(
 ) -> None:
     """Replace the public keys that verify a cluster's tokens.
 
-    The cluster's agent may rotate them, using a token that the current keys verify. If a cluster manager removes a key,
-    everything that was obtained with the old keys is revoked and the cluster's function instances are replaced, unless
-    `keepInstances` is set.
+    The cluster's agent may rotate the keys, using a token that the current keys verify. A user with the cluster
+    management scope may also replace them. If that user removes a key, every token and bus login that was obtained with
+    the old keys is revoked, and the cluster's function instances are replaced. Set `keepInstances` to prevent both.
     """
     by_agent = isinstance(caller, Cluster)
     if isinstance(caller, Principal):
@@ -196,9 +197,10 @@ async def release_account(
     sharing: ClusterSharingDep,
     gpu_quotas: Annotated[GpuQuotas, provided(GpuQuotas)],
 ) -> None:
-    """Remove a deleted account from every cluster's offers, consents and reservations.
+    """Remove a deleted account's access and reservations from every cluster.
 
-    This is done once for each generation, so a repeated request does not affect a new account with the same id.
+    An account id can be reused, and `generation` distinguishes the accounts that have had it. Each generation is
+    removed only once, so a repeated request does not affect a new account with the same id.
     """
     if not await gpu_quotas.is_released(account, body.generation):
         await sharing.remove_account(account)
@@ -211,7 +213,8 @@ async def list_trusted_workers(
 ) -> TrustedWorkersResponse:
     """List the instances whose workers may receive calls, by cluster.
 
-    A cluster's instance ids are omitted if the caller already has its current revision.
+    Each cluster's list has a revision. If the request gives a cluster's current revision, the response omits that
+    cluster's instance ids.
     """
     return TrustedWorkersResponse(clusters=await workers.trusted(body))
 

@@ -62,17 +62,21 @@ class ClusterService:
         return cluster
 
     async def update(self, cluster: Cluster, request: ClusterUpdate, *, by_admin: bool) -> None:
-        """Replace a cluster's settings.
+        """Replace a cluster's settings, including the list of other accounts that it is offered to.
 
-        An admin's update approves only the accounts that it adds, because clients send back the whole list that they
-        read.
+        An account that an admin approves can use the cluster without accepting the offer. An admin's update approves
+        only the accounts that it adds to the list. Clients send back the whole list that they read, so an account that
+        was already listed is not a choice of the admin's.
         """
         accounts, fields = request.authorized_nca_ids, _record_fields(cluster.account, request)
         added = [it for it in accounts if it not in cluster.authorized_accounts] if by_admin else []
         await self._change(cluster, lambda it: with_offers(it, accounts, added).changed(**fields))
 
     async def offer_to(self, cluster: Cluster, accounts: list[str], *, by_admin: bool) -> None:
-        """Replace the accounts that the cluster is offered to. An admin's request also approves all of them."""
+        """Replace the list of other accounts that the cluster is offered to.
+
+        If an admin makes the request, all of these accounts can use the cluster without accepting the offer.
+        """
         await self._change(cluster, lambda current: with_offers(current, accounts, accounts if by_admin else []))
 
     async def _change(self, cluster: Cluster, change: Callable[[Cluster], Cluster]) -> None:
@@ -88,10 +92,10 @@ class ClusterService:
         self._controller.capacity_changed()
 
     async def replace_keys(self, cluster: Cluster, request: ClusterKeys, *, by_agent: bool) -> None:
-        """Replace the cluster's public keys.
+        """Replace the public keys that verify the cluster's tokens.
 
-        If a manager, not the agent, removes a key, this also revokes everything that was obtained with the old keys,
-        unless the request sets `keep_instances`.
+        If a user removes a key, every token and bus login that was obtained with the old keys is revoked. Nothing is
+        revoked if the request sets `keep_instances`, or comes from the cluster's own agent.
         """
         issuer = (request.oidc_issuer or "").strip() or cluster.issuer
         if not issuer:
@@ -175,7 +179,10 @@ class ClusterService:
         )
 
     async def _require_unique_keys(self, jwks: str, own_id: UUID | None) -> None:
-        """Raise `Conflict` if another cluster has any of these keys, because each could then impersonate the other."""
+        """Raise `Conflict` if another cluster has any of these keys.
+
+        Two clusters with the same key could impersonate each other.
+        """
         thumbprints = _thumbprints(jwks)
         if any(other.id != own_id and thumbprints & _thumbprints(other.jwks) for other in await self._store.all()):
             raise Conflict("jwks: these keys belong to another cluster.")

@@ -10,9 +10,10 @@ from fnplane_icms.inventory.store import Cluster, ClusterStore, includes_account
 
 
 def with_offers(cluster: Cluster, accounts: list[str], approving: list[str]) -> Cluster:
-    """Return the cluster offered to exactly `accounts`, with an admin's approval added for those in `approving`.
+    """Return a copy of the cluster that is offered to exactly `accounts`.
 
-    An account that is no longer offered the cluster loses its approval and its consent.
+    The accounts in `approving` also get an admin's approval, which lets them use the cluster without accepting the
+    offer. If an account is no longer offered the cluster, its approval and its response to the offer are forgotten.
     """
     approved = cluster.approved_accounts
     still_approved = {account_id for account_id in approved if includes_account(accounts, account_id)} | {

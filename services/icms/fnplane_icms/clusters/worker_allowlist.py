@@ -1,7 +1,8 @@
-"""The allowlist of instances whose workers may receive calls, which every `invocation` replica follows.
+"""The allowlist of instances whose workers may receive calls. Every `invocation` replica keeps a copy.
 
-A bus login lasts as long as its connection, and NATS cannot be told to close a connection without its system account. A
-login alone therefore gets a worker no calls: its instance must also be on this list.
+The list exists because a worker's NATS login cannot be revoked. The login lasts as long as the connection, and closing
+another client's connection would need NATS's system account. So `invocation` sends calls only to a worker that is both
+logged in and on this list.
 """
 
 import asyncio
@@ -31,7 +32,10 @@ class WorkerAllowlist:
         self._load_aggregator = load_aggregator
 
     async def trusted(self, known: KnownWorkers) -> dict[UUID, ClusterWorkers]:
-        """Return each cluster's allowed instance ids. They are omitted for a cluster whose revision the caller has."""
+        """Return the ids of the instances that may receive calls, by cluster, with a revision for each list.
+
+        If `known` already has a cluster's current revision, that cluster's ids are omitted.
+        """
         clusters = await self._store.all()
         ledgers = await self._store.ledgers(clusters)
         by_cluster = {}

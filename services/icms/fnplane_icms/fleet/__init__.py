@@ -1,1 +1,1 @@
-"""Workloads, and the controller that creates, places and stops their instances."""
+"""Workloads (groups of identical instances), and the controller that creates, places and stops the instances."""

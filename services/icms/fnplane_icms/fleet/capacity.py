@@ -1,6 +1,7 @@
 """Computes the free capacity for one GPU type across all clusters.
 
-This includes backup: GPUs on healthy clusters that are set aside for accounts whose reserved cluster is unhealthy.
+If an account has reserved GPUs on a cluster that becomes unhealthy, GPUs on healthy clusters are set aside for that
+account instead. These are called backup GPUs, and they do not count as free for other accounts.
 """
 
 from collections import Counter
@@ -22,16 +23,16 @@ class Capacity:
     gpu_name: str
     clusters: list[Cluster]
     ledgers: Mapping[UUID, Ledger]
-    """The ledger of every cluster that has this GPU type, by cluster id."""
+    """The record of used and reserved GPUs of every cluster that has this GPU type, by cluster id."""
     now: datetime
 
     @cached_property
     def backup_owed(self) -> Counter[str]:
-        """The number of backup GPUs that each account may still claim."""
+        """How many more GPUs each account is owed in place of its reserved GPUs on unhealthy clusters."""
         return self._compute_backup_owed()
 
     def held_for_others(self, account: str, cluster: Cluster) -> int:
-        """Return how many of a cluster's GPUs are set aside as backup for accounts other than this one."""
+        """Return how many of a cluster's GPUs are set aside for other accounts whose reserved cluster is unhealthy."""
         return sum(count for (id, holder), count in self._backup_held.items() if id == cluster.id and holder != account)
 
     def free(self, account: str, cluster: Cluster, gpu: Gpu) -> int:
@@ -44,9 +45,9 @@ class Capacity:
 
     @cached_property
     def _backup_held(self) -> dict[tuple[UUID, str], int]:
-        """The GPUs that are set aside as backup, by cluster id and account.
+        """How many GPUs are set aside to replace reserved GPUs on unhealthy clusters, by cluster id and account.
 
-        Clusters and accounts are taken in a fixed order, so that every controller sets aside the same GPUs.
+        Clusters and accounts are taken in a fixed order, so that every `icms` replica sets aside the same GPUs.
         """
         held, owed = {}, self.backup_owed.copy()
         by_owner: dict[str, Counter[str]] = {}
@@ -64,9 +65,10 @@ class Capacity:
         return held
 
     def _compute_backup_owed(self, owner: str | None = None) -> Counter[str]:
-        """Return the backup GPUs that each account may still claim.
+        """Return how many more GPUs each account is owed in place of its reserved GPUs on unhealthy clusters.
 
-        With `owner`, count only the backup that may be set aside on that account's clusters.
+        With `owner`, count only the reservations that may take replacement GPUs from `owner`'s clusters. Those are the
+        reservations on `owner`'s own clusters, and the reservations that an admin made.
         """
         owed: Counter[str] = Counter()
         if not any(cluster.is_unhealthy for cluster in self.clusters):

@@ -1,6 +1,6 @@
-"""The controller that reconciles each version's instance records with its workloads' desired counts.
+"""The controller that creates and stops instances until each function version or task has the desired number.
 
-Any number of replicas may run it at once.
+Any number of `icms` replicas may run the controller at once.
 """
 
 import time
@@ -36,7 +36,10 @@ _DISPLACEMENT_EVENTS = {
 
 
 class InstanceController:
-    """Creates, moves and stops instances until each workload has its desired count, and releases stale claims."""
+    """Creates, moves and stops instances until each workload has its desired number of them.
+
+    It also frees GPUs that are still claimed for an instance that no longer exists.
+    """
 
     def __init__(
         self,
@@ -54,7 +57,7 @@ class InstanceController:
         self.fingerprints = Fingerprints(store, clusters)
         self.loop = Reconciler("Placing instances", self.reconcile, self.fingerprints.compute, every=SWEEP_SECONDS)
         self.claim_resync: ResyncTracker[tuple[UUID, str]] = ResyncTracker(_UNCHANGED_CLAIMS_PER_SWEEP)
-        """Chooses which claims each sweep checks. The keys are (cluster id, instance id)."""
+        """Chooses which GPU claims each run of `sweep_claims` checks. The keys are (cluster id, instance id)."""
         self.notifier = ChangeNotifier(store, bus, clock)
         self.meter = GpuMeter(store, clusters, self.heartbeats, clock)
         self._placer = Placer(store, clusters, gpu_quotas, self.notifier, self.heartbeats, clock)
@@ -64,19 +67,20 @@ class InstanceController:
         self._clock = clock
         self._is_shutting_down = is_shutting_down
         self._unrecorded_since: dict[tuple[UUID, str, datetime], float] = {}
-        """When this replica first saw each claim that has no instance record yet, by the monotonic clock."""
+        """For each GPU claim whose instance has no record yet, the monotonic time at which this replica first saw it.
+        """
 
     async def reconcile(self, version_id: UUID) -> float | None:
-        """Reconcile all of a version's workloads.
+        """Create and stop instances until each workload of a function version or task has its desired number.
 
-        Return the seconds until the next pass, or None to wait for a change.
+        Return the seconds after which to call this again, or None if that is needed only after a change.
         """
         self._placer.waiting_for_capacity.discard(version_id)
         delays = [await self._reconcile_workload(workload) for workload in await self._store.workloads_of(version_id)]
         return min((delay for delay in delays if delay is not None), default=None)
 
     def capacity_changed(self) -> None:
-        """Retry placement for every version that is waiting for capacity."""
+        """Try again to place the instances of every function version or task that is waiting for free GPUs."""
         for version_id in self._placer.waiting_for_capacity:
             self.loop.wake(version_id)
 
@@ -104,13 +108,19 @@ class InstanceController:
         return True
 
     async def assignments_changed(self, cluster_id: UUID | None) -> None:
-        """Make the cluster's agent fetch its assignments. Call it after changing an existing instance's assignment."""
+        """Make the cluster's agent fetch its list of instances again.
+
+        Call this after changing the state or the specification of an instance that is already on the cluster.
+        """
         if cluster_id:
             await self._clusters.assignments_changed(cluster_id)
             self.notifier.notify_agent(cluster_id)
 
     async def sweep_claims(self) -> None:
-        """Release the claims that a crash or a lost placement race left without a live instance."""
+        """Free the GPUs that are claimed for instances that have ended, were never stored, or run elsewhere.
+
+        Such a claim remains if a replica crashes, or if two replicas place the same instance on different clusters.
+        """
         clusters = {cluster.id: cluster for cluster in await self._clusters.all()}
         ledgers = await self._clusters.ledgers(list(clusters.values()))
         claims = {
@@ -156,7 +166,10 @@ class InstanceController:
         return delay
 
     async def _sync_with_clusters(self, spec: WorkloadSpec, instances: list[InstanceRecord]) -> bool:
-        """End instances that have no cluster or claim, stop revoked ones, and mark those that must move.
+        """Update a workload's instance records to reflect the state of their clusters.
+
+        An instance is marked as ended if its cluster is deleted or it has no claim on the cluster's GPUs. It is stopped
+        if its cluster is no longer trusted to run it. It is marked to be moved if its cluster is lost or being drained.
 
         Return False if any record needed a change, so that the caller reads the records again.
         """
@@ -182,10 +195,11 @@ class InstanceController:
         return unchanged
 
     async def _revocation_reason(self, spec: WorkloadSpec, instance: InstanceRecord, cluster: Cluster) -> str | None:
-        """Return why an instance is no longer trusted and must be replaced, or None.
+        """Return why an instance must be replaced because its cluster is no longer trusted to run it, or None.
 
-        A bus login made with a revoked key can still read what is sent to its instance, so that instance id must never
-        get calls again. A task has no bus login, so it continues under the agent that has the new key.
+        The reason is that the instance's account has withdrawn from the cluster, or that the cluster's key was revoked.
+        Whoever had the revoked key may still be logged in to the bus as this instance, so its id must never get calls
+        again. A task does not log in to the bus, so it keeps running after a key is revoked.
         """
         if cluster.is_refused_by(spec.launch.account):
             return f"its account has withdrawn from cluster {cluster.name}"
@@ -196,9 +210,10 @@ class InstanceController:
         return None
 
     async def _is_unclaimed(self, instance: InstanceRecord, cluster: Cluster) -> bool:
-        """Return whether a pending or terminating instance is past the grace period and has no claim.
+        """Return whether a pending or terminating instance has no claim on its cluster's GPUs, and is not brand new.
 
-        A controller that stalled can write a record after its claim was swept. No agent would ever be assigned it.
+        This happens if a controller stalls between claiming GPUs and storing the instance, and the claim is released as
+        abandoned in the meantime. Agents are told only about instances that have a claim, so none would run this one.
         """
         return (
             instance.state in (InstanceState.PENDING, InstanceState.TERMINATING)
@@ -218,9 +233,9 @@ class InstanceController:
         return True
 
     async def _stop_displaced(self, workload: Workload, spec: WorkloadSpec) -> float:
-        """Stop the displaced instances that are no longer needed, and return the seconds until the next pass.
+        """Stop the instances on lost or draining clusters that are no longer needed.
 
-        Call it only after trying to place their replacements.
+        Return the seconds after which to check again. Call this only after trying to place their replacements.
         """
         for instance in model.displaced_to_stop(workload, await self._store.instances.list(workload.id)):
             reason = "is being drained" if instance.displaced is Displacement.DRAINED else "went silent"

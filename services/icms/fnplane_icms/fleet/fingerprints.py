@@ -1,7 +1,8 @@
-"""Computes a fingerprint for each version, which changes with its workloads, its claims and their clusters' state.
+"""Computes a fingerprint (a checksum) of each function version's or task's state.
 
-The periodic resyncs here and in `api` compare fingerprints to detect changes whose notification was lost. Every replica
-computes the same values.
+The fingerprint changes when the version's workloads change, when its instances claim or release GPUs, and when their
+clusters change state. Both `icms` and `api` compare fingerprints periodically, to detect a change whose notification
+was lost. Every replica computes the same values.
 """
 
 import zlib
@@ -14,7 +15,7 @@ from fnplane_icms.inventory.store import ClusterStore
 
 
 class Fingerprints:
-    """Computes every version's fingerprint, and caches the latest result."""
+    """Computes a checksum of each function version's workloads and instances, and caches the latest result."""
 
     def __init__(self, store: FleetStore, clusters: ClusterStore) -> None:
         self._store = store
@@ -35,5 +36,8 @@ class Fingerprints:
         return self._latest
 
     async def latest(self) -> dict[UUID, int]:
-        """Return the fingerprints from the controller's last resync, or compute them if there has been none."""
+        """Return each version's state checksum as last computed by the controller's periodic check.
+
+        If that check has not run yet, compute the checksums now.
+        """
         return await self.compute() if self._latest is None else self._latest

@@ -26,7 +26,10 @@ class GpuHold(Record):
     ended_at: datetime
 
     def lines(self, period: UsagePeriod) -> Iterator[UsageLine]:
-        """Yield the GPU time that falls in the period: one line in total, or one for each hour if `period.by_hour`."""
+        """Yield usage lines for the part of this instance's GPU time that falls within `period`.
+
+        There is one line for each hour if `period.by_hour` is set, and otherwise a single line.
+        """
         start, end = max(self.began_at, start_of_hour(period.first)), min(self.ended_at, start_of_hour(period.end))
         while start < end:
             until = min(end, start_of_hour(hour_of(start)) + HOUR) if period.by_hour else end

@@ -1,4 +1,8 @@
-"""Meters GPU time. A claim records when it was made, so nothing has to be written until it is released."""
+"""Measures how long each instance holds its GPUs.
+
+An instance's claim on a cluster's GPUs already records when it began. A usage record is therefore written only once,
+when the instance ends.
+"""
 
 from datetime import datetime, timedelta
 from typing import NamedTuple
@@ -21,7 +25,7 @@ class _Holder(NamedTuple):
 
 
 class GpuMeter:
-    """Stores the GPU time of ended instances, and totals it with that of running ones for a usage query."""
+    """Stores the GPU time of each instance that ends, and reports the GPU time of ended and running instances."""
 
     def __init__(self, fleet: FleetStore, clusters: ClusterStore, heartbeats: HeartbeatTracker, clock: Clock) -> None:
         self._fleet = fleet
@@ -29,15 +33,17 @@ class GpuMeter:
         self._heartbeats = heartbeats
         self._clock = clock
         self._holders: dict[UUID, _Holder] = {}
-        """A cache of each workload's account, function and kind, which claims do not fully record.
+        """A cache of each workload's account, its function and whether it is a task, by workload id.
 
-        Each usage query evicts the workloads that no longer have a claim.
+        Usage records need these, but an instance's GPU claim does not hold them all. Each usage query evicts the
+        workloads that no longer hold any GPUs.
         """
 
     async def record_end(self, cluster: Cluster, instance_id: str, claim: Claim) -> None:
-        """Store an instance's GPU time.
+        """Store the GPU time of an instance that has ended.
 
-        Call it before releasing the claim. Only the first call for an instance counts.
+        Call this before releasing the instance's GPU claim, which holds the start time. Only the first call for an
+        instance has an effect.
         """
         if hold := await self._hold_until_now(cluster, instance_id, claim):
             for month in months(max(hold.began_at, hold.ended_at - USAGE_RETENTION), hold.ended_at):

@@ -1,7 +1,8 @@
 """Enforces the limit on how many GPUs an account may hold at once.
 
-The clusters' ledgers say what an account holds. Placements in progress also register in the account's single `Quota`
-row, so if two race for the last GPU on different clusters, the later one sees the earlier one.
+Each cluster has a ledger that records which GPUs an account holds there. Two placements on different clusters write to
+different ledgers, so both could take the account's last allowed GPU. To prevent that, each placement in progress also
+registers in one `Quota` row for the account, where the later placement sees the earlier one.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -27,7 +28,11 @@ class GpuQuota(Record):
 
 
 class ReleasedAccount(Record):
-    """Records the latest deleted generation of an account id that has been removed from the clusters."""
+    """Records that a deleted account has been removed from all clusters.
+
+    An account id can be reused, and `generation` distinguishes the accounts that have had it. The record holds the
+    latest generation that has been removed.
+    """
 
     table_name = "released_account"
     partition_key = ("account",)
@@ -37,11 +42,14 @@ class ReleasedAccount(Record):
 
 
 class GpuQuotaExceeded(Exception):
-    """Raised when a claim would take an account over its GPU limit."""
+    """Raised when placing an instance would take an account over its GPU limit."""
 
 
 class GpuQuotas:
-    """Stores accounts' GPU limits and checks claims against them. It also records which accounts are released."""
+    """Stores accounts' GPU limits, and checks each placement against them.
+
+    It also records which deleted accounts have been removed from the clusters.
+    """
 
     def __init__(self, keyspace: Keyspace, clusters: ClusterStore) -> None:
         self._limits = keyspace.table(GpuQuota)
@@ -50,14 +58,20 @@ class GpuQuotas:
         self._clusters = clusters
 
     async def set(self, account: str, limit: GpuLimit) -> None:
-        """Store the account's GPU limit, unless a limit with the same or a newer serial is already stored."""
+        """Store the account's GPU limit, unless the stored limit has the same or a higher serial number.
+
+        The serial number orders updates, so a late update cannot overwrite a newer one.
+        """
         record = GpuQuota(account=account, serial=limit.serial, gpus=limit.gpus)
         await self._limits.update(
             (account,), lambda stored: stored if stored and stored.serial >= record.serial else record
         )
 
     async def is_released(self, account: str, generation: int) -> bool:
-        """Return whether this generation of a deleted account has already been removed from the clusters."""
+        """Return whether a deleted account has already been removed from the clusters.
+
+        `generation` distinguishes that account from others that have had the same id.
+        """
         released = await self._released.get(account)
         return released is not None and released.generation >= generation
 
@@ -69,9 +83,10 @@ class GpuQuotas:
 
     @asynccontextmanager
     async def admitting(self, instance_id: str, claim: Claim) -> AsyncIterator[None]:
-        """Check the account's GPU limit for a claim, which the caller must make inside the `with` block.
+        """Check that an instance may claim its GPUs within its account's limit, or raise `GpuQuotaExceeded`.
 
-        Raise `GpuQuotaExceeded` if the claim would exceed the limit.
+        The caller must store the claim inside the `with` block. Until the block ends, other placements count these GPUs
+        as held.
         """
         quota = None if claim.gpu == NO_GPU else await self._limits.get(claim.account)
         if quota is None or quota.gpus is None:
@@ -96,10 +111,10 @@ class GpuQuotas:
             )
 
     async def _gpus_held(self, claim: Claim) -> dict[str, int]:
-        """Return the GPUs that the claim's account holds, by instance id.
+        """Return how many GPUs each instance of the claim's account holds, by instance id.
 
-        The same workload's instances on a lost cluster, or with a revoked claim, are left out. No agent may ever report
-        their end, so they must not block their own replacements.
+        An instance of the claim's own workload is left out if its cluster is lost or is no longer trusted to run it.
+        Its end may never be reported, so counting it could block its replacement forever.
         """
         clusters = await self._clusters.all()
         ledgers = await self._clusters.ledgers(clusters)

@@ -1,6 +1,7 @@
 """Pure rules for a workload's instances: which to create, which to stop, and when to retry after a failure.
 
-A workload has numbered slots. Each slot holds one instance at a time, and keeps the failure history for back-off.
+A workload is a group of identical instances, and has numbered slots for them. Each slot holds one instance at a time. A
+slot remembers the failures of its earlier instances, which decide how long its next instance must wait.
 """
 
 from collections.abc import Iterator, Set
@@ -49,9 +50,10 @@ def displacement(cluster: Cluster) -> Displacement | None:
 def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> list[InstanceRecord]:
     """Return the instances on lost or draining clusters that should be stopped now.
 
-    An instance that is serving keeps running until its replacement is ready. If there is no replacement, a draining
-    cluster is emptied anyway, as its operator has asked. A lost cluster keeps its instances, because they may still be
-    serving, and their models are already loaded if the cluster returns.
+    An instance that is serving calls keeps running until its replacement is ready. If no replacement is coming, the
+    outcome depends on the cluster. Instances on a draining cluster are stopped anyway, because the cluster's
+    administrator asked for that. Instances on a lost cluster are kept: they may still be serving, and their models are
+    already loaded if the cluster returns.
     """
     if workload.is_task:
         return [instance for instance in instances if instance.is_displaced]
@@ -81,9 +83,9 @@ def displaced_to_stop(workload: Workload, instances: list[InstanceRecord]) -> li
 
 
 def next_instances(workload: Workload, instances: list[InstanceRecord], now: datetime) -> Iterator[InstanceRecord]:
-    """Return new, unsaved instance records for the slots that the workload is missing.
+    """Return a new, unsaved record for each instance that the workload lacks.
 
-    A record whose `retry_at` is in the future must not be placed before then.
+    If a record's `retry_at` is in the future, the caller must not place that instance before then.
     """
     ended = (_next_in_slot(instance, now) for instance in instances if instance.state is InstanceState.ENDED)
     # Reuse failing slots first. Otherwise a fresh slot would bypass the back-off.
@@ -114,9 +116,9 @@ def _next_in_slot(ended: InstanceRecord, now: datetime) -> InstanceRecord:
 
 
 def is_backing_off(instance: InstanceRecord, now: datetime) -> bool:
-    """Return whether the instance must wait for its `retry_at` before it is placed.
+    """Return whether the instance must wait until its `retry_at` time before it is placed.
 
-    A `retry_at` further away than the maximum back-off means that the clock was set back, and is ignored.
+    A `retry_at` that is further away than the longest back-off is ignored, because the clock must have been set back.
     """
     remaining = (instance.retry_at - now).total_seconds() if instance.retry_at else 0
     return 0 < remaining <= _MAX_BACKOFF_SECONDS
@@ -158,9 +160,10 @@ def after_report(instance: InstanceRecord, report: InstanceReport, now: datetime
 
 
 def after_task_report(instance: InstanceRecord, report: InstanceReport, now: datetime) -> InstanceRecord:
-    """Return a task's instance with an agent's report applied, keeping its outcome and scheduling no retry.
+    """Return a task's instance updated with its agent's report.
 
-    A task that was told to stop does not count as completed, whatever its exit code.
+    Unlike a function's instance, it keeps its failure or completion, and is never retried. A task that was told to stop
+    does not count as completed, whatever its exit code.
     """
     after = after_report(instance, report, now)
     if after == instance:
@@ -196,7 +199,10 @@ def view(workload: Workload, instances: list[InstanceRecord], now: datetime) -> 
 
 
 def _with_task_outcome(result: WorkloadView, instances: list[InstanceRecord]) -> WorkloadView:
-    """Add a task's outcome to its view. A task that no cluster can take has not failed, and keeps waiting."""
+    """Return a task's workload status with whether the task has completed or failed.
+
+    A task that cannot be placed on any cluster does not count as failed. It keeps waiting.
+    """
     if not instances or instances[0].is_up:
         return result.changed(all_failed=False)
     if instances[0].completed:
@@ -212,10 +218,11 @@ def _instance_view(instance: InstanceRecord) -> InstanceView:
 
 
 def _has_failed(instance: InstanceRecord) -> bool:
-    """Return whether an instance's slot counts as failed.
+    """Return whether an instance has failed to start often enough to be reported as failed.
 
-    A failure may be one cluster's fault, so a slot fails only once the other suitable clusters have been tried, or
-    after 3 failures in a row. A failure for lack of room never counts.
+    The count includes the earlier instances that it replaces. One failure may be the fault of one cluster, so the
+    result is true only once the other suitable clusters have been tried, or after 3 failures in a row. A failure
+    because the cluster had no room for the instance never counts.
     """
     if instance.failure and instance.failure.lacks_room:
         return False

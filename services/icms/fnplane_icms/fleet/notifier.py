@@ -19,7 +19,7 @@ class ChangeNotifier:
         self._clock = clock
 
     def workload_changed(self, spec: WorkloadSpec) -> None:
-        """Notify the services that follow this workload: `tasks` for a task, or else `api` and the autoscaler."""
+        """Announce a workload's change: to `tasks` if it is a task, and otherwise to `api` and the autoscaler."""
         if spec.is_task:
             notices.TASK_CHANGED.send(self._bus, spec.launch.id)
             return

@@ -70,9 +70,11 @@ def find_candidates(spec: WorkloadSpec, clusters: list[Cluster]) -> list[Candida
 
 
 def explain_closed_clusters(unplaced: Unplaced, spec: WorkloadSpec, clusters: list[Cluster]) -> Unplaced:
-    """Extend the reason with the clusters that would fit and are offered to the account, but do not admit it.
+    """Add to the reason why an instance is unplaced: name the suitable clusters that its account cannot use yet.
 
-    If there are any, the result is not `hopeless`, so the instance waits instead of failing.
+    These clusters are offered to the account, but the account has not accepted them or has withdrawn, or they run
+    containers only for their owner. That can change, so if there are any, the result has `hopeless` unset. The instance
+    then waits instead of failing.
     """
     wanted, account = spec.placement, spec.launch.account
     closed = [
@@ -99,11 +101,11 @@ def _closed_reason(cluster: Cluster, account: str) -> str:
 
 
 def _name_collisions(spec: WorkloadSpec, clusters: list[Cluster]) -> set[UUID]:
-    """Return the ids of clusters that match a name in the specification, but are not the ones that it refers to.
+    """Return the ids of the clusters to exclude because they merely share a name that the workload asks for.
 
-    Owners choose their own cluster and group names, so names can collide. A name refers to the account's own clusters,
-    and to those that an admin runs for it. If none of these has the name, it refers to another account's cluster,
-    provided that only one account uses the name.
+    Each owner chooses the names of its clusters and cluster groups, so two owners can use the same name. A requested
+    name refers to the account's own clusters, and to the clusters that an admin runs for the account. If none of those
+    has the name, it refers to another account's clusters, but only if exactly one account uses the name.
     """
     wanted, account = spec.placement, spec.launch.account
     groups = [[cluster for cluster in clusters if cluster.name == name] for name in {*wanted.clusters, *wanted.zones}]
@@ -127,10 +129,16 @@ def rank_candidates(
     instance: InstanceRecord,
     siblings: list[InstanceRecord],
 ) -> list[Candidate] | Unplaced:
-    """Return the candidates that have capacity for an instance, best first, or the reason that there are none.
+    """Return the candidate clusters that have room for an instance, best first, or the reason that there are none.
 
-    The order prefers a cluster that already has the instance's claim, then one where the slot has not failed, one with
-    a recent heartbeat, one with reserved GPUs, the fewest sibling instances, and the most free GPUs.
+    Clusters are compared by these criteria, in order:
+
+    - An earlier attempt has already claimed GPUs for this instance on the cluster.
+    - The instances that this one replaces have not failed on the cluster.
+    - The cluster has sent a heartbeat recently.
+    - The account has unused reserved GPUs on the cluster.
+    - The cluster runs the fewest instances of the same workload.
+    - The cluster has the most free GPUs.
     """
     id = instance.id
     sibling_counts = Counter(sibling.cluster_id for sibling in siblings if sibling.state is not InstanceState.ENDED)
@@ -171,10 +179,10 @@ def rank_candidates(
 def waiting_for_reservation(
     candidates: list[Candidate], capacity: Capacity, account: str, wanted: int, instances: list[InstanceRecord]
 ) -> Unplaced | None:
-    """Return a reason to wait if the next instance belongs to a reservation on an unhealthy cluster, or else None.
+    """Return why the next instance must wait for an unhealthy cluster, or None if it may be placed elsewhere.
 
-    A reservation that has opted out of backup pins as many instances as it can hold. Those wait for its cluster, and
-    are not placed elsewhere.
+    An account can reserve GPUs with backup disabled, meaning that other clusters must not substitute for them. As many
+    instances as fit in such a reservation wait for its cluster to recover. Only the rest are placed elsewhere.
     """
     waiting = {candidate.cluster.id: candidate for candidate in candidates if candidate.cluster.is_unhealthy}
     shares = {
@@ -192,9 +200,10 @@ def waiting_for_reservation(
 def _instances_without_backup(
     candidate: Candidate, capacity: Capacity, account: str, instances: list[InstanceRecord]
 ) -> int:
-    """Return how many of a workload's instances fit in the account's reservations without backup on this cluster.
+    """Return how many of a workload's instances fit in the account's no-backup reservations on this cluster.
 
-    The reserved GPUs are assigned to the account's oldest claims first.
+    A no-backup reservation is one for which other clusters must not substitute. The account's other workloads may use
+    the same reserved GPUs, and the oldest instances get them first.
     """
     ledger, workload_ids = capacity.ledgers[candidate.cluster.id], {instance.workload_id for instance in instances}
     left, share = ledger.reserved(candidate.gpu.name, capacity.now, backup=False)[account], 0

@@ -1,7 +1,8 @@
-"""Creates and places the instances that a workload is missing.
+"""Creates the instances that a workload lacks, and places them on clusters.
 
-GPUs are claimed before the instance record is written, and every write is conditional on a revision. The loser of a
-race therefore leaves at most a claim behind, which the controller's sweep releases.
+A placement first claims GPUs on the cluster, and then writes the instance's record. Each write succeeds only if its row
+has not changed since it was read. If two replicas place the same instance, the loser therefore leaves at most an unused
+claim, which the controller's periodic cleanup releases.
 """
 
 from dataclasses import replace
@@ -87,9 +88,10 @@ class Placer:
     async def _place(
         self, spec: WorkloadSpec, instance: InstanceRecord, candidates: list[Candidate], capacity: Capacity
     ) -> InstanceRecord | Unplaced | None:
-        """Place an instance on the first candidate, and return its record.
+        """Place an instance on the first candidate cluster, and return the instance's stored record.
 
-        Return `Unplaced` if the account's GPU limit prevents it, and None if a concurrent writer won a race.
+        Return `Unplaced` if the account's GPU limit prevents the placement. Return None if a concurrent placement took
+        the GPUs or stored the instance first.
         """
         candidate, *others = candidates
         cluster, account, version_id = candidate.cluster, spec.launch.account, spec.launch.id

@@ -42,10 +42,10 @@ async def list_versions_above_minimum(workloads: WorkloadServiceDep) -> VersionI
 
 @routes.get("/marks", dependencies=CAN_READ)
 async def list_marks(controller: Annotated[InstanceController, provided(InstanceController)]) -> VersionFingerprints:
-    """Get a fingerprint of each version's state, for detecting changes whose notification was lost.
+    """Get a checksum of each version's state, for detecting changes whose notification was lost.
 
-    A fingerprint changes within one resync interval after the version's workloads change, or one of its instances is
-    placed, ends or must move.
+    A version's checksum changes when its workloads change, and when one of its instances is placed, ends or must move
+    to another cluster. The checksums are recomputed every 30 seconds, so they can be that old.
     """
     return VersionFingerprints(marks=await controller.fingerprints.latest())
 
@@ -66,7 +66,8 @@ async def list_events(version_id: UUID, workloads: WorkloadServiceDep) -> Worklo
 async def put_workload(version_id: UUID, workload_id: UUID, body: WorkloadSpec, workloads: WorkloadServiceDep) -> None:
     """Create or update a workload.
 
-    The request is ignored if the workload has been removed, or already has the same or a newer generation.
+    The request is ignored if the workload has been removed. It is also ignored unless its `generation`, which orders
+    updates, is higher than the stored one.
     """
     if body.launch.id != version_id:
         raise Invalid("launch.versionId must be the version in the path.")
@@ -97,7 +98,7 @@ async def limit_gpus(
     gpu_quotas: Annotated[GpuQuotas, provided(GpuQuotas)],
     controller: Annotated[InstanceController, provided(InstanceController)],
 ) -> None:
-    """Set the number of GPUs that an account may hold at once. An update without a newer serial is ignored."""
+    """Set how many GPUs an account may hold at once. Updates without a higher `serial` are ignored."""
     await gpu_quotas.set(account, body)
     controller.capacity_changed()
 

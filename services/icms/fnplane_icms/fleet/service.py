@@ -23,7 +23,10 @@ class WorkloadService:
         self._clock = clock
 
     async def put(self, version_id: UUID, id: UUID, spec: WorkloadSpec) -> None:
-        """Create or update a workload, unless it is removed or already has this or a newer generation."""
+        """Create or update a workload, which is a group of identical instances.
+
+        Nothing changes if the workload has been removed, or if `spec.generation` is not higher than the stored one.
+        """
         before = blank = _empty_workload(version_id, id)
 
         def change(workload: Workload | None) -> Workload:

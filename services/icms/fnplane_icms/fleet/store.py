@@ -51,7 +51,7 @@ class Workload(Record):
 
 
 class WorkloadSummary(NamedTuple):
-    """The fields of a workload that the periodic resyncs need."""
+    """The few fields of a workload that the periodic scans of all workloads need."""
 
     version_id: UUID
     revision: str
@@ -71,9 +71,9 @@ class Displacement(StrEnum):
 
 
 class InstanceRecord(Record):
-    """The latest instance in one of a workload's numbered slots.
+    """The latest instance in one of a workload's numbered slots. A slot holds one instance at a time.
 
-    The next instance in the slot overwrites the row, with the next generation.
+    When the instance is replaced, its successor overwrites this row and increases `generation` by one.
     """
 
     table_name = "instance"
@@ -91,15 +91,18 @@ class InstanceRecord(Record):
     updated_at: datetime
     ready_at: datetime | None = None
     failure: Failure | None = None
-    """Why this instance failed. Until it is ready, this is the failure of the previous instance in the slot."""
+    """Why this instance failed. A new instance keeps the failure of the one that it replaces until it is ready."""
     failures: int = 0
-    """The number of consecutive failures in this slot."""
+    """How many instances in a row have failed in this position (`slot`) of the workload."""
     retry_at: datetime | None = None
-    """When the slot may be tried again. It is set only while the slot's instances fail to start."""
+    """The earliest time at which a replacement may be placed. It is set only while instances keep failing to start."""
     failed_on: list[UUID] = Field(default_factory=list)
-    """The clusters on which the slot's consecutive failures happened, with the most recent last."""
+    """The clusters on which this instance and those that it replaces failed in a row, with the most recent last."""
     has_fallback: bool = False
-    """Whether, at placement, another cluster also had capacity and the slot had not failed there."""
+    """Whether there was another cluster to try when this instance was placed.
+
+    Such a cluster had free capacity, and is not in `failed_on`.
+    """
     displaced: Displacement | None = None
     runtime_events: int = 0
     completed: bool = False
@@ -107,7 +110,7 @@ class InstanceRecord(Record):
 
     @property
     def id(self) -> str:
-        """The instance's id. It is deterministic, so two controllers that fill one slot create the same instance."""
+        """The instance's id. It is deterministic, so two controllers that add the same instance give it the same id."""
         return f"{self.workload_id}-{self.slot}-{self.generation}"
 
     @property
@@ -121,7 +124,10 @@ class InstanceRecord(Record):
 
     @property
     def counts_as_wanted(self) -> bool:
-        """Whether the instance counts towards the desired number: it is up, and does not have to move."""
+        """Whether the instance counts towards its workload's desired number.
+
+        It does not count if it is terminating, has ended, or must move off a lost or draining cluster.
+        """
         return self.is_up and self.displaced is None
 
 

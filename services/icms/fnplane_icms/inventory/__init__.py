@@ -1,1 +1,1 @@
-"""Stored clusters, with their GPU ledgers and heartbeats. Other features build on them."""
+"""Stores clusters, their heartbeats, and which of their GPUs are used or reserved, for the rest of `icms`."""

@@ -1,8 +1,9 @@
-"""Tracks clusters' heartbeats, and measures how far the wall clock steps between them.
+"""Tracks clusters' heartbeats, and measures how far the wall clock jumps between them.
 
-GPU time must exclude clock steps. It is measured across restarts and replicas, so the steps that one process has seen
-are not enough. Instead, each heartbeat adds any step since the previous heartbeat to a total in the cluster's record,
-and each claim records that total when it is made.
+A jump of the clock must not count as time for which an instance used its GPUs. An instance can outlive an `icms`
+process, so the jumps must be stored. Each heartbeat therefore adds any jump since the previous heartbeat to a total in
+the cluster's record. An instance's GPU claim records that total at its start. The amount by which the total has grown
+since then is subtracted from the instance's running time.
 """
 
 from collections.abc import Callable
@@ -24,13 +25,13 @@ class HeartbeatTracker:
         self._clock = clock
         self._monotonic = monotonic
         self._latest: dict[UUID, dict[datetime, float]] = {}
-        """The monotonic time of each recent `seen_at` value, by cluster id."""
+        """For each cluster id, maps the wall-clock times of recent heartbeats (`seen_at`) to their monotonic times."""
         self._observed_at: float | None = None
 
     def observe(self, clusters: list[Cluster]) -> None:
         """Note each cluster's latest heartbeat, and forget deleted clusters.
 
-        Call it with all clusters every few seconds.
+        Call this every few seconds, and pass every cluster that exists.
         """
         for cluster in clusters:
             self.seconds_since_heartbeat(cluster)
@@ -52,7 +53,10 @@ class HeartbeatTracker:
         return now - latest[cluster.seen_at]
 
     def clock_steps(self, cluster: Cluster) -> float:
-        """Return the cluster's total of clock steps in seconds, including any step since its last heartbeat."""
+        """Return the net seconds by which the wall clock has jumped since the cluster's first heartbeat.
+
+        This is the total in the cluster's record, plus any jump since its latest heartbeat.
+        """
         if cluster.seen_at is None:
             return cluster.clock_steps
         step = (self._clock() - cluster.seen_at).total_seconds() - self.seconds_since_heartbeat(cluster)

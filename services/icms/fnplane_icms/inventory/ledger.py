@@ -12,7 +12,7 @@ from fnplane_contracts.workloads import Gpu
 from fnplane_core.store import Record
 
 NO_GPU = "CPU"
-"""The GPU name in the claim of an instance that uses no GPU. Such a claim is neither metered nor limited."""
+"""The GPU name that stands for no GPU. An instance with it adds no GPU time and is exempt from GPU quotas."""
 _MAX_SHORT_LIST = 10
 
 
@@ -29,11 +29,17 @@ class Claim(ExtensibleModel):
     made_at: datetime
     account: str = ""
     backup: bool = False
-    """Whether the claim substitutes for reserved GPUs on a cluster that was unhealthy."""
+    """Whether these GPUs stand in for GPUs that the account has reserved on another cluster, which was unhealthy."""
     key_generation: int = 0
-    """The cluster's `key_generation` when the claim was made."""
+    """How many times the cluster's keys had been revoked when the claim was made.
+
+    After a later revocation, the instance is no longer trusted to receive calls.
+    """
     clock_steps: float = 0
-    """The cluster's `clock_steps` when the claim was made."""
+    """The cluster's running total of wall-clock jumps when the claim was made, in seconds.
+
+    It is used to exclude later jumps from the instance's GPU time.
+    """
 
 
 class Reservation(ExtensibleModel):
@@ -51,7 +57,11 @@ class Reservation(ExtensibleModel):
     immediate: bool = False
     """Whether it was created without a start time. If so, it counts as started even if the clock is set back."""
     by_admin: bool = True
-    """Whether an admin created it. If not, backup GPUs are set aside only on clusters with the same owner."""
+    """Whether an admin created the reservation.
+
+    While the cluster is unhealthy, GPUs on other clusters may be set aside in place of the reserved ones. Unless an
+    admin created the reservation, those clusters must have the same owner as this one.
+    """
 
     def has_ended(self, now: datetime) -> bool:
         return self.end is not None and self.end <= now
@@ -61,9 +71,10 @@ class Reservation(ExtensibleModel):
 
 
 class Ledger(Record):
-    """All claims and reservations on one cluster. The claims are also the cluster's list of instances.
+    """Records which instances hold one cluster's GPUs (claims), and which accounts have reserved them.
 
-    They share one row, so that concurrent writers cannot both take the last GPU.
+    Every instance on the cluster has a claim, so the claims also list the cluster's instances. Claims and reservations
+    are stored in one row, so that concurrent writers cannot both take the last GPU.
     """
 
     table_name = "ledger"
@@ -72,17 +83,18 @@ class Ledger(Record):
     cluster_id: UUID
     serial: int = 0
     claims: dict[str, Claim] = Field(default_factory=dict)
-    """The claims, by instance id.
+    """Each instance's hold on the cluster's GPUs, by instance id.
 
-    A claim is made before the instance's record, and released after the instance ends.
+    A claim is added before the instance's own record is written, and is removed after the instance ends.
     """
     reservations: list[Reservation] = Field(default_factory=list)
 
     @property
     def is_long(self) -> bool:
-        """Whether the cluster has too many instances to rebuild its assignments on every poll.
+        """Whether the cluster has so many instances that listing them on every poll of its agent is too costly.
 
-        If so, `serial` increases with every change to the assignments, so that agents can skip an unchanged list.
+        For such a cluster, `serial` increases with every change to the list, so that an unchanged list need not be
+        sent.
         """
         return len(self.claims) > _MAX_SHORT_LIST
 
@@ -115,7 +127,8 @@ class Ledger(Record):
     def free(self, gpu: Gpu, account: str, now: datetime, held: int = 0) -> int:
         """Return how many GPUs the account's next instance could use.
 
-        `held` is the number of additional GPUs that are set aside as backup for other accounts.
+        GPUs that other accounts have reserved here are not available. Neither are `held` more GPUs, which are set aside
+        for other accounts whose reserved cluster is unhealthy.
         """
         unused = self.unused_reserved(gpu.name, now)
         own = unused.pop(account, 0)

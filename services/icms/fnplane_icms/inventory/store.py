@@ -58,9 +58,9 @@ class Cluster(Record):
     runtimes: list[RuntimeKind] = Field(default_factory=list)
     gpus: list[Gpu] = Field(default_factory=list)
     seen_at: datetime | None = None
-    """The time of the last stored heartbeat. None until the agent's first offer."""
+    """The time of the last stored heartbeat. None until the agent first reports the cluster's capacity."""
     clock_steps: float = 0
-    """The total of the wall clock's steps between the cluster's heartbeats up to `seen_at`, in seconds."""
+    """The net seconds by which the wall clock has jumped between the cluster's first and latest heartbeats."""
     lost: bool = False
     capabilities: list[str] = Field(default_factory=list)
     source: str | None = None
@@ -72,7 +72,10 @@ class Cluster(Record):
     volumes: list[VolumeOffer] = Field(default_factory=list)
     k8s_version: str | None = None
     firewall_trouble: str | None = None
-    """The firewall error, if any, because of which the agent runs containers only for the cluster's owner."""
+    """The error that the agent's firewall has, if any.
+
+    While there is one, the agent runs containers only for the account that owns the cluster.
+    """
 
     def is_offered_to(self, account: str) -> bool:
         return account == self.account or includes_account(self.authorized_accounts, account)
@@ -85,7 +88,8 @@ class Cluster(Record):
     def is_open_to(self, account: str) -> bool:
         """Return whether the account may use the cluster.
 
-        It may if it is the owner, or if it is offered the cluster and has either accepted or been approved by an admin.
+        The owner always may. Another account needs an offer from the owner, and must have accepted the offer or been
+        approved by an admin.
         """
         return account == self.account or (
             self.is_offered_to(account)
@@ -105,7 +109,11 @@ class Cluster(Record):
         return self.consents.get(account) is False
 
     def trusts(self, claim: Claim) -> bool:
-        """Return whether a claim's worker may receive calls: neither its key nor its account's consent is revoked."""
+        """Return whether the instance that holds this GPU claim may receive calls.
+
+        It may not if the cluster's keys were revoked after the claim was made, or if the instance's account has
+        withdrawn from the cluster.
+        """
         return claim.key_generation >= self.key_generation and not self.is_refused_by(claim.account)
 
     def gpu(self, name: str) -> Gpu | None:
@@ -116,9 +124,10 @@ class Cluster(Record):
 
     @property
     def effective_attributes(self) -> set[str]:
-        """The attributes that placement matches against.
+        """The cluster's attributes: labels that a deployment can require of the cluster that runs it.
 
-        Isolation attributes count only if the agent reports them, because only the agent can enforce them.
+        An attribute that promises isolation is included only if the agent reports it. Registering the cluster with that
+        attribute is not enough, because only the agent can enforce isolation.
         """
         return ({*self.attributes, *self.custom_attributes} - set(Isolation)) | set(self.offered_attributes)
 
@@ -128,7 +137,7 @@ class Cluster(Record):
 
     @property
     def error(self) -> str | None:
-        """Why the cluster cannot start instances, or None. Being lost is not reported here."""
+        """Why the cluster cannot start instances, or None. An agent that has gone silent does not count as an error."""
         return _KEY_REPLACED if self.awaits_agent else self.trouble
 
     @property
@@ -200,7 +209,11 @@ class ClusterStore:
         return await self._clusters.update((_PARTITION, id), if_present)
 
     async def update_as_agent(self, verified: Cluster, change: Callable[[Cluster], Cluster]) -> Cluster:
-        """Update the cluster, or raise `Unauthenticated` if its keys were revoked since `verified` was read."""
+        """Apply a change that the cluster's agent asked for, and return the updated cluster.
+
+        `verified` is the cluster record against which the agent's token was checked. Raise `Unauthenticated` if the
+        cluster's keys have been revoked since then.
+        """
 
         def if_unrevoked(cluster: Cluster) -> Cluster:
             if cluster.key_generation != verified.key_generation:
@@ -230,9 +243,11 @@ class ClusterStore:
         return {cluster.id: stored.get(cluster.id) or Ledger(cluster_id=cluster.id) for cluster in clusters}
 
     async def assignments_changed(self, cluster_id: UUID) -> None:
-        """Raise the serial of a long assignment list, so that the agent fetches the list again.
+        """Increase the serial number of the cluster's list of instances, so that its agent fetches the list again.
 
-        Call it after changing an instance's assignment in a way that does not change its claim.
+        Only a cluster with many instances needs this, because the agents of other clusters always get the whole list.
+        Call this after changing an instance's state or specification. Claiming or releasing GPUs increases the serial
+        already.
         """
         if (await self.ledger(cluster_id)).is_long:
             await self.change_ledger(cluster_id, lambda ledger: ledger.changed(serial=ledger.serial + 1))
@@ -266,7 +281,7 @@ class ClusterStore:
         await self.change_ledger(cluster_id, add)
 
     async def release(self, cluster_id: UUID, instance_id: str, claim: Claim) -> None:
-        """Release an instance's claim, unless the claim has been made again since it was read."""
+        """Free the GPUs that an instance has claimed, unless the stored claim is no longer equal to `claim`."""
 
         def drop(ledger: Ledger) -> Ledger:
             if ledger.claims.get(instance_id) != claim:

@@ -1,4 +1,4 @@
-"""Builds the listings, from the same capacity calculation that placement uses."""
+"""Lists the GPUs and instance types that an account can deploy on, counting free capacity as placement does."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -69,7 +69,7 @@ class ListingService:
     async def usage(self, account: str) -> list[GpuInstanceUsage]:
         """Count the account's instances by GPU, instance type, region and cluster.
 
-        Those not started yet are pending.
+        An instance that has not started yet counts as pending, and any other as active.
         """
         tree: dict[str, dict[str, dict[str, list[ClusterInstanceUsage]]]] = defaultdict(
             lambda: defaultdict(lambda: defaultdict(list))

@@ -63,8 +63,8 @@ def merge_by_time(*logs: Iterable[bytes]) -> list[bytes]:
 def logs_to_prune(logs: Iterable[L], live: Container[str]) -> list[L]:
     """Return the logs to delete. `live` holds the ids of the instances that have not ended.
 
-    Logs are kept for live instances and for the 20 ended instances that wrote most recently. For each instance, only
-    the 100 sources (containers) that wrote most recently are kept.
+    The logs of live instances are kept, and so are those of the 20 ended instances that wrote most recently. An
+    instance has one log for each of its containers, and keeps only the 100 that were written most recently.
     """
     ended, sources, pruned = set[str](), Counter[str](), []
     for log in sorted(logs, key=lambda log: log.written_at, reverse=True):

@@ -37,7 +37,10 @@ class LogService:
         self._clock = clock
 
     async def add(self, cluster: Cluster, instance_id: str, batch: LogBatch) -> str:
-        """Append a batch of lines, and return the position in the runtime's log up to which lines are stored."""
+        """Append a batch of lines to an instance's stored log.
+
+        Return the position in the original log on the cluster from which the agent should continue reading.
+        """
         while True:
             log = await self._store.logs.get(batch.version_id, instance_id, batch.source)
             if log is None or log.cluster_id != cluster.id:
@@ -67,9 +70,9 @@ class LogService:
         return LogReadResponse(lines=b"".join(lines).decode(), cursor=cursor, has_more=has_more)
 
     async def _new_log(self, cluster: Cluster, id: str, batch: LogBatch, log: InstanceLog | None) -> InstanceLog:
-        """Return a new, unsaved log.
+        """Return a new, unsaved log record for an instance.
 
-        Raise `NotFound` if the instance is not on this cluster, or another cluster has its log.
+        Raise `NotFound` if the instance is not on this cluster, or if another cluster has already sent this log.
         """
         claim = (await self._clusters.ledger(cluster.id)).claims.get(id)
         if claim is None or claim.version_id != batch.version_id or log:
@@ -124,9 +127,10 @@ class LogService:
         return [model.notice_before(lines[0], log, model.TOO_OLD_NOTICE), *lines] if start and lines else lines
 
     async def _read_after_cursor(self, logs: list[InstanceLog], cursor: dict[UUID, int]) -> list[bytes]:
-        """Return the lines after `cursor`, and advance `cursor` past them in place.
+        """Return the lines after `cursor`, and update `cursor` in place to point past them.
 
-        Logs are read in random order, so that no log is starved when the lines do not all fit in one response.
+        The lines may not all fit in one response. The logs are read in random order, so that the same log is not left
+        out every time.
         """
         lines_by_log, size = [], 0
         for log in random.sample(logs, len(logs)):

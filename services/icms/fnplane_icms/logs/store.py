@@ -19,7 +19,8 @@ _RING_PAGES, _MIN_PAGE_BYTES = 16, 32 * 1024
 class InstanceLog(Record):
     """The log of one instance, or of one of its containers.
 
-    A page is written before this row, so a crash leaves at most an unreferenced page, which the next write replaces.
+    This row holds the latest lines, and refers to `LogPage` rows that hold earlier ones. A page is written before this
+    row refers to it. A crash in between leaves only an unused page, which the next page overwrites.
     """
 
     table_name = "instance_log"
@@ -39,7 +40,10 @@ class InstanceLog(Record):
     line_count: int = 0
     page_count: int = 0
     starts: list[int] = Field(default_factory=lambda: [0])
-    """The number of the first line of each retained page, followed by the number of the first line of `latest`."""
+    """The line number at which each stored page of the log starts, oldest first.
+
+    The last entry is the number of the first line in `latest`, which holds the lines that are not in a page yet.
+    """
     latest: bytes = b""
 
 

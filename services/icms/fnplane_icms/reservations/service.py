@@ -1,6 +1,7 @@
-"""Creates and deletes reservations.
+"""Creates and deletes reservations of a cluster's GPUs.
 
-Reservations are stored in the cluster's ledger, so one cannot race with a claim or with another reservation.
+A cluster's reservations are stored in the same row as its instances' GPU claims. A new reservation therefore cannot
+race with a placement or with another reservation.
 """
 
 from datetime import datetime
@@ -96,9 +97,9 @@ def _peak_reserved(ledger: Ledger, new: Reservation, now: datetime) -> int:
 
 
 def _views(ledger: Ledger, now: datetime) -> list[ReservationView]:
-    """Return a view of each reservation that has not ended.
+    """Return the API's description of each reservation that has not ended.
 
-    An account's instances are counted against its reservations in the order in which the reservations were created.
+    If an account has several reservations, the GPUs that it is using are attributed to the oldest reservation first.
     """
     unattributed = {
         (reservation.gpu, reservation.account): ledger.used(reservation.gpu, reservation.account)

@@ -27,7 +27,11 @@ from fnplane_tasks.tasks.schemas import NewTask
 
 
 def _may_access(caller: Principal, id: UUID | None) -> bool:
-    """Return whether the caller's resources cover the task with this id or, if the id is None, new tasks."""
+    """Return whether the caller's credential gives access to the task with this id.
+
+    An API key can be limited to specific tasks. If `id` is None, return whether the credential covers all of the
+    account's tasks, which is required to create one.
+    """
     return caller.resources is None or not caller.resources.isdisjoint({("account-tasks", "*"), ("task", str(id))})
 
 

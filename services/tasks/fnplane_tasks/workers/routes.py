@@ -20,7 +20,7 @@ routes = router(TASK_WORKER_PATH)
 
 
 class WorkerGuard(Guard):
-    """Admits an assertion that `icms` obtained for one task."""
+    """Accepts a request with the signed token (an assertion) that `icms` issued for one task's worker."""
 
     async def admit(self, request: Request) -> TaskAssertion:
         token = parse_bearer(request.headers.get("authorization"))
