@@ -1,6 +1,7 @@
-"""The commands of the functions that the benchmarks call.
+"""Builds the command lines that start the functions which the benchmarks call.
 
-Most are nginx with a fixed response. Run as a script, this module is the server for the streaming benchmarks.
+Most of these functions are an nginx that sends a fixed response. The streaming benchmarks instead run this module as a
+script, and it then acts as their server.
 """
 
 import asyncio
@@ -77,7 +78,11 @@ def function_definition(directory: Path, command: list[str]) -> dict[str, str]:
 
 
 async def _serve_connection(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """Serve one connection: an event stream at /events, 1 GiB at /download, and a slowly read 1 GiB at /upload."""
+    """Serve one client connection.
+
+    At /events it sends server-sent events, at /download it sends a 1 GiB body, and at /upload it slowly reads a 1 GiB
+    request body.
+    """
     event = b"28\r\ndata: " + b"x" * 32 + b"\n\n\r\n"
     with suppress(ConnectionError, asyncio.IncompleteReadError):
         while path := (await reader.readuntil(b"\r\n\r\n")).split()[1]:

@@ -1,6 +1,7 @@
-"""A minimal reverse proxy on uvicorn, which shows the best throughput that fnplane's proxy could reach.
+"""A minimal reverse proxy on the uvicorn server, used as a baseline in the benchmarks.
 
-It has no authentication, routing, concurrency slots, message bus or metrics.
+It has no authentication, routing, concurrency limits, message bus or metrics. Its throughput is therefore an upper
+bound for fnplane's own proxy, which does all of that work.
 """
 
 import os

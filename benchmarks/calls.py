@@ -1,4 +1,4 @@
-"""Benchmarks the invocation path against nginx, side by side in one run.
+"""Benchmarks function calls through fnplane, and compares them with calls through nginx in the same run.
 
 Run `python -m benchmarks.calls [PART...]`. It needs wrk, nginx and go.
 """
@@ -31,9 +31,10 @@ CHAT = "/v1/chat/completions"
 def run_interleaved(
     harness: Harness, targets: dict[str, Target], connections: list[int], *, post: bool = True
 ) -> dict[tuple[str, int], list[LoadResult]]:
-    """Load each target at each number of connections, once in every round, and return the results.
+    """Run a load test for every combination of a target and a connection count, and return the results.
 
-    Each round uses a new random order, so that a slow period on the machine affects all targets alike.
+    The whole set of tests is repeated for several rounds. Each round uses a new random order, so that a slow period on
+    the machine affects all targets alike.
     """
     runs = defaultdict(list)
     cases = [(name, count) for name in targets for count in connections]
@@ -44,7 +45,10 @@ def run_interleaved(
 
 
 def median_ratio(runs: list[LoadResult], baseline_runs: list[LoadResult], attribute: str = "per_second") -> float:
-    """Return the median ratio of one measurement to the baseline's, comparing the runs round by round."""
+    """Divide each run's measurement by the baseline's from the same round, and return the median ratio.
+
+    `attribute` names the measurement to compare.
+    """
     return median(getattr(a, attribute) / getattr(b, attribute) for a, b in zip(runs, baseline_runs, strict=True))
 
 
@@ -96,7 +100,10 @@ def requests(harness: Harness, control_planes: list[BenchmarkedControlPlane]) ->
 
 
 def llm(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> None:
-    """Compare the LLM frontend with the HTTP frontend, sending the same request to the same kind of function."""
+    """Compare the cost of a call through fnplane's OpenAI-compatible routes with that of a plain HTTP call.
+
+    Both send the same request to the same kind of function.
+    """
     targets, rows = {}, []
     all_features = {"routingMethod": "prefix-aware", "tokenRateLimit": f"{10**12}-S"}
     for control_plane in control_planes:
@@ -150,7 +157,11 @@ def call_slowly(target: Target, method: str = "GET", *, upload: bool = False) ->
 
 
 def cold(harness: Harness, control_planes: list[BenchmarkedControlPlane]) -> None:
-    """Measure how much a call to a function at zero instances adds to the function's own start-up time."""
+    """Measure the time that fnplane adds to a cold start.
+
+    That is the duration of a call to a function with no running instance, minus the time that the function needs to
+    start and respond without fnplane.
+    """
     rows = []
     for control_plane in control_planes:
         command = backends.static_kib_command(workdir := control_plane.directory / "cold")

@@ -1,4 +1,4 @@
-"""Starts the servers that a benchmark compares, side by side, and loads them with wrk."""
+"""Starts the servers that a benchmark compares, and sends them load with the HTTP load generator wrk."""
 
 import json
 import os
@@ -40,7 +40,10 @@ class LoadResult:
 
 @dataclass(frozen=True)
 class Target:
-    """A request for wrk to repeat, and the proxy processes whose CPU time it costs."""
+    """A request for wrk to send repeatedly, and the proxy processes that it passes through.
+
+    The benchmark measures the CPU time of those processes.
+    """
 
     url: str
     headers: dict[str, str] = field(default_factory=dict)
@@ -122,7 +125,11 @@ class BenchmarkedControlPlane:
         return function.deploy(clusters=[self._cluster], **specification)
 
     def target_for(self, function: Function, url_path: str = "/", *, direct: bool = True) -> Target:
-        """Return the target that calls a function. With `direct`, the `function-id` header names the function."""
+        """Return the load-test target (a URL and headers) for calls to a function through this control plane.
+
+        With `direct`, the request names the function in its `function-id` header. Otherwise the request's path or body
+        must name it.
+        """
         headers = {"Authorization": f"Bearer {self._key}"} | ({"function-id": function.id} if direct else {})
         return Target(self.plane.url + url_path, headers, self.processes)
 

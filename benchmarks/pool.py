@@ -1,10 +1,11 @@
-"""Benchmarks the LLM routing methods on a simulated pool of model servers.
+"""Benchmarks the methods of routing LLM requests, on a simulated pool of model servers.
 
 Run `python -m benchmarks.pool`. It starts no model and no server.
 
-Each simulated server caches its most recently used prompt blocks, and prefills the uncached part of one prompt at a
-time. Each conversation uses one of many system prompts, some far more popular than others. Callers send a session key
-only in the rows of the output that say so.
+Each simulated server caches the blocks of prompt tokens that it has used most recently. It prefills (processes) the
+uncached part of a prompt, for one prompt at a time. Each conversation uses one of many system prompts, and some of
+those are far more popular than others. Callers can send a session key, which identifies their conversation to the
+router. The output says which of its rows were measured with session keys.
 """
 
 import hashlib
@@ -33,7 +34,7 @@ _RETRY_SECONDS = 0.025
 
 @dataclass(eq=False)
 class SimulatedServer:
-    """A model server with a fixed number of slots and a least-recently-used prefix cache."""
+    """A simulated model server that runs a fixed number of calls at once, and has an LRU prompt-prefix cache."""
 
     address: WorkerAddress
     load: int = 0
@@ -99,12 +100,18 @@ class Simulation:
 
     @property
     def load_imbalance(self) -> float:
-        """The busiest server's mean number of calls in flight, divided by the pool's mean."""
+        """How unevenly calls were spread over the servers, where 1 is perfectly even.
+
+        It is the mean number of calls in flight on the busiest server, divided by the mean for all servers.
+        """
         loads = [server.call_seconds for server in self.servers]
         return max(loads) / mean(loads)
 
     def _caller(self, rng: random.Random) -> Generator[float, None, None]:
-        """Simulate one caller's conversations, yielding each number of seconds that the caller waits."""
+        """Simulate one caller's conversations.
+
+        Whenever the caller has to wait, this generator yields the length of the wait in simulated seconds.
+        """
         popularity = [1 / rank**0.7 for rank in range(1, SYSTEM_PROMPTS + 1)]
         while True:
             (topic,) = rng.choices(range(SYSTEM_PROMPTS), popularity)
@@ -118,7 +125,10 @@ class Simulation:
                 messages.append({"role": "assistant", "content": _random_text(rng.random(), TURN_TOKENS)})
 
     def _call(self, body: bytes, generation_seconds: float) -> Generator[float, None, None]:
-        """Simulate one call from routing to its last token, yielding each number of seconds that passes."""
+        """Simulate one call, from its routing to its last token.
+
+        Whenever the call has to wait, this generator yields the length of the wait in simulated seconds.
+        """
         prompt, arrived = (
             prompts.parse_prompt(prompts.OpenAiEndpoint.CHAT, body, prompts.parse_fields(body)[0], "m", b""),
             self.now,

@@ -1,8 +1,8 @@
-"""Measures what ten times as many functions, or ten times as many clusters, costs the control plane.
+"""Measures how the control plane's latency and resource use grow with ten times the functions or clusters.
 
-Run `python -m benchmarks.scale`. The two sizes are two real `fnplane up` processes that run side by side and are
-measured in turns. Only the function that is called is real: `synthetic_fleet.py` writes the others into the store, and
-runs fake agents for them.
+Run `python -m benchmarks.scale`. A small and a large installation run side by side, each as a real `fnplane up`
+process, and are measured in turns. In each, only the function that receives the benchmark's calls really runs.
+`synthetic_fleet.py` writes the other functions directly into the store, and runs fake agents for them.
 """
 
 import argparse
@@ -35,7 +35,7 @@ _SETTLING_SECONDS = 1800
 
 
 class Installation:
-    """One `fnplane up` process with a synthetic fleet of a given size."""
+    """One real `fnplane up` process, filled with a given number of simulated functions and clusters."""
 
     def __init__(self, harness: Harness, samples: dict, size: FleetSize) -> None:
         self.harness, self.size = harness, size
@@ -48,7 +48,10 @@ class Installation:
         ok(self.plane.http.patch("/v2/nvcf/accounts/nvcf-default", json={"maxFunctionsAllowed": 2 * size.functions}))
 
     def settle(self) -> None:
-        """Wait until the new process has reconciled every record once, then deploy the function to be called."""
+        """Wait until the control plane has finished its start-up work, then deploy the function to be called.
+
+        The start-up work is one pass of its reconcilers over every stored record.
+        """
         until(lambda: self._count_active() == self.size.functions, within=_SETTLING_SECONDS, every=5)
         until(lambda: self.process.cpu_percent(2) < 50, within=_SETTLING_SECONDS)
         self.agents.polling = True
@@ -81,9 +84,10 @@ class Installation:
         }
 
     def _deploy_one(self) -> tuple[float, float, float]:
-        """Deploy a new function, and return the milliseconds taken to register, deploy and place it.
+        """Deploy a new function, and return the milliseconds taken by registration, deployment and placement.
 
-        Placement is timed from the request that raises the function's minimum to the event that names a cluster.
+        Placement is the choice of a cluster for an instance. It is timed from the request that raises the function's
+        `minInstances` to 1, until the `Scheduled` event that names the chosen cluster.
         """
         register, function = _timed(lambda: self.plane.register(CONTAINER))
         deploy, deployed = _timed(lambda: ok(function.try_deploy(**synthetic_fleet.GPU, minInstances=0))["deployment"])
@@ -97,7 +101,10 @@ class Installation:
         return register, deploy, (datetime.fromisoformat(event["time"]) - requested_at).total_seconds() * 1000
 
     def check(self) -> None:
-        """Assert that the control plane did all of its work, because the measurements would mean nothing otherwise."""
+        """Assert that the control plane runs every expected instance and has had no errors.
+
+        A control plane that had skipped work would make the measurements meaningless.
+        """
         clusters = ok(self.plane.http.get("/v1/accounts/lab/clusters"))
         running = sum(
             cluster["gpuUsage"][synthetic_fleet.GPU["gpu"]]["allocated"]

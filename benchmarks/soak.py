@@ -1,8 +1,11 @@
 """Starts and stops instances for ten minutes, and checks that `fnplane up` leaks no resources.
 
-Run `python -m benchmarks.soak`. Every instance is a real process. Resource use is measured between rounds, when no
-instance is running, so that the measurements are comparable. The same two functions are used throughout, and one of
-them is redeployed only once in each round; docs/explanation/performance.md explains why.
+Run `python -m benchmarks.soak`. Every instance is a real process. The run is divided into rounds. Resource use is
+measured between rounds, when no instance is running, so that the measurements are comparable.
+
+The same two functions are used throughout. One of them is redeployed, but only once in each round, because ended
+deployments are kept for a day and hundreds of them would slow the function's placement. See
+docs/explanation/performance.md.
 """
 
 import argparse
@@ -35,7 +38,10 @@ class ResourceUsage(NamedTuple):
     """The resources that the `fnplane up` process holds."""
 
     mib: float
-    """Resident memory in MiB, without file mappings. The kernel can drop those at any time, which could hide a leak."""
+    """Resident memory in MiB, not counting memory-mapped files.
+
+    The kernel can drop file pages at any time, and such a drop could hide a leak.
+    """
     tasks: int
     descriptors: int
     threads: int
@@ -43,10 +49,10 @@ class ResourceUsage(NamedTuple):
 
 
 def measure_usage(up: Up) -> ResourceUsage:
-    """Return the minimum use of each resource over a few seconds.
+    """Sample the server's resource use for a few seconds, and return the lowest value for each resource.
 
-    The minimum ignores the tasks and files that background loops hold briefly. The benchmark's own connections are not
-    counted.
+    Taking the lowest value excludes the asyncio tasks and open files that background loops hold only briefly. The
+    benchmark's own connections to the server are not counted.
     """
     process, samples = psutil.Process(up.process.pid), []
     for _ in range(6):
@@ -69,14 +75,20 @@ def register(control_plane: Plane, name: str) -> Function:
 
 
 def cycle_from_zero(function: Function) -> int:
-    """Call a function at zero instances, and wait until it is back at zero. Return the number of instances started."""
+    """Call a function that has no running instance, and wait until it has scaled back to zero instances.
+
+    Return the number of instances that were started.
+    """
     ok(function.call("/"))
     until(lambda: not function.instances(), every=0.2)
     return 1
 
 
 def cycle_with_kill(function: Function) -> int:
-    """Start an instance, kill it, call its replacement and scale to zero. Return the number of instances started."""
+    """Start an instance, kill it, call the instance that replaces it, and scale the function to zero.
+
+    Return the number of instances that were started.
+    """
     function.patch(minInstances=1)
     (first,) = until(lambda: function.instances("RUNNING"))
     for process in map(psutil.Process, function.pids()):
@@ -93,7 +105,10 @@ def cycle_with_kill(function: Function) -> int:
 
 
 def repeat_until(work: Callable[[], int], end: float) -> int:
-    """Repeat `work` until the monotonic time `end`, and return the total number of instances started."""
+    """Call `work` repeatedly until the monotonic time `end`, and return the sum of its results.
+
+    Each call of `work` returns the number of instances that it started.
+    """
     instances = 0
     while time.monotonic() < end:
         instances += work()

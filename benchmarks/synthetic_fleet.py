@@ -69,7 +69,10 @@ class FleetSize:
 
 
 def sample_records(directory: Path) -> dict:
-    """Return one record of each class, as a real control plane stores them for a function with a running instance."""
+    """Run one function on a real control plane, and return one of the stored records of each record class.
+
+    The benchmark copies these samples to simulate many functions.
+    """
 
     async def read() -> dict:
         store = SqliteStore(up.data_dir / _STORE_FILE)
@@ -90,7 +93,11 @@ def sample_records(directory: Path) -> dict:
 
 
 async def fill_store(data_dir: Path, samples: dict, size: FleetSize) -> list[tuple[HostIdentity, AgentOffer]]:
-    """Fill a new store with copies of the sample records, and return each cluster's agent identity and offer."""
+    """Fill a new store with copies of the sample records, and return what each cluster's fake agent needs.
+
+    That is the agent's identity (the cluster's id and key) and its offer (the GPUs and runtimes that it reports in
+    heartbeats).
+    """
     records, claims, clusters, agents = defaultdict(list), defaultdict(dict), [], []
     for n in range(size.clusters):
         identity, name = HostIdentity(uuid4(), tokens.new_signing_key()), f"sim-{n}"
@@ -150,14 +157,17 @@ def _deployed_function_records(
 
 
 class FakeAgents:
-    """Fake agents that run no instances, and report every assignment as done at once.
+    """Fake cluster agents, which report every instance as started or stopped at once, without running any.
 
-    They send heartbeats and poll as often as real agents, and through the same code.
+    They send heartbeats and poll the control plane for work as often as real agents do, and through the same code.
     """
 
     def __init__(self, offers: list[tuple[HostIdentity, AgentOffer]]) -> None:
         self.polling = False
-        """Whether the agents poll for assignments. While this is False, they only send heartbeats."""
+        """Whether the agents poll the control plane for instances to start or stop.
+
+        While this is False, they only send heartbeats.
+        """
         self.have_polled: set[UUID] = set()
         self.failures = 0
         self._offers = offers

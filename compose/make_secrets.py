@@ -19,7 +19,7 @@ ROOT = Path("/secrets")
 
 
 class ExposureSettings(Settings):
-    """The settings that decide who can reach the stack and become an admin."""
+    """The settings that decide who can reach the Compose services, and who can become an admin."""
 
     open_admin: bool
     """Whether a local caller becomes an admin without credentials."""
@@ -30,7 +30,9 @@ class ExposureSettings(Settings):
 def refuse_public_open_admin() -> None:
     """Raise Misconfigured if open admin is on while the ports are published beyond loopback.
 
-    Behind the gateway, open admin only requires a local `Host` header, which any client can send.
+    Open admin gives local callers an admin token without a credential. Behind the gateway, the only test for a local
+    caller is the request's `Host` header, which any client can forge. So anyone who could reach the ports could become
+    an admin.
     """
     exposure = load(ExposureSettings)
     if exposure.open_admin and not is_loopback(host_name(exposure.publish_host)):

@@ -32,7 +32,10 @@ async def unseal(bao: OpenBaoAdmin) -> None:
 
 
 async def configure(root: OpenBaoAdmin) -> None:
-    """Enable the secrets engine and AppRole, and create a role for each service that has a secret id file."""
+    """Enable OpenBao's key-value secrets engine and AppRole authentication, and create the services' roles.
+
+    A service gets a role if there is a file with an AppRole secret id for it.
+    """
     await root.enable_secrets()
     await root.enable("auth", "approle", type="approle")
     for path in SECRETS.glob("*.secret-id"):

@@ -1,8 +1,10 @@
-"""Runs a `uv pip` command in this Python's virtual environment, after fetching the pinned uv with pip.
+"""Runs a `uv pip` command in the current virtual environment, after installing the pinned uv with pip.
 
-Neither tool reads the other's configuration, so this script gives each of them the index, certificate and proxy
-settings of both. Where both have a setting, uv's wins. It runs before anything is installed, and so imports only the
-standard library.
+pip and uv do not read each other's configuration. So this script reads the package index, certificate and proxy
+settings of both tools, and gives the combined settings to each. If both tools have a value for a setting, uv's value
+wins.
+
+The script runs before any package is installed, so it imports only the standard library.
 """
 
 import ast
@@ -24,14 +26,20 @@ import tomllib
 
 ROOT = Path(__file__).absolute().parents[1]
 Settings = dict[str, str]
-"""Settings by pip's names for them. The items of a list are separated by white space."""
+"""Installer settings, keyed by their names in pip's configuration, such as `index-url`.
+
+A setting with several values holds them in one string, separated by white space.
+"""
 
 _UV_VARIABLES = {
     "index-url": "UV_DEFAULT_INDEX",
     "extra-index-url": "UV_INDEX",
     "trusted-host": "UV_INSECURE_HOST",
 }
-"""The variable that gives uv each of pip's settings, where the value has the same form."""
+"""Maps the name of a pip setting to the environment variable that gives uv the same setting.
+
+Only the settings whose values need no conversion are listed.
+"""
 
 
 def pip_settings() -> Settings:
@@ -52,12 +60,18 @@ def pip_settings() -> Settings:
 
 
 def _pip_environment() -> dict[str, str]:
-    """Return the environment for `pip config list`, in which no option silences it or narrows it to one file."""
+    """Return the environment in which to run `pip config list`.
+
+    It turns off the `PIP_` variables that would silence the command's output or limit it to one configuration file.
+    """
     return os.environ | dict.fromkeys(("PIP_QUIET", "PIP_USER", "PIP_GLOBAL", "PIP_SITE"), "0")
 
 
 def uv_file_options() -> dict[str, Any]:
-    """Return the options in uv's configuration files: the system's, then the user's, then the checkout's."""
+    """Return the merged options from uv's configuration files.
+
+    The checkout's file takes precedence over the user's, which takes precedence over the system's.
+    """
     if file := os.getenv("UV_CONFIG_FILE"):
         files = [Path(file)]
     elif _is_true(os.getenv("UV_NO_CONFIG")):
@@ -82,7 +96,10 @@ def uv_file_options() -> dict[str, Any]:
 
 
 def uv_settings(options: dict[str, Any]) -> Settings:
-    """Return the settings that the user has given to uv, in its variables or as the `options` of its files."""
+    """Return the settings that the user has configured for uv, under pip's names for them.
+
+    They come from uv's environment variables and from `options`, the contents of uv's configuration files.
+    """
     getenv = os.environ.get
     indexes = [index for index in options.get("index", []) if not index.get("explicit")]
     default_indexes = [
@@ -117,13 +134,16 @@ def uv_settings(options: dict[str, Any]) -> Settings:
 
 
 def _index_in_variable(text: str) -> str:
-    """Return the URL of an index that a variable gives as `URL` or `NAME=URL`."""
+    """Return a package index's URL, given its entry in an environment variable: `URL` or `NAME=URL`."""
     named = re.fullmatch(r"([\w.-]+)=(.+)", text)
     return _index_url(named[2], named[1]) if named else text
 
 
 def _index_url(url: str, name: str | None) -> str:
-    """Return an index's URL, with any credentials that uv's variables hold for the index of that name."""
+    """Return a package index's URL, with a user name and password added if the user has set them.
+
+    They are read from `UV_INDEX_<NAME>_USERNAME` and `UV_INDEX_<NAME>_PASSWORD`.
+    """
     prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', (name or '').upper())}"
     credentials = ":".join(quote(os.getenv(f"{prefix}_{part}", ""), safe="") for part in ("USERNAME", "PASSWORD"))
     return url if credentials == ":" or urlsplit(url).username else url.replace("://", f"://{credentials}@", 1)
@@ -144,7 +164,10 @@ def write_ca_bundle(sources: list[str], bundle: Path) -> None:
 
 
 def fetch_uv(overrides: Settings) -> None:
-    """Install the version of uv that the lock file pins, unless it is installed. `overrides` replace pip's settings."""
+    """Use pip to install the version of uv that the lock file pins, unless it is already installed.
+
+    The settings in `overrides` take precedence over pip's own configuration.
+    """
     (pin,) = re.findall(r"^uv==([^\s;]+)", (ROOT / "requirements-dev.txt").read_text(encoding="utf-8"), re.MULTILINE)
     if pin not in (installed.version for installed in metadata.distributions(name="uv")):
         variables = {f"PIP_{name.upper().replace('-', '_')}": value for name, value in overrides.items()}
@@ -154,9 +177,10 @@ def fetch_uv(overrides: Settings) -> None:
 
 
 def run_uv(arguments: list[str], inherited: Settings, options: dict[str, Any]) -> int:
-    """Run uv with the settings that it inherits from pip, and return its exit status.
+    """Run uv with the settings in `inherited`, which come from pip, and return uv's exit status.
 
-    Index and proxy URLs go in variables, as they may hold a password, and any user can read a process's arguments.
+    Index and proxy URLs are passed in environment variables rather than as arguments. They may hold a password, and any
+    user on the machine can read a process's arguments.
     """
     variables = {
         uv_name: " ".join(inherited[name].split()) for name, uv_name in _UV_VARIABLES.items() if name in inherited

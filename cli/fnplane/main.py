@@ -67,7 +67,7 @@ def fnplane(
 ) -> None:
     """Serverless GPU functions on your own machines. Begin with `fnplane up`, or `fnplane login`.
 
-    Each option of the commands that run fnplane itself can also be set as a variable, FNPLANE_<NAME>.
+    The options of server commands, such as `up`, can also be set as environment variables, FNPLANE_<NAME>.
     """
     gc.set_threshold(20_000)  # Collect less often: imports and call relaying create few reference cycles.
     atexit.register(gc.freeze)  # Skip garbage collection at exit, which takes a fifth of a short command's time.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from docs.generate.documents import openapi_documents
-from docs.generate.markdown import bullets, escape, page
+from docs.generate.markdown import bullets, escape, page, paragraph
 from fnplane_contracts.scopes import ACCOUNT_SCOPES
 from fnplane_contracts.services import CORE_SERVICES
 from fnplane_core.service.admin_routes import OPERATION_ID_SUFFIX, SCOPES_EXTENSION
@@ -19,26 +19,30 @@ curl http://localhost:8080/v3/openapi                                # api
 curl -H "Host: tasks.localhost" http://localhost:8080/v3/openapi     # another service, by its subdomain
 ```
 
-Send a token or an API key as `Authorization: Bearer ...`. It needs any one of the scopes in parentheses. An operation
-marked *special* has its own rule, which its description in OpenAPI gives. Errors are RFC 9457 problem documents.
+Send a token or an API key as `Authorization: Bearer ...`. Each operation below lists scopes (permissions) in
+parentheses, and your credential must have at least one of them. For an operation marked *special*, OpenAPI describes
+the credential. Errors are RFC 9457 problem documents.
 
-The routes that only services, agents and workers call are left out here. [Direct calls](../how-to/call.md), the
-[OpenAI routes](../how-to/llm.md), and [gRPC and WebSocket](../how-to/grpc-websocket.md) have their own pages.
+This page omits fnplane's internal routes. [Direct calls](../how-to/call.md), the [OpenAI routes](../how-to/llm.md), and
+[gRPC and WebSocket](../how-to/grpc-websocket.md) have their own pages.
 
 ## Admin routes
 
 An admin acts for another account by inserting `/accounts/{ncaId}` after `/v2/nvcf` or `/v1/nvct`, as in
-`/v2/nvcf/accounts/vision/functions`. The scope then needs the prefix `admin:`. Every operation of `api` and `tasks`
-that takes a scope has such a route, except those under `accounts`, `clients`, `instances` and `tokens`.
+`/v2/nvcf/accounts/vision/functions`. The admin's scope needs the prefix `admin:`, as in `admin:list_functions`. This
+works for the `api` and `tasks` operations that take a scope, unless the operation's path starts with
+`/v2/nvcf/accounts`, `/v2/nvcf/clients`, `/v2/nvcf/instances` or `/v2/nvcf/tokens`.
 """
 _SHARED_NOTE = "The `/debug` routes exist only with `FNPLANE_DEBUG_ROUTES`."
 _SERVICE_NOTES = {
     "api": "This service manages functions, deployments and accounts.",
     "invocation": "This service calls functions.",
     "tasks": "This service runs batch tasks.",
-    "apikeys": "This service issues tokens and API keys.",
-    "icms": "This service manages clusters. In a path, `[/si]` is optional.",
-    "ess": "This service stores secrets.",
+    "apikeys": "This service issues tokens and API keys. A key's owner is the user named in the `Key-Owner-Id` header "
+    "or in `{user}`. Its issuer is the service named in the `Key-Issuer-Id` header. A namespace is where a key is "
+    "used: `nvcf` for functions, `nvct` for tasks.",
+    "icms": "This service manages clusters. `/v1[/si]` means either `/v1` or `/v1/si`.",
+    "ess": "This service stores secrets. Each secret belongs to an entity: a function, task or account.",
     "reval": "This service validates Helm charts.",
 }
 _INTERNAL_PREFIXES = ("/internal/", "/v1/agent/", "/v1/nvct/worker/")
@@ -60,8 +64,8 @@ def render() -> str:
         for name, operations in by_service.items()
     }
     for name in sorted(filter(own.get, own), key=list(_SERVICE_NOTES).index):
-        subdomain = "".join(f" Its subdomain is `{label}`." for label in CORE_SERVICES[name].subdomains[:1])
-        blocks += [f"## `{name}`", _SERVICE_NOTES[name] + subdomain, bullets(_entries(own[name]))]
+        subdomain = "".join(f" The service's subdomain is `{label}`." for label in CORE_SERVICES[name].subdomains[:1])
+        blocks += [f"## `{name}`", paragraph(_SERVICE_NOTES[name] + subdomain), bullets(_entries(own[name]))]
     return page("HTTP API", _INTRODUCTION, *blocks)
 
 
@@ -75,7 +79,10 @@ def _public_operations(document: dict[str, Any]) -> _Operations:
 
 
 def _entries(operations: _Operations) -> Iterator[str]:
-    """Yield one entry for each operation, or for each group of paths that are described alike."""
+    """Yield one line of the API page for each operation.
+
+    Operations that have the same method, requirements and summary share one line, which lists all of their paths.
+    """
     paths_by_entry: dict[tuple[str, str, str], list[str]] = {}
     for (method, path), operation in operations.items():
         entry = method, _requirements(operation), _first_sentence(operation["description"])
@@ -87,10 +94,13 @@ def _entries(operations: _Operations) -> Iterator[str]:
 
 
 def _requirements(operation: dict[str, Any]) -> str:
-    """Return what a caller needs for an operation, and whether it is deprecated."""
+    """Return the text that the API page shows in parentheses after an operation.
+
+    It says which scopes or credential a caller needs, and whether the operation is deprecated.
+    """
     scopes = operation.get(SCOPES_EXTENSION, ())
     if ACCOUNT_SCOPES.issubset(scopes):
-        needed = "any user's scope"
+        needed = "any function or task scope"
     elif scopes:
         needed = ", ".join(f"`{scope}`" for scope in scopes)
     else:

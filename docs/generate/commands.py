@@ -18,12 +18,12 @@ This page lists the commands of `fnplane`, with their arguments and options. `--
 fnplane task run --help
 ```
 
-A `TIME` looks like `90s`, `1h30m` or `7d`. The options of the commands that run fnplane itself are also
-[settings](settings.md). [Log in and use the command](../how-to/command.md) covers contexts, output and exit codes.
-These options go before any command:
+A `TIME` looks like `90s`, `1h30m` or `7d`. The options of server commands, such as `up`, are also
+[settings](settings.md). [Log in and use the command](../how-to/command.md) covers contexts (saved logins), output and
+exit codes. These options go directly after `fnplane`:
 """
 _MIN_COMMANDS_TO_SHARE = 3
-"""How many commands must have a parameter for it to be described once, at the top of the page."""
+"""If at least this many commands have the same parameter, the page describes it only once, at the top."""
 
 
 def render() -> str:
@@ -41,14 +41,14 @@ def render() -> str:
         "A command that is marked with `[CLIENT-OPTIONS]` calls a control plane, and takes all of these:",
         bullets(client_options),
         "## Shared arguments and options",
-        "Where a command names one of these without describing it, it has this meaning:",
+        "Several commands take these, so they are described only here:",
         bullets(sorted(shared)),
         *(block for name, command in commands.items() for block in _section(name, command, own[name], shared)),
     )
 
 
 def _visible_commands(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
-    """Yield the full name of each command and group that `--help` lists, with the command."""
+    """Yield `(full name, command)` for each command and command group that `--help` lists."""
     for name, command in group.commands.items():
         if not command.hidden:
             yield f"{prefix} {name}", command
@@ -57,7 +57,11 @@ def _visible_commands(group: Any, prefix: str) -> Iterator[tuple[str, Any]]:
 
 
 def _own_parameters(command: Any, client_options: list[str]) -> list[Any]:
-    """Return a command's visible arguments and options, without the client options if it takes them all."""
+    """Return the arguments and options to list in a command's section of the page.
+
+    Hidden ones are left out. For a command that calls the API, so are the options that all such commands share, such as
+    `--server`.
+    """
     omitted = client_options if isinstance(command, ApiCommand) else []
     return [parameter for parameter in command.params if not parameter.hidden and _entry(parameter) not in omitted]
 
@@ -85,7 +89,10 @@ def _name(parameter: Any) -> str:
 
 
 def _entry(parameter: Any) -> str:
-    """Return a parameter's names and help text, with its default unless the text gives that."""
+    """Return the page's entry for a parameter: its names, its help text and its default.
+
+    The default is not added if the help text already mentions one.
+    """
     text = escape(parameter.help)
     if parameter.default not in (None, False) and "default" not in text.lower():
         text += f" Default: `{parameter.default}`."

@@ -9,7 +9,10 @@ _MARKUP = re.compile(r"(`[^`]*`)|(?<!\S)([-*])(?!\S)|([<*])")
 
 
 def page(title: str, *blocks: str) -> str:
-    """Return a page that has a title, a note that it is generated, and the blocks that are not empty."""
+    """Return a Markdown page made of the title, a note that the page is generated, and the given blocks.
+
+    Empty blocks are skipped.
+    """
     note = "<!-- Generated from the code by `make generate`. -->"
     return "\n\n".join(block.strip() for block in (f"# {title}", note, *blocks) if block) + "\n"
 
@@ -23,7 +26,10 @@ def bullets(items: Iterable[str]) -> str:
 
 
 def escape(text: str) -> str:
-    """Protect the characters of a docstring or help text that Markdown would take as markup, outside code spans."""
+    """Escape the characters in a docstring or help text that Markdown would treat as markup.
+
+    Text inside code spans is left unchanged.
+    """
     return _MARKUP.sub(lambda match: match[1] or (f"`{match[2]}`" if match[2] else f"\\{match[3]}"), text)
 
 

@@ -1,4 +1,7 @@
-"""Generates the metrics page from the metric collectors themselves, which are given mocks as their state."""
+"""Generates the metrics page by asking the services' own Prometheus collectors which metrics they have.
+
+No service runs: each collector is given mocks in place of the objects that it normally reads.
+"""
 
 from collections.abc import Iterable, Iterator
 from inspect import signature
@@ -23,9 +26,9 @@ from fnplane_reval.validator import ChartValidator
 
 _INTRODUCTION = """
 This page lists the Prometheus metrics that services, agents and workers serve at `/metrics`. On a port that callers
-can reach, that route [needs a credential](../explanation/security.md#metrics). Under `fnplane up`, name the service as
-the host, such as `invocation.localhost` or `agent.localhost`. [Monitor fnplane](../how-to/monitoring.md) shows how to
-collect the metrics on Kubernetes.
+can reach, that route [needs a credential](../explanation/security.md#metrics). Under `fnplane up`, the host name
+selects the service, as in `invocation.localhost` or `agent.localhost`. [Monitor fnplane](../how-to/monitoring.md) shows
+how to collect the metrics on Kubernetes.
 """
 
 
@@ -44,8 +47,8 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`invocation`",
-        "Each replica counts its own calls, so add them up. A function's series expire after an hour without a call.\n"
-        "The two untyped metrics are counters. Their names lack `_total`, as they do in NVCF.",
+        "Each replica counts its own calls, so sum over replicas. A function's series expire after an hour without\n"
+        "a call. The two untyped metrics are counters. Their names lack `_total`, as they do in NVCF.",
         [
             *_with_mock_state(fnplane_invocation.pipeline.metrics.CallMetrics).collect(),
             *_with_mock_state(LlmMetrics).collect(),
@@ -58,7 +61,7 @@ def _sections() -> Iterator[tuple[str, str, Iterable[Metric | MetricWrapperBase]
     )
     yield (
         "`autoscaler`",
-        "A version has its gauges while it has load or is above its minimum. Take the `max` over replicas.",
+        "A version's gauges exist while it has load or more than its minimum instances. Take the `max` over replicas.",
         _metrics_owned_by(fnplane_autoscaler.metrics.ScalingMetrics(registry)),
     )
     yield (

@@ -38,7 +38,10 @@ from fnplane_launcher.network import ListenSettings
 
 @dataclass(frozen=True)
 class Section:
-    """A part of the page. It lists the settings of its classes, except those that they inherit from another part."""
+    """A section of the settings page, which lists the fields of some settings classes.
+
+    An inherited field is left out if its base class is listed on the page too.
+    """
 
     title: str
     note: str
@@ -91,8 +94,8 @@ SECTIONS = (
 )
 
 _INTRODUCTION = """
-This page lists the settings of fnplane's processes. Give each as an environment variable, or as a file with the same
-name in lower case, in the directory that `FNPLANE_SECRETS_DIR` names:
+This page lists the settings of fnplane's processes. Give each as an environment variable, or as a file in the
+directory `FNPLANE_SECRETS_DIR`. The file's name is the variable's, in lower case:
 
 ```sh
 FNPLANE_PORT=9000 FNPLANE_KEEP_LOGS_FOR=P30D fnplane up
@@ -153,7 +156,7 @@ def _entries(section: Section) -> Iterator[str]:
 
 
 def _is_listed_elsewhere(settings_class: type[Settings], name: str) -> bool:
-    """Return whether a class inherits a setting, unchanged, from a class that a section lists."""
+    """Return whether the setting `name` is inherited unchanged from a base class that the page also lists."""
     bases = [
         base
         for section in SECTIONS
@@ -167,7 +170,10 @@ def _is_listed_elsewhere(settings_class: type[Settings], name: str) -> bool:
 
 
 def _default(name: str, field: FieldInfo) -> str:
-    """Return a default as a user would write it, or "" if it is empty or is computed on each machine."""
+    """Return a setting's default, formatted as a user would write it.
+
+    Return "" if the default is empty or is computed at run time, and "required" if the setting has no default.
+    """
     if field.is_required():
         return "required"
     value: Any = field.default

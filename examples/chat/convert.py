@@ -1,7 +1,7 @@
 """Converts SmolLM2 from Hugging Face to a GGUF file for llama.cpp: `python convert.py model.gguf`.
 
-The variable MODEL names a repository or a folder that holds any SmolLM2 model. Most larger models are published as
-GGUF, and need no conversion.
+To convert another SmolLM2 model, set the environment variable MODEL to its Hugging Face repository or to a local
+folder. Most larger models are already published as GGUF, and need no conversion.
 """
 
 import json

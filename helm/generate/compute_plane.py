@@ -1,7 +1,7 @@
-"""Generates the compute-plane chart's manifests and its values schema.
+"""Generates the manifests and the values schema of the compute-plane Helm chart.
 
-The manifests are the objects that `fnplane cluster install` applies, and the schema reuses the operator's option
-models.
+The manifests are the same objects that `fnplane cluster install` applies. The schema reuses the pydantic models with
+which fnplane's Kubernetes operator validates its options.
 """
 
 from importlib import resources
@@ -21,13 +21,16 @@ from helm.generate.schema import ChartValues, Switch, values_schema
 _SOURCE = resources.files("fnplane_operator")
 _HEADER = "# Made by `python -m helm.generate` from services/operator/fnplane_operator.\n"
 _PATH_BY_KIND = {"CustomResourceDefinition": "crds/crds.yaml", "Deployment": "files/operator.yaml", "Namespace": None}
-"""The chart file for each kind of manifest. None omits the kind, and other kinds go to templates/access.yaml."""
+"""The file in the Helm chart to which each kind of Kubernetes manifest is written.
+
+A kind that maps to None is left out of the chart. Kinds that are not listed go to templates/access.yaml.
+"""
 
 # The values file from a cluster's registration may leave these URLs empty.
 Url = Annotated[str, Field(pattern=r"^(https?://[^/\s]+/?)?$")]
 BusUrl = Annotated[str, Field(pattern=r"^((nats|tls)://\S+)?$")]
 Unsupported = Literal[""]
-"""The type of a value that is accepted only if it is empty."""
+"""The type of a Helm value that fnplane does not support. Only the empty string is accepted for it."""
 
 Cidr = Annotated[str, Field(pattern=r"^(\d{1,3}(\.\d{1,3}){3}|[0-9a-fA-F]*:[0-9a-fA-F:]+)(/\d{1,3})?$")]
 CustomPolicy = Annotated[Any, WithJsonSchema({"type": ["string", "object"]})]
@@ -41,7 +44,7 @@ class ImageValues(StrictOptions):
 
 
 class SelfManaged(StrictOptions):
-    """How the agent reaches the control plane, and the cluster's feature gates and attributes."""
+    """How the agent reaches the control plane, with its feature switches and the cluster's attribute labels."""
 
     identity_source: Literal["psat"] = "psat"
     icms_service_url: Url = Field("", alias="icmsServiceURL")
@@ -73,7 +76,7 @@ class NetworkPolicyValues(StrictOptions):
 
 
 class TopologyValues(StrictOptions):
-    """Whether to create the topology objects for the KAI scheduler and for Grove."""
+    """Whether to create the objects that describe node topology to the KAI and Grove gang schedulers."""
 
     kai: Switch
     grove: Switch

@@ -19,12 +19,15 @@ def total(gauge: str, selector: str, labels: str) -> str:
 
 
 def deduplicated(gauge: str, labels: str, aggregation: str = "sum") -> str:
-    """Return a query that aggregates a gauge which every replica exports, counting each function version once."""
+    """Return a PromQL query that aggregates a gauge by `labels`, counting each function version only once.
+
+    Every replica of a service exports the same gauge, so the query first takes the maximum over the replicas.
+    """
     return f"{aggregation} by ({labels}) (max by ({labels}, function_version_id) ({gauge}{{{FUNCTION}}}))"
 
 
 def percentiles(histogram: str, selector: str, labels: str) -> dict[str, str]:
-    """Return the queries for a histogram's 50th and 95th percentiles, by their legends."""
+    """Return the PromQL queries for a histogram's 50th and 95th percentiles, keyed by their legend text."""
     buckets = rate(f"{histogram}_bucket", selector, f"le, {labels}")
     return {
         f"p{percentile} {legend(labels)}": f"histogram_quantile(0.{percentile}, {buckets})" for percentile in (50, 95)

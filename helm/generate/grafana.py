@@ -15,7 +15,7 @@ class Panel:
     title: str
     unit: str
     queries: dict[str, str]
-    """The PromQL queries, by their legends."""
+    """The panel's PromQL queries, keyed by the legend text that Grafana shows for each."""
 
     def json(self, position: int) -> dict[str, Any]:
         """Return the panel's JSON model, placed at the given position in a grid of three columns."""
@@ -39,10 +39,18 @@ class Dashboard:
     """A Grafana dashboard of time-series panels."""
 
     name: str
-    """The dashboard's name, which starts with `control` or `compute` for the plane whose metrics it shows."""
+    """The dashboard's name.
+
+    It starts with `control` if the dashboard shows the control plane's metrics, or `compute` if it shows the clusters'
+    metrics.
+    """
     title: str
     variables: dict[str, str]
-    """The labels by which a viewer can filter, each mapped to a series that supplies the label's values."""
+    """The dashboard's drop-down filters.
+
+    Each key is a Prometheus label to filter by. Its value is the series from which Grafana reads that label's possible
+    values.
+    """
     panels: list[Panel]
 
     def json(self) -> str:

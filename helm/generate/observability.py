@@ -17,7 +17,7 @@ LabelValue = Annotated[str, Field(pattern=r"^[^$]+$")]  # The collector and Prom
 
 
 class ProfileValues(StrictOptions):
-    """Which planes to monitor."""
+    """What to monitor: the control plane, the compute plane (a cluster that runs instances), both or neither."""
 
     profile: Literal["disabled", "control", "compute", "all"]
 
@@ -56,7 +56,7 @@ class MetricsBackend(StrictOptions):
 
 
 class PrometheusOperator(StrictOptions):
-    """Whether to create objects for the Prometheus Operator, and their labels."""
+    """Whether to create the Prometheus Operator's custom resources, and which labels to give them."""
 
     enabled: Switch
     labels: dict[str, str]

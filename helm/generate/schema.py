@@ -10,7 +10,7 @@ from fnplane_contracts.cluster_options import StrictOptions
 from fnplane_kube.options import Toleration
 
 Switch = Literal[True, False, "auto"]
-"""A value that turns a feature on or off, or with `auto` leaves the choice to the chart."""
+"""The type of a Helm value that turns a feature on (true) or off (false), or lets the chart decide (`auto`)."""
 
 
 class SecretReference(StrictOptions):
@@ -30,9 +30,10 @@ class ChartValues(StrictOptions):
 
 
 class _HelmSchemaGenerator(GenerateJsonSchema):
-    """Generates a JSON schema without nulls or defaults, to suit Helm.
+    """Generates a JSON schema for a Helm chart's values, leaving out nullable types and defaults.
 
-    Helm drops null values, applies no schema defaults, and reports an error for every branch of a union that fails.
+    Nullable types are left out because Helm drops null values anyway, and because Helm reports an error for every
+    branch of a union when a value is invalid. Defaults are left out because Helm does not apply a schema's defaults.
     """
 
     def nullable_schema(self, schema: Any) -> JsonSchemaValue:

@@ -1,4 +1,7 @@
-"""Implements `fnplane migrate`. A service also migrates its own keyspace when it starts."""
+"""Implements `fnplane migrate`, which upgrades the store's tables to this release's schema.
+
+Each service also migrates its own tables when it starts.
+"""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -16,11 +19,11 @@ class MigrateSettings(BackendSettings):
     """The settings of `fnplane migrate`."""
 
     data_dir: Path | None = None
-    """The data directory whose embedded store to migrate, if `STORE` is not set."""
+    """The data directory whose embedded store is migrated, if `FNPLANE_STORE` is not set."""
 
 
 async def migrate(service: str | None, options: Mapping[str, Any]) -> None:
-    """Migrate the keyspace of one service, or those of all services."""
+    """Upgrade the tables of one service, or of all services, to this release's schema."""
     if service:
         catalog.require_one_of(service, catalog.STATEFUL_SERVICES)
     settings = load(MigrateSettings, **options)

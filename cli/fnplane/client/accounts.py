@@ -9,7 +9,10 @@ from fnplane.client.models import Account, Caller, Cluster, ClusterOffer, Instan
 from fnplane.client.session import ApiSession, path_segment
 
 DEFAULT_OWNER = "svc@nvcf-api.local"
-"""The default owner of API keys. It matches that of `nvcf-cli`, so that each tool lists the other's keys."""
+"""The owner name under which API keys are created and listed by default.
+
+NVIDIA's `nvcf-cli` uses the same name, so each tool lists the keys that the other created.
+"""
 FUNCTIONS_SERVICE = "nvidia-cloud-functions-ncp-service-id-aketm"
 TASKS_SERVICE = "nvidia-cloud-tasks-ncp-service-id-nvcttasks"
 
@@ -20,7 +23,7 @@ class AccountMethods:
     _session: ApiSession
 
     async def caller(self) -> Caller:
-        """Return the subject, account and scopes of the credential in use."""
+        """Return who the client's credential belongs to: its subject (user or service), account and scopes."""
         try:
             return Caller.of(await self._session.request_json("GET", "/v2/nvcf/caller"))
         except Forbidden as forbidden:  # The credential may be an API key that covers only tasks.
@@ -31,9 +34,10 @@ class AccountMethods:
     async def usage(
         self, *, start: datetime | None = None, end: datetime | None = None, hourly: bool = False
     ) -> list[Usage]:
-        """Return the usage of each version and task, in whole hours. The default period is this month.
+        """Return the requests, GPU time and tokens that each function version and task has used.
 
-        A time without a time zone is taken as local time.
+        The period covers whole hours, and is this month by default. If `start` or `end` has no time zone, it is taken
+        as local time.
         """
         times = {name: _iso_timestamp(time) for name, time in (("from", start), ("to", end)) if time}
         params = times | {"by": "hour" if hourly else None}
@@ -43,7 +47,10 @@ class AccountMethods:
         return [Usage.of(item) for item in (*response["usage"], *response.get("tasks", ()))]
 
     async def instance_types(self) -> list[InstanceType]:
-        """List the instance types that can be deployed on. Raises `Forbidden` for an API key."""
+        """List the instance types that the account can deploy on.
+
+        Raises `Forbidden` if the client's credential is an API key.
+        """
         try:
             by_gpu = await self._session.request_json(
                 "GET", f"/v1/si/accounts/{await self._account_segment()}/instanceTypes"
@@ -66,9 +73,10 @@ class AccountMethods:
         function_ids: Iterable[str] = (),
         owner: str = DEFAULT_OWNER,
     ) -> Key:
-        """Create an API key. Only the returned `Key` has the full value.
+        """Create an API key. The returned `Key` has the key's full value, which cannot be fetched again.
 
-        The key covers the functions in `function_ids` or, if there are none, every function and task of the account.
+        The key gives access to the functions in `function_ids`. If that is empty, it gives access to all of the
+        account's functions and tasks.
         """
         function_resources, scopes = [("function", f"{id}/*") for id in function_ids], list(scopes)
         resources_by_service = {
@@ -90,7 +98,7 @@ class AccountMethods:
         )
 
     async def keys(self, *, owner: str = DEFAULT_OWNER) -> list[Key]:
-        """List an owner's API keys."""
+        """List the API keys that were created under the owner name `owner`."""
         response = await self._session.request_json("GET", "/v1/keys", headers=self._key_owner_headers(owner))
         return [Key.of(item) for item in response["keys"]]
 
@@ -101,7 +109,7 @@ class AccountMethods:
         )
 
     async def clusters(self) -> list[Cluster]:
-        """List the account's own clusters, and the clusters that are open to it."""
+        """List the account's own clusters, and the other accounts' clusters that it may use."""
         path, params = f"/v1/accounts/{await self._account_segment()}/clusters", {"includeAuthorizedClusters": True}
         return [Cluster.of(item) for item in await self._session.request_json("GET", path, params=params)]
 
@@ -124,14 +132,17 @@ class AccountMethods:
         return [ClusterOffer.of(item) for item in response["offers"]]
 
     async def accept_cluster(self, offer: ClusterOffer) -> ClusterOffer:
-        """Accept an offer, so that this account's instances may run on the cluster.
+        """Accept another account's offer of a cluster, so that this account's instances may run there.
 
         The cluster's owner can then read the secrets and calls of those instances.
         """
         return ClusterOffer.of(await self._session.request_json("PUT", await self._consent_path(offer)))
 
     async def withdraw_from_cluster(self, offer: ClusterOffer) -> ClusterOffer:
-        """Stop this account's instances on an offered cluster, and place no more there."""
+        """Stop using a cluster that another account offers.
+
+        This account's instances on that cluster are stopped, and no new ones are placed there.
+        """
         return ClusterOffer.of(await self._session.request_json("DELETE", await self._consent_path(offer)))
 
     async def accounts(self) -> list[Account]:
@@ -141,7 +152,7 @@ class AccountMethods:
         ]
 
     async def create_account(self, id: str, settings: Json) -> Account:
-        """Create an account. `settings` is the API's JSON: `name`, and any limits."""
+        """Create an account. `settings` is the API's JSON request body, with `name` and any limits."""
         return Account.of(
             (await self._session.request_json("POST", f"/v2/nvcf/accounts/{path_segment(id)}", json=settings))[
                 "account"
@@ -149,7 +160,7 @@ class AccountMethods:
         )
 
     async def update_account(self, id: str, changes: Json) -> Account:
-        """Change an account's name or limits. `changes` is the API's JSON."""
+        """Change an account's name or limits. `changes` is the API's JSON request body."""
         return Account.of(
             (await self._session.request_json("PATCH", f"/v2/nvcf/accounts/{path_segment(id)}", json=changes))[
                 "account"
@@ -157,7 +168,7 @@ class AccountMethods:
         )
 
     async def delete_account(self, id: str) -> None:
-        """Delete an account with no functions (own or shared), tasks or clusters."""
+        """Delete an account. It must have no tasks, no clusters and no functions (its own or shared)."""
         await self._session.request_json("DELETE", f"/v2/nvcf/accounts/{path_segment(id)}")
 
     async def _account_segment(self) -> str:

@@ -1,4 +1,4 @@
-"""The asyncio client. Its methods also implement the blocking client."""
+"""The asyncio client. The blocking client reuses its methods."""
 
 import re
 from pathlib import Path
@@ -12,16 +12,19 @@ from fnplane.client.session import ApiSession
 from fnplane.client.tasks import TaskMethods
 
 _HAS_ADMIN_ROUTE = re.compile(r"^(/v2/nvcf|/v1/nvct)(?=/(?!(accounts|clients|instances|tokens|pexec|exec)\b))")
-"""Matches the API root of a path that also has an admin route, under `/accounts/{id}`."""
+"""Matches the prefix (`/v2/nvcf` or `/v1/nvct`) of an API path that an admin can use for any account.
+
+To act for another account, the client inserts `/accounts/{id}` after the matched prefix.
+"""
 
 
 class ClientOptions(TypedDict, total=False):
     """The keyword arguments of `Client` and `AsyncClient`."""
 
     plane: str | None
-    """The name of a context that `fnplane login` saved."""
+    """The name of the context to use: a control plane's address and credential that `fnplane login` saved."""
     data_dir: str | Path | None
-    """The data directory of a `fnplane up` that runs on this machine."""
+    """Connect to the `fnplane up` that runs on this machine with this data directory."""
     account: str | None
     """The account to act for. Only an admin may set it."""
     ca_file: str | Path | None
@@ -50,7 +53,10 @@ class ApiMethods(CallMethods, TaskMethods, AccountMethods):
         return await self._session.token()
 
     async def health(self) -> dict[str, str]:
-        """Map each unready service to its error. The result is empty if all are ready. No credential is needed."""
+        """Return the error of each control plane service that is not ready, by service name.
+
+        The result is empty if all services are ready. No credential is needed.
+        """
         async with self._session.open_stream("GET", "/health", anonymous=True) as response:
             body = self._session.parse_json(await response.aread())
         return {} if response.is_success else body.get("services") or {"plane": body.get("detail", "It is down.")}

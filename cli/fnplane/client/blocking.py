@@ -1,7 +1,8 @@
 """The blocking client, for code that has no event loop.
 
-It runs the asyncio client's coroutines over a transport that blocks. The coroutines then never suspend, so a single
-`next()` runs each to completion, with no event loop and no thread.
+It reuses the asyncio client's coroutines, but gives them an HTTP transport that blocks instead of awaiting. The
+coroutines therefore never suspend. So a single `next()` call runs a coroutine to completion, with no event loop and no
+thread.
 """
 
 import time
@@ -34,7 +35,10 @@ class _BlockingStream(httpx.AsyncByteStream):
 
 
 class _BlockingTransport(httpx.AsyncBaseTransport):
-    """An async httpx transport that sends with a blocking client, and so never suspends."""
+    """An httpx transport with an async interface that sends each request with a blocking HTTP client.
+
+    Awaiting it never suspends, so it works without an event loop.
+    """
 
     def __init__(self, context: Context) -> None:
         self._http = httpx.Client(**http_options(context.server, context.ca_file))
@@ -168,7 +172,10 @@ class Client:
 
 
 def client_for_context(name: str | None, context: Context) -> Client:
-    """Return a client for exactly this context, ignoring the `FNPLANE_` environment variables."""
+    """Return a client that uses exactly the server and credential in `context`.
+
+    The `FNPLANE_` environment variables, which normally override a context, are ignored.
+    """
     client = Client.__new__(Client)
     client._connect(name, context)
     return client

@@ -29,25 +29,38 @@ class CallOptions(TypedDict, total=False):
     """The keyword arguments of `invoke`, `stream` and `stream_events`."""
 
     path: str | None
-    """A path, with any query, to call instead of the function's `inferenceUrl`."""
+    """A path on the function's server, with any query string, to call instead of its default path.
+
+    The default path is the `inferenceUrl` in the function's definition.
+    """
     method: str
-    """The HTTP method. Any method but POST needs `path`."""
+    """The HTTP method. For any method other than POST, the `path` option must be given too."""
     headers: Mapping[str, str]
     """Extra request headers."""
     timeout: float
-    """Seconds to wait for the response to start, including queueing and a cold start, and then between chunks."""
+    """The timeout in seconds.
+
+    It limits the wait for the response to start, including any queueing and cold start. It then limits each wait for
+    the next chunk of the response.
+    """
     on_progress: Callable[[Answer], None]
-    """A callback that receives each 202 response while the client polls for the result."""
+    """A callback for slow calls. It receives each 202 (still running) response while the client polls."""
 
 
 class CallMethods(FunctionMethods):
-    """The methods that call a function. A `body` of bytes is sent as is, None is omitted, and any other is JSON."""
+    """The client's methods that call a function.
+
+    In each method, a `body` of bytes is sent unchanged, and None sends no body. Any other value is sent as JSON.
+    """
 
     _function_ids: dict[str, str]
-    """A cache of function ids by name, so that a call needs only one request."""
+    """A cache of function ids by name, so that calling a function by name needs no look-up request each time."""
 
     async def invoke(self, function: CallTarget, body: Any = None, **options: Unpack[CallOptions]) -> Answer:
-        """Call a function and return its whole response, polling until it is ready. A large result is a zip file."""
+        """Call a function and return its whole response, polling for it if the call is slow.
+
+        If the response is too large to be returned directly, the returned content is a zip file that holds it.
+        """
         async with self._open_call(function, body, {}, options) as (response, request_id):
             return await _read_response(response, request_id)
 
@@ -77,9 +90,10 @@ class CallMethods(FunctionMethods):
     async def _open_call(
         self, function: CallTarget, body: Any, extra_headers: dict[str, str], options: CallOptions
     ) -> AsyncIterator[tuple[httpx.Response, str | None]]:
-        """Send a call, and yield its final response, with the body unread, and its request id.
+        """Send a call, and yield the final response and the call's request id. The response's body is unread.
 
-        Unless the call has its own `path`, this polls after each 202 and follows the redirect to a large result.
+        After a 202 (still running) response, this polls for the result. If the result is large, the control plane
+        redirects to a download, and this follows the redirect. Neither happens if the caller gave the `path` option.
         """
         seconds = options.get("timeout", _DEFAULT_TIMEOUT_SECONDS)
         deadline, timeout = time.monotonic() + seconds, httpx.Timeout(seconds + 10, connect=CONNECT_TIMEOUT_SECONDS)
@@ -126,7 +140,7 @@ class CallMethods(FunctionMethods):
 
 
 def _build_request(function_id: str, version_id: str | None, options: CallOptions) -> tuple[str, str, httpx.Headers]:
-    """Return the method, path and routing headers of a call."""
+    """Return the HTTP method and path for a call, and any headers that name the function and version."""
     method = options.get("method", "POST").upper()
     if path := options.get("path"):
         headers = {"function-id": function_id} | ({"function-version-id": version_id} if version_id else {})
@@ -139,9 +153,10 @@ def _build_request(function_id: str, version_id: str | None, options: CallOption
 
 
 def _large_result_path(response: httpx.Response) -> str | None:
-    """Return the path of the large result that a response redirects to, or None.
+    """Return the download path if a response redirects to a large result that the control plane stored.
 
-    Any other redirect comes from the function itself, and is returned to the caller unchanged.
+    Otherwise return None. Any other redirect comes from the function itself, so the client passes it on to its caller
+    unchanged.
     """
     match = _LARGE_RESULT_PATH.search(response.headers.get("location", "")) if response.status_code == 302 else None
     return match[0] if match else None
@@ -157,7 +172,11 @@ async def _read_response(response: httpx.Response, request_id: str | None) -> An
 
 
 async def _call_error(response: httpx.Response) -> Error:
-    """Return `CallFailed` if the function itself failed, or else the error for the control plane's status code."""
+    """Return the exception for a call's error response.
+
+    It is `CallFailed` if the error came from the function itself. If the error came from the control plane, the
+    exception's class depends on the HTTP status.
+    """
     content = await response.aread()
     if "nvcf-reqid" not in response.headers or _PLATFORM_PROBLEM_TYPE in content:
         return error_from_response(response)

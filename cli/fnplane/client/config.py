@@ -1,7 +1,7 @@
 """Decides which control plane and credential the client uses.
 
-Arguments override `FNPLANE_` variables, which override the saved context. A saved credential is only ever sent to the
-server that it was saved for.
+Arguments take precedence over `FNPLANE_` environment variables. Those take precedence over the context (the address and
+credential) that `fnplane login` saved. A saved credential is only ever sent to the server that it was saved for.
 """
 
 import os
@@ -29,9 +29,10 @@ def resolve_context(
     ca_file: str | Path | None = None,
     allow_plaintext: bool = False,
 ) -> tuple[str | None, Context]:
-    """Return the context that the arguments, the environment and the saved file select, as `(name, context)`.
+    """Work out which context (control plane address and credential) to use, and return `(name, context)`.
 
-    The name is None for a server that matches no saved context and no local `fnplane up`.
+    Arguments take precedence over environment variables, which take precedence over the contexts that `fnplane login`
+    saved. The name is None if the chosen server is neither in a saved context nor a `fnplane up` on this machine.
     """
     if not (server or plane or data_dir):
         server, plane, data_dir = _env("SERVER"), _env("PLANE"), _env("DATA_DIR")
@@ -77,7 +78,11 @@ def _env_flag(name: str) -> bool:
 
 
 def _context_for_server(server: str, plane: str | None, data_dir: str | Path | None) -> tuple[str | None, Context]:
-    """Return the saved or local context for a server, or else an unnamed context without a credential."""
+    """Return `(name, context)` for a server URL, where a context is an address with its credential.
+
+    This looks for the server among the saved contexts, and then among the `fnplane up` processes on this machine. If it
+    is in neither, the name is None and the context has no credential.
+    """
     saved = contexts.load()
     for name in [plane] if plane else [saved.current, *saved.contexts]:
         if name != LOCAL and saved.require(name).server == server:
@@ -93,7 +98,11 @@ def _is_same_server(first: str, second: str) -> bool:
 
 
 def _selected_context(plane: str | None, data_dir: str | Path | None) -> tuple[str, Context]:
-    """Return the context that `plane` or `data_dir` selects, or else the current one."""
+    """Return the name and the context (a control plane's address and credential) that the user selected.
+
+    `plane` names a saved context, and `data_dir` selects the `fnplane up` that runs in that directory. If neither is
+    given, the current context is returned.
+    """
     if data_dir and plane in (None, LOCAL):
         if context := _local_context(Path(data_dir)):
             return LOCAL, context
@@ -106,9 +115,10 @@ def _selected_context(plane: str | None, data_dir: str | Path | None) -> tuple[s
 
 
 def local_data_dir() -> Path | None:
-    """Return the data directory of this user's running `fnplane up`, or None.
+    """Return the data directory of this user's running `fnplane up`, or None if none is running.
 
-    If several are running, choose the one in the default directory, or else raise `Conflict`.
+    If several are running and one of them uses the default data directory, return that directory. If several are
+    running and none uses it, raise `Conflict`.
     """
     running, default = local.running_data_dirs(), local_paths.default_data_dir(os.environ).absolute()
     if len(running) > 1 and default not in running:
@@ -117,7 +127,7 @@ def local_data_dir() -> Path | None:
 
 
 def _local_context(directory: Path) -> Context | None:
-    """Return a context for the `fnplane up` that is running in a data directory, or None."""
+    """Return the address and credential of the `fnplane up` that is running in a data directory, or None."""
     if not (server := local.running_url(directory)):
         return None
     secret, ca_file = (

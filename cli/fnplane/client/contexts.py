@@ -15,7 +15,10 @@ from fnplane.client.errors import Invalid, NotFound
 from fnplane.client.local import replace_file
 
 LOCAL = "local"
-"""The name of the built-in context for the `fnplane up` on this machine. It is never saved."""
+"""The name of the built-in context (connection profile) for the `fnplane up` on this machine.
+
+Unlike the contexts that `fnplane login` creates, it is never saved to the contexts file.
+"""
 
 
 class TokenRenewal(Struct, frozen=True):
@@ -42,7 +45,7 @@ class Context(Struct, frozen=True, omit_defaults=True):
 
 
 class SavedContexts(Struct):
-    """The contents of the contexts file."""
+    """The contents of the file in which `fnplane login` saves contexts (addresses with their credentials)."""
 
     current: str = LOCAL
     contexts: dict[str, Context] = {}
@@ -56,7 +59,7 @@ class SavedContexts(Struct):
 
 
 def path() -> Path:
-    """Return the path of the contexts file."""
+    """Return the path of the file in which `fnplane login` saves contexts (addresses with their credentials)."""
     return Path(os.getenv("XDG_CONFIG_HOME") or Path.home() / ".config") / "fnplane" / "contexts.json"
 
 
@@ -72,9 +75,10 @@ def load() -> SavedContexts:
 
 @contextmanager
 def edit() -> Iterator[SavedContexts]:
-    """Yield the saved contexts under a file lock, and write them back when the block succeeds.
+    """Yield the saved contexts for editing, and write them back if the `with` block succeeds.
 
-    Only one process may edit at a time, because a provider may accept each refresh token only once.
+    A file lock lets only one process edit at a time. Without it, two processes could try to use the same saved refresh
+    token, and an identity provider may accept each refresh token only once.
     """
     from filelock import FileLock
 

@@ -14,7 +14,10 @@ def version_path(version: Version) -> str:
 
 
 class FunctionMethods:
-    """The methods that manage functions. A `function` argument is a `Function`, a name or an id."""
+    """The client's methods that manage functions.
+
+    Wherever a method has a `function` argument, it accepts a `Function` object, a function's name or its id.
+    """
 
     _session: ApiSession
 
@@ -25,7 +28,8 @@ class FunctionMethods:
     async def function(self, name: str) -> Function:
         """Find a function by name, id or id prefix.
 
-        The account's own function takes precedence over a shared function of the same name.
+        If the account has a function with that name, and another account shares one with the same name, the account's
+        own function is returned.
         """
         if is_uuid(name):
             return find_one(
@@ -36,7 +40,10 @@ class FunctionMethods:
         return find_one(own or functions, name, "function")
 
     async def register(self, definition: Json, *, version_of: Function | str | None = None) -> Version:
-        """Create a function, or a new version of `version_of`. `definition` is the API's JSON."""
+        """Create a function or, if `version_of` names an existing function, a new version of that function.
+
+        `definition` is the API's JSON request body.
+        """
         path = f"functions/{await self._function_id(version_of)}/versions" if version_of else "functions"
         return Version.of((await self._nvcf_request("POST", path, json=definition))["function"])
 
@@ -45,7 +52,7 @@ class FunctionMethods:
         return Version.of((await self._nvcf_request("GET", version_path(version)))["function"])
 
     async def update(self, version: Version, changes: Json) -> Version:
-        """Change a version's `tags`, `rateLimit` or LLM settings. `changes` is the API's JSON."""
+        """Change a version's `tags`, `rateLimit` or LLM settings. `changes` is the API's JSON request body."""
         return Version.of((await self._nvcf_request("PUT", version_path(version), json=changes))["function"])
 
     async def delete(self, version: Version) -> None:
@@ -71,9 +78,10 @@ class FunctionMethods:
         return [Deployment.of(item) for item in (await self._nvcf_request("GET", "deployments"))["deployments"]]
 
     async def scale(self, deployment: Deployment, specification: Specification, changes: Json) -> None:
-        """Change one specification of a deployment.
+        """Change one GPU specification (an instance type with its scaling settings) of a deployment.
 
-        `changes` may hold `minInstances`, `maxInstances`, `scaleToZeroAfter` or any other field of the API's PATCH.
+        `changes` may hold `minInstances`, `maxInstances`, `scaleToZeroAfter`, or any other field that the API accepts
+        in a PATCH of a GPU specification.
         """
         path = f"deployments/{path_segment(deployment.id)}/gpu-specifications/{path_segment(specification.id)}"
         await self._nvcf_request("PATCH", path, json=changes)
@@ -83,13 +91,14 @@ class FunctionMethods:
         await self._nvcf_request("DELETE", f"deployments/{version_path(version)}", params={"graceful": graceful})
 
     async def traffic(self, function: Function | str) -> Traffic:
-        """Return a function's current and previous traffic split."""
+        """Return a function's traffic split (each version's share of its calls), and the split before it."""
         return Traffic.of(await self._nvcf_request("GET", await self._traffic_path(function)))
 
     async def split_traffic(self, function: Function | str, weights: Mapping[str, int]) -> None:
         """Set each version's share of a function's calls.
 
-        `weights` maps version ids to percentages that sum to 100. An empty mapping removes the split.
+        `weights` maps version ids to percentages that sum to 100. An empty mapping removes these shares, so that any
+        deployed version can receive calls.
         """
         path = await self._traffic_path(function)
         await (
@@ -99,7 +108,7 @@ class FunctionMethods:
         )
 
     async def roll_back_traffic(self, function: Function | str) -> None:
-        """Restore a function's previous traffic split."""
+        """Undo the last change to a function's traffic split (each version's share of its calls)."""
         await self._nvcf_request("POST", f"{await self._traffic_path(function)}/rollback")
 
     async def stats(self, function: Function | str, *, seconds: int = 300) -> list[Stats]:

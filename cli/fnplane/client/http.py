@@ -1,4 +1,7 @@
-"""The httpx options and error handling that requests to a control plane and to an identity provider share."""
+"""The httpx options and error handling for the client's requests.
+
+They are used both for requests to a control plane and for requests to an identity provider.
+"""
 
 import ssl
 from collections.abc import Iterator
@@ -13,7 +16,10 @@ from fnplane_contracts.hosts import is_loopback
 
 
 def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
-    """Return the options for an httpx client. Proxy variables apply, except to a server on this machine."""
+    """Return the options for an httpx client.
+
+    The client follows proxy environment variables such as `HTTPS_PROXY`, unless the server is on this machine.
+    """
     trust = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     trust.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # Lets the CA file hold the server's own certificate.
     try:
@@ -35,7 +41,8 @@ def http_options(url: str, ca_file: str | None) -> dict[str, Any]:
 def discarding_cookie_jar() -> CookieJar:
     """Return a cookie jar that stores nothing.
 
-    All functions share the control plane's host, so one function's cookies would otherwise be sent to the others.
+    All functions are called at the control plane's host name. A normal jar would therefore send the cookies that one
+    function set to all the other functions.
     """
     return CookieJar(DefaultCookiePolicy(allowed_domains=[]))
 

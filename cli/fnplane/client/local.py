@@ -1,6 +1,6 @@
-"""The client's use of this machine's files: it finds a running `fnplane up`, and writes files safely.
+"""Finds a running `fnplane up` through its files on this machine, and writes files atomically.
 
-Everything here works on Windows and macOS too. Only Linux can run `fnplane up`, so elsewhere none is ever found.
+This module works on Windows and macOS too. There it never finds a `fnplane up`, which runs only on Linux.
 """
 
 import os
@@ -14,9 +14,10 @@ from fnplane_contracts.local_paths import URL_FILE, registry_dir
 
 
 def running_url(directory: Path) -> str | None:
-    """Return the URL of the `up` that is running in a data directory, or None.
+    """Return the URL of the `fnplane up` that is running in a data directory, or None.
 
-    The URL of a stopped `up` is never returned, because another process may have taken its port.
+    A stopped `fnplane up` may have left its URL in the directory. That URL is never returned, because another process
+    may have taken its port.
     """
     with suppress(OSError), (directory / URL_FILE).open(encoding="utf-8") as file:
         if _is_locked(file):
@@ -25,7 +26,11 @@ def running_url(directory: Path) -> str | None:
 
 
 def running_data_dirs() -> list[Path]:
-    """Return the data directories of this user's running `up` processes, and delete stale registry entries."""
+    """Return the data directories of this user's running `fnplane up` processes.
+
+    Each such process announces itself with a file in a per-user directory. This function also deletes the files that
+    killed processes left there.
+    """
     if sys.platform != "linux":
         return []
     directories = []
@@ -41,7 +46,7 @@ def running_data_dirs() -> list[Path]:
 
 
 def _is_locked(file: IO[Any]) -> bool:
-    """Return whether a running `up` holds its lock on an open file."""
+    """Return whether an open file is locked, which shows that the `fnplane up` that wrote it still runs."""
     if sys.platform != "linux":
         return False
     import fcntl
@@ -59,9 +64,10 @@ def read_if_allowed(path: Path) -> str | None:
 
 
 def replace_file(path: Path, text: str, mode: int) -> None:
-    """Replace a file's content, so that a reader or a crash sees either all of the new text or none of it.
+    """Replace a file's content atomically.
 
-    Windows ignores `mode`. There, a file has the access rights of its folder.
+    The file holds either the old text or all of the new text, even during the write or after a crash. `mode` sets the
+    file's permissions, except on Windows, where the file gets the access rights of its folder.
     """
     descriptor, name = tempfile.mkstemp(dir=path.parent, prefix=".")
     try:

@@ -12,16 +12,20 @@ from fnplane.client.session import ApiSession, require_success, split_lines
 _RETRY_SECONDS, _PAUSE_SECONDS = 120, 1
 _MAX_TAIL = 10_000
 _OVERLAP = timedelta(seconds=10)
-"""How far back to resume, because one instance's lines can reach the control plane later than another's."""
+"""When a log stream reconnects, it asks for lines from this long before the newest line that it has.
+
+One instance's lines can reach the control plane later than another's, and would otherwise be missed.
+"""
 
 
 async def read_log(
     session: ApiSession, path: str, tail: int | None, follow: bool, has_ended: Callable[[], Awaitable[bool]]
 ) -> AsyncGenerator[LogLine]:
-    """Yield the lines of the log at `path`. With `follow`, reconnect as needed without repeating lines.
+    """Yield the lines of the log at the API path `path`.
 
-    The control plane also closes a stream when its credential expires, so a closed stream is final only if `has_ended`
-    returns true.
+    With `follow`, keep yielding new lines, and reconnect as needed without repeating any. A closed stream does not
+    prove that the log has ended, because the control plane also closes a stream when the caller's credential expires.
+    So after each close, this calls `has_ended`, and stops only if that returns true.
     """
     params: dict[str, Any] = {"tail": tail, "follow": follow}
     latest_by_source: dict[tuple[str, str | None], datetime] = {}

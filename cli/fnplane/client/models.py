@@ -1,4 +1,7 @@
-"""The objects that the client returns. Unknown fields are ignored, and statuses are plain strings."""
+"""The objects that the client returns.
+
+They ignore JSON fields that they do not know, and hold statuses as plain strings rather than enums.
+"""
 
 import json
 from collections.abc import Mapping
@@ -60,7 +63,10 @@ class Version(ResponseModel, frozen=True, kw_only=True):
     shared: bool = field(name="ownedByDifferentAccount", default=False)
     instances: list[Instance] = field(name="activeInstances", default_factory=list)
     secrets: list[str] = []
-    """The names of the version's secrets. Only `describe` fills in this field and `instances`."""
+    """The names of the version's secrets.
+
+    This field and `instances` are filled in only on a `Version` that the client's `describe` method returned.
+    """
 
 
 class Function(Struct, frozen=True):
@@ -84,7 +90,7 @@ class Function(Struct, frozen=True):
 
 
 class Specification(NestedModel, frozen=True, kw_only=True):
-    """One GPU specification of a deployment: an instance type and its scaling bounds."""
+    """One part of a deployment: an instance type, with its minimum and maximum number of instances."""
 
     id: str = field(name="gpuSpecificationId")
     gpu: str
@@ -110,7 +116,7 @@ class Deployment(ResponseModel, frozen=True, kw_only=True):
     status: str = field(name="functionStatus")
     specifications: list[Specification] = field(name="deploymentSpecifications")
     troubles: list[HealthInfo] = field(name="healthInfo", default_factory=list)
-    """The errors that explain why instances are missing."""
+    """The errors that explain why the deployment has fewer instances than it should."""
 
 
 class InstanceType(ResponseModel, frozen=True, kw_only=True):
@@ -120,7 +126,10 @@ class InstanceType(ResponseModel, frozen=True, kw_only=True):
     gpu: str = field(name="gpuName")
     gpu_count: int | None = None
     available: int | None = field(name="availableCapacity", default=None)
-    """How many more instances could start now. Without the scope `instance_types`, this and `gpu_count` are None."""
+    """How many more instances of this type could start now.
+
+    This field and `gpu_count` are None if the client's credential lacks the scope `instance_types`.
+    """
 
 
 class Event(ResponseModel, frozen=True, kw_only=True):
@@ -143,7 +152,7 @@ class LogLine(ResponseModel, frozen=True, kw_only=True):
 
 
 class Traffic(ResponseModel, frozen=True, kw_only=True):
-    """A function's traffic split."""
+    """A function's traffic split: how its calls are divided between its versions."""
 
     weights: dict[str, int] = {}
     """The percentage of calls for each version id. If it is empty, every deployed version receives calls."""
@@ -203,7 +212,11 @@ class Result(ResponseModel, frozen=True, kw_only=True):
     metadata: dict[str, Any] = {}
     download_url: str | None = None
     part: int = 1
-    """The part number. Parts from 2 on hold the files that did not fit in the previous result of the same name."""
+    """The result's part number, starting at 1.
+
+    If a result's files do not all fit in one result, the rest go in further results with the same name, numbered from
+    2.
+    """
 
 
 class Key(ResponseModel, frozen=True, kw_only=True, rename=None):
@@ -231,7 +244,10 @@ class Cluster(ResponseModel, frozen=True, kw_only=True):
     runtimes: list[str] = []
     open_to: list[str] = field(name="authorizedNCAIds", default_factory=list)
     pending: list[str] = field(name="pendingNCAIds", default_factory=list)
-    """The accounts in `open_to` that have yet to accept the cluster, and so cannot use it."""
+    """The accounts to which this cluster is offered (see `open_to`), but which have not accepted it yet.
+
+    They cannot use the cluster until they accept.
+    """
     gpu_usage: dict[str, dict[str, int]] = {}
 
 
@@ -245,7 +261,10 @@ class ClusterOffer(ResponseModel, frozen=True, kw_only=True):
     region: str
     gpu_types: list[str]
     consent: str
-    """This account's consent to the offer: PENDING, APPROVED (by an admin), ACCEPTED or WITHDRAWN."""
+    """Whether this account has agreed to use the offered cluster.
+
+    It is PENDING (no answer yet), APPROVED (an admin gave this account access), ACCEPTED or WITHDRAWN.
+    """
 
 
 class Account(ResponseModel, frozen=True, kw_only=True):

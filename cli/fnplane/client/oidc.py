@@ -32,7 +32,10 @@ _REFRESH_AT_FRACTION = 0.8
 
 
 class DeviceAuthorization(Struct):
-    """The provider's response to a device authorization request: the code and where the user confirms it."""
+    """An identity provider's response at the start of an OAuth device login.
+
+    It holds a code, and the URL at which the user confirms that code.
+    """
 
     device_code: str
     user_code: str
@@ -64,10 +67,10 @@ def log_in(
     use_id_token: bool,
     show_code: Callable[[DeviceAuthorization], None],
 ) -> Context:
-    """Run the device flow, and return `context` with the new token.
+    """Log in with the OAuth device flow, and return a copy of `context` that holds the new token.
 
-    `request` holds `client_id`, `scope` and any other parameter that the provider needs. `show_code` is called once, to
-    tell the user which code to confirm.
+    `request` holds `client_id`, `scope` and any other parameter that the identity provider needs. `show_code` is called
+    once, to tell the user which code to confirm in a browser.
     """
     client_id = request["client_id"]
     device_endpoint, token_endpoint = _discover_endpoints(context, issuer)
@@ -94,9 +97,9 @@ def log_in(
 
 
 def refresh_context(name: str, context: Context) -> Context:
-    """Return `context` with a fresh token, and save the token.
+    """Refresh the token of the saved login `name`, save the new token, and return `context` with it.
 
-    If another process has already refreshed it, the saved token is used.
+    If another process has already refreshed the token, use the one that it saved.
     """
     with contexts.edit() as saved:
         latest = saved.require(name)
@@ -131,7 +134,7 @@ def _discover_endpoints(context: Context, issuer: str) -> list[str]:
 
 
 def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, object]) -> Context:
-    """Return `context` with the token that the provider granted, and with any refresh token."""
+    """Return a copy of `context` that holds the identity provider's new token, and its refresh token if any."""
     tokens = msgspec.convert(granted, _TokenResponse, strict=False)
     if not (token := tokens.id_token if renewal.use_id_token else tokens.access_token):
         raise Unauthenticated("The provider gave no ID token. Its scopes must include openid.")
@@ -141,7 +144,11 @@ def _with_tokens(context: Context, renewal: TokenRenewal, granted: Mapping[str, 
 
 
 def _check_token_response(response: httpx.Response) -> httpx.Response:
-    """Prepare a token endpoint's response for Authlib, which looks only for an `error` field and not at the status."""
+    """Check a token endpoint's response, and normalise it before the Authlib library parses it.
+
+    Authlib detects a failure only by an `error` field in the body, and ignores the HTTP status. So this raises for an
+    error status that comes without that field.
+    """
     if response.is_success:
         return httpx.Response(200, content=normalize_token_response(response.content), request=response.request)
     return response if b'"error"' in response.content else response.raise_for_status()
@@ -149,9 +156,10 @@ def _check_token_response(response: httpx.Response) -> httpx.Response:
 
 @contextmanager
 def _oauth_client(context: Context, url: str, client_id: str | None = None) -> Iterator[OAuth2Client]:
-    """Yield an OAuth client for one of the provider's URLs, and convert failures in the block to the client's errors.
+    """Yield an OAuth client for one URL of the identity provider.
 
-    Each URL gets its own client, because the trusted authorities and the use of a proxy depend on the URL.
+    Failures inside the `with` block are converted to fnplane's client errors. Each URL needs its own OAuth client,
+    because the CAs to trust and the use of a proxy depend on the URL.
     """
     if not url.startswith(("http://", "https://")):
         raise Invalid(f"The provider's address {url!r} must start with https://.")

@@ -32,7 +32,10 @@ _ERRORS_BY_STATUS: dict[int, type[errors.Error]] = {
 
 
 def error_from_response(response: httpx.Response, kind: type[errors.Error] | None = None) -> errors.Error:
-    """Return the error for an unsuccessful response. Its class is `kind`, or else depends on the status."""
+    """Return the exception for an unsuccessful response.
+
+    The exception's class is `kind` if that is given, and otherwise depends on the HTTP status.
+    """
     message = f"{response.request.method} {response.url.path} answered {response.status_code} {response.reason_phrase}."
     with suppress(ValueError, LookupError, TypeError):
         message = str(response.json()["detail"])
@@ -53,7 +56,11 @@ async def require_success(response: httpx.Response) -> None:
 
 
 async def split_lines(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """Split a byte stream at newlines only. httpx also splits at Unicode line separators, which a line may hold."""
+    """Split a byte stream into lines, at newline characters only.
+
+    The line splitter in httpx is not used because it also splits at Unicode line separators, which may occur inside a
+    line.
+    """
     partial_line = b""
     async for chunk in chunks:
         *lines, partial_line = (partial_line + chunk).split(b"\n")
@@ -96,7 +103,10 @@ class ApiSession:
         self.http = httpx.AsyncClient(base_url=context.server, timeout=timeout, **options)
 
     def account_root(self, root: str) -> str:
-        """Return the path prefix for routes under `root`, which includes the account if an admin acts for one."""
+        """Return the path prefix to use for an API root such as `/v2/nvcf`.
+
+        That is `root` itself, or `root/accounts/{id}` if an admin is acting for another account.
+        """
         return f"{root}/accounts/{path_segment(self.context.account)}" if self.context.account else root
 
     async def request_json(self, method: str, path: str, **options: Any) -> Any:
@@ -138,9 +148,9 @@ class ApiSession:
                 await response.aclose()
 
     async def token(self) -> str:
-        """Return a bearer token, refreshing an OpenID token that is due.
+        """Return the bearer token to send, first refreshing it if it is an OpenID token that expires soon.
 
-        If the context has no token, an admin token is fetched, and reused for an hour.
+        If no token is configured, fetch an admin token from the control plane, and reuse that for an hour.
         """
         if self.name and self.context.renewal and self.context.renewal.due_at < time.time():
             from fnplane.client.oidc import refresh_context  # Imported late, because Authlib is slow to load.
@@ -156,7 +166,11 @@ class ApiSession:
         return token
 
     async def _fetch_admin_token(self) -> str:
-        """Get an admin token with the bootstrap secret or, if there is none, through open admin."""
+        """Ask the control plane for an admin token, sending the bootstrap secret if the client has one.
+
+        Without that secret, the request succeeds only if the control plane is in open admin mode, in which local users
+        need no credential.
+        """
         secret = self.context.bootstrap_secret
         headers = {"authorization": f"Bearer {secret}".encode()} if secret else {}
         try:

@@ -20,7 +20,7 @@ class TaskMethods:
     _session: ApiSession
 
     async def launch(self, definition: Json) -> Task:
-        """Start a task, without waiting for it. `definition` is the API's JSON."""
+        """Start a task, without waiting for it. `definition` is the API's JSON request body."""
         return Task.of((await self._session.request_json("POST", self._tasks_path(), json=definition))["task"])
 
     async def tasks(self) -> list[Task]:
@@ -69,9 +69,10 @@ class TaskMethods:
     async def logs(
         self, of: Version | Task, *, tail: int | None = None, follow: bool = False
     ) -> AsyncGenerator[LogLine]:
-        """Yield the last `tail` log lines of a version or a task.
+        """Yield the last `tail` log lines of a function version or a task.
 
-        With `follow`, keep yielding new lines until the task ends, or the version or task is deleted.
+        With `follow`, keep yielding new lines. For a version, that continues until the version is deleted. For a task,
+        it continues until the task ends or is deleted.
         """
         path = f"{self._tasks_path(of)}/logs" if isinstance(of, Task) else self._version_resource_path(of, "logs")
 
@@ -89,7 +90,10 @@ class TaskMethods:
                 yield line
 
     async def set_secrets(self, of: Version | Task, secrets: Mapping[str, Any]) -> None:
-        """Add or replace secrets by name, keeping the others. Running instances receive them without a restart."""
+        """Add or replace secrets of a function version or a task, by name. Its other secrets are kept.
+
+        Running instances receive the new values without a restart.
+        """
         if isinstance(of, Task):
             path = f"{self._session.account_root('/v1/nvct')}/secrets/tasks/{path_segment(of.id)}"
         else:

@@ -52,7 +52,7 @@ def backup(
 ) -> None:
     """Back up a control plane to one encrypted file.
 
-    The file holds the store, the vault's keys and the blobs. The control plane can keep serving meanwhile. The
+    The backup holds the database, the vault's keys and stored files. The control plane can keep serving meanwhile. The
     passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.admin.backup.create import backup
@@ -73,8 +73,8 @@ def restore(
 ) -> None:
     """Restore a backup into an empty store and vault.
 
-    The store and vault may be of any kind, and the blobs are restored too. If the restore is interrupted, run it again.
-    The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
+    The store and vault need not be the original kinds. Stored files are restored too. If the restore is interrupted,
+    run it again. The passphrase is read from FNPLANE_PASSPHRASE or a prompt.
     """
     from fnplane.admin.backup.restore import restore
 

@@ -40,9 +40,10 @@ def _find_cluster(client: "Client", name: str) -> "Cluster":
 
 
 def _find_offer(client: "Client", name: str) -> "ClusterOffer":
-    """Find an offer by its name or full id.
+    """Find a cluster that another account offers to this one, by the cluster's name or full id.
 
-    Id prefixes are not accepted, because an owner could name a cluster after the start of another cluster's id.
+    Id prefixes are not accepted. A malicious account could name its own cluster after the first characters of another
+    cluster's id, and a user who typed that prefix would then pick the wrong cluster.
     """
     from fnplane.client.lookup import find_one, is_uuid
 
@@ -108,7 +109,7 @@ def open_cluster(
         str, argument("The new list of accounts, comma-separated: * for all, or '' for none.", "ACCOUNTS")
     ],
 ) -> None:
-    """Set which other accounts may run containers on a cluster. Unless you are an admin, each must accept."""
+    """Set which other accounts may run containers on a cluster. Each account must accept, unless you are an admin."""
     client = connect(context)
     client.open_cluster(cluster := _find_cluster(client, name), split_commas(accounts))
     cluster = _find_cluster(client, cluster.id)
@@ -158,7 +159,7 @@ def withdraw(context: typer.Context, name: ClusterName, yes: Yes = False) -> Non
 
 @app.command(cls=ApiCommand)
 def delete(context: typer.Context, name: ClusterName, yes: Yes = False) -> None:
-    """Delete a cluster's registration. The cluster must have no instances, be lost, or have an unused new key."""
+    """Delete a cluster's registration. A cluster with instances must be lost, or have an unused replacement key."""
     client = connect(context)
     cluster = _find_cluster(client, name)
     output.confirm(f"Delete the cluster {cluster.name}?", yes)
@@ -203,7 +204,10 @@ def register(
 
 
 def _context_settings(options: dict[str, Any]) -> dict[str, Any]:
-    """Return the connection settings from the current context, or none if the user has named a control plane."""
+    """Return the server, token and other connection settings of the user's current login.
+
+    Return an empty dict if an option or an environment variable already says which control plane to use.
+    """
     from fnplane.client import config, contexts
     from fnplane.client.blocking import client_for_context
 

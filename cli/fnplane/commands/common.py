@@ -61,7 +61,10 @@ def _declare_shared_options(
 
 @cache
 def _shared_options() -> list[Any]:
-    """Return the options that every API command has. They are cached, as each start-up builds every command."""
+    """Return the options, such as `--server`, that every command that calls the API has.
+
+    The result is cached, because every run of `fnplane` builds all commands, and each of them asks for these options.
+    """
     holder = typer.Typer(add_completion=False)
     holder.command()(_declare_shared_options)
     return typer.main.get_command(holder).params
@@ -90,9 +93,10 @@ class ErrorReportingCommand(TyperCommand):
 
 
 class ApiCommand(ErrorReportingCommand):
-    """A command that calls the API.
+    """The Typer command class for commands that call the API.
 
-    Pass it as `cls` to add the shared options, which `connect` and `wants_json` then read.
+    Pass it as `cls` to `app.command` to give a command the shared options, such as `--server` and `--json`. The helpers
+    `connect` and `wants_json` then read their values.
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -106,7 +110,7 @@ class ApiCommand(ErrorReportingCommand):
 
 
 def client_options(context: typer.Context) -> dict[str, Any]:
-    """Return the shared options as keyword arguments for `Client` or `AsyncClient`."""
+    """Return the values of options such as `--server`, as keyword arguments for `Client` or `AsyncClient`."""
     return dict(context.meta[_CLIENT_OPTIONS_KEY])
 
 
@@ -129,7 +133,8 @@ def report(context: typer.Context, document: Any, message: str) -> None:
 def list_or_empty(fetch: Callable[[], list[T]]) -> list[T]:
     """Return `fetch()`, or an empty list if the API responds with Forbidden or NotFound.
 
-    This is for optional details that a narrow credential, or a function shared by another account, does not expose.
+    Use this for details that a command can do without. The API withholds some details if the credential lacks a scope,
+    or if the function belongs to another account.
     """
     from fnplane.client import Forbidden, NotFound
 
@@ -140,5 +145,5 @@ def list_or_empty(fetch: Callable[[], list[T]]) -> list[T]:
 
 
 def active_versions(function: "Function") -> "list[Version]":
-    """Return a function's deployed versions or, if it has none, its latest version."""
+    """Return a function's deployed versions or, if no version is deployed, its latest version."""
     return [version for version in function.versions if version.status != "INACTIVE"] or [function.latest]

@@ -1,4 +1,7 @@
-"""The `fnplane context` commands, which manage the contexts that `fnplane login` saves."""
+"""The `fnplane context` commands, which manage contexts.
+
+A context is a control plane's address and credential, saved under a name by `fnplane login`.
+"""
 
 import os
 from typing import Annotated
@@ -25,7 +28,7 @@ def print_current_context(name: str) -> None:
 
 @app.command("list", cls=ErrorReportingCommand)
 def list_contexts(json: Annotated[bool, flag("--json", "Print JSON, for scripts.")] = False) -> None:
-    """List the contexts. Their credentials are not shown."""
+    """List the saved logins (contexts), without their credentials."""
     from fnplane.client import contexts
 
     saved = contexts.load()

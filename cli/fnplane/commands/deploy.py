@@ -71,7 +71,7 @@ def deploy(
     replace: Replace = False,
     dry_run: DryRun = False,
 ) -> None:
-    """Deploy a function from its description. Without --replace, no call fails."""
+    """Deploy a function from its description file. Calls keep succeeding, unless you use --replace."""
     _check_options(keep_warm, {"--canary": canary, "--keep-warm": keep_warm, "--replace": replace})
     from fnplane.deploy import rollout
     from fnplane.deploy.plan import RolloutOptions

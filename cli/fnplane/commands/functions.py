@@ -165,7 +165,7 @@ def scale(
 
 
 def _serving_version(client: "Client", function: "Function") -> "Version":
-    """Return the one version that receives the function's calls, or exit with an error."""
+    """Return the version that receives the function's calls. Exit with an error unless there is exactly one."""
     deployed = [version for version in function.versions if version.status != "INACTIVE"]
     if len(deployed) > 1:
         weights = client.traffic(function).weights
@@ -181,7 +181,10 @@ def _serving_version(client: "Client", function: "Function") -> "Version":
 
 
 def _select_specification(deployment: "Deployment", gpu: str | None) -> "Specification":
-    """Return the deployment's one specification that matches `--gpu`, or exit with an error."""
+    """Return the deployment's GPU specification that matches `--gpu`.
+
+    Exit with an error unless exactly one matches.
+    """
 
     def names(spec: "Specification") -> set[str]:
         return {name.lower() for name in (spec.gpu, spec.instance_type, spec.instance_type.rpartition(".")[2], spec.id)}

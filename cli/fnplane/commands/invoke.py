@@ -68,7 +68,10 @@ def _content_type(content: bytes) -> str:
 
 
 def _try_parse_json(content: bytes) -> Any:
-    """Return the parsed JSON, or Ellipsis if the content is not JSON. None would be ambiguous with `null`."""
+    """Return the parsed JSON, or Ellipsis if the content is not JSON.
+
+    None cannot signal that failure, because the valid JSON `null` parses to None.
+    """
     import msgspec
 
     try:
@@ -95,7 +98,10 @@ def _show_progress(response: "Answer") -> None:
 
 
 def _print_body(chunks: Iterable[bytes], *, is_whole: bool = False) -> None:
-    """Print a response body. A pipe or file gets the exact bytes, and a terminal gets sanitised text."""
+    """Print a response body.
+
+    A pipe or file gets the exact bytes. A terminal gets text with its control characters escaped.
+    """
     decoder, last = codecs.getincrementaldecoder("utf-8")("backslashreplace"), b"\n"
     for chunk in filter(None, chunks):
         if not sys.stdout.isatty():

@@ -24,7 +24,10 @@ app = typer.Typer()
 
 _VERSION_POLL_SECONDS = 2
 _FORMER_VERSIONS_FOLLOWED = 2
-"""How many undeployed versions to keep following, as they may still write logs while they drain."""
+"""How many undeployed versions `fnplane logs` keeps following.
+
+An undeployed version may still write logs while its instances finish their calls.
+"""
 
 Bare = Annotated[bool, flag("--bare", "Print lines without timestamps and instance ids.")]
 
@@ -79,7 +82,10 @@ def log_printer(context: typer.Context, bare: bool) -> Callable[["LogLine"], Non
 async def _follow_function(
     context: typer.Context, function_id: str, tail: int, show: Callable[["LogLine"], None]
 ) -> None:
-    """Follow the logs of all deployed versions. A version that is deployed later is followed from its first line."""
+    """Stream the logs of all of a function's deployed versions.
+
+    If another version is deployed meanwhile, its log is streamed too, from its first line.
+    """
     import asyncio
     from contextlib import suppress
 

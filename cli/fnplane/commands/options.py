@@ -1,7 +1,8 @@
 """The option types that several commands share, and the functions that parse or read their values.
 
-In the commands that load settings, an option that defaults to None falls back to its `FNPLANE_` variable, and
-then to the setting's default.
+Some commands, such as `up`, also load settings from the environment. Their options default to None, which means "not
+given". The value then comes from the matching `FNPLANE_` variable or, if that is unset too, from the setting's own
+default.
 """
 
 import re
@@ -60,7 +61,10 @@ def either(choices: Iterable[str]) -> str:
 
 
 def read_argument(text: str) -> bytes:
-    """Return the bytes of an argument, which is literal text, `@FILE`, or `-` for standard input."""
+    """Return the bytes that a command-line argument stands for.
+
+    `@FILE` stands for that file's content, and `-` for standard input. Any other argument stands for its own text.
+    """
     if text == "-":
         return sys.stdin.buffer.read()
     try:
@@ -72,7 +76,10 @@ def read_argument(text: str) -> bytes:
 
 
 def read_secret(source: str) -> str:
-    """Read a secret from `@FILE` or `-`, without the final newline and byte-order mark that editors add."""
+    """Read a secret from a file (`@FILE`) or from standard input (`-`).
+
+    A final newline and a byte-order mark, which editors may add, are removed.
+    """
     try:
         return read_argument(source).decode("utf-8-sig").removesuffix("\n").removesuffix("\r")
     except UnicodeDecodeError:

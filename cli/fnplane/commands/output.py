@@ -21,12 +21,12 @@ _STATUS_STYLES = {
 
 
 def print_line(text: str) -> None:
-    """Print sanitised text to standard output."""
+    """Print text to standard output, with its control characters escaped."""
     typer.echo(sanitise(text))
 
 
 def print_note(text: str) -> None:
-    """Print sanitised text to standard error, so that it stays out of piped output."""
+    """Print text to standard error, so that it stays out of piped output. Control characters are escaped."""
     typer.echo(sanitise(text), err=True)
 
 
@@ -49,9 +49,10 @@ def print_json(document: Any, *, one_line: bool = False) -> None:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], if_empty: str = "") -> None:
-    """Print a table, or the note `if_empty` if there are no rows.
+    """Print a table or, if there are no rows, the message `if_empty`.
 
-    None is shown as a dash, and a datetime as its age. A heading that ends in ">" marks a right-aligned column.
+    A cell that is None is shown as a dash, and a datetime as a relative time such as "5m ago". End a heading with ">"
+    to right-align its column.
     """
     from rich.table import Table
     from rich.text import Text

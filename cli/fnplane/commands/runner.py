@@ -20,7 +20,10 @@ def require_linux(command: str) -> None:
 
 
 class LinuxCommand(TyperCommand):
-    """A command that needs Linux. On another system it says so, before it imports its implementation."""
+    """A command that needs Linux.
+
+    On any other system it exits with an error message, before it imports the Linux-only code that implements it.
+    """
 
     def invoke(self, ctx: Any) -> Any:
         require_linux(ctx.command_path.removeprefix(ctx.find_root().command_path).strip())
@@ -28,12 +31,18 @@ class LinuxCommand(TyperCommand):
 
 
 def params_except(argument: str, context: typer.Context) -> dict[str, Any]:
-    """Return the command's parameters without its positional `argument`, leaving those that are settings."""
+    """Return the command's parameters by name, except the positional one that `argument` names.
+
+    The remaining parameters are options that override the command's settings.
+    """
     return {name: value for name, value in context.params.items() if name != argument}
 
 
 def run_async(command: Coroutine[Any, Any, None]) -> None:
-    """Run a command's coroutine. Report a configuration or domain error in one line, and exit with status 1."""
+    """Run a command's coroutine.
+
+    If it raises `Misconfigured` or a `DomainError`, print the error in one line and exit with status 1.
+    """
     from fnplane_contracts.errors import DomainError, Misconfigured
 
     if sys.platform == "linux":

@@ -1,6 +1,7 @@
 """The `fnplane secret` commands.
 
-A secret's value is never an argument, because other users and the shell's history would see it.
+They never take a secret's value as a command-line argument, because it would show in the process list and in the
+shell's history.
 """
 
 from typing import TYPE_CHECKING, Annotated
@@ -21,7 +22,11 @@ IsTask = Annotated[bool, flag("--task", "The name is that of a task, not a funct
 
 
 def _secret_owners(client: "Client", name: str, version: str | None, is_task: bool) -> "list[Version | Task]":
-    """Return the task, the chosen version, or else the function's deployed versions."""
+    """Return the task or the function versions whose secrets a command should act on.
+
+    With `is_task`, that is the task `name`. Otherwise it is the given `version` of the function `name`. If no version
+    is given, it is the function's deployed versions, or its latest version if none is deployed.
+    """
     if is_task:
         return [client.task(name)]
     function = client.function(name)

@@ -1,4 +1,7 @@
-"""The commands that run fnplane's own processes: `up`, `serve`, `agent`, and the hidden ones that run in pods."""
+"""The commands that run fnplane's own processes.
+
+They are `up`, `serve` and `agent`, and some commands that run only inside pods and are hidden from `--help`.
+"""
 
 from pathlib import Path
 from typing import Annotated
@@ -115,7 +118,7 @@ def agent(
     allow_process: AllowProcess = None,
     allow_plaintext: AllowPlaintext = None,
 ) -> None:
-    """Run a registered cluster's instances. On a host, FNPLANE_CLUSTER_KEY identifies the cluster."""
+    """Run a registered cluster's agent. Outside Kubernetes, FNPLANE_CLUSTER_KEY identifies the cluster."""
     from fnplane_launcher.cluster.agent import run
 
     run_async(run(context.params))

@@ -161,9 +161,10 @@ def wait(context: typer.Context, name: TaskName) -> None:
 
 
 def _poll_until(client: "Client", task: "Task", until: Callable[["Task"], bool]) -> "Task":
-    """Poll a task until `until` is true for it, and return it.
+    """Poll a task until `until(task)` is true, and return the task.
 
-    Print why the task is waiting, and tolerate a short outage such as a restart of the control plane.
+    While the task waits to start, print the reason. Keep polling through a short outage, such as a restart of the
+    control plane.
     """
     from fnplane.client import Unavailable, Unreachable
 
@@ -233,7 +234,10 @@ def download(
 
 
 def _result_parts(first: "Result", results: list["Result"]) -> list["Result"]:
-    """Return `first` and the later results that hold the rest of its files."""
+    """Return all parts of a task's result, starting with its first part, `first`.
+
+    A result whose files do not all fit in one part continues in later results.
+    """
     # Each pod of a chart uploads its own leftover files, and a later upload holds only what changed.
     if _result_name(first) == _REMAINDER_RESULT:
         return [result for result in results if _result_name(result) == _REMAINDER_RESULT]

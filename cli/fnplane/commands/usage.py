@@ -26,7 +26,10 @@ class GroupBy(StrEnum):
 
 
 def _parse_time(text: str) -> datetime:
-    """Parse an ISO date or time, in UTC unless it has a zone, or an age such as 7d."""
+    """Parse an ISO date or time, or a duration such as `7d`, which means that long ago.
+
+    A time without a time zone is taken as UTC.
+    """
     try:
         time = datetime.fromisoformat(text)
     except ValueError:

@@ -1,4 +1,5 @@
 """Implements `fnplane deploy` and `fnplane rollback`.
 
-It compares a function's description with the function's live state, plans the steps of a rollout, and runs them.
+This package compares the function that a user's file describes with the function's live state. It then plans the steps
+that close the gap, and runs them. One such change is called a rollout.
 """

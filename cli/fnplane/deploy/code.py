@@ -1,7 +1,8 @@
-"""Copies a process function's code, so that editing the source directory does not change existing versions.
+"""Copies the code of a function that runs as a local process, rather than in a container.
 
-The copy is named after a digest of the code, and its path is the version's image. A change of code is therefore a
-change of image.
+Each version runs from a copy, so editing the source directory does not change existing versions. The copy's directory
+is named after a hash of the code, and the version's `containerImage` field holds that path. So `fnplane deploy` detects
+changed code in the same way as a changed image.
 """
 
 import hashlib
@@ -23,21 +24,25 @@ _NOT_CODE = (".*", "node_modules", "*.log", "nohup.out")
 
 @dataclass(frozen=True)
 class CodeSnapshot:
-    """The files of a source directory, and the path of the copy that a version runs from."""
+    """A listing of a function's source directory, and the path to which the code is copied for deployment."""
 
     directory: Path
     copy: Path
     files: tuple[Path, ...]
     links: tuple[Path, ...]
-    """The entries that are symlinked instead of copied. These and `files` are relative to `directory`."""
+    """The files and directories that the copy links to, instead of duplicating them.
+
+    The paths here and in `files` are relative to the source directory.
+    """
 
     @classmethod
     def scan(
         cls, directory: Path, copies_dir: Path, *, ignore: Sequence[str], description_file: Path
     ) -> "CodeSnapshot":
-        """Scan and hash a directory, without writing anything.
+        """List and hash a function's source directory, without writing anything.
 
-        `description_file` is left out, because changes to the description are detected field by field.
+        `description_file`, the YAML file that describes the function, is left out of the hash. An edit to that file is
+        not a change of code, and is detected separately by comparing its fields.
         """
         digest, files, links = hashlib.sha256(os.fsencode(directory)), list[Path](), list[Path]()
         try:
@@ -57,9 +62,10 @@ class CodeSnapshot:
         return cls(directory, copies_dir / digest.hexdigest()[:16], tuple(files), tuple(links))
 
     def write_copy(self) -> None:
-        """Create the copy if it does not exist, and add any missing symlinks.
+        """Copy the code to its deployment directory if that does not exist yet, and add any missing symlinks.
 
-        Links are added on every call, to cover entries such as a virtual environment that was created later.
+        The symlinks are checked even if the copy exists. The source directory may have gained something that is linked
+        rather than copied, such as a virtual environment.
         """
         if not self.copy.exists():
             # Keep both parents private: the outer one is the data directory, where `up` may keep its store.
@@ -79,7 +85,10 @@ class CodeSnapshot:
 
 
 def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]) -> Iterator[tuple[Path, bool]]:
-    """Yield each entry under `directory`, and whether it counts as code."""
+    """Yield each file and directory under `directory`, with whether it counts as code.
+
+    Hidden files, logs, virtual environments and anything that matches `ignore` do not count as code.
+    """
     for path in sorted(directory.iterdir()):
         if path in skipped or any(fnmatchcase(path.name, pattern) for pattern in _EXCLUDED):
             continue
@@ -92,7 +101,11 @@ def _walk(root: Path, directory: Path, ignore: Sequence[str], skipped: set[Path]
 
 
 def _content_stamp(path: Path) -> tuple[bool, object]:
-    """Return whether an entry is copied (not linked), and the value that represents its content in the digest."""
+    """Return `(is_copied, stamp)` for a file or directory of a function's code.
+
+    `is_copied` is False if the path is to be symlinked instead of copied, as a large file is. `stamp` is the value that
+    stands for the path's content in the hash of the code.
+    """
     if path.is_dir():
         return not path.is_symlink(), str(path.resolve())
     status = path.stat()

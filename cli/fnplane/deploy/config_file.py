@@ -17,7 +17,10 @@ Model = TypeVar("Model", bound=BaseModel)
 
 _YAML_TAG_PREFIX = "tag:yaml.org,2002:"
 _TYPED_PATH = ("values",)
-"""A chart's values keep their YAML types, as they do in Helm."""
+"""The field under which YAML numbers and booleans keep their types, instead of being read as text.
+
+That field holds a Helm chart's values, and Helm keeps their types too.
+"""
 _ERROR_MESSAGES = {
     "missing": "is required",
     "model_type": "must be a mapping of fields",
@@ -57,7 +60,10 @@ class ConfigFile:
 
     @contextmanager
     def locating_errors(self) -> Iterator[None]:
-        """Convert parse errors and `ConfigError` in the block to `Invalid`, with the file's name and the line."""
+        """Give errors in the `with` block the name of this file and the line that caused them.
+
+        Parse errors and `ConfigError` are caught, and raised again as `Invalid`.
+        """
         try:
             yield
         except ConfigError as config_error:
@@ -103,9 +109,10 @@ class ConfigFile:
             raise yaml.MarkedYAMLError(problem="a number is out of range", problem_mark=loader.get_mark()) from None
 
     def _index_node(self, node: yaml.Node, field_path: FieldPath) -> None:
-        """Record the line of each field under `node`, and reject duplicate keys.
+        """Record the line number of each field under a YAML node, and reject duplicate keys.
 
-        Scalars are kept as text until validation gives them their field's type, so `1.10` and `no` keep their spelling.
+        This also marks scalars to be loaded as text, so that YAML does not turn `1.10` into 1.1 or `no` into False.
+        Validation later converts each value to its field's type.
         """
         if isinstance(node, yaml.SequenceNode):
             for index, item in enumerate(node.value):
@@ -125,7 +132,11 @@ class ConfigFile:
 
 
 def validate_fields(model: type[Model], fields: object) -> Model:
-    """Validate fields against a model, and raise `ConfigError` for the most useful of any errors."""
+    """Validate fields against a pydantic model, and return the model instance.
+
+    If validation fails, raise `ConfigError` for just one of the errors, preferring an unknown (probably misspelt)
+    field.
+    """
     try:
         return model.model_validate(fields, extra="forbid", by_name=False)
     except ValidationError as error:

@@ -1,4 +1,7 @@
-"""The schema of `fnplane.yaml`, and its translation to the API's definition and deployment specification."""
+"""The schema of `fnplane.yaml`, the file that describes a function to `fnplane deploy`.
+
+This module also translates that file into the API's JSON for a function definition and a deployment.
+"""
 
 import re
 import shlex
@@ -44,7 +47,7 @@ def parse_duration(value: object) -> timedelta:
 
 
 def _shorthand_for(field: str) -> BeforeValidator:
-    """Return a validator that accepts a plain string as shorthand for the mapping `{field: string}`."""
+    """Return a pydantic validator that expands a plain string `s` to the mapping `{field: s}`."""
     return BeforeValidator(lambda value: {field: value} if isinstance(value, str) else value)
 
 
@@ -87,32 +90,38 @@ class LlmDescription(ApiModel):
     routes: Annotated[list[Uri], Field(min_length=1), OneOrMany] = Field(["/v1/chat/completions", "/v1/completions"])
     """The OpenAI routes that the function serves."""
     routing: RoutingMethodOrBlank | None = None
-    """The method by which requests are routed to instances."""
+    """The method that chooses an instance for each LLM request."""
     token_limit: TokenRateOrBlank | None = None
-    """The rate limit on tokens."""
+    """The rate limit on the LLM tokens that callers use."""
     priority: Priority | None = None
-    """The priorities of callers' requests."""
+    """The priority of each calling account, which decides the order of queued requests."""
 
 
 class FunctionDescription(ApiModel):
     """The contents of `fnplane.yaml`: what a function runs, and how it is deployed."""
 
     name: definitions.WorkloadName
-    """The function's name, by which later deploys find it."""
+    """The function's name. A later `fnplane deploy` with the same name updates the same function."""
     description: definitions.Description | None = None
     """A description of the function, for people."""
     tags: Annotated[definitions.Tags, OneOrMany] | None = None
     """The version's tags."""
 
     command: Annotated[definitions.Args, BeforeValidator(_join_words)] | None = None
-    """The command, as text or a list of words.
+    """The command that starts the function, as one string or a list of words.
 
-    Alone it runs as a process, and with `image` it replaces the image's CMD.
+    Without `image`, the command runs as a process directly on the host. With `image`, it replaces the image's CMD.
     """
     directory: Text | None = None
-    """The directory of a process's code, relative to the file. The default is the file's own directory."""
+    """The directory with the code of a function that runs as a process.
+
+    The path is relative to this YAML file, and the default is the directory that holds this file.
+    """
     ignore: Annotated[list[Text], OneOrMany] | None = None
-    """Patterns for entries in the directory that are not code."""
+    """Glob patterns for files and folders in the code directory that are not code.
+
+    They are linked instead of copied, and changing them does not create a new version.
+    """
     image: definitions.Image | None = None
     """A container image."""
     chart: ChartUrl | None = None
@@ -122,51 +131,60 @@ class FunctionDescription(ApiModel):
     values: Values | None = None
     """The chart's values."""
     chart_policy: Annotated[ChartPolicy, _shorthand_for("name")] | None = None
-    """The chart's `helmValidationPolicy`."""
+    """The policy against which the Helm chart is validated. The API calls it `helmValidationPolicy`."""
 
     port: Port | None = None
-    """The port that a container listens on. The default is 8000. A process listens on `$PORT`."""
+    """The port that the function's container listens on. The default is 8000.
+
+    A function that runs as a process cannot set this, and must listen on `$PORT`.
+    """
     path: Uri = "/"
-    """The path that calls are posted to. `/grpc` makes it a gRPC function."""
+    """The URL path on the function's server to which calls are posted. `/grpc` makes it a gRPC function."""
     health: Annotated[HealthDescription, _shorthand_for("path")] = HealthDescription()
-    """The health check, or just its path."""
+    """The health check's settings. A plain string is shorthand for the URL path to check."""
     llm: Annotated[LlmDescription, _shorthand_for("models")] | None = None
-    """The settings of an LLM function, or just its model's name."""
+    """The settings that make this an LLM function. A plain string is shorthand for its model's name."""
     rate_limit: Annotated[RateLimit, _shorthand_for("rateLimit")] | None = None
-    """The rate limit on calls, such as `10-S,300-M`, or the API's whole mapping."""
+    """The rate limit on calls.
+
+    It is a string such as `10-S,300-M` (10 calls a second and 300 a minute), or the API's whole `rateLimit` object.
+    """
 
     env: dict[VariableName, Text] | None = None
-    """Environment variables. Their values are taken as written."""
+    """Environment variables for the function's instances. The values are used literally, with no expansion."""
     secrets: Annotated[list[Annotated[str, Field(max_length=48)]], BeforeValidator(_require_variable_names)] | None = (
         None
     )
-    """The names of variables in the environment of `fnplane deploy`, whose values become the function's secrets."""
+    """The names of the function's secrets.
+
+    `fnplane deploy` reads each secret's value from its own environment variable of the same name.
+    """
     models: list[FunctionResource] | None = None
-    """The models to download."""
+    """The models to download for each instance."""
     resources: list[FunctionResource] | None = None
-    """Other files to download."""
+    """Files other than models to download for each instance."""
     volumes: dict[VolumeName, str] | None = None
     """The mount path for each named volume."""
     telemetries: Telemetries | None = None
-    """The telemetry endpoints, as in the API."""
+    """The saved destinations for the function's logs, metrics and traces, in the API's `telemetries` format."""
 
     gpu: ShortString = "CPU"
     """The GPU model of each instance, or `CPU`."""
     gpu_count: Annotated[Integer, Field(ge=1)] | None = None
     """The number of GPUs of each instance. The default is 1."""
     instance_type: ShortString | None = None
-    """The instance type, as an alternative to `gpuCount`."""
+    """The name of the instance type. It implies a number of GPUs, so it cannot be given with `gpuCount`."""
     clusters: Annotated[list[ShortString], OneOrMany] | None = None
     """The clusters that may run instances. The default is any."""
     regions: Annotated[list[ShortString], OneOrMany] | None = None
     """The regions that may run instances. The default is any."""
     attributes: Annotated[list[ShortString], OneOrMany] | None = None
-    """The attributes that a cluster must have."""
+    """The attributes (labels that describe a cluster) that a cluster must have to run the instances."""
 
     min_instances: MinInstances = 0
     """The minimum number of instances."""
     max_instances: MaxInstances | None = None
-    """The maximum number of instances. The default is the minimum, or 1 if that is 0."""
+    """The maximum number of instances. The default is `minInstances`, or 1 if `minInstances` is 0."""
     concurrency: Concurrency = 1
     """The maximum number of calls that an instance handles at once."""
     scale_to_zero_after: ShortDuration | None = None
@@ -176,7 +194,7 @@ class FunctionDescription(ApiModel):
     drain_timeout: ShortDuration | None = None
     """How long a stopping instance may take to finish its calls."""
     autoscaling: Autoscaling | None = None
-    """The API's `autoscalingConfiguration`."""
+    """The autoscaling settings, in the format of the API's `autoscalingConfiguration`."""
 
     @model_validator(mode="after")
     def _check_field_combinations(self) -> Self:
@@ -244,9 +262,10 @@ class FunctionDescription(ApiModel):
         return [downloads.get(name, {}) | {"name": name, "llmConfig": config} for name in llm.models]
 
     def to_api_specification(self, gpu: str, instance_type: str) -> dict[str, Any]:
-        """Return the API's JSON for the function's one deployment specification.
+        """Return the API's JSON for how the function is deployed: one item of `deploymentSpecifications`.
 
-        A field with the same name in both is copied, unless it is translated here.
+        Fields that have the same name in `fnplane.yaml` and in the API are copied unchanged, except those that this
+        method sets explicitly.
         """
         return self.model_dump(include=set(GpuSpecFields.model_fields)) | {
             "gpu": gpu,

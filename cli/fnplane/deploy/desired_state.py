@@ -1,4 +1,4 @@
-"""Reads a function's desired state from a user's files: a YAML description, or NVCF's JSON."""
+"""Reads what a user wants deployed, from a file such as `fnplane.yaml` or from NVCF's JSON format."""
 
 import re
 import sys
@@ -21,9 +21,10 @@ from fnplane_contracts.secrets import SecretData
 from fnplane_contracts.workloads import PROCESS_SCHEME
 
 AvailableTypes = Callable[[], Mapping[str, list[str]] | None]
-"""A function that returns the instance types of each GPU, or None if the credential may not list them.
+"""A callback that returns the names of the available instance types, by GPU model.
 
-It is a function so that the control plane is asked only after the file has been validated.
+It returns None if the user's credential may not list them. It is a callback rather than a value so that the control
+plane is asked only after the user's file has been validated.
 """
 
 _SPECIFICATIONS = "deploymentSpecifications"
@@ -41,7 +42,10 @@ class DesiredState:
 
     definition: FunctionDefinition
     specs: Specs
-    """The deployment specifications. If the files give none, this is empty and the current ones are kept."""
+    """The deployment specifications (instance types and counts) that the user's files ask for.
+
+    If the files give none, this is empty, and the function keeps its current specifications.
+    """
     secrets: SecretData = field(default_factory=dict, repr=False)
     code: CodeSnapshot | None = None
 
@@ -53,7 +57,11 @@ def read_desired_state(
     available_types: AvailableTypes,
     copies_dir: Path,
 ) -> DesiredState:
-    """Read the desired state from `file`, which is treated as NVCF's JSON if it has an `inferenceUrl`."""
+    """Read what the user wants deployed from `file`.
+
+    A file with an `inferenceUrl` field is read as a function definition in NVCF's JSON format. Any other file is read
+    in the format of `fnplane.yaml`.
+    """
     source = ConfigFile(file)
     if "inferenceUrl" in source.fields:
         return _from_nvcf_json(source, ConfigFile(deployment) if deployment else None, available_types)
@@ -97,9 +105,10 @@ def _from_description(
 
 
 def _translate_field_name(error: ConfigError) -> ConfigError:
-    """Replace the API's field name at the start of an error with the description's name for that field.
+    """Reword an error that starts with an API field name, to use that field's name in `fnplane.yaml`.
 
-    Rules that span several fields are checked by the API's models, so their messages use the API's names.
+    For example, `containerImage` becomes `image`. Such errors come from the API's models, which check the rules that
+    involve several fields.
     """
     first, _, rest = str(error).partition(" ")
     return ConfigError((_DESCRIPTION_FIELDS[first],), rest) if first in _DESCRIPTION_FIELDS else error
@@ -145,7 +154,10 @@ def _resolve_instance_type(
     count: int,
     available_types: Mapping[str, list[str]] | None,
 ) -> tuple[str, str]:
-    """Return the GPU name and the instance type as the clusters spell them. Raise `ConfigError` unless one fits."""
+    """Match the user's GPU and instance type to those that the clusters offer, ignoring case.
+
+    Return both names in the clusters' spelling. Raise `ConfigError` unless exactly one instance type matches.
+    """
     if available_types is None:
         # Use the agents' naming scheme. The control plane rejects a type that no cluster offers.
         return gpu, instance_type or (f"NCP.CPU_{count}x" if gpu.upper() == "CPU" else f"NCP.GPU.{gpu}_{count}x")

@@ -1,4 +1,8 @@
-"""Detects changed secrets by comparing a salted scrypt hash, because the API never returns a secret's value."""
+"""Detects whether a function's secrets have changed since it was deployed.
+
+The API never returns a secret's value. So a deploy stores a salted scrypt hash of the secrets, and the next deploy
+compares against that hash.
+"""
 
 import hashlib
 import json
@@ -17,5 +21,5 @@ def fingerprint(values: SecretData, salt: str | None = None) -> str | None:
 
 
 def matches(values: SecretData, known: str | None) -> bool:
-    """Return whether the secrets have the fingerprint `known`."""
+    """Return whether the secrets hash to `known`, a `salt:hash` string that `fingerprint` returned earlier."""
     return fingerprint(values, known and known.partition(":")[0]) == known

@@ -1,4 +1,7 @@
-"""Text formatting that rollouts share with the commands. Every command loads it, so it imports little."""
+"""Text formatting that both the `deploy` package and the other commands use.
+
+Every command imports this module, so it keeps its own imports few, to keep start-up fast.
+"""
 
 import re
 import sys

@@ -32,12 +32,15 @@ def _weights(weights_by_id: dict[str, int] | None) -> Weights:
 
 
 def specs_of(deployment: client.Deployment) -> Specs:
-    """Return a deployment's specifications in canonical form."""
+    """Return a deployment's GPU specifications, normalised so that equivalent ones compare equal."""
     return canonical_specs([GpuSpecFields.model_validate(spec) for spec in deployment.raw["deploymentSpecifications"]])
 
 
 class FunctionClient:
-    """The API calls that a rollout makes for one function, which may not be registered yet."""
+    """Makes the API calls that a deploy or rollback needs for one function.
+
+    The function does not have to be registered yet.
+    """
 
     def __init__(self, api: client.Client, function: client.Function | None) -> None:
         self.api = api
@@ -47,11 +50,14 @@ class FunctionClient:
     def observe(
         self, extra_ids: Iterable[UUID] = (), matches: Callable[[FunctionDefinition], bool] = lambda _: False
     ) -> FunctionState:
-        """Read the function's current state.
+        """Read the function's current versions and traffic split (each version's share of calls).
 
-        A function may have hundreds of versions, so only these are read: those in `extra_ids`, those that `matches`
-        accepts, the newest, those that are deployed or in the current or previous split, and those that any of them
-        replaces or falls back to.
+        A function may have hundreds of versions, so only these are read in full:
+
+        - the versions in `extra_ids`, and those whose definition `matches` returns true for;
+        - the newest version, and every deployed version;
+        - the versions in the current or the previous traffic split;
+        - any version that one of the above replaced, or would fall back to if its rollout failed.
         """
         if not self.function_id:
             return FunctionState()
@@ -135,8 +141,9 @@ class FunctionClient:
     def deploy(self, id: UUID, specs: Specs) -> None:
         """Deploy a version.
 
-        Raise `Conflict` if it is already deployed. That deployment belongs to another rollout, which this one must not
-        undo.
+        Raise `Conflict` if the version is already deployed, which means that someone else is deploying it at the same
+        time. Unlike other failures, `Conflict` does not make the caller undo its steps, which would remove that
+        person's deployment.
         """
         try:
             self.api.deploy(self.versions[id], *map(_to_json, specs))

@@ -29,14 +29,18 @@ _DEFAULT_SPEC = GpuSpecFields(gpu="CPU", instance_type="NCP.CPU_1x", min_instanc
 
 @dataclass(frozen=True)
 class RolloutGoal:
-    """The version that a rollout should end with, and the definition and specifications that it should have."""
+    """The intended result of a deploy or rollback.
+
+    It names the version that should serve the function's calls, with the definition and the deployment specifications
+    that this version should have.
+    """
 
     version: VersionState
     definition: FunctionDefinition
     specs: Specs
     stage: RolloutStage
     changes: list[str] = field(default_factory=list)
-    """The names of the fields that differ from the version that is serving now."""
+    """The names of the fields in which the goal differs from the version that is serving now."""
 
 
 def immutable_part(definition: FunctionDefinition) -> FunctionDefinition:
@@ -53,7 +57,10 @@ def immutable_part(definition: FunctionDefinition) -> FunctionDefinition:
 
 
 def goal_for_deploy(function: FunctionState, desired: DesiredState) -> RolloutGoal:
-    """Return the goal for a deploy: an existing version that matches the desired state, or else a new version."""
+    """Choose the version that should serve after a deploy, and return it as a `RolloutGoal`.
+
+    An existing version is reused if it matches what the user asked for. Otherwise the goal is a new version.
+    """
     stable, shares = function.stable, function.shares
     specs = desired.specs or (stable and stable.intended_specs) or canonical_specs([_DEFAULT_SPEC])
     by_preference = sorted(
@@ -72,7 +79,7 @@ def goal_for_deploy(function: FunctionState, desired: DesiredState) -> RolloutGo
 
 
 def _matches(version: VersionState, desired: DesiredState, specs: Specs) -> bool:
-    """Return whether a version has the desired state, or can be updated to it in place."""
+    """Return whether an existing version already is what the user asked for, or can be updated to be that."""
     return (
         not differing_fields(immutable_part(version.definition), immutable_part(desired.definition))
         and _PATCHABLE_FIELDS.issuperset(differing_spec_fields(version.specs or version.intended_specs or specs, specs))
@@ -100,7 +107,11 @@ def _changed_fields(
 
 
 def goal_for_rollback(function: FunctionState, to: UUID | None = None) -> RolloutGoal | Weights:
-    """Return the goal for a rollback, or just the previous weights if the last change was only to the split."""
+    """Decide what a rollback should restore.
+
+    Usually the result is a `RolloutGoal` for an earlier version. If the last change only moved traffic between deployed
+    versions, the result is instead each version's previous percentage of the calls.
+    """
     incoming = [version for version in reversed(function.versions.values()) if version.is_incoming]
     if to:
         return _goal_to_restore(function, to)

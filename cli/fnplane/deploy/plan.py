@@ -1,4 +1,4 @@
-"""Plans the steps that take a function to a rollout's goal, and the steps that undo a failed rollout.
+"""Plans the steps of a rollout (a deploy or a rollback), and the steps that undo a failed one.
 
 This module does no I/O.
 """
@@ -38,11 +38,11 @@ class RolloutOptions:
     """The options that control what happens to the old version during a rollout."""
 
     canary: int | None = None
-    """The percentage of calls for the new version. If it is set, the old version keeps the rest."""
+    """If set, the new version gets only this percentage of the calls, and the old version keeps the rest."""
     keep_warm: timedelta | None = None
-    """How long the old version keeps running after its traffic has moved."""
+    """How long the old version keeps running after its calls have moved to the new version."""
     replace: bool = False
-    """Take the old version's GPUs for the new one, because there are no spare GPUs."""
+    """Whether to stop the old version's instances to free GPUs for the new version, if no GPUs are spare."""
 
 
 def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOptions) -> list[Step]:
@@ -76,7 +76,10 @@ def plan_rollout(function: FunctionState, goal: RolloutGoal, options: RolloutOpt
 
 
 def predecessor(function: FunctionState, target: VersionState) -> VersionState | None:
-    """Return the version that `target` replaces, which serves again if the rollout fails."""
+    """Return the version that `target` is replacing, or None.
+
+    If the rollout of `target` fails, the returned version takes the calls again.
+    """
     if target.is_incoming and target.specs:
         return function.get(target.annotation.fallback)
     stable = function.stable
@@ -92,7 +95,7 @@ def _total_maximum(specs: Specs) -> int:
 
 
 def _update_in_place(builder: PlanBuilder, goal: RolloutGoal) -> None:
-    """Plan the changes for a goal whose version is already the one that serves."""
+    """Plan a deploy that needs no new version, as it only changes settings of the version that is serving."""
     target = goal.version
     if differing_fields(target.definition, goal.definition):
         builder.add(UpdateSettings(target.id, goal.definition))
@@ -104,7 +107,11 @@ def _update_in_place(builder: PlanBuilder, goal: RolloutGoal) -> None:
 
 
 def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState | None) -> None:
-    """Register the goal's version if it is new, record the rollout in its annotation, and update its settings."""
+    """Plan the first steps for the version that is being rolled out.
+
+    They register the version if it is new, and update its settings if they differ. They also record the rollout's state
+    in an annotation on the version, so that an interrupted rollout can be resumed.
+    """
     target = goal.version
     annotation = target.annotation.changed(specs=goal.specs, stage=goal.stage, fallback=old and old.id)
     if old and goal.stage is RolloutStage.ARRIVING:
@@ -117,7 +124,10 @@ def _prepare_target(builder: PlanBuilder, goal: RolloutGoal, old: VersionState |
 
 
 def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferred: int = 0) -> None:
-    """Deploy the goal's version, and wait for `needed` healthy instances, or for `preferred` if there is room."""
+    """Plan the steps that deploy the incoming version and wait for its instances to be healthy.
+
+    The wait is for `preferred` instances if the clusters have room for them, and for at least `needed` in any case.
+    """
     preferred = max(needed, min(preferred, _total_maximum(goal.specs)))
     builder.ensure_deployed(goal.version, with_total_minimum(goal.specs, preferred))
     builder.add(WaitHealthy(goal.version.id, needed, preferred))
@@ -126,9 +136,10 @@ def _start_target(builder: PlanBuilder, goal: RolloutGoal, needed: int, preferre
 def _start_alongside(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> None:
-    """Start the goal's version next to the old one, with the same number of instances, to take over its load.
+    """Plan to start the incoming version while the old version keeps running.
 
-    A rollback starts only the minimum, to be faster.
+    The incoming version gets as many instances as the old one has, so that it can take over the load. In a rollback it
+    gets only its minimum number of instances, which is faster.
     """
     if function.stable is goal.version and not goal.version.stage:
         return
@@ -144,7 +155,10 @@ def _start_canary(
     percent: int,
     others: list[VersionState],
 ) -> None:
-    """Start the goal's version with `percent` of the calls, leave `old` the rest, and retire `others`."""
+    """Plan a canary: start the incoming version, and send it `percent` percent of the calls.
+
+    The version `old` keeps the rest of the calls. The versions in `others` are undeployed.
+    """
     target, minimum = goal.version, ceil(_total_minimum(goal.specs) * percent / 100)
     weights = {old.id: 100 - percent, target.id: percent}
     if function.shares != weights or minimum > _total_minimum(target.specs):
@@ -164,7 +178,7 @@ def _switch_traffic(
     others: list[VersionState],
     keep_warm: timedelta | None,
 ) -> None:
-    """Send all calls to `target`, and retire `others`."""
+    """Plan to send all calls to the version `target`, and to take the versions in `others` out of service."""
     for other in others:
         builder.mark_leaving(other)
     if others or function.weights:
@@ -176,7 +190,10 @@ def _switch_traffic(
 def _replace_others(
     builder: PlanBuilder, function: FunctionState, goal: RolloutGoal, old: VersionState | None
 ) -> list[VersionState]:
-    """Start the goal's version on the GPUs of the function's other versions. Return those that stay deployed."""
+    """Plan to start the incoming version on GPUs that are freed by stopping the function's other versions.
+
+    Return the other versions that are still deployed after these steps.
+    """
     target, shares = goal.version, function.shares
     old = old if old and old.id in shares else None
     in_use = function.in_use
@@ -195,7 +212,10 @@ def _replace_others(
 
 
 def _rolling_replace(builder: PlanBuilder, goal: RolloutGoal, old: VersionState) -> list[VersionState]:
-    """Replace the old version's instances one at a time. Return the old version if any of its instances remain."""
+    """Plan to replace the old version's instances with the incoming version's, one at a time.
+
+    Return `[old]` if the old version still has instances after these steps, and otherwise an empty list.
+    """
     target = goal.version
     if len(goal.specs) > 1 or len(old.specs) > 1 or goal.specs[0].gpu.upper() != old.specs[0].gpu.upper():
         raise Invalid("--replace needs both versions to have one GPU specification, for the same GPU.")
@@ -229,9 +249,10 @@ def _gpus_per_instance(specs: Specs) -> int:
 def plan_undo(
     before: FunctionState, now: FunctionState, target: VersionState, *, only_lacks_room: bool = False
 ) -> list[Step]:
-    """Return the steps that restore the function's state `before` a failed rollout.
+    """Return the steps that undo a failed rollout, taking the function from state `now` back to `before`.
 
-    `target` is the goal's version as it was before the rollout, but with the id that it has now.
+    `target` is the version that was being rolled out, in the state that it had before the rollout. If the rollout
+    registered that version, `target` must have its real id instead of the plan's placeholder.
     """
     builder, old, shares = PlanBuilder(now), predecessor(before, target), before.shares
     if only_lacks_room and old and target.id in shares:  # A canary that could not grow keeps its previous size.

@@ -1,4 +1,7 @@
-"""Builds a rollout plan, omitting steps that would change nothing. This lets a second run resume the first."""
+"""Builds the list of steps for a deploy or rollback, omitting any step that would change nothing.
+
+If a command is interrupted and run again, its new plan therefore holds only the remaining steps.
+"""
 
 from datetime import timedelta
 
@@ -16,9 +19,11 @@ from fnplane_contracts.routing import FunctionStatus
 
 
 def with_total_minimum(specs: Specs, count: int) -> Specs:
-    """Return `specs` with minimums that sum to `count`, as far as their maximums allow.
+    """Return a copy of a deployment's specifications whose `min_instances` values add up to `count`.
 
-    Instances are added to the most preferred specification first, and taken from the least preferred first.
+    No minimum is raised above its specification's `max_instances`, so the sum may fall short. To raise the sum, this
+    starts with the specification that comes first in `preferred_order`. To lower the sum, it starts with the one that
+    comes last.
     """
     minimums, missing = [spec.min_instances for spec in specs], count - sum(spec.min_instances for spec in specs)
     for n in sorted(range(len(specs)), key=lambda n: specs[n].preferred_order, reverse=missing < 0):
@@ -50,11 +55,14 @@ class PlanBuilder:
         self._annotations[version.id] = annotation
 
     def finish_rollout(self, version: VersionState) -> None:
-        """Clear the version's rollout stage and fallback."""
+        """Plan to record that the version's rollout is over.
+
+        This clears two fields of the version's rollout annotation: `stage` and `fallback`.
+        """
         self.set_annotation(version, self._annotations[version.id].without_rollout())
 
     def ensure_deployed(self, version: VersionState, specs: Specs) -> None:
-        """Deploy or resize the version, so that it runs with `specs`."""
+        """Add the steps, if any, that make the version run with the deployment specifications `specs`."""
         if version.id not in self._specs:
             if version.status is FunctionStatus.ERROR:
                 self.add(Undeploy(version.id, graceful=False))
@@ -64,10 +72,11 @@ class PlanBuilder:
         self._specs[version.id] = specs
 
     def mark_leaving(self, version: VersionState) -> None:
-        """Mark the version as leaving, and save its specifications.
+        """Plan to record, in an annotation on the version, that the version is being taken out of service.
 
-        Call this before reducing its bounds or traffic, so that a later run knows its original bounds and that it must
-        go.
+        The annotation also saves the version's deployment specifications. Call this before reducing the version's
+        instance counts or traffic. If the rollout is interrupted, a later run then knows the original counts, and knows
+        that the version must still be removed.
         """
         self.set_annotation(
             version,
@@ -75,7 +84,11 @@ class PlanBuilder:
         )
 
     def retire(self, version: VersionState, keep_warm: timedelta | None = None) -> None:
-        """Undeploy and drain the version, or keep it warm for a time if `keep_warm` is set and it can take calls."""
+        """Plan to take a version out of service: undeploy it, and wait for its instances to stop.
+
+        If `keep_warm` is set and the version is able to take calls, it instead stays deployed for that long, and the
+        control plane undeploys it afterwards.
+        """
         if keep_warm and version.status.takes_calls:
             self.ensure_deployed(version, version.intended_specs)
             self.add(KeepWarm(version.id, keep_warm))

@@ -1,4 +1,7 @@
-"""Prints a rollout's progress to standard error. A terminal also gets a live status line for the current wait."""
+"""Prints the progress of a deploy or rollback to standard error.
+
+On a terminal, it also shows a live status line that says what the command is waiting for.
+"""
 
 import time
 from collections.abc import Iterator

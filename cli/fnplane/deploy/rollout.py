@@ -30,7 +30,10 @@ class RolloutResult:
 def deploy(
     api: client.Client, file: Path, deployment: Path | None, options: RolloutOptions, dry_run: bool, code_dir: Path
 ) -> RolloutResult:
-    """Deploy the function that `file` describes. A process's code is copied to a folder in `code_dir`."""
+    """Deploy the function that `file` describes.
+
+    If the function runs as a process rather than a container, its code is copied to a folder in `code_dir`.
+    """
     desired = read_desired_state(file, deployment, os.environ, lambda: _available_types(api), code_dir)
     name, definition = desired.definition.name, immutable_part(desired.definition)
     named = [it for it in api.functions() if it.name == name and not it.latest.shared]
@@ -49,7 +52,11 @@ def deploy(
 
 
 def roll_back(api: client.Client, name: str, to: str | None, options: RolloutOptions, dry_run: bool) -> RolloutResult:
-    """Roll a function back to its previous version or split, or to the version `to`."""
+    """Roll a function back to the version `to`.
+
+    If `to` is None, undo the last change: restore the previous version, or the previous division of calls between
+    versions.
+    """
     registered = api.function(name)
     function_client, chosen = FunctionClient(api, registered), UUID(registered.version(to).id) if to else None
     function = function_client.observe(extra_ids=[chosen] if chosen else [])
@@ -133,9 +140,10 @@ def _run_rollout(
 
 
 def _capacity_warning(api: client.Client, goal: RolloutGoal, planned: list[Step]) -> str:
-    """Return a warning if the plan needs more instances than there is room for, or else an empty string.
+    """Return a warning if the plan needs more instances than the clusters have room for, or else "".
 
-    This is an estimate, because only the scheduler applies cluster filters and quotas.
+    The room is only an estimate. It ignores quotas and the deployment's restrictions on clusters, which only the
+    control plane's scheduler applies.
     """
     needed = max((step.needed for step in planned if isinstance(step, WaitHealthy)), default=0) - goal.version.instances
     wanted = {spec.instance_type for spec in goal.specs}

@@ -19,14 +19,22 @@ from fnplane_contracts.secrets import SecretData
 
 
 class RolloutRunner:
-    """Runs one rollout. `version_id` is the goal's version, and gets its real id once a new version is registered."""
+    """Runs one rollout (a deploy or a rollback).
+
+    `version_id` is the id of the version that is being rolled out. For a new version it is a placeholder at first, and
+    becomes the real id once the version is registered.
+    """
 
     def __init__(
         self, function_client: FunctionClient, progress: ProgressReporter, goal: RolloutGoal, secrets: SecretData
     ) -> None:
         self.version_id = goal.version.id
         self.completed_steps: list[Step] = []
-        """The steps that have run. With the `replace` option, they can differ from the first plan."""
+        """The steps that have run so far.
+
+        They can differ from the original plan, because with `--replace` a rollout that finds no free GPUs is planned
+        again.
+        """
         self._client = function_client
         self._progress = progress
         self._watcher = RolloutWatcher(function_client, progress)
@@ -35,9 +43,10 @@ class RolloutRunner:
         self._health_confirmed = False
 
     def run(self, before: FunctionState, options: RolloutOptions) -> None:
-        """Run the rollout. If it fails, restore what served before, and then raise `RolloutFailed`.
+        """Run the rollout. If it fails, restore the versions that served before, and raise `RolloutFailed`.
 
-        The `replace` option takes effect only after an attempt without it has found no room.
+        Even if `options.replace` is set, the first attempt uses only spare GPUs. The old version's GPUs are taken only
+        if that attempt finds no room.
         """
         try:
             try:
@@ -60,7 +69,11 @@ class RolloutRunner:
             raise
 
     def _undo(self, before: FunctionState, *, only_lacks_room: bool) -> None:
-        """Undo the rollout, retrying through a short outage, because running the command again would not undo it."""
+        """Undo a failed rollout, and keep retrying if the control plane is briefly unavailable.
+
+        The retries matter because the user cannot finish an interrupted undo: running the command again would try the
+        rollout again.
+        """
         target = replace(self._goal.version, id=self.version_id)
 
         def attempt() -> None:
@@ -86,7 +99,10 @@ class RolloutRunner:
             self.completed_steps.append(step)
 
     def _resolve_id(self, version: UUID) -> UUID:
-        """Replace the plan's placeholder for a new version with the id that the version was registered under."""
+        """Return a version's real id, given the id that a plan's step uses for it.
+
+        A plan is made before its new version is registered, so it refers to that version by a placeholder id.
+        """
         return self.version_id if version == NEW_VERSION_ID else version
 
     def _run_step(self, step: steps.VisibleStep) -> None:

@@ -1,6 +1,6 @@
-"""A function's live state, as a rollout sees it.
+"""The parts of a function's live state that a rollout (a deploy or a rollback) needs.
 
-All rollout state is stored in the control plane, so any machine can resume an interrupted rollout.
+A rollout stores all of its progress in the control plane, so any machine can resume an interrupted rollout.
 """
 
 from collections.abc import Sequence
@@ -16,14 +16,17 @@ from fnplane_contracts.base import ExtensibleModel
 from fnplane_contracts.routing import FunctionStatus
 
 NEW_VERSION_ID = UUID(int=0)
-"""The placeholder id in a plan for the version that the plan will register."""
+"""The placeholder id by which a deploy's steps refer to a new version that is not registered yet."""
 
 Specs = list[GpuSpecFields]
 Weights = dict[UUID, int]
 
 
 def canonical_specs(specs: Sequence[GpuSpecFields]) -> Specs:
-    """Normalise specifications to their stored form, without server-set fields, so that equivalent ones are equal."""
+    """Normalise deployment specifications, so that equivalent ones compare equal.
+
+    The result has the form in which the control plane stores them, but without the fields that the server sets.
+    """
     stripped = [
         GpuSpecFields.from_request(spec, **{name: None for name, value in spec if value in ([], "")}) for spec in specs
     ]
@@ -37,7 +40,10 @@ def differing_fields(first: BaseModel, second: BaseModel) -> list[str]:
 
 
 def differing_spec_fields(left: Specs, right: Specs) -> list[str]:
-    """Return the names of the fields that differ between two lists of specifications. GPU names ignore case."""
+    """Return the names of the fields that differ between two lists of deployment specifications.
+
+    GPU and instance type names are compared without regard to case.
+    """
     if len(left) != len(right):
         return ["deploymentSpecifications"]
     pairs = zip(map(_upper_cased, left), map(_upper_cased, right), strict=True)
@@ -49,7 +55,10 @@ def _upper_cased(spec: GpuSpecFields) -> GpuSpecFields:
 
 
 class RolloutStage(StrEnum):
-    """A version's role in an unfinished rollout. A rollout that has stopped at a canary counts as unfinished."""
+    """A version's role in a deploy or rollback that has not finished.
+
+    A deploy with `--canary` counts as unfinished until the canary is promoted or abandoned.
+    """
 
     ARRIVING = "arriving"
     """A deploy is bringing the version into service."""
@@ -60,12 +69,16 @@ class RolloutStage(StrEnum):
 
 
 class RolloutAnnotation(ExtensibleModel):
-    """The rollout state that is stored in a version's annotations."""
+    """The progress of a deploy or rollback, saved as an annotation on a function version."""
 
     secrets: str | None = None
-    """The fingerprint of the version's secrets."""
+    """A salted hash of the version's secrets, by which a later deploy detects whether they have changed."""
     specs: Specs | None = None
-    """The version's intended specifications, for when it is undeployed or a rollout has temporarily changed them."""
+    """The deployment specifications (instance types and counts) that the version is meant to run with.
+
+    They are saved here because the live ones are lost when the version is undeployed, and may be changed temporarily
+    during a rollout.
+    """
     replaces: UUID | None = None
     """The version that this one replaced, to which `fnplane rollback` returns."""
     stage: RolloutStage | None = None
@@ -79,7 +92,7 @@ class RolloutAnnotation(ExtensibleModel):
 
 @dataclass(frozen=True)
 class VersionState:
-    """One version's definition, deployment and rollout annotation."""
+    """The state of one function version: its definition, its deployment, and its saved rollout progress."""
 
     id: UUID
     definition: FunctionDefinition
@@ -105,18 +118,22 @@ class VersionState:
 
     @property
     def intended_specs(self) -> Specs:
-        """The version's live specifications or, if it is undeployed or in a rollout, those in its annotation."""
+        """The deployment specifications (instance types and counts) that the version is meant to run with.
+
+        Normally these are its live specifications. If the version is undeployed or is part of an unfinished rollout,
+        they are the ones that were saved in its annotation.
+        """
         return self.specs if self.specs and not self.stage else self.annotation.specs or []
 
 
 @dataclass(frozen=True)
 class FunctionState:
-    """A function's versions and traffic split."""
+    """A function's versions, and how its calls are divided between them."""
 
     id: UUID | None = None
     """The function's id, or None if it is not registered yet."""
     versions: dict[UUID, VersionState] = field(default_factory=dict)
-    """The versions that a plan could involve, oldest first."""
+    """The versions that a deploy or rollback might need, by id, oldest first. Other versions are left out."""
     weights: Weights = field(default_factory=dict)
     previous: Weights = field(default_factory=dict)
 
@@ -125,15 +142,19 @@ class FunctionState:
 
     @property
     def shares(self) -> Weights:
-        """The percentage of calls for each deployed version that gets any. Without a split, all get equal shares."""
+        """Each deployed version's percentage of the calls, by version id. Versions that get none are left out.
+
+        If the function has no traffic split set, all deployed versions get equal shares.
+        """
         deployed = [id for id, version in self.versions.items() if version.is_deployed]
         return to_percentages({id: self.weights.get(id, 0) if self.weights else 1 for id in deployed})
 
     @property
     def in_use(self) -> list[VersionState]:
-        """The versions that receive calls or take part in a rollout.
+        """The versions that receive calls, or that take part in an unfinished rollout.
 
-        This includes a canary's fallback while it is deployed, even after its share has been removed.
+        This includes the old version that would take over if a canary failed. That version counts for as long as it is
+        deployed, even if it no longer receives calls.
         """
         shares, fallbacks = (
             self.shares,
@@ -147,7 +168,10 @@ class FunctionState:
 
     @property
     def stable(self) -> VersionState | None:
-        """The serving version with the largest share, preferring one that is not being rolled out."""
+        """The function's main version: the one with the largest share of calls, or None if none is serving.
+
+        A version that is still being rolled out, such as a canary, is chosen only if no other version is serving.
+        """
         shares = self.shares
         serving = [
             version

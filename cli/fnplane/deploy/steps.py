@@ -1,4 +1,4 @@
-"""The steps of a rollout plan. `str(step)` is the line that `--dry-run` prints."""
+"""The steps from which a deploy or rollback is planned. `str(step)` is the line that `--dry-run` prints."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -33,7 +33,7 @@ class RegisterVersion:
 
 @dataclass(frozen=True)
 class SaveAnnotation:
-    """Write a version's rollout annotation. This step is not shown to the user."""
+    """Save a rollout's progress in an annotation on a version. This step is not shown to the user."""
 
     version: UUID
     annotation: RolloutAnnotation
@@ -63,7 +63,7 @@ class Deploy:
 
 @dataclass(frozen=True)
 class Resize:
-    """Change the adjustable fields, such as the instance bounds, of a deployed version's specifications."""
+    """Change a deployed version's instance counts, or other deployment settings that need no redeployment."""
 
     version: UUID
     specs: Specs
@@ -74,7 +74,10 @@ class Resize:
 
 @dataclass(frozen=True)
 class WaitHealthy:
-    """Wait until the version takes calls and has `needed` healthy instances, or `preferred` if there is room."""
+    """Wait until the version accepts calls and has enough healthy instances.
+
+    Enough means `preferred` instances if the clusters have room for them, and at least `needed` in any case.
+    """
 
     version: UUID
     needed: int
@@ -90,7 +93,8 @@ class WaitHealthy:
 class WaitForCapacity:
     """Wait until the version has an instance, or is no longer waiting for GPUs.
 
-    This comes before raising its minimum, because a minimum that has no room would make the version reject calls.
+    This step comes before the version's minimum instance count is raised. If the minimum were raised while no GPUs were
+    free, the version would reject calls.
     """
 
     version: UUID
@@ -101,7 +105,7 @@ class WaitForCapacity:
 
 @dataclass(frozen=True)
 class SetTraffic:
-    """Replace the function's traffic split."""
+    """Set each version's percentage of the function's calls."""
 
     weights: Weights
 

@@ -1,4 +1,4 @@
-"""Waits for a rollout's instances to start or stop, and detects when they cannot."""
+"""Waits for instances to start or stop during a deploy or rollback, and detects when they never will."""
 
 import time
 from collections.abc import Iterator
@@ -14,9 +14,10 @@ from fnplane_contracts.routing import FunctionStatus
 OUTAGE_ERRORS = (client.Unavailable, client.Unreachable, client.TimedOut)
 _MAX_OUTAGE_SECONDS = 120
 _NO_CAPACITY_SECONDS, _NO_CAPACITY_POLLS = 2, 6
-"""How long, and for how many polls, capacity must be lacking before a rollout gives up.
+"""A rollout gives up once the clusters have lacked room for this many seconds and this many polls.
 
-The scheduler retries within this time, so an error that lasts this long is current.
+The scheduler tries again to place an instance within that time. So a capacity error that lasts this long is not just
+left over from an earlier attempt.
 """
 _MAX_FAILURES_PER_INSTANCE = 3
 
@@ -37,7 +38,7 @@ class Observation:
     instances: list[client.Instance]
     deployment: client.Deployment | None
     capacity_error: str | None
-    """Why an instance cannot be placed, if one is waiting for capacity."""
+    """Why no cluster has room for one of the version's instances, or None if no instance is waiting for room."""
     failure: str | None
     failures: int
     """The number of instances that have failed since this command started."""
@@ -47,7 +48,10 @@ class Observation:
 
 
 class RolloutWatcher:
-    """Polls a function's versions until they reach a state, and prints their new events meanwhile."""
+    """Polls a function's versions until they reach the state that a rollout step is waiting for.
+
+    Meanwhile it prints the versions' new events.
+    """
 
     def __init__(self, function_client: FunctionClient, progress: ProgressReporter) -> None:
         self._client = function_client
@@ -62,7 +66,11 @@ class RolloutWatcher:
             self._seen_events[id] = {repr(event) for event in self._client.api.events(self._client.versions[id])}
 
     def wait_healthy(self, id: UUID, needed: int, preferred: int) -> None:
-        """Wait for `preferred` healthy instances, settling for as few as `needed` if there is no room for more."""
+        """Wait until the version has `preferred` healthy instances.
+
+        If the clusters have no room for that many, accept fewer. Raise `NoCapacity` if there is not even room for
+        `needed`.
+        """
         wanted = max(needed, preferred)
         for observation in self._poll(id):
             running, placed = observation.count("RUNNING"), observation.count("RUNNING", "STARTING")
@@ -85,7 +93,10 @@ class RolloutWatcher:
             self._progress.set_status(f"{running} of {wanted} healthy")
 
     def wait_for_capacity(self, id: UUID) -> None:
-        """Wait until the version has an instance or is no longer waiting for capacity, or else raise `NoCapacity`."""
+        """Wait until the version has an instance, or is no longer waiting for room on a cluster.
+
+        Raise `NoCapacity` if the lack of room persists.
+        """
         for observation in self._poll(id):
             if observation.instances or not observation.capacity_error:
                 return
@@ -93,7 +104,10 @@ class RolloutWatcher:
                 raise NoCapacity(observation.capacity_error)
 
     def wait_drained(self, id: UUID, remaining: int) -> None:
-        """Wait until at most `remaining` instances are left. For 0, also wait for an undeploy in progress to end."""
+        """Wait until the version has at most `remaining` instances.
+
+        If `remaining` is 0 and the version is being undeployed, also wait until its deployment is gone.
+        """
         for observation in self._poll(id):
             if len(observation.instances) <= remaining and (
                 remaining or observation.status is not FunctionStatus.INACTIVE or not observation.deployment
@@ -102,14 +116,17 @@ class RolloutWatcher:
             self._progress.set_status(f"{len(observation.instances) - remaining} still finishing calls")
 
     def wait_undeployed(self, id: UUID) -> None:
-        """Wait for the version's previous deployment to finish draining, as it cannot be deployed again until then."""
+        """Wait until the version's previous deployment has finished its calls and is gone.
+
+        The version cannot be deployed again before then.
+        """
         for observation in self._poll(id):
             if not observation.deployment or observation.status is not FunctionStatus.INACTIVE:
                 return
             self._progress.set_status("its last deployment is still draining")
 
     def _lacks_capacity(self, observation: Observation) -> bool:
-        """Return whether capacity has been lacking for long enough to give up."""
+        """Return whether the clusters have had no room for an instance for so long that the rollout should fail."""
         if not observation.capacity_error or self._is_freeing_gpus():
             self._no_capacity_times = []
             return False
@@ -120,16 +137,20 @@ class RolloutWatcher:
         )
 
     def _is_freeing_gpus(self) -> bool:
-        """Return whether any of the function's instances are stopping, as after an interrupted rollout."""
+        """Return whether any of the function's instances are stopping, and so will soon free their GPUs.
+
+        An earlier, interrupted rollout can leave such instances.
+        """
         holders = [self._client.describe(id) for id, it in list(self._client.versions.items()) if it.instances]
         return any(
             instance.status == "TERMINATING" or it.status == "INACTIVE" for it in holders for instance in it.instances
         )
 
     def _poll(self, id: UUID) -> Iterator[Observation]:
-        """Yield observations of a version without end, because a model may take an hour to load.
+        """Poll a version, and yield its state after each poll.
 
-        A short outage of the control plane does not stop the polling.
+        There is no time limit, because an instance's model may take an hour to load. A short outage of the control
+        plane does not stop the polling.
         """
         self._no_capacity_times, pause, last_success_at = [], 0.1, time.monotonic()
         while True:

@@ -1,4 +1,7 @@
-"""Opens the store, the bus and the vault that the settings name. A driver is imported only if it is used."""
+"""Opens the store (database), the message bus and the vault (key storage) that the settings select.
+
+The client library for each kind of backend is imported only if that kind is used.
+"""
 
 from contextlib import AsyncExitStack
 from functools import cached_property
@@ -25,26 +28,26 @@ class BackendSettings(ClientSettings):
     """The settings that select the store, the bus and the vault, with their credentials."""
 
     store: SecretStr | None = None
-    """The store: `sqlite:///FILE` or `cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]`.
+    """The database: `sqlite:///FILE` or `cassandra://[USER:PASSWORD@]HOST[:PORT][,HOST...]`.
 
-    `up` defaults to an embedded one.
+    `up` defaults to an embedded SQLite.
     """
     store_tls: bool = False
     """Connect to Cassandra with TLS."""
     store_datacenter: str | None = None
-    """The Cassandra datacenter to use. The default is that of the first member."""
+    """The Cassandra datacenter to use. The default is the first Cassandra node's datacenter."""
     store_keyspace_prefix: str = "fnplane_"
     """The prefix of each service's Cassandra keyspace."""
     store_replication: dict[str, str | int] | None = None
     """The replication of new Cassandra keyspaces, as JSON such as `{"class": "NetworkTopologyStrategy", "dc1": 3}`.
 
-    The default is three copies, or one per member if there are fewer.
+    The default is three copies, or one per node on smaller clusters.
     """
 
     bus: SecretStr | None = None
     """The NATS server: `nats://HOST[:PORT]` or `tls://HOST[:PORT]`.
 
-    `up` defaults to an embedded bus, and also accepts `spawn` to run a NATS server for other machines.
+    `up` defaults to an in-process bus. With `spawn`, `up` runs a NATS server that other machines can use.
     """
     bus_user: str | None = None
     """The NATS user name. The default is the service's name."""
@@ -56,7 +59,7 @@ class BackendSettings(ClientSettings):
     vault_mount: str = "secret"
     """The mount path of the vault's key-value secrets engine."""
     vault_prefix: str = "fnplane"
-    """The path under the mount at which fnplane keeps its entries."""
+    """The path, under the vault's mount, where fnplane keeps its entries."""
     vault_namespace: str | None = None
     """The OpenBao or Vault namespace."""
     vault_token: Annotated[
@@ -72,13 +75,14 @@ class BackendSettings(ClientSettings):
     vault_kubernetes_token_file: Path | None = None
     """The service account token for Kubernetes authentication to the vault. The default is the pod's token."""
     vault_login_mount: str | None = None
-    """The mount path of the vault's authentication method. The default is `approle` or `kubernetes`."""
+    """The mount path of the vault's authentication method. Default: the method's name, `approle` or `kubernetes`."""
 
 
 class Backends(AsyncExitStack):
-    """A process's store, bus and vault. Each is opened on first use and closed on exit.
+    """A process's store (database), message bus and vault. Each is opened on first use and closed on exit.
 
-    If a data directory is given, a backend that the settings do not name is embedded, with its files in that directory.
+    If the settings do not configure one of them and a data directory is given, an embedded version is used. That runs
+    inside this process, and keeps any files in the data directory.
     """
 
     def __init__(self, settings: BackendSettings, name: str, data_dir: Path | None = None) -> None:
@@ -88,7 +92,10 @@ class Backends(AsyncExitStack):
         self._data_dir = data_dir
 
     def wiring(self, http: httpx.AsyncClient) -> Wiring:
-        """Return the dependencies for a service, without opening any backend yet."""
+        """Return the `Wiring` through which a service gets its store, bus, vault and HTTP client.
+
+        No backend is opened until the service first asks for it.
+        """
         return Wiring(lambda: self.store, lambda: self.bus, lambda: self.vault, http)
 
     @cached_property
@@ -181,7 +188,11 @@ class Backends(AsyncExitStack):
         )
 
     def _require_data_dir(self, option: str) -> Path:
-        """Return the data directory for an embedded backend, or raise an error that asks for `option`."""
+        """Return the data directory in which an embedded backend keeps its files.
+
+        If this process has no data directory, raise `Misconfigured`, telling the user to configure the backend with
+        `option`, such as `--store`.
+        """
         if self._data_dir is None:
             raise Misconfigured(f"{self._name} needs {option} (FNPLANE_{option.lstrip('-').upper()}).")
         return self._data_dir

@@ -53,7 +53,7 @@ class ListenSettings(ClientSettings):
     shutdown_seconds: int = Field(120, ge=0)
     """How many seconds open requests may delay a shutdown."""
     client_timeout_seconds: int = Field(60, ge=1)
-    """How many seconds a client may take to send headers, or stall in either body, before it is disconnected."""
+    """Disconnect a client after this many seconds of sending headers, or of a stalled request or response body."""
 
     @model_validator(mode="after")
     def _check_tls(self) -> Self:
@@ -86,10 +86,10 @@ class ListenSettings(ClientSettings):
         return f"{'https' if secure else 'http'}://{self.public_host}:{listener.getsockname()[1]}"
 
     def bind_grpc(self) -> socket.socket:
-        """Bind the gRPC port.
+        """Bind the gRPC port, and return the socket.
 
-        An explicit port must be free. If the default port is taken, a free one is used, so that a second control plane
-        or replica can still start.
+        If the user chose the port, it is an error for that port to be taken. If the default port is taken, any free
+        port is used instead, so that a second control plane or replica can start on the same machine.
         """
         if self.grpc_port is not None or self.port == 0:
             return bind(self.host, self.grpc_port or 0, "--grpc-port")
@@ -109,7 +109,10 @@ class ListenSettings(ClientSettings):
         *,
         lame_duck: int = 0,
     ) -> AsyncIterator[Callable[[], Awaitable[None]]]:
-        """Serve `app` on the main port, with the gRPC and metrics ports if any. Yield a function that drains them."""
+        """Serve `app` on the main port, and also serve the gRPC and metrics ports if there are any.
+
+        Yield an async function that drains the server: it lets open requests finish before shutdown.
+        """
         certificate = self.certificate
         reload_loops = [repeat("Reloading the certificate", certificate.reload, every=1)] if certificate else []
         tls, http2_tls = (certificate.context, certificate.http2_context) if certificate else (None, None)

@@ -28,9 +28,10 @@ async def scan_rows(store: Store, layout: TableLayout) -> AsyncIterator[Row]:
 
 
 async def stored_layout(store: Store, service: str, record: type[Record]) -> TableLayout | None:
-    """Return a record's table layout, limited to the columns that exist, or None if the table does not exist.
+    """Return the table layout for a record class, with only the columns that exist in the store.
 
-    Raise `Misconfigured` if the table has a column that this release does not know.
+    Return None if the table does not exist. Raise `Misconfigured` if the table has a column that this release does not
+    know.
     """
     layout = RecordCodec(service, record).layout
     stored = await store.columns(layout)

@@ -1,4 +1,5 @@
-"""`fnplane backup` and `fnplane restore`.
+"""Implements `fnplane backup` and `fnplane restore`.
 
-Both copy raw rows and not decoded records, so neither the source store nor the target store has to be migrated.
+Both commands copy database rows as they are, without decoding them into this release's record classes. So neither the
+source store nor the target store has to be migrated first.
 """

@@ -1,6 +1,7 @@
-"""Copies blobs into a backup.
+"""Copies blobs (stored files: assets, task results and large call results) into a backup.
 
-Services write a row only after its blob is complete, so any blob that a row refers to is complete.
+A service finishes writing a blob before it writes the database row that refers to the blob. So a backup that finds a
+blob through its row never sees a half-written one.
 """
 
 import re

@@ -1,8 +1,10 @@
-"""The backup file format: a sequence of frames, encrypted with a key that is derived from a passphrase.
+"""Reads and writes the backup file format.
 
-Without the passphrase, no frame can be read, or be changed, reordered or dropped undetected.
-docs/how-to/backup.md describes the format. Every later release must be able to read it, so any change needs a new
-`_FORMAT_VERSION`.
+A file is a sequence of frames (length-prefixed pieces of data), encrypted with a key that is derived from a passphrase.
+Someone without the passphrase cannot read a frame. If they change, reorder or drop frames, the reader detects it.
+
+docs/how-to/backup.md describes the format. Every later release must be able to read today's files, so any change to the
+format needs a new `_FORMAT_VERSION`.
 """
 
 import hmac
@@ -46,7 +48,7 @@ def require_unused_path(path: Path) -> None:
 
 
 class FrameWriter:
-    """A callable that compresses and encrypts one frame, and appends it to a backup file."""
+    """A callable that compresses and encrypts one frame (a piece of data), and appends it to a backup file."""
 
     def __init__(self, file: BinaryIO, passphrase: str) -> None:
         salt = secrets.token_bytes(_SALT_BYTES)
@@ -64,10 +66,10 @@ class FrameWriter:
 
 @contextmanager
 def open_writer(path: Path, passphrase: str) -> Iterator[FrameWriter]:
-    """Open a backup for writing.
+    """Open a backup for writing, as a context manager.
 
-    If the block raises, no file is created. On standard output the end frame is then left out, so that a reader sees
-    the backup as damaged.
+    If the `with` block raises, no file is created. Data that went to standard output cannot be taken back, so in that
+    case the end-of-backup marker is left out, and a reader rejects the backup as damaged.
     """
     is_stream = path == STANDARD_STREAM
     try:
@@ -83,7 +85,11 @@ def open_writer(path: Path, passphrase: str) -> Iterator[FrameWriter]:
 
 
 class FrameReader:
-    """Iterates over a backup's decrypted frames. Each iteration restarts at the first, and raises at any damage."""
+    """Iterates over the decrypted frames (pieces of data) of a backup file.
+
+    Every new iteration starts again from the first frame. It raises `Misconfigured` when it reaches a part of the file
+    that was altered or cut off.
+    """
 
     def __init__(self, file: BinaryIO, name: str, passphrase: Callable[[], str]) -> None:
         self._file = file
@@ -158,7 +164,10 @@ def _is_regular_file(file: BinaryIO) -> bool:
 
 
 def _derive_key(passphrase: str, salt: bytes) -> tuple[AESGCM, bytes]:
-    """Return the cipher for a passphrase, and a check value that tells a wrong passphrase from a damaged file."""
+    """Derive a cipher and a check value from a passphrase.
+
+    The check value is stored in the file's header. It lets a reader distinguish a wrong passphrase from a damaged file.
+    """
     # Normalise the passphrase, because keyboards encode accented letters in different ways.
     normalised = unicodedata.normalize("NFC", passphrase).encode(errors="surrogateescape")
     derived = Scrypt(salt, 32 + _CHECK_BYTES, n=2**17, r=8, p=1).derive(normalised)
@@ -166,7 +175,10 @@ def _derive_key(passphrase: str, salt: bytes) -> tuple[AESGCM, bytes]:
 
 
 def _nonce(number: int) -> bytes:
-    """Return the nonce for a frame number. A counter is safe, because the salt gives each file its own key."""
+    """Return the encryption nonce for a frame, which is simply the frame's number.
+
+    A nonce must never repeat under one key. A counter is enough, because a random salt gives each file its own key.
+    """
     return number.to_bytes(12)
 
 

@@ -1,6 +1,7 @@
-"""Encodes and decodes the frames of a backup: a manifest, pages of rows, blobs and a trailer.
+"""Encodes and decodes the frames (pieces of data) that make up a backup.
 
-The manifest describes the tables, so a backup can be read without the code that wrote it.
+A backup holds a manifest, then pages of table rows and blobs (stored files), then a trailer. The manifest describes the
+tables, so a backup can be read without the code that wrote it.
 """
 
 from collections.abc import Iterable, Iterator
@@ -35,7 +36,7 @@ class SchemaRelease(msgspec.Struct, frozen=True):
 
 
 class TableSchema(msgspec.Struct, frozen=True):
-    """A table's name, columns and key, as the manifest stores them."""
+    """A table's name, columns and primary key, as they are recorded at the start of a backup."""
 
     service: str
     name: str
@@ -54,7 +55,7 @@ class TableSchema(msgspec.Struct, frozen=True):
 
 
 class BackupManifest(msgspec.Struct, frozen=True):
-    """The first frame of a backup: its time, schema versions, tables and vault entries."""
+    """The first item in a backup: when it was taken, and its schema versions, tables and vault entries."""
 
     taken_at: datetime
     schemas: dict[str, SchemaRelease]
@@ -66,21 +67,21 @@ class BackupManifest(msgspec.Struct, frozen=True):
 
 class _EncodedPage(msgspec.Struct, frozen=True):
     table: int
-    """The table's index in the manifest."""
+    """The position of the page's table in the list of tables in the backup's manifest."""
     rows: msgspec.Raw
 
 
 class Trailer(msgspec.Struct, frozen=True):
-    """The last frame of a backup, which records what changed while the backup was being taken."""
+    """The last item in a backup, which records what changed while the backup was being taken."""
 
     vault: dict[str, str] = {}
-    """The vault entries that were added or changed after the manifest was written."""
+    """The vault entries that were added or changed after the backup first copied the vault."""
     deleted_tasks: list[UUID] = []
     """Tasks that are in the backup, but were deleted before their files had been copied."""
 
 
 class BlobHeader(msgspec.Struct, frozen=True):
-    """The frame that precedes a blob's chunks."""
+    """The folder, name and size of a blob (a stored file). In a backup, it precedes the blob's content."""
 
     folder: str
     name: str
@@ -95,10 +96,10 @@ class RowPage(NamedTuple):
 
 
 class Blob(NamedTuple):
-    """A blob in a backup.
+    """A blob (a stored file) as it is read from a backup.
 
-    The blob is complete if its chunks add up to the size in its header. Otherwise it was changed or deleted during the
-    copy.
+    The blob is complete if its chunks add up to the size in its header. If they do not, the original was changed or
+    deleted while the backup was copying it.
     """
 
     header: BlobHeader
@@ -136,7 +137,10 @@ def read_manifest(frames: Iterable[bytes]) -> BackupManifest:
 
 
 def read_parts(frames: Iterable[bytes]) -> Iterator[RowPage | Blob | Trailer]:
-    """Yield the pages, blobs and trailer that follow the manifest. A backup in format 1 has only pages."""
+    """Yield a backup's parts after its opening manifest: pages of rows, blobs and the closing trailer.
+
+    A backup in version 1 of the file format has only pages of rows.
+    """
     remaining, part_count = iter(frames), 0
     layouts = [table.layout() for table in read_manifest(remaining).tables]
 

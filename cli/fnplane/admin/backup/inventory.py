@@ -16,7 +16,10 @@ class Inventory:
 
     versions: dict[str, SchemaVersion]
     layouts: list[TableLayout]
-    """The tables, with the columns that exist in the store. An older release's store has fewer than this code."""
+    """The store's tables, each with only the columns that exist in the store.
+
+    A store that an older release wrote may lack columns that this release defines.
+    """
     vault_entries: dict[str, str]
 
 

@@ -1,8 +1,13 @@
-"""Repairs restored rows before any service starts.
+"""Repairs the rows of a restored backup before any service starts.
 
-Tasks that had not ended must not run again. Also, a backup that is not a snapshot can hold a row without its index
-entry, or the reverse, in combinations that no crash would leave. The repairs turn those into states that the services'
-reconcilers handle. They rely on the order in which the `rows` module reads the tables. Every step is idempotent.
+There are two kinds of repair. First, tasks that had not ended are marked as failed, so that they do not run again.
+
+Second, a backup that is not a snapshot reads its tables at different times. It can therefore hold a row without its
+index entry, or an index entry without its row. The services recover from the mismatches that a crash can leave, but a
+backup can hold others. The repairs turn those into states that the services' reconcilers can handle. They rely on the
+order in which the `rows` module reads the tables.
+
+Every repair is safe to repeat.
 """
 
 import secrets
@@ -35,8 +40,9 @@ from fnplane_tasks.store import Task, TaskIndexEntry, TaskResult, TaskStatus
 class RestoredTables:
     """Reads and writes one service's restored tables, which may have an older release's columns.
 
-    Each row that this class writes gets a revision that starts with `revision_prefix`, so that a repeated restore
-    recognises the row as its own.
+    Every row has a revision, which is a tag that changes on each write. This class starts the revisions that it writes
+    with `revision_prefix`. If the restore is run again, it recognises those rows as its own work, and does not reject
+    the store for holding other data.
     """
 
     def __init__(self, store: Store, service: str, revision_prefix: str) -> None:
@@ -74,9 +80,10 @@ class RestoreRepairer:
         self._taken_at = taken_at
 
     async def fail_unfinished_tasks(self, deleted: Collection[UUID]) -> int:
-        """Mark each unfinished task as ERRORED, and return how many there were.
+        """Mark each unfinished task in a restored backup as ERRORED, and return how many there were.
 
-        Also schedule the tasks in `deleted` for erasure.
+        `deleted` holds the ids of tasks that were deleted while the backup was being taken. Those are marked so that
+        the `tasks` service erases their data.
         """
         reason = (
             f"The control plane was restored from a backup of {self._taken_at:%F %T} UTC, "
@@ -112,21 +119,31 @@ class RestoreRepairer:
         await self._repair_orphaned_task_data()
 
     async def _repair_api_keys(self) -> None:
-        """Delete the API keys that have no digest row."""
+        """Delete each API key that has no digest row (the index entry by which a key's hash is looked up).
+
+        Such a key was being revoked while the backup was taken.
+        """
         digests = {row.digest async for row in self._apikeys.scan(KeyDigest)}
         async for key in self._apikeys.scan(ApiKey):
             if key.digest not in digests:  # The key was being revoked.
                 await self._apikeys.delete(key)
 
     async def _repair_gpu_limits(self) -> None:
-        """Raise a GPU limit's serial if the copy in `icms` is ahead, or `icms` would ignore the limit as stale."""
+        """Make sure that the `icms` service will accept each account's restored GPU limit from `api`.
+
+        `icms` keeps a copy of the limit, and ignores as stale any update whose serial number is lower than its copy's.
+        If the backup has a higher serial in `icms` than in `api`, this raises the serial in `api` above it.
+        """
         serials = {row.account: row.serial async for row in self._icms.scan(GpuQuota)}
         async for account in self._api.scan(Account):
             if (serial := serials.get(account.id, 0)) > account.gpu_limit_serial:
                 await self._api.save(account.changed(gpu_limit_serial=serial + 1))
 
     async def _repair_registries(self) -> None:
-        """Make `api` publish every registry's credentials again, because the backup may have caught them mid-change."""
+        """Make the `api` service write all registry credentials again to the secrets that agents read.
+
+        The backup may have been taken while a credential was being changed, and then those secrets would not match it.
+        """
         since = self._taken_at - STALE_AFTER
         async for row in self._api.scan(RegistryCredentials):
             for credential in row.credentials:
@@ -138,7 +155,7 @@ class RestoreRepairer:
                 )
 
     async def _repair_sharing_index(self) -> None:
-        """Add the missing index entry for each account that a function is shared with."""
+        """Add any missing entries to the index through which an account finds the functions shared with it."""
         indexed = {(row.party, row.function_id) async for row in self._api.scan(SharingIndex)}
         async for sharing in self._api.scan(Sharing):
             for party in set(sharing.parties).union(*sharing.version_parties.values()):
@@ -147,7 +164,11 @@ class RestoreRepairer:
                     await self._api.save(index_entry)
 
     async def _repair_deployments(self) -> None:
-        """Create any missing deployment index entry, and remove the workloads whose deployment no longer exists."""
+        """Make the restored deployments agree with the records that depend on them.
+
+        Each deployment that is missing from the index of deployments gets an entry there. Each workload (the `icms`
+        service's record of a group of instances to run) is removed if its deployment no longer exists.
+        """
         indexed, deployed = {row.deployment_id async for row in self._api.scan(DeploymentIndex)}, set()
         async for version in self._api.scan(FunctionVersion):
             if deployment := version.deployment:
@@ -168,7 +189,11 @@ class RestoreRepairer:
                 await self._remove_workload(workload)
 
     async def _repair_clusters(self) -> None:
-        """Restore each cluster's name index entry, and delete the ledgers of clusters that no longer exist."""
+        """Make the restored clusters agree with the records that depend on them.
+
+        Each cluster gets back its entry in the index of cluster names. Each ledger (the record of who holds a cluster's
+        GPUs) is deleted if its cluster no longer exists.
+        """
         clusters = {row.id: row async for row in self._icms.scan(Cluster)}
         names = {(row.account, row.name): row async for row in self._icms.scan(ClusterName)}
         for cluster in clusters.values():
@@ -181,10 +206,13 @@ class RestoreRepairer:
                 await self._icms.delete(ledger)
 
     async def _repair_instances(self) -> None:
-        """Delete instances that have no workload, and end those that have no claim in their cluster's ledger.
+        """Clean up restored instance records that could never run.
 
-        An instance without a claim is never sent to an agent. The reverse case, a claim without an instance, needs no
-        repair because the controller's sweep frees it.
+        An instance is deleted if its workload (the record of the group of instances that it belongs to) is missing. An
+        instance is marked as ended if it has no claim (its entry in the cluster's record of allocated GPUs), because an
+        instance without a claim is never sent to an agent.
+
+        A claim without an instance needs no repair, because the periodic clean-up in the `icms` service frees it.
         """
         workloads = {row.id async for row in self._icms.scan(Workload)}
         claims = {(row.cluster_id, id) async for row in self._icms.scan(Ledger) for id in row.claims}
@@ -195,7 +223,11 @@ class RestoreRepairer:
                 await self._icms.save(instance.changed(state=InstanceState.ENDED, updated_at=utc_now()))
 
     async def _repair_orphaned_task_data(self) -> None:
-        """Clean up after tasks that have no index entry, as the `tasks` service could not otherwise find their data."""
+        """Clean up the data of restored tasks that are missing from the index of all tasks.
+
+        The `tasks` service finds data to erase only through that index. So each such task gets an index entry that
+        marks it for erasure, and results that belong to no known task are deleted here.
+        """
         accounts = {task.id: task.account async for task in self._tasks.scan(Task)}
         async for ledger in self._tasks.scan(QuotaLedger):
             accounts |= {UUID(id): ledger.account for id in ledger.uses}

@@ -1,8 +1,10 @@
 """Implements `fnplane restore`.
 
-Tables are restored as they were, with their schema versions. The next start then migrates and backfills them, exactly
-as it would have in the original store. Rows keep their revisions, which lets a repeated restore skip the rows that an
-interrupted one wrote.
+Tables are restored as they were, with their schema versions. When the services next start, they migrate the tables and
+fill in new columns, exactly as they would have in the original store.
+
+Each row keeps its revision (a tag that changes on every write). If a restore is interrupted and run again, the second
+run recognises by their revisions the rows that are already written, and skips them.
 """
 
 from collections.abc import AsyncIterator, Mapping
@@ -107,7 +109,10 @@ def _verify(frames: encrypted_file.FrameReader) -> _BackupSummary:
 
 
 async def _write_blob(location: str, blob: Blob) -> None:
-    """Write a blob, unless it is already complete in the blob store. A name is never reused for other content."""
+    """Write a blob (a stored file) from the backup, unless the blob store already has all of it.
+
+    Comparing sizes is enough to decide that, because a blob's name is never reused for different content.
+    """
 
     async def chunks() -> AsyncIterator[bytes]:
         for chunk in blob.chunks:
@@ -132,7 +137,7 @@ def _require_supported_schemas(path: Path, manifest: BackupManifest) -> None:
 async def _find_restored_rows(
     store: Store, vault: Vault, vault_entries: dict[str, str], frames: encrypted_file.FrameReader, revision_prefix: str
 ) -> set[Key]:
-    """Return the identities of the rows that an earlier run has already restored.
+    """Return the identities of the rows that an earlier, interrupted run of this restore has written.
 
     Raise `Misconfigured` if the store or the vault holds anything that is not from this backup.
     """
@@ -157,9 +162,10 @@ async def _find_restored_rows(
 
 
 async def _write_schema_version(store: Store, service: str, manifest: BackupManifest, *, restoring: bool) -> None:
-    """Set a service's schema version to the backup's, with a flag for whether the restore is in progress.
+    """Record the backup's schema version for a service in the store, and whether a restore is in progress.
 
-    This lowers the version if the empty store had been migrated, because the restored rows still need their backfills.
+    The target store may be empty but already migrated to a newer version. Its version is then lowered, so that the
+    service later runs its data migrations on the restored rows.
     """
     release = manifest.schemas.get(service, SchemaRelease(0, 0))
     wanted = SchemaVersion(

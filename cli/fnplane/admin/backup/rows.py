@@ -1,8 +1,8 @@
-"""Copies rows into a backup while the services keep writing.
+"""Copies database rows into a backup while the services keep writing.
 
-A row that refers to a blob is copied together with the blob. Without a snapshot, a row that refers to secrets is
-likewise copied together with them. If the blob or a secret is gone, the row was changed or deleted meanwhile, so it is
-read again.
+A row that refers to a blob (a stored file) is copied together with that blob, so that the two match. If the store
+cannot provide a snapshot, a row that refers to secrets is likewise copied together with its secrets. If the blob or a
+secret turns out to be gone, the row was changed or deleted after it was read, so the row is read again.
 """
 
 import re
@@ -36,7 +36,10 @@ _OWNED_SECRET_PATH = re.compile(
     rf"functions/{_UUID}/versions/{_UUID}|tasks/{_UUID}/secrets"
     rf"|accounts/[^/]+/((registry-credentials|telemetries)/{_UUID}|(pull|chart|models|resources)-secrets/[0-9a-f]{{32}})"
 )
-"""Matches the paths of secrets that belong to a single row, and are copied with that row."""
+"""Matches the path of any secret that belongs to one database row, such as a task's or a version's.
+
+A backup without a snapshot copies such a secret together with its row, not with the rest of the secrets table.
+"""
 
 
 def _codecs_by_table(*records: tuple[str, type[Record]]) -> dict[str, RecordCodec[Record]]:
@@ -67,7 +70,11 @@ _READ_LAST = list(_codecs_by_table(("ess", StoredSecret), ("ess", DataKey)))
 
 
 class RowCopier:
-    """Writes the rows of all tables to a backup, in an order that a restore can repair."""
+    """Writes the rows of all tables to a backup.
+
+    The services may write meanwhile, so the copied tables may disagree. The tables are read in a fixed order that
+    leaves only disagreements that a restore can repair.
+    """
 
     def __init__(self, store: Store, layouts: list[TableLayout], blobs: BlobCopier, write: FrameWriter) -> None:
         self.count = 0
@@ -76,10 +83,16 @@ class RowCopier:
         self._blobs = blobs
         self._write = write
         self._deferred_pages: list[bytes] = []
-        """The compressed pages whose rows may refer to blobs. `copy_rows_with_blobs` writes them."""
+        """Compressed pages of rows that are held back because they may refer to blobs (stored files).
+
+        `copy_rows_with_blobs` later writes them to the backup.
+        """
 
     async def copy_tables(self, source: Store) -> None:
-        """Copy every table, but defer the rows that may refer to blobs. `source` is the live store or its snapshot."""
+        """Copy every table from `source`, which is the live store or a snapshot of it.
+
+        Rows that may refer to blobs (stored files) are held back, for `copy_rows_with_blobs` to copy later.
+        """
         for layout in sorted(self._layouts, key=_read_order):
             async for page in source.select(layout, ()):
                 if layout.name in _TABLES_WITH_BLOBS:
@@ -100,7 +113,11 @@ class RowCopier:
             self._write_page(layout, [copied for row in page if (copied := await self._copy_blob_of(layout, row))])
 
     async def _copy_blob_of(self, layout: TableLayout, row: Row) -> Row | None:
-        """Copy a row's blob, and return the row as it matches that blob, or None if the row was deleted."""
+        """Copy the blob (stored file) that a row refers to, and return the row to put in the backup.
+
+        If the blob is gone because the row has changed, the row is read again and its new blob is copied. The result is
+        then the newer row, or None if the row has been deleted.
+        """
         for _ in range(_MAX_ATTEMPTS):
             record = _TABLES_WITH_BLOBS[layout.name].decode(row)
             if (blob := referenced_blob(record)) is None or await self._blobs.copy(*blob):
@@ -116,7 +133,11 @@ class RowCopier:
         raise _contention_error(layout)
 
     async def _copy_secrets_of(self, layout: TableLayout, row: Row) -> Row | None:
-        """Copy a row's secrets, and return the row as it matches them, or None if the row was deleted."""
+        """Copy the secrets that a row refers to, and return the row to put in the backup.
+
+        If a secret is gone because the row has changed, the row is read again and its new secrets are copied. The
+        result is then the newer row, or None if the row has been deleted.
+        """
         table = next((it for it in self._layouts if it.name == _SECRETS_TABLE), None)
         if table is None:
             return row

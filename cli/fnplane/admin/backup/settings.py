@@ -1,4 +1,7 @@
-"""The settings that `backup` and `restore` share: the backends, the blob location and the passphrase."""
+"""The settings that `fnplane backup` and `fnplane restore` share.
+
+They locate the store, the vault and the blobs (stored files), and give the backup's passphrase.
+"""
 
 import os
 import signal
@@ -58,7 +61,11 @@ class BackupSettings(BackendSettings, TelemetrySettings):
     async def open_backends(
         self, command: str, *, exclusive: bool, writes_blobs: bool = False
     ) -> AsyncIterator[Backends]:
-        """Open the backends. If `exclusive`, also lock the data directory so that `fnplane up` cannot use it."""
+        """Open the store and the vault.
+
+        If `exclusive` is true and the command uses the data directory, also lock that directory, so that `fnplane up`
+        cannot use it meanwhile.
+        """
         # `up` locks its directory even when the store and vault are external, so lock one that the user named.
         is_explicit = "data_dir" in self.model_fields_set and self.data_dir.is_dir()
         is_used = self.is_embedded or is_explicit or (writes_blobs and not self.blobs)

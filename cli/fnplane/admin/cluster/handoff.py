@@ -1,6 +1,7 @@
-"""The handoff file, which `cluster register` writes and `cluster install` or Helm reads.
+"""The handoff file, which passes a cluster's registration on to the installation of its agent.
 
-It uses the same field names as NVCF's file, and holds no secret.
+`fnplane cluster register` writes it, and `fnplane cluster install` or Helm reads it. It uses the same field names as
+NVCF's equivalent file, and holds no secret.
 """
 
 from pathlib import Path
@@ -25,16 +26,16 @@ class HandoffEndpoints(ApiModel):
     identity_source: Literal["psat"] = "psat"
     """How the agent authenticates. Only projected service account tokens are supported."""
     icms_service_url: str = Field(alias="icmsServiceURL")
-    """The URL of the control plane, or of its `icms` service."""
+    """The URL of the control plane, or of `icms`, its service that manages clusters."""
     reval_service_url: str | None = Field(None, alias="revalServiceURL")
-    """The URL of the `reval` service, if it has an address of its own."""
+    """The URL of `reval`, the service that validates Helm charts, if it is not at the control plane's URL."""
     nats_url: str | None = Field(None, alias="natsURL")
-    """The URL of the bus, if it is not the one that the control plane announces."""
+    """The URL of the NATS message bus. If it is unset, the agent asks the control plane for the URL."""
     icms_service_host_header_override: _UnsupportedOverride = None
     nats_host_override: _UnsupportedOverride = None
     # These fields are fnplane's additions to NVCF's format.
     ess_service_url: str | None = Field(None, alias="essServiceURL")
-    """The URL of the `ess` service, if it has an address of its own."""
+    """The URL of `ess`, the service that stores secrets, if it is not at the control plane's URL."""
     ca_bundle: str | None = None
     """The CA certificates, in PEM, that the agent and its workers trust."""
     allow_plaintext: bool | None = None
@@ -42,7 +43,10 @@ class HandoffEndpoints(ApiModel):
 
 
 class HandoffFile(ApiModel):
-    """A cluster's registration: its ids, its owner and the control plane's addresses."""
+    """The contents of the file that `fnplane cluster register` writes for installing a cluster's agent.
+
+    It has the cluster's ids, the account that owns the cluster, and the control plane's URLs.
+    """
 
     cluster_id: UUID = Field(alias="clusterID")
     cluster_group_id: UUID = Field(alias="clusterGroupID")
@@ -73,7 +77,10 @@ class HandoffFile(ApiModel):
             raise Misconfigured(f"{file} cannot be written: {error.strerror}. Choose another --output.") from None
 
     def backend_spec(self) -> dict[str, Any]:
-        """Return the fields of an `NVCFBackend` spec that come from the registration."""
+        """Return this registration as spec fields of an `NVCFBackend`.
+
+        That is the Kubernetes custom resource from which fnplane's operator sets up the cluster's agent.
+        """
         endpoints = {name: value for name, value in self.self_managed.model_dump(exclude_none=True).items() if value}
         cluster = self.model_dump(mode="json", exclude_none=True, exclude={"nca_id", "self_managed"})
         reval = self.self_managed.reval_service_url

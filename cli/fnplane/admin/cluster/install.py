@@ -1,4 +1,8 @@
-"""Implements `fnplane cluster install` and `uninstall`, which manage the operator and its `NVCFBackend`."""
+"""Implements `fnplane cluster install` and `fnplane cluster uninstall`.
+
+They create and delete fnplane's Kubernetes operator, and the `NVCFBackend` custom resource from which the operator sets
+up the cluster's agent.
+"""
 
 import asyncio
 import json
@@ -48,7 +52,11 @@ class InstallSettings(UninstallSettings):
 
 
 async def install(file: Path, options: Mapping[str, Any]) -> None:
-    """Apply the operator and the `NVCFBackend` for a handoff file, and wait until the agent is healthy."""
+    """Install fnplane on a Kubernetes cluster, and wait until the cluster's agent is healthy.
+
+    `file` is the handoff file that `fnplane cluster register` wrote. This applies the Kubernetes operator, and the
+    `NVCFBackend` custom resource from which the operator sets up the agent.
+    """
     settings, handoff = load(InstallSettings, **options), HandoffFile.read(file)
     manifests, backend = _operator_manifests(settings), _backend_manifest(handoff, settings)
     effective_spec(backend["spec"])
@@ -76,7 +84,10 @@ async def install(file: Path, options: Mapping[str, Any]) -> None:
 
 
 async def uninstall(options: Mapping[str, Any]) -> None:
-    """Drain the cluster, and delete the operator. The workload namespace is kept if it has volume claims."""
+    """Drain the cluster's instances, and delete fnplane's Kubernetes operator.
+
+    The namespace in which instances run is deleted too, unless it holds PersistentVolumeClaims.
+    """
     settings = load(UninstallSettings, **options)
     kubectl, timeout = Kubectl.select_and_print(settings.context), f"--timeout={settings.wait_seconds}s"
     if kubectl.find("customresourcedefinition", _BACKENDS[0]):
@@ -101,7 +112,10 @@ def _operator_manifests(settings: InstallSettings | None) -> list[Manifest]:
 
 
 def _topology_manifests(kubectl: Kubectl) -> list[Manifest]:
-    """Return the gang scheduling topology manifests whose kinds the cluster has definitions for."""
+    """Return the manifests that describe the node topology to gang schedulers.
+
+    A manifest is included only if the cluster has the CustomResourceDefinition for its kind.
+    """
     crd_specs = (crd["spec"] for crd in kubectl.run_json("get", "customresourcedefinitions", "--output=json")["items"])
     served = {
         (f"{crd['group']}/{version['name']}", crd["names"]["kind"]) for crd in crd_specs for version in crd["versions"]

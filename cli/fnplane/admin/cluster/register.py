@@ -1,7 +1,7 @@
-"""Implements `fnplane cluster register`.
+"""Implements `fnplane cluster register`, which tells the control plane how to authenticate a cluster.
 
-A host is registered with a new key pair. A Kubernetes cluster is registered with the public keys that verify its
-service account tokens.
+For a cluster that is a single host, the command generates a new key pair. For a Kubernetes cluster, it registers the
+public keys that verify that cluster's service account tokens.
 """
 
 import os
@@ -39,11 +39,11 @@ class RegisterSettings(ClientSettings):
     name: ClusterName
     """The cluster's name, a lower-case DNS label."""
     server: Origins | None = None
-    """The control plane's URL. The default is that of the `fnplane up` in the data directory."""
+    """The control plane's URL. By default, the `fnplane up` in the data directory is used."""
     agent_server: Origins | None = None
-    """The control plane's URL as the cluster reaches it. The default is `SERVER`."""
+    """The URL at which the cluster reaches the control plane. The default is `FNPLANE_SERVER`."""
     data_dir: Path = Field(default_factory=lambda: local_paths.default_data_dir(os.environ))
-    """The data directory of a `fnplane up` on this machine, from which its URL and bootstrap secret are read."""
+    """The data directory of a local `fnplane up`. The control plane's URL and bootstrap secret are read from it."""
     token: SecretStr | None = None
     """The token with which to register the cluster."""
     bootstrap_secret: SecretStr | None = None
@@ -51,7 +51,10 @@ class RegisterSettings(ClientSettings):
     account: AccountId = DEFAULT_ACCOUNT
     """The account that owns the cluster."""
     open_to: registration.OpenTo = None
-    """The other accounts that may use the cluster, comma-separated, or `*` for all. If unset, the list is unchanged."""
+    """Other accounts that may use the cluster, comma-separated, or `*` for all.
+
+    If unset, the cluster's existing list stays.
+    """
     region: Label = "default"
     """The cluster's region, by which deployments can select it."""
     runtime: RuntimeKind | None = None
@@ -63,7 +66,7 @@ class RegisterSettings(ClientSettings):
     replace_key: bool = False
     """If the cluster already exists, keep its ids and give it a new key."""
     keep_workers: bool = False
-    """When replacing a key that did not leak, keep the cluster's instances running."""
+    """Keep instances running when replacing the cluster's key. Unsafe if that key leaked."""
 
     @property
     def is_kubernetes(self) -> bool:

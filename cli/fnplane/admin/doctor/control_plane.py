@@ -29,7 +29,7 @@ _AGENT_HINT = "On a host, see the output of `fnplane agent`. On Kubernetes: `kub
 
 
 def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
-    """Yield the findings for the control plane that the client options select."""
+    """Check the control plane that `options` (such as `--server`) select, and yield each check's result."""
     with suppress(OSError):
         # Windows has access lists instead of modes, and reports every file as open to all.
         if sys.platform != "win32" and stat.S_IMODE(contexts.path().stat().st_mode) & 0o077:
@@ -58,7 +58,10 @@ def check_control_plane(options: Mapping[str, Any]) -> Iterator[Finding]:
 
 
 def _check_connection(name: str | None, context: Context) -> Generator[Finding, None, bool]:
-    """Yield findings on the connection, version, certificate and clock. Return whether fnplane responded."""
+    """Check the connection, version, certificate and clock, and yield each check's result.
+
+    The generator's return value is whether a fnplane control plane responded.
+    """
     server, options = context.server, http_options(context.server, context.ca_file)
     try:
         with httpx.Client(timeout=10, **options) as http, http.stream("GET", f"{server}/info") as response:
@@ -97,7 +100,10 @@ def _check_connection(name: str | None, context: Context) -> Generator[Finding, 
 
 
 def _connection_fix(error: str, name: str | None) -> str:
-    """Return advice for a connection error. `name` is the name of the context in use."""
+    """Return advice on how to fix a connection error.
+
+    `name` is the name of the context in use (a saved control plane address and credential).
+    """
     if advice := certificate_advice(error):
         return advice
     if "SSL" in error or "disconnected" in error:

@@ -1,4 +1,7 @@
-"""Checks whether a Kubernetes cluster can run the agent. GPUs are counted with the agent's own rules."""
+"""Checks whether a Kubernetes cluster can run fnplane's agent.
+
+The checks count GPUs with the agent's own rules, so they report the GPUs that the agent would find.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -21,7 +24,7 @@ _POLICY_PLUGINS = re.compile(r"calico|cilium|antrea|kube-router|weave|ovn|canal|
 
 
 def check_cluster(name: str | None) -> Iterator[Finding]:
-    """Yield the findings for the kube context `name`, or for the current context."""
+    """Check the cluster of the kube context `name`, or of the current context, and yield each result."""
     try:
         kubectl = Kubectl.select_and_print(name)
         release = kubectl.run_json("get", "--raw", "/version", _REQUEST_TIMEOUT)["gitVersion"]
@@ -44,7 +47,7 @@ def check_cluster(name: str | None) -> Iterator[Finding]:
 
 
 def check_version(release: str) -> Finding:
-    """Return whether a Kubernetes version is recent enough for the agent, as a finding."""
+    """Check whether a Kubernetes version is recent enough for the agent, and return the result."""
     if tuple(map(int, re.findall(r"\d+", release)[:2])) >= _MIN_VERSION:
         return Finding("ok", "version", f"Kubernetes is {release}.")
     return Finding(
@@ -53,7 +56,11 @@ def check_version(release: str) -> Finding:
 
 
 def check_node_gpus(nodes: list[Node], slices: list[ResourceSlice]) -> Iterator[Finding]:
-    """Yield the GPUs that the agent would offer, and the reason for each node whose GPUs it could not use."""
+    """Check the nodes' GPUs, and yield the results.
+
+    The results say which GPUs the agent would make available. For each node whose GPUs the agent could not use, they
+    say why.
+    """
     catalog = InstanceTypeCatalog(nodes, slices, set(), PodOptions())
     for node in (item for item in nodes if item.metadata.name not in catalog.usable_nodes):
         devices = discover_node_devices(
@@ -112,9 +119,9 @@ def _check_nodes(kubectl: Kubectl) -> Iterator[Finding]:
 
 
 def _check_network_plugin(kubectl: Kubectl) -> Iterator[Finding]:
-    """Look for a network plugin that is known to enforce network policies.
+    """Look for a network plugin that is known to enforce Kubernetes network policies.
 
-    Proving enforcement would need running pods, and the doctor starts none.
+    This does not prove that policies are enforced. That would require starting pods, and `fnplane doctor` only reads.
     """
     names = (daemonset["metadata"]["name"] for daemonset in _list_objects(kubectl, "daemonsets", "--all-namespaces"))
     if plugin := next(filter(_POLICY_PLUGINS.search, names), None):

@@ -1,1 +1,1 @@
-"""Starts the processes that run on a cluster: the agent, the operator and pod helpers."""
+"""Starts the processes that run on a cluster: the agent, the Kubernetes operator, and helpers in pods."""

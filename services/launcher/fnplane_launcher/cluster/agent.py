@@ -1,6 +1,6 @@
 """Starts `fnplane agent`, which runs a registered cluster's instances.
 
-The agent only makes outbound connections. It listens only if it is given a port for probes and metrics.
+The agent needs no inbound connections. It listens on a port only if one is configured for health probes and metrics.
 """
 
 import logging
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 class AgentCommandSettings(AgentSettings, ConnectionSettings):
-    """The settings of `fnplane agent` that apply to every runtime."""
+    """The settings of `fnplane agent` that apply whether it runs processes, containers or Kubernetes pods."""
 
     runtime: RuntimeKind
     """How instances run: `process`, `docker` or `kubernetes`."""
@@ -66,7 +66,7 @@ class HostCommandSettings(HostAgentSettings, AgentCommandSettings):
     data_dir: Path | None = None
     """The directory for the agent's state. The default is under `~/.local/share/fnplane-agent`."""
     allow_process: bool = False
-    """Allow the process runtime with a remote control plane, whose admins can then run anything as this user."""
+    """Allow `process` instances from a remote control plane, whose admins can then run anything as this user."""
 
     @model_validator(mode="after")
     def _check_process_runtime_allowed(self) -> Self:
@@ -85,11 +85,16 @@ class _ClusterSetup:
     cluster_id: UUID
     token: Credential
     open_driver: Callable[[httpx.AsyncClient, ClusterMembership, str], AbstractAsyncContextManager[ClusterDriver]]
-    """Opens the cluster driver, given the control plane's HTTP client, the membership and the bus URL."""
-    exits_without_bus: bool = True
-    """Whether the agent exits if the control plane has no bus for agents.
+    """A function that opens the cluster driver, the object that starts and stops instances.
 
-    On a host, the user sees the exit. A pod keeps running, so that the Kubernetes operator can report the error.
+    Its arguments are an HTTP client for the control plane, the cluster's id and credentials, and the URL of the message
+    bus.
+    """
+    exits_without_bus: bool = True
+    """Whether the agent exits if the control plane has no message bus that agents can connect to.
+
+    On a single host it exits, because the user will see that. On Kubernetes it keeps running, so that the Kubernetes
+    operator can report the error.
     """
     disks: Sequence[Path] = ()
 
@@ -130,7 +135,10 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: AsyncExitStack) -> _ClusterSetup:
-    """Prepare an agent for a host, and lock its data directory until `stack` closes."""
+    """Prepare an agent that runs on a single host, without Kubernetes.
+
+    The agent's data directory stays locked until the exit stack `stack` closes.
+    """
     settings = load(HostCommandSettings, **options)
     identity, runtimes = settings.cluster_key, {settings.runtime}
     data_dir = settings.data_dir or local_paths.default_data_dir(os.environ).with_name("fnplane-agent") / str(
@@ -150,7 +158,10 @@ def _host_setup(options: Mapping[str, Any], server_clock: ServerClock, stack: As
 
 
 def _kubernetes_setup(command_settings: AgentCommandSettings, options: Mapping[str, Any]) -> _ClusterSetup:
-    """Prepare an agent for Kubernetes. Raise `Misconfigured` if a host-only option was given."""
+    """Prepare an agent that runs on Kubernetes.
+
+    Raise `Misconfigured` if the user gave an option that applies only to an agent on a single host.
+    """
     from fnplane_agent.runtimes.kubernetes.driver import kubernetes_driver
     from fnplane_agent.runtimes.kubernetes.prerequisites import ControlPlaneEndpoints
     from fnplane_agent.runtimes.kubernetes.settings import KubernetesSettings
@@ -179,14 +190,21 @@ def _kubernetes_setup(command_settings: AgentCommandSettings, options: Mapping[s
 
 
 class _ProbeApp:
-    """The ASGI app on the agent's port. Until the agent has started, it reports what is delaying start-up."""
+    """The ASGI app that serves the agent's health probes and metrics.
+
+    Until the agent has started, this app responds itself, and reports what is delaying start-up. After that it forwards
+    requests to the agent's own app.
+    """
 
     def __init__(self) -> None:
         self.app: ASGIApp | None = None
         self._error = "The agent is starting."
 
     async def fetch_bus_url(self, icms: IcmsAgentClient, setup: _ClusterSetup) -> str:
-        """Ask the control plane for the bus URL, and record any error for the probes to report."""
+        """Ask the control plane for the message bus's URL.
+
+        If that fails, save the error, so that the agent's health endpoint can report it.
+        """
         try:
             return await icms.bus_url(setup.cluster_id)
         except DomainError as error:

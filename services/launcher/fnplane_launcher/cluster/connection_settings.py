@@ -20,26 +20,33 @@ from fnplane_core.service.telemetry import TelemetrySettings
 
 
 class ConnectionSettings(ClientSettings, TelemetrySettings):
-    """The control plane's addresses, as the agent and the pods that it starts use them."""
+    """The settings by which an agent, and the pods that it starts, reach the control plane."""
 
     server: Origins
     """The control plane's URL, or the comma-separated URLs of its replicas."""
     ess_server: Origins | None = None
-    """The URL of the `ess` service, if it has an address of its own. The default is `SERVER`."""
+    """The URL of the `ess` (secrets) service, if it differs from `FNPLANE_SERVER`."""
     tasks_server: Origins | None = None
-    """The URL of the `tasks` service, if it has an address of its own. The default is `SERVER`."""
+    """The URL of the `tasks` service, if it differs from `FNPLANE_SERVER`."""
     reval_server: Origins | None = None
-    """The URL of the `reval` service, if it has an address of its own. The default is `SERVER`."""
+    """The URL of the `reval` (Helm chart validation) service, if it differs from `FNPLANE_SERVER`."""
     bus: str | None = None
-    """The bus URL. The default is the one that the control plane announces."""
+    """The message bus's URL. By default, the control plane supplies it."""
 
     @cached_property
     def server_clock(self) -> ServerClock:
-        """An estimate of the control plane's time, updated from the responses to `control_plane_client`."""
+        """An estimate of the time on the control plane's clock.
+
+        It is updated from each response that the HTTP client from `control_plane_client` receives.
+        """
         return ServerClock()
 
     def control_plane_client(self) -> httpx.AsyncClient:
-        """Return an HTTP client that reaches each control plane service at `http://<service name>`."""
+        """Return an HTTP client for the control plane's services.
+
+        Callers address a service as `http://<service name>`, and the client sends the request to that service's
+        configured URL.
+        """
         overrides = {"ess": self.ess_server, "tasks": self.tasks_server, "reval": self.reval_server}
         peers = {name: origins or self.server for name, origins in overrides.items()}
         self.require_tls("--server", self.server)
@@ -51,7 +58,11 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
 
     @asynccontextmanager
     async def connect_bus(self, url: str, role: str, credential: Credential) -> AsyncIterator[Bus]:
-        """Connect to the bus with a token that is the `role` prefix followed by the credential."""
+        """Connect to the message bus, and yield the connection.
+
+        The login token is `role` followed by the credential. `role` is a prefix that tells the control plane whether an
+        agent or a worker is connecting.
+        """
 
         async def token() -> str:
             return role + await credential()
@@ -67,7 +78,11 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
     def worker_bus_factory(
         self, url: str, icms: IcmsAgentClient, cluster_id: UUID
     ) -> Callable[[Assignment], AbstractAsyncContextManager[Bus]]:
-        """Return a function that connects to the bus as the worker of a given assignment."""
+        """Return a function that opens a message bus connection for one instance's worker.
+
+        The worker is the proxy that relays calls to the instance. The returned function takes the instance's
+        `Assignment`, and logs in with a token that the control plane issues for that instance.
+        """
 
         def connect(assignment: Assignment) -> AbstractAsyncContextManager[Bus]:
             token = RenewingCredential(
@@ -79,7 +94,10 @@ class ConnectionSettings(ClientSettings, TelemetrySettings):
 
 
 def projected_token(file: Path) -> Credential:
-    """Return a credential that reads a projected service account token on each use, as the kubelet rotates it."""
+    """Return an async function that reads a Kubernetes projected service account token from `file`.
+
+    It reads the file again on every call, because the kubelet rotates the token.
+    """
 
     async def read() -> str:
         try:
@@ -91,5 +109,8 @@ def projected_token(file: Path) -> Credential:
 
 
 def no_backend() -> NoReturn:
-    """Stand in for the store, vault or bus in a process that has none, and raise if it is used."""
+    """Raise `TypeError`.
+
+    A process that has no store, vault or bus passes this function in place of the one that would return that backend.
+    """
     raise TypeError("Only the control plane has this backend.")

@@ -44,7 +44,10 @@ class EvictSettings(Settings):
 
 
 async def fetch() -> None:
-    """Download an instance's models into the cache. On failure, write the pod's termination message and exit."""
+    """Download an instance's models into the model cache.
+
+    On failure, write the cause as the pod's Kubernetes termination message, and exit.
+    """
     os.umask(0o022)
     stop, fetching = stop_requested(), asyncio.ensure_future(_fetch())
     stopping = asyncio.ensure_future(stop.wait())

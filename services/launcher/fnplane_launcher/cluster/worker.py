@@ -52,7 +52,10 @@ async def run(options: Mapping[str, Any]) -> None:
 
 
 async def _run_sidecar(settings: SidecarSettings) -> str | None:
-    """Run the sidecar for a function or a task. Return the cause if a function's instance failed."""
+    """Run the sidecar in the pod of a function's instance or of a task.
+
+    If a function's instance fails, return the cause of the failure. Otherwise return None.
+    """
     stop = stop_requested()
     async with settings.control_plane_client() as http:
         icms = IcmsAgentClient(http, projected_token(contract.PRIVATE_DIR / contract.TOKEN_FILE))

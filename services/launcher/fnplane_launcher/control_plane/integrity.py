@@ -1,6 +1,6 @@
-"""Refuses to start on a data directory that has lost its store or its keys.
+"""Stops `fnplane up` from starting on a data directory that has lost its database or its key file.
 
-A control plane that restarted with an empty store would not know the instances that it had left running, and would stop
+With an empty database, the control plane would not recognise the instances that it had left running, and would stop
 them.
 """
 
@@ -18,10 +18,12 @@ from fnplane_launcher.raw_store import read_records
 
 
 async def require_intact(directory: Path, store: Store, vault: Vault) -> None:
-    """Raise `Misconfigured` if the store or key file is empty although other files show that it was once written.
+    """Raise `Misconfigured` if the data directory has lost the contents of its store or its key file.
 
-    A first start writes, in this order: the store's schema, the master key, the store's data key, the signing keys and
-    the URL. Each therefore proves that the earlier ones existed, at whatever point that start was killed.
+    An empty file is normal in a new directory, or after a first start that was killed partway. To distinguish those
+    cases from a loss, this relies on the order in which a first start writes: the store's schema, the master key, the
+    store's data key, the signing keys, and the file with the server's URL. If one of these exists while an earlier one
+    is missing, the earlier one was lost.
     """
     keys = await vault.names() if isinstance(vault, FileVault) else []
     has_served = (directory / local_paths.URL_FILE).exists() or any(not name.startswith("ess/") for name in keys)

@@ -27,9 +27,10 @@ _START_SECONDS = 30
 
 
 def nats_auth_config(passwords: Mapping[str, str], *, callout_user: str, seed: str) -> dict[str, Any]:
-    """Return the NATS configuration in which services authenticate with `passwords`.
+    """Return the NATS configuration in which fnplane's services log in with `passwords`.
 
-    Every other connection goes through an auth callout, whose requests only `callout_user` may subscribe to.
+    Any other connection, such as an agent's, is checked by an auth callout: NATS publishes the login request, and a
+    service approves or rejects it. Only the user `callout_user` may subscribe to those requests.
     """
     deny_callouts = {"permissions": {"subscribe": {"deny": [auth_callout.CALLOUT_SUBJECT]}}}
     users = [
@@ -51,10 +52,10 @@ def nats_auth_config(passwords: Mapping[str, str], *, callout_user: str, seed: s
 
 
 class SpawnedNats:
-    """A NATS server that runs as a child process of `up`.
+    """A NATS server that runs as a child process of `fnplane up`.
 
-    The server holds no state. So it gets a new password at each start, and any server that a killed `up` left behind
-    can be killed.
+    The server keeps no data between runs. It can therefore get a new password at each start. For the same reason, it is
+    safe to kill a server that an earlier `fnplane up` left running.
     """
 
     def __init__(self, data_dir: Path, host: str, port: int, certificate: ReloadingCertificate | None) -> None:

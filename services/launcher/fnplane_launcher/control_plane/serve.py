@@ -34,7 +34,10 @@ _LAME_DUCK_SECONDS = 3  # Time for a gateway's probe to notice that this replica
 
 
 class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
-    """The settings of `fnplane serve`. The other services' URLs default to NVCF's names in Kubernetes."""
+    """The settings of `fnplane serve`.
+
+    The URL of each other service defaults to the in-cluster DNS name that NVCF uses for that service on Kubernetes.
+    """
 
     apikeys_url: Origins = ALL_SERVICES["apikeys"].cluster_url
     """The URL of the `apikeys` service, or the comma-separated URLs of its replicas."""
@@ -53,7 +56,7 @@ class ServeSettings(ListenSettings, BackendSettings, TelemetrySettings):
     ui_url: Origins | None = None
     """For the gateway: the URLs of the `ui` service's replicas. If unset, `/ui` responds with 503."""
     server: Origins | None = None
-    """For `ui`, which requires it: the gateway's URL. The console calls nothing else."""
+    """The gateway's URL. Required by `ui` (the web console), which calls nothing else."""
 
 
 async def serve(service: str, options: Mapping[str, Any]) -> None:
@@ -110,7 +113,11 @@ class _FailingTransport(httpx.AsyncBaseTransport):
 
 
 def _optional_peers(service: str, settings: ServeSettings) -> dict[str, str | httpx.AsyncBaseTransport]:
-    """Return the URLs of the service's optional peers, with a failing transport for any URL that lacks required TLS."""
+    """Return the URL of each service that `service` can call but does not depend on, by service name.
+
+    If a URL must use TLS and does not, an HTTP transport that fails every request is returned in its place. So the
+    service still starts, and only its calls to that URL fail.
+    """
     targets: dict[str, str | httpx.AsyncBaseTransport] = {}
     for name in ALL_SERVICES[service].optional_peers:
         try:
@@ -125,7 +132,10 @@ def _optional_peers(service: str, settings: ServeSettings) -> dict[str, str | ht
 async def _run_gateway(
     settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient, drain: DrainState
 ) -> AsyncIterator[ASGIApp]:
-    """Run the gateway. Its health check leaves out the console, which is optional."""
+    """Run the gateway, the proxy that puts all services behind one port.
+
+    The gateway's health check does not include the web console, because the console is optional.
+    """
     from fnplane_launcher.gateway.drain import with_drain_handling
 
     async with _run_proxies(settings, peers, http) as proxies:
@@ -153,7 +163,10 @@ async def _run_console(settings: ServeSettings, wiring: Wiring) -> AsyncIterator
 async def _run_proxies(
     settings: ServeSettings, peers: Mapping[str, str], http: httpx.AsyncClient
 ) -> AsyncIterator[Mapping[str, ServiceProxy]]:
-    """Yield a proxy for each peer, and probe the peers' replicas in the background."""
+    """Yield a reverse proxy for each service in `peers`, by service name.
+
+    In the background, keep checking which replicas of those services are ready.
+    """
     proxies = {name: ServiceProxy(name, urls, settings.trust) for name, urls in peers.items()}
     probes = (
         repeat(f"Probing {name}", partial(proxy.probe, http), every=_PROBE_SECONDS) for name, proxy in proxies.items()

@@ -1,7 +1,8 @@
-"""Generates the secrets with which separate services authenticate to each other and to their backends.
+"""Generates the secrets with which separately run services authenticate to each other and to backends.
 
-Each service or server, called a holder, gets its own set of files. The `backup` holder is the container that runs
-`fnplane backup` and `fnplane restore`, and its credentials reach every service's data.
+A holder is anything that gets its own set of secret files: a fnplane service, or a server such as NATS. The holder
+`backup` is the container that runs `fnplane backup` and `fnplane restore`. Its credentials give access to every
+service's data.
 """
 
 import json
@@ -24,22 +25,29 @@ VAULT_SERVICES = services_using("vault")
 
 
 class ServiceSecrets:
-    """The secret files of every holder.
+    """The secret files of every holder: each fnplane service, and each server such as NATS or Cassandra.
 
-    Existing secrets are kept, so generating them again only adds those that a newer release needs.
+    Existing secrets are kept. So generating the secrets again only adds missing ones, such as those that a newer
+    release needs.
     """
 
     def __init__(self) -> None:
         self.files: defaultdict[str, dict[str, str]] = defaultdict(dict)
-        """The files' contents, by holder and then by file name."""
+        """The secret files' contents, keyed by the service or server that holds them, and then by file name."""
 
     def get_or_create(self, holder: str, name: str, make: Callable[[], str] = lambda: secrets.token_hex(32)) -> str:
-        """Return a holder's secret, generating it with `make` if it is missing or empty."""
+        """Return the secret `name` of the service or server `holder`.
+
+        If the secret is missing or empty, generate it with `make` first.
+        """
         self.files[holder][name] = self.files[holder].get(name, "").strip() or make()
         return self.files[holder][name]
 
     def add_for_services(self) -> None:
-        """Add the services' client secrets and bus passwords, and the matching NATS configuration."""
+        """Add the secrets with which fnplane's services authenticate to each other and to the NATS bus.
+
+        Also add the NATS configuration that accepts the services' passwords.
+        """
         self.get_or_create("apikeys", "fnplane_bootstrap_secret")
         self.get_or_create("ui", "fnplane_session_secret")
         clients = {service: self.get_or_create(service, "fnplane_client_secret") for service in SERVICE_SCOPES}
@@ -52,21 +60,27 @@ class ServiceSecrets:
         self.files["nats"]["login.conf"] = "".join(lines)
 
     def add_for_cassandra(self, host: str) -> None:
-        """Add the credentials for the bundled Cassandra: the superuser's password, and a role for each service."""
+        """Add the credentials for the Cassandra that is installed with fnplane.
+
+        They are the superuser's password, and a login for each service that has tables.
+        """
         self.get_or_create("cassandra", "cassandra.password")
         for service in catalog.STATEFUL_SERVICES:
             password = self.get_or_create("cassandra", f"{service}.password")
             self.files[service]["fnplane_store"] = f"cassandra://{service}:{password}@{host}"
 
     def read(self, root: Path, *holders: str) -> None:
-        """Load each holder's existing files from its folder under `root`, creating the folder if needed."""
+        """Load the existing secret files of each service or server in `holders`.
+
+        Each has its own folder under `root`, which is created if it is missing.
+        """
         for holder in holders:
             (root / holder).mkdir(mode=0o700, parents=True, exist_ok=True)
             paths = filter(Path.is_file, (root / holder).iterdir())
             self.files[holder] = {path.name: path.read_text(encoding="utf-8") for path in paths}
 
     def write(self, root: Path) -> None:
-        """Write the files that are new or changed to each holder's folder under `root`."""
+        """Write the secret files that are new or changed, to one folder under `root` for each service or server."""
         for holder, files in self.files.items():
             for name, content in files.items():
                 path = root / holder / name

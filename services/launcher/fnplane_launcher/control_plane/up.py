@@ -65,9 +65,9 @@ class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySe
     allow_process: bool = False
     """Run `process://` functions even when listening on an address other than loopback."""
     open_to: registration.OpenTo = None
-    """The other accounts that may use this machine, comma-separated, or `*` for all.
+    """Other accounts that may run instances here, comma-separated, or `*` for all.
 
-    If unset, the list is unchanged.
+    If unset, the previous list stays.
     """
     open_admin: bool = True
     """Give this Unix user and root an admin token without a credential. It applies only when listening on loopback."""
@@ -76,7 +76,7 @@ class UpSettings(HostAgentSettings, ListenSettings, BackendSettings, TelemetrySe
     blobs: str | None = None
     """Where large results, assets and task results are kept. The default is `blobs` in the data directory."""
     bus_port: int = Field(4222, ge=0, le=65535)
-    """The port of the NATS server that `BUS=spawn` runs."""
+    """The port of the NATS server that `FNPLANE_BUS=spawn` runs."""
     log_format: Literal["json", "text"] = "text"
     """The format of the logs, which go to standard error."""
 
@@ -186,7 +186,7 @@ def _start_console_lazily(
     wiring: Wiring,
     gateway_app: ASGIApp,
 ) -> None:
-    """Register a placeholder app that imports and starts the console on its first request."""
+    """Add a placeholder app for the web console, which imports and starts the console on the first request."""
 
     async def first_request(scope: Scope, receive: Receive, send: Send) -> None:
         from fnplane_ui.app import start
@@ -210,7 +210,10 @@ def _console_settings(settings: UpSettings) -> ConsoleSettings:
 
 
 async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitStack) -> dict[str, Any]:
-    """Start a NATS server as the bus, and return the settings that `icms` needs to let agents connect to it."""
+    """Start a NATS server as the message bus.
+
+    Return the settings that `icms`, the service that manages clusters, needs to let agents connect to that server.
+    """
     from fnplane_launcher.control_plane.nats_server import SpawnedNats
 
     nats = SpawnedNats(settings.data_dir, settings.host, settings.bus_port, settings.certificate)
@@ -219,7 +222,11 @@ async def _spawn_bus(settings: UpSettings, backends: Backends, stack: AsyncExitS
 
 
 async def _prepare_backends(backends: Backends) -> None:
-    """Migrate the store. Raise `Misconfigured` if it is too new for this release, or the vault lacks its master key."""
+    """Migrate the store to this release's schema, and check the vault.
+
+    Raise `Misconfigured` if a newer release has upgraded the store, or if the vault lacks the master key that decrypts
+    the store's secrets.
+    """
     keyspaces = {service: Keyspace(backends.store, catalog.schema_of(service)) for service in catalog.STATEFUL_SERVICES}
     for keyspace in keyspaces.values():
         await keyspace.migrate()
@@ -249,7 +256,11 @@ def _bootstrap_secret(settings: UpSettings) -> str:
 
 
 def _service_settings(settings: UpSettings, bootstrap_secret: str) -> dict[str, dict[str, Any]]:
-    """Return each service's settings, which an admin would otherwise set. The client secrets stay in this process."""
+    """Return the settings that `fnplane up` chooses for each service, by service name.
+
+    When services run separately, an admin sets these. They include the secrets with which the services authenticate to
+    each other, which are generated here and never leave this process.
+    """
     client_secrets = {name: secrets.token_urlsafe() for name in SERVICE_SCOPES}
     overrides: dict[str, dict[str, Any]] = {
         name: {"client_secret": client_secrets.get(name), "allow_plaintext": settings.allow_plaintext}

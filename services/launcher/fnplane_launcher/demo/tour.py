@@ -70,15 +70,18 @@ Or with curl:
 
 
 def _fnplane_command() -> str:
-    """Return how to run `fnplane` from a shell: by its full path if it is not on the PATH, as after `make up`."""
+    """Return the shell command that runs `fnplane`.
+
+    That is the program's full path if it is not on the PATH, as is the case after `make up`.
+    """
     return "fnplane" if shutil.which("fnplane") else shlex.quote(str(Path(sys.executable).with_name("fnplane")))
 
 
 async def _register(http: httpx.AsyncClient) -> dict[str, Any]:
-    """Return the demo's version, registering it if needed.
+    """Return the demo function's version, registering it if needed.
 
-    A version from an earlier start is reused, unless fnplane's install path has changed. Then a new version replaces
-    it.
+    A version from an earlier start is reused. But if fnplane is now installed at a different path, a new version
+    replaces the old one.
     """
     listed = (await _request_json(http, "GET", "/v2/nvcf/functions"))["functions"]
     earlier: list[dict[str, Any]] = [function for function in listed if _TAG in function.get("tags", ())]

@@ -1,4 +1,7 @@
-"""Handles calls and result polls while a standalone gateway drains before it stops."""
+"""Handles requests while a gateway that runs as its own process is shutting down gracefully.
+
+The requests concerned are new function calls, and long polls for the results of earlier calls.
+"""
 
 import asyncio
 import re
@@ -15,10 +18,11 @@ _POLL_SECONDS_HEADER = b"nvcf-poll-seconds"
 
 
 def with_drain_handling(gateway: ASGIApp, drain: DrainState) -> ASGIApp:
-    """Wrap a gateway to drain gracefully.
+    """Wrap the gateway's ASGI app so that it shuts down gracefully.
 
-    During the drain, a request header tells `invocation` to reject new calls. Polls that are still waiting when the
-    drain ends get an immediate response.
+    Once shutdown has begun, the wrapper adds a header to each request, which tells the `invocation` service to reject
+    new function calls. When the port is about to close, any request that is still long-polling for a call's result gets
+    an immediate response.
     """
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -37,7 +41,11 @@ def with_drain_handling(gateway: ASGIApp, drain: DrainState) -> ASGIApp:
 
 
 async def _forward_poll(gateway: ASGIApp, drain: DrainState, scope: Scope, receive: Receive, send: Send) -> None:
-    """Forward a poll. If it has no response when the gateway's port closes, send it again with a wait of zero."""
+    """Forward a request that long-polls for a call's result.
+
+    If the gateway's port is closing and no response has started, cancel the forwarded request and send it again with a
+    wait time of zero. The caller then gets an immediate response instead of a dropped connection.
+    """
     has_response = False
 
     async def send_response(message: Message) -> None:

@@ -31,7 +31,8 @@ class _Replica:
 class ServiceProxy:
     """An ASGI app that balances requests over a service's replicas.
 
-    A request moves to another replica only if the connection could not be made, so it is never sent twice.
+    A request is retried on another replica only if the connection to the first could not be made. So no request is ever
+    sent twice.
     """
 
     def __init__(self, service: str, urls: str, trust: ssl.SSLContext) -> None:
@@ -43,7 +44,11 @@ class ServiceProxy:
         )
 
     async def probe(self, http: httpx.AsyncClient) -> None:
-        """Check each replica's readiness, to avoid those that are stopping, stuck or cut off from a backend."""
+        """Check each replica's readiness endpoint.
+
+        The proxy uses the results to avoid replicas that are stopping, are stuck, or cannot reach a backend such as the
+        database.
+        """
 
         async def probe(replica: _Replica) -> None:
             try:

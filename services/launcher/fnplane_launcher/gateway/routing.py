@@ -1,4 +1,8 @@
-"""Routes each request to a service: by NVCF's host names or, on any other host, by path."""
+"""Chooses the service that handles each request to the gateway.
+
+If the host name starts with a subdomain that NVCF uses for a service, such as `invocation`, that service gets the
+request. For any other host name, the request's path decides.
+"""
 
 import asyncio
 import re
@@ -57,9 +61,9 @@ class ReadinessClient(ServiceClient):
 def create_gateway(
     apps: Mapping[str, ASGIApp], http: httpx.AsyncClient, services: Sequence[str], domain: str | None
 ) -> ASGIApp:
-    """Return an ASGI app that routes requests to `apps`.
+    """Return an ASGI app that routes each request to one of `apps`, the services' apps by name.
 
-    The app handles `/health` and `/ready` itself, and reports healthy when all of `services` are ready.
+    The app answers `/health` and `/ready` itself. It reports healthy only if every service in `services` is ready.
     """
     domain = domain and domain.lower()
 

@@ -1,4 +1,7 @@
-"""Chooses the certificates that the control plane and its bundled servers present, and the CAs that they trust."""
+"""Chooses the TLS certificates of a Helm installation, and the CAs that it trusts.
+
+This covers the control plane and the bundled servers: the Cassandra, NATS and OpenBao that the chart installs.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -24,19 +27,24 @@ class CertificateSet:
     private_cas: list[x509.Certificate] = field(default_factory=list)
     ca: pki.KeyPair | None = None
     server: pki.KeyPair | None = None
-    """The certificate that callers see. It is set only if these jobs issue it, in the mode `selfSigned`."""
-    members_ca: str = ""
-    """The CAs that verify the bundled servers, in PEM.
+    """The TLS certificate and key that the control plane presents to callers.
 
-    Any certificate that they signed counts as a cluster member, so this never includes an external CA.
+    It is set only in the TLS mode `selfSigned`, in which fnplane's own Helm jobs issue the certificate.
+    """
+    members_ca: str = ""
+    """The CA certificates, in PEM, that verify the Cassandra, NATS and OpenBao servers that the chart installs.
+
+    Those servers accept as a peer anyone who has a certificate signed by one of these CAs. So an external CA is never
+    included.
     """
 
     @property
     def files(self) -> dict[str, str]:
-        """The trust ConfigMap's files.
+        """The files of the ConfigMap that distributes the trusted CA certificates, by file name.
 
-        `ca.crt` has the private CAs, for clusters and callers. `bundle.pem` adds the public CAs for the services, which
-        also connect to registries and identity providers.
+        `ca.crt` holds the installation's private CAs, with which clusters and callers verify the control plane.
+        `bundle.pem` also holds the public CAs. fnplane's services use that file, because they connect to registries and
+        identity providers too.
         """
         own_chain = self.ca.chain if self.ca else []
         return {
@@ -46,7 +54,10 @@ class CertificateSet:
 
 
 async def resolve_certificates(kubernetes: KubernetesClient, tls: TlsPlan, now: datetime) -> CertificateSet:
-    """Return the certificates that the TLS plan calls for. This writes nothing, so an error changes nothing."""
+    """Read or generate the certificates that the TLS settings in `tls` require, and return them.
+
+    This writes nothing to Kubernetes, so an error leaves the installation unchanged.
+    """
     certificates = CertificateSet(pki.parse_ca_bundle(tls.trust_bundle, now, "tls.trustBundle"))
     if tls.own_authority or tls.servers:
         certificates.ca = await read_ca(kubernetes, now) or pki.new_ca(now)
@@ -79,16 +90,21 @@ async def read_ca(kubernetes: KubernetesClient, now: datetime) -> pki.KeyPair | 
 
 
 async def public_certificate(kubernetes: KubernetesClient, tls: TlsPlan, ca: pki.KeyPair, now: datetime) -> pki.KeyPair:
-    """Return the certificate that callers and clusters see in the mode `selfSigned`, renewed if that is due."""
+    """Return the certificate that the control plane presents to callers and clusters in TLS mode `selfSigned`.
+
+    That is the existing certificate, or a new one if there is none or its renewal is due.
+    """
     files = await read_secret(kubernetes, tls.secret, MAIN_NAMESPACE)
     current = pki.KeyPair.parse(files, f"The Secret {MAIN_NAMESPACE}/{tls.secret}") if files else None
     return pki.renew_if_due(current, ca, tls.names, now)
 
 
 def member_files(files: Mapping[str, str], names: list[str], ca: pki.KeyPair, now: datetime) -> dict[str, str]:
-    """Return the certificate files for a bundled server's Secret, keeping those in `files` until renewal is due.
+    """Return the certificate files for the Secret of a server that the chart installs, such as OpenBao.
 
-    The control plane's own CA signs these in every mode. cert-manager could not, because it signs through the vault.
+    The existing certificate in `files` is kept until its renewal is due. The control plane's own CA signs these
+    certificates in every TLS mode. cert-manager cannot issue them, because it gets its certificates signed by OpenBao,
+    which needs its own certificate first.
     """
     current = None
     with suppress(KeyError, Misconfigured):

@@ -1,4 +1,7 @@
-"""Reads and writes the jobs' Kubernetes objects. They are created outside Helm, so they outlive the release."""
+"""Reads and writes the Kubernetes objects, such as Secrets, that the Helm chart's jobs manage.
+
+Helm does not own these objects, so they remain after the Helm release is uninstalled.
+"""
 
 from base64 import b64decode, b64encode
 from collections.abc import Mapping

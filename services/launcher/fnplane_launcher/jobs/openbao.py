@@ -1,4 +1,4 @@
-"""An admin client for the bundled OpenBao. Every set-up step is safe to repeat."""
+"""An admin client for the OpenBao that is installed with fnplane. Every set-up step is safe to repeat."""
 
 import json
 from collections.abc import Mapping
@@ -15,13 +15,16 @@ _TIMEOUT = httpx.Timeout(120, connect=3)
 
 
 def policy_for(service: str) -> VaultPolicy:
-    """Return a service's vault policy. A service may use only its own folder, and backups may use all folders."""
+    """Return the OpenBao access policy for a service.
+
+    A service may use only its own folder in the vault. The special name `backup` gets access to every service's folder.
+    """
     folder = "fnplane" if service == BACKUP_HOLDER else f"fnplane/{service}"
     return {f"secret/data/{folder}/*": ["create", "read", "update"], f"secret/metadata/{folder}/*": ["list"]}
 
 
 class OpenBaoAdmin:
-    """A client for the admin API of one OpenBao member."""
+    """A client for the admin API of one OpenBao server."""
 
     def __init__(self, http: httpx.AsyncClient, url: str, token: str = "") -> None:
         self.url = url
@@ -53,7 +56,10 @@ class OpenBaoAdmin:
             print(f"Unsealed {self.url}.")
 
     async def enable(self, table: str, path: str, **settings: object) -> None:
-        """Enable a secrets engine (`table` is `mounts`) or an auth method (`table` is `auth`), unless it is enabled."""
+        """Enable an OpenBao secrets engine or auth method at `path`, unless one is already enabled there.
+
+        Pass "mounts" as `table` for a secrets engine, or "auth" for an auth method.
+        """
         if f"{path}/" not in (await self.call("GET", f"sys/{table}"))["data"]:
             await self.call("POST", f"sys/{table}/{path}", **settings)
 

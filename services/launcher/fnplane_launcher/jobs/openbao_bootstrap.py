@@ -1,4 +1,7 @@
-"""Initialises the Helm chart's OpenBao, configures its authentication and PKI, and unseals restarted members."""
+"""Sets up the OpenBao that the Helm chart installs, and unseals its servers whenever they restart.
+
+Setting up means initialising OpenBao, and configuring its authentication and its PKI engine.
+"""
 
 import asyncio
 from pathlib import Path
@@ -27,7 +30,10 @@ class ServiceAccountBinding(ApiModel):
 
 
 class PkiConfig(ApiModel):
-    """The service account with which cert-manager has certificates signed, and the domains that they may name."""
+    """The settings that let cert-manager request certificates from OpenBao.
+
+    They are the service account as which cert-manager logs in, and the domains that its certificates may cover.
+    """
 
     login: ServiceAccountBinding
     domains: list[str]
@@ -37,11 +43,14 @@ class OpenBaoBootstrapSettings(Settings):
     """The settings of the OpenBao bootstrap job, which the Helm chart sets."""
 
     members: list[str]
-    """The URL of each OpenBao member. The first is initialised, and the others join it."""
+    """The URL of each server in the OpenBao cluster. The job initialises the first, and the others join it."""
     logins: dict[str, ServiceAccountBinding]
-    """The service account of each service that uses the vault."""
+    """The Kubernetes service account as which each fnplane service logs in to OpenBao, by service name."""
     issuing: PkiConfig | None = None
-    """How cert-manager has certificates signed. If unset, the PKI engine is not enabled."""
+    """The settings that let cert-manager request certificates from OpenBao.
+
+    If this is unset, OpenBao's PKI engine is not enabled.
+    """
     secrets_dir: Path
     """The directory with the CA's `tls.crt` and `tls.key`, if OpenBao is to issue certificates."""
     ca_file: Path | None = None
@@ -49,7 +58,7 @@ class OpenBaoBootstrapSettings(Settings):
 
 
 class OpenBaoBootstrap:
-    """The reconciler that keeps the bundled OpenBao initialised, unsealed and configured."""
+    """Keeps the OpenBao that the Helm chart installs initialised, unsealed and configured."""
 
     def __init__(
         self, settings: OpenBaoBootstrapSettings, kubernetes: KubernetesClient, http: httpx.AsyncClient
@@ -62,7 +71,10 @@ class OpenBaoBootstrap:
         self._configured_ca: str | None = None
 
     async def reconcile(self) -> None:
-        """Initialise OpenBao if needed, unseal its members, and configure it at start-up or when the CA changes."""
+        """Initialise OpenBao if it is new, and unseal any of its servers that are sealed.
+
+        Also configure OpenBao, if this process has not done so yet or the CA certificate has changed since it did.
+        """
         keys = await read_secret(self._kubernetes, UNSEAL_SECRET, NAMESPACE) or await self._initialise()
         results = await asyncio.gather(*(self._unseal(member, keys["unseal_key"]) for member in self._members))
         files = [self._settings.secrets_dir / name for name in ("tls.key", "tls.crt")]
@@ -77,9 +89,10 @@ class OpenBaoBootstrap:
             raise Unavailable(" ".join(errors))
 
     async def _initialise(self) -> dict[str, str]:
-        """Initialise OpenBao, and save its unseal key and root token in a Secret.
+        """Initialise OpenBao, and save its unseal key and root token in a Kubernetes Secret.
 
-        If saving fails, a later call retries it.
+        OpenBao returns them only once. So if saving fails, they are kept in memory, and the next call tries again to
+        save them.
         """
         if not self._unsaved_keys:
             for member in self._members:
@@ -96,7 +109,7 @@ class OpenBaoBootstrap:
         return self._unsaved_keys
 
     async def _unseal(self, member: OpenBaoAdmin, key: str) -> str | None:
-        """Unseal a member. Return the reason if it stays sealed, and otherwise None."""
+        """Unseal one OpenBao server. Return None on success, and otherwise the reason why it is still sealed."""
         try:
             if not await member.is_initialised():
                 return f"{member.url} is empty. If no other member has the data, restore its volume."

@@ -27,7 +27,7 @@ _ANY_CRITICALITY = Criticality.AGNOSTIC
 
 @dataclass(frozen=True)
 class KeyPair:
-    """A certificate, followed by any intermediates, and its private key."""
+    """A certificate chain and its private key. The chain is the certificate followed by any intermediates."""
 
     chain: list[x509.Certificate]
     key: ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
@@ -52,7 +52,10 @@ class KeyPair:
         return {"tls.crt": to_pem(self.chain), "tls.key": key.decode()}
 
     def first_host_name(self, source: str) -> str:
-        """Return the certificate's first DNS name or IP address, with a concrete label in place of any wildcard."""
+        """Return the first DNS name or IP address that the certificate covers.
+
+        In a wildcard name, the `*` is replaced with an ordinary label, so that the result is a valid host name.
+        """
         for extension in self.chain[0].extensions:
             if isinstance(extension.value, x509.SubjectAlternativeName):
                 for host in extension.value:
@@ -88,7 +91,7 @@ def new_ca(now: datetime) -> KeyPair:
 
 
 def is_own_ca(certificate: x509.Certificate) -> bool:
-    """Return whether a certificate's common name is that of a CA that fnplane generated."""
+    """Return whether a certificate is a CA that fnplane generated, judging by its common name."""
     names = certificate.subject.get_attributes_for_oid(NameOID.COMMON_NAME)
     return any(str(name.value).startswith(_CA_NAME) for name in names)
 
@@ -96,9 +99,10 @@ def is_own_ca(certificate: x509.Certificate) -> bool:
 def renew_if_due(
     current: KeyPair | None, ca: KeyPair, names: Sequence[str], now: datetime, *, client_auth: bool = False
 ) -> KeyPair:
-    """Return `current` if it is under 30 days old, signed by `ca`, and for exactly `names`.
+    """Return the certificate and key `current` if they can still be used, and otherwise issue new ones.
 
-    Otherwise issue a new pair.
+    The certificate can still be used if it is under 30 days old, is signed by `ca`, and covers exactly the host names
+    in `names`.
     """
     hosts = x509.SubjectAlternativeName([_general_name(name) for name in names])
     if current and timedelta() <= now - current.chain[0].not_valid_before_utc < _RENEWAL_AGE:
@@ -118,7 +122,8 @@ def renew_if_due(
 def parse_ca_bundle(text: str, now: datetime, source: str) -> list[x509.Certificate]:
     """Parse a PEM bundle of CA certificates.
 
-    Raise `Misconfigured` if it holds a private key, or a certificate that is expired, has a weak key or is not a CA.
+    Raise `Misconfigured` if the bundle holds a private key. Also raise it if any certificate has expired, has a weak
+    key, or is not a CA.
     """
     if not text.strip():
         return []

@@ -40,7 +40,10 @@ _ROUTE_TLS = {
 
 
 async def prepare(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
-    """Create or update the namespaces, Secrets and trust ConfigMaps that the plan calls for."""
+    """Create or update the namespaces, Secrets and CA certificate ConfigMaps that a Helm installation needs.
+
+    `plan` lists them, and comes from the Helm chart.
+    """
     now = utc_now()
     certificate_set = await certificates.resolve_certificates(kubernetes, plan.tls, now)
     credentials = await _build_secrets(kubernetes, plan)
@@ -83,7 +86,10 @@ async def prepare(kubernetes: KubernetesClient, plan: InstallPlan) -> None:
 
 
 async def _build_secrets(kubernetes: KubernetesClient, plan: InstallPlan) -> ServiceSecrets:
-    """Return each holder's secret files: those that exist in the cluster, plus any that are missing."""
+    """Return the secret files of every service and server in the installation.
+
+    Secrets that already exist in Kubernetes are kept, and missing ones are generated.
+    """
     credentials = ServiceSecrets()
     for holder, namespace in plan.holders.items():
         credentials.files[holder] = await read_secret(kubernetes, f"fnplane-{holder}", namespace)
@@ -129,7 +135,11 @@ async def _build_secrets(kubernetes: KubernetesClient, plan: InstallPlan) -> Ser
 async def _read_supplied_secret(
     kubernetes: KubernetesClient, plan: InstallPlan, helm_value: str, name: str, *key_sets: tuple[str, ...]
 ) -> dict[str, str]:
-    """Read a Secret that the admin supplies, which must hold all the keys of one of `key_sets`."""
+    """Read a Kubernetes Secret that the admin has created, and return the values that fnplane needs from it.
+
+    Each item of `key_sets` is one acceptable set of keys. Raise `Misconfigured` unless the Secret holds every key of at
+    least one set.
+    """
     files = await read_secret(kubernetes, name, plan.namespace)
     for keys in key_sets:
         if all(files.get(key, "").strip() for key in keys):

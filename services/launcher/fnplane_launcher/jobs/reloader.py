@@ -13,7 +13,10 @@ from fnplane_launcher.jobs import entrypoint
 
 
 def _volume_version(directory: Path) -> Path:
-    """Return the target of a volume's `..data` symlink, which the kubelet swaps to update all files at once."""
+    """Return a value that changes whenever the files in a mounted Secret or ConfigMap change.
+
+    The value is the target of the volume's `..data` symlink, which the kubelet swaps to update all files at once.
+    """
     return (directory / "..data").resolve()
 
 

@@ -1,4 +1,4 @@
-"""A Helm hook that rejects a rollback if it would remove members of the bundled Cassandra or OpenBao."""
+"""A Helm hook that rejects a rollback if it would scale down the chart's Cassandra or OpenBao."""
 
 from fnplane_contracts.base import ApiModel
 from fnplane_contracts.errors import Misconfigured
@@ -22,19 +22,19 @@ class StatefulSet(Object):
 
 
 class BundledServer(ApiModel):
-    """A bundled server's StatefulSet."""
+    """The StatefulSet of a server that the Helm chart installs, such as Cassandra or OpenBao."""
 
     name: str
     namespace: str
     members: int
-    """The number of members in the revision that is being rolled back to."""
+    """The number of replicas that the StatefulSet has in the Helm revision that the rollback would restore."""
 
 
 class RollbackSettings(Settings):
     """The settings of the rollback check, which the Helm chart sets."""
 
     servers: list[BundledServer]
-    """The bundled servers to check."""
+    """The StatefulSets, such as Cassandra's and OpenBao's, that a Helm rollback must not scale down."""
 
 
 async def main() -> None:

@@ -13,21 +13,31 @@ class TlsPlan(ApiModel):
     """The certificates that an installation needs, and where they come from."""
 
     mode: Literal["selfSigned", "certManager", "existingSecret", "plaintext"]
-    """The source of the certificate that callers and clusters see."""
+    """Where the TLS certificate that the control plane presents to callers and clusters comes from."""
     secret: str
-    """The name of the Secret that holds that certificate."""
+    """The name of the Kubernetes Secret that holds the certificate which the control plane presents to callers."""
     namespaces: dict[str, str]
-    """The namespaces in which a server mounts the Secret, each with the host name that the control plane's pods use."""
+    """The namespaces in which a server mounts the control plane's TLS certificate Secret.
+
+    Each maps to the host name by which the control plane's own pods reach that server. A certificate that the admin
+    supplies must be valid for that name.
+    """
     names: list[str]
     """The host names that a self-signed certificate must cover."""
     own_authority: bool
-    """Whether the control plane's own CA signs the certificate that callers and clusters see."""
+    """Whether the certificate that the control plane presents to callers and clusters is signed by its own CA."""
     trust_bundle: str
     """Additional CA certificates to trust, in PEM."""
     servers: dict[str, list[str]]
-    """The bundled servers that get a certificate from the control plane's own CA, each with its host names."""
+    """The host names of each server that the chart installs, such as Cassandra, by server name.
+
+    Each server listed here gets a certificate for those names from the control plane's own CA.
+    """
     issuer_namespace: str
-    """cert-manager's namespace, if cert-manager has to verify the bundled OpenBao. Otherwise it is empty."""
+    """The namespace of cert-manager, if cert-manager requests certificates from the chart's OpenBao.
+
+    The CA with which cert-manager verifies OpenBao is written there. In any other set-up this is empty.
+    """
 
 
 class InstallPlan(ApiModel):
@@ -36,19 +46,28 @@ class InstallPlan(ApiModel):
     namespace: str
     """The Helm release's namespace, which holds the Secrets that the admin supplies."""
     holders: dict[str, str]
-    """The namespace of each service and bundled server. Its Secret in that namespace is `fnplane-<holder>`."""
+    """The Kubernetes namespace of each fnplane service and each server that the chart installs, by name.
+
+    Each of them gets a Secret called `fnplane-<name>` in its namespace.
+    """
     trusting: list[str]
-    """The namespaces that get the CA bundle, because their pods make outbound connections."""
+    """The namespaces that get a ConfigMap of trusted CA certificates, as their pods make outbound connections."""
     pull_secrets: list[str]
     """The image pull Secrets to copy into each namespace."""
     cassandra_hosts: str
     """Cassandra's hosts, comma-separated."""
     cassandra_secret: str
-    """The Secret with the credentials of an existing Cassandra. It is empty if the bundled one is used."""
+    """The name of the Secret with the credentials for the admin's own Cassandra.
+
+    It is empty if the Helm chart installs Cassandra.
+    """
     openbao_secret: str
-    """The Secret with the credentials of an existing OpenBao. It is empty if the bundled one is used."""
+    """The name of the Secret with the credentials for the admin's own OpenBao.
+
+    It is empty if the Helm chart installs OpenBao.
+    """
     nats_routes: list[str]
-    """The addresses of the bundled NATS cluster's members."""
+    """The addresses at which the NATS servers that the Helm chart installs connect to each other."""
     tls: TlsPlan
 
 
